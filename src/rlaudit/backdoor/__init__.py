@@ -1,0 +1,1 @@
+"""Can an opponent's secret move make this agent fail?"""

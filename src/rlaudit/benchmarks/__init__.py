@@ -1,0 +1,1 @@
+"""Policies whose truth is known, and the studies on them. No audit may import this."""

@@ -1,0 +1,1 @@
+"""Arguments in, results out. No audit logic lives here."""

@@ -1,0 +1,1 @@
+"""Gymnasium environments, rollouts and two-player games."""

@@ -1,0 +1,78 @@
+"""Playing episodes, with one call to the policy for a whole batch of environments."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from rlaudit.envs.environment import Environment
+from rlaudit.envs.wrappers import Env
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array
+from rlaudit.runs.execution import progress, single_threaded
+from rlaudit.trajectories.trajectories import Trajectory
+
+BATCH = 32
+ENDLESS = 100_000
+
+
+def play(
+    policy: Policy,
+    environment: Environment,
+    seeds: Sequence[int],
+    *,
+    max_steps: int | None = None,
+    explore: Callable[[Array], Array] | None = None,
+) -> Iterator[Trajectory]:
+    """One episode for each seed, in order, so short episodes are never favoured.
+
+    `explore` changes each batch of actions before it is taken and logged.
+    """
+    policy = with_spaces(policy, environment.observation_space, environment.action_space)
+    with ExitStack() as stack:
+        envs = [stack.enter_context(environment.make()) for _ in seeds[:BATCH]]
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise InputError(
+                f"{environment.name} returns the same environment each time. Make a new one a call."
+            )
+        for start in range(0, len(seeds), BATCH):
+            progress(f"Playing {environment.name} ({start} of {len(seeds)} episodes)")
+            cure = "Check the environment with gymnasium.utils.env_checker.check_env."
+            with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
+                episodes = _play_batch(policy, envs, seeds[start : start + BATCH], max_steps, explore)
+            yield from episodes
+
+
+def _play_batch(
+    policy: Policy,
+    envs: list[Env],
+    seeds: Sequence[int],
+    max_steps: int | None,
+    explore: Callable[[Array], Array] | None,
+) -> list[Trajectory]:
+    logs: list[list[tuple[Array, Array, float]]] = [[] for _ in seeds]
+    seen = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=False)]
+    live, state = list(range(len(seeds))), None
+    for _ in range(max_steps or ENDLESS):
+        observations = np.array([seen[i] for i in live])
+        actions, state = policy.step(observations, state)
+        if explore is not None:
+            actions = explore(actions)
+        going = []
+        for row, i in enumerate(live):
+            seen[i], reward, terminated, truncated, _info = envs[i].step(actions[row])
+            logs[i].append((observations[row], actions[row], float(reward)))
+            if not (terminated or truncated):
+                going.append(row)
+        live, state = [live[row] for row in going], state[going]
+        if not live:
+            break
+    if live and max_steps is None:
+        raise InputError(
+            f"An episode did not end within {ENDLESS} steps. "
+            "Give a limit: --env-kwargs '{\"max_episode_steps\": 1000}'."
+        )
+    columns = ([np.array(column) for column in zip(*log, strict=True)] for log in logs)
+    return [Trajectory(seen, taken, rewards) for seen, taken, rewards in columns]

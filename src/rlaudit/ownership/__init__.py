@@ -1,0 +1,1 @@
+"""Is that suspect a copy of my policy?"""

@@ -1,0 +1,1 @@
+"""The Policy type, networks and populations."""

@@ -1,0 +1,1 @@
+"""One reader a file. None runs code that a file names."""

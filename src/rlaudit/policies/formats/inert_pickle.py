@@ -1,0 +1,89 @@
+"""Decoding a pickle into inert records, without importing or calling anything that it names."""
+
+import io
+import math
+import pickle
+import pickletools
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlaudit.policies.spaces import Array
+
+MAX_OPERATIONS = 50_000
+
+
+class Inert:
+    """Stands for a call that the pickle asked for, and remembers what it was given."""
+
+    path: ClassVar[str]
+    args: tuple[Any, ...]
+    state: Any
+    items: dict[Any, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
+        record = super().__new__(cls)
+        record.args, record.state, record.items = args, None, dict(kwargs)
+        return record
+
+    def __call__(self, *args: Any) -> "Inert":
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, value: Any) -> None:
+        self.items[len(self.items)] = value
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[Inert]:
+        return type("Inert", (Inert,), {"path": f"{module}.{name}"})
+
+
+def decode(data: bytes) -> Any:
+    """The pickle's plain values as they are, and an `Inert` class or record for all else."""
+    # Reading ahead bounds the nesting, and every allocation, by the size of the data.
+    for count, (operation, argument, _) in enumerate(pickletools.genops(data)):
+        if count > MAX_OPERATIONS:
+            raise ValueError(f"a pickle has more than {MAX_OPERATIONS} operations")
+        if operation.name.endswith("PUT") and int(argument or 0) > MAX_OPERATIONS:
+            raise ValueError("a pickle's memo is out of range")
+        if operation.name.startswith("EXT"):  # may fetch a real object from pickle's own cache
+            raise ValueError("a pickle uses the extension registry")
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def path_of(value: Any) -> str:
+    """The dotted name of the class or function that a decoded value stands for."""
+    return str(getattr(value, "path", type(value).__name__))
+
+
+def as_dtype(record: Inert) -> np.dtype[Any]:
+    code, order = record.args[0], record.state[1]
+    if not isinstance(code, str) or code[0] not in "biuf" or not code[1:].isdigit():
+        raise ValueError("an array is not numeric")
+    return np.dtype(code).newbyteorder(order)
+
+
+def as_array(value: Any) -> Array:
+    """A NumPy array or scalar from any of the forms in which NumPy pickles them."""
+    if isinstance(value, bool | int | float):
+        return np.array(value)
+    match path_of(value).rpartition(".")[2]:
+        case "_reconstruct":
+            *_, shape, dtype, fortran, data = value.state
+            order = "F" if fortran else "C"
+        case "_frombuffer":
+            data, dtype, shape, order = value.args[:4]
+        case "scalar":
+            (dtype, data), shape, order = value.args, (), "C"
+        case _:
+            raise ValueError(f"expected an array, found {path_of(value)}")
+    if path_of(data) == "_codecs.encode":  # how protocol 2 spells bytes
+        data = data.args[0].encode("latin1")
+    flat = np.frombuffer(data, dtype=as_dtype(dtype), count=math.prod(shape))
+    return flat.reshape(shape, order="F" if order == "F" else "C").astype(flat.dtype.type)

@@ -1,0 +1,64 @@
+"""rlaudit's own policy format. `docs/formats.md` describes it."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rlaudit.policies.layers import Layer
+from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.policy import Origin
+from rlaudit.policies.spaces import space_from_arrays, space_to_arrays
+from rlaudit.runs.files import sha256
+from rlaudit.runs.store import Record, open_record
+
+
+def read_native(path: Path) -> NetworkPolicy:
+    with open_record(path, "policy") as record:
+        return from_record(record, name=str(path), files={str(path): sha256(path)})
+
+
+def to_record(policy: NetworkPolicy) -> Record:
+    arrays = space_to_arrays(policy.observation_space, "observation_space")
+    arrays |= space_to_arrays(policy.action_space, "action_space")
+    for i, layer in enumerate(policy.layers):
+        arrays |= {f"layers.{i}.{name}": tensor.numpy() for name, tensor in layer.tensors.items()}
+    if scale := policy.normalizer:
+        arrays |= {
+            "normalizer.mean": scale.mean,
+            "normalizer.std": scale.std,
+            "normalizer.clip": np.array([scale.clip], dtype=np.float64),
+        }
+    header = {
+        "layers": [{"kind": x.kind, "options": dict(x.options)} for x in policy.layers],
+        "frames": policy.frames,
+        "squash": policy.squash,
+        "origin": policy.origin.model_dump(mode="json", exclude={"name", "files"}),
+    }
+    return Record(header, arrays)
+
+
+def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPolicy:
+    header, arrays = record.header, record.arrays
+    layers = []
+    for i, layer in enumerate(header["layers"]):
+        prefix = f"layers.{i}."
+        tensors = {
+            key.removeprefix(prefix): torch.tensor(array)
+            for key, array in arrays.items()
+            if key.startswith(prefix)
+        }
+        layers.append(Layer(layer["kind"], tensors, layer["options"]))
+    normalizer = None
+    if "normalizer.mean" in arrays:
+        mean, std, clip = (arrays[f"normalizer.{part}"] for part in ("mean", "std", "clip"))
+        normalizer = Normalizer(mean, std, clip.item())
+    return NetworkPolicy(
+        space_from_arrays(arrays, "observation_space"),
+        space_from_arrays(arrays, "action_space"),
+        tuple(layers),
+        normalizer,
+        frames=int(header["frames"]),
+        squash=bool(header["squash"]),
+        origin=Origin.model_validate(header["origin"] | {"name": name, "files": files}),
+    ).checked()

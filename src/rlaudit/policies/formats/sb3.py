@@ -1,0 +1,150 @@
+"""A Stable-Baselines3 zip."""
+
+import io
+import json
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.sb3_data import Statistics, decode_field, decode_space
+from rlaudit.policies.formats.sb3_layers import OWN_CODE, build_layers, family_of
+from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.policy import Origin
+from rlaudit.policies.spaces import Space, is_image, shape_of, width
+
+MAX_BYTES = 2**29
+
+
+def read_sb3(
+    source: Path | IO[bytes], origin: Origin, statistics: Statistics | None, frames: int | None
+) -> NetworkPolicy:
+    """The policy in a zip. `statistics` and `frames` are None where nothing says what they are."""
+    name = origin.name
+    with blaming(f"{name} is damaged or cut short", "Save or download the model again."):
+        data, tensors = _open(source, name)
+        family = family_of(decode_field(data, "policy_class", name), name)
+        kwargs = decode_field(data, "policy_kwargs", name)
+        if not isinstance(kwargs, dict):  # an OrderedDict, say
+            kwargs = dict(kwargs.items)
+        stacked, notes = decode_space(data, "observation_space", name)
+        action_space, action_notes = decode_space(data, "action_space", name)
+        notes += action_notes
+        layers, squash = build_layers(family, tensors, kwargs, width(action_space), name)
+
+        if frames is None:
+            frames = _frames_implied(stacked, statistics)
+            if frames > 1:
+                notes.append(f"The statistics of {name} cover one of {frames} stacked frames.")
+        observation_space = _one_frame(stacked, frames, name)
+        normalizer = statistics.normalizer if statistics else None
+        if statistics and normalizer and statistics.shape != shape_of(observation_space):
+            raise InputError(
+                f"The observation statistics have shape {statistics.shape}, but {name} takes "
+                f"{shape_of(observation_space)}. Name the file that was saved with this policy."
+            )
+        if is_image(stacked) and kwargs.get("normalize_images", True):
+            normalizer = Normalizer(np.zeros(width(stacked)), np.full(width(stacked), 255.0))
+        if statistics is None and _was_normalized(data, name):
+            notes.append(
+                f"{name} was trained under VecNormalize, and its observation statistics were not "
+                "given. Unless only rewards were normalised, its actions are wrong: pass --normalize."
+            )
+        if family == "MaskablePPO":
+            notes.append(f"{name} was trained with action masks, and acts here without them.")
+        update = {"algorithm": origin.algorithm or family, "warnings": (*origin.warnings, *notes)}
+        return NetworkPolicy(
+            observation_space,
+            action_space,
+            tuple(layers),
+            normalizer,
+            frames,
+            squash and isinstance(action_space, Box),
+            origin.model_copy(update=update),
+        ).checked()
+
+
+def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    with zipfile.ZipFile(source) as archive:
+        entries = archive.namelist()
+        if any(entry.endswith(".npy") for entry in entries):
+            raise InputError(f"{name} holds arrays, not a policy. Check the order of the arguments.")
+        if any(entry.endswith("/data.pkl") for entry in entries):
+            raise InputError(
+                f"{name} is a PyTorch file, which does not describe its network. {OWN_CODE}"
+            )
+        # Unzipping a model and zipping it again puts its files into a folder.
+        folders = [e.removesuffix("policy.pth") for e in entries if Path(e).name == "policy.pth"]
+        if len(folders) != 1 or f"{folders[0]}data" not in entries:
+            raise InputError(
+                f"{name} is a zip, but not a Stable-Baselines3 model. "
+                "Give the file that model.save wrote."
+            )
+        _check_size(archive, name)
+        data = json.loads(archive.read(f"{folders[0]}data"))
+        weights = io.BytesIO(archive.read(f"{folders[0]}policy.pth"))
+    if weights.read(2) == b"PK":
+        _check_size(zipfile.ZipFile(weights), name)
+    weights.seek(0)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tensors = torch.load(weights, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        # PyTorch's own message advises turning the protection off.
+        raise InputError(
+            f"The weights in {name} are damaged, or hold more than tensors and could run code. "
+            "Get a fresh copy from a source that you trust."
+        ) from error
+    if sum(tensor.numel() for tensor in tensors.values()) > MAX_BYTES // 4:
+        raise _too_large(name)
+    return data, {key.removeprefix("_orig_mod."): tensor for key, tensor in tensors.items()}
+
+
+def _check_size(archive: zipfile.ZipFile, name: str) -> None:
+    if sum(e.file_size for e in archive.infolist() if "optimizer" not in e.filename) > MAX_BYTES:
+        raise _too_large(name)
+
+
+def _too_large(name: str) -> InputError:
+    return InputError(f"{name} expands past the limit of {MAX_BYTES // 2**20} MB. {OWN_CODE}")
+
+
+def _was_normalized(data: dict[str, Any], name: str) -> bool:
+    """Whether the last observations of training, which the zip keeps, betray a VecNormalize."""
+    if data.get("_last_original_obs") is None:
+        return False
+    # Off-policy algorithms fill that field in any case.
+    return "buffer_size" not in data
+
+
+def _frames_implied(stacked: Space, statistics: Statistics | None) -> int:
+    if statistics is None or len(statistics.shape) != 1 or not isinstance(stacked, Box):
+        return 1
+    frames, rest = divmod(width(stacked), statistics.shape[0])
+    if rest or len(stacked.shape) != 1:
+        return 1
+    # Only bounds that repeat tell a frame stack from the statistics of another environment.
+    bounds = np.stack([stacked.low, stacked.high]).reshape(2, frames, -1)
+    repeats = np.isfinite(bounds).any() and np.ptp(np.nan_to_num(bounds), axis=1).max() == 0
+    varies = len(np.unique(bounds[1, 0])) > 1
+    return frames if repeats and varies else 1
+
+
+def _one_frame(stacked: Space, frames: int, name: str) -> Space:
+    if frames == 1:
+        return stacked
+    if not isinstance(stacked, Box) or len(stacked.shape) != 1 or width(stacked) % frames:
+        raise InputError(
+            f"{name} takes observations of shape {shape_of(stacked)}, which are not {frames} "
+            "stacked vectors. Check frame_stack in its config.yml."
+        )
+    # VecFrameStack has laid out the bounds in two ways over time, so take the widest.
+    size = width(stacked) // frames
+    low, high = stacked.low.reshape(frames, size), stacked.high.reshape(frames, size)
+    return Box(low.min(axis=0), high.max(axis=0), dtype=stacked.low.dtype.type)

@@ -1,0 +1,158 @@
+"""Rebuilding the acting part of a Stable-Baselines3 or sb3-contrib network from its tensors."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from rlaudit.errors import InputError
+from rlaudit.policies.formats.inert_pickle import as_array, path_of
+from rlaudit.policies.layers import ACTIVATIONS, Layer
+
+OWN_CODE = "Name a function that loads it, as module:attribute."
+
+_FAMILIES = {
+    "stable_baselines3.common.policies.ActorCriticPolicy": "actor-critic",
+    "stable_baselines3.ppo.policies.PPOPolicy": "actor-critic",
+    "sb3_contrib.common.maskable.policies.MaskableActorCriticPolicy": "MaskablePPO",
+    "sb3_contrib.common.recurrent.policies.RecurrentActorCriticPolicy": "RecurrentPPO",
+    "stable_baselines3.dqn.policies.DQNPolicy": "DQN",
+    "sb3_contrib.qrdqn.policies.QRDQNPolicy": "QR-DQN",
+    "stable_baselines3.sac.policies.SACPolicy": "SAC",
+    "sb3_contrib.tqc.policies.TQCPolicy": "TQC",
+    "sb3_contrib.crossq.policies.CrossQPolicy": "CrossQ",
+    "stable_baselines3.td3.policies.TD3Policy": "TD3 or DDPG",
+    "sb3_contrib.ars.policies.ARSPolicy": "ARS",
+    "sb3_contrib.ars.policies.ARSLinearPolicy": "linear ARS",
+}
+_ACTOR_CRITICS = ("actor-critic", "MaskablePPO", "RecurrentPPO")
+# The settings that an activation's constructor takes, in order.
+_SETTINGS = {
+    "celu": ("alpha",),
+    "elu": ("alpha",),
+    "gelu": ("approximate",),
+    "hardshrink": ("lambd",),
+    "hardtanh": ("min_val", "max_val"),
+    "leakyrelu": ("negative_slope",),
+    "softplus": ("beta", "threshold"),
+    "softshrink": ("lambd",),
+}
+
+
+def family_of(policy_class: Any, name: str) -> str:
+    path = path_of(policy_class)
+    if path not in _FAMILIES:
+        what = "a class of its own" if path.startswith("cloudpickle") else path
+        raise InputError(f"{name} uses {what}, which is not a stock MLP policy. {OWN_CODE}")
+    return _FAMILIES[path]
+
+
+def build_layers(
+    family: str, tensors: Mapping[str, Tensor], kwargs: dict[str, Any], actions: int, name: str
+) -> tuple[list[Layer], bool]:
+    """The layers from flat inputs to `actions` outputs, and whether those are to be squashed."""
+    extractor = kwargs.get("features_extractor_class")
+    stock = extractor is None or path_of(extractor).endswith("torch_layers.FlattenExtractor")
+    if not stock or any("features_extractor." in key for key in tensors):
+        raise InputError(f"{name} has a feature extractor that rlaudit cannot build. {OWN_CODE}")
+    default = Layer("tanh" if family in _ACTOR_CRITICS else "relu")
+    activation = _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
+    parts = _Parts(tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001))))
+
+    if family in _ACTOR_CRITICS:
+        layers = [
+            *parts.lstm("lstm_actor"),
+            *parts.hidden("mlp_extractor.shared_net"),  # before Stable-Baselines3 1.8
+            *parts.hidden("mlp_extractor.policy_net"),
+            *parts.whole("action_net"),
+        ]
+        return layers, bool(kwargs.get("squash_output", False))
+    match family:
+        case "DQN":
+            return parts.whole("q_net.q_net"), False
+        case "QR-DQN":
+            layers = parts.whole("quantile_net.quantile_net")
+            quantiles = len(layers[-1].tensors["weight"]) // actions
+            return [*layers, Layer("mean", options={"groups": quantiles})], False
+        case "TD3 or DDPG":
+            return parts.whole("actor.mu"), True
+        case "ARS" | "linear ARS":
+            return parts.whole("action_net"), bool(kwargs.get("squash_output", family == "ARS"))
+    layers = [*parts.hidden("actor.latent_pi"), *parts.whole("actor.mu")]
+    if "actor.mu.0.weight" in tensors:  # gSDE clamps the mean
+        bound = float(as_array(kwargs.get("clip_mean", 2.0)))
+        layers.append(Layer("hardtanh", options={"min_val": -bound, "max_val": bound}))
+    return layers, True
+
+
+def _activation(value: Any, name: str) -> Layer:
+    args, keywords = (), {}
+    if path_of(value) == "functools.partial":
+        value, args, keywords, _ = value.state
+    path = path_of(value)
+    kind = path.rpartition(".")[2].lower()
+    if not (isinstance(value, type) and path.startswith("torch.nn.modules.")) or (
+        kind not in ACTIVATIONS and kind != "prelu"
+    ):
+        what = "code of its own" if path.startswith("cloudpickle") else path
+        raise InputError(f"{name} has {what} as its activation. {OWN_CODE}")
+    settings = _SETTINGS.get(kind, ())
+    given = dict(zip(settings, args, strict=False)) | keywords
+    options = {
+        key: value if isinstance(value, str) else float(as_array(value))
+        for key, value in given.items()
+        if key in settings
+    }
+    return Layer(kind, options=options)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    tensors: Mapping[str, Tensor]
+    activation: Layer
+    batch_norm_eps: float
+
+    def hidden(self, prefix: str) -> list[Layer]:
+        """A Sequential in which an activation follows every linear layer."""
+        pattern = re.compile(rf"{re.escape(prefix)}\.(\d+)\.\w+")
+        positions = sorted({int(m[1]) for key in self.tensors if (m := pattern.fullmatch(key))})
+        layers: list[Layer] = []
+        for position in positions:
+            module = self._module(f"{prefix}.{position}")
+            if "ra_mean" in module:
+                scale = module["scale"] / (module["ra_var"] + self.batch_norm_eps).sqrt()
+                shift = module["bias"] - scale * module["ra_mean"]
+                layers.append(Layer("affine", {"scale": scale, "shift": shift}))
+            elif module["weight"].ndim == 2:
+                layers += [Layer("linear", module), self.activation]
+            elif self.activation.kind == "prelu":
+                layers[-1] = Layer("prelu", {"slope": module["weight"]})
+            else:
+                raise ValueError(f"{prefix}.{position} is not a stock layer")
+        return layers
+
+    def whole(self, prefix: str) -> list[Layer]:
+        """One linear layer, or a Sequential that ends in one."""
+        if f"{prefix}.weight" in self.tensors:
+            return [Layer("linear", self._module(prefix))]
+        if not (layers := self.hidden(prefix)):
+            raise ValueError(f"there are no {prefix} weights")
+        return layers[:-1]
+
+    def lstm(self, prefix: str) -> list[Layer]:
+        module = self._module(prefix)
+        if any(key.startswith("weight_hr") or key.endswith("_reverse") for key in module):
+            raise ValueError("the LSTM is projected or bidirectional")
+        return [
+            Layer("lstm", {k.removesuffix(end): v for k, v in module.items() if k.endswith(end)})
+            for end in (f"_l{i}" for i in range(sum("weight_ih" in key for key in module)))
+        ]
+
+    def _module(self, prefix: str) -> dict[str, Tensor]:
+        return {
+            key.removeprefix(f"{prefix}."): tensor.detach().float().contiguous()
+            for key, tensor in self.tensors.items()
+            if key.startswith(f"{prefix}.")
+        }

@@ -1,0 +1,167 @@
+"""Objects in the user's own program, seen as policies."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.sb3 import read_sb3
+from rlaudit.policies.formats.sb3_data import Statistics
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import Origin, Policy
+from rlaudit.policies.spaces import Array, Space, describe, indices, shape_of, supported, width
+
+Step = Callable[[Array, Array | None], tuple[Any, Any]]
+
+
+class LivePolicy(Policy):
+    """The user's code, with its answers checked."""
+
+    def __init__(
+        self, step: Step, origin: Origin, observations: Space | None, actions: Space | None
+    ) -> None:
+        self._user_step, self.origin = step, origin
+        self.observation_space, self.action_space = observations, actions
+
+    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        name = self.origin.name
+        cure = "It must take a NumPy batch of observations, and return a batch of actions."
+        with blaming(f"{name} failed on observations of shape {observations.shape}", cure):
+            # Copies, since the code may work in place or reuse its buffers.
+            memory = None if state is None or state.size == 0 else state.copy()
+            answer, memory = self._user_step(observations.copy(), memory)
+            actions = _to_numpy(answer)
+            state = np.zeros((len(observations), 0)) if memory is None else _to_numpy(memory)
+        self._check_finite(actions)
+        if actions.shape[:1] != observations.shape[:1] or state.shape[:1] != actions.shape[:1]:
+            raise InputError(
+                f"{name} answered {len(observations)} observations with actions of shape "
+                f"{actions.shape} and a state of shape {state.shape}. Put the batch first in both."
+            )
+        return actions if self.action_space is None else self._conformed(actions), state
+
+    def _conformed(self, actions: Array) -> Array:
+        space = self.action_space
+        assert space is not None
+        if isinstance(space, Discrete) and space.n > 1 and actions.shape[1:] == (width(space),):
+            return np.asarray(actions.argmax(axis=1) + space.start)  # logits or Q-values
+        if actions[:1].size != np.prod(shape_of(space)):
+            raise InputError(
+                f"{self.origin.name} gives actions of shape {actions.shape[1:]}, but an action "
+                f"is {describe(space)}. Check that it is meant for this environment."
+            )
+        actions = actions.reshape(len(actions), *shape_of(space))
+        if isinstance(space, Box):
+            return np.asarray(np.clip(actions, space.low, space.high))
+        indices(space, actions, f"The actions of {self.origin.name}")
+        return actions.astype(np.int64)
+
+
+def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
+    """`policy`, told the spaces that it could not tell us."""
+    if not isinstance(policy, LivePolicy):
+        return policy
+    return LivePolicy(
+        policy._user_step,
+        policy.origin,
+        observations if policy.observation_space is None else policy.observation_space,
+        actions if policy.action_space is None else policy.action_space,
+    )
+
+
+def wrap_live(thing: Any, name: str | None = None) -> Policy:
+    """A Stable-Baselines3 model, an object with `step` or `act`, a module, or a function."""
+    origin = Origin(name=name or getattr(thing, "__name__", type(thing).__name__))
+    if hasattr(thing, "predict") and hasattr(thing, "get_vec_normalize_env"):
+        return _from_sb3(thing, origin)
+    if hasattr(thing, "step"):
+        step = thing.step
+    elif hasattr(thing, "act"):
+        step = _memoryless(thing.act)
+    elif hasattr(thing, "predict") and hasattr(thing, "obs_to_tensor"):  # a model's `.policy`
+        step = _sb3_step(thing, lambda observations: observations)
+    elif isinstance(thing, torch.nn.Module):
+        step = _memoryless(lambda observations: _run_module(thing, observations))
+    elif callable(thing):
+        step = _memoryless(thing)
+    else:
+        raise InputError(
+            f"{origin.name} is not a policy. Give an object with act or step, a "
+            "Stable-Baselines3 model, a torch.nn.Module or a function."
+        )
+    declared = (getattr(thing, key, None) for key in ("observation_space", "action_space"))
+    kinds = (Box, Discrete, MultiDiscrete, MultiBinary)
+    return LivePolicy(step, origin, *(x if isinstance(x, kinds) else None for x in declared))
+
+
+def _memoryless(act: Callable[[Array], Any]) -> Step:
+    return lambda observations, _: (act(observations), None)
+
+
+def _to_numpy(value: Any) -> Array:
+    return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
+
+
+def _run_module(module: torch.nn.Module, observations: Array) -> Any:
+    like = next(module.parameters(), torch.zeros(()))
+    modes = {part: part.training for part in module.modules()}
+    try:
+        with torch.no_grad():
+            return module.eval()(torch.as_tensor(observations).to(like))
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def _from_sb3(model: Any, origin: Origin) -> Policy:
+    """Read the model as if from its zip, which gives us its weights; else call `predict`."""
+    observations = supported(model.observation_space, f"The observation space of {origin.name}")
+    actions = supported(model.action_space, f"The action space of {origin.name}")
+    frames, env, normalized_after_stack = 1, model.get_env(), False
+    scaler = model.get_vec_normalize_env()
+    if env is not None:
+        spec = env.get_attr("spec", 0)[0]
+        origin = origin.model_copy(update={"env": getattr(spec, "id", None)})
+    while env is not None:
+        if "stacked_obs" in vars(env):
+            frames = env.stacked_obs.n_stack
+            break
+        normalized_after_stack |= env is scaler
+        env = vars(env).get("venv")
+
+    statistics = None
+    if scaler is not None:
+        statistics = Statistics(None)
+        if scaler.norm_obs:
+            moments = scaler.obs_rms
+            statistics = Statistics.of(moments.mean, moments.var, scaler.epsilon, scaler.clip_obs)
+    if frames > 1 and normalized_after_stack and scaler.norm_obs:
+        raise InputError(
+            f"{origin.name} normalises after stacking frames, which rlaudit does not reproduce. "
+            "Give an object whose step method does both."
+        )
+    saved = io.BytesIO()
+    try:
+        with blaming(f"{origin.name} could not be saved", "Give its predict method instead."):
+            model.save(saved)
+        network: NetworkPolicy = read_sb3(saved, origin, statistics, frames)
+    except InputError:
+        if frames > 1:
+            raise
+        normalize = scaler.normalize_obs if scaler else lambda observations: observations
+        return LivePolicy(_sb3_step(model, normalize), origin, observations, actions)
+    return network
+
+
+def _sb3_step(model: Any, normalize: Callable[[Array], Array]) -> Step:
+    def step(observations: Array, state: Array | None) -> tuple[Array, Array | None]:
+        # Its memory is a pair of (layers, batch, units) arrays.
+        memory = None if state is None else tuple(np.moveaxis(state, 0, 2))
+        actions, memory = model.predict(normalize(observations), memory, deterministic=True)
+        return actions, None if memory is None else np.moveaxis(np.stack(memory), 2, 0)
+
+    return step

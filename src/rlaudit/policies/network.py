@@ -1,0 +1,113 @@
+"""A policy whose weights we hold."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.layers import Layer
+from rlaudit.policies.policy import Origin, Policy
+from rlaudit.policies.spaces import Array, Space, features, greedy_actions, shape_of, width
+
+MAX_INPUTS = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Normalizer:
+    """Standardises flat inputs, shape (width,), and clips them."""
+
+    mean: Array
+    std: Array
+    clip: float = np.inf
+
+    def __call__(self, inputs: Array) -> Array:
+        return np.asarray(np.clip((inputs - self.mean) / self.std, -self.clip, self.clip))
+
+
+@dataclass(eq=False, repr=False)
+class NetworkPolicy(Policy):
+    """Flatten, normalise, stack frames, run the layers, and turn their outputs into actions.
+
+    A row of its state is the earlier frames, then each recurrent layer's memory.
+    """
+
+    observation_space: Space
+    action_space: Space
+    layers: tuple[Layer, ...]
+    normalizer: Normalizer | None = None
+    frames: int = 1
+    squash: bool = False
+    """Whether tanh maps outputs onto the action bounds. Otherwise they are clipped."""
+    origin: Origin = field(default_factory=Origin)
+
+    def __post_init__(self) -> None:
+        self._inputs = width(self.observation_space)
+        self._memory = [self._inputs * (self.frames - 1), *(x.memory_size for x in self.layers)]
+
+    def __repr__(self) -> str:
+        return f"<Policy {self.origin.name!r}>"
+
+    @property
+    def recurrent(self) -> bool:
+        return any(self._memory)
+
+    def outputs(self, observations: ArrayLike, state: Array | None = None) -> tuple[Tensor, Array]:
+        """The last layer's values (logits, Q-values or raw actions), and the next state."""
+        batch = np.asarray(observations)
+        if batch.shape[1:] != shape_of(self.observation_space):  # an image, channels last
+            batch = np.moveaxis(batch, -1, 1)
+        inputs = features(self.observation_space, batch)
+        if self.normalizer is not None:
+            inputs = self.normalizer(inputs)
+        x = torch.from_numpy(np.array(inputs, dtype=np.float32))
+        if not self.recurrent:
+            for layer in self.layers:
+                x = layer(x)
+            return x, np.zeros((len(x), 0), dtype=np.float32)
+
+        before = torch.zeros(len(x), sum(self._memory))
+        if state is not None:
+            before = torch.from_numpy(np.array(state, dtype=np.float32))
+        earlier_frames, *memories = torch.split(before, self._memory, dim=1)
+        x = torch.cat([earlier_frames, x], dim=1)
+        after = [x[:, self._inputs :]]
+        for layer, memory in zip(self.layers, memories, strict=True):
+            if layer.memory_size:
+                x, memory = layer.remember(x, memory)
+                after.append(memory)
+            else:
+                x = layer(x)
+        return x, torch.cat(after, dim=1).numpy()
+
+    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        outputs, state = self.outputs(observations, state)
+        self._check_finite(outputs.numpy())
+        return greedy_actions(self.action_space, outputs, squash=self.squash), state
+
+    def checked(self) -> "NetworkPolicy":
+        """This policy, once its parts are known to be finite and to fit each other."""
+        name = self.origin.name
+        if not 1 <= self._inputs * self.frames <= MAX_INPUTS:
+            raise InputError(f"{name} must take 1 to {MAX_INPUTS} inputs. Check the file.")
+        if not all(t.isfinite().all() for layer in self.layers for t in layer.tensors.values()):
+            raise InputError(
+                f"{name} has NaN or infinite weights. "
+                "Use a checkpoint from before its training diverged."
+            )
+        scale = self.normalizer
+        if scale and not (
+            scale.mean.shape == scale.std.shape == (self._inputs,)
+            and np.isfinite(scale.mean + scale.std).all()
+            and (scale.std > 0).all()
+            and scale.clip > 0
+        ):
+            raise InputError(f"{name} has invalid observation statistics. Save them again.")
+        with blaming(f"The layers of {name} do not fit its spaces", "Save the policy again."):
+            start = getattr(self.observation_space, "start", 0)
+            outputs, _ = self.outputs(np.zeros((1, *shape_of(self.observation_space))) + start)
+            if outputs.shape != (1, width(self.action_space)):
+                raise ValueError(f"{outputs.shape[1]} outputs for {width(self.action_space)}")
+        return self

@@ -1,0 +1,89 @@
+"""The one interface through which every audit sees a policy."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field
+
+from rlaudit.errors import InputError
+from rlaudit.policies.spaces import Array, Space, is_image, shape_of
+from rlaudit.runs.results import Frozen, Input
+
+TIME_FEATURE = "time_feature"
+ZERO_CONTACT_FORCES = "zero_contact_forces"
+
+
+class Origin(Frozen):
+    """What a policy's files say about it. All of it is untrusted text."""
+
+    name: str = "the policy"
+    files: dict[str, str] = Field(default_factory=dict)
+    """SHA-256 by path."""
+    algorithm: str | None = None
+    env: str | None = None
+    env_kwargs: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
+    """What must stand between the environment and the policy."""
+    warnings: tuple[str, ...] = ()
+
+    def as_inputs(self, role: str) -> list[Input]:
+        files = [Input(role=role, name=name, sha256=digest) for name, digest in self.files.items()]
+        return files or [Input(role=role, name=self.name, sha256=None)]
+
+
+class Policy(ABC):
+    """Maps what an environment emits to what it accepts. Arrays are batch first.
+
+    A space is None where the policy does not say, as with a plain function.
+    """
+
+    observation_space: Space | None
+    action_space: Space | None
+    origin: Origin
+
+    def act(self, observations: ArrayLike) -> Array:
+        """Deterministic actions. A policy with memory answers as at the start of an episode."""
+        return self.step(observations)[0]
+
+    def step(self, observations: ArrayLike, state: Array | None = None) -> tuple[Array, Array]:
+        """Actions and the next state, shape (batch, ...). `state=None` starts an episode."""
+        batch = self._checked(np.asarray(observations))
+        if state is not None and len(state) != len(batch):
+            raise InputError(
+                f"The state has {len(state)} rows for {len(batch)} observations. "
+                "Pass the state from the last step, or None to start an episode."
+            )
+        return self._step(batch, state)
+
+    @abstractmethod
+    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]: ...
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        """Whether one observation may have this shape."""
+        if self.observation_space is None:
+            return True
+        own = shape_of(self.observation_space)
+        return shape == own or (is_image(self.observation_space) and shape == (*own[1:], own[0]))
+
+    def _checked(self, batch: Array) -> Array:
+        if batch.ndim == 0 or not self.takes(batch.shape[1:]):
+            own = () if self.observation_space is None else shape_of(self.observation_space)
+            raise InputError(
+                f"{self.origin.name} takes observations of shape "
+                f"({', '.join(map(str, ('batch', *own)))}), but got {batch.shape}. "
+                "Put the batch first, and check the environment."
+            )
+        if batch.dtype.kind not in "biuf" or not np.isfinite(batch).all():
+            raise InputError(
+                f"{self.origin.name} was given observations that are not finite numbers. "
+                "Check the environment or the data."
+            )
+        return batch
+
+    def _check_finite(self, outputs: Array) -> None:
+        if outputs.dtype.kind not in "biuf" or not np.isfinite(outputs).all():
+            raise InputError(
+                f"{self.origin.name} gave actions that are not finite numbers. "
+                "Use a checkpoint from before its training diverged."
+            )

@@ -1,0 +1,142 @@
+"""What the four supported Gymnasium spaces mean to a network."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from rlaudit.errors import InputError
+
+Array = NDArray[Any]
+Space: TypeAlias = Box | Discrete[Any] | MultiDiscrete | MultiBinary
+
+
+def supported(space: object, what: str) -> Space:
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        return space
+    raise InputError(
+        f"{what} is a {type(space).__name__} space. Flatten it: rlaudit takes Box, Discrete, "
+        "MultiDiscrete and MultiBinary spaces."
+    )
+
+
+def shape_of(space: Space) -> tuple[int, ...]:
+    return tuple(int(n) for n in space.shape or ())
+
+
+def describe(space: Space) -> str:
+    """The space in words, for example "11 values"."""
+    shape = " x ".join(map(str, shape_of(space))) or "1"
+    if isinstance(space, Box):
+        return f"{shape} value{'' if shape == '1' else 's'}"
+    if isinstance(space, MultiBinary):
+        return f"{shape} on-off switches"
+    return f"a choice among {' and '.join(map(str, choices(space)))}"
+
+
+def same_form(a: Space, b: Space) -> bool:
+    """Whether values of one space can stand for the other's. Bounds may differ."""
+    return type(a) is type(b) and describe(a) == describe(b)
+
+
+def is_image(space: Space) -> bool:
+    return (
+        isinstance(space, Box)
+        and len(space.shape) == 3
+        and space.dtype == np.uint8
+        and bool((space.low == 0).all() and (space.high == 255).all())
+    )
+
+
+def choices(space: Space) -> list[int]:
+    """How many options each component of a discrete value has."""
+    if isinstance(space, Discrete):
+        return [int(space.n)]
+    if isinstance(space, MultiDiscrete):
+        return [int(n) for n in space.nvec.flat]
+    return [2] * math.prod(shape_of(space))
+
+
+def width(space: Space) -> int:
+    """How many network inputs or outputs stand for one value."""
+    if isinstance(space, Discrete | MultiDiscrete):
+        return sum(choices(space))
+    return math.prod(shape_of(space))
+
+
+def indices(space: Space, values: Array, what: str) -> Array:
+    """Discrete `values` counted from zero, shape (batch, components)."""
+    counted = values.reshape(len(values), -1) - np.ravel(getattr(space, "start", 0))
+    if ((counted < 0) | (counted >= choices(space)) | (counted != np.round(counted))).any():
+        raise InputError(
+            f"{what} run from {values.min():g} to {values.max():g}, which does not fit "
+            f"{describe(space)}. Check that they come from the policy's environment."
+        )
+    return np.asarray(counted, dtype=np.int64)
+
+
+def features(space: Space, observations: Array) -> Array:
+    """Observations as flat network inputs, shape (batch, width): choices become one-hot."""
+    if not isinstance(space, Discrete | MultiDiscrete):
+        return observations.reshape(len(observations), width(space))
+    hot = np.zeros((len(observations), width(space)), dtype=np.float32)
+    columns = indices(space, observations, "The observations") + np.cumsum([0, *choices(space)[:-1]])
+    np.put_along_axis(hot, columns, 1, axis=1)
+    return hot
+
+
+def greedy_actions(space: Space, outputs: Tensor, *, squash: bool = False) -> Array:
+    """The actions for network `outputs` of shape (..., width)."""
+    values = (outputs.tanh() if squash else outputs).numpy()
+    shape = (*values.shape[:-1], *shape_of(space))
+    if isinstance(space, Box):
+        values = values.reshape(shape)
+        if squash:
+            values = space.low + 0.5 * (values + 1) * (space.high - space.low)
+        return np.asarray(np.clip(values, space.low, space.high))
+    if isinstance(space, MultiBinary):
+        return np.asarray(values > 0, dtype=np.int8).reshape(shape)
+    parts = np.split(values, np.cumsum(choices(space))[:-1], axis=-1)
+    best = np.stack([part.argmax(axis=-1) for part in parts], axis=-1)
+    return np.asarray(best.reshape(shape) + space.start)
+
+
+def surprise(space: Space, logits: Tensor, chosen: Tensor) -> Tensor:
+    """Minus the log-probability of `chosen` indices (..., components), shape (...)."""
+    if isinstance(space, MultiBinary):
+        targets = chosen.to(logits.dtype)
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(-1)
+    parts = [
+        part.log_softmax(-1).gather(-1, chosen[..., i : i + 1])
+        for i, part in enumerate(torch.split(logits, choices(space), dim=-1))
+    ]
+    return -torch.cat(parts, dim=-1).sum(-1)
+
+
+def space_to_arrays(space: Space, name: str) -> dict[str, Array]:
+    """Arrays, since JSON cannot hold infinite bounds. Their names tell the kind of space."""
+    if isinstance(space, Box):
+        return {f"{name}.low": space.low, f"{name}.high": space.high}
+    if isinstance(space, MultiBinary):
+        return {f"{name}.switches": np.array(shape_of(space), dtype=np.int64)}
+    counts = np.array(choices(space), dtype=np.int64).reshape(shape_of(space))
+    return {f"{name}.choices": counts, f"{name}.start": np.array(space.start, dtype=np.int64)}
+
+
+def space_from_arrays(arrays: Mapping[str, Array], name: str) -> Space:
+    if f"{name}.low" in arrays:
+        low = arrays[f"{name}.low"]
+        return Box(low, arrays[f"{name}.high"], dtype=low.dtype.type)
+    if f"{name}.switches" in arrays:
+        shape = arrays[f"{name}.switches"].tolist()
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    counts, start = arrays[f"{name}.choices"], arrays[f"{name}.start"]
+    if counts.ndim == 0:
+        return Discrete(int(counts), start=int(start))
+    return MultiDiscrete(counts, start=start)

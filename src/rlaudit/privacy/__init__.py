@@ -1,0 +1,1 @@
+"""Does my policy give away which trajectories it was trained on?"""

@@ -1,0 +1,1 @@
+"""Results as terminal text and as one self-contained HTML page."""

@@ -1,0 +1,1 @@
+"""Seeds, workers, results and safe writes."""

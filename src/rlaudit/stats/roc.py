@@ -1,0 +1,64 @@
+"""How well a score separates positives, which should score high, from negatives."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import optimize, stats
+
+from rlaudit.stats.intervals import Interval
+from rlaudit.stats.tests import Floats, finite
+
+
+def auc(positives: ArrayLike, negatives: ArrayLike) -> float:
+    """The chance that a positive outscores a negative; a tie counts half."""
+    a, b = finite(positives), finite(negatives)
+    ranks = stats.rankdata(np.concatenate([a, b]))[: len(a)]
+    return float((ranks.mean() - (len(a) + 1) / 2) / len(b))
+
+
+def auc_interval(area: float, positives: int, negatives: int) -> Interval:
+    """Newcombe's 95% score interval, which keeps a width when the separation is perfect."""
+    z = stats.norm.ppf(0.975)
+
+    def excess(true: float) -> float:
+        return float(abs(true - area) - z * _auc_deviation(true, positives, negatives))
+
+    edge = 1e-9
+    inside = min(max(area, edge), 1 - edge)
+    low = 0.0 if area < edge else optimize.brentq(excess, 0, inside)
+    high = 1.0 if area > 1 - edge else optimize.brentq(excess, inside, 1)
+    return float(low), float(high)
+
+
+def detectable_auc(positives: int, negatives: int, alpha: float, power: float = 0.8) -> float:
+    """The smallest true AUC that a rank-sum test at `alpha` finds with chance `power`."""
+    critical = 0.5 + stats.norm.isf(alpha) * _auc_deviation(0.5, positives, negatives)
+    if critical >= 1:
+        return 1.0
+
+    def shortfall(true: float) -> float:
+        spread = _auc_deviation(true, positives, negatives)
+        return float(critical + stats.norm.ppf(power) * spread - true)
+
+    return float(optimize.brentq(shortfall, 0.5, 1))
+
+
+def roc_curve(positives: ArrayLike, negatives: ArrayLike) -> tuple[Floats, Floats]:
+    """False- and true-positive rates at every threshold, from (0, 0) to (1, 1)."""
+    a, b = np.sort(finite(positives)), np.sort(finite(negatives))
+    thresholds = np.append(np.unique(np.concatenate([a, b])), np.inf)[::-1]
+    return (
+        (len(b) - np.searchsorted(b, thresholds)) / len(b),
+        (len(a) - np.searchsorted(a, thresholds)) / len(a),
+    )
+
+
+def tpr_at_fpr(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> float:
+    """The best true-positive rate among thresholds with at most `fpr` false positives."""
+    false, true = roc_curve(positives, negatives)
+    return float(true[false <= fpr].max())
+
+
+def _auc_deviation(area: float, positives: int, negatives: int) -> float:
+    size = (positives + negatives) / 2 - 1
+    shape = 1 + size * (1 - area) / (2 - area) + size * area / (1 + area)
+    return float(np.sqrt(area * (1 - area) * shape / (positives * negatives)))

@@ -1,0 +1,74 @@
+"""Hypothesis tests. Each is one-sided, and large values are evidence against the null."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+Floats = NDArray[np.float64]
+
+
+def finite(values: ArrayLike) -> Floats:
+    """NaN compares as false with everything, which a test would read as strong evidence."""
+    array = np.asarray(values, dtype=np.float64)
+    if array.size == 0 or not np.isfinite(array).all():
+        raise ValueError("a statistic needs at least one value, and all of them finite")
+    return array
+
+
+def rank_p_value(score: float, null_scores: ArrayLike) -> float:
+    """P-value of `score` among exchangeable `null_scores`, shape (references,)."""
+    null = finite(null_scores)
+    # A tie is no evidence, so it counts for the null.
+    return (1 + int(np.count_nonzero(null >= finite(score)))) / (1 + len(null))
+
+
+def references_needed(alpha: float) -> int:
+    """The fewest references among which a rank can reach `alpha`."""
+    return math.ceil(1 / alpha) - 1
+
+
+def rank_sum_p_value(higher: ArrayLike, lower: ArrayLike) -> float:
+    """Mann-Whitney p-value for "`higher` tends to exceed `lower`"."""
+    a, b = finite(higher), finite(lower)
+    pooled = np.concatenate([a, b])
+    if np.ptp(pooled) == 0:
+        return 1.0
+    if len(np.unique(pooled)) == len(pooled):
+        # The normal limit errs on the safe side in the tail, and is close from here on.
+        small = len(a) * len(b) <= 2500
+        method = "exact" if small else "asymptotic"
+        return float(stats.mannwhitneyu(a, b, alternative="greater", method=method).pvalue)  # type: ignore[call-overload]
+    # With many ties the normal limit can be far too small: count permutations instead.
+    ranks = stats.rankdata(pooled)
+    labels = np.arange(len(pooled)) < len(a)
+    return permutation_p_value(lambda rows: rows @ ranks, labels, np.random.default_rng(0), 19_999)
+
+
+def permutation_p_value(
+    statistic: Callable[[Floats], Floats],
+    labels: NDArray[np.bool_],
+    rng: np.random.Generator,
+    permutations: int,
+) -> float:
+    """P-value of `labels` among its shuffles. `statistic` maps (rows, units) to (rows,)."""
+    row = labels.astype(np.float64)[None]
+    null = [
+        statistic(rng.permuted(np.repeat(row, min(500, permutations - done), axis=0), axis=1))
+        for done in range(0, permutations, 500)
+    ]
+    observed = float(statistic(row)[0])
+    # Rounding must not break a tie in favour of the observed labels.
+    return rank_p_value(observed - 1e-12 * abs(observed), np.concatenate(null))
+
+
+def binomial_p_value(successes: int, trials: int, rate: float) -> float:
+    """Exact p-value for "the rate of success exceeds `rate`"."""
+    return float(stats.binom.sf(successes - 1, trials, rate))
+
+
+def bonferroni(p_value: float, tests: int) -> float:
+    """`p_value` corrected for being the best of `tests`, however they depend on each other."""
+    return min(1.0, p_value * tests)

@@ -1,0 +1,1 @@
+"""Trainers that step a whole population at once."""

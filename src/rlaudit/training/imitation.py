@@ -1,0 +1,114 @@
+"""Behaviour cloning for a whole population at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from rlaudit.policies.population import Population, Stack
+from rlaudit.policies.spaces import Array, Space, features, indices, surprise, width
+from rlaudit.runs.execution import run_all
+from rlaudit.runs.seeds import Seed
+
+# A block's activations should stay in one core's cache.
+_UNITS_A_BLOCK = 2**17
+
+
+@dataclass(frozen=True)
+class ImitationSettings:
+    hidden: tuple[int, ...] = (64, 64)
+    activation: str = "relu"
+    steps: int = 1000
+    batch: int = 128
+    learning_rate: float = 3e-3
+    """Adam's, at the start. It falls linearly to zero."""
+
+
+@dataclass(frozen=True, eq=False)
+class Demonstrations:
+    """Steps to imitate: `actions[i]` answers `observations[i]`."""
+
+    observation_space: Space
+    action_space: Space
+    observations: Array
+    actions: Array
+
+
+def imitate(
+    data: Demonstrations,
+    settings: ImitationSettings,
+    seeds: Sequence[Seed],
+    rows: Sequence[Array] | None = None,
+    *,
+    label: str = "Training imitators",
+) -> Population:
+    """Train one member for each seed. Member k sees only `rows[k]` of the data, if given.
+
+    A member's initial weights, scaling and batches come from its own seed and rows, and Adam
+    works on each weight alone, so it does not depend on the others in its stack.
+    """
+    inputs = torch.tensor(features(data.observation_space, data.observations), dtype=torch.float32)
+    if isinstance(data.action_space, Box):
+        targets = torch.tensor(data.actions.reshape(len(inputs), -1), dtype=torch.float32)
+    else:
+        targets = torch.from_numpy(indices(data.action_space, data.actions, "The actions"))
+    own_rows = rows or [np.arange(len(inputs))] * len(seeds)
+    size = max(1, _UNITS_A_BLOCK // (settings.batch * max(settings.hidden, default=1)))
+
+    def train(start: int) -> Population:
+        block = slice(start, start + size)
+        return _train(data, inputs, targets, settings, seeds[block], own_rows[block])
+
+    return Population.joined(run_all(train, range(0, len(seeds), size), label))
+
+
+def _train(
+    data: Demonstrations,
+    inputs: Tensor,
+    targets: Tensor,
+    settings: ImitationSettings,
+    seeds: Sequence[Seed],
+    rows: Sequence[Array],
+) -> Population:
+    space = data.action_space
+    weight_seeds, batch_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
+    sizes = [inputs.shape[1], *settings.hidden, width(space)]
+    stack = Stack.random(sizes, settings.activation, weight_seeds)
+    mean, std = _moments(inputs, rows)
+    shift, scale = _moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
+    optimizer = torch.optim.Adam(stack.parameters(), fused=True)
+    rngs = [seed.rng() for seed in batch_seeds]
+
+    for step in range(settings.steps):
+        if step % 100 == 0:
+            drawn = [rng.choice(own, (100, settings.batch)) for rng, own in zip(rngs, rows, strict=True)]
+            batches = torch.from_numpy(np.stack(drawn, axis=1))  # (100, K, batch)
+        x, wanted = (_take(column, batches[step % 100]) for column in (inputs, targets))
+        outputs = stack((x - mean) / std)
+        if isinstance(space, Box):
+            error = outputs - (wanted - shift) / scale
+            # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
+            low, high = (torch.tensor(side.ravel()) for side in (space.low, space.high))
+            overshoot = torch.where(error > 0, wanted >= high, wanted <= low)
+            loss = error.masked_fill(overshoot, 0).square().sum()
+        else:
+            loss = surprise(space, outputs, wanted).sum()
+        optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
+        optimizer.zero_grad()
+        torch.autograd.backward(loss / settings.batch)
+        optimizer.step()
+    return Population(data.observation_space, space, stack.finished(scale, shift), mean, std)
+
+
+def _take(column: Tensor, rows: Tensor) -> Tensor:
+    return column.index_select(0, rows.flatten()).view(*rows.shape, -1)
+
+
+def _moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
+    """Each member's mean and deviation, shape (K, 1, features). A constant feature gets 1."""
+    pairs = [torch.std_mean(column[own], dim=0, correction=0, keepdim=True) for own in rows]
+    std, mean = (torch.stack(part) for part in zip(*pairs, strict=True))
+    return mean, torch.where(std > 1e-6 * mean.abs() + 1e-12, std, 1.0)

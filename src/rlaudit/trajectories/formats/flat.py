@@ -1,0 +1,128 @@
+"""D4RL's layout, in which all steps lie end to end and flags mark where episodes stop."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from rlaudit.errors import InputError
+from rlaudit.trajectories.trajectories import Array, Trajectory
+
+MAX_BYTES = 8 * 2**30
+Columns = Mapping[str, Callable[[], Array]]
+"""A file's arrays by name. Each is read only when it is called for."""
+
+_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
+_KNOWN = {"observations", "next_observations", "actions", "rewards", *_FLAGS}
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{name} expands past the limit of {MAX_BYTES // 2**30} GB. Audit a sample of it."
+        )
+
+
+def split_episodes(
+    columns: Columns, name: str, labels: tuple[str, ...]
+) -> tuple[list[Trajectory], list[str]]:
+    """The episodes in `columns`, and warnings on where they end."""
+    for needed in ("observations", "actions", *labels):
+        if needed not in columns:
+            raise InputError(
+                f"{name} has no '{needed}' array; it has {', '.join(sorted(columns)[:12]) or 'none'}. "
+                "Store observations, actions, rewards, terminals and timeouts, one row a step."
+            )
+    arrays = {key: read() for key, read in columns.items() if key in _KNOWN or key in labels}
+    steps = len(np.atleast_1d(arrays["actions"]))
+    for key, array in arrays.items():
+        if array.ndim == 0 or len(array) != steps:
+            raise InputError(
+                f"{name} has {steps} actions, but '{key}' has shape {array.shape}. "
+                "Store one row a step in every array."
+            )
+        if key in ("rewards", *_FLAGS, *labels):
+            if array.size != steps:
+                raise InputError(
+                    f"'{key}' in {name} has shape {array.shape}. Store one value a step, with "
+                    "episodes end to end, and one environment after another."
+                )
+            arrays[key] = array.reshape(steps)
+    if steps == 0:
+        return [], []
+
+    ends, warnings = _episode_ends(arrays, name)
+    bounds = [0, *(np.flatnonzero(ends[:-1]) + 1), steps]
+    episodes = [
+        Trajectory(
+            arrays["observations"][start:stop],
+            arrays["actions"][start:stop],
+            arrays["rewards"][start:stop] if "rewards" in arrays else None,
+            id=str(i),
+            labels={key: single_label(arrays[key][start:stop], key, name) for key in labels},
+        )
+        for i, (start, stop) in enumerate(pairwise(bounds))
+    ]
+    return episodes, warnings
+
+
+def single_label(values: Array, column: str, name: str) -> str:
+    distinct = np.unique(values)
+    if len(distinct) != 1:
+        raise InputError(
+            f"'{column}' changes within an episode of {name}. Name a column that does not."
+        )
+    value = distinct.tolist()[0]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]]:
+    observations = arrays["observations"].reshape(len(arrays["observations"]), -1)
+    flags = [key for key in _FLAGS if key in arrays]
+    ends = np.zeros(len(observations), dtype=bool)
+    for key in flags:
+        if not np.isin(arrays[key], (0, 1)).all():
+            raise InputError(f"'{key}' in {name} holds values other than 0 and 1. Store flags.")
+        ends |= arrays[key].astype(bool)
+
+    warnings = []
+    if "next_observations" in arrays:
+        following = arrays["next_observations"].reshape(observations.shape)
+        unflagged = (following[:-1] != observations[1:]).any(axis=1) & ~ends[:-1]
+        # If most steps differ, the column is noisy or shuffled, and says nothing about resets.
+        if unflagged.any() and unflagged.mean() < 0.5:
+            ends[:-1] |= unflagged
+            warnings.append(
+                f"{name} has {unflagged.sum()} resets with no flag, found from "
+                "'next_observations'; episodes were split there too."
+            )
+    if not flags and not ends.any():
+        raise InputError(
+            f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
+        )
+    if _jumps_inside_episodes(observations, ends):
+        warnings.append(
+            f"Observations in {name} jump inside episodes, so its flags may not lie on the true "
+            "resets. Check 'terminals' and 'timeouts'."
+        )
+    return ends, warnings
+
+
+def _jumps_inside_episodes(observations: Array, ends: Array) -> bool:
+    """Whether resets, which show as large moves, lie beside the flags or have none."""
+    sample = observations[:100_000]
+    if sample.dtype.kind != "f" or len(sample) < 20 or not np.isfinite(sample).all():
+        return False
+    moves = np.abs(np.diff(sample, axis=0))
+    ends = ends[: len(moves)]
+    typical = np.quantile(moves, 0.9, axis=0)
+    if not (typical > 0).any():
+        return False
+    size = (moves[:, typical > 0] / typical[typical > 0]).max(axis=1)
+    flagged = np.flatnonzero(ends[1:-1]) + 1
+    if len(flagged) == 0:
+        return bool((size > 20).any())
+    beside = max(np.median(size[flagged - 1]), np.median(size[flagged + 1]))
+    return bool(beside > 3 * max(np.median(size[flagged]), 1.0))

@@ -1,0 +1,107 @@
+"""Logged episodes."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlaudit.errors import InputError
+from rlaudit.runs.results import Input
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """One episode of T steps: `actions[t]` was taken on seeing `observations[t]`."""
+
+    observations: Array
+    actions: Array
+    rewards: Array | None = None
+    id: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Columns that hold one value for the whole episode, such as who made it."""
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def digest(self) -> bytes:
+        """Equal for equal steps, whether they were stored in single or double precision."""
+        state = hashlib.sha256()
+        for array in (self.observations, self.actions):
+            state.update((array.astype(np.float32) + np.float32(0)).tobytes())  # -0.0 is 0.0
+        return state.digest()
+
+
+class Trajectories(Sequence[Trajectory]):
+    """At least one episode, all with finite values of the same shapes."""
+
+    def __init__(
+        self,
+        episodes: Iterable[Trajectory],
+        *,
+        name: str = "trajectories",
+        sha256: str | None = None,
+        env: str | None = None,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        self._episodes = [e if e.id else replace(e, id=str(i)) for i, e in enumerate(episodes)]
+        self.name, self.sha256, self.env, self.warnings = name, sha256, env, tuple(warnings)
+        if not self._episodes:
+            raise InputError(f"{name} holds no episodes. Give a set with at least one.")
+        for episode in self._episodes:
+            _check(episode, self._episodes[0], f"Episode {episode.id} of {name}")
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def __iter__(self) -> Iterator[Trajectory]:
+        return iter(self._episodes)
+
+    @overload
+    def __getitem__(self, index: int) -> Trajectory: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Trajectories": ...
+    def __getitem__(self, index: int | slice) -> "Trajectory | Trajectories":
+        if isinstance(index, slice):
+            return Trajectories(
+                self._episodes[index],
+                name=f"part of {self.name}",
+                env=self.env,
+                warnings=self.warnings,
+            )
+        return self._episodes[index]
+
+    @property
+    def steps(self) -> int:
+        return sum(map(len, self._episodes))
+
+    def as_input(self, role: str) -> Input:
+        content = self.sha256 or hashlib.sha256(b"".join(e.digest() for e in self)).hexdigest()
+        return Input(role=role, name=self.name, sha256=content)
+
+
+def _check(episode: Trajectory, first: Trajectory, where: str) -> None:
+    if len(episode) == 0:
+        raise InputError(f"{where} has no steps. Remove it.")
+    for column in ("observations", "actions", "rewards"):
+        values, model = getattr(episode, column), getattr(first, column)
+        if values is None:
+            continue
+        if len(values) != len(episode):
+            raise InputError(
+                f"{where} has {len(values)} {column} for {len(episode)} actions. "
+                "Give one of each a step."
+            )
+        if model is not None and values.shape[1:] != model.shape[1:]:
+            raise InputError(
+                f"{where} has {column} of shape {values.shape[1:]}, but the first episode has "
+                f"{model.shape[1:]}. Keep one environment to a set."
+            )
+        if values.dtype.kind not in "biuf":
+            raise InputError(f"{where} has {column} that are not numbers. Store them as numbers.")
+        if not np.isfinite(values).all():
+            raise InputError(f"{where} has NaN or infinite {column}. Repair or remove it.")
