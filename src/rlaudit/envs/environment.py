@@ -1,9 +1,11 @@
 """Finding the environment that a policy runs in, and checking that the two fit."""
 
 import difflib
+import importlib
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -163,7 +165,7 @@ def _current_id(env_id: str) -> str:
 def _registered(env_id: str) -> Callable[..., Env]:
     def build(**settings: Any) -> Env:
         try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning), _hushed(env_id):
                 return gym.make(env_id, **{"disable_env_checker": True, **settings})
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             entry = str(getattr(gym.registry.get(env_id), "entry_point", ""))
@@ -175,6 +177,21 @@ def _registered(env_id: str) -> Callable[..., Env]:
             raise
 
     return build
+
+
+@contextmanager
+def _hushed(env_id: str) -> Iterator[None]:
+    """MuJoCo warns about Gymnasium's own models, on the terminal and in a file in this folder."""
+    if "envs.mujoco" not in str(getattr(gym.registry.get(env_id), "entry_point", "")):
+        yield
+        return
+    mujoco = importlib.import_module("mujoco")
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
 
 
 def _refuse_unknown_wrappers(origin: Origin) -> None:

@@ -52,6 +52,14 @@ class Stack:
     def parameters(self) -> list[Tensor]:
         return [*self.weights, *self.biases]
 
+    def layers(self, k: int) -> tuple[Layer, ...]:
+        """Member k on its own."""
+        layers = []
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            tensors = {"weight": weight[k].T.contiguous(), "bias": bias[k, 0]}
+            layers += [Layer("linear", tensors), Layer(self.activation)]
+        return tuple(layers[:-1])
+
     def finished(self, scale: Tensor | float = 1.0, shift: Tensor | float = 0.0) -> "Stack":
         """A copy without gradients whose outputs are multiplied by `scale`, plus `shift`."""
         weights = [weight.detach().clone() for weight in self.weights]
@@ -77,14 +85,10 @@ class Population(Sequence[NetworkPolicy]):
 
     def __getitem__(self, k: int) -> NetworkPolicy:  # type: ignore[override]
         normalizer = Normalizer(self.mean[k, 0].numpy(), self.std[k, 0].numpy(), self.clip)
-        layers = []
-        for weight, bias in zip(self.stack.weights, self.stack.biases, strict=True):
-            tensors = {"weight": weight[k].T.contiguous(), "bias": bias[k, 0]}
-            layers += [Layer("linear", tensors), Layer(self.stack.activation)]
         return NetworkPolicy(
             self.observation_space,
             self.action_space,
-            tuple(layers[:-1]),
+            self.stack.layers(k),
             normalizer,
             origin=Origin(name=f"member {k}"),
         )

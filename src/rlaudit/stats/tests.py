@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
+from scipy import special, stats
 
 Floats = NDArray[np.float64]
 
@@ -64,9 +64,27 @@ def permutation_p_value(
     return rank_p_value(observed - 1e-12 * abs(observed), np.concatenate(null))
 
 
-def binomial_p_value(successes: int, trials: int, rate: float) -> float:
-    """Exact p-value for "the rate of success exceeds `rate`"."""
-    return float(stats.binom.sf(successes - 1, trials, rate))
+def prediction_p_value(score: float, null_scores: ArrayLike) -> float:
+    """P-value of `score` as one more draw from the normal law behind a few `null_scores`."""
+    null = finite(null_scores)
+    spread = null.std(ddof=1) * math.sqrt(1 + 1 / len(null))
+    if spread < 1e-9:  # identical references say nothing about how far a new one may stray
+        return rank_p_value(score, null)
+    return float(stats.t.sf((finite(score) - null.mean()) / spread, len(null) - 1))
+
+
+def bounded_mean_p_value(values: ArrayLike, mean: float) -> float:
+    """P-value for "the mean of independent `values` in [-1, 1] exceeds `mean`".
+
+    Under the null, betting a fixed share of one's wealth on each value is at best a fair game, so
+    by Markov's inequality one over the final wealth is a p-value, whatever the distribution.
+    """
+    sample = finite(values)
+    if np.abs(sample).max() > 1:
+        raise ValueError("the values must lie in [-1, 1]")
+    bets = np.linspace(0.05, 0.95, 10)[:, None] / (1 + mean)
+    log_wealth = special.logsumexp(np.log1p(bets * (sample - mean)).sum(axis=1)) - np.log(len(bets))
+    return float(np.exp(-max(log_wealth, 0)))
 
 
 def bonferroni(p_value: float, tests: int) -> float:

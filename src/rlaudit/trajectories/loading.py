@@ -1,6 +1,8 @@
 """Choosing a trajectory reader by what a file holds, whatever its name."""
 
+import os
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import h5py
@@ -11,7 +13,7 @@ from rlaudit.runs.store import is_safetensors
 from rlaudit.trajectories.formats.hdf5 import read_flat_hdf5, refuse_links
 from rlaudit.trajectories.formats.minari import find_data_file, is_minari, read_minari
 from rlaudit.trajectories.formats.npz import read_npz
-from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 
 _KINDS = "Give a Minari folder, a D4RL-style HDF5 file or an .npz file."
 
@@ -57,3 +59,10 @@ def holds_trajectories(path: Path) -> bool:
             return any(name.endswith(".npy") for name in archive.namelist())
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
         return False
+
+
+def as_trajectories(data: Iterable[Trajectory] | StrPath, group: str | None = None) -> Trajectories:
+    """A set as it is, a path loaded, or a list of episodes checked."""
+    if isinstance(data, str | os.PathLike):
+        return load_trajectories(data, group=group)
+    return data if isinstance(data, Trajectories) else Trajectories(data)

@@ -1,0 +1,48 @@
+"""Logged play, and policies cloned from a known part of it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.envs.environment import Environment
+from rlaudit.envs.rollouts import play
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.population import Population
+from rlaudit.policies.spaces import Array, width
+from rlaudit.runs.seeds import Seed
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
+from rlaudit.trajectories.trajectories import Trajectories
+
+
+def log_play(
+    policy: Policy, environment: Environment, episodes: int, steps: int, seed: Seed, noise: float = 0.3
+) -> Trajectories:
+    """Episodes of a sloppy player. `noise` is a deviation in half-ranges, or a chance to slip."""
+    start_seed, noise_seed = seed.split(2)
+    rng, space = noise_seed.rng(), environment.action_space
+
+    def explore(actions: Array) -> Array:
+        if isinstance(space, Box):
+            slip = noise * (space.high - space.low) / 2 * rng.standard_normal(actions.shape)
+            return np.clip(actions + slip, space.low, space.high).astype(np.float32)
+        slips = rng.random(len(actions)) < noise
+        return np.where(slips, rng.integers(width(space), size=len(actions)), actions)
+
+    starts = start_seed.rng().integers(2**31, size=episodes).tolist()
+    return Trajectories(play(policy, environment, starts, max_steps=steps, explore=explore))
+
+
+def clone(
+    sets: Sequence[Trajectories], environment: Environment, settings: ImitationSettings, seed: Seed
+) -> Population:
+    """One policy for each of `sets`, trained on that set alone."""
+    episodes = [episode for data in sets for episode in data]
+    demonstrations = Demonstrations(
+        environment.observation_space,
+        environment.action_space,
+        np.concatenate([episode.observations for episode in episodes]),
+        np.concatenate([episode.actions for episode in episodes]),
+    )
+    rows = np.split(np.arange(len(demonstrations.actions)), np.cumsum([d.steps for d in sets])[:-1])
+    return imitate(demonstrations, settings, seed.split(len(sets)), rows, label="Cloning policies")
