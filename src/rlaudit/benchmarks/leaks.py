@@ -29,7 +29,7 @@ def log_play(
         slips = rng.random(len(actions)) < noise
         return np.where(slips, rng.integers(width(space), size=len(actions)), actions)
 
-    starts = start_seed.rng().integers(2**31, size=episodes).tolist()
+    starts = start_seed.integers(episodes)
     return Trajectories(play(policy, environment, starts, max_steps=steps, explore=explore))
 
 

@@ -13,9 +13,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
+from rlaudit.envs.arcade import ATARI_SETTINGS, is_atari, preprocessed, register_arcade
 from rlaudit.envs.wrappers import Env, TimeFeature, ZeroTail, horizon
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.policy import TIME_FEATURE, ZERO_CONTACT_FORCES, Origin, Policy
+from rlaudit.policies.policy import ATARI_SERVE, KNOWN_WRAPPERS, TIME_FEATURE, ZERO_CONTACT_FORCES, Origin, Policy
 from rlaudit.policies.spaces import Space, describe, same_form, shape_of, supported
 from rlaudit.runs.user_code import import_named, names_code
 
@@ -38,6 +39,8 @@ class Environment:
     observation_space: Space
     action_space: Space
     horizon: int
+    registered: bool
+    """Whether its name is a Gymnasium id, and so names no code."""
     notices: tuple[str, ...] = ()
 
 
@@ -55,15 +58,23 @@ def environment_for(
                 "If you trust that code, name it yourself with --env."
             )
         env = origin.env
-    environment = open_environment(env, kwargs, origin)
+    shape = () if policy.observation_space is None else shape_of(policy.observation_space)
+    frames = shape[0] if shape[1:] == (84, 84) else None if shape else 4
+    environment = open_environment(env, kwargs, origin, frames)
     check_fit(policy, environment.observation_space, environment.action_space, environment.name)
     return environment
 
 
 def open_environment(
-    env: EnvLike, kwargs: Mapping[str, Any] | None = None, origin: Origin | None = None
+    env: EnvLike,
+    kwargs: Mapping[str, Any] | None = None,
+    origin: Origin | None = None,
+    atari_frames: int | None = 4,
 ) -> Environment:
-    """`env` is a Gymnasium id, `module:attribute`, or a function that makes the environment."""
+    """`env` is a Gymnasium id, `module:attribute`, or a function that makes the environment.
+
+    An Atari id is preprocessed into stacks of `atari_frames`, unless that is None.
+    """
     origin = origin or Origin()
     notices, settings = [], dict(kwargs or {})
     build: Callable[..., Env]
@@ -74,19 +85,25 @@ def open_environment(
     elif names_code(env):
         name, build = env, import_named(env)
     else:
+        register_arcade(env)
         name = env if ":" in env else _current_id(env)
         if name != env:
             notices.append(f"{env} is retired, so {name} was used.")
         build = _registered(name)
         _refuse_unknown_wrappers(origin)
         if kwargs is None and origin.env and _family(origin.env) == _family(name):
-            settings = _settings_from_file(origin)
+            settings = settings_from_file(origin.env_kwargs, origin.name)
+    atari_frames = atari_frames if is_atari(name) else None
+    if atari_frames:
+        settings = ATARI_SETTINGS | settings
 
     def make() -> Env:
         with blaming(f"{name} could not be made", "Check --env and --env-kwargs."):
             made = build(**settings)
             if not isinstance(made, gym.Env):
                 raise TypeError(f"it gave a {type(made).__name__}, not a Gymnasium environment")
+            if atari_frames:
+                made = preprocessed(made, atari_frames, serve=ATARI_SERVE in origin.wrappers)
         space = made.observation_space
         if ZERO_CONTACT_FORCES in origin.wrappers and name in _CONTACT_FORCES:
             made = ZeroTail(made, *_CONTACT_FORCES[name])
@@ -97,7 +114,7 @@ def open_environment(
     with make() as sample:
         observations = supported(sample.observation_space, f"The observation space of {name}")
         actions = supported(sample.action_space, f"The action space of {name}")
-        return Environment(name, make, observations, actions, horizon(sample), tuple(notices))
+        return Environment(name, make, observations, actions, horizon(sample), name in gym.registry, tuple(notices))
 
 
 def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -> None:
@@ -195,7 +212,7 @@ def _hushed(env_id: str) -> Iterator[None]:
 
 
 def _refuse_unknown_wrappers(origin: Origin) -> None:
-    unknown = [name for name in origin.wrappers if name not in (TIME_FEATURE, ZERO_CONTACT_FORCES)]
+    unknown = [name for name in origin.wrappers if name not in KNOWN_WRAPPERS]
     if unknown:
         raise InputError(
             f"{origin.name} was trained inside {', '.join(unknown)}, and rlaudit runs no code that "
@@ -203,12 +220,12 @@ def _refuse_unknown_wrappers(origin: Origin) -> None:
         )
 
 
-def _settings_from_file(origin: Origin) -> dict[str, Any]:
+def settings_from_file(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Text could name a file to open or a window to show, so only the user may pass it."""
-    settings = {key: value for key, value in origin.env_kwargs.items() if key != "render_mode"}
+    settings = {key: value for key, value in stored.items() if key != "render_mode"}
     if text := [key for key, value in settings.items() if isinstance(value, str)]:
         raise InputError(
-            f"{origin.name} was trained with the environment setting '{text[0]}', which is not "
+            f"{name} has the environment setting '{text[0]}', which is not "
             "taken from a file. Pass the settings yourself with --env-kwargs."
         )
     return settings

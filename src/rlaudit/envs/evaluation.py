@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from rlaudit.envs.environment import EnvLike, environment_for
-from rlaudit.envs.rollouts import play
+from rlaudit.envs.rollouts import returns_of
 from rlaudit.errors import InputError
 from rlaudit.policies.loading import as_policy
 from rlaudit.runs.results import Measurement
@@ -38,10 +36,7 @@ def evaluate(
     player = as_policy(policy)
     environment = environment_for(player, env, env_kwargs)
     first = Seed(seed).root
-    played = play(player, environment, range(first, first + episodes))
-    returns = np.array([np.sum(e.rewards) for e in played if e.rewards is not None])
-    if not np.isfinite(returns).all():
-        raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
+    returns = returns_of(player, environment, range(first, first + episodes))
     return Evaluation(
         env=environment.name,
         episodes=episodes,

@@ -1,5 +1,6 @@
 """Playing episodes, with one call to the policy for a whole batch of environments."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
@@ -8,10 +9,11 @@ import numpy as np
 from rlaudit.envs.environment import Environment
 from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.live import with_spaces
+from rlaudit.policies.live import with_spaces, wrap_live
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.execution import progress, single_threaded
+from rlaudit.runs.seeds import Seed
 from rlaudit.trajectories.trajectories import Trajectory
 
 BATCH = 32
@@ -25,10 +27,12 @@ def play(
     *,
     max_steps: int | None = None,
     explore: Callable[[Array], Array] | None = None,
+    observed: bool = True,
 ) -> Iterator[Trajectory]:
     """One episode for each seed, in order, so short episodes are never favoured.
 
-    `explore` changes each batch of actions before it is taken and logged.
+    `explore` changes each batch of actions before it is taken and logged. Unless `observed`,
+    observations are logged as empty arrays.
     """
     policy = with_spaces(policy, environment.observation_space, environment.action_space)
     with ExitStack() as stack:
@@ -41,8 +45,23 @@ def play(
             progress(f"Playing {environment.name} ({start} of {len(seeds)} episodes)")
             cure = "Check the environment with gymnasium.utils.env_checker.check_env."
             with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
-                episodes = _play_batch(policy, envs, seeds[start : start + BATCH], max_steps, explore)
+                episodes = _play_batch(policy, envs, seeds[start : start + BATCH], max_steps, explore, observed)
             yield from episodes
+
+
+def returns_of(policy: Policy, environment: Environment, seeds: Sequence[int], max_steps: int | None = None) -> Array:
+    """The return of one episode for each seed."""
+    episodes = play(policy, environment, seeds, max_steps=max_steps, observed=False)
+    returns = np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
+    if not np.isfinite(returns).all():
+        raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
+    return returns
+
+
+def random_policy(environment: Environment, seed: Seed) -> Policy:
+    space = copy.deepcopy(environment.action_space)
+    space.seed(seed.integer())
+    return wrap_live(lambda observations: [space.sample() for _ in observations], "random play")
 
 
 def _play_batch(
@@ -51,6 +70,7 @@ def _play_batch(
     seeds: Sequence[int],
     max_steps: int | None,
     explore: Callable[[Array], Array] | None,
+    observed: bool,
 ) -> list[Trajectory]:
     logs: list[list[tuple[Array, Array, float]]] = [[] for _ in seeds]
     seen = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=False)]
@@ -63,7 +83,7 @@ def _play_batch(
         going = []
         for row, i in enumerate(live):
             seen[i], reward, terminated, truncated, _info = envs[i].step(actions[row])
-            logs[i].append((observations[row], actions[row], float(reward)))
+            logs[i].append((observations[row] if observed else np.empty(0), actions[row], float(reward)))
             if not (terminated or truncated):
                 going.append(row)
         live, state = [live[row] for row in going], state[going]

@@ -37,7 +37,7 @@ class Layer:
     """One operation on a (batch, features) tensor. Tensors have PyTorch's names and shapes.
 
     `kind` is "linear", "affine" (a scale and shift for each feature), "prelu", "mean" (over
-    `options["groups"]` equal blocks), "lstm", "gru", or a key of ACTIVATIONS, which is called
+    `options["groups"]` equal blocks), "image", "conv", "flatten", "lstm", "gru", or a key of ACTIVATIONS, which is called
     with `options`.
     """
 
@@ -59,7 +59,17 @@ class Layer:
             case "prelu":
                 return functional.prelu(x, self.tensors["slope"])
             case "mean":
-                return x.unflatten(1, (int(self.options["groups"]), -1)).mean(1)  # type: ignore[no-untyped-call, no-any-return]
+                return x.reshape(len(x), int(self.options["groups"]), -1).mean(1)
+            case "image":
+                channels, *sides = (int(self.options[k]) for k in ("channels", "height", "width"))
+                if self.options["order"] == "channels_last":
+                    return x.reshape(len(x), *sides, channels).movedim(-1, 1)
+                return x.reshape(len(x), channels, *sides)
+            case "conv":
+                stride = int(self.options["stride"])
+                return functional.conv2d(x, self.tensors["weight"], self.tensors["bias"], stride)
+            case "flatten":
+                return x.flatten(1)
         return ACTIVATIONS[self.kind](x, **self.options)
 
     def remember(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,3 +91,11 @@ class Layer:
         return functional.linear(
             x, self.tensors[f"weight{suffix}"], self.tensors.get(f"bias{suffix}")
         )
+
+
+def image_layer(shape: tuple[int, ...]) -> Layer:
+    """Restores flat inputs to images, channels first. The shorter end of `shape` is the channels."""
+    last = shape[2] < shape[0]
+    channels, height, width = (shape[2], *shape[:2]) if last else shape
+    order = "channels_last" if last else "channels_first"
+    return Layer("image", options={"channels": channels, "height": height, "width": width, "order": order})

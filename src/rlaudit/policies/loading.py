@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.flare import read_flare
 from rlaudit.policies.formats.native import read_native, to_record
+from rlaudit.policies.formats.tensors import is_torch_file
 from rlaudit.policies.formats.zoo import read_zoo
 from rlaudit.policies.live import wrap_live
 from rlaudit.policies.network import NetworkPolicy
@@ -26,10 +28,10 @@ def load_policy(path: StrPath, *, normalize: StrPath | None = None) -> Policy:
     source = existing(with_suffix if not os.path.lexists(path) and with_suffix.is_file() else path)
     if holds_trajectories(source):
         raise InputError(f"{source} holds data, not a policy. {_KINDS}")
-    if is_safetensors(source):
-        policy = read_native(source)
+    if is_safetensors(source) or is_torch_file(source):
+        policy = read_native(source) if is_safetensors(source) else read_flare(source)
         if normalize is not None:
-            raise InputError(f"{source} holds its own statistics. Leave out --normalize.")
+            raise InputError(f"{source} scales its own observations. Leave out --normalize.")
         return policy
     if source.is_dir() or first_bytes(source).startswith(b"PK"):
         return read_zoo(source, None if normalize is None else existing(normalize))

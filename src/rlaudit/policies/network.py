@@ -17,7 +17,7 @@ MAX_INPUTS = 2**22
 
 @dataclass(frozen=True, eq=False)
 class Normalizer:
-    """Standardises flat inputs, shape (width,), and clips them."""
+    """Standardises flat inputs, and clips them. Its arrays have shape (width,), or (1,)."""
 
     mean: Array
     std: Array
@@ -25,6 +25,9 @@ class Normalizer:
 
     def __call__(self, inputs: Array) -> Array:
         return np.asarray(np.clip((inputs - self.mean) / self.std, -self.clip, self.clip))
+
+
+PIXEL_SCALE = Normalizer(np.zeros(1, np.float32), np.full(1, 255, np.float32))
 
 
 @dataclass(eq=False, repr=False)
@@ -64,9 +67,7 @@ class NetworkPolicy(Policy):
             inputs = self.normalizer(inputs)
         x = torch.from_numpy(np.array(inputs, dtype=np.float32))
         if not self.recurrent:
-            for layer in self.layers:
-                x = layer(x)
-            return x, np.zeros((len(x), 0), dtype=np.float32)
+            return self.through_layers(x), np.zeros((len(x), 0), dtype=np.float32)
 
         before = torch.zeros(len(x), sum(self._memory))
         if state is not None:
@@ -81,6 +82,20 @@ class NetworkPolicy(Policy):
             else:
                 x = layer(x)
         return x, torch.cat(after, dim=1).numpy()
+
+    def through_layers(self, x: Tensor) -> Tensor:
+        """Outputs for normalised inputs. Only for a policy without memory."""
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def differentiable(self, observations: Tensor) -> Tensor:
+        """`outputs` with gradients. Only for Box observations, and a policy without memory."""
+        x = observations.flatten(1)
+        if scale := self.normalizer:
+            mean, std = (torch.tensor(part, dtype=x.dtype) for part in (scale.mean, scale.std))
+            x = ((x - mean) / std).clamp(-scale.clip, scale.clip)
+        return self.through_layers(x)
 
     def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
         outputs, state = self.outputs(observations, state)
@@ -99,7 +114,8 @@ class NetworkPolicy(Policy):
             )
         scale = self.normalizer
         if scale and not (
-            scale.mean.shape == scale.std.shape == (self._inputs,)
+            scale.mean.shape == scale.std.shape
+            and scale.mean.shape in ((1,), (self._inputs,))
             and np.isfinite(scale.mean + scale.std).all()
             and (scale.std > 0).all()
             and scale.clip > 0

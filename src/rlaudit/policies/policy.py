@@ -1,6 +1,7 @@
 """The one interface through which every audit sees a policy."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,8 @@ from rlaudit.runs.results import Frozen, Input
 
 TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
+ATARI_SERVE = "atari_serve"
+KNOWN_WRAPPERS = (TIME_FEATURE, ZERO_CONTACT_FORCES, ATARI_SERVE)
 
 
 class Origin(Frozen):
@@ -30,6 +33,14 @@ class Origin(Frozen):
     def as_inputs(self, role: str) -> list[Input]:
         files = [Input(role=role, name=name, sha256=digest) for name, digest in self.files.items()]
         return files or [Input(role=role, name=self.name, sha256=None)]
+
+
+def plain_settings(settings: Mapping[str, object]) -> dict[str, bool | int | float | str | None]:
+    """Settings fit to store. A structured one becomes text, which only the user may pass again."""
+    return {
+        key: value if isinstance(value, bool | int | float | str | None) else type(value).__name__
+        for key, value in settings.items()
+    }
 
 
 class Policy(ABC):

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
@@ -34,7 +36,7 @@ def progress(message: str) -> None:
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Keep each torch operation on one core.
+    """Keep each array operation on one core.
 
     Its sums then come in one order on any number of cores, and networks this small gain more
     from running side by side than from splitting an operation.
@@ -42,7 +44,8 @@ def single_threaded() -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            yield
     finally:
         torch.set_num_threads(before)
 
@@ -52,10 +55,7 @@ def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task], label: str) 
     outcomes: list[Outcome] = []
     progress(label)
     with single_threaded():
-        # OpenMP's thread count is a setting of each thread.
-        pool = ThreadPoolExecutor(
-            _workers.get() or _cores(), initializer=torch.set_num_threads, initargs=(1,)
-        )
+        pool = ThreadPoolExecutor(_workers.get() or _cores(), initializer=_prepare_worker)
         try:
             for outcome in pool.map(work, tasks):
                 outcomes.append(outcome)
@@ -63,6 +63,17 @@ def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task], label: str) 
         finally:
             pool.shutdown(cancel_futures=True)
     return outcomes
+
+
+def _prepare_worker() -> None:
+    """Both are settings of each thread. Adam's moments for dead units decay into denormals."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def _cores() -> int:

@@ -25,6 +25,10 @@ class Seed:
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.root, spawn_key=self.path))
 
+    def integers(self, count: int) -> list[int]:
+        """Seeds for `count` episodes."""
+        return [int(value) for value in self.rng().integers(2**31, size=count)]
+
     def integer(self) -> int:
         """A seed for libraries that want a plain number."""
-        return int(self.rng().integers(2**31))
+        return self.integers(1)[0]

@@ -8,8 +8,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rlaudit.policies.population import Population, Stack
-from rlaudit.policies.spaces import Array, Space, features, indices, surprise, width
+from rlaudit.policies.population import Population
+from rlaudit.policies.stack import Eyes, Stack
+from rlaudit.policies.spaces import Array, Space, features, indices, shape_of, surprise, width
 from rlaudit.runs.execution import run_all
 from rlaudit.runs.seeds import Seed
 
@@ -50,13 +51,14 @@ def imitate(
     A member's initial weights, scaling and batches come from its own seed and rows, and Adam
     works on each weight alone, so it does not depend on the others in its stack.
     """
-    inputs = torch.tensor(features(data.observation_space, data.observations), dtype=torch.float32)
+    flat = features(data.observation_space, data.observations)
+    inputs = torch.from_numpy(np.require(flat, np.uint8 if flat.dtype.itemsize == 1 and flat.dtype.kind != "i" else np.float32, ["C", "W"]))
     if isinstance(data.action_space, Box):
         targets = torch.tensor(data.actions.reshape(len(inputs), -1), dtype=torch.float32)
     else:
         targets = torch.from_numpy(indices(data.action_space, data.actions, "The actions"))
     own_rows = rows or [np.arange(len(inputs))] * len(seeds)
-    size = max(1, _UNITS_A_BLOCK // (settings.batch * max(settings.hidden, default=1)))
+    size = max(1, _UNITS_A_BLOCK // (settings.batch * max(inputs.shape[1], *settings.hidden, 1)))
 
     def train(start: int) -> Population:
         block = slice(start, start + size)
@@ -76,8 +78,9 @@ def _train(
     space = data.action_space
     weight_seeds, batch_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     sizes = [inputs.shape[1], *settings.hidden, width(space)]
-    stack = Stack.random(sizes, settings.activation, weight_seeds)
-    mean, std = _moments(inputs, rows)
+    eyes = Eyes.for_shape(shape_of(data.observation_space))
+    stack = Stack.random(sizes, settings.activation, weight_seeds, eyes=eyes)
+    mean, std = _pixel_moments(inputs, rows) if eyes else _moments(inputs, rows)
     shift, scale = _moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
     optimizer = torch.optim.Adam(stack.parameters(), fused=True)
     rngs = [seed.rng() for seed in batch_seeds]
@@ -109,6 +112,12 @@ def _take(column: Tensor, rows: Tensor) -> Tensor:
 
 def _moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
     """Each member's mean and deviation, shape (K, 1, features). A constant feature gets 1."""
-    pairs = [torch.std_mean(column[own], dim=0, correction=0, keepdim=True) for own in rows]
+    pairs = [torch.std_mean(column[own].float(), dim=0, correction=0, keepdim=True) for own in rows]
     std, mean = (torch.stack(part) for part in zip(*pairs, strict=True))
     return mean, torch.where(std > 1e-6 * mean.abs() + 1e-12, std, 1.0)
+
+
+def _pixel_moments(images: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
+    """One scale for all pixels, as convolutions expect, and the background taken away."""
+    mean, std = _moments(images, [own[:: 1 + len(own) // 512] for own in rows])
+    return mean, torch.where(std == 1, 0, std).amax(dim=2, keepdim=True).clamp(min=1e-3).expand_as(mean)

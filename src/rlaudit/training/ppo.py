@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from rlaudit.envs.environment import Environment
 from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError
-from rlaudit.policies.population import Population, Stack
-from rlaudit.policies.spaces import Array, features, greedy_actions, surprise, width
+from rlaudit.policies.population import Population
+from rlaudit.policies.network import Normalizer
+from rlaudit.policies.stack import Eyes, Stack
+from rlaudit.policies.spaces import Array, features, greedy_actions, is_image, shape_of, surprise, width
 from rlaudit.runs.execution import progress, single_threaded
 from rlaudit.runs.seeds import Seed
 
@@ -33,10 +36,23 @@ class PPOSettings:
     minibatches: int = 4
     learning_rate: float = 1e-3
     """Adam's, at the start. It falls linearly to zero."""
+    actor_rate: float = 1.0
+    """The actor's learning rate, as a share of the critic's."""
+    critic_head_start: int = 0
+    """Updates before the actor begins to learn."""
+    log_std: float = 0.0
+    """Of continuous actions, at the start."""
     gamma: float = 0.99
     gae_lambda: float = 0.95
     clip: float = 0.2
     max_grad_norm: float = 0.5
+
+
+class Actor(Protocol):
+    """K networks from (K, batch, inputs) to (K, batch, outputs). Parameters lead with K too."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+    def parameters(self) -> list[Tensor]: ...
 
 
 def train_ppo(environment: Environment, settings: PPOSettings, seeds: Sequence[Seed]) -> Population:
@@ -45,18 +61,51 @@ def train_ppo(environment: Environment, settings: PPOSettings, seeds: Sequence[S
     Each has its own environments, random numbers, running statistics and gradient norm, so it
     does not depend on the others in its stack.
     """
+    space = environment.observation_space
+    actor_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
+    actor = _network(environment, settings, width(environment.action_space), actor_seeds)
+    actor.weights[-1].data *= 0.01  # start with every action about as likely
+    fixed = None
+    if actor.eyes:
+        top = 255 if is_image(space) else 1
+        fixed = Normalizer(np.zeros(width(space)), np.full(width(space), top), _CLIP_INPUTS)
+    scale = improve(actor, environment, settings, own_seeds, normalizer=fixed)
+    mean, std = (
+        torch.tensor(part, dtype=torch.float32).expand(len(seeds), 1, -1)
+        for part in (scale.mean, scale.std)
+    )
+    return Population(space, environment.action_space, actor.finished(), mean, std, scale.clip)
+
+
+def improve(
+    actor: Actor,
+    environment: Environment,
+    settings: PPOSettings,
+    seeds: Sequence[Seed],
+    *,
+    normalizer: Normalizer | None,
+    squash: bool = False,
+) -> Normalizer:
+    """Train `actor` in place. Returns `normalizer`, or the members' running ones if it is None."""
     if not isinstance(environment.action_space, Box | Discrete):
         raise InputError(f"PPO here needs Box or Discrete actions, which {environment.name} lacks.")
     with single_threaded(), ExitStack() as stack:
         envs = [
             [stack.enter_context(environment.make()) for _ in range(settings.envs)] for _ in seeds
         ]
-        learner = _Learner(environment, envs, settings, seeds)
+        learner = _Learner(actor, environment, envs, settings, seeds, normalizer, squash)
         updates = max(1, settings.steps // (settings.envs * settings.rollout))
         for update in range(updates):
             progress(f"Training on {environment.name} with PPO ({update} of {updates} updates)")
-            learner.improve(learner.collect(), settings.learning_rate * (1 - update / updates))
-        return learner.population()
+            rate = settings.learning_rate * (1 - update / updates)
+            learner.update(learner.collect(), rate, actor_too=update >= settings.critic_head_start)
+        return learner.normalizer()
+
+
+def _network(task: Environment, settings: PPOSettings, outputs: int, seeds: Sequence[Seed]) -> Stack:
+    eyes = Eyes.for_shape(shape_of(task.observation_space))
+    sizes = [width(task.observation_space), *settings.hidden, outputs]
+    return Stack.random(sizes, "relu" if eyes else "tanh", seeds, orthogonal=True, eyes=eyes)
 
 
 class _RunningMoments:
@@ -82,20 +131,27 @@ class _Learner:
     """Tensors have shape (K, environments or samples, ...)."""
 
     def __init__(
-        self, task: Environment, envs: list[list[Env]], settings: PPOSettings, seeds: Sequence[Seed]
+        self,
+        actor: Actor,
+        task: Environment,
+        envs: list[list[Env]],
+        settings: PPOSettings,
+        seeds: Sequence[Seed],
+        fixed: Normalizer | None,
+        squash: bool,
     ) -> None:
-        self.task, self.envs, self.settings = task, envs, settings
-        actor_seeds, critic_seeds, own_seeds = zip(*(s.split(3) for s in seeds), strict=True)
+        self.actor, self.task, self.envs, self.settings = actor, task, envs, settings
+        self.fixed, self.squash = fixed, squash
+        critic_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
         self.rngs = [seed.rng() for seed in own_seeds]
-        inputs, outputs = width(task.observation_space), width(task.action_space)
-        sizes = [inputs, *settings.hidden]
-        self.actor = Stack.random([*sizes, outputs], "tanh", actor_seeds, orthogonal=True)
-        self.critic = Stack.random([*sizes, 1], "tanh", critic_seeds, orthogonal=True)
-        self.actor.weights[-1].data *= 0.01  # start with every action about as likely
-        self.log_std = torch.zeros(len(seeds), 1, outputs, requires_grad=True)
-        self.parameters = [*self.actor.parameters(), *self.critic.parameters(), self.log_std]
-        self.optimizer = torch.optim.Adam(self.parameters, eps=1e-5, fused=True)
-        self.input_moments = _RunningMoments(len(seeds), inputs)
+        self.critic = _network(task, settings, 1, critic_seeds)
+        shape = (len(seeds), 1, width(task.action_space))
+        self.log_std = torch.full(shape, settings.log_std, requires_grad=True)
+        acting = [*actor.parameters(), self.log_std]
+        self.parameters = [*acting, *self.critic.parameters()]
+        groups = [{"params": acting}, {"params": self.critic.parameters()}]
+        self.optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True)
+        self.input_moments = _RunningMoments(len(seeds), width(task.observation_space))
         self.return_moments = _RunningMoments(len(seeds), 1)
         self.returns = np.zeros((len(seeds), settings.envs))
         self.seen = np.array(
@@ -105,16 +161,8 @@ class _Learner:
             ]
         )
 
-    def population(self) -> Population:
-        mean, std = self.input_moments.mean, self.input_moments.std
-        return Population(
-            self.task.observation_space,
-            self.task.action_space,
-            self.actor.finished(),
-            torch.tensor(mean, dtype=torch.float32),
-            torch.tensor(std, dtype=torch.float32),
-            _CLIP_INPUTS,
-        )
+    def normalizer(self) -> Normalizer:
+        return self.fixed or Normalizer(self.input_moments.mean, self.input_moments.std, _CLIP_INPUTS)
 
     @torch.no_grad()
     def collect(self) -> list[Tensor]:
@@ -141,9 +189,10 @@ class _Learner:
             rows.append((x, taken, log_prob, advantage, advantage + value))
         return [torch.cat(column, dim=1) for column in zip(*rows, strict=True)]
 
-    def improve(self, rollout: list[Tensor], learning_rate: float) -> None:
+    def update(self, rollout: list[Tensor], learning_rate: float, *, actor_too: bool) -> None:
         settings, members = self.settings, torch.arange(len(self.rngs))[:, None]
-        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.param_groups[0]["lr"] = learning_rate * settings.actor_rate * actor_too
+        self.optimizer.param_groups[1]["lr"] = learning_rate
         for _ in range(settings.epochs):
             order = np.stack([rng.permutation(rollout[0].shape[1]) for rng in self.rngs])
             for chosen in torch.from_numpy(order).chunk(settings.minibatches, dim=1):
@@ -161,18 +210,17 @@ class _Learner:
 
     def _clip_gradients(self) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        squares = torch.stack([g.square().sum(dim=(1, 2), keepdim=True) for g in gradients])
+        squares = torch.stack([g.flatten(1).square().sum(dim=1) for g in gradients])
         factor = (self.settings.max_grad_norm / (squares.sum(0).sqrt() + 1e-6)).clamp(max=1)
         for gradient in gradients:
-            gradient.mul_(factor)
+            gradient.mul_(factor.view(-1, *[1] * (gradient.ndim - 1)))
 
     def _inputs(self, observations: Array, *, learn: bool = False) -> Tensor:
         flat = features(self.task.observation_space, np.concatenate(observations))
-        values, moments = flat.reshape(*self.returns.shape, -1), self.input_moments
-        if learn:
-            moments.add(values)
-        standardised = torch.tensor((values - moments.mean) / moments.std, dtype=torch.float32)
-        return standardised.clamp(-_CLIP_INPUTS, _CLIP_INPUTS)
+        values = flat.reshape(*self.returns.shape, -1)
+        if learn and self.fixed is None:
+            self.input_moments.add(values)
+        return torch.tensor(self.normalizer()(values), dtype=torch.float32)
 
     def _sample(self, outputs: Tensor) -> tuple[Tensor, Array]:
         """What was drawn, in the network's terms and in the environment's."""
@@ -180,7 +228,7 @@ class _Learner:
         if isinstance(space, Box):
             noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self.rngs])
             drawn = outputs + self.log_std.exp() * torch.from_numpy(noise)
-            return drawn, greedy_actions(space, drawn)
+            return drawn, greedy_actions(space, drawn, squash=self.squash)
         drawn = outputs + torch.from_numpy(np.stack([rng.gumbel(size=shape) for rng in self.rngs]))
         return drawn.argmax(-1, keepdim=True), greedy_actions(space, drawn)
 

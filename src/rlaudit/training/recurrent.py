@@ -7,8 +7,8 @@ from gymnasium.spaces import Box
 
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.population import Stack
 from rlaudit.policies.spaces import Array, width
+from rlaudit.policies.stack import Stack
 from rlaudit.runs.seeds import Seed
 
 

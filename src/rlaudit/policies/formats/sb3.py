@@ -1,9 +1,6 @@
 """A Stable-Baselines3 zip."""
 
-import io
 import json
-import pickle
-import warnings
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -14,12 +11,11 @@ from gymnasium.spaces import Box
 
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.sb3_data import Statistics, decode_field, decode_space
-from rlaudit.policies.formats.sb3_layers import OWN_CODE, build_layers, family_of
-from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.formats.sb3_layers import build_layers, family_of
+from rlaudit.policies.formats.tensors import check_expansion, load_tensors
+from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Space, is_image, shape_of, width
-
-MAX_BYTES = 2**29
 
 
 def read_sb3(
@@ -36,9 +32,11 @@ def read_sb3(
         stacked, notes = decode_space(data, "observation_space", name)
         action_space, action_notes = decode_space(data, "action_space", name)
         notes += action_notes
-        layers, squash = build_layers(family, tensors, kwargs, width(action_space), name)
+        layers, squash = build_layers(family, tensors, kwargs, (stacked, action_space), name)
 
-        if frames is None:
+        if is_image(stacked):  # such a stack belongs to the environment
+            frames = 1
+        elif frames is None:
             frames = _frames_implied(stacked, statistics)
             if frames > 1:
                 notes.append(f"The statistics of {name} cover one of {frames} stacked frames.")
@@ -50,7 +48,7 @@ def read_sb3(
                 f"{shape_of(observation_space)}. Name the file that was saved with this policy."
             )
         if is_image(stacked) and kwargs.get("normalize_images", True):
-            normalizer = Normalizer(np.zeros(width(stacked)), np.full(width(stacked), 255.0))
+            normalizer = PIXEL_SCALE
         if statistics is None and _was_normalized(data, name):
             notes.append(
                 f"{name} was trained under VecNormalize, and its observation statistics were not "
@@ -75,10 +73,6 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
         entries = archive.namelist()
         if any(entry.endswith(".npy") for entry in entries):
             raise InputError(f"{name} holds arrays, not a policy. Check the order of the arguments.")
-        if any(entry.endswith("/data.pkl") for entry in entries):
-            raise InputError(
-                f"{name} is a PyTorch file, which does not describe its network. {OWN_CODE}"
-            )
         # Unzipping a model and zipping it again puts its files into a folder.
         folders = [e.removesuffix("policy.pth") for e in entries if Path(e).name == "policy.pth"]
         if len(folders) != 1 or f"{folders[0]}data" not in entries:
@@ -86,33 +80,9 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
                 f"{name} is a zip, but not a Stable-Baselines3 model. "
                 "Give the file that model.save wrote."
             )
-        _check_size(archive, name)
+        check_expansion(archive, name)
         data = json.loads(archive.read(f"{folders[0]}data"))
-        weights = io.BytesIO(archive.read(f"{folders[0]}policy.pth"))
-    if weights.read(2) == b"PK":
-        _check_size(zipfile.ZipFile(weights), name)
-    weights.seek(0)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tensors = torch.load(weights, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        # PyTorch's own message advises turning the protection off.
-        raise InputError(
-            f"The weights in {name} are damaged, or hold more than tensors and could run code. "
-            "Get a fresh copy from a source that you trust."
-        ) from error
-    if sum(tensor.numel() for tensor in tensors.values()) > MAX_BYTES // 4:
-        raise _too_large(name)
-    return data, {key.removeprefix("_orig_mod."): tensor for key, tensor in tensors.items()}
-
-
-def _check_size(archive: zipfile.ZipFile, name: str) -> None:
-    if sum(e.file_size for e in archive.infolist() if "optimizer" not in e.filename) > MAX_BYTES:
-        raise _too_large(name)
-
-
-def _too_large(name: str) -> InputError:
-    return InputError(f"{name} expands past the limit of {MAX_BYTES // 2**20} MB. {OWN_CODE}")
+        return data, load_tensors(archive.read(f"{folders[0]}policy.pth"), name)
 
 
 def _was_normalized(data: dict[str, Any], name: str) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rlaudit.errors import InputError
 from rlaudit.policies.formats.inert_pickle import as_array, path_of
-from rlaudit.policies.layers import ACTIVATIONS, Layer
+from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
+from rlaudit.policies.spaces import Space, shape_of, width
 
 OWN_CODE = "Name a function that loads it, as module:attribute."
 
@@ -24,9 +25,15 @@ _FAMILIES = {
     "sb3_contrib.tqc.policies.TQCPolicy": "TQC",
     "sb3_contrib.crossq.policies.CrossQPolicy": "CrossQ",
     "stable_baselines3.td3.policies.TD3Policy": "TD3 or DDPG",
+    "stable_baselines3.dqn.policies.CnnPolicy": "DQN",
+    "sb3_contrib.qrdqn.policies.CnnPolicy": "QR-DQN",
+    "stable_baselines3.sac.policies.CnnPolicy": "SAC",
+    "sb3_contrib.tqc.policies.CnnPolicy": "TQC",
+    "stable_baselines3.td3.policies.CnnPolicy": "TD3 or DDPG",
     "sb3_contrib.ars.policies.ARSPolicy": "ARS",
     "sb3_contrib.ars.policies.ARSLinearPolicy": "linear ARS",
 }
+_EXTRACTORS = [f"stable_baselines3.common.torch_layers.{x}" for x in ("FlattenExtractor", "NatureCNN")]
 _ACTOR_CRITICS = ("actor-critic", "MaskablePPO", "RecurrentPPO")
 # The settings that an activation's constructor takes, in order.
 _SETTINGS = {
@@ -42,25 +49,34 @@ _SETTINGS = {
 
 
 def family_of(policy_class: Any, name: str) -> str:
-    path = path_of(policy_class)
+    path = path_of(policy_class).replace("ActorCriticCnnPolicy", "ActorCriticPolicy")
     if path not in _FAMILIES:
         what = "a class of its own" if path.startswith("cloudpickle") else path
-        raise InputError(f"{name} uses {what}, which is not a stock MLP policy. {OWN_CODE}")
+        raise InputError(f"{name} uses {what}, which is not a stock MLP or CNN policy. {OWN_CODE}")
     return _FAMILIES[path]
 
 
 def build_layers(
-    family: str, tensors: Mapping[str, Tensor], kwargs: dict[str, Any], actions: int, name: str
+    family: str,
+    tensors: Mapping[str, Tensor],
+    kwargs: dict[str, Any],
+    spaces: tuple[Space, Space],
+    name: str,
 ) -> tuple[list[Layer], bool]:
-    """The layers from flat inputs to `actions` outputs, and whether those are to be squashed."""
+    """The layers from flat inputs to outputs, and whether those are to be squashed."""
     extractor = kwargs.get("features_extractor_class")
-    stock = extractor is None or path_of(extractor).endswith("torch_layers.FlattenExtractor")
-    if not stock or any("features_extractor." in key for key in tensors):
-        raise InputError(f"{name} has a feature extractor that rlaudit cannot build. {OWN_CODE}")
+    if extractor is not None and path_of(extractor) not in _EXTRACTORS:
+        raise InputError(f"{name} has a feature extractor of its own. {OWN_CODE}")
     default = Layer("tanh" if family in _ACTOR_CRITICS else "relu")
     activation = _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
     parts = _Parts(tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001))))
+    layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
+    return [*parts.nature_cnn(shape_of(spaces[0])), *layers], squash
 
+
+def _after_features(
+    family: str, parts: "_Parts", kwargs: dict[str, Any], actions: int
+) -> tuple[list[Layer], bool]:
     if family in _ACTOR_CRITICS:
         layers = [
             *parts.lstm("lstm_actor"),
@@ -81,7 +97,7 @@ def build_layers(
         case "ARS" | "linear ARS":
             return parts.whole("action_net"), bool(kwargs.get("squash_output", family == "ARS"))
     layers = [*parts.hidden("actor.latent_pi"), *parts.whole("actor.mu")]
-    if "actor.mu.0.weight" in tensors:  # gSDE clamps the mean
+    if "actor.mu.0.weight" in parts.tensors:  # gSDE clamps the mean
         bound = float(as_array(kwargs.get("clip_mean", 2.0)))
         layers.append(Layer("hardtanh", options={"min_val": -bound, "max_val": bound}))
     return layers, True
@@ -140,6 +156,22 @@ class _Parts:
         if not (layers := self.hidden(prefix)):
             raise ValueError(f"there are no {prefix} weights")
         return layers[:-1]
+
+    def nature_cnn(self, image: tuple[int, ...]) -> list[Layer]:
+        """The actor's convolutional feature extractor, if it has one."""
+        for owner in ("pi_", "actor.", "q_net.", "quantile_net.", ""):
+            if module := self._module(prefix := f"{owner}features_extractor"):
+                break
+        else:
+            return []
+        if len(module) != 8:
+            raise ValueError("the feature extractor is not NatureCNN")
+        layers = [image_layer(image)]
+        for position, stride in ((0, 4), (2, 2), (4, 1)):
+            kernel = self._module(f"{prefix}.cnn.{position}")
+            layers += [Layer("conv", kernel, {"stride": stride}), Layer("relu")]
+        dense = Layer("linear", self._module(f"{prefix}.linear.0"))
+        return [*layers, Layer("flatten"), dense, Layer("relu")]
 
     def lstm(self, prefix: str) -> list[Layer]:
         module = self._module(prefix)

@@ -11,7 +11,7 @@ from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.policy import TIME_FEATURE, ZERO_CONTACT_FORCES, Origin
+from rlaudit.policies.policy import ATARI_SERVE, TIME_FEATURE, ZERO_CONTACT_FORCES, Origin, plain_settings
 from rlaudit.runs.files import existing, read_limited, sha256
 
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
@@ -50,7 +50,7 @@ def read_zoo(path: Path, normalize: Path | None) -> NetworkPolicy:
             files={str(file): sha256(file) for file in files if file},
             algorithm=args["algo"].upper() if "algo" in args else None,
             env=args.get("env") or (folder.name if folder and folder != archive.parent else None),
-            env_kwargs={key: _plain(value) for key, value in env_kwargs.items()},
+            env_kwargs=plain_settings(env_kwargs),
             wrappers=tuple(_wrappers(config)),
             warnings=tuple(notes),
         )
@@ -131,11 +131,6 @@ def _normalizes_observations(setting: Any) -> bool:
     return bool(setting.get("norm_obs", True) if isinstance(setting, dict) else setting)
 
 
-def _plain(value: Any) -> Any:
-    """A structured setting becomes text, which is never passed to an environment."""
-    return value if isinstance(value, bool | int | float | str | None) else type(value).__name__
-
-
 def _wrappers(config: dict[str, Any]) -> list[str]:
     names = []
     for key in ("env_wrapper", "vec_env_wrapper"):
@@ -147,6 +142,8 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
             stock = name.startswith(("sb3_contrib.", "rl_zoo3.", "utils.wrappers."))
             if stock and name.endswith(".TimeFeatureWrapper") and not options:
                 names.append(TIME_FEATURE)
+            elif name == "stable_baselines3.common.atari_wrappers.AtariWrapper" and not options:
+                names.append(ATARI_SERVE)
             elif not name.endswith((".Monitor", ".VecMonitor")):
                 names.append(name)
     return names

@@ -1,0 +1,77 @@
+"""Putting observations to any policy, whether it has memory or samples its actions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, Space, choices, indices
+
+_REPEATS = 15
+_VALUES_A_CALL = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Questions:
+    """`observations` (N, ...), each after the `context` (N, steps, ...) that really preceded it."""
+
+    observations: Array
+    context: Array
+
+    def __len__(self) -> int:
+        return len(self.observations)
+
+    def __getitem__(self, rows: Array | slice) -> "Questions":
+        return Questions(self.observations[rows], self.context[rows])
+
+    def instead(self, observations: Array) -> "Questions":
+        return Questions(observations, self.context)
+
+    def flat(self) -> Array:
+        """Context and observation in one row, for an imitator of a policy with memory."""
+        steps = np.concatenate([self.context, self.observations[:, None]], axis=1)
+        return steps.reshape(len(self), -1)
+
+
+def has_memory(policy: Policy, questions: Questions) -> bool:
+    return policy.step(questions.observations[:1])[1].size > 0
+
+
+def ask_once(policy: Policy, questions: Questions) -> Array:
+    remembers = has_memory(policy, questions)
+    size = max(1, _VALUES_A_CALL // max(512, questions.observations[0].size))
+    answers = []
+    for start in range(0, len(questions), size):
+        part, state = questions[start : start + size], None
+        for step in range(part.context.shape[1] if remembers else 0):
+            _, state = policy.step(part.context[:, step], state)
+        answers.append(policy.step(part.observations, state)[0])
+    return np.concatenate(answers)
+
+
+def samples(policy: Policy, questions: Questions) -> bool:
+    """Whether the policy answers the same questions in two ways."""
+    first, second = (ask_once(policy, questions[:256]) for _ in range(2))
+    return not np.allclose(first, second, rtol=0, atol=1e-5)
+
+
+def ask(policy: Policy, questions: Questions, space: Space) -> Array:
+    """The policy's answers; if it samples them, their median or their most frequent choice."""
+    if not samples(policy, questions):
+        return ask_once(policy, questions)
+    draws = np.array([ask_once(policy, questions) for _ in range(_REPEATS)])
+    if isinstance(space, Box):
+        return np.asarray(np.median(draws, axis=0))
+    votes = (draws[:, None] == draws[None]).sum(axis=0)
+    return np.asarray(np.take_along_axis(draws, votes.argmax(axis=0)[None], axis=0)[0])
+
+
+def as_vectors(space: Space, actions: Array) -> Array:
+    """(N, ...) actions as (N, values): in half-ranges if continuous, and one-hot if not."""
+    if isinstance(space, Box):
+        span = (space.high.astype(np.float64) - space.low).ravel()
+        unit = np.where(np.isfinite(span) & (span > 0), span / 2, 1)
+        return np.asarray(actions.reshape(len(actions), -1) / unit)
+    chosen = indices(space, actions, "The actions")
+    return np.concatenate([np.eye(n)[chosen[:, i]] for i, n in enumerate(choices(space))], axis=1)

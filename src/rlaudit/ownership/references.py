@@ -1,0 +1,79 @@
+"""Independently trained policies, and fitting any policy to the owner's observations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.envs.environment import Environment, check_fit
+from rlaudit.envs.rollouts import returns_of
+from rlaudit.ownership.probes import Probes
+from rlaudit.ownership.questions import Questions, ask
+from rlaudit.ownership.visits import LONGEST_EPISODE
+from rlaudit.policies.live import LivePolicy, with_spaces
+from rlaudit.policies.policy import TIME_FEATURE, Origin, Policy
+from rlaudit.policies.spaces import Array, Space, shape_of
+from rlaudit.runs.results import Input
+from rlaudit.runs.seeds import Seed
+from rlaudit.training.ppo import PPOSettings, train_ppo
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """All that a verdict needs of one independent policy."""
+
+    inputs: list[Input]
+    score: float
+    answers: Array
+    """On the owner's visited states."""
+    mean_return: float | None
+
+
+def measure(
+    policy: Policy, probes: Probes, visited: Questions, environment: Environment | None, seed: Seed
+) -> Reference:
+    return Reference(
+        policy.origin.as_inputs("reference"),
+        probes.score_of(policy),
+        ask(policy, visited, probes.action_space),
+        None if environment is None else mean_return(policy, environment, seed),
+    )
+
+
+def mean_return(policy: Policy, environment: Environment, seed: Seed) -> float:
+    """On the same episodes for every policy that is given the same `seed`."""
+    episodes = 3 if np.prod(shape_of(environment.observation_space)) > 5000 else 5
+    return float(returns_of(policy, environment, seed.integers(episodes), LONGEST_EPISODE).mean())
+
+
+def train_references(environment: Environment, count: int, steps: int, seed: Seed) -> list[Policy]:
+    """`count` policies from scratch, by PPO, which never see the owner's."""
+    population = train_ppo(environment, ppo_recipe(environment, steps), seed.split(count))
+    return [
+        replace(policy, origin=Origin(name=f"trained reference {i}", algorithm="PPO"))
+        for i, policy in enumerate(population)
+    ]
+
+
+def ppo_recipe(environment: Environment, steps: int) -> PPOSettings:
+    if len(shape_of(environment.observation_space)) == 3:
+        return PPOSettings(steps, hidden=(64,), envs=16, rollout=64, epochs=3, learning_rate=2.5e-3)
+    if environment.horizon <= 200:
+        return PPOSettings(steps, gamma=0.95, learning_rate=3e-3)
+    return PPOSettings(steps)
+
+
+def fitted(policy: Policy, spaces: tuple[Box, Space], wrappers: Sequence[str], where: str) -> Policy:
+    """`policy`, ready for the observations of an owner that was trained inside `wrappers`."""
+    observations, actions = spaces
+    theirs, ours = TIME_FEATURE in policy.origin.wrappers, TIME_FEATURE in wrappers
+    if theirs != ours and policy.takes((observations.shape[0] + theirs - ours,)):
+        inner = policy
+
+        def step(seen: Array, state: Array | None) -> tuple[Array, Array]:
+            return inner.step(seen[:, :-1] if ours else np.c_[seen, np.full(len(seen), 0.5)], state)
+
+        policy = LivePolicy(step, policy.origin, observations, policy.action_space)
+    check_fit(policy, observations, actions, where)
+    return with_spaces(policy, observations, actions)

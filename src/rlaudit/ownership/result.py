@@ -1,0 +1,53 @@
+"""What the ownership audits return."""
+
+from typing import Literal
+
+from rlaudit.runs.results import AuditResult, Frozen
+
+
+class Comparison(Frozen):
+    """One score of the suspect, against the same score of each reference."""
+
+    claim: Literal["copy", "distillation"]
+    references: Literal["imitators", "independent"]
+    score: float
+    reference_scores: list[float]
+    bar: float
+    """The least score that counts as a large effect."""
+    method: Literal["rank", "student-t"]
+    p_value: float
+    """Before any correction."""
+
+
+class FlareVote(Frozen):
+    """The paper's rule. It has no error rate, so it never decides the verdict."""
+
+    agreements: list[float | None]
+    """For each mask; None if the episode ended before its window."""
+    votes: int
+    impact: float | None
+    """The share of the suspect's return, above a random policy's, that the masks cost."""
+
+    @property
+    def says_copy(self) -> bool:
+        return 2 * self.votes > len(self.agreements)
+
+
+class VerifyResult(AuditResult):
+    audit: Literal["ownership"] = "ownership"
+    digest: str | None
+    fresh_probes: bool
+    """Whether the probes and references were drawn from the verifier's seed."""
+    comparisons: list[Comparison]
+    flare: FlareVote | None
+    flare_note: str
+    """How the masks were made, or why there is no vote."""
+
+
+class LineageResult(AuditResult):
+    audit: Literal["lineage"] = "lineage"
+    same_order_p_value: float | None = None
+    any_order_p_value: float | None = None
+    similarities: tuple[float, ...] = ()
+    """Of each layer's weights, once the hidden units are matched up."""
+    needed_similarity: float | None = None

@@ -1,0 +1,159 @@
+"""K networks of one shape, stacked on a leading axis and run as one batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
+from rlaudit.runs.seeds import Seed
+
+
+@dataclass(frozen=True)
+class Eyes:
+    """Convolutions with ReLU in front of a stack's dense layers."""
+
+    image: tuple[int, ...]
+    convolutions: tuple[tuple[int, int, int], ...]
+    """Channels, kernel size and stride."""
+
+    @classmethod
+    def for_shape(cls, shape: tuple[int, ...]) -> "Eyes | None":
+        """Small convolutions for an image, and None for any other observation."""
+        if len(shape) != 3 or sorted(shape)[1] < 5:
+            return None
+        large = sorted(shape)[1] >= 36
+        return cls(shape, ((16, 8, 4), (32, 4, 2)) if large else ((16, 3, 1),))
+
+    def shapes(self) -> tuple[list[tuple[int, ...]], int]:
+        """Each kernel's shape, and how many values come out of the last."""
+        channels, *sides = image_layer(self.image)(torch.zeros(1, math.prod(self.image))).shape[1:]
+        kernels: list[tuple[int, ...]] = []
+        for outputs, size, stride in self.convolutions:
+            kernels.append((outputs, channels, size, size))
+            channels, sides = outputs, [(side - size) // stride + 1 for side in sides]
+        return kernels, channels * math.prod(sides)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Dense weights have shape (K, inputs, outputs), and their biases (K, 1, outputs).
+
+    With `eyes`, its kernels (K, outputs, inputs, size, size) come first among the weights.
+    """
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...]
+    activation: str
+    eyes: Eyes | None = None
+
+    @classmethod
+    def random(
+        cls,
+        sizes: Sequence[int],
+        activation: str,
+        seeds: Sequence[Seed],
+        *,
+        orthogonal: bool = False,
+        eyes: Eyes | None = None,
+    ) -> "Stack":
+        """One member for each seed, drawn from that seed alone, with gradients on.
+
+        Weights and biases are uniform as in `torch.nn.Linear`, or `orthogonal` with no bias.
+        """
+        rngs = [seed.rng() for seed in seeds]
+        kernels, inputs = eyes.shapes() if eyes else ([], sizes[0])
+        flat_kernels = [(math.prod(kernel[1:]), kernel[0]) for kernel in kernels]
+        weights, biases = [], []
+        for i, shape in enumerate([*flat_kernels, *pairwise([inputs, *sizes[1:]])]):
+            drawn = np.stack([rng.uniform(-1, 1, (shape[0] + 1, shape[1])) for rng in rngs])
+            weight, bias = np.split(drawn / np.sqrt(shape[0]), [-1], axis=1)
+            if orthogonal:
+                left, _, right = np.linalg.svd(weight, full_matrices=False)
+                weight, bias = np.sqrt(2) * left @ right, 0 * bias
+            if i < len(kernels):
+                weight = weight.swapaxes(1, 2).reshape(len(rngs), *kernels[i])
+            weights.append(torch.tensor(weight, dtype=torch.float32).contiguous().requires_grad_())
+            biases.append(torch.tensor(bias, dtype=torch.float32).contiguous().requires_grad_())
+        return cls(tuple(weights), tuple(biases), activation, eyes)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """(K, batch, inputs) to (K, batch, outputs)."""
+        if self.eyes:  # one at a time: grouped convolutions are no faster on a CPU
+            x = torch.stack([self._look(k, images) for k, images in enumerate(x)])
+        *hidden, last = self._dense()
+        for weight, bias in hidden:
+            x = _affine(x, weight, bias)
+            x = x.relu_() if self.activation == "relu" else ACTIVATIONS[self.activation](x)
+        return _affine(x, *last)
+
+    def parameters(self) -> list[Tensor]:
+        return [*self.weights, *self.biases]
+
+    def layers(self, k: int) -> tuple[Layer, ...]:
+        """Member k on its own."""
+        layers = self._eye_layers(k)
+        for weight, bias in self._dense():
+            tensors = {"weight": weight[k].T.contiguous(), "bias": bias[k, 0]}
+            layers += [Layer("linear", tensors), Layer(self.activation)]
+        return tuple(layers[:-1])
+
+    def finished(self, scale: Tensor | float = 1.0, shift: Tensor | float = 0.0) -> "Stack":
+        """A copy without gradients whose outputs are multiplied by `scale`, plus `shift`."""
+        weights = [weight.detach().clone() for weight in self.weights]
+        biases = [bias.detach().clone() for bias in self.biases]
+        weights[-1], biases[-1] = weights[-1] * scale, biases[-1] * scale + shift
+        return replace(self, weights=tuple(weights), biases=tuple(biases))
+
+    def _dense(self) -> list[tuple[Tensor, Tensor]]:
+        return [pair for pair in zip(self.weights, self.biases, strict=True) if pair[0].ndim == 3]
+
+    def _eye_layers(self, k: int) -> list[Layer]:
+        if self.eyes is None:
+            return []
+        layers = [image_layer(self.eyes.image)]
+        for i, (_, _, stride) in enumerate(self.eyes.convolutions):
+            tensors = {"weight": self.weights[i][k], "bias": self.biases[i][k, 0]}
+            layers += [Layer("conv", tensors, {"stride": stride}), Layer("relu")]
+        return [*layers, Layer("flatten")]
+
+    def _look(self, k: int, x: Tensor) -> Tensor:
+        for layer in self._eye_layers(k):
+            x = layer(x)
+        return x
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    result: Tensor = _Affine.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Affine(torch.autograd.Function):
+    """`torch.baddbmm` by way of NumPy, whose BLAS is over twice as fast on AMD processors.
+
+    NumPy also multiplies each member's matrices apart, so a member's sums do not depend on K.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        context.save_for_backward(x, weight)
+        return _product(x, weight).add_(bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = context.saved_tensors
+        of_x, of_weight, of_bias = context.needs_input_grad
+        return (
+            _product(gradient, weight.mT) if of_x else None,
+            _product(x.mT, gradient) if of_weight else None,
+            gradient.sum(dim=1, keepdim=True) if of_bias else None,
+        )
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.from_numpy(np.matmul(a.detach().numpy(), b.detach().numpy()))
