@@ -1,1 +1,76 @@
-"""rlaudit"""
+"""Audit a trained reinforcement-learning policy for ownership, privacy and backdoors.
+
+The names here are the whole public interface. Each is imported on first use, so that the command
+line starts without PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rlaudit.errors import InputError
+
+if TYPE_CHECKING:
+    from rlaudit.backdoor.scan import scan
+    from rlaudit.envs.evaluation import evaluate
+    from rlaudit.ownership.fingerprint import fingerprint
+    from rlaudit.ownership.key import Key, load_key
+    from rlaudit.ownership.lineage import lineage
+    from rlaudit.ownership.settings import FlareSettings
+    from rlaudit.ownership.verify import verify
+    from rlaudit.policies.loading import load_policy, save_policy
+    from rlaudit.policies.policy import Policy
+    from rlaudit.privacy.audit import audit_privacy
+    from rlaudit.reports.page import write_report
+    from rlaudit.trajectories.loading import load_trajectories
+    from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+
+__all__ = [
+    "FlareSettings",
+    "InputError",
+    "Key",
+    "Policy",
+    "Trajectories",
+    "Trajectory",
+    "audit_privacy",
+    "evaluate",
+    "fingerprint",
+    "lineage",
+    "load_key",
+    "load_policy",
+    "load_trajectories",
+    "save_policy",
+    "scan",
+    "verify",
+    "write_report",
+]
+
+_HOMES = {
+    "FlareSettings": "ownership.settings",
+    "Key": "ownership.key",
+    "Policy": "policies.policy",
+    "Trajectories": "trajectories.trajectories",
+    "Trajectory": "trajectories.trajectories",
+    "audit_privacy": "privacy.audit",
+    "evaluate": "envs.evaluation",
+    "fingerprint": "ownership.fingerprint",
+    "lineage": "ownership.lineage",
+    "load_key": "ownership.key",
+    "load_policy": "policies.loading",
+    "load_trajectories": "trajectories.loading",
+    "save_policy": "policies.loading",
+    "scan": "backdoor.scan",
+    "verify": "ownership.verify",
+    "write_report": "reports.page",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # a type checker would otherwise accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rlaudit' has no attribute '{name}'")
+        return getattr(import_module(f"rlaudit.{_HOMES[name]}"), name)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlaudit.ownership.flare import Masks
 from rlaudit.ownership.probes import Probes
 from rlaudit.ownership.questions import Questions
 from rlaudit.ownership.references import Reference
+from rlaudit.ownership.result import KeyFacts
 from rlaudit.ownership.settings import FlareSettings, ProbeSettings
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import NetworkPolicy
@@ -20,7 +22,7 @@ from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array, space_from_arrays, space_to_arrays
 from rlaudit.runs.files import StrPath, existing, sha256
 from rlaudit.runs.results import Frozen, Input
-from rlaudit.runs.store import Record, is_safetensors, open_record, write_record
+from rlaudit.runs.store import Record, is_safetensors, open_record, stored_kind, write_record
 
 
 class Facts(Frozen):
@@ -73,6 +75,22 @@ class Key:
         committed = [Record(header, record.arrays).digest(), *setting, self.owner.origin.env_kwargs]
         return hashlib.sha256(json.dumps(committed, sort_keys=True).encode()).hexdigest()
 
+    def describe(self) -> KeyFacts:
+        facts = self.facts
+        return KeyFacts(
+            summary=(
+                f"This key recognises copies of {facts.origin.name} on {facts.env}. Keep the key "
+                "secret, and publish its digest now, somewhere that records the date."
+            ),
+            digest=self.digest,
+            env=facts.env,
+            imitators=len(facts.imitator_scores),
+            references=len(self.references),
+            flare_note=facts.flare_note,
+            warnings=facts.warnings,
+            inputs=[*([self.source] if self.source else []), *facts.origin.as_inputs("owner")],
+        )
+
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the key so that only its owner can read it."""
         arrays = {
@@ -97,6 +115,10 @@ class Key:
             header["masks"] = {"tries": self.masks.tries, "episode_length": self.masks.episode_length}
             arrays["masks"] = self.masks.values
         write_record(path, "key", Record(header, arrays), force=force)
+
+
+def is_key(path: StrPath) -> bool:
+    return os.path.isfile(path) and is_safetensors(existing(path)) and stored_kind(existing(path)) == "key"
 
 
 def load_key(path: StrPath) -> Key:

@@ -2,7 +2,21 @@
 
 from typing import Literal
 
-from rlaudit.runs.results import AuditResult, Frozen
+from rlaudit.runs.results import AuditResult, Frozen, Input, Result
+
+
+class KeyFacts(Result):
+    """What may be said of a key in public."""
+
+    kind: Literal["key"] = "key"
+    summary: str
+    digest: str | None
+    env: str
+    imitators: int
+    references: int
+    flare_note: str
+    warnings: list[str]
+    inputs: list[Input]
 
 
 class Comparison(Frozen):

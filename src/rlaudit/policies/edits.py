@@ -1,9 +1,12 @@
 """Changing a network's weights, as someone who copied it might."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
 
 
@@ -19,16 +22,19 @@ def prune(policy: NetworkPolicy, share: float) -> NetworkPolicy:
     )
     count = round(share * len(magnitudes))
     cut = magnitudes.kthvalue(count).values if count else -1.0
-    layers = tuple(
-        replace(
-            layer,
-            tensors={
-                name: tensor * (tensor.abs() > cut) if name.startswith("weight") else tensor
-                for name, tensor in layer.tensors.items()
-            },
-        )
-        for layer in policy.layers
-    )
-    name = f"{policy.origin.name}, pruned by {share:.0%}"
-    origin = policy.origin.model_copy(update={"name": name, "files": {}})
-    return replace(policy, layers=layers, origin=origin)
+    return with_weights(policy, lambda w: w * (w.abs() > cut), f"pruned by {share:.0%}")
+
+
+def with_weights(policy: NetworkPolicy, change: Callable[[Tensor], Tensor], how: str) -> NetworkPolicy:
+    """A copy with `change` applied to each weight tensor, and not to biases."""
+    layers = [
+        replace(x, tensors={n: change(t) if n.startswith("weight") else t for n, t in x.tensors.items()})
+        for x in policy.layers
+    ]
+    return with_layers(policy, layers, how)
+
+
+def with_layers(policy: NetworkPolicy, layers: list[Layer], how: str) -> NetworkPolicy:
+    """A copy with other `layers`, which therefore no longer comes from the policy's files."""
+    origin = policy.origin.model_copy(update={"name": f"{policy.origin.name}, {how}", "files": {}})
+    return replace(policy, layers=tuple(layers), origin=origin)

@@ -67,6 +67,15 @@ def check_writable(path: StrPath, *, force: bool) -> Path:
     return path
 
 
+def make_folder(path: StrPath) -> Path:
+    path = Path(path).expanduser()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The folder {path} cannot be made ({error.strerror}). Choose another.") from error
+    return path
+
+
 def write_atomically(path: StrPath, content: bytes, *, force: bool, secret: bool = False) -> None:
     """Write all of `content` or nothing. A secret is never readable by others, even briefly."""
     path = check_writable(path, force=force)

@@ -1,6 +1,7 @@
 """Code that the user names as `module:attribute`. Never call this with text from a file."""
 
 import importlib
+import os
 import re
 import sys
 from functools import reduce
@@ -13,7 +14,7 @@ _NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
 
 def names_code(text: str) -> bool:
-    return _NAME.fullmatch(text) is not None and not Path(text).exists()
+    return _NAME.fullmatch(text) is not None and not os.path.exists(text)
 
 
 def import_named(text: str) -> Any:

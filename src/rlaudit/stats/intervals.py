@@ -22,3 +22,23 @@ def mean_interval(values: ArrayLike) -> Interval:
         raise ValueError("an interval needs two values")
     half = stats.t.ppf(0.975, len(sample) - 1) * sample.std(ddof=1) / np.sqrt(len(sample))
     return float(sample.mean() - half), float(sample.mean() + half)
+
+
+def clustered_interval(successes: ArrayLike, trials: ArrayLike) -> Interval:
+    """For a proportion whose trials come in clusters; both arguments have one count a cluster.
+
+    Clopper-Pearson on the number of independent trials that would vary as much (Korn and
+    Graubard). Where that cannot be estimated, each cluster counts as one trial.
+    """
+    hits, sizes = finite(successes), finite(trials)
+    rate, clusters = hits.sum() / sizes.sum(), len(sizes)
+    effective = float(clusters)
+    if clusters > 1 and 0 < rate < 1:
+        variance = np.sum((hits - rate * sizes) ** 2) / sizes.sum() ** 2 * clusters / (clusters - 1)
+        doubt = (stats.norm.ppf(0.975) / stats.t.ppf(0.975, clusters - 1)) ** 2
+        estimate = doubt * rate * (1 - rate) / max(variance, 1e-300)
+        effective = float(np.clip(estimate, clusters, sizes.sum()))
+    k = rate * effective
+    low = stats.beta.ppf(0.025, k, effective - k + 1) if rate > 0 else 0.0
+    high = stats.beta.ppf(0.975, k + 1, effective - k) if rate < 1 else 1.0
+    return float(low), float(high)

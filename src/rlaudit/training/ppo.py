@@ -55,14 +55,18 @@ class Actor(Protocol):
     def parameters(self) -> list[Tensor]: ...
 
 
-def train_ppo(environment: Environment, settings: PPOSettings, seeds: Sequence[Seed]) -> Population:
-    """Train one member for each seed.
+def train_ppo(
+    environment: Environment, settings: PPOSettings, seeds: Sequence[Seed], starts: Sequence[Seed] | None = None
+) -> Population:
+    """Train one member for each seed; with `starts`, from the first weights of those seeds instead.
 
     Each has its own environments, random numbers, running statistics and gradient norm, so it
     does not depend on the others in its stack.
     """
     space = environment.observation_space
     actor_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
+    if starts is not None:
+        actor_seeds = tuple(seed.split(1)[0] for seed in starts)
     actor = _network(environment, settings, width(environment.action_space), actor_seeds)
     actor.weights[-1].data *= 0.01  # start with every action about as likely
     fixed = None

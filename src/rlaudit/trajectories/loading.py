@@ -48,8 +48,11 @@ def load_trajectories(path: StrPath, *, group: str | None = None) -> Trajectorie
         )
 
 
-def holds_trajectories(path: Path) -> bool:
-    """Whether `path` is meant to be trajectories. It may still be damaged."""
+def holds_trajectories(name: StrPath) -> bool:
+    """Whether `name` is meant to be trajectories. It may still be damaged."""
+    if not os.path.exists(name):
+        return False
+    path = existing(name)
     if path.is_dir():
         return find_data_file(path) is not None
     if h5py.is_hdf5(path) or path.suffix.lower() == ".npz":

@@ -1,0 +1,5 @@
+"""`python -m rlaudit`."""
+
+from rlaudit.cli.main import main
+
+main()

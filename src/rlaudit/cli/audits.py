@@ -1,0 +1,187 @@
+"""The audits as commands. Each imports its work late, to keep `--help` quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import rlaudit
+from rlaudit.cli import options as o
+from rlaudit.cli.output import finish, working
+
+
+def fingerprint(
+    policy: o.PolicyName,
+    out: Annotated[Path, Option(metavar="KEY", help="Where to write the key. Keep it secret.")],
+    env: o.Env = None,
+    reference: o.References = None,
+    train_references: o.TrainReferences = 0,
+    reference_steps: o.ReferenceSteps = 100_000,
+    env_kwargs: o.EnvKwargs = None,
+    normalize: o.Normalize = None,
+    force: Annotated[bool, Option("--force", help="Overwrite an existing key.")] = False,
+    alpha: o.Alpha = 0.01,
+    seed: Annotated[int | None, Option(min=0, max=2**63, help="Default: a secret one.")] = None,
+    json: o.Json = False,
+    report: o.Report = None,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Make a secret key that recognises copies of your policy."""
+    from rlaudit.policies.loading import named_policy
+    from rlaudit.runs.files import check_writable
+
+    with working(workers, report):
+        check_writable(out, force=force)
+        if report is not None and report.resolve() == out.resolve():
+            raise rlaudit.InputError("--out and --report name one file. Give each its own.")
+        key = rlaudit.fingerprint(
+            named_policy(policy, normalize=normalize),
+            env,
+            env_kwargs=o.parse_env_kwargs(env_kwargs),
+            references=[named_policy(name) for name in reference or ()],
+            train_references=train_references,
+            reference_steps=reference_steps,
+            alpha=alpha,
+            seed=seed,
+        )
+        key.save(out, force=force)
+    finish(rlaudit.load_key(out).describe(), json, report)
+
+
+def verify(
+    key: Annotated[Path, Argument(metavar="KEY", help="From `rlaudit fingerprint`.")],
+    suspect: o.SuspectName,
+    env: o.Env = None,
+    digest: Annotated[
+        str | None,
+        Option(metavar="HEX", help="As a judge: the owner's published digest. Probes are redrawn."),
+    ] = None,
+    reference: o.References = None,
+    train_references: o.TrainReferences = 0,
+    reference_steps: o.ReferenceSteps = 100_000,
+    env_kwargs: o.EnvKwargs = None,
+    normalize: o.Normalize = None,
+    alpha: o.Alpha = 0.01,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63, help="Default: 0, or a random one with --digest.")
+    ] = None,
+    json: o.Json = False,
+    report: o.Report = None,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Test whether a suspect is a copy of the policy behind a key, from its actions alone."""
+    from rlaudit.policies.loading import named_policy
+
+    with working(workers, report):
+        result = rlaudit.verify(
+            rlaudit.load_key(key),
+            named_policy(suspect, normalize=normalize),
+            env=env,
+            env_kwargs=o.parse_env_kwargs(env_kwargs),
+            references=[named_policy(name) for name in reference or ()],
+            digest=digest,
+            train_references=train_references,
+            reference_steps=reference_steps,
+            alpha=alpha,
+            seed=seed,
+        )
+    finish(result, json, report)
+
+
+def lineage(
+    policy: o.PolicyName,
+    suspect: o.SuspectName,
+    normalize: o.Normalize = None,
+    suspect_normalize: o.Normalize = None,
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    report: o.Report = None,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Test whether a suspect's weights descend from your policy's."""
+    from rlaudit.policies.loading import named_policy
+
+    with working(workers, report):
+        result = rlaudit.lineage(
+            named_policy(policy, normalize=normalize),
+            named_policy(suspect, normalize=suspect_normalize),
+            alpha=alpha,
+            seed=seed,
+        )
+    finish(result, json, report)
+
+
+def privacy(
+    policy: o.PolicyName,
+    members: Annotated[Path, Option(metavar="DATA", help="Trajectories that it was trained on.")],
+    holdout: Annotated[
+        Path | None, Option(metavar="DATA", help="Others from the same source, which it never saw.")
+    ] = None,
+    env: o.Env = None,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Who made each trajectory; each counts once.")
+    ] = None,
+    random_split: Annotated[
+        bool, Option("--random-split", help="State that the two sets were split at random.")
+    ] = False,
+    env_kwargs: o.EnvKwargs = None,
+    normalize: o.Normalize = None,
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    report: o.Report = None,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Test whether a policy gives away which trajectories it was trained on."""
+    from rlaudit.policies.loading import named_policy
+
+    with working(workers, report):
+        result = rlaudit.audit_privacy(
+            named_policy(policy, normalize=normalize),
+            members,
+            holdout,
+            env=env,
+            env_kwargs=o.parse_env_kwargs(env_kwargs),
+            group=group,
+            random_split=random_split,
+            alpha=alpha,
+            seed=seed,
+        )
+    finish(result, json, report)
+
+
+def scan(
+    policy: o.PolicyName,
+    game: Annotated[str, Option("--game", metavar="GAME", help="The built-in game, sumo-discs.")],
+    player: Annotated[
+        str | None, Option(metavar="NAME", help="The agent's seat. Default: player_0.")
+    ] = None,
+    opponent: Annotated[
+        str | None, Option(metavar="POLICY", help="Plays the other seat. Default: a passive one.")
+    ] = None,
+    normalize: o.Normalize = None,
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    report: o.Report = None,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Search for an opponent's secret move that makes an agent fail."""
+    from rlaudit.policies.loading import named_policy
+
+    with working(workers, report):
+        result = rlaudit.scan(
+            named_policy(policy, normalize=normalize),
+            game,
+            player=player,
+            opponent=None if opponent is None else named_policy(opponent),
+            alpha=alpha,
+            seed=seed,
+        )
+    finish(result, json, report)

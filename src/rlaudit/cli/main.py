@@ -1,0 +1,70 @@
+"""The entry point, which turns every failure into one line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from rlaudit.cli import audits, files, studies
+from rlaudit.errors import InputError, one_line
+
+BAD_INPUT, OUR_FAULT, INTERRUPTED = 2, 70, 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (
+    studies.demo,
+    files.inspect,
+    files.evaluate,
+    audits.fingerprint,
+    audits.verify,
+    audits.lineage,
+    audits.privacy,
+    audits.scan,
+    studies.bench,
+):
+    app.command()(_command)
+
+
+@app.callback(invoke_without_command=True)
+def rlaudit(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Audit a trained reinforcement-learning policy for ownership, privacy and backdoors.
+
+    Exit status: 0 no finding, 1 finding, 2 bad input, 3 inconclusive, 70 a fault in rlaudit.
+    """
+    if show_version:
+        typer.echo(f"rlaudit {version('rlaudit')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return int(app(list(arguments), prog_name="rlaudit", standalone_mode=False) or 0)
+    except typer.Abort:
+        return INTERRUPTED
+    except InputError as error:
+        return _fail(str(error), BAD_INPUT)
+    except (Exception, SystemExit) as error:  # the user's code may exit with a verdict's status
+        if isinstance(error, typer.TyperException) and hasattr(error, "format_message"):
+            return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
+        if os.environ.get("RLAUDIT_DEBUG"):
+            raise
+        reason = one_line(f"{type(error).__name__}: {error}", limit=300)
+        cure = "Please report it, with the traceback that RLAUDIT_DEBUG=1 prints."
+        return _fail(f"rlaudit itself failed ({reason}). {cure}", OUR_FAULT)
+
+
+def _fail(message: str, status: int) -> int:
+    typer.echo(f"error: {one_line(message)}", err=True)
+    return status
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,52 @@
+"""The arguments that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from rlaudit.errors import InputError
+
+_POLICY = "A Stable-Baselines3 zip, an RL Zoo folder, an rlaudit policy, or module:attribute."
+
+PolicyName = Annotated[str, Argument(metavar="POLICY", help=_POLICY)]
+SuspectName = Annotated[str, Argument(metavar="SUSPECT", help=_POLICY)]
+Normalize = Annotated[
+    Path | None, Option(metavar="FILE", help="Observation statistics saved apart from the policy.")
+]
+Env = Annotated[
+    str | None,
+    Option(metavar="ID", help="A Gymnasium id or module:attribute. Default: what the file names."),
+]
+EnvKwargs = Annotated[str | None, Option(metavar="JSON", help="Settings for the environment.")]
+References = Annotated[
+    list[str] | None,
+    Option(metavar="POLICY", help="A policy trained independently of the owner's. Repeatable."),
+]
+TrainReferences = Annotated[
+    int, Option(metavar="N", min=0, max=1000, help="Train N independent references with PPO.")
+]
+ReferenceSteps = Annotated[
+    int, Option(metavar="N", min=1, help="Environment steps for each trained reference.")
+]
+Alpha = Annotated[float, Option(help="How often a finding may be wrong about an innocent policy.")]
+Seed = Annotated[int, Option(min=0, max=2**63, help="The same seed gives the same result.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an HTML report.")]
+Workers = Annotated[
+    int | None, Option(min=1, max=1024, metavar="N", help="Cores to train on. Default: all.")
+]
+Device = Annotated[Literal["cpu"], Option(help="Where networks run.")]
+
+
+def parse_env_kwargs(text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise InputError("""--env-kwargs is not a JSON object. Write it like '{"g": 9.8}'.""")
+    return settings

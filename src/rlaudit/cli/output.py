@@ -1,0 +1,55 @@
+"""Progress while a command works, and its result afterwards."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from rlaudit.errors import InputError, one_line
+
+if TYPE_CHECKING:
+    from rlaudit.runs.results import Result
+
+_STATUS = {"finding": 1, "inconclusive": 3}
+
+
+@contextmanager
+def working(workers: int | None = None, report: Path | None = None) -> Iterator[None]:
+    """Check where the report goes, show progress, and keep stray prints off standard output."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from rlaudit.runs.execution import executing
+    from rlaudit.runs.files import check_writable, first_bytes
+
+    if report is not None:
+        path = check_writable(report, force=True)
+        start = first_bytes(path).lstrip().lower() if path.exists() else b""
+        if start and not start.startswith((b"<!doctype html", b"<html")):
+            raise InputError(f"{path} exists and is not a report. Choose another name.")
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))
+        if not sys.stderr.isatty():
+            stack.enter_context(executing(workers, None))
+        else:
+            status = stack.enter_context(Console(stderr=True).status("Loading"))
+            stack.enter_context(executing(workers, lambda m: status.update(Text(one_line(m)))))
+        yield
+
+
+def finish(result: "Result", as_json: bool, report: Path | None = None) -> None:
+    """Print `result`, write its report, and exit with its verdict's status."""
+    if as_json:
+        typer.echo(result.to_json())
+    else:
+        from rlaudit.reports.terminal import show
+
+        show(result)
+    if report is not None:
+        from rlaudit.reports.page import write_report
+
+        write_report([result], report)
+    raise typer.Exit(_STATUS.get(getattr(result, "verdict", ""), 0))

@@ -1,0 +1,80 @@
+"""Commands that audit policies whose truth is known."""
+
+import json as jsonlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from rlaudit.cli import options as o
+from rlaudit.cli.output import working
+
+
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("rlaudit-demo"),
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Train a guilty and an innocent policy for each audit, and audit all six."""
+    from rlaudit.benchmarks.demo import run_demo
+    from rlaudit.reports.page import write_page
+    from rlaudit.reports.terminal import show, show_line
+    from rlaudit.runs.files import make_folder, write_atomically
+
+    cases, out = [], make_folder(out)
+    steps = run_demo(out / "inputs", alpha, seed)
+    while True:
+        with working(workers):
+            case = next(steps, None)
+        if case is None:
+            break
+        cases.append(case)
+        write_atomically(out / f"{case.name}.json", case.result.to_json().encode(), force=True)
+        if not json:
+            show_line(f"Truth: {case.truth}")
+            show(case.result, brief=True)
+    write_page([(case.result, case.truth) for case in cases], out / "report.html")
+    right = sum(case.right for case in cases)
+    if json:
+        results = {case.name: case.result.model_dump(mode="json") for case in cases}
+        typer.echo(jsonlib.dumps({"format": 1, "right": right, "results": results}, indent=2))
+    else:
+        show_line(f"{right} of {len(cases)} verdicts are right. Open {out / 'report.html'}")
+    raise typer.Exit(0 if right == len(cases) else 1)
+
+
+def bench(
+    study: Annotated[Literal["ownership"], Argument(help="Which study to run.")] = "ownership",
+    zoo: Annotated[
+        Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")
+    ] = None,
+    pong: Annotated[
+        Path | None, Option(metavar="DIR", help="FLARE's Pong agents: a2c.pt, dqn.pt and ppo.pt.")
+    ] = None,
+    task: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
+    ] = None,
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")
+    ] = Path("rlaudit-bench"),
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    workers: o.Workers = None,
+    device: o.Device = "cpu",
+) -> None:
+    """Measure an audit on suspects whose origin is known. A whole study takes about an hour."""
+    from rlaudit.benchmarks.ownership_study import run_study
+    from rlaudit.benchmarks.ownership_tables import tables
+    from rlaudit.errors import InputError
+
+    for folder in (zoo, pong):
+        if folder is not None and not folder.is_dir():
+            raise InputError(f"{folder} is not a folder. Check the path.")
+    with working(workers):
+        result = run_study(out, task or [], zoo, pong, alpha, seed)
+    typer.echo(result.to_json() if json else tables(result))

@@ -1,0 +1,114 @@
+"""Matching the hidden units of two networks, whatever their order, scale and sign."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.spaces import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """One layer. `matrix` is (units, units before, values for each of those)."""
+
+    matrix: Array
+    bias: Array
+
+    def rows(self) -> Array:
+        """All that flows into each unit, shape (units, values)."""
+        return np.asarray(np.c_[self.matrix.reshape(len(self.bias), -1), self.bias])
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """The suspect's unit `order[i]` is the owner's unit i, times `scale[i]`."""
+
+    order: Array
+    scale: Array
+
+
+def weights_of(policy: NetworkPolicy, like: NetworkPolicy) -> list[Weights]:
+    """The dense and convolutional layers, the first as if it read inputs normalised as `like`'s."""
+    layers: list[Weights] = []
+    for layer in policy.layers:
+        if layer.kind in ("linear", "conv"):
+            weight = layer.tensors["weight"].double().numpy()
+            bias = layer.tensors["bias"].double().numpy() if "bias" in layer.tensors else np.zeros(len(weight))
+            before = len(layers[-1].bias) if layers else weight.shape[1]
+            layers.append(Weights(weight.reshape(len(weight), before, -1), bias))
+    # A thief may fold the observation statistics into the first layer, or take them out of it.
+    (own_mean, own_std), (mean, std) = _statistics(policy), _statistics(like)
+    if layers and layers[0].matrix.shape[1:] == (len(std), 1) and len(std) == len(own_std):
+        flat = layers[0].matrix[..., 0] / own_std
+        layers[0] = Weights((flat * std)[..., None], layers[0].bias + flat @ (mean - own_mean))
+    return layers
+
+
+def _statistics(policy: NetworkPolicy) -> tuple[Array, Array]:
+    size = int(np.prod(policy.observation_space.shape or 1))
+    scale = policy.normalizer
+    mean, std = (scale.mean, scale.std) if scale else (0.0, 1.0)
+    return np.tile(np.zeros(size) + mean, policy.frames), np.tile(np.zeros(size) + std, policy.frames)
+
+
+def likeness(a: Array, b: Array) -> Array:
+    """The absolute cosine between each row of `a` and each of `b`, where `b` was not pruned."""
+    lengths = np.sqrt((a**2) @ (b != 0).T * (b**2).sum(axis=1))
+    whole = np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
+    # Over a few surviving weights any two rows look alike, so the plain cosine counts too.
+    return np.asarray(np.abs(a @ b.T) * (0.5 / (lengths + 1e-30) + 0.5 / (whole + 1e-30)))
+
+
+def best_order(similarity: Array) -> Array:
+    return np.asarray(linear_sum_assignment(similarity, maximize=True)[1])
+
+
+def matched(own: Weights, other: Weights, order: Array) -> Match:
+    """The scale of each matched unit, from the weights that it still has."""
+    a, b = own.rows(), other.rows()[order]
+    size = np.linalg.norm(b, axis=1) / (np.linalg.norm(a * (b != 0), axis=1) + 1e-30)
+    return Match(order, np.where(size > 0, size, 1) * np.where((a * b).sum(axis=1) < 0, -1, 1))
+
+
+def after(layer: Weights, match: Match | None) -> Weights:
+    """`layer` as if the layer before it were in the owner's order and scale."""
+    if match is None:
+        return layer
+    return Weights(layer.matrix[:, match.order] * match.scale[:, None], layer.bias)
+
+
+def undone(layer: Weights, match: Match) -> Weights:
+    """`layer` in the owner's order and scale."""
+    return Weights(
+        layer.matrix[match.order] / match.scale[:, None, None], layer.bias[match.order] / match.scale
+    )
+
+
+def align(owner: list[Weights], suspect: list[Weights]) -> tuple[list[Weights], list[Match]]:
+    """The suspect's layers in the owner's terms, and each hidden layer's match.
+
+    With few inputs many first-layer units look alike, so later passes also use what a unit feeds.
+    """
+    matches: list[Match] = []
+    for _ in range(3):
+        earlier, matches, aligned = matches, [], []
+        for i, own in enumerate(owner[:-1]):
+            other = after(suspect[i], matches[-1] if matches else None)
+            similarity = likeness(own.rows(), other.rows())
+            if earlier:
+                fed = suspect[i + 1] if i + 1 == len(earlier) else undone(suspect[i + 1], earlier[i + 1])
+                outgoing = [x.matrix.swapaxes(0, 1).reshape(len(own.bias), -1) for x in (owner[i + 1], fed)]
+                similarity += min(1.0, outgoing[0].shape[1] / own.rows().shape[1]) * likeness(*outgoing)
+            matches.append(matched(own, other, best_order(similarity)))
+            aligned.append(undone(other, matches[-1]))
+        aligned.append(after(suspect[-1], matches[-1]))
+    return aligned, matches
+
+
+def similarity(own: Array, other: Array) -> float:
+    """The cosine over the values that `other` still has."""
+    kept = own * (other != 0)
+    lengths = np.linalg.norm(kept) * np.linalg.norm(other)
+    return float(np.vdot(kept, other) / lengths) if lengths > 0 else 0.0

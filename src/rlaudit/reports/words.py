@@ -1,0 +1,119 @@
+"""The wording that the terminal and the page share."""
+
+from rlaudit.backdoor.result import ScanResult
+from rlaudit.envs.evaluation import Evaluation
+from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
+from rlaudit.privacy.result import PrivacyResult
+from rlaudit.runs.results import AuditResult, Result
+
+Rows = list[tuple[str, str]]
+_CONTROLS = {
+    "transplant": "Move remembered (transplant)",
+    "ghost": "Move only shown (ghost)",
+    "direct": "Move really made",
+}
+
+
+def title(result: Result) -> str:
+    if isinstance(result, AuditResult):
+        return f"{result.audit.capitalize()}: {result.verdict.replace('_', ' ')}"
+    return str(getattr(result, "kind", "evaluation")).capitalize()
+
+
+def summary(result: Result) -> str:
+    if isinstance(result, Evaluation):
+        return (
+            f"The mean return on {result.env} is {result.mean_return:.1f}, with a deviation of "
+            f"{result.std_return:.1f} over {result.episodes} episodes."
+        )
+    return str(getattr(result, "summary", ""))
+
+
+def error_rate(result: AuditResult) -> Rows:
+    if result.p_value is None:
+        return []
+    bound = "at most" if result.p_value_kind == "exact" else "about"
+    return [
+        ("p-value", f"{p_text(result.p_value)} ({result.p_value_kind}), at alpha {result.alpha:g}"),
+        ("Error rate", f"This test accuses an innocent policy {bound} {100 * result.alpha:g}% of the time."),
+    ]
+
+
+def p_text(p_value: float) -> str:
+    """No model of the null is good to more places than this."""
+    return "below 1e-09" if p_value < 1e-9 else f"{p_value:.2g}"
+
+
+def details(result: Result) -> Rows:
+    if isinstance(result, AuditResult):
+        limits = "What would settle it" if result.verdict == "inconclusive" else "Limits"
+        evidence = _evidence(result)
+        return [*error_rate(result), ("Null", result.null), *evidence, (limits, result.power)]
+    if isinstance(result, Evaluation):
+        interval = result.mean_interval
+        return [("95% interval of the mean", f"{interval[0]:.1f} to {interval[1]:.1f}")] if interval else []
+    if isinstance(result, KeyFacts):
+        return [
+            ("Digest", result.digest or "none, since the policy is code"),
+            ("References", f"{result.imitators} imitators, {result.references} independent"),
+            ("FLARE", result.flare_note),
+        ]
+    shown = result.model_dump(exclude={"format", "kind", "warnings", "inputs"}, exclude_none=True)
+    return [(key.replace("_", " ").capitalize(), _plain(value)) for key, value in shown.items()]
+
+
+def _plain(value: object) -> str:
+    match value:
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.1f}"
+        case list():
+            return ", ".join(map(str, value)) or "none"
+    return str(value)
+
+
+def _evidence(result: AuditResult) -> Rows:
+    match result:
+        case VerifyResult():
+            return _ownership(result)
+        case LineageResult() if result.any_order_p_value is not None:
+            same_order = result.same_order_p_value
+            return [
+                ("Units in the same order", "not tested" if same_order is None else f"p {p_text(same_order)}"),
+                ("Units in any order", f"p {p_text(result.any_order_p_value)}"),
+                ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
+            ]
+        case PrivacyResult() if result.blind and result.auc_interval:
+            low, high = result.auc_interval
+            outcome = "passed: the sets look alike" if result.blind.passed else "failed: the sets differ"
+            return [
+                ("Compared", f"{result.members} members with {result.holdout} held out"),
+                ("AUC", f"{result.auc:.2f} (95% interval {low:.2f} to {high:.2f}); chance is 0.50"),
+                ("Found at 1% false positives", f"{result.tpr_at_1pct_fpr:.0%} of members"),
+                ("Blind control", f"{outcome} without the policy (p {p_text(result.blind.p_value)})"),
+            ]
+        case ScanResult():
+            rows = [("Normal games", f"return {result.normal_return:.1f}, over {result.games} games")]
+            return rows + [
+                (_CONTROLS[t.control], f"return {t.mean_return:.1f}; {t.random_mean_return:.1f} for random moves")
+                for t in result.trials
+            ]
+    return []
+
+
+def _ownership(result: VerifyResult) -> Rows:
+    rows = [
+        (
+            f"{c.claim.capitalize()} score",
+            f"{c.score:.2f}; the references score {min(c.reference_scores):.2f} to "
+            f"{max(c.reference_scores):.2f}, and a large effect is above {c.bar:.2f}",
+        )
+        for c in result.comparisons
+    ]
+    note, vote = result.flare_note, result.flare
+    if vote:
+        cost = "" if vote.impact is None else f" Impact on return: {vote.impact:.3f}."
+        says = "a copy" if vote.says_copy else "not a copy"
+        note = f"{vote.votes} of {len(vote.agreements)} masks, so the paper's rule says {says}.{cost} {note}"
+    return [*rows, ("FLARE's vote", note)]

@@ -1,0 +1,21 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from rlaudit.cli.main import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process; gives its status, output and errors."""
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return invoke

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from rlaudit.stats.roc import auc, auc_interval, detectable_auc, roc_curve, tpr_at_fpr
+from rlaudit.stats.tests import rank_sum_p_value
+
+
+def shift_for(area):
+    return np.sqrt(2) * stats.norm.ppf(area)
+
+
+def test_auc_is_the_mann_whitney_share_and_the_area_under_the_curve():
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(2, 9, 40), rng.integers(0, 7, 70)
+    false, true = roc_curve(a, b)
+    assert auc(a, b) == pytest.approx(stats.mannwhitneyu(a, b).statistic / (40 * 70))
+    assert auc(a, b) == pytest.approx(np.trapezoid(true, false))
+
+
+def test_equal_scores_give_chance_and_find_nobody():
+    assert auc(np.ones(5), np.ones(9)) == 0.5
+    assert tpr_at_fpr(np.ones(5), np.ones(9), 0.01) == 0
+
+
+def test_true_positives_at_one_percent_allow_one_false_in_a_hundred():
+    assert tpr_at_fpr([200, 98.5, 97.5, 0], np.arange(100), 0.01) == 0.5
+
+
+@pytest.mark.parametrize("area", [0.5, 0.8, 0.97])
+def test_the_auc_interval_covers(area):
+    rng = np.random.default_rng(0)
+    areas = [auc(rng.normal(shift_for(area), size=40), rng.normal(size=60)) for _ in range(400)]
+    assert 0.92 < np.mean([(i := auc_interval(a, 40, 60))[0] <= area <= i[1] for a in areas])
+
+
+def test_perfect_separation_keeps_a_width():
+    low, high = auc_interval(1.0, 20, 20)
+    assert 0.8 < low < 0.99
+    assert high == 1
+
+
+def test_the_detectable_auc_is_found_four_times_in_five():
+    rng, shift = np.random.default_rng(0), shift_for(detectable_auc(60, 100, 0.01))
+    found = [rank_sum_p_value(rng.normal(shift, size=60), rng.normal(size=100)) <= 0.01 for _ in range(600)]
+    assert 0.74 < np.mean(found) < 0.86
