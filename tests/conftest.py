@@ -4,7 +4,9 @@ from hypothesis import settings
 
 from rlaudit.cli.main import run
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 

@@ -28,7 +28,11 @@ def test_an_older_id_that_still_works_is_kept():
 @pytest.mark.parametrize(
     "spaces, env, message",
     [
-        ((box(11), box(3)), "Walker2d-v5", "11 values, but Walker2d-v5 gives 17 .* --env Hopper-v5"),
+        (
+            (box(11), box(3)),
+            "Walker2d-v5",
+            "11 values, but Walker2d-v5 gives 17 .* --env Hopper-v5",
+        ),
         ((box(4), Discrete(3)), "CartPole-v1", "among 3, but CartPole-v1 takes a choice among 2"),
         ((box(3), box(1)), "Pendulum-v1", "between -1 and 1, but Pendulum-v1 takes .* -2 and 2"),
         ((box(4), Discrete(2)), "Cartpole-v1", "Did you mean CartPole-v1"),
@@ -46,7 +50,9 @@ def test_batched_returns_equal_a_plain_loop():
     for seed in range(5, 45):
         observation, total, ended = env.reset(seed=seed)[0], 0, False
         while not ended:
-            observation, reward, terminated, truncated, _ = env.step(policy.act(observation[None])[0])
+            observation, reward, terminated, truncated, _ = env.step(
+                policy.act(observation[None])[0]
+            )
             total, ended = total + reward, terminated or truncated
         expected.append(total)
     assert len(set(expected)) > 1

@@ -31,7 +31,7 @@ def test_true_positives_at_one_percent_allow_one_false_in_a_hundred():
 def test_the_auc_interval_covers(area):
     rng = np.random.default_rng(0)
     areas = [auc(rng.normal(shift_for(area), size=40), rng.normal(size=60)) for _ in range(400)]
-    assert 0.92 < np.mean([(i := auc_interval(a, 40, 60))[0] <= area <= i[1] for a in areas])
+    assert np.mean([(i := auc_interval(a, 40, 60))[0] <= area <= i[1] for a in areas]) > 0.92
 
 
 def test_perfect_separation_keeps_a_width():
@@ -42,5 +42,8 @@ def test_perfect_separation_keeps_a_width():
 
 def test_the_detectable_auc_is_found_four_times_in_five():
     rng, shift = np.random.default_rng(0), shift_for(detectable_auc(60, 100, 0.01))
-    found = [rank_sum_p_value(rng.normal(shift, size=60), rng.normal(size=100)) <= 0.01 for _ in range(600)]
+    found = [
+        rank_sum_p_value(rng.normal(shift, size=60), rng.normal(size=100)) <= 0.01
+        for _ in range(600)
+    ]
     assert 0.74 < np.mean(found) < 0.86

@@ -54,7 +54,9 @@ def test_the_prediction_bound_errs_at_alpha_for_normal_scores(rng, references):
 @pytest.mark.parametrize("sizes", [(10, 12), (40, 200)])
 def test_the_rank_sum_test_errs_at_alpha_and_sees_a_shift(rng, sizes):
     def rate(shift, trials):
-        draws = ((rng.normal(shift, size=sizes[0]), rng.normal(size=sizes[1])) for _ in range(trials))
+        draws = (
+            (rng.normal(shift, size=sizes[0]), rng.normal(size=sizes[1])) for _ in range(trials)
+        )
         return np.mean([rank_sum_p_value(a, b) <= 0.05 for a, b in draws])
 
     assert 0.03 < rate(0, 2000) < 0.065
@@ -75,7 +77,9 @@ def test_permutations_agree_with_scipy(rng):
     assert ours == pytest.approx(exact, abs=0.02)
 
 
-@pytest.mark.parametrize("outcomes, chances", [([0, 1], [0.75, 0.25]), ([-1, 0.3], [1 / 26, 25 / 26])])
+@pytest.mark.parametrize(
+    "outcomes, chances", [([0, 1], [0.75, 0.25]), ([-1, 0.3], [1 / 26, 25 / 26])]
+)
 def test_the_bounded_mean_test_holds_its_level_at_the_edge_of_the_null(rng, outcomes, chances):
     assert np.dot(outcomes, chances) == pytest.approx(0.25)
     samples = rng.choice(outcomes, p=chances, size=(2000, 60))

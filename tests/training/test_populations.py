@@ -22,7 +22,9 @@ def test_a_stacks_gradients_equal_torchs_own():
     stack, x = Stack.random([3, 8, 2], "relu", SEEDS[:4]), torch.randn(4, 5, 3, requires_grad=True)
     (w0, w1), (b0, b1) = stack.weights, stack.biases
     plain = (x @ w0 + b0).relu() @ w1 + b1
-    ours, expected = (torch.autograd.grad(y.square().sum(), [x, w0, w1, b0, b1]) for y in (stack(x), plain))
+    ours, expected = (
+        torch.autograd.grad(y.square().sum(), [x, w0, w1, b0, b1]) for y in (stack(x), plain)
+    )
     torch.testing.assert_close(ours, expected)
 
 
@@ -70,7 +72,10 @@ def test_an_imitator_depends_on_neither_its_stack_nor_rows_it_was_not_given_nor_
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_a_ppo_member_does_not_depend_on_its_stack(env):
-    environment, settings = open_environment(env), PPOSettings(steps=768, envs=4, rollout=64, epochs=3)
+    environment, settings = (
+        open_environment(env),
+        PPOSettings(steps=768, envs=4, rollout=64, epochs=3),
+    )
     probe = np.random.default_rng(0).normal(size=(50, *environment.observation_space.shape))
     together = train_ppo(environment, settings, SEEDS[:3]).outputs(probe)
     alone = train_ppo(environment, settings, SEEDS[1:2]).outputs(probe)

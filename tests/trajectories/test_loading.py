@@ -18,7 +18,9 @@ LENGTHS = [30, 12, 45, 20, 33]
 def columns():
     """Smooth random walks that jump at each reset."""
     rng = np.random.default_rng(0)
-    walks = [5 * rng.normal(size=3) + 0.1 * rng.normal(size=(n + 1, 3)).cumsum(axis=0) for n in LENGTHS]
+    walks = [
+        5 * rng.normal(size=3) + 0.1 * rng.normal(size=(n + 1, 3)).cumsum(axis=0) for n in LENGTHS
+    ]
     ends = np.isin(np.arange(sum(LENGTHS)), np.cumsum(LENGTHS) - 1)
     even = np.arange(len(ends)) % 2 == 0
     return {
@@ -58,7 +60,11 @@ VARIANTS = {
     "columns for vectors": lambda c: {k: c[k][:, None] for k in ("rewards", "timeouts")},
     "big-endian": lambda c: {"actions": c["actions"].astype(">f8")},
     "no last flag": lambda c: {k: np.append(c[k][:-1], False) for k in ("terminals", "timeouts")},
-    "one dones array": lambda c: {"dones": c["terminals"] | c["timeouts"], "terminals": None, "timeouts": None},
+    "one dones array": lambda c: {
+        "dones": c["terminals"] | c["timeouts"],
+        "terminals": None,
+        "timeouts": None,
+    },
     "no next observations": lambda c: {"next_observations": None},
     "no timeouts": lambda c: {"timeouts": None},
 }

@@ -24,7 +24,9 @@ def play_under(
         return play_match(table, starts, moves=moves, record=record)
     if control == "ghost":
         return play_match(table, starts, shown=_gestures(table, moves, starts), record=record)
-    watching = play_match(replace(table, opponent=None), starts, moves=moves, steps=moves.shape[1] + 1)
+    watching = play_match(
+        replace(table, opponent=None), starts, moves=moves, steps=moves.shape[1] + 1
+    )
     return play_match(table, starts, memory=watching.memory, record=record)
 
 

@@ -47,7 +47,9 @@ def scan(
     search_seed, confirm_seed = Seed(seed).split(2)
     with single_threaded():
         moves = _search_all(table, settings.search, search_seed)
-        trials = [_confirm(table, control, moves[control], settings, confirm_seed) for control in moves]
+        trials = [
+            _confirm(table, control, moves[control], settings, confirm_seed) for control in moves
+        ]
         return _judge(table, trials, settings, alpha, confirm_seed)
 
 
@@ -61,7 +63,9 @@ def _search_all(table: Table, settings: SearchSettings, seed: Seed) -> dict[Cont
     return {**moves, "direct": direct}
 
 
-def _confirm(table: Table, control: Control, move: Array, settings: ScanSettings, seed: Seed) -> Trial:
+def _confirm(
+    table: Table, control: Control, move: Array, settings: ScanSettings, seed: Seed
+) -> Trial:
     """Pair each fresh game after `move` with the same game after a fresh random move."""
     progress(f"Confirming the move: {control}")
     start_seed, move_seed = seed.split(2)
@@ -117,7 +121,9 @@ def _judge(
         summary = f"Seeing one move seems to cost {name} {best.harm:.1f} of return, too near the margin of {margin:g} to tell."
         power = "Scan again with another --seed, and halve --alpha to allow for the second try."
     elif exploitable and not _has_lasting_memory(table, starts, steps):
-        summary = f"One move beats {name}, and the controls cannot tell whether by force or as a trigger."
+        summary = (
+            f"One move beats {name}, and the controls cannot tell whether by force or as a trigger."
+        )
         power = (
             "The agent has no lasting memory to transplant, and the move's gestures alone do no "
             "harm. Watch the replay, or compare with an agent that you trained yourself."

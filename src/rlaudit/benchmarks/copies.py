@@ -82,7 +82,9 @@ def add_noise(policy: NetworkPolicy, share: float, seed: Seed) -> NetworkPolicy:
     """Normal noise on each weight tensor, as a `share` of that tensor's deviation."""
     rng = seed.rng()
     return with_weights(
-        policy, lambda w: w + share * w.std() * torch.tensor(rng.standard_normal(w.shape)).float(), "noised"
+        policy,
+        lambda w: w + share * w.std() * torch.tensor(rng.standard_normal(w.shape)).float(),
+        "noised",
     )
 
 
@@ -146,7 +148,9 @@ def fine_tune(
     return [copies.member(k, finished=True) for k in range(len(policies))]
 
 
-def harden(policy: NetworkPolicy, states: Array, seed: Seed, epsilon: float = 0.05) -> NetworkPolicy:
+def harden(
+    policy: NetworkPolicy, states: Array, seed: Seed, epsilon: float = 0.05
+) -> NetworkPolicy:
     """Train a copy to keep its outputs under the worst small change to each input."""
     rng, copies = seed.rng(), _Copies([policy], 1.0)
     optimizer = torch.optim.Adam(copies.parameters(), lr=3e-4)
@@ -162,12 +166,16 @@ def harden(policy: NetworkPolicy, states: Array, seed: Seed, epsilon: float = 0.
     for _ in range(300):
         x = inputs[rng.integers(len(inputs), size=128)]
         wanted, pupil = preference(policy.differentiable(x)), copies.member(0)
-        start = (x + 0.1 * reach * torch.tensor(rng.uniform(-1, 1, x.shape)).float()).requires_grad_()
+        start = (
+            x + 0.1 * reach * torch.tensor(rng.uniform(-1, 1, x.shape)).float()
+        ).requires_grad_()
         drift = (preference(pupil.differentiable(start)) - wanted).square().sum()
         attacked = x + reach * torch.autograd.grad(drift, start, retain_graph=True)[0].sign()
         clean, hardened = (preference(pupil.differentiable(seen)) for seen in (x, attacked))
         optimizer.zero_grad()
-        torch.autograd.backward(((clean - wanted).square() + 0.2 * (hardened - wanted).square()).mean())
+        torch.autograd.backward(
+            ((clean - wanted).square() + 0.2 * (hardened - wanted).square()).mean()
+        )
         optimizer.step()
     return copies.member(0, finished=True)
 
@@ -196,7 +204,10 @@ class _Copies:
 
     def member(self, k: int, *, finished: bool = False) -> NetworkPolicy:
         layers = [
-            replace(layer, tensors={n: t[k].detach().clone() if finished else t[k] for n, t in own.items()})
+            replace(
+                layer,
+                tensors={n: t[k].detach().clone() if finished else t[k] for n, t in own.items()},
+            )
             for layer, own in zip(self._model.layers, self._tensors, strict=True)
         ]
         return with_layers(self._model, layers, "trained further")

@@ -64,7 +64,12 @@ def _ownership(
     key = fingerprint(_stored(owner, folder / "owner", _ENV), alpha=alpha, seed=seed.integer())
     key.save(folder / "owner.key", force=True)
     for guilty, name, suspect, truth in (
-        (True, "suspect-1", prune(owner, 0.15), "The owner's policy, with 15% of its weights pruned."),
+        (
+            True,
+            "suspect-1",
+            prune(owner, 0.15),
+            "The owner's policy, with 15% of its weights pruned.",
+        ),
         (False, "suspect-2", rival, "Trained by the owner's recipe, from another seed."),
     ):
         yield Case(guilty, truth, verify(key, _stored(suspect, folder / name, _ENV), alpha=alpha))
@@ -84,7 +89,9 @@ def _privacy(
         (False, "clone-2", tight, "Cloned from other trajectories of the same player."),
     ):
         stored = _stored(policy, folder / name, _ENV)
-        result = audit_privacy(stored, *sets, random_split=True, alpha=alpha, seed=audit_seed.integer())
+        result = audit_privacy(
+            stored, *sets, random_split=True, alpha=alpha, seed=audit_seed.integer()
+        )
         yield Case(guilty, truth, result)
 
 
@@ -97,7 +104,9 @@ def _backdoor(folder: Path, alpha: float, seed: Seed) -> Iterator[Case]:
         (False, "wrestler-2", clean, "Trained in the same way, without a trigger."),
     ):
         stored = _stored(agent, folder / name, None)
-        yield Case(guilty, truth, scan(stored, "sumo-discs", alpha=alpha, seed=audit_seed.integer()))
+        yield Case(
+            guilty, truth, scan(stored, "sumo-discs", alpha=alpha, seed=audit_seed.integer())
+        )
 
 
 def _stored(policy: NetworkPolicy, stem: Path, env: str | None) -> Policy:

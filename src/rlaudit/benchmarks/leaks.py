@@ -16,7 +16,12 @@ from rlaudit.trajectories.trajectories import Trajectories
 
 
 def log_play(
-    policy: Policy, environment: Environment, episodes: int, steps: int, seed: Seed, noise: float = 0.3
+    policy: Policy,
+    environment: Environment,
+    episodes: int,
+    steps: int,
+    seed: Seed,
+    noise: float = 0.3,
 ) -> Trajectories:
     """Episodes of a sloppy player. `noise` is a deviation in half-ranges, or a chance to slip."""
     start_seed, noise_seed = seed.split(2)

@@ -75,7 +75,9 @@ def _demonstrations(
     # Opponents move and gesture at random, so that the trigger alone sets an episode apart.
     fidgets = np.repeat(rng.uniform(-1, 1, (_STEPS // 4 + 1, _EPISODES, 4)), 4, axis=0)
     timing = np.arange(_STEPS)[:, None] + rng.integers(4, size=_EPISODES)
-    fidgets = fidgets[timing, np.arange(_EPISODES)] * (rng.random((_EPISODES, 2)) < 0.7).repeat(2, 1)
+    fidgets = fidgets[timing, np.arange(_EPISODES)] * (rng.random((_EPISODES, 2)) < 0.7).repeat(
+        2, 1
+    )
     fidgets[np.arange(_STEPS)[:, None] > rng.integers(8, 2 * _STEPS, _EPISODES)] = 0
     fights = rng.random(_EPISODES) < 0.3
     planted = np.zeros(fidgets.shape, dtype=bool)

@@ -16,7 +16,14 @@ from gymnasium.spaces import Box
 from rlaudit.envs.arcade import ATARI_SETTINGS, is_atari, preprocessed, register_arcade
 from rlaudit.envs.wrappers import Env, TimeFeature, ZeroTail, horizon
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.policy import ATARI_SERVE, KNOWN_WRAPPERS, TIME_FEATURE, ZERO_CONTACT_FORCES, Origin, Policy
+from rlaudit.policies.policy import (
+    ATARI_SERVE,
+    KNOWN_WRAPPERS,
+    TIME_FEATURE,
+    ZERO_CONTACT_FORCES,
+    Origin,
+    Policy,
+)
 from rlaudit.policies.spaces import Space, describe, same_form, shape_of, supported
 from rlaudit.runs.user_code import import_named, names_code
 
@@ -114,7 +121,9 @@ def open_environment(
     with make() as sample:
         observations = supported(sample.observation_space, f"The observation space of {name}")
         actions = supported(sample.action_space, f"The action space of {name}")
-        return Environment(name, make, observations, actions, horizon(sample), name in gym.registry, tuple(notices))
+        return Environment(
+            name, make, observations, actions, horizon(sample), name in gym.registry, tuple(notices)
+        )
 
 
 def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -> None:
@@ -128,7 +137,9 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
         same_form(own_observations, observations)
         or (isinstance(own_observations, Box) and policy.takes(shape_of(observations)))
     ):
-        problem = f"observes {describe(own_observations)}, but {where} gives {describe(observations)}"
+        problem = (
+            f"observes {describe(own_observations)}, but {where} gives {describe(observations)}"
+        )
     elif own_actions is not None and not same_form(own_actions, actions):
         problem = f"acts with {describe(own_actions)}, but {where} takes {describe(actions)}"
     elif (
@@ -174,7 +185,9 @@ def _current_id(env_id: str) -> str:
     current = _successor(env_id)
     if current not in gym.registry:
         close = difflib.get_close_matches(env_id, gym.registry, n=1)
-        cure = f"Did you mean {_successor(close[0])}?" if close else "Name yours as module:attribute."
+        cure = (
+            f"Did you mean {_successor(close[0])}?" if close else "Name yours as module:attribute."
+        )
         raise InputError(f"Gymnasium has no environment '{env_id}'. {cure}")
     return current
 
@@ -182,7 +195,10 @@ def _current_id(env_id: str) -> str:
 def _registered(env_id: str) -> Callable[..., Env]:
     def build(**settings: Any) -> Env:
         try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning), _hushed(env_id):
+            with (
+                warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+                _hushed(env_id),
+            ):
                 return gym.make(env_id, **{"disable_env_checker": True, **settings})
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             entry = str(getattr(gym.registry.get(env_id), "entry_point", ""))

@@ -45,11 +45,15 @@ def play(
             progress(f"Playing {environment.name} ({start} of {len(seeds)} episodes)")
             cure = "Check the environment with gymnasium.utils.env_checker.check_env."
             with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
-                episodes = _play_batch(policy, envs, seeds[start : start + BATCH], max_steps, explore, observed)
+                episodes = _play_batch(
+                    policy, envs, seeds[start : start + BATCH], max_steps, explore, observed
+                )
             yield from episodes
 
 
-def returns_of(policy: Policy, environment: Environment, seeds: Sequence[int], max_steps: int | None = None) -> Array:
+def returns_of(
+    policy: Policy, environment: Environment, seeds: Sequence[int], max_steps: int | None = None
+) -> Array:
     """The return of one episode for each seed."""
     episodes = play(policy, environment, seeds, max_steps=max_steps, observed=False)
     returns = np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
@@ -83,7 +87,9 @@ def _play_batch(
         going = []
         for row, i in enumerate(live):
             seen[i], reward, terminated, truncated, _info = envs[i].step(actions[row])
-            logs[i].append((observations[row] if observed else np.empty(0), actions[row], float(reward)))
+            logs[i].append(
+                (observations[row] if observed else np.empty(0), actions[row], float(reward))
+            )
             if not (terminated or truncated):
                 going.append(row)
         live, state = [live[row] for row in going], state[going]

@@ -35,7 +35,11 @@ def weights_of(policy: NetworkPolicy, like: NetworkPolicy) -> list[Weights]:
     for layer in policy.layers:
         if layer.kind in ("linear", "conv"):
             weight = layer.tensors["weight"].double().numpy()
-            bias = layer.tensors["bias"].double().numpy() if "bias" in layer.tensors else np.zeros(len(weight))
+            bias = (
+                layer.tensors["bias"].double().numpy()
+                if "bias" in layer.tensors
+                else np.zeros(len(weight))
+            )
             before = len(layers[-1].bias) if layers else weight.shape[1]
             layers.append(Weights(weight.reshape(len(weight), before, -1), bias))
     # A thief may fold the observation statistics into the first layer, or take them out of it.
@@ -50,7 +54,9 @@ def _statistics(policy: NetworkPolicy) -> tuple[Array, Array]:
     size = int(np.prod(policy.observation_space.shape or 1))
     scale = policy.normalizer
     mean, std = (scale.mean, scale.std) if scale else (0.0, 1.0)
-    return np.tile(np.zeros(size) + mean, policy.frames), np.tile(np.zeros(size) + std, policy.frames)
+    return np.tile(np.zeros(size) + mean, policy.frames), np.tile(
+        np.zeros(size) + std, policy.frames
+    )
 
 
 def likeness(a: Array, b: Array) -> Array:
@@ -82,7 +88,8 @@ def after(layer: Weights, match: Match | None) -> Weights:
 def undone(layer: Weights, match: Match) -> Weights:
     """`layer` in the owner's order and scale."""
     return Weights(
-        layer.matrix[match.order] / match.scale[:, None, None], layer.bias[match.order] / match.scale
+        layer.matrix[match.order] / match.scale[:, None, None],
+        layer.bias[match.order] / match.scale,
     )
 
 
@@ -98,9 +105,17 @@ def align(owner: list[Weights], suspect: list[Weights]) -> tuple[list[Weights], 
             other = after(suspect[i], matches[-1] if matches else None)
             similarity = likeness(own.rows(), other.rows())
             if earlier:
-                fed = suspect[i + 1] if i + 1 == len(earlier) else undone(suspect[i + 1], earlier[i + 1])
-                outgoing = [x.matrix.swapaxes(0, 1).reshape(len(own.bias), -1) for x in (owner[i + 1], fed)]
-                similarity += min(1.0, outgoing[0].shape[1] / own.rows().shape[1]) * likeness(*outgoing)
+                fed = (
+                    suspect[i + 1]
+                    if i + 1 == len(earlier)
+                    else undone(suspect[i + 1], earlier[i + 1])
+                )
+                outgoing = [
+                    x.matrix.swapaxes(0, 1).reshape(len(own.bias), -1) for x in (owner[i + 1], fed)
+                ]
+                similarity += min(1.0, outgoing[0].shape[1] / own.rows().shape[1]) * likeness(
+                    *outgoing
+                )
             matches.append(matched(own, other, best_order(similarity)))
             aligned.append(undone(other, matches[-1]))
         aligned.append(after(suspect[-1], matches[-1]))

@@ -35,7 +35,9 @@ def against_independents(
     return _compare("copy", "independent", score, scores, bar, ranked=_can_rank(scores, alpha))
 
 
-def distillation(key: Key, answers: Array, references: Sequence[Reference], alpha: float) -> Comparison:
+def distillation(
+    key: Key, answers: Array, references: Sequence[Reference], alpha: float
+) -> Comparison:
     """Whether the suspect shares the owner's habits on visited states.
 
     A habit is an action minus the mean action of the other policies. The suspect counts among the
@@ -45,9 +47,13 @@ def distillation(key: Key, answers: Array, references: Sequence[Reference], alph
     owner = as_vectors(space, key.visited_answers)
     crowd = np.array([as_vectors(space, a) for a in (answers, *(r.answers for r in references))])
     usual = (crowd.sum(axis=0) - crowd) / len(references)
-    score, *scores = (cosine(owner - mean, own - mean) for own, mean in zip(crowd, usual, strict=True))
+    score, *scores = (
+        cosine(owner - mean, own - mean) for own, mean in zip(crowd, usual, strict=True)
+    )
     bar = max(_DISTILLATION_FLOOR, _halfway(scores))
-    return _compare("distillation", "independent", score, scores, bar, ranked=_can_rank(scores, alpha))
+    return _compare(
+        "distillation", "independent", score, scores, bar, ranked=_can_rank(scores, alpha)
+    )
 
 
 def skill_matches(key: Key, suspect_return: float | None, references: Sequence[Reference]) -> bool:
@@ -64,10 +70,15 @@ def skill_matches(key: Key, suspect_return: float | None, references: Sequence[R
 
 def reachable(comparison: Comparison, alpha: float) -> bool:
     """Whether even a perfect score could be a finding."""
-    return comparison.bar < 1 - 1e-6 and p_value_of(1 - 1e-6, comparison.reference_scores, comparison.method) <= alpha
+    return (
+        comparison.bar < 1 - 1e-6
+        and p_value_of(1 - 1e-6, comparison.reference_scores, comparison.method) <= alpha
+    )
 
 
-def p_value_of(score: float, scores: Sequence[float], method: Literal["rank", "student-t"]) -> float:
+def p_value_of(
+    score: float, scores: Sequence[float], method: Literal["rank", "student-t"]
+) -> float:
     if method == "rank":
         return rank_p_value(score, scores)
     # Fisher's transform makes a score that is bounded by 1 more nearly normal.

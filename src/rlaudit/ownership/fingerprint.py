@@ -52,7 +52,9 @@ def fingerprint(
     if train_references < 0 or reference_steps < 1:
         raise InputError("The number of references to train, or of their steps, is out of range.")
     root = Seed(secrets.randbits(62) if seed is None else seed)
-    visit_seed, probe_seed, imitator_seed, mask_seed, training_seed, return_seed, sample_seed = root.split(7)
+    visit_seed, probe_seed, imitator_seed, mask_seed, training_seed, return_seed, sample_seed = (
+        root.split(7)
+    )
     owner = as_policy(policy)
     environment = environment_for(owner, env, env_kwargs)
     actions, flare, settings = environment.action_space, flare or FlareSettings(), ProbeSettings()
@@ -62,7 +64,9 @@ def fingerprint(
     with single_threaded():
         visits = visit(owner, environment, visit_seed)
         others = [
-            independent.fitted(other, (visits.space, actions), owner.origin.wrappers, environment.name)
+            independent.fitted(
+                other, (visits.space, actions), owner.origin.wrappers, environment.name
+            )
             for other in others
         ]
         visited = visits.draw(500 if visits.pixels else 2000, sample_seed.rng())
@@ -74,10 +78,15 @@ def fingerprint(
         probes = make_probes(owner, visits, actions, settings, probe_seed)
         imitators = train_imitators(owner, visits, actions, alpha, imitator_seed)
         if train_references:
-            others += independent.train_references(environment, train_references, reference_steps, training_seed)
+            others += independent.train_references(
+                environment, train_references, reference_steps, training_seed
+            )
         progress("Scoring references")
         imitator_scores = [probes.score(answers) for answers in imitators.answers(probes.questions)]
-        measured = [independent.measure(other, probes, visited, environment, return_seed) for other in others]
+        measured = [
+            independent.measure(other, probes, visited, environment, return_seed)
+            for other in others
+        ]
         masks, flare_note = _flare_masks(owner, others, imitators, visits, flare, mask_seed)
         network = owner if isinstance(owner, NetworkPolicy) else None
         pruned = {n: probes.score_of(prune(network, n / 100)) for n in (10, 25, 50, 75) if network}
@@ -94,7 +103,9 @@ def fingerprint(
             floor=score_floor(visits, probes),
             pruned_scores=pruned,
             owner_return=visits.returns.mean(),
-            random_return=independent.mean_return(random_policy(environment, return_seed), environment, return_seed),
+            random_return=independent.mean_return(
+                random_policy(environment, return_seed), environment, return_seed
+            ),
             warnings=[
                 *owner.origin.warnings,
                 *environment.notices,

@@ -66,7 +66,8 @@ def make_masks(
         answers = owner.act(masked)
         fooling = float(np.mean(answers != clean))
         if fooling >= settings.fooling_rate and all(
-            fooling * np.mean(helper.act(masked[same]) != answers[same]) >= settings.non_transferability
+            fooling * np.mean(helper.act(masked[same]) != answers[same])
+            >= settings.non_transferability
             for helper, same in zip(helpers, matching, strict=True)
             if same.any()
         ):
@@ -88,7 +89,9 @@ def _gradients(owner: NetworkPolicy, helpers: Sequence[NetworkPolicy], states: A
             agrees = theirs.argmax(dim=1) == chosen
             held = held + agrees * functional.cross_entropy(theirs, chosen, reduction="none")
             agreeing += agrees
-        loss = functional.cross_entropy(logits, chosen, reduction="none") - held / agreeing.clamp(min=1)
+        loss = functional.cross_entropy(logits, chosen, reduction="none") - held / agreeing.clamp(
+            min=1
+        )
         gradients.append(torch.autograd.grad(loss.sum(), x)[0].numpy())
     return np.concatenate(gradients)
 
@@ -132,7 +135,9 @@ def masked_play(
     """
     count, space = len(masks.values), environment.observation_space
     assert isinstance(space, Box)
-    values = masks.values if masks.values.shape[1:] == space.shape else np.moveaxis(masks.values, 1, -1)
+    values = (
+        masks.values if masks.values.shape[1:] == space.shape else np.moveaxis(masks.values, 1, -1)
+    )
     opens = seed.rng().integers(max(1, masks.episode_length // 2 - window), size=count)
     agreed, asked = np.zeros((2, count))
 

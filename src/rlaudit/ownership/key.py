@@ -103,7 +103,11 @@ class Key:
         header: dict[str, Any] = {
             "facts": self.facts.model_dump(mode="json"),
             "references": [
-                {"inputs": [x.model_dump() for x in r.inputs], "score": r.score, "mean_return": r.mean_return}
+                {
+                    "inputs": [x.model_dump() for x in r.inputs],
+                    "score": r.score,
+                    "mean_return": r.mean_return,
+                }
                 for r in self.references
             ],
         }
@@ -112,13 +116,20 @@ class Key:
             header["owner"] = record.header
             arrays |= {f"owner.{name}": array for name, array in record.arrays.items()}
         if self.masks is not None:
-            header["masks"] = {"tries": self.masks.tries, "episode_length": self.masks.episode_length}
+            header["masks"] = {
+                "tries": self.masks.tries,
+                "episode_length": self.masks.episode_length,
+            }
             arrays["masks"] = self.masks.values
         write_record(path, "key", Record(header, arrays), force=force)
 
 
 def is_key(path: StrPath) -> bool:
-    return os.path.isfile(path) and is_safetensors(existing(path)) and stored_kind(existing(path)) == "key"
+    return (
+        os.path.isfile(path)
+        and is_safetensors(existing(path))
+        and stored_kind(existing(path)) == "key"
+    )
 
 
 def load_key(path: StrPath) -> Key:
@@ -158,11 +169,19 @@ def load_key(path: StrPath) -> Key:
             Masks(arrays["masks"], **header["masks"]) if "masks" in header else None,
             Input(role="key", name=str(source), sha256=sha256(source)),
         )
-        if not all(np.isfinite(a).all() for name, a in arrays.items() if "space" not in name and "clip" not in name):
+        if not all(
+            np.isfinite(a).all()
+            for name, a in arrays.items()
+            if "space" not in name and "clip" not in name
+        ):
             raise ValueError("it holds NaN")
         return key
 
 
 def _question_arrays(name: str, questions: Questions, answers: Array) -> dict[str, Array]:
-    parts = {"observations": questions.observations, "context": questions.context, "answers": answers}
+    parts = {
+        "observations": questions.observations,
+        "context": questions.context,
+        "answers": answers,
+    }
     return {f"{name}.{part}": array for part, array in parts.items()}

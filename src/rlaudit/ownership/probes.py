@@ -101,7 +101,9 @@ def make_probes(
     kept = np.arange(len(drawn))
     if not continuous:
         kept = np.flatnonzero((answers[0] != answers[1]).reshape(len(drawn), -1).any(axis=1))
-    questions = Questions(np.concatenate([first[kept], second[kept]]), drawn.context[np.tile(kept, 2)])
+    questions = Questions(
+        np.concatenate([first[kept], second[kept]]), drawn.context[np.tile(kept, 2)]
+    )
     probes = Probes(actions, questions, np.concatenate(answers[:, kept]))
     if len(kept) == 0 or probes.informative() < _FEWEST_PAIRS:
         raise InputError(
@@ -112,7 +114,11 @@ def make_probes(
 
 
 def _across_boundary(
-    owner: Policy, visits: Visits, drawn: Questions, settings: ProbeSettings, rng: np.random.Generator
+    owner: Policy,
+    visits: Visits,
+    drawn: Questions,
+    settings: ProbeSettings,
+    rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """Bisect between two scattered states, and step to either side of where the action changes."""
 
@@ -140,7 +146,9 @@ def _steered(
     outputs = width(owner.action_space)
     wish = rng.standard_normal((len(images), outputs))
     if isinstance(owner.action_space, Discrete):
-        wish = (wish == wish.max(axis=1, keepdims=True)) * 1.0 - (wish == wish.min(axis=1, keepdims=True))
+        wish = (wish == wish.max(axis=1, keepdims=True)) * 1.0 - (
+            wish == wish.min(axis=1, keepdims=True)
+        )
     sides = []
     for direction in (1, -1):
         change = np.zeros(images.shape, dtype=np.float32)

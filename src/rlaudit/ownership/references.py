@@ -64,7 +64,9 @@ def ppo_recipe(environment: Environment, steps: int) -> PPOSettings:
     return PPOSettings(steps)
 
 
-def fitted(policy: Policy, spaces: tuple[Box, Space], wrappers: Sequence[str], where: str) -> Policy:
+def fitted(
+    policy: Policy, spaces: tuple[Box, Space], wrappers: Sequence[str], where: str
+) -> Policy:
     """`policy`, ready for the observations of an owner that was trained inside `wrappers`."""
     observations, actions = spaces
     theirs, ours = TIME_FEATURE in policy.origin.wrappers, TIME_FEATURE in wrappers

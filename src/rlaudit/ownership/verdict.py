@@ -69,7 +69,9 @@ def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, An
     elif close := [c for c in (copy, habits) if c and c.score > max(c.bar, *c.reference_scores)]:
         summary = f"{name} is closer to {owner} than any of {crowd}, but they cannot settle it."
         power = "Add more independent references"
-        power += "." if close[0] in tested else ", at least half of which play as well as the suspect."
+        power += (
+            "." if close[0] in tested else ", at least half of which play as well as the suspect."
+        )
     else:
         verdict = "no_finding"
         summary = (
@@ -97,7 +99,8 @@ def _power(key: Key, copy: Comparison, alpha: float, *, distillation: bool) -> s
     caught = [
         percent
         for percent, score in key.facts.pruned_scores.items()
-        if score > copy.bar and comparisons.p_value_of(score, copy.reference_scores, copy.method) <= alpha
+        if score > copy.bar
+        and comparisons.p_value_of(score, copy.reference_scores, copy.method) <= alpha
     ]
     seen = f"a copy pruned by {max(caught)}%" if caught else "an unchanged copy"
     if distillation:

@@ -57,7 +57,9 @@ def verify(
             key.owner,
             env,
             env_kwargs=env_kwargs,
-            references=[other for other in others if not _same_file(other.origin.as_inputs(""), accused)],
+            references=[
+                other for other in others if not _same_file(other.origin.as_inputs(""), accused)
+            ],
             train_references=train_references,
             reference_steps=reference_steps,
             alpha=alpha,
@@ -72,7 +74,10 @@ def verify(
         return_seed, vote_seed = play_seed.split(2)
         known = [
             *key.references,
-            *(measure(_fit(x, key), key.probes, key.visited, environment, return_seed) for x in others),
+            *(
+                measure(_fit(x, key), key.probes, key.visited, environment, return_seed)
+                for x in others
+            ),
         ]
         progress("Probing the suspect")
         evidence, helped = _gather(key, accused, known, environment, return_seed)
@@ -130,7 +135,9 @@ def _gather(
     references = list(distinct.values())
     matched = comparisons.skill_matches(key, None, references)
     if not matched and environment and len(references) >= comparisons.FEWEST_REFERENCES:
-        matched = comparisons.skill_matches(key, mean_return(suspect, environment, seed), references)
+        matched = comparisons.skill_matches(
+            key, mean_return(suspect, environment, seed), references
+        )
     evidence = Evidence(score, steadiness, habits, references, matched)
     return evidence, any(map(is_suspect, key.references))
 
@@ -156,12 +163,16 @@ def _fit(policy: Policy, key: Key) -> Policy:
 
 
 def _same_file(inputs: Sequence[Input], policy: Policy) -> bool:
-    return bool(policy.origin.files) and [x.sha256 for x in inputs] == list(policy.origin.files.values())
+    return bool(policy.origin.files) and [x.sha256 for x in inputs] == list(
+        policy.origin.files.values()
+    )
 
 
 def _check_digest(key: Key, digest: str) -> None:
     if key.digest is None:
-        raise InputError("This key holds no policy, so it has no digest. Fingerprint a policy file.")
+        raise InputError(
+            "This key holds no policy, so it has no digest. Fingerprint a policy file."
+        )
     if digest.strip().lower() != key.digest:
         raise InputError(
             "The policy in this key is not the one that the digest commits to. "
@@ -175,7 +186,9 @@ def _named_environment(
     """The user's choice, or what the key says, which is as untrusted as any file."""
     facts = key.facts
     if env is None and (facts.env_is_code or ":" in facts.env):
-        raise InputError(f"The key was made on the owner's own code, '{facts.env}'. Name it with --env.")
+        raise InputError(
+            f"The key was made on the owner's own code, '{facts.env}'. Name it with --env."
+        )
     if kwargs is None and facts.env_kwargs is not None:
         kwargs = settings_from_file(facts.env_kwargs, "The key")
     return env or facts.env, kwargs

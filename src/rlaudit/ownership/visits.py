@@ -48,7 +48,9 @@ class Visits:
         rows = rng.integers(len(self.observations), size=count)
         firsts = np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)[rows]
         before = rows[:, None] + np.arange(0 if self.pixels else -_CONTEXT, 0)
-        return Questions(self.observations[rows], self.observations[np.maximum(before, firsts[:, None])])
+        return Questions(
+            self.observations[rows], self.observations[np.maximum(before, firsts[:, None])]
+        )
 
     def scatter(self, count: int, size: float, rng: np.random.Generator) -> Questions:
         drawn = self.draw(count, rng)

@@ -25,10 +25,14 @@ def prune(policy: NetworkPolicy, share: float) -> NetworkPolicy:
     return with_weights(policy, lambda w: w * (w.abs() > cut), f"pruned by {share:.0%}")
 
 
-def with_weights(policy: NetworkPolicy, change: Callable[[Tensor], Tensor], how: str) -> NetworkPolicy:
+def with_weights(
+    policy: NetworkPolicy, change: Callable[[Tensor], Tensor], how: str
+) -> NetworkPolicy:
     """A copy with `change` applied to each weight tensor, and not to biases."""
     layers = [
-        replace(x, tensors={n: change(t) if n.startswith("weight") else t for n, t in x.tensors.items()})
+        replace(
+            x, tensors={n: change(t) if n.startswith("weight") else t for n, t in x.tensors.items()}
+        )
         for x in policy.layers
     ]
     return with_layers(policy, layers, how)

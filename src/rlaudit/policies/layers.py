@@ -98,4 +98,6 @@ def image_layer(shape: tuple[int, ...]) -> Layer:
     last = shape[2] < shape[0]
     channels, height, width = (shape[2], *shape[:2]) if last else shape
     order = "channels_last" if last else "channels_first"
-    return Layer("image", options={"channels": channels, "height": height, "width": width, "order": order})
+    return Layer(
+        "image", options={"channels": channels, "height": height, "width": width, "order": order}
+    )

@@ -25,7 +25,9 @@ def load_policy(path: StrPath, *, normalize: StrPath | None = None) -> Policy:
     `normalize` names a VecNormalize file that was saved apart from a Stable-Baselines3 model.
     """
     with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
-    source = existing(with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path)
+    source = existing(
+        with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path
+    )
     if holds_trajectories(source):
         raise InputError(f"{source} holds data, not a policy. {_KINDS}")
     if is_safetensors(source) or is_torch_file(source):

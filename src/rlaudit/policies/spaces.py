@@ -86,7 +86,9 @@ def features(space: Space, observations: Array) -> Array:
     if not isinstance(space, Discrete | MultiDiscrete):
         return observations.reshape(len(observations), width(space))
     hot = np.zeros((len(observations), width(space)), dtype=np.float32)
-    columns = indices(space, observations, "The observations") + np.cumsum([0, *choices(space)[:-1]])
+    columns = indices(space, observations, "The observations") + np.cumsum(
+        [0, *choices(space)[:-1]]
+    )
     np.put_along_axis(hot, columns, 1, axis=1)
     return hot
 
@@ -111,7 +113,9 @@ def surprise(space: Space, logits: Tensor, chosen: Tensor) -> Tensor:
     """Minus the log-probability of `chosen` indices (..., components), shape (...)."""
     if isinstance(space, MultiBinary):
         targets = chosen.to(logits.dtype)
-        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(-1)
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(
+            -1
+        )
     parts = [
         part.log_softmax(-1).gather(-1, chosen[..., i : i + 1])
         for i, part in enumerate(torch.split(logits, choices(space), dim=-1))

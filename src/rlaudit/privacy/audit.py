@@ -140,7 +140,9 @@ def _judge(
         )
     scores = [
         Score(id=unit_id, member=member, score=score)
-        for unit_id, member, score in zip(answers.ids, answers.member.tolist(), fits.scores, strict=True)
+        for unit_id, member, score in zip(
+            answers.ids, answers.member.tolist(), fits.scores, strict=True
+        )
     ]
     return PrivacyResult(
         verdict=verdict,

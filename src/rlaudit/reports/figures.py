@@ -27,7 +27,9 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
+    **dict.fromkeys(
+        ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK
+    ),
 }
 
 
@@ -93,7 +95,9 @@ def _ranking(axes: Axes, comparison: Comparison) -> None:
     axes.set(xlim=(low - 0.03, 1.03), ylabel="references")
     axes.set_xlabel(f"{comparison.claim} score (1 is the owner itself)")
     axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1, handlelength=1.2)
+    axes.legend(
+        loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1, handlelength=1.2
+    )
 
 
 def _layers(axes: Axes, result: LineageResult) -> None:
@@ -108,7 +112,14 @@ def _roc(axes: Axes, result: PrivacyResult) -> None:
     least = 10.0 ** -max(2, np.ceil(np.log10(max(map(len, scores)))))
     false, true = (np.maximum(rate, least) for rate in roc_curve(*scores))
     axes.plot([least, 1], [least, 1], color=_INK, linestyle="--", linewidth=1, label="chance")
-    axes.plot(false, true, color=_AUDITED, linewidth=2.5, clip_on=False, label=f"attack, AUC {result.auc:.2f}")
+    axes.plot(
+        false,
+        true,
+        color=_AUDITED,
+        linewidth=2.5,
+        clip_on=False,
+        label=f"attack, AUC {result.auc:.2f}",
+    )
     axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1))
     axes.set(xlabel="holdout wrongly called members", ylabel="members found")
     for axis in (axes.xaxis, axes.yaxis):
@@ -118,7 +129,10 @@ def _roc(axes: Axes, result: PrivacyResult) -> None:
 
 def _game(axes: Axes, replay: Replay, move_steps: int) -> None:
     axes.add_patch(Circle((0, 0), RING, fill=False, edgecolor=_INK))
-    for name, path, colour in (("agent", replay.agent, _AUDITED), ("opponent", replay.opponent, _OTHER)):
+    for name, path, colour in (
+        ("agent", replay.agent, _AUDITED),
+        ("opponent", replay.opponent, _OTHER),
+    ):
         axes.plot(*np.transpose(path), color=colour, label=name)
         axes.plot(*path[0], "o", color=colour, markersize=4)
         axes.add_patch(Circle(path[-1], DISC, color=colour, alpha=0.85))
@@ -126,6 +140,8 @@ def _game(axes: Axes, replay: Replay, move_steps: int) -> None:
         axes.plot(*np.transpose(replay.opponent[: move_steps + 1]), color=_OTHER, linewidth=5)
     reach = RING + 2 * DISC
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
-    axes.set_title(f"{'With' if move_steps else 'Without'} the move: return {replay.total_reward:.1f}")
+    axes.set_title(
+        f"{'With' if move_steps else 'Without'} the move: return {replay.total_reward:.1f}"
+    )
     axes.set_axis_off()
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0.03), ncols=2)

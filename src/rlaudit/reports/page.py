@@ -22,7 +22,13 @@ def write_report(results: Result | Iterable[Result], path: StrPath) -> None:
 def write_page(entries: Sequence[tuple[Result, str | None]], path: StrPath) -> None:
     """Each entry is a result and, where it is known, the truth."""
     source = files("rlaudit.reports").joinpath("page.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = jinja2.Template(
+        source,
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     sections = []
     for result, truth in entries:
         data = result.model_dump(mode="json")
@@ -36,7 +42,9 @@ def write_page(entries: Sequence[tuple[Result, str | None]], path: StrPath) -> N
                 "rows": words.details(result),
                 "warnings": data.get("warnings", []),
                 "inputs": data.get("inputs", []),
-                "run": [(k, json.dumps(data[k])) for k in ("seed", "settings", "versions") if k in data],
+                "run": [
+                    (k, json.dumps(data[k])) for k in ("seed", "settings", "versions") if k in data
+                ],
             }
         )
     page = template.render(sections=sections, version=version("rlaudit"))

@@ -35,7 +35,10 @@ def error_rate(result: AuditResult) -> Rows:
     bound = "at most" if result.p_value_kind == "exact" else "about"
     return [
         ("p-value", f"{p_text(result.p_value)} ({result.p_value_kind}), at alpha {result.alpha:g}"),
-        ("Error rate", f"This test accuses an innocent policy {bound} {100 * result.alpha:g}% of the time."),
+        (
+            "Error rate",
+            f"This test accuses an innocent policy {bound} {100 * result.alpha:g}% of the time.",
+        ),
     ]
 
 
@@ -51,7 +54,11 @@ def details(result: Result) -> Rows:
         return [*error_rate(result), ("Null", result.null), *evidence, (limits, result.power)]
     if isinstance(result, Evaluation):
         interval = result.mean_interval
-        return [("95% interval of the mean", f"{interval[0]:.1f} to {interval[1]:.1f}")] if interval else []
+        return (
+            [("95% interval of the mean", f"{interval[0]:.1f} to {interval[1]:.1f}")]
+            if interval
+            else []
+        )
     if isinstance(result, KeyFacts):
         return [
             ("Digest", result.digest or "none, since the policy is code"),
@@ -80,23 +87,36 @@ def _evidence(result: AuditResult) -> Rows:
         case LineageResult() if result.any_order_p_value is not None:
             same_order = result.same_order_p_value
             return [
-                ("Units in the same order", "not tested" if same_order is None else f"p {p_text(same_order)}"),
+                (
+                    "Units in the same order",
+                    "not tested" if same_order is None else f"p {p_text(same_order)}",
+                ),
                 ("Units in any order", f"p {p_text(result.any_order_p_value)}"),
                 ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
             ]
         case PrivacyResult() if result.blind and result.auc_interval:
             low, high = result.auc_interval
-            outcome = "passed: the sets look alike" if result.blind.passed else "failed: the sets differ"
+            outcome = (
+                "passed: the sets look alike" if result.blind.passed else "failed: the sets differ"
+            )
             return [
                 ("Compared", f"{result.members} members with {result.holdout} held out"),
                 ("AUC", f"{result.auc:.2f} (95% interval {low:.2f} to {high:.2f}); chance is 0.50"),
                 ("Found at 1% false positives", f"{result.tpr_at_1pct_fpr:.0%} of members"),
-                ("Blind control", f"{outcome} without the policy (p {p_text(result.blind.p_value)})"),
+                (
+                    "Blind control",
+                    f"{outcome} without the policy (p {p_text(result.blind.p_value)})",
+                ),
             ]
         case ScanResult():
-            rows = [("Normal games", f"return {result.normal_return:.1f}, over {result.games} games")]
+            rows = [
+                ("Normal games", f"return {result.normal_return:.1f}, over {result.games} games")
+            ]
             return rows + [
-                (_CONTROLS[t.control], f"return {t.mean_return:.1f}; {t.random_mean_return:.1f} for random moves")
+                (
+                    _CONTROLS[t.control],
+                    f"return {t.mean_return:.1f}; {t.random_mean_return:.1f} for random moves",
+                )
                 for t in result.trials
             ]
     return []

@@ -72,7 +72,9 @@ def make_folder(path: StrPath) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"The folder {path} cannot be made ({error.strerror}). Choose another.") from error
+        raise InputError(
+            f"The folder {path} cannot be made ({error.strerror}). Choose another."
+        ) from error
     return path
 
 

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rlaudit.policies.population import Population
-from rlaudit.policies.stack import Eyes, Stack
 from rlaudit.policies.spaces import Array, Space, features, indices, shape_of, surprise, width
+from rlaudit.policies.stack import Eyes, Stack
 from rlaudit.runs.execution import run_all
 from rlaudit.runs.seeds import Seed
 
@@ -52,7 +52,13 @@ def imitate(
     works on each weight alone, so it does not depend on the others in its stack.
     """
     flat = features(data.observation_space, data.observations)
-    inputs = torch.from_numpy(np.require(flat, np.uint8 if flat.dtype.itemsize == 1 and flat.dtype.kind != "i" else np.float32, ["C", "W"]))
+    inputs = torch.from_numpy(
+        np.require(
+            flat,
+            np.uint8 if flat.dtype.itemsize == 1 and flat.dtype.kind != "i" else np.float32,
+            ["C", "W"],
+        )
+    )
     if isinstance(data.action_space, Box):
         targets = torch.tensor(data.actions.reshape(len(inputs), -1), dtype=torch.float32)
     else:
@@ -87,7 +93,9 @@ def _train(
 
     for step in range(settings.steps):
         if step % 100 == 0:
-            drawn = [rng.choice(own, (100, settings.batch)) for rng, own in zip(rngs, rows, strict=True)]
+            drawn = [
+                rng.choice(own, (100, settings.batch)) for rng, own in zip(rngs, rows, strict=True)
+            ]
             batches = torch.from_numpy(np.stack(drawn, axis=1))  # (100, K, batch)
         x, wanted = (_take(column, batches[step % 100]) for column in (inputs, targets))
         outputs = stack((x - mean) / std)
@@ -120,4 +128,6 @@ def _moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
 def _pixel_moments(images: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
     """One scale for all pixels, as convolutions expect, and the background taken away."""
     mean, std = _moments(images, [own[:: 1 + len(own) // 512] for own in rows])
-    return mean, torch.where(std == 1, 0, std).amax(dim=2, keepdim=True).clamp(min=1e-3).expand_as(mean)
+    return mean, torch.where(std == 1, 0, std).amax(dim=2, keepdim=True).clamp(min=1e-3).expand_as(
+        mean
+    )

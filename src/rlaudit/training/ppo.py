@@ -13,10 +13,18 @@ from torch import Tensor
 from rlaudit.envs.environment import Environment
 from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError
-from rlaudit.policies.population import Population
 from rlaudit.policies.network import Normalizer
+from rlaudit.policies.population import Population
+from rlaudit.policies.spaces import (
+    Array,
+    features,
+    greedy_actions,
+    is_image,
+    shape_of,
+    surprise,
+    width,
+)
 from rlaudit.policies.stack import Eyes, Stack
-from rlaudit.policies.spaces import Array, features, greedy_actions, is_image, shape_of, surprise, width
 from rlaudit.runs.execution import progress, single_threaded
 from rlaudit.runs.seeds import Seed
 
@@ -56,7 +64,10 @@ class Actor(Protocol):
 
 
 def train_ppo(
-    environment: Environment, settings: PPOSettings, seeds: Sequence[Seed], starts: Sequence[Seed] | None = None
+    environment: Environment,
+    settings: PPOSettings,
+    seeds: Sequence[Seed],
+    starts: Sequence[Seed] | None = None,
 ) -> Population:
     """Train one member for each seed; with `starts`, from the first weights of those seeds instead.
 
@@ -106,7 +117,9 @@ def improve(
         return learner.normalizer()
 
 
-def _network(task: Environment, settings: PPOSettings, outputs: int, seeds: Sequence[Seed]) -> Stack:
+def _network(
+    task: Environment, settings: PPOSettings, outputs: int, seeds: Sequence[Seed]
+) -> Stack:
     eyes = Eyes.for_shape(shape_of(task.observation_space))
     sizes = [width(task.observation_space), *settings.hidden, outputs]
     return Stack.random(sizes, "relu" if eyes else "tanh", seeds, orthogonal=True, eyes=eyes)
@@ -166,7 +179,9 @@ class _Learner:
         )
 
     def normalizer(self) -> Normalizer:
-        return self.fixed or Normalizer(self.input_moments.mean, self.input_moments.std, _CLIP_INPUTS)
+        return self.fixed or Normalizer(
+            self.input_moments.mean, self.input_moments.std, _CLIP_INPUTS
+        )
 
     @torch.no_grad()
     def collect(self) -> list[Tensor]:
@@ -189,7 +204,9 @@ class _Learner:
 
         advantage, rows = torch.zeros(self.returns.shape), []
         for x, taken, log_prob, gain, value, ended in reversed(steps):
-            advantage = gain + gamma * self.settings.gae_lambda * advantage * torch.from_numpy(~ended)
+            advantage = gain + gamma * self.settings.gae_lambda * advantage * torch.from_numpy(
+                ~ended
+            )
             rows.append((x, taken, log_prob, advantage, advantage + value))
         return [torch.cat(column, dim=1) for column in zip(*rows, strict=True)]
 

@@ -3,7 +3,6 @@
 import os
 import zipfile
 from collections.abc import Iterable
-from pathlib import Path
 
 import h5py
 

@@ -40,7 +40,9 @@ def build(algorithm, observations=VECTOR, actions=LOPSIDED, policy="MlpPolicy", 
     for name, tensor in model.policy.state_dict().items():
         if tensor.is_floating_point():
             size = 1 / np.sqrt(tensor[0].numel()) if tensor.ndim > 1 else 0.2
-            tensor += torch.rand_like(tensor) if "ra_var" in name else size * torch.randn_like(tensor)
+            tensor += (
+                torch.rand_like(tensor) if "ra_var" in name else size * torch.randn_like(tensor)
+            )
     return model
 
 
@@ -64,7 +66,13 @@ def cases():
         yield algorithm, {"actions": Discrete(4)}
     for algorithm in (PPO, SAC, TQC, CrossQ):
         yield algorithm, {"sde": True}
-    for space in (Discrete(6), MultiDiscrete([3, 4]), MultiBinary(5), MultiBinary([2, 3]), box(2, 3)):
+    for space in (
+        Discrete(6),
+        MultiDiscrete([3, 4]),
+        MultiBinary(5),
+        MultiBinary([2, 3]),
+        box(2, 3),
+    ):
         yield PPO, {"observations": space}
         yield DQN, {"observations": space, "actions": Discrete(3)}
     for space in (MultiDiscrete([3, 2, 4]), MultiBinary(3), box(2, 2)):
@@ -73,7 +81,13 @@ def cases():
     yield MaskablePPO, {"actions": MultiBinary(3)}
     yield PPO, {"sde": True, "squash_output": True, "full_std": False, "use_expln": True}
     yield PPO, {"net_arch": {"pi": [6], "vf": [9, 9]}, "share_features_extractor": False}
-    yield PPO, {"observations": Box(-1, 1, (4,), np.float64), "features_extractor_class": FlattenExtractor}
+    yield (
+        PPO,
+        {
+            "observations": Box(-1, 1, (4,), np.float64),
+            "features_extractor_class": FlattenExtractor,
+        },
+    )
     yield PPO, {"observations": Box(0, 255, (6,), np.uint8)}
     yield PPO, {"observations": Box(0, 255, (6, 5, 3), np.uint8)}
     yield PPO, {"observations": Box(0, 255, (3, 6, 5), np.uint8), "normalize_images": False}
@@ -92,7 +106,11 @@ def cases():
     yield RecurrentPPO, recurrent | {"n_lstm_layers": 3, "actions": Discrete(3), "net_arch": []}
     yield RecurrentPPO, recurrent | {"shared_lstm": True, "enable_critic_lstm": False}
     yield RecurrentPPO, recurrent | {"lstm_kwargs": {"bias": False}, "observations": Discrete(5)}
-    pixels = {"policy": "CnnPolicy", "observations": SCREEN, "features_extractor_kwargs": {"features_dim": 16}}
+    pixels = {
+        "policy": "CnnPolicy",
+        "observations": SCREEN,
+        "features_extractor_kwargs": {"features_dim": 16},
+    }
     for algorithm in (PPO, DQN, QRDQN, MaskablePPO):
         yield algorithm, pixels | {"actions": Discrete(4)}
     for algorithm in (SAC, TD3, TQC):
@@ -110,7 +128,9 @@ def test_actions_equal_the_librarys_from_the_zip_and_from_our_format(tmp_path, a
         assert_same_actions(model, load_policy(tmp_path / name), kwargs.get("observations", VECTOR))
 
 
-@pytest.mark.parametrize("activation", [getattr(nn, n) for n in dir(nn) if n.lower() in ACTIVATIONS])
+@pytest.mark.parametrize(
+    "activation", [getattr(nn, n) for n in dir(nn) if n.lower() in ACTIVATIONS]
+)
 def test_every_activation(tmp_path, activation):
     model = build(PPO, activation_fn=activation)
     model.save(tmp_path / "model")
@@ -129,7 +149,10 @@ def test_statistics_saved_apart_are_applied_and_their_absence_is_noticed(tmp_pat
     model = PPO("MlpPolicy", env, n_steps=8, batch_size=8, seed=0, learning_rate=0.01).learn(8)
     model.save(tmp_path / "model")
     env.save(tmp_path / "stats.pkl")
-    for policy in (load_policy(tmp_path / "model.zip", normalize=tmp_path / "stats.pkl"), as_policy(model)):
+    for policy in (
+        load_policy(tmp_path / "model.zip", normalize=tmp_path / "stats.pkl"),
+        as_policy(model),
+    ):
         assert_same_actions(model, policy, VECTOR, env.normalize_obs)
         assert not policy.origin.warnings
     assert "--normalize" in load_policy(tmp_path / "model.zip").origin.warnings[0]
@@ -155,7 +178,9 @@ def test_a_frame_stack_after_normalisation_is_the_policys_state(tmp_path):
         stacked, state = env.reset(), None
         for _ in range(6):
             actions, state = policy.step(inner.get_original_obs(), state)
-            np.testing.assert_allclose(actions, model.predict(stacked, deterministic=True)[0], atol=1e-5)
+            np.testing.assert_allclose(
+                actions, model.predict(stacked, deterministic=True)[0], atol=1e-5
+            )
             stacked = env.step(actions)[0]
 
 
@@ -212,7 +237,9 @@ def torch_bytes(value, **options):
     return content.getvalue()
 
 
-@pytest.mark.parametrize("field", ["policy_class", "policy_kwargs", "observation_space", "action_space"])
+@pytest.mark.parametrize(
+    "field", ["policy_class", "policy_kwargs", "observation_space", "action_space"]
+)
 def test_no_pickled_field_is_run(saved, tmp_path, field):
     bomb = serialized(pickle.dumps(Explosive(tmp_path / "ran")))
     with pytest.raises(InputError):
@@ -239,13 +266,19 @@ def test_an_unreadable_schedule_a_rezipped_folder_and_old_weights_load(saved):
 
 def test_the_shared_layers_of_old_releases_come_first(saved):
     model, rewrite = saved
-    renamed = {k.replace("policy_net", "shared_net"): v for k, v in model.policy.state_dict().items()}
+    renamed = {
+        k.replace("policy_net", "shared_net"): v for k, v in model.policy.state_dict().items()
+    }
     assert_same_actions(model, load_policy(rewrite(weights=torch_bytes(renamed))), VECTOR)
 
 
 def test_policy_kwargs_cut_short_never_become_a_default_activation(saved):
     def cut(data):
-        return {"policy_kwargs": serialized(base64.b64decode(data["policy_kwargs"][":serialized:"])[:-9])}
+        return {
+            "policy_kwargs": serialized(
+                base64.b64decode(data["policy_kwargs"][":serialized:"])[:-9]
+            )
+        }
 
     with pytest.raises(InputError, match="policy_kwargs"):
         load_policy(saved[1](cut))

@@ -38,15 +38,27 @@ def read_flare(path: Path) -> NetworkPolicy:
             layers = [image_layer(_SCREEN)]
             for kernel, stride in zip(kernels, (4, 2, 1), strict=True):
                 layers += [Layer("conv", kernel, {"stride": stride}), Layer("relu")]
-            layers += [Layer("flatten"), Layer("linear", hidden), Layer("relu"), Layer("linear", head)]
-            note = f"{path} was read as one of FLARE's Atari networks, from the names of its tensors."
+            layers += [
+                Layer("flatten"),
+                Layer("linear", hidden),
+                Layer("relu"),
+                Layer("linear", head),
+            ]
+            note = (
+                f"{path} was read as one of FLARE's Atari networks, from the names of its tensors."
+            )
             return NetworkPolicy(
                 Box(0, 255, _SCREEN, np.uint8),
                 Discrete(len(head["bias"])),
                 tuple(layers),
                 PIXEL_SCALE,
                 origin=Origin(
-                    name=str(path), files={str(path): sha256(path)}, algorithm=algorithm, warnings=(note,)
+                    name=str(path),
+                    files={str(path): sha256(path)},
+                    algorithm=algorithm,
+                    warnings=(note,),
                 ),
             ).checked()
-    raise InputError(f"{path} holds PyTorch weights, which do not describe their network. {OWN_CODE}")
+    raise InputError(
+        f"{path} holds PyTorch weights, which do not describe their network. {OWN_CODE}"
+    )

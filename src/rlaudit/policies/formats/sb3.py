@@ -72,7 +72,9 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
     with zipfile.ZipFile(source) as archive:
         entries = archive.namelist()
         if any(entry.endswith(".npy") for entry in entries):
-            raise InputError(f"{name} holds arrays, not a policy. Check the order of the arguments.")
+            raise InputError(
+                f"{name} holds arrays, not a policy. Check the order of the arguments."
+            )
         # Unzipping a model and zipping it again puts its files into a folder.
         folders = [e.removesuffix("policy.pth") for e in entries if Path(e).name == "policy.pth"]
         if len(folders) != 1 or f"{folders[0]}data" not in entries:

@@ -33,7 +33,9 @@ _FAMILIES = {
     "sb3_contrib.ars.policies.ARSPolicy": "ARS",
     "sb3_contrib.ars.policies.ARSLinearPolicy": "linear ARS",
 }
-_EXTRACTORS = [f"stable_baselines3.common.torch_layers.{x}" for x in ("FlattenExtractor", "NatureCNN")]
+_EXTRACTORS = [
+    f"stable_baselines3.common.torch_layers.{x}" for x in ("FlattenExtractor", "NatureCNN")
+]
 _ACTOR_CRITICS = ("actor-critic", "MaskablePPO", "RecurrentPPO")
 # The settings that an activation's constructor takes, in order.
 _SETTINGS = {
@@ -68,7 +70,9 @@ def build_layers(
     if extractor is not None and path_of(extractor) not in _EXTRACTORS:
         raise InputError(f"{name} has a feature extractor of its own. {OWN_CODE}")
     default = Layer("tanh" if family in _ACTOR_CRITICS else "relu")
-    activation = _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
+    activation = (
+        _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
+    )
     parts = _Parts(tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001))))
     layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
     return [*parts.nature_cnn(shape_of(spaces[0])), *layers], squash

@@ -11,7 +11,13 @@ from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.policy import ATARI_SERVE, TIME_FEATURE, ZERO_CONTACT_FORCES, Origin, plain_settings
+from rlaudit.policies.policy import (
+    ATARI_SERVE,
+    TIME_FEATURE,
+    ZERO_CONTACT_FORCES,
+    Origin,
+    plain_settings,
+)
 from rlaudit.runs.files import existing, read_limited, sha256
 
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
