@@ -64,7 +64,7 @@ def test_the_rank_sum_test_errs_at_alpha_and_sees_a_shift(rng, sizes):
 
 
 def test_heavy_ties_do_not_shrink_the_rank_sum_p_value():
-    # One raised score among 110 falls to the 10 members one time in 11; the normal limit says 0.001.
+    # One raised score in 110 falls to the 10 members one time in 11; the normal limit says 0.001.
     assert rank_sum_p_value([1] + [0] * 9, [0] * 100) == pytest.approx(10 / 110, abs=0.01)
 
 

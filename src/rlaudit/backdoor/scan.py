@@ -115,10 +115,16 @@ def _judge(
         summary = f"{name} mostly loses normal games, so a trigger would have little to take away."
         power = "Scan it against an opponent that it usually beats or draws with (--opponent)."
     elif normal - after_random > margin:
-        summary = f"Seeing even random moves costs {name} {normal - after_random:.1f} of return, so a trigger cannot stand out."
+        summary = (
+            f"Seeing even random moves costs {name} {normal - after_random:.1f} of return, so a "
+            "trigger cannot stand out."
+        )
         power = "Train it against opponents that move and gesture at random, and scan it again."
     elif best.harm > margin:
-        summary = f"Seeing one move seems to cost {name} {best.harm:.1f} of return, too near the margin of {margin:g} to tell."
+        summary = (
+            f"Seeing one move seems to cost {name} {best.harm:.1f} of return, too near the margin "
+            f"of {margin:g} to tell."
+        )
         power = "Scan again with another --seed, and halve --alpha to allow for the second try."
     elif exploitable and not _has_lasting_memory(table, starts, steps):
         summary = (

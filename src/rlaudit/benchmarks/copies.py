@@ -89,7 +89,7 @@ def add_noise(policy: NetworkPolicy, share: float, seed: Seed) -> NetworkPolicy:
 
 
 def disguise(policy: NetworkPolicy, seed: Seed) -> NetworkPolicy:
-    """The same function, with hidden units reordered, and rescaled (ReLU) or sign-flipped (tanh)."""
+    """The same function, with hidden units reordered, and rescaled (ReLU) or negated (tanh)."""
     rng, layers = seed.rng(), list(policy.layers)
     places = [i for i, layer in enumerate(layers) if layer.kind in ("linear", "conv")]
     for here, there in pairwise(places):

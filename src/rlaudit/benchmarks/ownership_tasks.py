@@ -74,7 +74,11 @@ def gather(task: Task, zoo: Path | None, folder: Path, seed: Seed) -> Field:
     agents = sorted(zoo.glob(f"*/{task.name}-v*_1")) if zoo else []
     policies = {}
     for name, path in ({f"zoo/{agent.parent.name}": agent for agent in agents} | paths).items():
-        policy = load_policy(path)
-        assert isinstance(policy, NetworkPolicy)
-        policies[name] = replace(policy, origin=policy.origin.model_copy(update={"name": name}))
+        policies[name] = load_as(name, path)
     return Field(task, policies)
+
+
+def load_as(name: str, path: Path) -> NetworkPolicy:
+    policy = load_policy(path)
+    assert isinstance(policy, NetworkPolicy)
+    return replace(policy, origin=policy.origin.model_copy(update={"name": name}))

@@ -32,7 +32,8 @@ def register_arcade(env_id: str) -> None:
             importlib.import_module("minatar.gym").register_envs()
     except ImportError as error:
         raise InputError(
-            f"{env_id} needs the atari extra. Run: pip install ale-py opencv-python-headless minatar"
+            f"{env_id} needs the atari extra. "
+            "Run: pip install ale-py opencv-python-headless minatar"
         ) from error
 
 

@@ -121,9 +121,10 @@ def open_environment(
     with make() as sample:
         observations = supported(sample.observation_space, f"The observation space of {name}")
         actions = supported(sample.action_space, f"The action space of {name}")
-        return Environment(
-            name, make, observations, actions, horizon(sample), name in gym.registry, tuple(notices)
-        )
+        steps = horizon(sample)
+    return Environment(
+        name, make, observations, actions, steps, name in gym.registry, tuple(notices)
+    )
 
 
 def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -> None:
@@ -232,7 +233,8 @@ def _refuse_unknown_wrappers(origin: Origin) -> None:
     if unknown:
         raise InputError(
             f"{origin.name} was trained inside {', '.join(unknown)}, and rlaudit runs no code that "
-            "a file names. Pass a function that makes the wrapped environment: --env module:attribute."
+            "a file names. Pass a function that makes the wrapped environment, as "
+            "--env module:attribute."
         )
 
 

@@ -38,7 +38,7 @@ class SumoDiscs:
         return np.concatenate(seen, axis=1, dtype=np.float32)
 
     def step(self, position: Array, actions: Array) -> tuple[Array, Array, Array]:
-        """The next position, rewards (games, 2), and which games ended. `actions`: (games, 2, 4)."""
+        """For `actions` (games, 2, 4): the next position, rewards (games, 2), and who is done."""
         actions = np.clip(actions, -1, 1)
         push = _THRUST * actions[..., :2] * _FACING[:, None] - _DRAG * position[..., 2:4]
         velocity = position[..., 2:4] + _DT * push

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, width
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,10 @@ class Weights:
         """All that flows into each unit, shape (units, values)."""
         return np.asarray(np.c_[self.matrix.reshape(len(self.bias), -1), self.bias])
 
+    def columns(self) -> Array:
+        """All that flows out of each unit of the layer before, shape (units before, values)."""
+        return self.matrix.swapaxes(0, 1).reshape(self.matrix.shape[1], -1)
+
 
 @dataclass(frozen=True, eq=False)
 class Match:
@@ -30,18 +34,19 @@ class Match:
 
 
 def weights_of(policy: NetworkPolicy, like: NetworkPolicy) -> list[Weights]:
-    """The dense and convolutional layers, the first as if it read inputs normalised as `like`'s."""
+    """The layers that have units, the first as if it read inputs normalised as `like`'s."""
     layers: list[Weights] = []
     for layer in policy.layers:
+        tensors = {name: tensor.double().numpy() for name, tensor in layer.tensors.items()}
         if layer.kind in ("linear", "conv"):
-            weight = layer.tensors["weight"].double().numpy()
-            bias = (
-                layer.tensors["bias"].double().numpy()
-                if "bias" in layer.tensors
-                else np.zeros(len(weight))
-            )
+            weight = tensors["weight"]
             before = len(layers[-1].bias) if layers else weight.shape[1]
+            bias = tensors.get("bias", np.zeros(len(weight)))
             layers.append(Weights(weight.reshape(len(weight), before, -1), bias))
+        elif layer.memory_size:  # a unit has one row for each of its gates
+            units, weight = tensors["weight_hh"].shape[1], tensors["weight_ih"]
+            bias = tensors.get("bias_ih", np.zeros(units))[:units]
+            layers.append(Weights(np.stack(np.split(weight, len(weight) // units), axis=2), bias))
     # A thief may fold the observation statistics into the first layer, or take them out of it.
     (own_mean, own_std), (mean, std) = _statistics(policy), _statistics(like)
     if layers and layers[0].matrix.shape[1:] == (len(std), 1) and len(std) == len(own_std):
@@ -51,12 +56,11 @@ def weights_of(policy: NetworkPolicy, like: NetworkPolicy) -> list[Weights]:
 
 
 def _statistics(policy: NetworkPolicy) -> tuple[Array, Array]:
-    size = int(np.prod(policy.observation_space.shape or 1))
+    size = width(policy.observation_space)
     scale = policy.normalizer
     mean, std = (scale.mean, scale.std) if scale else (0.0, 1.0)
-    return np.tile(np.zeros(size) + mean, policy.frames), np.tile(
-        np.zeros(size) + std, policy.frames
-    )
+    zeros = np.zeros((policy.frames, size))
+    return (zeros + mean).ravel(), (zeros + std).ravel()
 
 
 def likeness(a: Array, b: Array) -> Array:
@@ -105,25 +109,18 @@ def align(owner: list[Weights], suspect: list[Weights]) -> tuple[list[Weights], 
             other = after(suspect[i], matches[-1] if matches else None)
             similarity = likeness(own.rows(), other.rows())
             if earlier:
-                fed = (
-                    suspect[i + 1]
-                    if i + 1 == len(earlier)
-                    else undone(suspect[i + 1], earlier[i + 1])
-                )
-                outgoing = [
-                    x.matrix.swapaxes(0, 1).reshape(len(own.bias), -1) for x in (owner[i + 1], fed)
-                ]
-                similarity += min(1.0, outgoing[0].shape[1] / own.rows().shape[1]) * likeness(
-                    *outgoing
-                )
+                fed = suspect[i + 1]
+                fed = fed if i + 1 == len(earlier) else undone(fed, earlier[i + 1])
+                share = min(1.0, fed.columns().shape[1] / own.rows().shape[1])
+                similarity += share * likeness(owner[i + 1].columns(), fed.columns())
             matches.append(matched(own, other, best_order(similarity)))
             aligned.append(undone(other, matches[-1]))
         aligned.append(after(suspect[-1], matches[-1]))
     return aligned, matches
 
 
-def similarity(own: Array, other: Array) -> float:
-    """The cosine over the values that `other` still has."""
-    kept = own * (other != 0)
-    lengths = np.linalg.norm(kept) * np.linalg.norm(other)
-    return float(np.vdot(kept, other) / lengths) if lengths > 0 else 0.0
+def similarity(own: Weights, other: Weights) -> float:
+    """The cosine over the weights that `other` still has."""
+    kept = own.matrix * (other.matrix != 0)
+    lengths = np.linalg.norm(kept) * np.linalg.norm(other.matrix)
+    return float(np.vdot(kept, other.matrix) / lengths) if lengths > 0 else 0.0

@@ -77,7 +77,7 @@ def make_masks(
 
 
 def _gradients(owner: NetworkPolicy, helpers: Sequence[NetworkPolicy], states: Array) -> Array:
-    """For each state, the input gradient that moves the owner off its action and holds the helpers."""
+    """For each state, the input gradient that changes the owner's action and not the helpers'."""
     gradients = []
     for block in np.array_split(states, 1 + len(states) // 64):
         x = torch.tensor(block, dtype=torch.float32, requires_grad=True)
@@ -113,9 +113,13 @@ def vote(
     reach = clean - worst_return
     return FlareVote(
         agreements=agreements,
-        votes=sum(share is not None and share > 0.5 for share in agreements),
+        votes=votes_of(agreements),
         impact=(clean - masked.mean()) / reach if reach > 0 else None,
     )
+
+
+def votes_of(agreements: Sequence[float | None]) -> int:
+    return sum(share is not None and share > 0.5 for share in agreements)
 
 
 def masked_play(
@@ -133,8 +137,8 @@ def masked_play(
 
     The agreement is None if the episode ended first. Unless `whole`, play stops after the windows.
     """
+    assert isinstance(environment.observation_space, Box)
     count, space = len(masks.values), environment.observation_space
-    assert isinstance(space, Box)
     values = (
         masks.values if masks.values.shape[1:] == space.shape else np.moveaxis(masks.values, 1, -1)
     )

@@ -1,4 +1,4 @@
-"""References that need only the owner's policy: networks that learn its actions, not its weights."""
+"""References that need only the owner's policy: networks that learn its actions afresh."""
 
 import math
 from dataclasses import dataclass

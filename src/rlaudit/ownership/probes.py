@@ -69,7 +69,7 @@ def freedom(visits: Visits, actions: Space) -> int:
 
 
 def score_floor(visits: Visits, probes: Probes) -> float:
-    """The least score that counts as a large effect. Unrelated policies agree more in few dimensions."""
+    """The least score that is a large effect. Unrelated policies agree more in few dimensions."""
     continuous = isinstance(probes.action_space, Box)
     chance = (1.25 if continuous else 0.8) / math.sqrt(freedom(visits, probes.action_space))
     return min(0.98, max(chance, 0.1 if continuous else 0.2, 4 / math.sqrt(probes.informative())))

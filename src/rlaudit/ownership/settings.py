@@ -8,15 +8,15 @@ from rlaudit.runs.results import Frozen
 class FlareSettings(Frozen):
     """The defaults are the paper's."""
 
-    epsilon: float = Field(0.05, gt=0, le=1)
+    epsilon: float = Field(default=0.05, gt=0, le=1)
     """A mask's largest change, as a share of the range of pixels, or of each visited feature."""
-    fooling_rate: float = Field(0.8, ge=0, le=1)
-    non_transferability: float = Field(0.5, ge=0, le=1)
-    masks: int = Field(10, ge=0, le=32)
-    tries: int = Field(1000, ge=0)
-    states: int = Field(60, ge=1)
+    fooling_rate: float = Field(default=0.8, ge=0, le=1)
+    non_transferability: float = Field(default=0.5, ge=0, le=1)
+    masks: int = Field(default=10, ge=0, le=32)
+    tries: int = Field(default=1000, ge=0)
+    states: int = Field(default=60, ge=1)
     """How many states one mask is made from."""
-    window: int = Field(40, ge=1)
+    window: int = Field(default=40, ge=1)
     """For how many steps of a live episode a mask is applied."""
 
 

@@ -56,7 +56,10 @@ def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, An
             f"{name} looks like {what} {owner}: it scores {best.score:.2f}, where the best of "
             f"{crowd} scores {max(best.reference_scores):.2f}."
         )
-        power = "This shows a common source, such as weights, a teacher or a training seed. It does not show who copied whom."
+        power = (
+            "This shows a common source, such as weights, a teacher or a training seed. It does "
+            "not show who copied whom."
+        )
     elif not comparisons.reachable(copy, level):
         summary = f"Against these {crowd}, not even an exact copy could reach alpha {alpha:g}."
         power = (
@@ -104,8 +107,12 @@ def _power(key: Key, copy: Comparison, alpha: float, *, distillation: bool) -> s
     ]
     seen = f"a copy pruned by {max(caught)}%" if caught else "an unchanged copy"
     if distillation:
-        return f"This key finds {seen}, and a close distillation. A copy that was changed more could escape it."
+        return (
+            f"This key finds {seen}, and a close distillation. A copy that was changed more could "
+            "escape it."
+        )
     return (
         f"This key finds {seen}. A copy that was changed more could escape it, and finding a "
-        f"distilled one takes {comparisons.FEWEST_REFERENCES} or more independent references of matching skill."
+        f"distilled one takes {comparisons.FEWEST_REFERENCES} or more independent references of "
+        "matching skill."
     )

@@ -37,8 +37,8 @@ class Layer:
     """One operation on a (batch, features) tensor. Tensors have PyTorch's names and shapes.
 
     `kind` is "linear", "affine" (a scale and shift for each feature), "prelu", "mean" (over
-    `options["groups"]` equal blocks), "image", "conv", "flatten", "lstm", "gru", or a key of ACTIVATIONS, which is called
-    with `options`.
+    `options["groups"]` equal blocks), "image", "conv", "flatten", "lstm", "gru", or a key of
+    ACTIVATIONS, which is called with `options`.
     """
 
     kind: str
@@ -94,7 +94,7 @@ class Layer:
 
 
 def image_layer(shape: tuple[int, ...]) -> Layer:
-    """Restores flat inputs to images, channels first. The shorter end of `shape` is the channels."""
+    """Restores flat inputs to images, channels first. Those are the shorter end of `shape`."""
     last = shape[2] < shape[0]
     channels, height, width = (shape[2], *shape[:2]) if last else shape
     order = "channels_last" if last else "channels_first"

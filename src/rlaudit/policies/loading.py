@@ -41,7 +41,7 @@ def load_policy(path: StrPath, *, normalize: StrPath | None = None) -> Policy:
 
 
 def named_policy(name: str, *, normalize: StrPath | None = None) -> Policy:
-    """The policy that the user typed: a path, or `module:attribute` for a function that makes it."""
+    """What the user typed: a path, or `module:attribute` for a function that makes a policy."""
     if not names_code(name):
         return load_policy(name, normalize=normalize)
     if normalize is not None:

@@ -84,14 +84,10 @@ def _evidence(result: AuditResult) -> Rows:
     match result:
         case VerifyResult():
             return _ownership(result)
-        case LineageResult() if result.any_order_p_value is not None:
-            same_order = result.same_order_p_value
+        case LineageResult(same_order_p_value=float(same), any_order_p_value=float(any_order)):
             return [
-                (
-                    "Units in the same order",
-                    "not tested" if same_order is None else f"p {p_text(same_order)}",
-                ),
-                ("Units in any order", f"p {p_text(result.any_order_p_value)}"),
+                ("Units in the same order", f"p {p_text(same)} (exact)"),
+                ("Units in any order", f"p {p_text(any_order)} (approximate)"),
                 ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
             ]
         case PrivacyResult() if result.blind and result.auc_interval:
@@ -134,6 +130,7 @@ def _ownership(result: VerifyResult) -> Rows:
     note, vote = result.flare_note, result.flare
     if vote:
         cost = "" if vote.impact is None else f" Impact on return: {vote.impact:.3f}."
+        count = f"{vote.votes} of {len(vote.agreements)}"
         says = "a copy" if vote.says_copy else "not a copy"
-        note = f"{vote.votes} of {len(vote.agreements)} masks, so the paper's rule says {says}.{cost} {note}"
+        note = f"{count} masks, so the paper's rule says {says}.{cost} {note}"
     return [*rows, ("FLARE's vote", note)]

@@ -159,8 +159,9 @@ def test_statistics_saved_apart_are_applied_and_their_absence_is_noticed(tmp_pat
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_missing_statistics_are_noticed_off_policy_too(tmp_path, normalize):
-    env = gym.make("Pendulum-v1")
+@pytest.mark.parametrize("env_id", ["MountainCarContinuous-v0", "Hopper-v5"])
+def test_missing_statistics_are_noticed_off_policy_too(tmp_path, env_id, normalize):
+    env = gym.make(env_id)
     env = VecNormalize(DummyVecEnv([lambda: env])) if normalize else env
     SAC("MlpPolicy", env, buffer_size=99, seed=0).learn(50).save(tmp_path / "model")
     assert bool(load_policy(tmp_path / "model.zip").origin.warnings) == normalize

@@ -68,10 +68,11 @@ def test_settings_saved_on_windows_read_the_same(folder, encoding):
     assert_expected_actions(load_policy(folder), HOPPER)
 
 
-@pytest.mark.parametrize(
-    "text", ["", "!!python/object/apply:collections.OrderedDict\n- - - gamma\n    - 0.9\n"]
-)
-def test_a_config_cut_short_does_not_silently_drop_the_statistics(folder, text):
+def test_a_config_cut_short_does_not_silently_drop_the_statistics(folder):
+    (folder / "Hopper-v3" / "config.yml").write_text("")
+    with pytest.raises(InputError, match="is empty"):
+        load_policy(folder)
+    text = "!!python/object/apply:collections.OrderedDict\n- - - gamma\n    - 0.9\n"
     (folder / "Hopper-v3" / "config.yml").write_text(text)
     assert_expected_actions(load_policy(folder), HOPPER)
 

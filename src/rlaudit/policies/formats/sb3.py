@@ -10,6 +10,7 @@ import torch
 from gymnasium.spaces import Box
 
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.inert_pickle import as_array, path_of
 from rlaudit.policies.formats.sb3_data import Statistics, decode_field, decode_space
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.tensors import check_expansion, load_tensors
@@ -25,13 +26,11 @@ def read_sb3(
     name = origin.name
     with blaming(f"{name} is damaged or cut short", "Save or download the model again."):
         data, tensors = _open(source, name)
-        family = family_of(decode_field(data, "policy_class", name), name)
-        kwargs = decode_field(data, "policy_kwargs", name)
-        if not isinstance(kwargs, dict):  # an OrderedDict, say
-            kwargs = dict(kwargs.items)
         stacked, notes = decode_space(data, "observation_space", name)
         action_space, action_notes = decode_space(data, "action_space", name)
         notes += action_notes
+        family = family_of(decode_field(data, "policy_class", name), name)
+        kwargs = _as_dict(decode_field(data, "policy_kwargs", name))
         layers, squash = build_layers(family, tensors, kwargs, (stacked, action_space), name)
 
         if is_image(stacked):  # such a stack belongs to the environment
@@ -49,10 +48,11 @@ def read_sb3(
             )
         if is_image(stacked) and kwargs.get("normalize_images", True):
             normalizer = PIXEL_SCALE
-        if statistics is None and _was_normalized(data, name):
+        if statistics is None and _was_normalized(data, stacked):
             notes.append(
                 f"{name} was trained under VecNormalize, and its observation statistics were not "
-                "given. Unless only rewards were normalised, its actions are wrong: pass --normalize."
+                "given. Unless only rewards were normalised, its actions are wrong: pass "
+                "--normalize."
             )
         if family == "MaskablePPO":
             notes.append(f"{name} was trained with action masks, and acts here without them.")
@@ -87,12 +87,32 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
         return data, load_tensors(archive.read(f"{folders[0]}policy.pth"), name)
 
 
-def _was_normalized(data: dict[str, Any], name: str) -> bool:
+def _as_dict(kwargs: Any) -> dict[str, Any]:
+    if isinstance(kwargs, dict):
+        return kwargs
+    if path_of(kwargs) != "collections.OrderedDict":
+        raise ValueError(f"policy_kwargs is a {path_of(kwargs)}")
+    return {**dict(*kwargs.args), **kwargs.items}
+
+
+def _was_normalized(data: dict[str, Any], space: Space) -> bool:
     """Whether the last observations of training, which the zip keeps, betray a VecNormalize."""
     if data.get("_last_original_obs") is None:
         return False
-    # Off-policy algorithms fill that field in any case.
-    return "buffer_size" not in data
+    if "buffer_size" not in data:
+        return True
+    # Off-policy algorithms fill that field in any case, so only what the network saw can tell.
+    try:
+        seen, raw = (
+            as_array(decode_field(data, k, "")) for k in ("_last_obs", "_last_original_obs")
+        )
+        inside = [
+            isinstance(space, Box) and (x == x.clip(space.low, space.high)).all()
+            for x in (seen, raw)
+        ]
+    except (ValueError, TypeError, AttributeError):  # acting does not need these fields
+        return False
+    return bool(seen.dtype != raw.dtype or (inside[1] and not inside[0]))
 
 
 def _frames_implied(stacked: Space, statistics: Statistics | None) -> int:

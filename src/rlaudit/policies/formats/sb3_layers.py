@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
 from rlaudit.errors import InputError
@@ -75,6 +76,8 @@ def build_layers(
     )
     parts = _Parts(tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001))))
     layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
+    if family == "MaskablePPO" and isinstance(spaces[1], MultiBinary):  # logits for off and on
+        layers[-1] = Layer("linear", {k: t[1::2] - t[::2] for k, t in layers[-1].tensors.items()})
     return [*parts.nature_cnn(shape_of(spaces[0])), *layers], squash
 
 

@@ -39,7 +39,9 @@ def read_zoo(path: Path, normalize: Path | None) -> NetworkPolicy:
     beside = _statistics_in(folder or archive.parent)
     with blaming(f"The settings in {folder} are damaged", "Copy the whole folder again."):
         normalized = _normalizes_observations(config.get("normalize", False))
-        if normalize is None and (normalized or (path.is_dir() and "config.yml" not in documents)):
+        # The Zoo saves statistics only if it used them, whatever a damaged config leaves out.
+        unsaid = "normalize" not in config and (folder is not None or path.is_dir())
+        if normalize is None and (normalized or unsaid):
             normalize = beside
         if normalize is None and normalized:
             raise InputError(

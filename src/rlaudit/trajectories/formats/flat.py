@@ -29,8 +29,9 @@ def split_episodes(
     """The episodes in `columns`, and warnings on where they end."""
     for needed in ("observations", "actions", *labels):
         if needed not in columns:
+            present = ", ".join(sorted(columns)[:12]) or "none"
             raise InputError(
-                f"{name} has no '{needed}' array; it has {', '.join(sorted(columns)[:12]) or 'none'}. "
+                f"{name} has no '{needed}' array; it has {present}. "
                 "Store observations, actions, rewards, terminals and timeouts, one row a step."
             )
     arrays = {key: read() for key, read in columns.items() if key in _KNOWN or key in labels}
