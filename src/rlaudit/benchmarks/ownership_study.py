@@ -72,8 +72,14 @@ def run_study(
         for i, own_seed in enumerate(pong_seed.split(len(agents))):
             work = partial(_audit_pong, agents[i:] + agents[:i], i == 0, alpha, own_seed)
             owners.append(kept(f"Pong-{_PONG_AGENTS[i]}", _PONG_AGENTS, work))
-    settings = {"tasks": list(chosen), "zoo": zoo is not None}
-    return Study(owners=owners, alpha=alpha, warnings=[], inputs=[], settings=settings, seed=seed)
+    return Study(
+        owners=owners,
+        alpha=alpha,
+        warnings=[],
+        inputs=[],
+        settings={"tasks": list(chosen), "zoo": zoo is not None},
+        seed=seed,
+    )
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ def weights_of(policy: NetworkPolicy, like: NetworkPolicy) -> list[Weights]:
             layers.append(Weights(weight.reshape(len(weight), before, -1), bias))
         elif layer.memory_size:  # a unit has one row for each of its gates
             units, weight = tensors["weight_hh"].shape[1], tensors["weight_ih"]
-            bias = tensors.get("bias_ih", np.zeros(units))[:units]
-            layers.append(Weights(np.stack(np.split(weight, len(weight) // units), axis=2), bias))
+            gates = np.split(weight, len(weight) // units)
+            layers.append(Weights(np.stack(gates, axis=2), np.zeros(units)))
     # A thief may fold the observation statistics into the first layer, or take them out of it.
     (own_mean, own_std), (mean, std) = _statistics(policy), _statistics(like)
     if layers and layers[0].matrix.shape[1:] == (len(std), 1) and len(std) == len(own_std):
@@ -97,8 +97,8 @@ def undone(layer: Weights, match: Match) -> Weights:
     )
 
 
-def align(owner: list[Weights], suspect: list[Weights]) -> tuple[list[Weights], list[Match]]:
-    """The suspect's layers in the owner's terms, and each hidden layer's match.
+def align(owner: list[Weights], suspect: list[Weights]) -> list[Weights]:
+    """The suspect's layers in the owner's order and scale.
 
     With few inputs many first-layer units look alike, so later passes also use what a unit feeds.
     """
@@ -116,7 +116,7 @@ def align(owner: list[Weights], suspect: list[Weights]) -> tuple[list[Weights], 
             matches.append(matched(own, other, best_order(similarity)))
             aligned.append(undone(other, matches[-1]))
         aligned.append(after(suspect[-1], matches[-1]))
-    return aligned, matches
+    return aligned
 
 
 def similarity(own: Weights, other: Weights) -> float:

@@ -9,6 +9,7 @@ from scipy import stats
 from rlaudit.errors import InputError
 from rlaudit.ownership import alignment
 from rlaudit.ownership.alignment import Weights, best_order, likeness
+from rlaudit.ownership.drift import drift
 from rlaudit.ownership.result import LineageResult
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import NetworkPolicy
@@ -18,12 +19,12 @@ from rlaudit.runs.results import DEFAULT_ALPHA, Verdict, check_alpha
 from rlaudit.runs.seeds import Seed
 from rlaudit.stats.tests import bonferroni, rank_p_value
 
-NEEDED_SIMILARITY = 0.97
-"""Networks that share only their initial weights stay below this in at least one layer."""
+_NEEDED_SIMILARITY = 0.8
+_ALLOWED_DRIFT = 0.3
 _PERMUTATIONS = 19_999
 # Two unrelated matchings agree on one unit on average. Trained units differ in how typical they
-# are, which raises that a little.
-_CHANCE_AGREEMENTS = 2.0
+# are, which raises that.
+_CHANCE_AGREEMENTS = 3.0
 _MOST_UNITS = 2048
 
 
@@ -58,16 +59,19 @@ def lineage(
     with single_threaded():
         same_order = _same_order_p_value(own[0], other[0], rng)
         any_order = _any_order_p_value(own, other, rng)
-        aligned, _ = alignment.align(own, other)
+        aligned = alignment.align(own, other)
+        moved = drift(own, aligned, rng)
     similarities = [alignment.similarity(a, b) for a, b in zip(own, aligned, strict=True)]
     p_value = bonferroni(min(same_order, any_order), 2)
     return LineageResult(
-        **_judge(p_value, min(similarities), len(own[0].bias), alpha, *names),
+        **_judge(p_value, min(similarities), moved, len(own[0].bias), alpha, *names),
         p_value=p_value,
         same_order_p_value=same_order,
         any_order_p_value=any_order,
         similarities=tuple(similarities),
-        needed_similarity=NEEDED_SIMILARITY,
+        needed_similarity=_NEEDED_SIMILARITY,
+        drift=moved,
+        allowed_drift=_ALLOWED_DRIFT,
         **common,
     )
 
@@ -118,11 +122,18 @@ def _any_order_p_value(own: list[Weights], other: list[Weights], rng: np.random.
 
 
 def _judge(
-    p_value: float, least: float, units: int, alpha: float, owner: str, suspect: str
+    p_value: float,
+    least: float,
+    moved: float | None,
+    units: int,
+    alpha: float,
+    owner: str,
+    suspect: str,
 ) -> dict[str, Any]:
     verdict: Verdict = "inconclusive"
+    alike = least >= _NEEDED_SIMILARITY
     power = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
-    if p_value <= alpha and least >= NEEDED_SIMILARITY:
+    if p_value <= alpha and alike and moved is not None and moved <= _ALLOWED_DRIFT:
         verdict = "finding"
         summary = (
             f"{suspect} has the weights of {owner}: once hidden units are matched, every layer "
@@ -134,14 +145,16 @@ def _judge(
         )
     elif p_value <= alpha:
         summary = (
-            f"{suspect} and {owner} seem to have started from the same weights, but have drifted "
-            "so far apart that a shared training seed could explain it."
+            f"{suspect} and {owner} seem to have started from the same weights, but a shared "
+            "training seed could explain that."
         )
         power = (
             "Show that the owner's seed was secret, or that the suspect is closer to the owner's "
             "final weights than to its earlier checkpoints."
         )
-    elif least >= NEEDED_SIMILARITY or 2 / min(math.factorial(units), _PERMUTATIONS) > alpha:
+    elif alike:
+        summary = f"The weights of {suspect} resemble those of {owner}, but too few units match."
+    elif 2 / min(math.factorial(units), _PERMUTATIONS) > alpha:
         summary = f"With {units} units in the first layer, the test cannot reach alpha {alpha:g}."
     else:
         verdict = "no_finding"

@@ -94,7 +94,7 @@ def make_probes(
         drawn = visits.scatter(count, settings.distance, rng)
         first, second = drawn.observations, visits.disturb(drawn.observations, settings.step, rng)
     else:
-        drawn = visits.scatter(2 * count, settings.distance, rng)
+        drawn = visits.scatter(2 * count, settings.boundary_distance, rng)
         first, second = _across_boundary(owner, visits, drawn, settings, rng)
 
     answers = np.array([ask(owner, drawn.instead(side), actions) for side in (first, second)])
@@ -127,11 +127,13 @@ def _across_boundary(
         return ask_once(owner, drawn.instead(valid)).reshape(len(drawn), -1)
 
     near = drawn.observations.astype(np.float64)
-    far = visits.scatter(len(drawn), settings.distance, rng).observations.astype(np.float64)
+    far = visits.scatter(len(drawn), settings.boundary_distance, rng).observations.astype(
+        np.float64
+    )
     in_deviations = (far - near) / np.where(visits.deviation > 0, visits.deviation, 1)
     column = (-1, *[1] * (near.ndim - 1))
     length = np.linalg.norm(in_deviations.reshape(len(drawn), -1), axis=1).reshape(column)
-    step, start = settings.step * (far - near) / (length + 1e-12), answer(near)
+    step, start = settings.boundary_step * (far - near) / (length + 1e-12), answer(near)
     for _ in range(12):
         middle = (near + far) / 2
         same = (answer(middle) == start).all(axis=1).reshape(column)

@@ -65,3 +65,6 @@ class LineageResult(AuditResult):
     similarities: tuple[float, ...] = ()
     """Of each layer's weights, once the hidden units are matched up."""
     needed_similarity: float | None = None
+    drift: float | None = None
+    """The suspect's distance from the owner, as a share of how far training moved the owner."""
+    allowed_drift: float | None = None

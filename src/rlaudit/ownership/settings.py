@@ -28,7 +28,11 @@ class ProbeSettings(Frozen):
     distance: float = 2.0
     """From a visited state to a probe."""
     step: float = 0.2
-    """Between the two probes of a pair, or from each to the owner's decision boundary."""
+    """Between the two probes of a pair."""
+    boundary_distance: float = 20.0
+    """The same, for discrete actions. Nearer in, a boundary is too flat to be anyone's own."""
+    boundary_step: float = 2.0
+    """From each probe of a pair to the owner's decision boundary."""
     image_epsilon: float = 0.03
     """The change to each pixel, as a share of its range."""
     flips: float = 0.1

@@ -89,6 +89,7 @@ def _evidence(result: AuditResult) -> Rows:
                 ("Units in the same order", f"p {p_text(same)} (exact)"),
                 ("Units in any order", f"p {p_text(any_order)} (approximate)"),
                 ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
+                ("Drift", _drift(result)),
             ]
         case PrivacyResult() if result.blind and result.auc_interval:
             low, high = result.auc_interval
@@ -116,6 +117,15 @@ def _evidence(result: AuditResult) -> Rows:
                 for t in result.trials
             ]
     return []
+
+
+def _drift(result: LineageResult) -> str:
+    if result.drift is None:
+        return "unknown: the owner's weights still look untrained"
+    return (
+        f"{result.drift:.2f} of the way that training moved the owner; above "
+        f"{result.allowed_drift}, a shared seed could explain the match"
+    )
 
 
 def _ownership(result: VerifyResult) -> Rows:
