@@ -1,0 +1,18 @@
+import json
+import re
+
+
+def test_the_demo_gives_six_right_verdicts_and_a_page_that_needs_no_network(cli, tmp_path):
+    status, out, _ = cli("demo", "--out", tmp_path)
+    assert status == 0 and "6 of 6 verdicts are right" in out
+    verdicts = {
+        path.stem: json.loads(path.read_text())["verdict"] for path in tmp_path.glob("*.json")
+    }
+    assert verdicts == {
+        f"{audit}-{case}": verdict
+        for audit in ("ownership", "privacy", "backdoor")
+        for case, verdict in (("guilty", "finding"), ("innocent", "no_finding"))
+    }
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<figure>") == 6
+    assert not re.search(r"<script|<link|\ssrc=|href=\"(?!#)|url\((?!#)", page)

@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+from stable_baselines3 import PPO
+from support import ZOO, box, needs_zoo, random_network
+
+import rlaudit
+from rlaudit.benchmarks import copies
+from rlaudit.policies.edits import prune
+from rlaudit.policies.loading import as_policy
+from rlaudit.runs.seeds import Seed
+
+
+@pytest.fixture(scope="module")
+def twins():
+    """Two runs from one seed that meet different episodes."""
+    models = [PPO("MlpPolicy", "CartPole-v1", seed=0) for _ in range(2)]
+    for luck, model in enumerate(models):
+        model.set_random_seed(luck)
+        model.learn(6000)
+    return [as_policy(model) for model in models]
+
+
+def test_a_shared_seed_is_never_a_finding_however_alike_the_weights(twins):
+    result = rlaudit.lineage(*twins)
+    assert min(result.similarities[:-1]) > 0.99 and result.p_value < 0.001
+    assert result.verdict == "inconclusive" and "seed" in result.summary
+
+
+def test_equal_weights_that_were_never_trained_are_no_finding():
+    for seed in range(5):
+        network = random_network(box(6), Discrete(3), seed)
+        assert rlaudit.lineage(network, network).verdict == "inconclusive"
+
+
+def test_changed_copies_are_found_in_disguise(twins):
+    owner, states = twins[0], np.random.default_rng(0).normal(size=(100, 4))
+    for copy in (owner, prune(owner, 0.1), copies.add_noise(owner, 0.05, Seed(0))):
+        disguised = copies.disguise(copy, Seed(1))
+        np.testing.assert_allclose(disguised.outputs(states)[0], copy.outputs(states)[0], atol=1e-4)
+        result = rlaudit.lineage(owner, disguised)
+        assert result.verdict == "finding" and result.same_order_p_value > 0.01
+
+
+@needs_zoo
+@pytest.mark.parametrize("algorithm", ["a2c", "sac", "trpo"])
+def test_real_agents_are_found_with_their_statistics_folded_away(algorithm):
+    owner = rlaudit.load_policy(ZOO / algorithm / "Hopper-v3_1")
+    copy = copies.disguise(owner, Seed(0))
+    if scale := copy.normalizer:
+        first = copy.layers[0].tensors
+        weight = (first["weight"].numpy() / scale.std).astype(np.float32)
+        first["bias"] -= first["bias"].new_tensor(weight @ scale.mean)
+        first["weight"] = first["weight"].new_tensor(weight)
+    assert rlaudit.lineage(owner, replace(copy, normalizer=None)).verdict == "finding"
+
+
+@needs_zoo
+def test_the_zoos_agents_from_one_seed_are_inconclusive():
+    result = rlaudit.lineage(ZOO / "sac/Hopper-v3_1", ZOO / "tqc/Hopper-v3_1")
+    assert (result.verdict, result.p_value < 0.01) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("hidden", [(24,), (24, 24)])
+def test_p_values_are_valid_for_unrelated_networks(hidden, monkeypatch):
+    monkeypatch.setattr("rlaudit.ownership.lineage._PERMUTATIONS", 399)
+    networks = [random_network(box(6), box(4), seed, hidden) for seed in range(400)]
+    results = [rlaudit.lineage(a, b) for a, b in zip(networks[::2], networks[1::2], strict=True)]
+    assert 0.1 < np.mean([r.same_order_p_value <= 0.2 for r in results]) < 0.3
+    assert np.mean([r.any_order_p_value <= 0.1 for r in results]) < 0.1
+    assert np.mean([r.verdict == "no_finding" for r in results]) > 0.95
+
+
+@pytest.mark.parametrize("hidden, other", [((8, 8), (8, 9)), ((), ()), ((3,), (3,))])
+def test_networks_that_cannot_be_matched_are_inconclusive(hidden, other):
+    owner, suspect = (random_network(box(6), box(2), i, h) for i, h in enumerate((hidden, other)))
+    result = rlaudit.lineage(owner, suspect)
+    assert result.verdict == "inconclusive" and "rlaudit verify" in result.power
+
+
+def test_code_has_no_weights(twins):
+    with pytest.raises(rlaudit.InputError, match="shows no weights"):
+        rlaudit.lineage(twins[0], twins[0].act)
