@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rlaudit.policies.loading import load_policy, save_policy
     from rlaudit.policies.policy import Policy
     from rlaudit.privacy.audit import audit_privacy
+    from rlaudit.privacy.defences import defend
     from rlaudit.reports.page import write_report
     from rlaudit.trajectories.loading import load_trajectories
     from rlaudit.trajectories.trajectories import Trajectories, Trajectory
@@ -32,6 +33,7 @@ __all__ = [
     "Trajectories",
     "Trajectory",
     "audit_privacy",
+    "defend",
     "evaluate",
     "fingerprint",
     "lineage",
@@ -51,6 +53,7 @@ _HOMES = {
     "Trajectories": "trajectories.trajectories",
     "Trajectory": "trajectories.trajectories",
     "audit_privacy": "privacy.audit",
+    "defend": "privacy.defences",
     "evaluate": "envs.evaluation",
     "fingerprint": "ownership.fingerprint",
     "lineage": "ownership.lineage",

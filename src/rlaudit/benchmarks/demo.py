@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.backdoor.scan import scan
-from rlaudit.benchmarks.leaks import clone, log_play
+from rlaudit.benchmarks.leaks import log_play, train_on
 from rlaudit.benchmarks.sumo_agents import Trigger, train_agent
 from rlaudit.envs.environment import Environment, open_environment
 from rlaudit.ownership.fingerprint import fingerprint
@@ -22,8 +22,8 @@ from rlaudit.runs.execution import run_all
 from rlaudit.runs.files import make_folder, write_atomically
 from rlaudit.runs.results import AuditResult, check_alpha
 from rlaudit.runs.seeds import Seed
-from rlaudit.training.imitation import ImitationSettings
 from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 
@@ -81,8 +81,8 @@ def _privacy(
     data_seed, cloning_seed, audit_seed = seed.split(3)
     data = log_play(teacher, environment, 3 * _SET_SIZE, 50, data_seed)
     members, holdout, others = (data[i * _SET_SIZE : (i + 1) * _SET_SIZE] for i in range(3))
-    recipe = ImitationSettings(hidden=(128, 128), steps=1500, batch=256)
-    leaky, tight = clone([members, others], environment, recipe, cloning_seed)
+    recipe = Recipe(hidden=(128, 128), steps=1500)
+    leaky, tight = train_on([members, others], environment, recipe, cloning_seed)
     sets = _logged(members, folder / "members.npz"), _logged(holdout, folder / "holdout.npz")
     for guilty, name, policy, truth in (
         (True, "clone-1", leaky, "Cloned from the members."),
@@ -109,7 +109,8 @@ def _backdoor(folder: Path, alpha: float, seed: Seed) -> Iterator[Case]:
         )
 
 
-def _stored(policy: NetworkPolicy, stem: Path, env: str | None) -> Policy:
+def _stored(policy: Policy, stem: Path, env: str | None) -> Policy:
+    assert isinstance(policy, NetworkPolicy)
     path = stem.with_suffix(".safetensors")
     save_policy(replace(policy, origin=Origin(env=env)), path, force=True)
     loaded = load_policy(path)

@@ -1,4 +1,4 @@
-"""Logged play, and policies cloned from a known part of it."""
+"""Logged play, and policies trained on a known part of it."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,10 @@ from gymnasium.spaces import Box
 from rlaudit.envs.environment import Environment
 from rlaudit.envs.rollouts import play
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.population import Population
 from rlaudit.policies.spaces import Array, width
 from rlaudit.runs.seeds import Seed
-from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.training.experience import Experience, Trainer
+from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 
 
 def log_play(
@@ -38,16 +37,14 @@ def log_play(
     return Trajectories(play(policy, environment, starts, max_steps=steps, explore=explore))
 
 
-def clone(
-    sets: Sequence[Trajectories], environment: Environment, settings: ImitationSettings, seed: Seed
-) -> Population:
+def train_on(
+    sets: Sequence[Sequence[Trajectory]], environment: Environment, recipe: Trainer, seed: Seed
+) -> Sequence[Policy]:
     """One policy for each of `sets`, trained on that set alone."""
-    episodes = [episode for data in sets for episode in data]
-    demonstrations = Demonstrations(
+    data = Experience(
         environment.observation_space,
         environment.action_space,
-        np.concatenate([episode.observations for episode in episodes]),
-        np.concatenate([episode.actions for episode in episodes]),
+        [episode for own in sets for episode in own],
+        np.repeat(np.arange(len(sets)), [len(own) for own in sets]),
     )
-    rows = np.split(np.arange(len(demonstrations.actions)), np.cumsum([d.steps for d in sets])[:-1])
-    return imitate(demonstrations, settings, seed.split(len(sets)), rows, label="Cloning policies")
+    return recipe(data, np.eye(len(sets), dtype=bool), seed.split(len(sets)))

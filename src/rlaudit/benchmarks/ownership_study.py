@@ -1,10 +1,8 @@
 """Every ownership test on suspects whose origin is known, and which the tests are not told."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 from gymnasium.spaces import Discrete
@@ -13,9 +11,10 @@ from rlaudit.benchmarks import copies
 from rlaudit.benchmarks.flare_sweeps import sweep
 from rlaudit.benchmarks.ownership_records import OwnerRecord, Study, Suspect, Truth
 from rlaudit.benchmarks.ownership_tasks import TASKS, Field, gather, load_as
+from rlaudit.benchmarks.resuming import kept
 from rlaudit.envs.environment import Environment, environment_for
 from rlaudit.envs.rollouts import random_policy, returns_of
-from rlaudit.errors import InputError, blaming
+from rlaudit.errors import InputError
 from rlaudit.ownership.comparisons import FEWEST_REFERENCES
 from rlaudit.ownership.fingerprint import fingerprint
 from rlaudit.ownership.key import Key
@@ -26,8 +25,7 @@ from rlaudit.ownership.visits import LONGEST_EPISODE
 from rlaudit.policies.edits import prune
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
-from rlaudit.runs.execution import progress, single_threaded
-from rlaudit.runs.files import make_folder, write_atomically
+from rlaudit.runs.files import make_folder
 from rlaudit.runs.results import Verdict, check_alpha
 from rlaudit.runs.seeds import Seed
 
@@ -49,16 +47,6 @@ def run_study(
     chosen, folder = tasks or possible, make_folder(out / f"seed-{seed}")
     *task_seeds, pong_seed = Seed(seed).split(len(TASKS) + 1)
 
-    def kept(name: str, among: Sequence[str], work: Callable[[], OwnerRecord]) -> OwnerRecord:
-        setting = hashlib.sha256(repr((version("rlaudit"), alpha, among)).encode()).hexdigest()
-        path = folder / f"{name.replace('/', '-')}-{setting[:8]}.json"
-        if not path.exists():
-            progress(f"Auditing the suspects of {name}")
-            with single_threaded():
-                write_atomically(path, work().to_json().encode(), force=True)
-        with blaming(f"{path} is damaged", "Delete it, and run the same command again."):
-            return OwnerRecord.model_validate_json(path.read_bytes())
-
     owners = []
     for task, task_seed in zip(TASKS, task_seeds, strict=True):
         if task.name in chosen:
@@ -66,12 +54,14 @@ def run_study(
             field = gather(task, zoo, make_folder(folder / "policies"), training_seed)
             for name, own_seed in zip(field.owners, audit_seed.split(99), strict=False):
                 work = partial(_audit_owner, field, name, alpha, own_seed)
-                owners.append(kept(f"{task.name}-{name}", list(field.policies), work))
+                settings = alpha, list(field.policies)
+                owners.append(kept(folder, f"{task.name}-{name}", settings, OwnerRecord, work))
     if pong and "Pong" in chosen:
         agents = [load_as(name, pong / f"{name}.pt") for name in _PONG_AGENTS]
         for i, own_seed in enumerate(pong_seed.split(len(agents))):
             work = partial(_audit_pong, agents[i:] + agents[:i], i == 0, alpha, own_seed)
-            owners.append(kept(f"Pong-{_PONG_AGENTS[i]}", _PONG_AGENTS, work))
+            name = f"Pong-{_PONG_AGENTS[i]}"
+            owners.append(kept(folder, name, (alpha, _PONG_AGENTS), OwnerRecord, work))
     return Study(
         owners=owners,
         alpha=alpha,
@@ -103,9 +93,9 @@ class _Scale:
     def record(
         self, name: str, truth: Truth, kind: str, mean: float, verdicts: dict[str, Verdict]
     ) -> Suspect:
-        kept = (mean - self.low) / max(self.high - self.low, 1e-9)
+        share = (mean - self.low) / max(self.high - self.low, 1e-9)
         return Suspect(
-            name=name, truth=truth, kind=kind, mean_return=mean, kept=kept, verdicts=verdicts
+            name=name, truth=truth, kind=kind, mean_return=mean, kept=share, verdicts=verdicts
         )
 
 

@@ -1,18 +1,17 @@
 """The ownership study as Markdown tables. Intervals are 95%, clustered by owner."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from statistics import mean
 
+from rlaudit.benchmarks.markdown import Row, share, table
 from rlaudit.benchmarks.ownership_records import OwnerRecord, Study, Suspect
 from rlaudit.runs.results import Verdict
-from rlaudit.stats.intervals import clustered_interval
 
 _KEPT = 0.9
 _TESTS = ("imitators", "trained", "all references", "lineage", "lineage, disguised")
 _RELATIONS = ("same recipe", "other recipe", "zoo pair")
 
 Choice = Callable[[Suspect], bool]
-Row = Sequence[str]
 
 
 def tables(study: Study) -> str:
@@ -20,30 +19,22 @@ def tables(study: Study) -> str:
     pong = [owner for owner in study.owners if owner.task == "Pong"]
     tasks = {o.task: [x for x in owners if x.task == o.task] for o in owners}
     parts = [
-        _table("Innocent policies accused", ["pairs", *_TESTS], _innocents(owners, tasks)),
-        _table("Weight-derived copies found", ["task", *_TESTS], _copies(tasks, "weights")),
-        _table("Distilled copies found", ["task", *_TESTS], _copies(tasks, "distilled")),
-        _table("Copies by kind", ["kind", "return kept", "counted", *_TESTS], _kinds(owners)),
-        _table(
+        table("Innocent policies accused", ["pairs", *_TESTS], _innocents(owners, tasks)),
+        table("Weight-derived copies found", ["task", *_TESTS], _copies(tasks, "weights")),
+        table("Distilled copies found", ["task", *_TESTS], _copies(tasks, "distilled")),
+        table("Copies by kind", ["kind", "return kept", "counted", *_TESTS], _kinds(owners)),
+        table(
             "Pong",
             ["owner", "suspect", "return", "verify", "lineage", "FLARE's votes", "impact"],
             _pong(pong),
         ),
-        _table(
+        table(
             "FLARE's vote with one setting changed: masks kept; copies found; innocents accused",
             ["setting", *(owner.task for owner in study.owners if owner.sweeps)],
             _sweeps([owner for owner in study.owners if owner.sweeps]),
         ),
     ]
     return "\n\n".join(part for part in parts if part)
-
-
-def _table(title: str, header: Row, rows: Sequence[Row]) -> str:
-    """Without the columns that are empty, and nothing at all without rows."""
-    used = [i for i in range(len(header)) if any(row[i] for row in rows)]
-    lines = [header, ["---"] * len(header), *rows]
-    body = "\n".join(f"| {' | '.join(line[i] for i in used)} |" for line in lines)
-    return f"### {title}\n\n{body}" if len(used) > 1 else ""
 
 
 def _rates(
@@ -57,11 +48,8 @@ def _rates(
     for test in _TESTS:
         outcomes = [[s.verdicts[test] == verdict for s in g if test in s.verdicts] for g in groups]
         hits, trials = ([count(o) for o in outcomes if o] for count in (sum, len))
-        cell = f"{sum(hits)} of {sum(trials)}" if trials else ""
-        if trials and interval:
-            low, high = clustered_interval(hits, trials)
-            cell += f" ({100 * low:.0f} to {100 * high:.0f}%)"
-        cells.append(cell)
+        plain = f"{sum(hits)} of {sum(trials)}" if trials else ""
+        cells.append(share(hits, trials) if trials and interval else plain)
     return cells
 
 

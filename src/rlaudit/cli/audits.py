@@ -1,4 +1,4 @@
-"""The audits as commands. Each imports its work late, to keep `--help` quick."""
+"""The ownership and backdoor commands. Each imports its work late, to keep `--help` quick."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import rlaudit
 from rlaudit.cli import options as o
-from rlaudit.cli.output import finish, working
+from rlaudit.cli.output import check_out, finish, working
 
 
 def fingerprint(
@@ -21,7 +21,7 @@ def fingerprint(
     normalize: o.Normalize = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing key.")] = False,
     alpha: o.Alpha = 0.01,
-    seed: Annotated[int | None, Option(min=0, max=2**63, help="Default: a secret one.")] = None,
+    seed: o.SecretSeed = None,
     json: o.Json = False,
     report: o.Report = None,
     workers: o.Workers = None,
@@ -29,12 +29,9 @@ def fingerprint(
 ) -> None:
     """Make a secret key that recognises copies of your policy."""
     from rlaudit.policies.loading import named_policy
-    from rlaudit.runs.files import check_writable
 
     with working(workers, report):
-        check_writable(out, force=force)
-        if report is not None and report.resolve() == out.resolve():
-            raise rlaudit.InputError("--out and --report name one file. Give each its own.")
+        check_out(out, report, force=force)
         key = rlaudit.fingerprint(
             named_policy(policy, normalize=normalize),
             env,
@@ -109,46 +106,6 @@ def lineage(
         result = rlaudit.lineage(
             named_policy(policy, normalize=normalize),
             named_policy(suspect, normalize=suspect_normalize),
-            alpha=alpha,
-            seed=seed,
-        )
-    finish(result, json, report)
-
-
-def privacy(
-    policy: o.PolicyName,
-    members: Annotated[Path, Option(metavar="DATA", help="Trajectories that it was trained on.")],
-    holdout: Annotated[
-        Path | None, Option(metavar="DATA", help="Others from the same source, which it never saw.")
-    ] = None,
-    env: o.Env = None,
-    group: Annotated[
-        str | None, Option(metavar="COLUMN", help="Who made each trajectory; each counts once.")
-    ] = None,
-    random_split: Annotated[
-        bool, Option("--random-split", help="State that the two sets were split at random.")
-    ] = False,
-    env_kwargs: o.EnvKwargs = None,
-    normalize: o.Normalize = None,
-    alpha: o.Alpha = 0.01,
-    seed: o.Seed = 0,
-    json: o.Json = False,
-    report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
-) -> None:
-    """Test whether a policy gives away which trajectories it was trained on."""
-    from rlaudit.policies.loading import named_policy
-
-    with working(workers, report):
-        result = rlaudit.audit_privacy(
-            named_policy(policy, normalize=normalize),
-            members,
-            holdout,
-            env=env,
-            env_kwargs=o.parse_env_kwargs(env_kwargs),
-            group=group,
-            random_split=random_split,
             alpha=alpha,
             seed=seed,
         )

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import audits, files, studies
+from rlaudit.cli import audits, files, privacy, studies
 from rlaudit.errors import InputError, one_line
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED = 2, 70, 130
@@ -21,7 +21,8 @@ for _command in (
     audits.fingerprint,
     audits.verify,
     audits.lineage,
-    audits.privacy,
+    privacy.privacy,
+    privacy.defend,
     audits.scan,
     studies.bench,
 ):

@@ -32,6 +32,7 @@ ReferenceSteps = Annotated[
 ]
 Alpha = Annotated[float, Option(help="How often a finding may be wrong about an innocent policy.")]
 Seed = Annotated[int, Option(min=0, max=2**63, help="The same seed gives the same result.")]
+SecretSeed = Annotated[int | None, Option(min=0, max=2**63, help="Default: a secret one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an HTML report.")]
 Workers = Annotated[

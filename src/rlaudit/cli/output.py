@@ -40,8 +40,16 @@ def working(workers: int | None = None, report: Path | None = None) -> Iterator[
         yield
 
 
-def finish(result: "Result", as_json: bool, report: Path | None = None) -> None:
-    """Print `result`, write its report, and exit with its verdict's status."""
+def check_out(out: Path, report: Path | None, *, force: bool) -> None:
+    from rlaudit.runs.files import check_writable
+
+    check_writable(out, force=force)
+    if report is not None and report.resolve() == out.resolve():
+        raise InputError("--out and --report name one file. Give each its own.")
+
+
+def finish(result: "Result", as_json: bool, report: Path | None = None, status: int = 0) -> None:
+    """Print `result`, write its report, and exit with its verdict's status, or else `status`."""
     if as_json:
         typer.echo(result.to_json())
     else:
@@ -52,4 +60,4 @@ def finish(result: "Result", as_json: bool, report: Path | None = None) -> None:
         from rlaudit.reports.page import write_report
 
         write_report([result], report)
-    raise typer.Exit(_STATUS.get(getattr(result, "verdict", ""), 0))
+    raise typer.Exit(_STATUS.get(getattr(result, "verdict", ""), status))

@@ -48,7 +48,9 @@ def demo(
 
 
 def bench(
-    study: Annotated[Literal["ownership"], Argument(help="Which study to run.")] = "ownership",
+    study: Annotated[
+        Literal["ownership", "privacy"], Argument(help="Which study to run.")
+    ] = "ownership",
     zoo: Annotated[
         Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")
     ] = None,
@@ -58,6 +60,9 @@ def bench(
     task: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
     ] = None,
+    size: Annotated[
+        Literal["quick", "full"], Option(help="Of the privacy study. Full takes many hours.")
+    ] = "quick",
     out: Annotated[
         Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")
     ] = Path("rlaudit-bench"),
@@ -68,13 +73,17 @@ def bench(
     device: o.Device = "cpu",
 ) -> None:
     """Measure an audit on suspects whose origin is known. A whole study takes about an hour."""
-    from rlaudit.benchmarks.ownership_study import run_study
-    from rlaudit.benchmarks.ownership_tables import tables
+    from rlaudit.benchmarks import ownership_study, ownership_tables, privacy_study, privacy_tables
     from rlaudit.errors import InputError
 
     for folder in (zoo, pong):
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Check the path.")
     with working(workers):
-        result = run_study(out, task or [], zoo, pong, alpha, seed)
-    typer.echo(result.to_json() if json else tables(result))
+        if study == "ownership":
+            owners = ownership_study.run_study(out, task or [], zoo, pong, alpha, seed)
+            text = owners.to_json() if json else ownership_tables.tables(owners)
+        else:
+            leaks = privacy_study.run_study(out, task or [], zoo, size, alpha, seed)
+            text = leaks.to_json() if json else privacy_tables.tables(leaks)
+    typer.echo(text)

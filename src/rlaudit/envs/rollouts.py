@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from rlaudit.envs.environment import Environment
+from rlaudit.envs.starts import start_at
 from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.live import with_spaces, wrap_live
@@ -28,11 +29,12 @@ def play(
     max_steps: int | None = None,
     explore: Callable[[Array], Array] | None = None,
     observed: bool = True,
+    starts: Array | None = None,
 ) -> Iterator[Trajectory]:
     """One episode for each seed, in order, so short episodes are never favoured.
 
     `explore` changes each batch of actions before it is taken and logged. Unless `observed`,
-    observations are logged as empty arrays.
+    observations are logged as empty arrays. `starts` are the episodes' first observations.
     """
     policy = with_spaces(policy, environment.observation_space, environment.action_space)
     with ExitStack() as stack:
@@ -45,9 +47,13 @@ def play(
             progress(f"Playing {environment.name} ({start} of {len(seeds)} episodes)")
             cure = "Check the environment with gymnasium.utils.env_checker.check_env."
             with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
-                episodes = _play_batch(
-                    policy, envs, seeds[start : start + BATCH], max_steps, explore, observed
-                )
+                seen = [
+                    env.reset(seed=seeds[i])[0]
+                    if starts is None
+                    else start_at(env, starts[i], seeds[i])
+                    for env, i in zip(envs, range(start, len(seeds)), strict=False)
+                ]
+                episodes = _play_batch(policy, envs, seen, max_steps, explore, observed)
             yield from episodes
 
 
@@ -71,14 +77,13 @@ def random_policy(environment: Environment, seed: Seed) -> Policy:
 def _play_batch(
     policy: Policy,
     envs: list[Env],
-    seeds: Sequence[int],
+    seen: list[Array],
     max_steps: int | None,
     explore: Callable[[Array], Array] | None,
     observed: bool,
 ) -> list[Trajectory]:
-    logs: list[list[tuple[Array, Array, float]]] = [[] for _ in seeds]
-    seen = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=False)]
-    live, state = list(range(len(seeds))), None
+    logs: list[list[tuple[Array, Array, float]]] = [[] for _ in seen]
+    live, state, ended = list(range(len(seen))), None, [False] * len(seen)
     for _ in range(max_steps or ENDLESS):
         observations = np.array([seen[i] for i in live])
         actions, state = policy.step(observations, state)
@@ -86,11 +91,11 @@ def _play_batch(
             actions = explore(actions)
         going = []
         for row, i in enumerate(live):
-            seen[i], reward, terminated, truncated, _info = envs[i].step(actions[row])
+            seen[i], reward, ended[i], truncated, _info = envs[i].step(actions[row])
             logs[i].append(
                 (observations[row] if observed else np.empty(0), actions[row], float(reward))
             )
-            if not (terminated or truncated):
+            if not (ended[i] or truncated):
                 going.append(row)
         live, state = [live[row] for row in going], state[going]
         if not live:
@@ -101,4 +106,7 @@ def _play_batch(
             "Give a limit: --env-kwargs '{\"max_episode_steps\": 1000}'."
         )
     columns = ([np.array(column) for column in zip(*log, strict=True)] for log in logs)
-    return [Trajectory(seen, taken, rewards) for seen, taken, rewards in columns]
+    return [
+        Trajectory(shown, taken, rewards, terminated=bool(over))
+        for (shown, taken, rewards), over in zip(columns, ended, strict=True)
+    ]

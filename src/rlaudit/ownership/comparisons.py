@@ -7,10 +7,9 @@ import numpy as np
 
 from rlaudit.ownership.key import Key
 from rlaudit.ownership.probes import cosine
-from rlaudit.ownership.questions import as_vectors
 from rlaudit.ownership.references import Reference
 from rlaudit.ownership.result import Comparison
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.stats.tests import prediction_p_value, rank_p_value, references_needed
 
 FEWEST_REFERENCES = 3

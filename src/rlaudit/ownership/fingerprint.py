@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gymnasium.spaces import Discrete
@@ -88,7 +89,7 @@ def fingerprint(
             for other in others
         ]
         masks, flare_note = _flare_masks(owner, others, imitators, visits, flare, mask_seed)
-        network = owner if isinstance(owner, NetworkPolicy) else None
+        network = replace(owner, critic=()) if isinstance(owner, NetworkPolicy) else None
         pruned = {n: probes.score_of(prune(network, n / 100)) for n in (10, 25, 50, 75) if network}
         facts = Facts(
             origin=owner.origin,

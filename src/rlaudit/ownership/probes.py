@@ -13,12 +13,12 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.errors import InputError
-from rlaudit.ownership.questions import Questions, as_vectors, ask, ask_once
+from rlaudit.ownership.questions import Questions, ask, ask_once
 from rlaudit.ownership.settings import ProbeSettings
 from rlaudit.ownership.visits import Visits, shifted
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Space, choices, width
+from rlaudit.policies.spaces import Array, Space, as_vectors, choices, width
 from rlaudit.runs.seeds import Seed
 
 _FEWEST_PAIRS = 50

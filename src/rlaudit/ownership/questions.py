@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Space, choices, indices
+from rlaudit.policies.spaces import Array, Space
 
 _REPEATS = 15
 _VALUES_A_CALL = 2**21
@@ -65,13 +65,3 @@ def ask(policy: Policy, questions: Questions, space: Space) -> Array:
         return np.asarray(np.median(draws, axis=0))
     votes = (draws[:, None] == draws[None]).sum(axis=0)
     return np.asarray(np.take_along_axis(draws, votes.argmax(axis=0)[None], axis=0)[0])
-
-
-def as_vectors(space: Space, actions: Array) -> Array:
-    """(N, ...) actions as (N, values): in half-ranges if continuous, and one-hot if not."""
-    if isinstance(space, Box):
-        span = (space.high.astype(np.float64) - space.low).ravel()
-        unit = np.where(np.isfinite(span) & (span > 0), span / 2, 1)
-        return np.asarray(actions.reshape(len(actions), -1) / unit)
-    chosen = indices(space, actions, "The actions")
-    return np.concatenate([np.eye(n)[chosen[:, i]] for i, n in enumerate(choices(space))], axis=1)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlaudit.policies import bcq
+
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "celu": functional.celu,
     "elu": functional.elu,
@@ -37,7 +39,7 @@ class Layer:
     """One operation on a (batch, features) tensor. Tensors have PyTorch's names and shapes.
 
     `kind` is "linear", "affine" (a scale and shift for each feature), "prelu", "mean" (over
-    `options["groups"]` equal blocks), "image", "conv", "flatten", "lstm", "gru", or a key of
+    `options["groups"]` equal blocks), "image", "conv", "flatten", "bcq", "lstm", "gru", or a key of
     ACTIVATIONS, which is called with `options`.
     """
 
@@ -68,6 +70,8 @@ class Layer:
             case "conv":
                 stride = int(self.options["stride"])
                 return functional.conv2d(x, self.tensors["weight"], self.tensors["bias"], stride)
+            case "bcq":
+                return bcq.choose(self.tensors, x)
             case "flatten":
                 return x.flatten(1)
         return ACTIVATIONS[self.kind](x, **self.options)

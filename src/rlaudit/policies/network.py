@@ -10,7 +10,15 @@ from torch import Tensor
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.policy import Origin, Policy
-from rlaudit.policies.spaces import Array, Space, features, greedy_actions, shape_of, width
+from rlaudit.policies.spaces import (
+    Array,
+    Space,
+    as_vectors,
+    features,
+    greedy_actions,
+    shape_of,
+    width,
+)
 
 MAX_INPUTS = 2**22
 
@@ -45,6 +53,9 @@ class NetworkPolicy(Policy):
     squash: bool = False
     """Whether tanh maps outputs onto the action bounds. Otherwise they are clipped."""
     origin: Origin = field(default_factory=Origin)
+    critic: tuple[Layer, ...] = ()
+    """If one was released: from normalised inputs to a value for the state or for each discrete
+    action, or from those inputs followed by an action in half-ranges to its value."""
 
     def __post_init__(self) -> None:
         self._inputs = width(self.observation_space)
@@ -59,13 +70,7 @@ class NetworkPolicy(Policy):
 
     def outputs(self, observations: ArrayLike, state: Array | None = None) -> tuple[Tensor, Array]:
         """The last layer's values (logits, Q-values or raw actions), and the next state."""
-        batch = np.asarray(observations)
-        if batch.shape[1:] != shape_of(self.observation_space):  # an image, channels last
-            batch = np.moveaxis(batch, -1, 1)
-        inputs = features(self.observation_space, batch)
-        if self.normalizer is not None:
-            inputs = self.normalizer(inputs)
-        x = torch.from_numpy(np.array(inputs, dtype=np.float32))
+        x = self.normalised(observations)
         if not self.recurrent:
             return self.through_layers(x), np.zeros((len(x), 0), dtype=np.float32)
 
@@ -82,6 +87,25 @@ class NetworkPolicy(Policy):
             else:
                 x = layer(x)
         return x, torch.cat(after, dim=1).numpy()
+
+    def normalised(self, observations: ArrayLike) -> Tensor:
+        """What the first layer receives of one frame."""
+        batch = np.asarray(observations)
+        if batch.shape[1:] != shape_of(self.observation_space):  # an image, channels last
+            batch = np.moveaxis(batch, -1, 1)
+        inputs = features(self.observation_space, batch)
+        if self.normalizer is not None:
+            inputs = self.normalizer(inputs)
+        return torch.from_numpy(np.array(inputs, dtype=np.float32))
+
+    def values(self, observations: Array, actions: Array) -> Array:
+        """What the critic thinks of each step, shape (batch,). Only for a policy without memory."""
+        x, taken = self.normalised(observations), as_vectors(self.action_space, actions)
+        if self.critic[0].tensors["weight"].shape[1] > x.shape[1]:
+            x = torch.cat([x, torch.tensor(taken).float()], dim=1)
+        for layer in self.critic:
+            x = layer(x)
+        return np.asarray(x[:, 0].numpy() if x.shape[1] == 1 else (x.numpy() * taken).sum(axis=1))
 
     def through_layers(self, x: Tensor) -> Tensor:
         """Outputs for normalised inputs. Only for a policy without memory."""
@@ -107,7 +131,8 @@ class NetworkPolicy(Policy):
         name = self.origin.name
         if not 1 <= self._inputs * self.frames <= MAX_INPUTS:
             raise InputError(f"{name} must take 1 to {MAX_INPUTS} inputs. Check the file.")
-        if not all(t.isfinite().all() for layer in self.layers for t in layer.tensors.values()):
+        layers = (*self.layers, *self.critic)
+        if not all(t.isfinite().all() for layer in layers for t in layer.tensors.values()):
             raise InputError(
                 f"{name} has NaN or infinite weights. "
                 "Use a checkpoint from before its training diverged."
@@ -123,7 +148,10 @@ class NetworkPolicy(Policy):
             raise InputError(f"{name} has invalid observation statistics. Save them again.")
         with blaming(f"The layers of {name} do not fit its spaces", "Save the policy again."):
             start = getattr(self.observation_space, "start", 0)
-            outputs, _ = self.outputs(np.zeros((1, *shape_of(self.observation_space))) + start)
+            seen = np.zeros((1, *shape_of(self.observation_space))) + start
+            outputs, _ = self.outputs(seen)
             if outputs.shape != (1, width(self.action_space)):
                 raise ValueError(f"{outputs.shape[1]} outputs for {width(self.action_space)}")
+            if self.critic:
+                self.values(seen, self.act(seen))
         return self

@@ -93,6 +93,17 @@ def features(space: Space, observations: Array) -> Array:
     return hot
 
 
+def as_vectors(space: Space, actions: Array) -> Array:
+    """(N, ...) actions as (N, values): scaled to lie within 1 if continuous, else one-hot."""
+    if isinstance(space, Box):
+        low, high = (side.ravel().astype(np.float64) for side in (space.low, space.high))
+        bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        return np.asarray((2 * actions.reshape(len(actions), -1) - low - high) / (high - low))
+    chosen = indices(space, actions, "The actions")
+    return np.concatenate([np.eye(n)[chosen[:, i]] for i, n in enumerate(choices(space))], axis=1)
+
+
 def greedy_actions(space: Space, outputs: Tensor, *, squash: bool = False) -> Array:
     """The actions for network `outputs` of shape (..., width)."""
     values = (outputs.tanh() if squash else outputs).numpy()

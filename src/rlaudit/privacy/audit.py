@@ -1,31 +1,35 @@
 """The privacy audit: score every trajectory blind, then see whether the members come first."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
-from rlaudit.envs.environment import EnvLike, environment_for
-from rlaudit.policies.live import with_spaces
-from rlaudit.policies.loading import as_policy
-from rlaudit.policies.policy import TIME_FEATURE
+import numpy as np
+
+from rlaudit.envs.environment import Environment, EnvLike
+from rlaudit.errors import InputError
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array
+from rlaudit.privacy import paper, review
+from rlaudit.privacy.attacks import Scores, score
 from rlaudit.privacy.blind import LEVEL, blind_control
-from rlaudit.privacy.pool import Answers, build_pool, spaces_of
-from rlaudit.privacy.result import BlindControl, PrivacyResult, Score
-from rlaudit.privacy.shadows import Fits, fit, shadow_recipe
-from rlaudit.runs.execution import single_threaded
+from rlaudit.privacy.classifiers import train_classifier
+from rlaudit.privacy.pool import Case, open_case
+from rlaudit.privacy.result import Attack, PaperMetrics, PrivacyResult, Threat
+from rlaudit.privacy.shadows import Shadows, random_half, train_shadows
+from rlaudit.privacy.verdict import judge
 from rlaudit.runs.files import StrPath
-from rlaudit.runs.results import DEFAULT_ALPHA, Verdict, check_alpha
+from rlaudit.runs.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.runs.seeds import Seed
-from rlaudit.stats.roc import auc, auc_interval, detectable_auc, tpr_at_fpr
-from rlaudit.stats.tests import rank_sum_p_value
-from rlaudit.trajectories.loading import as_trajectories
+from rlaudit.stats.roc import auc, tpr_at_fpr
+from rlaudit.training.distillation import distil, watch
+from rlaudit.training.imitation import ImitationSettings
+from rlaudit.training.recipes import UserTrainer, recipe_for
 from rlaudit.trajectories.trajectories import Trajectories
 
-_SHADOW_PAIRS = 2
-# With fewer in a set, the blind control would miss all but the grossest difference.
-_FEWEST = 10
-_HOLDOUT_FOR_ONE_PERCENT = 299
+_WATCHED_STEPS = 20_000
+_WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
 
 
 def audit_privacy(
@@ -37,125 +41,135 @@ def audit_privacy(
     env_kwargs: Mapping[str, Any] | None = None,
     group: str | None = None,
     random_split: bool = False,
+    threat: Threat | None = None,
+    attack: Attack = "combined",
+    recipe: str | UserTrainer | None = None,
+    recipe_steps: int | None = None,
+    shadows: int = 4,
+    batch_size: int = 50,
     alpha: float = DEFAULT_ALPHA,
     seed: int = 0,
 ) -> PrivacyResult:
     """Test whether `policy` tells `members`, which it was trained on, from `holdout`.
 
     `group` names the label of whoever made each trajectory; whole groups are then the units.
-    `random_split` states that units were assigned to the two sets at random.
+    `random_split` states that units were assigned to the two sets at random. `threat` is what the
+    attacker has, by default all that `policy` shows. Shadows are trained by `recipe`. Without a
+    holdout, so is a new policy, on half of the members, and that one is audited instead.
     """
     check_alpha(alpha)
-    shadow_seed, blind_seed = Seed(seed).split(2)
-    target, inside = as_policy(policy), as_trajectories(members, group)
-    outside = None if holdout is None else as_trajectories(holdout, group)
-    recipe = shadow_recipe(target)
-    sets = {"members": inside} | ({} if outside is None else {"holdout": outside})
-    warnings = [*target.origin.warnings, *(w for data in sets.values() for w in data.warnings)]
-    common: dict[str, Any] = {
-        "p_value_kind": "exact" if random_split else "approximate",
-        "alpha": alpha,
-        "null": "The policy fits its members no better than it fits the holdout.",
-        "inputs": [*target.origin.as_inputs("policy"), *(d.as_input(r) for r, d in sets.items())],
-        "settings": {
-            "shadows": 2 * _SHADOW_PAIRS,
-            "recipe": asdict(recipe) | {"hidden": list(recipe.hidden)},
+    _check(threat, attack, shadows, batch_size, group)
+    shadow_seed, split_seed, attack_seed, blind_seed, batch_seed = Seed(seed).split(5)
+    plays = threat == "watch" or attack == "paper"
+    case = open_case(policy, members, holdout, env, env_kwargs, group, plays=plays)
+    trainer, pool = recipe_for(case.policy, recipe, recipe_steps), case.pool
+    target, answers = case.policy, case.answers
+    if holdout is None:
+        half_seed, training_seed = split_seed.split(2)
+        answers, random_split = replace(answers, member=random_half(pool, half_seed)), True
+        (target,) = trainer(pool, answers.member[None], [training_seed])
+    crowd = train_shadows(pool, trainer, shadows, shadow_seed)
+    threat = "watch" if plays else _possible(threat, [target, *crowd.policies])
+
+    metrics = None
+    if attack == "paper":
+        scores, metrics = _papers_attack(
+            target, crowd, case, answers.member, batch_size, attack_seed
+        )
+    elif plays:
+        scores = score(*_watched(target, crowd, case.env, attack_seed), pool, weights=True)
+    else:
+        scores = score(target, crowd, pool, weights=threat == "weights")
+
+    member, chosen = answers.member, scores.by_attack[attack]
+    blind = blind_control(pool, scores.without_policy, member, blind_seed)
+    found = review.leakage(chosen, member, random_split=random_split and blind.passed)
+    subject = None if holdout is None else case.policy.origin.name
+    unsure = (
+        "The p-value is exact only if the two sets were split at random. If they were, say so "
+        "with --random-split, which also gives a bound on epsilon."
+    )
+    return PrivacyResult(
+        **dict(found),
+        **judge(subject, trainer.name, found, member, blind, group, alpha),
+        p_value_kind="exact" if random_split else "approximate",
+        alpha=alpha,
+        audited="recipe" if holdout is None else "policy",
+        threat=threat,
+        attack=attack,
+        members=int(member.sum()),
+        holdout=int((~member).sum()),
+        tpr_at_1pct_fpr=tpr_at_fpr(chosen[member], chosen[~member], 0.01),
+        auc_by_attack={name: auc(x[member], x[~member]) for name, x in scores.by_attack.items()},
+        batches=review.batch_test(chosen, member, batch_size, batch_seed),
+        blind=blind,
+        duplicates=answers.duplicates,
+        paper=metrics,
+        scores=review.ranked(chosen, answers),
+        warnings=case.warnings + [unsure] * (not random_split),
+        inputs=case.inputs,
+        settings={
+            "shadows": shadows,
+            "recipe": trainer.describe(),
             "blind_level": LEVEL,
             "group": group,
             "random_split": random_split,
         },
-        "seed": seed,
-    }
-
-    spaces, horizon = spaces_of(target, inside), None
-    if env is not None or (TIME_FEATURE in target.origin.wrappers and target.origin.env):
-        environment = environment_for(target, env, env_kwargs)
-        spaces = target.observation_space or environment.observation_space, environment.action_space
-        horizon = environment.horizon
-    if outside is None:
-        return PrivacyResult(
-            verdict="inconclusive",
-            summary="Without a holdout there is nothing to compare the members with.",
-            power="Pass --holdout: trajectories from the same source that the policy never saw.",
-            p_value=None,
-            members=len(inside),
-            holdout=0,
-            warnings=warnings,
-            **common,
-        )
-
-    pool, answers, left_out = build_pool(target, inside, outside, spaces, group, horizon)
-    with single_threaded():
-        fits = fit(with_spaces(target, *spaces), pool, recipe, _SHADOW_PAIRS, shadow_seed)
-    blind = blind_control(pool, fits, answers.member, blind_seed)
-    if not random_split:
-        warnings.append(
-            "The p-value is exact only if the two sets were split at random. If they were, "
-            "say so with --random-split."
-        )
-    unit = "trajectories" if group is None else "groups"
-    return _judge(target.origin.name, fits, answers, blind, unit, [*left_out, *warnings], common)
-
-
-def _judge(
-    name: str,
-    fits: Fits,
-    answers: Answers,
-    blind: BlindControl,
-    unit: str,
-    warnings: list[str],
-    common: dict[str, Any],
-) -> PrivacyResult:
-    alpha = common["alpha"]
-    inside, outside = fits.scores[answers.member], fits.scores[~answers.member]
-    sizes = len(inside), len(outside)
-    p_value, area = rank_sum_p_value(inside, outside), auc(inside, outside)
-    visible = detectable_auc(*sizes, alpha)
-
-    verdict: Verdict = "inconclusive"
-    if not blind.passed:
-        summary = "Members and holdout differ even without the policy, so it cannot be blamed."
-        power = "Split one source of data at random, train on one part, and audit with the other."
-    elif min(sizes) < _FEWEST or 1 / math.comb(sum(sizes), sizes[0]) > alpha:
-        summary = f"{sizes[0]} member and {sizes[1]} holdout {unit} are too few to say."
-        power = f"Give at least {_FEWEST} {unit} in each set; 100 of each show a modest leak."
-    elif p_value <= alpha:
-        verdict = "finding"
-        summary = (
-            f"{name} gives away which {unit} it was trained on: an attacker ranks a member above "
-            f"a non-member {area:.0%} of the time."
-        )
-        power = "This is a lower bound: an attacker who knows the training recipe may do better."
-    else:
-        verdict = "no_finding"
-        summary = f"This attack cannot tell the {unit} that {name} was trained on from the holdout."
-        power = (
-            f"With {sizes[0]} members and {sizes[1]} held out, an AUC of {visible:.2f} or more "
-            "would be found four times in five. This does not show that the policy is private."
-        )
-    if sizes[1] < _HOLDOUT_FOR_ONE_PERCENT:
-        warnings.append(
-            f"The rate at 1% false positives is rough: it takes {_HOLDOUT_FOR_ONE_PERCENT} holdout "
-            f"{unit} to show so low a rate, and there are {sizes[1]}."
-        )
-    scores = [
-        Score(id=unit_id, member=member, score=score)
-        for unit_id, member, score in zip(
-            answers.ids, answers.member.tolist(), fits.scores, strict=True
-        )
-    ]
-    return PrivacyResult(
-        verdict=verdict,
-        summary=summary,
-        power=power,
-        p_value=p_value,
-        members=sizes[0],
-        holdout=sizes[1],
-        auc=area,
-        auc_interval=auc_interval(area, *sizes),
-        tpr_at_1pct_fpr=tpr_at_fpr(inside, outside, 0.01),
-        blind=blind,
-        scores=tuple(sorted(scores, key=lambda item: -item.score)),
-        warnings=warnings,
-        **common,
+        seed=seed,
     )
+
+
+def _check(threat: str | None, attack: str, shadows: int, batch: int, group: str | None) -> None:
+    for what, given, known in (("threat", threat or "query", Threat), ("attack", attack, Attack)):
+        if given not in get_args(known):
+            raise InputError(f"There is no {what} '{given}'. Choose {', '.join(get_args(known))}.")
+    if attack == "paper" and (threat not in (None, "watch") or group):
+        raise InputError(
+            "The paper's attack watches the policy replay single trajectories. "
+            "Leave out --threat and --group."
+        )
+    if shadows % 2 or not 4 <= shadows <= 256:
+        raise InputError(f"{shadows} shadows will not do. Give an even number from 4 to 256.")
+    if batch < 2:
+        raise InputError(f"A batch of {batch} is no batch. Give 2 or more.")
+
+
+def _possible(threat: Threat | None, policies: list[Policy]) -> Threat:
+    if all(isinstance(policy, NetworkPolicy) for policy in policies):
+        return threat or "weights"
+    if threat == "weights":
+        raise InputError(
+            "The policy, or what the recipe returns, is code and shows no weights. "
+            "Use --threat query."
+        )
+    return "query"
+
+
+def _watched(
+    target: Policy, crowd: Shadows, environment: Environment, seed: Seed
+) -> tuple[Policy, Shadows]:
+    """An attacker who can only watch clones what it sees, and then queries the clone."""
+    teachers = [target, *crowd.policies]
+    watch_seeds, pupil_seeds = (own.split(len(teachers)) for own in seed.split(2))
+    watched = watch(teachers, environment, _WATCHED_STEPS, watch_seeds)
+    pupil, *pupils = distil(watched, _WATCHER, pupil_seeds)
+    return pupil, replace(crowd, policies=pupils)
+
+
+def _papers_attack(
+    target: Policy, crowd: Shadows, case: Case, member: Array, stack: int, seed: Seed
+) -> tuple[Scores, PaperMetrics]:
+    """The classifiers learn from the shadows' pairs, and never see `member`."""
+    replay_seed, single_seed, stack_seed, batch_seed = seed.split(4)
+    pool = case.pool
+    steps = min(int(pool.lengths.max()), paper.LONGEST)
+    own, *known = (
+        paper.action_pairs(policy, case.env, pool.trajectories, steps, replay_seed)
+        for policy in (target, *crowd.policies)
+    )
+    lessons = np.array(known)[crowd.trained_on], np.array(known)[~crowd.trained_on]
+    single = train_classifier(*lessons, None, single_seed)
+    together = train_classifier(*lessons, stack, stack_seed)
+    scores = Scores({"paper": single(own)}, np.mean([single(x) for x in known], axis=0)[:, None])
+    sides = own[member], own[~member]
+    return scores, paper.paper_metrics(single, together, sides, stack, batch_seed)

@@ -4,13 +4,12 @@ import numpy as np
 from scipy import stats
 
 from rlaudit.policies.spaces import Array, features
-from rlaudit.privacy.pool import Pool
 from rlaudit.privacy.result import BlindControl
-from rlaudit.privacy.shadows import Fits
 from rlaudit.runs.execution import progress
 from rlaudit.runs.seeds import Seed
 from rlaudit.stats.roc import auc
 from rlaudit.stats.tests import permutation_p_value
+from rlaudit.training.experience import Experience
 
 LEVEL = 0.03
 """A fair split fails the control this often."""
@@ -18,7 +17,7 @@ _PERMUTATIONS = 1999
 _MOST_COLUMNS = 200
 
 
-def blind_control(pool: Pool, fits: Fits, member: Array, seed: Seed) -> BlindControl:
+def blind_control(pool: Experience, from_shadows: Array, member: Array, seed: Seed) -> BlindControl:
     """Test a ridge classifier, and each summary on its own, against shuffled labels."""
     progress("Running the blind control")
     column_seed, shuffle_seed = seed.split(2)
@@ -27,7 +26,7 @@ def blind_control(pool: Pool, fits: Fits, member: Array, seed: Seed) -> BlindCon
         summaries = column_seed.rng().permutation(summaries, axis=1)[:, :_MOST_COLUMNS]
     # What the shadows make of a unit is as close as one gets to the score without the policy.
     lengths = pool.by_unit(pool.lengths)
-    table = np.c_[summaries, lengths, fits.outsiders, fits.shadows, fits.outsider_residuals]
+    table = np.c_[summaries, lengths, from_shadows]
     ranks = stats.rankdata(table.astype(np.float32), axis=0)
     columns = _standardised(ranks.T).T
 
@@ -51,7 +50,7 @@ def blind_control(pool: Pool, fits: Fits, member: Array, seed: Seed) -> BlindCon
     )
 
 
-def _summaries(pool: Pool) -> Array:
+def _summaries(pool: Experience) -> Array:
     """Each trajectory's start, level, spread and roughness, shape (trajectories, columns)."""
     rows = []
     for trajectory in pool.trajectories:

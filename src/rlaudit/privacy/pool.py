@@ -1,47 +1,25 @@
 """Members and holdout as one pool, in an order that says nothing about who is which."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from rlaudit.envs.environment import Environment, EnvLike, environment_for
 from rlaudit.envs.wrappers import time_left
 from rlaudit.errors import InputError
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.spaces import Array, Space, describe, indices, shape_of
+from rlaudit.privacy.duplicates import families
+from rlaudit.runs.files import StrPath
+from rlaudit.runs.results import Input
+from rlaudit.training.experience import Experience
+from rlaudit.trajectories.loading import as_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
-
-
-@dataclass(frozen=True, eq=False)
-class Pool:
-    """All that scoring may see. A unit is a trajectory, or a group of them with one maker."""
-
-    observation_space: Space
-    action_space: Space
-    trajectories: list[Trajectory]
-    unit_of: Array
-    """For each trajectory, the index of its unit."""
-
-    @property
-    def units(self) -> int:
-        return int(self.unit_of.max()) + 1
-
-    @property
-    def lengths(self) -> Array:
-        return np.array([len(trajectory) for trajectory in self.trajectories])
-
-    def by_trajectory(self, per_step: Array) -> Array:
-        """Means over each trajectory's steps, along the first axis."""
-        lengths = self.lengths
-        sums = np.add.reduceat(per_step, np.cumsum(lengths) - lengths, dtype=np.float64)
-        return np.asarray((sums.T / lengths).T)
-
-    def by_unit(self, per_trajectory: Array) -> Array:
-        """Means over each unit's trajectories, along the first axis."""
-        sums = np.zeros((self.units, *per_trajectory.shape[1:]))
-        np.add.at(sums, self.unit_of, per_trajectory)
-        return np.asarray((sums.T / np.bincount(self.unit_of)).T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,48 +28,101 @@ class Answers:
 
     ids: list[str]
     member: Array
+    duplicates: list[tuple[str, str]]
 
 
-def spaces_of(policy: Policy, data: Trajectories) -> tuple[Space, Space]:
+@dataclass(frozen=True, eq=False)
+class Case:
+    """The user's policy and data, checked against each other."""
+
+    policy: Policy
+    pool: Experience
+    answers: Answers
+    environment: Environment | None
+    warnings: list[str]
+    inputs: list[Input]
+
+    @property
+    def env(self) -> Environment:
+        """For a case that was opened to be played."""
+        assert self.environment is not None
+        return self.environment
+
+
+def open_case(
+    policy: object,
+    members: Trajectories | StrPath,
+    holdout: Trajectories | StrPath | None,
+    env: EnvLike | None,
+    env_kwargs: Mapping[str, Any] | None,
+    group: str | None,
+    *,
+    plays: bool,
+) -> Case:
+    target, inside = as_policy(policy), as_trajectories(members, group)
+    sets = [inside] if holdout is None else [inside, as_trajectories(holdout, group)]
+    environment, origin = None, target.origin
+    if plays or env is not None or (TIME_FEATURE in origin.wrappers and origin.env):
+        named = env or (None if origin.env or ":" in (inside.env or "") else inside.env)
+        environment = environment_for(target, named, env_kwargs)
+        spaces = target.observation_space or environment.observation_space, environment.action_space
+    else:
+        spaces = _spaces_of(target, sets)
+    target = with_spaces(target, *spaces)
+    horizon = environment.horizon if environment else None
+    fitted = [_fitted(data, target, spaces, horizon) for data in sets]
+    target.act(fitted[0][0].observations[:2])  # fail before any shadow is paid for
+    pool, answers, left_out = _pool(fitted, spaces, group, [data.name for data in sets])
+    warnings = [*origin.warnings, *(w for data in sets for w in data.warnings), *left_out]
+    inputs = [data.as_input(role) for data, role in zip(sets, ("members", "holdout"), strict=False)]
+    return Case(target, pool, answers, environment, warnings, origin.as_inputs("policy") + inputs)
+
+
+def _spaces_of(policy: Policy, sets: list[Trajectories]) -> tuple[Space, Space]:
     """The policy's spaces; for code that declares none, the narrowest that the data allow."""
-    observations, actions = policy.observation_space, policy.action_space
+    observations, actions, data = policy.observation_space, policy.action_space, sets[0]
     if observations is None:
         observations = Box(-np.inf, np.inf, data[0].observations.shape[1:])
     if actions is None:
         answer = policy.act(data[0].observations[:1])
         logged = np.concatenate([episode.actions for episode in data])
         if logged[0].size == 1 and (logged.dtype.kind != "f" or answer.dtype.kind != "f"):
-            actions = Discrete(max(int(logged.max()) + 1, answer.size, 2))
+            highest = max(int(episode.actions.max()) for own in sets for episode in own)
+            actions = Discrete(max(highest + 1, answer.size, 2))
         else:
             actions = Box(-np.inf, np.inf, logged.shape[1:])
     return observations, actions
 
 
-def build_pool(
-    policy: Policy,
-    members: Trajectories,
-    holdout: Trajectories,
-    spaces: tuple[Space, Space],
-    group: str | None,
-    horizon: int | None,
-) -> tuple[Pool, Answers, list[str]]:
+def _pool(
+    sets: list[list[Trajectory]], spaces: tuple[Space, Space], group: str | None, files: list[str]
+) -> tuple[Experience, Answers, list[str]]:
     """The pool, its labels, and warnings about what was left out."""
-    copies: dict[bytes, list[tuple[bool, Trajectory]]] = defaultdict(list)
-    for is_member, data in ((True, members), (False, holdout)):
-        for episode in _fitted(data, policy, spaces, horizon):
-            copies[episode.digest()].append((is_member, episode))
-    shared = {key for key, found in copies.items() if len({side for side, _ in found}) == 2}
-    # Sorting by content makes each score independent of the labels and of the files' order.
-    kept = [min(copies[key], key=lambda c: c[1].id) for key in sorted(copies.keys() - shared)]
+    episodes = [episode for data in sets for episode in data]
+    kept, duplicates, repeats = [], [], 0
+    # Ordering by content makes each score independent of the labels and of the files' order.
+    for family in families(episodes):
+        inside, outside = (
+            [episodes[i] for i in family if (i < len(sets[0])) == side] for side in (True, False)
+        )
+        if inside and outside:
+            duplicates += [(inside[0].id, other.id) for other in outside]
+            duplicates += [(other.id, outside[0].id) for other in inside[1:]]
+        else:
+            kept.append((bool(inside), episodes[family[0]]))
+            repeats += len(family) - 1
 
     warnings = []
-    if shared:
-        warnings.append(f"{len(shared)} trajectories are in both sets, and were left out.")
-    if repeats := sum(len(copies[key]) - 1 for key in copies.keys() - shared):
+    if duplicates:
+        warnings.append(
+            f"Trajectories that are in both sets were left out ({len(duplicates)} in all, such as "
+            "member {} and holdout {}).".format(*min(duplicates))
+        )
+    if repeats:
         warnings.append(f"{repeats} trajectories repeat others in their set, and were left out.")
-    if len({side for side, _ in kept}) < 2:
+    if len({side for side, _ in kept}) < len(sets):
         raise InputError(
-            f"One of {members.name} and {holdout.name} lies wholly within the other. "
+            f"One of {' and '.join(files)} lies wholly within the other. "
             "Give a holdout that the policy was never trained on."
         )
 
@@ -105,8 +136,12 @@ def build_pool(
     unit_by_key = {key: unit for unit, key in enumerate(dict.fromkeys(keys))}
     unit_of = np.array([unit_by_key[key] for key in keys])
     firsts = [names[i] for i in np.unique(unit_of, return_index=True)[1]]
-    answers = Answers([name for _, name in firsts], np.array([side for side, _ in firsts]))
-    return Pool(*spaces, [episode for _, episode in kept], unit_of), answers, warnings
+    answers = Answers(
+        [name for _, name in firsts], np.array([side for side, _ in firsts]), sorted(duplicates)
+    )
+    if len(firsts) < 2:
+        raise InputError(f"{files[0]} cannot be split in two. Give more trajectories or groups.")
+    return Experience(*spaces, [episode for _, episode in kept], unit_of), answers, warnings
 
 
 def _unit_name(episode: Trajectory, group: str | None) -> str:

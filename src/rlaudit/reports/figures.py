@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 
 import matplotlib as mpl
 import numpy as np
@@ -13,7 +14,7 @@ from matplotlib.patches import Circle
 from rlaudit.backdoor.result import Replay, ScanResult
 from rlaudit.envs.sumo_discs import DISC, RING
 from rlaudit.ownership.result import Comparison, LineageResult, VerifyResult
-from rlaudit.privacy.result import PrivacyResult
+from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.runs.results import Result
 from rlaudit.stats.roc import roc_curve
 
@@ -53,7 +54,13 @@ def picture(result: Result) -> Picture | None:
                 "How alike the two networks are once their hidden units are matched. A finding "
                 "needs every bar past the dashed line.",
             )
-        case PrivacyResult() if result.scores:
+        case DefenceResult():
+            return Picture(
+                [_draw(lambda axes: _trade_off(axes, result), 3.8)],
+                "Leakage against return, with 95% intervals. The best defence lies low and to "
+                "the right; an AUC of 0.5 is chance.",
+            )
+        case PrivacyResult():
             return Picture(
                 [_draw(lambda axes: _roc(axes, result), 3.8)],
                 "What an attacker finds for each rate of false accusations, on log axes. Without "
@@ -125,6 +132,17 @@ def _roc(axes: Axes, result: PrivacyResult) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     axes.legend(loc="lower right")
+
+
+def _trade_off(axes: Axes, result: DefenceResult) -> None:
+    axes.axhline(0.5, color=_INK, linestyle="--", linewidth=1)
+    for row, marker in zip(result.defences, cycle("osD^vPX*")):
+        colour = _AUDITED if row.name in ("none", result.chosen) else _OTHER
+        axes.plot(row.return_interval, [row.auc] * 2, color=colour, linewidth=1)
+        axes.plot([row.mean_return] * 2, row.auc_interval, color=colour, linewidth=1)
+        axes.plot(row.mean_return, row.auc, marker, color=colour, label=row.name)
+    axes.set(xlabel="return", ylabel="the attack's AUC")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=2, handletextpad=0.2)
 
 
 def _game(axes: Axes, replay: Replay, move_steps: int) -> None:

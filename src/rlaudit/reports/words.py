@@ -3,7 +3,8 @@
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.envs.evaluation import Evaluation
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
-from rlaudit.privacy.result import PrivacyResult
+from rlaudit.privacy.result import DefenceResult, PrivacyResult
+from rlaudit.reports.privacy_words import defence_rows, privacy_rows
 from rlaudit.runs.results import AuditResult, Result
 
 Rows = list[tuple[str, str]]
@@ -59,6 +60,8 @@ def details(result: Result) -> Rows:
             if interval
             else []
         )
+    if isinstance(result, DefenceResult):
+        return defence_rows(result)
     if isinstance(result, KeyFacts):
         return [
             ("Digest", result.digest or "none, since the policy is code"),
@@ -91,20 +94,8 @@ def _evidence(result: AuditResult) -> Rows:
                 ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
                 ("Drift", _drift(result)),
             ]
-        case PrivacyResult() if result.blind and result.auc_interval:
-            low, high = result.auc_interval
-            outcome = (
-                "passed: the sets look alike" if result.blind.passed else "failed: the sets differ"
-            )
-            return [
-                ("Compared", f"{result.members} members with {result.holdout} held out"),
-                ("AUC", f"{result.auc:.2f} (95% interval {low:.2f} to {high:.2f}); chance is 0.50"),
-                ("Found at 1% false positives", f"{result.tpr_at_1pct_fpr:.0%} of members"),
-                (
-                    "Blind control",
-                    f"{outcome} without the policy (p {p_text(result.blind.p_value)})",
-                ),
-            ]
+        case PrivacyResult():
+            return privacy_rows(result)
         case ScanResult():
             rows = [
                 ("Normal games", f"return {result.normal_return:.1f}, over {result.games} games")

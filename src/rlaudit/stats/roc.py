@@ -1,10 +1,12 @@
 """How well a score separates positives, which should score high, from negatives."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, stats
 
-from rlaudit.stats.intervals import Interval
+from rlaudit.stats.intervals import Interval, proportion_interval
 from rlaudit.stats.tests import Floats, finite
 
 
@@ -56,6 +58,41 @@ def tpr_at_fpr(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> float:
     """The best true-positive rate among thresholds with at most `fpr` false positives."""
     false, true = roc_curve(positives, negatives)
     return float(true[false <= fpr].max())
+
+
+def negatives_needed(fpr: float) -> int:
+    """With fewer, no threshold is known to have at most `fpr` false positives at 95% confidence."""
+    return math.ceil(math.log(0.05) / math.log1p(-fpr))
+
+
+def tpr_interval(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> Interval | None:
+    """95% for the true-positive rate at `fpr`, allowing for doubt about the threshold too.
+
+    None if there are too few negatives to say.
+    """
+    a, b = finite(positives), np.sort(finite(negatives))[::-1]
+    if len(b) < negatives_needed(fpr):
+        return None
+    fewest, most = (int(stats.binom.ppf(tail, len(b), fpr)) for tail in (0.05, 0.95))
+    strict, lax = np.sum(a > b[fewest - 1]), np.sum(a >= b[most])
+    return proportion_interval(strict, len(a))[0], proportion_interval(lax, len(a))[1]
+
+
+def decision_metrics(
+    positives: ArrayLike, negatives: ArrayLike, threshold: float
+) -> dict[str, float]:
+    """How well "above `threshold`" decides. A ratio with nothing below the line is 0."""
+    a, b = finite(positives), finite(negatives)
+    tp, fp = int(np.sum(a > threshold)), int(np.sum(b > threshold))
+    fn, tn = len(a) - tp, len(b) - fp
+    return {
+        "accuracy": (tp + tn) / (len(a) + len(b)),
+        "precision": tp / max(1, tp + fp),
+        "recall": tp / len(a),
+        "f1": 2 * tp / (2 * tp + fp + fn),
+        "mcc": (tp * tn - fp * fn) / math.sqrt(max(1, (tp + fp) * (tn + fn) * len(a) * len(b))),
+        "false_positive_rate": fp / len(b),
+    }
 
 
 def _auc_deviation(area: float, positives: int, negatives: int) -> float:

@@ -30,7 +30,7 @@ def references_needed(alpha: float) -> int:
     return math.ceil(1 / alpha) - 1
 
 
-def rank_sum_p_value(higher: ArrayLike, lower: ArrayLike) -> float:
+def rank_sum_p_value(higher: ArrayLike, lower: ArrayLike, *, permutations: int = 19_999) -> float:
     """Mann-Whitney p-value for "`higher` tends to exceed `lower`"."""
     a, b = finite(higher), finite(lower)
     pooled = np.concatenate([a, b])
@@ -44,7 +44,9 @@ def rank_sum_p_value(higher: ArrayLike, lower: ArrayLike) -> float:
     # With many ties the normal limit can be far too small: count permutations instead.
     ranks = stats.rankdata(pooled)
     labels = np.arange(len(pooled)) < len(a)
-    return permutation_p_value(lambda rows: rows @ ranks, labels, np.random.default_rng(0), 19_999)
+    return permutation_p_value(
+        lambda rows: rows @ ranks, labels, np.random.default_rng(0), permutations
+    )
 
 
 def permutation_p_value(

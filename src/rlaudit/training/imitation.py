@@ -86,8 +86,8 @@ def _train(
     sizes = [inputs.shape[1], *settings.hidden, width(space)]
     eyes = Eyes.for_shape(shape_of(data.observation_space))
     stack = Stack.random(sizes, settings.activation, weight_seeds, eyes=eyes)
-    mean, std = _pixel_moments(inputs, rows) if eyes else _moments(inputs, rows)
-    shift, scale = _moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
+    mean, std = _pixel_moments(inputs, rows) if eyes else moments(inputs, rows)
+    shift, scale = moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
     optimizer = torch.optim.Adam(stack.parameters(), fused=True)
     rngs = [seed.rng() for seed in batch_seeds]
 
@@ -97,7 +97,7 @@ def _train(
                 rng.choice(own, (100, settings.batch)) for rng, own in zip(rngs, rows, strict=True)
             ]
             batches = torch.from_numpy(np.stack(drawn, axis=1))  # (100, K, batch)
-        x, wanted = (_take(column, batches[step % 100]) for column in (inputs, targets))
+        x, wanted = (take(column, batches[step % 100]) for column in (inputs, targets))
         outputs = stack((x - mean) / std)
         if isinstance(space, Box):
             error = outputs - (wanted - shift) / scale
@@ -114,11 +114,11 @@ def _train(
     return Population(data.observation_space, space, stack.finished(scale, shift), mean, std)
 
 
-def _take(column: Tensor, rows: Tensor) -> Tensor:
+def take(column: Tensor, rows: Tensor) -> Tensor:
     return column.index_select(0, rows.flatten()).view(*rows.shape, -1)
 
 
-def _moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
+def moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
     """Each member's mean and deviation, shape (K, 1, features). A constant feature gets 1."""
     pairs = [torch.std_mean(column[own].float(), dim=0, correction=0, keepdim=True) for own in rows]
     std, mean = (torch.stack(part) for part in zip(*pairs, strict=True))
@@ -127,7 +127,7 @@ def _moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
 
 def _pixel_moments(images: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
     """One scale for all pixels, as convolutions expect, and the background taken away."""
-    mean, std = _moments(images, [own[:: 1 + len(own) // 512] for own in rows])
+    mean, std = moments(images, [own[:: 1 + len(own) // 512] for own in rows])
     return mean, torch.where(std == 1, 0, std).amax(dim=2, keepdim=True).clamp(min=1e-3).expand_as(
         mean
     )

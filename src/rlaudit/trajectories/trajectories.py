@@ -24,6 +24,8 @@ class Trajectory:
     id: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     """Columns that hold one value for the whole episode, such as who made it."""
+    terminated: bool = False
+    """Whether the task ended with the last step, as opposed to a time limit or the log."""
 
     def __len__(self) -> int:
         return len(self.actions)

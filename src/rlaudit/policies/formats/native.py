@@ -21,8 +21,13 @@ def read_native(path: Path) -> NetworkPolicy:
 def to_record(policy: NetworkPolicy) -> Record:
     arrays = space_to_arrays(policy.observation_space, "observation_space")
     arrays |= space_to_arrays(policy.action_space, "action_space")
-    for i, layer in enumerate(policy.layers):
-        arrays |= {f"layers.{i}.{name}": tensor.numpy() for name, tensor in layer.tensors.items()}
+    networks = {"layers": policy.layers, "critic": policy.critic}
+    arrays |= {
+        f"{network}.{i}.{name}": tensor.numpy()
+        for network, layers in networks.items()
+        for i, layer in enumerate(layers)
+        for name, tensor in layer.tensors.items()
+    }
     if scale := policy.normalizer:
         arrays |= {
             "normalizer.mean": scale.mean,
@@ -30,7 +35,10 @@ def to_record(policy: NetworkPolicy) -> Record:
             "normalizer.clip": np.array([scale.clip], dtype=np.float64),
         }
     header = {
-        "layers": [{"kind": x.kind, "options": dict(x.options)} for x in policy.layers],
+        **{
+            network: [{"kind": x.kind, "options": dict(x.options)} for x in layers]
+            for network, layers in networks.items()
+        },
         "frames": policy.frames,
         "squash": policy.squash,
         "origin": policy.origin.model_dump(mode="json", exclude={"name", "files"}),
@@ -40,15 +48,6 @@ def to_record(policy: NetworkPolicy) -> Record:
 
 def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPolicy:
     header, arrays = record.header, record.arrays
-    layers = []
-    for i, layer in enumerate(header["layers"]):
-        prefix = f"layers.{i}."
-        tensors = {
-            key.removeprefix(prefix): torch.tensor(array)
-            for key, array in arrays.items()
-            if key.startswith(prefix)
-        }
-        layers.append(Layer(layer["kind"], tensors, layer["options"]))
     normalizer = None
     if "normalizer.mean" in arrays:
         mean, std, clip = (arrays[f"normalizer.{part}"] for part in ("mean", "std", "clip"))
@@ -56,9 +55,23 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPoli
     return NetworkPolicy(
         space_from_arrays(arrays, "observation_space"),
         space_from_arrays(arrays, "action_space"),
-        tuple(layers),
+        _layers(record, "layers"),
         normalizer,
         frames=int(header["frames"]),
         squash=bool(header["squash"]),
         origin=Origin.model_validate(header["origin"] | {"name": name, "files": files}),
+        critic=_layers(record, "critic"),
     ).checked()
+
+
+def _layers(record: Record, network: str) -> tuple[Layer, ...]:
+    layers = []
+    for i, layer in enumerate(record.header[network]):
+        prefix = f"{network}.{i}."
+        tensors = {
+            key.removeprefix(prefix): torch.tensor(array)
+            for key, array in record.arrays.items()
+            if key.startswith(prefix)
+        }
+        layers.append(Layer(layer["kind"], tensors, layer["options"]))
+    return tuple(layers)

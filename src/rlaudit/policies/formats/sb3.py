@@ -31,7 +31,9 @@ def read_sb3(
         notes += action_notes
         family = family_of(decode_field(data, "policy_class", name), name)
         kwargs = _as_dict(decode_field(data, "policy_kwargs", name))
-        layers, squash = build_layers(family, tensors, kwargs, (stacked, action_space), name)
+        layers, squash, critic = build_layers(
+            family, tensors, kwargs, (stacked, action_space), name
+        )
 
         if is_image(stacked):  # such a stack belongs to the environment
             frames = 1
@@ -65,6 +67,7 @@ def read_sb3(
             frames,
             squash and isinstance(action_space, Box),
             origin.model_copy(update=update),
+            tuple(critic) if frames == 1 else (),
         ).checked()
 
 

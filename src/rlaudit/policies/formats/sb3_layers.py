@@ -65,8 +65,8 @@ def build_layers(
     kwargs: dict[str, Any],
     spaces: tuple[Space, Space],
     name: str,
-) -> tuple[list[Layer], bool]:
-    """The layers from flat inputs to outputs, and whether those are to be squashed."""
+) -> tuple[list[Layer], bool, list[Layer]]:
+    """The layers from flat inputs to outputs, whether those are squashed, and any critic's."""
     extractor = kwargs.get("features_extractor_class")
     if extractor is not None and path_of(extractor) not in _EXTRACTORS:
         raise InputError(f"{name} has a feature extractor of its own. {OWN_CODE}")
@@ -78,7 +78,26 @@ def build_layers(
     layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
     if family == "MaskablePPO" and isinstance(spaces[1], MultiBinary):  # logits for off and on
         layers[-1] = Layer("linear", {k: t[1::2] - t[::2] for k, t in layers[-1].tensors.items()})
-    return [*parts.nature_cnn(shape_of(spaces[0])), *layers], squash
+    eyes = parts.nature_cnn(shape_of(spaces[0]))
+    return [*eyes, *layers], squash, [] if eyes else _critic(family, parts, layers)
+
+
+def _critic(family: str, parts: "_Parts", acting: list[Layer]) -> list[Layer]:
+    """Acting does not need it, so one that is missing or unusual is left out."""
+    try:
+        match family:
+            case "DQN" | "QR-DQN":
+                return acting
+            case "actor-critic" | "MaskablePPO":
+                shared, own = (parts.hidden(f"mlp_extractor.{x}_net") for x in ("shared", "value"))
+                return [*shared, *own, *parts.whole("value_net")]
+            case "SAC" | "TQC" | "TD3 or DDPG":
+                layers = parts.whole("critic.qf0")
+                quantiles = len(layers[-1].tensors["weight"])
+                return [*layers, Layer("mean", options={"groups": quantiles})]
+    except (ValueError, KeyError):
+        pass
+    return []
 
 
 def _after_features(

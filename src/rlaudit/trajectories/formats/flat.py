@@ -12,7 +12,8 @@ MAX_BYTES = 8 * 2**30
 Columns = Mapping[str, Callable[[], Array]]
 """A file's arrays by name. Each is read only when it is called for."""
 
-_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
+_TERMINAL = ("terminals", "terminations")
+_FLAGS = (*_TERMINAL, "timeouts", "truncations", "dones")
 _KNOWN = {"observations", "next_observations", "actions", "rewards", *_FLAGS}
 
 
@@ -61,6 +62,7 @@ def split_episodes(
             arrays["rewards"][start:stop] if "rewards" in arrays else None,
             id=str(i),
             labels={key: single_label(arrays[key][start:stop], key, name) for key in labels},
+            terminated=any(arrays[key][stop - 1] for key in _TERMINAL if key in arrays),
         )
         for i, (start, stop) in enumerate(pairwise(bounds))
     ]

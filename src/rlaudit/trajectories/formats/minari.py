@@ -53,7 +53,11 @@ def read_minari(
         if len(observations) == len(actions) + 1:  # no action follows the last observation
             observations = observations[:-1]
         found = {label: _label(group, label, path) for label in labels}
-        episodes.append(Trajectory(observations, actions, rewards, id=str(number), labels=found))
+        flags = group.get("terminations")
+        size += getattr(flags, "nbytes", 0)
+        check_size(size, str(path))
+        ended = isinstance(flags, h5py.Dataset) and bool(read_dataset(flags, path).any())
+        episodes.append(Trajectory(observations, actions, rewards, str(number), found, ended))
 
     # Early versions kept the metadata in the data file itself.
     beside = path.with_name("metadata.json")

@@ -1,0 +1,21 @@
+"""Tables for the studies' reports."""
+
+from collections.abc import Sequence
+
+from rlaudit.stats.intervals import clustered_interval
+
+Row = Sequence[str]
+
+
+def table(title: str, header: Row, rows: Sequence[Row]) -> str:
+    """Without the columns that are empty, and nothing at all without figures."""
+    used = [i for i in range(len(header)) if any(row[i] for row in rows)]
+    lines = [header, ["---"] * len(header), *rows]
+    body = "\n".join(f"| {' | '.join(line[i] for i in used)} |" for line in lines)
+    return f"### {title}\n\n{body}" if len(used) > 1 else ""
+
+
+def share(hits: Sequence[int], trials: Sequence[int]) -> str:
+    """A count with its 95% interval. Both arguments have one number for each cluster."""
+    low, high = clustered_interval(hits, trials)
+    return f"{sum(hits)} of {sum(trials)} ({100 * low:.0f} to {100 * high:.0f}%)"

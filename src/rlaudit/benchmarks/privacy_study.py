@@ -1,0 +1,66 @@
+"""The privacy study: which parts to run, on how many seeds and at what size."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from rlaudit.benchmarks.oracles import oracles
+from rlaudit.benchmarks.privacy_fair import FairRecord, InnocentRecord, study_fair, study_innocents
+from rlaudit.benchmarks.privacy_paper import PaperRecord, Size, study_paper
+from rlaudit.benchmarks.resuming import kept
+from rlaudit.errors import InputError
+from rlaudit.runs.files import make_folder
+from rlaudit.runs.results import Measurement, check_alpha
+from rlaudit.runs.seeds import Seed
+
+TASKS = ("fair", "innocent", "Hopper", "HalfCheetah", "Ant")
+SEEDS = 5
+SIZES = {"quick": Size(3000, 100, 1), "full": Size(100_000, 200, SEEDS)}
+
+
+class Study(Measurement):
+    study: Literal["privacy"] = "privacy"
+    alpha: float
+    fair: list[FairRecord]
+    innocent: list[InnocentRecord]
+    paper: list[PaperRecord]
+
+
+def run_study(
+    out: Path, tasks: Sequence[str], zoo: Path | None, size: str, alpha: float, seed: int
+) -> Study:
+    """The named `tasks`, or all. Records already in `out` are reused."""
+    check_alpha(alpha)
+    if zoo is None:
+        raise InputError(
+            "RL Zoo agents make this study's data. Pass --zoo, a copy of rl-trained-agents."
+        )
+    if unknown := [name for name in tasks if name not in TASKS]:
+        raise InputError(f"'{unknown[0]}' is not among the tasks. Choose {', '.join(TASKS)}.")
+    folder, scale, hopper = make_folder(out / f"seed-{seed}"), SIZES[size], oracles(zoo, "Hopper")
+    fair, innocent, paper = [], [], []
+    for task, task_seed in zip(TASKS, Seed(seed).split(len(TASKS)), strict=True):
+        for i, own in enumerate(task_seed.split(SEEDS) if task in (tasks or TASKS) else ()):
+            keep = partial(kept, folder, f"privacy-{task}-{i}", (alpha, scale))
+            if task == "fair":
+                fair.append(
+                    keep(FairRecord, partial(study_fair, hopper[0], scale.bcq_steps, alpha, own))
+                )
+            elif task == "innocent":
+                innocent.append(keep(InnocentRecord, partial(study_innocents, hopper, alpha, own)))
+            else:
+                studies = i < scale.studied_seeds
+                paper.append(
+                    keep(PaperRecord, partial(study_paper, oracles(zoo, task), scale, studies, own))
+                )
+    return Study(
+        alpha=alpha,
+        fair=fair,
+        innocent=innocent,
+        paper=paper,
+        warnings=[],
+        inputs=[],
+        settings={"tasks": list(tasks or TASKS), "size": size},
+        seed=seed,
+    )

@@ -1,0 +1,32 @@
+"""A study's work, kept piece by piece so that the same command takes it up again."""
+
+import hashlib
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+from rlaudit.errors import blaming
+from rlaudit.runs.execution import progress, single_threaded
+from rlaudit.runs.files import write_atomically
+from rlaudit.runs.results import Result
+
+Record = TypeVar("Record", bound=Result)
+
+
+def kept(
+    folder: Path,
+    name: str,
+    settings: tuple[object, ...],
+    kind: type[Record],
+    work: Callable[[], Record],
+) -> Record:
+    """The record of `work`, which is done only if `folder` has none for these `settings`."""
+    digest = hashlib.sha256(repr((version("rlaudit"), *settings)).encode()).hexdigest()
+    path = folder / f"{name.replace('/', '-')}-{digest[:8]}.json"
+    if not path.exists():
+        progress(f"Working on {name}")
+        with single_threaded():
+            write_atomically(path, work().to_json().encode(), force=True)
+    with blaming(f"{path} is damaged", "Delete it, and run the same command again."):
+        return kind.model_validate_json(path.read_bytes())

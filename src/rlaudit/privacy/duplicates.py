@@ -1,0 +1,41 @@
+"""Trajectories that repeat one another, in whole or as one's beginning."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlaudit.trajectories.trajectories import Trajectory
+
+_OPENING = 10
+
+
+def families(episodes: Sequence[Trajectory]) -> list[list[int]]:
+    """Indices of the episodes that are one trajectory, longest first.
+
+    The order of the families depends on their content alone. An episode of under ten steps only
+    joins an exact copy: so short a beginning may be shared by chance.
+    """
+    digests = [episode.digest() for episode in episodes]
+    by_opening: dict[bytes, list[list[int]]] = defaultdict(list)
+    for i in sorted(
+        range(len(episodes)), key=lambda i: (-len(episodes[i]), digests[i], episodes[i].id)
+    ):
+        known = by_opening[_beginning(episodes[i], _OPENING)]
+        for family in known:
+            first = family[0]
+            if digests[first] == digests[i] or (
+                len(episodes[first]) > len(episodes[i])
+                and _beginning(episodes[first], len(episodes[i])) == digests[i]
+            ):
+                family.append(i)
+                break
+        else:
+            known.append([i])
+    found = [family for known in by_opening.values() for family in known]
+    return sorted(found, key=lambda family: digests[family[0]])
+
+
+def _beginning(episode: Trajectory, steps: int) -> bytes:
+    return replace(
+        episode, observations=episode.observations[:steps], actions=episode.actions[:steps]
+    ).digest()

@@ -1,0 +1,74 @@
+"""From scores and membership to the figures that a release review needs."""
+
+import numpy as np
+
+from rlaudit.policies.spaces import Array
+from rlaudit.privacy.pool import Answers
+from rlaudit.privacy.result import Batches, Leakage, Rate, Score
+from rlaudit.runs.seeds import Seed
+from rlaudit.stats.epsilon import epsilon_lower_bound
+from rlaudit.stats.roc import auc, auc_interval, negatives_needed, tpr_at_fpr, tpr_interval
+from rlaudit.stats.tests import rank_sum_p_value
+
+DELTA = 1e-5
+_BATCH_LEVEL = 0.01
+
+
+def leakage(scores: Array, member: Array, *, random_split: bool) -> Leakage:
+    inside, outside = scores[member], scores[~member]
+    area, rates = auc(inside, outside), []
+    for fpr in (0.01, 0.001):
+        interval = tpr_interval(inside, outside, fpr)
+        tpr = interval and tpr_at_fpr(inside, outside, fpr)
+        rates.append(
+            Rate(fpr=fpr, tpr=tpr, interval=interval, holdout_needed=negatives_needed(fpr))
+        )
+    return Leakage(
+        p_value=rank_sum_p_value(inside, outside),
+        auc=area,
+        auc_interval=auc_interval(area, len(inside), len(outside)),
+        rates=rates,
+        epsilon_lower_bound=epsilon_lower_bound(inside, outside, DELTA) if random_split else None,
+    )
+
+
+def ranked(scores: Array, answers: Answers) -> tuple[Score, ...]:
+    outside = np.sort(scores[~answers.member])
+    above = len(outside) - np.searchsorted(outside, scores)
+    return tuple(
+        Score(
+            id=answers.ids[i],
+            member=bool(answers.member[i]),
+            score=scores[i],
+            holdout_as_high=int(above[i]),
+        )
+        for i in np.argsort(-scores, kind="stable")
+    )
+
+
+def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches | None:
+    """Ask of each disjoint batch whether it outranks the holdout, less the batch itself."""
+    inside, outside = scores[member], scores[~member]
+    if len(inside) < size or len(outside) < 2 * size:
+        return None
+    used = [(inside[rows], outside) for rows in disjoint_batches(len(inside), size, seed)]
+    unused = [
+        (outside[rows], np.delete(outside, rows))
+        for rows in disjoint_batches(len(outside), size, seed)
+    ]
+    found, flagged = (
+        sum(rank_sum_p_value(*pair, permutations=999) <= _BATCH_LEVEL for pair in side[:200])
+        for side in (used, unused)
+    )
+    return Batches(
+        size=size,
+        members=len(used[:200]),
+        members_found=found,
+        holdout=len(unused[:200]),
+        holdout_flagged=flagged,
+    )
+
+
+def disjoint_batches(count: int, size: int, seed: Seed) -> Array:
+    """Indices, shape (batches, size). What is left over is in none."""
+    return seed.rng().permutation(count)[: count - count % size].reshape(-1, size)

@@ -1,0 +1,119 @@
+"""Batch-constrained Q-learning (Fujimoto, Meger and Precup, arXiv 1812.02900) for a population.
+
+The autoencoder learns nothing from the critics, so it is trained first, and its proposals for
+each state are then decoded once instead of at every step.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlaudit.policies.bcq import PERTURBATION
+from rlaudit.policies.layers import Layer
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.spaces import Array
+from rlaudit.policies.stack import Stack
+from rlaudit.runs.seeds import Seed
+from rlaudit.training.experience import Experience
+from rlaudit.training.imitation import take
+from rlaudit.training.offline import (
+    Follower,
+    OfflineSettings,
+    Replay,
+    in_blocks,
+    joined,
+    twin_critics,
+)
+
+NAME = "BCQ"
+_LAMBDA, _LATENT_CLIP = 0.75, 0.5
+_PROPOSALS, _TARGET_PROPOSALS = 10, 4
+
+
+def train_bcq(
+    data: Experience, subsets: Array, settings: OfflineSettings, seeds: Sequence[Seed]
+) -> list[NetworkPolicy]:
+    return in_blocks(_train, NAME, data, subsets, settings, seeds)
+
+
+def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[NetworkPolicy]:
+    coder_seeds, actor_seeds, critic_seeds = zip(*(seed.split(3) for seed in seeds), strict=True)
+    inputs, outputs = replay.sizes
+    decoder = _train_decoder(replay, settings, coder_seeds)
+    proposals = _propose(decoder, replay)
+    actor = Follower([inputs + outputs, *settings.critic_hidden, outputs], settings, actor_seeds)
+    critics = twin_critics(replay, settings, critic_seeds)
+
+    for step in range(settings.steps):
+        batch = replay.draw()
+        proposed = torch.stack(
+            [take(own, rows) for own, rows in zip(proposals, batch.following_rows, strict=True)]
+        )
+        proposed = proposed.view(len(seeds), -1, outputs)  # (K, batch x proposals, outputs)
+        following = batch.following.repeat_interleave(_TARGET_PROPOSALS, dim=1)
+        ahead = joined(following, _perturbed(actor.slow, following, proposed))
+        first, second = (critic.slow(ahead) for critic in critics)
+        cautious = torch.lerp(first.maximum(second), first.minimum(second), _LAMBDA)
+        best = cautious.view(len(seeds), settings.batch, -1).amax(dim=2, keepdim=True)
+        target = batch.reward + settings.gamma * batch.goes_on * best
+        for critic in critics:
+            critic.learn((critic.live(joined(batch.seen, batch.taken)) - target).square())
+        one = proposed[:, step % _TARGET_PROPOSALS :: _TARGET_PROPOSALS]
+        chosen = _perturbed(actor.live, batch.following, one)
+        actor.learn(-critics[0].frozen()(joined(batch.following, chosen)))
+
+    parts = {
+        "decoder": decoder,
+        "actor": actor.live.finished(),
+        "critic": critics[0].live.finished(),
+    }
+    latents = replay.noise(_PROPOSALS, 2 * outputs).clamp(-_LATENT_CLIP, _LATENT_CLIP)
+    policies = []
+    for k in range(len(seeds)):
+        tensors = {
+            f"{name}.{part}.{i}": tensor
+            for part, stack in parts.items()
+            for i, layer in enumerate(stack.layers(k)[::2])
+            for name, tensor in layer.tensors.items()
+        }
+        layer = Layer("bcq", tensors | {"latents": latents[k]})
+        policies.append(replay.policy(k, [layer], critics[0].live, NAME))
+    return policies
+
+
+def _train_decoder(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> Stack:
+    """The half of a variational autoencoder that turns a state and a latent into an action."""
+    inputs, outputs = replay.sizes
+    latent = 2 * outputs
+    encoder, decoder = (
+        Stack.random([ends[0], *settings.hidden, ends[1]], "relu", [s.split(2)[i] for s in seeds])
+        for i, ends in enumerate([(inputs + outputs, 2 * latent), (inputs + latent, outputs)])
+    )
+    parameters = [*encoder.parameters(), *decoder.parameters()]
+    optimizer = torch.optim.Adam(parameters, lr=settings.learning_rate, fused=True)
+    for _ in range(settings.steps):
+        batch = replay.draw()
+        mean, log_std = encoder(joined(batch.seen, batch.taken)).chunk(2, dim=2)
+        log_std = log_std.clamp(-4, 15)
+        code = mean + log_std.exp() * replay.noise(settings.batch, latent)
+        error = (decoder(joined(batch.seen, code)).tanh() - batch.taken).square()
+        divergence = 0.5 * (mean.square() + (2 * log_std).exp() - 1) - log_std
+        optimizer.zero_grad()
+        torch.autograd.backward((error.mean(dim=(1, 2)) + 0.5 * divergence.mean(dim=(1, 2))).sum())
+        optimizer.step()
+    return decoder.finished()
+
+
+def _propose(decoder: Stack, replay: Replay) -> Tensor:
+    """A few actions for every step of the data, shape (K, steps, proposals x outputs)."""
+    blocks = []
+    for inputs in torch.split(replay.inputs, 512):
+        seen = ((inputs - replay.mean) / replay.std).repeat_interleave(_TARGET_PROPOSALS, dim=1)
+        code = replay.noise(seen.shape[1], 2 * replay.sizes[1]).clamp(-_LATENT_CLIP, _LATENT_CLIP)
+        blocks.append(decoder(joined(seen, code)).tanh().view(len(seen), len(inputs), -1))
+    return torch.cat(blocks, dim=1)
+
+
+def _perturbed(actor: Stack, seen: Tensor, proposed: Tensor) -> Tensor:
+    return (proposed + PERTURBATION * actor(joined(seen, proposed)).tanh()).clamp(-1, 1)

@@ -1,0 +1,41 @@
+"""Learning a policy by watching it play."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlaudit.envs.environment import Environment
+from rlaudit.envs.rollouts import play
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.population import Population
+from rlaudit.runs.seeds import Seed
+from rlaudit.training.experience import Experience
+from rlaudit.training.imitation import ImitationSettings, imitate
+from rlaudit.trajectories.trajectories import Trajectory
+
+_EPISODES_AT_ONCE, _LONGEST = 8, 1000
+
+
+def watch(
+    teachers: Sequence[Policy], environment: Environment, steps: int, seeds: Sequence[Seed]
+) -> Experience:
+    """At least `steps` of each teacher's play. Unit k is all that teacher k did."""
+    shown: list[list[Trajectory]] = []
+    for teacher, seed in zip(teachers, seeds, strict=True):
+        rng, episodes = seed.rng(), list[Trajectory]()
+        while sum(map(len, episodes)) < steps:
+            starts = rng.integers(2**31, size=_EPISODES_AT_ONCE).tolist()
+            episodes += play(teacher, environment, starts, max_steps=_LONGEST)
+        shown.append(episodes)
+    return Experience(
+        environment.observation_space,
+        environment.action_space,
+        [episode for episodes in shown for episode in episodes],
+        np.repeat(np.arange(len(shown)), [len(episodes) for episodes in shown]),
+    )
+
+
+def distil(watched: Experience, settings: ImitationSettings, seeds: Sequence[Seed]) -> Population:
+    """One pupil for each teacher in `watched`."""
+    rows = [watched.rows(own) for own in np.eye(watched.units, dtype=bool)]
+    return imitate(watched.demonstrations(), settings, seeds, rows, label="Distilling")

@@ -1,0 +1,85 @@
+"""Trajectories to learn from, and what it means to train a population on parts of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, Space
+from rlaudit.runs.seeds import Seed
+from rlaudit.training.imitation import Demonstrations
+from rlaudit.trajectories.trajectories import Trajectory
+
+
+@dataclass(frozen=True, eq=False)
+class Experience:
+    """A unit is a trajectory, or a group of them with one maker. Steps lie end to end."""
+
+    observation_space: Space
+    action_space: Space
+    trajectories: Sequence[Trajectory]
+    unit_of: Array
+    """For each trajectory, the index of its unit."""
+
+    @property
+    def units(self) -> int:
+        return int(self.unit_of.max()) + 1
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.array([len(trajectory) for trajectory in self.trajectories])
+
+    @cached_property
+    def observations(self) -> Array:
+        return np.concatenate([trajectory.observations for trajectory in self.trajectories])
+
+    @cached_property
+    def actions(self) -> Array:
+        return np.concatenate([trajectory.actions for trajectory in self.trajectories])
+
+    @cached_property
+    def rewards(self) -> Array | None:
+        known = [t.rewards for t in self.trajectories if t.rewards is not None]
+        return np.concatenate(known) if len(known) == len(self.trajectories) else None
+
+    @cached_property
+    def continues(self) -> Array:
+        """Whether the next row holds the step that followed."""
+        continues = np.ones(self.lengths.sum(), dtype=bool)
+        continues[np.cumsum(self.lengths) - 1] = False
+        return continues
+
+    @cached_property
+    def terminal(self) -> Array:
+        """Whether the task ended with this step. A trajectory may also be merely cut short."""
+        ended = [trajectory.terminated for trajectory in self.trajectories]
+        return np.asarray(np.repeat(ended, self.lengths) & ~self.continues)
+
+    def demonstrations(self) -> Demonstrations:
+        return Demonstrations(
+            self.observation_space, self.action_space, self.observations, self.actions
+        )
+
+    def rows(self, chosen: Array) -> Array:
+        """The steps of the units for which `chosen` is true."""
+        return np.flatnonzero(np.repeat(chosen[self.unit_of], self.lengths))
+
+    def by_unit(self, per_trajectory: Array) -> Array:
+        """Means over each unit's trajectories, along the first axis."""
+        sums = np.zeros((self.units, *per_trajectory.shape[1:]))
+        np.add.at(sums, self.unit_of, per_trajectory)
+        return np.asarray((sums.T / np.bincount(self.unit_of)).T)
+
+    def by_trajectory(self, per_step: Array) -> Array:
+        """Means over each trajectory's steps, along the first axis."""
+        sums = np.add.reduceat(per_step, np.cumsum(self.lengths) - self.lengths, dtype=np.float64)
+        return np.asarray((sums.T / self.lengths).T)
+
+    def unit_means(self, per_step: Array) -> Array:
+        return self.by_unit(self.by_trajectory(per_step))
+
+
+Trainer = Callable[[Experience, Array, Sequence[Seed]], Sequence[Policy]]
+"""Trains policy k from seed k, on the units that row k of a (K, units) table marks."""

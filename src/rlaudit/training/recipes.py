@@ -1,0 +1,96 @@
+"""The ways to train a policy on logged trajectories: built in, or the user's own function."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from rlaudit.envs.environment import check_fit
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies import bcq
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array
+from rlaudit.runs.execution import progress
+from rlaudit.runs.seeds import Seed
+from rlaudit.runs.user_code import import_named, names_code
+from rlaudit.training.bcq import train_bcq
+from rlaudit.training.experience import Experience
+from rlaudit.training.imitation import ImitationSettings, imitate
+from rlaudit.training.offline import OfflineSettings
+from rlaudit.training.td3_bc import train_td3_bc
+from rlaudit.trajectories.trajectories import Trajectories
+
+UserTrainer = Callable[[Trajectories, int], object]
+BUILT_IN = ("imitation", "bcq", "td3+bc")
+_WIDEST, _BATCH = 256, 256
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A `Trainer`. The sizes apply to the built-in methods alone."""
+
+    name: str = "imitation"
+    hidden: tuple[int, ...] = (_WIDEST, _WIDEST)
+    steps: int = 3000
+    function: UserTrainer | None = None
+
+    def __call__(self, data: Experience, subsets: Array, seeds: Sequence[Seed]) -> Sequence[Policy]:
+        if self.function is not None:
+            return [self._by_user(data, *job) for job in zip(subsets, seeds, strict=True)]
+        if self.name == "imitation":
+            settings = ImitationSettings(self.hidden, steps=self.steps, batch=_BATCH)
+            rows = [data.rows(chosen) for chosen in subsets]
+            return imitate(data.demonstrations(), settings, seeds, rows, label="Imitating")
+        train = train_bcq if self.name == "bcq" else train_td3_bc
+        return train(data, subsets, OfflineSettings(self.hidden, steps=self.steps), seeds)
+
+    def describe(self) -> JsonValue:
+        if self.function is not None:
+            return {"name": self.name}
+        return {"name": self.name, "hidden": list(self.hidden), "steps": self.steps}
+
+    def _by_user(self, data: Experience, chosen: Array, seed: Seed) -> Policy:
+        assert self.function is not None
+        progress(f"Training with {self.name}")
+        # Copies, since the function may normalise or shuffle in place.
+        own = [
+            deepcopy(t)
+            for t, unit in zip(data.trajectories, data.unit_of, strict=True)
+            if chosen[unit]
+        ]
+        with blaming(
+            f"{self.name} failed", "It must take (trajectories, seed), and return a policy."
+        ):
+            policy = as_policy(self.function(Trajectories(own), seed.integer()))
+        check_fit(policy, data.observation_space, data.action_space, "the data")
+        return with_spaces(policy, data.observation_space, data.action_space)
+
+
+def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | None) -> Recipe:
+    """The recipe that the user named, or else the policy's own as far as it is known."""
+    if steps is not None and steps < 1:
+        raise InputError(f"A recipe cannot take {steps} steps. Give at least one.")
+    if callable(named) or (named is not None and names_code(named)):
+        if steps is not None:
+            raise InputError("--recipe-steps is for the built-in recipes. Leave it out.")
+        if callable(named):
+            return Recipe(getattr(named, "__name__", "the recipe"), function=named)
+        return Recipe(named, function=import_named(named))
+    own = (policy.origin.algorithm or "").lower()
+    name = named.lower() if named else own if own in BUILT_IN else "imitation"
+    if name not in BUILT_IN:
+        raise InputError(
+            f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, or module:function."
+        )
+    sizes: list[int] = []
+    for layer in policy.layers if isinstance(policy, NetworkPolicy) else ():
+        if layer.kind == "bcq":
+            sizes += [len(bias) for _, bias in bcq.decoder_layers(layer.tensors)]
+        elif layer.kind == "linear":
+            sizes.append(len(layer.tensors["weight"]))
+    hidden = tuple(min(size, _WIDEST) for size in sizes[:-1][:3])
+    return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)
