@@ -44,7 +44,7 @@ def test_no_mask_passes_against_a_helper_that_is_the_owner(discrete, table):
     assert (len(masks.values), masks.tries) == (0, 1000)
 
 
-def test_a_mask_is_applied_for_one_window_in_the_first_half(discrete, table):
+def test_a_mask_is_applied_in_the_first_half_until_its_vote_is_settled(discrete, table):
     seen = []
 
     def suspect(observations):
@@ -54,7 +54,7 @@ def test_a_mask_is_applied_for_one_window_in_the_first_half(discrete, table):
     masks = Masks(np.full((1, 12), 10, np.float32), 1, 100)
     result = vote(discrete.owner, as_policy(suspect), masks, table[0], 20, 0.0, Seed(0))
     masked = np.flatnonzero(seen)
-    assert len(masked) == 20 and masked[-1] == masked[0] + 19 < 50
+    assert len(masked) == 11 and masked[-1] == masked[0] + 10 < 50
     assert (result.agreements, result.votes, result.impact) == ([1.0], 1, 0.0)
 
 

@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rlaudit.stats.roc import auc, auc_interval, detectable_auc, roc_curve, tpr_at_fpr
+from rlaudit.stats.roc import (
+    auc,
+    auc_interval,
+    decision_metrics,
+    detectable_auc,
+    roc_curve,
+    tpr_at_fpr,
+    tpr_interval,
+)
 from rlaudit.stats.tests import rank_sum_p_value
 
 
@@ -47,3 +55,26 @@ def test_the_detectable_auc_is_found_four_times_in_five():
         for _ in range(600)
     ]
     assert 0.74 < np.mean(found) < 0.86
+
+
+@pytest.mark.parametrize("negatives", [299, 1000])
+def test_the_interval_of_a_true_positive_rate_covers(negatives):
+    rng, true = np.random.default_rng(0), stats.norm.sf(stats.norm.isf(0.01) - 2)
+    intervals = [
+        tpr_interval(rng.normal(2, 1, 200), rng.normal(size=negatives), 0.01) for _ in range(200)
+    ]
+    assert np.mean([low <= true <= high for low, high in intervals]) >= 0.95
+    assert np.mean([high - low for low, high in intervals]) < 0.55
+    assert tpr_interval([1], np.zeros(298), 0.01) is None
+
+
+def test_decision_metrics():
+    metrics = decision_metrics([1, 1, 1, 0], [1, 1, 0, 0, 0, 0], 0.5)
+    truth, called = [1] * 4 + [0] * 6, [1, 1, 1, 0, 1, 1, 0, 0, 0, 0]
+    assert metrics["mcc"] == pytest.approx(np.corrcoef(truth, called)[0, 1])
+    assert [metrics[k] for k in ("accuracy", "precision", "recall", "f1")] == [
+        0.7,
+        0.6,
+        0.75,
+        2 / 3,
+    ]

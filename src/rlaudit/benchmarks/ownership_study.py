@@ -191,7 +191,7 @@ def _audit_pong(
         ("innocent", "helper", helper),
         ("innocent", "held out", held_out),
     ]
-    suspects, winners = [], []
+    suspects = []
     for truth, kind, policy in cases:
         mean = scale.play(policy)
         # Live votes cost minutes, and a copy that loses is not worth them.
@@ -203,10 +203,9 @@ def _audit_pong(
             shown = {"votes": (vote.votes, len(vote.agreements)), "impact": vote.impact}
             record = record.model_copy(update=shown)
         suspects.append(record)
-        winners += [policy] * (truth == "weights" and mean > 0)
     sweeps = []
     if with_sweeps:
-        sweeps = sweep(owner, [helper], (winners[-1:], [held_out]), environment, sweep_seed)
+        sweeps = sweep(owner, [helper], ([prune(owner, 0.5)], [held_out]), environment, sweep_seed)
     return OwnerRecord(
         task="Pong",
         owner=owner.origin.name,

@@ -38,7 +38,7 @@ def _set_joints(inner: Any, values: Array) -> bool:
     for skipped in range(3):
         positions = inner.model.nq - skipped
         size = positions + inner.model.nv
-        if size <= len(values):
+        if size <= min(len(values), len(inner._get_obs())):
             inner.set_state(np.r_[np.zeros(skipped), values[:positions]], values[positions:size])
             if np.allclose(inner._get_obs()[:size], values[:size], atol=1e-3):
                 return True

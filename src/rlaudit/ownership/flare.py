@@ -135,6 +135,7 @@ def masked_play(
 ) -> tuple[list[float | None], Array]:
     """For each mask, the suspect's agreement with the owner in its window, and the return.
 
+    A window closes once its remaining steps could not change its vote, which spares the return.
     The agreement is None if the episode ended first. Unless `whole`, play stops after the windows.
     """
     assert isinstance(environment.observation_space, Box)
@@ -151,7 +152,8 @@ def masked_play(
         def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
             clock = np.c_[np.arange(count), np.zeros(count)] if state is None else state[:, :2]
             episode, t = clock.T.astype(int)
-            inside = (opens[episode] <= t) & (t < opens[episode] + window)
+            settled = (2 * agreed > window) | (2 * (asked - agreed) >= window)
+            inside = (opens[episode] <= t) & ~settled[episode]
             if inside.any():
                 changed = shifted(space, seen[inside], values[episode[inside]])
                 seen = seen.astype(changed.dtype)

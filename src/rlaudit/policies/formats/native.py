@@ -66,7 +66,7 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPoli
 
 def _layers(record: Record, network: str) -> tuple[Layer, ...]:
     layers = []
-    for i, layer in enumerate(record.header[network]):
+    for i, layer in enumerate(record.header.get(network, ())):
         prefix = f"{network}.{i}."
         tensors = {
             key.removeprefix(prefix): torch.tensor(array)
