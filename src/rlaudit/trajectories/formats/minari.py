@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from rlaudit.errors import InputError
+from rlaudit.errors import InputError, blaming
 from rlaudit.runs.files import read_limited
 from rlaudit.trajectories.formats.flat import check_size, single_label
 from rlaudit.trajectories.formats.hdf5 import read_dataset
@@ -62,19 +62,22 @@ def read_minari(
     # Early versions kept the metadata in the data file itself.
     beside = path.with_name("metadata.json")
     has_metadata = path.name == "main_data.hdf5" and beside.exists()
-    metadata = json.loads(read_limited(beside, 2**26)) if has_metadata else dict(file.attrs)
+    with blaming(f"{beside if has_metadata else path} is damaged", "Copy the whole dataset again."):
+        metadata = json.loads(read_limited(beside, 2**26)) if has_metadata else dict(file.attrs)
+        space, spec = (
+            json.loads(metadata.get(k) or "{}") for k in ("observation_space", "env_spec")
+        )
     if int(metadata.get("total_episodes", len(episodes))) != len(episodes):
         raise InputError(
             f"{path} holds {len(episodes)} episodes, but its metadata says "
             f"{metadata['total_episodes']}. Copy the whole dataset again."
         )
-    space = json.loads(metadata.get("observation_space") or "{}")
     if np.prod(space.get("shape", -1)) not in (-1, episodes[0].observations[0].size):
         raise InputError(
             f"{path} stores its observations encoded, not in the shape {space['shape']}. "
             "Save it with jpeg_encoding=False."
         )
-    env = json.loads(metadata.get("env_spec") or "{}").get("id")
+    env = spec.get("id")
     return episodes, env if isinstance(env, str) else None
 
 
