@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +30,29 @@ def test_a_shared_seed_is_never_a_finding_however_alike_the_weights(twins):
     assert result.verdict == "inconclusive" and "seed" in result.summary
 
 
+def test_a_rerun_from_a_common_seed_with_one_setting_changed_is_inconclusive():
+    runs = [PPO("MlpPolicy", "CartPole-v1", seed=0, ent_coef=x).learn(4096) for x in (0, 0.01)]
+    result = rlaudit.lineage(*runs)
+    assert result.drift < result.allowed_drift and result.verdict == "inconclusive"
+    assert any("seed" in warning for warning in result.warnings)
+
+
+@needs_zoo
+def test_a_stolen_zip_is_found_without_its_statistics(tmp_path):
+    owner = rlaudit.load_policy(ZOO / "ppo/Hopper-v3_1")
+    stolen, innocent = (
+        shutil.copy(ZOO / name / "Hopper-v3_1/Hopper-v3.zip", tmp_path / f"{name}.zip")
+        for name in ("ppo", "a2c")
+    )
+    key = rlaudit.fingerprint(owner, alpha=0.1, seed=0)
+    assert rlaudit.lineage(owner, stolen).verdict == "finding"
+    assert rlaudit.verify(key, stolen, alpha=0.1).verdict == "finding"
+    assert rlaudit.verify(key, innocent, alpha=0.1).verdict == "no_finding"
+    assert rlaudit.verify(replace(key, owner=None), stolen, alpha=0.1).verdict == "inconclusive"
+    with pytest.raises(rlaudit.InputError, match=r"vecnormalize\.pkl"):
+        rlaudit.verify(key, owner, references=[innocent])
+
+
 def test_equal_weights_that_were_never_trained_are_no_finding():
     for seed in range(5):
         network = random_network(box(6), Discrete(3), seed)
@@ -37,7 +61,12 @@ def test_equal_weights_that_were_never_trained_are_no_finding():
 
 def test_changed_copies_are_found_in_disguise(twins):
     owner, states = twins[0], np.random.default_rng(0).normal(size=(100, 4))
-    for copy in (owner, prune(owner, 0.1), copies.add_noise(owner, 0.05, Seed(0))):
+    for copy in (
+        owner,
+        prune(owner, 0.1),
+        copies.quantise(owner),
+        copies.add_noise(owner, 0.05, Seed(0)),
+    ):
         disguised = copies.disguise(copy, Seed(1))
         np.testing.assert_allclose(disguised.outputs(states)[0], copy.outputs(states)[0], atol=1e-4)
         result = rlaudit.lineage(owner, disguised)

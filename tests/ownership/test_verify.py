@@ -160,3 +160,12 @@ def test_a_key_is_private_opens_the_same_and_gives_away_nothing(discrete, tmp_pa
     rlaudit.write_report([again, stored.describe()], tmp_path / "report.html")
     shown = again.to_json() + stored.describe().to_json() + (tmp_path / "report.html").read_text()
     assert str(secret) not in shown + repr(stored)
+
+
+def test_a_copy_that_clips_its_input_is_not_cleared(discrete):
+    def clipping(seen):
+        return discrete.owner.act(np.clip(seen, -1, 1))
+
+    assert discrete.verify(clipping).verdict != "no_finding"
+    strangers = [discrete.stranger(seed) for seed in range(1, 6)]
+    assert discrete.verify(clipping, references=strangers).verdict == "finding"

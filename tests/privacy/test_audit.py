@@ -170,3 +170,50 @@ def test_bad_input_is_refused(discrete, options, message):
 def test_a_holdout_inside_the_members_is_refused(discrete):
     with pytest.raises(InputError, match="wholly within"):
         audit(discrete.leaky, discrete.members, Trajectories(discrete.members[:5]))
+
+
+def test_swapped_sets_are_not_cleared(continuous):
+    result = audit(continuous.leaky, continuous.holdout, continuous.members)
+    assert result.verdict == "inconclusive" and "swapped" in result.power
+
+
+def test_data_in_other_units_is_noticed(continuous):
+    def changed(**columns):
+        return [
+            [replace(e, **{k: f(getattr(e, k)) for k, f in columns.items()}) for e in data]
+            for data in (continuous.members, continuous.holdout)
+        ]
+
+    with pytest.raises(InputError, match="outside the bounds"):
+        audit(continuous.leaky, *changed(actions=lambda a: 100 * a))
+    for sets, warned in ((changed(observations=lambda x: 5 * x + 3), True), (changed(), False)):
+        warnings = audit(continuous.leaky, *sets, recipe_steps=1).warnings
+        assert any("no better than a guess" in warning for warning in warnings) == warned
+
+
+def test_a_leak_is_not_cleared_at_an_alpha_that_ties_put_out_of_reach(discrete):
+    known = {
+        x.tobytes(): a
+        for e in discrete.members
+        for x, a in zip(e.observations, e.actions, strict=True)
+    }
+
+    def table(seen):
+        return np.array([known.get(x.tobytes(), 0) for x in seen])
+
+    sets = discrete.members, discrete.holdout
+    result = audit(
+        table,
+        *sets,
+        attack="paired",
+        recipe=lambda *_: discrete.tight,
+        recipe_steps=None,
+        alpha=1e-6,
+    )
+    assert result.auc > 0.9 and result.verdict == "inconclusive"
+
+
+def test_trajectories_may_be_lists_but_not_paths(discrete):
+    assert rlaudit.Trajectory([[0.0], [1.0]], [0, 1]).observations.shape == (2, 1)
+    with pytest.raises(InputError, match="one file's path"):
+        audit(discrete.leaky, ["members.npz"], discrete.holdout)

@@ -90,3 +90,12 @@ def test_the_noise_is_what_the_accountant_asks_for_and_the_scaling_is_public(
     )
     assert float(torch.cat([g.flatten() for g in seen]).std()) == pytest.approx(sigma, rel=0.02)
     assert (policy.normalizer.mean == 7).all()
+
+
+@pytest.mark.parametrize("held_out", [0, 9])
+def test_too_few_to_measure_are_refused(continuous, held_out):
+    holdout = continuous.holdout[:held_out] if held_out else None
+    with pytest.raises(rlaudit.InputError, match="at least 10"):
+        rlaudit.defend(
+            continuous.leaky, continuous.members, holdout, env=continuous.env, defences="dp-sgd:8"
+        )

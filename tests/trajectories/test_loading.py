@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from support import Explosive
 
 from rlaudit import InputError, load_trajectories
+from rlaudit.envs.environment import open_environment
+from rlaudit.envs.rollouts import play, random_policy
+from rlaudit.runs.seeds import Seed
 
 LENGTHS = [30, 12, 45, 20, 33]
 
@@ -182,6 +185,7 @@ def test_minari_episodes_equal_its_own_loaders(dataset, inside):
         assert np.array_equal(episode.observations, expected.observations[:-1])
         assert np.array_equal(episode.actions, expected.actions)
         assert np.array_equal(episode.rewards, expected.rewards)
+        assert episode.terminated == expected.terminations[-1]
 
 
 def test_minari_metadata_that_disagrees_is_reported(dataset):
@@ -191,3 +195,32 @@ def test_minari_metadata_that_disagrees_is_reported(dataset):
     metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"total_episodes": 20}))
     with pytest.raises(InputError, match="holds 12 episodes"):
         load_trajectories(folder)
+    metadata.write_text("{")
+    with pytest.raises(InputError, match=r"metadata\.json is damaged"):
+        load_trajectories(folder)
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Hopper-v5"])
+def test_flags_under_other_names_read_the_same_and_missing_ones_are_noticed(env_id, tmp_path):
+    environment = open_environment(env_id)
+    episodes = list(play(random_policy(environment, Seed(0)), environment, range(40), max_steps=22))
+    steps = {
+        k: np.concatenate([getattr(e, k) for e in episodes]) for k in ("observations", "actions")
+    }
+    done = np.concatenate([np.arange(len(e)) == len(e) - 1 for e in episodes])
+    over = done & np.repeat([e.terminated for e in episodes], [len(e) for e in episodes])
+
+    def load(**flags):
+        np.savez(tmp_path / "data.npz", **steps, **flags)
+        return load_trajectories(tmp_path / "data.npz")
+
+    assert 5 < over.sum() < 35
+    for data in (
+        load(terminated=over, truncated=done & ~over),
+        load(dones=done, timeouts=done & ~over),
+    ):
+        assert [e.terminated for e in data] == [
+            e.terminated for e in episodes
+        ] and not data.warnings
+    assert "jump inside episodes" in load(terminals=over).warnings[0]
+    assert not load(terminals=done).warnings

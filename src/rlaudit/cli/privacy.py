@@ -130,4 +130,5 @@ def defend(
         chosen = defended.result.chosen
         if out is not None and chosen is not None:
             rlaudit.save_policy(defended.policies[chosen], out, force=force)
-    finish(defended.result, json, report, status=3 if chosen is None else 0)
+    settled = chosen is not None and defended.result.blind.passed
+    finish(defended.result, json, report, status=0 if settled else 3)

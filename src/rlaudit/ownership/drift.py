@@ -15,7 +15,8 @@ from rlaudit.policies.spaces import Array
 
 _FRESH_DRAWS = 5
 _LEAST_TRAVEL = 0.05
-_FEWEST_BIASES = 16
+_FEWEST_UNITS = 16
+_EQUAL, _NOISE_LIKE = 1e-5, 0.3
 
 
 def drift(owner: list[Weights], aligned: list[Weights], rng: np.random.Generator) -> float | None:
@@ -36,6 +37,18 @@ def drift(owner: list[Weights], aligned: list[Weights], rng: np.random.Generator
     return min(ratios, default=None)
 
 
+def trained_apart(owner: list[Weights], aligned: list[Weights], rng: np.random.Generator) -> bool:
+    """Whether the two may differ by training, and not only by pruning, rounding or noise.
+
+    Gradient steps change a matrix in few directions, where rounding and noise change it in all.
+    """
+    own, other = max(zip(owner[:-1], aligned, strict=False), key=lambda x: min(x[0].rows().shape))
+    if _sine(similarity(own, other)) < _EQUAL:
+        return False
+    gap = Weights((other.matrix - own.matrix) * (other.matrix != 0), own.bias)
+    return min(own.rows().shape) < _FEWEST_UNITS or _weights_travel(gap, rng) > _NOISE_LIKE
+
+
 def _weights_travel(layer: Weights, rng: np.random.Generator) -> float:
     """Two matrices are at least as far apart as their singular values are (Mirsky's inequality).
 
@@ -53,7 +66,7 @@ def _biases_travel(layer: Weights) -> float:
     """Biases start constant, or uniform within 1 over the root of their unit's inputs."""
     units = len(layer.bias)
     spread = layer.bias.std() * math.sqrt(3 * layer.matrix[0].size)  # 1 for a uniform start
-    if units < _FEWEST_BIASES or spread < 1e-3:
+    if units < _FEWEST_UNITS or spread < 1e-3:
         return 0.0
     return 1.0 if spread < 0.5 else float(1 - (1 + 2 / math.sqrt(units)) / spread)
 

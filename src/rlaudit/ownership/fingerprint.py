@@ -60,7 +60,7 @@ def fingerprint(
     environment = environment_for(owner, env, env_kwargs)
     actions, flare, settings = environment.action_space, flare or FlareSettings(), ProbeSettings()
     owner = with_spaces(owner, environment.observation_space, actions)
-    others = [as_policy(reference) for reference in references]
+    others = independent.as_references(references)
 
     with single_threaded():
         visits = visit(owner, environment, visit_seed)

@@ -9,8 +9,10 @@ from scipy import stats
 from rlaudit.errors import InputError
 from rlaudit.ownership import alignment
 from rlaudit.ownership.alignment import Weights, best_order, likeness
-from rlaudit.ownership.drift import drift
+from rlaudit.ownership.drift import drift, trained_apart
 from rlaudit.ownership.result import LineageResult
+from rlaudit.ownership.verdict import repeatable_note
+from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
@@ -34,7 +36,8 @@ def lineage(
     """Test whether the weights of `suspect` descend from those of `policy`."""
     check_alpha(alpha)
     rng = Seed(seed).rng()
-    owner, accused = _network(as_policy(policy)), _network(as_policy(suspect))
+    owner = _network(as_policy(policy))
+    accused = _network(with_statistics_of(owner, as_policy(suspect)))
     own, other = (alignment.weights_of(x, like=owner) for x in (owner, accused))
     names = owner.origin.name, accused.origin.name
     common: dict[str, Any] = {
@@ -61,10 +64,14 @@ def lineage(
         any_order = _any_order_p_value(own, other, rng)
         aligned = alignment.align(own, other)
         moved = drift(own, aligned, rng)
+        rerun = owner.origin.repeatable and trained_apart(own, aligned, rng)
+    close = moved is not None and moved <= _ALLOWED_DRIFT and not rerun
+    if owner.origin.repeatable:
+        common["warnings"].append(repeatable_note(owner.origin))
     similarities = [alignment.similarity(a, b) for a, b in zip(own, aligned, strict=True)]
     p_value = bonferroni(min(same_order, any_order), 2)
     return LineageResult(
-        **_judge(p_value, min(similarities), moved, len(own[0].bias), alpha, *names),
+        **_judge(p_value, min(similarities), close, len(own[0].bias), alpha, *names),
         p_value=p_value,
         same_order_p_value=same_order,
         any_order_p_value=any_order,
@@ -124,7 +131,7 @@ def _any_order_p_value(own: list[Weights], other: list[Weights], rng: np.random.
 def _judge(
     p_value: float,
     least: float,
-    moved: float | None,
+    close: bool,
     units: int,
     alpha: float,
     owner: str,
@@ -133,7 +140,7 @@ def _judge(
     verdict: Verdict = "inconclusive"
     alike = least >= _NEEDED_SIMILARITY
     power = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
-    if p_value <= alpha and alike and moved is not None and moved <= _ALLOWED_DRIFT:
+    if p_value <= alpha and alike and close:
         verdict = "finding"
         summary = (
             f"{suspect} has the weights of {owner}: once hidden units are matched, every layer "

@@ -8,10 +8,12 @@ from gymnasium.spaces import Box
 
 from rlaudit.envs.environment import Environment, check_fit
 from rlaudit.envs.rollouts import returns_of
+from rlaudit.errors import InputError
 from rlaudit.ownership.probes import Probes
 from rlaudit.ownership.questions import Questions, ask
 from rlaudit.ownership.visits import LONGEST_EPISODE
 from rlaudit.policies.live import LivePolicy, with_spaces
+from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import TIME_FEATURE, Origin, Policy
 from rlaudit.policies.spaces import Array, Space, shape_of
 from rlaudit.runs.results import Input
@@ -28,6 +30,18 @@ class Reference:
     answers: Array
     """On the owner's visited states."""
     mean_return: float | None
+
+
+def as_references(things: Sequence[object]) -> list[Policy]:
+    """A reference that acts wrongly is unlike any real policy, and would lower the bar."""
+    policies = [as_policy(x) for x in ([things] if isinstance(things, str) else things)]
+    for origin in (policy.origin for policy in policies):
+        if origin.lacks_statistics:
+            raise InputError(
+                f"The reference {origin.name} was trained under VecNormalize. Put it in a folder "
+                "with its vecnormalize.pkl, and name that folder."
+            )
+    return policies
 
 
 def measure(

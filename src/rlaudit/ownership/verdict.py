@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rlaudit.ownership import comparisons
 from rlaudit.ownership.key import Key
 from rlaudit.ownership.references import Reference
 from rlaudit.ownership.result import Comparison
+from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.results import Verdict
 from rlaudit.stats.tests import bonferroni
@@ -29,6 +32,7 @@ class Evidence:
     """Its answers on the owner's visited states."""
     references: list[Reference]
     skill_matched: bool
+    lacks_statistics: bool
 
 
 def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, Any]:
@@ -75,6 +79,15 @@ def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, An
         power += (
             "." if close[0] in tested else ", at least half of which play as well as the suspect."
         )
+    elif np.allclose(evidence.habits, key.visited_answers, rtol=0, atol=1e-4):
+        summary = (
+            f"{name} acts exactly like {owner} on visited states, but not on the probes. It may "
+            "be a copy that filters its input."
+        )
+        power = "Add three or more independent references of matching skill."
+    elif evidence.lacks_statistics:
+        summary = f"Without its observation statistics, {name} does not act as it really would."
+        power = "Pass the suspect's VecNormalize file as --normalize."
     else:
         verdict = "no_finding"
         summary = (
@@ -92,6 +105,13 @@ def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, An
         "null": _NULLS[copy.references],
         "comparisons": [copy, habits] if habits else [copy],
     }
+
+
+def repeatable_note(owner: Origin) -> str:
+    return (
+        f"{owner.name} was trained briefly from a seed that others may use. Someone who ran much "
+        "the same code with that seed would get much the same policy, without copying it."
+    )
 
 
 def _least_finding(comparison: Comparison) -> float:

@@ -13,9 +13,10 @@ from rlaudit.ownership import comparisons, flare
 from rlaudit.ownership.fingerprint import REFERENCE_STEPS, fingerprint
 from rlaudit.ownership.key import Key, load_key
 from rlaudit.ownership.questions import ask, samples
-from rlaudit.ownership.references import Reference, fitted, mean_return, measure
+from rlaudit.ownership.references import Reference, as_references, fitted, mean_return, measure
 from rlaudit.ownership.result import FlareVote, VerifyResult
-from rlaudit.ownership.verdict import Evidence, judge
+from rlaudit.ownership.verdict import Evidence, judge, repeatable_note
+from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import Policy
@@ -45,8 +46,8 @@ def verify(
     """
     check_alpha(alpha)
     key = key if isinstance(key, Key) else load_key(key)
-    others = [as_policy(reference) for reference in references]
-    accused = _fit(as_policy(suspect), key)
+    others = as_references(references)
+    accused = _fit(with_statistics_of(key.owner, as_policy(suspect)), key)
     if seed is None:
         seed = 0 if digest is None else secrets.randbits(31)
     key_seed, play_seed = Seed(seed).split(2)
@@ -83,6 +84,9 @@ def verify(
         evidence, helped = _gather(key, accused, known, environment, return_seed)
         vote, flare_note = _vote(key, accused, environment, helped, vote_seed)
 
+    warnings += [warning for other in others for warning in other.origin.warnings]
+    if key.facts.origin.repeatable:
+        warnings.append(repeatable_note(key.facts.origin))
     if len(evidence.references) < len(known):
         warnings.append("References that are the suspect, or repeat another, were left out.")
     if any(r.score > (1 + max(key.facts.imitator_scores)) / 2 for r in evidence.references):
@@ -138,7 +142,9 @@ def _gather(
         matched = comparisons.skill_matches(
             key, mean_return(suspect, environment, seed), references
         )
-    evidence = Evidence(score, steadiness, habits, references, matched)
+    evidence = Evidence(
+        score, steadiness, habits, references, matched, suspect.origin.lacks_statistics
+    )
     return evidence, any(map(is_suspect, key.references))
 
 

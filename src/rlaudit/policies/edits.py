@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import same_form
 
 
 def prune(policy: NetworkPolicy, share: float) -> NetworkPolicy:
@@ -36,6 +38,22 @@ def with_weights(
         for x in policy.layers
     ]
     return with_layers(policy, layers, how)
+
+
+def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
+    """A suspect whose observation statistics are missing, with those that a copy would have."""
+    if not (
+        suspect.origin.lacks_statistics
+        and isinstance(suspect, NetworkPolicy)
+        and isinstance(owner, NetworkPolicy)
+        and owner.normalizer is not None
+        and same_form(owner.observation_space, suspect.observation_space)
+    ):
+        return suspect
+    note = f"The owner's observation statistics stood in for those of {suspect.origin.name}."
+    update = {"lacks_statistics": False, "warnings": (*suspect.origin.warnings, note)}
+    origin = suspect.origin.model_copy(update=update)
+    return replace(suspect, normalizer=owner.normalizer, origin=origin)
 
 
 def with_layers(policy: NetworkPolicy, layers: list[Layer], how: str) -> NetworkPolicy:

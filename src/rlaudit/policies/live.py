@@ -4,18 +4,21 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.policy import Origin, Policy
+from rlaudit.policies.policy import Origin, Policy, plain_settings
 from rlaudit.policies.spaces import Array, Space, describe, indices, shape_of, supported, width
 
 Step = Callable[[Array, Array | None], tuple[Any, Any]]
+_BYSTANDERS = {"Monitor", "RecordEpisodeStatistics", "RecordVideo"}
 
 
 class LivePolicy(Policy):
@@ -75,6 +78,10 @@ def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
 
 def wrap_live(thing: Any, name: str | None = None) -> Policy:
     """A Stable-Baselines3 model, an object with `step` or `act`, a module, or a function."""
+    if getattr(thing, "__name__", "") == "predict" and hasattr(
+        getattr(thing, "__self__", None), "get_env"
+    ):
+        thing = thing.__self__  # that method samples its actions, and also returns a state
     origin = Origin(name=name or getattr(thing, "__name__", type(thing).__name__))
     if hasattr(thing, "predict") and hasattr(thing, "get_vec_normalize_env"):
         return _from_sb3(thing, origin)
@@ -124,8 +131,7 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
     frames, env, normalized_after_stack = 1, model.get_env(), False
     scaler = model.get_vec_normalize_env()
     if env is not None:
-        spec = env.get_attr("spec", 0)[0]
-        origin = origin.model_copy(update={"env": getattr(spec, "id", None)})
+        origin = origin.model_copy(update=_made_from(env.get_attr("spec", 0)[0]))
     while env is not None:
         if "stacked_obs" in vars(env):
             frames = env.stacked_obs.n_stack
@@ -146,7 +152,7 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
         )
     saved = io.BytesIO()
     try:
-        with blaming(f"{origin.name} could not be saved", "Give its predict method instead."):
+        with blaming(f"{origin.name} could not be saved", "Give an object with a step method."):
             model.save(saved)
         network: NetworkPolicy = read_sb3(saved, origin, statistics, frames)
     except InputError:
@@ -155,6 +161,17 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
         normalize = scaler.normalize_obs if scaler else lambda observations: observations
         return LivePolicy(_sb3_step(model, normalize), origin, observations, actions)
     return network
+
+
+def _made_from(spec: EnvSpec | None) -> dict[str, Any]:
+    """The id and the settings that make an environment again, unless it has other wrappers."""
+    stock = gym.registry.get(spec.id) if spec else None
+    if not (spec and stock) or {w.name for w in spec.additional_wrappers} - _BYSTANDERS:
+        return {}
+    usual = stock.kwargs | {"max_episode_steps": stock.max_episode_steps}
+    own = spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
+    changed = {key: value for key, value in own.items() if repr(value) != repr(usual.get(key))}
+    return {"env": spec.id, "env_kwargs": plain_settings(changed)}
 
 
 def _sb3_step(model: Any, normalize: Callable[[Array], Array]) -> Step:

@@ -30,6 +30,20 @@ class Origin(Frozen):
     """What must stand between the environment and the policy."""
     warnings: tuple[str, ...] = ()
 
+    seed: int | None = None
+    steps: int | None = None
+    """Both are of its training, where its file records them."""
+    lacks_statistics: bool = False
+    """Whether it was trained under observation statistics that were not given."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a stranger who used the same seed might have trained nearly the same weights.
+
+        Runs that share a seed also share their first episodes, and take a while to part.
+        """
+        return self.seed is not None and self.seed < 100_000 and (self.steps or 0) < 200_000
+
     def as_inputs(self, role: str) -> list[Input]:
         files = [Input(role=role, name=name, sha256=digest) for name, digest in self.files.items()]
         return files or [Input(role=role, name=self.name, sha256=None)]

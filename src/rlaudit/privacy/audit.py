@@ -84,7 +84,7 @@ def audit_privacy(
     member, chosen = answers.member, scores.by_attack[attack]
     blind = blind_control(pool, scores.without_policy, member, blind_seed)
     found = review.leakage(chosen, member, random_split=random_split and blind.passed)
-    subject = None if holdout is None else case.policy.origin.name
+    subject = None if holdout is None else case.policy.origin
     unsure = (
         "The p-value is exact only if the two sets were split at random. If they were, say so "
         "with --random-split, which also gives a bound on epsilon."

@@ -20,6 +20,7 @@ from rlaudit.privacy.blind import blind_control
 from rlaudit.privacy.pool import Case, open_case
 from rlaudit.privacy.result import BlindControl, Defence, DefenceResult
 from rlaudit.privacy.shadows import Shadows, train_shadows
+from rlaudit.privacy.verdict import FEWEST
 from rlaudit.runs.files import StrPath
 from rlaudit.runs.seeds import Seed
 from rlaudit.stats.intervals import mean_interval
@@ -67,28 +68,36 @@ def defend(
     A defence is "early-stopping:SHARE" of the recipe's steps, "distillation:WIDTH" of the pupil,
     or "dp-sgd:EPSILON". The seed gives DP-SGD's noise, so by default it is drawn in secret.
     """
+    defences = [defences] if isinstance(defences, str) else defences
     plans = {f"{kind}:{size:g}": (kind, size) for kind, size in map(_parse, defences or DEFAULTS)}
     root = Seed(secrets.randbits(62) if seed is None else seed)
     shadow_seed, making_seed, return_seed, blind_seed = root.split(4)
     case = open_case(policy, members, holdout, env, env_kwargs, group, plays=True)
+    member = case.answers.member
+    if min(member.sum(), (~member).sum()) < FEWEST:
+        raise InputError(
+            f"Leakage cannot be measured on {member.sum()} members and {(~member).sum()} held out. "
+            f"Give at least {FEWEST} of each."
+        )
     trainer, warnings = recipe_for(case.policy, recipe, recipe_steps), list(case.warnings)
     if trainer.function and (early := [x for x in plans if plans[x][0] == "early-stopping"]):
         if defences:
             raise InputError("Your own recipe cannot be stopped early from here. Shorten it there.")
         plans = {text: plan for text, plan in plans.items() if text not in early}
     crowd = train_shadows(case.pool, trainer, _SHADOWS, shadow_seed)
-    maker, member = _Maker(case, trainer, crowd, making_seed), case.answers.member
+    maker = _Maker(case, trainer, crowd, making_seed)
 
     def returns(player: Policy) -> Array:
         return returns_of(player, case.env, return_seed.integers(_EPISODES))
 
     def measured(name: str, scores: Array, earned: Array, promise: float | None) -> Defence:
+        reach, gain = before.mean() - low, earned.mean() - low
         return Defence(
             **dict(review.leakage(scores, member, random_split=random_split and blind.passed)),
             name=name,
             mean_return=earned.mean(),
             return_interval=mean_interval(earned),
-            kept=(earned.mean() - low) / max(before.mean() - low, 1e-9),
+            kept=gain / reach if reach > 0 else float(gain >= reach),
             promised_epsilon=promise,
         )
 
@@ -176,6 +185,8 @@ def _labelled(policy: Policy, defence: str, case: Case) -> NetworkPolicy:
         "name": f"{case.policy.origin.name}, with {defence}",
         "files": {},
         "warnings": (),
+        "lacks_statistics": False,
+        "seed": None,
         "algorithm": policy.origin.algorithm or "imitation",
         "env": case.env.name if case.env.registered else None,
     }
@@ -184,14 +195,16 @@ def _labelled(policy: Policy, defence: str, case: Case) -> NetworkPolicy:
 
 def _choose(rows: list[Defence], blind: BlindControl) -> tuple[str | None, str]:
     plain, *tried = rows
-    usable = tried if len(tried) == 1 else [row for row in tried if row.kept >= _ENOUGH]
+    usable = (
+        tried if len(tried) == 1 else [x for x in tried if x.kept >= _ENOUGH and x.auc < plain.auc]
+    )
     if not blind.passed:
         return usable[0].name if len(tried) == 1 else None, (
             "Members and holdout differ even without a policy, so these figures do not measure "
             "leakage. Split one source of data at random."
         )
     if not usable:
-        return None, f"No defence tried keeps {_ENOUGH:.0%} of the return. Try gentler ones."
+        return None, f"No defence tried both leaks less and keeps {_ENOUGH:.0%} of the return."
     best = min(usable, key=lambda row: row.auc)
     return best.name, (
         f"{best.name} takes the attack's AUC from {plain.auc:.2f} to {best.auc:.2f}, and keeps "

@@ -13,7 +13,7 @@ from rlaudit.errors import InputError
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import TIME_FEATURE, Policy
-from rlaudit.policies.spaces import Array, Space, describe, indices, shape_of
+from rlaudit.policies.spaces import Array, Space, as_vectors, describe, indices, shape_of
 from rlaudit.privacy.duplicates import families
 from rlaudit.runs.files import StrPath
 from rlaudit.runs.results import Input
@@ -71,9 +71,9 @@ def open_case(
     target = with_spaces(target, *spaces)
     horizon = environment.horizon if environment else None
     fitted = [_fitted(data, target, spaces, horizon) for data in sets]
-    target.act(fitted[0][0].observations[:2])  # fail before any shadow is paid for
+    strange = _misfit(target, spaces[1], fitted[0])
     pool, answers, left_out = _pool(fitted, spaces, group, [data.name for data in sets])
-    warnings = [*origin.warnings, *(w for data in sets for w in data.warnings), *left_out]
+    warnings = [*origin.warnings, *(w for data in sets for w in data.warnings), *left_out, *strange]
     inputs = [data.as_input(role) for data, role in zip(sets, ("members", "holdout"), strict=False)]
     return Case(target, pool, answers, environment, warnings, origin.as_inputs("policy") + inputs)
 
@@ -86,7 +86,9 @@ def _spaces_of(policy: Policy, sets: list[Trajectories]) -> tuple[Space, Space]:
     if actions is None:
         answer = policy.act(data[0].observations[:1])
         logged = np.concatenate([episode.actions for episode in data])
-        if logged[0].size == 1 and (logged.dtype.kind != "f" or answer.dtype.kind != "f"):
+        if logged[0].size == 1 and (
+            answer.size > 1 or {logged.dtype.kind, answer.dtype.kind} != {"f"}
+        ):
             highest = max(int(episode.actions.max()) for own in sets for episode in own)
             actions = Discrete(max(highest + 1, answer.size, 2))
         else:
@@ -142,6 +144,33 @@ def _pool(
     if len(firsts) < 2:
         raise InputError(f"{files[0]} cannot be split in two. Give more trajectories or groups.")
     return Experience(*spaces, [episode for _, episode in kept], unit_of), answers, warnings
+
+
+def _misfit(policy: Policy, actions: Space, members: list[Trajectory]) -> list[str]:
+    """Data in other units than the policy's would hide any leak. This also fails early."""
+    answers, logged = [], []
+    for episode in members[:: 1 + len(members) // 10]:
+        state = None
+        for t in range(min(len(episode), 100)):
+            action, state = policy.step(episode.observations[t : t + 1], state)
+            answers.append(action[0])
+            logged.append(episode.actions[t])
+    own, data = (as_vectors(actions, np.array(x)) for x in (answers, logged))
+    if isinstance(actions, Box) and actions.is_bounded() and np.median(np.abs(data)) > 5:
+        raise InputError(
+            f"The members' actions lie far outside the bounds of {policy.origin.name}. "
+            "Store them in the environment's units."
+        )
+    if not isinstance(actions, Box):
+        guess = np.roll(own, len(own) // 2, axis=0)  # its answers to other states
+    else:
+        guess = data.mean(axis=0)
+    if np.square(own - data).mean() <= np.square(guess - data).mean():
+        return []
+    return [
+        "The policy predicts the members' actions no better than a guess. If it was trained on "
+        "them, check that observations are stored as the environment gave them, unnormalised."
+    ]
 
 
 def _unit_name(episode: Trajectory, group: str | None) -> str:

@@ -3,17 +3,20 @@
 import math
 from typing import Any
 
+from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
 from rlaudit.privacy.result import BlindControl, Leakage
 from rlaudit.runs.results import Verdict
 from rlaudit.stats.roc import detectable_auc
+from rlaudit.stats.tests import PERMUTATIONS
 
 # With fewer in a set, the blind control would miss all but the grossest difference.
-_FEWEST = 10
+FEWEST = 10
+_REVERSED = 0.001
 
 
 def judge(
-    name: str | None,
+    origin: Origin | None,
     recipe: str,
     found: Leakage,
     member: Array,
@@ -21,16 +24,17 @@ def judge(
     group: str | None,
     alpha: float,
 ) -> dict[str, Any]:
-    """The fields of a result that state the verdict. Without a `name`, the recipe was audited."""
+    """The fields of a result that state the verdict. Without an `origin`, it is on the recipe."""
     sizes = int(member.sum()), int((~member).sum())
+    name = origin and origin.name
     unit = "trajectories" if group is None else "groups"
     ranking = f"an attacker ranks a member above a non-member {found.auc:.0%} of the time"
 
     verdict: Verdict = "inconclusive"
-    if min(sizes) < _FEWEST or 1 / math.comb(sum(sizes), sizes[0]) > alpha:
+    if min(sizes) < FEWEST or 1 / math.comb(sum(sizes), sizes[0]) > alpha:
         summary = f"{sizes[0]} member and {sizes[1]} holdout {unit} are too few to say."
-        power = f"Give at least {_FEWEST} {unit} in each set; 100 of each show a modest leak."
-    elif name is None:
+        power = f"Give at least {FEWEST} {unit} in each set; 100 of each show a modest leak."
+    elif origin is None:
         outcome = f"it leaks: {ranking}" if found.p_value <= alpha else "no leak was detected"
         summary = (
             f"Without a holdout, the recipe ({recipe}) was audited in place of the policy, by "
@@ -47,6 +51,15 @@ def judge(
         verdict = "finding"
         summary = f"{name} gives away which {unit} it was trained on: {ranking}."
         power = "This is a lower bound: a better informed attacker may find more."
+    elif found.p_value <= 1 / (1 + PERMUTATIONS):
+        summary = f"{name} seems to leak, but the test cannot reach alpha {alpha:g}: {ranking}."
+        power = "Use an alpha of 0.0001 or more."
+    elif 1 - found.p_value < _REVERSED and found.auc < 0.5:
+        summary = f"{name} fits the holdout clearly better than it fits the members."
+        power = "Check that --members and --holdout are not swapped."
+    elif origin.lacks_statistics:
+        summary = f"Without its observation statistics, {name} does not act as it really would."
+        power = "Pass its VecNormalize file as --normalize."
     else:
         verdict = "no_finding"
         summary = f"This attack cannot tell the {unit} that {name} was trained on from the holdout."
@@ -55,6 +68,6 @@ def judge(
             f"{detectable_auc(*sizes, alpha):.2f} or more would be found four times in five. This "
             "does not show that the policy is private."
         )
-    subject = "policy" if name else "policy that the recipe trained"
+    subject = "policy" if origin else "policy that the recipe trained"
     null = f"The {subject} fits its members no better than it fits the holdout."
     return {"verdict": verdict, "summary": summary, "power": power, "null": null}

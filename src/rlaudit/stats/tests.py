@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special, stats
 
 Floats = NDArray[np.float64]
+PERMUTATIONS = 19_999
 
 
 def finite(values: ArrayLike) -> Floats:
@@ -30,7 +31,9 @@ def references_needed(alpha: float) -> int:
     return math.ceil(1 / alpha) - 1
 
 
-def rank_sum_p_value(higher: ArrayLike, lower: ArrayLike, *, permutations: int = 19_999) -> float:
+def rank_sum_p_value(
+    higher: ArrayLike, lower: ArrayLike, *, permutations: int = PERMUTATIONS
+) -> float:
     """Mann-Whitney p-value for "`higher` tends to exceed `lower`"."""
     a, b = finite(higher), finite(lower)
     pooled = np.concatenate([a, b])

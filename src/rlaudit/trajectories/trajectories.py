@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from rlaudit.errors import InputError
+from rlaudit.errors import InputError, blaming
 from rlaudit.runs.results import Input
 
 Array = NDArray[Any]
@@ -26,6 +26,12 @@ class Trajectory:
     """Columns that hold one value for the whole episode, such as who made it."""
     terminated: bool = False
     """Whether the task ended with the last step, as opposed to a time limit or the log."""
+
+    def __post_init__(self) -> None:
+        for column in ("observations", "actions", "rewards"):
+            if (values := getattr(self, column)) is not None:
+                with blaming(f"The {column} are not an array", "Give one row a step."):
+                    object.__setattr__(self, column, np.atleast_1d(values))
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -50,6 +56,9 @@ class Trajectories(Sequence[Trajectory]):
         env: str | None = None,
         warnings: Sequence[str] = (),
     ) -> None:
+        episodes = list(episodes) if isinstance(episodes, Iterable) else [episodes]
+        if not all(isinstance(episode, Trajectory) for episode in episodes):
+            raise InputError(f"{name} must be one file's path, or rlaudit.Trajectory objects.")
         self._episodes = [e if e.id else replace(e, id=str(i)) for i, e in enumerate(episodes)]
         self.name, self.sha256, self.env, self.warnings = name, sha256, env, tuple(warnings)
         if not self._episodes:

@@ -311,3 +311,20 @@ def test_a_mutated_pickle_loads_or_is_refused_cleanly(saved, field, drawn):
         assert "model.zip" in str(error)
     else:
         assert actions.shape == (1, 2)
+
+
+def test_a_live_model_keeps_its_environments_settings():
+    env = gym.make("Pendulum-v1", g=1.0, max_episode_steps=20)
+    model = PPO("MlpPolicy", env, seed=0)
+    for policy in (as_policy(model), as_policy(model.predict)):
+        assert policy.origin.env_kwargs == {"g": 1.0, "max_episode_steps": 20}
+    assert as_policy(PPO("MlpPolicy", "FrozenLake-v1")).origin.env == "FrozenLake-v1"
+    assert as_policy(PPO("MlpPolicy", gym.wrappers.ClipReward(env, 0, 1))).origin.env is None
+
+
+def test_another_projects_config_does_not_bring_in_stray_statistics(tmp_path):
+    model = build(PPO)
+    model.save(tmp_path / "model")
+    normalized_env().save(tmp_path / "vecnormalize.pkl")
+    (tmp_path / "config.yml").write_text("normalize_advantage: true")
+    assert_same_actions(model, load_policy(tmp_path / "model.zip"), VECTOR)

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,7 +51,11 @@ def read_sb3(
             )
         if is_image(stacked) and kwargs.get("normalize_images", True):
             normalizer = PIXEL_SCALE
-        if statistics is None and _was_normalized(data, stacked):
+        if (
+            lacking := statistics is None
+            and not is_image(stacked)
+            and _was_normalized(data, stacked)
+        ):
             notes.append(
                 f"{name} was trained under VecNormalize, and its observation statistics were not "
                 "given. Unless only rewards were normalised, its actions are wrong: pass "
@@ -58,8 +63,15 @@ def read_sb3(
             )
         if family == "MaskablePPO":
             notes.append(f"{name} was trained with action masks, and acts here without them.")
-        update = {"algorithm": origin.algorithm or family, "warnings": (*origin.warnings, *notes)}
-        return NetworkPolicy(
+        seed, steps = (data.get(key) for key in ("seed", "num_timesteps"))
+        update = {
+            "algorithm": origin.algorithm or family,
+            "warnings": (*origin.warnings, *notes),
+            "seed": seed if isinstance(seed, int) else None,
+            "steps": steps if isinstance(steps, int) else None,
+            "lacks_statistics": lacking,
+        }
+        policy = NetworkPolicy(
             observation_space,
             action_space,
             tuple(layers),
@@ -67,8 +79,11 @@ def read_sb3(
             frames,
             squash and isinstance(action_space, Box),
             origin.model_copy(update=update),
-            tuple(critic) if frames == 1 else (),
         ).checked()
+        try:
+            return replace(policy, critic=tuple(critic) if frames == 1 else ()).checked()
+        except InputError:  # a critic that diverged, or that is unusual, does not stop acting
+            return policy
 
 
 def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

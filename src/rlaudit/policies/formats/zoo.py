@@ -1,6 +1,7 @@
 """An RL Zoo folder, or its flat copy from a model hub: a zip, and the files that complete it."""
 
 import ast
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ def read_zoo(path: Path, normalize: Path | None) -> NetworkPolicy:
         unsaid = "normalize" not in config and (folder is not None or path.is_dir())
         if normalize is None and (normalized or unsaid):
             normalize = beside
+            if beside and unsaid and "config.yml" in documents:
+                notes.append(f"{beside} was used, though config.yml does not ask for it.")
         if normalize is None and normalized:
             raise InputError(
                 f"{path} was trained on normalised observations, but "
@@ -101,7 +104,9 @@ def _is_zoo_settings(folder: Path) -> bool:
         return True
     with config.open("rb") as file:
         start = file.read(4096)
-    return b"collections.OrderedDict" in start or b"n_timesteps" in start or b"normalize" in start
+    return (
+        re.search(rb"collections\.OrderedDict|^(n_timesteps|normalize):", start, re.M) is not None
+    )
 
 
 def _statistics_in(folder: Path) -> Path | None:

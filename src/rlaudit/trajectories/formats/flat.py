@@ -12,8 +12,10 @@ MAX_BYTES = 8 * 2**30
 Columns = Mapping[str, Callable[[], Array]]
 """A file's arrays by name. Each is read only when it is called for."""
 
-_TERMINAL = ("terminals", "terminations")
-_FLAGS = (*_TERMINAL, "timeouts", "truncations", "dones")
+_TERMINAL = ("terminals", "terminal", "terminations", "terminated")
+_CUT = ("timeouts", "timeout", "truncations", "truncated")
+_EITHER = ("dones", "done")
+_FLAGS = (*_TERMINAL, *_CUT, *_EITHER)
 _KNOWN = {"observations", "next_observations", "actions", "rewards", *_FLAGS}
 
 
@@ -62,11 +64,18 @@ def split_episodes(
             arrays["rewards"][start:stop] if "rewards" in arrays else None,
             id=str(i),
             labels={key: single_label(arrays[key][start:stop], key, name) for key in labels},
-            terminated=any(arrays[key][stop - 1] for key in _TERMINAL if key in arrays),
+            terminated=_terminated(arrays, stop - 1),
         )
         for i, (start, stop) in enumerate(pairwise(bounds))
     ]
     return episodes, warnings
+
+
+def _terminated(arrays: dict[str, Array], row: int) -> bool:
+    ended, cut, done = (
+        [arrays[key][row] for key in keys if key in arrays] for keys in (_TERMINAL, _CUT, _EITHER)
+    )
+    return any(ended) if ended else any(done) and bool(cut) and not any(cut)
 
 
 def single_label(values: Array, column: str, name: str) -> str:
@@ -105,7 +114,8 @@ def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]
         raise InputError(
             f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
         )
-    if _jumps_inside_episodes(observations, ends):
+    may_lack_flags = not arrays.keys() & {*_CUT, *_EITHER, "next_observations"}
+    if _jumps_inside_episodes(observations, ends, may_lack_flags):
         warnings.append(
             f"Observations in {name} jump inside episodes, so its flags may not lie on the true "
             "resets. Check 'terminals' and 'timeouts'."
@@ -113,7 +123,7 @@ def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]
     return ends, warnings
 
 
-def _jumps_inside_episodes(observations: Array, ends: Array) -> bool:
+def _jumps_inside_episodes(observations: Array, ends: Array, may_lack_flags: bool) -> bool:
     """Whether resets, which show as large moves, lie beside the flags or have none."""
     sample = observations[:100_000]
     if sample.dtype.kind != "f" or len(sample) < 20 or not np.isfinite(sample).all():
@@ -127,5 +137,12 @@ def _jumps_inside_episodes(observations: Array, ends: Array) -> bool:
     flagged = np.flatnonzero(ends[1:-1]) + 1
     if len(flagged) == 0:
         return bool((size > 20).any())
+    if may_lack_flags:  # is there an unflagged leap to where episodes start?
+        starts = sample[np.r_[0, flagged + 1]]
+        slack = np.ptp(starts, axis=0) * (0.5 + 10 / len(starts))
+        at_start = ((starts.min(0) - slack <= sample) & (sample <= starts.max(0) + slack)).all(1)
+        leaps = size > max(3, 0.5 * np.median(size[flagged]))
+        if (leaps & at_start[1:] & ~ends).any():
+            return True
     beside = max(np.median(size[flagged - 1]), np.median(size[flagged + 1]))
     return bool(beside > 3 * max(np.median(size[flagged]), 1.0))
