@@ -1,0 +1,69 @@
+"""What an earlier release wrote must open. Add samples for a new version; never change these."""
+
+import json
+
+import numpy as np
+import pytest
+from support import SAMPLES
+
+import rlaudit
+from rlaudit.backdoor.result import ScanResult
+from rlaudit.benchmarks.ownership_records import OwnerRecord
+from rlaudit.benchmarks.privacy_fair import FairRecord, InnocentRecord
+from rlaudit.benchmarks.privacy_paper import PaperRecord
+from rlaudit.envs.evaluation import Evaluation
+from rlaudit.ownership.result import LineageResult, VerifyResult
+from rlaudit.privacy.result import DefenceResult, PrivacyResult
+from rlaudit.runs import store
+
+EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
+RECORDS = {
+    "result-1-backdoor": ScanResult,
+    "result-1-defences": DefenceResult,
+    "result-1-evaluation": Evaluation,
+    "result-1-lineage": LineageResult,
+    "result-1-ownership": VerifyResult,
+    "result-1-privacy": PrivacyResult,
+    "study-1-fair": FairRecord,
+    "study-1-innocent": InnocentRecord,
+    "study-1-ownership": OwnerRecord,
+    "study-1-paper": PaperRecord,
+}
+
+
+def test_policies_of_format_1_act_as_they_did():
+    bcq = rlaudit.load_policy(SAMPLES / "policy-1-bcq.safetensors")
+    expected = [-0.3087, -0.3305, -0.2432, -0.3075, -0.2824, -0.2595]
+    np.testing.assert_allclose(bcq.act(EPISODES.reshape(6, 3))[:, 0], expected, atol=1e-4)
+    assert bcq.critic and bcq.origin.env == "Pendulum-v1"
+
+    lstm, state = rlaudit.load_policy(SAMPLES / "policy-1-lstm.safetensors"), None
+    for observations in EPISODES:
+        logits, state = lstm.outputs(observations, state)
+    np.testing.assert_allclose(logits[0], [0.0887, -0.2969, -0.7263, -0.6424, -0.2458], atol=1e-4)
+
+
+def test_a_key_of_format_1_keeps_its_digest_and_its_verdict():
+    key = rlaudit.load_key(SAMPLES / "key-1.safetensors")
+    assert key.digest == "9e33c396487a7692a56eca2fc4867b723feaf0abe2c35c0be62f01df63120340"
+    result = rlaudit.verify(key, key.owner, alpha=0.05)
+    assert (result.verdict, result.flare.votes, len(key.references)) == ("finding", 2, 1)
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_results_open_whole(name, tmp_path):
+    text = (SAMPLES / f"{name}.json").read_text()
+    result = RECORDS[name].model_validate_json(text)
+    assert json.loads(result.model_dump_json(exclude_unset=True)) == json.loads(text)
+    if name.startswith("result"):
+        rlaudit.write_report(result, tmp_path / "report.html")
+        assert ("<svg" in (tmp_path / "report.html").read_text()) == ("evaluation" not in name)
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
+    policy = rlaudit.load_policy(SAMPLES / "policy-1-lstm.safetensors")
+    with monkeypatch.context() as later:
+        later.setitem(store.FORMATS, "policy", 99)
+        rlaudit.save_policy(policy, tmp_path / "policy")
+    with pytest.raises(rlaudit.InputError, match="Upgrade"):
+        rlaudit.load_policy(tmp_path / "policy")
