@@ -208,5 +208,5 @@ def _choose(rows: list[Defence], blind: BlindControl) -> tuple[str | None, str]:
     best = min(usable, key=lambda row: row.auc)
     return best.name, (
         f"{best.name} takes the attack's AUC from {plain.auc:.2f} to {best.auc:.2f}, and keeps "
-        f"{best.kept:.0%} of the return."
+        f"{best.kept:z.0%} of the return."
     )

@@ -46,7 +46,7 @@ def defence_rows(result: DefenceResult) -> list[tuple[str, str]]:
         low, high = row.auc_interval
         text = (
             f"AUC {row.auc:.2f} ({low:.2f} to {high:.2f}); "
-            f"return {row.mean_return:.1f}, {row.kept:.0%} kept"
+            f"return {row.mean_return:.1f}, {row.kept:z.0%} kept"
         )
         if row.epsilon_lower_bound is not None:
             text += f"; epsilon at least {row.epsilon_lower_bound:.2f}"
