@@ -79,7 +79,7 @@ def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, An
         power += (
             "." if close[0] in tested else ", at least half of which play as well as the suspect."
         )
-    elif np.allclose(evidence.habits, key.visited_answers, rtol=0, atol=1e-4):
+    elif _same_on_path(key.visited_answers, evidence.habits):
         summary = (
             f"{name} acts exactly like {owner} on visited states, but not on the probes. It may "
             "be a copy that filters its input."
@@ -112,6 +112,11 @@ def repeatable_note(owner: Origin) -> str:
         f"{owner.name} was trained briefly from a seed that others may use. Someone who ran much "
         "the same code with that seed would get much the same policy, without copying it."
     )
+
+
+def _same_on_path(own: Array, habits: Array) -> bool:
+    """To share one constant action says nothing."""
+    return bool((own != own[0]).any()) and np.allclose(habits, own, rtol=0, atol=1e-4)
 
 
 def _least_finding(comparison: Comparison) -> float:
