@@ -172,3 +172,11 @@ def test_help_does_not_load_pytorch():
         [sys.executable, "-c", code], capture_output=True, text=True
     ).stdout.split()
     assert "fingerprint" in words and "torch" not in words
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_reader_that_leaves_early_is_no_fault(flags):
+    command = [sys.executable, "-m", "rlaudit", "inspect", "owner", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

@@ -11,7 +11,7 @@ import typer
 from rlaudit.cli import audits, files, privacy, studies
 from rlaudit.errors import InputError, one_line
 
-BAD_INPUT, OUR_FAULT, INTERRUPTED = 2, 70, 130
+BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -55,6 +55,8 @@ def run(arguments: Sequence[str]) -> int:
     except (Exception, SystemExit) as error:  # the user's code may exit with a verdict's status
         if isinstance(error, typer.TyperException) and hasattr(error, "format_message"):
             return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
+        if isinstance(error.__context__, BrokenPipeError) and isinstance(error, SystemExit):
+            return READER_LEFT  # as after `| head`
         if os.environ.get("RLAUDIT_DEBUG"):
             raise
         reason = one_line(f"{type(error).__name__}: {error}", limit=300)
