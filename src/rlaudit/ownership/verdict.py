@@ -109,7 +109,7 @@ def judge(key: Key, name: str, evidence: Evidence, alpha: float) -> dict[str, An
 
 def repeatable_note(owner: Origin) -> str:
     return (
-        f"{owner.name} was trained briefly from a seed that others may use. Someone who ran much "
+        f"{owner.name} was trained from a seed that others may use. Someone who ran much "
         "the same code with that seed would get much the same policy, without copying it."
     )
 

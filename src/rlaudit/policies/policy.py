@@ -31,8 +31,7 @@ class Origin(Frozen):
     warnings: tuple[str, ...] = ()
 
     seed: int | None = None
-    steps: int | None = None
-    """Both are of its training, where its file records them."""
+    """Of its training, where its file records one."""
     lacks_statistics: bool = False
     """Whether it was trained under observation statistics that were not given."""
 
@@ -40,9 +39,9 @@ class Origin(Frozen):
     def repeatable(self) -> bool:
         """Whether a stranger who used the same seed might have trained nearly the same weights.
 
-        Runs that share a seed also share their first episodes, and take a while to part.
+        Runs that share a seed also share their first episodes, and may never part far.
         """
-        return self.seed is not None and self.seed < 100_000 and (self.steps or 0) < 200_000
+        return self.seed is not None and self.seed < 100_000
 
     def as_inputs(self, role: str) -> list[Input]:
         files = [Input(role=role, name=name, sha256=digest) for name, digest in self.files.items()]

@@ -63,12 +63,11 @@ def read_sb3(
             )
         if family == "MaskablePPO":
             notes.append(f"{name} was trained with action masks, and acts here without them.")
-        seed, steps = (data.get(key) for key in ("seed", "num_timesteps"))
+        seed = data.get("seed")
         update = {
             "algorithm": origin.algorithm or family,
             "warnings": (*origin.warnings, *notes),
             "seed": seed if isinstance(seed, int) else None,
-            "steps": steps if isinstance(steps, int) else None,
             "lacks_statistics": lacking,
         }
         policy = NetworkPolicy(
