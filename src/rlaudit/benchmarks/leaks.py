@@ -41,10 +41,5 @@ def train_on(
     sets: Sequence[Sequence[Trajectory]], environment: Environment, recipe: Trainer, seed: Seed
 ) -> Sequence[Policy]:
     """One policy for each of `sets`, trained on that set alone."""
-    data = Experience(
-        environment.observation_space,
-        environment.action_space,
-        [episode for own in sets for episode in own],
-        np.repeat(np.arange(len(sets)), [len(own) for own in sets]),
-    )
+    data = Experience.of(environment, sets)
     return recipe(data, np.eye(len(sets), dtype=bool), seed.split(len(sets)))

@@ -29,7 +29,8 @@ class Oracle:
         They are cut from whole episodes, since a policy that has only seen openings cannot play on.
         """
         order_seed, play_seed = seed.split(2)
-        agent, environment = load_policy(self._folder), self.environment()
+        agent = load_policy(self._folder)
+        environment = environment_for(agent)
         (size,), pieces = shape_of(like.observation_space), list[Trajectory]()
         for batch_seed in play_seed.split(count):
             for episode in log_play(agent, environment, 10, 1000, batch_seed, self.noise):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -70,10 +71,7 @@ def study_paper(
     if studies:
         rng, early = shuffle_seed.rng(), size.bcq_steps // 30
         for steps in (size.length // 10, size.length // 2):
-            plans[f"length {steps}"] = (
-                [[x[..., :steps] for x in groups] for groups in pairs],
-                _BATCH,
-            )
+            plans[f"length {steps}"] = changed(itemgetter(np.s_[..., :steps])), _BATCH
         plans |= {f"batch {batch}": (pairs, batch) for batch in (5, 20)}
         plans["shuffled"] = changed(lambda group: _decorrelated(group, rng)), _BATCH
         plans[f"after {early} steps"] = pairs_after(f"after {early} steps", early), _BATCH

@@ -7,6 +7,7 @@ from scipy.optimize import linear_sum_assignment
 
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.spaces import Array, width
+from rlaudit.stats.similarity import cosine
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +122,4 @@ def align(owner: list[Weights], suspect: list[Weights]) -> list[Weights]:
 
 def similarity(own: Weights, other: Weights) -> float:
     """The cosine over the weights that `other` still has."""
-    kept = own.matrix * (other.matrix != 0)
-    lengths = np.linalg.norm(kept) * np.linalg.norm(other.matrix)
-    return float(np.vdot(kept, other.matrix) / lengths) if lengths > 0 else 0.0
+    return cosine(own.matrix * (other.matrix != 0), other.matrix)

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from rlaudit.ownership.key import Key
-from rlaudit.ownership.probes import cosine
 from rlaudit.ownership.references import Reference
 from rlaudit.ownership.result import Comparison
 from rlaudit.policies.spaces import Array, as_vectors
+from rlaudit.stats.similarity import cosine
 from rlaudit.stats.tests import prediction_p_value, rank_p_value, references_needed
 
 FEWEST_REFERENCES = 3

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from rlaudit.ownership.alignment import Weights, similarity
-from rlaudit.ownership.probes import cosine
 from rlaudit.policies.spaces import Array
+from rlaudit.stats.similarity import cosine
 
 _FRESH_DRAWS = 5
 _LEAST_TRAVEL = 0.05

@@ -28,6 +28,7 @@ _PERMUTATIONS = 19_999
 # are, which raises that.
 _CHANCE_AGREEMENTS = 3.0
 _MOST_UNITS = 2048
+_USE_ACTIONS = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
 
 
 def lineage(
@@ -53,7 +54,7 @@ def lineage(
         return LineageResult(
             verdict="inconclusive",
             summary=obstacle,
-            power="Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`.",
+            power=_USE_ACTIONS,
             p_value=None,
             **common,
         )
@@ -139,7 +140,7 @@ def _judge(
 ) -> dict[str, Any]:
     verdict: Verdict = "inconclusive"
     alike = least >= _NEEDED_SIMILARITY
-    power = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
+    power = _USE_ACTIONS
     if p_value <= alpha and alike and close:
         verdict = "finding"
         summary = (

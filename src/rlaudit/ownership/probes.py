@@ -20,6 +20,7 @@ from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, as_vectors, choices, width
 from rlaudit.runs.seeds import Seed
+from rlaudit.stats.similarity import cosine
 
 _FEWEST_PAIRS = 50
 
@@ -57,11 +58,6 @@ class Probes:
         return np.asarray(change / (np.linalg.norm(change, axis=1, keepdims=True) + 1e-4))
 
 
-def cosine(a: Array, b: Array) -> float:
-    lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
-    return float(np.clip(np.vdot(a, b) / lengths, -1, 1)) if lengths > 0 else 0.0
-
-
 def freedom(visits: Visits, actions: Space) -> int:
     """In how many ways a policy's answer can tilt at one state: inputs times outputs."""
     inputs = width(visits.space) if visits.pixels else int(np.count_nonzero(visits.deviation))
@@ -80,11 +76,10 @@ def make_probes(
 ) -> Probes:
     rng, continuous = seed.rng(), isinstance(actions, Box)
     count = settings.image_pairs if visits.pixels else settings.vector_pairs
-    steerable = isinstance(owner, NetworkPolicy) and not owner.recurrent
     if visits.space.dtype == bool:
         drawn = visits.draw(2 * settings.vector_pairs, rng)
         first, second = (visits.disturb(drawn.observations, settings.flips, rng) for _ in range(2))
-    elif visits.pixels and isinstance(owner, NetworkPolicy) and steerable:
+    elif visits.pixels and isinstance(owner, NetworkPolicy) and not owner.recurrent:
         drawn = visits.draw(count, rng)
         first, second = _steered(owner, visits, drawn.observations, settings.image_epsilon, rng)
     elif visits.pixels:

@@ -163,11 +163,12 @@ def _papers_attack(
     replay_seed, single_seed, stack_seed, batch_seed = seed.split(4)
     pool = case.pool
     steps = min(int(pool.lengths.max()), paper.LONGEST)
-    own, *known = (
+    own, *replayed = (
         paper.action_pairs(policy, case.env, pool.trajectories, steps, replay_seed)
         for policy in (target, *crowd.policies)
     )
-    lessons = np.array(known)[crowd.trained_on], np.array(known)[~crowd.trained_on]
+    known = np.array(replayed)
+    lessons = known[crowd.trained_on], known[~crowd.trained_on]
     single = train_classifier(*lessons, None, single_seed)
     together = train_classifier(*lessons, stack, stack_seed)
     scores = Scores({"paper": single(own)}, np.mean([single(x) for x in known], axis=0)[:, None])

@@ -10,7 +10,7 @@ from rlaudit.policies import bcq
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, as_vectors, choices
+from rlaudit.policies.spaces import Array, as_vectors, choices, greedy_actions
 from rlaudit.privacy.white_box import critic_loss, gradient_loss
 from rlaudit.training.experience import Experience
 
@@ -43,7 +43,7 @@ def read(policy: Policy, pool: Experience, *, weights: bool) -> Reading:
         surprise = -(logged * np.log(vectors + _TINY)).sum(axis=1)
         losses["fit"] = pool.by_unit(np.log(pool.by_trajectory(surprise).clip(min=_TINY)))
     if network is not None and not network.recurrent:
-        chosen = _replay(network, pool, logits=False) if graded else answers
+        chosen = greedy_actions(space, torch.from_numpy(answers)) if graded else answers
         inside = {
             "gradient": gradient_loss(network, pool, errors),
             "critic": critic_loss(network, pool, chosen),

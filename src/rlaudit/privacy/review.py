@@ -12,6 +12,7 @@ from rlaudit.stats.tests import rank_sum_p_value
 
 DELTA = 1e-5
 _BATCH_LEVEL = 0.01
+_MOST_BATCHES = 200
 
 
 def leakage(scores: Array, member: Array, *, random_split: bool) -> Leakage:
@@ -51,20 +52,20 @@ def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches |
     inside, outside = scores[member], scores[~member]
     if len(inside) < size or len(outside) < 2 * size:
         return None
-    used = [(inside[rows], outside) for rows in disjoint_batches(len(inside), size, seed)]
-    unused = [
-        (outside[rows], np.delete(outside, rows))
-        for rows in disjoint_batches(len(outside), size, seed)
-    ]
+    own, held_out = (
+        disjoint_batches(len(x), size, seed)[:_MOST_BATCHES] for x in (inside, outside)
+    )
+    used = [(inside[rows], outside) for rows in own]
+    unused = [(outside[rows], np.delete(outside, rows)) for rows in held_out]
     found, flagged = (
-        sum(rank_sum_p_value(*pair, permutations=999) <= _BATCH_LEVEL for pair in side[:200])
+        sum(rank_sum_p_value(*pair, permutations=999) <= _BATCH_LEVEL for pair in side)
         for side in (used, unused)
     )
     return Batches(
         size=size,
-        members=len(used[:200]),
+        members=len(used),
         members_found=found,
-        holdout=len(unused[:200]),
+        holdout=len(unused),
         holdout_flagged=flagged,
     )
 

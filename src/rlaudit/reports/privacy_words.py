@@ -30,8 +30,8 @@ def privacy_rows(result: PrivacyResult) -> list[tuple[str, str]]:
         used = f"{batches.members_found} of {batches.members} member batches"
         unused = f"{batches.holdout_flagged} of {batches.holdout} holdout batches"
         rows.append((f"Batches of {batches.size}", f"{used} and {unused} look used"))
-    if result.verdict == "finding" and (exposed := _exposed(result)):
-        rows.append(("Most exposed", exposed))
+    if result.verdict == "finding":
+        rows.append(("Most exposed", _exposed(result)))
     if others := {k: v for k, v in result.auc_by_attack.items() if k != result.attack}:
         rows.append(("AUC of other attacks", ", ".join(f"{k} {v:.2f}" for k, v in others.items())))
     if paper := result.paper:

@@ -27,12 +27,7 @@ def watch(
             starts = rng.integers(2**31, size=_EPISODES_AT_ONCE).tolist()
             episodes += play(teacher, environment, starts, max_steps=_LONGEST)
         shown.append(episodes)
-    return Experience(
-        environment.observation_space,
-        environment.action_space,
-        [episode for episodes in shown for episode in episodes],
-        np.repeat(np.arange(len(shown)), [len(episodes) for episodes in shown]),
-    )
+    return Experience.of(environment, shown)
 
 
 def distil(watched: Experience, settings: ImitationSettings, seeds: Sequence[Seed]) -> Population:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from rlaudit.envs.environment import Environment
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space
 from rlaudit.runs.seeds import Seed
@@ -22,6 +23,16 @@ class Experience:
     trajectories: Sequence[Trajectory]
     unit_of: Array
     """For each trajectory, the index of its unit."""
+
+    @classmethod
+    def of(cls, environment: Environment, sets: Sequence[Sequence[Trajectory]]) -> "Experience":
+        """With one unit for each of `sets`."""
+        return cls(
+            environment.observation_space,
+            environment.action_space,
+            [episode for own in sets for episode in own],
+            np.repeat(np.arange(len(sets)), [len(own) for own in sets]),
+        )
 
     @property
     def units(self) -> int:

@@ -47,15 +47,13 @@ def read_minari(
             raise InputError(
                 f"{path} has dictionary or tuple spaces. Flatten them into one array each."
             )
-        size += sum(dataset.nbytes for dataset in datasets)
+        flags = group.get("terminations")
+        size += sum(dataset.nbytes for dataset in datasets) + getattr(flags, "nbytes", 0)
         check_size(size, str(path))
         observations, actions, rewards = (read_dataset(dataset, path) for dataset in datasets)
         if len(observations) == len(actions) + 1:  # no action follows the last observation
             observations = observations[:-1]
         found = {label: _label(group, label, path) for label in labels}
-        flags = group.get("terminations")
-        size += getattr(flags, "nbytes", 0)
-        check_size(size, str(path))
         ended = isinstance(flags, h5py.Dataset) and bool(read_dataset(flags, path).any())
         episodes.append(Trajectory(observations, actions, rewards, str(number), found, ended))
 
