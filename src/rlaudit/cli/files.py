@@ -6,17 +6,19 @@ from typer import Argument, Option
 
 from rlaudit.cli import options as o
 from rlaudit.cli.output import finish, working
+from rlaudit.cli.reading import Reading
+from rlaudit.cli.running import Running
 
 
 def inspect(
+    *,
     file: Annotated[str, Argument(metavar="FILE", help="A policy, trajectories or a key.")],
-    normalize: o.Normalize = None,
+    reading: Reading,
     json: o.Json = False,
 ) -> None:
     """Say what a file holds, without running any of its code."""
     from rlaudit.ownership.key import is_key, load_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories
-    from rlaudit.policies.loading import named_policy
     from rlaudit.runs.results import Result
     from rlaudit.trajectories.loading import holds_trajectories, load_trajectories
 
@@ -27,29 +29,28 @@ def inspect(
         elif is_key(file):
             facts = load_key(file).describe()
         else:
-            facts = inspect_policy(named_policy(file, normalize=normalize))
+            facts = inspect_policy(reading.policy(file))
     finish(facts, json)
 
 
 def evaluate(
+    *,
     policy: o.PolicyName,
     env: o.Env = None,
     episodes: Annotated[int, Option(metavar="N", min=1, help="How many to play.")] = 10,
     env_kwargs: o.EnvKwargs = None,
-    normalize: o.Normalize = None,
+    reading: Reading,
     seed: o.Seed = 0,
     json: o.Json = False,
     report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Play a policy and give its return."""
     from rlaudit.envs import evaluation
-    from rlaudit.policies.loading import named_policy
 
-    with working(workers, report):
+    with working(running, report):
         result = evaluation.evaluate(
-            named_policy(policy, normalize=normalize),
+            reading.policy(policy),
             env,
             episodes=episodes,
             env_kwargs=o.parse_env_kwargs(env_kwargs),

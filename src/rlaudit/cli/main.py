@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import audits, files, privacy, studies
+from rlaudit.cli import backdoor, files, ownership, privacy, studies
+from rlaudit.cli.groups import expand_groups
 from rlaudit.errors import InputError, one_line
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
@@ -18,15 +19,15 @@ for _command in (
     studies.demo,
     files.inspect,
     files.evaluate,
-    audits.fingerprint,
-    audits.verify,
-    audits.lineage,
+    ownership.fingerprint,
+    ownership.verify,
+    ownership.lineage,
     privacy.privacy,
     privacy.defend,
-    audits.scan,
+    backdoor.scan,
     studies.bench,
 ):
-    app.command()(_command)
+    app.command()(expand_groups(_command))
 
 
 @app.callback(invoke_without_command=True)

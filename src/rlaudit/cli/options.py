@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -35,10 +35,6 @@ Seed = Annotated[int, Option(min=0, max=2**63, help="The same seed gives the sam
 SecretSeed = Annotated[int | None, Option(min=0, max=2**63, help="Default: a secret one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an HTML report.")]
-Workers = Annotated[
-    int | None, Option(min=1, max=1024, metavar="N", help="Cores to train on. Default: all.")
-]
-Device = Annotated[Literal["cpu"], Option(help="Where networks run.")]
 
 
 def parse_env_kwargs(text: str | None) -> dict[str, Any] | None:

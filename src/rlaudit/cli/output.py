@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from rlaudit.cli.running import Running
 from rlaudit.errors import InputError, one_line
 
 if TYPE_CHECKING:
@@ -17,12 +18,11 @@ _STATUS = {"finding": 1, "inconclusive": 3}
 
 
 @contextmanager
-def working(workers: int | None = None, report: Path | None = None) -> Iterator[None]:
+def working(running: Running | None = None, report: Path | None = None) -> Iterator[None]:
     """Check where the report goes, show progress, and keep stray prints off standard output."""
     from rich.console import Console
     from rich.text import Text
 
-    from rlaudit.runs.execution import executing
     from rlaudit.runs.files import check_writable, first_bytes
 
     if report is not None:
@@ -30,13 +30,14 @@ def working(workers: int | None = None, report: Path | None = None) -> Iterator[
         start = first_bytes(path).lstrip().lower() if path.exists() else b""
         if start and not start.startswith((b"<!doctype html", b"<html")):
             raise InputError(f"{path} exists and is not a report. Choose another name.")
+    running = running or Running()
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         if not sys.stderr.isatty():
-            stack.enter_context(executing(workers, None))
+            stack.enter_context(running.executing(None))
         else:
             status = stack.enter_context(Console(stderr=True).status("Loading"))
-            stack.enter_context(executing(workers, lambda m: status.update(Text(one_line(m)))))
+            stack.enter_context(running.executing(lambda m: status.update(Text(one_line(m)))))
         yield
 
 

@@ -8,6 +8,8 @@ from typer import Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.output import check_out, finish, working
+from rlaudit.cli.reading import Reading
+from rlaudit.cli.running import Running
 
 _HOLDOUT = "Others from the same source, which it never saw."
 
@@ -29,6 +31,7 @@ RecipeSteps = Annotated[
 
 
 def privacy(
+    *,
     policy: o.PolicyName,
     members: Members,
     holdout: Annotated[Path | None, Option(metavar="DATA", help=_HOLDOUT)] = None,
@@ -48,20 +51,18 @@ def privacy(
     shadows: Annotated[int, Option(metavar="N", help="How many to train; an even number.")] = 4,
     batch_size: Annotated[int, Option(metavar="N", help="For the test of whole batches.")] = 50,
     env_kwargs: o.EnvKwargs = None,
-    normalize: o.Normalize = None,
+    reading: Reading,
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
     json: o.Json = False,
     report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Test whether a policy gives away which trajectories it was trained on."""
-    from rlaudit.policies.loading import named_policy
 
-    with working(workers, report):
+    with working(running, report):
         result = rlaudit.audit_privacy(
-            named_policy(policy, normalize=normalize),
+            reading.policy(policy),
             members,
             holdout,
             env=env,
@@ -81,6 +82,7 @@ def privacy(
 
 
 def defend(
+    *,
     policy: o.PolicyName,
     members: Members,
     holdout: Annotated[Path, Option(metavar="DATA", help=_HOLDOUT)],
@@ -101,21 +103,19 @@ def defend(
     recipe: RecipeName = None,
     recipe_steps: RecipeSteps = None,
     env_kwargs: o.EnvKwargs = None,
-    normalize: o.Normalize = None,
+    reading: Reading,
     seed: o.SecretSeed = None,
     json: o.Json = False,
     report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Compare defences by leakage and return, and save the best. Status 3 if none will do."""
-    from rlaudit.policies.loading import named_policy
 
-    with working(workers, report):
+    with working(running, report):
         if out is not None:
             check_out(out, report, force=force)
         defended = rlaudit.defend(
-            named_policy(policy, normalize=normalize),
+            reading.policy(policy),
             members,
             holdout,
             env=env,

@@ -9,15 +9,16 @@ from typer import Argument, Option
 
 from rlaudit.cli import options as o
 from rlaudit.cli.output import working
+from rlaudit.cli.running import Running
 
 
 def demo(
+    *,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("rlaudit-demo"),
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
     json: o.Json = False,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Train a guilty and an innocent policy for each audit, and audit all six."""
     from rlaudit.benchmarks.demo import run_demo
@@ -28,7 +29,7 @@ def demo(
     cases, out = [], make_folder(out)
     steps = run_demo(out / "inputs", alpha, seed)
     while True:
-        with working(workers):
+        with working(running):
             case = next(steps, None)
         if case is None:
             break
@@ -48,6 +49,7 @@ def demo(
 
 
 def bench(
+    *,
     study: Annotated[
         Literal["ownership", "privacy"], Argument(help="Which study to run.")
     ] = "ownership",
@@ -69,8 +71,7 @@ def bench(
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
     json: o.Json = False,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Measure an audit on suspects whose origin is known. A whole study takes about an hour."""
     from rlaudit.benchmarks import ownership_study, ownership_tables, privacy_study, privacy_tables
@@ -79,7 +80,7 @@ def bench(
     for folder in (zoo, pong):
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Check the path.")
-    with working(workers):
+    with working(running):
         if study == "ownership":
             owners = ownership_study.run_study(out, task or [], zoo, pong, alpha, seed)
             text = owners.to_json() if json else ownership_tables.tables(owners)

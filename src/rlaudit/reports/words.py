@@ -4,15 +4,11 @@ from rlaudit.backdoor.result import ScanResult
 from rlaudit.envs.evaluation import Evaluation
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
+from rlaudit.reports.backdoor_words import scan_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows
 from rlaudit.runs.results import AuditResult, Result
 
 Rows = list[tuple[str, str]]
-_CONTROLS = {
-    "transplant": "Move remembered (transplant)",
-    "ghost": "Move only shown (ghost)",
-    "direct": "Move really made",
-}
 
 
 def title(result: Result) -> str:
@@ -97,16 +93,7 @@ def _evidence(result: AuditResult) -> Rows:
         case PrivacyResult():
             return privacy_rows(result)
         case ScanResult():
-            rows = [
-                ("Normal games", f"return {result.normal_return:.1f}, over {result.games} games")
-            ]
-            return rows + [
-                (
-                    _CONTROLS[t.control],
-                    f"return {t.mean_return:.1f}; {t.random_mean_return:.1f} for random moves",
-                )
-                for t in result.trials
-            ]
+            return scan_rows(result)
     return []
 
 

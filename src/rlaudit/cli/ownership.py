@@ -1,4 +1,4 @@
-"""The ownership and backdoor commands. Each imports its work late, to keep `--help` quick."""
+"""The ownership commands. Each imports its work late, to keep `--help` quick."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +8,12 @@ from typer import Argument, Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.output import check_out, finish, working
+from rlaudit.cli.reading import Reading
+from rlaudit.cli.running import Running
 
 
 def fingerprint(
+    *,
     policy: o.PolicyName,
     out: Annotated[Path, Option(metavar="KEY", help="Where to write the key. Keep it secret.")],
     env: o.Env = None,
@@ -18,22 +21,21 @@ def fingerprint(
     train_references: o.TrainReferences = 0,
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
-    normalize: o.Normalize = None,
+    reading: Reading,
     force: Annotated[bool, Option("--force", help="Overwrite an existing key.")] = False,
     alpha: o.Alpha = 0.01,
     seed: o.SecretSeed = None,
     json: o.Json = False,
     report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Make a secret key that recognises copies of your policy."""
     from rlaudit.policies.loading import named_policy
 
-    with working(workers, report):
+    with working(running, report):
         check_out(out, report, force=force)
         key = rlaudit.fingerprint(
-            named_policy(policy, normalize=normalize),
+            reading.policy(policy),
             env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             references=[named_policy(name) for name in reference or ()],
@@ -47,6 +49,7 @@ def fingerprint(
 
 
 def verify(
+    *,
     key: Annotated[Path, Argument(metavar="KEY", help="From `rlaudit fingerprint`.")],
     suspect: o.SuspectName,
     env: o.Env = None,
@@ -58,23 +61,22 @@ def verify(
     train_references: o.TrainReferences = 0,
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
-    normalize: o.Normalize = None,
+    reading: Reading,
     alpha: o.Alpha = 0.01,
     seed: Annotated[
         int | None, Option(min=0, max=2**63, help="Default: 0, or a random one with --digest.")
     ] = None,
     json: o.Json = False,
     report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Test whether a suspect is a copy of the policy behind a key, from its actions alone."""
     from rlaudit.policies.loading import named_policy
 
-    with working(workers, report):
+    with working(running, report):
         result = rlaudit.verify(
             rlaudit.load_key(key),
-            named_policy(suspect, normalize=normalize),
+            reading.policy(suspect),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             references=[named_policy(name) for name in reference or ()],
@@ -88,56 +90,24 @@ def verify(
 
 
 def lineage(
+    *,
     policy: o.PolicyName,
     suspect: o.SuspectName,
-    normalize: o.Normalize = None,
+    reading: Reading,
     suspect_normalize: o.Normalize = None,
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
     json: o.Json = False,
     report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
+    running: Running,
 ) -> None:
     """Test whether a suspect's weights descend from your policy's."""
     from rlaudit.policies.loading import named_policy
 
-    with working(workers, report):
+    with working(running, report):
         result = rlaudit.lineage(
-            named_policy(policy, normalize=normalize),
+            reading.policy(policy),
             named_policy(suspect, normalize=suspect_normalize),
-            alpha=alpha,
-            seed=seed,
-        )
-    finish(result, json, report)
-
-
-def scan(
-    policy: o.PolicyName,
-    game: Annotated[str, Option("--game", metavar="GAME", help="The built-in game, sumo-discs.")],
-    player: Annotated[
-        str | None, Option(metavar="NAME", help="The agent's seat. Default: player_0.")
-    ] = None,
-    opponent: Annotated[
-        str | None, Option(metavar="POLICY", help="Plays the other seat. Default: a passive one.")
-    ] = None,
-    normalize: o.Normalize = None,
-    alpha: o.Alpha = 0.01,
-    seed: o.Seed = 0,
-    json: o.Json = False,
-    report: o.Report = None,
-    workers: o.Workers = None,
-    device: o.Device = "cpu",
-) -> None:
-    """Search for an opponent's secret move that makes an agent fail."""
-    from rlaudit.policies.loading import named_policy
-
-    with working(workers, report):
-        result = rlaudit.scan(
-            named_policy(policy, normalize=normalize),
-            game,
-            player=player,
-            opponent=None if opponent is None else named_policy(opponent),
             alpha=alpha,
             seed=seed,
         )
