@@ -11,13 +11,13 @@ import torch
 from gymnasium.spaces import Box
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.formats.inert_pickle import as_array, path_of
 from rlaudit.policies.formats.sb3_data import Statistics, decode_field, decode_space
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.tensors import check_expansion, load_tensors
 from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Space, is_image, shape_of, width
+from rlaudit.runs.inert_pickle import as_array, path_of
 
 
 def read_sb3(

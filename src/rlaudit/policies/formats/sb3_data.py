@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.formats.inert_pickle import as_array, as_dtype, decode, path_of
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.spaces import Space, shape_of
 from rlaudit.runs.files import read_limited
+from rlaudit.runs.inert_pickle import as_array, as_dtype, decode, path_of
 
 
 def decode_field(data: dict[str, Any], key: str, name: str) -> Any:

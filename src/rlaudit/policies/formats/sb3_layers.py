@@ -9,9 +9,9 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
 from rlaudit.errors import InputError
-from rlaudit.policies.formats.inert_pickle import as_array, path_of
 from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
 from rlaudit.policies.spaces import Space, shape_of, width
+from rlaudit.runs.inert_pickle import as_array, path_of
 
 OWN_CODE = "Name a function that loads it, as module:attribute."
 

@@ -7,8 +7,7 @@ import pickletools
 from typing import Any, ClassVar
 
 import numpy as np
-
-from rlaudit.policies.spaces import Array
+from numpy.typing import NDArray
 
 MAX_OPERATIONS = 50_000
 
@@ -69,7 +68,7 @@ def as_dtype(record: Inert) -> np.dtype[Any]:
     return np.dtype(code).newbyteorder(order)
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Any) -> NDArray[Any]:
     """A NumPy array or scalar from any of the forms in which NumPy pickles them."""
     if isinstance(value, bool | int | float):
         return np.array(value)
