@@ -2,8 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.flare import read_flare
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.tensors import is_torch_file
@@ -40,8 +42,9 @@ def load_policy(path: StrPath, *, normalize: StrPath | None = None) -> Policy:
     raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
 
 
-def named_policy(name: str, *, normalize: StrPath | None = None) -> Policy:
+def named_policy(name: str, *, normalize: StrPath | None = None, **answers: Any) -> Policy:
     """What the user typed: a path, or `module:attribute` for a function that makes a policy."""
+    Answers(**answers).only(name)
     if not names_code(name):
         return load_policy(name, normalize=normalize)
     if normalize is not None:

@@ -1,0 +1,60 @@
+"""What the user says of a policy, where its file is silent."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from rlaudit.errors import InputError
+from rlaudit.runs.files import StrPath
+
+OWN_CODE = "Name a function that loads it, as module:attribute."
+SCALING = ("normalize", "raw_observations", "pixel_scale")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answers:
+    """`load_policy` describes each."""
+
+    normalize: StrPath | None = None
+    raw_observations: bool = False
+    pixel_scale: float | None = None
+    activation: str | None = None
+    module: object = None
+    config: StrPath | None = None
+    rescale: str | None = None
+    action_output: str | None = None
+    memory: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(scalings := [flag(name) for name in SCALING if name in self.given]) > 1:
+            raise InputError(f"{' and '.join(scalings)} contradict each other. Give one.")
+        if self.pixel_scale is not None and not 0 < self.pixel_scale < np.inf:
+            raise InputError(f"--pixel-scale is {self.pixel_scale}. Give a number such as 255.")
+        self.bounds()
+
+    @property
+    def given(self) -> list[str]:
+        return [x.name for x in fields(self) if getattr(self, x.name) is not x.default]
+
+    def only(self, what: str, *usable: str) -> None:
+        """An answer that would be ignored is refused, since the user relies on it."""
+        if unused := [name for name in self.given if name not in usable]:
+            raise InputError(f"{flag(unused[0])} does not apply to {what}. Leave it out.")
+
+    def bounds(self) -> tuple[float, float] | None:
+        """Those that `rescale` gives as numbers."""
+        if self.rescale in (None, "env", "no"):
+            return None
+        try:
+            low, high = map(float, str(self.rescale).split(","))
+        except ValueError:
+            low = high = np.nan
+        if not -1e30 < low < high < 1e30:
+            raise InputError(
+                f"--rescale is '{self.rescale}'. Give env, no, or bounds such as --rescale=-2,2."
+            )
+        return low, high
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
