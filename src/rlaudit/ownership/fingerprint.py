@@ -1,6 +1,5 @@
 """Making a key: probes, the owner's answers to them, and how close innocent policies come."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,8 +22,10 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy, plain_settings
+from rlaudit.runs.content import content_hash
 from rlaudit.runs.execution import progress, single_threaded
 from rlaudit.runs.results import DEFAULT_ALPHA, check_alpha
+from rlaudit.runs.secret_seeds import secret_seed
 from rlaudit.runs.seeds import Seed
 
 REFERENCE_STEPS = 100_000
@@ -47,22 +48,28 @@ def fingerprint(
 
     `references` are policies that were trained independently of it; `train_references` more are
     trained here, for `reference_steps` each. The key can reach any alpha from `alpha` up.
-    The seed is drawn in secret unless one is given.
+    The seed is drawn in secret unless one is given, and an interrupted call resumes with it.
     """
     check_alpha(alpha)
     if train_references < 0 or reference_steps < 1:
         raise InputError("The number of references to train, or of their steps, is out of range.")
-    root = Seed(secrets.randbits(62) if seed is None else seed)
-    visit_seed, probe_seed, imitator_seed, mask_seed, training_seed, return_seed, sample_seed = (
-        root.split(7)
-    )
     owner = as_policy(policy)
     environment = environment_for(owner, env, env_kwargs)
     actions, flare, settings = environment.action_space, flare or FlareSettings(), ProbeSettings()
     owner = with_spaces(owner, environment.observation_space, actions)
     others = independent.as_references(references)
 
-    with single_threaded():
+    job = (owner if content_hash(owner) else owner.origin.name, environment.name, alpha)
+    with secret_seed(seed, "fingerprint", *job) as drawn, single_threaded():
+        (
+            visit_seed,
+            probe_seed,
+            imitator_seed,
+            mask_seed,
+            training_seed,
+            return_seed,
+            sample_seed,
+        ) = Seed(drawn).split(7)
         visits = visit(owner, environment, visit_seed)
         others = [
             independent.fitted(
@@ -96,7 +103,7 @@ def fingerprint(
             env=environment.name,
             env_is_code=not environment.registered,
             env_kwargs=None if env_kwargs is None else plain_settings(env_kwargs),
-            seed=root.root,
+            seed=drawn,
             probe_settings=settings,
             flare_settings=flare,
             flare_note=flare_note,

@@ -15,9 +15,10 @@ from rlaudit.ownership.settings import FlareSettings
 from rlaudit.ownership.visits import LONGEST_EPISODE, Visits, shifted
 from rlaudit.policies.live import wrap_live
 from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.placement import placed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.execution import progress
+from rlaudit.runs.execution import Arrays, progress, run_cached
 from rlaudit.runs.seeds import Seed
 
 _STATES_AN_EPISODE = 400
@@ -41,7 +42,16 @@ def make_masks(
     seed: Seed,
 ) -> Masks:
     """Masks that change the owner's actions, and change the helpers' in other ways."""
-    rng = seed.rng()
+    shared = (owner, list(helpers), visits, settings)
+    (made,) = run_cached(_make_masks, shared, [seed], "Making masks")
+    return Masks(made["values"], int(made["tries"]), int(np.median(visits.lengths)))
+
+
+def _make_masks(
+    shared: tuple[NetworkPolicy, list[NetworkPolicy], Visits, FlareSettings], seed: Seed
+) -> Arrays:
+    owner, helpers, visits, settings = shared
+    owner, helpers, rng = placed(owner), [placed(helper) for helper in helpers], seed.rng()
     # Masks come from some episodes, and are gated on others.
     cut = int(visits.lengths[: (len(visits.lengths) + 1) // 2].sum())
     source = rng.permutation(cut)[:_STATES_AN_EPISODE]
@@ -56,7 +66,7 @@ def make_masks(
     tried: set[bytes] = set()
     tries = 0
     while len(kept) < settings.masks and tries < settings.tries:
-        progress(f"Making masks ({len(kept)} of {settings.masks}, after {tries} tries)")
+        progress(f"{len(kept)} of {settings.masks}, after {tries} tries")
         tries += 1
         signs = np.sign(gradients[rng.permutation(len(source))[: settings.states]].sum(axis=0))
         if (signature := np.packbits([signs > 0, signs < 0]).tobytes()) in tried:
@@ -73,7 +83,7 @@ def make_masks(
         ):
             kept.append(mask)
     values = np.array(kept, dtype=np.float32).reshape(len(kept), *visits.space.shape)
-    return Masks(values, tries, int(np.median(visits.lengths)))
+    return {"values": values, "tries": np.array(tries)}
 
 
 def _gradients(owner: NetworkPolicy, helpers: Sequence[NetworkPolicy], states: Array) -> Array:

@@ -16,9 +16,12 @@ from rlaudit.policies.live import LivePolicy, with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import TIME_FEATURE, Origin, Policy
 from rlaudit.policies.spaces import Array, Space, shape_of
+from rlaudit.runs.context import current
 from rlaudit.runs.results import Input
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.ppo import PPOSettings, train_ppo
+
+_REFERENCES_A_TASK = {"cpu": 2, "cuda": 8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +66,8 @@ def mean_return(policy: Policy, environment: Environment, seed: Seed) -> float:
 
 def train_references(environment: Environment, count: int, steps: int, seed: Seed) -> list[Policy]:
     """`count` policies from scratch, by PPO, which never see the owner's."""
-    population = train_ppo(environment, ppo_recipe(environment, steps), seed.split(count))
+    recipe, block = ppo_recipe(environment, steps), _REFERENCES_A_TASK[current().device]
+    population = train_ppo(environment, recipe, seed.split(count), block=block)
     return [
         replace(policy, origin=Origin(name=f"trained reference {i}", algorithm="PPO"))
         for i, policy in enumerate(population)

@@ -1,16 +1,17 @@
 """A stack of networks, as policies."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import Array, Space, features, greedy_actions
-from rlaudit.policies.stack import Stack
+from rlaudit.policies.spaces import Array, Space, features, greedy_actions, shape_of
+from rlaudit.policies.stack import Eyes, Stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,26 +40,41 @@ class Population(Sequence[NetworkPolicy]):
         )
 
     @classmethod
-    def joined(cls, parts: Sequence["Population"]) -> "Population":
-        def join(rows: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
-            return tuple(torch.cat(column) for column in zip(*rows, strict=True))
-
-        stack = replace(
-            parts[0].stack,
-            weights=join([part.stack.weights for part in parts]),
-            biases=join([part.stack.biases for part in parts]),
+    def joined(
+        cls,
+        parts: Sequence[Mapping[str, Array]],
+        spaces: tuple[Space, Space],
+        activation: str,
+        clip: float = np.inf,
+    ) -> "Population":
+        """The members of several `as_arrays`, in order."""
+        whole = {name: torch.cat([torch.from_numpy(x[name]) for x in parts]) for name in parts[0]}
+        depth = sum(name.startswith("weight.") for name in whole)
+        weights, biases = (
+            tuple(whole[f"{x}.{i}"] for i in range(depth)) for x in ("weight", "bias")
         )
-        mean, std = join([(part.mean, part.std) for part in parts])
-        return replace(parts[0], stack=stack, mean=mean, std=std)
+        eyes = Eyes.for_shape(shape_of(spaces[0])) if weights[0].ndim > 3 else None
+        stack = Stack(weights, biases, activation, eyes)
+        return cls(*spaces, stack, whole["mean"], whole["std"], clip)
 
     def outputs(self, observations: Array) -> Tensor:
         """Every member's outputs on the same observations, shape (K, batch, outputs)."""
         inputs = features(self.observation_space, observations)
         rows = max(8, 2**20 // (len(self) * max(64, inputs.shape[1])))  # to stay within the cache
         blocks = (torch.tensor(inputs[i : i + rows]).float() for i in range(0, len(inputs), rows))
-        standardised = (((x - self.mean) / self.std).clamp(-self.clip, self.clip) for x in blocks)
-        return torch.cat([self.stack(x) for x in standardised], dim=1)
+        target = device()
+        stack, mean, std = self.stack.to(target), self.mean.to(target), self.std.to(target)
+        standardised = (((x.to(target) - mean) / std).clamp(-self.clip, self.clip) for x in blocks)
+        return torch.cat([stack(x).to(CPU) for x in standardised], dim=1)
 
     def act(self, observations: Array) -> Array:
         """Every member's greedy actions, shape (K, batch, ...)."""
         return greedy_actions(self.action_space, self.outputs(observations))
+
+
+def as_arrays(stack: Stack, mean: Tensor, std: Tensor) -> dict[str, Array]:
+    """What training gave some members, on any device, fit to be cached or sent."""
+    tensors = {"mean": mean, "std": std}
+    for i, (weight, bias) in enumerate(zip(stack.weights, stack.biases, strict=True)):
+        tensors |= {f"weight.{i}": weight, f"bias.{i}": bias}
+    return {name: tensor.to(CPU).numpy() for name, tensor in tensors.items()}

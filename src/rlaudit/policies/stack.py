@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
+from rlaudit.runs.context import stop_if_asked
 from rlaudit.runs.seeds import Seed
 
 
@@ -61,6 +62,7 @@ class Stack:
         *,
         orthogonal: bool = False,
         eyes: Eyes | None = None,
+        device: torch.device | str = "cpu",
     ) -> "Stack":
         """One member for each seed, drawn from that seed alone, with gradients on.
 
@@ -69,7 +71,7 @@ class Stack:
         rngs = [seed.rng() for seed in seeds]
         kernels, inputs = eyes.shapes() if eyes else ([], sizes[0])
         flat_kernels = [(math.prod(kernel[1:]), kernel[0]) for kernel in kernels]
-        weights, biases = [], []
+        weights, biases = list[Tensor](), list[Tensor]()
         for i, shape in enumerate([*flat_kernels, *pairwise([inputs, *sizes[1:]])]):
             drawn = np.stack([rng.uniform(-1, 1, (shape[0] + 1, shape[1])) for rng in rngs])
             weight, bias = np.split(drawn / np.sqrt(shape[0]), [-1], axis=1)
@@ -78,12 +80,14 @@ class Stack:
                 weight, bias = np.sqrt(2) * left @ right, 0 * bias
             if i < len(kernels):
                 weight = weight.swapaxes(1, 2).reshape(len(rngs), *kernels[i])
-            weights.append(torch.tensor(weight, dtype=torch.float32).contiguous().requires_grad_())
-            biases.append(torch.tensor(bias, dtype=torch.float32).contiguous().requires_grad_())
+            for values, tensors in ((weight, weights), (bias, biases)):
+                tensor = torch.tensor(values, dtype=torch.float32).contiguous()
+                tensors.append(tensor.to(device).requires_grad_())
         return cls(tuple(weights), tuple(biases), activation, eyes)
 
     def __call__(self, x: Tensor) -> Tensor:
         """(K, batch, inputs) to (K, batch, outputs)."""
+        stop_if_asked()  # every training loop passes here
         if self.eyes:  # one at a time: grouped convolutions are no faster on a CPU
             x = torch.stack([self._look(k, images) for k, images in enumerate(x)])
         *hidden, last = self._dense()
@@ -110,6 +114,10 @@ class Stack:
         weights[-1], biases[-1] = weights[-1] * scale, biases[-1] * scale + shift
         return replace(self, weights=tuple(weights), biases=tuple(biases))
 
+    def to(self, device: torch.device) -> "Stack":
+        weights, biases = (tuple(t.to(device) for t in x) for x in (self.weights, self.biases))
+        return replace(self, weights=weights, biases=biases)
+
     def _dense(self) -> list[tuple[Tensor, Tensor]]:
         return [pair for pair in zip(self.weights, self.biases, strict=True) if pair[0].ndim == 3]
 
@@ -129,6 +137,8 @@ class Stack:
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if x.device.type != "cpu":
+        return torch.baddbmm(bias, x, weight)
     result: Tensor = _Affine.apply(x, weight, bias)  # type: ignore[no-untyped-call]
     return result
 

@@ -1,6 +1,5 @@
 """Ways to make a policy leak less, each attacked by shadows that were defended in the same way."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +21,7 @@ from rlaudit.privacy.result import BlindControl, Defence, DefenceResult
 from rlaudit.privacy.shadows import Shadows, train_shadows
 from rlaudit.privacy.verdict import FEWEST
 from rlaudit.runs.files import StrPath
+from rlaudit.runs.secret_seeds import secret_seed
 from rlaudit.runs.seeds import Seed
 from rlaudit.stats.intervals import mean_interval
 from rlaudit.training.distillation import distil, watch
@@ -70,8 +70,6 @@ def defend(
     """
     defences = [defences] if isinstance(defences, str) else defences
     plans = {f"{kind}:{size:g}": (kind, size) for kind, size in map(_parse, defences or DEFAULTS)}
-    root = Seed(secrets.randbits(62) if seed is None else seed)
-    shadow_seed, making_seed, return_seed, blind_seed = root.split(4)
     case = open_case(policy, members, holdout, env, env_kwargs, group, plays=True)
     member = case.answers.member
     if min(member.sum(), (~member).sum()) < FEWEST:
@@ -79,11 +77,27 @@ def defend(
             f"Leakage cannot be measured on {member.sum()} members and {(~member).sum()} held out. "
             f"Give at least {FEWEST} of each."
         )
-    trainer, warnings = recipe_for(case.policy, recipe, recipe_steps), list(case.warnings)
+    trainer = recipe_for(case.policy, recipe, recipe_steps)
     if trainer.function and (early := [x for x in plans if plans[x][0] == "early-stopping"]):
         if defences:
             raise InputError("Your own recipe cannot be stopped early from here. Shorten it there.")
         plans = {text: plan for text, plan in plans.items() if text not in early}
+    # Noise that was drawn for one set of members must never serve another.
+    data = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, member
+    with secret_seed(seed, "defend", data, plans, case.env.name) as drawn:
+        return _compare(case, trainer, plans, group, random_split, Seed(drawn))
+
+
+def _compare(
+    case: Case,
+    trainer: Recipe,
+    plans: Mapping[str, tuple[str, float]],
+    group: str | None,
+    random_split: bool,
+    root: Seed,
+) -> Defended:
+    shadow_seed, making_seed, return_seed, blind_seed = root.split(4)
+    member, warnings = case.answers.member, list(case.warnings)
     crowd = train_shadows(case.pool, trainer, _SHADOWS, shadow_seed)
     maker = _Maker(case, trainer, crowd, making_seed)
 

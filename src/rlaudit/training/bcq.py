@@ -12,6 +12,7 @@ from torch import Tensor
 from rlaudit.policies.bcq import PERTURBATION
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.placement import CPU
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.stack import Stack
 from rlaudit.runs.seeds import Seed
@@ -74,10 +75,10 @@ def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> 
         tensors = {
             f"{name}.{part}.{i}": tensor
             for part, stack in parts.items()
-            for i, layer in enumerate(stack.layers(k)[::2])
+            for i, layer in enumerate(stack.to(CPU).layers(k)[::2])
             for name, tensor in layer.tensors.items()
         }
-        layer = Layer("bcq", tensors | {"latents": latents[k]})
+        layer = Layer("bcq", tensors | {"latents": latents[k].to(CPU)})
         policies.append(replay.policy(k, [layer], critics[0].live, NAME))
     return policies
 
@@ -87,7 +88,12 @@ def _train_decoder(replay: Replay, settings: OfflineSettings, seeds: Sequence[Se
     inputs, outputs = replay.sizes
     latent = 2 * outputs
     encoder, decoder = (
-        Stack.random([ends[0], *settings.hidden, ends[1]], "relu", [s.split(2)[i] for s in seeds])
+        Stack.random(
+            [ends[0], *settings.hidden, ends[1]],
+            "relu",
+            [s.split(2)[i] for s in seeds],
+            device=replay.device,
+        )
         for i, ends in enumerate([(inputs + outputs, 2 * latent), (inputs + latent, outputs)])
     )
     parameters = [*encoder.parameters(), *decoder.parameters()]

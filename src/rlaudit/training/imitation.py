@@ -8,14 +8,16 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rlaudit.policies.population import Population
+from rlaudit.policies.placement import device
+from rlaudit.policies.population import Population, as_arrays
 from rlaudit.policies.spaces import Array, Space, features, indices, shape_of, surprise, width
 from rlaudit.policies.stack import Eyes, Stack
-from rlaudit.runs.execution import run_all
+from rlaudit.runs.context import current
+from rlaudit.runs.execution import Arrays, run_cached
 from rlaudit.runs.seeds import Seed
 
-# A block's activations should stay in one core's cache.
-_UNITS_A_BLOCK = 2**17
+# A block's activations should stay in one core's cache. A GPU wants far more at once.
+_UNITS_A_BLOCK = {"cpu": 2**17, "cuda": 2**23}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Demonstrations:
     action_space: Space
     observations: Array
     actions: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Course:
+    """What every member of one population learns from."""
+
+    spaces: tuple[Space, Space]
+    inputs: Tensor
+    targets: Tensor
+    settings: ImitationSettings
 
 
 def imitate(
@@ -64,45 +76,39 @@ def imitate(
     else:
         targets = torch.from_numpy(indices(data.action_space, data.actions, "The actions"))
     own_rows = rows or [np.arange(len(inputs))] * len(seeds)
-    size = max(1, _UNITS_A_BLOCK // (settings.batch * max(inputs.shape[1], *settings.hidden, 1)))
+    units = settings.batch * max(inputs.shape[1], *settings.hidden, 1)
+    size = max(1, _UNITS_A_BLOCK[current().device] // units)
+    blocks = [(seeds[i : i + size], own_rows[i : i + size]) for i in range(0, len(seeds), size)]
+    course = _Course((data.observation_space, data.action_space), inputs, targets, settings)
+    parts = run_cached(_train, course, blocks, label)
+    return Population.joined(parts, course.spaces, settings.activation)
 
-    def train(start: int) -> Population:
-        block = slice(start, start + size)
-        return _train(data, inputs, targets, settings, seeds[block], own_rows[block])
 
-    return Population.joined(run_all(train, range(0, len(seeds), size), label))
-
-
-def _train(
-    data: Demonstrations,
-    inputs: Tensor,
-    targets: Tensor,
-    settings: ImitationSettings,
-    seeds: Sequence[Seed],
-    rows: Sequence[Array],
-) -> Population:
-    space = data.action_space
+def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
+    (seeds, rows), settings, space, place = block, course.settings, course.spaces[1], device()
+    inputs, targets = course.inputs.to(place), course.targets.to(place)
     weight_seeds, batch_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     sizes = [inputs.shape[1], *settings.hidden, width(space)]
-    eyes = Eyes.for_shape(shape_of(data.observation_space))
-    stack = Stack.random(sizes, settings.activation, weight_seeds, eyes=eyes)
+    eyes = Eyes.for_shape(shape_of(course.spaces[0]))
+    stack = Stack.random(sizes, settings.activation, weight_seeds, eyes=eyes, device=place)
     mean, std = _pixel_moments(inputs, rows) if eyes else moments(inputs, rows)
     shift, scale = moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
     optimizer = torch.optim.Adam(stack.parameters(), fused=True)
     rngs = [seed.rng() for seed in batch_seeds]
+    if isinstance(space, Box):
+        low, high = (torch.tensor(side.ravel()).to(place) for side in (space.low, space.high))
 
     for step in range(settings.steps):
         if step % 100 == 0:
             drawn = [
                 rng.choice(own, (100, settings.batch)) for rng, own in zip(rngs, rows, strict=True)
             ]
-            batches = torch.from_numpy(np.stack(drawn, axis=1))  # (100, K, batch)
+            batches = torch.from_numpy(np.stack(drawn, axis=1)).to(place)  # (100, K, batch)
         x, wanted = (take(column, batches[step % 100]) for column in (inputs, targets))
         outputs = stack((x - mean) / std)
         if isinstance(space, Box):
             error = outputs - (wanted - shift) / scale
             # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
-            low, high = (torch.tensor(side.ravel()) for side in (space.low, space.high))
             overshoot = torch.where(error > 0, wanted >= high, wanted <= low)
             loss = error.masked_fill(overshoot, 0).square().sum()
         else:
@@ -111,7 +117,7 @@ def _train(
         optimizer.zero_grad()
         torch.autograd.backward(loss / settings.batch)
         optimizer.step()
-    return Population(data.observation_space, space, stack.finished(scale, shift), mean, std)
+    return as_arrays(stack.finished(scale, shift), mean, std)
 
 
 def take(column: Tensor, rows: Tensor) -> Tensor:

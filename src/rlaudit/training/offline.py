@@ -1,5 +1,6 @@
 """What the offline actor-critic trainers share: batches of transitions, and twin critics."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,15 +11,21 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rlaudit.errors import InputError
+from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import Array, as_vectors, features
+from rlaudit.policies.spaces import Array, Space, as_vectors, features
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.execution import run_all
+from rlaudit.runs.context import current
+from rlaudit.runs.execution import Arrays, run_cached
 from rlaudit.runs.seeds import Seed
+from rlaudit.runs.store import Record
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
+
+_MEMBERS_A_BLOCK = {"cpu": 2, "cuda": 16}
 
 
 @dataclass(frozen=True)
@@ -44,25 +51,31 @@ class Batch(NamedTuple):
     goes_on: Tensor
 
 
+Learn = Callable[["Replay", OfflineSettings, Sequence[Seed]], list[NetworkPolicy]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Course:
+    """What every member learns from, and how. Tensors have one row a step."""
+
+    spaces: tuple[Space, Box]
+    inputs: Tensor
+    actions: Tensor
+    rewards: Tensor
+    goes_on: Tensor
+    settings: OfflineSettings
+    learn: Learn
+
+
 class Replay:
     """Draws each member's batches from its own rows, with its own random numbers."""
 
-    def __init__(
-        self, data: Experience, subsets: Array, settings: OfflineSettings, seeds: Sequence[Seed]
-    ) -> None:
-        assert data.rewards is not None
-        self._data, self._size = data, settings.batch
-        self._rngs = [seed.rng() for seed in seeds]
-        # After a trajectory that was cut short, the next observation is unknown.
-        self.rows = [
-            rows[(data.continues | data.terminal)[rows]] for rows in map(data.rows, subsets)
-        ]
-        if not all(map(len, self.rows)):
-            raise InputError("Offline RL needs trajectories of two steps or more. Use imitation.")
-        self.inputs = torch.tensor(features(data.observation_space, data.observations)).float()
-        self._actions = torch.tensor(as_vectors(data.action_space, data.actions)).float()
-        self._rewards, self._goes_on = (
-            torch.tensor(column[:, None]).float() for column in (data.rewards, data.continues)
+    def __init__(self, course: _Course, rows: Sequence[Array], seeds: Sequence[Seed]) -> None:
+        self._spaces, self._size, self.rows = course.spaces, course.settings.batch, rows
+        self._rngs, self.device = [seed.rng() for seed in seeds], device()
+        self.inputs, self._actions, self._rewards, self._goes_on = (
+            column.to(self.device)
+            for column in (course.inputs, course.actions, course.rewards, course.goes_on)
         )
         self.mean, self.std = moments(self.inputs, self.rows)
         # Small critics learn values near 10 much sooner than values near 1,000.
@@ -78,7 +91,7 @@ class Replay:
         drawn = [
             rng.choice(own, self._size) for rng, own in zip(self._rngs, self.rows, strict=True)
         ]
-        rows = torch.from_numpy(np.stack(drawn))
+        rows = torch.from_numpy(np.stack(drawn)).to(self.device)
         goes_on = take(self._goes_on, rows)
         following = rows + goes_on[..., 0].long()
         return Batch(
@@ -92,25 +105,23 @@ class Replay:
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal, shape (K, *shape)."""
-        return torch.from_numpy(
-            np.stack([r.standard_normal(shape, np.float32) for r in self._rngs])
-        )
+        drawn = np.stack([rng.standard_normal(shape, np.float32) for rng in self._rngs])
+        return torch.from_numpy(drawn).to(self.device)
 
     def policy(
         self, k: int, layers: Sequence[Layer], critic: Stack, algorithm: str
     ) -> NetworkPolicy:
-        """Member k, whose `layers` give actions within 1."""
-        space = self._data.action_space
-        assert isinstance(space, Box)
+        """Member k, on the CPU. Its `layers` are there already, and give actions within 1."""
+        observations, space = self._spaces
         low, high = (torch.tensor(side.ravel()).float() for side in (space.low, space.high))
         to_bounds = Layer("affine", {"scale": (high - low) / 2, "shift": (high + low) / 2})
         return NetworkPolicy(
-            self._data.observation_space,
+            observations,
             space,
             (*layers, to_bounds),
-            Normalizer(self.mean[k, 0].numpy(), self.std[k, 0].numpy()),
+            Normalizer(self.mean[k, 0].to(CPU).numpy(), self.std[k, 0].to(CPU).numpy()),
             origin=Origin(algorithm=algorithm),
-            critic=critic.finished().layers(k),
+            critic=critic.finished().to(CPU).layers(k),
         )
 
 
@@ -120,7 +131,7 @@ class Follower:
     def __init__(
         self, sizes: Sequence[int], settings: OfflineSettings, seeds: Sequence[Seed]
     ) -> None:
-        self.live = Stack.random(sizes, "relu", seeds)
+        self.live = Stack.random(sizes, "relu", seeds, device=device())
         self.slow, self._tau = self.live.finished(), settings.tau
         self._optimizer = torch.optim.Adam(
             self.live.parameters(), lr=settings.learning_rate, fused=True
@@ -154,25 +165,52 @@ def joined(*parts: Tensor) -> Tensor:
 
 
 def in_blocks(
-    train: Callable[[Replay, OfflineSettings, Sequence[Seed]], list[NetworkPolicy]],
+    learn: Learn,
     name: str,
     data: Experience,
     subsets: Array,
     settings: OfflineSettings,
     seeds: Sequence[Seed],
 ) -> list[NetworkPolicy]:
-    """Check that `data` suits offline RL, and run `train` on two members at a time."""
+    """Check that `data` suits offline RL, and run `learn` on a few members at a time."""
     space, cure = data.action_space, "Use the imitation recipe, or your own."
     if not isinstance(space, Box) or not space.is_bounded():
         raise InputError(f"{name} needs continuous actions with bounds. {cure}")
     if data.rewards is None:
         raise InputError(f"{name} needs rewards, which the trajectories lack. {cure}")
+    # After a trajectory that was cut short, the next observation is unknown.
+    rows = [own[(data.continues | data.terminal)[own]] for own in map(data.rows, subsets)]
+    if not all(map(len, rows)):
+        raise InputError("Offline RL needs trajectories of two steps or more. Use imitation.")
+    course = _Course(
+        (data.observation_space, space),
+        torch.tensor(features(data.observation_space, data.observations)).float(),
+        torch.tensor(as_vectors(space, data.actions)).float(),
+        torch.tensor(data.rewards[:, None]).float(),
+        torch.tensor(data.continues[:, None]).float(),
+        settings,
+        learn,
+    )
+    size = _MEMBERS_A_BLOCK[current().device]
+    blocks = [(seeds[i : i + size], rows[i : i + size]) for i in range(0, len(seeds), size)]
+    parts = run_cached(_train, course, blocks, f"Training with {name}")
+    return [policy for part in parts for policy in _policies(part)]
+
+
+def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
+    seeds, rows = block
     draw_seeds, weight_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
+    policies = course.learn(Replay(course, rows, draw_seeds), course.settings, weight_seeds)
+    records = [to_record(policy) for policy in policies]
+    headers = json.dumps([record.header for record in records]).encode()
+    return {"headers": np.frombuffer(headers, np.uint8)} | {
+        f"{k}/{name}": array for k, x in enumerate(records) for name, array in x.arrays.items()
+    }
 
-    def block(start: int) -> list[NetworkPolicy]:
-        own = slice(start, start + 2)
-        replay = Replay(data, subsets[own], settings, draw_seeds[own])
-        return train(replay, settings, weight_seeds[own])
 
-    blocks = run_all(block, range(0, len(seeds), 2), f"Training with {name}")
-    return [policy for policies in blocks for policy in policies]
+def _policies(arrays: Arrays) -> list[NetworkPolicy]:
+    policies = []
+    for k, header in enumerate(json.loads(arrays["headers"].tobytes())):
+        own = {name.partition("/")[2]: x for name, x in arrays.items() if name.startswith(f"{k}/")}
+        policies.append(from_record(Record(header, own), "the trained policy", {}))
+    return policies

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -14,7 +14,8 @@ from rlaudit.envs.environment import Environment
 from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError
 from rlaudit.policies.network import Normalizer
-from rlaudit.policies.population import Population
+from rlaudit.policies.placement import CPU, device
+from rlaudit.policies.population import Population, as_arrays
 from rlaudit.policies.spaces import (
     Array,
     features,
@@ -25,8 +26,9 @@ from rlaudit.policies.spaces import (
     width,
 )
 from rlaudit.policies.stack import Eyes, Stack
-from rlaudit.runs.execution import progress, single_threaded
+from rlaudit.runs.execution import Arrays, progress, run_cached, single_threaded
 from rlaudit.runs.seeds import Seed
+from rlaudit.training.simulator import describe_simulator
 
 _CLIP_INPUTS = 10.0
 
@@ -63,22 +65,47 @@ class Actor(Protocol):
     def parameters(self) -> list[Tensor]: ...
 
 
+@dataclass(frozen=True, eq=False)
+class _Course:
+    environment: Environment = field(compare=False)
+    simulator: object
+    """What stands for the environment in the cache: its description, or else its live code."""
+    settings: PPOSettings
+
+
 def train_ppo(
     environment: Environment,
     settings: PPOSettings,
     seeds: Sequence[Seed],
     starts: Sequence[Seed] | None = None,
+    *,
+    block: int | None = None,
 ) -> Population:
     """Train one member for each seed; with `starts`, from the first weights of those seeds instead.
 
     Each has its own environments, random numbers, running statistics and gradient norm, so it
-    does not depend on the others in its stack.
+    does not depend on the others in its stack, but for rounding. Stacks of `block` members, by
+    default one of all, are the tasks that are cached and shared among workers.
     """
-    space = environment.observation_space
-    actor_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
-    if starts is not None:
-        actor_seeds = tuple(seed.split(1)[0] for seed in starts)
-    actor = _network(environment, settings, width(environment.action_space), actor_seeds)
+    members = [
+        (start.split(1)[0], seed.split(2)[1])
+        for start, seed in zip(seeds if starts is None else starts, seeds, strict=True)
+    ]
+    size = block or len(members)
+    blocks = [members[i : i + size] for i in range(0, len(members), size)]
+    course = _Course(environment, describe_simulator(environment) or environment.make, settings)
+    parts = run_cached(_train, course, blocks, f"Training on {environment.name}", threads=False)
+    spaces = environment.observation_space, environment.action_space
+    return Population.joined(parts, spaces, _activation(environment), _CLIP_INPUTS)
+
+
+def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
+    environment, settings = course.environment, course.settings
+    if isinstance(course.simulator, tuple) and course.simulator != describe_simulator(environment):
+        raise InputError(f"{environment.name} is registered otherwise in a worker.")
+    space, outputs = environment.observation_space, width(environment.action_space)
+    actor_seeds, own_seeds = zip(*members, strict=True)
+    actor = _network(environment, settings, outputs, actor_seeds, device())
     actor.weights[-1].data *= 0.01  # start with every action about as likely
     fixed = None
     if actor.eyes:
@@ -86,10 +113,10 @@ def train_ppo(
         fixed = Normalizer(np.zeros(width(space)), np.full(width(space), top), _CLIP_INPUTS)
     scale = improve(actor, environment, settings, own_seeds, normalizer=fixed)
     mean, std = (
-        torch.tensor(part, dtype=torch.float32).expand(len(seeds), 1, -1)
+        torch.tensor(part, dtype=torch.float32).expand(len(members), 1, -1)
         for part in (scale.mean, scale.std)
     )
-    return Population(space, environment.action_space, actor.finished(), mean, std, scale.clip)
+    return as_arrays(actor.finished(), mean, std)
 
 
 def improve(
@@ -111,18 +138,26 @@ def improve(
         learner = _Learner(actor, environment, envs, settings, seeds, normalizer, squash)
         updates = max(1, settings.steps // (settings.envs * settings.rollout))
         for update in range(updates):
-            progress(f"Training on {environment.name} with PPO ({update} of {updates} updates)")
+            progress(f"PPO has made {update} of {updates} updates")
             rate = settings.learning_rate * (1 - update / updates)
             learner.update(learner.collect(), rate, actor_too=update >= settings.critic_head_start)
         return learner.normalizer()
 
 
 def _network(
-    task: Environment, settings: PPOSettings, outputs: int, seeds: Sequence[Seed]
+    task: Environment,
+    settings: PPOSettings,
+    outputs: int,
+    seeds: Sequence[Seed],
+    place: torch.device,
 ) -> Stack:
     eyes = Eyes.for_shape(shape_of(task.observation_space))
     sizes = [width(task.observation_space), *settings.hidden, outputs]
-    return Stack.random(sizes, "relu" if eyes else "tanh", seeds, orthogonal=True, eyes=eyes)
+    return Stack.random(sizes, _activation(task), seeds, orthogonal=True, eyes=eyes, device=place)
+
+
+def _activation(task: Environment) -> str:
+    return "relu" if Eyes.for_shape(shape_of(task.observation_space)) else "tanh"
 
 
 class _RunningMoments:
@@ -158,12 +193,12 @@ class _Learner:
         squash: bool,
     ) -> None:
         self.actor, self.task, self.envs, self.settings = actor, task, envs, settings
-        self.fixed, self.squash = fixed, squash
+        self.fixed, self.squash, self.device = fixed, squash, actor.parameters()[0].device
         critic_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
         self.rngs = [seed.rng() for seed in own_seeds]
-        self.critic = _network(task, settings, 1, critic_seeds)
+        self.critic = _network(task, settings, 1, critic_seeds, self.device)
         shape = (len(seeds), 1, width(task.action_space))
-        self.log_std = torch.full(shape, settings.log_std, requires_grad=True)
+        self.log_std = torch.full(shape, settings.log_std).to(self.device).requires_grad_()
         acting = [*actor.parameters(), self.log_std]
         self.parameters = [*acting, *self.critic.parameters()]
         groups = [{"params": acting}, {"params": self.critic.parameters()}]
@@ -195,28 +230,26 @@ class _Learner:
             self.returns = self.returns * gamma + rewards
             self.return_moments.add(self.returns[..., None])
             self.returns[ended] = 0
-            scaled = torch.tensor(rewards / self.return_moments.std[..., 0]).float().clamp(-10, 10)
+            scaled = self._tensor(rewards / self.return_moments.std[..., 0]).float().clamp(-10, 10)
             # A time limit is not the end of the task, so its last state keeps its value.
-            future = self.critic(self._inputs(following))[..., 0] * torch.from_numpy(~terminated)
+            future = self.critic(self._inputs(following))[..., 0] * self._tensor(~terminated)
             value = self.critic(x)[..., 0]
             gain = scaled + gamma * future - value
             steps.append((x, taken, self._log_prob(outputs, taken), gain, value, ended))
 
-        advantage, rows = torch.zeros(self.returns.shape), []
+        advantage, rows = torch.zeros_like(value), []
         for x, taken, log_prob, gain, value, ended in reversed(steps):
-            advantage = gain + gamma * self.settings.gae_lambda * advantage * torch.from_numpy(
-                ~ended
-            )
+            advantage = gain + gamma * self.settings.gae_lambda * advantage * self._tensor(~ended)
             rows.append((x, taken, log_prob, advantage, advantage + value))
         return [torch.cat(column, dim=1) for column in zip(*rows, strict=True)]
 
     def update(self, rollout: list[Tensor], learning_rate: float, *, actor_too: bool) -> None:
-        settings, members = self.settings, torch.arange(len(self.rngs))[:, None]
+        settings, members = self.settings, self._tensor(np.arange(len(self.rngs)))[:, None]
         self.optimizer.param_groups[0]["lr"] = learning_rate * settings.actor_rate * actor_too
         self.optimizer.param_groups[1]["lr"] = learning_rate
         for _ in range(settings.epochs):
             order = np.stack([rng.permutation(rollout[0].shape[1]) for rng in self.rngs])
-            for chosen in torch.from_numpy(order).chunk(settings.minibatches, dim=1):
+            for chosen in self._tensor(order).chunk(settings.minibatches, dim=1):
                 x, taken, old_log_prob, advantage, target = (t[members, chosen] for t in rollout)
                 spread, centre = torch.std_mean(advantage, dim=1, keepdim=True)
                 advantage = (advantage - centre) / (spread + 1e-8)
@@ -241,17 +274,20 @@ class _Learner:
         values = flat.reshape(*self.returns.shape, -1)
         if learn and self.fixed is None:
             self.input_moments.add(values)
-        return torch.tensor(self.normalizer()(values), dtype=torch.float32)
+        return torch.tensor(self.normalizer()(values), dtype=torch.float32).to(self.device)
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
 
     def _sample(self, outputs: Tensor) -> tuple[Tensor, Array]:
         """What was drawn, in the network's terms and in the environment's."""
         space, shape = self.task.action_space, tuple(outputs.shape[1:])
         if isinstance(space, Box):
             noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self.rngs])
-            drawn = outputs + self.log_std.exp() * torch.from_numpy(noise)
-            return drawn, greedy_actions(space, drawn, squash=self.squash)
-        drawn = outputs + torch.from_numpy(np.stack([rng.gumbel(size=shape) for rng in self.rngs]))
-        return drawn.argmax(-1, keepdim=True), greedy_actions(space, drawn)
+            drawn = outputs + self.log_std.exp() * self._tensor(noise)
+            return drawn, greedy_actions(space, drawn.to(CPU), squash=self.squash)
+        drawn = outputs + self._tensor(np.stack([rng.gumbel(size=shape) for rng in self.rngs]))
+        return drawn.argmax(-1, keepdim=True), greedy_actions(space, drawn.to(CPU))
 
     def _log_prob(self, outputs: Tensor, taken: Tensor) -> Tensor:
         """Up to a constant."""

@@ -11,10 +11,11 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.population import Population
-from rlaudit.policies.spaces import Array, features, indices, surprise, width
+from rlaudit.policies.placement import device
+from rlaudit.policies.population import Population, as_arrays
+from rlaudit.policies.spaces import Array, Space, features, indices, surprise, width
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.execution import run_all
+from rlaudit.runs.execution import Arrays, run_cached
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
@@ -52,6 +53,20 @@ def noise_multiplier(settings: PrivateSettings) -> float:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class _Course:
+    """What every member learns from. `inputs` are already scaled by `mean` and `std`."""
+
+    action_space: Space
+    inputs: Tensor
+    targets: Tensor
+    unit_of_step: Array
+    mean: Tensor
+    std: Tensor
+    settings: PrivateSettings
+    sigma: float
+
+
 def imitate_privately(
     data: Experience,
     subsets: Array,
@@ -70,7 +85,17 @@ def imitate_privately(
     else:
         targets = torch.from_numpy(indices(space, data.actions, "The actions"))
     unit_of_step = np.repeat(data.unit_of, data.lengths)
-    by_unit, sizes = np.argsort(unit_of_step, kind="stable"), np.bincount(unit_of_step)
+    course = _Course(space, inputs, targets, unit_of_step, mean, std, settings, sigma)
+    members = list(zip(seeds, subsets, strict=True))
+    parts = run_cached(_train, course, members, f"Training at epsilon {settings.epsilon:g}")
+    return list(Population.joined(parts, (data.observation_space, space), "tanh", _CLIP_INPUTS))
+
+
+def _train(course: _Course, member: tuple[Seed, Array]) -> Arrays:
+    (seed, subset), settings, space, place = member, course.settings, course.action_space, device()
+    inputs, targets = course.inputs.to(place), course.targets.to(place)
+    by_unit = np.argsort(course.unit_of_step, kind="stable")
+    sizes = np.bincount(course.unit_of_step)
     firsts = np.cumsum(sizes) - sizes
 
     def losses(outputs: Tensor, wanted: Tensor) -> Tensor:
@@ -80,28 +105,22 @@ def imitate_privately(
             else surprise(space, outputs, wanted)
         )
 
-    def train(k: int) -> NetworkPolicy:
-        weight_seed, own_seed = seeds[k].split(2)
-        stack = Stack.random(
-            [inputs.shape[1], *settings.hidden, width(space)], "tanh", [weight_seed]
-        )
-        optimizer, rng = torch.optim.Adam(stack.parameters(), fused=True), own_seed.rng()
-        units = np.flatnonzero(subsets[k])
-        for step in range(settings.steps):
-            joined = units[rng.random(len(units)) < settings.rate, None]
-            picks = rng.integers(sizes[joined], size=(len(joined), settings.sample))
-            rows = torch.from_numpy(by_unit[firsts[joined] + picks])
-            sums = clipped_gradient_sums(stack, inputs, targets, rows, losses)
-            for parameter, total in zip(stack.parameters(), sums, strict=True):
-                noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
-                parameter.grad = total + sigma * noise  # Adam needs no division by a batch size
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
-            optimizer.step()
-        return Population(data.observation_space, space, stack.finished(), mean, std, _CLIP_INPUTS)[
-            0
-        ]
-
-    return run_all(train, range(len(seeds)), f"Training at epsilon {settings.epsilon:g}")
+    weight_seed, own_seed = seed.split(2)
+    widths = [inputs.shape[1], *settings.hidden, width(space)]
+    stack = Stack.random(widths, "tanh", [weight_seed], device=place)
+    optimizer, rng = torch.optim.Adam(stack.parameters(), fused=True), own_seed.rng()
+    units = np.flatnonzero(subset)
+    for step in range(settings.steps):
+        joined = units[rng.random(len(units)) < settings.rate, None]
+        picks = rng.integers(sizes[joined], size=(len(joined), settings.sample))
+        rows = torch.from_numpy(by_unit[firsts[joined] + picks]).to(place)
+        sums = clipped_gradient_sums(stack, inputs, targets, rows, losses)
+        for parameter, total in zip(stack.parameters(), sums, strict=True):
+            noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32)).to(place)
+            parameter.grad = total + course.sigma * noise  # Adam needs no division by a batch size
+        optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
+        optimizer.step()
+    return as_arrays(stack.finished(), course.mean, course.std)
 
 
 def clipped_gradient_sums(

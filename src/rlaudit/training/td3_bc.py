@@ -6,6 +6,7 @@ import torch
 
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.placement import CPU
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
@@ -48,7 +49,7 @@ def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> 
             weight = _ALPHA / (value.detach().abs().mean(dim=1, keepdim=True) + 1e-8)
             actor.learn((chosen - batch.taken).square() - weight * value)
 
-    finished = actor.live.finished()
+    finished = actor.live.finished().to(CPU)
     return [
         replay.policy(k, (*finished.layers(k), Layer("tanh")), critics[0].live, NAME)
         for k in range(len(seeds))

@@ -1,0 +1,61 @@
+"""Running networks on the chosen device, while all that is stored or returned stays on the CPU."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rlaudit.policies.layers import ACTIVATIONS, Layer
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import Policy
+from rlaudit.runs.context import current
+
+AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
+
+CPU = torch.device("cpu")
+_MOVABLE = {"linear", "affine", "prelu", "mean", "image", "conv", "bcq", "flatten", "lstm", "gru"}
+
+
+def device() -> torch.device:
+    """Where networks run now. A cluster's driver need not have a GPU itself."""
+    name = current().device
+    return CPU if name == "cuda" and not torch.cuda.is_available() else torch.device(name)
+
+
+def placed(policy: AnyPolicy) -> AnyPolicy:
+    """`policy`, with its network on the current device; itself on the CPU, or if it is code.
+
+    It takes and gives the same arrays, and CPU tensors, as before. Call this inside a task, and
+    neither store nor send what it returns.
+    """
+    target = device()
+    if target == CPU or not isinstance(policy, NetworkPolicy):
+        return policy
+    if not all(type(x) is Layer and x.kind in {*_MOVABLE, *ACTIVATIONS} for x in policy.layers):
+        return policy
+    layers = tuple(
+        _PlacedLayer(
+            layer.kind,
+            {name: tensor.to(target) for name, tensor in layer.tensors.items()},
+            layer.options,
+            target=target,
+            onward=target if i < len(policy.layers) else CPU,
+        )
+        for i, layer in enumerate(policy.layers, 1)
+    )
+    return replace(policy, layers=layers)
+
+
+@dataclass(frozen=True, eq=False)
+class _PlacedLayer(Layer):
+    target: torch.device = field(kw_only=True)
+    onward: torch.device = field(kw_only=True)
+    """Where its output goes."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x.to(self.target)).to(self.onward)
+
+    def remember(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        x, memory = super().remember(x.to(self.target), memory.to(self.target))
+        return x.to(self.onward), memory.to(CPU)

@@ -1,0 +1,35 @@
+"""Arithmetic that gives the same bits in any thread of any process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep each array operation on one core.
+
+    Its sums then come in one order on any number of cores, and networks this small gain more
+    from running side by side than from splitting an operation.
+    """
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with thread_pools().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def prepare_thread() -> None:
+    """Both are settings of each thread. Adam's moments for dead units decay into denormals."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+
+
+@cache
+def thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
