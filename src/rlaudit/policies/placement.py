@@ -13,14 +13,13 @@ from rlaudit.runs.context import current
 
 AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
 
-CPU = torch.device("cpu")
+CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 _MOVABLE = {"linear", "affine", "prelu", "mean", "image", "conv", "bcq", "flatten", "lstm", "gru"}
 
 
 def device() -> torch.device:
     """Where networks run now. A cluster's driver need not have a GPU itself."""
-    name = current().device
-    return CPU if name == "cuda" and not torch.cuda.is_available() else torch.device(name)
+    return _CUDA if current().device == "cuda" and torch.cuda.is_available() else CPU
 
 
 def placed(policy: AnyPolicy) -> AnyPolicy:

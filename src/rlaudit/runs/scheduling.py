@@ -3,10 +3,10 @@
 import pickle
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 from rlaudit.errors import InputError
@@ -81,7 +81,7 @@ class _Run:
         self.waiting, self.returned = deque(tasks), deque[int]()
         self.reasons: dict[int, str] = {}
         self.here: dict[int, threading.Thread] = {}
-        self.stop, self.began, self.done, self.hired = threading.Event(), time.monotonic(), 0, False
+        self.stop, self.began, self.done, self.hired = threading.Event(), monotonic(), 0, False
         self.packed_work: bytes | None = None
 
     def finish(self, finished: Callable[[int, Any], None]) -> None:
@@ -122,7 +122,7 @@ class _Run:
         return len(self.here) + sum(len(child.tasks) for child in self.crew.children)
 
     def _hire(self) -> None:
-        context, children, spent = self.context, self.crew.children, time.monotonic() - self.began
+        context, children, spent = self.context, self.crew.children, monotonic() - self.began
         if self.hired or not self.waiting:
             return
         if context.ray:

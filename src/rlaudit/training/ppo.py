@@ -106,7 +106,7 @@ def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
     space, outputs = environment.observation_space, width(environment.action_space)
     actor_seeds, own_seeds = zip(*members, strict=True)
     actor = _network(environment, settings, outputs, actor_seeds, device())
-    actor.weights[-1].data *= 0.01  # start with every action about as likely
+    actor.weights[-1].detach().mul_(0.01)  # start with every action about as likely
     fixed = None
     if actor.eyes:
         top = 255 if is_image(space) else 1
