@@ -24,6 +24,8 @@ from rlaudit.runs.content import content_hash
 from rlaudit.runs.execution import executing, run_cached, running
 from rlaudit.runs.secret_seeds import secret_seed
 from rlaudit.runs.seeds import Seed
+from rlaudit.training.experience import Experience
+from rlaudit.training.recipes import Recipe
 from rlaudit.training.simulator import describe_simulator
 
 OWNER = random_network(box(4), Discrete(2), 1)
@@ -170,6 +172,20 @@ def test_a_simulator_is_known_by_its_settings_and_wrappers_unless_it_is_the_user
     spec = gym.envs.registration.EnvSpec("Mine-v0", lambda: Noise(box(2), box(1)))
     monkeypatch.setitem(gym.registry, "Mine-v0", spec)
     assert described("Mine-v0") is described(lambda: gym.make("Pendulum-v1")) is None
+
+
+@pytest.mark.parametrize("recipe", ["imitation", "bcq", "td3+bc"])
+def test_shadows_are_kept_by_their_data_halves_recipe_and_seed(cache, recipe):
+    def actions(first=0.0, half=(True, True, False), steps=4, seed=0):
+        values = np.random.default_rng(0).uniform(-1, 1, (3, 2, 9, 2))
+        values[0, 1, 0, 0] = first
+        logs = [rlaudit.Trajectory(*pair, np.ones(9)) for pair in values]
+        data = Experience(box(2), box(2), logs, np.arange(3))
+        (shadow,) = Recipe(recipe, (8,), steps)(data, np.array([half]), [Seed(seed)])
+        return shadow.act(values[2, 0]).tobytes()
+
+    changes = [{}, {}, {"first": 0.9}, {"half": (True, False, True)}, {"steps": 6}, {"seed": 1}]
+    assert len({actions(**change) for change in changes}) == len(list(cache.iterdir())) == 5
 
 
 def test_a_secret_seed_lasts_until_its_result_is_saved_and_no_longer(cache):

@@ -16,7 +16,9 @@ from rlaudit.envs.environment import open_environment
 from rlaudit.ownership.flare import make_masks
 from rlaudit.ownership.visits import Visits
 from rlaudit.policies import placement
+from rlaudit.policies.layers import Layer, affine, branches, columns
 from rlaudit.policies.live import wrap_live
+from rlaudit.policies.network import NetworkPolicy
 from rlaudit.runs.execution import run_all, running
 from rlaudit.runs.seeds import Seed
 from rlaudit.training import private
@@ -128,6 +130,9 @@ def searched(name):
 
 
 STORED = {x: rlaudit.load_policy(SAMPLES / f"policy-1-{x}.safetensors") for x in ("lstm", "bcq")}
+STORED["branches"] = NetworkPolicy(
+    box(3), box(3), (branches([columns(0, 1), affine(2, 1)], [columns(1), Layer("softmax")]),)
+)
 CASES = {
     **{recipe: partial(shadows, recipe) for recipe in ("imitation", "bcq", "td3+bc")},
     **{env: partial(references, env) for env in ("CartPole-v1", "Pendulum-v1")},

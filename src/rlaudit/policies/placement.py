@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from rlaudit.policies.layers import ACTIVATIONS, Layer
+from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
 from rlaudit.runs.context import current
@@ -14,7 +14,6 @@ from rlaudit.runs.context import current
 AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
 
 CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
-_MOVABLE = {"linear", "affine", "prelu", "mean", "image", "conv", "bcq", "flatten", "lstm", "gru"}
 
 
 def device() -> torch.device:
@@ -23,7 +22,7 @@ def device() -> torch.device:
 
 
 def placed(policy: AnyPolicy) -> AnyPolicy:
-    """`policy`, with its network on the current device; itself on the CPU, or if it is code.
+    """`policy`, with its network on the current device; itself on the CPU, for code, or ONNX.
 
     It takes and gives the same arrays, and CPU tensors, as before. Call this inside a task, and
     neither store nor send what it returns.
@@ -31,7 +30,7 @@ def placed(policy: AnyPolicy) -> AnyPolicy:
     target = device()
     if target == CPU or not isinstance(policy, NetworkPolicy):
         return policy
-    if not all(type(x) is Layer and x.kind in {*_MOVABLE, *ACTIVATIONS} for x in policy.layers):
+    if any(map(_stays, policy.layers)):
         return policy
     layers = tuple(
         _PlacedLayer(
@@ -44,6 +43,12 @@ def placed(policy: AnyPolicy) -> AnyPolicy:
         for i, layer in enumerate(policy.layers, 1)
     )
     return replace(policy, layers=layers)
+
+
+def _stays(layer: Layer) -> bool:
+    """A graph does arithmetic on shapes, which lie on the CPU."""
+    inside = layer.chains if "chains" in layer.options else []
+    return layer.kind == "graph" or any(_stays(x) for chain in inside for x in chain)
 
 
 @dataclass(frozen=True, eq=False)

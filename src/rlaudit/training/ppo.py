@@ -26,6 +26,7 @@ from rlaudit.policies.spaces import (
     width,
 )
 from rlaudit.policies.stack import Eyes, Stack
+from rlaudit.runs.content import content_hash
 from rlaudit.runs.execution import Arrays, progress, run_cached, single_threaded
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.simulator import describe_simulator
@@ -69,7 +70,8 @@ class Actor(Protocol):
 class _Course:
     environment: Environment = field(compare=False)
     simulator: object
-    """What stands for the environment in the cache: its description, or else its live code."""
+    """What stands for the environment in the cache: its description, or else an object that has no
+    content hash."""
     settings: PPOSettings
 
 
@@ -93,7 +95,7 @@ def train_ppo(
     ]
     size = block or len(members)
     blocks = [members[i : i + size] for i in range(0, len(members), size)]
-    course = _Course(environment, describe_simulator(environment) or environment.make, settings)
+    course = _Course(environment, describe_simulator(environment) or object(), settings)
     parts = run_cached(_train, course, blocks, f"Training on {environment.name}", threads=False)
     spaces = environment.observation_space, environment.action_space
     return Population.joined(parts, spaces, _activation(environment), _CLIP_INPUTS)
@@ -101,7 +103,8 @@ def train_ppo(
 
 def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
     environment, settings = course.environment, course.settings
-    if isinstance(course.simulator, tuple) and course.simulator != describe_simulator(environment):
+    known = content_hash(course.simulator)
+    if known and known != content_hash(describe_simulator(environment)):
         raise InputError(f"{environment.name} is registered otherwise in a worker.")
     space, outputs = environment.observation_space, width(environment.action_space)
     actor_seeds, own_seeds = zip(*members, strict=True)
