@@ -1,9 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 from rlaudit.cli.main import run
 
+os.environ["RLAUDIT_CACHE"] = "off"
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
 )
