@@ -7,6 +7,7 @@ from typer import Option
 
 import rlaudit
 from rlaudit.cli import options as o
+from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import check_out, finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
@@ -51,6 +52,7 @@ def privacy(
     shadows: Annotated[int, Option(metavar="N", help="How many to train; an even number.")] = 4,
     batch_size: Annotated[int, Option(metavar="N", help="For the test of whole batches.")] = 50,
     env_kwargs: o.EnvKwargs = None,
+    columns: Columns,
     reading: Reading,
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
@@ -63,8 +65,8 @@ def privacy(
     with working(running, report):
         result = rlaudit.audit_privacy(
             reading.policy(policy),
-            members,
-            holdout,
+            columns.trajectories(members, group),
+            None if holdout is None else columns.trajectories(holdout, group),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             group=group,
@@ -103,6 +105,7 @@ def defend(
     recipe: RecipeName = None,
     recipe_steps: RecipeSteps = None,
     env_kwargs: o.EnvKwargs = None,
+    columns: Columns,
     reading: Reading,
     seed: o.SecretSeed = None,
     json: o.Json = False,
@@ -116,8 +119,8 @@ def defend(
             check_out(out, report, force=force)
         defended = rlaudit.defend(
             reading.policy(policy),
-            members,
-            holdout,
+            columns.trajectories(members, group),
+            columns.trajectories(holdout, group),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             defences=defence or (),

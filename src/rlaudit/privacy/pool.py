@@ -134,6 +134,12 @@ def _pool(
             f"{group} '{min(both)}' has trajectories in both sets. Split by {group}, or leave "
             "out --group if trajectories were assigned one by one."
         )
+    spellings = {name.casefold(): name for _, name in sorted(names)} if group else {}
+    if odd := [name for _, name in names if spellings.get(name.casefold(), name) != name]:
+        warnings.append(
+            f"{group} '{min(odd)}' and '{spellings[min(odd).casefold()]}' were counted apart. "
+            "If they are one, spell them alike."
+        )
     keys = names if group else [(side, f"{i}") for i, (side, _) in enumerate(names)]
     unit_by_key = {key: unit for unit, key in enumerate(dict.fromkeys(keys))}
     unit_of = np.array([unit_by_key[key] for key in keys])
@@ -205,7 +211,8 @@ def _fitted(
         if [n for n in shape if n != 1] != [n for n in shape_of(space) if n != 1]:
             raise InputError(
                 f"{data.name} has {what} of shape {shape}, but those of {name} are "
-                f"{describe(space)}. Check that both come from one environment."
+                f"{describe(space)}. Check that both come from one environment, and name it "
+                "with --env."
             )
         if not isinstance(space, Box):
             values = np.concatenate([getattr(episode, what) for episode in episodes])

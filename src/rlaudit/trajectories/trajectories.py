@@ -12,6 +12,7 @@ from rlaudit.errors import InputError, blaming
 from rlaudit.runs.results import Input
 
 Array = NDArray[Any]
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,15 @@ class Trajectory:
         for array in (self.observations, self.actions):
             state.update((array.astype(np.float32) + np.float32(0)).tobytes())  # -0.0 is 0.0
         return state.digest()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a reader found, not yet checked."""
+
+    episodes: list[Trajectory]
+    warnings: Sequence[str] = ()
+    env: str | None = None
 
 
 class Trajectories(Sequence[Trajectory]):
@@ -114,5 +124,16 @@ def _check(episode: Trajectory, first: Trajectory, where: str) -> None:
             )
         if values.dtype.kind not in "biuf":
             raise InputError(f"{where} has {column} that are not numbers. Store them as numbers.")
-        if not np.isfinite(values).all():
-            raise InputError(f"{where} has NaN or infinite {column}. Repair or remove it.")
+        if values.size == 0:
+            raise InputError(
+                f"{where} has {column} that hold no values. Store at least one a step."
+            )
+        # Networks compute in single precision, where anything larger is infinite.
+        if values.dtype.kind == "f" and not (
+            float(values.min()) >= -_LARGEST and float(values.max()) <= _LARGEST
+        ):
+            sound = (np.abs(values) <= np.float64(_LARGEST)).reshape(len(values), -1).all(axis=1)
+            raise InputError(
+                f"{where} has NaN or infinite {column}, or none, at step {sound.argmin()}. "
+                "Repair or remove it."
+            )

@@ -6,29 +6,22 @@ from itertools import pairwise
 import numpy as np
 
 from rlaudit.errors import InputError
-from rlaudit.trajectories.trajectories import Array, Trajectory
+from rlaudit.trajectories.limits import check_episodes
+from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
-MAX_BYTES = 8 * 2**30
 Columns = Mapping[str, Callable[[], Array]]
 """A file's arrays by name. Each is read only when it is called for."""
 
-_TERMINAL = ("terminals", "terminal", "terminations", "terminated")
-_CUT = ("timeouts", "timeout", "truncations", "truncated")
-_EITHER = ("dones", "done")
-_FLAGS = (*_TERMINAL, *_CUT, *_EITHER)
-_KNOWN = {"observations", "next_observations", "actions", "rewards", *_FLAGS}
+TERMINAL = ("terminals", "terminal", "terminations", "terminated")
+CUT = ("timeouts", "timeout", "truncations", "truncated")
+EITHER = ("dones", "done", "episode_terminals")
+FLAGS = (*TERMINAL, *CUT, *EITHER)
+_BLOCK = 2**20
+"""Values compared at a time, so that checks take little memory beside the arrays."""
+KNOWN = {"observations", "next_observations", "actions", "rewards", *FLAGS}
 
 
-def check_size(size: int, name: str) -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{name} expands past the limit of {MAX_BYTES // 2**30} GB. Audit a sample of it."
-        )
-
-
-def split_episodes(
-    columns: Columns, name: str, labels: tuple[str, ...]
-) -> tuple[list[Trajectory], list[str]]:
+def split_episodes(columns: Columns, name: str, labels: tuple[str, ...]) -> Contents:
     """The episodes in `columns`, and warnings on where they end."""
     for needed in ("observations", "actions", *labels):
         if needed not in columns:
@@ -37,7 +30,7 @@ def split_episodes(
                 f"{name} has no '{needed}' array; it has {present}. "
                 "Store observations, actions, rewards, terminals and timeouts, one row a step."
             )
-    arrays = {key: read() for key, read in columns.items() if key in _KNOWN or key in labels}
+    arrays = {key: read() for key, read in columns.items() if key in KNOWN or key in labels}
     steps = len(np.atleast_1d(arrays["actions"]))
     for key, array in arrays.items():
         if array.ndim == 0 or len(array) != steps:
@@ -45,7 +38,7 @@ def split_episodes(
                 f"{name} has {steps} actions, but '{key}' has shape {array.shape}. "
                 "Store one row a step in every array."
             )
-        if key in ("rewards", *_FLAGS, *labels):
+        if key in ("rewards", *FLAGS, *labels):
             if array.size != steps:
                 raise InputError(
                     f"'{key}' in {name} has shape {array.shape}. Store one value a step, with "
@@ -53,9 +46,10 @@ def split_episodes(
                 )
             arrays[key] = array.reshape(steps)
     if steps == 0:
-        return [], []
+        return Contents([])
 
     ends, warnings = _episode_ends(arrays, name)
+    check_episodes(1 + int(ends[:-1].sum()), name)
     bounds = [0, *(np.flatnonzero(ends[:-1]) + 1), steps]
     episodes = [
         Trajectory(
@@ -64,16 +58,16 @@ def split_episodes(
             arrays["rewards"][start:stop] if "rewards" in arrays else None,
             id=str(i),
             labels={key: single_label(arrays[key][start:stop], key, name) for key in labels},
-            terminated=_terminated(arrays, stop - 1),
+            terminated=is_terminal(arrays, stop - 1),
         )
         for i, (start, stop) in enumerate(pairwise(bounds))
     ]
-    return episodes, warnings
+    return Contents(episodes, warnings)
 
 
-def _terminated(arrays: dict[str, Array], row: int) -> bool:
+def is_terminal(arrays: dict[str, Array], row: int) -> bool:
     ended, cut, done = (
-        [arrays[key][row] for key in keys if key in arrays] for keys in (_TERMINAL, _CUT, _EITHER)
+        [arrays[key][row] for key in keys if key in arrays] for keys in (TERMINAL, CUT, EITHER)
     )
     return any(ended) if ended else any(done) and bool(cut) and not any(cut)
 
@@ -90,19 +84,25 @@ def single_label(values: Array, column: str, name: str) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
+def as_flags(values: Array, column: str, name: str) -> Array:
+    flags: Array = values == 1
+    if not (flags | (values == 0)).all():
+        raise InputError(f"'{column}' in {name} holds values other than 0 and 1. Store flags.")
+    return flags
+
+
 def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]]:
+    if arrays["observations"].size == 0:
+        raise InputError(f"The observations in {name} hold no values. Store at least one a step.")
     observations = arrays["observations"].reshape(len(arrays["observations"]), -1)
-    flags = [key for key in _FLAGS if key in arrays]
+    flags = [key for key in FLAGS if key in arrays]
     ends = np.zeros(len(observations), dtype=bool)
     for key in flags:
-        if not np.isin(arrays[key], (0, 1)).all():
-            raise InputError(f"'{key}' in {name} holds values other than 0 and 1. Store flags.")
-        ends |= arrays[key].astype(bool)
+        ends |= as_flags(arrays[key], key, name)
 
     warnings = []
     if "next_observations" in arrays:
-        following = arrays["next_observations"].reshape(observations.shape)
-        unflagged = (following[:-1] != observations[1:]).any(axis=1) & ~ends[:-1]
+        unflagged = _rows_differ(observations[1:], arrays["next_observations"]) & ~ends[:-1]
         # If most steps differ, the column is noisy or shuffled, and says nothing about resets.
         if unflagged.any() and unflagged.mean() < 0.5:
             ends[:-1] |= unflagged
@@ -114,7 +114,7 @@ def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]
         raise InputError(
             f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
         )
-    may_lack_flags = not arrays.keys() & {*_CUT, *_EITHER, "next_observations"}
+    may_lack_flags = not arrays.keys() & {*CUT, *EITHER, "next_observations"}
     if _jumps_inside_episodes(observations, ends, may_lack_flags):
         warnings.append(
             f"Observations in {name} jump inside episodes, so its flags may not lie on the true "
@@ -123,9 +123,18 @@ def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]
     return ends, warnings
 
 
+def _rows_differ(one: Array, other: Array) -> Array:
+    """For each row of `one`. `other` may be longer, and may lie on disk."""
+    differ, rows = np.empty(len(one), dtype=bool), 1 + _BLOCK // one.shape[1]
+    for start in range(0, len(one), rows):
+        block = slice(start, min(start + rows, len(one)))
+        differ[block] = (one[block] != other[block].reshape(one[block].shape)).any(axis=1)
+    return differ
+
+
 def _jumps_inside_episodes(observations: Array, ends: Array, may_lack_flags: bool) -> bool:
     """Whether resets, which show as large moves, lie beside the flags or have none."""
-    sample = observations[:100_000]
+    sample = observations[: min(100_000, max(2000, _BLOCK // observations.shape[1]))]
     if sample.dtype.kind != "f" or len(sample) < 20 or not np.isfinite(sample).all():
         return False
     moves = np.abs(np.diff(sample, axis=0))

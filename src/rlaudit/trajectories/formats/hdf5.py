@@ -1,44 +1,121 @@
-"""Flat HDF5 with D4RL's keys, and the guard that every HDF5 file passes first."""
+"""Flat HDF5 with D4RL's keys, and the guards that every HDF5 file passes."""
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
 
 from rlaudit.errors import InputError
-from rlaudit.trajectories.formats.flat import check_size, split_episodes
-from rlaudit.trajectories.trajectories import Array, Trajectory
+from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
+from rlaudit.trajectories.formats.hdf5_heaps import check_heaps
+from rlaudit.trajectories.limits import Allowance, check_nesting
+from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.trajectories import Array, Contents
+
+_PART, _CHUNK = 8192, 1024
+"""The least bytes charged for each, since links can name a part many times over."""
+_CACHE = 2**20
+
+Node: TypeAlias = h5py.h5d.DatasetID | h5py.h5g.GroupID
+"""h5py's low-level handles, which open several times faster than its objects."""
 
 
-def read_flat_hdf5(
-    file: h5py.File, path: Path, labels: tuple[str, ...]
-) -> tuple[list[Trajectory], list[str]]:
-    if isinstance(file.get("observations"), h5py.Group):
-        raise InputError(f"{path} has dictionary observations. Flatten them into one array.")
-    names = {name for name in (*file, *labels) if isinstance(file.get(name), h5py.Dataset)}
-    check_size(sum(file[name].nbytes for name in names), str(path))
-    columns = {name: partial(read_dataset, file[name], path) for name in names}
+def read_flat_hdf5(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Contents:
+    allowance, whole = Allowance(path, path), Allowance(path, path)
+    columns: dict[str, Callable[[], Array]] = {}
+    for name in dict.fromkeys((*file, *labels)):
+        node = file.get(name)
+        if isinstance(node, h5py.Dataset):
+            if name in KNOWN or name in labels:
+                _admit(node.id, whole)  # before the first array is read, not after the last
+            # The next observations are only compared, block by block, so they stay on disk.
+            on_disk = name == "next_observations" and node.shape
+            columns[name] = partial(_itself, node) if on_disk else partial(read, node.id, allowance)
+        elif node is not None and name.endswith("observations"):
+            columns[name] = partial(read_parts, node.id, allowance)
     return split_episodes(columns, str(path), labels)
 
 
-def refuse_links(file: h5py.File, path: Path) -> None:
+def _itself(dataset: h5py.Dataset) -> Any:
+    return dataset
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    with h5py.File(path, "r", locking=False) as file:
+        # Each array is opened once, so a large cache of their headers would only take memory.
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size, cache.min_size = True, _CACHE
+        cache.initial_size = cache.max_size = _CACHE
+        file.id.set_mdc_config(cache)
+        check_heaps(path, file.id.get_create_plist().get_sizes()[1])
+        _refuse_links(file, path)
+        yield file
+
+
+def _refuse_links(file: h5py.File, path: Path) -> None:
     """An external link would let the file return another file's content."""
 
     def leaves_the_file(name: bytes, link: h5py.h5l.LinkInfo) -> bytes | None:
-        return None if link.type in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else name
+        too_deep = name.count(b"/") > 32
+        return (
+            name if too_deep or link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else None
+        )
 
     if name := file.id.links.visit(leaves_the_file, info=True):
+        check_nesting(name.count(b"/"), path)
         raise _points_outside(name.decode(errors="replace"), path)
 
 
-def read_dataset(dataset: h5py.Dataset, path: Path) -> Array:
-    if dataset.external or dataset.is_virtual:
-        raise _points_outside(dataset.name, path)
-    return np.asarray(dataset[()])
+def child(group: h5py.h5g.GroupID, name: str) -> Node:
+    return h5py.h5o.open(group, name.encode())
 
 
-def _points_outside(name: str, path: Path) -> InputError:
+def read(dataset: h5py.h5d.DatasetID, allowance: Allowance) -> Array:
+    shape, dtype = _admit(dataset, allowance)
+    if dtype.kind not in "biuf":
+        return np.asarray(h5py.Dataset(dataset)[()])
+    values = np.zeros(shape, dtype)
+    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    return values
+
+
+def read_parts(node: Node, allowance: Allowance, depth: int = 0) -> Array:
+    """An array, or a group's arrays side by side."""
+    allowance.spend(_PART * bool(depth))
+    if isinstance(node, h5py.h5d.DatasetID):
+        return read(node, allowance)
+    check_nesting(depth + 1, allowance.name)
+    names = [name.decode() for name in node]
+    parts = {name: read_parts(child(node, name), allowance, depth + 1) for name in names}
+    numbered = [f"_index_{i}" for i in range(len(parts))]  # how Minari stores a tuple
+    return joined([parts[k] for k in numbered] if set(numbered) == set(parts) else parts, allowance)
+
+
+def _admit(
+    dataset: h5py.h5d.DatasetID, allowance: Allowance
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and type of a dataset that holds its own data and is within the limits."""
+    storage, shape, dtype = dataset.get_create_plist(), dataset.shape, dataset.dtype
+    layout = storage.get_layout()
+    if storage.get_external_count() or layout == h5py.h5d.VIRTUAL:
+        raise _points_outside(h5py.Dataset(dataset).name, allowance.name)
+    shape = (0,) if shape is None else shape
+    size = math.prod(max(n, 1) for n in shape) * dtype.itemsize
+    if layout == h5py.h5d.CHUNKED:  # chunks are unpacked whole, and each takes memory to track
+        chunk = storage.get_chunk()
+        count = math.prod(-(-n // c) for n, c in zip(shape, chunk, strict=True))
+        size = max(size, count * max(math.prod(chunk) * dtype.itemsize, _CHUNK))
+    allowance.spend(size)
+    return shape, dtype
+
+
+def _points_outside(name: str, path: object) -> InputError:
     return InputError(
         f"'{name}' in {path} points to another file. Save a copy that holds its own data."
     )

@@ -7,23 +7,28 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.errors import InputError
-from rlaudit.trajectories.formats.flat import check_size, split_episodes
-from rlaudit.trajectories.trajectories import Array, Trajectory
+from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
+from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.trajectories import Array, Contents
 
 
-def read_npz(path: Path, labels: tuple[str, ...]) -> tuple[list[Trajectory], list[str]]:
+def read_npz(path: Path, labels: tuple[str, ...]) -> Contents:
     with zipfile.ZipFile(path) as archive:
         if "policy.pth" in archive.namelist():
             raise InputError(
                 f"{path} is a policy, not trajectories. Check the order of the arguments."
             )
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-        check_size(sum(entry.file_size for entry in entries), str(path))
+        wanted = [entry for entry in entries if entry.filename[:-4] in (*KNOWN, *labels)]
+        Allowance(path, path).spend(sum(entry.file_size for entry in wanted))
         columns = {entry.filename[:-4]: partial(_read, archive, entry, path) for entry in entries}
         return split_episodes(columns, str(path), labels)
 
 
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> Array:
+    # The other methods unpack a whole block at once, whatever size the archive states.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(f"{path} was not compressed by NumPy. Save it with savez_compressed.")
     with archive.open(entry) as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)

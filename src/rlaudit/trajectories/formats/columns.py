@@ -1,0 +1,179 @@
+"""Which columns of a table hold what."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from rlaudit.errors import InputError, one_line
+from rlaudit.trajectories.formats.flat import FLAGS
+
+MAX_COLUMNS = 50_000
+_USUAL = {
+    "episode": ("episode", "episode_index", "episode_id", "episode_idx", "trajectory_id"),
+    "step": ("step", "frame_index", "step_index", "step_id", "step_idx", "timestep", "t"),
+    "observations": ("obs", "observation", "observations", "observation.state", "state"),
+    "actions": ("action", "actions", "act"),
+    "rewards": ("reward", "rewards", "next.reward"),
+}
+_FLAG = {
+    "episode": "--episode-column",
+    "step": "--step-column",
+    "observations": "--observation-columns",
+    "actions": "--action-columns",
+    "rewards": "--reward-column",
+    "group": "--group",
+}
+_VECTORS = ("observations", "actions")
+TEXT_ROLES = ("episode", "group")
+
+Layout = dict[str, list[int]]
+"""The positions of the columns that play each role. A role that none plays is left out."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """The columns that the user named. None stands for the usual names."""
+
+    episode: str | None = None
+    step: str | None = None
+    observations: str | Sequence[str] | None = None
+    actions: str | Sequence[str] | None = None
+    rewards: str | None = None
+    group: str | None = None
+
+
+class Header:
+    """A table's column names, matched whatever their case, spacing and punctuation."""
+
+    def __init__(self, names: Sequence[str], file: object) -> None:
+        if len(names) > MAX_COLUMNS:
+            raise InputError(
+                f"{file} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}. "
+                "Store wide observations as .npz."
+            )
+        self.names, self.file = [name.strip() for name in names], file
+        self._spellings = [_spelling(name) for name in self.names]
+
+    def holds_steps(self, wanted: Names) -> bool:
+        """Whether this row of a text file is the header, and not a title above it."""
+        stems = {spelling.rstrip("0123456789.") for spelling in self._spellings}
+        roles = {
+            role
+            for role, usual in _USUAL.items()
+            for name in self._listed(getattr(wanted, role) or usual)
+            if _spelling(name) in (*stems, *self._spellings) or self._matching(name)
+        }
+        return len(roles) >= 2
+
+    def layout(self, wanted: Names) -> Layout:
+        found = {role: self._play(role, getattr(wanted, role)) for role in _FLAG}
+        taken = {i for positions in found.values() for i in positions}
+        for flag in FLAGS:
+            positions = self._called(flag) or self._called(f"next.{flag}")
+            found[flag] = [i for i in positions if i not in taken]
+        used = [i for role, positions in found.items() if role != "group" for i in positions]
+        if len(set(used)) < len(used):
+            ((twice, _),) = Counter(used).most_common(1)
+            raise InputError(
+                f"The column '{self.names[twice]}' of {self.file} is named twice. Give it one role."
+            )
+        return {role: positions for role, positions in found.items() if positions}
+
+    def unread_observations(self, layout: Layout) -> list[str]:
+        """Columns that look like further observations, such as LeRobot's cameras."""
+        used = {i for positions in layout.values() for i in positions}
+        return [
+            name
+            for i, name in enumerate(self.names)
+            if i not in used and re.match(r"obs(ervations?)?[\W_]", name, re.IGNORECASE)
+        ]
+
+    def _play(self, role: str, named: str | Sequence[str] | None) -> list[int]:
+        find = self._vector if role in _VECTORS else self._called
+        if named is not None:
+            names = self._listed(named) if role in _VECTORS else [str(named)]
+            if missing := [name for name in names or [""] if not find(name)]:
+                raise self._lacks(f"no column '{missing[0]}'", role)
+            return [i for name in names for i in find(name)]
+        usual = _USUAL.get(role, ())
+        present = [(name, positions) for name in usual if (positions := find(name))]
+        if len(present) > 1 and present[0][0] != usual[0]:
+            one, other = (self.names[positions[0]] for _, positions in present[:2])
+            raise InputError(
+                f"{self.file} has both '{one}' and '{other}'. Choose with {_FLAG[role]}."
+            )
+        if not present and role in _VECTORS:
+            raise self._lacks(f"no {role} under a usual name, such as {usual[0]}_0", role)
+        return present[0][1] if present else []
+
+    def _listed(self, named: str | Sequence[str]) -> list[str]:
+        if not isinstance(named, str):
+            return list(named)
+        return [named] if named in self.names else [name.strip() for name in named.split(",")]
+
+    def _called(self, name: str) -> list[int]:
+        wanted = _spelling(name)
+        found = [i for i, spelling in enumerate(self._spellings) if wanted and spelling == wanted]
+        if len(found) > 1:
+            found = [i for i in found if self.names[i] == name] or found
+        if len(found) > 1:
+            raise self._repeated(found[0])
+        return found
+
+    def _matching(self, pattern: str) -> list[int]:
+        if "*" not in pattern:
+            return []
+        literal = pattern.casefold().replace("[", "[[]")
+        return [i for i, name in enumerate(self.names) if fnmatchcase(name.casefold(), literal)]
+
+    def _vector(self, name: str) -> list[int]:
+        """The columns that a pattern matches, one column, or those numbered after a stem."""
+        if "*" in name:
+            return sorted(self._matching(name), key=lambda i: natural_order(self._spellings[i]))
+        stem = _spelling(name)
+        numbered: dict[tuple[int, ...], int] = {}
+        for i, spelling in enumerate(self._spellings):
+            tail = re.fullmatch(rf"{re.escape(stem)}(\d[\d.]*)", spelling) if stem else None
+            if tail and numbered.setdefault(tuple(map(int, tail[1].split("."))), i) != i:
+                raise self._repeated(i)
+        if stem[-1:].isdigit() or not numbered:
+            return self._called(name)
+        if whole := self._called(name):
+            raise InputError(
+                f"{self.file} has both '{self.names[whole[0]]}' and numbered columns of that "
+                "name. Rename the one that is not wanted."
+            )
+        firsts = sorted({numbers[0] for numbers in numbered})
+        if firsts[0] > 1 or firsts[-1] - firsts[0] >= len(firsts):
+            absent = min(set(range(1, len(firsts) + 2)).difference(firsts))
+            raise InputError(
+                f"The '{name}' columns of {self.file} skip number {absent}. Add it, or if that is "
+                f"meant, name them as '{name}*'."
+            )
+        return [numbered[numbers] for numbers in sorted(numbered)]
+
+    def _lacks(self, what: str, role: str) -> InputError:
+        listed = one_line(", ".join(filter(None, self.names[:60])), limit=240)
+        return InputError(
+            f"{self.file} has {what}; its columns are {listed}. Choose with {_FLAG[role]}."
+        )
+
+    def _repeated(self, position: int) -> InputError:
+        return InputError(
+            f"{self.file} has two columns called '{self.names[position]}'. Rename or remove one."
+        )
+
+
+def natural_order(text: str) -> list[tuple[int, str]]:
+    """A sorting key that puts joint_2 before joint_10."""
+    pieces = re.split(r"([0-9]+)", text)
+    return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in enumerate(pieces)]
+
+
+def _spelling(name: str) -> str:
+    """One for `obs_0`, `Obs 0`, `obs[0]` and `obs_0 (m)`; two for `obs_1_0` and `obs_10`."""
+    bare = re.sub(r"(?<=\w)\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$", "", name[:200].casefold())
+    apart = re.sub(r"(?<=\d)[\W_]+(?=\d)", "\0", bare.replace("\0", ""))
+    return re.sub(r"[^\w\0]|_", "", apart).replace("\0", ".")

@@ -1,0 +1,117 @@
+"""LeRobot's datasets: version 2 has a Parquet file an episode, and version 3 packs many.
+
+Each row says which episode it belongs to, so the metadata is only checked against the rows. No
+path is ever taken from it.
+"""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.runs.files import existing, read_limited
+from rlaudit.trajectories.formats.columns import Names
+from rlaudit.trajectories.formats.parquet import add_parquet, as_numbers, read_columns
+from rlaudit.trajectories.formats.table import Table
+from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.trajectories import Contents
+
+Shard = tuple[int, ...]
+"""The numbers in a data file's path: its chunk and file, or in version 2 its episode alone."""
+
+_MAX_METADATA = 2**24
+_CURE = "Download or convert the dataset again."
+
+
+def lerobot_files(folder: Path) -> list[Path]:
+    """The data files of a LeRobot dataset; none if the folder is something else."""
+    if not (folder / "meta" / "info.json").is_file():
+        return []
+    if not (files := sorted(folder.glob("data/*/*.parquet"))):
+        raise InputError(
+            f"{folder} has LeRobot's metadata but no Parquet files under data. {_CURE}"
+        )
+    return [existing(file) for file in files]
+
+
+def read_lerobot(folder: Path, files: list[Path], wanted: Names) -> Contents:
+    with blaming(f"The metadata in {folder / 'meta'} is damaged", _CURE):
+        info = json.loads(read_limited(folder / "meta" / "info.json", _MAX_METADATA))
+        version = str(info["codebase_version"])
+        if not version.startswith(("v2.", "v3.")):
+            raise InputError(
+                f"{folder} is a LeRobot dataset of version {version}, and versions 2 and 3 are "
+                "read. Convert it, or name one of its Parquet files."
+            )
+        packed = version.startswith("v3.")
+        stated = _packed_episodes(folder) if packed else _single_episodes(folder)
+        videos = [k for k, v in info.get("features", {}).items() if v.get("dtype") == "video"]
+
+    table, allowance = Table(str(folder), wanted), Allowance(folder, *files)
+    lengths, warnings = dict[int, int](), []
+    for file in files:
+        add_parquet(table, file, allowance)
+        numbers = tuple(map(int, re.findall(r"\d+", f"{file.parent.name}/{file.stem}")))
+        indices, counts = np.unique(_whole(file, ["episode_index"])[0], return_counts=True)
+        for index, count in zip(indices.tolist(), counts.tolist(), strict=True):
+            lengths[index] = lengths.get(index, 0) + count
+            if index in stated and stated[index][1] != (numbers if packed else numbers[-1:]):
+                warnings.append(
+                    f"The metadata of {folder} names the wrong file for episode {index}, which is "
+                    f"in {file.relative_to(folder)}. The rows were trusted, but LeRobot's own "
+                    "loader may have trained on other ones."
+                )
+    warnings[1:] = _other_mismatches(folder, lengths, stated)
+    if videos and wanted.observations is None:
+        warnings.append(f"The videos of {folder} ({', '.join(videos[:5])}) were not read.")
+    found = table.contents()
+    return replace(found, warnings=[*warnings, *found.warnings])
+
+
+def _other_mismatches(
+    folder: Path, lengths: dict[int, int], stated: dict[int, tuple[int, Shard]]
+) -> list[str]:
+    for index in sorted(lengths.keys() & stated.keys()):
+        if lengths[index] != stated[index][0]:
+            raise InputError(
+                f"Episode {index} of {folder} has {lengths[index]} rows, but its metadata says "
+                f"{stated[index][0]}. {_CURE}"
+            )
+    warnings = []
+    if absent := stated.keys() - lengths.keys():
+        warnings.append(
+            f"{len(absent)} of the {len(stated)} episodes that the metadata of {folder} lists are "
+            f"not in its files, such as episode {min(absent)}."
+        )
+    if unlisted := lengths.keys() - stated.keys():
+        warnings.append(
+            f"The metadata of {folder} does not list {len(unlisted)} of the episodes that were "
+            f"read, such as episode {min(unlisted)}."
+        )
+    return warnings
+
+
+def _single_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
+    lines = read_limited(folder / "meta" / "episodes.jsonl", _MAX_METADATA).splitlines()
+    rows = (json.loads(line) for line in lines if line.strip())
+    return {int(r["episode_index"]): (int(r["length"]), (int(r["episode_index"]),)) for r in rows}
+
+
+def _packed_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
+    names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
+    return {
+        index: (length, (chunk, number))
+        for file in sorted(folder.glob("meta/episodes/*/*.parquet"))
+        for index, length, chunk, number in _whole(existing(file), names).T.tolist()
+    }
+
+
+def _whole(file: Path, names: list[str]) -> np.typing.NDArray[np.int64]:
+    """Columns of whole numbers, shape (names, rows)."""
+    allowance = Allowance(file, file)
+    columns = read_columns(file, names, allowance)
+    values = [as_numbers(columns[name], name, file, allowance).ravel() for name in names]
+    return np.array(values).astype(np.int64, casting="same_kind")

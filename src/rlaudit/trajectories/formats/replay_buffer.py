@@ -1,0 +1,113 @@
+"""The pickle that Stable-Baselines3's `save_replay_buffer` writes, decoded without running it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlaudit.errors import InputError
+from rlaudit.runs.files import first_bytes
+from rlaudit.runs.inert_pickle import as_array, decode, path_of
+from rlaudit.trajectories.formats.flat import as_flags, split_episodes
+from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.trajectories import Array, Contents
+
+_FIELDS = {"observations", "actions", "rewards", "dones", "pos", "full", "action_space"}
+
+
+def is_pickle(path: Path) -> bool:
+    start = first_bytes(path)
+    return start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
+
+
+def is_replay_buffer(path: Path) -> bool:
+    """A pickle opens with the name of its object's class."""
+    return is_pickle(path) and b"Buffer" in first_bytes(path, 200)
+
+
+def read_replay_buffer(path: Path, labels: tuple[str, ...]) -> Contents:
+    if labels:
+        raise InputError(
+            f"{path} is a replay buffer, which has no '{labels[0]}'. Leave out --group."
+        )
+    if b"HerReplayBuffer" in first_bytes(path, 200):
+        raise InputError(
+            f"{path} is a hindsight replay buffer, which is not read. "
+            "Record the episodes with rlaudit.RecordEpisodes."
+        )
+    Allowance(path, path).spend(path.stat().st_size)
+    buffer = decode(path.read_bytes())
+    state = getattr(buffer, "state", None)
+    if not isinstance(state, dict) or not state.keys() >= _FIELDS:
+        raise InputError(
+            f"{path} is a pickle of {path_of(buffer)}, not a Stable-Baselines3 replay buffer. "
+            "Save plain arrays as .npz, or a table as CSV or Parquet."
+        )
+
+    allowance = Allowance(path, path)
+    rows, full = _rows_in_order(state, path), bool(as_array(state["full"]))
+
+    def steps(stored: Any) -> Array:
+        """From (rows, environments, ...) to one environment after another."""
+        array = as_array(stored)
+        allowance.spend(array.nbytes)
+        return np.concatenate([array[rows, env] for env in range(environments)])
+
+    def observed(stored: Any) -> Array:
+        if not isinstance(stored, dict):
+            return steps(stored)
+        return joined({key: steps(part) for key, part in stored.items()}, allowance)
+
+    environments = as_array(state["dones"]).shape[1]
+    if not len(rows):
+        return Contents([])
+    done = as_flags(steps(state["dones"]), "dones", str(path))
+    cut = steps(state["timeouts"]) != 0 if "timeouts" in state else np.zeros_like(done)
+    last = np.arange(len(done)) % len(rows) == len(rows) - 1
+    arrays = {
+        "observations": observed(state["observations"]),
+        "actions": _in_the_environments_units(steps(state["actions"]), state["action_space"], path),
+        "rewards": steps(state["rewards"]),
+        "terminals": done & ~cut,
+        "timeouts": (done & cut) | (last & ~done),
+    }
+    if state.get("next_observations") is not None:
+        arrays["next_observations"] = observed(state["next_observations"])
+    found = split_episodes({key: array.view for key, array in arrays.items()}, str(path), ())
+
+    warnings = list(found.warnings)
+    if full:
+        warnings.append(
+            f"{path} is full, so it has lost its oldest steps, and each environment's first "
+            "episode may lack its start."
+        )
+    return replace(found, warnings=warnings)
+
+
+def _rows_in_order(state: dict[str, Any], path: Path) -> Array:
+    """The buffer is a ring, in which `pos` is the next row to be written."""
+    size, position = len(as_array(state["dones"])), int(as_array(state["pos"]))
+    if not 0 <= position <= size:
+        raise InputError(f"{path} is at row {position} of {size}, so it is damaged. Save it again.")
+    if not as_array(state["full"]):
+        return np.arange(position)
+    # To save memory, the last step's next observation may lie on the oldest step's own.
+    overwritten = int(bool(state.get("optimize_memory_usage")))
+    return (position + np.arange(overwritten, size)) % size
+
+
+def _in_the_environments_units(actions: Array, space: Any, path: Path) -> Array:
+    """Continuous actions are stored as flat vectors, scaled to [-1, 1]."""
+    kind = path_of(space).rpartition(".")[2]
+    if kind != "Box":
+        return actions.reshape(len(actions)) if kind == "Discrete" else actions
+    low, high = as_array(space.state["low"]), as_array(space.state["high"])
+    if np.abs(actions).max() > 1.001 or not np.isfinite([low, high]).all():
+        raise InputError(
+            f"The actions in {path} are not scaled to [-1, 1] as Stable-Baselines3 stores them, so "
+            "their units are unknown. Save the buffer's arrays as .npz, in the environment's units."
+        )
+    scaled: Array = low + 0.5 * (actions.reshape(len(actions), *low.shape) + 1) * (high - low)
+    return scaled

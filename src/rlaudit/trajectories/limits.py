@@ -1,0 +1,47 @@
+"""How much a trajectory file may ask for. Each limit is checked before the memory is taken."""
+
+from pathlib import Path
+
+from rlaudit.errors import InputError
+
+MAX_BYTES = 8 * 2**30
+MAX_EPISODES = 1_000_000
+MAX_EXPANSION = 500
+MAX_NESTING = 8
+ALWAYS_ALLOWED = 64 * 2**20
+"""Arrays this small may expand by any factor."""
+
+
+class Allowance:
+    """Counts the bytes that reading `files` will take, and refuses past a limit."""
+
+    def __init__(self, name: object, *files: Path) -> None:
+        self.name, self.stored, self.spent = name, sum(f.stat().st_size for f in files), 0
+
+    def spend(self, size: int) -> None:
+        self.spent += max(size, 0)
+        if self.spent > MAX_BYTES:
+            raise InputError(
+                f"{self.name} expands past the limit of {MAX_BYTES // 2**30} GB. "
+                "Audit a sample of it."
+            )
+        if self.spent > max(ALWAYS_ALLOWED, MAX_EXPANSION * self.stored):
+            raise InputError(
+                f"{self.name} expands past the limit of {MAX_EXPANSION} times its size. "
+                "If it is sound, save it without compression."
+            )
+
+
+def check_episodes(count: int, name: object) -> None:
+    if count > MAX_EPISODES:
+        raise InputError(
+            f"{name} has {count:,} episodes, past the limit of {MAX_EPISODES:,}. "
+            "Check where they end, or audit a sample."
+        )
+
+
+def check_nesting(depth: int, name: object) -> None:
+    if depth > MAX_NESTING:
+        raise InputError(
+            f"{name} nests its values past the limit of {MAX_NESTING} levels. Flatten them."
+        )

@@ -1,0 +1,130 @@
+"""Keeping the episodes that a policy is trained on, for a later privacy audit."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rlaudit.errors import InputError
+from rlaudit.runs.files import StrPath, check_writable, make_folder, write_atomically
+from rlaudit.trajectories.formats.recorded import SUFFIX, opening, record
+from rlaudit.trajectories.parts import side_by_side
+from rlaudit.trajectories.trajectories import Array, Trajectory
+
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Write each episode of `env` into `folder` as it ends. `load_trajectories` reads the folder.
+
+    Any number of copies, in any processes, may share a folder: each has a file of its own. An
+    episode that is cut short by `reset` or `close` is kept too. `labels`, such as who is playing,
+    apply to every episode of this copy, and `group` can name one of them.
+    """
+
+    def __init__(
+        self, env: gym.Env[Any, Any], folder: StrPath, *, labels: Mapping[str, object] | None = None
+    ) -> None:
+        if not isinstance(env, gym.Env):
+            raise InputError(
+                f"RecordEpisodes takes one Gymnasium environment, not {type(env).__name__}. "
+                "Wrap each copy before it is vectorised."
+            )
+        for space in (env.observation_space, env.action_space):
+            if not _is_numeric(space):
+                raise InputError(f"{space} cannot be stored as an array. Wrap it in one that can.")
+        # Absolute, since training may change the current folder.
+        self._folder = make_folder(folder).absolute()
+        check_writable(self._folder / f"new{SUFFIX}", force=True)
+        self._labels = {str(key): str(value) for key, value in (labels or {}).items()}
+        gym.utils.RecordConstructorArgs.__init__(
+            self, folder=str(self._folder), labels=self._labels
+        )
+        gym.Wrapper.__init__(self, env)
+        self._seen: Array | None = None
+        self._steps: list[tuple[Array, Array, float]] = []
+        self._files: dict[tuple[int, int], Path] = {}
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._write(terminated=False)
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._seen = _copied(self.observation_space, observation)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        taken = _copied(self.action_space, action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if self._seen is not None:
+            self._steps.append((self._seen, taken, float(np.asarray(reward).item())))
+        self._seen = _copied(self.observation_space, observation)
+        if terminated or truncated:
+            self._write(terminated=bool(terminated))
+        return observation, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        try:
+            self._write(terminated=False)
+        finally:
+            super().close()
+
+    def _write(self, *, terminated: bool) -> None:
+        if not self._steps:
+            return
+        steps, self._steps = self._steps, []
+        observations, actions, rewards = map(np.array, zip(*steps, strict=True))
+        content = record(Trajectory(observations, actions, rewards, terminated=terminated))
+        owner = os.getpid(), id(self)  # a copy, or a forked process, must not share the file
+        if (path := self._files.get(owner)) is None:
+            stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+            path = self._folder / f"{stamp}-{secrets.token_hex(4)}{SUFFIX}"
+            env_id = getattr(self.unwrapped.spec, "id", None)
+            write_atomically(path, opening(env_id, self._labels) + content, force=False)
+            self._files = {owner: path}
+        else:
+            _append(path, content)
+
+
+def _copied(space: spaces.Space[Any], value: Any) -> Array:
+    """Environments and learners both reuse their buffers."""
+    if isinstance(space, spaces.Dict):
+        parts = {key: _copied(part, value[key])[None] for key, part in space.items()}
+        return np.asarray(side_by_side(parts)[0])
+    if isinstance(space, spaces.Tuple):
+        rows = [_copied(part, own)[None] for part, own in zip(space, value, strict=True)]
+        return np.asarray(side_by_side(rows)[0])
+    return np.array(value, dtype=space.dtype).reshape(space.shape or ())
+
+
+def _is_numeric(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict):
+        return all(map(_is_numeric, space.values()))
+    return (
+        all(map(_is_numeric, space))
+        if isinstance(space, spaces.Tuple)
+        else isinstance(space, _ARRAYS)
+    )
+
+
+def _append(path: Path, content: bytes) -> None:
+    """All of `content` or, unless the process dies meanwhile, none."""
+    try:
+        before = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(content)
+        except BaseException:
+            os.truncate(path, before)
+            raise
+    except OSError as error:
+        raise InputError(
+            f"An episode could not be added to {path} ({error.strerror}). Free some space, or "
+            "record elsewhere."
+        ) from error
