@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rlaudit.errors import InputError
 
 if TYPE_CHECKING:
+    from rlaudit.backdoor.repair import repair
     from rlaudit.backdoor.scan import scan
     from rlaudit.envs.evaluation import evaluate
     from rlaudit.ownership.fingerprint import fingerprint
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
     from rlaudit.privacy.audit import audit_privacy
     from rlaudit.privacy.defences import defend
     from rlaudit.reports.page import write_report
+    from rlaudit.suites.run import audit_suite
     from rlaudit.trajectories.loading import load_trajectories
+    from rlaudit.trajectories.recording import RecordEpisodes
     from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 
 __all__ = [
@@ -30,9 +33,11 @@ __all__ = [
     "InputError",
     "Key",
     "Policy",
+    "RecordEpisodes",
     "Trajectories",
     "Trajectory",
     "audit_privacy",
+    "audit_suite",
     "defend",
     "evaluate",
     "fingerprint",
@@ -40,6 +45,7 @@ __all__ = [
     "load_key",
     "load_policy",
     "load_trajectories",
+    "repair",
     "save_policy",
     "scan",
     "verify",
@@ -50,9 +56,11 @@ _HOMES = {
     "FlareSettings": "ownership.settings",
     "Key": "ownership.key",
     "Policy": "policies.policy",
+    "RecordEpisodes": "trajectories.recording",
     "Trajectories": "trajectories.trajectories",
     "Trajectory": "trajectories.trajectories",
     "audit_privacy": "privacy.audit",
+    "audit_suite": "suites.run",
     "defend": "privacy.defences",
     "evaluate": "envs.evaluation",
     "fingerprint": "ownership.fingerprint",
@@ -60,6 +68,7 @@ _HOMES = {
     "load_key": "ownership.key",
     "load_policy": "policies.loading",
     "load_trajectories": "trajectories.loading",
+    "repair": "backdoor.repair",
     "save_policy": "policies.loading",
     "scan": "backdoor.scan",
     "verify": "ownership.verify",

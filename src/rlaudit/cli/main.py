@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import backdoor, files, ownership, privacy, studies
+from rlaudit.cli import backdoor, files, ownership, privacy, studies, suite
 from rlaudit.cli.groups import expand_groups
 from rlaudit.errors import InputError, one_line
 
@@ -25,6 +25,7 @@ for _command in (
     privacy.privacy,
     privacy.defend,
     backdoor.scan,
+    suite.audit,
     studies.bench,
 ):
     app.command()(expand_groups(_command))

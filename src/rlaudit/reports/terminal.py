@@ -5,12 +5,17 @@ from rich.text import Text
 
 from rlaudit.errors import one_line
 from rlaudit.reports import words
+from rlaudit.reports.suite_words import entry_title
 from rlaudit.runs.results import AuditResult, Result
+from rlaudit.suites.result import Entry, SuiteResult
 
 _STYLES = {"finding": "bold red", "no_finding": "bold green", "inconclusive": "bold yellow"}
 
 
 def show(result: Result, *, brief: bool = False) -> None:
+    if isinstance(result, SuiteResult):
+        for entry in result.audits:
+            _show_entry(entry, result)
     show_line(words.title(result), _STYLES.get(getattr(result, "verdict", ""), "bold"))
     if summary := words.summary(result):
         show_line(summary)
@@ -18,10 +23,24 @@ def show(result: Result, *, brief: bool = False) -> None:
         rows = words.error_rate(result)[:1]
     else:
         rows = words.details(result) + [("Warning", w) for w in getattr(result, "warnings", ())]
-    for label, value in rows:
-        _print(Text.assemble((f"  {label}: ", "bold"), one_line(value)))
+    _show_rows(rows)
     if brief:
         show_line("")
+
+
+def _show_entry(entry: Entry, suite: SuiteResult) -> None:
+    show_line(entry_title(entry), _STYLES.get(entry.verdict, _STYLES["inconclusive"]))
+    show_line(entry.summary)
+    rows = words.entry_rows(entry, suite)
+    if (result := entry.result) is not None:
+        rows += [words.limits(result), *(("Warning", warning) for warning in result.warnings)]
+    _show_rows(rows)
+    show_line("")
+
+
+def _show_rows(rows: words.Rows) -> None:
+    for label, value in rows:
+        _print(Text.assemble((f"  {one_line(label)}: ", "bold"), one_line(value)))
 
 
 def show_line(text: str, style: str = "") -> None:

@@ -6,7 +6,9 @@ from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.reports.backdoor_words import scan_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows
+from rlaudit.reports.suite_words import correction
 from rlaudit.runs.results import AuditResult, Result
+from rlaudit.suites.result import Entry, SuiteResult
 
 Rows = list[tuple[str, str]]
 
@@ -44,11 +46,24 @@ def p_text(p_value: float) -> str:
     return "below 1e-09" if p_value < 1e-9 else f"{p_value:.2g}"
 
 
+def limits(result: AuditResult) -> tuple[str, str]:
+    return "What would settle it" if result.verdict == "inconclusive" else "Limits", result.power
+
+
+def entry_rows(entry: Entry, suite: SuiteResult) -> Rows:
+    """What a suite adds to one of its audits."""
+    rows = [("Against", entry.against)]
+    if (p_value := entry.corrected_p_value) is not None:
+        rows.append(("Corrected p-value", f"{p_text(p_value)}, at alpha {suite.alpha:g}"))
+    return rows
+
+
 def details(result: Result) -> Rows:
+    if isinstance(result, SuiteResult):
+        return [("Error rate", correction(result)), limits(result)]
     if isinstance(result, AuditResult):
-        limits = "What would settle it" if result.verdict == "inconclusive" else "Limits"
         evidence = _evidence(result)
-        return [*error_rate(result), ("Null", result.null), *evidence, (limits, result.power)]
+        return [*error_rate(result), ("Null", result.null), *evidence, limits(result)]
     if isinstance(result, Evaluation):
         interval = result.mean_interval
         return (

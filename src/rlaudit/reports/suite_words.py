@@ -1,0 +1,22 @@
+"""The wording of a suite's result."""
+
+from rlaudit.suites.result import Entry, SuiteResult
+
+_AUDITS = {"verify": "Ownership", "lineage": "Lineage", "privacy": "Privacy", "scan": "Backdoor"}
+
+
+def audit_name(entry: Entry) -> str:
+    return _AUDITS.get(entry.audit, entry.audit)
+
+
+def entry_title(entry: Entry) -> str:
+    return f"{audit_name(entry)}, {entry.policy}: {entry.verdict.replace('_', ' ')}"
+
+
+def correction(result: SuiteResult) -> str:
+    bound = "at most" if result.p_value_kind == "exact" else "at most about"
+    count = len(result.audits)
+    return (
+        f"Each audit ran at alpha {result.alpha:g} / {count} (Bonferroni), so the chance of any "
+        f"false finding is {bound} {100 * result.alpha:g}%."
+    )

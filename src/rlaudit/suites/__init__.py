@@ -1,0 +1,1 @@
+"""Many audits from one file, corrected for being many."""

@@ -1,0 +1,94 @@
+"""Reading an audit.toml, with one line for whatever is wrong in it."""
+
+import re
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rlaudit.errors import InputError, one_line
+from rlaudit.runs.files import read_limited
+from rlaudit.suites.plan import Lineage, Part, Plan, PolicyEntry, Privacy, Scan, Verify
+
+FORMAT = 1
+MAX_BYTES = 2**18
+MAX_NESTING = 16
+# The parser's work grows with the square of the parts in a dotted key.
+_LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
+)
+_TABLES: dict[object, type[Part]] = {
+    "verify": Verify,
+    "lineage": Lineage,
+    "privacy": Privacy,
+    "scan": Scan,
+}
+
+
+def load_plan(path: Path) -> Plan:
+    document = _parse(path)
+    if (version := document.get("format", FORMAT)) != FORMAT:
+        raise InputError(
+            f"{path} has format {one_line(version, limit=20)}, and this release reads format "
+            f"{FORMAT}. Upgrade rlaudit."
+        )
+    try:
+        plan = Plan.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{path}: {_first_fault(error)}") from error
+    if not any(plan.tables()):
+        raise InputError(
+            f"{path} names no audit. Add a [[verify]], [[lineage]], [[privacy]] or [[scan]] table."
+        )
+    return plan
+
+
+def _parse(path: Path) -> dict[str, object]:
+    too_deep = InputError(
+        f"{path} nests its values past the limit of {MAX_NESTING} levels. Flatten them."
+    )
+    try:
+        text = read_limited(path, MAX_BYTES).decode("utf-8-sig")
+        if _LONG_KEY.search(text):
+            raise too_deep
+        document = tomllib.loads(text)
+    except InputError:
+        raise
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it so.") from error
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        cure = "Put text in quotes, and a Windows path in single quotes."
+        raise InputError(f"{path} is not TOML ({one_line(error, limit=120)}). {cure}") from error
+    level: list[object] = [document]
+    for _ in range(MAX_NESTING):
+        holders = [x.values() if isinstance(x, dict) else x for x in level]
+        level = [item for items in holders for item in items if isinstance(item, dict | list)]  # type: ignore[attr-defined]
+    if level:
+        raise too_deep
+    return document
+
+
+def _first_fault(error: ValidationError) -> str:
+    """A misspelt key comes first, since it also shows as a missing one."""
+    faults = error.errors(include_url=False, include_input=False)
+    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
+    place = fault["loc"]
+    keys = [one_line(key, limit=40) for key in place if isinstance(key, str)]
+    where = "the top level"
+    if len(place) > 1 and place[0] in _TABLES:
+        where, keys = f"[[{place[0]}]] number {int(place[1]) + 1}", keys[1:]
+    if fault["type"] == "extra_forbidden":
+        part = PolicyEntry if len(keys) > 1 else _TABLES[place[0]] if len(place) > 1 else Plan
+        close = get_close_matches(keys[-1], part.model_fields, n=1)
+        cure = f"Did you mean '{close[0]}'?" if close else f"Use {', '.join(part.model_fields)}."
+        return f"'{'.'.join(keys)}' is not a key of {where}. {cure}"
+    if fault["type"] == "missing":
+        return f"{where} has no '{'.'.join(keys)}'. Add it."
+    what = f"'{'.'.join(keys)}' in {where}" if keys else where
+    reason = fault["msg"].removeprefix("Value error, ").split(" or instance of")[0]
+    if fault["type"] == "string_pattern_mismatch":
+        reason = "it holds a control character; a Windows path needs single quotes"
+    return f"{what} is wrong ({reason}). Correct it."

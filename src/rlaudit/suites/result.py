@@ -1,0 +1,40 @@
+"""What a suite returns."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rlaudit.backdoor.result import ScanResult
+from rlaudit.ownership.result import LineageResult, VerifyResult
+from rlaudit.privacy.result import PrivacyResult
+from rlaudit.runs.results import AuditResult, Frozen, Verdict
+
+Single = VerifyResult | LineageResult | PrivacyResult | ScanResult
+
+
+class Entry(Frozen):
+    """One audit of one policy."""
+
+    audit: str
+    """The table that asked for it: verify, lineage, privacy or scan."""
+    policy: str
+    against: str
+    """The key, the owner, the members or the game."""
+    verdict: Verdict | Literal["not_audited"]
+    summary: str
+    """For a policy that was not audited, the cause."""
+    corrected_p_value: float | None
+    """To be compared with the suite's alpha."""
+    result: Annotated[Single, Field(discriminator="audit")] | None
+
+
+class SuiteResult(AuditResult):
+    """Its p-value is the least of the corrected ones."""
+
+    audit: Literal["suite"] = "suite"
+    correction: Literal["bonferroni"] = "bonferroni"
+    alpha_each: float
+    """The level at which every audit ran."""
+    status: int
+    """The command's exit status."""
+    audits: list[Entry]

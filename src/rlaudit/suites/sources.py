@@ -1,0 +1,90 @@
+"""What the names in an audit.toml stand for: files beside it or, if it is trusted, more."""
+
+import glob
+import os
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from rlaudit.errors import InputError
+from rlaudit.policies.loading import load_policy, named_policy
+from rlaudit.policies.policy import Policy
+from rlaudit.runs.user_code import names_code
+from rlaudit.suites.plan import AnyTable, PolicyEntry
+
+MAX_AUDITS = 1000
+_MOST_WILD_LEVELS = 3
+_MAY_NAME_CODE = ("env", "game", "recipe")
+_FILES = ("normalize", "config")
+
+
+@dataclass(frozen=True)
+class Sources:
+    file: Path
+    trusted: bool
+
+    def path(self, name: str) -> Path:
+        return self.file.parent / os.path.expanduser(name)  # noqa: PTH111 - never raises
+
+    def is_file(self, name: str) -> bool:
+        """As opposed to code or an address."""
+        return "://" not in name and (os.path.lexists(self.path(name)) or not names_code(name))
+
+    def shown(self, entry: PolicyEntry) -> str:
+        return str(self.path(entry.path)) if self.is_file(entry.path) else entry.path
+
+    def policy(self, entry: PolicyEntry) -> Policy:
+        answers = entry.given("path")
+        answers |= {key: self.path(answers[key]) for key in answers.keys() & _FILES}
+        if self.is_file(entry.path):
+            return load_policy(self.path(entry.path), **answers)
+        self._allow([entry.path])  # a file that was there at the start may have gone
+        return named_policy(entry.path, **answers)
+
+    def expanded(self, entries: list[PolicyEntry]) -> list[PolicyEntry]:
+        """Each pattern's matches in order of name, and each policy once.
+
+        A pattern that matches nothing stays, and is then refused like any file that is not there.
+        """
+        found: dict[PolicyEntry, None] = {}
+        for entry in entries:
+            for name in self._matches(entry.path) or [entry.path]:
+                found.setdefault(entry.model_copy(update={"path": name}))
+            self.check_count(len(found))
+        return list(found)
+
+    def check_count(self, count: int) -> None:
+        if count > MAX_AUDITS:
+            raise InputError(
+                f"{self.file} names policies past the limit of {MAX_AUDITS:,}. Split it in several."
+            )
+
+    def check_trust(self, table: AnyTable) -> None:
+        """Code would be run, and an address would be sent a key's probes and the user's token."""
+        # Gymnasium imports a module for any id with a colon in it.
+        risky = [text for key in _MAY_NAME_CODE if ":" in (text := getattr(table, key, "") or "")]
+        for _, value in table:
+            for entry in value if isinstance(value, list) else [value]:
+                if isinstance(entry, PolicyEntry):
+                    risky += [entry.module] if entry.module else []
+                    risky += [] if self.is_file(entry.path) else [entry.path]
+        self._allow(risky)
+
+    def _allow(self, risky: list[str]) -> None:
+        if risky and not self.trusted:
+            raise InputError(
+                f"{self.file} names '{risky[0]}', which is code or an address. If you know the "
+                "file and want that, pass --trust."
+            )
+
+    def _matches(self, name: str) -> list[str]:
+        if "*" not in name or not self.is_file(name) or os.path.lexists(self.path(name)):
+            return []
+        if sum("*" in part for part in Path(name).parts) > _MOST_WILD_LEVELS or "**" in name:
+            raise InputError(
+                f"'{name}' in {self.file} is past the limit of {_MOST_WILD_LEVELS} levels of *. "
+                "Give each level a * of its own, or name the folders."
+            )
+        pattern = "*".join(map(glob.escape, os.path.expanduser(name).split("*")))  # noqa: PTH111
+        matches = glob.iglob(pattern, root_dir=self.file.parent)  # noqa: PTH207
+        return sorted(islice(matches, MAX_AUDITS + 1))
