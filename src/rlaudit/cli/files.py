@@ -1,6 +1,8 @@
 """Commands that look at one file. Each imports its work late, to keep `--help` quick."""
 
-from typing import Annotated
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -8,6 +10,11 @@ from rlaudit.cli import options as o
 from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
+from rlaudit.errors import InputError
+
+if TYPE_CHECKING:
+    from rlaudit.ownership.result import KeyFacts
+    from rlaudit.policies.inspection import PolicyFacts, TrajectoryFacts
 
 
 def inspect(
@@ -17,20 +24,36 @@ def inspect(
     json: o.Json = False,
 ) -> None:
     """Say what a file holds, without running any of its code."""
+    from rlaudit.policies.formats.callables import foreign_callables
+    from rlaudit.policies.inspection import pickle_warnings
+
+    with working():
+        path = Path(os.path.expanduser(file))  # noqa: PTH111
+        inside = (x for pattern in ("*.zip", "*.pkl", "*/*.pkl") for x in path.glob(pattern))
+        named = [*(inside if os.path.exists(path) and path.is_dir() else [path]), reading.normalize]
+        local = [x for x in named if x is not None and os.path.isfile(x)]
+        try:
+            facts = _facts(file, reading)
+        except InputError as error:
+            unnamed = [name for name in foreign_callables(local) if name not in str(error)]
+            raise InputError(" ".join([str(error), *pickle_warnings(unnamed)])) from error
+        if facts.kind == "trajectories":
+            warnings = [*facts.warnings, *pickle_warnings(foreign_callables(local))]
+            facts = facts.model_copy(update={"warnings": warnings})
+    finish(facts, json)
+
+
+def _facts(file: str, reading: Reading) -> "PolicyFacts | TrajectoryFacts | KeyFacts":
     from rlaudit.ownership.key import is_key, load_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories
-    from rlaudit.runs.results import Result
+    from rlaudit.policies.loading import holds_policy
     from rlaudit.trajectories.loading import holds_trajectories, load_trajectories
 
-    facts: Result
-    with working():
-        if holds_trajectories(file):
-            facts = inspect_trajectories(load_trajectories(file))
-        elif is_key(file):
-            facts = load_key(file).describe()
-        else:
-            facts = inspect_policy(reading.policy(file))
-    finish(facts, json)
+    if is_key(file):
+        return load_key(file).describe()
+    if not (os.path.isfile(file) and holds_policy(Path(file))) and holds_trajectories(file):
+        return inspect_trajectories(load_trajectories(file))
+    return inspect_policy(reading.policy(file))
 
 
 def evaluate(

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rlaudit.errors import InputError
 
-_POLICY = "A Stable-Baselines3 zip, an RL Zoo folder, an rlaudit policy, or module:attribute."
+_POLICY = "A policy's file or folder, hf://owner/name, or module:attribute."
 
 PolicyName = Annotated[str, Argument(metavar="POLICY", help=_POLICY)]
 SuspectName = Annotated[str, Argument(metavar="SUSPECT", help=_POLICY)]
@@ -24,6 +24,10 @@ References = Annotated[
     list[str] | None,
     Option(metavar="POLICY", help="A policy trained independently of the owner's. Repeatable."),
 ]
+OtherReading = Annotated[
+    str | None,
+    Option(metavar="JSON", help='What its file does not say, such as {"activation": "relu"}.'),
+]
 TrainReferences = Annotated[
     int, Option(metavar="N", min=0, max=1000, help="Train N independent references with PPO.")
 ]
@@ -38,6 +42,10 @@ Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an 
 
 
 def parse_env_kwargs(text: str | None) -> dict[str, Any] | None:
+    return parse_object(text, "--env-kwargs", '{"g": 9.8}')
+
+
+def parse_object(text: str | None, flag: str, example: str) -> dict[str, Any] | None:
     if text is None:
         return None
     try:
@@ -45,5 +53,5 @@ def parse_env_kwargs(text: str | None) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         settings = None
     if not isinstance(settings, dict):
-        raise InputError("""--env-kwargs is not a JSON object. Write it like '{"g": 9.8}'.""")
+        raise InputError(f"{flag} is not a JSON object. Write it like '{example}'.")
     return settings

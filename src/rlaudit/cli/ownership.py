@@ -8,7 +8,7 @@ from typer import Argument, Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.output import check_out, finish, working
-from rlaudit.cli.reading import Reading
+from rlaudit.cli.reading import Reading, other_policy
 from rlaudit.cli.running import Running
 
 
@@ -18,6 +18,7 @@ def fingerprint(
     out: Annotated[Path, Option(metavar="KEY", help="Where to write the key. Keep it secret.")],
     env: o.Env = None,
     reference: o.References = None,
+    reference_reading: o.OtherReading = None,
     train_references: o.TrainReferences = 0,
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
@@ -30,15 +31,15 @@ def fingerprint(
     running: Running,
 ) -> None:
     """Make a secret key that recognises copies of your policy."""
-    from rlaudit.policies.loading import named_policy
-
     with working(running, report):
         check_out(out, report, force=force)
         key = rlaudit.fingerprint(
             reading.policy(policy),
             env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
-            references=[named_policy(name) for name in reference or ()],
+            references=[
+                other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
+            ],
             train_references=train_references,
             reference_steps=reference_steps,
             alpha=alpha,
@@ -51,17 +52,31 @@ def fingerprint(
 def verify(
     *,
     key: Annotated[Path, Argument(metavar="KEY", help="From `rlaudit fingerprint`.")],
-    suspect: o.SuspectName,
+    suspect: Annotated[
+        str,
+        Argument(metavar="SUSPECT", help="A policy, or a URL such as https://host/v2/models/NAME."),
+    ],
     env: o.Env = None,
     digest: Annotated[
         str | None,
         Option(metavar="HEX", help="As a judge: the owner's published digest. Probes are redrawn."),
     ] = None,
     reference: o.References = None,
+    reference_reading: o.OtherReading = None,
     train_references: o.TrainReferences = 0,
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
     reading: Reading,
+    batch_size: Annotated[
+        int, Option(metavar="N", min=1, help="For a URL: observations in one request.")
+    ] = 256,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For a URL: for each request.")] = 30,
+    retries: Annotated[
+        int, Option(metavar="N", min=0, max=100, help="For a URL: after a request fails.")
+    ] = 3,
+    max_queries: Annotated[
+        int, Option(metavar="N", min=1, help="For a URL: the most observations to send.")
+    ] = 1_000_000,
     alpha: o.Alpha = 0.01,
     seed: Annotated[
         int | None, Option(min=0, max=2**63, help="Default: 0, or a random one with --digest.")
@@ -70,17 +85,24 @@ def verify(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Test whether a suspect is a copy of the policy behind a key, from its actions alone."""
-    from rlaudit.policies.loading import named_policy
+    """Test whether a suspect is a copy of the policy behind a key, from its actions alone.
 
+    A URL gets the token in RLAUDIT_TOKEN, if that is set.
+    """
     with working(running, report):
         result = rlaudit.verify(
             rlaudit.load_key(key),
             reading.policy(suspect),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
-            references=[named_policy(name) for name in reference or ()],
+            references=[
+                other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
+            ],
             digest=digest,
+            batch_size=batch_size,
+            timeout=timeout,
+            retries=retries,
+            max_queries=max_queries,
             train_references=train_references,
             reference_steps=reference_steps,
             alpha=alpha,
@@ -95,6 +117,7 @@ def lineage(
     suspect: o.SuspectName,
     reading: Reading,
     suspect_normalize: o.Normalize = None,
+    suspect_reading: o.OtherReading = None,
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
     json: o.Json = False,
@@ -102,12 +125,12 @@ def lineage(
     running: Running,
 ) -> None:
     """Test whether a suspect's weights descend from your policy's."""
-    from rlaudit.policies.loading import named_policy
-
     with working(running, report):
         result = rlaudit.lineage(
             reading.policy(policy),
-            named_policy(suspect, normalize=suspect_normalize),
+            other_policy(
+                suspect, "--suspect-reading", suspect_reading, normalize=suspect_normalize
+            ),
             alpha=alpha,
             seed=seed,
         )

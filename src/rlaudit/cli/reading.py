@@ -1,12 +1,13 @@
 """The flags that say what a policy's file does not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from rlaudit.cli import options as o
+from rlaudit.errors import InputError
 
 if TYPE_CHECKING:
     from rlaudit.policies.policy import Policy
@@ -56,3 +57,27 @@ class Reading:
         from rlaudit.policies.loading import named_policy
 
         return named_policy(name, **vars(self))
+
+
+def other_policy(name: str, flag: str, answers: str | None, **more: object) -> "Policy":
+    """A command's further policy, whose answers come as one JSON object under `flag`."""
+    from pydantic import TypeAdapter, ValidationError
+
+    given = o.parse_object(answers, flag, '{"activation": "relu"}') or {}
+    given = {key.replace("-", "_"): value for key, value in given.items()}
+    given |= {key: value for key, value in more.items() if value is not None}
+    known = [field.name for field in fields(Reading)]
+    if unknown := [key for key in given if key not in known]:
+        raise InputError(f"{flag} has no '{unknown[0]}'. Choose from {', '.join(known)}.")
+    try:
+        reading = TypeAdapter(Reading).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"'{first['loc'][0]}' in {flag} is wrong. {first['msg']}.") from error
+    try:
+        return reading.policy(name)
+    except InputError as error:
+        if not any(f"--{key.replace('_', '-')}" in str(error) for key in known):
+            raise
+        hint = f"For this policy, such flags go into {flag} as JSON."
+        raise InputError(f"{error} {hint}") from error

@@ -11,11 +11,13 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 
 from rlaudit.envs.arcade import ATARI_SETTINGS, is_atari, preprocessed, register_arcade
-from rlaudit.envs.wrappers import Env, TimeFeature, ZeroTail, horizon
+from rlaudit.envs.wrappers import Env, JoinParts, TimeFeature, ZeroTail, horizon
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.fitting import settled
+from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import (
     ATARI_SERVE,
     KNOWN_WRAPPERS,
@@ -24,7 +26,7 @@ from rlaudit.policies.policy import (
     Origin,
     Policy,
 )
-from rlaudit.policies.spaces import Space, describe, same_form, shape_of, supported
+from rlaudit.policies.spaces import Joined, Space, describe, same_form, shape_of, supported
 from rlaudit.runs.user_code import import_named, names_code
 
 EnvLike = str | Callable[..., Env]
@@ -116,6 +118,10 @@ def open_environment(
             made = ZeroTail(made, *_CONTACT_FORCES[name])
         if TIME_FEATURE in origin.wrappers and isinstance(space, Box) and len(space.shape) == 1:
             made = made if _has_time_feature(made) else TimeFeature(made)
+        if isinstance(space, Dict):
+            joined = supported(space, f"The observation space of {name}", dictionary=True)
+            assert isinstance(joined, Joined)
+            made = JoinParts(made, joined)
         return made
 
     with make() as sample:
@@ -129,6 +135,8 @@ def open_environment(
 
 def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -> None:
     """Refuse a policy whose spaces are not those of `where`."""
+    if isinstance(policy, NetworkPolicy):
+        policy = settled(policy, observations, actions)
     name, own_observations, own_actions = (
         policy.origin.name,
         policy.observation_space,
@@ -136,7 +144,11 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
     )
     if own_observations is not None and not (
         same_form(own_observations, observations)
-        or (isinstance(own_observations, Box) and policy.takes(shape_of(observations)))
+        or (
+            isinstance(own_observations, Box)
+            and not any(isinstance(x, Joined) for x in (own_observations, observations))
+            and policy.takes(shape_of(observations))
+        )
     ):
         problem = (
             f"observes {describe(own_observations)}, but {where} gives {describe(observations)}"

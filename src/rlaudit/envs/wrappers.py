@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, Joined
 
 Env = gym.Env[Any, Any]
 
@@ -43,6 +43,17 @@ class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
 
     def _extended(self, observation: Array) -> Array:
         return np.append(observation, time_left(self._steps, self._limit).astype(self._dtype))
+
+
+class JoinParts(gym.ObservationWrapper[Any, Any, Any]):
+    """Shows a dictionary of observations as one vector."""
+
+    def __init__(self, env: Env, space: Joined) -> None:
+        super().__init__(env)
+        self.observation_space = self._space = space
+
+    def observation(self, observation: dict[str, Any]) -> Array:
+        return np.asarray(self._space.join({k: [v] for k, v in observation.items()})[0])
 
 
 class ZeroTail(gym.ObservationWrapper[Any, Any, Any]):

@@ -16,13 +16,23 @@ from rlaudit.ownership.questions import Questions
 from rlaudit.ownership.references import Reference
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.ownership.settings import FlareSettings, ProbeSettings
+from rlaudit.ownership.visits import LONGEST_EPISODE
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import Array, space_from_arrays, space_to_arrays
+from rlaudit.policies.spaces import Array, Joined, shape_of, space_from_arrays, space_to_arrays
 from rlaudit.runs.files import StrPath, existing, sha256
 from rlaudit.runs.results import Frozen, Input
-from rlaudit.runs.store import Record, is_safetensors, open_record, stored_kind, write_record
+from rlaudit.runs.store import (
+    Record,
+    is_ours,
+    is_safetensors,
+    open_record,
+    stored_kind,
+    write_record,
+)
+
+_MOST_MASKS = 32
 
 
 class Facts(Frozen):
@@ -111,8 +121,10 @@ class Key:
                 for r in self.references
             ],
         }
+        extended = isinstance(self.observation_space, Joined)
         if self.owner is not None:
             record = to_record(self.owner)
+            extended |= record.extended
             header["owner"] = record.header
             arrays |= {f"owner.{name}": array for name, array in record.arrays.items()}
         if self.masks is not None:
@@ -121,13 +133,14 @@ class Key:
                 "episode_length": self.masks.episode_length,
             }
             arrays["masks"] = self.masks.values
-        write_record(path, "key", Record(header, arrays), force=force)
+        write_record(path, "key", Record(header, arrays, extended), force=force)
 
 
 def is_key(path: StrPath) -> bool:
     return (
         os.path.isfile(path)
         and is_safetensors(existing(path))
+        and is_ours(existing(path))
         and stored_kind(existing(path)) == "key"
     )
 
@@ -175,7 +188,40 @@ def load_key(path: StrPath) -> Key:
             if "space" not in name and "clip" not in name
         ):
             raise ValueError("it holds NaN")
+        _check_shapes(key)
         return key
+
+
+def _check_shapes(key: Key) -> None:
+    """A checksum shows that a key is whole, but anyone can compute one."""
+    seen, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
+    answered = [
+        (key.probes.questions, key.probes.answers),
+        *((key.visited, x) for x in (key.visited_answers, *(r.answers for r in key.references))),
+    ]
+    for questions, answers in answered:
+        count = len(questions)
+        context = questions.context.shape
+        if (
+            count < 2
+            or questions.observations.shape != (count, *seen)
+            or (context[0], *context[2:]) != (count, *seen)
+            or answers.shape != (count, *action)
+        ):
+            raise ValueError("its questions and answers do not fit its spaces")
+    scores = [*key.facts.imitator_scores, *(reference.score for reference in key.references)]
+    returns = [r.mean_return for r in key.references if r.mean_return is not None]
+    if len(key.facts.imitator_scores) < 2 or not np.isfinite([*scores, *returns]).all():
+        raise ValueError("its scores are missing or not finite")
+    if len(key.probes.answers) % 2 or not key.probes.informative():
+        raise ValueError("its probes are not pairs that the owner tells apart")
+    if (masks := key.masks) and not (
+        masks.values.shape[1:] == seen
+        and len(masks.values) <= _MOST_MASKS
+        and isinstance(masks.episode_length, int)
+        and 0 < masks.episode_length <= LONGEST_EPISODE
+    ):
+        raise ValueError("its masks do not fit its spaces")
 
 
 def _question_arrays(name: str, questions: Questions, answers: Array) -> dict[str, Array]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rlaudit.envs.environment import Environment, EnvLike, environment_for, settings_from_file
 from rlaudit.errors import InputError
@@ -17,9 +18,14 @@ from rlaudit.ownership.references import Reference, as_references, fitted, mean_
 from rlaudit.ownership.result import FlareVote, VerifyResult
 from rlaudit.ownership.verdict import Evidence, judge, repeatable_note
 from rlaudit.policies.edits import with_statistics_of
+from rlaudit.policies.endpoint import Limits, OutOfQueriesError
+from rlaudit.policies.fitting import settled
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.loading import as_policy
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import TIME_FEATURE, Policy
+from rlaudit.policies.served import ServedPolicy
+from rlaudit.policies.spaces import Array, unbounded
 from rlaudit.runs.execution import progress, single_threaded
 from rlaudit.runs.files import StrPath
 from rlaudit.runs.results import DEFAULT_ALPHA, Input, check_alpha
@@ -36,6 +42,10 @@ def verify(
     digest: str | None = None,
     train_references: int = 0,
     reference_steps: int = REFERENCE_STEPS,
+    batch_size: int = Limits.batch_size,
+    timeout: float = Limits.timeout,
+    retries: int = Limits.retries,
+    max_queries: int = Limits.max_queries,
     alpha: float = DEFAULT_ALPHA,
     seed: int | None = None,
 ) -> VerifyResult:
@@ -43,16 +53,27 @@ def verify(
 
     A judge passes the `digest` that the owner published. Only the owner's policy is then taken
     from the key; probes, masks and references are made afresh from `seed`, or from a random one.
+
+    `suspect` may be the URL of a model that speaks the Open Inference Protocol. It gets
+    `batch_size` observations a request and at most `max_queries` in all, with the token in
+    RLAUDIT_TOKEN. A request that fails, or takes over `timeout` seconds, gets `retries` more tries.
     """
     check_alpha(alpha)
     key = key if isinstance(key, Key) else load_key(key)
     others = as_references(references)
-    accused = _fit(with_statistics_of(key.owner, as_policy(suspect)), key)
+    if any(isinstance(other, ServedPolicy) for other in others):
+        raise InputError("Only the suspect may be a URL, since it gets the token. Give a file.")
+    if digest is not None:
+        _check_digest(key, digest)
+    accused, endpoint = as_policy(suspect), None
+    if isinstance(accused, ServedPolicy):
+        served = accused.connected(Limits(batch_size, timeout, retries, max_queries))
+        accused, endpoint = _sized(served, key), served.endpoint
+    accused = _fit(with_statistics_of(key.owner, accused), key)
     if seed is None:
         seed = 0 if digest is None else secrets.randbits(31)
     key_seed, play_seed = Seed(seed).split(2)
     if digest is not None:
-        _check_digest(key, digest)
         env, env_kwargs = _named_environment(key, env, env_kwargs)
         fresh = fingerprint(
             key.owner,
@@ -81,10 +102,20 @@ def verify(
             ),
         ]
         progress("Probing the suspect")
+        if endpoint is not None:
+            endpoint.afford(len(key.probes.questions) + len(key.visited))
         evidence, helped = _gather(key, accused, known, environment, return_seed)
-        vote, flare_note = _vote(key, accused, environment, helped, vote_seed)
+        try:
+            vote, flare_note = _vote(key, accused, environment, helped, vote_seed)
+        except OutOfQueriesError:
+            vote, flare_note = None, "The query budget ran out before FLARE's vote."
 
     warnings += [warning for other in others for warning in other.origin.warnings]
+    if endpoint is not None and _never_rescaled(key, evidence.habits):
+        warnings.append(
+            "The suspect's actions stay within [-1, 1], and the owner's do not. If its clients "
+            "stretch them to the bounds, pass --rescale env."
+        )
     if key.facts.origin.repeatable:
         warnings.append(repeatable_note(key.facts.origin))
     if len(evidence.references) < len(known):
@@ -115,6 +146,7 @@ def verify(
             "pairs": len(key.probes.answers) // 2,
             "probes": key.facts.probe_settings.model_dump(),
             "flare": key.facts.flare_settings.model_dump(),
+            **({} if endpoint is None else {"served": endpoint.usage()}),
         },
         seed=seed,
     )
@@ -142,10 +174,35 @@ def _gather(
         matched = comparisons.skill_matches(
             key, mean_return(suspect, environment, seed), references
         )
-    evidence = Evidence(
-        score, steadiness, habits, references, matched, suspect.origin.lacks_statistics
-    )
+    lacking = suspect.origin.lacks_statistics or _copy_without_statistics(key, suspect)
+    evidence = Evidence(score, steadiness, habits, references, matched, lacking)
     return evidence, any(map(is_suspect, key.references))
+
+
+def _copy_without_statistics(key: Key, suspect: Policy) -> bool:
+    """Whether a file that is silent on its statistics looks like a copy once it has the owner's.
+
+    That is a second try, which the p-value does not allow for, so it only withholds an acquittal.
+    """
+    if not suspect.origin.silent_on_statistics or not isinstance(suspect, NetworkPolicy):
+        return False
+    lacking = replace(suspect, origin=suspect.origin.model_copy(update={"lacks_statistics": True}))
+    lent = with_statistics_of(key.owner, lacking)
+    bar = max(key.facts.floor, *key.facts.imitator_scores)
+    return lent is not lacking and key.probes.score_of(lent) > bar
+
+
+def _never_rescaled(key: Key, habits: Array) -> bool:
+    continuous = isinstance(key.probes.action_space, Box)
+    return continuous and bool(np.abs(habits).max() <= 1 < np.abs(key.visited_answers).max())
+
+
+def _sized(served: ServedPolicy, key: Key) -> Policy:
+    """The served policy with a size, which shows whether it takes the owner's time feature."""
+    if TIME_FEATURE not in key.facts.origin.wrappers:
+        return served
+    size = served.inputs or key.observation_space.shape[0]
+    return LivePolicy(served._user_step, served.origin, unbounded((size,)), None)
 
 
 def _vote(
@@ -165,6 +222,8 @@ def _vote(
 
 def _fit(policy: Policy, key: Key) -> Policy:
     spaces = key.observation_space, key.probes.action_space
+    if isinstance(policy, NetworkPolicy):
+        policy = settled(policy, *spaces)
     return fitted(policy, spaces, key.facts.origin.wrappers, f"the key's {key.facts.env}")
 
 

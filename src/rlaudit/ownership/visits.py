@@ -11,12 +11,13 @@ from rlaudit.envs.rollouts import play
 from rlaudit.errors import InputError
 from rlaudit.ownership.questions import Questions
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, describe
+from rlaudit.policies.spaces import Array, Joined, describe
 from rlaudit.runs.seeds import Seed
 
 LONGEST_EPISODE = 5000
 _CONTEXT = 8
 _ENOUGH_STEPS = 5000
+_MOST_JOINED = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +80,16 @@ def shifted(space: Box, observations: Array, change: Array) -> Array:
 
 def visit(owner: Policy, environment: Environment, seed: Seed) -> Visits:
     space = environment.observation_space
-    if not isinstance(space, Box):
+    parts = space.parts.values() if isinstance(space, Joined) else [space]
+    if not isinstance(space, Box) or not any(isinstance(part, Box) for part in parts):
         raise InputError(
             f"{environment.name} observes {describe(space)}, which leaves no room for probes: two "
             "good policies may agree everywhere. Compare the weights with `rlaudit lineage`."
+        )
+    if isinstance(space, Joined) and space.shape[0] > _MOST_JOINED:
+        raise InputError(
+            f"{environment.name} observes a dictionary of {space.shape[0]:,} values, and probes "
+            f"are made for at most {_MOST_JOINED:,}. Compare the weights with `rlaudit lineage`."
         )
     seeds, first = seed.integers(200), 3 if len(space.shape) == 3 else 10
     episodes = list(play(owner, environment, seeds[:first], max_steps=LONGEST_EPISODE))

@@ -1,9 +1,11 @@
 """What a policy or a set of trajectories is, without running anything."""
 
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from rlaudit.policies.formats.callables import BYTECODE, UNSEARCHED, foreign_callables
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import describe
@@ -25,6 +27,8 @@ class PolicyFacts(Result):
     normalized: bool | None = None
     frames: int | None = None
     recurrent: bool | None = None
+    foreign_callables: list[str] | None = None
+    """What its pickles refer to that is no usual part of such a file. None of it was run."""
     warnings: list[str]
     inputs: list[Input]
 
@@ -43,22 +47,36 @@ class TrajectoryFacts(Result):
     inputs: list[Input]
 
 
+def pickle_warnings(foreign: list[str]) -> list[str]:
+    """Bytecode alone gets none, since that is how most zips hold their learning rate."""
+    warnings = ["Its pickles are too large to search whole."] * (UNSEARCHED in foreign)
+    if named := [name for name in foreign if name not in (BYTECODE, UNSEARCHED)]:
+        warnings.append(
+            f"Its pickles refer to {', '.join(named[:20])}. rlaudit ran none of that, but the "
+            "file's own library would."
+        )
+    return warnings
+
+
 def inspect_policy(policy: Policy) -> PolicyFacts:
     origin, observations, actions = policy.origin, policy.observation_space, policy.action_space
+    foreign = foreign_callables(map(Path, origin.local_files or origin.files))
     facts = PolicyFacts(
         algorithm=origin.algorithm,
         env=origin.env,
         wrappers=list(origin.wrappers),
         observations=None if observations is None else describe(observations),
         actions=None if actions is None else describe(actions),
-        warnings=list(origin.warnings),
+        foreign_callables=foreign or None,
+        warnings=[*origin.warnings, *pickle_warnings(foreign)],
         inputs=origin.as_inputs("policy"),
     )
     if not isinstance(policy, NetworkPolicy):
         return facts
     layers = []
     for layer in policy.layers:
-        units = layer.tensors["weight_hh"].T if layer.memory_size else layer.tensors.get("weight")
+        tensors = layer.tensors
+        units = tensors["weight_hh"].T if "weight_hh" in tensors else tensors.get("weight")
         layers.append(layer.kind if units is None else f"{layer.kind} {len(units)}")
     network = {
         "layers": layers,

@@ -1,13 +1,17 @@
 """The layers that a loaded network may consist of. A file picks among these; it adds none."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlaudit.errors import InputError
 from rlaudit.policies import bcq
+from rlaudit.policies.graph import Budget, Graph, Plan
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "celu": functional.celu,
@@ -32,6 +36,23 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "tanhshrink": functional.tanhshrink,
 }
+# The settings that an activation's constructor takes, in order.
+SETTINGS = {
+    "celu": ("alpha",),
+    "elu": ("alpha",),
+    "gelu": ("approximate",),
+    "hardshrink": ("lambd",),
+    "hardtanh": ("min_val", "max_val"),
+    "leakyrelu": ("negative_slope",),
+    "softplus": ("beta", "threshold"),
+    "softshrink": ("lambd",),
+}
+FIRST_KINDS = {
+    *ACTIVATIONS,
+    *("linear", "affine", "prelu", "mean", "image", "conv", "flatten", "bcq", "lstm", "gru"),
+}
+"""Those that format 1 of a stored policy knows."""
+_OPERATIONS_A_LAYER = 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +61,10 @@ class Layer:
 
     `kind` is "linear", "affine" (a scale and shift for each feature), "prelu", "mean" (over
     `options["groups"]` equal blocks), "image", "conv", "flatten", "bcq", "lstm", "gru", or a key of
-    ACTIVATIONS, which is called with `options`.
+    ACTIVATIONS, which is called with `options`. Format 2 adds "layernorm", "softmax", "geglu",
+    "columns" (a slice), "whole" (rounds into a range), "onehot", "expectation" (of each action's
+    distribution over `atoms`), "allowed" (discrete BCQ's choice), "graph", and the two that hold
+    chains of other layers: see `branches` and `best_of`.
     """
 
     kind: str
@@ -49,8 +73,29 @@ class Layer:
 
     @property
     def memory_size(self) -> int:
+        if self.kind == "graph":
+            return self.graph.plan.memory_size
         copies = {"lstm": 2, "gru": 1}.get(self.kind, 0)
         return copies and copies * self.tensors["weight_hh"].shape[1]
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(Plan.model_validate(json.loads(str(self.options["plan"]))), self.tensors)
+
+    @cached_property
+    def chains(self) -> list[list["Layer"]]:
+        """The layers inside this one. Tensor "weight.1.0" is "weight" of chain 1's layer 0."""
+        inside: dict[tuple[str, ...], dict[str, Tensor]] = {}
+        for key, tensor in self.tensors.items():
+            name, *place = key.rsplit(".", 2)
+            inside.setdefault(tuple(place), {})[name] = tensor
+        return [
+            [
+                Layer(kind, inside.get((str(i), str(j)), {}), options)
+                for j, (kind, options) in enumerate(chain)
+            ]
+            for i, chain in enumerate(json.loads(str(self.options["chains"])))
+        ]
 
     def __call__(self, x: Tensor) -> Tensor:
         match self.kind:
@@ -74,10 +119,39 @@ class Layer:
                 return bcq.choose(self.tensors, x)
             case "flatten":
                 return x.flatten(1)
+            case "layernorm":
+                scale, shift = self.tensors["scale"], self.tensors["shift"]
+                return functional.layer_norm(
+                    x, x.shape[1:], scale, shift, float(self.options["eps"])
+                )
+            case "softmax":
+                return x.softmax(dim=1)
+            case "geglu":
+                value, gate = x.chunk(2, dim=-1)
+                return value * functional.gelu(gate)
+            case "columns":
+                return x[:, int(self.options["start"]) : int(self.options["stop"])]
+            case "whole":
+                return x.round().clamp(self.tensors["low"], self.tensors["high"])
+            case "onehot":
+                return self._one_hot(x)
+            case "expectation":
+                atoms = self.tensors["atoms"]
+                return (torch.unflatten(x, 1, (-1, len(atoms))).softmax(dim=2) * atoms).sum(dim=2)
+            case "allowed":
+                values, logits = x.chunk(2, dim=1)
+                likely = logits - logits.amax(1, keepdim=True) > float(self.options["log_ratio"])
+                return (values - values.amin(1, keepdim=True) + 1e-5) * likely
+            case "graph":
+                return self.graph(x, x.new_zeros(len(x), 0))[0]
+            case "branches" | "best":
+                return self._inside(x, None)
         return ACTIVATIONS[self.kind](x, **self.options)
 
     def remember(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """One step of a recurrent layer: its output and its next memory."""
+        if self.kind == "graph":
+            return self.graph(x, memory)
         if self.kind == "lstm":
             hidden, cell = memory.chunk(2, dim=1)
             gates = self._linear(x, "_ih") + self._linear(hidden, "_hh")
@@ -95,6 +169,120 @@ class Layer:
         return functional.linear(
             x, self.tensors[f"weight{suffix}"], self.tensors.get(f"bias{suffix}")
         )
+
+    def _one_hot(self, x: Tensor) -> Tensor:
+        counts, columns = self.tensors["choices"].tolist(), x.unbind(dim=1)
+        hot = [
+            column[:, None] == torch.arange(count, device=x.device)
+            for column, count in zip(columns, counts, strict=True)
+        ]
+        if x.isfinite().all() and not all(part.any(dim=1).all() for part in hot):
+            raise InputError(
+                f"A policy chose {x.min():g} to {x.max():g}, from among {max(counts)} actions. "
+                "Check that it is meant for this environment."
+            )
+        return torch.cat(hot, dim=1) + 0 * x.sum(dim=1, keepdim=True)  # keeps a NaN
+
+    def within(self, x: Tensor, budget: Budget) -> Tensor:
+        """The output, unless a layer from a file would take too much memory or time for it."""
+        self._spend(x, budget)
+        return self._inside(x, budget) if self.kind in ("branches", "best") else self(x)
+
+    def _inside(self, x: Tensor, budget: Budget | None) -> Tensor:
+        if self.kind == "branches":
+            return torch.cat([run(chain, x, budget) for chain in self.chains], dim=1)
+        latents, (propose, judge) = self.tensors["latents"], self.chains
+        seen = x.repeat_interleave(len(latents), dim=0)
+        actions = run(propose, torch.cat([seen, latents.repeat(len(x), 1)], dim=1), budget)
+        values = run(judge, torch.cat([seen, actions], dim=1), budget).reshape(len(x), len(latents))
+        return torch.unflatten(actions, 0, values.shape)[torch.arange(len(x)), values.argmax(dim=1)]
+
+    def _spend(self, x: Tensor, budget: Budget) -> None:
+        values, tensors = x.numel(), self.tensors
+        work = sum(tensor.numel() for tensor in tensors.values())
+        match self.kind:
+            case "linear":
+                rows = values // x.shape[-1]
+                values, work = rows * len(tensors["weight"]), rows * work
+                if any(t.ndim != 1 for name, t in tensors.items() if name == "bias"):
+                    raise ValueError("a bias is not a vector")
+            case "conv":
+                places = values // x.shape[1] // int(self.options["stride"]) ** 2
+                values = places * (len(tensors["weight"]) + tensors["weight"][0].numel())
+                work *= places
+            case "affine" | "whole":
+                for tensor in tensors.values():
+                    tensor.expand(x.shape)  # or else it would multiply the values
+            case "onehot":
+                values = len(x) * sum(map(abs, tensors["choices"].tolist()))
+            case "bcq" | "best":
+                rows = len(x) * len(tensors["latents"])
+                values = rows * (values + sum(max(t.shape, default=1) for t in tensors.values()))
+                work *= rows
+            case "branches":
+                values *= len(self.chains)
+            case "expectation" if tensors["atoms"].ndim != 1:
+                raise ValueError("the atoms are not a vector")
+            case "graph":
+                budget.spend(self.graph.budget.values * len(x), self.graph.budget.work * len(x))
+        budget.spend(values, work + _OPERATIONS_A_LAYER)
+
+
+def run(layers: Sequence[Layer], x: Tensor, budget: Budget | None = None) -> Tensor:
+    for layer in layers:
+        x = layer(x) if budget is None else layer.within(x, budget)
+    return x
+
+
+def try_out(layers: Sequence[Layer], inputs: int) -> Tensor:
+    """The outputs for a row of zeros, unless that takes more than any policy needs."""
+    x, budget = torch.zeros(1, inputs), Budget()
+    for layer in layers:
+        if not layer.memory_size:
+            x = layer.within(x, budget)
+            continue
+        if x.ndim != 2 or any(t.ndim > 2 for t in layer.tensors.values() if layer.kind != "graph"):
+            raise ValueError("a recurrent layer does not take vectors")
+        layer._spend(x, budget)
+        budget.spend(layer.memory_size)
+        x, _ = layer.remember(x, x.new_zeros(1, layer.memory_size))
+    return x
+
+
+def affine(scale: object, shift: object) -> Layer:
+    parts = {"scale": scale, "shift": shift}
+    return Layer("affine", {k: torch.as_tensor(v).float().clone() for k, v in parts.items()})
+
+
+def columns(start: int, stop: int = 2**31) -> Layer:
+    return Layer("columns", options={"start": start, "stop": stop})
+
+
+def branches(*chains: Sequence[Layer]) -> Layer:
+    """Runs each chain on the same input, and joins their outputs."""
+    return _holding("branches", chains, {})
+
+
+def best_of(latents: Tensor, propose: Sequence[Layer], judge: Sequence[Layer]) -> Layer:
+    """Proposes an action for the input joined to each latent, and takes the one judged best."""
+    return _holding("best", (propose, judge), {"latents": latents})
+
+
+def _holding(kind: str, chains: Sequence[Sequence[Layer]], own: dict[str, Tensor]) -> Layer:
+    tensors = {
+        f"{name}.{i}.{j}": tensor
+        for i, chain in enumerate(chains)
+        for j, layer in enumerate(chain)
+        for name, tensor in layer.tensors.items()
+    }
+    plan = [[(layer.kind, dict(layer.options)) for layer in chain] for chain in chains]
+    return Layer(kind, own | tensors, {"chains": json.dumps(plan)})
+
+
+def channels_first(shape: Sequence[int]) -> Layer:
+    """Restores flat inputs to images of this shape, however many channels they have."""
+    sides = dict(zip(("channels", "height", "width"), shape, strict=True))
+    return Layer("image", options={**sides, "order": "channels_first"})
 
 
 def image_layer(shape: tuple[int, ...]) -> Layer:

@@ -8,26 +8,46 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.fitting import settled, stretched
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Origin, Policy, plain_settings
-from rlaudit.policies.spaces import Array, Space, describe, indices, shape_of, supported, width
+from rlaudit.policies.spaces import (
+    Array,
+    Joined,
+    Space,
+    describe,
+    indices,
+    shape_of,
+    supported,
+    width,
+)
 
-Step = Callable[[Array, Array | None], tuple[Any, Any]]
+Step = Callable[[Any, Array | None], tuple[Any, Any]]
 _BYSTANDERS = {"Monitor", "RecordEpisodeStatistics", "RecordVideo"}
 
 
 class LivePolicy(Policy):
-    """The user's code, with its answers checked."""
+    """The user's code, with its answers checked.
+
+    With `dictionaries` it gets such observations as the environment gives them. rlaudit's own
+    stand-ins take them joined into one vector.
+    """
 
     def __init__(
-        self, step: Step, origin: Origin, observations: Space | None, actions: Space | None
+        self,
+        step: Step,
+        origin: Origin,
+        observations: Space | None,
+        actions: Space | None,
+        *,
+        dictionaries: bool = False,
     ) -> None:
-        self._user_step, self.origin = step, origin
+        self._user_step, self.origin, self._dictionaries = step, origin, dictionaries
         self.observation_space, self.action_space = observations, actions
 
     def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
@@ -36,7 +56,11 @@ class LivePolicy(Policy):
         with blaming(f"{name} failed on observations of shape {observations.shape}", cure):
             # Copies, since the code may work in place or reuse its buffers.
             memory = None if state is None or state.size == 0 else state.copy()
-            answer, memory = self._user_step(observations.copy(), memory)
+            space = self.observation_space
+            seen: Any = observations.copy()
+            if self._dictionaries and isinstance(space, Joined):
+                seen = space.split(observations)
+            answer, memory = self._user_step(seen, memory)
             actions = _to_numpy(answer)
             state = np.zeros((len(observations), 0)) if memory is None else _to_numpy(memory)
         self._check_finite(actions)
@@ -59,6 +83,9 @@ class LivePolicy(Policy):
             )
         actions = actions.reshape(len(actions), *shape_of(space))
         if isinstance(space, Box):
+            if self.origin.outputs == "stretch":
+                scale, shift = stretched(space, self.origin.name)
+                actions = actions * scale + shift
             return np.asarray(np.clip(actions, space.low, space.high))
         indices(space, actions, f"The actions of {self.origin.name}")
         return actions.astype(np.int64)
@@ -66,6 +93,8 @@ class LivePolicy(Policy):
 
 def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
     """`policy`, told the spaces that it could not tell us."""
+    if isinstance(policy, NetworkPolicy):
+        return settled(policy, observations, actions)
     if not isinstance(policy, LivePolicy):
         return policy
     return LivePolicy(
@@ -73,10 +102,11 @@ def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
         policy.origin,
         observations if policy.observation_space is None else policy.observation_space,
         actions if policy.action_space is None else policy.action_space,
+        dictionaries=policy._dictionaries,
     )
 
 
-def wrap_live(thing: Any, name: str | None = None) -> Policy:
+def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False) -> Policy:
     """A Stable-Baselines3 model, an object with `step` or `act`, a module, or a function."""
     if getattr(thing, "__name__", "") == "predict" and hasattr(
         getattr(thing, "__self__", None), "get_env"
@@ -92,7 +122,7 @@ def wrap_live(thing: Any, name: str | None = None) -> Policy:
     elif hasattr(thing, "predict") and hasattr(thing, "obs_to_tensor"):  # a model's `.policy`
         step = _sb3_step(thing, lambda observations: observations)
     elif isinstance(thing, torch.nn.Module):
-        step = _memoryless(lambda observations: _run_module(thing, observations))
+        step = _memoryless(lambda observations: run_module(thing, observations))
     elif callable(thing):
         step = _memoryless(thing)
     else:
@@ -100,9 +130,13 @@ def wrap_live(thing: Any, name: str | None = None) -> Policy:
             f"{origin.name} is not a policy. Give an object with act or step, a "
             "Stable-Baselines3 model, a torch.nn.Module or a function."
         )
-    declared = (getattr(thing, key, None) for key in ("observation_space", "action_space"))
+    declared = [getattr(thing, key, None) for key in ("observation_space", "action_space")]
+    if isinstance(declared[0], Dict):
+        what = f"The observation space of {origin.name}"
+        declared[0] = supported(declared[0], what, dictionary=True)
     kinds = (Box, Discrete, MultiDiscrete, MultiBinary)
-    return LivePolicy(step, origin, *(x if isinstance(x, kinds) else None for x in declared))
+    observations, actions = (x if isinstance(x, kinds) else None for x in declared)
+    return LivePolicy(step, origin, observations, actions, dictionaries=dictionaries)
 
 
 def _memoryless(act: Callable[[Array], Any]) -> Step:
@@ -113,11 +147,15 @@ def _to_numpy(value: Any) -> Array:
     return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
 
 
-def _run_module(module: torch.nn.Module, observations: Array) -> Any:
+def run_module(module: torch.nn.Module, observations: Any) -> Any:
     like = next(module.parameters(), torch.zeros(()))
     modes = {part: part.training for part in module.modules()}
     try:
         with torch.no_grad():
+            if isinstance(observations, dict):
+                return module.eval()(
+                    {k: torch.as_tensor(v).to(like) for k, v in observations.items()}
+                )
             return module.eval()(torch.as_tensor(observations).to(like))
     finally:
         for part, training in modes.items():
@@ -126,7 +164,8 @@ def _run_module(module: torch.nn.Module, observations: Array) -> Any:
 
 def _from_sb3(model: Any, origin: Origin) -> Policy:
     """Read the model as if from its zip, which gives us its weights; else call `predict`."""
-    observations = supported(model.observation_space, f"The observation space of {origin.name}")
+    what = f"The observation space of {origin.name}"
+    observations = supported(model.observation_space, what, dictionary=True)
     actions = supported(model.action_space, f"The action space of {origin.name}")
     frames, env, normalized_after_stack = 1, model.get_env(), False
     scaler = model.get_vec_normalize_env()
@@ -143,8 +182,9 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
     if scaler is not None:
         statistics = Statistics(None)
         if scaler.norm_obs:
-            moments = scaler.obs_rms
-            statistics = Statistics.of(moments.mean, moments.var, scaler.epsilon, scaler.clip_obs)
+            statistics = Statistics.of_moments(
+                scaler.obs_rms, vars, scaler.epsilon, scaler.clip_obs
+            )
     if frames > 1 and normalized_after_stack and scaler.norm_obs:
         raise InputError(
             f"{origin.name} normalises after stacking frames, which rlaudit does not reproduce. "
@@ -154,12 +194,14 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
     try:
         with blaming(f"{origin.name} could not be saved", "Give an object with a step method."):
             model.save(saved)
-        network: NetworkPolicy = read_sb3(saved, origin, statistics, frames)
+        network = read_sb3(saved, origin, statistics, frames)
     except InputError:
         if frames > 1:
             raise
         normalize = scaler.normalize_obs if scaler else lambda observations: observations
-        return LivePolicy(_sb3_step(model, normalize), origin, observations, actions)
+        return LivePolicy(
+            _sb3_step(model, normalize), origin, observations, actions, dictionaries=True
+        )
     return network
 
 

@@ -4,64 +4,109 @@ import os
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats import d3rlpy, hub
 from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.callables import UNSEARCHED, foreign_callables
+from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
+from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
-from rlaudit.policies.formats.tensors import is_torch_file
+from rlaudit.policies.formats.onnx import read_onnx
+from rlaudit.policies.formats.onnx_file import is_onnx
+from rlaudit.policies.formats.pickles import unpickle
+from rlaudit.policies.formats.sb3_parts import CodeLayer
+from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
 from rlaudit.policies.formats.zoo import read_zoo
-from rlaudit.policies.live import wrap_live
+from rlaudit.policies.live import LivePolicy, wrap_live
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
-from rlaudit.runs.files import StrPath, existing, first_bytes
-from rlaudit.runs.store import is_safetensors, write_record
+from rlaudit.policies.served import ServedPolicy, names_url
+from rlaudit.runs.files import StrPath, existing, first_bytes, read_limited
+from rlaudit.runs.store import is_ours, is_safetensors, write_record
 from rlaudit.runs.user_code import import_named, names_code
 from rlaudit.trajectories.loading import holds_trajectories
 
-_KINDS = "Give a Stable-Baselines3 zip, an RL Zoo folder, an rlaudit policy or module:attribute."
+_KINDS = (
+    "Give a Stable-Baselines3 zip, an RL Zoo folder, an ONNX, CleanRL, d3rlpy or rlaudit file, "
+    "a state dict, or module:attribute."
+)
 
 
-def load_policy(path: StrPath, *, normalize: StrPath | None = None) -> Policy:
-    """Read a Stable-Baselines3 zip, an RL Zoo folder or an rlaudit policy; run none of its code.
+def load_policy(
+    path: StrPath,
+    *,
+    normalize: StrPath | None = None,
+    raw_observations: bool = False,
+    pixel_scale: float | None = None,
+    activation: str | None = None,
+    module: object = None,
+    config: StrPath | None = None,
+    rescale: str | None = None,
+    action_output: str | None = None,
+    memory: str | None = None,
+) -> Policy:
+    """Read a policy's file or folder, or `hf://owner/name`, and run none of its code.
 
-    `normalize` names a VecNormalize file that was saved apart from a Stable-Baselines3 model.
+    The keywords say what a file does not. One that is needed is asked for with an `InputError`,
+    and one that does not apply is refused.
+
+    - `normalize`: a file of observation statistics. `raw_observations` says that there are none,
+      and `pixel_scale` that observations are only divided by that number.
+    - `activation`: of a CleanRL network, such as "relu".
+    - `module`: for a state dict, a `torch.nn.Module` or what makes one; for a Stable-Baselines3
+      zip, the class of its feature extractor. It may be given as "module:attribute".
+    - `config`: the params.json that belongs to d3rlpy weights.
+    - `rescale`: stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
+    - `action_output` and `memory` ("IN=OUT,..."): an ONNX model's tensors, where names do not tell.
     """
-    with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
-    source = existing(
-        with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path
+    answers = Answers(
+        normalize=normalize,
+        raw_observations=raw_observations,
+        pixel_scale=pixel_scale,
+        activation=activation,
+        module=module,
+        config=config,
+        rescale=rescale,
+        action_output=action_output,
+        memory=memory,
     )
-    if holds_trajectories(source):
-        raise InputError(f"{source} holds data, not a policy. {_KINDS}")
-    if is_safetensors(source) or is_torch_file(source):
-        policy = read_native(source) if is_safetensors(source) else read_flare(source)
-        if normalize is not None:
-            raise InputError(f"{source} scales its own observations. Leave out --normalize.")
-        return policy
-    if source.is_dir() or first_bytes(source).startswith(b"PK"):
-        return read_zoo(source, None if normalize is None else existing(normalize))
-    raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
+    if hub.names_hub(path):
+        return _from_hub(str(path), answers)
+    with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
+    found = with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path
+    return _read(existing(found), answers)
 
 
 def named_policy(name: str, *, normalize: StrPath | None = None, **answers: Any) -> Policy:
-    """What the user typed: a path, or `module:attribute` for a function that makes a policy."""
-    Answers(**answers).only(name)
+    """What the user typed: a path, an address, or `module:attribute` for what makes a policy.
+
+    The keywords are those of `load_policy`.
+    """
+    if names_url(name):
+        return ServedPolicy(name, Answers(normalize=normalize, **answers))
     if not names_code(name):
-        return load_policy(name, normalize=normalize)
+        return load_policy(name, normalize=normalize, **answers)
     if normalize is not None:
         raise InputError(f"--normalize is for files. Let {name} normalise its own observations.")
+    Answers(**answers).only(f"{name}, which is code")
     make = import_named(name)
     with blaming(f"{name} failed", "It must take no arguments, and return a policy."):
         made = make()
-    return made if isinstance(made, Policy) else wrap_live(made, name)
+    return made if isinstance(made, Policy) else wrap_live(made, name, dictionaries=True)
 
 
 def as_policy(thing: object) -> Policy:
     """A `Policy` as it is, a path loaded, or a live object wrapped."""
     if isinstance(thing, Policy):
         return thing
+    if names_url(thing):
+        return ServedPolicy(str(thing), Answers())
     if isinstance(thing, str | os.PathLike):
         return load_policy(thing)
-    return wrap_live(thing)
+    return wrap_live(thing, dictionaries=True)
 
 
 def save_policy(policy: object, path: StrPath, *, force: bool = False) -> None:
@@ -73,3 +118,94 @@ def save_policy(policy: object, path: StrPath, *, force: bool = False) -> None:
             "Save a loaded policy or a Stable-Baselines3 model."
         )
     write_record(path, "policy", to_record(network), force=force)
+
+
+def holds_policy(source: Path) -> bool:
+    """Whether a file looks as only a policy's can. It may still be damaged."""
+    if not source.is_file():
+        return False
+    with existing(source).open("rb") as file:
+        start = file.read(64)
+        file.seek(max(0, source.stat().st_size - 2**16))
+        model = start.startswith(b"PK") and (
+            start[30:34] == b"data" or b"policy.pth" in file.read()
+        )
+    return model or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start)
+
+
+def _read(source: Path, answers: Answers) -> Policy:
+    start = b"" if source.is_dir() else first_bytes(source, 64)
+    if is_safetensors(source) and is_ours(source):
+        policy = read_native(source)
+        if answers.normalize is not None:
+            raise InputError(f"{source} scales its own observations. Leave out --normalize.")
+        answers.only("an rlaudit policy")
+        return policy
+    with blaming(f"{source} is damaged or cut short", "Save or download it again."):
+        if is_safetensors(source):
+            return _from_weights(
+                safetensors.torch.load(read_limited(source, MAX_BYTES)), source, answers
+            )
+        if is_torch_file(source):
+            saved = load_saved(read_limited(source, MAX_BYTES), str(source))
+            return _from_weights(saved, source, answers)
+        if start and is_onnx(source):
+            return read_onnx(source, answers)
+        if d3rlpy.is_bundle(start):
+            return d3rlpy.read_bundle(unpickle(read_limited(source, MAX_BYTES)), source, answers)
+    if start.startswith(b"\x80") and (foreign := foreign_callables([source])) not in (
+        [],
+        [UNSEARCHED],
+    ):
+        raise InputError(
+            f"{source} is a pickle that could run code: it refers to {', '.join(foreign[:5])}. "
+            f"{_KINDS}"
+        )
+    if not holds_policy(source) and holds_trajectories(source):
+        raise InputError(f"{source} holds data, not a policy. {_KINDS}")
+    if source.is_dir() or start.startswith(b"PK"):
+        return _from_zip(source, answers)
+    raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
+
+
+def _from_weights(saved: Any, source: Path, answers: Answers) -> Policy:
+    if answers.module is not None:
+        return read_state_dict(saved, source, answers)
+    if d3rlpy.is_d3rlpy_weights(saved):
+        return d3rlpy.read_weights(saved, source, answers)
+    if policy := read_flare(saved, source, answers) or read_cleanrl(saved, source, answers):
+        return policy
+    raise InputError(
+        f"{source} holds PyTorch weights, which do not describe their network. Pass --module "
+        "module:attribute, for a class or a function that builds it."
+    )
+
+
+def _from_zip(source: Path, answers: Answers) -> Policy:
+    answers.only("a Stable-Baselines3 model", "normalize", "module")
+    normalize = None if answers.normalize is None else existing(answers.normalize)
+    network = read_zoo(source, normalize, answers.module)
+    if not any(isinstance(layer, CodeLayer) for layer in network.layers):
+        return network
+    return LivePolicy(network.step, network.origin, network.observation_space, network.action_space)
+
+
+def _from_hub(address: str, answers: Answers) -> Policy:
+    """The policy, with the hub's addresses in place of the paths of its local copy."""
+    source, folder, pinned = hub.fetch(address)
+
+    def renamed(text: str) -> str:
+        return text.replace(f"{folder}{os.sep}", f"{pinned}/").replace(str(folder), address)
+
+    try:
+        policy = _read(existing(source), answers)
+    except InputError as error:
+        raise InputError(renamed(str(error))) from error
+    update = {
+        "name": address,
+        "files": {renamed(name): digest for name, digest in policy.origin.files.items()},
+        "warnings": tuple(map(renamed, policy.origin.warnings)),
+        "local_files": tuple(policy.origin.files),
+    }
+    policy.origin = policy.origin.model_copy(update=update)
+    return policy

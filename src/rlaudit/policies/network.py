@@ -1,16 +1,19 @@
 """A policy whose weights we hold."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.layers import Layer
+from rlaudit.policies.layers import Layer, try_out
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
+    MAX_INPUTS,
     Array,
     Space,
     as_vectors,
@@ -19,8 +22,6 @@ from rlaudit.policies.spaces import (
     shape_of,
     width,
 )
-
-MAX_INPUTS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,14 @@ class Normalizer:
 
 
 PIXEL_SCALE = Normalizer(np.zeros(1, np.float32), np.full(1, 255, np.float32))
+
+
+def check_finite(weights: Iterable[Tensor], name: str) -> None:
+    if not all(tensor.isfinite().all() for tensor in weights):
+        raise InputError(
+            f"{name} has NaN or infinite weights. "
+            "Use a checkpoint from before its training diverged."
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -124,19 +133,26 @@ class NetworkPolicy(Policy):
     def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
         outputs, state = self.outputs(observations, state)
         self._check_finite(outputs.numpy())
-        return greedy_actions(self.action_space, outputs, squash=self.squash), state
+        if self.origin.outputs == "stretch":
+            raise InputError(
+                f"{self.origin.name} has no environment to take its bounds from. "
+                "Give them as --rescale=LOW,HIGH."
+            )
+        actions = greedy_actions(self.action_space, outputs, squash=self.squash)
+        self._check_finite(actions)
+        if self.origin.outputs == "choices" and isinstance(self.action_space, Box):
+            actions = actions.astype(np.int64)
+        return actions, state
 
     def checked(self) -> "NetworkPolicy":
         """This policy, once its parts are known to be finite and to fit each other."""
         name = self.origin.name
         if not 1 <= self._inputs * self.frames <= MAX_INPUTS:
             raise InputError(f"{name} must take 1 to {MAX_INPUTS} inputs. Check the file.")
+        if self.frames < 1 or not 1 <= width(self.action_space) <= MAX_INPUTS:
+            raise InputError(f"{name} must give 1 to {MAX_INPUTS} outputs. Check the file.")
         layers = (*self.layers, *self.critic)
-        if not all(t.isfinite().all() for layer in layers for t in layer.tensors.values()):
-            raise InputError(
-                f"{name} has NaN or infinite weights. "
-                "Use a checkpoint from before its training diverged."
-            )
+        check_finite((t for layer in layers for t in layer.tensors.values()), name)
         scale = self.normalizer
         if scale and not (
             scale.mean.shape == scale.std.shape
@@ -147,11 +163,13 @@ class NetworkPolicy(Policy):
         ):
             raise InputError(f"{name} has invalid observation statistics. Save them again.")
         with blaming(f"The layers of {name} do not fit its spaces", "Save the policy again."):
+            try_out(self.layers, self._inputs * self.frames)
             start = getattr(self.observation_space, "start", 0)
             seen = np.zeros((1, *shape_of(self.observation_space))) + start
             outputs, _ = self.outputs(seen)
             if outputs.shape != (1, width(self.action_space)):
                 raise ValueError(f"{outputs.shape[1]} outputs for {width(self.action_space)}")
             if self.critic:
+                try_out(self.critic, self.critic[0].tensors["weight"].shape[1])
                 self.values(seen, self.act(seen))
         return self

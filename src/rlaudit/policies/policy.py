@@ -2,19 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
 from rlaudit.errors import InputError
-from rlaudit.policies.spaces import Array, Space, is_image, shape_of
+from rlaudit.policies.spaces import Array, Joined, Space, describe, is_image, shape_of
 from rlaudit.runs.results import Frozen, Input
 
 TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
 ATARI_SERVE = "atari_serve"
 KNOWN_WRAPPERS = (TIME_FEATURE, ZERO_CONTACT_FORCES, ATARI_SERVE)
+
+Observations = ArrayLike | Mapping[str, ArrayLike]
+Outputs = Literal["values", "continuous", "choices", "unit", "stretch"]
 
 
 class Origin(Frozen):
@@ -23,6 +27,8 @@ class Origin(Frozen):
     name: str = "the policy"
     files: dict[str, str] = Field(default_factory=dict)
     """SHA-256 by path."""
+    local_files: tuple[str, ...] = Field(default=(), exclude=True)
+    """Where those lie on this machine, if they were downloaded."""
     algorithm: str | None = None
     env: str | None = None
     env_kwargs: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
@@ -34,6 +40,12 @@ class Origin(Frozen):
     """Of its training, where its file records one."""
     lacks_statistics: bool = False
     """Whether it was trained under observation statistics that were not given."""
+    silent_on_statistics: bool = False
+    """Whether it scales no observation, and neither its file nor the user said if it should."""
+    outputs: Outputs | None = None
+    """What it gives, for as long as its spaces await an environment: "values" that are actions or
+    logits, "continuous" actions, whole "choices", values in [-1, 1] to "stretch" to the bounds, or
+    such "unit" values of which the user has not said that."""
 
     @property
     def repeatable(self) -> bool:
@@ -66,13 +78,13 @@ class Policy(ABC):
     action_space: Space | None
     origin: Origin
 
-    def act(self, observations: ArrayLike) -> Array:
+    def act(self, observations: Observations) -> Array:
         """Deterministic actions. A policy with memory answers as at the start of an episode."""
         return self.step(observations)[0]
 
-    def step(self, observations: ArrayLike, state: Array | None = None) -> tuple[Array, Array]:
+    def step(self, observations: Observations, state: Array | None = None) -> tuple[Array, Array]:
         """Actions and the next state, shape (batch, ...). `state=None` starts an episode."""
-        batch = self._checked(np.asarray(observations))
+        batch = self._checked(self._joined(observations))
         if state is not None and len(state) != len(batch):
             raise InputError(
                 f"The state has {len(state)} rows for {len(batch)} observations. "
@@ -89,6 +101,22 @@ class Policy(ABC):
             return True
         own = shape_of(self.observation_space)
         return shape == own or (is_image(self.observation_space) and shape == (*own[1:], own[0]))
+
+    def _joined(self, observations: Observations) -> Array:
+        """Dictionary observations come as a batch for each key, or as a list of dictionaries."""
+        space = self.observation_space
+        if isinstance(observations, list | tuple) and observations:
+            rows: Any = observations
+            if all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+                observations = {key: [row[key] for row in rows] for key in rows[0]}
+        if not isinstance(observations, Mapping):
+            return np.asarray(observations)
+        if not isinstance(space, Joined):
+            wanted = "arrays" if space is None else describe(space)
+            raise InputError(
+                f"{self.origin.name} takes {wanted}, not a dictionary. Check the environment."
+            )
+        return space.join(observations)
 
     def _checked(self, batch: Array) -> Array:
         if batch.ndim == 0 or not self.takes(batch.shape[1:]):

@@ -1,12 +1,13 @@
-"""What the four supported Gymnasium spaces mean to a network."""
+"""What the supported Gymnasium spaces mean to a network."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
@@ -15,15 +16,99 @@ from rlaudit.errors import InputError
 
 Array = NDArray[Any]
 Space: TypeAlias = Box | Discrete[Any] | MultiDiscrete | MultiBinary
+MAX_INPUTS = 2**22
 
 
-def supported(space: object, what: str) -> Space:
+class Joined(Box):
+    """A dictionary of observations as one vector, which is how every audit sees it.
+
+    The parts follow each other in the order of their keys. An image has its channels first, and a
+    choice is its number.
+    """
+
+    def __init__(self, parts: Mapping[str, Space]) -> None:
+        self.parts = dict(sorted(parts.items()))
+        ends = np.cumsum([math.prod(shape_of(part)) for part in self.parts.values()]).tolist()
+        self.columns = dict(zip(self.parts, map(slice, [0, *ends], ends), strict=False))
+        sides = [
+            self.join({key: bounds(part)[side][None] for key, part in self.parts.items()})[0]
+            for side in (0, 1)
+        ]
+        super().__init__(*sides, dtype=sides[0].dtype.type)
+
+    def join(self, batch: Mapping[str, Any]) -> Array:
+        """Shape (batch, values), from a batch for each key."""
+        if set(batch) != set(self.parts):
+            raise InputError(
+                f"The observations have the keys {', '.join(map(str, batch))}, but "
+                f"{', '.join(self.parts)} are needed. Check the environment."
+            )
+        rows: list[Array] = []
+        for key, part in self.parts.items():
+            values, own = np.asarray(batch[key]), network_shape(part)
+            if is_image(part) and values.ndim == 4 and values.shape[1:] != own:
+                values = np.moveaxis(values, -1, 1)
+            if (
+                values.ndim == 0
+                or values.shape[1:] != own
+                or len(values) != len([*rows, values][0])
+            ):
+                raise InputError(
+                    f"The observations under '{key}' have shape {np.shape(batch[key])}, but one "
+                    f"is {describe(part)}. Put the batch first, and check the environment."
+                )
+            rows.append(values.reshape(len(values), math.prod(own)))
+        precise = any(part.dtype == np.float64 for part in self.parts.values())
+        return np.concatenate(rows, axis=1, dtype=np.float64 if precise else np.float32)
+
+    def split(self, batch: Array) -> dict[str, Array]:
+        """The reverse of `join`. A perturbed whole number becomes the nearest valid one."""
+        parts = {}
+        for key, part in self.parts.items():
+            values = batch[:, self.columns[key]].reshape(len(batch), *network_shape(part))
+            if network_shape(part) != shape_of(part):
+                values = np.moveaxis(values, 1, -1)
+            if is_whole(part):
+                values = np.clip(np.rint(values), *bounds(part))
+            parts[key] = values.astype(part.dtype)
+        return parts
+
+
+def supported(space: object, what: str, *, dictionary: bool = False) -> Space:
     if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
         return space
+    if dictionary and isinstance(space, Dict) and {type(key) for key in space} == {str}:
+        return Joined(
+            {key: supported(part, f"{what} under '{key}'") for key, part in space.items()}
+        )
     raise InputError(
         f"{what} is a {type(space).__name__} space. Flatten it: rlaudit takes Box, Discrete, "
-        "MultiDiscrete and MultiBinary spaces."
+        "MultiDiscrete and MultiBinary spaces, and one Dict of those as observations."
     )
+
+
+def unbounded(shape: tuple[int, ...]) -> Box:
+    if not 1 <= math.prod(shape) <= MAX_INPUTS or min(shape, default=1) < 1:
+        raise ValueError(f"the shape {shape} is not 1 to {MAX_INPUTS:,} values")
+    return Box(-np.inf, np.inf, shape, np.float32)
+
+
+def bounds(space: Space) -> tuple[Array, Array]:
+    """The least and the greatest value, each of the space's shape."""
+    if isinstance(space, Box):
+        return space.low, space.high
+    low = np.zeros(shape_of(space), np.int64) + getattr(space, "start", 0)
+    return np.asarray(low), np.asarray(low + np.reshape(choices(space), low.shape) - 1)
+
+
+def is_whole(space: Space) -> bool:
+    return np.dtype(space.dtype).kind != "f"
+
+
+def network_shape(space: Space) -> tuple[int, ...]:
+    """The space's shape, with an image's channels first. Those are its shorter end."""
+    shape = shape_of(space)
+    return (shape[2], *shape[:2]) if is_image(space) and shape[2] < shape[0] else shape
 
 
 def shape_of(space: Space) -> tuple[int, ...]:
@@ -32,6 +117,12 @@ def shape_of(space: Space) -> tuple[int, ...]:
 
 def describe(space: Space) -> str:
     """The space in words, for example "11 values"."""
+    if isinstance(space, Joined):
+        parts = (
+            f"{key}: {describe(unbounded(network_shape(x)) if is_image(x) else x)}"
+            for key, x in space.parts.items()
+        )
+        return f"a dictionary ({'; '.join(parts)})"
     shape = " x ".join(map(str, shape_of(space))) or "1"
     if isinstance(space, Box):
         return f"{shape} value{'' if shape == '1' else 's'}"
@@ -136,6 +227,12 @@ def surprise(space: Space, logits: Tensor, chosen: Tensor) -> Tensor:
 
 def space_to_arrays(space: Space, name: str) -> dict[str, Array]:
     """Arrays, since JSON cannot hold infinite bounds. Their names tell the kind of space."""
+    if isinstance(space, Joined):
+        keys = json.dumps(list(space.parts)).encode()
+        arrays = {f"{name}.keys": np.frombuffer(keys, np.uint8)}
+        for i, part in enumerate(space.parts.values()):
+            arrays |= space_to_arrays(part, f"{name}.{i}")
+        return arrays
     if isinstance(space, Box):
         return {f"{name}.low": space.low, f"{name}.high": space.high}
     if isinstance(space, MultiBinary):
@@ -145,11 +242,17 @@ def space_to_arrays(space: Space, name: str) -> dict[str, Array]:
 
 
 def space_from_arrays(arrays: Mapping[str, Array], name: str) -> Space:
+    if f"{name}.keys" in arrays:
+        keys = json.loads(arrays[f"{name}.keys"][: 2**16].tobytes())
+        parts = {str(key): space_from_arrays(arrays, f"{name}.{i}") for i, key in enumerate(keys)}
+        unbounded((sum(math.prod(shape_of(part)) for part in parts.values()),))
+        return Joined(parts)
     if f"{name}.low" in arrays:
         low = arrays[f"{name}.low"]
         return Box(low, arrays[f"{name}.high"], dtype=low.dtype.type)
     if f"{name}.switches" in arrays:
         shape = arrays[f"{name}.switches"].tolist()
+        unbounded(tuple(shape))
         return MultiBinary(shape[0] if len(shape) == 1 else shape)
     counts, start = arrays[f"{name}.choices"], arrays[f"{name}.start"]
     if counts.ndim == 0:

@@ -17,6 +17,11 @@ from rlaudit.errors import InputError, blaming
 from rlaudit.runs.files import StrPath, first_bytes, write_atomically
 
 FORMATS = {"policy": 1, "key": 1}
+"""What is written where it can be, so that earlier releases open it."""
+EXTENDED = 2
+"""The format for what that cannot hold: more kinds of layer, and dictionary observations."""
+MAX_BYTES = 2**31
+MAX_HEADER = 2**22
 _CURE = "Copy it again from its source."
 
 
@@ -26,6 +31,7 @@ class Record:
 
     header: dict[str, Any]
     arrays: Mapping[str, NDArray[Any]]
+    extended: bool = False
 
     def digest(self) -> str:
         """SHA-256 of the content, whatever its layout on disk."""
@@ -40,10 +46,16 @@ def is_safetensors(path: Path) -> bool:
     return path.is_file() and first_bytes(path)[8:10] == b'{"'
 
 
+def is_ours(path: Path) -> bool:
+    """Whether rlaudit wrote this safetensors file."""
+    with blaming(f"{path} is damaged or cut short", _CURE):
+        return "rlaudit" in _metadata(path)
+
+
 def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> None:
     envelope = {
         "kind": kind,
-        "format": FORMATS[kind],
+        "format": EXTENDED if record.extended else FORMATS[kind],
         "sha256": record.digest(),
         "header": record.header,
     }
@@ -68,10 +80,10 @@ def open_record(path: Path, kind: str) -> Iterator[Record]:
                 f"{path} is an rlaudit {envelope['kind']}, not a {kind}. "
                 "Check the order of the arguments."
             )
-        if envelope["format"] != FORMATS[kind]:
+        if envelope["format"] not in (FORMATS[kind], EXTENDED):
             raise InputError(
                 f"{path} has {kind} format {envelope['format']}, and this release reads "
-                f"format {FORMATS[kind]}. Upgrade rlaudit."
+                f"up to format {EXTENDED}. Upgrade rlaudit."
             )
         record = Record(envelope["header"], safetensors.numpy.load_file(path))
         if record.digest() != envelope["sha256"]:
@@ -79,12 +91,20 @@ def open_record(path: Path, kind: str) -> Iterator[Record]:
         yield record
 
 
-def _envelope(path: Path) -> Any:
+def _metadata(path: Path) -> dict[str, str]:
+    header = int.from_bytes(first_bytes(path, 8), "little")
+    for size, limit, what in (
+        (header, MAX_HEADER, "'s header"),
+        (path.stat().st_size, MAX_BYTES, ""),
+    ):
+        if size > limit:
+            raise InputError(f"{path}{what} is over the limit of {limit // 2**20} MB. {_CURE}")
     with safetensors.safe_open(path, framework="numpy") as file:
-        metadata = file.metadata() or {}
+        return dict(file.metadata() or {})
+
+
+def _envelope(path: Path) -> Any:
+    metadata = _metadata(path)
     if "rlaudit" not in metadata:
-        raise InputError(
-            f"{path} holds tensors that rlaudit did not write, so their network is unknown. "
-            "Name a function that builds the policy, as module:attribute."
-        )
+        raise InputError(f"{path} holds tensors that rlaudit did not write. Check the path.")
     return json.loads(metadata["rlaudit"])

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from support import Explosive, Noise, box
 from torch import nn
@@ -24,10 +24,13 @@ from torch import nn
 from rlaudit import InputError, load_policy, save_policy
 from rlaudit.policies.layers import ACTIVATIONS
 from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import NetworkPolicy
 
 VECTOR = box(5, bound=3)
 LOPSIDED = Box(np.float32([-1, 0]), np.float32([3, 0.5]))
 SCREEN = Box(0, 255, (40, 44, 3), np.uint8)
+# Not in the order of its keys, which is the order that rlaudit keeps.
+PARTS = Dict([("view", SCREEN), ("goal", VECTOR), ("door", Discrete(4)), ("on", MultiBinary(2))])
 OFF_POLICY = (DQN, QRDQN, SAC, TQC, TD3, DDPG, CrossQ)
 
 
@@ -50,7 +53,10 @@ def assert_same_actions(model, policy, space, prepare=lambda x: x):
     space.seed(0)
     ours = theirs = None
     for _ in range(4):
-        observations = np.array([space.sample() for _ in range(25)])
+        rows = [space.sample() for _ in range(25)]
+        observations = np.array(rows)
+        if isinstance(space, Dict):
+            observations = {key: np.array([row[key] for row in rows]) for key in space}
         expected, theirs = model.predict(prepare(observations), theirs, deterministic=True)
         actions, ours = policy.step(observations, ours)
         assert actions.shape == expected.shape
@@ -117,6 +123,19 @@ def cases():
         yield algorithm, pixels
     yield PPO, pixels | {"share_features_extractor": False}
     yield RecurrentPPO, pixels | {"policy": "CnnLstmPolicy", "lstm_hidden_size": 12}
+    several = {
+        "policy": "MultiInputPolicy",
+        "observations": PARTS,
+        "features_extractor_kwargs": {"cnn_output_dim": 4},
+        "net_arch": [8],
+    }
+    for algorithm in (PPO, SAC, TD3, TQC):
+        yield algorithm, several
+    for algorithm in (DQN, QRDQN, MaskablePPO):
+        yield algorithm, several | {"actions": Discrete(4)}
+    yield RecurrentPPO, several | {"policy": "MultiInputLstmPolicy", "lstm_hidden_size": 12}
+    yield PPO, several | {"observations": Dict({"b": VECTOR, "a": box(2, 2)})}
+    yield PPO, several | {"observations": Dict({"b": VECTOR, "a": MultiDiscrete([2, 3])})}
 
 
 @pytest.mark.parametrize("algorithm, kwargs", list(cases()))
@@ -205,10 +224,76 @@ def test_own_code_is_refused_in_a_file_but_serves_live(tmp_path, kwargs, message
     assert_same_actions(model, as_policy(model), VECTOR)
 
 
-def test_dictionary_observations_are_refused(tmp_path):
-    build(PPO, Dict({"a": VECTOR}), policy="MultiInputPolicy").save(tmp_path / "model")
-    with pytest.raises(InputError, match="Dict"):
+class Squeezing(BaseFeaturesExtractor):
+    def __init__(self, space, units=3, kind=nn.ELU):
+        super().__init__(space, units)
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(space.shape)), units), kind())
+
+    def forward(self, observations):
+        return self.body(observations)
+
+
+class Mixing(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 5)
+        self.gate = nn.Linear(4, 5)
+
+    def forward(self, seen):
+        return seen["goal"] * self.gate(seen["door"].flatten(1)) + seen["view"][:, :, 0, 0].sum(
+            1, True
+        )
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC, DQN])
+@pytest.mark.parametrize(
+    "extractor, space",
+    [(Doubling, VECTOR), (Squeezing, VECTOR), (Squeezing, SCREEN), (Mixing, PARTS)],
+)
+def test_an_extractor_that_the_user_names_gets_the_files_weights(
+    tmp_path, algorithm, extractor, space
+):
+    settings = {"units": 6, "kind": nn.Softplus} if extractor is Squeezing else {}
+    model = build(
+        algorithm,
+        space,
+        Discrete(4) if algorithm is DQN else LOPSIDED,
+        "MultiInputPolicy" if space is PARTS else "MlpPolicy",
+        features_extractor_class=extractor,
+        features_extractor_kwargs=settings,
+        net_arch=[8],
+    )
+    model.save(tmp_path / "model")
+    with pytest.raises(InputError, match="--module"):
         load_policy(tmp_path / "model")
+    policy = load_policy(tmp_path / "model", module=extractor)
+    assert_same_actions(model, policy, space)
+    assert isinstance(policy, NetworkPolicy) == (extractor is Squeezing)
+
+
+def test_an_extractors_settings_cannot_name_code(saved, tmp_path):
+    def change(data):
+        settings = {"kind": Explosive(tmp_path / "ran")}
+        kwargs = {"features_extractor_class": Explosive, "features_extractor_kwargs": settings}
+        return {"policy_kwargs": serialized(pickle.dumps(kwargs))}
+
+    with pytest.raises(InputError, match="runs no code"):
+        load_policy(saved[1](change), module=Squeezing)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_statistics_apply_to_the_keys_that_they_name(tmp_path):
+    space = Dict({"goal": VECTOR, "raw": box(2, bound=30), "door": Discrete(4)})
+    env = DummyVecEnv([partial(Noise, space, LOPSIDED)])
+    env = VecNormalize(env, clip_obs=1.5, norm_obs_keys=["goal"])
+    model = PPO("MultiInputPolicy", env, n_steps=8, batch_size=8, seed=0, learning_rate=0.01)
+    model.learn(8).save(tmp_path / "model")
+    env.save(tmp_path / "stats.pkl")
+    for policy in (
+        load_policy(tmp_path / "model", normalize=tmp_path / "stats.pkl"),
+        as_policy(model),
+    ):
+        assert_same_actions(model, policy, space, env.normalize_obs)
+    assert load_policy(tmp_path / "model").origin.lacks_statistics
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,17 @@
 """The Atari agents that the authors of FLARE published: state dicts of two known networks."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.policies.formats.sb3_layers import OWN_CODE
-from rlaudit.policies.formats.tensors import MAX_BYTES, load_tensors
+from rlaudit.errors import InputError
+from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.layers import Layer, image_layer
 from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
-from rlaudit.policies.policy import Origin
-from rlaudit.runs.files import read_limited, sha256
 
 _SCREEN = (4, 84, 84)
 _KERNELS = [(32, 4, 8, 8), (64, 32, 4, 4), (32, 64, 3, 3)]
@@ -22,43 +22,32 @@ _NETWORKS = {
 }
 
 
-def read_flare(path: Path) -> NetworkPolicy:
-    with blaming(f"{path} is damaged or cut short", "Save or download it again."):
-        tensors = load_tensors(read_limited(path, MAX_BYTES), str(path))
-        for algorithm, names in _NETWORKS.items():
-            if not all(f"{name}.weight" in tensors for name in names):
-                continue
-            *kernels, hidden, head = (
-                {part: tensors[f"{name}.{part}"].float() for part in ("weight", "bias")}
-                for name in names
-            )
-            recurrent = any(key.startswith("gru.") for key in tensors)
-            if recurrent or [tuple(kernel["weight"].shape) for kernel in kernels] != _KERNELS:
-                continue
-            layers = [image_layer(_SCREEN)]
-            for kernel, stride in zip(kernels, (4, 2, 1), strict=True):
-                layers += [Layer("conv", kernel, {"stride": stride}), Layer("relu")]
-            layers += [
-                Layer("flatten"),
-                Layer("linear", hidden),
-                Layer("relu"),
-                Layer("linear", head),
-            ]
-            note = (
-                f"{path} was read as one of FLARE's Atari networks, from the names of its tensors."
-            )
-            return NetworkPolicy(
-                Box(0, 255, _SCREEN, np.uint8),
-                Discrete(len(head["bias"])),
-                tuple(layers),
-                PIXEL_SCALE,
-                origin=Origin(
-                    name=str(path),
-                    files={str(path): sha256(path)},
-                    algorithm=algorithm,
-                    warnings=(note,),
-                ),
-            ).checked()
-    raise InputError(
-        f"{path} holds PyTorch weights, which do not describe their network. {OWN_CODE}"
-    )
+def read_flare(saved: Any, path: Path, answers: Answers) -> NetworkPolicy | None:
+    """None unless `saved` has the tensors of one of those networks."""
+    tensors = tensors_in(saved)
+    for algorithm, names in _NETWORKS.items():
+        if not all(f"{name}.weight" in tensors for name in names):
+            continue
+        *kernels, hidden, head = (
+            {part: tensors[f"{name}.{part}"].float() for part in ("weight", "bias")}
+            for name in names
+        )
+        recurrent = any(key.startswith("gru.") for key in tensors)
+        if recurrent or [tuple(kernel["weight"].shape) for kernel in kernels] != _KERNELS:
+            continue
+        if answers.normalize is not None:
+            raise InputError(f"{path} scales its own observations. Leave out --normalize.")
+        answers.only("one of FLARE's networks")
+        layers = [image_layer(_SCREEN)]
+        for kernel, stride in zip(kernels, (4, 2, 1), strict=True):
+            layers += [Layer("conv", kernel, {"stride": stride}), Layer("relu")]
+        layers += [Layer("flatten"), Layer("linear", hidden), Layer("relu"), Layer("linear", head)]
+        note = f"{path} was read as one of FLARE's Atari networks, from the names of its tensors."
+        return NetworkPolicy(
+            Box(0, 255, _SCREEN, np.uint8),
+            Discrete(len(head["bias"])),
+            tuple(layers),
+            PIXEL_SCALE,
+            origin=noting(origin_of(path, answers, algorithm), note),
+        ).checked()
+    return None

@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlaudit.policies.layers import Layer
+from rlaudit.policies.layers import FIRST_KINDS, Layer
 from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import space_from_arrays, space_to_arrays
+from rlaudit.policies.spaces import Joined, space_from_arrays, space_to_arrays
 from rlaudit.runs.files import sha256
 from rlaudit.runs.store import Record, open_record
+
+MAX_LAYERS = 1000
 
 
 def read_native(path: Path) -> NetworkPolicy:
@@ -43,7 +45,12 @@ def to_record(policy: NetworkPolicy) -> Record:
         "squash": policy.squash,
         "origin": policy.origin.model_dump(mode="json", exclude={"name", "files"}),
     }
-    return Record(header, arrays)
+    later = (
+        {layer.kind for layer in (*policy.layers, *policy.critic)} - FIRST_KINDS
+        or isinstance(policy.observation_space, Joined)
+        or policy.origin.outputs
+    )
+    return Record(header, arrays, extended=bool(later))
 
 
 def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPolicy:
@@ -59,19 +66,23 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPoli
         normalizer,
         frames=int(header["frames"]),
         squash=bool(header["squash"]),
-        origin=Origin.model_validate(header["origin"] | {"name": name, "files": files}),
+        origin=Origin.model_validate(
+            header["origin"] | {"name": name, "files": files, "local_files": ()}
+        ),
         critic=_layers(record, "critic"),
     ).checked()
 
 
 def _layers(record: Record, network: str) -> tuple[Layer, ...]:
-    layers = []
-    for i, layer in enumerate(record.header.get(network, ())):
+    layers, listed = [], record.header.get(network, ())
+    if len(listed) > MAX_LAYERS:
+        raise ValueError(f"it is over the limit of {MAX_LAYERS:,} layers")
+    for i, layer in enumerate(listed):
         prefix = f"{network}.{i}."
         tensors = {
             key.removeprefix(prefix): torch.tensor(array)
             for key, array in record.arrays.items()
             if key.startswith(prefix)
         }
-        layers.append(Layer(layer["kind"], tensors, layer["options"]))
+        layers.append(Layer(layer["kind"], tensors, dict(layer["options"])))
     return tuple(layers)

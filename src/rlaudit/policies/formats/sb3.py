@@ -1,7 +1,5 @@
 """A Stable-Baselines3 zip."""
 
-import json
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -11,17 +9,32 @@ import torch
 from gymnasium.spaces import Box
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.formats.sb3_data import Statistics, decode_field, decode_space
+from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.pickles import parse_json
+from rlaudit.policies.formats.sb3_data import (
+    Statistics,
+    as_dict,
+    decode_field,
+    decode_space,
+    key_order,
+)
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
-from rlaudit.policies.formats.tensors import check_expansion, load_tensors
+from rlaudit.policies.formats.sb3_parts import part_chains
+from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import Space, is_image, shape_of, width
-from rlaudit.runs.inert_pickle import as_array, path_of
+from rlaudit.policies.spaces import Joined, Space, is_image, shape_of, width
+from rlaudit.runs.inert_pickle import as_array
+
+MAX_SETTINGS = 2**26
 
 
 def read_sb3(
-    source: Path | IO[bytes], origin: Origin, statistics: Statistics | None, frames: int | None
+    source: Path | IO[bytes],
+    origin: Origin,
+    statistics: Statistics | None,
+    frames: int | None,
+    module: object = None,
 ) -> NetworkPolicy:
     """The policy in a zip. `statistics` and `frames` are None where nothing says what they are."""
     name = origin.name
@@ -31,9 +44,18 @@ def read_sb3(
         action_space, action_notes = decode_space(data, "action_space", name)
         notes += action_notes
         family = family_of(decode_field(data, "policy_class", name), name)
-        kwargs = _as_dict(decode_field(data, "policy_kwargs", name))
+        kwargs = as_dict(decode_field(data, "policy_kwargs", name))
+        chains = {}
+        if isinstance(stacked, Joined):
+            scale_pixels = kwargs.get("normalize_images", True)
+            chains = part_chains(stacked, key_order(data, name), statistics, scale_pixels, name)
+        elif statistics and statistics.parts:
+            raise InputError(
+                f"The statistics are for dictionary observations, which {name} does not take. "
+                "Name this policy's own file."
+            )
         layers, squash, critic = build_layers(
-            family, tensors, kwargs, (stacked, action_space), name
+            family, tensors, kwargs, (stacked, action_space), name, chains, module
         )
 
         if is_image(stacked):  # such a stack belongs to the environment
@@ -86,7 +108,7 @@ def read_sb3(
 
 
 def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    with zipfile.ZipFile(source) as archive:
+    with open_zip(source, name) as archive:
         entries = archive.namelist()
         if any(entry.endswith(".npy") for entry in entries):
             raise InputError(
@@ -99,17 +121,8 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
                 f"{name} is a zip, but not a Stable-Baselines3 model. "
                 "Give the file that model.save wrote."
             )
-        check_expansion(archive, name)
-        data = json.loads(archive.read(f"{folders[0]}data"))
-        return data, load_tensors(archive.read(f"{folders[0]}policy.pth"), name)
-
-
-def _as_dict(kwargs: Any) -> dict[str, Any]:
-    if isinstance(kwargs, dict):
-        return kwargs
-    if path_of(kwargs) != "collections.OrderedDict":
-        raise ValueError(f"policy_kwargs is a {path_of(kwargs)}")
-    return {**dict(*kwargs.args), **kwargs.items}
+        data = parse_json(read_entry(archive, f"{folders[0]}data", MAX_SETTINGS))
+        return data, load_tensors(read_entry(archive, f"{folders[0]}policy.pth"), name)
 
 
 def _was_normalized(data: dict[str, Any], space: Space) -> bool:
@@ -120,9 +133,13 @@ def _was_normalized(data: dict[str, Any], space: Space) -> bool:
         return True
     # Off-policy algorithms fill that field in any case, so only what the network saw can tell.
     try:
-        seen, raw = (
-            as_array(decode_field(data, k, "")) for k in ("_last_obs", "_last_original_obs")
-        )
+        seen, raw = (decode_field(data, k, "") for k in ("_last_obs", "_last_original_obs"))
+        if isinstance(space, Joined):
+            seen, raw = (
+                space.join({k: as_array(v) for k, v in as_dict(x).items()}) for x in (seen, raw)
+            )
+        else:
+            seen, raw = as_array(seen), as_array(raw)
         inside = [
             isinstance(space, Box) and (x == x.clip(space.low, space.high)).all()
             for x in (seen, raw)
@@ -148,6 +165,8 @@ def _frames_implied(stacked: Space, statistics: Statistics | None) -> int:
 def _one_frame(stacked: Space, frames: int, name: str) -> Space:
     if frames == 1:
         return stacked
+    if isinstance(stacked, Joined):
+        raise InputError(f"{name} stacks frames of a dictionary, which is not read. {OWN_CODE}")
     if not isinstance(stacked, Box) or len(stacked.shape) != 1 or width(stacked) % frames:
         raise InputError(
             f"{name} takes observations of shape {shape_of(stacked)}, which are not {frames} "

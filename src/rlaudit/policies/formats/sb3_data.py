@@ -1,7 +1,9 @@
 """The settings and spaces in a Stable-Baselines3 zip, and its VecNormalize file."""
 
 import base64
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,11 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.pickles import unpickle
 from rlaudit.policies.network import Normalizer
-from rlaudit.policies.spaces import Space, shape_of
+from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded
 from rlaudit.runs.files import read_limited
-from rlaudit.runs.inert_pickle import as_array, as_dtype, decode, path_of
+from rlaudit.runs.inert_pickle import as_array, as_dtype, path_of
 
 
 def decode_field(data: dict[str, Any], key: str, name: str) -> Any:
@@ -20,36 +23,57 @@ def decode_field(data: dict[str, Any], key: str, name: str) -> Any:
     with blaming(f"'{key}' in {name} is damaged or missing", "Save or download the model again."):
         value = data[key]
         if isinstance(value, dict) and (":serialized:" in value or ":type:" in value):
-            return decode(base64.b64decode(value[":serialized:"], validate=True))
+            return unpickle(base64.b64decode(value[":serialized:"], validate=True))
         return value
+
+
+def as_dict(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if path_of(value) != "collections.OrderedDict":
+        raise ValueError(f"a {path_of(value)} stands where a dictionary should")
+    return {**dict(*value.args), **value.items}
+
+
+def key_order(data: dict[str, Any], name: str) -> list[str]:
+    """The keys of dictionary observations, as the model joins them."""
+    return list(as_dict(decode_field(data, "observation_space", name).state["spaces"]))
+
+
+def _space(record: Any, what: str, name: str, *, dictionary: bool) -> Space:
+    module, _, kind = path_of(record).rpartition(".")
+    if not module.startswith(("gym.spaces", "gymnasium.spaces")):
+        kind = path_of(record)
+    match kind:
+        case "Box":
+            dtype = as_dtype(record.state["dtype"]).type
+            low, high = (as_array(record.state[side]) for side in ("low", "high"))
+            unbounded(low.shape)
+            return Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
+        case "Discrete":
+            return Discrete(int(as_array(record.state["n"])))
+        case "MultiDiscrete":
+            return MultiDiscrete(as_array(record.state["nvec"]))
+        case "MultiBinary":
+            shape = [int(as_array(n)) for n in record.state.get("_shape") or record.state["shape"]]
+            unbounded(tuple(shape))
+            return MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case "Dict" if dictionary:
+            parts, size = {}, 0
+            for key, part in as_dict(record.state["spaces"]).items():
+                parts[key] = _space(part, f"'{key}' in the {what}", name, dictionary=False)
+                unbounded((size := size + math.prod(shape_of(parts[key])),))
+            return Joined(parts)
+    raise InputError(
+        f"The {what} of {name} is a {kind}, which rlaudit does not read. Give a policy with Box, "
+        "Discrete, MultiDiscrete or MultiBinary spaces, or a Dict of those as observations."
+    )
 
 
 def decode_space(data: dict[str, Any], key: str, name: str) -> tuple[Space, list[str]]:
     """The space under `key`, and warnings on it."""
-    record = decode_field(data, key, name)
-    module, _, kind = path_of(record).rpartition(".")
-    what = key.replace("_", " ")
-    if not module.startswith(("gym.spaces", "gymnasium.spaces")):
-        kind = path_of(record)
-    space: Space
-    match kind:
-        case "Box":
-            dtype = as_dtype(record.state["dtype"]).type
-            low, high = (as_array(record.state[side]).astype(dtype) for side in ("low", "high"))
-            space = Box(low, high, dtype=dtype)
-        case "Discrete":
-            space = Discrete(int(as_array(record.state["n"])))
-        case "MultiDiscrete":
-            space = MultiDiscrete(as_array(record.state["nvec"]))
-        case "MultiBinary":
-            shape = [int(as_array(n)) for n in record.state.get("_shape") or record.state["shape"]]
-            space = MultiBinary(shape[0] if len(shape) == 1 else shape)
-        case _:
-            raise InputError(
-                f"The {what} of {name} is a {kind}, which rlaudit does not read. "
-                "Give a policy with Box, Discrete, MultiDiscrete or MultiBinary spaces."
-            )
-
+    record, what = decode_field(data, key, name), key.replace("_", " ")
+    space = _space(record, what, name, dictionary=key == "observation_space")
     warnings = []
     if as_array(record.state.get("start", 0)).any():
         warnings.append(
@@ -74,6 +98,18 @@ class Statistics:
 
     normalizer: Normalizer | None
     shape: tuple[int, ...] = ()
+    parts: dict[str, Normalizer] = field(default_factory=dict)
+    """In its place, for those keys of a dictionary that were normalised."""
+
+    @classmethod
+    def of_moments(
+        cls, moments: Any, fields: Callable[[Any], Any], epsilon: float, clip: float
+    ) -> "Statistics":
+        """From a VecNormalize's `obs_rms`, whose mean and variance `fields` gives."""
+        if not isinstance(moments, dict):
+            return cls.of(fields(moments)["mean"], fields(moments)["var"], epsilon, clip)
+        each = {k: cls.of_moments(v, fields, epsilon, clip).normalizer for k, v in moments.items()}
+        return cls(None, parts={key: scale for key, scale in each.items() if scale})
 
     @classmethod
     def of(cls, mean: Any, variance: Any, epsilon: float, clip: float) -> "Statistics":
@@ -85,7 +121,7 @@ class Statistics:
 def read_statistics(path: Path) -> Statistics:
     cure = "Name the file that VecNormalize.save wrote."
     with blaming(f"{path} is not a whole VecNormalize file", cure):
-        record = decode(read_limited(path, 2**28))
+        record = unpickle(read_limited(path, 2**28))
         state = getattr(record, "state", None)
         if not isinstance(state, dict) or "norm_obs" not in state:
             raise InputError(f"{path} holds a {path_of(record)}, not a VecNormalize. {cure}")
@@ -95,12 +131,9 @@ def read_statistics(path: Path) -> Statistics:
             )
         if not state["norm_obs"]:
             return Statistics(None)
-        if isinstance(state["obs_rms"], dict):
-            raise InputError(f"{path} is for dictionary observations. Name this policy's own file.")
-        moments = state["obs_rms"].state
-        return Statistics.of(
-            as_array(moments["mean"]),
-            as_array(moments["var"]),
+        return Statistics.of_moments(
+            state["obs_rms"],
+            lambda moments: {key: as_array(moments.state[key]) for key in ("mean", "var")},
             float(as_array(state["epsilon"])),
             float(as_array(state["clip_obs"])),
         )

@@ -9,11 +9,11 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
 from rlaudit.errors import InputError
-from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
-from rlaudit.policies.spaces import Space, shape_of, width
+from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.sb3_parts import own_extractor
+from rlaudit.policies.layers import ACTIVATIONS, SETTINGS, Layer, branches, image_layer
+from rlaudit.policies.spaces import Joined, Space, shape_of, width
 from rlaudit.runs.inert_pickle import as_array, path_of
-
-OWN_CODE = "Name a function that loads it, as module:attribute."
 
 _FAMILIES = {
     "stable_baselines3.common.policies.ActorCriticPolicy": "actor-critic",
@@ -35,24 +35,16 @@ _FAMILIES = {
     "sb3_contrib.ars.policies.ARSLinearPolicy": "linear ARS",
 }
 _EXTRACTORS = [
-    f"stable_baselines3.common.torch_layers.{x}" for x in ("FlattenExtractor", "NatureCNN")
+    f"stable_baselines3.common.torch_layers.{x}"
+    for x in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 ]
 _ACTOR_CRITICS = ("actor-critic", "MaskablePPO", "RecurrentPPO")
-# The settings that an activation's constructor takes, in order.
-_SETTINGS = {
-    "celu": ("alpha",),
-    "elu": ("alpha",),
-    "gelu": ("approximate",),
-    "hardshrink": ("lambd",),
-    "hardtanh": ("min_val", "max_val"),
-    "leakyrelu": ("negative_slope",),
-    "softplus": ("beta", "threshold"),
-    "softshrink": ("lambd",),
-}
 
 
 def family_of(policy_class: Any, name: str) -> str:
-    path = path_of(policy_class).replace("ActorCriticCnnPolicy", "ActorCriticPolicy")
+    path = re.sub(r"MultiInput(?=ActorCritic)", "", path_of(policy_class))
+    path = re.sub(r"MultiInputPolicy$", "CnnPolicy", path)
+    path = path.replace("ActorCriticCnnPolicy", "ActorCriticPolicy")
     if path not in _FAMILIES:
         what = "a class of its own" if path.startswith("cloudpickle") else path
         raise InputError(f"{name} uses {what}, which is not a stock MLP or CNN policy. {OWN_CODE}")
@@ -65,11 +57,22 @@ def build_layers(
     kwargs: dict[str, Any],
     spaces: tuple[Space, Space],
     name: str,
+    chains: Mapping[str, list[Layer]],
+    module: object = None,
 ) -> tuple[list[Layer], bool, list[Layer]]:
-    """The layers from flat inputs to outputs, whether those are squashed, and any critic's."""
+    """The layers from flat inputs to outputs, whether those are squashed, and any critic's.
+
+    `chains` lead to each part of a dictionary, and `module` is the user's feature extractor.
+    """
     extractor = kwargs.get("features_extractor_class")
-    if extractor is not None and path_of(extractor) not in _EXTRACTORS:
-        raise InputError(f"{name} has a feature extractor of its own. {OWN_CODE}")
+    own = extractor is not None and path_of(extractor) not in _EXTRACTORS
+    if own and module is None:
+        raise InputError(
+            f"{name} has a feature extractor of its own. "
+            "Pass its class, as --module module:attribute."
+        )
+    if module is not None and not own:
+        raise InputError(f"{name} has a stock feature extractor. Leave out --module.")
     default = Layer("tanh" if family in _ACTOR_CRITICS else "relu")
     activation = (
         _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
@@ -78,7 +81,24 @@ def build_layers(
     layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
     if family == "MaskablePPO" and isinstance(spaces[1], MultiBinary):  # logits for off and on
         layers[-1] = Layer("linear", {k: t[1::2] - t[::2] for k, t in layers[-1].tensors.items()})
-    eyes = parts.nature_cnn(shape_of(spaces[0]))
+    seen, prefix = spaces[0], parts.extractor()
+    if own:
+        settings = kwargs.get("features_extractor_kwargs") or {}
+        weights = {
+            k.removeprefix(f"{prefix}."): t
+            for k, t in tensors.items()
+            if k.startswith(f"{prefix}.")
+        }
+        eyes = own_extractor(module, seen, chains, weights, settings, name) or [Layer("identity")]
+    elif isinstance(seen, Joined):
+        ways = [
+            [*chain, *parts.nature_cnn(f"{prefix}.extractors.{key}", shape_of(seen.parts[key]))]
+            for key, chain in chains.items()
+        ]
+        plain = list(chains) == list(seen.parts) and all(len(way) == 1 for way in ways)
+        eyes = [] if plain else [branches(*ways)]
+    else:
+        eyes = parts.nature_cnn(prefix, shape_of(seen))
     return [*eyes, *layers], squash, [] if eyes else _critic(family, parts, layers)
 
 
@@ -140,7 +160,7 @@ def _activation(value: Any, name: str) -> Layer:
     ):
         what = "code of its own" if path.startswith("cloudpickle") else path
         raise InputError(f"{name} has {what} as its activation. {OWN_CODE}")
-    settings = _SETTINGS.get(kind, ())
+    settings = SETTINGS.get(kind, ())
     given = dict(zip(settings, args, strict=False)) | keywords
     options = {
         key: value if isinstance(value, str) else float(as_array(value))
@@ -164,6 +184,8 @@ class _Parts:
         for position in positions:
             module = self._module(f"{prefix}.{position}")
             if "ra_mean" in module:
+                if any(tensor.ndim > 1 for tensor in module.values()):
+                    raise ValueError(f"{prefix}.{position} is not a stock layer")
                 scale = module["scale"] / (module["ra_var"] + self.batch_norm_eps).sqrt()
                 shift = module["bias"] - scale * module["ra_mean"]
                 layers.append(Layer("affine", {"scale": scale, "shift": shift}))
@@ -183,12 +205,14 @@ class _Parts:
             raise ValueError(f"there are no {prefix} weights")
         return layers[:-1]
 
-    def nature_cnn(self, image: tuple[int, ...]) -> list[Layer]:
-        """The actor's convolutional feature extractor, if it has one."""
-        for owner in ("pi_", "actor.", "q_net.", "quantile_net.", ""):
-            if module := self._module(prefix := f"{owner}features_extractor"):
-                break
-        else:
+    def extractor(self) -> str:
+        """The name of the actor's feature extractor."""
+        names = [f"{x}features_extractor" for x in ("pi_", "actor.", "q_net.", "quantile_net.", "")]
+        return next(filter(self._module, names), names[-1])
+
+    def nature_cnn(self, prefix: str, image: tuple[int, ...]) -> list[Layer]:
+        """The convolutional feature extractor under `prefix`, if there is one."""
+        if not (module := self._module(prefix)):
             return []
         if len(module) != 8:
             raise ValueError("the feature extractor is not NatureCNN")

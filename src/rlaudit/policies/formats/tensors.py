@@ -1,54 +1,196 @@
-"""A PyTorch state dict, read without running its code."""
+"""What `torch.save` wrote, read without PyTorch's unpickler and so without running its code."""
 
 import io
+import math
 import pickle
-import warnings
+import re
+import struct
 import zipfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from rlaudit.errors import InputError
+from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.pickles import Names, survey
 from rlaudit.runs.files import first_bytes
+from rlaudit.runs.inert_pickle import Inert, path_of
 
 MAX_BYTES = 2**29
-_OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+MAX_ENTRIES = 20_000
+OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+OLD_PICKLES = 5
+"""The older format is a number, a version, facts on the machine, the object and a list of keys."""
+_TYPES = {
+    "torch.FloatStorage": torch.float32,
+    "torch.DoubleStorage": torch.float64,
+    "torch.HalfStorage": torch.float16,
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.ShortStorage": torch.int16,
+    "torch.CharStorage": torch.int8,
+    "torch.ByteStorage": torch.uint8,
+    "torch.BoolStorage": torch.bool,
+}
+_MAX_VALUES = 200_000
+_PROGRAM_ENTRY = re.compile(
+    rb"[^/]+/(data\.pkl|archive_format|extra/[^/]+|data/(\d+|(weights|constants|sample_inputs)/.+))"
+    rb"|serialized_exported_program\.json"
+)
 
 
 def is_torch_file(path: Path) -> bool:
     if path.is_dir():
         return False
-    start = first_bytes(path, 256)
-    return _OLD_MAGIC in start[:32] or (start.startswith(b"PK") and b"/data.pkl" in start)
+    start = first_bytes(path, 512)
+    first_entry = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+    inside = b"/data.pkl" in start[:256] or _PROGRAM_ENTRY.fullmatch(first_entry) is not None
+    return OLD_MAGIC in start[:32] or (start.startswith(b"PK") and inside)
 
 
-def load_tensors(content: bytes, name: str) -> dict[str, torch.Tensor]:
+def load_saved(content: bytes, name: str) -> Any:
+    """The saved object as lists, dictionaries and tensors, and inert records elsewhere."""
     if content.startswith(b"PK"):
-        check_expansion(zipfile.ZipFile(io.BytesIO(content)), name)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        # PyTorch's own messages advise turning the protection off.
-        raise InputError(
-            f"The weights in {name} are damaged, or hold more than tensors and could run code. "
-            "Get a fresh copy, or name a function that loads it, as module:attribute."
-        ) from error
-    items = loaded.items() if isinstance(loaded, dict) else ()
-    tensors = {k.removeprefix("_orig_mod."): v.detach() for k, v in items if torch.is_tensor(v)}
-    if sum(tensor.numel() for tensor in tensors.values()) > MAX_BYTES // 4:
-        raise _too_large(name)
-    return tensors
+        return _from_zip(open_zip(io.BytesIO(content), name), name)
+    stream = io.BytesIO(content)
+    *_, saved, keys = (_unpickle(stream, name) for _ in range(OLD_PICKLES))
+    places = {}
+    for key in keys.value:
+        (count,) = struct.unpack("<q", stream.read(8))
+        size = count * saved.types[key].itemsize
+        places[key] = slice(stream.tell(), stream.seek(size, io.SEEK_CUR))
+    return _Builder(lambda key: content[places[key]], name).build(saved.value)
 
 
-def check_expansion(archive: zipfile.ZipFile, name: str) -> None:
+def load_tensors(content: bytes, name: str) -> dict[str, Tensor]:
+    return tensors_in(load_saved(content, name))
+
+
+def tensors_in(saved: Any) -> dict[str, Tensor]:
+    """A state dict's tensors, without the prefix that `torch.compile` gives their names."""
+    items = saved.items() if isinstance(saved, Mapping) else ()
+    return {str(k).replace("_orig_mod.", ""): v for k, v in items if isinstance(v, Tensor)}
+
+
+def open_zip(source: Any, name: str) -> zipfile.ZipFile:
+    """A zip whose listing and content are within the limits."""
+    file = source.open("rb") if isinstance(source, Path) else source
+    size = file.seek(0, io.SEEK_END)
+    file.seek(max(0, size - 2**23))
+    listed = file.read().count(b"PK\x01\x02")
+    if file is not source:
+        file.close()
+    if listed > MAX_ENTRIES:
+        raise InputError(f"{name} is over the limit of {MAX_ENTRIES:,} entries. Check the file.")
+    archive = zipfile.ZipFile(source)
     entries = (e for e in archive.infolist() if not e.filename.endswith("optimizer.pth"))
     if sum(entry.file_size for entry in entries) > MAX_BYTES:
-        raise _too_large(name)
+        archive.close()
+        raise too_large(name)
+    return archive
 
 
-def _too_large(name: str) -> InputError:
-    return InputError(
-        f"{name} expands past the limit of {MAX_BYTES // 2**20} MB. "
-        "Name a function that loads it, as module:attribute."
-    )
+def read_entry(archive: zipfile.ZipFile, entry: str, limit: int = MAX_BYTES) -> bytes:
+    """No more than the size that the listing gives, which `ZipFile.read` would inflate past."""
+    info = archive.getinfo(entry)
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{entry} is neither stored nor deflated")
+    if info.file_size > limit:
+        raise ValueError(f"{entry} expands past the limit of {limit // 2**20} MB")
+    with archive.open(info) as file:
+        return file.read(info.file_size + 1)
+
+
+def too_large(name: str) -> InputError:
+    return InputError(f"{name} expands past the limit of {MAX_BYTES // 2**20} MB. {OWN_CODE}")
+
+
+def _from_zip(archive: zipfile.ZipFile, name: str) -> Any:
+    entries = archive.namelist()
+    folder = entries[0].partition("/")[0]
+    inside = {entry.split("/", 1)[-1] for entry in entries}
+    script = "constants.pkl" in inside
+    if script or inside & {"archive_format", "serialized_exported_program.json"}:
+        raise InputError(
+            f"{name} is {'TorchScript' if script else 'a torch.export program'}, and loading it "
+            "could run its code. Export ONNX instead: "
+            "torch.onnx.export(model, (observations,), 'policy.onnx')."
+        )
+    if "byteorder" in inside and read_entry(archive, f"{folder}/byteorder") != b"little":
+        raise ValueError("its numbers are not little-endian")
+    saved = _unpickle(io.BytesIO(read_entry(archive, f"{folder}/data.pkl", 2**26)), name)
+    builder = _Builder(lambda key: read_entry(archive, f"{folder}/data/{key}"), name)
+    return builder.build(saved.value)
+
+
+class _Unpickler(pickle.Unpickler):
+    value: Any
+    types: dict[str, torch.dtype]
+
+    def find_class(self, module: str, name: str) -> type[Inert]:
+        return type("Inert", (Inert,), {"path": f"{module}.{name}"})
+
+    def persistent_load(self, reference: Any) -> tuple[str, torch.dtype]:
+        _, kind, key, _, _, *view = reference
+        if any(view) or not isinstance(key, str):
+            raise ValueError("a tensor's storage is unusual")
+        dtype = _TYPES[path_of(kind).replace(".cuda.", ".")]
+        return key, self.types.setdefault(key, dtype)
+
+
+def _unpickle(stream: io.BytesIO, name: str) -> _Unpickler:
+    start, names = stream.tell(), Names()
+    survey(stream, names)
+    if names.foreign:
+        raise InputError(
+            f"The weights in {name} hold more than tensors, and could run code: they refer to "
+            f"{', '.join(names.foreign[:5])}. Save only the state_dict(). {OWN_CODE}"
+        )
+    size = stream.tell() - stream.seek(start)
+    unpickler = _Unpickler(io.BytesIO(stream.read(size)))
+    unpickler.types = {}
+    unpickler.value = unpickler.load()
+    return unpickler
+
+
+class _Builder:
+    """Turns inert records into the tensors and dictionaries that they stand for."""
+
+    def __init__(self, read: Callable[[str], bytes], name: str) -> None:
+        self._read, self._name = read, name
+        self._storages: dict[str, Tensor] = {}
+        self._values = self._bytes = 0
+
+    def build(self, value: Any) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES:
+            raise ValueError(f"it expands past the limit of {_MAX_VALUES:,} values")
+        if isinstance(value, list | tuple):
+            return [self.build(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self.build(item) for key, item in value.items()}
+        match path_of(value) if isinstance(value, Inert) else "":
+            case "collections.OrderedDict":
+                return self.build({**dict(*value.args), **value.items})
+            case "torch._utils._rebuild_parameter":
+                return self.build(value.args[0])
+            case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
+                return self._tensor(*value.args[:4])
+        return value
+
+    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any) -> Tensor:
+        key, dtype = storage
+        if len(shape) > 8 or not all(isinstance(n, int) for n in shape):
+            raise ValueError("a tensor's shape is unusual")
+        self._bytes += 4 * abs(math.prod(shape))
+        if self._bytes > MAX_BYTES:
+            raise too_large(self._name)
+        if key not in self._storages:
+            content = bytearray(self._read(key))
+            empty = torch.empty(0, dtype=dtype)
+            self._storages[key] = torch.frombuffer(content, dtype=dtype) if content else empty
+        return self._storages[key].as_strided(shape, strides, offset)  # checks its bounds

@@ -22,16 +22,21 @@ from rlaudit.policies.policy import (
 from rlaudit.runs.files import existing, read_limited, sha256
 
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
+_SETTINGS = ("config.yml", "args.yml", "env_kwargs.yml")
+COMPANIONS = (*_SETTINGS, *_STATISTICS)
+NOT_A_MODEL = "train_eval_metrics.zip"
+"""The Zoo uploads its logs under this name."""
+_MOST_ALIASES = 12
 _CONTACT_FORCES = 84
 
 
-def read_zoo(path: Path, normalize: Path | None) -> NetworkPolicy:
+def read_zoo(path: Path, normalize: Path | None, module: object = None) -> NetworkPolicy:
     """The policy in a folder, or in a zip together with whatever lies beside it."""
     archive = existing(_only_zip(path)) if path.is_dir() else path
     folder = _settings_folder(archive)
     documents = {
         file.name: _read_yaml(file)
-        for name in ("config.yml", "args.yml", "env_kwargs.yml")
+        for name in _SETTINGS
         if folder and (file := folder / name).exists()
     }
     config, args = documents.get("config.yml", {}), documents.get("args.yml", {})
@@ -58,7 +63,6 @@ def read_zoo(path: Path, normalize: Path | None) -> NetworkPolicy:
         env_kwargs = documents.get("env_kwargs.yml") or args.get("env_kwargs") or {}
         origin = Origin(
             name=str(path),
-            files={str(file): sha256(file) for file in files if file},
             algorithm=args["algo"].upper() if "algo" in args else None,
             env=args.get("env") or (folder.name if folder and folder != archive.parent else None),
             env_kwargs=plain_settings(env_kwargs),
@@ -66,14 +70,17 @@ def read_zoo(path: Path, normalize: Path | None) -> NetworkPolicy:
             warnings=tuple(notes),
         )
         frames = int(config.get("frame_stack") or 1) if "config.yml" in documents else None
-    return _with_contact_forces(read_sb3(archive, origin, statistics, frames))
+    policy = read_sb3(archive, origin, statistics, frames, module)
+    hashes = {str(file): sha256(file) for file in files if file}  # last, so a refusal is quick
+    policy.origin = policy.origin.model_copy(update={"files": hashes})
+    return _with_contact_forces(policy)
 
 
 def _only_zip(folder: Path) -> Path:
     zips = sorted(
         file
         for file in folder.iterdir()
-        if file.suffix.lower() == ".zip" and not file.name.startswith(".")
+        if file.suffix.lower() == ".zip" and not file.name.startswith((".", NOT_A_MODEL))
     )
     # The Zoo names the final model after the folder of its settings.
     final = [file for file in zips if file.with_suffix("").is_dir()] or zips
@@ -115,6 +122,14 @@ def _statistics_in(folder: Path) -> Path | None:
 
 class _Loader(yaml.SafeLoader):
     """Reads Python tags as plain data."""
+
+    aliases = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.aliases += self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        if self.aliases > _MOST_ALIASES:  # each can double the content
+            raise ValueError(f"it is over the limit of {_MOST_ALIASES} aliases")
+        return super().compose_node(parent, index)
 
     def untagged(self, suffix: str, node: yaml.Node) -> Any:
         if isinstance(node, yaml.SequenceNode):

@@ -1,0 +1,143 @@
+"""Giving an environment's spaces to a network whose file holds only shapes."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiBinary
+
+from rlaudit.errors import InputError
+from rlaudit.policies.layers import Layer, affine, branches, columns
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.spaces import (
+    Array,
+    Joined,
+    Space,
+    bounds,
+    choices,
+    is_image,
+    is_whole,
+    network_shape,
+    shape_of,
+    width,
+)
+
+UNIT_NOTE = "gives values in [-1, 1], and does not say whether they were rescaled to the actions."
+
+
+def settled(policy: NetworkPolicy, observations: Space, actions: Space) -> NetworkPolicy:
+    """`policy` with these spaces, wherever they fit it. `check_fit` reports where they do not."""
+    origin = policy.origin
+    if origin.outputs is None:
+        return policy
+    seen, before = _observing(policy.observation_space, observations)
+    after = _acting(policy, actions)
+    if after is None:
+        return replace(policy, observation_space=seen, layers=(*before, *policy.layers))
+    warnings = tuple(warning for warning in origin.warnings if UNIT_NOTE not in warning)
+    return replace(
+        policy,
+        observation_space=seen,
+        action_space=actions,
+        layers=(*before, *policy.layers, *after),
+        squash=policy.squash and not after,
+        origin=origin.model_copy(update={"outputs": None, "warnings": warnings}),
+        critic=() if after else policy.critic,
+    )
+
+
+def stretched(space: Box, name: str) -> tuple[Array, Array]:
+    """The scale and the shift that take [-1, 1] to the bounds of `space`."""
+    if not space.is_bounded():
+        raise InputError(
+            f"There are no bounds to stretch the outputs of {name} to. "
+            "Pass --env, or give them as --rescale=LOW,HIGH."
+        )
+    return (space.high - space.low) / 2, (space.high + space.low) / 2
+
+
+def sample_outputs(policy: NetworkPolicy) -> Array:
+    """What the network gives for small and for huge inputs, which shows whether it is bounded."""
+    shape = shape_of(policy.observation_space)
+    sizes = np.geomspace(0.1, 1000, 8 if np.prod(shape) > 4096 else 32)
+    rng, rows = np.random.default_rng(0), [policy.outputs(np.zeros((1, *shape)))[0]]
+    with suppress(IndexError, RuntimeError):  # it may look its observations up in a table
+        rows += [policy.outputs(size * rng.standard_normal((1, *shape)))[0] for size in sizes]
+    return torch.cat(rows).numpy()
+
+
+def whole_numbers(part: Space) -> list[Layer]:
+    """Takes perturbed values of a dictionary's part to valid ones, as `Joined.split` does."""
+    if not is_whole(part):
+        return []
+    low, high = (torch.tensor(side, dtype=torch.float32).flatten() for side in bounds(part))
+    if is_image(part):
+        low, high = low[:1], high[:1]
+    return [Layer("whole", {"low": low, "high": high})]
+
+
+def _observing(own: Space, given: Space) -> tuple[Space, list[Layer]]:
+    if isinstance(own, Joined) and isinstance(given, Joined):
+        if list(own.parts) != list(given.parts) or not all(
+            _squeezed(shape_of(own.parts[key])) == _squeezed(network_shape(part))
+            for key, part in given.parts.items()
+        ):
+            return own, []
+        if not any(map(is_whole, given.parts.values())):
+            return given, []
+        chains = [
+            [columns(given.columns[key].start, given.columns[key].stop), *whole_numbers(part)]
+            for key, part in given.parts.items()
+        ]
+        return given, [branches(*chains)]
+    if isinstance(own, Joined) or isinstance(given, Joined) or not isinstance(given, Box):
+        return own, []
+    shape, flat = shape_of(own), (width(given),)
+    if _squeezed(shape) == _squeezed(shape_of(given)) or (shape == flat and not is_image(given)):
+        return given, []
+    if is_image(given) and shape == network_shape(given):
+        return Box(0, 255, shape, np.uint8), []
+    return own, []
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
+
+
+def _acting(policy: NetworkPolicy, actions: Space) -> list[Layer] | None:
+    """The layers that turn the policy's outputs into logits or actions; None if none can."""
+    own, outputs, name = policy.action_space, policy.origin.outputs, policy.origin.name
+    if not isinstance(own, Box):
+        return [] if own == actions else None
+    if outputs == "choices":
+        if isinstance(actions, Box) or width(own) != len(choices(actions)):
+            return None
+        if isinstance(actions, MultiBinary):
+            return [affine(1.0, -0.5)]
+        counted = affine(1.0, -np.ravel(actions.start))
+        return [counted, Layer("onehot", {"choices": torch.tensor(choices(actions))})]
+    if width(own) != width(actions):
+        return None
+    if not isinstance(actions, Box):
+        if outputs not in ("values", "unit"):
+            return None
+        if isinstance(actions, MultiBinary):
+            values = sample_outputs(policy)
+            return [affine(1.0, -0.5)] if ((values >= 0) & (values <= 1)).all() else []
+        return []
+
+    def stretch(space: Box) -> Layer:
+        return affine(*(np.ravel(part) for part in stretched(space, name)))
+
+    unit = np.allclose(actions.low, -1) and np.allclose(actions.high, 1)
+    if outputs == "unit" and not unit:
+        where = f"between {actions.low.min():g} and {actions.high.max():g}"
+        cure = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
+        if not actions.is_bounded():
+            where, cure = "without known bounds", "Pass --rescale=LOW,HIGH, or else --rescale no."
+        raise InputError(f"{name} gives values in [-1, 1], but the actions are {where}. {cure}")
+    if policy.squash:
+        same = np.array_equal([own.low, own.high], np.reshape([actions.low, actions.high], (2, -1)))
+        return [] if same else [Layer("tanh"), stretch(own)]
+    return [stretch(actions)] if outputs == "stretch" else []

@@ -1,0 +1,146 @@
+"""Checkpoints of CleanRL's scripts, recognised by the names of their tensors."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+
+from rlaudit.errors import InputError
+from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.tensors import tensors_in
+from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
+from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import ATARI_SERVE, Origin
+from rlaudit.policies.spaces import unbounded
+
+_RUN = re.compile(r"(?P<env>[\w.-]+-v\d+)__.+__(?P<seed>\d+)__\d+")
+_SCREEN, _KERNELS, _STRIDES = (4, 84, 84), [8, 4, 3], (4, 2, 1)
+_SQUASHED = {"fc1", "fc2", "action_scale", "action_bias"}
+# By the first words of the tensors' names: the algorithm, its activation in CleanRL's own script,
+# and the parts that act.
+_SCRIPTS = {
+    frozenset({"network"}): ("DQN", "relu", ["network"]),
+    frozenset({"network", "atoms"}): ("C51", "relu", ["network"]),
+    frozenset({"actor", "critic"}): ("PPO", "tanh", ["actor"]),
+    frozenset({"network", "actor", "critic"}): ("PPO", "relu", ["network", "actor"]),
+    frozenset({"actor_mean", "actor_logstd", "critic"}): ("continuous PPO", "tanh", ["actor_mean"]),
+    frozenset({"fc_mu", *_SQUASHED}): ("TD3 or DDPG", "relu", ["fc1", "fc2", "fc_mu"]),
+    frozenset({"fc_mean", "fc_logstd", *_SQUASHED}): ("SAC", "relu", ["fc1", "fc2", "fc_mean"]),
+}
+
+
+def read_cleanrl(saved: Any, path: Path, answers: Answers) -> NetworkPolicy | None:
+    """None unless `saved` has the tensors of one of the scripts."""
+    args = {}
+    if isinstance(saved, list) and saved:  # the actor, then its critics
+        saved = saved[0]
+    elif isinstance(saved, dict) and "model_weights" in saved:
+        saved, args = saved["model_weights"], saved.get("args", {})
+    tensors = {key: tensor.float() for key, tensor in tensors_in(saved).items()}
+    script = _SCRIPTS.get(frozenset(key.partition(".")[0] for key in tensors))
+    if script is None:
+        return None
+    algorithm, usual, parts = script
+    modules = _modules(tensors, parts)
+    if not modules:
+        return None
+    answers.only(f"CleanRL's {algorithm}", "activation", *SCALING)
+    pixels = modules[0]["weight"].ndim == 4
+    _ask(path, algorithm, usual, pixels, answers)
+
+    layers = _layers(modules, _activation(str(answers.activation)), pixels)
+    inputs = modules[0]["weight"].shape[1]
+    observations = Box(0, 255, _SCREEN, np.uint8) if pixels else unbounded((inputs,))
+    origin = _origin(path, answers, algorithm, args, pixels)
+    count = len(modules[-1]["weight"])
+    if "action_scale" in tensors:
+        scale, shift = (tensors[f"action_{x}"].numpy().ravel() for x in ("scale", "bias"))
+        low, high = (np.broadcast_to(shift + side * scale, count) for side in (-1, 1))
+        normalizer = given_normalizer(answers, inputs, origin.name)
+        origin = noting(origin, outputs="continuous")
+        return NetworkPolicy(
+            observations, Box(low, high), tuple(layers), normalizer, squash=True, origin=origin
+        ).checked()
+    if algorithm == "continuous PPO":
+        return bare_policy(layers, observations, "continuous", origin, answers)
+    if algorithm == "C51":
+        layers.append(Layer("expectation", {"atoms": tensors["atoms"]}))
+        count //= len(tensors["atoms"])
+    return bare_policy(layers, observations, Discrete(count), origin, answers)
+
+
+def _modules(tensors: Mapping[str, Tensor], parts: list[str]) -> list[dict[str, Tensor]]:
+    """The dense and convolutional layers in order; none if there is anything else among them."""
+    modules = []
+    for part in parts:
+        own = [key for key in tensors if key.startswith(f"{part}.")]
+        places = [re.fullmatch(rf"{part}\.(?:(\d+)\.)?(?:weight|bias)", key) for key in own]
+        if not all(places):
+            return []
+        numbers = sorted({int(m[1]) for m in places if m and m[1]})
+        # An activation lies between each two, and once also a Flatten.
+        if numbers not in (list(range(0, 2 * len(numbers), 2)), [0, 2, 4, 7], [0, 2, 4, 7, 9]):
+            return []
+        for prefix in [f"{part}.{n}" for n in numbers] or [part]:
+            modules.append({x: tensors[f"{prefix}.{x}"] for x in ("weight", "bias")})
+    kernels = [x["weight"].shape[-1] for x in modules if x["weight"].ndim == 4]
+    plain = all(x["weight"].ndim == 2 for x in modules[len(kernels) :])
+    return modules if plain and kernels in ([], _KERNELS) else []
+
+
+def _ask(path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers) -> None:
+    """For everything that only the script knows, at once."""
+    questions = {}
+    if answers.activation is None:
+        questions["activation"] = f"--activation (CleanRL's own script uses {usual})"
+    if not set(SCALING) & set(answers.given):
+        if pixels:
+            questions["pixel scaling"] = "--pixel-scale (CleanRL's own script divides by 255)"
+        elif algorithm == "continuous PPO":
+            questions["observation statistics"] = (
+                "--normalize FILE, with the mean and var of the NormalizeObservation wrapper "
+                "(or --raw-observations, if the script had none)"
+            )
+    if questions:
+        raise InputError(
+            f"{path} looks like CleanRL's {algorithm}, which does not save its "
+            f"{' or its '.join(questions)}. Pass {' and '.join(questions.values())}. "
+            "For a network of your own, pass --module."
+        )
+
+
+def _activation(name: str) -> Layer:
+    kind = name.lower().replace("_", "")
+    if kind not in ACTIVATIONS:
+        raise InputError(f"There is no activation '{name}'. Choose from {', '.join(ACTIVATIONS)}.")
+    return Layer(kind)
+
+
+def _layers(modules: list[dict[str, Tensor]], activation: Layer, pixels: bool) -> list[Layer]:
+    layers = []
+    if pixels:
+        layers.append(image_layer(_SCREEN))
+        for kernel, stride in zip(modules, _STRIDES, strict=False):
+            layers += [Layer("conv", kernel, {"stride": stride}), activation]
+        layers.append(Layer("flatten"))
+    for module in modules[len(_STRIDES) * pixels :]:
+        layers += [Layer("linear", module), activation]
+    return layers[:-1]
+
+
+def _origin(path: Path, answers: Answers, algorithm: str, args: Any, pixels: bool) -> Origin:
+    """C51 saves its arguments. The others name a run's folder after its environment and seed."""
+    env, seed = (args.get(key) if isinstance(args, dict) else None for key in ("env_id", "seed"))
+    if env is None and (run := _RUN.fullmatch(path.absolute().parent.name)):
+        env, seed = run["env"], int(run["seed"])
+    return noting(
+        origin_of(path, answers, algorithm.removeprefix("continuous ")),
+        env=env if isinstance(env, str) else None,
+        seed=seed if isinstance(seed, int) else None,
+        wrappers=(ATARI_SERVE,) if pixels else (),
+    )

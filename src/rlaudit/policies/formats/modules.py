@@ -1,0 +1,80 @@
+"""A state dict, in the `torch.nn.Module` that the user names for it."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.tensors import tensors_in
+from rlaudit.policies.formats.tracing import as_layers, code_of, fill
+from rlaudit.policies.live import LivePolicy, run_module, wrap_live
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, unbounded
+
+
+def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
+    answers.only("a state dict in your own module", "module", "rescale", *SCALING)
+    make, label = code_of(answers.module)
+    with blaming(f"{label} failed", "It must take no arguments, and return a torch.nn.Module."):
+        module = copy.deepcopy(make) if isinstance(make, nn.Module) else make()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
+    fill(module, _state_dict(saved, module, path), str(path), label)
+    origin = origin_of(path, answers)
+    if not (hasattr(module, "step") or hasattr(module, "act")):
+        first = next((x for x in module.modules() if isinstance(x, nn.Linear)), None)
+        shape = (first.in_features,) if first else None
+        if shape and (layers := as_layers(module, shape)):
+            return bare_policy(layers, unbounded(shape), "values", origin, answers)
+
+    inner = wrap_live(module, str(path))
+    assert isinstance(inner, LivePolicy)
+    normalizer, bounds = given_normalizer(answers, None, str(path)), answers.bounds()
+
+    def step(seen: Any, state: Array | None) -> tuple[Any, Any]:
+        if normalizer is not None:
+            seen = normalizer(seen.reshape(len(seen), -1)).reshape(seen.shape).astype(np.float32)
+        with torch.no_grad():
+            if hasattr(module, "step") or hasattr(module, "act"):
+                actions, state = inner._user_step(seen, state)
+            else:
+                actions, state = run_module(module, seen), None
+        if bounds is not None:
+            actions = bounds[0] + (actions + 1) * (bounds[1] - bounds[0]) / 2
+        return actions, state
+
+    origin = noting(origin, outputs="stretch" if answers.rescale == "env" else None)
+    return LivePolicy(step, origin, inner.observation_space, inner.action_space, dictionaries=True)
+
+
+def _state_dict(saved: Any, module: nn.Module, path: Path) -> dict[str, Tensor]:
+    """The file itself, or the one entry of a checkpoint that has this module's names."""
+    entries = dict(enumerate(saved)) if isinstance(saved, list) else saved
+    nested = entries.items() if isinstance(entries, Mapping) else ()
+    candidates = {
+        k: x for k, v in [("", saved), *nested] if (x := _unwrapped(tensors_in(v), module))
+    }
+    shapes = {key: value.shape for key, value in module.state_dict().items()}
+    fitting = [k for k, x in candidates.items() if {n: t.shape for n, t in x.items()} == shapes]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path} holds several networks that fit ({', '.join(map(str, fitting[:5]))}). "
+            "Save the one that acts alone."
+        )
+    if fitting:
+        return candidates[fitting[0]]
+    return max(candidates.values(), key=lambda x: len(x.keys() & shapes.keys()), default={})
+
+
+def _unwrapped(tensors: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """Without the prefix that DataParallel adds."""
+    if hasattr(module, "module") or not all(key.startswith("module.") for key in tensors):
+        return tensors
+    return {key.removeprefix("module."): tensor for key, tensor in tensors.items()}

@@ -1,0 +1,285 @@
+"""An ONNX model, as layers where it is a plain chain and as a graph otherwise.
+
+The model is run once here, on zeros. That shows every shape, and turns all that does not depend on
+the observation into constants.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor
+
+from rlaudit.errors import InputError, blaming, one_line
+from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
+from rlaudit.policies.formats.bare import bare_policy, noting, origin_of, unscaled
+from rlaudit.policies.formats.onnx_chain import RESHAPING, as_chain, lift_scaling
+from rlaudit.policies.formats.onnx_file import Weights, read_model
+from rlaudit.policies.formats.signature import Port, Signature, signature_of
+from rlaudit.policies.graph import MAX_NODES, Budget, Feed, Node, Plan, TooCostlyError
+from rlaudit.policies.layers import Layer
+from rlaudit.policies.network import NetworkPolicy, check_finite
+from rlaudit.policies.operators import OPERATORS
+from rlaudit.policies.policy import Outputs
+from rlaudit.policies.spaces import shape_of
+from rlaudit.runs.files import sha256
+
+_OLDEST_OPSET = 7
+_MOST_PORTS = 256
+_KINDS = {1: "float", 10: "float", 11: "float", 16: "float", 9: "bool"}
+_RANDOM = ("Random", "Multinomial", "Bernoulli")
+_WEIGHTED = ("Gemm", "MatMul", "Conv", "LSTM", "GRU", "RNN")
+_SCALING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "OneHot", "Equal", "Gather")
+
+
+def read_onnx(path: Path, answers: Answers) -> NetworkPolicy:
+    answers.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
+    name = str(path)
+    with blaming(f"{path} is damaged or cut short", "Export or download it again."):
+        trace = _Trace(read_model(path), path)
+        signature = signature_of(trace.inputs, trace.outputs, answers, name)
+        for port in (signature.action, *(after for _, after in signature.memory)):
+            if port.name in trace.failures:
+                raise InputError(f"{path} {trace.failures[port.name]}")
+        output, outputs = trace.before_choice(signature)
+        plan, constants = trace.plan(signature, output)
+        check_finite(constants.values(), name)
+
+        origin = origin_of(path, answers)
+        files = origin.files | {str(file): sha256(file) for file in sorted(trace.weights.files)}
+        origin = noting(origin, *signature.notes, files=files)
+        space = signature.space
+        if not _scales(plan):
+            origin = unscaled(origin, answers, shape_of(space))
+        text = json.dumps(plan.model_dump(), separators=(",", ":"))
+        graph = Layer("graph", constants, {"plan": text})
+        with blaming(f"{path} cannot be run for many observations at once", OWN_CODE):
+            graph.graph  # noqa: B018
+        layers, normalizer = as_chain(graph, trace.shapes()) or [graph], None
+        if answers.normalize is None and answers.pixel_scale is None:
+            layers, normalizer = lift_scaling(layers)
+        return bare_policy(layers, space, outputs, origin, answers, normalizer)
+
+
+class _Trace:
+    """Every value of a model for one observation of zeros, and the nodes that vary with it."""
+
+    def __init__(self, model: Any, path: Path) -> None:
+        self.weights, self._budget, self._count = Weights(path), Budget(), 0
+        self.values: dict[str, Tensor] = {}
+        self.failures: dict[str, str] = {}
+        """Why a value could not be worked out. That matters only if the action needs it."""
+        self._makers: dict[str, Node] = {}
+        self._feeds: dict[str, Feed] = {}
+        self._names: dict[str, str] = {}
+        graph = model.graph
+        self._opset = max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
+        if self._opset < _OLDEST_OPSET:
+            raise InputError(f"{path} has opset {self._opset}. Export it with a later one.")
+        stored = {tensor.name for tensor in graph.initializer}
+        declared = [value for value in graph.input if value.name not in stored]
+        if max(len(declared), len(graph.output)) > _MOST_PORTS:
+            raise ValueError(f"it is over the limit of {_MOST_PORTS} inputs or outputs")
+        self.inputs = [self._feed(value, path) for value in declared]
+        self._run(graph)
+        self.outputs = [self._port(value) for value in graph.output]
+
+    def _feed(self, value: Any, path: Path) -> Port:
+        sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        # A recurrent layer's memory has its batch second, but nothing can size a last dimension.
+        if not sizes or sum(n < 1 for n in sizes) > 2 or (len(sizes) > 1 and sizes[-1] < 1):
+            raise InputError(
+                f"{path} does not give the size of its input '{value.name}'. "
+                "Export it with only the batch left open."
+            )
+        shape = [max(n, 1) for n in sizes]
+        self._budget.spend(math.prod(shape))
+        kind: Any = _KINDS.get(value.type.tensor_type.elem_type, "int")
+        feed = self._feeds[value.name] = Feed(name=value.name, shape=shape, kind=kind)
+        self.values[value.name] = feed.filled(torch.zeros(feed.size))
+        return Port(value.name, tuple(shape), kind != "float")
+
+    def _port(self, value: Any) -> Port:
+        if value.name in self.failures:
+            shape = tuple(max(dim.dim_value, 1) for dim in value.type.tensor_type.shape.dim)
+            return Port(value.name, shape, _KINDS.get(value.type.tensor_type.elem_type) != "float")
+        made = self.values[value.name]
+        return Port(value.name, tuple(made.shape), not made.is_floating_point())
+
+    def _run(self, graph: Any) -> None:
+        self._count += len(graph.node)
+        if self._count > MAX_NODES:
+            raise TooCostlyError(f"it is over the limit of {MAX_NODES:,} operators")
+        self.weights.reserve(graph.initializer)
+        self.values |= {tensor.name: self.weights.read(tensor) for tensor in graph.initializer}
+        for proto in graph.node:
+            if any(name in self.values or name in self.failures for name in proto.output):
+                raise ValueError(f"'{proto.output[0]}' is worked out twice")
+            if failure := self._try(proto):
+                self.failures |= {name: failure for name in proto.output if name}
+
+    def _try(self, proto: Any) -> str | None:
+        op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        if op.startswith(_RANDOM):
+            return "samples its actions. Export its deterministic version."
+        if failed := [self.failures[name] for name in proto.input if name in self.failures]:
+            return failed[0]
+        if op not in (*OPERATORS, "Constant", "If"):
+            return f"uses the operator {one_line(op, 60)}, which rlaudit does not run. {OWN_CODE}"
+        try:
+            if op == "If":
+                return self._branch(proto)
+            if op == "Constant":
+                value = self._attribute(proto.attribute[0])
+                self.values[proto.output[0]] = torch.as_tensor(value)
+                return None
+            attributes = {x.name: self._attribute(x) for x in proto.attribute}
+            attributes = {k: v.item() if torch.is_tensor(v) else v for k, v in attributes.items()}
+            attributes |= {"opset": self._opset, "outputs": len(proto.output)}
+            inputs, outputs = list(proto.input), list(proto.output)
+            self._apply(Node(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
+        except (InputError, TooCostlyError):
+            raise
+        except Exception as error:
+            reason = one_line(f"{type(error).__name__}: {error}", 120)
+            return f"has a {op} that cannot be run ({reason}). Export it again. {OWN_CODE}"
+        return None
+
+    def _apply(self, node: Node) -> None:
+        varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
+        # Rearranging weights costs no more than they do, so it counts as reading them.
+        free = not varying and node.op in ("Identity", "Transpose", "Unsqueeze", "Squeeze")
+        made = node.run(self.values, None if free else self._budget)
+        made.pop("", None)
+        self.values |= made
+        self._makers |= dict.fromkeys(made, node) if varying else {}
+
+    def _varies(self, name: str) -> bool:
+        return name in self._makers or name in self._feeds
+
+    def _branch(self, proto: Any) -> str | None:
+        """Exporters branch on shapes, which are known by now."""
+        if self._varies(proto.input[0]):
+            return f"branches on its observations, which rlaudit does not run. {OWN_CODE}"
+        side = "then_branch" if self.values[proto.input[0]].item() else "else_branch"
+        graph = next(x.g for x in proto.attribute if x.name == side)
+        self._run(graph)
+        for inner, outer in zip(graph.output, proto.output, strict=True):
+            if inner.name in self.failures:
+                return self.failures[inner.name]
+            self._apply(Node(op="Identity", inputs=[inner.name], outputs=[outer], attributes={}))
+        return None
+
+    def _attribute(self, proto: Any) -> Any:
+        match proto.type:
+            case proto.TENSOR:
+                return self.weights.read(proto.t)
+            case proto.STRING:
+                return proto.s.decode()
+            case proto.STRINGS:
+                return [text.decode() for text in proto.strings]
+            case proto.INTS | proto.FLOATS:
+                return list(proto.ints or proto.floats)
+        return {proto.INT: proto.i, proto.FLOAT: proto.f}[proto.type]
+
+    def _source(self, name: str) -> Node | None:
+        """The node behind a value, past those that only reshape it."""
+        node = self._makers.get(name)
+        while node and node.op in RESHAPING:
+            before = self.values[node.inputs[0]]
+            after = self.values[node.outputs[0]]
+            if (
+                before.numel() != after.numel()
+                or before.is_floating_point() > after.is_floating_point()
+            ):
+                break
+            node = self._makers.get(node.inputs[0])
+        return node
+
+    def before_choice(self, signature: Signature) -> tuple[str, Outputs | Discrete[np.int64]]:
+        """The value to compute, and what it is. Logits have gradients, and a choice has none."""
+        port, node = signature.action, self._source(signature.action.name)
+        copies = _copies(signature.observations[0])
+        if not (node and node.op == "ArgMax" and port.size == copies):
+            unit = node is not None and node.op == "Tanh"
+            return port.name, "choices" if port.whole else "unit" if unit else "values"
+        logits = node.inputs[0]
+        while (node := self._source(logits)) and self._keeps_order(node, copies):
+            logits = node.inputs[0]
+        return logits, Discrete(self.values[logits].numel() // copies)
+
+    def _keeps_order(self, node: Node, copies: int) -> bool:
+        shape = self.values[node.outputs[0]].shape
+        if len(shape) != 2 or shape[0] != copies or self.values[node.inputs[0]].shape != shape:
+            return False
+        if node.op == "Sub":
+            return self.values[node.inputs[1]].shape == (copies, 1)
+        return node.op in ("Softmax", "LogSoftmax") and node.attributes.get("axis", 1) in (1, -1)
+
+    def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
+        """The nodes that the action and the memory need, and their constants under new names."""
+        needed = {output, *(after.name for _, after in signature.memory)}
+        nodes: list[Node] = []
+        for node in reversed({id(node): node for node in self._makers.values()}.values()):
+            if needed & {*node.outputs} - {""}:
+                nodes.insert(0, node)
+                needed |= {*node.inputs}
+        fixed = {port.name for port in signature.starts}
+        # Pruning goes by the first word of a tensor's name.
+        weights = {name for node in nodes if node.op in _WEIGHTED for name in node.inputs[1:3]}
+        names, constants = {"": ""}, {}
+        for i, (name, value) in enumerate(self.values.items()):
+            if not name:
+                continue
+            if name not in needed or (self._varies(name) and name not in fixed):
+                names[name] = f"x.{i}"
+            else:
+                names[name] = (
+                    f"{'weight' if name in weights and value.ndim > 1 else 'constant'}.{i}"
+                )
+                # One infinite number is a mask or an open bound, and no sign of divergence.
+                lone = value.numel() == 1 and value.is_floating_point()
+                constants[names[name]] = value.nan_to_num(torch.nan) if lone else value
+        self.weights.hold(constants.values())
+        self._names = names
+
+        def feed(port: Port, copies: int) -> Feed:
+            update = {"name": names[port.name], "copies": copies}
+            return self._feeds[port.name].model_copy(update=update)
+
+        def renamed(node: Node) -> Node:
+            update = {
+                k: [names.get(x, "") for x in getattr(node, k)] for k in ("inputs", "outputs")
+            }
+            return node.model_copy(update=update)
+
+        plan = Plan(
+            observations=[feed(port, _copies(port)) for port in signature.observations],
+            memory=[(feed(before, 1), names[after.name]) for before, after in signature.memory],
+            nodes=[renamed(node) for node in nodes],
+            output=names[output],
+        )
+        return plan, {name: value.contiguous() for name, value in constants.items()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {new: tuple(self.values[old].shape) for old, new in self._names.items() if old}
+
+
+def _scales(plan: Plan) -> bool:
+    """Whether the first thing done to an observation is to scale or encode it."""
+    raw = {feed.name for feed in plan.observations}
+    for node in plan.nodes:
+        if raw & {*node.inputs}:
+            if node.op in _SCALING:
+                return True
+            if node.op in (*RESHAPING, "Transpose", "Concat"):
+                raw |= {*node.outputs}
+    return False
+
+
+def _copies(port: Port) -> int:
+    return port.shape[0] if port.batched else 1

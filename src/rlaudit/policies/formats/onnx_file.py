@@ -1,0 +1,138 @@
+"""The bytes of an ONNX file: its message within limits, and its tensors from its own folder."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlaudit.errors import InputError
+from rlaudit.policies.formats.pickles import MAX_DEPTH
+from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
+from rlaudit.runs.files import first_bytes, read_limited
+
+if TYPE_CHECKING:
+    import onnx
+
+MAX_FIELDS = 300_000
+_LATER_FIELDS = (0x12, 0x1A, 0x22, 0x28, 0x32, 0x3A, 0x42)
+
+
+def is_onnx(path: Path) -> bool:
+    """Its first field is a small version number, and another of a model's fields follows."""
+    start = first_bytes(path, 3).ljust(3)
+    return start[0] == 8 and start[1] < 64 and start[2] in _LATER_FIELDS
+
+
+def read_model(path: Path) -> Any:
+    try:
+        import onnx
+    except ImportError as error:
+        raise InputError(f"{path} needs the onnx extra. Run: pip install onnx") from error
+    content = read_limited(path, MAX_BYTES)
+    _check_expansion(content, onnx.ModelProto.DESCRIPTOR, str(path))
+    return onnx.ModelProto.FromString(content)
+
+
+def _check_expansion(content: bytes, descriptor: Any, name: str) -> None:
+    """Walk the encoding first, since two bytes of it can become a hundred in memory."""
+    at = fields = size = 0
+
+    def number() -> int:
+        nonlocal at
+        value = 0
+        for shift in range(0, 70, 7):
+            value, at = value | (content[at] & 127) << shift, at + 1
+            if content[at - 1] < 128:
+                break
+        return value
+
+    inside = [(len(content), descriptor)]
+    while at < len(content):
+        while at >= inside[-1][0]:
+            inside.pop()
+        field, wire = divmod(number(), 8)
+        known = inside[-1][1].fields_by_number.get(field)
+        length = {1: 8, 5: 4}[wire] if wire not in (0, 2) else number()
+        if wire == 2 and known and known.message_type:
+            inside.append((at + length, known.message_type))
+        elif wire != 0:
+            at += length
+            whole = known and known.type in (known.TYPE_INT32, known.TYPE_INT64, known.TYPE_UINT64)
+            size += 16 * length if whole else length
+        if (fields := fields + 1) > MAX_FIELDS:
+            raise ValueError(f"it is over the limit of {MAX_FIELDS:,} fields")
+        if len(inside) > MAX_DEPTH:
+            raise ValueError(f"it nests past the limit of {MAX_DEPTH} levels")
+    if at > len(content):
+        raise ValueError("it ends in the middle of a field")
+    if size > MAX_BYTES:
+        raise too_large(name)
+
+
+class Weights:
+    """Reads a model's tensors, and keeps count of them and of the files that they came from."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._bytes = path, 0
+        self.files: set[Path] = set()
+
+    def reserve(self, tensors: Any) -> None:
+        """Refuse a model that is too large before any of it is read."""
+        if self._bytes + sum(map(_size, tensors)) > MAX_BYTES:
+            raise too_large(str(self._path))
+
+    def hold(self, constants: Iterable[Tensor]) -> None:
+        """Each view of a weight becomes a copy."""
+        if sum(t.numel() * t.element_size() for t in constants) > MAX_BYTES:
+            raise too_large(str(self._path))
+
+    def read(self, proto: "onnx.TensorProto") -> Tensor:
+        from onnx import helper, numpy_helper
+
+        self.reserve([proto])
+        self._bytes += _size(proto)
+        dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
+        if proto.data_location == proto.EXTERNAL:
+            content = self._outside(proto, math.prod(proto.dims) * dtype.itemsize)
+            array = np.frombuffer(content, dtype).reshape(tuple(proto.dims))
+        else:
+            array = numpy_helper.to_array(proto)
+        if dtype.kind in "biu":
+            return torch.from_numpy(array.astype(bool if dtype.kind == "b" else np.int64))
+        with np.errstate(over="ignore", invalid="ignore"):
+            return torch.from_numpy(array.astype(np.float32))
+
+    def _outside(self, proto: "onnx.TensorProto", size: int) -> bytes:
+        where = {entry.key: entry.value for entry in proto.external_data}
+        folder = self._path.absolute().parent.resolve()
+        named = Path(where["location"])
+        # Without links, and so without touching anything elsewhere; then with them.
+        if (
+            named.is_absolute()
+            or ".." in named.parts
+            or (not (file := (folder / named).resolve()).is_relative_to(folder))
+        ):
+            raise InputError(
+                f"{self._path} takes weights from '{named}', which is outside its folder. "
+                "Copy the weights beside the model, or export it as one file."
+            )
+        if not file.is_file():
+            raise InputError(f"{self._path} needs its weights, {named}. Put that file beside it.")
+        with file.open("rb") as stream:
+            stream.seek(int(where.get("offset", 0)))
+            content = stream.read(size)
+        if len(content) != size or int(where.get("length", size)) != size:
+            raise InputError(f"{file} is cut short, or is another model's. Copy it again.")
+        self.files.add(self._path.parent / named)
+        return content
+
+
+def _size(proto: "onnx.TensorProto") -> int:
+    """In memory, where 1, 10 and 16 are the types that become float32."""
+    if len(proto.dims) > 8 or min(proto.dims, default=0) < 0:
+        raise ValueError("a tensor's shape is unusual")
+    return math.prod(proto.dims) * (4 if proto.data_type in (1, 10, 16) else 8)

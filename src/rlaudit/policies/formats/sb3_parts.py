@@ -1,0 +1,114 @@
+"""What comes before a Stable-Baselines3 network: a dictionary's parts, and the user's extractor."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.fitting import whole_numbers
+from rlaudit.policies.formats.sb3_data import Statistics
+from rlaudit.policies.formats.tracing import as_layers, code_of, fill
+from rlaudit.policies.layers import Layer, affine, branches, columns
+from rlaudit.policies.spaces import Joined, Space, choices, is_image, shape_of, width
+from rlaudit.runs.inert_pickle import Inert, as_array, path_of
+
+
+@dataclass(frozen=True, eq=False)
+class CodeLayer(Layer):
+    """The user's code among stock layers. No file can hold it."""
+
+    function: Callable[[Tensor], Tensor] = field(kw_only=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+def part_chains(
+    space: Joined, order: list[str], statistics: Statistics | None, scale_pixels: bool, name: str
+) -> dict[str, list[Layer]]:
+    """For each key in the model's `order`, the layers from the joined vector to its inputs."""
+    normalizers = statistics.parts if statistics else {}
+    if (statistics and statistics.normalizer) or not normalizers.keys() <= space.parts.keys():
+        raise InputError(
+            f"The observation statistics are not those of the dictionary that {name} takes. "
+            "Name the file that was saved with this policy."
+        )
+    chains = {}
+    for key in order:
+        part, place = space.parts[key], space.columns[key]
+        chain = [columns(place.start, place.stop), *whole_numbers(part)]
+        if scale := normalizers.get(key):
+            chain.append(affine(1 / scale.std, -scale.mean / scale.std))
+            chain.append(Layer("hardtanh", options={"min_val": -scale.clip, "max_val": scale.clip}))
+        elif isinstance(part, Discrete | MultiDiscrete):
+            chain.append(Layer("onehot", {"choices": torch.tensor(choices(part))}))
+        elif is_image(part) and scale_pixels:
+            chain.append(affine(1 / 255, 0.0))
+        chains[key] = chain
+    return chains
+
+
+def own_extractor(
+    module: object,
+    space: Space,
+    chains: Mapping[str, list[Layer]],
+    tensors: Mapping[str, Tensor],
+    kwargs: Any,
+    name: str,
+) -> list[Layer]:
+    """The user's feature extractor, made as Stable-Baselines3 makes it, with the file's weights."""
+    make, label = code_of(module)
+    given = Dict([(k, space.parts[k]) for k in chains]) if isinstance(space, Joined) else space
+    cure = "It must take the observation space and the file's features_extractor_kwargs."
+    with blaming(f"{label} failed", cure):
+        extractor = make(given, **_plain(kwargs, name))
+    if not isinstance(extractor, nn.Module):
+        raise InputError(f"{label} gave a {type(extractor).__name__}. Name the extractor's class.")
+    fill(extractor, tensors, name, label)
+    if not isinstance(space, Joined) and (layers := as_layers(extractor, _shown(space))):
+        return layers
+
+    def extract(x: Tensor) -> Tensor:
+        inputs: Any = torch.unflatten(x, 1, _shown(space)) if not chains else {}
+        if isinstance(space, Joined):
+            values = torch.split(x, [width(space.parts[key]) for key in chains], dim=1)
+            for key, value in zip(chains, values, strict=True):
+                inputs[key] = torch.unflatten(value, 1, _shown(space.parts[key]))
+        with torch.no_grad(), blaming(f"{label} failed on the observations of {name}", cure):
+            features: Tensor = extractor(inputs)
+        return features
+
+    return [*[branches(*chains.values())] * bool(chains), CodeLayer("code", function=extract)]
+
+
+def _shown(space: Space) -> tuple[int, ...]:
+    """The shape in which an extractor gets one observation."""
+    return (
+        (width(space),) if isinstance(space, Discrete | MultiDiscrete) else shape_of(space) or (1,)
+    )
+
+
+def _plain(value: Any, name: str, depth: int = 0) -> Any:
+    """Settings for the user's code. A class among them could be any code, so only layers pass."""
+    if depth > 5 or (isinstance(value, dict | list | tuple) and len(value) > 100):
+        raise InputError(f"The extractor's settings in {name} are too large. Check the file.")
+    if isinstance(value, dict):
+        return {key: _plain(item, name, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_plain(item, name, depth + 1) for item in value)
+    path = path_of(value)
+    if isinstance(value, Inert) and path.endswith(".scalar"):
+        return as_array(value).item()
+    if isinstance(value, type) and path.startswith("torch.nn.modules.activation."):
+        if path.rpartition(".")[2] in nn.modules.activation.__all__:
+            return getattr(nn, path.rpartition(".")[2])
+    elif not isinstance(value, Inert | type):
+        return value
+    raise InputError(
+        f"The extractor's settings in {name} name {path}, and rlaudit runs no code that a file "
+        "names. Name a function that loads the model, as module:attribute."
+    )

@@ -1,0 +1,161 @@
+"""Which inputs and outputs of an ONNX or served model are observations, memory and the action."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from rlaudit.errors import InputError
+from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.spaces import Joined, Space, unbounded
+
+_STARTS = re.compile(r"episode_?starts?", re.I)
+_MEMORY = re.compile(r"hidden|cell|lstm|gru|rnn|recurrent|memory|(^|_)[hc](x|n|t|\d*)($|_)", re.I)
+_DIRECTION = re.compile(r"(?<![a-z])(in(put)?|out(put)?|next|new|prev|initial)(?![a-z])")
+_ACTION = re.compile(r"(?<![a-z])(act(ion)?s?|logits|mu|mean|q_?values)(?![a-z])", re.I)
+_NOT_ACTION = re.compile(
+    r"(?<!q_)(?<!q)value|critic|log_?(prob|p\b|std)|std|sigma|shape|mask", re.I
+)
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    shape: tuple[int, ...]
+    """For one observation: a size that the model leaves open is 1."""
+    whole: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def batched(self) -> bool:
+        """A lone vector is an observation without a batch."""
+        return len(self.shape) > 1 or self.shape == (1,)
+
+    @property
+    def row(self) -> tuple[int, ...]:
+        """The shape of one observation, without a sequence of one step."""
+        shape = self.shape[1:] if self.batched else self.shape
+        return shape[1:] if len(shape) == 2 and shape[0] == 1 else shape
+
+
+@dataclass(frozen=True)
+class Signature:
+    observations: list[Port]
+    """In the order of their names."""
+    memory: list[tuple[Port, Port]]
+    starts: list[Port]
+    """Flags that reset the memory. They stay 0, since an episode starts with zeros anyway."""
+    action: Port
+    notes: list[str]
+
+    @property
+    def space(self) -> Space:
+        parts = {port.name: unbounded(port.row) for port in self.observations}
+        if len(parts) == 1:
+            return next(iter(parts.values()))
+        unbounded((sum(math.prod(port.row) for port in self.observations),))
+        return Joined(parts)
+
+
+def signature_of(inputs: list[Port], outputs: list[Port], answers: Answers, name: str) -> Signature:
+    starts = [port for port in inputs if _STARTS.fullmatch(port.name)]
+    inputs, notes = [port for port in inputs if port not in starts], list[str]()
+    if answers.memory is not None:
+        pairs = [pair.partition("=") for pair in answers.memory.split(",") if pair.strip()]
+        memory = [
+            (_named(inputs, before, "input", name), _named(outputs, after, "output", name))
+            for before, _, after in pairs
+        ]
+    else:
+        memory, notes = _memory(inputs, outputs, name)
+    for before, after in memory:
+        if before.size != after.size:
+            raise InputError(f"{after.name} cannot feed {before.name} in {name}. Check --memory.")
+    observations = [port for port in inputs if all(port != before for before, _ in memory)]
+    rest = [port for port in outputs if all(port != after for _, after in memory)]
+    if not observations or not rest:
+        raise InputError(f"{name} must take an observation and give an action. Check the model.")
+    if answers.action_output is not None:
+        action = _named(outputs, answers.action_output, "output", name)
+    else:
+        action = _action(rest, name)
+        if len(rest) > 1 and not _ACTION.search(action.name):
+            notes.append(
+                f"The output '{action.name}' of {name} was read as its action. If it is not, pass "
+                "--action-output."
+            )
+    return Signature(sorted(observations, key=lambda x: x.name), memory, starts, action, notes)
+
+
+def _named(ports: list[Port], wanted: str, what: str, name: str) -> Port:
+    for port in ports:
+        if port.name == wanted.strip():
+            return port
+    raise InputError(f"{name} has no {what} '{wanted}'. Choose from {_listed(ports)}.")
+
+
+def _listed(ports: list[Port]) -> str:
+    return ", ".join(f"'{port.name[:60]}' {list(port.shape)}" for port in ports[:8])
+
+
+def _stem(name: str) -> str:
+    """What "h_in" and "h_out", "h0" and "hn", or "hidden" and "next_hidden" have in common."""
+    stem = re.sub(r"[^a-z0-9]", "", _DIRECTION.sub("", name.lower()))
+    return stem[0] if re.fullmatch(r"[hc][01nxt]", stem) else stem
+
+
+def _memory(
+    inputs: list[Port], outputs: list[Port], name: str
+) -> tuple[list[tuple[Port, Port]], list[str]]:
+    """Pairs by name; or else by order, among those that look like a recurrent layer's."""
+    if len(inputs) < 2:
+        return [], []
+    pairs, free, unpaired = [], list(outputs), []
+    for port in inputs:
+        stem = _stem(port.name)
+        twins = [x for x in free if stem and _stem(x.name) == stem and x.size == port.size]
+        if len(twins) == 1:
+            pairs.append((port, twins[0]))
+            free.remove(twins[0])
+        elif _MEMORY.search(port.name) or (port != inputs[0] and len(port.shape) == 3):
+            unpaired.append(port)
+    ordered: list[tuple[Port, Port]] = []
+    for port in reversed(unpaired):
+        twins = [x for x in free if x.shape == port.shape and not _ACTION.search(x.name)]
+        if twins and len(free) > 1:
+            ordered.insert(0, (port, twins[-1]))
+            free.remove(twins[-1])
+        elif _MEMORY.search(port.name):
+            raise InputError(
+                f"No output of {name} plainly feeds its input '{port.name}'. Pass --memory "
+                f"INPUT=OUTPUT, or --memory '' if it has none. Its outputs: {_listed(outputs)}."
+            )
+    listed = ",".join(f"{before.name}={after.name}" for before, after in ordered)
+    note = (
+        f"The memory of {name} was paired by order, as {listed}. If that is wrong, pass --memory."
+    )
+    return pairs + ordered, [note] * bool(ordered)
+
+
+def _action(outputs: list[Port], name: str) -> Port:
+    possible = [port for port in outputs if not _NOT_ACTION.search(port.name)]
+    named = [port for port in possible if _ACTION.search(port.name)]
+    least = min(port.size for port in outputs)
+    for candidates in (
+        outputs,
+        [port for port in named if "deterministic" in port.name.lower()],
+        named,
+        [port for port in named if port.name.lower() in ("action", "actions")],
+        # A value and a log-probability are one fraction each.
+        [] if named or least > 1 else [port for port in possible if port.whole or port.size > 1],
+    ):
+        if len(candidates) == 1:
+            return candidates[0]
+    if possible == outputs and [port.shape for port in outputs] == [(1, 1), (1, 1), (1,)]:
+        return outputs[0]  # Stable-Baselines3's action, value and log-probability
+    raise InputError(
+        f"{name} does not say which output is its action. Pass --action-output, with one of "
+        f"{_listed(outputs)}."
+    )

@@ -1,0 +1,378 @@
+"""The ONNX operators that policies use, in PyTorch, and what each costs before it is run.
+
+Every fraction is a float32, and every whole number an int64.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Attributes = Mapping[str, Any]
+Operator = Callable[..., Tensor | tuple[Tensor, ...]]
+"""Takes the attributes, among them the graph's "opset", and then the inputs."""
+
+_BOOL, _FLOATS = 9, (1, 10, 11, 16)
+
+
+def _plain(function: Callable[..., Tensor]) -> Operator:
+    return lambda a, *inputs: function(*inputs)
+
+
+def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
+    return lambda a, *inputs: reduce(function, inputs)
+
+
+def _listed(a: Attributes, name: str, given: Tensor | None) -> Any:
+    """A setting that is an input in later opsets, and an attribute in earlier ones."""
+    return a.get(name) if given is None else given.tolist()
+
+
+def _cast(a: Attributes, x: Tensor) -> Tensor:
+    return x.bool() if a["to"] == _BOOL else x.float() if a["to"] in _FLOATS else x.long()
+
+
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    return torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc")
+
+
+def _clip(
+    a: Attributes, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
+    low_value, high_value = (a.get(k) if t is None else t for k, t in (("min", low), ("max", high)))
+    x = x if low_value is None else x.clamp(min=low_value)
+    return x if high_value is None else x.clamp(max=high_value)
+
+
+def _gemm(a: Attributes, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = (x.T if a.get("transA") else x) @ (y.T if a.get("transB") else y)
+    product = product if a.get("alpha", 1) == 1 else a["alpha"] * product
+    return product if bias is None else product + a.get("beta", 1) * bias
+
+
+def _softmax(function: Callable[[Tensor, int], Tensor], a: Attributes, x: Tensor) -> Tensor:
+    if a["opset"] >= 13:
+        return function(x, a.get("axis", -1))
+    return function(x.flatten(a.get("axis", 1)), -1).reshape(x.shape)
+
+
+def _reduce(
+    function: Callable[..., Tensor], a: Attributes, x: Tensor, axes: Tensor | None = None
+) -> Tensor:
+    dims = _listed(a, "axes", axes)
+    if not dims and a.get("noop_with_empty_axes"):
+        return x
+    return function(x, dim=dims or list(range(x.ndim)), keepdim=bool(a.get("keepdims", 1)))
+
+
+def _product(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    for axis in sorted((d % x.ndim for d in dim), reverse=True):
+        x = x.prod(axis, keepdim=keepdim)
+    return x
+
+
+def _arg(function: Callable[..., Tensor], a: Attributes, x: Tensor) -> Tensor:
+    if a.get("select_last_index"):
+        raise ValueError("select_last_index is set")
+    return function(x, dim=a.get("axis", 0), keepdim=bool(a.get("keepdims", 1)))
+
+
+def _reshape(a: Attributes, x: Tensor, shape: Tensor) -> Tensor:
+    sizes = enumerate(shape.tolist())
+    return x.reshape([x.shape[i] if n == 0 and not a.get("allowzero") else n for i, n in sizes])
+
+
+def _squeeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    dims = _listed(a, "axes", axes)
+    return x.squeeze(dims) if dims else x.squeeze()
+
+
+def _unsqueeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    dims = _listed(a, "axes", None if axes is None else axes.flatten())
+    return reduce(torch.unsqueeze, sorted(d % (x.ndim + len(dims)) for d in dims), x)
+
+
+def _slice(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
+    starts, ends, axes, steps = (
+        _listed(a, name, given[i] if i < len(given) else None)
+        for i, name in enumerate(("starts", "ends", "axes", "steps"))
+    )
+    for i, axis in enumerate(axes or range(len(starts))):
+        kept = range(x.shape[axis])[starts[i] : ends[i] : steps[i] if steps else 1]
+        x = x.index_select(axis, torch.arange(len(kept), device=x.device) * kept.step + kept.start)
+    return x
+
+
+def _split(a: Attributes, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis = a.get("axis", 0)
+    parts = _listed(a, "split", sizes) or math.ceil(x.shape[axis] / a["outputs"])
+    return tuple(torch.split(x, parts, axis))
+
+
+def _gather(a: Attributes, x: Tensor, indices: Tensor) -> Tensor:
+    axis = a.get("axis", 0) % x.ndim
+    index: Any = (*[slice(None)] * axis, indices[None])
+    return x[index].squeeze(axis)
+
+
+def _gather_elements(a: Attributes, x: Tensor, indices: Tensor) -> Tensor:
+    axis = a.get("axis", 0)
+    return x.gather(axis, torch.where(indices < 0, indices + x.shape[axis], indices))
+
+
+def _one_hot(a: Attributes, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    count, chosen = int(depth.item()), indices.long()[..., None]
+    hot = torch.where(chosen < 0, chosen + count, chosen) == torch.arange(count).to(chosen.device)
+    return torch.where(hot, values[1], values[0]).movedim(-1, a.get("axis", -1))
+
+
+def _padding(a: Attributes, x: Tensor, kernel: list[int]) -> list[int]:
+    """Before and after each side, from the last to the first, as PyTorch lists them."""
+    sides, mode = len(kernel), a.get("auto_pad", "NOTSET")
+    pads = list(a.get("pads", [0] * 2 * sides))
+    for i in range(sides if mode.startswith("SAME") else 0):
+        stride, dilation = (a.get(name, [1] * sides)[i] for name in ("strides", "dilations"))
+        size = x.shape[2 + i]
+        total = max(0, (-(-size // stride) - 1) * stride + dilation * (kernel[i] - 1) + 1 - size)
+        pads[i] = (total + (mode == "SAME_LOWER")) // 2
+        pads[sides + i] = total - pads[i]
+    return [pads[i + after] for i in reversed(range(sides)) for after in (0, sides)]
+
+
+def _conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    convolve = {3: functional.conv1d, 4: functional.conv2d}[x.ndim]
+    x = functional.pad(x, _padding(a, x, list(weight.shape[2:])))
+    return convolve(
+        x, weight, bias, a.get("strides", 1), 0, a.get("dilations", 1), a.get("group", 1)
+    )
+
+
+def _pool(mean: bool, a: Attributes, x: Tensor) -> Tensor:
+    kernel, strides = a["kernel_shape"], a.get("strides", 1)
+    if a.get("ceil_mode") or set(a.get("dilations", [1])) != {1} or x.ndim != 4:
+        raise ValueError("only plain two-dimensional pooling is read")
+    pads = _padding(a, x, kernel)
+    if not mean:
+        pooled: Tensor = functional.max_pool2d(
+            functional.pad(x, pads, value=-math.inf), kernel, strides
+        )
+        return pooled
+    total = functional.avg_pool2d(functional.pad(x, pads), kernel, strides)
+    if a.get("count_include_pad"):
+        return total
+    return total / functional.avg_pool2d(functional.pad(torch.ones_like(x), pads), kernel, strides)
+
+
+def _batch_norm(a: Attributes, x: Tensor, *moments: Tensor) -> Tensor:
+    if a.get("training_mode"):
+        raise ValueError("it was exported in training mode")
+    scale, shift, mean, variance = (t.reshape(x.shape[1], *[1] * (x.ndim - 2)) for t in moments)
+    return (x - mean) / (variance + float(a.get("epsilon", 1e-5))).sqrt() * scale + shift
+
+
+def _layer_norm(a: Attributes, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+    x = functional.layer_norm(x, x.shape[a.get("axis", -1) :], eps=a.get("epsilon", 1e-5)) * scale
+    return x if shift is None else x + shift
+
+
+def _dropout(a: Attributes, x: Tensor, ratio: Any = None, training: Tensor | None = None) -> Tensor:
+    if training is not None and training.item():
+        raise ValueError("it was exported in training mode")
+    return x
+
+
+def _recurrent(
+    kind: str, a: Attributes, x: Tensor, weight: Tensor, feedback: Tensor, *more: Tensor | None
+) -> tuple[Tensor, ...]:
+    """`x` is (steps, batch, values). ONNX orders an LSTM's gates i, o, f, c; a GRU's z, r, h."""
+    bias, lengths, hidden, cell, peepholes = [*more, None, None, None, None, None][:5]
+    usual = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}[kind]
+    activations = a.get("activations", usual)
+    if (
+        a.get("direction", "forward") != "forward"
+        or any(a.get(name) for name in ("layout", "clip", "input_forget"))
+        or (activations != usual and (kind, activations) != ("RNN", ["Relu"]))
+        or peepholes is not None
+        or (lengths is not None and set(lengths.tolist()) != {len(x)})
+    ):
+        raise ValueError(f"only a plain forward {kind} is read")
+    weight, feedback = weight[0], feedback[0]
+    bias_in, bias_back = (weight.new_zeros(2 * len(weight)) if bias is None else bias[0]).chunk(2)
+    h, c = (
+        x.new_zeros(x.shape[1], feedback.shape[1]) if t is None else t[0] for t in (hidden, cell)
+    )
+    outputs = []
+    for step in x:
+        fed, back = step @ weight.T + bias_in, h @ feedback.T + bias_back
+        if kind == "LSTM":
+            admit, emit, keep, candidate = (fed + back).chunk(4, dim=-1)
+            c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
+            h = emit.sigmoid() * c.tanh()
+        elif kind == "GRU":
+            keep, reset, _ = (fed + back).sigmoid().chunk(3, dim=-1)
+            units = h.shape[-1]
+            if a.get("linear_before_reset"):
+                recalled = reset * back[:, -units:]
+            else:
+                recalled = (reset * h) @ feedback[-units:].T + bias_back[-units:]
+            h = (1 - keep) * (fed[:, -units:] + recalled).tanh() + keep * h
+        else:
+            h = (fed + back).tanh() if activations == usual else (fed + back).relu()
+        outputs.append(h)
+    return torch.stack(outputs)[:, None], h[None], c[None]
+
+
+_SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh"
+_ELEMENTWISE: dict[str, Operator] = {
+    **{name: _plain(getattr(torch, name.lower())) for name in _SAME_NAME.split()},
+    "Add": _plain(torch.add),
+    "And": _plain(torch.logical_and),
+    "Cast": _cast,
+    "Celu": lambda a, x: functional.celu(x, a.get("alpha", 1.0)),
+    "Clip": _clip,
+    "Div": _plain(_divide),
+    "Dropout": _dropout,
+    "Elu": lambda a, x: functional.elu(x, a.get("alpha", 1.0)),
+    "Equal": _plain(torch.eq),
+    "Gelu": lambda a, x: functional.gelu(x, approximate=a.get("approximate", "none")),
+    "Greater": _plain(torch.gt),
+    "GreaterOrEqual": _plain(torch.ge),
+    "HardSigmoid": lambda a, x: (a.get("alpha", 0.2) * x + a.get("beta", 0.5)).clamp(0, 1),
+    "HardSwish": _plain(functional.hardswish),
+    "Identity": lambda a, x: x,
+    "LayerNormalization": _layer_norm,
+    "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
+    "Less": _plain(torch.lt),
+    "LessOrEqual": _plain(torch.le),
+    "LogSoftmax": partial(_softmax, torch.log_softmax),
+    "Max": _folded(torch.maximum),
+    "Min": _folded(torch.minimum),
+    "Mish": _plain(functional.mish),
+    "Mul": _plain(torch.mul),
+    "Not": _plain(torch.logical_not),
+    "Or": _plain(torch.logical_or),
+    "PRelu": lambda a, x, slope: torch.where(x < 0, x * slope, x),
+    "Pow": lambda a, x, y: (x**y).to(x.dtype),
+    "Selu": lambda a, x: a.get("gamma", 1.050701) * functional.elu(x, a.get("alpha", 1.6732632)),
+    "Softmax": partial(_softmax, torch.softmax),
+    "Softplus": _plain(functional.softplus),
+    "Softsign": _plain(functional.softsign),
+    "Sub": _plain(torch.sub),
+    "Sum": _folded(torch.add),
+    "Where": _plain(torch.where),
+}
+OPERATORS: dict[str, Operator] = {
+    **_ELEMENTWISE,
+    "ArgMax": partial(_arg, torch.argmax),
+    "ArgMin": partial(_arg, torch.argmin),
+    "AveragePool": partial(_pool, True),
+    "BatchNormalization": _batch_norm,
+    "CastLike": lambda a, x, like: x.to(like.dtype),
+    "Concat": lambda a, *parts: torch.cat(parts, a["axis"]),
+    "ConstantOfShape": lambda a, shape: torch.full(shape.tolist(), a.get("value", 0.0)),
+    "Conv": _conv,
+    "Expand": lambda a, x, shape: x * x.new_ones(shape.tolist()),
+    "Flatten": lambda a, x: x.reshape(math.prod(x.shape[: a.get("axis", 1)]), -1),
+    "GRU": partial(_recurrent, "GRU"),
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda a, x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "LSTM": partial(_recurrent, "LSTM"),
+    "MatMul": _plain(torch.matmul),
+    "MaxPool": partial(_pool, False),
+    "OneHot": _one_hot,
+    "RNN": partial(_recurrent, "RNN"),
+    "Range": lambda a, *ends: torch.arange(*(t.item() for t in ends)),
+    "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
+    "ReduceLogSumExp": partial(_reduce, torch.logsumexp),
+    "ReduceMax": partial(_reduce, torch.amax),
+    "ReduceMean": partial(_reduce, torch.mean),
+    "ReduceMin": partial(_reduce, torch.amin),
+    "ReduceProd": partial(_reduce, _product),
+    "ReduceSum": partial(_reduce, torch.sum),
+    "Reshape": _reshape,
+    "Shape": lambda a, x: torch.tensor(x.shape[a.get("start", 0) : a.get("end")], dtype=torch.long),
+    "Size": lambda a, x: torch.tensor(x.numel()),
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": lambda a, x, repeats: x.repeat(repeats.tolist()),
+    "Transpose": lambda a, x: x.permute(a.get("perm") or list(reversed(range(x.ndim)))),
+    "Unsqueeze": _unsqueeze,
+}
+_OPERATIONS_A_CALL = 100_000
+"""About what one call into PyTorch takes as long as."""
+
+
+def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
+    """At most how many values the operator makes, and how many multiplications it takes."""
+    given = [t for t in inputs if t is not None]
+    x = given[0]
+    values, depth = x.numel(), 1
+    match op:
+        case "ConstantOfShape":
+            values = _volume(x)
+        case "Expand":
+            values = _broadcast([x.shape, _short(given[1])])
+        case "Tile":
+            values *= _volume(given[1])
+        case "Range":
+            values = math.ceil(abs((given[1].item() - x.item()) / given[2].item()))
+        case "Concat":
+            values = sum(t.numel() for t in given)
+        case "Gather":
+            values = given[1].numel() * values // max(1, x.shape[a.get("axis", 0)])
+        case "GatherElements":
+            values = given[1].numel()
+        case "OneHot":
+            values *= abs(int(given[1].item()))
+        case "Gemm":
+            rows, depth = x.shape[:: -1 if a.get("transA") else 1]
+            columns = given[1].shape[0 if a.get("transB") else 1]
+            values = _broadcast([(rows, columns), *(t.shape for t in given[2:])])
+        case "MatMul":
+            y, depth = given[1], x.shape[-1]
+            stacks, rows = _broadcast([x.shape[:-2], y.shape[:-2]]), math.prod(x.shape[-2:-1])
+            values = stacks * rows * (y.shape[-1] if y.ndim > 1 else 1)
+            values += 0 if y.ndim <= 2 else stacks * depth * (rows + y.shape[-1])
+        case "Conv" | "MaxPool" | "AveragePool":
+            kernel = list(given[1].shape[2:]) if op == "Conv" else a["kernel_shape"]
+            pads = [abs(n) for n in reversed(_padding(a, x, kernel))]
+            sides = [n + sum(pads[2 * i : 2 * i + 2]) for i, n in enumerate(x.shape[2:])]
+            places = len(x) * math.prod(sides) // max(1, math.prod(a.get("strides", [1])))
+            channels = len(given[1]) if op == "Conv" else x.shape[1]
+            depth = given[1][0].numel() if op == "Conv" else math.prod(kernel)
+            values = len(x) * x.shape[1] * math.prod(sides) + places * (channels + depth)
+            return values, places * channels * depth + _OPERATIONS_A_CALL
+        case "LSTM" | "GRU" | "RNN":
+            rows = max([x.shape[1], *(t.shape[1] for t in inputs[5:7] if t is not None)])
+            values = len(x) * rows * max(given[1].shape[1], *given[2].shape[1:])
+            calls = 10 * len(x) * _OPERATIONS_A_CALL
+            return values, len(x) * rows * (given[1].numel() + given[2].numel()) + calls
+        case "Slice":
+            depth = 1 + len(_short(given[1]) if len(given) > 1 else a["starts"])
+        case "Reshape" | "Squeeze" | "Unsqueeze" | "Split" if len(given) > 1:
+            _short(given[1].flatten())
+        case _ if op in _ELEMENTWISE:
+            values, depth = _broadcast([t.shape for t in given]), len(given)
+    return values, values * depth + len(given) * _OPERATIONS_A_CALL
+
+
+def _short(sizes: Tensor) -> list[int]:
+    if sizes.numel() > 1024:
+        raise ValueError("a list of sizes is too long")
+    return [abs(int(n)) for n in sizes.tolist()]
+
+
+def _volume(sizes: Tensor) -> int:
+    return math.prod(_short(sizes))
+
+
+def _broadcast(shapes: list[Any]) -> int:
+    rank = max(map(len, shapes))
+    return math.prod(max(s[-i] for s in shapes if len(s) >= i) for i in range(1, rank + 1))

@@ -1,0 +1,370 @@
+"""PyTorch exports each model, and ONNX Runtime or Stable-Baselines3 is the oracle."""
+
+import json
+import os
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from onnx import TensorProto, helper, numpy_helper
+from stable_baselines3 import DQN, PPO, SAC
+from support import Noise, box
+from torch import nn
+
+import rlaudit
+from rlaudit import InputError, load_policy, save_policy
+from rlaudit.policies.edits import prune
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.spaces import supported
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+RNG = np.random.default_rng(0)
+
+
+class Forward(nn.Module):
+    """A module whose forward pass is `function(parts, *inputs)`."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, *inputs):
+        return self.function(self.parts, *inputs)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def export(tmp_path):
+    def write(module, *inputs, name="policy.onnx", dynamo=False, **options):
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(module.eval(), inputs, tmp_path / name, dynamo=dynamo, **options)
+        return tmp_path / name
+
+    return write
+
+
+def session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def assert_as_runtime(path, shape, copies=1, **answers):
+    seen, runtime = RNG.normal(0, 2, (9, *shape)).astype(np.float32), session(path)
+    name = runtime.get_inputs()[0].name
+    expected = [runtime.run(None, {name: np.array([row] * copies)})[0][0] for row in seen]
+    policy = load_policy(path, **answers)
+    save_policy(policy, path.with_name("ours"), force=True)
+    for own in (policy, load_policy(path.with_name("ours"))):
+        np.testing.assert_allclose(own.act(seen), expected, atol=2e-5, rtol=1e-4)
+    return policy
+
+
+def mlp(activation=nn.ReLU, inputs=5, outputs=3, units=8):
+    return nn.Sequential(nn.Linear(inputs, units), activation(), nn.Linear(units, outputs))
+
+
+ACTIVATIONS = (
+    "ReLU Tanh ELU SELU CELU LeakyReLU GELU SiLU Mish Sigmoid Softplus Softsign Hardswish "
+    "Hardsigmoid Hardtanh ReLU6 PReLU Tanhshrink LogSigmoid Softshrink"
+)
+
+
+@pytest.mark.parametrize("opset", [12, 20])
+@pytest.mark.parametrize("activation", ACTIVATIONS.split())
+def test_every_activation(export, activation, opset):
+    path = export(mlp(getattr(nn, activation)), torch.zeros(1, 5), opset_version=opset)
+    assert_as_runtime(path, (5,))
+
+
+def normed(kind, size):
+    layer = kind(size)
+    for tensor in layer.state_dict().values():
+        tensor += torch.rand(tensor.shape).to(tensor.dtype)
+    return layer
+
+
+GRAPHS = {
+    "residual": lambda: Forward(lambda p, x: p[1](x + p[0](x)), mlp(outputs=5), mlp()),
+    "dueling": lambda: Forward(
+        lambda p, x: p[0](x) + p[1](x) - p[1](x).mean(1, keepdim=True), mlp(outputs=1), mlp()
+    ),
+    "norms": lambda: nn.Sequential(normed(nn.BatchNorm1d, 5), normed(nn.LayerNorm, 5), mlp()),
+    "view": lambda: Forward(lambda p, x: p[0](x.view(x.shape[0], -1)).view(-1, 3), mlp()),
+    "pieces": lambda: Forward(
+        lambda p, x: torch.cat([*p[0](x.flip(1)).chunk(3, 1)[::-1], x[:, 1::2], x[:, [4, 0]]], 1),
+        mlp(outputs=6),
+    ),
+    "where": lambda: Forward(lambda p, x: p[0](torch.where(x > 0, x.abs().sqrt(), x**2)), mlp()),
+    "quantiles": lambda: Forward(
+        lambda p, x: p[0](x).view(-1, 2, 3).softmax(2).amax(1), mlp(outputs=6)
+    ),
+    "choice": lambda: Forward(lambda p, x: p[0](x).log_softmax(1).argmax(1), mlp()),
+}
+
+
+@pytest.mark.parametrize("opset", [12, 18])
+@pytest.mark.parametrize("batch", [1, 4, None])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_graphs_act_for_any_batch_whatever_was_fixed_at_export(export, name, batch, opset):
+    axes = {} if batch else {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    path = export(GRAPHS[name](), torch.zeros(batch or 2, 5), opset_version=opset, **axes)
+    assert_as_runtime(path, (5,), batch or 1)
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_convolutions(export, plain):
+    extra = [nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, 1, 1), nn.Conv2d(4, 4, 3, padding="same")]
+    body = [nn.Conv2d(2, 4, 3, 2, 0 if plain else (1, 2)), nn.ReLU(), *([] if plain else extra)]
+    body = nn.Sequential(*body, nn.Flatten())
+    head = nn.Linear(body(torch.zeros(1, 2, 9, 11)).shape[1], 3)
+    module = Forward(lambda p, x: p[1](p[0](x / 255)), body, head)
+    policy = assert_as_runtime(export(module, torch.zeros(1, 2, 9, 11)), (2, 9, 11))
+    assert ("conv" in [layer.kind for layer in policy.layers]) == plain
+
+
+def test_gradients_are_those_of_the_exported_module(export):
+    module, x = GRAPHS["residual"](), torch.randn(7, 5, requires_grad=True)
+    policy = load_policy(export(module, torch.zeros(1, 5)))
+    ours, theirs = (
+        torch.autograd.grad(f(x).square().sum(), x)[0] for f in (policy.differentiable, module)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def recurrent(kind, layers=2):
+    def step(parts, x, *state):
+        y, state = parts[0](x[None], state if kind is nn.LSTM else state[0])
+        return parts[1](y[0]), *(state if kind is nn.LSTM else [state])
+
+    states = [torch.zeros(layers, 1, 6) for _ in range(2 if kind is nn.LSTM else 1)]
+    return Forward(step, kind(5, 6, layers), nn.Linear(6, 3)), torch.zeros(1, 5), *states
+
+
+def assert_remembers(path, module, states, **answers):
+    policy, ours = load_policy(path, **answers), None
+    theirs = [state.repeat(1, 4, 1) for state in states]
+    for seen in torch.randn(5, 4, 5):
+        expected, *theirs = module(seen, *theirs)
+        actions, ours = policy.step(seen.numpy(), ours)
+        np.testing.assert_allclose(actions, expected.detach(), atol=1e-5)
+    return policy
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_models_carry_their_memory(export, kind):
+    module, x, *states = recurrent(kind)
+    policy = assert_remembers(export(module, x, *states), module, states)
+    assert "paired by order" in policy.origin.warnings[0]
+
+
+def test_memory_is_paired_by_name_or_as_the_user_says(export):
+    inner, x, *states = recurrent(nn.LSTM)
+    swapped = Forward(lambda p, *given: [p[0](*given)[i] for i in (2, 0, 1)], inner)
+    names = {"input_names": ["obs", "h_in", "c_in"], "output_names": ["c_out", "action", "h_out"]}
+    assert_remembers(export(swapped, x, *states, **names), inner, states)
+    names = {"input_names": ["obs", "a", "b"], "output_names": ["y", "action", "z"]}
+    assert_remembers(export(swapped, x, *states, **names), inner, states, memory="a=z,b=y")
+
+
+def test_the_default_exporter_with_its_weights_in_an_outside_file(export):
+    module, x, *states = recurrent(nn.LSTM, layers=1)
+    module.parts[1] = mlp(inputs=6, units=200)
+    path = export(module, x, *states, dynamo=True, verbose=False)
+    assert len(assert_remembers(path, module, states).origin.files) == 2
+    path.with_name("policy.onnx.data").unlink()
+    with pytest.raises(InputError, match=r"policy\.onnx\.data"):
+        load_policy(path)
+
+
+@pytest.mark.parametrize("way", ["../weights", "absolute", "link", "sub/../../weights"])
+def test_weights_are_never_read_from_outside_the_models_folder(export, tmp_path, way):
+    model, folder = onnx.load(export(mlp(), torch.zeros(1, 5))), tmp_path / "model"
+    (folder / "sub").mkdir(parents=True)
+    tensor = model.graph.initializer[0]
+    (tmp_path / "weights").write_bytes(tensor.raw_data)
+    (folder / "link").symlink_to(tmp_path / "weights")
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    location = str(tmp_path / "weights") if way == "absolute" else way
+    tensor.external_data.add(key="location", value=location)
+    (folder / "policy.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match="outside its folder"):
+        load_policy(folder / "policy.onnx")
+
+
+@pytest.fixture
+def pendulum(export, tmp_path):
+    model = SAC("MlpPolicy", "Pendulum-v1", buffer_size=9, policy_kwargs={"net_arch": [24, 24]})
+    for layer in model.actor.latent_pi[::2]:  # as if trained
+        layer.weight.data += (
+            0.5 * torch.randn(len(layer.weight), 1) * torch.randn(layer.in_features)
+        )
+    model.save(tmp_path / "sac.zip")
+    actor = Forward(lambda p, x: p[0](x, deterministic=True), model.actor)
+    return model, export(actor, torch.zeros(1, 3))
+
+
+def test_outputs_within_one_get_a_question_and_then_the_zips_actions(pendulum, cli, tmp_path):
+    model, path = pendulum
+    common = ("--env", "Pendulum-v1", "--episodes", 2, "--json")
+    status, _, error = cli("evaluate", path, *common)
+    assert status == 2 and "--rescale" in error
+    assert "--rescale" in load_policy(path).origin.warnings[-1]
+
+    expected = json.loads(cli("evaluate", tmp_path / "sac.zip", *common)[1])["returns"]
+    for answer in ("env", "-2,2"):
+        returns = json.loads(cli("evaluate", path, f"--rescale={answer}", *common)[1])["returns"]
+        np.testing.assert_allclose(returns, expected, rtol=1e-3)
+    seen = RNG.normal(size=(20, 3)).astype(np.float32)
+    actions = model.predict(seen, deterministic=True)[0]
+    np.testing.assert_allclose(load_policy(path, rescale="-2,2").act(seen), actions, atol=1e-5)
+    np.testing.assert_allclose(load_policy(path, rescale="no").act(seen), actions / 2, atol=1e-5)
+    with pytest.raises(InputError, match="LOW,HIGH"):
+        load_policy(path, rescale="env").act(seen)
+
+
+def test_lineage_finds_a_zips_weights_in_its_export(pendulum, tmp_path):
+    assert rlaudit.lineage(tmp_path / "sac.zip", pendulum[1]).verdict == "finding"
+
+
+@pytest.mark.parametrize(
+    "observations, actions",
+    [
+        (box(5, bound=50), box(1, bound=0.01)),
+        (box(2, 3), box(3, bound=0.005)),
+        (box(5), Discrete(4)),
+        (box(5), MultiDiscrete([3, 4])),
+        (box(5), MultiBinary(3)),
+        (Discrete(6), Discrete(3)),
+        (Box(0, 255, (36, 40, 3), np.uint8), Discrete(3)),
+        (Dict({"z": box(2), "a": Discrete(3), "m": box(2, 2)}), Discrete(4)),
+    ],
+)
+def test_the_export_in_stable_baselines3s_manual(export, observations, actions):
+    keys = list(observations) if isinstance(observations, Dict) else None
+    kind = "MultiInput" if keys else "Cnn" if observations.dtype == np.uint8 else "Mlp"
+    model = PPO(f"{kind}Policy", Noise(observations, actions), seed=0)
+    model.policy.action_net.bias.data.normal_(0, 1e-4)
+    observations.seed(0)
+    rows = [observations.sample() for _ in range(30)]
+    seen = {k: np.array([row[k] for row in rows]) for k in keys} if keys else np.array(rows)
+    example = model.policy.obs_to_tensor(rows[0])[0]
+    module = Forward(
+        lambda p, *x: p[0](dict(zip(keys, x, strict=True)) if keys else x[0], deterministic=True),
+        model.policy,
+    )
+    path = export(module, *(example.values() if keys else [example]), input_names=keys)
+    space = supported(observations, "", dictionary=True)
+    policy = with_spaces(load_policy(path), space, actions)
+    np.testing.assert_allclose(
+        policy.act(seen), model.predict(seen, deterministic=True)[0], atol=1e-6
+    )
+    assert rlaudit.evaluate(path, lambda: Noise(observations, actions, 2)).mean_return == 2
+
+
+def test_q_values_become_choices_in_an_environment(export):
+    model, seen = DQN("MlpPolicy", "CartPole-v1", buffer_size=9), RNG.normal(size=(50, 4))
+    policy = load_policy(export(model.q_net, torch.zeros(1, 4)))
+    chosen = with_spaces(policy, box(4), Discrete(2)).act(seen)
+    np.testing.assert_array_equal(chosen, model.predict(seen, deterministic=True)[0])
+    with pytest.raises(InputError, match="a choice among 3"):
+        rlaudit.evaluate(policy, lambda: Noise(box(4), Discrete(3)))
+
+
+def test_an_action_that_cannot_be_told_from_other_outputs_is_asked_for(export):
+    module = Forward(lambda p, x: (p[0](x), p[1](x)), mlp(), mlp())
+    path = export(module, torch.zeros(1, 5), output_names=["first", "second"])
+    with pytest.raises(InputError, match=r"--action-output.*'first'.*'second'"):
+        load_policy(path)
+    assert_as_runtime(path, (5,), action_output="first")
+
+
+def test_sampling_is_refused_only_where_the_action_depends_on_it(export):
+    def both(parts, x):
+        return parts[0](x), parts[0](x) + torch.randn_like(x[:, :3])
+
+    names = ["deterministic_actions", "actions"]
+    path = export(Forward(both, mlp()), torch.zeros(1, 5), output_names=names)
+    assert_as_runtime(path, (5,))
+    with pytest.raises(InputError, match="samples its actions"):
+        load_policy(path, action_output="actions")
+
+
+def test_an_operator_that_is_not_run_is_named(export):
+    with pytest.raises(InputError, match="CumSum"):
+        load_policy(export(Forward(lambda p, x: x.cumsum(1)), torch.zeros(1, 5)))
+
+
+def test_settings_that_pytorch_never_writes(tmp_path):
+    def constant(name, *shape):
+        return numpy_helper.from_array(RNG.normal(size=shape).astype(np.float32), name)
+
+    nodes = [
+        helper.make_node("Conv", ["x", "k"], ["a"], auto_pad="SAME_LOWER", strides=[2]),
+        helper.make_node("Transpose", ["a"], ["b"], perm=[2, 0, 1]),
+        helper.make_node("GRU", ["b", "w", "r", "bias"], ["", "c"], hidden_size=3),
+        helper.make_node("Flatten", ["c"], ["d"]),
+        helper.make_node("Gemm", ["d", "g", "e"], ["y"], alpha=0.5, beta=2.0),
+    ]
+    shapes = {
+        "k": (4, 2, 2),
+        "w": (1, 9, 4),
+        "r": (1, 9, 3),
+        "bias": (1, 18),
+        "g": (3, 2),
+        "e": (2,),
+    }
+    graph = helper.make_graph(
+        nodes,
+        "policy",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, 2, 7])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, [1, 2])],
+        [constant(name, *shape) for name, shape in shapes.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    onnx.save(model, tmp_path / "policy.onnx")
+    assert_as_runtime(tmp_path / "policy.onnx", (2, 7))
+
+
+@pytest.mark.parametrize("kind", ["graph", "recurrent"])
+def test_a_fingerprint_holds_the_model_and_finds_its_pruned_copy(export, tmp_path, kind):
+    def made(name):
+        if kind == "recurrent":
+            return export(*recurrent(nn.GRU, layers=1), name=name)
+        module = Forward(lambda p, x: p[0](x) + p[1](x), *(mlp(units=32) for _ in range(2)))
+        return export(module, torch.zeros(1, 5), name=name)
+
+    def env():
+        return Noise(box(5), box(3, bound=9) if kind == "recurrent" else Discrete(3), 100)
+
+    owner, stranger = made("owner.onnx"), made("stranger.onnx")
+    flare = rlaudit.FlareSettings(tries=3)
+    rlaudit.fingerprint(owner, env, alpha=0.1, seed=0, flare=flare).save(tmp_path / "key")
+    key = rlaudit.load_key(tmp_path / "key")
+    assert key.digest and (kind == "recurrent" or key.masks.tries == 3)
+    for suspect, verdict in (
+        (prune(load_policy(owner), 0.05), "finding"),
+        (stranger, "no_finding"),
+    ):
+        assert rlaudit.verify(key, suspect, env=env, alpha=0.1).verdict == verdict
+
+
+def test_a_copy_exported_without_its_statistics_is_never_cleared(export, tmp_path):
+    path = export(mlp(inputs=12, units=32), torch.zeros(1, 12))
+    np.savez(tmp_path / "statistics.npz", mean=RNG.normal(size=12), var=np.geomspace(1e-4, 9, 12))
+    owner = load_policy(path, normalize=tmp_path / "statistics.npz")
+    key = rlaudit.fingerprint(
+        owner, lambda: Noise(box(12), box(3, bound=99), 100), alpha=0.1, seed=0
+    )
+    result = rlaudit.verify(key, path, alpha=0.1)
+    assert result.verdict == "inconclusive" and "--normalize" in result.power

@@ -1,0 +1,109 @@
+"""`hf://` through the real `huggingface_hub`, against a stand-in on this machine."""
+
+import hashlib
+import json
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from rlaudit import InputError, load_policy
+
+COMMIT = "c0ffee" + "0" * 34
+D3RLPY = Path(__file__).parent / "formats" / "d3rlpy"
+
+
+@pytest.fixture
+def hub(serve, monkeypatch, tmp_path):
+    """Serves these files as the repository me/agent, and gives the requests."""
+
+    def start(files, sizes=None):
+        def answer(request):
+            path = unquote(urlsplit(request.path).path)
+            if path in ("/api/models/me/agent", "/api/models/me/agent/revision/v2"):
+                listed = [
+                    {"rfilename": name, "size": (sizes or {}).get(name, len(content))}
+                    for name, content in files.items()
+                ]
+                info = {"id": "me/agent", "sha": COMMIT, "siblings": listed}
+                return 200, json.dumps(info).encode(), {}
+            if content := files.get(path.removeprefix(f"/me/agent/resolve/{COMMIT}/")):
+                tag = hashlib.sha256(content).hexdigest()
+                return 200, content, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag}"'}
+            return 404, b"{}", {"X-Error-Code": "RepoNotFound"}
+
+        url, requests = serve(answer)
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_ASSETS_CACHE": tmp_path / "assets",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_TOKEN_PATH": str(tmp_path / "no token"),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        return requests
+
+    return start
+
+
+def test_a_zoo_repository_gives_its_policy_its_statistics_and_nothing_else(hub, cli, tmp_path):
+    env = VecNormalize(make_vec_env("Pendulum-v1"))
+    env.obs_rms.update(np.random.default_rng(0).normal(1, 2, (50, 3)))
+    model = PPO("MlpPolicy", env, seed=0)
+    model.save(tmp_path / "model.zip")
+    env.save(tmp_path / "stats.pkl")
+    needed = {
+        "ppo-Pendulum-v1.zip": (tmp_path / "model.zip").read_bytes(),
+        "vec_normalize.pkl": (tmp_path / "stats.pkl").read_bytes(),
+        "config.yml": b"normalize: true",
+        "args.yml": b"env: Pendulum-v1",
+    }
+    others = ("train_eval_metrics.zip", "replay.mp4", "ppo-Pendulum-v1/policy.pth", "run.py")
+    requests = hub(needed | dict.fromkeys(others, b"x"))
+
+    seen = np.random.default_rng(1).normal(size=(9, 3))
+    expected = model.predict(env.normalize_obs(seen), deterministic=True)[0]
+    np.testing.assert_allclose(load_policy("hf://me/agent").act(seen), expected, atol=1e-6)
+    status, output, _ = cli("evaluate", "hf://me/agent", "--episodes", 1, "--json")
+    assert status == 0 and str(tmp_path) not in output
+    names = {x["name"] for x in json.loads(output)["inputs"]}
+    assert names == {f"hf://me/agent@{COMMIT}/{name}" for name in needed}
+
+    fetched = [r.path.rpartition("/")[2] for r in requests if r.command == "GET"]
+    assert sorted(x for x in fetched if not x.startswith("agent?")) == sorted(needed)
+    assert not any(x in r.headers["User-Agent"] for r in requests for x in ("torch/", "agent/"))
+    assert list((tmp_path / "assets").rglob("config.yml"))
+
+
+def test_one_of_several_policies_is_named_with_its_revision(hub):
+    hub({f"runs/{name}.d3": (D3RLPY / f"{name}.d3").read_bytes() for name in ("cql", "dqn")})
+    with pytest.raises(InputError, match=r"Name one, as hf://me/agent/runs/cql\.d3"):
+        load_policy("hf://me/agent")
+    assert load_policy("hf://me/agent@v2/runs/dqn.d3").origin.algorithm == "DQN"
+
+
+@pytest.mark.parametrize(
+    "address, files, message",
+    [
+        ("hf://me/absent", {}, "could not be fetched"),
+        ("hf://me", {}, "hf://owner/name"),
+        ("hf://me/agent", {"README.md": b"x"}, "holds no policy"),
+        ("hf://me/agent/other.zip", {"a.zip": b"x"}, "has no file other.zip"),
+        ("hf://me/agent", {"../a.onnx": b"x"}, "leaves the repository"),
+        ("hf://me/agent", {"huge.onnx": b"x"}, "limit of 512 MB"),
+    ],
+)
+def test_what_cannot_be_fetched_gets_one_line_and_no_download(hub, cli, address, files, message):
+    requests = hub(files, {"huge.onnx": 2**40})
+    status, _, error = cli("inspect", address)
+    assert (status, error.count("\n")) == (2, 1) and message in error
+    assert not any("resolve" in request.path for request in requests)
