@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 import traceback
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,6 +119,14 @@ def test_a_dictionary_is_sent_as_its_parts_and_outputs_are_rescaled(serve):
     policy = with_spaces(named_policy(url + MODEL, rescale="env"), space, box(2, bound=4))
     np.testing.assert_array_equal(policy.act({"goal": [[0.25, -0.5]], "door": [2]}), [[2, -4]])
     assert rlaudit.evaluate(policy, lambda: Noise(Dict(space.parts), box(2, bound=4), 2)).returns
+
+
+def test_actions_that_look_unscaled_get_a_warning(serve):
+    shapes = {"goal": [-1, 2], "door": [-1, 1]}
+    url, _ = serve(model(lambda goal, door: {"a": np.tanh(goal)}, shapes, {"a": [-1, 2]}))
+    key = rlaudit.load_key(SAMPLES / "key-2.safetensors")
+    key = replace(key, visited_answers=np.full_like(key.visited_answers, 2))
+    assert "--rescale env" in " ".join(rlaudit.verify(key, url + MODEL, alpha=0.1).warnings)
 
 
 def test_passing_failures_are_retried_and_a_batch_too_large_is_halved(serve, copy, key):

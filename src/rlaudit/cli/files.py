@@ -24,7 +24,7 @@ def inspect(
     json: o.Json = False,
 ) -> None:
     """Say what a file holds, without running any of its code."""
-    from rlaudit.policies.formats.callables import foreign_callables
+    from rlaudit.policies.formats.callables import UNSEARCHED, foreign_callables
     from rlaudit.policies.inspection import pickle_warnings
 
     with working():
@@ -35,7 +35,8 @@ def inspect(
         try:
             facts = _facts(file, reading)
         except InputError as error:
-            unnamed = [name for name in foreign_callables(local) if name not in str(error)]
+            found = (name for name in foreign_callables(local) if name != UNSEARCHED)
+            unnamed = [name for name in found if name not in str(error)]
             raise InputError(" ".join([str(error), *pickle_warnings(unnamed)])) from error
         if facts.kind == "trajectories":
             warnings = [*facts.warnings, *pickle_warnings(foreign_callables(local))]

@@ -16,10 +16,11 @@ from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
-from rlaudit.policies.formats.pickles import unpickle
+from rlaudit.policies.formats.pickles import PastLimitError, unpickle
 from rlaudit.policies.formats.sb3_parts import CodeLayer
 from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
 from rlaudit.policies.formats.zoo import read_zoo
+from rlaudit.policies.graph import TooCostlyError
 from rlaudit.policies.live import LivePolicy, wrap_live
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
@@ -134,6 +135,18 @@ def holds_policy(source: Path) -> bool:
 
 
 def _read(source: Path, answers: Answers) -> Policy:
+    try:
+        return _by_content(source, answers)
+    except InputError as error:
+        if not isinstance(reason := error.__cause__, PastLimitError | TooCostlyError):
+            raise
+        raise InputError(
+            f"{source} is too large to read: {reason}. If you trust it, name a function that "
+            "loads it, as module:attribute."
+        ) from reason
+
+
+def _by_content(source: Path, answers: Answers) -> Policy:
     start = b"" if source.is_dir() else first_bytes(source, 64)
     if is_safetensors(source) and is_ours(source):
         policy = read_native(source)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rlaudit.policies.formats.pickles import PastLimitError
 from rlaudit.policies.layers import FIRST_KINDS, Layer
 from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.policy import Origin
@@ -76,7 +77,7 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPoli
 def _layers(record: Record, network: str) -> tuple[Layer, ...]:
     layers, listed = [], record.header.get(network, ())
     if len(listed) > MAX_LAYERS:
-        raise ValueError(f"it is over the limit of {MAX_LAYERS:,} layers")
+        raise PastLimitError(f"it is over the limit of {MAX_LAYERS:,} layers")
     for i, layer in enumerate(listed):
         prefix = f"{network}.{i}."
         tensors = {

@@ -19,6 +19,7 @@ from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of, unscaled
 from rlaudit.policies.formats.onnx_chain import RESHAPING, as_chain, lift_scaling
 from rlaudit.policies.formats.onnx_file import Weights, read_model
+from rlaudit.policies.formats.pickles import PastLimitError
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
 from rlaudit.policies.graph import MAX_NODES, Budget, Feed, Node, Plan, TooCostlyError
 from rlaudit.policies.layers import Layer
@@ -83,7 +84,7 @@ class _Trace:
         stored = {tensor.name for tensor in graph.initializer}
         declared = [value for value in graph.input if value.name not in stored]
         if max(len(declared), len(graph.output)) > _MOST_PORTS:
-            raise ValueError(f"it is over the limit of {_MOST_PORTS} inputs or outputs")
+            raise PastLimitError(f"it is over the limit of {_MOST_PORTS} inputs or outputs")
         self.inputs = [self._feed(value, path) for value in declared]
         self._run(graph)
         self.outputs = [self._port(value) for value in graph.output]

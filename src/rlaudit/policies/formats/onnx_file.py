@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlaudit.errors import InputError
-from rlaudit.policies.formats.pickles import MAX_DEPTH
+from rlaudit.policies.formats.pickles import MAX_DEPTH, PastLimitError
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
 from rlaudit.runs.files import first_bytes, read_limited
 
@@ -64,9 +64,9 @@ def _check_expansion(content: bytes, descriptor: Any, name: str) -> None:
             whole = known and known.type in (known.TYPE_INT32, known.TYPE_INT64, known.TYPE_UINT64)
             size += 16 * length if whole else length
         if (fields := fields + 1) > MAX_FIELDS:
-            raise ValueError(f"it is over the limit of {MAX_FIELDS:,} fields")
+            raise PastLimitError(f"it is over the limit of {MAX_FIELDS:,} fields")
         if len(inside) > MAX_DEPTH:
-            raise ValueError(f"it nests past the limit of {MAX_DEPTH} levels")
+            raise PastLimitError(f"it nests past the limit of {MAX_DEPTH} levels")
     if at > len(content):
         raise ValueError("it ends in the middle of a field")
     if size > MAX_BYTES:

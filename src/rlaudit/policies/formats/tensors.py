@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rlaudit.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE
-from rlaudit.policies.formats.pickles import Names, survey
+from rlaudit.policies.formats.pickles import Names, PastLimitError, survey
 from rlaudit.runs.files import first_bytes
 from rlaudit.runs.inert_pickle import Inert, path_of
 
@@ -100,7 +100,7 @@ def read_entry(archive: zipfile.ZipFile, entry: str, limit: int = MAX_BYTES) -> 
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{entry} is neither stored nor deflated")
     if info.file_size > limit:
-        raise ValueError(f"{entry} expands past the limit of {limit // 2**20} MB")
+        raise PastLimitError(f"{entry} expands past the limit of {limit // 2**20} MB")
     with archive.open(info) as file:
         return file.read(info.file_size + 1)
 
@@ -168,7 +168,7 @@ class _Builder:
     def build(self, value: Any) -> Any:
         self._values += 1
         if self._values > _MAX_VALUES:
-            raise ValueError(f"it expands past the limit of {_MAX_VALUES:,} values")
+            raise PastLimitError(f"it expands past the limit of {_MAX_VALUES:,} values")
         if isinstance(value, list | tuple):
             return [self.build(item) for item in value]
         if isinstance(value, dict):

@@ -126,7 +126,7 @@ class _Loader(yaml.SafeLoader):
     aliases = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.aliases += self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        self.aliases += self.check_event(yaml.AliasEvent)
         if self.aliases > _MOST_ALIASES:  # each can double the content
             raise ValueError(f"it is over the limit of {_MOST_ALIASES} aliases")
         return super().compose_node(parent, index)
