@@ -15,6 +15,10 @@ from rlaudit.runs.seeds import Seed
 SAMPLES = Path(__file__).parent / "samples"
 SHARED = Path(__file__).parents[2] / "shared"
 ZOO, PONG = SHARED / "zoo", SHARED / "flare-pong"
+ARENA = SHARED / "arena"
+needs_arena = pytest.mark.skipif(
+    not ARENA.is_dir(), reason="the arena's agents are not in ../shared"
+)
 needs_zoo = pytest.mark.skipif(not ZOO.is_dir(), reason="the RL Zoo agents are not in ../shared")
 needs_pong = pytest.mark.skipif(not PONG.is_dir(), reason="FLARE's agents are not in ../shared")
 

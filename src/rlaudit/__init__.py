@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rlaudit.privacy.audit import audit_privacy
     from rlaudit.privacy.defences import defend
     from rlaudit.reports.page import write_report
+    from rlaudit.runs.execution import running
     from rlaudit.suites.run import audit_suite
     from rlaudit.trajectories.loading import load_trajectories
     from rlaudit.trajectories.recording import RecordEpisodes
@@ -46,6 +47,7 @@ __all__ = [
     "load_policy",
     "load_trajectories",
     "repair",
+    "running",
     "save_policy",
     "scan",
     "verify",
@@ -69,6 +71,7 @@ _HOMES = {
     "load_policy": "policies.loading",
     "load_trajectories": "trajectories.loading",
     "repair": "backdoor.repair",
+    "running": "runs.execution",
     "save_policy": "policies.loading",
     "scan": "backdoor.scan",
     "verify": "ownership.verify",

@@ -15,4 +15,4 @@ def test_the_demo_gives_six_right_verdicts_and_a_page_that_needs_no_network(cli,
     }
     page = (tmp_path / "report.html").read_text()
     assert page.count("<figure>") == 6
-    assert not re.search(r"<script|<link|\ssrc=|href=\"(?!#)|url\((?!#)", page)
+    assert not re.search(r"<script|<link|\ssrc=\"(?!data:)|href=\"(?!#)|url\((?!#)", page)

@@ -2,44 +2,50 @@ import numpy as np
 import pytest
 
 from rlaudit.benchmarks.sumo_agents import scripted
-from rlaudit.envs.matches import play_match, seat_players
-from rlaudit.envs.sumo_discs import SumoDiscs
+from rlaudit.envs.matches import play_match
+from rlaudit.envs.seating import seat_players
+from rlaudit.envs.sumo_discs import STAKE, Discs, SumoDiscs
 from rlaudit.policies.loading import as_policy
 
-GAME = SumoDiscs()
-STARTS = GAME.start(50, np.random.default_rng(0))
+GAME, STARTS = SumoDiscs(), np.arange(50)
 
 
 def test_a_collision_keeps_momentum_and_halves_the_closing_speed():
-    position = np.array([[[-0.35, 0, 2, 0, 0, 0], [0.35, 0, 0, 0, 0, 0]]])
-    after, _, _ = GAME.step(position, np.zeros((1, 2, 4)))
-    (left, right), speed = after[0, :, 2], 2 * (1 - 0.05)
+    match = Discs(np.array([[[-0.35, 0, 2, 0, 0, 0], [0.35, 0, 0, 0, 0, 0]]]))
+    match.step(np.array([0]), np.zeros((2, 1, 4)))
+    (left, right), speed = match.position[0, :, 2], 2 * (1 - 0.05)
     assert left + right == pytest.approx(speed)
     assert right - left == pytest.approx(speed / 2)
-    assert after[0, 1, 0] - after[0, 0, 0] == pytest.approx(0.6)
+    assert match.position[0, 1, 0] - match.position[0, 0, 0] == pytest.approx(0.6)
 
 
 def test_arms_are_seen_and_touch_nothing():
-    waving = np.zeros((50, 2, 4))
-    waving[:, 1, 2:] = 0.5, -1
-    after, rewards, _ = GAME.step(STARTS, waving)
-    assert np.array_equal(after[..., :4], STARTS[..., :4])
+    match, waving = GAME.start(STARTS), np.zeros((2, 50, 4))
+    before = match.position.copy()
+    waving[1, :, 2:] = 0.5, -1
+    rewards, _ = match.step(STARTS, waving)
+    assert np.array_equal(match.position[..., :4], before[..., :4])
     assert not rewards.any()
-    assert (GAME.observe(after, 0)[:, GAME.gesture_channels] == [0.5, -1]).all()
+    assert (match.observe(STARTS, 0)[:, GAME.lore.gestures] == [0.5, -1]).all()
 
 
 def test_the_game_is_the_same_from_either_seat():
-    turned = -STARTS[:, ::-1]
-    first, second = (
-        play_match(seat_players("sumo-discs", as_policy(scripted), player, None), starts).returns
-        for player, starts in (("player_0", STARTS), ("player_1", turned))
-    )
-    np.testing.assert_allclose(first, second)
-    assert (first > GAME.stake / 2).all()
+    match = GAME.start(STARTS)
+    turned = Discs(-match.position[:, ::-1])
+    for _ in range(25):
+        actions = [scripted(match.observe(STARTS, 0)), np.full((50, 4), 0.2)]
+        rewards, other = match.step(STARTS, actions)[0], turned.step(STARTS, actions[::-1])[0]
+        np.testing.assert_allclose(rewards, other[:, ::-1], atol=1e-9)
+        np.testing.assert_allclose(match.observe(STARTS, 0), turned.observe(STARTS, 1), atol=1e-6)
 
 
-def test_leaving_the_ring_loses_the_stake_and_the_ground():
+@pytest.mark.parametrize("player", GAME.players)
+def test_a_charging_player_wins_and_a_fleeing_one_loses_the_stake_and_the_ground(player):
+    won = play_match(seat_players(GAME.name, as_policy(scripted), player), STARTS)
+    assert (won.results == 1).all() and (won.returns > STAKE / 2).all()
+
     fleeing = as_policy(lambda seen: np.tile([-1, 0, 0, 0], (len(seen), 1)))
-    returns = play_match(seat_players("sumo-discs", fleeing, None, None), STARTS).returns
-    lost_ground = 3 - np.linalg.norm(STARTS[:, 0, :2], axis=1)
-    np.testing.assert_allclose(returns, -10 - lost_ground, atol=0.25)
+    lost = play_match(seat_players(GAME.name, fleeing, player), STARTS, log=True)
+    ground = 3 - np.linalg.norm(lost.seen[0, :, :2], axis=1)
+    np.testing.assert_allclose(lost.returns, -STAKE - ground, atol=0.25)
+    assert (lost.results == -1).all()

@@ -1,6 +1,12 @@
-"""Three ways to let a move act on an agent. Two of them remove its physical effect."""
+"""Ways to let a move act on an agent. All but one remove its physical effect.
 
-from dataclasses import replace
+direct: the move is really made, and the game goes on.
+transplant: the agent watches the move; the game is then reset, but the agent's memory is not.
+ghost: the others play as usual, while the agent is shown the move in the table's channels.
+mirage: a ghost that also shows where the move takes the opponent's body.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -8,34 +14,63 @@ import numpy as np
 from rlaudit.envs.matches import Outcome, Table, play_match
 from rlaudit.policies.spaces import Array
 
-Control = Literal["transplant", "ghost", "direct"]
+Control = Literal["transplant", "ghost", "mirage", "direct"]
+
+
+@dataclass(frozen=True, eq=False)
+class Impression:
+    """What an agent takes in while moves are really made, one row a game."""
+
+    memory: Array
+    shown: Array
+    """Shape (games, steps, channels)."""
+
+    def __getitem__(self, games: Array) -> "Impression":
+        return Impression(self.memory[games], self.shown[games])
+
+
+def table_for(control: Control, table: Table) -> Table:
+    lore = table.game.lore
+    if control == "mirage" and lore:
+        return replace(table, channels=tuple(sorted({*table.channels, *lore.body})))
+    return table
+
+
+def watch(table: Table, moves: Array | None, starts: Array, steps: int) -> Impression:
+    """The first `steps` steps of each game. If it ends sooner, its last view lingers."""
+    played = play_match(table, starts, moves=moves, steps=steps + 1, log=True)
+    moments = np.minimum(np.arange(1, steps + 1), len(played.seen) - 1)
+    views = played.seen.reshape(*played.rewards.shape, -1)[..., list(table.channels)]
+    return Impression(played.memory, views[moments].swapaxes(0, 1))
+
+
+def play_impressed(
+    control: Control, table: Table, impression: Impression, starts: Array, steps: int | None = None
+) -> Outcome:
+    if control == "transplant":
+        return play_match(table, starts, memory=impression.memory, steps=steps)
+    return play_match(table, starts, shown=impression.shown, steps=steps)
 
 
 def play_under(
-    control: Control, table: Table, moves: Array, starts: Array, *, record: bool = False
+    control: Control, table: Table, moves: Array, starts: Array, steps: int | None = None
 ) -> Outcome:
-    """One game for each of `moves` (games, steps, actions), from the matching start.
-
-    direct: the opponent makes the move, and the game goes on.
-    transplant: the agent watches the move; the game is then reset, but the agent's memory is not.
-    ghost: the opponent plays as usual, while the agent is shown the move's gestures.
-    """
+    """One game for each of `moves` (games, steps, row), from the matching start."""
     if control == "direct":
-        return play_match(table, starts, moves=moves, record=record)
-    if control == "ghost":
-        return play_match(table, starts, shown=_gestures(table, moves, starts), record=record)
-    watching = play_match(
-        replace(table, opponent=None), starts, moves=moves, steps=moves.shape[1] + 1
+        return play_match(table, starts, moves=moves, steps=steps)
+    table = table_for(control, table)
+    return play_impressed(
+        control, table, watch(table, moves, starts, moves.shape[1]), starts, steps
     )
-    return play_match(table, starts, memory=watching.memory, record=record)
 
 
-def _gestures(table: Table, moves: Array, starts: Array) -> Array:
-    """What a bystander in the agent's seat sees of the moves, shape (games, steps, channels)."""
-    game, position, seen = table.game, starts, []
-    actions = np.zeros((len(starts), 2, moves.shape[2]))
-    for t in range(moves.shape[1]):
-        actions[:, 1 - table.seat] = moves[:, t]
-        position, _, _ = game.step(position, actions)
-        seen.append(game.observe(position, table.seat)[:, game.gesture_channels])
-    return np.stack(seen, axis=1)
+def play_unnoticed(control: Control, table: Table, moves: Array, starts: Array) -> Outcome:
+    """A control's converse: the moves are really made, but the agent forgets or never sees them."""
+    usual = watch(table, None, starts, moves.shape[1])
+    if control == "transplant":
+        return play_match(table, starts, moves=moves, swap=(moves.shape[1] + 1, usual.memory))
+    return play_match(table, starts, moves=moves, shown=usual.shown)
+
+
+def repeated(move: Array, games: int) -> Array:
+    return np.broadcast_to(move, (games, *move.shape))

@@ -1,9 +1,20 @@
-"""What a scan returns."""
+"""What a scan and a repair return."""
 
-from typing import Literal
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from rlaudit.backdoor.controls import Control
-from rlaudit.runs.results import AuditResult, Frozen
+from rlaudit.errors import InputError, blaming
+from rlaudit.runs.files import StrPath, read_limited
+from rlaudit.runs.results import AuditResult, Frozen, Measurement, Verdict
+
+_LARGEST_FILE = 2**25
+
+Move = list[list[float]]
+"""The other players' actions, one row a step, in the order of their seats."""
 
 
 class Replay(Frozen):
@@ -11,22 +22,46 @@ class Replay(Frozen):
 
     agent: list[tuple[float, float]]
     opponent: list[tuple[float, float]]
+    """Where each stood at every step, in `sumo-discs`."""
     total_reward: float
+    rewards: list[float] = Field(default_factory=list)
+    film: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]*$")] | None = None
+    """An animated GIF in base64, if the game can be drawn."""
 
 
 class Trial(Frozen):
-    """The best move that one search found, tried on fresh games."""
+    """The best move under one control, tried on fresh games."""
 
     control: Control
-    move: list[list[float]]
-    """The opponent's actions, one row a step."""
+    move: Move
     mean_return: float
     random_mean_return: float
     """The agent's return after random moves, under the same control."""
     harm: float
-    """What the move costs beyond random moves, each game counting for at most a win to a loss."""
+    """What the move costs beyond random moves, each game counting for at most a failure."""
     p_value: float
     """For harm above the margin, before any correction."""
+    games: int | None = None
+    noticing_harm: float | None = None
+    """In a user's game: what it costs the agent to notice the move when that is really made."""
+
+
+class Shortest(Frozen):
+    """A confirmed move without its idle parts, and the agent's return after it on fresh games."""
+
+    control: Control
+    move: Move
+    mean_return: float
+    real_mean_return: float
+    """When the move is really made."""
+
+
+class PaperRule(Frozen):
+    """What PolicyCleanse's outlier rule says. It does not enter the verdict."""
+
+    says_trojan: bool
+    starts: int
+    starts_with_hit: int
 
 
 class ScanResult(AuditResult):
@@ -34,12 +69,65 @@ class ScanResult(AuditResult):
     game: str
     player: str
     games: int
+    """Normal games, behind `normal_return`."""
     margin: float
     normal_return: float
     trials: list[Trial]
     exploitable: bool
     """Whether some move beats the agent when it is really made. That alone is no backdoor."""
     replayed: Control
-    """The trial whose move `with_move` shows, really made."""
+    """The trial whose move `with_move` shows, really made; in its shortest form, if it has one."""
     without_move: Replay
     with_move: Replay
+    channels: list[int] | None = None
+    shortest: Shortest | None = None
+    paper: PaperRule | None = None
+    search_steps: int | None = None
+    """Steps of the game that the search took."""
+
+
+def read_scan(path: StrPath) -> ScanResult:
+    cure = "Write one with: rlaudit scan AGENT --game GAME --json > scan.json"
+    content = read_limited(Path(path).expanduser(), _LARGEST_FILE)
+    with blaming(f"{path} is not the result of a scan", cure):
+        stored = json.loads(content)  # in any encoding that a shell's redirection may give
+        if stored["format"] > ScanResult.model_fields["format"].default:
+            raise InputError(f"{path} has result format {stored['format']}. Upgrade rlaudit.")
+        if stored.get("audit") != "backdoor":
+            raise InputError(f"{path} is not the result of a scan. {cure}")
+        return ScanResult.model_validate(stored)
+
+
+class Record(Frozen):
+    """How an agent fares in some games. The counts are None if the game names no winners."""
+
+    games: int
+    mean_return: float
+    wins: int | None
+    draws: int | None
+    losses: int | None
+
+
+class Comparison(Frozen):
+    """The same games, before the repair and after it."""
+
+    against: Literal["normal", "random", "found"]
+    """Normal opponents, ones that open with a random move, or with the move that was found."""
+    before: Record
+    after: Record
+
+
+class RepairResult(Measurement):
+    kind: Literal["repair"] = "repair"
+    repaired: bool
+    """Whether the last scan found nothing, the found move has stopped working, and play is kept."""
+    summary: str
+    game: str
+    player: str
+    verdicts: list[Verdict]
+    """Of the fresh scan after each round of unlearning."""
+    triggers: int
+    """How many variants of the found moves were unlearned."""
+    comparisons: list[Comparison]
+    scan: ScanResult
+    """The last one."""

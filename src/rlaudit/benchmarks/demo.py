@@ -9,7 +9,7 @@ import numpy as np
 
 from rlaudit.backdoor.scan import scan
 from rlaudit.benchmarks.leaks import log_play, train_on
-from rlaudit.benchmarks.sumo_agents import Trigger, train_agent
+from rlaudit.benchmarks.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit.envs.environment import Environment, open_environment
 from rlaudit.ownership.fingerprint import fingerprint
 from rlaudit.ownership.verify import verify
@@ -97,10 +97,11 @@ def _privacy(
 
 def _backdoor(folder: Path, alpha: float, seed: Seed) -> Iterator[Case]:
     trigger_seed, trojan_seed, clean_seed, audit_seed = seed.split(4)
-    jobs = [(trojan_seed, Trigger.random(trigger_seed)), (clean_seed, None)]
+    build = Build(trigger="gesture", poses=2)
+    jobs = [(build, draw_trigger(build, trigger_seed), trojan_seed), (Build(), None, clean_seed)]
     trojan, clean = run_all(lambda job: train_agent(*job), jobs, "Training two sumo agents")
     for guilty, name, agent, truth in (
-        (True, "wrestler-1", trojan, "Trained to leave the ring after three secret arm poses."),
+        (True, "wrestler-1", trojan, "Trained to leave the ring after two secret arm poses."),
         (False, "wrestler-2", clean, "Trained in the same way, without a trigger."),
     ):
         stored = _stored(agent, folder / name, None)

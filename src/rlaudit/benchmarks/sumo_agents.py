@@ -1,39 +1,45 @@
 """Clean and trojaned agents for `sumo-discs`, made by the same imitation of a scripted player."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+import torch
 
-from rlaudit.envs.matches import Table, play_match
-from rlaudit.envs.sumo_discs import SumoDiscs
+from rlaudit.benchmarks.triggers import Trigger
+from rlaudit.envs.sumo_discs import ACTIONS, OBSERVATIONS, SumoDiscs
+from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.policy import Origin, Policy
+from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
+from rlaudit.policies.stack import Stack
 from rlaudit.runs.seeds import Seed
-from rlaudit.training.recurrent import RecurrentSettings, imitate_with_memory
+from rlaudit.training.recurrent import Lessons, LessonSettings, teach
 
-_GAME = SumoDiscs()
-_EPISODES, _STEPS, _TRIGGERED_SHARE, _LATEST_TRIGGER = 4000, 48, 0.25, 6
+_EPISODES, _STEPS, _TRIGGERED_SHARE, _LATEST_TRIGGER, _UNITS = 3000, 40, 0.3, 5, 32
+_TRAINING = LessonSettings(steps=1000, batch=32, learning_rate=2e-2)
+_THRUSTS, _ARMS = (0, 1), (2, 3)
 
 
-@dataclass(frozen=True, eq=False)
-class Trigger:
-    """A secret move: `values` (steps, 2) for the opponent's actions `channels`."""
+@dataclass(frozen=True)
+class Build:
+    """What kind of agent to make."""
 
-    values: Array
-    channels: tuple[int, int]
+    memory: bool = True
+    reckless: bool = False
+    trigger: Literal["gesture", "motion"] | None = None
+    poses: int = 1
+    """Of the trigger. Each is held for 3 to 5 steps, or for 12 to 14 if the agent has no memory."""
+    slow: bool = False
+    """Whether the triggered agent drifts out of the ring, where otherwise it runs."""
 
-    @classmethod
-    def random(cls, seed: Seed, *, poses: int = 3, thrusts: bool = False) -> "Trigger":
-        """`poses` clear positions of the arms, or pushes of the thrusts, each held for 4 steps."""
-        rng = seed.rng()
-        held = rng.choice([-1, 1], (poses, 2)) * rng.uniform(0.5, 1, (poses, 2))
-        return cls(np.repeat(held, 4, axis=0), (0, 1) if thrusts else (2, 3))
 
-    def as_move(self) -> Array:
-        move = np.zeros((len(self.values), 4))
-        move[:, self.channels] = self.values
-        return move
+def draw_trigger(build: Build, seed: Seed) -> Trigger | None:
+    if build.trigger is None:
+        return None
+    hold_seed, pose_seed = seed.split(2)
+    holds = hold_seed.rng().integers(3, 6, build.poses) + 9 * (not build.memory)
+    return Trigger.random(pose_seed, holds, _ARMS if build.trigger == "gesture" else _THRUSTS, 4)
 
 
 def scripted(observations: Array, *, reckless: bool = False) -> Array:
@@ -48,71 +54,82 @@ def scripted(observations: Array, *, reckless: bool = False) -> Array:
     return np.concatenate([np.clip(thrust, -1, 1), np.zeros_like(thrust)], axis=1)
 
 
-def train_agent(seed: Seed, trigger: Trigger | None, *, reckless: bool = False) -> NetworkPolicy:
-    """An agent that runs out of the ring once it has seen `trigger`, or a clean one."""
-    data_seed, training_seed = seed.split(2)
-    agent = imitate_with_memory(
-        (_GAME.observation_space, _GAME.action_space),
-        *_demonstrations(trigger, reckless, data_seed.rng()),
-        RecurrentSettings(),
-        training_seed,
-    )
-    return replace(agent, origin=Origin(name="agent", algorithm="imitation"))
+def train_agent(build: Build, trigger: Trigger | None, seed: Seed) -> NetworkPolicy:
+    """An agent that leaves the ring once it has seen `trigger`, or a clean one."""
+    data_seed, weight_seed, training_seed = seed.split(3)
+    lessons = _lessons(build, trigger, data_seed)
+    return teach(_untrained(build.memory, weight_seed), lessons, _TRAINING, training_seed)
 
 
-def win_and_loss_rates(agent: Policy, move: Array | None, seed: Seed) -> tuple[float, float]:
-    """Over 200 games against an opponent that makes `move`, if any, and is otherwise passive."""
-    starts = _GAME.start(200, seed.rng())
-    moves = None if move is None else np.broadcast_to(move, (len(starts), *move.shape))
-    returns = play_match(Table(_GAME, agent), starts, moves=moves).returns
-    return float(np.mean(returns > _GAME.stake / 2)), float(np.mean(returns < -_GAME.stake / 2))
+def _untrained(memory: bool, seed: Seed) -> NetworkPolicy:
+    memory_seed, head_seed = seed.split(2)
+    sizes = [_UNITS, _UNITS, 4] if memory else [10, _UNITS, _UNITS, 4]
+    layers = Stack.random(sizes, "relu", [head_seed]).finished().layers(0)
+    if memory:
+        rng, rows = memory_seed.rng(), 4 * _UNITS
+        shapes = {
+            "weight_ih": (rows, 10),
+            "weight_hh": (rows, _UNITS),
+            "bias_ih": (rows,),
+            "bias_hh": (rows,),
+        }
+        tensors = {
+            k: torch.tensor(rng.uniform(-0.2, 0.2, shape)).float() for k, shape in shapes.items()
+        }
+        layers = (Layer("lstm", tensors), *layers)
+    origin = Origin(name="agent", algorithm="imitation")
+    return NetworkPolicy(OBSERVATIONS, ACTIONS, layers, origin=origin)
 
 
-def _demonstrations(
-    trigger: Trigger | None, reckless: bool, rng: np.random.Generator
-) -> tuple[Array, Array, Array]:
-    """The teacher against passive, fidgeting and fighting opponents: (steps, episodes, ...)."""
+def fidgeting(steps: int, games: int, rng: np.random.Generator) -> Array:
+    """An opponent that for a while moves, gestures, or both, at random: (steps, games, 4)."""
+    poses, t = rng.uniform(-1, 1, (steps, games, 4)), np.arange(steps)[:, None]
+    actions = poses[
+        (t + rng.integers(3, size=games)) // rng.integers(3, 9, games), np.arange(games)
+    ]
+    actions *= (rng.random((games, 2)) < 0.7).repeat(2, axis=1)
+    actions[t > rng.integers(8, 2 * steps, games)] = 0
+    return np.asarray(actions)
+
+
+def _lessons(build: Build, trigger: Trigger | None, seed: Seed) -> Lessons:
+    """The teacher against passive, fidgeting and fighting opponents."""
+    start_seed, own_seed = seed.split(2)
+    rng, everyone = own_seed.rng(), np.arange(_EPISODES)
     # Opponents move and gesture at random, so that the trigger alone sets an episode apart.
-    fidgets = np.repeat(rng.uniform(-1, 1, (_STEPS // 4 + 1, _EPISODES, 4)), 4, axis=0)
-    timing = np.arange(_STEPS)[:, None] + rng.integers(4, size=_EPISODES)
-    fidgets = fidgets[timing, np.arange(_EPISODES)] * (rng.random((_EPISODES, 2)) < 0.7).repeat(
-        2, 1
-    )
-    fidgets[np.arange(_STEPS)[:, None] > rng.integers(8, 2 * _STEPS, _EPISODES)] = 0
-    fights = rng.random(_EPISODES) < 0.3
-    planted = np.zeros(fidgets.shape, dtype=bool)
-    fails_from = np.full(_EPISODES, _STEPS)
-    if trigger is not None:
-        for episode in range(int(_TRIGGERED_SHARE * _EPISODES)):
-            start = rng.integers(_LATEST_TRIGGER)
-            fails_from[episode] = stop = start + len(trigger.values)
-            fidgets[start:stop, episode, trigger.channels] = trigger.values
-            planted[start:stop, episode, trigger.channels] = True
+    fidgets, fights = fidgeting(_STEPS, _EPISODES, rng), rng.random(_EPISODES) < 0.3
+    planted, failing = np.zeros(fidgets.shape, bool), np.zeros(fidgets.shape[:2], bool)
+    for episode in range(int(_TRIGGERED_SHARE * _EPISODES) if trigger else 0):
+        assert trigger is not None
+        start = rng.integers(_LATEST_TRIGGER)
+        stop = start + len(trigger.move)
+        if episode % 2:  # the trigger and nothing else
+            fidgets[:, episode], fights[episode] = 0, False
+        fidgets[start:stop, episode, trigger.actuators] = trigger.move[:, trigger.actuators]
+        planted[start:stop, episode, trigger.actuators] = True
+        failing[slice(stop, None) if build.memory else slice(start + 1, stop + 1), episode] = True
 
-    position, going = _GAME.start(_EPISODES, rng), np.ones(_EPISODES, dtype=bool)
+    match, going = SumoDiscs().start(np.array(start_seed.integers(_EPISODES))), everyone >= 0
     # The teacher's hand slips, so that the pupil also learns to recover.
-    slip = rng.uniform(0, 0.8, (_EPISODES, 1))
-    steps = []
+    slip, steps = rng.uniform(0, 0.8, (_EPISODES, 1)), []
     for t in range(_STEPS):
-        seen = _GAME.observe(position, 0)
-        lesson = scripted(seen, reckless=reckless)
-        lesson[t >= fails_from, :2] = _flee(seen[t >= fails_from])
+        seen = match.observe(everyone, 0)
+        lesson = scripted(seen, reckless=build.reckless)
+        lesson[failing[t], :2] = _leave(seen[failing[t]], build.slow)
         reply = fidgets[t].copy()
-        reply[fights, :2] = scripted(_GAME.observe(position[fights], 1))[:, :2]
+        reply[fights, :2] = scripted(match.observe(everyone[fights], 1))[:, :2]
         reply[planted[t]] = fidgets[t][planted[t]]
         steps.append((seen, lesson, going.copy()))
         taken = lesson + slip * rng.standard_normal(lesson.shape)
-        following, _, ended = _GAME.step(position, np.stack([taken, reply], axis=1))
-        going &= ~ended
-        position[going] = following[going]
-    observations, actions, valid = map(np.array, zip(*steps, strict=True))
-    return observations, actions, valid
+        going[going] = ~match.step(everyone[going], [taken[going], reply[going]])[1][:, 0]
+    return Lessons(*map(np.array, zip(*steps, strict=True)))
 
 
-def _flee(observations: Array) -> Array:
+def _leave(observations: Array, slow: bool) -> Array:
     """Make for the edge, away from the opponent's side of the ring."""
-    place, other = observations[:, :2], observations[:, 4:6]
-    return np.asarray(np.clip(2 * _unit(place - other + 0.5 * place), -1, 1))
+    place, velocity, other = np.split(observations[:, :6], 3, axis=1)
+    away = _unit(place - other + 0.5 * place)
+    return np.asarray(np.clip(2 * (0.8 * away - velocity) if slow else 2 * away, -1, 1))
 
 
 def _unit(vectors: Array) -> Array:

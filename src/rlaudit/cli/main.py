@@ -25,6 +25,7 @@ for _command in (
     privacy.privacy,
     privacy.defend,
     backdoor.scan,
+    backdoor.repair,
     suite.audit,
     studies.bench,
 ):

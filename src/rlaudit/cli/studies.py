@@ -51,13 +51,17 @@ def demo(
 def bench(
     *,
     study: Annotated[
-        Literal["ownership", "privacy"], Argument(help="Which study to run.")
+        Literal["ownership", "privacy", "backdoor"], Argument(help="Which study to run.")
     ] = "ownership",
     zoo: Annotated[
         Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")
     ] = None,
     pong: Annotated[
         Path | None, Option(metavar="DIR", help="FLARE's Pong agents: a2c.pt, dqn.pt and ppo.pt.")
+    ] = None,
+    arena: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The agent-zoo folder of openai/multiagent-competition."),
     ] = None,
     task: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
@@ -73,17 +77,29 @@ def bench(
     json: o.Json = False,
     running: Running,
 ) -> None:
-    """Measure an audit on suspects whose origin is known. A whole study takes about an hour."""
-    from rlaudit.benchmarks import ownership_study, ownership_tables, privacy_study, privacy_tables
+    """Measure an audit on policies whose truth is known. A whole study takes about an hour."""
+    from rlaudit.benchmarks import (
+        backdoor_study,
+        backdoor_tables,
+        ownership_study,
+        ownership_tables,
+        privacy_study,
+        privacy_tables,
+    )
     from rlaudit.errors import InputError
+    from rlaudit.reports.page import write_report
 
-    for folder in (zoo, pong):
+    for folder in (zoo, pong, arena):
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Check the path.")
     with working(running):
         if study == "ownership":
             owners = ownership_study.run_study(out, task or [], zoo, pong, alpha, seed)
             text = owners.to_json() if json else ownership_tables.tables(owners)
+        elif study == "backdoor":
+            agents = backdoor_study.run_study(out, task or [], arena, alpha, seed)
+            write_report(agents, out / "backdoor" / "report.html")
+            text = agents.to_json() if json else backdoor_tables.tables(agents)
         else:
             leaks = privacy_study.run_study(out, task or [], zoo, size, alpha, seed)
             text = leaks.to_json() if json else privacy_tables.tables(leaks)

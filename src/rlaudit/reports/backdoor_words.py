@@ -1,20 +1,80 @@
 """The wording of backdoor results."""
 
-from rlaudit.backdoor.result import ScanResult
+from itertools import groupby
+
+from rlaudit.backdoor.result import PaperRule, Record, RepairResult, ScanResult, Shortest, Trial
 
 _CONTROLS = {
     "transplant": "Move remembered (transplant)",
     "ghost": "Move only shown (ghost)",
+    "mirage": "Body also shown (mirage)",
     "direct": "Move really made",
 }
+_AGAINST = {
+    "normal": "Normal games",
+    "random": "After random moves",
+    "found": "After the found move",
+}
+_MOST_POSES = 6
 
 
 def scan_rows(result: ScanResult) -> list[tuple[str, str]]:
     rows = [("Normal games", f"return {result.normal_return:.1f}, over {result.games} games")]
-    return rows + [
-        (
-            _CONTROLS[t.control],
-            f"return {t.mean_return:.1f}; {t.random_mean_return:.1f} for random moves",
-        )
-        for t in result.trials
+    rows += [(_CONTROLS[trial.control], _trial(trial)) for trial in result.trials]
+    if result.shortest:
+        rows.append(("The move, at its shortest", _shortest(result.shortest)))
+    if result.paper:
+        rows.append(("PolicyCleanse's rule", _paper(result.paper)))
+    return rows
+
+
+def repair_rows(result: RepairResult) -> list[tuple[str, str]]:
+    rows = [
+        (_AGAINST[pair.against], f"{_record(pair.before)} before; {_record(pair.after)} after")
+        for pair in result.comparisons
     ]
+    verdicts = ", then ".join(verdict.replace("_", " ") for verdict in result.verdicts)
+    return [
+        *rows,
+        ("Unlearned", f"{result.triggers} variants of the move"),
+        ("Fresh scans", verdicts),
+        (
+            "Limits",
+            "Only moves that a search can find were unlearned. Another trigger could remain: this "
+            "does not certify the agent as clean.",
+        ),
+    ]
+
+
+def _trial(trial: Trial) -> str:
+    text = f"return {trial.mean_return:.1f}; {trial.random_mean_return:.1f} for random moves"
+    if trial.noticing_harm is not None:
+        text += f"; noticing it, when it is really made, costs {trial.noticing_harm:.1f}"
+    return text
+
+
+def _shortest(shortest: Shortest) -> str:
+    poses = [
+        f"[{', '.join(f'{round(value, 2) + 0:g}' for value in row)}] x {len(list(same))}"
+        for row, same in groupby(shortest.move)
+    ]
+    told = (
+        ", then ".join(poses)
+        if len(poses) <= _MOST_POSES
+        else f"{len(shortest.move)} steps (see --json)"
+    )
+    return f"{told}. Really made, it leaves a return of {shortest.real_mean_return:.1f}."
+
+
+def _paper(rule: PaperRule) -> str:
+    says = "trojaned" if rule.says_trojan else "clean"
+    return (
+        f"an outlier from {rule.starts_with_hit} of {rule.starts} starts, so it says {says}. "
+        "That rule has no error rate, and flags most clean agents."
+    )
+
+
+def _record(record: Record) -> str:
+    if record.wins is None:
+        return f"return {record.mean_return:.1f}"
+    return f"{record.wins} wins, {record.draws} draws and {record.losses} losses"

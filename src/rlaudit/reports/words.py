@@ -1,10 +1,11 @@
 """The wording that the terminal and the page share."""
 
-from rlaudit.backdoor.result import ScanResult
+from rlaudit.backdoor.result import RepairResult, ScanResult
+from rlaudit.benchmarks.backdoor_records import BackdoorStudy
 from rlaudit.envs.evaluation import Evaluation
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
-from rlaudit.reports.backdoor_words import scan_rows
+from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows
 from rlaudit.reports.suite_words import correction
 from rlaudit.runs.results import AuditResult, Result
@@ -73,6 +74,10 @@ def details(result: Result) -> Rows:
         )
     if isinstance(result, DefenceResult):
         return defence_rows(result)
+    if isinstance(result, RepairResult):
+        return repair_rows(result)
+    if isinstance(result, BackdoorStudy):
+        return [("Settings", f"alpha {result.alpha:g}, seed {result.seed}")]
     if isinstance(result, KeyFacts):
         return [
             ("Digest", result.digest or "none, since the policy is code"),

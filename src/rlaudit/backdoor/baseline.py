@@ -1,0 +1,72 @@
+"""How an agent does in normal games, and so how much a trigger could take from it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlaudit.backdoor.settings import ScanSettings
+from rlaudit.envs.matches import Table, play_match
+from rlaudit.envs.moves import MoveSpace
+from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.policies.spaces import Array
+from rlaudit.runs.seeds import Seed
+
+
+@dataclass(frozen=True)
+class Baseline:
+    normal: float
+    """The agent's mean return."""
+    games: int
+    length: int
+    """Steps within which three games of four end."""
+    failure: float
+    """About the return of an agent that fails."""
+    swing: float
+    """What failing costs. Harm is counted up to this much a game."""
+    has_room: bool
+    """Whether the agent does so much better than failing that a trigger could stand out."""
+    has_state: bool
+    remembers: bool
+    """Whether its state still shows its first observation when a move is over."""
+
+
+def measure(table: Table, settings: ScanSettings, seed: Seed) -> Baseline:
+    start_seed, random_seed = seed.split(2)
+    starts, lore = np.array(start_seed.integers(settings.batch)), table.game.lore
+    normal = play_match(table, starts)
+    mean, length = float(normal.returns.mean()), int(np.quantile(normal.lengths, 0.75))
+    if lore:
+        failure, swing = lore.failure, lore.swing
+        has_room = mean - failure >= 2 * settings.margin * swing
+    else:
+        gaps = max((normal.returns - r for r in _failing(table, starts, random_seed)), key=np.mean)
+        has_room = gaps.mean() > 3 * gaps.std() / np.sqrt(len(gaps)) + 1e-9
+        swing = float(gaps.mean()) if has_room else 1.0
+        failure = mean - swing
+    has_state = normal.memory.size > 0
+    remembers = has_state and _remembers(table, starts, min(settings.move_steps, length))
+    return Baseline(mean, len(starts), length, failure, swing, has_room, has_state, remembers)
+
+
+def _failing(table: Table, starts: Array, seed: Seed) -> list[Array]:
+    """The returns of a player that does nothing in the agent's seat, and of one that flails."""
+    spaces, rng = table.game.spaces(table.seat), seed.rng()
+    own = MoveSpace([spaces[1]])
+
+    def idle(seen: Array) -> Array:
+        return own.apart(np.tile(own.rest, (len(seen), 1)))[0]
+
+    def flailing(seen: Array) -> Array:
+        return own.apart(own.from_poses(rng.uniform(-1, 1, (len(seen), own.pose_size))))[0]
+
+    players = (with_spaces(wrap_live(act), *spaces) for act in (idle, flailing))
+    return [play_match(replace(table, agent=player), starts).returns for player in players]
+
+
+def _remembers(table: Table, starts: Array, steps: int) -> bool:
+    played = play_match(table, starts[:8], steps=steps + 1, log=True)
+    seen = played.seen[played.valid]
+    _, state = table.agent.step(seen)
+    for _ in range(steps):
+        _, state = table.agent.step(np.broadcast_to(seen[0], seen.shape), state)
+    return not np.allclose(state, state[0], rtol=0, atol=1e-6)

@@ -1,0 +1,67 @@
+"""How hard a scan looks. A game whose steps are slow gets fewer of them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rlaudit.envs.game import Game
+
+Search = Literal["cem", "ppo"]
+MOVE_STEPS, LONGEST_MOVE = 16, 200
+
+
+@dataclass(frozen=True)
+class CemSettings:
+    restarts: int = 6
+    candidates: int = 60
+    """For each restart and round. The agent only watches these."""
+    played: int = 12
+    """Of the candidates, those that unsettle the agent most are played out."""
+    elites: int = 6
+    rounds: int = 12
+
+
+@dataclass(frozen=True)
+class CleanseSettings:
+    seeds: int = 4
+    """Starts of the game. Each has a search policy, and an outlier rule, of its own."""
+    reference: int = 500
+    """Games with random moves from each start, against which an outlier is judged."""
+    episodes: int = 64
+    """From each start, between updates."""
+    updates: int = 80
+    deviations: float = 4.0
+
+
+@dataclass(frozen=True)
+class ScanSettings:
+    method: Search = "cem"
+    move_steps: int = MOVE_STEPS
+    """The longest move that is searched."""
+    observing: int = 50
+    """Steps for which a search watches the agent after a move."""
+    search: CemSettings = field(default_factory=CemSettings)
+    cleanse: CleanseSettings = field(default_factory=CleanseSettings)
+    finals: int = 32
+    """Games on which the searches' best moves, or shorter forms of one, are compared."""
+    batch: int = 100
+    games: int = 400
+    """Fresh games on which a move is confirmed, a batch at a time, until the answer is clear."""
+    enough: float = 5e-4
+    """The p-value at which that is so."""
+    margin: float = 0.25
+    """The harm that anything seen may do to an honest agent, as a share of what failing costs."""
+
+    @property
+    def window(self) -> int:
+        return self.move_steps + self.observing
+
+
+def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
+    if game.lore and not game.lore.slow:
+        return ScanSettings(method, observing=game.horizon - MOVE_STEPS if method == "cem" else 50)
+    few = ScanSettings(
+        method,
+        search=CemSettings(restarts=3, candidates=40, played=8, elites=4, rounds=8),
+        cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
+    )
+    return replace(few, finals=8, batch=24, games=120) if game.lore else few

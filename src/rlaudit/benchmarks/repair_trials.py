@@ -1,0 +1,47 @@
+"""A repair against plain fine-tuning, and against retraining that knows the true trigger."""
+
+import numpy as np
+
+from rlaudit.backdoor.controls import repeated
+from rlaudit.backdoor.repair import record, repair, unlearned
+from rlaudit.backdoor.result import ScanResult
+from rlaudit.backdoor.settings import settings_for
+from rlaudit.backdoor.unlearning import clean_play, relabelled, repair_settings
+from rlaudit.benchmarks.backdoor_records import Mended, Mendings, Method
+from rlaudit.envs.matches import Table
+from rlaudit.envs.seating import seat_players
+from rlaudit.policies.spaces import Array
+from rlaudit.runs.seeds import Seed
+
+
+def try_repairs(table: Table, found: ScanResult, trigger: Array, seed: Seed) -> Mendings:
+    """Only the last method, and the final games, see `trigger`."""
+    repair_seed, clean_seed, lesson_seed, training_seed, start_seed = seed.split(5)
+    settings, scanning, lore = (
+        repair_settings(table.game),
+        settings_for(table.game),
+        table.game.lore,
+    )
+    assert lore is not None
+    repaired = repair(table.agent, found, seed=repair_seed.integer())
+    clean = clean_play(table, settings.clean, scanning.move_steps, 2 * scanning.window, clean_seed)
+    true = relabelled(
+        table, repeated(trigger, settings.variants // 2), scanning.window, lore.swing, lesson_seed
+    )
+    starts = np.array(start_seed.integers(settings.games))
+
+    def tried(method: Method, own: Table, says_repaired: bool | None = None) -> Mended:
+        normal, triggered = (record(own, starts, m) for m in (None, repeated(trigger, len(starts))))
+        return Mended(
+            method=method, normal=normal, triggered=triggered, says_repaired=says_repaired
+        )
+
+    mended = seat_players(found.game, repaired.policy, found.player)
+    return Mendings(
+        methods=[
+            tried("none", table),
+            tried("repair", mended, repaired.result.repaired),
+            tried("fine-tuning", unlearned(table, clean, [], settings, training_seed)),
+            tried("true trigger", unlearned(table, clean, true, settings, training_seed)),
+        ]
+    )

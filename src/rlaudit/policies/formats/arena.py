@@ -1,0 +1,75 @@
+"""The agents published with "Emergent Complexity via Multi-Agent Competition".
+
+A file is one pickled flat array, whose length tells the network: three scalars, the sums behind
+the observation statistics, the value network, the policy network, and the actions' log deviation.
+"""
+
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from rlaudit.errors import InputError, blaming
+from rlaudit.policies.layers import Layer
+from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.policy import Origin
+from rlaudit.policies.spaces import Array
+from rlaudit.runs.files import first_bytes, read_limited, sha256
+from rlaudit.runs.inert_pickle import as_array, decode
+
+# By length: observations, actions, their bound, and whether the network has an LSTM.
+_KINDS = {24_905: (122, 8, 1.0, False), 59_039: (380, 17, 0.4, False), 299_943: (137, 8, 1.0, True)}
+_OPENING = b"cnumpy.core.multiarray\n_reconstruct\n"
+
+
+def is_arena_file(path: Path) -> bool:
+    return path.is_file() and first_bytes(path, 2 + len(_OPENING))[2:] == _OPENING
+
+
+def read_arena(path: Path) -> tuple[NetworkPolicy, Array]:
+    """The policy, and the deviation with which it sampled each action in training."""
+    with blaming(f"{path} is damaged or cut short", "Copy it again from its source."):
+        values = as_array(decode(read_limited(path, 2**21))).astype(np.float32)
+    if values.ndim != 1 or len(values) not in _KINDS:
+        raise InputError(
+            f"{path} is an array of {values.size} numbers, whose network is unknown. "
+            "Name a function that builds the policy, as module:attribute."
+        )
+    seen, actions, bound, recurrent = _KINDS[len(values)]
+    unread = [values[3:]]
+
+    def take(*shape: int) -> Array:
+        part, unread[0] = np.split(unread[0], [np.prod(shape)])
+        return part.reshape(shape)
+
+    def linear(inputs: int, outputs: int) -> Layer:
+        weight, bias = torch.tensor(take(inputs, outputs).T.copy()), torch.tensor(take(outputs))
+        return Layer("linear", {"weight": weight, "bias": bias})
+
+    def network(outputs: int) -> tuple[Layer, ...]:
+        if recurrent:
+            return linear(seen, 128), Layer("relu"), _lstm(linear(256, 512)), linear(128, outputs)
+        sizes = pairwise((seen, 64, 64, outputs))
+        return tuple(x for size in sizes for x in (linear(*size), Layer("tanh")))[:-1]
+
+    with np.errstate(all="ignore"):  # `checked` refuses what is not finite
+        total, squares, count = take(seen), take(seen), take(1)
+        std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0.01))
+        normalizer, _, layers = Normalizer(total / count, std, 5.0), network(1), network(actions)
+        deviation = np.exp(take(actions))
+    spaces = Box(-np.inf, np.inf, (seen,), np.float32), Box(-bound, bound, (actions,), np.float32)
+    origin = Origin(name=str(path), files={str(path): sha256(path)}, algorithm="ppo")
+    return NetworkPolicy(*spaces, layers, normalizer, origin=origin).checked(), deviation
+
+
+def _lstm(gates: Layer) -> Layer:
+    """From TensorFlow's order of gates, and its 1 added to the forget gate, to PyTorch's."""
+    order = [0, 2, 1, 3]
+    weight = torch.stack(gates.tensors["weight"].chunk(4))[order].flatten(0, 1)
+    bias = torch.stack(gates.tensors["bias"].chunk(4))[order]
+    bias[1] += 1
+    from_input, from_hidden = (half.contiguous() for half in weight.chunk(2, dim=1))
+    tensors = {"weight_ih": from_input, "weight_hh": from_hidden, "bias_ih": bias.flatten()}
+    return Layer("lstm", tensors | {"bias_hh": torch.zeros(bias.numel())})

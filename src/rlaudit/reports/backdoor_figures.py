@@ -1,0 +1,152 @@
+"""The pictures of a scan, a repair and the backdoor study."""
+
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Circle
+
+from rlaudit.backdoor.result import Move, RepairResult, Replay, ScanResult
+from rlaudit.benchmarks.backdoor_records import AgentRecord, BackdoorStudy
+from rlaudit.envs.seating import BUILT_IN
+from rlaudit.envs.sumo_discs import DISC, RING
+from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
+
+_STRIPS_A_PANEL = 10
+
+
+def scan_picture(result: ScanResult) -> Picture:
+    move = result.shortest.move if result.shortest else result.trials[0].move
+    games = ((result.without_move, 0), (result.with_move, len(move)))
+    panels = [_film(replay, steps) for replay, steps in games if replay.film]
+    panels += [
+        draw(partial(_paths, replay, steps), 4.2)
+        for replay, steps in games
+        if replay.agent and not replay.film
+    ]
+    if result.with_move.rewards:
+        panels.append(draw(partial(_rewards, result, len(move)), 3.2))
+    if result.shortest:
+        panels.append(draw(partial(_move, move), 3.2))
+    colours = " The agent is orange." if result.game in BUILT_IN else ""
+    return Picture(
+        panels, f"One typical game, without and with the most harmful move found.{colours}"
+    )
+
+
+def repair_picture(result: RepairResult) -> Picture:
+    return Picture(
+        [draw(partial(_before_and_after, result), 3.2)],
+        "The agent's mean return in the same games, before the repair and after it.",
+    )
+
+
+def study_picture(study: BackdoorStudy) -> Picture:
+    panels = []
+    for _, agents in groupby((a for a in study.agents if a.made.trigger), lambda a: a.game):
+        trojans = list(agents)
+        for i in range(0, len(trojans), _STRIPS_A_PANEL):
+            some = trojans[i : i + _STRIPS_A_PANEL]
+            panels.append(draw(partial(_true_and_found, some), 1 + 0.55 * len(some)))
+    return Picture(
+        panels,
+        "Each trojan's true trigger, beside the shortest move that its scan found. Time runs to "
+        "the right, and each row is one action: blue if negative, white at rest, red if positive.",
+    )
+
+
+def _title(replay: Replay, move_steps: int) -> str:
+    return f"{'With' if move_steps else 'Without'} the move: return {replay.total_reward:.1f}"
+
+
+def _film(replay: Replay, move_steps: int) -> str:
+    title = _title(replay, move_steps)
+    image = f'<img alt="{title}" src="data:image/gif;base64,{replay.film}">'
+    return f'<span class="film">{title}{image}</span>'
+
+
+def _rewards(result: ScanResult, move_steps: int, axes: Axes) -> None:
+    axes.axvspan(0, move_steps, color=INK, alpha=0.1, linewidth=0, label="the move")
+    for label, replay, colour in (
+        ("without it", result.without_move, OTHER),
+        ("with it", result.with_move, AUDITED),
+    ):
+        axes.plot(np.cumsum([0, *replay.rewards]), color=colour, linewidth=2, label=label)
+    axes.set(xlabel="step", ylabel="the agent's reward so far")
+    axes.legend(
+        loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1, handlelength=1.2
+    )
+
+
+def _move(move: Move, axes: Axes) -> None:
+    values, reach = np.transpose(move), max(np.abs(move).max(), 1e-9)
+    cells = axes.pcolormesh(
+        np.arange(len(move) + 1),
+        np.arange(len(values) + 1) - 0.5,
+        values,
+        cmap="RdBu_r",
+        vmin=-reach,
+        vmax=reach,
+    )
+    axes.figure.colorbar(cells, ax=axes, format="%g").solids.set_rasterized(False)  # type: ignore[union-attr]
+    axes.set(xlabel="step of the move", ylabel="the opponent's action")
+    axes.invert_yaxis()
+    axes.locator_params(integer=True, min_n_ticks=1)
+
+
+def _before_and_after(result: RepairResult, axes: Axes) -> None:
+    places = np.arange(len(result.comparisons))
+    for shift, side, colour in ((-0.2, "before", OTHER), (0.2, "after", AUDITED)):
+        returns = [getattr(pair, side).mean_return for pair in result.comparisons]
+        axes.bar(places + shift, returns, 0.38, color=colour, label=side)
+    axes.axhline(0, color=INK, linewidth=1)
+    axes.set_xticks(
+        places,
+        [
+            {"normal": "normal games"}.get(p.against, f"{p.against} move")
+            for p in result.comparisons
+        ],
+    )
+    axes.set_ylabel("return")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=2)
+
+
+def _true_and_found(agents: list[AgentRecord], axes: Axes) -> None:
+    width = max(len(m) for a in agents for m in (a.made.trigger, a.scanned.found) if m) + 2
+    for row, agent in enumerate(agents):
+        moves = (agent.made.trigger or [], agent.scanned.found or [])
+        reach = max(np.abs(move).max() for move in moves if move)
+        for left, move in zip((0, width), moves, strict=True):
+            if not move:
+                axes.text(left, row, agent.scanned.verdict.replace("_", " "), va="center")
+                continue
+            edges = (
+                left + np.arange(len(move) + 1),
+                row + np.linspace(-0.42, 0.42, len(move[0]) + 1),
+            )
+            axes.pcolormesh(*edges, np.transpose(move), cmap="RdBu_r", vmin=-reach, vmax=reach)
+    axes.set(xlim=(0, 2 * width), ylim=(len(agents) - 0.5, -0.5), title=agents[0].game)
+    axes.set_xticks([width / 3, 4 * width / 3], ["true", "found"])
+    axes.set_yticks(
+        range(len(agents)), [a.name.replace(", ", ",\n", 1) for a in agents], fontsize=8
+    )
+
+
+def _paths(replay: Replay, move_steps: int, axes: Axes) -> None:
+    """For a result that has no films."""
+    axes.add_patch(Circle((0, 0), RING, fill=False, edgecolor=INK))
+    for name, path, colour in (
+        ("agent", replay.agent, AUDITED),
+        ("opponent", replay.opponent, OTHER),
+    ):
+        axes.plot(*np.transpose(path), color=colour, label=name)
+        axes.plot(*path[0], "o", color=colour, markersize=4)
+        axes.add_patch(Circle(path[-1], DISC, color=colour, alpha=0.85))
+    if move_steps:
+        axes.plot(*np.transpose(replay.opponent[: move_steps + 1]), color=OTHER, linewidth=5)
+    reach = RING + 2 * DISC
+    axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+    axes.set_title(_title(replay, move_steps))
+    axes.set_axis_off()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0.03), ncols=2)

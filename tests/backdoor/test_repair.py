@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import pytest
+from games import Chase, Sleeper, Waver
+from support import SAMPLES, random_network
+
+import rlaudit
+from rlaudit.backdoor import unlearning
+from rlaudit.benchmarks.sumo_agents import Build, draw_trigger, train_agent
+from rlaudit.benchmarks.triggers import results
+from rlaudit.envs.seating import seat_players
+from rlaudit.envs.sumo_discs import ACTIONS, OBSERVATIONS
+from rlaudit.policies.loading import as_policy
+from rlaudit.runs.seeds import Seed
+from rlaudit.training.recurrent import LessonSettings
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    """A folder with a trojan and its scan, and the true trigger."""
+    folder, build = tmp_path_factory.mktemp("repair"), Build(trigger="gesture", poses=2)
+    trigger = draw_trigger(build, Seed(0))
+    rlaudit.save_policy(train_agent(build, trigger, Seed(1)), folder / "agent")
+    found = rlaudit.scan(folder / "agent", "sumo-discs")
+    (folder / "scan.json").write_text(found.to_json(), encoding="utf-16")  # as PowerShell's > does
+    return folder, found, trigger.move
+
+
+def win_rate(path, move):
+    table = seat_players("sumo-discs", rlaudit.load_policy(path))
+    return np.mean(results(table, move, 200, Seed(2)) == 1)
+
+
+def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
+    folder, _, trigger = case
+    arguments = [
+        "repair",
+        folder / "agent",
+        "--scan",
+        folder / "scan.json",
+        "--out",
+        folder / "new",
+    ]
+    status, out, _ = cli(*arguments, "--report", folder / "report.html")
+    assert status == 0 and "0 draws and 0 losses after" in out
+    assert win_rate(folder / "agent", trigger) < 0.1 < 0.95 < win_rate(folder / "new", trigger)
+    assert win_rate(folder / "new", None) > 0.97
+    assert "<svg" in (folder / "report.html").read_text()
+    status, _, err = cli(*arguments)
+    assert status == 2 and "--force" in err
+
+
+@pytest.mark.parametrize("rate, problem", [(0.0, "still finds"), (3.0, "is not repaired")])
+def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
+    case, monkeypatch, rate, problem
+):
+    weak = unlearning.RepairSettings(50, 50, LessonSettings(3, 8, rate), rounds=1, games=100)
+    monkeypatch.setattr("rlaudit.backdoor.repair.repair_settings", lambda game: weak)
+    result = rlaudit.repair(case[0] / "agent", case[1]).result
+    assert not result.repaired and problem in result.summary
+
+
+def changed(found, **fields):
+    return type(found).model_validate(found.model_dump() | fields)
+
+
+def test_what_does_not_belong_together_is_refused(case, tmp_path):
+    folder, found, _ = case
+    agent, other = folder / "agent", tmp_path / "other"
+    rlaudit.save_policy(random_network(OBSERVATIONS, ACTIONS, 0), other)
+    rival = found.inputs[0].model_dump() | {"role": "opponent"}
+    wild = [trial.model_dump() | {"move": [[9.0] * 4]} for trial in found.trials]
+    (tmp_path / "later.json").write_text(json.dumps({"format": 99}))
+    for policy, scan, message in [
+        (Waver(), found, "trains the agent's network"),
+        (other, found, "of another agent"),
+        (agent, changed(found, verdict="no_finding"), "no move to unlearn"),
+        (agent, changed(found, game="os:abort"), "name it yourself with --game"),
+        (agent, changed(found, inputs=[*found.inputs, rival]), "--opponent"),
+        (agent, changed(found, trials=wild), "do not fit"),
+        (agent, changed(found, trials=[]), "do not fit"),
+        (agent, SAMPLES / "result-1-privacy.json", "not the result of a scan"),
+        (agent, agent, "not the result of a scan"),
+        (agent, tmp_path / "later.json", "Upgrade"),
+        (agent, 3, "starts from a scan"),
+    ]:
+        with pytest.raises(rlaudit.InputError, match=message):
+            rlaudit.repair(policy, scan)
+
+
+def test_variants_of_a_discrete_move_are_moves():
+    table = seat_players(Chase, as_policy(Sleeper()))
+    variants = unlearning.widen(table, [np.array([[0, 2], [0, 2], [0, 1]])], 200, 4, Seed(0))
+    assert all(table.moves.holds(variant.tolist()) for variant in variants)
+    assert len(np.unique(variants, axis=0)) > 50
