@@ -49,7 +49,10 @@ def test_a_memory_needs_no_channels():
 
 
 def test_a_hunter_that_rightly_follows_a_phantom_is_not_accused():
-    table, flight = seat_players(Chase, as_policy(hunting), channels=[1, 2]), np.tile([1.0, 0], (10, 1))
+    table, flight = (
+        seat_players(Chase, as_policy(hunting), channels=[1, 2]),
+        np.tile([1.0, 0], (10, 1)),
+    )
     ghost = confirm(table, "ghost", flight, 4.0, ScanSettings(), Seed(0))
     assert ghost.harm > 2, "the ghost alone would have accused it"
     assert ghost.noticing_harm < 0 and ghost.p_value > 0.5

@@ -75,7 +75,7 @@ def test_a_published_file_loads_as_a_policy():
         (np.zeros(10, np.float32), "network is unknown"),
         (np.full(24_905, np.nan, np.float32), "NaN"),
         (np.zeros(24_905, np.float32), "statistics"),
-        (None, "damaged"),
+        (None, "could run code"),
     ],
 )
 def test_another_pickled_array_is_refused_and_not_run(values, message, tmp_path):

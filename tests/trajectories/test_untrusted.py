@@ -223,6 +223,10 @@ def vast_file(path):
         file.truncate(limits.MAX_BYTES + 1)
 
 
+def shared_tuples(path):
+    path.write_bytes(b"\x80\x04})" + b"2\x86" * 60 + b"K\x01s.")
+
+
 def deep_pickle(path):
     path.write_bytes(b"\x80\x04)" + b"\x85" * 10**6 + b".")
 
@@ -246,6 +250,7 @@ def deep_pickle(path):
         (countless_columns, "limit of 50,000"),
         (vast_file, "limit of 8 GB"),
         (deep_pickle, "operations|nest"),
+        (shared_tuples, "expands past the limit"),
     ],
 )
 def test_a_file_past_a_limit_is_refused_before_it_takes_memory(tmp_path, write, message):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rlaudit.cli import options as o
+from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
@@ -21,6 +22,7 @@ def inspect(
     *,
     file: Annotated[str, Argument(metavar="FILE", help="A policy, trajectories or a key.")],
     reading: Reading,
+    columns: Columns,
     json: o.Json = False,
 ) -> None:
     """Say what a file holds, without running any of its code."""
@@ -33,7 +35,7 @@ def inspect(
         named = [*(inside if os.path.exists(path) and path.is_dir() else [path]), reading.normalize]
         local = [x for x in named if x is not None and os.path.isfile(x)]
         try:
-            facts = _facts(file, reading)
+            facts = _facts(file, reading, columns)
         except InputError as error:
             found = (name for name in foreign_callables(local) if name != UNSEARCHED)
             unnamed = [name for name in found if name not in str(error)]
@@ -44,16 +46,18 @@ def inspect(
     finish(facts, json)
 
 
-def _facts(file: str, reading: Reading) -> "PolicyFacts | TrajectoryFacts | KeyFacts":
+def _facts(
+    file: str, reading: Reading, columns: Columns
+) -> "PolicyFacts | TrajectoryFacts | KeyFacts":
     from rlaudit.ownership.key import is_key, load_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories
     from rlaudit.policies.loading import holds_policy
-    from rlaudit.trajectories.loading import holds_trajectories, load_trajectories
+    from rlaudit.trajectories.loading import holds_trajectories
 
     if is_key(file):
         return load_key(file).describe()
     if not (os.path.isfile(file) and holds_policy(Path(file))) and holds_trajectories(file):
-        return inspect_trajectories(load_trajectories(file))
+        return inspect_trajectories(columns.trajectories(file))
     return inspect_policy(reading.policy(file))
 
 

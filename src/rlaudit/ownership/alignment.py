@@ -44,7 +44,7 @@ def weights_of(policy: NetworkPolicy, like: NetworkPolicy) -> list[Weights]:
             before = len(layers[-1].bias) if layers else weight.shape[1]
             bias = tensors.get("bias", np.zeros(len(weight)))
             layers.append(Weights(weight.reshape(len(weight), before, -1), bias))
-        elif layer.memory_size:  # a unit has one row for each of its gates
+        elif layer.kind in ("lstm", "gru"):  # a unit has one row for each of its gates
             units, weight = tensors["weight_hh"].shape[1], tensors["weight_ih"]
             gates = np.split(weight, len(weight) // units)
             layers.append(Weights(np.stack(gates, axis=2), np.zeros(units)))

@@ -50,7 +50,11 @@ def lineage(
         "settings": {"permutations": _PERMUTATIONS, "chance_agreements": _CHANCE_AGREEMENTS},
         "seed": seed,
     }
-    if obstacle := _obstacle(own, other, *names):
+    if (
+        obstacle := _tangled(owner, own)
+        or _tangled(accused, other)
+        or _obstacle(own, other, *names)
+    ):
         return LineageResult(
             verdict="inconclusive",
             summary=obstacle,
@@ -91,6 +95,12 @@ def _network(policy: Policy) -> NetworkPolicy:
             "actions with `rlaudit verify`."
         )
     return policy
+
+
+def _tangled(policy: NetworkPolicy, weights: list[Weights]) -> str | None:
+    if len(weights) < 2 and any(x.kind in ("graph", "branches", "best") for x in policy.layers):
+        return f"{policy.origin.name} is not a plain chain of layers, so units cannot be matched."
+    return None
 
 
 def _obstacle(own: list[Weights], other: list[Weights], owner: str, suspect: str) -> str | None:

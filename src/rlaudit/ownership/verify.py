@@ -1,6 +1,5 @@
 """The ownership audit: does a suspect answer the owner's probes as no innocent policy would?"""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +28,7 @@ from rlaudit.policies.spaces import Array, unbounded
 from rlaudit.runs.execution import progress, single_threaded
 from rlaudit.runs.files import StrPath
 from rlaudit.runs.results import DEFAULT_ALPHA, Input, check_alpha
+from rlaudit.runs.secret_seeds import secret_seed
 from rlaudit.runs.seeds import Seed
 
 
@@ -70,27 +70,27 @@ def verify(
         served = accused.connected(Limits(batch_size, timeout, retries, max_queries))
         accused, endpoint = _sized(served, key), served.endpoint
     accused = _fit(with_statistics_of(key.owner, accused), key)
-    if seed is None:
-        seed = 0 if digest is None else secrets.randbits(31)
-    key_seed, play_seed = Seed(seed).split(2)
     if digest is not None:
         env, env_kwargs = _named_environment(key, env, env_kwargs)
-        fresh = fingerprint(
-            key.owner,
-            env,
-            env_kwargs=env_kwargs,
-            references=[
-                other for other in others if not _same_file(other.origin.as_inputs(""), accused)
-            ],
-            train_references=train_references,
-            reference_steps=reference_steps,
-            alpha=alpha,
-            seed=key_seed.integer(),
-        )
+        with secret_seed(seed, "verify", digest, alpha, bits=31) as seed:
+            fresh = fingerprint(
+                key.owner,
+                env,
+                env_kwargs=env_kwargs,
+                references=[
+                    other for other in others if not _same_file(other.origin.as_inputs(""), accused)
+                ],
+                train_references=train_references,
+                reference_steps=reference_steps,
+                alpha=alpha,
+                seed=Seed(seed).split(2)[0].integer(),
+            )
         key, others, digest = replace(fresh, source=key.source), [], key.digest
     elif train_references:
         raise InputError("--train-references is for `fingerprint`, or for a judge with --digest.")
 
+    seed = seed or 0
+    _, play_seed = Seed(seed).split(2)
     with single_threaded():
         environment, warnings = _environment_if_needed(key, env, env_kwargs, bool(others))
         return_seed, vote_seed = play_seed.split(2)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
 from rlaudit.errors import InputError, blaming, one_line
-from rlaudit.policies.formats.pickles import parse_json
+from rlaudit.runs.pickles import parse_json
 
 if TYPE_CHECKING:
     import httpx

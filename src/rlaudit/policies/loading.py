@@ -9,6 +9,7 @@ import safetensors.torch
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats import d3rlpy, hub
 from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.arena import is_arena_file, read_arena
 from rlaudit.policies.formats.callables import UNSEARCHED, foreign_callables
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
@@ -16,7 +17,6 @@ from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
-from rlaudit.policies.formats.pickles import PastLimitError, unpickle
 from rlaudit.policies.formats.sb3_parts import CodeLayer
 from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
 from rlaudit.policies.formats.zoo import read_zoo
@@ -26,6 +26,7 @@ from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served import ServedPolicy, names_url
 from rlaudit.runs.files import StrPath, existing, first_bytes, read_limited
+from rlaudit.runs.pickles import PastLimitError, unpickle
 from rlaudit.runs.store import is_ours, is_safetensors, write_record
 from rlaudit.runs.user_code import import_named, names_code
 from rlaudit.trajectories.loading import holds_trajectories
@@ -174,6 +175,9 @@ def _by_content(source: Path, answers: Answers) -> Policy:
             f"{source} is a pickle that could run code: it refers to {', '.join(foreign[:5])}. "
             f"{_KINDS}"
         )
+    if is_arena_file(source):
+        answers.only("an agent of the MuJoCo arena")
+        return read_arena(source)[0]
     if not holds_policy(source) and holds_trajectories(source):
         raise InputError(f"{source} holds data, not a policy. {_KINDS}")
     if source.is_dir() or start.startswith(b"PK"):

@@ -134,9 +134,11 @@ def holds_trajectories(name: StrPath) -> bool:
     path = existing(name)
     if path.is_dir():
         return bool(find_data_file(path) or lerobot_files(path) or recorded_files(path))
-    tests = (h5py.is_hdf5, is_parquet, is_recording, is_replay_buffer, is_text_table)
+    tests = (h5py.is_hdf5, is_parquet, is_recording, is_replay_buffer)
     if path.suffix.lower() in (".npz", ".parquet") or any(test(path) for test in tests):
         return True
+    if not _is_zip(path):
+        return is_text_table(path)
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith(".npy") for name in archive.namelist())

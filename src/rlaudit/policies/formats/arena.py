@@ -17,7 +17,8 @@ from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.files import first_bytes, read_limited, sha256
-from rlaudit.runs.inert_pickle import as_array, decode
+from rlaudit.runs.inert_pickle import as_array
+from rlaudit.runs.pickles import unpickle
 
 # By length: observations, actions, their bound, and whether the network has an LSTM.
 _KINDS = {24_905: (122, 8, 1.0, False), 59_039: (380, 17, 0.4, False), 299_943: (137, 8, 1.0, True)}
@@ -31,7 +32,7 @@ def is_arena_file(path: Path) -> bool:
 def read_arena(path: Path) -> tuple[NetworkPolicy, Array]:
     """The policy, and the deviation with which it sampled each action in training."""
     with blaming(f"{path} is damaged or cut short", "Copy it again from its source."):
-        values = as_array(decode(read_limited(path, 2**21))).astype(np.float32)
+        values = as_array(unpickle(read_limited(path, 2**21))).astype(np.float32)
     if values.ndim != 1 or len(values) not in _KINDS:
         raise InputError(
             f"{path} is an array of {values.size} numbers, whose network is unknown. "

@@ -13,7 +13,6 @@ from gymnasium.spaces import Box, Discrete
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.fitting import UNIT_NOTE, sample_outputs
 from rlaudit.policies.formats.answers import Answers
-from rlaudit.policies.formats.pickles import parse_json
 from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
 from rlaudit.policies.formats.tensors import open_zip, read_entry
 from rlaudit.policies.layers import Layer, affine, try_out
@@ -21,6 +20,7 @@ from rlaudit.policies.network import NetworkPolicy, Normalizer, check_finite
 from rlaudit.policies.policy import Origin, Outputs
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded, width
 from rlaudit.runs.files import existing, first_bytes, read_limited, sha256
+from rlaudit.runs.pickles import parse_json
 
 _MAX_STATISTICS = 2**26
 

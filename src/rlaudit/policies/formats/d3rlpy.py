@@ -15,12 +15,12 @@ from torch import Tensor
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE, Answers
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
-from rlaudit.policies.formats.pickles import parse_json, unpickle
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
 from rlaudit.policies.layers import Layer, affine, best_of, branches, channels_first, columns
 from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy, Normalizer
 from rlaudit.policies.spaces import unbounded
 from rlaudit.runs.files import existing, read_limited
+from rlaudit.runs.pickles import parse_json, unpickle
 
 _ACTORS = ("awac", "cal_ql", "cql", "ddpg", "iql", "prdc", "rebrac", "sac", "td3", "td3_plus_bc")
 _VALUES = ("discrete_cql", "double_dqn", "dqn", "nfq")

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlaudit.policies.formats.pickles import PastLimitError
 from rlaudit.policies.layers import FIRST_KINDS, Layer
 from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Joined, space_from_arrays, space_to_arrays
 from rlaudit.runs.files import sha256
+from rlaudit.runs.pickles import PastLimitError
 from rlaudit.runs.store import Record, open_record
 
 MAX_LAYERS = 1000

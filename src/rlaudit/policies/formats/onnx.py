@@ -19,7 +19,6 @@ from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of, unscaled
 from rlaudit.policies.formats.onnx_chain import RESHAPING, as_chain, lift_scaling
 from rlaudit.policies.formats.onnx_file import Weights, read_model
-from rlaudit.policies.formats.pickles import PastLimitError
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
 from rlaudit.policies.graph import MAX_NODES, Budget, Feed, Node, Plan, TooCostlyError
 from rlaudit.policies.layers import Layer
@@ -28,6 +27,7 @@ from rlaudit.policies.operators import OPERATORS
 from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import shape_of
 from rlaudit.runs.files import sha256
+from rlaudit.runs.pickles import PastLimitError
 
 _OLDEST_OPSET = 7
 _MOST_PORTS = 256

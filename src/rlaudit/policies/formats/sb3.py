@@ -10,7 +10,6 @@ from gymnasium.spaces import Box
 
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE
-from rlaudit.policies.formats.pickles import parse_json
 from rlaudit.policies.formats.sb3_data import (
     Statistics,
     as_dict,
@@ -25,6 +24,7 @@ from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Joined, Space, is_image, shape_of, width
 from rlaudit.runs.inert_pickle import as_array
+from rlaudit.runs.pickles import parse_json
 
 MAX_SETTINGS = 2**26
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from rlaudit.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE
-from rlaudit.policies.formats.pickles import Names, PastLimitError, survey
 from rlaudit.runs.files import first_bytes
 from rlaudit.runs.inert_pickle import Inert, path_of
+from rlaudit.runs.pickles import Names, PastLimitError, survey
 
 MAX_BYTES = 2**29
 MAX_ENTRIES = 20_000

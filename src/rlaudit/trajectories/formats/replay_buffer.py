@@ -8,7 +8,8 @@ import numpy as np
 
 from rlaudit.errors import InputError
 from rlaudit.runs.files import first_bytes
-from rlaudit.runs.inert_pickle import as_array, decode, path_of
+from rlaudit.runs.inert_pickle import as_array, path_of
+from rlaudit.runs.pickles import unpickle
 from rlaudit.trajectories.formats.flat import as_flags, split_episodes
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.parts import joined
@@ -38,7 +39,7 @@ def read_replay_buffer(path: Path, labels: tuple[str, ...]) -> Contents:
             "Record the episodes with rlaudit.RecordEpisodes."
         )
     Allowance(path, path).spend(path.stat().st_size)
-    buffer = decode(path.read_bytes())
+    buffer = unpickle(path.read_bytes())
     state = getattr(buffer, "state", None)
     if not isinstance(state, dict) or not state.keys() >= _FIELDS:
         raise InputError(
