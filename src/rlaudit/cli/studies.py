@@ -51,7 +51,7 @@ def demo(
 def bench(
     *,
     study: Annotated[
-        Literal["ownership", "privacy", "backdoor"], Argument(help="Which study to run.")
+        Literal["ownership", "privacy", "backdoor", "speed"], Argument(help="Which study to run.")
     ] = "ownership",
     zoo: Annotated[
         Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")
@@ -77,7 +77,7 @@ def bench(
     json: o.Json = False,
     running: Running,
 ) -> None:
-    """Measure an audit on policies whose truth is known. A whole study takes about an hour."""
+    """Measure an audit on policies whose truth is known, in about an hour, or rlaudit's speed."""
     from rlaudit.benchmarks import (
         backdoor_study,
         backdoor_tables,
@@ -85,6 +85,7 @@ def bench(
         ownership_tables,
         privacy_study,
         privacy_tables,
+        speed_study,
     )
     from rlaudit.errors import InputError
     from rlaudit.reports.page import write_report
@@ -100,6 +101,9 @@ def bench(
             agents = backdoor_study.run_study(out, task or [], arena, alpha, seed)
             write_report(agents, out / "backdoor" / "report.html")
             text = agents.to_json() if json else backdoor_tables.tables(agents)
+        elif study == "speed":
+            times = speed_study.run_study(out, task or [], zoo, alpha, seed)
+            text = times.to_json() if json else speed_study.tables(times)
         else:
             leaks = privacy_study.run_study(out, task or [], zoo, size, alpha, seed)
             text = leaks.to_json() if json else privacy_tables.tables(leaks)
