@@ -1,8 +1,8 @@
 """Two-sided 95% confidence intervals."""
 
 import numpy as np
+import scipy  # its parts load on first use, and `scipy.stats` takes most of a second
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from rlaudit.stats.tests import finite
 
@@ -11,7 +11,7 @@ Interval = tuple[float, float]
 
 def proportion_interval(successes: int, trials: int) -> Interval:
     """Clopper-Pearson: it never covers less than it says."""
-    low, high = stats.binomtest(successes, trials).proportion_ci()
+    low, high = scipy.stats.binomtest(successes, trials).proportion_ci()
     return float(low), float(high)
 
 
@@ -20,7 +20,7 @@ def mean_interval(values: ArrayLike) -> Interval:
     sample = finite(values)
     if len(sample) < 2:
         raise ValueError("an interval needs two values")
-    half = stats.t.ppf(0.975, len(sample) - 1) * sample.std(ddof=1) / np.sqrt(len(sample))
+    half = scipy.special.stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample))
     return float(sample.mean() - half), float(sample.mean() + half)
 
 
@@ -35,10 +35,10 @@ def clustered_interval(successes: ArrayLike, trials: ArrayLike) -> Interval:
     effective = float(clusters)
     if clusters > 1 and 0 < rate < 1:
         variance = np.sum((hits - rate * sizes) ** 2) / sizes.sum() ** 2 * clusters / (clusters - 1)
-        doubt = (stats.norm.ppf(0.975) / stats.t.ppf(0.975, clusters - 1)) ** 2
+        doubt = (scipy.stats.norm.ppf(0.975) / scipy.stats.t.ppf(0.975, clusters - 1)) ** 2
         estimate = doubt * rate * (1 - rate) / max(variance, 1e-300)
         effective = float(np.clip(estimate, clusters, sizes.sum()))
     k = rate * effective
-    low = stats.beta.ppf(0.025, k, effective - k + 1) if rate > 0 else 0.0
-    high = stats.beta.ppf(0.975, k + 1, effective - k) if rate < 1 else 1.0
+    low = scipy.stats.beta.ppf(0.025, k, effective - k + 1) if rate > 0 else 0.0
+    high = scipy.stats.beta.ppf(0.975, k + 1, effective - k) if rate < 1 else 1.0
     return float(low), float(high)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import scipy  # its parts load on first use, and `scipy.stats` takes most of a second
 from numpy.typing import ArrayLike, NDArray
-from scipy import special, stats
 
 Floats = NDArray[np.float64]
 PERMUTATIONS = 19_999
@@ -43,9 +43,9 @@ def rank_sum_p_value(
         # The normal limit errs on the safe side in the tail, and is close from here on.
         small = len(a) * len(b) <= 2500
         method = "exact" if small else "asymptotic"
-        return float(stats.mannwhitneyu(a, b, alternative="greater", method=method).pvalue)  # type: ignore[call-overload]
+        return float(scipy.stats.mannwhitneyu(a, b, alternative="greater", method=method).pvalue)  # type: ignore[call-overload]
     # With many ties the normal limit can be far too small: count permutations instead.
-    ranks = stats.rankdata(pooled)
+    ranks = scipy.stats.rankdata(pooled)
     labels = np.arange(len(pooled)) < len(a)
     return permutation_p_value(
         lambda rows: rows @ ranks, labels, np.random.default_rng(0), permutations
@@ -75,7 +75,7 @@ def prediction_p_value(score: float, null_scores: ArrayLike) -> float:
     spread = null.std(ddof=1) * math.sqrt(1 + 1 / len(null))
     if spread < 1e-9:  # identical references say nothing about how far a new one may stray
         return rank_p_value(score, null)
-    return float(stats.t.sf((finite(score) - null.mean()) / spread, len(null) - 1))
+    return float(scipy.stats.t.sf((finite(score) - null.mean()) / spread, len(null) - 1))
 
 
 def bounded_mean_p_value(values: ArrayLike, mean: float) -> float:
@@ -88,7 +88,8 @@ def bounded_mean_p_value(values: ArrayLike, mean: float) -> float:
     if np.abs(sample).max() > 1:
         raise ValueError("the values must lie in [-1, 1]")
     bets = np.linspace(0.05, 0.95, 10)[:, None] / (1 + mean)
-    log_wealth = special.logsumexp(np.log1p(bets * (sample - mean)).sum(axis=1)) - np.log(len(bets))
+    of_each_bet = np.log1p(bets * (sample - mean)).sum(axis=1)
+    log_wealth = scipy.special.logsumexp(of_each_bet) - np.log(len(bets))
     return float(np.exp(-max(log_wealth, 0)))
 
 
