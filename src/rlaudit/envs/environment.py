@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 
 from rlaudit.envs.arcade import ATARI_SETTINGS, is_atari, preprocessed, register_arcade
+from rlaudit.envs.batches import mark_untouched
 from rlaudit.envs.wrappers import Env, JoinParts, TimeFeature, ZeroTail, horizon
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.fitting import settled
@@ -212,7 +213,7 @@ def _registered(env_id: str) -> Callable[..., Env]:
                 warnings.catch_warnings(action="ignore", category=DeprecationWarning),
                 _hushed(env_id),
             ):
-                return gym.make(env_id, **{"disable_env_checker": True, **settings})
+                return mark_untouched(gym.make(env_id, **{"disable_env_checker": True, **settings}))
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             entry = str(getattr(gym.registry.get(env_id), "entry_point", ""))
             for module, extra in _EXTRAS.items():

@@ -6,11 +6,12 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from rlaudit.envs.batches import Batch, batch_of, is_quick
 from rlaudit.envs.environment import Environment
 from rlaudit.envs.starts import start_at
-from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError, blaming
 from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.execution import progress, single_threaded
@@ -18,6 +19,8 @@ from rlaudit.runs.seeds import Seed
 from rlaudit.trajectories.trajectories import Trajectory
 
 BATCH = 32
+_QUICK_BATCH = 128
+"""For a network in a simulator that is stepped as arrays, where a call's fixed cost matters."""
 ENDLESS = 100_000
 
 
@@ -38,22 +41,27 @@ def play(
     """
     policy = with_spaces(policy, environment.observation_space, environment.action_space)
     with ExitStack() as stack:
-        envs = [stack.enter_context(environment.make()) for _ in seeds[:BATCH]]
+        envs = [stack.enter_context(environment.make()) for _ in seeds[:1]]
+        # `explore` draws its random numbers a batch at a time, so its batches keep their size.
+        plain = isinstance(policy, NetworkPolicy) and explore is None and starts is None
+        size = _QUICK_BATCH if plain and all(map(is_quick, envs)) else BATCH
+        envs += [stack.enter_context(environment.make()) for _ in seeds[1:size]]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError(
                 f"{environment.name} returns the same environment each time. Make a new one a call."
             )
-        for start in range(0, len(seeds), BATCH):
+        batch = stack.enter_context(batch_of(envs)) if starts is None else Batch(envs)
+        for start in range(0, len(seeds), size):
             progress(f"Playing {environment.name} ({start} of {len(seeds)} episodes)")
             cure = "Check the environment with gymnasium.utils.env_checker.check_env."
             with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
                 seen = [
-                    env.reset(seed=seeds[i])[0]
+                    batch.reset(row, seeds[i])
                     if starts is None
-                    else start_at(env, starts[i], seeds[i])
-                    for env, i in zip(envs, range(start, len(seeds)), strict=False)
+                    else start_at(envs[row], starts[i], seeds[i])
+                    for row, i in enumerate(range(start, len(seeds))[:size])
                 ]
-                episodes = _play_batch(policy, envs, seen, max_steps, explore, observed)
+                episodes = _play_batch(policy, batch, np.array(seen), max_steps, explore, observed)
             yield from episodes
 
 
@@ -76,37 +84,33 @@ def random_policy(environment: Environment, seed: Seed) -> Policy:
 
 def _play_batch(
     policy: Policy,
-    envs: list[Env],
-    seen: list[Array],
+    batch: Batch,
+    seen: Array,
     max_steps: int | None,
     explore: Callable[[Array], Array] | None,
     observed: bool,
 ) -> list[Trajectory]:
-    logs: list[list[tuple[Array, Array, float]]] = [[] for _ in seen]
-    live, state, ended = list(range(len(seen))), None, [False] * len(seen)
+    logs: list[tuple[Array, Array, Array, Array]] = []
+    live, state, ended = np.arange(len(seen)), None, np.zeros(len(seen), bool)
     for _ in range(max_steps or ENDLESS):
-        observations = np.array([seen[i] for i in live])
-        actions, state = policy.step(observations, state)
+        actions, state = policy.step(seen, state)
         if explore is not None:
             actions = explore(actions)
-        going = []
-        for row, i in enumerate(live):
-            seen[i], reward, ended[i], truncated, _info = envs[i].step(actions[row])
-            logs[i].append(
-                (observations[row] if observed else np.empty(0), actions[row], float(reward))
-            )
-            if not (ended[i] or truncated):
-                going.append(row)
-        live, state = [live[row] for row in going], state[going]
-        if not live:
+        following, rewards, ended[live], truncated = batch.step(live, actions)
+        logs.append((live, seen if observed else np.empty((len(live), 0)), actions, rewards))
+        going = ~(ended[live] | truncated)
+        live, seen, state = live[going], following[going], state[going]
+        if not len(live):
             break
-    if live and max_steps is None:
+    if len(live) and max_steps is None:
         raise InputError(
             f"An episode did not end within {ENDLESS} steps. "
             "Give a limit: --env-kwargs '{\"max_episode_steps\": 1000}'."
         )
-    columns = ([np.array(column) for column in zip(*log, strict=True)] for log in logs)
+    rows, shown, taken, rewards = (np.concatenate(column) for column in zip(*logs, strict=True))
+    del logs  # frames are large
+    steps = np.split(np.argsort(rows, kind="stable"), np.bincount(rows).cumsum()[:-1])
     return [
-        Trajectory(shown, taken, rewards, terminated=bool(over))
-        for (shown, taken, rewards), over in zip(columns, ended, strict=True)
+        Trajectory(shown[own], taken[own], rewards[own], terminated=bool(over))
+        for own, over in zip(steps, ended, strict=True)
     ]
