@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,8 @@ from rlaudit.policies.stack import Stack
 from rlaudit.runs.execution import executing
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.passes import quickened
+from rlaudit.training.ppo import PPOSettings, checkpoints, train_ppo
 
 SEEDS = Seed(0).split(40)
 X = np.random.default_rng(0).normal([5, 0, -3], [10, 0.1, 1], (2000, 3)).astype(np.float32)
@@ -25,6 +27,19 @@ def test_a_stacks_gradients_equal_torchs_own():
     ours, expected = (
         torch.autograd.grad(y.square().sum(), [x, w0, w1, b0, b1]) for y in (stack(x), plain)
     )
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("activation, size", [("relu", 8), ("tanh", 8), ("relu", 130)])
+def test_the_quick_pass_has_the_stacks_outputs_and_gradients(activation, size):
+    stack, x = Stack.random([3, size, size, 2], activation, SEEDS[:4]), torch.tensor(Z[:20])
+    quick, x = quickened(stack), x.view(4, 5, 3)
+    stack.weights[1].detach().mul_(2)  # as an optimiser does
+    ours, expected = (
+        (y, *torch.autograd.grad(y.square().sum(), stack.parameters()))
+        for y in (quick(x), stack(x))
+    )
+    assert quick is not stack
     torch.testing.assert_close(ours, expected)
 
 
@@ -81,6 +96,17 @@ def test_a_ppo_member_does_not_depend_on_its_stack(env):
     alone = train_ppo(environment, settings, SEEDS[1:2]).outputs(probe)
     torch.testing.assert_close(alone[0], together[1], atol=1e-4, rtol=0)
     assert (together[0] - together[1]).abs().max() > 0.01
+
+
+def test_ppo_learns_the_same_from_arrays_as_from_gymnasium_and_checkpoints_lead_there():
+    settings = PPOSettings(steps=256, envs=4, rollout=32, epochs=2)
+    stock = open_environment("CartPole-v1", {"max_episode_steps": 15})
+    own = open_environment(lambda: gym.make("CartPole-v1", max_episode_steps=15))
+    first, last = checkpoints(stock, settings, SEEDS[:2])
+    for environment in (stock, own):
+        trained = train_ppo(environment, settings, SEEDS[:2])
+        assert trained.stack.weights[0].equal(last.stack.weights[0])
+    assert not first.stack.weights[0].equal(last.stack.weights[0])
 
 
 def test_ppo_learns_to_balance():

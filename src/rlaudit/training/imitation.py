@@ -15,6 +15,7 @@ from rlaudit.policies.stack import Eyes, Stack
 from rlaudit.runs.context import current
 from rlaudit.runs.execution import Arrays, run_cached
 from rlaudit.runs.seeds import Seed
+from rlaudit.training.passes import quickened
 
 # A block's activations should stay in one core's cache. A GPU wants far more at once.
 _UNITS_A_BLOCK = {"cpu": 2**17, "cuda": 2**23}
@@ -93,7 +94,7 @@ def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Ar
     stack = Stack.random(sizes, settings.activation, weight_seeds, eyes=eyes, device=place)
     mean, std = _pixel_moments(inputs, rows) if eyes else moments(inputs, rows)
     shift, scale = moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
-    optimizer = torch.optim.Adam(stack.parameters(), fused=True)
+    network, optimizer = quickened(stack), torch.optim.Adam(stack.parameters(), fused=True)
     rngs = [seed.rng() for seed in batch_seeds]
     if isinstance(space, Box):
         low, high = (torch.tensor(side.ravel()).to(place) for side in (space.low, space.high))
@@ -105,17 +106,17 @@ def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Ar
             ]
             batches = torch.from_numpy(np.stack(drawn, axis=1)).to(place)  # (100, K, batch)
         x, wanted = (take(column, batches[step % 100]) for column in (inputs, targets))
-        outputs = stack((x - mean) / std)
-        if isinstance(space, Box):
-            error = outputs - (wanted - shift) / scale
-            # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
-            overshoot = torch.where(error > 0, wanted >= high, wanted <= low)
-            loss = error.masked_fill(overshoot, 0).square().sum()
-        else:
-            loss = surprise(space, outputs, wanted).sum()
+        outputs = network((x - mean) / std)
         optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
         optimizer.zero_grad()
-        torch.autograd.backward(loss / settings.batch)
+        if isinstance(space, Box):
+            error = outputs.detach() - (wanted - shift) / scale
+            # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
+            overshoot = torch.where(error > 0, wanted >= high, wanted <= low)
+            of_squares = error.masked_fill_(overshoot, 0).mul_(2 / settings.batch)
+            torch.autograd.backward(outputs, of_squares)
+        else:
+            torch.autograd.backward(surprise(space, outputs, wanted).sum() / settings.batch)
         optimizer.step()
     return as_arrays(stack.finished(scale, shift), mean, std)
 

@@ -14,6 +14,7 @@ from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.spaces import Array, choices, features, surprise, width
 from rlaudit.policies.stack import Stack
 from rlaudit.runs.seeds import Seed
+from rlaudit.training.surrogate import descend, normal_log_prob
 
 _CLIP_INPUTS = 10.0
 
@@ -53,8 +54,8 @@ class Opponents:
         self._actor.weights[-1].data *= 0.01  # start with every action about as likely
         self._critic = Stack.random([*sizes, 1], "tanh", critic_seeds, orthogonal=True)
         self._log_std = torch.zeros(len(seeds), 1, poses, requires_grad=True)
-        self._parameters = [*self._actor.parameters(), self._log_std, *self._critic.parameters()]
-        self._optimizer = torch.optim.Adam(self._parameters, settings.learning_rate, fused=True)
+        parameters = [*self._actor.parameters(), self._log_std, *self._critic.parameters()]
+        self._optimizer = torch.optim.Adam(parameters, settings.learning_rate, fused=True)
         self._rngs = [seed.rng() for seed in own_seeds]
         self._log: list[tuple[Tensor, Tensor]] = []
         self._games = 0
@@ -120,22 +121,8 @@ class Opponents:
     def _descend(
         self, x: Tensor, drawn: Tensor, old: Tensor, gains: Tensor, target: Tensor
     ) -> None:
-        self._optimizer.zero_grad()
-        spread, centre = torch.std_mean(gains, dim=1, keepdim=True)
-        advantage, ratio = (
-            (gains - centre) / (spread + 1e-8),
-            (self._log_prob(x, drawn) - old).exp(),
-        )
-        clipped = ratio.clamp(1 - self.settings.clip, 1 + self.settings.clip)
-        gain = torch.minimum(ratio * advantage, clipped * advantage)
-        value_error = (self._critic(x)[..., 0] - target).square()
-        torch.autograd.backward((0.5 * value_error - gain).mean(dim=1).sum())
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        squares = torch.stack([g.flatten(1).square().sum(dim=1) for g in gradients])
-        factor = (self.settings.max_grad_norm / (squares.sum(0).sqrt() + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(factor.view(-1, *[1] * (gradient.ndim - 1)))
-        self._optimizer.step()
+        log_ratio = self._log_prob(x, drawn) - old
+        descend(self._optimizer, log_ratio, gains, self._critic(x)[..., 0] - target, self.settings)
 
     def _advantages(self, rewards: Tensor, values: Tensor) -> Tensor:
         """All three are (K, steps, games), and zero after a game's end."""
@@ -168,9 +155,7 @@ class Opponents:
         parts = (self._apart(values) for values in (self._actor(x), drawn, self._log_std))
         for space, outputs, taken, log_std in zip(self.table.moves.spaces, *parts, strict=True):
             if isinstance(space, Box):
-                total = total - (0.5 * ((taken - outputs) / log_std.exp()).square() + log_std).sum(
-                    2
-                )
+                total = total + normal_log_prob(outputs, log_std, taken)
             elif isinstance(space, MultiBinary):
                 total = total - surprise(space, outputs, taken > 0)
             else:

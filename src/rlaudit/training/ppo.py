@@ -1,6 +1,7 @@
 """Proximal policy optimisation for a whole population at once."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,8 +11,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
+from rlaudit.envs.batches import Batch, batch_of, is_quick
 from rlaudit.envs.environment import Environment
-from rlaudit.envs.wrappers import Env
 from rlaudit.errors import InputError
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.placement import CPU, device
@@ -22,16 +23,19 @@ from rlaudit.policies.spaces import (
     greedy_actions,
     is_image,
     shape_of,
-    surprise,
     width,
 )
 from rlaudit.policies.stack import Eyes, Stack
 from rlaudit.runs.content import content_hash
 from rlaudit.runs.execution import Arrays, progress, run_cached, single_threaded
 from rlaudit.runs.seeds import Seed
+from rlaudit.training.passes import quickened
 from rlaudit.training.simulator import describe_simulator
+from rlaudit.training.surrogate import descend, normal_log_prob
 
 _CLIP_INPUTS = 10.0
+QUICK_BLOCK = 16
+"""Members that share a step's fixed cost, where a simulator's own cost does not dwarf it."""
 
 
 @dataclass(frozen=True)
@@ -87,25 +91,49 @@ def train_ppo(
 
     Each has its own environments, random numbers, running statistics and gradient norm, so it
     does not depend on the others in its stack, but for rounding. Stacks of `block` members, by
-    default one of all, are the tasks that are cached and shared among workers.
+    default one of all, are the tasks that are cached and shared among workers. In a simulator
+    that costs next to nothing, they have QUICK_BLOCK members instead.
     """
-    members = [
-        (start.split(1)[0], seed.split(2)[1])
-        for start, seed in zip(seeds if starts is None else starts, seeds, strict=True)
-    ]
-    size = block or len(members)
+    members = _members(seeds, starts)
+    with environment.make() as sample:
+        light = is_quick(sample) and isinstance(environment.action_space, Discrete)
+    size = QUICK_BLOCK if light else block or len(members)
     blocks = [members[i : i + size] for i in range(0, len(members), size)]
     course = _Course(environment, describe_simulator(environment) or object(), settings)
-    parts = run_cached(_train, course, blocks, f"Training on {environment.name}", threads=False)
+    parts = run_cached(_train, course, blocks, f"Training on {environment.name}", threads=light)
+    return _joined(environment, parts)
+
+
+def checkpoints(
+    environment: Environment, settings: PPOSettings, seeds: Sequence[Seed]
+) -> Iterator[Population]:
+    """One stack of `train_ppo`'s members after each of its updates, trained in this thread."""
+    for arrays in _stages(environment, settings, _members(seeds, None)):
+        yield _joined(environment, [arrays])
+
+
+def _members(seeds: Sequence[Seed], starts: Sequence[Seed] | None) -> list[tuple[Seed, Seed]]:
+    """For each, the seed of its first weights and that of all else."""
+    pairs = zip(seeds if starts is None else starts, seeds, strict=True)
+    return [(start.split(1)[0], seed.split(2)[1]) for start, seed in pairs]
+
+
+def _joined(environment: Environment, parts: Sequence[Arrays]) -> Population:
     spaces = environment.observation_space, environment.action_space
     return Population.joined(parts, spaces, _activation(environment), _CLIP_INPUTS)
 
 
 def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
-    environment, settings = course.environment, course.settings
-    known = content_hash(course.simulator)
+    environment, known = course.environment, content_hash(course.simulator)
     if known and known != content_hash(describe_simulator(environment)):
         raise InputError(f"{environment.name} is registered otherwise in a worker.")
+    with single_threaded():
+        return deque(_stages(environment, course.settings, members), maxlen=1).pop()
+
+
+def _stages(
+    environment: Environment, settings: PPOSettings, members: Sequence[tuple[Seed, Seed]]
+) -> Iterator[Arrays]:
     space, outputs = environment.observation_space, width(environment.action_space)
     actor_seeds, own_seeds = zip(*members, strict=True)
     actor = _network(environment, settings, outputs, actor_seeds, device())
@@ -114,12 +142,12 @@ def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
     if actor.eyes:
         top = 255 if is_image(space) else 1
         fixed = Normalizer(np.zeros(width(space)), np.full(width(space), top), _CLIP_INPUTS)
-    scale = improve(actor, environment, settings, own_seeds, normalizer=fixed)
-    mean, std = (
-        torch.tensor(part, dtype=torch.float32).expand(len(members), 1, -1)
-        for part in (scale.mean, scale.std)
-    )
-    return as_arrays(actor.finished(), mean, std)
+    for scale in _updates(actor, environment, settings, own_seeds, fixed, squash=False):
+        mean, std = (
+            torch.tensor(part, dtype=torch.float32).expand(len(members), 1, -1)
+            for part in (scale.mean, scale.std)
+        )
+        yield as_arrays(actor.finished(), mean, std)
 
 
 def improve(
@@ -132,19 +160,31 @@ def improve(
     squash: bool = False,
 ) -> Normalizer:
     """Train `actor` in place. Returns `normalizer`, or the members' running ones if it is None."""
+    with single_threaded():
+        scales = _updates(actor, environment, settings, seeds, normalizer, squash)
+        return deque(scales, maxlen=1).pop()
+
+
+def _updates(
+    actor: Actor,
+    environment: Environment,
+    settings: PPOSettings,
+    seeds: Sequence[Seed],
+    normalizer: Normalizer | None,
+    squash: bool,
+) -> Iterator[Normalizer]:
     if not isinstance(environment.action_space, Box | Discrete):
         raise InputError(f"PPO here needs Box or Discrete actions, which {environment.name} lacks.")
-    with single_threaded(), ExitStack() as stack:
-        envs = [
-            [stack.enter_context(environment.make()) for _ in range(settings.envs)] for _ in seeds
-        ]
-        learner = _Learner(actor, environment, envs, settings, seeds, normalizer, squash)
+    with ExitStack() as stack:
+        envs = [stack.enter_context(environment.make()) for _ in range(len(seeds) * settings.envs)]
+        batch = stack.enter_context(batch_of(envs))
+        learner = _Learner(actor, environment, batch, settings, seeds, normalizer, squash)
         updates = max(1, settings.steps // (settings.envs * settings.rollout))
         for update in range(updates):
             progress(f"PPO has made {update} of {updates} updates")
             rate = settings.learning_rate * (1 - update / updates)
             learner.update(learner.collect(), rate, actor_too=update >= settings.critic_head_start)
-        return learner.normalizer()
+            yield learner.normalizer()
 
 
 def _network(
@@ -189,32 +229,28 @@ class _Learner:
         self,
         actor: Actor,
         task: Environment,
-        envs: list[list[Env]],
+        batch: Batch,
         settings: PPOSettings,
         seeds: Sequence[Seed],
         fixed: Normalizer | None,
         squash: bool,
     ) -> None:
-        self.actor, self.task, self.envs, self.settings = actor, task, envs, settings
+        self.task, self.batch, self.settings = task, batch, settings
         self.fixed, self.squash, self.device = fixed, squash, actor.parameters()[0].device
         critic_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
         self.rngs = [seed.rng() for seed in own_seeds]
-        self.critic = _network(task, settings, 1, critic_seeds, self.device)
+        critic = _network(task, settings, 1, critic_seeds, self.device)
+        self.actor, self.critic = quickened(actor), quickened(critic)
         shape = (len(seeds), 1, width(task.action_space))
         self.log_std = torch.full(shape, settings.log_std).to(self.device).requires_grad_()
-        acting = [*actor.parameters(), self.log_std]
-        self.parameters = [*acting, *self.critic.parameters()]
-        groups = [{"params": acting}, {"params": self.critic.parameters()}]
+        groups = [{"params": [*actor.parameters(), self.log_std]}, {"params": critic.parameters()}]
         self.optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True)
         self.input_moments = _RunningMoments(len(seeds), width(task.observation_space))
         self.return_moments = _RunningMoments(len(seeds), 1)
         self.returns = np.zeros((len(seeds), settings.envs))
-        self.seen = np.array(
-            [
-                [env.reset(seed=int(rng.integers(2**31)))[0] for env in row]
-                for rng, row in zip(self.rngs, envs, strict=True)
-            ]
-        )
+        firsts = [int(rng.integers(2**31)) for rng in self.rngs for _ in range(settings.envs)]
+        self.rows = np.arange(len(firsts))
+        self.seen = np.array([batch.reset(row, first) for row, first in enumerate(firsts)])
 
     def normalizer(self) -> Normalizer:
         return self.fixed or Normalizer(
@@ -225,86 +261,86 @@ class _Learner:
     def collect(self) -> list[Tensor]:
         """Inputs, actions, their log-probabilities, advantages and value targets."""
         gamma, steps = self.settings.gamma, []
-        for _ in range(self.settings.rollout):
+        # A time limit is not the end of the task, so its last state keeps its value.
+        kept = torch.zeros(self.settings.rollout, *self.returns.shape).to(self.device)
+        for t, noise in enumerate(self._noise()):
             x = self._inputs(self.seen, learn=True)
             outputs = self.actor(x)
-            taken, actions = self._sample(outputs)
-            following, rewards, terminated, ended = self._step(actions)
+            taken, actions = self._sample(outputs, noise)
+            following, *outcome = self.batch.step(self.rows, np.concatenate(actions))
+            rewards, terminated, truncated = (a.reshape(self.returns.shape) for a in outcome)
+            ended, cut = terminated | truncated, truncated & ~terminated
+            if cut.any():
+                kept[t] = self.critic(self._inputs(following))[..., 0] * self._tensor(cut)
+            self.seen = following
+            for row in np.flatnonzero(ended).tolist():
+                self.seen[row] = self.batch.reset(row)
             self.returns = self.returns * gamma + rewards
             self.return_moments.add(self.returns[..., None])
             self.returns[ended] = 0
-            scaled = self._tensor(rewards / self.return_moments.std[..., 0]).float().clamp(-10, 10)
-            # A time limit is not the end of the task, so its last state keeps its value.
-            future = self.critic(self._inputs(following))[..., 0] * self._tensor(~terminated)
-            value = self.critic(x)[..., 0]
-            gain = scaled + gamma * future - value
-            steps.append((x, taken, self._log_prob(outputs, taken), gain, value, ended))
+            steps.append((x, outputs, taken, rewards / self.return_moments.std[..., 0], ~ended))
 
-        advantage, rows = torch.zeros_like(value), []
-        for x, taken, log_prob, gain, value, ended in reversed(steps):
-            advantage = gain + gamma * self.settings.gae_lambda * advantage * self._tensor(~ended)
-            rows.append((x, taken, log_prob, advantage, advantage + value))
-        return [torch.cat(column, dim=1) for column in zip(*rows, strict=True)]
+        columns = list(zip(*steps, strict=True))
+        x, outputs, taken = (torch.cat(column, dim=1) for column in columns[:3])
+        scaled, going = (self._tensor(np.array(column, np.float32)) for column in columns[3:])
+        values = self.critic(x)[..., 0]
+        now = values.view(len(values), len(steps), -1).transpose(0, 1)  # (steps, K, environments)
+        future = torch.cat([now[1:], self.critic(self._inputs(self.seen))[None, ..., 0]])
+        gains = scaled.clamp(-10, 10) + gamma * (future * going + kept) - now
+        decay = gamma * self.settings.gae_lambda * going
+        for t in reversed(range(len(steps) - 1)):
+            gains[t] += decay[t] * gains[t + 1]
+        advantages = gains.transpose(0, 1).flatten(1)
+        return [x, taken, self._log_prob(outputs, taken), advantages, advantages + values]
 
     def update(self, rollout: list[Tensor], learning_rate: float, *, actor_too: bool) -> None:
-        settings, members = self.settings, self._tensor(np.arange(len(self.rngs)))[:, None]
+        settings, (members, samples) = self.settings, rollout[0].shape[:2]
+        columns = [column.flatten(0, 1) for column in rollout]
         self.optimizer.param_groups[0]["lr"] = learning_rate * settings.actor_rate * actor_too
         self.optimizer.param_groups[1]["lr"] = learning_rate
         for _ in range(settings.epochs):
-            order = np.stack([rng.permutation(rollout[0].shape[1]) for rng in self.rngs])
+            order = np.stack([rng.permutation(samples) for rng in self.rngs])
+            order += samples * np.arange(members)[:, None]
             for chosen in self._tensor(order).chunk(settings.minibatches, dim=1):
-                x, taken, old_log_prob, advantage, target = (t[members, chosen] for t in rollout)
-                spread, centre = torch.std_mean(advantage, dim=1, keepdim=True)
-                advantage = (advantage - centre) / (spread + 1e-8)
-                ratio = (self._log_prob(self.actor(x), taken) - old_log_prob).exp()
-                clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-                gain = torch.minimum(ratio * advantage, clipped * advantage)
-                value_error = (self.critic(x)[..., 0] - target).square()
-                self.optimizer.zero_grad()
-                torch.autograd.backward((0.5 * value_error - gain).mean(dim=1).sum())
-                self._clip_gradients()
-                self.optimizer.step()
-
-    def _clip_gradients(self) -> None:
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        squares = torch.stack([g.flatten(1).square().sum(dim=1) for g in gradients])
-        factor = (self.settings.max_grad_norm / (squares.sum(0).sqrt() + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(factor.view(-1, *[1] * (gradient.ndim - 1)))
+                rows = chosen.flatten()
+                x, taken, old_log_prob, advantage, target = (
+                    column.index_select(0, rows).view(*chosen.shape, *column.shape[1:])
+                    for column in columns
+                )
+                log_ratio = self._log_prob(self.actor(x), taken) - old_log_prob
+                value_error = self.critic(x)[..., 0] - target
+                descend(self.optimizer, log_ratio, advantage, value_error, settings)
 
     def _inputs(self, observations: Array, *, learn: bool = False) -> Tensor:
-        flat = features(self.task.observation_space, np.concatenate(observations))
+        flat = features(self.task.observation_space, observations)
         values = flat.reshape(*self.returns.shape, -1)
         if learn and self.fixed is None:
             self.input_moments.add(values)
-        return torch.tensor(self.normalizer()(values), dtype=torch.float32).to(self.device)
+        return self._tensor(self.normalizer()(values).astype(np.float32))
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.device)
 
-    def _sample(self, outputs: Tensor) -> tuple[Tensor, Array]:
-        """What was drawn, in the network's terms and in the environment's."""
-        space, shape = self.task.action_space, tuple(outputs.shape[1:])
+    def _noise(self) -> Tensor:
+        """For a whole rollout: normal, or such that the largest sum samples a choice."""
+        space = self.task.action_space
+        shape = (self.settings.rollout, self.settings.envs, width(space))
         if isinstance(space, Box):
-            noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self.rngs])
-            drawn = outputs + self.log_std.exp() * self._tensor(noise)
-            return drawn, greedy_actions(space, drawn.to(CPU), squash=self.squash)
-        drawn = outputs + self._tensor(np.stack([rng.gumbel(size=shape) for rng in self.rngs]))
-        return drawn.argmax(-1, keepdim=True), greedy_actions(space, drawn.to(CPU))
+            drawn = [rng.standard_normal(shape, np.float32) for rng in self.rngs]
+            return self.log_std.exp() * self._tensor(np.stack(drawn, axis=1))
+        return self._tensor(np.stack([rng.gumbel(size=shape) for rng in self.rngs], axis=1))
+
+    def _sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Array]:
+        """What was drawn, in the network's terms and in the environment's."""
+        space, drawn = self.task.action_space, outputs + noise
+        if isinstance(space, Discrete):
+            taken = drawn.argmax(-1, keepdim=True)
+            return taken, taken.to(CPU).numpy()[..., 0] + space.start
+        return drawn, greedy_actions(space, drawn.to(CPU), squash=self.squash)
 
     def _log_prob(self, outputs: Tensor, taken: Tensor) -> Tensor:
         """Up to a constant."""
         if isinstance(self.task.action_space, Box):
-            return -(0.5 * ((taken - outputs) / self.log_std.exp()).square() + self.log_std).sum(-1)
-        return -surprise(self.task.action_space, outputs, taken)
-
-    def _step(self, actions: Array) -> tuple[Array, Array, Array, Array]:
-        """The next observations before any reset, rewards, and who terminated and who ended."""
-        following, rewards = np.empty_like(self.seen), np.empty(self.returns.shape)
-        terminated, ended = np.zeros((2, *self.returns.shape), dtype=bool)
-        for k, row in enumerate(self.envs):
-            for i, env in enumerate(row):
-                following[k, i], rewards[k, i], stop, cut, _ = env.step(actions[k, i])
-                terminated[k, i], ended[k, i] = stop, stop or cut
-                self.seen[k, i] = env.reset()[0] if stop or cut else following[k, i]
-        return following, rewards, terminated, ended
+            return normal_log_prob(outputs, self.log_std, taken)
+        # With the choices ahead of the samples, a softmax over few of them is far quicker.
+        return outputs.mT.contiguous().log_softmax(1).gather(1, taken.mT)[:, 0]

@@ -1,0 +1,97 @@
+"""A quicker way through a stack of plain dense networks on the CPU, for training loops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlaudit.policies.spaces import Array
+from rlaudit.policies.stack import Stack
+from rlaudit.runs.context import stop_if_asked
+
+Network = Callable[[Tensor], Tensor]
+
+# Up to this many weights, BLAS is quicker with a transposed copy than with a transposed view.
+_SMALL = 128 * 128
+
+
+def quickened(network: Network) -> Network:
+    """`network` but for rounding, or itself if it is no such stack.
+
+    The result follows the weights as they change in place, and gives inputs no gradient.
+    """
+    if not isinstance(network, Stack) or network.eyes or network.weights[0].device.type != "cpu":
+        return network
+    if network.activation not in ("relu", "tanh"):
+        return network
+    layers, parameters = _Layers(network), network.parameters()
+
+    def run(x: Tensor) -> Tensor:
+        stop_if_asked()
+        if not torch.is_grad_enabled():
+            return torch.from_numpy(layers.forward(x.numpy())[-1])
+        result: Tensor = _Pass.apply(layers, x, *parameters)  # type: ignore[no-untyped-call]
+        return result
+
+    return run
+
+
+class _Layers:
+    """Each operation is left to whichever of NumPy and PyTorch does it faster, and works in place.
+
+    NumPy multiplies each member's matrices apart, so a member's sums do not depend on the others.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self.weights = [weight.detach().numpy() for weight in stack.weights]
+        self.biases = [bias.detach() for bias in stack.biases]
+        self.relu = stack.activation == "relu"
+
+    def forward(self, x: Array) -> list[Array]:
+        """Each layer's inputs, and then the outputs."""
+        values = [x]
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            values.append(x := x @ weight)
+            summed = torch.from_numpy(x).add_(bias)
+            if len(values) > len(self.weights):
+                break
+            if self.relu:
+                summed.relu_()
+            else:
+                np.tanh(x, out=x)
+        return values
+
+    def backward(self, inputs: list[Array], gradient: Array) -> list[Tensor]:
+        """The gradients of the weights, and then those of the biases."""
+        of_weights, of_biases = list[Array](), list[Array]()
+        ones = np.ones((1, gradient.shape[1]), np.float32)
+        for depth in reversed(range(len(inputs))):
+            of_weights.insert(0, inputs[depth].mT @ gradient)
+            of_biases.insert(0, ones @ gradient)
+            if depth == 0:
+                break
+            back = self.weights[depth].mT
+            gradient = gradient @ (back.copy() if back[0].size <= _SMALL else back)
+            own, active = torch.from_numpy(gradient), torch.from_numpy(inputs[depth])
+            if self.relu:
+                torch.ops.aten.threshold_backward.grad_input(own, active, 0, grad_input=own)
+            else:
+                torch.ops.aten.tanh_backward.grad_input(own, active, grad_input=own)
+        return [torch.from_numpy(part) for part in (*of_weights, *of_biases)]
+
+
+class _Pass(torch.autograd.Function):
+    """The whole network as one step of autograd's graph."""
+
+    @staticmethod
+    def forward(context: Any, layers: _Layers, x: Tensor, *parameters: Tensor) -> Tensor:
+        *context.inputs, outputs = layers.forward(x.numpy())
+        context.layers = layers
+        return torch.from_numpy(outputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = vars(context).pop("inputs")  # the next pass then finds this memory in the cache
+        return None, None, *context.layers.backward(inputs, gradient.contiguous().numpy())
