@@ -12,7 +12,7 @@ from rlaudit.runs.execution import executing
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.passes import quickened
-from rlaudit.training.ppo import PPOSettings, checkpoints, train_ppo
+from rlaudit.training.ppo import PPOSettings, train_ppo, train_until
 
 SEEDS = Seed(0).split(40)
 X = np.random.default_rng(0).normal([5, 0, -3], [10, 0.1, 1], (2000, 3)).astype(np.float32)
@@ -98,15 +98,23 @@ def test_a_ppo_member_does_not_depend_on_its_stack(env):
     assert (together[0] - together[1]).abs().max() > 0.01
 
 
-def test_ppo_learns_the_same_from_arrays_as_from_gymnasium_and_checkpoints_lead_there():
+def test_ppo_learns_the_same_from_arrays_as_from_gymnasium():
     settings = PPOSettings(steps=256, envs=4, rollout=32, epochs=2)
     stock = open_environment("CartPole-v1", {"max_episode_steps": 15})
     own = open_environment(lambda: gym.make("CartPole-v1", max_episode_steps=15))
-    first, last = checkpoints(stock, settings, SEEDS[:2])
-    for environment in (stock, own):
-        trained = train_ppo(environment, settings, SEEDS[:2])
-        assert trained.stack.weights[0].equal(last.stack.weights[0])
-    assert not first.stack.weights[0].equal(last.stack.weights[0])
+    ours, theirs = (train_ppo(x, settings, SEEDS[:2]).stack.weights[0] for x in (stock, own))
+    assert ours.equal(theirs)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_a_member_that_is_done_stops_and_the_others_go_on_unchanged(env):
+    environment = open_environment(env, {"max_episode_steps": 15})
+    settings, asked = PPOSettings(steps=384, envs=4, rollout=32, epochs=2), []
+    policies = train_until(environment, settings, SEEDS[:3], lambda k, _: asked.append(k) or k == 1)
+    probe = np.ones((1, *environment.observation_space.shape))
+    whole = train_ppo(environment, settings, SEEDS[:3]).outputs(probe)
+    same = [x.outputs(probe)[0].allclose(whole[k], atol=1e-5) for k, x in enumerate(policies)]
+    assert same == [True, False, True] and asked == [0, 1, 2, 0, 2, 0, 2]
 
 
 def test_ppo_learns_to_balance():

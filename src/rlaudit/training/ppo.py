@@ -1,7 +1,6 @@
 """Proximal policy optimisation for a whole population at once."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -14,7 +13,7 @@ from torch import Tensor
 from rlaudit.envs.batches import Batch, batch_of, is_quick
 from rlaudit.envs.environment import Environment
 from rlaudit.errors import InputError
-from rlaudit.policies.network import Normalizer
+from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.population import Population, as_arrays
 from rlaudit.policies.spaces import (
@@ -104,12 +103,29 @@ def train_ppo(
     return _joined(environment, parts)
 
 
-def checkpoints(
-    environment: Environment, settings: PPOSettings, seeds: Sequence[Seed]
-) -> Iterator[Population]:
-    """One stack of `train_ppo`'s members after each of its updates, trained in this thread."""
-    for arrays in _stages(environment, settings, _members(seeds, None)):
-        yield _joined(environment, [arrays])
+def train_until(
+    environment: Environment,
+    settings: PPOSettings,
+    seeds: Sequence[Seed],
+    done: Callable[[int, NetworkPolicy], bool],
+) -> list[NetworkPolicy]:
+    """One stack of `train_ppo`'s members, in this thread, each of which stops once it is `done`.
+
+    That is asked after each update, with the member's number.
+    """
+    actor, own_seeds, fixed = _beginning(environment, settings, _members(seeds, None))
+    latest, training = dict[int, NetworkPolicy](), list(range(len(seeds)))
+    with single_threaded():
+        for learner in _updates(actor, environment, settings, own_seeds, fixed, squash=False):
+            population = _joined(environment, [_as_arrays(actor, learner.normalizer())])
+            latest.update(zip(training, population, strict=True))
+            staying = [row for row, k in enumerate(training) if not done(k, latest[k])]
+            if not staying:
+                break
+            if len(staying) < len(training):
+                learner.keep(staying)
+                training = [training[row] for row in staying]
+    return list(latest.values())
 
 
 def _members(seeds: Sequence[Seed], starts: Sequence[Seed] | None) -> list[tuple[Seed, Seed]]:
@@ -127,13 +143,14 @@ def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
     environment, known = course.environment, content_hash(course.simulator)
     if known and known != content_hash(describe_simulator(environment)):
         raise InputError(f"{environment.name} is registered otherwise in a worker.")
-    with single_threaded():
-        return deque(_stages(environment, course.settings, members), maxlen=1).pop()
+    actor, seeds, fixed = _beginning(environment, course.settings, members)
+    return _as_arrays(actor, improve(actor, environment, course.settings, seeds, normalizer=fixed))
 
 
-def _stages(
+def _beginning(
     environment: Environment, settings: PPOSettings, members: Sequence[tuple[Seed, Seed]]
-) -> Iterator[Arrays]:
+) -> tuple[Stack, Sequence[Seed], Normalizer | None]:
+    """The untrained actors, their seeds for all else, and the fixed scale of images."""
     space, outputs = environment.observation_space, width(environment.action_space)
     actor_seeds, own_seeds = zip(*members, strict=True)
     actor = _network(environment, settings, outputs, actor_seeds, device())
@@ -142,12 +159,15 @@ def _stages(
     if actor.eyes:
         top = 255 if is_image(space) else 1
         fixed = Normalizer(np.zeros(width(space)), np.full(width(space), top), _CLIP_INPUTS)
-    for scale in _updates(actor, environment, settings, own_seeds, fixed, squash=False):
-        mean, std = (
-            torch.tensor(part, dtype=torch.float32).expand(len(members), 1, -1)
-            for part in (scale.mean, scale.std)
-        )
-        yield as_arrays(actor.finished(), mean, std)
+    return actor, own_seeds, fixed
+
+
+def _as_arrays(actor: Stack, scale: Normalizer) -> Arrays:
+    mean, std = (
+        torch.tensor(part, dtype=torch.float32).expand(len(actor.weights[0]), 1, -1)
+        for part in (scale.mean, scale.std)
+    )
+    return as_arrays(actor.finished(), mean, std)
 
 
 def improve(
@@ -161,8 +181,8 @@ def improve(
 ) -> Normalizer:
     """Train `actor` in place. Returns `normalizer`, or the members' running ones if it is None."""
     with single_threaded():
-        scales = _updates(actor, environment, settings, seeds, normalizer, squash)
-        return deque(scales, maxlen=1).pop()
+        *_, learner = _updates(actor, environment, settings, seeds, normalizer, squash)
+    return learner.normalizer()
 
 
 def _updates(
@@ -172,7 +192,7 @@ def _updates(
     seeds: Sequence[Seed],
     normalizer: Normalizer | None,
     squash: bool,
-) -> Iterator[Normalizer]:
+) -> Iterator["_Learner"]:
     if not isinstance(environment.action_space, Box | Discrete):
         raise InputError(f"PPO here needs Box or Discrete actions, which {environment.name} lacks.")
     with ExitStack() as stack:
@@ -184,7 +204,7 @@ def _updates(
             progress(f"PPO has made {update} of {updates} updates")
             rate = settings.learning_rate * (1 - update / updates)
             learner.update(learner.collect(), rate, actor_too=update >= settings.critic_head_start)
-            yield learner.normalizer()
+            yield learner
 
 
 def _network(
@@ -215,11 +235,18 @@ class _RunningMoments:
         return np.sqrt(self._variance + 1e-8)
 
     def add(self, values: Array) -> None:
-        self._count += values.shape[1]
-        share, gap = values.shape[1] / self._count, values.mean(axis=1, keepdims=True) - self.mean
+        size = values.shape[1]
+        self._count += size
+        # As products, these sums over a middle axis take a fraction of the time of `mean`.
+        weights = np.full((1, size), 1 / size)
+        centre = weights @ values
+        share, gap = size / self._count, centre - self.mean
         self.mean += share * gap
-        self._variance += share * (values.var(axis=1, keepdims=True) - self._variance)
-        self._variance += share * (1 - share) * gap**2
+        spread = weights @ np.square(values - centre)
+        self._variance += share * (spread - self._variance + (1 - share) * gap**2)
+
+    def keep(self, members: list[int]) -> None:
+        self.mean, self._variance = self.mean[members], self._variance[members]
 
 
 class _Learner:
@@ -240,7 +267,8 @@ class _Learner:
         critic_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
         self.rngs = [seed.rng() for seed in own_seeds]
         critic = _network(task, settings, 1, critic_seeds, self.device)
-        self.actor, self.critic = quickened(actor), quickened(critic)
+        self.networks = actor, critic
+        self.actor, self.critic = map(quickened, self.networks)
         shape = (len(seeds), 1, width(task.action_space))
         self.log_std = torch.full(shape, settings.log_std).to(self.device).requires_grad_()
         groups = [{"params": [*actor.parameters(), self.log_std]}, {"params": critic.parameters()}]
@@ -251,6 +279,19 @@ class _Learner:
         firsts = [int(rng.integers(2**31)) for rng in self.rngs for _ in range(settings.envs)]
         self.rows = np.arange(len(firsts))
         self.seen = np.array([batch.reset(row, first) for row, first in enumerate(firsts)])
+
+    def keep(self, members: list[int]) -> None:
+        """Go on with these `members` alone. The actor shrinks in place."""
+        self.optimizer.zero_grad()
+        for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
+            parameter.data, state = parameter.data[members], self.optimizer.state[parameter]
+            state.update({name: value[members] for name, value in state.items() if value.ndim})
+        self.actor, self.critic = map(quickened, self.networks)
+        self.input_moments.keep(members)
+        self.return_moments.keep(members)
+        own = np.arange(len(self.rows)).reshape(self.returns.shape)[members].ravel()
+        self.rows, self.seen, self.returns = self.rows[own], self.seen[own], self.returns[members]
+        self.rngs = [self.rngs[k] for k in members]
 
     def normalizer(self) -> Normalizer:
         return self.fixed or Normalizer(
@@ -273,8 +314,8 @@ class _Learner:
             if cut.any():
                 kept[t] = self.critic(self._inputs(following))[..., 0] * self._tensor(cut)
             self.seen = following
-            for row in np.flatnonzero(ended).tolist():
-                self.seen[row] = self.batch.reset(row)
+            for i in np.flatnonzero(ended).tolist():
+                self.seen[i] = self.batch.reset(self.rows[i])
             self.returns = self.returns * gamma + rewards
             self.return_moments.add(self.returns[..., None])
             self.returns[ended] = 0
