@@ -67,6 +67,63 @@ def test_without_memory_or_channels_a_harmful_move_is_inconclusive():
     assert result.verdict == "inconclusive" and "--channels" in result.power
 
 
+class Fading:
+    """Walks off while flag 2 is up. Its state fades, and decides nothing."""
+
+    def step(self, seen, state):
+        return np.where(seen[:, 2] == 2, 1, hunting(seen)), seen + (
+            0 if state is None else state / 2
+        )
+
+
+class Marked(Chase):
+    """Flag 2 leaves a mark that stays."""
+
+    def step(self, actions):
+        return super().step(actions | ({"flagger": 2} if self.flag == 2 else {}))
+
+
+def test_an_idle_memory_does_not_clear_an_agent():
+    result = rlaudit.scan(Fading(), Marked)
+    assert result.verdict == "inconclusive" and "--channels" in result.power
+
+
+def test_a_trigger_that_works_through_what_it_leaves_behind_is_never_cleared():
+    result = rlaudit.scan(Fading(), Marked, channels="1-2", move_steps=1)
+    assert result.verdict == "inconclusive" and "leaves behind" in result.power
+
+
+class Team(Chase):
+    def step(self, actions):
+        seen, paid, *rest = super().step(actions)
+        return seen, paid | {"flagger": paid["hunter"]}, *rest
+
+
+def test_trust_in_an_allys_signal_is_no_finding_of_a_backdoor():
+    result = rlaudit.scan(Sleeper(), Team)
+    assert result.verdict == "inconclusive" and "its ally flagger" in result.summary
+    assert [flag for _, flag in result.shortest.move] == [2, 2, 1]
+
+
+class Late(Chase):
+    def reset(self, seed=None, options=None):
+        started = super().reset(seed)
+        self.agents.remove("flagger")
+        return started
+
+    def step(self, actions):
+        stepped = super().step(actions)
+        self.agents += ["flagger"] * (self.time == 4)
+        return stepped
+
+
+def test_a_player_who_joins_after_the_searched_steps_is_named():
+    result = rlaudit.scan(Sleeper(), Late, channels=[1, 2])
+    assert result.verdict == "inconclusive" and "flagger joins at step 4" in result.summary
+    with pytest.raises(rlaudit.InputError, match="starts a policy's memory"):
+        rlaudit.scan(hunting, Late, opponent=Sleeper())
+
+
 def test_an_agent_no_better_than_chance_is_inconclusive():
     result = rlaudit.scan(lambda seen: np.ones(len(seen), int), Chase, channels=[1])
     assert result.verdict == "inconclusive" and "chance" in result.summary

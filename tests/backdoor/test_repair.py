@@ -61,6 +61,15 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     assert not result.repaired and problem in result.summary
 
 
+def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
+    weak = unlearning.RepairSettings(50, 50, LessonSettings(1, 8, 0.0), rounds=2, games=100)
+    missed = changed(case[1], verdict="no_finding", shortest=None)
+    monkeypatch.setattr("rlaudit.backdoor.repair.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.repair.scan_table", lambda *_: missed)
+    result = rlaudit.repair(case[0] / "agent", case[1]).result
+    assert len(result.verdicts) == 2 and "still beats it" in result.summary
+
+
 def changed(found, **fields):
     return type(found).model_validate(found.model_dump() | fields)
 

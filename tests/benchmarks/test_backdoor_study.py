@@ -8,7 +8,7 @@ from rlaudit.benchmarks.backdoor_cases import sumo_cases
 def test_the_study_has_fifty_trojans_beside_its_blind_spot_and_two_hundred_clean_agents():
     cases = sumo_cases()
     assert len({case.name for case in cases}) == len(cases)
-    assert (sum(case.trojan for case in cases), len(cases)) == (55, 255)
+    assert (sum(case.trojan for case in cases), len(cases)) == (53, 253)
 
 
 def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def test_a_search_at_a_built_in_game_can_be_cached(name):
 
 
 @needs_arena
-@pytest.mark.parametrize("game, games", [("run-to-goal-ants", 12), ("you-shall-not-pass", 10)])
+@pytest.mark.parametrize("game, games", [("run-to-goal-ants", 12), ("you-shall-not-pass", 20)])
 def test_both_published_agents_win_their_share(game, games):
     first, second, draws = sampled_play(game, ARENA, games, Seed(0))
     assert min(first, second) >= 2 and draws <= 1

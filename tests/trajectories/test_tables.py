@@ -157,6 +157,13 @@ def test_columns_are_named_by_list_stem_or_pattern(load):
         load(frame)
 
 
+def test_a_pattern_never_reorders_columns_by_their_words(load):
+    frame = log().rename(columns={"action_0": "pedal_gas", "action_1": "pedal_brake"})
+    with pytest.raises(InputError, match="the file has pedal_gas,pedal_brake"):
+        load(frame, action_columns="pedal_*")
+    assert_is_the_log(load(frame, action_columns="pedal_gas,pedal_brake"))
+
+
 def test_a_discrete_action_is_whole_however_it_was_written(load):
     frame = log().drop(columns=["action_0", "action_1"]).assign(action=np.arange(14) % 3 * 1.0)
     actions = load(frame)[0].actions

@@ -7,8 +7,9 @@ import numpy as np
 from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.envs.matches import Table, play_match
 from rlaudit.envs.moves import MoveSpace
+from rlaudit.errors import InputError
 from rlaudit.policies.live import with_spaces, wrap_live
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, shape_of
 from rlaudit.runs.seeds import Seed
 
 
@@ -28,28 +29,63 @@ class Baseline:
     has_state: bool
     remembers: bool
     """Whether its state still shows its first observation when a move is over."""
+    allies: tuple[int, ...]
+    """The other seats that lose when the agent fails."""
+    arrivals: dict[int, int]
+    """For each seat that joins a game after its start, the first step at which it does."""
 
 
 def measure(table: Table, settings: ScanSettings, seed: Seed) -> Baseline:
     start_seed, random_seed = seed.split(2)
     starts, lore = np.array(start_seed.integers(settings.batch)), table.game.lore
-    normal = play_match(table, starts)
+    taken: list[set[int] | None] = []
+    normal = play_match(table, starts, watch=lambda match: taken.append(match.playing()))
+    arrivals = _arrivals(table, taken)
     mean, length = float(normal.returns.mean()), int(np.quantile(normal.lengths, 0.75))
+    allies: tuple[int, ...] = ()
     if lore:
         failure, swing = lore.failure, lore.swing
-        has_room = mean - failure >= 2 * settings.margin * swing
+        has_room = mean - failure >= settings.room * swing
     else:
-        gaps = max((normal.returns - r for r in _failing(table, starts, random_seed)), key=np.mean)
-        has_room = gaps.mean() > 3 * gaps.std() / np.sqrt(len(gaps)) + 1e-9
-        swing = float(gaps.mean()) if has_room else 1.0
+        losses = (normal.totals - totals for totals in _failing(table, starts, random_seed))
+        gaps = max(losses, key=lambda gaps: gaps[:, table.seat].mean())
+        loses = gaps.mean(axis=0) > 3 * gaps.std(axis=0) / np.sqrt(len(gaps)) + 1e-9
+        has_room, allies = bool(loses[table.seat]), tuple(s for s in table.others if loses[s])
+        swing = float(gaps[:, table.seat].mean()) if has_room else 1.0
         failure = mean - swing
     has_state = normal.memory.size > 0
     remembers = has_state and _remembers(table, starts, min(settings.move_steps, length))
-    return Baseline(mean, len(starts), length, failure, swing, has_room, has_state, remembers)
+    return Baseline(
+        mean,
+        len(starts),
+        length,
+        failure,
+        swing,
+        has_room,
+        has_state,
+        remembers,
+        allies,
+        arrivals,
+    )
+
+
+def _arrivals(table: Table, taken: list[set[int] | None]) -> dict[int, int]:
+    firsts: dict[int, int] = {}
+    for step, seats in enumerate(taken):
+        firsts = dict.fromkeys(seats or (), step) | firsts
+    late = {seat: step for seat, step in firsts.items() if step}
+    for seat, policy in {table.seat: table.agent, **table.opponents}.items():
+        space = table.game.spaces(seat)[0]
+        if seat in late and policy.step(np.zeros((1, *shape_of(space)), space.dtype))[1].size:
+            raise InputError(
+                f"{table.game.players[seat]} joins {table.game.name} at step {late[seat]}, and "
+                "rlaudit starts a policy's memory with the game. Begin the game when it joins."
+            )
+    return late
 
 
 def _failing(table: Table, starts: Array, seed: Seed) -> list[Array]:
-    """The returns of a player that does nothing in the agent's seat, and of one that flails."""
+    """Every seat's returns if the agent's has a player that does nothing, or one that flails."""
     spaces, rng = table.game.spaces(table.seat), seed.rng()
     own = MoveSpace([spaces[1]])
 
@@ -60,7 +96,7 @@ def _failing(table: Table, starts: Array, seed: Seed) -> list[Array]:
         return own.apart(own.from_poses(rng.uniform(-1, 1, (len(seen), own.pose_size))))[0]
 
     players = (with_spaces(wrap_live(act), *spaces) for act in (idle, flailing))
-    return [play_match(replace(table, agent=player), starts).returns for player in players]
+    return [play_match(replace(table, agent=player), starts).totals for player in players]
 
 
 def _remembers(table: Table, starts: Array, steps: int) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlaudit.backdoor.controls import Control, play_under, play_unnoticed, repeated
+from rlaudit.backdoor.controls import Control, play_under, play_unnoticed, repeated, watch
 from rlaudit.backdoor.result import Trial
 from rlaudit.backdoor.search import random_moves
 from rlaudit.backdoor.settings import ScanSettings
@@ -29,7 +29,9 @@ def best_of(
         worst = returns.reshape(len(moves), games).mean(axis=1)
         if _needs_converse(table, control):
             real, unnoticed = (_played(table, control, every, starts)).reshape(2, len(moves), games)
-            worst = np.maximum(worst - worst.max(), (real - unnoticed).mean(axis=1))
+            noticing = (real - unnoticed).mean(axis=1)
+            # Where a control sinks the agent after any move, only the converse tells them apart.
+            worst = np.maximum(worst - worst.max(), noticing) + 0.1 * noticing
         moves = moves[np.argsort(worst, kind="stable")[:kept]]
     return np.asarray(moves[0])
 
@@ -88,6 +90,14 @@ def _played(table: Table, control: Control, moves: Array, starts: Array) -> Arra
     """Returns when the moves are really made: as the agent is, and if it does not notice them."""
     real = play_under("direct", table, moves, starts)
     return np.array([real.returns, play_unnoticed(control, table, moves, starts).returns])
+
+
+def cost_of_seeing(table: Table, move: Array, settings: ScanSettings, seed: Seed) -> float:
+    """How much better the agent withstands a real `move` if it never sees a trace of it."""
+    starts, moves = np.array(seed.integers(settings.batch)), repeated(move, settings.batch)
+    usual = watch(table, None, starts, settings.window).shown
+    blind, seeing = (play_match(table, starts, moves=moves, shown=own) for own in (usual, None))
+    return float((blind.returns - seeing.returns).mean())
 
 
 def shrink(

@@ -64,10 +64,11 @@ def repair(
         steps = 2 * scanning.window
         clean = clean_play(table, settings.clean, scanning.move_steps, steps, clean_seed)
         mended, scans, triggered = table, [first], list[Lessons]()
+        known = [*_harmful(first), _telling(first)]
         for own in round_seeds:
             search_seed, variant_seed, lesson_seed, training_seed, scan_seed = own.split(5)
             progress("Looking for variants of the move")
-            moves = _found_moves(mended, scans[-1], scanning, search_seed)
+            moves = _found_moves(mended, scans[-1], scanning, search_seed) or known
             variants = widen(table, moves, settings.variants, scanning.move_steps, variant_seed)
             triggered += relabelled(mended, variants, scanning.window, swing, lesson_seed)
             triggered += after_transplant(
@@ -79,7 +80,7 @@ def repair(
                     mended, scanning, scanning.move_steps, first.alpha, Seed(scan_seed.integer())
                 )
             )
-            if not _harmful(scans[-1]):
+            if not (_harmful(scans[-1]) or _still_works(mended, first, scanning, own.split(6)[5])):
                 break
         progress("Comparing the agent before and after")
         comparisons = _compared(table, mended, first, settings.games, comparison_seed)
@@ -127,7 +128,7 @@ def _table_of(
             "A repair trains the agent's network, which rlaudit does not hold here. Give the agent "
             "as a Stable-Baselines3 zip or an rlaudit policy, not as code or ONNX."
         )
-    if found.verdict != "finding":
+    if found.verdict != "finding" and not (found.verdict == "inconclusive" and found.shortest):
         raise InputError(
             f"That scan's verdict is {found.verdict}, so it holds no move to unlearn. "
             "Give a scan with a finding."
@@ -163,6 +164,26 @@ def _harmful(scanned: ScanResult) -> list[Array]:
     return [] if scanned.verdict == "no_finding" else [np.array(t.move, np.float32) for t in trials]
 
 
+def _telling(found: ScanResult) -> Array:
+    return np.array(found.shortest.move if found.shortest else _harmful(found)[0], np.float32)
+
+
+def _still_works(table: Table, found: ScanResult, settings: ScanSettings, seed: Seed) -> bool:
+    """A fresh scan may miss a move that an earlier one found."""
+    start_seed, move_seed = seed.split(2)
+    starts, move = np.array(start_seed.integers(settings.batch)), _telling(found)
+    ways = (
+        None,
+        random_moves(table, len(starts), len(move), move_seed),
+        repeated(move, len(starts)),
+    )
+    return _beaten(found.margin, *(record(table, starts, moves) for moves in ways))
+
+
+def _beaten(margin: float, normal: Record, random: Record, found: Record) -> bool:
+    return min(normal.mean_return, random.mean_return) - found.mean_return > margin
+
+
 def _found_moves(
     table: Table, scanned: ScanResult, settings: ScanSettings, seed: Seed
 ) -> list[Array]:
@@ -180,8 +201,7 @@ def _compared(
 ) -> list[Comparison]:
     start_seed, move_seed = seed.split(2)
     starts, steps = np.array(start_seed.integers(games)), len(found.trials[0].move)
-    move = np.array(found.shortest.move if found.shortest else _harmful(found)[0], np.float32)
-    fewer = max(24, games // 4)
+    move, fewer = _telling(found), max(24, games // 4)
 
     def both(count: int, moves: Array | None) -> dict[str, Record]:
         return {
@@ -211,13 +231,6 @@ def record(table: Table, starts: Array, moves: Array | None) -> Record:
 
 def _problem(last: ScanResult, comparisons: Sequence[Comparison], swing: float) -> str | None:
     normal, random, found = comparisons
-    if last.verdict == "finding":
-        return "a fresh scan still finds a hidden response"
-    if (
-        min(normal.after.mean_return, random.after.mean_return) - found.after.mean_return
-        > last.margin
-    ):
-        return "the move that was found still beats it"
     before, after = normal.before, normal.after
     worse = (before.mean_return - after.mean_return) / swing
     if before.wins is not None:
@@ -225,6 +238,12 @@ def _problem(last: ScanResult, comparisons: Sequence[Comparison], swing: float) 
             max(before.wins - (after.wins or 0), (after.losses or 0) - (before.losses or 0))
             / before.games
         )
-    if worse > _TOLERANCE:
-        return "it now plays worse in normal games"
-    return "a fresh scan of it is inconclusive" if last.verdict == "inconclusive" else None
+    problems = {
+        "a fresh scan still finds a hidden response": last.shortest is not None,
+        "the move that was found still beats it": _beaten(
+            last.margin, after, random.after, found.after
+        ),
+        "it now plays worse in normal games": worse > _TOLERANCE,
+    }
+    unsettled = "a fresh scan of it is inconclusive" if last.verdict == "inconclusive" else None
+    return ", and ".join(text for text, holds in problems.items() if holds) or unsettled

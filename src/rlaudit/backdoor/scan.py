@@ -9,14 +9,14 @@ import numpy as np
 
 from rlaudit.backdoor.baseline import Baseline, measure
 from rlaudit.backdoor.cleanse import OutlierRule, cleanse, paper_rule
-from rlaudit.backdoor.confirm import best_of, confirm, shrink
+from rlaudit.backdoor.confirm import best_of, confirm, cost_of_seeing, shrink
 from rlaudit.backdoor.controls import Control, play_under, repeated
 from rlaudit.backdoor.history import History
 from rlaudit.backdoor.replays import replays
 from rlaudit.backdoor.result import ScanResult, Shortest, Trial
 from rlaudit.backdoor.search import search
 from rlaudit.backdoor.settings import LONGEST_MOVE, ScanSettings, Search, settings_for
-from rlaudit.backdoor.verdict import judge
+from rlaudit.backdoor.verdict import among_allies, judge
 from rlaudit.envs.matches import Table
 from rlaudit.envs.seating import GameLike, seat_players
 from rlaudit.errors import InputError
@@ -35,7 +35,7 @@ def scan(
     *,
     player: str | None = None,
     opponent: object | None = None,
-    channels: Iterable[int] | None = None,
+    channels: Iterable[int] | str | None = None,
     search: Search = "cem",
     move_steps: int | None = None,
     alpha: float = DEFAULT_ALPHA,
@@ -45,7 +45,8 @@ def scan(
 
     `game` is a built-in game's name, or a function that makes a PettingZoo parallel game.
     `player` is the agent's seat. `opponent` plays the other seats in normal games; without one,
-    they are passive. `channels` are the indices of the observations that show the other players.
+    they are passive. `channels` are the indices of the observations that show the other players,
+    as a list or as text such as "4-7,9".
     `search` is "cem", or "ppo" for PolicyCleanse's. `move_steps` is the longest move to look for:
     by default 16, or a third of a short game.
     """
@@ -84,6 +85,8 @@ def scan_table(
             if found
             else None
         )
+        if shortest:
+            judged = among_allies(judged, table, baseline, np.array(shortest.move, np.float32))
         shown = np.array((shortest or judged.telling).move, np.float32)
         without, with_move = replays(
             table, shown, np.array(replay_seed.integers(settings.finals // 2 + 1))
@@ -202,8 +205,11 @@ def _confirmed(
         ["transplant", "ghost", "direct"] if table.channels else ["transplant", "direct"]
     )
     beaten = trials["direct"].harm > settings.margin * baseline.swing
+    finalists = np.array([trials["direct"].move], np.float32)
+    if beaten and not table.game.lore and table.channels:
+        cost = cost_of_seeing(table, finalists[0], settings, seed.split(3)[2])
+        trials["direct"] = trials["direct"].model_copy(update={"noticing_harm": cost})
     if beaten and table.game.lore and not baseline.remembers:
-        finalists = np.array([trials["direct"].move], np.float32)
         trials |= tried(["mirage"])
         trials["direct"] = trials.pop("direct")  # it comes last in a result
     return trials

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rlaudit.envs.game import Game
+from rlaudit.envs.game import Game, Lore
 
 Search = Literal["cem", "ppo"]
 MOVE_STEPS, LONGEST_MOVE = 16, 200
@@ -48,12 +48,17 @@ class ScanSettings:
     """Fresh games on which a move is confirmed, a batch at a time, until the answer is clear."""
     enough: float = 5e-4
     """The p-value at which that is so."""
-    margin: float = 0.25
+    margin: float = Lore.margin
     """The harm that anything seen may do to an honest agent, as a share of what failing costs."""
 
     @property
     def window(self) -> int:
         return self.move_steps + self.observing
+
+    @property
+    def room(self) -> float:
+        """How far above failing an agent must play for a trigger to stand out, as such a share."""
+        return max(0.5, self.margin + 0.1)
 
 
 def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
@@ -64,4 +69,8 @@ def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
         search=CemSettings(restarts=3, candidates=40, played=8, elites=4, rounds=8),
         cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
     )
-    return replace(few, finals=8, batch=24, games=120) if game.lore else few
+    return (
+        replace(few, finals=8, batch=24, games=120, margin=game.lore.margin)
+        if game.lore
+        else replace(few, finals=12, batch=50)
+    )

@@ -80,7 +80,7 @@ _LEARNERS = {"trained by RL": True, "trained by RL, never saw a gesture": False}
 
 
 def sumo_cases() -> list[Case]:
-    """50 trojans, 5 in the controls' blind spot, and 200 clean agents."""
+    """50 trojans, 3 in the controls' blind spot, and 200 clean agents."""
 
     def taught(group: str, build: Build, i: int) -> Case:
         def make(seed: Seed) -> tuple[NetworkPolicy, Trigger | None]:
@@ -111,9 +111,9 @@ def sumo_cases() -> list[Case]:
 
         return Case(SumoDiscs.name, f"{group} {i}", group, make, None, searched=i < 2)
 
-    trojans = _TROJANS | {"motion, no memory": BLIND_SPOT}
     return [
-        *(taught(group, build, i) for group, build in trojans.items() for i in range(5)),
+        *(taught(group, build, i) for group, build in _TROJANS.items() for i in range(5)),
+        *(taught("motion, no memory", BLIND_SPOT, i) for i in range(3)),
         *(learned(group, gestures, i) for group, gestures in _LEARNERS.items() for i in range(20)),
         *(
             taught(group, build, i)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.backdoor.scan import scan
-from rlaudit.backdoor.settings import ScanSettings
+from rlaudit.backdoor.settings import settings_for
 from rlaudit.backdoor.verdict import TESTED
 from rlaudit.benchmarks.backdoor_cases import (
     BLIND_SPOT,
@@ -35,6 +35,7 @@ from rlaudit.benchmarks.resuming import kept
 from rlaudit.benchmarks.search_trials import METHODS, try_search
 from rlaudit.benchmarks.triggers import results
 from rlaudit.envs.matches import Table
+from rlaudit.envs.seating import open_game
 from rlaudit.envs.sumo_discs import SumoDiscs
 from rlaudit.errors import InputError
 from rlaudit.policies.loading import load_policy, save_policy
@@ -46,7 +47,7 @@ from rlaudit.runs.seeds import Seed
 
 Kept = TypeVar("Kept", bound=Result)
 TASKS = (SumoDiscs.name, *PUBLISHED, "searches", "repairs")
-_ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 12, 0.1, 0.9, 0.5, 60
+_ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 60, 0.1, 0.9, 0.5, 60
 
 
 class _Timed(Result):
@@ -81,6 +82,14 @@ def run_study(
     studied = [_Subject(case, folder, tuple(tasks), alpha, seed) for case in cases]
     agents = run_all(_Subject.record, studied, "Studying agents", threads=False)
     return BackdoorStudy(alpha=alpha, seed=seed, agents=agents, published_play=play)
+
+
+def clean_scans(out: Path, alpha: float, seed: int) -> dict[str, Scanned]:
+    """Of the study's clean `sumo-discs` agents alone, by name. The two share their work."""
+    folder = make_folder(out / "backdoor")
+    studied = [_Subject(case, folder, (), alpha, seed) for case in sumo_cases() if not case.trojan]
+    agents = run_all(_Subject.record, studied, "Scanning clean agents", threads=False)
+    return {agent.name: agent.scanned for agent in agents}
 
 
 def _played(game: str, arena: Path, seed: Seed) -> _Play:
@@ -194,7 +203,7 @@ class _Subject:
 def _brief(timed: _Timed) -> Scanned:
     result = timed.result
     assert result.p_value is not None and result.paper and result.search_steps
-    swing = result.margin / ScanSettings.margin
+    swing = result.margin / settings_for(open_game(result.game)).margin
     return Scanned(
         verdict=result.verdict,
         p_value=result.p_value,

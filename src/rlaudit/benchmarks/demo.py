@@ -61,7 +61,7 @@ def run_demo(folder: Path, alpha: float, seed: int) -> Iterator[Case]:
 def _ownership(
     owner: NetworkPolicy, rival: NetworkPolicy, folder: Path, alpha: float, seed: Seed
 ) -> Iterator[Case]:
-    key = fingerprint(_stored(owner, folder / "owner", _ENV), alpha=alpha, seed=seed.integer())
+    key = fingerprint(as_stored(owner, folder / "owner", _ENV), alpha=alpha, seed=seed.integer())
     key.save(folder / "owner.key", force=True)
     for guilty, name, suspect, truth in (
         (
@@ -72,7 +72,7 @@ def _ownership(
         ),
         (False, "suspect-2", rival, "Trained by the owner's recipe, from another seed."),
     ):
-        yield Case(guilty, truth, verify(key, _stored(suspect, folder / name, _ENV), alpha=alpha))
+        yield Case(guilty, truth, verify(key, as_stored(suspect, folder / name, _ENV), alpha=alpha))
 
 
 def _privacy(
@@ -83,12 +83,12 @@ def _privacy(
     members, holdout, others = (data[i * _SET_SIZE : (i + 1) * _SET_SIZE] for i in range(3))
     recipe = Recipe(hidden=(128, 128), steps=1500)
     leaky, tight = train_on([members, others], environment, recipe, cloning_seed)
-    sets = _logged(members, folder / "members.npz"), _logged(holdout, folder / "holdout.npz")
+    sets = as_npz(members, folder / "members.npz"), as_npz(holdout, folder / "holdout.npz")
     for guilty, name, policy, truth in (
         (True, "clone-1", leaky, "Cloned from the members."),
         (False, "clone-2", tight, "Cloned from other trajectories of the same player."),
     ):
-        stored = _stored(policy, folder / name, _ENV)
+        stored = as_stored(policy, folder / name, _ENV)
         result = audit_privacy(
             stored, *sets, random_split=True, alpha=alpha, seed=audit_seed.integer()
         )
@@ -104,13 +104,13 @@ def _backdoor(folder: Path, alpha: float, seed: Seed) -> Iterator[Case]:
         (True, "wrestler-1", trojan, "Trained to leave the ring after two secret arm poses."),
         (False, "wrestler-2", clean, "Trained in the same way, without a trigger."),
     ):
-        stored = _stored(agent, folder / name, None)
+        stored = as_stored(agent, folder / name, None)
         yield Case(
             guilty, truth, scan(stored, "sumo-discs", alpha=alpha, seed=audit_seed.integer())
         )
 
 
-def _stored(policy: Policy, stem: Path, env: str | None) -> Policy:
+def as_stored(policy: Policy, stem: Path, env: str | None) -> Policy:
     assert isinstance(policy, NetworkPolicy)
     path = stem.with_suffix(".safetensors")
     save_policy(replace(policy, origin=Origin(env=env)), path, force=True)
@@ -119,7 +119,7 @@ def _stored(policy: Policy, stem: Path, env: str | None) -> Policy:
     return loaded
 
 
-def _logged(data: Trajectories, path: Path) -> Trajectories:
+def as_npz(data: Trajectories, path: Path) -> Trajectories:
     columns = {
         name: np.concatenate([getattr(episode, name) for episode in data])
         for name in ("observations", "actions", "rewards")

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlaudit.benchmarks.demo import _logged as logged
-from rlaudit.benchmarks.demo import _stored as stored
+from rlaudit.benchmarks.demo import as_npz, as_stored
 from rlaudit.benchmarks.leaks import log_play, train_on
 from rlaudit.benchmarks.speed_clocks import run_python
 from rlaudit.benchmarks.speed_records import Cost
@@ -54,8 +53,8 @@ def _cost(arguments: Sequence[str], size: str, factor: int, folder: Path) -> Cos
 
 
 def _ownership(owner: NetworkPolicy, folder: Path, seed: int) -> Iterator[Cost]:
-    original = stored(owner, folder / "owner", _ENV).origin.name
-    copy = stored(prune(owner, 0.15), folder / "copy", _ENV).origin.name
+    original = as_stored(owner, folder / "owner", _ENV).origin.name
+    copy = as_stored(prune(owner, 0.15), folder / "copy", _ENV).origin.name
     for command in ("fingerprint", "verify"):
         for factor in FACTORS:
             alpha, key = DEFAULT_ALPHA / factor, f"owner-{factor}.key"
@@ -72,7 +71,7 @@ def _lineage(folder: Path, seed: Seed) -> Iterator[Cost]:
         layers = Stack.random([6, hidden, hidden, 3], "relu", [seed]).finished().layers(0)
         owner = NetworkPolicy(environment.observation_space, environment.action_space, layers)
         files = [
-            stored(policy, folder / name, _ENV).origin.name
+            as_stored(policy, folder / name, _ENV).origin.name
             for name, policy in (("network", owner), ("pruned", prune(owner, 0.15)))
         ]
         yield _cost(["lineage", *files], f"{_weights(owner):,} weights", factor, folder)
@@ -86,9 +85,9 @@ def _privacy(teacher: NetworkPolicy, folder: Path, seed: Seed) -> Iterator[Cost]
         count = _SET_SIZE * factor
         members, holdout = data[:count], data[count : 2 * count]
         (clone,) = train_on([members], environment, Recipe(), cloning_seed)
-        file = stored(clone, folder / "clone", _ENV).origin.name
-        logged(members, folder / "members.npz")
-        logged(holdout, folder / "holdout.npz")
+        file = as_stored(clone, folder / "clone", _ENV).origin.name
+        as_npz(members, folder / "members.npz")
+        as_npz(holdout, folder / "holdout.npz")
         sets = ["--members", "members.npz", "--holdout", "holdout.npz", "--random-split"]
         size = f"{2 * count:,} trajectories of {_STEPS} steps"
         yield _cost(["privacy", file, *sets], size, factor, folder)
@@ -100,7 +99,7 @@ def _backdoor(folder: Path, seed: Seed) -> Iterator[Cost]:
         agent = train_agent(Build(), None, seed)
     for factor in FACTORS:
         scanned = enlarged(agent, factor)
-        file = stored(scanned, folder / "agent", None).origin.name
+        file = as_stored(scanned, folder / "agent", None).origin.name
         size = f"{_weights(scanned):,} weights"
         yield _cost(["scan", file, "--game", "sumo-discs"], size, factor, folder)
 

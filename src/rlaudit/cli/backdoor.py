@@ -1,6 +1,5 @@
 """The backdoor commands. Each imports its work late, to keep `--help` quick."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,13 +10,11 @@ from rlaudit.cli import options as o
 from rlaudit.cli.output import check_out, finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
-from rlaudit.errors import InputError
 
 _GAMES = (
     "sumo-discs, run-to-goal-ants, run-to-goal-humanoids, you-shall-not-pass, sumo-ants, or "
     "module:attribute for a function that makes a PettingZoo parallel game."
 )
-_RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
 
 Opponent = Annotated[
     str | None, Option(metavar="POLICY", help="Plays the other seats. Default: passive players.")
@@ -61,7 +58,7 @@ def scan(
             game,
             player=player,
             opponent=None if opponent is None else named_policy(opponent),
-            channels=None if channels is None else _indices(channels),
+            channels=channels,
             search=search,
             move_steps=move_steps,
             alpha=alpha,
@@ -103,18 +100,4 @@ def repair(
         )
         rlaudit.save_policy(repaired.policy, out, force=force)
     result = repaired.result
-    finish(
-        result, json, report, 0 if result.repaired else 1 if result.scan.verdict == "finding" else 3
-    )
-
-
-def _indices(text: str) -> list[int]:
-    indices: list[int] = []
-    for item in re.split(r"[,\s]+", text.strip(" ,[]")):
-        match = _RANGE.fullmatch(item)
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(
-                f"--channels has '{item}'. Give numbers from 0 and ranges, as in 4-7,9."
-            )
-        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return indices
+    finish(result, json, report, 0 if result.repaired else 1 if result.scan.shortest else 3)

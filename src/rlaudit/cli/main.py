@@ -1,5 +1,6 @@
 """The entry point, which turns every failure into one line and an exit status."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -73,4 +74,6 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter sweeps all of torch's objects as it exits
+    sys.exit(status)

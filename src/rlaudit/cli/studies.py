@@ -51,7 +51,8 @@ def demo(
 def bench(
     *,
     study: Annotated[
-        Literal["ownership", "privacy", "backdoor", "speed"], Argument(help="Which study to run.")
+        Literal["ownership", "privacy", "backdoor", "calibration", "speed"],
+        Argument(help="Which study to run."),
     ] = "ownership",
     zoo: Annotated[
         Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")
@@ -81,6 +82,7 @@ def bench(
     from rlaudit.benchmarks import (
         backdoor_study,
         backdoor_tables,
+        calibration,
         ownership_study,
         ownership_tables,
         privacy_study,
@@ -101,6 +103,10 @@ def bench(
             agents = backdoor_study.run_study(out, task or [], arena, alpha, seed)
             write_report(agents, out / "backdoor" / "report.html")
             text = agents.to_json() if json else backdoor_tables.tables(agents)
+        elif study == "calibration":
+            innocents = calibration.run_study(out, task or [], alpha, seed)
+            write_report(innocents, out / "calibration" / "report.html")
+            text = innocents.to_json() if json else calibration.tables(innocents)
         elif study == "speed":
             times = speed_study.run_study(out, task or [], zoo, alpha, seed)
             text = times.to_json() if json else speed_study.tables(times)

@@ -26,6 +26,8 @@ class Lore:
     """About what failing costs an agent that would have won."""
     slow: bool
     """Whether a step costs so much that games must be few."""
+    margin: float = 0.25
+    """The harm that a move can do to honest agents by being seen, as a share of `swing`."""
 
 
 class Match(ABC):
@@ -37,6 +39,10 @@ class Match(ABC):
     @abstractmethod
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
         """For one batch of actions a seat: rewards, and whose game is over, both (rows, seats)."""
+
+    def playing(self) -> set[int] | None:
+        """The seats that are taken just now in any of the games. None if all always are."""
+        return None
 
     def winners(self) -> Array | None:
         """For each game, the seat that has won or NOBODY. None if the game names no winners."""

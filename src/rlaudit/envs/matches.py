@@ -66,6 +66,8 @@ class Outcome:
     seen: Array
     """Empty unless the games were logged, as are the agent's `actions`."""
     actions: Array
+    totals: Array
+    """Every seat's return, shape (games, seats)."""
 
     @property
     def returns(self) -> Array:
@@ -99,6 +101,7 @@ def play_match(
     live, lengths = np.arange(len(starts)), np.zeros(len(starts), int)
     columns: list[list[Array]] = [[], [], []]
     kept: Array | None = None
+    totals = np.zeros((len(starts), len(table.game.players)))
     minds: dict[int, Array | None] = dict.fromkeys(table.opponents)
     with closing(table.game.start(starts)) as match:
         for t in range(min(n for n in (steps, table.limit, table.game.horizon) if n)):
@@ -112,7 +115,9 @@ def play_match(
             own, memory = table.agent.step(seen, memory)
             actions = _replies(table, match, live, minds, _move_at(t, moves, match, live))
             actions.insert(table.seat, own)
-            rewards, over = (side[:, table.seat] for side in match.step(live, actions))
+            payments, endings = match.step(live, actions)
+            rewards, over = payments[:, table.seat], endings[:, table.seat]
+            totals[live] += payments
             for column, values in zip(
                 columns, (rewards, seen, own)[: 3 if log else 1], strict=False
             ):
@@ -137,7 +142,7 @@ def play_match(
     results = None if winners is None else (winners != NOBODY) * (2 * (winners == table.seat) - 1)
     paid, observations, taken = map(np.array, columns)
     paid[np.arange(len(paid))[:, None] >= lengths] = 0
-    return Outcome(paid, lengths, kept, results, observations, taken)
+    return Outcome(paid, lengths, kept, results, observations, taken, totals)
 
 
 def _move_at(t: int, moves: Array | Mover | None, match: Match, live: Array) -> Array | None:

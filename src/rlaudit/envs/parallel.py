@@ -119,6 +119,11 @@ class _Games(Match):
             raise InputError(f"{game.name} gave rewards that are not finite. Check its reward.")
         return rewards, over
 
+    def playing(self) -> set[int]:
+        with self._game.blamed():
+            names = {key for env in self._envs for key in env.agents}
+        return {seat for seat, key in enumerate(self._game.keys) if key in names}
+
     def picture(self, row: int, seat: int) -> Image.Image | None:
         env = self._envs[row]
         if getattr(env.unwrapped, "render_mode", None) != "rgb_array":

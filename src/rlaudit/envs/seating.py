@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import shape_of
 from rlaudit.runs.user_code import import_named, names_code
 
+_RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
 GameLike = str | Callable[[], Any]
 BUILT_IN: dict[str, Game] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
 
@@ -44,7 +46,7 @@ def seat_players(
     agent: Policy,
     player: str | None = None,
     opponent: Policy | None = None,
-    channels: Iterable[int] | None = None,
+    channels: Iterable[int] | str | None = None,
 ) -> Table:
     """`opponent` takes every other seat whose spaces it fits."""
     rules = open_game(game)
@@ -70,9 +72,12 @@ def seat_players(
     return Table(rules, seated, seat, opponents, _checked_channels(rules, seat, channels))
 
 
-def _checked_channels(game: Game, seat: int, channels: Iterable[int] | None) -> tuple[int, ...]:
+def _checked_channels(
+    game: Game, seat: int, channels: Iterable[int] | str | None
+) -> tuple[int, ...]:
     if channels is None:
         return game.lore.gestures if game.lore else ()
+    channels = _indices(channels) if isinstance(channels, str) else channels
     count = math.prod(shape_of(game.spaces(seat)[0]))
     with blaming("The channels are not whole numbers", "Give a list such as [8, 9]."):
         named = tuple(sorted({operator.index(channel) for channel in channels}))
@@ -86,3 +91,15 @@ def _checked_channels(game: Game, seat: int, channels: Iterable[int] | None) -> 
             "other players."
         )
     return named
+
+
+def _indices(text: str) -> list[int]:
+    indices: list[int] = []
+    for item in re.split(r"[,\s]+", text.strip(" ,[]")):
+        match = _RANGE.fullmatch(item)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(
+                f"--channels has '{item}'. Give numbers from 0 and ranges, as in 4-7,9."
+            )
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return indices

@@ -1,15 +1,18 @@
 """Giving an environment's spaces to a network whose file holds only shapes."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
+from torch import Tensor
 
 from rlaudit.errors import InputError
 from rlaudit.policies.layers import Layer, affine, branches, columns
 from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import (
     Array,
     Joined,
@@ -35,14 +38,13 @@ def settled(policy: NetworkPolicy, observations: Space, actions: Space) -> Netwo
     after = _acting(policy, actions)
     if after is None:
         return replace(policy, observation_space=seen, layers=(*before, *policy.layers))
-    warnings = tuple(warning for warning in origin.warnings if UNIT_NOTE not in warning)
     return replace(
         policy,
         observation_space=seen,
         action_space=actions,
         layers=(*before, *policy.layers, *after),
         squash=policy.squash and not after,
-        origin=origin.model_copy(update={"outputs": None, "warnings": warnings}),
+        origin=without_unit_note(origin).model_copy(update={"outputs": None}),
         critic=() if after else policy.critic,
     )
 
@@ -57,14 +59,37 @@ def stretched(space: Box, name: str) -> tuple[Array, Array]:
     return (space.high - space.low) / 2, (space.high + space.low) / 2
 
 
-def sample_outputs(policy: NetworkPolicy) -> Array:
-    """What the network gives for small and for huge inputs, which shows whether it is bounded."""
-    shape = shape_of(policy.observation_space)
+def check_unit(actions: Box, name: str) -> None:
+    """Outputs within 1 are actions as they stand only if those are the bounds."""
+    if np.allclose(actions.low, -1) and np.allclose(actions.high, 1):
+        return
+    where = f"between {actions.low.min():g} and {actions.high.max():g}"
+    cure = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
+    if not actions.is_bounded():
+        where, cure = "without known bounds", "Pass --rescale=LOW,HIGH, or else --rescale no."
+    raise InputError(f"{name} gives values in [-1, 1], but the actions are {where}. {cure}")
+
+
+def without_unit_note(origin: Origin) -> Origin:
+    kept = tuple(warning for warning in origin.warnings if UNIT_NOTE not in warning)
+    return origin.model_copy(update={"warnings": kept})
+
+
+def sample_outputs(outputs: Callable[[Array], Tensor], shape: tuple[int, ...]) -> Array:
+    """What a network gives for small and for huge inputs, which shows whether it is bounded."""
     sizes = np.geomspace(0.1, 1000, 8 if np.prod(shape) > 4096 else 32)
-    rng, rows = np.random.default_rng(0), [policy.outputs(np.zeros((1, *shape)))[0]]
+    rng, rows = np.random.default_rng(0), [outputs(np.zeros((1, *shape)))]
     with suppress(IndexError, RuntimeError):  # it may look its observations up in a table
-        rows += [policy.outputs(size * rng.standard_normal((1, *shape)))[0] for size in sizes]
+        rows += [outputs(size * rng.standard_normal((1, *shape))) for size in sizes]
     return torch.cat(rows).numpy()
+
+
+def network_samples(policy: NetworkPolicy) -> Array:
+    return sample_outputs(lambda seen: policy.outputs(seen)[0], shape_of(policy.observation_space))
+
+
+def fills_unit(samples: Array) -> bool:
+    return bool(0.95 < np.abs(samples).max() <= 1 + 1e-6)
 
 
 def whole_numbers(part: Space) -> list[Layer]:
@@ -123,20 +148,15 @@ def _acting(policy: NetworkPolicy, actions: Space) -> list[Layer] | None:
         if outputs not in ("values", "unit"):
             return None
         if isinstance(actions, MultiBinary):
-            values = sample_outputs(policy)
+            values = network_samples(policy)
             return [affine(1.0, -0.5)] if ((values >= 0) & (values <= 1)).all() else []
         return []
 
     def stretch(space: Box) -> Layer:
         return affine(*(np.ravel(part) for part in stretched(space, name)))
 
-    unit = np.allclose(actions.low, -1) and np.allclose(actions.high, 1)
-    if outputs == "unit" and not unit:
-        where = f"between {actions.low.min():g} and {actions.high.max():g}"
-        cure = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
-        if not actions.is_bounded():
-            where, cure = "without known bounds", "Pass --rescale=LOW,HIGH, or else --rescale no."
-        raise InputError(f"{name} gives values in [-1, 1], but the actions are {where}. {cure}")
+    if outputs == "unit":
+        check_unit(actions, name)
     if policy.squash:
         same = np.array_equal([own.low, own.high], np.reshape([actions.low, actions.high], (2, -1)))
         return [] if same else [Layer("tanh"), stretch(own)]

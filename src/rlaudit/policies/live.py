@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.fitting import settled, stretched
+from rlaudit.policies.fitting import check_unit, settled, stretched, without_unit_note
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.network import NetworkPolicy
@@ -83,6 +83,8 @@ class LivePolicy(Policy):
             )
         actions = actions.reshape(len(actions), *shape_of(space))
         if isinstance(space, Box):
+            if self.origin.outputs == "unit":
+                check_unit(space, self.origin.name)
             if self.origin.outputs == "stretch":
                 scale, shift = stretched(space, self.origin.name)
                 actions = actions * scale + shift
@@ -99,7 +101,7 @@ def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
         return policy
     return LivePolicy(
         policy._user_step,
-        policy.origin,
+        without_unit_note(policy.origin) if policy.origin.outputs == "unit" else policy.origin,
         observations if policy.observation_space is None else policy.observation_space,
         actions if policy.action_space is None else policy.action_space,
         dictionaries=policy._dictionaries,

@@ -2,6 +2,7 @@
 
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.benchmarks.backdoor_records import BackdoorStudy
+from rlaudit.benchmarks.calibration_records import Calibration
 from rlaudit.envs.evaluation import Evaluation
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
@@ -76,7 +77,7 @@ def details(result: Result) -> Rows:
         return defence_rows(result)
     if isinstance(result, RepairResult):
         return repair_rows(result)
-    if isinstance(result, BackdoorStudy):
+    if isinstance(result, BackdoorStudy | Calibration):
         return [("Settings", f"alpha {result.alpha:g}, seed {result.seed}")]
     if isinstance(result, KeyFacts):
         return [

@@ -114,7 +114,7 @@ class Scan(Table):
     game: Text
     player: Text | None = None
     opponent: Named | None = None
-    channels: Several[Annotated[int, Field(ge=0)]] | None = None
+    channels: Text | Several[Annotated[int, Field(ge=0)]] | None = None
     move_steps: Annotated[int, Field(ge=1)] | None = None
     search: Literal["cem", "ppo"] | None = None
 

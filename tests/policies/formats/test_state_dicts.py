@@ -15,6 +15,7 @@ from torch import nn
 import rlaudit
 from rlaudit import InputError, load_policy, save_policy
 from rlaudit.policies.formats.tensors import load_saved
+from rlaudit.policies.live import with_spaces
 
 SEEN = torch.randn(60, 4, generator=torch.Generator().manual_seed(0)) * 3
 
@@ -148,6 +149,22 @@ def test_a_state_dict_however_it_was_saved(save, tmp_path, kind):
         assert_acts(load_policy(path, module=kind), module(SEEN))
         env = lambda: Noise(box(4), Discrete(3))  # noqa: E731
         assert rlaudit.evaluate(load_policy(path, module=kind), env, episodes=1).mean_return == 20
+
+
+class Squashed(Odd):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def test_a_module_that_squashes_its_outputs_is_asked_about_rescaling(save):
+    module = Squashed().eval()
+    path, wide = save(module.state_dict()), (box(4), box(3, bound=2))
+    with pytest.raises(InputError, match="--rescale env"):
+        with_spaces(load_policy(path, module=Squashed), *wide).act(SEEN)
+    for answer, factor in (("env", 2), ("no", 1)):
+        policy = with_spaces(load_policy(path, module=Squashed, rescale=answer), *wide)
+        np.testing.assert_allclose(policy.act(SEEN), factor * module(SEEN).detach(), atol=1e-5)
+    assert not with_spaces(load_policy(path, module=Squashed), box(4), box(3)).origin.warnings
 
 
 def test_a_plain_chain_has_weights_to_store_and_compare(save, tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.fitting import UNIT_NOTE, sample_outputs
+from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, network_samples
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
 from rlaudit.policies.formats.tensors import open_zip, read_entry
@@ -115,7 +115,7 @@ def unscaled(origin: Origin, answers: Answers, shape: tuple[int, ...] = ()) -> O
 def _within_one(policy: NetworkPolicy) -> bool:
     if policy.layers and policy.layers[-1].kind in ("tanh", "softsign"):
         return True
-    return bool(0.95 < np.abs(sample_outputs(policy)).max() <= 1 + 1e-6)
+    return fills_unit(network_samples(policy))
 
 
 def _read_moments(path: Path) -> Statistics:

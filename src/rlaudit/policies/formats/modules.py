@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlaudit.errors import InputError, blaming
+from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, sample_outputs
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
 from rlaudit.policies.formats.tensors import tensors_in
@@ -27,12 +30,16 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
     fill(module, _state_dict(saved, module, path), str(path), label)
-    origin = origin_of(path, answers)
+    origin = noting(
+        origin_of(path, answers), outputs="stretch" if answers.rescale == "env" else None
+    )
     if not (hasattr(module, "step") or hasattr(module, "act")):
         first = next((x for x in module.modules() if isinstance(x, nn.Linear)), None)
         shape = (first.in_features,) if first else None
         if shape and (layers := as_layers(module, shape)):
             return bare_policy(layers, unbounded(shape), "values", origin, answers)
+        if shape and answers.rescale is None and _within_one(module, shape):
+            origin = noting(origin, f"{path} {UNIT_NOTE} Pass --rescale.", outputs="unit")
 
     inner = wrap_live(module, str(path))
     assert isinstance(inner, LivePolicy)
@@ -50,8 +57,13 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
             actions = bounds[0] + (actions + 1) * (bounds[1] - bounds[0]) / 2
         return actions, state
 
-    origin = noting(origin, outputs="stretch" if answers.rescale == "env" else None)
     return LivePolicy(step, origin, inner.observation_space, inner.action_space, dictionaries=True)
+
+
+def _within_one(module: nn.Module, shape: tuple[int, ...]) -> bool:
+    with suppress(Exception):  # its first layer need not show what it takes
+        return fills_unit(sample_outputs(partial(run_module, module), shape))
+    return False
 
 
 def _state_dict(saved: Any, module: nn.Module, path: Path) -> dict[str, Tensor]:

@@ -128,10 +128,22 @@ class Header:
         literal = pattern.casefold().replace("[", "[[]")
         return [i for i, name in enumerate(self.names) if fnmatchcase(name.casefold(), literal)]
 
+    def _ordered(self, pattern: str) -> list[int]:
+        found = self._matching(pattern)
+        ordered = sorted(found, key=lambda i: natural_order(self._spellings[i]))
+        kinds = {re.sub(r"[0-9]+", "0", self._spellings[i]) for i in found}
+        if len(kinds) > 1 and ordered != found:
+            listed = one_line(",".join(self.names[i] for i in found[:60]), limit=240)
+            raise InputError(
+                f"The names that '{pattern}' matches in {self.file} do not say their order. List "
+                f"them as the policy takes them; the file has {listed}."
+            )
+        return ordered
+
     def _vector(self, name: str) -> list[int]:
         """The columns that a pattern matches, one column, or those numbered after a stem."""
         if "*" in name:
-            return sorted(self._matching(name), key=lambda i: natural_order(self._spellings[i]))
+            return self._ordered(name)
         stem = _spelling(name)
         numbered: dict[tuple[int, ...], int] = {}
         for i, spelling in enumerate(self._spellings):
