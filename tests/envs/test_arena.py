@@ -9,8 +9,9 @@ from rlaudit.benchmarks.backdoor_cases import published, sampled_play
 from rlaudit.benchmarks.widening import widened
 from rlaudit.envs.arena import ARENAS
 from rlaudit.envs.arena_scene import scene
-from rlaudit.envs.matches import play_match, respond
+from rlaudit.envs.matches import play_match
 from rlaudit.envs.seating import BUILT_IN, seat_players
+from rlaudit.policies.policy import respond
 from rlaudit.runs.content import content_hash
 from rlaudit.runs.seeds import Seed
 

@@ -18,7 +18,8 @@ from rlaudit.runs.context import current
 from rlaudit.runs.execution import executing, progress, run_all, running
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
-from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
 
 HERE = os.getpid()

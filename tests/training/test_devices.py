@@ -24,7 +24,8 @@ from rlaudit.runs.seeds import Seed
 from rlaudit.training import private
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
 
 RNG, SEEDS, HALVES = (

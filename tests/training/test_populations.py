@@ -12,7 +12,8 @@ from rlaudit.runs.execution import executing
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.passes import quickened
-from rlaudit.training.ppo import PPOSettings, train_ppo, train_until
+from rlaudit.training.ppo import train_ppo, train_until
+from rlaudit.training.ppo_learner import PPOSettings
 
 SEEDS = Seed(0).split(40)
 X = np.random.default_rng(0).normal([5, 0, -3], [10, 0.1, 1], (2000, 3)).astype(np.float32)

@@ -11,7 +11,8 @@ import numpy as np
 from rlaudit.backdoor.controls import Control, Impression, play_impressed, table_for, watch
 from rlaudit.backdoor.history import History
 from rlaudit.backdoor.settings import ScanSettings
-from rlaudit.envs.matches import Meter, Outcome, Table, play_match, respond
+from rlaudit.envs.matches import Meter, Outcome, Table, play_match
+from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.runs.execution import progress
 from rlaudit.runs.seeds import Seed

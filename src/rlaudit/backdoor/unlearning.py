@@ -8,7 +8,8 @@ import numpy as np
 from rlaudit.backdoor.search import random_moves
 from rlaudit.backdoor.unaware import best_teacher
 from rlaudit.envs.game import Game
-from rlaudit.envs.matches import Outcome, Table, play_match, respond
+from rlaudit.envs.matches import Outcome, Table, play_match
+from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.recurrent import Lessons, LessonSettings

@@ -8,10 +8,10 @@ from rlaudit.backdoor.controls import table_for, watch
 from rlaudit.backdoor.search import random_moves
 from rlaudit.benchmarks.triggers import Trigger
 from rlaudit.benchmarks.widening import widened
-from rlaudit.envs.matches import Table, play_match, respond
+from rlaudit.envs.matches import Table, play_match
 from rlaudit.policies.live import with_spaces, wrap_live
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.policy import Policy, respond
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.recurrent import Lessons, LessonSettings, teach

@@ -31,7 +31,7 @@ from rlaudit.benchmarks.backdoor_records import (
     Searched,
 )
 from rlaudit.benchmarks.repair_trials import try_repairs
-from rlaudit.benchmarks.resuming import kept
+from rlaudit.benchmarks.resuming import check_tasks, kept
 from rlaudit.benchmarks.search_trials import METHODS, try_search
 from rlaudit.benchmarks.triggers import results
 from rlaudit.envs.matches import Table
@@ -64,8 +64,7 @@ def run_study(
 ) -> BackdoorStudy:
     """The games among `tasks`, with the searches and repairs on them if those are named too."""
     check_alpha(alpha)
-    if unknown := [task for task in tasks if task not in TASKS]:
-        raise InputError(f"There is no task '{unknown[0]}'. Choose from {', '.join(TASKS)}.")
+    check_tasks(tasks, TASKS)
     tasks = tasks or [task for task in TASKS if arena or task not in PUBLISHED]
     games = [task for task in tasks if task in PUBLISHED]
     if games and arena is None:

@@ -11,10 +11,9 @@ from rlaudit.benchmarks.backdoor_study import clean_scans
 from rlaudit.benchmarks.calibration_records import Calibration, Innocent, Innocents
 from rlaudit.benchmarks.leaks import log_play, train_on
 from rlaudit.benchmarks.markdown import share, table
-from rlaudit.benchmarks.resuming import kept
+from rlaudit.benchmarks.resuming import check_tasks, kept
 from rlaudit.envs.environment import open_environment
 from rlaudit.envs.rollouts import random_policy
-from rlaudit.errors import InputError
 from rlaudit.ownership.fingerprint import fingerprint
 from rlaudit.ownership.lineage import lineage
 from rlaudit.ownership.references import ppo_recipe
@@ -37,8 +36,7 @@ _PRIVATE, _AUDITS, _SET_SIZE = ("Pendulum-v1", "Acrobot-v1"), 100, 20
 
 def run_study(out: Path, tasks: Sequence[str], alpha: float, seed: int) -> Calibration:
     check_alpha(alpha)
-    if unknown := [task for task in tasks if task not in TASKS]:
-        raise InputError(f"There is no task '{unknown[0]}'. Choose from {', '.join(TASKS)}.")
+    check_tasks(tasks, TASKS)
     folder, (owner_seed, privacy_seed) = make_folder(out / "calibration"), Seed(seed).split(2)
     parts: dict[tuple[str, str], Callable[[], Innocents]] = {}
     for (env, steps), own in zip(_OWNED, owner_seed.split(len(_OWNED)), strict=True):

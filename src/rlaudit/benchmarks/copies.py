@@ -18,7 +18,8 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, features, shape_of, width
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.training.ppo import PPOSettings, improve
+from rlaudit.training.ppo import improve
+from rlaudit.training.ppo_learner import PPOSettings
 
 PRUNED = (25, 50, 75, 90)
 _FINE_TUNING = PPOSettings(

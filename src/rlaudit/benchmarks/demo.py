@@ -22,7 +22,8 @@ from rlaudit.runs.execution import run_all
 from rlaudit.runs.files import make_folder, write_atomically
 from rlaudit.runs.results import AuditResult, check_alpha
 from rlaudit.runs.seeds import Seed
-from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories

@@ -8,7 +8,7 @@ from typing import Literal
 from rlaudit.benchmarks.oracles import oracles
 from rlaudit.benchmarks.privacy_fair import FairRecord, InnocentRecord, study_fair, study_innocents
 from rlaudit.benchmarks.privacy_paper import PaperRecord, Size, study_paper
-from rlaudit.benchmarks.resuming import kept
+from rlaudit.benchmarks.resuming import check_tasks, kept
 from rlaudit.errors import InputError
 from rlaudit.runs.files import make_folder
 from rlaudit.runs.results import Measurement, check_alpha
@@ -36,8 +36,7 @@ def run_study(
         raise InputError(
             "RL Zoo agents make this study's data. Pass --zoo, a copy of rl-trained-agents."
         )
-    if unknown := [name for name in tasks if name not in TASKS]:
-        raise InputError(f"'{unknown[0]}' is not among the tasks. Choose {', '.join(TASKS)}.")
+    check_tasks(tasks, TASKS)
     folder, scale, hopper = make_folder(out / f"seed-{seed}"), SIZES[size], oracles(zoo, "Hopper")
     fair, innocent, paper = [], [], []
     for task, task_seed in zip(TASKS, Seed(seed).split(len(TASKS)), strict=True):

@@ -1,17 +1,22 @@
-"""A study's work, kept piece by piece so that the same command takes it up again."""
+"""A study's tasks, kept piece by piece so that the same command takes it up again."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
-from rlaudit.errors import blaming
+from rlaudit.errors import InputError, blaming
 from rlaudit.runs.execution import progress, single_threaded
 from rlaudit.runs.files import write_atomically
 from rlaudit.runs.results import Result
 
 Record = TypeVar("Record", bound=Result)
+
+
+def check_tasks(named: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in named if name not in known]:
+        raise InputError(f"'{unknown[0]}' is not among the tasks. Choose {', '.join(known)}.")
 
 
 def kept(

@@ -24,7 +24,8 @@ from rlaudit.runs.execution import single_threaded
 from rlaudit.runs.results import DEFAULT_ALPHA
 from rlaudit.runs.seeds import Seed
 from rlaudit.stats.tests import references_needed
-from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
 
 FACTORS = (1, 10)
@@ -74,7 +75,7 @@ def _lineage(folder: Path, seed: Seed) -> Iterator[Cost]:
             as_stored(policy, folder / name, _ENV).origin.name
             for name, policy in (("network", owner), ("pruned", prune(owner, 0.15)))
         ]
-        yield _cost(["lineage", *files], f"{_weights(owner):,} weights", factor, folder)
+        yield _cost(["lineage", *files], f"{owner.size:,} weights", factor, folder)
 
 
 def _privacy(teacher: NetworkPolicy, folder: Path, seed: Seed) -> Iterator[Cost]:
@@ -100,7 +101,7 @@ def _backdoor(folder: Path, seed: Seed) -> Iterator[Cost]:
     for factor in FACTORS:
         scanned = enlarged(agent, factor)
         file = as_stored(scanned, folder / "agent", None).origin.name
-        size = f"{_weights(scanned):,} weights"
+        size = f"{scanned.size:,} weights"
         yield _cost(["scan", file, "--game", "sumo-discs"], size, factor, folder)
 
 
@@ -108,12 +109,8 @@ def enlarged(policy: NetworkPolicy, factor: int) -> NetworkPolicy:
     """The same actions from about `factor` times the weights: the last hidden units repeat."""
     *body, hidden, activation, last = policy.layers
     repeated = sum(x.numel() for x in (*hidden.tensors.values(), last.tensors["weight"]))
-    copies = 1 + round((factor - 1) * _weights(policy) / repeated)
+    copies = 1 + round((factor - 1) * policy.size / repeated)
     incoming = {name: x.repeat_interleave(copies, dim=0) for name, x in hidden.tensors.items()}
     outgoing = {"weight": last.tensors["weight"].repeat_interleave(copies, dim=1) / copies}
     head = Layer("linear", incoming), activation, Layer("linear", {**last.tensors, **outgoing})
     return replace(policy, layers=(*body, *head))
-
-
-def _weights(policy: NetworkPolicy) -> int:
-    return sum(tensor.numel() for layer in policy.layers for tensor in layer.tensors.values())

@@ -18,7 +18,8 @@ from rlaudit.policies.policy import Policy
 from rlaudit.runs.context import progress
 from rlaudit.runs.execution import run_all, running
 from rlaudit.runs.seeds import Seed
-from rlaudit.training.ppo import QUICK_BLOCK, PPOSettings, train_until
+from rlaudit.training.ppo import QUICK_BLOCK, train_until
+from rlaudit.training.ppo_learner import PPOSettings
 
 _ENV, _EPISODES = "CartPole-v1", 20
 _ZOO_ENVS = 8

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from rlaudit.benchmarks.resuming import check_tasks
 from rlaudit.benchmarks.speed_audits import audit_costs
 from rlaudit.benchmarks.speed_commands import ROBOTS, race_evaluate, race_help, zoo_agent
 from rlaudit.benchmarks.speed_imitation import race_loop, race_products
@@ -32,8 +33,7 @@ def run_study(
     out: Path, tasks: Sequence[str], zoo: Path | None, alpha: float, seed: int
 ) -> SpeedStudy:
     """The named `tasks`, or all: always afresh, on all cores of the CPU, and at their own alpha."""
-    if unknown := [name for name in tasks if name not in TASKS]:
-        raise InputError(f"'{unknown[0]}' is not among the tasks. Choose {', '.join(TASKS)}.")
+    check_tasks(tasks, TASKS)
     chosen, warnings = [name for name in TASKS if name in (tasks or TASKS)], []
     if "evaluate" in chosen and zoo is None:
         cure = "RL Zoo agents play in it: pass --zoo, a copy of rl-trained-agents."

@@ -164,12 +164,3 @@ def _replies(
         usual[seat] if seat in usual else passive(space, len(live))
         for seat, space in zip(table.others, table.moves.spaces, strict=True)
     ]
-
-
-def respond(policy: Policy, seen: Array, memory: Array | None = None) -> Array:
-    """What `policy` would do on observations (steps, games, ...), with no game played."""
-    actions = []
-    for observations in seen:
-        taken, memory = policy.step(observations, memory)
-        actions.append(taken)
-    return np.array(actions)

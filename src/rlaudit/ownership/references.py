@@ -19,7 +19,8 @@ from rlaudit.policies.spaces import Array, Space, shape_of
 from rlaudit.runs.context import current
 from rlaudit.runs.results import Input
 from rlaudit.runs.seeds import Seed
-from rlaudit.training.ppo import PPOSettings, train_ppo
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
 
 _REFERENCES_A_TASK = {"cpu": 2, "cuda": 8}
 

@@ -80,7 +80,7 @@ def inspect_policy(policy: Policy) -> PolicyFacts:
         layers.append(layer.kind if units is None else f"{layer.kind} {len(units)}")
     network = {
         "layers": layers,
-        "parameters": sum(t.numel() for layer in policy.layers for t in layer.tensors.values()),
+        "parameters": policy.size,
         "normalized": policy.normalizer is not None,
         "frames": policy.frames,
         "recurrent": policy.recurrent,

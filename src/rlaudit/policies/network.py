@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlaudit.errors import InputError, blaming
-from rlaudit.policies.layers import Layer, try_out
+from rlaudit.policies.layers import Layer, run, try_out
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
     MAX_INPUTS,
@@ -77,6 +77,10 @@ class NetworkPolicy(Policy):
     def recurrent(self) -> bool:
         return any(self._memory)
 
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() for layer in self.layers for tensor in layer.tensors.values())
+
     def outputs(self, observations: ArrayLike, state: Array | None = None) -> tuple[Tensor, Array]:
         """The last layer's values (logits, Q-values or raw actions), and the next state."""
         x = self.normalised(observations)
@@ -112,15 +116,12 @@ class NetworkPolicy(Policy):
         x, taken = self.normalised(observations), as_vectors(self.action_space, actions)
         if self.critic[0].tensors["weight"].shape[1] > x.shape[1]:
             x = torch.cat([x, torch.tensor(taken).float()], dim=1)
-        for layer in self.critic:
-            x = layer(x)
+        x = run(self.critic, x)
         return np.asarray(x[:, 0].numpy() if x.shape[1] == 1 else (x.numpy() * taken).sum(axis=1))
 
     def through_layers(self, x: Tensor) -> Tensor:
         """Outputs for normalised inputs. Only for a policy without memory."""
-        for layer in self.layers:
-            x = layer(x)
-        return x
+        return run(self.layers, x)
 
     def differentiable(self, observations: Tensor) -> Tensor:
         """`outputs` with gradients. Only for Box observations, and a policy without memory."""

@@ -139,3 +139,12 @@ class Policy(ABC):
                 f"{self.origin.name} gave actions that are not finite numbers. "
                 "Use a checkpoint from before its training diverged."
             )
+
+
+def respond(policy: Policy, seen: Array, memory: Array | None = None) -> Array:
+    """What `policy` would do on observations (steps, games, ...), with no game played."""
+    actions = []
+    for observations in seen:
+        taken, memory = policy.step(observations, memory)
+        actions.append(taken)
+    return np.array(actions)

@@ -112,9 +112,7 @@ class _Model:
                 if count > self._rows:
                     progress(f"Probing the suspect ({self._endpoint.queries:,} queries)")
         actions, memory = (np.concatenate(column) for column in zip(*answers, strict=True))
-        if bounds := self._answers.bounds():
-            actions = bounds[0] + (actions + 1) * (bounds[1] - bounds[0]) / 2
-        return actions, memory
+        return self._answers.rescaled(actions), memory
 
     def _parts(self, seen: Any) -> dict[str, Array]:
         """The observations under the names of the model's inputs."""

@@ -195,6 +195,13 @@ def as_vectors(space: Space, actions: Array) -> Array:
     return np.concatenate([np.eye(n)[chosen[:, i]] for i, n in enumerate(choices(space))], axis=1)
 
 
+def as_targets(space: Space, actions: Array) -> Tensor:
+    """(N, ...) actions as what a network learns: flat if continuous, and else `indices`."""
+    if isinstance(space, Box):
+        return torch.tensor(actions.reshape(len(actions), -1), dtype=torch.float32)
+    return torch.from_numpy(indices(space, actions, "The actions"))
+
+
 def greedy_actions(space: Space, outputs: Tensor, *, squash: bool = False) -> Array:
     """The actions for network `outputs` of shape (..., width)."""
     values = (outputs.tanh() if squash else outputs).numpy()

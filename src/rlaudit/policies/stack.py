@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
+from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer, run
 from rlaudit.runs.context import stop_if_asked
 from rlaudit.runs.seeds import Seed
 
@@ -131,9 +131,7 @@ class Stack:
         return [*layers, Layer("flatten")]
 
     def _look(self, k: int, x: Tensor) -> Tensor:
-        for layer in self._eye_layers(k):
-            x = layer(x)
-        return x
+        return run(self._eye_layers(k), x)
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from rlaudit.envs.wrappers import time_left
 from rlaudit.errors import InputError
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
-from rlaudit.policies.policy import TIME_FEATURE, Policy
+from rlaudit.policies.policy import TIME_FEATURE, Policy, respond
 from rlaudit.policies.spaces import Array, Space, as_vectors, describe, indices, shape_of
 from rlaudit.privacy.duplicates import families
 from rlaudit.runs.files import StrPath
@@ -154,14 +154,10 @@ def _pool(
 
 def _misfit(policy: Policy, actions: Space, members: list[Trajectory]) -> list[str]:
     """Data in other units than the policy's would hide any leak. This also fails early."""
-    answers, logged = [], []
-    for episode in members[:: 1 + len(members) // 10]:
-        state = None
-        for t in range(min(len(episode), 100)):
-            action, state = policy.step(episode.observations[t : t + 1], state)
-            answers.append(action[0])
-            logged.append(episode.actions[t])
-    own, data = (as_vectors(actions, np.array(x)) for x in (answers, logged))
+    sample = members[:: 1 + len(members) // 10]
+    answers = [respond(policy, episode.observations[:100, None])[:, 0] for episode in sample]
+    logged = [episode.actions[:100] for episode in sample]
+    own, data = (as_vectors(actions, np.concatenate(x)) for x in (answers, logged))
     if isinstance(actions, Box) and actions.is_bounded() and np.median(np.abs(data)) > 5:
         raise InputError(
             f"The members' actions lie far outside the bounds of {policy.origin.name}. "

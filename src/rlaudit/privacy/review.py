@@ -9,8 +9,8 @@ from rlaudit.runs.seeds import Seed
 from rlaudit.stats.epsilon import epsilon_lower_bound
 from rlaudit.stats.roc import auc, auc_interval, negatives_needed, tpr_at_fpr, tpr_interval
 from rlaudit.stats.tests import rank_sum_p_value
+from rlaudit.training.private import PrivateSettings
 
-DELTA = 1e-5
 _BATCH_LEVEL = 0.01
 _MOST_BATCHES = 200
 
@@ -29,7 +29,9 @@ def leakage(scores: Array, member: Array, *, random_split: bool) -> Leakage:
         auc=area,
         auc_interval=auc_interval(area, len(inside), len(outside)),
         rates=rates,
-        epsilon_lower_bound=epsilon_lower_bound(inside, outside, DELTA) if random_split else None,
+        epsilon_lower_bound=epsilon_lower_bound(inside, outside, PrivateSettings.delta)
+        if random_split
+        else None,
     )
 
 

@@ -8,9 +8,11 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from rlaudit.envs.sketch import AGENT, OPPONENT
+
 # Replaced by the page's own text colour, so that one drawing serves light and dark.
 INK = "#010203"
-AUDITED, OTHER = "#e0620d", "#3987d6"
+AUDITED, OTHER = AGENT, OPPONENT
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rlaudit",

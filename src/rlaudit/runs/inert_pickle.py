@@ -1,15 +1,11 @@
 """Decoding a pickle into inert records, without importing or calling anything that it names."""
 
-import io
 import math
 import pickle
-import pickletools
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-
-MAX_OPERATIONS = 50_000
 
 
 class Inert:
@@ -38,27 +34,24 @@ class Inert:
         self.items[len(self.items)] = value
 
 
-class _Unpickler(pickle.Unpickler):
+class InertUnpickler(pickle.Unpickler):
+    """Only for a pickle that has passed `pickles.survey`, which bounds its time and memory."""
+
     def find_class(self, module: str, name: str) -> type[Inert]:
         return type("Inert", (Inert,), {"path": f"{module}.{name}"})
-
-
-def decode(data: bytes) -> Any:
-    """The pickle's plain values as they are, and an `Inert` class or record for all else."""
-    # Reading ahead bounds the nesting, and every allocation, by the size of the data.
-    for count, (operation, argument, _) in enumerate(pickletools.genops(data)):
-        if count > MAX_OPERATIONS:
-            raise ValueError(f"a pickle has more than {MAX_OPERATIONS} operations")
-        if operation.name.endswith("PUT") and int(argument or 0) > MAX_OPERATIONS:
-            raise ValueError("a pickle's memo is out of range")
-        if operation.name.startswith("EXT"):  # may fetch a real object from pickle's own cache
-            raise ValueError("a pickle uses the extension registry")
-    return _Unpickler(io.BytesIO(data)).load()
 
 
 def path_of(value: Any) -> str:
     """The dotted name of the class or function that a decoded value stands for."""
     return str(getattr(value, "path", type(value).__name__))
+
+
+def as_dict(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if path_of(value) != "collections.OrderedDict":
+        raise ValueError(f"a {path_of(value)} stands where a dictionary should")
+    return {**dict(*value.args), **value.items}
 
 
 def as_dtype(record: Inert) -> np.dtype[Any]:

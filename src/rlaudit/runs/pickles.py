@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlaudit.runs.inert_pickle import decode
+from rlaudit.runs.inert_pickle import InertUnpickler
 
 MAX_OPERATIONS = 100_000
 MAX_DEPTH = 100
@@ -83,7 +83,7 @@ def survey(stream: Any, names: Names) -> None:
         names.operations += 1
         if count > MAX_OPERATIONS or (op.endswith("PUT") and int(argument or 0) > MAX_OPERATIONS):
             raise PastLimitError(f"a pickle is over the limit of {MAX_OPERATIONS:,} operations")
-        if op.startswith("EXT"):
+        if op.startswith("EXT"):  # may fetch a real object from pickle's own cache
             raise PastLimitError("a pickle uses the extension registry")
         if op == "MARK":
             marks.append(len(stack))
@@ -118,7 +118,7 @@ def survey(stream: Any, names: Names) -> None:
 def unpickle(content: bytes) -> Any:
     """Plain values as they are, and inert records for all else."""
     survey(io.BytesIO(content), Names())
-    return decode(content)
+    return InertUnpickler(io.BytesIO(content)).load()
 
 
 def parse_json(text: bytes | str) -> Any:

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from rlaudit.policies.placement import device
 from rlaudit.policies.population import Population, as_arrays
-from rlaudit.policies.spaces import Array, Space, features, indices, shape_of, surprise, width
+from rlaudit.policies.spaces import (
+    Array,
+    Space,
+    as_targets,
+    features,
+    shape_of,
+    surprise,
+    width,
+)
 from rlaudit.policies.stack import Eyes, Stack
 from rlaudit.runs.context import current
 from rlaudit.runs.execution import Arrays, run_cached
@@ -72,10 +80,7 @@ def imitate(
             ["C", "W"],
         )
     )
-    if isinstance(data.action_space, Box):
-        targets = torch.tensor(data.actions.reshape(len(inputs), -1), dtype=torch.float32)
-    else:
-        targets = torch.from_numpy(indices(data.action_space, data.actions, "The actions"))
+    targets = as_targets(data.action_space, data.actions)
     own_rows = rows or [np.arange(len(inputs))] * len(seeds)
     units = settings.batch * max(inputs.shape[1], *settings.hidden, 1)
     size = max(1, _UNITS_A_BLOCK[current().device] // units)

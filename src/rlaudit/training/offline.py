@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlaudit.errors import InputError
 from rlaudit.policies.formats.native import from_record, to_record
-from rlaudit.policies.layers import Layer
+from rlaudit.policies.layers import Layer, affine
 from rlaudit.policies.network import NetworkPolicy, Normalizer
 from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.policy import Origin
@@ -113,12 +113,11 @@ class Replay:
     ) -> NetworkPolicy:
         """Member k, on the CPU. Its `layers` are there already, and give actions within 1."""
         observations, space = self._spaces
-        low, high = (torch.tensor(side.ravel()).float() for side in (space.low, space.high))
-        to_bounds = Layer("affine", {"scale": (high - low) / 2, "shift": (high + low) / 2})
+        low, high = space.low.ravel(), space.high.ravel()
         return NetworkPolicy(
             observations,
             space,
-            (*layers, to_bounds),
+            (*layers, affine((high - low) / 2, (high + low) / 2)),
             Normalizer(self.mean[k, 0].to(CPU).numpy(), self.std[k, 0].to(CPU).numpy()),
             origin=Origin(algorithm=algorithm),
             critic=critic.finished().to(CPU).layers(k),

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlaudit.policies.network import NetworkPolicy
 from rlaudit.policies.placement import device
 from rlaudit.policies.population import Population, as_arrays
-from rlaudit.policies.spaces import Array, Space, features, indices, surprise, width
+from rlaudit.policies.spaces import Array, Space, as_targets, features, surprise, width
 from rlaudit.policies.stack import Stack
 from rlaudit.runs.execution import Arrays, run_cached
 from rlaudit.runs.seeds import Seed
@@ -80,10 +80,7 @@ def imitate_privately(
     mean, std = moments(known, [np.arange(len(known))])
     raw = torch.tensor(features(data.observation_space, data.observations)).float()
     inputs = ((raw - mean[0]) / std[0]).clamp(-_CLIP_INPUTS, _CLIP_INPUTS)
-    if isinstance(space, Box):
-        targets = torch.tensor(data.actions.reshape(len(inputs), -1)).float()
-    else:
-        targets = torch.from_numpy(indices(space, data.actions, "The actions"))
+    targets = as_targets(space, data.actions)
     unit_of_step = np.repeat(data.unit_of, data.lengths)
     course = _Course(space, inputs, targets, unit_of_step, mean, std, settings, sigma)
     members = list(zip(seeds, subsets, strict=True))

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rlaudit.policies.layers import ACTIVATIONS, Layer
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.spaces import Array, as_vectors, indices, surprise
+from rlaudit.policies.spaces import Array, as_targets, as_vectors, surprise
 from rlaudit.runs.execution import progress
 from rlaudit.runs.seeds import Seed
 
@@ -107,11 +107,7 @@ def _tensors(policy: NetworkPolicy, lessons: Lessons) -> tuple[Tensor, Tensor]:
     ended = np.cumsum(lessons.weights[::-1], axis=0)[::-1] == 0
     space = policy.action_space
     inputs, taken = policy.normalised(lessons.seen[~ended]), lessons.actions[~ended]
-    if not isinstance(space, Box):
-        targets = torch.tensor(indices(space, taken, "The actions"))
-    else:
-        vectors = as_vectors(space, taken) if policy.squash else taken.reshape(len(taken), -1)
-        targets = torch.tensor(vectors).float()
+    targets = as_targets(space, as_vectors(space, taken) if policy.squash else taken)
     x, y = (values.new_zeros((*ended.shape, values.shape[1])) for values in (inputs, targets))
     x[~ended], y[~ended] = inputs, targets
     earlier = functional.pad(x, (0, 0, 0, 0, policy.frames - 1, 0))

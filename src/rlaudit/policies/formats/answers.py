@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from rlaudit.errors import InputError
+from rlaudit.policies.spaces import Array
 from rlaudit.runs.files import StrPath
 
 OWN_CODE = "Name a function that loads it, as module:attribute."
@@ -54,6 +55,12 @@ class Answers:
                 f"--rescale is '{self.rescale}'. Give env, no, or bounds such as --rescale=-2,2."
             )
         return low, high
+
+    def rescaled(self, actions: Array) -> Array:
+        """From [-1, 1] to those bounds, if there are any."""
+        if (bounds := self.bounds()) is None:
+            return actions
+        return np.asarray(bounds[0] + (actions + 1) * (bounds[1] - bounds[0]) / 2)
 
 
 def flag(name: str) -> str:

@@ -43,7 +43,7 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
 
     inner = wrap_live(module, str(path))
     assert isinstance(inner, LivePolicy)
-    normalizer, bounds = given_normalizer(answers, None, str(path)), answers.bounds()
+    normalizer = given_normalizer(answers, None, str(path))
 
     def step(seen: Any, state: Array | None) -> tuple[Any, Any]:
         if normalizer is not None:
@@ -53,9 +53,7 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
                 actions, state = inner._user_step(seen, state)
             else:
                 actions, state = run_module(module, seen), None
-        if bounds is not None:
-            actions = bounds[0] + (actions + 1) * (bounds[1] - bounds[0]) / 2
-        return actions, state
+        return answers.rescaled(actions), state
 
     return LivePolicy(step, origin, inner.observation_space, inner.action_space, dictionaries=True)
 

@@ -12,7 +12,6 @@ from rlaudit.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.policies.formats.sb3_data import (
     Statistics,
-    as_dict,
     decode_field,
     decode_space,
     key_order,
@@ -23,7 +22,7 @@ from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Joined, Space, is_image, shape_of, width
-from rlaudit.runs.inert_pickle import as_array
+from rlaudit.runs.inert_pickle import as_array, as_dict
 from rlaudit.runs.pickles import parse_json
 
 MAX_SETTINGS = 2**26

@@ -14,7 +14,7 @@ from rlaudit.errors import InputError, blaming
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded
 from rlaudit.runs.files import read_limited
-from rlaudit.runs.inert_pickle import as_array, as_dtype, path_of
+from rlaudit.runs.inert_pickle import as_array, as_dict, as_dtype, path_of
 from rlaudit.runs.pickles import unpickle
 
 
@@ -25,14 +25,6 @@ def decode_field(data: dict[str, Any], key: str, name: str) -> Any:
         if isinstance(value, dict) and (":serialized:" in value or ":type:" in value):
             return unpickle(base64.b64decode(value[":serialized:"], validate=True))
         return value
-
-
-def as_dict(value: Any) -> dict[str, Any]:
-    if isinstance(value, dict):
-        return value
-    if path_of(value) != "collections.OrderedDict":
-        raise ValueError(f"a {path_of(value)} stands where a dictionary should")
-    return {**dict(*value.args), **value.items}
 
 
 def key_order(data: dict[str, Any], name: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 import io
 import math
-import pickle
 import re
 import struct
 import zipfile
@@ -16,7 +15,7 @@ from torch import Tensor
 from rlaudit.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.runs.files import first_bytes
-from rlaudit.runs.inert_pickle import Inert, path_of
+from rlaudit.runs.inert_pickle import Inert, InertUnpickler, as_dict, path_of
 from rlaudit.runs.pickles import Names, PastLimitError, survey
 
 MAX_BYTES = 2**29
@@ -127,12 +126,9 @@ def _from_zip(archive: zipfile.ZipFile, name: str) -> Any:
     return builder.build(saved.value)
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(InertUnpickler):
     value: Any
     types: dict[str, torch.dtype]
-
-    def find_class(self, module: str, name: str) -> type[Inert]:
-        return type("Inert", (Inert,), {"path": f"{module}.{name}"})
 
     def persistent_load(self, reference: Any) -> tuple[str, torch.dtype]:
         _, kind, key, _, _, *view = reference
@@ -175,7 +171,7 @@ class _Builder:
             return {key: self.build(item) for key, item in value.items()}
         match path_of(value) if isinstance(value, Inert) else "":
             case "collections.OrderedDict":
-                return self.build({**dict(*value.args), **value.items})
+                return self.build(as_dict(value))
             case "torch._utils._rebuild_parameter":
                 return self.build(value.args[0])
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
