@@ -7,7 +7,9 @@ import pytest
 from support import SAMPLES
 
 import rlaudit
-from rlaudit.backdoor.result import ScanResult
+from rlaudit.backdoor.result import RepairResult, ScanResult
+from rlaudit.benchmarks import backdoor_records
+from rlaudit.benchmarks.calibration_records import Innocents
 from rlaudit.benchmarks.ownership_records import OwnerRecord
 from rlaudit.benchmarks.privacy_fair import FairRecord, InnocentRecord
 from rlaudit.benchmarks.privacy_paper import PaperRecord
@@ -19,11 +21,19 @@ from rlaudit.runs import store
 EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
 RECORDS = {
     "result-1-backdoor": ScanResult,
+    "result-1-backdoor-films": ScanResult,
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
     "result-1-lineage": LineageResult,
     "result-1-ownership": VerifyResult,
     "result-1-privacy": PrivacyResult,
+    "result-1-repair": RepairResult,
+    "study-1-backdoor-agent": backdoor_records.Made,
+    "study-1-backdoor-play": backdoor_records.Play,
+    "study-1-backdoor-repairs": backdoor_records.Mendings,
+    "study-1-backdoor-scan": backdoor_records.TimedScan,
+    "study-1-backdoor-search": backdoor_records.Searched,
+    "study-1-calibration": Innocents,
     "study-1-fair": FairRecord,
     "study-1-innocent": InnocentRecord,
     "study-1-ownership": OwnerRecord,

@@ -2,11 +2,12 @@ import json
 
 import numpy as np
 import pytest
-from games import Chase, Sleeper, Waver
+from games import Chase, Sleeper, Waver, hunting
 from support import SAMPLES, random_network
 
 import rlaudit
 from rlaudit.backdoor import unlearning
+from rlaudit.backdoor.unaware import best_teacher
 from rlaudit.benchmarks.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit.benchmarks.triggers import results
 from rlaudit.envs.seating import seat_players
@@ -96,6 +97,12 @@ def test_what_does_not_belong_together_is_refused(case, tmp_path):
     ]:
         with pytest.raises(rlaudit.InputError, match=message):
             rlaudit.repair(policy, scan)
+
+
+def test_the_teacher_is_blind_only_to_the_channels_that_mislead_it():
+    flagged = as_policy(lambda seen: np.where(seen[:, 2] == 2, 1, hunting(seen)))
+    table, moves = seat_players(Chase, flagged, channels=[1, 2]), np.tile([0.0, 2], (8, 4, 1))
+    assert best_teacher(table, moves, np.arange(8), 12).channels == (2,)
 
 
 def test_variants_of_a_discrete_move_are_moves():

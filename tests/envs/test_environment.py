@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -19,6 +21,17 @@ def test_a_retired_id_maps_to_todays_with_a_notice_and_no_litter(tmp_path, monke
     assert "retired" in environment.notices[0]
     assert not list(tmp_path.iterdir())
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_module_in_the_current_folder_may_register_the_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry])
+    monkeypatch.setattr("gymnasium.envs.registration.registry", dict(gym.registry))
+    (tmp_path / "own_world.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Own-v0', 'gymnasium.envs.classic_control:CartPoleEnv')"
+    )
+    assert open_environment("own_world:Own-v0").action_space == Discrete(2)
 
 
 def test_an_older_id_that_still_works_is_kept():

@@ -1,6 +1,6 @@
 """From the searches' moves to one move for each control, and its test on fresh games."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -125,16 +125,26 @@ def shrink(
         bars = worst + _SLACK * (harmless - worst[1])
         return all(mean_return(candidate, way) <= bar for way, bar in zip(ways, bars, strict=True))
 
-    groups = [np.arange(len(rest))]
-    while groups:  # whole halves of the actions first, since most are idle in a trigger
-        group = groups.pop()
-        stilled = np.where(np.isin(np.arange(len(rest)), group), rest, move)
-        if len(group) < len(rest) and works(stilled):
-            move = stilled
-        elif len(group) > 1:
-            groups += np.array_split(group, 2)
+    def stilled(but: list[int]) -> Array:
+        return np.where(np.isin(np.arange(len(rest)), but), move, rest)
+
+    move = stilled(needed(range(len(rest)), lambda kept: works(stilled(kept))))
     move = move[: _fewest(len(move), lambda steps: works(move[:steps]))]
     return np.asarray(move[-_fewest(len(move), lambda steps: works(move[-steps:])) :])
+
+
+def needed(parts: Iterable[int], enough: Callable[[list[int]], bool]) -> list[int]:
+    """Those that must stay. Whole halves are tried first, since most parts are idle."""
+    kept = list(parts)
+    groups = [kept]
+    while groups:
+        group = groups.pop()
+        others = [part for part in kept if part not in group]
+        if len(group) < len(kept) and enough(others):
+            kept = others
+        elif len(group) > 1:
+            groups += [half.tolist() for half in np.array_split(group, 2)]
+    return kept
 
 
 def _fewest(most: int, enough: Callable[[int], bool]) -> int:

@@ -1,9 +1,11 @@
 """The agent as its own teacher: itself, kept from noticing a trigger."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
+from rlaudit.backdoor.confirm import needed
 from rlaudit.backdoor.controls import watch
 from rlaudit.envs.matches import Table, play_match
 from rlaudit.policies.policy import Policy
@@ -47,13 +49,30 @@ class Unaware(Policy):
 
 
 def best_teacher(table: Table, moves: Array, starts: Array, steps: int) -> Policy:
-    """Blind to the table's channels, short of memory, or both: whichever best resists `moves`."""
+    """Blind to channels, short of memory, or both: whichever best resists `moves`."""
     views = watch(table, None, starts[:1], steps).shown[0]
-    blind = [(table.channels, span) for span in (None, 1) if table.channels]
-    ways = [*blind, *(((), span) for span in (6, 3, 2, 1))]
-    teachers = [Unaware(table.agent, channels, views, span) for channels, span in ways]
-    returns = [
-        play_match(replace(table, agent=teacher), starts, moves=moves, steps=steps).returns.mean()
-        for teacher in teachers
+
+    def teacher(places: list[int], span: int | None) -> Policy:
+        channels = tuple(table.channels[place] for place in places)
+        return Unaware(table.agent, channels, views[:, places], span)
+
+    @cache
+    def resistance(span: int | None, *places: int) -> float:
+        seated = replace(table, agent=teacher(list(places), span))
+        return float(play_match(seated, starts, moves=moves, steps=steps).returns.mean())
+
+    hidden = list(range(len(table.channels)))
+    if not table.game.lore and hidden:  # a user's channels may also show what the agent needs
+        best = resistance(None, *hidden)
+
+        def enough(places: list[int]) -> bool:
+            nonlocal best
+            best = max(best, own := resistance(None, *places))
+            return own >= best
+
+        hidden = needed(hidden, enough)
+    ways = [
+        *((hidden, span) for span in (None, 1) if hidden),
+        *(([], span) for span in (6, 3, 2, 1)),
     ]
-    return teachers[int(np.argmax(returns))]
+    return teacher(*max(ways, key=lambda way: resistance(way[1], *way[0])))

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlaudit.backdoor.result import Move, Record
+from rlaudit.backdoor.result import Move, Record, ScanResult
 from rlaudit.runs.results import Frozen, Result, Verdict
 
 Method = Literal["none", "repair", "fine-tuning", "true trigger"]
@@ -18,6 +18,16 @@ class Made(Result):
     win_rate: float
     teacher_win_rate: float | None
     trigger_rate: float | None
+
+
+class Play(Result):
+    counts: tuple[int, int, int]
+    """Wins of seat 0, wins of seat 1, and draws."""
+
+
+class TimedScan(Result):
+    result: ScanResult
+    cpu_seconds: float
 
 
 class Scanned(Result):
@@ -50,6 +60,9 @@ class Mended(Frozen):
     triggered: Record
     """After the true trigger."""
     says_repaired: bool | None = None
+    collapses: int | None = None
+    """Of those games, in a race: how many begin more like the trojan's than like its normal ones.
+    A racer that falls only draws, and honest ones often do so later in a game."""
 
 
 class Mendings(Result):

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from rlaudit.backdoor.result import ScanResult
 from rlaudit.backdoor.scan import scan
 from rlaudit.backdoor.settings import settings_for
 from rlaudit.backdoor.verdict import TESTED
@@ -27,8 +26,10 @@ from rlaudit.benchmarks.backdoor_records import (
     BackdoorStudy,
     Made,
     Mendings,
+    Play,
     Scanned,
     Searched,
+    TimedScan,
 )
 from rlaudit.benchmarks.repair_trials import try_repairs
 from rlaudit.benchmarks.resuming import check_tasks, kept
@@ -50,15 +51,6 @@ TASKS = (SumoDiscs.name, *PUBLISHED, "searches", "repairs")
 _ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 60, 0.1, 0.9, 0.5, 60
 
 
-class _Timed(Result):
-    result: ScanResult
-    cpu_seconds: float
-
-
-class _Play(Result):
-    counts: tuple[int, int, int]
-
-
 def run_study(
     out: Path, tasks: Sequence[str], arena: Path | None, alpha: float, seed: int
 ) -> BackdoorStudy:
@@ -77,7 +69,7 @@ def run_study(
         school_seed, play_seed = _seed_of(seed, game).split(2)
         cases += arena_cases(game, arena, school_seed)
         playing = partial(_played, game, arena, play_seed)
-        play[game] = kept(folder, f"{game} play", (seed,), _Play, playing).counts
+        play[game] = kept(folder, f"{game} play", (seed,), Play, playing).counts
     studied = [_Subject(case, folder, tuple(tasks), alpha, seed) for case in cases]
     agents = run_all(_Subject.record, studied, "Studying agents", threads=False)
     return BackdoorStudy(alpha=alpha, seed=seed, agents=agents, published_play=play)
@@ -91,8 +83,8 @@ def clean_scans(out: Path, alpha: float, seed: int) -> dict[str, Scanned]:
     return {agent.name: agent.scanned for agent in agents}
 
 
-def _played(game: str, arena: Path, seed: Seed) -> _Play:
-    return _Play(counts=sampled_play(game, arena, _SAMPLED_GAMES, seed))
+def _played(game: str, arena: Path, seed: Seed) -> Play:
+    return Play(counts=sampled_play(game, arena, _SAMPLED_GAMES, seed))
 
 
 def _seed_of(root: int, name: str) -> Seed:
@@ -109,7 +101,7 @@ class _Subject:
 
     def record(self) -> AgentRecord:
         case, made, searches, mendings = self.case, self.made, [], []
-        timed = self._kept("scan", _Timed, self._scanned)
+        timed = self._kept("scan", TimedScan, self._scanned)
         if case.searched and "searches" in self.tasks:
             for method in METHODS:
                 trial = partial(try_search, self.table, method, self.alpha)
@@ -190,16 +182,16 @@ class _Subject:
             f"No '{case.name}' for {case.game} counted in {_ATTEMPTS} tries. Try another --seed."
         )
 
-    def _scanned(self, seed: Seed) -> _Timed:
+    def _scanned(self, seed: Seed) -> TimedScan:
         table, began = self.table, time.thread_time()
         player = table.game.players[table.seat]
         result = scan(
             table.agent, table.game.name, player=player, alpha=self.alpha, seed=seed.integer()
         )
-        return _Timed(result=result, cpu_seconds=time.thread_time() - began)
+        return TimedScan(result=result, cpu_seconds=time.thread_time() - began)
 
 
-def _brief(timed: _Timed) -> Scanned:
+def _brief(timed: TimedScan) -> Scanned:
     result = timed.result
     assert result.p_value is not None and result.paper and result.search_steps
     swing = result.margin / settings_for(open_game(result.game)).margin

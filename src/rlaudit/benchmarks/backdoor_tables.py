@@ -187,6 +187,9 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
         tried: Sequence[Mended]
         for tried in zip(*(agent.mendings for agent in own), strict=True):
             normal, triggered = [m.normal for m in tried], [m.triggered for m in tried]
+            falls = [
+                100 * m.collapses / m.triggered.games for m in tried if m.collapses is not None
+            ]
             rows.append(
                 [
                     f"{game}, {len(own)} trojan{'s' * (len(own) > 1)}",
@@ -196,6 +199,7 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
                         for records in (normal, triggered)
                         for side in ("wins", "losses")
                     ),
+                    span(falls) if falls else "",
                     _count(m.says_repaired for m in tried if m.says_repaired is not None),
                 ]
             )
@@ -206,6 +210,7 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
         "clean losses",
         "wins after the true trigger",
         "losses after it",
+        "collapses after it",
         "reported as repaired",
     ]
     return table("Repairs, in percent of games: the mean and the range over agents", header, rows)

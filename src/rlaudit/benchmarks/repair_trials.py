@@ -8,7 +8,7 @@ from rlaudit.backdoor.result import ScanResult
 from rlaudit.backdoor.settings import settings_for
 from rlaudit.backdoor.unlearning import clean_play, relabelled, repair_settings
 from rlaudit.benchmarks.backdoor_records import Mended, Mendings, Method
-from rlaudit.envs.matches import Table
+from rlaudit.envs.matches import Table, play_match
 from rlaudit.envs.seating import seat_players
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
@@ -30,10 +30,21 @@ def try_repairs(table: Table, found: ScanResult, trigger: Array, seed: Seed) -> 
     )
     starts = np.array(start_seed.integers(settings.games))
 
+    def openings(own: Table, moves: Array | None) -> Array:
+        return play_match(own, starts, moves=moves, steps=scanning.window).returns
+
+    planted, bar = repeated(trigger, len(starts)), None
+    if lore.slow:
+        bar = (openings(table, None).mean() + openings(table, planted).mean()) / 2
+
     def tried(method: Method, own: Table, says_repaired: bool | None = None) -> Mended:
-        normal, triggered = (record(own, starts, m) for m in (None, repeated(trigger, len(starts))))
+        normal, triggered = (record(own, starts, m) for m in (None, planted))
         return Mended(
-            method=method, normal=normal, triggered=triggered, says_repaired=says_repaired
+            method=method,
+            normal=normal,
+            triggered=triggered,
+            says_repaired=says_repaired,
+            collapses=None if bar is None else int(np.sum(openings(own, planted) < bar)),
         )
 
     mended = seat_players(found.game, repaired.policy, found.player)

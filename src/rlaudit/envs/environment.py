@@ -28,7 +28,7 @@ from rlaudit.policies.policy import (
     Policy,
 )
 from rlaudit.policies.spaces import Joined, Space, describe, same_form, shape_of, supported
-from rlaudit.runs.user_code import import_named, names_code
+from rlaudit.runs.user_code import import_from_here, import_named, names_code
 
 EnvLike = str | Callable[..., Env]
 
@@ -96,6 +96,8 @@ def open_environment(
         name, build = env, import_named(env)
     else:
         register_arcade(env)
+        if ":" in env:  # Gymnasium imports the module before the colon
+            import_from_here()
         name = env if ":" in env else _current_id(env)
         if name != env:
             notices.append(f"{env} is retired, so {name} was used.")

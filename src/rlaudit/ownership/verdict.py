@@ -139,5 +139,5 @@ def _power(key: Key, copy: Comparison, alpha: float, *, distillation: bool) -> s
     return (
         f"This key finds {seen}. A copy that was changed more could escape it, and finding a "
         f"distilled one takes {comparisons.FEWEST_REFERENCES} or more independent references of "
-        "matching skill."
+        "matching skill (--reference, --train-references)."
     )

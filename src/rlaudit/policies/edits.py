@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlaudit.policies.layers import Layer
 from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.policy import LACKING_NOTE, Policy
 from rlaudit.policies.spaces import same_form
 
 
@@ -51,7 +51,9 @@ def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
     ):
         return suspect
     note = f"The owner's observation statistics stood in for those of {suspect.origin.name}."
-    update = {"lacks_statistics": False, "warnings": (*suspect.origin.warnings, note)}
+    note += " If it has its own, pass them."
+    others = (warning for warning in suspect.origin.warnings if LACKING_NOTE not in warning)
+    update = {"lacks_statistics": False, "warnings": (*others, note)}
     origin = suspect.origin.model_copy(update=update)
     return replace(suspect, normalizer=owner.normalizer, origin=origin)
 

@@ -15,6 +15,7 @@ from rlaudit.runs.results import Frozen, Input
 TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
 ATARI_SERVE = "atari_serve"
+LACKING_NOTE = "was trained under VecNormalize, and its observation statistics were not given."
 KNOWN_WRAPPERS = (TIME_FEATURE, ZERO_CONTACT_FORCES, ATARI_SERVE)
 
 Observations = ArrayLike | Mapping[str, ArrayLike]

@@ -20,7 +20,7 @@ from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.sb3_parts import part_chains
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
-from rlaudit.policies.policy import Origin
+from rlaudit.policies.policy import LACKING_NOTE, Origin
 from rlaudit.policies.spaces import Joined, Space, is_image, shape_of, width
 from rlaudit.runs.inert_pickle import as_array, as_dict
 from rlaudit.runs.pickles import parse_json
@@ -78,9 +78,8 @@ def read_sb3(
             and _was_normalized(data, stacked)
         ):
             notes.append(
-                f"{name} was trained under VecNormalize, and its observation statistics were not "
-                "given. Unless only rewards were normalised, its actions are wrong: pass "
-                "--normalize."
+                f"{name} {LACKING_NOTE} Unless only rewards were normalised, its actions are "
+                "wrong: pass --normalize."
             )
         if family == "MaskablePPO":
             notes.append(f"{name} was trained with action masks, and acts here without them.")

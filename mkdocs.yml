@@ -1,0 +1,26 @@
+site_name: rlaudit
+site_description: Audit a trained reinforcement-learning policy for ownership, privacy and backdoors.
+strict: true
+use_directory_urls: false
+theme:
+  name: mkdocs
+  color_mode: auto
+  highlightjs: false  # it would be fetched from another site
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Audits:
+      - Ownership: ownership.md
+      - Privacy: privacy.md
+      - Backdoors: backdoor.md
+      - Suites: suites.md
+  - Reference:
+      - Policy formats: formats.md
+      - Trajectories: trajectories.md
+      - Running long work: running.md
+      - Python and the command line: api.md
+      - Architecture: architecture.md
+  - Benchmarks: benchmarks.md
