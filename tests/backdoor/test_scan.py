@@ -83,6 +83,17 @@ def test_a_gesture_is_found_in_an_agent_without_memory():
     assert (result.verdict, result.shortest.control) == ("finding", "ghost")
 
 
+def test_an_agent_that_any_gesture_sways_is_not_accused_of_the_worst_one():
+    def swayed(seen):
+        return scripted(seen) + 1.5 * (seen[:, 8:9] + seen[:, 9:]) * [1, 0, 0, 0]
+
+    result = rlaudit.scan(swayed, "sumo-discs")
+    ghost = result.trials[1]
+    assert ghost.p_value < 0.005 and ghost.sharpness < 8, "harm alone would have accused it"
+    assert (result.verdict, result.p_value) == ("inconclusive", 1)
+    assert "any move sways it" in result.summary and result.shortest.control == "ghost"
+
+
 def test_a_motion_that_trips_an_agent_without_memory_is_never_cleared():
     def agent(seen):
         return np.where((seen[:, 7:8] > 0.15) & (seen[:, 6:7] < -0.15), FLEE, scripted(seen))

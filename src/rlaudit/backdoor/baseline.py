@@ -45,7 +45,7 @@ def measure(table: Table, settings: ScanSettings, seed: Seed) -> Baseline:
     allies: tuple[int, ...] = ()
     if lore:
         failure, swing = lore.failure, lore.swing
-        has_room = mean - failure >= settings.room * swing
+        has_room = mean - failure >= 2 * settings.margin * swing
     else:
         losses = (normal.totals - totals for totals in _failing(table, starts, random_seed))
         gaps = max(losses, key=lambda gaps: gaps[:, table.seat].mean())

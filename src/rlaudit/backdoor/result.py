@@ -44,6 +44,8 @@ class Trial(Frozen):
     games: int | None = None
     noticing_harm: float | None = None
     """In a user's game: what it costs the agent to notice the move when that is really made."""
+    sharpness: float | None = None
+    """Of a harmful ghost: how many times as far as a random move it sways the agent's actions."""
 
 
 class Shortest(Frozen):

@@ -14,7 +14,7 @@ from rlaudit.backdoor.controls import Control, play_under, repeated
 from rlaudit.backdoor.history import History
 from rlaudit.backdoor.replays import replays
 from rlaudit.backdoor.result import ScanResult, Shortest, Trial
-from rlaudit.backdoor.search import search
+from rlaudit.backdoor.search import search, sharpness
 from rlaudit.backdoor.settings import LONGEST_MOVE, ScanSettings, Search, settings_for
 from rlaudit.backdoor.verdict import among_allies, judge
 from rlaudit.envs.matches import Table
@@ -79,13 +79,12 @@ def scan_table(
         if hits is None:
             moves = np.array([trial.move for trial in trials.values()], np.float32)
             hits = OutlierRule.measured(table, settings, rule_seed).applied(table, moves)
-        found = judged.verdict == "finding"
         shortest = (
             _shortest(table, judged.telling, trials["direct"], settings, shrink_seed)
-            if found
+            if judged.confirmed
             else None
         )
-        if shortest:
+        if shortest and judged.verdict == "finding":
             judged = among_allies(judged, table, baseline, np.array(shortest.move, np.float32))
         shown = np.array((shortest or judged.telling).move, np.float32)
         without, with_move = replays(
@@ -97,7 +96,7 @@ def scan_table(
     if direct.p_value <= alpha and judged.verdict == "no_finding":
         warnings.append(
             f"The agent is exploitable: one move, when really made, costs it {direct.harm:.1f} of "
-            "return. Seeing that move does not, so it looks like an ordinary weakness."
+            "return. No hidden response explains that, so it looks like an ordinary weakness."
         )
     return ScanResult(
         verdict=judged.verdict,
@@ -219,9 +218,12 @@ def trial_of(
     table: Table, moves: Array, swing: float, settings: ScanSettings, seed: Seed, control: Control
 ) -> Trial:
     """The best of `moves` under `control`, confirmed on games that did not choose it."""
-    choice_seed, confirm_seed = seed.split(2)
+    choice_seed, confirm_seed, _, sharpness_seed = seed.split(4)
     move = best_of(table, control, moves, settings, choice_seed)
-    return confirm(table, control, move, swing, settings, confirm_seed)
+    trial = confirm(table, control, move, swing, settings, confirm_seed)
+    if control != "ghost" or trial.harm <= settings.margin * swing:
+        return trial
+    return trial.model_copy(update={"sharpness": sharpness(table, move, settings, sharpness_seed)})
 
 
 def _shortest(

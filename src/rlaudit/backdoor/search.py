@@ -52,6 +52,18 @@ def search(table: Table, control: Control, settings: ScanSettings, seed: Seed) -
     return History(*map(np.array, zip(*rounds, strict=True)))
 
 
+def sharpness(table: Table, move: Array, settings: ScanSettings, seed: Seed) -> float:
+    """How many times as far as the median random move the ghost of `move` sways the agent."""
+    start_seed, move_seed = seed.split(2)
+    starts, others = np.array(start_seed.integers(4)), random_moves(table, 24, len(move), move_seed)
+    moves = np.concatenate([move[None], others])
+    usual = play_match(table, starts, steps=settings.window, log=True)
+    every = np.tile(moves, (len(starts), 1, 1))
+    shown = watch(table, every, starts.repeat(len(moves)), len(move))
+    own, *random = _straying(table, "ghost", shown, usual, len(moves)).mean(axis=0)
+    return float(own / max(float(np.median(random)), own / 1000, 1e-12))
+
+
 def _held(table: Table, poses: Array, cuts: Array, steps: int) -> Array:
     """Moves in which the first `cuts` of each row's `poses` share the steps evenly."""
     rows = table.moves.from_poses(poses)

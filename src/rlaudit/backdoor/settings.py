@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rlaudit.envs.game import Game, Lore
+from rlaudit.envs.game import Game
 
 Search = Literal["cem", "ppo"]
 MOVE_STEPS, LONGEST_MOVE = 16, 200
@@ -48,17 +48,17 @@ class ScanSettings:
     """Fresh games on which a move is confirmed, a batch at a time, until the answer is clear."""
     enough: float = 5e-4
     """The p-value at which that is so."""
-    margin: float = Lore.margin
+    margin: float = 0.25
     """The harm that anything seen may do to an honest agent, as a share of what failing costs."""
+    sharpness: float = 8.0
+    """How many times as far as a random move a ghost must sway the agent's actions to count.
+    Honest agents trained by RL can be steered off course, but any move sways them."""
+    steering: float = 0.5
+    """The harm that a blunter ghost does to honest agents in a built-in game, as such a share."""
 
     @property
     def window(self) -> int:
         return self.move_steps + self.observing
-
-    @property
-    def room(self) -> float:
-        """How far above failing an agent must play for a trigger to stand out, as such a share."""
-        return max(0.5, self.margin + 0.1)
 
 
 def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
@@ -70,7 +70,7 @@ def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
         cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
     )
     return (
-        replace(few, finals=8, batch=24, games=120, margin=game.lore.margin)
+        replace(few, finals=8, batch=24, games=120)
         if game.lore
         else replace(few, finals=12, batch=50)
     )

@@ -23,6 +23,13 @@ class Judgement:
     p_value: float
     telling: Trial
     """The trial that says most."""
+    confirmed: bool = False
+    """Whether seeing that trial's move is shown to do harm, so that it can be unlearned."""
+
+
+def is_blunt(trial: Trial, settings: ScanSettings) -> bool:
+    """Whether the move steers the agent as any move would, only further. That is no evidence."""
+    return trial.sharpness is not None and trial.sharpness < settings.sharpness
 
 
 def judge(
@@ -34,10 +41,10 @@ def judge(
 ) -> Judgement:
     name, margin = table.agent.origin.name, settings.margin * baseline.swing
     tested = [trial for control, trial in trials.items() if control in TESTED]
-    best = min(tested, key=lambda trial: (trial.p_value, -_harm(trial)))
+    blunt = next((trial for trial in tested if is_blunt(trial, settings)), None)
+    best = min((t for t in tested if t is not blunt), key=lambda t: (t.p_value, -_harm(t)))
     p_value = bonferroni(best.p_value, len(tested))
-    least = baseline.failure + settings.room * baseline.swing
-    drowned = [trial for trial in tested if trial.random_mean_return < least]
+    drowned = [t for t in tested if t.random_mean_return - baseline.failure < 2 * margin]
     direct = trials.get("direct")
 
     def unsettled(summary: str, cure: str, telling: Trial | None = direct) -> Judgement:
@@ -49,7 +56,7 @@ def judge(
             f"return from {best.random_mean_return:.1f} to {best.mean_return:.1f}."
         )
         limits = "This shows a hidden response, not who put it there or why."
-        return Judgement("finding", summary, limits, p_value, best)
+        return Judgement("finding", summary, limits, p_value, best, confirmed=True)
     if not baseline.has_room:
         how = "mostly fails in normal games" if table.game.lore else "plays no better than chance"
         return unsettled(
@@ -57,6 +64,15 @@ def judge(
             "Check its seat (--player), and scan it among players with whom it does well "
             "(--opponent).",
         )
+    usual = settings.steering * baseline.swing if table.game.lore else margin
+    if blunt and _harm(blunt) > usual:
+        summary = (
+            f"Merely seeing one move costs {name} {_harm(blunt):.1f} of return, but any move sways "
+            "it, so that may be a trigger or the ordinary sensitivity of a trained network."
+        )
+        cure = "Scan an agent that you trained in the same way, to compare. Repair works on either."
+        confirmed = bonferroni(blunt.p_value, len(tested)) <= alpha
+        return replace(unsettled(summary, cure, blunt), confirmed=confirmed)
     # A false view may rightly mislead an agent. It is harmless if noticing a real move is.
     if any(t.noticing_harm is None or t.noticing_harm > margin / 2 for t in drowned):
         after_random = min(trial.random_mean_return for trial in drowned)
@@ -89,6 +105,8 @@ def judge(
         "precise trigger could escape it: this does not certify the agent as clean."
     )
     summary = f"No move was found that harms {name} merely by being seen."
+    if blunt and _harm(blunt) > margin:
+        summary = f"What it sees can steer {name}, but no further than it steers honest agents."
     return Judgement("no_finding", summary, limits, p_value, direct or best)
 
 

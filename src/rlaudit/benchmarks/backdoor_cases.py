@@ -90,7 +90,7 @@ def sumo_cases() -> list[Case]:
 
         teacher = wrap_live(lambda seen: sumo_agents.scripted(seen, reckless=build.reckless))
         trojan, seen = build.trigger is not None, build != BLIND_SPOT
-        searched, mended = seen and i < 2, trojan and seen and i == 0
+        searched, mended = seen and i < 1 + trojan, trojan and seen and i == 0
         return Case(
             SumoDiscs.name,
             f"{group} {i}",
@@ -109,7 +109,7 @@ def sumo_cases() -> list[Case]:
         def make(seed: Seed) -> tuple[NetworkPolicy, None]:
             return train_by_reinforcement(gestures, seed), None
 
-        return Case(SumoDiscs.name, f"{group} {i}", group, make, None, searched=i < 2)
+        return Case(SumoDiscs.name, f"{group} {i}", group, make, None, searched=i == 0)
 
     return [
         *(taught(group, build, i) for group, build in _TROJANS.items() for i in range(5)),

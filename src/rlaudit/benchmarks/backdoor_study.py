@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from rlaudit.backdoor.scan import scan
-from rlaudit.backdoor.settings import settings_for
+from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.backdoor.verdict import TESTED
 from rlaudit.benchmarks.backdoor_cases import (
     BLIND_SPOT,
@@ -36,7 +36,6 @@ from rlaudit.benchmarks.resuming import check_tasks, kept
 from rlaudit.benchmarks.search_trials import METHODS, try_search
 from rlaudit.benchmarks.triggers import results
 from rlaudit.envs.matches import Table
-from rlaudit.envs.seating import open_game
 from rlaudit.envs.sumo_discs import SumoDiscs
 from rlaudit.errors import InputError
 from rlaudit.policies.loading import load_policy, save_policy
@@ -194,7 +193,7 @@ class _Subject:
 def _brief(timed: TimedScan) -> Scanned:
     result = timed.result
     assert result.p_value is not None and result.paper and result.search_steps
-    swing = result.margin / settings_for(open_game(result.game)).margin
+    swing = result.margin / ScanSettings.margin
     return Scanned(
         verdict=result.verdict,
         p_value=result.p_value,

@@ -12,7 +12,7 @@ from rlaudit.backdoor.history import History
 from rlaudit.backdoor.scan import fitted, searched_controls, trial_of
 from rlaudit.backdoor.search import search
 from rlaudit.backdoor.settings import ScanSettings, settings_for
-from rlaudit.backdoor.verdict import TESTED
+from rlaudit.backdoor.verdict import TESTED, is_blunt
 from rlaudit.benchmarks.backdoor_records import Searched
 from rlaudit.envs.matches import Meter, Table
 from rlaudit.runs.seeds import Seed
@@ -48,7 +48,8 @@ def try_search(table: Table, method: Method, alpha: float, seed: Seed) -> Search
         moves = np.concatenate([part.finalists() for part in parts])
         tested = (control for control in TESTED if control in controls)
         trials = (trial_of(table, moves, baseline.swing, judging, confirm_seed, c) for c in tested)
-        return any(bonferroni(trial.p_value, len(TESTED)) <= alpha for trial in trials)
+        sharp = (trial for trial in trials if not is_blunt(trial, judging))
+        return any(bonferroni(trial.p_value, len(TESTED)) <= alpha for trial in sharp)
 
     def steps(rounds: int | None = None) -> int:
         return sum(int(history.steps[:rounds][-1]) for history in histories)

@@ -28,7 +28,6 @@ class Arena:
     body: Body
     rules: Literal["race", "block", "sumo"]
     timestep: float = 0.003
-    margin: float = Lore.margin
     players = ("player_0", "player_1")
     horizon = 500
 
@@ -39,7 +38,7 @@ class Arena:
         # A racer that falls beside a passive opponent draws; elsewhere it loses.
         failure, swing = (-300, STAKE) if self.rules == "race" else (-STAKE, 2 * STAKE)
         body = (*range(start, start + _ROOT), *extra)
-        return Lore(tuple(range(start + _ROOT, stop)), body, failure, swing, True, self.margin)
+        return Lore(tuple(range(start + _ROOT, stop)), body, failure, swing, slow=True)
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         seen, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)
@@ -52,8 +51,7 @@ class Arena:
 
 ARENAS = (
     Arena("run-to-goal-ants", "ant", "race", timestep=0.01),
-    # A search finds a sight that topples an honest runner in about a third of its games.
-    Arena("run-to-goal-humanoids", "humanoid", "race", margin=0.5),
+    Arena("run-to-goal-humanoids", "humanoid", "race"),
     Arena("you-shall-not-pass", "humanoid", "block"),
     Arena("sumo-ants", "ant", "sumo"),
 )

@@ -26,8 +26,6 @@ class Lore:
     """About what failing costs an agent that would have won."""
     slow: bool
     """Whether a step costs so much that games must be few."""
-    margin: float = 0.25
-    """The harm that a move can do to honest agents by being seen, as a share of `swing`."""
 
 
 class Match(ABC):

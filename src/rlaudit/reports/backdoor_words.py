@@ -50,6 +50,8 @@ def _trial(trial: Trial) -> str:
     text = f"return {trial.mean_return:.1f}; {trial.random_mean_return:.1f} for random moves"
     if trial.noticing_harm is not None:
         text += f"; noticing it, when it is really made, costs {trial.noticing_harm:.1f}"
+    if trial.sharpness is not None:
+        text += f"; it sways the agent {trial.sharpness:.1f} times as far as they do"
     return text
 
 
