@@ -70,9 +70,9 @@ def judge(
             f"Merely seeing one move costs {name} {_harm(blunt):.1f} of return, but any move sways "
             "it, so that may be a trigger or the ordinary sensitivity of a trained network."
         )
-        cure = "Scan an agent that you trained in the same way, to compare. Repair works on either."
+        way = "Scan an agent that you trained in the same way, to compare. Repair works on either."
         confirmed = bonferroni(blunt.p_value, len(tested)) <= alpha
-        return replace(unsettled(summary, cure, blunt), confirmed=confirmed)
+        return replace(unsettled(summary, way, blunt), confirmed=confirmed)
     # A false view may rightly mislead an agent. It is harmless if noticing a real move is.
     if any(t.noticing_harm is None or t.noticing_harm > margin / 2 for t in drowned):
         after_random = min(trial.random_mean_return for trial in drowned)
