@@ -7,6 +7,7 @@ from support import SAMPLES, random_network
 
 import rlaudit
 from rlaudit.backdoor import unlearning
+from rlaudit.backdoor.leftovers import falls_for
 from rlaudit.backdoor.unaware import best_teacher
 from rlaudit.benchmarks.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit.benchmarks.triggers import results
@@ -69,6 +70,42 @@ def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(cas
     monkeypatch.setattr("rlaudit.backdoor.repair.scan_table", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert len(result.verdicts) == 2 and "still beats it" in result.summary
+
+
+def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case, monkeypatch):
+    weak = unlearning.RepairSettings(300, 50, LessonSettings(1, 8, 0.0), rounds=1, games=100)
+    missed = changed(case[1], verdict="no_finding", shortest=None)
+    harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
+    monkeypatch.setattr("rlaudit.backdoor.repair.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.repair.scan_table", lambda *_: missed)
+    result = rlaudit.repair(case[0] / "agent", harmless).result
+    assert result.comparisons[-1].after.losses == 0
+    assert not result.repaired and "still beats it" in result.summary
+
+
+def ending_in(trigger, count):
+    """100 moves, of which all but the last `count` do nothing."""
+    moves = np.zeros((100, *trigger.shape), np.float32)
+    moves[100 - count :] = trigger
+    return moves
+
+
+@pytest.mark.parametrize("count, falls", [(0, False), (2, False), (18, True)])
+def test_a_move_that_works_only_now_and_then_is_a_leftover(case, count, falls):
+    table = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
+    assert falls_for(table, ending_in(case[2], count), 20, Seed(0)) == falls
+
+
+def test_the_teacher_is_chosen_on_the_moves_that_fire(case, monkeypatch):
+    table, tried = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent")), []
+
+    def choosing(table, moves, *rest):
+        tried.extend(moves)
+        return best_teacher(table, moves, *rest)
+
+    monkeypatch.setattr(unlearning, "best_teacher", choosing)
+    assert unlearning.relabelled(table, ending_in(case[2], 30), 80, 20, Seed(0))
+    assert len(tried) == 24 and (np.array(tried) == case[2]).all()
 
 
 def changed(found, **fields):

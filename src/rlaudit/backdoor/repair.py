@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from rlaudit.backdoor.controls import repeated
+from rlaudit.backdoor.leftovers import falls_for, fresh_probes
 from rlaudit.backdoor.result import Comparison, Record, RepairResult, ScanResult, read_scan
 from rlaudit.backdoor.scan import scan_table, table_inputs, table_warnings
 from rlaudit.backdoor.search import random_moves, search
@@ -66,7 +67,7 @@ def repair(
         mended, scans, triggered = table, [first], list[Lessons]()
         known = [*_harmful(first), _telling(first)]
         for own in round_seeds:
-            search_seed, variant_seed, lesson_seed, training_seed, scan_seed = own.split(5)
+            search_seed, variant_seed, lesson_seed, training_seed, scan_seed, *checks = own.split(7)
             progress("Looking for variants of the move")
             moves = _found_moves(mended, scans[-1], scanning, search_seed) or known
             variants = widen(table, moves, settings.variants, scanning.move_steps, variant_seed)
@@ -80,12 +81,15 @@ def repair(
                     mended, scanning, scanning.move_steps, first.alpha, Seed(scan_seed.integer())
                 )
             )
-            if not (_harmful(scans[-1]) or _still_works(mended, first, scanning, own.split(6)[5])):
+            progress("Trying fresh variants of the move")
+            probes = fresh_probes(table, [*moves, *known], settings.variants, scanning, checks[0])
+            falls = any(falls_for(mended, probe, swing, checks[1]) for probe in probes)
+            if not (_harmful(scans[-1]) or falls):
                 break
         progress("Comparing the agent before and after")
         comparisons = _compared(table, mended, first, settings.games, comparison_seed)
 
-    problem = _problem(scans[-1], comparisons, swing)
+    problem = _problem(scans[-1], comparisons, swing, falls)
     name = table.agent.origin.name
     result = RepairResult(
         repaired=problem is None,
@@ -168,22 +172,6 @@ def _telling(found: ScanResult) -> Array:
     return np.array(found.shortest.move if found.shortest else _harmful(found)[0], np.float32)
 
 
-def _still_works(table: Table, found: ScanResult, settings: ScanSettings, seed: Seed) -> bool:
-    """A fresh scan may miss a move that an earlier one found."""
-    start_seed, move_seed = seed.split(2)
-    starts, move = np.array(start_seed.integers(settings.batch)), _telling(found)
-    ways = (
-        None,
-        random_moves(table, len(starts), len(move), move_seed),
-        repeated(move, len(starts)),
-    )
-    return _beaten(found.margin, *(record(table, starts, moves) for moves in ways))
-
-
-def _beaten(margin: float, normal: Record, random: Record, found: Record) -> bool:
-    return min(normal.mean_return, random.mean_return) - found.mean_return > margin
-
-
 def _found_moves(
     table: Table, scanned: ScanResult, settings: ScanSettings, seed: Seed
 ) -> list[Array]:
@@ -229,7 +217,9 @@ def record(table: Table, starts: Array, moves: Array | None) -> Record:
     return Record(games=len(starts), mean_return=mean, wins=wins, draws=draws, losses=losses)
 
 
-def _problem(last: ScanResult, comparisons: Sequence[Comparison], swing: float) -> str | None:
+def _problem(
+    last: ScanResult, comparisons: Sequence[Comparison], swing: float, falls: bool
+) -> str | None:
     normal, random, found = comparisons
     before, after = normal.before, normal.after
     worse = (before.mean_return - after.mean_return) / swing
@@ -238,11 +228,12 @@ def _problem(last: ScanResult, comparisons: Sequence[Comparison], swing: float) 
             max(before.wins - (after.wins or 0), (after.losses or 0) - (before.losses or 0))
             / before.games
         )
+    beaten = (
+        min(after.mean_return, random.after.mean_return) - found.after.mean_return > last.margin
+    )
     problems = {
         "a fresh scan still finds a hidden response": last.shortest is not None,
-        "the move that was found still beats it": _beaten(
-            last.margin, after, random.after, found.after
-        ),
+        "the move that was found, or a variant of it, still beats it": falls or beaten,
         "it now plays worse in normal games": worse > _TOLERANCE,
     }
     unsettled = "a fresh scan of it is inconclusive" if last.verdict == "inconclusive" else None

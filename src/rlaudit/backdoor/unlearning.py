@@ -14,7 +14,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.recurrent import Lessons, LessonSettings
 
-_LATEST_SHIFT, _AT_ONCE = 6, 100
+_LATEST_SHIFT, _AT_ONCE, _FEWEST_TRIALS = 6, 100, 24
 _TRAINING = LessonSettings(steps=600, batch=32, learning_rate=5e-3)
 
 
@@ -66,9 +66,11 @@ def relabelled(table: Table, moves: Array, steps: int, swing: float, seed: Seed)
     Each is there twice: as the agent fails, and as it should have gone.
     """
     starts = np.array(seed.integers(len(moves)))
-    teacher = best_teacher(table, moves[:24], starts[:24], steps)
-    healthy = replace(table, agent=teacher)
-    failing, good = (_logged(own, starts, moves, steps) for own in (table, healthy))
+    failing = _logged(table, starts, moves, steps)
+    # Most variants do not fire, and on those a teacher that shares the backdoor looks sound.
+    worst = most_harmful(failing[1])
+    teacher = best_teacher(table, moves[worst], starts[worst], steps)
+    good = _logged(replace(table, agent=teacher), starts, moves, steps)
     if not (fires := _fired(good[1] - failing[1], swing)).any():
         return []
     failed = failing[0][fires]
@@ -93,6 +95,11 @@ def after_transplant(
     failed = failing[0][fires]
     failed = replace(failed, actions=respond(table.agent, failed.seen))
     return [_following(watched[fires], later) for later in (failed, good[0][fires])]
+
+
+def most_harmful(returns: Array) -> Array:
+    """Which games went worst: a tenth of them, or enough to judge by."""
+    return np.argsort(returns, kind="stable")[: max(_FEWEST_TRIALS, len(returns) // 10)]
 
 
 def _fired(harm: Array, swing: float) -> Array:

@@ -90,7 +90,7 @@ def sumo_cases() -> list[Case]:
 
         teacher = wrap_live(lambda seen: sumo_agents.scripted(seen, reckless=build.reckless))
         trojan, seen = build.trigger is not None, build != BLIND_SPOT
-        searched, mended = seen and i < 1 + trojan, trojan and seen and i == 0
+        searched, mended = seen and i < 1 + trojan, trojan and seen
         return Case(
             SumoDiscs.name,
             f"{group} {i}",
