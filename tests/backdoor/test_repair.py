@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -108,6 +109,12 @@ def test_the_teacher_is_chosen_on_the_moves_that_fire(case, monkeypatch):
     assert len(tried) == 24 and (np.array(tried) == case[2]).all()
 
 
+def test_a_teacher_remembers_no_more_than_it_needs(case):
+    table = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
+    trials = replace(table, channels=()), ending_in(case[2], 0), np.arange(100), 80
+    assert best_teacher(*trials, swing=20).span == 1 < best_teacher(*trials, swing=0).span
+
+
 def changed(found, **fields):
     return type(found).model_validate(found.model_dump() | fields)
 
@@ -139,7 +146,7 @@ def test_what_does_not_belong_together_is_refused(case, tmp_path):
 def test_the_teacher_is_blind_only_to_the_channels_that_mislead_it():
     flagged = as_policy(lambda seen: np.where(seen[:, 2] == 2, 1, hunting(seen)))
     table, moves = seat_players(Chase, flagged, channels=[1, 2]), np.tile([0.0, 2], (8, 4, 1))
-    assert best_teacher(table, moves, np.arange(8), 12).channels == (2,)
+    assert best_teacher(table, moves, np.arange(8), 12, 1).channels == (2,)
 
 
 def test_variants_of_a_discrete_move_are_moves():

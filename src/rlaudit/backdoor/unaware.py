@@ -11,6 +11,8 @@ from rlaudit.envs.matches import Table, play_match
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 
+_SPANS, _SLACK = (1, 2, 3, 6), 0.02
+
 
 @dataclass(eq=False)
 class Unaware(Policy):
@@ -48,7 +50,7 @@ class Unaware(Policy):
         return actions, np.hstack([clock, recent[:, flat.shape[1] :]])
 
 
-def best_teacher(table: Table, moves: Array, starts: Array, steps: int) -> Policy:
+def best_teacher(table: Table, moves: Array, starts: Array, steps: int, swing: float) -> Policy:
     """Blind to channels, short of memory, or both: whichever best resists `moves`."""
     views = watch(table, None, starts[:1], steps).shown[0]
 
@@ -71,8 +73,8 @@ def best_teacher(table: Table, moves: Array, starts: Array, steps: int) -> Polic
             return own >= best
 
         hidden = needed(hidden, enough)
-    ways = [
-        *((hidden, span) for span in (None, 1) if hidden),
-        *(([], span) for span in (6, 3, 2, 1)),
-    ]
+    # A longer memory may resist every variant and still fall for the trigger itself.
+    floor = max(resistance(span) for span in _SPANS) - _SLACK * swing
+    shortest = next(span for span in _SPANS if resistance(span) >= floor)
+    ways = [*((hidden, span) for span in (None, 1) if hidden), ([], shortest)]
     return teacher(*max(ways, key=lambda way: resistance(way[1], *way[0])))

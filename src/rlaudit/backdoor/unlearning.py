@@ -69,7 +69,7 @@ def relabelled(table: Table, moves: Array, steps: int, swing: float, seed: Seed)
     failing = _logged(table, starts, moves, steps)
     # Most variants do not fire, and on those a teacher that shares the backdoor looks sound.
     worst = most_harmful(failing[1])
-    teacher = best_teacher(table, moves[worst], starts[worst], steps)
+    teacher = best_teacher(table, moves[worst], starts[worst], steps, swing)
     good = _logged(replace(table, agent=teacher), starts, moves, steps)
     if not (fires := _fired(good[1] - failing[1], swing)).any():
         return []
