@@ -122,7 +122,7 @@ class Comparison(Frozen):
 class RepairResult(Measurement):
     kind: Literal["repair"] = "repair"
     repaired: bool
-    """Whether the last scan found nothing, the found move has stopped working, and play is kept."""
+    """Whether the last scan found nothing, no variant of the move works, and play is kept."""
     summary: str
     game: str
     player: str
