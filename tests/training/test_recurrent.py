@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from support import box, random_network
 
-from rlaudit.envs.matches import respond
+from rlaudit.policies.policy import respond
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.recurrent import Lessons, LessonSettings, teach
 
