@@ -14,6 +14,12 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left with one at the end."""
+    longest = {"test_manual.py", "benchmarks"}
+    items.sort(key=lambda item: longest.isdisjoint(item.path.parts[-2:]))
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command line in this process; gives its status, output and errors."""

@@ -98,6 +98,7 @@ def test_convolutional_policies_from_stable_baselines3(tmp_path):
     assert rlaudit.verify(key, tmp_path / "1.zip", env=env).verdict == "no_finding"
 
 
+@pytest.mark.slow
 def test_mspacman_runs(monkeypatch):
     for module in ("visits", "references", "flare"):
         monkeypatch.setattr(f"rlaudit.ownership.{module}.LONGEST_EPISODE", 60)

@@ -18,7 +18,10 @@ HOPPERS = ("a2c", "ars", "ppo", "sac", "tqc", "trpo")
 
 
 @needs_zoo
-@pytest.mark.parametrize("algorithm", HOPPERS)
+@pytest.mark.parametrize(
+    "algorithm",
+    [x if x in ("ppo", "sac") else pytest.param(x, marks=pytest.mark.slow) for x in HOPPERS],
+)
 def test_each_hopper_finds_its_pruned_copy_and_accuses_no_other(algorithm):
     agents = {name: rlaudit.load_policy(ZOO / name / "Hopper-v3_1") for name in HOPPERS}
     owner = agents.pop(algorithm)
