@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 from support import ZOO, needs_zoo
 
 from rlaudit.benchmarks import privacy_fair, privacy_study
@@ -8,6 +9,7 @@ from rlaudit.benchmarks.oracles import Oracle
 from rlaudit.benchmarks.privacy_paper import Size, _decorrelated
 
 
+@pytest.mark.slow
 @needs_zoo
 def test_a_small_study_fills_its_tables_and_resumes(cli, tmp_path, monkeypatch):
     log = Oracle.log

@@ -114,6 +114,7 @@ def test_mspacman_runs(monkeypatch):
     assert (result.verdict, result.flare.votes) == ("finding", 2)
 
 
+@pytest.mark.slow
 @needs_pong
 def test_on_pong_the_vote_tells_a_pruned_copy_from_a_held_out_agent():
     owner, helper, held_out = (rlaudit.load_policy(PONG / f"{n}.pt") for n in ("ppo", "a2c", "dqn"))
