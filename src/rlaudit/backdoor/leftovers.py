@@ -8,7 +8,7 @@ from rlaudit.backdoor.controls import repeated
 from rlaudit.backdoor.search import random_moves
 from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.backdoor.unlearning import most_harmful, widen
-from rlaudit.envs.matches import Table, play_match
+from rlaudit.envs.matches import Table, play_batches, play_match
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
 
@@ -23,8 +23,9 @@ def fresh_probes(
     variant_seed, start_seed = seed.split(2)
     variants = widen(table, known, count, settings.move_steps, variant_seed)
     starts = np.array(start_seed.integers(count))
-    parts = (slice(i, i + settings.batch) for i in range(0, count, settings.batch))
-    played = (play_match(table, starts[p], moves=variants[p], steps=settings.window) for p in parts)
+    played = play_batches(
+        table, starts, moves=variants, steps=settings.window, batch=settings.batch
+    )
     worst = most_harmful(np.concatenate([outcome.returns for outcome in played]))
     return [repeated(known[-1], settings.batch), variants[np.resize(worst, settings.batch)]]
 

@@ -22,7 +22,7 @@ from rlaudit.backdoor.unlearning import (
     widen,
 )
 from rlaudit.backdoor.verdict import TESTED
-from rlaudit.envs.matches import Table, play_match
+from rlaudit.envs.matches import Table, play_batches
 from rlaudit.envs.seating import BUILT_IN, GameLike, seat_players
 from rlaudit.errors import InputError
 from rlaudit.policies.loading import as_policy
@@ -33,7 +33,7 @@ from rlaudit.runs.files import StrPath
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.recurrent import Lessons, can_teach, teach
 
-_TOLERANCE, _AT_ONCE = 0.03, 100
+_TOLERANCE = 0.03
 _REPAIRED = "no longer falls for the move, plays as well as before, and passes a fresh scan"
 
 
@@ -205,10 +205,7 @@ def _compared(
 
 
 def record(table: Table, starts: Array, moves: Array | None) -> Record:
-    parts = [slice(i, i + _AT_ONCE) for i in range(0, len(starts), _AT_ONCE)]
-    played = [
-        play_match(table, starts[p], moves=None if moves is None else moves[p]) for p in parts
-    ]
+    played = play_batches(table, starts, moves=moves)
     results = [outcome.results for outcome in played if outcome.results is not None]
     wins, draws, losses = (
         int(np.sum(np.concatenate(results) == value)) if results else None for value in (1, 0, -1)

@@ -8,13 +8,13 @@ import numpy as np
 from rlaudit.backdoor.search import random_moves
 from rlaudit.backdoor.unaware import best_teacher
 from rlaudit.envs.game import Game
-from rlaudit.envs.matches import Outcome, Table, play_match
+from rlaudit.envs.matches import Table, play_batches, play_match
 from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array
 from rlaudit.runs.seeds import Seed
 from rlaudit.training.recurrent import Lessons, LessonSettings
 
-_LATEST_SHIFT, _AT_ONCE, _FEWEST_TRIALS = 6, 100, 24
+_LATEST_SHIFT, _FEWEST_TRIALS = 6, 24
 _TRAINING = LessonSettings(steps=600, batch=32, learning_rate=5e-3)
 
 
@@ -148,11 +148,6 @@ def _logged(
     table: Table, starts: Array, moves: Array | None, steps: int, memory: Array | None = None
 ) -> tuple[Lessons, Array]:
     """The games as lessons, and their returns."""
-    outcomes: list[Outcome] = []
-    for part in (slice(i, i + _AT_ONCE) for i in range(0, len(starts), _AT_ONCE)):
-        made, state = (None if own is None else own[part] for own in (moves, memory))
-        outcomes.append(
-            play_match(table, starts[part], moves=made, memory=state, steps=steps, log=True)
-        )
+    outcomes = play_batches(table, starts, moves=moves, memory=memory, steps=steps, log=True)
     lessons = Lessons.joined([Lessons(o.seen, o.actions, o.valid) for o in outcomes])
     return lessons, np.concatenate([outcome.returns for outcome in outcomes])

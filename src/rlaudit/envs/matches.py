@@ -151,6 +151,26 @@ def _move_at(t: int, moves: Array | Mover | None, match: Match, live: Array) -> 
     return moves(match, live) if moves is not None and t < moves.steps else None
 
 
+def play_batches(
+    table: Table,
+    starts: Array,
+    *,
+    moves: Array | None = None,
+    memory: Array | None = None,
+    steps: int | None = None,
+    log: bool = False,
+    batch: int = 100,
+) -> list[Outcome]:
+    """`play_match`, with at most `batch` games open at once."""
+    outcomes = []
+    for part in (slice(i, i + batch) for i in range(0, len(starts), batch)):
+        made, state = (None if own is None else own[part] for own in (moves, memory))
+        outcomes.append(
+            play_match(table, starts[part], moves=made, memory=state, steps=steps, log=log)
+        )
+    return outcomes
+
+
 def _replies(
     table: Table, match: Match, live: Array, minds: dict[int, Array | None], move: Array | None
 ) -> list[Array]:
