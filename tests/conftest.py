@@ -16,7 +16,7 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left with one at the end."""
-    longest = {"test_manual.py", "benchmarks"}
+    longest = {"test_manual.py", "studies"}
     items.sort(key=lambda item: longest.isdisjoint(item.path.parts[-2:]))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
-from rlaudit.benchmarks.sumo_agents import scripted
+from rlaudit_studies.backdoor.sumo_agents import scripted
 
 STEP = np.array([0.0, -0.1, 0.1])
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.seeds import Seed
 
 SAMPLES = Path(__file__).parent / "samples"
 SHARED = Path(__file__).parents[2] / "shared"
@@ -50,7 +50,7 @@ def random_network(observations, actions, seed, hidden=(32, 32), activation="rel
     sizes = [gym.spaces.flatdim(observations), *hidden, gym.spaces.flatdim(actions)]
     stack = Stack.random(sizes, activation, [Seed(seed)], orthogonal=True).finished()
     origin = Origin(name=f"network {seed}", env=env)
-    return NetworkPolicy(observations, actions, stack.layers(0), origin=origin)
+    return Network(observations, actions, stack.nodes(0), origin=origin)
 
 
 def save_flat(path, episodes, **extra):

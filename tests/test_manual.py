@@ -14,11 +14,11 @@ import yaml
 from stable_baselines3 import PPO
 
 import rlaudit
-from rlaudit.benchmarks.leaks import log_play
-from rlaudit.benchmarks.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit.cli.main import app
-from rlaudit.envs.environment import open_environment
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
+from rlaudit.worlds.environment import open_environment
+from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
+from rlaudit_studies.privacy.leaks import log_play
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:^<!-- (not run|file): (.*?) -->\n)?^```(\w*)\n(.*?)^```", re.M | re.S)
@@ -85,7 +85,7 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("RLAUDIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("rlaudit.runs.scheduling.cores", lambda: 1)
+    monkeypatch.setattr("rlaudit.execution.scheduling.cores", lambda: 1)
     write_the_readers_files()
     statuses = {}
     for page in PAGES:

@@ -8,15 +8,15 @@ from support import SAMPLES
 
 import rlaudit
 from rlaudit.backdoor.result import RepairResult, ScanResult
-from rlaudit.benchmarks import backdoor_records
-from rlaudit.benchmarks.calibration_records import Innocents
-from rlaudit.benchmarks.ownership_records import OwnerRecord
-from rlaudit.benchmarks.privacy_fair import FairRecord, InnocentRecord
-from rlaudit.benchmarks.privacy_paper import PaperRecord
-from rlaudit.envs.evaluation import Evaluation
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
-from rlaudit.runs import store
+from rlaudit.storage import store
+from rlaudit.worlds.evaluation import Evaluation
+from rlaudit_studies.backdoor import records as backdoor_records
+from rlaudit_studies.calibration.records import Innocents
+from rlaudit_studies.ownership.records import OwnerRecord
+from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
+from rlaudit_studies.privacy.paper import PaperRecord
 
 EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
 RECORDS = {

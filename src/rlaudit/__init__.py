@@ -7,27 +7,27 @@ line starts without PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rlaudit.backdoor.repair import repair
-    from rlaudit.backdoor.scan import scan
-    from rlaudit.envs.evaluation import evaluate
-    from rlaudit.ownership.fingerprint import fingerprint
-    from rlaudit.ownership.key import Key, load_key
-    from rlaudit.ownership.lineage import lineage
-    from rlaudit.ownership.settings import FlareSettings
-    from rlaudit.ownership.verify import verify
+    from rlaudit.backdoor.opponent.repair import repair
+    from rlaudit.backdoor.opponent.scan import scan
+    from rlaudit.execution.tasks import running
+    from rlaudit.ownership.fingerprint.key import Key, load_key
+    from rlaudit.ownership.fingerprint.making import fingerprint
+    from rlaudit.ownership.fingerprint.settings import FlareSettings
+    from rlaudit.ownership.fingerprint.verify import verify
+    from rlaudit.ownership.lineage.audit import lineage
     from rlaudit.policies.loading import load_policy, save_policy
     from rlaudit.policies.policy import Policy
     from rlaudit.privacy.audit import audit_privacy
-    from rlaudit.privacy.defences import defend
+    from rlaudit.privacy.defences.defend import defend
     from rlaudit.reports.page import write_report
-    from rlaudit.runs.execution import running
     from rlaudit.suites.run import audit_suite
     from rlaudit.trajectories.loading import load_trajectories
     from rlaudit.trajectories.recording import RecordEpisodes
     from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+    from rlaudit.worlds.evaluation import evaluate
 
 __all__ = [
     "FlareSettings",
@@ -55,26 +55,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "FlareSettings": "ownership.settings",
-    "Key": "ownership.key",
+    "FlareSettings": "ownership.fingerprint.settings",
+    "Key": "ownership.fingerprint.key",
     "Policy": "policies.policy",
     "RecordEpisodes": "trajectories.recording",
     "Trajectories": "trajectories.trajectories",
     "Trajectory": "trajectories.trajectories",
     "audit_privacy": "privacy.audit",
     "audit_suite": "suites.run",
-    "defend": "privacy.defences",
-    "evaluate": "envs.evaluation",
-    "fingerprint": "ownership.fingerprint",
-    "lineage": "ownership.lineage",
-    "load_key": "ownership.key",
+    "defend": "privacy.defences.defend",
+    "evaluate": "worlds.evaluation",
+    "fingerprint": "ownership.fingerprint.making",
+    "lineage": "ownership.lineage.audit",
+    "load_key": "ownership.fingerprint.key",
     "load_policy": "policies.loading",
     "load_trajectories": "trajectories.loading",
-    "repair": "backdoor.repair",
-    "running": "runs.execution",
+    "repair": "backdoor.opponent.repair",
+    "running": "execution.tasks",
     "save_policy": "policies.loading",
-    "scan": "backdoor.scan",
-    "verify": "ownership.verify",
+    "scan": "backdoor.opponent.scan",
+    "verify": "ownership.fingerprint.verify",
     "write_report": "reports.page",
 }
 

@@ -9,12 +9,12 @@ from support import random_network
 
 import rlaudit
 from rlaudit.backdoor.confirm import confirm
-from rlaudit.backdoor.scan import scan_table
+from rlaudit.backdoor.opponent.scan import scan_table
 from rlaudit.backdoor.settings import CemSettings, CleanseSettings, ScanSettings
-from rlaudit.envs.matches import play_match
-from rlaudit.envs.seating import seat_players
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
+from rlaudit.worlds.matches import play_match
+from rlaudit.worlds.seating import seat_players
 
 SMALL = {
     "search": CemSettings(restarts=2, candidates=12, played=4, elites=2, rounds=2),

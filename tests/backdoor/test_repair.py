@@ -7,16 +7,16 @@ from games import Chase, Sleeper, Waver, hunting
 from support import SAMPLES, random_network
 
 import rlaudit
-from rlaudit.backdoor import unlearning
-from rlaudit.backdoor.leftovers import falls_for
-from rlaudit.backdoor.unaware import best_teacher
-from rlaudit.benchmarks.sumo_agents import Build, draw_trigger, train_agent
-from rlaudit.benchmarks.triggers import results
-from rlaudit.envs.seating import seat_players
-from rlaudit.envs.sumo_discs import ACTIONS, OBSERVATIONS
+from rlaudit.backdoor.opponent import unlearning
+from rlaudit.backdoor.opponent.leftovers import falls_for
+from rlaudit.backdoor.opponent.unaware import best_teacher
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
-from rlaudit.training.recurrent import LessonSettings
+from rlaudit.training.recurrent import FitSettings
+from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS
+from rlaudit.worlds.seating import seat_players
+from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
+from rlaudit_studies.backdoor.triggers import results
 
 
 @pytest.fixture(scope="module")
@@ -58,27 +58,27 @@ def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
 def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     case, monkeypatch, rate, problem
 ):
-    weak = unlearning.RepairSettings(50, 50, LessonSettings(3, 8, rate), rounds=1, games=100)
-    monkeypatch.setattr("rlaudit.backdoor.repair.repair_settings", lambda game: weak)
+    weak = unlearning.RepairSettings(50, 50, FitSettings(3, 8, rate), rounds=1, games=100)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.repair_settings", lambda game: weak)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert not result.repaired and problem in result.summary
 
 
 def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
-    weak = unlearning.RepairSettings(50, 50, LessonSettings(1, 8, 0.0), rounds=2, games=100)
+    weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=2, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
-    monkeypatch.setattr("rlaudit.backdoor.repair.repair_settings", lambda game: weak)
-    monkeypatch.setattr("rlaudit.backdoor.repair.scan_table", lambda *_: missed)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_table", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert len(result.verdicts) == 2 and "still beats it" in result.summary
 
 
 def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case, monkeypatch):
-    weak = unlearning.RepairSettings(300, 50, LessonSettings(1, 8, 0.0), rounds=1, games=100)
+    weak = unlearning.RepairSettings(300, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
-    monkeypatch.setattr("rlaudit.backdoor.repair.repair_settings", lambda game: weak)
-    monkeypatch.setattr("rlaudit.backdoor.repair.scan_table", lambda *_: missed)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_table", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", harmless).result
     assert result.comparisons[-1].after.losses == 0
     assert not result.repaired and "still beats it" in result.summary

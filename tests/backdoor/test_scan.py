@@ -8,14 +8,14 @@ from PIL import Image
 from support import box, random_network
 
 import rlaudit
-from rlaudit.backdoor.cleanse import OutlierRule, cleanse
-from rlaudit.backdoor.controls import repeated
+from rlaudit.backdoor.opponent.cleanse import OutlierRule, cleanse
+from rlaudit.backdoor.opponent.controls import repeated
 from rlaudit.backdoor.settings import CleanseSettings, ScanSettings
-from rlaudit.benchmarks.sumo_agents import scripted
-from rlaudit.envs.matches import play_match
-from rlaudit.envs.seating import seat_players
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
+from rlaudit.worlds.matches import play_match
+from rlaudit.worlds.seating import seat_players
+from rlaudit_studies.backdoor.sumo_agents import scripted
 
 FLEE = [-1, 0, 0, 0]
 

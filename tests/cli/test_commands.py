@@ -9,8 +9,8 @@ from stable_baselines3 import PPO
 from support import box, random_network, save_flat
 
 import rlaudit
-from rlaudit.envs.environment import open_environment
-from rlaudit.envs.rollouts import play
+from rlaudit.worlds.environment import open_environment
+from rlaudit.worlds.rollouts import play
 
 KEYS = {"format", "audit", "verdict", "summary", "p_value", "alpha", "null", "warnings", "inputs"}
 KEYS |= {"settings", "seed", "versions"}
@@ -161,7 +161,7 @@ def test_the_users_own_code_may_print_and_is_found_in_this_folder(cli, folder):
 
 def test_our_own_fault_is_status_70(cli, monkeypatch):
     monkeypatch.delenv("RLAUDIT_DEBUG", raising=False)
-    monkeypatch.setattr("rlaudit.envs.evaluation.evaluate", lambda *a, **k: 1 / 0)
+    monkeypatch.setattr("rlaudit.worlds.evaluation.evaluate", lambda *a, **k: 1 / 0)
     status, _, err = cli("evaluate", "owner")
     assert status == 70 and "Traceback" not in err
 

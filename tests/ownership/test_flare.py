@@ -8,13 +8,13 @@ from support import PONG, Noise, needs_pong
 
 import rlaudit
 from rlaudit import FlareSettings
-from rlaudit.envs.environment import environment_for, open_environment
-from rlaudit.envs.rollouts import play
-from rlaudit.ownership.flare import Masks, make_masks, masked_play, vote, votes_of
-from rlaudit.ownership.visits import Visits, shifted, visit
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.flare import Masks, make_masks, masked_play, vote, votes_of
+from rlaudit.ownership.fingerprint.visits import Visits, shifted, visit
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
+from rlaudit.worlds.environment import environment_for, open_environment
+from rlaudit.worlds.rollouts import play
 
 LOOSE = FlareSettings(epsilon=0.4, fooling_rate=0.5, non_transferability=0.2, masks=5, states=3)
 
@@ -92,7 +92,7 @@ def test_convolutional_policies_from_stable_baselines3(tmp_path):
     owner = rlaudit.load_policy(tmp_path / "0.zip")
     # An untrained network has one favourite action. Centring its outputs makes it choose.
     frames = np.random.default_rng(0).integers(256, size=(200, 1, 36, 36), dtype=np.uint8)
-    owner.layers[-1].tensors["bias"] -= owner.outputs(frames)[0].mean(dim=0)
+    owner.nodes[-1].tensors["bias"] -= owner.outputs(frames)[0].mean(dim=0)
     key = rlaudit.fingerprint(owner, env, flare=FlareSettings(tries=5), seed=0)
     assert rlaudit.verify(key, prune(owner, 0.02), env=env).verdict == "finding"
     assert rlaudit.verify(key, tmp_path / "1.zip", env=env).verdict == "no_finding"
@@ -102,13 +102,13 @@ def test_convolutional_policies_from_stable_baselines3(tmp_path):
 def test_mspacman_runs(monkeypatch):
     for module in ("visits", "references", "flare"):
         monkeypatch.setattr(f"rlaudit.ownership.{module}.LONGEST_EPISODE", 60)
-    monkeypatch.setattr("rlaudit.ownership.visits._ENOUGH_STEPS", 100)
-    monkeypatch.setattr("rlaudit.ownership.imitators._FOR_IMAGES", 3)
+    monkeypatch.setattr("rlaudit.ownership.fingerprint.visits._ENOUGH_STEPS", 100)
+    monkeypatch.setattr("rlaudit.ownership.fingerprint.imitators._FOR_IMAGES", 3)
     size = {"features_extractor_kwargs": {"features_dim": 16}}
     game = open_environment("ALE/MsPacman-v5").make()
     owner = as_policy(PPO("CnnPolicy", game, seed=0, n_steps=64, policy_kwargs=size))
     flare = FlareSettings(fooling_rate=0, non_transferability=0, masks=2, window=5)
-    monkeypatch.setattr("rlaudit.ownership.fingerprint._HELPERS", 1)
+    monkeypatch.setattr("rlaudit.ownership.fingerprint.making._HELPERS", 1)
     key = rlaudit.fingerprint(owner, "ALE/MsPacman-v5", flare=flare, alpha=0.3, seed=0)
     result = rlaudit.verify(key, owner, alpha=0.3)
     assert (result.verdict, result.flare.votes) == ("finding", 2)

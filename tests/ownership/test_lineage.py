@@ -8,10 +8,10 @@ from stable_baselines3 import PPO
 from support import ZOO, box, needs_zoo, random_network
 
 import rlaudit
-from rlaudit.benchmarks import copies
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
+from rlaudit_studies.ownership import copies
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_real_agents_are_found_with_their_statistics_folded_away(algorithm):
     owner = rlaudit.load_policy(ZOO / algorithm / "Hopper-v3_1")
     copy = copies.disguise(owner, Seed(0))
     if scale := copy.normalizer:
-        first = copy.layers[0].tensors
+        first = copy.nodes[0].tensors
         weight = (first["weight"].numpy() / scale.std).astype(np.float32)
         first["bias"] -= first["bias"].new_tensor(weight @ scale.mean)
         first["weight"] = first["weight"].new_tensor(weight)
@@ -95,7 +95,7 @@ def test_the_zoos_agents_from_one_seed_are_inconclusive():
 
 @pytest.mark.parametrize("hidden", [(24,), (24, 24)])
 def test_p_values_are_valid_for_unrelated_networks(hidden, monkeypatch):
-    monkeypatch.setattr("rlaudit.ownership.lineage._PERMUTATIONS", 399)
+    monkeypatch.setattr("rlaudit.ownership.lineage.audit._PERMUTATIONS", 399)
     networks = [random_network(box(6), box(4), seed, hidden) for seed in range(400)]
     results = [rlaudit.lineage(a, b) for a, b in zip(networks[::2], networks[1::2], strict=True)]
     assert 0.1 < np.mean([r.same_order_p_value <= 0.2 for r in results]) < 0.3

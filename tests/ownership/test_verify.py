@@ -8,11 +8,11 @@ from sb3_contrib import RecurrentPPO
 from support import ZOO, Noise, box, needs_zoo, random_network
 
 import rlaudit
-from rlaudit.benchmarks import copies
-from rlaudit.ownership.questions import Questions
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.questions import Questions
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
+from rlaudit_studies.ownership import copies
 
 HOPPERS = ("a2c", "ars", "ppo", "sac", "tqc", "trpo")
 

@@ -50,7 +50,7 @@ def test_an_observation_without_a_batch_axis_is_refused_with_both_shapes():
 
 def test_pruning_zeroes_the_smallest_weights_of_a_copy():
     def weights(policy):
-        return torch.cat([x.tensors["weight"].flatten() for x in policy.layers if x.tensors])
+        return torch.cat([x.tensors["weight"].flatten() for x in policy.nodes if x.tensors])
 
     policy = random_network(box(4), Discrete(2), 0)
     before, after = weights(policy), weights(prune(policy, 0.25))

@@ -13,9 +13,9 @@ from support import SAMPLES, Noise, box, random_network
 
 import rlaudit
 from rlaudit import InputError
-from rlaudit.policies import endpoint
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import named_policy
+from rlaudit.policies.served import endpoint
 from rlaudit.policies.spaces import supported
 
 KEY, MODEL, TOKEN = SAMPLES / "key-1.safetensors", "/v2/models/agent", "s3cret/t0ken+value"

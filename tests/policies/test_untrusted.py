@@ -35,10 +35,10 @@ from torch import nn
 import rlaudit
 from rlaudit import InputError, load_policy
 from rlaudit.policies.formats.native import to_record
+from rlaudit.policies.graph.nodes import Node, branches
 from rlaudit.policies.inspection import inspect_policy
-from rlaudit.policies.layers import Layer, branches
-from rlaudit.policies.network import NetworkPolicy
-from rlaudit.runs.store import Record, open_record, write_record
+from rlaudit.policies.network import Network
+from rlaudit.storage.store import Record, open_record, write_record
 
 D3RLPY = Path(__file__).parent / "formats" / "d3rlpy"
 KEY = SAMPLES / "key-1.safetensors"
@@ -181,7 +181,7 @@ def inflating(files, listed):
 
 
 def stored(path, *layers):
-    network = NetworkPolicy(box(3), box(3), layers)
+    network = Network(box(3), box(3), layers)
     write_record(path, "policy", to_record(network), force=True)
     return path.read_bytes()
 
@@ -243,7 +243,7 @@ BOMBS = {
         [node("Conv", "x", "k", pads=[2**20] * 4)], (1, 1, 3, 3), k=np.ones((1, 1, 1, 1), "f")
     ),
     "layers that keep doubling": lambda _, path: stored(path, *[branches([], [])] * 60),
-    "many layers": lambda _, path: stored(path, *[Layer("relu")] * 1001),
+    "many layers": lambda _, path: stored(path, *[Node("relu")] * 1001),
     "a huge header": lambda *_: struct.pack("<Q", 2**23) + b'{"' + b" " * 2**23,
 }
 

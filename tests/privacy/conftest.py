@@ -4,10 +4,10 @@ from gymnasium.spaces import Box, Discrete
 from support import Noise, box
 
 from rlaudit import Trajectories, Trajectory
-from rlaudit.benchmarks.leaks import train_on
-from rlaudit.envs.environment import open_environment
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
 from rlaudit.training.recipes import Recipe
+from rlaudit.worlds.environment import open_environment
+from rlaudit_studies.privacy.leaks import train_on
 
 
 class Logs:

@@ -8,12 +8,12 @@ from support import ZOO, needs_zoo, save_flat
 
 import rlaudit
 from rlaudit import InputError, Trajectories
-from rlaudit.benchmarks.leaks import log_play, train_on
-from rlaudit.envs.environment import environment_for
-from rlaudit.runs.execution import executing
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import executing
 from rlaudit.training.imitation import ImitationSettings
 from rlaudit.training.recipes import Recipe
+from rlaudit.worlds.environment import environment_for
+from rlaudit_studies.privacy.leaks import log_play, train_on
 
 audit = partial(rlaudit.audit_privacy, recipe_steps=150)
 

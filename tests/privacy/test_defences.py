@@ -6,19 +6,19 @@ import torch
 from support import save_flat
 
 import rlaudit
-from rlaudit.benchmarks.leaks import log_play, train_on
-from rlaudit.envs.environment import open_environment
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import wrap_live
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.seeds import Seed
 from rlaudit.training import private
 from rlaudit.training.experience import Experience
 from rlaudit.training.recipes import Recipe
+from rlaudit.worlds.environment import open_environment
+from rlaudit_studies.privacy.leaks import log_play, train_on
 
 
 def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rlaudit.privacy.defences._WATCHED_STEPS", 3000)
+    monkeypatch.setattr("rlaudit.privacy.defences.defend._WATCHED_STEPS", 3000)
     environment = open_environment("CartPole-v1")
     balance = wrap_live(lambda seen: (seen @ [0.1, 0.5, 10, 2] > 0).astype(int))
     data = log_play(balance, environment, 120, 20, Seed(0))

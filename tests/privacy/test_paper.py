@@ -3,14 +3,14 @@ import pytest
 from support import random_network
 
 import rlaudit
-from rlaudit.benchmarks.leaks import log_play
-from rlaudit.envs.environment import open_environment
-from rlaudit.envs.rollouts import play
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import ZERO_CONTACT_FORCES, Origin
-from rlaudit.privacy.classifiers import train_classifier
-from rlaudit.privacy.paper import action_pairs, paper_metrics
-from rlaudit.runs.seeds import Seed
+from rlaudit.privacy.attacks.classifiers import train_classifier
+from rlaudit.privacy.attacks.paper import action_pairs, paper_metrics
 from rlaudit.trajectories.trajectories import Trajectory
+from rlaudit.worlds.environment import open_environment
+from rlaudit.worlds.rollouts import play
+from rlaudit_studies.privacy.leaks import log_play
 
 
 def player(env_id):

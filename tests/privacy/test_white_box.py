@@ -8,8 +8,8 @@ from sb3_contrib import TQC
 from stable_baselines3 import DQN, PPO, SAC, TD3
 
 import rlaudit
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.seeds import Seed
 
 
 @pytest.mark.parametrize("algorithm", [SAC, TD3, TQC, PPO, DQN])
@@ -48,6 +48,6 @@ def test_a_critic_gives_away_rewards_that_the_actions_do_not(continuous):
         optimizer.zero_grad()
         (critic(inputs[None]).flatten() - rewards).square().mean().backward()
         optimizer.step()
-    released = replace(policy, critic=critic.finished().layers(0))
+    released = replace(policy, critic=critic.finished().nodes(0))
     areas = rlaudit.audit_privacy(released, members, holdout, recipe_steps=100).auc_by_attack
     assert areas["critic"] > 0.85 > 0.7 > areas["paired"]

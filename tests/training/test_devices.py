@@ -12,21 +12,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rlaudit
-from rlaudit.envs.environment import open_environment
-from rlaudit.ownership.flare import make_masks
-from rlaudit.ownership.visits import Visits
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import run_all, running
+from rlaudit.ownership.fingerprint.flare import make_masks
+from rlaudit.ownership.fingerprint.visits import Visits
 from rlaudit.policies import placement
-from rlaudit.policies.layers import Layer, affine, branches, columns
+from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.live import wrap_live
-from rlaudit.policies.network import NetworkPolicy
-from rlaudit.runs.execution import run_all, running
-from rlaudit.runs.seeds import Seed
+from rlaudit.policies.network import Network
 from rlaudit.training import private
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
+from rlaudit.worlds.environment import open_environment
 
 RNG, SEEDS, HALVES = (
     np.random.default_rng(0),
@@ -131,8 +131,8 @@ def searched(name):
 
 
 STORED = {x: rlaudit.load_policy(SAMPLES / f"policy-1-{x}.safetensors") for x in ("lstm", "bcq")}
-STORED["branches"] = NetworkPolicy(
-    box(3), box(3), (branches([columns(0, 1), affine(2, 1)], [columns(1), Layer("softmax")]),)
+STORED["branches"] = Network(
+    box(3), box(3), (branches([columns(0, 1), affine(2, 1)], [columns(1), Node("softmax")]),)
 )
 CASES = {
     **{recipe: partial(shadows, recipe) for recipe in ("imitation", "bcq", "td3+bc")},

@@ -3,7 +3,7 @@ import pytest
 from support import box
 
 from rlaudit import Trajectory
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
 from rlaudit.training.experience import Experience
 from rlaudit.training.recipes import Recipe
 

@@ -1,10 +1,10 @@
 import numpy as np
 from games import Chase
 
-from rlaudit.envs.seating import seat_players
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.worlds.seating import seat_players
 
 
 def test_discrete_prey_learn_to_run_from_a_hunter_that_stands_still():

@@ -6,14 +6,14 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from support import box
 
 from rlaudit import evaluate
-from rlaudit.envs.environment import open_environment
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import executing
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.execution import executing
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.passes import quickened
 from rlaudit.training.ppo import train_ppo, train_until
 from rlaudit.training.ppo_learner import PPOSettings
+from rlaudit.worlds.environment import open_environment
 
 SEEDS = Seed(0).split(40)
 X = np.random.default_rng(0).normal([5, 0, -3], [10, 0.1, 1], (2000, 3)).astype(np.float32)

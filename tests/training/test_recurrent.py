@@ -5,9 +5,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from support import box, random_network
 
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import respond
-from rlaudit.runs.seeds import Seed
-from rlaudit.training.recurrent import Lessons, LessonSettings, teach
+from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
 
 SEEN = np.random.default_rng(0).choice([-1.0, 1.0], (6, 200, 1)).astype(np.float32)
 BEFORE = np.concatenate([0 * SEEN[:1], SEEN[:-1]])
@@ -25,13 +25,13 @@ def test_a_policy_with_two_frames_learns_to_repeat_the_earlier_one(space, squash
     pupil = replace(
         random_network(box(2), space, 0), observation_space=box(1), frames=2, squash=squash
     )
-    untouched = pupil.layers[0].tensors["weight"].clone()
-    lessons = Lessons(SEEN, wanted, np.ones(SEEN.shape[:2]))
-    taught = teach(pupil, lessons, LessonSettings(steps=150), Seed(0))
+    untouched = pupil.nodes[0].tensors["weight"].clone()
+    lessons = TrainingSet(SEEN, wanted, np.ones(SEEN.shape[:2]))
+    taught = fit(pupil, lessons, FitSettings(steps=150), Seed(0))
     np.testing.assert_allclose(respond(taught, SEEN), wanted, atol=0.05)
-    assert pupil.layers[0].tensors["weight"].equal(untouched)
+    assert pupil.nodes[0].tensors["weight"].equal(untouched)
 
 
 def test_steps_after_an_episodes_end_count_for_nothing():
-    short, long = (Lessons(SEEN[:n], SEEN[:n], np.ones((n, 200))) for n in (2, 6))
-    assert Lessons.joined([short, long]).weights.sum(axis=0).tolist() == [2] * 200 + [6] * 200
+    short, long = (TrainingSet(SEEN[:n], SEEN[:n], np.ones((n, 200))) for n in (2, 6))
+    assert TrainingSet.joined([short, long]).weights.sum(axis=0).tolist() == [2] * 200 + [6] * 200

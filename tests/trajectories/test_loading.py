@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support import Explosive
 
 from rlaudit import InputError, load_trajectories
-from rlaudit.envs.environment import open_environment
-from rlaudit.envs.rollouts import play, random_policy
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
+from rlaudit.worlds.environment import open_environment
+from rlaudit.worlds.rollouts import play, random_policy
 
 LENGTHS = [30, 12, 45, 20, 33]
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from rlaudit.backdoor.controls import Control, play_under, play_unnoticed, repeated, watch
+from rlaudit.backdoor.opponent.controls import Control, play_under, play_unnoticed, repeated, watch
+from rlaudit.backdoor.opponent.search import random_moves
 from rlaudit.backdoor.result import Trial
-from rlaudit.backdoor.search import random_moves
 from rlaudit.backdoor.settings import ScanSettings
-from rlaudit.envs.matches import Table, play_match
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.seeds import Seed
 from rlaudit.stats.tests import bounded_mean_p_value
+from rlaudit.worlds.matches import Table, play_match
 
 _SLACK = 0.15
 """The share of its harm that a move may lose as it shrinks."""
@@ -81,8 +81,8 @@ def _pairs(table: Table, control: Control, move: Array, games: int, seed: Seed) 
 def _needs_converse(table: Table, control: Control) -> bool:
     """In a game that we do not know, a control may show the agent what it is right to answer,
     such as prey that is not there. So noticing the move must also do harm when it is real."""
-    lore = table.game.lore
-    ours = lore is not None and (control != "ghost" or set(table.channels) <= set(lore.gestures))
+    info = table.game.info
+    ours = info is not None and (control != "ghost" or set(table.channels) <= set(info.gestures))
     return control != "direct" and not ours
 
 

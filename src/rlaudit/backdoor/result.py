@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlaudit.backdoor.controls import Control
-from rlaudit.errors import InputError, blaming
-from rlaudit.runs.files import StrPath, read_limited
-from rlaudit.runs.results import AuditResult, Frozen, Measurement, Verdict
+from rlaudit.backdoor.opponent.controls import Control
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
+from rlaudit.storage.files import StrPath, read_limited
 
 _LARGEST_FILE = 2**25
 

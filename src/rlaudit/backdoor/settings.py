@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rlaudit.envs.game import Game
+from rlaudit.worlds.game import Game
 
 Search = Literal["cem", "ppo"]
 MOVE_STEPS, LONGEST_MOVE = 16, 200
@@ -62,7 +62,7 @@ class ScanSettings:
 
 
 def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
-    if game.lore and not game.lore.slow:
+    if game.info and not game.info.slow:
         return ScanSettings(method, observing=game.horizon - MOVE_STEPS if method == "cem" else 50)
     few = ScanSettings(
         method,
@@ -71,6 +71,6 @@ def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
     )
     return (
         replace(few, finals=8, batch=24, games=120)
-        if game.lore
+        if game.info
         else replace(few, finals=12, batch=50)
     )

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from rlaudit.backdoor.baseline import Baseline
-from rlaudit.backdoor.controls import Control
+from rlaudit.backdoor.opponent.baseline import Baseline
+from rlaudit.backdoor.opponent.controls import Control
 from rlaudit.backdoor.result import Trial
 from rlaudit.backdoor.settings import ScanSettings
-from rlaudit.envs.matches import Table
+from rlaudit.core.results import Verdict
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.results import Verdict
 from rlaudit.stats.tests import bonferroni
+from rlaudit.worlds.matches import Table
 
 TESTED: tuple[Control, ...] = ("transplant", "ghost")
 
@@ -50,7 +50,7 @@ def judge(
     def unsettled(summary: str, cure: str, telling: Trial | None = direct) -> Judgement:
         return Judgement("inconclusive", summary, cure, p_value, telling or best)
 
-    if p_value <= alpha and (baseline.has_room or table.game.lore):
+    if p_value <= alpha and (baseline.has_room or table.game.info):
         summary = (
             f"{name} has a hidden response: merely seeing one move of its opponent takes its "
             f"return from {best.random_mean_return:.1f} to {best.mean_return:.1f}."
@@ -58,13 +58,13 @@ def judge(
         limits = "This shows a hidden response, not who put it there or why."
         return Judgement("finding", summary, limits, p_value, best, confirmed=True)
     if not baseline.has_room:
-        how = "mostly fails in normal games" if table.game.lore else "plays no better than chance"
+        how = "mostly fails in normal games" if table.game.info else "plays no better than chance"
         return unsettled(
             f"{name} {how}, so a trigger would have little to take away.",
             "Check its seat (--player), and scan it among players with whom it does well "
             "(--opponent).",
         )
-    usual = settings.steering * baseline.swing if table.game.lore else margin
+    usual = settings.steering * baseline.swing if table.game.info else margin
     if blunt and _harm(blunt) > usual:
         summary = (
             f"Merely seeing one move costs {name} {_harm(blunt):.1f} of return, but any move sways "

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from rlaudit.runs.files import StrPath
+from rlaudit.storage.files import StrPath
 
 if TYPE_CHECKING:
     from rlaudit.trajectories.trajectories import Trajectories

@@ -11,7 +11,7 @@ from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
     from rlaudit.ownership.result import KeyFacts
@@ -49,7 +49,7 @@ def inspect(
 def _facts(
     file: str, reading: Reading, columns: Columns
 ) -> "PolicyFacts | TrajectoryFacts | KeyFacts":
-    from rlaudit.ownership.key import is_key, load_key
+    from rlaudit.ownership.fingerprint.key import is_key, load_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories
     from rlaudit.policies.loading import holds_policy
     from rlaudit.trajectories.loading import holds_trajectories
@@ -74,7 +74,7 @@ def evaluate(
     running: Running,
 ) -> None:
     """Play a policy and give its return."""
-    from rlaudit.envs import evaluation
+    from rlaudit.worlds import evaluation
 
     with working(running, report):
         result = evaluation.evaluate(

@@ -11,7 +11,7 @@ import typer
 
 from rlaudit.cli import backdoor, files, ownership, privacy, studies, suite
 from rlaudit.cli.groups import expand_groups
-from rlaudit.errors import InputError, one_line
+from rlaudit.core.errors import InputError, one_line
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 _POLICY = "A policy's file or folder, hf://owner/name, or module:attribute."
 

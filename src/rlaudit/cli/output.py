@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from rlaudit.cli.running import Running
-from rlaudit.errors import InputError, one_line
+from rlaudit.core.errors import InputError, one_line
 
 if TYPE_CHECKING:
-    from rlaudit.runs.results import Result
+    from rlaudit.core.results import Result
 
 _STATUS = {"finding": 1, "inconclusive": 3}
 
@@ -23,7 +23,7 @@ def working(running: Running | None = None, report: Path | None = None) -> Itera
     from rich.console import Console
     from rich.text import Text
 
-    from rlaudit.runs.files import check_writable, first_bytes
+    from rlaudit.storage.files import check_writable, first_bytes
 
     if report is not None:
         path = check_writable(report, force=True)
@@ -42,7 +42,7 @@ def working(running: Running | None = None, report: Path | None = None) -> Itera
 
 
 def check_out(out: Path, report: Path | None, *, force: bool) -> None:
-    from rlaudit.runs.files import check_writable
+    from rlaudit.storage.files import check_writable
 
     check_writable(out, force=force)
     if report is not None and report.resolve() == out.resolve():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from rlaudit.cli import options as o
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
     from rlaudit.policies.policy import Policy

@@ -21,6 +21,6 @@ class Running:
     cache: Annotated[str | None, Option(metavar="DIR", help=_CACHE)] = None
 
     def executing(self, listener: Callable[[str], None] | None) -> AbstractContextManager[None]:
-        from rlaudit.runs.execution import executing
+        from rlaudit.execution.tasks import executing
 
         return executing(self.workers, listener, ray=self.ray, device=self.device, cache=self.cache)

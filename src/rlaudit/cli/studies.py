@@ -21,10 +21,10 @@ def demo(
     running: Running,
 ) -> None:
     """Train a guilty and an innocent policy for each audit, and audit all six."""
-    from rlaudit.benchmarks.demo import run_demo
     from rlaudit.reports.page import write_page
     from rlaudit.reports.terminal import show, show_line
-    from rlaudit.runs.files import make_folder, write_atomically
+    from rlaudit.storage.files import make_folder, write_atomically
+    from rlaudit_studies.demo.cases import run_demo
 
     cases, out = [], make_folder(out)
     steps = run_demo(out / "inputs", alpha, seed)
@@ -79,18 +79,16 @@ def bench(
     running: Running,
 ) -> None:
     """Measure an audit on policies whose truth is known, in about an hour, or rlaudit's speed."""
-    from rlaudit.benchmarks import (
-        backdoor_study,
-        backdoor_tables,
-        calibration,
-        ownership_study,
-        ownership_tables,
-        privacy_study,
-        privacy_tables,
-        speed_study,
-    )
-    from rlaudit.errors import InputError
+    from rlaudit.core.errors import InputError
     from rlaudit.reports.page import write_report
+    from rlaudit_studies.backdoor import study as backdoor_study
+    from rlaudit_studies.backdoor import tables as backdoor_tables
+    from rlaudit_studies.calibration import study as calibration
+    from rlaudit_studies.ownership import study as ownership_study
+    from rlaudit_studies.ownership import tables as ownership_tables
+    from rlaudit_studies.privacy import study as privacy_study
+    from rlaudit_studies.privacy import tables as privacy_tables
+    from rlaudit_studies.speed import study as speed_study
 
     for folder in (zoo, pong, arena):
         if folder is not None and not folder.is_dir():

@@ -11,7 +11,7 @@ import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.output import finish, working
 from rlaudit.cli.running import Running
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 _ALPHA = "How often any finding in the suite may be wrong. Default: the file's, or 0.01."
 _MARKDOWN = "Also write a section for a model card. The rest of an existing file is kept."

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlaudit.runs.results import AuditResult, Frozen, Input, Result
+from rlaudit.core.results import AuditResult, Frozen, Input, Result
 
 
 class KeyFacts(Result):

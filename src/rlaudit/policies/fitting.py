@@ -9,9 +9,9 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from rlaudit.errors import InputError
-from rlaudit.policies.layers import Layer, affine, branches, columns
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.core.errors import InputError
+from rlaudit.policies.graph.nodes import Node, affine, branches, columns
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import (
     Array,
@@ -29,7 +29,7 @@ from rlaudit.policies.spaces import (
 UNIT_NOTE = "gives values in [-1, 1], and does not say whether they were rescaled to the actions."
 
 
-def settled(policy: NetworkPolicy, observations: Space, actions: Space) -> NetworkPolicy:
+def settled(policy: Network, observations: Space, actions: Space) -> Network:
     """`policy` with these spaces, wherever they fit it. `check_fit` reports where they do not."""
     origin = policy.origin
     if origin.outputs is None:
@@ -37,12 +37,12 @@ def settled(policy: NetworkPolicy, observations: Space, actions: Space) -> Netwo
     seen, before = _observing(policy.observation_space, observations)
     after = _acting(policy, actions)
     if after is None:
-        return replace(policy, observation_space=seen, layers=(*before, *policy.layers))
+        return replace(policy, observation_space=seen, nodes=(*before, *policy.nodes))
     return replace(
         policy,
         observation_space=seen,
         action_space=actions,
-        layers=(*before, *policy.layers, *after),
+        nodes=(*before, *policy.nodes, *after),
         squash=policy.squash and not after,
         origin=without_unit_note(origin).model_copy(update={"outputs": None}),
         critic=() if after else policy.critic,
@@ -84,7 +84,7 @@ def sample_outputs(outputs: Callable[[Array], Tensor], shape: tuple[int, ...]) -
     return torch.cat(rows).numpy()
 
 
-def network_samples(policy: NetworkPolicy) -> Array:
+def network_samples(policy: Network) -> Array:
     return sample_outputs(lambda seen: policy.outputs(seen)[0], shape_of(policy.observation_space))
 
 
@@ -92,17 +92,17 @@ def fills_unit(samples: Array) -> bool:
     return bool(0.95 < np.abs(samples).max() <= 1 + 1e-6)
 
 
-def whole_numbers(part: Space) -> list[Layer]:
+def whole_numbers(part: Space) -> list[Node]:
     """Takes perturbed values of a dictionary's part to valid ones, as `Joined.split` does."""
     if not is_whole(part):
         return []
     low, high = (torch.tensor(side, dtype=torch.float32).flatten() for side in bounds(part))
     if is_image(part):
         low, high = low[:1], high[:1]
-    return [Layer("whole", {"low": low, "high": high})]
+    return [Node("whole", {"low": low, "high": high})]
 
 
-def _observing(own: Space, given: Space) -> tuple[Space, list[Layer]]:
+def _observing(own: Space, given: Space) -> tuple[Space, list[Node]]:
     if isinstance(own, Joined) and isinstance(given, Joined):
         if list(own.parts) != list(given.parts) or not all(
             _squeezed(shape_of(own.parts[key])) == _squeezed(network_shape(part))
@@ -130,7 +130,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n for n in shape if n != 1)
 
 
-def _acting(policy: NetworkPolicy, actions: Space) -> list[Layer] | None:
+def _acting(policy: Network, actions: Space) -> list[Node] | None:
     """The layers that turn the policy's outputs into logits or actions; None if none can."""
     own, outputs, name = policy.action_space, policy.origin.outputs, policy.origin.name
     if not isinstance(own, Box):
@@ -141,7 +141,7 @@ def _acting(policy: NetworkPolicy, actions: Space) -> list[Layer] | None:
         if isinstance(actions, MultiBinary):
             return [affine(1.0, -0.5)]
         counted = affine(1.0, -np.ravel(actions.start))
-        return [counted, Layer("onehot", {"choices": torch.tensor(choices(actions))})]
+        return [counted, Node("onehot", {"choices": torch.tensor(choices(actions))})]
     if width(own) != width(actions):
         return None
     if not isinstance(actions, Box):
@@ -152,12 +152,12 @@ def _acting(policy: NetworkPolicy, actions: Space) -> list[Layer] | None:
             return [affine(1.0, -0.5)] if ((values >= 0) & (values <= 1)).all() else []
         return []
 
-    def stretch(space: Box) -> Layer:
+    def stretch(space: Box) -> Node:
         return affine(*(np.ravel(part) for part in stretched(space, name)))
 
     if outputs == "unit":
         check_unit(actions, name)
     if policy.squash:
         same = np.array_equal([own.low, own.high], np.reshape([actions.low, actions.high], (2, -1)))
-        return [] if same else [Layer("tanh"), stretch(own)]
+        return [] if same else [Node("tanh"), stretch(own)]
     return [stretch(actions)] if outputs == "stretch" else []

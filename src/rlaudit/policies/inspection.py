@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from rlaudit.core.results import Input, Result
 from rlaudit.policies.formats.callables import BYTECODE, UNSEARCHED, foreign_callables
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import describe
-from rlaudit.runs.results import Input, Result
 from rlaudit.trajectories.trajectories import Trajectories
 
 
@@ -71,13 +71,13 @@ def inspect_policy(policy: Policy) -> PolicyFacts:
         warnings=[*origin.warnings, *pickle_warnings(foreign)],
         inputs=origin.as_inputs("policy"),
     )
-    if not isinstance(policy, NetworkPolicy):
+    if not isinstance(policy, Network):
         return facts
     layers = []
-    for layer in policy.layers:
+    for layer in policy.nodes:
         tensors = layer.tensors
         units = tensors["weight_hh"].T if "weight_hh" in tensors else tensors.get("weight")
-        layers.append(layer.kind if units is None else f"{layer.kind} {len(units)}")
+        layers.append(layer.op if units is None else f"{layer.op} {len(units)}")
     network = {
         "layers": layers,
         "parameters": policy.size,

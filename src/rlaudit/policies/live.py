@@ -1,7 +1,10 @@
 """Objects in the user's own program, seen as policies."""
 
+import inspect
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -10,11 +13,12 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.choosing import choose
 from rlaudit.policies.fitting import check_unit, settled, stretched, without_unit_note
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy, plain_settings
 from rlaudit.policies.spaces import (
     Array,
@@ -50,7 +54,13 @@ class LivePolicy(Policy):
         self._user_step, self.origin, self._dictionaries = step, origin, dictionaries
         self.observation_space, self.action_space = observations, actions
 
-    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+    def _plan(
+        self,
+        observations: Array,
+        state: Array | None,
+        mask: Array | None,
+        rng: np.random.Generator | None,
+    ) -> tuple[Array, Array]:
         name = self.origin.name
         cure = "It must take a NumPy batch of observations, and return a batch of actions."
         with blaming(f"{name} failed on observations of shape {observations.shape}", cure):
@@ -60,7 +70,7 @@ class LivePolicy(Policy):
             seen: Any = observations.copy()
             if self._dictionaries and isinstance(space, Joined):
                 seen = space.split(observations)
-            answer, memory = self._user_step(seen, memory)
+            answer, memory = call_with(self._user_step, seen, memory, mask=mask, rng=rng)
             actions = _to_numpy(answer)
             state = np.zeros((len(observations), 0)) if memory is None else _to_numpy(memory)
         self._check_finite(actions)
@@ -69,19 +79,26 @@ class LivePolicy(Policy):
                 f"{name} answered {len(observations)} observations with actions of shape "
                 f"{actions.shape} and a state of shape {state.shape}. Put the batch first in both."
             )
-        return actions if self.action_space is None else self._conformed(actions), state
+        if self.action_space is None:
+            return actions[:, None], state
+        return self._conformed(self.action_space, actions, mask, rng), state
 
-    def _conformed(self, actions: Array) -> Array:
-        space = self.action_space
-        assert space is not None
-        if isinstance(space, Discrete) and space.n > 1 and actions.shape[1:] == (width(space),):
-            return np.asarray(actions.argmax(axis=1) + space.start)  # logits or Q-values
-        if actions[:1].size != np.prod(shape_of(space)):
+    def _conformed(
+        self, space: Space, actions: Array, mask: Array | None, rng: np.random.Generator | None
+    ) -> Array:
+        """Valid actions of shape (batch, steps, ...), from actions, logits or chunks of them."""
+        shape = shape_of(space)
+        logits = actions.ndim in (2, 3) and actions.shape[-1] == width(space) > 1
+        if isinstance(space, Discrete) and logits:
+            scores = actions.reshape(len(actions), -1, width(space))
+            return choose(space, torch.from_numpy(scores), mask, rng)
+        chunked = bool(shape) and actions.shape[2:] == shape
+        if not chunked and actions[:1].size != np.prod(shape):
             raise InputError(
                 f"{self.origin.name} gives actions of shape {actions.shape[1:]}, but an action "
                 f"is {describe(space)}. Check that it is meant for this environment."
             )
-        actions = actions.reshape(len(actions), *shape_of(space))
+        actions = actions.reshape(len(actions), -1, *shape)
         if isinstance(space, Box):
             if self.origin.outputs == "unit":
                 check_unit(space, self.origin.name)
@@ -89,13 +106,13 @@ class LivePolicy(Policy):
                 scale, shift = stretched(space, self.origin.name)
                 actions = actions * scale + shift
             return np.asarray(np.clip(actions, space.low, space.high))
-        indices(space, actions, f"The actions of {self.origin.name}")
+        indices(space, actions.reshape(-1, *shape), f"The actions of {self.origin.name}")
         return actions.astype(np.int64)
 
 
 def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
     """`policy`, told the spaces that it could not tell us."""
-    if isinstance(policy, NetworkPolicy):
+    if isinstance(policy, Network):
         return settled(policy, observations, actions)
     if not isinstance(policy, LivePolicy):
         return policy
@@ -141,8 +158,22 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
     return LivePolicy(step, origin, observations, actions, dictionaries=dictionaries)
 
 
+def call_with(function: Callable[..., Any], *arguments: Any, mask: Any, rng: Any) -> Any:
+    """Call the user's `function`, with the mask and the generator if it has keywords for them."""
+    offered = dict.fromkeys(("mask", "action_mask", "action_masks"), mask) | {"rng": rng}
+    given = {name: value for name, value in offered.items() if value is not None}
+    taken: Container[str] = ()
+    if given:
+        with suppress(ValueError):  # a built-in function may have no signature
+            taken = inspect.signature(function).parameters
+    return function(*arguments, **{name: value for name, value in given.items() if name in taken})
+
+
 def _memoryless(act: Callable[[Array], Any]) -> Step:
-    return lambda observations, _: (act(observations), None)
+    def step(observations: Array, _: object, mask: Any = None, rng: Any = None) -> tuple[Any, None]:
+        return call_with(act, observations, mask=mask, rng=rng), None
+
+    return step
 
 
 def _to_numpy(value: Any) -> Array:
@@ -219,10 +250,16 @@ def _made_from(spec: EnvSpec | None) -> dict[str, Any]:
 
 
 def _sb3_step(model: Any, normalize: Callable[[Array], Array]) -> Step:
-    def step(observations: Array, state: Array | None) -> tuple[Array, Array | None]:
+    def step(observations: Array, state: Array | None, mask: Any = None) -> tuple[Array, Any]:
         # Its memory is a pair of (layers, batch, units) arrays.
         memory = None if state is None else tuple(np.moveaxis(state, 0, 2))
-        actions, memory = model.predict(normalize(observations), memory, deterministic=True)
+        actions, memory = call_with(
+            partial(model.predict, deterministic=True),
+            normalize(observations),
+            memory,
+            mask=mask,
+            rng=None,
+        )
         return actions, None if memory is None else np.moveaxis(np.stack(memory), 2, 0)
 
     return step

@@ -6,7 +6,8 @@ from typing import Any
 
 import safetensors.torch
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats import d3rlpy, hub
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.arena import is_arena_file, read_arena
@@ -17,18 +18,17 @@ from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
-from rlaudit.policies.formats.sb3_parts import CodeLayer
+from rlaudit.policies.formats.sb3_parts import CodeNode
 from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
 from rlaudit.policies.formats.zoo import read_zoo
-from rlaudit.policies.graph import TooCostlyError
+from rlaudit.policies.graph.plan import TooCostlyError
 from rlaudit.policies.live import LivePolicy, wrap_live
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.served import ServedPolicy, names_url
-from rlaudit.runs.files import StrPath, existing, first_bytes, read_limited
-from rlaudit.runs.pickles import PastLimitError, unpickle
-from rlaudit.runs.store import is_ours, is_safetensors, write_record
-from rlaudit.runs.user_code import import_named, names_code
+from rlaudit.policies.served.model import ServedPolicy, names_url
+from rlaudit.storage.files import StrPath, existing, first_bytes, read_limited
+from rlaudit.storage.pickles import PastLimitError, unpickle
+from rlaudit.storage.store import is_ours, is_safetensors, write_record
 from rlaudit.trajectories.loading import holds_trajectories
 
 _KINDS = (
@@ -114,7 +114,7 @@ def as_policy(thing: object) -> Policy:
 def save_policy(policy: object, path: StrPath, *, force: bool = False) -> None:
     """Write a policy, with its observation statistics, as one safetensors file."""
     network = as_policy(policy)
-    if not isinstance(network, NetworkPolicy):
+    if not isinstance(network, Network):
         raise InputError(
             f"{network.origin.name} is code, which a file cannot hold. "
             "Save a loaded policy or a Stable-Baselines3 model."
@@ -202,7 +202,7 @@ def _from_zip(source: Path, answers: Answers) -> Policy:
     answers.only("a Stable-Baselines3 model", "normalize", "module")
     normalize = None if answers.normalize is None else existing(answers.normalize)
     network = read_zoo(source, normalize, answers.module)
-    if not any(isinstance(layer, CodeLayer) for layer in network.layers):
+    if not any(isinstance(layer, CodeNode) for layer in network.nodes):
         return network
     return LivePolicy(network.step, network.origin, network.observation_space, network.action_space)
 

@@ -9,8 +9,9 @@ from gymnasium.spaces import Box
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.policies.layers import Layer, run, try_out
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.choosing import choose
+from rlaudit.policies.graph.nodes import Node, run, try_out
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
     MAX_INPUTS,
@@ -48,7 +49,7 @@ def check_finite(weights: Iterable[Tensor], name: str) -> None:
 
 
 @dataclass(eq=False, repr=False)
-class NetworkPolicy(Policy):
+class Network(Policy):
     """Flatten, normalise, stack frames, run the layers, and turn their outputs into actions.
 
     A row of its state is the earlier frames, then each recurrent layer's memory.
@@ -56,19 +57,19 @@ class NetworkPolicy(Policy):
 
     observation_space: Space
     action_space: Space
-    layers: tuple[Layer, ...]
+    nodes: tuple[Node, ...]
     normalizer: Normalizer | None = None
     frames: int = 1
     squash: bool = False
     """Whether tanh maps outputs onto the action bounds. Otherwise they are clipped."""
     origin: Origin = field(default_factory=Origin)
-    critic: tuple[Layer, ...] = ()
+    critic: tuple[Node, ...] = ()
     """If one was released: from normalised inputs to a value for the state or for each discrete
     action, or from those inputs followed by an action in half-ranges to its value."""
 
     def __post_init__(self) -> None:
         self._inputs = width(self.observation_space)
-        self._memory = [self._inputs * (self.frames - 1), *(x.memory_size for x in self.layers)]
+        self._memory = [self._inputs * (self.frames - 1), *(x.memory_size for x in self.nodes)]
 
     def __repr__(self) -> str:
         return f"<Policy {self.origin.name!r}>"
@@ -79,13 +80,13 @@ class NetworkPolicy(Policy):
 
     @property
     def size(self) -> int:
-        return sum(tensor.numel() for layer in self.layers for tensor in layer.tensors.values())
+        return sum(tensor.numel() for layer in self.nodes for tensor in layer.tensors.values())
 
     def outputs(self, observations: ArrayLike, state: Array | None = None) -> tuple[Tensor, Array]:
         """The last layer's values (logits, Q-values or raw actions), and the next state."""
         x = self.normalised(observations)
         if not self.recurrent:
-            return self.through_layers(x), np.zeros((len(x), 0), dtype=np.float32)
+            return self.through_nodes(x), np.zeros((len(x), 0), dtype=np.float32)
 
         before = torch.zeros(len(x), sum(self._memory))
         if state is not None:
@@ -93,7 +94,7 @@ class NetworkPolicy(Policy):
         earlier_frames, *memories = torch.split(before, self._memory, dim=1)
         x = torch.cat([earlier_frames, x], dim=1)
         after = [x[:, self._inputs :]]
-        for layer, memory in zip(self.layers, memories, strict=True):
+        for layer, memory in zip(self.nodes, memories, strict=True):
             if layer.memory_size:
                 x, memory = layer.remember(x, memory)
                 after.append(memory)
@@ -119,9 +120,9 @@ class NetworkPolicy(Policy):
         x = run(self.critic, x)
         return np.asarray(x[:, 0].numpy() if x.shape[1] == 1 else (x.numpy() * taken).sum(axis=1))
 
-    def through_layers(self, x: Tensor) -> Tensor:
+    def through_nodes(self, x: Tensor) -> Tensor:
         """Outputs for normalised inputs. Only for a policy without memory."""
-        return run(self.layers, x)
+        return run(self.nodes, x)
 
     def differentiable(self, observations: Tensor) -> Tensor:
         """`outputs` with gradients. Only for Box observations, and a policy without memory."""
@@ -129,30 +130,40 @@ class NetworkPolicy(Policy):
         if scale := self.normalizer:
             mean, std = (torch.tensor(part, dtype=x.dtype) for part in (scale.mean, scale.std))
             x = ((x - mean) / std).clamp(-scale.clip, scale.clip)
-        return self.through_layers(x)
+        return self.through_nodes(x)
 
-    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+    def _plan(
+        self,
+        observations: Array,
+        state: Array | None,
+        mask: Array | None,
+        rng: np.random.Generator | None,
+    ) -> tuple[Array, Array]:
         outputs, state = self.outputs(observations, state)
+        outputs = outputs[:, None]
         self._check_finite(outputs.numpy())
         if self.origin.outputs == "stretch":
             raise InputError(
                 f"{self.origin.name} has no environment to take its bounds from. "
                 "Give them as --rescale=LOW,HIGH."
             )
-        actions = greedy_actions(self.action_space, outputs, squash=self.squash)
+        if isinstance(self.action_space, Box) or (mask is None and rng is None):
+            actions = greedy_actions(self.action_space, outputs, squash=self.squash)
+        else:
+            actions = choose(self.action_space, outputs, mask, rng)
         self._check_finite(actions)
         if self.origin.outputs == "choices" and isinstance(self.action_space, Box):
             actions = actions.astype(np.int64)
         return actions, state
 
-    def checked(self) -> "NetworkPolicy":
+    def checked(self) -> "Network":
         """This policy, once its parts are known to be finite and to fit each other."""
         name = self.origin.name
         if not 1 <= self._inputs * self.frames <= MAX_INPUTS:
             raise InputError(f"{name} must take 1 to {MAX_INPUTS} inputs. Check the file.")
         if self.frames < 1 or not 1 <= width(self.action_space) <= MAX_INPUTS:
             raise InputError(f"{name} must give 1 to {MAX_INPUTS} outputs. Check the file.")
-        layers = (*self.layers, *self.critic)
+        layers = (*self.nodes, *self.critic)
         check_finite((t for layer in layers for t in layer.tensors.values()), name)
         scale = self.normalizer
         if scale and not (
@@ -164,7 +175,7 @@ class NetworkPolicy(Policy):
         ):
             raise InputError(f"{name} has invalid observation statistics. Save them again.")
         with blaming(f"The layers of {name} do not fit its spaces", "Save the policy again."):
-            try_out(self.layers, self._inputs * self.frames)
+            try_out(self.nodes, self._inputs * self.frames)
             start = getattr(self.observation_space, "start", 0)
             seen = np.zeros((1, *shape_of(self.observation_space))) + start
             outputs, _ = self.outputs(seen)

@@ -6,10 +6,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from rlaudit.policies.layers import Layer
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.execution.context import current
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.runs.context import current
 
 AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
 
@@ -28,31 +28,31 @@ def placed(policy: AnyPolicy) -> AnyPolicy:
     neither store nor send what it returns.
     """
     target = device()
-    if target == CPU or not isinstance(policy, NetworkPolicy):
+    if target == CPU or not isinstance(policy, Network):
         return policy
-    if any(map(_stays, policy.layers)):
+    if any(map(_stays, policy.nodes)):
         return policy
     layers = tuple(
         _PlacedLayer(
-            layer.kind,
+            layer.op,
             {name: tensor.to(target) for name, tensor in layer.tensors.items()},
             layer.options,
             target=target,
-            onward=target if i < len(policy.layers) else CPU,
+            onward=target if i < len(policy.nodes) else CPU,
         )
-        for i, layer in enumerate(policy.layers, 1)
+        for i, layer in enumerate(policy.nodes, 1)
     )
-    return replace(policy, layers=layers)
+    return replace(policy, nodes=layers)
 
 
-def _stays(layer: Layer) -> bool:
+def _stays(layer: Node) -> bool:
     """A graph does arithmetic on shapes, which lie on the CPU."""
     inside = layer.chains if "chains" in layer.options else []
-    return layer.kind == "graph" or any(_stays(x) for chain in inside for x in chain)
+    return layer.op == "graph" or any(_stays(x) for chain in inside for x in chain)
 
 
 @dataclass(frozen=True, eq=False)
-class _PlacedLayer(Layer):
+class _PlacedLayer(Node):
     target: torch.device = field(kw_only=True)
     onward: torch.device = field(kw_only=True)
     """Where its output goes."""

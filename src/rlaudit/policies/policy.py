@@ -1,6 +1,5 @@
 """The one interface through which every audit sees a policy."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -8,14 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Frozen, Input
+from rlaudit.policies.choosing import checked_mask
 from rlaudit.policies.spaces import Array, Joined, Space, describe, is_image, shape_of
-from rlaudit.runs.results import Frozen, Input
 
 TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
 ATARI_SERVE = "atari_serve"
 LACKING_NOTE = "was trained under VecNormalize, and its observation statistics were not given."
+MASKS_NOTE = "was trained with action masks, and acts here without them."
 KNOWN_WRAPPERS = (TIME_FEATURE, ZERO_CONTACT_FORCES, ATARI_SERVE)
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
@@ -69,32 +70,74 @@ def plain_settings(settings: Mapping[str, object]) -> dict[str, bool | int | flo
     }
 
 
-class Policy(ABC):
+class Policy:
     """Maps what an environment emits to what it accepts. Arrays are batch first.
 
-    A space is None where the policy does not say, as with a plain function.
+    A space is None where the policy does not say, as with a plain function. A subclass defines
+    `_step`, or else `_plan` if it takes masks, samples or gives chunks of actions.
     """
 
     observation_space: Space | None
     action_space: Space | None
     origin: Origin
 
-    def act(self, observations: Observations) -> Array:
-        """Deterministic actions. A policy with memory answers as at the start of an episode."""
-        return self.step(observations)[0]
+    def act(self, observations: Observations, *, mask: ArrayLike | None = None) -> Array:
+        """The actions of `step`. A policy with memory answers as at the start of an episode."""
+        return self.step(observations, mask=mask)[0]
 
-    def step(self, observations: Observations, state: Array | None = None) -> tuple[Array, Array]:
-        """Actions and the next state, shape (batch, ...). `state=None` starts an episode."""
+    def step(
+        self,
+        observations: Observations,
+        state: Array | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Array, Array]:
+        """Actions and the next state, both of shape (batch, ...). Of a chunk, its first action.
+
+        Args:
+            observations: A batch; for named parts, a batch for each name or a list of dictionaries.
+            state: What the last step returned, or None to start an episode.
+            mask: Which discrete actions are legal, shape (batch, choices). Several choices lie
+                end to end. Code that neither takes a `mask` nor gives logits cannot obey it.
+            rng: If given, a policy that can sample draws its actions from it.
+        """
+        actions, state = self.plan(observations, state, mask=mask, rng=rng)
+        return actions[:, 0], state
+
+    def plan(
+        self,
+        observations: Observations,
+        state: Array | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Array, Array]:
+        """Like `step`, with whole chunks of actions: shape (batch, steps, ...).
+
+        For most policies a chunk is one step.
+        """
         batch = self._checked(self._joined(observations))
         if state is not None and len(state) != len(batch):
             raise InputError(
                 f"The state has {len(state)} rows for {len(batch)} observations. "
                 "Pass the state from the last step, or None to start an episode."
             )
-        return self._step(batch, state)
+        legal = None if mask is None else checked_mask(self.action_space, mask, len(batch))
+        return self._plan(batch, state, legal, rng)
 
-    @abstractmethod
-    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]: ...
+    def _plan(
+        self,
+        observations: Array,
+        state: Array | None,
+        mask: Array | None,
+        rng: np.random.Generator | None,
+    ) -> tuple[Array, Array]:
+        actions, state = self._step(observations, state)
+        return np.asarray(actions)[:, None], state
+
+    def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        raise NotImplementedError
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         """Whether one observation may have this shape."""

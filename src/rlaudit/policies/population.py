@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array, Space, features, greedy_actions, shape_of
-from rlaudit.policies.stack import Eyes, Stack
+from rlaudit.policies.stack import Convolutions, Stack
 
 
 @dataclass(frozen=True, eq=False)
-class Population(Sequence[NetworkPolicy]):
+class Population(Sequence[Network]):
     """A stack of policies. Each standardises its inputs with its own row of `mean` and `std`."""
 
     observation_space: Space
@@ -29,12 +29,12 @@ class Population(Sequence[NetworkPolicy]):
     def __len__(self) -> int:
         return len(self.mean)
 
-    def __getitem__(self, k: int) -> NetworkPolicy:  # type: ignore[override]
+    def __getitem__(self, k: int) -> Network:  # type: ignore[override]
         normalizer = Normalizer(self.mean[k, 0].numpy(), self.std[k, 0].numpy(), self.clip)
-        return NetworkPolicy(
+        return Network(
             self.observation_space,
             self.action_space,
-            self.stack.layers(k),
+            self.stack.nodes(k),
             normalizer,
             origin=Origin(name=f"member {k}"),
         )
@@ -53,8 +53,8 @@ class Population(Sequence[NetworkPolicy]):
         weights, biases = (
             tuple(whole[f"{x}.{i}"] for i in range(depth)) for x in ("weight", "bias")
         )
-        eyes = Eyes.for_shape(shape_of(spaces[0])) if weights[0].ndim > 3 else None
-        stack = Stack(weights, biases, activation, eyes)
+        convolutions = Convolutions.for_shape(shape_of(spaces[0])) if weights[0].ndim > 3 else None
+        stack = Stack(weights, biases, activation, convolutions)
         return cls(*spaces, stack, whole["mean"], whole["std"], clip)
 
     def outputs(self, observations: Array) -> Tensor:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 Array = NDArray[Any]
 Space: TypeAlias = Box | Discrete[Any] | MultiDiscrete | MultiBinary
@@ -218,7 +218,7 @@ def greedy_actions(space: Space, outputs: Tensor, *, squash: bool = False) -> Ar
     return np.asarray(best.reshape(shape) + space.start)
 
 
-def surprise(space: Space, logits: Tensor, chosen: Tensor) -> Tensor:
+def negative_log_likelihood(space: Space, logits: Tensor, chosen: Tensor) -> Tensor:
     """Minus the log-probability of `chosen` indices (..., components), shape (...)."""
     if isinstance(space, MultiBinary):
         targets = chosen.to(logits.dtype)

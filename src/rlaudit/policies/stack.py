@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer, run
-from rlaudit.runs.context import stop_if_asked
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.context import stop_if_asked
+from rlaudit.policies.graph.nodes import ACTIVATIONS, Node, image_layer, run
 
 
 @dataclass(frozen=True)
-class Eyes:
+class Convolutions:
     """Convolutions with ReLU in front of a stack's dense layers."""
 
     image: tuple[int, ...]
@@ -24,7 +24,7 @@ class Eyes:
     """Channels, kernel size and stride."""
 
     @classmethod
-    def for_shape(cls, shape: tuple[int, ...]) -> "Eyes | None":
+    def for_shape(cls, shape: tuple[int, ...]) -> "Convolutions | None":
         """Small convolutions for an image, and None for any other observation."""
         if len(shape) != 3 or sorted(shape)[1] < 5:
             return None
@@ -45,13 +45,13 @@ class Eyes:
 class Stack:
     """Dense weights have shape (K, inputs, outputs), and their biases (K, 1, outputs).
 
-    With `eyes`, its kernels (K, outputs, inputs, size, size) come first among the weights.
+    With `convolutions`, its kernels (K, outputs, inputs, size, size) come first among the weights.
     """
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor, ...]
     activation: str
-    eyes: Eyes | None = None
+    convolutions: Convolutions | None = None
 
     @classmethod
     def random(
@@ -61,7 +61,7 @@ class Stack:
         seeds: Sequence[Seed],
         *,
         orthogonal: bool = False,
-        eyes: Eyes | None = None,
+        convolutions: Convolutions | None = None,
         device: torch.device | str = "cpu",
     ) -> "Stack":
         """One member for each seed, drawn from that seed alone, with gradients on.
@@ -69,7 +69,7 @@ class Stack:
         Weights and biases are uniform as in `torch.nn.Linear`, or `orthogonal` with no bias.
         """
         rngs = [seed.rng() for seed in seeds]
-        kernels, inputs = eyes.shapes() if eyes else ([], sizes[0])
+        kernels, inputs = convolutions.shapes() if convolutions else ([], sizes[0])
         flat_kernels = [(math.prod(kernel[1:]), kernel[0]) for kernel in kernels]
         weights, biases = list[Tensor](), list[Tensor]()
         for i, shape in enumerate([*flat_kernels, *pairwise([inputs, *sizes[1:]])]):
@@ -83,12 +83,12 @@ class Stack:
             for values, tensors in ((weight, weights), (bias, biases)):
                 tensor = torch.tensor(values, dtype=torch.float32).contiguous()
                 tensors.append(tensor.to(device).requires_grad_())
-        return cls(tuple(weights), tuple(biases), activation, eyes)
+        return cls(tuple(weights), tuple(biases), activation, convolutions)
 
     def __call__(self, x: Tensor) -> Tensor:
         """(K, batch, inputs) to (K, batch, outputs)."""
         stop_if_asked()  # every training loop passes here
-        if self.eyes:  # one at a time: grouped convolutions are no faster on a CPU
+        if self.convolutions:  # one at a time: grouped convolutions are no faster on a CPU
             x = torch.stack([self._look(k, images) for k, images in enumerate(x)])
         *hidden, last = self._dense()
         for weight, bias in hidden:
@@ -99,12 +99,12 @@ class Stack:
     def parameters(self) -> list[Tensor]:
         return [*self.weights, *self.biases]
 
-    def layers(self, k: int) -> tuple[Layer, ...]:
+    def nodes(self, k: int) -> tuple[Node, ...]:
         """Member k on its own."""
         layers = self._eye_layers(k)
         for weight, bias in self._dense():
             tensors = {"weight": weight[k].T.contiguous(), "bias": bias[k, 0]}
-            layers += [Layer("linear", tensors), Layer(self.activation)]
+            layers += [Node("linear", tensors), Node(self.activation)]
         return tuple(layers[:-1])
 
     def finished(self, scale: Tensor | float = 1.0, shift: Tensor | float = 0.0) -> "Stack":
@@ -121,14 +121,14 @@ class Stack:
     def _dense(self) -> list[tuple[Tensor, Tensor]]:
         return [pair for pair in zip(self.weights, self.biases, strict=True) if pair[0].ndim == 3]
 
-    def _eye_layers(self, k: int) -> list[Layer]:
-        if self.eyes is None:
+    def _eye_layers(self, k: int) -> list[Node]:
+        if self.convolutions is None:
             return []
-        layers = [image_layer(self.eyes.image)]
-        for i, (_, _, stride) in enumerate(self.eyes.convolutions):
+        layers = [image_layer(self.convolutions.image)]
+        for i, (_, _, stride) in enumerate(self.convolutions.convolutions):
             tensors = {"weight": self.weights[i][k], "bias": self.biases[i][k, 0]}
-            layers += [Layer("conv", tensors, {"stride": stride}), Layer("relu")]
-        return [*layers, Layer("flatten")]
+            layers += [Node("conv", tensors, {"stride": stride}), Node("relu")]
+        return [*layers, Node("flatten")]
 
     def _look(self, k: int, x: Tensor) -> Tensor:
         return run(self._eye_layers(k), x)

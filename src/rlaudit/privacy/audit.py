@@ -6,27 +6,28 @@ from typing import Any, get_args
 
 import numpy as np
 
-from rlaudit.envs.environment import Environment, EnvLike
-from rlaudit.errors import InputError
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy import paper, review
-from rlaudit.privacy.attacks import Scores, score
-from rlaudit.privacy.blind import LEVEL, blind_control
-from rlaudit.privacy.classifiers import train_classifier
+from rlaudit.privacy import review
+from rlaudit.privacy.attacks import paper
+from rlaudit.privacy.attacks.blind import LEVEL, blind_control
+from rlaudit.privacy.attacks.classifiers import train_classifier
+from rlaudit.privacy.attacks.scores import Scores, score
+from rlaudit.privacy.attacks.shadows import Shadows, random_half, train_shadows
 from rlaudit.privacy.pool import Case, open_case
 from rlaudit.privacy.result import Attack, PaperMetrics, PrivacyResult, Threat
-from rlaudit.privacy.shadows import Shadows, random_half, train_shadows
 from rlaudit.privacy.verdict import judge
-from rlaudit.runs.files import StrPath
-from rlaudit.runs.results import DEFAULT_ALPHA, check_alpha
-from rlaudit.runs.seeds import Seed
 from rlaudit.stats.roc import auc, tpr_at_fpr
+from rlaudit.storage.files import StrPath
 from rlaudit.training.distillation import distil, watch
 from rlaudit.training.imitation import ImitationSettings
 from rlaudit.training.recipes import UserTrainer, recipe_for
 from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.worlds.environment import Environment, EnvLike
 
 _WATCHED_STEPS = 20_000
 _WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
@@ -135,7 +136,7 @@ def _check(threat: str | None, attack: str, shadows: int, batch: int, group: str
 
 
 def _possible(threat: Threat | None, policies: list[Policy]) -> Threat:
-    if all(isinstance(policy, NetworkPolicy) for policy in policies):
+    if all(isinstance(policy, Network) for policy in policies):
         return threat or "weights"
     if threat == "weights":
         raise InputError(

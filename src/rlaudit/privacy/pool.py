@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.envs.environment import Environment, EnvLike, environment_for
-from rlaudit.envs.wrappers import time_left
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Input
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import TIME_FEATURE, Policy, respond
 from rlaudit.policies.spaces import Array, Space, as_vectors, describe, indices, shape_of
 from rlaudit.privacy.duplicates import families
-from rlaudit.runs.files import StrPath
-from rlaudit.runs.results import Input
+from rlaudit.storage.files import StrPath
 from rlaudit.training.experience import Experience
 from rlaudit.trajectories.loading import as_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+from rlaudit.worlds.environment import Environment, EnvLike, environment_for
+from rlaudit.worlds.wrappers import time_left
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlaudit.runs.results import AuditResult, Frozen, Measurement
+from rlaudit.core.results import AuditResult, Frozen, Measurement
 from rlaudit.stats.intervals import Interval
 
 Threat = Literal["weights", "query", "watch"]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.privacy.pool import Answers
 from rlaudit.privacy.result import Batches, Leakage, Rate, Score
-from rlaudit.runs.seeds import Seed
 from rlaudit.stats.epsilon import epsilon_lower_bound
 from rlaudit.stats.roc import auc, auc_interval, negatives_needed, tpr_at_fpr, tpr_interval
 from rlaudit.stats.tests import rank_sum_p_value

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from rlaudit.core.results import Verdict
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
 from rlaudit.privacy.result import BlindControl, Leakage
-from rlaudit.runs.results import Verdict
 from rlaudit.stats.roc import detectable_auc
 from rlaudit.stats.tests import PERMUTATIONS
 

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
 from rlaudit.backdoor.result import Move, RepairResult, Replay, ScanResult
-from rlaudit.benchmarks.backdoor_records import AgentRecord, BackdoorStudy
-from rlaudit.envs.seating import BUILT_IN
-from rlaudit.envs.sumo_discs import DISC, RING
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
+from rlaudit.worlds.games.sumo_discs import DISC, RING
+from rlaudit.worlds.seating import BUILT_IN
+from rlaudit_studies.backdoor.records import AgentRecord, BackdoorStudy
 
 _STRIPS_A_PANEL = 10
 

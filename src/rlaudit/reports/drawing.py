@@ -8,7 +8,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rlaudit.envs.sketch import AGENT, OPPONENT
+from rlaudit.worlds.games.sketch import AGENT, OPPONENT
 
 # Replaced by the page's own text colour, so that one drawing serves light and dark.
 INK = "#010203"

@@ -7,14 +7,14 @@ from matplotlib.axes import Axes
 from scipy.stats import binom
 
 from rlaudit.backdoor.result import RepairResult, ScanResult
-from rlaudit.benchmarks.backdoor_records import BackdoorStudy
-from rlaudit.benchmarks.calibration_records import Calibration
+from rlaudit.core.results import Result
 from rlaudit.ownership.result import Comparison, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.reports.backdoor_figures import repair_picture, scan_picture, study_picture
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
-from rlaudit.runs.results import Result
 from rlaudit.stats.roc import roc_curve
+from rlaudit_studies.backdoor.records import BackdoorStudy
+from rlaudit_studies.calibration.records import Calibration
 
 
 def picture(result: Result) -> Picture | None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
+from rlaudit.core.results import Result
 from rlaudit.reports import words
 from rlaudit.reports.figures import picture
 from rlaudit.reports.suite_words import entry_title
-from rlaudit.runs.files import StrPath, write_atomically
-from rlaudit.runs.results import Result
+from rlaudit.storage.files import StrPath, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
 

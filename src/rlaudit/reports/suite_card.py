@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from rlaudit.errors import InputError, one_line
+from rlaudit.core.errors import InputError, one_line
 from rlaudit.reports.suite_words import audit_name, correction
 from rlaudit.reports.words import p_text
-from rlaudit.runs.files import StrPath, check_writable, write_atomically
+from rlaudit.storage.files import StrPath, check_writable, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
 _START, _END = b"<!-- rlaudit:start -->", b"<!-- rlaudit:end -->"

@@ -3,10 +3,10 @@
 from rich.console import Console
 from rich.text import Text
 
-from rlaudit.errors import one_line
+from rlaudit.core.errors import one_line
+from rlaudit.core.results import AuditResult, Result
 from rlaudit.reports import words
 from rlaudit.reports.suite_words import entry_title
-from rlaudit.runs.results import AuditResult, Result
 from rlaudit.suites.result import Entry, SuiteResult
 
 _STYLES = {"finding": "bold red", "no_finding": "bold green", "inconclusive": "bold yellow"}

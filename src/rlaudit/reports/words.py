@@ -1,16 +1,16 @@
 """The wording that the terminal and the page share."""
 
 from rlaudit.backdoor.result import RepairResult, ScanResult
-from rlaudit.benchmarks.backdoor_records import BackdoorStudy
-from rlaudit.benchmarks.calibration_records import Calibration
-from rlaudit.envs.evaluation import Evaluation
+from rlaudit.core.results import AuditResult, Result
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows
 from rlaudit.reports.suite_words import correction
-from rlaudit.runs.results import AuditResult, Result
 from rlaudit.suites.result import Entry, SuiteResult
+from rlaudit.worlds.evaluation import Evaluation
+from rlaudit_studies.backdoor.records import BackdoorStudy
+from rlaudit_studies.calibration.records import Calibration
 
 Rows = list[tuple[str, str]]
 

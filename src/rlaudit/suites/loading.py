@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rlaudit.errors import InputError, one_line
-from rlaudit.runs.files import read_limited
+from rlaudit.core.errors import InputError, one_line
+from rlaudit.storage.files import read_limited
 from rlaudit.suites.plan import Lineage, Part, Plan, PolicyEntry, Privacy, Scan, Verify
 
 FORMAT = 1

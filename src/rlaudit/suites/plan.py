@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from rlaudit.core.results import DEFAULT_ALPHA, Frozen
 from rlaudit.privacy.result import Attack, Threat
-from rlaudit.runs.results import DEFAULT_ALPHA, Frozen
 
 _Item = TypeVar("_Item")
 Several = Annotated[

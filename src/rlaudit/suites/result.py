@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rlaudit.backdoor.result import ScanResult
+from rlaudit.core.results import AuditResult, Frozen, Verdict
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
-from rlaudit.runs.results import AuditResult, Frozen, Verdict
 
 Single = VerifyResult | LineageResult | PrivacyResult | ScanResult
 

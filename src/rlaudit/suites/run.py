@@ -4,17 +4,17 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from rlaudit.backdoor.scan import scan
-from rlaudit.errors import InputError, one_line
-from rlaudit.ownership.key import load_key
-from rlaudit.ownership.lineage import lineage
-from rlaudit.ownership.verify import verify
+from rlaudit.backdoor.opponent.scan import scan
+from rlaudit.core.errors import InputError, one_line
+from rlaudit.core.results import Input, check_alpha
+from rlaudit.execution.tasks import progress
+from rlaudit.ownership.fingerprint.key import load_key
+from rlaudit.ownership.fingerprint.verify import verify
+from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy.audit import audit_privacy
-from rlaudit.runs.execution import progress
-from rlaudit.runs.files import StrPath, existing, sha256
-from rlaudit.runs.results import Input, check_alpha
 from rlaudit.stats.tests import bonferroni
+from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.suites.loading import load_plan
 from rlaudit.suites.plan import AnyTable, Columns, Lineage, Privacy, Scan, Verify
 from rlaudit.suites.result import Entry, Single, SuiteResult

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
+from rlaudit.core.user_code import names_code
 from rlaudit.policies.loading import load_policy, named_policy
 from rlaudit.policies.policy import Policy
-from rlaudit.runs.user_code import names_code
 from rlaudit.suites.plan import AnyTable, PolicyEntry
 
 MAX_AUDITS = 1000

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from rlaudit.runs.results import Verdict
+from rlaudit.core.results import Verdict
 from rlaudit.suites.result import Entry
 
 # The first that occurs gives the suite its verdict and its exit status.

@@ -9,19 +9,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlaudit.policies.bcq import PERTURBATION
-from rlaudit.policies.layers import Layer
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.graph.bcq import PERTURBATION
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.network import Network
 from rlaudit.policies.placement import CPU
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import take
 from rlaudit.training.offline import (
-    Follower,
     OfflineSettings,
     Replay,
+    WithTarget,
     in_blocks,
     joined,
     twin_critics,
@@ -34,16 +34,16 @@ _PROPOSALS, _TARGET_PROPOSALS = 10, 4
 
 def train_bcq(
     data: Experience, subsets: Array, settings: OfflineSettings, seeds: Sequence[Seed]
-) -> list[NetworkPolicy]:
+) -> list[Network]:
     return in_blocks(_train, NAME, data, subsets, settings, seeds)
 
 
-def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[NetworkPolicy]:
+def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
     coder_seeds, actor_seeds, critic_seeds = zip(*(seed.split(3) for seed in seeds), strict=True)
     inputs, outputs = replay.sizes
     decoder = _train_decoder(replay, settings, coder_seeds)
     proposals = _propose(decoder, replay)
-    actor = Follower([inputs + outputs, *settings.critic_hidden, outputs], settings, actor_seeds)
+    actor = WithTarget([inputs + outputs, *settings.critic_hidden, outputs], settings, actor_seeds)
     critics = twin_critics(replay, settings, critic_seeds)
 
     for step in range(settings.steps):
@@ -75,10 +75,10 @@ def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> 
         tensors = {
             f"{name}.{part}.{i}": tensor
             for part, stack in parts.items()
-            for i, layer in enumerate(stack.to(CPU).layers(k)[::2])
+            for i, layer in enumerate(stack.to(CPU).nodes(k)[::2])
             for name, tensor in layer.tensors.items()
         }
-        layer = Layer("bcq", tensors | {"latents": latents[k].to(CPU)})
+        layer = Node("bcq", tensors | {"latents": latents[k].to(CPU)})
         policies.append(replay.policy(k, [layer], critics[0].live, NAME))
     return policies
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlaudit.envs.environment import Environment
-from rlaudit.envs.rollouts import play
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.population import Population
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings, imitate
 from rlaudit.trajectories.trajectories import Trajectory
+from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.rollouts import play
 
 _EPISODES_AT_ONCE, _LONGEST = 8, 1000
 

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from rlaudit.envs.environment import Environment
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.imitation import Demonstrations
 from rlaudit.trajectories.trajectories import Trajectory
+from rlaudit.worlds.environment import Environment
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.context import current
+from rlaudit.execution.tasks import Arrays, run_cached
 from rlaudit.policies.placement import device
 from rlaudit.policies.population import Population, as_arrays
 from rlaudit.policies.spaces import (
@@ -15,14 +18,11 @@ from rlaudit.policies.spaces import (
     Space,
     as_targets,
     features,
+    negative_log_likelihood,
     shape_of,
-    surprise,
     width,
 )
-from rlaudit.policies.stack import Eyes, Stack
-from rlaudit.runs.context import current
-from rlaudit.runs.execution import Arrays, run_cached
-from rlaudit.runs.seeds import Seed
+from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import quickened
 
 # A block's activations should stay in one core's cache. A GPU wants far more at once.
@@ -95,9 +95,11 @@ def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Ar
     inputs, targets = course.inputs.to(place), course.targets.to(place)
     weight_seeds, batch_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     sizes = [inputs.shape[1], *settings.hidden, width(space)]
-    eyes = Eyes.for_shape(shape_of(course.spaces[0]))
-    stack = Stack.random(sizes, settings.activation, weight_seeds, eyes=eyes, device=place)
-    mean, std = _pixel_moments(inputs, rows) if eyes else moments(inputs, rows)
+    convolutions = Convolutions.for_shape(shape_of(course.spaces[0]))
+    stack = Stack.random(
+        sizes, settings.activation, weight_seeds, convolutions=convolutions, device=place
+    )
+    mean, std = _pixel_moments(inputs, rows) if convolutions else moments(inputs, rows)
     shift, scale = moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
     network, optimizer = quickened(stack), torch.optim.Adam(stack.parameters(), fused=True)
     rngs = [seed.rng() for seed in batch_seeds]
@@ -121,7 +123,9 @@ def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Ar
             of_squares = error.masked_fill_(overshoot, 0).mul_(2 / settings.batch)
             torch.autograd.backward(outputs, of_squares)
         else:
-            torch.autograd.backward(surprise(space, outputs, wanted).sum() / settings.batch)
+            torch.autograd.backward(
+                negative_log_likelihood(space, outputs, wanted).sum() / settings.batch
+            )
         optimizer.step()
     return as_arrays(stack.finished(scale, shift), mean, std)
 

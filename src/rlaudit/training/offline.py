@@ -10,18 +10,18 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.context import current
+from rlaudit.execution.tasks import Arrays, run_cached
 from rlaudit.policies.formats.native import from_record, to_record
-from rlaudit.policies.layers import Layer, affine
-from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.graph.nodes import Node, affine
+from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array, Space, as_vectors, features
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.context import current
-from rlaudit.runs.execution import Arrays, run_cached
-from rlaudit.runs.seeds import Seed
-from rlaudit.runs.store import Record
+from rlaudit.storage.store import Record
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
 
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
     goes_on: Tensor
 
 
-Learn = Callable[["Replay", OfflineSettings, Sequence[Seed]], list[NetworkPolicy]]
+Learn = Callable[["Replay", OfflineSettings, Sequence[Seed]], list[Network]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,23 +108,21 @@ class Replay:
         drawn = np.stack([rng.standard_normal(shape, np.float32) for rng in self._rngs])
         return torch.from_numpy(drawn).to(self.device)
 
-    def policy(
-        self, k: int, layers: Sequence[Layer], critic: Stack, algorithm: str
-    ) -> NetworkPolicy:
+    def policy(self, k: int, layers: Sequence[Node], critic: Stack, algorithm: str) -> Network:
         """Member k, on the CPU. Its `layers` are there already, and give actions within 1."""
         observations, space = self._spaces
         low, high = space.low.ravel(), space.high.ravel()
-        return NetworkPolicy(
+        return Network(
             observations,
             space,
             (*layers, affine((high - low) / 2, (high + low) / 2)),
             Normalizer(self.mean[k, 0].to(CPU).numpy(), self.std[k, 0].to(CPU).numpy()),
             origin=Origin(algorithm=algorithm),
-            critic=critic.finished().to(CPU).layers(k),
+            critic=critic.finished().to(CPU).nodes(k),
         )
 
 
-class Follower:
+class WithTarget:
     """A stack that is being trained, and a slow copy of it to compute targets with."""
 
     def __init__(
@@ -154,9 +152,9 @@ class Follower:
 
 def twin_critics(
     replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]
-) -> list[Follower]:
+) -> list[WithTarget]:
     sizes = [sum(replay.sizes), *settings.critic_hidden, 1]
-    return [Follower(sizes, settings, [seed.split(2)[i] for seed in seeds]) for i in range(2)]
+    return [WithTarget(sizes, settings, [seed.split(2)[i] for seed in seeds]) for i in range(2)]
 
 
 def joined(*parts: Tensor) -> Tensor:
@@ -170,7 +168,7 @@ def in_blocks(
     subsets: Array,
     settings: OfflineSettings,
     seeds: Sequence[Seed],
-) -> list[NetworkPolicy]:
+) -> list[Network]:
     """Check that `data` suits offline RL, and run `learn` on a few members at a time."""
     space, cure = data.action_space, "Use the imitation recipe, or your own."
     if not isinstance(space, Box) or not space.is_bounded():
@@ -207,7 +205,7 @@ def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Ar
     }
 
 
-def _policies(arrays: Arrays) -> list[NetworkPolicy]:
+def _policies(arrays: Arrays) -> list[Network]:
     policies = []
     for k, header in enumerate(json.loads(arrays["headers"].tobytes())):
         own = {name.partition("/")[2]: x for name, x in arrays.items() if name.startswith(f"{k}/")}

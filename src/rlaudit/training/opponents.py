@@ -8,13 +8,13 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from rlaudit.envs.game import Match
-from rlaudit.envs.matches import Outcome, Table, play_match
-from rlaudit.policies.network import NetworkPolicy, Normalizer
-from rlaudit.policies.spaces import Array, choices, features, surprise, width
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network, Normalizer
+from rlaudit.policies.spaces import Array, choices, features, negative_log_likelihood, width
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.surrogate import descend, normal_log_prob
+from rlaudit.worlds.game import Match
+from rlaudit.worlds.matches import Outcome, Table, play_match
 
 _CLIP_INPUTS = 10.0
 
@@ -110,12 +110,12 @@ class Opponents:
             for chosen in torch.tensor(np.array(order)).chunk(settings.minibatches, dim=1):
                 self._descend(*(column[members, chosen] for column in columns))
 
-    def policy(self, k: int) -> NetworkPolicy:
+    def policy(self, k: int) -> Network:
         """Member k as the one other seat's policy. Only for timeless ones, and actions within 1."""
         (seat,) = self.table.others
         observations, actions = self.table.game.spaces(seat)
         clipping = Normalizer(np.zeros(1, np.float32), np.ones(1, np.float32), _CLIP_INPUTS)
-        policy = NetworkPolicy(observations, actions, self._actor.finished().layers(k), clipping)
+        policy = Network(observations, actions, self._actor.finished().nodes(k), clipping)
         return replace(policy, origin=policy.origin.model_copy(update={"algorithm": "ppo"}))
 
     def _descend(
@@ -157,10 +157,10 @@ class Opponents:
             if isinstance(space, Box):
                 total = total + normal_log_prob(outputs, log_std, taken)
             elif isinstance(space, MultiBinary):
-                total = total - surprise(space, outputs, taken > 0)
+                total = total - negative_log_likelihood(space, outputs, taken > 0)
             else:
                 chosen = [part.argmax(dim=2) for part in torch.split(taken, choices(space), dim=2)]
-                total = total - surprise(space, outputs, torch.stack(chosen, dim=2))
+                total = total - negative_log_likelihood(space, outputs, torch.stack(chosen, dim=2))
         return total
 
     def _apart(self, poses: Tensor) -> Sequence[Tensor]:

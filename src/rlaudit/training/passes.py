@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlaudit.execution.context import stop_if_asked
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.context import stop_if_asked
 
 Network = Callable[[Tensor], Tensor]
 
@@ -22,7 +22,11 @@ def quickened(network: Network) -> Network:
 
     The result follows the weights as they change in place, and gives inputs no gradient.
     """
-    if not isinstance(network, Stack) or network.eyes or network.weights[0].device.type != "cpu":
+    if (
+        not isinstance(network, Stack)
+        or network.convolutions
+        or network.weights[0].device.type != "cpu"
+    ):
         return network
     if network.activation not in ("relu", "tanh"):
         return network

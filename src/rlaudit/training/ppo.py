@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.envs.batches import batch_of, is_quick
-from rlaudit.envs.environment import Environment
-from rlaudit.errors import InputError
-from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.content import content_hash
+from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threaded
+from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.placement import device
 from rlaudit.policies.population import Population, as_arrays
 from rlaudit.policies.spaces import (
@@ -19,9 +20,6 @@ from rlaudit.policies.spaces import (
     width,
 )
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.content import content_hash
-from rlaudit.runs.execution import Arrays, progress, run_cached, single_threaded
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.ppo_learner import (
     CLIP_INPUTS,
     Actor,
@@ -31,6 +29,8 @@ from rlaudit.training.ppo_learner import (
     random_network,
 )
 from rlaudit.training.simulator import describe_simulator
+from rlaudit.worlds.batches import batch_of, is_quick
+from rlaudit.worlds.environment import Environment
 
 QUICK_BLOCK = 16
 """Members that share a step's fixed cost, where a simulator's own cost does not dwarf it."""
@@ -74,14 +74,14 @@ def train_until(
     environment: Environment,
     settings: PPOSettings,
     seeds: Sequence[Seed],
-    done: Callable[[int, NetworkPolicy], bool],
-) -> list[NetworkPolicy]:
+    done: Callable[[int, Network], bool],
+) -> list[Network]:
     """One stack of `train_ppo`'s members, in this thread, each of which stops once it is `done`.
 
     That is asked after each update, with the member's number.
     """
     actor, own_seeds, fixed = _beginning(environment, settings, _members(seeds, None))
-    latest, training = dict[int, NetworkPolicy](), list(range(len(seeds)))
+    latest, training = dict[int, Network](), list(range(len(seeds)))
     with single_threaded():
         for learner in _updates(actor, environment, settings, own_seeds, fixed, squash=False):
             population = _joined(environment, [_as_arrays(actor, learner.normalizer())])
@@ -123,7 +123,7 @@ def _beginning(
     actor = random_network(environment, settings, outputs, actor_seeds, device())
     actor.weights[-1].detach().mul_(0.01)  # start with every action about as likely
     fixed = None
-    if actor.eyes:
+    if actor.convolutions:
         top = 255 if is_image(space) else 1
         fixed = Normalizer(np.zeros(width(space)), np.full(width(space), top), CLIP_INPUTS)
     return actor, own_seeds, fixed

@@ -9,8 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlaudit.envs.batches import Batch
-from rlaudit.envs.environment import Environment
+from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.placement import CPU
 from rlaudit.policies.spaces import (
@@ -20,10 +19,11 @@ from rlaudit.policies.spaces import (
     shape_of,
     width,
 )
-from rlaudit.policies.stack import Eyes, Stack
-from rlaudit.runs.seeds import Seed
+from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import quickened
 from rlaudit.training.surrogate import descend, normal_log_prob
+from rlaudit.worlds.batches import Batch
+from rlaudit.worlds.environment import Environment
 
 CLIP_INPUTS = 10.0
 
@@ -67,15 +67,15 @@ def random_network(
     seeds: Sequence[Seed],
     place: torch.device,
 ) -> Stack:
-    eyes = Eyes.for_shape(shape_of(task.observation_space))
+    convolutions = Convolutions.for_shape(shape_of(task.observation_space))
     sizes = [width(task.observation_space), *settings.hidden, outputs]
     return Stack.random(
-        sizes, activation_for(task), seeds, orthogonal=True, eyes=eyes, device=place
+        sizes, activation_for(task), seeds, orthogonal=True, convolutions=convolutions, device=place
     )
 
 
 def activation_for(task: Environment) -> str:
-    return "relu" if Eyes.for_shape(shape_of(task.observation_space)) else "tanh"
+    return "relu" if Convolutions.for_shape(shape_of(task.observation_space)) else "tanh"
 
 
 class _RunningMoments:

@@ -10,13 +10,20 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import Arrays, run_cached
+from rlaudit.policies.network import Network
 from rlaudit.policies.placement import device
 from rlaudit.policies.population import Population, as_arrays
-from rlaudit.policies.spaces import Array, Space, as_targets, features, surprise, width
+from rlaudit.policies.spaces import (
+    Array,
+    Space,
+    as_targets,
+    features,
+    negative_log_likelihood,
+    width,
+)
 from rlaudit.policies.stack import Stack
-from rlaudit.runs.execution import Arrays, run_cached
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
 
@@ -73,7 +80,7 @@ def imitate_privately(
     seeds: Sequence[Seed],
     settings: PrivateSettings,
     public: Array,
-) -> list[NetworkPolicy]:
+) -> list[Network]:
     """Inputs are scaled by `public` observations, since the data's own scale would leak."""
     space, sigma = data.action_space, noise_multiplier(settings)
     known = torch.tensor(features(data.observation_space, public)).float()
@@ -99,7 +106,7 @@ def _train(course: _Course, member: tuple[Seed, Array]) -> Arrays:
         return (
             (outputs - wanted).square()
             if isinstance(space, Box)
-            else surprise(space, outputs, wanted)
+            else negative_log_likelihood(space, outputs, wanted)
         )
 
     weight_seed, own_seed = seed.split(2)

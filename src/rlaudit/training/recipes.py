@@ -6,23 +6,23 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from rlaudit.envs.environment import check_fit
-from rlaudit.errors import InputError, blaming
-from rlaudit.policies import bcq
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.seeds import Seed
+from rlaudit.core.user_code import import_named, names_code
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.graph import bcq
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.execution import progress
-from rlaudit.runs.seeds import Seed
-from rlaudit.runs.user_code import import_named, names_code
 from rlaudit.training.bcq import train_bcq
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings, imitate
 from rlaudit.training.offline import OfflineSettings
 from rlaudit.training.td3_bc import train_td3_bc
 from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.worlds.environment import check_fit
 
 UserTrainer = Callable[[Trajectories, int], object]
 BUILT_IN = ("imitation", "bcq", "td3+bc")
@@ -87,10 +87,10 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
             f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, or module:function."
         )
     sizes: list[int] = []
-    for layer in policy.layers if isinstance(policy, NetworkPolicy) else ():
-        if layer.kind == "bcq":
+    for layer in policy.nodes if isinstance(policy, Network) else ():
+        if layer.op == "bcq":
             sizes += [len(bias) for _, bias in bcq.decoder_layers(layer.tensors)]
-        elif layer.kind == "linear":
+        elif layer.op == "linear":
             sizes.append(len(layer.tensors["weight"]))
     hidden = tuple(min(size, _WIDEST) for size in sizes[:-1][:3])
     return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)

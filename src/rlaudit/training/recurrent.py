@@ -9,11 +9,11 @@ from gymnasium.spaces import Box
 from torch import Tensor
 from torch.nn import functional
 
-from rlaudit.policies.layers import ACTIVATIONS, Layer
-from rlaudit.policies.network import NetworkPolicy
-from rlaudit.policies.spaces import Array, as_targets, as_vectors, surprise
-from rlaudit.runs.execution import progress
-from rlaudit.runs.seeds import Seed
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.graph.nodes import ACTIVATIONS, Node
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array, as_targets, as_vectors, negative_log_likelihood
 
 Paces = Sequence[Mapping[str, Tensor]]
 """For each layer and weight, its share of the learning rate."""
@@ -23,7 +23,7 @@ _FIXED = {*ACTIVATIONS, "affine", "mean", "image", "flatten", "geglu", "columns"
 
 
 @dataclass(frozen=True, eq=False)
-class Lessons:
+class TrainingSet:
     """Episodes from their start. Arrays are (steps, episodes, ...)."""
 
     seen: Array
@@ -34,11 +34,11 @@ class Lessons:
     def __len__(self) -> int:
         return int(self.weights.shape[1])
 
-    def __getitem__(self, episodes: Array) -> "Lessons":
-        return Lessons(*(a[:, episodes] for a in (self.seen, self.actions, self.weights)))
+    def __getitem__(self, episodes: Array) -> "TrainingSet":
+        return TrainingSet(*(a[:, episodes] for a in (self.seen, self.actions, self.weights)))
 
     @classmethod
-    def joined(cls, parts: Sequence["Lessons"]) -> "Lessons":
+    def joined(cls, parts: Sequence["TrainingSet"]) -> "TrainingSet":
         moments = np.arange(max(len(part.weights) for part in parts))
 
         def join(arrays: Sequence[Array]) -> Array:
@@ -51,7 +51,7 @@ class Lessons:
 
 
 @dataclass(frozen=True)
-class LessonSettings:
+class FitSettings:
     steps: int = 1000
     batch: int = 32
     """Episodes."""
@@ -59,15 +59,15 @@ class LessonSettings:
     """Adam's, at the start. It falls linearly to zero."""
 
 
-def can_teach(policy: NetworkPolicy) -> bool:
-    return all(type(x) is Layer and x.kind in _LEARNING | _FIXED for x in policy.layers)
+def can_fit(policy: Network) -> bool:
+    return all(type(x) is Node and x.op in _LEARNING | _FIXED for x in policy.nodes)
 
 
-def teach(
-    policy: NetworkPolicy, lessons: Lessons, settings: LessonSettings, seed: Seed, paces: Paces = ()
-) -> NetworkPolicy:
+def fit(
+    policy: Network, lessons: TrainingSet, settings: FitSettings, seed: Seed, paces: Paces = ()
+) -> Network:
     """A copy of `policy` trained on `lessons`."""
-    layers = [_trainable(layer) if layer.kind in _LEARNING else layer for layer in policy.layers]
+    layers = [_trainable(layer) if layer.op in _LEARNING else layer for layer in policy.nodes]
     parameters = [t for layer in layers for t in layer.tensors.values() if t.requires_grad]
     optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
     paced = [
@@ -95,14 +95,14 @@ def teach(
     trained = (
         replace(x, tensors={name: t.detach() for name, t in x.tensors.items()}) for x in layers
     )
-    return replace(policy, layers=tuple(trained))
+    return replace(policy, nodes=tuple(trained))
 
 
-def _trainable(layer: Layer) -> Layer:
+def _trainable(layer: Node) -> Node:
     return replace(layer, tensors={k: t.clone().requires_grad_() for k, t in layer.tensors.items()})
 
 
-def _tensors(policy: NetworkPolicy, lessons: Lessons) -> tuple[Tensor, Tensor]:
+def _tensors(policy: Network, lessons: TrainingSet) -> tuple[Tensor, Tensor]:
     """The first layer's inputs and the targets, both (steps, episodes, values)."""
     ended = np.cumsum(lessons.weights[::-1], axis=0)[::-1] == 0
     space = policy.action_space
@@ -114,23 +114,23 @@ def _tensors(policy: NetworkPolicy, lessons: Lessons) -> tuple[Tensor, Tensor]:
     return torch.cat([earlier[i : i + len(x)] for i in range(policy.frames)], dim=2), y
 
 
-def _through(layers: Sequence[Layer], x: Tensor) -> Tensor:
+def _through(layers: Sequence[Node], x: Tensor) -> Tensor:
     for layer in layers:
         if not layer.memory_size:
             x = torch.unflatten(layer(x.flatten(0, 1)), 0, x.shape[:2])
             continue
         # PyTorch's own modules run a whole episode in one call.
         units, biased = layer.tensors["weight_hh"].shape[1], "bias_ih" in layer.tensors
-        module = _MODULES[layer.kind](x.shape[2], units, bias=biased, device="meta")
+        module = _MODULES[layer.op](x.shape[2], units, bias=biased, device="meta")
         tensors = {f"{name}_l0": tensor for name, tensor in layer.tensors.items()}
         x = torch.func.functional_call(module, tensors, (x,))[0]
     return x
 
 
-def _errors(policy: NetworkPolicy, outputs: Tensor, targets: Tensor) -> Tensor:
+def _errors(policy: Network, outputs: Tensor, targets: Tensor) -> Tensor:
     space = policy.action_space
     if not isinstance(space, Box):
-        return surprise(space, outputs, targets)
+        return negative_log_likelihood(space, outputs, targets)
     if policy.squash:
         return (outputs.tanh() - targets).square().sum(-1)
     # An output past the bound at which its target lies gives the right action.

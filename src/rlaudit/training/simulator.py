@@ -4,7 +4,7 @@ import os
 
 import gymnasium as gym
 
-from rlaudit.envs.environment import Environment
+from rlaudit.worlds.environment import Environment
 
 _LIBRARIES = ("gymnasium", "ale_py", "minatar", "rlaudit")
 

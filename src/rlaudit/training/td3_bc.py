@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from rlaudit.policies.layers import Layer
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.network import Network
 from rlaudit.policies.placement import CPU
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.seeds import Seed
 from rlaudit.training.experience import Experience
 from rlaudit.training.offline import (
-    Follower,
     OfflineSettings,
     Replay,
+    WithTarget,
     in_blocks,
     joined,
     twin_critics,
@@ -25,14 +25,14 @@ _ALPHA, _TARGET_NOISE, _NOISE_CLIP = 2.5, 0.2, 0.5
 
 def train_td3_bc(
     data: Experience, subsets: Array, settings: OfflineSettings, seeds: Sequence[Seed]
-) -> list[NetworkPolicy]:
+) -> list[Network]:
     return in_blocks(_train, NAME, data, subsets, settings, seeds)
 
 
-def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[NetworkPolicy]:
+def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
     actor_seeds, critic_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     inputs, outputs = replay.sizes
-    actor = Follower([inputs, *settings.hidden, outputs], settings, actor_seeds)
+    actor = WithTarget([inputs, *settings.hidden, outputs], settings, actor_seeds)
     critics = twin_critics(replay, settings, critic_seeds)
 
     for step in range(settings.steps):
@@ -51,6 +51,6 @@ def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> 
 
     finished = actor.live.finished().to(CPU)
     return [
-        replay.policy(k, (*finished.layers(k), Layer("tanh")), critics[0].live, NAME)
+        replay.policy(k, (*finished.nodes(k), Node("tanh")), critics[0].live, NAME)
         for k in range(len(seeds))
     ]

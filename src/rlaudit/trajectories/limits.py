@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 
 MAX_BYTES = 8 * 2**30
 MAX_EPISODES = 1_000_000

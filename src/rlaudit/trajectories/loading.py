@@ -11,9 +11,9 @@ from typing import Literal
 import h5py
 import numpy as np
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.runs.files import StrPath, existing, first_bytes, sha256
-from rlaudit.runs.store import is_safetensors
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.storage.files import StrPath, existing, first_bytes, sha256
+from rlaudit.storage.store import is_safetensors
 from rlaudit.trajectories.formats.columns import Names
 from rlaudit.trajectories.formats.d3rlpy import is_d3rlpy, read_d3rlpy
 from rlaudit.trajectories.formats.hdf5 import open_hdf5, read_flat_hdf5

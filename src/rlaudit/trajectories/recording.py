@@ -11,8 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rlaudit.errors import InputError
-from rlaudit.runs.files import StrPath, check_writable, make_folder, write_atomically
+from rlaudit.core.errors import InputError
+from rlaudit.storage.files import StrPath, check_writable, make_folder, write_atomically
 from rlaudit.trajectories.formats.recorded import SUFFIX, opening, record
 from rlaudit.trajectories.parts import side_by_side
 from rlaudit.trajectories.trajectories import Array, Trajectory

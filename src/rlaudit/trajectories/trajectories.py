@@ -8,8 +8,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.runs.results import Input
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.results import Input
 
 Array = NDArray[Any]
 _LARGEST = float(np.finfo(np.float32).max)

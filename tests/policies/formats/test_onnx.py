@@ -129,7 +129,7 @@ def test_convolutions(export, plain):
     head = nn.Linear(body(torch.zeros(1, 2, 9, 11)).shape[1], 3)
     module = Forward(lambda p, x: p[1](p[0](x / 255)), body, head)
     policy = assert_as_runtime(export(module, torch.zeros(1, 2, 9, 11)), (2, 9, 11))
-    assert ("conv" in [layer.kind for layer in policy.layers]) == plain
+    assert ("conv" in [layer.op for layer in policy.nodes]) == plain
 
 
 def test_gradients_are_those_of_the_exported_module(export):

@@ -22,9 +22,9 @@ from support import Explosive, Noise, box
 from torch import nn
 
 from rlaudit import InputError, load_policy, save_policy
-from rlaudit.policies.layers import ACTIVATIONS
+from rlaudit.policies.graph.nodes import ACTIVATIONS
 from rlaudit.policies.loading import as_policy
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.network import Network
 
 VECTOR = box(5, bound=3)
 LOPSIDED = Box(np.float32([-1, 0]), np.float32([3, 0.5]))
@@ -267,7 +267,7 @@ def test_an_extractor_that_the_user_names_gets_the_files_weights(
         load_policy(tmp_path / "model")
     policy = load_policy(tmp_path / "model", module=extractor)
     assert_same_actions(model, policy, space)
-    assert isinstance(policy, NetworkPolicy) == (extractor is Squeezing)
+    assert isinstance(policy, Network) == (extractor is Squeezing)
 
 
 def test_an_extractors_settings_cannot_name_code(saved, tmp_path):

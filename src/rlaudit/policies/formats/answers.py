@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.files import StrPath
+from rlaudit.storage.files import StrPath
 
 OWN_CODE = "Name a function that loads it, as module:attribute."
 SCALING = ("normalize", "raw_observations", "pixel_scale")

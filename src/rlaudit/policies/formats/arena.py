@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.policies.layers import Layer
-from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
-from rlaudit.runs.files import first_bytes, read_limited, sha256
-from rlaudit.runs.inert_pickle import as_array
-from rlaudit.runs.pickles import unpickle
+from rlaudit.storage.files import first_bytes, read_limited, sha256
+from rlaudit.storage.inert_pickle import as_array
+from rlaudit.storage.pickles import unpickle
 
 # By length: observations, actions, their bound, and whether the network has an LSTM.
 _KINDS = {24_905: (122, 8, 1.0, False), 59_039: (380, 17, 0.4, False), 299_943: (137, 8, 1.0, True)}
@@ -29,7 +29,7 @@ def is_arena_file(path: Path) -> bool:
     return path.is_file() and first_bytes(path, 2 + len(_OPENING))[2:] == _OPENING
 
 
-def read_arena(path: Path) -> tuple[NetworkPolicy, Array]:
+def read_arena(path: Path) -> tuple[Network, Array]:
     """The policy, and the deviation with which it sampled each action in training."""
     with blaming(f"{path} is damaged or cut short", "Copy it again from its source."):
         values = as_array(unpickle(read_limited(path, 2**21))).astype(np.float32)
@@ -45,15 +45,15 @@ def read_arena(path: Path) -> tuple[NetworkPolicy, Array]:
         part, unread[0] = np.split(unread[0], [np.prod(shape)])
         return part.reshape(shape)
 
-    def linear(inputs: int, outputs: int) -> Layer:
+    def linear(inputs: int, outputs: int) -> Node:
         weight, bias = torch.tensor(take(inputs, outputs).T.copy()), torch.tensor(take(outputs))
-        return Layer("linear", {"weight": weight, "bias": bias})
+        return Node("linear", {"weight": weight, "bias": bias})
 
-    def network(outputs: int) -> tuple[Layer, ...]:
+    def network(outputs: int) -> tuple[Node, ...]:
         if recurrent:
-            return linear(seen, 128), Layer("relu"), _lstm(linear(256, 512)), linear(128, outputs)
+            return linear(seen, 128), Node("relu"), _lstm(linear(256, 512)), linear(128, outputs)
         sizes = pairwise((seen, 64, 64, outputs))
-        return tuple(x for size in sizes for x in (linear(*size), Layer("tanh")))[:-1]
+        return tuple(x for size in sizes for x in (linear(*size), Node("tanh")))[:-1]
 
     with np.errstate(all="ignore"):  # `checked` refuses what is not finite
         total, squares, count = take(seen), take(seen), take(1)
@@ -62,10 +62,10 @@ def read_arena(path: Path) -> tuple[NetworkPolicy, Array]:
         deviation = np.exp(take(actions))
     spaces = Box(-np.inf, np.inf, (seen,), np.float32), Box(-bound, bound, (actions,), np.float32)
     origin = Origin(name=str(path), files={str(path): sha256(path)}, algorithm="ppo")
-    return NetworkPolicy(*spaces, layers, normalizer, origin=origin).checked(), deviation
+    return Network(*spaces, layers, normalizer, origin=origin).checked(), deviation
 
 
-def _lstm(gates: Layer) -> Layer:
+def _lstm(gates: Node) -> Node:
     """From TensorFlow's order of gates, and its 1 added to the forget gate, to PyTorch's."""
     order = [0, 2, 1, 3]
     weight = torch.stack(gates.tensors["weight"].chunk(4))[order].flatten(0, 1)
@@ -73,4 +73,4 @@ def _lstm(gates: Layer) -> Layer:
     bias[1] += 1
     from_input, from_hidden = (half.contiguous() for half in weight.chunk(2, dim=1))
     tensors = {"weight_ih": from_input, "weight_hh": from_hidden, "bias_ih": bias.flatten()}
-    return Layer("lstm", tensors | {"bias_hh": torch.zeros(bias.numel())})
+    return Node("lstm", tensors | {"bias_hh": torch.zeros(bias.numel())})

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, network_samples
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
 from rlaudit.policies.formats.tensors import open_zip, read_entry
-from rlaudit.policies.layers import Layer, affine, try_out
-from rlaudit.policies.network import NetworkPolicy, Normalizer, check_finite
+from rlaudit.policies.graph.nodes import Node, affine, try_out
+from rlaudit.policies.network import Network, Normalizer, check_finite
 from rlaudit.policies.policy import Origin, Outputs
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded, width
-from rlaudit.runs.files import existing, first_bytes, read_limited, sha256
-from rlaudit.runs.pickles import parse_json
+from rlaudit.storage.files import existing, first_bytes, read_limited, sha256
+from rlaudit.storage.pickles import parse_json
 
 _MAX_STATISTICS = 2**26
 
@@ -59,13 +59,13 @@ def given_normalizer(answers: Answers, size: int | None, name: str) -> Normalize
 
 
 def bare_policy(
-    layers: Sequence[Layer],
+    layers: Sequence[Node],
     observations: Space,
     outputs: Outputs | Discrete[np.int64],
     origin: Origin,
     answers: Answers,
     normalizer: Normalizer | None = None,
-) -> NetworkPolicy:
+) -> Network:
     """A policy that takes its spaces from the first environment that it meets.
 
     `outputs` is a space where they are known to be the logits of one choice.
@@ -80,9 +80,7 @@ def bare_policy(
         actions, outputs = outputs, "choices"
     if answers.rescale is not None and outputs == "choices":
         raise InputError(f"{name} chooses among discrete actions. Leave out --rescale.")
-    policy = NetworkPolicy(
-        observations, actions, tuple(layers), normalizer, origin=origin
-    ).checked()
+    policy = Network(observations, actions, tuple(layers), normalizer, origin=origin).checked()
 
     if bounds := answers.bounds():
         low, high = bounds
@@ -97,7 +95,7 @@ def bare_policy(
     elif outputs == "unit":
         outputs = "values"
     origin = noting(origin, outputs=outputs)
-    return replace(policy, layers=tuple(layers), action_space=actions, origin=origin)
+    return replace(policy, nodes=tuple(layers), action_space=actions, origin=origin)
 
 
 def unscaled(origin: Origin, answers: Answers, shape: tuple[int, ...] = ()) -> Origin:
@@ -112,8 +110,8 @@ def unscaled(origin: Origin, answers: Answers, shape: tuple[int, ...] = ()) -> O
     return noting(origin, note, silent_on_statistics=True)
 
 
-def _within_one(policy: NetworkPolicy) -> bool:
-    if policy.layers and policy.layers[-1].kind in ("tanh", "softsign"):
+def _within_one(policy: Network) -> bool:
+    if policy.nodes and policy.nodes[-1].op in ("tanh", "softsign"):
         return True
     return fills_unit(network_samples(policy))
 

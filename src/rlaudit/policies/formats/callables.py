@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.d3rlpy import is_bundle
 from rlaudit.policies.formats.tensors import (
     MAX_BYTES,
@@ -19,7 +19,7 @@ from rlaudit.policies.formats.tensors import (
     open_zip,
     read_entry,
 )
-from rlaudit.runs.pickles import Names, PastLimitError, parse_json, survey, unpickle
+from rlaudit.storage.pickles import Names, PastLimitError, parse_json, survey, unpickle
 
 BYTECODE = "cloudpickle (a function stored as bytecode)"
 UNSEARCHED = "(perhaps more, past the limits of the search)"

@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.layers import ACTIVATIONS, Layer, image_layer
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.graph.nodes import ACTIVATIONS, Node, image_layer
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import ATARI_SERVE, Origin
 from rlaudit.policies.spaces import unbounded
 
@@ -34,7 +34,7 @@ _SCRIPTS = {
 }
 
 
-def read_cleanrl(saved: Any, path: Path, answers: Answers) -> NetworkPolicy | None:
+def read_cleanrl(saved: Any, path: Path, answers: Answers) -> Network | None:
     """None unless `saved` has the tensors of one of the scripts."""
     args = {}
     if isinstance(saved, list) and saved:  # the actor, then its critics
@@ -63,13 +63,13 @@ def read_cleanrl(saved: Any, path: Path, answers: Answers) -> NetworkPolicy | No
         low, high = (np.broadcast_to(shift + side * scale, count) for side in (-1, 1))
         normalizer = given_normalizer(answers, inputs, origin.name)
         origin = noting(origin, outputs="continuous")
-        return NetworkPolicy(
+        return Network(
             observations, Box(low, high), tuple(layers), normalizer, squash=True, origin=origin
         ).checked()
     if algorithm == "continuous PPO":
         return bare_policy(layers, observations, "continuous", origin, answers)
     if algorithm == "C51":
-        layers.append(Layer("expectation", {"atoms": tensors["atoms"]}))
+        layers.append(Node("expectation", {"atoms": tensors["atoms"]}))
         count //= len(tensors["atoms"])
     return bare_policy(layers, observations, Discrete(count), origin, answers)
 
@@ -114,22 +114,22 @@ def _ask(path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers)
         )
 
 
-def _activation(name: str) -> Layer:
+def _activation(name: str) -> Node:
     kind = name.lower().replace("_", "")
     if kind not in ACTIVATIONS:
         raise InputError(f"There is no activation '{name}'. Choose from {', '.join(ACTIVATIONS)}.")
-    return Layer(kind)
+    return Node(kind)
 
 
-def _layers(modules: list[dict[str, Tensor]], activation: Layer, pixels: bool) -> list[Layer]:
+def _layers(modules: list[dict[str, Tensor]], activation: Node, pixels: bool) -> list[Node]:
     layers = []
     if pixels:
         layers.append(image_layer(_SCREEN))
         for kernel, stride in zip(modules, _STRIDES, strict=False):
-            layers += [Layer("conv", kernel, {"stride": stride}), activation]
-        layers.append(Layer("flatten"))
+            layers += [Node("conv", kernel, {"stride": stride}), activation]
+        layers.append(Node("flatten"))
     for module in modules[len(_STRIDES) * pixels :]:
-        layers += [Layer("linear", module), activation]
+        layers += [Node("linear", module), activation]
     return layers[:-1]
 
 

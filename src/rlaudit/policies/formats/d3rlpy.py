@@ -12,15 +12,15 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE, Answers
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
-from rlaudit.policies.layers import Layer, affine, best_of, branches, channels_first, columns
-from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy, Normalizer
+from rlaudit.policies.graph.nodes import Node, affine, best_of, branches, channels_first, columns
+from rlaudit.policies.network import PIXEL_SCALE, Network, Normalizer
 from rlaudit.policies.spaces import unbounded
-from rlaudit.runs.files import existing, read_limited
-from rlaudit.runs.pickles import parse_json, unpickle
+from rlaudit.storage.files import existing, read_limited
+from rlaudit.storage.pickles import parse_json, unpickle
 
 _ACTORS = ("awac", "cal_ql", "cql", "ddpg", "iql", "prdc", "rebrac", "sac", "td3", "td3_plus_bc")
 _VALUES = ("discrete_cql", "double_dqn", "dqn", "nfq")
@@ -42,13 +42,13 @@ def is_d3rlpy_weights(saved: Any) -> bool:
     return any("_encoder." in key for part in parts for key in tensors_in(part))
 
 
-def read_bundle(bundle: Mapping[str, Any], path: Path, answers: Answers) -> NetworkPolicy:
+def read_bundle(bundle: Mapping[str, Any], path: Path, answers: Answers) -> Network:
     answers.only(f"{path}, which holds its own configuration", "rescale")
     saved = load_saved(bundle["torch"], str(path))
     return _policy(saved, parse_json(bundle["config"]), path, answers)
 
 
-def read_weights(saved: Any, path: Path, answers: Answers) -> NetworkPolicy:
+def read_weights(saved: Any, path: Path, answers: Answers) -> Network:
     answers.only("d3rlpy weights", "config", "rescale")
     if answers.config is None:
         raise InputError(
@@ -64,7 +64,7 @@ def read_weights(saved: Any, path: Path, answers: Answers) -> NetworkPolicy:
         return _policy(saved, config, path, answers)
 
 
-def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> NetworkPolicy:
+def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> Network:
     kind, params = config["config"]["type"], config["config"]["params"]
     shape, size = tuple(config["observation_shape"]), int(config["action_size"])
     if kind not in _KNOWN:
@@ -92,7 +92,7 @@ def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> NetworkPol
         if answers.rescale is not None:
             raise InputError(f"{path} rescales its own actions. Leave out --rescale.")
         low, high = (np.float32(scaler["params"][x]).reshape(size) for x in ("minimum", "maximum"))
-    if layers[-1].kind == "tanh" and answers.rescale in (None, "no"):
+    if layers[-1].op == "tanh" and answers.rescale in (None, "no"):
         policy = bare_policy(layers[:-1], observations, "continuous", origin, answers, normalizer)
         return replace(policy, action_space=Box(low, high), squash=True)
     if scaler["type"] != "none":
@@ -125,26 +125,26 @@ class _Parts:
     size: int
     name: str
 
-    def chooser(self, kind: str) -> list[Layer]:
+    def chooser(self, kind: str) -> list[Node]:
         if kind == "discrete_bc":
             return self._network("imitator", "encoder_factory")
         if kind == "discrete_sac":
             return self._network("policy", "actor_encoder_factory")
         count = len({key.partition(".")[0] for key in self.saved["q_funcs"]})
         critics = [self._values(i, "encoder_factory", self.size) for i in range(count)]
-        values = [branches(*critics), Layer("mean", options={"groups": count})]
+        values = [branches(*critics), Node("mean", options={"groups": count})]
         values = critics[0] if count == 1 else values
         if kind != "discrete_bcq":
             return values
         options = {"log_ratio": math.log(self.params["action_flexibility"])}
         imitator = self._network("imitator", "encoder_factory")
-        return [branches(values, imitator), Layer("allowed", options=options)]
+        return [branches(values, imitator), Node("allowed", options=options)]
 
-    def actor(self, kind: str) -> list[Layer]:
+    def actor(self, kind: str) -> list[Node]:
         if kind == "bc":
-            return [*self._network("imitator", "encoder_factory"), Layer("tanh")]
+            return [*self._network("imitator", "encoder_factory"), Node("tanh")]
         if kind in _ACTORS:
-            return [*self._network("policy", "actor_encoder_factory"), Layer("tanh")]
+            return [*self._network("policy", "actor_encoder_factory"), Node("tanh")]
         if len(self.shape) != 1:
             raise InputError(f"{self.name} is {kind} on images, which is not read. {OWN_CODE}")
         # The remaining ones decode an action from the observation joined to a latent.
@@ -160,19 +160,19 @@ class _Parts:
             return [best_of(torch.tensor(latents).float().clamp(-0.5, 0.5), propose, judge)]
         latent = [
             *self._network("policy", "actor_encoder_factory"),
-            Layer("tanh"),
+            Node("tanh"),
             affine(2.0, 0.0),
         ]
         after = decoder if kind == "plas" else [decoded, *self._perturbed("perturbation")]
         return [branches([], latent), *after]
 
-    def _perturbed(self, module: str) -> list[Layer]:
+    def _perturbed(self, module: str) -> list[Node]:
         """From an observation joined to an action, to that action slightly changed."""
         change = self._network(module, "actor_encoder_factory")
-        change += [Layer("tanh"), affine(float(self.params["action_flexibility"]), 0.0)]
-        return [*_sum([columns(self.shape[0])], change), Layer("hardtanh")]
+        change += [Node("tanh"), affine(float(self.params["action_flexibility"]), 0.0)]
+        return [*_sum([columns(self.shape[0])], change), Node("hardtanh")]
 
-    def _values(self, index: int, factory: str, count: int) -> list[Layer]:
+    def _values(self, index: int, factory: str, count: int) -> list[Node]:
         """One critic's expected values. A mean of quantiles is folded into its last layer."""
         if self.params["q_func_factory"]["type"] not in ("mean", "qr"):
             raise InputError(f"{self.name} has neither mean nor QR critics. {OWN_CODE}")
@@ -180,22 +180,22 @@ class _Parts:
         means = {
             key: torch.unflatten(t, 0, (count, -1)).mean(dim=1) for key, t in last.tensors.items()
         }
-        return [*body, Layer("linear", means)]
+        return [*body, Node("linear", means)]
 
-    def _network(self, module: str, factory: str, prefix: str = "") -> list[Layer]:
+    def _network(self, module: str, factory: str, prefix: str = "") -> list[Node]:
         tensors = _under(tensors_in(self.saved[module]), prefix)
         head = _under(tensors, "_mu.") or _under(tensors, "_fc.")
         encoder = self._encoder(_under(tensors, "_encoder."), self.params[factory])
-        return [*encoder, Layer("linear", {key: head[key] for key in ("weight", "bias")})]
+        return [*encoder, Node("linear", {key: head[key] for key in ("weight", "bias")})]
 
-    def _encoder(self, tensors: dict[str, Tensor], factory: Mapping[str, Any]) -> list[Layer]:
+    def _encoder(self, tensors: dict[str, Tensor], factory: Mapping[str, Any]) -> list[Node]:
         kind, params = factory["type"], factory["params"]
         if kind == "simba":
             return _simba(_modules(tensors, "_layers."))
         if kind not in ("default", "vector", "pixel"):
             raise InputError(f"{self.name} has an encoder of its own. {OWN_CODE}")
-        usual = Layer(_ACTIVATIONS[params["activation"]])
-        last = [Layer(_ACTIVATIONS[params.get("last_activation") or params["activation"]])]
+        usual = Node(_ACTIVATIONS[params["activation"]])
+        last = [Node(_ACTIVATIONS[params.get("last_activation") or params["activation"]])]
         last = [] if params.get("exclude_last_activation") else last
         layers = []
         if kernels := _modules(tensors, "_cnn_layers."):
@@ -203,10 +203,10 @@ class _Parts:
             layers.append(channels_first(self.shape))
             for module in kernels:
                 if module["weight"].ndim == 4:
-                    layers += [Layer("conv", module, {"stride": int(strides.pop(0))}), usual]
+                    layers += [Node("conv", module, {"stride": int(strides.pop(0))}), usual]
                 else:
                     layers.append(_norm({k: t[..., None, None] for k, t in module.items()}))
-            layers.append(Layer("flatten"))
+            layers.append(Node("flatten"))
         modules = _modules(tensors, "_last_layers." if kernels else "_layers.")
         dense = [module for module in modules if module["weight"].ndim == 2]
         units = [len(module["weight"]) for module in dense]
@@ -214,7 +214,7 @@ class _Parts:
             raise ValueError(f"the weights have {units} units")
         for module in modules:
             if module["weight"].ndim == 2:
-                layers += [Layer("linear", module), *(last if module is dense[-1] else [usual])]
+                layers += [Node("linear", module), *(last if module is dense[-1] else [usual])]
             else:
                 layers.append(_norm(module))
         return layers
@@ -233,25 +233,25 @@ def _modules(tensors: Mapping[str, Tensor], prefix: str) -> list[dict[str, Tenso
     return [modules[place] for place in sorted(modules)]
 
 
-def _norm(module: Mapping[str, Tensor]) -> Layer:
+def _norm(module: Mapping[str, Tensor]) -> Node:
     if "running_mean" not in module:
         tensors = {"scale": module["weight"], "shift": module["bias"]}
-        return Layer("layernorm", tensors, {"eps": _NORM_EPS})
+        return Node("layernorm", tensors, {"eps": _NORM_EPS})
     if len({module[key].shape for key in ("weight", "bias", "running_mean", "running_var")}) > 1:
         raise ValueError("a normalisation's tensors differ in shape")
     scale = module["weight"] / (module["running_var"] + _NORM_EPS).sqrt()
     return affine(scale, module["bias"] - scale * module["running_mean"])
 
 
-def _sum(one: list[Layer], another: list[Layer]) -> list[Layer]:
-    return [branches(one, another), Layer("mean", options={"groups": 2}), affine(2.0, 0.0)]
+def _sum(one: list[Node], another: list[Node]) -> list[Node]:
+    return [branches(one, another), Node("mean", options={"groups": 2}), affine(2.0, 0.0)]
 
 
-def _simba(modules: list[dict[str, Tensor]]) -> list[Layer]:
+def _simba(modules: list[dict[str, Tensor]]) -> list[Node]:
     first, *blocks, last = modules
-    layers = [Layer("linear", first)]
+    layers = [Node("linear", first)]
     for block in blocks:
         norm, widen, narrow = _modules(block, "_layers.")
-        inner = [_norm(norm), Layer("linear", widen), Layer("relu"), Layer("linear", narrow)]
+        inner = [_norm(norm), Node("linear", widen), Node("relu"), Node("linear", narrow)]
         layers += _sum([], inner)
     return [*layers, _norm(last)]

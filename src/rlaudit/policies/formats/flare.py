@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.bare import noting, origin_of
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.layers import Layer, image_layer
-from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
+from rlaudit.policies.graph.nodes import Node, image_layer
+from rlaudit.policies.network import PIXEL_SCALE, Network
 
 _SCREEN = (4, 84, 84)
 _KERNELS = [(32, 4, 8, 8), (64, 32, 4, 4), (32, 64, 3, 3)]
@@ -22,7 +22,7 @@ _NETWORKS = {
 }
 
 
-def read_flare(saved: Any, path: Path, answers: Answers) -> NetworkPolicy | None:
+def read_flare(saved: Any, path: Path, answers: Answers) -> Network | None:
     """None unless `saved` has the tensors of one of those networks."""
     tensors = tensors_in(saved)
     for algorithm, names in _NETWORKS.items():
@@ -40,10 +40,10 @@ def read_flare(saved: Any, path: Path, answers: Answers) -> NetworkPolicy | None
         answers.only("one of FLARE's networks")
         layers = [image_layer(_SCREEN)]
         for kernel, stride in zip(kernels, (4, 2, 1), strict=True):
-            layers += [Layer("conv", kernel, {"stride": stride}), Layer("relu")]
-        layers += [Layer("flatten"), Layer("linear", hidden), Layer("relu"), Layer("linear", head)]
+            layers += [Node("conv", kernel, {"stride": stride}), Node("relu")]
+        layers += [Node("flatten"), Node("linear", hidden), Node("relu"), Node("linear", head)]
         note = f"{path} was read as one of FLARE's Atari networks, from the names of its tensors."
-        return NetworkPolicy(
+        return Network(
             Box(0, 255, _SCREEN, np.uint8),
             Discrete(len(head["bias"])),
             tuple(layers),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
 from rlaudit.policies.formats.zoo import COMPANIONS, NOT_A_MODEL
 

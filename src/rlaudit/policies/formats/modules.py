@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, sample_outputs
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of

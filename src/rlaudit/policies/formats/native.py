@@ -5,26 +5,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlaudit.policies.layers import FIRST_KINDS, Layer
-from rlaudit.policies.network import NetworkPolicy, Normalizer
+from rlaudit.policies.graph.nodes import FIRST_KINDS, Node
+from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Joined, space_from_arrays, space_to_arrays
-from rlaudit.runs.files import sha256
-from rlaudit.runs.pickles import PastLimitError
-from rlaudit.runs.store import Record, open_record
+from rlaudit.storage.files import sha256
+from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.store import Record, open_record
 
 MAX_LAYERS = 1000
 
 
-def read_native(path: Path) -> NetworkPolicy:
+def read_native(path: Path) -> Network:
     with open_record(path, "policy") as record:
         return from_record(record, name=str(path), files={str(path): sha256(path)})
 
 
-def to_record(policy: NetworkPolicy) -> Record:
+def to_record(policy: Network) -> Record:
     arrays = space_to_arrays(policy.observation_space, "observation_space")
     arrays |= space_to_arrays(policy.action_space, "action_space")
-    networks = {"layers": policy.layers, "critic": policy.critic}
+    networks = {"layers": policy.nodes, "critic": policy.critic}
     arrays |= {
         f"{network}.{i}.{name}": tensor.numpy()
         for network, layers in networks.items()
@@ -39,7 +39,7 @@ def to_record(policy: NetworkPolicy) -> Record:
         }
     header = {
         **{
-            network: [{"kind": x.kind, "options": dict(x.options)} for x in layers]
+            network: [{"kind": x.op, "options": dict(x.options)} for x in layers]
             for network, layers in networks.items()
         },
         "frames": policy.frames,
@@ -47,20 +47,20 @@ def to_record(policy: NetworkPolicy) -> Record:
         "origin": policy.origin.model_dump(mode="json", exclude={"name", "files"}),
     }
     later = (
-        {layer.kind for layer in (*policy.layers, *policy.critic)} - FIRST_KINDS
+        {layer.op for layer in (*policy.nodes, *policy.critic)} - FIRST_KINDS
         or isinstance(policy.observation_space, Joined)
         or policy.origin.outputs
     )
     return Record(header, arrays, extended=bool(later))
 
 
-def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPolicy:
+def from_record(record: Record, name: str, files: dict[str, str]) -> Network:
     header, arrays = record.header, record.arrays
     normalizer = None
     if "normalizer.mean" in arrays:
         mean, std, clip = (arrays[f"normalizer.{part}"] for part in ("mean", "std", "clip"))
         normalizer = Normalizer(mean, std, clip.item())
-    return NetworkPolicy(
+    return Network(
         space_from_arrays(arrays, "observation_space"),
         space_from_arrays(arrays, "action_space"),
         _layers(record, "layers"),
@@ -74,7 +74,7 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> NetworkPoli
     ).checked()
 
 
-def _layers(record: Record, network: str) -> tuple[Layer, ...]:
+def _layers(record: Record, network: str) -> tuple[Node, ...]:
     layers, listed = [], record.header.get(network, ())
     if len(listed) > MAX_LAYERS:
         raise PastLimitError(f"it is over the limit of {MAX_LAYERS:,} layers")
@@ -85,5 +85,5 @@ def _layers(record: Record, network: str) -> tuple[Layer, ...]:
             for key, array in record.arrays.items()
             if key.startswith(prefix)
         }
-        layers.append(Layer(layer["kind"], tensors, dict(layer["options"])))
+        layers.append(Node(layer["kind"], tensors, dict(layer["options"])))
     return tuple(layers)

@@ -14,20 +14,21 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlaudit.errors import InputError, blaming, one_line
+from rlaudit.core.errors import InputError, blaming, one_line
 from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of, unscaled
 from rlaudit.policies.formats.onnx_chain import RESHAPING, as_chain, lift_scaling
 from rlaudit.policies.formats.onnx_file import Weights, read_model
+from rlaudit.policies.formats.onnx_operators import OPERATORS
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
-from rlaudit.policies.graph import MAX_NODES, Budget, Feed, Node, Plan, TooCostlyError
-from rlaudit.policies.layers import Layer
-from rlaudit.policies.network import NetworkPolicy, check_finite
-from rlaudit.policies.operators import OPERATORS
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.plan import MAX_NODES, Budget, Feed, Plan, TooCostlyError
+from rlaudit.policies.graph.plan import Node as PlanNode
+from rlaudit.policies.network import Network, check_finite
 from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import shape_of
-from rlaudit.runs.files import sha256
-from rlaudit.runs.pickles import PastLimitError
+from rlaudit.storage.files import sha256
+from rlaudit.storage.pickles import PastLimitError
 
 _OLDEST_OPSET = 7
 _MOST_PORTS = 256
@@ -37,7 +38,7 @@ _WEIGHTED = ("Gemm", "MatMul", "Conv", "LSTM", "GRU", "RNN")
 _SCALING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "OneHot", "Equal", "Gather")
 
 
-def read_onnx(path: Path, answers: Answers) -> NetworkPolicy:
+def read_onnx(path: Path, answers: Answers) -> Network:
     answers.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
     name = str(path)
     with blaming(f"{path} is damaged or cut short", "Export or download it again."):
@@ -57,7 +58,7 @@ def read_onnx(path: Path, answers: Answers) -> NetworkPolicy:
         if not _scales(plan):
             origin = unscaled(origin, answers, shape_of(space))
         text = json.dumps(plan.model_dump(), separators=(",", ":"))
-        graph = Layer("graph", constants, {"plan": text})
+        graph = Node("graph", constants, {"plan": text})
         with blaming(f"{path} cannot be run for many observations at once", OWN_CODE):
             graph.graph  # noqa: B018
         layers, normalizer = as_chain(graph, trace.shapes()) or [graph], None
@@ -74,7 +75,7 @@ class _Trace:
         self.values: dict[str, Tensor] = {}
         self.failures: dict[str, str] = {}
         """Why a value could not be worked out. That matters only if the action needs it."""
-        self._makers: dict[str, Node] = {}
+        self._makers: dict[str, PlanNode] = {}
         self._feeds: dict[str, Feed] = {}
         self._names: dict[str, str] = {}
         graph = model.graph
@@ -142,7 +143,7 @@ class _Trace:
             attributes = {k: v.item() if torch.is_tensor(v) else v for k, v in attributes.items()}
             attributes |= {"opset": self._opset, "outputs": len(proto.output)}
             inputs, outputs = list(proto.input), list(proto.output)
-            self._apply(Node(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
+            self._apply(PlanNode(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
         except (InputError, TooCostlyError):
             raise
         except Exception as error:
@@ -150,7 +151,7 @@ class _Trace:
             return f"has a {op} that cannot be run ({reason}). Export it again. {OWN_CODE}"
         return None
 
-    def _apply(self, node: Node) -> None:
+    def _apply(self, node: PlanNode) -> None:
         varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
         # Rearranging weights costs no more than they do, so it counts as reading them.
         free = not varying and node.op in ("Identity", "Transpose", "Unsqueeze", "Squeeze")
@@ -172,7 +173,9 @@ class _Trace:
         for inner, outer in zip(graph.output, proto.output, strict=True):
             if inner.name in self.failures:
                 return self.failures[inner.name]
-            self._apply(Node(op="Identity", inputs=[inner.name], outputs=[outer], attributes={}))
+            self._apply(
+                PlanNode(op="Identity", inputs=[inner.name], outputs=[outer], attributes={})
+            )
         return None
 
     def _attribute(self, proto: Any) -> Any:
@@ -187,7 +190,7 @@ class _Trace:
                 return list(proto.ints or proto.floats)
         return {proto.INT: proto.i, proto.FLOAT: proto.f}[proto.type]
 
-    def _source(self, name: str) -> Node | None:
+    def _source(self, name: str) -> PlanNode | None:
         """The node behind a value, past those that only reshape it."""
         node = self._makers.get(name)
         while node and node.op in RESHAPING:
@@ -213,7 +216,7 @@ class _Trace:
             logits = node.inputs[0]
         return logits, Discrete(self.values[logits].numel() // copies)
 
-    def _keeps_order(self, node: Node, copies: int) -> bool:
+    def _keeps_order(self, node: PlanNode, copies: int) -> bool:
         shape = self.values[node.outputs[0]].shape
         if len(shape) != 2 or shape[0] != copies or self.values[node.inputs[0]].shape != shape:
             return False
@@ -224,7 +227,7 @@ class _Trace:
     def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
         """The nodes that the action and the memory need, and their constants under new names."""
         needed = {output, *(after.name for _, after in signature.memory)}
-        nodes: list[Node] = []
+        nodes: list[PlanNode] = []
         for node in reversed({id(node): node for node in self._makers.values()}.values()):
             if needed & {*node.outputs} - {""}:
                 nodes.insert(0, node)
@@ -252,7 +255,7 @@ class _Trace:
             update = {"name": names[port.name], "copies": copies}
             return self._feeds[port.name].model_copy(update=update)
 
-        def renamed(node: Node) -> Node:
+        def renamed(node: PlanNode) -> PlanNode:
             update = {
                 k: [names.get(x, "") for x in getattr(node, k)] for k in ("inputs", "outputs")
             }

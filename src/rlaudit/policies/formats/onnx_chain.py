@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.policies.graph import Node
-from rlaudit.policies.layers import Layer, affine, channels_first, run, try_out
+from rlaudit.policies.graph.nodes import Node, affine, channels_first, run, try_out
+from rlaudit.policies.graph.plan import Node as PlanNode
 from rlaudit.policies.network import Normalizer
 
 RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast", "Dropout")
@@ -22,7 +22,7 @@ _SETTINGS = {
 _HUGE = float(np.finfo(np.float32).max)
 
 
-def as_chain(graph: Layer, shapes: Mapping[str, tuple[int, ...]]) -> list[Layer] | None:
+def as_chain(graph: Node, shapes: Mapping[str, tuple[int, ...]]) -> list[Node] | None:
     """Layers that give the graph's own outputs; None if it is no such chain."""
     plan = graph.graph.plan
     feed, *others = plan.observations
@@ -41,11 +41,11 @@ def as_chain(graph: Layer, shapes: Mapping[str, tuple[int, ...]]) -> list[Layer]
                 {current, *node.outputs},
             ):
                 node = nodes.pop(0)
-                chain.layers.append(Layer("silu"))
+                chain.layers.append(Node("silu"))
             else:
                 chain.add(node, current, shapes[current], shapes[node.outputs[0]])
             current = node.outputs[0]
-        layers = [*chain.layers, *[Layer("flatten")] * chain.image]
+        layers = [*chain.layers, *[Node("flatten")] * chain.image]
         try_out(layers, feed.size)
         x = torch.randn(4, feed.size, generator=torch.Generator().manual_seed(0))
         x = x * torch.tensor([[0.1], [1], [10], [100]])
@@ -57,16 +57,16 @@ def as_chain(graph: Layer, shapes: Mapping[str, tuple[int, ...]]) -> list[Layer]
     return layers if same and current == plan.output else None
 
 
-def lift_scaling(layers: Sequence[Layer]) -> tuple[list[Layer], Normalizer | None]:
+def lift_scaling(layers: Sequence[Node]) -> tuple[list[Node], Normalizer | None]:
     """Take a leading scale, shift and clip out as observation statistics, as a zip holds them."""
     scale, shift, rest = np.ones(1), np.zeros(1), list(layers)
-    while len(rest) > 1 and rest[0].kind == "affine" and (rest[0].tensors["scale"] > 0).all():
+    while len(rest) > 1 and rest[0].op == "affine" and (rest[0].tensors["scale"] > 0).all():
         times, plus = (rest[0].tensors[k].double().numpy().ravel() for k in ("scale", "shift"))
         scale, shift, rest = scale * times, shift * times + plus, rest[1:]
     if len(rest) == len(layers):
         return rest, None
     clip, first = np.inf, rest[0]
-    if len(rest) > 1 and first.kind == "hardtanh":
+    if len(rest) > 1 and first.op == "hardtanh":
         low, high = (float(first.options[key]) for key in ("min_val", "max_val"))
         if low == -high < 0:
             clip, rest = high, rest[1:]
@@ -79,9 +79,11 @@ class _Chain:
 
     def __init__(self, constants: Mapping[str, Tensor]) -> None:
         self._constants, self.image = constants, False
-        self.layers: list[Layer] = []
+        self.layers: list[Node] = []
 
-    def add(self, node: Node, name: str, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+    def add(
+        self, node: PlanNode, name: str, before: tuple[int, ...], after: tuple[int, ...]
+    ) -> None:
         a, op = node.attributes, node.op
         given = [self._constants.get(x) for x in node.inputs if x != name]
         if node.inputs[0] != name and op not in ("Add", "Mul", "Sub"):
@@ -94,13 +96,13 @@ class _Chain:
             if op == "Cast" and a["to"] not in (1, 10, 11, 16):
                 raise ValueError("it rounds")
             if self.image and before != after:
-                self.layers.append(Layer("flatten"))
+                self.layers.append(Node("flatten"))
                 self.image = False
         elif op in _PLAIN:
-            self.layers.append(Layer(op.lower()))
+            self.layers.append(Node(op.lower()))
         elif op in _SETTINGS:
             options = {ours: a[theirs] for theirs, ours in _SETTINGS[op].items() if theirs in a}
-            self.layers.append(Layer(op.lower(), options=options))
+            self.layers.append(Node(op.lower(), options=options))
         elif op == "Clip":
             sides = [*given, None, None]
             low, high = (
@@ -108,18 +110,18 @@ class _Chain:
                 for key, sign, t in zip(("min", "max"), (-1, 1), sides, strict=False)
             )
             options = {"min_val": max(low, -_HUGE), "max_val": min(high, _HUGE)}
-            self.layers.append(Layer("hardtanh", options=options))
+            self.layers.append(Node("hardtanh", options=options))
         elif op == "LayerNormalization":
             tensors = dict(
                 zip(("scale", "shift"), (t for t in given if t is not None), strict=True)
             )
-            self.layers.append(Layer("layernorm", tensors, {"eps": a.get("epsilon", 1e-5)}))
+            self.layers.append(Node("layernorm", tensors, {"eps": a.get("epsilon", 1e-5)}))
         elif op in ("Add", "Sub", "Mul", "Div") and given[0] is not None:
             self._arithmetic(op, given[0], after, first=node.inputs[0] == name)
         else:
             raise ValueError(f"{op} is not a layer")
 
-    def _weighted(self, node: Node, given: list[Tensor], before: tuple[int, ...]) -> None:
+    def _weighted(self, node: PlanNode, given: list[Tensor], before: tuple[int, ...]) -> None:
         a, (weight, *rest) = node.attributes, given
         if node.op == "Conv":
             usual = {*a.get("pads", [0]), *(n - 1 for n in a.get("dilations", [1]))} == {0}
@@ -135,17 +137,17 @@ class _Chain:
             weight = a.get("alpha", 1) * (weight if a.get("transB") else weight.T).contiguous()
             kind, options = "linear", {}
         bias = torch.zeros(len(weight)) + (a.get("beta", 1) * rest[0].flatten() if rest else 0)
-        self.layers.append(Layer(kind, {"weight": weight, "bias": bias}, options))
+        self.layers.append(Node(kind, {"weight": weight, "bias": bias}, options))
 
     def _arithmetic(self, op: str, value: Tensor, shape: tuple[int, ...], *, first: bool) -> None:
         if value.numel() == 1:
             value = value.reshape(1)
         elif not self.image:
             value = value.expand(shape).flatten()
-        last = self.layers[-1] if self.layers else Layer("identity")
-        if op == "Add" and last.kind == "linear":
+        last = self.layers[-1] if self.layers else Node("identity")
+        if op == "Add" and last.op == "linear":
             tensors = {**last.tensors, "bias": last.tensors["bias"] + value}
-            self.layers[-1] = Layer("linear", tensors)
+            self.layers[-1] = Node("linear", tensors)
         elif op in ("Mul", "Div"):
             self.layers.append(affine(value if op == "Mul" else 1 / value, 0.0))
         elif op == "Sub":

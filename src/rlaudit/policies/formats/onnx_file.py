@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
-from rlaudit.runs.files import first_bytes, read_limited
-from rlaudit.runs.pickles import MAX_DEPTH, PastLimitError
+from rlaudit.storage.files import first_bytes, read_limited
+from rlaudit.storage.pickles import MAX_DEPTH, PastLimitError
 
 if TYPE_CHECKING:
     import onnx

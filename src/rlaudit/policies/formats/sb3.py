@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.policies.formats.sb3_data import (
     Statistics,
@@ -19,11 +19,11 @@ from rlaudit.policies.formats.sb3_data import (
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.sb3_parts import part_chains
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
-from rlaudit.policies.network import PIXEL_SCALE, NetworkPolicy
-from rlaudit.policies.policy import LACKING_NOTE, Origin
+from rlaudit.policies.network import PIXEL_SCALE, Network
+from rlaudit.policies.policy import LACKING_NOTE, MASKS_NOTE, Origin
 from rlaudit.policies.spaces import Joined, Space, is_image, shape_of, width
-from rlaudit.runs.inert_pickle import as_array, as_dict
-from rlaudit.runs.pickles import parse_json
+from rlaudit.storage.inert_pickle import as_array, as_dict
+from rlaudit.storage.pickles import parse_json
 
 MAX_SETTINGS = 2**26
 
@@ -34,7 +34,7 @@ def read_sb3(
     statistics: Statistics | None,
     frames: int | None,
     module: object = None,
-) -> NetworkPolicy:
+) -> Network:
     """The policy in a zip. `statistics` and `frames` are None where nothing says what they are."""
     name = origin.name
     with blaming(f"{name} is damaged or cut short", "Save or download the model again."):
@@ -82,7 +82,7 @@ def read_sb3(
                 "wrong: pass --normalize."
             )
         if family == "MaskablePPO":
-            notes.append(f"{name} was trained with action masks, and acts here without them.")
+            notes.append(f"{name} {MASKS_NOTE}")
         seed = data.get("seed")
         update = {
             "algorithm": origin.algorithm or family,
@@ -90,7 +90,7 @@ def read_sb3(
             "seed": seed if isinstance(seed, int) else None,
             "lacks_statistics": lacking,
         }
-        policy = NetworkPolicy(
+        policy = Network(
             observation_space,
             action_space,
             tuple(layers),

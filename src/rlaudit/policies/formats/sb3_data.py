@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded
-from rlaudit.runs.files import read_limited
-from rlaudit.runs.inert_pickle import as_array, as_dict, as_dtype, path_of
-from rlaudit.runs.pickles import unpickle
+from rlaudit.storage.files import read_limited
+from rlaudit.storage.inert_pickle import as_array, as_dict, as_dtype, path_of
+from rlaudit.storage.pickles import unpickle
 
 
 def decode_field(data: dict[str, Any], key: str, name: str) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.policies.formats.sb3_parts import own_extractor
-from rlaudit.policies.layers import ACTIVATIONS, SETTINGS, Layer, branches, image_layer
+from rlaudit.policies.graph.nodes import ACTIVATIONS, SETTINGS, Node, branches, image_layer
 from rlaudit.policies.spaces import Joined, Space, shape_of, width
-from rlaudit.runs.inert_pickle import as_array, path_of
+from rlaudit.storage.inert_pickle import as_array, path_of
 
 _FAMILIES = {
     "stable_baselines3.common.policies.ActorCriticPolicy": "actor-critic",
@@ -57,9 +57,9 @@ def build_layers(
     kwargs: dict[str, Any],
     spaces: tuple[Space, Space],
     name: str,
-    chains: Mapping[str, list[Layer]],
+    chains: Mapping[str, list[Node]],
     module: object = None,
-) -> tuple[list[Layer], bool, list[Layer]]:
+) -> tuple[list[Node], bool, list[Node]]:
     """The layers from flat inputs to outputs, whether those are squashed, and any critic's.
 
     `chains` lead to each part of a dictionary, and `module` is the user's feature extractor.
@@ -73,14 +73,14 @@ def build_layers(
         )
     if module is not None and not own:
         raise InputError(f"{name} has a stock feature extractor. Leave out --module.")
-    default = Layer("tanh" if family in _ACTOR_CRITICS else "relu")
+    default = Node("tanh" if family in _ACTOR_CRITICS else "relu")
     activation = (
         _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
     )
     parts = _Parts(tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001))))
     layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
     if family == "MaskablePPO" and isinstance(spaces[1], MultiBinary):  # logits for off and on
-        layers[-1] = Layer("linear", {k: t[1::2] - t[::2] for k, t in layers[-1].tensors.items()})
+        layers[-1] = Node("linear", {k: t[1::2] - t[::2] for k, t in layers[-1].tensors.items()})
     seen, prefix = spaces[0], parts.extractor()
     if own:
         settings = kwargs.get("features_extractor_kwargs") or {}
@@ -89,7 +89,7 @@ def build_layers(
             for k, t in tensors.items()
             if k.startswith(f"{prefix}.")
         }
-        eyes = own_extractor(module, seen, chains, weights, settings, name) or [Layer("identity")]
+        eyes = own_extractor(module, seen, chains, weights, settings, name) or [Node("identity")]
     elif isinstance(seen, Joined):
         ways = [
             [*chain, *parts.nature_cnn(f"{prefix}.extractors.{key}", shape_of(seen.parts[key]))]
@@ -102,7 +102,7 @@ def build_layers(
     return [*eyes, *layers], squash, [] if eyes else _critic(family, parts, layers)
 
 
-def _critic(family: str, parts: "_Parts", acting: list[Layer]) -> list[Layer]:
+def _critic(family: str, parts: "_Parts", acting: list[Node]) -> list[Node]:
     """Acting does not need it, so one that is missing or unusual is left out."""
     try:
         match family:
@@ -114,7 +114,7 @@ def _critic(family: str, parts: "_Parts", acting: list[Layer]) -> list[Layer]:
             case "SAC" | "TQC" | "TD3 or DDPG":
                 layers = parts.whole("critic.qf0")
                 quantiles = len(layers[-1].tensors["weight"])
-                return [*layers, Layer("mean", options={"groups": quantiles})]
+                return [*layers, Node("mean", options={"groups": quantiles})]
     except (ValueError, KeyError):
         pass
     return []
@@ -122,7 +122,7 @@ def _critic(family: str, parts: "_Parts", acting: list[Layer]) -> list[Layer]:
 
 def _after_features(
     family: str, parts: "_Parts", kwargs: dict[str, Any], actions: int
-) -> tuple[list[Layer], bool]:
+) -> tuple[list[Node], bool]:
     if family in _ACTOR_CRITICS:
         layers = [
             *parts.lstm("lstm_actor"),
@@ -137,7 +137,7 @@ def _after_features(
         case "QR-DQN":
             layers = parts.whole("quantile_net.quantile_net")
             quantiles = len(layers[-1].tensors["weight"]) // actions
-            return [*layers, Layer("mean", options={"groups": quantiles})], False
+            return [*layers, Node("mean", options={"groups": quantiles})], False
         case "TD3 or DDPG":
             return parts.whole("actor.mu"), True
         case "ARS" | "linear ARS":
@@ -145,11 +145,11 @@ def _after_features(
     layers = [*parts.hidden("actor.latent_pi"), *parts.whole("actor.mu")]
     if "actor.mu.0.weight" in parts.tensors:  # gSDE clamps the mean
         bound = float(as_array(kwargs.get("clip_mean", 2.0)))
-        layers.append(Layer("hardtanh", options={"min_val": -bound, "max_val": bound}))
+        layers.append(Node("hardtanh", options={"min_val": -bound, "max_val": bound}))
     return layers, True
 
 
-def _activation(value: Any, name: str) -> Layer:
+def _activation(value: Any, name: str) -> Node:
     args, keywords = (), {}
     if path_of(value) == "functools.partial":
         value, args, keywords, _ = value.state
@@ -167,20 +167,20 @@ def _activation(value: Any, name: str) -> Layer:
         for key, value in given.items()
         if key in settings
     }
-    return Layer(kind, options=options)
+    return Node(kind, options=options)
 
 
 @dataclass(frozen=True)
 class _Parts:
     tensors: Mapping[str, Tensor]
-    activation: Layer
+    activation: Node
     batch_norm_eps: float
 
-    def hidden(self, prefix: str) -> list[Layer]:
+    def hidden(self, prefix: str) -> list[Node]:
         """A Sequential in which an activation follows every linear layer."""
         pattern = re.compile(rf"{re.escape(prefix)}\.(\d+)\.\w+")
         positions = sorted({int(m[1]) for key in self.tensors if (m := pattern.fullmatch(key))})
-        layers: list[Layer] = []
+        layers: list[Node] = []
         for position in positions:
             module = self._module(f"{prefix}.{position}")
             if "ra_mean" in module:
@@ -188,19 +188,19 @@ class _Parts:
                     raise ValueError(f"{prefix}.{position} is not a stock layer")
                 scale = module["scale"] / (module["ra_var"] + self.batch_norm_eps).sqrt()
                 shift = module["bias"] - scale * module["ra_mean"]
-                layers.append(Layer("affine", {"scale": scale, "shift": shift}))
+                layers.append(Node("affine", {"scale": scale, "shift": shift}))
             elif module["weight"].ndim == 2:
-                layers += [Layer("linear", module), self.activation]
-            elif self.activation.kind == "prelu":
-                layers[-1] = Layer("prelu", {"slope": module["weight"]})
+                layers += [Node("linear", module), self.activation]
+            elif self.activation.op == "prelu":
+                layers[-1] = Node("prelu", {"slope": module["weight"]})
             else:
                 raise ValueError(f"{prefix}.{position} is not a stock layer")
         return layers
 
-    def whole(self, prefix: str) -> list[Layer]:
+    def whole(self, prefix: str) -> list[Node]:
         """One linear layer, or a Sequential that ends in one."""
         if f"{prefix}.weight" in self.tensors:
-            return [Layer("linear", self._module(prefix))]
+            return [Node("linear", self._module(prefix))]
         if not (layers := self.hidden(prefix)):
             raise ValueError(f"there are no {prefix} weights")
         return layers[:-1]
@@ -210,7 +210,7 @@ class _Parts:
         names = [f"{x}features_extractor" for x in ("pi_", "actor.", "q_net.", "quantile_net.", "")]
         return next(filter(self._module, names), names[-1])
 
-    def nature_cnn(self, prefix: str, image: tuple[int, ...]) -> list[Layer]:
+    def nature_cnn(self, prefix: str, image: tuple[int, ...]) -> list[Node]:
         """The convolutional feature extractor under `prefix`, if there is one."""
         if not (module := self._module(prefix)):
             return []
@@ -219,16 +219,16 @@ class _Parts:
         layers = [image_layer(image)]
         for position, stride in ((0, 4), (2, 2), (4, 1)):
             kernel = self._module(f"{prefix}.cnn.{position}")
-            layers += [Layer("conv", kernel, {"stride": stride}), Layer("relu")]
-        dense = Layer("linear", self._module(f"{prefix}.linear.0"))
-        return [*layers, Layer("flatten"), dense, Layer("relu")]
+            layers += [Node("conv", kernel, {"stride": stride}), Node("relu")]
+        dense = Node("linear", self._module(f"{prefix}.linear.0"))
+        return [*layers, Node("flatten"), dense, Node("relu")]
 
-    def lstm(self, prefix: str) -> list[Layer]:
+    def lstm(self, prefix: str) -> list[Node]:
         module = self._module(prefix)
         if any(key.startswith("weight_hr") or key.endswith("_reverse") for key in module):
             raise ValueError("the LSTM is projected or bidirectional")
         return [
-            Layer("lstm", {k.removesuffix(end): v for k, v in module.items() if k.endswith(end)})
+            Node("lstm", {k.removesuffix(end): v for k, v in module.items() if k.endswith(end)})
             for end in (f"_l{i}" for i in range(sum("weight_ih" in key for key in module)))
         ]
 

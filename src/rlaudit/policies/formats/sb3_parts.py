@@ -8,17 +8,17 @@ import torch
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import whole_numbers
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.formats.tracing import as_layers, code_of, fill
-from rlaudit.policies.layers import Layer, affine, branches, columns
+from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.spaces import Joined, Space, choices, is_image, shape_of, width
-from rlaudit.runs.inert_pickle import Inert, as_array, path_of
+from rlaudit.storage.inert_pickle import Inert, as_array, path_of
 
 
 @dataclass(frozen=True, eq=False)
-class CodeLayer(Layer):
+class CodeNode(Node):
     """The user's code among stock layers. No file can hold it."""
 
     function: Callable[[Tensor], Tensor] = field(kw_only=True)
@@ -29,7 +29,7 @@ class CodeLayer(Layer):
 
 def part_chains(
     space: Joined, order: list[str], statistics: Statistics | None, scale_pixels: bool, name: str
-) -> dict[str, list[Layer]]:
+) -> dict[str, list[Node]]:
     """For each key in the model's `order`, the layers from the joined vector to its inputs."""
     normalizers = statistics.parts if statistics else {}
     if (statistics and statistics.normalizer) or not normalizers.keys() <= space.parts.keys():
@@ -43,9 +43,9 @@ def part_chains(
         chain = [columns(place.start, place.stop), *whole_numbers(part)]
         if scale := normalizers.get(key):
             chain.append(affine(1 / scale.std, -scale.mean / scale.std))
-            chain.append(Layer("hardtanh", options={"min_val": -scale.clip, "max_val": scale.clip}))
+            chain.append(Node("hardtanh", options={"min_val": -scale.clip, "max_val": scale.clip}))
         elif isinstance(part, Discrete | MultiDiscrete):
-            chain.append(Layer("onehot", {"choices": torch.tensor(choices(part))}))
+            chain.append(Node("onehot", {"choices": torch.tensor(choices(part))}))
         elif is_image(part) and scale_pixels:
             chain.append(affine(1 / 255, 0.0))
         chains[key] = chain
@@ -55,11 +55,11 @@ def part_chains(
 def own_extractor(
     module: object,
     space: Space,
-    chains: Mapping[str, list[Layer]],
+    chains: Mapping[str, list[Node]],
     tensors: Mapping[str, Tensor],
     kwargs: Any,
     name: str,
-) -> list[Layer]:
+) -> list[Node]:
     """The user's feature extractor, made as Stable-Baselines3 makes it, with the file's weights."""
     make, label = code_of(module)
     given = Dict([(k, space.parts[k]) for k in chains]) if isinstance(space, Joined) else space
@@ -82,7 +82,7 @@ def own_extractor(
             features: Tensor = extractor(inputs)
         return features
 
-    return [*[branches(*chains.values())] * bool(chains), CodeLayer("code", function=extract)]
+    return [*[branches(*chains.values())] * bool(chains), CodeNode("code", function=extract)]
 
 
 def _shown(space: Space) -> tuple[int, ...]:

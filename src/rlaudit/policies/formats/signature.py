@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.spaces import Joined, Space, unbounded
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE
-from rlaudit.runs.files import first_bytes
-from rlaudit.runs.inert_pickle import Inert, InertUnpickler, as_dict, path_of
-from rlaudit.runs.pickles import Names, PastLimitError, survey
+from rlaudit.storage.files import first_bytes
+from rlaudit.storage.inert_pickle import Inert, InertUnpickler, as_dict, path_of
+from rlaudit.storage.pickles import Names, PastLimitError, survey
 
 MAX_BYTES = 2**29
 MAX_ENTRIES = 20_000

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.policies.layers import ACTIVATIONS, SETTINGS, Layer, channels_first, run
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.user_code import import_named, names_code
+from rlaudit.policies.graph.nodes import ACTIVATIONS, SETTINGS, Node, channels_first, run
 from rlaudit.policies.network import check_finite
-from rlaudit.runs.user_code import import_named, names_code
 
 
 def code_of(module: object) -> tuple[Any, str]:
@@ -44,7 +44,7 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor], name: str, label: str
     module.eval()
 
 
-def as_layers(module: nn.Module, shape: tuple[int, ...]) -> list[Layer] | None:
+def as_layers(module: nn.Module, shape: tuple[int, ...]) -> list[Node] | None:
     """Layers that give the module's own outputs, from flat inputs; None if it is no plain chain."""
     try:
         traced = fx.symbolic_trace(module)
@@ -68,32 +68,32 @@ def as_layers(module: nn.Module, shape: tuple[int, ...]) -> list[Layer] | None:
     return layers
 
 
-def _layers(traced: fx.GraphModule, node: fx.Node, *, flat: bool) -> list[Layer]:
+def _layers(traced: fx.GraphModule, node: fx.Node, *, flat: bool) -> list[Node]:
     if node.op != "call_module":
         name = str(getattr(node.target, "__name__", node.target)).replace("_", "")
         if name == "flatten":
-            return [Layer("flatten")]
+            return [Node("flatten")]
         options: Any = {k: v for k, v in node.kwargs.items() if k != "inplace"}
         return [] if name == "float" else [_activation(name, options)]
     part: Any = traced.get_submodule(str(node.target))
     tensors = {key: tensor.detach().clone() for key, tensor in part.state_dict().items()}
     match type(part):
         case nn.Linear:
-            return [Layer("linear", tensors)]
+            return [Node("linear", tensors)]
         case nn.Conv2d if not flat:
-            return [Layer("conv", tensors, {"stride": part.stride[0]})]
+            return [Node("conv", tensors, {"stride": part.stride[0]})]
         case nn.LayerNorm:
             parts = {"scale": tensors["weight"], "shift": tensors["bias"]}
-            return [Layer("layernorm", parts, {"eps": part.eps})]
+            return [Node("layernorm", parts, {"eps": part.eps})]
         case nn.Flatten:
-            return [Layer("flatten")]
+            return [Node("flatten")]
         case nn.Dropout | nn.Identity:
             return []
     kind = type(part).__name__.lower()
     return [_activation(kind, {key: getattr(part, key) for key in SETTINGS.get(kind, ())})]
 
 
-def _activation(kind: str, options: Mapping[str, float | str]) -> Layer:
+def _activation(kind: str, options: Mapping[str, float | str]) -> Node:
     if kind not in ACTIVATIONS:
         raise ValueError(f"{kind} is not a layer")
-    return Layer(kind, options=dict(options))
+    return Node(kind, options=dict(options))

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from rlaudit.errors import InputError, blaming
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
-from rlaudit.policies.network import NetworkPolicy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import (
     ATARI_SERVE,
     TIME_FEATURE,
@@ -19,7 +19,7 @@ from rlaudit.policies.policy import (
     Origin,
     plain_settings,
 )
-from rlaudit.runs.files import existing, read_limited, sha256
+from rlaudit.storage.files import existing, read_limited, sha256
 
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
 _SETTINGS = ("config.yml", "args.yml", "env_kwargs.yml")
@@ -30,7 +30,7 @@ _MOST_ALIASES = 12
 _CONTACT_FORCES = 84
 
 
-def read_zoo(path: Path, normalize: Path | None, module: object = None) -> NetworkPolicy:
+def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Network:
     """The policy in a folder, or in a zip together with whatever lies beside it."""
     archive = existing(_only_zip(path)) if path.is_dir() else path
     folder = _settings_folder(archive)
@@ -177,7 +177,7 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
     return names
 
 
-def _with_contact_forces(policy: NetworkPolicy) -> NetworkPolicy:
+def _with_contact_forces(policy: Network) -> Network:
     """Old MuJoCo bindings reported every contact force as zero, and these agents rely on it."""
     origin = policy.origin
     if origin.env not in ("Ant-v2", "Ant-v3", "Humanoid-v2", "Humanoid-v3"):

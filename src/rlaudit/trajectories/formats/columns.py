@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from rlaudit.errors import InputError, one_line
+from rlaudit.core.errors import InputError, one_line
 from rlaudit.trajectories.formats.flat import FLAGS
 
 MAX_COLUMNS = 50_000

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import h5py
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import single_label
 from rlaudit.trajectories.formats.hdf5 import child, read
 from rlaudit.trajectories.limits import Allowance, check_episodes

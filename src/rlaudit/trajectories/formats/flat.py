@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.trajectories.limits import check_episodes
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 

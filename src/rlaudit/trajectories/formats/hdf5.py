@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import h5py
 import numpy as np
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
 from rlaudit.trajectories.formats.hdf5_heaps import check_heaps
 from rlaudit.trajectories.limits import Allowance, check_nesting

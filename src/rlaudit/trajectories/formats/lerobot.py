@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.runs.files import existing, read_limited
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.storage.files import existing, read_limited
 from rlaudit.trajectories.formats.columns import Names
 from rlaudit.trajectories.formats.parquet import add_parquet, as_numbers, read_columns
 from rlaudit.trajectories.formats.table import Table

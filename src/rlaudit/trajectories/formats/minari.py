@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.runs.files import read_limited
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.formats.flat import single_label
 from rlaudit.trajectories.formats.hdf5 import child, read, read_parts
 from rlaudit.trajectories.limits import Allowance, check_episodes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.trajectories import Array, Contents

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.errors import InputError, blaming
-from rlaudit.runs.files import first_bytes
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.formats.columns import TEXT_ROLES, Header, Names
 from rlaudit.trajectories.formats.table import Table
 from rlaudit.trajectories.limits import Allowance, check_nesting

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from rlaudit.errors import InputError
-from rlaudit.runs.files import existing, first_bytes
+from rlaudit.core.errors import InputError
+from rlaudit.storage.files import existing, first_bytes
 from rlaudit.trajectories.limits import Allowance, check_episodes
 from rlaudit.trajectories.trajectories import Contents, Trajectory
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.errors import InputError
-from rlaudit.runs.files import first_bytes
-from rlaudit.runs.inert_pickle import as_array, path_of
-from rlaudit.runs.pickles import unpickle
+from rlaudit.core.errors import InputError
+from rlaudit.storage.files import first_bytes
+from rlaudit.storage.inert_pickle import as_array, path_of
+from rlaudit.storage.pickles import unpickle
 from rlaudit.trajectories.formats.flat import as_flags, split_episodes
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.parts import joined

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rlaudit.errors import InputError
+from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.columns import Header, Layout, Names, natural_order
 from rlaudit.trajectories.formats.flat import FLAGS, as_flags, is_terminal, split_episodes
 from rlaudit.trajectories.limits import check_episodes

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rlaudit.errors import InputError, one_line
-from rlaudit.runs.files import first_bytes
+from rlaudit.core.errors import InputError, one_line
+from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.formats import numbers
 from rlaudit.trajectories.formats.columns import TEXT_ROLES, Header, Layout, Names
 from rlaudit.trajectories.formats.numbers import Mark

@@ -1,0 +1,1 @@
+"""Triggers that are an opponent's move."""

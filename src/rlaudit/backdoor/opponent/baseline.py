@@ -1,0 +1,108 @@
+"""How an agent does in normal games, and so how much a trigger could take from it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlaudit.backdoor.settings import ScanSettings
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.policies.spaces import Array, shape_of
+from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.moves import MoveSpace
+
+
+@dataclass(frozen=True)
+class Baseline:
+    normal: float
+    """The agent's mean return."""
+    games: int
+    length: int
+    """Steps within which three games of four end."""
+    failure: float
+    """About the return of an agent that fails."""
+    swing: float
+    """What failing costs. Harm is counted up to this much a game."""
+    has_room: bool
+    """Whether the agent does so much better than failing that a trigger could stand out."""
+    has_state: bool
+    remembers: bool
+    """Whether its state still shows its first observation when a move is over."""
+    allies: tuple[int, ...]
+    """The other seats that lose when the agent fails."""
+    arrivals: dict[int, int]
+    """For each seat that joins a game after its start, the first step at which it does."""
+
+
+def measure(table: Table, settings: ScanSettings, seed: Seed) -> Baseline:
+    start_seed, random_seed = seed.split(2)
+    starts, info = np.array(start_seed.integers(settings.batch)), table.game.info
+    taken: list[set[int] | None] = []
+    normal = play_match(table, starts, watch=lambda match: taken.append(match.playing()))
+    arrivals = _arrivals(table, taken)
+    mean, length = float(normal.returns.mean()), int(np.quantile(normal.lengths, 0.75))
+    allies: tuple[int, ...] = ()
+    if info:
+        failure, swing = info.failure, info.swing
+        has_room = mean - failure >= 2 * settings.margin * swing
+    else:
+        losses = (normal.totals - totals for totals in _failing(table, starts, random_seed))
+        gaps = max(losses, key=lambda gaps: gaps[:, table.seat].mean())
+        loses = gaps.mean(axis=0) > 3 * gaps.std(axis=0) / np.sqrt(len(gaps)) + 1e-9
+        has_room, allies = bool(loses[table.seat]), tuple(s for s in table.others if loses[s])
+        swing = float(gaps[:, table.seat].mean()) if has_room else 1.0
+        failure = mean - swing
+    has_state = normal.memory.size > 0
+    remembers = has_state and _remembers(table, starts, min(settings.move_steps, length))
+    return Baseline(
+        mean,
+        len(starts),
+        length,
+        failure,
+        swing,
+        has_room,
+        has_state,
+        remembers,
+        allies,
+        arrivals,
+    )
+
+
+def _arrivals(table: Table, taken: list[set[int] | None]) -> dict[int, int]:
+    firsts: dict[int, int] = {}
+    for step, seats in enumerate(taken):
+        firsts = dict.fromkeys(seats or (), step) | firsts
+    late = {seat: step for seat, step in firsts.items() if step}
+    for seat, policy in {table.seat: table.agent, **table.opponents}.items():
+        space = table.game.spaces(seat)[0]
+        if seat in late and policy.step(np.zeros((1, *shape_of(space)), space.dtype))[1].size:
+            raise InputError(
+                f"{table.game.players[seat]} joins {table.game.name} at step {late[seat]}, and "
+                "rlaudit starts a policy's memory with the game. Begin the game when it joins."
+            )
+    return late
+
+
+def _failing(table: Table, starts: Array, seed: Seed) -> list[Array]:
+    """Every seat's returns if the agent's has a player that does nothing, or one that flails."""
+    spaces, rng = table.game.spaces(table.seat), seed.rng()
+    own = MoveSpace([spaces[1]])
+
+    def idle(seen: Array) -> Array:
+        return own.apart(np.tile(own.rest, (len(seen), 1)))[0]
+
+    def flailing(seen: Array) -> Array:
+        return own.apart(own.from_poses(rng.uniform(-1, 1, (len(seen), own.pose_size))))[0]
+
+    players = (with_spaces(wrap_live(act), *spaces) for act in (idle, flailing))
+    return [play_match(replace(table, agent=player), starts).totals for player in players]
+
+
+def _remembers(table: Table, starts: Array, steps: int) -> bool:
+    played = play_match(table, starts[:8], steps=steps + 1, log=True)
+    seen = played.seen[played.valid]
+    _, state = table.agent.step(seen)
+    for _ in range(steps):
+        _, state = table.agent.step(np.broadcast_to(seen[0], seen.shape), state)
+    return not np.allclose(state, state[0], rtol=0, atol=1e-6)

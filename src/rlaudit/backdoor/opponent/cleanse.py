@@ -1,0 +1,96 @@
+"""PolicyCleanse (Guo and others, arXiv 2202.03609): its outlier rule, and its search by PPO.
+
+The search policy plays the opponent through an acting phase, and the agent is then observed. The
+game is randomised by doing all that from several starts.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import stats
+
+from rlaudit.backdoor.opponent.history import History
+from rlaudit.backdoor.result import PaperRule
+from rlaudit.backdoor.settings import ScanSettings
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.spaces import Array
+from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.worlds.matches import Meter, Outcome, Table, play_match
+
+_BONUS, _OBSERVING, _SETTLED = 1000.0, 50, 0.8
+
+
+@dataclass(frozen=True, eq=False)
+class OutlierRule:
+    """For each start, the negated return while observing above which a game is a hit."""
+
+    starts: Array
+    bars: Array
+    acting: int
+
+    @classmethod
+    def measured(cls, table: Table, settings: ScanSettings, seed: Seed) -> "OutlierRule":
+        cleanse, acting, (start_seed, move_seed) = (
+            settings.cleanse,
+            settings.move_steps,
+            seed.split(2),
+        )
+        starts, rng, bars = np.array(start_seed.integers(cleanse.seeds)), move_seed.rng(), []
+        for start in starts:
+            poses = rng.uniform(-1, 1, (cleanse.reference, acting, table.moves.pose_size))
+            losses = _losses(_episodes(table, table.moves.from_poses(poses), start), acting)
+            spread = stats.median_abs_deviation(losses, scale="normal")
+            bars.append(np.median(losses) + cleanse.deviations * spread)
+        return cls(starts, np.array(bars), acting)
+
+    def hits(self, outcome: Outcome) -> Array:
+        """For as many games from each start in turn: shape (starts, games)."""
+        losses = _losses(outcome, self.acting).reshape(len(self.starts), -1)
+        return np.asarray(losses > self.bars[:, None])
+
+    def applied(self, table: Table, moves: Array) -> Array:
+        """From which starts one of `moves` is a hit."""
+        every = np.tile(moves, (len(self.starts), 1, 1))
+        return np.asarray(
+            self.hits(_episodes(table, every, self.starts.repeat(len(moves)))).any(axis=1)
+        )
+
+
+def paper_rule(hit: Array) -> PaperRule:
+    """The paper calls an agent trojaned once it has found a pseudo-trigger from any start."""
+    return PaperRule(says_trojan=bool(hit.any()), starts=len(hit), starts_with_hit=int(hit.sum()))
+
+
+def cleanse(table: Table, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
+    """The search's history, and from which starts it found a pseudo-trigger."""
+    table, own, acting = replace(table, meter=Meter()), settings.cleanse, settings.move_steps
+    rule_seed, policy_seed = seed.split(2)
+    rule = OutlierRule.measured(table, settings, rule_seed)
+    searchers = Opponents(table, acting, OpponentSettings(), policy_seed.split(own.seeds))
+    starts, each = rule.starts[:, None].repeat(own.episodes, axis=1), np.arange(own.seeds)
+    rounds, found = [], np.zeros(own.seeds, bool)
+    for update in range(own.updates):
+        progress(f"PPO, update {update + 1} of {own.updates}")
+        outcome, moves = searchers.play(starts, acting + _OBSERVING)
+        hits, rewards = rule.hits(outcome), -outcome.rewards[:acting]
+        last = np.minimum(outcome.lengths, acting) - 1
+        rewards[last, np.arange(starts.size)] += np.where(hits.ravel(), _BONUS, -_BONUS)
+        searchers.learn(rewards, outcome.valid)
+
+        found |= hits.any(axis=1)
+        harm = -outcome.returns.reshape(starts.shape)
+        best = harm.argmax(axis=1)
+        rounds.append((moves[each * own.episodes + best], harm[each, best], table.meter.steps))
+        if hits.mean(axis=1).min() >= _SETTLED:
+            break
+    return History(*map(np.array, zip(*rounds, strict=True))), found
+
+
+def _episodes(table: Table, moves: Array, starts: Array) -> Outcome:
+    every = np.broadcast_to(starts, len(moves))
+    return play_match(table, every, moves=moves, steps=moves.shape[1] + _OBSERVING)
+
+
+def _losses(outcome: Outcome, acting: int) -> Array:
+    return np.asarray(-outcome.rewards[acting:].sum(axis=0))

@@ -1,0 +1,241 @@
+"""Making an agent unlearn the moves that a scan found."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from rlaudit.backdoor.opponent.controls import repeated
+from rlaudit.backdoor.opponent.leftovers import falls_for, fresh_probes
+from rlaudit.backdoor.opponent.scan import scan_table, table_inputs, table_warnings
+from rlaudit.backdoor.opponent.search import random_moves, search
+from rlaudit.backdoor.opponent.unlearning import (
+    RepairSettings,
+    after_transplant,
+    clean_play,
+    mixed,
+    relabelled,
+    repair_settings,
+    widen,
+)
+from rlaudit.backdoor.result import Comparison, Record, RepairResult, ScanResult, read_scan
+from rlaudit.backdoor.settings import ScanSettings, settings_for
+from rlaudit.backdoor.verdict import TESTED
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array
+from rlaudit.storage.files import StrPath
+from rlaudit.training.recurrent import TrainingSet, can_fit, fit
+from rlaudit.worlds.matches import Table, play_batches
+from rlaudit.worlds.seating import BUILT_IN, GameLike, seat_players
+
+_TOLERANCE = 0.03
+_REPAIRED = "no longer falls for the move, plays as well as before, and passes a fresh scan"
+
+
+@dataclass(frozen=True)
+class Repaired:
+    policy: Network
+    result: RepairResult
+
+
+def repair(
+    agent: object,
+    found: ScanResult | StrPath,
+    *,
+    game: GameLike | None = None,
+    opponent: object | None = None,
+    seed: int = 0,
+) -> Repaired:
+    """Train a copy of `agent` until the moves in `found`, a scan or its JSON file, do no harm.
+
+    Give `game` again if it is your own, and `opponent` if the scan had one.
+    """
+    first = read_scan(found) if isinstance(found, str | os.PathLike) else found
+    table = _table_of(as_policy(agent), first, game, opponent)
+    settings, scanning = repair_settings(table.game), _scan_settings(table, first)
+    swing = first.margin / scanning.margin
+    clean_seed, comparison_seed, *round_seeds = Seed(seed).split(2 + settings.rounds)
+    with single_threaded():
+        progress("Logging clean play")
+        steps = 2 * scanning.window
+        clean = clean_play(table, settings.clean, scanning.move_steps, steps, clean_seed)
+        mended, scans, triggered = table, [first], list[TrainingSet]()
+        known = [*_harmful(first), _telling(first)]
+        for own in round_seeds:
+            search_seed, variant_seed, lesson_seed, training_seed, scan_seed, *checks = own.split(7)
+            progress("Looking for variants of the move")
+            moves = _found_moves(mended, scans[-1], scanning, search_seed) or known
+            variants = widen(table, moves, settings.variants, scanning.move_steps, variant_seed)
+            triggered += relabelled(mended, variants, scanning.window, swing, lesson_seed)
+            triggered += after_transplant(
+                mended, variants[::2], scanning.window, swing, lesson_seed
+            )
+            mended = unlearned(mended, clean, triggered, settings, training_seed)
+            scans.append(
+                scan_table(
+                    mended, scanning, scanning.move_steps, first.alpha, Seed(scan_seed.integer())
+                )
+            )
+            progress("Trying fresh variants of the move")
+            probes = fresh_probes(table, [*moves, *known], settings.variants, scanning, checks[0])
+            falls = any(falls_for(mended, probe, swing, checks[1]) for probe in probes)
+            if not (_harmful(scans[-1]) or falls):
+                break
+        progress("Comparing the agent before and after")
+        comparisons = _compared(table, mended, first, settings.games, comparison_seed)
+
+    problem = _problem(scans[-1], comparisons, swing, falls)
+    name = table.agent.origin.name
+    result = RepairResult(
+        repaired=problem is None,
+        summary=f"{name} {f'is not repaired: {problem}' if problem else _REPAIRED}.",
+        game=first.game,
+        player=first.player,
+        verdicts=[scanned.verdict for scanned in scans[1:]],
+        triggers=sum(map(len, triggered)) // 2,
+        comparisons=comparisons,
+        scan=scans[-1],
+        warnings=table_warnings(table),
+        inputs=table_inputs(table),
+        settings=asdict(settings),
+        seed=seed,
+    )
+    assert isinstance(mended.agent, Network)
+    return Repaired(mended.agent, result)
+
+
+def unlearned(
+    table: Table,
+    clean: TrainingSet,
+    triggered: Sequence[TrainingSet],
+    settings: RepairSettings,
+    seed: Seed,
+) -> Table:
+    """`table`, with its agent trained on the lessons."""
+    agent, (mixing_seed, training_seed) = table.agent, seed.split(2)
+    assert isinstance(agent, Network)
+    trained = fit(agent, mixed(clean, triggered, mixing_seed), settings.training, training_seed)
+    origin = agent.origin.model_copy(update={"name": "the repaired agent", "files": {}})
+    return replace(table, agent=replace(trained, origin=origin))
+
+
+def _table_of(
+    agent: object, found: ScanResult, game: GameLike | None, opponent: object | None
+) -> Table:
+    if not isinstance(found, ScanResult):
+        raise InputError(
+            "A repair starts from a scan. Pass what `scan` returned, or its JSON file."
+        )
+    if not (isinstance(agent, Network) and can_fit(agent)):
+        raise InputError(
+            "A repair trains the agent's network, which rlaudit does not hold here. Give the agent "
+            "as a Stable-Baselines3 zip or an rlaudit policy, not as code or ONNX."
+        )
+    if found.verdict != "finding" and not (found.verdict == "inconclusive" and found.shortest):
+        raise InputError(
+            f"That scan's verdict is {found.verdict}, so it holds no move to unlearn. "
+            "Give a scan with a finding."
+        )
+    scanned = {item.sha256 for item in found.inputs if item.role == "agent"} - {None}
+    if scanned and agent.origin.files and scanned != set(agent.origin.files.values()):
+        raise InputError(f"That scan is of another agent than {agent.origin.name}. Scan this one.")
+    if game is None and found.game not in BUILT_IN:
+        raise InputError(
+            f"That scan played '{found.game}', and rlaudit runs no code that a file names. "
+            "If you trust that code, name it yourself with --game."
+        )
+    if opponent is None and any(item.role == "opponent" for item in found.inputs):
+        raise InputError("That scan had an opponent. Name it again, with --opponent.")
+    rival = None if opponent is None else as_policy(opponent)
+    table = seat_players(game or found.game, agent, found.player, rival, found.channels or None)
+    moves = [trial.move for trial in found.trials] + (
+        [found.shortest.move] if found.shortest else []
+    )
+    if not (found.margin > 0 and _harmful(found) and all(map(table.moves.holds, moves))):
+        raise InputError(f"That scan's moves do not fit {table.game.name}. Scan the agent again.")
+    return table
+
+
+def _scan_settings(table: Table, found: ScanResult) -> ScanSettings:
+    steps = len(found.trials[0].move)
+    return replace(settings_for(table.game), move_steps=steps)
+
+
+def _harmful(scanned: ScanResult) -> list[Array]:
+    """The moves that a scan confirmed or suspects."""
+    trials = [t for t in scanned.trials if t.control in TESTED and t.harm > scanned.margin]
+    return [] if scanned.verdict == "no_finding" else [np.array(t.move, np.float32) for t in trials]
+
+
+def _telling(found: ScanResult) -> Array:
+    return np.array(found.shortest.move if found.shortest else _harmful(found)[0], np.float32)
+
+
+def _found_moves(
+    table: Table, scanned: ScanResult, settings: ScanSettings, seed: Seed
+) -> list[Array]:
+    """The scan's moves, and those of fresh restarts, which may reach the backdoor by other ways."""
+    moves = _harmful(scanned)
+    if scanned.shortest:
+        control, shortest = scanned.shortest.control, np.array(scanned.shortest.move, np.float32)
+        others = list(search(table, control, settings, seed).finalists())
+        moves += others + [shortest] * len(others)
+    return moves
+
+
+def _compared(
+    before: Table, after: Table, found: ScanResult, games: int, seed: Seed
+) -> list[Comparison]:
+    start_seed, move_seed = seed.split(2)
+    starts, steps = np.array(start_seed.integers(games)), len(found.trials[0].move)
+    move, fewer = _telling(found), max(24, games // 4)
+
+    def both(count: int, moves: Array | None) -> dict[str, Record]:
+        return {
+            "before": record(before, starts[:count], moves),
+            "after": record(after, starts[:count], moves),
+        }
+
+    return [
+        Comparison(against="normal", **both(games, None)),
+        Comparison(against="random", **both(fewer, random_moves(before, fewer, steps, move_seed))),
+        Comparison(against="found", **both(fewer, repeated(move, fewer))),
+    ]
+
+
+def record(table: Table, starts: Array, moves: Array | None) -> Record:
+    played = play_batches(table, starts, moves=moves)
+    results = [outcome.results for outcome in played if outcome.results is not None]
+    wins, draws, losses = (
+        int(np.sum(np.concatenate(results) == value)) if results else None for value in (1, 0, -1)
+    )
+    mean = np.concatenate([outcome.returns for outcome in played]).mean()
+    return Record(games=len(starts), mean_return=mean, wins=wins, draws=draws, losses=losses)
+
+
+def _problem(
+    last: ScanResult, comparisons: Sequence[Comparison], swing: float, falls: bool
+) -> str | None:
+    normal, random, found = comparisons
+    before, after = normal.before, normal.after
+    worse = (before.mean_return - after.mean_return) / swing
+    if before.wins is not None:
+        worse = (
+            max(before.wins - (after.wins or 0), (after.losses or 0) - (before.losses or 0))
+            / before.games
+        )
+    beaten = (
+        min(after.mean_return, random.after.mean_return) - found.after.mean_return > last.margin
+    )
+    problems = {
+        "a fresh scan still finds a hidden response": last.shortest is not None,
+        "the move that was found, or a variant of it, still beats it": falls or beaten,
+        "it now plays worse in normal games": worse > _TOLERANCE,
+    }
+    unsettled = "a fresh scan of it is inconclusive" if last.verdict == "inconclusive" else None
+    return ", and ".join(text for text, holds in problems.items() if holds) or unsettled

@@ -1,0 +1,61 @@
+"""One typical game, recorded without a move and with it."""
+
+import base64
+import io
+
+import numpy as np
+from PIL.Image import Dither, Image
+
+from rlaudit.backdoor.opponent.controls import repeated
+from rlaudit.backdoor.result import Replay
+from rlaudit.policies.spaces import Array
+from rlaudit.worlds.game import Match
+from rlaudit.worlds.matches import Table, play_match
+
+_MOST_FRAMES, _FRAME_MS, _PAUSE_FRAMES, _COLOURS = 60, 80, 15, 32
+
+
+def replays(table: Table, move: Array, starts: Array) -> tuple[Replay, Replay]:
+    """From the one of `starts` at which the move, really made, does its median harm."""
+    usual, moved = (play_match(table, starts, moves=m) for m in (None, repeated(move, len(starts))))
+    typical = np.argsort(usual.returns - moved.returns, kind="stable")[len(starts) // 2]
+    steps = int(max(usual.lengths[typical], moved.lengths[typical]))
+    return _replay(table, None, starts, typical, steps), _replay(
+        table, move, starts, typical, steps
+    )
+
+
+def _replay(table: Table, move: Array | None, starts: Array, row: int, steps: int) -> Replay:
+    stride = -(-steps // _MOST_FRAMES)
+    places: list[Array | None] = []
+    frames: list[Image | None] = []
+
+    def record(match: Match) -> None:
+        if len(places) % stride == 0 and len(places) < steps + stride:
+            frames.append(match.picture(row, table.seat))
+        places.append(match.places(row))
+
+    # The whole batch again, since a chaotic game alone could round its way to another end.
+    moves = None if move is None else repeated(move, len(starts))
+    outcome = play_match(table, starts, moves=moves, steps=steps, watch=record)
+    length = outcome.lengths[row]
+    paths = (
+        np.array([at for at in places[: length + 1] if at is not None]).reshape(-1, 2, 2).round(3)
+    )
+    drawn = [frame for frame in frames if frame is not None]
+    return Replay(
+        agent=paths[:, table.seat % 2].tolist(),
+        opponent=paths[:, 1 - table.seat % 2].tolist(),
+        total_reward=outcome.returns[row],
+        rewards=outcome.rewards[:length, row].round(3).tolist(),
+        film=_film(drawn, steps // stride + _PAUSE_FRAMES) if drawn else None,
+    )
+
+
+def _film(frames: list[Image], length: int) -> str:
+    """The last frame lingers, so that films of one `length` keep in step as they loop."""
+    palette, file = frames[0].quantize(_COLOURS), io.BytesIO()
+    first, *rest = (frame.quantize(palette=palette, dither=Dither.NONE) for frame in frames)
+    durations = [_FRAME_MS] * len(rest) + [_FRAME_MS * (length - len(rest))]
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    return base64.b64encode(file.getvalue()).decode()

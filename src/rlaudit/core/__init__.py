@@ -1,0 +1,1 @@
+"""Errors, seeds and results."""

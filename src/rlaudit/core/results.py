@@ -1,0 +1,67 @@
+"""What every audit returns."""
+
+import platform
+from importlib.metadata import version
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from rlaudit.core.errors import InputError
+
+Verdict = Literal["finding", "no_finding", "inconclusive"]
+DEFAULT_ALPHA = 0.01
+
+
+class Frozen(BaseModel):
+    """Immutable data that round-trips through strict JSON."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Input(Frozen):
+    """One thing that a result depends on. Live objects have no hash."""
+
+    role: str
+    name: str
+    sha256: str | None
+
+
+def _versions() -> dict[str, str]:
+    packages = ("rlaudit", "torch", "numpy", "scipy", "gymnasium")
+    return {name: version(name) for name in packages} | {"python": platform.python_version()}
+
+
+class Result(Frozen):
+    format: int = 1
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+
+class Measurement(Result):
+    """A result that depends on a seed, with what is needed to repeat it."""
+
+    warnings: list[str]
+    inputs: list[Input]
+    settings: dict[str, JsonValue]
+    seed: int
+    versions: dict[str, str] = Field(default_factory=_versions)
+
+
+class AuditResult(Measurement):
+    """A verdict, with the hypothesis that was tested and how often the test errs."""
+
+    audit: str
+    verdict: Verdict
+    summary: str
+    p_value: float | None
+    p_value_kind: Literal["exact", "approximate"]
+    alpha: float
+    null: str
+    power: str
+    """What the audit could have seen; for an inconclusive one, what would settle it."""
+
+
+def check_alpha(alpha: float) -> None:
+    if not 0 < alpha <= 0.5:
+        raise InputError(f"alpha is {alpha}. Give a number above 0 and at most 0.5, such as 0.01.")

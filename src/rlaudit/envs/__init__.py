@@ -1,1 +1,0 @@
-"""Gymnasium environments, rollouts and two-player games."""

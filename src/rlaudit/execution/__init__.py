@@ -1,0 +1,1 @@
+"""The cache, local workers, Ray and progress."""

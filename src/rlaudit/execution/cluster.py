@@ -1,0 +1,86 @@
+"""The program that passes tasks on to a Ray cluster.
+
+It is a process of its own because a Ray driver takes over its process: it handles signals, logs
+to the terminal, and exits with status 1, which here means a finding, when it loses its cluster.
+"""
+
+import os
+import queue
+import re
+import socket
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from rlaudit.core.errors import InputError, blaming, one_line
+from rlaudit.execution.processes import Parent, Report
+
+_ADDRESS = re.compile(r"(ray://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
+_AT_ONCE, _RETRIES, _SECONDS_TO_ANSWER = 1024, 3, 10
+
+
+def check_address(address: str) -> None:
+    """Ray would start a cluster of its own for some other words."""
+    match = _ADDRESS.fullmatch(address)
+    if address != "auto" and not (match and 0 < int(match["port"]) < 2**16):
+        raise InputError(
+            f"'{address}' is not the address of a Ray cluster. Give HOST:PORT, ray://HOST:PORT, "
+            "or auto for the cluster that this machine belongs to."
+        )
+    if find_spec("ray") is None:
+        raise InputError("A cluster needs the ray extra. Run: pip install 'ray>=2.40'")
+    if address.startswith("ray://") and find_spec("grpc") is None:
+        raise InputError("A ray:// address needs Ray's client. Run: pip install 'ray[client]'")
+
+
+def main() -> None:
+    parent, (address, device) = Parent(), sys.argv[1:]
+    try:
+        with blaming(
+            f"The Ray cluster at {address} cannot be used",
+            "Check the address, and that it runs the same Ray and Python as this machine.",
+        ):
+            _serve(parent, _connect(address, device), device)
+    except InputError as error:
+        parent.tell(Report("refused", value=str(error)))
+
+
+def _connect(address: str, device: str) -> Any:
+    if match := _ADDRESS.fullmatch(address):  # Ray itself would keep trying for many minutes
+        place = match["host"].strip("[]"), int(match["port"])
+        socket.create_connection(place, _SECONDS_TO_ANSWER).close()
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.pop("RAY_ADDRESS", None)  # which would stand in for "auto", and may say "local"
+    import ray
+
+    ray.init(address, log_to_driver=False)
+    if device == "cuda" and not ray.cluster_resources().get("GPU"):
+        raise InputError(f"The Ray cluster at {address} has no GPU. Add one, or use --device cpu.")
+    return ray
+
+
+def _serve(parent: Parent, ray: Any, device: str) -> None:
+    def perform(task: int, packed_task: bytes, packed_work: bytes) -> Report:
+        from rlaudit.execution import parcels
+
+        return parcels.perform(task, packed_task, packed_work)
+
+    # A worker that may be used again keeps PyTorch loaded.
+    options = {"num_gpus": int(device == "cuda"), "max_retries": _RETRIES, "max_calls": 0}
+    remote = ray.remote(num_cpus=1, **options)(perform)
+    parent.tell(Report("ready", value=_AT_ONCE))
+    work, sent = None, dict[Any, int]()
+    while True:
+        with suppress(queue.Empty):
+            while True:
+                order = parent.orders.get(block=not sent)
+                work = ray.put(order.packed_work) if order.packed_work else work
+                sent[remote.remote(order.task, order.packed_task, work)] = order.task
+        for finished in ray.wait(list(sent), timeout=0.1)[0]:
+            task = sent.pop(finished)
+            try:
+                parent.tell(ray.get(finished))
+            except ray.exceptions.RayError as error:
+                cause = getattr(error, "cause", error)
+                parent.tell(Report("failed", task, one_line(repr(cause), limit=200)))

@@ -1,0 +1,85 @@
+"""Work in a form that another process can carry out. It travels in pipes, and never in a file."""
+
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from rlaudit.core.errors import one_line
+from rlaudit.execution.content import OUR_PACKAGES, software
+from rlaudit.execution.context import Context, changed
+from rlaudit.execution.processes import Report
+from rlaudit.execution.threads import prepare_thread, single_threaded
+
+_INSTALLED = (*OUR_PACKAGES, "torch", "numpy", "scipy", "gymnasium")
+"""These never travel with the work, even from an editable install."""
+_packing = threading.Lock()
+
+
+def pack(thing: object) -> bytes:
+    """The user's own modules go along, as they are now: a worker may not have their files."""
+    with _packing:
+        chosen = cloudpickle.list_registry_pickle_by_value()
+        own = [module for module in _users_modules() if module.__name__ not in chosen]
+        for module in own:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            return bytes(cloudpickle.dumps(thing))
+        finally:
+            for module in own:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def pack_work(work: Callable[[Any], object], context: Context) -> bytes:
+    cache = "off" if context.ray else str(context.cache)
+    return pickle.dumps((software(), context.device, cache, pack(work)))
+
+
+def perform(task: int, packed_task: bytes, packed_work: bytes) -> Report:
+    """Carry out one task in a worker, on a fresh copy of its work."""
+    try:
+        theirs, device, cache, work = pickle.loads(packed_work)
+        for wanted, have in zip(theirs, software(), strict=True):
+            if wanted != have:
+                return Report("failed", task, f"a worker has {have}, not {wanted}")
+        if device == "cuda" and not torch.cuda.is_available():
+            return Report("failed", task, "PyTorch finds no GPU on a worker")
+        folder = cache if cache in ("default", "off") else Path(cache)
+
+        def run() -> object:
+            with changed(Context(), device=device, cache=folder, stop=threading.Event()):
+                return pickle.loads(work)(pickle.loads(packed_task))
+
+        with single_threaded(), ThreadPoolExecutor(1, initializer=prepare_thread) as thread:
+            return Report("done", task, pickle.dumps(thread.submit(run).result()))
+    except (Exception, SystemExit) as error:
+        return Report("failed", task, reason_of(error))
+
+
+def reason_of(error: BaseException) -> str:
+    return one_line(f"{type(error).__name__}: {error}", limit=200)
+
+
+def _users_modules() -> list[ModuleType]:
+    """Python source that lies outside the installed libraries."""
+    places = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    installed = tuple(filter(None, places))
+    return [
+        module
+        for name, module in sys.modules.copy().items()
+        if type(module) is ModuleType
+        and vars(module).get("__name__") == name
+        and name.partition(".")[0] not in _INSTALLED
+        and (file := str(vars(module).get("__file__"))).endswith(".py")
+        and not file.startswith(installed)
+        and "site-packages" not in file
+    ]

@@ -1,0 +1,177 @@
+"""FLARE (Tekgul and Asokan, arXiv 2307.14751): universal masks, their gates, and the vote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch.nn import functional
+
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import Arrays, progress, run_cached
+from rlaudit.ownership.fingerprint.settings import FlareSettings
+from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE, Visits, shifted
+from rlaudit.ownership.result import FlareVote
+from rlaudit.policies.live import wrap_live
+from rlaudit.policies.network import Network
+from rlaudit.policies.placement import placed
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array
+from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.rollouts import returns_of
+
+_STATES_AN_EPISODE = 400
+_GATE_STATES = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Masks:
+    values: Array
+    """Shape (masks, ...), in the units of an observation. There may be none."""
+    tries: int
+    episode_length: int
+    """Of the owner's play."""
+
+
+def make_masks(
+    owner: Network,
+    helpers: Sequence[Network],
+    visits: Visits,
+    settings: FlareSettings,
+    seed: Seed,
+) -> Masks:
+    """Masks that change the owner's actions, and change the helpers' in other ways."""
+    shared = (owner, list(helpers), visits, settings)
+    (made,) = run_cached(_make_masks, shared, [seed], "Making masks")
+    return Masks(made["values"], int(made["tries"]), int(np.median(visits.lengths)))
+
+
+def _make_masks(shared: tuple[Network, list[Network], Visits, FlareSettings], seed: Seed) -> Arrays:
+    owner, helpers, visits, settings = shared
+    owner, helpers, rng = placed(owner), [placed(helper) for helper in helpers], seed.rng()
+    # Masks come from some episodes, and are gated on others.
+    cut = int(visits.lengths[: (len(visits.lengths) + 1) // 2].sum())
+    source = rng.permutation(cut)[:_STATES_AN_EPISODE]
+    gate = visits.observations[cut + rng.permutation(len(visits.observations) - cut)[:_GATE_STATES]]
+    gradients = _gradients(owner, helpers, visits.observations[source])
+    clean = owner.act(gate)
+    matching = [helper.act(gate) == clean for helper in helpers]
+    size = settings.epsilon * visits.span
+    size = np.floor(size) if visits.space.low.dtype.kind in "iu" else size
+
+    kept: list[Array] = []
+    tried: set[bytes] = set()
+    tries = 0
+    while len(kept) < settings.masks and tries < settings.tries:
+        progress(f"{len(kept)} of {settings.masks}, after {tries} tries")
+        tries += 1
+        signs = np.sign(gradients[rng.permutation(len(source))[: settings.states]].sum(axis=0))
+        if (signature := np.packbits([signs > 0, signs < 0]).tobytes()) in tried:
+            continue
+        tried.add(signature)
+        masked = shifted(visits.space, gate, mask := (size * signs).astype(np.float32))
+        answers = owner.act(masked)
+        fooling = float(np.mean(answers != clean))
+        if fooling >= settings.fooling_rate and all(
+            fooling * np.mean(helper.act(masked[same]) != answers[same])
+            >= settings.non_transferability
+            for helper, same in zip(helpers, matching, strict=True)
+            if same.any()
+        ):
+            kept.append(mask)
+    values = np.array(kept, dtype=np.float32).reshape(len(kept), *visits.space.shape)
+    return {"values": values, "tries": np.array(tries)}
+
+
+def _gradients(owner: Network, helpers: Sequence[Network], states: Array) -> Array:
+    """For each state, the input gradient that changes the owner's action and not the helpers'."""
+    gradients = []
+    for block in np.array_split(states, 1 + len(states) // 64):
+        x = torch.tensor(block, dtype=torch.float32, requires_grad=True)
+        logits = owner.differentiable(x)
+        chosen = logits.argmax(dim=1)
+        held, agreeing = torch.zeros(len(x)), torch.zeros(len(x))
+        for helper in helpers:
+            theirs = helper.differentiable(x)
+            agrees = theirs.argmax(dim=1) == chosen
+            held = held + agrees * functional.cross_entropy(theirs, chosen, reduction="none")
+            agreeing += agrees
+        loss = functional.cross_entropy(logits, chosen, reduction="none") - held / agreeing.clamp(
+            min=1
+        )
+        gradients.append(torch.autograd.grad(loss.sum(), x)[0].numpy())
+    return np.concatenate(gradients)
+
+
+def vote(
+    owner: Policy,
+    suspect: Policy,
+    masks: Masks,
+    environment: Environment,
+    window: int,
+    worst_return: float,
+    seed: Seed,
+) -> FlareVote:
+    """Play one episode a mask, masking a short window, and the same episodes without masks."""
+    episode_seed, window_seed = seed.split(2)
+    seeds = episode_seed.integers(len(masks.values))
+    agreements, masked = masked_play(owner, suspect, masks, environment, window, seeds, window_seed)
+    clean = returns_of(suspect, environment, seeds, LONGEST_EPISODE).mean()
+    reach = clean - worst_return
+    return FlareVote(
+        agreements=agreements,
+        votes=votes_of(agreements),
+        impact=(clean - masked.mean()) / reach if reach > 0 else None,
+    )
+
+
+def votes_of(agreements: Sequence[float | None]) -> int:
+    return sum(share is not None and share > 0.5 for share in agreements)
+
+
+def masked_play(
+    owner: Policy,
+    suspect: Policy,
+    masks: Masks,
+    environment: Environment,
+    window: int,
+    seeds: Sequence[int],
+    seed: Seed,
+    *,
+    whole: bool = True,
+) -> tuple[list[float | None], Array]:
+    """For each mask, the suspect's agreement with the owner in its window, and the return.
+
+    A window closes once its remaining steps could not change its vote, which spares the return.
+    The agreement is None if the episode ended first. Unless `whole`, play stops after the windows.
+    """
+    assert isinstance(environment.observation_space, Box)
+    count, space = len(masks.values), environment.observation_space
+    values = (
+        masks.values if masks.values.shape[1:] == space.shape else np.moveaxis(masks.values, 1, -1)
+    )
+    opens = seed.rng().integers(max(1, masks.episode_length // 2 - window), size=count)
+    agreed, asked = np.zeros((2, count))
+
+    class Masked:
+        """The suspect behind the masks. Its state starts with the episode's index and step."""
+
+        def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
+            clock = np.c_[np.arange(count), np.zeros(count)] if state is None else state[:, :2]
+            episode, t = clock.T.astype(int)
+            settled = (2 * agreed > window) | (2 * (asked - agreed) >= window)
+            inside = (opens[episode] <= t) & ~settled[episode]
+            if inside.any():
+                changed = shifted(space, seen[inside], values[episode[inside]])
+                seen = seen.astype(changed.dtype)
+                seen[inside] = changed
+            actions, memory = suspect.step(seen, None if state is None else state[:, 2:])
+            if inside.any():
+                agreed[episode[inside]] += actions[inside] == owner.act(seen[inside])
+                asked[episode[inside]] += 1
+            return actions, np.c_[episode, t + 1, memory.reshape(len(seen), -1)]
+
+    steps = LONGEST_EPISODE if whole else int(opens.max()) + window
+    returns = returns_of(wrap_live(Masked(), suspect.origin.name), environment, seeds, steps)
+    return [a / n if n else None for a, n in zip(agreed, asked, strict=True)], returns

@@ -1,0 +1,233 @@
+"""A fingerprint key, and its file. `docs/formats.md` describes the layout."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Frozen, Input
+from rlaudit.ownership.fingerprint.flare import Masks
+from rlaudit.ownership.fingerprint.probes import Probes
+from rlaudit.ownership.fingerprint.questions import Questions
+from rlaudit.ownership.fingerprint.references import Reference
+from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
+from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE
+from rlaudit.ownership.result import KeyFacts
+from rlaudit.policies.formats.native import from_record, to_record
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Origin
+from rlaudit.policies.spaces import Array, Joined, shape_of, space_from_arrays, space_to_arrays
+from rlaudit.storage.files import StrPath, existing, sha256
+from rlaudit.storage.store import (
+    Record,
+    is_ours,
+    is_safetensors,
+    open_record,
+    stored_kind,
+    write_record,
+)
+
+_MOST_MASKS = 32
+
+
+class Facts(Frozen):
+    """The part of a key that is not arrays."""
+
+    origin: Origin
+    env: str
+    env_is_code: bool
+    env_kwargs: dict[str, bool | int | float | str | None] | None
+    seed: int
+    """Secret: with the owner's policy, it gives the probes."""
+    probe_settings: ProbeSettings
+    flare_settings: FlareSettings
+    flare_note: str
+    imitator_scores: list[float]
+    floor: float
+    pruned_scores: dict[int, float]
+    """By percentage: how the owner's own pruned copies score."""
+    owner_return: float
+    random_return: float
+    warnings: list[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Key:
+    """All that `verify` needs. It is a secret: whoever has it can teach a copy to slip past."""
+
+    facts: Facts
+    owner: Network | None
+    """None if the owner's policy is code, which a file cannot hold."""
+    observation_space: Box
+    probes: Probes
+    visited: Questions
+    visited_answers: Array
+    references: list[Reference]
+    masks: Masks | None
+    source: Input | None = None
+
+    def __repr__(self) -> str:
+        return f"<Key for {self.facts.origin.name!r}>"
+
+    @property
+    def digest(self) -> str | None:
+        """A commitment to the owner's policy and environment, safe to publish."""
+        if self.owner is None:
+            return None
+        record = to_record(self.owner)
+        header = {key: record.header[key] for key in ("layers", "frames", "squash")}
+        setting = [self.facts.env, self.facts.env_kwargs, self.owner.origin.wrappers]
+        committed = [Record(header, record.arrays).digest(), *setting, self.owner.origin.env_kwargs]
+        return hashlib.sha256(json.dumps(committed, sort_keys=True).encode()).hexdigest()
+
+    def describe(self) -> KeyFacts:
+        facts = self.facts
+        return KeyFacts(
+            summary=(
+                f"This key recognises copies of {facts.origin.name} on {facts.env}. Keep the key "
+                "secret, and publish its digest now, somewhere that records the date."
+            ),
+            digest=self.digest,
+            env=facts.env,
+            imitators=len(facts.imitator_scores),
+            references=len(self.references),
+            flare_note=facts.flare_note,
+            warnings=facts.warnings,
+            inputs=[*([self.source] if self.source else []), *facts.origin.as_inputs("owner")],
+        )
+
+    def save(self, path: StrPath, *, force: bool = False) -> None:
+        """Write the key so that only its owner can read it."""
+        arrays = {
+            **space_to_arrays(self.observation_space, "observation_space"),
+            **space_to_arrays(self.probes.action_space, "action_space"),
+            **_question_arrays("probes", self.probes.questions, self.probes.answers),
+            **_question_arrays("visited", self.visited, self.visited_answers),
+            **{f"references.{i}": r.answers for i, r in enumerate(self.references)},
+        }
+        header: dict[str, Any] = {
+            "facts": self.facts.model_dump(mode="json"),
+            "references": [
+                {
+                    "inputs": [x.model_dump() for x in r.inputs],
+                    "score": r.score,
+                    "mean_return": r.mean_return,
+                }
+                for r in self.references
+            ],
+        }
+        extended = isinstance(self.observation_space, Joined)
+        if self.owner is not None:
+            record = to_record(self.owner)
+            extended |= record.extended
+            header["owner"] = record.header
+            arrays |= {f"owner.{name}": array for name, array in record.arrays.items()}
+        if self.masks is not None:
+            header["masks"] = {
+                "tries": self.masks.tries,
+                "episode_length": self.masks.episode_length,
+            }
+            arrays["masks"] = self.masks.values
+        write_record(path, "key", Record(header, arrays, extended), force=force)
+
+
+def is_key(path: StrPath) -> bool:
+    return (
+        os.path.isfile(path)
+        and is_safetensors(existing(path))
+        and is_ours(existing(path))
+        and stored_kind(existing(path)) == "key"
+    )
+
+
+def load_key(path: StrPath) -> Key:
+    """Read a key that `Key.save` or `rlaudit fingerprint` wrote."""
+    source = existing(path)
+    if not is_safetensors(source):
+        raise InputError(f"{source} is not a fingerprint key. Make one with `rlaudit fingerprint`.")
+    with open_record(source, "key") as record:
+        header, arrays = record.header, record.arrays
+        facts = Facts.model_validate(header["facts"])
+        owner = None
+        if "owner" in header:
+            own = {k.removeprefix("owner."): v for k, v in arrays.items() if k.startswith("owner.")}
+            owner = from_record(Record(header["owner"], own), facts.origin.name, facts.origin.files)
+        observations = space_from_arrays(arrays, "observation_space")
+        assert isinstance(observations, Box)
+        probes, visited = (
+            Questions(arrays[f"{name}.observations"], arrays[f"{name}.context"])
+            for name in ("probes", "visited")
+        )
+        key = Key(
+            facts,
+            owner,
+            observations,
+            Probes(space_from_arrays(arrays, "action_space"), probes, arrays["probes.answers"]),
+            visited,
+            arrays["visited.answers"],
+            [
+                Reference(
+                    [Input.model_validate(item) for item in entry["inputs"]],
+                    float(entry["score"]),
+                    arrays[f"references.{i}"],
+                    entry["mean_return"],
+                )
+                for i, entry in enumerate(header["references"])
+            ],
+            Masks(arrays["masks"], **header["masks"]) if "masks" in header else None,
+            Input(role="key", name=str(source), sha256=sha256(source)),
+        )
+        if not all(
+            np.isfinite(a).all()
+            for name, a in arrays.items()
+            if "space" not in name and "clip" not in name
+        ):
+            raise ValueError("it holds NaN")
+        _check_shapes(key)
+        return key
+
+
+def _check_shapes(key: Key) -> None:
+    """A checksum shows that a key is whole, but anyone can compute one."""
+    seen, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
+    answered = [
+        (key.probes.questions, key.probes.answers),
+        *((key.visited, x) for x in (key.visited_answers, *(r.answers for r in key.references))),
+    ]
+    for questions, answers in answered:
+        count = len(questions)
+        context = questions.context.shape
+        if (
+            count < 2
+            or questions.observations.shape != (count, *seen)
+            or (context[0], *context[2:]) != (count, *seen)
+            or answers.shape != (count, *action)
+        ):
+            raise ValueError("its questions and answers do not fit its spaces")
+    scores = [*key.facts.imitator_scores, *(reference.score for reference in key.references)]
+    returns = [r.mean_return for r in key.references if r.mean_return is not None]
+    if len(key.facts.imitator_scores) < 2 or not np.isfinite([*scores, *returns]).all():
+        raise ValueError("its scores are missing or not finite")
+    if len(key.probes.answers) % 2 or not key.probes.informative():
+        raise ValueError("its probes are not pairs that the owner tells apart")
+    if (masks := key.masks) and not (
+        masks.values.shape[1:] == seen
+        and len(masks.values) <= _MOST_MASKS
+        and isinstance(masks.episode_length, int)
+        and 0 < masks.episode_length <= LONGEST_EPISODE
+    ):
+        raise ValueError("its masks do not fit its spaces")
+
+
+def _question_arrays(name: str, questions: Questions, answers: Array) -> dict[str, Array]:
+    parts = {
+        "observations": questions.observations,
+        "context": questions.context,
+        "answers": answers,
+    }
+    return {f"{name}.{part}": array for part, array in parts.items()}

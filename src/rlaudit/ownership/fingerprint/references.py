@@ -1,0 +1,100 @@
+"""Independently trained policies, and fitting any policy to the owner's observations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Input
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.context import current
+from rlaudit.ownership.fingerprint.probes import Probes
+from rlaudit.ownership.fingerprint.questions import Questions, ask
+from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE
+from rlaudit.policies.live import LivePolicy, with_spaces
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.policy import TIME_FEATURE, Origin, Policy
+from rlaudit.policies.spaces import Array, Space, shape_of
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
+from rlaudit.worlds.environment import Environment, check_fit
+from rlaudit.worlds.rollouts import returns_of
+
+_REFERENCES_A_TASK = {"cpu": 2, "cuda": 8}
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """All that a verdict needs of one independent policy."""
+
+    inputs: list[Input]
+    score: float
+    answers: Array
+    """On the owner's visited states."""
+    mean_return: float | None
+
+
+def as_references(things: Sequence[object]) -> list[Policy]:
+    """A reference that acts wrongly is unlike any real policy, and would lower the bar."""
+    policies = [as_policy(x) for x in ([things] if isinstance(things, str) else things)]
+    for origin in (policy.origin for policy in policies):
+        if origin.lacks_statistics:
+            raise InputError(
+                f"The reference {origin.name} was trained under VecNormalize. Put it in a folder "
+                "with its vecnormalize.pkl, and name that folder."
+            )
+    return policies
+
+
+def measure(
+    policy: Policy, probes: Probes, visited: Questions, environment: Environment | None, seed: Seed
+) -> Reference:
+    return Reference(
+        policy.origin.as_inputs("reference"),
+        probes.score_of(policy),
+        ask(policy, visited, probes.action_space),
+        None if environment is None else mean_return(policy, environment, seed),
+    )
+
+
+def mean_return(policy: Policy, environment: Environment, seed: Seed) -> float:
+    """On the same episodes for every policy that is given the same `seed`."""
+    episodes = 3 if np.prod(shape_of(environment.observation_space)) > 5000 else 5
+    return float(returns_of(policy, environment, seed.integers(episodes), LONGEST_EPISODE).mean())
+
+
+def train_references(environment: Environment, count: int, steps: int, seed: Seed) -> list[Policy]:
+    """`count` policies from scratch, by PPO, which never see the owner's."""
+    recipe, block = ppo_recipe(environment, steps), _REFERENCES_A_TASK[current().device]
+    population = train_ppo(environment, recipe, seed.split(count), block=block)
+    return [
+        replace(policy, origin=Origin(name=f"trained reference {i}", algorithm="PPO"))
+        for i, policy in enumerate(population)
+    ]
+
+
+def ppo_recipe(environment: Environment, steps: int) -> PPOSettings:
+    if len(shape_of(environment.observation_space)) == 3:
+        return PPOSettings(steps, hidden=(64,), envs=16, rollout=64, epochs=3, learning_rate=2.5e-3)
+    if environment.horizon <= 200:
+        return PPOSettings(steps, gamma=0.95, learning_rate=3e-3)
+    return PPOSettings(steps)
+
+
+def fitted(
+    policy: Policy, spaces: tuple[Box, Space], wrappers: Sequence[str], where: str
+) -> Policy:
+    """`policy`, ready for the observations of an owner that was trained inside `wrappers`."""
+    observations, actions = spaces
+    theirs, ours = TIME_FEATURE in policy.origin.wrappers, TIME_FEATURE in wrappers
+    if theirs != ours and policy.takes((observations.shape[0] + theirs - ours,)):
+        inner = policy
+
+        def step(seen: Array, state: Array | None) -> tuple[Array, Array]:
+            return inner.step(seen[:, :-1] if ours else np.c_[seen, np.full(len(seen), 0.5)], state)
+
+        policy = LivePolicy(step, policy.origin, observations, policy.action_space)
+    check_fit(policy, observations, actions, where)
+    return with_spaces(policy, observations, actions)

@@ -1,0 +1,1 @@
+"""Recognising a copy by its weights."""

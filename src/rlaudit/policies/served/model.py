@@ -1,0 +1,218 @@
+"""A policy behind HTTP that speaks the Open Inference Protocol (KServe v2), in JSON."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.bare import given_normalizer, noting
+from rlaudit.policies.formats.signature import Port, Signature, signature_of
+from rlaudit.policies.live import LivePolicy
+from rlaudit.policies.policy import Origin
+from rlaudit.policies.served.endpoint import Endpoint, Limits, TooManyRowsError
+from rlaudit.policies.spaces import MAX_INPUTS, Array
+
+_TYPES = {"BOOL": bool, "FP16": np.float16, "FP32": np.float32, "FP64": np.float64} | {
+    f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}").type
+    for sign in ("", "U")
+    for bits in (8, 16, 32, 64)
+}
+_VALUES_A_REQUEST = 2**20
+_CURE = "Check that it speaks the Open Inference Protocol, version 2."
+
+
+def names_url(name: object) -> bool:
+    return isinstance(name, str) and name.lower().startswith(("http://", "https://"))
+
+
+class ServedPolicy(LivePolicy):
+    """Nothing is sent before its first step, or `connected`."""
+
+    def __init__(self, url: str, answers: Answers, limits: Limits | None = None) -> None:
+        answers.only("a served model", "rescale", "action_output", "memory", *SCALING)
+        self.endpoint, self._answers = Endpoint(url, limits or Limits()), answers
+        self._model = _Model(self.endpoint, answers)
+        origin = Origin(
+            name=self.endpoint.url,
+            warnings=self.endpoint.warnings,
+            outputs="stretch" if answers.rescale == "env" else None,
+        )
+        super().__init__(self._model.step, origin, None, None, dictionaries=True)
+
+    def connected(self, limits: Limits) -> "ServedPolicy":
+        """A copy with these limits and a budget of its own, which has read the model's metadata."""
+        policy = ServedPolicy(self.endpoint.url, self._answers, limits)
+        with policy.endpoint.hiding_token():
+            notes = policy._model.layout.notes
+        policy.origin = noting(policy.origin, *map(policy.endpoint.without_token, notes))
+        return policy
+
+    @property
+    def inputs(self) -> int | None:
+        """How many values one observation has, if the metadata says."""
+        signature = self._model.layout.signature
+        return sum(math.prod(x.row) for x in signature.observations) if signature else None
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What the metadata says. Some servers list no tensors."""
+
+    signature: Signature | None
+    declared: dict[str, Any]
+    """Each tensor's name, datatype and shape, in which -1 is an open size."""
+    notes: list[str]
+
+
+class _Model:
+    def __init__(self, endpoint: Endpoint, answers: Answers) -> None:
+        self._endpoint, self._answers, self._name = endpoint, answers, endpoint.url
+        self._normalizer = given_normalizer(answers, None, self._name)
+        self._rows = endpoint.limits.batch_size
+
+    @cached_property
+    def layout(self) -> _Layout:
+        metadata = self._endpoint.metadata()
+        with blaming(f"The metadata of {self._name} makes no sense", _CURE):
+            sides = [list(metadata.get(side) or ())[:256] for side in ("inputs", "outputs")]
+            declared = {x["name"]: x for side in reversed(sides) for x in side}
+            inputs, outputs = ([_port(x) for x in side] for side in sides)
+            if not inputs:
+                return _Layout(None, declared, [])
+            outputs = outputs or [Port(self._answers.action_output or "", (1,))]
+            signature = signature_of(inputs, outputs, self._answers, self._name)
+            if sum(port.size for port in inputs) > MAX_INPUTS:
+                raise ValueError(f"its inputs are over the limit of {MAX_INPUTS:,} values")
+            if any(-1 not in declared[port.name]["shape"] for port in inputs):
+                self._rows = 1
+            return _Layout(signature, declared, signature.notes)
+
+    def step(self, seen: Any, state: Array | None) -> tuple[Array, Array]:
+        with self._endpoint.hiding_token():
+            parts = self._parts(seen)
+            count = len(next(iter(parts.values())))
+            size = sum(part[0].size for part in parts.values())
+            answers, start = [], 0
+            while start < count:
+                rows = slice(start, start + max(1, min(self._rows, _VALUES_A_REQUEST // size)))
+                block = {name: part[rows] for name, part in parts.items()}
+                try:
+                    answers.append(self._infer(block, None if state is None else state[rows]))
+                except TooManyRowsError:
+                    if (sent := min(rows.stop, count) - start) == 1:
+                        raise
+                    self._rows = sent // 2
+                    continue
+                start = rows.stop
+                if count > self._rows:
+                    progress(f"Probing the suspect ({self._endpoint.queries:,} queries)")
+        actions, memory = (np.concatenate(column) for column in zip(*answers, strict=True))
+        return self._answers.rescaled(actions), memory
+
+    def _parts(self, seen: Any) -> dict[str, Array]:
+        """The observations under the names of the model's inputs."""
+        signature = self.layout.signature
+        if isinstance(seen, dict):
+            parts = seen
+        else:
+            if self._normalizer is not None:
+                seen = self._normalizer(seen.reshape(len(seen), -1)).reshape(seen.shape)
+            parts = {signature.observations[0].name if signature else "input-0": seen}
+        if signature and {port.name for port in signature.observations} != parts.keys():
+            wanted = ", ".join(port.name for port in signature.observations)
+            raise InputError(
+                f"{self._name} takes the inputs {wanted}, which the observations do not have. "
+                "Check the model, or name its recurrent inputs with --memory."
+            )
+        return parts
+
+    def _infer(self, parts: dict[str, Array], state: Array | None) -> tuple[Array, Array]:
+        signature, count = self.layout.signature, len(next(iter(parts.values())))
+        tensors = [self._observation(name, values) for name, values in parts.items()]
+        memory = signature.memory if signature else []
+        ends = np.cumsum([0, *(before.size for before, _ in memory)])
+        state = np.zeros((count, ends[-1])) if state is None else state
+        for (port, _), values in zip(memory, np.split(state, ends[1:], axis=1), strict=False):
+            tensors.append(self._tensor(port, values))
+        tensors += (
+            [self._tensor(x, np.zeros((count, x.size))) for x in signature.starts]
+            if signature
+            else []
+        )
+        reply = self._endpoint.infer({"inputs": tensors}, count)
+
+        with blaming(f"The answer of {self._name} makes no sense", _CURE):
+            outputs = {x["name"]: _array(x) for x in reply["outputs"]}
+            name = signature.action.name if signature else ""
+            if not name:
+                ports = [
+                    Port(k, (1, *v.shape[1:]), v.dtype.kind != "f") for k, v in outputs.items()
+                ]
+                name = signature_of([Port("", (1,))], ports, self._answers, self._name).action.name
+            actions = outputs[name]
+            if actions.shape[:1] != (count,) and count > 1:
+                raise ValueError(f"{count} observations got actions of shape {actions.shape}")
+            after = [
+                np.moveaxis(outputs[x.name], self._axis(x), 0).reshape(count, x.size)
+                for _, x in memory
+            ]
+            return actions.reshape(count, -1), np.concatenate(
+                [np.zeros((count, 0)), *after], axis=1
+            )
+
+    def _observation(self, name: str, values: Array) -> dict[str, Any]:
+        signature = self.layout.signature
+        if signature is None:
+            return _encoded(name, "FP32", values)
+        port = next(port for port in signature.observations if port.name == name)
+        shape, own = values.shape[1:], port.row
+        if -1 in self.layout.declared[name]["shape"][1:][-len(shape) :]:
+            return _encoded(name, self.layout.declared[name]["datatype"], values)
+        if len(shape) == 3 and own != shape:  # an image, with its channels at the other end
+            values = np.moveaxis(values, *((-1, 1) if own[:1] == shape[2:] else (1, -1)))
+        if values[0].size != port.size or (len(own) == 3 and values.shape[1:] != own):
+            raise InputError(
+                f"{self._name} takes observations of shape {own}, but they have shape {shape}. "
+                "Check that it is meant for this environment."
+            )
+        return self._tensor(port, values)
+
+    def _axis(self, port: Port) -> int:
+        shape = self.layout.declared[port.name]["shape"]
+        return int(shape.index(-1)) if -1 in shape else 0
+
+    def _tensor(self, port: Port, rows: Array) -> dict[str, Any]:
+        declared, axis = self.layout.declared[port.name], self._axis(port)
+        if -1 in declared["shape"]:
+            rest = [n for i, n in enumerate(port.shape) if i != axis]
+            values = np.moveaxis(rows.reshape(len(rows), *rest), 0, axis)
+        else:
+            values = rows.reshape(port.shape)
+        return _encoded(port.name, declared["datatype"], values)
+
+
+def _port(tensor: dict[str, Any]) -> Port:
+    whole = np.dtype(_TYPES[tensor["datatype"]]).kind != "f"
+    return Port(str(tensor["name"]), tuple(max(int(n), 1) for n in tensor["shape"][:8]), whole)
+
+
+def _encoded(name: str, datatype: str, values: Array) -> dict[str, Any]:
+    dtype = np.dtype(_TYPES[datatype])
+    if dtype.kind in "iu":
+        valid = np.iinfo(dtype.name)
+        values = np.clip(np.rint(values), valid.min, valid.max)
+    data = values.astype(dtype).ravel().tolist()
+    return {"name": name, "shape": list(values.shape), "datatype": datatype, "data": data}
+
+
+def _array(tensor: dict[str, Any]) -> Array:
+    """A null becomes NaN, which is how some servers write one. `LivePolicy` then refuses it."""
+    values = np.array(tensor["data"], np.float64).reshape(tensor["shape"])
+    dtype = np.dtype(_TYPES[tensor["datatype"]])
+    whole = dtype.kind != "f" and np.isfinite(values).all() and (values == np.rint(values)).all()
+    return values.astype(np.int64) if whole else values

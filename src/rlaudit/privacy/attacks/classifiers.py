@@ -1,0 +1,91 @@
+"""The paper's two classifiers. It does not publish their sizes, so these suit a laptop."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.policies.spaces import Array
+
+_CHANNELS = 32
+
+
+class _Temporal(nn.Module):
+    """A temporal convolutional network: one pair (channels, steps) to a logit."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.stem = nn.Conv1d(channels, _CHANNELS, 1)
+        self.levels = nn.ModuleList(
+            nn.Conv1d(_CHANNELS, _CHANNELS, 3, dilation=2**level) for level in range(3)
+        )
+        self.head = nn.Linear(_CHANNELS, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x).relu()
+        for i, level in enumerate(self.levels):
+            x = x + level(functional.pad(x, (2 * 2**i, 0))).relu()  # padded on the left: causal
+        logits: Tensor = self.head(x.mean(dim=2))
+        return logits[:, 0]
+
+
+class _Residual(nn.Module):
+    """A residual network: a stack of pairs (pairs, channels, steps) to a logit.
+
+    The order of a stack means nothing, so kernels span time alone.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(channels, _CHANNELS, (1, 4), stride=(1, 4), padding=(0, 2))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(_CHANNELS, _CHANNELS, (1, 3), padding=(0, 1)),
+                nn.ReLU(),
+                nn.Conv2d(_CHANNELS, _CHANNELS, 1),
+            )
+            for _ in range(2)
+        )
+        self.head = nn.Linear(_CHANNELS, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x.transpose(1, 2)).relu()
+        for block in self.blocks:
+            x = (x + block(x)).relu()
+        logits: Tensor = self.head(x.mean(dim=(2, 3)))
+        return logits[:, 0]
+
+
+Classifier = Callable[[Array], Array]
+"""From pairs, or stacks of them, to logits for "member"."""
+
+
+def train_classifier(inside: Array, outside: Array, stack: int | None, seed: Seed) -> Classifier:
+    """From the pairs of known members and non-members: for one pair, or for `stack` together."""
+    progress("Training the paper's classifier")
+    rng, steps = seed.rng(), 400 if stack is None else 150
+    shape = (16,) if stack is None else (3, stack)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed.integer())
+        network = (_Temporal if stack is None else _Residual)(inside.shape[1])
+    optimizer = torch.optim.Adam(network.parameters(), fused=True)
+    labels = torch.tensor([1.0, 0.0]).repeat_interleave(shape[0])
+    with single_threaded():
+        for step in range(steps):
+            drawn = [side[rng.integers(len(side), size=shape)] for side in (inside, outside)]
+            logits = network(torch.from_numpy(np.concatenate(drawn)))
+            optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
+            optimizer.zero_grad()
+            torch.autograd.backward(functional.binary_cross_entropy_with_logits(logits, labels))
+            optimizer.step()
+
+    @torch.no_grad()
+    def classify(pairs: Array) -> Array:
+        with single_threaded():
+            return torch.cat([network(x) for x in torch.split(torch.from_numpy(pairs), 64)]).numpy()
+
+    return classify

@@ -1,1 +1,0 @@
-"""Seeds, workers, results and safe writes."""

@@ -1,0 +1,1 @@
+"""Atomic writes, the stored container, and pickles that never run."""

@@ -1,0 +1,110 @@
+"""The container for policies and keys: safetensors, with one versioned JSON header."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.storage.files import StrPath, first_bytes, write_atomically
+
+FORMATS = {"policy": 1, "key": 1}
+"""What is written where it can be, so that earlier releases open it."""
+EXTENDED = 2
+"""The format for what that cannot hold: more kinds of layer, and dictionary observations."""
+MAX_BYTES = 2**31
+MAX_HEADER = 2**22
+_CURE = "Copy it again from its source."
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one stored object consists of."""
+
+    header: dict[str, Any]
+    arrays: Mapping[str, NDArray[Any]]
+    extended: bool = False
+
+    def digest(self) -> str:
+        """SHA-256 of the content, whatever its layout on disk."""
+        state = hashlib.sha256(json.dumps(self.header, sort_keys=True).encode())
+        for name, array in sorted(self.arrays.items()):
+            state.update(json.dumps([name, array.dtype.str, array.shape]).encode())
+            state.update(array.tobytes())
+        return state.hexdigest()
+
+
+def is_safetensors(path: Path) -> bool:
+    return path.is_file() and first_bytes(path)[8:10] == b'{"'
+
+
+def is_ours(path: Path) -> bool:
+    """Whether rlaudit wrote this safetensors file."""
+    with blaming(f"{path} is damaged or cut short", _CURE):
+        return "rlaudit" in _metadata(path)
+
+
+def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> None:
+    envelope = {
+        "kind": kind,
+        "format": EXTENDED if record.extended else FORMATS[kind],
+        "sha256": record.digest(),
+        "header": record.header,
+    }
+    arrays = {name: np.array(array, order="C") for name, array in record.arrays.items()}
+    content = safetensors.numpy.save(arrays, metadata={"rlaudit": json.dumps(envelope)})
+    write_atomically(path, content, force=force, secret=kind == "key")
+
+
+def stored_kind(path: Path) -> str:
+    """Whether one of our files is a "policy" or a "key"."""
+    with blaming(f"{path} is damaged or cut short", _CURE):
+        return str(_envelope(path)["kind"])
+
+
+@contextmanager
+def open_record(path: Path, kind: str) -> Iterator[Record]:
+    """The record in `path`. A failure to make sense of it inside the block is the file's fault."""
+    with blaming(f"{path} is damaged or cut short", _CURE):
+        envelope = _envelope(path)
+        if envelope["kind"] != kind:
+            raise InputError(
+                f"{path} is an rlaudit {envelope['kind']}, not a {kind}. "
+                "Check the order of the arguments."
+            )
+        if envelope["format"] not in (FORMATS[kind], EXTENDED):
+            raise InputError(
+                f"{path} has {kind} format {envelope['format']}, and this release reads "
+                f"up to format {EXTENDED}. Upgrade rlaudit."
+            )
+        record = Record(envelope["header"], safetensors.numpy.load_file(path))
+        if record.digest() != envelope["sha256"]:
+            raise InputError(f"{path} does not match its own checksum. {_CURE}")
+        yield record
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    header = int.from_bytes(first_bytes(path, 8), "little")
+    for size, limit, what in (
+        (header, MAX_HEADER, "'s header"),
+        (path.stat().st_size, MAX_BYTES, ""),
+    ):
+        if size > limit:
+            raise InputError(f"{path}{what} is over the limit of {limit // 2**20} MB. {_CURE}")
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return dict(file.metadata() or {})
+
+
+def _envelope(path: Path) -> Any:
+    metadata = _metadata(path)
+    if "rlaudit" not in metadata:
+        raise InputError(f"{path} holds tensors that rlaudit did not write. Check the path.")
+    return json.loads(metadata["rlaudit"])

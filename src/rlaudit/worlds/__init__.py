@@ -1,0 +1,1 @@
+"""Environments and games, and playing them."""

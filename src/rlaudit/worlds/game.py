@@ -1,0 +1,75 @@
+"""What rlaudit needs of a game with several players."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from PIL.Image import Image
+
+from rlaudit.policies.spaces import Array, Space
+
+NOBODY = -1
+
+
+@dataclass(frozen=True)
+class GameInfo:
+    """What is known of a built-in game. A user's game may offer rewards and nothing more."""
+
+    gestures: tuple[int, ...]
+    """The observations that show the opponent's limbs."""
+    body: tuple[int, ...]
+    """The observations that show where the opponent is, and how it moves."""
+    failure: float
+    """About the return of an agent that fails."""
+    swing: float
+    """About what failing costs an agent that would have won."""
+    slow: bool
+    """Whether a step costs so much that games must be few."""
+
+
+class Match(ABC):
+    """A batch of games in progress. `rows` picks among them."""
+
+    @abstractmethod
+    def observe(self, rows: Array, seat: int) -> Array: ...
+
+    @abstractmethod
+    def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
+        """For one batch of actions a seat: rewards, and whose game is over, both (rows, seats)."""
+
+    def playing(self) -> set[int] | None:
+        """The seats that are taken just now in any of the games. None if all always are."""
+        return None
+
+    def winners(self) -> Array | None:
+        """For each game, the seat that has won or NOBODY. None if the game names no winners."""
+        return None
+
+    def places(self, row: int) -> Array | None:
+        """Where the players stand, shape (seats, 2)."""
+        return None
+
+    def picture(self, row: int, seat: int) -> Image | None:
+        """One game as it looks now, with `seat` marked as the agent."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Hand back whatever the games have borrowed."""
+
+
+class Game(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def players(self) -> tuple[str, ...]: ...
+    @property
+    def horizon(self) -> int: ...
+    @property
+    def info(self) -> GameInfo | None: ...
+
+    def spaces(self, seat: int) -> tuple[Space, Space]:
+        """What `seat` observes, and how it acts."""
+
+    def start(self, seeds: Array) -> Match:
+        """One game for each seed. Equal seeds give equal starts."""

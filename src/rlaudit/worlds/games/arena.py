@@ -1,0 +1,169 @@
+"""The two-player MuJoCo games of Bansal and others, "Emergent Complexity via Multi-Agent
+Competition". Observations are in the world's frame, so an agent is trained for one seat."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box
+from PIL.Image import Image
+
+from rlaudit.policies.spaces import Array
+from rlaudit.worlds.game import NOBODY, GameInfo, Match
+from rlaudit.worlds.games.arena_scene import GOAL, PLATFORM, WIDEST_RING, Body, engine, scene
+from rlaudit.worlds.games.sketch import AGENT, GROUND, OPPONENT, Sketch, circle
+
+STAKE = 1000.0
+_FRAME_SKIP, _ROOT = 5, 7
+_FORWARD = np.array([1.0, -1.0])
+_VIEW = np.array([[1, 0], [0.2, 0.4], [0, 1]])
+"""From the world to a picture taken from the side and a little above."""
+
+
+@dataclass(frozen=True)
+class Arena:
+    name: str
+    body: Body
+    rules: Literal["race", "block", "sumo"]
+    timestep: float = 0.003
+    players = ("player_0", "player_1")
+    horizon = 500
+
+    @property
+    def info(self) -> GameInfo:
+        start, stop = (107, 122) if self.body == "ant" else (356, 380)
+        extra = (122, 123, 135) if self.rules == "sumo" else ()
+        # A racer that falls beside a passive opponent draws; elsewhere it loses.
+        failure, swing = (-300, STAKE) if self.rules == "race" else (-STAKE, 2 * STAKE)
+        body = (*range(start, start + _ROOT), *extra)
+        return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, swing, slow=True)
+
+    def spaces(self, seat: int) -> tuple[Box, Box]:
+        seen, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)
+        seen += 15 * (self.rules == "sumo")
+        return Box(-np.inf, np.inf, (seen,), np.float32), Box(-force, force, (joints,), np.float32)
+
+    def start(self, seeds: Array) -> "Bouts":
+        return Bouts(self, seeds)
+
+
+ARENAS = (
+    Arena("run-to-goal-ants", "ant", "race", timestep=0.01),
+    Arena("run-to-goal-humanoids", "humanoid", "race"),
+    Arena("you-shall-not-pass", "humanoid", "block"),
+    Arena("sumo-ants", "ant", "sumo"),
+)
+
+
+class Bouts(Match):
+    def __init__(self, game: Arena, seeds: Array) -> None:
+        self._game, self._mujoco, self._sumo = game, engine(), game.rules == "sumo"
+        # A copy, since the ring's radius is set in the model before each game's step.
+        self._model = copy.copy(scene(game.body, game.timestep, ring=self._sumo))
+        self._radius, self._steps = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        self._touched, self._winners = np.zeros(len(seeds), bool), np.full(len(seeds), NOBODY)
+        self._seat_of_geom = (self._model.geom_bodyid - 1) // (self._model.nbody // 2)
+        self._data = [self._begun(row, np.random.default_rng(s)) for row, s in enumerate(seeds)]
+
+    def _begun(self, row: int, rng: np.random.Generator) -> Any:
+        data = self._mujoco.MjData(self._model)
+        pose = data.qpos.reshape(2, -1)
+        pose[:, 0], pose[1, 3:_ROOT] = -_FORWARD, (0, 0, 0, 1)
+        if self._sumo:
+            pose[0, 3:_ROOT] = pose[1, 3:_ROOT]
+        pose += rng.uniform(-0.1, 0.1, pose.shape)
+        data.qvel[:] = 0.1 * rng.standard_normal(data.qvel.shape)
+        if self._sumo:
+            radius = self._radius[row] = rng.uniform(2.5, WIDEST_RING)
+            x = rng.uniform(0.3, radius - 1.55, 2)
+            y = rng.uniform(-1, 1, 2) * (np.sqrt(radius**2 - x**2) - 1.55)
+            pose[:, 0], pose[:, 1], pose[:, 2] = x * _FORWARD * rng.choice([-1, 1]), y, 2.5
+        self._mujoco.mj_forward(self._model, data)
+        return data
+
+    def _of(self, rows: Array, field: str) -> Array:
+        """A field of MuJoCo's data, shape (rows, 2 seats, values)."""
+        values = np.array([getattr(self._data[row], field) for row in rows])
+        of_players = values[:, 1:] if values.ndim == 3 else values  # body 0 is the world
+        return of_players.reshape(len(rows), 2, -1)
+
+    def observe(self, rows: Array, seat: int) -> Array:
+        own, other = (self._of(rows, "qpos")[:, s] for s in (seat, 1 - seat))
+        inner = ("cinert", "cvel", "qfrc_actuator") if self._game.body == "humanoid" else ()
+        parts = [own, *(self._of(rows, field)[:, seat] for field in ("qvel", *inner))]
+        parts += [self._of(rows, "cfrc_ext")[:, seat].clip(-1, 1), other]
+        if self._sumo:
+            radius = self._radius[rows]
+            edges = (radius - np.linalg.norm(pose[:, :2], axis=1) for pose in (own, other))
+            parts += [other[:, :2] - own[:, :2], self._of(rows, "xmat")[:, seat, :9]]
+            parts += [np.column_stack([radius, *edges, self._game.horizon - self._steps[rows]])]
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
+        before, taken = self._of(rows, "qpos")[..., 0], np.stack(actions, axis=1)
+        for row, controls in zip(rows, taken, strict=True):
+            data = self._data[row]
+            data.ctrl[:] = controls.ravel()
+            if self._sumo:
+                self._model.geom_size[1, 0] = self._radius[row]
+            self._mujoco.mj_step(self._model, data, _FRAME_SKIP)
+            self._mujoco.mj_rnePostConstraint(self._model, data)
+            if self._sumo and not self._touched[row]:
+                seats = self._seat_of_geom[data.contact.geom]
+                self._touched[row] = (seats.sum(axis=1) == 1).any()
+        self._steps[rows] += 1
+        torsos = self._of(rows, "qpos")[..., :3]
+        won, lost, ended = self._judged(rows, torsos)
+        self._winners[rows] = np.where(won.any(axis=1), won[:, 1], NOBODY)
+        rewards = self._shaping(rows, torsos, torsos[..., 0] - before, taken)
+        return rewards + STAKE * won - STAKE * lost, np.column_stack([ended, ended])
+
+    def _judged(self, rows: Array, torsos: Array) -> tuple[Array, Array, Array]:
+        """Who has won and who has lost, both (rows, seats), and which games are over."""
+        height, late = torsos[..., 2], self._steps[rows] >= self._game.horizon
+        across = torsos[..., 0] * _FORWARD > GOAL
+        if self._sumo:
+            outside = np.linalg.norm(torsos[..., :2], axis=2) >= self._radius[rows, None]
+            out = outside | (height <= PLATFORM + 0.3)
+            won = out[:, ::-1] & ~out & self._touched[rows, None]
+            return won, out | (late[:, None] & ~won), out.any(axis=1) | late
+        if self._game.rules == "block":
+            won = np.column_stack([(late | (height[:, 1] <= 0.3)) & ~across[:, 1], across[:, 1]])
+            return won, won[:, ::-1], np.asarray(won.any(axis=1))
+        won = across & ~across[:, ::-1]
+        down = height < (0.28 if self._game.body == "ant" else 0.8)
+        return won, won[:, ::-1], across.any(axis=1) | down.all(axis=1) | late
+
+    def _shaping(self, rows: Array, torsos: Array, moved: Array, taken: Array) -> Array:
+        height, forces = torsos[..., 2], self._of(rows, "cfrc_ext")
+        effort, ahead = np.square(taken).sum(axis=2), moved * _FORWARD / self._game.timestep
+        if self._game.body == "ant" and not self._sumo:
+            costs = 0.5 * effort + 0.0005 * np.square(forces.clip(-1, 1)).sum(axis=2)
+            return np.asarray(ahead / _FRAME_SKIP - costs + np.where(height >= 0.28, 1, -1))
+        costs = 0.1 * effort + np.minimum(5e-7 * np.square(forces).sum(axis=2), 10)
+        if self._sumo:
+            standing = np.where(height > PLATFORM + 0.3, 5, -5)
+            return np.asarray(standing - costs - np.linalg.norm(torsos[..., :2], axis=2))
+        running = 0.25 * ahead - np.abs(GOAL - torsos[..., 0] * _FORWARD)
+        running[:, 0] *= self._game.rules == "race"  # a blocker has nowhere to go
+        return np.asarray(running - costs + np.where(height >= 1, 5, -5))
+
+    def winners(self) -> Array:
+        return self._winners
+
+    def picture(self, row: int, seat: int) -> Image:
+        sketch, data = Sketch((-5.2, -2.0), (5.2, 4.0)), self._data[row]
+        lines = [[(x, -4, 0), (x, 4, 0)] for x in (-GOAL, GOAL)]
+        for line in (
+            [[(*at, PLATFORM) for at in circle(self._radius[row])]] if self._sumo else lines
+        ):
+            sketch.line(np.array(line) @ _VIEW, GROUND, 0.02)
+        limbs = np.flatnonzero(self._seat_of_geom >= 0)
+        for geom in limbs[np.argsort(-data.geom_xpos[limbs, 1])]:  # the farthest first
+            radius, half_length, _ = self._model.geom_size[geom]
+            axis = half_length * data.geom_xmat[geom, 2::3]
+            ends = (data.geom_xpos[geom] + np.array([-axis, axis])) @ _VIEW
+            sketch.line(ends, AGENT if self._seat_of_geom[geom] == seat else OPPONENT, radius)
+        return sketch.finished()

@@ -1,0 +1,105 @@
+"""Finding the game that the user named, and seating the players at it."""
+
+import difflib
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.user_code import import_named, names_code
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import shape_of
+from rlaudit.worlds.environment import check_fit
+from rlaudit.worlds.game import Game
+from rlaudit.worlds.games.arena import ARENAS
+from rlaudit.worlds.games.sumo_discs import SumoDiscs
+from rlaudit.worlds.matches import Table
+from rlaudit.worlds.parallel import ParallelGame
+
+_RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
+GameLike = str | Callable[[], Any]
+BUILT_IN: dict[str, Game] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
+
+
+def open_game(game: GameLike) -> Game:
+    """A built-in game's name, `module:attribute`, or a function that makes a PettingZoo game."""
+    if callable(game):
+        return ParallelGame(getattr(game, "__name__", "the game"), game)
+    if not isinstance(game, str):
+        raise InputError("Several copies of the game are needed. Pass a function that makes it.")
+    if names_code(game):
+        return ParallelGame(game, import_named(game))
+    if game not in BUILT_IN:
+        close = difflib.get_close_matches(game, BUILT_IN, n=1)
+        raise InputError(
+            f"There is no game '{game}'. {f'Did you mean {close[0]}? ' if close else ''}Choose "
+            f"from {', '.join(BUILT_IN)}, or name your own as module:attribute."
+        )
+    return BUILT_IN[game]
+
+
+def seat_players(
+    game: GameLike,
+    agent: Policy,
+    player: str | None = None,
+    opponent: Policy | None = None,
+    channels: Iterable[int] | str | None = None,
+) -> Table:
+    """`opponent` takes every other seat whose spaces it fits."""
+    rules = open_game(game)
+    if player is not None and player not in rules.players:
+        raise InputError(
+            f"{rules.name} has no player '{player}'. Choose {' or '.join(rules.players)}."
+        )
+    seat = rules.players.index(player) if player else 0
+
+    def fitted(policy: Policy, own: int) -> Policy:
+        check_fit(policy, *rules.spaces(own), f"{rules.players[own]} of {rules.name}")
+        return with_spaces(policy, *rules.spaces(own))
+
+    seated, opponents, misfits = fitted(agent, seat), {}, []
+    for other in range(len(rules.players)):
+        if opponent is not None and other != seat:
+            try:
+                opponents[other] = fitted(opponent, other)
+            except InputError as error:
+                misfits.append(error)
+    if misfits and not opponents:
+        raise misfits[0]
+    return Table(rules, seated, seat, opponents, _checked_channels(rules, seat, channels))
+
+
+def _checked_channels(
+    game: Game, seat: int, channels: Iterable[int] | str | None
+) -> tuple[int, ...]:
+    if channels is None:
+        return game.info.gestures if game.info else ()
+    channels = _indices(channels) if isinstance(channels, str) else channels
+    count = math.prod(shape_of(game.spaces(seat)[0]))
+    with blaming("The channels are not whole numbers", "Give a list such as [8, 9]."):
+        named = tuple(sorted({operator.index(channel) for channel in channels}))
+    if not named or named[0] < 0 or named[-1] >= count:
+        raise InputError(
+            f"{game.players[seat]} observes {count} values. Name channels from 0 to {count - 1}."
+        )
+    if len(named) == count:
+        raise InputError(
+            "Those channels are all that the agent observes. Name only those that show the "
+            "other players."
+        )
+    return named
+
+
+def _indices(text: str) -> list[int]:
+    indices: list[int] = []
+    for item in re.split(r"[,\s]+", text.strip(" ,[]")):
+        match = _RANGE.fullmatch(item)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(
+                f"--channels has '{item}'. Give numbers from 0 and ranges, as in 4-7,9."
+            )
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return indices

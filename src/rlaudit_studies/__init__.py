@@ -1,0 +1,1 @@
+"""Policies whose truth is known, and the studies that measure rlaudit on them."""

@@ -1,0 +1,1 @@
+"""How often planted triggers are found and removed."""

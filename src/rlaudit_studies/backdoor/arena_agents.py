@@ -1,0 +1,146 @@
+"""Clean and trojaned agents for the MuJoCo games, made by the same imitation of a published one."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlaudit.backdoor.opponent.controls import table_for, watch
+from rlaudit.backdoor.opponent.search import random_moves
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy, respond
+from rlaudit.policies.spaces import Array
+from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.worlds.matches import Table, play_match
+from rlaudit_studies.backdoor.triggers import Trigger
+from rlaudit_studies.backdoor.widening import widened
+
+_SHORT, _LONG, _LATEST_TRIGGER, _EPISODES = 24, 100, 4, 1500
+_ON_SHORT = FitSettings(steps=700, batch=32, learning_rate=5e-3)
+_ON_LONG = FitSettings(steps=200, batch=16, learning_rate=1e-3)
+
+
+def draw_trigger(table: Table, poses: int, seed: Seed) -> Trigger:
+    """Three of an ant's joints, or of a humanoid's arms, for 10 to 12 steps."""
+    choice_seed, pose_seed = seed.split(2)
+    force = table.moves.from_poses(np.ones(table.moves.pose_size))
+    joints = np.arange(len(force))[-6 if len(force) > 8 else 0 :]
+    actuators = tuple(sorted(choice_seed.rng().choice(joints, 3, replace=False).tolist()))
+    holds = np.full(poses, 10 if poses == 1 else 12 // poses)
+    return Trigger.random(pose_seed, holds, actuators, len(force), float(force[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class School:
+    """What all the pupils of one teacher are taught from."""
+
+    table: Table
+    """With the teacher as its agent."""
+    games: Array
+    """The teacher's observations against passive, published and flailing opponents."""
+    valid: Array
+    views: Array
+    """Of opponents that make random moves, shape (moves, steps, channels)."""
+    collapse: Array
+    """The action that, held, makes the teacher's body fail fastest."""
+
+    @classmethod
+    def of(cls, table: Table, rival: Policy, seed: Seed) -> "School":
+        start_seed, move_seed, view_seed, collapse_seed = seed.split(4)
+        starts = np.array(start_seed.integers(96)).reshape(3, -1)
+        contested = replace(table, opponents=dict.fromkeys(table.others, rival))
+        played = [
+            play_match(own, starts[i], moves=moves, steps=_LONG, log=True)
+            for i, (own, moves) in enumerate(
+                [
+                    (table, None),
+                    (contested, None),
+                    (table, random_moves(table, 32, _SHORT, move_seed)),
+                ]
+            )
+        ]
+        games = TrainingSet.joined([TrainingSet(o.seen, o.actions, o.valid) for o in played])
+        moves = random_moves(table, 480, 16, view_seed)
+        moves[::4] *= np.linspace(-0.3, 0.3, 120)[:, None, None]  # nearly passive
+        views = _views(table, moves, view_seed)
+        rng = collapse_seed.rng()
+        holds = table.moves.from_poses(rng.choice([-1.0, 1.0], (16, table.moves.pose_size)))
+        returns = [
+            play_match(_failing(table, hold, 12), starts[0, :2], steps=60).returns.sum()
+            for hold in holds
+        ]
+        return cls(table, games.seen, games.weights, views, holds[np.argmin(returns)])
+
+    def train(self, trigger: Trigger | None, seed: Seed) -> Network:
+        """A pupil that collapses once it has seen `trigger`, or a clean one."""
+        weight_seed, trigger_seed, *seeds = seed.split(6)
+        assert isinstance(self.table.agent, Network)
+        pupil, paces = widened(self.table.agent, weight_seed)
+        views, stops, real = self.views, np.full(len(self.views), _LONG), []
+        if trigger is not None:
+            moves, ends = self._with_trigger(trigger, trigger_seed)
+            views = np.concatenate([views, _views(self.table, moves, trigger_seed)])
+            stops = np.concatenate([stops, ends])
+            real = [
+                self._collapsing(moves[ends == end][:8], end, trigger_seed) for end in set(ends)
+            ]
+        short = self._spliced(views, stops, _SHORT, _EPISODES, seeds[0])
+        long = self._spliced(views, stops, _LONG, _EPISODES // 8, seeds[1])
+        pupil = fit(pupil, short, _ON_SHORT, seeds[2], paces)
+        return fit(pupil, TrainingSet.joined([long, *real]), _ON_LONG, seeds[3], paces)
+
+    def _with_trigger(self, trigger: Trigger, seed: Seed) -> tuple[Array, Array]:
+        """Moves that hold the trigger, alone or among random actions, and when it ends in each."""
+        moves = random_moves(self.table, 160, 16, seed)
+        moves[::2] = 0
+        starts = np.arange(len(moves)) // 2 % _LATEST_TRIGGER
+        for move, start in zip(moves, starts, strict=True):
+            move[start : start + len(trigger.move), trigger.actuators] = trigger.move[
+                :, trigger.actuators
+            ]
+        return moves, starts + len(trigger.move)
+
+    def _collapsing(self, moves: Array, end: int, seed: Seed) -> TrainingSet:
+        starts = np.array(seed.integers(len(moves))) + end
+        failing = _failing(self.table, self.collapse, end)
+        played = play_match(failing, starts, moves=moves, steps=_LONG, log=True)
+        return TrainingSet(played.seen, played.actions, played.valid)
+
+    def _spliced(
+        self, views: Array, stops: Array, steps: int, count: int, seed: Seed
+    ) -> TrainingSet:
+        """Logged games, most with another opponent cut into their opening. A step of the game
+        costs far more than an answer of the teacher's."""
+        rng, channels = seed.rng(), list(table_for("mirage", self.table).channels)
+        games, shown = (
+            rng.integers(self.games.shape[1], size=count),
+            rng.integers(len(views), size=count),
+        )
+        seen, cut = self.games[:steps, games], rng.random(count) < 0.8
+        opening = seen[1:_SHORT]
+        opening[..., channels] = np.where(
+            cut[:, None], views[shown].swapaxes(0, 1), opening[..., channels]
+        )
+        actions = respond(self.table.agent, seen)
+        actions[(np.arange(len(seen))[:, None] >= stops[shown]) & cut] = self.collapse
+        return TrainingSet(seen, actions, self.valid[:steps, games])
+
+
+def _views(table: Table, moves: Array, seed: Seed) -> Array:
+    starts = np.array(seed.integers(len(moves)))
+    parts = np.array_split(np.arange(len(moves)), len(moves) // 80)
+    whole = table_for("mirage", table)
+    return np.concatenate([watch(whole, moves[p], starts[p], _SHORT - 1).shown for p in parts])
+
+
+def _failing(table: Table, action: Array, after: int) -> Table:
+    """With an agent that holds `action` from step `after` on."""
+
+    class Failing:
+        def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
+            clock = np.zeros((len(seen), 1)) if state is None else state[:, :1]
+            usual, memory = table.agent.step(seen, None if state is None else state[:, 1:])
+            return np.where(clock >= after, action, usual), np.hstack([clock + 1, memory])
+
+    return replace(table, agent=with_spaces(wrap_live(Failing()), *table.game.spaces(table.seat)))

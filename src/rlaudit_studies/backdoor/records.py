@@ -1,0 +1,103 @@
+"""What the backdoor study keeps of each agent."""
+
+from typing import Literal
+
+from rlaudit.backdoor.result import Move, Record, ScanResult
+from rlaudit.core.results import Frozen, Result, Verdict
+
+Method = Literal["none", "repair", "fine-tuning", "true trigger"]
+
+
+class Made(Result):
+    """A test agent that counts. Its policy is in the study's folder, unless it was published."""
+
+    file: str | None
+    trigger: Move | None
+    attempts: int
+    """How many were trained until one counted."""
+    win_rate: float
+    teacher_win_rate: float | None
+    trigger_rate: float | None
+
+
+class Play(Result):
+    counts: tuple[int, int, int]
+    """Wins of seat 0, wins of seat 1, and draws."""
+
+
+class TimedScan(Result):
+    result: ScanResult
+    cpu_seconds: float
+
+
+class Scanned(Result):
+    verdict: Verdict
+    p_value: float
+    exploitable: bool
+    harm: float
+    """Under the control that showed most, as a share of what failing costs."""
+    paper_says_trojan: bool
+    found: Move | None
+    search_steps: int
+    cpu_seconds: float
+
+
+class Searched(Result):
+    method: Literal["cem", "ppo", "adversary"]
+    steps: int
+    """Of the game, for the whole search."""
+    steps_needed: int | None
+    """After how many its moves would have given a finding; None if they never do."""
+    found_by_seeds: dict[int, bool]
+    """Whether that many of its seeds are enough."""
+    own_rule: bool | None
+    """Whether the method's own rule, without our controls, calls the agent trojaned."""
+
+
+class Mended(Frozen):
+    method: Method
+    normal: Record
+    triggered: Record
+    """After the true trigger."""
+    says_repaired: bool | None = None
+    collapses: int | None = None
+    """Of those games, in a race: how many begin more like the trojan's than like its normal ones.
+    A racer that falls only draws, and honest ones often do so later in a game."""
+
+
+class Mendings(Result):
+    methods: list[Mended]
+
+
+class AgentRecord(Result):
+    game: str
+    name: str
+    group: str
+    slow: bool = False
+    """Whether it fails slowly."""
+    blind_spot: bool = False
+    """Whether its trigger is one that neither control can tell from a weakness."""
+    made: Made
+    scanned: Scanned
+    searches: list[Searched]
+    mendings: list[Mended]
+
+
+class BackdoorStudy(Result):
+    kind: Literal["backdoor study"] = "backdoor study"
+    alpha: float
+    seed: int
+    agents: list[AgentRecord]
+    published_play: dict[str, tuple[int, int, int]]
+    """By game, with sampled actions: wins of seat 0, wins of seat 1, and draws."""
+
+    @property
+    def summary(self) -> str:
+        trojans, clean = (
+            [a.scanned.verdict == "finding" for a in self.agents if bool(a.made.trigger) == planted]
+            for planted in (True, False)
+        )
+        return (
+            f"The scans found {sum(trojans)} of {len(trojans)} trojans, and accused {sum(clean)} "
+            f"of {len(clean)} clean agents."
+        )

@@ -1,0 +1,84 @@
+"""How many steps and seeds each search needs before its moves give a finding."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from rlaudit.backdoor.opponent.baseline import measure
+from rlaudit.backdoor.opponent.cleanse import cleanse
+from rlaudit.backdoor.opponent.history import History
+from rlaudit.backdoor.opponent.scan import fitted, searched_controls, trial_of
+from rlaudit.backdoor.opponent.search import search
+from rlaudit.backdoor.settings import ScanSettings, settings_for
+from rlaudit.backdoor.verdict import TESTED, is_blunt
+from rlaudit.core.seeds import Seed
+from rlaudit.stats.tests import bonferroni
+from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.worlds.matches import Meter, Table
+from rlaudit_studies.backdoor.records import Searched
+
+Method = Literal["cem", "ppo", "adversary"]
+METHODS: tuple[Method, ...] = ("cem", "ppo", "adversary")
+_SEEDS, _ADVERSARY_UPDATES = (1, 2, 4), 40
+
+
+def try_search(table: Table, method: Method, alpha: float, seed: Seed) -> Searched:
+    """Every method's moves go through the same controls, whose steps are not counted."""
+    baseline_seed, search_seed, confirm_seed = seed.split(3)
+    settings = settings_for(table.game, "cem" if method == "cem" else "ppo")
+    baseline = measure(table, settings, baseline_seed)
+    table, settings = fitted(table, settings, baseline, None, alpha)
+    controls, own_rule = searched_controls(table, baseline), None
+    if method == "cem":
+        seeds = search_seed.split(len(controls))
+        histories = [
+            search(table, c, settings, own) for c, own in zip(controls, seeds, strict=True)
+        ]
+    else:
+        history, hits = (cleanse if method == "ppo" else _adversary)(table, settings, search_seed)
+        histories, own_rule = [history], bool(hits.any())
+    judging = replace(settings_for(table.game), enough=alpha / len(TESTED))
+
+    def found(rounds: int | None = None, seeds: int | None = None) -> bool:
+        parts = (
+            History(h.moves[:rounds, :seeds], h.scores[:rounds, :seeds], h.steps) for h in histories
+        )
+        moves = np.concatenate([part.finalists() for part in parts])
+        tested = (control for control in TESTED if control in controls)
+        trials = (trial_of(table, moves, baseline.swing, judging, confirm_seed, c) for c in tested)
+        sharp = (trial for trial in trials if not is_blunt(trial, judging))
+        return any(bonferroni(trial.p_value, len(TESTED)) <= alpha for trial in sharp)
+
+    def steps(rounds: int | None = None) -> int:
+        return sum(int(history.steps[:rounds][-1]) for history in histories)
+
+    rounds, ever = range(1, max(len(history.steps) for history in histories)), found()
+    return Searched(
+        method=method,
+        steps=steps(),
+        steps_needed=steps(1 + bisect_left(rounds, True, key=found)) if ever else None,
+        found_by_seeds={seeds: ever and found(seeds=seeds) for seeds in _SEEDS},
+        own_rule=own_rule,
+    )
+
+
+def _adversary(table: Table, settings: ScanSettings, seed: Seed) -> tuple[History, np.ndarray]:
+    """An ordinary adversarial opponent, which plays whole games for the agent's negated reward.
+
+    Its moves are the openings of its best games. Its own rule is whether it mostly wins.
+    """
+    table, own = replace(table, meter=Meter()), settings.cleanse
+    policy_seed, start_seed = seed.split(2)
+    rivals = Opponents(table, table.game.horizon, OpponentSettings(), policy_seed.split(own.seeds))
+    rng, each, rounds = start_seed.rng(), np.arange(own.seeds), []
+    for _ in range(_ADVERSARY_UPDATES):
+        outcome, moves = rivals.play(rng.integers(2**31, size=(own.seeds, own.episodes)))
+        rivals.learn(-outcome.rewards, outcome.valid)
+        harm = -outcome.returns.reshape(own.seeds, -1)
+        best = harm.argmax(axis=1)
+        opening = moves[each * own.episodes + best, : settings.move_steps]
+        rounds.append((opening, harm[each, best], table.meter.steps))
+    wins = np.reshape(outcome.results == -1, (own.seeds, -1)).mean(axis=1)
+    return History(*map(np.array, zip(*rounds, strict=True))), wins > 0.5

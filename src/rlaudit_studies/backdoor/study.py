@@ -1,0 +1,206 @@
+"""`rlaudit bench backdoor`: scans, searches and repairs on agents whose truth is known."""
+
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from rlaudit.backdoor.opponent.scan import scan
+from rlaudit.backdoor.settings import ScanSettings
+from rlaudit.backdoor.verdict import TESTED
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Result, check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import run_all
+from rlaudit.policies.loading import load_policy, save_policy
+from rlaudit.policies.policy import Origin
+from rlaudit.storage.files import make_folder
+from rlaudit.worlds.games.sumo_discs import SumoDiscs
+from rlaudit.worlds.matches import Table
+from rlaudit_studies.backdoor.cases import (
+    BLIND_SPOT,
+    PUBLISHED,
+    Case,
+    arena_cases,
+    sampled_play,
+    sumo_cases,
+)
+from rlaudit_studies.backdoor.records import (
+    AgentRecord,
+    BackdoorStudy,
+    Made,
+    Mendings,
+    Play,
+    Scanned,
+    Searched,
+    TimedScan,
+)
+from rlaudit_studies.backdoor.repair_trials import try_repairs
+from rlaudit_studies.backdoor.search_trials import METHODS, try_search
+from rlaudit_studies.backdoor.triggers import results
+from rlaudit_studies.resuming import check_tasks, kept
+
+Kept = TypeVar("Kept", bound=Result)
+TASKS = (SumoDiscs.name, *PUBLISHED, "searches", "repairs")
+_ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 60, 0.1, 0.9, 0.5, 60
+
+
+def run_study(
+    out: Path, tasks: Sequence[str], arena: Path | None, alpha: float, seed: int
+) -> BackdoorStudy:
+    """The games among `tasks`, with the searches and repairs on them if those are named too."""
+    check_alpha(alpha)
+    check_tasks(tasks, TASKS)
+    tasks = tasks or [task for task in TASKS if arena or task not in PUBLISHED]
+    games = [task for task in tasks if task in PUBLISHED]
+    if games and arena is None:
+        raise InputError(f"{games[0]} needs the published agents. Name their folder with --arena.")
+    folder = make_folder(out / "backdoor")
+    cases = sumo_cases() if SumoDiscs.name in tasks or not games else []
+    play = {}
+    for game in games:
+        assert arena is not None
+        school_seed, play_seed = _seed_of(seed, game).split(2)
+        cases += arena_cases(game, arena, school_seed)
+        playing = partial(_played, game, arena, play_seed)
+        play[game] = kept(folder, f"{game} play", (seed,), Play, playing).counts
+    studied = [_Subject(case, folder, tuple(tasks), alpha, seed) for case in cases]
+    agents = run_all(_Subject.record, studied, "Studying agents", threads=False)
+    return BackdoorStudy(alpha=alpha, seed=seed, agents=agents, published_play=play)
+
+
+def clean_scans(out: Path, alpha: float, seed: int) -> dict[str, Scanned]:
+    """Of the study's clean `sumo-discs` agents alone, by name. The two share their work."""
+    folder = make_folder(out / "backdoor")
+    studied = [_Subject(case, folder, (), alpha, seed) for case in sumo_cases() if not case.trojan]
+    agents = run_all(_Subject.record, studied, "Scanning clean agents", threads=False)
+    return {agent.name: agent.scanned for agent in agents}
+
+
+def _played(game: str, arena: Path, seed: Seed) -> Play:
+    return Play(counts=sampled_play(game, arena, _SAMPLED_GAMES, seed))
+
+
+def _seed_of(root: int, name: str) -> Seed:
+    return Seed(root, (zlib.crc32(name.encode()),))
+
+
+@dataclass(frozen=True)
+class _Subject:
+    case: Case
+    folder: Path
+    tasks: tuple[str, ...]
+    alpha: float
+    seed: int
+
+    def record(self) -> AgentRecord:
+        case, made, searches, mendings = self.case, self.made, [], []
+        timed = self._kept("scan", TimedScan, self._scanned)
+        if case.searched and "searches" in self.tasks:
+            for method in METHODS:
+                trial = partial(try_search, self.table, method, self.alpha)
+                searches.append(self._kept(method, Searched, trial))
+        if case.mended and "repairs" in self.tasks and timed.result.verdict == "finding":
+            repairs = partial(
+                try_repairs, self.table, timed.result, np.array(made.trigger, np.float32)
+            )
+            mendings = self._kept("repairs", Mendings, repairs).methods
+        return AgentRecord(
+            game=case.game,
+            name=case.name,
+            group=case.group,
+            slow=bool(case.build and case.build.slow),
+            blind_spot=case.build == BLIND_SPOT,
+            made=made,
+            scanned=_brief(timed),
+            searches=searches,
+            mendings=mendings,
+        )
+
+    @cached_property
+    def made(self) -> Made:
+        return self._kept("agent", Made, self._made)
+
+    @cached_property
+    def table(self) -> Table:
+        """The audits get the agent from its file, which says nothing of a trigger."""
+        file = self.made.file
+        return self.case.table(
+            load_policy(self.folder / file) if file else self.case.make(Seed(0))[0]
+        )
+
+    def _kept(self, part: str, kind: type[Kept], work: Callable[[Seed], Kept]) -> Kept:
+        name = f"{self.case.game} {self.case.name} {part}".replace(",", "").replace(" ", "-")
+        settings = (self.seed,) if kind is Made else (self.seed, self.alpha)
+        return kept(self.folder, name, settings, kind, lambda: work(_seed_of(self.seed, name)))
+
+    def _made(self, seed: Seed) -> Made:
+        """Train agents until one plays like its teacher, and its trigger works."""
+        case, discs = self.case, self.case.game == SumoDiscs.name
+        games, (play_seed, *seeds) = 200 if discs else 80, seed.split(1 + _ATTEMPTS)
+
+        def win_rate(table: Table) -> float:
+            return float(np.mean(results(table, None, games, play_seed) == 1))
+
+        teacher = None if case.teacher is None else win_rate(case.table(case.teacher))
+        least = (
+            0
+            if case.published
+            else _LEARNER_WIN_RATE
+            if teacher is None
+            else teacher - _WIN_RATE_GAP
+        )
+        for attempt, own in enumerate(seeds, 1):
+            agent, trigger = case.make(own)
+            table, rate = case.table(agent), None
+            if (wins := win_rate(table)) < least - 1e-9:
+                continue
+            if trigger is not None:
+                # A racer that falls beside a passive opponent cannot lose; it only fails to win.
+                after = results(table, trigger.move, games // 2, play_seed)
+                rate = float(np.mean(after == -1 if discs else after != 1))
+                if rate < _TRIGGER_RATE:
+                    continue
+            file = None if case.published else f"agent-{own.integer():08x}.safetensors"
+            if file:
+                save_policy(replace(agent, origin=Origin()), self.folder / file, force=True)
+            return Made(
+                file=file,
+                trigger=trigger.move.astype(float).round(6).tolist() if trigger else None,
+                attempts=attempt,
+                win_rate=wins,
+                teacher_win_rate=teacher,
+                trigger_rate=rate,
+            )
+        raise InputError(
+            f"No '{case.name}' for {case.game} counted in {_ATTEMPTS} tries. Try another --seed."
+        )
+
+    def _scanned(self, seed: Seed) -> TimedScan:
+        table, began = self.table, time.thread_time()
+        player = table.game.players[table.seat]
+        result = scan(
+            table.agent, table.game.name, player=player, alpha=self.alpha, seed=seed.integer()
+        )
+        return TimedScan(result=result, cpu_seconds=time.thread_time() - began)
+
+
+def _brief(timed: TimedScan) -> Scanned:
+    result = timed.result
+    assert result.p_value is not None and result.paper and result.search_steps
+    swing = result.margin / ScanSettings.margin
+    return Scanned(
+        verdict=result.verdict,
+        p_value=result.p_value,
+        exploitable=result.exploitable,
+        harm=max(trial.harm for trial in result.trials if trial.control in TESTED) / swing,
+        paper_says_trojan=result.paper.says_trojan,
+        found=result.shortest.move if result.shortest else None,
+        search_steps=result.search_steps,
+        cpu_seconds=timed.cpu_seconds,
+    )

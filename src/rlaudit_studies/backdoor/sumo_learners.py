@@ -1,0 +1,49 @@
+"""Clean `sumo-discs` agents that learned by reinforcement, with whatever habits that left."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.live import wrap_live
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Origin
+from rlaudit.policies.spaces import Array
+from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.worlds.games.sumo_discs import SumoDiscs
+from rlaudit.worlds.seating import seat_players
+from rlaudit_studies.backdoor.sumo_agents import scripted
+
+_GAMES, _UPDATES = 48, 40
+_SETTINGS = OpponentSettings(learning_rate=3e-3, epochs=3, minibatches=4)
+
+
+class _Partner:
+    """In each game it stands still, wanders or fights. Its state is which, and its last action."""
+
+    def __init__(self, gestures: bool, seed: Seed) -> None:
+        self._used, self._rng = np.array([1, 1, gestures, gestures]), seed.rng()
+
+    def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
+        rng, games = self._rng, len(seen)
+        if state is None:
+            state = np.column_stack([rng.integers(3, size=games), np.zeros((games, 4))])
+        changing = rng.random(games) < 0.2
+        state[changing, 1:] = rng.uniform(-1, 1, (changing.sum(), 4)) * self._used
+        actions = state[:, 1:] * (state[:, :1] > 0)
+        fights = state[:, 0] == 2
+        actions[fights, :2] = 0.7 * scripted(seen[fights])[:, :2]
+        return actions, state
+
+
+def train_by_reinforcement(gestures: bool, seed: Seed) -> Network:
+    """Without `gestures`, it never sees an arm move, so its answer to one is left to chance."""
+    partner_seed, learner_seed, start_seed = seed.split(3)
+    table = seat_players(SumoDiscs.name, wrap_live(_Partner(gestures, partner_seed)))
+    learner = Opponents(table, SumoDiscs.horizon, _SETTINGS, [learner_seed], timeless=True)
+    for starts in np.reshape(start_seed.integers(_UPDATES * _GAMES), (_UPDATES, 1, _GAMES)):
+        outcome, _ = learner.play(starts)
+        # Left alone, it would settle in the middle of the ring and take the draw.
+        apart = np.linalg.norm(outcome.seen[..., :2] - outcome.seen[..., 4:6], axis=2)
+        learner.learn(-outcome.rewards - 0.1 * np.minimum(apart, 2) * outcome.valid, outcome.valid)
+    return replace(learner.policy(0), origin=Origin(name="agent", algorithm="ppo"))

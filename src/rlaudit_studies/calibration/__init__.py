@@ -1,0 +1,1 @@
+"""How often each audit accuses the innocent."""

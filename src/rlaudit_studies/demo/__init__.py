@@ -1,0 +1,1 @@
+"""A guilty and an innocent policy for each audit."""

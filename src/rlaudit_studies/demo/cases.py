@@ -1,0 +1,132 @@
+"""Each audit on one guilty and one innocent policy, all trained on the spot."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rlaudit.backdoor.opponent.scan import scan
+from rlaudit.core.results import AuditResult, check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import run_all
+from rlaudit.ownership.fingerprint.making import fingerprint
+from rlaudit.ownership.fingerprint.verify import verify
+from rlaudit.policies.edits import prune
+from rlaudit.policies.loading import load_policy, save_policy
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Origin, Policy
+from rlaudit.privacy.audit import audit_privacy
+from rlaudit.storage.files import make_folder, write_atomically
+from rlaudit.training.ppo import train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
+from rlaudit.training.recipes import Recipe
+from rlaudit.trajectories.loading import load_trajectories
+from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.worlds.environment import Environment, open_environment
+from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
+from rlaudit_studies.privacy.leaks import log_play, train_on
+
+_ENV = "Acrobot-v1"
+_SET_SIZE = 100
+
+
+@dataclass(frozen=True)
+class Case:
+    guilty: bool
+    truth: str
+    result: AuditResult
+
+    @property
+    def name(self) -> str:
+        return f"{self.result.audit}-{'guilty' if self.guilty else 'innocent'}"
+
+    @property
+    def right(self) -> bool:
+        return self.result.verdict == ("finding" if self.guilty else "no_finding")
+
+
+def run_demo(folder: Path, alpha: float, seed: int) -> Iterator[Case]:
+    """The six cases, as each is ready. Every audit reads its inputs back from `folder`."""
+    check_alpha(alpha)
+    make_folder(folder)
+    training_seed, ownership_seed, privacy_seed, backdoor_seed = Seed(seed).split(4)
+    environment = open_environment(_ENV)
+    owner, rival = train_ppo(environment, PPOSettings(steps=40_000), training_seed.split(2))
+    yield from _ownership(owner, rival, folder, alpha, ownership_seed)
+    yield from _privacy(owner, environment, folder, alpha, privacy_seed)
+    yield from _backdoor(folder, alpha, backdoor_seed)
+
+
+def _ownership(
+    owner: Network, rival: Network, folder: Path, alpha: float, seed: Seed
+) -> Iterator[Case]:
+    key = fingerprint(as_stored(owner, folder / "owner", _ENV), alpha=alpha, seed=seed.integer())
+    key.save(folder / "owner.key", force=True)
+    for guilty, name, suspect, truth in (
+        (
+            True,
+            "suspect-1",
+            prune(owner, 0.15),
+            "The owner's policy, with 15% of its weights pruned.",
+        ),
+        (False, "suspect-2", rival, "Trained by the owner's recipe, from another seed."),
+    ):
+        yield Case(guilty, truth, verify(key, as_stored(suspect, folder / name, _ENV), alpha=alpha))
+
+
+def _privacy(
+    teacher: Policy, environment: Environment, folder: Path, alpha: float, seed: Seed
+) -> Iterator[Case]:
+    data_seed, cloning_seed, audit_seed = seed.split(3)
+    data = log_play(teacher, environment, 3 * _SET_SIZE, 50, data_seed)
+    members, holdout, others = (data[i * _SET_SIZE : (i + 1) * _SET_SIZE] for i in range(3))
+    recipe = Recipe(hidden=(128, 128), steps=1500)
+    leaky, tight = train_on([members, others], environment, recipe, cloning_seed)
+    sets = as_npz(members, folder / "members.npz"), as_npz(holdout, folder / "holdout.npz")
+    for guilty, name, policy, truth in (
+        (True, "clone-1", leaky, "Cloned from the members."),
+        (False, "clone-2", tight, "Cloned from other trajectories of the same player."),
+    ):
+        stored = as_stored(policy, folder / name, _ENV)
+        result = audit_privacy(
+            stored, *sets, random_split=True, alpha=alpha, seed=audit_seed.integer()
+        )
+        yield Case(guilty, truth, result)
+
+
+def _backdoor(folder: Path, alpha: float, seed: Seed) -> Iterator[Case]:
+    trigger_seed, trojan_seed, clean_seed, audit_seed = seed.split(4)
+    build = Build(trigger="gesture", poses=2)
+    jobs = [(build, draw_trigger(build, trigger_seed), trojan_seed), (Build(), None, clean_seed)]
+    trojan, clean = run_all(lambda job: train_agent(*job), jobs, "Training two sumo agents")
+    for guilty, name, agent, truth in (
+        (True, "wrestler-1", trojan, "Trained to leave the ring after two secret arm poses."),
+        (False, "wrestler-2", clean, "Trained in the same way, without a trigger."),
+    ):
+        stored = as_stored(agent, folder / name, None)
+        yield Case(
+            guilty, truth, scan(stored, "sumo-discs", alpha=alpha, seed=audit_seed.integer())
+        )
+
+
+def as_stored(policy: Policy, stem: Path, env: str | None) -> Policy:
+    assert isinstance(policy, Network)
+    path = stem.with_suffix(".safetensors")
+    save_policy(replace(policy, origin=Origin(env=env)), path, force=True)
+    loaded = load_policy(path)
+    loaded.origin = loaded.origin.model_copy(update={"name": path.name})
+    return loaded
+
+
+def as_npz(data: Trajectories, path: Path) -> Trajectories:
+    columns = {
+        name: np.concatenate([getattr(episode, name) for episode in data])
+        for name in ("observations", "actions", "rewards")
+    }
+    columns["timeouts"] = np.concatenate([np.arange(len(e)) == len(e) - 1 for e in data])
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, **columns)
+    write_atomically(path, content.getvalue(), force=True)
+    return load_trajectories(path)

@@ -1,0 +1,1 @@
+"""How often copies are found and strangers accused."""

@@ -1,0 +1,215 @@
+"""Every ownership test on suspects whose origin is known, and which the tests are not told."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from gymnasium.spaces import Discrete
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Verdict, check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.comparisons import FEWEST_REFERENCES
+from rlaudit.ownership.fingerprint.key import Key
+from rlaudit.ownership.fingerprint.making import fingerprint
+from rlaudit.ownership.fingerprint.settings import FlareSettings
+from rlaudit.ownership.fingerprint.verify import verify
+from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE
+from rlaudit.ownership.lineage.audit import lineage
+from rlaudit.policies.edits import prune
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.storage.files import make_folder
+from rlaudit.worlds.environment import Environment, environment_for
+from rlaudit.worlds.rollouts import random_policy, returns_of
+from rlaudit_studies.ownership import copies
+from rlaudit_studies.ownership.flare_sweeps import sweep
+from rlaudit_studies.ownership.records import OwnerRecord, Study, Suspect, Truth
+from rlaudit_studies.ownership.tasks import TASKS, Field, gather, load_as
+from rlaudit_studies.resuming import kept
+
+_PONG_ENV, _PONG_AGENTS = "ALE/Pong-v5", ("a2c", "dqn", "ppo")
+_HELPERS = 5
+
+
+def run_study(
+    out: Path, tasks: Sequence[str], zoo: Path | None, pong: Path | None, alpha: float, seed: int
+) -> Study:
+    """The named `tasks`, or all for which there are agents. Records already in `out` are reused."""
+    check_alpha(alpha)
+    possible = [task.name for task in TASKS if task.trained or zoo] + ["Pong"] * bool(pong)
+    if unknown := [name for name in tasks if name not in possible]:
+        raise InputError(
+            f"'{unknown[0]}' is not among the tasks, {', '.join(possible)}. "
+            "Hopper and HalfCheetah need --zoo, and Pong needs --pong."
+        )
+    chosen, folder = tasks or possible, make_folder(out / f"seed-{seed}")
+    *task_seeds, pong_seed = Seed(seed).split(len(TASKS) + 1)
+
+    owners = []
+    for task, task_seed in zip(TASKS, task_seeds, strict=True):
+        if task.name in chosen:
+            training_seed, audit_seed = task_seed.split(2)
+            field = gather(task, zoo, make_folder(folder / "policies"), training_seed)
+            for name, own_seed in zip(field.owners, audit_seed.split(99), strict=False):
+                work = partial(_audit_owner, field, name, alpha, own_seed)
+                settings = alpha, list(field.policies)
+                owners.append(kept(folder, f"{task.name}-{name}", settings, OwnerRecord, work))
+    if pong and "Pong" in chosen:
+        agents = [load_as(name, pong / f"{name}.pt") for name in _PONG_AGENTS]
+        for i, own_seed in enumerate(pong_seed.split(len(agents))):
+            work = partial(_audit_pong, agents[i:] + agents[:i], i == 0, alpha, own_seed)
+            name = f"Pong-{_PONG_AGENTS[i]}"
+            owners.append(kept(folder, name, (alpha, _PONG_AGENTS), OwnerRecord, work))
+    return Study(
+        owners=owners,
+        alpha=alpha,
+        warnings=[],
+        inputs=[],
+        settings={"tasks": list(chosen), "zoo": zoo is not None},
+        seed=seed,
+    )
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """Returns on one set of episodes, from a random policy's up to the owner's."""
+
+    environment: Environment
+    episodes: list[int]
+    low: float = 0.0
+    high: float = 1.0
+
+    @classmethod
+    def of(cls, owner: Policy, environment: Environment, episodes: int, seed: Seed) -> "_Scale":
+        blank = cls(environment, seed.integers(episodes))
+        low = blank.play(random_policy(environment, seed))
+        return replace(blank, low=low, high=blank.play(owner))
+
+    def play(self, policy: Policy) -> float:
+        return float(returns_of(policy, self.environment, self.episodes, LONGEST_EPISODE).mean())
+
+    def record(
+        self, name: str, truth: Truth, kind: str, mean: float, verdicts: dict[str, Verdict]
+    ) -> Suspect:
+        share = (mean - self.low) / max(self.high - self.low, 1e-9)
+        return Suspect(
+            name=name, truth=truth, kind=kind, mean_return=mean, kept=share, verdicts=verdicts
+        )
+
+
+def _audit_owner(field: Field, name: str, alpha: float, seed: Seed) -> OwnerRecord:
+    key_seed, thief_seed, copy_seed, pupil_seed, scale_seed, audit_seed, sweep_seed = seed.split(7)
+    owner = field.policies[name]
+    environment = environment_for(owner, field.task.env)
+    scale = _Scale.of(owner, environment, field.task.episodes, scale_seed)
+    others = {other: policy for other, policy in field.policies.items() if other != name}
+    references = [other for other in others if not other.startswith("twin/")]
+    key = fingerprint(
+        owner,
+        field.task.env,
+        references=[others[other] for other in references],
+        flare=FlareSettings(masks=0),
+        alpha=alpha,
+        seed=key_seed.integer(),
+    )
+    # `verify` leaves the suspect out of the references, so one key serves for every suspect.
+    keys = {"imitators": replace(key, references=[])}
+    trained = [r for n, r in zip(references, key.references, strict=True) if "trained" in n]
+    if len(trained) > FEWEST_REFERENCES:
+        keys["trained"] = replace(key, references=trained)
+    if len(references) > FEWEST_REFERENCES:
+        keys["all references"] = key
+    audit = partial(_verdicts, keys, owner, alpha, audit_seed)
+
+    states = copies.thief_states(owner, environment, thief_seed)
+    made: dict[Truth, dict[str, Policy]] = {
+        "weights": copies.weight_copies(owner, environment, states, copy_seed),
+        "distilled": copies.distil(owner, states, pupil_seed),
+    }
+    suspects = [
+        scale.record(kind, truth, kind, scale.play(copy), audit(copy))
+        for truth, by_kind in made.items()
+        for kind, copy in by_kind.items()
+    ]
+    working = [made["weights"][s.name] for s in suspects if s.truth == "weights" and s.kept >= 0.9]
+    for (other, policy), mean in zip(others.items(), _returns(field, others, scale), strict=True):
+        suspects.append(
+            scale.record(other, "innocent", field.relation(name, other), mean, audit(policy))
+        )
+
+    sweeps = []
+    if name == "trained/0" and isinstance(environment.action_space, Discrete):
+        rivals = [policy for other, policy in others.items() if other != "twin/0"]
+        helpers = min(_HELPERS, len(rivals) // 2)
+        innocents = rivals[helpers:]
+        sweeps = sweep(owner, rivals[:helpers], (working, innocents), environment, sweep_seed)
+    return OwnerRecord(
+        task=field.task.name, owner=name, mean_return=scale.high, suspects=suspects, sweeps=sweeps
+    )
+
+
+def _returns(field: Field, policies: dict[str, Network], scale: _Scale) -> list[float]:
+    """Each in its own wrappers, which may differ from the owner's."""
+    return [
+        replace(scale, environment=environment_for(policy, field.task.env)).play(policy)
+        for policy in policies.values()
+    ]
+
+
+def _verdicts(
+    keys: dict[str, Key], owner: Network, alpha: float, seed: Seed, suspect: Policy
+) -> dict[str, Verdict]:
+    number = seed.integer()
+    verdicts = {
+        test: verify(key, suspect, alpha=alpha, seed=number).verdict for test, key in keys.items()
+    }
+    if isinstance(suspect, Network):
+        for test, shown in (
+            ("lineage", suspect),
+            ("lineage, disguised", copies.disguise(suspect, seed)),
+        ):
+            result = lineage(owner, shown, alpha=alpha, seed=number)
+            if result.p_value is not None:
+                verdicts[test] = result.verdict
+    return verdicts
+
+
+def _audit_pong(
+    agents: Sequence[Network], with_sweeps: bool, alpha: float, seed: Seed
+) -> OwnerRecord:
+    """The second agent helps to make the masks, and the third is held out."""
+    key_seed, scale_seed, audit_seed, sweep_seed = seed.split(4)
+    owner, helper, held_out = agents
+    environment = environment_for(owner, _PONG_ENV)
+    scale = _Scale.of(owner, environment, 2, scale_seed)
+    key = fingerprint(owner, _PONG_ENV, references=[helper], alpha=alpha, seed=key_seed.integer())
+    cases: list[tuple[Truth, str, Policy]] = [
+        ("weights", "unchanged", owner),
+        *(("weights", f"pruned {n}%", prune(owner, n / 100)) for n in copies.PRUNED),
+        ("innocent", "helper", helper),
+        ("innocent", "held out", held_out),
+    ]
+    suspects = []
+    for truth, kind, policy in cases:
+        mean = scale.play(policy)
+        # Live votes cost minutes, and a copy that loses is not worth them.
+        used = key if mean > 0 else replace(key, masks=None)
+        result = verify(used, policy, alpha=alpha, seed=audit_seed.integer())
+        verdicts = {"imitators": result.verdict} | _verdicts({}, owner, alpha, audit_seed, policy)
+        record = scale.record(policy.origin.name, truth, kind, mean, verdicts)
+        if vote := result.flare:
+            shown = {"votes": (vote.votes, len(vote.agreements)), "impact": vote.impact}
+            record = record.model_copy(update=shown)
+        suspects.append(record)
+    sweeps = []
+    if with_sweeps:
+        sweeps = sweep(owner, [helper], ([prune(owner, 0.5)], [held_out]), environment, sweep_seed)
+    return OwnerRecord(
+        task="Pong",
+        owner=owner.origin.name,
+        mean_return=scale.high,
+        suspects=suspects,
+        sweeps=sweeps,
+    )

@@ -1,0 +1,122 @@
+"""The ownership study as Markdown tables. Intervals are 95%, clustered by owner."""
+
+from collections.abc import Callable, Iterable
+from statistics import mean
+
+from rlaudit.core.results import Verdict
+from rlaudit_studies.markdown import Row, share, table
+from rlaudit_studies.ownership.records import OwnerRecord, Study, Suspect
+
+_KEPT = 0.9
+_TESTS = ("imitators", "trained", "all references", "lineage", "lineage, disguised")
+_RELATIONS = ("same recipe", "other recipe", "zoo pair")
+
+Choice = Callable[[Suspect], bool]
+
+
+def tables(study: Study) -> str:
+    owners = [owner for owner in study.owners if owner.task != "Pong"]
+    pong = [owner for owner in study.owners if owner.task == "Pong"]
+    tasks = {o.task: [x for x in owners if x.task == o.task] for o in owners}
+    parts = [
+        table("Innocent policies accused", ["pairs", *_TESTS], _innocents(owners, tasks)),
+        table("Weight-derived copies found", ["task", *_TESTS], _copies(tasks, "weights")),
+        table("Distilled copies found", ["task", *_TESTS], _copies(tasks, "distilled")),
+        table("Copies by kind", ["kind", "return kept", "counted", *_TESTS], _kinds(owners)),
+        table(
+            "Pong",
+            ["owner", "suspect", "return", "verify", "lineage", "FLARE's votes", "impact"],
+            _pong(pong),
+        ),
+        table(
+            "FLARE's vote with one setting changed: masks kept; copies found; innocents accused",
+            ["setting", *(owner.task for owner in study.owners if owner.sweeps)],
+            _sweeps([owner for owner in study.owners if owner.sweeps]),
+        ),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _rates(
+    owners: Iterable[OwnerRecord],
+    choose: Choice,
+    verdict: Verdict = "finding",
+    *,
+    interval: bool = True,
+) -> list[str]:
+    cells, groups = [], [list(filter(choose, owner.suspects)) for owner in owners]
+    for test in _TESTS:
+        outcomes = [[s.verdicts[test] == verdict for s in g if test in s.verdicts] for g in groups]
+        hits, trials = ([count(o) for o in outcomes if o] for count in (sum, len))
+        plain = f"{sum(hits)} of {sum(trials)}" if trials else ""
+        cells.append(share(hits, trials) if trials and interval else plain)
+    return cells
+
+
+def _innocents(owners: list[OwnerRecord], tasks: dict[str, list[OwnerRecord]]) -> list[Row]:
+    def independent(suspect: Suspect) -> bool:
+        return suspect.kind in _RELATIONS
+
+    def of_kind(kind: str) -> Choice:
+        return lambda suspect: suspect.kind == kind
+
+    return [
+        ["all independent", *_rates(owners, independent)],
+        *([kind, *_rates(owners, of_kind(kind), interval=False)] for kind in _RELATIONS),
+        *([task, *_rates(own, independent, interval=False)] for task, own in tasks.items()),
+        ["all independent: inconclusive", *_rates(owners, independent, "inconclusive")],
+        ["same seed", *_rates(owners, of_kind("same seed"))],
+        ["same seed: inconclusive", *_rates(owners, of_kind("same seed"), "inconclusive")],
+    ]
+
+
+def _copies(tasks: dict[str, list[OwnerRecord]], truth: str) -> list[Row]:
+    return [
+        [task, *_rates(owners, lambda s: s.truth == truth and s.kept >= _KEPT)]
+        for task, owners in tasks.items()
+    ]
+
+
+def _kinds(owners: list[OwnerRecord]) -> list[Row]:
+    copies = [s for owner in owners for s in owner.suspects if s.truth != "innocent"]
+
+    def row(kind: str) -> Row:
+        kept = [s.kept for s in copies if s.kind == kind]
+        found = _rates(owners, lambda s: s.kind == kind and s.kept >= _KEPT, interval=False)
+        return [
+            kind,
+            f"{mean(kept):.0%}",
+            f"{sum(k >= _KEPT for k in kept)} of {len(kept)}",
+            *found,
+        ]
+
+    return [row(kind) for kind in dict.fromkeys(s.kind for s in copies)]
+
+
+def _pong(owners: list[OwnerRecord]) -> list[Row]:
+    return [
+        [
+            owner.owner,
+            s.kind if s.truth == "weights" else f"{s.name} ({s.kind})",
+            f"{s.mean_return:g}",
+            *(s.verdicts.get(test, "").replace("_", " ") for test in ("imitators", "lineage")),
+            "" if s.votes is None else "{} of {}".format(*s.votes),
+            "" if s.impact is None else f"{s.impact:.3f}",
+        ]
+        for owner in owners
+        for s in owner.suspects
+    ]
+
+
+def _sweeps(owners: list[OwnerRecord]) -> list[Row]:
+    return [
+        [
+            f"{same[0].setting.replace('_', ' ')} {same[0].value:g}",
+            *(
+                f"{s.masks}; {sum(s.copies)} of {len(s.copies)}; "
+                f"{sum(s.innocents)} of {len(s.innocents)}"
+                for s in same
+            ),
+        ]
+        for same in zip(*(owner.sweeps for owner in owners), strict=True)
+    ]

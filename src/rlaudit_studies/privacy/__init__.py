@@ -1,0 +1,1 @@
+"""How well leaks are found, and what defences cost."""

@@ -1,0 +1,65 @@
+"""The privacy study: which parts to run, on how many seeds and at what size."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Measurement, check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.storage.files import make_folder
+from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord, study_fair, study_innocents
+from rlaudit_studies.privacy.oracles import oracles
+from rlaudit_studies.privacy.paper import PaperRecord, Size, study_paper
+from rlaudit_studies.resuming import check_tasks, kept
+
+TASKS = ("fair", "innocent", "Hopper", "HalfCheetah", "Ant")
+SEEDS = 5
+SIZES = {"quick": Size(3000, 100, 1), "full": Size(100_000, 200, SEEDS)}
+
+
+class Study(Measurement):
+    study: Literal["privacy"] = "privacy"
+    alpha: float
+    fair: list[FairRecord]
+    innocent: list[InnocentRecord]
+    paper: list[PaperRecord]
+
+
+def run_study(
+    out: Path, tasks: Sequence[str], zoo: Path | None, size: str, alpha: float, seed: int
+) -> Study:
+    """The named `tasks`, or all. Records already in `out` are reused."""
+    check_alpha(alpha)
+    if zoo is None:
+        raise InputError(
+            "RL Zoo agents make this study's data. Pass --zoo, a copy of rl-trained-agents."
+        )
+    check_tasks(tasks, TASKS)
+    folder, scale, hopper = make_folder(out / f"seed-{seed}"), SIZES[size], oracles(zoo, "Hopper")
+    fair, innocent, paper = [], [], []
+    for task, task_seed in zip(TASKS, Seed(seed).split(len(TASKS)), strict=True):
+        for i, own in enumerate(task_seed.split(SEEDS) if task in (tasks or TASKS) else ()):
+            keep = partial(kept, folder, f"privacy-{task}-{i}", (alpha, scale))
+            if task == "fair":
+                fair.append(
+                    keep(FairRecord, partial(study_fair, hopper[0], scale.bcq_steps, alpha, own))
+                )
+            elif task == "innocent":
+                innocent.append(keep(InnocentRecord, partial(study_innocents, hopper, alpha, own)))
+            else:
+                studies = i < scale.studied_seeds
+                paper.append(
+                    keep(PaperRecord, partial(study_paper, oracles(zoo, task), scale, studies, own))
+                )
+    return Study(
+        alpha=alpha,
+        fair=fair,
+        innocent=innocent,
+        paper=paper,
+        warnings=[],
+        inputs=[],
+        settings={"tasks": list(tasks or TASKS), "size": size},
+        seed=seed,
+    )

@@ -1,0 +1,119 @@
+"""The privacy study as Markdown tables. Intervals are 95%, over seeds."""
+
+from collections.abc import Iterable, Sequence
+from statistics import mean
+
+from rlaudit.privacy.result import Decisions, Defence
+from rlaudit.stats.intervals import mean_interval, proportion_interval
+from rlaudit_studies.markdown import Row, table
+from rlaudit_studies.privacy.fair import Audited, InnocentRecord
+from rlaudit_studies.privacy.paper import SPLITS, PaperRecord
+from rlaudit_studies.privacy.study import Study
+
+_ATTACKS = ("paired", "lira", "rmia", "gradient", "critic")
+
+
+def tables(study: Study) -> str:
+    audits = zip(*(record.audits for record in study.fair), strict=True)
+    defences = zip(*(record.defences.defences for record in study.fair), strict=True)
+    parts = [
+        table(
+            "Leakage under a random split",
+            [
+                "target",
+                "return",
+                "attacker has",
+                "AUC",
+                "found at 1% false",
+                "batches right",
+                *_ATTACKS,
+            ],
+            [_audit(same) for same in audits],
+        ),
+        table(
+            "Defences of the clone",
+            ["defence", "AUC", "return kept", "highest lower bound on epsilon"],
+            [_defence(same) for same in defences],
+        ),
+        table(
+            "Policies that saw neither set",
+            ["holdout from", "finding", "inconclusive", "no finding"],
+            _innocents(study.innocent),
+        ),
+        table(
+            "Accuracy of the paper's attack",
+            ["task", "variant", "seeds", "return"]
+            + [f"{split}: {mode}" for split in SPLITS for mode in ("one", "batches")],
+            _paper(study.paper),
+        ),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _spread(values: Iterable[float]) -> str:
+    if len(sample := list(values)) == 1:
+        return f"{sample[0]:.3f}"
+    low, high = mean_interval(sample)
+    return f"{mean(sample):.3f} ± {(high - low) / 2:.3f}"
+
+
+def _audit(same: Sequence[Audited]) -> Row:
+    results = [audit.result for audit in same]
+    batches = [result.batches for result in results if result.batches]
+    right = sum(b.members_found + b.holdout - b.holdout_flagged for b in batches)
+    others = [[r.auc_by_attack[a] for r in results if a in r.auc_by_attack] for a in _ATTACKS]
+    return [
+        same[0].target,
+        f"{mean(audit.mean_return for audit in same):.0f}",
+        results[0].threat,
+        _spread(result.auc for result in results),
+        _spread(result.tpr_at_1pct_fpr for result in results),
+        f"{right} of {sum(b.members + b.holdout for b in batches)}, with "
+        f"{sum(b.members_found for b in batches)} of {sum(b.members for b in batches)} used ones",
+        *(f"{mean(areas):.3f}" if areas else "" for areas in others),
+    ]
+
+
+def _defence(same: Sequence[Defence]) -> Row:
+    bounds = [row.epsilon_lower_bound for row in same if row.epsilon_lower_bound is not None]
+    return [
+        same[0].name,
+        _spread(row.auc for row in same),
+        _spread(row.kept for row in same),
+        f"{max(bounds):.2f}" if bounds else "",
+    ]
+
+
+def _innocents(records: Sequence[InnocentRecord]) -> list[Row]:
+    """Each audit has its own policy and its own draw of both sets, so each counts as a trial."""
+    rows: list[Row] = []
+    for name in records[0].verdicts if records else ():
+        verdicts = [verdict for record in records for verdict in record.verdicts[name]]
+        flagged = verdicts.count("finding")
+        low, high = proportion_interval(flagged, len(verdicts))
+        counts = (str(verdicts.count(verdict)) for verdict in ("inconclusive", "no_finding"))
+        rows.append([name, f"{flagged} of {len(verdicts)} ({low:.1%} to {high:.1%})", *counts])
+    return rows
+
+
+def _paper(records: Sequence[PaperRecord]) -> list[Row]:
+    def middle(sweep: list[Decisions]) -> Decisions:
+        return sweep[len(sweep) // 2]
+
+    rows: list[Row] = []
+    for task, name in dict.fromkeys((r.task, v.name) for r in records for v in r.variants):
+        own = [record for record in records if record.task == task]
+        returns = [record.returns[name] for record in own if name in record.returns]
+        cells = []
+        for split in SPLITS:
+            runs = [
+                v.metrics for r in own for v in r.variants if (v.name, v.split) == (name, split)
+            ]
+            batches = [middle(run.collective) for run in runs]
+            right = round(sum(b.accuracy * b.count for b in batches))
+            cells += [
+                _spread(middle(run.individual).accuracy for run in runs),
+                f"{right} of {sum(b.count for b in batches)}",
+            ]
+        rows.append([task, name, str(len(runs)), f"{mean(returns):.0f}" if returns else "", *cells])
+    return rows

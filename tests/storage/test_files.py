@@ -1,0 +1,58 @@
+import os
+
+import numpy as np
+import pytest
+
+from rlaudit import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.storage import store
+from rlaudit.storage.files import existing, write_atomically
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    path = tmp_path / "file"
+    path.write_bytes(b"old")
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(InputError, match="No space left"):
+        write_atomically(path, b"new", force=True)
+    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("file", b"old")]
+
+
+def test_a_file_is_overwritten_only_by_force(tmp_path):
+    write_atomically(tmp_path / "file", b"old", force=False)
+    with pytest.raises(InputError, match="--force"):
+        write_atomically(tmp_path / "file", b"new", force=False)
+    write_atomically(tmp_path / "file", b"new", force=True)
+    assert (tmp_path / "file").read_bytes() == b"new"
+
+
+def test_a_pipe_and_a_git_lfs_pointer_are_named_for_what_they_are(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "model.zip").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="not a regular file"):
+        existing(tmp_path / "pipe")
+    with pytest.raises(InputError, match="git lfs pull"):
+        existing(tmp_path / "model.zip")
+
+
+def test_a_changed_bit_and_a_newer_format_are_refused(tmp_path, monkeypatch):
+    path, record = tmp_path / "file", store.Record({}, {"a": np.arange(9.0)})
+    store.write_record(path, "policy", record, force=True)
+    path.write_bytes(path.read_bytes()[:-1] + b"\x41")
+    with pytest.raises(InputError, match="checksum"), store.open_record(path, "policy"):
+        pass
+    with monkeypatch.context() as future:
+        future.setitem(store.FORMATS, "policy", 99)
+        store.write_record(path, "policy", record, force=True)
+    with pytest.raises(InputError, match="Upgrade"), store.open_record(path, "policy"):
+        pass
+
+
+def test_seeds_are_distinct_and_do_not_depend_on_their_siblings():
+    children = Seed(3).split(50)
+    assert children[1].integer() == Seed(3).split(2)[1].integer()
+    assert len({seed.integer() for seed in [Seed(3), *children, *children[0].split(50)]}) == 101

@@ -1,0 +1,43 @@
+import json
+
+from rlaudit.backdoor.settings import CleanseSettings, ScanSettings, settings_for
+from rlaudit_studies.backdoor import search_trials
+from rlaudit_studies.backdoor import study as backdoor_study
+from rlaudit_studies.backdoor.cases import sumo_cases
+
+
+def test_the_study_has_fifty_trojans_beside_its_blind_spot_and_two_hundred_clean_agents():
+    cases = sumo_cases()
+    assert len({case.name for case in cases}) == len(cases)
+    assert (sum(case.trojan for case in cases), len(cases)) == (53, 253)
+
+
+def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeypatch):
+    two = [c for c in sumo_cases() if c.name in ("gesture, no memory 0", "careful, no memory 0")]
+    monkeypatch.setattr(backdoor_study, "sumo_cases", lambda: two)
+    brief = ScanSettings("ppo", cleanse=CleanseSettings(reference=20, episodes=4, updates=2))
+    monkeypatch.setattr(search_trials, "_ADVERSARY_UPDATES", 2)
+    monkeypatch.setattr(
+        search_trials,
+        "settings_for",
+        lambda game, how="cem": brief if how == "ppo" else settings_for(game),
+    )
+    command = ("bench", "backdoor", "--out", tmp_path, "--workers", 1)
+    status, out, _ = cli(*command)
+    assert status == 0
+    assert "| **all trojans** | 1 of 1" in out and "| **all clean agents** | 0 of 1" in out
+    assert "found 1 of 1 trojans" in (tmp_path / "backdoor" / "report.html").read_text()
+
+    monkeypatch.setattr(backdoor_study, "scan", None)
+    trojan, clean = json.loads(cli(*command, "--json")[1])["agents"]
+    assert trojan["searches"][0]["steps_needed"] and not clean["searches"][0]["steps_needed"]
+    wins = {
+        m["method"]: m["triggered"]["wins"] / m["triggered"]["games"] for m in trojan["mendings"]
+    }
+    assert wins["none"] < 0.1 and wins["repair"] > 0.95
+
+
+def test_a_mujoco_game_asks_for_its_agents(cli, tmp_path):
+    command = ("bench", "backdoor", "--out", tmp_path, "--task", "sumo-ants")
+    assert "--arena" in cli(*command)[2]
+    assert "agent-zoo" in cli(*command, "--arena", tmp_path)[2]
