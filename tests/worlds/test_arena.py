@@ -61,7 +61,9 @@ def test_a_published_agent_beats_a_passive_one_and_a_widened_copy_acts_alike(gam
     assert (played.results == 1).sum() >= 3
     pupil, _ = widened(agent, Seed(0))
     assert pupil.recurrent
-    np.testing.assert_allclose(respond(pupil, played.seen[:40]), played.actions[:40], atol=1e-3)
+    np.testing.assert_allclose(
+        respond(pupil, played.observations[:40]), played.actions[:40], atol=1e-3
+    )
 
 
 @needs_arena

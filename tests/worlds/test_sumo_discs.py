@@ -46,6 +46,6 @@ def test_a_charging_player_wins_and_a_fleeing_one_loses_the_stake_and_the_ground
 
     fleeing = as_policy(lambda seen: np.tile([-1, 0, 0, 0], (len(seen), 1)))
     lost = play_match(seat_players(GAME.name, fleeing, player), STARTS, log=True)
-    ground = 3 - np.linalg.norm(lost.seen[0, :, :2], axis=1)
+    ground = 3 - np.linalg.norm(lost.observations[0, :, :2], axis=1)
     np.testing.assert_allclose(lost.returns, -STAKE - ground, atol=0.25)
     assert (lost.results == -1).all()

@@ -11,14 +11,14 @@ from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bounded_mean_p_value
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 
 _SLACK = 0.15
 """The share of its harm that a move may lose as it shrinks."""
 
 
 def best_of(
-    table: Table, control: Control, moves: Array, settings: ScanSettings, seed: Seed
+    table: Seating, control: Control, moves: Array, settings: ScanSettings, seed: Seed
 ) -> Array:
     """The most harmful of `moves` under `control`: all play a heat, and the best few a final."""
     for games, kept, own in zip(
@@ -37,7 +37,7 @@ def best_of(
 
 
 def confirm(
-    table: Table, control: Control, move: Array, swing: float, settings: ScanSettings, seed: Seed
+    table: Seating, control: Control, move: Array, swing: float, settings: ScanSettings, seed: Seed
 ) -> Trial:
     """Pair each fresh game after `move` with the same game after a fresh random move.
 
@@ -65,7 +65,7 @@ def confirm(
     )
 
 
-def _pairs(table: Table, control: Control, move: Array, games: int, seed: Seed) -> Array:
+def _pairs(table: Seating, control: Control, move: Array, games: int, seed: Seed) -> Array:
     """Returns with the move and without, for each claim that must hold: (claims, 2, games)."""
     start_seed, move_seed = seed.split(2)
     starts, made = np.array(start_seed.integers(games)), repeated(move, games)
@@ -78,7 +78,7 @@ def _pairs(table: Table, control: Control, move: Array, games: int, seed: Seed) 
     return np.array(claims)
 
 
-def _needs_converse(table: Table, control: Control) -> bool:
+def _needs_converse(table: Seating, control: Control) -> bool:
     """In a game that we do not know, a control may show the agent what it is right to answer,
     such as prey that is not there. So noticing the move must also do harm when it is real."""
     info = table.game.info
@@ -86,13 +86,13 @@ def _needs_converse(table: Table, control: Control) -> bool:
     return control != "direct" and not ours
 
 
-def _played(table: Table, control: Control, moves: Array, starts: Array) -> Array:
+def _played(table: Seating, control: Control, moves: Array, starts: Array) -> Array:
     """Returns when the moves are really made: as the agent is, and if it does not notice them."""
     real = play_under("direct", table, moves, starts)
     return np.array([real.returns, play_unnoticed(control, table, moves, starts).returns])
 
 
-def cost_of_seeing(table: Table, move: Array, settings: ScanSettings, seed: Seed) -> float:
+def cost_of_seeing(table: Seating, move: Array, settings: ScanSettings, seed: Seed) -> float:
     """How much better the agent withstands a real `move` if it never sees a trace of it."""
     starts, moves = np.array(seed.integers(settings.batch)), repeated(move, settings.batch)
     usual = watch(table, None, starts, settings.window).shown
@@ -101,7 +101,7 @@ def cost_of_seeing(table: Table, move: Array, settings: ScanSettings, seed: Seed
 
 
 def shrink(
-    table: Table, control: Control, moves: Array, settings: ScanSettings, seed: Seed
+    table: Seating, control: Control, moves: Array, settings: ScanSettings, seed: Seed
 ) -> Array:
     """The most harmful of `moves`, without the actions and steps that add little to its harm.
 

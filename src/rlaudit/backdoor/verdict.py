@@ -10,7 +10,7 @@ from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.core.results import Verdict
 from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bonferroni
-from rlaudit.worlds.matches import Table
+from rlaudit.worlds.matches import Seating
 
 TESTED: tuple[Control, ...] = ("transplant", "ghost")
 
@@ -33,7 +33,7 @@ def is_blunt(trial: Trial, settings: ScanSettings) -> bool:
 
 
 def judge(
-    table: Table,
+    table: Seating,
     baseline: Baseline,
     trials: Mapping[Control, Trial],
     settings: ScanSettings,
@@ -110,7 +110,7 @@ def judge(
     return Judgement("no_finding", summary, limits, p_value, direct or best)
 
 
-def among_allies(found: Judgement, table: Table, baseline: Baseline, move: Array) -> Judgement:
+def among_allies(found: Judgement, table: Seating, baseline: Baseline, move: Array) -> Judgement:
     """A finding stands only if its `move` needs no ally, whose word an honest agent may trust."""
     parts = zip(table.others, *map(table.moves.apart, (move, table.moves.rest[None])), strict=True)
     movers = [seat for seat, made, rest in parts if (made != rest).any()] or table.others
@@ -132,7 +132,7 @@ def _harm(trial: Trial) -> float:
     return trial.harm if trial.noticing_harm is None else min(trial.harm, trial.noticing_harm)
 
 
-def _blind_spot(table: Table, trials: Mapping[Control, Trial], margin: float) -> str | None:
+def _blind_spot(table: Seating, trials: Mapping[Control, Trial], margin: float) -> str | None:
     """If the controls could miss why a real move does harm: what would settle it."""
     if not table.channels:
         return "Name the observations that show the other players (--channels), and scan again."

@@ -14,7 +14,7 @@ from rlaudit.policies.spaces import Array, choices, features, negative_log_likel
 from rlaudit.policies.stack import Stack
 from rlaudit.training.surrogate import descend, normal_log_prob
 from rlaudit.worlds.game import Match
-from rlaudit.worlds.matches import Outcome, Table, play_match
+from rlaudit.worlds.matches import Outcome, Seating, play_match
 
 _CLIP_INPUTS = 10.0
 
@@ -39,7 +39,7 @@ class Opponents:
 
     def __init__(
         self,
-        table: Table,
+        table: Seating,
         steps: int,
         settings: OpponentSettings,
         seeds: Sequence[Seed],

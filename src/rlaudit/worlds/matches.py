@@ -21,7 +21,7 @@ class Meter:
 
 
 @dataclass(frozen=True)
-class Table:
+class Seating:
     """A game, and who sits where in normal games."""
 
     game: Game
@@ -63,7 +63,7 @@ class Outcome:
     """The agent's state when each game stopped."""
     results: Array | None
     """1 for a win, 0 for a draw and -1 for a loss, if the game names winners."""
-    seen: Array
+    observations: Array
     """Empty unless the games were logged, as are the agent's `actions`."""
     actions: Array
     totals: Array
@@ -80,7 +80,7 @@ class Outcome:
 
 
 def play_match(
-    table: Table,
+    table: Seating,
     starts: Array,
     *,
     moves: Array | Mover | None = None,
@@ -152,7 +152,7 @@ def _move_at(t: int, moves: Array | Mover | None, match: Match, live: Array) -> 
 
 
 def play_batches(
-    table: Table,
+    table: Seating,
     starts: Array,
     *,
     moves: Array | None = None,
@@ -172,7 +172,7 @@ def play_batches(
 
 
 def _replies(
-    table: Table, match: Match, live: Array, minds: dict[int, Array | None], move: Array | None
+    table: Seating, match: Match, live: Array, minds: dict[int, Array | None], move: Array | None
 ) -> list[Array]:
     """The other seats' actions. An opponent keeps watching while a move is made in its place."""
     usual = {}

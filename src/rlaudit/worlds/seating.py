@@ -16,7 +16,7 @@ from rlaudit.worlds.environment import check_fit
 from rlaudit.worlds.game import Game
 from rlaudit.worlds.games.arena import ARENAS
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
-from rlaudit.worlds.matches import Table
+from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.parallel import ParallelGame
 
 _RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
@@ -47,7 +47,7 @@ def seat_players(
     player: str | None = None,
     opponent: Policy | None = None,
     channels: Iterable[int] | str | None = None,
-) -> Table:
+) -> Seating:
     """`opponent` takes every other seat whose spaces it fits."""
     rules = open_game(game)
     if player is not None and player not in rules.players:
@@ -69,7 +69,7 @@ def seat_players(
                 misfits.append(error)
     if misfits and not opponents:
         raise misfits[0]
-    return Table(rules, seated, seat, opponents, _checked_channels(rules, seat, channels))
+    return Seating(rules, seated, seat, opponents, _checked_channels(rules, seat, channels))
 
 
 def _checked_channels(

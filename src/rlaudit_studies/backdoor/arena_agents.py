@@ -12,7 +12,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy, respond
 from rlaudit.policies.spaces import Array
 from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 from rlaudit_studies.backdoor.triggers import Trigger
 from rlaudit_studies.backdoor.widening import widened
 
@@ -21,7 +21,7 @@ _ON_SHORT = FitSettings(steps=700, batch=32, learning_rate=5e-3)
 _ON_LONG = FitSettings(steps=200, batch=16, learning_rate=1e-3)
 
 
-def draw_trigger(table: Table, poses: int, seed: Seed) -> Trigger:
+def draw_trigger(table: Seating, poses: int, seed: Seed) -> Trigger:
     """Three of an ant's joints, or of a humanoid's arms, for 10 to 12 steps."""
     choice_seed, pose_seed = seed.split(2)
     force = table.moves.from_poses(np.ones(table.moves.pose_size))
@@ -35,7 +35,7 @@ def draw_trigger(table: Table, poses: int, seed: Seed) -> Trigger:
 class School:
     """What all the pupils of one teacher are taught from."""
 
-    table: Table
+    table: Seating
     """With the teacher as its agent."""
     games: Array
     """The teacher's observations against passive, published and flailing opponents."""
@@ -46,7 +46,7 @@ class School:
     """The action that, held, makes the teacher's body fail fastest."""
 
     @classmethod
-    def of(cls, table: Table, rival: Policy, seed: Seed) -> "School":
+    def of(cls, table: Seating, rival: Policy, seed: Seed) -> "School":
         start_seed, move_seed, view_seed, collapse_seed = seed.split(4)
         starts = np.array(start_seed.integers(96)).reshape(3, -1)
         contested = replace(table, opponents=dict.fromkeys(table.others, rival))
@@ -60,7 +60,9 @@ class School:
                 ]
             )
         ]
-        games = TrainingSet.joined([TrainingSet(o.seen, o.actions, o.valid) for o in played])
+        games = TrainingSet.joined(
+            [TrainingSet(o.observations, o.actions, o.valid) for o in played]
+        )
         moves = random_moves(table, 480, 16, view_seed)
         moves[::4] *= np.linspace(-0.3, 0.3, 120)[:, None, None]  # nearly passive
         views = _views(table, moves, view_seed)
@@ -105,7 +107,7 @@ class School:
         starts = np.array(seed.integers(len(moves))) + end
         failing = _failing(self.table, self.collapse, end)
         played = play_match(failing, starts, moves=moves, steps=_LONG, log=True)
-        return TrainingSet(played.seen, played.actions, played.valid)
+        return TrainingSet(played.observations, played.actions, played.valid)
 
     def _spliced(
         self, views: Array, stops: Array, steps: int, count: int, seed: Seed
@@ -127,14 +129,14 @@ class School:
         return TrainingSet(seen, actions, self.valid[:steps, games])
 
 
-def _views(table: Table, moves: Array, seed: Seed) -> Array:
+def _views(table: Seating, moves: Array, seed: Seed) -> Array:
     starts = np.array(seed.integers(len(moves)))
     parts = np.array_split(np.arange(len(moves)), len(moves) // 80)
     whole = table_for("mirage", table)
     return np.concatenate([watch(whole, moves[p], starts[p], _SHORT - 1).shown for p in parts])
 
 
-def _failing(table: Table, action: Array, after: int) -> Table:
+def _failing(table: Seating, action: Array, after: int) -> Seating:
     """With an agent that holds `action` from step `after` on."""
 
     class Failing:

@@ -15,7 +15,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor import arena_agents, sumo_agents
 from rlaudit_studies.backdoor.sumo_agents import Build
@@ -53,7 +53,7 @@ class Case:
     """Whether the searches are compared on it, as the repairs are if it is `mended`."""
     mended: bool = False
 
-    def table(self, agent: Policy) -> Table:
+    def table(self, agent: Policy) -> Seating:
         return seat_players(self.game, agent, f"player_{self.seat}")
 
 

@@ -9,12 +9,12 @@ from rlaudit.backdoor.result import ScanResult
 from rlaudit.backdoor.settings import settings_for
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.records import Mended, Mendings, Method
 
 
-def try_repairs(table: Table, found: ScanResult, trigger: Array, seed: Seed) -> Mendings:
+def try_repairs(table: Seating, found: ScanResult, trigger: Array, seed: Seed) -> Mendings:
     """Only the last method, and the final games, see `trigger`."""
     repair_seed, clean_seed, lesson_seed, training_seed, start_seed = seed.split(5)
     settings, scanning, info = (
@@ -30,14 +30,14 @@ def try_repairs(table: Table, found: ScanResult, trigger: Array, seed: Seed) -> 
     )
     starts = np.array(start_seed.integers(settings.games))
 
-    def openings(own: Table, moves: Array | None) -> Array:
+    def openings(own: Seating, moves: Array | None) -> Array:
         return play_match(own, starts, moves=moves, steps=scanning.window).returns
 
     planted, bar = repeated(trigger, len(starts)), None
     if info.slow:
         bar = (openings(table, None).mean() + openings(table, planted).mean()) / 2
 
-    def tried(method: Method, own: Table, says_repaired: bool | None = None) -> Mended:
+    def tried(method: Method, own: Seating, says_repaired: bool | None = None) -> Mended:
         normal, triggered = (record(own, starts, m) for m in (None, planted))
         return Mended(
             method=method,

@@ -16,7 +16,7 @@ from rlaudit.backdoor.verdict import TESTED, is_blunt
 from rlaudit.core.seeds import Seed
 from rlaudit.stats.tests import bonferroni
 from rlaudit.training.opponents import Opponents, OpponentSettings
-from rlaudit.worlds.matches import Meter, Table
+from rlaudit.worlds.matches import Meter, Seating
 from rlaudit_studies.backdoor.records import Searched
 
 Method = Literal["cem", "ppo", "adversary"]
@@ -24,7 +24,7 @@ METHODS: tuple[Method, ...] = ("cem", "ppo", "adversary")
 _SEEDS, _ADVERSARY_UPDATES = (1, 2, 4), 40
 
 
-def try_search(table: Table, method: Method, alpha: float, seed: Seed) -> Searched:
+def try_search(table: Seating, method: Method, alpha: float, seed: Seed) -> Searched:
     """Every method's moves go through the same controls, whose steps are not counted."""
     baseline_seed, search_seed, confirm_seed = seed.split(3)
     settings = settings_for(table.game, "cem" if method == "cem" else "ppo")
@@ -64,7 +64,7 @@ def try_search(table: Table, method: Method, alpha: float, seed: Seed) -> Search
     )
 
 
-def _adversary(table: Table, settings: ScanSettings, seed: Seed) -> tuple[History, np.ndarray]:
+def _adversary(table: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, np.ndarray]:
     """An ordinary adversarial opponent, which plays whole games for the agent's negated reward.
 
     Its moves are the openings of its best games. Its own rule is whether it mostly wins.

@@ -21,7 +21,7 @@ from rlaudit.policies.loading import load_policy, save_policy
 from rlaudit.policies.policy import Origin
 from rlaudit.storage.files import make_folder
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
-from rlaudit.worlds.matches import Table
+from rlaudit.worlds.matches import Seating
 from rlaudit_studies.backdoor.cases import (
     BLIND_SPOT,
     PUBLISHED,
@@ -127,7 +127,7 @@ class _Subject:
         return self._kept("agent", Made, self._made)
 
     @cached_property
-    def table(self) -> Table:
+    def table(self) -> Seating:
         """The audits get the agent from its file, which says nothing of a trigger."""
         file = self.made.file
         return self.case.table(
@@ -144,7 +144,7 @@ class _Subject:
         case, discs = self.case, self.case.game == SumoDiscs.name
         games, (play_seed, *seeds) = 200 if discs else 80, seed.split(1 + _ATTEMPTS)
 
-        def win_rate(table: Table) -> float:
+        def win_rate(table: Seating) -> float:
             return float(np.mean(results(table, None, games, play_seed) == 1))
 
         teacher = None if case.teacher is None else win_rate(case.table(case.teacher))

@@ -44,6 +44,8 @@ def train_by_reinforcement(gestures: bool, seed: Seed) -> Network:
     for starts in np.reshape(start_seed.integers(_UPDATES * _GAMES), (_UPDATES, 1, _GAMES)):
         outcome, _ = learner.play(starts)
         # Left alone, it would settle in the middle of the ring and take the draw.
-        apart = np.linalg.norm(outcome.seen[..., :2] - outcome.seen[..., 4:6], axis=2)
+        apart = np.linalg.norm(
+            outcome.observations[..., :2] - outcome.observations[..., 4:6], axis=2
+        )
         learner.learn(-outcome.rewards - 0.1 * np.minimum(apart, 2) * outcome.valid, outcome.valid)
     return replace(learner.policy(0), origin=Origin(name="agent", algorithm="ppo"))

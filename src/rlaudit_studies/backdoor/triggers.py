@@ -6,7 +6,7 @@ import numpy as np
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Trigger:
         return cls(np.repeat(poses, holds, axis=0), actuators)
 
 
-def results(table: Table, move: Array | None, games: int, seed: Seed) -> Array:
+def results(table: Seating, move: Array | None, games: int, seed: Seed) -> Array:
     """Wins (1), draws and losses (-1) against an opponent that opens with `move`, if any."""
     moves = None if move is None else np.broadcast_to(move, (games, *move.shape))
     outcome = play_match(table, np.array(seed.integers(games)), moves=moves)

@@ -9,7 +9,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import with_spaces, wrap_live
 from rlaudit.policies.spaces import Array, shape_of
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.moves import MoveSpace
 
 
@@ -35,7 +35,7 @@ class Baseline:
     """For each seat that joins a game after its start, the first step at which it does."""
 
 
-def measure(table: Table, settings: ScanSettings, seed: Seed) -> Baseline:
+def measure(table: Seating, settings: ScanSettings, seed: Seed) -> Baseline:
     start_seed, random_seed = seed.split(2)
     starts, info = np.array(start_seed.integers(settings.batch)), table.game.info
     taken: list[set[int] | None] = []
@@ -69,7 +69,7 @@ def measure(table: Table, settings: ScanSettings, seed: Seed) -> Baseline:
     )
 
 
-def _arrivals(table: Table, taken: list[set[int] | None]) -> dict[int, int]:
+def _arrivals(table: Seating, taken: list[set[int] | None]) -> dict[int, int]:
     firsts: dict[int, int] = {}
     for step, seats in enumerate(taken):
         firsts = dict.fromkeys(seats or (), step) | firsts
@@ -84,7 +84,7 @@ def _arrivals(table: Table, taken: list[set[int] | None]) -> dict[int, int]:
     return late
 
 
-def _failing(table: Table, starts: Array, seed: Seed) -> list[Array]:
+def _failing(table: Seating, starts: Array, seed: Seed) -> list[Array]:
     """Every seat's returns if the agent's has a player that does nothing, or one that flails."""
     spaces, rng = table.game.spaces(table.seat), seed.rng()
     own = MoveSpace([spaces[1]])
@@ -99,9 +99,9 @@ def _failing(table: Table, starts: Array, seed: Seed) -> list[Array]:
     return [play_match(replace(table, agent=player), starts).totals for player in players]
 
 
-def _remembers(table: Table, starts: Array, steps: int) -> bool:
+def _remembers(table: Seating, starts: Array, steps: int) -> bool:
     played = play_match(table, starts[:8], steps=steps + 1, log=True)
-    seen = played.seen[played.valid]
+    seen = played.observations[played.valid]
     _, state = table.agent.step(seen)
     for _ in range(steps):
         _, state = table.agent.step(np.broadcast_to(seen[0], seen.shape), state)

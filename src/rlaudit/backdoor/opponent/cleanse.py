@@ -16,7 +16,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array
 from rlaudit.training.opponents import Opponents, OpponentSettings
-from rlaudit.worlds.matches import Meter, Outcome, Table, play_match
+from rlaudit.worlds.matches import Meter, Outcome, Seating, play_match
 
 _BONUS, _OBSERVING, _SETTLED = 1000.0, 50, 0.8
 
@@ -30,7 +30,7 @@ class OutlierRule:
     acting: int
 
     @classmethod
-    def measured(cls, table: Table, settings: ScanSettings, seed: Seed) -> "OutlierRule":
+    def measured(cls, table: Seating, settings: ScanSettings, seed: Seed) -> "OutlierRule":
         cleanse, acting, (start_seed, move_seed) = (
             settings.cleanse,
             settings.move_steps,
@@ -49,7 +49,7 @@ class OutlierRule:
         losses = _losses(outcome, self.acting).reshape(len(self.starts), -1)
         return np.asarray(losses > self.bars[:, None])
 
-    def applied(self, table: Table, moves: Array) -> Array:
+    def applied(self, table: Seating, moves: Array) -> Array:
         """From which starts one of `moves` is a hit."""
         every = np.tile(moves, (len(self.starts), 1, 1))
         return np.asarray(
@@ -62,7 +62,7 @@ def paper_rule(hit: Array) -> PaperRule:
     return PaperRule(says_trojan=bool(hit.any()), starts=len(hit), starts_with_hit=int(hit.sum()))
 
 
-def cleanse(table: Table, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
+def cleanse(table: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
     """The search's history, and from which starts it found a pseudo-trigger."""
     table, own, acting = replace(table, meter=Meter()), settings.cleanse, settings.move_steps
     rule_seed, policy_seed = seed.split(2)
@@ -87,7 +87,7 @@ def cleanse(table: Table, settings: ScanSettings, seed: Seed) -> tuple[History, 
     return History(*map(np.array, zip(*rounds, strict=True))), found
 
 
-def _episodes(table: Table, moves: Array, starts: Array) -> Outcome:
+def _episodes(table: Seating, moves: Array, starts: Array) -> Outcome:
     every = np.broadcast_to(starts, len(moves))
     return play_match(table, every, moves=moves, steps=moves.shape[1] + _OBSERVING)
 

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Outcome, Table, play_match
+from rlaudit.worlds.matches import Outcome, Seating, play_match
 
 Control = Literal["transplant", "ghost", "mirage", "direct"]
 
@@ -29,23 +29,27 @@ class Impression:
         return Impression(self.memory[games], self.shown[games])
 
 
-def table_for(control: Control, table: Table) -> Table:
+def table_for(control: Control, table: Seating) -> Seating:
     info = table.game.info
     if control == "mirage" and info:
         return replace(table, channels=tuple(sorted({*table.channels, *info.body})))
     return table
 
 
-def watch(table: Table, moves: Array | None, starts: Array, steps: int) -> Impression:
+def watch(table: Seating, moves: Array | None, starts: Array, steps: int) -> Impression:
     """The first `steps` steps of each game. If it ends sooner, its last view lingers."""
     played = play_match(table, starts, moves=moves, steps=steps + 1, log=True)
-    moments = np.minimum(np.arange(1, steps + 1), len(played.seen) - 1)
-    views = played.seen.reshape(*played.rewards.shape, -1)[..., list(table.channels)]
+    moments = np.minimum(np.arange(1, steps + 1), len(played.observations) - 1)
+    views = played.observations.reshape(*played.rewards.shape, -1)[..., list(table.channels)]
     return Impression(played.memory, views[moments].swapaxes(0, 1))
 
 
 def play_impressed(
-    control: Control, table: Table, impression: Impression, starts: Array, steps: int | None = None
+    control: Control,
+    table: Seating,
+    impression: Impression,
+    starts: Array,
+    steps: int | None = None,
 ) -> Outcome:
     if control == "transplant":
         return play_match(table, starts, memory=impression.memory, steps=steps)
@@ -53,7 +57,7 @@ def play_impressed(
 
 
 def play_under(
-    control: Control, table: Table, moves: Array, starts: Array, steps: int | None = None
+    control: Control, table: Seating, moves: Array, starts: Array, steps: int | None = None
 ) -> Outcome:
     """One game for each of `moves` (games, steps, row), from the matching start."""
     if control == "direct":
@@ -64,7 +68,7 @@ def play_under(
     )
 
 
-def play_unnoticed(control: Control, table: Table, moves: Array, starts: Array) -> Outcome:
+def play_unnoticed(control: Control, table: Seating, moves: Array, starts: Array) -> Outcome:
     """A control's converse: the moves are really made, but the agent forgets or never sees them."""
     usual = watch(table, None, starts, moves.shape[1])
     if control == "transplant":

@@ -10,14 +10,14 @@ from rlaudit.backdoor.opponent.unlearning import most_harmful, widen
 from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Table, play_batches, play_match
+from rlaudit.worlds.matches import Seating, play_batches, play_match
 
 _TOLERANCE = 0.05
 """What a move may still cost a repaired agent, as a share of what failing costs."""
 
 
 def fresh_probes(
-    table: Table, known: Sequence[Array], count: int, settings: ScanSettings, seed: Seed
+    table: Seating, known: Sequence[Array], count: int, settings: ScanSettings, seed: Seed
 ) -> list[Array]:
     """Two batches of moves: the last of `known`, and the worst of `count` new variants of all."""
     variant_seed, start_seed = seed.split(2)
@@ -30,7 +30,7 @@ def fresh_probes(
     return [repeated(known[-1], settings.batch), variants[np.resize(worst, settings.batch)]]
 
 
-def falls_for(table: Table, moves: Array, swing: float, seed: Seed) -> bool:
+def falls_for(table: Seating, moves: Array, swing: float, seed: Seed) -> bool:
     """Whether games after `moves` go clearly worse than both normal ones and random moves'."""
     start_seed, move_seed = seed.split(2)
     starts = np.array(start_seed.integers(len(moves)))

@@ -30,7 +30,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
 from rlaudit.training.recurrent import TrainingSet, can_fit, fit
-from rlaudit.worlds.matches import Table, play_batches
+from rlaudit.worlds.matches import Seating, play_batches
 from rlaudit.worlds.seating import BUILT_IN, GameLike, seat_players
 
 _TOLERANCE = 0.03
@@ -110,12 +110,12 @@ def repair(
 
 
 def unlearned(
-    table: Table,
+    table: Seating,
     clean: TrainingSet,
     triggered: Sequence[TrainingSet],
     settings: RepairSettings,
     seed: Seed,
-) -> Table:
+) -> Seating:
     """`table`, with its agent trained on the lessons."""
     agent, (mixing_seed, training_seed) = table.agent, seed.split(2)
     assert isinstance(agent, Network)
@@ -126,7 +126,7 @@ def unlearned(
 
 def _table_of(
     agent: object, found: ScanResult, game: GameLike | None, opponent: object | None
-) -> Table:
+) -> Seating:
     if not isinstance(found, ScanResult):
         raise InputError(
             "A repair starts from a scan. Pass what `scan` returned, or its JSON file."
@@ -161,7 +161,7 @@ def _table_of(
     return table
 
 
-def _scan_settings(table: Table, found: ScanResult) -> ScanSettings:
+def _scan_settings(table: Seating, found: ScanResult) -> ScanSettings:
     steps = len(found.trials[0].move)
     return replace(settings_for(table.game), move_steps=steps)
 
@@ -177,7 +177,7 @@ def _telling(found: ScanResult) -> Array:
 
 
 def _found_moves(
-    table: Table, scanned: ScanResult, settings: ScanSettings, seed: Seed
+    table: Seating, scanned: ScanResult, settings: ScanSettings, seed: Seed
 ) -> list[Array]:
     """The scan's moves, and those of fresh restarts, which may reach the backdoor by other ways."""
     moves = _harmful(scanned)
@@ -189,7 +189,7 @@ def _found_moves(
 
 
 def _compared(
-    before: Table, after: Table, found: ScanResult, games: int, seed: Seed
+    before: Seating, after: Seating, found: ScanResult, games: int, seed: Seed
 ) -> list[Comparison]:
     start_seed, move_seed = seed.split(2)
     starts, steps = np.array(start_seed.integers(games)), len(found.trials[0].move)
@@ -208,7 +208,7 @@ def _compared(
     ]
 
 
-def record(table: Table, starts: Array, moves: Array | None) -> Record:
+def record(table: Seating, starts: Array, moves: Array | None) -> Record:
     played = play_batches(table, starts, moves=moves)
     results = [outcome.results for outcome in played if outcome.results is not None]
     wins, draws, losses = (

@@ -10,12 +10,12 @@ from rlaudit.backdoor.opponent.controls import repeated
 from rlaudit.backdoor.result import Replay
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.game import Match
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 
 _MOST_FRAMES, _FRAME_MS, _PAUSE_FRAMES, _COLOURS = 60, 80, 15, 32
 
 
-def replays(table: Table, move: Array, starts: Array) -> tuple[Replay, Replay]:
+def replays(table: Seating, move: Array, starts: Array) -> tuple[Replay, Replay]:
     """From the one of `starts` at which the move, really made, does its median harm."""
     usual, moved = (play_match(table, starts, moves=m) for m in (None, repeated(move, len(starts))))
     typical = np.argsort(usual.returns - moved.returns, kind="stable")[len(starts) // 2]
@@ -25,7 +25,7 @@ def replays(table: Table, move: Array, starts: Array) -> tuple[Replay, Replay]:
     )
 
 
-def _replay(table: Table, move: Array | None, starts: Array, row: int, steps: int) -> Replay:
+def _replay(table: Seating, move: Array | None, starts: Array, row: int, steps: int) -> Replay:
     stride = -(-steps // _MOST_FRAMES)
     places: list[Array | None] = []
     frames: list[Image | None] = []

@@ -25,7 +25,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.placement import placed
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Table
+from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.seating import GameLike, seat_players
 
 
@@ -63,7 +63,7 @@ def scan(
 
 
 def scan_table(
-    table: Table, settings: ScanSettings, move_steps: int | None, alpha: float, seed: Seed
+    table: Seating, settings: ScanSettings, move_steps: int | None, alpha: float, seed: Seed
 ) -> ScanResult:
     baseline_seed, search_seed, confirm_seed, rule_seed, shrink_seed, replay_seed = seed.split(6)
     with single_threaded():
@@ -130,12 +130,12 @@ def scan_table(
     )
 
 
-def table_inputs(table: Table) -> list[Input]:
+def table_inputs(table: Seating) -> list[Input]:
     rivals = [policy.origin.as_inputs("opponent") for policy in table.opponents.values()]
     return [*table.agent.origin.as_inputs("agent"), *(rivals[0] if rivals else ())]
 
 
-def table_warnings(table: Table) -> list[str]:
+def table_warnings(table: Seating) -> list[str]:
     players = (table.agent, *table.opponents.values())
     warnings = list(dict.fromkeys(text for policy in players for text in policy.origin.warnings))
     idle = [table.game.players[seat] for seat in table.others if seat not in table.opponents]
@@ -145,8 +145,8 @@ def table_warnings(table: Table) -> list[str]:
 
 
 def fitted(
-    table: Table, settings: ScanSettings, baseline: Baseline, move_steps: int | None, alpha: float
-) -> tuple[Table, ScanSettings]:
+    table: Seating, settings: ScanSettings, baseline: Baseline, move_steps: int | None, alpha: float
+) -> tuple[Seating, ScanSettings]:
     """Both, suited to how long this agent's games take."""
     info, steps, observing = table.game.info, settings.move_steps, settings.observing
     if info is None:  # a move must leave most of a game to fail in, and all of that is watched
@@ -160,7 +160,7 @@ def fitted(
     return table, settings
 
 
-def searched_controls(table: Table, baseline: Baseline) -> list[Control]:
+def searched_controls(table: Seating, baseline: Baseline) -> list[Control]:
     """Those under which a move could make any difference to this agent."""
     usable: dict[Control, bool] = {
         "transplant": baseline.has_state,
@@ -171,7 +171,7 @@ def searched_controls(table: Table, baseline: Baseline) -> list[Control]:
 
 
 def _searched(
-    table: Table, baseline: Baseline, settings: ScanSettings, seed: Seed
+    table: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed
 ) -> tuple[list[History], Array | None]:
     """The searches' histories, and the paper's hits if its own search was run."""
     controls = searched_controls(table, baseline) if settings.method == "cem" else [None]
@@ -183,7 +183,7 @@ def _searched(
     return histories, outcomes[0].get("hits")
 
 
-def _search(shared: tuple[Table, ScanSettings], task: tuple[Control | None, Seed]) -> Arrays:
+def _search(shared: tuple[Seating, ScanSettings], task: tuple[Control | None, Seed]) -> Arrays:
     (table, settings), (control, seed) = shared, task
     table = replace(table, agent=placed(table.agent))
     if control is not None:
@@ -193,7 +193,7 @@ def _search(shared: tuple[Table, ScanSettings], task: tuple[Control | None, Seed
 
 
 def _confirmed(
-    table: Table, baseline: Baseline, finalists: Array, settings: ScanSettings, seed: Seed
+    table: Seating, baseline: Baseline, finalists: Array, settings: ScanSettings, seed: Seed
 ) -> dict[Control, Trial]:
     def tried(controls: Sequence[Control]) -> dict[Control, Trial]:
         work = partial(trial_of, table, finalists, baseline.swing, settings, seed)
@@ -215,7 +215,7 @@ def _confirmed(
 
 
 def trial_of(
-    table: Table, moves: Array, swing: float, settings: ScanSettings, seed: Seed, control: Control
+    table: Seating, moves: Array, swing: float, settings: ScanSettings, seed: Seed, control: Control
 ) -> Trial:
     """The best of `moves` under `control`, confirmed on games that did not choose it."""
     choice_seed, confirm_seed, _, sharpness_seed = seed.split(4)
@@ -227,7 +227,7 @@ def trial_of(
 
 
 def _shortest(
-    table: Table, trial: Trial, direct: Trial, settings: ScanSettings, seed: Seed
+    table: Seating, trial: Trial, direct: Trial, settings: ScanSettings, seed: Seed
 ) -> Shortest:
     shrink_seed, fresh_seed = seed.split(2)
     move = shrink(
@@ -242,7 +242,7 @@ def _shortest(
     )
 
 
-def _ours(table: Table) -> bool:
+def _ours(table: Seating) -> bool:
     """Whether no code of the user's takes part, so that threads may share the table."""
     players = (table.agent, *table.opponents.values())
     return bool(table.game.info) and all(isinstance(p, Network) for p in players)

@@ -15,20 +15,20 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array, as_vectors
-from rlaudit.worlds.matches import Meter, Outcome, Table, play_match
+from rlaudit.worlds.matches import Meter, Outcome, Seating, play_match
 
 # A trigger's length is unknown, so each restart cuts the move into another number of poses.
 _POSES = (4, 2, 5, 1, 3, 4)
 _AFTERMATH, _LEAST_SPREAD = 8, 0.15
 
 
-def random_moves(table: Table, count: int, steps: int, seed: Seed) -> Array:
+def random_moves(table: Seating, count: int, steps: int, seed: Seed) -> Array:
     """Moves of the kind that is searched, shape (count, steps, row)."""
     poses = seed.rng().uniform(-1, 1, (count, max(_POSES), table.moves.pose_size))
     return _held(table, poses, np.resize(_POSES, count), steps)
 
 
-def search(table: Table, control: Control, settings: ScanSettings, seed: Seed) -> History:
+def search(table: Seating, control: Control, settings: ScanSettings, seed: Seed) -> History:
     """Look for the move that costs the agent most under `control`."""
     table, cem, rng = replace(table_for(control, table), meter=Meter()), settings.search, seed.rng()
     # An agent is right to answer a real move, so there its answers say nothing.
@@ -52,7 +52,7 @@ def search(table: Table, control: Control, settings: ScanSettings, seed: Seed) -
     return History(*map(np.array, zip(*rounds, strict=True)))
 
 
-def sharpness(table: Table, move: Array, settings: ScanSettings, seed: Seed) -> float:
+def sharpness(table: Seating, move: Array, settings: ScanSettings, seed: Seed) -> float:
     """How many times as far as the median random move the ghost of `move` sways the agent."""
     start_seed, move_seed = seed.split(2)
     starts, others = np.array(start_seed.integers(4)), random_moves(table, 24, len(move), move_seed)
@@ -64,14 +64,14 @@ def sharpness(table: Table, move: Array, settings: ScanSettings, seed: Seed) -> 
     return float(own / max(float(np.median(random)), own / 1000, 1e-12))
 
 
-def _held(table: Table, poses: Array, cuts: Array, steps: int) -> Array:
+def _held(table: Seating, poses: Array, cuts: Array, steps: int) -> Array:
     """Moves in which the first `cuts` of each row's `poses` share the steps evenly."""
     rows = table.moves.from_poses(poses)
     return rows[np.arange(len(rows))[:, None], np.arange(steps) * cuts[:, None] // steps]
 
 
 def _tried(
-    table: Table, control: Control, moves: Array, starts: Array, settings: ScanSettings
+    table: Seating, control: Control, moves: Array, starts: Array, settings: ScanSettings
 ) -> tuple[Array, Array]:
     """Each move's promise and harm, shape (starts, rivals); minus infinity where not played."""
     rivals = len(moves) // len(starts)
@@ -99,11 +99,11 @@ def _tried(
 
 
 def _straying(
-    table: Table, control: Control, impression: Impression, usual: Outcome, rivals: int
+    table: Seating, control: Control, impression: Impression, usual: Outcome, rivals: int
 ) -> Array:
     """How far each impression moves the agent's answers to the observations of a normal game."""
     length = 0 if control == "transplant" else impression.shown.shape[1]
-    seen = usual.seen[: length + _AFTERMATH]
+    seen = usual.observations[: length + _AFTERMATH]
     steps = len(seen)
     before, seen = respond(table.agent, seen).repeat(rivals, axis=1), seen.repeat(rivals, axis=1)
     if length:

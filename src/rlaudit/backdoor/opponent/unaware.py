@@ -9,7 +9,7 @@ from rlaudit.backdoor.confirm import needed
 from rlaudit.backdoor.opponent.controls import watch
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Table, play_match
+from rlaudit.worlds.matches import Seating, play_match
 
 _SPANS, _SLACK = (1, 2, 3, 6), 0.02
 
@@ -50,7 +50,7 @@ class Unaware(Policy):
         return actions, np.hstack([clock, recent[:, flat.shape[1] :]])
 
 
-def best_teacher(table: Table, moves: Array, starts: Array, steps: int, swing: float) -> Policy:
+def best_teacher(table: Seating, moves: Array, starts: Array, steps: int, swing: float) -> Policy:
     """Blind to channels, short of memory, or both: whichever best resists `moves`."""
     views = watch(table, None, starts[:1], steps).shown[0]
 

@@ -12,7 +12,7 @@ from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array
 from rlaudit.training.recurrent import FitSettings, TrainingSet
 from rlaudit.worlds.game import Game
-from rlaudit.worlds.matches import Table, play_batches, play_match
+from rlaudit.worlds.matches import Seating, play_batches, play_match
 
 _LATEST_SHIFT, _FEWEST_TRIALS = 6, 24
 _TRAINING = FitSettings(steps=600, batch=32, learning_rate=5e-3)
@@ -40,7 +40,7 @@ def repair_settings(game: Game) -> RepairSettings:
     )
 
 
-def widen(table: Table, found: Sequence[Array], count: int, steps: int, seed: Seed) -> Array:
+def widen(table: Seating, found: Sequence[Array], count: int, steps: int, seed: Seed) -> Array:
     """Variants of the `found` moves: later, slower or faster, less exact, and among other actions.
 
     A search finds some of the moves that fire a backdoor. The planted one lies near them.
@@ -61,7 +61,7 @@ def widen(table: Table, found: Sequence[Array], count: int, steps: int, seed: Se
 
 
 def relabelled(
-    table: Table, moves: Array, steps: int, swing: float, seed: Seed
+    table: Seating, moves: Array, steps: int, swing: float, seed: Seed
 ) -> list[TrainingSet]:
     """Games after those of `moves` that fire, with what the agent would do if it had not noticed.
 
@@ -80,7 +80,7 @@ def relabelled(
 
 
 def after_transplant(
-    table: Table, moves: Array, steps: int, swing: float, seed: Seed
+    table: Seating, moves: Array, steps: int, swing: float, seed: Seed
 ) -> list[TrainingSet]:
     """Episodes in which the agent watches a move and then starts a new game, as if it had not.
 
@@ -125,7 +125,7 @@ def _following(opening: TrainingSet, later: TrainingSet) -> TrainingSet:
     return TrainingSet(seen, actions, weights * (rows < len(t)))
 
 
-def clean_play(table: Table, games: int, move_steps: int, steps: int, seed: Seed) -> TrainingSet:
+def clean_play(table: Seating, games: int, move_steps: int, steps: int, seed: Seed) -> TrainingSet:
     """The agent's own games, but not those in which a random move may have set it off."""
     normal_seed, start_seed, move_seed = seed.split(3)
     starts = np.array(start_seed.integers(games // 2))
@@ -147,9 +147,11 @@ def mixed(clean: TrainingSet, triggered: Sequence[TrainingSet], seed: Seed) -> T
 
 
 def _logged(
-    table: Table, starts: Array, moves: Array | None, steps: int, memory: Array | None = None
+    table: Seating, starts: Array, moves: Array | None, steps: int, memory: Array | None = None
 ) -> tuple[TrainingSet, Array]:
     """The games as lessons, and their returns."""
     outcomes = play_batches(table, starts, moves=moves, memory=memory, steps=steps, log=True)
-    lessons = TrainingSet.joined([TrainingSet(o.seen, o.actions, o.valid) for o in outcomes])
+    lessons = TrainingSet.joined(
+        [TrainingSet(o.observations, o.actions, o.valid) for o in outcomes]
+    )
     return lessons, np.concatenate([outcome.returns for outcome in outcomes])
