@@ -34,7 +34,11 @@ class Columns:
         Literal[".", ","] | None, Option(help="The decimal mark, if a CSV file leaves it open.")
     ] = None
 
-    def trajectories(self, path: StrPath, group: str | None = None) -> "Trajectories":
+    def trajectories(
+        self, path: StrPath, group: str | None = None, *, observations_only: bool = False
+    ) -> "Trajectories":
         from rlaudit.trajectories.loading import load_trajectories
 
-        return load_trajectories(path, group=group, **asdict(self))
+        return load_trajectories(
+            path, group=group, observations_only=observations_only, **asdict(self)
+        )

@@ -19,7 +19,7 @@ from rlaudit.trajectories.formats.d3rlpy import is_d3rlpy, read_d3rlpy
 from rlaudit.trajectories.formats.hdf5 import open_hdf5, read_flat_hdf5
 from rlaudit.trajectories.formats.lerobot import lerobot_files, read_lerobot
 from rlaudit.trajectories.formats.minari import find_data_file, is_minari, read_minari
-from rlaudit.trajectories.formats.npz import read_npz
+from rlaudit.trajectories.formats.npz import is_npy, read_npy, read_npz
 from rlaudit.trajectories.formats.parquet import is_parquet, read_parquet
 from rlaudit.trajectories.formats.recorded import is_recording, read_recordings, recorded_files
 from rlaudit.trajectories.formats.replay_buffer import (
@@ -46,6 +46,7 @@ def load_trajectories(
     action_columns: str | Sequence[str] | None = None,
     reward_column: str | None = None,
     decimal: Literal[".", ","] | None = None,
+    observations_only: bool = False,
 ) -> Trajectories:
     """Read HDF5, `.npz`, CSV, Parquet, a replay buffer, or a Minari, LeRobot or recorded folder.
 
@@ -53,12 +54,19 @@ def load_trajectories(
     The other arguments are for tables whose columns are not `episode`, `step`, `obs_0`...,
     `action_0`... and `reward`. Observations and actions are lists, or comma-separated text, of
     columns, of stems such as `obs`, or of patterns such as `joint_*`. `decimal` is needed only
-    where the numbers of a CSV file could be read in two ways.
+    where the numbers of a CSV file could be read in two ways. With `observations_only`, the log
+    needs no actions, rewards or episodes; those that it has are kept.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"'{decimal}' is not a decimal mark. Give '.' or ','.")
     wanted = Names(
-        episode_column, step_column, observation_columns, action_columns, reward_column, group
+        episode_column,
+        step_column,
+        observation_columns,
+        action_columns,
+        reward_column,
+        group,
+        observations_only,
     )
     named = existing(path)
     source = existing(find_data_file(named) or named) if named.is_dir() else named
@@ -72,7 +80,12 @@ def load_trajectories(
         else:
             found, digest = _read_file(source, wanted, decimal), sha256(source)
         return Trajectories(
-            found.episodes, name=str(named), sha256=digest, env=found.env, warnings=found.warnings
+            found.episodes,
+            name=str(named),
+            sha256=digest,
+            env=found.env,
+            warnings=found.warnings,
+            observations_only=observations_only,
         )
 
 
@@ -91,11 +104,15 @@ def _read_file(path: Path, wanted: Names, decimal: Literal[".", ","] | None) -> 
     if is_parquet(path):
         return read_parquet(path, wanted)
     if _is_zip(path):
-        found = read_npz(path, labels)
+        found = read_npz(path, labels, wanted.observations_only)
+    elif is_npy(path):
+        found = read_npy(path, labels, wanted.observations_only)
     elif h5py.is_hdf5(path):
         with open_hdf5(path) as file:
-            flat = read_d3rlpy if is_d3rlpy(file) else read_flat_hdf5
-            found = (read_minari if is_minari(file) else flat)(file, path, labels)
+            if is_minari(file) or is_d3rlpy(file):
+                found = (read_minari if is_minari(file) else read_d3rlpy)(file, path, labels)
+            else:
+                found = read_flat_hdf5(file, path, labels, wanted.observations_only)
     elif is_recording(path):
         found = read_recordings(path, [path], labels)
     elif is_safetensors(path):
@@ -121,7 +138,7 @@ def _labels(wanted: Names) -> tuple[str, ...]:
 
 def _without_columns(found: Contents, path: Path, wanted: Names) -> Contents:
     """One set may be a table and the other not, so this is no error."""
-    if wanted == Names(group=wanted.group):
+    if wanted == Names(group=wanted.group, observations_only=wanted.observations_only):
         return found
     ignored = f"{path} is not a table, so the names of columns do not apply to it."
     return replace(found, warnings=[*found.warnings, ignored])
@@ -134,7 +151,7 @@ def holds_trajectories(name: StrPath) -> bool:
     path = existing(name)
     if path.is_dir():
         return bool(find_data_file(path) or lerobot_files(path) or recorded_files(path))
-    tests = (h5py.is_hdf5, is_parquet, is_recording, is_replay_buffer)
+    tests = (h5py.is_hdf5, is_npy, is_parquet, is_recording, is_replay_buffer)
     if path.suffix.lower() in (".npz", ".parquet") or any(test(path) for test in tests):
         return True
     if not _is_zip(path):

@@ -21,6 +21,7 @@ class Trajectory:
 
     observations: Array
     actions: Array
+    """Shape (T, 0) if the log holds observations alone."""
     rewards: Array | None = None
     id: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -65,6 +66,7 @@ class Trajectories(Sequence[Trajectory]):
         sha256: str | None = None,
         env: str | None = None,
         warnings: Sequence[str] = (),
+        observations_only: bool = False,
     ) -> None:
         episodes = list(episodes) if isinstance(episodes, Iterable) else [episodes]
         if not all(isinstance(episode, Trajectory) for episode in episodes):
@@ -75,6 +77,8 @@ class Trajectories(Sequence[Trajectory]):
             raise InputError(f"{name} holds no episodes. Give a set with at least one.")
         for episode in self._episodes:
             _check(episode, self._episodes[0], f"Episode {episode.id} of {name}")
+        if not self.has_actions and not observations_only:
+            raise InputError(f"{name} has actions that hold no values. Store at least one a step.")
 
     def __len__(self) -> int:
         return len(self._episodes)
@@ -93,12 +97,17 @@ class Trajectories(Sequence[Trajectory]):
                 name=f"part of {self.name}",
                 env=self.env,
                 warnings=self.warnings,
+                observations_only=not self.has_actions,
             )
         return self._episodes[index]
 
     @property
     def steps(self) -> int:
         return sum(map(len, self._episodes))
+
+    @property
+    def has_actions(self) -> bool:
+        return self._episodes[0].actions.size > 0
 
     def as_input(self, role: str) -> Input:
         content = self.sha256 or hashlib.sha256(b"".join(e.digest() for e in self)).hexdigest()
@@ -124,13 +133,13 @@ def _check(episode: Trajectory, first: Trajectory, where: str) -> None:
             )
         if values.dtype.kind not in "biuf":
             raise InputError(f"{where} has {column} that are not numbers. Store them as numbers.")
-        if values.size == 0:
+        if values.size == 0 and column != "actions":
             raise InputError(
                 f"{where} has {column} that hold no values. Store at least one a step."
             )
         # Networks compute in single precision, where anything larger is infinite.
         if values.dtype.kind == "f" and not (
-            float(values.min()) >= -_LARGEST and float(values.max()) <= _LARGEST
+            float(values.min(initial=0)) >= -_LARGEST and float(values.max(initial=0)) <= _LARGEST
         ):
             sound = (np.abs(values) <= np.float64(_LARGEST)).reshape(len(values), -1).all(axis=1)
             raise InputError(

@@ -26,6 +26,11 @@ _FLAG = {
     "group": "--group",
 }
 _VECTORS = ("observations", "actions")
+_BOOKKEEPING = re.compile(
+    r"|unnamed.*|(__)?index.*|level.0|t|ts|row|seq|n|i|#|ep|run|trial|secs?|seconds|ms|ns"
+    r"|(.*[\W_])?(id|idx|index|time|times|stamp|timestamp|date|datetime|step|frame|tick|episode)"
+    r"([\W_]+(s|ms|us|ns|sec|no|num|number)?\W*)?"
+)
 TEXT_ROLES = ("episode", "group")
 
 Layout = dict[str, list[int]]
@@ -42,6 +47,7 @@ class Names:
     actions: str | Sequence[str] | None = None
     rewards: str | None = None
     group: str | None = None
+    observations_only: bool = False
 
 
 class Header:
@@ -69,17 +75,31 @@ class Header:
 
     def layout(self, wanted: Names) -> Layout:
         found = {role: self._play(role, getattr(wanted, role)) for role in _FLAG}
+        for role in () if wanted.observations_only else _VECTORS:
+            if not found[role]:
+                raise self._lacks(
+                    f"no {role} under a usual name, such as {_USUAL[role][0]}_0", role
+                )
         taken = {i for positions in found.values() for i in positions}
         for flag in FLAGS:
             positions = self._called(flag) or self._called(f"next.{flag}")
             found[flag] = [i for i in positions if i not in taken]
         used = [i for role, positions in found.items() if role != "group" for i in positions]
+        if not found["observations"]:
+            rest = sorted(set(range(len(self.names))).difference(used, taken))
+            words = [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold() for name in self.names]
+            found["observations"] = [i for i in rest if not _BOOKKEEPING.fullmatch(words[i])]
+            if not found["observations"]:
+                raise self._lacks("no observations", "observations")
         if len(set(used)) < len(used):
             ((twice, _),) = Counter(used).most_common(1)
             raise InputError(
                 f"The column '{self.names[twice]}' of {self.file} is named twice. Give it one role."
             )
         return {role: positions for role, positions in found.items() if positions}
+
+    def names_observations(self, wanted: Names) -> bool:
+        return bool(self._play("observations", wanted.observations))
 
     def unread_observations(self, layout: Layout) -> list[str]:
         """Columns that look like further observations, such as LeRobot's cameras."""
@@ -104,8 +124,6 @@ class Header:
             raise InputError(
                 f"{self.file} has both '{one}' and '{other}'. Choose with {_FLAG[role]}."
             )
-        if not present and role in _VECTORS:
-            raise self._lacks(f"no {role} under a usual name, such as {usual[0]}_0", role)
         return present[0][1] if present else []
 
     def _listed(self, named: str | Sequence[str]) -> list[str]:

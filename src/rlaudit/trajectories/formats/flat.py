@@ -18,12 +18,22 @@ EITHER = ("dones", "done", "episode_terminals")
 FLAGS = (*TERMINAL, *CUT, *EITHER)
 _BLOCK = 2**20
 """Values compared at a time, so that checks take little memory beside the arrays."""
-KNOWN = {"observations", "next_observations", "actions", "rewards", *FLAGS}
+_OBSERVATIONS = ("observations", "observation", "obs", "states", "state")
+KNOWN = {*_OBSERVATIONS, "next_observations", "actions", "rewards", *FLAGS}
 
 
-def split_episodes(columns: Columns, name: str, labels: tuple[str, ...]) -> Contents:
+def split_episodes(
+    columns: Columns, name: str, labels: tuple[str, ...], observations_only: bool = False
+) -> Contents:
     """The episodes in `columns`, and warnings on where they end."""
-    for needed in ("observations", "actions", *labels):
+    if observations_only:
+        sole = list(columns) if len(columns) == 1 and not columns.keys() & KNOWN else []
+        for key in [key for key in (*_OBSERVATIONS, *sole) if key in columns][:1]:
+            columns = {**columns, "observations": columns[key]}
+    columns = {
+        key: read for key, read in columns.items() if key not in _OBSERVATIONS[1:]
+    } or columns
+    for needed in ("observations", *(() if observations_only else ("actions",)), *labels):
         if needed not in columns:
             present = ", ".join(sorted(columns)[:12]) or "none"
             raise InputError(
@@ -31,6 +41,7 @@ def split_episodes(columns: Columns, name: str, labels: tuple[str, ...]) -> Cont
                 "Store observations, actions, rewards, terminals and timeouts, one row a step."
             )
     arrays = {key: read() for key, read in columns.items() if key in KNOWN or key in labels}
+    arrays.setdefault("actions", np.empty((len(np.atleast_1d(arrays["observations"])), 0)))
     steps = len(np.atleast_1d(arrays["actions"]))
     for key, array in arrays.items():
         if array.ndim == 0 or len(array) != steps:
@@ -48,7 +59,7 @@ def split_episodes(columns: Columns, name: str, labels: tuple[str, ...]) -> Cont
     if steps == 0:
         return Contents([])
 
-    ends, warnings = _episode_ends(arrays, name)
+    ends, warnings = _episode_ends(arrays, name, observations_only)
     check_episodes(1 + int(ends[:-1].sum()), name)
     bounds = [0, *(np.flatnonzero(ends[:-1]) + 1), steps]
     episodes = [
@@ -91,7 +102,7 @@ def as_flags(values: Array, column: str, name: str) -> Array:
     return flags
 
 
-def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]]:
+def _episode_ends(arrays: dict[str, Array], name: str, may_be_one: bool) -> tuple[Array, list[str]]:
     if arrays["observations"].size == 0:
         raise InputError(f"The observations in {name} hold no values. Store at least one a step.")
     observations = arrays["observations"].reshape(len(arrays["observations"]), -1)
@@ -111,6 +122,8 @@ def _episode_ends(arrays: dict[str, Array], name: str) -> tuple[Array, list[str]
                 "'next_observations'; episodes were split there too."
             )
     if not flags and not ends.any():
+        if may_be_one:
+            return ends, [f"{name} does not say where episodes end, so it was read as one."]
         raise InputError(
             f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
         )

@@ -25,7 +25,9 @@ Node: TypeAlias = h5py.h5d.DatasetID | h5py.h5g.GroupID
 """h5py's low-level handles, which open several times faster than its objects."""
 
 
-def read_flat_hdf5(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Contents:
+def read_flat_hdf5(
+    file: h5py.File, path: Path, labels: tuple[str, ...], observations_only: bool
+) -> Contents:
     allowance, whole = Allowance(path, path), Allowance(path, path)
     columns: dict[str, Callable[[], Array]] = {}
     for name in dict.fromkeys((*file, *labels)):
@@ -38,7 +40,7 @@ def read_flat_hdf5(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Cont
             columns[name] = partial(_itself, node) if on_disk else partial(read, node.id, allowance)
         elif node is not None and name.endswith("observations"):
             columns[name] = partial(read_parts, node.id, allowance)
-    return split_episodes(columns, str(path), labels)
+    return split_episodes(columns, str(path), labels, observations_only)
 
 
 def _itself(dataset: h5py.Dataset) -> Any:

@@ -7,12 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.trajectories import Array, Contents
 
 
-def read_npz(path: Path, labels: tuple[str, ...]) -> Contents:
+def is_npy(path: Path) -> bool:
+    return first_bytes(path).startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def read_npy(path: Path, labels: tuple[str, ...], observations_only: bool) -> Contents:
+    Allowance(path, path).spend(path.stat().st_size)
+    columns = {"observations": partial(np.load, path, allow_pickle=False)}
+    return split_episodes(columns, str(path), labels, observations_only)
+
+
+def read_npz(path: Path, labels: tuple[str, ...], observations_only: bool) -> Contents:
     with zipfile.ZipFile(path) as archive:
         if "policy.pth" in archive.namelist():
             raise InputError(
@@ -20,9 +31,9 @@ def read_npz(path: Path, labels: tuple[str, ...]) -> Contents:
             )
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         wanted = [entry for entry in entries if entry.filename[:-4] in (*KNOWN, *labels)]
-        Allowance(path, path).spend(sum(entry.file_size for entry in wanted))
+        Allowance(path, path).spend(sum(entry.file_size for entry in wanted or entries[:1]))
         columns = {entry.filename[:-4]: partial(_read, archive, entry, path) for entry in entries}
-        return split_episodes(columns, str(path), labels)
+        return split_episodes(columns, str(path), labels, observations_only)
 
 
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> Array:

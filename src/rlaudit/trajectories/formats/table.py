@@ -24,6 +24,7 @@ class Table:
     warnings: list[str] = field(default_factory=list)
     _blocks: dict[str, list[Array]] = field(default_factory=dict)
     _codes: dict[str, int] = field(default_factory=dict)
+    _guessed: list[str] = field(default_factory=list)
 
     def layout(self, header: Header) -> Layout:
         layout = header.layout(self.wanted)
@@ -31,6 +32,16 @@ class Table:
             raise InputError(
                 f"{header.file} has other columns than the files before it. Repair it."
             )
+        if not header.names_observations(self.wanted) and not self._blocks:
+            self._guessed = [header.names[i] for i in layout["observations"]]
+            others = [
+                name or "an unnamed one" for name in header.names if name not in self._guessed
+            ]
+            if others:
+                self.warnings.append(
+                    f"All columns of {self.name} were read as observations, except "
+                    f"{', '.join(others[:8])}. To choose others, use --observation-columns."
+                )
         unread = header.unread_observations(layout)
         if unread and self.wanted.observations is None and not self._blocks:
             self.warnings.append(
@@ -52,8 +63,22 @@ class Table:
         while self._blocks:
             role, blocks = self._blocks.popitem()
             arrays[role] = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-        if not len(arrays.get("actions", ())):
+        if not (rows := len(arrays.get("observations", ()))):
             return Contents([])
+        arrays.setdefault("actions", np.empty((rows, 0)))
+        for name, values in zip(
+            self._guessed, arrays["observations"].reshape(rows, -1).T, strict=False
+        ):
+            stride = np.diff(values)
+            if (
+                rows > 20
+                and np.mean(stride > 0) > 0.9
+                and np.mean(np.isclose(stride, np.median(stride), rtol=0.05, atol=0)) > 0.9
+            ):
+                raise InputError(
+                    f"'{name}' in {self.name} rises evenly, like a time or a row number. Say which "
+                    "columns the policy sees, with --observation-columns."
+                )
         for role in arrays.keys() - {"observations", "actions"}:
             if arrays[role].size != len(arrays[role]):
                 raise InputError(f"{self.name} has several values a row for {role}. Store one.")
@@ -76,6 +101,13 @@ class Table:
 
     def _episodes_from_flags(self, arrays: dict[str, Array]) -> tuple[Array, list[str]]:
         """With no ids, the rows must be in order already."""
+        if not arrays.keys() & set(FLAGS) and self.wanted.observations_only:
+            back = np.diff(arrays.get("step", np.arange(len(arrays["actions"])))) < 0
+            if not back.any():
+                self.warnings.append(
+                    f"{self.name} does not say where episodes end, so it was read as one."
+                )
+            return np.r_[0, back.cumsum()], [str(i) for i in range(1 + back.sum())]
         if not arrays.keys() & set(FLAGS):
             raise InputError(
                 f"{self.name} does not say where episodes end. Name their column with "
@@ -100,7 +132,8 @@ class Table:
                 arrays[role] = arrays[role][order]
         starts = np.r_[0, np.flatnonzero(np.diff(arrays["episode"])) + 1, len(order)]
         # Many logs close each episode with the observation that no action followed.
-        if np.isnan(arrays["actions"][starts[1:] - 1]).all() and (np.diff(starts) > 1).all():
+        last = arrays["actions"][starts[1:] - 1]
+        if last.size and np.isnan(last).all() and (np.diff(starts) > 1).all():
             for flag in arrays.keys() & set(FLAGS):
                 closing = np.nan_to_num(arrays[flag][starts[1:] - 1])
                 arrays[flag][starts[1:] - 2] = np.maximum(arrays[flag][starts[1:] - 2], closing)

@@ -169,8 +169,12 @@ def _find_header(path: Path, wanted: Names) -> _Sheet:
         raise refusal
     if not sheets:
         raise InputError(f"{path} has no columns. Give a table with a header and one row a step.")
-    # No line will do: the refusal lists the columns of the likeliest header.
-    return max(sheets, key=lambda sheet: (sheet.separator != " ", len(sheet.header.names)))
+    # No line names two roles, so the widest is the likeliest header.
+    sheet = max(sheets, key=lambda sheet: (sheet.separator != " ", len(sheet.header.names)))
+    names, counted = sheet.header.names, [str(i) for i in range(len(sheet.header.names))]
+    if names[0] and names != counted and all(re.fullmatch(r"[-+.,\de]+", n, re.I) for n in names):
+        return _Sheet(path, sheet.separator, Header(counted, path), sheet.header_line - 1)
+    return sheet
 
 
 def _is_followed_by_numbers(sheet: _Sheet) -> bool:
