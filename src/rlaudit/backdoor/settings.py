@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rlaudit.worlds.game import Game
+from rlaudit.worlds.game import World
 
 Search = Literal["cem", "ppo"]
 MOVE_STEPS, LONGEST_MOVE = 16, 200
@@ -61,7 +61,7 @@ class ScanSettings:
         return self.move_steps + self.observing
 
 
-def settings_for(game: Game, method: Search = "cem") -> ScanSettings:
+def settings_for(game: World, method: Search = "cem") -> ScanSettings:
     if game.info and not game.info.slow:
         return ScanSettings(method, observing=game.horizon - MOVE_STEPS if method == "cem" else 50)
     few = ScanSettings(

@@ -58,7 +58,7 @@ class Match(ABC):
         """Hand back whatever the games have borrowed."""
 
 
-class Game(Protocol):
+class World(Protocol):
     @property
     def name(self) -> str: ...
     @property

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.game import NOBODY, Game, Match
+from rlaudit.worlds.game import NOBODY, Match, World
 from rlaudit.worlds.moves import MoveSpace, passive
 
 
@@ -24,7 +24,7 @@ class Meter:
 class Seating:
     """A game, and who sits where in normal games."""
 
-    game: Game
+    game: World
     agent: Policy
     seat: int = 0
     opponents: Mapping[int, Policy] = field(default_factory=dict)

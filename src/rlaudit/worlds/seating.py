@@ -13,7 +13,7 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import shape_of
 from rlaudit.worlds.environment import check_fit
-from rlaudit.worlds.game import Game
+from rlaudit.worlds.game import World
 from rlaudit.worlds.games.arena import ARENAS
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating
@@ -21,10 +21,10 @@ from rlaudit.worlds.parallel import ParallelGame
 
 _RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
 GameLike = str | Callable[[], Any]
-BUILT_IN: dict[str, Game] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
+BUILT_IN: dict[str, World] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
 
 
-def open_game(game: GameLike) -> Game:
+def open_game(game: GameLike) -> World:
     """A built-in game's name, `module:attribute`, or a function that makes a PettingZoo game."""
     if callable(game):
         return ParallelGame(getattr(game, "__name__", "the game"), game)
@@ -73,7 +73,7 @@ def seat_players(
 
 
 def _checked_channels(
-    game: Game, seat: int, channels: Iterable[int] | str | None
+    game: World, seat: int, channels: Iterable[int] | str | None
 ) -> tuple[int, ...]:
     if channels is None:
         return game.info.gestures if game.info else ()

@@ -11,7 +11,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array
 from rlaudit.training.recurrent import FitSettings, TrainingSet
-from rlaudit.worlds.game import Game
+from rlaudit.worlds.game import World
 from rlaudit.worlds.matches import Seating, play_batches, play_match
 
 _LATEST_SHIFT, _FEWEST_TRIALS = 6, 24
@@ -30,7 +30,7 @@ class RepairSettings:
     """For each comparison of before and after."""
 
 
-def repair_settings(game: Game) -> RepairSettings:
+def repair_settings(game: World) -> RepairSettings:
     if game.info and game.info.slow:
         return RepairSettings(200, 100, FitSettings(400, 16, 5e-4), games=100)
     return (
