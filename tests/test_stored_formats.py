@@ -1,6 +1,7 @@
 """What an earlier release wrote must open. Add samples for a new version; never change these."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import SAMPLES
 import rlaudit
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
+from rlaudit.policies.formats.native import to_record
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.storage import store
 from rlaudit.worlds.evaluation import Evaluation
@@ -70,10 +72,9 @@ def test_results_open_whole(name, tmp_path):
         assert ("<svg" in (tmp_path / "report.html").read_text()) == ("evaluation" not in name)
 
 
-def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
     policy = rlaudit.load_policy(SAMPLES / "policy-1-lstm.safetensors")
-    with monkeypatch.context() as later:
-        later.setitem(store.FORMATS, "policy", 99)
-        rlaudit.save_policy(policy, tmp_path / "policy")
+    later = replace(to_record(policy), format=99)
+    store.write_record(tmp_path / "policy", "policy", later, force=False)
     with pytest.raises(rlaudit.InputError, match="Upgrade"):
         rlaudit.load_policy(tmp_path / "policy")

@@ -384,7 +384,7 @@ def changed(kind, content, random, path, bomb):
             array = arrays[name := random.choice(sorted(arrays))]
             forms = [array.ravel()[:1], array.ravel()[:0], array[None], array * 0, array.T]
             arrays[name] = random.choice([*forms, array.astype(bool), np.full(array.shape, 2**40)])
-        write_record(path, stored_as, Record(header, arrays, True), force=True)
+        write_record(path, stored_as, Record(header, arrays, record.format), force=True)
         return path.read_bytes()
     return changed_bytes(content, random)
 

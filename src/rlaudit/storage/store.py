@@ -16,10 +16,7 @@ from numpy.typing import NDArray
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.storage.files import StrPath, first_bytes, write_atomically
 
-FORMATS = {"policy": 1, "key": 1}
-"""What is written where it can be, so that earlier releases open it."""
-EXTENDED = 2
-"""The format for what that cannot hold: more kinds of layer, and dictionary observations."""
+NEWEST_FORMAT = 3
 MAX_BYTES = 2**31
 MAX_HEADER = 2**22
 _CURE = "Copy it again from its source."
@@ -31,7 +28,8 @@ class Record:
 
     header: dict[str, Any]
     arrays: Mapping[str, NDArray[Any]]
-    extended: bool = False
+    format: int = 1
+    """The earliest version that can hold it, so that earlier releases open what they can."""
 
     def digest(self) -> str:
         """SHA-256 of the content, whatever its layout on disk."""
@@ -55,7 +53,7 @@ def is_ours(path: Path) -> bool:
 def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> None:
     envelope = {
         "kind": kind,
-        "format": EXTENDED if record.extended else FORMATS[kind],
+        "format": record.format,
         "sha256": record.digest(),
         "header": record.header,
     }
@@ -80,12 +78,12 @@ def open_record(path: Path, kind: str) -> Iterator[Record]:
                 f"{path} is an rlaudit {envelope['kind']}, not a {kind}. "
                 "Check the order of the arguments."
             )
-        if envelope["format"] not in (FORMATS[kind], EXTENDED):
+        if envelope["format"] not in range(1, NEWEST_FORMAT + 1):
             raise InputError(
                 f"{path} has {kind} format {envelope['format']}, and this release reads "
-                f"up to format {EXTENDED}. Upgrade rlaudit."
+                f"up to format {NEWEST_FORMAT}. Upgrade rlaudit."
             )
-        record = Record(envelope["header"], safetensors.numpy.load_file(path))
+        record = Record(envelope["header"], safetensors.numpy.load_file(path), envelope["format"])
         if record.digest() != envelope["sha256"]:
             raise InputError(f"{path} does not match its own checksum. {_CURE}")
         yield record

@@ -121,10 +121,10 @@ class Key:
                 for r in self.references
             ],
         }
-        extended = isinstance(self.observation_space, Joined)
+        version = 2 if isinstance(self.observation_space, Joined) else 1
         if self.owner is not None:
             record = to_record(self.owner)
-            extended |= record.extended
+            version = max(version, record.format)
             header["owner"] = record.header
             arrays |= {f"owner.{name}": array for name, array in record.arrays.items()}
         if self.masks is not None:
@@ -133,7 +133,7 @@ class Key:
                 "episode_length": self.masks.episode_length,
             }
             arrays["masks"] = self.masks.values
-        write_record(path, "key", Record(header, arrays, extended), force=force)
+        write_record(path, "key", Record(header, arrays, version), force=force)
 
 
 def is_key(path: StrPath) -> bool:

@@ -51,7 +51,7 @@ def to_record(policy: Network) -> Record:
         or isinstance(policy.observation_space, Joined)
         or policy.origin.outputs
     )
-    return Record(header, arrays, extended=bool(later))
+    return Record(header, arrays, 2 if later else 1)
 
 
 def from_record(record: Record, name: str, files: dict[str, str]) -> Network:
