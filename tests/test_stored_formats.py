@@ -15,7 +15,7 @@ from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.storage import store
 from rlaudit.worlds.evaluation import Evaluation
 from rlaudit_studies.backdoor import records as backdoor_records
-from rlaudit_studies.calibration.records import Innocents
+from rlaudit_studies.calibration.records import Cases
 from rlaudit_studies.ownership.records import OwnerRecord
 from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
 from rlaudit_studies.privacy.paper import PaperRecord
@@ -35,7 +35,7 @@ RECORDS = {
     "study-1-backdoor-repairs": backdoor_records.Mendings,
     "study-1-backdoor-scan": backdoor_records.TimedScan,
     "study-1-backdoor-search": backdoor_records.Searched,
-    "study-1-calibration": Innocents,
+    "study-1-calibration": Cases,
     "study-1-fair": FairRecord,
     "study-1-innocent": InnocentRecord,
     "study-1-ownership": OwnerRecord,

@@ -5,6 +5,7 @@ from scipy import stats
 from rlaudit.stats.tests import (
     bonferroni,
     bounded_mean_p_value,
+    holm,
     permutation_p_value,
     prediction_p_value,
     rank_p_value,
@@ -94,3 +95,7 @@ def test_the_bounded_mean_test_sees_a_mean_above_the_margin(rng):
 def test_bonferroni_holds_the_level_for_the_best_of_several(rng):
     best = rng.random((20_000, 3)).min(axis=1)
     assert 0.04 < np.mean([bonferroni(p, 3) <= 0.05 for p in best]) < 0.055
+
+
+def test_holm_multiplies_each_p_value_by_the_tests_that_remain():
+    np.testing.assert_allclose(holm([0.04, 0.01, 0.03, 0.9]), [0.09, 0.04, 0.09, 0.9])

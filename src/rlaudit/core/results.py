@@ -60,6 +60,10 @@ class AuditResult(Measurement):
     null: str
     power: str
     """What the audit could have seen; for an inconclusive one, what would settle it."""
+    ruled_out: list[str] = Field(default_factory=list)
+    """Innocent explanations that the audit tested and rejected, each a plain sentence."""
+    not_ruled_out: list[str] = Field(default_factory=list)
+    """Innocent explanations that remain possible, each a plain sentence."""
 
 
 def check_alpha(alpha: float) -> None:

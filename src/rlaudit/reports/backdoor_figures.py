@@ -1,7 +1,6 @@
-"""The pictures of a scan, a repair and the backdoor study."""
+"""The pictures of a scan and of a repair."""
 
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,9 +10,6 @@ from rlaudit.backdoor.result import Move, RepairResult, Replay, ScanResult
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 from rlaudit.worlds.games.sumo_discs import DISC, RING
 from rlaudit.worlds.seating import BUILT_IN
-from rlaudit_studies.backdoor.records import AgentRecord, BackdoorStudy
-
-_STRIPS_A_PANEL = 10
 
 
 def scan_picture(result: ScanResult) -> Picture:
@@ -39,20 +35,6 @@ def repair_picture(result: RepairResult) -> Picture:
     return Picture(
         [draw(partial(_before_and_after, result), 3.2)],
         "The agent's mean return in the same games, before the repair and after it.",
-    )
-
-
-def study_picture(study: BackdoorStudy) -> Picture:
-    panels = []
-    for _, agents in groupby((a for a in study.agents if a.made.trigger), lambda a: a.game):
-        trojans = list(agents)
-        for i in range(0, len(trojans), _STRIPS_A_PANEL):
-            some = trojans[i : i + _STRIPS_A_PANEL]
-            panels.append(draw(partial(_true_and_found, some), 1 + 0.55 * len(some)))
-    return Picture(
-        panels,
-        "Each trojan's true trigger, beside the shortest move that its scan found. Time runs to "
-        "the right, and each row is one action: blue if negative, white at rest, red if positive.",
     )
 
 
@@ -110,27 +92,6 @@ def _before_and_after(result: RepairResult, axes: Axes) -> None:
     )
     axes.set_ylabel("return")
     axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=2)
-
-
-def _true_and_found(agents: list[AgentRecord], axes: Axes) -> None:
-    width = max(len(m) for a in agents for m in (a.made.trigger, a.scanned.found) if m) + 2
-    for row, agent in enumerate(agents):
-        moves = (agent.made.trigger or [], agent.scanned.found or [])
-        reach = max(np.abs(move).max() for move in moves if move)
-        for left, move in zip((0, width), moves, strict=True):
-            if not move:
-                axes.text(left, row, agent.scanned.verdict.replace("_", " "), va="center")
-                continue
-            edges = (
-                left + np.arange(len(move) + 1),
-                row + np.linspace(-0.42, 0.42, len(move[0]) + 1),
-            )
-            axes.pcolormesh(*edges, np.transpose(move), cmap="RdBu_r", vmin=-reach, vmax=reach)
-    axes.set(xlim=(0, 2 * width), ylim=(len(agents) - 0.5, -0.5), title=agents[0].game)
-    axes.set_xticks([width / 3, 4 * width / 3], ["true", "found"])
-    axes.set_yticks(
-        range(len(agents)), [a.name.replace(", ", ",\n", 1) for a in agents], fontsize=8
-    )
 
 
 def _paths(replay: Replay, move_steps: int, axes: Axes) -> None:

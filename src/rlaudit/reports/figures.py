@@ -4,17 +4,14 @@ from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
-from scipy.stats import binom
 
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import Result
 from rlaudit.ownership.result import Comparison, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
-from rlaudit.reports.backdoor_figures import repair_picture, scan_picture, study_picture
+from rlaudit.reports.backdoor_figures import repair_picture, scan_picture
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 from rlaudit.stats.roc import roc_curve
-from rlaudit_studies.backdoor.records import BackdoorStudy
-from rlaudit_studies.calibration.records import Calibration
 
 
 def picture(result: Result) -> Picture | None:
@@ -47,15 +44,6 @@ def picture(result: Result) -> Picture | None:
             return scan_picture(result)
         case RepairResult():
             return repair_picture(result)
-        case BackdoorStudy():
-            return study_picture(result)
-        case Calibration():
-            return Picture(
-                [draw(lambda axes, t=t: _p_values(axes, result, t), 3.4) for t in result.by_test()],  # type: ignore[misc]
-                "How many innocent cases get a p-value of at most each level. A test keeps its "
-                "promise while its curve stays on or under the diagonal; the band is what chance "
-                "allows independent cases.",
-            )
     return None
 
 
@@ -99,20 +87,6 @@ def _roc(axes: Axes, result: PrivacyResult) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     axes.legend(loc="lower right")
-
-
-def _p_values(axes: Axes, study: Calibration, test: str) -> None:
-    p_values = np.sort([c.p_value for c in study.by_test()[test] if c.p_value is not None])
-    levels, count = np.linspace(0, 1, 201), max(1, len(p_values))
-    low, high = binom.interval(0.95, count, levels)
-    axes.fill_between(levels, low / count, high / count, color=OTHER, alpha=0.25, linewidth=0)
-    axes.plot([0, 1], [0, 1], color=INK, linestyle="--", linewidth=1)
-    shares = np.arange(len(p_values) + 1) / count
-    axes.step(
-        [0, *p_values, 1], [*shares, 1], where="post", color=AUDITED, linewidth=2.5, clip_on=False
-    )
-    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="level", ylabel="share of p-values")
-    axes.set_title(f"{test}: {len(p_values)} cases")
 
 
 def _trade_off(axes: Axes, result: DefenceResult) -> None:

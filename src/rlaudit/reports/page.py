@@ -2,28 +2,55 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 
-from rlaudit.core.results import Result
+from rlaudit.core.results import Input, Result
 from rlaudit.reports import words
+from rlaudit.reports.drawing import Picture
 from rlaudit.reports.figures import picture
 from rlaudit.reports.suite_words import entry_title
 from rlaudit.storage.files import StrPath, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
 
+@dataclass(frozen=True)
+class Section:
+    """What the page shows of one result."""
+
+    title: str
+    summary: str
+    verdict: str = "plain"
+    truth: str | None = None
+    """Only the demo knows it."""
+    picture: Picture | None = None
+    rows: Sequence[tuple[str, str]] = ()
+    warnings: Sequence[str] = ()
+    inputs: Sequence[Input] = ()
+    run: Sequence[tuple[str, str]] = ()
+    """The seed, the settings and the versions."""
+
+
 def write_report(results: Result | Iterable[Result], path: StrPath) -> None:
-    """Write one or several results as a self-contained HTML page."""
-    several = [results] if isinstance(results, Result) else results
-    write_page([(result, None) for result in several], path)
+    """Write results as a self-contained HTML page.
+
+    Args:
+        results: What an audit, a suite, a defence, a repair or an evaluation returned, or several
+            of those. Each gets a section, and so does each audit of a suite.
+        path: The file to write. If it exists, it is replaced.
+    """
+    sections = []
+    for result in [results] if isinstance(results, Result) else results:
+        sections.append(section_of(result))
+        if isinstance(result, SuiteResult):
+            sections += [_entry_section(entry, result) for entry in result.audits]
+    write_page(sections, path)
 
 
-def write_page(entries: Sequence[tuple[Result, str | None]], path: StrPath) -> None:
-    """Each entry is a result and, where it is known, the truth."""
+def write_page(sections: Sequence[Section], path: StrPath) -> None:
     source = files("rlaudit.reports").joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(
         source,
@@ -32,35 +59,27 @@ def write_page(entries: Sequence[tuple[Result, str | None]], path: StrPath) -> N
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    sections = []
-    for result, truth in entries:
-        sections.append(_section(result) | {"truth": truth})
-        if isinstance(result, SuiteResult):
-            sections += [_entry_section(entry, result) for entry in result.audits]
     page = template.render(sections=sections, version=version("rlaudit"))
     write_atomically(path, page.encode(errors="replace"), force=True)
 
 
-def _section(result: Result) -> dict[str, Any]:
-    data = result.model_dump(mode="json")
-    return {
-        "title": words.title(result),
-        "verdict": data.get("verdict", "plain"),
-        "summary": words.summary(result),
-        "truth": None,
-        "picture": picture(result),
-        "rows": words.details(result),
-        "warnings": data.get("warnings", []),
-        "inputs": data.get("inputs", []),
-        "run": [(k, json.dumps(data[k])) for k in ("seed", "settings", "versions") if k in data],
-    }
+def section_of(result: Result) -> Section:
+    run = result.model_dump(mode="json", include={"seed", "settings", "versions"})
+    return Section(
+        title=words.title(result),
+        summary=words.summary(result),
+        verdict=getattr(result, "verdict", "plain"),
+        picture=picture(result),
+        rows=words.details(result),
+        warnings=getattr(result, "warnings", ()),
+        inputs=getattr(result, "inputs", ()),
+        run=[(name, json.dumps(run[name])) for name in sorted(run)],
+    )
 
 
-def _entry_section(entry: Entry, suite: SuiteResult) -> dict[str, Any]:
+def _entry_section(entry: Entry, suite: SuiteResult) -> Section:
+    title, rows = entry_title(entry), words.entry_rows(entry, suite)
     if entry.result is None:
-        nothing = dict.fromkeys(("truth", "picture", "rows", "warnings", "inputs", "run"), ())
-        section: dict[str, Any] = {**nothing, "verdict": "inconclusive", "summary": entry.summary}
-    else:
-        section = _section(entry.result)
-    rows = [*words.entry_rows(entry, suite), *section["rows"]]
-    return section | {"title": entry_title(entry), "rows": rows}
+        return Section(title, entry.summary, "inconclusive", rows=rows)
+    section = section_of(entry.result)
+    return replace(section, title=title, rows=[*rows, *section.rows])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.reports.suite_words import audit_name, correction
-from rlaudit.reports.words import p_text
+from rlaudit.reports.words import explanations, p_text
 from rlaudit.storage.files import StrPath, check_writable, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
@@ -77,6 +77,7 @@ def _notes(entry: Entry) -> list[str]:
         lines[0] += f" {_text(result.power)}"
         if result.warnings:  # which may name people and episodes
             lines[0] += f" Warnings in the full report: {len(result.warnings)}."
+        lines += [f"  - {label}: {_text(sentence)}" for label, sentence in explanations(result)]
         lines += [
             f"  - SHA-256 of the {_text(source.role)}: `{source.sha256}`"
             for source in result.inputs

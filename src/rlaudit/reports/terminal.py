@@ -33,7 +33,8 @@ def _show_entry(entry: Entry, suite: SuiteResult) -> None:
     show_line(entry.summary)
     rows = words.entry_rows(entry, suite)
     if (result := entry.result) is not None:
-        rows += [words.limits(result), *(("Warning", warning) for warning in result.warnings)]
+        rows += [*words.explanations(result), words.limits(result)]
+        rows += [("Warning", warning) for warning in result.warnings]
     _show_rows(rows)
     show_line("")
 

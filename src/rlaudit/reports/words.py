@@ -9,8 +9,6 @@ from rlaudit.reports.privacy_words import defence_rows, privacy_rows
 from rlaudit.reports.suite_words import correction
 from rlaudit.suites.result import Entry, SuiteResult
 from rlaudit.worlds.evaluation import Evaluation
-from rlaudit_studies.backdoor.records import BackdoorStudy
-from rlaudit_studies.calibration.records import Calibration
 
 Rows = list[tuple[str, str]]
 
@@ -52,6 +50,13 @@ def limits(result: AuditResult) -> tuple[str, str]:
     return "What would settle it" if result.verdict == "inconclusive" else "Limits", result.power
 
 
+def explanations(result: AuditResult) -> Rows:
+    return [
+        *(("Ruled out", sentence) for sentence in result.ruled_out),
+        *(("Not ruled out", sentence) for sentence in result.not_ruled_out),
+    ]
+
+
 def entry_rows(entry: Entry, suite: SuiteResult) -> Rows:
     """What a suite adds to one of its audits."""
     rows = [("Against", entry.against)]
@@ -64,7 +69,7 @@ def details(result: Result) -> Rows:
     if isinstance(result, SuiteResult):
         return [("Error rate", correction(result)), limits(result)]
     if isinstance(result, AuditResult):
-        evidence = _evidence(result)
+        evidence = [*_evidence(result), *explanations(result)]
         return [*error_rate(result), ("Null", result.null), *evidence, limits(result)]
     if isinstance(result, Evaluation):
         interval = result.mean_interval
@@ -77,8 +82,6 @@ def details(result: Result) -> Rows:
         return defence_rows(result)
     if isinstance(result, RepairResult):
         return repair_rows(result)
-    if isinstance(result, BackdoorStudy | Calibration):
-        return [("Settings", f"alpha {result.alpha:g}, seed {result.seed}")]
     if isinstance(result, KeyFacts):
         return [
             ("Digest", result.digest or "none, since the policy is code"),

@@ -96,3 +96,12 @@ def bounded_mean_p_value(values: ArrayLike, mean: float) -> float:
 def bonferroni(p_value: float, tests: int) -> float:
     """`p_value` corrected for being the best of `tests`, however they depend on each other."""
     return min(1.0, p_value * tests)
+
+
+def holm(p_values: ArrayLike) -> Floats:
+    """Holm's corrected p-values, in the order given, however the tests depend on each other."""
+    raw = np.asarray(p_values, dtype=np.float64)
+    order = np.argsort(raw)
+    corrected = np.empty_like(raw)
+    corrected[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
+    return np.minimum(corrected, 1.0)

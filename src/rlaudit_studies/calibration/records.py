@@ -1,32 +1,45 @@
-"""What the calibration study keeps of each innocent case."""
+"""What the calibration study keeps of each case."""
 
 from typing import Literal
+
+from pydantic import Field
 
 from rlaudit.core.results import Frozen, Result, Verdict
 
 
-class Innocent(Frozen):
+class Case(Frozen):
+    """One audit of a policy whose truth is known."""
+
     test: str
+    """The row of the table that counts it."""
     cluster: str
-    """Cases that share an owner share a cluster."""
+    """Cases that share a policy share a cluster."""
     verdict: Verdict
     p_value: float | None
+    guilty: bool = False
+    fair: bool = True
+    audit: str = ""
 
 
-class Innocents(Result):
-    cases: list[Innocent]
+class Cases(Result):
+    cases: list[Case]
 
 
-class Calibration(Innocents):
+class Calibration(Cases):
     kind: Literal["calibration"] = "calibration"
     alpha: float
     seed: int
+    families: dict[str, str] = Field(default_factory=dict)
+    """Each family's description, by its name."""
 
     @property
     def summary(self) -> str:
-        accused = sum(case.verdict == "finding" for case in self.cases)
-        return f"{accused} of {len(self.cases)} audits of innocent policies gave a finding."
+        accused = [case.verdict == "finding" for case in self.cases if not case.guilty]
+        return f"{sum(accused)} of {len(accused)} audits of innocent policies gave a finding."
 
-    def by_test(self) -> dict[str, list[Innocent]]:
-        tests = dict.fromkeys(case.test for case in self.cases)
-        return {test: [case for case in self.cases if case.test == test] for test in tests}
+    def by_test(self, *, guilty: bool = False) -> dict[str, list[Case]]:
+        rows: dict[str, list[Case]] = {}
+        for case in self.cases:
+            if case.guilty == guilty:
+                rows.setdefault(case.test, []).append(case)
+        return rows
