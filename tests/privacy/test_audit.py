@@ -46,8 +46,8 @@ def test_a_function_can_only_be_queried(logs):
 
 
 def test_a_watcher_sees_less_and_accuses_no_innocent(continuous, monkeypatch):
-    monkeypatch.setattr("rlaudit.privacy.audit._WATCHED_STEPS", 4000)
-    monkeypatch.setattr("rlaudit.privacy.audit._WATCHER", ImitationSettings(steps=800))
+    monkeypatch.setattr("rlaudit.privacy.attacks.threats._WATCHED_STEPS", 4000)
+    monkeypatch.setattr("rlaudit.privacy.attacks.threats._WATCHER", ImitationSettings(steps=800))
     sets = continuous.members, continuous.holdout
     leaky, tight = (
         audit(policy, *sets, env=continuous.env, threat="watch")

@@ -10,7 +10,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import executing
 from rlaudit.policies.stack import Stack
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.training.passes import quickened
+from rlaudit.training.passes import with_fast_passes
 from rlaudit.training.ppo import train_ppo, train_until
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import open_environment
@@ -34,7 +34,7 @@ def test_a_stacks_gradients_equal_torchs_own():
 @pytest.mark.parametrize("activation, size", [("relu", 8), ("tanh", 8), ("relu", 130)])
 def test_the_quick_pass_has_the_stacks_outputs_and_gradients(activation, size):
     stack, x = Stack.random([3, size, size, 2], activation, SEEDS[:4]), torch.tensor(Z[:20])
-    quick, x = quickened(stack), x.view(4, 5, 3)
+    quick, x = with_fast_passes(stack), x.view(4, 5, 3)
     stack.weights[1].detach().mul_(2)  # as an optimiser does
     ours, expected = (
         (y, *torch.autograd.grad(y.square().sum(), stack.parameters()))

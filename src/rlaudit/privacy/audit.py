@@ -1,36 +1,29 @@
-"""The privacy audit: score every trajectory blind, then see whether the members come first."""
+"""The privacy audit: score every unit without its label, then test whether members score higher."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
-import numpy as np
-
-from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
-from rlaudit.policies.network import Network
-from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array
-from rlaudit.privacy import review
-from rlaudit.privacy.attacks import paper
+from rlaudit.privacy import metrics
 from rlaudit.privacy.attacks.blind import LEVEL, blind_control
-from rlaudit.privacy.attacks.classifiers import train_classifier
-from rlaudit.privacy.attacks.scores import Scores, score
-from rlaudit.privacy.attacks.shadows import Shadows, random_half, train_shadows
+from rlaudit.privacy.attacks.scores import Scores
+from rlaudit.privacy.attacks.shadows import random_half, train_shadows
+from rlaudit.privacy.attacks.threats import AttackSettings, run_attack
 from rlaudit.privacy.pool import Case, open_case
-from rlaudit.privacy.result import Attack, PaperMetrics, PrivacyResult, Threat
-from rlaudit.privacy.verdict import judge
+from rlaudit.privacy.result import Attack, BlindControl, PrivacyResult, Threat
+from rlaudit.privacy.verdict import Evidence, conclude
 from rlaudit.stats.roc import auc, tpr_at_fpr
 from rlaudit.storage.files import StrPath
-from rlaudit.training.distillation import distil, watch
-from rlaudit.training.imitation import ImitationSettings
-from rlaudit.training.recipes import UserTrainer, recipe_for
+from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
 from rlaudit.trajectories.trajectories import Trajectories
-from rlaudit.worlds.environment import Environment, EnvLike
+from rlaudit.worlds.environment import EnvLike
 
-_WATCHED_STEPS = 20_000
-_WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
+_NOT_RANDOM = (
+    "The p-value is exact only if the two sets were split at random. If they were, say so "
+    "with --random-split, which also gives a bound on epsilon."
+)
 
 
 def audit_privacy(
@@ -51,127 +44,88 @@ def audit_privacy(
     alpha: float = DEFAULT_ALPHA,
     seed: int = 0,
 ) -> PrivacyResult:
-    """Test whether `policy` tells `members`, which it was trained on, from `holdout`.
+    """Test whether a policy gives away which trajectories it was trained on.
 
-    `group` names the label of whoever made each trajectory; whole groups are then the units.
-    `random_split` states that units were assigned to the two sets at random. `threat` is what the
-    attacker has, by default all that `policy` shows. Shadows are trained by `recipe`. Without a
-    holdout, so is a new policy, on half of the members, and that one is audited instead.
+    Args:
+        policy: A policy, or anything that `load_policy` takes.
+        members: The trajectories that it was trained on.
+        holdout: Others from the same source. Without them, the recipe is audited instead.
+        env: A Gymnasium id, or a function that makes an environment, for an attacker who watches.
+        env_kwargs: Settings for that environment.
+        group: The label of whoever made each trajectory. Each group then counts once.
+        random_split: States that trajectories, or groups, were assigned to the sets at random.
+        threat: What the attacker has. By default, all that the policy shows.
+        attack: Which score gives the verdict.
+        recipe: How shadows are trained: a built-in's name, or a function of (trajectories, seed).
+        recipe_steps: Gradient steps of a built-in recipe.
+        shadows: How many shadows to train; an even number.
+        batch_size: How many units make a batch, in the test of whole batches.
+        alpha: How often a finding may be wrong about an innocent policy.
+        seed: The same seed gives the same result.
     """
     check_alpha(alpha)
-    _check(threat, attack, shadows, batch_size, group)
+    settings = AttackSettings(threat, attack, shadows, batch_size, group)
     shadow_seed, split_seed, attack_seed, blind_seed, batch_seed = Seed(seed).split(5)
-    plays = threat == "watch" or attack == "paper"
-    case = open_case(policy, members, holdout, env, env_kwargs, group, plays=plays)
-    trainer, pool = recipe_for(case.policy, recipe, recipe_steps), case.pool
-    target, answers = case.policy, case.answers
+    case = open_case(policy, members, holdout, env, env_kwargs, group, plays=settings.watches)
+    case = replace(case, random_split=random_split)
+    trainer = recipe_for(case.policy, recipe, recipe_steps)
     if holdout is None:
-        half_seed, training_seed = split_seed.split(2)
-        answers, random_split = replace(answers, member=random_half(pool, half_seed)), True
-        (target,) = trainer(pool, answers.member[None], [training_seed])
-    crowd = train_shadows(pool, trainer, shadows, shadow_seed)
-    threat = "watch" if plays else _possible(threat, [target, *crowd.policies])
+        case = _retrained_on_half(case, trainer, split_seed)
+    trained = train_shadows(case.pool, trainer, shadows, shadow_seed)
+    scores = run_attack(case, trained, settings, attack_seed)
+    blind = blind_control(case.pool, scores.without_policy, case.labels.member, blind_seed)
+    return _result(case, trainer, settings, scores, blind, alpha, batch_seed)
 
-    metrics = None
-    if attack == "paper":
-        scores, metrics = _papers_attack(
-            target, crowd, case, answers.member, batch_size, attack_seed
-        )
-    elif plays:
-        scores = score(*_watched(target, crowd, case.env, attack_seed), pool, weights=True)
-    else:
-        scores = score(target, crowd, pool, weights=threat == "weights")
 
-    member, chosen = answers.member, scores.by_attack[attack]
-    blind = blind_control(pool, scores.without_policy, member, blind_seed)
-    found = review.leakage(chosen, member, random_split=random_split and blind.passed)
-    subject = None if holdout is None else case.policy.origin
-    unsure = (
-        "The p-value is exact only if the two sets were split at random. If they were, say so "
-        "with --random-split, which also gives a bound on epsilon."
+def _retrained_on_half(case: Case, trainer: Recipe, seed: Seed) -> Case:
+    """The case of a new policy, which the recipe trains on a random half of the pool."""
+    half_seed, training_seed = seed.split(2)
+    labels = replace(case.labels, member=random_half(case.pool, half_seed))
+    (policy,) = trainer(case.pool, labels.member[None], [training_seed])
+    return replace(case, policy=policy, labels=labels, random_split=True, audited="recipe")
+
+
+def _result(
+    case: Case,
+    trainer: Recipe,
+    settings: AttackSettings,
+    scores: Scores,
+    blind: BlindControl,
+    alpha: float,
+    seed: Seed,
+) -> PrivacyResult:
+    member, chosen = case.labels.member, scores.by_attack[settings.attack]
+    leak = metrics.leakage(chosen, member, random_split=case.random_split and blind.passed)
+    sizes, of_recipe, origin = case.labels.sizes, case.audited == "recipe", case.policy.origin
+    evidence = Evidence(
+        sizes, leak.p_value, leak.auc, blind.passed, of_recipe, origin.lacks_statistics
     )
+    units = "trajectories" if settings.group is None else "groups"
     return PrivacyResult(
-        **dict(found),
-        **judge(subject, trainer.name, found, member, blind, group, alpha),
-        p_value_kind="exact" if random_split else "approximate",
+        **dict(leak),
+        **conclude(evidence, alpha, trainer.name if of_recipe else origin.name, units),
+        p_value_kind="exact" if case.random_split else "approximate",
         alpha=alpha,
-        audited="recipe" if holdout is None else "policy",
-        threat=threat,
-        attack=attack,
-        members=int(member.sum()),
-        holdout=int((~member).sum()),
+        audited=case.audited,
+        threat=scores.threat,
+        attack=settings.attack,
+        members=sizes[0],
+        holdout=sizes[1],
         tpr_at_1pct_fpr=tpr_at_fpr(chosen[member], chosen[~member], 0.01),
         auc_by_attack={name: auc(x[member], x[~member]) for name, x in scores.by_attack.items()},
-        batches=review.batch_test(chosen, member, batch_size, batch_seed),
+        batches=metrics.batch_test(chosen, member, settings.batch_size, seed),
         blind=blind,
-        duplicates=answers.duplicates,
-        paper=metrics,
-        scores=review.ranked(chosen, answers),
-        warnings=case.warnings + [unsure] * (not random_split),
+        duplicates=case.labels.duplicates,
+        paper=scores.paper,
+        scores=metrics.ranked(chosen, case.labels),
+        warnings=case.warnings + [_NOT_RANDOM] * (not case.random_split),
         inputs=case.inputs,
         settings={
-            "shadows": shadows,
+            "shadows": settings.shadows,
             "recipe": trainer.describe(),
             "blind_level": LEVEL,
-            "group": group,
-            "random_split": random_split,
+            "group": settings.group,
+            "random_split": case.random_split,
         },
-        seed=seed,
+        seed=seed.root,
     )
-
-
-def _check(threat: str | None, attack: str, shadows: int, batch: int, group: str | None) -> None:
-    for what, given, known in (("threat", threat or "query", Threat), ("attack", attack, Attack)):
-        if given not in get_args(known):
-            raise InputError(f"There is no {what} '{given}'. Choose {', '.join(get_args(known))}.")
-    if attack == "paper" and (threat not in (None, "watch") or group):
-        raise InputError(
-            "The paper's attack watches the policy replay single trajectories. "
-            "Leave out --threat and --group."
-        )
-    if shadows % 2 or not 4 <= shadows <= 256:
-        raise InputError(f"{shadows} shadows will not do. Give an even number from 4 to 256.")
-    if batch < 2:
-        raise InputError(f"A batch of {batch} is no batch. Give 2 or more.")
-
-
-def _possible(threat: Threat | None, policies: list[Policy]) -> Threat:
-    if all(isinstance(policy, Network) for policy in policies):
-        return threat or "weights"
-    if threat == "weights":
-        raise InputError(
-            "The policy, or what the recipe returns, is code and shows no weights. "
-            "Use --threat query."
-        )
-    return "query"
-
-
-def _watched(
-    target: Policy, crowd: Shadows, environment: Environment, seed: Seed
-) -> tuple[Policy, Shadows]:
-    """An attacker who can only watch clones what it sees, and then queries the clone."""
-    teachers = [target, *crowd.policies]
-    watch_seeds, pupil_seeds = (own.split(len(teachers)) for own in seed.split(2))
-    watched = watch(teachers, environment, _WATCHED_STEPS, watch_seeds)
-    pupil, *pupils = distil(watched, _WATCHER, pupil_seeds)
-    return pupil, replace(crowd, policies=pupils)
-
-
-def _papers_attack(
-    target: Policy, crowd: Shadows, case: Case, member: Array, stack: int, seed: Seed
-) -> tuple[Scores, PaperMetrics]:
-    """The classifiers learn from the shadows' pairs, and never see `member`."""
-    replay_seed, single_seed, stack_seed, batch_seed = seed.split(4)
-    pool = case.pool
-    steps = min(int(pool.lengths.max()), paper.LONGEST)
-    own, *replayed = (
-        paper.action_pairs(policy, case.env, pool.trajectories, steps, replay_seed)
-        for policy in (target, *crowd.policies)
-    )
-    known = np.array(replayed)
-    lessons = known[crowd.trained_on], known[~crowd.trained_on]
-    single = train_classifier(*lessons, None, single_seed)
-    together = train_classifier(*lessons, stack, stack_seed)
-    scores = Scores({"paper": single(own)}, np.mean([single(x) for x in known], axis=0)[:, None])
-    sides = own[member], own[~member]
-    return scores, paper.paper_metrics(single, together, sides, stack, batch_seed)

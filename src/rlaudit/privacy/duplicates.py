@@ -9,10 +9,10 @@ from rlaudit.trajectories.trajectories import Trajectory
 _OPENING = 10
 
 
-def families(episodes: Sequence[Trajectory]) -> list[list[int]]:
-    """Indices of the episodes that are one trajectory, longest first.
+def repeated_episodes(episodes: Sequence[Trajectory]) -> list[list[int]]:
+    """The episodes' indices, with the copies of each trajectory in one list, longest first.
 
-    The order of the families depends on their content alone. An episode of under ten steps only
+    The order of the lists depends on their content alone. An episode of under ten steps only
     joins an exact copy: so short a beginning may be shared by chance.
     """
     digests = [episode.digest() for episode in episodes]
@@ -21,18 +21,18 @@ def families(episodes: Sequence[Trajectory]) -> list[list[int]]:
         range(len(episodes)), key=lambda i: (-len(episodes[i]), digests[i], episodes[i].id)
     ):
         known = by_opening[_beginning(episodes[i], _OPENING)]
-        for family in known:
-            first = family[0]
+        for copies in known:
+            first = copies[0]
             if digests[first] == digests[i] or (
                 len(episodes[first]) > len(episodes[i])
                 and _beginning(episodes[first], len(episodes[i])) == digests[i]
             ):
-                family.append(i)
+                copies.append(i)
                 break
         else:
             known.append([i])
-    found = [family for known in by_opening.values() for family in known]
-    return sorted(found, key=lambda family: digests[family[0]])
+    found = [copies for known in by_opening.values() for copies in known]
+    return sorted(found, key=lambda copies: digests[copies[0]])
 
 
 def _beginning(episode: Trajectory, steps: int) -> bytes:

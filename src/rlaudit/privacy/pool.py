@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -13,7 +13,7 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import TIME_FEATURE, Policy, respond
 from rlaudit.policies.spaces import Array, Space, as_vectors, describe, indices, shape_of
-from rlaudit.privacy.duplicates import families
+from rlaudit.privacy.duplicates import repeated_episodes
 from rlaudit.storage.files import StrPath
 from rlaudit.training.experience import Experience
 from rlaudit.trajectories.loading import as_trajectories
@@ -23,12 +23,16 @@ from rlaudit.worlds.wrappers import time_left
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
-    """Each unit's name and membership, kept from the scoring."""
+class Labels:
+    """Each unit's name and membership. No score is computed from them."""
 
     ids: list[str]
     member: Array
     duplicates: list[tuple[str, str]]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return int(self.member.sum()), int((~self.member).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +41,16 @@ class Case:
 
     policy: Policy
     pool: Experience
-    answers: Answers
+    labels: Labels
     environment: Environment | None
     warnings: list[str]
     inputs: list[Input]
+    random_split: bool = False
+    audited: Literal["policy", "recipe"] = "policy"
 
     @property
     def env(self) -> Environment:
-        """For a case that was opened to be played."""
+        """Only for a case that was opened with `plays`."""
         assert self.environment is not None
         return self.environment
 
@@ -70,12 +76,12 @@ def open_case(
         spaces = _spaces_of(target, sets)
     target = with_spaces(target, *spaces)
     horizon = environment.horizon if environment else None
-    fitted = [_fitted(data, target, spaces, horizon) for data in sets]
-    strange = _misfit(target, spaces[1], fitted[0])
-    pool, answers, left_out = _pool(fitted, spaces, group, [data.name for data in sets])
-    warnings = [*origin.warnings, *(w for data in sets for w in data.warnings), *left_out, *strange]
+    reshaped = [_reshaped(data, target, spaces, horizon) for data in sets]
+    misfit = _check_units(target, spaces[1], reshaped[0])
+    pool, labels, left_out = _pool(reshaped, spaces, group, [data.name for data in sets])
+    warnings = [*origin.warnings, *(w for data in sets for w in data.warnings), *left_out, *misfit]
     inputs = [data.as_input(role) for data, role in zip(sets, ("members", "holdout"), strict=False)]
-    return Case(target, pool, answers, environment, warnings, origin.as_inputs("policy") + inputs)
+    return Case(target, pool, labels, environment, warnings, origin.as_inputs("policy") + inputs)
 
 
 def _spaces_of(policy: Policy, sets: list[Trajectories]) -> tuple[Space, Space]:
@@ -89,7 +95,7 @@ def _spaces_of(policy: Policy, sets: list[Trajectories]) -> tuple[Space, Space]:
         if logged[0].size == 1 and (
             answer.size > 1 or {logged.dtype.kind, answer.dtype.kind} != {"f"}
         ):
-            highest = max(int(episode.actions.max()) for own in sets for episode in own)
+            highest = max(int(episode.actions.max()) for each in sets for episode in each)
             actions = Discrete(max(highest + 1, answer.size, 2))
         else:
             actions = Box(-np.inf, np.inf, logged.shape[1:])
@@ -98,21 +104,21 @@ def _spaces_of(policy: Policy, sets: list[Trajectories]) -> tuple[Space, Space]:
 
 def _pool(
     sets: list[list[Trajectory]], spaces: tuple[Space, Space], group: str | None, files: list[str]
-) -> tuple[Experience, Answers, list[str]]:
+) -> tuple[Experience, Labels, list[str]]:
     """The pool, its labels, and warnings about what was left out."""
     episodes = [episode for data in sets for episode in data]
     kept, duplicates, repeats = [], [], 0
     # Ordering by content makes each score independent of the labels and of the files' order.
-    for family in families(episodes):
+    for copies in repeated_episodes(episodes):
         inside, outside = (
-            [episodes[i] for i in family if (i < len(sets[0])) == side] for side in (True, False)
+            [episodes[i] for i in copies if (i < len(sets[0])) == side] for side in (True, False)
         )
         if inside and outside:
             duplicates += [(inside[0].id, other.id) for other in outside]
             duplicates += [(other.id, outside[0].id) for other in inside[1:]]
         else:
-            kept.append((bool(inside), episodes[family[0]]))
-            repeats += len(family) - 1
+            kept.append((bool(inside), episodes[copies[0]]))
+            repeats += len(copies) - 1
 
     warnings = []
     if duplicates:
@@ -143,31 +149,31 @@ def _pool(
     keys = names if group else [(side, f"{i}") for i, (side, _) in enumerate(names)]
     unit_by_key = {key: unit for unit, key in enumerate(dict.fromkeys(keys))}
     unit_of = np.array([unit_by_key[key] for key in keys])
-    firsts = [names[i] for i in np.unique(unit_of, return_index=True)[1]]
-    answers = Answers(
-        [name for _, name in firsts], np.array([side for side, _ in firsts]), sorted(duplicates)
+    units = [names[i] for i in np.unique(unit_of, return_index=True)[1]]
+    labels = Labels(
+        [name for _, name in units], np.array([side for side, _ in units]), sorted(duplicates)
     )
-    if len(firsts) < 2:
+    if len(units) < 2:
         raise InputError(f"{files[0]} cannot be split in two. Give more trajectories or groups.")
-    return Experience(*spaces, [episode for _, episode in kept], unit_of), answers, warnings
+    return Experience(*spaces, [episode for _, episode in kept], unit_of), labels, warnings
 
 
-def _misfit(policy: Policy, actions: Space, members: list[Trajectory]) -> list[str]:
-    """Data in other units than the policy's would hide any leak. This also fails early."""
+def _check_units(policy: Policy, actions: Space, members: list[Trajectory]) -> list[str]:
+    """Warn of data in other units than the policy's, which would hide any leak."""
     sample = members[:: 1 + len(members) // 10]
     answers = [respond(policy, episode.observations[:100, None])[:, 0] for episode in sample]
     logged = [episode.actions[:100] for episode in sample]
-    own, data = (as_vectors(actions, np.concatenate(x)) for x in (answers, logged))
+    predicted, data = (as_vectors(actions, np.concatenate(x)) for x in (answers, logged))
     if isinstance(actions, Box) and actions.is_bounded() and np.median(np.abs(data)) > 5:
         raise InputError(
             f"The members' actions lie far outside the bounds of {policy.origin.name}. "
             "Store them in the environment's units."
         )
     if not isinstance(actions, Box):
-        guess = np.roll(own, len(own) // 2, axis=0)  # its answers to other states
+        guess = np.roll(predicted, len(predicted) // 2, axis=0)  # its answers to other states
     else:
         guess = data.mean(axis=0)
-    if np.square(own - data).mean() <= np.square(guess - data).mean():
+    if np.square(predicted - data).mean() <= np.square(guess - data).mean():
         return []
     return [
         "The policy predicts the members' actions no better than a guess. If it was trained on "
@@ -185,19 +191,19 @@ def _unit_name(episode: Trajectory, group: str | None) -> str:
     return episode.labels[group]
 
 
-def _fitted(
+def _reshaped(
     data: Trajectories, policy: Policy, spaces: tuple[Space, Space], horizon: int | None
 ) -> list[Trajectory]:
     """The episodes in the shapes that the policy takes and gives."""
     name, episodes = policy.origin.name, list(data)
-    seen, taken = shape_of(spaces[0]), shape_of(spaces[1])
+    inputs, outputs = shape_of(spaces[0]), shape_of(spaces[1])
     logged = data[0].observations.shape[1:]
-    if horizon and TIME_FEATURE in policy.origin.wrappers and logged == (seen[0] - 1,):
+    if horizon and TIME_FEATURE in policy.origin.wrappers and logged == (inputs[0] - 1,):
         episodes = [
             replace(e, observations=np.c_[e.observations, time_left(np.arange(len(e)), horizon)])
             for e in episodes
         ]
-    elif logged != seen and policy.observation_space is not None and policy.takes(logged):
+    elif logged != inputs and policy.observation_space is not None and policy.takes(logged):
         episodes = [replace(e, observations=np.moveaxis(e.observations, -1, 1)) for e in episodes]
 
     for what, space, shape in (
@@ -216,8 +222,8 @@ def _fitted(
     return [
         replace(
             e,
-            observations=e.observations.reshape(len(e), *seen),
-            actions=e.actions.reshape(len(e), *taken),
+            observations=e.observations.reshape(len(e), *inputs),
+            actions=e.actions.reshape(len(e), *outputs),
         )
         for e in episodes
     ]

@@ -14,31 +14,16 @@ from rlaudit.policies.graph.bcq import PERTURBATION
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.placement import CPU
-from rlaudit.policies.spaces import Array
 from rlaudit.policies.stack import Stack
-from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import take
-from rlaudit.training.offline import (
-    OfflineSettings,
-    Replay,
-    WithTarget,
-    in_blocks,
-    joined,
-    twin_critics,
-)
+from rlaudit.training.offline import OfflineSettings, Replay, WithTarget, concat, twin_critics
 
 NAME = "BCQ"
 _LAMBDA, _LATENT_CLIP = 0.75, 0.5
 _PROPOSALS, _TARGET_PROPOSALS = 10, 4
 
 
-def train_bcq(
-    data: Experience, subsets: Array, settings: OfflineSettings, seeds: Sequence[Seed]
-) -> list[Network]:
-    return in_blocks(_train, NAME, data, subsets, settings, seeds)
-
-
-def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
+def train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
     coder_seeds, actor_seeds, critic_seeds = zip(*(seed.split(3) for seed in seeds), strict=True)
     inputs, outputs = replay.sizes
     decoder = _train_decoder(replay, settings, coder_seeds)
@@ -48,26 +33,24 @@ def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> 
 
     for step in range(settings.steps):
         batch = replay.draw()
-        proposed = torch.stack(
-            [take(own, rows) for own, rows in zip(proposals, batch.following_rows, strict=True)]
-        )
+        proposed = torch.stack([take(proposals[k], rows) for k, rows in enumerate(batch.next_rows)])
         proposed = proposed.view(len(seeds), -1, outputs)  # (K, batch x proposals, outputs)
-        following = batch.following.repeat_interleave(_TARGET_PROPOSALS, dim=1)
-        ahead = joined(following, _perturbed(actor.slow, following, proposed))
-        first, second = (critic.slow(ahead) for critic in critics)
+        repeated = batch.next_observations.repeat_interleave(_TARGET_PROPOSALS, dim=1)
+        ahead = concat(repeated, _perturbed(actor.target, repeated, proposed))
+        first, second = (critic.target(ahead) for critic in critics)
         cautious = torch.lerp(first.maximum(second), first.minimum(second), _LAMBDA)
         best = cautious.view(len(seeds), settings.batch, -1).amax(dim=2, keepdim=True)
-        target = batch.reward + settings.gamma * batch.goes_on * best
+        target = batch.rewards + settings.gamma * batch.continues * best
         for critic in critics:
-            critic.learn((critic.live(joined(batch.seen, batch.taken)) - target).square())
+            critic.regress(concat(batch.observations, batch.actions), target)
         one = proposed[:, step % _TARGET_PROPOSALS :: _TARGET_PROPOSALS]
-        chosen = _perturbed(actor.live, batch.following, one)
-        actor.learn(-critics[0].frozen()(joined(batch.following, chosen)))
+        chosen = _perturbed(actor.online, batch.next_observations, one)
+        actor.learn(-critics[0].frozen()(concat(batch.next_observations, chosen)))
 
     parts = {
         "decoder": decoder,
-        "actor": actor.live.finished(),
-        "critic": critics[0].live.finished(),
+        "actor": actor.online.finished(),
+        "critic": critics[0].online.finished(),
     }
     latents = replay.noise(_PROPOSALS, 2 * outputs).clamp(-_LATENT_CLIP, _LATENT_CLIP)
     policies = []
@@ -79,7 +62,7 @@ def _train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> 
             for name, tensor in layer.tensors.items()
         }
         layer = Node("bcq", tensors | {"latents": latents[k].to(CPU)})
-        policies.append(replay.policy(k, [layer], critics[0].live, NAME))
+        policies.append(replay.policy(k, [layer], critics[0].online, NAME))
     return policies
 
 
@@ -100,10 +83,10 @@ def _train_decoder(replay: Replay, settings: OfflineSettings, seeds: Sequence[Se
     optimizer = torch.optim.Adam(parameters, lr=settings.learning_rate, fused=True)
     for _ in range(settings.steps):
         batch = replay.draw()
-        mean, log_std = encoder(joined(batch.seen, batch.taken)).chunk(2, dim=2)
+        mean, log_std = encoder(concat(batch.observations, batch.actions)).chunk(2, dim=2)
         log_std = log_std.clamp(-4, 15)
         code = mean + log_std.exp() * replay.noise(settings.batch, latent)
-        error = (decoder(joined(batch.seen, code)).tanh() - batch.taken).square()
+        error = (decoder(concat(batch.observations, code)).tanh() - batch.actions).square()
         divergence = 0.5 * (mean.square() + (2 * log_std).exp() - 1) - log_std
         optimizer.zero_grad()
         torch.autograd.backward((error.mean(dim=(1, 2)) + 0.5 * divergence.mean(dim=(1, 2))).sum())
@@ -115,11 +98,11 @@ def _propose(decoder: Stack, replay: Replay) -> Tensor:
     """A few actions for every step of the data, shape (K, steps, proposals x outputs)."""
     blocks = []
     for inputs in torch.split(replay.inputs, 512):
-        seen = ((inputs - replay.mean) / replay.std).repeat_interleave(_TARGET_PROPOSALS, dim=1)
-        code = replay.noise(seen.shape[1], 2 * replay.sizes[1]).clamp(-_LATENT_CLIP, _LATENT_CLIP)
-        blocks.append(decoder(joined(seen, code)).tanh().view(len(seen), len(inputs), -1))
+        x = ((inputs - replay.mean) / replay.std).repeat_interleave(_TARGET_PROPOSALS, dim=1)
+        code = replay.noise(x.shape[1], 2 * replay.sizes[1]).clamp(-_LATENT_CLIP, _LATENT_CLIP)
+        blocks.append(decoder(concat(x, code)).tanh().view(len(x), len(inputs), -1))
     return torch.cat(blocks, dim=1)
 
 
-def _perturbed(actor: Stack, seen: Tensor, proposed: Tensor) -> Tensor:
-    return (proposed + PERTURBATION * actor(joined(seen, proposed)).tanh()).clamp(-1, 1)
+def _perturbed(actor: Stack, observations: Tensor, proposed: Tensor) -> Tensor:
+    return (proposed + PERTURBATION * actor(concat(observations, proposed)).tanh()).clamp(-1, 1)

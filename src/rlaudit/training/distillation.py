@@ -20,17 +20,17 @@ def watch(
     teachers: Sequence[Policy], environment: Environment, steps: int, seeds: Sequence[Seed]
 ) -> Experience:
     """At least `steps` of each teacher's play. Unit k is all that teacher k did."""
-    shown: list[list[Trajectory]] = []
+    watched: list[list[Trajectory]] = []
     for teacher, seed in zip(teachers, seeds, strict=True):
         rng, episodes = seed.rng(), list[Trajectory]()
         while sum(map(len, episodes)) < steps:
             starts = rng.integers(2**31, size=_EPISODES_AT_ONCE).tolist()
             episodes += play(teacher, environment, starts, max_steps=_LONGEST)
-        shown.append(episodes)
-    return Experience.of(environment, shown)
+        watched.append(episodes)
+    return Experience.of(environment, watched)
 
 
 def distil(watched: Experience, settings: ImitationSettings, seeds: Sequence[Seed]) -> Population:
-    """One pupil for each teacher in `watched`."""
-    rows = [watched.rows(own) for own in np.eye(watched.units, dtype=bool)]
+    """One student for each teacher in `watched`."""
+    rows = [watched.rows(teacher) for teacher in np.eye(watched.units, dtype=bool)]
     return imitate(watched.demonstrations(), settings, seeds, rows, label="Distilling")

@@ -30,8 +30,8 @@ class Experience:
         return cls(
             environment.observation_space,
             environment.action_space,
-            [episode for own in sets for episode in own],
-            np.repeat(np.arange(len(sets)), [len(own) for own in sets]),
+            [episode for unit in sets for episode in unit],
+            np.repeat(np.arange(len(sets)), [len(unit) for unit in sets]),
         )
 
     @property

@@ -43,26 +43,26 @@ class OfflineSettings:
 class Batch(NamedTuple):
     """Shapes are (K, batch, ...). Observations are standardised, and actions lie within 1."""
 
-    following_rows: Tensor
-    seen: Tensor
-    taken: Tensor
-    reward: Tensor
-    following: Tensor
-    goes_on: Tensor
+    next_rows: Tensor
+    observations: Tensor
+    actions: Tensor
+    rewards: Tensor
+    next_observations: Tensor
+    continues: Tensor
 
 
 Learn = Callable[["Replay", OfflineSettings, Sequence[Seed]], list[Network]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Course:
+class _Job:
     """What every member learns from, and how. Tensors have one row a step."""
 
     spaces: tuple[Space, Box]
     inputs: Tensor
     actions: Tensor
     rewards: Tensor
-    goes_on: Tensor
+    continues: Tensor
     settings: OfflineSettings
     learn: Learn
 
@@ -70,12 +70,12 @@ class _Course:
 class Replay:
     """Draws each member's batches from its own rows, with its own random numbers."""
 
-    def __init__(self, course: _Course, rows: Sequence[Array], seeds: Sequence[Seed]) -> None:
-        self._spaces, self._size, self.rows = course.spaces, course.settings.batch, rows
+    def __init__(self, job: _Job, rows: Sequence[Array], seeds: Sequence[Seed]) -> None:
+        self._spaces, self._size, self.rows = job.spaces, job.settings.batch, rows
         self._rngs, self.device = [seed.rng() for seed in seeds], device()
-        self.inputs, self._actions, self._rewards, self._goes_on = (
+        self.inputs, self._actions, self._rewards, self._continues = (
             column.to(self.device)
-            for column in (course.inputs, course.actions, course.rewards, course.goes_on)
+            for column in (job.inputs, job.actions, job.rewards, job.continues)
         )
         self.mean, self.std = moments(self.inputs, self.rows)
         # Small critics learn values near 10 much sooner than values near 1,000.
@@ -88,19 +88,17 @@ class Replay:
         return self.inputs.shape[1], self._actions.shape[1]
 
     def draw(self) -> Batch:
-        drawn = [
-            rng.choice(own, self._size) for rng, own in zip(self._rngs, self.rows, strict=True)
-        ]
+        drawn = [rng.choice(self.rows[k], self._size) for k, rng in enumerate(self._rngs)]
         rows = torch.from_numpy(np.stack(drawn)).to(self.device)
-        goes_on = take(self._goes_on, rows)
-        following = rows + goes_on[..., 0].long()
+        continues = take(self._continues, rows)
+        next_rows = rows + continues[..., 0].long()
         return Batch(
-            following,
+            next_rows,
             (take(self.inputs, rows) - self.mean) / self.std,
             take(self._actions, rows),
             take(self._rewards, rows) / self._reward_scale,
-            (take(self.inputs, following) - self.mean) / self.std,
-            goes_on,
+            (take(self.inputs, next_rows) - self.mean) / self.std,
+            continues,
         )
 
     def noise(self, *shape: int) -> Tensor:
@@ -123,31 +121,34 @@ class Replay:
 
 
 class WithTarget:
-    """A stack that is being trained, and a slow copy of it to compute targets with."""
+    """A stack that is being trained, and its target network, which follows it slowly."""
 
     def __init__(
         self, sizes: Sequence[int], settings: OfflineSettings, seeds: Sequence[Seed]
     ) -> None:
-        self.live = Stack.random(sizes, "relu", seeds, device=device())
-        self.slow, self._tau = self.live.finished(), settings.tau
+        self.online = Stack.random(sizes, "relu", seeds, device=device())
+        self.target, self._tau = self.online.finished(), settings.tau
         self._optimizer = torch.optim.Adam(
-            self.live.parameters(), lr=settings.learning_rate, fused=True
+            self.online.parameters(), lr=settings.learning_rate, fused=True
         )
 
     def frozen(self) -> Stack:
-        """The live weights, through which gradients pass without touching them."""
+        """The online weights, through which gradients pass without touching them."""
         weights, biases = (
-            tuple(t.detach() for t in part) for part in (self.live.weights, self.live.biases)
+            tuple(t.detach() for t in part) for part in (self.online.weights, self.online.biases)
         )
-        return replace(self.live, weights=weights, biases=biases)
+        return replace(self.online, weights=weights, biases=biases)
+
+    def regress(self, inputs: Tensor, targets: Tensor) -> None:
+        self.learn((self.online(inputs) - targets).square())
 
     def learn(self, losses: Tensor) -> None:
         """One step down `losses`, shape (K, batch, ...)."""
         self._optimizer.zero_grad()
         torch.autograd.backward(losses.flatten(1).mean(dim=1).sum())
         self._optimizer.step()
-        for slow, live in zip(self.slow.parameters(), self.live.parameters(), strict=True):
-            slow.lerp_(live.detach(), self._tau)
+        for target, online in zip(self.target.parameters(), self.online.parameters(), strict=True):
+            target.lerp_(online.detach(), self._tau)
 
 
 def twin_critics(
@@ -157,11 +158,11 @@ def twin_critics(
     return [WithTarget(sizes, settings, [seed.split(2)[i] for seed in seeds]) for i in range(2)]
 
 
-def joined(*parts: Tensor) -> Tensor:
+def concat(*parts: Tensor) -> Tensor:
     return torch.cat(parts, dim=-1)
 
 
-def in_blocks(
+def train_offline(
     learn: Learn,
     name: str,
     data: Experience,
@@ -176,10 +177,10 @@ def in_blocks(
     if data.rewards is None:
         raise InputError(f"{name} needs rewards, which the trajectories lack. {cure}")
     # After a trajectory that was cut short, the next observation is unknown.
-    rows = [own[(data.continues | data.terminal)[own]] for own in map(data.rows, subsets)]
+    rows = [steps[(data.continues | data.terminal)[steps]] for steps in map(data.rows, subsets)]
     if not all(map(len, rows)):
         raise InputError("Offline RL needs trajectories of two steps or more. Use imitation.")
-    course = _Course(
+    job = _Job(
         (data.observation_space, space),
         torch.tensor(features(data.observation_space, data.observations)).float(),
         torch.tensor(as_vectors(space, data.actions)).float(),
@@ -190,14 +191,14 @@ def in_blocks(
     )
     size = _MEMBERS_A_BLOCK[current().device]
     blocks = [(seeds[i : i + size], rows[i : i + size]) for i in range(0, len(seeds), size)]
-    parts = run_cached(_train, course, blocks, f"Training with {name}")
+    parts = run_cached(_train, job, blocks, f"Training with {name}")
     return [policy for part in parts for policy in _policies(part)]
 
 
-def _train(course: _Course, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
+def _train(job: _Job, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
     seeds, rows = block
     draw_seeds, weight_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
-    policies = course.learn(Replay(course, rows, draw_seeds), course.settings, weight_seeds)
+    policies = job.learn(Replay(job, rows, draw_seeds), job.settings, weight_seeds)
     records = [to_record(policy) for policy in policies]
     headers = json.dumps([record.header for record in records]).encode()
     return {"headers": np.frombuffer(headers, np.uint8)} | {

@@ -17,18 +17,14 @@ Network = Callable[[Tensor], Tensor]
 _SMALL = 128 * 128
 
 
-def quickened(network: Network) -> Network:
-    """`network` but for rounding, or itself if it is no such stack.
+def with_fast_passes(network: Network) -> Network:
+    """A faster equivalent of a dense stack on the CPU. Any other network is returned as it is.
 
     The result follows the weights as they change in place, and gives inputs no gradient.
     """
-    if (
-        not isinstance(network, Stack)
-        or network.convolutions
-        or network.weights[0].device.type != "cpu"
-    ):
+    if not isinstance(network, Stack) or network.convolutions:
         return network
-    if network.activation not in ("relu", "tanh"):
+    if network.weights[0].device.type != "cpu" or network.activation not in ("relu", "tanh"):
         return network
     layers, parameters = _Layers(network), network.parameters()
 
@@ -78,11 +74,11 @@ class _Layers:
                 break
             back = self.weights[depth].mT
             gradient = gradient @ (back.copy() if back[0].size <= _SMALL else back)
-            own, active = torch.from_numpy(gradient), torch.from_numpy(inputs[depth])
+            grad, active = torch.from_numpy(gradient), torch.from_numpy(inputs[depth])
             if self.relu:
-                torch.ops.aten.threshold_backward.grad_input(own, active, 0, grad_input=own)
+                torch.ops.aten.threshold_backward.grad_input(grad, active, 0, grad_input=grad)
             else:
-                torch.ops.aten.tanh_backward.grad_input(own, active, grad_input=own)
+                torch.ops.aten.tanh_backward.grad_input(grad, active, grad_input=grad)
         return [torch.from_numpy(part) for part in (*of_weights, *of_biases)]
 
 

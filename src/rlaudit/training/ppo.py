@@ -15,10 +15,7 @@ from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threade
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.placement import device
 from rlaudit.policies.population import Population, as_arrays
-from rlaudit.policies.spaces import (
-    is_image,
-    width,
-)
+from rlaudit.policies.spaces import is_image, width
 from rlaudit.policies.stack import Stack
 from rlaudit.training.ppo_learner import (
     CLIP_INPUTS,
@@ -37,11 +34,10 @@ QUICK_BLOCK = 16
 
 
 @dataclass(frozen=True, eq=False)
-class _Course:
+class _Job:
     environment: Environment = field(compare=False)
     simulator: object
-    """What stands for the environment in the cache: its description, or else an object that has no
-    content hash."""
+    """The environment's description for the cache, or an object that cannot be hashed."""
     settings: PPOSettings
 
 
@@ -62,11 +58,11 @@ def train_ppo(
     """
     members = _members(seeds, starts)
     with environment.make() as sample:
-        light = is_quick(sample) and isinstance(environment.action_space, Discrete)
-    size = QUICK_BLOCK if light else block or len(members)
+        cheap = is_quick(sample) and isinstance(environment.action_space, Discrete)
+    size = QUICK_BLOCK if cheap else block or len(members)
     blocks = [members[i : i + size] for i in range(0, len(members), size)]
-    course = _Course(environment, describe_simulator(environment) or object(), settings)
-    parts = run_cached(_train, course, blocks, f"Training on {environment.name}", threads=light)
+    job = _Job(environment, describe_simulator(environment) or object(), settings)
+    parts = run_cached(_train, job, blocks, f"Training on {environment.name}", threads=cheap)
     return _joined(environment, parts)
 
 
@@ -80,10 +76,10 @@ def train_until(
 
     That is asked after each update, with the member's number.
     """
-    actor, own_seeds, fixed = _beginning(environment, settings, _members(seeds, None))
+    actor, training_seeds, fixed = _initial_actors(environment, settings, _members(seeds, None))
     latest, training = dict[int, Network](), list(range(len(seeds)))
     with single_threaded():
-        for learner in _updates(actor, environment, settings, own_seeds, fixed, squash=False):
+        for learner in _updates(actor, environment, settings, training_seeds, fixed, squash=False):
             population = _joined(environment, [_as_arrays(actor, learner.normalizer())])
             latest.update(zip(training, population, strict=True))
             staying = [row for row, k in enumerate(training) if not done(k, latest[k])]
@@ -96,7 +92,7 @@ def train_until(
 
 
 def _members(seeds: Sequence[Seed], starts: Sequence[Seed] | None) -> list[tuple[Seed, Seed]]:
-    """For each, the seed of its first weights and that of all else."""
+    """For each member, the seed of its initial weights and the seed of its training."""
     pairs = zip(seeds if starts is None else starts, seeds, strict=True)
     return [(start.split(1)[0], seed.split(2)[1]) for start, seed in pairs]
 
@@ -106,27 +102,27 @@ def _joined(environment: Environment, parts: Sequence[Arrays]) -> Population:
     return Population.joined(parts, spaces, activation_for(environment), CLIP_INPUTS)
 
 
-def _train(course: _Course, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
-    environment, known = course.environment, content_hash(course.simulator)
+def _train(job: _Job, members: Sequence[tuple[Seed, Seed]]) -> Arrays:
+    environment, known = job.environment, content_hash(job.simulator)
     if known and known != content_hash(describe_simulator(environment)):
         raise InputError(f"{environment.name} is registered otherwise in a worker.")
-    actor, seeds, fixed = _beginning(environment, course.settings, members)
-    return _as_arrays(actor, improve(actor, environment, course.settings, seeds, normalizer=fixed))
+    actor, seeds, fixed = _initial_actors(environment, job.settings, members)
+    return _as_arrays(actor, improve(actor, environment, job.settings, seeds, normalizer=fixed))
 
 
-def _beginning(
+def _initial_actors(
     environment: Environment, settings: PPOSettings, members: Sequence[tuple[Seed, Seed]]
 ) -> tuple[Stack, Sequence[Seed], Normalizer | None]:
-    """The untrained actors, their seeds for all else, and the fixed scale of images."""
+    """The untrained actors, their training seeds, and the fixed scale of images."""
     space, outputs = environment.observation_space, width(environment.action_space)
-    actor_seeds, own_seeds = zip(*members, strict=True)
+    actor_seeds, training_seeds = zip(*members, strict=True)
     actor = random_network(environment, settings, outputs, actor_seeds, device())
     actor.weights[-1].detach().mul_(0.01)  # start with every action about as likely
     fixed = None
     if actor.convolutions:
         top = 255 if is_image(space) else 1
         fixed = Normalizer(np.zeros(width(space)), np.full(width(space), top), CLIP_INPUTS)
-    return actor, own_seeds, fixed
+    return actor, training_seeds, fixed
 
 
 def _as_arrays(actor: Stack, scale: Normalizer) -> Arrays:

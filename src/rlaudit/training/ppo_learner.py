@@ -12,15 +12,9 @@ from torch import Tensor
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.placement import CPU
-from rlaudit.policies.spaces import (
-    Array,
-    features,
-    greedy_actions,
-    shape_of,
-    width,
-)
+from rlaudit.policies.spaces import Array, features, greedy_actions, shape_of, width
 from rlaudit.policies.stack import Convolutions, Stack
-from rlaudit.training.passes import quickened
+from rlaudit.training.passes import with_fast_passes
 from rlaudit.training.surrogate import descend, normal_log_prob
 from rlaudit.worlds.batches import Batch
 from rlaudit.worlds.environment import Environment
@@ -119,11 +113,11 @@ class Learner:
     ) -> None:
         self.task, self.batch, self.settings = task, batch, settings
         self.fixed, self.squash, self.device = fixed, squash, actor.parameters()[0].device
-        critic_seeds, own_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
-        self.rngs = [seed.rng() for seed in own_seeds]
+        critic_seeds, noise_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
+        self.rngs = [seed.rng() for seed in noise_seeds]
         critic = random_network(task, settings, 1, critic_seeds, self.device)
         self.networks = actor, critic
-        self.actor, self.critic = map(quickened, self.networks)
+        self.actor, self.critic = map(with_fast_passes, self.networks)
         shape = (len(seeds), 1, width(task.action_space))
         self.log_std = torch.full(shape, settings.log_std).to(self.device).requires_grad_()
         groups = [{"params": [*actor.parameters(), self.log_std]}, {"params": critic.parameters()}]
@@ -131,9 +125,9 @@ class Learner:
         self.input_moments = _RunningMoments(len(seeds), width(task.observation_space))
         self.return_moments = _RunningMoments(len(seeds), 1)
         self.returns = np.zeros((len(seeds), settings.envs))
-        firsts = [int(rng.integers(2**31)) for rng in self.rngs for _ in range(settings.envs)]
-        self.rows = np.arange(len(firsts))
-        self.seen = np.array([batch.reset(row, first) for row, first in enumerate(firsts)])
+        starts = [int(rng.integers(2**31)) for rng in self.rngs for _ in range(settings.envs)]
+        self.rows = np.arange(len(starts))
+        self.observations = np.array([batch.reset(row, start) for row, start in enumerate(starts)])
 
     def keep(self, members: list[int]) -> None:
         """Go on with these `members` alone. The actor shrinks in place."""
@@ -141,12 +135,12 @@ class Learner:
         for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
             parameter.data, state = parameter.data[members], self.optimizer.state[parameter]
             state.update({name: value[members] for name, value in state.items() if value.ndim})
-        self.actor, self.critic = map(quickened, self.networks)
+        self.actor, self.critic = map(with_fast_passes, self.networks)
         self.input_moments.keep(members)
         self.return_moments.keep(members)
-        own = np.arange(len(self.rows)).reshape(self.returns.shape)[members].ravel()
-        self.rows, self.seen, self.returns = self.rows[own], self.seen[own], self.returns[members]
-        self.rngs = [self.rngs[k] for k in members]
+        kept = np.arange(len(self.rows)).reshape(self.returns.shape)[members].ravel()
+        self.rows, self.observations = self.rows[kept], self.observations[kept]
+        self.returns, self.rngs = self.returns[members], [self.rngs[k] for k in members]
 
     def normalizer(self) -> Normalizer:
         return self.fixed or Normalizer(
@@ -158,36 +152,36 @@ class Learner:
         """Inputs, actions, their log-probabilities, advantages and value targets."""
         gamma, steps = self.settings.gamma, []
         # A time limit is not the end of the task, so its last state keeps its value.
-        kept = torch.zeros(self.settings.rollout, *self.returns.shape).to(self.device)
+        cut_values = torch.zeros(self.settings.rollout, *self.returns.shape).to(self.device)
         for t, noise in enumerate(self._noise()):
-            x = self._inputs(self.seen, learn=True)
+            x = self._inputs(self.observations, learn=True)
             outputs = self.actor(x)
-            taken, actions = self._sample(outputs, noise)
-            following, *outcome = self.batch.step(self.rows, np.concatenate(actions))
+            sampled, actions = self._sample(outputs, noise)
+            reached, *outcome = self.batch.step(self.rows, np.concatenate(actions))
             rewards, terminated, truncated = (a.reshape(self.returns.shape) for a in outcome)
             ended, cut = terminated | truncated, truncated & ~terminated
             if cut.any():
-                kept[t] = self.critic(self._inputs(following))[..., 0] * self._tensor(cut)
-            self.seen = following
+                cut_values[t] = self.critic(self._inputs(reached))[..., 0] * self._tensor(cut)
+            self.observations = reached
             for i in np.flatnonzero(ended).tolist():
-                self.seen[i] = self.batch.reset(self.rows[i])
+                self.observations[i] = self.batch.reset(self.rows[i])
             self.returns = self.returns * gamma + rewards
             self.return_moments.add(self.returns[..., None])
             self.returns[ended] = 0
-            steps.append((x, outputs, taken, rewards / self.return_moments.std[..., 0], ~ended))
+            steps.append((x, outputs, sampled, rewards / self.return_moments.std[..., 0], ~ended))
 
         columns = list(zip(*steps, strict=True))
-        x, outputs, taken = (torch.cat(column, dim=1) for column in columns[:3])
-        scaled, going = (self._tensor(np.array(column, np.float32)) for column in columns[3:])
+        x, outputs, sampled = (torch.cat(column, dim=1) for column in columns[:3])
+        scaled, continues = (self._tensor(np.array(column, np.float32)) for column in columns[3:])
         values = self.critic(x)[..., 0]
         now = values.view(len(values), len(steps), -1).transpose(0, 1)  # (steps, K, environments)
-        future = torch.cat([now[1:], self.critic(self._inputs(self.seen))[None, ..., 0]])
-        gains = scaled.clamp(-10, 10) + gamma * (future * going + kept) - now
-        decay = gamma * self.settings.gae_lambda * going
+        future = torch.cat([now[1:], self.critic(self._inputs(self.observations))[None, ..., 0]])
+        gains = scaled.clamp(-10, 10) + gamma * (future * continues + cut_values) - now
+        decay = gamma * self.settings.gae_lambda * continues
         for t in reversed(range(len(steps) - 1)):
             gains[t] += decay[t] * gains[t + 1]
         advantages = gains.transpose(0, 1).flatten(1)
-        return [x, taken, self._log_prob(outputs, taken), advantages, advantages + values]
+        return [x, sampled, self._log_prob(outputs, sampled), advantages, advantages + values]
 
     def update(self, rollout: list[Tensor], learning_rate: float, *, actor_too: bool) -> None:
         settings, (members, samples) = self.settings, rollout[0].shape[:2]
@@ -199,11 +193,11 @@ class Learner:
             order += samples * np.arange(members)[:, None]
             for chosen in self._tensor(order).chunk(settings.minibatches, dim=1):
                 rows = chosen.flatten()
-                x, taken, old_log_prob, advantage, target = (
+                x, sampled, old_log_prob, advantage, target = (
                     column.index_select(0, rows).view(*chosen.shape, *column.shape[1:])
                     for column in columns
                 )
-                log_ratio = self._log_prob(self.actor(x), taken) - old_log_prob
+                log_ratio = self._log_prob(self.actor(x), sampled) - old_log_prob
                 value_error = self.critic(x)[..., 0] - target
                 descend(self.optimizer, log_ratio, advantage, value_error, settings)
 
@@ -218,7 +212,7 @@ class Learner:
         return torch.from_numpy(values).to(self.device)
 
     def _noise(self) -> Tensor:
-        """For a whole rollout: normal, or such that the largest sum samples a choice."""
+        """For a whole rollout: normal noise, or Gumbel noise to add to logits."""
         space = self.task.action_space
         shape = (self.settings.rollout, self.settings.envs, width(space))
         if isinstance(space, Box):
@@ -230,13 +224,13 @@ class Learner:
         """What was drawn, in the network's terms and in the environment's."""
         space, drawn = self.task.action_space, outputs + noise
         if isinstance(space, Discrete):
-            taken = drawn.argmax(-1, keepdim=True)
-            return taken, taken.to(CPU).numpy()[..., 0] + space.start
+            sampled = drawn.argmax(-1, keepdim=True)
+            return sampled, sampled.to(CPU).numpy()[..., 0] + space.start
         return drawn, greedy_actions(space, drawn.to(CPU), squash=self.squash)
 
-    def _log_prob(self, outputs: Tensor, taken: Tensor) -> Tensor:
+    def _log_prob(self, outputs: Tensor, sampled: Tensor) -> Tensor:
         """Up to a constant."""
         if isinstance(self.task.action_space, Box):
-            return normal_log_prob(outputs, self.log_std, taken)
+            return normal_log_prob(outputs, self.log_std, sampled)
         # With the choices ahead of the samples, a softmax over few of them is far quicker.
-        return outputs.mT.contiguous().log_softmax(1).gather(1, taken.mT)[:, 0]
+        return outputs.mT.contiguous().log_softmax(1).gather(1, sampled.mT)[:, 0]

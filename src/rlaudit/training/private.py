@@ -37,9 +37,9 @@ class PrivateSettings:
     hidden: tuple[int, ...] = (64, 64)
     steps: int = 300
     rate: float = 0.25
-    """The chance that a unit joins a step."""
+    """The chance that a unit is sampled for a step."""
     sample: int = 50
-    """Steps drawn from each unit that joins."""
+    """Steps drawn from each sampled unit."""
     learning_rate: float = 1e-2
 
 
@@ -61,7 +61,7 @@ def noise_multiplier(settings: PrivateSettings) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class _Course:
+class _Job:
     """What every member learns from. `inputs` are already scaled by `mean` and `std`."""
 
     action_space: Space
@@ -89,42 +89,40 @@ def imitate_privately(
     inputs = ((raw - mean[0]) / std[0]).clamp(-_CLIP_INPUTS, _CLIP_INPUTS)
     targets = as_targets(space, data.actions)
     unit_of_step = np.repeat(data.unit_of, data.lengths)
-    course = _Course(space, inputs, targets, unit_of_step, mean, std, settings, sigma)
+    job = _Job(space, inputs, targets, unit_of_step, mean, std, settings, sigma)
     members = list(zip(seeds, subsets, strict=True))
-    parts = run_cached(_train, course, members, f"Training at epsilon {settings.epsilon:g}")
+    parts = run_cached(_train, job, members, f"Training at epsilon {settings.epsilon:g}")
     return list(Population.joined(parts, (data.observation_space, space), "tanh", _CLIP_INPUTS))
 
 
-def _train(course: _Course, member: tuple[Seed, Array]) -> Arrays:
-    (seed, subset), settings, space, place = member, course.settings, course.action_space, device()
-    inputs, targets = course.inputs.to(place), course.targets.to(place)
-    by_unit = np.argsort(course.unit_of_step, kind="stable")
-    sizes = np.bincount(course.unit_of_step)
+def _train(job: _Job, member: tuple[Seed, Array]) -> Arrays:
+    (seed, subset), settings, space, place = member, job.settings, job.action_space, device()
+    inputs, targets = job.inputs.to(place), job.targets.to(place)
+    by_unit = np.argsort(job.unit_of_step, kind="stable")
+    sizes = np.bincount(job.unit_of_step)
     firsts = np.cumsum(sizes) - sizes
 
     def losses(outputs: Tensor, wanted: Tensor) -> Tensor:
-        return (
-            (outputs - wanted).square()
-            if isinstance(space, Box)
-            else negative_log_likelihood(space, outputs, wanted)
-        )
+        if isinstance(space, Box):
+            return (outputs - wanted).square()
+        return negative_log_likelihood(space, outputs, wanted)
 
-    weight_seed, own_seed = seed.split(2)
+    weight_seed, noise_seed = seed.split(2)
     widths = [inputs.shape[1], *settings.hidden, width(space)]
     stack = Stack.random(widths, "tanh", [weight_seed], device=place)
-    optimizer, rng = torch.optim.Adam(stack.parameters(), fused=True), own_seed.rng()
+    optimizer, rng = torch.optim.Adam(stack.parameters(), fused=True), noise_seed.rng()
     units = np.flatnonzero(subset)
     for step in range(settings.steps):
-        joined = units[rng.random(len(units)) < settings.rate, None]
-        picks = rng.integers(sizes[joined], size=(len(joined), settings.sample))
-        rows = torch.from_numpy(by_unit[firsts[joined] + picks]).to(place)
+        sampled = units[rng.random(len(units)) < settings.rate, None]
+        picks = rng.integers(sizes[sampled], size=(len(sampled), settings.sample))
+        rows = torch.from_numpy(by_unit[firsts[sampled] + picks]).to(place)
         sums = clipped_gradient_sums(stack, inputs, targets, rows, losses)
         for parameter, total in zip(stack.parameters(), sums, strict=True):
             noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32)).to(place)
-            parameter.grad = total + course.sigma * noise  # Adam needs no division by a batch size
+            parameter.grad = total + job.sigma * noise  # Adam needs no division by a batch size
         optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
         optimizer.step()
-    return as_arrays(stack.finished(), course.mean, course.std)
+    return as_arrays(stack.finished(), job.mean, job.std)
 
 
 def clipped_gradient_sums(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import compress
 
 from pydantic import JsonValue
 
@@ -16,11 +17,11 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.training.bcq import train_bcq
+from rlaudit.training import bcq as bcq_training
+from rlaudit.training import td3_bc
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings, imitate
-from rlaudit.training.offline import OfflineSettings
-from rlaudit.training.td3_bc import train_td3_bc
+from rlaudit.training.offline import OfflineSettings, train_offline
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import check_fit
 
@@ -45,8 +46,9 @@ class Recipe:
             settings = ImitationSettings(self.hidden, steps=self.steps, batch=_BATCH)
             rows = [data.rows(chosen) for chosen in subsets]
             return imitate(data.demonstrations(), settings, seeds, rows, label="Imitating")
-        train = train_bcq if self.name == "bcq" else train_td3_bc
-        return train(data, subsets, OfflineSettings(self.hidden, steps=self.steps), seeds)
+        method = bcq_training if self.name == "bcq" else td3_bc
+        offline = OfflineSettings(self.hidden, steps=self.steps)
+        return train_offline(method.train, method.NAME, data, subsets, offline, seeds)
 
     def describe(self) -> JsonValue:
         if self.function is not None:
@@ -57,15 +59,10 @@ class Recipe:
         assert self.function is not None
         progress(f"Training with {self.name}")
         # Copies, since the function may normalise or shuffle in place.
-        own = [
-            deepcopy(t)
-            for t, unit in zip(data.trajectories, data.unit_of, strict=True)
-            if chosen[unit]
-        ]
-        with blaming(
-            f"{self.name} failed", "It must take (trajectories, seed), and return a policy."
-        ):
-            policy = as_policy(self.function(Trajectories(own), seed.integer()))
+        copies = deepcopy(list(compress(data.trajectories, chosen[data.unit_of])))
+        cure = "It must take (trajectories, seed), and return a policy."
+        with blaming(f"{self.name} failed", cure):
+            policy = as_policy(self.function(Trajectories(copies), seed.integer()))
         check_fit(policy, data.observation_space, data.action_space, "the data")
         return with_spaces(policy, data.observation_space, data.action_space)
 

@@ -24,7 +24,7 @@ def blind_control(pool: Experience, from_shadows: Array, member: Array, seed: Se
     summaries = pool.by_unit(_summaries(pool))
     if summaries.shape[1] > _MOST_COLUMNS:
         summaries = column_seed.rng().permutation(summaries, axis=1)[:, :_MOST_COLUMNS]
-    # What the shadows make of a unit is as close as one gets to the score without the policy.
+    # The shadows' errors are included because they resemble the attack's score most closely.
     lengths = pool.by_unit(pool.lengths)
     table = np.c_[summaries, lengths, from_shadows]
     ranks = stats.rankdata(table.astype(np.float32), axis=0)
@@ -54,14 +54,13 @@ def _summaries(pool: Experience) -> Array:
     """Each trajectory's start, level, spread and roughness, shape (trajectories, columns)."""
     rows = []
     for trajectory in pool.trajectories:
-        seen = features(pool.observation_space, trajectory.observations)
-        steps = np.c_[seen, features(pool.action_space, trajectory.actions)].astype(np.float64)
+        observations = features(pool.observation_space, trajectory.observations)
+        steps = np.c_[observations, features(pool.action_space, trajectory.actions)].astype(float)
         roughness = np.abs(np.diff(steps, axis=0, prepend=steps[:1])).mean(axis=0)
         rows.append(np.r_[steps[0], steps.mean(axis=0), steps.std(axis=0), roughness])
-    if all(trajectory.rewards is not None for trajectory in pool.trajectories):
-        returns = [np.sum(t.rewards) for t in pool.trajectories if t.rewards is not None]
-        return np.asarray(np.c_[rows, returns])
-    return np.array(rows)
+    if pool.rewards is None:
+        return np.array(rows)
+    return np.asarray(np.c_[rows, pool.by_trajectory(pool.rewards) * pool.lengths])
 
 
 def _standardised(rows: Array) -> Array:

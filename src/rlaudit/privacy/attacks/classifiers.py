@@ -64,19 +64,19 @@ Classifier = Callable[[Array], Array]
 """From pairs, or stacks of them, to logits for "member"."""
 
 
-def train_classifier(inside: Array, outside: Array, stack: int | None, seed: Seed) -> Classifier:
+def train_classifier(members: Array, others: Array, stack: int | None, seed: Seed) -> Classifier:
     """From the pairs of known members and non-members: for one pair, or for `stack` together."""
     progress("Training the paper's classifier")
     rng, steps = seed.rng(), 400 if stack is None else 150
     shape = (16,) if stack is None else (3, stack)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed.integer())
-        network = (_Temporal if stack is None else _Residual)(inside.shape[1])
+        network = (_Temporal if stack is None else _Residual)(members.shape[1])
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
     labels = torch.tensor([1.0, 0.0]).repeat_interleave(shape[0])
     with single_threaded():
         for step in range(steps):
-            drawn = [side[rng.integers(len(side), size=shape)] for side in (inside, outside)]
+            drawn = [side[rng.integers(len(side), size=shape)] for side in (members, others)]
             logits = network(torch.from_numpy(np.concatenate(drawn)))
             optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
             optimizer.zero_grad()

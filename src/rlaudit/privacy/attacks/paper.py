@@ -9,15 +9,35 @@ from scipy import special
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors
-from rlaudit.privacy.attacks.classifiers import Classifier
+from rlaudit.privacy.attacks.classifiers import Classifier, train_classifier
+from rlaudit.privacy.attacks.scores import Scores
+from rlaudit.privacy.attacks.shadows import Shadows
+from rlaudit.privacy.metrics import disjoint_batches
+from rlaudit.privacy.pool import Case
 from rlaudit.privacy.result import Decisions, PaperMetrics
-from rlaudit.privacy.review import disjoint_batches
 from rlaudit.stats.roc import decision_metrics
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.rollouts import play
 
-LONGEST = 200
+_LONGEST = 200
+
+
+def replay_attack(case: Case, shadows: Shadows, stack: int, seed: Seed) -> Scores:
+    """The classifiers learn from the shadows' pairs. The labels only grade them afterwards."""
+    replay_seed, single_seed, stack_seed, batch_seed = seed.split(4)
+    steps, member = min(int(case.pool.lengths.max()), _LONGEST), case.labels.member
+    pairs, *shadow_pairs = (
+        action_pairs(policy, case.env, case.pool.trajectories, steps, replay_seed)
+        for policy in (case.policy, *shadows.policies)
+    )
+    known = np.array(shadow_pairs)
+    examples = known[shadows.trained_on], known[~shadows.trained_on]
+    single = train_classifier(*examples, None, single_seed)
+    together = train_classifier(*examples, stack, stack_seed)
+    metrics = paper_metrics(single, together, (pairs[member], pairs[~member]), stack, batch_seed)
+    without_policy = np.mean([single(x) for x in known], axis=0)[:, None]
+    return Scores("watch", {"paper": single(pairs)}, without_policy, metrics)
 
 
 def action_pairs(
@@ -54,13 +74,13 @@ def paper_metrics(
     )
 
 
-def sweep(inside: Array, outside: Array) -> list[Decisions]:
-    """At probabilities from 0.1 to 0.9."""
+def sweep(members: Array, holdout: Array) -> list[Decisions]:
+    """The decisions at each threshold from a probability of 0.1 to 0.9."""
     return [
         Decisions(
             threshold=tenths / 10,
-            count=len(inside) + len(outside),
-            **decision_metrics(inside, outside, special.logit(tenths / 10)),
+            count=len(members) + len(holdout),
+            **decision_metrics(members, holdout, special.logit(tenths / 10)),
         )
         for tenths in range(1, 10)
     ]

@@ -18,38 +18,38 @@ _TINY = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Fit:
     errors: Array
     """The policy's answer less the logged action, as vectors: shape (steps, values)."""
     losses: dict[str, Array]
     """For each unit, and lower for a better fit. "fit" is always there."""
 
 
-def read(policy: Policy, pool: Experience, *, weights: bool) -> Reading:
+def measure_fit(policy: Policy, pool: Experience, *, weights: bool) -> Fit:
     """With `weights`, also use what only the holder of the policy's file can see."""
     space, logged = pool.action_space, as_vectors(pool.action_space, pool.actions)
     network = _typical(policy) if weights and isinstance(policy, Network) else None
-    graded = network is not None and not isinstance(space, Box)
-    answers = _replay(network or policy, pool, logits=graded)
-    vectors = _probabilities(pool, answers) if graded else as_vectors(space, answers)
+    discrete = network is not None and not isinstance(space, Box)
+    answers = _replay(network or policy, pool, logits=discrete)
+    vectors = _probabilities(pool, answers) if discrete else as_vectors(space, answers)
     errors = (vectors - logged).astype(np.float32)
     size = np.linalg.norm(errors, axis=1)
     losses = {
         "fit": pool.by_unit(np.log(pool.by_trajectory(size) + 1e-3 / pool.lengths)),
-        # The logarithm lets the steps that were learnt by heart outweigh those that were missed.
-        "by heart": pool.unit_means(np.log(size + _TINY)),
+        # Taking logarithms first gives most weight to the steps that were memorised.
+        "memorised": pool.unit_means(np.log(size + _TINY)),
     }
-    if graded:
-        surprise = -(logged * np.log(vectors + _TINY)).sum(axis=1)
-        losses["fit"] = pool.by_unit(np.log(pool.by_trajectory(surprise).clip(min=_TINY)))
+    if discrete:
+        cross_entropy = -(logged * np.log(vectors + _TINY)).sum(axis=1)
+        losses["fit"] = pool.by_unit(np.log(pool.by_trajectory(cross_entropy).clip(min=_TINY)))
     if network is not None and not network.recurrent:
-        chosen = greedy_actions(space, torch.from_numpy(answers)) if graded else answers
-        inside = {
+        chosen = greedy_actions(space, torch.from_numpy(answers)) if discrete else answers
+        white_box = {
             "gradient": gradient_loss(network, pool, errors),
             "critic": critic_loss(network, pool, chosen),
         }
-        losses |= {name: loss for name, loss in inside.items() if loss is not None}
-    return Reading(errors, losses)
+        losses |= {name: loss for name, loss in white_box.items() if loss is not None}
+    return Fit(errors, losses)
 
 
 def _typical(policy: Network) -> Network:

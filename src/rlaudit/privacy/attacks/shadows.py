@@ -26,6 +26,6 @@ def random_half(pool: Experience, seed: Seed) -> Array:
 
 def train_shadows(pool: Experience, trainer: Trainer, count: int, seed: Seed) -> Shadows:
     split_seed, training_seed = seed.split(2)
-    halves = [random_half(pool, own) for own in split_seed.split(count // 2)]
+    halves = [random_half(pool, half_seed) for half_seed in split_seed.split(count // 2)]
     trained_on = np.array([side for half in halves for side in (half, ~half)])
     return Shadows(trainer(pool, trained_on, training_seed.split(count)), trained_on)

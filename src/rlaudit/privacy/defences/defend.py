@@ -13,7 +13,7 @@ from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy import review
+from rlaudit.privacy import metrics
 from rlaudit.privacy.attacks.blind import blind_control
 from rlaudit.privacy.attacks.scores import score
 from rlaudit.privacy.attacks.shadows import Shadows, train_shadows
@@ -63,27 +63,33 @@ def defend(
     recipe_steps: int | None = None,
     seed: int | None = None,
 ) -> Defended:
-    """Make defended versions of `policy`, and measure the leakage and the return of each.
+    """Make defended versions of a policy, and measure the leakage and the return of each.
 
-    A defence is "early-stopping:SHARE" of the recipe's steps, "distillation:WIDTH" of the pupil,
-    or "dp-sgd:EPSILON". The seed gives DP-SGD's noise, so by default it is drawn in secret.
+    Args:
+        policy: A policy, or anything that `load_policy` takes.
+        members: The trajectories that it was trained on.
+        holdout: Others from the same source, which it never saw.
+        env: A Gymnasium id, or a function that makes the environment in which returns are measured.
+        env_kwargs: Settings for that environment.
+        defences: Each is "early-stopping:SHARE", "distillation:WIDTH" or "dp-sgd:EPSILON".
+        group: The label of whoever made each trajectory. Each group then counts once.
+        random_split: States that trajectories, or groups, were assigned to the sets at random.
+        recipe: How the policy was trained: a built-in's name, or a function of (data, seed).
+        recipe_steps: Gradient steps of a built-in recipe.
+        seed: It gives DP-SGD's noise, so by default it is drawn in secret.
     """
     defences = [defences] if isinstance(defences, str) else defences
     plans = {f"{kind}:{size:g}": (kind, size) for kind, size in map(_parse, defences or DEFAULTS)}
     case = open_case(policy, members, holdout, env, env_kwargs, group, plays=True)
-    member = case.answers.member
-    if min(member.sum(), (~member).sum()) < FEWEST:
-        raise InputError(
-            f"Leakage cannot be measured on {member.sum()} members and {(~member).sum()} held out. "
-            f"Give at least {FEWEST} of each."
-        )
+    if (fewest := min(case.labels.sizes)) < FEWEST:
+        raise InputError(f"A set of {fewest} is too small to measure. Give at least {FEWEST}.")
     trainer = recipe_for(case.policy, recipe, recipe_steps)
     if trainer.function and (early := [x for x in plans if plans[x][0] == "early-stopping"]):
         if defences:
             raise InputError("Your own recipe cannot be stopped early from here. Shorten it there.")
         plans = {text: plan for text, plan in plans.items() if text not in early}
     # Noise that was drawn for one set of members must never serve another.
-    data = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, member
+    data = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, case.labels.member
     with secret_seed(seed, "defend", data, plans, case.env.name) as drawn:
         return _compare(case, trainer, plans, group, random_split, Seed(drawn))
 
@@ -97,38 +103,38 @@ def _compare(
     root: Seed,
 ) -> Defended:
     shadow_seed, making_seed, return_seed, blind_seed = root.split(4)
-    member, warnings = case.answers.member, list(case.warnings)
-    crowd = train_shadows(case.pool, trainer, _SHADOWS, shadow_seed)
-    maker = _Maker(case, trainer, crowd, making_seed)
+    member, warnings = case.labels.member, list(case.warnings)
+    shadows = train_shadows(case.pool, trainer, _SHADOWS, shadow_seed)
+    defender = _Defender(case, trainer, shadows, making_seed)
 
     def returns(player: Policy) -> Array:
         return returns_of(player, case.env, return_seed.integers(_EPISODES))
 
-    def measured(name: str, scores: Array, earned: Array, promise: float | None) -> Defence:
-        reach, gain = before.mean() - low, earned.mean() - low
+    def measured(name: str, scores: Array, defended: Array, promise: float | None) -> Defence:
+        possible, gain = before.mean() - chance, defended.mean() - chance
         return Defence(
-            **dict(review.leakage(scores, member, random_split=random_split and blind.passed)),
+            **dict(metrics.leakage(scores, member, random_split=random_split and blind.passed)),
             name=name,
-            mean_return=earned.mean(),
-            return_interval=mean_interval(earned),
-            kept=gain / reach if reach > 0 else float(gain >= reach),
+            mean_return=defended.mean(),
+            return_interval=mean_interval(defended),
+            kept=gain / possible if possible > 0 else float(gain >= possible),
             promised_epsilon=promise,
         )
 
-    scores = score(case.policy, crowd, case.pool, weights=True)
+    scores = score(case.policy, shadows, case.pool, weights=True)
     blind = blind_control(case.pool, scores.without_policy, member, blind_seed)
-    low, before = returns(random_policy(case.env, return_seed)).mean(), returns(case.policy)
+    chance, before = returns(random_policy(case.env, return_seed)).mean(), returns(case.policy)
     rows, policies = [measured("none", scores.by_attack["combined"], before, None)], {}
     for name, (kind, strength) in plans.items():
-        made, *shadows = maker.make(kind, strength)
-        scores = score(made, replace(crowd, policies=shadows), case.pool, weights=True)
+        made, *attackers = defender.make(kind, strength)
+        scores = score(made, replace(shadows, policies=attackers), case.pool, weights=True)
         promise = strength if kind == "dp-sgd" else None
         rows.append(measured(name, scores.by_attack["combined"], returns(made), promise))
         policies[name] = _labelled(made, name, case)
 
     if any(row.promised_epsilon for row in rows):
         warnings.append("DP-SGD's promise holds only while this result's seed stays secret.")
-    if before.mean() <= low:
+    if before.mean() <= chance:
         warnings.append("The policy plays no better than chance, so the return kept means little.")
     chosen, summary = _choose(rows, blind)
     result = DefenceResult(
@@ -158,30 +164,30 @@ def _parse(text: str) -> tuple[str, float]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Maker:
-    """Defends the policy and its shadows alike. The policy comes first in what it returns."""
+class _Defender:
+    """Applies a defence to the policy and then to each of its shadows."""
 
     case: Case
     recipe: Recipe
-    crowd: Shadows
+    shadows: Shadows
     seed: Seed
 
     def make(self, kind: str, strength: float) -> Sequence[Policy]:
-        subsets = np.vstack([self.case.answers.member, self.crowd.trained_on])
+        subsets = np.vstack([self.case.labels.member, self.shadows.trained_on])
         pool, seeds = self.case.pool, self.seed.split(3)[0].split(len(subsets))
         if kind == "early-stopping":
             brief = replace(self.recipe, steps=max(1, round(strength * self.recipe.steps)))
             return brief(pool, subsets, seeds)
         if kind == "distillation":
-            pupil = ImitationSettings((round(strength),) * 2, steps=3000, batch=256)
-            return distil(self._watched, pupil, seeds)
+            student = ImitationSettings((round(strength),) * 2, steps=3000, batch=256)
+            return distil(self._watched, student, seeds)
         # Two runs that shared their noise would give away what either hides.
-        own = Seed(self.seed.root, (*self.seed.path, 3, round(1e6 * strength))).split(len(subsets))
-        return imitate_privately(pool, subsets, own, PrivateSettings(strength), self._public)
+        seeds = Seed(self.seed.root, (*self.seed.path, 3, round(1e6 * strength))).split(len(seeds))
+        return imitate_privately(pool, subsets, seeds, PrivateSettings(strength), self._public)
 
     @cached_property
     def _watched(self) -> Experience:
-        teachers = [self.case.policy, *self.crowd.policies]
+        teachers = [self.case.policy, *self.shadows.policies]
         seeds = self.seed.split(3)[1].split(len(teachers))
         return watch(teachers, self.case.env, _WATCHED_STEPS, seeds)
 
@@ -208,9 +214,11 @@ def _labelled(policy: Policy, defence: str, case: Case) -> Network:
 
 
 def _choose(rows: list[Defence], blind: BlindControl) -> tuple[str | None, str]:
-    plain, *tried = rows
+    original, *tried = rows
     usable = (
-        tried if len(tried) == 1 else [x for x in tried if x.kept >= _ENOUGH and x.auc < plain.auc]
+        tried
+        if len(tried) == 1
+        else [x for x in tried if x.kept >= _ENOUGH and x.auc < original.auc]
     )
     if not blind.passed:
         return usable[0].name if len(tried) == 1 else None, (
@@ -221,6 +229,6 @@ def _choose(rows: list[Defence], blind: BlindControl) -> tuple[str | None, str]:
         return None, f"No defence tried both leaks less and keeps {_ENOUGH:.0%} of the return."
     best = min(usable, key=lambda row: row.auc)
     return best.name, (
-        f"{best.name} takes the attack's AUC from {plain.auc:.2f} to {best.auc:.2f}, and keeps "
+        f"{best.name} takes the attack's AUC from {original.auc:.2f} to {best.auc:.2f}, and keeps "
         f"{best.kept:z.0%} of the return."
     )

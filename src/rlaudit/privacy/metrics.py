@@ -4,7 +4,7 @@ import numpy as np
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.pool import Answers
+from rlaudit.privacy.pool import Labels
 from rlaudit.privacy.result import Batches, Leakage, Rate, Score
 from rlaudit.stats.epsilon import epsilon_lower_bound
 from rlaudit.stats.roc import auc, auc_interval, negatives_needed, tpr_at_fpr, tpr_interval
@@ -16,49 +16,40 @@ _MOST_BATCHES = 200
 
 
 def leakage(scores: Array, member: Array, *, random_split: bool) -> Leakage:
-    inside, outside = scores[member], scores[~member]
-    area, rates = auc(inside, outside), []
+    members, holdout = scores[member], scores[~member]
+    area, rates = auc(members, holdout), []
     for fpr in (0.01, 0.001):
-        interval = tpr_interval(inside, outside, fpr)
-        tpr = interval and tpr_at_fpr(inside, outside, fpr)
-        rates.append(
-            Rate(fpr=fpr, tpr=tpr, interval=interval, holdout_needed=negatives_needed(fpr))
-        )
+        interval = tpr_interval(members, holdout, fpr)
+        tpr = interval and tpr_at_fpr(members, holdout, fpr)
+        needed = negatives_needed(fpr)
+        rates.append(Rate(fpr=fpr, tpr=tpr, interval=interval, holdout_needed=needed))
+    epsilon = epsilon_lower_bound(members, holdout, PrivateSettings.delta) if random_split else None
     return Leakage(
-        p_value=rank_sum_p_value(inside, outside),
+        p_value=rank_sum_p_value(members, holdout),
         auc=area,
-        auc_interval=auc_interval(area, len(inside), len(outside)),
+        auc_interval=auc_interval(area, len(members), len(holdout)),
         rates=rates,
-        epsilon_lower_bound=epsilon_lower_bound(inside, outside, PrivateSettings.delta)
-        if random_split
-        else None,
+        epsilon_lower_bound=epsilon,
     )
 
 
-def ranked(scores: Array, answers: Answers) -> tuple[Score, ...]:
-    outside = np.sort(scores[~answers.member])
-    above = len(outside) - np.searchsorted(outside, scores)
+def ranked(scores: Array, labels: Labels) -> tuple[Score, ...]:
+    holdout = np.sort(scores[~labels.member])
+    member, above = labels.member.tolist(), (len(holdout) - holdout.searchsorted(scores)).tolist()
     return tuple(
-        Score(
-            id=answers.ids[i],
-            member=bool(answers.member[i]),
-            score=scores[i],
-            holdout_as_high=int(above[i]),
-        )
+        Score(id=labels.ids[i], member=member[i], score=scores[i], holdout_as_high=above[i])
         for i in np.argsort(-scores, kind="stable")
     )
 
 
 def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches | None:
     """Ask of each disjoint batch whether it outranks the holdout, less the batch itself."""
-    inside, outside = scores[member], scores[~member]
-    if len(inside) < size or len(outside) < 2 * size:
+    members, holdout = scores[member], scores[~member]
+    if len(members) < size or len(holdout) < 2 * size:
         return None
-    own, held_out = (
-        disjoint_batches(len(x), size, seed)[:_MOST_BATCHES] for x in (inside, outside)
-    )
-    used = [(inside[rows], outside) for rows in own]
-    unused = [(outside[rows], np.delete(outside, rows)) for rows in held_out]
+    batches = [disjoint_batches(len(x), size, seed)[:_MOST_BATCHES] for x in (members, holdout)]
+    used = [(members[rows], holdout) for rows in batches[0]]
+    unused = [(holdout[rows], np.delete(holdout, rows)) for rows in batches[1]]
     found, flagged = (
         sum(rank_sum_p_value(*pair, permutations=999) <= _BATCH_LEVEL for pair in side)
         for side in (used, unused)

@@ -1,0 +1,61 @@
+"""Running an attack with no more than the attacker is assumed to have."""
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network
+from rlaudit.privacy.attacks.paper import replay_attack
+from rlaudit.privacy.attacks.scores import Scores, score
+from rlaudit.privacy.attacks.shadows import Shadows
+from rlaudit.privacy.pool import Case
+from rlaudit.privacy.result import Attack, Threat
+from rlaudit.training.distillation import distil, watch
+from rlaudit.training.imitation import ImitationSettings
+
+_WATCHED_STEPS = 20_000
+_WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
+
+
+@dataclass(frozen=True)
+class AttackSettings:
+    """`audit_privacy` describes each."""
+
+    threat: Threat | None
+    attack: Attack
+    shadows: int
+    batch_size: int
+    group: str | None
+
+    def __post_init__(self) -> None:
+        named = ("threat", self.threat or "query", Threat), ("attack", self.attack, Attack)
+        for what, given, kind in named:
+            if given not in (known := get_args(kind)):
+                raise InputError(f"There is no {what} '{given}'. Choose {', '.join(known)}.")
+        if self.attack == "paper" and (self.threat not in (None, "watch") or self.group):
+            raise InputError("The paper's attack replays episodes. Leave out --threat and --group.")
+        if self.shadows % 2 or not 4 <= self.shadows <= 256:
+            raise InputError(f"--shadows is {self.shadows}. Give an even number from 4 to 256.")
+        if self.batch_size < 2:
+            raise InputError(f"--batch-size is {self.batch_size}. Give 2 or more.")
+
+    @property
+    def watches(self) -> bool:
+        return self.threat == "watch" or self.attack == "paper"
+
+
+def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: Seed) -> Scores:
+    if settings.attack == "paper":
+        return replay_attack(case, shadows, settings.batch_size, seed)
+    policies = [case.policy, *shadows.policies]
+    if settings.threat == "watch":
+        # An attacker who can only watch clones what it sees, and then attacks the clone.
+        watch_seeds, clone_seeds = (part.split(len(policies)) for part in seed.split(2))
+        watched = watch(policies, case.env, _WATCHED_STEPS, watch_seeds)
+        clone, *clones = distil(watched, _WATCHER, clone_seeds)
+        scores = score(clone, replace(shadows, policies=clones), case.pool, weights=True)
+        return replace(scores, threat="watch")
+    if settings.threat == "weights" and not all(isinstance(x, Network) for x in policies):
+        raise InputError("The policy or a shadow is code, with no weights. Use --threat query.")
+    return score(case.policy, shadows, case.pool, weights=settings.threat != "query")
