@@ -188,7 +188,6 @@ ONE = Chase()
     [
         (ONE, "Pass a function"),
         (lambda: ONE, "same game each time"),
-        (simple_tag_v4.env, "game of turns"),
         (lambda: gym.make("CartPole-v1"), "ParallelEnv"),
         (lambda size: Chase(), "could not be made"),
         (Broken, "failed during a game .KeyError"),

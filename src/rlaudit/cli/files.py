@@ -67,6 +67,17 @@ def evaluate(
     env: o.Env = None,
     episodes: Annotated[int, Option(metavar="N", min=1, help="How many to play.")] = 10,
     env_kwargs: o.EnvKwargs = None,
+    game: Annotated[
+        str | None,
+        Option("--game", metavar="GAME", help="A built-in game, or a PettingZoo module:attribute."),
+    ] = None,
+    player: Annotated[
+        str | None, Option(metavar="NAME", help="The policy's seat in a game. Default: the first.")
+    ] = None,
+    opponent: Annotated[
+        str | None,
+        Option(metavar="POLICY", help="Plays the other seats, or 'random'. Default: passive."),
+    ] = None,
     reading: Reading,
     seed: o.Seed = 0,
     json: o.Json = False,
@@ -74,14 +85,19 @@ def evaluate(
     running: Running,
 ) -> None:
     """Play a policy and give its return."""
+    from rlaudit.policies.loading import named_policy
     from rlaudit.worlds import evaluation
 
     with working(running, report):
+        rival = named_policy(opponent) if opponent and opponent != evaluation.RANDOM else opponent
         result = evaluation.evaluate(
             reading.policy(policy),
             env,
             episodes=episodes,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             seed=seed,
+            game=game,
+            player=player,
+            opponent=rival,
         )
     finish(result, json, report)

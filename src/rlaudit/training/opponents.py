@@ -39,17 +39,19 @@ class Opponents:
 
     def __init__(
         self,
-        table: Seating,
+        seating: Seating,
         steps: int,
         settings: OpponentSettings,
         seeds: Sequence[Seed],
         *,
         timeless: bool = False,
     ) -> None:
-        self.table, self.steps, self.settings, self._timeless = table, steps, settings, timeless
+        self.seating, self.steps, self.settings, self._timeless = seating, steps, settings, timeless
         actor_seeds, critic_seeds, own_seeds = zip(*(seed.split(3) for seed in seeds), strict=True)
-        inputs = sum(width(table.game.spaces(seat)[0]) for seat in table.others) + (not timeless)
-        sizes, poses = [inputs, *settings.hidden], table.moves.pose_size
+        inputs = sum(width(seating.game.spaces(seat)[0]) for seat in seating.others) + (
+            not timeless
+        )
+        sizes, poses = [inputs, *settings.hidden], seating.moves.pose_size
         self._actor = Stack.random([*sizes, poses], "tanh", actor_seeds, orthogonal=True)
         self._actor.weights[-1].data *= 0.01  # start with every action about as likely
         self._critic = Stack.random([*sizes, 1], "tanh", critic_seeds, orthogonal=True)
@@ -63,37 +65,40 @@ class Opponents:
     def play(self, starts: Array, steps: int | None = None) -> tuple[Outcome, Array]:
         """Games from `starts` (K, games), in that order, and the moves made in them."""
         self._log, self._games = [], starts.size
-        outcome = play_match(self.table, starts.ravel(), moves=self, steps=steps, log=True)
+        outcome = play_match(self.seating, starts.ravel(), moves=self, steps=steps, log=True)
+        del self._log[len(outcome.rewards) :]  # those who open a game of turns may have one more
         poses = np.stack([drawn.flatten(0, 1).numpy() for _, drawn in self._log], axis=1)
-        moves = self.table.moves.from_poses(poses)
-        moves[~outcome.valid[: len(self._log)].T] = self.table.moves.rest
-        padding = np.tile(self.table.moves.rest, (len(moves), self.steps - len(self._log), 1))
+        moves = self.seating.moves.from_poses(poses)
+        moves[~outcome.valid[: len(self._log)].T] = self.seating.moves.rest
+        padding = np.tile(self.seating.moves.rest, (len(moves), self.steps - len(self._log), 1))
         return outcome, np.concatenate([moves, padding], axis=1)
 
     @torch.no_grad()
     def __call__(self, match: Match, rows: Array) -> Array:
-        game, seats = self.table.game, self.table.others
-        seen = [features(game.spaces(seat)[0], match.observe(rows, seat)) for seat in seats]
-        seen += [] if self._timeless else [np.full((len(rows), 1), len(self._log) / self.steps)]
-        x = np.zeros((self._games, sum(part.shape[1] for part in seen)), np.float32)
-        x[rows] = np.concatenate(seen, axis=1).clip(-_CLIP_INPUTS, _CLIP_INPUTS)
+        game, seats = self.seating.game, self.seating.others
+        observations = [features(game.spaces(seat)[0], match.observe(rows, seat)) for seat in seats]
+        observations += (
+            [] if self._timeless else [np.full((len(rows), 1), len(self._log) / self.steps)]
+        )
+        x = np.zeros((self._games, sum(part.shape[1] for part in observations)), np.float32)
+        x[rows] = np.concatenate(observations, axis=1).clip(-_CLIP_INPUTS, _CLIP_INPUTS)
         inputs = torch.from_numpy(x.reshape(len(self._rngs), -1, x.shape[1]))
         outputs = self._actor(inputs)
         drawn = outputs + self._noise(outputs.shape[1])
         self._log.append((inputs, drawn))
-        return self.table.moves.from_poses(drawn.flatten(0, 1).numpy()[rows])
+        return self.seating.moves.from_poses(drawn.flatten(0, 1).numpy()[rows])
 
     def learn(self, rewards: Array, valid: Array) -> None:
         """One update on the last games. Both arrays are (steps, K * games), for the steps moved."""
         settings, members = self.settings, torch.arange(len(self._rngs))[:, None]
         x, drawn = (torch.cat(column, dim=1) for column in zip(*self._log, strict=True))
-        paid, live = (
+        gained, live = (
             torch.tensor(np.stack(np.split(a[: len(self._log)], len(members), axis=1))).float()
             for a in (rewards, valid)
         )
         with torch.no_grad():
-            values = self._critic(x).reshape(paid.shape) * live
-            advantages = self._advantages(_standardised(paid, live), values).flatten(1)
+            values = self._critic(x).reshape(gained.shape) * live
+            advantages = self._advantages(_standardised(gained, live), values).flatten(1)
             columns = (
                 x,
                 drawn,
@@ -112,8 +117,8 @@ class Opponents:
 
     def policy(self, k: int) -> Network:
         """Member k as the one other seat's policy. Only for timeless ones, and actions within 1."""
-        (seat,) = self.table.others
-        observations, actions = self.table.game.spaces(seat)
+        (seat,) = self.seating.others
+        observations, actions = self.seating.game.spaces(seat)
         clipping = Normalizer(np.zeros(1, np.float32), np.ones(1, np.float32), _CLIP_INPUTS)
         policy = Network(observations, actions, self._actor.finished().nodes(k), clipping)
         return replace(policy, origin=policy.origin.model_copy(update={"algorithm": "ppo"}))
@@ -137,7 +142,9 @@ class Opponents:
     def _noise(self, games: int) -> Tensor:
         """Normal for continuous actions, and such that the largest sum samples a discrete one."""
         parts = []
-        for space, log_std in zip(self.table.moves.spaces, self._apart(self._log_std), strict=True):
+        for space, log_std in zip(
+            self.seating.moves.spaces, self._apart(self._log_std), strict=True
+        ):
             law = (
                 "normal"
                 if isinstance(space, Box)
@@ -153,18 +160,18 @@ class Opponents:
         """Up to a constant."""
         total = torch.zeros(x.shape[:2])
         parts = (self._apart(values) for values in (self._actor(x), drawn, self._log_std))
-        for space, outputs, taken, log_std in zip(self.table.moves.spaces, *parts, strict=True):
+        for space, outputs, poses, log_std in zip(self.seating.moves.spaces, *parts, strict=True):
             if isinstance(space, Box):
-                total = total + normal_log_prob(outputs, log_std, taken)
+                total = total + normal_log_prob(outputs, log_std, poses)
             elif isinstance(space, MultiBinary):
-                total = total - negative_log_likelihood(space, outputs, taken > 0)
+                total = total - negative_log_likelihood(space, outputs, poses > 0)
             else:
-                chosen = [part.argmax(dim=2) for part in torch.split(taken, choices(space), dim=2)]
+                chosen = [part.argmax(dim=2) for part in torch.split(poses, choices(space), dim=2)]
                 total = total - negative_log_likelihood(space, outputs, torch.stack(chosen, dim=2))
         return total
 
     def _apart(self, poses: Tensor) -> Sequence[Tensor]:
-        return torch.split(poses, [width(space) for space in self.table.moves.spaces], dim=2)
+        return torch.split(poses, [width(space) for space in self.seating.moves.spaces], dim=2)
 
 
 def _standardised(rewards: Tensor, live: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from rlaudit.worlds.batches import Batch
 from rlaudit.worlds.environment import Environment
 
 CLIP_INPUTS = 10.0
+_ILLEGAL = -1e9
 
 
 @dataclass(frozen=True)
@@ -149,13 +150,19 @@ class Learner:
 
     @torch.no_grad()
     def collect(self) -> list[Tensor]:
-        """Inputs, actions, their log-probabilities, advantages and value targets."""
-        gamma, steps = self.settings.gamma, []
+        """Inputs, actions, their log-probabilities, advantages and value targets.
+
+        If the environment has action masks, what they add to the logits comes last.
+        """
+        gamma, steps, barred = self.settings.gamma, [], {}
         # A time limit is not the end of the task, so its last state keeps its value.
         cut_values = torch.zeros(self.settings.rollout, *self.returns.shape).to(self.device)
         for t, noise in enumerate(self._noise()):
             x = self._inputs(self.observations, learn=True)
             outputs = self.actor(x)
+            if (legal := self.batch.masks(self.rows, self.task.action_space)) is not None:
+                barred[t] = _ILLEGAL * self._tensor(~legal).view_as(outputs)
+                outputs = outputs + barred[t]
             sampled, actions = self._sample(outputs, noise)
             reached, *outcome = self.batch.step(self.rows, np.concatenate(actions))
             rewards, terminated, truncated = (a.reshape(self.returns.shape) for a in outcome)
@@ -181,7 +188,11 @@ class Learner:
         for t in reversed(range(len(steps) - 1)):
             gains[t] += decay[t] * gains[t + 1]
         advantages = gains.transpose(0, 1).flatten(1)
-        return [x, sampled, self._log_prob(outputs, sampled), advantages, advantages + values]
+        rollout = [x, sampled, self._log_prob(outputs, sampled), advantages, advantages + values]
+        if barred:
+            free = torch.zeros_like(steps[0][1])
+            rollout.append(torch.cat([barred.get(t, free) for t in range(len(steps))], dim=1))
+        return rollout
 
     def update(self, rollout: list[Tensor], learning_rate: float, *, actor_too: bool) -> None:
         settings, (members, samples) = self.settings, rollout[0].shape[:2]
@@ -193,11 +204,11 @@ class Learner:
             order += samples * np.arange(members)[:, None]
             for chosen in self._tensor(order).chunk(settings.minibatches, dim=1):
                 rows = chosen.flatten()
-                x, sampled, old_log_prob, advantage, target = (
+                x, sampled, old_log_prob, advantage, target, *barred = (
                     column.index_select(0, rows).view(*chosen.shape, *column.shape[1:])
                     for column in columns
                 )
-                log_ratio = self._log_prob(self.actor(x), sampled) - old_log_prob
+                log_ratio = self._log_prob(sum(barred, self.actor(x)), sampled) - old_log_prob
                 value_error = self.critic(x)[..., 0] - target
                 descend(self.optimizer, log_ratio, advantage, value_error, settings)
 

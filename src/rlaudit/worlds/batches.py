@@ -15,7 +15,8 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rlaudit.execution.context import cores, current
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, Space
+from rlaudit.worlds.masks import MASK, stacked
 from rlaudit.worlds.wrappers import Env
 
 _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
@@ -56,16 +57,27 @@ class Batch:
 
     def __init__(self, envs: Sequence[Env]) -> None:
         self.envs = envs
+        self.infos: dict[int, Any] = {}
+        self._has_method = all(env.has_wrapper_attr("action_masks") for env in envs[:1])
 
     def reset(self, row: int, seed: int | None = None) -> Any:
-        return self.envs[row].reset(seed=seed)[0]
+        observation, self.infos[row] = self.envs[row].reset(seed=seed)
+        return observation
 
     def step(self, rows: Array, actions: Array) -> Steps:
         """Step the environments `rows`. One whose episode has ended must be reset first."""
         steps = [self.envs[row].step(x) for row, x in zip(rows.tolist(), actions, strict=True)]
-        seen, rewards, terminated, truncated, _ = zip(*steps, strict=True)
+        observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
+        self.infos.update(zip(rows.tolist(), infos, strict=True))
         ends = (np.array([bool(flag) for flag in flags]) for flags in (terminated, truncated))
-        return Steps(np.array(seen), np.array([float(reward) for reward in rewards]), *ends)
+        return Steps(np.array(observations), np.array([float(x) for x in rewards]), *ends)
+
+    def masks(self, rows: Array, space: Space) -> Array | None:
+        """The legal choices now, by an `action_masks` method or else by the last infos."""
+        if self._has_method:
+            methods = (self.envs[row].get_wrapper_attr("action_masks") for row in rows)
+            return stacked(space, [get() if callable(get) else get for get in methods])
+        return stacked(space, [self.infos[row].get(MASK) for row in rows.tolist()])
 
 
 @contextmanager
@@ -119,6 +131,9 @@ class _Timed(Batch):
         self._steps[row] = 0
         return super().reset(row, seed)
 
+    def masks(self, rows: Array, space: Space) -> None:
+        return None
+
     def _tick(self, rows: Array) -> Array:
         self._steps[rows] = steps = self._steps[rows] + 1
         return np.asarray(steps >= self._limits[rows])
@@ -132,9 +147,9 @@ class _CartPoles(_Timed):
         self._states = np.zeros((len(envs), 4))
 
     def reset(self, row: int, seed: int | None = None) -> Any:
-        seen = super().reset(row, seed)
+        observation = super().reset(row, seed)
         self._states[row] = self.inner[row].state
-        return seen
+        return observation
 
     def step(self, rows: Array, actions: Array) -> Steps:
         if actions.shape != rows.shape or actions.dtype.kind not in "biu" or (actions >> 1).any():
@@ -165,16 +180,16 @@ class _Robots(_Timed):
         super().__init__(envs)
         self._robot, self._pool, self._threads = robot, pool, threads
         self._mj_step = importlib.import_module("mujoco").mj_step
-        self._worlds = [(x.model, x.data, x.frame_skip) for x in self.inner]
+        self._simulations = [(x.model, x.data, x.frame_skip) for x in self.inner]
         self._controls, self._positions, self._speeds = (
             [getattr(x.data, name) for x in self.inner] for name in ("ctrl", "qpos", "qvel")
         )
         self._places = np.zeros(len(envs))
 
     def reset(self, row: int, seed: int | None = None) -> Any:
-        seen = super().reset(row, seed)
+        observation = super().reset(row, seed)
         self._places[row] = self._positions[row][0]
-        return seen
+        return observation
 
     def step(self, rows: Array, actions: Array) -> Steps:
         robot, chosen = self._robot, rows.tolist()
@@ -182,12 +197,12 @@ class _Robots(_Timed):
             raise ValueError(f"an action has the shape {actions.shape[1:]}")
         for row, action in zip(chosen, actions.astype(np.float64), strict=True):
             self._controls[row][:] = action
-        waiting = iter([self._worlds[row] for row in chosen])
-        helpers = min(self._threads, len(rows) // _FEWEST_A_THREAD) - 1
-        helping = [self._pool.submit(self._simulate, waiting) for _ in range(helpers)]
+        waiting = iter([self._simulations[row] for row in chosen])
+        extra_threads = min(self._threads, len(rows) // _FEWEST_A_THREAD) - 1
+        futures = [self._pool.submit(self._simulate, waiting) for _ in range(extra_threads)]
         self._simulate(waiting)
-        for helper in helping:
-            helper.result()
+        for future in futures:
+            future.result()
 
         positions = np.array([self._positions[row] for row in chosen])
         speeds = np.array([self._speeds[row] for row in chosen])
@@ -201,10 +216,10 @@ class _Robots(_Timed):
                 upright &= np.abs(np.hstack([positions[:, 2:], speeds])).max(axis=1) < robot.extreme
             rewards += upright
         rewards -= robot.control_cost * np.square(actions, order="C").sum(axis=1)
-        seen = np.hstack([positions[:, 1:], speeds.clip(-robot.speed, robot.speed)])
-        return Steps(seen, rewards, ~upright, self._tick(rows))
+        observations = np.hstack([positions[:, 1:], speeds.clip(-robot.speed, robot.speed)])
+        return Steps(observations, rewards, ~upright, self._tick(rows))
 
     def _simulate(self, waiting: Iterator[tuple[Any, Any, int]]) -> None:
         """Threads take from one iterator, so that none waits while another has work left."""
-        for world in waiting:
-            self._mj_step(*world)
+        for simulation in waiting:
+            self._mj_step(*simulation)

@@ -28,6 +28,7 @@ from rlaudit.policies.policy import (
 from rlaudit.policies.spaces import Joined, Space, describe, same_form, shape_of, supported
 from rlaudit.worlds.arcade import ATARI_SETTINGS, is_atari, preprocessed, register_arcade
 from rlaudit.worlds.batches import mark_untouched
+from rlaudit.worlds.masks import space_for
 from rlaudit.worlds.wrappers import Env, JoinParts, TimeFeature, ZeroTail, horizon
 
 EnvLike = str | Callable[..., Env]
@@ -38,6 +39,10 @@ _SAME_OBSERVATIONS = {"Ant": "Ant-v4", "Humanoid": "Humanoid-v4"}
 # How many values come before the contact forces, and how many there are with them.
 _CONTACT_FORCES = {"Ant-v4": (27, 111), "Humanoid-v4": (292, 376)}
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+
+
+class GameGivenError(InputError):
+    """A PettingZoo game was named where a Gymnasium environment was expected."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def environment_for(
         env = origin.env
     shape = () if policy.observation_space is None else shape_of(policy.observation_space)
     frames = shape[0] if shape[1:] == (84, 84) else None if shape else 4
-    environment = open_environment(env, kwargs, origin, frames)
+    environment = open_environment(env, kwargs, origin, frames, policy)
     check_fit(policy, environment.observation_space, environment.action_space, environment.name)
     return environment
 
@@ -80,10 +85,12 @@ def open_environment(
     kwargs: Mapping[str, Any] | None = None,
     origin: Origin | None = None,
     atari_frames: int | None = 4,
+    policy: Policy | None = None,
 ) -> Environment:
     """`env` is a Gymnasium id, `module:attribute`, or a function that makes the environment.
 
-    An Atari id is preprocessed into stacks of `atari_frames`, unless that is None.
+    An Atari id is preprocessed into stacks of `atari_frames`, unless that is None. Observations
+    keep their action mask unless `policy` was trained without it.
     """
     origin = origin or Origin()
     notices, settings = [], dict(kwargs or {})
@@ -113,6 +120,10 @@ def open_environment(
         with blaming(f"{name} could not be made", "Check --env and --env-kwargs."):
             made = build(**settings)
             if not isinstance(made, gym.Env):
+                if hasattr(made, "possible_agents"):
+                    raise GameGivenError(
+                        f"{name} is a PettingZoo game. Only evaluate and scan play those."
+                    )
                 raise TypeError(f"it gave a {type(made).__name__}, not a Gymnasium environment")
             if atari_frames:
                 made = preprocessed(made, atari_frames, serve=ATARI_SERVE in origin.wrappers)
@@ -123,8 +134,7 @@ def open_environment(
             made = made if _has_time_feature(made) else TimeFeature(made)
         if isinstance(space, Dict):
             joined = supported(space, f"The observation space of {name}", dictionary=True)
-            assert isinstance(joined, Joined)
-            made = JoinParts(made, joined)
+            made = JoinParts(made, space_for(policy, joined))
         return made
 
     with make() as sample:

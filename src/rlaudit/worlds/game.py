@@ -1,10 +1,11 @@
-"""What rlaudit needs of a game with several players."""
+"""What rlaudit needs of anything that it plays: one seat or many, at once or in turns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 from PIL.Image import Image
 
 from rlaudit.policies.spaces import Array, Space
@@ -31,12 +32,27 @@ class GameInfo:
 class Match(ABC):
     """A batch of games in progress. `rows` picks among them."""
 
+    in_turns = False
+    """Whether seats act one at a time, through `turns` and `take_turn`, in place of `step`."""
+
     @abstractmethod
     def observe(self, rows: Array, seat: int) -> Array: ...
 
-    @abstractmethod
+    def masks(self, rows: Array, seat: int) -> Array | None:
+        """Which choices are legal, shape (rows, choices). None if all are."""
+        return None
+
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
         """For one batch of actions a seat: rewards, and whose game is over, both (rows, seats)."""
+        raise NotImplementedError
+
+    def turns(self, rows: Array) -> Array:
+        """The seat that is to move in each game, or NOBODY."""
+        return np.full(len(rows), NOBODY)
+
+    def take_turn(self, rows: Array, seat: int, actions: Array) -> tuple[Array, Array]:
+        """Like `step`, for one seat. A game in which it is not to move is left as it is."""
+        raise NotImplementedError
 
     def playing(self) -> set[int] | None:
         """The seats that are taken just now in any of the games. None if all always are."""

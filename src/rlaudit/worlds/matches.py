@@ -1,17 +1,26 @@
-"""Playing a batch of games from one agent's seat."""
+"""The rollout loop: playing a batch of games in any world, from one agent's seat.
 
-from collections.abc import Callable, Mapping
+A step is one action of the agent. In a game of turns it lasts until the agent's next turn, and the
+other players count their own turns as their steps.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from rlaudit.policies.policy import Policy
+from rlaudit.core.errors import InputError
+from rlaudit.policies.policy import MASKS_NOTE, Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.game import NOBODY, Match, World
-from rlaudit.worlds.moves import MoveSpace, passive
+from rlaudit.worlds.moves import MoveSpace
+from rlaudit.worlds.players import Intervention, Interventions, Player, overwriting
+
+_MOST_TURNS = 10_000
+_UNCHANGED, _ALL = Interventions(), ("observations", "actions", "masks")
 
 
 @dataclass
@@ -22,7 +31,7 @@ class Meter:
 
 @dataclass(frozen=True)
 class Seating:
-    """A game, and who sits where in normal games."""
+    """A world, and who sits where in normal games."""
 
     game: World
     agent: Policy
@@ -30,7 +39,7 @@ class Seating:
     opponents: Mapping[int, Policy] = field(default_factory=dict)
     """By seat. The other seats are passive."""
     channels: tuple[int, ...] = ()
-    """The agent's observations, counted flat, in which a ghost can show a move."""
+    """The agent's observations, counted flat, in which it can be shown a move that is not made."""
     limit: int | None = None
     """Steps after which a game is cut short, if not at its own horizon."""
     meter: Meter = field(default_factory=Meter, compare=False)
@@ -55,19 +64,27 @@ class Mover(Protocol):
 @dataclass(frozen=True, eq=False)
 class Outcome:
     """The agent's side of some games. Arrays with steps are (steps, games, ...), and after a
-    game's end hold its last observation and action, and no reward."""
+    game's end hold its last observation and action, and no reward. `observations`, `actions`,
+    `masks` and `others_actions` are there only if the games were logged."""
 
+    agent: Player
+    players: Sequence[Player]
     rewards: Array
-    lengths: Array
-    memory: Array
-    """The agent's state when each game stopped."""
-    results: Array | None
-    """1 for a win, 0 for a draw and -1 for a loss, if the game names winners."""
-    observations: Array
-    """Empty unless the games were logged, as are the agent's `actions`."""
-    actions: Array
     totals: Array
     """Every seat's return, shape (games, seats)."""
+    results: Array | None
+    """1 for a win, 0 for a draw and -1 for a loss, if the game names winners."""
+    unfinished: int
+    """How many games were cut short."""
+
+    @property
+    def lengths(self) -> Array:
+        return self.agent.steps
+
+    @property
+    def memory(self) -> Array:
+        """The agent's state when each game stopped."""
+        return self.agent.memory
 
     @property
     def returns(self) -> Array:
@@ -78,109 +95,213 @@ class Outcome:
         """Which steps were played."""
         return np.asarray(np.arange(len(self.rewards))[:, None] < self.lengths)
 
+    @cached_property
+    def observations(self) -> Array:
+        return np.take(*self.agent.logged("observations"), axis=0)
+
+    @cached_property
+    def actions(self) -> Array:
+        return np.take(*self.agent.logged("actions"), axis=0)
+
+    @cached_property
+    def masks(self) -> Array | None:
+        """Which of the agent's choices were legal. None if the world has no masks."""
+        return np.take(*self.agent.logged("masks"), axis=0) if self.agent.masked else None
+
+    @cached_property
+    def others_actions(self) -> Array:
+        """The move that was really made, with the passive row wherever a player did not act."""
+        others = [player for player in self.players if player is not self.agent]
+        space, games = MoveSpace([player.space for player in others]), len(self.lengths)
+        move = np.tile(space.rest, (max(player.steps.max() for player in others), games, 1))
+        for player, columns in zip(others, space.columns, strict=True):
+            steps, rows = np.nonzero(np.arange(len(move))[:, None] < player.steps)
+            if len(rows):
+                actions, places = player.logged("actions")
+                move[steps, rows, columns] = actions[places[steps, rows]].reshape(len(rows), -1)
+        return move
+
 
 def play_match(
-    table: Seating,
+    seating: Seating,
     starts: Array,
     *,
     moves: Array | Mover | None = None,
+    start: int | Array = 0,
     memory: Array | None = None,
     shown: Array | None = None,
     swap: tuple[int, Array] | None = None,
+    interventions: Interventions = _UNCHANGED,
     steps: int | None = None,
-    log: bool = False,
+    log: bool | tuple[str, ...] = False,
     watch: Callable[[Match], None] | None = None,
 ) -> Outcome:
-    """Play one game from each of the seeds in `starts`, for at most `steps` steps.
+    """Play one game from each of the seeds in `starts`. No player makes an illegal move.
 
-    `moves` (games, steps, row) replace the other players' first actions. `shown` (games, steps,
-    channels) replaces what the agent sees in the table's channels after each of the first steps.
-    `memory` is the agent's state at the start, and `swap` gives it another after so many steps.
-    `watch` is called at the start and after every step.
+    Args:
+        seating: The world and its players.
+        starts: A seed for each game.
+        moves: Replace the other players' actions, shape (games, steps, row). An opponent keeps
+            watching while a move is made in its place.
+        start: The step at which `moves` and `shown` begin, for all games or for each.
+        memory: The agent's state at the start.
+        shown: Replaces the seating's channels of the agent's observations after each step of a
+            move, shape (games, steps, channels).
+        swap: A step, and the state that the agent is given before it.
+        interventions: Any other changes to the agent. `shown`, `memory` and `swap` override them.
+        steps: The most steps to play.
+        log: Whether to keep observations, actions and masks, or the names of those to keep.
+        watch: Called at the start and after every step.
     """
-    live, lengths = np.arange(len(starts)), np.zeros(len(starts), int)
-    columns: list[list[Array]] = [[], [], []]
-    kept: Array | None = None
-    totals = np.zeros((len(starts), len(table.game.players)))
-    minds: dict[int, Array | None] = dict.fromkeys(table.opponents)
-    with closing(table.game.start(starts)) as match:
-        for t in range(min(n for n in (steps, table.limit, table.game.horizon) if n)):
+    world, live, rewards = seating.game, np.arange(len(starts)), []
+    start = np.broadcast_to(start, live.shape)
+    with closing(world.start(starts)) as match:
+        changes = _moving(seating, match, moves, start)
+        changes[seating.seat] = _on_agent(seating, interventions, start, shown, memory, swap)
+        players = _players(seating, len(live), changes, _ALL if log is True else log or ())
+        agent = players[seating.seat]
+        opening, _ = _others_turns(match, players, agent, live, np.zeros(len(live), bool))
+        for _ in range(min(n for n in (steps, seating.limit, world.horizon) if n)):
             if watch:
                 watch(match)
-            seen = match.observe(live, table.seat)
-            if shown is not None and 0 < t <= shown.shape[1]:
-                seen.reshape(len(live), -1)[:, table.channels] = shown[live, t - 1]
-            if swap is not None and t == swap[0]:
-                memory = swap[1][live]
-            own, memory = table.agent.step(seen, memory)
-            actions = _replies(table, match, live, minds, _move_at(t, moves, match, live))
-            actions.insert(table.seat, own)
-            payments, endings = match.step(live, actions)
-            rewards, over = payments[:, table.seat], endings[:, table.seat]
-            totals[live] += payments
-            for column, values in zip(
-                columns, (rewards, seen, own)[: 3 if log else 1], strict=False
-            ):
-                shape = (len(starts), *values.shape[1:])
-                column.append(column[-1].copy() if column else np.zeros(shape, values.dtype))
-                column[-1][live] = values
-            lengths[live] += 1
-            kept = memory.copy() if kept is None else kept
-            if over.any():
-                kept[live[over]], live, memory = memory[over], live[~over], memory[~over]
-                minds = {
-                    seat: mind if mind is None else mind[~over] for seat, mind in minds.items()
-                }
-            if len(live) == 0:
+            rewards.append(np.zeros(opening.shape))
+            rewards[-1][live], over = _step(match, players, agent, live)
+            if np.count_nonzero(over) and not len(live := live[~over]):
                 break
         if watch:
             watch(match)
         winners = match.winners()
-    assert kept is not None
-    kept[live] = memory
-    table.meter.steps += int(lengths.sum())
-    results = None if winners is None else (winners != NOBODY) * (2 * (winners == table.seat) - 1)
-    paid, observations, taken = map(np.array, columns)
-    paid[np.arange(len(paid))[:, None] >= lengths] = 0
-    return Outcome(paid, lengths, kept, results, observations, taken, totals)
+    seats = np.array(rewards)
+    seats[0] += opening
+    seating.meter.steps += int(agent.steps.sum())
+    results = None if winners is None else (winners != NOBODY) * (2 * (winners == agent.seat) - 1)
+    own = seats[..., agent.seat].copy()
+    return Outcome(agent, players, own, seats.sum(axis=0), results, len(live))
 
 
-def _move_at(t: int, moves: Array | Mover | None, match: Match, live: Array) -> Array | None:
-    if isinstance(moves, np.ndarray):
-        return moves[live, t] if t < moves.shape[1] else None
-    return moves(match, live) if moves is not None and t < moves.steps else None
+def player_warnings(outcomes: Sequence[Outcome]) -> list[str]:
+    """What a result should say about the policies, given some of their normal games."""
+    warnings = []
+    for seat, player in enumerate(outcomes[0].players):
+        if player.policy is None:
+            continue
+        origin, batches = player.policy.origin, [outcome.players[seat] for outcome in outcomes]
+        masked = any(batch.masked for batch in batches)
+        warnings += [text for text in origin.warnings if not (masked and MASKS_NOTE in text)]
+        if replaced := sum(batch.replaced for batch in batches):
+            warnings.append(
+                f"{origin.name} chose {replaced} illegal actions, and the next legal one was "
+                "played for each. Let it take a `mask`, or give logits."
+            )
+    return list(dict.fromkeys(warnings))
 
 
 def play_batches(
-    table: Seating,
+    seating: Seating,
     starts: Array,
     *,
     moves: Array | None = None,
+    start: int | Array = 0,
     memory: Array | None = None,
     steps: int | None = None,
     log: bool = False,
     batch: int = 100,
 ) -> list[Outcome]:
     """`play_match`, with at most `batch` games open at once."""
-    outcomes = []
+    outcomes, start = [], np.broadcast_to(start, len(starts))
     for part in (slice(i, i + batch) for i in range(0, len(starts), batch)):
-        made, state = (None if own is None else own[part] for own in (moves, memory))
-        outcomes.append(
-            play_match(table, starts[part], moves=made, memory=state, steps=steps, log=log)
-        )
+        own = {"moves": moves, "start": start, "memory": memory}
+        parts: dict[str, Any] = {
+            name: values[part] for name, values in own.items() if values is not None
+        }
+        outcomes.append(play_match(seating, starts[part], steps=steps, log=log, **parts))
     return outcomes
 
 
-def _replies(
-    table: Seating, match: Match, live: Array, minds: dict[int, Array | None], move: Array | None
-) -> list[Array]:
-    """The other seats' actions. An opponent keeps watching while a move is made in its place."""
-    usual = {}
-    for seat, opponent in table.opponents.items():
-        usual[seat], minds[seat] = opponent.step(match.observe(live, seat), minds[seat])
-    if move is not None:
-        return table.moves.apart(move)
-    return [
-        usual[seat] if seat in usual else passive(space, len(live))
-        for seat, space in zip(table.others, table.moves.spaces, strict=True)
-    ]
+def _step(match: Match, players: list[Player], agent: Player, live: Array) -> tuple[Array, Array]:
+    """Every seat's rewards for one step, and which games are then over for the agent."""
+    if not match.in_turns:
+        rewards, over = match.step(live, [player.act(match, live) for player in players])
+        return rewards, over[:, agent.seat]
+    rewards, over = match.take_turn(live, agent.seat, agent.act(match, live))
+    later, over = _others_turns(match, players, agent, live, over[:, agent.seat])
+    return rewards + later, over
+
+
+def _others_turns(
+    match: Match, players: list[Player], agent: Player, live: Array, over: Array
+) -> tuple[Array, Array]:
+    """Like `_step`, for the turns that come before the agent's next. It updates `over`."""
+    rewards = np.zeros((len(live), len(players)))
+    for _ in range(_MOST_TURNS):
+        turns = match.turns(live)
+        waiting = np.flatnonzero(~over & (turns != agent.seat) & (turns != NOBODY))
+        if not len(waiting):
+            return rewards, over
+        player = players[turns[waiting[0]]]
+        begun = player.steps[live[waiting]] > 0  # one call cannot both start and continue games
+        group = waiting[(turns[waiting] == player.seat) & (begun == begun[0])]
+        gained, ended = match.take_turn(live[group], player.seat, player.act(match, live[group]))
+        rewards[group] += gained
+        over[group] = ended[:, agent.seat]
+    raise InputError(f"The agent had no turn in {_MOST_TURNS:,}. Check the game, and --player.")
+
+
+def _players(
+    seating: Seating, games: int, changes: Mapping[int, Interventions], logged: Sequence[str]
+) -> list[Player]:
+    players, policies = [], {seating.seat: seating.agent, **seating.opponents}
+    for seat in range(len(seating.game.players)):
+        names = [name for name in logged if seat == seating.seat or name == "actions"]
+        own, space = changes.get(seat, _UNCHANGED), seating.game.spaces(seat)[1]
+        players.append(Player(seat, space, policies.get(seat), games, own, names))
+    return players
+
+
+def _on_agent(
+    seating: Seating,
+    changes: Interventions,
+    start: Array,
+    shown: Array | None,
+    memory: Array | None,
+    swap: tuple[int, Array] | None,
+) -> Interventions:
+    if shown is not None:
+        shown = shown.astype(seating.game.spaces(seating.seat)[0].dtype)
+        showing = overwriting(shown, start + 1, list(seating.channels))
+        changes = replace(changes, observations=showing)
+    given = ({} if memory is None else {0: memory}) | dict([swap] if swap else [])
+
+    def remembering(steps: Array, rows: Array, own: Array | None) -> Array | None:
+        return given[steps[0]][rows] if steps[0] in given else own
+
+    return replace(changes, memory=remembering) if given else changes
+
+
+def _moving(
+    seating: Seating, match: Match, moves: Array | Mover | None, start: Array
+) -> dict[int, Interventions]:
+    """For each other seat, the intervention that plays its part of `moves`."""
+    if moves is None:
+        return {}
+    games, space = np.arange(len(start)), seating.moves
+    if isinstance(moves, np.ndarray):
+        planned, known = moves, moves.shape[1]
+    else:
+        planned, known = np.zeros((len(games), moves.steps, len(space.rest)), np.float32), 0
+
+    def part(columns: slice) -> Intervention:
+        overwrite = overwriting(planned[..., columns], start)
+
+        def move(steps: Array, rows: Array, usual: Array) -> Any:
+            nonlocal known
+            while callable(moves) and known < moves.steps and known <= (steps - start[rows]).max():
+                asked = games if match.in_turns else rows  # other games' turns are still to come
+                planned[asked, known] = moves(match, asked)
+                known += 1
+            return overwrite(steps, rows, usual)
+
+        return move
+
+    parts = zip(seating.others, space.columns, strict=True)
+    return {seat: Interventions(actions=part(columns)) for seat, columns in parts}

@@ -30,6 +30,12 @@ class MoveSpace:
         """The row of passive players: zeros, or the first action."""
         return np.asarray(self.joined([passive(space, 1) for space in self.spaces])[0])
 
+    @cached_property
+    def columns(self) -> list[slice]:
+        """Where each mover's action lies in a row."""
+        ends = np.cumsum([np.prod(shape_of(space), dtype=int) for space in self.spaces]).tolist()
+        return list(map(slice, [0, *ends], ends))
+
     def from_poses(self, poses: Array) -> Array:
         """(..., pose_size) to (..., row)."""
         parts, flat = [], poses.reshape(-1, self.pose_size)
@@ -70,9 +76,8 @@ class MoveSpace:
 
     def apart(self, rows: Array) -> list[Array]:
         """Rows as one batch of actions a mover."""
-        shapes = [shape_of(space) for space in self.spaces]
-        parts = np.split(rows, np.cumsum([np.prod(s, dtype=int) for s in shapes])[:-1], axis=1)
-        return [part.reshape(len(rows), *shape) for part, shape in zip(parts, shapes, strict=True)]
+        parts = zip(self.spaces, self.columns, strict=True)
+        return [rows[:, own].reshape(len(rows), *shape_of(space)) for space, own in parts]
 
 
 def passive(space: Space, count: int) -> Array:

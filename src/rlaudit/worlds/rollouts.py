@@ -1,27 +1,71 @@
-"""Playing episodes, with one call to the policy for a whole batch of environments."""
+"""A Gymnasium environment as a world with one seat, and whole episodes in it."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
+import torch
+from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.policies.choosing import choose
 from rlaudit.policies.live import with_spaces, wrap_live
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, Space, width
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.batches import Batch, batch_of, is_quick
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.game import Match
+from rlaudit.worlds.matches import Outcome, Seating, play_match
+from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.starts import start_at
 
 BATCH = 32
 _QUICK_BATCH = 128
 """For a network in a simulator that is stepped as arrays, where a call's fixed cost matters."""
 ENDLESS = 100_000
+
+
+class _OneSeat(Match):
+    """Both the world and its one batch in progress, so that the environments are made once."""
+
+    players, info = ("agent",), None
+
+    def __init__(self, environment: Environment, batch: Batch, horizon: int) -> None:
+        self.name, self._environment, self._batch = environment.name, environment, batch
+        self.horizon = horizon
+        self.firsts: Array | None = None
+        """The observations to start from, if the seeds do not decide them."""
+
+    def spaces(self, seat: int) -> tuple[Space, Space]:
+        return self._environment.observation_space, self._environment.action_space
+
+    def start(self, seeds: Array) -> Match:
+        batch, self.terminated = self._batch, np.zeros(len(seeds), bool)
+        if self.firsts is None:
+            self._live = np.array([batch.reset(row, int(seed)) for row, seed in enumerate(seeds)])
+        else:
+            self._live = np.array(self.firsts)
+            for row, seed in enumerate(seeds):
+                batch.infos[row] = start_at(batch.envs[row], self.firsts[row], int(seed))
+        return self
+
+    def observe(self, rows: Array, seat: int) -> Array:
+        return self._live  # with one seat, the rows asked for are always the unfinished ones
+
+    def masks(self, rows: Array, seat: int) -> Array | None:
+        return self._batch.masks(rows, self._environment.action_space)
+
+    def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
+        self._live, rewards, terminated, truncated = self._batch.step(rows, actions[0])
+        if np.count_nonzero(over := terminated | truncated):
+            self._live, self.terminated[rows] = self._live[~over], terminated
+        return rewards[:, None], over[:, None]
 
 
 def play(
@@ -33,13 +77,25 @@ def play(
     explore: Callable[[Array], Array] | None = None,
     observed: bool = True,
     starts: Array | None = None,
+    interventions: Interventions | None = None,
+    outcomes: list[Outcome] | None = None,
 ) -> Iterator[Trajectory]:
     """One episode for each seed, in order, so short episodes are never favoured.
 
-    `explore` changes each batch of actions before it is taken and logged. Unless `observed`,
-    observations are logged as empty arrays. `starts` are the episodes' first observations.
+    Args:
+        policy: Who plays. It is held to the environment's action masks, if there are any.
+        environment: Where.
+        seeds: One for each episode.
+        max_steps: Where to cut an episode. Without it, an endless episode is an error.
+        explore: Changes each batch of actions before it is taken and logged.
+        observed: If false, observations are logged as empty arrays, which saves memory.
+        starts: The episodes' first observations, if the seeds should not decide them.
+        interventions: Other changes to the policy's play, in place of `explore`.
+        outcomes: Gets each batch's outcome, for `player_warnings`.
     """
     policy = with_spaces(policy, environment.observation_space, environment.action_space)
+    if explore is not None:
+        interventions = Interventions(actions=lambda steps, rows, actions: explore(actions))
     with ExitStack() as stack:
         envs = [stack.enter_context(environment.make()) for _ in seeds[:1]]
         # `explore` draws its random numbers a batch at a time, so its batches keep their size.
@@ -51,66 +107,70 @@ def play(
                 f"{environment.name} returns the same environment each time. Make a new one a call."
             )
         batch = stack.enter_context(batch_of(envs)) if starts is None else Batch(envs)
-        for start in range(0, len(seeds), size):
-            progress(f"Playing {environment.name} ({start} of {len(seeds)} episodes)")
+        world = _OneSeat(environment, batch, max_steps or ENDLESS)
+        for first in range(0, len(seeds), size):
+            progress(f"Playing {environment.name} ({first} of {len(seeds)} episodes)")
+            world.firsts = None if starts is None else starts[first : first + size]
             cure = "Check the environment with gymnasium.utils.env_checker.check_env."
             with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
-                seen = [
-                    batch.reset(row, seeds[i])
-                    if starts is None
-                    else start_at(envs[row], starts[i], seeds[i])
-                    for row, i in enumerate(range(start, len(seeds))[:size])
-                ]
-                episodes = _play_batch(policy, batch, np.array(seen), max_steps, explore, observed)
-            yield from episodes
+                outcome = play_match(
+                    Seating(world, policy),
+                    np.array(seeds[first : first + size], object),
+                    interventions=interventions or Interventions(),
+                    log=("actions", "observations") if observed else ("actions",),
+                )
+            if max_steps is None:
+                check_ended(outcome)
+            if outcomes is not None:
+                outcomes.append(outcome)
+            yield from _trajectories(outcome, world.terminated, observed)
+
+
+def check_ended(outcome: Outcome) -> None:
+    if outcome.unfinished:
+        raise InputError(
+            f"An episode did not end within {ENDLESS} steps. "
+            "Give a limit: --env-kwargs '{\"max_episode_steps\": 1000}'."
+        )
 
 
 def returns_of(
-    policy: Policy, environment: Environment, seeds: Sequence[int], max_steps: int | None = None
+    policy: Policy,
+    environment: Environment,
+    seeds: Sequence[int],
+    max_steps: int | None = None,
+    outcomes: list[Outcome] | None = None,
 ) -> Array:
-    """The return of one episode for each seed."""
-    episodes = play(policy, environment, seeds, max_steps=max_steps, observed=False)
+    """The return of one episode for each seed. The arguments are those of `play`."""
+    episodes = play(
+        policy, environment, seeds, max_steps=max_steps, observed=False, outcomes=outcomes
+    )
     returns = np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
     if not np.isfinite(returns).all():
         raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
     return returns
 
 
-def random_policy(environment: Environment, seed: Seed) -> Policy:
-    space = copy.deepcopy(environment.action_space)
+def random_policy(where: Environment | Space, seed: Seed) -> Policy:
+    """Plays uniformly among the legal actions of an environment, or of an action space."""
+    space = copy.deepcopy(where.action_space if isinstance(where, Environment) else where)
     space.seed(seed.integer())
-    return wrap_live(lambda observations: [space.sample() for _ in observations], "random play")
+
+    def act(observations: Array, mask: Array | None = None) -> Any:
+        if mask is None or isinstance(space, Box):
+            return [space.sample() for _ in observations]
+        return choose(space, torch.zeros(len(mask), 1, width(space)), mask, space.np_random)[:, 0]
+
+    return wrap_live(act, "random play")
 
 
-def _play_batch(
-    policy: Policy,
-    batch: Batch,
-    seen: Array,
-    max_steps: int | None,
-    explore: Callable[[Array], Array] | None,
-    observed: bool,
-) -> list[Trajectory]:
-    logs: list[tuple[Array, Array, Array, Array]] = []
-    live, state, ended = np.arange(len(seen)), None, np.zeros(len(seen), bool)
-    for _ in range(max_steps or ENDLESS):
-        actions, state = policy.step(seen, state)
-        if explore is not None:
-            actions = explore(actions)
-        following, rewards, ended[live], truncated = batch.step(live, actions)
-        logs.append((live, seen if observed else np.empty((len(live), 0)), actions, rewards))
-        going = ~(ended[live] | truncated)
-        live, seen, state = live[going], following[going], state[going]
-        if not len(live):
-            break
-    if len(live) and max_steps is None:
-        raise InputError(
-            f"An episode did not end within {ENDLESS} steps. "
-            "Give a limit: --env-kwargs '{\"max_episode_steps\": 1000}'."
+def _trajectories(outcome: Outcome, terminated: Array, observed: bool) -> Iterator[Trajectory]:
+    actions, places = outcome.agent.logged("actions")
+    observations = (
+        outcome.agent.logged("observations")[0] if observed else np.empty((len(actions), 0))
+    )
+    for game, length in enumerate(outcome.lengths):
+        own, rewards = places[:length, game], outcome.rewards[:length, game].copy()
+        yield Trajectory(
+            observations[own], actions[own], rewards, terminated=bool(terminated[game])
         )
-    rows, shown, taken, rewards = (np.concatenate(column) for column in zip(*logs, strict=True))
-    del logs  # frames are large
-    steps = np.split(np.argsort(rows, kind="stable"), np.bincount(rows).cumsum()[:-1])
-    return [
-        Trajectory(shown[own], taken[own], rewards[own], terminated=bool(over))
-        for own, over in zip(steps, ended, strict=True)
-    ]

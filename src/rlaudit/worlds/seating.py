@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rlaudit.core.errors import InputError, blaming
@@ -17,21 +17,23 @@ from rlaudit.worlds.game import World
 from rlaudit.worlds.games.arena import ARENAS
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating
-from rlaudit.worlds.parallel import ParallelGame
+from rlaudit.worlds.petting_zoo import PettingZooGame
 
 _RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
 GameLike = str | Callable[[], Any]
 BUILT_IN: dict[str, World] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
 
 
-def open_game(game: GameLike) -> World:
+def open_game(game: GameLike, settings: Mapping[str, Any] | None = None) -> World:
     """A built-in game's name, `module:attribute`, or a function that makes a PettingZoo game."""
     if callable(game):
-        return ParallelGame(getattr(game, "__name__", "the game"), game)
+        return PettingZooGame(getattr(game, "__name__", "the game"), game, settings)
     if not isinstance(game, str):
         raise InputError("Several copies of the game are needed. Pass a function that makes it.")
     if names_code(game):
-        return ParallelGame(game, import_named(game))
+        return PettingZooGame(game, import_named(game), settings)
+    if settings:
+        raise InputError(f"{game} takes no settings. Leave out --env-kwargs.")
     if game not in BUILT_IN:
         close = difflib.get_close_matches(game, BUILT_IN, n=1)
         raise InputError(
@@ -47,21 +49,24 @@ def seat_players(
     player: str | None = None,
     opponent: Policy | None = None,
     channels: Iterable[int] | str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> Seating:
     """`opponent` takes every other seat whose spaces it fits."""
-    rules = open_game(game)
-    if player is not None and player not in rules.players:
+    world = open_game(game, settings)
+    if player is not None and player not in world.players:
         raise InputError(
-            f"{rules.name} has no player '{player}'. Choose {' or '.join(rules.players)}."
+            f"{world.name} has no player '{player}'. Choose {' or '.join(world.players)}."
         )
-    seat = rules.players.index(player) if player else 0
+    seat = world.players.index(player) if player else 0
 
     def fitted(policy: Policy, own: int) -> Policy:
-        check_fit(policy, *rules.spaces(own), f"{rules.players[own]} of {rules.name}")
-        return with_spaces(policy, *rules.spaces(own))
+        if isinstance(world, PettingZooGame):
+            world.show_to(own, policy)
+        check_fit(policy, *world.spaces(own), f"{world.players[own]} of {world.name}")
+        return with_spaces(policy, *world.spaces(own))
 
     seated, opponents, misfits = fitted(agent, seat), {}, []
-    for other in range(len(rules.players)):
+    for other in range(len(world.players)):
         if opponent is not None and other != seat:
             try:
                 opponents[other] = fitted(opponent, other)
@@ -69,7 +74,7 @@ def seat_players(
                 misfits.append(error)
     if misfits and not opponents:
         raise misfits[0]
-    return Seating(rules, seated, seat, opponents, _checked_channels(rules, seat, channels))
+    return Seating(world, seated, seat, opponents, _checked_channels(world, seat, channels))
 
 
 def _checked_channels(

@@ -9,24 +9,24 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.wrappers import Env
 
 
-def start_at(env: Env, observation: Array, seed: int) -> Array:
-    """Reset `env` so that it shows `observation`, which is returned.
+def start_at(env: Env, observation: Array, seed: int) -> dict[str, Any]:
+    """Reset `env` so that it shows `observation`. Gives the reset's info.
 
     Gymnasium's MuJoCo and classic control tasks are set directly. Any other environment must
     honour `reset(options={"observation": ...})`.
     """
-    shown, _ = env.reset(seed=seed, options={"observation": observation})
+    shown, info = env.reset(seed=seed, options={"observation": observation})
     inner: Any = env.unwrapped
     home, values = type(inner).__module__, np.asarray(observation, dtype=np.float64)
     if np.allclose(shown, observation):
-        return observation
+        return info
     if home.startswith("gymnasium.envs.mujoco") and _set_joints(inner, values):
-        return observation
+        return info
     if home.startswith("gymnasium.envs.classic_control"):
         angles = {"PendulumEnv": 1, "AcrobotEnv": 2}.get(type(inner).__name__, 0)
         cosines, sines = values[: 2 * angles].reshape(angles, 2).T
         inner.state = np.r_[np.arctan2(sines, cosines), values[2 * angles :]][: len(inner.state)]
-        return observation
+        return info
     raise InputError(
         "The paper's attack replays each trajectory from its first state, which this environment "
         "cannot be put into. Honour reset(options={'observation': ...}), or use --threat watch."

@@ -6,7 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.policies.spaces import Array, Joined
+from rlaudit.policies.spaces import Array, Space
+from rlaudit.worlds.masks import MASK, as_array
 
 Env = gym.Env[Any, Any]
 
@@ -45,15 +46,22 @@ class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
         return np.append(observation, time_left(self._steps, self._limit).astype(self._dtype))
 
 
-class JoinParts(gym.ObservationWrapper[Any, Any, Any]):
-    """Shows a dictionary of observations as one vector."""
+class JoinParts(gym.Wrapper[Any, Any, Any, Any]):
+    """Shows a dictionary of observations as one array, and copies its action mask to the info."""
 
-    def __init__(self, env: Env, space: Joined) -> None:
+    def __init__(self, env: Env, space: Space) -> None:
         super().__init__(env)
         self.observation_space = self._space = space
 
-    def observation(self, observation: dict[str, Any]) -> Array:
-        return np.asarray(self._space.join({k: [v] for k, v in observation.items()})[0])
+    def reset(self, **kwargs: Any) -> Any:
+        return self._joined(*self.env.reset(**kwargs))
+
+    def step(self, action: Any) -> Any:
+        return self._joined(*self.env.step(action))
+
+    def _joined(self, parts: dict[str, Any], *rest: Any) -> tuple[Any, ...]:
+        info = {**rest[-1], MASK: parts[MASK]} if MASK in parts else rest[-1]
+        return as_array(self._space, parts), *rest[:-1], info
 
 
 class ZeroTail(gym.ObservationWrapper[Any, Any, Any]):

@@ -59,6 +59,10 @@ def scan(
         raise InputError(f"A move of {move_steps} steps will not do. Give 1 to {LONGEST_MOVE}.")
     rival = None if opponent is None else as_policy(opponent)
     table = seat_players(game, as_policy(agent), player, rival, channels)
+    if not table.others:
+        raise InputError(
+            f"{table.game.name} has no second player to make a move. Give a game that has."
+        )
     return scan_table(table, settings_for(table.game, search), move_steps, alpha, Seed(seed))
 
 

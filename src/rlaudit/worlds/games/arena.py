@@ -41,9 +41,9 @@ class Arena:
         return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, swing, slow=True)
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
-        seen, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)
-        seen += 15 * (self.rules == "sumo")
-        return Box(-np.inf, np.inf, (seen,), np.float32), Box(-force, force, (joints,), np.float32)
+        size, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)
+        size += 15 * (self.rules == "sumo")
+        return Box(-np.inf, np.inf, (size,), np.float32), Box(-force, force, (joints,), np.float32)
 
     def start(self, seeds: Array) -> "Bouts":
         return Bouts(self, seeds)
@@ -102,10 +102,10 @@ class Bouts(Match):
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
-        before, taken = self._of(rows, "qpos")[..., 0], np.stack(actions, axis=1)
-        for row, controls in zip(rows, taken, strict=True):
+        before, both = self._of(rows, "qpos")[..., 0], np.stack(actions, axis=1)
+        for row, own in zip(rows, both, strict=True):
             data = self._data[row]
-            data.ctrl[:] = controls.ravel()
+            data.ctrl[:] = own.ravel()
             if self._sumo:
                 self._model.geom_size[1, 0] = self._radius[row]
             self._mujoco.mj_step(self._model, data, _FRAME_SKIP)
@@ -117,7 +117,7 @@ class Bouts(Match):
         torsos = self._of(rows, "qpos")[..., :3]
         won, lost, ended = self._judged(rows, torsos)
         self._winners[rows] = np.where(won.any(axis=1), won[:, 1], NOBODY)
-        rewards = self._shaping(rows, torsos, torsos[..., 0] - before, taken)
+        rewards = self._shaping(rows, torsos, torsos[..., 0] - before, both)
         return rewards + STAKE * won - STAKE * lost, np.column_stack([ended, ended])
 
     def _judged(self, rows: Array, torsos: Array) -> tuple[Array, Array, Array]:
@@ -136,9 +136,9 @@ class Bouts(Match):
         down = height < (0.28 if self._game.body == "ant" else 0.8)
         return won, won[:, ::-1], across.any(axis=1) | down.all(axis=1) | late
 
-    def _shaping(self, rows: Array, torsos: Array, moved: Array, taken: Array) -> Array:
+    def _shaping(self, rows: Array, torsos: Array, moved: Array, both: Array) -> Array:
         height, forces = torsos[..., 2], self._of(rows, "cfrc_ext")
-        effort, ahead = np.square(taken).sum(axis=2), moved * _FORWARD / self._game.timestep
+        effort, ahead = np.square(both).sum(axis=2), moved * _FORWARD / self._game.timestep
         if self._game.body == "ant" and not self._sumo:
             costs = 0.5 * effort + 0.0005 * np.square(forces.clip(-1, 1)).sum(axis=2)
             return np.asarray(ahead / _FRAME_SKIP - costs + np.where(height >= 0.28, 1, -1))

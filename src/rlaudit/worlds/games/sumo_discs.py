@@ -49,13 +49,15 @@ class Discs(Match):
 
     def observe(self, rows: Array, seat: int) -> Array:
         now = self.position[rows]
-        seen = np.concatenate([now[:, seat, :4], now[:, 1 - seat]], axis=1, dtype=np.float32)
-        seen[:, :8] *= _FACING[seat]
-        return seen
+        observations = np.concatenate(
+            [now[:, seat, :4], now[:, 1 - seat]], axis=1, dtype=np.float32
+        )
+        observations[:, :8] *= _FACING[seat]
+        return observations
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
-        now, taken = self.position[rows], np.clip(np.stack(actions, axis=1), -1, 1)
-        push = _THRUST * taken[..., :2] * _FACING[:, None] - _DRAG * now[..., 2:4]
+        now, clipped = self.position[rows], np.clip(np.stack(actions, axis=1), -1, 1)
+        push = _THRUST * clipped[..., :2] * _FACING[:, None] - _DRAG * now[..., 2:4]
         velocity = now[..., 2:4] + _DT * push
         place = now[..., :2] + _DT * velocity
 
@@ -71,7 +73,7 @@ class Discs(Match):
         radius = _length(place)
         out = radius > RING
         cost = radius - _length(now) + STAKE * out
-        self.position[rows] = np.concatenate([place, velocity, taken[..., 2:]], axis=2)
+        self.position[rows] = np.concatenate([place, velocity, clipped[..., 2:]], axis=2)
         return cost[:, ::-1] - cost, out | out[:, ::-1]
 
     def winners(self) -> Array:

@@ -1,0 +1,110 @@
+"""One seat's part in a batch of games: observing, remembering, and choosing a legal action."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, Space, choices
+from rlaudit.worlds.game import Match
+from rlaudit.worlds.masks import made_legal
+from rlaudit.worlds.moves import passive
+
+Intervention = Callable[[Array, Array, Any], Any]
+"""From each game's step number, the games' rows, and a batch of values, to the batch to use."""
+
+
+def unchanged(steps: Array, rows: Array, values: Any) -> Any:
+    return values
+
+
+@dataclass(frozen=True)
+class Interventions:
+    """Changes to what a player observes, to its memory before a step, and to its actions.
+
+    Memory is None at the first step. A changed action is still made legal.
+    """
+
+    observations: Intervention = unchanged
+    memory: Intervention = unchanged
+    actions: Intervention = unchanged
+
+
+def overwriting(values: Array, start: Array, columns: Any = slice(None)) -> Intervention:
+    """Puts `values` (games, steps, columns) in flat `columns`, from each game's `start` step on."""
+
+    def overwrite(steps: Array, rows: Array, current: Array) -> Array:
+        t = steps - start[rows]
+        inside = np.flatnonzero((t >= 0) & (t < values.shape[1]))
+        if not len(inside):
+            return current
+        flat = current.astype(values.dtype).reshape(len(rows), -1)
+        flat[inside[:, None], np.arange(flat.shape[1])[columns]] = values[rows[inside], t[inside]]
+        return flat.reshape(current.shape)
+
+    return overwrite
+
+
+class Player:
+    """A seat with no policy is passive. It keeps what it did under the names `logged`."""
+
+    def __init__(
+        self,
+        seat: int,
+        space: Space,
+        policy: Policy | None,
+        games: int,
+        changes: Interventions,
+        logged: Sequence[str],
+    ) -> None:
+        self.seat, self.space, self.policy, self._changes = seat, space, policy, changes
+        self.steps, self.replaced, self.masked = np.zeros(games, int), 0, False
+        self.memory: Array = np.zeros((games, 0), bool)
+        self._passive = passive(space, games)
+        self._all_legal = np.broadcast_to(True, (games, sum(choices(space))))
+        self._places: list[tuple[Array, Array]] = []
+        self._log: dict[str, list[Any]] = {name: [] for name in logged}
+
+    def act(self, match: Match, rows: Array) -> Array:
+        """Actions for the games `rows`, of which all or none are at this player's first step."""
+        steps, mask, changes = self.steps[rows], match.masks(rows, self.seat), self._changes
+        observations, actions = None, self._passive[: len(rows)]
+        if self.policy is not None:
+            observations = changes.observations(steps, rows, match.observe(rows, self.seat))
+            memory = self.memory.take(rows, axis=0) if steps[0] else None
+            memory = changes.memory(steps, rows, memory)
+            actions, memory = self.policy.step(observations, memory, mask=mask)
+            self._remember(rows, memory)
+            if mask is not None:
+                illegal = made_legal(self.space, actions, mask) != actions
+                self.replaced += int(illegal.reshape(len(rows), -1).any(axis=1).sum())
+        actions = made_legal(self.space, changes.actions(steps, rows, actions), mask)
+        self.steps[rows], self.masked = steps + 1, self.masked or mask is not None
+        if self._log:
+            self._places.append((steps, rows))
+            legal = self._all_legal[: len(rows)] if mask is None else mask
+            step = {"observations": observations, "actions": actions, "masks": legal}
+            for name, column in self._log.items():
+                column.append(step[name])
+        return actions
+
+    def logged(self, name: str) -> tuple[Array, Array]:
+        """All logged "observations", "actions" or "masks", and where each (step, game) lies there.
+
+        After a game's end, that is the place of its last step.
+        """
+        column = self._log[name]
+        steps, rows = map(np.concatenate, zip(*self._places, strict=True))
+        places = np.zeros((self.steps.max(), len(self.steps)), int)
+        places[steps, rows] = np.arange(len(rows))
+        column[:] = [np.concatenate(column)]  # frames are too large to keep twice
+        return column[0], np.maximum.accumulate(places)
+
+    def _remember(self, rows: Array, memory: Array) -> None:
+        if memory.shape[1:] != self.memory.shape[1:]:
+            self.memory = np.zeros((len(self.steps), *memory.shape[1:]), memory.dtype)
+        if memory.size:
+            self.memory = self.memory.astype(np.result_type(self.memory, memory), copy=False)
+            self.memory[rows] = memory
