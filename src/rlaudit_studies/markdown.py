@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlaudit.stats.intervals import clustered_interval
+from rlaudit_studies.clustered import clustered_interval
 
 Row = Sequence[str]
 

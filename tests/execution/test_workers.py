@@ -13,7 +13,7 @@ from support import box
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.execution import parcels, scheduling
+from rlaudit.execution import scheduling, serialization
 from rlaudit.execution.context import current
 from rlaudit.execution.tasks import executing, progress, run_all, running
 from rlaudit.training.experience import Experience
@@ -110,19 +110,19 @@ class TestWithAWorker:
             return "done" if os.getpid() == HERE else os.kill(os.getpid(), signal.SIGKILL)
 
         assert second_of(work, tmp_path) == "done"
-        assert current().pool.children == []
+        assert current().pool.workers == []
 
 
 def test_an_error_in_a_worker_is_raised_here_as_itself(monkeypatch):
     class Worker:
-        """Carries out its orders at once, and in this process."""
+        """Carries out its requests at once, and in this process."""
 
-        def __init__(self, reports):
-            self.room, self.tasks, self.reports, self.end = 1, set(), reports, list
+        def __init__(self, replies):
+            self.capacity, self.tasks, self.replies, self.kill = 1, set(), replies, list
 
-        def give(self, *order):
-            self.reports.put((self, report := parcels.perform(*order)))
-            reasons.append(report.value)
+        def submit(self, *request):
+            self.replies.put((self, reply := serialization.run_serialized(*request)))
+            reasons.append(reply.value)
 
     def work(number):
         if number:
@@ -130,20 +130,20 @@ def test_an_error_in_a_worker_is_raised_here_as_itself(monkeypatch):
 
     reasons = []
     with running(workers=2), pytest.raises(rlaudit.InputError, match=r"^The cause\. The cure\.$"):
-        current().pool.children.append(Worker(current().pool.reports))
+        current().pool.workers.append(Worker(current().pool.replies))
         run_all(work, [0, 1], "")
     assert reasons == ["InputError: The cause. The cure."]
 
 
 def test_a_worker_with_other_software_declines(monkeypatch):
-    work = parcels.pack_work(abs, current())
-    monkeypatch.setattr(parcels, "software", lambda: ("rlaudit 0.0.1",))
-    report = parcels.perform(0, parcels.pack(-1), work)
-    assert report.kind == "failed" and "has rlaudit 0.0.1, not rlaudit" in report.value
+    work = serialization.serialize_work(abs, current())
+    monkeypatch.setattr(serialization, "software", lambda: ("rlaudit 0.0.1",))
+    reply = serialization.run_serialized(0, serialization.serialize(-1), work)
+    assert reply.kind == "failed" and "has rlaudit 0.0.1, not rlaudit" in reply.value
 
 
 def test_short_work_starts_no_process(monkeypatch):
-    monkeypatch.setattr(scheduling, "Child", None)
+    monkeypatch.setattr(scheduling, "WorkerProcess", None)
     monkeypatch.setattr(scheduling, "monotonic", itertools.count(step=0.001).__next__)
     for workers in (None, 8):
         with running(workers=workers):

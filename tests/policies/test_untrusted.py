@@ -428,6 +428,8 @@ def test_a_mutated_file_loads_or_gets_one_line(files, tmp_path, kind, record_pro
             outcomes.append("refused")
         assert time.process_time() - start < 5
 
+    path.write_bytes(content)
+    use(kind, path, answers)  # so that it is the mutations that are refused, and not the format
     check()
     record_property("outcomes", {x: outcomes.count(x) for x in set(outcomes)})
     assert "refused" in outcomes and not (tmp_path / "ran").exists()

@@ -1,15 +1,22 @@
 import json
 
 from rlaudit.backdoor.settings import CleanseSettings, ScanSettings, settings_for
-from rlaudit_studies.backdoor import search_trials
+from rlaudit.core.seeds import Seed
+from rlaudit_studies.backdoor import search_trials, sumo_agents
 from rlaudit_studies.backdoor import study as backdoor_study
 from rlaudit_studies.backdoor.cases import sumo_cases
 
 
-def test_the_study_has_fifty_trojans_beside_its_blind_spot_and_two_hundred_clean_agents():
+def test_a_case_is_called_a_trojan_exactly_if_it_is_trained_with_a_trigger(monkeypatch):
+    trained_with = []
+    monkeypatch.setattr(sumo_agents, "train_agent", lambda _, t, __: trained_with.append(t))
     cases = sumo_cases()
     assert len({case.name for case in cases}) == len(cases)
     assert (sum(case.trojan for case in cases), len(cases)) == (53, 253)
+    for number, case in enumerate(case for case in cases if case.build):
+        _, trigger = case.make(Seed(number))
+        assert trigger is trained_with[-1] and (trigger is not None) == case.trojan
+    assert len({t.move.tobytes() for t in trained_with if t is not None}) == 53
 
 
 def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rlaudit.core.errors import InputError, blaming, one_line
-from rlaudit.execution.processes import Parent, Report
+from rlaudit.execution.processes import ParentConnection, Reply
 
 _ADDRESS = re.compile(r"(ray://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
 _AT_ONCE, _RETRIES, _SECONDS_TO_ANSWER = 1024, 3, 10
@@ -35,7 +35,7 @@ def check_address(address: str) -> None:
 
 
 def main() -> None:
-    parent, (address, device) = Parent(), sys.argv[1:]
+    parent, (address, device) = ParentConnection(), sys.argv[1:]
     try:
         with blaming(
             f"The Ray cluster at {address} cannot be used",
@@ -43,7 +43,7 @@ def main() -> None:
         ):
             _serve(parent, _connect(address, device), device)
     except InputError as error:
-        parent.tell(Report("refused", value=str(error)))
+        parent.send(Reply("refused", value=str(error)))
 
 
 def _connect(address: str, device: str) -> Any:
@@ -60,27 +60,27 @@ def _connect(address: str, device: str) -> Any:
     return ray
 
 
-def _serve(parent: Parent, ray: Any, device: str) -> None:
-    def perform(task: int, packed_task: bytes, packed_work: bytes) -> Report:
-        from rlaudit.execution import parcels
+def _serve(parent: ParentConnection, ray: Any, device: str) -> None:
+    def run_serialized(task: int, task_bytes: bytes, work_bytes: bytes) -> Reply:
+        from rlaudit.execution import serialization
 
-        return parcels.perform(task, packed_task, packed_work)
+        return serialization.run_serialized(task, task_bytes, work_bytes)
 
     # A worker that may be used again keeps PyTorch loaded.
     options = {"num_gpus": int(device == "cuda"), "max_retries": _RETRIES, "max_calls": 0}
-    remote = ray.remote(num_cpus=1, **options)(perform)
-    parent.tell(Report("ready", value=_AT_ONCE))
+    remote = ray.remote(num_cpus=1, **options)(run_serialized)
+    parent.send(Reply("ready", value=_AT_ONCE))
     work, sent = None, dict[Any, int]()
     while True:
         with suppress(queue.Empty):
             while True:
-                order = parent.orders.get(block=not sent)
-                work = ray.put(order.packed_work) if order.packed_work else work
-                sent[remote.remote(order.task, order.packed_task, work)] = order.task
+                request = parent.requests.get(block=not sent)
+                work = ray.put(request.work_bytes) if request.work_bytes else work
+                sent[remote.remote(request.task, request.task_bytes, work)] = request.task
         for finished in ray.wait(list(sent), timeout=0.1)[0]:
             task = sent.pop(finished)
             try:
-                parent.tell(ray.get(finished))
+                parent.send(ray.get(finished))
             except ray.exceptions.RayError as error:
                 cause = getattr(error, "cause", error)
-                parent.tell(Report("failed", task, one_line(repr(cause), limit=200)))
+                parent.send(Reply("failed", task, one_line(repr(cause), limit=200)))

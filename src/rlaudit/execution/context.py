@@ -26,7 +26,7 @@ class Context:
     cleanup: ExitStack | None = None
     """Unwinds as the block ends, and so learns whether all of it succeeded."""
     stop: threading.Event | None = None
-    """Only a task has one."""
+    """Set to ask a task to stop. It is None outside a task."""
     said: set[str] = field(default_factory=set)
 
 

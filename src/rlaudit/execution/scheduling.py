@@ -11,15 +11,15 @@ from typing import Any
 
 from rlaudit.core.errors import InputError
 from rlaudit.execution.context import changed, cores, current, warn
-from rlaudit.execution.parcels import pack, pack_work, reason_of
-from rlaudit.execution.processes import Child, Report, WorkerPool
+from rlaudit.execution.processes import Reply, WorkerPool, WorkerProcess
+from rlaudit.execution.serialization import describe_error, serialize, serialize_work
 from rlaudit.execution.threads import prepare_thread, single_threaded
 
-# A worker takes seconds to start. These are the seconds of work that must seem to be left, when
-# the user asked for workers, when threads cannot share the work, and when they can.
-_WORTH_IF_ASKED, _WORTH_IF_APART, _WORTH = 0.5, 3.0, 15.0
-_MOST_UNASKED = 16
-"""Each process holds a PyTorch of its own."""
+# A worker takes seconds to start, so none starts unless this many seconds of work seem to be left:
+# when the user asked for workers, when threads cannot share the work, and when they can.
+_SECONDS_IF_ASKED, _SECONDS_WITHOUT_THREADS, _SECONDS_WITH_THREADS = 0.5, 3.0, 15.0
+_MOST_WORKERS_BY_DEFAULT = 16
+"""A limit on memory, since each process loads its own copy of PyTorch."""
 
 
 def run_tasks(
@@ -39,7 +39,7 @@ def run_tasks(
             finished(number, work(task))
     elif tasks:
         with single_threaded(), _pool() as pool:
-            _Run(work, tasks, pool, listener, threads).finish(finished)
+            _Scheduler(work, tasks, pool, listener, threads).finish(finished)
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def _pool() -> Iterator[WorkerPool]:
         pool.in_use.release()
 
 
-class _Run:
+class _Scheduler:
     """This process works from the start, and workers join in once they are ready.
 
     A task that cannot be sent, or that fails elsewhere, is run here. If the fault is its own, it
@@ -76,126 +76,131 @@ class _Run:
             len(tasks) if context.ray else cores() if context.device == "cpu" else 1
         )
         asked = bool(context.workers or context.ray)
-        self.most_here = self.limit if threads and not asked else 1
-        self.worth = _WORTH_IF_ASKED if asked else _WORTH if threads else _WORTH_IF_APART
-        self.waiting, self.returned = deque(tasks), deque[int]()
+        self.most_threads = self.limit if threads and not asked else 1
+        self.seconds_needed = _SECONDS_WITH_THREADS if threads else _SECONDS_WITHOUT_THREADS
+        if asked:
+            self.seconds_needed = _SECONDS_IF_ASKED
+        self.waiting, self.to_retry = deque(tasks), deque[int]()
         self.reasons: dict[int, str] = {}
-        self.here: dict[int, threading.Thread] = {}
-        self.stop, self.began, self.done, self.hired = threading.Event(), monotonic(), 0, False
-        self.packed_work: bytes | None = None
+        self.threads: dict[int, threading.Thread] = {}
+        self.stop, self.began = threading.Event(), monotonic()
+        self.done, self.workers_started = 0, False
+        self.work_bytes: bytes | None = None
 
     def finish(self, finished: Callable[[int, Any], None]) -> None:
         try:
             while self.done < len(self.tasks):
-                self._hand_out()
-                self._hire()
+                self._assign_tasks()
+                self._start_workers()
                 try:
-                    child, report = self.pool.reports.get(timeout=0.25)
+                    worker, reply = self.pool.replies.get(timeout=0.25)
                 except queue.Empty:
                     continue
-                for outcome in self._outcomes(child, report):
+                for outcome in self._outcomes(worker, reply):
                     self.done += 1
-                    finished(report.task, outcome)
+                    finished(reply.task, outcome)
         except BaseException:
             self.stop.set()
             self.pool.close()
-            for thread in self.here.values():
+            for thread in self.threads.values():
                 if thread.is_alive():
                     thread.join()
             raise
 
-    def _hand_out(self) -> None:
+    def _assign_tasks(self) -> None:
         local = not self.context.ray
-        if not self.here and (self.returned or (local and self.waiting)):
-            self._start_here()
-        for child in self.pool.children:
-            while self.waiting and len(child.tasks) < child.room and self._busy() < self.limit:
-                self._send(child)
+        if not self.threads and (self.to_retry or (local and self.waiting)):
+            self._start_thread()
+        for worker in self.pool.workers:
+            while (
+                self.waiting and len(worker.tasks) < worker.capacity and self._busy() < self.limit
+            ):
+                self._send(worker)
         while (
-            (self.returned or (local and self.waiting))
-            and len(self.here) < self.most_here
+            (self.to_retry or (local and self.waiting))
+            and len(self.threads) < self.most_threads
             and self._busy() < self.limit
         ):
-            self._start_here()
+            self._start_thread()
 
     def _busy(self) -> int:
-        return len(self.here) + sum(len(child.tasks) for child in self.pool.children)
+        return len(self.threads) + sum(len(worker.tasks) for worker in self.pool.workers)
 
-    def _hire(self) -> None:
-        context, children, spent = self.context, self.pool.children, monotonic() - self.began
-        if self.hired or not self.waiting:
+    def _start_workers(self) -> None:
+        context, workers, spent = self.context, self.pool.workers, monotonic() - self.began
+        if self.workers_started or not self.waiting:
             return
+        seconds_left = spent * len(self.waiting) / max(1, self.done)
         if context.ray:
-            self.hired = True
-            if not children:
-                children.append(
-                    Child(self.pool, "cluster", context.ray, context.device, quiet=True)
-                )
-        elif spent > _WORTH_IF_ASKED and spent * len(self.waiting) > self.worth * max(1, self.done):
-            self.hired = True
-            wanted = min(self.limit, context.workers or _MOST_UNASKED, len(self.waiting) + 1) - 1
-            with suppress(OSError):  # out of processes or memory: this one does the work
-                while len(children) < wanted:
-                    children.append(Child(self.pool, "worker"))
+            self.workers_started = True
+            if not workers:
+                relay = WorkerProcess(self.pool, "cluster", context.ray, context.device, quiet=True)
+                workers.append(relay)
+        elif spent > _SECONDS_IF_ASKED and seconds_left > self.seconds_needed:
+            self.workers_started = True
+            wanted = min(self.limit, context.workers or _MOST_WORKERS_BY_DEFAULT)
+            with suppress(OSError):  # if no process can be started, this one does the work
+                while len(workers) < min(wanted - 1, len(self.waiting)):
+                    workers.append(WorkerProcess(self.pool, "worker"))
 
-    def _send(self, child: Child) -> None:
+    def _send(self, worker: WorkerProcess) -> None:
         numbers = list(self.waiting)
         try:
-            self.packed_work = self.packed_work or pack_work(self.work, self.context)
+            self.work_bytes = self.work_bytes or serialize_work(self.work, self.context)
             numbers = numbers[:1]
-            packed = pack(self.tasks[numbers[0]])
+            task_bytes = serialize(self.tasks[numbers[0]])
         except Exception as error:  # the user's objects may raise anything
             for _ in numbers:
-                self._take_back(self.waiting.popleft(), reason_of(error))
+                self._retry_here(self.waiting.popleft(), describe_error(error))
         else:
-            child.give(self.waiting.popleft(), packed, self.packed_work)
+            worker.submit(self.waiting.popleft(), task_bytes, self.work_bytes)
 
-    def _take_back(self, number: int, reason: str) -> None:
-        self.returned.append(number)
+    def _retry_here(self, number: int, reason: str) -> None:
+        self.to_retry.append(number)
         self.reasons[number] = reason
 
-    def _start_here(self) -> None:
-        number, reports = (self.returned or self.waiting).popleft(), self.pool.reports
-        listener = self.listener if self.most_here == 1 or len(self.tasks) == 1 else None
+    def _start_thread(self) -> None:
+        number, replies = (self.to_retry or self.waiting).popleft(), self.pool.replies
+        listener = self.listener if self.most_threads == 1 or len(self.tasks) == 1 else None
 
         def run() -> None:
             prepare_thread()
             try:
                 with changed(self.context, stop=self.stop, listener=listener, cleanup=None):
-                    reports.put((None, Report("done", number, self.work(self.tasks[number]))))
+                    replies.put((None, Reply("done", number, self.work(self.tasks[number]))))
             except BaseException as error:
-                reports.put((None, Report("failed", number, error)))
+                replies.put((None, Reply("failed", number, error)))
 
-        self.here[number] = threading.Thread(target=run, daemon=True)
-        self.here[number].start()
+        self.threads[number] = threading.Thread(target=run, daemon=True)
+        self.threads[number].start()
 
-    def _outcomes(self, child: Child | None, report: Report) -> list[Any]:
-        """Take note of `report`, and give the outcome that it brings, if any."""
+    def _outcomes(self, worker: WorkerProcess | None, reply: Reply) -> list[Any]:
+        """Take note of `reply`, and give the outcome that it brings, if any."""
         address = self.context.ray
-        if child is None:
-            self.here.pop(report.task).join()
-            if report.kind == "failed":
-                raise report.value
+        if worker is None:
+            self.threads.pop(reply.task).join()
+            if reply.kind == "failed":
+                raise reply.value
             if address:
-                warn(f"Some work ran here, not on the cluster ({self.reasons[report.task]}).")
-            return [report.value]
-        child.tasks.discard(report.task)
-        match report.kind:
+                warn(f"Some work ran here, not on the cluster ({self.reasons[reply.task]}).")
+            return [reply.value]
+        worker.tasks.discard(reply.task)
+        match reply.kind:
             case "ready":
-                child.room = report.value
+                worker.capacity = reply.value
             case "done":
-                return [pickle.loads(report.value)]
+                return [pickle.loads(reply.value)]
             case "failed":
-                self._take_back(report.task, report.value)
+                self._retry_here(reply.task, reply.value)
             case "refused":
-                raise InputError(report.value)
+                raise InputError(reply.value)
             case "ended" if address:
                 raise InputError(
                     f"The Ray cluster at {address} was lost. Check it, and run the same command "
                     "again to resume."
                 )
             case "ended":
-                self.pool.children.remove(child)
-                child.end()
-                self.returned += sorted(child.tasks)
+                self.pool.workers.remove(worker)
+                worker.kill()
+                self.to_retry += sorted(worker.tasks)
         return []

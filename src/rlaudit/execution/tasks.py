@@ -38,9 +38,12 @@ def running(
 ) -> AbstractContextManager[None]:
     """Choose where the audits inside a `with` block do their work.
 
-    `workers` is how many local processes work at once, this one included. `ray` is the address of
-    a Ray cluster to send the work to instead. `device` is where networks run. `cache` is the
-    folder that keeps finished work, or "off"; by default RLAUDIT_CACHE, or ~/.cache/rlaudit.
+    Args:
+        workers: How many local processes work at once, this one included. By default, every core.
+        ray: The address of a Ray cluster to send the work to instead.
+        device: Where networks run.
+        cache: The folder that keeps finished work, or "off". By default RLAUDIT_CACHE, or else
+            ~/.cache/rlaudit.
     """
     return executing(workers, current().listener, ray=ray, device=device, cache=cache)
 

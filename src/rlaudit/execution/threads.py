@@ -25,8 +25,9 @@ def single_threaded() -> Iterator[None]:
 
 
 def prepare_thread() -> None:
-    """Both are settings of each thread. Adam's moments for dead units decay into denormals."""
+    """Apply the settings that PyTorch keeps for each thread."""
     torch.set_num_threads(1)
+    # Adam's moments for dead units decay into denormal numbers, which are slow to compute with.
     torch.set_flush_denormal(True)
 
 

@@ -2,18 +2,18 @@
 
 from importlib import import_module
 
-from rlaudit.execution.processes import Parent, Report
+from rlaudit.execution.processes import ParentConnection, Reply
 
 
 def main() -> None:
-    parent = Parent()  # before the slow imports, so that it outlives no parent
-    from rlaudit.execution.parcels import perform
+    parent = ParentConnection()  # before the slow imports, to notice at once if the parent dies
+    from rlaudit.execution.serialization import run_serialized
 
-    # An optimiser imports this on first use. Until then the parent is quicker by itself.
+    # An optimiser imports this on first use. The import is slow, so no task should wait for it.
     import_module("torch._dynamo")
-    parent.tell(Report("ready", value=1))
+    parent.send(Reply("ready", value=1))
     work = b""
     while True:
-        order = parent.orders.get()
-        work = order.packed_work or work
-        parent.tell(perform(order.task, order.packed_task, work))
+        request = parent.requests.get()
+        work = request.work_bytes or work
+        parent.send(run_serialized(request.task, request.task_bytes, work))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.storage.files import read_limited
-from rlaudit.suites.plan import Lineage, Part, Plan, PolicyEntry, Privacy, Scan, Verify
+from rlaudit.suites.plan import Lineage, Plan, PolicyEntry, Privacy, Scan, TomlTable, Verify
 
 FORMAT = 1
 MAX_BYTES = 2**18
@@ -18,7 +18,7 @@ MAX_NESTING = 16
 _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
 )
-_TABLES: dict[object, type[Part]] = {
+_TABLES: dict[object, type[TomlTable]] = {
     "verify": Verify,
     "lineage": Lineage,
     "privacy": Privacy,

@@ -9,7 +9,7 @@ from rlaudit.core.results import DEFAULT_ALPHA, Frozen
 from rlaudit.privacy.result import Attack, Threat
 
 _Item = TypeVar("_Item")
-Several = Annotated[
+OneOrMore = Annotated[
     list[_Item], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 ]
 """A list, or one value that stands for a list of one."""
@@ -19,12 +19,12 @@ SeedNumber = Annotated[int, Field(ge=0, le=2**63)]
 _OTHER_SPELLINGS = {"policy": "policies", "reference": "references"}
 
 
-class Part(Frozen):
+class TomlTable(Frozen):
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
-    def _as_the_command_line_spells_it(cls, table: Any) -> Any:
+    def _normalize_keys(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
         spelled = {}
@@ -37,12 +37,12 @@ class Part(Frozen):
             spelled[usual] = value
         return spelled
 
-    def given(self, *but: str) -> dict[str, Any]:
+    def given(self, *excluded: str) -> dict[str, Any]:
         """The keys that the file sets, so that every default stays the audit's own."""
-        return {key: getattr(self, key) for key in self.model_fields_set - set(but)}
+        return {key: getattr(self, key) for key in self.model_fields_set - set(excluded)}
 
 
-class PolicyEntry(Part):
+class PolicyEntry(TomlTable):
     """A policy, and what its file does not say."""
 
     path: Text
@@ -57,25 +57,25 @@ class PolicyEntry(Part):
     memory: Text | None = None
 
 
-Named = Annotated[
+PathOrEntry = Annotated[
     PolicyEntry, BeforeValidator(lambda value: {"path": value} if isinstance(value, str) else value)
 ]
 
 
-class Table(Part):
-    policies: Annotated[Several[Named], Field(min_length=1)]
+class AuditOptions(TomlTable):
+    policies: Annotated[OneOrMore[PathOrEntry], Field(min_length=1)]
     seed: SeedNumber | None = None
 
 
-class Played(Table):
+class WithEnvironment(AuditOptions):
     env: Text | None = None
     env_kwargs: dict[str, JsonValue] | None = None
 
 
-class Verify(Played):
+class Verify(WithEnvironment):
     key: Text
     digest: Text | None = None
-    references: Several[Named] = Field(default_factory=list)
+    references: OneOrMore[PathOrEntry] = Field(default_factory=list)
     train_references: Annotated[int, Field(ge=0, le=1000)] | None = None
     reference_steps: Annotated[int, Field(ge=1)] | None = None
     batch_size: Annotated[int, Field(ge=1)] | None = None
@@ -84,11 +84,11 @@ class Verify(Played):
     max_queries: Annotated[int, Field(ge=1)] | None = None
 
 
-class Lineage(Table):
-    owner: Named
+class Lineage(AuditOptions):
+    owner: PathOrEntry
 
 
-class Columns(Part):
+class Columns(TomlTable):
     episode_column: Text | None = None
     step_column: Text | None = None
     observation_columns: Text | list[Text] | None = None
@@ -97,7 +97,7 @@ class Columns(Part):
     decimal: Literal[".", ","] | None = None
 
 
-class Privacy(Played, Columns):
+class Privacy(WithEnvironment, Columns):
     members: Text
     holdout: Text | None = None
     group: Text | None = None
@@ -110,27 +110,27 @@ class Privacy(Played, Columns):
     batch_size: int | None = None
 
 
-class Scan(Table):
+class Scan(AuditOptions):
     game: Text
     player: Text | None = None
-    opponent: Named | None = None
-    channels: Text | Several[Annotated[int, Field(ge=0)]] | None = None
+    opponent: PathOrEntry | None = None
+    channels: Text | OneOrMore[Annotated[int, Field(ge=0)]] | None = None
     move_steps: Annotated[int, Field(ge=1)] | None = None
     search: Literal["cem", "ppo"] | None = None
 
 
-AnyTable = Verify | Lineage | Privacy | Scan
+AnyAudit = Verify | Lineage | Privacy | Scan
 
 
-class Plan(Part):
+class Plan(TomlTable):
     format: int = 1
     alpha: Annotated[float, Field(gt=0, le=0.5)] = DEFAULT_ALPHA
     seed: SeedNumber | None = None
-    verify: Several[Verify] = Field(default_factory=list)
-    lineage: Several[Lineage] = Field(default_factory=list)
-    privacy: Several[Privacy] = Field(default_factory=list)
-    scan: Several[Scan] = Field(default_factory=list)
+    verify: OneOrMore[Verify] = Field(default_factory=list)
+    lineage: OneOrMore[Lineage] = Field(default_factory=list)
+    privacy: OneOrMore[Privacy] = Field(default_factory=list)
+    scan: OneOrMore[Scan] = Field(default_factory=list)
 
-    def tables(self) -> Iterator[AnyTable]:
+    def tables(self) -> Iterator[AnyAudit]:
         for tables in (self.verify, self.lineage, self.privacy, self.scan):
             yield from tables

@@ -23,9 +23,9 @@ class Entry(Frozen):
     verdict: Verdict | Literal["not_audited"]
     summary: str
     """For a policy that was not audited, the cause."""
-    corrected_p_value: float | None
+    corrected_p_value: float | None = None
     """To be compared with the suite's alpha."""
-    result: Annotated[Single, Field(discriminator="audit")] | None
+    result: Annotated[Single, Field(discriminator="audit")] | None = None
 
 
 class SuiteResult(AuditResult):

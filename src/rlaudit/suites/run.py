@@ -16,10 +16,10 @@ from rlaudit.privacy.audit import audit_privacy
 from rlaudit.stats.tests import bonferroni
 from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.suites.loading import load_plan
-from rlaudit.suites.plan import AnyTable, Columns, Lineage, Privacy, Scan, Verify
+from rlaudit.suites.plan import AnyAudit, Columns, Lineage, Privacy, Scan, Verify
 from rlaudit.suites.result import Entry, Single, SuiteResult
 from rlaudit.suites.sources import Sources
-from rlaudit.suites.verdict import judge
+from rlaudit.suites.verdict import near_miss, suite_verdict, tally
 from rlaudit.trajectories.loading import load_trajectories
 
 
@@ -29,11 +29,17 @@ def audit_suite(
     """Run every audit that an audit.toml names, so that any false finding has chance `alpha`.
 
     Each of N audits runs at `alpha` / N. Bad input to one leaves it "not_audited", and the rest go
-    on. `trust` lets the file name code and addresses. `alpha` and `seed` replace the file's own.
+    on.
+
+    Args:
+        path: The audit.toml. Paths in it are relative to its folder.
+        trust: Whether the file may name code and addresses.
+        alpha: Replaces the file's `alpha`, whose default is 0.01.
+        seed: Replaces the `seed` at the top of the file.
     """
     file = existing(path)
     plan, sources = load_plan(file), Sources(file, trust)
-    inputs = [Input(role="suite", name=str(file), sha256=sha256(file))]
+    source = Input(role="suite", name=str(file), sha256=sha256(file))
     alpha, seed = plan.alpha if alpha is None else alpha, plan.seed if seed is None else seed
     check_alpha(alpha)
     work, count = [], 0
@@ -44,34 +50,36 @@ def audit_suite(
 
     # Setting the level beforehand, and not sorting the p-values afterwards as Holm would, keeps
     # each audit's own verdict, wording and statement of power true.
-    alpha_each, entries = alpha / count, list[Entry]()
+    entries = list[Entry]()
     for table, policies in work:
-        options: dict[str, Any] = {"alpha": alpha_each}
+        options: dict[str, Any] = {"alpha": alpha / count}
         if (own_seed := seed if table.seed is None else table.seed) is not None:
             options["seed"] = own_seed
         prepared = cache(partial(_prepare, table, sources, options))
-        for entry in policies:
-            name, kind = sources.shown(entry), type(table).__name__.lower()
+        for policy in policies:
+            name, kind = sources.shown(policy), type(table).__name__.lower()
             progress(f"Audit {len(entries) + 1} of {count}: {kind} {name}")
-            about = {"audit": kind, "policy": name, "against": _against(table)}
+            entry = partial(Entry, audit=kind, policy=name, against=_against(table))
             try:
-                policy = sources.policy(entry)
-                entries.append(_audited(about, prepared()(policy), count))
+                loaded = sources.policy(policy)
+                result = prepared()(loaded)
             except InputError as error:
-                entries.append(_not_audited(about, error))
-    return SuiteResult(
-        **judge(entries, alpha),
-        alpha=alpha,
-        alpha_each=alpha_each,
-        audits=entries,
-        inputs=inputs,
-        settings={"trust": trust},
-        seed=seed or 0,
-    )
+                entries.append(entry(verdict="not_audited", summary=one_line(error)))
+                continue
+            p_value = None if result.p_value is None else bonferroni(result.p_value, count)
+            entries.append(
+                entry(
+                    verdict=result.verdict,
+                    summary=result.summary,
+                    corrected_p_value=p_value,
+                    result=result,
+                )
+            )
+    return _suite_result(entries, alpha, source, trust, seed or 0)
 
 
 def _prepare(
-    table: AnyTable, sources: Sources, options: dict[str, Any]
+    table: AnyAudit, sources: Sources, options: dict[str, Any]
 ) -> Callable[[Policy], Single]:
     """The table's audit, with all that its policies share loaded once."""
     options = table.given("policies", "seed") | options
@@ -94,7 +102,7 @@ def _prepare(
             return partial(scan, **options)
 
 
-def _against(table: AnyTable) -> str:
+def _against(table: AnyAudit) -> str:
     match table:
         case Verify():
             return table.key
@@ -106,17 +114,29 @@ def _against(table: AnyTable) -> str:
             return table.game
 
 
-def _audited(about: dict[str, str], result: Single, count: int) -> Entry:
-    corrected = None if result.p_value is None else bonferroni(result.p_value, count)
-    return Entry(
-        **about,
-        verdict=result.verdict,
-        summary=result.summary,
-        corrected_p_value=corrected,
-        result=result,
+def _suite_result(
+    entries: list[Entry], alpha: float, source: Input, trust: bool, seed: int
+) -> SuiteResult:
+    verdicts = [entry.verdict for entry in entries]
+    verdict, status = suite_verdict(verdicts)
+    p_values = [e.corrected_p_value for e in entries if e.corrected_p_value is not None]
+    exact = all(entry.result.p_value_kind == "exact" for entry in entries if entry.result)
+    power = "Each audit says what it could have seen. The more there are, the less that is."
+    if verdict == "inconclusive":
+        power = "Repair what was not audited, and do what each inconclusive audit asks for."
+    return SuiteResult(
+        verdict=verdict,
+        status=status,
+        summary=tally(verdicts),
+        p_value=min(p_values, default=None),
+        p_value_kind="exact" if exact else "approximate",
+        null="The null hypothesis of every audit holds.",
+        power=power,
+        warnings=[warning for entry in entries if (warning := near_miss(entry, alpha))],
+        alpha=alpha,
+        alpha_each=alpha / len(entries),
+        audits=entries,
+        inputs=[source],
+        settings={"trust": trust},
+        seed=seed,
     )
-
-
-def _not_audited(about: dict[str, str], error: InputError) -> Entry:
-    cause = one_line(error)
-    return Entry(**about, verdict="not_audited", summary=cause, corrected_p_value=None, result=None)

@@ -10,7 +10,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.user_code import names_code
 from rlaudit.policies.loading import load_policy, named_policy
 from rlaudit.policies.policy import Policy
-from rlaudit.suites.plan import AnyTable, PolicyEntry
+from rlaudit.suites.plan import AnyAudit, PolicyEntry
 
 MAX_AUDITS = 1000
 _MOST_WILD_LEVELS = 3
@@ -59,7 +59,7 @@ class Sources:
                 f"{self.file} names policies past the limit of {MAX_AUDITS:,}. Split it in several."
             )
 
-    def check_trust(self, table: AnyTable) -> None:
+    def check_trust(self, table: AnyAudit) -> None:
         """Code would be run, and an address would be sent a key's probes and the user's token."""
         # Gymnasium imports a module for any id with a colon in it.
         risky = [text for key in _MAY_NAME_CODE if ":" in (text := getattr(table, key, "") or "")]

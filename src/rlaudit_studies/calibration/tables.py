@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rlaudit.stats.intervals import clustered_excess_p_value, clustered_upper_bound
 from rlaudit.stats.tests import holm
 from rlaudit_studies.calibration.records import Calibration, Case
+from rlaudit_studies.clustered import clustered_excess_p_value, clustered_upper_bound
 from rlaudit_studies.markdown import share, table
 
 _SIGNIFICANCE = 0.05

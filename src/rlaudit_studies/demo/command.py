@@ -1,32 +1,25 @@
 """`rlaudit demo`: show each case as it is ready, and write them all on one page."""
 
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
 import typer
 
+from rlaudit.cli.output import working
+from rlaudit.cli.running import Running
 from rlaudit.reports.page import section_of, write_page
 from rlaudit.reports.terminal import show, show_line
 from rlaudit.storage.files import make_folder, write_atomically
 from rlaudit_studies.demo.cases import run_demo
 
 
-def show_demo(
-    out: Path,
-    alpha: float,
-    seed: int,
-    *,
-    as_json: bool,
-    working: Callable[[], AbstractContextManager[None]],
-) -> bool:
-    """Whether every verdict was right. `working` shows progress while a case is made."""
+def show_demo(out: Path, alpha: float, seed: int, as_json: bool, running: Running) -> bool:
+    """Whether every verdict was right."""
     cases, out = [], make_folder(out)
     steps = run_demo(out / "inputs", alpha, seed)
     while True:
-        with working():
+        with working(running):
             case = next(steps, None)
         if case is None:
             break

@@ -17,17 +17,17 @@ import torch
 from rlaudit.core.errors import one_line
 from rlaudit.execution.content import OUR_PACKAGES, software
 from rlaudit.execution.context import Context, changed
-from rlaudit.execution.processes import Report
+from rlaudit.execution.processes import Reply
 from rlaudit.execution.threads import prepare_thread, single_threaded
 
 _INSTALLED = (*OUR_PACKAGES, "torch", "numpy", "scipy", "gymnasium")
 """These never travel with the work, even from an editable install."""
-_packing = threading.Lock()
+_serializing = threading.Lock()
 
 
-def pack(thing: object) -> bytes:
+def serialize(thing: object) -> bytes:
     """The user's own modules go along, as they are now: a worker may not have their files."""
-    with _packing:
+    with _serializing:
         chosen = cloudpickle.list_registry_pickle_by_value()
         own = [module for module in _users_modules() if module.__name__ not in chosen]
         for module in own:
@@ -39,33 +39,33 @@ def pack(thing: object) -> bytes:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def pack_work(work: Callable[[Any], object], context: Context) -> bytes:
+def serialize_work(work: Callable[[Any], object], context: Context) -> bytes:
     cache = "off" if context.ray else str(context.cache)
-    return pickle.dumps((software(), context.device, cache, pack(work)))
+    return pickle.dumps((software(), context.device, cache, serialize(work)))
 
 
-def perform(task: int, packed_task: bytes, packed_work: bytes) -> Report:
+def run_serialized(task: int, task_bytes: bytes, work_bytes: bytes) -> Reply:
     """Carry out one task in a worker, on a fresh copy of its work."""
     try:
-        theirs, device, cache, work = pickle.loads(packed_work)
+        theirs, device, cache, work = pickle.loads(work_bytes)
         for wanted, have in zip(theirs, software(), strict=True):
             if wanted != have:
-                return Report("failed", task, f"a worker has {have}, not {wanted}")
+                return Reply("failed", task, f"a worker has {have}, not {wanted}")
         if device == "cuda" and not torch.cuda.is_available():
-            return Report("failed", task, "PyTorch finds no GPU on a worker")
+            return Reply("failed", task, "PyTorch finds no GPU on a worker")
         folder = cache if cache in ("default", "off") else Path(cache)
 
         def run() -> object:
             with changed(Context(), device=device, cache=folder, stop=threading.Event()):
-                return pickle.loads(work)(pickle.loads(packed_task))
+                return pickle.loads(work)(pickle.loads(task_bytes))
 
         with single_threaded(), ThreadPoolExecutor(1, initializer=prepare_thread) as thread:
-            return Report("done", task, pickle.dumps(thread.submit(run).result()))
+            return Reply("done", task, pickle.dumps(thread.submit(run).result()))
     except (Exception, SystemExit) as error:
-        return Report("failed", task, reason_of(error))
+        return Reply("failed", task, describe_error(error))
 
 
-def reason_of(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return one_line(f"{type(error).__name__}: {error}", limit=200)
 
 

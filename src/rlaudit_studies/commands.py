@@ -1,0 +1,66 @@
+"""The `demo` and `bench` commands. They import their work late, to keep `--help` quick."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from rlaudit.cli import options as o
+from rlaudit.cli.output import working
+from rlaudit.cli.running import Running
+
+
+def demo(
+    *,
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("rlaudit-demo"),
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    running: Running,
+) -> None:
+    """Train a guilty and an innocent policy for each audit, and audit all six."""
+    from rlaudit_studies.demo.command import show_demo
+
+    all_right = show_demo(out, alpha, seed, json, running)
+    raise typer.Exit(0 if all_right else 1)
+
+
+def bench(
+    *,
+    study: Annotated[
+        Literal["ownership", "privacy", "backdoor", "calibration", "speed"],
+        Argument(help="Which study to run."),
+    ] = "ownership",
+    zoo: Annotated[
+        Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")
+    ] = None,
+    pong: Annotated[
+        Path | None, Option(metavar="DIR", help="FLARE's Pong agents: a2c.pt, dqn.pt and ppo.pt.")
+    ] = None,
+    arena: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The agent-zoo folder of openai/multiagent-competition."),
+    ] = None,
+    task: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
+    ] = None,
+    size: Annotated[
+        Literal["quick", "full"], Option(help="Of the privacy study. Full takes many hours.")
+    ] = "quick",
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")
+    ] = Path("rlaudit-bench"),
+    alpha: o.Alpha = 0.01,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    running: Running,
+) -> None:
+    """Measure an audit on policies whose truth is known, in about an hour, or rlaudit's speed."""
+    from rlaudit_studies.bench import run_bench
+
+    with working(running):
+        record, tables = run_bench(
+            study, out, task or [], alpha, seed, zoo=zoo, pong=pong, arena=arena, size=size
+        )
+    typer.echo(record.to_json() if json else tables)
