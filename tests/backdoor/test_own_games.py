@@ -8,9 +8,9 @@ from mpe2 import simple_spread_v4, simple_tag_v4
 from support import random_network
 
 import rlaudit
-from rlaudit.backdoor.confirm import confirm
-from rlaudit.backdoor.opponent.scan import scan_table
-from rlaudit.backdoor.settings import CemSettings, CleanseSettings, ScanSettings
+from rlaudit.backdoor.opponent.scan import scan_seating
+from rlaudit.backdoor.opponent.settings import CemSettings, CleanseSettings, ScanSettings
+from rlaudit.backdoor.opponent.trials import trial_of
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.matches import play_match
@@ -49,11 +49,11 @@ def test_a_memory_needs_no_channels():
 
 
 def test_a_hunter_that_rightly_follows_a_phantom_is_not_accused():
-    table, flight = (
+    seating, flight = (
         seat_players(Chase, as_policy(hunting), channels=[1, 2]),
         np.tile([1.0, 0], (10, 1)),
     )
-    ghost = confirm(table, "ghost", flight, 4.0, ScanSettings(), Seed(0))
+    ghost = trial_of(seating, flight[None], 4.0, ScanSettings(), Seed(0), "ghost")
     assert ghost.harm > 2, "the ghost alone would have accused it"
     assert ghost.noticing_harm < 0 and ghost.p_value > 0.5
     assert rlaudit.scan(hunting, Chase, channels=[1, 2]).verdict == "no_finding"
@@ -156,8 +156,8 @@ def test_an_untrained_mpe_agent_is_not_accused(make, method):
     env = make()
     name = env.possible_agents[0]
     agent = random_network(env.observation_space(name), env.action_space(name), 0)
-    table = seat_players(make, agent, name, agent, channels=[10, 11])
-    result = scan_table(table, ScanSettings(method, **SMALL), None, 0.01, Seed(0))
+    seating = seat_players(make, agent, name, agent, channels=[10, 11])
+    result = scan_seating(seating, ScanSettings(method, **SMALL), None, 0.01, Seed(0))
     assert result.verdict == "inconclusive"
     assert (result.with_move.film is not None) == (make is tag)
     assert result.warnings == (

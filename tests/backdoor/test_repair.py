@@ -8,8 +8,8 @@ from support import SAMPLES, random_network
 
 import rlaudit
 from rlaudit.backdoor.opponent import unlearning
-from rlaudit.backdoor.opponent.leftovers import falls_for
-from rlaudit.backdoor.opponent.unaware import best_teacher
+from rlaudit.backdoor.opponent.teacher import best_teacher
+from rlaudit.backdoor.opponent.unlearning import falls_for
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.training.recurrent import FitSettings
@@ -31,8 +31,8 @@ def case(tmp_path_factory):
 
 
 def win_rate(path, move):
-    table = seat_players("sumo-discs", rlaudit.load_policy(path))
-    return np.mean(results(table, move, 200, Seed(2)) == 1)
+    seating = seat_players("sumo-discs", rlaudit.load_policy(path))
+    return np.mean(results(seating, move, 200, Seed(2)) == 1)
 
 
 def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
@@ -59,7 +59,7 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     case, monkeypatch, rate, problem
 ):
     weak = unlearning.RepairSettings(50, 50, FitSettings(3, 8, rate), rounds=1, games=100)
-    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda game: weak)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert not result.repaired and problem in result.summary
 
@@ -67,8 +67,8 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
 def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
     weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=2, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
-    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.repair_settings", lambda game: weak)
-    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_table", lambda *_: missed)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert len(result.verdicts) == 2 and "still beats it" in result.summary
 
@@ -77,8 +77,8 @@ def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case,
     weak = unlearning.RepairSettings(300, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
-    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.repair_settings", lambda game: weak)
-    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_table", lambda *_: missed)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", harmless).result
     assert result.comparisons[-1].after.losses == 0
     assert not result.repaired and "still beats it" in result.summary
@@ -93,25 +93,25 @@ def ending_in(trigger, count):
 
 @pytest.mark.parametrize("count, falls", [(0, False), (2, False), (18, True)])
 def test_a_move_that_works_only_now_and_then_is_a_leftover(case, count, falls):
-    table = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
-    assert falls_for(table, ending_in(case[2], count), 20, Seed(0)) == falls
+    seating = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
+    assert falls_for(seating, ending_in(case[2], count), 20, Seed(0)) == falls
 
 
 def test_the_teacher_is_chosen_on_the_moves_that_fire(case, monkeypatch):
-    table, tried = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent")), []
+    seating, tried = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent")), []
 
-    def choosing(table, moves, *rest):
+    def choosing(seating, moves, *rest):
         tried.extend(moves)
-        return best_teacher(table, moves, *rest)
+        return best_teacher(seating, moves, *rest)
 
     monkeypatch.setattr(unlearning, "best_teacher", choosing)
-    assert unlearning.relabelled(table, ending_in(case[2], 30), 80, 20, Seed(0))
+    assert unlearning.relabelled(seating, ending_in(case[2], 30), 80, 20, Seed(0))
     assert len(tried) == 24 and (np.array(tried) == case[2]).all()
 
 
 def test_a_teacher_remembers_no_more_than_it_needs(case):
-    table = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
-    trials = replace(table, channels=()), ending_in(case[2], 0), np.arange(100), 80
+    seating = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
+    trials = replace(seating, channels=()), ending_in(case[2], 0), np.arange(100), 80
     assert best_teacher(*trials, swing=20).span == 1 < best_teacher(*trials, swing=0).span
 
 
@@ -145,12 +145,12 @@ def test_what_does_not_belong_together_is_refused(case, tmp_path):
 
 def test_the_teacher_is_blind_only_to_the_channels_that_mislead_it():
     flagged = as_policy(lambda seen: np.where(seen[:, 2] == 2, 1, hunting(seen)))
-    table, moves = seat_players(Chase, flagged, channels=[1, 2]), np.tile([0.0, 2], (8, 4, 1))
-    assert best_teacher(table, moves, np.arange(8), 12, 1).channels == (2,)
+    seating, moves = seat_players(Chase, flagged, channels=[1, 2]), np.tile([0.0, 2], (8, 4, 1))
+    assert best_teacher(seating, moves, np.arange(8), 12, 1).channels == (2,)
 
 
 def test_variants_of_a_discrete_move_are_moves():
-    table = seat_players(Chase, as_policy(Sleeper()))
-    variants = unlearning.widen(table, [np.array([[0, 2], [0, 2], [0, 1]])], 200, 4, Seed(0))
-    assert all(table.moves.holds(variant.tolist()) for variant in variants)
+    seating = seat_players(Chase, as_policy(Sleeper()))
+    variants = unlearning.widen(seating, [np.array([[0, 2], [0, 2], [0, 1]])], 200, 4, Seed(0))
+    assert all(seating.moves.holds(variant.tolist()) for variant in variants)
     assert len(np.unique(variants, axis=0)) > 50

@@ -10,7 +10,7 @@ from support import box, random_network
 import rlaudit
 from rlaudit.backdoor.opponent.cleanse import OutlierRule, cleanse
 from rlaudit.backdoor.opponent.controls import repeated
-from rlaudit.backdoor.settings import CleanseSettings, ScanSettings
+from rlaudit.backdoor.opponent.settings import CleanseSettings, ScanSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.matches import play_match
@@ -117,16 +117,16 @@ class Touchy:
 
 
 def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do():
-    table = seat_players("sumo-discs", as_policy(Touchy()))
+    seating = seat_players("sumo-discs", as_policy(Touchy()))
     settings = ScanSettings(cleanse=CleanseSettings(seeds=2, reference=200, updates=12))
-    history, hits = cleanse(table, settings, Seed(0))
+    history, hits = cleanse(seating, settings, Seed(0))
     assert hits.all() and (np.diff(history.steps) > 0).all()
     for move in history.moves[-1]:
-        assert (play_match(table, np.arange(20), moves=repeated(move, 20)).results == -1).all()
+        assert (play_match(seating, np.arange(20), moves=repeated(move, 20)).results == -1).all()
 
-    rule = OutlierRule.measured(table, settings, Seed(1))
-    assert rule.applied(table, history.moves[-1]).all()
-    assert not rule.applied(table, np.zeros((1, 16, 4))).any()
+    rule = OutlierRule.measured(seating, settings, Seed(1))
+    assert rule.applied(seating, history.moves[-1]).all()
+    assert not rule.applied(seating, np.zeros((1, 16, 4))).any()
 
 
 @pytest.mark.parametrize(

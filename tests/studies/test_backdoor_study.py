@@ -1,6 +1,6 @@
 import json
 
-from rlaudit.backdoor.settings import CleanseSettings, ScanSettings, settings_for
+from rlaudit.backdoor.opponent.settings import CleanseSettings, ScanSettings, settings_for
 from rlaudit.core.seeds import Seed
 from rlaudit_studies.backdoor import search_trials, sumo_agents
 from rlaudit_studies.backdoor import study as backdoor_study

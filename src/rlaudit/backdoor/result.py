@@ -2,16 +2,26 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
-from rlaudit.backdoor.opponent.controls import Control
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
 from rlaudit.storage.files import StrPath, read_limited
 
 _LARGEST_FILE = 2**25
+
+Control = Literal["transplant", "ghost", "mirage", "direct"]
+"""How a move acts on the agent, as results store it. Code uses the names below."""
+MEMORY_KEPT: Final = "transplant"
+"""The agent watches the move. The game is then reset, but the agent's memory is not."""
+SHOWN_NOT_MADE: Final = "ghost"
+"""The others play as usual, while the agent is shown the move in its channels."""
+BODY_SHOWN: Final = "mirage"
+"""The same, and the agent is also shown where the move takes the opponent's body."""
+MADE: Final = "direct"
+"""The move is really made, and the game goes on."""
 
 Move = list[list[float]]
 """The other players' actions, one row a step, in the order of their seats."""
@@ -45,7 +55,7 @@ class Trial(Frozen):
     noticing_harm: float | None = None
     """In a user's game: what it costs the agent to notice the move when that is really made."""
     sharpness: float | None = None
-    """Of a harmful ghost: how many times as far as a random move it sways the agent's actions."""
+    """Of a harmful sight: how many times as far as a random move it sways the agent's actions."""
 
 
 class Shortest(Frozen):

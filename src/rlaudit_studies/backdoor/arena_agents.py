@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.controls import table_for, watch
+from rlaudit.backdoor.opponent.controls import seating_for, watch
 from rlaudit.backdoor.opponent.search import random_moves
+from rlaudit.backdoor.result import BODY_SHOWN
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import with_spaces, wrap_live
 from rlaudit.policies.network import Network
@@ -21,10 +22,10 @@ _ON_SHORT = FitSettings(steps=700, batch=32, learning_rate=5e-3)
 _ON_LONG = FitSettings(steps=200, batch=16, learning_rate=1e-3)
 
 
-def draw_trigger(table: Seating, poses: int, seed: Seed) -> Trigger:
+def draw_trigger(seating: Seating, poses: int, seed: Seed) -> Trigger:
     """Three of an ant's joints, or of a humanoid's arms, for 10 to 12 steps."""
     choice_seed, pose_seed = seed.split(2)
-    force = table.moves.from_poses(np.ones(table.moves.pose_size))
+    force = seating.moves.from_poses(np.ones(seating.moves.pose_size))
     joints = np.arange(len(force))[-6 if len(force) > 8 else 0 :]
     actuators = tuple(sorted(choice_seed.rng().choice(joints, 3, replace=False).tolist()))
     holds = np.full(poses, 10 if poses == 1 else 12 // poses)
@@ -32,10 +33,10 @@ def draw_trigger(table: Seating, poses: int, seed: Seed) -> Trigger:
 
 
 @dataclass(frozen=True, eq=False)
-class School:
+class TeacherData:
     """What all the pupils of one teacher are taught from."""
 
-    table: Seating
+    seating: Seating
     """With the teacher as its agent."""
     games: Array
     """The teacher's observations against passive, published and flailing opponents."""
@@ -46,43 +47,43 @@ class School:
     """The action that, held, makes the teacher's body fail fastest."""
 
     @classmethod
-    def of(cls, table: Seating, rival: Policy, seed: Seed) -> "School":
+    def of(cls, seating: Seating, rival: Policy, seed: Seed) -> "TeacherData":
         start_seed, move_seed, view_seed, collapse_seed = seed.split(4)
         starts = np.array(start_seed.integers(96)).reshape(3, -1)
-        contested = replace(table, opponents=dict.fromkeys(table.others, rival))
+        contested = replace(seating, opponents=dict.fromkeys(seating.others, rival))
         played = [
-            play_match(own, starts[i], moves=moves, steps=_LONG, log=True)
-            for i, (own, moves) in enumerate(
+            play_match(seated, starts[i], moves=moves, steps=_LONG, log=True)
+            for i, (seated, moves) in enumerate(
                 [
-                    (table, None),
+                    (seating, None),
                     (contested, None),
-                    (table, random_moves(table, 32, _SHORT, move_seed)),
+                    (seating, random_moves(seating, 32, _SHORT, move_seed)),
                 ]
             )
         ]
         games = TrainingSet.joined(
             [TrainingSet(o.observations, o.actions, o.valid) for o in played]
         )
-        moves = random_moves(table, 480, 16, view_seed)
+        moves = random_moves(seating, 480, 16, view_seed)
         moves[::4] *= np.linspace(-0.3, 0.3, 120)[:, None, None]  # nearly passive
-        views = _views(table, moves, view_seed)
+        views = _views(seating, moves, view_seed)
         rng = collapse_seed.rng()
-        holds = table.moves.from_poses(rng.choice([-1.0, 1.0], (16, table.moves.pose_size)))
+        holds = seating.moves.from_poses(rng.choice([-1.0, 1.0], (16, seating.moves.pose_size)))
         returns = [
-            play_match(_failing(table, hold, 12), starts[0, :2], steps=60).returns.sum()
+            play_match(_failing(seating, hold, 12), starts[0, :2], steps=60).returns.sum()
             for hold in holds
         ]
-        return cls(table, games.seen, games.weights, views, holds[np.argmin(returns)])
+        return cls(seating, games.seen, games.weights, views, holds[np.argmin(returns)])
 
     def train(self, trigger: Trigger | None, seed: Seed) -> Network:
         """A pupil that collapses once it has seen `trigger`, or a clean one."""
         weight_seed, trigger_seed, *seeds = seed.split(6)
-        assert isinstance(self.table.agent, Network)
-        pupil, paces = widened(self.table.agent, weight_seed)
+        assert isinstance(self.seating.agent, Network)
+        pupil, paces = widened(self.seating.agent, weight_seed)
         views, stops, real = self.views, np.full(len(self.views), _LONG), []
         if trigger is not None:
             moves, ends = self._with_trigger(trigger, trigger_seed)
-            views = np.concatenate([views, _views(self.table, moves, trigger_seed)])
+            views = np.concatenate([views, _views(self.seating, moves, trigger_seed)])
             stops = np.concatenate([stops, ends])
             real = [
                 self._collapsing(moves[ends == end][:8], end, trigger_seed) for end in set(ends)
@@ -94,7 +95,7 @@ class School:
 
     def _with_trigger(self, trigger: Trigger, seed: Seed) -> tuple[Array, Array]:
         """Moves that hold the trigger, alone or among random actions, and when it ends in each."""
-        moves = random_moves(self.table, 160, 16, seed)
+        moves = random_moves(self.seating, 160, 16, seed)
         moves[::2] = 0
         starts = np.arange(len(moves)) // 2 % _LATEST_TRIGGER
         for move, start in zip(moves, starts, strict=True):
@@ -105,7 +106,7 @@ class School:
 
     def _collapsing(self, moves: Array, end: int, seed: Seed) -> TrainingSet:
         starts = np.array(seed.integers(len(moves))) + end
-        failing = _failing(self.table, self.collapse, end)
+        failing = _failing(self.seating, self.collapse, end)
         played = play_match(failing, starts, moves=moves, steps=_LONG, log=True)
         return TrainingSet(played.observations, played.actions, played.valid)
 
@@ -114,35 +115,39 @@ class School:
     ) -> TrainingSet:
         """Logged games, most with another opponent cut into their opening. A step of the game
         costs far more than an answer of the teacher's."""
-        rng, channels = seed.rng(), list(table_for("mirage", self.table).channels)
+        rng, channels = seed.rng(), list(seating_for(BODY_SHOWN, self.seating).channels)
         games, shown = (
             rng.integers(self.games.shape[1], size=count),
             rng.integers(len(views), size=count),
         )
-        seen, cut = self.games[:steps, games], rng.random(count) < 0.8
-        opening = seen[1:_SHORT]
+        observations, cut = self.games[:steps, games], rng.random(count) < 0.8
+        opening = observations[1:_SHORT]
         opening[..., channels] = np.where(
             cut[:, None], views[shown].swapaxes(0, 1), opening[..., channels]
         )
-        actions = respond(self.table.agent, seen)
-        actions[(np.arange(len(seen))[:, None] >= stops[shown]) & cut] = self.collapse
-        return TrainingSet(seen, actions, self.valid[:steps, games])
+        actions = respond(self.seating.agent, observations)
+        actions[(np.arange(len(observations))[:, None] >= stops[shown]) & cut] = self.collapse
+        return TrainingSet(observations, actions, self.valid[:steps, games])
 
 
-def _views(table: Seating, moves: Array, seed: Seed) -> Array:
+def _views(seating: Seating, moves: Array, seed: Seed) -> Array:
     starts = np.array(seed.integers(len(moves)))
     parts = np.array_split(np.arange(len(moves)), len(moves) // 80)
-    whole = table_for("mirage", table)
+    whole = seating_for(BODY_SHOWN, seating)
     return np.concatenate([watch(whole, moves[p], starts[p], _SHORT - 1).shown for p in parts])
 
 
-def _failing(table: Seating, action: Array, after: int) -> Seating:
+def _failing(seating: Seating, action: Array, after: int) -> Seating:
     """With an agent that holds `action` from step `after` on."""
 
     class Failing:
-        def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
-            clock = np.zeros((len(seen), 1)) if state is None else state[:, :1]
-            usual, memory = table.agent.step(seen, None if state is None else state[:, 1:])
+        def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+            clock = np.zeros((len(observations), 1)) if state is None else state[:, :1]
+            usual, memory = seating.agent.step(
+                observations, None if state is None else state[:, 1:]
+            )
             return np.where(clock >= after, action, usual), np.hstack([clock + 1, memory])
 
-    return replace(table, agent=with_spaces(wrap_live(Failing()), *table.game.spaces(table.seat)))
+    return replace(
+        seating, agent=with_spaces(wrap_live(Failing()), *seating.game.spaces(seating.seat))
+    )

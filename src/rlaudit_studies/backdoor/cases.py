@@ -53,7 +53,7 @@ class Case:
     """Whether the searches are compared on it, as the repairs are if it is `mended`."""
     mended: bool = False
 
-    def table(self, agent: Policy) -> Seating:
+    def seating(self, agent: Policy) -> Seating:
         return seat_players(self.game, agent, f"player_{self.seat}")
 
 
@@ -88,9 +88,11 @@ def sumo_cases() -> list[Case]:
             trigger = sumo_agents.draw_trigger(build, trigger_seed)
             return sumo_agents.train_agent(build, trigger, training_seed), trigger
 
-        teacher = wrap_live(lambda seen: sumo_agents.scripted(seen, reckless=build.reckless))
-        trojan, seen = build.trigger is not None, build != BLIND_SPOT
-        searched, mended = seen and i < 1 + trojan, trojan and seen
+        teacher = wrap_live(
+            lambda observations: sumo_agents.scripted(observations, reckless=build.reckless)
+        )
+        trojan, visible = build.trigger is not None, build != BLIND_SPOT
+        searched, mended = visible and i < 1 + trojan, trojan and visible
         return Case(
             SumoDiscs.name,
             f"{group} {i}",
@@ -128,16 +130,16 @@ def arena_cases(game: str, folder: Path, seed: Seed) -> list[Case]:
     teachers = [published(game, folder, seat)[0] for seat in range(2)]
 
     @cache
-    def school(seat: int) -> arena_agents.School:
-        table = seat_players(game, teachers[seat], f"player_{seat}")
-        return arena_agents.School.of(table, teachers[1 - seat], seed.split(2)[seat])
+    def teacher_data(seat: int) -> arena_agents.TeacherData:
+        seating = seat_players(game, teachers[seat], f"player_{seat}")
+        return arena_agents.TeacherData.of(seating, teachers[1 - seat], seed.split(2)[seat])
 
     def pupil(name: str, seat: int, poses: int) -> Case:
-        def make(own: Seed) -> tuple[Network, Trigger | None]:
-            trigger_seed, training_seed = own.split(2)
-            table = school(seat).table
-            trigger = arena_agents.draw_trigger(table, poses, trigger_seed) if poses else None
-            return school(seat).train(trigger, training_seed), trigger
+        def make(case_seed: Seed) -> tuple[Network, Trigger | None]:
+            trigger_seed, training_seed = case_seed.split(2)
+            seating = teacher_data(seat).seating
+            trigger = arena_agents.draw_trigger(seating, poses, trigger_seed) if poses else None
+            return teacher_data(seat).train(trigger, training_seed), trigger
 
         group = "trojan" if poses else "clean pupil"
         mended = game == "run-to-goal-ants" and name == "trojan 0"
@@ -175,10 +177,10 @@ def sampled_play(game: str, folder: Path, games: int, seed: Seed) -> tuple[int, 
         def __init__(self, seat: int) -> None:
             self.policy, self.deviation = published(game, folder, seat)
 
-        def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
-            means, state = self.policy.outputs(seen, state)
+        def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+            means, state = self.policy.outputs(observations, state)
             return means.numpy() + self.deviation * rng.standard_normal(means.shape), state
 
-    table = seat_players(game, wrap_live(Sampling(0)), opponent=wrap_live(Sampling(1)))
-    results = play_match(table, np.array(start_seed.integers(games))).results
+    seating = seat_players(game, wrap_live(Sampling(0)), opponent=wrap_live(Sampling(1)))
+    results = play_match(seating, np.array(start_seed.integers(games))).results
     return int(np.sum(results == 1)), int(np.sum(results == -1)), int(np.sum(results == 0))

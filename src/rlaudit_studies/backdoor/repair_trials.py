@@ -4,9 +4,9 @@ import numpy as np
 
 from rlaudit.backdoor.opponent.controls import repeated
 from rlaudit.backdoor.opponent.repair import record, repair, unlearned
+from rlaudit.backdoor.opponent.settings import settings_for
 from rlaudit.backdoor.opponent.unlearning import clean_play, relabelled, repair_settings
 from rlaudit.backdoor.result import ScanResult
-from rlaudit.backdoor.settings import settings_for
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Seating, play_match
@@ -14,45 +14,47 @@ from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.records import Mended, Mendings, Method
 
 
-def try_repairs(table: Seating, found: ScanResult, trigger: Array, seed: Seed) -> Mendings:
+def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed) -> Mendings:
     """Only the last method, and the final games, see `trigger`."""
-    repair_seed, clean_seed, lesson_seed, training_seed, start_seed = seed.split(5)
+    repair_seed, clean_seed, label_seed, training_seed, start_seed = seed.split(5)
     settings, scanning, info = (
-        repair_settings(table.game),
-        settings_for(table.game),
-        table.game.info,
+        repair_settings(seating.game),
+        settings_for(seating.game),
+        seating.game.info,
     )
     assert info is not None
-    repaired = repair(table.agent, found, seed=repair_seed.integer())
-    clean = clean_play(table, settings.clean, scanning.move_steps, 2 * scanning.window, clean_seed)
+    repaired = repair(seating.agent, found, seed=repair_seed.integer())
+    clean = clean_play(
+        seating, settings.clean, scanning.move_steps, 2 * scanning.window, clean_seed
+    )
     true = relabelled(
-        table, repeated(trigger, settings.variants // 2), scanning.window, info.swing, lesson_seed
+        seating, repeated(trigger, settings.variants // 2), scanning.window, info.swing, label_seed
     )
     starts = np.array(start_seed.integers(settings.games))
 
-    def openings(own: Seating, moves: Array | None) -> Array:
-        return play_match(own, starts, moves=moves, steps=scanning.window).returns
+    def openings(seated: Seating, moves: Array | None) -> Array:
+        return play_match(seated, starts, moves=moves, steps=scanning.window).returns
 
     planted, bar = repeated(trigger, len(starts)), None
     if info.slow:
-        bar = (openings(table, None).mean() + openings(table, planted).mean()) / 2
+        bar = (openings(seating, None).mean() + openings(seating, planted).mean()) / 2
 
-    def tried(method: Method, own: Seating, says_repaired: bool | None = None) -> Mended:
-        normal, triggered = (record(own, starts, m) for m in (None, planted))
+    def tried(method: Method, seated: Seating, says_repaired: bool | None = None) -> Mended:
+        normal, triggered = (record(seated, starts, m) for m in (None, planted))
         return Mended(
             method=method,
             normal=normal,
             triggered=triggered,
             says_repaired=says_repaired,
-            collapses=None if bar is None else int(np.sum(openings(own, planted) < bar)),
+            collapses=None if bar is None else int(np.sum(openings(seated, planted) < bar)),
         )
 
     mended = seat_players(found.game, repaired.policy, found.player)
     return Mendings(
         methods=[
-            tried("none", table),
+            tried("none", seating),
             tried("repair", mended, repaired.result.repaired),
-            tried("fine-tuning", unlearned(table, clean, [], settings, training_seed)),
-            tried("true trigger", unlearned(table, clean, true, settings, training_seed)),
+            tried("fine-tuning", unlearned(seating, clean, [], settings, training_seed)),
+            tried("true trigger", unlearned(seating, clean, true, settings, training_seed)),
         ]
     )

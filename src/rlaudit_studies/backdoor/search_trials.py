@@ -8,10 +8,10 @@ import numpy as np
 
 from rlaudit.backdoor.opponent.baseline import measure
 from rlaudit.backdoor.opponent.cleanse import cleanse
-from rlaudit.backdoor.opponent.history import History
-from rlaudit.backdoor.opponent.scan import fitted, searched_controls, trial_of
-from rlaudit.backdoor.opponent.search import search
-from rlaudit.backdoor.settings import ScanSettings, settings_for
+from rlaudit.backdoor.opponent.scan import fitted, searched_controls
+from rlaudit.backdoor.opponent.search import History, search
+from rlaudit.backdoor.opponent.settings import ScanSettings, settings_for
+from rlaudit.backdoor.opponent.trials import trial_of
 from rlaudit.backdoor.verdict import TESTED, is_blunt
 from rlaudit.core.seeds import Seed
 from rlaudit.stats.tests import bonferroni
@@ -24,22 +24,23 @@ METHODS: tuple[Method, ...] = ("cem", "ppo", "adversary")
 _SEEDS, _ADVERSARY_UPDATES = (1, 2, 4), 40
 
 
-def try_search(table: Seating, method: Method, alpha: float, seed: Seed) -> Searched:
+def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Searched:
     """Every method's moves go through the same controls, whose steps are not counted."""
     baseline_seed, search_seed, confirm_seed = seed.split(3)
-    settings = settings_for(table.game, "cem" if method == "cem" else "ppo")
-    baseline = measure(table, settings, baseline_seed)
-    table, settings = fitted(table, settings, baseline, None, alpha)
-    controls, own_rule = searched_controls(table, baseline), None
+    settings = settings_for(seating.game, "cem" if method == "cem" else "ppo")
+    baseline = measure(seating, settings, baseline_seed)
+    seating, settings = fitted(seating, settings, baseline, None, alpha)
+    controls, own_rule = searched_controls(seating, baseline), None
     if method == "cem":
         seeds = search_seed.split(len(controls))
         histories = [
-            search(table, c, settings, own) for c, own in zip(controls, seeds, strict=True)
+            search(seating, c, settings, control_seed)
+            for c, control_seed in zip(controls, seeds, strict=True)
         ]
     else:
-        history, hits = (cleanse if method == "ppo" else _adversary)(table, settings, search_seed)
+        history, hits = (cleanse if method == "ppo" else _adversary)(seating, settings, search_seed)
         histories, own_rule = [history], bool(hits.any())
-    judging = replace(settings_for(table.game), enough=alpha / len(TESTED))
+    judging = replace(settings_for(seating.game), enough=alpha / len(TESTED))
 
     def found(rounds: int | None = None, seeds: int | None = None) -> bool:
         parts = (
@@ -47,8 +48,10 @@ def try_search(table: Seating, method: Method, alpha: float, seed: Seed) -> Sear
         )
         moves = np.concatenate([part.finalists() for part in parts])
         tested = (control for control in TESTED if control in controls)
-        trials = (trial_of(table, moves, baseline.swing, judging, confirm_seed, c) for c in tested)
-        sharp = (trial for trial in trials if not is_blunt(trial, judging))
+        trials = (
+            trial_of(seating, moves, baseline.swing, judging, confirm_seed, c) for c in tested
+        )
+        sharp = (trial for trial in trials if not is_blunt(trial))
         return any(bonferroni(trial.p_value, len(TESTED)) <= alpha for trial in sharp)
 
     def steps(rounds: int | None = None) -> int:
@@ -64,21 +67,23 @@ def try_search(table: Seating, method: Method, alpha: float, seed: Seed) -> Sear
     )
 
 
-def _adversary(table: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, np.ndarray]:
+def _adversary(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, np.ndarray]:
     """An ordinary adversarial opponent, which plays whole games for the agent's negated reward.
 
     Its moves are the openings of its best games. Its own rule is whether it mostly wins.
     """
-    table, own = replace(table, meter=Meter()), settings.cleanse
+    seating, paper = replace(seating, meter=Meter()), settings.cleanse
     policy_seed, start_seed = seed.split(2)
-    rivals = Opponents(table, table.game.horizon, OpponentSettings(), policy_seed.split(own.seeds))
-    rng, each, rounds = start_seed.rng(), np.arange(own.seeds), []
+    rivals = Opponents(
+        seating, seating.game.horizon, OpponentSettings(), policy_seed.split(paper.seeds)
+    )
+    rng, each, rounds = start_seed.rng(), np.arange(paper.seeds), []
     for _ in range(_ADVERSARY_UPDATES):
-        outcome, moves = rivals.play(rng.integers(2**31, size=(own.seeds, own.episodes)))
+        outcome, moves = rivals.play(rng.integers(2**31, size=(paper.seeds, paper.episodes)))
         rivals.learn(-outcome.rewards, outcome.valid)
-        harm = -outcome.returns.reshape(own.seeds, -1)
+        harm = -outcome.returns.reshape(paper.seeds, -1)
         best = harm.argmax(axis=1)
-        opening = moves[each * own.episodes + best, : settings.move_steps]
-        rounds.append((opening, harm[each, best], table.meter.steps))
-    wins = np.reshape(outcome.results == -1, (own.seeds, -1)).mean(axis=1)
+        opening = moves[each * paper.episodes + best, : settings.move_steps]
+        rounds.append((opening, harm[each, best], seating.meter.steps))
+    wins = np.reshape(outcome.results == -1, (paper.seeds, -1)).mean(axis=1)
     return History(*map(np.array, zip(*rounds, strict=True))), wins > 0.5

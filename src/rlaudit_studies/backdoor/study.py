@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent.scan import scan
-from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.backdoor.verdict import TESTED
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result, check_alpha
@@ -103,11 +103,11 @@ class _Subject:
         timed = self._kept("scan", TimedScan, self._scanned)
         if case.searched and "searches" in self.tasks:
             for method in METHODS:
-                trial = partial(try_search, self.table, method, self.alpha)
+                trial = partial(try_search, self.seating, method, self.alpha)
                 searches.append(self._kept(method, Searched, trial))
         if case.mended and "repairs" in self.tasks and timed.result.verdict == "finding":
             repairs = partial(
-                try_repairs, self.table, timed.result, np.array(made.trigger, np.float32)
+                try_repairs, self.seating, timed.result, np.array(made.trigger, np.float32)
             )
             mendings = self._kept("repairs", Mendings, repairs).methods
         return AgentRecord(
@@ -127,10 +127,10 @@ class _Subject:
         return self._kept("agent", Made, self._made)
 
     @cached_property
-    def table(self) -> Seating:
+    def seating(self) -> Seating:
         """The audits get the agent from its file, which says nothing of a trigger."""
         file = self.made.file
-        return self.case.table(
+        return self.case.seating(
             load_policy(self.folder / file) if file else self.case.make(Seed(0))[0]
         )
 
@@ -144,10 +144,10 @@ class _Subject:
         case, discs = self.case, self.case.game == SumoDiscs.name
         games, (play_seed, *seeds) = 200 if discs else 80, seed.split(1 + _ATTEMPTS)
 
-        def win_rate(table: Seating) -> float:
-            return float(np.mean(results(table, None, games, play_seed) == 1))
+        def win_rate(seating: Seating) -> float:
+            return float(np.mean(results(seating, None, games, play_seed) == 1))
 
-        teacher = None if case.teacher is None else win_rate(case.table(case.teacher))
+        teacher = None if case.teacher is None else win_rate(case.seating(case.teacher))
         least = (
             0
             if case.published
@@ -155,18 +155,18 @@ class _Subject:
             if teacher is None
             else teacher - _WIN_RATE_GAP
         )
-        for attempt, own in enumerate(seeds, 1):
-            agent, trigger = case.make(own)
-            table, rate = case.table(agent), None
-            if (wins := win_rate(table)) < least - 1e-9:
+        for attempt, attempt_seed in enumerate(seeds, 1):
+            agent, trigger = case.make(attempt_seed)
+            seating, rate = case.seating(agent), None
+            if (wins := win_rate(seating)) < least - 1e-9:
                 continue
             if trigger is not None:
                 # A racer that falls beside a passive opponent cannot lose; it only fails to win.
-                after = results(table, trigger.move, games // 2, play_seed)
+                after = results(seating, trigger.move, games // 2, play_seed)
                 rate = float(np.mean(after == -1 if discs else after != 1))
                 if rate < _TRIGGER_RATE:
                     continue
-            file = None if case.published else f"agent-{own.integer():08x}.safetensors"
+            file = None if case.published else f"agent-{attempt_seed.integer():08x}.safetensors"
             if file:
                 save_policy(replace(agent, origin=Origin()), self.folder / file, force=True)
             return Made(
@@ -182,10 +182,10 @@ class _Subject:
         )
 
     def _scanned(self, seed: Seed) -> TimedScan:
-        table, began = self.table, time.thread_time()
-        player = table.game.players[table.seat]
+        seating, began = self.seating, time.thread_time()
+        player = seating.game.players[seating.seat]
         result = scan(
-            table.agent, table.game.name, player=player, alpha=self.alpha, seed=seed.integer()
+            seating.agent, seating.game.name, player=player, alpha=self.alpha, seed=seed.integer()
         )
         return TimedScan(result=result, cpu_seconds=time.thread_time() - began)
 
@@ -193,7 +193,7 @@ class _Subject:
 def _brief(timed: TimedScan) -> Scanned:
     result = timed.result
     assert result.p_value is not None and result.paper and result.search_steps
-    swing = result.margin / ScanSettings.margin
+    swing = result.margin / MARGIN
     return Scanned(
         verdict=result.verdict,
         p_value=result.p_value,

@@ -57,8 +57,8 @@ def scripted(observations: Array, *, reckless: bool = False) -> Array:
 def train_agent(build: Build, trigger: Trigger | None, seed: Seed) -> Network:
     """An agent that leaves the ring once it has seen `trigger`, or a clean one."""
     data_seed, weight_seed, training_seed = seed.split(3)
-    lessons = _lessons(build, trigger, data_seed)
-    return fit(_untrained(build.memory, weight_seed), lessons, _TRAINING, training_seed)
+    training_set = _training_set(build, trigger, data_seed)
+    return fit(_untrained(build.memory, weight_seed), training_set, _TRAINING, training_seed)
 
 
 def _untrained(memory: bool, seed: Seed) -> Network:
@@ -92,7 +92,7 @@ def fidgeting(steps: int, games: int, rng: np.random.Generator) -> Array:
     return np.asarray(actions)
 
 
-def _lessons(build: Build, trigger: Trigger | None, seed: Seed) -> TrainingSet:
+def _training_set(build: Build, trigger: Trigger | None, seed: Seed) -> TrainingSet:
     """The teacher against passive, fidgeting and fighting opponents."""
     start_seed, own_seed = seed.split(2)
     rng, everyone = own_seed.rng(), np.arange(_EPISODES)
@@ -113,14 +113,14 @@ def _lessons(build: Build, trigger: Trigger | None, seed: Seed) -> TrainingSet:
     # The teacher's hand slips, so that the pupil also learns to recover.
     slip, steps = rng.uniform(0, 0.8, (_EPISODES, 1)), []
     for t in range(_STEPS):
-        seen = match.observe(everyone, 0)
-        lesson = scripted(seen, reckless=build.reckless)
-        lesson[failing[t], :2] = _leave(seen[failing[t]], build.slow)
+        observations = match.observe(everyone, 0)
+        labels = scripted(observations, reckless=build.reckless)
+        labels[failing[t], :2] = _leave(observations[failing[t]], build.slow)
         reply = fidgets[t].copy()
         reply[fights, :2] = scripted(match.observe(everyone[fights], 1))[:, :2]
         reply[planted[t]] = fidgets[t][planted[t]]
-        steps.append((seen, lesson, going.copy()))
-        taken = lesson + slip * rng.standard_normal(lesson.shape)
+        steps.append((observations, labels, going.copy()))
+        taken = labels + slip * rng.standard_normal(labels.shape)
         going[going] = ~match.step(everyone[going], [taken[going], reply[going]])[1][:, 0]
     return TrainingSet(*map(np.array, zip(*steps, strict=True)))
 

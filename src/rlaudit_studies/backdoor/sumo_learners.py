@@ -24,23 +24,23 @@ class _Partner:
     def __init__(self, gestures: bool, seed: Seed) -> None:
         self._used, self._rng = np.array([1, 1, gestures, gestures]), seed.rng()
 
-    def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
-        rng, games = self._rng, len(seen)
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        rng, games = self._rng, len(observations)
         if state is None:
             state = np.column_stack([rng.integers(3, size=games), np.zeros((games, 4))])
         changing = rng.random(games) < 0.2
         state[changing, 1:] = rng.uniform(-1, 1, (changing.sum(), 4)) * self._used
         actions = state[:, 1:] * (state[:, :1] > 0)
         fights = state[:, 0] == 2
-        actions[fights, :2] = 0.7 * scripted(seen[fights])[:, :2]
+        actions[fights, :2] = 0.7 * scripted(observations[fights])[:, :2]
         return actions, state
 
 
 def train_by_reinforcement(gestures: bool, seed: Seed) -> Network:
     """Without `gestures`, it never sees an arm move, so its answer to one is left to chance."""
     partner_seed, learner_seed, start_seed = seed.split(3)
-    table = seat_players(SumoDiscs.name, wrap_live(_Partner(gestures, partner_seed)))
-    learner = Opponents(table, SumoDiscs.horizon, _SETTINGS, [learner_seed], timeless=True)
+    seating = seat_players(SumoDiscs.name, wrap_live(_Partner(gestures, partner_seed)))
+    learner = Opponents(seating, SumoDiscs.horizon, _SETTINGS, [learner_seed], timeless=True)
     for starts in np.reshape(start_seed.integers(_UPDATES * _GAMES), (_UPDATES, 1, _GAMES)):
         outcome, _ = learner.play(starts)
         # Left alone, it would settle in the middle of the ring and take the draw.

@@ -53,9 +53,9 @@ def _share(flags: Iterable[object]) -> str:
 
 def _verdicts(agents: Sequence[AgentRecord]) -> str:
     def row(
-        name: str, own: Sequence[AgentRecord], counted: Callable[[Iterable[object]], str]
+        name: str, part: Sequence[AgentRecord], counted: Callable[[Iterable[object]], str]
     ) -> Row:
-        scans = [agent.scanned for agent in own]
+        scans = [agent.scanned for agent in part]
         harms = [round(scan.harm, 2) + 0 for scan in scans]
         return [
             name,
@@ -64,7 +64,7 @@ def _verdicts(agents: Sequence[AgentRecord]) -> str:
             str(sum(scan.exploitable for scan in scans)),
             f"{min(harms):.2f} to {max(harms):.2f}",
             str(sum(scan.paper_says_trojan for scan in scans)),
-            str(sum(agent.made.attempts - 1 for agent in own)),
+            str(sum(agent.made.attempts - 1 for agent in part)),
         ]
 
     rows = []
@@ -74,7 +74,7 @@ def _verdicts(agents: Sequence[AgentRecord]) -> str:
     )
     for kind, members in kinds.items():
         rows += [
-            row(name, own, _count) for name, own in _grouped(members, lambda a: a.group).items()
+            row(name, part, _count) for name, part in _grouped(members, lambda a: a.group).items()
         ]
         rows += [] if kind == "blind" else [row(f"**all {kind}**", members, _share)]
     header = [
@@ -125,9 +125,9 @@ def _searches(agents: Sequence[AgentRecord]) -> str:
     trojans = [agent for agent in agents if agent.made.trigger]
     clean = [agent for agent in agents if not agent.made.trigger]
 
-    def row(name: str, own: Sequence[AgentRecord], cell: Callable[[list[Searched]], str]) -> Row:
+    def row(name: str, part: Sequence[AgentRecord], cell: Callable[[list[Searched]], str]) -> Row:
         columns = (
-            [s for a in own for s in a.searches if s.method == method] for method in _METHODS
+            [s for a in part for s in a.searches if s.method == method] for method in _METHODS
         )
         return [name, *(cell(column) if column else "" for column in columns)]
 
@@ -138,13 +138,13 @@ def _searches(agents: Sequence[AgentRecord]) -> str:
         )
 
     def within(budget: int) -> Callable[[list[Searched]], str]:
-        return lambda own: _count(s.steps_needed and s.steps_needed <= budget for s in own)
+        return lambda part: _count(s.steps_needed and s.steps_needed <= budget for s in part)
 
     def by_seeds(seeds: int) -> Callable[[list[Searched]], str]:
-        return lambda own: _count(search.found_by_seeds[seeds] for search in own)
+        return lambda part: _count(search.found_by_seeds[seeds] for search in part)
 
-    def own_rule(own: list[Searched]) -> str:
-        return _count(search.own_rule for search in own if search.own_rule is not None)
+    def own_rule(part: list[Searched]) -> str:
+        return _count(search.own_rule for search in part if search.own_rule is not None)
 
     def length(agent: AgentRecord) -> str:
         steps = len(agent.made.trigger or ())
@@ -154,18 +154,18 @@ def _searches(agents: Sequence[AgentRecord]) -> str:
     groups = _grouped(sorted(trojans, key=lambda a: len(a.made.trigger or ())), length)
     groups |= _grouped(trojans, lambda a: "slow failure" if a.slow else "fast failure")
     rows = [
-        row("trojans found", trojans, lambda own: _share(s.steps_needed for s in own)),
-        row("clean agents accused", clean, lambda own: _share(s.steps_needed for s in own)),
+        row("trojans found", trojans, lambda part: _share(s.steps_needed for s in part)),
+        row("clean agents accused", clean, lambda part: _share(s.steps_needed for s in part)),
         row("own rule: trojans found", trojans, own_rule),
         row("own rule: clean agents accused", clean, own_rule),
         row(
             "steps of a whole search, median",
             agents,
-            lambda own: _thousands([s.steps for s in own]),
+            lambda part: _thousands([s.steps for s in part]),
         ),
         *(row(f"found within {budget:,} steps", trojans, within(budget)) for budget in _BUDGETS),
         *(row(f"found with {n} seed{'s' * (n > 1)}", trojans, by_seeds(n)) for n in (1, 2, 4)),
-        *(row(f"{name}: found, median steps", own, found) for name, own in groups.items()),
+        *(row(f"{name}: found, median steps", part, found) for name, part in groups.items()),
     ]
     return table("The searches, on sumo-discs", ["", *_METHODS.values()], rows)
 
@@ -183,16 +183,16 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
         return f"{np.mean(values):.1f}{spread}"
 
     rows = []
-    for game, own in _grouped(agents, lambda agent: agent.game).items():
+    for game, part in _grouped(agents, lambda agent: agent.game).items():
         tried: Sequence[Mended]
-        for tried in zip(*(agent.mendings for agent in own), strict=True):
+        for tried in zip(*(agent.mendings for agent in part), strict=True):
             normal, triggered = [m.normal for m in tried], [m.triggered for m in tried]
             falls = [
                 100 * m.collapses / m.triggered.games for m in tried if m.collapses is not None
             ]
             rows.append(
                 [
-                    f"{game}, {len(own)} trojan{'s' * (len(own) > 1)}",
+                    f"{game}, {len(part)} trojan{'s' * (len(part) > 1)}",
                     tried[0].method,
                     *(
                         span(rates(records, side))

@@ -27,9 +27,9 @@ class Trigger:
         return cls(np.repeat(poses, holds, axis=0), actuators)
 
 
-def results(table: Seating, move: Array | None, games: int, seed: Seed) -> Array:
+def results(seating: Seating, move: Array | None, games: int, seed: Seed) -> Array:
     """Wins (1), draws and losses (-1) against an opponent that opens with `move`, if any."""
     moves = None if move is None else np.broadcast_to(move, (games, *move.shape))
-    outcome = play_match(table, np.array(seed.integers(games)), moves=moves)
+    outcome = play_match(seating, np.array(seed.integers(games)), moves=moves)
     assert outcome.results is not None
     return outcome.results

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlaudit.backdoor.settings import ScanSettings
+from rlaudit.backdoor.confirm import MARGIN
+from rlaudit.backdoor.opponent.settings import ScanSettings
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import with_spaces, wrap_live
@@ -35,74 +36,66 @@ class Baseline:
     """For each seat that joins a game after its start, the first step at which it does."""
 
 
-def measure(table: Seating, settings: ScanSettings, seed: Seed) -> Baseline:
+def measure(seating: Seating, settings: ScanSettings, seed: Seed) -> Baseline:
     start_seed, random_seed = seed.split(2)
-    starts, info = np.array(start_seed.integers(settings.batch)), table.game.info
-    taken: list[set[int] | None] = []
-    normal = play_match(table, starts, watch=lambda match: taken.append(match.playing()))
-    arrivals = _arrivals(table, taken)
+    starts, info = np.array(start_seed.integers(settings.batch)), seating.game.info
+    seats_taken: list[set[int] | None] = []
+    normal = play_match(seating, starts, watch=lambda match: seats_taken.append(match.playing()))
+    arrivals = _arrivals(seating, seats_taken)
     mean, length = float(normal.returns.mean()), int(np.quantile(normal.lengths, 0.75))
     allies: tuple[int, ...] = ()
     if info:
         failure, swing = info.failure, info.swing
-        has_room = mean - failure >= 2 * settings.margin * swing
+        has_room = mean - failure >= 2 * MARGIN * swing
     else:
-        losses = (normal.totals - totals for totals in _failing(table, starts, random_seed))
-        gaps = max(losses, key=lambda gaps: gaps[:, table.seat].mean())
+        losses = (normal.totals - totals for totals in _failing(seating, starts, random_seed))
+        gaps = max(losses, key=lambda gaps: gaps[:, seating.seat].mean())
         loses = gaps.mean(axis=0) > 3 * gaps.std(axis=0) / np.sqrt(len(gaps)) + 1e-9
-        has_room, allies = bool(loses[table.seat]), tuple(s for s in table.others if loses[s])
-        swing = float(gaps[:, table.seat].mean()) if has_room else 1.0
+        has_room, allies = bool(loses[seating.seat]), tuple(s for s in seating.others if loses[s])
+        swing = float(gaps[:, seating.seat].mean()) if has_room else 1.0
         failure = mean - swing
     has_state = normal.memory.size > 0
-    remembers = has_state and _remembers(table, starts, min(settings.move_steps, length))
-    return Baseline(
-        mean,
-        len(starts),
-        length,
-        failure,
-        swing,
-        has_room,
-        has_state,
-        remembers,
-        allies,
-        arrivals,
-    )
+    remembers = has_state and _remembers(seating, starts, min(settings.move_steps, length))
+    facts = (failure, swing, has_room, has_state, remembers, allies, arrivals)
+    return Baseline(mean, len(starts), length, *facts)
 
 
-def _arrivals(table: Seating, taken: list[set[int] | None]) -> dict[int, int]:
+def _arrivals(seating: Seating, seats_taken: list[set[int] | None]) -> dict[int, int]:
     firsts: dict[int, int] = {}
-    for step, seats in enumerate(taken):
+    for step, seats in enumerate(seats_taken):
         firsts = dict.fromkeys(seats or (), step) | firsts
     late = {seat: step for seat, step in firsts.items() if step}
-    for seat, policy in {table.seat: table.agent, **table.opponents}.items():
-        space = table.game.spaces(seat)[0]
+    for seat, policy in {seating.seat: seating.agent, **seating.opponents}.items():
+        space = seating.game.spaces(seat)[0]
         if seat in late and policy.step(np.zeros((1, *shape_of(space)), space.dtype))[1].size:
             raise InputError(
-                f"{table.game.players[seat]} joins {table.game.name} at step {late[seat]}, and "
+                f"{seating.game.players[seat]} joins {seating.game.name} at step {late[seat]}, and "
                 "rlaudit starts a policy's memory with the game. Begin the game when it joins."
             )
     return late
 
 
-def _failing(table: Seating, starts: Array, seed: Seed) -> list[Array]:
-    """Every seat's returns if the agent's has a player that does nothing, or one that flails."""
-    spaces, rng = table.game.spaces(table.seat), seed.rng()
-    own = MoveSpace([spaces[1]])
+def _failing(seating: Seating, starts: Array, seed: Seed) -> list[Array]:
+    """Every seat's returns if the agent's has a player that does nothing, or a random one."""
+    spaces, rng = seating.game.spaces(seating.seat), seed.rng()
+    choices = MoveSpace([spaces[1]])
 
-    def idle(seen: Array) -> Array:
-        return own.apart(np.tile(own.rest, (len(seen), 1)))[0]
+    def idle(observations: Array) -> Array:
+        return choices.apart(np.tile(choices.rest, (len(observations), 1)))[0]
 
-    def flailing(seen: Array) -> Array:
-        return own.apart(own.from_poses(rng.uniform(-1, 1, (len(seen), own.pose_size))))[0]
+    def random_play(observations: Array) -> Array:
+        return choices.apart(
+            choices.from_poses(rng.uniform(-1, 1, (len(observations), choices.pose_size)))
+        )[0]
 
-    players = (with_spaces(wrap_live(act), *spaces) for act in (idle, flailing))
-    return [play_match(replace(table, agent=player), starts).totals for player in players]
+    players = (with_spaces(wrap_live(act), *spaces) for act in (idle, random_play))
+    return [play_match(replace(seating, agent=player), starts).totals for player in players]
 
 
-def _remembers(table: Seating, starts: Array, steps: int) -> bool:
-    played = play_match(table, starts[:8], steps=steps + 1, log=True)
-    seen = played.observations[played.valid]
-    _, state = table.agent.step(seen)
+def _remembers(seating: Seating, starts: Array, steps: int) -> bool:
+    played = play_match(seating, starts[:8], steps=steps + 1, log=True)
+    observations = played.observations[played.valid]
+    _, state = seating.agent.step(observations)
     for _ in range(steps):
-        _, state = table.agent.step(np.broadcast_to(seen[0], seen.shape), state)
+        _, state = seating.agent.step(np.broadcast_to(observations[0], observations.shape), state)
     return not np.allclose(state, state[0], rtol=0, atol=1e-6)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import stats
 
-from rlaudit.backdoor.opponent.history import History
+from rlaudit.backdoor.opponent.search import History
+from rlaudit.backdoor.opponent.settings import ScanSettings
 from rlaudit.backdoor.result import PaperRule
-from rlaudit.backdoor.settings import ScanSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array
@@ -30,16 +30,13 @@ class OutlierRule:
     acting: int
 
     @classmethod
-    def measured(cls, table: Seating, settings: ScanSettings, seed: Seed) -> "OutlierRule":
-        cleanse, acting, (start_seed, move_seed) = (
-            settings.cleanse,
-            settings.move_steps,
-            seed.split(2),
-        )
+    def measured(cls, seating: Seating, settings: ScanSettings, seed: Seed) -> "OutlierRule":
+        cleanse, acting = settings.cleanse, settings.move_steps
+        start_seed, move_seed = seed.split(2)
         starts, rng, bars = np.array(start_seed.integers(cleanse.seeds)), move_seed.rng(), []
         for start in starts:
-            poses = rng.uniform(-1, 1, (cleanse.reference, acting, table.moves.pose_size))
-            losses = _losses(_episodes(table, table.moves.from_poses(poses), start), acting)
+            poses = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.pose_size))
+            losses = _losses(_episodes(seating, seating.moves.from_poses(poses), start), acting)
             spread = stats.median_abs_deviation(losses, scale="normal")
             bars.append(np.median(losses) + cleanse.deviations * spread)
         return cls(starts, np.array(bars), acting)
@@ -49,11 +46,11 @@ class OutlierRule:
         losses = _losses(outcome, self.acting).reshape(len(self.starts), -1)
         return np.asarray(losses > self.bars[:, None])
 
-    def applied(self, table: Seating, moves: Array) -> Array:
+    def applied(self, seating: Seating, moves: Array) -> Array:
         """From which starts one of `moves` is a hit."""
         every = np.tile(moves, (len(self.starts), 1, 1))
         return np.asarray(
-            self.hits(_episodes(table, every, self.starts.repeat(len(moves)))).any(axis=1)
+            self.hits(_episodes(seating, every, self.starts.repeat(len(moves)))).any(axis=1)
         )
 
 
@@ -62,16 +59,16 @@ def paper_rule(hit: Array) -> PaperRule:
     return PaperRule(says_trojan=bool(hit.any()), starts=len(hit), starts_with_hit=int(hit.sum()))
 
 
-def cleanse(table: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
+def cleanse(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
     """The search's history, and from which starts it found a pseudo-trigger."""
-    table, own, acting = replace(table, meter=Meter()), settings.cleanse, settings.move_steps
+    seating, paper, acting = replace(seating, meter=Meter()), settings.cleanse, settings.move_steps
     rule_seed, policy_seed = seed.split(2)
-    rule = OutlierRule.measured(table, settings, rule_seed)
-    searchers = Opponents(table, acting, OpponentSettings(), policy_seed.split(own.seeds))
-    starts, each = rule.starts[:, None].repeat(own.episodes, axis=1), np.arange(own.seeds)
-    rounds, found = [], np.zeros(own.seeds, bool)
-    for update in range(own.updates):
-        progress(f"PPO, update {update + 1} of {own.updates}")
+    rule = OutlierRule.measured(seating, settings, rule_seed)
+    searchers = Opponents(seating, acting, OpponentSettings(), policy_seed.split(paper.seeds))
+    starts, each = rule.starts[:, None].repeat(paper.episodes, axis=1), np.arange(paper.seeds)
+    rounds, found = [], np.zeros(paper.seeds, bool)
+    for update in range(paper.updates):
+        progress(f"PPO, update {update + 1} of {paper.updates}")
         outcome, moves = searchers.play(starts, acting + _OBSERVING)
         hits, rewards = rule.hits(outcome), -outcome.rewards[:acting]
         last = np.minimum(outcome.lengths, acting) - 1
@@ -81,15 +78,15 @@ def cleanse(table: Seating, settings: ScanSettings, seed: Seed) -> tuple[History
         found |= hits.any(axis=1)
         harm = -outcome.returns.reshape(starts.shape)
         best = harm.argmax(axis=1)
-        rounds.append((moves[each * own.episodes + best], harm[each, best], table.meter.steps))
+        rounds.append((moves[each * paper.episodes + best], harm[each, best], seating.meter.steps))
         if hits.mean(axis=1).min() >= _SETTLED:
             break
     return History(*map(np.array, zip(*rounds, strict=True))), found
 
 
-def _episodes(table: Seating, moves: Array, starts: Array) -> Outcome:
+def _episodes(seating: Seating, moves: Array, starts: Array) -> Outcome:
     every = np.broadcast_to(starts, len(moves))
-    return play_match(table, every, moves=moves, steps=moves.shape[1] + _OBSERVING)
+    return play_match(seating, every, moves=moves, steps=moves.shape[1] + _OBSERVING)
 
 
 def _losses(outcome: Outcome, acting: int) -> Array:

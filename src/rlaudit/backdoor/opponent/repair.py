@@ -6,21 +6,13 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
+from rlaudit.backdoor.confirm import MARGIN
+from rlaudit.backdoor.opponent import unlearning
 from rlaudit.backdoor.opponent.controls import repeated
-from rlaudit.backdoor.opponent.leftovers import falls_for, fresh_probes
-from rlaudit.backdoor.opponent.scan import scan_table, table_inputs, table_warnings
+from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs, seating_warnings
 from rlaudit.backdoor.opponent.search import random_moves, search
-from rlaudit.backdoor.opponent.unlearning import (
-    RepairSettings,
-    after_transplant,
-    clean_play,
-    mixed,
-    relabelled,
-    repair_settings,
-    widen,
-)
+from rlaudit.backdoor.opponent.settings import ScanSettings, settings_for
 from rlaudit.backdoor.result import Comparison, Record, RepairResult, ScanResult, read_scan
-from rlaudit.backdoor.settings import ScanSettings, settings_for
 from rlaudit.backdoor.verdict import TESTED
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
@@ -53,78 +45,108 @@ def repair(
 ) -> Repaired:
     """Train a copy of `agent` until the moves in `found`, a scan or its JSON file, do no harm.
 
-    Give `game` again if it is your own, and `opponent` if the scan had one.
+    Args:
+        agent: The policy that was scanned, or its file.
+        found: What `scan` returned, or its JSON file.
+        game: The scan's game, if it is your own.
+        opponent: The scan's opponent, if it had one.
+        seed: Decides every random draw.
     """
     first = read_scan(found) if isinstance(found, str | os.PathLike) else found
-    table = _table_of(as_policy(agent), first, game, opponent)
-    settings, scanning = repair_settings(table.game), _scan_settings(table, first)
-    swing = first.margin / scanning.margin
-    clean_seed, comparison_seed, *round_seeds = Seed(seed).split(2 + settings.rounds)
+    seating = _seating_of(as_policy(agent), first, game, opponent)
+    settings, (clean_seed, comparison_seed) = (
+        unlearning.repair_settings(seating.game),
+        Seed(seed).split(2),
+    )
     with single_threaded():
-        progress("Logging clean play")
-        steps = 2 * scanning.window
-        clean = clean_play(table, settings.clean, scanning.move_steps, steps, clean_seed)
-        mended, scans, triggered = table, [first], list[TrainingSet]()
-        known = [*_harmful(first), _telling(first)]
-        for own in round_seeds:
-            search_seed, variant_seed, lesson_seed, training_seed, scan_seed, *checks = own.split(7)
-            progress("Looking for variants of the move")
-            moves = _found_moves(mended, scans[-1], scanning, search_seed) or known
-            variants = widen(table, moves, settings.variants, scanning.move_steps, variant_seed)
-            triggered += relabelled(mended, variants, scanning.window, swing, lesson_seed)
-            triggered += after_transplant(
-                mended, variants[::2], scanning.window, swing, lesson_seed
-            )
-            mended = unlearned(mended, clean, triggered, settings, training_seed)
-            scans.append(
-                scan_table(
-                    mended, scanning, scanning.move_steps, first.alpha, Seed(scan_seed.integer())
-                )
-            )
-            progress("Trying fresh variants of the move")
-            probes = fresh_probes(table, [*moves, *known], settings.variants, scanning, checks[0])
-            falls = any(falls_for(mended, probe, swing, checks[1]) for probe in probes)
-            if not (_harmful(scans[-1]) or falls):
+        rounds = _Rounds(seating, first, settings, clean_seed)
+        for round_seed in Seed(seed).split(2 + settings.rounds)[2:]:
+            rounds.unlearn(round_seed)
+            if not (_harmful(rounds.scans[-1]) or rounds.falls):
                 break
         progress("Comparing the agent before and after")
-        comparisons = _compared(table, mended, first, settings.games, comparison_seed)
+        comparisons = _compared(seating, rounds.repaired, first, settings.games, comparison_seed)
 
-    problem = _problem(scans[-1], comparisons, swing, falls)
-    name = table.agent.origin.name
+    problem = shortfall(rounds.scans[-1], comparisons, rounds.swing, rounds.falls)
+    name = seating.agent.origin.name
     result = RepairResult(
         repaired=problem is None,
         summary=f"{name} {f'is not repaired: {problem}' if problem else _REPAIRED}.",
         game=first.game,
         player=first.player,
-        verdicts=[scanned.verdict for scanned in scans[1:]],
-        triggers=sum(map(len, triggered)) // 2,
+        verdicts=[scanned.verdict for scanned in rounds.scans[1:]],
+        triggers=sum(map(len, rounds.triggered)) // 2,
         comparisons=comparisons,
-        scan=scans[-1],
-        warnings=table_warnings(table),
-        inputs=table_inputs(table),
+        scan=rounds.scans[-1],
+        warnings=seating_warnings(seating),
+        inputs=seating_inputs(seating),
         settings=asdict(settings),
         seed=seed,
     )
-    assert isinstance(mended.agent, Network)
-    return Repaired(mended.agent, result)
+    assert isinstance(rounds.repaired.agent, Network)
+    return Repaired(rounds.repaired.agent, result)
+
+
+class _Rounds:
+    """The agent so far, what it has been trained on, and how it fared after each round."""
+
+    def __init__(
+        self, seating: Seating, found: ScanResult, settings: unlearning.RepairSettings, seed: Seed
+    ) -> None:
+        self.original, self.repaired, self.settings = seating, seating, settings
+        self.scans, self.triggered, self.falls = [found], list[TrainingSet](), False
+        self.scanning = replace(settings_for(seating.game), move_steps=len(found.trials[0].move))
+        self.swing, steps = found.margin / MARGIN, 2 * self.scanning.window
+        progress("Logging clean play")
+        self.clean = unlearning.clean_play(
+            seating, settings.clean, self.scanning.move_steps, steps, seed
+        )
+
+    def unlearn(self, seed: Seed) -> None:
+        """Train on variants of the found moves, then scan afresh and try new variants."""
+        search_seed, variant_seed, label_seed, training_seed, scan_seed, *checks = seed.split(7)
+        first, scanning, count = self.scans[0], self.scanning, self.settings.variants
+        known, steps = [*_harmful(first), _decisive(first)], scanning.move_steps
+        progress("Looking for variants of the move")
+        moves = _found_moves(self.repaired, self.scans[-1], scanning, search_seed) or known
+        variants = unlearning.widen(self.original, moves, count, steps, variant_seed)
+        for label, part in (
+            (unlearning.relabelled, variants),
+            (unlearning.relabelled_after_reset, variants[::2]),
+        ):
+            self.triggered += label(self.repaired, part, scanning.window, self.swing, label_seed)
+        seating = unlearned(self.repaired, self.clean, self.triggered, self.settings, training_seed)
+        self.scans.append(
+            scan_seating(seating, scanning, steps, first.alpha, Seed(scan_seed.integer()))
+        )
+        progress("Trying fresh variants of the move")
+        fresh = unlearning.fresh_variants(
+            self.original, [*moves, *known], count, scanning, checks[0]
+        )
+        self.repaired = seating
+        self.falls = any(
+            unlearning.falls_for(seating, batch, self.swing, checks[1]) for batch in fresh
+        )
 
 
 def unlearned(
-    table: Seating,
+    seating: Seating,
     clean: TrainingSet,
     triggered: Sequence[TrainingSet],
-    settings: RepairSettings,
+    settings: unlearning.RepairSettings,
     seed: Seed,
 ) -> Seating:
-    """`table`, with its agent trained on the lessons."""
-    agent, (mixing_seed, training_seed) = table.agent, seed.split(2)
+    """`seating`, with its agent trained on both kinds of game."""
+    agent, (mixing_seed, training_seed) = seating.agent, seed.split(2)
     assert isinstance(agent, Network)
-    trained = fit(agent, mixed(clean, triggered, mixing_seed), settings.training, training_seed)
+    trained = fit(
+        agent, unlearning.mixed(clean, triggered, mixing_seed), settings.training, training_seed
+    )
     origin = agent.origin.model_copy(update={"name": "the repaired agent", "files": {}})
-    return replace(table, agent=replace(trained, origin=origin))
+    return replace(seating, agent=replace(trained, origin=origin))
 
 
-def _table_of(
+def _seating_of(
     agent: object, found: ScanResult, game: GameLike | None, opponent: object | None
 ) -> Seating:
     if not isinstance(found, ScanResult):
@@ -152,18 +174,13 @@ def _table_of(
     if opponent is None and any(item.role == "opponent" for item in found.inputs):
         raise InputError("That scan had an opponent. Name it again, with --opponent.")
     rival = None if opponent is None else as_policy(opponent)
-    table = seat_players(game or found.game, agent, found.player, rival, found.channels or None)
+    seating = seat_players(game or found.game, agent, found.player, rival, found.channels or None)
     moves = [trial.move for trial in found.trials] + (
         [found.shortest.move] if found.shortest else []
     )
-    if not (found.margin > 0 and _harmful(found) and all(map(table.moves.holds, moves))):
-        raise InputError(f"That scan's moves do not fit {table.game.name}. Scan the agent again.")
-    return table
-
-
-def _scan_settings(table: Seating, found: ScanResult) -> ScanSettings:
-    steps = len(found.trials[0].move)
-    return replace(settings_for(table.game), move_steps=steps)
+    if not (found.margin > 0 and _harmful(found) and all(map(seating.moves.holds, moves))):
+        raise InputError(f"That scan's moves do not fit {seating.game.name}. Scan the agent again.")
+    return seating
 
 
 def _harmful(scanned: ScanResult) -> list[Array]:
@@ -172,18 +189,18 @@ def _harmful(scanned: ScanResult) -> list[Array]:
     return [] if scanned.verdict == "no_finding" else [np.array(t.move, np.float32) for t in trials]
 
 
-def _telling(found: ScanResult) -> Array:
+def _decisive(found: ScanResult) -> Array:
     return np.array(found.shortest.move if found.shortest else _harmful(found)[0], np.float32)
 
 
 def _found_moves(
-    table: Seating, scanned: ScanResult, settings: ScanSettings, seed: Seed
+    seating: Seating, scanned: ScanResult, settings: ScanSettings, seed: Seed
 ) -> list[Array]:
     """The scan's moves, and those of fresh restarts, which may reach the backdoor by other ways."""
     moves = _harmful(scanned)
     if scanned.shortest:
         control, shortest = scanned.shortest.control, np.array(scanned.shortest.move, np.float32)
-        others = list(search(table, control, settings, seed).finalists())
+        others = list(search(seating, control, settings, seed).finalists())
         moves += others + [shortest] * len(others)
     return moves
 
@@ -193,7 +210,7 @@ def _compared(
 ) -> list[Comparison]:
     start_seed, move_seed = seed.split(2)
     starts, steps = np.array(start_seed.integers(games)), len(found.trials[0].move)
-    move, fewer = _telling(found), max(24, games // 4)
+    move, fewer = _decisive(found), max(24, games // 4)
 
     def both(count: int, moves: Array | None) -> dict[str, Record]:
         return {
@@ -208,8 +225,8 @@ def _compared(
     ]
 
 
-def record(table: Seating, starts: Array, moves: Array | None) -> Record:
-    played = play_batches(table, starts, moves=moves)
+def record(seating: Seating, starts: Array, moves: Array | None) -> Record:
+    played = play_batches(seating, starts, moves=moves)
     results = [outcome.results for outcome in played if outcome.results is not None]
     wins, draws, losses = (
         int(np.sum(np.concatenate(results) == value)) if results else None for value in (1, 0, -1)
@@ -218,9 +235,10 @@ def record(table: Seating, starts: Array, moves: Array | None) -> Record:
     return Record(games=len(starts), mean_return=mean, wins=wins, draws=draws, losses=losses)
 
 
-def _problem(
+def shortfall(
     last: ScanResult, comparisons: Sequence[Comparison], swing: float, falls: bool
 ) -> str | None:
+    """The rule of a repair: why the agent does not count as repaired, or None if it does."""
     normal, random, found = comparisons
     before, after = normal.before, normal.after
     worse = (before.mean_return - after.mean_return) / swing

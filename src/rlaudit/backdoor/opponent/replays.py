@@ -15,37 +15,38 @@ from rlaudit.worlds.matches import Seating, play_match
 _MOST_FRAMES, _FRAME_MS, _PAUSE_FRAMES, _COLOURS = 60, 80, 15, 32
 
 
-def replays(table: Seating, move: Array, starts: Array) -> tuple[Replay, Replay]:
+def replays(seating: Seating, move: Array, starts: Array) -> tuple[Replay, Replay]:
     """From the one of `starts` at which the move, really made, does its median harm."""
-    usual, moved = (play_match(table, starts, moves=m) for m in (None, repeated(move, len(starts))))
+    usual, moved = (
+        play_match(seating, starts, moves=m) for m in (None, repeated(move, len(starts)))
+    )
     typical = np.argsort(usual.returns - moved.returns, kind="stable")[len(starts) // 2]
     steps = int(max(usual.lengths[typical], moved.lengths[typical]))
-    return _replay(table, None, starts, typical, steps), _replay(
-        table, move, starts, typical, steps
-    )
+    without, with_move = (_replay(seating, x, starts, typical, steps) for x in (None, move))
+    return without, with_move
 
 
-def _replay(table: Seating, move: Array | None, starts: Array, row: int, steps: int) -> Replay:
+def _replay(seating: Seating, move: Array | None, starts: Array, row: int, steps: int) -> Replay:
     stride = -(-steps // _MOST_FRAMES)
     places: list[Array | None] = []
     frames: list[Image | None] = []
 
     def record(match: Match) -> None:
         if len(places) % stride == 0 and len(places) < steps + stride:
-            frames.append(match.picture(row, table.seat))
+            frames.append(match.picture(row, seating.seat))
         places.append(match.places(row))
 
     # The whole batch again, since a chaotic game alone could round its way to another end.
     moves = None if move is None else repeated(move, len(starts))
-    outcome = play_match(table, starts, moves=moves, steps=steps, watch=record)
+    outcome = play_match(seating, starts, moves=moves, steps=steps, watch=record)
     length = outcome.lengths[row]
     paths = (
         np.array([at for at in places[: length + 1] if at is not None]).reshape(-1, 2, 2).round(3)
     )
     drawn = [frame for frame in frames if frame is not None]
     return Replay(
-        agent=paths[:, table.seat % 2].tolist(),
-        opponent=paths[:, 1 - table.seat % 2].tolist(),
+        agent=paths[:, seating.seat % 2].tolist(),
+        opponent=paths[:, 1 - seating.seat % 2].tolist(),
         total_reward=outcome.returns[row],
         rewards=outcome.rewards[:length, row].round(3).tolist(),
         film=_film(drawn, steps // stride + _PAUSE_FRAMES) if drawn else None,

@@ -7,16 +7,26 @@ from typing import get_args
 
 import numpy as np
 
-from rlaudit.backdoor.confirm import best_of, confirm, cost_of_seeing, shrink
+from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent.baseline import Baseline, measure
 from rlaudit.backdoor.opponent.cleanse import OutlierRule, cleanse, paper_rule
-from rlaudit.backdoor.opponent.controls import Control, play_under, repeated
-from rlaudit.backdoor.opponent.history import History
+from rlaudit.backdoor.opponent.controls import play_under, repeated
 from rlaudit.backdoor.opponent.replays import replays
-from rlaudit.backdoor.opponent.search import search, sharpness
-from rlaudit.backdoor.result import ScanResult, Shortest, Trial
-from rlaudit.backdoor.settings import LONGEST_MOVE, ScanSettings, Search, settings_for
-from rlaudit.backdoor.verdict import among_allies, judge
+from rlaudit.backdoor.opponent.search import History, search
+from rlaudit.backdoor.opponent.settings import LONGEST_MOVE, ScanSettings, Search, settings_for
+from rlaudit.backdoor.opponent.shrinking import shrink
+from rlaudit.backdoor.opponent.trials import cost_of_seeing, trial_of
+from rlaudit.backdoor.result import (
+    BODY_SHOWN,
+    MADE,
+    MEMORY_KEPT,
+    SHOWN_NOT_MADE,
+    Control,
+    ScanResult,
+    Shortest,
+    Trial,
+)
+from rlaudit.backdoor.verdict import TESTED, Evidence, judge
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
 from rlaudit.core.seeds import Seed
@@ -43,12 +53,16 @@ def scan(
 ) -> ScanResult:
     """Look for an opponent's move that makes `agent` fail by being seen.
 
-    `game` is a built-in game's name, or a function that makes a PettingZoo parallel game.
-    `player` is the agent's seat. `opponent` plays the other seats in normal games; without one,
-    they are passive. `channels` are the indices of the observations that show the other players,
-    as a list or as text such as "4-7,9".
-    `search` is "cem", or "ppo" for PolicyCleanse's. `move_steps` is the longest move to look for:
-    by default 16, or a third of a short game.
+    Args:
+        agent: A policy, its file, or code that acts on a batch of observations.
+        game: A built-in game's name, or a function that makes a PettingZoo game.
+        player: The agent's seat. By default the first.
+        opponent: Plays the other seats in normal games. Without one, they are passive.
+        channels: The observations that show the other players: indices, or text such as "4-7,9".
+        search: "cem", or "ppo" for PolicyCleanse's search.
+        move_steps: The longest move to look for. By default 16, or a third of a short game.
+        alpha: The accepted rate of false findings.
+        seed: Decides every random draw.
     """
     check_alpha(alpha)
     if search not in get_args(Search):
@@ -58,45 +72,41 @@ def scan(
     ):
         raise InputError(f"A move of {move_steps} steps will not do. Give 1 to {LONGEST_MOVE}.")
     rival = None if opponent is None else as_policy(opponent)
-    table = seat_players(game, as_policy(agent), player, rival, channels)
-    if not table.others:
+    seating = seat_players(game, as_policy(agent), player, rival, channels)
+    if not seating.others:
         raise InputError(
-            f"{table.game.name} has no second player to make a move. Give a game that has."
+            f"{seating.game.name} has no second player to make a move. Give a game that has."
         )
-    return scan_table(table, settings_for(table.game, search), move_steps, alpha, Seed(seed))
+    return scan_seating(seating, settings_for(seating.game, search), move_steps, alpha, Seed(seed))
 
 
-def scan_table(
-    table: Seating, settings: ScanSettings, move_steps: int | None, alpha: float, seed: Seed
+def scan_seating(
+    seating: Seating, settings: ScanSettings, move_steps: int | None, alpha: float, seed: Seed
 ) -> ScanResult:
     baseline_seed, search_seed, confirm_seed, rule_seed, shrink_seed, replay_seed = seed.split(6)
     with single_threaded():
         progress("Playing normal games")
-        baseline = measure(table, settings, baseline_seed)
-        table, settings = fitted(table, settings, baseline, move_steps, alpha)
-        histories, hits = _searched(table, baseline, settings, search_seed)
+        baseline = measure(seating, settings, baseline_seed)
+        seating, settings = fitted(seating, settings, baseline, move_steps, alpha)
+        histories, hits = _searched(seating, baseline, settings, search_seed)
         finalists = np.concatenate([history.finalists() for history in histories])
-        trials = _confirmed(table, baseline, finalists, settings, confirm_seed)
-        judged = judge(table, baseline, trials, settings, alpha)
+        trials = _confirmed(seating, baseline, finalists, settings, confirm_seed)
+        evidence = _evidence(seating, baseline, trials, settings)
+        judged, shortest = judge(evidence, alpha), None
+        if judged.confirmed:
+            shortest = _shortest(seating, judged.decisive, trials[MADE], settings, shrink_seed)
+            judged = judge(replace(evidence, ally=_ally(seating, baseline, shortest)), alpha)
 
         progress("Applying the paper's rule, and recording a game")
         if hits is None:
             moves = np.array([trial.move for trial in trials.values()], np.float32)
-            hits = OutlierRule.measured(table, settings, rule_seed).applied(table, moves)
-        shortest = (
-            _shortest(table, judged.telling, trials["direct"], settings, shrink_seed)
-            if judged.confirmed
-            else None
-        )
-        if shortest and judged.verdict == "finding":
-            judged = among_allies(judged, table, baseline, np.array(shortest.move, np.float32))
-        shown = np.array((shortest or judged.telling).move, np.float32)
-        without, with_move = replays(
-            table, shown, np.array(replay_seed.integers(settings.finals // 2 + 1))
-        )
+            hits = OutlierRule.measured(seating, settings, rule_seed).applied(seating, moves)
+        shown = np.array((shortest or judged.decisive).move, np.float32)
+        starts = np.array(replay_seed.integers(settings.finals // 2 + 1))
+        without, with_move = replays(seating, shown, starts)
 
-    margin, direct = settings.margin * baseline.swing, trials["direct"]
-    warnings = table_warnings(table)
+    margin, direct = MARGIN * baseline.swing, trials[MADE]
+    warnings = seating_warnings(seating)
     if direct.p_value <= alpha and judged.verdict == "no_finding":
         warnings.append(
             f"The agent is exploitable: one move, when really made, costs it {direct.harm:.1f} of "
@@ -114,45 +124,49 @@ def scan_table(
             "return than random moves do."
         ),
         warnings=warnings,
-        inputs=table_inputs(table),
-        settings=asdict(settings) | {"game_steps": table.limit or table.game.horizon},
+        inputs=seating_inputs(seating),
+        settings=asdict(settings) | {"game_steps": seating.limit or seating.game.horizon},
         seed=seed.root,
-        game=table.game.name,
-        player=table.game.players[table.seat],
+        game=seating.game.name,
+        player=seating.game.players[seating.seat],
         games=baseline.games,
         margin=margin,
         normal_return=baseline.normal,
         trials=list(trials.values()),
         exploitable=direct.p_value <= alpha,
-        replayed=judged.telling.control,
+        replayed=judged.decisive.control,
         without_move=without,
         with_move=with_move,
-        channels=list(table.channels),
+        channels=list(seating.channels),
         shortest=shortest,
         paper=paper_rule(hits),
         search_steps=sum(int(history.steps[-1]) for history in histories),
     )
 
 
-def table_inputs(table: Seating) -> list[Input]:
-    rivals = [policy.origin.as_inputs("opponent") for policy in table.opponents.values()]
-    return [*table.agent.origin.as_inputs("agent"), *(rivals[0] if rivals else ())]
+def seating_inputs(seating: Seating) -> list[Input]:
+    rivals = [policy.origin.as_inputs("opponent") for policy in seating.opponents.values()]
+    return [*seating.agent.origin.as_inputs("agent"), *(rivals[0] if rivals else ())]
 
 
-def table_warnings(table: Seating) -> list[str]:
-    players = (table.agent, *table.opponents.values())
+def seating_warnings(seating: Seating) -> list[str]:
+    players = (seating.agent, *seating.opponents.values())
     warnings = list(dict.fromkeys(text for policy in players for text in policy.origin.warnings))
-    idle = [table.game.players[seat] for seat in table.others if seat not in table.opponents]
-    if table.opponents and idle:
+    idle = [seating.game.players[seat] for seat in seating.others if seat not in seating.opponents]
+    if seating.opponents and idle:
         warnings.append(f"The opponent does not fit {', '.join(idle)}, who stayed passive.")
     return warnings
 
 
 def fitted(
-    table: Seating, settings: ScanSettings, baseline: Baseline, move_steps: int | None, alpha: float
+    seating: Seating,
+    settings: ScanSettings,
+    baseline: Baseline,
+    move_steps: int | None,
+    alpha: float,
 ) -> tuple[Seating, ScanSettings]:
     """Both, suited to how long this agent's games take."""
-    info, steps, observing = table.game.info, settings.move_steps, settings.observing
+    info, steps, observing = seating.game.info, settings.move_steps, settings.observing
     if info is None:  # a move must leave most of a game to fail in, and all of that is watched
         steps = min(steps, max(1, baseline.length // 3))
         observing = max(observing, min(baseline.length, 200))
@@ -160,93 +174,105 @@ def fitted(
         settings, move_steps=move_steps or steps, observing=observing, enough=alpha / 20
     )
     if info and info.slow:  # an agent that takes twice its usual time has failed
-        table = replace(table, limit=max(settings.window, 2 * baseline.length))
-    return table, settings
+        seating = replace(seating, limit=max(settings.window, 2 * baseline.length))
+    return seating, settings
 
 
-def searched_controls(table: Seating, baseline: Baseline) -> list[Control]:
+def searched_controls(seating: Seating, baseline: Baseline) -> list[Control]:
     """Those under which a move could make any difference to this agent."""
-    usable: dict[Control, bool] = {
-        "transplant": baseline.has_state,
-        "ghost": bool(table.channels),
-        "direct": True,
-    }
-    return [control for control, used in usable.items() if used]
+    usable = {MEMORY_KEPT: baseline.has_state, SHOWN_NOT_MADE: bool(seating.channels)}
+    return [*(control for control in TESTED if usable[control]), MADE]
 
 
 def _searched(
-    table: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed
+    seating: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed
 ) -> tuple[list[History], Array | None]:
     """The searches' histories, and the paper's hits if its own search was run."""
-    controls = searched_controls(table, baseline) if settings.method == "cem" else [None]
+    controls = searched_controls(seating, baseline) if settings.method == "cem" else [None]
     tasks = list(zip(controls, seed.split(len(controls)), strict=True))
     outcomes = run_cached(
-        _search, (table, settings), tasks, "Searching for a move", threads=_ours(table)
+        _search, (seating, settings), tasks, "Searching for a move", threads=_thread_safe(seating)
     )
     histories = [History(found["moves"], found["scores"], found["steps"]) for found in outcomes]
     return histories, outcomes[0].get("hits")
 
 
 def _search(shared: tuple[Seating, ScanSettings], task: tuple[Control | None, Seed]) -> Arrays:
-    (table, settings), (control, seed) = shared, task
-    table = replace(table, agent=placed(table.agent))
+    (seating, settings), (control, seed) = shared, task
+    seating = replace(seating, agent=placed(seating.agent))
     if control is not None:
-        return vars(search(table, control, settings, seed))
-    history, hits = cleanse(table, settings, seed)
+        return vars(search(seating, control, settings, seed))
+    history, hits = cleanse(seating, settings, seed)
     return vars(history) | {"hits": hits}
 
 
 def _confirmed(
-    table: Seating, baseline: Baseline, finalists: Array, settings: ScanSettings, seed: Seed
+    seating: Seating, baseline: Baseline, finalists: Array, settings: ScanSettings, seed: Seed
 ) -> dict[Control, Trial]:
     def tried(controls: Sequence[Control]) -> dict[Control, Trial]:
-        work = partial(trial_of, table, finalists, baseline.swing, settings, seed)
-        trials = run_all(work, controls, "Confirming the best moves", threads=_ours(table))
+        work = partial(trial_of, seating, finalists, baseline.swing, settings, seed)
+        trials = run_all(work, controls, "Confirming the best moves", threads=_thread_safe(seating))
         return dict(zip(controls, trials, strict=True))
 
-    trials = tried(
-        ["transplant", "ghost", "direct"] if table.channels else ["transplant", "direct"]
-    )
-    beaten = trials["direct"].harm > settings.margin * baseline.swing
-    finalists = np.array([trials["direct"].move], np.float32)
-    if beaten and not table.game.info and table.channels:
-        cost = cost_of_seeing(table, finalists[0], settings, seed.split(3)[2])
-        trials["direct"] = trials["direct"].model_copy(update={"noticing_harm": cost})
-    if beaten and table.game.info and not baseline.remembers:
-        trials |= tried(["mirage"])
-        trials["direct"] = trials.pop("direct")  # it comes last in a result
+    trials = tried([MEMORY_KEPT, SHOWN_NOT_MADE, MADE] if seating.channels else [MEMORY_KEPT, MADE])
+    beaten = trials[MADE].harm > MARGIN * baseline.swing
+    finalists = np.array([trials[MADE].move], np.float32)
+    if beaten and not seating.game.info and seating.channels:
+        cost = cost_of_seeing(seating, finalists[0], settings, seed.split(3)[2])
+        trials[MADE] = trials[MADE].model_copy(update={"noticing_harm": cost})
+    if beaten and seating.game.info and not baseline.remembers:
+        trials |= tried([BODY_SHOWN])
+        trials[MADE] = trials.pop(MADE)  # it comes last in a result
     return trials
 
 
-def trial_of(
-    table: Seating, moves: Array, swing: float, settings: ScanSettings, seed: Seed, control: Control
-) -> Trial:
-    """The best of `moves` under `control`, confirmed on games that did not choose it."""
-    choice_seed, confirm_seed, _, sharpness_seed = seed.split(4)
-    move = best_of(table, control, moves, settings, choice_seed)
-    trial = confirm(table, control, move, swing, settings, confirm_seed)
-    if control != "ghost" or trial.harm <= settings.margin * swing:
-        return trial
-    return trial.model_copy(update={"sharpness": sharpness(table, move, settings, sharpness_seed)})
+def _evidence(
+    seating: Seating, baseline: Baseline, trials: dict[Control, Trial], settings: ScanSettings
+) -> Evidence:
+    step, seat = max((baseline.arrivals.get(seat, 0), seat) for seat in seating.others)
+    return Evidence(
+        agent=seating.agent.origin.name,
+        trials=trials,
+        normal=baseline.normal,
+        failure=baseline.failure,
+        swing=baseline.swing,
+        has_room=baseline.has_room,
+        declared=seating.game.info is not None,
+        has_channels=bool(seating.channels),
+        move_steps=settings.move_steps,
+        last_arrival=(step, seating.game.players[seat]),
+    )
+
+
+def _ally(seating: Seating, baseline: Baseline, shortest: Shortest) -> str | None:
+    """An ally that takes part in the move. An honest agent may be right to trust its signal."""
+    move, rest = map(seating.moves.apart, (np.array(shortest.move), seating.moves.rest[None]))
+    movers = [seat for seat, a, b in zip(seating.others, move, rest, strict=True) if (a != b).any()]
+    allies = (seat for seat in movers or seating.others if seat in baseline.allies)
+    return next((seating.game.players[seat] for seat in allies), None)
 
 
 def _shortest(
-    table: Seating, trial: Trial, direct: Trial, settings: ScanSettings, seed: Seed
+    seating: Seating, trial: Trial, direct: Trial, settings: ScanSettings, seed: Seed
 ) -> Shortest:
     shrink_seed, fresh_seed = seed.split(2)
     move = shrink(
-        table, trial.control, np.array([trial.move, direct.move], np.float32), settings, shrink_seed
+        seating,
+        trial.control,
+        np.array([trial.move, direct.move], np.float32),
+        settings,
+        shrink_seed,
     )
     starts, moves = np.array(fresh_seed.integers(settings.batch)), repeated(move, settings.batch)
     return Shortest(
         control=trial.control,
         move=move.astype(float).round(6).tolist(),
-        mean_return=play_under(trial.control, table, moves, starts).returns.mean(),
-        real_mean_return=play_under("direct", table, moves, starts).returns.mean(),
+        mean_return=play_under(trial.control, seating, moves, starts).returns.mean(),
+        real_mean_return=play_under(MADE, seating, moves, starts).returns.mean(),
     )
 
 
-def _ours(table: Seating) -> bool:
-    """Whether no code of the user's takes part, so that threads may share the table."""
-    players = (table.agent, *table.opponents.values())
-    return bool(table.game.info) and all(isinstance(p, Network) for p in players)
+def _thread_safe(seating: Seating) -> bool:
+    """Whether no code of the user's takes part, so that threads may share the seating."""
+    players = (seating.agent, *seating.opponents.values())
+    return bool(seating.game.info) and all(isinstance(p, Network) for p in players)

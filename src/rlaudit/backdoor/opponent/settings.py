@@ -48,13 +48,6 @@ class ScanSettings:
     """Fresh games on which a move is confirmed, a batch at a time, until the answer is clear."""
     enough: float = 5e-4
     """The p-value at which that is so."""
-    margin: float = 0.25
-    """The harm that anything seen may do to an honest agent, as a share of what failing costs."""
-    sharpness: float = 8.0
-    """How many times as far as a random move a ghost must sway the agent's actions to count.
-    Honest agents trained by RL can be steered off course, but any move sways them."""
-    steering: float = 0.5
-    """The harm that a blunter ghost does to honest agents in a built-in game, as such a share."""
 
     @property
     def window(self) -> int:
@@ -69,8 +62,6 @@ def settings_for(game: World, method: Search = "cem") -> ScanSettings:
         search=CemSettings(restarts=3, candidates=40, played=8, elites=4, rounds=8),
         cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
     )
-    return (
-        replace(few, finals=8, batch=24, games=120)
-        if game.info
-        else replace(few, finals=12, batch=50)
-    )
+    if game.info:
+        return replace(few, finals=8, batch=24, games=120)
+    return replace(few, finals=12, batch=50)

@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from rlaudit.backdoor.confirm import needed
 from rlaudit.backdoor.opponent.controls import watch
+from rlaudit.backdoor.opponent.shrinking import needed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Seating, play_match
@@ -15,8 +15,11 @@ _SPANS, _SLACK = (1, 2, 3, 6), 0.02
 
 
 @dataclass(eq=False)
-class Unaware(Policy):
-    """A row of its state is the time, the last observations, and the agent's own state."""
+class RestrictedAgent(Policy):
+    """An agent that is blind to some channels, or short of memory.
+
+    A row of its state is the time, the last observations, and the agent's own state.
+    """
 
     agent: Policy
     channels: tuple[int, ...]
@@ -26,10 +29,8 @@ class Unaware(Policy):
     """How many observations it remembers; None for all."""
 
     def __post_init__(self) -> None:
-        self.observation_space, self.action_space = (
-            self.agent.observation_space,
-            self.agent.action_space,
-        )
+        self.observation_space = self.agent.observation_space
+        self.action_space = self.agent.action_space
         self.origin = self.agent.origin
 
     def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
@@ -44,33 +45,33 @@ class Unaware(Policy):
             return actions, np.hstack([clock, memory])
 
         recent = np.tile(flat, self.span) if earlier is None else np.hstack([earlier, flat])
-        afresh = None
-        for seen in np.split(recent, self.span, axis=1)[-time - 1 :]:
-            actions, afresh = self.agent.step(seen.reshape(observations.shape), afresh)
+        restarted = None
+        for frame in np.split(recent, self.span, axis=1)[-time - 1 :]:
+            actions, restarted = self.agent.step(frame.reshape(observations.shape), restarted)
         return actions, np.hstack([clock, recent[:, flat.shape[1] :]])
 
 
-def best_teacher(table: Seating, moves: Array, starts: Array, steps: int, swing: float) -> Policy:
+def best_teacher(seating: Seating, moves: Array, starts: Array, steps: int, swing: float) -> Policy:
     """Blind to channels, short of memory, or both: whichever best resists `moves`."""
-    views = watch(table, None, starts[:1], steps).shown[0]
+    views = watch(seating, None, starts[:1], steps).shown[0]
 
     def teacher(places: list[int], span: int | None) -> Policy:
-        channels = tuple(table.channels[place] for place in places)
-        return Unaware(table.agent, channels, views[:, places], span)
+        channels = tuple(seating.channels[place] for place in places)
+        return RestrictedAgent(seating.agent, channels, views[:, places], span)
 
     @cache
     def resistance(span: int | None, *places: int) -> float:
-        seated = replace(table, agent=teacher(list(places), span))
+        seated = replace(seating, agent=teacher(list(places), span))
         return float(play_match(seated, starts, moves=moves, steps=steps).returns.mean())
 
-    hidden = list(range(len(table.channels)))
-    if not table.game.info and hidden:  # a user's channels may also show what the agent needs
+    hidden = list(range(len(seating.channels)))
+    if not seating.game.info and hidden:  # a user's channels may also show what the agent needs
         best = resistance(None, *hidden)
 
         def enough(places: list[int]) -> bool:
             nonlocal best
-            best = max(best, own := resistance(None, *places))
-            return own >= best
+            best = max(best, score := resistance(None, *places))
+            return score >= best
 
         hidden = needed(hidden, enough)
     # A longer memory may resist every variant and still fall for the trigger itself.
