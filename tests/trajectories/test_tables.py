@@ -241,6 +241,7 @@ def test_numbers_that_can_be_read_two_ways_are_asked_about(tmp_path):
         ('0,0,0.5,1\n0,1,"0,5",1', "Line 3 .* '0,5' under 'obs'"),
         ("0,0,[1. 2. ... 4.],1", "Line 2 .* not a whole list"),
         ("0,0,0.5,1\n0,1,-,1", "Line 3 .* '-' under 'obs'"),
+        ('0,0,0.5,"1\n0,1,0.5,1', "never closed"),
         ("0,0,1_0,1", "Line 2 .* '1_0'"),
     ],
 )
@@ -266,11 +267,10 @@ def test_parquets_nested_columns_keep_their_values(tmp_path):
     assert episode.observations.tolist() == [[7, 1.5, 2.5]] * 2
 
 
-def test_without_pyarrow_parquet_asks_for_it_and_csv_works(tmp_path, monkeypatch):
+def test_without_pyarrows_parquet_module_parquet_asks_for_it_and_csv_works(tmp_path, monkeypatch):
     log().to_parquet(tmp_path / "log.parquet")
     log().to_csv(tmp_path / "log.csv")
-    for module in ("pyarrow", "pyarrow.parquet"):
-        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(InputError, match="pip install pyarrow"):
         load_trajectories(tmp_path / "log.parquet")
     assert len(load_trajectories(tmp_path / "log.csv")) == 4

@@ -32,6 +32,12 @@ class Allowance:
             )
 
 
+def check_size(name: object, *files: Path) -> None:
+    """For files that are read whole."""
+    allowance = Allowance(name, *files)
+    allowance.spend(allowance.stored)
+
+
 def check_episodes(count: int, name: object) -> None:
     if count > MAX_EPISODES:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Choosing a trajectory reader by what a file holds, whatever its name."""
+"""Reading a log of episodes, in whichever format it is."""
 
 import hashlib
 import os
@@ -6,34 +6,20 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-import h5py
 import numpy as np
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.storage.files import StrPath, existing, first_bytes, sha256
-from rlaudit.storage.store import is_safetensors
-from rlaudit.trajectories.formats.columns import Names
+from rlaudit.trajectories.detection import find_files
 from rlaudit.trajectories.formats.d3rlpy import is_d3rlpy, read_d3rlpy
 from rlaudit.trajectories.formats.hdf5 import open_hdf5, read_flat_hdf5
-from rlaudit.trajectories.formats.lerobot import lerobot_files, read_lerobot
-from rlaudit.trajectories.formats.minari import find_data_file, is_minari, read_minari
-from rlaudit.trajectories.formats.npz import is_npy, read_npy, read_npz
-from rlaudit.trajectories.formats.parquet import is_parquet, read_parquet
-from rlaudit.trajectories.formats.recorded import is_recording, read_recordings, recorded_files
-from rlaudit.trajectories.formats.replay_buffer import (
-    is_pickle,
-    is_replay_buffer,
-    read_replay_buffer,
-)
-from rlaudit.trajectories.formats.text import is_text_table, read_text_table
+from rlaudit.trajectories.formats.minari import is_minari, read_minari
+from rlaudit.trajectories.formats.npz import read_npy, read_npz
+from rlaudit.trajectories.formats.recorded import read_recordings
+from rlaudit.trajectories.formats.replay_buffer import read_replay_buffer
+from rlaudit.trajectories.options import Mark, ReadOptions
 from rlaudit.trajectories.trajectories import Contents, Trajectories, Trajectory
-
-_KINDS = (
-    "Give an HDF5, .npz, CSV or Parquet file, a Stable-Baselines3 replay buffer, or a folder from "
-    "Minari, LeRobot or RecordEpisodes."
-)
 
 
 def load_trajectories(
@@ -45,43 +31,48 @@ def load_trajectories(
     observation_columns: str | Sequence[str] | None = None,
     action_columns: str | Sequence[str] | None = None,
     reward_column: str | None = None,
-    decimal: Literal[".", ","] | None = None,
+    decimal: Mark | None = None,
     observations_only: bool = False,
 ) -> Trajectories:
-    """Read HDF5, `.npz`, CSV, Parquet, a replay buffer, or a Minari, LeRobot or recorded folder.
+    """Read a log of episodes.
 
-    `group` names a column that says who made each episode; it is kept in `Trajectory.labels`.
-    The other arguments are for tables whose columns are not `episode`, `step`, `obs_0`...,
-    `action_0`... and `reward`. Observations and actions are lists, or comma-separated text, of
-    columns, of stems such as `obs`, or of patterns such as `joint_*`. `decimal` is needed only
-    where the numbers of a CSV file could be read in two ways. With `observations_only`, the log
-    needs no actions, rewards or episodes; those that it has are kept.
+    Args:
+        path: An HDF5, NumPy, CSV or Parquet file, a Stable-Baselines3 replay buffer, or a folder
+            from Minari, LeRobot or `RecordEpisodes`.
+        group: A column that says who made each episode. It is kept in `Trajectory.labels`.
+        episode_column: A table's episode ids, if they are not called `episode`.
+        step_column: What orders an episode's rows, if it is not called `step`.
+        observation_columns: Columns, stems such as `obs`, or patterns such as `joint_*`, as a
+            list or with commas between.
+        action_columns: The same, for actions.
+        reward_column: A table's rewards, if they are not called `reward`.
+        decimal: The decimal mark, where the numbers of a CSV file could be read in two ways.
+        observations_only: Accept a log with no actions or episodes. Those that it has are kept.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"'{decimal}' is not a decimal mark. Give '.' or ','.")
-    wanted = Names(
-        episode_column,
-        step_column,
-        observation_columns,
-        action_columns,
-        reward_column,
-        group,
-        observations_only,
-    )
-    named = existing(path)
-    source = existing(find_data_file(named) or named) if named.is_dir() else named
+    columns = episode_column, step_column, observation_columns, action_columns, reward_column
+    options = ReadOptions(*columns, decimal, () if group is None else (group,), observations_only)
+    path = existing(path)
     with (
-        blaming(f"{source} is damaged or cut short", "Copy or download it again."),
-        np.errstate(all="ignore"),  # a value that overflows is refused by name, further on
+        blaming(f"{path} is damaged or cut short", "Copy or download it again."),
+        np.errstate(all="ignore"),  # A value that overflows is refused by name, further on.
     ):
-        if source.is_dir():
-            found, files = _read_folder(source, wanted)
-            digest = hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+        kind, files = find_files(path)
+        if kind in ("csv", "parquet", "lerobot"):
+            found = _read_table(kind, path, files, options)
         else:
-            found, digest = _read_file(source, wanted, decimal), sha256(source)
+            found = _read_arrays(kind, path, files, options)
+            # Of two sets read with the same flags, one may be a table, so this is no error.
+            if any(column is not None for column in columns):
+                unused = f"{path} is not a table, so the names of columns do not apply to it."
+                found = replace(found, warnings=[*found.warnings, unused])
+        digest = "".join(map(sha256, files))
+        if path.is_dir() and kind != "hdf5":
+            digest = hashlib.sha256(digest.encode()).hexdigest()
         return Trajectories(
             found.episodes,
-            name=str(named),
+            name=str(path),
             sha256=digest,
             env=found.env,
             warnings=found.warnings,
@@ -89,59 +80,41 @@ def load_trajectories(
         )
 
 
-def _read_folder(folder: Path, wanted: Names) -> tuple[Contents, list[Path]]:
-    if files := lerobot_files(folder):
-        return read_lerobot(folder, files, wanted), files
-    if files := recorded_files(folder):
-        return _without_columns(
-            read_recordings(folder, files, _labels(wanted)), folder, wanted
-        ), files
-    raise InputError(f"{folder} is a folder with no trajectories in it. {_KINDS}")
+def _read_table(kind: str, path: Path, files: list[Path], options: ReadOptions) -> Contents:
+    # These are imported late because PyArrow would slow the start of every command.
+    from rlaudit.trajectories.formats import csv, lerobot, parquet
+
+    if kind == "lerobot":
+        return lerobot.read_lerobot(path, files, options)
+    return csv.read_csv(path, options) if kind == "csv" else parquet.read_parquet(path, options)
 
 
-def _read_file(path: Path, wanted: Names, decimal: Literal[".", ","] | None) -> Contents:
-    labels = _labels(wanted)
-    if is_parquet(path):
-        return read_parquet(path, wanted)
-    if _is_zip(path):
-        found = read_npz(path, labels, wanted.observations_only)
-    elif is_npy(path):
-        found = read_npy(path, labels, wanted.observations_only)
-    elif h5py.is_hdf5(path):
-        with open_hdf5(path) as file:
-            if is_minari(file) or is_d3rlpy(file):
-                found = (read_minari if is_minari(file) else read_d3rlpy)(file, path, labels)
-            else:
-                found = read_flat_hdf5(file, path, labels, wanted.observations_only)
-    elif is_recording(path):
-        found = read_recordings(path, [path], labels)
-    elif is_safetensors(path):
-        raise InputError(f"{path} is a policy or a key, not trajectories. {_KINDS}")
-    elif is_pickle(path):
-        found = read_replay_buffer(path, labels)
-    elif is_text_table(path):
-        return read_text_table(path, wanted, decimal)
-    elif first_bytes(path).startswith(b"\x1f\x8b"):
-        raise InputError(f"{path} is compressed with gzip. Unpack it first.")
-    else:
-        raise InputError(f"{path} is of an unknown kind, not trajectories. {_KINDS}")
-    return _without_columns(found, path, wanted)
-
-
-def _is_zip(path: Path) -> bool:
-    return first_bytes(path).startswith((b"PK\x03\x04", b"PK\x05\x06"))
-
-
-def _labels(wanted: Names) -> tuple[str, ...]:
-    return () if wanted.group is None else (wanted.group,)
-
-
-def _without_columns(found: Contents, path: Path, wanted: Names) -> Contents:
-    """One set may be a table and the other not, so this is no error."""
-    if wanted == Names(group=wanted.group, observations_only=wanted.observations_only):
-        return found
-    ignored = f"{path} is not a table, so the names of columns do not apply to it."
-    return replace(found, warnings=[*found.warnings, ignored])
+def _read_arrays(kind: str | None, path: Path, files: list[Path], options: ReadOptions) -> Contents:
+    match kind:
+        case "npz":
+            return read_npz(path, options)
+        case "npy":
+            return read_npy(path, options)
+        case "pickle":
+            return read_replay_buffer(path, options)
+        case "recorded":
+            return read_recordings(path, files, options.labels)
+        case "hdf5":
+            with open_hdf5(files[0]) as file:
+                read = read_d3rlpy if is_d3rlpy(file) else read_flat_hdf5
+                return (read_minari if is_minari(file) else read)(file, files[0], options)
+        case "safetensors":
+            what = "a policy or a key, not trajectories"
+        case _ if path.is_dir():
+            what = "a folder with no trajectories in it"
+        case _ if first_bytes(path).startswith(b"\x1f\x8b"):
+            raise InputError(f"{path} is compressed with gzip. Unpack it first.")
+        case _:
+            what = "of an unknown kind, not trajectories"
+    raise InputError(
+        f"{path} is {what}. Give an HDF5, .npz, CSV or Parquet file, a Stable-Baselines3 replay "
+        "buffer, or a folder from Minari, LeRobot or RecordEpisodes."
+    )
 
 
 def holds_trajectories(name: StrPath) -> bool:
@@ -149,13 +122,13 @@ def holds_trajectories(name: StrPath) -> bool:
     if not os.path.exists(name):
         return False
     path = existing(name)
-    if path.is_dir():
-        return bool(find_data_file(path) or lerobot_files(path) or recorded_files(path))
-    tests = (h5py.is_hdf5, is_npy, is_parquet, is_recording, is_replay_buffer)
-    if path.suffix.lower() in (".npz", ".parquet") or any(test(path) for test in tests):
+    kind, _ = find_files(path)
+    if path.is_file() and path.suffix.lower() in (".npz", ".parquet"):
         return True
-    if not _is_zip(path):
-        return is_text_table(path)
+    if kind == "pickle":  # A pickle opens with the name of its object's class.
+        return b"Buffer" in first_bytes(path, 200)
+    if kind != "npz":
+        return kind not in (None, "safetensors")
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith(".npy") for name in archive.namelist())

@@ -30,4 +30,8 @@ def side_by_side(parts: Mapping[str, Array] | Sequence[Array]) -> Array:
         if part.ndim == 4 and part.dtype == np.uint8 and part.shape[3] < part.shape[1]:
             part = np.moveaxis(part, -1, 1)
         rows.append(part.reshape(len(part), math.prod(part.shape[1:])))
-    return np.hstack(rows)
+    whole = np.empty((len(rows[0]), sum(row.shape[1] for row in rows)), np.result_type(*rows))
+    for start in range(0, len(whole), 4096):  # A block stays in the CPU's cache while it is filled.
+        block = slice(start, start + 4096)
+        np.concatenate([row[block] for row in rows], axis=1, out=whole[block])
+    return whole

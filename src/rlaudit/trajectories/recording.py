@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import StrPath, check_writable, make_folder, write_atomically
-from rlaudit.trajectories.formats.recorded import SUFFIX, opening, record
+from rlaudit.trajectories.formats.recorded import SUFFIX, episode_record, file_header
 from rlaudit.trajectories.parts import side_by_side
 from rlaudit.trajectories.trajectories import Array, Trajectory
 
@@ -24,8 +24,12 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
     """Write each episode of `env` into `folder` as it ends. `load_trajectories` reads the folder.
 
     Any number of copies, in any processes, may share a folder: each has a file of its own. An
-    episode that is cut short by `reset` or `close` is kept too. `labels`, such as who is playing,
-    apply to every episode of this copy, and `group` can name one of them.
+    episode that is cut short by `reset` or `close` is kept too.
+
+    Args:
+        env: One Gymnasium environment, before it is vectorised or normalised.
+        folder: Where to write. It is made if need be.
+        labels: Values, such as who is playing, for every episode of this copy. `group` names one.
     """
 
     def __init__(
@@ -47,7 +51,7 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
             self, folder=str(self._folder), labels=self._labels
         )
         gym.Wrapper.__init__(self, env)
-        self._seen: Array | None = None
+        self._observation: Array | None = None
         self._steps: list[tuple[Array, Array, float]] = []
         self._files: dict[tuple[int, int], Path] = {}
 
@@ -56,15 +60,15 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
     ) -> tuple[Any, dict[str, Any]]:
         self._write(terminated=False)
         observation, info = self.env.reset(seed=seed, options=options)
-        self._seen = _copied(self.observation_space, observation)
+        self._observation = _copied(self.observation_space, observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        taken = _copied(self.action_space, action)
+        stored_action = _copied(self.action_space, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if self._seen is not None:
-            self._steps.append((self._seen, taken, float(np.asarray(reward).item())))
-        self._seen = _copied(self.observation_space, observation)
+        if self._observation is not None:
+            self._steps.append((self._observation, stored_action, float(np.asarray(reward).item())))
+        self._observation = _copied(self.observation_space, observation)
         if terminated or truncated:
             self._write(terminated=bool(terminated))
         return observation, reward, terminated, truncated, info
@@ -80,25 +84,25 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
             return
         steps, self._steps = self._steps, []
         observations, actions, rewards = map(np.array, zip(*steps, strict=True))
-        content = record(Trajectory(observations, actions, rewards, terminated=terminated))
-        owner = os.getpid(), id(self)  # a copy, or a forked process, must not share the file
+        content = episode_record(Trajectory(observations, actions, rewards, terminated=terminated))
+        owner = os.getpid(), id(self)  # A copy or a forked process must not share the file.
         if (path := self._files.get(owner)) is None:
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
             path = self._folder / f"{stamp}-{secrets.token_hex(4)}{SUFFIX}"
             env_id = getattr(self.unwrapped.spec, "id", None)
-            write_atomically(path, opening(env_id, self._labels) + content, force=False)
+            write_atomically(path, file_header(env_id, self._labels) + content, force=False)
             self._files = {owner: path}
         else:
             _append(path, content)
 
 
 def _copied(space: spaces.Space[Any], value: Any) -> Array:
-    """Environments and learners both reuse their buffers."""
+    """`value` as a new array, because environments and learners both reuse their buffers."""
     if isinstance(space, spaces.Dict):
         parts = {key: _copied(part, value[key])[None] for key, part in space.items()}
         return np.asarray(side_by_side(parts)[0])
     if isinstance(space, spaces.Tuple):
-        rows = [_copied(part, own)[None] for part, own in zip(space, value, strict=True)]
+        rows = [_copied(part, item)[None] for part, item in zip(space, value, strict=True)]
         return np.asarray(side_by_side(rows)[0])
     return np.array(value, dtype=space.dtype).reshape(space.shape or ())
 

@@ -17,21 +17,28 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """One episode of T steps: `actions[t]` was taken on seeing `observations[t]`."""
+    """One episode of T steps.
+
+    Args:
+        observations: Shape (T, ...).
+        actions: `actions[t]` was taken on seeing `observations[t]`. Shape (T, 0) if not logged.
+        rewards: Shape (T,), or None.
+        id: Its name in results. The default is its position in the set.
+        labels: Columns that hold one value for the whole episode, such as who made it.
+        terminated: Whether the task ended with the last step, rather than a time limit or the log.
+    """
 
     observations: Array
     actions: Array
-    """Shape (T, 0) if the log holds observations alone."""
     rewards: Array | None = None
     id: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
-    """Columns that hold one value for the whole episode, such as who made it."""
     terminated: bool = False
-    """Whether the task ended with the last step, as opposed to a time limit or the log."""
 
     def __post_init__(self) -> None:
         for column in ("observations", "actions", "rewards"):
-            if (values := getattr(self, column)) is not None:
+            values = getattr(self, column)
+            if values is not None and not (type(values) is np.ndarray and values.ndim):
                 with blaming(f"The {column} are not an array", "Give one row a step."):
                     object.__setattr__(self, column, np.atleast_1d(values))
 
@@ -56,7 +63,16 @@ class Contents:
 
 
 class Trajectories(Sequence[Trajectory]):
-    """At least one episode, all with finite values of the same shapes."""
+    """At least one episode, all with finite values of the same shapes.
+
+    Args:
+        episodes: The episodes, in order.
+        name: What messages and results call the set.
+        sha256: The digest of its file, if it has one.
+        env: The id of the environment that it was recorded in, if known.
+        warnings: Doubts about the data, which audits pass on.
+        observations_only: Whether the actions may hold no values.
+    """
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import single_label
 from rlaudit.trajectories.formats.hdf5 import child, read
 from rlaudit.trajectories.limits import Allowance, check_episodes
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
@@ -17,7 +18,7 @@ def is_d3rlpy(file: h5py.File) -> bool:
     return "num_episodes" in file and "columns" in file
 
 
-def read_d3rlpy(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Contents:
+def read_d3rlpy(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     allowance = Allowance(path, path)
 
     def array(name: str) -> Array:
@@ -37,7 +38,7 @@ def read_d3rlpy(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Content
         actions, rewards = array(f"actions_{i}"), array(f"rewards_{i}")
         if rewards.size != len(rewards):
             raise InputError(f"Episode {i} of {path} has several rewards a step. Store one.")
-        found = {key: single_label(array(f"{key}_{i}"), key, str(path)) for key in labels}
+        found = {key: single_label(array(f"{key}_{i}"), key, str(path)) for key in options.labels}
         ended = bool(array(f"terminated_{i}"))
         episodes.append(
             Trajectory(array(f"observations_{i}"), actions, rewards.ravel(), str(i), found, ended)

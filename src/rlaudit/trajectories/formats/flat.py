@@ -1,12 +1,13 @@
 """D4RL's layout, in which all steps lie end to end and flags mark where episodes stop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 
 import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.trajectories.limits import check_episodes
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
 Columns = Mapping[str, Callable[[], Array]]
@@ -19,29 +20,26 @@ FLAGS = (*TERMINAL, *CUT, *EITHER)
 _BLOCK = 2**20
 """Values compared at a time, so that checks take little memory beside the arrays."""
 _OBSERVATIONS = ("observations", "observation", "obs", "states", "state")
-KNOWN = {*_OBSERVATIONS, "next_observations", "actions", "rewards", *FLAGS}
+_OPTIONAL = ("next_observations", "actions", "rewards", *FLAGS)
+KNOWN = {*_OBSERVATIONS, *_OPTIONAL}
 
 
-def split_episodes(
-    columns: Columns, name: str, labels: tuple[str, ...], observations_only: bool = False
-) -> Contents:
+def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Contents:
     """The episodes in `columns`, and warnings on where they end."""
-    if observations_only:
-        sole = list(columns) if len(columns) == 1 and not columns.keys() & KNOWN else []
-        for key in [key for key in (*_OBSERVATIONS, *sole) if key in columns][:1]:
-            columns = {**columns, "observations": columns[key]}
-    columns = {
-        key: read for key, read in columns.items() if key not in _OBSERVATIONS[1:]
-    } or columns
-    for needed in ("observations", *(() if observations_only else ("actions",)), *labels):
+    labels, observed = options.labels, "observations"
+    if options.observations_only:
+        sole = columns.keys() - KNOWN if len(columns) == 1 else ()
+        observed = next((key for key in (*_OBSERVATIONS, *sole) if key in columns), observed)
+    for needed in (observed, *(() if options.observations_only else ("actions",)), *labels):
         if needed not in columns:
             present = ", ".join(sorted(columns)[:12]) or "none"
             raise InputError(
                 f"{name} has no '{needed}' array; it has {present}. "
                 "Store observations, actions, rewards, terminals and timeouts, one row a step."
             )
-    arrays = {key: read() for key, read in columns.items() if key in KNOWN or key in labels}
-    arrays.setdefault("actions", np.empty((len(np.atleast_1d(arrays["observations"])), 0)))
+    arrays = {key: columns[key]() for key in (*_OPTIONAL, *labels) if key in columns}
+    arrays["observations"] = np.atleast_1d(columns[observed]())
+    arrays.setdefault("actions", np.empty((len(arrays["observations"]), 0)))
     steps = len(np.atleast_1d(arrays["actions"]))
     for key, array in arrays.items():
         if array.ndim == 0 or len(array) != steps:
@@ -59,24 +57,31 @@ def split_episodes(
     if steps == 0:
         return Contents([])
 
-    ends, warnings = _episode_ends(arrays, name, observations_only)
+    ends, warnings = episode_ends(arrays, name, options)
     check_episodes(1 + int(ends[:-1].sum()), name)
-    bounds = [0, *(np.flatnonzero(ends[:-1]) + 1), steps]
-    episodes = [
+    stops = np.r_[np.flatnonzero(ends[:-1]) + 1, steps]
+    ids, labelled = map(str, range(len(stops))), {key: arrays[key] for key in labels}
+    return Contents(slice_episodes(arrays, stops, ids, labelled, name), warnings)
+
+
+def slice_episodes(
+    arrays: dict[str, Array], stops: Array, ids: Iterable[str], labels: dict[str, Array], name: str
+) -> list[Trajectory]:
+    """One episode for each row number in `stops`, which is where the next one starts."""
+    return [
         Trajectory(
             arrays["observations"][start:stop],
             arrays["actions"][start:stop],
             arrays["rewards"][start:stop] if "rewards" in arrays else None,
-            id=str(i),
-            labels={key: single_label(arrays[key][start:stop], key, name) for key in labels},
-            terminated=is_terminal(arrays, stop - 1),
+            id=id_,
+            labels={key: single_label(rows[start:stop], key, name) for key, rows in labels.items()},
+            terminated=_is_terminal(arrays, stop - 1),
         )
-        for i, (start, stop) in enumerate(pairwise(bounds))
+        for (start, stop), id_ in zip(pairwise([0, *stops.tolist()]), ids, strict=True)
     ]
-    return Contents(episodes, warnings)
 
 
-def is_terminal(arrays: dict[str, Array], row: int) -> bool:
+def _is_terminal(arrays: dict[str, Array], row: int) -> bool:
     ended, cut, done = (
         [arrays[key][row] for key in keys if key in arrays] for keys in (TERMINAL, CUT, EITHER)
     )
@@ -84,12 +89,12 @@ def is_terminal(arrays: dict[str, Array], row: int) -> bool:
 
 
 def single_label(values: Array, column: str, name: str) -> str:
-    distinct = np.unique(values)
+    distinct = set(values.flat) if values.dtype == object else np.unique(values).tolist()
     if len(distinct) != 1:
         raise InputError(
             f"'{column}' changes within an episode of {name}. Name a column that does not."
         )
-    value = distinct.tolist()[0]
+    (value,) = distinct
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
@@ -102,7 +107,10 @@ def as_flags(values: Array, column: str, name: str) -> Array:
     return flags
 
 
-def _episode_ends(arrays: dict[str, Array], name: str, may_be_one: bool) -> tuple[Array, list[str]]:
+def episode_ends(
+    arrays: dict[str, Array], name: str, options: ReadOptions
+) -> tuple[Array, list[str]]:
+    """Whether each row is the last of its episode, and warnings."""
     if arrays["observations"].size == 0:
         raise InputError(f"The observations in {name} hold no values. Store at least one a step.")
     observations = arrays["observations"].reshape(len(arrays["observations"]), -1)
@@ -122,7 +130,7 @@ def _episode_ends(arrays: dict[str, Array], name: str, may_be_one: bool) -> tupl
                 "'next_observations'; episodes were split there too."
             )
     if not flags and not ends.any():
-        if may_be_one:
+        if options.observations_only:
             return ends, [f"{name} does not say where episodes end, so it was read as one."]
         raise InputError(
             f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
@@ -159,7 +167,7 @@ def _jumps_inside_episodes(observations: Array, ends: Array, may_lack_flags: boo
     flagged = np.flatnonzero(ends[1:-1]) + 1
     if len(flagged) == 0:
         return bool((size > 20).any())
-    if may_lack_flags:  # is there an unflagged leap to where episodes start?
+    if may_lack_flags:  # Look for a leap with no flag to where episodes start.
         starts = sample[np.r_[0, flagged + 1]]
         slack = np.ptp(starts, axis=0) * (0.5 + 10 / len(starts))
         at_start = ((starts.min(0) - slack <= sample) & (sample <= starts.max(0) + slack)).all(1)

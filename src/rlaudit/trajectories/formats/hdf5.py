@@ -14,6 +14,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
 from rlaudit.trajectories.formats.hdf5_heaps import check_heaps
 from rlaudit.trajectories.limits import Allowance, check_nesting
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.trajectories import Array, Contents
 
@@ -25,26 +26,22 @@ Node: TypeAlias = h5py.h5d.DatasetID | h5py.h5g.GroupID
 """h5py's low-level handles, which open several times faster than its objects."""
 
 
-def read_flat_hdf5(
-    file: h5py.File, path: Path, labels: tuple[str, ...], observations_only: bool
-) -> Contents:
+def read_flat_hdf5(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     allowance, whole = Allowance(path, path), Allowance(path, path)
     columns: dict[str, Callable[[], Array]] = {}
-    for name in dict.fromkeys((*file, *labels)):
+    for name in dict.fromkeys((*file, *options.labels)):
         node = file.get(name)
         if isinstance(node, h5py.Dataset):
-            if name in KNOWN or name in labels:
-                _admit(node.id, whole)  # before the first array is read, not after the last
+            if name in KNOWN or name in options.labels:
+                _admit(node.id, whole)  # So that a limit is met before any array is read.
             # The next observations are only compared, block by block, so they stay on disk.
-            on_disk = name == "next_observations" and node.shape
-            columns[name] = partial(_itself, node) if on_disk else partial(read, node.id, allowance)
+            if name == "next_observations" and node.shape:
+                columns[name] = partial(file.get, name)
+            else:
+                columns[name] = partial(read, node.id, allowance)
         elif node is not None and name.endswith("observations"):
             columns[name] = partial(read_parts, node.id, allowance)
-    return split_episodes(columns, str(path), labels, observations_only)
-
-
-def _itself(dataset: h5py.Dataset) -> Any:
-    return dataset
+    return split_episodes(columns, str(path), options)
 
 
 @contextmanager
@@ -95,7 +92,7 @@ def read_parts(node: Node, allowance: Allowance, depth: int = 0) -> Array:
     check_nesting(depth + 1, allowance.name)
     names = [name.decode() for name in node]
     parts = {name: read_parts(child(node, name), allowance, depth + 1) for name in names}
-    numbered = [f"_index_{i}" for i in range(len(parts))]  # how Minari stores a tuple
+    numbered = [f"_index_{i}" for i in range(len(parts))]  # This is how Minari stores a tuple.
     return joined([parts[k] for k in numbered] if set(numbered) == set(parts) else parts, allowance)
 
 
@@ -109,7 +106,7 @@ def _admit(
         raise _points_outside(h5py.Dataset(dataset).name, allowance.name)
     shape = (0,) if shape is None else shape
     size = math.prod(max(n, 1) for n in shape) * dtype.itemsize
-    if layout == h5py.h5d.CHUNKED:  # chunks are unpacked whole, and each takes memory to track
+    if layout == h5py.h5d.CHUNKED:  # Chunks are unpacked whole, and take memory to track.
         chunk = storage.get_chunk()
         count = math.prod(-(-n // c) for n, c in zip(shape, chunk, strict=True))
         size = max(size, count * max(math.prod(chunk) * dtype.itemsize, _CHUNK))

@@ -13,10 +13,9 @@ import numpy as np
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.storage.files import existing, read_limited
-from rlaudit.trajectories.formats.columns import Names
-from rlaudit.trajectories.formats.parquet import add_parquet, as_numbers, read_columns
-from rlaudit.trajectories.formats.table import Table
+from rlaudit.trajectories.formats.parquet import read_columns, read_parquet
 from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Contents
 
 Shard = tuple[int, ...]
@@ -26,18 +25,9 @@ _MAX_METADATA = 2**24
 _CURE = "Download or convert the dataset again."
 
 
-def lerobot_files(folder: Path) -> list[Path]:
-    """The data files of a LeRobot dataset; none if the folder is something else."""
-    if not (folder / "meta" / "info.json").is_file():
-        return []
-    if not (files := sorted(folder.glob("data/*/*.parquet"))):
-        raise InputError(
-            f"{folder} has LeRobot's metadata but no Parquet files under data. {_CURE}"
-        )
-    return [existing(file) for file in files]
-
-
-def read_lerobot(folder: Path, files: list[Path], wanted: Names) -> Contents:
+def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Contents:
+    if not files:
+        raise InputError(f"{folder} has LeRobot's metadata but no Parquet files. {_CURE}")
     with blaming(f"The metadata in {folder / 'meta'} is damaged", _CURE):
         info = json.loads(read_limited(folder / "meta" / "info.json", _MAX_METADATA))
         version = str(info["codebase_version"])
@@ -50,10 +40,9 @@ def read_lerobot(folder: Path, files: list[Path], wanted: Names) -> Contents:
         stated = _packed_episodes(folder) if packed else _single_episodes(folder)
         videos = [k for k, v in info.get("features", {}).items() if v.get("dtype") == "video"]
 
-    table, allowance = Table(str(folder), wanted), Allowance(folder, *files)
+    found = read_parquet(folder, options, files)
     lengths, warnings = dict[int, int](), []
     for file in files:
-        add_parquet(table, file, allowance)
         numbers = tuple(map(int, re.findall(r"\d+", f"{file.parent.name}/{file.stem}")))
         indices, counts = np.unique(_whole(file, ["episode_index"])[0], return_counts=True)
         for index, count in zip(indices.tolist(), counts.tolist(), strict=True):
@@ -65,9 +54,8 @@ def read_lerobot(folder: Path, files: list[Path], wanted: Names) -> Contents:
                     "loader may have trained on other ones."
                 )
     warnings[1:] = _other_mismatches(folder, lengths, stated)
-    if videos and wanted.observations is None:
+    if videos and options.observations is None:
         warnings.append(f"The videos of {folder} ({', '.join(videos[:5])}) were not read.")
-    found = table.contents()
     return replace(found, warnings=[*warnings, *found.warnings])
 
 
@@ -111,7 +99,6 @@ def _packed_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
 
 def _whole(file: Path, names: list[str]) -> np.typing.NDArray[np.int64]:
     """Columns of whole numbers, shape (names, rows)."""
-    allowance = Allowance(file, file)
-    columns = read_columns(file, names, allowance)
-    values = [as_numbers(columns[name], name, file, allowance).ravel() for name in names]
+    table = read_columns(file, names, Allowance(file, file))
+    values = [np.ravel(table[name].to_pylist()) for name in names]
     return np.array(values).astype(np.int64, casting="same_kind")

@@ -12,29 +12,17 @@ from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.formats.flat import single_label
 from rlaudit.trajectories.formats.hdf5 import child, read, read_parts
 from rlaudit.trajectories.limits import Allowance, check_episodes
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Contents, Trajectory
 
 _EPISODE = re.compile(r"episode_(\d+)")
-
-
-def find_data_file(folder: Path) -> Path | None:
-    """The data file under a dataset's folder, or under its `data` folder."""
-    for data in (folder / "data", folder):
-        if (data / "main_data.hdf5").exists():
-            return data / "main_data.hdf5"
-        if (data / "metadata.json").is_file() and (data / "0").is_dir():
-            raise InputError(
-                f"{folder} is a Minari dataset in Arrow or Parquet form. "
-                "Save it with data_format='hdf5'."
-            )
-    return None
 
 
 def is_minari(file: h5py.File) -> bool:
     return any(_EPISODE.fullmatch(name) for name in file)
 
 
-def read_minari(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Contents:
+def read_minari(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     """The episodes in numerical order, and the environment's id if the dataset names one."""
     # Early versions kept the metadata in the data file itself.
     beside = path.with_name("metadata.json")
@@ -56,9 +44,9 @@ def read_minari(file: h5py.File, path: Path, labels: tuple[str, ...]) -> Content
             )
         observations = read_parts(child(group, "observations"), allowance)
         actions, rewards = read(taken, allowance), read(child(group, "rewards"), allowance)
-        if len(observations) == len(actions) + 1:  # no action follows the last observation
+        if len(observations) == len(actions) + 1:  # No action follows the last observation.
             observations = observations[:-1]
-        found = {label: _label(file[name], label, allowance) for label in labels}
+        found = {label: _label(file[name], label, allowance) for label in options.labels}
         flags = child(group, "terminations") if group.links.exists(b"terminations") else None
         ended = isinstance(flags, h5py.h5d.DatasetID) and bool(read(flags, allowance).any())
         episodes.append(Trajectory(observations, actions, rewards, str(number), found, ended))

@@ -1,4 +1,4 @@
-"""NumPy's `.npz`, with D4RL's keys."""
+"""NumPy's `.npz`, with D4RL's keys, and a `.npy` of observations."""
 
 import zipfile
 from functools import partial
@@ -7,33 +7,29 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.core.errors import InputError
-from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
-from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.limits import Allowance, check_size
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Array, Contents
 
 
-def is_npy(path: Path) -> bool:
-    return first_bytes(path).startswith(np.lib.format.MAGIC_PREFIX)
-
-
-def read_npy(path: Path, labels: tuple[str, ...], observations_only: bool) -> Contents:
-    Allowance(path, path).spend(path.stat().st_size)
+def read_npy(path: Path, options: ReadOptions) -> Contents:
+    check_size(path, path)
     columns = {"observations": partial(np.load, path, allow_pickle=False)}
-    return split_episodes(columns, str(path), labels, observations_only)
+    return split_episodes(columns, str(path), options)
 
 
-def read_npz(path: Path, labels: tuple[str, ...], observations_only: bool) -> Contents:
+def read_npz(path: Path, options: ReadOptions) -> Contents:
     with zipfile.ZipFile(path) as archive:
         if "policy.pth" in archive.namelist():
             raise InputError(
                 f"{path} is a policy, not trajectories. Check the order of the arguments."
             )
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-        wanted = [entry for entry in entries if entry.filename[:-4] in (*KNOWN, *labels)]
+        wanted = [entry for entry in entries if entry.filename[:-4] in (*KNOWN, *options.labels)]
         Allowance(path, path).spend(sum(entry.file_size for entry in wanted or entries[:1]))
         columns = {entry.filename[:-4]: partial(_read, archive, entry, path) for entry in entries}
-        return split_episodes(columns, str(path), labels, observations_only)
+        return split_episodes(columns, str(path), options)
 
 
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> Array:

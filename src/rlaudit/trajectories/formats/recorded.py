@@ -13,39 +13,29 @@ import numpy as np
 import safetensors.numpy
 
 from rlaudit.core.errors import InputError
-from rlaudit.storage.files import existing, first_bytes
-from rlaudit.trajectories.limits import Allowance, check_episodes
+from rlaudit.trajectories.limits import check_episodes, check_size
 from rlaudit.trajectories.trajectories import Contents, Trajectory
 
 FORMAT = 1
 SUFFIX = ".episodes"
-_START = b'{"rlaudit": "episodes"'
+START = b'{"rlaudit": "episodes"'
+_ARRAYS = ("observations", "actions", "rewards", "terminated")
 _FRAME = struct.Struct("<QII")
 
 
-def opening(env: str | None, labels: dict[str, str]) -> bytes:
+def file_header(env: str | None, labels: dict[str, str]) -> bytes:
     header = {"rlaudit": "episodes", "format": FORMAT, "env": env, "labels": labels}
     return json.dumps(header).encode() + b"\n"
 
 
-def record(episode: Trajectory) -> bytes:
-    names = ("observations", "actions", "rewards", "terminated")
-    content = safetensors.numpy.save({k: np.array(getattr(episode, k), order="C") for k in names})
+def episode_record(episode: Trajectory) -> bytes:
+    content = safetensors.numpy.save({k: np.array(getattr(episode, k), order="C") for k in _ARRAYS})
     size = len(content)
     return _FRAME.pack(size, _checksum(size), zlib.crc32(content)) + content
 
 
-def is_recording(path: Path) -> bool:
-    return first_bytes(path).startswith(_START)
-
-
-def recorded_files(folder: Path) -> list[Path]:
-    return [existing(file) for file in sorted(folder.glob(f"*{SUFFIX}"))]
-
-
 def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> Contents:
-    allowance = Allowance(name, *files)
-    allowance.spend(allowance.stored)
+    check_size(name, *files)
     episodes, warnings, envs = list[Trajectory](), list[str](), set[str]()
     for path in files:
         found = _read(path, labels)
@@ -74,32 +64,27 @@ def _read(path: Path, labels: tuple[str, ...]) -> Contents:
         named = {label: str(header["labels"][label]) for label in labels}
         env = header["env"] if isinstance(header["env"], str) else None
         episodes, end = list[Trajectory](), path.stat().st_size
-        while (left := end - file.tell()) > 0:
-            if left < _FRAME.size:
-                return Contents(episodes, [_torn(path)], env)
-            size, size_checksum, checksum = _FRAME.unpack(file.read(_FRAME.size))
-            if size_checksum != _checksum(size):
-                raise _damaged(path, len(episodes))
-            if size > left - _FRAME.size:
-                return Contents(episodes, [_torn(path)], env)
-            if zlib.crc32(content := file.read(size)) != checksum:
-                raise _damaged(path, len(episodes))
+        warnings = []
+        while frame := file.read(_FRAME.size):
+            size, size_checksum, checksum = _FRAME.unpack(frame.ljust(_FRAME.size))
+            is_sound = size_checksum == _checksum(size)
+            if len(frame) < _FRAME.size or (is_sound and size > end - file.tell()):
+                warnings.append(
+                    f"{path} stops in the middle of an episode, as after a crash. "
+                    "That one was left out."
+                )
+                break
+            if not is_sound or zlib.crc32(content := file.read(size)) != checksum:
+                raise InputError(
+                    f"Episode {len(episodes)} of {path} does not match its checksum. Copy it again."
+                )
             arrays = safetensors.numpy.load(content)
-            steps = (arrays[key] for key in ("observations", "actions", "rewards"))
-            observations, actions, rewards = steps
-            id_, ended = f"{path.stem}/{len(episodes)}", bool(arrays["terminated"])
-            episodes.append(Trajectory(observations, actions, rewards, id_, named, ended))
-    return Contents(episodes, env=env)
+            observations, actions, rewards, ended = (arrays[key] for key in _ARRAYS)
+            id_ = f"{path.stem}/{len(episodes)}"
+            episodes.append(Trajectory(observations, actions, rewards, id_, named, bool(ended)))
+    return Contents(episodes, warnings, env)
 
 
 def _checksum(size: int) -> int:
     """So that a damaged length is not taken for the end of a run that was killed."""
     return zlib.crc32(size.to_bytes(8, "little"))
-
-
-def _torn(path: Path) -> str:
-    return f"{path} stops in the middle of an episode, as after a crash. That one was left out."
-
-
-def _damaged(path: Path, episode: int) -> InputError:
-    return InputError(f"Episode {episode} of {path} does not match its checksum. Copy it again.")

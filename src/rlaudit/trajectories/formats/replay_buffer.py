@@ -11,25 +11,16 @@ from rlaudit.storage.files import first_bytes
 from rlaudit.storage.inert_pickle import as_array, path_of
 from rlaudit.storage.pickles import unpickle
 from rlaudit.trajectories.formats.flat import as_flags, split_episodes
-from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.limits import Allowance, check_size
+from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.trajectories import Array, Contents
 
 _FIELDS = {"observations", "actions", "rewards", "dones", "pos", "full", "action_space"}
 
 
-def is_pickle(path: Path) -> bool:
-    start = first_bytes(path)
-    return start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
-
-
-def is_replay_buffer(path: Path) -> bool:
-    """A pickle opens with the name of its object's class."""
-    return is_pickle(path) and b"Buffer" in first_bytes(path, 200)
-
-
-def read_replay_buffer(path: Path, labels: tuple[str, ...]) -> Contents:
-    if labels:
+def read_replay_buffer(path: Path, options: ReadOptions) -> Contents:
+    if labels := options.labels:
         raise InputError(
             f"{path} is a replay buffer, which has no '{labels[0]}'. Leave out --group."
         )
@@ -38,7 +29,7 @@ def read_replay_buffer(path: Path, labels: tuple[str, ...]) -> Contents:
             f"{path} is a hindsight replay buffer, which is not read. "
             "Record the episodes with rlaudit.RecordEpisodes."
         )
-    Allowance(path, path).spend(path.stat().st_size)
+    check_size(path, path)
     buffer = unpickle(path.read_bytes())
     state = getattr(buffer, "state", None)
     if not isinstance(state, dict) or not state.keys() >= _FIELDS:
@@ -56,7 +47,7 @@ def read_replay_buffer(path: Path, labels: tuple[str, ...]) -> Contents:
         allowance.spend(array.nbytes)
         return np.concatenate([array[rows, env] for env in range(environments)])
 
-    def observed(stored: Any) -> Array:
+    def observations(stored: Any) -> Array:
         if not isinstance(stored, dict):
             return steps(stored)
         return joined({key: steps(part) for key, part in stored.items()}, allowance)
@@ -68,15 +59,15 @@ def read_replay_buffer(path: Path, labels: tuple[str, ...]) -> Contents:
     cut = steps(state["timeouts"]) != 0 if "timeouts" in state else np.zeros_like(done)
     last = np.arange(len(done)) % len(rows) == len(rows) - 1
     arrays = {
-        "observations": observed(state["observations"]),
+        "observations": observations(state["observations"]),
         "actions": _in_the_environments_units(steps(state["actions"]), state["action_space"], path),
         "rewards": steps(state["rewards"]),
         "terminals": done & ~cut,
         "timeouts": (done & cut) | (last & ~done),
     }
     if state.get("next_observations") is not None:
-        arrays["next_observations"] = observed(state["next_observations"])
-    found = split_episodes({key: array.view for key, array in arrays.items()}, str(path), ())
+        arrays["next_observations"] = observations(state["next_observations"])
+    found = split_episodes({key: array.view for key, array in arrays.items()}, str(path), options)
 
     warnings = list(found.warnings)
     if full:

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.trajectories.formats.flat import FLAGS
+from rlaudit.trajectories.options import ReadOptions
 
 MAX_COLUMNS = 50_000
 _USUAL = {
@@ -23,31 +23,18 @@ _FLAG = {
     "observations": "--observation-columns",
     "actions": "--action-columns",
     "rewards": "--reward-column",
-    "group": "--group",
+    "labels": "--group",
 }
-_VECTORS = ("observations", "actions")
+VECTOR_ROLES = ("observations", "actions")
 _BOOKKEEPING = re.compile(
     r"|unnamed.*|(__)?index.*|level.0|t|ts|row|seq|n|i|#|ep|run|trial|secs?|seconds|ms|ns"
     r"|(.*[\W_])?(id|idx|index|time|times|stamp|timestamp|date|datetime|step|frame|tick|episode)"
     r"([\W_]+(s|ms|us|ns|sec|no|num|number)?\W*)?"
 )
-TEXT_ROLES = ("episode", "group")
+TEXT_ROLES = ("episode", "labels")
 
 Layout = dict[str, list[int]]
 """The positions of the columns that play each role. A role that none plays is left out."""
-
-
-@dataclass(frozen=True)
-class Names:
-    """The columns that the user named. None stands for the usual names."""
-
-    episode: str | None = None
-    step: str | None = None
-    observations: str | Sequence[str] | None = None
-    actions: str | Sequence[str] | None = None
-    rewards: str | None = None
-    group: str | None = None
-    observations_only: bool = False
 
 
 class Header:
@@ -60,60 +47,58 @@ class Header:
                 "Store wide observations as .npz."
             )
         self.names, self.file = [name.strip() for name in names], file
+        while self.names and not self.names[-1]:
+            self.names.pop()
         self._spellings = [_spelling(name) for name in self.names]
 
-    def holds_steps(self, wanted: Names) -> bool:
-        """Whether this row of a text file is the header, and not a title above it."""
-        stems = {spelling.rstrip("0123456789.") for spelling in self._spellings}
-        roles = {
-            role
-            for role, usual in _USUAL.items()
-            for name in self._listed(getattr(wanted, role) or usual)
-            if _spelling(name) in (*stems, *self._spellings) or self._matching(name)
-        }
-        return len(roles) >= 2
-
-    def layout(self, wanted: Names) -> Layout:
-        found = {role: self._play(role, getattr(wanted, role)) for role in _FLAG}
-        for role in () if wanted.observations_only else _VECTORS:
+    def layout(self, options: ReadOptions) -> Layout:
+        found = {role: self._find_role(role, getattr(options, role)) for role in _USUAL}
+        found["labels"] = [self._find_role("labels", label)[0] for label in options.labels]
+        for role in () if options.observations_only else VECTOR_ROLES:
             if not found[role]:
-                raise self._lacks(
-                    f"no {role} under a usual name, such as {_USUAL[role][0]}_0", role
-                )
+                usual = _USUAL[role][0]
+                raise self._lacks(f"no {role} under a usual name, such as {usual}_0", role)
         taken = {i for positions in found.values() for i in positions}
         for flag in FLAGS:
             positions = self._called(flag) or self._called(f"next.{flag}")
             found[flag] = [i for i in positions if i not in taken]
-        used = [i for role, positions in found.items() if role != "group" for i in positions]
-        if not found["observations"]:
-            rest = sorted(set(range(len(self.names))).difference(used, taken))
-            words = [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold() for name in self.names]
-            found["observations"] = [i for i in rest if not _BOOKKEEPING.fullmatch(words[i])]
-            if not found["observations"]:
-                raise self._lacks("no observations", "observations")
+        used = [i for role, positions in found.items() if role != "labels" for i in positions]
         if len(set(used)) < len(used):
             ((twice, _),) = Counter(used).most_common(1)
             raise InputError(
                 f"The column '{self.names[twice]}' of {self.file} is named twice. Give it one role."
             )
+        if not found["observations"]:
+            rest = sorted(set(range(len(self.names))).difference(used, taken))
+            found["observations"] = [i for i in rest if not _is_bookkeeping(self.names[i])]
+            if not found["observations"]:
+                raise self._lacks("no observations", "observations")
         return {role: positions for role, positions in found.items() if positions}
 
-    def names_observations(self, wanted: Names) -> bool:
-        return bool(self._play("observations", wanted.observations))
+    def names_observations(self, options: ReadOptions) -> bool:
+        return bool(self._find_role("observations", options.observations))
 
-    def unread_observations(self, layout: Layout) -> list[str]:
-        """Columns that look like further observations, such as LeRobot's cameras."""
+    def warnings(self, layout: Layout, options: ReadOptions) -> list[str]:
+        """On columns that were not read, but that the policy may see."""
         used = {i for positions in layout.values() for i in positions}
-        return [
-            name
-            for i, name in enumerate(self.names)
-            if i not in used and re.match(r"obs(ervations?)?[\W_]", name, re.IGNORECASE)
-        ]
+        unread = [name or "an unnamed one" for i, name in enumerate(self.names) if i not in used]
+        if unread and not self.names_observations(options):
+            return [
+                f"The columns of {self.file} were read as observations, except "
+                f"{', '.join(unread[:8])}. To choose others, use --observation-columns."
+            ]
+        unread = [name for name in unread if re.match(r"(?i)obs(ervations?)?[\W_]", name)]
+        if unread and options.observations is None:
+            return [
+                f"{self.file} also has {', '.join(unread[:5])}, which were not read. If the "
+                "policy sees them, name every part with --observation-columns."
+            ]
+        return []
 
-    def _play(self, role: str, named: str | Sequence[str] | None) -> list[int]:
-        find = self._vector if role in _VECTORS else self._called
+    def _find_role(self, role: str, named: str | Sequence[str] | None) -> list[int]:
+        find = self._vector if role in VECTOR_ROLES else self._called
         if named is not None:
-            names = self._listed(named) if role in _VECTORS else [str(named)]
+            names = self._listed(named) if role in VECTOR_ROLES else [str(named)]
             if missing := [name for name in names or [""] if not find(name)]:
                 raise self._lacks(f"no column '{missing[0]}'", role)
             return [i for name in names for i in find(name)]
@@ -141,13 +126,8 @@ class Header:
         return found
 
     def _matching(self, pattern: str) -> list[int]:
-        if "*" not in pattern:
-            return []
         literal = pattern.casefold().replace("[", "[[]")
-        return [i for i, name in enumerate(self.names) if fnmatchcase(name.casefold(), literal)]
-
-    def _ordered(self, pattern: str) -> list[int]:
-        found = self._matching(pattern)
+        found = [i for i, name in enumerate(self.names) if fnmatchcase(name.casefold(), literal)]
         ordered = sorted(found, key=lambda i: natural_order(self._spellings[i]))
         kinds = {re.sub(r"[0-9]+", "0", self._spellings[i]) for i in found}
         if len(kinds) > 1 and ordered != found:
@@ -161,7 +141,7 @@ class Header:
     def _vector(self, name: str) -> list[int]:
         """The columns that a pattern matches, one column, or those numbered after a stem."""
         if "*" in name:
-            return self._ordered(name)
+            return self._matching(name)
         stem = _spelling(name)
         numbered: dict[tuple[int, ...], int] = {}
         for i, spelling in enumerate(self._spellings):
@@ -194,6 +174,11 @@ class Header:
         return InputError(
             f"{self.file} has two columns called '{self.names[position]}'. Rename or remove one."
         )
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Whether `name` is that of a time, an index or an id."""
+    return bool(_BOOKKEEPING.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:200]).casefold()))
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

@@ -1,0 +1,69 @@
+"""Which format a file or folder is in, judged by what it holds rather than by its name."""
+
+import codecs
+import re
+from pathlib import Path
+
+import h5py
+
+from rlaudit.core.errors import InputError
+from rlaudit.storage.files import existing, first_bytes
+from rlaudit.storage.store import is_safetensors
+from rlaudit.trajectories.formats import recorded
+
+_SIGNATURES = {
+    "parquet": rb"PAR1",
+    "npz": rb"PK\x03\x04|PK\x05\x06",
+    "npy": rb"\x93NUMPY",
+    "recorded": re.escape(recorded.START),
+}
+
+
+def find_files(path: Path) -> tuple[str | None, list[Path]]:
+    """The format of `path`, or None, and the files that hold its steps."""
+    if not path.is_dir():
+        return _file_format(path), [path]
+    for data in (path / "data", path):
+        if (data / "main_data.hdf5").exists():
+            return "hdf5", [existing(data / "main_data.hdf5")]
+        if (data / "metadata.json").is_file() and (data / "0").is_dir():
+            raise InputError(
+                f"{path} is a Minari dataset in Arrow or Parquet form. "
+                "Save it with data_format='hdf5'."
+            )
+    if (path / "meta" / "info.json").is_file():
+        return "lerobot", _matching(path, "data/*/*.parquet")
+    files = _matching(path, f"*{recorded.SUFFIX}")
+    return "recorded" if files else None, files
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    return [existing(file) for file in sorted(folder.glob(pattern))]
+
+
+def _file_format(path: Path) -> str | None:
+    start = first_bytes(path, 4096)
+    for kind, signature in _SIGNATURES.items():
+        if re.match(signature, start):
+            return kind
+    if h5py.is_hdf5(path):
+        return "hdf5"
+    if is_safetensors(path):
+        return "safetensors"
+    if re.match(rb"\x80[\x02-\x05]", start):
+        return "pickle"
+    return "csv" if _is_table(as_text(start), path) else None
+
+
+def as_text(content: bytes) -> str:
+    """A name in an older encoding keeps its odd bytes as escapes, and so stays distinct."""
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="backslashreplace")
+
+
+def _is_table(start: str, path: Path) -> bool:
+    if len(re.findall(r"[\0-\x08]", start)) > min(len(start), 4096) // 200:
+        return False
+    rows = re.findall(r"^(?:[^,;\t|\n]*[,;\t|]){2}|^[-+.\deE]+(?: +[-+.\deE]+){2}", start, re.M)
+    has_rows = len(rows) + ("obs" in start.lower()) > 1 and not re.match(r"\s*[{\[<]", start)
+    return has_rows or path.suffix.lower() in (".csv", ".tsv", ".tab")

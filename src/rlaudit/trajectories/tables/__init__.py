@@ -1,0 +1,1 @@
+"""From the columns of a CSV or Parquet table to episodes."""

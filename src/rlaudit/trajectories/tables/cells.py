@@ -1,0 +1,157 @@
+"""A table's Arrow columns as NumPy arrays."""
+
+import math
+import re
+import unicodedata
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlaudit.core.errors import InputError, one_line
+from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.options import Mark
+from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.tables.columns import Header, natural_order
+from rlaudit.trajectories.tables.numbers import number
+from rlaudit.trajectories.trajectories import Array
+
+_PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*(?:\s|,\))|array\(|tensor\()")
+_LIST_SYNTAX = r"dtype=[\w.]+|(?:np\.\w+|array|tensor)\(|[\[\](),;]"
+
+
+@dataclass(frozen=True)
+class RawTable:
+    """A table as its file holds it. `lines` and `separator` are those of a CSV file."""
+
+    header: Header
+    columns: dict[int, Any]
+    """Arrow arrays by their position in the header. Those with no role may be left out."""
+    allowance: Allowance
+    lines: Array | None = None
+    separator: str = ","
+
+    def place(self, row: int) -> str:
+        where = f"Data row {row + 1}" if self.lines is None else f"Line {self.lines[row]}"
+        return f"{where} of {self.header.file}"
+
+    def ids(self, position: int) -> tuple[Array, list[str]]:
+        """Each row's index into the column's distinct ids, and those ids in natural order."""
+        indices, values = distinct(self.columns[position])
+        texts = [_as_id(value) for value in values]
+        ids = sorted(
+            {texts[i] for i in np.flatnonzero(np.bincount(indices))},
+            key=lambda t: (natural_order(t), t),
+        )
+        rank = {text: i for i, text in enumerate(ids)}
+        return np.array([rank.get(text, 0) for text in texts])[indices], ids
+
+    def decimal_mark(self, positions: list[int]) -> Mark:
+        """The mark shown by the first number that can be read in only one way."""
+        texts = [self.columns[i] for i in positions if self.columns[i].type == pa.string()]
+        doubts = []
+        for start in range(0, len(texts[0]) if texts else 0, 1000):
+            for column in (column[start : start + 1000] for column in texts):
+                for cell in column.filter(pc.match_substring_regex(column, "[.,]")).to_pylist():
+                    point, comma = number(cell, ".") is not None, number(cell, ",") is not None
+                    if point != comma:
+                        return "." if point else ","
+                    if point:
+                        doubts.append((start + pc.index(column, cell).as_py(), cell))
+        # Spreadsheets separate with semicolons where the point may group thousands.
+        if not doubts or (self.separator != ";" and any("." in cell for _, cell in doubts)):
+            return "."
+        raise InputError(
+            f"{self.place(doubts[0][0])} has {doubts[0][1].strip()}, which may be a fraction or "
+            "thousands. Say which is the decimal mark, with --decimal . or --decimal ,"
+        )
+
+    def numbers(self, position: int, mark: Mark) -> Array:
+        """Shape (rows, ...). A missing value or list is NaN."""
+        column, name = self.columns[position], self.header.names[position]
+        if column.type != pa.string():
+            return self._array(column.combine_chunks(), name)
+        is_list = _PRINTED_LIST.match(next((c.as_py() for c in column if c.is_valid), ""))
+        try:
+            if not is_list:
+                self.allowance.spend(8 * len(column))
+                return _from_text(column, mark)
+            spaced = pc.replace_substring_regex(column, _LIST_SYNTAX, " ")
+            lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
+            return self._array(lists.cast(pa.list_(pa.large_string())).combine_chunks(), name)
+        except _NotANumber as error:
+            find = pc.match_substring if is_list else pc.equal
+            row = pc.index(find(column, str(error)), True).as_py()
+            expected = "a whole list of numbers" if is_list else f"a number such as 1{mark}5"
+            raise InputError(
+                f"{self.place(row)} has '{one_line(column[row], limit=40)}' under '{name}', which "
+                f"is not {expected}. Repair or remove it."
+            ) from error
+
+    def _array(self, column: Any, name: str) -> Array:
+        column = getattr(column, "storage", column)
+        if pa.types.is_struct(column.type):
+            fields = zip((field.name for field in column.type), column.flatten(), strict=True)
+            return joined({key: self._array(part, name) for key, part in fields}, self.allowance)
+        if pa.types.is_dictionary(column.type):
+            return self._array(column.dictionary_decode(), name)
+        if pa.types.is_large_string(column.type):
+            return _from_text(pa.chunked_array([column]), ".")
+        if not hasattr(column.type, "value_type"):
+            if pa.types.is_temporal(column.type):
+                column = column.cast(pa.int64() if column.type.bit_width == 64 else pa.int32())
+            if column.null_count or pa.types.is_decimal(column.type):
+                column = column.cast(pa.float64())
+            return np.asarray(column)
+
+        lengths = column.value_lengths().drop_null().unique().to_pylist()
+        if len(lengths) > 1:
+            raise InputError(
+                f"'{name}' in {self.header.file} has lists of {lengths[0]} and of {lengths[1]} "
+                "values. Store one row a step, each with as many values."
+            )
+        inner = self._array(column.flatten(), name)
+        shape = (lengths[0] if lengths else 0, *inner.shape[1:])
+        present = inner.reshape(len(column) - column.null_count, *shape)
+        if not column.null_count:
+            return present
+        self.allowance.spend(8 * column.null_count * math.prod(shape))
+        values = np.full((len(column), *shape), np.nan, np.result_type(inner, np.float32))
+        values[column.is_valid().to_numpy(zero_copy_only=False)] = present
+        return values
+
+
+class _NotANumber(ValueError):
+    """Its message is the cell."""
+
+
+def distinct(column: Any) -> tuple[Array, list[str]]:
+    """Each row's index into the column's distinct values, and those as text. Missing is ''."""
+    encoded = column.dictionary_encode().combine_chunks()
+    texts = ["" if v is None or v != v else str(v) for v in encoded.dictionary.to_pylist()]
+    return encoded.indices.cast("int64").fill_null(len(texts)).to_numpy(), [*texts, ""]
+
+
+def _from_text(column: Any, mark: Mark) -> Array:
+    with suppress(pa.ArrowInvalid):
+        if mark == ".":
+            return np.asarray(column.cast(pa.float64()))
+        if not pc.any(pc.match_substring(column, ".")).as_py():
+            return np.asarray(pc.replace_substring(column, ",", ".").cast(pa.float64()))
+    indices, cells = distinct(column)
+    values = [number(cell, mark) for cell in cells]
+    if None in values:
+        raise _NotANumber(cells[values.index(None)])
+    return np.array(values)[indices]
+
+
+def _as_id(cell: str) -> str:
+    """`3.0` and `3.00e+00` are `3`, but `007` and `1.10` stay as they are."""
+    text = unicodedata.normalize("NFC", cell.strip())
+    if re.fullmatch(r"-?(\d{1,15}[.,](0|00|0000+)|0[.,]000|\d[.,]\d+e\+\d\d)", text, re.IGNORECASE):
+        value = float(text.replace(",", "."))
+        return f"{value:.0f}" if value.is_integer() else text
+    return text

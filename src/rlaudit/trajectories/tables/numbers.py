@@ -1,0 +1,28 @@
+"""Numbers as spreadsheets write them. Plain ones never come here, since PyArrow converts those."""
+
+import math
+import re
+import unicodedata
+
+from rlaudit.trajectories.options import Mark
+
+MISSING = ("", "na", "n/a", "#n/a", "null", "none", "nan")
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(MISSING, math.nan)
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(?:(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{thousands} '\u2019]\d{{3}})+|\d*)"
+        rf"(?:[{mark}]\d*)?(?:e[-+]?\d+)?|nan|inf|infinity)"
+    )
+    for mark, thousands in (".,", ",.")
+}
+
+
+def number(cell: str, mark: Mark) -> float | None:
+    """The value of `cell` if `mark` is the decimal mark: NaN if it is missing, None if text."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).split()).lower()
+    text = text.replace("\N{MINUS SIGN}", "-").removeprefix("'")
+    if negative := re.fullmatch(r"\((\d[\d.,]*)\)|(\d[\d., ]*)-", text):  # As accounts write it.
+        text = f"-{negative[1] or negative[2]}"
+    if not _NUMBER[mark].fullmatch(text):
+        return _WORDS.get(text)
+    return float(re.sub(rf"[^-+\w{mark}]", "", text).replace(",", "."))
