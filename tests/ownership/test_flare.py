@@ -10,11 +10,12 @@ import rlaudit
 from rlaudit import FlareSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks, masked_play, vote, votes_of
-from rlaudit.ownership.fingerprint.visits import Visits, shifted, visit
+from rlaudit.ownership.fingerprint.sampling import shifted
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.environment import environment_for, open_environment
 from rlaudit.worlds.rollouts import play
+from rlaudit.worlds.states import States, played_states
 
 LOOSE = FlareSettings(epsilon=0.4, fooling_rate=0.5, non_transferability=0.2, masks=5, states=3)
 
@@ -22,19 +23,19 @@ LOOSE = FlareSettings(epsilon=0.4, fooling_rate=0.5, non_transferability=0.2, ma
 @pytest.fixture(scope="module")
 def table(discrete):
     environment = open_environment(discrete.env)
-    return environment, visit(discrete.owner, environment, Seed(0))
+    return environment, played_states(discrete.owner, environment, Seed(0))
 
 
 def test_masks_are_distinct_bounded_and_pass_both_gates(discrete, table):
-    owner, helper, visits = discrete.owner, discrete.stranger(1), table[1]
-    masks = make_masks(owner, [helper], visits, LOOSE, Seed(0)).values
+    owner, helper, states = discrete.owner, discrete.stranger(1), table[1]
+    masks = make_masks(owner, [helper], states, LOOSE, Seed(0)).values
     assert len(np.unique(masks, axis=0)) == 5
-    assert (np.abs(masks) <= 0.4 * visits.span + 1e-6).all()
-    states = visits.observations
-    same = helper.act(states) == owner.act(states)
+    assert (np.abs(masks) <= 0.4 * states.span + 1e-6).all()
+    observations = states.observations
+    same = helper.act(observations) == owner.act(observations)
     for mask in masks:
-        masked = shifted(visits.space, states, mask)
-        fooling = np.mean(owner.act(masked) != owner.act(states))
+        masked = shifted(states.space, observations, mask)
+        fooling = np.mean(owner.act(masked) != owner.act(observations))
         assert fooling > 0.4
         assert fooling * np.mean((helper.act(masked) != owner.act(masked))[same]) > 0.1
 
@@ -59,10 +60,12 @@ def test_a_mask_is_applied_in_the_first_half_until_its_vote_is_settled(discrete,
 
 
 def test_masks_picked_to_frame_an_innocent_win_the_vote_but_not_the_verdict(discrete, table):
-    owner, innocent, visits = discrete.owner, discrete.stranger(1), table[1]
+    owner, innocent, states = discrete.owner, discrete.stranger(1), table[1]
     candidates = 3 * np.random.default_rng(0).choice([-1, 1], (200, 12)).astype(np.float32)
-    states = visits.observations[:100]
-    agreement = [np.mean(owner.act(states + m) == innocent.act(states + m)) for m in candidates]
+    observations = states.observations[:100]
+    agreement = [
+        np.mean(owner.act(observations + m) == innocent.act(observations + m)) for m in candidates
+    ]
     masks = Masks(candidates[np.argsort(agreement)[-10:]], 200, 100)
     options = {"env": discrete.env, "alpha": 0.05}
     framing = replace(discrete.key, masks=masks)
@@ -100,9 +103,13 @@ def test_convolutional_policies_from_stable_baselines3(tmp_path):
 
 @pytest.mark.slow
 def test_mspacman_runs(monkeypatch):
-    for module in ("visits", "references", "flare"):
-        monkeypatch.setattr(f"rlaudit.ownership.{module}.LONGEST_EPISODE", 60)
-    monkeypatch.setattr("rlaudit.ownership.fingerprint.visits._ENOUGH_STEPS", 100)
+    for module in (
+        "worlds.states",
+        "ownership.fingerprint.references",
+        "ownership.fingerprint.flare",
+    ):
+        monkeypatch.setattr(f"rlaudit.{module}.LONGEST_EPISODE", 60)
+    monkeypatch.setattr("rlaudit.worlds.states.ENOUGH_STEPS", 100)
     monkeypatch.setattr("rlaudit.ownership.fingerprint.imitators._FOR_IMAGES", 3)
     size = {"features_extractor_kwargs": {"features_dim": 16}}
     game = open_environment("ALE/MsPacman-v5").make()
@@ -122,8 +129,8 @@ def test_on_pong_the_vote_tells_a_pruned_copy_from_a_held_out_agent():
     frames = np.concatenate(
         [e.observations for e in play(owner, environment, [0, 1], max_steps=300)]
     )
-    visits = Visits(environment.observation_space, frames, np.array([300, 300]), np.zeros(2))
-    masks = make_masks(owner, [helper], visits, FlareSettings(masks=5), Seed(0))
+    states = States(environment.observation_space, frames, np.array([300, 300]), np.zeros(2))
+    masks = make_masks(owner, [helper], states, FlareSettings(masks=5), Seed(0))
     votes = [
         votes_of(masked_play(owner, x, masks, environment, 40, range(5), Seed(1), whole=False)[0])
         for x in (prune(owner, 0.25), held_out)

@@ -9,7 +9,7 @@ from support import ZOO, Noise, box, needs_zoo, random_network
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.questions import Questions
+from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit_studies.ownership import copies
@@ -128,11 +128,11 @@ def test_an_owner_without_a_fingerprint_is_refused():
 
 def test_a_judges_fresh_probes_undo_a_key_that_frames_an_innocent(discrete):
     key, innocent = discrete.key, discrete.stranger(1)
-    questions, answers = key.probes.questions, key.probes.answers
-    agrees = (innocent.act(questions.observations) == answers).reshape(2, -1).all(axis=0)
+    queries, answers = key.probes.queries, key.probes.answers
+    agrees = (innocent.act(queries.observations) == answers).reshape(2, -1).all(axis=0)
     chosen = np.tile(agrees, 2)
-    picked = Questions(questions.observations[chosen], questions.context[chosen])
-    framing = replace(key, probes=replace(key.probes, questions=picked, answers=answers[chosen]))
+    picked = Queries(queries.observations[chosen], queries.context[chosen])
+    framing = replace(key, probes=replace(key.probes, queries=picked, answers=answers[chosen]))
 
     options = {"env": discrete.env, "alpha": 0.05}
     trusting = rlaudit.verify(framing, innocent, **options)

@@ -8,6 +8,7 @@ from support import Noise, box, random_network
 
 import rlaudit
 from rlaudit import InputError
+from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.spaces import supported
 
@@ -71,12 +72,35 @@ def test_the_same_size_under_other_keys_does_not_fit():
 @pytest.mark.parametrize(
     "space, message",
     [
-        (Dict(view=Box(0, 255, (40, 40, 3), np.uint8)), "rlaudit lineage"),
-        (Dict(door=Discrete(3)), "no room for probes"),
+        (Dict(door=Discrete(3)), "no room for probes.*rlaudit lineage"),
         (Dict(inner=Dict(a=box(2))), "under 'inner' is a Dict"),
         (Tuple([box(2)]), "is a Tuple"),
     ],
 )
 def test_an_audit_that_cannot_apply_says_so(space, message):
     with pytest.raises(InputError, match=message):
-        rlaudit.fingerprint(lambda seen: 0, lambda: Noise(space, ACTIONS))
+        rlaudit.fingerprint(
+            lambda seen: np.zeros((len(seen["door"]), 3)), lambda: Noise(space, ACTIONS)
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("actions", [ACTIONS, Discrete(3)])
+def test_a_large_dictionary_with_an_image_gets_probes(actions, monkeypatch):
+    monkeypatch.setattr("rlaudit.worlds.states.ENOUGH_STEPS", 100)
+    space = Dict(view=Box(0, 255, (20, 20, 3), np.uint8), state=box(8))
+    owner, stranger = (random_network(box(1208), actions, seed) for seed in (0, 1))
+
+    def code(network):
+        def act(parts):
+            assert parts["view"].dtype == np.uint8
+            view = parts["view"].reshape(-1, 1200) / 128 - 1
+            return network.act(np.c_[parts["state"], view])
+
+        return act
+
+    key = rlaudit.fingerprint(code(owner), lambda: Noise(space, actions), alpha=0.1, seed=0)
+    verdicts = [
+        rlaudit.verify(key, code(x), alpha=0.1).verdict for x in (prune(owner, 0.1), stranger)
+    ]
+    assert verdicts == ["finding", "no_finding"]

@@ -15,7 +15,6 @@ import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all, running
 from rlaudit.ownership.fingerprint.flare import make_masks
-from rlaudit.ownership.fingerprint.visits import Visits
 from rlaudit.policies import placement
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.live import wrap_live
@@ -27,6 +26,7 @@ from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
 from rlaudit.worlds.environment import open_environment
+from rlaudit.worlds.states import States
 
 RNG, SEEDS, HALVES = (
     np.random.default_rng(0),
@@ -117,9 +117,9 @@ def references(env):
 
 def masks():
     owner, helper = (random_network(box(3), Discrete(3), seed) for seed in (0, 1))
-    visits = Visits(box(3, bound=9), X, np.array([20, 20]), np.zeros(2))
+    states = States(box(3, bound=9), X, np.array([20, 20]), np.zeros(2))
     settings = rlaudit.FlareSettings(fooling_rate=0, non_transferability=0, tries=3, states=4)
-    made = make_masks(owner, [helper], visits, settings, Seed(0))
+    made = make_masks(owner, [helper], states, settings, Seed(0))
     assert len(made.values)
     return made.values
 

@@ -42,3 +42,6 @@ class Columns:
         return load_trajectories(
             path, group=group, observations_only=observations_only, **asdict(self)
         )
+
+    def states(self, path: StrPath | None) -> "Trajectories | None":
+        return None if path is None else self.trajectories(path, observations_only=True)

@@ -20,6 +20,10 @@ Env = Annotated[
     Option(metavar="ID", help="A Gymnasium id or module:attribute. Default: what the file names."),
 ]
 EnvKwargs = Annotated[str | None, Option(metavar="JSON", help="Settings for the environment.")]
+States = Annotated[
+    Path | None,
+    Option(metavar="DATA", help="A log of the policy's observations, in place of --env."),
+]
 References = Annotated[
     list[str] | None,
     Option(metavar="POLICY", help="A policy trained independently of the owner's. Repeatable."),

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import rlaudit
 from rlaudit.cli import options as o
+from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import check_out, finish, working
 from rlaudit.cli.reading import Reading, other_policy
 from rlaudit.cli.running import Running
@@ -17,6 +18,8 @@ def fingerprint(
     policy: o.PolicyName,
     out: Annotated[Path, Option(metavar="KEY", help="Where to write the key. Keep it secret.")],
     env: o.Env = None,
+    states: o.States = None,
+    columns: Columns,
     reference: o.References = None,
     reference_reading: o.OtherReading = None,
     train_references: o.TrainReferences = 0,
@@ -37,6 +40,7 @@ def fingerprint(
             reading.policy(policy),
             env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
+            states=columns.states(states),
             references=[
                 other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
             ],
@@ -57,6 +61,8 @@ def verify(
         Argument(metavar="SUSPECT", help="A policy, or a URL such as https://host/v2/models/NAME."),
     ],
     env: o.Env = None,
+    states: o.States = None,
+    columns: Columns,
     digest: Annotated[
         str | None,
         Option(metavar="HEX", help="As a judge: the owner's published digest. Probes are redrawn."),
@@ -95,6 +101,7 @@ def verify(
             reading.policy(suspect),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
+            states=columns.states(states),
             references=[
                 other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
             ],

@@ -11,7 +11,8 @@ class KeyFacts(Result):
     kind: Literal["key"] = "key"
     summary: str
     digest: str | None
-    env: str
+    env: str | None
+    """None if the key was made from a log."""
     imitators: int
     references: int
     flare_note: str

@@ -72,8 +72,18 @@ class WithEnvironment(AuditOptions):
     env_kwargs: dict[str, JsonValue] | None = None
 
 
-class Verify(WithEnvironment):
+class Columns(TomlTable):
+    episode_column: Text | None = None
+    step_column: Text | None = None
+    observation_columns: Text | list[Text] | None = None
+    action_columns: Text | list[Text] | None = None
+    reward_column: Text | None = None
+    decimal: Literal[".", ","] | None = None
+
+
+class Verify(WithEnvironment, Columns):
     key: Text
+    states: Text | None = None
     digest: Text | None = None
     references: OneOrMore[PathOrEntry] = Field(default_factory=list)
     train_references: Annotated[int, Field(ge=0, le=1000)] | None = None
@@ -86,15 +96,6 @@ class Verify(WithEnvironment):
 
 class Lineage(AuditOptions):
     owner: PathOrEntry
-
-
-class Columns(TomlTable):
-    episode_column: Text | None = None
-    step_column: Text | None = None
-    observation_columns: Text | list[Text] | None = None
-    action_columns: Text | list[Text] | None = None
-    reward_column: Text | None = None
-    decimal: Literal[".", ","] | None = None
 
 
 class Privacy(WithEnvironment, Columns):

@@ -83,15 +83,18 @@ def _prepare(
 ) -> Callable[[Policy], Single]:
     """The table's audit, with all that its policies share loaded once."""
     options = table.given("policies", "seed") | options
+    columns = {key: options.pop(key) for key in options.keys() & Columns.model_fields}
     match table:
         case Verify():
+            if table.states is not None:
+                path = sources.path(table.states)
+                options["states"] = load_trajectories(path, observations_only=True, **columns)
             references = sources.expanded(options.pop("references", []))
             key = load_key(sources.path(options.pop("key")))
             return partial(verify, key, references=list(map(sources.policy, references)), **options)
         case Lineage():
             return partial(lineage, sources.policy(options.pop("owner")), **options)
         case Privacy():
-            columns = {key: options.pop(key) for key in options.keys() & Columns.model_fields}
             for role in sorted(options.keys() & {"members", "holdout"}):
                 path = sources.path(options[role])
                 options[role] = load_trajectories(path, group=table.group, **columns)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks, masked_play, votes_of
 from rlaudit.ownership.fingerprint.settings import FlareSettings
-from rlaudit.ownership.fingerprint.visits import visit
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.states import played_states
 from rlaudit_studies.ownership.records import Sweep
 
 _VALUES: dict[str, tuple[float, ...]] = {
@@ -31,7 +31,7 @@ def sweep(
 ) -> list[Sweep]:
     """`suspects` are the copies and the innocents. None of them is among the `helpers`."""
     visit_seed, mask_seed, episode_seed, window_seed = seed.split(4)
-    visits = visit(owner, environment, visit_seed)
+    states = played_states(owner, environment, visit_seed)
 
     def says_copy(suspect: Policy, masks: Masks, window: int) -> bool:
         if not (seeds := episode_seed.integers(len(masks.values))):
@@ -46,7 +46,7 @@ def sweep(
         names = ("fooling_rate", "non_transferability") if setting == "both gates" else (setting,)
         for value in values:
             settings = FlareSettings.model_validate({"tries": _TRIES} | dict.fromkeys(names, value))
-            masks = make_masks(owner, helpers, visits, settings, mask_seed)
+            masks = make_masks(owner, helpers, states, settings, mask_seed)
             copies, innocents = (
                 [says_copy(suspect, masks, settings.window) for suspect in group]
                 for group in suspects

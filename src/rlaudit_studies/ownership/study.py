@@ -10,12 +10,11 @@ from gymnasium.spaces import Discrete
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Verdict, check_alpha
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.comparisons import FEWEST_REFERENCES
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.settings import FlareSettings
+from rlaudit.ownership.fingerprint.verdict import FEWEST_REFERENCES
 from rlaudit.ownership.fingerprint.verify import verify
-from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.edits import prune
 from rlaudit.policies.network import Network
@@ -23,6 +22,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.storage.files import make_folder
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import random_policy, returns_of
+from rlaudit.worlds.states import LONGEST_EPISODE
 from rlaudit_studies.ownership import copies
 from rlaudit_studies.ownership.flare_sweeps import sweep
 from rlaudit_studies.ownership.records import OwnerRecord, Study, Suspect, Truth

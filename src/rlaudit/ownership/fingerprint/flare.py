@@ -1,7 +1,7 @@
 """FLARE (Tekgul and Asokan, arXiv 2307.14751): universal masks, their gates, and the vote."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_cached
+from rlaudit.ownership.fingerprint.sampling import shifted
 from rlaudit.ownership.fingerprint.settings import FlareSettings
-from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE, Visits, shifted
 from rlaudit.ownership.result import FlareVote
 from rlaudit.policies.live import wrap_live
 from rlaudit.policies.network import Network
@@ -20,6 +20,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.rollouts import returns_of
+from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _STATES_AN_EPISODE = 400
 _GATE_STATES = 200
@@ -37,28 +38,29 @@ class Masks:
 def make_masks(
     owner: Network,
     helpers: Sequence[Network],
-    visits: Visits,
+    states: States,
     settings: FlareSettings,
     seed: Seed,
 ) -> Masks:
     """Masks that change the owner's actions, and change the helpers' in other ways."""
-    shared = (owner, list(helpers), visits, settings)
+    # An environment is live code, and work that holds any is not cached.
+    shared = (owner, list(helpers), replace(states, environment=None), settings)
     (made,) = run_cached(_make_masks, shared, [seed], "Making masks")
-    return Masks(made["values"], int(made["tries"]), int(np.median(visits.lengths)))
+    return Masks(made["values"], int(made["tries"]), int(np.median(states.lengths)))
 
 
-def _make_masks(shared: tuple[Network, list[Network], Visits, FlareSettings], seed: Seed) -> Arrays:
-    owner, helpers, visits, settings = shared
+def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], seed: Seed) -> Arrays:
+    owner, helpers, states, settings = shared
     owner, helpers, rng = placed(owner), [placed(helper) for helper in helpers], seed.rng()
     # Masks come from some episodes, and are gated on others.
-    cut = int(visits.lengths[: (len(visits.lengths) + 1) // 2].sum())
+    cut = int(states.lengths[: (len(states.lengths) + 1) // 2].sum())
     source = rng.permutation(cut)[:_STATES_AN_EPISODE]
-    gate = visits.observations[cut + rng.permutation(len(visits.observations) - cut)[:_GATE_STATES]]
-    gradients = _gradients(owner, helpers, visits.observations[source])
+    gate = states.observations[cut + rng.permutation(len(states.observations) - cut)[:_GATE_STATES]]
+    gradients = _gradients(owner, helpers, states.observations[source])
     clean = owner.act(gate)
     matching = [helper.act(gate) == clean for helper in helpers]
-    size = settings.epsilon * visits.span
-    size = np.floor(size) if visits.space.low.dtype.kind in "iu" else size
+    size = settings.epsilon * states.span
+    size = np.floor(size) if np.dtype(states.space.dtype).kind in "iu" else size
 
     kept: list[Array] = []
     tried: set[bytes] = set()
@@ -70,7 +72,7 @@ def _make_masks(shared: tuple[Network, list[Network], Visits, FlareSettings], se
         if (signature := np.packbits([signs > 0, signs < 0]).tobytes()) in tried:
             continue
         tried.add(signature)
-        masked = shifted(visits.space, gate, mask := (size * signs).astype(np.float32))
+        masked = shifted(states.space, gate, mask := (size * signs).astype(np.float32))
         answers = owner.act(masked)
         fooling = float(np.mean(answers != clean))
         if fooling >= settings.fooling_rate and all(
@@ -80,14 +82,14 @@ def _make_masks(shared: tuple[Network, list[Network], Visits, FlareSettings], se
             if same.any()
         ):
             kept.append(mask)
-    values = np.array(kept, dtype=np.float32).reshape(len(kept), *visits.space.shape)
+    values = np.array(kept, dtype=np.float32).reshape(len(kept), *gate.shape[1:])
     return {"values": values, "tries": np.array(tries)}
 
 
-def _gradients(owner: Network, helpers: Sequence[Network], states: Array) -> Array:
+def _gradients(owner: Network, helpers: Sequence[Network], observations: Array) -> Array:
     """For each state, the input gradient that changes the owner's action and not the helpers'."""
     gradients = []
-    for block in np.array_split(states, 1 + len(states) // 64):
+    for block in np.array_split(observations, 1 + len(observations) // 64):
         x = torch.tensor(block, dtype=torch.float32, requires_grad=True)
         logits = owner.differentiable(x)
         chosen = logits.argmax(dim=1)
@@ -157,20 +159,20 @@ def masked_play(
     class Masked:
         """The suspect behind the masks. Its state starts with the episode's index and step."""
 
-        def step(self, seen: Array, state: Array | None) -> tuple[Array, Array]:
+        def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
             clock = np.c_[np.arange(count), np.zeros(count)] if state is None else state[:, :2]
             episode, t = clock.T.astype(int)
             settled = (2 * agreed > window) | (2 * (asked - agreed) >= window)
             inside = (opens[episode] <= t) & ~settled[episode]
             if inside.any():
-                changed = shifted(space, seen[inside], values[episode[inside]])
-                seen = seen.astype(changed.dtype)
-                seen[inside] = changed
-            actions, memory = suspect.step(seen, None if state is None else state[:, 2:])
+                changed = shifted(space, observations[inside], values[episode[inside]])
+                observations = observations.astype(changed.dtype)
+                observations[inside] = changed
+            actions, memory = suspect.step(observations, None if state is None else state[:, 2:])
             if inside.any():
-                agreed[episode[inside]] += actions[inside] == owner.act(seen[inside])
+                agreed[episode[inside]] += actions[inside] == owner.act(observations[inside])
                 asked[episode[inside]] += 1
-            return actions, np.c_[episode, t + 1, memory.reshape(len(seen), -1)]
+            return actions, np.c_[episode, t + 1, memory.reshape(len(observations), -1)]
 
     steps = LONGEST_EPISODE if whole else int(opens.max()) + window
     returns = returns_of(wrap_live(Masked(), suspect.origin.name), environment, seeds, steps)

@@ -13,10 +13,9 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
 from rlaudit.ownership.fingerprint.flare import Masks
 from rlaudit.ownership.fingerprint.probes import Probes
-from rlaudit.ownership.fingerprint.questions import Questions
+from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
-from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
@@ -31,6 +30,7 @@ from rlaudit.storage.store import (
     stored_kind,
     write_record,
 )
+from rlaudit.worlds.states import LONGEST_EPISODE
 
 _MOST_MASKS = 32
 
@@ -39,9 +39,11 @@ class Facts(Frozen):
     """The part of a key that is not arrays."""
 
     origin: Origin
-    env: str
+    env: str | None
+    """None if the key was made from a log alone, as are the returns."""
     env_is_code: bool
     env_kwargs: dict[str, bool | int | float | str | None] | None
+    log: Input | None = None
     seed: int
     """Secret: with the owner's policy, it gives the probes."""
     probe_settings: ProbeSettings
@@ -51,9 +53,13 @@ class Facts(Frozen):
     floor: float
     pruned_scores: dict[int, float]
     """By percentage: how the owner's own pruned copies score."""
-    owner_return: float
-    random_return: float
+    owner_return: float | None
+    random_return: float | None
     warnings: list[str]
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [*self.origin.as_inputs("owner"), *([self.log] if self.log else [])]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +71,7 @@ class Key:
     """None if the owner's policy is code, which a file cannot hold."""
     observation_space: Box
     probes: Probes
-    visited: Questions
+    visited: Queries
     visited_answers: Array
     references: list[Reference]
     masks: Masks | None
@@ -85,11 +91,22 @@ class Key:
         committed = [Record(header, record.arrays).digest(), *setting, self.owner.origin.env_kwargs]
         return hashlib.sha256(json.dumps(committed, sort_keys=True).encode()).hexdigest()
 
+    def check_digest(self, digest: str) -> None:
+        if self.digest is None:
+            raise InputError(
+                "This key holds no policy, so it has no digest. Fingerprint a policy file."
+            )
+        if digest.strip().lower() != self.digest:
+            raise InputError(
+                "The policy in this key is not the one that the digest commits to. "
+                "Check the digest, or ask the owner for the key that it was published for."
+            )
+
     def describe(self) -> KeyFacts:
-        facts = self.facts
+        facts, where = self.facts, f" on {self.facts.env}" if self.facts.env else ""
         return KeyFacts(
             summary=(
-                f"This key recognises copies of {facts.origin.name} on {facts.env}. Keep the key "
+                f"This key recognises copies of {facts.origin.name}{where}. Keep the key "
                 "secret, and publish its digest now, somewhere that records the date."
             ),
             digest=self.digest,
@@ -98,7 +115,7 @@ class Key:
             references=len(self.references),
             flare_note=facts.flare_note,
             warnings=facts.warnings,
-            inputs=[*([self.source] if self.source else []), *facts.origin.as_inputs("owner")],
+            inputs=[*([self.source] if self.source else []), *facts.inputs],
         )
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
@@ -106,8 +123,8 @@ class Key:
         arrays = {
             **space_to_arrays(self.observation_space, "observation_space"),
             **space_to_arrays(self.probes.action_space, "action_space"),
-            **_question_arrays("probes", self.probes.questions, self.probes.answers),
-            **_question_arrays("visited", self.visited, self.visited_answers),
+            **_query_arrays("probes", self.probes.queries, self.probes.answers),
+            **_query_arrays("visited", self.visited, self.visited_answers),
             **{f"references.{i}": r.answers for i, r in enumerate(self.references)},
         }
         header: dict[str, Any] = {
@@ -121,7 +138,7 @@ class Key:
                 for r in self.references
             ],
         }
-        version = 2 if isinstance(self.observation_space, Joined) else 1
+        version = 3 if self.facts.log else 2 if isinstance(self.observation_space, Joined) else 1
         if self.owner is not None:
             record = to_record(self.owner)
             version = max(version, record.format)
@@ -153,14 +170,14 @@ def load_key(path: StrPath) -> Key:
     with open_record(source, "key") as record:
         header, arrays = record.header, record.arrays
         facts = Facts.model_validate(header["facts"])
-        owner = None
+        owner, origin = None, facts.origin
         if "owner" in header:
-            own = {k.removeprefix("owner."): v for k, v in arrays.items() if k.startswith("owner.")}
-            owner = from_record(Record(header["owner"], own), facts.origin.name, facts.origin.files)
+            kept = {k[len("owner.") :]: v for k, v in arrays.items() if k.startswith("owner.")}
+            owner = from_record(Record(header["owner"], kept), origin.name, origin.files)
         observations = space_from_arrays(arrays, "observation_space")
         assert isinstance(observations, Box)
         probes, visited = (
-            Questions(arrays[f"{name}.observations"], arrays[f"{name}.context"])
+            Queries(arrays[f"{name}.observations"], arrays[f"{name}.context"])
             for name in ("probes", "visited")
         )
         key = Key(
@@ -194,21 +211,21 @@ def load_key(path: StrPath) -> Key:
 
 def _check_shapes(key: Key) -> None:
     """A checksum shows that a key is whole, but anyone can compute one."""
-    seen, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
+    observation, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
     answered = [
-        (key.probes.questions, key.probes.answers),
+        (key.probes.queries, key.probes.answers),
         *((key.visited, x) for x in (key.visited_answers, *(r.answers for r in key.references))),
     ]
-    for questions, answers in answered:
-        count = len(questions)
-        context = questions.context.shape
+    for queries, answers in answered:
+        count = len(queries)
+        context = queries.context.shape
         if (
             count < 2
-            or questions.observations.shape != (count, *seen)
-            or (context[0], *context[2:]) != (count, *seen)
+            or queries.observations.shape != (count, *observation)
+            or (context[0], *context[2:]) != (count, *observation)
             or answers.shape != (count, *action)
         ):
-            raise ValueError("its questions and answers do not fit its spaces")
+            raise ValueError("its queries and answers do not fit its spaces")
     scores = [*key.facts.imitator_scores, *(reference.score for reference in key.references)]
     returns = [r.mean_return for r in key.references if r.mean_return is not None]
     if len(key.facts.imitator_scores) < 2 or not np.isfinite([*scores, *returns]).all():
@@ -216,7 +233,7 @@ def _check_shapes(key: Key) -> None:
     if len(key.probes.answers) % 2 or not key.probes.informative():
         raise ValueError("its probes are not pairs that the owner tells apart")
     if (masks := key.masks) and not (
-        masks.values.shape[1:] == seen
+        masks.values.shape[1:] == observation
         and len(masks.values) <= _MOST_MASKS
         and isinstance(masks.episode_length, int)
         and 0 < masks.episode_length <= LONGEST_EPISODE
@@ -224,10 +241,10 @@ def _check_shapes(key: Key) -> None:
         raise ValueError("its masks do not fit its spaces")
 
 
-def _question_arrays(name: str, questions: Questions, answers: Array) -> dict[str, Array]:
+def _query_arrays(name: str, queries: Queries, answers: Array) -> dict[str, Array]:
     parts = {
-        "observations": questions.observations,
-        "context": questions.context,
+        "observations": queries.observations,
+        "context": queries.context,
         "answers": answers,
     }
     return {f"{name}.{part}": array for part, array in parts.items()}

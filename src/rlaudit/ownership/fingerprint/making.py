@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
@@ -12,24 +12,34 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.content import content_hash
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
-from rlaudit.ownership.fingerprint import references as independent
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks
 from rlaudit.ownership.fingerprint.imitators import Imitators, train_imitators
 from rlaudit.ownership.fingerprint.key import Facts, Key
 from rlaudit.ownership.fingerprint.probes import make_probes, score_floor
-from rlaudit.ownership.fingerprint.questions import ask, samples
+from rlaudit.ownership.fingerprint.queries import ask, samples
+from rlaudit.ownership.fingerprint.references import (
+    as_references,
+    fitted,
+    mean_return,
+    measure,
+    trained_references,
+)
+from rlaudit.ownership.fingerprint.sampling import check_room, draw
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
-from rlaudit.ownership.fingerprint.visits import Visits, visit
 from rlaudit.policies.edits import prune
-from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy, plain_settings
-from rlaudit.worlds.environment import EnvLike, environment_for
+from rlaudit.worlds.environment import EnvLike
 from rlaudit.worlds.rollouts import random_policy
+from rlaudit.worlds.states import States, StatesLike, states_for
 
 REFERENCE_STEPS = 100_000
 _HELPERS = 5
+_NOT_LIVE = (
+    "The key was made from a log, with no environment, so FLARE's vote and the test for "
+    "distillation are skipped: both need live episodes."
+)
 
 
 def fingerprint(
@@ -37,6 +47,7 @@ def fingerprint(
     env: EnvLike | None = None,
     *,
     env_kwargs: Mapping[str, Any] | None = None,
+    states: StatesLike | None = None,
     references: Sequence[object] = (),
     train_references: int = 0,
     reference_steps: int = REFERENCE_STEPS,
@@ -46,89 +57,97 @@ def fingerprint(
 ) -> Key:
     """Make the secret key with which `verify` tells copies of `policy` from other policies.
 
-    `references` are policies that were trained independently of it; `train_references` more are
-    trained here, for `reference_steps` each. The key can reach any alpha from `alpha` up.
-    The seed is drawn in secret unless one is given, and an interrupted call resumes with it.
+    Args:
+        policy: The owner's policy: a path, a loaded policy, a model or a function.
+        env: A Gymnasium id, or a function that makes the environment. Default: what the file names.
+        env_kwargs: Settings for the environment.
+        states: The policy's observations, in place of `env`: a path, trajectories or an array.
+        references: Policies that were trained independently of the owner's.
+        train_references: How many more references to train here with PPO.
+        reference_steps: Environment steps for each of those.
+        flare: The settings of FLARE's vote. Default: the paper's.
+        alpha: The smallest error rate that `verify` will be asked for.
+        seed: Default: a secret one, with which an interrupted call resumes.
     """
     check_alpha(alpha)
     if train_references < 0 or reference_steps < 1:
         raise InputError("The number of references to train, or of their steps, is out of range.")
-    owner = as_policy(policy)
-    environment = environment_for(owner, env, env_kwargs)
-    actions, flare, settings = environment.action_space, flare or FlareSettings(), ProbeSettings()
-    owner = with_spaces(owner, environment.observation_space, actions)
-    others = independent.as_references(references)
-
-    job = (owner if content_hash(owner) else owner.origin.name, environment.name, alpha)
-    with secret_seed(seed, "fingerprint", *job) as drawn, single_threaded():
-        (
-            visit_seed,
-            probe_seed,
-            imitator_seed,
-            mask_seed,
-            training_seed,
-            return_seed,
-            sample_seed,
-        ) = Seed(drawn).split(7)
-        visits = visit(owner, environment, visit_seed)
-        others = [
-            independent.fitted(
-                other, (visits.space, actions), owner.origin.wrappers, environment.name
-            )
-            for other in others
-        ]
-        visited = visits.draw(500 if visits.pixels else 2000, sample_seed.rng())
-        if samples(owner, visited):
-            raise InputError(
-                f"{owner.origin.name} samples its actions. Give its deterministic version."
-            )
-        progress("Making probes")
-        probes = make_probes(owner, visits, actions, settings, probe_seed)
-        imitators = train_imitators(owner, visits, actions, alpha, imitator_seed)
-        if train_references:
-            others += independent.train_references(
-                environment, train_references, reference_steps, training_seed
-            )
-        progress("Scoring references")
-        imitator_scores = [probes.score(answers) for answers in imitators.answers(probes.questions)]
-        measured = [
-            independent.measure(other, probes, visited, environment, return_seed)
-            for other in others
-        ]
-        masks, flare_note = _flare_masks(owner, others, imitators, visits, flare, mask_seed)
-        network = replace(owner, critic=()) if isinstance(owner, Network) else None
-        pruned = {n: probes.score_of(prune(network, n / 100)) for n in (10, 25, 50, 75) if network}
-        facts = Facts(
-            origin=owner.origin,
-            env=environment.name,
-            env_is_code=not environment.registered,
-            env_kwargs=None if env_kwargs is None else plain_settings(env_kwargs),
-            seed=drawn,
-            probe_settings=settings,
-            flare_settings=flare,
-            flare_note=flare_note,
-            imitator_scores=imitator_scores,
-            floor=score_floor(visits, probes),
-            pruned_scores=pruned,
-            owner_return=visits.returns.mean(),
-            random_return=independent.mean_return(
-                random_policy(environment, return_seed), environment, return_seed
-            ),
-            warnings=[
-                *owner.origin.warnings,
-                *environment.notices,
-                *(warning for other in others for warning in other.origin.warnings),
-            ],
+    owner, others = as_policy(policy), as_references(references)
+    job = (owner if content_hash(owner) else owner.origin.name, getattr(env, "__name__", env))
+    with secret_seed(seed, "fingerprint", *job, alpha) as seed, single_threaded():
+        states_seed, training_seed, key_seed = Seed(seed).split(3)
+        owner, normal = states_for(
+            owner, states_seed, env=env, env_kwargs=env_kwargs, states=states
         )
-        answers = ask(owner, visited, actions)
-    return Key(facts, network, visits.space, probes, visited, answers, measured, masks)
+        check_room(normal)
+        others += trained_references(normal, train_references, reference_steps, training_seed)
+        kwargs = None if env_kwargs is None else plain_settings(env_kwargs)
+        return _make_key(owner, normal, kwargs, others, flare or FlareSettings(), alpha, key_seed)
+
+
+def _make_key(
+    owner: Policy,
+    states: States,
+    env_kwargs: dict[str, Any] | None,
+    others: Sequence[Policy],
+    flare: FlareSettings,
+    alpha: float,
+    seed: Seed,
+) -> Key:
+    """Draw the probes, and score the imitators, the references and pruned copies on them."""
+    sample_seed, probe_seed, imitator_seed, mask_seed, return_seed = seed.split(5)
+    space, actions, environment = states.space, owner.action_space, states.environment
+    assert isinstance(space, Box) and actions is not None
+    where = environment.name if environment else "the log"
+    others = [fitted(x, (space, actions), owner.origin.wrappers, where) for x in others]
+    visited = draw(states, 500 if states.pixels else 2000, sample_seed.rng())
+    if samples(owner, visited):
+        name = owner.origin.name
+        raise InputError(f"{name} samples its actions. Give its deterministic version.")
+    progress("Making probes")
+    probes = make_probes(owner, states, actions, ProbeSettings(), probe_seed)
+    imitators = train_imitators(owner, states, actions, alpha, imitator_seed)
+    progress("Scoring references")
+    references = [measure(x, probes, visited, environment, return_seed) for x in others]
+    masks, flare_note = _flare_masks(owner, others, imitators, states, flare, mask_seed)
+    network = replace(owner, critic=()) if isinstance(owner, Network) else None
+    pruned = {n: probes.score_of(prune(network, n / 100)) for n in (10, 25, 50, 75) if network}
+    owner_return = random_return = None
+    if environment is not None:
+        played = states.returns is not None and states.returns.mean()
+        owner_return = played or mean_return(owner, environment, return_seed)
+        aimless = random_policy(environment, return_seed)
+        random_return = mean_return(aimless, environment, return_seed)
+    facts = Facts(
+        origin=owner.origin,
+        env=environment.name if environment else None,
+        env_is_code=bool(environment and not environment.registered),
+        env_kwargs=env_kwargs,
+        log=states.log,
+        seed=seed.root,
+        probe_settings=ProbeSettings(),
+        flare_settings=flare,
+        flare_note=flare_note,
+        imitator_scores=[probes.score(answers) for answers in imitators.answers(probes.queries)],
+        floor=score_floor(states, probes),
+        pruned_scores=pruned,
+        owner_return=owner_return,
+        random_return=random_return,
+        warnings=[
+            *(warning for policy in (owner, *others) for warning in policy.origin.warnings),
+            *states.warnings,
+            *([] if environment else [_NOT_LIVE]),
+        ],
+    )
+    answers = ask(owner, visited, actions)
+    return Key(facts, network, space, probes, visited, answers, references, masks)
 
 
 def _flare_masks(
     owner: Policy,
     others: Sequence[Policy],
     imitators: Imitators,
-    visits: Visits,
+    states: States,
     settings: FlareSettings,
     seed: Seed,
 ) -> tuple[Masks | None, str]:
@@ -137,10 +156,12 @@ def _flare_masks(
         return None, "FLARE's vote is defined only for one discrete action."
     if not isinstance(owner, Network) or owner.recurrent:
         return None, "FLARE's masks need the gradients of a policy without memory."
+    if states.log is not None:
+        return None, "FLARE's masks are made from live episodes, and not from a log."
     helpers = [x for x in others if isinstance(x, Network) and not x.recurrent][:_HELPERS]
     kind = "independent" if helpers else "imitator"
     helpers = helpers or [imitators.population[k] for k in range(_HELPERS)]
-    masks = make_masks(owner, helpers, visits, settings, seed)
+    masks = make_masks(owner, helpers, states, settings, seed)
     return masks, (
         f"{len(masks.values)} masks passed FLARE's gates in {masks.tries} tries, against "
         f"{len(helpers)} {kind} helper{'s' * (len(helpers) > 1)}."

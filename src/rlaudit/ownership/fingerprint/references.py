@@ -11,16 +11,18 @@ from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import current
 from rlaudit.ownership.fingerprint.probes import Probes
-from rlaudit.ownership.fingerprint.questions import Questions, ask
-from rlaudit.ownership.fingerprint.visits import LONGEST_EPISODE
+from rlaudit.ownership.fingerprint.queries import Queries, ask
+from rlaudit.policies.fitting import settled
 from rlaudit.policies.live import LivePolicy, with_spaces
 from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import TIME_FEATURE, Origin, Policy
-from rlaudit.policies.spaces import Array, Space, shape_of
+from rlaudit.policies.spaces import Array, Space, same_form, shape_of
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import Environment, check_fit
 from rlaudit.worlds.rollouts import returns_of
+from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _REFERENCES_A_TASK = {"cpu": 2, "cuda": 8}
 
@@ -37,7 +39,7 @@ class Reference:
 
 
 def as_references(things: Sequence[object]) -> list[Policy]:
-    """A reference that acts wrongly is unlike any real policy, and would lower the bar."""
+    """Loaded references. One without its statistics is refused, since it would lower the bar."""
     policies = [as_policy(x) for x in ([things] if isinstance(things, str) else things)]
     for origin in (policy.origin for policy in policies):
         if origin.lacks_statistics:
@@ -48,8 +50,13 @@ def as_references(things: Sequence[object]) -> list[Policy]:
     return policies
 
 
+def same_file(inputs: Sequence[Input], policy: Policy) -> bool:
+    files = policy.origin.files
+    return bool(files) and [x.sha256 for x in inputs] == list(files.values())
+
+
 def measure(
-    policy: Policy, probes: Probes, visited: Questions, environment: Environment | None, seed: Seed
+    policy: Policy, probes: Probes, visited: Queries, environment: Environment | None, seed: Seed
 ) -> Reference:
     return Reference(
         policy.origin.as_inputs("reference"),
@@ -65,8 +72,12 @@ def mean_return(policy: Policy, environment: Environment, seed: Seed) -> float:
     return float(returns_of(policy, environment, seed.integers(episodes), LONGEST_EPISODE).mean())
 
 
-def train_references(environment: Environment, count: int, steps: int, seed: Seed) -> list[Policy]:
+def trained_references(states: States, count: int, steps: int, seed: Seed) -> list[Policy]:
     """`count` policies from scratch, by PPO, which never see the owner's."""
+    if not count:
+        return []
+    if (environment := states.environment) is None:
+        raise InputError("References cannot be trained from a log. Pass --env, or --reference.")
     recipe, block = ppo_recipe(environment, steps), _REFERENCES_A_TASK[current().device]
     population = train_ppo(environment, recipe, seed.split(count), block=block)
     return [
@@ -88,12 +99,21 @@ def fitted(
 ) -> Policy:
     """`policy`, ready for the observations of an owner that was trained inside `wrappers`."""
     observations, actions = spaces
+    if isinstance(actions, Box) and not actions.is_bounded():
+        # A log shows no bounds, so a policy that has its own keeps them.
+        own = policy.action_space
+        if policy.origin.outputs == "unit":
+            actions = Box(-1, 1, actions.shape, np.float32)
+        elif own is not None and same_form(own, actions):
+            actions = own
+    if isinstance(policy, Network):
+        policy = settled(policy, observations, actions)
     theirs, ours = TIME_FEATURE in policy.origin.wrappers, TIME_FEATURE in wrappers
     if theirs != ours and policy.takes((observations.shape[0] + theirs - ours,)):
         inner = policy
 
-        def step(seen: Array, state: Array | None) -> tuple[Array, Array]:
-            return inner.step(seen[:, :-1] if ours else np.c_[seen, np.full(len(seen), 0.5)], state)
+        def step(x: Array, state: Array | None) -> tuple[Array, Array]:
+            return inner.step(x[:, :-1] if ours else np.c_[x, np.full(len(x), 0.5)], state)
 
         policy = LivePolicy(step, policy.origin, observations, policy.action_space)
     check_fit(policy, observations, actions, where)

@@ -13,7 +13,7 @@ _VALUES_A_CALL = 2**21
 
 
 @dataclass(frozen=True, eq=False)
-class Questions:
+class Queries:
     """`observations` (N, ...), each after the `context` (N, steps, ...) that really preceded it."""
 
     observations: Array
@@ -22,11 +22,11 @@ class Questions:
     def __len__(self) -> int:
         return len(self.observations)
 
-    def __getitem__(self, rows: Array | slice) -> "Questions":
-        return Questions(self.observations[rows], self.context[rows])
+    def __getitem__(self, rows: Array | slice) -> "Queries":
+        return Queries(self.observations[rows], self.context[rows])
 
-    def instead(self, observations: Array) -> "Questions":
-        return Questions(observations, self.context)
+    def at(self, observations: Array) -> "Queries":
+        return Queries(observations, self.context)
 
     def flat(self) -> Array:
         """Context and observation in one row, for an imitator of a policy with memory."""
@@ -34,33 +34,33 @@ class Questions:
         return steps.reshape(len(self), -1)
 
 
-def has_memory(policy: Policy, questions: Questions) -> bool:
-    return policy.step(questions.observations[:1])[1].size > 0
+def has_memory(policy: Policy, queries: Queries) -> bool:
+    return policy.step(queries.observations[:1])[1].size > 0
 
 
-def ask_once(policy: Policy, questions: Questions) -> Array:
-    remembers = has_memory(policy, questions)
-    size = max(1, _VALUES_A_CALL // max(512, questions.observations[0].size))
+def ask_once(policy: Policy, queries: Queries) -> Array:
+    remembers = has_memory(policy, queries)
+    size = max(1, _VALUES_A_CALL // max(512, queries.observations[0].size))
     answers = []
-    for start in range(0, len(questions), size):
-        part, state = questions[start : start + size], None
+    for start in range(0, len(queries), size):
+        part, state = queries[start : start + size], None
         for step in range(part.context.shape[1] if remembers else 0):
             _, state = policy.step(part.context[:, step], state)
         answers.append(policy.step(part.observations, state)[0])
     return np.concatenate(answers)
 
 
-def samples(policy: Policy, questions: Questions) -> bool:
-    """Whether the policy answers the same questions in two ways."""
-    first, second = (ask_once(policy, questions[:256]) for _ in range(2))
+def samples(policy: Policy, queries: Queries) -> bool:
+    """Whether the policy answers the same queries in two ways."""
+    first, second = (ask_once(policy, queries[:256]) for _ in range(2))
     return not np.allclose(first, second, rtol=0, atol=1e-5)
 
 
-def ask(policy: Policy, questions: Questions, space: Space) -> Array:
+def ask(policy: Policy, queries: Queries, space: Space) -> Array:
     """The policy's answers; if it samples them, their median or their most frequent choice."""
-    if not samples(policy, questions):
-        return ask_once(policy, questions)
-    draws = np.array([ask_once(policy, questions) for _ in range(_REPEATS)])
+    if not samples(policy, queries):
+        return ask_once(policy, queries)
+    draws = np.array([ask_once(policy, queries) for _ in range(_REPEATS)])
     if isinstance(space, Box):
         return np.asarray(np.median(draws, axis=0))
     votes = (draws[:, None] == draws[None]).sum(axis=0)

@@ -1,0 +1,44 @@
+"""The rule of `verify`, on plain numbers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rlaudit.ownership.fingerprint.verdict import Evidence, decide
+
+BASE = Evidence("ours", "theirs", 0.0, np.linspace(-0.1, 0.1, 99).tolist(), floor=0.3)
+REFERENCES = {"reference_scores": [0.0, 0.02, 0.04, 0.06, 0.08], "skill_matched": True}
+
+
+@pytest.mark.parametrize(
+    "changes, verdict",
+    [
+        ({"score": 0.31}, "finding"),
+        ({"score": 0.29}, "no_finding"),
+        ({"score": 0.5, "reference_scores": [0.6]}, "no_finding"),
+        ({"score": 0.5, "imitator_scores": [0.0] * 98 + [0.5]}, "no_finding"),
+        ({"score": 0.9, "imitator_scores": [0.0, 0.1]}, "inconclusive"),
+        ({"steadiness": 0.5}, "inconclusive"),
+        ({"same_on_visited": True}, "inconclusive"),
+        ({"lacks_statistics": True}, "inconclusive"),
+        ({"score": 0.9, "lacks_statistics": True}, "finding"),
+    ],
+)
+def test_each_kind_of_evidence_gets_its_verdict(changes, verdict):
+    assert decide(replace(BASE, **changes), 0.01)["verdict"] == verdict
+
+
+def test_a_small_effect_gets_a_p_value_of_one_however_rare_it_is():
+    assert decide(replace(BASE, score=0.2), 0.01)["p_value"] == 1
+
+
+def test_distillation_needs_references_of_matching_skill():
+    pupil = replace(BASE, **REFERENCES, distillation_scores=[0.95, 0.0, 0.1, -0.1, 0.05, 0.0])
+    assert "distillation" in decide(pupil, 0.01)["summary"]
+    assert decide(replace(pupil, skill_matched=False), 0.01)["verdict"] == "inconclusive"
+
+
+def test_no_finding_names_the_most_pruned_copy_that_it_would_have_found():
+    evidence = replace(BASE, pruned_scores={10: 0.9, 25: 0.6, 50: 0.2})
+    assert "pruned by 25%" in decide(evidence, 0.01)["power"]
