@@ -180,9 +180,10 @@ def inflating(files, listed):
     return bytes(content)
 
 
-def stored(path, *layers):
-    network = Network(box(3), box(3), layers)
-    write_record(path, "policy", to_record(network), force=True)
+def stored(path, *nodes, times=1):
+    record = to_record(Network(box(3), box(3), nodes))
+    record.header["layers"] *= times
+    write_record(path, "policy", record, force=True)
     return path.read_bytes()
 
 
@@ -242,8 +243,8 @@ BOMBS = {
     "huge padding": lambda *_: onnx_bytes(
         [node("Conv", "x", "k", pads=[2**20] * 4)], (1, 1, 3, 3), k=np.ones((1, 1, 1, 1), "f")
     ),
-    "layers that keep doubling": lambda _, path: stored(path, *[branches([], [])] * 60),
-    "many layers": lambda _, path: stored(path, *[Node("relu")] * 1001),
+    "layers that keep doubling": lambda _, path: stored(path, *branches([], []) * 60),
+    "many layers": lambda _, path: stored(path, Node("relu"), times=10_001),
     "a huge header": lambda *_: struct.pack("<Q", 2**23) + b'{"' + b" " * 2**23,
 }
 

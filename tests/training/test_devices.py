@@ -132,7 +132,7 @@ def searched(name):
 
 STORED = {x: rlaudit.load_policy(SAMPLES / f"policy-1-{x}.safetensors") for x in ("lstm", "bcq")}
 STORED["branches"] = Network(
-    box(3), box(3), (branches([columns(0, 1), affine(2, 1)], [columns(1), Node("softmax")]),)
+    box(3), box(3), branches([columns(0, 1), affine(2, 1)], [columns(1), Node("softmax")])
 )
 CASES = {
     **{recipe: partial(shadows, recipe) for recipe in ("imitation", "bcq", "td3+bc")},

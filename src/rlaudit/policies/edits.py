@@ -1,12 +1,12 @@
 """Changing a network's weights, as someone who copied it might."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.nodes import Node, map_tensors
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import LACKING_NOTE, Policy
 from rlaudit.policies.spaces import same_form
@@ -14,14 +14,10 @@ from rlaudit.policies.spaces import same_form
 
 def prune(policy: Network, share: float) -> Network:
     """A copy with the smallest `share` of all weights set to zero. Biases stay."""
-    magnitudes = torch.cat(
-        [
-            tensor.abs().flatten()
-            for layer in policy.nodes
-            for name, tensor in layer.tensors.items()
-            if name.startswith("weight")
-        ]
-    )
+    weights = [
+        t for x in policy.nodes for name, t in x.tensors.items() if name.startswith("weight")
+    ]
+    magnitudes = torch.cat([torch.zeros(0), *(weight.abs().flatten() for weight in weights)])
     count = round(share * len(magnitudes))
     cut = magnitudes.kthvalue(count).values if count else -1.0
     return with_weights(policy, lambda w: w * (w.abs() > cut), f"pruned by {share:.0%}")
@@ -29,13 +25,8 @@ def prune(policy: Network, share: float) -> Network:
 
 def with_weights(policy: Network, change: Callable[[Tensor], Tensor], how: str) -> Network:
     """A copy with `change` applied to each weight tensor, and not to biases."""
-    layers = [
-        replace(
-            x, tensors={n: change(t) if n.startswith("weight") else t for n, t in x.tensors.items()}
-        )
-        for x in policy.nodes
-    ]
-    return with_nodes(policy, layers, how)
+    nodes = map_tensors(policy.nodes, lambda name, t: change(t) if name.startswith("weight") else t)
+    return with_nodes(policy, nodes, how)
 
 
 def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
@@ -56,7 +47,7 @@ def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
     return replace(suspect, normalizer=owner.normalizer, origin=origin)
 
 
-def with_nodes(policy: Network, layers: list[Node], how: str) -> Network:
-    """A copy with other `layers`, which therefore no longer comes from the policy's files."""
+def with_nodes(policy: Network, nodes: Sequence[Node], how: str) -> Network:
+    """A copy with other `nodes`, which therefore no longer comes from the policy's files."""
     origin = policy.origin.model_copy(update={"name": f"{policy.origin.name}, {how}", "files": {}})
-    return replace(policy, nodes=tuple(layers), origin=origin)
+    return replace(policy, nodes=tuple(nodes), origin=origin)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
@@ -26,6 +26,7 @@ from rlaudit.policies.spaces import (
     width,
 )
 
+_SOFTMAX = "softmax", (1,)
 UNIT_NOTE = "gives values in [-1, 1], and does not say whether they were rescaled to the actions."
 
 
@@ -38,11 +39,14 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
     after = _acting(policy, actions)
     if after is None:
         return replace(policy, observation_space=seen, nodes=(*before, *policy.nodes))
+    nodes = policy.nodes
+    if isinstance(actions, Discrete) and nodes and (nodes[-1].op, nodes[-1].inputs) == _SOFTMAX:
+        nodes = nodes[:-1]  # sampling and training take the outputs for logits
     return replace(
         policy,
         observation_space=seen,
         action_space=actions,
-        nodes=(*before, *policy.nodes, *after),
+        nodes=(*before, *nodes, *after),
         squash=policy.squash and not after,
         origin=without_unit_note(origin).model_copy(update={"outputs": None}),
         critic=() if after else policy.critic,
@@ -115,7 +119,7 @@ def _observing(own: Space, given: Space) -> tuple[Space, list[Node]]:
             [columns(given.columns[key].start, given.columns[key].stop), *whole_numbers(part)]
             for key, part in given.parts.items()
         ]
-        return given, [branches(*chains)]
+        return given, branches(*chains)
     if isinstance(own, Joined) or isinstance(given, Joined) or not isinstance(given, Box):
         return own, []
     shape, flat = shape_of(own), (width(given),)

@@ -73,11 +73,7 @@ def inspect_policy(policy: Policy) -> PolicyFacts:
     )
     if not isinstance(policy, Network):
         return facts
-    layers = []
-    for layer in policy.nodes:
-        tensors = layer.tensors
-        units = tensors["weight_hh"].T if "weight_hh" in tensors else tensors.get("weight")
-        layers.append(layer.op if units is None else f"{layer.op} {len(units)}")
+    layers = [f"{node.op} {node.units}" if node.units else node.op for node in policy.nodes]
     network = {
         "layers": layers,
         "parameters": policy.size,

@@ -18,6 +18,7 @@ from rlaudit.policies.choosing import choose
 from rlaudit.policies.fitting import check_unit, settled, stretched, without_unit_note
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
+from rlaudit.policies.formats.user_modules import run_module
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy, plain_settings
 from rlaudit.policies.spaces import (
@@ -30,6 +31,7 @@ from rlaudit.policies.spaces import (
     supported,
     width,
 )
+from rlaudit.policies.traceable import Traceable
 
 Step = Callable[[Any, Array | None], tuple[Any, Any]]
 _BYSTANDERS = {"Monitor", "RecordEpisodeStatistics", "RecordVideo"}
@@ -50,9 +52,10 @@ class LivePolicy(Policy):
         actions: Space | None,
         *,
         dictionaries: bool = False,
+        module: Traceable | None = None,
     ) -> None:
         self._user_step, self.origin, self._dictionaries = step, origin, dictionaries
-        self.observation_space, self.action_space = observations, actions
+        self.observation_space, self.action_space, self.module = observations, actions, module
 
     def _plan(
         self,
@@ -116,13 +119,22 @@ def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
         return settled(policy, observations, actions)
     if not isinstance(policy, LivePolicy):
         return policy
-    return LivePolicy(
+    told = LivePolicy(
         policy._user_step,
         without_unit_note(policy.origin) if policy.origin.outputs == "unit" else policy.origin,
         observations if policy.observation_space is None else policy.observation_space,
         actions if policy.action_space is None else policy.action_space,
         dictionaries=policy._dictionaries,
     )
+    network = policy.module.as_network(told) if policy.module else None
+    return told if network is None else network
+
+
+def traced_if_possible(policy: Policy) -> Policy:
+    """The user's module as a network, where no environment gives its spaces; else `policy`."""
+    module = policy.module if isinstance(policy, LivePolicy) else None
+    network = module.as_network(policy) if module else None
+    return policy if network is None else network
 
 
 def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False) -> Policy:
@@ -134,6 +146,7 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
     origin = Origin(name=name or getattr(thing, "__name__", type(thing).__name__))
     if hasattr(thing, "predict") and hasattr(thing, "get_vec_normalize_env"):
         return _from_sb3(thing, origin)
+    module = None
     if hasattr(thing, "step"):
         step = thing.step
     elif hasattr(thing, "act"):
@@ -141,7 +154,7 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
     elif hasattr(thing, "predict") and hasattr(thing, "obs_to_tensor"):  # a model's `.policy`
         step = _sb3_step(thing, lambda observations: observations)
     elif isinstance(thing, torch.nn.Module):
-        step = _memoryless(lambda observations: run_module(thing, observations))
+        step, module = _memoryless(partial(run_module, thing)), Traceable(thing)
     elif callable(thing):
         step = _memoryless(thing)
     else:
@@ -155,7 +168,7 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
         declared[0] = supported(declared[0], what, dictionary=True)
     kinds = (Box, Discrete, MultiDiscrete, MultiBinary)
     observations, actions = (x if isinstance(x, kinds) else None for x in declared)
-    return LivePolicy(step, origin, observations, actions, dictionaries=dictionaries)
+    return LivePolicy(step, origin, observations, actions, dictionaries=dictionaries, module=module)
 
 
 def call_with(function: Callable[..., Any], *arguments: Any, mask: Any, rng: Any) -> Any:
@@ -178,21 +191,6 @@ def _memoryless(act: Callable[[Array], Any]) -> Step:
 
 def _to_numpy(value: Any) -> Array:
     return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
-
-
-def run_module(module: torch.nn.Module, observations: Any) -> Any:
-    like = next(module.parameters(), torch.zeros(()))
-    modes = {part: part.training for part in module.modules()}
-    try:
-        with torch.no_grad():
-            if isinstance(observations, dict):
-                return module.eval()(
-                    {k: torch.as_tensor(v).to(like) for k, v in observations.items()}
-                )
-            return module.eval()(torch.as_tensor(observations).to(like))
-    finally:
-        for part, training in modes.items():
-            part.training = training
 
 
 def _from_sb3(model: Any, origin: Origin) -> Policy:

@@ -18,11 +18,10 @@ from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
-from rlaudit.policies.formats.sb3_parts import CodeNode
 from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
 from rlaudit.policies.formats.zoo import read_zoo
-from rlaudit.policies.graph.plan import TooCostlyError
-from rlaudit.policies.live import LivePolicy, wrap_live
+from rlaudit.policies.graph.budget import TooCostlyError
+from rlaudit.policies.live import LivePolicy, traced_if_possible, wrap_live
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.model import ServedPolicy, names_url
@@ -55,14 +54,18 @@ def load_policy(
     The keywords say what a file does not. One that is needed is asked for with an `InputError`,
     and one that does not apply is refused.
 
-    - `normalize`: a file of observation statistics. `raw_observations` says that there are none,
-      and `pixel_scale` that observations are only divided by that number.
-    - `activation`: of a CleanRL network, such as "relu".
-    - `module`: for a state dict, a `torch.nn.Module` or what makes one; for a Stable-Baselines3
-      zip, the class of its feature extractor. It may be given as "module:attribute".
-    - `config`: the params.json that belongs to d3rlpy weights.
-    - `rescale`: stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
-    - `action_output` and `memory` ("IN=OUT,..."): an ONNX model's tensors, where names do not tell.
+    Args:
+        path: The file, folder or address.
+        normalize: A file of observation statistics.
+        raw_observations: Says that the policy was trained without such statistics.
+        pixel_scale: Says that observations are only divided by this number.
+        activation: Of a CleanRL network, such as "relu".
+        module: For a state dict, a `torch.nn.Module` or what makes one; for a Stable-Baselines3
+            zip, the class of its feature extractor. It may be given as "module:attribute".
+        config: The params.json that belongs to d3rlpy weights.
+        rescale: Stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
+        action_output: The output of an ONNX model that is its action, where names do not tell.
+        memory: Its recurrent inputs and the outputs that feed them, as "IN=OUT,...".
     """
     answers = Answers(
         normalize=normalize,
@@ -112,12 +115,18 @@ def as_policy(thing: object) -> Policy:
 
 
 def save_policy(policy: object, path: StrPath, *, force: bool = False) -> None:
-    """Write a policy, with its observation statistics, as one safetensors file."""
-    network = as_policy(policy)
+    """Write a policy, with its observation statistics, as one safetensors file.
+
+    Args:
+        policy: A loaded policy, a path, a Stable-Baselines3 model or a `torch.nn.Module`.
+        path: The file to write.
+        force: Whether to replace a file that exists.
+    """
+    network = traced_if_possible(as_policy(policy))
     if not isinstance(network, Network):
         raise InputError(
             f"{network.origin.name} is code, which a file cannot hold. "
-            "Save a loaded policy or a Stable-Baselines3 model."
+            "Save a loaded policy, a Stable-Baselines3 model, or a module that can be traced."
         )
     write_record(path, "policy", to_record(network), force=force)
 
@@ -202,7 +211,7 @@ def _from_zip(source: Path, answers: Answers) -> Policy:
     answers.only("a Stable-Baselines3 model", "normalize", "module")
     normalize = None if answers.normalize is None else existing(answers.normalize)
     network = read_zoo(source, normalize, answers.module)
-    if not any(isinstance(layer, CodeNode) for layer in network.nodes):
+    if not any(node.op == "code" for node in network.nodes):
         return network
     return LivePolicy(network.step, network.origin, network.observation_space, network.action_space)
 

@@ -1,17 +1,21 @@
-"""A policy whose weights we hold."""
+"""A policy whose weights we hold: one module, made of allowed operations."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.choosing import choose
-from rlaudit.policies.graph.nodes import Node, run, try_out
+from rlaudit.policies.graph import bcq
+from rlaudit.policies.graph.nodes import Node, map_tensors
+from rlaudit.policies.graph.operations import ACTIVATIONS
+from rlaudit.policies.graph.program import Program, run
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
     MAX_INPUTS,
@@ -23,6 +27,10 @@ from rlaudit.policies.spaces import (
     shape_of,
     width,
 )
+from rlaudit.storage.store import Record
+
+_ROWS_ALWAYS_SAFE = 8
+"""No network that passed `Program.try_out` needs a batch this small to be split."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +57,11 @@ def check_finite(weights: Iterable[Tensor], name: str) -> None:
 
 
 @dataclass(eq=False, repr=False)
-class Network(Policy):
-    """Flatten, normalise, stack frames, run the layers, and turn their outputs into actions.
+class Network(Policy, nn.Module):
+    """Flatten, normalise, stack frames, run the nodes, and turn their outputs into actions.
 
-    A row of its state is the earlier frames, then each recurrent layer's memory.
+    A row of its state is the earlier frames, then the nodes' memory. Copies made by `replace`
+    share their weights' storage, so train the copy that `trainable` gives.
     """
 
     observation_space: Space
@@ -66,44 +75,94 @@ class Network(Policy):
     critic: tuple[Node, ...] = ()
     """If one was released: from normalised inputs to a value for the state or for each discrete
     action, or from those inputs followed by an action in half-ranges to its value."""
+    chunk: int = 1
+    """For how many steps the outputs hold actions, one step after another."""
+    stored: Record | None = field(default=None, init=False, compare=False)
+    """What an earlier release wrote, if that had to be migrated. Its digest may be published."""
 
     def __post_init__(self) -> None:
+        nn.Module.__init__(self)
+        self.nodes = map_tensors(self.nodes, self._register)
+        self.program = Program(self.nodes)
         self._inputs = width(self.observation_space)
-        self._memory = [self._inputs * (self.frames - 1), *(x.memory_size for x in self.nodes)]
+        self._history = self._inputs * (self.frames - 1)
+        self._most_rows: int | None = None
+        self._device = next(self.parameters(), torch.zeros(())).device
+
+    def _register(self, name: str, tensor: Tensor) -> Tensor:
+        parameter = nn.Parameter(tensor.detach(), requires_grad=False)
+        self._parameters[f"{len(self._parameters)}_{name.replace('.', '_')}"] = parameter
+        return parameter
 
     def __repr__(self) -> str:
         return f"<Policy {self.origin.name!r}>"
 
     @property
+    def state_size(self) -> int:
+        return self._history + self.program.memory_size
+
+    @property
     def recurrent(self) -> bool:
-        return any(self._memory)
+        return self.state_size > 0
 
     @property
     def size(self) -> int:
-        return sum(tensor.numel() for layer in self.nodes for tensor in layer.tensors.values())
+        return sum(tensor.numel() for tensor in self.parameters())
+
+    def hidden_layers(self) -> tuple[tuple[int, ...], str]:
+        """The sizes of its dense and recurrent layers but the last, and its usual activation."""
+        nodes = bcq.typical(self.nodes)
+        sizes = [node.units for node in nodes if node.units and node.op != "conv"]
+        activations = Counter(node.op for node in nodes[:-1] if node.op in ACTIVATIONS)
+        del activations["hardtanh"], activations["identity"]  # a clip, and nothing
+        return tuple(sizes[:-1]), max(activations, key=activations.__getitem__, default="identity")
+
+    def trainable(self) -> "Network":
+        """A copy with weights of its own, of which those that training changes get gradients."""
+        copy = replace(self, nodes=map_tensors(self.nodes, lambda _, tensor: tensor.clone()))
+        for tensor in (tensor for node in copy.nodes for tensor in node.learned):
+            tensor.requires_grad_()
+        return copy
+
+    def forward(self, observations: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`outputs` on tensors, with gradients. A discrete observation must be one-hot already."""
+        x = observations.flatten(1)
+        if scale := self.normalizer:
+            mean, std = (torch.tensor(part, dtype=x.dtype) for part in (scale.mean, scale.std))
+            x = ((x - mean) / std).clamp(-scale.clip, scale.clip)
+        return self.from_inputs(x, state)
+
+    def from_inputs(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`forward`, for inputs that are normalised already."""
+        state = x.new_zeros(x.shape[0], self.state_size) if state is None else state
+        if self._history:
+            x, state = torch.cat([state[:, : self._history], x], dim=1), state[:, self._history :]
+        if self._device.type == "cpu":
+            outputs, state = self.program.step(x, state)
+        else:
+            placed = self.program.step(x.to(self._device), state.to(self._device))
+            outputs, state = (tensor.to(x.device) for tensor in placed)
+        return outputs, torch.cat([x[:, self._inputs :], state], dim=1) if self._history else state
 
     def outputs(self, observations: ArrayLike, state: Array | None = None) -> tuple[Tensor, Array]:
-        """The last layer's values (logits, Q-values or raw actions), and the next state."""
+        """The last node's values (logits, Q-values or raw actions), and the next state."""
         x = self.normalised(observations)
-        if not self.recurrent:
-            return self.through_nodes(x), np.zeros((len(x), 0), dtype=np.float32)
+        before = None if state is None else torch.from_numpy(np.array(state, dtype=np.float32))
+        if len(x) <= _ROWS_ALWAYS_SAFE or len(x) <= (rows := self._rows_at_once()):
+            outputs, after = self.from_inputs(x, before)
+        else:
+            parts = (slice(i, i + rows) for i in range(0, len(x), rows))
+            blocks = [self.from_inputs(x[i], None if before is None else before[i]) for i in parts]
+            outputs, after = (torch.cat(column) for column in zip(*blocks, strict=True))
+        return outputs, after.numpy()
 
-        before = torch.zeros(len(x), sum(self._memory))
-        if state is not None:
-            before = torch.from_numpy(np.array(state, dtype=np.float32))
-        earlier_frames, *memories = torch.split(before, self._memory, dim=1)
-        x = torch.cat([earlier_frames, x], dim=1)
-        after = [x[:, self._inputs :]]
-        for layer, memory in zip(self.nodes, memories, strict=True):
-            if layer.memory_size:
-                x, memory = layer.remember(x, memory)
-                after.append(memory)
-            else:
-                x = layer(x)
-        return x, torch.cat(after, dim=1).numpy()
+    def _rows_at_once(self) -> int:
+        if self._most_rows is None and self._device.type == "cpu":
+            self._most_rows = self.program.try_out(self._inputs * self.frames)[1]
+        return self._most_rows or MAX_INPUTS
 
     def normalised(self, observations: ArrayLike) -> Tensor:
-        """What the first layer receives of one frame."""
+        """What the first node receives of one frame."""
         batch = np.asarray(observations)
         if batch.shape[1:] != shape_of(self.observation_space):  # an image, channels last
             batch = np.moveaxis(batch, -1, 1)
@@ -120,18 +179,6 @@ class Network(Policy):
         x = run(self.critic, x)
         return np.asarray(x[:, 0].numpy() if x.shape[1] == 1 else (x.numpy() * taken).sum(axis=1))
 
-    def through_nodes(self, x: Tensor) -> Tensor:
-        """Outputs for normalised inputs. Only for a policy without memory."""
-        return run(self.nodes, x)
-
-    def differentiable(self, observations: Tensor) -> Tensor:
-        """`outputs` with gradients. Only for Box observations, and a policy without memory."""
-        x = observations.flatten(1)
-        if scale := self.normalizer:
-            mean, std = (torch.tensor(part, dtype=x.dtype) for part in (scale.mean, scale.std))
-            x = ((x - mean) / std).clamp(-scale.clip, scale.clip)
-        return self.through_nodes(x)
-
     def _plan(
         self,
         observations: Array,
@@ -140,7 +187,7 @@ class Network(Policy):
         rng: np.random.Generator | None,
     ) -> tuple[Array, Array]:
         outputs, state = self.outputs(observations, state)
-        outputs = outputs[:, None]
+        outputs = outputs.view(len(outputs), self.chunk, outputs.shape[1] // self.chunk)
         self._check_finite(outputs.numpy())
         if self.origin.outputs == "stretch":
             raise InputError(
@@ -158,13 +205,12 @@ class Network(Policy):
 
     def checked(self) -> "Network":
         """This policy, once its parts are known to be finite and to fit each other."""
-        name = self.origin.name
+        name, wanted = self.origin.name, self.chunk * width(self.action_space)
         if not 1 <= self._inputs * self.frames <= MAX_INPUTS:
             raise InputError(f"{name} must take 1 to {MAX_INPUTS} inputs. Check the file.")
-        if self.frames < 1 or not 1 <= width(self.action_space) <= MAX_INPUTS:
+        if min(self.frames, self.chunk) < 1 or not 1 <= wanted <= MAX_INPUTS:
             raise InputError(f"{name} must give 1 to {MAX_INPUTS} outputs. Check the file.")
-        layers = (*self.nodes, *self.critic)
-        check_finite((t for layer in layers for t in layer.tensors.values()), name)
+        check_finite((t for x in (*self.nodes, *self.critic) for t in x.tensors.values()), name)
         scale = self.normalizer
         if scale and not (
             scale.mean.shape == scale.std.shape
@@ -175,13 +221,13 @@ class Network(Policy):
         ):
             raise InputError(f"{name} has invalid observation statistics. Save them again.")
         with blaming(f"The layers of {name} do not fit its spaces", "Save the policy again."):
-            try_out(self.nodes, self._inputs * self.frames)
+            self._rows_at_once()
             start = getattr(self.observation_space, "start", 0)
-            seen = np.zeros((1, *shape_of(self.observation_space))) + start
-            outputs, _ = self.outputs(seen)
-            if outputs.shape != (1, width(self.action_space)):
-                raise ValueError(f"{outputs.shape[1]} outputs for {width(self.action_space)}")
+            blank = np.zeros((2, *shape_of(self.observation_space))) + start
+            outputs, _ = self.outputs(blank)
+            if outputs.shape != (2, wanted) or outputs.dtype != torch.float32:
+                raise ValueError(f"{outputs.shape[1]} outputs for {wanted}")
             if self.critic:
-                try_out(self.critic, self.critic[0].tensors["weight"].shape[1])
-                self.values(seen, self.act(seen))
+                Program(self.critic).try_out(self.critic[0].tensors["weight"].shape[1])
+                self.values(blank, self.act(blank))
         return self

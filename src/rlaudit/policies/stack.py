@@ -12,7 +12,9 @@ from torch import Tensor
 
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import stop_if_asked
-from rlaudit.policies.graph.nodes import ACTIVATIONS, Node, image_layer, run
+from rlaudit.policies.graph.nodes import Node, image_layer
+from rlaudit.policies.graph.operations import ACTIVATIONS
+from rlaudit.policies.graph.program import run
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Convolutions:
 
     def shapes(self) -> tuple[list[tuple[int, ...]], int]:
         """Each kernel's shape, and how many values come out of the last."""
-        channels, *sides = image_layer(self.image)(torch.zeros(1, math.prod(self.image))).shape[1:]
+        channels, *sides = run(
+            [image_layer(self.image)], torch.zeros(1, math.prod(self.image))
+        ).shape[1:]
         kernels: list[tuple[int, ...]] = []
         for outputs, size, stride in self.convolutions:
             kernels.append((outputs, channels, size, size))
@@ -89,7 +93,7 @@ class Stack:
         """(K, batch, inputs) to (K, batch, outputs)."""
         stop_if_asked()  # every training loop passes here
         if self.convolutions:  # one at a time: grouped convolutions are no faster on a CPU
-            x = torch.stack([self._look(k, images) for k, images in enumerate(x)])
+            x = torch.stack([run(self._image_nodes(k), images) for k, images in enumerate(x)])
         *hidden, last = self._dense()
         for weight, bias in hidden:
             x = _affine(x, weight, bias)
@@ -101,7 +105,7 @@ class Stack:
 
     def nodes(self, k: int) -> tuple[Node, ...]:
         """Member k on its own."""
-        layers = self._eye_layers(k)
+        layers = self._image_nodes(k)
         for weight, bias in self._dense():
             tensors = {"weight": weight[k].T.contiguous(), "bias": bias[k, 0]}
             layers += [Node("linear", tensors), Node(self.activation)]
@@ -121,7 +125,7 @@ class Stack:
     def _dense(self) -> list[tuple[Tensor, Tensor]]:
         return [pair for pair in zip(self.weights, self.biases, strict=True) if pair[0].ndim == 3]
 
-    def _eye_layers(self, k: int) -> list[Node]:
+    def _image_nodes(self, k: int) -> list[Node]:
         if self.convolutions is None:
             return []
         layers = [image_layer(self.convolutions.image)]
@@ -129,9 +133,6 @@ class Stack:
             tensors = {"weight": self.weights[i][k], "bias": self.biases[i][k, 0]}
             layers += [Node("conv", tensors, {"stride": stride}), Node("relu")]
         return [*layers, Node("flatten")]
-
-    def _look(self, k: int, x: Tensor) -> Tensor:
-        return run(self._eye_layers(k), x)
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.seeds import Seed
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.execution.tasks import progress
-from rlaudit.policies.graph import bcq
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
@@ -83,11 +82,6 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
         raise InputError(
             f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, or module:function."
         )
-    sizes: list[int] = []
-    for layer in policy.nodes if isinstance(policy, Network) else ():
-        if layer.op == "bcq":
-            sizes += [len(bias) for _, bias in bcq.decoder_layers(layer.tensors)]
-        elif layer.op == "linear":
-            sizes.append(len(layer.tensors["weight"]))
-    hidden = tuple(min(size, _WIDEST) for size in sizes[:-1][:3])
+    sizes = policy.hidden_layers()[0] if isinstance(policy, Network) else ()
+    hidden = tuple(min(size, _WIDEST) for size in sizes[:3])
     return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)

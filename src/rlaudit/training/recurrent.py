@@ -1,7 +1,7 @@
 """Imitation on whole episodes, for any network that we hold, with memory or without."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,17 +9,14 @@ from gymnasium.spaces import Box
 from torch import Tensor
 from torch.nn import functional
 
+from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
-from rlaudit.policies.graph.nodes import ACTIVATIONS, Node
 from rlaudit.policies.network import Network
-from rlaudit.policies.spaces import Array, as_targets, as_vectors, negative_log_likelihood
+from rlaudit.policies.spaces import Array, as_targets, as_vectors, negative_log_likelihood, width
 
 Paces = Sequence[Mapping[str, Tensor]]
 """For each layer and weight, its share of the learning rate."""
-_MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
-_LEARNING = {*_MODULES, "linear", "conv", "prelu", "layernorm"}
-_FIXED = {*ACTIVATIONS, "affine", "mean", "image", "flatten", "geglu", "columns", "expectation"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,19 +56,17 @@ class FitSettings:
     """Adam's, at the start. It falls linearly to zero."""
 
 
-def can_fit(policy: Network) -> bool:
-    return all(type(x) is Node and x.op in _LEARNING | _FIXED for x in policy.nodes)
-
-
 def fit(
     policy: Network, lessons: TrainingSet, settings: FitSettings, seed: Seed, paces: Paces = ()
 ) -> Network:
     """A copy of `policy` trained on `lessons`."""
-    layers = [_trainable(layer) if layer.op in _LEARNING else layer for layer in policy.nodes]
-    parameters = [t for layer in layers for t in layer.tensors.values() if t.requires_grad]
+    policy = policy.trainable()
+    parameters = [tensor for tensor in policy.parameters() if tensor.requires_grad]
     optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
     paced = [
-        (x.tensors[name], own[name]) for x, own in zip(layers, paces, strict=False) for name in own
+        (x.tensors[name], own[name])
+        for x, own in zip(policy.nodes, paces, strict=False)
+        for name in own
     ]
     x, y = _tensors(policy, lessons)
     weights = torch.tensor(lessons.weights, dtype=torch.float32)
@@ -82,7 +77,13 @@ def fit(
         if step % 50 == 0:
             progress(f"Training on episodes ({step} of {settings.steps} steps)")
         chosen = (slice(lengths[episodes].max()), torch.from_numpy(episodes))
-        errors = _errors(policy, _through(layers, x[chosen]), y[chosen])
+        outputs = policy.program.episodes(x[chosen])[..., : width(policy.action_space)]
+        if not outputs.requires_grad:
+            raise InputError(
+                f"{policy.origin.name} gives choices, which have no gradients to train it by. "
+                "Export it with its logits as the output."
+            )
+        errors = _errors(policy, outputs, y[chosen])
         optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
         optimizer.zero_grad()
         torch.autograd.backward((errors * weights[chosen]).mean())
@@ -92,14 +93,7 @@ def fit(
         for (tensor, pace), old in zip(paced, before, strict=True):
             tensor.data.copy_(old.lerp(tensor.data, pace))
 
-    trained = (
-        replace(x, tensors={name: t.detach() for name, t in x.tensors.items()}) for x in layers
-    )
-    return replace(policy, nodes=tuple(trained))
-
-
-def _trainable(layer: Node) -> Node:
-    return replace(layer, tensors={k: t.clone().requires_grad_() for k, t in layer.tensors.items()})
+    return policy.requires_grad_(False)
 
 
 def _tensors(policy: Network, lessons: TrainingSet) -> tuple[Tensor, Tensor]:
@@ -112,19 +106,6 @@ def _tensors(policy: Network, lessons: TrainingSet) -> tuple[Tensor, Tensor]:
     x[~ended], y[~ended] = inputs, targets
     earlier = functional.pad(x, (0, 0, 0, 0, policy.frames - 1, 0))
     return torch.cat([earlier[i : i + len(x)] for i in range(policy.frames)], dim=2), y
-
-
-def _through(layers: Sequence[Node], x: Tensor) -> Tensor:
-    for layer in layers:
-        if not layer.memory_size:
-            x = torch.unflatten(layer(x.flatten(0, 1)), 0, x.shape[:2])
-            continue
-        # PyTorch's own modules run a whole episode in one call.
-        units, biased = layer.tensors["weight_hh"].shape[1], "bias_ih" in layer.tensors
-        module = _MODULES[layer.op](x.shape[2], units, bias=biased, device="meta")
-        tensors = {f"{name}_l0": tensor for name, tensor in layer.tensors.items()}
-        x = torch.func.functional_call(module, tensors, (x,))[0]
-    return x
 
 
 def _errors(policy: Network, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -164,13 +164,13 @@ def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) ->
 
     for _ in range(300):
         x = inputs[rng.integers(len(inputs), size=128)]
-        wanted, pupil = preference(policy.differentiable(x)), copies.member(0)
+        wanted, pupil = preference(policy(x)[0]), copies.member(0)
         start = (
             x + 0.1 * reach * torch.tensor(rng.uniform(-1, 1, x.shape)).float()
         ).requires_grad_()
-        drift = (preference(pupil.differentiable(start)) - wanted).square().sum()
+        drift = (preference(pupil(start)[0]) - wanted).square().sum()
         attacked = x + reach * torch.autograd.grad(drift, start, retain_graph=True)[0].sign()
-        clean, hardened = (preference(pupil.differentiable(seen)) for seen in (x, attacked))
+        clean, hardened = (preference(pupil(seen)[0]) for seen in (x, attacked))
         optimizer.zero_grad()
         torch.autograd.backward(
             ((clean - wanted).square() + 0.2 * (hardened - wanted).square()).mean()
@@ -183,33 +183,20 @@ class _Copies:
     """Trainable copies of networks of one shape, as an actor for PPO."""
 
     def __init__(self, policies: Sequence[Network], temperature: float) -> None:
-        self._model, self._temperature = policies[0], temperature
-        self._tensors = [
-            {
-                name: torch.stack([p.nodes[i].tensors[name] for p in policies]).requires_grad_()
-                for name in layer.tensors
-            }
-            for i, layer in enumerate(self._model.nodes)
-        ]
+        self._copies, self._temperature = [x.trainable() for x in policies], temperature
         for tensor in self.parameters():
             tensor.register_hook((tensor.detach() != 0).mul)  # type: ignore[no-untyped-call]
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [self.member(k).through_nodes(inputs) for k, inputs in enumerate(x)]
+        outputs = [copy.from_inputs(own)[0] for copy, own in zip(self._copies, x, strict=True)]
         return torch.stack(outputs) / self._temperature
 
     def parameters(self) -> list[Tensor]:
-        return [tensor for layer in self._tensors for tensor in layer.values()]
+        return [x for copy in self._copies for x in copy.parameters() if x.requires_grad]
 
     def member(self, k: int, *, finished: bool = False) -> Network:
-        layers = [
-            replace(
-                layer,
-                tensors={n: t[k].detach().clone() if finished else t[k] for n, t in own.items()},
-            )
-            for layer, own in zip(self._model.nodes, self._tensors, strict=True)
-        ]
-        return with_nodes(self._model, layers, "trained further")
+        copy = self._copies[k]
+        return with_nodes(copy, copy.nodes, "trained further") if finished else copy
 
 
 def _temperature(policy: Network, states: Array) -> float:

@@ -66,5 +66,5 @@ def test_random_actions_are_said_to_be_fixed_or_are_refused():
 
 def test_pruning_reaches_the_weights_inside_an_ensemble():
     policy = prune(load_policy(FILES / "dqn_qr.d3"), 0.5)
-    inner = [layer.tensors["weight"] for layer in policy.nodes[0].chains[1] if layer.tensors]
-    assert all((weight == 0).any() for weight in inner)
+    inner = [node.tensors["weight"] for node in policy.nodes if node.tensors]
+    assert policy.nodes[-2].op == "concat" and all((weight == 0).any() for weight in inner)

@@ -129,14 +129,14 @@ def test_convolutions(export, plain):
     head = nn.Linear(body(torch.zeros(1, 2, 9, 11)).shape[1], 3)
     module = Forward(lambda p, x: p[1](p[0](x / 255)), body, head)
     policy = assert_as_runtime(export(module, torch.zeros(1, 2, 9, 11)), (2, 9, 11))
-    assert ("conv" in [layer.op for layer in policy.nodes]) == plain
+    assert [node.op for node in policy.nodes].count("conv") == (1 if plain else 2)
 
 
 def test_gradients_are_those_of_the_exported_module(export):
     module, x = GRAPHS["residual"](), torch.randn(7, 5, requires_grad=True)
     policy = load_policy(export(module, torch.zeros(1, 5)))
     ours, theirs = (
-        torch.autograd.grad(f(x).square().sum(), x)[0] for f in (policy.differentiable, module)
+        torch.autograd.grad(f(x).square().sum(), x)[0] for f in (lambda x: policy(x)[0], module)
     )
     torch.testing.assert_close(ours, theirs)
 

@@ -22,7 +22,7 @@ from support import Explosive, Noise, box
 from torch import nn
 
 from rlaudit import InputError, load_policy, save_policy
-from rlaudit.policies.graph.nodes import ACTIVATIONS
+from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 
@@ -206,7 +206,7 @@ def test_a_frame_stack_after_normalisation_is_the_policys_state(tmp_path):
 
 class Doubling(FlattenExtractor):
     def forward(self, observations):
-        return 2 * observations
+        return 2 * observations.sort().values  # no node sorts, so this stays code
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_an_extractor_that_the_user_names_gets_the_files_weights(
         load_policy(tmp_path / "model")
     policy = load_policy(tmp_path / "model", module=extractor)
     assert_same_actions(model, policy, space)
-    assert isinstance(policy, Network) == (extractor is Squeezing)
+    assert isinstance(policy, Network) == (extractor is not Doubling)
 
 
 def test_an_extractors_settings_cannot_name_code(saved, tmp_path):

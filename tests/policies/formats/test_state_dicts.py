@@ -128,7 +128,7 @@ class Plain(nn.Module):
 
 class Odd(Plain):
     def forward(self, x):
-        return super().forward(x) * x[:, :1].sin()
+        return super().forward(x) * x.sort().values[:, :1]  # no node sorts
 
 
 @pytest.mark.parametrize("kind", [Plain, Odd])

@@ -21,7 +21,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
-from rlaudit.training.recurrent import TrainingSet, can_fit, fit
+from rlaudit.training.recurrent import TrainingSet, fit
 from rlaudit.worlds.matches import Seating, play_batches
 from rlaudit.worlds.seating import BUILT_IN, GameLike, seat_players
 
@@ -153,10 +153,10 @@ def _seating_of(
         raise InputError(
             "A repair starts from a scan. Pass what `scan` returned, or its JSON file."
         )
-    if not (isinstance(agent, Network) and can_fit(agent)):
+    if not isinstance(agent, Network):
         raise InputError(
             "A repair trains the agent's network, which rlaudit does not hold here. Give the agent "
-            "as a Stable-Baselines3 zip or an rlaudit policy, not as code or ONNX."
+            "as a file, not as code."
         )
     if found.verdict != "finding" and not (found.verdict == "inconclusive" and found.shortest):
         raise InputError(

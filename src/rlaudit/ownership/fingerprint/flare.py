@@ -91,11 +91,11 @@ def _gradients(owner: Network, helpers: Sequence[Network], observations: Array) 
     gradients = []
     for block in np.array_split(observations, 1 + len(observations) // 64):
         x = torch.tensor(block, dtype=torch.float32, requires_grad=True)
-        logits = owner.differentiable(x)
+        logits = owner(x)[0]
         chosen = logits.argmax(dim=1)
         held, agreeing = torch.zeros(len(x)), torch.zeros(len(x))
         for helper in helpers:
-            theirs = helper.differentiable(x)
+            theirs = helper(x)[0]
             agrees = theirs.argmax(dim=1) == chosen
             held = held + agrees * functional.cross_entropy(theirs, chosen, reduction="none")
             agreeing += agrees

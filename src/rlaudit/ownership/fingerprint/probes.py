@@ -145,7 +145,7 @@ def _steered(
         change = np.zeros(images.shape, dtype=np.float32)
         for block in np.array_split(np.arange(len(images)), 1 + len(images) // 64):
             x = torch.tensor(images[block], dtype=torch.float32, requires_grad=True)
-            pull = (owner.differentiable(x) * torch.tensor(direction * wish[block])).sum()
+            pull = (owner(x)[0] * torch.tensor(direction * wish[block])).sum()
             change[block] = torch.autograd.grad(pull, x)[0].sign().numpy()
         sides.append(shifted(states.space, images, np.float32(epsilon) * states.span * change))
     return sides[0], sides[1]

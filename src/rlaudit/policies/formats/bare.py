@@ -1,4 +1,4 @@
-"""Making a policy of layers from a file that says little or nothing of its spaces."""
+"""Making a policy of nodes from a file that says little or nothing of its spaces."""
 
 import io
 import zipfile
@@ -15,7 +15,8 @@ from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, network_samples
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
 from rlaudit.policies.formats.tensors import open_zip, read_entry
-from rlaudit.policies.graph.nodes import Node, affine, try_out
+from rlaudit.policies.graph.nodes import Node, affine
+from rlaudit.policies.graph.program import Program
 from rlaudit.policies.network import Network, Normalizer, check_finite
 from rlaudit.policies.policy import Origin, Outputs
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded, width
@@ -75,7 +76,7 @@ def bare_policy(
     if answers.normalize is not None and isinstance(observations, Joined):
         raise InputError(f"--normalize does not apply to the several inputs of {name}.")
     normalizer = normalizer or given_normalizer(answers, width(observations), name)
-    actions: Space = unbounded((try_out(layers, width(observations)).numel(),))
+    actions: Space = unbounded((Program(layers).try_out(width(observations))[0].numel(),))
     if isinstance(outputs, Discrete):
         actions, outputs = outputs, "choices"
     if answers.rescale is not None and outputs == "choices":
@@ -96,6 +97,27 @@ def bare_policy(
         outputs = "values"
     origin = noting(origin, outputs=outputs)
     return replace(policy, nodes=tuple(layers), action_space=actions, origin=origin)
+
+
+def lift_scaling(nodes: Sequence[Node]) -> tuple[list[Node], Normalizer | None]:
+    """Take a leading scale, shift and clip out as observation statistics, as a zip holds them."""
+    scale, shift, rest = np.ones(1), np.zeros(1), list(nodes)
+
+    def starts_with(op: str) -> bool:
+        """Whether that node comes first, and no later one reads the input past it."""
+        bypassed = any(back > i + 1 for i, node in enumerate(rest[1:]) for back in node.inputs)
+        return len(rest) > 1 and rest[0].op == op and not bypassed
+
+    while starts_with("affine") and (rest[0].tensors["scale"] > 0).all():
+        times, plus = (rest[0].tensors[k].double().numpy().ravel() for k in ("scale", "shift"))
+        scale, shift, rest = scale * times, shift * times + plus, rest[1:]
+    if len(rest) == len(nodes):
+        return rest, None
+    clip = np.inf
+    if starts_with("hardtanh") and rest[0].options["min_val"] == -rest[0].options["max_val"] < 0:
+        clip, rest = rest[0].options["max_val"], rest[1:]
+    mean, std = (np.array(x, np.float32) for x in np.broadcast_arrays(-shift / scale, 1 / scale))
+    return rest, Normalizer(mean, std, clip)
 
 
 def unscaled(origin: Origin, answers: Answers, shape: tuple[int, ...] = ()) -> Origin:

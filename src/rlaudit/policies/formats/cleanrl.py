@@ -13,7 +13,8 @@ from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.graph.nodes import ACTIVATIONS, Node, image_layer
+from rlaudit.policies.graph.nodes import Node, image_layer
+from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import ATARI_SERVE, Origin
 from rlaudit.policies.spaces import unbounded

@@ -132,13 +132,13 @@ class _Parts:
             return self._network("policy", "actor_encoder_factory")
         count = len({key.partition(".")[0] for key in self.saved["q_funcs"]})
         critics = [self._values(i, "encoder_factory", self.size) for i in range(count)]
-        values = [branches(*critics), Node("mean", options={"groups": count})]
+        values = [*branches(*critics), Node("mean", options={"groups": count})]
         values = critics[0] if count == 1 else values
         if kind != "discrete_bcq":
             return values
         options = {"log_ratio": math.log(self.params["action_flexibility"])}
         imitator = self._network("imitator", "encoder_factory")
-        return [branches(values, imitator), Node("allowed", options=options)]
+        return [*branches(values, imitator), Node("allowed", options=options)]
 
     def actor(self, kind: str) -> list[Node]:
         if kind == "bc":
@@ -156,21 +156,21 @@ class _Parts:
                 unbounded((count, 2 * self.size)).shape
             )
             judge = self._values(0, "critic_encoder_factory", 1)
-            propose = [decoded, *self._perturbed("policy")]
-            return [best_of(torch.tensor(latents).float().clamp(-0.5, 0.5), propose, judge)]
+            propose = [*decoded, *self._perturbed("policy")]
+            return best_of(torch.tensor(latents).float().clamp(-0.5, 0.5), propose, judge)
         latent = [
             *self._network("policy", "actor_encoder_factory"),
             Node("tanh"),
             affine(2.0, 0.0),
         ]
-        after = decoder if kind == "plas" else [decoded, *self._perturbed("perturbation")]
-        return [branches([], latent), *after]
+        after = decoder if kind == "plas" else [*decoded, *self._perturbed("perturbation")]
+        return [*branches([], latent), *after]
 
     def _perturbed(self, module: str) -> list[Node]:
         """From an observation joined to an action, to that action slightly changed."""
         change = self._network(module, "actor_encoder_factory")
         change += [Node("tanh"), affine(float(self.params["action_flexibility"]), 0.0)]
-        return [*_sum([columns(self.shape[0])], change), Node("hardtanh")]
+        return [*branches([columns(self.shape[0])], change, join="add"), Node("hardtanh")]
 
     def _values(self, index: int, factory: str, count: int) -> list[Node]:
         """One critic's expected values. A mean of quantiles is folded into its last layer."""
@@ -243,15 +243,11 @@ def _norm(module: Mapping[str, Tensor]) -> Node:
     return affine(scale, module["bias"] - scale * module["running_mean"])
 
 
-def _sum(one: list[Node], another: list[Node]) -> list[Node]:
-    return [branches(one, another), Node("mean", options={"groups": 2}), affine(2.0, 0.0)]
-
-
 def _simba(modules: list[dict[str, Tensor]]) -> list[Node]:
     first, *blocks, last = modules
     layers = [Node("linear", first)]
     for block in blocks:
         norm, widen, narrow = _modules(block, "_layers.")
         inner = [_norm(norm), Node("linear", widen), Node("relu"), Node("linear", narrow)]
-        layers += _sum([], inner)
+        layers += branches([], inner, join="add")
     return [*layers, _norm(last)]

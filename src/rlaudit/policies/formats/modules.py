@@ -16,10 +16,11 @@ from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, sample_outputs
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.formats.tracing import as_layers, code_of, fill
-from rlaudit.policies.live import LivePolicy, run_module, wrap_live
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, traced
+from rlaudit.policies.live import LivePolicy, call_with, wrap_live
+from rlaudit.policies.policy import Outputs, Policy
 from rlaudit.policies.spaces import Array, unbounded
+from rlaudit.policies.traceable import Traceable
 
 
 def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
@@ -34,10 +35,11 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
         origin_of(path, answers), outputs="stretch" if answers.rescale == "env" else None
     )
     if not (hasattr(module, "step") or hasattr(module, "act")):
-        first = next((x for x in module.modules() if isinstance(x, nn.Linear)), None)
-        shape = (first.in_features,) if first else None
-        if shape and (layers := as_layers(module, shape)):
-            return bare_policy(layers, unbounded(shape), "values", origin, answers)
+        shape = input_shape(module)
+        if shape and (nodes := traced(partial(run_module, module), shape)):
+            whole = not run_module(module, np.zeros((1, *shape))).is_floating_point()
+            outputs: Outputs = "choices" if whole else "values"
+            return bare_policy(nodes, unbounded(shape), outputs, origin, answers)
         if shape and answers.rescale is None and _within_one(module, shape):
             origin = noting(origin, f"{path} {UNIT_NOTE} Pass --rescale.", outputs="unit")
 
@@ -45,17 +47,16 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
     assert isinstance(inner, LivePolicy)
     normalizer = given_normalizer(answers, None, str(path))
 
-    def step(seen: Any, state: Array | None) -> tuple[Any, Any]:
+    def step(seen: Any, state: Array | None, mask: Any = None, rng: Any = None) -> tuple[Any, Any]:
         if normalizer is not None:
             seen = normalizer(seen.reshape(len(seen), -1)).reshape(seen.shape).astype(np.float32)
         with torch.no_grad():
-            if hasattr(module, "step") or hasattr(module, "act"):
-                actions, state = inner._user_step(seen, state)
-            else:
-                actions, state = run_module(module, seen), None
+            actions, state = call_with(inner._user_step, seen, state, mask=mask, rng=rng)
         return answers.rescaled(actions), state
 
-    return LivePolicy(step, origin, inner.observation_space, inner.action_space, dictionaries=True)
+    spaces = inner.observation_space, inner.action_space
+    traceable = None if inner.module is None else Traceable(module, normalizer, answers.bounds())
+    return LivePolicy(step, origin, *spaces, dictionaries=True, module=traceable)
 
 
 def _within_one(module: nn.Module, shape: tuple[int, ...]) -> bool:

@@ -1,19 +1,32 @@
 """rlaudit's own policy format. `docs/formats.md` describes it."""
 
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlaudit.policies.graph.nodes import FIRST_KINDS, Node
+from rlaudit.policies.formats.onnx_plan import Plan
+from rlaudit.policies.graph.budget import check_count
+from rlaudit.policies.graph.nodes import Node, best_of, branches, is_chain
+from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Joined, space_from_arrays, space_to_arrays
 from rlaudit.storage.files import sha256
-from rlaudit.storage.pickles import PastLimitError
 from rlaudit.storage.store import Record, open_record
 
-MAX_LAYERS = 1000
+_FORMAT_1_OPS = {
+    *ACTIVATIONS,
+    *("linear", "affine", "prelu", "mean", "image", "conv", "flatten", "bcq", "lstm", "gru"),
+}
+_NESTED = ("graph", "branches", "best")
+"""Format 2 had these layers, which held other layers inside them."""
 
 
 def read_native(path: Path) -> Network:
@@ -22,14 +35,16 @@ def read_native(path: Path) -> Network:
 
 
 def to_record(policy: Network) -> Record:
+    if policy.stored is not None:
+        return policy.stored
     arrays = space_to_arrays(policy.observation_space, "observation_space")
     arrays |= space_to_arrays(policy.action_space, "action_space")
     networks = {"layers": policy.nodes, "critic": policy.critic}
     arrays |= {
         f"{network}.{i}.{name}": tensor.numpy()
-        for network, layers in networks.items()
-        for i, layer in enumerate(layers)
-        for name, tensor in layer.tensors.items()
+        for network, nodes in networks.items()
+        for i, node in enumerate(nodes)
+        for name, tensor in node.tensors.items()
     }
     if scale := policy.normalizer:
         arrays |= {
@@ -38,20 +53,32 @@ def to_record(policy: Network) -> Record:
             "normalizer.clip": np.array([scale.clip], dtype=np.float64),
         }
     header = {
-        **{
-            network: [{"kind": x.op, "options": dict(x.options)} for x in layers]
-            for network, layers in networks.items()
-        },
+        **{network: [_entry(node) for node in nodes] for network, nodes in networks.items()},
         "frames": policy.frames,
         "squash": policy.squash,
         "origin": policy.origin.model_dump(mode="json", exclude={"name", "files"}),
+        **({"chunk": policy.chunk} if policy.chunk > 1 else {}),
     }
-    later = (
-        {layer.op for layer in (*policy.nodes, *policy.critic)} - FIRST_KINDS
-        or isinstance(policy.observation_space, Joined)
-        or policy.origin.outputs
+    return Record(header, arrays, 1 if _fits_format_1(policy) else 3)
+
+
+def _entry(node: Node) -> dict[str, Any]:
+    inputs = {} if is_chain([node]) else {"inputs": list(node.inputs)}
+    return {"kind": node.op, "options": dict(node.options), **inputs}
+
+
+def _fits_format_1(policy: Network) -> bool:
+    nodes = (*policy.nodes, *policy.critic)
+    return (
+        is_chain(nodes)
+        and all(node.op in _FORMAT_1_OPS for node in nodes)
+        and all(
+            list(x.options) == ["stride"] and "bias" in x.tensors for x in nodes if x.op == "conv"
+        )
+        and not isinstance(policy.observation_space, Joined)
+        and not policy.origin.outputs
+        and policy.chunk == 1
     )
-    return Record(header, arrays, 2 if later else 1)
 
 
 def from_record(record: Record, name: str, files: dict[str, str]) -> Network:
@@ -60,30 +87,59 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> Network:
     if "normalizer.mean" in arrays:
         mean, std, clip = (arrays[f"normalizer.{part}"] for part in ("mean", "std", "clip"))
         normalizer = Normalizer(mean, std, clip.item())
-    return Network(
+    policy = Network(
         space_from_arrays(arrays, "observation_space"),
         space_from_arrays(arrays, "action_space"),
-        _layers(record, "layers"),
+        _nodes(record, "layers"),
         normalizer,
         frames=int(header["frames"]),
         squash=bool(header["squash"]),
         origin=Origin.model_validate(
             header["origin"] | {"name": name, "files": files, "local_files": ()}
         ),
-        critic=_layers(record, "critic"),
+        critic=_nodes(record, "critic"),
+        chunk=int(header.get("chunk", 1)),
     ).checked()
+    if any(entry["kind"] in _NESTED for entry in header["layers"]):
+        policy.stored = replace(record, format=2)
+    return policy
 
 
-def _layers(record: Record, network: str) -> tuple[Node, ...]:
-    layers, listed = [], record.header.get(network, ())
-    if len(listed) > MAX_LAYERS:
-        raise PastLimitError(f"it is over the limit of {MAX_LAYERS:,} layers")
-    for i, layer in enumerate(listed):
-        prefix = f"{network}.{i}."
-        tensors = {
-            key.removeprefix(prefix): torch.tensor(array)
-            for key, array in record.arrays.items()
-            if key.startswith(prefix)
-        }
-        layers.append(Node(layer["kind"], tensors, dict(layer["options"])))
-    return tuple(layers)
+def _nodes(record: Record, network: str) -> tuple[Node, ...]:
+    listed = record.header.get(network, ())
+    check_count(len(listed))
+    tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, array in record.arrays.items():
+        if key.startswith(f"{network}."):
+            _, place, name = key.split(".", 2)
+            tensors[place][name] = torch.tensor(array)
+    nodes: list[Node] = []
+    for i, entry in enumerate(listed):
+        inputs = tuple(map(int, entry.get("inputs", [1])))
+        nodes += _unnested(Node(entry["kind"], tensors[str(i)], dict(entry["options"]), inputs))
+        check_count(len(nodes))
+    return tuple(nodes)
+
+
+def _unnested(node: Node) -> list[Node]:
+    if node.op == "graph":
+        return Plan.model_validate(json.loads(node.options["plan"])).traced(node.tensors)
+    if node.op not in _NESTED:
+        return [node]
+    chains = _chains(json.loads(node.options["chains"]), node.tensors)
+    return branches(*chains) if node.op == "branches" else best_of(node.tensors["latents"], *chains)
+
+
+def _chains(listed: list[list[Any]], tensors: Mapping[str, Tensor]) -> list[list[Node]]:
+    """Tensor "weight.1.0" is "weight" of chain 1's layer 0."""
+    inside: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        name, *place = key.rsplit(".", 2)
+        inside[tuple(place)][name] = tensor
+    chains: list[list[Node]] = []
+    for i, chain in enumerate(listed):
+        chains.append([])
+        for j, (op, options) in enumerate(chain):
+            chains[i] += _unnested(Node(op, inside[str(i), str(j)], options))
+            check_count(sum(map(len, chains)) + len(chains))
+    return chains

@@ -1,10 +1,9 @@
-"""An ONNX model, as layers where it is a plain chain and as a graph otherwise.
+"""An ONNX model.
 
 The model is run once here, on zeros. That shows every shape, and turns all that does not depend on
-the observation into constants.
+the observation into constants. What the action needs of the rest is then traced.
 """
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,13 @@ from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming, one_line
 from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
-from rlaudit.policies.formats.bare import bare_policy, noting, origin_of, unscaled
-from rlaudit.policies.formats.onnx_chain import RESHAPING, as_chain, lift_scaling
+from rlaudit.policies.formats.bare import bare_policy, lift_scaling, noting, origin_of, unscaled
 from rlaudit.policies.formats.onnx_file import Weights, read_model
 from rlaudit.policies.formats.onnx_operators import OPERATORS
+from rlaudit.policies.formats.onnx_plan import MAX_OPERATORS, Call, Feed, Plan
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
-from rlaudit.policies.graph.nodes import Node
-from rlaudit.policies.graph.plan import MAX_NODES, Budget, Feed, Plan, TooCostlyError
-from rlaudit.policies.graph.plan import Node as PlanNode
+from rlaudit.policies.graph.budget import Budget, TooCostlyError
+from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.policies.network import Network, check_finite
 from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import shape_of
@@ -34,7 +32,7 @@ _OLDEST_OPSET = 7
 _MOST_PORTS = 256
 _KINDS = {1: "float", 10: "float", 11: "float", 16: "float", 9: "bool"}
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
-_WEIGHTED = ("Gemm", "MatMul", "Conv", "LSTM", "GRU", "RNN")
+_RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast", "Dropout")
 _SCALING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "OneHot", "Equal", "Gather")
 
 
@@ -42,32 +40,32 @@ def read_onnx(path: Path, answers: Answers) -> Network:
     answers.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
     name = str(path)
     with blaming(f"{path} is damaged or cut short", "Export or download it again."):
-        trace = _Trace(read_model(path), path)
-        signature = signature_of(trace.inputs, trace.outputs, answers, name)
+        model = _DryRun(read_model(path), path)
+        signature = signature_of(model.inputs, model.outputs, answers, name)
         for port in (signature.action, *(after for _, after in signature.memory)):
-            if port.name in trace.failures:
-                raise InputError(f"{path} {trace.failures[port.name]}")
-        output, outputs = trace.before_choice(signature)
-        plan, constants = trace.plan(signature, output)
-        check_finite(constants.values(), name)
+            if port.name in model.failures:
+                raise InputError(f"{path} {model.failures[port.name]}")
+        output, outputs = model.before_choice(signature)
+        plan, constants = model.plan(signature, output)
+        # One infinite number is a mask or an open bound, and no sign of divergence.
+        check_finite((t for t in constants.values() if t.numel() > 1), name)
 
         origin = origin_of(path, answers)
-        files = origin.files | {str(file): sha256(file) for file in sorted(trace.weights.files)}
+        files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
         origin = noting(origin, *signature.notes, files=files)
         space = signature.space
         if not _scales(plan):
             origin = unscaled(origin, answers, shape_of(space))
-        text = json.dumps(plan.model_dump(), separators=(",", ":"))
-        graph = Node("graph", constants, {"plan": text})
-        with blaming(f"{path} cannot be run for many observations at once", OWN_CODE):
-            graph.graph  # noqa: B018
-        layers, normalizer = as_chain(graph, trace.shapes()) or [graph], None
+        try:
+            nodes, normalizer = plan.traced(constants), None
+        except UnsupportedError as error:
+            raise InputError(f"{path} {error}. {OWN_CODE}") from error
         if answers.normalize is None and answers.pixel_scale is None:
-            layers, normalizer = lift_scaling(layers)
-        return bare_policy(layers, space, outputs, origin, answers, normalizer)
+            nodes, normalizer = lift_scaling(nodes)
+        return bare_policy(nodes, space, outputs, origin, answers, normalizer)
 
 
-class _Trace:
+class _DryRun:
     """Every value of a model for one observation of zeros, and the nodes that vary with it."""
 
     def __init__(self, model: Any, path: Path) -> None:
@@ -75,9 +73,8 @@ class _Trace:
         self.values: dict[str, Tensor] = {}
         self.failures: dict[str, str] = {}
         """Why a value could not be worked out. That matters only if the action needs it."""
-        self._makers: dict[str, PlanNode] = {}
+        self._makers: dict[str, Call] = {}
         self._feeds: dict[str, Feed] = {}
-        self._names: dict[str, str] = {}
         graph = model.graph
         self._opset = max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
         if self._opset < _OLDEST_OPSET:
@@ -114,8 +111,8 @@ class _Trace:
 
     def _run(self, graph: Any) -> None:
         self._count += len(graph.node)
-        if self._count > MAX_NODES:
-            raise TooCostlyError(f"it is over the limit of {MAX_NODES:,} operators")
+        if self._count > MAX_OPERATORS:
+            raise TooCostlyError(f"it is over the limit of {MAX_OPERATORS:,} operators")
         self.weights.reserve(graph.initializer)
         self.values |= {tensor.name: self.weights.read(tensor) for tensor in graph.initializer}
         for proto in graph.node:
@@ -143,7 +140,7 @@ class _Trace:
             attributes = {k: v.item() if torch.is_tensor(v) else v for k, v in attributes.items()}
             attributes |= {"opset": self._opset, "outputs": len(proto.output)}
             inputs, outputs = list(proto.input), list(proto.output)
-            self._apply(PlanNode(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
+            self._apply(Call(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
         except (InputError, TooCostlyError):
             raise
         except Exception as error:
@@ -151,7 +148,7 @@ class _Trace:
             return f"has a {op} that cannot be run ({reason}). Export it again. {OWN_CODE}"
         return None
 
-    def _apply(self, node: PlanNode) -> None:
+    def _apply(self, node: Call) -> None:
         varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
         # Rearranging weights costs no more than they do, so it counts as reading them.
         free = not varying and node.op in ("Identity", "Transpose", "Unsqueeze", "Squeeze")
@@ -173,9 +170,7 @@ class _Trace:
         for inner, outer in zip(graph.output, proto.output, strict=True):
             if inner.name in self.failures:
                 return self.failures[inner.name]
-            self._apply(
-                PlanNode(op="Identity", inputs=[inner.name], outputs=[outer], attributes={})
-            )
+            self._apply(Call(op="Identity", inputs=[inner.name], outputs=[outer], attributes={}))
         return None
 
     def _attribute(self, proto: Any) -> Any:
@@ -190,10 +185,10 @@ class _Trace:
                 return list(proto.ints or proto.floats)
         return {proto.INT: proto.i, proto.FLOAT: proto.f}[proto.type]
 
-    def _source(self, name: str) -> PlanNode | None:
+    def _source(self, name: str) -> Call | None:
         """The node behind a value, past those that only reshape it."""
         node = self._makers.get(name)
-        while node and node.op in RESHAPING:
+        while node and node.op in _RESHAPING:
             before = self.values[node.inputs[0]]
             after = self.values[node.outputs[0]]
             if (
@@ -216,7 +211,7 @@ class _Trace:
             logits = node.inputs[0]
         return logits, Discrete(self.values[logits].numel() // copies)
 
-    def _keeps_order(self, node: PlanNode, copies: int) -> bool:
+    def _keeps_order(self, node: Call, copies: int) -> bool:
         shape = self.values[node.outputs[0]].shape
         if len(shape) != 2 or shape[0] != copies or self.values[node.inputs[0]].shape != shape:
             return False
@@ -225,52 +220,26 @@ class _Trace:
         return node.op in ("Softmax", "LogSoftmax") and node.attributes.get("axis", 1) in (1, -1)
 
     def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
-        """The nodes that the action and the memory need, and their constants under new names."""
+        """The nodes that the action and the memory need, and their constants."""
         needed = {output, *(after.name for _, after in signature.memory)}
-        nodes: list[PlanNode] = []
+        nodes: list[Call] = []
         for node in reversed({id(node): node for node in self._makers.values()}.values()):
             if needed & {*node.outputs} - {""}:
                 nodes.insert(0, node)
                 needed |= {*node.inputs}
         fixed = {port.name for port in signature.starts}
-        # Pruning goes by the first word of a tensor's name.
-        weights = {name for node in nodes if node.op in _WEIGHTED for name in node.inputs[1:3]}
-        names, constants = {"": ""}, {}
-        for i, (name, value) in enumerate(self.values.items()):
-            if not name:
-                continue
-            if name not in needed or (self._varies(name) and name not in fixed):
-                names[name] = f"x.{i}"
-            else:
-                names[name] = (
-                    f"{'weight' if name in weights and value.ndim > 1 else 'constant'}.{i}"
-                )
-                # One infinite number is a mask or an open bound, and no sign of divergence.
-                lone = value.numel() == 1 and value.is_floating_point()
-                constants[names[name]] = value.nan_to_num(torch.nan) if lone else value
+        constants = {
+            name: value
+            for name, value in self.values.items()
+            if name in needed and (name in fixed or not self._varies(name))
+        }
         self.weights.hold(constants.values())
-        self._names = names
-
-        def feed(port: Port, copies: int) -> Feed:
-            update = {"name": names[port.name], "copies": copies}
-            return self._feeds[port.name].model_copy(update=update)
-
-        def renamed(node: PlanNode) -> PlanNode:
-            update = {
-                k: [names.get(x, "") for x in getattr(node, k)] for k in ("inputs", "outputs")
-            }
-            return node.model_copy(update=update)
-
-        plan = Plan(
-            observations=[feed(port, _copies(port)) for port in signature.observations],
-            memory=[(feed(before, 1), names[after.name]) for before, after in signature.memory],
-            nodes=[renamed(node) for node in nodes],
-            output=names[output],
-        )
-        return plan, {name: value.contiguous() for name, value in constants.items()}
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {new: tuple(self.values[old].shape) for old, new in self._names.items() if old}
+        observations = [
+            self._feeds[port.name].model_copy(update={"copies": _copies(port)})
+            for port in signature.observations
+        ]
+        memory = [(self._feeds[before.name], after.name) for before, after in signature.memory]
+        return Plan(observations=observations, memory=memory, nodes=nodes, output=output), constants
 
 
 def _scales(plan: Plan) -> bool:
@@ -280,7 +249,7 @@ def _scales(plan: Plan) -> bool:
         if raw & {*node.inputs}:
             if node.op in _SCALING:
                 return True
-            if node.op in (*RESHAPING, "Transpose", "Concat"):
+            if node.op in (*_RESHAPING, "Transpose", "Concat"):
                 raw |= {*node.outputs}
     return False
 

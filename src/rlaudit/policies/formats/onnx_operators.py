@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from rlaudit.policies.graph.budget import WORK_A_CALL
 
 Attributes = Mapping[str, Any]
 Operator = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -44,8 +47,7 @@ def _clip(
     a: Attributes, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
 ) -> Tensor:
     low_value, high_value = (a.get(k) if t is None else t for k, t in (("min", low), ("max", high)))
-    x = x if low_value is None else x.clamp(min=low_value)
-    return x if high_value is None else x.clamp(max=high_value)
+    return x if low_value is None and high_value is None else x.clamp(low_value, high_value)
 
 
 def _gemm(a: Attributes, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -145,10 +147,11 @@ def _padding(a: Attributes, x: Tensor, kernel: list[int]) -> list[int]:
 
 def _conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     convolve = {3: functional.conv1d, 4: functional.conv2d}[x.ndim]
-    x = functional.pad(x, _padding(a, x, list(weight.shape[2:])))
-    return convolve(
-        x, weight, bias, a.get("strides", 1), 0, a.get("dilations", 1), a.get("group", 1)
-    )
+    pads = _padding(a, x, list(weight.shape[2:]))
+    if pads[::2] != pads[1::2]:
+        x, pads = functional.pad(x, pads), [0] * len(pads)
+    strides, dilations = a.get("strides", 1), a.get("dilations", 1)
+    return convolve(x, weight, bias, strides, pads[::-2], dilations, a.get("group", 1))
 
 
 def _pool(mean: bool, a: Attributes, x: Tensor) -> Tensor:
@@ -175,8 +178,9 @@ def _batch_norm(a: Attributes, x: Tensor, *moments: Tensor) -> Tensor:
 
 
 def _layer_norm(a: Attributes, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
-    x = functional.layer_norm(x, x.shape[a.get("axis", -1) :], eps=a.get("epsilon", 1e-5)) * scale
-    return x if shift is None else x + shift
+    shape = x.shape[a.get("axis", -1) :]
+    shift = None if shift is None else shift.expand(shape)
+    return functional.layer_norm(x, shape, scale.expand(shape), shift, a.get("epsilon", 1e-5))
 
 
 def _dropout(a: Attributes, x: Tensor, ratio: Any = None, training: Tensor | None = None) -> Tensor:
@@ -205,23 +209,25 @@ def _recurrent(
     h, c = (
         x.new_zeros(x.shape[1], feedback.shape[1]) if t is None else t[0] for t in (hidden, cell)
     )
+    order = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}[kind]
+    weights = [
+        torch.unflatten(t, 0, (len(order), -1))[order].flatten(0, 1)
+        for t in (weight, feedback, bias_in, bias_back)
+    ]
     outputs = []
     for step in x:
-        fed, back = step @ weight.T + bias_in, h @ feedback.T + bias_back
         if kind == "LSTM":
-            admit, emit, keep, candidate = (fed + back).chunk(4, dim=-1)
-            c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
-            h = emit.sigmoid() * c.tanh()
-        elif kind == "GRU":
-            keep, reset, _ = (fed + back).sigmoid().chunk(3, dim=-1)
-            units = h.shape[-1]
-            if a.get("linear_before_reset"):
-                recalled = reset * back[:, -units:]
-            else:
-                recalled = (reset * h) @ feedback[-units:].T + bias_back[-units:]
-            h = (1 - keep) * (fed[:, -units:] + recalled).tanh() + keep * h
+            h, c = torch.lstm_cell(step, (h, c), *weights)
+        elif kind == "RNN":
+            total = functional.linear(step, weight, bias_in + bias_back) + h @ feedback.T
+            h = total.tanh() if activations == usual else total.relu()
+        elif a.get("linear_before_reset"):
+            h = torch.gru_cell(step, h, *weights)
         else:
-            h = (fed + back).tanh() if activations == usual else (fed + back).relu()
+            fed, units = functional.linear(step, weight, bias_in + bias_back), h.shape[-1]
+            keep, reset = (fed[:, :-units] + h @ feedback[:-units].T).sigmoid().chunk(2, dim=-1)
+            new = (fed[:, -units:] + (reset * h) @ feedback[-units:].T).tanh()
+            h = (1 - keep) * new + keep * h
         outputs.append(h)
     return torch.stack(outputs)[:, None], h[None], c[None]
 
@@ -275,7 +281,7 @@ OPERATORS: dict[str, Operator] = {
     "Concat": lambda a, *parts: torch.cat(parts, a["axis"]),
     "ConstantOfShape": lambda a, shape: torch.full(shape.tolist(), a.get("value", 0.0)),
     "Conv": _conv,
-    "Expand": lambda a, x, shape: x * x.new_ones(shape.tolist()),
+    "Expand": lambda a, x, shape: x.expand(np.broadcast_shapes(x.shape, shape.tolist())).clone(),
     "Flatten": lambda a, x: x.reshape(math.prod(x.shape[: a.get("axis", 1)]), -1),
     "GRU": partial(_recurrent, "GRU"),
     "Gather": _gather,
@@ -305,8 +311,6 @@ OPERATORS: dict[str, Operator] = {
     "Transpose": lambda a, x: x.permute(a.get("perm") or list(reversed(range(x.ndim)))),
     "Unsqueeze": _unsqueeze,
 }
-_OPERATIONS_A_CALL = 100_000
-"""About what one call into PyTorch takes as long as."""
 
 
 def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
@@ -348,11 +352,11 @@ def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
             channels = len(given[1]) if op == "Conv" else x.shape[1]
             depth = given[1][0].numel() if op == "Conv" else math.prod(kernel)
             values = len(x) * x.shape[1] * math.prod(sides) + places * (channels + depth)
-            return values, places * channels * depth + _OPERATIONS_A_CALL
+            return values, places * channels * depth + WORK_A_CALL
         case "LSTM" | "GRU" | "RNN":
             rows = max([x.shape[1], *(t.shape[1] for t in inputs[5:7] if t is not None)])
             values = len(x) * rows * max(given[1].shape[1], *given[2].shape[1:])
-            calls = 10 * len(x) * _OPERATIONS_A_CALL
+            calls = 10 * len(x) * WORK_A_CALL
             return values, len(x) * rows * (given[1].numel() + given[2].numel()) + calls
         case "Slice":
             depth = 1 + len(_short(given[1]) if len(given) > 1 else a["starts"])
@@ -360,7 +364,7 @@ def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
             _short(given[1].flatten())
         case _ if op in _ELEMENTWISE:
             values, depth = _broadcast([t.shape for t in given]), len(given)
-    return values, values * depth + len(given) * _OPERATIONS_A_CALL
+    return values, values * depth + len(given) * WORK_A_CALL
 
 
 def _short(sizes: Tensor) -> list[int]:

@@ -11,7 +11,8 @@ from torch import Tensor
 from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.policies.formats.sb3_parts import own_extractor
-from rlaudit.policies.graph.nodes import ACTIVATIONS, SETTINGS, Node, branches, image_layer
+from rlaudit.policies.graph.nodes import Node, branches, image_layer
+from rlaudit.policies.graph.operations import ACTIVATIONS, SETTINGS
 from rlaudit.policies.spaces import Joined, Space, shape_of, width
 from rlaudit.storage.inert_pickle import as_array, path_of
 
@@ -96,7 +97,7 @@ def build_layers(
             for key, chain in chains.items()
         ]
         plain = list(chains) == list(seen.parts) and all(len(way) == 1 for way in ways)
-        eyes = [] if plain else [branches(*ways)]
+        eyes = [] if plain else branches(*ways)
     else:
         eyes = parts.nature_cnn(prefix, shape_of(seen))
     return [*eyes, *layers], squash, [] if eyes else _critic(family, parts, layers)

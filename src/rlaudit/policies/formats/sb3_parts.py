@@ -1,7 +1,6 @@
 """What comes before a Stable-Baselines3 network: a dictionary's parts, and the user's extractor."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,20 +10,10 @@ from torch import Tensor, nn
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import whole_numbers
 from rlaudit.policies.formats.sb3_data import Statistics
-from rlaudit.policies.formats.tracing import as_layers, code_of, fill
+from rlaudit.policies.formats.user_modules import code_of, fill, traced
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.spaces import Joined, Space, choices, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import Inert, as_array, path_of
-
-
-@dataclass(frozen=True, eq=False)
-class CodeNode(Node):
-    """The user's code among stock layers. No file can hold it."""
-
-    function: Callable[[Tensor], Tensor] = field(kw_only=True)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.function(x)
 
 
 def part_chains(
@@ -69,8 +58,6 @@ def own_extractor(
     if not isinstance(extractor, nn.Module):
         raise InputError(f"{label} gave a {type(extractor).__name__}. Name the extractor's class.")
     fill(extractor, tensors, name, label)
-    if not isinstance(space, Joined) and (layers := as_layers(extractor, _shown(space))):
-        return layers
 
     def extract(x: Tensor) -> Tensor:
         inputs: Any = torch.unflatten(x, 1, _shown(space)) if not chains else {}
@@ -82,7 +69,12 @@ def own_extractor(
             features: Tensor = extractor(inputs)
         return features
 
-    return [*[branches(*chains.values())] * bool(chains), CodeNode("code", function=extract)]
+    inputs = (
+        sum(width(space.parts[k]) for k in chains) if isinstance(space, Joined) else width(space)
+    )
+    nodes = traced(extract, (inputs,))
+    before = branches(*chains.values()) if chains else []
+    return [*before, *([Node("code", options={"function": extract})] if nodes is None else nodes)]
 
 
 def _shown(space: Space) -> tuple[int, ...]:

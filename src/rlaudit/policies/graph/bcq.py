@@ -1,10 +1,12 @@
 """How a BCQ policy acts. Its tensors are "latents", and "weight.PART.N" and "bias.PART.N"."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from rlaudit.policies.graph.nodes import Node
 
 PERTURBATION = 0.05
 
@@ -22,10 +24,18 @@ def choose(tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
     return actions[torch.arange(len(x)), best]
 
 
-def decoder_layers(tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """The weights and biases that give the decoder's most typical action, that of latent 0."""
-    (weight, bias), *rest = _pairs(tensors, "decoder")
-    return [(weight[:, : -tensors["latents"].shape[1]], bias), *rest]
+def typical(nodes: Sequence[Node]) -> list[Node]:
+    """`nodes`, with BCQ's choice replaced by its decoder's most typical action, that of latent 0.
+
+    The decoder holds the imprint of the data, without the critic's choice on top.
+    """
+    if not nodes or nodes[0].op != "bcq":
+        return list(nodes)
+    (weight, bias), *rest = _pairs(nodes[0].tensors, "decoder")
+    decoder = []
+    for pair in [(weight[:, : -nodes[0].tensors["latents"].shape[1]], bias), *rest]:
+        decoder += [Node("linear", {"weight": pair[0], "bias": pair[1]}), Node("relu")]
+    return [*decoder[:-1], Node("tanh"), *nodes[1:]]
 
 
 def _pairs(tensors: Mapping[str, Tensor], part: str) -> list[tuple[Tensor, Tensor]]:

@@ -7,7 +7,6 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 
 from rlaudit.policies.graph import bcq
-from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors, choices, greedy_actions
@@ -28,7 +27,9 @@ class Fit:
 def measure_fit(policy: Policy, pool: Experience, *, weights: bool) -> Fit:
     """With `weights`, also use what only the holder of the policy's file can see."""
     space, logged = pool.action_space, as_vectors(pool.action_space, pool.actions)
-    network = _typical(policy) if weights and isinstance(policy, Network) else None
+    network = None
+    if weights and isinstance(policy, Network):
+        network = replace(policy, nodes=tuple(bcq.typical(policy.nodes)))
     discrete = network is not None and not isinstance(space, Box)
     answers = _replay(network or policy, pool, logits=discrete)
     vectors = _probabilities(pool, answers) if discrete else as_vectors(space, answers)
@@ -50,16 +51,6 @@ def measure_fit(policy: Policy, pool: Experience, *, weights: bool) -> Fit:
         }
         losses |= {name: loss for name, loss in white_box.items() if loss is not None}
     return Fit(errors, losses)
-
-
-def _typical(policy: Network) -> Network:
-    """For BCQ its decoder, which holds the data's imprint without the critic's choice on top."""
-    if not policy.nodes or policy.nodes[0].op != "bcq":
-        return policy
-    layers = []
-    for weight, bias in bcq.decoder_layers(policy.nodes[0].tensors):
-        layers += [Node("linear", {"weight": weight, "bias": bias}), Node("relu")]
-    return replace(policy, nodes=(*layers[:-1], Node("tanh"), *policy.nodes[1:]))
 
 
 def _probabilities(pool: Experience, logits: Array) -> Array:

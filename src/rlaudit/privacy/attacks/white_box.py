@@ -1,9 +1,9 @@
 """Losses that need a policy's weights, or its critic. Each is None where it does not apply."""
 
-from dataclasses import replace
-
 import numpy as np
 
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.program import run
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.training.experience import Experience
@@ -19,10 +19,10 @@ def gradient_loss(policy: Network, pool: Experience, errors: Array) -> Array | N
     dense = [i for i, layer in enumerate(policy.nodes) if layer.op == "linear"]
     if not dense or policy.nodes[dense[-1]].tensors["weight"].shape[1] > _WIDEST:
         return None
-    body = replace(policy, nodes=policy.nodes[: dense[-1]])
+    body = [*policy.nodes[: dense[-1]], Node("flatten", inputs=policy.nodes[dense[-1]].inputs)]
 
     def hidden(observations: Array) -> Array:
-        units = body.through_nodes(body.normalised(observations)).numpy()
+        units = run(body, policy.normalised(observations)).numpy()
         return np.concatenate([units, np.ones((len(units), 1), np.float32)], axis=1)
 
     sample = hidden(pool.observations[:: 1 + len(errors) // _SAMPLE]).astype(np.float64)

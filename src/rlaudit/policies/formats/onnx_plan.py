@@ -1,0 +1,80 @@
+"""The part of an ONNX model that the action needs, for one observation."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from rlaudit.policies.formats.onnx_operators import OPERATORS, cost
+from rlaudit.policies.graph.budget import Budget
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.tracing import trace
+
+MAX_OPERATORS = 5000
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Call(_Part):
+    op: str
+    inputs: list[str]
+    """An empty name leaves an optional input out."""
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+    def run(self, values: Mapping[str, Tensor], budget: Budget | None) -> dict[str, Tensor]:
+        inputs = [values[name] if name else None for name in self.inputs]
+        if budget is not None:
+            budget.spend(*cost(self.op, self.attributes, inputs))
+        made = OPERATORS[self.op](self.attributes, *inputs)
+        return dict(zip(self.outputs, made if isinstance(made, tuple) else [made], strict=False))
+
+
+class Feed(_Part):
+    """An input of the model. Its first `copies` rows are alike, where the batch size is fixed."""
+
+    name: str
+    shape: list[int]
+    kind: Literal["float", "int", "bool"] = "float"
+    copies: int = Field(default=1, ge=1)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) // self.copies
+
+    def filled(self, values: Tensor) -> Tensor:
+        if self.kind != "float":
+            values = values.round().long() if self.kind == "int" else values > 0.5
+        return values.expand(self.copies, -1).reshape(self.shape)
+
+
+class Plan(_Part):
+    """Policies of format 2 store this as it is, so its fields must stay."""
+
+    observations: list[Feed]
+    """They take the network's inputs, in order."""
+    memory: list[tuple[Feed, str]]
+    """Each with the output that it gets at the next step."""
+    nodes: list[Call] = Field(max_length=MAX_OPERATORS)
+    output: str
+
+    def traced(self, constants: Mapping[str, Tensor]) -> list[Node]:
+        feeds, budget = [*self.observations, *(feed for feed, _ in self.memory)], Budget()
+        budget.spend(sum(abs(math.prod(feed.shape)) for feed in feeds))
+
+        def act(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+            parts = torch.split(torch.cat([x, memory]), [feed.size for feed in feeds])
+            values = dict(constants)
+            values |= {f.name: f.filled(part) for f, part in zip(feeds, parts, strict=True)}
+            for call in self.nodes:
+                values |= call.run(values, budget)
+            after = [values[name].flatten().float() for _, name in self.memory]
+            return values[self.output].reshape(feeds[0].copies, -1)[0], torch.cat([x[:0], *after])
+
+        inputs = sum(feed.size for feed in self.observations)
+        return trace(act, inputs, sum(feed.size for feed in feeds) - inputs)

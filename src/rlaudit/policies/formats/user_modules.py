@@ -1,0 +1,104 @@
+"""The user's own `torch.nn.Module`: filling it with weights, and tracing it if it can be.
+
+A traced module can be saved, stored in a key, compared by `lineage` and repaired. Code can only be
+asked for actions.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.user_code import import_named, names_code
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.program import Program
+from rlaudit.policies.graph.tracing import trace
+from rlaudit.policies.network import check_finite
+
+
+def code_of(module: object) -> tuple[Any, str]:
+    """What `--module` names, and what to call it."""
+    if isinstance(module, str) and names_code(module):
+        return import_named(module), module
+    if not callable(module):
+        raise InputError(f"--module is '{module}'. Write it like my_networks:Actor.")
+    return module, getattr(module, "__name__", type(module).__name__)
+
+
+def fill(module: nn.Module, tensors: Mapping[str, Tensor], name: str, label: str) -> None:
+    own = module.state_dict()
+    problems = [
+        *(f"it lacks {key}" for key in own if key not in tensors),
+        *(f"there is no place for {key}" for key in tensors if key not in own),
+        *(
+            f"{key} has shape {tuple(tensors[key].shape)}, not {tuple(own[key].shape)}"
+            for key in own
+            if key in tensors and tensors[key].shape != own[key].shape
+        ),
+    ]
+    cure = "Name the network that these weights were saved from."
+    if problems:
+        raise InputError(f"{name} does not fit {label}: {problems[0][:200]}. {cure}")
+    check_finite(tensors.values(), name)
+    with blaming(f"{name} does not fit {label}", cure):
+        module.load_state_dict(tensors)
+    module.eval()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Without gradients or dropout, and afterwards as the user left it."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        with torch.no_grad():
+            module.eval()
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def run_module(module: nn.Module, observations: Any) -> Any:
+    like = next(module.parameters(), torch.zeros(()))
+    with evaluating(module):
+        if isinstance(observations, dict):
+            return module({k: torch.as_tensor(v).to(like) for k, v in observations.items()})
+        return module(torch.as_tensor(observations).to(like))
+
+
+def input_shape(module: nn.Module) -> tuple[int] | None:
+    """The size of its first dense layer, if the module takes vectors of that size and no longer."""
+
+    def takes(size: int) -> bool:
+        try:
+            run_module(module, torch.zeros(2, size))
+        except Exception:  # the user's code may raise anything
+            return False
+        return True
+
+    size = next((x.in_features for x in module.modules() if isinstance(x, nn.Linear)), 0)
+    return (size,) if size and takes(size) and not takes(size + 1) else None
+
+
+def traced(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[Node] | None:
+    """Nodes that give from flat inputs what `act` gives for a batch; None if it must stay code."""
+    size = math.prod(shape)
+    x = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
+    x *= torch.logspace(-1, 2, 6).reshape(-1, *[1] * len(shape))
+    try:
+        nodes = trace(lambda flat, memory: (act(flat.reshape(1, *shape)), memory), size)
+        program = Program(nodes)
+        program.try_out(size)
+        # Twice, since code that remembers anything answers differently the second time.
+        for theirs in (act(x.clone()), act(x.clone())):
+            ours = program.step(x.reshape(len(x), size))[0]
+            torch.testing.assert_close(
+                ours, theirs.reshape(len(x), -1).float(), rtol=1e-3, atol=1e-4
+            )
+    except Exception:  # the user's code may do anything, and then it stays code
+        return None
+    return nodes

@@ -1,0 +1,97 @@
+"""What one action may cost. A node from a file is priced before it is run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.operations import ELEMENTWISE
+
+MAX_NODES = 10_000
+MAX_VALUES = 2**25
+MAX_WORK = 2**33
+WORK_A_CALL = 100_000
+"""About how many operations one call into PyTorch takes as long as."""
+
+
+class TooCostlyError(ValueError):
+    """One action would take more memory or time than any policy needs."""
+
+
+@dataclass
+class Budget:
+    """What one action has cost so far."""
+
+    values: int = 0
+    work: int = 0
+
+    def spend(self, values: int, work: int = 0) -> None:
+        self.values += abs(values)
+        self.work += abs(work)
+        if self.values > MAX_VALUES:
+            raise TooCostlyError(f"one action takes over the limit of {MAX_VALUES:,} values")
+        if self.work > MAX_WORK:
+            raise TooCostlyError(f"one action takes over the limit of {MAX_WORK:,} operations")
+
+
+def check_count(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise TooCostlyError(f"it is over the limit of {MAX_NODES:,} nodes")
+
+
+def cost(node: Node, inputs: Sequence[Tensor]) -> tuple[int, int]:
+    """At most how many values the node makes, and how many multiplications it takes."""
+    x, tensors = inputs[0], node.tensors
+    values, weights = sum(t.numel() for t in inputs), sum(t.numel() for t in tensors.values())
+    work = weights
+    if any(t.ndim != 1 for name, t in tensors.items() if name.startswith(("bias", "atoms"))):
+        raise ValueError("a bias is not a vector")
+    match node.op:
+        case "linear" | "lstm" | "gru" | "lstm_cell" | "gru_cell":
+            rows = max(math.prod(t.shape[:-1]) for t in inputs)
+            # A stack of matrices, or inputs that broadcast, would multiply the values.
+            if any(t.ndim > 2 for t in tensors.values()) or len({t.shape[:-1] for t in inputs}) > 1:
+                raise ValueError("a layer does not take vectors")
+            values, work = rows * sum(len(t) for t in tensors.values() if t.ndim == 2), rows * work
+        case "conv" | "maxpool" | "avgpool":
+            values, work = _window_cost(node, x)
+        case "matmul":
+            if x.ndim < 3 or x.shape[:-2] != inputs[1].shape[:-2]:
+                raise ValueError("a product's stacks of matrices differ")
+            values = math.prod(x.shape[:-1]) * inputs[1].shape[-1]
+            work = values * x.shape[-1]
+        case "take" | "constant":
+            values = len(x) * weights
+        case "onehot":
+            values = len(x) * sum(map(abs, tensors["choices"].tolist()))
+        case "bcq" | "candidates":
+            rows = len(x) * len(tensors["latents"])
+            values = rows * (x[0].numel() + sum(max(t.shape, default=1) for t in tensors.values()))
+            work *= rows
+        case op if op in ELEMENTWISE:
+            if len({t.ndim for t in inputs}) > 1:
+                raise ValueError("an operation would mix observations")
+            values = math.prod(map(max, zip(*(t.shape for t in inputs), strict=True)))
+            for tensor in tensors.values() if op != "prelu" else ():
+                tensor.expand(1, *x.shape[1:])  # fails if it would multiply the values
+    return values, work + 5 * WORK_A_CALL
+
+
+def _window_cost(node: Node, x: Tensor) -> tuple[int, int]:
+    """Of a kernel that slides over `x`, which PyTorch may unfold first."""
+    weight = node.tensors.get("weight")
+    kernel = node.options["kernel_size"] if weight is None else weight.shape[2:]
+    padding, stride = (
+        np.broadcast_to(node.options.get(key, usual), len(kernel)).tolist()
+        for key, usual in (("padding", 0), ("stride", 1))
+    )
+    sides = zip(x.shape[-len(kernel) :], padding, stride, strict=True)
+    places = math.prod((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
+    planes = math.prod(x.shape[: -len(kernel)])
+    if weight is None:
+        return planes * places, planes * places * math.prod(kernel)
+    places *= planes // x.shape[1 - weight.ndim]
+    return places * (len(weight) + weight[0].numel()), places * weight.numel()

@@ -1,0 +1,108 @@
+"""Running a list of nodes, for one step or for whole episodes."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from rlaudit.policies.graph.budget import MAX_VALUES, Budget, check_count, cost
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.operations import OPERATIONS
+
+_MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
+
+
+class Program:
+    """Nodes, with what can be worked out before they run. Value 0 is the input, and value i + 1
+    comes from node i. A row of memory holds each recurrent node's values in turn."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        check_count(len(nodes))
+        self.nodes = nodes
+        self.sources = [[i + 1 - back for back in node.inputs] for i, node in enumerate(nodes)]
+        if not all(0 <= j <= i for i, sources in enumerate(self.sources) for j in sources):
+            raise ValueError("a node's input does not come before it")
+        ends = list(accumulate((node.memory_size for node in nodes), initial=0))
+        self.memory_size = ends[-1]
+        self._slots = {i: slice(*ends[i : i + 2]) for i, x in enumerate(nodes) if x.memory_size}
+        self._carried = {
+            i: i + 1 + nodes[i].options["next"] for i in self._slots if nodes[i].op == "memory"
+        }
+        last_use = {j: i for i, sources in enumerate(self.sources) for j in sources}
+        self._spent: list[list[int]] = [[] for _ in nodes]
+        for value in last_use.keys() - {*self._carried.values()}:
+            self._spent[last_use[value]].append(value)
+
+    def step(
+        self, x: Tensor, memory: Tensor | None = None, budget: Budget | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs and the next memory. With a `budget`, each node is priced first."""
+        before = x.new_zeros(x.shape[0], self.memory_size) if memory is None else memory
+        after: dict[int, Tensor] = {}
+
+        def remember(i: int, inputs: Tensor) -> Tensor:
+            node, own = self.nodes[i], before[:, self._slots[i]]
+            if node.op == "memory":
+                return own
+            after[i] = OPERATIONS[f"{node.op}_cell"](node, inputs, own)
+            return after[i][:, : node.tensors["weight_hh"].shape[1]]
+
+        values = self._run(x, remember, budget)
+        after |= {i: values[value].flatten(1) for i, value in self._carried.items()}
+        following = torch.cat([after[i] for i in self._slots], dim=1) if after else before
+        return values[len(self.nodes)], following
+
+    def episodes(self, x: Tensor) -> Tensor:
+        """The outputs for episodes from their start. Both have shape (steps, episodes, values)."""
+        if self._carried:
+            outputs, memory = [], None
+            for inputs in x:
+                output, memory = self.step(inputs, memory)
+                outputs.append(output)
+            return torch.stack(outputs)
+
+        def remember(i: int, inputs: Tensor) -> Tensor:
+            # PyTorch's own modules run a whole episode in one call.
+            node, steps = self.nodes[i], torch.unflatten(inputs, 0, x.shape[:2])
+            units, biased = node.tensors["weight_hh"].shape[1], "bias_ih" in node.tensors
+            module = _MODULES[node.op](inputs.shape[1], units, bias=biased, device="meta")
+            tensors = {f"{name}_l0": tensor for name, tensor in node.tensors.items()}
+            hidden: Tensor = torch.func.functional_call(module, tensors, (steps,))[0]
+            return hidden.flatten(0, 1)
+
+        values = self._run(x.flatten(0, 1), remember, None)
+        return torch.unflatten(values[len(self.nodes)], 0, x.shape[:2])
+
+    def try_out(self, inputs: int) -> tuple[Tensor, int]:
+        """The outputs for a row of zeros, and how many rows may be run at once.
+
+        Raises `TooCostlyError` before it takes more memory or time than any policy needs.
+        """
+        budget = Budget()
+        budget.spend(inputs + self.memory_size)
+        outputs, memory = self.step(torch.zeros(1, inputs), None, budget)
+        if memory.shape != (1, self.memory_size):
+            raise ValueError("the memory that comes out does not fit the memory that goes in")
+        return outputs, max(1, 8 * MAX_VALUES // budget.values)
+
+    def _run(
+        self, x: Tensor, remember: Callable[[int, Tensor], Tensor], budget: Budget | None
+    ) -> dict[int, Tensor]:
+        values = {0: x}
+        for i, node in enumerate(self.nodes):
+            inputs = [values[j] for j in self.sources[i]] or [x]
+            if budget is not None:
+                budget.spend(*cost(node, inputs))
+            if i in self._slots:
+                values[i + 1] = remember(i, *inputs)
+            else:
+                values[i + 1] = OPERATIONS[node.op](node, *inputs)
+            for value in self._spent[i]:
+                del values[value]
+        return values
+
+
+def run(nodes: Sequence[Node], x: Tensor) -> Tensor:
+    """The outputs at the start of an episode."""
+    return Program(nodes).step(x)[0]

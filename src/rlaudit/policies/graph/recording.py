@@ -1,0 +1,153 @@
+"""Following each number that depends on the observation, while PyTorch code runs once.
+
+Every such number gets an id, and every block of memory a shadow that holds the ids of its numbers,
+or 0 for a constant. A view of a tensor is then the same view of its shadow, and an operation that
+only moves numbers is repeated on the shadows. So nodes are made only for arithmetic, and for
+whatever rearrangement its inputs turn out to need.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlaudit.policies.graph.budget import MAX_VALUES, TooCostlyError, check_count
+from rlaudit.policies.graph.nodes import Node, columns
+
+Shape = tuple[int, ...]
+_MOST_CONSTANTS = 2**27
+
+
+def squeezed(shape: Sequence[int], rank: int = 1) -> Shape:
+    """`shape` without leading ones, such as the example's batch, in at least `rank` dimensions."""
+    kept = tuple(shape[next((i for i, n in enumerate(shape) if n != 1), len(shape)) :])
+    return (1,) * (rank - len(kept)) + kept
+
+
+class Recording:
+    """A graph in the making. Its values are numbered, and 0 is the input."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        self.nodes = [Node("input", inputs=())]
+        """Until `finished`, their inputs are numbers of values."""
+        self._shapes: list[Shape] = [tuple(inputs.shape)]
+        self._firsts = [1, 1 + inputs.numel()]
+        self._shadows: dict[torch.UntypedStorage, Tensor] = {}
+        self._constants: dict[tuple[Any, ...], Tensor] = {}
+        self._constant_values = 0
+        self.write(inputs, 0)
+
+    def varies(self, thing: object) -> bool:
+        tracked = isinstance(thing, Tensor) and thing.untyped_storage() in self._shadows
+        return isinstance(thing, Tensor) and tracked and bool(self.shadow(thing).any())
+
+    def shadow(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage not in self._shadows:
+            size = storage.nbytes() // tensor.element_size()
+            self._shadows[storage] = torch.zeros(size, dtype=torch.int32)
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return self._shadows[storage].as_strided(*place)
+
+    def add(self, node: Node, shape: Sequence[int], *inputs: int) -> int:
+        """Add a node whose value has `shape` in each row, and give that value's number."""
+        check_count(len(self.nodes) // 4)  # many will turn out not to be needed
+        self.nodes.append(replace(node, inputs=inputs))
+        self._shapes.append(tuple(shape))
+        self._firsts.append(self._firsts[-1] + math.prod(shape))
+        if self._firsts[-1] > 4 * MAX_VALUES:
+            raise TooCostlyError(f"one action takes over the limit of {MAX_VALUES:,} values")
+        return len(self.nodes) - 1
+
+    def write(self, tensor: Tensor, value: int) -> None:
+        """Note that `tensor` holds the numbers of `value`, in order."""
+        ids = torch.arange(*self._firsts[value : value + 2], dtype=torch.int32)
+        self.shadow(tensor).copy_(ids.reshape(tensor.shape))
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """A copy for a node. Weights that are used several times stay one tensor."""
+        key = tensor.data_ptr(), tensor.shape, tensor.stride()
+        # An infinite constant is a mask or an open bound, and no sign that training diverged.
+        copy = tensor.float().nan_to_num(torch.nan).contiguous()
+        if key not in self._constants or not self._constants[key].equal(copy):
+            self._constants[key] = copy
+            self._constant_values += copy.numel()
+        if self._constant_values > _MOST_CONSTANTS:
+            raise TooCostlyError(f"it is over the limit of {_MOST_CONSTANTS:,} weights")
+        return self._constants[key]
+
+    def whole_value(self, tensor: Tensor) -> int | None:
+        """The value of which `tensor` holds every number in order, if there is one."""
+        ids = self.shadow(tensor).flatten()
+        if int(ids[0]) not in self._firsts:
+            return None
+        value = self._firsts.index(int(ids[0]))
+        own = torch.arange(*self._firsts[value : value + 2], dtype=torch.int32)
+        return value if ids.equal(own) else None
+
+    def shape(self, value: int) -> Shape:
+        return self._shapes[value]
+
+    def read(self, tensor: Tensor, shape: Shape) -> int:
+        """A value of `shape` with the numbers of `tensor`, in order."""
+        if not self.varies(tensor):
+            value = self.constant(tensor.reshape(shape))
+            return self.add(Node("constant", {"value": value}), shape)
+        if (whole := self.whole_value(tensor)) is not None:
+            return self._reshaped(whole, shape)
+        source, places = self._gathered(tensor)
+        size, start = math.prod(self._shapes[source]), int(places[0])
+        if not places.equal(torch.arange(start, start + len(places))):
+            return self.add(Node("take", {"indices": places.reshape(shape)}), shape, source)
+        if len(places) < size:
+            flat = self._reshaped(source, (size,))
+            source = self.add(columns(start, start + len(places)), places.shape, flat)
+        return self._reshaped(source, shape)
+
+    def _gathered(self, tensor: Tensor) -> tuple[int, Tensor]:
+        """One value that has all the numbers of `tensor`, and their places in it."""
+        ids, firsts = self.shadow(tensor).flatten().long(), torch.tensor(self._firsts)
+        owners, fixed = torch.bucketize(ids, firsts, right=True) - 1, ids == 0
+        places = ids - firsts[owners]
+        if fixed.any():
+            numbers, places[fixed] = torch.unique(tensor.flatten()[fixed], return_inverse=True)
+            owners[fixed] = self.read(numbers, (len(numbers),))
+        parts = list(dict.fromkeys(torch.unique_consecutive(owners).tolist()))
+        if len(parts) == 1:
+            return parts[0], places
+        sizes = torch.tensor([math.prod(self._shapes[part]) for part in parts])
+        starts = torch.zeros(len(self.nodes), dtype=torch.long)
+        starts[parts] = sizes.cumsum(0) - sizes
+        return self.add(Node("concat"), (int(sizes.sum()),), *parts), places + starts[owners]
+
+    def _reshaped(self, value: int, shape: Shape) -> int:
+        if self._shapes[value] == shape:
+            return value
+        node = Node("flatten") if len(shape) == 1 else Node("reshape", {}, {"shape": list(shape)})
+        return self.add(node, shape, value)
+
+    def finished(self, output: int, memory: tuple[int, int] | None) -> list[Node]:
+        """The nodes that `output` needs. `memory` is a "memory" node, and its next value."""
+        if memory is not None and memory[1] > output:  # the last node is the output
+            output = self.add(Node("flatten"), self._shapes[output], output)
+        needed = self._needed({0, output})
+        if memory is not None and memory[0] in needed:
+            needed = self._needed({*needed, memory[1]})
+        place = {value: i for i, value in enumerate(sorted(needed))}
+        nodes = []
+        for value in sorted(needed)[1:]:
+            node = self.nodes[value]
+            if memory is not None and value == memory[0]:
+                ahead = place[memory[1]] - place[value]
+                node = replace(node, options={**node.options, "next": ahead})
+            nodes.append(replace(node, inputs=tuple(place[value] - place[x] for x in node.inputs)))
+        return nodes
+
+    def _needed(self, values: set[int]) -> set[int]:
+        for value in reversed(range(len(self.nodes))):
+            if value in values:
+                values.update(self.nodes[value].inputs)
+        return values

@@ -1,0 +1,129 @@
+"""Turning PyTorch code into nodes, by running it once. All readers of whole graphs share this."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rlaudit.policies.graph.nodes import Node, map_tensors
+from rlaudit.policies.graph.recording import Recording
+from rlaudit.policies.graph.rewrites import rewrite
+from rlaudit.policies.graph.translation import TRANSLATIONS, Arguments, UnsupportedError
+
+_MOVING = {
+    **dict.fromkeys(("clone", "constant_pad_nd", "flip", "repeat", "roll", "tril", "triu"), "self"),
+    **dict.fromkeys(("gather", "index", "index_select", "fill_", "zero_"), "self"),
+    **dict.fromkeys(("cat", "stack"), "tensors"),
+    "copy_": "self src",
+    "index_put_": "self values",
+}
+"""Operators that only move numbers, each with the arguments that hold those."""
+_ONLY_SHAPES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "result_type")
+_LEAVING = ("numpy", "tolist", "__array__", "item", "__bool__", "__int__", "__float__", "__index__")
+
+
+def trace(
+    function: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], inputs: int, memory: int = 0
+) -> list[Node]:
+    """Nodes that do for a batch what `function` does for one observation.
+
+    It is called with flat zeros, `inputs` and `memory` of them, and gives the outputs and the next
+    memory. Raises `UnsupportedError` for what no node does, such as branching on the observation.
+    """
+    # In this mode whole layers reach the tracer, before PyTorch takes them apart.
+    with torch.inference_mode():
+        x, before = torch.zeros(inputs), torch.zeros(memory)
+        graph = Recording(x)
+        recalled = graph.add(Node("memory", options={"size": memory}), (memory,))
+        graph.write(before, recalled)
+        with _Guard(graph), _Tracer(graph):
+            outputs, after = function(x, before)
+        if after.numel() != memory:
+            raise ValueError("the memory that comes out does not fit the memory that goes in")
+        output = graph.read(outputs, (outputs.numel(),))
+        nodes = graph.finished(output, (recalled, graph.read(after, (memory,))) if memory else None)
+    # Tensors from that mode could never get gradients.
+    return list(map_tensors(nodes, lambda _, tensor: tensor.clone()))
+
+
+class _Guard(TorchFunctionMode):
+    """Refuses to hand Python a number that varies, since the graph would hold it as a constant."""
+
+    def __init__(self, graph: Recording) -> None:
+        super().__init__()
+        self._graph = graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _LEAVING:
+            with torch.utils._python_dispatch._disable_current_modes():
+                if self._graph.varies(args[0]):
+                    raise UnsupportedError(
+                        "branches on its observations, or sizes a tensor by them"
+                    )
+        return func(*args, **(kwargs or {}))
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, graph: Recording) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._graph = graph
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else PyTorch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        graph, name = self._graph, func.overloadpacket.__name__
+        whole = not func._can_decompose()
+        if whole and torch.Tag.nondeterministic_seeded in func.tags:
+            raise UnsupportedError("samples its actions")
+        varying = [x for x in tree_leaves((args, kwargs)) if graph.varies(x)]
+        random = torch.Tag.nondeterministic_seeded in func.tags
+        if not (varying or random) or name.startswith(_ONLY_SHAPES) or (whole and func.is_view):
+            return func(*args, **kwargs)
+        schema = func._schema.arguments
+        a = {x.name: kwargs.get(x.name, x.default_value) for x in schema}
+        a |= {x.name: value for x, value in zip(schema, args, strict=False)}
+        moved = _MOVING.get(name, "").split()
+        if moved and not any(map(graph.varies, tree_leaves([a[k] for k in a.keys() - {*moved}]))):
+            return self._move(func, a, moved)
+        known = {id(x) for x in varying}
+        with self:
+            if (out := rewrite(name, a, lambda x: id(x) in known)) is not None:
+                return out
+            if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]):  # it works in place
+                return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
+            if name not in TRANSLATIONS and not whole:
+                return func.decompose(*args, **kwargs)
+        if name not in TRANSLATIONS or "out" in a:
+            raise UnsupportedError(f"uses the operation {name}, which rlaudit does not run")
+        out = func(*args, **kwargs)
+        out = out if name.endswith("cell") else out.contiguous()
+        if name.endswith("cell") or out.numel():
+            TRANSLATIONS[name](graph, out, a)
+        return out
+
+    def _move(self, func: Any, a: Arguments, moved: list[str]) -> Any:
+        """Do the same to the shadows, in which anything that is filled in is a constant."""
+        graph = self._graph
+        if a.get("accumulate"):
+            raise UnsupportedError("adds into a tensor by index")
+        if "src" in a and a["src"].dtype != a["self"].dtype:
+            with self:
+                a["src"] = a["src"].to(a["self"].dtype)
+        shadows = a | {key: tree_map_only(Tensor, graph.shadow, a[key]) for key in moved}
+        if "src" in a:  # it may overlap its target, as when a history is shifted by one step
+            a["src"], shadows["src"] = a["src"].clone(), shadows["src"].clone()
+        if "value" in a:
+            shadows["value"] = torch.zeros(()) if isinstance(a["value"], Tensor) else 0
+        out, ids = func(**a), func(**shadows)
+        graph.shadow(out).copy_(ids)
+        return out

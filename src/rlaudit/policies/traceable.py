@@ -1,0 +1,84 @@
+"""A user's module that becomes a network once the shape of its observations is known."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from rlaudit.core.errors import InputError
+from rlaudit.policies.fitting import settled
+from rlaudit.policies.formats.user_modules import input_shape, run_module, traced
+from rlaudit.policies.graph.nodes import affine
+from rlaudit.policies.graph.program import run
+from rlaudit.policies.network import Network, Normalizer
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import (
+    Joined,
+    bounds,
+    is_whole,
+    network_shape,
+    shape_of,
+    unbounded,
+    width,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Traceable:
+    module: nn.Module
+    normalizer: Normalizer | None = None
+    rescale: tuple[float, float] | None = None
+    """The bounds to which outputs in [-1, 1] are stretched."""
+
+    def as_network(self, code: Policy) -> Network | None:
+        """A network that acts as `code`, which runs this module; None if there is none."""
+        space = code.observation_space
+        if space is None and (shape := input_shape(self.module)):
+            space = unbounded(shape)
+        if not isinstance(space, Box):
+            return None
+        nodes = traced(lambda x: run_module(self.module, _parts(space, x)), shape_of(space))
+        if nodes is None:
+            return None
+        whole = bool(nodes) and nodes[-1].options.get("how") == "argmax"
+        if whole and code.action_space is not None and nodes[-1].inputs == (1,):
+            nodes, whole = nodes[:-1], False  # logits have gradients, and can obey a mask
+        if self.rescale:
+            low, high = self.rescale
+            nodes.append(affine((high - low) / 2, (high + low) / 2))
+        outputs = "choices" if whole else code.origin.outputs or "values"
+        origin = code.origin.model_copy(update={"outputs": outputs})
+        actions = unbounded((run(nodes, torch.zeros(1, width(space))).numel(),))
+        network = Network(space, actions, tuple(nodes), self.normalizer, origin=origin)
+        with suppress(InputError):
+            if code.action_space is not None:
+                network = settled(network, space, code.action_space)
+            if _act_alike(network.checked(), code):
+                return network
+        return None
+
+
+def _parts(space: Box, x: Tensor) -> Any:
+    """What `Joined.split` does, in PyTorch."""
+    if not isinstance(space, Joined):
+        return x
+    parts = {}
+    for key, part in space.parts.items():
+        values = x[:, space.columns[key]].reshape(len(x), *network_shape(part))
+        if network_shape(part) != shape_of(part):
+            values = values.movedim(1, -1)
+        if is_whole(part):
+            values = values.round().clamp(*(torch.tensor(side).float() for side in bounds(part)))
+        parts[key] = values
+    return parts
+
+
+def _act_alike(network: Network, code: Policy) -> bool:
+    x = np.random.default_rng(0).standard_normal((8, *shape_of(network.observation_space)))
+    ours, theirs = network.act(x), code.act(x)
+    alike = ours.size == theirs.size and np.allclose(ours.ravel(), theirs.ravel(), atol=1e-4)
+    return alike and code.action_space in (None, network.action_space)
