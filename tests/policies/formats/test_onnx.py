@@ -132,6 +132,13 @@ def test_convolutions(export, plain):
     assert [node.op for node in policy.nodes].count("conv") == (1 if plain else 2)
 
 
+def test_a_dense_network_is_read_as_its_layers_alone(export):
+    module = nn.Sequential(nn.Linear(5, 4), nn.SiLU(), nn.Linear(4, 2))
+    policy = load_policy(export(module, torch.zeros(1, 5)))
+    assert [node.op for node in policy.nodes] == ["linear", "silu", "linear"]
+    assert policy.hidden_layers() == ((4,), "silu")
+
+
 def test_gradients_are_those_of_the_exported_module(export):
     module, x = GRAPHS["residual"](), torch.randn(7, 5, requires_grad=True)
     policy = load_policy(export(module, torch.zeros(1, 5)))

@@ -96,6 +96,10 @@ def _image(node: Node, x: Tensor) -> Tensor:
     return x.reshape(x.shape[0], channels, *sides)
 
 
+def _columns(node: Node, x: Tensor) -> Tensor:
+    return x[:, int(node.options["start"]) : int(node.options["stop"])]
+
+
 def _take(node: Node, x: Tensor) -> Tensor:
     """Any fixed rearrangement of values: a transpose, a stride, a repeat or padding."""
     indices = node.tensors["indices"]
@@ -179,7 +183,7 @@ def _compare(function: Function, node: Node, *inputs: Tensor) -> Tensor:
     return _keeping_nan(function(*inputs), *inputs)
 
 
-ELEMENTWISE: dict[str, Any] = {
+ELEMENTWISE: dict[str, Function] = {
     **{name: partial(_with_options, function) for name, function in ACTIVATIONS.items()},
     **{name: partial(_with_options, getattr(torch, name)) for name in ARITHMETIC},
     **{name: partial(_compare, getattr(torch, name)) for name in COMPARISONS},
@@ -190,8 +194,8 @@ ELEMENTWISE: dict[str, Any] = {
     "where": lambda node, flag, yes, no: _keeping_nan(torch.where(flag != 0, yes, no), flag),
     "whole": lambda node, x: x.round().clamp(node.tensors["low"], node.tensors["high"]),
 }
-REARRANGING: dict[str, Function] = {
-    "columns": lambda node, x: x[:, int(node.options["start"]) : int(node.options["stop"])],
+REARRANGING: dict[str, Any] = {
+    "columns": _columns,
     "concat": lambda node, *parts: torch.cat([part.flatten(1) for part in parts], dim=1),
     "flatten": lambda node, x: x.flatten(1),
     "image": _image,

@@ -7,6 +7,7 @@ whatever rearrangement its inputs turn out to need.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -82,9 +83,9 @@ class Recording:
     def whole_value(self, tensor: Tensor) -> int | None:
         """The value of which `tensor` holds every number in order, if there is one."""
         ids = self.shadow(tensor).flatten()
-        if int(ids[0]) not in self._firsts:
+        value = bisect_right(self._firsts, int(ids[0])) - 1
+        if value < 0:
             return None
-        value = self._firsts.index(int(ids[0]))
         own = torch.arange(*self._firsts[value : value + 2], dtype=torch.int32)
         return value if ids.equal(own) else None
 
