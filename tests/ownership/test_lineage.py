@@ -3,13 +3,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Discrete
 from stable_baselines3 import PPO
-from support import ZOO, box, needs_zoo, random_network
+from support import SHARED, ZOO, box, needs_zoo, random_network
+from torch import nn
 
 import rlaudit
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.lineage.verdict import Evidence, judge
 from rlaudit.policies.edits import prune
+from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit_studies.ownership import copies
 
@@ -95,7 +99,7 @@ def test_the_zoos_agents_from_one_seed_are_inconclusive():
 
 @pytest.mark.parametrize("hidden", [(24,), (24, 24)])
 def test_p_values_are_valid_for_unrelated_networks(hidden, monkeypatch):
-    monkeypatch.setattr("rlaudit.ownership.lineage.audit._PERMUTATIONS", 399)
+    monkeypatch.setattr("rlaudit.ownership.lineage.common_start.PERMUTATIONS", 399)
     networks = [random_network(box(6), box(4), seed, hidden) for seed in range(400)]
     results = [rlaudit.lineage(a, b) for a, b in zip(networks[::2], networks[1::2], strict=True)]
     assert 0.1 < np.mean([r.same_order_p_value <= 0.2 for r in results]) < 0.3
@@ -113,3 +117,82 @@ def test_networks_that_cannot_be_matched_are_inconclusive(hidden, other):
 def test_code_has_no_weights(twins):
     with pytest.raises(rlaudit.InputError, match="shows no weights"):
         rlaudit.lineage(twins[0], twins[0].act)
+
+
+class Tangled(nn.Module):
+    """Two encoders, a normalised residual block, and two heads."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body, self.goal = nn.Linear(12, 32), nn.Linear(4, 16)
+        self.mix, self.norm = nn.Linear(48, 32), nn.LayerNorm(32)
+        self.up, self.down = nn.Linear(32, 40), nn.Linear(40, 32)
+        self.arm, self.grip = nn.Linear(32, 3), nn.Linear(32, 1)
+        for layer in (self.body, self.mix, self.up):  # as training would
+            layer.bias.data.normal_()
+
+    def forward(self, x):
+        parts = [self.body(x[:, :12]).relu(), self.goal(x[:, 12:]).tanh()]
+        x = self.mix(torch.cat(parts, 1))
+        x = x + self.down(self.up(self.norm(x)).relu())
+        return torch.cat([self.arm(x), self.grip(x).tanh()], 1)
+
+    def reorder(self):
+        for makers, readers, start in (
+            ([self.body], [self.mix], 0),
+            ([self.goal], [self.mix], 32),
+            ([self.mix, self.down, self.norm], [self.up, self.arm, self.grip], 0),
+            ([self.up], [self.down], 0),
+        ):
+            order = torch.randperm(len(makers[0].bias))
+            for tensor in (t for layer in makers for t in layer.parameters()):
+                tensor.data = tensor.data[order]
+            for weight in (layer.weight.data for layer in readers):
+                weight[:, start : start + len(order)] = weight[:, start + order]
+        return self
+
+
+def test_any_graph_is_found_with_its_units_reordered_and_its_stranger_is_cleared():
+    owner, copy, stranger = (
+        with_spaces(as_policy(module), box(16), box(4, bound=99))
+        for module in (Tangled(0), Tangled(0).reorder(), Tangled(1))
+    )
+    states = np.random.default_rng(0).normal(size=(9, 16))
+    np.testing.assert_allclose(copy.act(states), owner.act(states), atol=1e-5)
+    result = rlaudit.lineage(owner, prune(copy, 0.1))
+    assert result.verdict == "finding" and result.same_order_p_value > 0.01
+    assert len(result.similarities) == 7 and min(result.similarities) > 0.999
+    assert rlaudit.lineage(owner, stranger).verdict == "no_finding"
+
+
+@pytest.mark.skipif(not (SHARED / "field").is_dir(), reason="the field files are not in ../shared")
+@pytest.mark.parametrize(
+    "owner, suspect, verdict",
+    [
+        ("onnx/brax-go1", "onnx/brax-go1", "finding"),
+        ("ml-agents/3DBall-499255", "ml-agents/3DBall-511255", "finding"),
+        ("godot/reach-1", "godot/reach-2", "no_finding"),
+    ],
+)
+def test_files_that_other_people_ship(owner, suspect, verdict):
+    files = (SHARED / "field" / f"{name}.onnx" for name in (owner, suspect))
+    assert rlaudit.lineage(*files).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "change, verdict",
+    [
+        ({}, "finding"),
+        ({"drift": 0.31}, "inconclusive"),
+        ({"drift": None}, "inconclusive"),
+        ({"maybe_rerun": True}, "inconclusive"),
+        ({"similarity": 0.79}, "inconclusive"),
+        ({"p_value": 0.011}, "inconclusive"),
+        ({"p_value": 0.011, "similarity": 0.5}, "no_finding"),
+        ({"p_value": 0.011, "similarity": 0.5, "units": 5}, "inconclusive"),
+    ],
+)
+def test_the_rule(change, verdict):
+    evidence = Evidence(p_value=0.01, similarity=0.8, drift=0.3, maybe_rerun=False, units=64)
+    assert judge(replace(evidence, **change), "a", "b", 0.01).verdict == verdict

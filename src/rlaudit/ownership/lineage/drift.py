@@ -9,60 +9,64 @@ import math
 
 import numpy as np
 
-from rlaudit.ownership.lineage.alignment import Weights, similarity
+from rlaudit.ownership.lineage.alignment import similarity
+from rlaudit.ownership.lineage.layers import Layer
 from rlaudit.policies.spaces import Array
 from rlaudit.stats.similarity import cosine
 
+Pairs = list[tuple[Layer, Layer]]
+"""The owner's hidden layers, each with the suspect's once its units are matched."""
 _FRESH_DRAWS = 5
 _LEAST_TRAVEL = 0.05
 _FEWEST_UNITS = 16
 _EQUAL, _NOISE_LIKE = 1e-5, 0.3
 
 
-def drift(owner: list[Weights], aligned: list[Weights], rng: np.random.Generator) -> float | None:
+def drift(hidden: Pairs, rng: np.random.Generator) -> float | None:
     """The suspect's distance from the owner, over the owner's distance from any usual start.
 
     This is the least ratio over the hidden layers' weights and biases, or None if none of them
     shows any training. The output layer is left out: the task alone can settle its few values.
     """
     ratios = []
-    for own, other in zip(owner[:-1], aligned, strict=False):
-        biases = (layer.bias - layer.bias.mean() for layer in (own, other))
+    for owner, suspect in hidden:
+        biases = (layer.bias - layer.bias.mean() for layer in (owner, suspect))
         for alike, travel in (
-            (similarity(own, other), _weights_travel(own, rng)),
-            (cosine(*biases), _biases_travel(own)),
+            (similarity(owner, suspect), _weights_travel(owner.matrix, rng)),
+            (cosine(*biases), _biases_travel(owner)),
         ):
             if travel >= _LEAST_TRAVEL:
                 ratios.append(_sine(max(alike, 0)) / travel)
     return min(ratios, default=None)
 
 
-def trained_apart(owner: list[Weights], aligned: list[Weights], rng: np.random.Generator) -> bool:
+def trained_apart(hidden: Pairs, rng: np.random.Generator) -> bool:
     """Whether the two may differ by training, and not only by pruning, rounding or noise.
 
     Gradient steps change a matrix in few directions, where rounding and noise change it in all.
     """
-    own, other = max(zip(owner[:-1], aligned, strict=False), key=lambda x: min(x[0].rows().shape))
-    if _sine(similarity(own, other)) < _EQUAL:
+    owner, suspect = max(hidden, key=lambda x: min(x[0].rows().shape))
+    if _sine(similarity(owner, suspect)) < _EQUAL:
         return False
-    gap = Weights((other.matrix - own.matrix) * (other.matrix != 0), own.bias)
-    return min(own.rows().shape) < _FEWEST_UNITS or _weights_travel(gap, rng) > _NOISE_LIKE
+    gap = (suspect.matrix - owner.matrix) * (suspect.matrix != 0)
+    return min(owner.rows().shape) < _FEWEST_UNITS or _weights_travel(gap, rng) > _NOISE_LIKE
 
 
-def _weights_travel(layer: Weights, rng: np.random.Generator) -> float:
+def _weights_travel(matrix: Array, rng: np.random.Generator) -> float:
     """Two matrices are at least as far apart as their singular values are (Mirsky's inequality).
 
     Those of a fresh matrix are known up to scale: all equal if it is orthogonal, and otherwise
     those of any matrix of independent entries.
     """
-    matrix = layer.matrix.reshape(len(layer.bias), -1)
-    own = _spectrum(matrix)
+    trained = _spectrum(matrix)
     typical, *fresh = (_spectrum(rng.uniform(-1, 1, matrix.shape)) for _ in range(1 + _FRESH_DRAWS))
     luck = max(_sine(cosine(typical, other)) for other in fresh)
-    return min(_sine(cosine(own, np.ones_like(own))), _sine(cosine(own, typical)) - luck)
+    return min(
+        _sine(cosine(trained, np.ones_like(trained))), _sine(cosine(trained, typical)) - luck
+    )
 
 
-def _biases_travel(layer: Weights) -> float:
+def _biases_travel(layer: Layer) -> float:
     """Biases start constant, or uniform within 1 over the root of their unit's inputs."""
     units = len(layer.bias)
     spread = layer.bias.std() * math.sqrt(3 * layer.matrix[0].size)  # 1 for a uniform start

@@ -10,6 +10,7 @@ from rlaudit.policies.graph.budget import MAX_VALUES, Budget, check_count, cost
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import OPERATIONS
 
+Watch = Callable[[int, list[Tensor]], None]
 _MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 
 
@@ -35,9 +36,9 @@ class Program:
             self._spent[last_use[value]].append(value)
 
     def step(
-        self, x: Tensor, memory: Tensor | None = None, budget: Budget | None = None
+        self, x: Tensor, memory: Tensor | None = None, watch: Watch | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs and the next memory. With a `budget`, each node is priced first."""
+        """The outputs and the next memory. `watch` sees each node and its inputs before it runs."""
         before = x.new_zeros(x.shape[0], self.memory_size) if memory is None else memory
         after: dict[int, Tensor] = {}
 
@@ -48,7 +49,7 @@ class Program:
             after[i] = OPERATIONS[f"{node.op}_cell"](node, inputs, own)
             return after[i][:, : node.tensors["weight_hh"].shape[1]]
 
-        values = self._run(x, remember, budget)
+        values = self._run(x, remember, watch)
         after |= {i: values[value].flatten(1) for i, value in self._carried.items()}
         following = torch.cat([after[i] for i in self._slots], dim=1) if after else before
         return values[len(self.nodes)], following
@@ -81,19 +82,31 @@ class Program:
         """
         budget = Budget()
         budget.spend(inputs + self.memory_size)
-        outputs, memory = self.step(torch.zeros(1, inputs), None, budget)
+        outputs, memory = self.step(
+            torch.zeros(1, inputs), None, lambda i, given: budget.spend(*cost(self.nodes[i], given))
+        )
         if memory.shape != (1, self.memory_size):
             raise ValueError("the memory that comes out does not fit the memory that goes in")
         return outputs, max(1, 8 * MAX_VALUES // budget.values)
 
+    def shapes(self, inputs: int) -> dict[int, torch.Size]:
+        """For one row, the shape of the output, and of every value that some node reads."""
+        shapes: dict[int, torch.Size] = {}
+
+        def note(i: int, given: list[Tensor]) -> None:
+            shapes.update(zip(self.sources[i], (x.shape for x in given), strict=False))
+
+        output = self.step(torch.zeros(1, inputs), None, note)[0]
+        return shapes | {len(self.nodes): output.shape}
+
     def _run(
-        self, x: Tensor, remember: Callable[[int, Tensor], Tensor], budget: Budget | None
+        self, x: Tensor, remember: Callable[[int, Tensor], Tensor], watch: Watch | None
     ) -> dict[int, Tensor]:
         values = {0: x}
         for i, node in enumerate(self.nodes):
             inputs = [values[j] for j in self.sources[i]] or [x]
-            if budget is not None:
-                budget.spend(*cost(node, inputs))
+            if watch is not None:
+                watch(i, inputs)
             if i in self._slots:
                 values[i + 1] = remember(i, *inputs)
             else:

@@ -1,0 +1,52 @@
+"""Two tests of whether two networks started from the same random weights."""
+
+import numpy as np
+from scipy import stats
+
+from rlaudit.ownership.lineage import alignment
+from rlaudit.ownership.lineage.alignment import best_order, likeness
+from rlaudit.ownership.lineage.layers import Layer
+from rlaudit.policies.spaces import Array
+from rlaudit.stats.tests import rank_p_value
+
+PERMUTATIONS = 19_999
+CHANCE_AGREEMENTS = 3.0
+"""Two unrelated matchings agree on one unit on average. Trained units differ in how typical they
+are, which raises that."""
+
+
+def same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) -> float:
+    """Exact: the order of hidden units is arbitrary, so unit i has no reason to be like unit i."""
+    table, units = likeness(owner.rows(), suspect.rows()), np.arange(len(owner.bias))
+    shuffled = [table[units, rng.permutation(units)].sum() for _ in range(PERMUTATIONS)]
+    return rank_p_value(np.trace(table) - 1e-9, shuffled)
+
+
+def any_order_p_value(
+    owner: list[Layer], suspect: list[Layer], first: int, rng: np.random.Generator
+) -> float:
+    """Match one layer's units twice, on disjoint weights, and count where the matchings agree."""
+    tables = [likeness(a, b) for a, b in _two_views(owner, suspect, first, rng)]
+    # The solver breaks ties, such as those of dead units, in order. Noise breaks them at random.
+    one, another = (best_order(table + 1e-9 * rng.random(table.shape)) for table in tables)
+    return float(stats.poisson.sf(np.sum(one == another) - 1, CHANCE_AGREEMENTS))
+
+
+def _two_views(
+    owner: list[Layer], suspect: list[Layer], first: int, rng: np.random.Generator
+) -> list[tuple[Array, Array]]:
+    """Two disjoint sets of weights for the same units, each for the owner and for the suspect."""
+    readers = alignment.readers(owner, suspect, first)
+    rows = owner[first].rows(), suspect[first].rows()
+    if not readers:  # two halves of what flows into the first layer's units
+        half = rng.permutation(rows[0].shape[1]) % 2 == 0
+        return [(rows[0][:, part], rows[1][:, part]) for part in (half, ~half)]
+    ours, theirs = owner[readers[0]], suspect[readers[0]]
+    if not ours.hidden:  # what flows into them, and what flows out
+        return [rows, (ours.outgoing(first), theirs.outgoing(first))]
+    # Two halves of what flows from them into the next layer's units.
+    match = alignment.matched(owner[first], suspect[first], best_order(likeness(*rows)))
+    blocks = ours.block(first), alignment.with_inputs_aligned(theirs, {first: match}).block(first)
+    half = rng.permutation(len(match.order)) % 2 == 0
+    a, b = ([x[:, part].reshape(len(x), -1) for part in (half, ~half)] for x in blocks)
+    return list(zip(a, b, strict=True))
