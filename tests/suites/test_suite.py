@@ -231,6 +231,7 @@ def test_a_model_card_keeps_all_but_its_own_section(audit):
         '[[verify]]\nkey = "key"\npolicy = "keyed"\nreferences = ["planted:make"]',
         '[[verify]]\nkey = "key"\npolicy = "http://127.0.0.1:1/v2/models/m"',
         '[[privacy]]\nmembers = "m"\npolicy = "copy"\nrecipe = "planted:make"',
+        '[[privacy]]\nmembers = "m"\npolicy = "copy"\npreprocess = "planted:make"',
         '[[scan]]\npolicy = "copy"\ngame = "planted:make"',
         '[[scan]]\npolicy = "copy"\ngame = "sumo-discs"\nopponent = "planted:make"',
     ],

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_valida
 
 from rlaudit.core.results import DEFAULT_ALPHA, Frozen
 from rlaudit.privacy.result import Attack, Threat
+from rlaudit.trajectories.options import DateOrder, Fill, Mark
 
 _Item = TypeVar("_Item")
 OneOrMore = Annotated[
@@ -78,7 +79,12 @@ class Columns(TomlTable):
     observation_columns: Text | list[Text] | None = None
     action_columns: Text | list[Text] | None = None
     reward_column: Text | None = None
-    decimal: Literal[".", ","] | None = None
+    decimal: Mark | None = None
+    fill: Fill | None = None
+    dates: DateOrder | None = None
+    categories: dict[Text, list[Text | int | float]] | None = None
+    one_hot: dict[Text, list[Text | int | float]] | None = None
+    preprocess: Text | None = None
 
 
 class Verify(WithEnvironment, Columns):

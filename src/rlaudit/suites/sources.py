@@ -14,7 +14,7 @@ from rlaudit.suites.plan import AnyAudit, PolicyEntry
 
 MAX_AUDITS = 1000
 _MOST_WILD_LEVELS = 3
-_MAY_NAME_CODE = ("env", "game", "recipe")
+_MAY_NAME_CODE = ("env", "game", "recipe", "preprocess")
 _FILES = ("normalize", "config")
 
 

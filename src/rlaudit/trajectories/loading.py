@@ -3,9 +3,10 @@
 import hashlib
 import os
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from rlaudit.trajectories.formats.minari import is_minari, read_minari
 from rlaudit.trajectories.formats.npz import read_npy, read_npz
 from rlaudit.trajectories.formats.recorded import read_recordings
 from rlaudit.trajectories.formats.replay_buffer import read_replay_buffer
-from rlaudit.trajectories.options import Mark, ReadOptions
+from rlaudit.trajectories.options import Categories, DateOrder, Fill, Mark, ReadOptions
 from rlaudit.trajectories.trajectories import Contents, Trajectories, Trajectory
 
 
@@ -32,6 +33,12 @@ def load_trajectories(
     action_columns: str | Sequence[str] | None = None,
     reward_column: str | None = None,
     decimal: Mark | None = None,
+    fill: Fill | None = None,
+    dates: DateOrder | None = None,
+    categories: Categories | None = None,
+    one_hot: Categories | None = None,
+    preprocess: str | Callable[[Any], Any] | None = None,
+    labels: Sequence[str] = (),
     observations_only: bool = False,
 ) -> Trajectories:
     """Read a log of episodes.
@@ -40,19 +47,39 @@ def load_trajectories(
         path: An HDF5, NumPy, CSV or Parquet file, a Stable-Baselines3 replay buffer, or a folder
             from Minari, LeRobot or `RecordEpisodes`.
         group: A column that says who made each episode. It is kept in `Trajectory.labels`.
-        episode_column: A table's episode ids, if they are not called `episode`.
-        step_column: What orders an episode's rows, if it is not called `step`.
+        episode_column: A table's episode ids, if they are not called `episode`. Several columns,
+            with commas between, make one id together.
+        step_column: The numbers or times that order an episode's rows, if not called `step`.
         observation_columns: Columns, stems such as `obs`, or patterns such as `joint_*`, as a
             list or with commas between.
         action_columns: The same, for actions.
         reward_column: A table's rewards, if they are not called `reward`.
         decimal: The decimal mark, where the numbers of a CSV file could be read in two ways.
+        fill: "forward" fills a table's gaps with the episode's last value, or else with 0.
+        dates: Which part comes first, where a table's dates could be read in two ways.
+        categories: For each column of categories, its values. They are numbered from 0.
+        one_hot: The same, for columns in which each value becomes a column of 0 and 1.
+        preprocess: A function, or its name as `module:function`, that is given the table as a
+            pandas DataFrame and returns the one to read. The other arguments describe that one.
+        labels: Further columns to keep in `Trajectory.labels`. Each has one value an episode.
         observations_only: Accept a log with no actions or episodes. Those that it has are kept.
     """
-    if decimal not in (None, ".", ","):
-        raise InputError(f"'{decimal}' is not a decimal mark. Give '.' or ','.")
-    columns = episode_column, step_column, observation_columns, action_columns, reward_column
-    options = ReadOptions(*columns, decimal, () if group is None else (group,), observations_only)
+    labels = [labels] if isinstance(labels, str) else labels
+    options = ReadOptions(
+        episode=episode_column,
+        step=step_column,
+        observations=observation_columns,
+        actions=action_columns,
+        rewards=reward_column,
+        decimal=decimal,
+        labels=tuple(dict.fromkeys(labels if group is None else [group, *labels])),
+        observations_only=observations_only,
+        fill=fill,
+        dates=dates,
+        categories=categories or {},
+        one_hot=one_hot or {},
+        preprocess=preprocess,
+    )
     path = existing(path)
     with (
         blaming(f"{path} is damaged or cut short", "Copy or download it again."),
@@ -62,9 +89,13 @@ def load_trajectories(
         if kind in ("csv", "parquet", "lerobot"):
             found = _read_table(kind, path, files, options)
         else:
+            if preprocess is not None:
+                raise InputError(
+                    f"{path} is not a table, so it cannot be preprocessed. Leave out --preprocess."
+                )
             found = _read_arrays(kind, path, files, options)
             # Of two sets read with the same flags, one may be a table, so this is no error.
-            if any(column is not None for column in columns):
+            if options.describes_table:
                 unused = f"{path} is not a table, so the names of columns do not apply to it."
                 found = replace(found, warnings=[*found.warnings, unused])
         digest = "".join(map(sha256, files))

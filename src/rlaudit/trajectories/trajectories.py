@@ -160,5 +160,5 @@ def _check(episode: Trajectory, first: Trajectory, where: str) -> None:
             sound = (np.abs(values) <= np.float64(_LARGEST)).reshape(len(values), -1).all(axis=1)
             raise InputError(
                 f"{where} has NaN or infinite {column}, or none, at step {sound.argmin()}. "
-                "Repair or remove it."
+                "Repair or remove it, or fill a table's gaps with --fill forward."
             )

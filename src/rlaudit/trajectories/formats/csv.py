@@ -114,11 +114,15 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
     last = pc.ascii_trim_whitespace(table[-1])
     marked = pc.or_kleene(pc.starts_with(table[0], "#"), pc.equal(last, names[-1]))
     doubtful = (filled < 2) | (lines == above + 1) | marked.fill_null(False).to_numpy()
-    keep = ~doubtful
+    # Units may follow the header. Unlike a unit, an id or a category comes again further down.
+    again = [
+        pc.index(c[1:], c[0]).as_py() >= 0 for c in table[:1000].columns if len(c) and c[0].is_valid
+    ]
+    keep, units = ~doubtful, None if 2 * sum(again) > len(again) else above + 1
     for row, cells in zip(
         np.flatnonzero(doubtful), table.filter(doubtful).to_pylist(), strict=True
     ):
-        keep[row] = _is_data([c or "" for c in cells.values()], names, lines[row] == above + 1)
+        keep[row] = _is_data([c or "" for c in cells.values()], names, lines[row] == units)
     if not keep.all():
         table, lines = table.filter(keep), lines[keep]
 
@@ -140,14 +144,17 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
             np.r_[lines, added],
         )
         table, lines = table.take(lines.argsort()), np.sort(lines)
-    return table, lines
+    # A spreadsheet may close the table with a row of totals.
+    totals = pc.match_substring_regex(table[0][-2:], r"(?i)^\s*(grand )?totals?:?\s*$")
+    rows = len(table) - (totals.fill_null(False).to_pylist() == [False, True])
+    return table[:rows], lines[:rows]
 
 
-def _is_data(cells: list[str], names: list[str], is_first: bool) -> bool:
+def _is_data(cells: list[str], names: list[str], may_be_units: bool) -> bool:
     """False for an empty row, a comment, a note, a row of units and a repeated header."""
     filled = [cell.strip().lstrip("\ufeff") for cell in cells if cell.strip()]
     is_note = len(filled) == 1 and re.match(r"[^\W\d].*\s|```", filled[0])
-    is_units = is_first and not re.search(r"\d|nan", "".join(cells).lower())
+    is_units = may_be_units and not re.search(r"\d|nan", "".join(cells).lower())
     is_header = filled == [name for name in names if name]
     return bool(filled) and not (cells[0].startswith("# ") or is_note or is_units or is_header)
 

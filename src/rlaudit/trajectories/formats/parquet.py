@@ -1,7 +1,7 @@
-"""Parquet tables. A column may hold numbers, lists of them, or a struct of either."""
+"""Parquet tables. A column may hold text, numbers, lists of numbers, or a struct of those."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.trajectories.limits import Allowance, check_nesting
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.tables.cells import RawTable
+from rlaudit.trajectories.tables.cells import RawTable, is_text, plain_text
 from rlaudit.trajectories.tables.columns import TEXT_ROLES, Header
 from rlaudit.trajectories.tables.episodes import table_episodes
 from rlaudit.trajectories.trajectories import Contents
@@ -22,15 +22,28 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
     """The table in `path` or, if that is a folder, in its `files` one after another."""
     files = files or [path]
     with _open(files[0]) as file:
-        names = file.schema_arrow.names
+        schema = file.schema_arrow
+    names = schema.names
     header, allowance = Header(names, path), Allowance(path, *files)
-    layout = header.layout(options)
-    used = {i: names[i] for positions in layout.values() for i in positions}
+    if options.preprocess is None:
+        layout = header.layout(options)
+        used = {i: names[i] for positions in layout.values() for i in positions}
+    else:
+        layout = {}
+        used = {i: names[i] for i in range(len(header.names)) if _is_readable(schema[i], path)}
     texts = [names[i] for role in TEXT_ROLES for i in layout.get(role, ())]
+    texts += [name for i, name in used.items() if is_text(schema.field(i).type)]
     tables = [read_columns(file, list(used.values()), allowance, texts) for file in files]
     table = pa.concat_tables(tables, promote_options="permissive")
-    columns = {i: table[name] for i, name in used.items()}
+    columns = {i: plain_text(table[name], allowance) for i, name in used.items()}
     return table_episodes(RawTable(header, columns, allowance), options)
+
+
+def _is_readable(field: Any, path: Path) -> bool:
+    with suppress(InputError):
+        _check_type(field.type, field.name, path, is_text(field.type))
+        return True
+    return False
 
 
 @contextmanager

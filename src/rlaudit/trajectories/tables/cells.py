@@ -16,7 +16,7 @@ from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.options import Mark
 from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.tables.columns import Header, natural_order
-from rlaudit.trajectories.tables.numbers import number
+from rlaudit.trajectories.tables.numbers import is_missing, number
 from rlaudit.trajectories.trajectories import Array
 
 _PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*(?:\s|,\))|array\(|tensor\()")
@@ -37,6 +37,21 @@ class RawTable:
     def place(self, row: int) -> str:
         where = f"Data row {row + 1}" if self.lines is None else f"Line {self.lines[row]}"
         return f"{where} of {self.header.file}"
+
+    def cell(self, position: int, row: int) -> str:
+        """The start of a message about one cell."""
+        text = one_line(self.columns[position][row], limit=40)
+        return f"{self.place(row)} has '{text}' under '{self.header.names[position]}'"
+
+    def starts_with_number(self, position: int) -> bool:
+        first = self._first_text(position)
+        return number(first, ".") is not None or number(first, ",") is not None or first[0] in "[("
+
+    def _first_text(self, position: int) -> str:
+        """The first cell that is no gap, or '' if there is none or the column is not text."""
+        column = self.columns[position]
+        cells = (cell.as_py() or "" for cell in column) if column.type == pa.string() else ()
+        return next((cell for cell in cells if not is_missing(cell)), "")
 
     def ids(self, position: int) -> tuple[Array, list[str]]:
         """Each row's index into the column's distinct ids, and those ids in natural order."""
@@ -74,22 +89,24 @@ class RawTable:
         column, name = self.columns[position], self.header.names[position]
         if column.type != pa.string():
             return self._array(column.combine_chunks(), name)
-        is_list = _PRINTED_LIST.match(next((c.as_py() for c in column if c.is_valid), ""))
+        is_list = _PRINTED_LIST.match(self._first_text(position))
         try:
             if not is_list:
                 self.allowance.spend(8 * len(column))
-                return _from_text(column, mark)
+                return from_text(column, mark)
             spaced = pc.replace_substring_regex(column, _LIST_SYNTAX, " ")
             lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
-            return self._array(lists.cast(pa.list_(pa.large_string())).combine_chunks(), name)
-        except _NotANumber as error:
+            return self._array(lists.cast(pa.large_list(pa.large_string())).combine_chunks(), name)
+        except NotANumber as error:
             find = pc.match_substring if is_list else pc.equal
             row = pc.index(find(column, str(error)), True).as_py()
-            expected = "a whole list of numbers" if is_list else f"a number such as 1{mark}5"
-            raise InputError(
-                f"{self.place(row)} has '{one_line(column[row], limit=40)}' under '{name}', which "
-                f"is not {expected}. Repair or remove it."
-            ) from error
+            if is_list:
+                fault = "a whole list of numbers. Repair or remove it"
+            elif pc.any(pc.match_substring_regex(column, r"^[\d\s.,+-]*\d\s*$")).as_py():
+                fault = f"a number such as 1{mark}5. Repair or remove it"
+            else:
+                fault = f"a number. {_ask_for_encoding(column, name)}"
+            raise InputError(f"{self.cell(position, row)}, which is not {fault}.") from error
 
     def _array(self, column: Any, name: str) -> Array:
         column = getattr(column, "storage", column)
@@ -98,8 +115,8 @@ class RawTable:
             return joined({key: self._array(part, name) for key, part in fields}, self.allowance)
         if pa.types.is_dictionary(column.type):
             return self._array(column.dictionary_decode(), name)
-        if pa.types.is_large_string(column.type):
-            return _from_text(pa.chunked_array([column]), ".")
+        if is_text(column.type):
+            return from_text(pa.chunked_array([column]), ".")
         if not hasattr(column.type, "value_type"):
             if pa.types.is_temporal(column.type):
                 column = column.cast(pa.int64() if column.type.bit_width == 64 else pa.int32())
@@ -124,8 +141,19 @@ class RawTable:
         return values
 
 
-class _NotANumber(ValueError):
+class NotANumber(ValueError):
     """Its message is the cell."""
+
+
+def _ask_for_encoding(column: Any, name: str) -> str:
+    values = sorted({cell.strip() for cell in distinct(column)[1]} - {""})
+    if len(values) > 30:  # These are hardly categories, and may be people's names.
+        return "Leave that column out, or make numbers of it with --preprocess"
+    listed = one_line(f"{name}={','.join(values)}", limit=160)
+    return (
+        f"Say how the policy takes it, with the values in its order: --categories '{listed}' "
+        f"numbers them from 0, and --one-hot '{listed}' gives each a column"
+    )
 
 
 def distinct(column: Any) -> tuple[Array, list[str]]:
@@ -135,17 +163,33 @@ def distinct(column: Any) -> tuple[Array, list[str]]:
     return encoded.indices.cast("int64").fill_null(len(texts)).to_numpy(), [*texts, ""]
 
 
-def _from_text(column: Any, mark: Mark) -> Array:
+def plain_text(column: Any, allowance: Allowance) -> Any:
+    """A column of text, however Arrow holds it, as plain strings. Others stay as they are."""
+    if not is_text(column.type):
+        return column
+    for chunk in column.chunks if pa.types.is_dictionary(column.type) else ():
+        allowance.spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0)
+    return column.cast(pa.string())
+
+
+def is_text(kind: Any) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def from_text(column: Any, mark: Mark) -> Array:
     with suppress(pa.ArrowInvalid):
         if mark == ".":
             return np.asarray(column.cast(pa.float64()))
         if not pc.any(pc.match_substring(column, ".")).as_py():
             return np.asarray(pc.replace_substring(column, ",", ".").cast(pa.float64()))
     indices, cells = distinct(column)
-    values = [number(cell, mark) for cell in cells]
-    if None in values:
-        raise _NotANumber(cells[values.index(None)])
-    return np.array(values)[indices]
+    values = np.empty(len(cells))
+    for i, cell in enumerate(cells):
+        if (value := number(cell, mark)) is None:
+            raise NotANumber(cell)
+        values[i] = value
+    return np.asarray(values[indices])
 
 
 def _as_id(cell: str) -> str:

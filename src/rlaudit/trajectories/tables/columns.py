@@ -23,7 +23,9 @@ _FLAG = {
     "observations": "--observation-columns",
     "actions": "--action-columns",
     "rewards": "--reward-column",
-    "labels": "--group",
+    "labels": "--group or --split",
+    "categories": "--categories",
+    "one_hot": "--one-hot",
 }
 VECTOR_ROLES = ("observations", "actions")
 _BOOKKEEPING = re.compile(
@@ -53,7 +55,7 @@ class Header:
 
     def layout(self, options: ReadOptions) -> Layout:
         found = {role: self._find_role(role, getattr(options, role)) for role in _USUAL}
-        found["labels"] = [self._find_role("labels", label)[0] for label in options.labels]
+        found["labels"] = [self.position(label, "labels") for label in options.labels]
         for role in () if options.observations_only else VECTOR_ROLES:
             if not found[role]:
                 usual = _USUAL[role][0]
@@ -74,6 +76,9 @@ class Header:
             if not found["observations"]:
                 raise self._lacks("no observations", "observations")
         return {role: positions for role, positions in found.items() if positions}
+
+    def position(self, name: str, role: str) -> int:
+        return self._find_role(role, name)[0]
 
     def names_observations(self, options: ReadOptions) -> bool:
         return bool(self._find_role("observations", options.observations))
@@ -98,7 +103,8 @@ class Header:
     def _find_role(self, role: str, named: str | Sequence[str] | None) -> list[int]:
         find = self._vector if role in VECTOR_ROLES else self._called
         if named is not None:
-            names = self._listed(named) if role in VECTOR_ROLES else [str(named)]
+            is_list = role in VECTOR_ROLES or (role == "episode" and not find(str(named)))
+            names = self._listed(named) if is_list else [str(named)]
             if missing := [name for name in names or [""] if not find(name)]:
                 raise self._lacks(f"no column '{missing[0]}'", role)
             return [i for name in names for i in find(name)]

@@ -2,81 +2,77 @@
 
 import numpy as np
 
-from rlaudit.core.errors import InputError
+from rlaudit.core.errors import InputError, one_line
 from rlaudit.trajectories.formats.flat import FLAGS, as_flags, episode_ends, slice_episodes
 from rlaudit.trajectories.limits import check_episodes
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.tables.cells import RawTable
-from rlaudit.trajectories.tables.columns import TEXT_ROLES, VECTOR_ROLES, Layout
+from rlaudit.trajectories.tables.columns import Layout
+from rlaudit.trajectories.tables.preprocessing import preprocessed
+from rlaudit.trajectories.tables.values import Arrays, fill_forward, read_values
 from rlaudit.trajectories.trajectories import Array, Contents
-
-Arrays = dict[str, Array]
-"""A table's values by role, one row a step. `episode` holds each row's index into the ids."""
 
 
 def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
+    if options.preprocess is not None:
+        table = preprocessed(table, options)
     name, layout = str(table.header.file), table.header.layout(options)
-    if not len(table.columns[layout["observations"][0]]):
+    if not (rows := len(table.columns[layout["observations"][0]])):
         return Contents([])
-    arrays, warnings = _numbers(table, layout, options), table.header.warnings(layout, options)
-    if "episode" in layout:
-        arrays["episode"], ids = _ids(table, layout["episode"][0], "episode")
-    else:
-        arrays["episode"], doubts = _episodes_without_ids(arrays, name, options)
-        ids, warnings = [str(i) for i in range(arrays["episode"][-1] + 1)], warnings + doubts
+    episode, ids = _episode_ids(table, layout.get("episode", []), rows)
+    arrays = read_values(table, layout, options, episode)
+    warnings = table.header.warnings(layout, options)
+    for flag in arrays.keys() & set(FLAGS) if options.fill else ():
+        arrays[flag] = np.nan_to_num(arrays[flag])
+    if "episode" not in layout:
+        episode, doubts = _episodes_without_ids(arrays, name, options)
+        ids, warnings = [str(i) for i in range(episode[-1] + 1)], warnings + doubts
     check_episodes(len(ids), name)
-
+    arrays |= {"episode": episode, "row": np.arange(rows)}
     for label, position in zip(options.labels, layout.get("labels", ()), strict=True):
-        codes, texts = _ids(table, position, "group")
+        codes, texts = _ids(table, position, f"'{label}'")
+        _check_constant(codes, episode, label, table, layout)
         arrays[f"label {label}"] = np.array(texts, dtype=object)[codes]
 
     arrays = _without_closing_rows(_in_order(arrays, name))
-    warnings += _check_continuity(arrays, ids, name)
+    warnings += _check_continuity(arrays, ids, table, layout)
+    warnings += _fill_gaps(arrays, name) if options.fill else []
     arrays["actions"] = _whole_if_discrete(arrays["actions"])
     labels = {label: arrays[f"label {label}"] for label in options.labels}
     return Contents(slice_episodes(arrays, _last_rows(arrays) + 1, ids, labels, name), warnings)
 
 
-def _numbers(table: RawTable, layout: Layout, options: ReadOptions) -> Arrays:
-    numeric = {role: positions for role, positions in layout.items() if role not in TEXT_ROLES}
-    mark = options.decimal or table.decimal_mark([i for used in numeric.values() for i in used])
-    arrays, header = {}, table.header
-    for role, positions in numeric.items():
-        parts = [table.numbers(i, mark) for i in positions]
-        # `obs_0` is a vector's first value, while `obs` is a scalar.
-        is_numbered = parts[0].ndim == 1 and header.names[positions[0]].rstrip("])")[-1:].isdigit()
-        values = joined(parts, table.allowance) if len(parts) > 1 or is_numbered else parts[0]
-        values = np.require(values, requirements="W")  # Arrow's memory is read-only.
-        if role not in VECTOR_ROLES and values.size != len(values):
-            raise InputError(f"{header.file} has several values a row for {role}. Store one.")
-        arrays[role] = values if role in VECTOR_ROLES else values.ravel()
-        if role == "observations" and not header.names_observations(options):
-            for position in (i for i, part in zip(positions, parts, strict=True) if _counts(part)):
-                raise InputError(
-                    f"'{header.names[position]}' in {header.file} rises evenly, like a time or a "
-                    "row number. Say which columns the policy sees, with --observation-columns."
-                )
-    if "step" in arrays and not (known := np.isfinite(arrays["step"])).all():
-        raise InputError(f"Data row {known.argmin() + 1} of {header.file} has no step. Fill it in.")
-    return {"actions": np.empty((len(arrays["observations"]), 0))} | arrays
+def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Array, list[str]]:
+    """Each row's index into the ids. Several columns give ids such as `patient/stay`."""
+    if not positions:
+        return np.zeros(rows, dtype=np.int64), []
+    codes, ids = _ids(table, positions[0], "episode")
+    for position in positions[1:]:
+        inner, names = _ids(table, position, "episode")
+        pairs, codes = np.unique(codes * len(names) + inner, return_inverse=True)
+        ids = [f"{ids[pair // len(names)]}/{names[pair % len(names)]}" for pair in pairs.tolist()]
+    return codes, ids
 
 
-def _counts(values: Array) -> bool:
-    """Whether a column rises by about the same amount in nearly every row."""
-    if values.ndim > 1 or len(values) < 20:
-        return False
-    rises = np.diff(values.astype(float))
-    usual = np.median(rises)
-    return bool(np.mean(np.abs(rises - usual) < 0.1 * usual) > 0.8)
-
-
-def _ids(table: RawTable, position: int, role: str) -> tuple[Array, list[str]]:
+def _ids(table: RawTable, position: int, what: str) -> tuple[Array, list[str]]:
     codes, ids = table.ids(position)
     if ids[0] == "":
         row = codes.argmin() + 1
-        raise InputError(f"Data row {row} of {table.header.file} names no {role}. Fill it in.")
+        raise InputError(f"Data row {row} of {table.header.file} names no {what}. Fill it in.")
     return codes, ids
+
+
+def _check_constant(
+    codes: Array, episode: Array, label: str, table: RawTable, layout: Layout
+) -> None:
+    by_episode = np.zeros(episode.max() + 1, dtype=np.int64)
+    by_episode[episode] = codes
+    if (by_episode[episode] != codes).any():
+        columns = ",".join([label, *(table.header.names[i] for i in layout.get("episode", ()))])
+        raise InputError(
+            f"'{label}' changes within an episode of {table.header.file}. Name a column that does "
+            f"not or, if episodes are counted anew for each, pass --episode-column {columns}."
+        )
 
 
 def _episodes_without_ids(
@@ -130,16 +126,17 @@ def _without_closing_rows(arrays: Arrays) -> Arrays:
     return {role: np.delete(values, last, axis=0) for role, values in arrays.items()}
 
 
-def _check_continuity(arrays: Arrays, ids: list[str], name: str) -> list[str]:
-    episode, warnings = arrays["episode"], []
+def _check_continuity(arrays: Arrays, ids: list[str], table: RawTable, layout: Layout) -> list[str]:
+    episode, name, warnings = arrays["episode"], table.header.file, []
     within = np.diff(episode) == 0
     if "step" in arrays and within.any():
         stride = np.diff(arrays["step"])
         if (twice := within & (stride == 0)).any():
             row = twice.argmax()
+            step = one_line(table.columns[layout["step"][0]][arrays["row"][row]], limit=40)
             raise InputError(
-                f"Episode {ids[episode[row]]} of {name} has step {arrays['step'][row]:.12g} "
-                "twice. Remove repeated rows, or give each episode an id of its own."
+                f"Episode {ids[episode[row]]} of {name} has step {step} twice. Remove repeated "
+                "rows, or give each episode an id of its own."
             )
         if (gaps := within & (stride > 1.5 * np.median(stride[within]))).any():
             warnings.append(
@@ -147,13 +144,24 @@ def _check_continuity(arrays: Arrays, ids: list[str], name: str) -> list[str]:
                 f"{ids[episode[gaps.argmax()]]}. Check that no rows were lost."
             )
     for flag in sorted(arrays.keys() & set(FLAGS)):
-        raised = as_flags(arrays[flag], flag, name)
+        raised = as_flags(arrays[flag], flag, str(name))
         if (early := raised[:-1] & ~raised[1:] & within).any():
             warnings.append(
                 f"Episode {ids[episode[early.argmax()]]} of {name} goes on after '{flag}' is "
                 "set. Check that each episode has an id of its own."
             )
     return warnings
+
+
+def _fill_gaps(arrays: Arrays, name: str) -> list[str]:
+    starts = np.diff(arrays["episode"], prepend=-1) != 0
+    shares = [
+        f"{count:,} in the {role}"
+        for role in ("observations", "actions", "rewards")
+        if role in arrays and (count := fill_forward(arrays[role], starts))
+    ]
+    filled = f"Gaps in {name} ({', '.join(shares)}) were filled from earlier steps, or with 0."
+    return [f"{filled} The policy must have been trained on the same filling."] if shares else []
 
 
 def _whole_if_discrete(actions: Array) -> Array:

@@ -6,8 +6,8 @@ import unicodedata
 
 from rlaudit.trajectories.options import Mark
 
-MISSING = ("", "na", "n/a", "#n/a", "null", "none", "nan")
-_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(MISSING, math.nan)
+_MISSING = ("", "na", "n/a", "#n/a", "null", "none", "nan")
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(_MISSING, math.nan)
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(?:(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{thousands} '\u2019]\d{{3}})+|\d*)"
@@ -15,6 +15,10 @@ _NUMBER = {
     )
     for mark, thousands in (".,", ",.")
 }
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def number(cell: str, mark: Mark) -> float | None:

@@ -1,0 +1,53 @@
+"""Passing a table through the user's own function, as a pandas DataFrame."""
+
+import importlib
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.user_code import import_named, names_code
+from rlaudit.trajectories.options import Mark, ReadOptions
+from rlaudit.trajectories.tables.cells import NotANumber, RawTable, from_text, plain_text
+from rlaudit.trajectories.tables.columns import Header
+
+
+def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
+    """The table that `options.preprocess` makes of `table`."""
+    function = options.preprocess
+    name = getattr(function, "__name__", function)
+    if isinstance(function, str) and names_code(function):
+        function = import_named(function)
+    if not callable(function):
+        raise InputError(f"'{name}' is not a function. Name one as module:function.")
+    with blaming("--preprocess needs pandas", "Run: pip install pandas"):
+        pandas = importlib.import_module("pandas")
+
+    mark = options.decimal or table.decimal_mark(list(table.columns))
+    columns = [_typed(column, mark) for column in table.columns.values()]
+    frame = pa.table(columns, [table.header.names[i] for i in table.columns]).to_pandas()
+    with blaming(f"{name} failed on {table.header.file}", "Check it on that table."):
+        made = function(frame)
+        if not isinstance(made, pandas.DataFrame):
+            raise InputError(f"{name} gave a {type(made).__name__}. Return a pandas DataFrame.")
+        # Ids may have become the index, as after a groupby.
+        ids = [level for level in made.index.names if level and level not in made.columns]
+        made = made.reset_index(ids) if ids else made
+        result = pa.Table.from_pandas(made.rename(columns=str), preserve_index=False, nthreads=1)
+    header = Header(result.column_names, f"{table.header.file} after {name}")
+    columns = [plain_text(column, table.allowance) for column in result.columns]
+    return RawTable(header, dict(enumerate(columns)), table.allowance)
+
+
+def _typed(column: Any, mark: Mark) -> Any:
+    """A column of text as numbers if it holds nothing else, and as whole ones if they all are."""
+    if column.type != pa.string():
+        return column
+    # An id such as 007, or one too long for a float, would not come back as it was.
+    if not pc.any(pc.match_substring_regex(column, r"^\s*(0\d+|\d{16,})\s*$")).as_py():
+        with suppress(NotANumber, pa.ArrowInvalid):
+            column = pa.array(from_text(column, mark))
+            return column.cast(pa.int64())
+    return pc.utf8_trim_whitespace(column) if column.type == pa.string() else column
