@@ -23,6 +23,7 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
@@ -41,6 +42,17 @@ from rlaudit.policies.network import Network
 from rlaudit.storage.store import Record, open_record, write_record
 
 D3RLPY = Path(__file__).parent / "formats" / "d3rlpy"
+CHECKPOINTS, SKRL = D3RLPY.with_name("checkpoints"), "checkpoints/best_agent.pt"
+LIBRARIES = {"ml_agents-lstm-branches": {}} | {
+    name: {"activation": "elu"}
+    for name in (
+        "rsl_rl-2",
+        "rl_games-gru-after",
+        "skrl-2",
+        "sample_factory-parts",
+        "tianshou-0-rainbow",
+    )
+}
 KEY = SAMPLES / "key-1.safetensors"
 MUTATIONS = int(os.environ.get("RLAUDIT_MUTATIONS", 20))
 
@@ -104,6 +116,7 @@ def files(tmp_path_factory):
     rlaudit.save_policy(folder / "graph", folder / "ours")
     dqn = {f"network.{key}": tensor for key, tensor in small().state_dict().items()}
     relu = {"activation": "relu"}
+    run = yaml.safe_load((CHECKPOINTS / "skrl-1" / "params" / "agent.yaml").read_text())
     return {
         "sb3": ((folder / "sb3.zip").read_bytes(), {}),
         "statistics": ((folder / "statistics").read_bytes(), {"normalize": folder / "sb3.zip"}),
@@ -120,6 +133,10 @@ def files(tmp_path_factory):
         "ours": ((SAMPLES / "policy-1-lstm.safetensors").read_bytes(), {}),
         "our graph": ((folder / "ours").read_bytes(), {}),
         "key": (KEY.read_bytes(), {}),
+        "run settings": (json.dumps(run).encode(), {"config": CHECKPOINTS / "skrl-1" / SKRL}),
+    } | {
+        name: (next((CHECKPOINTS / name).rglob("*.pt*")).read_bytes(), answers)
+        for name, answers in LIBRARIES.items()
     }
 
 
@@ -358,17 +375,35 @@ def changed_value(value, random):
     return value
 
 
+def changed_tensor(value, random):
+    """One entry of a checkpoint dropped, renamed or reshaped."""
+    if isinstance(value, torch.Tensor):
+        odd = [value.flatten(), value.flatten()[:0], value[None], value * torch.nan, -value]
+        return random.choice([*odd, value.bool(), torch.ones(2, 2, 2, 2), *ODD_VALUES])
+    if not isinstance(value, dict) or not value:
+        return random.choice(ODD_VALUES)
+    value = dict(value)
+    entry = value.pop(key := random.choice(list(value)))
+    if (luck := random.random()) < 0.2:
+        return value | {
+            key.replace(random.choice("0.2l"), random.choice(["", ".", "9" * 12])): entry
+        }
+    return value if luck < 0.4 else value | {key: changed_tensor(entry, random)}
+
+
 def changed(kind, content, random, path, bomb):
     """Most changes are made behind the checksums, which would otherwise catch them all."""
     if random.random() < 0.25:
         return changed_bytes(content, random)
+    if kind in LIBRARIES and random.random() < 0.6:
+        return saved(changed_tensor(torch.load(io.BytesIO(content), weights_only=False), random))
     if content.startswith(b"PK"):
         entries = unzipped(content)
         read = [name for name in entries if name.endswith(("data", ".pkl", "policy.pth", ".npy"))]
         name = random.choice(read * 8 + list(entries))
         inner = bomb if random.random() < 0.1 else changed("", entries[name], random, path, bomb)
         return zipped(entries | {name: inner})
-    if content.startswith(b"{"):
+    if content.startswith((b'{"', b"{\n")):
         return json.dumps(changed_value(json.loads(content), random)).encode()
     if kind == "d3":
         bundle, key = pickle.loads(content), random.choice(["torch", "config"])
@@ -396,7 +431,12 @@ def use(kind, path, answers):
         assert key.describe().digest is None or len(key.digest) == 64
         rlaudit.verify(key, lambda seen: (seen[:, 0] > 0) * 1, alpha=0.05).to_json()
         return
-    if kind in ("statistics", "moments", "params"):  # the changed file is the policy's companion
+    if kind in (
+        "statistics",
+        "moments",
+        "params",
+        "run settings",
+    ):  # the changed file is the policy's companion
         ((keyword, policy),) = answers.items()
         path, answers = policy, {keyword: path}
     policy = load_policy(path.parent if kind == "zoo" else path, **answers)
@@ -405,7 +445,7 @@ def use(kind, path, answers):
 
 
 KINDS = "sb3,zoo,statistics,moments,onnx chain,onnx graph,cleanrl,old torch,state dict,d3"
-KINDS += ",d3rlpy weights,params,ours,our graph,key"
+KINDS += ",d3rlpy weights,params,ours,our graph,key,run settings," + ",".join(LIBRARIES)
 
 
 @pytest.mark.filterwarnings("ignore")

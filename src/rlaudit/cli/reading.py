@@ -25,7 +25,7 @@ class Reading:
         float | None, Option(metavar="N", help="What pixels are divided by, such as 255.")
     ] = None
     activation: Annotated[
-        str | None, Option(metavar="NAME", help="Of a CleanRL network, such as relu or tanh.")
+        str | None, Option(metavar="NAME", help="Of a checkpoint's layers, such as relu or elu.")
     ] = None
     module: Annotated[
         str | None,
@@ -35,7 +35,7 @@ class Reading:
         ),
     ] = None
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="The params.json for d3rlpy weights.")
+        Path | None, Option(metavar="FILE", help="The settings of a checkpoint's run.")
     ] = None
     rescale: Annotated[
         str | None,

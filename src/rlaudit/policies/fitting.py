@@ -23,11 +23,13 @@ from rlaudit.policies.spaces import (
     is_whole,
     network_shape,
     shape_of,
+    unbounded,
     width,
 )
 
 _SOFTMAX = "softmax", (1,)
 UNIT_NOTE = "gives values in [-1, 1], and does not say whether they were rescaled to the actions."
+KIND_NOTE = "does not say whether its actions are continuous or discrete."
 
 
 def settled(policy: Network, observations: Space, actions: Space) -> Network:
@@ -35,6 +37,7 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
     origin = policy.origin
     if origin.outputs is None:
         return policy
+    policy = _as_logits(policy, actions)
     seen, before = _observing(policy.observation_space, observations)
     after = _acting(policy, actions)
     if after is None:
@@ -51,6 +54,15 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
         origin=without_unit_note(origin).model_copy(update={"outputs": None}),
         critic=() if after else policy.critic,
     )
+
+
+def _as_logits(policy: Network, actions: Space) -> Network:
+    """For choices, drop the last node of a file that was only assumed to be continuous."""
+    unsure = any(KIND_NOTE in warning for warning in policy.origin.warnings)
+    nodes = policy.nodes[:-1]
+    if not (unsure and nodes and nodes[-1].units) or isinstance(actions, Box):
+        return policy
+    return replace(policy, nodes=nodes, action_space=unbounded((nodes[-1].units,)))
 
 
 def stretched(space: Box, name: str) -> tuple[Array, Array]:
@@ -75,7 +87,11 @@ def check_unit(actions: Box, name: str) -> None:
 
 
 def without_unit_note(origin: Origin) -> Origin:
-    kept = tuple(warning for warning in origin.warnings if UNIT_NOTE not in warning)
+    kept = tuple(
+        warning
+        for warning in origin.warnings
+        if UNIT_NOTE not in warning and KIND_NOTE not in warning
+    )
     return origin.model_copy(update={"warnings": kept})
 
 

@@ -14,11 +14,17 @@ from rlaudit.policies.formats.arena import is_arena_file, read_arena
 from rlaudit.policies.formats.callables import UNSEARCHED, foreign_callables
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
+from rlaudit.policies.formats.ml_agents import read_ml_agents
 from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
+from rlaudit.policies.formats.rl_games import read_rl_games
+from rlaudit.policies.formats.rsl_rl import read_rsl_rl
+from rlaudit.policies.formats.sample_factory import read_sample_factory
+from rlaudit.policies.formats.skrl import read_skrl
 from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
+from rlaudit.policies.formats.tianshou import read_tianshou
 from rlaudit.policies.formats.zoo import read_zoo
 from rlaudit.policies.graph.budget import TooCostlyError
 from rlaudit.policies.live import LivePolicy, traced_if_possible, wrap_live
@@ -32,8 +38,14 @@ from rlaudit.trajectories.loading import holds_trajectories
 
 _KINDS = (
     "Give a Stable-Baselines3 zip, an RL Zoo folder, an ONNX, CleanRL, d3rlpy or rlaudit file, "
-    "a state dict, or module:attribute."
+    "a training library's checkpoint, a state dict, or module:attribute."
 )
+
+_CHECKPOINT_READERS = (
+    *(read_rsl_rl, read_rl_games, read_sample_factory, read_ml_agents, read_tianshou, read_skrl),
+    *(read_flare, read_cleanrl),
+)
+"""Each gives None unless it knows the names of the tensors."""
 
 
 def load_policy(
@@ -59,10 +71,10 @@ def load_policy(
         normalize: A file of observation statistics.
         raw_observations: Says that the policy was trained without such statistics.
         pixel_scale: Says that observations are only divided by this number.
-        activation: Of a CleanRL network, such as "relu".
+        activation: Of a checkpoint's hidden layers, such as "relu". "elu,tanh" adds a last one.
         module: For a state dict, a `torch.nn.Module` or what makes one; for a Stable-Baselines3
             zip, the class of its feature extractor. It may be given as "module:attribute".
-        config: The params.json that belongs to d3rlpy weights.
+        config: The settings of a checkpoint's run, or the params.json of d3rlpy weights.
         rescale: Stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
         action_output: The output of an ONNX model that is its action, where names do not tell.
         memory: Its recurrent inputs and the outputs that feed them, as "IN=OUT,...".
@@ -199,8 +211,9 @@ def _from_weights(saved: Any, source: Path, answers: Answers) -> Policy:
         return read_state_dict(saved, source, answers)
     if d3rlpy.is_d3rlpy_weights(saved):
         return d3rlpy.read_weights(saved, source, answers)
-    if policy := read_flare(saved, source, answers) or read_cleanrl(saved, source, answers):
-        return policy
+    for read in _CHECKPOINT_READERS:
+        if policy := read(saved, source, answers):
+            return policy
     raise InputError(
         f"{source} holds PyTorch weights, which do not describe their network. Pass --module "
         "module:attribute, for a class or a function that builds it."

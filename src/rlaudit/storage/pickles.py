@@ -31,7 +31,7 @@ _USUAL = re.compile(
     |torch\.(nn\.modules\.activation|optim\.\w+)\ [A-Z]\w* | torch\.nn\.modules\.linear\ Identity
     |(gym|gymnasium)\.spaces\.\w+\ (Box|Dict|Discrete|MultiBinary|MultiDiscrete|Tuple)
     |gym\.utils\.seeding\ RandomNumberGenerator(\._generator_ctor)?
-    |(gym|gymnasium)\.wrappers\.\w+\ RunningMeanStd
+    |(gym|gymnasium)\.wrappers\.\w+\ RunningMeanStd | tianshou\.utils\.statistics\ RunningMeanStd
     |(stable_baselines3|sb3_contrib)\.[\w.]+\ (\w*(Policy|Extractor|Buffer|Noise|Schedule|States)
         |NatureCNN|TrainFreq|TrainFrequencyUnit|VecNormalize|RunningMeanStd|RMSpropTFLike
         |GoalSelectionStrategy|constant_fn|get_schedule_fn|get_linear_fn)

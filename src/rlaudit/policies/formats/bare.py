@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, network_samples
@@ -62,14 +62,14 @@ def given_normalizer(answers: Answers, size: int | None, name: str) -> Normalize
 def bare_policy(
     layers: Sequence[Node],
     observations: Space,
-    outputs: Outputs | Discrete[np.int64],
+    outputs: Outputs | Space,
     origin: Origin,
     answers: Answers,
     normalizer: Normalizer | None = None,
 ) -> Network:
     """A policy that takes its spaces from the first environment that it meets.
 
-    `outputs` is a space where they are known to be the logits of one choice.
+    `outputs` is a space where they are known to be the logits of its choices.
     """
     name = origin.name
     check_finite((t for layer in layers for t in layer.tensors.values()), name)
@@ -77,7 +77,7 @@ def bare_policy(
         raise InputError(f"--normalize does not apply to the several inputs of {name}.")
     normalizer = normalizer or given_normalizer(answers, width(observations), name)
     actions: Space = unbounded((Program(layers).try_out(width(observations))[0].numel(),))
-    if isinstance(outputs, Discrete):
+    if not isinstance(outputs, str):
         actions, outputs = outputs, "choices"
     if answers.rescale is not None and outputs == "choices":
         raise InputError(f"{name} chooses among discrete actions. Leave out --rescale.")

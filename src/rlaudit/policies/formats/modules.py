@@ -15,6 +15,7 @@ from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, sample_outputs
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.moments import kept_apart
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, traced
 from rlaudit.policies.live import LivePolicy, call_with, wrap_live
@@ -31,27 +32,32 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
     fill(module, _state_dict(saved, module, path), str(path), label)
-    origin = noting(
-        origin_of(path, answers), outputs="stretch" if answers.rescale == "env" else None
-    )
+    normalizer, origin = kept_apart(saved, origin_of(path, answers), answers)
+    origin = noting(origin, outputs="stretch" if answers.rescale == "env" else None)
     if not (hasattr(module, "step") or hasattr(module, "act")):
         shape = input_shape(module)
         if shape and (nodes := traced(partial(run_module, module), shape)):
             whole = not run_module(module, np.zeros((1, *shape))).is_floating_point()
             outputs: Outputs = "choices" if whole else "values"
-            return bare_policy(nodes, unbounded(shape), outputs, origin, answers)
+            return bare_policy(nodes, unbounded(shape), outputs, origin, answers, normalizer)
         if shape and answers.rescale is None and _within_one(module, shape):
             origin = noting(origin, f"{path} {UNIT_NOTE} Pass --rescale.", outputs="unit")
 
     inner = wrap_live(module, str(path))
     assert isinstance(inner, LivePolicy)
-    normalizer = given_normalizer(answers, None, str(path))
+    normalizer = normalizer or given_normalizer(answers, None, str(path))
 
-    def step(seen: Any, state: Array | None, mask: Any = None, rng: Any = None) -> tuple[Any, Any]:
+    def step(
+        observations: Any, state: Array | None, mask: Any = None, rng: Any = None
+    ) -> tuple[Any, Any]:
         if normalizer is not None:
-            seen = normalizer(seen.reshape(len(seen), -1)).reshape(seen.shape).astype(np.float32)
+            observations = (
+                normalizer(observations.reshape(len(observations), -1))
+                .reshape(observations.shape)
+                .astype(np.float32)
+            )
         with torch.no_grad():
-            actions, state = call_with(inner._user_step, seen, state, mask=mask, rng=rng)
+            actions, state = call_with(inner._user_step, observations, state, mask=mask, rng=rng)
         return answers.rescaled(actions), state
 
     spaces = inner.observation_space, inner.action_space

@@ -1,0 +1,15 @@
+train:
+  params:
+    model:
+      name: discrete_a2c
+    network:
+      mlp:
+        activation: elu
+        initializer:
+          name: default
+        units:
+        - 6
+        - 7
+      name: actor_critic
+      space:
+        discrete: null
