@@ -25,7 +25,8 @@ def hub(serve, monkeypatch, tmp_path):
     def start(files, sizes=None):
         def answer(request):
             path = unquote(urlsplit(request.path).path)
-            if path in ("/api/models/me/agent", "/api/models/me/agent/revision/v2"):
+            revisions = ("", "/revision/v2", "/revision/refs/pr/1")
+            if path.removeprefix("/api/models/me/agent") in revisions:
                 listed = [
                     {"rfilename": name, "size": (sizes or {}).get(name, len(content))}
                     for name, content in files.items()
@@ -82,6 +83,32 @@ def test_a_zoo_repository_gives_its_policy_its_statistics_and_nothing_else(hub, 
     assert sorted(x for x in fetched if not x.startswith("agent?")) == sorted(needed)
     assert not any(x in r.headers["User-Agent"] for r in requests for x in ("torch/", "agent/"))
     assert list((tmp_path / "assets").rglob("config.yml"))
+
+
+def test_a_model_saved_during_a_run_gets_the_runs_settings_and_its_own_statistics(hub, tmp_path):
+    env = VecNormalize(make_vec_env("Pendulum-v1"))
+    PPO("MlpPolicy", env, seed=0).save(tmp_path / "model.zip")
+    env.save(tmp_path / "stats.pkl")
+    model, statistics = ((tmp_path / name).read_bytes() for name in ("model.zip", "stats.pkl"))
+    files = dict.fromkeys(("best_model.zip", "rl_model_8_steps.zip"), model)
+    files |= dict.fromkeys(
+        ("Env/vecnormalize.pkl", "rl_model_vecnormalize_8_steps.pkl"), statistics
+    )
+    files |= {"Env/config.yml": b"normalize: true", "Env/args.yml": b"env: Pendulum-v1"}
+    hub({f"run/{name}": content for name, content in files.items()})
+    for name, used in (("best_model", "Env/vecnormalize"), ("rl_model_8_steps", "_8_steps")):
+        origin = load_policy(f"hf://me/agent/run/{name}.zip").origin
+        assert origin.env == "Pendulum-v1" and list(origin.files)[-1].endswith(f"{used}.pkl")
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", "refs%2Fpr%2F1"])
+def test_a_checkpoint_of_a_pull_request_comes_with_its_settings(hub, revision):
+    run = D3RLPY.with_name("checkpoints") / "sample_factory-separate"
+    files = {name: (run / name).read_bytes() for name in ("config.json", "checkpoint_p0/best.pth")}
+    requests = hub(files | {"checkpoint_p0/._best.pth": b"left by macOS"})
+    for file in ("", "/checkpoint_p0/best.pth"):
+        assert len(load_policy(f"hf://me/agent@{revision}{file}").origin.files) == 2
+    assert "refs/pr/1" in unquote(requests[0].path)
 
 
 def test_one_of_several_policies_is_named_with_its_revision(hub):

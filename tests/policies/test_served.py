@@ -5,6 +5,7 @@ import json
 import time
 import traceback
 from dataclasses import replace
+from email.utils import formatdate
 
 import numpy as np
 import pytest
@@ -204,3 +205,37 @@ def test_a_bad_address_or_token_is_refused_before_anything_is_sent(serve, copy, 
     monkeypatch.setenv("RLAUDIT_TOKEN", "hunter2\nX: y")
     status, _, error = cli("verify", KEY, url + MODEL)
     assert (status, requests) == (2, []) and "hunter2" not in error
+
+
+def test_answers_from_two_versions_are_refused(serve):
+    def canary(request):
+        _, body, _ = model(lambda **x: {"action": x["input-0"][:, 0]})(request)
+        return reply(json.loads(body) | {"model_version": str(len(requests) // 4 + 1)})
+
+    url, requests = serve(canary)
+    policy = named_policy(url + MODEL)
+    assert policy.act(np.ones((300, 2))).shape == (300, 1)
+    with pytest.raises(InputError, match=f"then from version 2. Name one, as .*{MODEL}/versions/1"):
+        policy.act(np.ones((1, 2)))
+
+
+@pytest.mark.parametrize("has_metadata", [True, False])
+def test_text_outputs_are_passed_over_and_missing_metadata_may_have_status_400(serve, has_metadata):
+    def answer(request):
+        text = {"name": "trace_id", "datatype": "BYTES", "shape": [1], "data": ["a1"]}
+        if request.command == "POST":
+            return reply({"outputs": [text, tensor("out", np.full((1, 1), 0.5))]})
+        numbers = [{"name": x, "datatype": "FP32", "shape": [-1, 1]} for x in ("obs", "out")]
+        listed = {"inputs": numbers[:1], "outputs": [text, numbers[1]]}
+        return reply(listed) if has_metadata else reply({"error": "no metadata"}, 400)
+
+    assert named_policy(serve(answer)[0] + MODEL).act(np.zeros((1, 1))).tolist() == [[0.5]]
+
+
+def test_a_date_in_retry_after_is_waited_for(serve, monkeypatch):
+    pauses, plain = [], model(lambda **x: {"action": x["input-0"]})
+    monkeypatch.setattr(endpoint.time, "sleep", pauses.append)
+    asked = [formatdate(time.time() + 20, usegmt=True), "soon", formatdate(0, usegmt=True)]
+    url, _ = serve(lambda r: reply({}, 429, **{"Retry-After": asked.pop(0)}) if asked else plain(r))
+    named_policy(url + MODEL).act(np.zeros((1, 1)))
+    assert 10 < pauses[0] <= 20 and pauses[1:] == [0.002, 0.004]

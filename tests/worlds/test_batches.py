@@ -10,7 +10,7 @@ from rlaudit.worlds.batches import Batch, batch_of, is_quick
 from rlaudit.worlds.environment import open_environment
 from rlaudit.worlds.rollouts import play
 
-ROBOTS = ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"]
+ROBOTS = ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5", "Walker2d-v4"]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,7 @@ def test_every_step_has_the_bits_of_gymnasiums(name, dtype, monkeypatch):
         ("Hopper-v5", "qvel", 0, 150),
         ("Walker2d-v5", "qpos", 1, 2.1),
         ("Walker2d-v5", "qpos", 2, -1.1),
+        ("Walker2d-v4", "qpos", 2, -1.1),
         ("Walker2d-v5", "qvel", 0, 150),
     ],
 )

@@ -31,7 +31,9 @@ def inspect(
 
     with working():
         path = Path(os.path.expanduser(file))  # noqa: PTH111
-        inside = (x for pattern in ("*.zip", "*.pkl", "*/*.pkl") for x in path.glob(pattern))
+        inside = (
+            x for pattern in ("[!.]*.zip", "[!.]*.pkl", "*/[!.]*.pkl") for x in path.glob(pattern)
+        )
         named = [*(inside if os.path.exists(path) and path.is_dir() else [path]), reading.normalize]
         local = [x for x in named if x is not None and os.path.isfile(x)]
         try:

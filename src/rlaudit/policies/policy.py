@@ -15,9 +15,18 @@ from rlaudit.policies.spaces import Array, Joined, Space, describe, is_image, sh
 TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
 ATARI_SERVE = "atari_serve"
+ATARI_SKIP = "atari_skip_"
+"""Followed by for how many of the environment's steps an action is held, if not for four."""
+FIRST_FRAME_PADDING = "first_frame_padding"
 LACKING_NOTE = "was trained under VecNormalize, and its observation statistics were not given."
 MASKS_NOTE = "was trained with action masks, and acts here without them."
-KNOWN_WRAPPERS = (TIME_FEATURE, ZERO_CONTACT_FORCES, ATARI_SERVE)
+KNOWN_WRAPPERS: tuple[str, ...] = (
+    TIME_FEATURE,
+    ZERO_CONTACT_FORCES,
+    ATARI_SERVE,
+    FIRST_FRAME_PADDING,
+)
+KNOWN_WRAPPERS += tuple(f"{ATARI_SKIP}{steps}" for steps in range(1, 17))
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 Outputs = Literal["values", "continuous", "choices", "unit", "stretch"]

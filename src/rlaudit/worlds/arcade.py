@@ -1,17 +1,20 @@
 """Atari and MinAtar, which come as extras."""
 
 import importlib
+import json
 import re
+from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from rlaudit.core.errors import InputError
+from rlaudit.policies.policy import ATARI_SERVE, ATARI_SKIP, FIRST_FRAME_PADDING
 from rlaudit.worlds.wrappers import Env
 
 ATARI_SETTINGS = {"frameskip": 1, "repeat_action_probability": 0.0}
-"""The preprocessing skips frames itself, and published agents never met sticky actions."""
+"""For an agent whose files name another id or none. Most were trained on NoFrameskip-v4."""
 
 _ATARI = re.compile(r"ALE/.+|.+(NoFrameskip|Deterministic)-v\d")
 _FIRE = 1
@@ -37,12 +40,27 @@ def register_arcade(env_id: str) -> None:
         ) from error
 
 
-def preprocessed(env: Env, frames: int, *, serve: bool) -> Env:
-    """The usual view of Atari: 84 x 84 grey pixels, every fourth frame, `frames` at a time."""
-    env = AtariPreprocessing(env)
+def frame_skip_notices(env_id: str) -> list[str]:
+    """For an agent that does not say which id it was trained on, when `env_id` skips frames too."""
+    if (skipped := gym.spec(env_id).kwargs.get("frameskip", 1)) == 1:
+        return []
+    return [
+        f"An action lasted 4 frames. If the agent was trained on {env_id} with its own frame skip "
+        f"as well, pass --env-kwargs '{json.dumps({'frameskip': skipped})}'."
+    ]
+
+
+def preprocessed(env: Env, frames: int, wrappers: Sequence[str]) -> Env:
+    """The usual view of Atari: 84 x 84 grey pixels, every fourth step, `frames` at a time."""
+    skips = [int(name.removeprefix(ATARI_SKIP)) for name in wrappers if name.startswith(ATARI_SKIP)]
+    env = AtariPreprocessing(env, frame_skip=1)
+    # Its constructor refuses to skip on top of the game's own skipping, which trainers often do.
+    env.frame_skip = skips[0] if skips else 4
+    serve = ATARI_SERVE in wrappers
     if serve and env.unwrapped.get_action_meanings()[_FIRE] == "FIRE":  # type: ignore[attr-defined]
         env = _Serve(env)
-    return FrameStackObservation(env, frames, padding_type="zero" if serve else "reset")
+    zeros = serve and FIRST_FRAME_PADDING not in wrappers
+    return FrameStackObservation(env, frames, padding_type="zero" if zeros else "reset")
 
 
 class _Serve(gym.Wrapper[Any, Any, Any, Any]):

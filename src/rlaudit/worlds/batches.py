@@ -36,11 +36,14 @@ class _Robot:
     tilt: float = np.inf
     extreme: float | None = None
     """What its angles and speeds must stay within."""
+    paid_for_falling: bool = False
+    """Before v5, the step in which it falls is paid too."""
 
 
 _ROBOTS = {
     "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": _Robot(0.1),
     "gymnasium.envs.mujoco.hopper_v5:HopperEnv": _Robot(1e-3, 10, (0.7, np.inf), 0.2, 100),
+    "gymnasium.envs.mujoco.walker2d_v4:Walker2dEnv": _Robot(1e-3, 10, (0.8, 2), 1, None, True),
     "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": _Robot(1e-3, 10, (0.8, 2), 1),
 }
 
@@ -214,7 +217,7 @@ class _Robots(_Timed):
             upright = (low < height) & (height < high) & (np.abs(positions[:, 2]) < robot.tilt)
             if robot.extreme:
                 upright &= np.abs(np.hstack([positions[:, 2:], speeds])).max(axis=1) < robot.extreme
-            rewards += upright
+            rewards += upright | robot.paid_for_falling
         rewards -= robot.control_cost * np.square(actions, order="C").sum(axis=1)
         observations = np.hstack([positions[:, 1:], speeds.clip(-robot.speed, robot.speed)])
         return Steps(observations, rewards, ~upright, self._tick(rows))

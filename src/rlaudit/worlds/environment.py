@@ -26,7 +26,13 @@ from rlaudit.policies.policy import (
     Policy,
 )
 from rlaudit.policies.spaces import Joined, Space, describe, same_form, shape_of, supported
-from rlaudit.worlds.arcade import ATARI_SETTINGS, is_atari, preprocessed, register_arcade
+from rlaudit.worlds.arcade import (
+    ATARI_SETTINGS,
+    frame_skip_notices,
+    is_atari,
+    preprocessed,
+    register_arcade,
+)
 from rlaudit.worlds.batches import mark_untouched
 from rlaudit.worlds.masks import space_for
 from rlaudit.worlds.wrappers import Env, JoinParts, TimeFeature, ZeroTail, horizon
@@ -34,10 +40,17 @@ from rlaudit.worlds.wrappers import Env, JoinParts, TimeFeature, ZeroTail, horiz
 EnvLike = str | Callable[..., Env]
 
 _VERSIONED = re.compile(r"(.+)-v(\d+)")
-# Ant-v5 and Humanoid-v5 observe fewer values than their retired versions did.
-_SAME_OBSERVATIONS = {"Ant": "Ant-v4", "Humanoid": "Humanoid-v4"}
+# For these tasks v5 changed the observations or the physics, which v4 shares with the retired ids.
+_KEPT_IN_V4 = (
+    "Ant",
+    "Humanoid",
+    "HumanoidStandup",
+    "InvertedDoublePendulum",
+    "Reacher",
+    "Walker2d",
+)
 # How many values come before the contact forces, and how many there are with them.
-_CONTACT_FORCES = {"Ant-v4": (27, 111), "Humanoid-v4": (292, 376)}
+_CONTACT_FORCES = {"Ant-v4": (27, 111), "Humanoid-v4": (292, 376), "HumanoidStandup-v4": (292, 376)}
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 
 
@@ -107,13 +120,22 @@ def open_environment(
             import_from_here()
         name = env if ":" in env else _current_id(env)
         if name != env:
-            notices.append(f"{env} is retired, so {name} was used.")
+            # Pusher-v4 does not run on MuJoCo 3, and v5 has a denser object.
+            differs = " Its physics differs." * name.startswith("Pusher-")
+            notices.append(f"{env} is retired, so {name} was used.{differs}")
         build = _registered(name)
         _refuse_unknown_wrappers(origin)
         if kwargs is None and origin.env and _family(origin.env) == _family(name):
             settings = settings_from_file(origin.env_kwargs, origin.name)
+        if dropped := sorted(origin.env_kwargs.keys() - {*settings, "render_mode"}):
+            notices.append(
+                f"{origin.name} records the settings {', '.join(dropped)[:200]}, which were not "
+                "used. Add them to --env-kwargs if they apply."
+            )
     atari_frames = atari_frames if is_atari(name) else None
-    if atari_frames:
+    if atari_frames and not (origin.env == name and ATARI_SERVE in origin.wrappers):
+        if ATARI_SERVE in origin.wrappers and not origin.env and "frameskip" not in settings:
+            notices += frame_skip_notices(name)
         settings = ATARI_SETTINGS | settings
 
     def make() -> Env:
@@ -126,7 +148,7 @@ def open_environment(
                     )
                 raise TypeError(f"it gave a {type(made).__name__}, not a Gymnasium environment")
             if atari_frames:
-                made = preprocessed(made, atari_frames, serve=ATARI_SERVE in origin.wrappers)
+                made = preprocessed(made, atari_frames, origin.wrappers)
         space = made.observation_space
         if ZERO_CONTACT_FORCES in origin.wrappers and name in _CONTACT_FORCES:
             made = ZeroTail(made, *_CONTACT_FORCES[name])
@@ -193,7 +215,7 @@ def _family(env_id: str) -> str:
 
 
 def _successor(env_id: str) -> str:
-    """Today's version of a retired id, or the id itself."""
+    """The version that still runs and is nearest to a retired id, or the id itself."""
     match, spec = _VERSIONED.fullmatch(env_id), gym.registry.get(env_id)
     # Retired MuJoCo ids stay registered, with a function that only raises an error.
     stub = spec and getattr(spec.entry_point, "__module__", "").startswith("gymnasium.envs")
@@ -204,7 +226,9 @@ def _successor(env_id: str) -> str:
         for other in gym.registry.values()
         if _family(other.id) == match[1] and (other.version or 0) > int(match[2])
     ]
-    return _SAME_OBSERVATIONS.get(match[1], max(newer)[1]) if newer else env_id
+    if not newer:
+        return env_id
+    return f"{match[1]}-v4" if match[1] in _KEPT_IN_V4 else max(newer)[1]
 
 
 def _current_id(env_id: str) -> str:

@@ -12,11 +12,12 @@ from torch import Tensor
 from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.checkpoints import activation_named
+from rlaudit.policies.formats.moments import kept_apart
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
-from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network
-from rlaudit.policies.policy import ATARI_SERVE, Origin
+from rlaudit.policies.policy import ATARI_SERVE, FIRST_FRAME_PADDING, Origin
 from rlaudit.policies.spaces import unbounded
 
 _RUN = re.compile(r"(?P<env>[\w.-]+-v\d+)__.+__(?P<seed>\d+)__\d+")
@@ -32,12 +33,13 @@ _SCRIPTS = {
     frozenset({"actor_mean", "actor_logstd", "critic"}): ("continuous PPO", "tanh", ["actor_mean"]),
     frozenset({"fc_mu", *_SQUASHED}): ("TD3 or DDPG", "relu", ["fc1", "fc2", "fc_mu"]),
     frozenset({"fc_mean", "fc_logstd", *_SQUASHED}): ("SAC", "relu", ["fc1", "fc2", "fc_mean"]),
+    frozenset({"conv", "fc1", "fc_logits"}): ("SAC", "relu", ["conv", "fc1", "fc_logits"]),
 }
 
 
 def read_cleanrl(saved: Any, path: Path, answers: Answers) -> Network | None:
     """None unless `saved` has the tensors of one of the scripts."""
-    args = {}
+    args, whole = {}, saved
     if isinstance(saved, list) and saved:  # the actor, then its critics
         saved = saved[0]
     elif isinstance(saved, dict) and "model_weights" in saved:
@@ -52,27 +54,27 @@ def read_cleanrl(saved: Any, path: Path, answers: Answers) -> Network | None:
         return None
     answers.only(f"CleanRL's {algorithm}", "activation", *SCALING)
     pixels = modules[0]["weight"].ndim == 4
-    _ask(path, algorithm, usual, pixels, answers)
+    normalizer, origin = kept_apart(whole, _origin(path, answers, algorithm, args, pixels), answers)
+    _ask(path, algorithm, usual, pixels, answers, scaled=normalizer is not None)
 
-    layers = _layers(modules, _activation(str(answers.activation)), pixels)
+    layers = _layers(modules, activation_named(answers.activation), pixels)
     inputs = modules[0]["weight"].shape[1]
     observations = Box(0, 255, _SCREEN, np.uint8) if pixels else unbounded((inputs,))
-    origin = _origin(path, answers, algorithm, args, pixels)
     count = len(modules[-1]["weight"])
     if "action_scale" in tensors:
         scale, shift = (tensors[f"action_{x}"].numpy().ravel() for x in ("scale", "bias"))
         low, high = (np.broadcast_to(shift + side * scale, count) for side in (-1, 1))
-        normalizer = given_normalizer(answers, inputs, origin.name)
+        normalizer = normalizer or given_normalizer(answers, inputs, origin.name)
         origin = noting(origin, outputs="continuous")
         return Network(
             observations, Box(low, high), tuple(layers), normalizer, squash=True, origin=origin
         ).checked()
     if algorithm == "continuous PPO":
-        return bare_policy(layers, observations, "continuous", origin, answers)
+        return bare_policy(layers, observations, "continuous", origin, answers, normalizer)
     if algorithm == "C51":
         layers.append(Node("expectation", {"atoms": tensors["atoms"]}))
         count //= len(tensors["atoms"])
-    return bare_policy(layers, observations, Discrete(count), origin, answers)
+    return bare_policy(layers, observations, Discrete(count), origin, answers, normalizer)
 
 
 def _modules(tensors: Mapping[str, Tensor], parts: list[str]) -> list[dict[str, Tensor]]:
@@ -94,12 +96,14 @@ def _modules(tensors: Mapping[str, Tensor], parts: list[str]) -> list[dict[str, 
     return modules if plain and kernels in ([], _KERNELS) else []
 
 
-def _ask(path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers) -> None:
+def _ask(
+    path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers, *, scaled: bool
+) -> None:
     """For everything that only the script knows, at once."""
     questions = {}
     if answers.activation is None:
         questions["activation"] = f"--activation (CleanRL's own script uses {usual})"
-    if not set(SCALING) & set(answers.given):
+    if not (scaled or set(SCALING) & set(answers.given)):
         if pixels:
             questions["pixel scaling"] = "--pixel-scale (CleanRL's own script divides by 255)"
         elif algorithm == "continuous PPO":
@@ -113,13 +117,6 @@ def _ask(path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers)
             f"{' or its '.join(questions)}. Pass {' and '.join(questions.values())}. "
             "For a network of your own, pass --module."
         )
-
-
-def _activation(name: str) -> Node:
-    kind = name.lower().replace("_", "")
-    if kind not in ACTIVATIONS:
-        raise InputError(f"There is no activation '{name}'. Choose from {', '.join(ACTIVATIONS)}.")
-    return Node(kind)
 
 
 def _layers(modules: list[dict[str, Tensor]], activation: Node, pixels: bool) -> list[Node]:
@@ -143,5 +140,5 @@ def _origin(path: Path, answers: Answers, algorithm: str, args: Any, pixels: boo
         origin_of(path, answers, algorithm.removeprefix("continuous ")),
         env=env if isinstance(env, str) else None,
         seed=seed if isinstance(seed, int) else None,
-        wrappers=(ATARI_SERVE,) if pixels else (),
+        wrappers=(ATARI_SERVE, FIRST_FRAME_PADDING) if pixels else (),
     )

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.formats.checkpoints import SETTINGS_FILES
+from rlaudit.policies.formats.skrl import preprocessor_names
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
-from rlaudit.policies.formats.zoo import COMPANIONS, NOT_A_MODEL
+from rlaudit.policies.formats.zoo import COMPANIONS, NOT_A_MODEL, is_snapshot, own_statistics
 
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.+?))?/?")
+_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/[\w.-]+/[\w.-]+|[\w.%-]+))?(?:/(.+?))?/?")
 # A Zoo repository also holds the tensors from inside its zip, so whole policies come first.
 _SUFFIXES = ((".zip", ".onnx", ".d3", ".cleanrl_model"), (".safetensors", ".pt", ".pth", ".bin"))
 _SECONDS = 30
@@ -26,7 +29,7 @@ def fetch(address: str) -> tuple[Path, Path, str]:
     match = _ADDRESS.fullmatch(address)
     if not match:
         raise InputError(f"{address} is no address. Write hf://owner/name[@revision][/file].")
-    repository, revision, wanted = match.groups()
+    repository, revision, wanted = match[1], match[2] and unquote(match[2]), match[3]
     cure = "Check the name and the connection. A private repository needs HF_TOKEN."
     with _quiet_hub(address) as hub, blaming(f"{address} could not be fetched", cure):
         api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
@@ -51,8 +54,10 @@ def fetch(address: str) -> tuple[Path, Path, str]:
 
 
 def _only_policy(names: list[str], address: str) -> str:
+    # macOS leaves a file whose name starts with "._" beside each real one.
+    names = [x for x in names if not PurePosixPath(x).name.startswith((".", NOT_A_MODEL))]
     for suffixes in _SUFFIXES:
-        found = [x for x in names if x.endswith(suffixes) and PurePosixPath(x).name != NOT_A_MODEL]
+        found = [x for x in names if x.endswith(suffixes)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -64,7 +69,13 @@ def _only_policy(names: list[str], address: str) -> str:
 
 def _completes(file: PurePosixPath, policy: PurePosixPath) -> bool:
     if policy.suffix == ".zip":
-        return file.name in COMPANIONS and file.parent in (policy.parent, policy.with_suffix(""))
+        near = file.parent in (policy.parent, policy.with_suffix(""))
+        near |= is_snapshot(policy) and file.parent.parent == policy.parent
+        own = file.parent == policy.parent and file.name == own_statistics(policy)
+        return own or (near and file.name in COMPANIONS)
+    if policy.suffix in (".pt", ".pth"):
+        settings = (folder / name for folder in policy.parents[:2] for name in SETTINGS_FILES)
+        return file in (*settings, *map(policy.with_name, preprocessor_names(policy.name).values()))
     weights = file.parent == policy.parent and file.name.endswith((".data", "_data"))
     return policy.suffix == ".onnx" and weights and file.name.startswith(policy.stem)
 

@@ -20,8 +20,8 @@ from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.sb3_parts import part_chains
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, Network
-from rlaudit.policies.policy import LACKING_NOTE, MASKS_NOTE, Origin
-from rlaudit.policies.spaces import Joined, Space, is_image, shape_of, width
+from rlaudit.policies.policy import ATARI_SERVE, LACKING_NOTE, MASKS_NOTE, Origin
+from rlaudit.policies.spaces import Array, Joined, Space, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import as_array, as_dict
 from rlaudit.storage.pickles import parse_json
 
@@ -89,6 +89,8 @@ def read_sb3(
             "warnings": (*origin.warnings, *notes),
             "seed": seed if isinstance(seed, int) else None,
             "lacks_statistics": lacking,
+            # The library's Atari wrapper presses FIRE, so its agents never learn to.
+            "wrappers": origin.wrappers or (ATARI_SERVE,) * (shape_of(stacked)[1:] == (84, 84)),
         }
         policy = Network(
             observation_space,
@@ -131,20 +133,20 @@ def _was_normalized(data: dict[str, Any], space: Space) -> bool:
         return True
     # Off-policy algorithms fill that field in any case, so only what the network saw can tell.
     try:
-        seen, raw = (decode_field(data, k, "") for k in ("_last_obs", "_last_original_obs"))
+        scaled, raw = (decode_field(data, k, "") for k in ("_last_obs", "_last_original_obs"))
         if isinstance(space, Joined):
-            seen, raw = (
-                space.join({k: as_array(v) for k, v in as_dict(x).items()}) for x in (seen, raw)
+            scaled, raw = (
+                space.join({k: as_array(v) for k, v in as_dict(x).items()}) for x in (scaled, raw)
             )
         else:
-            seen, raw = as_array(seen), as_array(raw)
+            scaled, raw = as_array(scaled), as_array(raw)
         inside = [
             isinstance(space, Box) and (x == x.clip(space.low, space.high)).all()
-            for x in (seen, raw)
+            for x in (scaled, raw)
         ]
     except (ValueError, TypeError, AttributeError):  # acting does not need these fields
         return False
-    return bool(seen.dtype != raw.dtype or (inside[1] and not inside[0]))
+    return bool(scaled.dtype != raw.dtype or (inside[1] and not inside[0]))
 
 
 def _frames_implied(stacked: Space, statistics: Statistics | None) -> int:
@@ -154,10 +156,20 @@ def _frames_implied(stacked: Space, statistics: Statistics | None) -> int:
     if rest or len(stacked.shape) != 1:
         return 1
     # Only bounds that repeat tell a frame stack from the statistics of another environment.
-    bounds = np.stack([stacked.low, stacked.high]).reshape(2, frames, -1)
-    repeats = np.isfinite(bounds).any() and np.ptp(np.nan_to_num(bounds), axis=1).max() == 0
-    varies = len(np.unique(bounds[1, 0])) > 1
-    return frames if repeats and varies else 1
+    bounds = _frame_bounds(stacked, frames)
+    return frames if bounds is not None and len(np.unique(bounds, axis=1).T) > 1 else 1
+
+
+def _frame_bounds(stacked: Box, frames: int) -> Array | None:
+    """The low and high bounds of one frame, if those of the stack repeat them.
+
+    Frames follow each other (a, b, a, b), but VecFrameStack lays their bounds out as (a, a, b, b).
+    """
+    bounds = np.stack([stacked.low, stacked.high])
+    for each in (bounds.reshape(2, -1, frames).swapaxes(1, 2), bounds.reshape(2, frames, -1)):
+        if (each == each[:, :1]).all():
+            return np.asarray(each[:, 0])
+    return None
 
 
 def _one_frame(stacked: Space, frames: int, name: str) -> Space:
@@ -170,7 +182,7 @@ def _one_frame(stacked: Space, frames: int, name: str) -> Space:
             f"{name} takes observations of shape {shape_of(stacked)}, which are not {frames} "
             "stacked vectors. Check frame_stack in its config.yml."
         )
-    # VecFrameStack has laid out the bounds in two ways over time, so take the widest.
-    size = width(stacked) // frames
-    low, high = stacked.low.reshape(frames, size), stacked.high.reshape(frames, size)
-    return Box(low.min(axis=0), high.max(axis=0), dtype=stacked.low.dtype.type)
+    bounds = _frame_bounds(stacked, frames)
+    if bounds is None:
+        bounds = np.tile([[stacked.low.min()], [stacked.high.max()]], width(stacked) // frames)
+    return Box(bounds[0], bounds[1], dtype=stacked.low.dtype.type)

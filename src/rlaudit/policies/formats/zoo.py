@@ -3,30 +3,32 @@
 import ast
 import re
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
-
-import yaml
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
+from rlaudit.policies.formats.settings import read_settings
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import (
     ATARI_SERVE,
+    ATARI_SKIP,
     TIME_FEATURE,
     ZERO_CONTACT_FORCES,
     Origin,
     plain_settings,
 )
-from rlaudit.storage.files import existing, read_limited, sha256
+from rlaudit.storage.files import existing, sha256
 
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
 _SETTINGS = ("config.yml", "args.yml", "env_kwargs.yml")
 COMPANIONS = (*_SETTINGS, *_STATISTICS)
 NOT_A_MODEL = "train_eval_metrics.zip"
 """The Zoo uploads its logs under this name."""
-_MOST_ALIASES = 12
+_CHECKPOINT = re.compile(r"(.+)_(\d+_steps)")
+_ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+_ONLY_FOR_TRAINING = {"clip_reward", "noop_max", "terminal_on_life_loss"}
 _CONTACT_FORCES = 84
 
 
@@ -35,32 +37,25 @@ def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Netwo
     archive = existing(_only_zip(path)) if path.is_dir() else path
     folder = _settings_folder(archive)
     documents = {
-        file.name: _read_yaml(file)
+        file.name: read_settings(file)
         for name in _SETTINGS
         if folder and (file := folder / name).exists()
     }
     config, args = documents.get("config.yml", {}), documents.get("args.yml", {})
 
-    notes = []
-    beside = _statistics_in(folder or archive.parent)
     with blaming(f"The settings in {folder} are damaged", "Copy the whole folder again."):
-        normalized = _normalizes_observations(config.get("normalize", False))
-        # The Zoo saves statistics only if it used them, whatever a damaged config leaves out.
-        unsaid = "normalize" not in config and (folder is not None or path.is_dir())
-        if normalize is None and (normalized or unsaid):
-            normalize = beside
-            if beside and unsaid and "config.yml" in documents:
-                notes.append(f"{beside} was used, though config.yml does not ask for it.")
-        if normalize is None and normalized:
-            raise InputError(
-                f"{path} was trained on normalised observations, but "
-                f"{(folder or path) / _STATISTICS[0]} is missing. Restore it, or pass --normalize."
-            )
-        if normalize is None and beside and "config.yml" not in documents:
-            notes.append(f"{beside} was not used. If it belongs to {path}, pass it as --normalize.")
+        notes: list[str] = []
+        if normalize is None:
+            normalize, notes = _statistics_for(path, archive, folder, documents.get("config.yml"))
         files = [archive, *(folder / name for name in documents if folder), normalize]
         statistics = read_statistics(normalize) if normalize else None
-        env_kwargs = documents.get("env_kwargs.yml") or args.get("env_kwargs") or {}
+        # As in the Zoo, the command line's settings override those of the hyperparameters.
+        sources = (
+            config.get("env_kwargs"),
+            args.get("env_kwargs"),
+            documents.get("env_kwargs.yml"),
+        )
+        env_kwargs = {k: v for source in sources for k, v in (_keywords(source) or {}).items()}
         origin = Origin(
             name=str(path),
             algorithm=args["algo"].upper() if "algo" in args else None,
@@ -76,6 +71,46 @@ def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Netwo
     return _with_contact_forces(policy)
 
 
+def is_snapshot(archive: PurePath) -> bool:
+    """Whether a callback saved this model during a run, beside the run's final one."""
+    return archive.stem == "best_model" or _CHECKPOINT.fullmatch(archive.stem) is not None
+
+
+def own_statistics(archive: PurePath) -> str | None:
+    """The name under which CheckpointCallback saves the statistics of this checkpoint."""
+    match = _CHECKPOINT.fullmatch(archive.stem)
+    return f"{match[1]}_vecnormalize_{match[2]}.pkl" if match else None
+
+
+def _statistics_for(
+    path: Path, archive: Path, folder: Path | None, config: dict[str, Any] | None
+) -> tuple[Path | None, list[str]]:
+    """The VecNormalize file that belongs to `archive`, and warnings on that choice."""
+    if (own := own_statistics(archive)) and archive.with_name(own).is_file():
+        return archive.with_name(own), []
+    beside = _statistics_in(folder or archive.parent)
+    normalized = _normalizes_observations((config or {}).get("normalize", False))
+    # The Zoo saves statistics only if it used them, whatever a damaged config leaves out.
+    unsaid = "normalize" not in (config or {}) and (folder is not None or path.is_dir())
+    if normalized and not beside:
+        raise InputError(
+            f"{path} was trained on normalised observations, but "
+            f"{(folder or path) / _STATISTICS[0]} is missing. Restore it, or pass --normalize."
+        )
+    if not beside or not (normalized or unsaid):
+        note = f"{beside} was not used. If it belongs to {path}, pass it as --normalize."
+        return None, [note] if beside and config is None else []
+    notes = []
+    if unsaid and config is not None:
+        notes.append(f"{beside} was used, though config.yml does not ask for it.")
+    if folder not in (None, archive.parent) and is_snapshot(archive):
+        notes.append(
+            f"{archive} was saved during its run, but has the run's final statistics, {beside}, "
+            "so its actions may be off. If you kept its own, pass them as --normalize."
+        )
+    return beside, notes
+
+
 def _only_zip(folder: Path) -> Path:
     zips = sorted(
         file
@@ -85,8 +120,11 @@ def _only_zip(folder: Path) -> Path:
     # The Zoo names the final model after the folder of its settings.
     final = [file for file in zips if file.with_suffix("").is_dir()] or zips
     if len(final) != 1:
-        found = ", ".join(file.name for file in zips[:5]) or "no policy"
-        raise InputError(f"{folder} holds {found}. Name one model's zip, or its RL Zoo folder.")
+        others = (x for pattern in ("[!.]*.pt*", "*/[!.]*.pt*") for x in folder.glob(pattern))
+        found = ", ".join(str(x.relative_to(folder)) for x in (zips or sorted(others))[:5])
+        raise InputError(
+            f"{folder} holds {found or 'no policy'}. Name one model's file, or an RL Zoo folder."
+        )
     return final[0]
 
 
@@ -95,7 +133,7 @@ def _settings_folder(archive: Path) -> Path | None:
     for folder in (parent / archive.stem, parent):
         if _is_zoo_settings(folder):
             return folder
-    if archive.stem == "best_model" or archive.stem.startswith("rl_model_"):
+    if is_snapshot(archive) or archive.stem.startswith("rl_model_"):
         folders = [folder for folder in parent.iterdir() if _is_zoo_settings(folder)]
         if len(folders) == 1:
             return folders[0]
@@ -120,42 +158,26 @@ def _statistics_in(folder: Path) -> Path | None:
     return next((folder / name for name in _STATISTICS if (folder / name).exists()), None)
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads Python tags as plain data."""
-
-    aliases = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.aliases += self.check_event(yaml.AliasEvent)
-        if self.aliases > _MOST_ALIASES:  # each can double the content
-            raise ValueError(f"it is over the limit of {_MOST_ALIASES} aliases")
-        return super().compose_node(parent, index)
-
-    def untagged(self, suffix: str, node: yaml.Node) -> Any:
-        if isinstance(node, yaml.SequenceNode):
-            items = self.construct_sequence(node, deep=True)
-            return dict(*items) if suffix.endswith("collections.OrderedDict") else items
-        if isinstance(node, yaml.MappingNode):
-            return self.construct_mapping(node, deep=True)
-        return suffix.removeprefix("name:")
+def _keywords(setting: Any) -> Any:
+    """The Zoo writes a value, or its Python source, such as dict(a=1), which is only parsed."""
+    if not isinstance(setting, str):
+        return setting
+    node = ast.parse(setting.strip(), mode="eval").body
+    if isinstance(node, ast.Call):
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    return ast.literal_eval(node)
 
 
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.untagged)
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    with blaming(f"{path} is damaged or cut short", "Copy the whole folder again."):
-        return dict(yaml.load(read_limited(path, 2**18), _Loader) or {})
+def _literal(node: ast.expr) -> Any:
+    """Its value; or its source, which as text is never passed on to an environment."""
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        return ast.unparse(node)
 
 
 def _normalizes_observations(setting: Any) -> bool:
-    """The Zoo writes a flag, a mapping, or the Python source of one, which is only parsed."""
-    if isinstance(setting, str):
-        node = ast.parse(setting.strip(), mode="eval").body
-        if isinstance(node, ast.Call):
-            given = {keyword.arg: keyword.value for keyword in node.keywords}
-            return "norm_obs" not in given or bool(ast.literal_eval(given["norm_obs"]))
-        setting = ast.literal_eval(node)
+    setting = _keywords(setting)
     return bool(setting.get("norm_obs", True) if isinstance(setting, dict) else setting)
 
 
@@ -170,8 +192,12 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
             stock = name.startswith(("sb3_contrib.", "rl_zoo3.", "utils.wrappers."))
             if stock and name.endswith(".TimeFeatureWrapper") and not options:
                 names.append(TIME_FEATURE)
-            elif name == "stable_baselines3.common.atari_wrappers.AtariWrapper" and not options:
-                names.append(ATARI_SERVE)
+            elif name == _ATARI_WRAPPER and set(options or ()) <= {
+                "frame_skip",
+                *_ONLY_FOR_TRAINING,
+            }:
+                skip = int((options or {}).get("frame_skip", 4))
+                names += [ATARI_SERVE] if skip == 4 else [ATARI_SERVE, f"{ATARI_SKIP}{skip}"]
             elif not name.endswith((".Monitor", ".VecMonitor")):
                 names.append(name)
     return names
@@ -180,7 +206,7 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
 def _with_contact_forces(policy: Network) -> Network:
     """Old MuJoCo bindings reported every contact force as zero, and these agents rely on it."""
     origin = policy.origin
-    if origin.env not in ("Ant-v2", "Ant-v3", "Humanoid-v2", "Humanoid-v3"):
+    if not re.fullmatch("(Ant|Humanoid|HumanoidStandup)-v[23]", origin.env or ""):
         return policy
     if policy.normalizer is not None:
         end = len(policy.normalizer.mean) - (TIME_FEATURE in origin.wrappers)

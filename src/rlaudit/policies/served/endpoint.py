@@ -7,9 +7,11 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC
+from email.utils import formatdate, parsedate_to_datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
@@ -53,6 +55,7 @@ class Limits:
 class Endpoint:
     def __init__(self, url: str, limits: Limits) -> None:
         self.limits, self.queries, self.requests = limits, 0, 0
+        self.version: str | None = None
         self._token = os.environ.get(TOKEN_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._token):
             raise InputError(
@@ -82,7 +85,19 @@ class Endpoint:
 
     def infer(self, request: dict[str, Any], rows: int) -> Any:
         body = json.dumps(request, separators=(",", ":")).encode()
-        return self._request("POST", f"{self.url}/infer", body, rows)
+        reply = self._request("POST", f"{self.url}/infer", body, rows)
+        if isinstance(reply, dict) and reply.get("model_version") not in (None, ""):
+            self._check_version(one_line(reply["model_version"], 40))
+        return reply
+
+    def _check_version(self, version: str) -> None:
+        """Answers from two versions, as in a canary release, are not those of one policy."""
+        if (first := self.version or version) != version:
+            raise InputError(
+                f"{self.url} answered from version {first} and then from version {version}. "
+                f"Name one, as {self.url.partition('/versions/')[0]}/versions/{first}."
+            )
+        self.version = version
 
     def usage(self) -> dict[str, Any]:
         return {**vars(self.limits), "queries": self.queries, "requests": self.requests}
@@ -148,8 +163,7 @@ class Endpoint:
                 if response.status_code not in _PASSING:
                     return self._read(response, content, optional=body is None)
                 problem, cure = self._refusal(response, content), "Try later, or raise --retries."
-                asked = response.headers.get("Retry-After", "")
-                pause = float(asked) if asked.isdecimal() else pause
+                pause = _asked_pause(response.headers, pause)
             if attempt < self.limits.retries:
                 time.sleep(min(pause, _LONGEST_PAUSE))
         tries = "1 try" if attempt == 0 else f"{attempt + 1} tries"
@@ -180,7 +194,7 @@ class Endpoint:
         if status == 200:
             with blaming(f"{self.url} did not answer in JSON", "Check that the URL names a model."):
                 return parse_json(content)
-        if optional and status in (404, 405, 501):
+        if optional and status in (400, 404, 405, 501):
             return {}
         refusal = f"{self.url} {self._refusal(response, content)}."
         if 300 <= status < 400:
@@ -194,6 +208,18 @@ class Endpoint:
     def _refusal(self, response: "httpx.Response", content: bytes) -> str:
         text = one_line(self.without_token(content[: 2**16].decode(errors="replace")), 160)
         return f"answered with status {response.status_code}" + (f" ({text})" if text else "")
+
+
+def _asked_pause(headers: Mapping[str, str], otherwise: float) -> float:
+    """Retry-After gives seconds or a date, which is on the server's clock if it shows that."""
+    asked = headers.get("Retry-After", "")
+    if asked.isdecimal():
+        return float(asked)
+    with suppress(ValueError, TypeError, OverflowError):
+        now = parsedate_to_datetime(headers.get("Date") or formatdate(usegmt=True))
+        until = parsedate_to_datetime(asked)
+        return max(otherwise, (until.replace(tzinfo=until.tzinfo or UTC) - now).total_seconds())
+    return otherwise
 
 
 def _is_loopback(host: str) -> bool:

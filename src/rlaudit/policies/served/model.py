@@ -81,7 +81,9 @@ class _Model:
         with blaming(f"The metadata of {self._name} makes no sense", _CURE):
             sides = [list(metadata.get(side) or ())[:256] for side in ("inputs", "outputs")]
             declared = {x["name"]: x for side in reversed(sides) for x in side}
-            inputs, outputs = ([_port(x) for x in side] for side in sides)
+            if text := [x["name"] for x in sides[0] if x["datatype"] not in _TYPES]:
+                raise ValueError(f"its input {text[0]} does not take numbers that JSON can carry")
+            inputs, outputs = ([_port(x) for x in _numeric(side)] for side in sides)
             if not inputs:
                 return _Layout(None, declared, [])
             outputs = outputs or [Port(self._answers.action_output or "", (1,))]
@@ -92,9 +94,9 @@ class _Model:
                 self._rows = 1
             return _Layout(signature, declared, signature.notes)
 
-    def step(self, seen: Any, state: Array | None) -> tuple[Array, Array]:
+    def step(self, observations: Any, state: Array | None) -> tuple[Array, Array]:
         with self._endpoint.hiding_token():
-            parts = self._parts(seen)
+            parts = self._parts(observations)
             count = len(next(iter(parts.values())))
             size = sum(part[0].size for part in parts.values())
             answers, start = [], 0
@@ -114,15 +116,17 @@ class _Model:
         actions, memory = (np.concatenate(column) for column in zip(*answers, strict=True))
         return self._answers.rescaled(actions), memory
 
-    def _parts(self, seen: Any) -> dict[str, Array]:
+    def _parts(self, observations: Any) -> dict[str, Array]:
         """The observations under the names of the model's inputs."""
         signature = self.layout.signature
-        if isinstance(seen, dict):
-            parts = seen
+        if isinstance(observations, dict):
+            parts = observations
         else:
             if self._normalizer is not None:
-                seen = self._normalizer(seen.reshape(len(seen), -1)).reshape(seen.shape)
-            parts = {signature.observations[0].name if signature else "input-0": seen}
+                observations = self._normalizer(
+                    observations.reshape(len(observations), -1)
+                ).reshape(observations.shape)
+            parts = {signature.observations[0].name if signature else "input-0": observations}
         if signature and {port.name for port in signature.observations} != parts.keys():
             wanted = ", ".join(port.name for port in signature.observations)
             raise InputError(
@@ -147,7 +151,7 @@ class _Model:
         reply = self._endpoint.infer({"inputs": tensors}, count)
 
         with blaming(f"The answer of {self._name} makes no sense", _CURE):
-            outputs = {x["name"]: _array(x) for x in reply["outputs"]}
+            outputs = {x["name"]: _array(x) for x in _numeric(reply["outputs"])}
             name = signature.action.name if signature else ""
             if not name:
                 ports = [
@@ -194,6 +198,11 @@ class _Model:
         else:
             values = rows.reshape(port.shape)
         return _encoded(port.name, declared["datatype"], values)
+
+
+def _numeric(tensors: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without text, such as a trace id, which no action is made of."""
+    return [tensor for tensor in tensors if tensor["datatype"] in _TYPES]
 
 
 def _port(tensor: dict[str, Any]) -> Port:
