@@ -1,10 +1,13 @@
 """Damaged and hostile trajectory files. RLAUDIT_MUTATIONS sets how many to try a format."""
 
+import gzip
 import io
 import json
 import os
 import pickle
+import resource
 import shutil
+import sys
 import tracemalloc
 import zipfile
 from contextlib import contextmanager
@@ -17,6 +20,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from stable_baselines3.common.buffers import ReplayBuffer
 from support import SAMPLES, Explosive, box
 
@@ -54,7 +58,28 @@ def write_sound_files(folder):
     frame = pd.DataFrame({name: array.tolist() for name, array in STEPS.items()})
     frame = frame.assign(episode=[f"run {i // 8}" for i in range(24)], step=np.arange(24) % 8)
     frame.to_csv(folder / "log.csv")
+    frame.to_csv(folder / "log.csv.gz")
     frame.to_parquet(folder / "log.parquet")
+    times = pd.date_range("2024-01-30", periods=24, freq="5h").strftime("%d/%m/%Y %I:%M %p")
+    frame.assign(step=times).to_csv(folder / "dates.csv", sep=";")
+    seen = np.r_[STEPS["observations"], STEPS["observations"][:2]]
+    np.savez(
+        folder / "imitation.npz", obs=seen, acts=STEPS["actions"], indices=[8], terminal=[True] * 2
+    )
+    with h5py.File(folder / "robomimic.h5", "w") as file:
+        demo = {
+            "obs/a": STEPS["observations"],
+            "obs/b": STEPS["rewards"],
+            "actions": STEPS["actions"],
+        }
+        file.update({f"data/demo_0/{name}": array for name, array in demo.items()})
+    with h5py.File(folder / "jpeg.h5", "w") as file:
+        Image.new("RGB", (32, 32), "red").save(picture := io.BytesIO(), "JPEG")
+        frames = np.tile(np.frombuffer(picture.getvalue(), np.uint8), (3, 1))
+        file.update({f"episode_0/{name}": [0, 1] for name in ("actions", "rewards")})
+        file.create_dataset("episode_0/observations", (3,), h5py.vlen_dtype("u1"))[:] = frames
+        image = {"shape": [32, 32, 3], "dtype": "uint8", "low": 0, "high": 255}
+        file.attrs["observation_space"] = json.dumps(image)
     buffer = ReplayBuffer(30, box(3), box(1))
     for seen, action, reward, done in zip(*STEPS.values(), strict=True):
         buffer.add(seen, seen, action, reward, done, [{}])
@@ -111,6 +136,11 @@ def mutated(content, edits):
         "minari/metadata.json",
         "early-minari.h5",
         "log.csv",
+        "log.csv.gz",
+        "dates.csv",
+        "imitation.npz",
+        "robomimic.h5",
+        "jpeg.h5",
         "log.parquet",
         "buffer.pkl",
         "recorded-1.episodes",
@@ -192,6 +222,11 @@ def parquet_of_zeros(path):
     pq.write_table(pa.table({"episode": zeros, "obs": zeros, "action": zeros}), path)
 
 
+def packed_table(path):
+    rows = gzip.compress(b"0,0,0\n" * 2**20)
+    path.write_bytes(gzip.compress(b"episode,obs,action\n") + rows * 12)
+
+
 def deep_lists(path):
     value = 1.0
     for _ in range(12):
@@ -243,6 +278,7 @@ def deep_pickle(path):
         (packed_zeros, "500 times its size"),
         (an_episode_a_step, "limit of 1,000,000"),
         (parquet_of_zeros, "500 times its size"),
+        (packed_table, "500 times its size"),
         (deep_lists, "limit of 8 levels"),
         (endless_line, "limit of 1 MB"),
         (endless_quotes, "limit of 1 MB"),
@@ -258,6 +294,23 @@ def test_a_file_past_a_limit_is_refused_before_it_takes_memory(tmp_path, write, 
     with traced() as peak, pytest.raises(InputError, match=message):
         load_trajectories(tmp_path / "data")
     assert peak[0] < 50e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux bounds the memory")
+@pytest.mark.parametrize("where", ["attribute", "array"])
+def test_a_string_with_a_damaged_length_is_refused_without_the_memory_it_claims(tmp_path, where):
+    path, text = tmp_path / "data.h5", "x" * 777
+    with h5py.File(path, "w") as file:
+        file.update({f"episode_0/{name}": array for name, array in STEPS.items()})
+        (file["episode_0"].attrs if where == "attribute" else file["episode_0"])["who"] = [text]
+    assert load_trajectories(path, group="who")[0].labels == {"who": text}
+    content = path.read_bytes()
+    stated = (777).to_bytes(4, "little") + content.index(b"GCOL").to_bytes(8, "little")
+    path.write_bytes(content.replace(stated, b"\xff\xff\xff\x7f" + stated[4:]))
+    limit = resource.getrlimit(resource.RLIMIT_DATA)
+    with pytest.raises(InputError, match=r"damaged.*allocation failed"):
+        load_trajectories(path, group="who")
+    assert resource.getrlimit(resource.RLIMIT_DATA) == limit
 
 
 def test_an_array_that_claims_more_than_its_archive_holds_is_refused(tmp_path):

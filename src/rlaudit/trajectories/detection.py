@@ -2,6 +2,8 @@
 
 import codecs
 import re
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
@@ -11,6 +13,7 @@ from rlaudit.storage.files import existing, first_bytes
 from rlaudit.storage.store import is_safetensors
 from rlaudit.trajectories.formats import recorded
 
+GZIP = b"\x1f\x8b"
 _SIGNATURES = {
     "parquet": rb"PAR1",
     "npz": rb"PK\x03\x04|PK\x05\x06",
@@ -32,13 +35,14 @@ def find_files(path: Path) -> tuple[str | None, list[Path]]:
                 "Save it with data_format='hdf5'."
             )
     if (path / "meta" / "info.json").is_file():
-        return "lerobot", _matching(path, "data/*/*.parquet")
-    files = _matching(path, f"*{recorded.SUFFIX}")
+        return "lerobot", matching_files(path, "data/*/*.parquet")
+    files = matching_files(path, f"*{recorded.SUFFIX}")
     return "recorded" if files else None, files
 
 
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    return [existing(file) for file in sorted(folder.glob(pattern))]
+def matching_files(folder: Path, pattern: str) -> list[Path]:
+    """Without the `._NAME` files in which macOS keeps attributes on other systems' disks."""
+    return [existing(file) for file in sorted(folder.glob(pattern)) if file.name[:2] != "._"]
 
 
 def _file_format(path: Path) -> str | None:
@@ -52,7 +56,11 @@ def _file_format(path: Path) -> str | None:
         return "safetensors"
     if re.match(rb"\x80[\x02-\x05]", start):
         return "pickle"
-    return "csv" if _is_table(as_text(start), path) else None
+    if start.startswith(GZIP):
+        with suppress(zlib.error):
+            start = zlib.decompressobj(wbits=31).decompress(first_bytes(path, 2**16), 4096)
+            path = path.with_suffix("")
+    return "csv" if not start.startswith(GZIP) and _is_table(as_text(start), path) else None
 
 
 def as_text(content: bytes) -> str:
@@ -62,7 +70,7 @@ def as_text(content: bytes) -> str:
 
 
 def _is_table(start: str, path: Path) -> bool:
-    if len(re.findall(r"[\0-\x08]", start)) > min(len(start), 4096) // 200:
+    if len(re.findall(r"[\0-\x08]", start)) > len(start) // 200:
         return False
     rows = re.findall(r"^(?:[^,;\t|\n]*[,;\t|]){2}|^[-+.\deE]+(?: +[-+.\deE]+){2}", start, re.M)
     has_rows = len(rows) + ("obs" in start.lower()) > 1 and not re.match(r"\s*[{\[<]", start)

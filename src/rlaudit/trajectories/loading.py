@@ -12,15 +12,18 @@ import numpy as np
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.storage.files import StrPath, existing, first_bytes, sha256
-from rlaudit.trajectories.detection import find_files
+from rlaudit.trajectories.detection import GZIP, find_files
 from rlaudit.trajectories.formats.d3rlpy import is_d3rlpy, read_d3rlpy
 from rlaudit.trajectories.formats.hdf5 import open_hdf5, read_flat_hdf5
 from rlaudit.trajectories.formats.minari import is_minari, read_minari
 from rlaudit.trajectories.formats.npz import read_npy, read_npz
 from rlaudit.trajectories.formats.recorded import read_recordings
 from rlaudit.trajectories.formats.replay_buffer import read_replay_buffer
+from rlaudit.trajectories.formats.robomimic import is_robomimic, read_robomimic
 from rlaudit.trajectories.options import Categories, DateOrder, Fill, Mark, ReadOptions
 from rlaudit.trajectories.trajectories import Contents, Trajectories, Trajectory
+
+_HDF5_LAYOUTS = ((is_minari, read_minari), (is_d3rlpy, read_d3rlpy), (is_robomimic, read_robomimic))
 
 
 def load_trajectories(
@@ -95,7 +98,7 @@ def load_trajectories(
                 )
             found = _read_arrays(kind, path, files, options)
             # Of two sets read with the same flags, one may be a table, so this is no error.
-            if options.describes_table:
+            if options.describes_table and not found.has_columns:
                 unused = f"{path} is not a table, so the names of columns do not apply to it."
                 found = replace(found, warnings=[*found.warnings, unused])
         digest = "".join(map(sha256, files))
@@ -106,6 +109,8 @@ def load_trajectories(
             name=str(path),
             sha256=digest,
             env=found.env,
+            env_kwargs=found.env_kwargs,
+            env_wrappers=found.env_wrappers,
             warnings=found.warnings,
             observations_only=observations_only,
         )
@@ -132,14 +137,16 @@ def _read_arrays(kind: str | None, path: Path, files: list[Path], options: ReadO
             return read_recordings(path, files, options.labels)
         case "hdf5":
             with open_hdf5(files[0]) as file:
-                read = read_d3rlpy if is_d3rlpy(file) else read_flat_hdf5
-                return (read_minari if is_minari(file) else read)(file, files[0], options)
+                read = next((read for fits, read in _HDF5_LAYOUTS if fits(file)), read_flat_hdf5)
+                return read(file, files[0], options)
         case "safetensors":
             what = "a policy or a key, not trajectories"
         case _ if path.is_dir():
             what = "a folder with no trajectories in it"
-        case _ if first_bytes(path).startswith(b"\x1f\x8b"):
-            raise InputError(f"{path} is compressed with gzip. Unpack it first.")
+        case _ if first_bytes(path).startswith(GZIP):
+            raise InputError(f"{path} is compressed with gzip, and is no CSV. Unpack it first.")
+        case _ if path.name.startswith("._"):
+            raise InputError(f"{path} only holds macOS's attributes. Name {path.name[2:]} instead.")
         case _:
             what = "of an unknown kind, not trajectories"
     raise InputError(

@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.trajectories.limits import Allowance
-from rlaudit.trajectories.trajectories import Array
+from rlaudit.trajectories.trajectories import Array, Trajectory
 
 
-def joined(parts: Mapping[str, Array] | Sequence[Array], allowance: Allowance) -> Array:
-    """`parts`, each of shape (steps, ...), as one array of shape (steps, values)."""
-    arrays = list(parts.values()) if isinstance(parts, Mapping) else parts
+def joined(
+    parts: Mapping[str, Array] | Sequence[Array], allowance: Allowance, guess_images: bool = True
+) -> Array:
+    """`parts`, each of shape (steps, ...), as one array of shape (steps, values).
+
+    A dictionary's parts go in the order of their keys. With `guess_images`, which is for files
+    that do not hold their spaces, every grid of bytes is taken for an image.
+    """
+    arrays = [parts[key] for key in sorted(parts)] if isinstance(parts, Mapping) else parts
     if len({part.shape[:1] for part in arrays}) != 1 or arrays[0].ndim == 0:
         raise InputError(
             f"The parts of the observations in {allowance.name} differ in length. "
@@ -20,16 +27,21 @@ def joined(parts: Mapping[str, Array] | Sequence[Array], allowance: Allowance) -
         )
     width = np.result_type(*arrays).itemsize
     allowance.spend(sum(width * part.size - part.nbytes for part in arrays))
-    return side_by_side(parts)
+    return side_by_side(list(map(channels_first, arrays)) if guess_images else arrays)
 
 
-def side_by_side(parts: Mapping[str, Array] | Sequence[Array]) -> Array:
-    """A dictionary's parts go in the order of their keys, and an image's channels first."""
-    rows = []
-    for part in [parts[key] for key in sorted(parts)] if isinstance(parts, Mapping) else parts:
-        if part.ndim == 4 and part.dtype == np.uint8 and part.shape[3] < part.shape[1]:
-            part = np.moveaxis(part, -1, 1)
-        rows.append(part.reshape(len(part), math.prod(part.shape[1:])))
+def channels_first(images: Array) -> Array:
+    """Images of shape (steps, ...) as policies take them. Other arrays stay as they are."""
+    is_last = images.ndim == 4 and images.dtype == np.uint8 and images.shape[3] < images.shape[1]
+    return np.moveaxis(images, -1, 1) if is_last else images
+
+
+def with_guessed_layout(episodes: list[Trajectory]) -> list[Trajectory]:
+    return [replace(episode, layout_guessed=True) for episode in episodes]
+
+
+def side_by_side(parts: Sequence[Array]) -> Array:
+    rows = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
     whole = np.empty((len(rows[0]), sum(row.shape[1] for row in rows)), np.result_type(*rows))
     for start in range(0, len(whole), 4096):  # A block stays in the CPU's cache while it is filled.
         block = slice(start, start + 4096)

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import StrPath, check_writable, make_folder, write_atomically
 from rlaudit.trajectories.formats.recorded import SUFFIX, episode_record, file_header
-from rlaudit.trajectories.parts import side_by_side
+from rlaudit.trajectories.parts import channels_first, side_by_side
 from rlaudit.trajectories.trajectories import Array, Trajectory
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -90,7 +90,8 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
             path = self._folder / f"{stamp}-{secrets.token_hex(4)}{SUFFIX}"
             env_id = getattr(self.unwrapped.spec, "id", None)
-            write_atomically(path, file_header(env_id, self._labels) + content, force=False)
+            header = file_header(env_id, _settings(self.env), self._labels)
+            write_atomically(path, header + content, force=False)
             self._files = {owner: path}
         else:
             _append(path, content)
@@ -98,13 +99,29 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
 
 def _copied(space: spaces.Space[Any], value: Any) -> Array:
     """`value` as a new array, because environments and learners both reuse their buffers."""
-    if isinstance(space, spaces.Dict):
-        parts = {key: _copied(part, value[key])[None] for key, part in space.items()}
-        return np.asarray(side_by_side(parts)[0])
-    if isinstance(space, spaces.Tuple):
-        rows = [_copied(part, item)[None] for part, item in zip(space, value, strict=True)]
-        return np.asarray(side_by_side(rows)[0])
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        keys: Any = sorted(space.keys()) if isinstance(space, spaces.Dict) else range(len(space))
+        parts = [(_copied(space[key], value[key])[None], space[key]) for key in keys]
+        return np.asarray(
+            side_by_side([channels_first(x) if _is_image(s) else x for x, s in parts])[0]
+        )
     return np.array(value, dtype=space.dtype).reshape(space.shape or ())
+
+
+def _is_image(space: spaces.Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and not space.low.any() and bool(space.high.min() == 255)
+
+
+def _settings(env: gym.Env[Any, Any]) -> dict[str, Any]:
+    """What sets `env` apart from its registered form. Text may be private, and is not kept."""
+    if (spec := env.spec) is None or (usual := gym.registry.get(spec.id)) is None:
+        return {}
+    defaults = {**usual.kwargs, "max_episode_steps": usual.max_episode_steps}
+    return {
+        key: value if isinstance(value, int | float | None) else "not recorded"
+        for key, value in {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}.items()
+        if key != "render_mode" and (key not in defaults or repr(value) != repr(defaults[key]))
+    }
 
 
 def _is_numeric(space: spaces.Space[Any]) -> bool:

@@ -26,6 +26,8 @@ class Trajectory:
         id: Its name in results. The default is its position in the set.
         labels: Columns that hold one value for the whole episode, such as who made it.
         terminated: Whether the task ended with the last step, rather than a time limit or the log.
+        layout_guessed: Whether the observations were joined from parts whose spaces were unknown,
+            so that every grid of bytes had its channels moved first, as an image would.
     """
 
     observations: Array
@@ -34,6 +36,7 @@ class Trajectory:
     id: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     terminated: bool = False
+    layout_guessed: bool = False
 
     def __post_init__(self) -> None:
         for column in ("observations", "actions", "rewards"):
@@ -60,6 +63,10 @@ class Contents:
     episodes: list[Trajectory]
     warnings: Sequence[str] = ()
     env: str | None = None
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    env_wrappers: Sequence[str] = ()
+    has_columns: bool = False
+    """Whether the format has columns for the user to name."""
 
 
 class Trajectories(Sequence[Trajectory]):
@@ -70,6 +77,8 @@ class Trajectories(Sequence[Trajectory]):
         name: What messages and results call the set.
         sha256: The digest of its file, if it has one.
         env: The id of the environment that it was recorded in, if known.
+        env_kwargs: That environment's settings, with `max_episode_steps` for its time limit.
+        env_wrappers: The names of further wrappers that it had.
         warnings: Doubts about the data, which audits pass on.
         observations_only: Whether the actions may hold no values.
     """
@@ -81,6 +90,8 @@ class Trajectories(Sequence[Trajectory]):
         name: str = "trajectories",
         sha256: str | None = None,
         env: str | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        env_wrappers: Sequence[str] = (),
         warnings: Sequence[str] = (),
         observations_only: bool = False,
     ) -> None:
@@ -89,6 +100,7 @@ class Trajectories(Sequence[Trajectory]):
             raise InputError(f"{name} must be one file's path, or rlaudit.Trajectory objects.")
         self._episodes = [e if e.id else replace(e, id=str(i)) for i, e in enumerate(episodes)]
         self.name, self.sha256, self.env, self.warnings = name, sha256, env, tuple(warnings)
+        self.env_kwargs, self.env_wrappers = dict(env_kwargs or {}), tuple(env_wrappers)
         if not self._episodes:
             raise InputError(f"{name} holds no episodes. Give a set with at least one.")
         for episode in self._episodes:
@@ -108,14 +120,20 @@ class Trajectories(Sequence[Trajectory]):
     def __getitem__(self, index: slice) -> "Trajectories": ...
     def __getitem__(self, index: int | slice) -> "Trajectory | Trajectories":
         if isinstance(index, slice):
-            return Trajectories(
-                self._episodes[index],
-                name=f"part of {self.name}",
-                env=self.env,
-                warnings=self.warnings,
-                observations_only=not self.has_actions,
-            )
+            return self.subset(self._episodes[index], f"part of {self.name}")
         return self._episodes[index]
+
+    def subset(self, episodes: Iterable[Trajectory], name: str) -> "Trajectories":
+        """Some of these `episodes`, as a set called `name` with the same environment."""
+        return Trajectories(
+            episodes,
+            name=name,
+            env=self.env,
+            env_kwargs=self.env_kwargs,
+            env_wrappers=self.env_wrappers,
+            warnings=self.warnings,
+            observations_only=not self.has_actions,
+        )
 
     @property
     def steps(self) -> int:

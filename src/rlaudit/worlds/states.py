@@ -20,6 +20,7 @@ from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
+from rlaudit.worlds.logged import logged_observations
 from rlaudit.worlds.rollouts import play
 from rlaudit.worlds.wrappers import time_left
 
@@ -96,7 +97,7 @@ def states_for(
         states = Trajectories([episode], name="the array of states", observations_only=True)
     data = as_trajectories(states)
     space = policy.observation_space or unbounded(data[0].observations.shape[1:] or (1,))
-    episodes = [episode.observations for episode in data]
+    episodes = [logged_observations(episode, space) for episode in data]
     if environment and TIME_FEATURE in policy.origin.wrappers and _lacks_one(episodes[0], space):
         episodes = [np.c_[x, time_left(np.arange(len(x)), environment.horizon)] for x in episodes]
     logged = _in_layout(policy, space, episodes, data.name)

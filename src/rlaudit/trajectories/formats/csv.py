@@ -1,6 +1,7 @@
 """CSV and its relatives. PyArrow parses the rows; this module decides which of them are data."""
 
 import csv
+import gzip
 import io
 import re
 from contextlib import suppress
@@ -13,7 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rlaudit.core.errors import InputError
-from rlaudit.trajectories.detection import as_text
+from rlaudit.storage.files import first_bytes
+from rlaudit.trajectories.detection import GZIP, as_text
 from rlaudit.trajectories.limits import Allowance, check_size
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
@@ -28,7 +30,7 @@ _BLANK = [" " * n for n in range(40)]
 
 def read_csv(path: Path, options: ReadOptions) -> Contents:
     check_size(path, path)
-    content = path.read_bytes()
+    content = _unpacked(path) if first_bytes(path).startswith(GZIP) else path.read_bytes()
     content = content if content.isascii() else as_text(content).encode()
     header, separator, above = _find_header(content, path, options)
     if b'"' in content:  # PyArrow takes a quote for text if a space comes before it.
@@ -37,6 +39,16 @@ def read_csv(path: Path, options: ReadOptions) -> Contents:
     columns = dict(enumerate(table.columns))
     raw = RawTable(header, columns, Allowance(path, path), lines, separator)
     return table_episodes(raw, options)
+
+
+def _unpacked(path: Path) -> bytes:
+    """It is unpacked twice, so that its size is known before the memory is taken."""
+    allowance = Allowance(path, path)
+    with gzip.open(path) as file:
+        while block := file.read(2**20):
+            allowance.spend(len(block))
+        file.rewind()
+        return file.read(allowance.spent)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.trajectories import continuity
 from rlaudit.trajectories.limits import check_episodes
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
@@ -17,11 +18,9 @@ TERMINAL = ("terminals", "terminal", "terminations", "terminated")
 CUT = ("timeouts", "timeout", "truncations", "truncated")
 EITHER = ("dones", "done", "episode_terminals")
 FLAGS = (*TERMINAL, *CUT, *EITHER)
-_BLOCK = 2**20
-"""Values compared at a time, so that checks take little memory beside the arrays."""
-_OBSERVATIONS = ("observations", "observation", "obs", "states", "state")
+OBSERVATIONS = ("observations", "observation", "obs", "states", "state")
 _OPTIONAL = ("next_observations", "actions", "rewards", *FLAGS)
-KNOWN = {*_OBSERVATIONS, *_OPTIONAL}
+KNOWN = {*OBSERVATIONS, *_OPTIONAL}
 
 
 def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Contents:
@@ -29,7 +28,7 @@ def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Content
     labels, observed = options.labels, "observations"
     if options.observations_only:
         sole = columns.keys() - KNOWN if len(columns) == 1 else ()
-        observed = next((key for key in (*_OBSERVATIONS, *sole) if key in columns), observed)
+        observed = next((key for key in (*OBSERVATIONS, *sole) if key in columns), observed)
     for needed in (observed, *(() if options.observations_only else ("actions",)), *labels):
         if needed not in columns:
             present = ", ".join(sorted(columns)[:12]) or "none"
@@ -57,11 +56,12 @@ def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Content
     if steps == 0:
         return Contents([])
 
+    arrays, dropped = without_autoreset_rows(arrays, name)
     ends, warnings = episode_ends(arrays, name, options)
     check_episodes(1 + int(ends[:-1].sum()), name)
-    stops = np.r_[np.flatnonzero(ends[:-1]) + 1, steps]
+    stops = np.r_[np.flatnonzero(ends[:-1]) + 1, len(ends)]
     ids, labelled = map(str, range(len(stops))), {key: arrays[key] for key in labels}
-    return Contents(slice_episodes(arrays, stops, ids, labelled, name), warnings)
+    return Contents(slice_episodes(arrays, stops, ids, labelled, name), dropped + warnings)
 
 
 def slice_episodes(
@@ -107,6 +107,37 @@ def as_flags(values: Array, column: str, name: str) -> Array:
     return flags
 
 
+def without_autoreset_rows(
+    arrays: dict[str, Array], name: str
+) -> tuple[dict[str, Array], list[str]]:
+    """`arrays` without the row that a vector environment adds at each reset, and a warning."""
+    ends = np.zeros(len(arrays["actions"]), dtype=bool)
+    for key in arrays.keys() & set(FLAGS):
+        ends |= arrays[key] == 1
+    if "episode" in arrays and not ends.any():
+        ends[:-1] = arrays["episode"][1:] != arrays["episode"][:-1]
+    rows = continuity.autoreset_rows(arrays["observations"], arrays.get("rewards"), ends)
+    if not len(rows):
+        return arrays, []
+    return {key: np.delete(values, rows, axis=0) for key, values in arrays.items()}, [
+        f"{name} has an extra row at each of {len(rows)} resets, as Gymnasium's vector "
+        "environments give with next-step autoreset. Those rows were left out."
+    ]
+
+
+def unrelated_rows_warning(observations: Array, ends: Array, name: str) -> list[str]:
+    """Shuffled steps give one episode, or episodes of chance lengths, whose rows are unrelated."""
+    lengths = np.diff(np.flatnonzero(ends[:-1]), prepend=-1, append=len(ends) - 1)
+    is_regular = len(lengths) > 1 and len(set(lengths.tolist())) <= 2
+    if is_regular or not continuity.rows_are_unrelated(observations, ends):
+        return []
+    return [
+        f"The rows of {name} do not follow on from each other, so they may be shuffled steps, "
+        "separate cases or several environments' steps in turn, and no true episodes. If so, give "
+        "each row its episode and step, or an episode of its own."
+    ]
+
+
 def episode_ends(
     arrays: dict[str, Array], name: str, options: ReadOptions
 ) -> tuple[Array, list[str]]:
@@ -131,48 +162,24 @@ def episode_ends(
             )
     if not flags and not ends.any():
         if options.observations_only:
-            return ends, [f"{name} does not say where episodes end, so it was read as one."]
+            one = f"{name} does not say where episodes end, so it was read as one."
+            return ends, [one, *unrelated_rows_warning(observations, ends, name)]
         raise InputError(
             f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
         )
     may_lack_flags = not arrays.keys() & {*CUT, *EITHER, "next_observations"}
-    if _jumps_inside_episodes(observations, ends, may_lack_flags):
+    if continuity.jumps_inside_episodes(observations, ends, may_lack_flags):
         warnings.append(
             f"Observations in {name} jump inside episodes, so its flags may not lie on the true "
             "resets. Check 'terminals' and 'timeouts'."
         )
-    return ends, warnings
+    return ends, warnings + unrelated_rows_warning(observations, ends, name)
 
 
 def _rows_differ(one: Array, other: Array) -> Array:
     """For each row of `one`. `other` may be longer, and may lie on disk."""
-    differ, rows = np.empty(len(one), dtype=bool), 1 + _BLOCK // one.shape[1]
+    differ, rows = np.empty(len(one), dtype=bool), 1 + continuity.BLOCK // one.shape[1]
     for start in range(0, len(one), rows):
         block = slice(start, min(start + rows, len(one)))
         differ[block] = (one[block] != other[block].reshape(one[block].shape)).any(axis=1)
     return differ
-
-
-def _jumps_inside_episodes(observations: Array, ends: Array, may_lack_flags: bool) -> bool:
-    """Whether resets, which show as large moves, lie beside the flags or have none."""
-    sample = observations[: min(100_000, max(2000, _BLOCK // observations.shape[1]))]
-    if sample.dtype.kind != "f" or len(sample) < 20 or not np.isfinite(sample).all():
-        return False
-    moves = np.abs(np.diff(sample, axis=0))
-    ends = ends[: len(moves)]
-    typical = np.quantile(moves, 0.9, axis=0)
-    if not (typical > 0).any():
-        return False
-    size = (moves[:, typical > 0] / typical[typical > 0]).max(axis=1)
-    flagged = np.flatnonzero(ends[1:-1]) + 1
-    if len(flagged) == 0:
-        return bool((size > 20).any())
-    if may_lack_flags:  # Look for a leap with no flag to where episodes start.
-        starts = sample[np.r_[0, flagged + 1]]
-        slack = np.ptp(starts, axis=0) * (0.5 + 10 / len(starts))
-        at_start = ((starts.min(0) - slack <= sample) & (sample <= starts.max(0) + slack)).all(1)
-        leaps = size > max(3, 0.5 * np.median(size[flagged]))
-        if (leaps & at_start[1:] & ~ends).any():
-            return True
-    beside = max(np.median(size[flagged - 1]), np.median(size[flagged + 1]))
-    return bool(beside > 3 * max(np.median(size[flagged]), 1.0))

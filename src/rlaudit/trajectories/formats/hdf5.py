@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,11 +12,11 @@ import h5py
 import numpy as np
 
 from rlaudit.core.errors import InputError
-from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
-from rlaudit.trajectories.formats.hdf5_heaps import check_heaps
+from rlaudit.trajectories.formats.flat import KNOWN, OBSERVATIONS, single_label, split_episodes
+from rlaudit.trajectories.formats.hdf5_heaps import bounded_memory, check_heaps
 from rlaudit.trajectories.limits import Allowance, check_nesting
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.parts import joined, with_guessed_layout
 from rlaudit.trajectories.trajectories import Array, Contents
 
 _PART, _CHUNK = 8192, 1024
@@ -35,18 +36,22 @@ def read_flat_hdf5(file: h5py.File, path: Path, options: ReadOptions) -> Content
             if name in KNOWN or name in options.labels:
                 _admit(node.id, whole)  # So that a limit is met before any array is read.
             # The next observations are only compared, block by block, so they stay on disk.
-            if name == "next_observations" and node.shape:
+            if name == "next_observations" and node.shape and not node.dtype.hasobject:
                 columns[name] = partial(file.get, name)
             else:
                 columns[name] = partial(read, node.id, allowance)
-        elif node is not None and name.endswith("observations"):
+        elif node is not None and name in (*OBSERVATIONS, "next_observations"):
             columns[name] = partial(read_parts, node.id, allowance)
-    return split_episodes(columns, str(path), options)
+    found = split_episodes(columns, str(path), options)
+    key = next((key for key in OBSERVATIONS if key in columns), "observations")
+    if isinstance(file.get(key), h5py.Group):
+        return replace(found, episodes=with_guessed_layout(found.episodes))
+    return found
 
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
-    with h5py.File(path, "r", locking=False) as file:
+    with _opened(path) as file:
         # Each array is opened once, so a large cache of their headers would only take memory.
         cache = file.id.get_mdc_config()
         cache.set_initial_size, cache.min_size = True, _CACHE
@@ -55,6 +60,22 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         check_heaps(path, file.id.get_create_plist().get_sizes()[1])
         _refuse_links(file, path)
         yield file
+
+
+def _opened(path: Path) -> h5py.File:
+    """HDF5 opens a file that this process already holds only with the same way of locking."""
+    for locking in (False, None, True):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if "already open for write" in str(error):
+                raise InputError(
+                    f"{path} is being written by another program, or that program crashed. Wait "
+                    "for it, or clear its mark with `h5clear -s`."
+                ) from error
+            if "locking" not in str(error):
+                raise
+    return h5py.File(path, "r", locking="best-effort")
 
 
 def _refuse_links(file: h5py.File, path: Path) -> None:
@@ -78,10 +99,29 @@ def child(group: h5py.h5g.GroupID, name: str) -> Node:
 def read(dataset: h5py.h5d.DatasetID, allowance: Allowance) -> Array:
     shape, dtype = _admit(dataset, allowance)
     if dtype.kind not in "biuf":
-        return np.asarray(h5py.Dataset(dataset)[()])
+        with bounded_memory(allowance.stored + math.prod(shape) * dtype.itemsize):
+            return np.asarray(h5py.Dataset(dataset)[()])
     values = np.zeros(shape, dtype)
     dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
     return values
+
+
+def attribute(group: h5py.Group, name: str, allowance: Allowance) -> Any:
+    with bounded_memory(allowance.stored):
+        return group.attrs[name]
+
+
+def episode_label(group: h5py.Group, label: str, allowance: Allowance) -> str:
+    """An attribute of an episode's group, or an array of it that holds one value throughout."""
+    path = str(allowance.name)
+    if label in group.attrs:
+        return single_label(np.atleast_1d(attribute(group, label, allowance)), label, path)
+    for name in (label, f"infos/{label}"):
+        if isinstance(group.get(name), h5py.Dataset):
+            return single_label(read(group[name].id, allowance), label, path)
+    raise InputError(
+        f"{group.name[1:]} of {path} has no '{label}'. Name an episode attribute or an info key."
+    )
 
 
 def read_parts(node: Node, allowance: Allowance, depth: int = 0) -> Array:

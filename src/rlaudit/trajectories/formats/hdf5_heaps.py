@@ -1,11 +1,39 @@
-"""A check on the heaps in which HDF5 keeps text: the library loops for ever on a zeroed one."""
+"""Guards for the heaps in which HDF5 keeps text, since the library trusts what it finds there."""
 
+import sys
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 _SIGNATURE = b"GCOL\x01"
 _BLOCK, _MOST_SEARCHED = 2**22, 2**30
+_USAGE = Path("/proc/self/statm")
+_LIMIT_LOCK = threading.Lock()
+
+
+@contextmanager
+def bounded_memory(stored: int) -> Iterator[None]:
+    """Let the block take only as much memory as reading `stored` bytes can need.
+
+    HDF5 allocates a string's stated length, up to 4 GB, before it sees that the length is wrong,
+    and it offers no way to look at the length first. Only Linux can impose the bound.
+    """
+    if sys.platform != "linux" or not _USAGE.exists():
+        yield
+        return
+    import resource
+
+    with _LIMIT_LOCK:
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        in_use = int(_USAGE.read_text().split()[5]) * resource.getpagesize()
+        bound = min([in_use + 2**28 + 4 * stored, *(limit for limit in before if limit >= 0)])
+        resource.setrlimit(resource.RLIMIT_DATA, (bound, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def check_heaps(path: Path, length_size: int) -> None:

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.storage.files import existing, read_limited
+from rlaudit.storage.files import read_limited
+from rlaudit.trajectories.detection import matching_files
 from rlaudit.trajectories.formats.parquet import read_columns, read_parquet
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.options import ReadOptions
@@ -92,8 +93,8 @@ def _packed_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
     names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
     return {
         index: (length, (chunk, number))
-        for file in sorted(folder.glob("meta/episodes/*/*.parquet"))
-        for index, length, chunk, number in _whole(existing(file), names).T.tolist()
+        for file in matching_files(folder, "meta/episodes/*/*.parquet")
+        for index, length, chunk, number in _whole(file, names).T.tolist()
     }
 
 

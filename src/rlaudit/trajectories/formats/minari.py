@@ -1,21 +1,44 @@
 """Minari's HDF5 datasets. Minari's own loader may import a module that the dataset names."""
 
+import io
 import json
+import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
+from PIL import Image
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.storage.files import read_limited
-from rlaudit.trajectories.formats.flat import single_label
-from rlaudit.trajectories.formats.hdf5 import child, read, read_parts
-from rlaudit.trajectories.limits import Allowance, check_episodes
+from rlaudit.trajectories.formats.hdf5 import (
+    Node,
+    attribute,
+    child,
+    episode_label,
+    read,
+    read_parts,
+)
+from rlaudit.trajectories.limits import Allowance, check_episodes, check_nesting
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.trajectories import Contents, Trajectory
+from rlaudit.trajectories.parts import channels_first, joined
+from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
 _EPISODE = re.compile(r"episode_(\d+)")
+_METADATA = ("observation_space", "env_spec", "total_episodes")
+
+
+@dataclass(frozen=True)
+class _Space:
+    """What reading needs to know of an observation space."""
+
+    parts: dict[str, "_Space"]
+    """By the name of each part's array, in the order in which they are joined."""
+    shape: tuple[int, ...] | None = None
+    is_image: bool = False
 
 
 def is_minari(file: h5py.File) -> bool:
@@ -23,55 +46,94 @@ def is_minari(file: h5py.File) -> bool:
 
 
 def read_minari(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
-    """The episodes in numerical order, and the environment's id if the dataset names one."""
+    """The episodes in numerical order, and the environment if the dataset names one."""
     # Early versions kept the metadata in the data file itself.
-    beside = path.with_name("metadata.json")
+    beside, allowance = path.with_name("metadata.json"), Allowance(path, path)
     has_metadata = path.name == "main_data.hdf5" and beside.exists()
     with blaming(f"{beside if has_metadata else path} is damaged", "Copy the whole dataset again."):
-        metadata = json.loads(read_limited(beside, 2**24)) if has_metadata else dict(file.attrs)
-        space, spec = (
-            json.loads(metadata.get(k) or "{}") for k in ("observation_space", "env_spec")
-        )
+        if has_metadata:
+            metadata = json.loads(read_limited(beside, 2**24))
+        else:
+            metadata = {k: attribute(file, k, allowance) for k in _METADATA if k in file.attrs}
+        described, spec = (json.loads(metadata.get(key) or "{}") for key in _METADATA[:2])
+        space = _space(described, path)
 
     numbers = sorted((int(m[1]), m[0]) for name in file if (m := _EPISODE.fullmatch(name)))
     check_episodes(len(numbers), path)
-    episodes, allowance = [], Allowance(path, path)
+    episodes = []
     for number, name in numbers:
         group = child(file.id, name)
         if not isinstance(taken := child(group, "actions"), h5py.h5d.DatasetID):
             raise InputError(
                 f"{path} has dictionary or tuple actions. Flatten them into one array."
             )
-        observations = read_parts(child(group, "observations"), allowance)
+        stored = child(group, "observations")
+        observations = _observations(stored, space, allowance)
         actions, rewards = read(taken, allowance), read(child(group, "rewards"), allowance)
         if len(observations) == len(actions) + 1:  # No action follows the last observation.
             observations = observations[:-1]
-        found = {label: _label(file[name], label, allowance) for label in options.labels}
+        labels = {label: episode_label(file[name], label, allowance) for label in options.labels}
         flags = child(group, "terminations") if group.links.exists(b"terminations") else None
         ended = isinstance(flags, h5py.h5d.DatasetID) and bool(read(flags, allowance).any())
-        episodes.append(Trajectory(observations, actions, rewards, str(number), found, ended))
+        guessed = isinstance(stored, h5py.h5g.GroupID) and not space.parts
+        episodes.append(
+            Trajectory(observations, actions, rewards, str(number), labels, ended, guessed)
+        )
 
     if int(metadata.get("total_episodes", len(episodes))) != len(episodes):
         raise InputError(
             f"{path} holds {len(episodes)} episodes, but its metadata says "
             f"{metadata['total_episodes']}. Copy the whole dataset again."
         )
-    if np.prod(space.get("shape", -1)) not in (-1, episodes[0].observations[0].size):
-        raise InputError(
-            f"{path} stores its observations encoded, not in the shape {space['shape']}. "
-            "Save it with jpeg_encoding=False."
-        )
-    env = spec.get("id")
-    return Contents(episodes, env=env if isinstance(env, str) else None)
+    if not isinstance(spec.get("id"), str):
+        return Contents(episodes)
+    settings = dict(spec.get("kwargs") or {})
+    if spec.get("max_episode_steps") is not None:
+        settings["max_episode_steps"] = spec["max_episode_steps"]
+    wrappers = [str(wrapper["name"]) for wrapper in spec.get("additional_wrappers") or ()]
+    return Contents(episodes, env=spec["id"], env_kwargs=settings, env_wrappers=wrappers)
 
 
-def _label(group: h5py.Group, label: str, allowance: Allowance) -> str:
-    path = str(allowance.name)
-    if label in group.attrs:
-        return single_label(np.atleast_1d(group.attrs[label]), label, path)
-    for name in (label, f"infos/{label}"):
-        if isinstance(group.get(name), h5py.Dataset):
-            return single_label(read(group[name].id, allowance), label, path)
-    raise InputError(
-        f"{group.name[1:]} of {path} has no '{label}'. Name an episode attribute or an info key."
+def _space(described: dict[str, Any], path: Path, depth: int = 0) -> _Space:
+    check_nesting(depth, path)
+    parts = described.get("subspaces", {})
+    if isinstance(parts, list):
+        named = [(f"_index_{i}", part) for i, part in enumerate(parts)]
+    else:
+        named = sorted(parts.items())
+    shape = tuple(map(int, described["shape"])) if "shape" in described else None
+    is_image = described.get("dtype") == "uint8" and all(
+        (np.asarray(described.get(side)) == value).all()
+        for side, value in (("low", 0), ("high", 255))
     )
+    return _Space({key: _space(part, path, depth + 1) for key, part in named}, shape, is_image)
+
+
+def _observations(node: Node, space: _Space, allowance: Allowance) -> Array:
+    if isinstance(node, h5py.h5g.GroupID) and space.parts:
+        parts = [(_observations(child(node, k), x, allowance), x) for k, x in space.parts.items()]
+        laid_out = [channels_first(values) if x.is_image else values for values, x in parts]
+        return joined(laid_out, allowance, guess_images=False)
+    values = read_parts(node, allowance)
+    if space.shape is None or values.shape[1:] == space.shape:
+        return values
+    if space.is_image and values.ndim <= 2:
+        return _decoded(values, space.shape, allowance)
+    if math.prod(values.shape[1:]) != math.prod(space.shape):
+        raise InputError(
+            f"{allowance.name} has observations of shape {values.shape[1:]}, but its metadata "
+            f"says {space.shape}. Copy the whole dataset again."
+        )
+    return values
+
+
+def _decoded(encoded: Array, shape: tuple[int, ...], allowance: Allowance) -> Array:
+    """Minari stores each frame of an image as a JPEG file."""
+    allowance.spend(len(encoded) * math.prod(shape))
+    frames = np.empty((len(encoded), *shape), np.uint8)
+    for frame, content in zip(frames, encoded, strict=True):
+        with Image.open(io.BytesIO(content.tobytes()), formats=["JPEG"]) as image:
+            if (image.height, image.width) != shape[:2]:  # Checked before it is unpacked.
+                raise ValueError(f"a frame is not of the stated shape {shape}")
+            frame[:] = np.asarray(image).reshape(shape)
+    return frames

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.trajectories.formats import imitation
 from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
 from rlaudit.trajectories.limits import Allowance, check_size
 from rlaudit.trajectories.options import ReadOptions
@@ -26,10 +27,13 @@ def read_npz(path: Path, options: ReadOptions) -> Contents:
                 f"{path} is a policy, not trajectories. Check the order of the arguments."
             )
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-        wanted = [entry for entry in entries if entry.filename[:-4] in (*KNOWN, *options.labels)]
-        Allowance(path, path).spend(sum(entry.file_size for entry in wanted or entries[:1]))
         columns = {entry.filename[:-4]: partial(_read, archive, entry, path) for entry in entries}
-        return split_episodes(columns, str(path), options)
+        read, keys = split_episodes, (*KNOWN, *options.labels)
+        if imitation.is_imitation(columns):
+            read, keys = imitation.read_imitation, imitation.ARRAYS
+        wanted = [entry for entry in entries if entry.filename[:-4] in keys]
+        Allowance(path, path).spend(sum(entry.file_size for entry in wanted or entries[:1]))
+        return read(columns, str(path), options)
 
 
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> Array:

@@ -8,6 +8,7 @@ import json
 import struct
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -23,8 +24,10 @@ _ARRAYS = ("observations", "actions", "rewards", "terminated")
 _FRAME = struct.Struct("<QII")
 
 
-def file_header(env: str | None, labels: dict[str, str]) -> bytes:
-    header = {"rlaudit": "episodes", "format": FORMAT, "env": env, "labels": labels}
+def file_header(env: str | None, settings: dict[str, Any], labels: dict[str, str]) -> bytes:
+    header: dict[str, Any] = {"rlaudit": "episodes", "format": FORMAT, "env": env, "labels": labels}
+    # Files without "layout" had every grid of bytes moved like an image.
+    header |= {"env_kwargs": settings, "layout": "by space"}
     return json.dumps(header).encode() + b"\n"
 
 
@@ -37,8 +40,10 @@ def episode_record(episode: Trajectory) -> bytes:
 def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> Contents:
     check_size(name, *files)
     episodes, warnings, envs = list[Trajectory](), list[str](), set[str]()
+    settings = []
     for path in files:
         found = _read(path, labels)
+        settings.append(found.env_kwargs)
         episodes += found.episodes
         check_episodes(len(episodes), name)
         warnings += found.warnings
@@ -48,7 +53,9 @@ def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> C
             f"{name} has episodes of {' and '.join(sorted(envs)[:2])}. Record each environment "
             "into a folder of its own."
         )
-    return Contents(episodes, warnings, next(iter(envs), None))
+    # Copies may differ on purpose, as in domain randomisation, so only what they share is kept.
+    shared = {k: v for k, v in settings[0].items() if all(each.get(k) == v for each in settings)}
+    return Contents(episodes, warnings, next(iter(envs), None), shared)
 
 
 def _read(path: Path, labels: tuple[str, ...]) -> Contents:
@@ -64,7 +71,7 @@ def _read(path: Path, labels: tuple[str, ...]) -> Contents:
         named = {label: str(header["labels"][label]) for label in labels}
         env = header["env"] if isinstance(header["env"], str) else None
         episodes, end = list[Trajectory](), path.stat().st_size
-        warnings = []
+        warnings, guessed = [], "layout" not in header
         while frame := file.read(_FRAME.size):
             size, size_checksum, checksum = _FRAME.unpack(frame.ljust(_FRAME.size))
             is_sound = size_checksum == _checksum(size)
@@ -81,8 +88,10 @@ def _read(path: Path, labels: tuple[str, ...]) -> Contents:
             arrays = safetensors.numpy.load(content)
             observations, actions, rewards, ended = (arrays[key] for key in _ARRAYS)
             id_ = f"{path.stem}/{len(episodes)}"
-            episodes.append(Trajectory(observations, actions, rewards, id_, named, bool(ended)))
-    return Contents(episodes, warnings, env)
+            episodes.append(
+                Trajectory(observations, actions, rewards, id_, named, bool(ended), guessed)
+            )
+    return Contents(episodes, warnings, env, dict(header.get("env_kwargs", {})))
 
 
 def _checksum(size: int) -> int:

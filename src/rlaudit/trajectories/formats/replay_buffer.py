@@ -8,12 +8,12 @@ import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import first_bytes
-from rlaudit.storage.inert_pickle import as_array, path_of
+from rlaudit.storage.inert_pickle import as_array, as_dict, path_of
 from rlaudit.storage.pickles import unpickle
 from rlaudit.trajectories.formats.flat import as_flags, split_episodes
 from rlaudit.trajectories.limits import Allowance, check_size
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.parts import channels_first, joined
 from rlaudit.trajectories.trajectories import Array, Contents
 
 _FIELDS = {"observations", "actions", "rewards", "dones", "pos", "full", "action_space"}
@@ -50,7 +50,10 @@ def read_replay_buffer(path: Path, options: ReadOptions) -> Contents:
     def observations(stored: Any) -> Array:
         if not isinstance(stored, dict):
             return steps(stored)
-        return joined({key: steps(part) for key, part in stored.items()}, allowance)
+        spaces = as_dict(state["observation_space"].state["spaces"])
+        parts = {key: steps(part) for key, part in stored.items()}
+        parts |= {key: channels_first(parts[key]) for key in parts if _is_image(spaces[key])}
+        return joined(parts, allowance, guess_images=False)
 
     environments = as_array(state["dones"]).shape[1]
     if not len(rows):
@@ -76,6 +79,12 @@ def read_replay_buffer(path: Path, options: ReadOptions) -> Contents:
             "episode may lack its start."
         )
     return replace(found, warnings=warnings)
+
+
+def _is_image(space: Any) -> bool:
+    return path_of(space).endswith(".Box") and all(
+        (as_array(space.state[side]) == value).all() for side, value in (("low", 0), ("high", 255))
+    )
 
 
 def _rows_in_order(state: dict[str, Any], path: Path) -> Array:

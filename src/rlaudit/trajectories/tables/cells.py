@@ -53,6 +53,11 @@ class RawTable:
         cells = (cell.as_py() or "" for cell in column) if column.type == pa.string() else ()
         return next((cell for cell in cells if not is_missing(cell)), "")
 
+    def holds_grid(self, position: int) -> bool:
+        """Whether a column holds bytes in three dimensions, or has a part that does."""
+        kind = str(self.columns[position].type)
+        return "uint8" in kind and (kind.count("list<") >= 3 or "tensor" in kind)
+
     def ids(self, position: int) -> tuple[Array, list[str]]:
         """Each row's index into the column's distinct ids, and those ids in natural order."""
         indices, values = distinct(self.columns[position])

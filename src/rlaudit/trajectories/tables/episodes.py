@@ -3,9 +3,17 @@
 import numpy as np
 
 from rlaudit.core.errors import InputError, one_line
-from rlaudit.trajectories.formats.flat import FLAGS, as_flags, episode_ends, slice_episodes
+from rlaudit.trajectories.formats.flat import (
+    FLAGS,
+    as_flags,
+    episode_ends,
+    slice_episodes,
+    unrelated_rows_warning,
+    without_autoreset_rows,
+)
 from rlaudit.trajectories.limits import check_episodes
 from rlaudit.trajectories.options import ReadOptions
+from rlaudit.trajectories.parts import with_guessed_layout
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Layout
 from rlaudit.trajectories.tables.preprocessing import preprocessed
@@ -18,28 +26,42 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         table = preprocessed(table, options)
     name, layout = str(table.header.file), table.header.layout(options)
     if not (rows := len(table.columns[layout["observations"][0]])):
-        return Contents([])
+        return Contents([], has_columns=True)
     episode, ids = _episode_ids(table, layout.get("episode", []), rows)
     arrays = read_values(table, layout, options, episode)
     warnings = table.header.warnings(layout, options)
     for flag in arrays.keys() & set(FLAGS) if options.fill else ():
         arrays[flag] = np.nan_to_num(arrays[flag])
+    arrays["row"] = np.arange(rows)
     if "episode" not in layout:
+        arrays, dropped = without_autoreset_rows(arrays, name)
         episode, doubts = _episodes_without_ids(arrays, name, options)
-        ids, warnings = [str(i) for i in range(episode[-1] + 1)], warnings + doubts
+        ids, warnings = [str(i) for i in range(episode[-1] + 1)], warnings + dropped + doubts
     check_episodes(len(ids), name)
-    arrays |= {"episode": episode, "row": np.arange(rows)}
+    arrays["episode"] = episode
     for label, position in zip(options.labels, layout.get("labels", ()), strict=True):
         codes, texts = _ids(table, position, f"'{label}'")
+        codes = codes[arrays["row"]]
         _check_constant(codes, episode, label, table, layout)
         arrays[f"label {label}"] = np.array(texts, dtype=object)[codes]
 
     arrays = _without_closing_rows(_in_order(arrays, name))
     warnings += _check_continuity(arrays, ids, table, layout)
     warnings += _fill_gaps(arrays, name) if options.fill else []
+    if "episode" in layout:
+        arrays, dropped = without_autoreset_rows(arrays, name)
+        warnings += dropped
+        if len(ids) == 1:
+            warnings += unrelated_rows_warning(arrays["observations"], arrays["episode"] != 0, name)
     arrays["actions"] = _whole_if_discrete(arrays["actions"])
     labels = {label: arrays[f"label {label}"] for label in options.labels}
-    return Contents(slice_episodes(arrays, _last_rows(arrays) + 1, ids, labels, name), warnings)
+    last = _last_rows(arrays)
+    episodes = slice_episodes(
+        arrays, last + 1, [ids[i] for i in arrays["episode"][last]], labels, name
+    )
+    if arrays["observations"].ndim == 2 and any(map(table.holds_grid, layout["observations"])):
+        episodes = with_guessed_layout(episodes)
+    return Contents(episodes, warnings, has_columns=True)
 
 
 def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Array, list[str]]:
