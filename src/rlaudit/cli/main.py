@@ -11,6 +11,7 @@ import typer
 
 from rlaudit.cli import backdoor, files, ownership, privacy, studies, suite
 from rlaudit.cli.groups import expand_groups
+from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.errors import InputError, one_line
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
@@ -59,8 +60,6 @@ def run(arguments: Sequence[str]) -> int:
     except (Exception, SystemExit) as error:  # the user's code may exit with a verdict's status
         if isinstance(error, typer.TyperException) and hasattr(error, "format_message"):
             return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
-        if isinstance(error.__context__, BrokenPipeError) and isinstance(error, SystemExit):
-            return READER_LEFT  # as after `| head`
         if os.environ.get("RLAUDIT_DEBUG"):
             raise
         reason = one_line(f"{type(error).__name__}: {error}", limit=300)
@@ -74,6 +73,10 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> NoReturn:
+    output = outlast_reader("stdout")
+    outlast_reader("stderr")
     status = run(sys.argv[1:])
+    if output and output.reader_left and status not in (BAD_INPUT, OUR_FAULT):
+        status = READER_LEFT
     gc.freeze()  # or the interpreter sweeps all of torch's objects as it exits
     sys.exit(status)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+import rlaudit
 from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError, one_line
 
@@ -50,15 +51,25 @@ def check_out(out: Path, report: Path | None, *, force: bool) -> None:
 
 
 def finish(result: "Result", as_json: bool, report: Path | None = None, status: int = 0) -> None:
-    """Print `result`, write its report, and exit with its verdict's status, or else `status`."""
-    if as_json:
-        typer.echo(result.to_json())
-    else:
-        from rlaudit.reports.terminal import show
-
-        show(result)
-    if report is not None:
-        from rlaudit.reports.page import write_report
-
-        write_report([result], report)
+    """Write the report, print `result`, and exit with its verdict's status, or else `status`."""
+    with printing_after(result, as_json):
+        if report is not None:
+            rlaudit.write_report(result, report)
     raise typer.Exit(_STATUS.get(getattr(result, "verdict", ""), status))
+
+
+@contextmanager
+def printing_after(result: "Result", as_json: bool) -> Iterator[None]:
+    """Print `result` after the block has written its files, even if that failed.
+
+    Files come first since printing can wait for ever, as on a pager.
+    """
+    try:
+        yield
+    finally:
+        if as_json:
+            typer.echo(result.to_json())
+        else:
+            from rlaudit.reports.terminal import show
+
+            show(result)

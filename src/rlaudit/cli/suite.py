@@ -1,6 +1,5 @@
 """The command that runs many audits. It imports its work late, to keep `--help` quick."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from typer import Argument, Option
 
 import rlaudit
 from rlaudit.cli import options as o
-from rlaudit.cli.output import finish, working
+from rlaudit.cli.output import printing_after, working
 from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
 
@@ -43,10 +42,11 @@ def audit(
             if report is not None and report.resolve() == markdown.resolve():
                 raise InputError("--markdown and --report name one file. Give each its own.")
         result = rlaudit.audit_suite(file, trust=trust, alpha=alpha, seed=seed)
-    with suppress(typer.Exit):  # a suite has a status of its own
-        finish(result, json, report)
-    if markdown is not None:
-        write_card(result, markdown)
+    with printing_after(result, json):
+        if report is not None:
+            rlaudit.write_report(result, report)
+        if markdown is not None:
+            write_card(result, markdown)
     if result.status == 2:
         first = next(entry for entry in result.audits if entry.verdict == "not_audited")
         raise InputError(f"{first.policy} was not audited. {first.summary}")
