@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rlaudit.privacy.audit import audit_privacy
     from rlaudit.privacy.defences.defend import defend
     from rlaudit.reports.page import write_report
+    from rlaudit.safety.audit import check
     from rlaudit.suites.run import audit_suite
     from rlaudit.trajectories.loading import load_trajectories
     from rlaudit.trajectories.recording import RecordEpisodes
@@ -39,6 +40,7 @@ __all__ = [
     "Trajectory",
     "audit_privacy",
     "audit_suite",
+    "check",
     "defend",
     "evaluate",
     "fingerprint",
@@ -63,6 +65,7 @@ _HOMES = {
     "Trajectory": "trajectories.trajectories",
     "audit_privacy": "privacy.audit",
     "audit_suite": "suites.run",
+    "check": "safety.audit",
     "defend": "privacy.defences.defend",
     "evaluate": "worlds.evaluation",
     "fingerprint": "ownership.fingerprint.making",

@@ -12,12 +12,11 @@ from torch import Tensor
 from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
 from rlaudit.storage.files import first_bytes, read_limited
-from rlaudit.storage.pickles import MAX_DEPTH, PastLimitError
+from rlaudit.storage.protobufs import check_expansion
 
 if TYPE_CHECKING:
     import onnx
 
-MAX_FIELDS = 300_000
 _LATER_FIELDS = (0x12, 0x1A, 0x22, 0x28, 0x32, 0x3A, 0x42)
 
 
@@ -33,44 +32,9 @@ def read_model(path: Path) -> Any:
     except ImportError as error:
         raise InputError(f"{path} needs the onnx extra. Run: pip install onnx") from error
     content = read_limited(path, MAX_BYTES)
-    _check_expansion(content, onnx.ModelProto.DESCRIPTOR, str(path))
+    if check_expansion(content, onnx.ModelProto.DESCRIPTOR) > MAX_BYTES:
+        raise too_large(str(path))
     return onnx.ModelProto.FromString(content)
-
-
-def _check_expansion(content: bytes, descriptor: Any, name: str) -> None:
-    """Walk the encoding first, since two bytes of it can become a hundred in memory."""
-    at = fields = size = 0
-
-    def number() -> int:
-        nonlocal at
-        value = 0
-        for shift in range(0, 70, 7):
-            value, at = value | (content[at] & 127) << shift, at + 1
-            if content[at - 1] < 128:
-                break
-        return value
-
-    inside = [(len(content), descriptor)]
-    while at < len(content):
-        while at >= inside[-1][0]:
-            inside.pop()
-        field, wire = divmod(number(), 8)
-        known = inside[-1][1].fields_by_number.get(field)
-        length = {1: 8, 5: 4}[wire] if wire not in (0, 2) else number()
-        if wire == 2 and known and known.message_type:
-            inside.append((at + length, known.message_type))
-        elif wire != 0:
-            at += length
-            whole = known and known.type in (known.TYPE_INT32, known.TYPE_INT64, known.TYPE_UINT64)
-            size += 16 * length if whole else length
-        if (fields := fields + 1) > MAX_FIELDS:
-            raise PastLimitError(f"it is over the limit of {MAX_FIELDS:,} fields")
-        if len(inside) > MAX_DEPTH:
-            raise PastLimitError(f"it nests past the limit of {MAX_DEPTH} levels")
-    if at > len(content):
-        raise ValueError("it ends in the middle of a field")
-    if size > MAX_BYTES:
-        raise too_large(name)
 
 
 class Weights:

@@ -1,0 +1,1 @@
+"""What loading a file with its usual library would run."""

@@ -1,0 +1,103 @@
+"""Judging a schedule that was pickled as bytecode, from the arguments of its code object.
+
+The code is never built. It passes if it is arithmetic: its names, its constants and its
+instructions are all listed here. Instructions matter too, since a few of them (`match`, for one)
+can reach any attribute without naming it.
+"""
+
+import builtins
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from rlaudit.safety.notes import Notes
+
+_NAMES = """float int bool abs min max round pow len sum range zip enumerate reversed sorted
+    math np numpy pi e inf cos sin tanh exp expm1 log log2 log10 log1p sqrt power floor ceil fabs
+    clip interp maximum minimum float32 float64 item"""
+NAMES = frozenset(_NAMES.split())
+MODULES = ("math", "numpy")
+
+# By the number of its arguments: the Pythons that write such a code object, and the places of its
+# instructions, its constants and its names. Python 3.6 to 3.10 number these instructions alike.
+_LAYOUTS = {
+    15: (["3.10"], 5, 6, 7),
+    16: (["3.10"], 6, 7, 8),
+    18: (["3.11", "3.12", "3.13", "3.14"], 6, 7, 8),
+}
+
+
+@dataclass(frozen=True)
+class _Uses:
+    """Which of its constants and names a piece of arithmetic uses, by their numbers."""
+
+    constants: set[int]
+    variables: set[int]
+    attributes: set[int]
+
+
+def judge_code(arguments: Sequence[Any], notes: Notes) -> None:
+    """`arguments` are those of `types.CodeType`, as plain values."""
+    notes.schedules.append(" > ".join(notes.place))
+    if len(arguments) not in _LAYOUTS:
+        notes.doubt("holds bytecode of an unknown version of Python")
+        return
+    versions, *places = _LAYOUTS[len(arguments)]
+    code, constants, names = (arguments[place] for place in places)
+    plain = isinstance(code, bytes) and type(constants) is tuple and type(names) is tuple
+    if not plain or not all(isinstance(name, str) for name in names):
+        raise ValueError("its bytecode is not written out plainly")
+    notes.spend("pickle operations", len(code) + len(names))
+    readings = [uses for version in versions if (uses := _read(code, version))]
+    for number, name in enumerate(names):
+        if name in NAMES:
+            continue
+        only_read = any(number in uses.variables - uses.attributes for uses in readings)
+        if only_read and not hasattr(builtins, name):
+            notes.doubt(f"holds bytecode that reads a variable of its own, {name}")
+        else:
+            notes.finding(f"holds bytecode that refers to {name}, which no schedule needs", name)
+    # A number past the end of its table would read other objects from the interpreter's memory.
+    if not any(max(u.variables | u.attributes, default=-1) < len(names) for u in readings):
+        notes.doubt("holds bytecode that does more than arithmetic, or is of a newer Python")
+    # A docstring is a constant too, but no instruction loads it.
+    loaded = {number for uses in readings for number in uses.constants}
+    if not all(number < len(constants) and _is_numeric(constants[number]) for number in loaded):
+        notes.doubt("holds bytecode with constants other than numbers")
+
+
+def _read(code: bytes, version: str) -> _Uses | None:
+    """None unless, to that version of Python, `code` is a function of listed instructions."""
+    listed = _instructions()[version]
+    steps = [(listed.get(op), number) for op, number in zip(code[::2], code[1::2], strict=True)]
+    order = [name for name, _ in steps]
+    # Each version numbers RESUME in its own way, so this keeps one from passing for another.
+    starts_well = order[:1] == ["RESUME"] or order[:2] == ["COPY_FREE_VARS", "RESUME"]
+    if None in order or not (starts_well or version == "3.10"):
+        return None
+
+    def numbers(*instructions: str, flag_bits: int = 0) -> set[int]:
+        return {number >> flag_bits for name, number in steps if name in instructions}
+
+    return _Uses(
+        numbers("LOAD_CONST", "RETURN_CONST"),
+        numbers("LOAD_GLOBAL", flag_bits=int(version != "3.10")),
+        numbers("LOAD_ATTR", "LOAD_METHOD", flag_bits=int(version not in ("3.10", "3.11"))),
+    )
+
+
+@cache
+def _instructions() -> dict[str, dict[int, str]]:
+    """By version, the allowed instructions. tests/safety/write_schedules.py writes the file."""
+    tables = json.loads(files("rlaudit.safety").joinpath("instructions.json").read_bytes())
+    return {version: {op: name for name, op in ops.items()} for version, ops in tables.items()}
+
+
+def _is_numeric(constant: object, levels: int = 2) -> bool:
+    if isinstance(constant, tuple):
+        small = levels > 0 and len(constant) <= 100
+        return small and all(_is_numeric(item, levels - 1) for item in constant)
+    return constant is None or isinstance(constant, int | float)

@@ -1,0 +1,53 @@
+"""Python expressions that a library takes from a file and gives to `eval`."""
+
+import ast
+import re
+import warnings
+
+from rlaudit.storage.pickles import PastLimitError
+
+_MOST_CHARACTERS = 2**22
+_PLAIN = (
+    *(ast.Module, ast.Expr, ast.Constant, ast.Tuple, ast.List, ast.Dict, ast.Subscript, ast.Load),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.keyword),
+    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
+)
+
+
+def parse(source: str) -> ast.Module:
+    if len(source) > _MOST_CHARACTERS:
+        raise PastLimitError(f"its code is over the limit of {_MOST_CHARACTERS:,} characters")
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+def foreign_names(source: str, allowed: re.Pattern[str], *, text_pattern: str = "") -> list[str]:
+    """What `source` uses besides values, arithmetic, and the names that `allowed` matches.
+
+    An attribute is matched with its dot. `text_pattern` is for SymPy, whose functions evaluate
+    any text that they are given: text must then match it, and be a name, a key or a number.
+    """
+    nodes, found = list(ast.walk(parse(source.strip()))), []
+    labels = {label for node in nodes for label in _labels(node)}
+    for node in nodes:
+        if isinstance(node, ast.Name | ast.Attribute):
+            name = node.id if isinstance(node, ast.Name) else f".{node.attr}"
+            if not allowed.fullmatch(name):
+                found.append(name.lstrip("."))
+        elif not isinstance(node, _PLAIN):
+            found.append(f"Python's {type(node).__name__}")
+        elif (
+            text_pattern and isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
+        ):
+            if node not in labels or not re.fullmatch(text_pattern, str(node.value)):
+                found.append(repr(node.value))
+    return found
+
+
+def _labels(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.Call(ast.Name("Symbol" | "Float"), arguments):
+            return arguments[:1]
+        case ast.Subscript(ast.Name("L") | ast.Subscript(ast.Name("L")), key):
+            return [key]
+    return []

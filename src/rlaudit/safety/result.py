@@ -1,0 +1,45 @@
+"""What a check returns."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from rlaudit.core.results import AuditResult, Frozen, Verdict
+
+
+class Problem(Frozen):
+    """One reason not to pass a file."""
+
+    verdict: Literal["finding", "inconclusive"]
+    entry: str
+    """Where in the file, with " > " between levels. It is empty for the file as a whole."""
+    reason: str
+    """A phrase whose subject is the entry, such as "calls os.system"."""
+    name: str | None = None
+    """The function, class or operator, if there is one."""
+
+    @property
+    def sentence(self) -> str:
+        return f"{f'Its entry {self.entry}' if self.entry else 'It'} {self.reason}."
+
+
+class CheckedFile(Frozen):
+    path: str
+    kind: str
+    """Its format, such as "ONNX"."""
+    verdict: Verdict
+    problems: list[Problem]
+
+
+class CheckResult(AuditResult):
+    """It has no p-value, since nothing is left to chance."""
+
+    audit: Literal["check"] = "check"
+    files: list[CheckedFile]
+    skipped: list[str]
+    """The files in a folder that are neither models nor settings."""
+
+
+def worst(verdicts: Collection[Verdict]) -> Verdict:
+    if "finding" in verdicts:
+        return "finding"
+    return "inconclusive" if "inconclusive" in verdicts else "no_finding"

@@ -1,0 +1,116 @@
+"""YAML settings: the tags that build Python objects, and the text that RL Zoo runs."""
+
+import re
+from collections.abc import Iterator
+
+import yaml
+
+from rlaudit.safety.allowed import HARMLESS
+from rlaudit.safety.expressions import foreign_names
+from rlaudit.safety.notes import Notes
+from rlaudit.storage.pickles import PastLimitError
+
+IMPORTING_KEYS = ("_target_", "auto_map")
+"""Hydra and Transformers import what settings name under these."""
+_MOST_BYTES = 2**20
+_STANDARD = "tag:yaml.org,2002:"
+_PYTHON_TAG = re.compile(rf"{_STANDARD}python/(name|module|object(?:/apply|/new)?):(.*)", re.DOTALL)
+_ZOO_EVALUATES = (
+    *("normalize", "policy_kwargs", "monitor_kwargs", "replay_buffer_class"),
+    *("replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs", "env_kwargs"),
+)
+_ZOO_IMPORTS = ("policy", "env_wrapper", "vec_env_wrapper", "callback")
+_ZOO_NAMES = re.compile(
+    r"dict|nn|th|torch|\.nn|\.optim|HerReplayBuffer|RMSpropTFLike|"
+    + "|".join(rf"\.{name}" for home, name in HARMLESS if home.startswith(("torch.nn", "torch.op")))
+)
+_ZOO_CLASSES = re.compile(
+    r"""\w+Policy | sb3_contrib\.common\.wrappers\.TimeFeatureWrapper
+    |stable_baselines3\.common\.(atari_wrappers\.AtariWrapper|vec_env\.VecFrameStack)
+    |(rl_zoo3|utils)\.wrappers\.(History|TimeFeature|ActionRepeat|ActionSmoothing|ActionNoise
+        |DelayedReward|DoneOnSuccess|TruncatedOnSuccess|MaskVelocity|HistoryWrapperObsDict)
+        (Wrapper)?
+    |(rl_zoo3|utils)\.wrappers\.FrameSkip
+    |(gym|gymnasium)\.wrappers\.(\w+\.)?(Flatten|Resize|Gray[Ss]cale)Observation
+    |(gym_)?minigrid\.wrappers\.FlatObsWrapper""",
+    re.VERBOSE,
+)
+
+
+def judge_yaml(content: bytes, name: str, notes: Notes) -> None:
+    if len(content) > _MOST_BYTES:
+        raise PastLimitError(f"it is over the limit of {_MOST_BYTES // 2**20} MB for settings")
+    # Composing gives the tree of tags and text, and builds none of the objects.
+    nodes = list(_nodes(*yaml.compose_all(content, yaml.SafeLoader)))
+    pairs = [pair for node in nodes for pair in _pairs(node)]
+    for node in nodes:
+        _judge_tag(node.tag, notes)
+    keys = {key.value for key, _ in pairs if isinstance(key, yaml.ScalarNode)}
+    for key in sorted(keys.intersection(IMPORTING_KEYS)):
+        notes.doubt(f"names code to import, under '{key}'")
+    if name == "config.yml" or "n_timesteps" in keys:
+        for key, value in pairs:
+            _judge_zoo_setting(key, value, notes)
+
+
+def _judge_tag(tag: str, notes: Notes) -> None:
+    if python := _PYTHON_TAG.fullmatch(tag):
+        module, _, name = python[2].rpartition(".")
+        if python[1] == "module" or (module or "builtins", name) not in HARMLESS:
+            notes.finding(f"has a tag that imports {python[2]}", python[2])
+    elif not tag.startswith(_STANDARD):
+        notes.doubt(f"has the tag {tag}, whose meaning is up to the program that reads it")
+
+
+def _judge_zoo_setting(key: yaml.Node, value: yaml.Node, notes: Notes) -> None:
+    if _is_built(key):
+        notes.doubt("has a key that is worked out while it loads")
+    elif key.value not in _ZOO_EVALUATES + _ZOO_IMPORTS:
+        return
+    elif _is_built(value) and not value.tag.endswith("OrderedDict"):
+        notes.doubt(f"works out its '{key.value}' while it loads")
+    elif key.value in _ZOO_IMPORTS:
+        for named in _class_names(value):
+            if _is_built(named) or not _ZOO_CLASSES.fullmatch(str(named.value)):
+                name = named.value if isinstance(named, yaml.ScalarNode) else "a hidden name"
+                notes.finding(f"has RL Zoo import {name}, as its '{key.value}'", name)
+    elif isinstance(value, yaml.ScalarNode) and value.tag.endswith(("str", "unicode", "value")):
+        for name in foreign_names(value.value, _ZOO_NAMES):
+            notes.finding(f"has RL Zoo evaluate its '{key.value}', which refers to {name}", name)
+
+
+def _class_names(value: yaml.Node) -> list[yaml.Node]:
+    """RL Zoo takes a name, or a mapping from a name to its arguments, or a list of those."""
+    names = []
+    for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+        if isinstance(item, yaml.MappingNode):
+            names += [name for name, _ in item.value]
+        elif not item.tag.endswith("null"):
+            names.append(item)
+    return names
+
+
+def _is_built(node: yaml.Node) -> bool:
+    return _PYTHON_TAG.fullmatch(node.tag) is not None
+
+
+def _pairs(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
+    """An OrderedDict is written as a list of lists of two."""
+    if isinstance(node, yaml.MappingNode):
+        return list(node.value)
+    if isinstance(node, yaml.SequenceNode) and len(node.value) == 2:
+        return [(node.value[0], node.value[1])]
+    return []
+
+
+def _nodes(*roots: yaml.Node) -> Iterator[yaml.Node]:
+    """Each once, however many aliases it has."""
+    waiting, seen = list(roots), set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            if isinstance(node, yaml.MappingNode):
+                waiting += [part for pair in node.value for part in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                waiting += node.value

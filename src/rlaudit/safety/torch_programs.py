@@ -1,0 +1,147 @@
+"""The operators in TorchScript and `torch.export` archives.
+
+PyTorch has thousands of operators, so the list of those allowed is a rule: its own operators that
+take no text, since those cannot name a file, and the ones below that do take text.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from rlaudit.safety.expressions import foreign_names, parse
+from rlaudit.safety.notes import Notes
+
+_NAMESPACES = ("aten", "prim", "quantized")
+_TAKE_TEXT = re.compile(
+    r"""Delete|Float|Int|RaiseException|ModuleContainerIndex|StringIndex|__contains__|__getitem__
+    |__interpolate|__upsample|_(functional_)?assert_\w+|_convolution_mode|_set_item|_?linalg_\w+
+    |fft_\w+|stft|conv[123]d|div_?|divide_?|einsum|gelu_?|(index|scatter|segment)_reduce_?|scatter_?
+    |meshgrid|(nan)?quantile|pad|pad_sequence|searchsorted|device|get_autocast_dtype|warn
+    |add|any|eq|ne|ge|gt|le|lt|len|dict|list|clear|copy|count|get|index|items|keys|values|pop|popitem
+    |remove|setdefault|slice|sort|sorted|update|format|percentFormat|join|split|find|replace|lower
+    |upper|strip|startswith|endswith|title|center|partition""",
+    re.VERBOSE,
+)
+_SIZE_FUNCTIONS = re.compile(
+    r"_operator\.(getitem|add|sub|mul|floordiv|truediv|mod|neg|pow|eq|ne|lt|le|gt|ge|and_|or_)"
+    r"|torch\.sym_(not|int|float|ite|max|min|sqrt)|math\.(trunc|floor|ceil)"
+    r"|torch\.ops\.higher_order\.(cond|wrap_with_set_grad_enabled|wrap_with_autocast)"
+)
+_SIZE_NAMES = re.compile(
+    r"Symbol|Integer|Float|Rational|Add|Mul|Pow|Mod|Max|Min|FloorDiv|CeilDiv|PythonMod|Equality"
+    r"|Unequality|(Strict)?(Less|Greater)Than|And|Or|Not|true|false|[su]\d+"
+    r"|L|min|max|\.(size|stride|storage_offset)"
+)
+_PLAIN_TEXT = re.compile(r"[\w.,+>-]*")
+_CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
+
+
+def judge_script(source: str, notes: Notes) -> None:
+    """One file of a TorchScript archive's code, which is written in a part of Python."""
+    if "\r" in source:  # Python ends a comment there, and TorchScript does not
+        raise ValueError("it has a carriage return")
+    nodes = list(ast.walk(parse(source)))
+    continued = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
+        match node:
+            case ast.Name() | ast.Attribute() if node not in continued:
+                _judge_chain(_chain(node), notes)
+            case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(attribute)), *_]):
+                _judge_chain(["", attribute], notes)
+
+
+def _chain(node: ast.expr) -> list[str]:
+    """`a.b.c` as its parts. The first is empty if it is no name."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return [node.id if isinstance(node, ast.Name) else "", *reversed(parts)]
+
+
+def _judge_chain(parts: list[str], notes: Notes) -> None:
+    match parts:
+        case ["torch", name]:
+            _judge_operator("aten", name, notes)
+        case ["ops", namespace, name]:
+            _judge_operator(namespace, name, notes)
+        case ["torch" | "ops", *_] | ["__torch__"] | ["__torch__", "torch"]:
+            notes.doubt(f"uses {'.'.join(parts)} in a way that hides which operator it calls")
+        case ["__torch__", "torch", "classes", *_]:
+            notes.doubt(f"uses {'.'.join(parts[1:])}, a class in native code")
+        case [_, *methods]:  # a method of any value can be the operator of that name
+            for name in methods:
+                if _takes_text("aten", name) and not _TAKE_TEXT.fullmatch(name):
+                    notes.doubt(f"uses a method {name}, which may be the operator aten::{name}")
+
+
+def _judge_operator(namespace: str, name: str, notes: Notes) -> None:
+    operator = f"{namespace}::{name}"
+    if namespace not in _NAMESPACES:
+        notes.finding(f"calls {operator}, an operator from outside PyTorch's own", operator)
+    elif (takes_text := _takes_text(namespace, name)) is None:
+        notes.doubt(f"calls {operator}, which the installed PyTorch does not have")
+    elif takes_text and not _TAKE_TEXT.fullmatch(name):
+        notes.finding(f"calls {operator}, which no network needs", operator)
+
+
+@lru_cache(maxsize=4096)
+def _takes_text(namespace: str, name: str) -> bool | None:
+    """None if there is no such operator."""
+    import torch
+
+    schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")
+    types = (str(argument.type) for schema in schemas for argument in schema.arguments)
+    return any(re.search(r"\bstr\b", text) for text in types) if schemas else None
+
+
+def judge_program(document: Any, notes: Notes) -> None:
+    """A JSON entry of a `torch.export` archive. PyTorch turns its text into Python source."""
+    for key, text in _texts(document):
+        if key in ("target", "as_operator") and not _SIZE_FUNCTIONS.fullmatch(text):
+            if operator := re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.[^\W_]\w*", text):
+                _judge_operator(operator[1], operator[2], notes)
+            else:
+                notes.finding(f"calls {text}, which is no operator", text)
+        elif key in ("expr_str", "guards_code"):
+            for name in foreign_names(text, _SIZE_NAMES, text_pattern=r"(?!.*__)[\w.+-]*"):
+                notes.finding(f"evaluates an expression that refers to {name}", name)
+        elif key in ("in_spec", "out_spec"):
+            _judge_containers(json.loads(text)[1], notes)
+        elif not _PLAIN_TEXT.fullmatch(text):
+            notes.doubt(f"has text under '{key}' that could become code: {text[:80]}")
+
+
+def _judge_containers(spec: dict[str, Any], notes: Notes) -> None:
+    """For some containers, and for keys that are objects, PyTorch imports a module by its name."""
+    keys = json.loads(spec["context"] or "null") or []
+    plain = all(isinstance(key, int | str) and _PLAIN_TEXT.fullmatch(str(key)) for key in keys)
+    if spec["type"] not in _CONTAINERS or not (isinstance(keys, list) and plain):
+        notes.doubt(f"takes or returns a {spec['type']} that PyTorch may import a module for")
+    for child in spec["children_spec"]:
+        _judge_containers(child, notes)
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every string and key, with the key above it. Metadata is left out: it is only displayed."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, key)
+    elif isinstance(value, dict):
+        for inner, item in value.items():
+            yield "", inner
+            if inner != "metadata" or not all(isinstance(text, str) for text in item.values()):
+                yield from _texts(item, inner)
+
+
+def pickled_payloads(config: Any) -> Iterator[str]:
+    """The names of the weights and constants that a list of them says are pickles."""
+    for payload in config["config"].values():
+        name = payload["path_name"]
+        if payload["use_pickle"] or not name.startswith(("weight_", "tensor_")):
+            yield name
