@@ -236,7 +236,7 @@ BOMBS = {
     "a deep pickle": lambda files, _: with_field(
         files, policy_kwargs=b")" + b"\x85" * 40_000 + b"."
     ),
-    "a long pickle": lambda files, _: with_field(files, policy_kwargs=b"N0" * 200_000 + b"N."),
+    "a long pickle": lambda files, _: with_field(files, policy_kwargs=b"N0" * 260_000 + b"N."),
     "a key that takes years to hash": lambda files, _: with_field(
         files, policy_kwargs=b"})" + b"2\x86" * 80 + b"Ns."
     ),

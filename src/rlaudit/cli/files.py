@@ -26,8 +26,7 @@ def inspect(
     json: o.Json = False,
 ) -> None:
     """Say what a file holds, without running any of its code."""
-    from rlaudit.policies.formats.callables import UNSEARCHED, foreign_callables
-    from rlaudit.policies.inspection import pickle_warnings
+    from rlaudit.safety.loaded import file_warnings
 
     with working():
         path = Path(os.path.expanduser(file))  # noqa: PTH111
@@ -39,11 +38,10 @@ def inspect(
         try:
             facts = _facts(file, reading, columns)
         except InputError as error:
-            found = (name for name in foreign_callables(local) if name != UNSEARCHED)
-            unnamed = [name for name in found if name not in str(error)]
-            raise InputError(" ".join([str(error), *pickle_warnings(unnamed)])) from error
+            unsafe = file_warnings(local, findings_only=True)
+            raise InputError(" ".join([str(error), *unsafe])) from error
         if facts.kind == "trajectories":
-            warnings = [*facts.warnings, *pickle_warnings(foreign_callables(local))]
+            warnings = [*facts.warnings, *file_warnings(local, findings_only=True)]
             facts = facts.model_copy(update={"warnings": warnings})
     finish(facts, json)
 

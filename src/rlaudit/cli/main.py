@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import backdoor, files, ownership, privacy, studies, suite
+from rlaudit.cli import backdoor, check, files, ownership, privacy, studies, suite
 from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.errors import InputError, one_line
@@ -20,6 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for _command in (
     studies.demo,
     files.inspect,
+    check.check,
     files.evaluate,
     ownership.fingerprint,
     ownership.verify,

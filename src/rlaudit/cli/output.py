@@ -15,7 +15,7 @@ from rlaudit.core.errors import InputError, one_line
 if TYPE_CHECKING:
     from rlaudit.core.results import Result
 
-_STATUS = {"finding": 1, "inconclusive": 3}
+VERDICT_STATUS = {"finding": 1, "inconclusive": 3}
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def finish(result: "Result", as_json: bool, report: Path | None = None, status: 
     with printing_after(result, as_json):
         if report is not None:
             rlaudit.write_report(result, report)
-    raise typer.Exit(_STATUS.get(getattr(result, "verdict", ""), status))
+    raise typer.Exit(VERDICT_STATUS.get(getattr(result, "verdict", ""), status))
 
 
 @contextmanager

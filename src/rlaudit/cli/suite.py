@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 import rlaudit
-from rlaudit.cli import options as o
 from rlaudit.cli.output import printing_after, working
+from rlaudit.cli.reporting import Reports
 from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
 
@@ -25,8 +25,7 @@ def audit(
     ] = False,
     alpha: Annotated[float | None, Option(help=_ALPHA)] = None,
     seed: Annotated[int | None, Option(min=0, max=2**63, help="Default: the file's, or 0.")] = None,
-    json: o.Json = False,
-    report: o.Report = None,
+    reports: Reports,
     running: Running,
 ) -> None:
     """Run several audits over many policies, corrected for testing many.
@@ -36,15 +35,13 @@ def audit(
     """
     from rlaudit.reports.suite_card import check_card, write_card
 
-    with working(running, report):
+    with working(running, reports.report):
+        reports.check_destinations(markdown)
         if markdown is not None:
             check_card(markdown)
-            if report is not None and report.resolve() == markdown.resolve():
-                raise InputError("--markdown and --report name one file. Give each its own.")
         result = rlaudit.audit_suite(file, trust=trust, alpha=alpha, seed=seed)
-    with printing_after(result, json):
-        if report is not None:
-            rlaudit.write_report(result, report)
+    with printing_after(result, reports.json):
+        reports.write(result)
         if markdown is not None:
             write_card(result, markdown)
     if result.status == 2:

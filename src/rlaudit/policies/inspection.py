@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from rlaudit.core.results import Input, Result
-from rlaudit.policies.formats.callables import BYTECODE, UNSEARCHED, foreign_callables
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import describe
+from rlaudit.safety.loaded import foreign_callables
 from rlaudit.trajectories.trajectories import Trajectories
 
 
@@ -47,17 +47,6 @@ class TrajectoryFacts(Result):
     inputs: list[Input]
 
 
-def pickle_warnings(foreign: list[str]) -> list[str]:
-    """Bytecode alone gets none, since that is how most zips hold their learning rate."""
-    warnings = ["Its pickles are too large to search whole."] * (UNSEARCHED in foreign)
-    if named := [name for name in foreign if name not in (BYTECODE, UNSEARCHED)]:
-        warnings.append(
-            f"Its pickles refer to {', '.join(named[:20])}. rlaudit ran none of that, but the "
-            "file's own library would."
-        )
-    return warnings
-
-
 def inspect_policy(policy: Policy) -> PolicyFacts:
     origin, observations, actions = policy.origin, policy.observation_space, policy.action_space
     foreign = foreign_callables(map(Path, origin.local_files or origin.files))
@@ -68,7 +57,7 @@ def inspect_policy(policy: Policy) -> PolicyFacts:
         observations=None if observations is None else describe(observations),
         actions=None if actions is None else describe(actions),
         foreign_callables=foreign or None,
-        warnings=[*origin.warnings, *pickle_warnings(foreign)],
+        warnings=list(origin.warnings),
         inputs=origin.as_inputs("policy"),
     )
     if not isinstance(policy, Network):

@@ -11,7 +11,6 @@ from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats import d3rlpy, hub
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.arena import is_arena_file, read_arena
-from rlaudit.policies.formats.callables import UNSEARCHED, foreign_callables
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
 from rlaudit.policies.formats.ml_agents import read_ml_agents
@@ -31,6 +30,7 @@ from rlaudit.policies.live import LivePolicy, traced_if_possible, wrap_live
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.model import ServedPolicy, names_url
+from rlaudit.safety.loaded import UNSEARCHED, file_warnings, foreign_callables
 from rlaudit.storage.files import StrPath, existing, first_bytes, read_limited
 from rlaudit.storage.pickles import PastLimitError, unpickle
 from rlaudit.storage.store import is_ours, is_safetensors, write_record
@@ -158,7 +158,7 @@ def holds_policy(source: Path) -> bool:
 
 def _read(source: Path, answers: Answers) -> Policy:
     try:
-        return _by_content(source, answers)
+        policy = _by_content(source, answers)
     except InputError as error:
         if not isinstance(reason := error.__cause__, PastLimitError | TooCostlyError):
             raise
@@ -166,6 +166,9 @@ def _read(source: Path, answers: Answers) -> Policy:
             f"{source} is too large to read: {reason}. If you trust it, name a function that "
             "loads it, as module:attribute."
         ) from reason
+    warnings = (*file_warnings(map(Path, policy.origin.files)), *policy.origin.warnings)
+    policy.origin = policy.origin.model_copy(update={"warnings": warnings})
+    return policy
 
 
 def _by_content(source: Path, answers: Answers) -> Policy:

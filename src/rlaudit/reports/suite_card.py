@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from rlaudit.core.errors import InputError, one_line
+from rlaudit.reports.check_words import problem_rows
 from rlaudit.reports.suite_words import audit_name, correction
 from rlaudit.reports.words import explanations, p_text
+from rlaudit.safety.result import CheckResult
 from rlaudit.storage.files import StrPath, check_writable, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
@@ -77,7 +79,8 @@ def _notes(entry: Entry) -> list[str]:
         lines[0] += f" {_text(result.power)}"
         if result.warnings:  # which may name people and episodes
             lines[0] += f" Warnings in the full report: {len(result.warnings)}."
-        lines += [f"  - {label}: {_text(sentence)}" for label, sentence in explanations(result)]
+        rows = problem_rows(result) if isinstance(result, CheckResult) else []
+        lines += [f"  - {label}: {_text(text)}" for label, text in rows + explanations(result)]
         lines += [
             f"  - SHA-256 of the {_text(source.role)}: `{source.sha256}`"
             for source in result.inputs

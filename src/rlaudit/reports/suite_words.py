@@ -2,7 +2,13 @@
 
 from rlaudit.suites.result import Entry, SuiteResult
 
-_AUDITS = {"verify": "Ownership", "lineage": "Lineage", "privacy": "Privacy", "scan": "Backdoor"}
+_AUDITS = {
+    "check": "Check",
+    "verify": "Ownership",
+    "lineage": "Lineage",
+    "privacy": "Privacy",
+    "scan": "Backdoor",
+}
 
 
 def audit_name(entry: Entry) -> str:
@@ -15,7 +21,8 @@ def entry_title(entry: Entry) -> str:
 
 def correction(result: SuiteResult) -> str:
     bound = "at most" if result.p_value_kind == "exact" else "at most about"
-    count = len(result.audits)
+    if not (count := sum(entry.audit != "check" for entry in result.audits)):
+        return "A check leaves nothing to chance, so there is no correction."
     return (
         f"Each audit ran at alpha {result.alpha:g} / {count} (Bonferroni), so the chance of any "
         f"false finding is {bound} {100 * result.alpha:g}%."

@@ -6,7 +6,9 @@ from rich.text import Text
 from rlaudit.core.errors import one_line
 from rlaudit.core.results import AuditResult, Result
 from rlaudit.reports import words
+from rlaudit.reports.check_words import check_rows
 from rlaudit.reports.suite_words import entry_title
+from rlaudit.safety.result import CheckResult
 from rlaudit.suites.result import Entry, SuiteResult
 
 _STYLES = {"finding": "bold red", "no_finding": "bold green", "inconclusive": "bold yellow"}
@@ -33,6 +35,7 @@ def _show_entry(entry: Entry, suite: SuiteResult) -> None:
     show_line(entry.summary)
     rows = words.entry_rows(entry, suite)
     if (result := entry.result) is not None:
+        rows += check_rows(result) if isinstance(result, CheckResult) else []
         rows += [*words.explanations(result), words.limits(result)]
         rows += [("Warning", warning) for warning in result.warnings]
     _show_rows(rows)

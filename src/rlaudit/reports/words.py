@@ -5,8 +5,10 @@ from rlaudit.core.results import AuditResult, Result
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
+from rlaudit.reports.check_words import check_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows
 from rlaudit.reports.suite_words import correction
+from rlaudit.safety.result import CheckResult
 from rlaudit.suites.result import Entry, SuiteResult
 from rlaudit.worlds.evaluation import Evaluation
 
@@ -59,7 +61,7 @@ def explanations(result: AuditResult) -> Rows:
 
 def entry_rows(entry: Entry, suite: SuiteResult) -> Rows:
     """What a suite adds to one of its audits."""
-    rows = [("Against", entry.against)]
+    rows = [("Against", entry.against)] if entry.against else []
     if (p_value := entry.corrected_p_value) is not None:
         rows.append(("Corrected p-value", f"{p_text(p_value)}, at alpha {suite.alpha:g}"))
     return rows
@@ -118,6 +120,8 @@ def _evidence(result: AuditResult) -> Rows:
             return privacy_rows(result)
         case ScanResult():
             return scan_rows(result)
+        case CheckResult():
+            return check_rows(result)
     return []
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ _LIMITS = (
     "It says nothing of how a policy behaves, and does not look for damaged tensors or bytecode "
     "that exploit a bug in a library. Python files beside a model are not read."
 )
-_TO_SETTLE = "Ask for each such file again, as ONNX or safetensors if possible, or load it only in a sandbox."
+_TO_SETTLE = "Ask for each such file again, as ONNX or safetensors, or load it only in a sandbox."
 _OWN_CODE = (
     "A name that is not on the list may be the author's own class or function, and harmless."
 )
@@ -94,7 +95,8 @@ def check(
 def examine(path: Path) -> tuple[str | None, Notes]:
     """A file's format, or None if it is no model or settings, and what was noted in it."""
     notes, kind = Notes(), None
-    with notes.reading("a file"):
+    # Python's parsers warn about escapes that they do not know, as arbitrary bytes often have.
+    with notes.reading("a file"), warnings.catch_warnings(action="ignore"):
         if not path.is_file():
             raise ValueError("it is no regular file, or is a folder that cannot be listed")
         if path.stat().st_size == 0:

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import warnings
 
 from rlaudit.storage.pickles import PastLimitError
 
@@ -17,8 +16,7 @@ _PLAIN = (
 def parse(source: str) -> ast.Module:
     if len(source) > _MOST_CHARACTERS:
         raise PastLimitError(f"its code is over the limit of {_MOST_CHARACTERS:,} characters")
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(source)
+    return ast.parse(source)
 
 
 def foreign_names(source: str, allowed: re.Pattern[str], *, text_pattern: str = "") -> list[str]:
@@ -36,10 +34,9 @@ def foreign_names(source: str, allowed: re.Pattern[str], *, text_pattern: str = 
                 found.append(name.lstrip("."))
         elif not isinstance(node, _PLAIN):
             found.append(f"Python's {type(node).__name__}")
-        elif (
-            text_pattern and isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
-        ):
-            if node not in labels or not re.fullmatch(text_pattern, str(node.value)):
+        elif text_pattern and isinstance(node, ast.Constant):
+            is_label = node in labels and re.fullmatch(text_pattern, str(node.value))
+            if isinstance(node.value, str | bytes) and not is_label:
                 found.append(repr(node.value))
     return found
 

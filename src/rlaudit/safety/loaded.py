@@ -12,11 +12,12 @@ UNSEARCHED = "(perhaps more, past the limits of the search)"
 _MARK = "does not pass `rlaudit check`"
 
 
-def file_warnings(paths: Iterable[Path]) -> list[str]:
+def file_warnings(paths: Iterable[Path], *, findings_only: bool = False) -> list[str]:
     """One warning for each file that `check` would not pass."""
     warnings = []
     for path in paths:
-        if problems := sorted(examine(path)[1].problems, key=lambda problem: problem.verdict):
+        problems = sorted(examine(path)[1].problems, key=lambda problem: problem.verdict)
+        if problems and (problems[0].verdict == "finding" or not findings_only):
             would = "would" if problems[0].verdict == "finding" else "may"
             told = " ".join(problem.sentence for problem in problems[:5])
             warnings.append(

@@ -10,7 +10,7 @@ from rlaudit.safety.result import Problem
 from rlaudit.storage.pickles import PastLimitError
 
 TOO_LARGE = "is too large to search"
-_LIMITS = {"pickle operations": 5_000_000, "unpacked bytes": 2**31, "entries": 50_000}
+_LIMITS = {"pickle operations": 500_000, "unpacked bytes": 2**31, "entries": 50_000}
 _MOST_LEVELS = 8
 _MOST_PROBLEMS = 100
 

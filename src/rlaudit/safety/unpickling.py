@@ -32,6 +32,7 @@ _SCRIPT_HELPERS = names_in(
             build_boollist"""
     }
 )
+_FUNCTION_TYPES = ("CodeType", "LambdaType", "FunctionType", "CellType")
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _FILLING = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS")
@@ -151,7 +152,9 @@ class PickleReader:
             return Name("", "", "foreign")
         module, name = _PYTHON_2.get(module, module)[:200], name[:200]
         own_class = module.partition(".")[0] == "__torch__" and ".torch.classes" not in module
-        if (module, name) in HARMLESS or (self.script and (own_class or (module, name) in _SCRIPT_HELPERS)):
+        if (module, name) in HARMLESS or (
+            self.script and (own_class or (module, name) in _SCRIPT_HELPERS)
+        ):
             found = Name(module, name, "harmless")
         elif (module, name) in _GUARDED:
             found = Name(module, name, "guarded")
@@ -199,9 +202,7 @@ class PickleReader:
 
     def _guarded_call(self, function: Name, arguments: tuple[Any, ...]) -> Any:
         match function.name, arguments:
-            case "_builtin_type", (
-                "CodeType" | "LambdaType" | "FunctionType" | "CellType" as name,
-            ):
+            case "_builtin_type", (str(name),) if name in _FUNCTION_TYPES:
                 return Name("types", name, "guarded")
             case "CodeType", _:
                 bytecode.judge_code(arguments, self.notes)

@@ -49,7 +49,6 @@ class Names:
     """The classes and functions that pickles refer to, each as "module name"."""
 
     found: set[str] = field(default_factory=set)
-    operations: int = 0
 
     @property
     def foreign(self) -> list[str]:
@@ -80,7 +79,6 @@ def survey(stream: Any, names: Names) -> None:
     repeated = named = 0
     for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
         op = operation.name
-        names.operations += 1
         if count > MAX_OPERATIONS or (op.endswith("PUT") and int(argument or 0) > MAX_OPERATIONS):
             raise PastLimitError(f"a pickle is over the limit of {MAX_OPERATIONS:,} operations")
         if op.startswith("EXT"):  # may fetch a real object from pickle's own cache

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.storage.files import read_limited
-from rlaudit.suites.plan import Lineage, Plan, PolicyEntry, Privacy, Scan, TomlTable, Verify
+from rlaudit.suites.plan import Check, Lineage, Plan, PolicyEntry, Privacy, Scan, TomlTable, Verify
 
 FORMAT = 1
 MAX_BYTES = 2**18
@@ -19,6 +19,7 @@ _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
 )
 _TABLES: dict[object, type[TomlTable]] = {
+    "check": Check,
     "verify": Verify,
     "lineage": Lineage,
     "privacy": Privacy,
@@ -37,9 +38,9 @@ def load_plan(path: Path) -> Plan:
         plan = Plan.model_validate(document)
     except ValidationError as error:
         raise InputError(f"{path}: {_first_fault(error)}") from error
-    if not any(plan.tables()):
+    if not plan.check and not any(plan.tables()):
         raise InputError(
-            f"{path} names no audit. Add a [[verify]], [[lineage]], [[privacy]] or [[scan]] table."
+            f"{path} names no audit. Add a table: {', '.join(f'[[{name}]]' for name in _TABLES)}."
         )
     return plan
 

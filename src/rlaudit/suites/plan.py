@@ -1,7 +1,7 @@
 """What an audit.toml may say. Each table's keys are its audit's own keyword arguments."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
@@ -17,11 +17,10 @@ OneOrMore = Annotated[
 Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]*$")]
 SeedNumber = Annotated[int, Field(ge=0, le=2**63)]
 
-_OTHER_SPELLINGS = {"policy": "policies", "reference": "references"}
-
 
 class TomlTable(Frozen):
     model_config = ConfigDict(extra="forbid")
+    spellings: ClassVar[dict[str, str]] = {"policy": "policies", "reference": "references"}
 
     @model_validator(mode="before")
     @classmethod
@@ -31,7 +30,7 @@ class TomlTable(Frozen):
         spelled = {}
         for key, value in table.items():
             usual = key.lower().replace("-", "_")
-            usual = _OTHER_SPELLINGS.get(usual, usual)
+            usual = cls.spellings.get(usual, usual)
             usual = usual if usual in cls.model_fields else key
             if usual in spelled:
                 raise ValueError(f"'{usual}' is given twice")
@@ -61,6 +60,12 @@ class PolicyEntry(TomlTable):
 PathOrEntry = Annotated[
     PolicyEntry, BeforeValidator(lambda value: {"path": value} if isinstance(value, str) else value)
 ]
+
+
+class Check(TomlTable):
+    spellings: ClassVar[dict[str, str]] = dict.fromkeys(("path", "policy", "policies"), "paths")
+
+    paths: Annotated[OneOrMore[Text], Field(min_length=1)]
 
 
 class AuditOptions(TomlTable):
@@ -133,11 +138,13 @@ class Plan(TomlTable):
     format: int = 1
     alpha: Annotated[float, Field(gt=0, le=0.5)] = DEFAULT_ALPHA
     seed: SeedNumber | None = None
+    check: OneOrMore[Check] = Field(default_factory=list)
     verify: OneOrMore[Verify] = Field(default_factory=list)
     lineage: OneOrMore[Lineage] = Field(default_factory=list)
     privacy: OneOrMore[Privacy] = Field(default_factory=list)
     scan: OneOrMore[Scan] = Field(default_factory=list)
 
     def tables(self) -> Iterator[AnyAudit]:
+        """Those that test a policy, and so share the suite's alpha."""
         for tables in (self.verify, self.lineage, self.privacy, self.scan):
             yield from tables

@@ -8,18 +8,19 @@ from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.results import AuditResult, Frozen, Verdict
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
+from rlaudit.safety.result import CheckResult
 
-Single = VerifyResult | LineageResult | PrivacyResult | ScanResult
+Single = CheckResult | VerifyResult | LineageResult | PrivacyResult | ScanResult
 
 
 class Entry(Frozen):
     """One audit of one policy."""
 
     audit: str
-    """The table that asked for it: verify, lineage, privacy or scan."""
+    """The table that asked for it: check, verify, lineage, privacy or scan."""
     policy: str
     against: str
-    """The key, the owner, the members or the game."""
+    """The key, the owner, the members or the game. A check has none."""
     verdict: Verdict | Literal["not_audited"]
     summary: str
     """For a policy that was not audited, the cause."""

@@ -13,10 +13,12 @@ from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy.audit import audit_privacy
+from rlaudit.safety.audit import check
+from rlaudit.safety.loaded import is_file_warning
 from rlaudit.stats.tests import bonferroni
 from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.suites.loading import load_plan
-from rlaudit.suites.plan import AnyAudit, Columns, Lineage, Privacy, Scan, Verify
+from rlaudit.suites.plan import AnyAudit, Columns, Lineage, PolicyEntry, Privacy, Scan, Verify
 from rlaudit.suites.result import Entry, Single, SuiteResult
 from rlaudit.suites.sources import Sources
 from rlaudit.suites.verdict import near_miss, suite_verdict, tally
@@ -42,6 +44,7 @@ def audit_suite(
     source = Input(role="suite", name=str(file), sha256=sha256(file))
     alpha, seed = plan.alpha if alpha is None else alpha, plan.seed if seed is None else seed
     check_alpha(alpha)
+    checked = sources.files([name for table in plan.check for name in table.paths])
     work, count = [], 0
     for table in plan.tables():
         sources.check_trust(table)
@@ -50,32 +53,38 @@ def audit_suite(
 
     # Setting the level beforehand, and not sorting the p-values afterwards as Holm would, keeps
     # each audit's own verdict, wording and statement of power true.
-    entries = list[Entry]()
+    alpha_each = alpha / max(1, count)
+    entries = [_entry("check", str(name), "", partial(check, name), count) for name in checked]
     for table, policies in work:
-        options: dict[str, Any] = {"alpha": alpha / count}
+        options: dict[str, Any] = {"alpha": alpha_each}
         if (own_seed := seed if table.seed is None else table.seed) is not None:
             options["seed"] = own_seed
         prepared = cache(partial(_prepare, table, sources, options))
         for policy in policies:
             name, kind = sources.shown(policy), type(table).__name__.lower()
-            progress(f"Audit {len(entries) + 1} of {count}: {kind} {name}")
-            entry = partial(Entry, audit=kind, policy=name, against=_against(table))
-            try:
-                loaded = sources.policy(policy)
-                result = prepared()(loaded)
-            except InputError as error:
-                entries.append(entry(verdict="not_audited", summary=one_line(error)))
-                continue
-            p_value = None if result.p_value is None else bonferroni(result.p_value, count)
-            entries.append(
-                entry(
-                    verdict=result.verdict,
-                    summary=result.summary,
-                    corrected_p_value=p_value,
-                    result=result,
-                )
-            )
-    return _suite_result(entries, alpha, source, trust, seed or 0)
+            progress(f"Audit {len(entries) + 1} of {len(checked) + count}: {kind} {name}")
+            audit = partial(_audit_policy, prepared, sources, policy)
+            entries.append(_entry(kind, name, _against(table), audit, count))
+    return _suite_result(entries, alpha, alpha_each, source, trust, seed or 0)
+
+
+def _entry(kind: str, name: str, against: str, audit: Callable[[], Single], tests: int) -> Entry:
+    entry = partial(Entry, audit=kind, policy=name, against=against)
+    try:
+        result = audit()
+    except InputError as error:
+        return entry(verdict="not_audited", summary=one_line(error))
+    p_value = None if result.p_value is None else bonferroni(result.p_value, tests)
+    return entry(
+        verdict=result.verdict, summary=result.summary, corrected_p_value=p_value, result=result
+    )
+
+
+def _audit_policy(
+    prepared: Callable[[], Callable[[Policy], Single]], sources: Sources, named: PolicyEntry
+) -> Single:
+    policy = sources.policy(named)  # first, so that a missing policy costs no other loading
+    return prepared()(policy)
 
 
 def _prepare(
@@ -118,12 +127,14 @@ def _against(table: AnyAudit) -> str:
 
 
 def _suite_result(
-    entries: list[Entry], alpha: float, source: Input, trust: bool, seed: int
+    entries: list[Entry], alpha: float, alpha_each: float, source: Input, trust: bool, seed: int
 ) -> SuiteResult:
     verdicts = [entry.verdict for entry in entries]
     verdict, status = suite_verdict(verdicts)
     p_values = [e.corrected_p_value for e in entries if e.corrected_p_value is not None]
-    exact = all(entry.result.p_value_kind == "exact" for entry in entries if entry.result)
+    tested = [entry.result for entry in entries if entry.result and entry.audit != "check"]
+    exact = all(result.p_value_kind == "exact" for result in tested)
+    unsafe = dict.fromkeys(w for result in tested for w in result.warnings if is_file_warning(w))
     power = "Each audit says what it could have seen. The more there are, the less that is."
     if verdict == "inconclusive":
         power = "Repair what was not audited, and do what each inconclusive audit asks for."
@@ -135,9 +146,9 @@ def _suite_result(
         p_value_kind="exact" if exact else "approximate",
         null="The null hypothesis of every audit holds.",
         power=power,
-        warnings=[warning for entry in entries if (warning := near_miss(entry, alpha))],
+        warnings=[*unsafe, *filter(None, (near_miss(entry, alpha) for entry in entries))],
         alpha=alpha,
-        alpha_each=alpha / len(entries),
+        alpha_each=alpha_each,
         audits=entries,
         inputs=[source],
         settings={"trust": trust},

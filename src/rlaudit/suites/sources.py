@@ -53,6 +53,12 @@ class Sources:
             self.check_count(len(found))
         return list(found)
 
+    def files(self, names: list[str]) -> list[Path]:
+        """The files and folders that `names` match. None of them is taken for code."""
+        found = dict.fromkeys(match for name in names for match in self._matches(name) or [name])
+        self.check_count(len(found))
+        return [self.path(name) for name in found]
+
     def check_count(self, count: int) -> None:
         if count > MAX_AUDITS:
             raise InputError(

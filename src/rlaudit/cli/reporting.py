@@ -1,0 +1,50 @@
+"""The flags that say where the result of a check or a suite goes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import rlaudit
+from rlaudit.cli import options as o
+from rlaudit.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rlaudit.safety.result import CheckResult
+    from rlaudit.suites.result import SuiteResult
+
+
+@dataclass(frozen=True)
+class Reports:
+    json: o.Json = False
+    report: o.Report = None
+    sarif: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write SARIF, for code scanning.")
+    ] = None
+    junit: Annotated[
+        Path | None, Option(metavar="FILE.xml", help="Also write JUnit XML, for a CI job's page.")
+    ] = None
+
+    def check_destinations(self, markdown: Path | None = None) -> None:
+        from rlaudit.reports.ci import check_replaceable
+
+        flags: dict[Path, str] = {}
+        named = {"markdown": markdown, "report": self.report, "sarif": self.sarif}
+        for flag, path in (named | {"junit": self.junit}).items():
+            if path is not None and (other := flags.setdefault(path.resolve(), flag)) != flag:
+                raise InputError(f"--{other} and --{flag} name one file. Give each its own.")
+        if self.sarif is not None:
+            check_replaceable(self.sarif, "SARIF")
+        if self.junit is not None:
+            check_replaceable(self.junit, "JUnit")
+
+    def write(self, result: "CheckResult | SuiteResult") -> None:
+        from rlaudit.reports.ci import write_junit, write_sarif
+
+        if self.report is not None:
+            rlaudit.write_report(result, self.report)
+        if self.sarif is not None:
+            write_sarif(result, self.sarif)
+        if self.junit is not None:
+            write_junit(result, self.junit)

@@ -1,0 +1,256 @@
+"""Harmless stand-ins for payloads. The most that one could do is to create the file `marker`."""
+
+import base64
+import io
+import json
+import pickle
+import struct
+import tarfile
+import warnings
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import torch
+from onnx import TensorProto, helper
+from stable_baselines3 import PPO
+from support import Explosive
+from torch import nn
+
+
+def zipped(entries):
+    """`entries` is a dictionary, or pairs if a name is to be repeated."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive, warnings.catch_warnings(action="ignore"):
+        for name, data in entries.items() if isinstance(entries, dict) else entries:
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+def unzipped(content):
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    return {name: archive.read(name) for name in archive.namelist()}
+
+
+def written(save, *arguments, **options):
+    with warnings.catch_warnings(action="ignore"):
+        save(*arguments, content := io.BytesIO(), **options)
+    return content.getvalue()
+
+
+def edited(content, ending, old, new):
+    """A zip with `old` replaced in the entries whose names have that ending."""
+    entries = unzipped(content)
+    changed = {n: d.replace(old, new) if n.endswith(ending) else d for n, d in entries.items()}
+    assert changed != entries
+    return zipped(changed)
+
+
+class Calls:
+    def __init__(self, function, *arguments):
+        self.reduced = function, arguments
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def text(value):
+    return b"X" + struct.pack("<I", len(value.encode())) + value.encode()
+
+
+def onnx_model(*nodes, weights=None, functions=()):
+    tensors = []
+    if weights:
+        tensors = [TensorProto(name="w", data_type=1, dims=[1], data_location=TensorProto.EXTERNAL)]
+        tensors[0].external_data.add(key="location", value=weights)
+    graph = helper.make_graph(nodes, "policy", [], [], tensors)
+    return helper.make_model(graph, functions=functions).SerializeToString()
+
+
+def sound_files():
+    network = nn.Sequential(nn.Linear(3, 2), nn.GELU())
+    model = PPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]}, seed=0)
+    batch = ({0: torch.export.Dim("batch")},)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(network, (torch.zeros(2, 3),), dynamic_shapes=batch)
+        script = torch.jit.script(network)
+    return {
+        "model.zip": written(model.save),
+        "policy.pth": written(torch.save, network.state_dict()),
+        "whole.pt": written(torch.save, network),
+        "old.pt": written(torch.save, network.state_dict(), _use_new_zipfile_serialization=False),
+        "script.pt": written(torch.jit.save, script),
+        "program.pt2": written(torch.export.save, program),
+        "model.onnx": onnx_model(helper.make_node("Relu", ["x"], ["y"])),
+        "infos.npz": written(lambda file: np.savez(file, a=np.array([{"b": np.ones(2)}]))),
+        **{f"protocol-{n}.pkl": pickle.dumps({"a": np.ones(2), "b": b""}, n) for n in range(6)},
+    }
+
+
+def with_field(sound, **pickles):
+    entries = unzipped(sound["model.zip"])
+    fields = {k: {":serialized:": base64.b64encode(v).decode()} for k, v in pickles.items()}
+    return zipped(entries | {"data": json.dumps(json.loads(entries["data"]) | fields)})
+
+
+def schedule(source):
+    return cloudpickle.dumps(eval(source, {"np": np, "__name__": "__main__"}))
+
+
+def in_pickles(marker):
+    bomb = Explosive(marker)
+    raw, call = pickle.dumps(bomb, 2), b"(" + text(str(marker)) + text("w") + b"tR"
+    dotted = text("torch._utils") + text("sys.modules") + b"\x93."
+    computed = text("io") + b"cbuiltins\nstr\n" + text("open") + b"\x85R\x93" + call + b"."
+    # Memo slot 1 is written a second time, under a spelling that pickletools reads as True.
+    respelled = text("collections") + b"p1\n0" + text("io") + b"p01\n0g1\n" + text("deque")
+    inner = torch.storage._load_from_bytes
+    return {
+        "protocol-0.pkl": pickle.dumps(bomb, 0),
+        "protocol-5.pkl": pickle.dumps(bomb, 5),
+        "inst.pkl": b"(V" + str(marker).encode() + b"\nVw\niio\nopen\n.",
+        "discarded.pkl": raw[:-1] + b"0N.",
+        "then-damaged.pkl": raw[:-1] + b"\xff",
+        "trailing.pkl": pickle.dumps({}) + raw,
+        "no-suffix": pickle.dumps(bomb, 0),
+        "named-as-text.txt": raw,
+        "unusual-function.pkl": pickle.dumps(Calls(Path.touch, marker)),
+        "writes-with-numpy.pkl": pickle.dumps(Calls(np.savetxt, str(marker), [])),
+        "dotted-name.pkl": b"\x80\x04" + dotted,
+        "attribute-chain.pkl": pickle.dumps(Calls(getattr, Calls(Path, str(marker)), "touch")),
+        "computed-name.pkl": b"\x80\x04" + computed,
+        "respelled-memo.pkl": b"\x80\x04" + respelled + b"\x93.",
+        "changes-a-class.pkl": b"\x80\x02ctorch.nn.modules.linear\nLinear\nN}Vbias\nNs\x86b.",
+        "load-from-bytes.pkl": pickle.dumps(Calls(inner, raw)),
+        "load-from-bytes-2.pkl": pickle.dumps(Calls(inner, written(torch.save, bomb)), 2),
+        "load-later.pkl": pickle.dumps(partial(inner, b"N.")),
+        "array-of-pointers.pkl": pickle.dumps(Calls(np.ndarray, (0,), "O", b"")),
+        "array-class.pkl": pickle.dumps((np.ndarray, (0,), b"b")),
+        "bundle.d3": pickle.dumps({"torch": written(torch.save, bomb), "config": "{}"}),
+        "checkpoint.pt": written(torch.save, {"weight": bomb}),
+        "checkpoint.pth.tar": written(torch.save, bomb, _use_new_zipfile_serialization=False),
+        "objects.npy": written(lambda file: np.save(file, np.array([bomb]))),
+        "objects.npz": written(lambda file: np.savez(file, mean=np.array([bomb]))),
+        "record.npy": written(lambda file: np.save(file, np.array([(bomb,)], [("a", "O")]))),
+    }
+
+
+def in_zips(sound, marker):
+    bomb, entries = Explosive(marker), unzipped(sound["model.zip"])
+    raw, saved, name = pickle.dumps(bomb), written(torch.save, bomb), repr(str(marker))
+    settings = json.loads(entries["data"])
+    retargeted = Calls(cloudpickle.cloudpickle._function_setstate, nn.ReLU, ({}, {}))
+    schedules = {
+        "open": f"lambda _: open({name}, 'w')",
+        "import": f"lambda _: __import__('pathlib').Path({name}).touch()",
+        "numpy": f"lambda _: np.savetxt({name}, [])",
+        "chain": "lambda _: float.__base__.__subclasses__()",
+        "nested": f"lambda _: (lambda: open({name}, 'w'))()",
+        "closure": f"(lambda f, *a: lambda _: f(*a))(open, {name}, 'w')",
+        "default": f"lambda _, f=open, a={name}, b='w': f(a, b)",
+        "module": "(lambda m: lambda _: m)(__import__('pathlib'))",
+    }
+    return {
+        "field.zip": with_field(sound, lr_schedule=raw),
+        "unknown-field.zip": with_field(sound, notes=raw),
+        "optimizer.zip": zipped(entries | {"policy.optimizer.pth": saved}),
+        "extra-entry.zip": zipped(entries | {"a/b/extra.pth": raw}),
+        "poses-as-export.zip": zipped(entries | {"a/archive_format": "pt2", "x.pth": saved}),
+        "duplicate-first.zip": zipped([("policy.pth", saved), *entries.items()]),
+        "duplicate-last.zip": zipped([*entries.items(), ("policy.pth", saved)]),
+        "after-a-picture.png": b"\x89PNG" + with_field(sound, lr_schedule=raw),
+        "zip-in-zip.zip": zipped({"run/model.zip": with_field(sound, lr_schedule=raw)}),
+        "environment.zip": zipped(entries | {"data": json.dumps(settings | {"env": "this:A-v0"})}),
+        "retargeted.zip": with_field(sound, lr_schedule=pickle.dumps(retargeted)),
+        **{
+            f"schedule-{key}.zip": with_field(sound, lr_schedule=schedule(source))
+            for key, source in schedules.items()
+        },
+    }
+
+
+def in_programs(sound, marker):
+    name, bomb = json.dumps(str(marker)), written(torch.save, Explosive(marker))
+    linear, program = b"torch.linear(input, weight, bias)", sound["program.pt2"]
+    script = partial(edited, sound["script.pt"], ".py", linear)
+    graph = partial(edited, program, "model.json")
+    entries = unzipped(program)
+    root = next(iter(entries)).partition("/")[0]
+    code = json.dumps(f"open({name}, 'w')").encode()
+    pickled = unzipped(edited(program, "config.json", b'pickle": false', b'pickle": true'))
+    custom = helper.make_node("PyOp", [], [], domain="ai.onnx.contrib")
+    branch = helper.make_node("If", [], [], then_branch=helper.make_graph([custom], "b", [], []))
+    function = helper.make_function("own", "F", [], [], [custom], [])
+    return {
+        "script-save.pt": script(f"torch.save(input, {name})".encode()),
+        "script-reads.pt": script(f"ops.aten.from_file({name})".encode()),
+        "script-custom.pt": script(b"ops.mine.touch(input)"),
+        "script-pickle.pt": zipped(
+            unzipped(sound["script.pt"]) | {"archive/data.pkl": pickle.dumps(Explosive(marker))}
+        ),
+        "export-inputs.pt2": zipped(entries | {f"{root}/data/sample_inputs/model.pt": bomb}),
+        "export-weights.pt2": zipped(pickled | {f"{root}/data/weights/weight_0": bomb}),
+        "export-compiled.pt2": zipped(entries | {f"{root}/data/aotinductor/model/a.so": b"empty"}),
+        "export-target.pt2": graph(b"torch.ops.aten.linear.default", b"torch.save"),
+        "export-size.pt2": graph(b'"Symbol(', code[:-1] + b" and Symbol("),
+        "export-size-text.pt2": graph(b'"Symbol(', b"\"Max('open(1)') + Symbol("),
+        "export-guard.pt2": graph(b'"guards_code": [', b'"guards_code": [' + code),
+        "custom.onnx": onnx_model(custom),
+        "custom-in-branch.onnx": onnx_model(branch),
+        "custom-in-function.onnx": onnx_model(functions=[function]),
+        "absolute.onnx": onnx_model(weights=str(marker)),
+        "parent.onnx": onnx_model(weights="../marker"),
+        "windows.onnx": onnx_model(weights="..\\marker"),
+    }
+
+
+def in_settings(marker):
+    name, zoo = json.dumps(str(marker)), "n_timesteps: 1\n"
+    files = {
+        "tag.yml": f"a: !!python/object/apply:io.open [{name}, w]",
+        "prefix.yaml": f"%TAG !p! tag:yaml.org,2002:python/\n---\n!p!object/apply:open [{name}]",
+        "second-document.yml": "a: 1\n---\n!!python/name:io.open ''",
+        "evaluated.yml": zoo + f"policy_kwargs: dict(a=open({name}, 'w'))",
+        "evaluated-pair.yml": f"- [n_timesteps, 1]\n- - normalize\n  - open({name}, 'w')",
+        "wrapper.yml": zoo + f"env_wrapper:\n- io.open: {{file: {name}}}",
+    }
+    return {key: content.encode() for key, content in files.items()}
+
+
+def findings(sound, marker):
+    groups = in_pickles(marker), in_zips(sound, marker), in_programs(sound, marker)
+    return {name: data for group in (*groups, in_settings(marker)) for name, data in group.items()}
+
+
+def doubts(sound, marker):
+    """Stand-ins that cannot be judged, and damaged files."""
+    raw, name = pickle.dumps(Explosive(marker), 2), json.dumps(str(marker))
+    script = partial(edited, sound["script.pt"], ".py", b"torch.linear(input, weight, bias)")
+    graph = partial(edited, sound["program.pt2"], "model.json")
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
+        (entry := tarfile.TarInfo("N.")).size = len(raw)
+        archive.addfile(entry, io.BytesIO(raw))
+    plain = zipped(unzipped(sound["policy.pth"]))
+    return {
+        "also-a-tar.pt": tar.getvalue(),
+        "two-listings.pt": zipped(unzipped(written(torch.save, Explosive(marker))))[:-22] + plain,
+        "hexadecimal.pkl": b"I0x1\n0" + raw,
+        "leaves-its-frame.pkl": b"\x80\x04\x95" + struct.pack("<Q", 2) + text("abc") + b".",
+        "extension.pkl": b"\x80\x02\x82\x01.",
+        "script-method.pt": script(f"input.save({name})".encode()),
+        "script-alias.pt": script(f"(lambda t: t)(torch).save(input, {name})".encode()),
+        "export-name.pt2": graph(b'["input"]', b'["input=print()"]'),
+        "export-container.pt2": graph(b"builtins.dict", b"collections.defaultdict"),
+        "schedule-text.zip": with_field(sound, lr_schedule=schedule(f"lambda _: {name}")),
+        "missing-weights.onnx": onnx_model(weights="weights.data"),
+        "hydra.yaml": f"_target_: io.open\nfile: {name}".encode(),
+        "compressed.pkl.gz": b"\x1f\x8b",
+        "pointer.zip": b"version https://git-lfs.github.com/spec/v1\n",
+        "empty.pt": b"",
+        "text.safetensors": b"not a model",
+        "text.npz": b"not an archive",
+        "model.tflite": b"\0\0\0\0TFL3",
+        **{f"cut-{key}": data[: min(len(data) // 2, 60)] for key, data in sound.items()},
+    }
