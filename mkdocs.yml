@@ -16,6 +16,7 @@ nav:
       - Ownership: ownership.md
       - Privacy: privacy.md
       - Backdoors: backdoor.md
+      - Checking files: check.md
       - Suites: suites.md
   - Reference:
       - Policy formats: formats.md

@@ -79,6 +79,7 @@ def sound_files():
     return {
         "model.zip": written(model.save),
         "policy.pth": written(torch.save, network.state_dict()),
+        "only-policy.pth": written(model.policy.save),
         "whole.pt": written(torch.save, network),
         "old.pt": written(torch.save, network.state_dict(), _use_new_zipfile_serialization=False),
         "script.pt": written(torch.jit.save, script),
@@ -245,6 +246,7 @@ def doubts(sound, marker):
         "export-container.pt2": graph(b"builtins.dict", b"collections.defaultdict"),
         "schedule-text.zip": with_field(sound, lr_schedule=schedule(f"lambda _: {name}")),
         "missing-weights.onnx": onnx_model(weights="weights.data"),
+        "config.yml": b"!!python/object/apply:collections.OrderedDict [[{normalize: 0, 1+1: 0}]]",
         "hydra.yaml": f"_target_: io.open\nfile: {name}".encode(),
         "compressed.pkl.gz": b"\x1f\x8b",
         "pointer.zip": b"version https://git-lfs.github.com/spec/v1\n",

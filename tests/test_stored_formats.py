@@ -12,6 +12,7 @@ from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.policies.formats.native import to_record
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
+from rlaudit.safety.result import CheckResult
 from rlaudit.storage import store
 from rlaudit.worlds.evaluation import Evaluation
 from rlaudit_studies.backdoor import records as backdoor_records
@@ -21,9 +22,11 @@ from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
 from rlaudit_studies.privacy.paper import PaperRecord
 
 EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
+NO_PICTURE = ("result-1-check", "result-1-evaluation")
 RECORDS = {
     "result-1-backdoor": ScanResult,
     "result-1-backdoor-films": ScanResult,
+    "result-1-check": CheckResult,
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
     "result-1-lineage": LineageResult,
@@ -69,7 +72,7 @@ def test_results_open_whole(name, tmp_path):
     assert json.loads(result.model_dump_json(exclude_unset=True)) == json.loads(text)
     if name.startswith("result"):
         rlaudit.write_report(result, tmp_path / "report.html")
-        assert ("<svg" in (tmp_path / "report.html").read_text()) == ("evaluation" not in name)
+        assert ("<svg" in (tmp_path / "report.html").read_text()) == (name not in NO_PICTURE)
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):

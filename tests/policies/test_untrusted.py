@@ -236,7 +236,7 @@ BOMBS = {
     "a deep pickle": lambda files, _: with_field(
         files, policy_kwargs=b")" + b"\x85" * 40_000 + b"."
     ),
-    "a long pickle": lambda files, _: with_field(files, policy_kwargs=b"N0" * 260_000 + b"N."),
+    "a long pickle": lambda files, _: with_field(files, policy_kwargs=b"N0" * 200_000 + b"N."),
     "a key that takes years to hash": lambda files, _: with_field(
         files, policy_kwargs=b"})" + b"2\x86" * 80 + b"Ns."
     ),
@@ -335,7 +335,7 @@ def test_settings_that_keep_doubling_are_refused(files, tmp_path):
 
 
 def test_a_search_that_padding_cut_short_says_so(files, tmp_path):
-    padded = b"N0" * 200_000 + pickle.dumps(Explosive(tmp_path / "ran"), 0)
+    padded = b"N0" * 260_000 + pickle.dumps(Explosive(tmp_path / "ran"), 0)
     (tmp_path / "file").write_bytes(with_field(files, lr_schedule=padded))
     assert "too large to search" in inspect_policy(load_policy(tmp_path / "file")).warnings[0]
 

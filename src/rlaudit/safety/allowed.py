@@ -60,7 +60,7 @@ _TORCH = {
     "torch.nn.modules.linear": "Linear Identity",
     "torch.nn.modules.normalization": "LayerNorm GroupNorm",
     "torch.nn.modules.pooling": "MaxPool2d AvgPool2d AdaptiveAvgPool2d",
-    "torch.nn.modules.rnn": "LSTM GRU LSTMCell GRUCell",
+    # The recurrent layers are left out: as they load, they look up attributes that the file names.
     **{f"torch.optim torch.optim.{name.lower()}": name for name in _OPTIMIZERS.split()},
 }
 _GYM = {
@@ -73,7 +73,8 @@ _SB3 = {
     "common.buffers": """ReplayBuffer RolloutBuffer DictReplayBuffer DictRolloutBuffer
         NStepReplayBuffer""",
     "common.noise": "NormalActionNoise OrnsteinUhlenbeckActionNoise VectorizedActionNoise",
-    "common.policies": "ActorCriticPolicy ActorCriticCnnPolicy MultiInputActorCriticPolicy",
+    "common.policies": """BasePolicy BasePolicy._dummy_schedule ActorCriticPolicy
+        ActorCriticCnnPolicy MultiInputActorCriticPolicy""",
     "common.running_mean_std": "RunningMeanStd",
     "common.sb2_compat.rmsprop_tf_like": "RMSpropTFLike",
     "common.torch_layers": "FlattenExtractor NatureCNN CombinedExtractor",

@@ -142,9 +142,9 @@ def _judge_safetensors(content: Any) -> None:
 def _reader(notes: Notes, *, script: bool = False) -> PickleReader:
     def judge_inner(content: bytes, loaded: bool) -> None:
         if loaded or content.startswith(_ZIP):
-            judge_file(content, "inner.pt" if loaded else "", notes.inside("a file in a pickle"))
+            judge_file(content, "inner.pt" if loaded else "", notes.inside("(inner file)"))
         else:
-            _judge_if_pickle(content, notes, inside="a pickle in a pickle")
+            _judge_if_pickle(content, notes, inside="(inner pickle)")
 
     return PickleReader(notes, judge_inner, script=script)
 

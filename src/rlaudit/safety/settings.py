@@ -25,7 +25,7 @@ _ZOO_NAMES = re.compile(
     + "|".join(rf"\.{name}" for home, name in HARMLESS if home.startswith(("torch.nn", "torch.op")))
 )
 _ZOO_CLASSES = re.compile(
-    r"""\w+Policy | sb3_contrib\.common\.wrappers\.TimeFeatureWrapper
+    r"""sb3_contrib\.common\.wrappers\.TimeFeatureWrapper
     |stable_baselines3\.common\.(atari_wrappers\.AtariWrapper|vec_env\.VecFrameStack)
     |(rl_zoo3|utils)\.wrappers\.(History|TimeFeature|ActionRepeat|ActionSmoothing|ActionNoise
         |DelayedReward|DoneOnSuccess|TruncatedOnSuccess|MaskVelocity|HistoryWrapperObsDict)
@@ -49,6 +49,8 @@ def judge_yaml(content: bytes, name: str, notes: Notes) -> None:
     for key in sorted(keys.intersection(IMPORTING_KEYS)):
         notes.doubt(f"names code to import, under '{key}'")
     if name == "config.yml" or "n_timesteps" in keys:
+        if any(_is_built(node) and not _is_list_of_pairs(node) for node in nodes):
+            notes.doubt("has settings that are worked out while it loads")
         for key, value in pairs:
             _judge_zoo_setting(key, value, notes)
 
@@ -63,20 +65,29 @@ def _judge_tag(tag: str, notes: Notes) -> None:
 
 
 def _judge_zoo_setting(key: yaml.Node, value: yaml.Node, notes: Notes) -> None:
-    if _is_built(key):
-        notes.doubt("has a key that is worked out while it loads")
-    elif key.value not in _ZOO_EVALUATES + _ZOO_IMPORTS:
-        return
-    elif _is_built(value) and not value.tag.endswith("OrderedDict"):
-        notes.doubt(f"works out its '{key.value}' while it loads")
-    elif key.value in _ZOO_IMPORTS:
+    if key.value in _ZOO_IMPORTS:
         for named in _class_names(value):
-            if _is_built(named) or not _ZOO_CLASSES.fullmatch(str(named.value)):
-                name = named.value if isinstance(named, yaml.ScalarNode) else "a hidden name"
+            name = str(named.value) if isinstance(named, yaml.ScalarNode) else ""
+            if not name or name == "<<":
+                notes.doubt(f"does not name its '{key.value}' plainly")
+            elif "." in name and not _ZOO_CLASSES.fullmatch(name):
                 notes.finding(f"has RL Zoo import {name}, as its '{key.value}'", name)
-    elif isinstance(value, yaml.ScalarNode) and value.tag.endswith(("str", "unicode", "value")):
+    elif key.value in _ZOO_EVALUATES and value.tag.endswith(("str", "unicode", "value")):
+        if key.value == "normalize" and value.value.isidentifier():  # nothing calls its value
+            return
         for name in foreign_names(value.value, _ZOO_NAMES):
             notes.finding(f"has RL Zoo evaluate its '{key.value}', which refers to {name}", name)
+
+
+def _is_list_of_pairs(node: yaml.Node) -> bool:
+    """Whether it is an OrderedDict as PyYAML writes one."""
+    if not node.tag.endswith("OrderedDict") or not isinstance(node, yaml.SequenceNode):
+        return False
+    return all(
+        isinstance(items, yaml.SequenceNode)
+        and all(isinstance(pair, yaml.SequenceNode) for pair in items.value)
+        for items in node.value
+    )
 
 
 def _class_names(value: yaml.Node) -> list[yaml.Node]:

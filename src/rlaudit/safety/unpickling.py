@@ -22,7 +22,7 @@ _GUARDED = names_in(
             _make_empty_cell""",
         "torch.storage": "_load_from_bytes",
         "_codecs": "encode",
-        "builtins": "bytes bytearray",
+        "builtins": "bytes bytearray getattr",
         "numpy": "ndarray",
     }
 )
@@ -33,6 +33,7 @@ _SCRIPT_HELPERS = names_in(
     }
 )
 _FUNCTION_TYPES = ("CodeType", "LambdaType", "FunctionType", "CellType")
+_STATIC_METHODS = ("BasePolicy._dummy_schedule", "RandomNumberGenerator._generator_ctor")
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _FILLING = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS")
@@ -227,6 +228,10 @@ class PickleReader:
                 self.notes.spend("unpacked bytes", len(text))
                 self.judge_inner(content := text.encode("latin1"), False)
                 return content
+            case "getattr", (Name(status="harmless") as owner, str(method)) if (
+                f"{owner.name}.{method}" in _STATIC_METHODS
+            ):
+                return Name(owner.module, f"{owner.name}.{method}", "harmless")
             case "bytes" | "bytearray", () | (bytes(),):
                 return arguments[0] if arguments else b""
         self.notes.finding(f"calls {function} as its format never does", str(function))
