@@ -331,7 +331,9 @@ def test_the_file_takes_every_option_that_the_commands_take():
     assert set(plan.Privacy.model_fields) == (
         {"policies"} | keywords(rlaudit.audit_privacy) | flags(Columns)
     )
-    assert set(plan.Verify.model_fields) == {"policies", "key"} | keywords(rlaudit.verify)
+    assert set(plan.Verify.model_fields) == (
+        {"policies", "key"} | keywords(rlaudit.verify) | flags(Columns)
+    )
     assert set(plan.Scan.model_fields) == {"policies"} | keywords(rlaudit.scan)
 
 

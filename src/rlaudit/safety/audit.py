@@ -32,7 +32,7 @@ class _MappedFile(mmap.mmap):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> None:  # type: ignore[override]
+    def seek(self, offset: int, whence: int = 0) -> None:
         try:
             super().seek(offset, whence)  # type: ignore[arg-type]
         except ValueError as error:  # zipfile expects a file's error

@@ -288,7 +288,7 @@ def _judge_zip(content: Any, notes: Notes) -> str | None:
 
 def _holds_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bool:
     with open_entry(archive, entry) as stream:
-        return stream.read(len(_NPY)) == _NPY
+        return bool(stream.read(len(_NPY)) == _NPY)
 
 
 def _judge_script_entry(content: bytes, name: str, notes: Notes) -> None:
