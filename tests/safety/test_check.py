@@ -31,7 +31,7 @@ def verdicts(files, folder):
 
 def test_what_the_libraries_write_passes(sound, tmp_path):
     assert verdicts(sound, tmp_path) == dict.fromkeys(sound, "no_finding")
-    ours = [*SAMPLES.glob("*.safetensors"), SAMPLES.parent / "policies/formats/d3rlpy"]
+    ours = [*SAMPLES.glob("*.safetensors"), SAMPLES.parent / "policies/formats"]
     assert rlaudit.check(ours).verdict == "no_finding"
 
 
@@ -74,7 +74,9 @@ def test_bytecode_that_reads_past_its_constants_does_not_pass(tmp_path):
 def test_each_listed_name_is_its_own_modules_and_no_module():
     """A name that a module merely imports would open the way to another library."""
     for module, name in HARMLESS:
-        if module.startswith(("gym.", "gymnasium.wrappers.normalize", "rl_zoo3", "pathlib._")):
+        if module.startswith(
+            ("gym.", "gymnasium.wrappers.normalize", "rl_zoo3", "tianshou", "pathlib._")
+        ):
             continue
         if found := getattr(importlib.import_module(module), name, None):
             assert type(found) is not type(os), (module, name)

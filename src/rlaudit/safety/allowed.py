@@ -117,4 +117,5 @@ HARMLESS = (
     | names_in(_SB3, "stable_baselines3.")
     | names_in(_SB3_CONTRIB, "sb3_contrib.")
     | names_in({"rl_zoo3.utils": "SimpleLinearSchedule"})
+    | names_in({"tianshou.utils.statistics": "RunningMeanStd"})
 )
