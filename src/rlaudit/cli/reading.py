@@ -46,11 +46,15 @@ class Reading:
     ] = None
     action_output: Annotated[
         str | None,
-        Option(metavar="NAME", help="The action among an ONNX or served model's outputs."),
+        Option(metavar="NAME", help="The action among an exported or served model's outputs."),
     ] = None
     memory: Annotated[
         str | None,
         Option(metavar="IN=OUT,...", help="Its recurrent inputs, and the outputs that feed them."),
+    ] = None
+    input_shape: Annotated[
+        str | None,
+        Option(metavar="SHAPE", help="Of a TorchScript module's observation, such as 4x84x84."),
     ] = None
 
     def policy(self, name: str) -> "Policy":

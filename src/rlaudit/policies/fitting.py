@@ -38,6 +38,8 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
     if origin.outputs is None:
         return policy
     policy = _as_logits(policy, actions)
+    if policy.chunk > 1 and width(actions) == policy.chunk * width(policy.action_space):
+        policy = replace(policy, action_space=unbounded((width(actions),)), chunk=1)  # a matrix
     seen, before = _observing(policy.observation_space, observations)
     after = _acting(policy, actions)
     if after is None:
@@ -45,7 +47,7 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
     nodes = policy.nodes
     if isinstance(actions, Discrete) and nodes and (nodes[-1].op, nodes[-1].inputs) == _SOFTMAX:
         nodes = nodes[:-1]  # sampling and training take the outputs for logits
-    return replace(
+    fitted = replace(
         policy,
         observation_space=seen,
         action_space=actions,
@@ -54,6 +56,50 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
         origin=without_unit_note(origin).model_copy(update={"outputs": None}),
         critic=() if after else policy.critic,
     )
+    if origin.bare_outputs and isinstance(actions, Box) and actions.is_bounded():
+        warnings = (*fitted.origin.warnings, *_lost_in_export(fitted, actions))
+        fitted.origin = fitted.origin.model_copy(update={"warnings": warnings})
+    return fitted
+
+
+def _lost_in_export(policy: Network, actions: Box) -> list[str]:
+    """A warning, if its outputs look as if they still had to be squashed or stretched."""
+    name, space, unit = policy.origin.name, policy.observation_space, _is_unit(actions)
+    if not isinstance(space, Box):
+        return []
+    outputs = policy.outputs(_ordinary_observations(policy, space))[0].numpy()
+    outputs = outputs.reshape(-1, width(actions))
+    scale, shift = (part.ravel() for part in stretched(actions, name))
+    where = f"between {actions.low.min():g} and {actions.high.max():g}"
+    stretch = "pass --rescale env; if they are right as they are, pass --rescale no."
+    if policy.origin.bare_outputs == "mean" and not unit:
+        return [
+            f"{name} gives the mean of a distribution, and the actions are {where}. If its own "
+            f"code stretches [-1, 1] to those bounds, as rl_games does, {stretch}"
+        ]
+    if (share := np.mean(np.abs(outputs - shift) > 1.05 * scale)) > 0.1:
+        return [
+            f"{share:.0%} of the outputs of {name} for sample observations are not {where}, and "
+            "are clipped. If it was trained with a tanh, as SAC and TD3 are, export it with that; "
+            "if it was not, pass --rescale no."
+        ]
+    if 0.5 < np.abs(outputs).max() < 1.5 and (np.abs(shift) + scale).min() > 1.5:
+        return [
+            f"The outputs of {name} stay near [-1, 1], but the actions are {where}. If they are "
+            f"meant to be stretched, {stretch}"
+        ]
+    return []
+
+
+def _ordinary_observations(policy: Network, space: Box) -> Array:
+    """Spread evenly within narrow bounds, and elsewhere as its statistics say, or around 0."""
+    shape, rng = (8 if width(space) > 4096 else 256, width(space)), np.random.default_rng(0)
+    low, high = (np.clip(side.ravel(), -1e9, 1e9).astype(float) for side in bounds(space))
+    usual = rng.standard_normal(shape)
+    if policy.normalizer:
+        usual = policy.normalizer.mean + policy.normalizer.std * usual
+    values = np.where(high - low < 256, low + (high - low) * rng.random(shape), usual)
+    return np.clip(values, low, high).reshape(-1, *space.shape)
 
 
 def _as_logits(policy: Network, actions: Space) -> Network:
@@ -75,9 +121,13 @@ def stretched(space: Box, name: str) -> tuple[Array, Array]:
     return (space.high - space.low) / 2, (space.high + space.low) / 2
 
 
+def _is_unit(actions: Box) -> bool:
+    return np.allclose(actions.low, -1) and np.allclose(actions.high, 1)
+
+
 def check_unit(actions: Box, name: str) -> None:
     """Outputs within 1 are actions as they stand only if those are the bounds."""
-    if np.allclose(actions.low, -1) and np.allclose(actions.high, 1):
+    if _is_unit(actions):
         return
     where = f"between {actions.low.min():g} and {actions.high.max():g}"
     cure = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
@@ -173,7 +223,7 @@ def _acting(policy: Network, actions: Space) -> list[Node] | None:
         return []
 
     def stretch(space: Box) -> Node:
-        return affine(*(np.ravel(part) for part in stretched(space, name)))
+        return affine(*(np.tile(part.ravel(), policy.chunk) for part in stretched(space, name)))
 
     if outputs == "unit":
         check_unit(actions, name)

@@ -18,6 +18,7 @@ from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native, to_record
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
+from rlaudit.policies.formats.programs.archive import read_archive
 from rlaudit.policies.formats.rl_games import read_rl_games
 from rlaudit.policies.formats.rsl_rl import read_rsl_rl
 from rlaudit.policies.formats.sample_factory import read_sample_factory
@@ -37,8 +38,8 @@ from rlaudit.storage.store import is_ours, is_safetensors, write_record
 from rlaudit.trajectories.loading import holds_trajectories
 
 _KINDS = (
-    "Give a Stable-Baselines3 zip, an RL Zoo folder, an ONNX, CleanRL, d3rlpy or rlaudit file, "
-    "a training library's checkpoint, a state dict, or module:attribute."
+    "Give a Stable-Baselines3 zip, an RL Zoo folder, an ONNX, TorchScript, CleanRL, d3rlpy or "
+    "rlaudit file, a training library's checkpoint, a state dict, or module:attribute."
 )
 
 _CHECKPOINT_READERS = (
@@ -60,6 +61,7 @@ def load_policy(
     rescale: str | None = None,
     action_output: str | None = None,
     memory: str | None = None,
+    input_shape: str | None = None,
 ) -> Policy:
     """Read a policy's file or folder, or `hf://owner/name`, and run none of its code.
 
@@ -76,8 +78,9 @@ def load_policy(
             zip, the class of its feature extractor. It may be given as "module:attribute".
         config: The settings of a checkpoint's run, or the params.json of d3rlpy weights.
         rescale: Stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
-        action_output: The output of an ONNX model that is its action, where names do not tell.
+        action_output: The output of an exported model that is its action, where names do not tell.
         memory: Its recurrent inputs and the outputs that feed them, as "IN=OUT,...".
+        input_shape: Of one observation of a TorchScript module, such as "45" or "4x84x84".
     """
     answers = Answers(
         normalize=normalize,
@@ -89,6 +92,7 @@ def load_policy(
         rescale=rescale,
         action_output=action_output,
         memory=memory,
+        input_shape=input_shape,
     )
     if hub.names_hub(path):
         return _from_hub(str(path), answers)
@@ -185,8 +189,9 @@ def _by_content(source: Path, answers: Answers) -> Policy:
                 safetensors.torch.load(read_limited(source, MAX_BYTES)), source, answers
             )
         if is_torch_file(source):
-            saved = load_saved(read_limited(source, MAX_BYTES), str(source))
-            return _from_weights(saved, source, answers)
+            content = read_limited(source, MAX_BYTES)
+            program = read_archive(content, source, answers)
+            return program or _from_weights(load_saved(content, str(source)), source, answers)
         if start and is_onnx(source):
             return read_onnx(source, answers)
         if d3rlpy.is_bundle(start):

@@ -15,7 +15,7 @@ from rlaudit.policies.choosing import choose
 from rlaudit.policies.graph import bcq
 from rlaudit.policies.graph.nodes import Node, map_tensors
 from rlaudit.policies.graph.operations import ACTIVATIONS
-from rlaudit.policies.graph.program import Program, run
+from rlaudit.policies.graph.program import Fed, Program, run
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
     MAX_INPUTS,
@@ -132,27 +132,37 @@ class Network(Policy, nn.Module):
             x = ((x - mean) / std).clamp(-scale.clip, scale.clip)
         return self.from_inputs(x, state)
 
-    def from_inputs(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def from_inputs(
+        self, x: Tensor, state: Tensor | None = None, fed: Fed | None = None
+    ) -> tuple[Tensor, Tensor]:
         """`forward`, for inputs that are normalised already."""
         state = x.new_zeros(x.shape[0], self.state_size) if state is None else state
         if self._history:
             x, state = torch.cat([state[:, : self._history], x], dim=1), state[:, self._history :]
         if self._device.type == "cpu":
-            outputs, state = self.program.step(x, state)
+            outputs, state = self.program.step(x, state, fed=fed)
         else:
-            placed = self.program.step(x.to(self._device), state.to(self._device))
+            placed = self.program.step(x.to(self._device), state.to(self._device), fed=fed)
             outputs, state = (tensor.to(x.device) for tensor in placed)
         return outputs, torch.cat([x[:, self._inputs :], state], dim=1) if self._history else state
 
-    def outputs(self, observations: ArrayLike, state: Array | None = None) -> tuple[Tensor, Array]:
+    def outputs(
+        self, observations: ArrayLike, state: Array | None = None, fed: Fed | None = None
+    ) -> tuple[Tensor, Array]:
         """The last node's values (logits, Q-values or raw actions), and the next state."""
         x = self.normalised(observations)
         before = None if state is None else torch.from_numpy(np.array(state, dtype=np.float32))
         if len(x) <= _ROWS_ALWAYS_SAFE or len(x) <= (rows := self._rows_at_once()):
-            outputs, after = self.from_inputs(x, before)
+            outputs, after = self.from_inputs(x, before, fed)
         else:
-            parts = (slice(i, i + rows) for i in range(0, len(x), rows))
-            blocks = [self.from_inputs(x[i], None if before is None else before[i]) for i in parts]
+            blocks = [
+                self.from_inputs(
+                    x[part],
+                    None if before is None else before[part],
+                    {i: values[part] for i, values in (fed or {}).items()},
+                )
+                for part in (slice(start, start + rows) for start in range(0, len(x), rows))
+            ]
             outputs, after = (torch.cat(column) for column in zip(*blocks, strict=True))
         return outputs, after.numpy()
 
@@ -186,7 +196,9 @@ class Network(Policy, nn.Module):
         mask: Array | None,
         rng: np.random.Generator | None,
     ) -> tuple[Array, Array]:
-        outputs, state = self.outputs(observations, state)
+        legal = None if mask is None else torch.tensor(mask)
+        fed = self.program.feed(len(observations), legal, rng)
+        outputs, state = self.outputs(observations, state, fed)
         outputs = outputs.view(len(outputs), self.chunk, outputs.shape[1] // self.chunk)
         self._check_finite(outputs.numpy())
         if self.origin.outputs == "stretch":

@@ -53,6 +53,9 @@ class Origin(Frozen):
     """Whether it was trained under observation statistics that were not given."""
     silent_on_statistics: bool = False
     """Whether it scales no observation, and neither its file nor the user said if it should."""
+    bare_outputs: Literal["values", "mean"] | None = Field(default=None, exclude=True)
+    """Set for an exported graph that does not bound its outputs, unless the user has said how they
+    are rescaled: "mean" if its file calls them the mean of a distribution."""
     outputs: Outputs | None = None
     """What it gives, for as long as its spaces await an environment: "values" that are actions or
     logits, "continuous" actions, whole "choices", values in [-1, 1] to "stretch" to the bounds, or

@@ -27,6 +27,7 @@ _USUAL = re.compile(
     |numpy\.random[\w.]*\ (__\w+_ctor|__pyx_unpickle_SeedSequence|SeedSequence|PCG64|MT19937)
     |torch\ (\w+Storage|Size|device|b?float\d+|u?int\d+|bool) | torch\.storage\ UntypedStorage
     |torch\._utils\ _rebuild_(tensor|tensor_v2|parameter)
+    |torch\.jit\._pickle\ (build_\w+list|restore_type_tag) | __torch__(\.[\w.]+)?\ \w+
     |torch\.torch_version\ TorchVersion
     |torch\.(nn\.modules\.activation|optim\.\w+)\ [A-Z]\w* | torch\.nn\.modules\.linear\ Identity
     |(gym|gymnasium)\.spaces\.\w+\ (Box|Dict|Discrete|MultiBinary|MultiDiscrete|Tuple)

@@ -55,6 +55,7 @@ class PolicyEntry(TomlTable):
     rescale: Text | None = None
     action_output: Text | None = None
     memory: Text | None = None
+    input_shape: Text | None = None
 
 
 PathOrEntry = Annotated[

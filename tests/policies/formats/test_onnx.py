@@ -296,15 +296,136 @@ def test_an_action_that_cannot_be_told_from_other_outputs_is_asked_for(export):
     assert_as_runtime(path, (5,), action_output="first")
 
 
-def test_sampling_is_refused_only_where_the_action_depends_on_it(export):
+def test_a_graph_that_samples_gives_its_mean_unless_it_is_asked_to_draw(export):
     def both(parts, x):
-        return parts[0](x), parts[0](x) + torch.randn_like(x[:, :3])
+        return parts[0](x), parts[0](x) + 2 * torch.randn_like(x[:, :3])
 
-    names = ["deterministic_actions", "actions"]
+    names, seen = ["deterministic_actions", "actions"], np.ones((3000, 5))
     path = export(Forward(both, mlp()), torch.zeros(1, 5), output_names=names)
-    assert_as_runtime(path, (5,))
-    with pytest.raises(InputError, match="samples its actions"):
-        load_policy(path, action_output="actions")
+    mean = assert_as_runtime(path, (5,)).act(seen)
+    sampling = load_policy(path, action_output="actions")
+    np.testing.assert_allclose(sampling.act(seen), mean, atol=1e-6)
+    noise = sampling.step(seen, rng=np.random.default_rng(0))[0] - mean
+    assert abs(noise.mean()) < 0.1 and np.allclose(noise.std(axis=0), 2, atol=0.1)
+
+
+class Flow(nn.Module):
+    """Carries noise to a chunk of four actions, through a small U-Net."""
+
+    def __init__(self):
+        super().__init__()
+        self.condition = nn.Linear(6, 4)
+        self.down = nn.Sequential(nn.Conv1d(2, 4, 3, 2, 1), nn.GroupNorm(2, 4), nn.Mish())
+        self.up = nn.ConvTranspose1d(4, 2, 4, 2, 1)
+
+    def forward(self, obs, noise=None):
+        x = torch.randn(len(obs), 4, 2) if noise is None else noise
+        for time in (0.0, 0.5):
+            condition = self.condition(nn.functional.pad(obs, (0, 1), value=time))
+            x = x + 0.5 * self.up(self.down(x.transpose(1, 2)) + condition[..., None]).transpose(
+                1, 2
+            )
+            x[:, 0] = x[:, 0].clamp(-1, 1)
+        return x
+
+
+@pytest.mark.parametrize("inputs", [["obs"], ["obs", "noise"]])
+def test_a_flow_gives_chunks_from_our_noise(export, inputs):
+    module, seen = Flow(), torch.randn(6, 5)
+    path = export(module, *(seen[:1], torch.zeros(1, 4, 2))[: len(inputs)], input_names=inputs)
+    policy = load_policy(path)
+    assert (policy.observation_space.shape, policy.action_space.shape) == ((5,), (2,))
+    noise = torch.tensor(np.random.default_rng(1).standard_normal((6, 4, 2))).float()
+    chunks = policy.plan(seen, rng=np.random.default_rng(1))[0]
+    np.testing.assert_allclose(chunks, module(seen, noise).detach(), atol=1e-5)
+
+    fixed = policy.plan(seen)[0]
+    np.testing.assert_allclose(load_policy(path).act(seen[3:]), fixed[3:, 0], atol=1e-6)
+    assert not np.allclose(fixed, module(seen, 0 * noise).detach(), atol=0.1)
+    stretched = with_spaces(load_policy(path, rescale="env"), box(5), box(2, bound=3))
+    np.testing.assert_allclose(stretched.plan(seen)[0], 3 * fixed.clip(-1, 1), atol=1e-5)
+    matrix = with_spaces(policy, box(5), box(4, 2, bound=99))
+    np.testing.assert_array_equal(matrix.act(seen), fixed)
+
+
+def test_one_step_of_a_diffusion_is_no_policy(export):
+    step = Forward(lambda p, x, noisy, t: p[0](x) + noisy * t, mlp())
+    inputs = torch.zeros(1, 5), torch.zeros(1, 3), torch.zeros(1, 1)
+    with pytest.raises(InputError, match="whole loop"):
+        load_policy(export(step, *inputs, input_names=["obs", "noisy_action", "timestep"]))
+
+
+def test_ml_agents_hybrid_actions_obey_their_masks(export):
+    def act(parts, x, mask):
+        logits = (parts[1](x) * mask - 1e8 * (1 - mask)).split([2, 3], 1)
+        drawn = [part.softmax(1).multinomial(1) for part in logits]
+        best = [part.softmax(1).argmax(1, keepdim=True) for part in logits]
+        mean = parts[0](x).clamp(-3, 3) / 3
+        sampled = mean + torch.randn_like(mean), torch.cat(drawn, 1)
+        return torch.tensor([3.0]), torch.zeros(1), *sampled, mean, torch.cat(best, 1)
+
+    kinds = ["continuous_actions", "discrete_actions"]
+    outputs = ["version_number", "memory_size", *kinds, *(f"deterministic_{x}" for x in kinds)]
+    module, seen = Forward(act, mlp(), mlp(outputs=5)), 9 * torch.randn(40, 5)
+    mask = torch.tensor([[0, 1, 1, 0, 1], [1, 1, 1, 1, 0]] * 20).float()
+    names = {"input_names": ["obs_0", "action_masks"], "output_names": outputs}
+    path = export(module, seen[:1], mask[:1], **names)
+    *_, mean, best = module(seen, mask)
+    both = load_policy(path)
+    np.testing.assert_allclose(
+        both.act(seen, mask=mask), torch.cat([mean, best], 1).detach(), atol=1e-5
+    )
+    assert (both.act(seen)[:, 3:] != best.numpy()).any()
+    with pytest.raises(InputError, match=r"needs \(40, 5\)"):
+        both.act(seen, mask=mask[:, :2])
+    choices = load_policy(path, action_output="discrete_actions")
+    assert choices.action_space == MultiDiscrete([2, 3])
+    np.testing.assert_array_equal(choices.act(seen, mask=mask), best)
+
+
+@pytest.mark.parametrize("steps, warned", [(1, True), (3, False)])
+def test_a_recurrent_layer_that_lost_its_memory_gets_a_warning(export, steps, warned):
+    module = Forward(lambda p, x: p[0](x.view(steps, 1, 5))[0][-1], nn.LSTM(5, 3))
+    policy = load_policy(export(module, torch.zeros(1, 5 * steps)))
+    assert any("no memory" in warning for warning in policy.origin.warnings) == warned
+
+
+@pytest.mark.parametrize(
+    "name, gain, bound, words",
+    [
+        ("action", 9.0, 2, "with a tanh"),
+        ("action", 0.5, 40, "stay near"),
+        ("mu", 0.01, 2, "mean of a distribution"),
+        ("action", 1.5, 2.5, None),
+        ("mu", 0.5, 1, None),
+    ],
+)
+def test_outputs_that_look_unsquashed_or_unscaled_get_a_warning(export, name, gain, bound, words):
+    module = Forward(lambda p, x: gain * (x[:, :2] + x[:, 2:4]))
+    path = export(module, torch.zeros(1, 5), output_names=[name])
+
+    def warned(**answers):
+        policy = load_policy(path, raw_observations=True, **answers)
+        return with_spaces(policy, box(5), box(2, bound=bound)).origin.warnings
+
+    assert [words in warning for warning in warned()] == [True] * bool(words)
+    assert not warned(rescale="no")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["UINT8", "INT8", "UINT16", "INT16", "FLOAT16", "BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2"],
+)
+def test_a_cast_to_a_narrow_type_rounds_or_wraps(tmp_path, kind):
+    whole = TensorProto.INT32 if "INT" in kind else TensorProto.FLOAT
+    steps = zip("xab", "aby", (whole, getattr(TensorProto, kind), TensorProto.FLOAT), strict=True)
+    nodes = [helper.make_node("Cast", [x], [y], to=to) for x, y, to in steps]
+    ports = ([helper.make_tensor_value_info(x, TensorProto.FLOAT, [1, 5])] for x in "xy")
+    graph = helper.make_graph(nodes, "policy", *ports)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+    onnx.save(model, path := tmp_path / "policy.onnx")
+    x = np.array([[0.7501, -1, 130.3, -999.1, 40_001]], np.float32)
+    np.testing.assert_array_equal(load_policy(path).act(x), session(path).run(None, {"x": x})[0])
 
 
 def test_an_operator_that_is_not_run_is_named(export):

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -226,12 +225,6 @@ def test_tensors_equal_those_of_pytorchs_own_loader(save, zipped):
     torch.testing.assert_close(load_saved(path.read_bytes(), ""), torch.load(path), rtol=0, atol=0)
 
 
-def test_programs_and_whole_modules_are_refused_with_what_to_do(save, tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(Plain().eval(), SEEN).save(tmp_path / "script.pt")
-        torch.export.save(torch.export.export(nn.Linear(4, 2), (SEEN,)), tmp_path / "program.pt2")
-    for name, kind in (("script.pt", "TorchScript"), ("program.pt2", "torch.export")):
-        with pytest.raises(InputError, match=rf"{kind}.*torch\.onnx\.export"):
-            load_policy(tmp_path / name)
+def test_a_whole_module_is_refused_with_what_to_do(save):
     with pytest.raises(InputError, match=r"torch\.nn\.modules\.linear\.Linear.*state_dict"):
         load_policy(save(nn.Linear(4, 2)))

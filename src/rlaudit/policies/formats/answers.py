@@ -1,5 +1,6 @@
 """What the user says of a policy, where its file is silent."""
 
+import re
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -25,6 +26,7 @@ class Answers:
     rescale: str | None = None
     action_output: str | None = None
     memory: str | None = None
+    input_shape: str | None = None
 
     def __post_init__(self) -> None:
         if len(scalings := [flag(name) for name in SCALING if name in self.given]) > 1:
@@ -32,6 +34,7 @@ class Answers:
         if self.pixel_scale is not None and not 0 < self.pixel_scale < np.inf:
             raise InputError(f"--pixel-scale is {self.pixel_scale}. Give a number such as 255.")
         self.bounds()
+        self.shapes()
 
     @property
     def given(self) -> list[str]:
@@ -55,6 +58,18 @@ class Answers:
                 f"--rescale is '{self.rescale}'. Give env, no, or bounds such as --rescale=-2,2."
             )
         return low, high
+
+    def shapes(self) -> tuple[tuple[int, ...], ...] | None:
+        """Those that `input_shape` gives."""
+        if self.input_shape is None:
+            return None
+        shapes = str(self.input_shape).lower().replace(" ", "").split(",")
+        if not all(re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8}){0,4}", x) for x in shapes):
+            raise InputError(
+                f"--input-shape is '{self.input_shape}'. Write it like 45 or 4x84x84, with commas "
+                "between several inputs."
+            )
+        return tuple(tuple(map(int, shape.split("x"))) for shape in shapes)
 
     def rescaled(self, actions: Array) -> Array:
         """From [-1, 1] to those bounds, if there are any."""

@@ -1,258 +1,118 @@
-"""An ONNX model.
+"""An ONNX model. What its action needs of the graph is traced into our nodes."""
 
-The model is run once here, on zeros. That shows every shape, and turns all that does not depend on
-the observation into constants. What the action needs of the rest is then traced.
-"""
-
-import math
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from gymnasium.spaces import Discrete
-from torch import Tensor
+from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.core.errors import InputError, blaming, one_line
+from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
-from rlaudit.policies.formats.bare import bare_policy, lift_scaling, noting, origin_of, unscaled
-from rlaudit.policies.formats.onnx_file import Weights, read_model
-from rlaudit.policies.formats.onnx_operators import OPERATORS
-from rlaudit.policies.formats.onnx_plan import MAX_OPERATORS, Call, Feed, Plan
-from rlaudit.policies.formats.signature import Port, Signature, signature_of
-from rlaudit.policies.graph.budget import Budget, TooCostlyError
+from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.graphs import graph_policy
+from rlaudit.policies.formats.onnx_file import read_model
+from rlaudit.policies.formats.onnx_plan import Call
+from rlaudit.policies.formats.onnx_run import DryRun
+from rlaudit.policies.formats.signature import Port, Signature, graph_signature, is_ml_agents
 from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.policies.network import Network, check_finite
 from rlaudit.policies.policy import Outputs
-from rlaudit.policies.spaces import shape_of
+from rlaudit.policies.spaces import Space
 from rlaudit.storage.files import sha256
-from rlaudit.storage.pickles import PastLimitError
 
-_OLDEST_OPSET = 7
-_MOST_PORTS = 256
-_KINDS = {1: "float", 10: "float", 11: "float", 16: "float", 9: "bool"}
-_RANDOM = ("Random", "Multinomial", "Bernoulli")
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast", "Dropout")
-_SCALING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "OneHot", "Equal", "Gather")
 
 
 def read_onnx(path: Path, answers: Answers) -> Network:
     answers.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
     name = str(path)
     with blaming(f"{path} is damaged or cut short", "Export or download it again."):
-        model = _DryRun(read_model(path), path)
-        signature = signature_of(model.inputs, model.outputs, answers, name)
-        for port in (signature.action, *(after for _, after in signature.memory)):
-            if port.name in model.failures:
+        model = DryRun(read_model(path), path)
+        signature = graph_signature(model.inputs, model.outputs, answers, name)
+        for port in (signature.action, signature.choices, *(x for _, x in signature.memory)):
+            if port and port.name in model.failures:
                 raise InputError(f"{path} {model.failures[port.name]}")
-        output, outputs = model.before_choice(signature)
+        output, outputs = _action(model, signature)
         plan, constants = model.plan(signature, output)
         # One infinite number is a mask or an open bound, and no sign of divergence.
         check_finite((t for t in constants.values() if t.numel() > 1), name)
-
-        origin = origin_of(path, answers)
-        files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
-        origin = noting(origin, *signature.notes, files=files)
-        space = signature.space
-        if not _scales(plan):
-            origin = unscaled(origin, answers, shape_of(space))
         try:
-            nodes, normalizer = plan.traced(constants), None
+            nodes = plan.traced(constants)
         except UnsupportedError as error:
             raise InputError(f"{path} {error}. {OWN_CODE}") from error
-        if answers.normalize is None and answers.pixel_scale is None:
-            nodes, normalizer = lift_scaling(nodes)
-        return bare_policy(nodes, space, outputs, origin, answers, normalizer)
+        origin = origin_of(path, answers)
+        files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
+        return graph_policy(nodes, signature, outputs, noting(origin, files=files), answers)
 
 
-class _DryRun:
-    """Every value of a model for one observation of zeros, and the nodes that vary with it."""
-
-    def __init__(self, model: Any, path: Path) -> None:
-        self.weights, self._budget, self._count = Weights(path), Budget(), 0
-        self.values: dict[str, Tensor] = {}
-        self.failures: dict[str, str] = {}
-        """Why a value could not be worked out. That matters only if the action needs it."""
-        self._makers: dict[str, Call] = {}
-        self._feeds: dict[str, Feed] = {}
-        graph = model.graph
-        self._opset = max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
-        if self._opset < _OLDEST_OPSET:
-            raise InputError(f"{path} has opset {self._opset}. Export it with a later one.")
-        stored = {tensor.name for tensor in graph.initializer}
-        declared = [value for value in graph.input if value.name not in stored]
-        if max(len(declared), len(graph.output)) > _MOST_PORTS:
-            raise PastLimitError(f"it is over the limit of {_MOST_PORTS} inputs or outputs")
-        self.inputs = [self._feed(value, path) for value in declared]
-        self._run(graph)
-        self.outputs = [self._port(value) for value in graph.output]
-
-    def _feed(self, value: Any, path: Path) -> Port:
-        sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        # A recurrent layer's memory has its batch second, but nothing can size a last dimension.
-        if not sizes or sum(n < 1 for n in sizes) > 2 or (len(sizes) > 1 and sizes[-1] < 1):
-            raise InputError(
-                f"{path} does not give the size of its input '{value.name}'. "
-                "Export it with only the batch left open."
-            )
-        shape = [max(n, 1) for n in sizes]
-        self._budget.spend(math.prod(shape))
-        kind: Any = _KINDS.get(value.type.tensor_type.elem_type, "int")
-        feed = self._feeds[value.name] = Feed(name=value.name, shape=shape, kind=kind)
-        self.values[value.name] = feed.filled(torch.zeros(feed.size))
-        return Port(value.name, tuple(shape), kind != "float")
-
-    def _port(self, value: Any) -> Port:
-        if value.name in self.failures:
-            shape = tuple(max(dim.dim_value, 1) for dim in value.type.tensor_type.shape.dim)
-            return Port(value.name, shape, _KINDS.get(value.type.tensor_type.elem_type) != "float")
-        made = self.values[value.name]
-        return Port(value.name, tuple(made.shape), not made.is_floating_point())
-
-    def _run(self, graph: Any) -> None:
-        self._count += len(graph.node)
-        if self._count > MAX_OPERATORS:
-            raise TooCostlyError(f"it is over the limit of {MAX_OPERATORS:,} operators")
-        self.weights.reserve(graph.initializer)
-        self.values |= {tensor.name: self.weights.read(tensor) for tensor in graph.initializer}
-        for proto in graph.node:
-            if any(name in self.values or name in self.failures for name in proto.output):
-                raise ValueError(f"'{proto.output[0]}' is worked out twice")
-            if failure := self._try(proto):
-                self.failures |= {name: failure for name in proto.output if name}
-
-    def _try(self, proto: Any) -> str | None:
-        op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
-        if op.startswith(_RANDOM):
-            return "samples its actions. Export its deterministic version."
-        if failed := [self.failures[name] for name in proto.input if name in self.failures]:
-            return failed[0]
-        if op not in (*OPERATORS, "Constant", "If"):
-            return f"uses the operator {one_line(op, 60)}, which rlaudit does not run. {OWN_CODE}"
-        try:
-            if op == "If":
-                return self._branch(proto)
-            if op == "Constant":
-                value = self._attribute(proto.attribute[0])
-                self.values[proto.output[0]] = torch.as_tensor(value)
-                return None
-            attributes = {x.name: self._attribute(x) for x in proto.attribute}
-            attributes = {k: v.item() if torch.is_tensor(v) else v for k, v in attributes.items()}
-            attributes |= {"opset": self._opset, "outputs": len(proto.output)}
-            inputs, outputs = list(proto.input), list(proto.output)
-            self._apply(Call(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
-        except (InputError, TooCostlyError):
-            raise
-        except Exception as error:
-            reason = one_line(f"{type(error).__name__}: {error}", 120)
-            return f"has a {op} that cannot be run ({reason}). Export it again. {OWN_CODE}"
-        return None
-
-    def _apply(self, node: Call) -> None:
-        varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
-        # Rearranging weights costs no more than they do, so it counts as reading them.
-        free = not varying and node.op in ("Identity", "Transpose", "Unsqueeze", "Squeeze")
-        made = node.run(self.values, None if free else self._budget)
-        made.pop("", None)
-        self.values |= made
-        self._makers |= dict.fromkeys(made, node) if varying else {}
-
-    def _varies(self, name: str) -> bool:
-        return name in self._makers or name in self._feeds
-
-    def _branch(self, proto: Any) -> str | None:
-        """Exporters branch on shapes, which are known by now."""
-        if self._varies(proto.input[0]):
-            return f"branches on its observations, which rlaudit does not run. {OWN_CODE}"
-        side = "then_branch" if self.values[proto.input[0]].item() else "else_branch"
-        graph = next(x.g for x in proto.attribute if x.name == side)
-        self._run(graph)
-        for inner, outer in zip(graph.output, proto.output, strict=True):
-            if inner.name in self.failures:
-                return self.failures[inner.name]
-            self._apply(Call(op="Identity", inputs=[inner.name], outputs=[outer], attributes={}))
-        return None
-
-    def _attribute(self, proto: Any) -> Any:
-        match proto.type:
-            case proto.TENSOR:
-                return self.weights.read(proto.t)
-            case proto.STRING:
-                return proto.s.decode()
-            case proto.STRINGS:
-                return [text.decode() for text in proto.strings]
-            case proto.INTS | proto.FLOATS:
-                return list(proto.ints or proto.floats)
-        return {proto.INT: proto.i, proto.FLOAT: proto.f}[proto.type]
-
-    def _source(self, name: str) -> Call | None:
-        """The node behind a value, past those that only reshape it."""
-        node = self._makers.get(name)
-        while node and node.op in _RESHAPING:
-            before = self.values[node.inputs[0]]
-            after = self.values[node.outputs[0]]
-            if (
-                before.numel() != after.numel()
-                or before.is_floating_point() > after.is_floating_point()
-            ):
-                break
-            node = self._makers.get(node.inputs[0])
-        return node
-
-    def before_choice(self, signature: Signature) -> tuple[str, Outputs | Discrete[np.int64]]:
-        """The value to compute, and what it is. Logits have gradients, and a choice has none."""
-        port, node = signature.action, self._source(signature.action.name)
-        copies = _copies(signature.observations[0])
-        if not (node and node.op == "ArgMax" and port.size == copies):
-            unit = node is not None and node.op == "Tanh"
-            return port.name, "choices" if port.whole else "unit" if unit else "values"
-        logits = node.inputs[0]
-        while (node := self._source(logits)) and self._keeps_order(node, copies):
-            logits = node.inputs[0]
-        return logits, Discrete(self.values[logits].numel() // copies)
-
-    def _keeps_order(self, node: Call, copies: int) -> bool:
-        shape = self.values[node.outputs[0]].shape
-        if len(shape) != 2 or shape[0] != copies or self.values[node.inputs[0]].shape != shape:
-            return False
-        if node.op == "Sub":
-            return self.values[node.inputs[1]].shape == (copies, 1)
-        return node.op in ("Softmax", "LogSoftmax") and node.attributes.get("axis", 1) in (1, -1)
-
-    def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
-        """The nodes that the action and the memory need, and their constants."""
-        needed = {output, *(after.name for _, after in signature.memory)}
-        nodes: list[Call] = []
-        for node in reversed({id(node): node for node in self._makers.values()}.values()):
-            if needed & {*node.outputs} - {""}:
-                nodes.insert(0, node)
-                needed |= {*node.inputs}
-        fixed = {port.name for port in signature.starts}
-        constants = {
-            name: value
-            for name, value in self.values.items()
-            if name in needed and (name in fixed or not self._varies(name))
-        }
-        self.weights.hold(constants.values())
-        observations = [
-            self._feeds[port.name].model_copy(update={"copies": _copies(port)})
-            for port in signature.observations
+def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
+    """The value to compute, and what it is. Logits have gradients, and a choice has none."""
+    port, copies = signature.action, signature.copies
+    if signature.choices:
+        choices = [
+            model.add("Cast", [model.add("ArgMax", [logits], axis=-1)], to=1)
+            for logits in _branches(model, signature.choices, copies)
         ]
-        memory = [(self._feeds[before.name], after.name) for before, after in signature.memory]
-        return Plan(observations=observations, memory=memory, nodes=nodes, output=output), constants
+        return model.add("Concat", [port.name, *choices], axis=1), "continuous"
+    if branches := _branches(model, port, copies):
+        sizes = [model.values[logits].numel() // copies for logits in branches]
+        if len(branches) == 1:
+            return branches[0], Discrete(sizes[0])
+        return model.add("Concat", branches, axis=-1), MultiDiscrete(sizes)
+    if port.whole:
+        return port.name, "choices"
+    if is_ml_agents(model.outputs) and port.name.endswith("continuous_actions"):
+        return port.name, "continuous"
+    node = _source(model, port.name)
+    return port.name, "unit" if node and node.op == "Tanh" else "values"
 
 
-def _scales(plan: Plan) -> bool:
-    """Whether the first thing done to an observation is to scale or encode it."""
-    raw = {feed.name for feed in plan.observations}
-    for node in plan.nodes:
-        if raw & {*node.inputs}:
-            if node.op in _SCALING:
-                return True
-            if node.op in (*_RESHAPING, "Transpose", "Concat"):
-                raw |= {*node.outputs}
-    return False
+def _branches(model: DryRun, port: Port, copies: int) -> list[str]:
+    """The logits behind each choice that `port` holds. None unless it holds only such choices."""
+    node = _source(model, port.name)
+    parts = node.inputs if node and node.op == "Concat" else [port.name]
+    # Before its release 14, ML-Agents gave log-probabilities, and left the choice to the game.
+    if not (is_ml_agents(model.outputs) and port.name == "discrete_actions" and not port.whole):
+        choices = [_source(model, part) for part in parts]
+        if port.size != copies * len(parts):
+            return []
+        parts = [x.inputs[0] for x in choices if x and x.op in ("ArgMax", "Multinomial")]
+        if len(parts) != len(choices):
+            return []
+    return [_logits(model, part, copies) for part in parts]
 
 
-def _copies(port: Port) -> int:
-    return port.shape[0] if port.batched else 1
+def _logits(model: DryRun, name: str, copies: int) -> str:
+    """The value before any softmax or its logarithm, which do not change the choice."""
+    while node := _source(model, name):
+        if node.op == "Log":
+            node = _source(model, node.inputs[0])
+            if node and node.op == "Add" and model.values[node.inputs[1]].ndim == 0:
+                node = _source(model, node.inputs[0])  # that only keeps the logarithm finite
+            if not (node and node.op == "Softmax"):
+                break
+        if not _keeps_order(model, node, copies):
+            break
+        name = node.inputs[0]
+    return name
+
+
+def _keeps_order(model: DryRun, node: Call, copies: int) -> bool:
+    shape = model.values[node.outputs[0]].shape
+    if node.op not in ("Sub", "Softmax", "LogSoftmax") or len(shape) != 2 or shape[0] != copies:
+        return False
+    if node.op == "Sub":
+        return [model.values[x].shape for x in node.inputs] == [shape, (copies, 1)]
+    return node.attributes.get("axis", 1) in (1, -1)
+
+
+def _source(model: DryRun, name: str) -> Call | None:
+    """The node behind a value, past those that only reshape it."""
+    node = model.makers.get(name)
+    while node and node.op in _RESHAPING:
+        before, after = model.values[node.inputs[0]], model.values[node.outputs[0]]
+        if (
+            before.numel() != after.numel()
+            or before.is_floating_point() > after.is_floating_point()
+        ):
+            break
+        node = model.makers.get(node.inputs[0])
+    return node

@@ -14,12 +14,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlaudit.policies.graph.budget import WORK_A_CALL
+from rlaudit.policies.graph.operations import draw_choice
 
 Attributes = Mapping[str, Any]
 Operator = Callable[..., Tensor | tuple[Tensor, ...]]
 """Takes the attributes, among them the graph's "opset", and then the inputs."""
 
-_BOOL, _FLOATS = 9, (1, 10, 11, 16)
+_TYPES = {
+    **{1: torch.float32, 10: torch.float16, 11: torch.float32, 16: torch.bfloat16, 9: torch.bool},
+    **{2: torch.uint8, 3: torch.int8, 4: torch.uint16, 5: torch.int16, 12: torch.uint32},
+    **dict.fromkeys((6, 7, 13), torch.int64),
+    **{17: torch.float8_e4m3fn, 18: torch.float8_e4m3fnuz},
+    **{19: torch.float8_e5m2, 20: torch.float8_e5m2fnuz},
+}
+"""By ONNX's numbers for them."""
 
 
 def _plain(function: Callable[..., Tensor]) -> Operator:
@@ -36,7 +44,31 @@ def _listed(a: Attributes, name: str, given: Tensor | None) -> Any:
 
 
 def _cast(a: Attributes, x: Tensor) -> Tensor:
-    return x.bool() if a["to"] == _BOOL else x.float() if a["to"] in _FLOATS else x.long()
+    """A narrow type rounds or wraps the numbers, which are then kept in a wide one."""
+    if a["to"] not in _TYPES:
+        raise ValueError(f"it casts to the type numbered {a['to']}")
+    dtype = _TYPES[a["to"]]
+    if dtype in (torch.uint16, torch.uint32):
+        return x.long() % 256**dtype.itemsize
+    if not dtype.is_floating_point:
+        return x.bool() if dtype == torch.bool else x.long().to(dtype).long()
+    if dtype.itemsize == 1 and a.get("saturate", 1):
+        x = x.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.float().to(dtype).float()
+
+
+def _random(draw: Callable[..., Tensor], a: Attributes, like: Tensor | None = None) -> Tensor:
+    generator = torch.Generator().manual_seed(a["seed"])
+    x = draw(a["shape"] if like is None else like.shape, generator=generator)
+    low = a.get("mean", a.get("low", 0))
+    scale = a.get("scale", 1) if draw is torch.randn else a.get("high", 1) - low
+    return x if (scale, low) == (1, 0) else torch.add(x * scale, low)
+
+
+def _multinomial(a: Attributes, logits: Tensor) -> Tensor:
+    if a.get("sample_size", 1) != 1:
+        raise ValueError("it draws several choices at once")
+    return draw_choice(logits, _random(torch.rand, a, logits))
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
@@ -154,6 +186,45 @@ def _conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return convolve(x, weight, bias, strides, pads[::-2], dilations, a.get("group", 1))
 
 
+def _conv_transpose(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A plain convolution over the input with zeros between its values."""
+    if x.ndim != 3 or a.get("group", 1) != 1 or a.get("dilations", [1]) != [1]:
+        raise ValueError("only a plain one-dimensional one is read")
+    if "output_shape" in a or a.get("auto_pad", "NOTSET") != "NOTSET":
+        raise ValueError("it does not list its padding")
+    (stride,), (before, after) = a.get("strides", [1]), a.get("pads", [0, 0])
+    reach, (extra,) = weight.shape[2] - 1, a.get("output_padding", [0])
+    spread = functional.pad(x[..., None], (0, stride - 1)).flatten(2)
+    spread = functional.pad(spread, (reach - before, reach - after + extra - stride + 1))
+    return functional.conv1d(spread, weight.transpose(0, 1).flip(2), bias)
+
+
+def _pad(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
+    pads, value, axes = [*given, None, None, None][:3]
+    if a.get("mode", "constant") != "constant" or axes is not None:
+        raise ValueError("only constant padding of every axis is read")
+    sizes = _listed(a, "pads", pads)
+    sides = [sizes[i + after] for i in reversed(range(x.ndim)) for after in (0, x.ndim)]
+    return functional.pad(x, sides, value=a.get("value", 0) if value is None else value.item())
+
+
+def _scatter(a: Attributes, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """How exporters write an assignment to a part of a tensor."""
+    if a.get("reduction", "none") != "none":
+        raise ValueError("it has a reduction")
+    return x.clone().index_put_(indices.unbind(-1), updates)
+
+
+def _instance_norm(a: Attributes, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    normalised = functional.layer_norm(x, x.shape[2:], eps=a.get("epsilon", 1e-5))
+    scale, shift = (t.reshape(x.shape[1], *[1] * (x.ndim - 2)) for t in (scale, shift))
+    return normalised * scale + shift
+
+
+def _triangle(a: Attributes, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
+    return (x.triu if a.get("upper", 1) else x.tril)(0 if diagonal is None else int(diagonal))
+
+
 def _pool(mean: bool, a: Attributes, x: Tensor) -> Tensor:
     kernel, strides = a["kernel_shape"], a.get("strides", 1)
     if a.get("ceil_mode") or set(a.get("dilations", [1])) != {1} or x.ndim != 4:
@@ -233,6 +304,7 @@ def _recurrent(
 
 
 _SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh"
+_SAME_NAME += " Acos Asin Atan Atanh Tan"
 _ELEMENTWISE: dict[str, Operator] = {
     **{name: _plain(getattr(torch, name.lower())) for name in _SAME_NAME.split()},
     "Add": _plain(torch.add),
@@ -250,6 +322,7 @@ _ELEMENTWISE: dict[str, Operator] = {
     "HardSigmoid": lambda a, x: (a.get("alpha", 0.2) * x + a.get("beta", 0.5)).clamp(0, 1),
     "HardSwish": _plain(functional.hardswish),
     "Identity": lambda a, x: x,
+    "IsNaN": _plain(torch.isnan),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
     "Less": _plain(torch.lt),
@@ -258,6 +331,7 @@ _ELEMENTWISE: dict[str, Operator] = {
     "Max": _folded(torch.maximum),
     "Min": _folded(torch.minimum),
     "Mish": _plain(functional.mish),
+    "Mod": lambda a, x, y: torch.fmod(x, y) if a.get("fmod") else x % y,
     "Mul": _plain(torch.mul),
     "Not": _plain(torch.logical_not),
     "Or": _plain(torch.logical_or),
@@ -271,8 +345,14 @@ _ELEMENTWISE: dict[str, Operator] = {
     "Sum": _folded(torch.add),
     "Where": _plain(torch.where),
 }
+RANDOM: dict[str, Operator] = {
+    **dict.fromkeys(("RandomNormal", "RandomNormalLike"), partial(_random, torch.randn)),
+    **dict.fromkeys(("RandomUniform", "RandomUniformLike"), partial(_random, torch.rand)),
+    "Multinomial": _multinomial,
+}
 OPERATORS: dict[str, Operator] = {
     **_ELEMENTWISE,
+    **RANDOM,
     "ArgMax": partial(_arg, torch.argmax),
     "ArgMin": partial(_arg, torch.argmin),
     "AveragePool": partial(_pool, True),
@@ -281,6 +361,7 @@ OPERATORS: dict[str, Operator] = {
     "Concat": lambda a, *parts: torch.cat(parts, a["axis"]),
     "ConstantOfShape": lambda a, shape: torch.full(shape.tolist(), a.get("value", 0.0)),
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     "Expand": lambda a, x, shape: x.expand(np.broadcast_shapes(x.shape, shape.tolist())).clone(),
     "Flatten": lambda a, x: x.reshape(math.prod(x.shape[: a.get("axis", 1)]), -1),
     "GRU": partial(_recurrent, "GRU"),
@@ -288,10 +369,12 @@ OPERATORS: dict[str, Operator] = {
     "GatherElements": _gather_elements,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda a, x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "InstanceNormalization": _instance_norm,
     "LSTM": partial(_recurrent, "LSTM"),
     "MatMul": _plain(torch.matmul),
     "MaxPool": partial(_pool, False),
     "OneHot": _one_hot,
+    "Pad": _pad,
     "RNN": partial(_recurrent, "RNN"),
     "Range": lambda a, *ends: torch.arange(*(t.item() for t in ends)),
     "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
@@ -302,6 +385,7 @@ OPERATORS: dict[str, Operator] = {
     "ReduceProd": partial(_reduce, _product),
     "ReduceSum": partial(_reduce, torch.sum),
     "Reshape": _reshape,
+    "ScatterND": _scatter,
     "Shape": lambda a, x: torch.tensor(x.shape[a.get("start", 0) : a.get("end")], dtype=torch.long),
     "Size": lambda a, x: torch.tensor(x.numel()),
     "Slice": _slice,
@@ -309,6 +393,7 @@ OPERATORS: dict[str, Operator] = {
     "Squeeze": _squeeze,
     "Tile": lambda a, x, repeats: x.repeat(repeats.tolist()),
     "Transpose": lambda a, x: x.permute(a.get("perm") or list(reversed(range(x.ndim)))),
+    "Trilu": _triangle,
     "Unsqueeze": _unsqueeze,
 }
 
@@ -316,6 +401,8 @@ OPERATORS: dict[str, Operator] = {
 def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
     """At most how many values the operator makes, and how many multiplications it takes."""
     given = [t for t in inputs if t is not None]
+    if op in ("RandomNormal", "RandomUniform"):
+        return _volume(torch.tensor(a["shape"])), WORK_A_CALL
     x = given[0]
     values, depth = x.numel(), 1
     match op:
@@ -353,6 +440,17 @@ def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
             depth = given[1][0].numel() if op == "Conv" else math.prod(kernel)
             values = len(x) * x.shape[1] * math.prod(sides) + places * (channels + depth)
             return values, places * channels * depth + WORK_A_CALL
+        case "ConvTranspose":
+            sizes = (abs(n) for key in ("pads", "output_padding") for n in a.get(key, []))
+            length = x.shape[-1] * abs(math.prod(a.get("strides", [1]))) + sum(sizes)
+            places, weight = len(x) * (length + 2 * given[1].shape[-1]), given[1]
+            values = places * (weight.shape[1] + len(weight) * weight.shape[-1])
+            return values, places * weight.numel() + WORK_A_CALL
+        case "Pad":
+            pads = _short(given[1] if len(given) > 1 else torch.tensor(a["pads"]))
+            values = math.prod(n + pads[i] + pads[x.ndim + i] for i, n in enumerate(x.shape))
+        case "ScatterND":
+            values += math.prod(given[1].shape[:-1]) * math.prod(x.shape[given[1].shape[-1] :])
         case "LSTM" | "GRU" | "RNN":
             rows = max([x.shape[1], *(t.shape[1] for t in inputs[5:7] if t is not None)])
             values = len(x) * rows * max(given[1].shape[1], *given[2].shape[1:])

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from rlaudit.policies.formats.graphs import Feed
 from rlaudit.policies.formats.onnx_operators import OPERATORS, cost
-from rlaudit.policies.graph.budget import Budget
+from rlaudit.policies.graph.budget import MAX_OPERATORS, Budget
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.tracing import trace
-
-MAX_OPERATORS = 5000
 
 
 class _Part(BaseModel):
@@ -35,24 +34,6 @@ class Call(_Part):
         return dict(zip(self.outputs, made if isinstance(made, tuple) else [made], strict=False))
 
 
-class Feed(_Part):
-    """An input of the model. Its first `copies` rows are alike, where the batch size is fixed."""
-
-    name: str
-    shape: list[int]
-    kind: Literal["float", "int", "bool"] = "float"
-    copies: int = Field(default=1, ge=1)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) // self.copies
-
-    def filled(self, values: Tensor) -> Tensor:
-        if self.kind != "float":
-            values = values.round().long() if self.kind == "int" else values > 0.5
-        return values.expand(self.copies, -1).reshape(self.shape)
-
-
 class Plan(_Part):
     """Policies of format 2 store this as it is, so its fields must stay."""
 
@@ -62,9 +43,11 @@ class Plan(_Part):
     """Each with the output that it gets at the next step."""
     nodes: list[Call] = Field(max_length=MAX_OPERATORS)
     output: str
+    masks: list[Feed] = Field(default_factory=list)
 
     def traced(self, constants: Mapping[str, Tensor]) -> list[Node]:
-        feeds, budget = [*self.observations, *(feed for feed, _ in self.memory)], Budget()
+        feeds = [*self.observations, *self.masks, *(feed for feed, _ in self.memory)]
+        budget = Budget()
         budget.spend(sum(abs(math.prod(feed.shape)) for feed in feeds))
 
         def act(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,5 +59,6 @@ class Plan(_Part):
             after = [values[name].flatten().float() for _, name in self.memory]
             return values[self.output].reshape(feeds[0].copies, -1)[0], torch.cat([x[:0], *after])
 
-        inputs = sum(feed.size for feed in self.observations)
-        return trace(act, inputs, sum(feed.size for feed in feeds) - inputs)
+        inputs, mask = (sum(x.size for x in part) for part in (self.observations, self.masks))
+        memory = sum(feed.size for feed, _ in self.memory)
+        return trace(act, inputs, memory, mask=mask, noise=True)

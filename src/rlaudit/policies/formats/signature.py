@@ -1,8 +1,8 @@
-"""Which inputs and outputs of an ONNX or served model are observations, memory and the action."""
+"""Which inputs and outputs of an exported or served model are observations, memory and so on."""
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import Answers
@@ -10,7 +10,11 @@ from rlaudit.policies.spaces import Joined, Space, unbounded
 
 _STARTS = re.compile(r"episode_?starts?", re.I)
 _MEMORY = re.compile(r"hidden|cell|lstm|gru|rnn|recurrent|memory|(^|_)[hc](x|n|t|\d*)($|_)", re.I)
-_DIRECTION = re.compile(r"(?<![a-z])(in(put)?|out(put)?|next|new|prev|initial)(?![a-z])")
+_UNNAMED_MEMORY = re.compile(r"state|^(argument|input|arg)s?_?\d+", re.I)
+_MASK = re.compile(r"((legal_|valid_)?actions?_)?masks?|(legal|valid|avail(able)?)_actions", re.I)
+_NOISE = re.compile(r"(\w+_)?(noise|noisy_\w+)|eps(ilon)?", re.I)
+_TIME = re.compile(r"t|time(_?steps?)?|sigma|k", re.I)
+_DIRECTION = re.compile(r"(?<![a-z])(ins?|inputs?|outs?|outputs?|next|new|prev|initial)(?![a-z])")
 _ACTION = re.compile(r"(?<![a-z])(act(ion)?s?|logits|mu|mean|q_?values)(?![a-z])", re.I)
 _NOT_ACTION = re.compile(
     r"(?<!q_)(?<!q)value|critic|log_?(prob|p\b|std)|std|sigma|shape|mask", re.I
@@ -34,6 +38,11 @@ class Port:
         return len(self.shape) > 1 or self.shape == (1,)
 
     @property
+    def copies(self) -> int:
+        """The batch size that was fixed at export."""
+        return self.shape[0] if self.batched else 1
+
+    @property
     def row(self) -> tuple[int, ...]:
         """The shape of one observation, without a sequence of one step."""
         shape = self.shape[1:] if self.batched else self.shape
@@ -49,6 +58,24 @@ class Signature:
     """Flags that reset the memory. They stay 0, since an episode starts with zeros anyway."""
     action: Port
     notes: list[str]
+    masks: list[Port] = field(default_factory=list)
+    noise: list[Port] = field(default_factory=list)
+    choices: Port | None = None
+    """Discrete actions that go with the continuous ones in `action`."""
+
+    @property
+    def copies(self) -> int:
+        return self.observations[0].copies
+
+    @property
+    def mask_size(self) -> int:
+        return sum(port.size // port.copies for port in self.masks)
+
+    @property
+    def chunk(self) -> int:
+        """For how many steps the action is, where its shape is (batch, steps, values)."""
+        shape = self.action.shape
+        return shape[1] if len(shape) == 3 and shape[0] == self.copies else 1
 
     @property
     def space(self) -> Space:
@@ -57,6 +84,49 @@ class Signature:
             return next(iter(parts.values()))
         unbounded((sum(math.prod(port.row) for port in self.observations),))
         return Joined(parts)
+
+
+def looks_like_memory(name: str) -> bool:
+    return bool(_MEMORY.search(name) or _UNNAMED_MEMORY.search(name))
+
+
+def graph_signature(
+    inputs: list[Port], outputs: list[Port], answers: Answers, name: str
+) -> Signature:
+    """For a graph that rlaudit runs itself, and so can give masks and noise."""
+    names = {port.name for port in inputs}
+    # Beside "observation" a mask is part of PettingZoo's dictionary, which the policy takes whole.
+    kept = {"action_mask"} if names & {"observation", "observations"} else set()
+    masks = [x for x in inputs[1:] if _MASK.fullmatch(x.name) and x.name not in kept]
+    masks = [x for x in masks if x.size > x.copies]  # one flag alone resets a memory
+    noise = [x for x in inputs if len(inputs) > 1 and _NOISE.fullmatch(x.name)]
+    if noise and any(map(_TIME.fullmatch, names)):
+        raise InputError(
+            f"{name} takes noise and a time, so it is one step of a diffusion or flow. Export the "
+            "whole loop, from the observation and the noise to the actions."
+        )
+    rest = [port for port in inputs if port not in (*masks, *noise)]
+    both = _ml_agents_actions(outputs) if answers.action_output is None else []
+    told = replace(answers, action_output=both[0].name) if both else answers
+    signature = replace(signature_of(rest, outputs, told, name), masks=masks, noise=noise)
+    if len(both) < 2:
+        return signature
+    note = (
+        f"{name} has continuous and discrete actions. An action is its continuous values, followed "
+        "by the number of each choice. --action-output picks one kind alone."
+    )
+    return replace(signature, choices=both[1], notes=[*signature.notes, note])
+
+
+def is_ml_agents(outputs: list[Port]) -> bool:
+    return {"version_number", "memory_size"} <= {port.name for port in outputs}
+
+
+def _ml_agents_actions(outputs: list[Port]) -> list[Port]:
+    """Its continuous and its discrete actions, each without sampling where it offers that."""
+    ports = {port.name: port for port in outputs} if is_ml_agents(outputs) else {}
+    names = ("continuous_actions", "discrete_actions")
+    return [ports.get(f"deterministic_{name}", ports[name]) for name in names if name in ports]
 
 
 def signature_of(inputs: list[Port], outputs: list[Port], answers: Answers, name: str) -> Signature:
@@ -113,13 +183,17 @@ def _memory(
     if len(inputs) < 2:
         return [], []
     pairs, free, unpaired = [], list(outputs), []
+    numbered = _numbered(outputs)
     for port in inputs:
         stem = _stem(port.name)
         twins = [x for x in free if stem and _stem(x.name) == stem and x.size == port.size]
         if len(twins) == 1:
             pairs.append((port, twins[0]))
             free.remove(twins[0])
-        elif _MEMORY.search(port.name) or (port != inputs[0] and len(port.shape) == 3):
+        elif _MEMORY.search(port.name) or (
+            port != inputs[0]
+            and (len(port.shape) == 3 or (numbered and looks_like_memory(port.name)))
+        ):
             unpaired.append(port)
     ordered: list[tuple[Port, Port]] = []
     for port in reversed(unpaired):
@@ -139,6 +213,11 @@ def _memory(
     return pairs + ordered, [note] * bool(ordered)
 
 
+def _numbered(outputs: list[Port]) -> bool:
+    """Whether they are a tuple's parts, which PyTorch's own formats give no names."""
+    return bool(outputs) and outputs[0].name == "0"
+
+
 def _action(outputs: list[Port], name: str) -> Port:
     possible = [port for port in outputs if not _NOT_ACTION.search(port.name)]
     named = [port for port in possible if _ACTION.search(port.name)]
@@ -153,6 +232,8 @@ def _action(outputs: list[Port], name: str) -> Port:
     ):
         if len(candidates) == 1:
             return candidates[0]
+    if _numbered(outputs):
+        return outputs[0]
     if possible == outputs and [port.shape for port in outputs] == [(1, 1), (1, 1), (1,)]:
         return outputs[0]  # Stable-Baselines3's action, value and log-probability
     raise InputError(

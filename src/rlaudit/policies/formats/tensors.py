@@ -6,8 +6,9 @@ import re
 import struct
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ MAX_ENTRIES = 20_000
 OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 OLD_PICKLES = 5
 """The older format is a number, a version, facts on the machine, the object and a list of keys."""
+SCRIPT, EXPORTED = "a TorchScript module", "a torch.export program"
+Keep = Literal["all", "float32", "shapes"]
+"""Whether tensors are read as they are, with every fraction a float32, or as zeros."""
 _TYPES = {
     "torch.FloatStorage": torch.float32,
     "torch.DoubleStorage": torch.float64,
@@ -54,7 +58,10 @@ def is_torch_file(path: Path) -> bool:
 def load_saved(content: bytes, name: str) -> Any:
     """The saved object as lists, dictionaries and tensors, and inert records elsewhere."""
     if content.startswith(b"PK"):
-        return _from_zip(open_zip(io.BytesIO(content), name), name)
+        archive = open_zip(io.BytesIO(content), name)
+        if kind := program_kind(archive):
+            raise ValueError(f"{kind} stands where weights should")
+        return load_pickle(archive, "data", name)
     stream = io.BytesIO(content)
     *_, saved, keys = (_unpickle(stream, name) for _ in range(OLD_PICKLES))
     places = {}
@@ -108,22 +115,39 @@ def too_large(name: str) -> InputError:
     return InputError(f"{name} expands past the limit of {MAX_BYTES // 2**20} MB. {OWN_CODE}")
 
 
-def _from_zip(archive: zipfile.ZipFile, name: str) -> Any:
-    entries = archive.namelist()
-    folder = entries[0].partition("/")[0]
-    inside = {entry.split("/", 1)[-1] for entry in entries}
-    script = "constants.pkl" in inside
-    if script or inside & {"archive_format", "serialized_exported_program.json"}:
-        raise InputError(
-            f"{name} is {'TorchScript' if script else 'a torch.export program'}, and loading it "
-            "could run its code. Export ONNX instead: "
-            "torch.onnx.export(model, (observations,), 'policy.onnx')."
-        )
-    if "byteorder" in inside and read_entry(archive, f"{folder}/byteorder") != b"little":
+def archive_folder(archive: zipfile.ZipFile) -> str:
+    return archive.namelist()[0].partition("/")[0]
+
+
+def program_kind(archive: zipfile.ZipFile) -> str | None:
+    """What a zip of PyTorch's holds, if that is more than weights."""
+    inside = {entry.split("/", 1)[-1] for entry in archive.namelist()}
+    if inside & {"archive_format", "serialized_exported_program.json"}:
+        return EXPORTED
+    return SCRIPT if "constants.pkl" in inside else None
+
+
+def load_pickle(archive: zipfile.ZipFile, stem: str, name: str, keep: Keep = "all") -> Any:
+    """The object in `stem`.pkl, with the tensors in the folder `stem`."""
+    folder = archive_folder(archive)
+    order = f"{folder}/byteorder"
+    if order in archive.namelist() and read_entry(archive, order) != b"little":
         raise ValueError("its numbers are not little-endian")
-    saved = _unpickle(io.BytesIO(read_entry(archive, f"{folder}/data.pkl", 2**26)), name)
-    builder = _Builder(lambda key: read_entry(archive, f"{folder}/data/{key}"), name)
+    saved = _unpickle(io.BytesIO(read_entry(archive, f"{folder}/{stem}.pkl", 2**26)), name)
+    builder = _Builder(lambda key: read_entry(archive, f"{folder}/{stem}/{key}"), name, keep)
     return builder.build(saved.value)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+@dataclass(eq=False)
+class ScriptObject:
+    """An instance of a class that a TorchScript archive defines, such as a module."""
+
+    path: str
+    attributes: dict[str, Any]
 
 
 class _Unpickler(InertUnpickler):
@@ -156,8 +180,9 @@ def _unpickle(stream: io.BytesIO, name: str) -> _Unpickler:
 class _Builder:
     """Turns inert records into the tensors and dictionaries that they stand for."""
 
-    def __init__(self, read: Callable[[str], bytes], name: str) -> None:
-        self._read, self._name = read, name
+    def __init__(self, read: Callable[[str], bytes], name: str, keep: Keep = "all") -> None:
+        self._read, self._name, self._keep = read, name, keep
+        self._objects: dict[Inert, ScriptObject] = {}
         self._storages: dict[str, Tensor] = {}
         self._values = self._bytes = 0
 
@@ -174,9 +199,20 @@ class _Builder:
                 return self.build(as_dict(value))
             case "torch._utils._rebuild_parameter":
                 return self.build(value.args[0])
+            case path if path.startswith("torch.jit._pickle."):  # a list or dictionary, typed
+                return self.build(value.args[0])
+            case path if path.startswith("__torch__."):
+                return self._object(value)
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
                 return self._tensor(*value.args[:4])
         return value
+
+    def _object(self, record: Inert) -> ScriptObject:
+        """One that several modules share stays shared, since it may hold memory."""
+        if record not in self._objects:
+            attributes = self.build(record.state) if isinstance(record.state, dict) else {}
+            self._objects[record] = ScriptObject(record.path, attributes)
+        return self._objects[record]
 
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any) -> Tensor:
         key, dtype = storage
@@ -185,8 +221,10 @@ class _Builder:
         self._bytes += 4 * abs(math.prod(shape))
         if self._bytes > MAX_BYTES:
             raise too_large(self._name)
+        if self._keep == "shapes":
+            return widen(torch.zeros((), dtype=dtype)).expand(shape)
         if key not in self._storages:
             content = bytearray(self._read(key))
-            empty = torch.empty(0, dtype=dtype)
-            self._storages[key] = torch.frombuffer(content, dtype=dtype) if content else empty
+            flat = torch.frombuffer(content, dtype=dtype) if content else torch.zeros(0).to(dtype)
+            self._storages[key] = widen(flat) if self._keep == "float32" else flat
         return self._storages[key].as_strided(shape, strides, offset)  # checks its bounds

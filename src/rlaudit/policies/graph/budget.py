@@ -11,6 +11,8 @@ from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import ELEMENTWISE
 
 MAX_NODES = 10_000
+MAX_OPERATORS = 5000
+"""Of a model in another format, which become our nodes."""
 MAX_VALUES = 2**25
 MAX_WORK = 2**33
 WORK_A_CALL = 100_000
@@ -63,8 +65,10 @@ def cost(node: Node, inputs: Sequence[Tensor]) -> tuple[int, int]:
                 raise ValueError("a product's stacks of matrices differ")
             values = math.prod(x.shape[:-1]) * inputs[1].shape[-1]
             work = values * x.shape[-1]
-        case "take" | "constant":
+        case "take" | "constant" | "noise":
             values = len(x) * weights
+        case "mask":
+            values = len(x) * int(node.options["size"])
         case "onehot":
             values = len(x) * sum(map(abs, tensors["choices"].tolist()))
         case "bcq" | "candidates":

@@ -48,7 +48,10 @@ ARITHMETIC = (
 )
 COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne", "logical_and", "logical_not", "logical_or")
 REDUCTIONS = ("amax", "amin", "argmax", "argmin", "logsumexp", "mean", "prod", "sum")
-_CASTS = ("bfloat16", "float16", "int8", "int16", "uint8")
+_CASTS = (
+    *("bfloat16", "float16", "int8", "int16", "uint8"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
 
 
 def _keeping_nan(result: Tensor, *inputs: Tensor) -> Tensor:
@@ -128,6 +131,16 @@ def _cast(node: Node, x: Tensor) -> Tensor:
     """Rounds to a narrow type. A whole number wraps around, as it does in C."""
     dtype = getattr(torch, _CASTS[_CASTS.index(node.options["to"])])
     return _keeping_nan((x if dtype.is_floating_point else x.long()).to(dtype), x)
+
+
+def _constant(node: Node, x: Tensor) -> Tensor:
+    value = node.tensors["value"]
+    return value.expand(x.shape[0], *value.shape)
+
+
+def draw_choice(logits: Tensor, uniform: Tensor) -> Tensor:
+    """A draw from the softmax of `logits`, or their best if the noise is all alike."""
+    return (logits - (-uniform.clamp(1e-20, 1 - 1e-7).log()).log()).argmax(-1, keepdim=True)
 
 
 def _one_hot(node: Node, x: Tensor) -> Tensor:
@@ -211,7 +224,7 @@ OPERATIONS: dict[str, Any] = {
     "best_candidate": _best_candidate,
     "candidates": _candidates,
     "code": lambda node, x: node.options["function"](x),  # the user's; no file can hold it
-    "constant": lambda node, x: (t := node.tensors["value"]).expand(x.shape[0], *t.shape),
+    "constant": _constant,
     "conv": _conv,
     "expectation": _expectation,
     "gather": _gather,
@@ -221,15 +234,18 @@ OPERATIONS: dict[str, Any] = {
     "linear": _linear,
     "logsoftmax": lambda node, x: x.log_softmax(dim=-1),
     "lstm_cell": _lstm_cell,
+    "mask": lambda node, x: x.new_ones(x.shape[0], int(node.options["size"])),
     "matmul": lambda node, x, y: x @ y,
     "maxpool": partial(_with_options, functional.max_pool2d),
     "mean": lambda node, x: torch.unflatten(x, 1, (int(node.options["groups"]), -1)).mean(1),
+    "noise": _constant,
     "onehot": _one_hot,
     "reduce": _reduce,
     "softmax": lambda node, x: x.softmax(dim=-1),
 }
 """Each takes its node and its inputs. A node without inputs gets the network's, for the batch size.
 
-`Program` runs three more, which carry values between steps. "lstm" and "gru" keep the memory of
+"mask" and "noise" give their usual values here, and `Program` puts a step's own in their place.
+It runs three more, which carry values between steps. "lstm" and "gru" keep the memory of
 their cell. "memory" gives what the node `options["next"]` places after it gave at the last step.
 """

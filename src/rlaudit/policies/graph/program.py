@@ -1,16 +1,20 @@
 """Running a list of nodes, for one step or for whole episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlaudit.core.errors import InputError
 from rlaudit.policies.graph.budget import MAX_VALUES, Budget, check_count, cost
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import OPERATIONS
 
 Watch = Callable[[int, list[Tensor]], None]
+Fed = Mapping[int, Tensor]
+"""By their places, the values of "mask" and "noise" nodes for one step."""
 _MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 
 
@@ -30,13 +34,19 @@ class Program:
         self._carried = {
             i: i + 1 + nodes[i].options["next"] for i in self._slots if nodes[i].op == "memory"
         }
+        self._feeds = [i for i, node in enumerate(nodes) if node.op in ("mask", "noise")]
         last_use = {j: i for i, sources in enumerate(self.sources) for j in sources}
         self._spent: list[list[int]] = [[] for _ in nodes]
         for value in last_use.keys() - {*self._carried.values()}:
             self._spent[last_use[value]].append(value)
 
     def step(
-        self, x: Tensor, memory: Tensor | None = None, watch: Watch | None = None
+        self,
+        x: Tensor,
+        memory: Tensor | None = None,
+        watch: Watch | None = None,
+        *,
+        fed: Fed | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The outputs and the next memory. `watch` sees each node and its inputs before it runs."""
         before = x.new_zeros(x.shape[0], self.memory_size) if memory is None else memory
@@ -49,10 +59,27 @@ class Program:
             after[i] = OPERATIONS[f"{node.op}_cell"](node, inputs, own)
             return after[i][:, : node.tensors["weight_hh"].shape[1]]
 
-        values = self._run(x, remember, watch)
+        values = self._run(x, remember, watch, fed or {})
         after |= {i: values[value].flatten(1) for i, value in self._carried.items()}
         following = torch.cat([after[i] for i in self._slots], dim=1) if after else before
         return values[len(self.nodes)], following
+
+    def feed(self, rows: int, mask: Tensor | None, rng: np.random.Generator | None) -> Fed:
+        """This mask, and noise from `rng`, for the nodes that take them."""
+        fed = {}
+        for i in self._feeds:
+            node = self.nodes[i]
+            if node.op == "mask" and mask is not None:
+                if mask.shape != (wanted := (rows, node.options["size"])):
+                    raise InputError(
+                        f"The action mask has shape {tuple(mask.shape)}, but the policy needs "
+                        f"{wanted}. Give one flag for each choice."
+                    )
+                fed[i] = mask.float()
+            elif node.op == "noise" and rng is not None:
+                draw = rng.random if node.options["uniform"] else rng.standard_normal
+                fed[i] = torch.from_numpy(draw((rows, *node.tensors["value"].shape))).float()
+        return fed
 
     def episodes(self, x: Tensor) -> Tensor:
         """The outputs for episodes from their start. Both have shape (steps, episodes, values)."""
@@ -72,7 +99,7 @@ class Program:
             hidden: Tensor = torch.func.functional_call(module, tensors, (steps,))[0]
             return hidden.flatten(0, 1)
 
-        values = self._run(x.flatten(0, 1), remember, None)
+        values = self._run(x.flatten(0, 1), remember, None, {})
         return torch.unflatten(values[len(self.nodes)], 0, x.shape[:2])
 
     def try_out(self, inputs: int) -> tuple[Tensor, int]:
@@ -100,7 +127,7 @@ class Program:
         return shapes | {len(self.nodes): output.shape}
 
     def _run(
-        self, x: Tensor, remember: Callable[[int, Tensor], Tensor], watch: Watch | None
+        self, x: Tensor, remember: Callable[[int, Tensor], Tensor], watch: Watch | None, fed: Fed
     ) -> dict[int, Tensor]:
         values = {0: x}
         for i, node in enumerate(self.nodes):
@@ -109,6 +136,8 @@ class Program:
                 watch(i, inputs)
             if i in self._slots:
                 values[i + 1] = remember(i, *inputs)
+            elif i in fed:
+                values[i + 1] = fed[i].to(x.device)
             else:
                 values[i + 1] = OPERATIONS[node.op](node, *inputs)
             for value in self._spent[i]:

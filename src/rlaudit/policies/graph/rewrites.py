@@ -77,7 +77,7 @@ def _index(a: Arguments) -> Tensor:
     return look_up(a["self"], *given[0])
 
 
-def _recurrent(cell: Callable[..., Any], a: Arguments) -> tuple[Tensor, ...]:
+def recurrent(cell: Callable[..., Any], a: Arguments) -> tuple[Tensor, ...]:
     """An LSTM or a GRU, one cell a step and layer."""
     each = 4 if a["has_biases"] else 2
     if a["bidirectional"] or len(a["params"]) != each * a["num_layers"] or "data" in a:
@@ -106,6 +106,9 @@ def _prelu(a: Arguments) -> Tensor:
 
 
 _REWRITES: dict[str, Callable[[Arguments], Any]] = {
+    "_convolution": lambda a: torch.convolution(*list(a.values())[:9]),
+    "_log_softmax": lambda a: a["self"].log_softmax(a["dim"]),
+    "_softmax": lambda a: a["self"].softmax(a["dim"]),
     "addmm": lambda a: torch.add(a["mat1"] @ a["mat2"] * a["alpha"], a["self"] * a["beta"]),
     "batch_norm": _batch_norm,
     "bitwise_and": lambda a: torch.logical_and(a["self"], a["other"]),
@@ -114,14 +117,15 @@ _REWRITES: dict[str, Callable[[Arguments], Any]] = {
     "clamp_max": lambda a: a["self"].clamp(max=a["max"]),
     "clamp_min": lambda a: a["self"].clamp(min=a["min"]),
     "embedding": lambda a: look_up(a["weight"], 0, a["indices"]),
+    "floor_divide": lambda a: torch.div(a["self"], a["other"], rounding_mode="floor"),
     "group_norm": _group_norm,
-    "gru": partial(_recurrent, torch.gru_cell),
+    "gru": partial(recurrent, torch.gru_cell),
     "index": _index,
     "index_select": lambda a: look_up(a["self"], a["dim"] % a["self"].ndim, a["index"]),
     "lerp": lambda a: a["self"] + a["weight"] * (a["end"] - a["self"]),
     "linalg_vector_norm": _norm,
     "linear": _linear,
-    "lstm": partial(_recurrent, torch.lstm_cell),
+    "lstm": partial(recurrent, torch.lstm_cell),
     "masked_fill": lambda a: torch.where(a["mask"], a["value"], a["self"]),
     "max": partial(_extreme, "max"),
     "min": partial(_extreme, "min"),

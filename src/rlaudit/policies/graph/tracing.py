@@ -10,9 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlaudit.policies.graph.nodes import Node, map_tensors
-from rlaudit.policies.graph.recording import Recording
+from rlaudit.policies.graph.recording import Recording, squeezed
 from rlaudit.policies.graph.rewrites import rewrite
 from rlaudit.policies.graph.translation import TRANSLATIONS, Arguments, UnsupportedError
+
+Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _MOVING = {
     **dict.fromkeys(("clone", "constant_pad_nd", "flip", "repeat", "roll", "tril", "triu"), "self"),
@@ -27,20 +29,24 @@ _LEAVING = ("numpy", "tolist", "__array__", "item", "__bool__", "__int__", "__fl
 
 
 def trace(
-    function: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], inputs: int, memory: int = 0
+    function: Step, inputs: int, memory: int = 0, *, mask: int = 0, noise: bool = False
 ) -> list[Node]:
     """Nodes that do for a batch what `function` does for one observation.
 
-    It is called with flat zeros, `inputs` and `memory` of them, and gives the outputs and the next
-    memory. Raises `UnsupportedError` for what no node does, such as branching on the observation.
+    It is called with two flat tensors: `inputs` zeros followed by the `mask` ones of an action
+    mask, and `memory` zeros. It gives the outputs and the next memory. With `noise` it may call
+    `torch.rand` and `torch.randn`, and what they draw is what the nodes usually give.
+
+    Raises `UnsupportedError` for what no node does, such as branching on the observation.
     """
     # In this mode whole layers reach the tracer, before PyTorch takes them apart.
     with torch.inference_mode():
-        x, before = torch.zeros(inputs), torch.zeros(memory)
-        graph = Recording(x)
+        x, before = torch.cat([torch.zeros(inputs), torch.ones(mask)]), torch.zeros(memory)
+        graph = Recording(x[:inputs])
+        graph.write(x[inputs:], graph.add(Node("mask", options={"size": mask}), (mask,)))
         recalled = graph.add(Node("memory", options={"size": memory}), (memory,))
         graph.write(before, recalled)
-        with _Guard(graph), _Tracer(graph):
+        with _Guard(graph), _Tracer(graph, noise):
             outputs, after = function(x, before)
         if after.numel() != memory:
             raise ValueError("the memory that comes out does not fit the memory that goes in")
@@ -67,14 +73,27 @@ class _Guard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Tracer(TorchDispatchMode):
-    def __init__(self, graph: Recording) -> None:
+class Dispatch(TorchDispatchMode):
+    """Sees each operator that PyTorch is about to run."""
+
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._graph = graph
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else PyTorch imports its compiler, which takes seconds
+
+
+def named_arguments(func: Any, args: Any, kwargs: Arguments) -> Arguments:
+    schema = func._schema.arguments
+    defaults = {x.name: kwargs.get(x.name, x.default_value) for x in schema}
+    return defaults | {x.name: value for x, value in zip(schema, args, strict=False)}
+
+
+class _Tracer(Dispatch):
+    def __init__(self, graph: Recording, noise: bool) -> None:
+        super().__init__()
+        self._graph, self._noise = graph, noise
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
@@ -83,15 +102,13 @@ class _Tracer(TorchDispatchMode):
     def _dispatch(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         graph, name = self._graph, func.overloadpacket.__name__
         whole = not func._can_decompose()
-        if whole and torch.Tag.nondeterministic_seeded in func.tags:
-            raise UnsupportedError("samples its actions")
-        varying = [x for x in tree_leaves((args, kwargs)) if graph.varies(x)]
         random = torch.Tag.nondeterministic_seeded in func.tags
+        if whole and random:
+            return self._draw(name, func(*args, **kwargs) if self._noise else None)
+        varying = [x for x in tree_leaves((args, kwargs)) if graph.varies(x)]
         if not (varying or random) or name.startswith(_ONLY_SHAPES) or (whole and func.is_view):
             return func(*args, **kwargs)
-        schema = func._schema.arguments
-        a = {x.name: kwargs.get(x.name, x.default_value) for x in schema}
-        a |= {x.name: value for x, value in zip(schema, args, strict=False)}
+        a = named_arguments(func, args, kwargs)
         moved = _MOVING.get(name, "").split()
         if moved and not any(map(graph.varies, tree_leaves([a[k] for k in a.keys() - {*moved}]))):
             return self._move(func, a, moved)
@@ -109,6 +126,14 @@ class _Tracer(TorchDispatchMode):
         out = out if name.endswith("cell") else out.contiguous()
         if name.endswith("cell") or out.numel():
             TRANSLATIONS[name](graph, out, a)
+        return out
+
+    def _draw(self, name: str, out: Tensor | None) -> Tensor:
+        if out is None or name not in ("rand", "randn"):
+            raise UnsupportedError("samples its actions")
+        shape = squeezed(out.shape)
+        node = Node("noise", {"value": out.reshape(shape).clone()}, {"uniform": name == "rand"})
+        self._graph.write(out, self._graph.add(node, shape))
         return out
 
     def _move(self, func: Any, a: Arguments, moved: list[str]) -> Any:

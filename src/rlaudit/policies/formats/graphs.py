@@ -1,0 +1,122 @@
+"""What the readers of whole graphs share: ONNX, TorchScript and `torch.export`."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from gymnasium.spaces import Box
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.bare import bare_policy, lift_scaling, noting, unscaled
+from rlaudit.policies.formats.signature import Signature
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.operations import REARRANGING
+from rlaudit.policies.graph.program import Program
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Origin, Outputs
+from rlaudit.policies.spaces import Space, shape_of
+
+_SCALING = ("affine", "add", "sub", "mul", "div", "eq", "gather")
+_PASSING = (*REARRANGING, "cast", "round", "trunc")
+_MEAN = re.compile(r"(?<![a-z])(mus?|means?|loc)(?![a-z])", re.I)
+
+
+class Feed(BaseModel):
+    """An input of the model. Its first `copies` rows are alike, where the batch size is fixed."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    name: str
+    shape: list[int]
+    kind: Literal["float", "int", "bool"] = "float"
+    copies: int = Field(default=1, ge=1)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) // self.copies
+
+    def filled(self, values: Tensor) -> Tensor:
+        if self.kind != "float":
+            values = values.round().long() if self.kind == "int" else values > 0.5
+        return values.expand(self.copies, -1).reshape(self.shape)
+
+
+def graph_policy(
+    nodes: Sequence[Node],
+    signature: Signature,
+    outputs: Outputs | Space,
+    origin: Origin,
+    answers: Answers,
+) -> Network:
+    """The policy of traced nodes, with a warning for whatever their export may have lost."""
+    name, space = origin.name, signature.space
+    origin = noting(origin, *signature.notes, *_lost_memory(nodes, name))
+    if not _scales(nodes):
+        origin = unscaled(origin, answers, shape_of(space))
+    nodes, normalizer = _exploring_only_on_request(nodes), None
+    if any(node.op == "noise" and node.options["always"] for node in nodes):
+        origin = noting(origin, f"{name} draws noise, which rlaudit fixes unless it samples.")
+    if answers.normalize is None and answers.pixel_scale is None:
+        nodes, normalizer = lift_scaling(nodes)
+    policy = bare_policy(nodes, space, outputs, origin, answers, normalizer)
+
+    if policy.origin.outputs == "values" and answers.rescale is None:
+        mean = _MEAN.search(signature.action.name) is not None
+        policy.origin = noting(policy.origin, bare_outputs="mean" if mean else "values")
+    actions = policy.action_space
+    if (steps := signature.chunk) > 1 and isinstance(actions, Box) and outputs != "choices":
+        one_step = Box(*(side.reshape(steps, -1)[0] for side in (actions.low, actions.high)))
+        policy = replace(policy, action_space=one_step, chunk=steps)
+    return policy
+
+
+def _scales(nodes: Sequence[Node]) -> bool:
+    """Whether the first thing done to an observation is to scale or encode it."""
+    raw = {0}
+    for value, (node, sources) in enumerate(zip(nodes, Program(nodes).sources, strict=True), 1):
+        if raw & {*sources}:
+            if node.op in _SCALING:
+                return True
+            if node.op in _PASSING:
+                raw.add(value)
+    return False
+
+
+def _lost_memory(nodes: Sequence[Node], name: str) -> list[str]:
+    """A recurrent layer that runs for one step, from a constant, was exported without its state."""
+    cells = [(i, node) for i, node in enumerate(nodes) if node.op in ("lstm_cell", "gru_cell")]
+    steps = Counter(id(node.tensors["weight_hh"]) for _, node in cells)
+    if not any(
+        nodes[i - node.inputs[1]].op == "constant" and steps[id(node.tensors["weight_hh"])] == 1
+        for i, node in cells
+    ):
+        return []
+    return [
+        f"{name} has a recurrent layer but no memory, so it takes every step for an episode's "
+        "first. Export it with its hidden state as an input and an output."
+    ]
+
+
+def _exploring_only_on_request(nodes: Sequence[Node]) -> list[Node]:
+    """Noise that no layer reads only scatters the action, so it usually takes its middle value.
+
+    A flow or diffusion policy makes its action from noise, and always gets a real draw.
+    """
+    read_by_layers: set[int] = set()
+    for value, sources in reversed(list(enumerate(Program(nodes).sources, 1))):
+        if value in read_by_layers or nodes[value - 1].learned:
+            read_by_layers.update(sources)
+    kept = list(nodes)
+    for i, node in enumerate(nodes):
+        if node.op == "noise":
+            always, usual = i + 1 in read_by_layers, node.tensors["value"]
+            middle = torch.full_like(usual, 0.5 if node.options["uniform"] else 0)
+            tensors = {"value": usual if always else middle}
+            kept[i] = replace(node, tensors=tensors, options={**node.options, "always": always})
+    return kept

@@ -1,0 +1,1 @@
+"""TorchScript files and `torch.export` programs, read without running their code."""

@@ -1,0 +1,29 @@
+"""Telling the two kinds of program from other zips, and reading either."""
+
+import io
+from pathlib import Path
+
+from rlaudit.core.errors import InputError
+from rlaudit.policies.formats.answers import OWN_CODE, Answers
+from rlaudit.policies.formats.programs.exported import exported_program
+from rlaudit.policies.formats.programs.reading import USABLE, read_program
+from rlaudit.policies.formats.programs.torchscript import script_program
+from rlaudit.policies.formats.tensors import EXPORTED, archive_folder, open_zip, program_kind
+from rlaudit.policies.graph.translation import UnsupportedError
+from rlaudit.policies.network import Network
+
+
+def read_archive(content: bytes, path: Path, answers: Answers) -> Network | None:
+    """None unless `content` is TorchScript or a `torch.export` program."""
+    name = str(path)
+    if not content.startswith(b"PK"):
+        return None
+    archive = open_zip(io.BytesIO(content), name)
+    if (kind := program_kind(archive)) is None:
+        return None
+    answers.only(kind, *USABLE)
+    opened = exported_program if kind == EXPORTED else script_program
+    try:
+        return read_program(opened(archive, archive_folder(archive), name), path, answers)
+    except UnsupportedError as error:
+        raise InputError(f"{path} {error}. {OWN_CODE}") from error

@@ -1,0 +1,99 @@
+"""From a program of either kind to a policy."""
+
+from pathlib import Path
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor
+
+from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.graphs import Feed, graph_policy
+from rlaudit.policies.formats.programs.running import Memory, Program, Run
+from rlaudit.policies.formats.programs.shapes import example_inputs
+from rlaudit.policies.formats.signature import Port, Signature, graph_signature
+from rlaudit.policies.graph.budget import Budget
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.program import Program as NodeProgram
+from rlaudit.policies.graph.tracing import Step, trace
+from rlaudit.policies.graph.translation import UnsupportedError
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Outputs
+from rlaudit.policies.spaces import Space
+
+USABLE = ("rescale", "action_output", "memory", "input_shape", *SCALING)
+
+
+def read_program(program: Program, path: Path, answers: Answers) -> Network:
+    name = str(path)
+    examples, notes = example_inputs(program, answers, name)
+    inputs, run = dict(zip(program.inputs, examples, strict=True)), Run()
+    with run.meter:
+        outputs = program.forward(run, inputs)
+    memory = Memory(run.remembered())
+    signature = graph_signature(_ports(inputs), _ports(outputs), answers, name)
+    action = signature.action
+    one_choice = action.size == signature.copies
+    logits = run.operators.logits_of(outputs[action.name]) if one_choice else None
+    nodes = _traced(program, inputs, signature, memory, logits is not None)
+    if not memory.starts_at_zero and any(node.op == "memory" for node in nodes):
+        notes.append(f"{name} starts each episode with the memory that it was saved with.")
+    kind: Outputs | Space = "choices" if action.whole else "values"
+    if logits is not None:
+        kind = Discrete(logits.numel() // signature.copies)
+    return graph_policy(nodes, signature, kind, noting(origin_of(path, answers), *notes), answers)
+
+
+def _ports(tensors: dict[str, Tensor]) -> list[Port]:
+    return [Port(name, tuple(x.shape), not x.is_floating_point()) for name, x in tensors.items()]
+
+
+def _traced(
+    program: Program,
+    examples: dict[str, Tensor],
+    signature: Signature,
+    memory: Memory,
+    choice: bool,
+) -> list[Node]:
+    def feed(port: Port, copies: int = 1) -> Feed:
+        example = examples[port.name]
+        whole = "bool" if example.dtype == torch.bool else "int"
+        kind = whole if port.whole else "float"
+        return Feed(name=port.name, shape=list(port.shape), kind=kind, copies=copies)
+
+    given = [feed(port, port.copies) for port in (*signature.observations, *signature.masks)]
+    carried = [feed(before) for before, _ in signature.memory]
+    sizes = [x.size for x in (*given, *carried)]
+
+    def step(x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+        *parts, remembered = torch.cat([x, before]).split([*sizes, memory.size])
+        run = memory.recall(remembered)
+        inputs = {name: torch.zeros_like(example) for name, example in examples.items()}
+        inputs |= {port.name: run.operators.noise(port.shape) for port in signature.noise}
+        inputs |= {f.name: f.filled(x) for f, x in zip((*given, *carried), parts, strict=True)}
+        outputs = program.forward(run, inputs)
+        action = outputs[signature.action.name]
+        scores = run.operators.logits_of(action) if choice else None
+        after = [outputs[port.name].flatten().float() for _, port in signature.memory]
+        action = (action if scores is None else scores).reshape(signature.copies, -1)[0]
+        return action, torch.cat([*after, memory.after(run)])
+
+    inputs, masks = sum(sizes[: len(signature.observations)]), signature.mask_size
+    state = sum(sizes[len(given) :]) + memory.size
+    Budget().spend(inputs + masks + state)
+    nodes = trace(step, inputs, state, mask=masks, noise=True)
+    _check(nodes, step, inputs, masks, state)
+    return nodes
+
+
+def _check(nodes: list[Node], step: Step, inputs: int, masks: int, state: int) -> None:
+    """The nodes must act as the program does, also where its tensors overlap in odd ways."""
+    program, generator = NodeProgram(nodes), torch.Generator().manual_seed(0)
+    program.try_out(inputs)
+    ours, theirs = None, torch.zeros(state)
+    for x in torch.rand(3, inputs, generator=generator):
+        expected, theirs = step(torch.cat([x, torch.ones(masks)]), theirs)
+        outputs, ours = program.step(x[None], ours)
+        margin = 1e-3 * (1 + float(expected.float().nan_to_num().abs().max()))
+        if ((outputs[0] - expected.float()).abs() > margin).any():
+            raise UnsupportedError("does something that rlaudit could not reproduce")

@@ -1,0 +1,122 @@
+"""The shapes of a program's inputs. A scripted module records none, so likely ones are tried."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rlaudit.core.errors import InputError, one_line
+from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.programs.running import Program, Run
+from rlaudit.policies.formats.signature import looks_like_memory
+from rlaudit.policies.graph.budget import Budget, TooCostlyError
+from rlaudit.policies.graph.translation import UnsupportedError
+
+Shapes = tuple[tuple[int, ...], ...]
+_MOST_EFFORT = 4
+"""The search may cost as much as this many actions at their limit."""
+_LARGEST_GUESS = 2**16
+_LEADING = ((1,), (), (1, 1), (2, 1), (3, 1), (2,), (3,))
+"""A batch of one, no batch, or a sequence of one step; and for memory, several layers."""
+_CURE = "Pass --input-shape for one observation, such as 45 or 4x84x84"
+
+
+def example_inputs(program: Program, answers: Answers, name: str) -> tuple[list[Tensor], list[str]]:
+    """Zeros for each input, and warnings."""
+    given, known = answers.shapes(), [x for x in program.inputs.values() if x is not None]
+    if len(known) == len(program.inputs) and given is None:
+        Budget().spend(sum(x.numel() for x in known))
+        return [torch.zeros(x.shape, dtype=x.dtype) for x in known], []
+    search, listed = _Search(program), ", ".join(one_line(x, 40) for x in program.inputs)
+    if given is not None:
+        if len(given) != len(program.inputs):
+            raise InputError(f"{name} takes {listed}. Give --input-shape one shape for each.")
+        for shapes in (tuple((1, *shape) for shape in given), given):
+            if search.runs(shapes):
+                return _zeros(shapes), []
+        raise InputError(f"{name} does not run on that --input-shape ({search.failure}). Check it.")
+    if (found := search.smallest()) is None:
+        raise InputError(
+            f"{name} does not say what shape its input has, and no likely one ran "
+            f"({search.failure}). {_CURE}, with commas between those of {listed}."
+        )
+    if not any(map(search.runs, _larger(found))):
+        return _zeros(found), []
+    read_as = ",".join("x".join(map(str, shape[1:] or shape)) for shape in found)
+    note = f"{name} runs on inputs of several shapes, and was read with {read_as}."
+    return _zeros(found), [f"{note} If that is wrong, pass --input-shape."]
+
+
+def _zeros(shapes: Shapes) -> list[Tensor]:
+    Budget().spend(sum(map(math.prod, shapes)))
+    return [torch.zeros(shape) for shape in shapes]
+
+
+def _with(shapes: Shapes, places: list[int], shape: tuple[int, ...]) -> Shapes:
+    return tuple(shape if i in places else own for i, own in enumerate(shapes))
+
+
+def _larger(shapes: Shapes) -> Iterator[Shapes]:
+    """Each with one side but the batch made longer."""
+    for place, shape in enumerate(shapes):
+        for axis in range(len(shape) > 1, len(shape)):
+            yield _with(shapes, [place], (*shape[:axis], shape[axis] + 1, *shape[axis + 1 :]))
+
+
+class _Search:
+    """Changes one input at a time, and keeps the change that lets the program run furthest."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._effort = program, 0.0
+        self._tried: dict[Shapes, tuple[int, int]] = {}
+        """How many steps ran before the failure, and how many inputs a layer lacked."""
+        self._furthest, self.failure = -1, ""
+
+    def runs(self, shapes: Shapes) -> bool:
+        run, inputs = Run(), dict(zip(self._program.inputs, _zeros(shapes), strict=True))
+        try:
+            with run.meter:
+                self._program.forward(run, inputs)
+        except (TooCostlyError, UnsupportedError):
+            raise
+        except Exception as error:  # what a wrong shape causes cannot be listed
+            self._tried[shapes] = run.meter.steps, run.operators.gap
+            if run.meter.steps > self._furthest:
+                self._furthest, self.failure = run.meter.steps, one_line(str(error), 120)
+            return False
+        finally:
+            self._effort += max(run.meter.used, 0.001)
+        return True
+
+    def smallest(self) -> Shapes | None:
+        # Not 1, which would be broadcast to the size of the observation statistics.
+        best: Shapes = ((1, 2),) * len(self._program.inputs)
+        if self.runs(best):
+            return best
+        while True:
+            for shapes in self._changes(best):
+                if self._effort > _MOST_EFFORT:
+                    return None
+                if shapes not in self._tried and self.runs(shapes):
+                    return shapes
+            best, last = max(self._tried, key=self._progress), best
+            if best == last:
+                return None
+
+    def _progress(self, shapes: Shapes) -> tuple[int, float]:
+        steps, gap = self._tried[shapes]
+        return steps, -abs(gap) or -math.inf
+
+    def _changes(self, shapes: Shapes) -> Iterator[Shapes]:
+        sizes = sorted({n for n in self._program.sizes if 1 < n <= _LARGEST_GUESS})
+        # An LSTM's two memories must change together to get any further.
+        memory = [i for i, name in enumerate(self._program.inputs) if i and looks_like_memory(name)]
+        groups = [[i] for i in range(len(shapes))] + [memory] * (len(memory) > 1)
+        for leading in _LEADING:
+            for places in groups[leading[:1] > (1,) :]:
+                closing = shapes[places[0]][-1] + self._tried[shapes][1]
+                for size in [closing] * (0 < closing <= _LARGEST_GUESS) + sizes:
+                    yield _with(shapes, places, (*leading, size))
+            if max(self._tried, key=self._progress) != shapes:
+                return

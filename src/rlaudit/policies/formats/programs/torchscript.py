@@ -1,0 +1,159 @@
+"""A TorchScript archive, scripted or traced: its modules, its source and its constants."""
+
+import ast
+import math
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlaudit.core.errors import one_line
+from rlaudit.policies.formats.programs.interpreter import Definition, Interpreter, NamedValues
+from rlaudit.policies.formats.programs.running import Program, Run
+from rlaudit.policies.formats.signature import looks_like_memory
+from rlaudit.policies.formats.tensors import ScriptObject, load_pickle, read_entry
+from rlaudit.policies.graph.translation import UnsupportedError
+from rlaudit.storage.pickles import PastLimitError
+
+MAX_SOURCE = 2**20
+_MOST_INPUTS = 64
+_ENTRY_POINTS = ("forward", "act_inference", "act")
+
+
+class _Source:
+    """The archive's classes and functions by dotted name. A file is parsed when first needed."""
+
+    def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
+        self._archive, self._folder, self._size = archive, folder, 0
+        self.files: dict[str, dict[str, Definition]] = {}
+
+    def __call__(self, path: str) -> Definition:
+        module, _, name = path.rpartition(".")
+        if module not in self.files:
+            entry = f"{self._folder}/code/{module.replace('.', '/')}.py"
+            self._size += self._archive.getinfo(entry).file_size
+            if self._size > MAX_SOURCE:
+                raise PastLimitError(f"its source is over the limit of {MAX_SOURCE // 2**20} MB")
+            with warnings.catch_warnings(action="ignore"):
+                body = ast.parse(read_entry(self._archive, entry).decode()).body
+            self.files[module] = {x.name: x for x in body if isinstance(x, Definition)}
+        return self.files[module][name]
+
+
+def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> Program:
+    root = load_pickle(archive, "data", name, "float32")
+    listed = load_pickle(archive, "constants", name, "float32")
+    constants = ScriptObject("CONSTANTS", {f"c{i}": value for i, value in enumerate(listed)})
+    source = _Source(archive, folder)
+    tensors = list(_checked_tensors([root, constants], source))
+    methods = {x.name: x for x in source(root.path).body if isinstance(x, ast.FunctionDef)}
+    if (method := next((methods[x] for x in _ENTRY_POINTS if x in methods), None)) is None:
+        raise UnsupportedError("has no forward method")
+    examples = []
+    if f"{folder}/traced_inputs.pkl" in archive.namelist():
+        examples = load_pickle(archive, "traced_inputs", name, "shapes").get(method.name, [])
+    arguments = _arguments(method, examples)
+    inputs = {x.name: x.example for x in Run().meter.leaves(arguments) if isinstance(x, _Input)}
+    if len(inputs) > _MOST_INPUTS:
+        raise PastLimitError(f"it is over the limit of {_MOST_INPUTS} inputs")
+
+    def forward(run: Run, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        filled = torch.utils._pytree.tree_map_only(_Input, lambda x: given[x.name], arguments)
+        result = Interpreter(run, source, constants).call_method(root, method.name, **filled)
+        if isinstance(result, NamedValues):
+            result = dict(zip(result.names, result, strict=True))
+        parts = result.items() if isinstance(result, dict) else [("", result)]
+        return {
+            str(key) + f"_{i}" * (len(found) > 1) if key != "" else str(i): tensor
+            for key, value in parts
+            for found in [[x for x in run.meter.leaves(value) if isinstance(x, Tensor)]]
+            for i, tensor in enumerate(found)
+        }
+
+    return Program(inputs, forward, [*_sizes(tensors, source)])
+
+
+def _checked_tensors(values: list[Any], source: _Source) -> Iterator[Tensor]:
+    """Every tensor of every module. A module that loading or calling would alter is refused."""
+    seen: set[ScriptObject] = set()
+    while values:
+        value = values.pop()
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, ScriptObject) and value not in seen:
+            seen.add(value)
+            values.append(value.attributes)
+    for path in {value.path for value in seen} - {"CONSTANTS"}:
+        if path.startswith("__torch__.torch.classes."):
+            raise UnsupportedError(f"holds a {one_line(path[10:], 80)}, which rlaudit does not run")
+        for member in source(path).body:
+            match member:
+                case ast.FunctionDef("__setstate__" as odd) | ast.Assign(
+                    [ast.Name("__forward_hooks__" | "__forward_pre_hooks__" as odd)]
+                ):
+                    raise UnsupportedError(f"has a module with {odd}, which rlaudit does not run")
+
+
+def _sizes(tensors: list[Tensor], source: _Source) -> Iterator[int]:
+    """The sides of its tensors, the whole numbers in its source, and the volumes of its shapes."""
+    for tensor in tensors:
+        yield from tensor.shape
+        if not tensor.is_floating_point() and 0 < tensor.numel() <= 2**16:
+            yield int(tensor.max()) + 1
+    for definitions in source.files.values():
+        for node in (node for x in definitions.values() for node in ast.walk(x)):
+            if isinstance(node, ast.Constant) and isinstance(node.value, int):
+                yield from (node.value, node.value + 1)
+            elif isinstance(node, ast.List) and len(node.elts) <= 8:
+                numbers = (x.value for x in node.elts if isinstance(x, ast.Constant))
+                yield math.prod(n for n in numbers if isinstance(n, int) and n < 2**31)
+
+
+class _Input:
+    """The place of a tensor among the arguments."""
+
+    def __init__(self, name: str, example: Any) -> None:
+        self.name, self.example = name, example if isinstance(example, Tensor) else None
+
+
+def _arguments(method: ast.FunctionDef, examples: list[Any]) -> dict[str, Any]:
+    """By name. One with a default keeps it, unless it is memory or asks for a fixed action."""
+    declared, arguments = method.args.args[1:], dict[str, Any]()
+    for i, argument in enumerate(declared):
+        name, example = argument.arg, examples[i] if i < len(examples) else None
+        optional = len(declared) - i <= len(method.args.defaults)
+        if re.fullmatch(r"(is_)?deterministic", name) and example is None:
+            arguments[name] = True
+        elif not optional or not i or looks_like_memory(name):
+            arguments[name] = _argument(name, argument.annotation, example, method)
+    return arguments
+
+
+def _argument(name: str, kind: ast.expr | None, example: Any, method: ast.FunctionDef) -> Any:
+    match kind:
+        case ast.Name("Tensor"):
+            return _Input(name, example)
+        case ast.Subscript(ast.Name("Optional"), inner):
+            return _argument(name, inner, example, method)
+        case ast.Subscript(ast.Name("Tuple"), ast.Tuple(parts)):
+            return tuple(
+                _argument(f"{name}_{i}", part, example and example[i], method)
+                for i, part in enumerate(parts)
+            )
+        case ast.Subscript(ast.Name("List")) if example:
+            return [_Input(f"{name}_{i}", part) for i, part in enumerate(example)]
+        case ast.Subscript(ast.Name("Dict")):
+            keys = example or {
+                node.slice.value: None
+                for node in ast.walk(method)
+                if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
+                if isinstance(node.value, ast.Name) and node.value.id == name
+            }
+            return {key: _Input(str(key), part) for key, part in keys.items()}
+    raise UnsupportedError(f"takes '{one_line(name, 60)}', which is not a tensor")
