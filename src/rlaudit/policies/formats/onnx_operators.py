@@ -49,7 +49,7 @@ def _cast(a: Attributes, x: Tensor) -> Tensor:
         raise ValueError(f"it casts to the type numbered {a['to']}")
     dtype = _TYPES[a["to"]]
     if dtype in (torch.uint16, torch.uint32):
-        return x.long() % 256**dtype.itemsize
+        return torch.remainder(x.long(), 256**dtype.itemsize)
     if not dtype.is_floating_point:
         return x.bool() if dtype == torch.bool else x.long().to(dtype).long()
     if dtype.itemsize == 1 and a.get("saturate", 1):

@@ -90,7 +90,7 @@ def named_arguments(func: Any, args: Any, kwargs: Arguments) -> Arguments:
     return defaults | {x.name: value for x, value in zip(schema, args, strict=False)}
 
 
-class _Tracer(Dispatch):
+class _Tracer(Dispatch):  # type: ignore[no-untyped-call]
     def __init__(self, graph: Recording, noise: bool) -> None:
         super().__init__()
         self._graph, self._noise = graph, noise

@@ -92,7 +92,7 @@ def _stored_tensors(archive: zipfile.ZipFile, folder: str, name: str) -> dict[st
     for entry in archive.namelist():
         old = entry in ("serialized_state_dict.pt", "serialized_constants.pt")
         if old or entry in (f"{folder}/data/weights/model.pt", f"{folder}/data/constants/model.pt"):
-            saved = load_saved(content, name) if (content := read_entry(archive, entry)) else {}
+            saved = load_saved(file, name) if (file := read_entry(archive, entry)) else {}
             tensors |= {key: widen(tensor) for key, tensor in saved.items()}
     return tensors
 
@@ -117,7 +117,7 @@ def _tagged(union: dict[str, Any]) -> tuple[str, Any]:
 def _run_graph(graph: Any, values: dict[str, Any], run: Run) -> None:
     for node in graph["nodes"]:
         run.meter.step(1 + len(node["inputs"]))
-        args, kwargs = [], {}
+        args, kwargs = [], dict[str, Any]()
         for given in node["inputs"]:
             value = _argument(given["arg"], values)
             if kwargs or given.get("kind") == _KEYWORD or given["name"] in _KEYWORDS:

@@ -21,6 +21,7 @@ from rlaudit.policies.graph.translation import Arguments
 
 MAX_STEPS = 100_000
 _MAX_RANK = 16
+_MASKS = (torch.bool, torch.uint8)
 _WORK_A_VALUE = 16
 """Reading a value from memory takes about as long as this many multiplications."""
 
@@ -115,7 +116,7 @@ def _cost(name: str, a: Arguments, given: list[Tensor], pointwise: bool) -> tupl
         case "linspace":
             return a["steps"], 0
         case "eye":
-            return _volume([a["n"], a.get("m", a["n"])]), 0
+            return _volume([a["n"], a["m" if "m" in a else "n"]]), 0
     x, values = given[0], _volume(given[0].shape)
     match name:
         case "mm" | "bmm" | "addmm":
@@ -132,18 +133,15 @@ def _cost(name: str, a: Arguments, given: list[Tensor], pointwise: bool) -> tupl
             return _volume(n + pads[2 * i] + pads[2 * i + 1] for i, n in sides), 0
         case "index" | "index_put_":
             whole = [i for i in a["indices"] if i is not None and i.dtype not in _MASKS]
-            sides = zip(x.shape, [*a["indices"], *[None] * x.ndim], strict=False)
+            indexed = zip(x.shape, [*a["indices"], *[None] * x.ndim], strict=False)
             if len(whole) == sum(i is not None for i in a["indices"]):
-                values = _volume(n for n, i in sides if i is None)
+                values = _volume(n for n, i in indexed if i is None)
             return values * _broadcast(whole), 0
         case "index_select" | "embedding":
             return values // _volume([x.shape[a.get("dim", 0)]]) * _volume(given[1].shape), 0
         case _ if pointwise or name in ("masked_fill", "where", "_prelu_kernel"):
             return _broadcast(given), 0
     return sum(_volume(x.shape) for x in given), 0
-
-
-_MASKS = (torch.bool, torch.uint8)
 
 
 def _window_cost(a: Arguments, x: Tensor) -> tuple[int, int]:

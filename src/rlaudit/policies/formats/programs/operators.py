@@ -180,7 +180,7 @@ class Operators:
         return torch.randn(shape, generator=self._generator)
 
     def _normal(self, mean: Any, std: Any = 1.0) -> Any:
-        shape = torch.broadcast_tensors(torch.as_tensor(mean), torch.as_tensor(std))[0].shape
+        shape = torch.as_tensor(mean + std).shape
         return mean + std * self.noise(shape)
 
     def _argmax(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -205,7 +205,10 @@ class Operators:
         self.meter.call()
         parts, gates = (memory, 4) if name == "lstm_cell" else ([memory], 3)
         rows, units = parts[0].shape
-        wanted = [(gates * units, weights[0].shape[1]), (gates * units, units)]
+        wanted: list[tuple[int, ...]] = [
+            (gates * units, weights[0].shape[1]),
+            (gates * units, units),
+        ]
         wanted += [(gates * units,)] * (len(weights) - 2)
         self.gap = weights[0].shape[1] - x.shape[-1]
         if (

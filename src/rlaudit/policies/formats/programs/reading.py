@@ -1,6 +1,7 @@
 """From a program of either kind to a policy."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
@@ -58,7 +59,7 @@ def _traced(
     def feed(port: Port, copies: int = 1) -> Feed:
         example = examples[port.name]
         whole = "bool" if example.dtype == torch.bool else "int"
-        kind = whole if port.whole else "float"
+        kind: Any = whole if port.whole else "float"
         return Feed(name=port.name, shape=list(port.shape), kind=kind, copies=copies)
 
     given = [feed(port, port.copies) for port in (*signature.observations, *signature.masks)]
@@ -66,7 +67,7 @@ def _traced(
     sizes = [x.size for x in (*given, *carried)]
 
     def step(x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
-        *parts, remembered = torch.cat([x, before]).split([*sizes, memory.size])
+        *parts, remembered = torch.split(torch.cat([x, before]), [*sizes, memory.size])
         run = memory.recall(remembered)
         inputs = {name: torch.zeros_like(example) for name, example in examples.items()}
         inputs |= {port.name: run.operators.noise(port.shape) for port in signature.noise}
