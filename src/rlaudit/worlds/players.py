@@ -24,7 +24,7 @@ def unchanged(steps: Array, rows: Array, values: Any) -> Any:
 class Interventions:
     """Changes to what a player observes, to its memory before a step, and to its actions.
 
-    Memory is None at the first step. A changed action is still made legal.
+    Memory is None at the first step, and if there is none. A changed action is still made legal.
     """
 
     observations: Intervention = unchanged
@@ -61,7 +61,7 @@ class Player:
     ) -> None:
         self.seat, self.space, self.policy, self._changes = seat, space, policy, changes
         self.steps, self.replaced, self.masked = np.zeros(games, int), 0, False
-        self.memory: Array = np.zeros((games, 0), bool)
+        self.memory: Array = np.zeros((games, 0), np.float32)
         self._passive = passive(space, games)
         self._all_legal = np.broadcast_to(True, (games, sum(choices(space))))
         self._places: list[tuple[Array, Array]] = []
@@ -70,24 +70,30 @@ class Player:
     def act(self, match: Match, rows: Array) -> Array:
         """Actions for the games `rows`, of which all or none are at this player's first step."""
         steps, mask, changes = self.steps[rows], match.masks(rows, self.seat), self._changes
-        observations, actions = None, self._passive[: len(rows)]
-        if self.policy is not None:
+        if self.policy is None:
+            observations, actions = None, self._passive[: len(rows)]
+        else:
             observations = changes.observations(steps, rows, match.observe(rows, self.seat))
-            memory = self.memory.take(rows, axis=0) if steps[0] else None
+            memory = self.memory[rows] if self.memory.size and steps[0] else None
             memory = changes.memory(steps, rows, memory)
             actions, memory = self.policy.step(observations, memory, mask=mask)
-            self._remember(rows, memory)
+            if memory.size:
+                self._remember(rows, memory)
             if mask is not None:
                 illegal = made_legal(self.space, actions, mask) != actions
                 self.replaced += int(illegal.reshape(len(rows), -1).any(axis=1).sum())
-        actions = made_legal(self.space, changes.actions(steps, rows, actions), mask)
-        self.steps[rows], self.masked = steps + 1, self.masked or mask is not None
+        actions = changes.actions(steps, rows, actions)
+        if mask is not None:
+            actions, self.masked = made_legal(self.space, actions, mask), True
+        self.steps[rows] = steps + 1
         if self._log:
             self._places.append((steps, rows))
-            legal = self._all_legal[: len(rows)] if mask is None else mask
-            step = {"observations": observations, "actions": actions, "masks": legal}
-            for name, column in self._log.items():
-                column.append(step[name])
+        if "observations" in self._log:
+            self._log["observations"].append(observations)
+        if "actions" in self._log:
+            self._log["actions"].append(actions)
+        if "masks" in self._log:
+            self._log["masks"].append(self._all_legal[: len(rows)] if mask is None else mask)
         return actions
 
     def logged(self, name: str) -> tuple[Array, Array]:
@@ -105,6 +111,5 @@ class Player:
     def _remember(self, rows: Array, memory: Array) -> None:
         if memory.shape[1:] != self.memory.shape[1:]:
             self.memory = np.zeros((len(self.steps), *memory.shape[1:]), memory.dtype)
-        if memory.size:
-            self.memory = self.memory.astype(np.result_type(self.memory, memory), copy=False)
-            self.memory[rows] = memory
+        self.memory = self.memory.astype(np.result_type(self.memory, memory), copy=False)
+        self.memory[rows] = memory
