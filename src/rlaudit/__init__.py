@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rlaudit.policies.policy import Policy
     from rlaudit.privacy.audit import audit_privacy
     from rlaudit.privacy.defences.defend import defend
+    from rlaudit.privacy.splits import split
     from rlaudit.reports.page import write_report
     from rlaudit.safety.audit import check
     from rlaudit.suites.run import audit_suite
@@ -52,6 +53,7 @@ __all__ = [
     "running",
     "save_policy",
     "scan",
+    "split",
     "verify",
     "write_report",
 ]
@@ -77,6 +79,7 @@ _HOMES = {
     "running": "execution.tasks",
     "save_policy": "policies.loading",
     "scan": "backdoor.opponent.scan",
+    "split": "privacy.splits",
     "verify": "ownership.fingerprint.verify",
     "write_report": "reports.page",
 }

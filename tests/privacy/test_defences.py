@@ -18,7 +18,7 @@ from rlaudit_studies.privacy.leaks import log_play, train_on
 
 def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rlaudit.privacy.defences.defend._WATCHED_STEPS", 3000)
+    monkeypatch.setattr("rlaudit.privacy.defences.methods._WATCHED_STEPS", 3000)
     environment = open_environment("CartPole-v1")
     balance = wrap_live(lambda seen: (seen @ [0.1, 0.5, 10, 2] > 0).astype(int))
     data = log_play(balance, environment, 120, 20, Seed(0))

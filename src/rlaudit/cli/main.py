@@ -25,6 +25,7 @@ for _command in (
     ownership.fingerprint,
     ownership.verify,
     ownership.lineage,
+    privacy.split,
     privacy.privacy,
     privacy.defend,
     backdoor.scan,

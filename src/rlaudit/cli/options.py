@@ -43,6 +43,7 @@ Seed = Annotated[int, Option(min=0, max=2**63, help="The same seed gives the sam
 SecretSeed = Annotated[int | None, Option(min=0, max=2**63, help="Default: a secret one.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write an HTML report.")]
+ShowIds = Annotated[bool, Option("--show-ids", help="Let the report name episodes and people.")]
 
 
 def parse_env_kwargs(text: str | None) -> dict[str, Any] | None:

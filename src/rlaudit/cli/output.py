@@ -50,11 +50,18 @@ def check_out(out: Path, report: Path | None, *, force: bool) -> None:
         raise InputError("--out and --report name one file. Give each its own.")
 
 
-def finish(result: "Result", as_json: bool, report: Path | None = None, status: int = 0) -> None:
+def finish(
+    result: "Result",
+    as_json: bool,
+    report: Path | None = None,
+    status: int = 0,
+    *,
+    show_ids: bool = False,
+) -> None:
     """Write the report, print `result`, and exit with its verdict's status, or else `status`."""
     with printing_after(result, as_json):
         if report is not None:
-            rlaudit.write_report(result, report)
+            rlaudit.write_report(result, report, show_ids=show_ids)
     raise typer.Exit(VERDICT_STATUS.get(getattr(result, "verdict", ""), status))
 
 

@@ -1,9 +1,9 @@
 """The privacy commands. Each imports its work late, to keep `--help` quick."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 import rlaudit
 from rlaudit.cli import options as o
@@ -12,9 +12,21 @@ from rlaudit.cli.output import check_out, finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
 
-_HOLDOUT = "Others from the same source, which it never saw."
-
-Members = Annotated[Path, Option(metavar="DATA", help="Trajectories that it was trained on.")]
+Members = Annotated[
+    Path | None, Option(metavar="DATA", help="Trajectories that it was trained on.")
+]
+Holdout = Annotated[
+    Path | None, Option(metavar="DATA", help="Others from the same source, which it never saw.")
+]
+Data = Annotated[
+    Path | None, Option("--data", metavar="DATA", help="All the trajectories; give --split too.")
+]
+SplitName = Annotated[
+    str | None,
+    Option(
+        "--split", metavar="SPLIT", help="What `rlaudit split` wrote, a column, or a list of ids."
+    ),
+]
 Group = Annotated[
     str | None, Option(metavar="COLUMN", help="Who made each trajectory; each counts once.")
 ]
@@ -23,7 +35,11 @@ RandomSplit = Annotated[
 ]
 RecipeName = Annotated[
     str | None,
-    Option(metavar="NAME", help="How to train shadows: imitation, bcq, td3+bc or module:function."),
+    Option(
+        metavar="NAME",
+        help="How to train shadows: imitation, bcq, td3+bc, discrete-bcq, discrete-cql or "
+        "module:function.",
+    ),
 ]
 RecipeSteps = Annotated[
     int | None,
@@ -31,11 +47,53 @@ RecipeSteps = Annotated[
 ]
 
 
+def split(
+    *,
+    data: Annotated[Path, Argument(metavar="DATA", help="All the trajectories.")],
+    out: Annotated[Path, Option(metavar="SPLIT", help="Where to save the split, as JSON.")],
+    group: Group = None,
+    holdout_share: Annotated[float, Option(help="The chance of being held out.")] = 0.5,
+    force: Annotated[bool, Option("--force", help="Overwrite an existing split.")] = False,
+    columns: Columns,
+    seed: Annotated[int | None, Option(min=0, max=2**63, help="Default: a new one.")] = None,
+    json: o.Json = False,
+    report: o.Report = None,
+    running: Running,
+) -> None:
+    """Flip a coin for each episode or person before training, for an exact privacy audit."""
+
+    with working(running, report):
+        check_out(out, report, force=force)
+        drawn = rlaudit.split(
+            columns.trajectories(data, group),
+            group=group,
+            holdout_share=holdout_share,
+            out=out,
+            force=force,
+            seed=seed,
+        )
+    finish(drawn, json, report)
+
+
+def _sets(
+    columns: Columns, group: str | None, split: str | None, **paths: Path | None
+) -> dict[str, Any]:
+    """The keywords that give the data, read with the labels that the split needs."""
+    from rlaudit.privacy.splits import labels_for
+
+    group, labels = (group, []) if split is None else labels_for(split, group)
+    given = {role: path for role, path in paths.items() if path is not None}
+    loaded = {role: columns.trajectories(x, group, labels=labels) for role, x in given.items()}
+    return {**loaded, "split": split}
+
+
 def privacy(
     *,
     policy: o.PolicyName,
-    members: Members,
-    holdout: Annotated[Path | None, Option(metavar="DATA", help=_HOLDOUT)] = None,
+    data: Data = None,
+    split: SplitName = None,
+    members: Members = None,
+    holdout: Holdout = None,
     env: o.Env = None,
     group: Group = None,
     random_split: RandomSplit = False,
@@ -51,6 +109,10 @@ def privacy(
     recipe_steps: RecipeSteps = None,
     shadows: Annotated[int, Option(metavar="N", help="How many to train; an even number.")] = 4,
     batch_size: Annotated[int, Option(metavar="N", help="For the test of whole batches.")] = 50,
+    max_queries: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="The most observations to send to code or a URL."),
+    ] = None,
     env_kwargs: o.EnvKwargs = None,
     columns: Columns,
     reading: Reading,
@@ -58,6 +120,7 @@ def privacy(
     seed: o.Seed = 0,
     json: o.Json = False,
     report: o.Report = None,
+    show_ids: o.ShowIds = False,
     running: Running,
 ) -> None:
     """Test whether a policy gives away which trajectories it was trained on."""
@@ -65,8 +128,7 @@ def privacy(
     with working(running, report):
         result = rlaudit.audit_privacy(
             reading.policy(policy),
-            columns.trajectories(members, group),
-            None if holdout is None else columns.trajectories(holdout, group),
+            **_sets(columns, group, split, members=members, holdout=holdout, data=data),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             group=group,
@@ -77,27 +139,32 @@ def privacy(
             recipe_steps=recipe_steps,
             shadows=shadows,
             batch_size=batch_size,
+            max_queries=max_queries,
             alpha=alpha,
             seed=seed,
         )
-    finish(result, json, report)
+    finish(result, json, report, show_ids=show_ids)
 
 
 def defend(
     *,
     policy: o.PolicyName,
-    members: Members,
-    holdout: Annotated[Path, Option(metavar="DATA", help=_HOLDOUT)],
+    data: Data = None,
+    split: SplitName = None,
+    members: Members = None,
+    holdout: Holdout = None,
     env: o.Env = None,
     defence: Annotated[
         list[str] | None,
         Option(
             metavar="KIND:N",
-            help="early-stopping:SHARE, distillation:WIDTH or dp-sgd:EPSILON. Repeatable.",
+            help="early-stopping:SHARE, smaller-model:WIDTH, distillation:WIDTH or dp-sgd:EPSILON. "
+            "Repeatable.",
         ),
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="POLICY", help="Where to save the chosen defence's policy.")
+        Path | None,
+        Option(metavar="POLICY", help="Where to save the best: .onnx, .pt or any name."),
     ] = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
     group: Group = None,
@@ -110,17 +177,17 @@ def defend(
     seed: o.SecretSeed = None,
     json: o.Json = False,
     report: o.Report = None,
+    show_ids: o.ShowIds = False,
     running: Running,
 ) -> None:
-    """Compare defences by leakage and return, and save the best. Status 3 if none will do."""
+    """Compare defences by leakage and usefulness, and save the best. Status 3 if none will do."""
 
     with working(running, report):
         if out is not None:
             check_out(out, report, force=force)
         defended = rlaudit.defend(
             reading.policy(policy),
-            columns.trajectories(members, group),
-            columns.trajectories(holdout, group),
+            **_sets(columns, group, split, members=members, holdout=holdout, data=data),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             defences=defence or (),
@@ -133,5 +200,5 @@ def defend(
         chosen = defended.result.chosen
         if out is not None and chosen is not None:
             rlaudit.save_policy(defended.policies[chosen], out, force=force)
-    settled = chosen is not None and defended.result.blind.passed
-    finish(defended.result, json, report, status=0 if settled else 3)
+    settled = chosen is not None and defended.result.measures_leakage
+    finish(defended.result, json, report, status=0 if settled else 3, show_ids=show_ids)

@@ -39,12 +39,13 @@ class Reports:
         if self.junit is not None:
             check_replaceable(self.junit, "JUnit")
 
-    def write(self, result: "CheckResult | SuiteResult") -> None:
+    def write(self, result: "CheckResult | SuiteResult", *, show_ids: bool = False) -> None:
         from rlaudit.reports.ci import write_junit, write_sarif
+        from rlaudit.reports.privacy_words import without_ids
 
         if self.report is not None:
-            rlaudit.write_report(result, self.report)
+            rlaudit.write_report(result, self.report, show_ids=show_ids)
         if self.sarif is not None:
-            write_sarif(result, self.sarif)
+            write_sarif(without_ids(result), self.sarif)
         if self.junit is not None:
-            write_junit(result, self.junit)
+            write_junit(without_ids(result), self.junit)

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import rlaudit
+from rlaudit.cli import options as o
 from rlaudit.cli.output import printing_after, working
 from rlaudit.cli.reporting import Reports
 from rlaudit.cli.running import Running
@@ -26,6 +27,7 @@ def audit(
     alpha: Annotated[float | None, Option(help=_ALPHA)] = None,
     seed: Annotated[int | None, Option(min=0, max=2**63, help="Default: the file's, or 0.")] = None,
     reports: Reports,
+    show_ids: o.ShowIds = False,
     running: Running,
 ) -> None:
     """Run several audits over many policies, corrected for testing many.
@@ -41,7 +43,7 @@ def audit(
             check_card(markdown)
         result = rlaudit.audit_suite(file, trust=trust, alpha=alpha, seed=seed)
     with printing_after(result, reports.json):
-        reports.write(result)
+        reports.write(result, show_ids=show_ids)
         if markdown is not None:
             write_card(result, markdown)
     if result.status == 2:

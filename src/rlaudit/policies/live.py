@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +18,7 @@ from rlaudit.policies.choosing import choose
 from rlaudit.policies.fitting import check_unit, settled, stretched, without_unit_note
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
-from rlaudit.policies.formats.user_modules import run_module
+from rlaudit.policies.formats.user_modules import evaluating, run_module
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy, plain_settings
 from rlaudit.policies.spaces import (
@@ -127,7 +127,9 @@ def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
         dictionaries=policy._dictionaries,
     )
     network = policy.module.as_network(told) if policy.module else None
-    return told if network is None else network
+    settled_policy = told if network is None else network
+    settled_policy.loss = policy.loss
+    return settled_policy
 
 
 def traced_if_possible(policy: Policy) -> Policy:
@@ -168,7 +170,19 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
         declared[0] = supported(declared[0], what, dictionary=True)
     kinds = (Box, Discrete, MultiDiscrete, MultiBinary)
     observations, actions = (x if isinstance(x, kinds) else None for x in declared)
-    return LivePolicy(step, origin, observations, actions, dictionaries=dictionaries, module=module)
+    live = LivePolicy(step, origin, observations, actions, dictionaries=dictionaries, module=module)
+    if inspect.isroutine(getattr(thing, "loss", None)):
+        live.loss = partial(_own_loss, thing)
+    return live
+
+
+def _own_loss(thing: Any, observations: Array, actions: Array) -> Array:
+    if not isinstance(thing, torch.nn.Module):
+        return _to_numpy(thing.loss(observations.copy(), actions.copy()))
+    like = next(thing.parameters(), torch.zeros(()))
+    logged = torch.tensor(actions).to(like if actions.dtype.kind == "f" else like.device)
+    with evaluating(thing):
+        return _to_numpy(cast(Any, thing).loss(torch.tensor(observations).to(like), logged))
 
 
 def call_with(function: Callable[..., Any], *arguments: Any, mask: Any, rng: Any) -> Any:

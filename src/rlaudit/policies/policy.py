@@ -1,6 +1,6 @@
 """The one interface through which every audit sees a policy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -92,6 +92,8 @@ class Policy:
     observation_space: Space | None
     action_space: Space | None
     origin: Origin
+    loss: Callable[[Array, Array], Array] | None = None
+    """Of observations and actions, if the user's own object has a method of that name."""
 
     def act(self, observations: Observations, *, mask: ArrayLike | None = None) -> Array:
         """The actions of `step`. A policy with memory answers as at the start of an episode."""

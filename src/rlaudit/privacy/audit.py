@@ -6,31 +6,32 @@ from typing import Any
 
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.served.endpoint import Limits
+from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.privacy import metrics
-from rlaudit.privacy.attacks.blind import LEVEL, blind_control
 from rlaudit.privacy.attacks.scores import Scores
 from rlaudit.privacy.attacks.shadows import random_half, train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings, run_attack
-from rlaudit.privacy.pool import Case, open_case
+from rlaudit.privacy.case import Case, open_case
+from rlaudit.privacy.controls import LEVEL, blind_control
 from rlaudit.privacy.result import Attack, BlindControl, PrivacyResult, Threat
-from rlaudit.privacy.verdict import Evidence, conclude
+from rlaudit.privacy.splits import Data, SplitLike, open_sets
+from rlaudit.privacy.verdict import Evidence, is_random
+from rlaudit.privacy.wording import conclude, notes
 from rlaudit.stats.roc import auc, tpr_at_fpr
-from rlaudit.storage.files import StrPath
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
-from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import EnvLike
-
-_NOT_RANDOM = (
-    "The p-value is exact only if the two sets were split at random. If they were, say so "
-    "with --random-split, which also gives a bound on epsilon."
-)
 
 
 def audit_privacy(
     policy: object,
-    members: Trajectories | StrPath,
-    holdout: Trajectories | StrPath | None = None,
+    members: Data | None = None,
+    holdout: Data | None = None,
     *,
+    data: Data | None = None,
+    split: SplitLike | None = None,
     env: EnvLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     group: str | None = None,
@@ -41,6 +42,7 @@ def audit_privacy(
     recipe_steps: int | None = None,
     shadows: int = 4,
     batch_size: int = 50,
+    max_queries: int | None = None,
     alpha: float = DEFAULT_ALPHA,
     seed: int = 0,
 ) -> PrivacyResult:
@@ -50,6 +52,8 @@ def audit_privacy(
         policy: A policy, or anything that `load_policy` takes.
         members: The trajectories that it was trained on.
         holdout: Others from the same source. Without them, the recipe is audited instead.
+        data: All the trajectories, in place of `members` and `holdout`.
+        split: Divides `data`: what `split` drew or its file, a label, or the members' ids.
         env: A Gymnasium id, or a function that makes an environment, for an attacker who watches.
         env_kwargs: Settings for that environment.
         group: The label of whoever made each trajectory. Each group then counts once.
@@ -60,16 +64,17 @@ def audit_privacy(
         recipe_steps: Gradient steps of a built-in recipe.
         shadows: How many shadows to train; an even number.
         batch_size: How many units make a batch, in the test of whole batches.
+        max_queries: The most observations to send to a served policy or to code.
         alpha: How often a finding may be wrong about an innocent policy.
         seed: The same seed gives the same result.
     """
     check_alpha(alpha)
-    settings = AttackSettings(threat, attack, shadows, batch_size, group)
+    settings = AttackSettings(threat, attack, shadows, batch_size, group, max_queries)
     shadow_seed, split_seed, attack_seed, blind_seed, batch_seed = Seed(seed).split(5)
-    case = open_case(policy, members, holdout, env, env_kwargs, group, plays=settings.watches)
-    case = replace(case, random_split=random_split)
+    sets = open_sets(members, holdout, data, split, group, random_split)
+    case = open_case(_limited(policy, max_queries), sets, env, env_kwargs, plays=settings.watches)
     trainer = recipe_for(case.policy, recipe, recipe_steps)
-    if holdout is None:
+    if sets.holdout is None:
         case = _retrained_on_half(case, trainer, split_seed)
     trained = train_shadows(case.pool, trainer, shadows, shadow_seed)
     scores = run_attack(case, trained, settings, attack_seed)
@@ -77,12 +82,19 @@ def audit_privacy(
     return _result(case, trainer, settings, scores, blind, alpha, batch_seed)
 
 
+def _limited(policy: object, max_queries: int | None) -> Policy:
+    loaded = as_policy(policy)
+    if isinstance(loaded, ServedPolicy) and max_queries is not None:
+        return loaded.connected(Limits(max_queries=max_queries))
+    return loaded
+
+
 def _retrained_on_half(case: Case, trainer: Recipe, seed: Seed) -> Case:
     """The case of a new policy, which the recipe trains on a random half of the pool."""
     half_seed, training_seed = seed.split(2)
     labels = replace(case.labels, member=random_half(case.pool, half_seed))
     (policy,) = trainer(case.pool, labels.member[None], [training_seed])
-    return replace(case, policy=policy, labels=labels, random_split=True, audited="recipe")
+    return replace(case, policy=policy, labels=labels, split="drawn", audited="recipe")
 
 
 def _result(
@@ -95,16 +107,27 @@ def _result(
     seed: Seed,
 ) -> PrivacyResult:
     member, chosen = case.labels.member, scores.by_attack[settings.attack]
-    leak = metrics.leakage(chosen, member, random_split=case.random_split and blind.passed)
-    sizes, of_recipe, origin = case.labels.sizes, case.audited == "recipe", case.policy.origin
+    random_split, sizes = is_random(case.split, blind.passed), case.labels.sizes
+    leak = metrics.leakage(chosen, case, random_split=random_split)
     evidence = Evidence(
-        sizes, leak.p_value, leak.auc, blind.passed, of_recipe, origin.lacks_statistics
+        sizes,
+        rank_p_value=leak.p_value,
+        auc=leak.auc,
+        split=case.split,
+        control_auc=blind.auc,
+        control_dimensions=blind.dimensions,
+        sets_alike=blind.passed,
+        of_recipe=case.audited == "recipe",
+        lacks_statistics=case.policy.origin.lacks_statistics,
+        noisy=scores.noisy,
     )
-    units = "trajectories" if settings.group is None else "groups"
+    name = trainer.name if evidence.of_recipe else case.policy.origin.name
     return PrivacyResult(
-        **dict(leak),
-        **conclude(evidence, alpha, trainer.name if of_recipe else origin.name, units),
-        p_value_kind="exact" if case.random_split else "approximate",
+        **(dict(leak) | conclude(evidence, alpha, name, case.units)),
+        rank_p_value=leak.p_value,
+        split=case.split,
+        samples=scores.samples,
+        chunk=scores.chunk,
         alpha=alpha,
         audited=case.audited,
         threat=scores.threat,
@@ -118,14 +141,15 @@ def _result(
         duplicates=case.labels.duplicates,
         paper=scores.paper,
         scores=metrics.ranked(chosen, case.labels),
-        warnings=case.warnings + [_NOT_RANDOM] * (not case.random_split),
+        warnings=[*case.warnings, *scores.warnings, *notes(evidence, scores.samples)],
+        warnings_with_ids=case.warnings_with_ids,
         inputs=case.inputs,
         settings={
             "shadows": settings.shadows,
             "recipe": trainer.describe(),
             "blind_level": LEVEL,
-            "group": settings.group,
-            "random_split": case.random_split,
+            "group": case.group,
+            "random_split": case.split != "unknown",
         },
         seed=seed.root,
     )

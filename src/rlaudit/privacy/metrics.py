@@ -4,6 +4,7 @@ import numpy as np
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
+from rlaudit.privacy.case import Case
 from rlaudit.privacy.pool import Labels
 from rlaudit.privacy.result import Batches, Leakage, Rate, Score
 from rlaudit.stats.epsilon import epsilon_lower_bound
@@ -15,7 +16,8 @@ _BATCH_LEVEL = 0.01
 _MOST_BATCHES = 200
 
 
-def leakage(scores: Array, member: Array, *, random_split: bool) -> Leakage:
+def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
+    member, chance = case.labels.member, case.holdout_share and 1 - case.holdout_share
     members, holdout = scores[member], scores[~member]
     area, rates = auc(members, holdout), []
     for fpr in (0.01, 0.001):
@@ -23,7 +25,8 @@ def leakage(scores: Array, member: Array, *, random_split: bool) -> Leakage:
         tpr = interval and tpr_at_fpr(members, holdout, fpr)
         needed = negatives_needed(fpr)
         rates.append(Rate(fpr=fpr, tpr=tpr, interval=interval, holdout_needed=needed))
-    epsilon = epsilon_lower_bound(members, holdout, PrivateSettings.delta) if random_split else None
+    delta = PrivateSettings.delta
+    epsilon = epsilon_lower_bound(members, holdout, delta, chance) if random_split else None
     return Leakage(
         p_value=rank_sum_p_value(members, holdout),
         auc=area,

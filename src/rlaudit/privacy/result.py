@@ -2,11 +2,40 @@
 
 from typing import Literal
 
-from rlaudit.core.results import AuditResult, Frozen, Measurement
+from pydantic import ConfigDict, Field
+
+from rlaudit.core.results import AuditResult, Frozen, Measurement, Result
 from rlaudit.stats.intervals import Interval
 
 Threat = Literal["weights", "query", "watch"]
 Attack = Literal["combined", "paired", "lira", "rmia", "paper"]
+SplitKind = Literal["drawn", "stated", "unknown"]
+"""Drawn by `split` and checked, stated by the user to be random, or neither."""
+
+
+class Draw(Frozen):
+    """What is needed to flip a split's coins again, and to recognise its data."""
+
+    seed: int = Field(ge=0)
+    holdout_share: float = Field(gt=0, lt=1)
+    sha256: str
+    """Of the data's files."""
+    content: str
+    """A digest of its episodes, which survives saving them again."""
+
+
+class Split(Result):
+    """The ids of the episodes, or of the groups, in each set."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    kind: Literal["split"] = "split"
+    members: list[str]
+    holdout: list[str] = Field(default_factory=list)
+    """If empty, all the others."""
+    group: str | None = None
+    draw: Draw | None = None
+    warnings: list[str] = Field(default_factory=list)
 
 
 class Score(Frozen):
@@ -24,6 +53,9 @@ class BlindControl(Frozen):
     passed: bool
     p_value: float
     auc: float
+    """Of the best classifier that was tried: what the split alone could produce."""
+    dimensions: int = 0
+    """In how many directions it looked for a linear change in how actions depend on states."""
 
 
 class Rate(Frozen):
@@ -96,22 +128,53 @@ class PrivacyResult(AuditResult):
     paper: PaperMetrics | None
     scores: tuple[Score, ...]
     """Highest first."""
+    split: SplitKind = "unknown"
+    rank_p_value: float | None = None
+    """Of members against holdout. Unless the split is random, `p_value` is larger than this."""
+    samples: int = 1
+    """How often the policy was asked about each step."""
+    chunk: int = 1
+    """How many of the actions that followed each step were scored."""
+    warnings_with_ids: list[str] = Field(default_factory=list)
+    """Those of the warnings that may name an episode or a person."""
+
+
+class Estimate(Frozen):
+    value: float
+    interval: Interval
 
 
 class Defence(Leakage):
     name: str
-    mean_return: float
-    return_interval: Interval
+    mean_return: float | None
+    """None without a simulator, as is its interval."""
+    return_interval: Interval | None
     kept: float
-    """The share of the undefended return, measured from a random policy's."""
+    """The share of the undefended return, measured from a random policy's. Without a simulator,
+    the share of `held_out`, measured from the best constant action's."""
     promised_epsilon: float | None
+    held_out: Estimate | None = None
+    """Agreement with the holdout's logged actions, or the error on them."""
+    off_policy: Estimate | None = None
+    """What the holdout's rewards suggest that it would earn. This is no measured return."""
 
 
 class DefenceResult(Measurement):
     kind: Literal["defences"] = "defences"
     summary: str
     chosen: str | None
-    """The only defence tried, or else the tightest that keeps 90% of the return."""
+    """The only defence tried, or else the best that keeps 90% of the usefulness."""
     defences: list[Defence]
     """The first is the policy as it is."""
     blind: BlindControl
+    split: SplitKind = "unknown"
+    measure: Literal["return", "agreement", "error"] = "return"
+    constant: float | None = None
+    """The agreement or error of the best constant action."""
+    members_needed: int | None = None
+    """If no defence is both tight and useful, roughly how many members would make one so."""
+    warnings_with_ids: list[str] = Field(default_factory=list)
+
+    @property
+    def measures_leakage(self) -> bool:
+        return self.split == "drawn" or self.blind.passed

@@ -1,26 +1,75 @@
-"""The rule that turns the attack's result and the controls into a verdict, and its wording."""
+"""The rule that turns the attack's result and the controls into a verdict."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from rlaudit.stats.roc import detectable_auc
+from scipy import stats
+
+from rlaudit.core.results import Verdict
+from rlaudit.privacy.result import SplitKind
+from rlaudit.stats.roc import auc_deviation
 from rlaudit.stats.tests import PERMUTATIONS
 
 # With fewer units in a set, the blind control would miss all but the grossest difference.
 FEWEST = 10
-Outcome = Literal["leak", "no leak", "few", "recipe", "unlike", "alpha", "swapped", "unscaled"]
+# More data does not make the control see a kind of difference that it is blind to, so the margin
+# above it stops shrinking at this many units a set.
+_MOST_COUNTED = 300
+
+Outcome = Literal[
+    "leak", "no leak", "few", "recipe", "unlike", "split", "alpha", "swapped", "unscaled", "noisy"
+]
 
 
 @dataclass(frozen=True)
 class Evidence:
     sizes: tuple[int, int]
     """Of the members and of the holdout, in units."""
-    p_value: float
+    rank_p_value: float
     auc: float
+    split: SplitKind
+    control_auc: float = 0.5
+    control_dimensions: int = 0
     sets_alike: bool = True
+    """Whether the blind control passed."""
     of_recipe: bool = False
     lacks_statistics: bool = False
+    noisy: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return is_random(self.split, self.sets_alike)
+
+    @property
+    def p_value(self) -> float:
+        if self.exact:
+            return self.rank_p_value
+        return max(self.rank_p_value, beyond_control(self))
+
+
+def is_random(split: SplitKind, sets_alike: bool) -> bool:
+    """A recorded draw needs no control. The user's word holds unless the control belies it."""
+    return split == "drawn" or (split == "stated" and sets_alike)
+
+
+def beyond_control(evidence: Evidence) -> float:
+    """The p-value of "the attack's AUC is due to a difference between the sets".
+
+    A policy that saw other data may know the direction of that difference, whereas the control must
+    learn it from the sets. So the control is compared with what it would have reached, had the
+    difference been as large as the attack's AUC: a gap of d deviations, learned in p dimensions
+    from n and m units, shows as d^2 / sqrt(d^2 + p / n + p / m).
+    """
+    members, holdout = (min(size, _MOST_COUNTED) for size in evidence.sizes)
+    control = max(evidence.control_auc, 0.5)
+    if evidence.auc <= control:
+        return 1.0
+    gap = math.sqrt(2) * stats.norm.ppf(min(evidence.auc, 1 - 0.5 / (members * holdout)))
+    to_learn = evidence.control_dimensions * (1 / members + 1 / holdout)
+    expected = stats.norm.cdf(gap**2 / math.sqrt(gap**2 + to_learn) / math.sqrt(2))
+    deviation = auc_deviation((expected + control) / 2, members, holdout)
+    return float(stats.norm.sf((expected - control) / (math.sqrt(2) * deviation + 1e-12)))
 
 
 def decide(evidence: Evidence, alpha: float) -> Outcome:
@@ -30,54 +79,22 @@ def decide(evidence: Evidence, alpha: float) -> Outcome:
         return "few"
     if evidence.of_recipe:
         return "recipe"
-    if not evidence.sets_alike:
-        return "unlike"
     if evidence.p_value <= alpha:
         return "leak"
-    if evidence.p_value <= 1 / (1 + PERMUTATIONS):
+    if not (evidence.exact or evidence.sets_alike):
+        return "unlike"
+    if evidence.rank_p_value <= alpha:
+        return "split"
+    if evidence.rank_p_value <= 1 / (1 + PERMUTATIONS):
         return "alpha"
-    if evidence.p_value > 0.999 and evidence.auc < 0.5:
+    if evidence.rank_p_value > 0.999 and evidence.auc < 0.5:
         return "swapped"
+    if evidence.noisy:
+        return "noisy"
     return "unscaled" if evidence.lacks_statistics else "no leak"
 
 
-def conclude(evidence: Evidence, alpha: float, name: str, units: str) -> dict[str, Any]:
-    """The fields of a result that state the verdict. `name` is the policy's, or the recipe's."""
-    outcome, (members, holdout) = decide(evidence, alpha), evidence.sizes
-    ranking = f"an attacker ranks a member above a non-member {evidence.auc:.0%} of the time"
-    match outcome:
-        case "few":
-            summary = f"{members} member and {holdout} holdout {units} are too few to say."
-            power = f"Give at least {FEWEST} {units} in each set; 100 of each show a modest leak."
-        case "recipe":
-            found = f"it leaks: {ranking}" if evidence.p_value <= alpha else "no leak was detected"
-            summary = f"Without a holdout, the recipe ({name}) was audited in place of the policy, "
-            summary += f"by training it on a random half of the {units}, and {found}."
-            power = "Pass --holdout: trajectories from the same source that the policy never saw. "
-            power += "Halving the data tends to overstate the recipe's leak."
-        case "unlike":
-            summary = "Members and holdout differ even without the policy, so it cannot be blamed."
-            power = "Split one source at random, train on one part, and audit with the other."
-        case "leak":
-            summary = f"{name} gives away which {units} it was trained on: {ranking}."
-            power = "This is a lower bound: a better informed attacker may find more."
-        case "alpha":
-            summary = f"{name} seems to leak, but the test cannot reach alpha {alpha:g}: {ranking}."
-            power = "Use an alpha of 0.0001 or more."
-        case "swapped":
-            summary = f"{name} fits the holdout clearly better than it fits the members."
-            power = "Check that --members and --holdout are not swapped."
-        case "unscaled":
-            summary = f"Without its observation statistics, {name} does not act as it really would."
-            power = "Pass its VecNormalize file as --normalize."
-        case "no leak":
-            summary = f"This attack cannot tell {name}'s training {units} from the holdout."
-            power = (
-                f"With {members} members and {holdout} held out, an AUC of "
-                f"{detectable_auc(members, holdout, alpha):.2f} or more would be found four times "
-                "in five. This does not show that the policy is private."
-            )
-    verdict = {"leak": "finding", "no leak": "no_finding"}.get(outcome, "inconclusive")
-    subject = "policy that the recipe trained" if evidence.of_recipe else "policy"
-    null = f"The {subject} fits its members no better than it fits the holdout."
-    return {"verdict": verdict, "summary": summary, "power": power, "null": null}
+def verdict_of(outcome: Outcome) -> Verdict:
+    if outcome == "leak":
+        return "finding"
+    return "no_finding" if outcome == "no leak" else "inconclusive"

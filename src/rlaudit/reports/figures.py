@@ -31,8 +31,8 @@ def picture(result: Result) -> Picture | None:
         case DefenceResult():
             return Picture(
                 [draw(lambda axes: _trade_off(axes, result), 3.8)],
-                "Leakage against return, with 95% intervals. The best defence lies low and to "
-                "the right; an AUC of 0.5 is chance.",
+                f"Leakage against {result.measure}, with 95% intervals. The best defence lies low "
+                "and to the right; an AUC of 0.5 is chance.",
             )
         case PrivacyResult():
             return Picture(
@@ -93,8 +93,11 @@ def _trade_off(axes: Axes, result: DefenceResult) -> None:
     axes.axhline(0.5, color=INK, linestyle="--", linewidth=1)
     for row, marker in zip(result.defences, cycle("osD^vPX*")):
         colour = AUDITED if row.name in ("none", result.chosen) else OTHER
-        axes.plot(row.return_interval, [row.auc] * 2, color=colour, linewidth=1)
-        axes.plot([row.mean_return] * 2, row.auc_interval, color=colour, linewidth=1)
-        axes.plot(row.mean_return, row.auc, marker, color=colour, label=row.name)
-    axes.set(xlabel="return", ylabel="the attack's AUC")
+        worth = row.held_out.value if row.held_out else row.mean_return or 0
+        interval = row.held_out.interval if row.held_out else row.return_interval or ()
+        axes.plot(interval, [row.auc] * 2, color=colour, linewidth=1)
+        axes.plot([worth] * 2, row.auc_interval, color=colour, linewidth=1)
+        axes.plot(worth, row.auc, marker, color=colour, label=row.name)
+    axes.set(xlabel=result.measure, ylabel="the attack's AUC")
+    axes.xaxis.set_inverted(result.measure == "error")
     axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=2, handletextpad=0.2)

@@ -9,9 +9,11 @@ from importlib.resources import files
 import jinja2
 
 from rlaudit.core.results import Input, Result
+from rlaudit.privacy.result import DefenceResult
 from rlaudit.reports import words
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.figures import picture
+from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import entry_title
 from rlaudit.storage.files import StrPath, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
@@ -34,16 +36,20 @@ class Section:
     """The seed, the settings and the versions."""
 
 
-def write_report(results: Result | Iterable[Result], path: StrPath) -> None:
+def write_report(
+    results: Result | Iterable[Result], path: StrPath, *, show_ids: bool = False
+) -> None:
     """Write results as a self-contained HTML page.
 
     Args:
         results: What an audit, a suite, a defence, a repair or an evaluation returned, or several
             of those. Each gets a section, and so does each audit of a suite.
         path: The file to write. If it exists, it is replaced.
+        show_ids: Name the episodes and people that a privacy result names.
     """
     sections = []
-    for result in [results] if isinstance(results, Result) else results:
+    several = [results] if isinstance(results, Result) else results
+    for result in several if show_ids else map(without_ids, several):
         sections.append(section_of(result))
         if isinstance(result, SuiteResult):
             sections += [_entry_section(entry, result) for entry in result.audits]
@@ -65,6 +71,8 @@ def write_page(sections: Sequence[Section], path: StrPath) -> None:
 
 def section_of(result: Result) -> Section:
     run = result.model_dump(mode="json", include={"seed", "settings", "versions"})
+    if isinstance(result, DefenceResult):
+        del run["seed"]  # it gives away DP-SGD's noise, and a page is made to be handed on
     return Section(
         title=words.title(result),
         summary=words.summary(result),

@@ -1,22 +1,92 @@
-"""The rows of a privacy result, and of a comparison of defences."""
+"""The rows of a split, of a privacy result and of a comparison of defences."""
 
-from rlaudit.privacy.result import Decisions, DefenceResult, PrivacyResult, Rate
+import re
+from typing import Any, TypeVar
+
+from rlaudit.core.results import Result
+from rlaudit.privacy.result import (
+    Decisions,
+    Defence,
+    DefenceResult,
+    Estimate,
+    PrivacyResult,
+    Rate,
+    Split,
+)
+from rlaudit.suites.result import Entry, SuiteResult
 
 _THREATS = {
-    "weights": "holds the policy's weights",
-    "query": "asks for the policy's actions on chosen states",
-    "watch": "only watches the policy play",
+    "weights": "a copy of the policy's file",
+    "query": "a way to ask the policy for its action in any state",
+    "watch": "to watch the policy play, for thousands of steps",
+}
+_SPLITS = {
+    "drawn": "by recorded coin flips, which were checked",
+    "stated": "at random, by the user's word",
+    "unknown": "not known to be random",
 }
 _SHOWN = 10
+_NAMING = re.compile(r"(?i)\b(episode|such as member|and holdout) \S*\d\S*|'[^']+'")
+AnyResult = TypeVar("AnyResult", bound=Result)
+
+
+def without_ids(result: AnyResult) -> AnyResult:
+    """A copy to show to others, which names no episode and no person."""
+    update: dict[str, Any] = {}
+    if isinstance(result, SuiteResult):
+        update["audits"] = [_entry_without_ids(entry) for entry in result.audits]
+    if isinstance(result, PrivacyResult):
+        update["scores"] = tuple(score.model_copy(update={"id": ""}) for score in result.scores)
+    if isinstance(result, PrivacyResult | DefenceResult | Split):
+        # A result that does not list its warnings with ids is searched for them.
+        listed = "warnings_with_ids" in result.model_fields_set
+        naming = getattr(result, "warnings_with_ids", ()) if listed else None
+        hidden = [
+            x for x in result.warnings if (_NAMING.search(x) if naming is None else x in naming)
+        ]
+        note = f"Left out because they name episodes or people: {len(hidden)}. See --show-ids."
+        update["warnings"] = [x for x in result.warnings if x not in hidden] + [note] * bool(hidden)
+    return result.model_copy(update=update)
+
+
+def _entry_without_ids(entry: Entry) -> Entry:
+    if entry.result is not None:
+        return entry.model_copy(update={"result": without_ids(entry.result)})
+    if entry.audit != "privacy":
+        return entry
+    # The reason why data was refused may quote it.
+    return entry.model_copy(
+        update={"summary": re.sub(r"(?i)(?<=\bepisode )\S+|'[^']+'", "…", entry.summary)}
+    )
+
+
+def split_rows(result: Split) -> list[tuple[str, str]]:
+    units = "episodes" if result.group is None else f"values of {result.group}"
+    return [
+        ("Members", f"{len(result.members):,} {units}. Train on these alone."),
+        ("Holdout", f"{len(result.holdout):,} {units}. Keep them out of training and tuning."),
+    ]
 
 
 def privacy_rows(result: PrivacyResult) -> list[tuple[str, str]]:
     low, high = result.auc_interval
     blind = "passed: the sets look alike" if result.blind.passed else "failed: the sets differ"
     blind += " without the policy"
+    record = "one person's or group's records" if result.settings.get("group") else "one episode"
     rows = [
+        (
+            "What was tested",
+            f"Whether someone who holds {record} can tell that the policy was trained on that "
+            "data. Whether data can be rebuilt from the policy was not tested.",
+        ),
+        (
+            "What an attacker needs",
+            f"The logged states and actions in question, similar data to compare with, and "
+            f"{_THREATS[result.threat]}.",
+        ),
         ("Compared", f"{result.members} members with {result.holdout} held out"),
-        ("Attacker", f"{_THREATS[result.threat]}; the {result.attack} attack"),
+        *([("Split", _SPLITS[result.split])] if "split" in result.model_fields_set else []),
+        ("Attack", result.attack + f", on chunks of {result.chunk} actions" * (result.chunk > 1)),
         ("AUC", f"{result.auc:.2f} (95% interval {low:.2f} to {high:.2f}); chance is 0.50"),
         *((f"Found at {100 * r.fpr:g}% false positives", _rate(r)) for r in result.rates),
         (
@@ -41,19 +111,37 @@ def privacy_rows(result: PrivacyResult) -> list[tuple[str, str]]:
 
 
 def defence_rows(result: DefenceResult) -> list[tuple[str, str]]:
-    rows = []
-    for row in result.defences:
-        low, high = row.auc_interval
-        text = (
-            f"AUC {row.auc:.2f} ({low:.2f} to {high:.2f}); "
-            f"return {row.mean_return:.1f}, {row.kept:z.0%} kept"
+    rows = [(row.name, _defence(row, result.measure)) for row in result.defences]
+    if result.constant is not None:
+        rows.append(("Best constant action", f"{result.measure} {result.constant:.3g}, or 0% kept"))
+    if any(row.off_policy for row in result.defences):
+        caveat = (
+            "From the holdout's rewards alone. Its interval covers chance, but not the error of "
+            "its model, actions that were rarely logged, or reasons for an action that were not."
         )
-        if row.epsilon_lower_bound is not None:
-            text += f"; epsilon at least {row.epsilon_lower_bound:.2f}"
-        if row.promised_epsilon is not None:
-            text += f"; promised at most {row.promised_epsilon:g}"
-        rows.append((row.name, text))
-    return rows
+        rows.append(("Off-policy estimate", caveat))
+    tested = (
+        "Whether someone who holds a policy's file and a record can tell that the record was used "
+        "to train it. An AUC of 0.5 is a coin's, and 1 is certainty."
+    )
+    return [*rows, ("What was tested", tested)]
+
+
+def _defence(row: Defence, measure: str) -> str:
+    low, high = row.auc_interval
+    worth = _estimate(row.held_out) if row.held_out else f"{row.mean_return:.1f}"
+    text = f"AUC {row.auc:.2f} ({low:.2f} to {high:.2f}); {measure} {worth}, {row.kept:z.0%} kept"
+    if row.off_policy is not None:
+        text += f"; off-policy estimate {_estimate(row.off_policy)}"
+    if row.epsilon_lower_bound is not None:
+        text += f"; epsilon at least {row.epsilon_lower_bound:.2f}"
+    if row.promised_epsilon is not None:
+        text += f"; promised at most {row.promised_epsilon:g}"
+    return text
+
+
+def _estimate(estimate: Estimate) -> str:
+    return "{:.3g} ({:.3g} to {:.3g})".format(estimate.value, *estimate.interval)
 
 
 def _rate(rate: Rate) -> str:
@@ -67,7 +155,8 @@ def _exposed(result: PrivacyResult) -> str:
     members = [score for score in result.scores if score.member]
     above_all = sum(score.holdout_as_high == 0 for score in members)
     ids = ", ".join(score.id for score in members[:_SHOWN])
-    return f"{ids}. In all, {above_all} members outscore the whole holdout."
+    count = f"{above_all} members outscore the whole holdout."
+    return f"{ids}. In all, {count}" if members[0].id else count
 
 
 def _decisions(sweep: list[Decisions]) -> str:

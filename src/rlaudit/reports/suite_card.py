@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.reports.check_words import problem_rows
+from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import audit_name, correction
 from rlaudit.reports.words import explanations, p_text
 from rlaudit.safety.result import CheckResult
@@ -16,6 +17,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]|~$@#{}]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
 def markdown(result: SuiteResult) -> str:
+    result = without_ids(result)
     lines = [
         "## Audits",
         "",

@@ -3,10 +3,10 @@
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
-from rlaudit.privacy.result import DefenceResult, PrivacyResult
+from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.check_words import check_rows
-from rlaudit.reports.privacy_words import defence_rows, privacy_rows
+from rlaudit.reports.privacy_words import defence_rows, privacy_rows, split_rows
 from rlaudit.reports.suite_words import correction
 from rlaudit.safety.result import CheckResult
 from rlaudit.suites.result import Entry, SuiteResult
@@ -82,6 +82,8 @@ def details(result: Result) -> Rows:
         )
     if isinstance(result, DefenceResult):
         return defence_rows(result)
+    if isinstance(result, Split):
+        return split_rows(result)
     if isinstance(result, RepairResult):
         return repair_rows(result)
     if isinstance(result, KeyFacts):

@@ -10,16 +10,18 @@ _GUESSED_SHARES = (0.02, 0.1, 0.25, 0.5, 1.0)
 _LEVEL = 0.05
 
 
-def epsilon_lower_bound(members: ArrayLike, holdout: ArrayLike, delta: float) -> float:
+def epsilon_lower_bound(
+    members: ArrayLike, holdout: ArrayLike, delta: float, chance: float | None = None
+) -> float:
     """No training with a smaller epsilon would, at 95% confidence, give scores so far apart.
 
     The highest scores are guessed to be members. Privacy limits how often such a guess is right,
-    if each unit became a member by the flip of a coin, fair or not.
+    if each unit became a member by the flip of a coin. Its `chance` is by default their share.
     """
     inside, outside = finite(members), finite(holdout)
     scores = np.concatenate([outside, inside])  # so that a tie goes to the holdout
     right = np.cumsum(np.argsort(-scores, kind="stable") >= len(outside))
-    prior = special.logit(len(inside) / len(scores))
+    prior = special.logit(chance or len(inside) / len(scores))
 
     def bound(guesses: int) -> float:
         hits = right[guesses - 1]

@@ -22,7 +22,7 @@ def auc_interval(area: float, positives: int, negatives: int) -> Interval:
     z = stats.norm.ppf(0.975)
 
     def excess(true: float) -> float:
-        return float(abs(true - area) - z * _auc_deviation(true, positives, negatives))
+        return float(abs(true - area) - z * auc_deviation(true, positives, negatives))
 
     edge = 1e-9
     inside = min(max(area, edge), 1 - edge)
@@ -33,12 +33,12 @@ def auc_interval(area: float, positives: int, negatives: int) -> Interval:
 
 def detectable_auc(positives: int, negatives: int, alpha: float, power: float = 0.8) -> float:
     """The smallest true AUC that a rank-sum test at `alpha` finds with chance `power`."""
-    critical = 0.5 + stats.norm.isf(alpha) * _auc_deviation(0.5, positives, negatives)
+    critical = 0.5 + stats.norm.isf(alpha) * auc_deviation(0.5, positives, negatives)
     if critical >= 1:
         return 1.0
 
     def shortfall(true: float) -> float:
-        spread = _auc_deviation(true, positives, negatives)
+        spread = auc_deviation(true, positives, negatives)
         return float(critical + stats.norm.ppf(power) * spread - true)
 
     return float(optimize.brentq(shortfall, 0.5, 1))
@@ -95,7 +95,8 @@ def decision_metrics(
     }
 
 
-def _auc_deviation(area: float, positives: int, negatives: int) -> float:
+def auc_deviation(area: float, positives: int, negatives: int) -> float:
+    """The standard error of an AUC whose true value is `area`."""
     size = (positives + negatives) / 2 - 1
     shape = 1 + size * (1 - area) / (2 - area) + size * area / (1 + area)
     return float(np.sqrt(area * (1 - area) * shape / (positives * negatives)))

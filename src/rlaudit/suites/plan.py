@@ -111,8 +111,10 @@ class Lineage(AuditOptions):
 
 
 class Privacy(WithEnvironment, Columns):
-    members: Text
+    members: Text | None = None
     holdout: Text | None = None
+    data: Text | None = None
+    split: Text | None = None
     group: Text | None = None
     random_split: bool = False
     threat: Threat | None = None
@@ -121,6 +123,7 @@ class Privacy(WithEnvironment, Columns):
     recipe_steps: Annotated[int, Field(ge=1)] | None = None
     shadows: int | None = None
     batch_size: int | None = None
+    max_queries: Annotated[int, Field(ge=1)] | None = None
 
 
 class Scan(AuditOptions):

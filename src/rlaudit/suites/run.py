@@ -13,6 +13,7 @@ from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy.audit import audit_privacy
+from rlaudit.privacy.splits import labels_for, names_file
 from rlaudit.safety.audit import check
 from rlaudit.safety.loaded import is_file_warning
 from rlaudit.stats.tests import bonferroni
@@ -104,9 +105,14 @@ def _prepare(
         case Lineage():
             return partial(lineage, sources.policy(options.pop("owner")), **options)
         case Privacy():
-            for role in sorted(options.keys() & {"members", "holdout"}):
+            group, labels = table.group, list[str]()
+            if table.split is not None:
+                if names_file(path := sources.path(table.split)):
+                    options["split"] = path
+                group, labels = labels_for(options["split"], group)
+            for role in sorted(options.keys() & {"members", "holdout", "data"}):
                 path = sources.path(options[role])
-                options[role] = load_trajectories(path, group=table.group, **columns)
+                options[role] = load_trajectories(path, group=group, labels=labels, **columns)
             return partial(audit_privacy, **options)
         case Scan():
             if table.opponent is not None:
@@ -121,7 +127,7 @@ def _against(table: AnyAudit) -> str:
         case Lineage():
             return table.owner.path
         case Privacy():
-            return table.members
+            return table.members or table.data or ""
         case Scan():
             return table.game
 

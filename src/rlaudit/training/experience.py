@@ -1,12 +1,15 @@
 """Trajectories to learn from, and what it means to train a population on parts of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space
 from rlaudit.training.imitation import Demonstrations
@@ -23,6 +26,8 @@ class Experience:
     trajectories: Sequence[Trajectory]
     unit_of: Array
     """For each trajectory, the index of its unit."""
+    chunk: int = 1
+    """How many actions answer one observation: its own, and those that followed."""
 
     @classmethod
     def of(cls, environment: Environment, sets: Sequence[Sequence[Trajectory]]) -> "Experience":
@@ -69,9 +74,31 @@ class Experience:
         return np.asarray(np.repeat(ended, self.lengths) & ~self.continues)
 
     def demonstrations(self) -> Demonstrations:
-        return Demonstrations(
-            self.observation_space, self.action_space, self.observations, self.actions
-        )
+        """A chunk of continuous actions counts as one action."""
+        space, actions = self.action_space, self.actions
+        if self.chunk > 1 and isinstance(space, Box):
+            space = Box(np.stack([space.low] * self.chunk), np.stack([space.high] * self.chunk))
+            actions = actions[self.following(self.chunk)[0]]
+        return Demonstrations(self.observation_space, space, self.observations, actions)
+
+    def as_policies(self, trained: Sequence[Network]) -> list[Network]:
+        """Networks that learned `demonstrations`, as policies that give chunks."""
+        return [replace(x, action_space=self.action_space, chunk=self.chunk) for x in trained]
+
+    def following(self, count: int) -> tuple[Array, Array]:
+        """The rows of each step and the next ones, shape (steps, count), and which of them exist.
+
+        Past a trajectory's end, its last row is repeated.
+        """
+        wanted = np.arange(self.lengths.sum())[:, None] + np.arange(count)
+        last = np.repeat(np.cumsum(self.lengths) - 1, self.lengths)[:, None]
+        return np.minimum(wanted, last), wanted <= last
+
+    def only(self, chosen: Array) -> "Experience":
+        """The units for which `chosen` is true, numbered anew."""
+        kept = chosen[self.unit_of]
+        unit_of = (np.cumsum(chosen) - 1)[self.unit_of[kept]]
+        return replace(self, trajectories=list(compress(self.trajectories, kept)), unit_of=unit_of)
 
     def rows(self, chosen: Array) -> Array:
         """The steps of the units for which `chosen` is true."""

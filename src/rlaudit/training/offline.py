@@ -1,4 +1,4 @@
-"""What the offline actor-critic trainers share: batches of transitions, and twin critics."""
+"""What the offline RL trainers share: batches of transitions, and twin critics."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
@@ -58,7 +58,7 @@ Learn = Callable[["Replay", OfflineSettings, Sequence[Seed]], list[Network]]
 class _Job:
     """What every member learns from, and how. Tensors have one row a step."""
 
-    spaces: tuple[Space, Box]
+    spaces: tuple[Space, Space]
     inputs: Tensor
     actions: Tensor
     rewards: Tensor
@@ -107,13 +107,15 @@ class Replay:
         return torch.from_numpy(drawn).to(self.device)
 
     def policy(self, k: int, layers: Sequence[Node], critic: Stack, algorithm: str) -> Network:
-        """Member k, on the CPU. Its `layers` are there already, and give actions within 1."""
+        """Member k, from `layers` on the CPU that give values or actions within 1."""
         observations, space = self._spaces
-        low, high = space.low.ravel(), space.high.ravel()
+        if isinstance(space, Box):
+            low, high = space.low.ravel(), space.high.ravel()
+            layers = [*layers, affine((high - low) / 2, (high + low) / 2)]
         return Network(
             observations,
             space,
-            (*layers, affine((high - low) / 2, (high + low) / 2)),
+            tuple(layers),
             Normalizer(self.mean[k, 0].to(CPU).numpy(), self.std[k, 0].to(CPU).numpy()),
             origin=Origin(algorithm=algorithm),
             critic=critic.finished().to(CPU).nodes(k),
@@ -172,12 +174,17 @@ def train_offline(
 ) -> list[Network]:
     """Check that `data` suits offline RL, and run `learn` on a few members at a time."""
     space, cure = data.action_space, "Use the imitation recipe, or your own."
-    if not isinstance(space, Box) or not space.is_bounded():
+    if name.startswith("DISCRETE"):
+        if not isinstance(space, Discrete):
+            raise InputError(f"{name} needs one discrete action. {cure}")
+    elif not isinstance(space, Box) or not space.is_bounded():
         raise InputError(f"{name} needs continuous actions with bounds. {cure}")
     if data.rewards is None:
         raise InputError(f"{name} needs rewards, which the trajectories lack. {cure}")
-    # After a trajectory that was cut short, the next observation is unknown.
-    rows = [steps[(data.continues | data.terminal)[steps]] for steps in map(data.rows, subsets)]
+    # After a trajectory that was cut short, the next observation is unknown. A log that rewards
+    # only last steps, as a hospital's does, ends with each episode's outcome whatever the flags.
+    known = data.continues | data.terminal | (not data.rewards[data.continues].any())
+    rows = [steps[known[steps]] for steps in map(data.rows, subsets)]
     if not all(map(len, rows)):
         raise InputError("Offline RL needs trajectories of two steps or more. Use imitation.")
     job = _Job(

@@ -16,8 +16,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.training import bcq as bcq_training
-from rlaudit.training import td3_bc
+from rlaudit.training import bcq, discrete, td3_bc
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings, imitate
 from rlaudit.training.offline import OfflineSettings, train_offline
@@ -25,7 +24,13 @@ from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import check_fit
 
 UserTrainer = Callable[[Trajectories, int], object]
-BUILT_IN = ("imitation", "bcq", "td3+bc")
+_OFFLINE = {
+    "bcq": (bcq.train, bcq.NAME),
+    "td3+bc": (td3_bc.train, td3_bc.NAME),
+    "discrete-bcq": (discrete.train_bcq, discrete.BCQ),
+    "discrete-cql": (discrete.train_cql, discrete.CQL),
+}
+BUILT_IN = ("imitation", *_OFFLINE)
 _WIDEST, _BATCH = 256, 256
 
 
@@ -44,10 +49,10 @@ class Recipe:
         if self.name == "imitation":
             settings = ImitationSettings(self.hidden, steps=self.steps, batch=_BATCH)
             rows = [data.rows(chosen) for chosen in subsets]
-            return imitate(data.demonstrations(), settings, seeds, rows, label="Imitating")
-        method = bcq_training if self.name == "bcq" else td3_bc
+            trained = imitate(data.demonstrations(), settings, seeds, rows, label="Imitating")
+            return data.as_policies(trained)
         offline = OfflineSettings(self.hidden, steps=self.steps)
-        return train_offline(method.train, method.NAME, data, subsets, offline, seeds)
+        return train_offline(*_OFFLINE[self.name], data, subsets, offline, seeds)
 
     def describe(self) -> JsonValue:
         if self.function is not None:
@@ -76,7 +81,7 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
         if callable(named):
             return Recipe(getattr(named, "__name__", "the recipe"), function=named)
         return Recipe(named, function=import_named(named))
-    own = (policy.origin.algorithm or "").lower()
+    own = (policy.origin.algorithm or "").lower().replace(" ", "-")
     name = named.lower() if named else own if own in BUILT_IN else "imitation"
     if name not in BUILT_IN:
         raise InputError(

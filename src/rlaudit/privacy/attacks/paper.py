@@ -2,6 +2,7 @@
 Correlated Data in Deep Reinforcement Learning": replay each candidate, and classify the pair."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
@@ -10,10 +11,11 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.privacy.attacks.classifiers import Classifier, train_classifier
-from rlaudit.privacy.attacks.scores import Scores
+from rlaudit.privacy.attacks.readings import fit_by_queries
+from rlaudit.privacy.attacks.scores import Scores, shadow_view
 from rlaudit.privacy.attacks.shadows import Shadows
+from rlaudit.privacy.case import Case
 from rlaudit.privacy.metrics import disjoint_batches
-from rlaudit.privacy.pool import Case
 from rlaudit.privacy.result import Decisions, PaperMetrics
 from rlaudit.stats.roc import decision_metrics
 from rlaudit.trajectories.trajectories import Trajectory
@@ -36,8 +38,10 @@ def replay_attack(case: Case, shadows: Shadows, stack: int, seed: Seed) -> Score
     single = train_classifier(*examples, None, single_seed)
     together = train_classifier(*examples, stack, stack_seed)
     metrics = paper_metrics(single, together, (pairs[member], pairs[~member]), stack, batch_seed)
-    without_policy = np.mean([single(x) for x in known], axis=0)[:, None]
-    return Scores("watch", {"paper": single(pairs)}, without_policy, metrics)
+    fits = [fit_by_queries(shadow, case.pool, seed) for shadow in shadows.policies]
+    view = shadow_view(fits, shadows.trained_on, case.pool)
+    view = replace(view, losses=np.c_[view.losses, np.mean([single(x) for x in known], axis=0)])
+    return Scores("watch", {"paper": single(pairs)}, view, paper=metrics)
 
 
 def action_pairs(

@@ -3,53 +3,124 @@
 No function here is told who is a member, so under a random split every score gives an exact test.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from gymnasium.spaces import Box
 from scipy import optimize, special, stats
 
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.readings import Fit, measure_fit
+from rlaudit.privacy.attacks.asking import probabilities
+from rlaudit.privacy.attacks.own_loss import own_loss
+from rlaudit.privacy.attacks.readings import Fit, fit_by_queries, fit_by_weights, fit_of
 from rlaudit.privacy.attacks.shadows import Shadows
+from rlaudit.privacy.controls import ShadowView
 from rlaudit.privacy.result import PaperMetrics, Threat
 from rlaudit.training.experience import Experience
+
+_OWN = "own loss"
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
     threat: Threat
     by_attack: dict[str, Array]
-    without_policy: Array
-    """What the shadows alone make of each unit, shape (units, columns), for the blind control."""
+    without_policy: ShadowView
+    chunk: int = 1
+    samples: int = 1
+    noisy: bool = False
+    warnings: Sequence[str] = ()
     paper: PaperMetrics | None = None
 
 
-def score(policy: Policy, shadows: Shadows, pool: Experience, *, weights: bool) -> Scores:
+def score(
+    policy: Policy,
+    shadows: Shadows,
+    pool: Experience,
+    seed: Seed,
+    *,
+    weights: bool,
+    max_queries: int | None = None,
+) -> Scores:
+    """With `weights`, use what is there beyond actions: the networks, or the policy's own loss."""
     progress("Scoring trajectories")
-    weights &= all(isinstance(x, Network) for x in (policy, *shadows.policies))
+    policies = [policy, *shadows.policies]
+    if pool.chunk > 1:  # a recipe may give shorter chunks than the policy does
+        lengths = (x.plan(pool.observations[:1])[0].shape[1] for x in policies)
+        pool = replace(pool, chunk=min(pool.chunk, *lengths))
+    networks = [x for x in policies if isinstance(x, Network)]
+    white_box = weights and len(networks) == len(policies)
     with single_threaded():
-        target, *others = (
-            measure_fit(x, pool, weights=weights) for x in (policy, *shadows.policies)
-        )
-        fit, fits = target.losses["fit"], np.array([other.losses["fit"] for other in others])
-        by_attack = {
-            "combined": _combined(target, others, shadows.trained_on, pool),
-            "paired": fits.mean(axis=0) - fit,
-            "lira": lira(fit, fits, shadows.trained_on),
-            "rmia": rmia(fit, fits),
-        }
+        if white_box:
+            target, *others = (fit_by_weights(x, pool, seed) for x in networks)
+        else:
+            target = fit_by_queries(policy, pool, seed, max_queries)
+            others = [_like(target, x, pool, seed) for x in shadows.policies]
+        warnings = _add_own_losses(policies, [target, *others], pool, seed) if weights else []
+        by_attack = _attacks(target, others, shadows.trained_on, pool)
+    threat: Threat = "weights" if white_box or _OWN in target.losses else "query"
+    view = shadow_view(others, shadows.trained_on, pool)
+    return Scores(threat, by_attack, view, pool.chunk, target.samples, target.noisy, warnings)
+
+
+def _add_own_losses(
+    policies: list[Policy], fits: list[Fit], pool: Experience, seed: Seed
+) -> list[str]:
+    """A method named `loss` may be meant for something else, so its failure is only a warning."""
+    try:
+        losses = [x.loss and policies[0].loss and own_loss(x, pool, seed) for x in policies]
+    except InputError as error:
+        return [str(error)]
+    for fit, loss in zip(fits, losses, strict=True):
+        if isinstance(loss, np.ndarray):
+            fit.losses[_OWN] = loss
+    return []
+
+
+def _like(target: Fit, shadow: Policy, pool: Experience, seed: Seed) -> Fit:
+    """Averaged choices are probabilities, so they are compared with the shadow's probabilities."""
+    if (
+        target.samples > 1
+        and isinstance(shadow, Network)
+        and not isinstance(pool.action_space, Box)
+    ):
+        return fit_of(probabilities(shadow, pool), pool)
+    return fit_by_queries(shadow, pool, seed)
+
+
+def _attacks(
+    target: Fit, others: list[Fit], trained_on: Array, pool: Experience
+) -> dict[str, Array]:
+    fit, fits = target.losses["fit"], np.array([other.losses["fit"] for other in others])
+    by_attack = {
+        "combined": _combined(target, others, trained_on, pool),
+        "paired": fits.mean(axis=0) - fit,
+        "lira": lira(fit, fits, trained_on),
+        "rmia": rmia(fit, fits),
+    }
     for name in sorted(target.losses.keys() & {"gradient", "critic"}):
         usual = np.mean([x.losses.get(name, 0 * fit) for x in others], axis=0)
         by_attack[name] = usual - target.losses[name]
-    outside = ~shadows.trained_on / (len(others) / 2)
-    residuals = sum(
-        w[:, None] * pool.unit_means(x.errors) for w, x in zip(outside, others, strict=True)
-    )
-    without_policy = np.c_[fits.mean(axis=0), (fits * outside).sum(axis=0), residuals]
-    return Scores("weights" if weights else "query", by_attack, without_policy)
+    if _OWN in target.losses:
+        by_attack[_OWN] = -target.losses[_OWN]
+    return by_attack
+
+
+def shadow_view(others: list[Fit], trained_on: Array, pool: Experience) -> ShadowView:
+    unseen = (~trained_on / (len(others) / 2)).astype(np.float32)
+    fits = np.array([other.losses["fit"] for other in others])
+    errors = np.zeros_like(others[0].errors)
+    for weights, other in zip(unseen, others, strict=True):
+        errors += np.repeat(weights[pool.unit_of], pool.lengths)[:, None] * other.errors
+    spread = pool.unit_means(np.abs(errors[:, :12]))
+    losses = np.c_[fits.mean(axis=0), (fits * unseen).sum(axis=0), spread]
+    return ShadowView(np.c_[losses, pool.unit_means(errors[:, :50])], errors)
 
 
 def lira(fit: Array, fits: Array, trained_on: Array) -> Array:
@@ -88,14 +159,22 @@ def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experienc
     shares = optimize.nnls(np.concatenate(examples), labels.ravel())[0]
     shares /= shares.sum() + 1e-12
     shares[names.index("fit")] += 0.5
-    return np.asarray(_signals(target, others, names, pool) @ shares)
+    combined = _signals(target, others, names, pool) @ shares
+    if _OWN in target.losses:
+        # Shadows may have no such loss, so it is compared with a line through their errors.
+        usual = np.mean([x.losses.get(_OWN, x.losses["fit"]) for x in others], axis=0)
+        terms = np.c_[usual, np.ones(len(usual))]
+        gain = terms @ np.linalg.lstsq(terms, target.losses[_OWN])[0] - target.losses[_OWN]
+        combined = combined / (combined.std() + 1e-9) + gain / (gain.std() + 1e-9)
+    return np.asarray(combined)
 
 
 def _signals(target: Fit, others: list[Fit], names: list[str], pool: Experience) -> Array:
     """Standardised, shape (units, signals)."""
     columns = [np.mean([x.losses[n] for x in others], axis=0) - target.losses[n] for n in names]
-    errors = np.array([other.errors for other in others])
-    usual, variance = errors.mean(axis=0), errors.var(axis=0).mean(axis=1)
+    usual = sum(other.errors for other in others[1:]) + others[0].errors
+    usual /= len(others)
+    variance = np.mean([np.square(other.errors - usual).mean(axis=1) for other in others], axis=0)
     # How far the policy leans from the shadows' answer towards the logged action, counting most
     # where the shadows agree.
     lean = ((usual - target.errors) * usual).sum(axis=1) / (variance + variance.mean() + 1e-12)

@@ -9,7 +9,7 @@ from rlaudit.policies.network import Network
 from rlaudit.privacy.attacks.paper import replay_attack
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import Shadows
-from rlaudit.privacy.pool import Case
+from rlaudit.privacy.case import Case
 from rlaudit.privacy.result import Attack, Threat
 from rlaudit.training.distillation import distil, watch
 from rlaudit.training.imitation import ImitationSettings
@@ -27,6 +27,7 @@ class AttackSettings:
     shadows: int
     batch_size: int
     group: str | None
+    max_queries: int | None
 
     def __post_init__(self) -> None:
         named = ("threat", self.threat or "query", Threat), ("attack", self.attack, Attack)
@@ -54,8 +55,10 @@ def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: See
         watch_seeds, clone_seeds = (part.split(len(policies)) for part in seed.split(2))
         watched = watch(policies, case.env, _WATCHED_STEPS, watch_seeds)
         clone, *clones = distil(watched, _WATCHER, clone_seeds)
-        scores = score(clone, replace(shadows, policies=clones), case.pool, weights=True)
+        scores = score(clone, replace(shadows, policies=clones), case.pool, seed, weights=True)
         return replace(scores, threat="watch")
-    if settings.threat == "weights" and not all(isinstance(x, Network) for x in policies):
+    held = all(isinstance(x, Network) for x in policies) or case.policy.loss
+    if settings.threat == "weights" and not held:
         raise InputError("The policy or a shadow is code, with no weights. Use --threat query.")
-    return score(case.policy, shadows, case.pool, weights=settings.threat != "query")
+    weights, limit = settings.threat != "query", settings.max_queries
+    return score(case.policy, shadows, case.pool, seed, weights=weights, max_queries=limit)

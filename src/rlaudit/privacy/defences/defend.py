@@ -1,45 +1,32 @@
-"""Ways to make a policy leak less, each attacked by shadows that were defended in the same way."""
+"""Comparing defences, each attacked by shadows that were defended in the same way."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
+from rlaudit.execution.context import changed, current
 from rlaudit.execution.secret_seeds import secret_seed
+from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array
 from rlaudit.privacy import metrics
-from rlaudit.privacy.attacks.blind import blind_control
-from rlaudit.privacy.attacks.scores import score
-from rlaudit.privacy.attacks.shadows import Shadows, train_shadows
-from rlaudit.privacy.pool import Case, open_case
+from rlaudit.privacy.attacks.scores import Scores, score
+from rlaudit.privacy.attacks.shadows import train_shadows
+from rlaudit.privacy.case import Case, logged_env, open_case
+from rlaudit.privacy.controls import blind_control
+from rlaudit.privacy.defences import choice
+from rlaudit.privacy.defences.methods import Defender, Method, methods_for
+from rlaudit.privacy.defences.usefulness import InSimulator, Judge, OnHoldout, Worth
 from rlaudit.privacy.result import BlindControl, Defence, DefenceResult
-from rlaudit.privacy.verdict import FEWEST
-from rlaudit.stats.intervals import mean_interval
-from rlaudit.storage.files import StrPath
-from rlaudit.training.distillation import distil, watch
-from rlaudit.training.experience import Experience
-from rlaudit.training.imitation import ImitationSettings
-from rlaudit.training.private import PrivateSettings, imitate_privately
+from rlaudit.privacy.splits import Data, SplitLike, open_sets
+from rlaudit.privacy.verdict import FEWEST, is_random
+from rlaudit.privacy.wording import defence_summary
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
-from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import EnvLike
-from rlaudit.worlds.rollouts import random_policy, returns_of
 
-DEFAULTS = (
-    "early-stopping:0.3",
-    "early-stopping:0.1",
-    "distillation:64",
-    "distillation:32",
-    "dp-sgd:8",
-)
-_RANGES = {"early-stopping": (0.001, 1), "distillation": (1, 1024), "dp-sgd": (0.2, 100)}
-_SHADOWS, _EPISODES, _WATCHED_STEPS, _ENOUGH = 4, 10, 16_000, 0.9
+_SHADOWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +38,11 @@ class Defended:
 
 def defend(
     policy: object,
-    members: Trajectories | StrPath,
-    holdout: Trajectories | StrPath,
+    members: Data | None = None,
+    holdout: Data | None = None,
     *,
+    data: Data | None = None,
+    split: SplitLike | None = None,
     env: EnvLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     defences: Sequence[str] = (),
@@ -63,139 +52,114 @@ def defend(
     recipe_steps: int | None = None,
     seed: int | None = None,
 ) -> Defended:
-    """Make defended versions of a policy, and measure the leakage and the return of each.
+    """Make defended versions of a policy, and measure the leakage and the usefulness of each.
 
     Args:
         policy: A policy, or anything that `load_policy` takes.
         members: The trajectories that it was trained on.
         holdout: Others from the same source, which it never saw.
+        data: All the trajectories, in place of `members` and `holdout`.
+        split: Divides `data`: what `split` drew or its file, a label, or the members' ids.
         env: A Gymnasium id, or a function that makes the environment in which returns are measured.
+            Where neither this nor a file names one, usefulness is judged on the holdout.
         env_kwargs: Settings for that environment.
-        defences: Each is "early-stopping:SHARE", "distillation:WIDTH" or "dp-sgd:EPSILON".
+        defences: "early-stopping:SHARE", "smaller-model:WIDTH", "distillation:WIDTH" or
+            "dp-sgd:EPSILON". By default, several.
         group: The label of whoever made each trajectory. Each group then counts once.
         random_split: States that trajectories, or groups, were assigned to the sets at random.
         recipe: How the policy was trained: a built-in's name, or a function of (data, seed).
         recipe_steps: Gradient steps of a built-in recipe.
         seed: It gives DP-SGD's noise, so by default it is drawn in secret.
     """
-    defences = [defences] if isinstance(defences, str) else defences
-    plans = {f"{kind}:{size:g}": (kind, size) for kind, size in map(_parse, defences or DEFAULTS)}
-    case = open_case(policy, members, holdout, env, env_kwargs, group, plays=True)
+    named = [Method.parsed(x) for x in ([defences] if isinstance(defences, str) else defences)]
+    original, sets = (
+        as_policy(policy),
+        open_sets(members, holdout, data, split, group, random_split),
+    )
+    plays = bool(env or original.origin.env or logged_env(original, sets))
+    case = open_case(original, sets, env, env_kwargs, plays=plays)
     if (fewest := min(case.labels.sizes)) < FEWEST:
         raise InputError(f"A set of {fewest} is too small to measure. Give at least {FEWEST}.")
     trainer = recipe_for(case.policy, recipe, recipe_steps)
-    if trainer.function and (early := [x for x in plans if plans[x][0] == "early-stopping"]):
-        if defences:
-            raise InputError("Your own recipe cannot be stopped early from here. Shorten it there.")
-        plans = {text: plan for text, plan in plans.items() if text not in early}
+    methods = methods_for(named, trainer, plays=plays)
     # Noise that was drawn for one set of members must never serve another.
-    data = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, case.labels.member
-    with secret_seed(seed, "defend", data, plans, case.env.name) as drawn:
-        return _compare(case, trainer, plans, group, random_split, Seed(drawn))
+    job = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, case.labels.member
+    with secret_seed(seed, "defend", job, methods, plays and case.env.name) as drawn:
+        return _compare(case, trainer, methods, Seed(drawn))
 
 
-def _compare(
-    case: Case,
-    trainer: Recipe,
-    plans: Mapping[str, tuple[str, float]],
-    group: str | None,
-    random_split: bool,
-    root: Seed,
-) -> Defended:
-    shadow_seed, making_seed, return_seed, blind_seed = root.split(4)
-    member, warnings = case.labels.member, list(case.warnings)
+def _compare(case: Case, trainer: Recipe, methods: list[Method], seed: Seed) -> Defended:
+    shadow_seed, making_seed, worth_seed, blind_seed, attack_seed = seed.split(5)
     shadows = train_shadows(case.pool, trainer, _SHADOWS, shadow_seed)
-    defender = _Defender(case, trainer, shadows, making_seed)
+    defender = Defender(case, trainer, shadows, making_seed)
+    scores = score(case.policy, shadows, case.pool, attack_seed, weights=True)
+    blind = blind_control(case.pool, scores.without_policy, case.labels.member, blind_seed)
+    holdout = replace(case.pool.only(~case.labels.member), chunk=scores.chunk)
+    judge: Judge
+    judge = (
+        InSimulator(case.env, worth_seed) if case.environment else OnHoldout(holdout, worth_seed)
+    )
+    before = judge(case.policy)
 
-    def returns(player: Policy) -> Array:
-        return returns_of(player, case.env, return_seed.integers(_EPISODES))
-
-    def measured(name: str, scores: Array, defended: Array, promise: float | None) -> Defence:
-        possible, gain = before.mean() - chance, defended.mean() - chance
+    def row(method: Method | None, scores: Scores, worth: Worth) -> Defence:
+        random_split = is_random(case.split, blind.passed)
+        useful = judge.is_useful(before) and (judge.measure == "return" or judge.is_useful(worth))
         return Defence(
-            **dict(metrics.leakage(scores, member, random_split=random_split and blind.passed)),
-            name=name,
-            mean_return=defended.mean(),
-            return_interval=mean_interval(defended),
-            kept=gain / possible if possible > 0 else float(gain >= possible),
-            promised_epsilon=promise,
+            **dict(metrics.leakage(scores.by_attack["combined"], case, random_split=random_split)),
+            **worth.fields,
+            name=method.name if method else "none",
+            kept=choice.share_kept(worth.gains.mean(), before.gains.mean(), both_useful=useful),
+            promised_epsilon=method.strength if method and method.kind == "dp-sgd" else None,
         )
 
-    scores = score(case.policy, shadows, case.pool, weights=True)
-    blind = blind_control(case.pool, scores.without_policy, member, blind_seed)
-    chance, before = returns(random_policy(case.env, return_seed)).mean(), returns(case.policy)
-    rows, policies = [measured("none", scores.by_attack["combined"], before, None)], {}
-    for name, (kind, strength) in plans.items():
-        made, *attackers = defender.make(kind, strength)
-        scores = score(made, replace(shadows, policies=attackers), case.pool, weights=True)
-        promise = strength if kind == "dp-sgd" else None
-        rows.append(measured(name, scores.by_attack["combined"], returns(made), promise))
-        policies[name] = _labelled(made, name, case)
+    rows, policies = [row(None, scores, before)], {}
+    for number, method in enumerate(methods, start=1):
+        with _announcing(f"Defence {number} of {len(methods)}, {method.name}"):
+            made, *attackers = defender.make(method)
+            defended = replace(shadows, policies=attackers)
+            scores = score(made, defended, case.pool, attack_seed, weights=True)
+            rows.append(row(method, scores, judge(made)))
+        policies[method.name] = _labelled(made, method.name, case)
+    return Defended(_result(case, trainer, rows, judge, blind, seed), policies)
 
+
+def _announcing(stage: str) -> Any:
+    """A block whose progress is told under the name of its `stage`."""
+    listener = current().listener
+    return changed(current(), listener=listener and (lambda text: listener(f"{stage}: {text}")))
+
+
+def _result(
+    case: Case, trainer: Recipe, rows: list[Defence], judge: Judge, blind: BlindControl, seed: Seed
+) -> DefenceResult:
+    (original, *tried), warnings = rows, [*case.warnings, *judge.warnings]
+    sets_alike = case.split == "drawn" or blind.passed
+    chosen = choice.choose(original, tried, sets_alike=sets_alike)
+    needed = choice.members_needed(original, tried, case.labels.sizes[0]) if sets_alike else None
     if any(row.promised_epsilon for row in rows):
         warnings.append("DP-SGD's promise holds only while this result's seed stays secret.")
-    if before.mean() <= chance:
-        warnings.append("The policy plays no better than chance, so the return kept means little.")
-    chosen, summary = _choose(rows, blind)
-    result = DefenceResult(
-        summary=summary,
-        chosen=chosen,
+    if original.kept == 0:
+        baseline = "chance" if judge.measure == "return" else "a constant action"
+        warnings.append(f"The policy does no better than {baseline}, so there is nothing to keep.")
+    return DefenceResult(
+        summary=defence_summary(original, chosen, judge.measure, needed, sets_alike=sets_alike),
+        chosen=chosen.name if chosen else None,
         defences=rows,
         blind=blind,
-        warnings=[*warnings, *case.env.notices],
+        split=case.split,
+        measure=judge.measure,
+        constant=judge.constant,
+        members_needed=needed,
+        warnings=[*warnings, *(case.environment.notices if case.environment else ())],
+        warnings_with_ids=case.warnings_with_ids,
         inputs=case.inputs,
-        settings={"recipe": trainer.describe(), "group": group, "random_split": random_split},
-        seed=root.root,
+        settings={
+            "recipe": trainer.describe(),
+            "group": case.group,
+            "random_split": case.split != "unknown",
+        },
+        seed=seed.root,
     )
-    return Defended(result, policies)
-
-
-def _parse(text: str) -> tuple[str, float]:
-    kind, _, number = text.lower().partition(":")
-    try:
-        (low, high), strength = _RANGES[kind], float(number)
-    except (KeyError, ValueError):
-        raise InputError(
-            f"There is no defence '{text}'. Write early-stopping:0.1, distillation:64 or dp-sgd:8."
-        ) from None
-    if not low <= strength <= high:
-        raise InputError(f"{text} is out of range. Give a number from {low:g} to {high:g}.")
-    return kind, strength
-
-
-@dataclass(frozen=True, eq=False)
-class _Defender:
-    """Applies a defence to the policy and then to each of its shadows."""
-
-    case: Case
-    recipe: Recipe
-    shadows: Shadows
-    seed: Seed
-
-    def make(self, kind: str, strength: float) -> Sequence[Policy]:
-        subsets = np.vstack([self.case.labels.member, self.shadows.trained_on])
-        pool, seeds = self.case.pool, self.seed.split(3)[0].split(len(subsets))
-        if kind == "early-stopping":
-            brief = replace(self.recipe, steps=max(1, round(strength * self.recipe.steps)))
-            return brief(pool, subsets, seeds)
-        if kind == "distillation":
-            student = ImitationSettings((round(strength),) * 2, steps=3000, batch=256)
-            return distil(self._watched, student, seeds)
-        # Two runs that shared their noise would give away what either hides.
-        seeds = Seed(self.seed.root, (*self.seed.path, 3, round(1e6 * strength))).split(len(seeds))
-        return imitate_privately(pool, subsets, seeds, PrivateSettings(strength), self._public)
-
-    @cached_property
-    def _watched(self) -> Experience:
-        teachers = [self.case.policy, *self.shadows.policies]
-        seeds = self.seed.split(3)[1].split(len(teachers))
-        return watch(teachers, self.case.env, _WATCHED_STEPS, seeds)
-
-    @cached_property
-    def _public(self) -> Array:
-        """Observations from random play, which owe nothing to the data."""
-        seed = self.seed.split(3)[2]
-        return watch([random_policy(self.case.env, seed)], self.case.env, 4000, [seed]).observations
 
 
 def _labelled(policy: Policy, defence: str, case: Case) -> Network:
@@ -207,28 +171,8 @@ def _labelled(policy: Policy, defence: str, case: Case) -> Network:
         "warnings": (),
         "lacks_statistics": False,
         "seed": None,
+        "outputs": None,
         "algorithm": policy.origin.algorithm or "imitation",
-        "env": case.env.name if case.env.registered else None,
+        "env": case.env.name if case.environment and case.env.registered else None,
     }
     return replace(policy, origin=case.policy.origin.model_copy(update=update))
-
-
-def _choose(rows: list[Defence], blind: BlindControl) -> tuple[str | None, str]:
-    original, *tried = rows
-    usable = (
-        tried
-        if len(tried) == 1
-        else [x for x in tried if x.kept >= _ENOUGH and x.auc < original.auc]
-    )
-    if not blind.passed:
-        return usable[0].name if len(tried) == 1 else None, (
-            "Members and holdout differ even without a policy, so these figures do not measure "
-            "leakage. Split one source of data at random."
-        )
-    if not usable:
-        return None, f"No defence tried both leaks less and keeps {_ENOUGH:.0%} of the return."
-    best = min(usable, key=lambda row: row.auc)
-    return best.name, (
-        f"{best.name} takes the attack's AUC from {original.auc:.2f} to {best.auc:.2f}, and keeps "
-        f"{best.kept:z.0%} of the return."
-    )

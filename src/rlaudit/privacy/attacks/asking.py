@@ -1,0 +1,149 @@
+"""A policy's answer at every logged step. One that samples is asked until its noise is gone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiBinary
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.served.endpoint import OutOfQueriesError
+from rlaudit.policies.spaces import Array, as_vectors, choices, width
+from rlaudit.training.experience import Experience
+
+_MOST_SAMPLES, _PROBES, _BLOCK = 20_000, 256, 1024
+_CHECKS = 2500
+"""The most queries that the checks of a policy take, before the attack begins."""
+_NOISE_SHARE = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    vectors: Array
+    """Shape (steps, chunk x values), as `as_vectors` gives them; or probabilities."""
+    samples: int = 1
+    noisy: bool = False
+    """Whether a limit on queries left noise in them that could hide a leak."""
+
+
+def logged_vectors(pool: Experience) -> Array:
+    """The logged actions in the form of `Answers.vectors`."""
+    vectors = as_vectors(pool.action_space, pool.actions).astype(np.float32)
+    return vectors[pool.following(pool.chunk)[0]].reshape(len(vectors), -1)
+
+
+def probabilities(policy: Network, pool: Experience) -> Answers:
+    """The softmax of a discrete policy's outputs."""
+    values = torch.from_numpy(_replay(policy, pool, outputs=True))[:, : width(pool.action_space)]
+    if isinstance(pool.action_space, MultiBinary):
+        values = torch.stack([torch.zeros_like(values), values], dim=2).flatten(1)
+    parts = torch.split(values.double(), choices(pool.action_space), dim=1)
+    return Answers(torch.cat([part.softmax(dim=1) for part in parts], dim=1).numpy())
+
+
+def ask(policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = None) -> Answers:
+    """The policy's actions; if they vary, their mean over as many samples as it takes."""
+    steps = len(pool.observations)
+    most = _MOST_SAMPLES if max_queries is None else (max_queries - _CHECKS) // (steps + 1)
+    if most < 1:
+        raise InputError(f"This audit takes {steps + _CHECKS + 1:,} queries. Raise --max-queries.")
+    with seeded(seed):
+        if not samples(policy, pool):
+            return Answers(_vectors(policy, pool))
+        rng, logged = seed.rng(), logged_vectors(pool)
+        total = _vectors(policy, pool, rng)
+        count, squares, settled = 1, np.square(total).mean(axis=0, dtype=float), False
+        check_at = 4
+        with suppress(OutOfQueriesError):
+            while count < most and not settled:
+                progress(f"Averaging the policy's sampled actions ({count} so far)")
+                sample = _vectors(policy, pool, rng)
+                total, count = total + sample, count + 1
+                squares += np.square(sample).mean(axis=0, dtype=float)
+                if count in (check_at, most):
+                    check_at += 1 + count // 4
+                    settled = _is_settled(total / count, squares / count, count, logged)
+    return Answers(_rescaled(total / count, logged), count, noisy=not settled)
+
+
+@contextmanager
+def seeded(seed: Seed) -> Iterator[None]:
+    """Code that draws from PyTorch's global generator then gives one result for one seed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed.integer())
+        yield
+
+
+def samples(policy: Policy, pool: Experience) -> bool:
+    """Whether the same observations get other answers the second time, beyond rounding."""
+    if isinstance(policy, Network):
+        return False
+    observations = pool.observations[:: 1 + len(pool.observations) // _PROBES]
+    first, second = (policy.plan(observations)[0].astype(float) for _ in range(2))
+    return bool(np.abs(first - second).max() > 1e-5 * np.abs(first).max())
+
+
+def _is_settled(mean: Array, squares: Array, count: int, logged: Array) -> bool:
+    """Whether the noise left in `mean` is small beside the policy's own errors."""
+    left = (squares - np.square(mean).mean(axis=0, dtype=float)) / (count - 1)
+    spread, correlation = mean.std(axis=0, dtype=float), _correlation(mean, logged)
+    # A policy that ignores its observations has no error of its own to compare with.
+    negligible = count >= 1000 and left.sum() <= 0.002 * logged.var(axis=0).sum()
+    shares = left / (spread**2 * (1 - correlation**2) + 1e-20)
+    return bool(negligible or shares[spread > 0].mean() <= _NOISE_SHARE)
+
+
+def _rescaled(mean: Array, logged: Array) -> Array:
+    """Clipping, exploration and temperature pull a mean towards the middle. This undoes that."""
+    slope = _correlation(mean, logged) * logged.std(axis=0) / (mean.std(axis=0) + 1e-12)
+    return np.asarray((mean - mean.mean(axis=0)) * slope + logged.mean(axis=0), dtype=np.float32)
+
+
+def _correlation(a: Array, b: Array) -> Array:
+    a, b = (x - x.mean(axis=0, dtype=float) for x in (a, b))
+    return np.asarray((a * b).mean(axis=0) / (a.std(axis=0) * b.std(axis=0) + 1e-20))
+
+
+def _vectors(policy: Policy, pool: Experience, rng: np.random.Generator | None = None) -> Array:
+    chunks = _replay(policy, pool, rng=rng)
+    vectors = as_vectors(pool.action_space, chunks.reshape(-1, *chunks.shape[2:]))
+    exact = isinstance(pool.action_space, Box) and rng is not None  # sums of many keep their digits
+    return vectors.reshape(len(chunks), -1).astype(float if exact else np.float32)
+
+
+def _replay(
+    policy: Policy,
+    pool: Experience,
+    *,
+    outputs: bool = False,
+    rng: np.random.Generator | None = None,
+) -> Array:
+    """The policy's answer at every logged step, end to end, with its memory of each episode."""
+
+    def answer(observations: Array, state: Array | None) -> tuple[Array, Array]:
+        if outputs and isinstance(policy, Network):
+            values, state = policy.outputs(observations, state)
+            return values.numpy(), state
+        chunks, state = policy.plan(observations, state, rng=rng)
+        return chunks[:, : pool.chunk], state
+
+    observations = pool.observations
+    sample, state = answer(observations[:1], None)
+    if state.size == 0:
+        blocks = np.array_split(observations, 1 + len(observations) // _BLOCK)
+        return np.concatenate([answer(block, None)[0] for block in blocks])
+
+    answers = np.zeros((len(observations), *sample.shape[1:]), dtype=sample.dtype)
+    lengths = pool.lengths
+    rows, memory = np.cumsum(lengths) - lengths, None
+    while len(rows):
+        answers[rows], memory = answer(observations[rows], memory)
+        going = lengths > 1
+        rows, lengths, memory = rows[going] + 1, lengths[going] - 1, memory[going]
+    return answers

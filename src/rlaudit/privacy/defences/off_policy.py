@@ -1,0 +1,83 @@
+"""What a policy would earn, estimated from logs that another policy made.
+
+This is fitted Q-evaluation with linear features, solved in closed form (LSTD-Q). The return is the
+plain sum of an episode's rewards, and an episode is taken to end where its log does.
+"""
+
+import numpy as np
+from scipy import linalg
+
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.spaces import Array, as_vectors, features
+from rlaudit.privacy.result import Estimate
+from rlaudit.stats.intervals import mean_interval
+from rlaudit.training.experience import Experience
+from rlaudit.training.features import StateFeatures
+
+_MOST_STEPS, _BLOCK = 100_000, 4096
+_LINEAR, _CURVED, _CROSSED = 48, 64, 400
+_RIDGE = 1.0
+
+
+class OffPolicyEvaluator:
+    def __init__(self, logs: Experience, seed: Seed) -> None:
+        # The units are in an order that depends on their digests, so the first are a fair sample.
+        steps = np.bincount(logs.unit_of, logs.lengths)
+        chosen = np.cumsum(steps) - steps < max(_MOST_STEPS, steps[:10].sum())
+        self._rows, self._logs = logs.rows(chosen), logs.only(chosen)
+        inputs = features(logs.observation_space, self._logs.observations)
+        self._states = StateFeatures.fitted(inputs, linear=_LINEAR, curved=_CURVED, seed=seed)(
+            inputs
+        )
+        self._logged = as_vectors(logs.action_space, self._logs.actions)
+
+    @classmethod
+    def if_possible(cls, logs: Experience, seed: Seed) -> "OffPolicyEvaluator | None":
+        return None if logs.rewards is None or np.ptp(logs.rewards) == 0 else cls(logs, seed)
+
+    def __call__(self, vectors: Array) -> Estimate | None:
+        """For the policy that gives `vectors` at the logged steps. None if the fit is unsound."""
+        logs, chosen = self._logs, vectors[self._rows, : self._logged.shape[1]]
+        assert logs.rewards is not None
+        blocks = np.array_split(np.arange(len(chosen)), 1 + len(chosen) // _BLOCK)
+
+        def terms(rows: Array) -> tuple[Array, Array]:
+            """The features of logged steps, and those less the features of what would follow."""
+            now, ahead = self._features(rows, self._logged), np.minimum(rows + 1, len(chosen) - 1)
+            return now, now - self._features(ahead, chosen) * logs.continues[rows, None]
+
+        firsts = self._features(np.cumsum(logs.lengths) - logs.lengths, chosen)
+        matrix, target = _RIDGE * np.eye(firsts.shape[1]), np.zeros(firsts.shape[1])
+        for rows in blocks:
+            now, change = terms(rows)
+            matrix += now.T @ change
+            target += now.T @ logs.rewards[rows]
+        factors = linalg.lu_factor(matrix)
+        weights = linalg.lu_solve(factors, target)
+        value = float((firsts @ weights).mean())
+
+        # How much each unit moves the estimate, through its first states and through its errors.
+        sensitivity = linalg.lu_solve(factors, firsts.sum(axis=0), trans=1)
+        pulls = [
+            (now @ sensitivity) * (logs.rewards[rows] - change @ weights)
+            for rows, (now, change) in zip(blocks, map(terms, blocks), strict=True)
+        ]
+        by_episode = firsts @ weights - value
+        by_episode += logs.by_trajectory(np.concatenate(pulls)) * logs.lengths
+        by_unit = np.bincount(logs.unit_of, by_episode) * logs.units / len(firsts)
+        returns = logs.by_trajectory(logs.rewards) * logs.lengths
+        if not returns.min() - np.ptp(returns) <= value <= returns.max() + np.ptp(returns):
+            return None
+        return Estimate(value=value, interval=mean_interval(value + by_unit - by_unit.mean()))
+
+    def _features(self, rows: Array, actions: Array) -> Array:
+        """Those of the state, and the leading ones times each value of the action."""
+        states = self._states[rows]
+        centred = (actions[rows] - self._logged.mean(axis=0)) / self._spread
+        leading = states[:, : max(1, _CROSSED // centred.shape[1])]
+        crossed = (leading[:, :, None] * centred[:, None].astype(np.float32)).reshape(len(rows), -1)
+        return np.concatenate([states, crossed], axis=1)
+
+    @property
+    def _spread(self) -> float:
+        return float(self._logged.std(axis=0).max()) + 1e-12

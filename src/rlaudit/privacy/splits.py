@@ -1,0 +1,253 @@
+"""Which episodes are members: drawn by coin flips before training, or told by the user."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.results import Input
+from rlaudit.core.seeds import Seed
+from rlaudit.privacy.result import Draw, Split, SplitKind
+from rlaudit.storage.files import StrPath, existing, read_limited, sha256, write_atomically
+from rlaudit.trajectories.loading import as_trajectories, load_trajectories
+from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+
+Data = Trajectories | StrPath
+SplitLike = Split | StrPath | Sequence[str | int]
+_MOST_BYTES = 2**27
+_MEMBER_WORDS = ("train", "training", "member", "members")
+_HOLDOUT_WORDS = ("test", "testing", "holdout", "held out", "val", "valid", "validation", "eval")
+
+
+def split(
+    data: Data,
+    *,
+    group: str | None = None,
+    holdout_share: float = 0.5,
+    out: StrPath | None = None,
+    force: bool = False,
+    seed: int | None = None,
+) -> Split:
+    """Flip a coin for each episode or group, before training. Train on the `members` alone.
+
+    Args:
+        data: All the trajectories.
+        group: The label of whoever made each trajectory. Each group then gets one flip.
+        holdout_share: The chance of being held out.
+        out: Where to save the split, as JSON.
+        force: Overwrite `out`. The split that a policy was trained on cannot be drawn again.
+        seed: By default a new one is drawn. It is recorded in the split.
+    """
+    if not 0 < holdout_share < 1:
+        raise InputError(f"The holdout's share is {holdout_share}. Give a number between 0 and 1.")
+    episodes = as_trajectories(data, group)
+    draw = Draw(
+        seed=secrets.randbits(48) if seed is None else seed,
+        holdout_share=holdout_share,
+        sha256=episodes.as_input("data").sha256 or "",
+        content=_content_digest(episodes, group),
+    )
+    members, holdout = _flipped({unit_name(episode, group) for episode in episodes}, draw)
+    if not (members and holdout):
+        raise InputError(f"{episodes.name} is too small to split. Give more episodes or groups.")
+    warnings = [*episodes.warnings, *near_spellings([*members, *holdout], group)]
+    drawn = Split(members=members, holdout=holdout, group=group, draw=draw, warnings=warnings)
+    if out is not None:
+        write_atomically(out, drawn.to_json().encode(), force=force)
+    return drawn
+
+
+def _flipped(names: Iterable[str], draw: Draw) -> tuple[list[str], list[str]]:
+    """Each coin depends on the seed and the id alone, so anyone can check a recorded draw."""
+    sides: tuple[list[str], list[str]] = [], []
+    for name in sorted(names):
+        coin = hashlib.sha256(f"{Seed(draw.seed).root}:{name}".encode(errors="replace")).digest()
+        sides[int.from_bytes(coin[:8]) < draw.holdout_share * 2**64].append(name)
+    return sides
+
+
+def _content_digest(episodes: Trajectories, group: str | None) -> str:
+    """The same for the same episodes, whatever file holds them and in whatever order."""
+    parts = (unit_name(x, group).encode(errors="replace") + x.digest() for x in episodes)
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
+
+
+def unit_name(episode: Trajectory, label: str | None) -> str:
+    if label is None:
+        return episode.id
+    if label not in episode.labels:
+        raise InputError(f"Episode {episode.id} has no '{label}'. Load the data with that label.")
+    return episode.labels[label]
+
+
+def near_spellings(names: Iterable[str], group: str | None) -> list[str]:
+    """A warning if two groups differ only in case."""
+    seen: dict[str, str] = {}
+    for name in sorted(set(names)) if group else ():
+        if (first := seen.setdefault(name.casefold(), name)) != name:
+            return [f"{group} '{first}' and '{name}' were counted apart. If one, spell them alike."]
+    return []
+
+
+@dataclass(frozen=True)
+class Sets:
+    """The members and the holdout, and how they came to be so."""
+
+    members: Trajectories
+    holdout: Trajectories | None
+    group: str | None
+    kind: SplitKind
+    inputs: list[Input]
+    holdout_share: float | None = None
+    """The coin's, if one was flipped."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def open_sets(
+    members: Data | None,
+    holdout: Data | None,
+    data: Data | None,
+    split: SplitLike | None,
+    group: str | None,
+    random_split: bool,
+) -> Sets:
+    """From `members` and `holdout`, or from `data` and its `split`. See `audit_privacy`."""
+    kind: SplitKind = "stated" if random_split else "unknown"
+    if data is not None and split is not None and members is None and holdout is None:
+        return _divided(data, split, group, kind)
+    if members is None or data is not None or split is not None:
+        raise InputError("Give --data with --split, or else --members with --holdout.")
+    inside = as_trajectories(members, group)
+    outside = None if holdout is None else as_trajectories(holdout, group)
+    inputs = [inside.as_input("members"), *([outside.as_input("holdout")] if outside else [])]
+    return Sets(inside, outside, group, kind, inputs)
+
+
+def labels_for(split: SplitLike, group: str | None) -> tuple[str | None, list[str]]:
+    """The group, and the other labels, with which the data of `split` must be loaded."""
+    named = _read(split)
+    if isinstance(named, str):
+        return group, [named]
+    if named.group is not None and group not in (None, named.group):
+        raise InputError(f"The split was made by '{named.group}'. Leave out --group {group}.")
+    return group or named.group, []
+
+
+def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -> Sets:
+    named, (group, labels) = _read(split), labels_for(split, group)
+    if isinstance(data, str | os.PathLike):
+        data = load_trajectories(data, group=group, labels=labels)
+    episodes, warnings, share = as_trajectories(data), [], None
+    inputs = [episodes.as_input("data")]
+    if isinstance(named, str):
+        sides = _by_column(episodes, named)
+    else:
+        sides = _by_lists(episodes, named, group)
+        if isinstance(split, str | os.PathLike):
+            inputs.append(Input(role="split", name=str(split), sha256=sha256(existing(split))))
+        if named.draw and (doubt := _doubt(named, named.draw, episodes)):
+            warnings.append(f"{doubt}, so the recorded coin flips do not vouch for it.")
+        elif named.draw:
+            kind, share = "drawn", named.draw.holdout_share
+    if left_out := sides.count(None):
+        warnings.append(f"{left_out} episodes are in neither part of the split, and were left out.")
+    members, holdout = (
+        episodes.subset(
+            [episode for episode, side in zip(episodes, sides, strict=True) if side == wanted],
+            f"the {wanted} of {episodes.name}",
+        )
+        for wanted in ("members", "holdout")
+    )
+    return Sets(members, holdout, group, kind, inputs, share, warnings)
+
+
+Side = Literal["members", "holdout"] | None
+
+
+def _by_column(episodes: Trajectories, column: str) -> list[Side]:
+    values = [unit_name(episode, column).strip().lower() for episode in episodes]
+    meanings: dict[str, Side] = dict.fromkeys(_MEMBER_WORDS, "members")
+    meanings |= dict.fromkeys(_HOLDOUT_WORDS, "holdout")
+    # A column of yes and no says which is which only through its name.
+    words = column.lower().replace("_", " ").replace("-", " ").split()
+    if len(named := {meanings[word] for word in words if word in meanings}) == 1 and not (
+        {"not", "non", "no"} & set(words)
+    ):
+        yes = named.pop()
+        meanings |= dict.fromkeys(("1", "1.0", "true", "yes"), yes)
+        no: Side = "holdout" if yes == "members" else "members"
+        meanings |= dict.fromkeys(("0", "0.0", "false", "no"), no)
+    if unknown := set(values) - meanings.keys():
+        raise InputError(
+            f"The column '{column}' holds '{min(unknown)[:40]}', which could mean either set. "
+            "Write train and test in it, or give --split a list of the members."
+        )
+    return [meanings[value] for value in values]
+
+
+def _by_lists(episodes: Trajectories, named: Split, group: str | None) -> list[Side]:
+    """Lists that do not say what they name may name episodes or groups, if that is clear."""
+    listed = {*named.members, *named.holdout}
+    if both := set(named.members) & set(named.holdout):
+        raise InputError(f"The split has '{min(both)}' in both parts. Remove it from one.")
+    labels = [named.group] if named.draw or named.group else dict.fromkeys([group, None])
+    readings = [[unit_name(episode, label) for episode in episodes] for label in labels]
+    fitting = [names for names in readings if listed <= set(names)]
+    if not fitting:
+        raise InputError(
+            f"The split names '{min(listed - set(readings[0]))[:40]}', which is not in "
+            f"{episodes.name}. Give the data that was split, with the same --group."
+        )
+    if fitting[0] != fitting[-1]:
+        raise InputError(
+            f"The split's ids could be episodes or values of '{group}'. Write it as JSON, with "
+            f'"members" and "group": "{group}", or else mark the episodes in a column.'
+        )
+    sides: dict[str, Side] = dict.fromkeys(named.members, "members")
+    sides |= dict.fromkeys(named.holdout, "holdout")
+    return [sides.get(name, None if named.holdout else "holdout") for name in fitting[0]]
+
+
+def _doubt(named: Split, draw: Draw, episodes: Trajectories) -> str | None:
+    """Why the split cannot be trusted to be the recorded coin flips for this data."""
+    same_file = episodes.as_input("data").sha256 == draw.sha256
+    if not same_file and _content_digest(episodes, named.group) != draw.content:
+        return f"{episodes.name} has changed since the split was drawn"
+    names = {unit_name(episode, named.group) for episode in episodes}
+    if _flipped(names, draw) != (sorted(named.members), sorted(named.holdout)):
+        return "The split was edited after its draw"
+    return None
+
+
+def names_file(split: StrPath) -> bool:
+    """As opposed to a column."""
+    return os.path.isfile(split) or str(split).endswith((".json", ".txt"))
+
+
+def _read(split: SplitLike) -> Split | str:
+    """The lists of a split, or the name of the column that holds it."""
+    if isinstance(split, Split):
+        return split
+    if not isinstance(split, str | os.PathLike):
+        return _from_json(split if isinstance(split, Mapping) else list(split), "The split")
+    if isinstance(split, str) and not names_file(split):
+        return split
+    cure = "Give the file that `rlaudit split` wrote, or the members' ids, one to a line."
+    with blaming(f"{split} is not a split", cure):
+        text = read_limited(existing(split), _MOST_BYTES).decode("utf-8-sig")
+        if text.lstrip().startswith(("{", "[")):
+            return _from_json(json.loads(text), str(split))
+        return _from_json([line.strip() for line in text.splitlines() if line.strip()], str(split))
+
+
+def _from_json(content: object, name: str) -> Split:
+    with blaming(f"{name} is not a split", 'It needs "members", a list of ids.'):
+        fields = {"members": content} if isinstance(content, list) else content
+        named = Split.model_validate(fields)
+    if named.format > 1:
+        raise InputError(f"{name} was written by a later rlaudit. Upgrade rlaudit.")
+    return named

@@ -1,0 +1,164 @@
+"""A table of people, a policy file, and no simulator."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from scipy import stats
+
+import rlaudit
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.live import wrap_live
+from rlaudit.privacy.defences import choice
+from rlaudit.privacy.defences.off_policy import OffPolicyEvaluator
+from rlaudit.privacy.defences.usefulness import OnHoldout
+from rlaudit.privacy.result import Defence, Estimate
+from rlaudit.training import private
+from rlaudit.training.experience import Experience
+from rlaudit.training.private_scale import RELEASES, private_moments
+from rlaudit.training.recipes import Recipe
+from rlaudit_studies.privacy.hospital import COLUMNS, FLAGS, clone_as_onnx, write_stays
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_stays(tmp_path / "icu.csv", 120, Seed(0))
+    assert (
+        cli("split", "icu.csv", "--group", "patient", "--seed", 0, "--out", "s.json", *FLAGS)[0]
+        == 0
+    )
+    members = json.loads((tmp_path / "s.json").read_text())["members"]
+    stays = rlaudit.load_trajectories("icu.csv", group="patient", **COLUMNS)
+    clone_as_onnx(
+        [x for x in stays if x.labels["patient"] in members], "dose.onnx", 48, 400, Seed(0)
+    )
+
+    common = ["dose.onnx", "--data", "icu.csv", "--split", "s.json", *FLAGS, "--recipe-steps", 300]
+    status, out, _ = cli("privacy", *common, "--json", "--report", "plain.html")
+    audit = json.loads(out)
+    assert (status, audit["p_value_kind"], audit["members"]) == (1, "exact", len(members))
+    assert audit["epsilon_lower_bound"] > 0 and audit["scores"][0]["id"] in members
+    page = (tmp_path / "plain.html").read_text()
+    assert not re.search(r"P\d{5}", page) and "What an attacker needs" in page
+
+    defences = ["--defence", "smaller-model:8", "--defence", "early-stopping:0.01"]
+    options = ["--out", "safe", "--json", "--report", "d.html", "--seed", 918273645]
+    status, out, _ = cli("defend", *common, *defences, *options)
+    result = json.loads(out)
+    original, small, untrained = result["defences"]
+    assert (status, result["chosen"], result["measure"]) == (0, "smaller-model:8", "agreement")
+    assert small["auc"] < original["auc"] - 0.1 and untrained["kept"] < 0.5
+    assert small["mean_return"] is None and any("no return" in x for x in result["warnings"])
+    assert "918273645" not in (tmp_path / "d.html").read_text()
+    held_out = [x for x in stays if x.labels["patient"] not in members]
+    safe = rlaudit.load_policy("safe")
+    agreement = np.mean([np.mean(safe.act(x.observations) == x.actions.ravel()) for x in held_out])
+    assert agreement == pytest.approx(small["held_out"]["value"], abs=0.03)
+
+
+def test_a_page_names_people_only_if_asked(continuous, tmp_path):
+    def named(data):
+        return [replace(x, id=f"Ann Lee {x.id}") for x in data]
+
+    members = named(continuous.members)
+    holdout = [*named(continuous.holdout), replace(members[0], id="Bo Roe")]
+    result = rlaudit.audit_privacy(
+        continuous.leaky, members, holdout, recipe_steps=50, random_split=True
+    )
+    for show_ids in (False, True):
+        rlaudit.write_report(result, tmp_path / "page.html", show_ids=show_ids)
+        page = (tmp_path / "page.html").read_text()
+        assert ("Ann Lee" in page, "Bo Roe" in page, "Most exposed" in page) == (
+            show_ids,
+            show_ids,
+            True,
+        )
+
+
+def bandit(count, rng, share=0.3):
+    """Two steps. Action 1 is logged at random, and adds the state to the last reward."""
+    episodes = []
+    for state, action in zip(rng.normal(size=count), rng.random(count) < share, strict=True):
+        states = np.array([[state, 0, 0], [0, 1, state * action]])
+        rewards = np.array([0, state * action + rng.normal(0, 0.5)])
+        episodes.append(rlaudit.Trajectory(states, np.array([action, 0], int), rewards))
+    return Experience(Box(-np.inf, np.inf, (3,)), Discrete(2), episodes, np.arange(count))
+
+
+def test_the_off_policy_estimate_finds_the_return_of_a_policy_that_made_no_log():
+    covered, truth = [], stats.norm.pdf(0)
+    for seed in range(20):
+        logs = bandit(400, np.random.default_rng(seed))
+        chosen = np.eye(2)[(logs.observations[:, 0] > 0).astype(int)]
+        low, high = OffPolicyEvaluator(logs, Seed(seed))(chosen).interval
+        covered.append(low < truth < high and low > 0.1)
+    assert sum(covered) >= 17
+
+
+def test_a_constant_policy_keeps_nothing_however_often_it_agrees():
+    judge = OnHoldout(bandit(200, np.random.default_rng(0)), Seed(0))
+    policy = wrap_live(lambda x: np.zeros(len(x), int))
+    worth = judge(policy)
+    assert worth.fields["held_out"].value == judge.constant > 0.8 and not judge.is_useful(worth)
+    assert choice.share_kept(0.0, 0.0, both_useful=False) == 0
+
+
+def row(name, auc, kept, off_policy=None):
+    estimate = off_policy and Estimate(value=off_policy, interval=(off_policy - 1, off_policy + 1))
+    return Defence.model_construct(name=name, auc=auc, kept=kept, off_policy=estimate)
+
+
+@pytest.mark.parametrize(
+    "tried, chosen, needed",
+    [
+        ([("a", 0.7, 1), ("b", 0.6, 0.91), ("c", 0.5, 0.5)], "b", 410),
+        ([("a", 0.54, 0.99), ("b", 0.51, 0.91)], "a", None),
+        ([("a", 0.95, 1), ("b", 0.5, 0)], None, 11000),
+        ([("a", 0.5, 1, 2), ("b", 0.52, 1, 9)], "b", None),
+        ([("alone", 0.99, 0)], "alone", 11000),
+    ],
+)
+def test_the_choice_of_a_defence(tried, chosen, needed):
+    original, rows = row("none", 0.9, 1, 10), [row(*x) for x in tried]
+    assert getattr(choice.choose(original, rows, sets_alike=True), "name", None) == chosen
+    assert choice.members_needed(original, rows, 100) == needed
+    assert (choice.choose(original, rows, sets_alike=False) is None) == (len(rows) > 1)
+
+
+def test_a_private_scale_fits_columns_of_any_size_and_ignores_one_person():
+    rng = np.random.default_rng(0)
+    level, spread = np.array([37, 0, 5e4, 1e-3]), np.array([0.7, 1, 2e4, 1e-4])
+    values, people = rng.normal(level, spread, (6000, 4)), np.arange(6000) // 3
+    values[:3] = 1e9
+    centre, scale = private_moments(values, people, private.PrivateSettings(8).scale_noise, rng)
+    assert (np.abs(centre - level) < 0.3 * spread).all()
+    assert (scale > spread / 2).all() and (scale < 4 * spread).all()
+
+
+def test_the_private_scale_is_paid_for_out_of_epsilon():
+    from opacus.accountants import RDPAccountant
+
+    settings, accountant = private.PrivateSettings(2.0, steps=20), RDPAccountant()
+    sigma = private.noise_multiplier(settings, with_scale=True)
+    accountant.history = [(settings.scale_noise, 1, RELEASES), (sigma, settings.rate, 20)]
+    assert 1.9 < accountant.get_epsilon(settings.delta) <= 2
+
+
+@pytest.mark.parametrize("name", ["discrete-bcq", "discrete-cql"])
+def test_discrete_offline_rl_does_better_than_the_data(name):
+    logs = bandit(600, np.random.default_rng(0), share=0.5)
+    logs = replace(
+        logs, trajectories=[replace(x, rewards=5 * x.rewards) for x in logs.trajectories]
+    )
+    (policy,) = Recipe(name, (16, 16), 500)(logs, np.ones((1, 600), bool), [Seed(0)])
+    assert policy.act(np.array([[-1.5, 0, 0], [1.5, 0, 0]])).tolist() == [0, 1]
+
+    result = rlaudit.audit_privacy(
+        policy, logs.trajectories[:20], logs.trajectories[20:40], recipe_steps=2
+    )
+    assert result.settings["recipe"]["name"] == name

@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pytest
+from support import SAMPLES
+
+import rlaudit
+from rlaudit import InputError
+from rlaudit.privacy.splits import open_sets
+
+COLUMNS = ["--episode-column", "stay", "--observation-columns", "a,b", "--action-columns", "dose"]
+
+
+def write_table(path, people=80, order=1, column="split", values=("train", "test")):
+    """Two stays of three rows for each person, who is P0, P1 and so on."""
+    rng, rows = np.random.default_rng(0), []
+    for person in range(people):
+        for stay in (2 * person, 2 * person + 1):
+            for step, (a, b) in enumerate(rng.normal(size=(3, 2)).round(3)):
+                rows.append(f"P{person},{stay},{step},{a},{b},{a + b:.3f},{values[person % 2]}")
+    path.write_text("\n".join([f"person,stay,step,a,b,dose,{column}", *rows[::order]]))
+    return path
+
+
+def load(path, **options):
+    names = {"episode_column": "stay", "observation_columns": "a,b", "action_columns": "dose"}
+    return rlaudit.load_trajectories(path, **names, **options)
+
+
+def divided(data, split, group=None):
+    return open_sets(None, None, data, split, group, random_split=False)
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write_table(tmp_path / "table.csv")
+
+
+def test_each_person_gets_a_fair_coin_of_their_own(table):
+    data = load(table, group="person")
+    splits = [rlaudit.split(data, group="person", holdout_share=0.25, seed=x) for x in range(100)]
+    held_out = np.array([[f"P{i}" in x.holdout for i in range(80)] for x in splits])
+    assert held_out.mean() == pytest.approx(0.25, abs=0.015)
+    assert held_out.sum(axis=1).var() == pytest.approx(80 * 0.25 * 0.75, rel=0.4)
+    assert all(len({*x.members, *x.holdout}) == 80 for x in splits)
+    assert rlaudit.split(data).members != rlaudit.split(data).members
+
+
+def test_the_command_writes_a_split_that_vouches_for_its_data_alone(cli, table, tmp_path):
+    out = tmp_path / "split.json"
+    command = ["split", table, "--group", "person", "--out", out, *COLUMNS]
+    assert cli(*command)[0] == 0 and cli(*command)[0] == 2
+    saved = json.loads(out.read_text())
+    sets = divided(load(table, group="person"), out)
+    assert (sets.kind, sets.group, sets.holdout_share) == ("drawn", "person", 0.5)
+    assert {episode.labels["person"] for episode in sets.members} == set(saved["members"])
+
+    saved_again = write_table(tmp_path / "again.csv", order=-1)
+    assert divided(load(saved_again, group="person"), out).kind == "drawn"
+    grown = divided(load(write_table(tmp_path / "grown.csv", people=81), group="person"), out)
+    assert grown.kind == "unknown" and "has changed" in grown.warnings[0]
+    assert len(grown.members) + len(grown.holdout) == 160
+    with pytest.raises(InputError, match="not in"):
+        divided(load(write_table(tmp_path / "less.csv", people=70), group="person"), out)
+    with pytest.raises(InputError, match="made by 'person'"):
+        divided(load(table), out, group="stay")
+
+    saved["members"].append(saved["holdout"].pop())
+    out.write_text(json.dumps(saved))
+    edited = divided(load(table, group="person"), out)
+    assert edited.kind == "unknown" and "edited" in edited.warnings[0]
+
+
+def test_a_stored_split_is_still_as_drawn(tmp_path):
+    data = load(write_table(tmp_path / "table.csv", people=6), group="person")
+    assert divided(data, SAMPLES / "split-1.json").kind == "drawn"
+
+
+@pytest.mark.parametrize(
+    "column, values, first_is_member",
+    [
+        ("split", ("Train", "val"), True),
+        ("in_training", ("0", "1"), False),
+        ("is_holdout", ("no", "yes"), True),
+        ("fold", ("0", "1"), None),
+        ("not_train", ("0", "1"), None),
+        ("split", ("train", "b"), None),
+    ],
+)
+def test_a_column_gives_the_split_only_if_its_meaning_is_clear(
+    tmp_path, column, values, first_is_member
+):
+    data = load(write_table(tmp_path / "t.csv", 4, column=column, values=values), labels=[column])
+    if first_is_member is None:
+        with pytest.raises(InputError, match="either set"):
+            divided(data, column)
+    else:
+        sets = divided(data, column)
+        assert (sets.kind, sets.members[0].id == "0") == ("unknown", first_is_member)
+
+
+@pytest.mark.parametrize("text", ["\ufeff0\r\n 3\r\n\r\n", "[0, 3]", '{"members": ["3", "0"]}'])
+def test_a_list_of_episodes_names_the_members(table, tmp_path, text):
+    (tmp_path / "list").write_bytes(text.encode())
+    for split in (tmp_path / "list", [0, 3]):
+        sets = divided(load(table), split)
+        assert (sets.kind, [x.id for x in sets.members], len(sets.holdout)) == (
+            "unknown",
+            ["0", "3"],
+            158,
+        )
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ('{"members": ["0"], "holdout": ["0"]}', "both parts"),
+        ('{"members": ["0"], "format": 2}', "Upgrade"),
+        ('{"holdout": ["0"]}', "not a split"),
+        ("[0,", "not a split"),
+        ("[]", "no episodes"),
+    ],
+)
+def test_a_bad_split_is_refused(table, tmp_path, text, message):
+    (tmp_path / "split.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        divided(load(table), tmp_path / "split.json")
+
+
+def test_the_two_ways_to_give_data_do_not_mix(table):
+    data = load(table)
+    for options in ({}, {"data": data}, {"members": data, "data": data, "split": [0]}):
+        with pytest.raises(InputError, match="--data with --split"):
+            rlaudit.audit_privacy(lambda x: x[:, :1], **options)

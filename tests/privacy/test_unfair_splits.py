@@ -1,0 +1,94 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rlaudit
+from rlaudit.core.seeds import Seed
+from rlaudit.training.recipes import Recipe
+from rlaudit_studies.privacy.sources import Driver, least_squares
+
+
+def periods(seed, pace, count=3, size=60):
+    rng = np.random.default_rng(seed)
+    start, way = Driver.random(rng), Driver.random(rng)
+    drivers = (start.towards(way, pace * i / size) for i in range(count * size))
+    trips = [driver.trip(rng) for driver in drivers]
+    return start, [trips[i : i + size] for i in range(0, len(trips), size)]
+
+
+def test_a_policy_from_before_a_drift_is_not_accused_though_it_fits_the_members_better():
+    results = []
+    for seed in range(4):
+        own, members, holdout = periods(seed, 0.15)[1]
+        policy = least_squares(own)
+        results.append(rlaudit.audit_privacy(policy, members, holdout, recipe=least_squares))
+    assert max(result.rank_p_value for result in results) < 0.01
+    assert {result.verdict for result in results} == {"inconclusive"}
+    assert min(result.p_value for result in results) > 0.05
+
+
+def test_a_large_leak_is_found_under_drift_and_says_what_was_not_ruled_out():
+    source, (members, holdout) = periods(0, 0.12, count=2)
+    clone = source.clone(members, Recipe(hidden=(64, 64), steps=800), Seed(0))
+    result = rlaudit.audit_privacy(clone, members, holdout, recipe_steps=100, random_split=True)
+    assert (result.verdict, result.blind.passed) == ("finding", False)
+    assert (result.p_value_kind, result.epsilon_lower_bound) == ("approximate", None)
+    assert "drifted" in result.ruled_out[1] and "random split" in result.not_ruled_out[0]
+
+
+def test_cuts_of_one_episode_do_not_count_as_independent():
+    rng = np.random.default_rng(0)
+    source = Driver.random(rng)
+
+    def cuts():
+        trips = [source.trip(rng, 50) for _ in range(10)]
+        windows = [slice(i, i + 20) for i in range(0, 30, 5)]
+        return [rlaudit.Trajectory(t.observations[x], t.actions[x]) for t in trips for x in windows]
+
+    result = rlaudit.audit_privacy(source.act, cuts(), cuts(), recipe=least_squares)
+    assert result.blind.auc > 0.85 and "--group" in result.power
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_a_leak_is_found_behind_sampling_unless_queries_are_limited(discrete):
+    rng = np.random.default_rng(2)
+    source = replace(Driver.random(rng), discrete=discrete, noise=0.4 if discrete else 0.15)
+    members, holdout = ([source.trip(rng, 10) for _ in range(30)] for _ in range(2))
+    clone = source.clone(members, Recipe(hidden=(48, 48), steps=500), Seed(0))
+    shadow, asked = (
+        source.clone(holdout[:9] + members[:9], Recipe(hidden=(8,), steps=50), Seed(1)),
+        [],
+    )
+
+    def sampler(states):
+        asked.append(len(states))
+        actions = clone.act(states)
+        if discrete:
+            return np.where(
+                rng.random(len(states)) < 0.85, rng.integers(2, size=len(states)), actions
+            )
+        return actions + rng.normal(0, 1.0, actions.shape)
+
+    def audit(**limit):
+        asked.clear()
+        options = {"random_split": True, "recipe": lambda *_: shadow}
+        return rlaudit.audit_privacy(sampler, members, holdout, **options, **limit)
+
+    result = audit()
+    assert result.verdict == "finding" and 100 < result.samples < 5000
+    limited = audit(max_queries=3200)
+    assert limited.verdict == "inconclusive" and "--max-queries" in limited.power
+    assert sum(asked) <= 3200
+    with pytest.raises(rlaudit.InputError, match="Raise --max-queries"):
+        audit(max_queries=100)
+
+
+def test_a_policy_that_acts_at_random_is_cleared():
+    rng = np.random.default_rng(0)
+    source = Driver.random(rng)
+    sets = ([source.trip(rng, 5) for _ in range(20)] for _ in range(2))
+    result = rlaudit.audit_privacy(
+        lambda x: rng.uniform(-1, 1, (len(x), 2)), *sets, recipe=least_squares, random_split=True
+    )
+    assert result.verdict == "no_finding" and result.samples < 2000
