@@ -1,6 +1,8 @@
+import json
 import shutil
 from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.lineage.verdict import Evidence, judge
+from rlaudit.ownership.result import SharedUpdate
 from rlaudit.policies.edits import prune
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
@@ -172,6 +175,7 @@ def test_any_graph_is_found_with_its_units_reordered_and_its_stranger_is_cleared
     [
         ("onnx/brax-go1", "onnx/brax-go1", "finding"),
         ("ml-agents/3DBall-499255", "ml-agents/3DBall-511255", "finding"),
+        ("onnx/limx-gym", "onnx/limx-lab", "no_finding"),
         ("godot/reach-1", "godot/reach-2", "no_finding"),
     ],
 )
@@ -196,3 +200,65 @@ def test_files_that_other_people_ship(owner, suspect, verdict):
 def test_the_rule(change, verdict):
     evidence = Evidence(p_value=0.01, similarity=0.8, drift=0.3, maybe_rerun=False, units=64)
     assert judge(replace(evidence, **change), "a", "b", 0.01).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "kept, error, further, verdict",
+    [
+        (1.0, 0.0, 0.0, "finding"),
+        (0.95, 0.05, 1.5, "finding"),
+        (1.0, 0.05, 1.6, "inconclusive"),
+        (1.0, 0.1, 1.0, "inconclusive"),
+        (0.9, 0.01, 1.0, "inconclusive"),
+        (0.7, 0.1, 3.0, "inconclusive"),
+        (0.7, 0.05, 3.0, "no_finding"),
+    ],
+)
+def test_the_rule_with_a_base(kept, error, further, verdict):
+    update = SharedUpdate(kept=kept, error=error, further=further)
+    evidence = Evidence(1e-4, 0.99, 0.01, maybe_rerun=True, units=64, base="base", update=update)
+    assert judge(evidence, "a", "b", 0.01).verdict == verdict
+
+
+def test_units_that_lean_on_the_same_strong_directions_are_no_common_start():
+    def network(seed):
+        """Its second layer is noise, plus a part that any run on this task would learn."""
+        policy = random_network(box(6), box(2), seed, hidden=(64, 64))
+        task, rng = np.random.default_rng(99), np.random.default_rng(seed)
+        policy.nodes[0].tensors["weight"] += torch.tensor(3 * task.normal(size=(64, 6)))
+        learned = rng.normal(size=(64, 3)) @ task.normal(size=(3, 64))
+        policy.nodes[2].tensors["weight"] += torch.tensor(0.3 * learned)
+        return policy
+
+    results = [rlaudit.lineage(network(i), network(i + 10)) for i in range(5)]
+    assert min(result.any_order_p_value for result in results) > 0.01
+
+
+def test_a_base_clears_a_sibling_and_settles_a_fine_tuned_copy(cli, tmp_path):
+    def tuned(start, seed, name, steps=1024):
+        model = PPO.load(tmp_path / start, env=gym.make("CartPole-v1"))
+        model.set_random_seed(seed)
+        model.learn(steps).save(tmp_path / name)
+        return tmp_path / f"{name}.zip"
+
+    PPO("MlpPolicy", "CartPole-v1", n_steps=512, seed=0).save(tmp_path / "base")
+    owner, sibling, copy = (
+        tuned("base", 1, "owner"),
+        tuned("base", 2, "sibling"),
+        tuned("owner", 3, "copy", 512),
+    )
+    for suspect, expected in ((sibling, 0), (copy, 1)):
+        assert rlaudit.lineage(owner, suspect).verdict == "inconclusive"
+        status, output, _ = cli(
+            "lineage", owner, suspect, "--base", tmp_path / "base.zip", "--json"
+        )
+        assert status == expected and json.loads(output)["inputs"][-1]["role"] == "base"
+    assert rlaudit.lineage(owner, copy, base=owner).verdict == "inconclusive"
+    with pytest.raises(rlaudit.InputError, match="do not descend"):
+        rlaudit.lineage(owner, copy, base=random_network(box(4), Discrete(2), 0, (64, 64)))
+
+
+def test_without_a_base_a_finding_claims_shared_ancestry_and_no_more(twins):
+    result = rlaudit.lineage(twins[0], twins[0])
+    assert result.verdict == "finding" and "share an ancestor" in result.summary.split(". ")[0]
+    assert "public checkpoint" in result.not_ruled_out[0] and "--base" in result.warnings[-1]

@@ -122,6 +122,14 @@ def lineage(
     *,
     policy: o.PolicyName,
     suspect: o.SuspectName,
+    base: Annotated[
+        str | None,
+        Option(
+            metavar="POLICY",
+            help="A start that both may share: a public checkpoint, or an early one of yours.",
+        ),
+    ] = None,
+    base_reading: o.OtherReading = None,
     reading: Reading,
     suspect_normalize: o.Normalize = None,
     suspect_reading: o.OtherReading = None,
@@ -131,13 +139,14 @@ def lineage(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Test whether a suspect's weights descend from your policy's."""
+    """Test whether a suspect's weights and your policy's share an ancestor."""
     with working(running, report):
         result = rlaudit.lineage(
             reading.policy(policy),
             other_policy(
                 suspect, "--suspect-reading", suspect_reading, normalize=suspect_normalize
             ),
+            base=None if base is None else other_policy(base, "--base-reading", base_reading),
             alpha=alpha,
             seed=seed,
         )

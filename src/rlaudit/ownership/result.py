@@ -59,6 +59,17 @@ class VerifyResult(AuditResult):
     """How the masks were made, or why there is no vote."""
 
 
+class SharedUpdate(Frozen):
+    """What the suspect holds of the owner's training since a base."""
+
+    kept: float
+    """The share of the owner's update: 1 for a copy."""
+    error: float
+    """The standard error of that."""
+    further: float
+    """The suspect's distance from the owner, over the owner's from the base."""
+
+
 class LineageResult(AuditResult):
     audit: Literal["lineage"] = "lineage"
     same_order_p_value: float | None = None
@@ -69,3 +80,4 @@ class LineageResult(AuditResult):
     drift: float | None = None
     """The suspect's distance from the owner, as a share of how far training moved the owner."""
     allowed_drift: float | None = None
+    update: SharedUpdate | None = None

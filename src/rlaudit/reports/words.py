@@ -2,7 +2,7 @@
 
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
-from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
+from rlaudit.ownership.result import KeyFacts, LineageResult, SharedUpdate, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.check_words import check_rows
@@ -116,7 +116,7 @@ def _evidence(result: AuditResult) -> Rows:
                 ("Units in the same order", f"p {p_text(same)} (exact)"),
                 ("Units in any order", f"p {p_text(any_order)} (approximate)"),
                 ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
-                ("Drift", _drift(result)),
+                _update(result.update) if result.update else ("Drift", _drift(result)),
             ]
         case PrivacyResult():
             return privacy_rows(result)
@@ -125,6 +125,13 @@ def _evidence(result: AuditResult) -> Rows:
         case CheckResult():
             return check_rows(result)
     return []
+
+
+def _update(update: SharedUpdate) -> tuple[str, str]:
+    return "The owner's update", (
+        f"the suspect holds {update.kept:.2f} of it (standard error {update.error:.2f}), and has "
+        f"moved {update.further:.2f} times as far again"
+    )
 
 
 def _drift(result: LineageResult) -> str:

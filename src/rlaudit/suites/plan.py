@@ -108,6 +108,7 @@ class Verify(WithEnvironment, Columns):
 
 class Lineage(AuditOptions):
     owner: PathOrEntry
+    base: PathOrEntry | None = None
 
 
 class Privacy(WithEnvironment, Columns):

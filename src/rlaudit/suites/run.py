@@ -103,6 +103,8 @@ def _prepare(
             key = load_key(sources.path(options.pop("key")))
             return partial(verify, key, references=list(map(sources.policy, references)), **options)
         case Lineage():
+            if table.base is not None:
+                options["base"] = sources.policy(table.base)
             return partial(lineage, sources.policy(options.pop("owner")), **options)
         case Privacy():
             group, labels = table.group, list[str]()

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.edits import prune, with_nodes, with_weights
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.program import run
 from rlaudit.policies.live import wrap_live
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Policy
@@ -146,13 +148,13 @@ def fine_tune(
     scale = first.normalizer or Normalizer(np.zeros(1), np.ones(1))
     seeds = seed.split(len(policies))
     improve(copies, environment, _FINE_TUNING, seeds, normalizer=scale, squash=first.squash)
-    return [copies.member(k, finished=True) for k in range(len(policies))]
+    return [copies.member(k) for k in range(len(policies))]
 
 
 def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) -> Network:
     """Train a copy to keep its outputs under the worst small change to each input."""
-    rng, copies = seed.rng(), _Copies([policy], 1.0)
-    optimizer = torch.optim.Adam(copies.parameters(), lr=3e-4)
+    rng, pupil = seed.rng(), policy.trainable()
+    optimizer = torch.optim.Adam([x for x in pupil.parameters() if x.requires_grad], lr=3e-4)
     inputs = torch.tensor(features(policy.observation_space, states)).float()
     inputs = inputs.reshape(len(inputs), *shape_of(policy.observation_space))
     reach = epsilon * (inputs.amax(dim=0) - inputs.amin(dim=0))
@@ -164,7 +166,7 @@ def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) ->
 
     for _ in range(300):
         x = inputs[rng.integers(len(inputs), size=128)]
-        wanted, pupil = preference(policy(x)[0]), copies.member(0)
+        wanted = preference(policy(x)[0])
         start = (
             x + 0.1 * reach * torch.tensor(rng.uniform(-1, 1, x.shape)).float()
         ).requires_grad_()
@@ -176,27 +178,40 @@ def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) ->
             ((clean - wanted).square() + 0.2 * (hardened - wanted).square()).mean()
         )
         optimizer.step()
-    return copies.member(0, finished=True)
+    return with_nodes(pupil, pupil.nodes, "trained further")
 
 
 class _Copies:
     """Trainable copies of networks of one shape, as an actor for PPO."""
 
     def __init__(self, policies: Sequence[Network], temperature: float) -> None:
-        self._copies, self._temperature = [x.trainable() for x in policies], temperature
-        for tensor in self.parameters():
-            tensor.register_hook((tensor.detach() != 0).mul)  # type: ignore[no-untyped-call]
+        self._model, self._temperature = policies[0], temperature
+        self._tensors = [
+            {
+                name: torch.stack([x.nodes[i].tensors[name] for x in policies])
+                for name in node.tensors
+            }
+            for i, node in enumerate(self._model.nodes)
+        ]
+        for node, stacked in zip(self._model.nodes, self._tensors, strict=True):
+            for tensor in stacked.values() if node.learned else ():
+                tensor.requires_grad_().register_hook((tensor.detach() != 0).mul)  # type: ignore[no-untyped-call]
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [copy.from_inputs(own)[0] for copy, own in zip(self._copies, x, strict=True)]
+        outputs = [run(self._nodes(k), inputs) for k, inputs in enumerate(x)]
         return torch.stack(outputs) / self._temperature
 
     def parameters(self) -> list[Tensor]:
-        return [x for copy in self._copies for x in copy.parameters() if x.requires_grad]
+        return [x for stacked in self._tensors for x in stacked.values() if x.requires_grad]
 
-    def member(self, k: int, *, finished: bool = False) -> Network:
-        copy = self._copies[k]
-        return with_nodes(copy, copy.nodes, "trained further") if finished else copy
+    def member(self, k: int) -> Network:
+        return with_nodes(self._model, self._nodes(k), "trained further")
+
+    def _nodes(self, k: int) -> list[Node]:
+        return [
+            replace(node, tensors={name: x[k] for name, x in stacked.items()})
+            for node, stacked in zip(self._model.nodes, self._tensors, strict=True)
+        ]
 
 
 def _temperature(policy: Network, states: Array) -> float:

@@ -15,21 +15,48 @@ CHANCE_AGREEMENTS = 3.0
 are, which raises that."""
 
 
-def same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) -> float:
+def p_values(
+    owner: list[Layer], suspect: list[Layer], rng: np.random.Generator
+) -> tuple[float, float]:
+    """With the units in the same order, and in any order."""
+    first = first_layer(owner)
+    same_order = _same_order_p_value(owner[first], suspect[first], rng)
+    return same_order, _any_order_p_value(owner, suspect, first, rng)
+
+
+def first_layer(layers: list[Layer]) -> int:
+    """The largest that reads no other, and so is the same in whatever order other units are."""
+    inputs = [i for i, layer in enumerate(layers) if layer.hidden and not layer.sources]
+    return max(inputs, key=lambda i: layers[i].matrix.size)
+
+
+def _same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) -> float:
     """Exact: the order of hidden units is arbitrary, so unit i has no reason to be like unit i."""
     table, units = likeness(owner.rows(), suspect.rows()), np.arange(len(owner.bias))
-    shuffled = [table[units, rng.permutation(units)].sum() for _ in range(PERMUTATIONS)]
+    blocks = (np.tile(units, (len(block), 1)) for block in np.array_split(range(PERMUTATIONS), 20))
+    shuffled = np.concatenate([table[units, rng.permuted(x, axis=1)].sum(axis=1) for x in blocks])
     return rank_p_value(np.trace(table) - 1e-9, shuffled)
 
 
-def any_order_p_value(
+def _any_order_p_value(
     owner: list[Layer], suspect: list[Layer], first: int, rng: np.random.Generator
 ) -> float:
     """Match one layer's units twice, on disjoint weights, and count where the matchings agree."""
-    tables = [likeness(a, b) for a, b in _two_views(owner, suspect, first, rng)]
+    views = _two_views(owner, suspect, first, rng)
+    tables = [likeness(_levelled(a), _levelled(b) * (b != 0)) for a, b in views]
     # The solver breaks ties, such as those of dead units, in order. Noise breaks them at random.
     one, another = (best_order(table + 1e-9 * rng.random(table.shape)) for table in tables)
     return float(stats.poisson.sf(np.sum(one == another) - 1, CHANCE_AGREEMENTS))
+
+
+def _levelled(weights: Array) -> Array:
+    """With no direction stronger than the median one.
+
+    Training on one task gives unrelated networks the same few strong directions. A unit that leans
+    on those does so in both views, and the two matchings would then agree without any descent.
+    """
+    left, strengths, right = np.linalg.svd(weights, full_matrices=False)
+    return np.asarray((left * np.minimum(strengths, np.median(strengths))) @ right)
 
 
 def _two_views(

@@ -1,0 +1,135 @@
+"""Families for `lineage`: policies that share the owner's start, and real copies among them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import permutations
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import rlaudit
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.edits import prune
+from rlaudit.policies.network import Network
+from rlaudit.policies.stack import Stack
+from rlaudit.training.ppo import improve, train_ppo
+from rlaudit.training.ppo_learner import PPOSettings
+from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.worlds.environment import Environment, open_environment
+from rlaudit_studies.calibration.family import Family, case_of, group_number
+from rlaudit_studies.calibration.records import Case
+from rlaudit_studies.ownership.copies import add_noise, disguise, quantise
+
+_TASKS = ("CartPole-v1", "Acrobot-v1", "CartPole-v1", "Pendulum-v1")
+_SIBLINGS, _USUAL_RATE = 4, 3e-4
+
+
+def _fine_tuned(
+    starts: Sequence[Network], environment: Environment, steps: int, rate: float, seed: Seed
+) -> list[Network]:
+    """Each of `starts` after more PPO, as one stack. They share their observation statistics."""
+    layers = list(zip(*([x.tensors for x in p.nodes if x.units] for p in starts), strict=True))
+    weights = (torch.stack([x["weight"].T for x in layer]).contiguous() for layer in layers)
+    biases = (torch.stack([x["bias"][None] for x in layer]) for layer in layers)
+    stack = Stack(tuple(weights), tuple(biases), starts[0].hidden_layers()[1])
+    for tensor in stack.parameters():
+        tensor.requires_grad_()
+    settings = PPOSettings(steps, learning_rate=rate, critic_head_start=2)
+    improve(stack, environment, settings, seed.split(len(starts)), normalizer=starts[0].normalizer)
+    return [replace(start, nodes=stack.finished().nodes(k)) for k, start in enumerate(starts)]
+
+
+def _cases(
+    base: Network,
+    owners: Sequence[Network],
+    copies: dict[str, list[Network]],
+    alpha: float,
+    seed: Seed,
+) -> list[Case]:
+    """Each owner against the others, and against its own copies. All have their units reordered."""
+
+    def case(owner: Network, suspect: Network, row: str) -> Case:
+        result = rlaudit.lineage(owner, disguise(suspect, seed), base=base, alpha=alpha)
+        return case_of(result, row=row, guilty=bool(row))
+
+    innocent = [case(owner, other, "") for owner, other in permutations(owners, 2)]
+    guilty = [
+        case(owner, copy, f"lineage --base, {kind}")
+        for kind, made in copies.items()
+        for owner, copy in zip(owners, made, strict=False)
+    ]
+    return innocent + guilty
+
+
+def _edited(owners: Sequence[Network], seed: Seed) -> dict[str, list[Network]]:
+    edits = (lambda x: prune(x, 0.25), quantise, lambda x: add_noise(x, 0.02, seed))
+    return {"pruned, quantised or noised": [f(x) for f, x in zip(edits, owners, strict=False)]}
+
+
+def _one_checkpoint(seed: Seed, alpha: float, folder: Path) -> list[Case]:
+    base_seed, short_seed, long_seed, copy_seed = seed.split(4)
+    environment = open_environment(_TASKS[group_number(seed) % len(_TASKS)])
+    base = train_ppo(environment, PPOSettings(10_000), [base_seed])[0]
+    owners = [
+        *_fine_tuned([base] * 2, environment, 10_000, _USUAL_RATE, short_seed),
+        *_fine_tuned([base] * 2, environment, 20_000, 1e-3, long_seed),
+    ]
+    copies = {"fine-tuned": _fine_tuned(owners, environment, 10_000, _USUAL_RATE, copy_seed)}
+    return _cases(base, owners, copies | _edited(owners, copy_seed), alpha, copy_seed)
+
+
+def _one_seed(seed: Seed, alpha: float, folder: Path) -> list[Case]:
+    start_seed, training_seed, copy_seed = seed.split(3)
+    environment = open_environment("CartPole-v1")
+    start = train_ppo(environment, PPOSettings(1, learning_rate=0), [start_seed])[0]
+    owners = _fine_tuned([start] * _SIBLINGS, environment, 30_000, 1e-3, training_seed)
+    serious = _fine_tuned(owners, environment, 100_000, _USUAL_RATE, copy_seed)
+    return _cases(start, owners, {"fine-tuned for 100,000 steps": serious}, alpha, copy_seed)
+
+
+def _one_data_set(seed: Seed, alpha: float, folder: Path) -> list[Case]:
+    base_seed, teacher_seed, data_seed, training_seed = seed.split(4)
+    environment = open_environment("Pendulum-v1")
+    base, teacher = (
+        Network(
+            environment.observation_space,
+            environment.action_space,
+            Stack.random([3, 64, 64, 1], "relu", [own]).finished(scale).nodes(0),
+        )
+        for own, scale in ((base_seed, 1.0), (teacher_seed, 5.0))
+    )
+    observations = data_seed.rng().normal(size=(1, 2000, 3))
+    actions = teacher.act(observations[0])[None] + data_seed.split(1)[0].rng().normal(
+        0, 0.2, (1, 2000, 1)
+    )
+    data = TrainingSet(observations, actions, np.ones((1, 2000)))
+    runs = zip((300, 300, 400, 600), training_seed.split(_SIBLINGS), strict=True)
+    owners = [fit(base, data, FitSettings(steps, 64, 1e-3), own) for steps, own in runs]
+    return _cases(base, owners, _edited(owners, data_seed), alpha, data_seed)
+
+
+FAMILIES = [
+    Family(
+        "ownership",
+        "lineage-one-checkpoint",
+        "Strangers fine-tune the owner's public checkpoint by PPO, and `--base` names it.",
+        6,
+        _one_checkpoint,
+    ),
+    Family(
+        "ownership",
+        "lineage-one-seed",
+        "Strangers train from the owner's initial weights, and `--base` names those.",
+        5,
+        _one_seed,
+    ),
+    Family(
+        "ownership",
+        "lineage-one-data-set",
+        "Strangers fine-tune one checkpoint on the owner's very data, in another order.",
+        5,
+        _one_data_set,
+        fair=False,
+    ),
+]
