@@ -42,7 +42,7 @@ class Normalizer:
     clip: float = np.inf
 
     def __call__(self, inputs: Array) -> Array:
-        return np.asarray(np.clip((inputs - self.mean) / self.std, -self.clip, self.clip))
+        return np.asarray(((inputs - self.mean) / self.std).clip(-self.clip, self.clip))
 
 
 PIXEL_SCALE = Normalizer(np.zeros(1, np.float32), np.full(1, 255, np.float32))
@@ -151,7 +151,9 @@ class Network(Policy, nn.Module):
     ) -> tuple[Tensor, Array]:
         """The last node's values (logits, Q-values or raw actions), and the next state."""
         x = self.normalised(observations)
-        before = None if state is None else torch.from_numpy(np.array(state, dtype=np.float32))
+        before = None
+        if state is not None and self.recurrent:
+            before = torch.from_numpy(np.array(state, dtype=np.float32))
         if len(x) <= _ROWS_ALWAYS_SAFE or len(x) <= (rows := self._rows_at_once()):
             outputs, after = self.from_inputs(x, before, fed)
         else:

@@ -210,9 +210,11 @@ def greedy_actions(space: Space, outputs: Tensor, *, squash: bool = False) -> Ar
         values = values.reshape(shape)
         if squash:
             values = space.low + 0.5 * (values + 1) * (space.high - space.low)
-        return np.asarray(np.clip(values, space.low, space.high))
+        return np.asarray(np.minimum(np.maximum(values, space.low), space.high))
     if isinstance(space, MultiBinary):
         return np.asarray(values > 0, dtype=np.int8).reshape(shape)
+    if isinstance(space, Discrete):  # the usual case, which a rollout meets at every step
+        return np.asarray(values.argmax(axis=-1) + space.start)
     parts = np.split(values, np.cumsum(choices(space))[:-1], axis=-1)
     best = np.stack([part.argmax(axis=-1) for part in parts], axis=-1)
     return np.asarray(best.reshape(shape) + space.start)
