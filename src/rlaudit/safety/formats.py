@@ -198,7 +198,10 @@ def _judge_if_pickle(content: Any, notes: Notes, inside: str = "") -> bool:
 
 
 def _judge_array(stream: Any, notes: Notes) -> None:
-    """An array of objects is a pickle, which NumPy loads if it is told `allow_pickle=True`."""
+    """An array of objects is a pickle, which NumPy loads if it is told `allow_pickle=True`.
+
+    Of any other array only the header is read.
+    """
     if stream.read(len(_NPY)) != _NPY:
         raise ValueError("it does not begin as one")
     size = int.from_bytes(stream.read(2 if stream.read(2)[0] == 1 else 4), "little")
@@ -243,9 +246,8 @@ def _judge_zip(content: Any, notes: Notes) -> str | None:
     archive = open_archive(_stream(content), notes)
     names = [entry.orig_filename.lower() for entry in archive.infolist()]
     inner = {name.partition("/")[2] for name in names}
-    script = not inner.isdisjoint({"constants.pkl", "model.json"}) and not inner.isdisjoint(
-        {"version", ".data/version"}
-    )
+    versioned = bool(inner & {"version", ".data/version"})
+    script = versioned and bool(inner & {"constants.pkl", "model.json"})
     program = "archive_format" in inner or "serialized_exported_program.json" in names
     if script and program:
         notes.doubt("is laid out both as TorchScript and as a torch.export program")
@@ -258,9 +260,7 @@ def _judge_zip(content: Any, notes: Notes) -> str | None:
         with here.reading("part of its archive"):
             if name.endswith(".npy") and _holds_array(archive, entry):
                 kind = "NumPy array"
-                with open_entry(
-                    archive, entry
-                ) as stream:  # only the header, unless it holds objects
+                with open_entry(archive, entry) as stream:
                     _judge_array(stream, here)
             elif name == "data":
                 _judge_sb3_settings(read_entry(archive, entry, notes), here)
