@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from rlaudit.ownership.fingerprint.settings import FlareSettings
     from rlaudit.ownership.fingerprint.verify import verify
     from rlaudit.ownership.lineage.audit import lineage
-    from rlaudit.policies.loading import load_policy, save_policy
+    from rlaudit.policies.loading import load_policy
     from rlaudit.policies.policy import Policy
+    from rlaudit.policies.writing import save_policy
     from rlaudit.privacy.audit import audit_privacy
     from rlaudit.privacy.defences.defend import defend
     from rlaudit.privacy.splits import split
@@ -77,7 +78,7 @@ _HOMES = {
     "load_trajectories": "trajectories.loading",
     "repair": "backdoor.opponent.repair",
     "running": "execution.tasks",
-    "save_policy": "policies.loading",
+    "save_policy": "policies.writing",
     "scan": "backdoor.opponent.scan",
     "split": "privacy.splits",
     "verify": "ownership.fingerprint.verify",

@@ -88,11 +88,13 @@ def repair(
     Status 1 if a fresh scan still finds a move, and 3 if the repair falls short in another way.
     """
     from rlaudit.policies.loading import named_policy
+    from rlaudit.policies.writing import check_destination
 
     with working(running, report):
         check_out(out, report, force=force)
+        check_destination(agent := reading.policy(policy), out)
         repaired = rlaudit.repair(
-            reading.policy(policy),
+            agent,
             scan,
             game=game,
             opponent=None if opponent is None else named_policy(opponent),

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
-from rlaudit.cli.output import finish, working
+from rlaudit.cli.output import check_out, finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
@@ -59,6 +59,31 @@ def _facts(
     if not (os.path.isfile(file) and holds_policy(Path(file))) and holds_trajectories(file):
         return inspect_trajectories(columns.trajectories(file))
     return inspect_policy(reading.policy(file))
+
+
+def export(
+    *,
+    policy: o.PolicyName,
+    out: Annotated[
+        Path,
+        Option(metavar="FILE", help="Ends in .onnx, .pt (TorchScript), .zip, or else is ours."),
+    ],
+    force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
+    reading: Reading,
+    json: o.Json = False,
+) -> None:
+    """Write a policy in the format that the file's suffix names."""
+    from rlaudit.core.results import Input
+    from rlaudit.policies.inspection import inspect_policy
+    from rlaudit.policies.writing import write_policy
+    from rlaudit.storage.files import sha256
+
+    with working():
+        check_out(out, None, force=force)
+        written = write_policy(loaded := reading.policy(policy), out, force=force)
+        facts = inspect_policy(loaded)
+        files = [Input(role="written", name=str(path), sha256=sha256(path)) for path in written]
+    finish(facts.model_copy(update={"inputs": [*facts.inputs, *files]}), json)
 
 
 def evaluate(

@@ -20,6 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for _command in (
     studies.demo,
     files.inspect,
+    files.export,
     check.check,
     files.evaluate,
     ownership.fingerprint,

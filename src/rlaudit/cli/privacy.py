@@ -181,10 +181,12 @@ def defend(
     running: Running,
 ) -> None:
     """Compare defences by leakage and usefulness, and save the best. Status 3 if none will do."""
+    from rlaudit.policies.writing import check_destination
 
     with working(running, report):
         if out is not None:
             check_out(out, report, force=force)
+            check_destination(None, out)
         defended = rlaudit.defend(
             reading.policy(policy),
             **_sets(columns, group, split, members=members, holdout=holdout, data=data),

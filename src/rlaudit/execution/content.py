@@ -31,7 +31,7 @@ def _source_hash(package: str) -> str:
 # Read on import, so that it is of the code that runs even if the package is upgraded meanwhile.
 _SOURCE = _source_hash("rlaudit")
 # These say where a policy was read from, and a copy under another name is the same policy.
-_LABELS = {"Origin": {"name", "files"}}
+_LABELS = {"Origin": {"name", "files", "source"}}
 
 
 class _LiveCode(Exception):

@@ -64,15 +64,13 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
 
 def _lost_in_export(policy: Network, actions: Box) -> list[str]:
     """A warning, if its outputs look as if they still had to be squashed or stretched."""
-    name, space, unit = policy.origin.name, policy.observation_space, _is_unit(actions)
-    if not isinstance(space, Box):
-        return []
-    outputs = policy.outputs(_ordinary_observations(policy, space))[0].numpy()
+    name = policy.origin.name
+    outputs = policy.outputs(ordinary_observations(policy))[0].numpy()
     outputs = outputs.reshape(-1, width(actions))
     scale, shift = (part.ravel() for part in stretched(actions, name))
     where = f"between {actions.low.min():g} and {actions.high.max():g}"
     stretch = "pass --rescale env; if they are right as they are, pass --rescale no."
-    if policy.origin.bare_outputs == "mean" and not unit:
+    if policy.origin.bare_outputs == "mean" and not _is_unit(actions):
         return [
             f"{name} gives the mean of a distribution, and the actions are {where}. If its own "
             f"code stretches [-1, 1] to those bounds, as rl_games does, {stretch}"
@@ -91,9 +89,13 @@ def _lost_in_export(policy: Network, actions: Box) -> list[str]:
     return []
 
 
-def _ordinary_observations(policy: Network, space: Box) -> Array:
+def ordinary_observations(policy: Network) -> Array:
     """Spread evenly within narrow bounds, and elsewhere as its statistics say, or around 0."""
-    shape, rng = (8 if width(space) > 4096 else 256, width(space)), np.random.default_rng(0)
+    space, rng = policy.observation_space, np.random.default_rng(0)
+    rows = 8 if width(space) > 4096 else 256
+    if not isinstance(space, Box):
+        return np.asarray(rng.integers(*bounds(space), (rows, *shape_of(space)), endpoint=True))
+    shape = rows, width(space)
     low, high = (np.clip(side.ravel(), -1e9, 1e9).astype(float) for side in bounds(space))
     usual = rng.standard_normal(shape)
     if policy.normalizer:

@@ -1,4 +1,4 @@
-"""Getting a `Policy` from whatever the user has, and saving one."""
+"""Getting a `Policy` from whatever the user has."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
 from rlaudit.policies.formats.ml_agents import read_ml_agents
 from rlaudit.policies.formats.modules import read_state_dict
-from rlaudit.policies.formats.native import read_native, to_record
+from rlaudit.policies.formats.native import read_native
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
 from rlaudit.policies.formats.programs.archive import read_archive
@@ -27,14 +27,13 @@ from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_save
 from rlaudit.policies.formats.tianshou import read_tianshou
 from rlaudit.policies.formats.zoo import read_zoo
 from rlaudit.policies.graph.budget import TooCostlyError
-from rlaudit.policies.live import LivePolicy, traced_if_possible, wrap_live
-from rlaudit.policies.network import Network
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.live import LivePolicy, wrap_live
+from rlaudit.policies.policy import Policy, Source
 from rlaudit.policies.served.model import ServedPolicy, names_url
 from rlaudit.safety.loaded import UNSEARCHED, file_warnings, foreign_callables
 from rlaudit.storage.files import StrPath, existing, first_bytes, read_limited
 from rlaudit.storage.pickles import PastLimitError, unpickle
-from rlaudit.storage.store import is_ours, is_safetensors, write_record
+from rlaudit.storage.store import is_ours, is_safetensors
 from rlaudit.trajectories.loading import holds_trajectories
 
 _KINDS = (
@@ -98,7 +97,7 @@ def load_policy(
         return _from_hub(str(path), answers)
     with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
     found = with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path
-    return _read(existing(found), answers)
+    return read_file(existing(found), answers)
 
 
 def named_policy(name: str, *, normalize: StrPath | None = None, **answers: Any) -> Policy:
@@ -130,23 +129,6 @@ def as_policy(thing: object) -> Policy:
     return wrap_live(thing, dictionaries=True)
 
 
-def save_policy(policy: object, path: StrPath, *, force: bool = False) -> None:
-    """Write a policy, with its observation statistics, as one safetensors file.
-
-    Args:
-        policy: A loaded policy, a path, a Stable-Baselines3 model or a `torch.nn.Module`.
-        path: The file to write.
-        force: Whether to replace a file that exists.
-    """
-    network = traced_if_possible(as_policy(policy))
-    if not isinstance(network, Network):
-        raise InputError(
-            f"{network.origin.name} is code, which a file cannot hold. "
-            "Save a loaded policy, a Stable-Baselines3 model, or a module that can be traced."
-        )
-    write_record(path, "policy", to_record(network), force=force)
-
-
 def holds_policy(source: Path) -> bool:
     """Whether a file looks as only a policy's can. It may still be damaged."""
     if not source.is_file():
@@ -160,7 +142,7 @@ def holds_policy(source: Path) -> bool:
     return model or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start)
 
 
-def _read(source: Path, answers: Answers) -> Policy:
+def read_file(source: Path, answers: Answers) -> Policy:
     try:
         policy = _by_content(source, answers)
     except InputError as error:
@@ -171,8 +153,17 @@ def _read(source: Path, answers: Answers) -> Policy:
             "loads it, as module:attribute."
         ) from reason
     warnings = (*file_warnings(map(Path, policy.origin.files)), *policy.origin.warnings)
-    policy.origin = policy.origin.model_copy(update={"warnings": warnings})
+    given = {name: getattr(answers, name) for name in answers.given}
+    given |= {name: _absolute(given[name]) for name in given.keys() & {"normalize", "config"}}
+    files = {_absolute(file): digest for file, digest in policy.origin.files.items()}
+    loaded = Source(path=_absolute(source), files=files, answers=given)
+    policy.origin = policy.origin.model_copy(update={"warnings": warnings, "source": loaded})
     return policy
+
+
+def _absolute(path: StrPath) -> str:
+    """Links stay, since the files beside a link are those that were read."""
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
 def _by_content(source: Path, answers: Answers) -> Policy:
@@ -245,7 +236,7 @@ def _from_hub(address: str, answers: Answers) -> Policy:
         return text.replace(f"{folder}{os.sep}", f"{pinned}/").replace(str(folder), address)
 
     try:
-        policy = _read(existing(source), answers)
+        policy = read_file(existing(source), answers)
     except InputError as error:
         raise InputError(renamed(str(error))) from error
     update = {

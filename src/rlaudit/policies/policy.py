@@ -32,6 +32,16 @@ Observations = ArrayLike | Mapping[str, ArrayLike]
 Outputs = Literal["values", "continuous", "choices", "unit", "stretch"]
 
 
+class Source(Frozen):
+    """How a policy was loaded, so that its file can be written back with other weights."""
+
+    path: str
+    files: dict[str, str]
+    """SHA-256 by absolute path. The policy's own file comes first."""
+    answers: dict[str, Any]
+    """The keywords of `load_policy` that were given."""
+
+
 class Origin(Frozen):
     """What a policy's files say about it. All of it is untrusted text."""
 
@@ -40,6 +50,7 @@ class Origin(Frozen):
     """SHA-256 by path."""
     local_files: tuple[str, ...] = Field(default=(), exclude=True)
     """Where those lie on this machine, if they were downloaded."""
+    source: Source | None = Field(default=None, exclude=True, repr=False)
     algorithm: str | None = None
     env: str | None = None
     env_kwargs: dict[str, bool | int | float | str | None] = Field(default_factory=dict)

@@ -51,6 +51,10 @@ def is_ours(path: Path) -> bool:
 
 
 def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> None:
+    write_atomically(path, record_bytes(kind, record), force=force, secret=kind == "key")
+
+
+def record_bytes(kind: str, record: Record) -> bytes:
     envelope = {
         "kind": kind,
         "format": record.format,
@@ -58,8 +62,7 @@ def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> No
         "header": record.header,
     }
     arrays = {name: np.array(array, order="C") for name, array in record.arrays.items()}
-    content = safetensors.numpy.save(arrays, metadata={"rlaudit": json.dumps(envelope)})
-    write_atomically(path, content, force=force, secret=kind == "key")
+    return safetensors.numpy.save(arrays, metadata={"rlaudit": json.dumps(envelope)})
 
 
 def stored_kind(path: Path) -> str:

@@ -17,8 +17,9 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
-from rlaudit.policies.loading import load_policy, save_policy
+from rlaudit.policies.loading import load_policy
 from rlaudit.policies.policy import Origin
+from rlaudit.policies.writing import save_policy
 from rlaudit.storage.files import make_folder
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating

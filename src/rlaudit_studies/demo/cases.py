@@ -14,9 +14,10 @@ from rlaudit.execution.tasks import run_all
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.policies.edits import prune
-from rlaudit.policies.loading import load_policy, save_policy
+from rlaudit.policies.loading import load_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy
+from rlaudit.policies.writing import save_policy
 from rlaudit.privacy.audit import audit_privacy
 from rlaudit.storage.files import make_folder, write_atomically
 from rlaudit.training.ppo import train_ppo

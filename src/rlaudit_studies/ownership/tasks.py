@@ -5,8 +5,9 @@ from pathlib import Path
 
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.references import ppo_recipe
-from rlaudit.policies.loading import load_policy, save_policy
+from rlaudit.policies.loading import load_policy
 from rlaudit.policies.network import Network
+from rlaudit.policies.writing import save_policy
 from rlaudit.training.ppo import train_ppo
 from rlaudit.worlds.environment import open_environment
 

@@ -17,7 +17,7 @@ from rlaudit.policies.graph.nodes import Node, best_of, branches, is_chain
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import Joined, space_from_arrays, space_to_arrays
+from rlaudit.policies.spaces import Array, Joined, space_from_arrays, space_to_arrays
 from rlaudit.storage.files import sha256
 from rlaudit.storage.store import Record, open_record
 
@@ -37,8 +37,7 @@ def read_native(path: Path) -> Network:
 def to_record(policy: Network) -> Record:
     if policy.stored is not None:
         return policy.stored
-    arrays = space_to_arrays(policy.observation_space, "observation_space")
-    arrays |= space_to_arrays(policy.action_space, "action_space")
+    arrays = spaces_to_arrays(policy)
     networks = {"layers": policy.nodes, "critic": policy.critic}
     arrays |= {
         f"{network}.{i}.{name}": tensor.numpy()
@@ -56,10 +55,25 @@ def to_record(policy: Network) -> Record:
         **{network: [_entry(node) for node in nodes] for network, nodes in networks.items()},
         "frames": policy.frames,
         "squash": policy.squash,
-        "origin": policy.origin.model_dump(mode="json", exclude={"name", "files"}),
+        "origin": origin_to_header(policy.origin),
         **({"chunk": policy.chunk} if policy.chunk > 1 else {}),
     }
     return Record(header, arrays, 1 if _fits_format_1(policy) else 3)
+
+
+def spaces_to_arrays(policy: Network) -> dict[str, Array]:
+    arrays = space_to_arrays(policy.observation_space, "observation_space")
+    return arrays | space_to_arrays(policy.action_space, "action_space")
+
+
+def origin_to_header(origin: Origin) -> dict[str, Any]:
+    return origin.model_dump(mode="json", exclude={"name", "files"})
+
+
+def origin_from_header(header: dict[str, Any], name: str, files: dict[str, str]) -> Origin:
+    """A stored origin has no say in which files are read."""
+    own = {"name": name, "files": files, "local_files": (), "source": None}
+    return Origin.model_validate(header | own)
 
 
 def _entry(node: Node) -> dict[str, Any]:
@@ -94,9 +108,7 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> Network:
         normalizer,
         frames=int(header["frames"]),
         squash=bool(header["squash"]),
-        origin=Origin.model_validate(
-            header["origin"] | {"name": name, "files": files, "local_files": ()}
-        ),
+        origin=origin_from_header(header["origin"], name, files),
         critic=_nodes(record, "critic"),
         chunk=int(header.get("chunk", 1)),
     ).checked()

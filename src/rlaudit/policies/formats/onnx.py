@@ -7,11 +7,17 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
 from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.description import (
+    KEY,
+    described,
+    described_signature,
+    read_description,
+)
 from rlaudit.policies.formats.graphs import graph_policy
 from rlaudit.policies.formats.onnx_file import read_model
 from rlaudit.policies.formats.onnx_plan import Call
 from rlaudit.policies.formats.onnx_run import DryRun
-from rlaudit.policies.formats.signature import Port, Signature, graph_signature, is_ml_agents
+from rlaudit.policies.formats.signature import Port, Signature, is_ml_agents
 from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.policies.network import Network, check_finite
 from rlaudit.policies.policy import Outputs
@@ -25,8 +31,10 @@ def read_onnx(path: Path, answers: Answers) -> Network:
     answers.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
     name = str(path)
     with blaming(f"{path} is damaged or cut short", "Export or download it again."):
-        model = DryRun(read_model(path), path)
-        signature = graph_signature(model.inputs, model.outputs, answers, name)
+        model = DryRun(proto := read_model(path), path)
+        metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        description = read_description(metadata.get(KEY), name)
+        signature = described_signature(description, model.inputs, model.outputs, answers, name)
         for port in (signature.action, signature.choices, *(x for _, x in signature.memory)):
             if port and port.name in model.failures:
                 raise InputError(f"{path} {model.failures[port.name]}")
@@ -40,7 +48,8 @@ def read_onnx(path: Path, answers: Answers) -> Network:
             raise InputError(f"{path} {error}. {OWN_CODE}") from error
         origin = origin_of(path, answers)
         files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
-        return graph_policy(nodes, signature, outputs, noting(origin, files=files), answers)
+        policy = graph_policy(nodes, signature, outputs, noting(origin, files=files), answers)
+        return described(description, policy, answers)
 
 
 def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:

@@ -26,11 +26,16 @@ def is_onnx(path: Path) -> bool:
     return start[0] == 8 and start[1] < 64 and start[2] in _LATER_FIELDS
 
 
-def read_model(path: Path) -> Any:
+def import_onnx(needer: str) -> Any:
     try:
         import onnx
     except ImportError as error:
-        raise InputError(f"{path} needs the onnx extra. Run: pip install onnx") from error
+        raise InputError(f"{needer} needs the onnx extra. Run: pip install onnx") from error
+    return onnx
+
+
+def read_model(path: Path) -> Any:
+    onnx = import_onnx(str(path))
     content = read_limited(path, MAX_BYTES)
     if check_expansion(content, onnx.ModelProto.DESCRIPTOR) > MAX_BYTES:
         raise too_large(str(path))

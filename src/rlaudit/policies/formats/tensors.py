@@ -62,14 +62,23 @@ def load_saved(content: bytes, name: str) -> Any:
         if kind := program_kind(archive):
             raise ValueError(f"{kind} stands where weights should")
         return load_pickle(archive, "data", name)
+    value, places = old_storages(content, name)
+    return _Builder(lambda key: content[places[key][0]], name).build(value)
+
+
+def old_storages(content: bytes, name: str) -> tuple[Any, dict[str, tuple[slice, torch.dtype]]]:
+    """Of the older format: the inert object, and by key where its numbers lie and their type."""
     stream = io.BytesIO(content)
     *_, saved, keys = (_unpickle(stream, name) for _ in range(OLD_PICKLES))
     places = {}
     for key in keys.value:
-        (count,) = struct.unpack("<q", stream.read(8))
-        size = count * saved.types[key].itemsize
-        places[key] = slice(stream.tell(), stream.seek(size, io.SEEK_CUR))
-    return _Builder(lambda key: content[places[key]], name).build(saved.value)
+        (count,), dtype = struct.unpack("<q", stream.read(8)), saved.types[key]
+        places[key] = slice(stream.tell(), stream.seek(count * dtype.itemsize, io.SEEK_CUR)), dtype
+    return saved.value, places
+
+
+def storage_types(pickled: bytes, name: str) -> dict[str, torch.dtype]:
+    return _unpickle(io.BytesIO(pickled), name).types
 
 
 def load_tensors(content: bytes, name: str) -> dict[str, Tensor]:
@@ -125,6 +134,13 @@ def program_kind(archive: zipfile.ZipFile) -> str | None:
     if inside & {"archive_format", "serialized_exported_program.json"}:
         return EXPORTED
     return SCRIPT if "constants.pkl" in inside else None
+
+
+def is_torchscript(path: Path) -> bool:
+    if not (is_torch_file(path) and zipfile.is_zipfile(path)):
+        return False
+    with open_zip(path, str(path)) as archive:
+        return program_kind(archive) == SCRIPT
 
 
 def load_pickle(archive: zipfile.ZipFile, stem: str, name: str, keep: Keep = "all") -> Any:

@@ -59,7 +59,7 @@ def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Netwo
         origin = Origin(
             name=str(path),
             algorithm=args["algo"].upper() if "algo" in args else None,
-            env=args.get("env") or (folder.name if folder and folder != archive.parent else None),
+            env=args.get("env", folder.name if folder and folder != archive.parent else None),
             env_kwargs=plain_settings(env_kwargs),
             wrappers=tuple(_wrappers(config)),
             warnings=tuple(notes),

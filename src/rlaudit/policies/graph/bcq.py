@@ -18,10 +18,10 @@ def choose(tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
     """
     latents = tensors["latents"]
     seen = x[:, None].expand(-1, len(latents), -1)
-    proposed = _run(tensors, "decoder", seen, latents.expand(len(x), -1, -1)).tanh()
+    proposed = _run(tensors, "decoder", seen, latents.expand(x.shape[0], -1, -1)).tanh()
     actions = (proposed + PERTURBATION * _run(tensors, "actor", seen, proposed).tanh()).clamp(-1, 1)
-    best = _run(tensors, "critic", seen, actions)[..., 0].argmax(dim=1)
-    return actions[torch.arange(len(x)), best]
+    best = _run(tensors, "critic", seen, actions)[..., :1].argmax(dim=1, keepdim=True)
+    return actions.gather(1, best.expand(-1, 1, actions.shape[2]))[:, 0]
 
 
 def typical(nodes: Sequence[Node]) -> list[Node]:

@@ -168,6 +168,8 @@ def _labelled(policy: Policy, defence: str, case: Case) -> Network:
     update: dict[str, object] = {
         "name": f"{case.policy.origin.name}, with {defence}",
         "files": {},
+        # Writing it into the old file would keep that file's critic, which saw the private data.
+        "source": None,
         "warnings": (),
         "lacks_statistics": False,
         "seed": None,

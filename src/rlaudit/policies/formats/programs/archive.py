@@ -5,10 +5,17 @@ from pathlib import Path
 
 from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.answers import OWN_CODE, Answers
+from rlaudit.policies.formats.description import KEY, read_description
 from rlaudit.policies.formats.programs.exported import exported_program
 from rlaudit.policies.formats.programs.reading import USABLE, read_program
 from rlaudit.policies.formats.programs.torchscript import script_program
-from rlaudit.policies.formats.tensors import EXPORTED, archive_folder, open_zip, program_kind
+from rlaudit.policies.formats.tensors import (
+    EXPORTED,
+    archive_folder,
+    open_zip,
+    program_kind,
+    read_entry,
+)
 from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.policies.network import Network
 
@@ -23,7 +30,11 @@ def read_archive(content: bytes, path: Path, answers: Answers) -> Network | None
         return None
     answers.only(kind, *USABLE)
     opened = exported_program if kind == EXPORTED else script_program
+    folder = archive_folder(archive)
+    extra = f"{folder}/extra/{KEY}"
+    text = read_entry(archive, extra) if extra in archive.namelist() else None
     try:
-        return read_program(opened(archive, archive_folder(archive), name), path, answers)
+        program = opened(archive, folder, name)
+        return read_program(program, path, answers, read_description(text, name))
     except UnsupportedError as error:
         raise InputError(f"{path} {error}. {OWN_CODE}") from error

@@ -44,7 +44,7 @@ _ATEN = {
 """These, and their in-place forms, are PyTorch's own. Only what `limits.py` can price belongs."""
 _ALIASES = {
     **{name: name.replace("empty", "zeros") for name in ("empty", "empty_like", "new_empty")},
-    **dict.fromkeys(("data", "detach_", "cpu", "cuda", "requires_grad_"), "alias"),
+    **dict.fromkeys(("data", "detach_", "cpu", "cuda", "lift_fresh", "requires_grad_"), "alias"),
     "_index_put_impl_": "index_put_",
     "_to_copy": "to",
     "_unsafe_view": "reshape",

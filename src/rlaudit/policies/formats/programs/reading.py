@@ -9,10 +9,11 @@ from torch import Tensor
 
 from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.description import Description, described, described_signature
 from rlaudit.policies.formats.graphs import Feed, graph_policy
 from rlaudit.policies.formats.programs.running import Memory, Program, Run
 from rlaudit.policies.formats.programs.shapes import example_inputs
-from rlaudit.policies.formats.signature import Port, Signature, graph_signature
+from rlaudit.policies.formats.signature import Port, Signature
 from rlaudit.policies.graph.budget import Budget
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.program import Program as NodeProgram
@@ -25,14 +26,16 @@ from rlaudit.policies.spaces import Space
 USABLE = ("rescale", "action_output", "memory", "input_shape", *SCALING)
 
 
-def read_program(program: Program, path: Path, answers: Answers) -> Network:
+def read_program(
+    program: Program, path: Path, answers: Answers, description: Description | None
+) -> Network:
     name = str(path)
     examples, notes = example_inputs(program, answers, name)
     inputs, run = dict(zip(program.inputs, examples, strict=True)), Run()
     with run.meter:
         outputs = program.forward(run, inputs)
     memory = Memory(run.remembered())
-    signature = graph_signature(_ports(inputs), _ports(outputs), answers, name)
+    signature = described_signature(description, _ports(inputs), _ports(outputs), answers, name)
     action = signature.action
     one_choice = action.size == signature.copies
     logits = run.operators.logits_of(outputs[action.name]) if one_choice else None
@@ -42,7 +45,8 @@ def read_program(program: Program, path: Path, answers: Answers) -> Network:
     kind: Outputs | Space = "choices" if action.whole else "values"
     if logits is not None:
         kind = Discrete(logits.numel() // signature.copies)
-    return graph_policy(nodes, signature, kind, noting(origin_of(path, answers), *notes), answers)
+    policy = graph_policy(nodes, signature, kind, noting(origin_of(path, answers), *notes), answers)
+    return described(description, policy, answers)
 
 
 def _ports(tensors: dict[str, Tensor]) -> list[Port]:

@@ -1,0 +1,91 @@
+"""What rlaudit adds to a graph that it exports, so that it reads back as the same policy."""
+
+import base64
+from dataclasses import replace
+from typing import Any
+
+import safetensors.numpy
+from gymnasium.spaces import Box
+from pydantic import BaseModel, ConfigDict
+
+from rlaudit.core.errors import InputError
+from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.native import origin_from_header, origin_to_header, spaces_to_arrays
+from rlaudit.policies.formats.signature import Port, Signature, graph_signature, signature_of
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import space_from_arrays
+from rlaudit.storage.pickles import parse_json
+
+KEY = "rlaudit"
+"""Its name among an ONNX model's metadata, and among a TorchScript archive's extra files."""
+_FORMAT = 1
+
+
+class Description(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format: int = _FORMAT
+    output: str
+    """The one that holds continuous actions, or the logits of discrete ones."""
+    memory: str
+    """As `--memory` gives it."""
+    chunk: int
+    origin: dict[str, Any]
+    spaces: str
+    """Their arrays, as safetensors in base64."""
+
+
+def describing(policy: Network, output: str, memory: str) -> str:
+    spaces = base64.b64encode(safetensors.numpy.save(spaces_to_arrays(policy))).decode()
+    origin = origin_to_header(policy.origin)
+    return Description(
+        output=output, memory=memory, chunk=policy.chunk, origin=origin, spaces=spaces
+    ).model_dump_json()
+
+
+def read_description(text: str | bytes | None, name: str) -> Description | None:
+    if text is None:
+        return None
+    if (content := parse_json(text))["format"] > _FORMAT:
+        raise InputError(f"{name} was written by a later rlaudit. Upgrade it.")
+    return Description.model_validate(content)
+
+
+def described_signature(
+    description: Description | None,
+    inputs: list[Port],
+    outputs: list[Port],
+    answers: Answers,
+    name: str,
+) -> Signature:
+    """The graph's signature, by the user's answers, the description, or else the ports' names."""
+    if description is None:
+        return graph_signature(inputs, outputs, answers, name)
+    memory = description.memory if answers.memory is None else answers.memory
+    told = replace(
+        answers, action_output=answers.action_output or description.output, memory=memory
+    )
+    return signature_of(inputs, outputs, told, name)
+
+
+def described(description: Description | None, policy: Network, answers: Answers) -> Network:
+    """`policy` with the spaces and origin that were exported, unless the user says otherwise."""
+    if description is None or {*answers.given} - {"raw_observations"}:
+        return policy
+    arrays = safetensors.numpy.load(base64.b64decode(description.spaces))
+    observations, actions = (
+        space_from_arrays(arrays, f"{x}_space") for x in ("observation", "action")
+    )
+    # The graph takes a choice as its number, where a network would be handed a one-hot vector.
+    if not isinstance(observations, Box):
+        observations = policy.observation_space
+    origin = origin_from_header(description.origin, policy.origin.name, policy.origin.files)
+    if answers.raw_observations:
+        origin = origin.model_copy(update={"silent_on_statistics": False})
+    return replace(
+        policy,
+        observation_space=observations,
+        action_space=actions,
+        origin=origin,
+        chunk=description.chunk,
+    ).checked()
