@@ -104,7 +104,7 @@ def test_an_export_acts_as_the_network_in_its_runtime_and_reads_back(name, suffi
         np.testing.assert_allclose(actions, expected, atol=1e-5)
         parts = space.split(seen) if isinstance(space, Joined) else {"obs": seen.astype("f")}
         if suffix == ".onnx":
-            outputs = runtime.run(None, parts | {"state_in": x for x in theirs})
+            outputs = runtime.run(None, parts | dict(zip(["state_in"], theirs, strict=False)))
         else:
             given = {key: torch.tensor(part) for key, part in parts.items()}
             outputs = runtime(given.get("obs", given), *map(torch.as_tensor, theirs))
@@ -234,7 +234,7 @@ def test_checkpoints_keep_their_format_and_every_copy_has_its_own_weights(tmp_pa
     for path, answers in sources(tmp_path):
         original = traced_if_possible(load_policy(path, **answers))
         template, copies = SourceFormat(original), [nudged(original), original]
-        settings = {"config": file for file in list(original.origin.files)[1:]}
+        settings = dict(zip(["config"], list(original.origin.files)[1:], strict=False))
         for i, changed in enumerate(copies):
             write_files(tmp_path, template.files(changed, f"copy{i}"), force=True)
             again = load_policy(tmp_path / f"copy{i}{path.suffix}", **answers | settings)

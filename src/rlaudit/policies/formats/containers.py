@@ -48,9 +48,9 @@ def unpack(content: bytes) -> Unpacked:
         return Unpacked(inner.arrays, lambda: pickle.dumps(bundle | {"torch": inner.pack()}, 4))
     whole = bytearray(content)
     if OLD_MAGIC in content[:32]:
-        places = old_storages(content, "it")[1].values()
+        places = list(old_storages(content, "it")[1].values())
     elif content[8:10] == b'{"':
-        places = dict(enumerate(_safetensors(content))).values()
+        places = list(_safetensors(content))
     else:
         raise ValueError("rlaudit does not write its format")
     arrays = [x for place, dtype in places for x in _view(memoryview(whole)[place], dtype)]
