@@ -190,7 +190,8 @@ def test_files_that_other_people_ship(owner, suspect, verdict):
         ({}, "finding"),
         ({"drift": 0.31}, "inconclusive"),
         ({"drift": None}, "inconclusive"),
-        ({"maybe_rerun": True}, "inconclusive"),
+        ({"common_seed": True}, "inconclusive"),
+        ({"common_seed": True, "trained_apart": False}, "finding"),
         ({"similarity": 0.79}, "inconclusive"),
         ({"p_value": 0.011}, "inconclusive"),
         ({"p_value": 0.011, "similarity": 0.5}, "no_finding"),
@@ -198,7 +199,9 @@ def test_files_that_other_people_ship(owner, suspect, verdict):
     ],
 )
 def test_the_rule(change, verdict):
-    evidence = Evidence(p_value=0.01, similarity=0.8, drift=0.3, maybe_rerun=False, units=64)
+    evidence = Evidence(
+        p_value=0.01, similarity=0.8, drift=0.3, trained_apart=True, common_seed=False, units=64
+    )
     assert judge(replace(evidence, **change), "a", "b", 0.01).verdict == verdict
 
 
@@ -215,9 +218,13 @@ def test_the_rule(change, verdict):
     ],
 )
 def test_the_rule_with_a_base(kept, error, further, verdict):
-    update = SharedUpdate(kept=kept, error=error, further=further)
-    evidence = Evidence(1e-4, 0.99, 0.01, maybe_rerun=True, units=64, base="base", update=update)
+    update = SharedUpdate(kept=kept, error=error, further=further, plainly_further=further)
+    evidence = Evidence(
+        1e-4, 0.99, 0.01, trained_apart=True, common_seed=True, units=64, base="base", update=update
+    )
     assert judge(evidence, "a", "b", 0.01).verdict == verdict
+    same_data = replace(evidence, update=update.model_copy(update={"plainly_further": further / 2}))
+    assert (judge(same_data, "a", "b", 0.01).verdict == "finding") == (further == 0)
 
 
 def test_units_that_lean_on_the_same_strong_directions_are_no_common_start():
@@ -235,7 +242,7 @@ def test_units_that_lean_on_the_same_strong_directions_are_no_common_start():
 
 
 def test_a_base_clears_a_sibling_and_settles_a_fine_tuned_copy(cli, tmp_path):
-    def tuned(start, seed, name, steps=1024):
+    def tuned(start, seed, name, steps=3072):
         model = PPO.load(tmp_path / start, env=gym.make("CartPole-v1"))
         model.set_random_seed(seed)
         model.learn(steps).save(tmp_path / name)
@@ -252,7 +259,8 @@ def test_a_base_clears_a_sibling_and_settles_a_fine_tuned_copy(cli, tmp_path):
         status, output, _ = cli(
             "lineage", owner, suspect, "--base", tmp_path / "base.zip", "--json"
         )
-        assert status == expected and json.loads(output)["inputs"][-1]["role"] == "base"
+        assert status == expected, json.loads(output)["update"]
+        assert json.loads(output)["inputs"][-1]["role"] == "base"
     assert rlaudit.lineage(owner, copy, base=owner).verdict == "inconclusive"
     with pytest.raises(rlaudit.InputError, match="do not descend"):
         rlaudit.lineage(owner, copy, base=random_network(box(4), Discrete(2), 0, (64, 64)))

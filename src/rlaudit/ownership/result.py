@@ -68,6 +68,8 @@ class SharedUpdate(Frozen):
     """The standard error of that."""
     further: float
     """The suspect's distance from the owner, over the owner's from the base."""
+    plainly_further: float
+    """The same, without first giving all directions the same weight."""
 
 
 class LineageResult(AuditResult):

@@ -118,7 +118,8 @@ def _compare(
         p_value=bonferroni(min(same_order, any_order), 2),
         similarity=min(similarities),
         drift=drift(hidden, rng),
-        maybe_rerun=common_seed and trained_apart(hidden, rng),
+        trained_apart=trained_apart(hidden, rng),
+        common_seed=common_seed,
         units=len(ours[common_start.first_layer(ours)].bias),
     )
     return evidence, {

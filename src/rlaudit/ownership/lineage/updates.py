@@ -43,6 +43,7 @@ def compare_updates(
         kept=float(1 + slope),
         error=float(np.linalg.norm(products - slope * sizes) / sizes.sum()),
         further=float(np.linalg.norm(change) / np.linalg.norm(update)),
+        plainly_further=float(np.linalg.norm(gaps[1]) / np.linalg.norm(gaps[0])),
     )
 
 

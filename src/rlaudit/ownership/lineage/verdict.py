@@ -16,8 +16,7 @@ NULL = "The two networks were trained from different random initial weights."
 
 _SIBLINGS_KEEP, _COPIES_KEEP, _LEAST_FOR_A_FINDING = 0.8, 0.9, 0.95
 """Shares of the owner's update: the null of a finding, the null of an acquittal, a large effect."""
-_FURTHEST = 1.5
-"""A sibling that trained much longer passes the owner on its way, and can look like a copy."""
+_NEAR, _FURTHEST, _OWN_WAY = 0.6, 1.5, 0.75
 _CHANCE = (
     "They were trained from different random weights, and are alike by chance or by their task."
 )
@@ -33,8 +32,10 @@ class Evidence:
     """Of the layer that is least alike, once units are matched."""
     drift: float | None
     """None if the owner's weights show no training."""
-    maybe_rerun: bool
-    """Whether the owner's seed is a common one, and the two differ as training would make them."""
+    trained_apart: bool
+    """Whether the two differ as training would make them, and not only as rounding or noise do."""
+    common_seed: bool
+    """Whether the owner's file records a seed that others may use."""
     units: int
     """In the first hidden layer."""
     base: str | None = None
@@ -75,7 +76,8 @@ def judge(evidence: Evidence, owner: str, suspect: str, alpha: float) -> Judgeme
 
 def _given_a_common_start(evidence: Evidence, owner: str, suspect: str, alpha: float) -> Judgement:
     close = evidence.drift is not None and evidence.drift <= ALLOWED_DRIFT
-    if evidence.similarity < NEEDED_SIMILARITY or not close or evidence.maybe_rerun:
+    maybe_rerun = evidence.common_seed and evidence.trained_apart
+    if evidence.similarity < NEEDED_SIMILARITY or not close or maybe_rerun:
         return Judgement(
             "inconclusive",
             f"{suspect} and {owner} seem to have started from the same weights, but a shared "
@@ -111,7 +113,8 @@ def _given_a_base(evidence: Evidence, owner: str, suspect: str, alpha: float) ->
         return Judgement("inconclusive", summary, "Give an earlier --base.", None, null)
     error, holds = max(update.error, 1e-9), f"holds {max(update.kept, 0):.0%} of"
     p_value = max(evidence.p_value, float(special.ndtr((_SIBLINGS_KEEP - update.kept) / error)))
-    if p_value <= alpha and update.kept >= _LEAST_FOR_A_FINDING and update.further <= _FURTHEST:
+    no_sibling = not evidence.trained_apart or _no_sibling_lies_there(update)
+    if p_value <= alpha and update.kept >= _LEAST_FOR_A_FINDING and no_sibling:
         return Judgement(
             "finding",
             f"{suspect} carries the update that leads from {base} to {owner}: it {holds} it.",
@@ -144,3 +147,11 @@ def _given_a_base(evidence: Evidence, owner: str, suspect: str, alpha: float) ->
         p_value,
         null,
     )
+
+
+def _no_sibling_lies_there(update: SharedUpdate) -> bool:
+    """Two kinds of sibling can seem to hold the whole update. One trained much longer, and passed
+    the owner on its way. The other trained on the same data, and differs only in weak directions.
+    """
+    its_own_way = update.plainly_further >= _OWN_WAY * update.further
+    return update.further <= _NEAR or (update.further <= _FURTHEST and its_own_way)
