@@ -99,3 +99,14 @@ def test_too_few_to_measure_are_refused(continuous, held_out):
         rlaudit.defend(
             continuous.leaky, continuous.members, holdout, env=continuous.env, defences="dp-sgd:8"
         )
+
+
+def test_a_long_run_shows_progress_with_no_terminal(cli, continuous, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rlaudit.cli.output._SECONDS_A_LINE", 0.01)
+    save_flat("in.npz", continuous.members), save_flat("out.npz", continuous.holdout)
+    rlaudit.save_policy(continuous.leaky, "policy")
+    command = "defend policy --members in.npz --holdout out.npz --recipe-steps 100 --json"
+    _, out, err = cli(*command.split(), "--defence", "smaller-model:8")
+    assert json.loads(out)["measure"] == "error"
+    assert "progress: Defence 1 of 1, smaller-model:8: " in err

@@ -1,7 +1,9 @@
 """Progress while a command works, and its result afterwards."""
 
 import sys
-from collections.abc import Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from rlaudit.core.results import Result
 
 VERDICT_STATUS = {"finding": 1, "inconclusive": 3}
+_SECONDS_A_LINE = 45
 
 
 @contextmanager
@@ -35,11 +38,27 @@ def working(running: Running | None = None, report: Path | None = None) -> Itera
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         if not sys.stderr.isatty():
-            stack.enter_context(running.executing(None))
+            stack.enter_context(running.executing(stack.enter_context(_logging_progress())))
         else:
             status = stack.enter_context(Console(stderr=True).status("Loading"))
             stack.enter_context(running.executing(lambda m: status.update(Text(one_line(m)))))
         yield
+
+
+@contextmanager
+def _logging_progress() -> Iterator[Callable[[str], None]]:
+    """For a log file: a listener whose latest message is printed now and then."""
+    latest, finished = deque(["Loading"], maxlen=1), threading.Event()
+
+    def report() -> None:
+        while not finished.wait(_SECONDS_A_LINE):
+            typer.echo(f"progress: {one_line(latest[0])}", err=True)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield latest.append
+    finally:
+        finished.set()
 
 
 def check_out(out: Path, report: Path | None, *, force: bool) -> None:

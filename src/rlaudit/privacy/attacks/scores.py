@@ -148,7 +148,7 @@ def rmia(fit: Array, fits: Array) -> Array:
 def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experience) -> Array:
     """All signals, weighted by how well they expose each shadow when the other pairs calibrate it.
 
-    The shadows may leak in other ways than the policy, so the paired difference keeps a share.
+    The shadows may leak in other ways than the policy, so the two plainest keep a share.
     """
     names = [name for name in target.losses if all(name in other.losses for other in others)]
     examples = [
@@ -158,7 +158,7 @@ def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experienc
     labels = trained_on - trained_on.mean(axis=1, keepdims=True)
     shares = optimize.nnls(np.concatenate(examples), labels.ravel())[0]
     shares /= shares.sum() + 1e-12
-    shares[names.index("fit")] += 0.5
+    shares[[names.index("fit"), -1]] += 0.25
     combined = _signals(target, others, names, pool) @ shares
     if _OWN in target.losses:
         # Shadows may have no such loss, so it is compared with a line through their errors.
@@ -175,8 +175,9 @@ def _signals(target: Fit, others: list[Fit], names: list[str], pool: Experience)
     usual = sum(other.errors for other in others[1:]) + others[0].errors
     usual /= len(others)
     variance = np.mean([np.square(other.errors - usual).mean(axis=1) for other in others], axis=0)
-    # How far the policy leans from the shadows' answer towards the logged action, counting most
-    # where the shadows agree.
-    lean = ((usual - target.errors) * usual).sum(axis=1) / (variance + variance.mean() + 1e-12)
-    table = np.array([*columns, pool.unit_means(lean)]).T
+    # How far the policy leans from the shadows' answer towards the logged action, as a share of how
+    # far it strays in any direction. Steps count most where the shadows agree.
+    stray, weights = usual - target.errors, 1 / (variance + variance.mean() + 1e-12)
+    towards, size = (pool.unit_means(weights * (stray * x).sum(axis=1)) for x in (usual, stray))
+    table = np.array([*columns, towards / np.sqrt(size + 1e-12)]).T
     return np.asarray((table - table.mean(axis=0)) / (table.std(axis=0) + 1e-9))
