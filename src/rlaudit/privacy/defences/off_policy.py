@@ -15,7 +15,7 @@ from rlaudit.training.experience import Experience
 from rlaudit.training.features import StateFeatures
 
 _MOST_STEPS, _BLOCK = 100_000, 4096
-_LINEAR, _CURVED, _CROSSED = 48, 64, 400
+_LINEAR, _CURVED, _CROSSED, _AGREEING = 48, 64, 200, 8
 _RIDGE = 1.0
 
 
@@ -30,6 +30,7 @@ class OffPolicyEvaluator:
             inputs
         )
         self._logged = as_vectors(logs.action_space, self._logs.actions)
+        self._mean, self._spread = self._logged.mean(axis=0), self._logged.std(axis=0).max() + 1e-9
 
     @classmethod
     def if_possible(cls, logs: Experience, seed: Seed) -> "OffPolicyEvaluator | None":
@@ -43,10 +44,13 @@ class OffPolicyEvaluator:
 
         def terms(rows: Array) -> tuple[Array, Array]:
             """The features of logged steps, and those less the features of what would follow."""
-            now, ahead = self._features(rows, self._logged), np.minimum(rows + 1, len(chosen) - 1)
-            return now, now - self._features(ahead, chosen) * logs.continues[rows, None]
+            now, ahead = (
+                self._features(rows, self._logged, chosen),
+                np.minimum(rows + 1, len(chosen) - 1),
+            )
+            return now, now - self._features(ahead, chosen, chosen) * logs.continues[rows, None]
 
-        firsts = self._features(np.cumsum(logs.lengths) - logs.lengths, chosen)
+        firsts = self._features(np.cumsum(logs.lengths) - logs.lengths, chosen, chosen)
         matrix, target = _RIDGE * np.eye(firsts.shape[1]), np.zeros(firsts.shape[1])
         for rows in blocks:
             now, change = terms(rows)
@@ -70,14 +74,14 @@ class OffPolicyEvaluator:
             return None
         return Estimate(value=value, interval=mean_interval(value + by_unit - by_unit.mean()))
 
-    def _features(self, rows: Array, actions: Array) -> Array:
+    def _features(self, rows: Array, actions: Array, chosen: Array) -> Array:
         """Those of the state, and the leading ones times each value of the action."""
         states = self._states[rows]
-        centred = (actions[rows] - self._logged.mean(axis=0)) / self._spread
+        centred = ((actions[rows] - self._mean) / self._spread).astype(np.float32)
         leading = states[:, : max(1, _CROSSED // centred.shape[1])]
-        crossed = (leading[:, :, None] * centred[:, None].astype(np.float32)).reshape(len(rows), -1)
-        return np.concatenate([states, crossed], axis=1)
-
-    @property
-    def _spread(self) -> float:
-        return float(self._logged.std(axis=0).max()) + 1e-12
+        crossed = (leading[:, :, None] * centred[:, None]).reshape(len(rows), -1)
+        # A policy may be good or bad in ways too fine for those. Whether an action is the policy's
+        # own then still shows how much better the steps went at which the log agreed with it.
+        distance = np.square(actions[rows] - chosen[rows]).sum(axis=1, keepdims=True)
+        agrees = np.exp(-distance / self._spread**2).astype(np.float32)
+        return np.concatenate([states, crossed, agrees * states[:, :_AGREEING]], axis=1)
