@@ -110,3 +110,12 @@ def test_a_long_run_shows_progress_with_no_terminal(cli, continuous, tmp_path, m
     _, out, err = cli(*command.split(), "--defence", "smaller-model:8")
     assert json.loads(out)["measure"] == "error"
     assert "progress: Defence 1 of 1, smaller-model:8: " in err
+
+
+def test_an_environment_that_only_the_data_names_is_not_needed(continuous):
+    members = rlaudit.Trajectories(continuous.members, env="Nowhere-v0")
+    options = {"defences": "smaller-model:4", "recipe": "td3+bc", "recipe_steps": 4, "seed": 0}
+    result = rlaudit.defend(continuous.leaky.act, members, continuous.holdout, **options).result
+    assert result.measure == "error" and any("Nowhere-v0" in x for x in result.warnings)
+    with pytest.raises(rlaudit.InputError, match="needs a simulator"):
+        rlaudit.defend(continuous.leaky, members, continuous.holdout, defences="distillation:8")

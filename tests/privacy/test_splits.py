@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from support import SAMPLES
 import rlaudit
 from rlaudit import InputError
 from rlaudit.privacy.splits import open_sets
+from rlaudit_studies.privacy.sources import least_squares
 
 COLUMNS = ["--episode-column", "stay", "--observation-columns", "a,b", "--action-columns", "dose"]
 
@@ -132,3 +134,12 @@ def test_the_two_ways_to_give_data_do_not_mix(table):
     for options in ({}, {"data": data}, {"members": data, "data": data, "split": [0]}):
         with pytest.raises(InputError, match="--data with --split"):
             rlaudit.audit_privacy(lambda x: x[:, :1], **options)
+
+
+def test_under_a_drawn_split_every_copy_counts(table):
+    data = load(table)
+    data = rlaudit.Trajectories([*data, *(replace(x, id=f"copy {x.id}") for x in data[:30])])
+    split = rlaudit.split(data, holdout_share=0.2, seed=0)
+    result = rlaudit.audit_privacy(lambda x: x[:, :1], data=data, split=split, recipe=least_squares)
+    assert (result.members, result.holdout) == (len(split.members), len(split.holdout))
+    assert result.duplicates and result.p_value_kind == "exact"

@@ -72,7 +72,8 @@ def open_case(
     horizon = environment.horizon if environment else None
     reshaped = [_reshaped(data, policy, spaces, horizon) for data in parts]
     misfit = _check_units(policy, spaces[1], reshaped[0])
-    pool, labels, left_out = pooled(reshaped, spaces, sets.group, [data.name for data in parts])
+    names, drawn = [data.name for data in parts], sets.kind == "drawn"
+    pool, labels, left_out = pooled(reshaped, spaces, sets.group, names, keep_copies=drawn)
     if misfit and samples(policy, pool):  # one sample of it may well be worse than a guess
         misfit = []
     if not plays and isinstance(pool.action_space, Box):

@@ -13,12 +13,12 @@ from rlaudit.stats.tests import rank_sum_p_value
 from rlaudit.training.private import PrivateSettings
 
 _BATCH_LEVEL = 0.01
-_MOST_BATCHES = 200
+_MOST_BATCHES, _MOST_TIED = 200, 2000
 
 
 def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
     member, chance = case.labels.member, case.holdout_share and 1 - case.holdout_share
-    members, holdout = scores[member], scores[~member]
+    members, holdout = _sides(scores, member)
     area, rates = auc(members, holdout), []
     for fpr in (0.01, 0.001):
         interval = tpr_interval(members, holdout, fpr)
@@ -36,6 +36,14 @@ def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
     )
 
 
+def _sides(scores: Array, member: Array) -> tuple[Array, Array]:
+    """Ties need permutations, which are slow in a large pool, so there they are broken by lot."""
+    if len(scores) > _MOST_TIED:
+        lots = np.random.default_rng(0).random(len(scores))
+        scores = np.lexsort((lots, scores)).argsort().astype(float)
+    return scores[member], scores[~member]
+
+
 def ranked(scores: Array, labels: Labels) -> tuple[Score, ...]:
     holdout = np.sort(scores[~labels.member])
     member, above = labels.member.tolist(), (len(holdout) - holdout.searchsorted(scores)).tolist()
@@ -47,7 +55,7 @@ def ranked(scores: Array, labels: Labels) -> tuple[Score, ...]:
 
 def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches | None:
     """Ask of each disjoint batch whether it outranks the holdout, less the batch itself."""
-    members, holdout = scores[member], scores[~member]
+    members, holdout = _sides(scores, member)
     if len(members) < size or len(holdout) < 2 * size:
         return None
     batches = [disjoint_batches(len(x), size, seed)[:_MOST_BATCHES] for x in (members, holdout)]

@@ -26,11 +26,20 @@ class Labels:
 
 
 def pooled(
-    sets: list[list[Trajectory]], spaces: tuple[Space, Space], group: str | None, files: list[str]
+    sets: list[list[Trajectory]],
+    spaces: tuple[Space, Space],
+    group: str | None,
+    files: list[str],
+    *,
+    keep_copies: bool,
 ) -> tuple[Experience, Labels, list[str]]:
-    """The pool, its labels, and warnings about what was left out."""
+    """The pool, its labels, and warnings about trajectories that repeat each other.
+
+    Where each copy had a coin flip of its own, `keep_copies`: to drop them by where they fell would
+    favour the larger set.
+    """
     episodes = [episode for data in sets for episode in data]
-    kept, duplicates, repeats = [], [], 0
+    kept, duplicates, repeats = list[tuple[bool, Trajectory]](), list[tuple[str, str]](), 0
     # Ordering by content makes each score independent of the labels and of the files' order.
     for copies in repeated_episodes(episodes):
         inside, outside = (
@@ -39,14 +48,17 @@ def pooled(
         if inside and outside:
             duplicates += [(inside[0].id, other.id) for other in outside]
             duplicates += [(other.id, outside[0].id) for other in inside[1:]]
-        else:
+        if keep_copies:
+            kept += [(i < len(sets[0]), episodes[i]) for i in copies]
+        elif not (inside and outside):
             kept.append((bool(inside), episodes[copies[0]]))
             repeats += len(copies) - 1
 
     warnings = []
     if duplicates:
+        fate = "may hide a leak" if keep_copies else "were left out"
         warnings.append(
-            f"Trajectories that are in both sets were left out ({len(duplicates)} in all, such as "
+            f"Trajectories that are in both sets {fate} ({len(duplicates)} in all, such as "
             "member {} and holdout {}).".format(*min(duplicates))
         )
     if repeats:

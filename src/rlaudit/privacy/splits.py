@@ -45,6 +45,8 @@ def split(
     if not 0 < holdout_share < 1:
         raise InputError(f"The holdout's share is {holdout_share}. Give a number between 0 and 1.")
     episodes = as_trajectories(data, group)
+    if group is None and len({episode.id for episode in episodes}) < len(episodes):
+        raise InputError(f"Episodes of {episodes.name} share an id. Give each its own.")
     draw = Draw(
         seed=secrets.randbits(48) if seed is None else seed,
         holdout_share=holdout_share,

@@ -177,8 +177,11 @@ def train_offline(
     if name.startswith("DISCRETE"):
         if not isinstance(space, Discrete):
             raise InputError(f"{name} needs one discrete action. {cure}")
-    elif not isinstance(space, Box) or not space.is_bounded():
-        raise InputError(f"{name} needs continuous actions with bounds. {cure}")
+    elif not isinstance(space, Box):
+        raise InputError(f"{name} needs continuous actions. {cure}")
+    elif not space.is_bounded():  # with no environment to give bounds, the data's own serve
+        low, high = (np.float32(x(data.actions, axis=0)) for x in (np.min, np.max))
+        space = Box(low, np.maximum(high, low + 1e-3 * (1 + np.abs(low))))
     if data.rewards is None:
         raise InputError(f"{name} needs rewards, which the trajectories lack. {cure}")
     # After a trajectory that was cut short, the next observation is unknown. A log that rewards

@@ -1,6 +1,7 @@
 """Our own audit on policies whose training data is known, and on policies that saw none of it."""
 
 from dataclasses import replace
+from typing import Any
 
 from rlaudit.core.results import Frozen, Result, Verdict
 from rlaudit.core.seeds import Seed
@@ -28,6 +29,10 @@ class Audited(Frozen):
 class FairRecord(Result):
     audits: list[Audited]
     defences: DefenceResult
+
+
+class LearnersRecord(Result):
+    audits: list[Audited]
 
 
 class InnocentRecord(Result):
@@ -71,6 +76,28 @@ def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> Fair
         clone, members, holdout, env=environment.name, random_split=True, seed=audit_seed.integer()
     )
     return FairRecord(audits=audits, defences=defended.result)
+
+
+def study_learners(source: Oracle, alpha: float, seed: Seed) -> LearnersRecord:
+    """A clone and two offline learners, all attacked with their weights and one set of shadows."""
+    data_seed, training_seed, play_seed, audit_seed = seed.split(4)
+    environment, audits = source.environment(), []
+    data = source.log(_MEMBERS + _HOLDOUT, _LENGTH, environment, data_seed)
+    members, holdout = Trajectories(data[:_MEMBERS]), Trajectories(data[_MEMBERS:])
+    shadows = _remembering(Recipe(), environment)
+    recipes = {
+        "clone": Recipe(steps=_CLONING_STEPS),
+        "BCQ": Recipe("bcq"),
+        "TD3+BC": Recipe("td3+bc"),
+    }
+    for name, recipe in recipes.items():
+        (target,) = train_on([members], environment, recipe, training_seed)
+        options: dict[str, Any] = {"recipe": shadows, "alpha": alpha, "seed": audit_seed.integer()}
+        result = audit_privacy(target, members, holdout, random_split=True, **options)
+        earned = returns_of(target, environment, play_seed.integers(5)).mean()
+        brief = result.model_copy(update={"scores": ()})
+        audits.append(Audited(target=name, mean_return=earned, result=brief))
+    return LearnersRecord(audits=audits)
 
 
 def _remembering(recipe: Recipe, environment: Environment) -> UserTrainer:

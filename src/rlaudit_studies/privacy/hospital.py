@@ -5,6 +5,7 @@ import io
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,6 @@ def write_stays(path: Path, patients: int, seed: Seed) -> None:
 def clone_as_onnx(
     stays: Sequence[Trajectory], path: StrPath, width: int, steps: int, seed: Seed
 ) -> None:
-    """As a hospital's own export would be: it gives logits, and says nothing else."""
     observations = Box(-np.inf, np.inf, stays[0].observations.shape[1:])
     data = Experience(observations, Discrete(_DOSES), stays, np.zeros(len(stays), int))
     (clone,) = Recipe(hidden=(width, width), steps=steps)(data, np.ones((1, 1), bool), [seed])
@@ -78,14 +78,15 @@ class HospitalRecord(Result):
     defences: DefenceResult
 
 
-def study_hospital(patients: int, folder: Path, seed: Seed) -> HospitalRecord:
+def study_hospital(patients: int, seed: Seed) -> HospitalRecord:
     table_seed, split_seed, training_seed, defence_seed = seed.split(4)
-    write_stays(folder / "stays.csv", patients, table_seed)
-    stays = rlaudit.load_trajectories(folder / "stays.csv", group="patient", **COLUMNS)
-    split = rlaudit.split(stays, group="patient", seed=split_seed.integer())
-    members = set(split.members)
-    own = [stay for stay in stays if stay.labels["patient"] in members]
-    clone_as_onnx(own, folder / "dose.onnx", 128, 6000, training_seed)
-    policy = folder / "dose.onnx"
-    defended = rlaudit.defend(policy, data=stays, split=split, seed=defence_seed.integer())
+    with TemporaryDirectory() as folder:
+        table, policy = Path(folder, "stays.csv"), Path(folder, "dose.onnx")
+        write_stays(table, patients, table_seed)
+        stays = rlaudit.load_trajectories(table, group="patient", **COLUMNS)
+        split = rlaudit.split(stays, group="patient", seed=split_seed.integer())
+        members = set(split.members)
+        own = [stay for stay in stays if stay.labels["patient"] in members]
+        clone_as_onnx(own, policy, 128, 6000, training_seed)
+        defended = rlaudit.defend(policy, data=stays, split=split, seed=defence_seed.integer())
     return HospitalRecord(patients=patients, defences=defended.result)

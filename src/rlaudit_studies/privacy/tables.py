@@ -7,6 +7,7 @@ from rlaudit.privacy.result import Decisions, Defence
 from rlaudit.stats.intervals import mean_interval, proportion_interval
 from rlaudit_studies.markdown import Row, table
 from rlaudit_studies.privacy.fair import Audited, InnocentRecord
+from rlaudit_studies.privacy.hospital import HospitalRecord
 from rlaudit_studies.privacy.paper import SPLITS, PaperRecord
 from rlaudit_studies.privacy.study import Study
 
@@ -14,7 +15,8 @@ _ATTACKS = ("paired", "lira", "rmia", "gradient", "critic")
 
 
 def tables(study: Study) -> str:
-    audits = zip(*(record.audits for record in study.fair), strict=True)
+    audits = [*zip(*(record.audits for record in study.fair), strict=True)]
+    audits += zip(*(record.audits for record in study.learners), strict=True)
     defences = zip(*(record.defences.defences for record in study.fair), strict=True)
     parts = [
         table(
@@ -34,6 +36,11 @@ def tables(study: Study) -> str:
             "Defences of the clone",
             ["defence", "AUC", "return kept", "highest lower bound on epsilon"],
             [_defence(same) for same in defences],
+        ),
+        table(
+            "Defences of a hospital's policy",
+            ["patients", "defence", "AUC", "agreement", "kept", "members needed"],
+            [row for record in study.hospital for row in _hospital(record)],
         ),
         table(
             "Policies that saw neither set",
@@ -81,6 +88,21 @@ def _defence(same: Sequence[Defence]) -> Row:
         _spread(row.auc for row in same),
         _spread(row.kept for row in same),
         f"{max(bounds):.2f}" if bounds else "",
+    ]
+
+
+def _hospital(record: HospitalRecord) -> list[Row]:
+    result = record.defences
+    return [
+        [
+            str(record.patients),
+            row.name + " (chosen)" * (row.name == result.chosen),
+            "{:.3f} ({:.3f} to {:.3f})".format(row.auc, *row.auc_interval),
+            f"{row.held_out.value:.3f}" if row.held_out else "",
+            f"{row.kept:.0%}",
+            str(result.members_needed or "") * (row.name == "none"),
+        ]
+        for row in result.defences
     ]
 
 

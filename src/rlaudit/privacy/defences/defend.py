@@ -20,7 +20,7 @@ from rlaudit.privacy.defences import choice
 from rlaudit.privacy.defences.methods import Defender, Method, methods_for
 from rlaudit.privacy.defences.usefulness import InSimulator, Judge, OnHoldout, Worth
 from rlaudit.privacy.result import BlindControl, Defence, DefenceResult
-from rlaudit.privacy.splits import Data, SplitLike, open_sets
+from rlaudit.privacy.splits import Data, Sets, SplitLike, open_sets
 from rlaudit.privacy.verdict import FEWEST, is_random
 from rlaudit.privacy.wording import defence_summary
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
@@ -76,8 +76,8 @@ def defend(
         as_policy(policy),
         open_sets(members, holdout, data, split, group, random_split),
     )
-    plays = bool(env or original.origin.env or logged_env(original, sets))
-    case = open_case(original, sets, env, env_kwargs, plays=plays)
+    case = _with_simulator_if_any(original, sets, env, env_kwargs)
+    plays = case.environment is not None
     if (fewest := min(case.labels.sizes)) < FEWEST:
         raise InputError(f"A set of {fewest} is too small to measure. Give at least {FEWEST}.")
     trainer = recipe_for(case.policy, recipe, recipe_steps)
@@ -86,6 +86,19 @@ def defend(
     job = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, case.labels.member
     with secret_seed(seed, "defend", job, methods, plays and case.env.name) as drawn:
         return _compare(case, trainer, methods, Seed(drawn))
+
+
+def _with_simulator_if_any(
+    policy: Policy, sets: Sets, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
+) -> Case:
+    """An environment that only a file names may not exist on this machine, and is not needed."""
+    if env is not None or not (policy.origin.env or logged_env(policy, sets)):
+        return open_case(policy, sets, env, env_kwargs, plays=env is not None)
+    try:
+        return open_case(policy, sets, env, env_kwargs, plays=True)
+    except InputError as error:
+        case = open_case(policy, sets, env, env_kwargs, plays=False)
+        return replace(case, warnings=[*case.warnings, f"No simulator was used. {error}"])
 
 
 def _compare(case: Case, trainer: Recipe, methods: list[Method], seed: Seed) -> Defended:
