@@ -47,7 +47,7 @@ def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monke
     assert not re.search(r"P\d{5}", page) and "What an attacker needs" in page
 
     defences = ["--defence", "smaller-model:8", "--defence", "early-stopping:0.01"]
-    options = ["--out", "safe", "--json", "--report", "d.html", "--seed", 918273645]
+    options = ["--out", "safe.onnx", "--json", "--report", "d.html", "--seed", 918273645]
     status, out, _ = cli("defend", *common, *defences, *options)
     result = json.loads(out)
     original, small, untrained = result["defences"]
@@ -56,7 +56,7 @@ def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monke
     assert small["mean_return"] is None and any("no return" in x for x in result["warnings"])
     assert "918273645" not in (tmp_path / "d.html").read_text()
     held_out = [x for x in stays if x.labels["patient"] not in members]
-    safe = rlaudit.load_policy("safe")
+    safe = rlaudit.load_policy("safe.onnx")
     agreement = np.mean([np.mean(safe.act(x.observations) == x.actions.ravel()) for x in held_out])
     assert agreement == pytest.approx(small["held_out"]["value"], abs=0.03)
 

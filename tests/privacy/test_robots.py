@@ -1,9 +1,12 @@
 """Policies that give chunks of actions, that sample them, and that offer their own loss."""
 
+import logging
+import runpy
 from functools import partial
 
 import numpy as np
 import pytest
+from support import SHARED
 
 import rlaudit
 from rlaudit.privacy.attacks.white_box import imitator_of
@@ -84,3 +87,17 @@ def test_the_imitator_of_a_d3rlpy_bcq_has_no_critic_in_it(name, request):
     for node in linear[3:] if name == "bcq" else linear[2:3]:
         node.tensors["weight"].data.normal_()
     assert before.std(dim=0).min() > 0 and (imitator_of(policy).outputs(states)[0] == before).all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (SHARED / "cases").is_dir(), reason="g1-teleop is not in ../shared")
+@pytest.mark.parametrize("steps", [300, 3000])
+@pytest.mark.parametrize("kind", ["Chunk", "Flow"])
+def test_on_real_demonstrations_the_audit_is_as_strong_as_the_policys_own_loss(kind, steps):
+    robots = runpy.run_path(str(SHARED / "cases/robot_policies.py"))
+    data = rlaudit.load_trajectories(SHARED / "field/logs/g1-teleop")
+    split = rlaudit.split(data, seed=100)
+    policy = robots["train"](robots[kind], [x for x in data if x.id in split.members], 100, steps)
+    result = rlaudit.audit_privacy(policy, data=data, split=split, seed=100)
+    logging.info("%s after %d steps: %s", kind, steps, result.auc_by_attack)
+    assert result.chunk == 16 and result.auc >= result.auc_by_attack["own loss"]

@@ -1,5 +1,6 @@
 """The off-policy estimate against true returns, in the ICU-Sepsis model of real intensive care."""
 
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -71,5 +72,5 @@ def test_the_estimate_is_near_the_true_return():
         truth, values = ward.starts @ ward.values(policy), [x.value for x in estimates[name]]
         covered = sum(x.interval[0] <= truth <= x.interval[1] for x in estimates[name])
         width = np.mean([np.ptp(x.interval) for x in estimates[name]]) / 2
-        print(f"{name}: true {truth:.3f}, {np.mean(values):.3f} ± {width:.3f}, covered {covered}")
-        assert abs(np.mean(values) - truth) < (0.02 if name == "usual" else 0.1)
+        logging.info("%s: %.3f, %.3f ± %.3f, in %d", name, truth, np.mean(values), width, covered)
+        assert abs(np.mean(values) - truth) < (0.05 if name == "worse" else 0.02)

@@ -181,6 +181,7 @@ def _labelled(policy: Policy, defence: str, case: Case) -> Network:
     update: dict[str, object] = {
         "name": f"{case.policy.origin.name}, with {defence}",
         "files": {},
+        "source": None,  # a copy of that file would keep tensors that were trained undefended
         # Writing it into the old file would keep that file's critic, which saw the private data.
         "source": None,
         "warnings": (),
