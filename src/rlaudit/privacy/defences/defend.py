@@ -183,7 +183,6 @@ def _labelled(policy: Policy, defence: str, case: Case) -> Network:
         "files": {},
         "source": None,  # a copy of that file would keep tensors that were trained undefended
         # Writing it into the old file would keep that file's critic, which saw the private data.
-        "source": None,
         "warnings": (),
         "lacks_statistics": False,
         "seed": None,
