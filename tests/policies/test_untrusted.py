@@ -8,6 +8,7 @@ import io
 import json
 import os
 import pickle
+import re
 import resource
 import struct
 import time
@@ -36,6 +37,7 @@ from torch import nn
 import rlaudit
 from rlaudit import InputError, load_policy
 from rlaudit.policies.formats.native import to_record
+from rlaudit.policies.formats.programs import operators
 from rlaudit.policies.graph.nodes import Node, branches
 from rlaudit.policies.inspection import inspect_policy
 from rlaudit.policies.network import Network
@@ -99,6 +101,47 @@ class Remembering(nn.Module):
         return y[0].softmax(1), h, c
 
 
+class Walking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.eyes, self.cell, self.head = nn.Conv1d(1, 1, 2), nn.GRUCell(5, 3), nn.Linear(3, 2)
+        self.register_buffer("hidden", torch.zeros(1, 3))
+
+    def forward(self, x):
+        seen = torch.cat([self.eyes(x.view(1, 1, 3))[0], x[:, [2, 0, 1]]], 1)
+        for _ in range(2):
+            self.hidden[:] = self.cell(seen, self.hidden)
+        return self.head(self.hidden.softmax(1)).clamp(-2, 2)
+
+
+class Choosing(nn.Linear):
+    def forward(self, x, mask, noise):
+        return (super().forward(x + noise) * mask).softmax(1).multinomial(1)
+
+
+def programs(folder):
+    walking, x = Walking().requires_grad_(False), torch.zeros(1, 3)
+    torch.jit.script(walking).save(folder / "scripted")
+    torch.jit.trace(walking, x, check_trace=False).save(folder / "traced")
+    torch.export.save(torch.export.export(walking, (x,)), folder / "program.pt2")
+    (folder / "program.pt2").rename(folder / "exported")
+    names = ["obs", "action_masks", "noise"]
+    torch.onnx.export(
+        Choosing(3, 3), (x, x + 1, x), folder / "fed", dynamo=False, input_names=names
+    )
+    for name in ("scripted", "traced", "exported"):  # without the records of PyTorch's own stack
+        entries = unzipped((folder / name).read_bytes())
+        entries = {key: data for key, data in entries.items() if not key.endswith("debug_pkl")}
+        for key in (key for key in entries if key.endswith("model.json")):
+            for call in (model := json.loads(entries[key]))["graph_module"]["graph"]["nodes"]:
+                del call["metadata"]
+            entries[key] = json.dumps(model).encode()
+        yield name, (zipped(entries), {})
+    yield "onnx fed", ((folder / "fed").read_bytes(), {})
+    yield "our export", ((SAMPLES / "export-1.pt").read_bytes(), {})
+    yield "our fed graph", ((SAMPLES / "policy-3-fed.safetensors").read_bytes(), {})
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """By format: a sound file, and the answers that it needs."""
@@ -113,11 +156,13 @@ def files(tmp_path_factory):
         torch.onnx.export(small(), torch.zeros(1, 3), folder / "chain", dynamo=False)
         inputs = torch.zeros(1, 1, 2, 2), torch.zeros(1, 1, 2), torch.ones(1, 1, 2)
         torch.onnx.export(Remembering(), inputs, folder / "graph", dynamo=False)
+        whole_graphs = dict(programs(folder))
     rlaudit.save_policy(folder / "graph", folder / "ours")
     dqn = {f"network.{key}": tensor for key, tensor in small().state_dict().items()}
     relu = {"activation": "relu"}
     run = yaml.safe_load((CHECKPOINTS / "skrl-1" / "params" / "agent.yaml").read_text())
     return {
+        **whole_graphs,
         "sb3": ((folder / "sb3.zip").read_bytes(), {}),
         "statistics": ((folder / "statistics").read_bytes(), {"normalize": folder / "sb3.zip"}),
         "zoo": (b'normalize: "dict(norm_obs=True)"\nframe_stack: 1\nenv_wrapper: [a.Monitor]', {}),
@@ -391,6 +436,40 @@ def changed_tensor(value, random):
     return value if luck < 0.4 else value | {key: changed_tensor(entry, random)}
 
 
+OPERATORS = sorted(operators._ATEN | {*operators.Operators(None)._own, *operators._PLAIN})
+ODD_NUMBERS = [
+    "0",
+    "-1",
+    "1",
+    "2",
+    "7",
+    "99999",
+    "9" * 13,
+    "-" + "9" * 19,
+    "nan",
+    "None",
+    "[]",
+    "x",
+]
+
+
+def changed_source(text, random):
+    """Still valid Python or JSON, mostly: another operator, number, variable or order of lines."""
+    for _ in range(random.choice([1, 1, 2, 3])):
+        pattern, choices = random.choice(
+            [
+                (r"(?<=torch\.)\w+(?=\()|(?<=aten\.)\w+", OPERATORS),
+                (r"(?<![\w.])-?\d+(?![\w.])", ODD_NUMBERS),
+                (r"(?<=[(\[ ])[a-z_]\w*(?=[,)\]])", None),
+                (r'(?<="name": )"\w+"|(?<=\n)    .*\n', None),
+            ]
+        )
+        if found := list(re.finditer(pattern, text)):
+            new = random.choice(choices) if choices else random.choice(found)[0]
+            text = text[: (old := random.choice(found)).start()] + new + text[old.end() :]
+    return text
+
+
 def changed(kind, content, random, path, bomb):
     """Most changes are made behind the checksums, which would otherwise catch them all."""
     if random.random() < 0.25:
@@ -400,6 +479,11 @@ def changed(kind, content, random, path, bomb):
     if content.startswith(b"PK"):
         entries = unzipped(content)
         read = [name for name in entries if name.endswith(("data", ".pkl", "policy.pth", ".npy"))]
+        code = [name for name in entries if name.endswith((".py", "model.json"))]
+        if code and random.random() < 0.7:
+            name = random.choices(code, [len(entries[name]) for name in code])[0]
+            return zipped(entries | {name: changed_source(entries[name].decode(), random)})
+        read += [name for name in entries if name.endswith((".json", "extra/rlaudit"))]
         name = random.choice(read * 8 + list(entries))
         inner = bomb if random.random() < 0.1 else changed("", entries[name], random, path, bomb)
         return zipped(entries | {name: inner})
@@ -409,7 +493,7 @@ def changed(kind, content, random, path, bomb):
         bundle, key = pickle.loads(content), random.choice(["torch", "config"])
         inner = bundle[key] if key == "torch" else bundle[key].encode()
         return pickle.dumps(bundle | {key: changed("", inner, random, path, bomb)})
-    if kind in ("ours", "our graph", "key"):
+    if kind in ("ours", "our graph", "our fed graph", "key"):
         path.write_bytes(content)
         stored_as = "key" if kind == "key" else "policy"
         with open_record(path, stored_as) as record:
@@ -446,6 +530,7 @@ def use(kind, path, answers):
 
 KINDS = "sb3,zoo,statistics,moments,onnx chain,onnx graph,cleanrl,old torch,state dict,d3"
 KINDS += ",d3rlpy weights,params,ours,our graph,key,run settings," + ",".join(LIBRARIES)
+KINDS += ",scripted,traced,exported,onnx fed,our export,our fed graph"
 
 
 @pytest.mark.filterwarnings("ignore")

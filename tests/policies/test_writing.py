@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from support import SAMPLES, box, random_network
 from torch import nn
 
+import rlaudit
 from rlaudit import InputError, load_policy, save_policy
 from rlaudit.policies.edits import prune
 from rlaudit.policies.graph.nodes import Node, map_tensors
@@ -91,6 +92,7 @@ NETWORKS = {
 def test_an_export_acts_as_the_network_in_its_runtime_and_reads_back(name, suffix, tmp_path):
     network, path = NETWORKS[name](), tmp_path / f"policy{suffix}"
     save_policy(network, path)
+    assert b"exporting.py(" not in path.read_bytes() and rlaudit.check(path).verdict == "no_finding"
     again, space = load_policy(path), network.observation_space
     assert (again.action_space, again.origin.env) == (network.action_space, network.origin.env)
     assert shape_of(again.observation_space) == shape_of(space)

@@ -49,7 +49,8 @@ PIXEL_SCALE = Normalizer(np.zeros(1, np.float32), np.full(1, 255, np.float32))
 
 
 def check_finite(weights: Iterable[Tensor], name: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in weights):
+    distinct = {id(tensor): tensor for tensor in weights}
+    if not all(tensor.isfinite().all() for tensor in distinct.values()):
         raise InputError(
             f"{name} has NaN or infinite weights. "
             "Use a checkpoint from before its training diverged."

@@ -6,6 +6,7 @@ the actions, their logits if they are discrete, and the next state.
 
 import io
 import warnings
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,12 @@ def torchscript_bytes(network: Network) -> bytes:
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(_module(network), (observations, *state), check_trace=False)  # type: ignore[no-untyped-call]
         torch.jit.save(traced, content := io.BytesIO(), _extra_files={KEY: description})
-    return content.getvalue()
+    # PyTorch's notes for tracebacks hold paths of this machine, and it loads without them.
+    with zipfile.ZipFile(content) as whole, zipfile.ZipFile(kept := io.BytesIO(), "w") as archive:
+        for entry in whole.namelist():
+            if not entry.endswith(".debug_pkl"):
+                archive.writestr(zipfile.ZipInfo(entry), whole.read(entry))
+    return kept.getvalue()
 
 
 def _output_names(network: Network) -> list[str]:

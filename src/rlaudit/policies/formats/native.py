@@ -39,12 +39,17 @@ def to_record(policy: Network) -> Record:
         return policy.stored
     arrays = spaces_to_arrays(policy)
     networks = {"layers": policy.nodes, "critic": policy.critic}
-    arrays |= {
-        f"{network}.{i}.{name}": tensor.numpy()
+    tensors = {
+        f"{network}.{i}.{name}": tensor
         for network, nodes in networks.items()
         for i, node in enumerate(nodes)
         for name, tensor in node.tensors.items()
     }
+    version = 1 if _fits_format_1(policy) else 3
+    # An unrolled loop uses the same weights at every turn.
+    first = {id(tensor): key for key, tensor in reversed(tensors.items())}
+    shared = {k: first[id(t)] for k, t in tensors.items() if first[id(t)] != k and version > 1}
+    arrays |= {key: tensor.numpy() for key, tensor in tensors.items() if key not in shared}
     if scale := policy.normalizer:
         arrays |= {
             "normalizer.mean": scale.mean,
@@ -57,8 +62,9 @@ def to_record(policy: Network) -> Record:
         "squash": policy.squash,
         "origin": origin_to_header(policy.origin),
         **({"chunk": policy.chunk} if policy.chunk > 1 else {}),
+        **({"shared": shared} if shared else {}),
     }
-    return Record(header, arrays, 1 if _fits_format_1(policy) else 3)
+    return Record(header, arrays, version)
 
 
 def spaces_to_arrays(policy: Network) -> dict[str, Array]:
@@ -121,10 +127,13 @@ def _nodes(record: Record, network: str) -> tuple[Node, ...]:
     listed = record.header.get(network, ())
     check_count(len(listed))
     tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, array in record.arrays.items():
+    shared, made = record.header.get("shared", {}), dict[str, Tensor]()
+    for key in sorted({*record.arrays, *shared}):
         if key.startswith(f"{network}."):
             _, place, name = key.split(".", 2)
-            tensors[place][name] = torch.tensor(array)
+            if (stored := shared.get(key, key)) not in made:
+                made[stored] = torch.tensor(record.arrays[stored])
+            tensors[place][name] = made[stored]
     nodes: list[Node] = []
     for i, entry in enumerate(listed):
         inputs = tuple(map(int, entry.get("inputs", [1])))
