@@ -199,7 +199,8 @@ def same_but_for_weights(one: Network, other: Network) -> bool:
     """Whether they differ at most in the values of the tensors that training changes."""
 
     def settings(network: Network) -> tuple[Any, ...]:
-        return network.frames, network.squash, network.chunk, len(network.nodes)
+        spaces = network.observation_space, network.action_space
+        return *spaces, network.frames, network.squash, network.chunk, len(network.nodes)
 
     scales = [vars(x.normalizer) if x.normalizer else {} for x in (one, other)]
     return (

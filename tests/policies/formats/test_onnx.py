@@ -348,6 +348,16 @@ def test_a_flow_gives_chunks_from_our_noise(export, inputs):
     np.testing.assert_array_equal(matrix.act(seen), fixed)
 
 
+def test_a_clock_that_only_other_outputs_read_is_no_observation(export):
+    module = Forward(lambda p, x, t: (p[0](x), p[1](t.long()[:, 0])), mlp(), nn.Embedding(9, 3))
+    names = {"input_names": ["obs", "time_step"], "output_names": ["actions", "joint_pos"]}
+    policy, x = (
+        load_policy(export(module, torch.zeros(1, 5), torch.zeros(1, 1), **names)),
+        torch.randn(4, 5),
+    )
+    np.testing.assert_allclose(policy.act(x), module.parts[0](x).detach(), atol=1e-6)
+
+
 def test_one_step_of_a_diffusion_is_no_policy(export):
     step = Forward(lambda p, x, noisy, t: p[0](x) + noisy * t, mlp())
     inputs = torch.zeros(1, 5), torch.zeros(1, 3), torch.zeros(1, 1)

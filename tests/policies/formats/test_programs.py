@@ -165,8 +165,6 @@ def test_a_module_made_for_one_observation_plays_several_episodes_at_once(kind, 
         ours.append(actions)
     for i, episode in enumerate(episodes):
         runtime = made(kind) if how == "exported" else torch.jit.load(path)
-        if how == "exported" and kind is GruFromLearnedStart:
-            runtime = torch.export.load(path).module()
         expected = torch.cat([runtime(x) for x in episode]).detach()
         np.testing.assert_allclose(np.array(ours)[:, i], expected, atol=1e-5)
 
@@ -282,12 +280,56 @@ def test_a_size_that_the_file_leaves_open_gets_a_warning(tmp_path, cli):
     assert rlaudit.evaluate(policy, lambda: Noise(box(9), box(3), 2)).mean_return == 2
 
 
-def test_a_program_with_an_open_batch_and_core_operators(tmp_path):
-    module, x = made(Estimator), torch.randn(5, 20)
+@pytest.mark.parametrize("kind, core", [(Estimator, False), (Experts, True), (TwoEncoders, True)])
+def test_a_program_with_an_open_batch_or_in_core_operators(tmp_path, kind, core):
+    module, x = made(kind), torch.randn(5, MODULES[kind])
     program = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-    torch.export.save(program, tmp_path / "policy.pt2")
+    torch.export.save(program.run_decompositions() if core else program, tmp_path / "policy.pt2")
     actions = load_policy(tmp_path / "policy.pt2").act(x[:3])
-    np.testing.assert_allclose(actions, module(x[:3]).detach(), atol=1e-6)
+    np.testing.assert_allclose(actions, module(x[:3]), atol=1e-5)
+
+
+class AnyHistory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = mlp(7)
+
+    def forward(self, x):
+        return self.actor(torch.nan_to_num(x).view(x.shape[0], -1, 7).mean(1))
+
+
+def test_a_history_of_any_length_gets_that_warning_too(tmp_path):
+    path = save(made(AnyHistory), tmp_path / "policy.pt", "scripted")
+    assert any("several shapes" in warning for warning in load_policy(path).origin.warnings)
+
+
+class Variational(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.actor = mlp(7, 4), mlp(2)
+
+    def forward(self, x):
+        mean, spread = self.encoder(x).chunk(2, -1)
+        return self.actor(mean + spread.exp() * torch.randn_like(mean))
+
+
+def test_a_sampled_latent_is_drawn_from_our_generator(tmp_path):
+    module, x = made(Variational), torch.randn(6, 7)
+    policy = load_policy(save(module, tmp_path / "policy.pt", "scripted"))
+    noise, (mean, spread) = (
+        np.random.default_rng(3).normal(size=(6, 2)),
+        module.encoder(x).chunk(2, 1),
+    )
+    expected = module.actor(mean + spread.exp() * torch.tensor(noise).float())
+    np.testing.assert_allclose(policy.step(x, rng=np.random.default_rng(3))[0], expected, atol=1e-5)
+    np.testing.assert_array_equal(policy.act(x), load_policy(tmp_path / "policy.pt").act(x))
+    assert any("draws noise" in warning for warning in policy.origin.warnings)
+
+
+def test_the_dense_layer_of_older_releases_is_one_node(tmp_path):
+    body = "return torch.addmm(self.bias, x, torch.t(self.weight), beta=1, alpha=1)"
+    (node,) = load_policy(with_source(tmp_path, body)).nodes
+    assert (node.op, list(node.tensors)) == ("linear", ["weight", "bias"])
 
 
 def with_source(tmp_path, body):
@@ -340,6 +382,7 @@ WIDE = "torch.expand(torch.ones([1]), [5000, 5000])"
         "a = [1]\nfor i in range(99):\n  a = [a, a]\ntorch.eq(a, a)",
         "a = []\ntorch.append(a, a)\ntorch.tensor(a)",
         "torch.mul([1], 1000000000000)",
+        "torch.mul_([x], 1000000000000)",
         "torch.zeros([1000000, 1000000])",
         "torch.arange(1000000000000)",
         "torch.repeat(x, [1000000, 1000000])",

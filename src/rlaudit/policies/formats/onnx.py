@@ -1,5 +1,6 @@
 """An ONNX model. What its action needs of the graph is traced into our nodes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from gymnasium.spaces import Discrete, MultiDiscrete
@@ -39,6 +40,7 @@ def read_onnx(path: Path, answers: Answers) -> Network:
             if port and port.name in model.failures:
                 raise InputError(f"{path} {model.failures[port.name]}")
         output, outputs = _action(model, signature)
+        signature = _without_unused_clock(signature, model.needs(signature, output)[1])
         plan, constants = model.plan(signature, output)
         # One infinite number is a mask or an open bound, and no sign of divergence.
         check_finite((t for t in constants.values() if t.numel() > 1), name)
@@ -52,14 +54,20 @@ def read_onnx(path: Path, answers: Answers) -> Network:
         return described(description, policy, answers)
 
 
+def _without_unused_clock(signature: Signature, needed: set[str]) -> Signature:
+    """Motion trackers take a time step only to look up their reference, in further outputs."""
+    kept = [x for x in signature.observations if x.name in needed or x.name != "time_step"]
+    return replace(signature, observations=kept or signature.observations)
+
+
 def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
     """The value to compute, and what it is. Logits have gradients, and a choice has none."""
     port, copies = signature.action, signature.copies
     if signature.choices:
-        choices = [
-            model.add("Cast", [model.add("ArgMax", [logits], axis=-1)], to=1)
-            for logits in _branches(model, signature.choices, copies)
+        best = [
+            model.add("ArgMax", [x], axis=-1) for x in _branches(model, signature.choices, copies)
         ]
+        choices = [model.add("Cast", [x], to=1) for x in best or [signature.choices.name]]
         return model.add("Concat", [port.name, *choices], axis=1), "continuous"
     if branches := _branches(model, port, copies):
         sizes = [model.values[logits].numel() // copies for logits in branches]

@@ -151,14 +151,19 @@ class DryRun:
                 return list(proto.ints or proto.floats)
         return {proto.INT: proto.i, proto.FLOAT: proto.f}[proto.type]
 
-    def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
-        """The nodes that the action and the memory need, and their constants."""
+    def needs(self, signature: Signature, output: str) -> tuple[list[Call], set[str]]:
+        """The nodes that `output` and the memory need, and the names of their values."""
         needed = {output, *(after.name for _, after in signature.memory)}
         nodes: list[Call] = []
         for node in reversed({id(node): node for node in self.makers.values()}.values()):
             if needed & {*node.outputs} - {""}:
                 nodes.insert(0, node)
                 needed |= {*node.inputs}
+        return nodes, needed
+
+    def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
+        """Those nodes as a plan, and their constants."""
+        nodes, needed = self.needs(signature, output)
         nodes[:0] = [
             Call(op="RandomNormal", inputs=[], outputs=[x.name], attributes=_draw(x, seed))
             for seed, x in enumerate(signature.noise)

@@ -15,6 +15,13 @@ def _linear(a: Arguments) -> Tensor:
     return product if a["bias"] is None else product + a["bias"]
 
 
+def _addmm(a: Arguments) -> Tensor:
+    """Older programs write a dense layer so, and a factor of 1 would part it from its bias."""
+    product, bias = a["mat1"] @ a["mat2"], a["self"]
+    product = product if a["alpha"] == 1 else product * a["alpha"]
+    return torch.add(product, bias if a["beta"] == 1 else bias * a["beta"])
+
+
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.ndim - 2))
 
@@ -109,7 +116,7 @@ _REWRITES: dict[str, Callable[[Arguments], Any]] = {
     "_convolution": lambda a: torch.convolution(*list(a.values())[:9]),
     "_log_softmax": lambda a: a["self"].log_softmax(a["dim"]),
     "_softmax": lambda a: a["self"].softmax(a["dim"]),
-    "addmm": lambda a: torch.add(a["mat1"] @ a["mat2"] * a["alpha"], a["self"] * a["beta"]),
+    "addmm": _addmm,
     "batch_norm": _batch_norm,
     "bitwise_and": lambda a: torch.logical_and(a["self"], a["other"]),
     "bitwise_not": lambda a: torch.logical_not(a["self"]),

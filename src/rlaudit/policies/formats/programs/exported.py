@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlaudit.policies.formats.programs.operators import DTYPES, unknown
-from rlaudit.policies.formats.programs.running import Program, Run
+from rlaudit.policies.formats.programs.running import Run, SavedProgram
 from rlaudit.policies.formats.tensors import (
     MAX_BYTES,
     ScriptObject,
@@ -28,7 +28,7 @@ _NUMBER_OPERATORS = ("add", "sub", "mul", "floordiv", "eq", "ne", "lt", "le", "g
 _CHECKS = ("_assert_scalar", "sym_constrain_range_for_size")
 
 
-def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> Program:
+def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedProgram:
     entries = archive.namelist()
     models = [x for x in entries if x.startswith(f"{folder}/models/") and x.endswith(".json")]
     # Before PyTorch 2.8 the program lay at the top, beside two files of `torch.save`.
@@ -59,7 +59,7 @@ def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> Progra
                 outputs[str(len(outputs))] = _argument(spec["arg"], values)
         return outputs
 
-    return Program(inputs, forward)
+    return SavedProgram(inputs, forward)
 
 
 def tensor_records(archive: zipfile.ZipFile, folder: str) -> dict[str, tuple[str, Any]]:

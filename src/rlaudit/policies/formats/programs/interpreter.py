@@ -201,8 +201,8 @@ class Interpreter:
             return _CONVERSIONS[name](*args)
         if function.path == "getattr":
             return self._attribute(args[0], args[1] if isinstance(args[1], str) else "")
-        if function.path == "print":
-            return None
+        if function.path in ("print", "str"):  # text only ever goes into messages
+            return ""
         raise unknown(function.path)
 
     def _call_defined(self, path: str, args: list[Any], kwargs: Scope) -> Any:

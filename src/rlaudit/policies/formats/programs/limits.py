@@ -115,6 +115,8 @@ def _cost(name: str, a: Arguments, given: list[Tensor], pointwise: bool) -> tupl
             return math.ceil(abs((a["end"] - a.get("start", 0)) / a.get("step", 1))), 0
         case "linspace":
             return a["steps"], 0
+        case "scalar_tensor":
+            return 1, 0
         case "eye":
             return _volume([a["n"], a["m" if "m" in a else "n"]]), 0
     x, values = given[0], _volume(given[0].shape)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rlaudit.core.errors import one_line
 from rlaudit.policies.formats.programs.limits import Meter
@@ -20,13 +21,15 @@ DTYPES = {
 }
 """By TorchScript's numbers for them."""
 
+_MAKING = ("arange", "eye", "full", "linspace", "ones", "scalar_tensor", "zeros")
 _ATEN = {
+    *_MAKING,
     *operations.ARITHMETIC,
     *operations.COMPARISONS,
     *operations.REDUCTIONS,
     *"""
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu relu
-    relu6 selu sigmoid silu softplus softshrink tanh softmax log_softmax
+    relu6 selu sigmoid silu softplus softshrink tanh softmax log_softmax _softmax _log_softmax
     __and__ __or__ bitwise_and bitwise_not bitwise_or clamp clamp_max clamp_min clip floor_divide
     isnan lerp masked_fill max min rsub square true_divide where
     addmm bmm dot einsum linear matmul mm mv
@@ -37,8 +40,7 @@ _ATEN = {
     view view_as
     cat concat constant_pad_nd copy embedding fill flip gather hstack index index_put index_select
     one_hot repeat roll stack tile tril triu zero
-    arange eye full full_like linspace new_full new_ones new_zeros ones ones_like scalar_tensor
-    zeros zeros_like
+    full_like new_full new_ones new_zeros ones_like zeros_like
     """.split(),  # noqa: SIM905
 }
 """These, and their in-place forms, are PyTorch's own. Only what `limits.py` can price belongs."""
@@ -120,13 +122,17 @@ class Operators:
         self._choices: dict[torch.UntypedStorage, Tensor] = {}
         self._own: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(("dropout", "dropout_", "feature_dropout", "alpha_dropout"), _dropout),
+            "_native_batch_norm_legit_no_training": _batch_norm,
             "argmax": self._argmax,
             "chunk": self._chunk,
+            "frobenius_norm": lambda x, *args, **kwargs: _norm(x, 2, *args, **kwargs),
             "gru": lambda *args: self._recurrent("gru_cell", *args),
             "gru_cell": lambda *args: self._cell("gru_cell", *args),
             "lstm": lambda *args: self._recurrent("lstm_cell", *args),
             "lstm_cell": lambda *args: self._cell("lstm_cell", *args),
             "multinomial": self._multinomial,
+            "nan_to_num": _nan_to_num,
+            "native_layer_norm": lambda *args: (torch.layer_norm(*args),),
             "norm": _norm,
             "normal": self._normal,
             "normal_": lambda x, mean=0, std=1: x.copy_(self.noise(x.shape) * std + mean),
@@ -150,13 +156,18 @@ class Operators:
             return _PLAIN[name](*args, **kwargs)
         if args and isinstance(args[0], list) and name in _ON_LISTS:
             return _ON_LISTS[name](*args)
-        if not tensors and (name == "mul" or name in _ON_NUMBERS):
+        if name in ("mul", "mul_") and not any(isinstance(x, Tensor) for x in args):
+            return self._on_numbers("mul", args)
+        if not tensors and name in _ON_NUMBERS:
             return self._on_numbers(name, args)
         if name not in self._own and not {name, name[:-1] * name.endswith("_")} & _ATEN:
             raise unknown(name)
         self.meter.call()
         if name in self._own:
             return self._own[name](*args, **kwargs)
+        # Under these names PyTorch also has operators on lists and text, which nothing prices.
+        if name not in _MAKING and (not tensors or (name[:3] == "mul" and list in map(type, args))):
+            raise ValueError(f"{name} is given no tensor")
         if "dtype" in kwargs:
             kwargs["dtype"] = _widened(kwargs["dtype"])
         self.gap = _gap(name, args)
@@ -269,6 +280,18 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
 
 def _norm(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
     return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim)
+
+
+def _batch_norm(x: Tensor, *args: Any) -> tuple[Tensor]:
+    scale, shift, mean, variance, _, eps = args
+    return (functional.batch_norm(x, mean, variance, scale, shift, eps=eps),)
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    limit = torch.finfo(torch.float32).max
+    x = torch.where(x.isnan(), nan or 0.0, x)
+    x = torch.where(x >= limit, limit if posinf is None else posinf, x)
+    return torch.where(x <= -limit, -limit if neginf is None else neginf, x)
 
 
 def _pad(x: Tensor, pad: list[int], mode: str = "constant", value: float | None = None) -> Tensor:

@@ -11,12 +11,12 @@ from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import noting, origin_of
 from rlaudit.policies.formats.description import Description, described, described_signature
 from rlaudit.policies.formats.graphs import Feed, graph_policy
-from rlaudit.policies.formats.programs.running import Memory, Program, Run
+from rlaudit.policies.formats.programs.running import Memory, Run, SavedProgram
 from rlaudit.policies.formats.programs.shapes import example_inputs
 from rlaudit.policies.formats.signature import Port, Signature
 from rlaudit.policies.graph.budget import Budget
 from rlaudit.policies.graph.nodes import Node
-from rlaudit.policies.graph.program import Program as NodeProgram
+from rlaudit.policies.graph.program import Program
 from rlaudit.policies.graph.tracing import Step, trace
 from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.policies.network import Network
@@ -27,7 +27,7 @@ USABLE = ("rescale", "action_output", "memory", "input_shape", *SCALING)
 
 
 def read_program(
-    program: Program, path: Path, answers: Answers, description: Description | None
+    program: SavedProgram, path: Path, answers: Answers, description: Description | None
 ) -> Network:
     name = str(path)
     examples, notes = example_inputs(program, answers, name)
@@ -54,7 +54,7 @@ def _ports(tensors: dict[str, Tensor]) -> list[Port]:
 
 
 def _traced(
-    program: Program,
+    program: SavedProgram,
     examples: dict[str, Tensor],
     signature: Signature,
     memory: Memory,
@@ -93,7 +93,7 @@ def _traced(
 
 def _check(nodes: list[Node], step: Step, inputs: int, masks: int, state: int) -> None:
     """The nodes must act as the program does, also where its tensors overlap in odd ways."""
-    program, generator = NodeProgram(nodes), torch.Generator().manual_seed(0)
+    program, generator = Program(nodes), torch.Generator().manual_seed(0)
     program.try_out(inputs)
     ours, theirs = None, torch.zeros(state)
     for x in torch.rand(3, inputs, generator=generator):

@@ -75,7 +75,7 @@ def _identity(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Program:
+class SavedProgram:
     """What either kind of file holds."""
 
     inputs: dict[str, Tensor | None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.policies.formats.answers import Answers
-from rlaudit.policies.formats.programs.running import Program, Run
+from rlaudit.policies.formats.programs.running import Run, SavedProgram
 from rlaudit.policies.formats.signature import looks_like_memory
 from rlaudit.policies.graph.budget import Budget, TooCostlyError
 from rlaudit.policies.graph.translation import UnsupportedError
@@ -22,7 +22,9 @@ _LEADING = ((1,), (), (1, 1), (2, 1), (3, 1), (2,), (3,))
 _CURE = "Pass --input-shape for one observation, such as 45 or 4x84x84"
 
 
-def example_inputs(program: Program, answers: Answers, name: str) -> tuple[list[Tensor], list[str]]:
+def example_inputs(
+    program: SavedProgram, answers: Answers, name: str
+) -> tuple[list[Tensor], list[str]]:
     """Zeros for each input, and warnings."""
     given, known = answers.shapes(), [x for x in program.inputs.values() if x is not None]
     if len(known) == len(program.inputs) and given is None:
@@ -41,7 +43,8 @@ def example_inputs(program: Program, answers: Answers, name: str) -> tuple[list[
             f"{name} does not say what shape its input has, and no likely one ran "
             f"({search.failure}). {_CURE}, with commas between those of {listed}."
         )
-    if not any(map(search.runs, _larger(found))):
+    gives = search.runs(found)
+    if not any(search.runs(shapes) == gives for shapes in _larger(found)):
         return _zeros(found), []
     read_as = ",".join("x".join(map(str, shape[1:] or shape)) for shape in found)
     note = f"{name} runs on inputs of several shapes, and was read with {read_as}."
@@ -58,36 +61,38 @@ def _with(shapes: Shapes, places: list[int], shape: tuple[int, ...]) -> Shapes:
 
 
 def _larger(shapes: Shapes) -> Iterator[Shapes]:
-    """Each with one side but the batch made longer."""
+    """Each with one side but the batch made longer, by one or by as much again."""
     for place, shape in enumerate(shapes):
         for axis in range(len(shape) > 1, len(shape)):
-            yield _with(shapes, [place], (*shape[:axis], shape[axis] + 1, *shape[axis + 1 :]))
+            for side in (shape[axis] + 1, 2 * shape[axis]):
+                yield _with(shapes, [place], (*shape[:axis], side, *shape[axis + 1 :]))
 
 
 class _Search:
     """Changes one input at a time, and keeps the change that lets the program run furthest."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: SavedProgram) -> None:
         self._program, self._effort = program, 0.0
         self._tried: dict[Shapes, tuple[int, int]] = {}
         """How many steps ran before the failure, and how many inputs a layer lacked."""
         self._furthest, self.failure = -1, ""
 
-    def runs(self, shapes: Shapes) -> bool:
+    def runs(self, shapes: Shapes) -> list[torch.Size] | None:
+        """The shapes of its outputs, or None if it fails."""
         run, inputs = Run(), dict(zip(self._program.inputs, _zeros(shapes), strict=True))
         try:
             with run.meter:
-                self._program.forward(run, inputs)
+                outputs = self._program.forward(run, inputs)
         except (TooCostlyError, UnsupportedError):
             raise
         except Exception as error:  # what a wrong shape causes cannot be listed
             self._tried[shapes] = run.meter.steps, run.operators.gap
             if run.meter.steps > self._furthest:
                 self._furthest, self.failure = run.meter.steps, one_line(str(error), 120)
-            return False
+            return None
         finally:
             self._effort += max(run.meter.used, 0.001)
-        return True
+        return [output.shape for output in outputs.values()] or [torch.Size()]
 
     def smallest(self) -> Shapes | None:
         # Not 1, which would be broadcast to the size of the observation statistics.

@@ -8,12 +8,12 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rlaudit.core.errors import one_line
 from rlaudit.policies.formats.programs.interpreter import Definition, Interpreter, NamedValues
-from rlaudit.policies.formats.programs.running import Program, Run
+from rlaudit.policies.formats.programs.running import Run, SavedProgram
 from rlaudit.policies.formats.signature import looks_like_memory
 from rlaudit.policies.formats.tensors import ScriptObject, load_pickle, read_entry
 from rlaudit.policies.graph.translation import UnsupportedError
@@ -44,7 +44,7 @@ class _Source:
         return self.files[module][name]
 
 
-def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> Program:
+def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedProgram:
     root = load_pickle(archive, "data", name, "float32")
     listed = load_pickle(archive, "constants", name, "float32")
     constants = ScriptObject("CONSTANTS", {f"c{i}": value for i, value in enumerate(listed)})
@@ -62,19 +62,28 @@ def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> Program:
         raise PastLimitError(f"it is over the limit of {_MOST_INPUTS} inputs")
 
     def forward(run: Run, given: dict[str, Tensor]) -> dict[str, Tensor]:
-        filled = torch.utils._pytree.tree_map_only(_Input, lambda x: given[x.name], arguments)
+        filled = tree_map_only(_Input, lambda x: given[x.name], arguments)
         result = Interpreter(run, source, constants).call_method(root, method.name, **filled)
-        if isinstance(result, NamedValues):
-            result = dict(zip(result.names, result, strict=True))
-        parts = result.items() if isinstance(result, dict) else [("", result)]
-        return {
-            str(key) + f"_{i}" * (len(found) > 1) if key != "" else str(i): tensor
-            for key, value in parts
-            for found in [[x for x in run.meter.leaves(value) if isinstance(x, Tensor)]]
-            for i, tensor in enumerate(found)
-        }
+        return _outputs(result, run)
 
-    return Program(inputs, forward, [*_sizes(tensors, source)])
+    return SavedProgram(inputs, forward, [*_sizes(tensors, source)])
+
+
+def _outputs(result: Any, run: Run) -> dict[str, Tensor]:
+    """By the names of a dictionary or a named tuple, and otherwise by their places."""
+
+    def tensors(value: Any) -> list[Tensor]:
+        return [x for x in run.meter.leaves(value) if isinstance(x, Tensor)]
+
+    if isinstance(result, NamedValues):
+        result = dict(zip(result.names, result, strict=True))
+    if not isinstance(result, dict):
+        return {str(i): tensor for i, tensor in enumerate(tensors(result))}
+    outputs = {}
+    for key, value in result.items():
+        found = tensors(value)
+        outputs |= {f"{key}_{i}" if len(found) > 1 else str(key): x for i, x in enumerate(found)}
+    return outputs
 
 
 def _checked_tensors(values: list[Any], source: _Source) -> Iterator[Tensor]:
