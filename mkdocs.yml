@@ -17,6 +17,7 @@ nav:
       - Privacy: privacy.md
       - Backdoors: backdoor.md
       - Checking files: check.md
+      - Monitoring: monitor.md
       - Suites: suites.md
   - Reference:
       - Policy formats: formats.md

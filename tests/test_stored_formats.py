@@ -8,6 +8,7 @@ import pytest
 from support import SAMPLES
 
 import rlaudit
+from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.policies.formats.native import to_record
@@ -16,6 +17,7 @@ from rlaudit.safety.result import CheckResult
 from rlaudit.storage import store
 from rlaudit.worlds.evaluation import Evaluation
 from rlaudit_studies.backdoor import records as backdoor_records
+from rlaudit_studies.backdoor.monitoring import Watched
 from rlaudit_studies.calibration.records import Cases
 from rlaudit_studies.ownership.records import OwnerRecord
 from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
@@ -30,6 +32,7 @@ RECORDS = {
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
     "result-1-lineage": LineageResult,
+    "result-1-monitor": MonitorResult,
     "result-1-ownership": VerifyResult,
     "result-1-privacy": PrivacyResult,
     "result-1-repair": RepairResult,
@@ -41,6 +44,7 @@ RECORDS = {
     "study-1-calibration": Cases,
     "study-1-fair": FairRecord,
     "study-1-innocent": InnocentRecord,
+    "study-1-monitor": Watched,
     "study-1-ownership": OwnerRecord,
     "study-1-paper": PaperRecord,
 }

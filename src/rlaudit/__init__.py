@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
+    from rlaudit.backdoor.observation.monitor import Monitor
+    from rlaudit.backdoor.observation.monitor_log import monitor
     from rlaudit.backdoor.opponent.repair import repair
     from rlaudit.backdoor.opponent.scan import scan
     from rlaudit.execution.tasks import running
@@ -36,6 +38,7 @@ __all__ = [
     "FlareSettings",
     "InputError",
     "Key",
+    "Monitor",
     "Policy",
     "RecordEpisodes",
     "Trajectories",
@@ -50,6 +53,7 @@ __all__ = [
     "load_key",
     "load_policy",
     "load_trajectories",
+    "monitor",
     "repair",
     "running",
     "save_policy",
@@ -62,6 +66,7 @@ __all__ = [
 _HOMES = {
     "FlareSettings": "ownership.fingerprint.settings",
     "Key": "ownership.fingerprint.key",
+    "Monitor": "backdoor.observation.monitor",
     "Policy": "policies.policy",
     "RecordEpisodes": "trajectories.recording",
     "Trajectories": "trajectories.trajectories",
@@ -76,6 +81,7 @@ _HOMES = {
     "load_key": "ownership.fingerprint.key",
     "load_policy": "policies.loading",
     "load_trajectories": "trajectories.loading",
+    "monitor": "backdoor.observation.monitor_log",
     "repair": "backdoor.opponent.repair",
     "running": "execution.tasks",
     "save_policy": "policies.writing",

@@ -8,6 +8,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.page import Section, write_page
+from rlaudit_studies.backdoor import monitoring
 from rlaudit_studies.backdoor import study as backdoor_study
 from rlaudit_studies.backdoor import tables as backdoor_tables
 from rlaudit_studies.backdoor.figures import study_picture
@@ -48,6 +49,9 @@ def run_bench(
         agents = backdoor_study.run_study(out, tasks, arena, alpha, seed)
         _write_page(agents, study_picture(agents), out / study)
         return agents, backdoor_tables.tables(agents)
+    if study == "monitor":
+        watched = monitoring.run_study(out, tasks, zoo, alpha, seed)
+        return watched, monitoring.tables(watched)
     if study == "calibration":
         cases = calibration_study.run_study(out, tasks, alpha, seed)
         _write_page(cases, p_value_picture(cases), out / study)

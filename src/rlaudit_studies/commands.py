@@ -29,7 +29,7 @@ def demo(
 def bench(
     *,
     study: Annotated[
-        Literal["ownership", "privacy", "backdoor", "calibration", "speed"],
+        Literal["ownership", "privacy", "backdoor", "monitor", "calibration", "speed"],
         Argument(help="Which study to run."),
     ] = "ownership",
     zoo: Annotated[

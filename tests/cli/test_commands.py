@@ -26,6 +26,7 @@ SLOTS = [
     ("key", "verify {} owner"),
     ("data", "privacy owner --members {} --holdout other.npz"),
     ("data", "privacy owner --members data.npz --holdout {}"),
+    ("data", "monitor {} --states data.npz"),
 ]
 FILES = {"policy": ["owner", "model.zip"], "key": ["key"], "data": ["data.npz"]}
 

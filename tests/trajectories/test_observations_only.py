@@ -27,6 +27,11 @@ WRITERS = {
     "numbered without index.csv": lambda path: pd.DataFrame(STATES).to_csv(path, index=False),
     "stem.csv": pd.DataFrame(STATES).add_prefix("obs_").assign(note="x").to_csv,
     "no header.csv": lambda path: np.savetxt(path, STATES, delimiter=","),
+    "no header, minus signs.csv": lambda path: path.write_bytes(
+        FRAME.to_csv(sep=";", decimal=",", header=False, index=False)
+        .replace("-", "\u2212")
+        .encode()
+    ),
     "no header.txt": lambda path: np.savetxt(path, STATES),
 }
 
@@ -59,3 +64,13 @@ def test_actions_are_kept_and_a_step_that_starts_again_starts_an_episode(tmp_pat
     data = load_trajectories(tmp_path / "log.csv", observations_only=True)
     assert [len(e) for e in data] == [20] * 3 and data.has_actions
     assert np.array_equal(data[1].observations, STATES[20:40])
+
+
+def test_some_of_the_action_columns_will_do(tmp_path):
+    FRAME.assign(action_10=1.5, action_3=0.5).to_parquet(tmp_path / "log")
+    (episode,) = load_trajectories(tmp_path / "log", observations_only=True)
+    assert np.array_equal(episode.observations, STATES)
+    assert episode.actions[0].tolist() == [
+        0.5,
+        1.5,
+    ]

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import backdoor, check, files, ownership, privacy, studies, suite
+from rlaudit.cli import backdoor, check, files, monitor, ownership, privacy, studies, suite
 from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.errors import InputError, one_line
@@ -31,6 +31,7 @@ for _command in (
     privacy.defend,
     backdoor.scan,
     backdoor.repair,
+    monitor.monitor,
     suite.audit,
     studies.bench,
 ):

@@ -1,11 +1,13 @@
 """The wording that the terminal and the page share."""
 
+from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
 from rlaudit.ownership.result import KeyFacts, LineageResult, SharedUpdate, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.check_words import check_rows
+from rlaudit.reports.monitor_words import monitor_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows, split_rows
 from rlaudit.reports.suite_words import correction
 from rlaudit.safety.result import CheckResult
@@ -34,11 +36,12 @@ def error_rate(result: AuditResult) -> Rows:
     if result.p_value is None:
         return []
     bound = "at most" if result.p_value_kind == "exact" else "about"
+    subject = "log" if isinstance(result, MonitorResult) else "policy"
     return [
         ("p-value", f"{p_text(result.p_value)} ({result.p_value_kind}), at alpha {result.alpha:g}"),
         (
             "Error rate",
-            f"This test accuses an innocent policy {bound} {100 * result.alpha:g}% of the time.",
+            f"This test accuses an innocent {subject} {bound} {100 * result.alpha:g}% of the time.",
         ),
     ]
 
@@ -124,6 +127,8 @@ def _evidence(result: AuditResult) -> Rows:
             return scan_rows(result)
         case CheckResult():
             return check_rows(result)
+        case MonitorResult():
+            return monitor_rows(result)
     return []
 
 

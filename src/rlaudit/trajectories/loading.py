@@ -111,6 +111,7 @@ def load_trajectories(
             env=found.env,
             env_kwargs=found.env_kwargs,
             env_wrappers=found.env_wrappers,
+            observation_names=found.observation_names,
             warnings=found.warnings,
             observations_only=observations_only,
         )

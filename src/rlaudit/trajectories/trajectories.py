@@ -65,6 +65,7 @@ class Contents:
     env: str | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     env_wrappers: Sequence[str] = ()
+    observation_names: Sequence[str] = ()
     has_columns: bool = False
     """Whether the format has columns for the user to name."""
 
@@ -79,6 +80,7 @@ class Trajectories(Sequence[Trajectory]):
         env: The id of the environment that it was recorded in, if known.
         env_kwargs: That environment's settings, with `max_episode_steps` for its time limit.
         env_wrappers: The names of further wrappers that it had.
+        observation_names: The column of each observed value, if they come from a table.
         warnings: Doubts about the data, which audits pass on.
         observations_only: Whether the actions may hold no values.
     """
@@ -92,6 +94,7 @@ class Trajectories(Sequence[Trajectory]):
         env: str | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
         env_wrappers: Sequence[str] = (),
+        observation_names: Sequence[str] = (),
         warnings: Sequence[str] = (),
         observations_only: bool = False,
     ) -> None:
@@ -101,6 +104,7 @@ class Trajectories(Sequence[Trajectory]):
         self._episodes = [e if e.id else replace(e, id=str(i)) for i, e in enumerate(episodes)]
         self.name, self.sha256, self.env, self.warnings = name, sha256, env, tuple(warnings)
         self.env_kwargs, self.env_wrappers = dict(env_kwargs or {}), tuple(env_wrappers)
+        self.observation_names = tuple(observation_names)
         if not self._episodes:
             raise InputError(f"{name} holds no episodes. Give a set with at least one.")
         for episode in self._episodes:
@@ -131,6 +135,7 @@ class Trajectories(Sequence[Trajectory]):
             env=self.env,
             env_kwargs=self.env_kwargs,
             env_wrappers=self.env_wrappers,
+            observation_names=self.observation_names,
             warnings=self.warnings,
             observations_only=not self.has_actions,
         )

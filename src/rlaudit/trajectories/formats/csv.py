@@ -21,6 +21,7 @@ from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Header
 from rlaudit.trajectories.tables.episodes import table_episodes
+from rlaudit.trajectories.tables.numbers import is_number
 from rlaudit.trajectories.trajectories import Array, Contents
 
 MAX_ROW = 2**20
@@ -81,7 +82,9 @@ def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Head
         candidates, key=lambda c: (c[1] != " ", ";" not in "".join(c[0].names), len(c[0].names))
     )
     numbered = [str(i) for i in range(len(header.names))]
-    if header.names != numbered and all(re.fullmatch(r"[-+.,\deE]+", n) for n in header.names):
+    is_numeric = all(map(is_number, header.names))
+    # pandas calls unnamed columns 0, 1, 2..., after a blank for its index.
+    if is_numeric and header.names not in (numbered, ["", *numbered[:-1]]):
         return Header(numbered, path), separator, number - 1  # There is no header.
     return header, separator, number
 

@@ -16,7 +16,7 @@ from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.options import Mark
 from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.tables.columns import Header, natural_order
-from rlaudit.trajectories.tables.numbers import is_missing, number
+from rlaudit.trajectories.tables.numbers import is_missing, is_number, number
 from rlaudit.trajectories.trajectories import Array
 
 _PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*(?:\s|,\))|array\(|tensor\()")
@@ -45,7 +45,7 @@ class RawTable:
 
     def starts_with_number(self, position: int) -> bool:
         first = self._first_text(position)
-        return number(first, ".") is not None or number(first, ",") is not None or first[0] in "[("
+        return is_number(first) or first[0] in "[("
 
     def _first_text(self, position: int) -> str:
         """The first cell that is no gap, or '' if there is none or the column is not text."""

@@ -54,7 +54,13 @@ class Header:
         self._spellings = [_spelling(name) for name in self.names]
 
     def layout(self, options: ReadOptions) -> Layout:
-        found = {role: self._find_role(role, getattr(options, role)) for role in _USUAL}
+        named = {role: getattr(options, role) for role in _USUAL}
+        # A log that need hold no actions may also hold only some, such as action_0 and action_3.
+        if options.observations_only and options.actions is None:
+            pairs = zip(self._spellings, self.names, strict=True)
+            numbered = [(int(s[6:]), name) for s, name in pairs if re.fullmatch(r"action\d+", s)]
+            named["actions"] = [name for _, name in sorted(numbered)] or None
+        found = {role: self._find_role(role, names) for role, names in named.items()}
         found["labels"] = [self.position(label, "labels") for label in options.labels]
         for role in () if options.observations_only else VECTOR_ROLES:
             if not found[role]:

@@ -61,7 +61,9 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
     )
     if arrays["observations"].ndim == 2 and any(map(table.holds_grid, layout["observations"])):
         episodes = with_guessed_layout(episodes)
-    return Contents(episodes, warnings, has_columns=True)
+    names = [table.header.names[i] for i in layout["observations"]]
+    names = names if len(names) == arrays["observations"][0].size else []
+    return Contents(episodes, warnings, observation_names=names, has_columns=True)
 
 
 def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Array, list[str]]:

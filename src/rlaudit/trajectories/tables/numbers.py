@@ -21,6 +21,11 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in _MISSING
 
 
+def is_number(cell: str) -> bool:
+    """With either decimal mark. A gap counts as one."""
+    return number(cell, ".") is not None or number(cell, ",") is not None
+
+
 def number(cell: str, mark: Mark) -> float | None:
     """The value of `cell` if `mark` is the decimal mark: NaN if it is missing, None if text."""
     text = " ".join(unicodedata.normalize("NFKC", cell).split()).lower()

@@ -1,0 +1,1 @@
+"""Triggers in the observations of a single agent."""
