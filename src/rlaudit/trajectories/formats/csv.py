@@ -34,7 +34,7 @@ def read_csv(path: Path, options: ReadOptions) -> Contents:
     content = _unpacked(path) if first_bytes(path).startswith(GZIP) else path.read_bytes()
     content = content if content.isascii() else as_text(content).encode()
     header, separator, above = _find_header(content, path, options)
-    if b'"' in content:  # PyArrow takes a quote for text if a space comes before it.
+    if b'"' in content and separator != " ":  # PyArrow takes a quote after a space for text.
         content = re.sub(f'[{separator}] +"(?!")'.encode(), f'{separator}"'.encode(), content)
     table, lines = _data_rows(content, header, separator, above)
     columns = dict(enumerate(table.columns))
@@ -91,20 +91,39 @@ def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Head
 
 def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tuple[Any, Array]:
     """The rows of data below line `above`, as text with nulls for blanks, and their lines."""
-    names, uneven = header.names, dict[int, str]()
-    types = {str(i): pa.string() for i in range(len(names))}
+    table, uneven = _parse(content, header, separator, above)
+    lines = np.arange(above + 1, above + 1 + len(table) + len(uneven))
+    lines = np.delete(lines, [line - above - 1 for line in uneven])
+    if not (keep := _data_mask(table, header.names, lines == above + 1)).all():
+        table, lines = table.filter(keep), lines[keep]
+
+    evened, added = _evened(uneven, header, separator, above)
+    if added:
+        table = pa.concat_tables([table, _parse(evened, header, separator, 0)[0]])
+        lines = np.r_[lines, added]
+        table, lines = table.take(lines.argsort()), np.sort(lines)
+
+    # A spreadsheet may close the table with a row of totals.
+    totals = pc.match_substring_regex(table[0][-2:], r"(?i)^\s*(grand )?totals?:?\s*$")
+    rows = len(table) - (totals.fill_null(False).to_pylist() == [False, True])
+    return table[:rows], lines[:rows]
+
+
+def _parse(content: bytes, header: Header, separator: str, skip: int) -> tuple[Any, dict[int, str]]:
+    """The rows that are as wide as the header, as an Arrow table, and the others by line."""
+    types, uneven = {str(i): pa.string() for i in range(len(header.names))}, {}
 
     def set_aside(row: Any) -> str:
         uneven[row.number] = row.text
         return "skip"
 
-    def parse(rows: bytes, skip: int) -> Any:
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(rows if rows.endswith(b"\n") else rows + b"\n"),
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(content if content.endswith(b"\n") else content + b"\n"),
             pyarrow.csv.ReadOptions(use_threads=False, skip_rows=skip, column_names=list(types)),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
-                newlines_in_values=b'"' in rows,
+                newlines_in_values=b'"' in content,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
             ),
@@ -112,57 +131,52 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
                 check_utf8=False, column_types=types, null_values=_BLANK, strings_can_be_null=True
             ),
         )
-
-    try:
-        table = parse(content, above)
     except pa.ArrowInvalid:
         _check_length(content, header.file)  # PyArrow fails on a row that fills a whole block.
         raise
     final = (table[-1][-1].as_py() if len(table) else "") or ""
     if len(final.splitlines()) > 1 and final.endswith("\n") and content.count(b'"') % 2:
         raise InputError(f"{header.file} has a quote that is never closed. Close or remove it.")
-    lines = np.arange(above + 1, above + 1 + len(table) + len(uneven))
-    lines = np.delete(lines, [line - above - 1 for line in uneven])
+    return table, uneven
 
-    # Most rows are plainly data, so only the doubtful ones are looked at in Python.
+
+def _data_mask(table: Any, names: list[str], follows_header: Array) -> Array:
+    """`_is_data` for each row. Most are plainly data, so only the others are seen by Python."""
     filled = sum(column.is_valid().to_numpy().view("u1") for column in table.columns[:255])
     last = pc.ascii_trim_whitespace(table[-1])
     marked = pc.or_kleene(pc.starts_with(table[0], "#"), pc.equal(last, names[-1]))
-    doubtful = (filled < 2) | (lines == above + 1) | marked.fill_null(False).to_numpy()
-    # Units may follow the header. Unlike a unit, an id or a category comes again further down.
-    again = [
-        pc.index(c[1:], c[0]).as_py() >= 0 for c in table[:1000].columns if len(c) and c[0].is_valid
-    ]
-    keep, units = ~doubtful, None if 2 * sum(again) > len(again) else above + 1
-    for row, cells in zip(
-        np.flatnonzero(doubtful), table.filter(doubtful).to_pylist(), strict=True
-    ):
-        keep[row] = _is_data([c or "" for c in cells.values()], names, lines[row] == units)
-    if not keep.all():
-        table, lines = table.filter(keep), lines[keep]
+    # Unlike a unit, an id or a category comes again further down.
+    starts = [column for column in table[:1000].columns if len(column) and column[0].is_valid]
+    repeated = sum(pc.index(column[1:], column[0]).as_py() >= 0 for column in starts)
+    may_be_units = follows_header & (2 * repeated <= len(starts))
 
-    # A row may also differ from the header in its padding, or in empty cells at its end.
-    mended, added = io.StringIO(), []
-    for line, written in uneven.items():
-        _check_length(written, header.file)
-        if _is_data(cells := _cells(written, separator), names, line == above + 1):
-            if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+    doubtful = (filled < 2) | may_be_units | marked.fill_null(False).to_numpy()
+    keep: Array = ~doubtful
+    keep[doubtful] = [
+        _is_data([cell or "" for cell in row.values()], names, units)
+        for row, units in zip(
+            table.filter(doubtful).to_pylist(), may_be_units[doubtful], strict=True
+        )
+    ]
+    return keep
+
+
+def _evened(
+    rows: dict[int, str], header: Header, separator: str, above: int
+) -> tuple[bytes, list[int]]:
+    """The data among `rows`, without padding or empty cells at the end, and its lines."""
+    text, lines, width = io.StringIO(), [], len(header.names)
+    for line, row in rows.items():
+        _check_length(row, header.file)
+        if _is_data(cells := _cells(row, separator), header.names, line == above + 1):
+            if len(cells) < width or "".join(cells[width:]).strip():
                 raise InputError(
                     f"Line {line} of {header.file} has {len(cells)} values, but its header names "
-                    f"{len(names)}. Repair the line, and quote any value that holds the separator."
+                    f"{width}. Repair the line, and quote any value that holds the separator."
                 )
-            csv.writer(mended, delimiter=separator).writerow(cells[: len(names)])
-            added.append(line)
-    if added:
-        table, lines = (
-            pa.concat_tables([table, parse(mended.getvalue().encode(), 0)]),
-            np.r_[lines, added],
-        )
-        table, lines = table.take(lines.argsort()), np.sort(lines)
-    # A spreadsheet may close the table with a row of totals.
-    totals = pc.match_substring_regex(table[0][-2:], r"(?i)^\s*(grand )?totals?:?\s*$")
-    rows = len(table) - (totals.fill_null(False).to_pylist() == [False, True])
-    return table[:rows], lines[:rows]
+            csv.writer(text, delimiter=separator).writerow(cells[:width])
+            lines.append(line)
+    return text.getvalue().encode(), lines
 
 
 def _is_data(cells: list[str], names: list[str], may_be_units: bool) -> bool:
