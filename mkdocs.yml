@@ -13,6 +13,7 @@ validation:
 nav:
   - Start: index.md
   - Audits:
+      - Marks: marks.md
       - Ownership: ownership.md
       - Privacy: privacy.md
       - Backdoors: backdoor.md

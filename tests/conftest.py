@@ -1,4 +1,7 @@
 import os
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -30,3 +33,54 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return invoke
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts a server on this machine, and gives its URL and the requests that it gets.
+
+    `answer(request)` returns a status, the body or its chunks, and headers; None hangs up.
+    """
+    servers, look_up = [], socket.getaddrinfo
+
+    def only_ours(host, port, *more, **options):
+        if (host, int(port)) not in [server.server_address for server in servers]:
+            pytest.fail(f"{host}:{port} is not a server of this test")
+        return look_up(host, port, *more, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_ours)
+    monkeypatch.setenv("no_proxy", "*")
+
+    def start(answer):
+        requests = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def handle_any(self):
+                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                requests.append(self)
+                if (reply := answer(self)) is None:
+                    return
+                status, body, headers = reply
+                self.send_response(status)
+                length = {"Content-Length": len(body)} if isinstance(body, bytes) else {}
+                for name, value in (length | headers).items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                for chunk in () if self.command == "HEAD" else [body] if length else body:
+                    self.wfile.write(chunk)
+
+            do_GET = do_HEAD = do_POST = handle_any
+
+            def log_message(self, *_):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.handle_error = lambda *_: None  # a client that gave up
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        servers.append(server)
+        return f"http://127.0.0.1:{server.server_port}", requests
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from rlaudit.ownership.fingerprint.settings import FlareSettings
     from rlaudit.ownership.fingerprint.verify import verify
     from rlaudit.ownership.lineage.audit import lineage
+    from rlaudit.ownership.marks.marking import mark
+    from rlaudit.ownership.marks.tracing import trace
     from rlaudit.policies.loading import load_policy
     from rlaudit.policies.policy import Policy
     from rlaudit.policies.writing import save_policy
@@ -53,12 +55,14 @@ __all__ = [
     "load_key",
     "load_policy",
     "load_trajectories",
+    "mark",
     "monitor",
     "repair",
     "running",
     "save_policy",
     "scan",
     "split",
+    "trace",
     "verify",
     "write_report",
 ]
@@ -81,12 +85,14 @@ _HOMES = {
     "load_key": "ownership.fingerprint.key",
     "load_policy": "policies.loading",
     "load_trajectories": "trajectories.loading",
+    "mark": "ownership.marks.marking",
     "monitor": "backdoor.observation.monitor_log",
     "repair": "backdoor.opponent.repair",
     "running": "execution.tasks",
     "save_policy": "policies.writing",
     "scan": "backdoor.opponent.scan",
     "split": "privacy.splits",
+    "trace": "ownership.marks.tracing",
     "verify": "ownership.fingerprint.verify",
     "write_report": "reports.page",
 }

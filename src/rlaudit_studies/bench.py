@@ -17,6 +17,8 @@ from rlaudit_studies.calibration import study as calibration_study
 from rlaudit_studies.calibration import tables as calibration_tables
 from rlaudit_studies.calibration.figures import p_value_picture
 from rlaudit_studies.calibration.records import Calibration
+from rlaudit_studies.marks import study as marks_study
+from rlaudit_studies.marks import tables as marks_tables
 from rlaudit_studies.ownership import study as ownership_study
 from rlaudit_studies.ownership import tables as ownership_tables
 from rlaudit_studies.privacy import study as privacy_study
@@ -35,10 +37,14 @@ def run_bench(
     pong: Path | None,
     arena: Path | None,
     size: Literal["quick", "full"],
+    own: tuple[Path, str | None] | None = None,
 ) -> tuple[Result, str]:
     for folder in (zoo, pong, arena):
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Check the path.")
+    if study == "marks":
+        traced = marks_study.run_study(out, tasks, zoo, pong, own, size, alpha, seed)
+        return traced, marks_tables.tables(traced)
     if study == "ownership":
         owners = ownership_study.run_study(out, tasks, zoo, pong, alpha, seed)
         return owners, ownership_tables.tables(owners)

@@ -19,7 +19,7 @@ def demo(
     json: o.Json = False,
     running: Running,
 ) -> None:
-    """Train a guilty and an innocent policy for each audit, and audit all six."""
+    """Trace a leaked copy to its customer, and try each audit on cases with known answers."""
     from rlaudit_studies.demo.command import show_demo
 
     all_right = show_demo(out, alpha, seed, json, running)
@@ -29,7 +29,7 @@ def demo(
 def bench(
     *,
     study: Annotated[
-        Literal["ownership", "privacy", "backdoor", "monitor", "calibration", "speed"],
+        Literal["marks", "ownership", "privacy", "backdoor", "monitor", "calibration", "speed"],
         Argument(help="Which study to run."),
     ] = "ownership",
     zoo: Annotated[
@@ -42,11 +42,15 @@ def bench(
         Path | None,
         Option(metavar="DIR", help="The agent-zoo folder of openai/multiagent-competition."),
     ] = None,
+    policy: Annotated[
+        Path | None, Option(metavar="FILE", help="For marks: your own policy, as the task 'own'.")
+    ] = None,
+    env: o.Env = None,
     task: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
     ] = None,
     size: Annotated[
-        Literal["quick", "full"], Option(help="Of the privacy study. Full takes many hours.")
+        Literal["quick", "full"], Option(help="Of the privacy and marks studies. Full takes hours.")
     ] = "quick",
     out: Annotated[
         Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")
@@ -60,7 +64,8 @@ def bench(
     from rlaudit_studies.bench import run_bench
 
     with working(running):
+        own = None if policy is None else (policy, env)
         record, tables = run_bench(
-            study, out, task or [], alpha, seed, zoo=zoo, pong=pong, arena=arena, size=size
+            study, out, task or [], alpha, seed, zoo=zoo, pong=pong, arena=arena, size=size, own=own
         )
     typer.echo(record.to_json() if json else tables)

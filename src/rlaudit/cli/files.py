@@ -14,6 +14,7 @@ from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
+    from rlaudit.ownership.marks.result import Marks
     from rlaudit.ownership.result import KeyFacts
     from rlaudit.policies.inspection import PolicyFacts, TrajectoryFacts
 
@@ -48,15 +49,17 @@ def inspect(
 
 def _facts(
     file: str, reading: Reading, columns: Columns
-) -> "PolicyFacts | TrajectoryFacts | KeyFacts":
+) -> "PolicyFacts | TrajectoryFacts | KeyFacts | Marks":
     from rlaudit.ownership.fingerprint.key import is_key, load_key
+    from rlaudit.ownership.marks.key import is_mark_key, load_mark_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories
-    from rlaudit.policies.loading import holds_policy
-    from rlaudit.trajectories.loading import holds_trajectories
+    from rlaudit.policies.loading import holds_log
 
     if is_key(file):
         return load_key(file).describe()
-    if not (os.path.isfile(file) and holds_policy(Path(file))) and holds_trajectories(file):
+    if is_mark_key(file):
+        return load_mark_key(file).describe()
+    if holds_log(file):
         return inspect_trajectories(columns.trajectories(file))
     return inspect_policy(reading.policy(file))
 

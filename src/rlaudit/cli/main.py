@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import backdoor, check, files, monitor, ownership, privacy, studies, suite
+from rlaudit.cli import backdoor, check, files, marks, monitor, ownership, privacy, studies, suite
 from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.errors import InputError, one_line
@@ -23,6 +23,8 @@ for _command in (
     files.export,
     check.check,
     files.evaluate,
+    marks.mark,
+    marks.trace,
     ownership.fingerprint,
     ownership.verify,
     ownership.lineage,

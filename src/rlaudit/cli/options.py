@@ -38,6 +38,16 @@ TrainReferences = Annotated[
 ReferenceSteps = Annotated[
     int, Option(metavar="N", min=1, help="Environment steps for each trained reference.")
 ]
+BatchSize = Annotated[
+    int, Option(metavar="N", min=1, help="For a URL: observations in one request.")
+]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="For a URL: for each request.")]
+Retries = Annotated[
+    int, Option(metavar="N", min=0, max=100, help="For a URL: after a request fails.")
+]
+MaxQueries = Annotated[
+    int, Option(metavar="N", min=1, help="For a URL: the most observations to send.")
+]
 Alpha = Annotated[float, Option(help="How often a finding may be wrong about an innocent policy.")]
 Seed = Annotated[int, Option(min=0, max=2**63, help="The same seed gives the same result.")]
 SecretSeed = Annotated[int | None, Option(min=0, max=2**63, help="Default: a secret one.")]

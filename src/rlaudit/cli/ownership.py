@@ -73,16 +73,10 @@ def verify(
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
     reading: Reading,
-    batch_size: Annotated[
-        int, Option(metavar="N", min=1, help="For a URL: observations in one request.")
-    ] = 256,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="For a URL: for each request.")] = 30,
-    retries: Annotated[
-        int, Option(metavar="N", min=0, max=100, help="For a URL: after a request fails.")
-    ] = 3,
-    max_queries: Annotated[
-        int, Option(metavar="N", min=1, help="For a URL: the most observations to send.")
-    ] = 1_000_000,
+    batch_size: o.BatchSize = 256,
+    timeout: o.Timeout = 30,
+    retries: o.Retries = 3,
+    max_queries: o.MaxQueries = 1_000_000,
     alpha: o.Alpha = 0.01,
     seed: Annotated[
         int | None, Option(min=0, max=2**63, help="Default: 0, or a random one with --digest.")

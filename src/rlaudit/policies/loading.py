@@ -142,6 +142,11 @@ def holds_policy(source: Path) -> bool:
     return model or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start)
 
 
+def holds_log(name: StrPath) -> bool:
+    """Whether a name that may stand for a policy or for trajectories stands for the second."""
+    return not (os.path.isfile(name) and holds_policy(Path(name))) and holds_trajectories(name)
+
+
 def read_file(source: Path, answers: Answers) -> Policy:
     try:
         policy = _by_content(source, answers)

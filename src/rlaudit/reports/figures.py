@@ -8,10 +8,12 @@ from matplotlib.axes import Axes
 from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import Result
+from rlaudit.ownership.marks.result import TraceResult
 from rlaudit.ownership.result import Comparison, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.reports.backdoor_figures import repair_picture, scan_picture
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
+from rlaudit.reports.marks_figures import trace_picture
 from rlaudit.reports.monitor_figures import monitor_picture
 from rlaudit.stats.roc import roc_curve
 
@@ -42,6 +44,8 @@ def picture(result: Result) -> Picture | None:
                 "What an attacker finds for each rate of false accusations, on log axes. Without "
                 "a leak, the curve stays near the diagonal.",
             )
+        case TraceResult():
+            return trace_picture(result)
         case ScanResult():
             return scan_picture(result)
         case MonitorResult():

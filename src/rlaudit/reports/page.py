@@ -9,10 +9,12 @@ from importlib.resources import files
 import jinja2
 
 from rlaudit.core.results import Input, Result
+from rlaudit.ownership.marks.result import TraceResult
 from rlaudit.privacy.result import DefenceResult
 from rlaudit.reports import words
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.figures import picture
+from rlaudit.reports.marks_words import METHOD
 from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import entry_title
 from rlaudit.storage.files import StrPath, write_atomically
@@ -31,6 +33,8 @@ class Section:
     picture: Picture | None = None
     rows: Sequence[tuple[str, str]] = ()
     warnings: Sequence[str] = ()
+    method: Sequence[tuple[str, str]] = ()
+    """In plain words, for evidence that goes to a third party."""
     inputs: Sequence[Input] = ()
     run: Sequence[tuple[str, str]] = ()
     """The seed, the settings and the versions."""
@@ -80,6 +84,7 @@ def section_of(result: Result) -> Section:
         picture=picture(result),
         rows=words.details(result),
         warnings=getattr(result, "warnings", ()),
+        method=METHOD if isinstance(result, TraceResult) else (),
         inputs=getattr(result, "inputs", ()),
         run=[(name, json.dumps(run[name])) for name in sorted(run)],
     )

@@ -4,6 +4,7 @@ from rlaudit.suites.result import Entry, SuiteResult
 
 _AUDITS = {
     "check": "Check",
+    "trace": "Trace",
     "verify": "Ownership",
     "lineage": "Lineage",
     "privacy": "Privacy",

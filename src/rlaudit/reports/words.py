@@ -3,10 +3,12 @@
 from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
+from rlaudit.ownership.marks.result import Marks, TraceResult
 from rlaudit.ownership.result import KeyFacts, LineageResult, SharedUpdate, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.check_words import check_rows
+from rlaudit.reports.marks_words import marks_rows, trace_rows
 from rlaudit.reports.monitor_words import monitor_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows, split_rows
 from rlaudit.reports.suite_words import correction
@@ -89,6 +91,8 @@ def details(result: Result) -> Rows:
         return split_rows(result)
     if isinstance(result, RepairResult):
         return repair_rows(result)
+    if isinstance(result, Marks):
+        return marks_rows(result)
     if isinstance(result, KeyFacts):
         return [
             ("Digest", result.digest or "none, since the policy is code"),
@@ -121,6 +125,8 @@ def _evidence(result: AuditResult) -> Rows:
                 ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
                 _update(result.update) if result.update else ("Drift", _drift(result)),
             ]
+        case TraceResult():
+            return trace_rows(result)
         case PrivacyResult():
             return privacy_rows(result)
         case ScanResult():

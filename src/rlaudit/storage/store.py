@@ -51,7 +51,7 @@ def is_ours(path: Path) -> bool:
 
 
 def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> None:
-    write_atomically(path, record_bytes(kind, record), force=force, secret=kind == "key")
+    write_atomically(path, record_bytes(kind, record), force=force, secret=kind.endswith("key"))
 
 
 def record_bytes(kind: str, record: Record) -> bytes:
@@ -66,7 +66,7 @@ def record_bytes(kind: str, record: Record) -> bytes:
 
 
 def stored_kind(path: Path) -> str:
-    """Whether one of our files is a "policy" or a "key"."""
+    """Whether one of our files is a "policy", a "key" or a "marks key"."""
     with blaming(f"{path} is damaged or cut short", _CURE):
         return str(_envelope(path)["kind"])
 

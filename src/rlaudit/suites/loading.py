@@ -9,7 +9,17 @@ from pydantic import ValidationError
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.storage.files import read_limited
-from rlaudit.suites.plan import Check, Lineage, Plan, PolicyEntry, Privacy, Scan, TomlTable, Verify
+from rlaudit.suites.plan import (
+    Check,
+    Lineage,
+    Plan,
+    PolicyEntry,
+    Privacy,
+    Scan,
+    TomlTable,
+    Trace,
+    Verify,
+)
 
 FORMAT = 1
 MAX_BYTES = 2**18
@@ -20,6 +30,7 @@ _LONG_KEY = re.compile(
 )
 _TABLES: dict[object, type[TomlTable]] = {
     "check": Check,
+    "trace": Trace,
     "verify": Verify,
     "lineage": Lineage,
     "privacy": Privacy,

@@ -106,6 +106,18 @@ class Verify(WithEnvironment, Columns):
     max_queries: Annotated[int, Field(ge=1)] | None = None
 
 
+class Trace(AuditOptions, Columns):
+    """Its `policies` may also be logs."""
+
+    key: Text
+    commitment: Text | None = None
+    beacon: Text | None = None
+    batch_size: Annotated[int, Field(ge=1)] | None = None
+    timeout: float | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] | None = None
+    max_queries: Annotated[int, Field(ge=1)] | None = None
+
+
 class Lineage(AuditOptions):
     owner: PathOrEntry
     base: PathOrEntry | None = None
@@ -136,7 +148,7 @@ class Scan(AuditOptions):
     search: Literal["cem", "ppo"] | None = None
 
 
-AnyAudit = Verify | Lineage | Privacy | Scan
+AnyAudit = Trace | Verify | Lineage | Privacy | Scan
 
 
 class Plan(TomlTable):
@@ -144,6 +156,7 @@ class Plan(TomlTable):
     alpha: Annotated[float, Field(gt=0, le=0.5)] = DEFAULT_ALPHA
     seed: SeedNumber | None = None
     check: OneOrMore[Check] = Field(default_factory=list)
+    trace: OneOrMore[Trace] = Field(default_factory=list)
     verify: OneOrMore[Verify] = Field(default_factory=list)
     lineage: OneOrMore[Lineage] = Field(default_factory=list)
     privacy: OneOrMore[Privacy] = Field(default_factory=list)
@@ -151,5 +164,5 @@ class Plan(TomlTable):
 
     def tables(self) -> Iterator[AnyAudit]:
         """Those that test a policy, and so share the suite's alpha."""
-        for tables in (self.verify, self.lineage, self.privacy, self.scan):
+        for tables in (self.trace, self.verify, self.lineage, self.privacy, self.scan):
             yield from tables

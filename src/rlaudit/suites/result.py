@@ -6,18 +6,19 @@ from pydantic import Field
 
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.results import AuditResult, Frozen, Verdict
+from rlaudit.ownership.marks.result import TraceResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
 from rlaudit.safety.result import CheckResult
 
-Single = CheckResult | VerifyResult | LineageResult | PrivacyResult | ScanResult
+Single = CheckResult | TraceResult | VerifyResult | LineageResult | PrivacyResult | ScanResult
 
 
 class Entry(Frozen):
     """One audit of one policy."""
 
     audit: str
-    """The table that asked for it: check, verify, lineage, privacy or scan."""
+    """The table that asked for it: check, trace, verify, lineage, privacy or scan."""
     policy: str
     against: str
     """The key, the owner, the members or the game. A check has none."""

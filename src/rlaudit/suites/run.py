@@ -11,6 +11,8 @@ from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.key import load_key
 from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.lineage.audit import lineage
+from rlaudit.ownership.marks.tracing import trace
+from rlaudit.policies.loading import holds_log
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy.audit import audit_privacy
 from rlaudit.privacy.splits import labels_for, names_file
@@ -19,7 +21,16 @@ from rlaudit.safety.loaded import is_file_warning
 from rlaudit.stats.tests import bonferroni
 from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.suites.loading import load_plan
-from rlaudit.suites.plan import AnyAudit, Columns, Lineage, PolicyEntry, Privacy, Scan, Verify
+from rlaudit.suites.plan import (
+    AnyAudit,
+    Columns,
+    Lineage,
+    PolicyEntry,
+    Privacy,
+    Scan,
+    Trace,
+    Verify,
+)
 from rlaudit.suites.result import Entry, Single, SuiteResult
 from rlaudit.suites.sources import Sources
 from rlaudit.suites.verdict import near_miss, suite_verdict, tally
@@ -64,7 +75,7 @@ def audit_suite(
         for policy in policies:
             name, kind = sources.shown(policy), type(table).__name__.lower()
             progress(f"Audit {len(entries) + 1} of {len(checked) + count}: {kind} {name}")
-            audit = partial(_audit_policy, prepared, sources, policy)
+            audit = partial(_audit_policy, prepared, sources, table, policy)
             entries.append(_entry(kind, name, _against(table), audit, count))
     return _suite_result(entries, alpha, alpha_each, source, trust, seed or 0)
 
@@ -82,8 +93,17 @@ def _entry(kind: str, name: str, against: str, audit: Callable[[], Single], test
 
 
 def _audit_policy(
-    prepared: Callable[[], Callable[[Policy], Single]], sources: Sources, named: PolicyEntry
+    prepared: Callable[[], Callable[[Any], Single]],
+    sources: Sources,
+    table: AnyAudit,
+    named: PolicyEntry,
 ) -> Single:
+    path = sources.path(named.path)
+    if isinstance(table, Trace) and sources.is_file(named.path) and holds_log(path):
+        columns = {
+            key: value for key, value in table.given().items() if key in Columns.model_fields
+        }
+        return prepared()(load_trajectories(path, observations_only=True, **columns))
     policy = sources.policy(named)  # first, so that a missing policy costs no other loading
     return prepared()(policy)
 
@@ -95,6 +115,8 @@ def _prepare(
     options = table.given("policies", "seed") | options
     columns = {key: options.pop(key) for key in options.keys() & Columns.model_fields}
     match table:
+        case Trace():
+            return partial(trace, sources.path(options.pop("key")), **options)
         case Verify():
             if table.states is not None:
                 path = sources.path(table.states)
@@ -124,7 +146,7 @@ def _prepare(
 
 def _against(table: AnyAudit) -> str:
     match table:
-        case Verify():
+        case Trace() | Verify():
             return table.key
         case Lineage():
             return table.owner.path

@@ -13,6 +13,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.verify import verify
+from rlaudit.ownership.marks.marking import mark
+from rlaudit.ownership.marks.tracing import trace
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import load_policy
 from rlaudit.policies.network import Network
@@ -20,12 +22,14 @@ from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.writing import save_policy
 from rlaudit.privacy.audit import audit_privacy
 from rlaudit.storage.files import make_folder, write_atomically
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, open_environment
+from rlaudit.worlds.rollouts import play
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit_studies.privacy.leaks import log_play, train_on
 
@@ -38,6 +42,8 @@ class Case:
     guilty: bool
     truth: str
     result: AuditResult
+    culprit: str | None = None
+    """Whom a trace must name."""
 
     @property
     def name(self) -> str:
@@ -45,19 +51,52 @@ class Case:
 
     @property
     def right(self) -> bool:
-        return self.result.verdict == ("finding" if self.guilty else "no_finding")
+        named = getattr(self.result, "licensees", [])
+        return self.result.verdict == ("finding" if self.guilty else "no_finding") and named == (
+            [self.culprit] if self.culprit else []
+        )
 
 
 def run_demo(folder: Path, alpha: float, seed: int) -> Iterator[Case]:
-    """The six cases, as each is ready. Every audit reads its inputs back from `folder`."""
+    """The cases, as each is ready. Every audit reads its inputs back from `folder`."""
     check_alpha(alpha)
     make_folder(folder)
-    training_seed, ownership_seed, privacy_seed, backdoor_seed = Seed(seed).split(4)
+    training_seed, ownership_seed, privacy_seed, backdoor_seed, leak_seed = Seed(seed).split(5)
     environment = open_environment(_ENV)
     owner, rival = train_ppo(environment, PPOSettings(steps=40_000), training_seed.split(2))
+    yield from _leak(owner, rival, environment, folder, alpha, leak_seed)
     yield from _ownership(owner, rival, folder, alpha, ownership_seed)
     yield from _privacy(owner, environment, folder, alpha, privacy_seed)
     yield from _backdoor(folder, alpha, backdoor_seed)
+
+
+def _leak(
+    owner: Network, rival: Network, environment: Environment, folder: Path, alpha: float, seed: Seed
+) -> Iterator[Case]:
+    """Ten customers get marked copies. Of two rivals' robots, the owner has only logs."""
+    key_seed, culprit_seed, lesson_seed, student_seed, log_seed = seed.split(5)
+    customers, licensed = [f"customer-{n}" for n in range(1, 11)], folder / "licensed"
+    secret = int(key_seed.rng().integers(2**62, 2**63))
+    stored = as_stored(owner, folder / "owner", _ENV)
+    mark(stored, licensees=customers, out=licensed, force=True, alpha=alpha, seed=secret)
+
+    culprit = str(culprit_seed.rng().choice(customers))
+    leaked = load_policy(licensed / f"{culprit}.safetensors")
+    watched = log_play(leaked, environment, 128, 500, lesson_seed, noise=0.1)
+    states = np.concatenate([episode.observations for episode in watched])
+    lessons = Demonstrations(
+        owner.observation_space, owner.action_space, states, leaked.act(states)
+    )
+    student = imitate(lessons, ImitationSettings(steps=2000, learning_rate=0.01), [student_seed])[0]
+    stolen = (
+        f"Ten customers got marked copies. This is a log of a new network, which a rival trained "
+        f"to imitate the copy of {culprit}."
+    )
+    honest = "A log of another rival's policy, trained by the owner's recipe from another seed."
+    for name, robot, truth, named in (("1", student, stolen, culprit), ("2", rival, honest, None)):
+        log = Trajectories(play(robot, environment, log_seed.integers(128)))
+        logged = as_npz(log, folder / f"rival-{name}.npz")
+        yield Case(bool(named), truth, trace(licensed / "marks.key", logged, alpha=alpha), named)
 
 
 def _ownership(

@@ -11,7 +11,7 @@ from rlaudit.cli.running import Running
 from rlaudit.reports.page import section_of, write_page
 from rlaudit.reports.terminal import show, show_line
 from rlaudit.storage.files import make_folder, write_atomically
-from rlaudit_studies.demo.cases import run_demo
+from rlaudit_studies.demo.cases import Case, run_demo
 
 
 def show_demo(out: Path, alpha: float, seed: int, as_json: bool, running: Running) -> bool:
@@ -24,16 +24,24 @@ def show_demo(out: Path, alpha: float, seed: int, as_json: bool, running: Runnin
         if case is None:
             break
         cases.append(case)
-        write_atomically(out / f"{case.name}.json", case.result.to_json().encode(), force=True)
+        folder = make_folder(out / "marks") if case.result.audit == "trace" else out
+        write_atomically(folder / f"{case.name}.json", case.result.to_json().encode(), force=True)
         if not as_json:
             show_line(f"Truth: {case.truth}")
             show(case.result, brief=True)
     page = out / "report.html"
     write_page([replace(section_of(case.result), truth=case.truth) for case in cases], page)
-    right = sum(case.right for case in cases)
+    # Programs read the six audits' files and keys, so the traces have a folder and a key apart.
+    traces = [case for case in cases if case.result.audit == "trace"]
+    audits = [case for case in cases if case.result.audit != "trace"]
     if as_json:
-        results = {case.name: case.result.model_dump(mode="json") for case in cases}
-        typer.echo(json.dumps({"format": 1, "right": right, "results": results}, indent=2))
+        typer.echo(json.dumps({"format": 1, **_tally(audits), "marks": _tally(traces)}, indent=2))
     else:
-        show_line(f"{right} of {len(cases)} verdicts are right. Open {page}")
-    return right == len(cases)
+        traced, judged = (f"{_tally(x)['right']} of {len(x)}" for x in (traces, audits))
+        show_line(f"{traced} traces and {judged} verdicts are right. Open {page}")
+    return all(case.right for case in cases)
+
+
+def _tally(cases: list[Case]) -> dict[str, object]:
+    results = {case.name: case.result.model_dump(mode="json") for case in cases}
+    return {"right": sum(case.right for case in cases), "results": results}

@@ -140,14 +140,18 @@ def filtering(policy: Network, states: Array) -> Policy:
 
 
 def fine_tune(
-    policies: Sequence[Network], environment: Environment, states: Array, seed: Seed
+    policies: Sequence[Network],
+    environment: Environment,
+    states: Array,
+    seed: Seed,
+    settings: PPOSettings = _FINE_TUNING,
 ) -> list[Network]:
     """Go on training copies of one network with PPO. Weights that are zero stay zero."""
     first = policies[0]
     copies = _Copies(policies, _temperature(first, states))
     scale = first.normalizer or Normalizer(np.zeros(1), np.ones(1))
     seeds = seed.split(len(policies))
-    improve(copies, environment, _FINE_TUNING, seeds, normalizer=scale, squash=first.squash)
+    improve(copies, environment, settings, seeds, normalizer=scale, squash=first.squash)
     return [copies.member(k) for k in range(len(policies))]
 
 

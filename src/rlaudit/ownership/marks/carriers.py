@@ -1,0 +1,161 @@
+"""The patterns in the last hidden layer that carry a code, and how a code is written with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.linalg
+import scipy.optimize
+from gymnasium.spaces import Box, MultiBinary
+
+from rlaudit.core.errors import InputError
+from rlaudit.ownership.marks.head import Head, contrasts
+from rlaudit.policies.spaces import Array, Space, choices
+
+DIMENSIONS = 384
+"""Of a code, where the layer is wide enough. More give smaller p-values, and need longer logs."""
+FEWEST_CARRIERS, MOST_CARRIERS = 16, 96
+_HEAVIEST = 4
+"""How many times the head's own weights a code's may be, along its faintest carrier."""
+
+
+@dataclass(frozen=True, eq=False)
+class Carriers:
+    """A code has one row for each carrier, and one column for each direction of the scores."""
+
+    mean: Array
+    projection: Array
+    """From the head's inputs to the carriers, shape (features, carriers)."""
+    shifts: Array
+    """What moves each direction by one, in the head's units: shape (directions, units)."""
+    sizes: Array
+    """How far a code typically moves each direction."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.projection.shape[1], len(self.shifts)
+
+    def values(self, features: Array) -> Array:
+        """Shape (states, carriers), scaled so that `values @ code` has a deviation near 1."""
+        return np.asarray((features - self.mean) @ self.projection)
+
+    def written(self, head: Head, code: Array) -> Head:
+        change = self.projection @ (code * self.sizes) @ self.shifts
+        return head.moved(change.T, -self.mean @ change)
+
+    def slopes(self, head: Head, episodes: Sequence[Array]) -> Array:
+        """How far each continuous action moves, at each state, where `values @ code` is 1."""
+        return head.slopes(self.sizes[:, None] * self.shifts, episodes)
+
+
+def behaviour_carriers(
+    head: Head, shifts: Array, usual: Sequence[Array], nearby: Sequence[Array], strength: float
+) -> Carriers:
+    """The strongest patterns on the `usual` and `nearby` states, each given the same weight.
+
+    A code then moves continuous actions by `strength` of their deviation, or changes that share of
+    discrete ones.
+    """
+    space = head.network.action_space
+    (scores, features), (near_scores, near_features) = head.view(usual), head.view(nearby)
+    pooled = np.concatenate([features, near_features])
+    weights = np.ones(len(pooled))
+    if not isinstance(space, Box):  # only a close call can be changed
+        leads = margins(space, np.concatenate([scores, near_scores])).min(axis=1)
+        weights = 1 / (1 + (leads / (np.quantile(leads, min(1, 2 * strength)) + 1e-12)) ** 2)
+    mean, covariance = _moments(head, pooled, weights)
+    variances, directions = (x[..., ::-1] for x in np.linalg.eigh(covariance))
+    # A fainter pattern would need weights far larger than the head's own, which rounding harms and
+    # which act wildly in unusual states.
+    size = rough_size(space, scores, strength) * np.linalg.norm(shifts, axis=1).mean()
+    faintest = size / (_HEAVIEST * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
+    count = min(_wanted(shifts), int((variances > faintest**2 + 1e-12).sum()))
+    if count == 0:
+        raise InputError(
+            f"{head.network.origin.name} responds alike to all of these states, so nothing can "
+            "carry a mark. Give a log of its ordinary work."
+        )
+    projection = directions[:, :count] / np.sqrt(count * variances[:count])
+    carriers = Carriers(mean, projection, shifts, np.ones(len(shifts)))
+    return _sized(carriers, head, usual, scores, features, strength)
+
+
+def distant_carriers(
+    head: Head, shifts: Array, usual: Sequence[Array], distant: Sequence[Array], near: Carriers
+) -> Carriers:
+    """The patterns that are strong on `distant` states and all but absent on `usual` ones."""
+    (_, features), (far_scores, far_features) = head.view(usual), head.view(distant)
+    mean, covariance = _moments(head, features, np.ones(len(features)))
+    far = (far_features - mean).T @ (far_features - mean) / len(far_features)
+    floor = 1e-5 * np.linalg.eigvalsh(covariance)[-1] * np.eye(len(mean))
+    ratios, directions = (x[..., ::-1] for x in scipy.linalg.eigh(far, covariance + floor))
+    count = max(1, min(_wanted(shifts), int((ratios > 1).sum()) * 2 // 3))
+    projection = directions[:, :count] / np.sqrt(count * ratios[:count].clip(min=1))
+    # It moves distant scores by their own deviation, unless usual states would feel that.
+    leak = np.sqrt(np.square((features - mean) @ projection).sum(axis=1).mean()) + 1e-12
+    spread = (far_scores @ contrasts(head.network.action_space).T).std(axis=0)
+    return Carriers(mean, projection, shifts, np.minimum(spread, 0.3 * near.sizes / leak))
+
+
+def rough_size(space: Space, scores: Array, strength: float) -> float:
+    """About how far a code of this strength moves the scores."""
+    if isinstance(space, Box):
+        return float(strength * scores.std(axis=0).mean())
+    return float(np.quantile(margins(space, scores), min(0.5, 2 * strength)))
+
+
+def margins(space: Space, scores: Array) -> Array:
+    """By how much each discrete choice leads the next best, shape (states, components)."""
+    leads = [np.diff(np.sort(part, axis=1)[:, -2:], axis=1) for part in logits(space, scores)]
+    return np.concatenate(leads, axis=1)
+
+
+def logits(space: Space, scores: Array) -> list[Array]:
+    """For each component, shape (states, choices). A switch that is off has the logit 0."""
+    if isinstance(space, MultiBinary):
+        return [np.c_[np.zeros(len(scores)), column] for column in scores.T]
+    return np.split(scores, np.cumsum(choices(space))[:-1], axis=1)
+
+
+def _wanted(shifts: Array) -> int:
+    return int(np.clip(DIMENSIONS // len(shifts), FEWEST_CARRIERS, MOST_CARRIERS))
+
+
+def _moments(head: Head, features: Array, weights: Array) -> tuple[Array, Array]:
+    """Without a bias, the head could not take the mean away again."""
+    mean = np.average(features, axis=0, weights=weights) * head.biased
+    centred = (features - mean) * np.sqrt(weights / weights.sum())[:, None]
+    return mean, centred.T @ centred
+
+
+def _sized(
+    carriers: Carriers,
+    head: Head,
+    usual: Sequence[Array],
+    scores: Array,
+    features: Array,
+    strength: float,
+) -> Carriers:
+    space, values, actions = (
+        head.network.action_space,
+        carriers.values(features),
+        head.actions(scores),
+    )
+    if isinstance(space, Box):
+        guess = replace(carriers, sizes=strength * scores.std(axis=0))
+        squares = guess.slopes(head, usual) ** 2 * np.square(values).sum(axis=1, keepdims=True)
+        factors = strength * actions.std(axis=0) / (np.sqrt(squares.mean(axis=0)) + 1e-30)
+        return replace(carriers, sizes=guess.sizes * factors.clip(max=4))
+    # Any random codes serve to find the size, and the slots' own do not exist yet.
+    trials = np.random.default_rng(0).standard_normal((8, *carriers.shape))
+    moves = np.concatenate(values @ trials @ contrasts(space))
+    scores, actions = np.tile(scores, (len(trials), 1)), np.tile(actions, (len(trials), 1))
+
+    def excess(size: float) -> float:
+        return float((head.actions(scores + size * moves) != actions).mean()) - strength
+
+    # A policy with few close calls would otherwise lose its confident ones too.
+    size = float(np.median(margins(space, scores))) + 1e-12
+    if excess(size) > 0:
+        size = scipy.optimize.brentq(excess, 0, size, rtol=1e-2)
+    return replace(carriers, sizes=np.full(len(carriers.shifts), size))

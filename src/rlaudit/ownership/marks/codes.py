@@ -1,0 +1,75 @@
+"""Each slot's secret codes, and the exact law of their likeness to any reading.
+
+A code is a vector of independent normal numbers, so it points in a uniformly random direction. If
+a suspect was made without that code, and was read without it, the cosine between the reading and
+the code has a known law, whatever the suspect is and however its states depend on each other.
+"""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import scipy.special
+
+from rlaudit.ownership.marks.result import CodeName
+from rlaudit.policies.spaces import Array
+
+
+@dataclass(frozen=True)
+class CodeBook:
+    """All of a key's codes. They depend on its commitment, so nothing in it can depend on them."""
+
+    secret: str = field(repr=False)
+    commitment: str
+    beacon: str | None
+
+    def code(self, name: CodeName, slot: int, draw: int, shape: tuple[int, ...]) -> Array:
+        uniform = (self.bits(math.prod(shape), name, slot, draw) + 0.5) / 2**32
+        return np.asarray(scipy.special.ndtri(uniform)).reshape(shape)
+
+    def bits(self, count: int, *label: str | int) -> Array:
+        """`count` 32-bit numbers, independent of those for any other label."""
+        # NumPy does not promise the same numbers in its next release, and SHAKE-256 does.
+        text = json.dumps([self.secret, self.commitment, self.beacon, *label])
+        return np.frombuffer(hashlib.shake_256(text.encode()).digest(4 * count), "<u4")
+
+
+@lru_cache(maxsize=3)  # one key's, since a suite or a study traces many suspects with it
+def all_codes(book: CodeBook, name: CodeName, slots: int, draws: int, size: int) -> Array:
+    """Shape (slots * draws, size)."""
+    codes = np.empty((slots * draws, size), np.float32)
+    for row in range(len(codes)):
+        codes[row] = book.code(name, *divmod(row, draws), (size,))
+    return codes
+
+
+def cosines(reading: Array, codes: Array) -> Array:
+    """Between a reading and each of `codes`, shape (codes, *reading.shape).
+
+    Places where the reading is zero were not read, and count for neither.
+    """
+    read = reading.ravel() != 0
+    if read.sum() < 2:
+        return np.zeros(len(codes))
+    values, rows = reading.ravel() / np.abs(reading).max(), codes.reshape(len(codes), -1)
+    lengths = np.sqrt(np.einsum("ij,ij,j->i", rows, rows, read.astype(rows.dtype)))
+    return np.asarray(np.einsum("ij,j->i", rows, values) / (lengths * np.linalg.norm(values)))
+
+
+def cosine_p_values(cosine: Array | float, dimensions: int) -> Array:
+    """The chance that a random direction has at least this cosine with a given one."""
+    if dimensions < 2:
+        return np.ones_like(cosine)
+    half = (dimensions - 1) / 2
+    return np.asarray(scipy.special.betainc(half, half, (1 - np.clip(cosine, -1, 1)) / 2))
+
+
+def cosine_needed(p_value: float, dimensions: int) -> float:
+    """The inverse of `cosine_p_values`."""
+    if dimensions < 2:
+        return 1.0
+    half = (dimensions - 1) / 2
+    return float(1 - 2 * scipy.special.betaincinv(half, half, p_value))

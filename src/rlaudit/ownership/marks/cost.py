@@ -1,0 +1,99 @@
+"""What a mark costs: how far it moves the actions and, with a simulator, the return."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.replay import UNUSUAL, first_steps, jittered, replay
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array
+from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.rollouts import returns_of
+from rlaudit.worlds.states import LONGEST_EPISODE
+
+WANTED = 0.99
+"""The share of the owner's return that a copy should keep."""
+_WEAKENINGS = (0.5, 0.25)
+
+
+@dataclass(frozen=True)
+class Choice:
+    draw: int = 0
+    scale: float = 1.0
+    return_kept: float | None = None
+
+
+def choose(kept: Callable[[int, float], float], draws: int, doubt: float) -> Choice:
+    """The first draw that keeps enough of the return; else the best one, weakened if it must be.
+
+    `kept(draw, scale)` measures a copy, and `doubt` is the standard error of such a share. A weaker
+    code is harder to trace, so only a loss that chance cannot explain calls for one.
+    """
+    tried = []
+    for draw in range(draws):
+        tried.append((share := kept(draw, 1.0), draw))
+        if share >= WANTED - doubt:
+            return Choice(draw, 1.0, share)
+    (best, draw), chosen = max(tried), 1.0
+    for scale in _WEAKENINGS:
+        if best >= WANTED - 0.02 - 2 * doubt:
+            break
+        if (share := kept(draw, scale)) > best:
+            best, chosen = share, scale
+    return Choice(draw, chosen, best)
+
+
+@dataclass(frozen=True, eq=False)
+class Screening:
+    """Every copy plays from the same starts as the owner did."""
+
+    key: MarkKey
+    environment: Environment
+    starts: Sequence[int]
+    returns: Array
+    """The owner's."""
+
+    @classmethod
+    def of(
+        cls, key: MarkKey, owner: Network, environment: Environment, episodes: int, seed: Seed
+    ) -> "Screening":
+        starts = seed.integers(episodes)
+        return cls(
+            key, environment, starts, returns_of(owner, environment, starts, LONGEST_EPISODE)
+        )
+
+    def __call__(self, slot: int) -> Choice:
+        returns = self.returns
+        unit = max(abs(returns.mean()), returns.std(), 1e-9)  # a return may be negative, or near 0
+
+        def kept(draw: int, scale: float) -> float:
+            copy = self.key.marked(slot, draw, scale)
+            own = returns_of(copy, self.environment, self.starts, LONGEST_EPISODE)
+            return float(1 + (own.mean() - returns.mean()) / unit)
+
+        return choose(kept, self.key.terms.draws, returns.std() / unit / np.sqrt(len(returns)))
+
+
+def movement(owner: Network, states: Sequence[Array]) -> Callable[[Network], dict[str, float]]:
+    """Measures how far a copy's actions are from the owner's, as the fields of a `Copy`."""
+    # Memory makes each step a call of its own, so several short episodes are quickest.
+    usual = [x[:64] for x in states] if owner.recurrent else [np.concatenate(states)[::3]]
+    usual = first_steps(usual, 2000)
+    unusual = jittered(owner.observation_space, usual, UNUSUAL, np.random.default_rng(0))
+    actions = np.split(replay(owner.step, [*usual, *unusual]), 2)
+
+    def distance(own: Array, other: Array) -> float:
+        if not isinstance(owner.action_space, Box):
+            return float((other != own).mean())
+        spread = np.square(own - own.mean(axis=0)).mean() + 1e-30
+        return float(np.sqrt(np.square(other - own).mean() / spread))
+
+    def moved(copy: Network) -> dict[str, float]:
+        shares = map(distance, actions, np.split(replay(copy.step, [*usual, *unusual]), 2))
+        return dict(zip(("actions_moved", "unusual_actions_moved"), shares, strict=True))
+
+    return moved

@@ -1,0 +1,146 @@
+"""A network's last dense layer, where a code can be written without any training."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+import torch
+from gymnasium.spaces import Box, MultiBinary
+
+from rlaudit.core.errors import InputError
+from rlaudit.ownership.marks.replay import replay, showing
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array, Space, choices, features, greedy_actions, width
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """One last layer, or several that read the same features, as for several choices."""
+
+    network: Network
+    places: tuple[int, ...]
+    """Among the network's nodes."""
+    hides_scores: bool
+    """Whether the graph goes on to choose an action, so that only the head shows the logits."""
+
+    @property
+    def biased(self) -> bool:
+        return all("bias" in self.network.nodes[i].tensors for i in self.places)
+
+    @property
+    def weight(self) -> Array:
+        """Shape (units, features)."""
+        return np.concatenate([self.network.nodes[i].tensors["weight"] for i in self.places])
+
+    @cached_property
+    def _probe(self) -> Network:
+        network = self.network
+        scores = [i + 1 for i in self.places] if self.hides_scores else [len(network.nodes)]
+        return showing(network, [*scores, *network.program.sources[self.places[0]]])
+
+    def view(self, episodes: Sequence[Array]) -> tuple[Array, Array]:
+        """At each state, the raw actions or logits of the next step, and the head's inputs."""
+        values = replay(self._probe.outputs, episodes).astype(np.float64)
+        return values[:, : width(self.network.action_space)], values[:, -self.weight.shape[1] :]
+
+    def actions(self, scores: Array) -> Array:
+        """Shape (states, components)."""
+        space, squash = self.network.action_space, self.network.squash
+        chosen = greedy_actions(space, torch.from_numpy(scores), squash=squash)
+        return chosen.reshape(len(scores), -1)
+
+    def moved(self, weight: Array | float, bias: Array) -> "Head":
+        """With these added to its weights (units, features) and its biases (units,)."""
+        changes = {"weight": np.broadcast_to(weight, self.weight.shape), "bias": bias}
+        nodes, first = list(self.network.nodes), 0
+        for i in self.places:
+            rows = slice(first, first := first + nodes[i].units)
+            tensors = {"bias": torch.zeros(nodes[i].units)} if bias.any() else {}
+            tensors = {
+                name: tensor + torch.tensor(changes[name][rows], dtype=tensor.dtype)
+                for name, tensor in {**tensors, **nodes[i].tensors}.items()
+            }
+            nodes[i] = replace(nodes[i], tensors=tensors)
+        return replace(self, network=replace(self.network, nodes=tuple(nodes)))
+
+    def slopes(self, shifts: Array, episodes: Sequence[Array]) -> Array:
+        """How far each continuous action moves if all of `shifts` (rows, units) are applied.
+
+        It is measured both ways at full size, so an action near its bound counts in part.
+        """
+        up, down = (
+            self.actions(self.moved(0.0, sign * shifts.sum(axis=0)).view(episodes)[0])
+            for sign in (1, -1)
+        )
+        return np.asarray((up - down) / 2)
+
+
+def contrasts(space: Space) -> Array:
+    """The directions of the scores that can change an action, shape (directions, scores)."""
+    if isinstance(space, Box | MultiBinary):
+        return np.eye(width(space))
+    # Adding one number to all the logits of a choice changes nothing.
+    return np.asarray(scipy.linalg.block_diag(*map(scipy.linalg.helmert, choices(space))))
+
+
+def find_head(network: Network, states: Array) -> tuple[Head, Array]:
+    """The head, and the change of its units that moves each of `contrasts` by one.
+
+    Of several last layers, as in a dueling network, it is the one that moves the most directions.
+    """
+    wanted = contrasts(network.action_space)
+    found = []
+    for places in _last_layers(network):
+        head = Head(network, places, hides_scores=False)
+        response = _response(head, states[:: 1 + len(states) // 32])
+        if response.any():
+            # Every step of a chunk of actions gets the same code.
+            steps = np.kron(np.eye(network.chunk), wanted) @ response
+            shifts = (
+                np.linalg.pinv(steps, rcond=1e-4) @ np.tile(np.eye(len(wanted)), network.chunk).T
+            )
+            found.append((np.linalg.matrix_rank(shifts), places, head, shifts.T))
+        elif len(head.weight) == wanted.shape[1] and not isinstance(network.action_space, Box):
+            found.append((len(wanted), places, replace(head, hides_scores=True), wanted))
+    if not found:
+        raise InputError(
+            f"{network.origin.name} does not end in a dense layer that gives its actions or their "
+            "logits, which is where a mark goes. Pass --env if its actions are choices, or distil "
+            "it into such a network."
+        )
+    return max(found, key=lambda candidate: candidate[:2])[2:]
+
+
+def _last_layers(network: Network) -> list[tuple[int, ...]]:
+    """The dense layers with no other layer between them and the output, grouped by their input."""
+    nodes, sources = network.nodes, network.program.sources
+    reaches_output, groups = {len(nodes)}, defaultdict(list)
+    for i in reversed(range(len(nodes))):
+        if i + 1 in reaches_output and nodes[i].op == "linear":
+            groups[sources[i][0]].insert(0, i)
+        elif i + 1 in reaches_output and not nodes[i].units:
+            reaches_output.update(sources[i])
+    shapes = network.program.shapes(width(network.observation_space) * network.frames)
+    return [
+        tuple(places)
+        for source, places in groups.items()
+        if shapes[source].numel() == nodes[places[0]].tensors["weight"].shape[1]
+    ]
+
+
+def _response(head: Head, states: Array) -> Array:
+    """The mean slope of each output in each of the head's units, shape (outputs, units)."""
+    network = head.moved(0.0, np.full(len(head.weight), 1e-30)).network.trainable()
+    biases = [network.nodes[i].tensors["bias"] for i in head.places]
+    inputs = torch.tensor(features(network.observation_space, states), dtype=torch.float32)
+    outputs = network(inputs)[0].mean(dim=0)
+    if not outputs.requires_grad:
+        return np.zeros((len(outputs), len(head.weight)))
+    rows = [
+        torch.cat(torch.autograd.grad(output, biases, retain_graph=True, materialize_grads=True))
+        for output in outputs
+    ]
+    return np.nan_to_num(torch.stack(rows).double().numpy())

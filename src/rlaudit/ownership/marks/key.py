@@ -1,0 +1,278 @@
+"""The key to a set of marks, and its file. `docs/marks.md` describes the layout."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Literal
+
+import numpy as np
+from gymnasium.spaces import Box
+from pydantic import Field
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import Frozen, Input
+from rlaudit.ownership.marks import weights
+from rlaudit.ownership.marks.carriers import MOST_CARRIERS, Carriers
+from rlaudit.ownership.marks.codes import CodeBook
+from rlaudit.ownership.marks.head import Head, contrasts
+from rlaudit.ownership.marks.result import CodeName, Copy, Marks
+from rlaudit.ownership.marks.weights import NoisyLayer, WeightCode
+from rlaudit.policies.formats.native import from_record, to_record
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array
+from rlaudit.storage.files import StrPath, existing, sha256
+from rlaudit.storage.store import (
+    Record,
+    is_ours,
+    is_safetensors,
+    open_record,
+    stored_kind,
+    write_record,
+)
+
+KEY_NAME = "marks.key"
+MOST_SLOTS = 10_000
+_KIND, _FORMAT = "marks key", 3
+_CARRIER_PARTS = ("mean", "projection", "shifts", "sizes")
+
+
+class Terms(Frozen):
+    """The settings that the commitment binds."""
+
+    version: Literal[1] = 1
+    secret: str = Field(repr=False)
+    owner: str
+    """The digest of the unmarked network, as its file gave it."""
+    owner_files: list[str]
+    slots: Annotated[int, Field(ge=1, le=MOST_SLOTS)]
+    draws: Annotated[int, Field(ge=1, le=8)]
+    """How many codes screening may try for one slot."""
+    strength: float
+    distant: bool
+    beacon_source: str | None
+    """Which public random value, not yet known, the codes will also depend on."""
+
+
+class Ledger(Frozen):
+    """What is written after the commitment. Of all this, only the beacon affects a p-value."""
+
+    name: str
+    inputs: list[Input]
+    warnings: list[str]
+    beacon: str | None = None
+    copies: list[Copy] = Field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Where the codes go, and where they are read. It is made before any code exists."""
+
+    head: Head
+    """Of the unmarked network, with its spare units rewired if that was needed."""
+    carriers: dict[CodeName, Carriers]
+    queries: dict[CodeName, Sequence[Array]]
+    """Episodes, for each code that has carriers."""
+    layers: Sequence[NoisyLayer]
+    states: Sequence[Array]
+    """Some ordinary episodes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MarkKey:
+    """It is a secret: whoever has it can remove a mark, or make any licensee's copy."""
+
+    committed: Record
+    ledger: Ledger
+    source: Input | None = None
+
+    @classmethod
+    def of(cls, terms: Terms, design: Design, ledger: Ledger) -> "MarkKey":
+        head = design.head
+        origin = head.network.origin.model_copy(update={"warnings": ()})
+        network = to_record(replace(head.network, critic=(), origin=origin))
+        header = {
+            "terms": terms.model_dump(mode="json"),
+            "network": network.header,
+            "head": {"places": list(head.places), "hides_scores": head.hides_scores},
+            "layers": [[layer.place, layer.size] for layer in design.layers],
+        }
+        arrays = {f"network/{name}": array for name, array in network.arrays.items()}
+        arrays |= {f"avoided/{layer.place}": layer.avoided for layer in design.layers}
+        for code, carriers in design.carriers.items():
+            arrays |= {f"{code}/{part}": getattr(carriers, part) for part in _CARRIER_PARTS}
+        for name, episodes in (*design.queries.items(), ("ordinary", design.states)):
+            arrays[f"{name}/states"] = np.concatenate(episodes)
+            arrays[f"{name}/lengths"] = np.array([len(x) for x in episodes], dtype=np.int64)
+        return cls(Record(header, {k: np.array(v, order="C") for k, v in arrays.items()}), ledger)
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms.model_validate(self.committed.header["terms"])
+
+    @cached_property
+    def commitment(self) -> str:
+        """SHA-256 of the secret, the settings, the network, the carriers and the states."""
+        return self.committed.digest()
+
+    @cached_property
+    def design(self) -> Design:
+        header, arrays = self.committed.header, self.committed.arrays
+        own = {k.removeprefix("network/"): v for k, v in arrays.items() if k.startswith("network/")}
+        network = from_record(Record(header["network"], own), self.ledger.name, {})
+        places, hidden = header["head"]["places"], header["head"]["hides_scores"]
+        codes: list[CodeName] = ["behaviour", "distant"] if self.terms.distant else ["behaviour"]
+
+        def episodes(name: str) -> list[Array]:
+            return np.split(arrays[f"{name}/states"], np.cumsum(arrays[f"{name}/lengths"])[:-1])
+
+        return Design(
+            Head(network, tuple(places), hidden),
+            {code: Carriers(*(arrays[f"{code}/{x}"] for x in _CARRIER_PARTS)) for code in codes},
+            {code: episodes(code) for code in codes},
+            [NoisyLayer(i, size, arrays[f"avoided/{i}"]) for i, size in header["layers"]],
+            episodes("ordinary"),
+        )
+
+    @property
+    def shapes(self) -> dict[CodeName, tuple[int, ...]]:
+        """Of each code that the copies carry."""
+        shapes: dict[CodeName, tuple[int, ...]] = {
+            code: carriers.shape for code, carriers in self.design.carriers.items()
+        }
+        return shapes | {"weights": (weights.DIMENSIONS,)} if self.design.layers else shapes
+
+    @property
+    def tests(self) -> int:
+        """How many codes a suspect may be compared with."""
+        return self.terms.slots * self.terms.draws * len(self.shapes)
+
+    @property
+    def awaits_beacon(self) -> bool:
+        return self.terms.beacon_source is not None and self.ledger.beacon is None
+
+    @cached_property
+    def book(self) -> CodeBook:
+        if self.awaits_beacon:
+            raise InputError(
+                f"This key has no codes until it is given '{self.terms.beacon_source}'. Publish "
+                "its commitment, and then pass that value to `rlaudit mark` as --beacon."
+            )
+        return CodeBook(self.terms.secret, self.commitment, self.ledger.beacon)
+
+    @cached_property
+    def weight_code(self) -> WeightCode:
+        return WeightCode(self.design.head.network, self.design.layers, self.book)
+
+    def marked(self, slot: int, draw: int = 0, scale: float = 1.0) -> Network:
+        """The copy for a slot."""
+        codes = {
+            name: scale * self.book.code(name, slot, draw, shape)
+            for name, shape in self.shapes.items()
+        }
+        head = self.design.head
+        for name, carriers in self.design.carriers.items():
+            head = carriers.written(head, codes[name])
+        if "weights" not in codes:
+            return head.network
+        return self.weight_code.written(head.network, codes["weights"])
+
+    def noting(self, **changes: object) -> "MarkKey":
+        """With these changes to its ledger."""
+        return replace(self, ledger=self.ledger.model_copy(update=changes))
+
+    def check(self, commitment: str, beacon: str | None) -> None:
+        """Refuse a key that is not the one that was published, with the value that came later."""
+        if commitment.strip().lower() != self.commitment:
+            raise InputError(
+                "This key is not the one that the commitment was published for. Check the "
+                "commitment, or ask the owner for that key."
+            )
+        source = self.terms.beacon_source
+        if source is not None and beacon is None:
+            raise InputError(
+                f"The codes also depend on '{source}'. Look that value up, and pass it as --beacon."
+            )
+        if (None if beacon is None else plain_beacon(beacon)) != self.ledger.beacon:
+            raise InputError(
+                "The codes of this key were not made with that --beacon. Check the value."
+            )
+
+    def describe(self, copies: Sequence[Copy] | None = None, notes: Sequence[str] = ()) -> Marks:
+        terms, ledger = self.terms, self.ledger
+        copies = ledger.copies if copies is None else copies
+        count = f"{len(copies)} marked {'copy' if len(copies) == 1 else 'copies'}"
+        later = " Once the beacon's value is out, pass it as --beacon." * self.awaits_beacon
+        return Marks(
+            summary=(
+                f"The key traces {count} of {ledger.name}. Keep it secret, and publish its "
+                f"commitment now, somewhere that records the date.{later}"
+            ),
+            commitment=self.commitment,
+            beacon_source=terms.beacon_source,
+            slots=terms.slots,
+            free_slots=terms.slots - len(ledger.copies),
+            codes=list(self.shapes),
+            discrete=not isinstance(self.design.head.network.action_space, Box),
+            copies=list(copies),
+            warnings=list(dict.fromkeys([*ledger.warnings, *notes])),
+            inputs=ledger.inputs,
+        )
+
+    def save(self, path: StrPath, *, force: bool) -> None:
+        header = {"committed": self.committed.header, "ledger": self.ledger.model_dump(mode="json")}
+        write_record(path, _KIND, Record(header, self.committed.arrays, _FORMAT), force=force)
+
+
+def plain_beacon(value: str) -> str:
+    """One spelling for each value, so that a claimant cannot try several."""
+    digits = "".join(str(value).split()).lower().removeprefix("0x")
+    if len(digits) < 16 or set(digits) - set("0123456789abcdef"):
+        raise InputError("--beacon must be a random value of at least 16 hexadecimal digits.")
+    return digits
+
+
+def is_mark_key(path: StrPath) -> bool:
+    file = existing(path) if os.path.isfile(path) else None
+    return bool(file and is_safetensors(file) and is_ours(file) and stored_kind(file) == _KIND)
+
+
+def load_mark_key(path: StrPath) -> MarkKey:
+    """Read the key that `mark` wrote, or the one in its folder."""
+    file = existing(path)
+    file = existing(file / KEY_NAME) if file.is_dir() else file
+    if not is_mark_key(file):
+        raise InputError(
+            f"{file} is not a key from `rlaudit mark`. Name its {KEY_NAME} first, and then the "
+            "suspect. A key from `rlaudit fingerprint` is for `rlaudit verify`."
+        )
+    with open_record(file, _KIND) as record:
+        key = MarkKey(
+            Record(record.header["committed"], record.arrays),
+            Ledger.model_validate(record.header["ledger"]),
+            Input(role="key", name=str(file), sha256=sha256(file)),
+        )
+        _check_consistent(key)
+    return key
+
+
+def _check_consistent(key: MarkKey) -> None:
+    """A judge opens a claimant's key, so it is as untrusted as any file."""
+    design, beacon = key.design, key.ledger.beacon
+    slots = [copy.slot for copy in key.ledger.copies]
+    if slots != list(range(len(slots))) or len(slots) > key.terms.slots:
+        raise ValueError("its licensees do not fit its slots")
+    if beacon is not None and (key.terms.beacon_source is None or beacon != plain_beacon(beacon)):
+        raise ValueError("it holds a beacon that its commitment does not announce")
+    numbers = [x for k, x in key.committed.arrays.items() if not k.startswith("network/")]
+    if not all(np.isfinite(array).all() for array in numbers):
+        raise ValueError("it holds numbers that are not finite")
+    directions = len(contrasts(design.head.network.action_space))
+    for code, carriers in design.carriers.items():
+        if not 0 < carriers.shape[0] <= MOST_CARRIERS or carriers.shape[1] != directions:
+            raise ValueError("its carriers do not fit its network")
+        carriers.written(design.head, np.zeros(carriers.shape)).view([design.queries[code][0][:1]])
+    for layer in design.layers:
+        layer.without_avoided(weights.matrix_of(design.head.network.nodes[layer.place]))
+        if not layer.size > 0:
+            raise ValueError("its code in the weights has no size")

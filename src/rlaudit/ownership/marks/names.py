@@ -1,0 +1,38 @@
+"""Licensees' names, which are the user's text, and the files that are named after them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from rlaudit.core.errors import InputError, one_line
+
+_LONGEST_NAME, _LONGEST_FILE = 120, 240
+# What some file system forbids or gives a meaning, and the escape character itself.
+_UNSAFE = re.compile(
+    r"""[/\\:*?"<>|%]|^[.\-~ ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w""", re.I
+)
+
+
+def file_name(licensee: str, suffix: str) -> str:
+    """The name, with whatever could leave the folder or upset a file system written as %XX."""
+    if not (isinstance(licensee, str) and licensee.strip()):
+        raise InputError("A licensee's name is empty, or is not text. Give each one a name.")
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in licensee):
+        raise InputError(f"The name {licensee[:40]!r} holds a control character. Retype it.")
+    name = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", licensee) + suffix
+    if len(licensee) > _LONGEST_NAME or len(name.encode()) > _LONGEST_FILE:
+        raise InputError(f"'{one_line(licensee, limit=40)}' is too long for a file. Shorten it.")
+    return name
+
+
+def check_distinct(licensees: Sequence[str]) -> None:
+    """Some file systems take names that differ in case, or in how an accent is stored, for one."""
+    seen: dict[str, str] = {}
+    for name in licensees:
+        folded = unicodedata.normalize("NFKC", name).casefold().strip()
+        if folded in seen:
+            raise InputError(
+                f"'{seen[folded]}' and '{name}' are too alike to name two copies. Give each "
+                "licensee a name of its own."
+            )
+        seen[folded] = name

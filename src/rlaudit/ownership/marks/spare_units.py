@@ -1,0 +1,98 @@
+"""Making room for a code in a network whose last hidden layer has too few distinct patterns.
+
+On an easy task most of that layer's units repeat each other. The head can then do its work with a
+part of them, and the others are free to respond to new patterns, which only a code uses.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy.linalg
+import torch
+
+from rlaudit.ownership.marks.head import Head
+from rlaudit.ownership.marks.replay import replay, showing
+from rlaudit.policies.graph.operations import ACTIVATIONS
+from rlaudit.policies.spaces import Array
+
+_KEPT_SHARES = (0.25, 0.5, 0.75)
+_STEEPNESS = 1.5
+"""The deviation of a rewired unit's input."""
+_FAINT = 0.05
+"""Directions of the input that are weaker than this share of the strongest are used less."""
+
+
+def rewired(
+    head: Head,
+    states: Sequence[Array],
+    unusual: Sequence[Array],
+    tolerance: float,
+    rng: np.random.Generator,
+) -> Head | None:
+    """A network that acts as `head`'s does, with its spare units rewired; None if it has none.
+
+    The head's outputs stay within `tolerance` on `states`, and within a tenth of their deviation
+    on `unusual` states.
+    """
+    network = head.network
+    activation = network.program.sources[head.places[0]][0] - 1
+    if activation < 0 or network.nodes[activation].op not in ACTIVATIONS or not head.biased:
+        return None
+    place = network.program.sources[activation][0] - 1
+    readers = [
+        i for i, x in enumerate(network.program.sources) if {place + 1, activation + 1} & {*x}
+    ]
+    layer = network.nodes[place]
+    if place < 0 or layer.op != "linear" or "bias" not in layer.tensors:
+        return None
+    if readers != [activation, *head.places]:
+        return None
+    found = _without_spares(head, head.view(states)[1], head.view(unusual)[1], tolerance)
+    if found is None:
+        return None
+    head, spare = found
+    inputs = replay(showing(network, network.program.sources[place]).outputs, states)
+    tensors = {name: tensor.clone() for name, tensor in layer.tensors.items()}
+    for name, values in _new_units(inputs.astype(np.float64), len(spare), rng).items():
+        tensors[name][spare] = torch.tensor(values, dtype=torch.float32)
+    nodes = list(head.network.nodes)
+    nodes[place] = replace(layer, tensors=tensors)
+    return replace(head, network=replace(network, nodes=tuple(nodes)))
+
+
+def _without_spares(
+    head: Head, usual: Array, unusual: Array, tolerance: float
+) -> tuple[Head, Array] | None:
+    """The head refitted to the fewest units that will do, and the units that it then ignores."""
+    weight, mean = head.weight.astype(np.float64), usual.mean(axis=0)
+    usual, unusual = usual - mean, unusual - mean
+    allowed = tolerance, 0.1 * (unusual @ weight.T).std(axis=0).mean()
+    rows = np.concatenate(
+        [x / (y * len(x) ** 0.5) for x, y in zip((usual, unusual), allowed, strict=True)]
+    )
+    order = scipy.linalg.qr(np.linalg.qr(rows, mode="r"), mode="r", pivoting=True)[1]
+    for share in _KEPT_SHARES:
+        kept, spare = np.split(order, [max(1, round(share * len(order)))])
+        # The ridge keeps the new weights within a few times the old ones.
+        gram = rows[:, kept].T @ rows[:, kept] + 0.02 / np.square(weight).sum(
+            axis=1
+        ).mean() * np.eye(len(kept))
+        change = -weight
+        change[:, kept] = np.linalg.solve(
+            gram, rows[:, kept].T @ rows[:, spare] @ weight[:, spare].T
+        ).T
+        if np.square(rows @ change.T).sum(axis=0).mean() <= 1:
+            return head.moved(change, -change @ mean), spare
+    return None
+
+
+def _new_units(inputs: Array, count: int, rng: np.random.Generator) -> dict[str, Array]:
+    """Each bends at one of the states, across a random direction in which the states vary."""
+    variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(inputs.T)))
+    deviations = np.sqrt(variances.clip(min=0))
+    evened = deviations / (variances + (_FAINT * deviations.max()) ** 2)
+    weight = (rng.standard_normal((count, len(evened))) * evened) @ directions.T
+    weight *= _STEEPNESS / (inputs @ weight.T).std(axis=0)[:, None]
+    centres = inputs[rng.integers(len(inputs), size=count)]
+    return {"weight": weight, "bias": -(weight * centres).sum(axis=1)}

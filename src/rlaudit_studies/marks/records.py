@@ -1,0 +1,55 @@
+"""What the study of marks keeps."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rlaudit.core.results import Frozen, Measurement, Result, Verdict
+
+
+class Traced(Frozen):
+    verdict: Verdict
+    p_value: float
+    guilty_named: int
+    innocent_named: int
+
+
+class Suspect(Frozen):
+    return_kept: float | None
+    """As a share of the owner's, on episodes that no screening used."""
+    traces: dict[str, Traced]
+    """By how the suspect was read."""
+    weakened: bool = False
+    moved: float | None = None
+    """Of an unchanged copy, as `mark` reported it in ordinary states, and in unusual ones."""
+    unusual_moved: float | None = None
+
+
+class Redrawn(Frozen):
+    """Readings of real suspects, against codes from keys that none of them was made with."""
+
+    codes: int
+    tests: int
+    hits: dict[str, int]
+    """How many tests gave at most each p-value."""
+    traces: int
+    """Pairs of a reading and a whole key."""
+    named: int
+    """Those of them that named a slot."""
+
+
+class Group(Result):
+    """The suspects of one kind, on one task."""
+
+    task: str
+    kind: str
+    suspects: list[Suspect] = Field(default_factory=list)
+    redrawn: Redrawn | None = None
+    seconds: float = 0.0
+    """Of this process's CPU time."""
+
+
+class MarksStudy(Measurement):
+    kind: Literal["marks study"] = "marks study"
+    alpha: float
+    groups: list[Group]

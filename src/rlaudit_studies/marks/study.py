@@ -1,0 +1,302 @@
+"""Mark real agents, let thieves change the copies, and trace what they made."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box
+
+import rlaudit
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.marks.codes import CodeBook, all_codes, cosine_p_values, cosines
+from rlaudit.ownership.marks.key import load_mark_key
+from rlaudit.ownership.marks.tracing import gather
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.served.endpoint import Limits
+from rlaudit.storage.files import make_folder
+from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+from rlaudit.worlds.environment import Environment, environment_for
+from rlaudit.worlds.rollouts import play
+from rlaudit_studies.marks.records import Group, MarksStudy, Redrawn, Suspect, Traced
+from rlaudit_studies.marks.thieves import THIEVES, Thief, Workshop, as_black_box, rough
+from rlaudit_studies.resuming import check_tasks, kept
+
+_ZOO_OWNERS = {
+    "CartPole": "ppo/CartPole-v1_1",
+    "LunarLander": "ppo/LunarLander-v2_1",
+    "HalfCheetah": "ppo/HalfCheetah-v3_1",
+    "Hopper": "ppo/Hopper-v3_1",
+    "Ant": "trpo/Ant-v3_1",
+}
+_ORDER = (*_ZOO_OWNERS, "Pong", "own")
+_LEVELS = (1e-2, 1e-4, 1e-6)
+
+
+@dataclass(frozen=True)
+class Size:
+    copies: int
+    screening: int
+    """Episodes, as are the next two."""
+    fresh: int
+    for_a_thief: int
+    thieves: int
+    """Of each kind."""
+    tuners: int
+    """Thieves that only fine-tune."""
+    other_tuners: int
+    """Of each other kind that runs PPO."""
+    redrawn_keys: int = 40
+
+
+# By the cost of an episode: discrete tasks, robots, and images.
+_SIZES = {
+    "quick": (
+        Size(20, 20, 40, 20, 5, 2, 1),
+        Size(10, 20, 10, 4, 3, 2, 1),
+        Size(3, 2, 2, 1, 1, 0, 0),
+    ),
+    "full": (
+        Size(20, 20, 200, 50, 5, 5, 5),
+        Size(20, 20, 50, 20, 5, 5, 5),
+        Size(6, 10, 10, 5, 2, 0, 0),
+    ),
+}
+
+
+def run_study(
+    out: Path,
+    tasks: Sequence[str],
+    zoo: Path | None,
+    pong: Path | None,
+    own: tuple[Path, str | None] | None,
+    size: Literal["quick", "full"],
+    alpha: float,
+    seed: int,
+) -> MarksStudy:
+    """`own` is the user's policy and its environment. Groups already in `out` are reused."""
+    check_alpha(alpha)
+    found: dict[str, tuple[Path, str | None]] = {
+        **{name: (zoo / path, None) for name, path in _ZOO_OWNERS.items() if zoo},
+        **({"Pong": (pong / "ppo.pt", "ALE/Pong-v5")} if pong else {}),
+        **({"own": own} if own else {}),
+    }
+    if not found:
+        raise InputError("There is no policy to mark. Pass --zoo, --pong, or your own --policy.")
+    check_tasks(tasks, list(found))
+    folder, seeds = make_folder(out / "marks" / f"{size}-{seed}"), Seed(seed).split(len(_ORDER))
+    benches = [
+        _Bench(name, *found[name], folder, size, alpha, seeds[_ORDER.index(name)])
+        for name in tasks or found
+    ]
+    # Each kind is done on every task before the next, so an unfinished run still covers them all.
+    groups = [bench.group("unchanged", bench.unchanged) for bench in benches]
+    groups += [bench.group("innocent", bench.innocent) for bench in benches]
+    for number, (kind, thief) in enumerate(THIEVES.items()):
+        groups += [x.group(kind, partial(x.stolen, thief, number)) for x in benches]
+    settings: dict[str, Any] = {"tasks": [bench.name for bench in benches], "size": size}
+    return MarksStudy(
+        alpha=alpha, groups=groups, warnings=[], inputs=[], settings=settings, seed=seed
+    )
+
+
+class _Bench:
+    """One task. Nothing is loaded or played until a group turns out to be missing."""
+
+    def __init__(
+        self,
+        name: str,
+        path: Path,
+        env: str | None,
+        folder: Path,
+        size: str,
+        alpha: float,
+        seed: Seed,
+    ) -> None:
+        self.name = path.stem if name == "own" else name
+        self._path, self._env, self._folder, self._size, self._alpha = (
+            path,
+            env,
+            folder,
+            size,
+            alpha,
+        )
+        self._key_seed, self._fresh_seed, self._shop_seed, self._thief_seed = seed.split(4)
+
+    def group(self, kind: str, work: Callable[[], dict[str, Any]]) -> Group:
+        def timed() -> Group:
+            start, fields = time.process_time(), work()
+            return Group(task=self.name, kind=kind, seconds=time.process_time() - start, **fields)
+
+        name = f"{self.name} {kind}".replace(":", "").replace(",", "").replace(" ", "-")
+        return kept(self._folder, name, (self._alpha, self._env), Group, timed)
+
+    def unchanged(self) -> dict[str, Any]:
+        rng, suspects = self._thief_seed.rng(), []
+        for copy in load_mark_key(self._keys(False)).ledger.copies:
+            network = self._copy(copy.slot)
+            share, log = self._played(network, self.size.fresh)
+            ways = {"queries": as_black_box(network), "log of 500": _first(log, 500)}
+            if copy.slot < self.size.thieves:
+                ways |= {"log": _first(log, 4000), "rough log": rough(_first(log, 4000), rng)}
+            traces = {way: self._traced(suspect, {copy.slot}) for way, suspect in ways.items()}
+            suspects.append(
+                Suspect(
+                    return_kept=share,
+                    traces=traces,
+                    weakened=copy.scale < 1,
+                    moved=copy.actions_moved,
+                    unusual_moved=copy.unusual_actions_moved,
+                )
+            )
+        return {"suspects": suspects}
+
+    def innocent(self) -> dict[str, Any]:
+        """The unmarked owner, its log, and other people's agents for the same task."""
+        log = self._owners_play
+        others = [*self._path.parent.glob("*.pt")] if self.name == "Pong" else []
+        if self.name in _ZOO_OWNERS:
+            others = [*self._path.parent.parent.glob(f"*/{self._path.name}")]
+        strangers = [rlaudit.load_policy(path) for path in sorted(others) if path != self._path]
+        cases = [{"file": self.owner, "log": _first(log, 4000)}, *({"file": x} for x in strangers)]
+        suspects = [
+            Suspect(return_kept=None, traces={k: self._traced(x, ()) for k, x in case.items()})
+            for case in cases
+        ]
+        marked = self._copy(0)
+        readers = [
+            *strangers,
+            marked,
+            self._played(marked, 1)[1],
+            rough(log, self._thief_seed.rng()),
+        ]
+        return {"suspects": suspects, "redrawn": self._redrawn(readers)}
+
+    def stolen(self, thief: Thief, number: int) -> dict[str, Any]:
+        tuners = self.size.tuners if "file" in thief.ways else self.size.other_tuners
+        count = tuners if thief.plays else self.size.thieves
+        if (thief.trains and self._images) or (thief.plays and self.owner.recurrent):
+            count = 0
+        suspects = []
+        for i, seed in enumerate(self._thief_seed.split(number + 1)[number].split(count)):
+            slots = [(i * thief.copies + j) % self.size.copies for j in range(thief.copies)]
+            copies = [self._copy(slot, thief.distant) for slot in slots]
+            policy = thief.make(copies, self._shop, seed)
+            share, log = self._played(policy, self.size.for_a_thief)
+            ways = {"file": policy, "queries": as_black_box(policy), "log": _first(log, 4000)}
+            traces = {way: self._traced(ways[way], slots, thief.distant) for way in thief.ways}
+            suspects.append(Suspect(return_kept=share, traces=traces))
+        return {"suspects": suspects}
+
+    @cached_property
+    def environment(self) -> Environment:
+        return environment_for(rlaudit.load_policy(self._path), self._env)
+
+    @cached_property
+    def owner(self) -> Network:
+        return self._load(self._path)
+
+    @cached_property
+    def size(self) -> Size:
+        robot = isinstance(self.environment.action_space, Box)
+        return _SIZES[self._size][2 if self._images else int(robot)]
+
+    @property
+    def _images(self) -> bool:
+        return len(self.environment.observation_space.shape or ()) == 3
+
+    @cached_property
+    def _shop(self) -> Workshop:
+        return Workshop(self.owner, self.environment, self._shop_seed)
+
+    @cached_property
+    def _owners_play(self) -> Trajectories:
+        return self._play(self.owner, self.size.fresh)
+
+    def _load(self, path: Path) -> Network:
+        spaces = self.environment.observation_space, self.environment.action_space
+        network = with_spaces(rlaudit.load_policy(path), *spaces)
+        assert isinstance(network, Network)
+        return network
+
+    def _keys(self, distant: bool) -> Path:
+        """The folder of the key and its copies, which are made first if they are not all there."""
+        out = self._folder / (self.name + "-distant" * distant)
+        count = self.size.other_tuners if distant else self.size.copies
+        made = (out / "marks.key").exists() and load_mark_key(out).ledger.copies
+        if not made or not all(copy.sha256 for copy in made):
+            rlaudit.mark(
+                self._path,
+                self._env,
+                licensees=[f"licensee-{slot}" for slot in range(count)],
+                out=out,
+                distant=distant,
+                episodes=self.size.screening,
+                alpha=self._alpha,
+                seed=self._key_seed.integers(2)[distant],
+            )
+        return out
+
+    def _copy(self, slot: int, distant: bool = False) -> Network:
+        out = self._keys(distant)
+        return self._load(out / load_mark_key(out).ledger.copies[slot].file)
+
+    def _play(self, policy: Policy, episodes: int) -> Trajectories:
+        starts = self._fresh_seed.integers(episodes)
+        return Trajectories(play(policy, self.environment, starts, max_steps=5000))
+
+    def _played(self, policy: Policy, episodes: int) -> tuple[float, Trajectories]:
+        """Its return as a share of the owner's from the same starts, and its log."""
+        log = self._play(policy, episodes)
+        own, other = (_mean_return(x) for x in (self._owners_play[:episodes], log))
+        return 1 + (other - own) / abs(own), log
+
+    def _traced(self, suspect: object, guilty: Collection[int], distant: bool = False) -> Traced:
+        key = self._folder / (self.name + "-distant" * distant)
+        result = rlaudit.trace(key, suspect, alpha=self._alpha)
+        right = sum(match.slot in guilty for match in result.matches)
+        assert result.p_value is not None
+        return Traced(
+            verdict=result.verdict,
+            p_value=result.p_value,
+            guilty_named=right,
+            innocent_named=len(result.matches) - right,
+        )
+
+    def _redrawn(self, suspects: Sequence[object]) -> Redrawn:
+        key = load_mark_key(self._keys(False))
+        readings = [gather(key, x, Limits()).readings["behaviour"] for x in suspects]
+        slots, draws, p_values = key.terms.slots, key.terms.draws, []
+        for secret in self._key_seed.split(self.size.redrawn_keys):
+            book = CodeBook(str(secret), key.commitment, None)
+            codes = all_codes(book, "behaviour", slots, draws, readings[0].size)
+            p_values += [
+                cosine_p_values(cosines(x, codes), int(np.count_nonzero(x))) for x in readings
+            ]
+        table = np.array(p_values)
+        return Redrawn(
+            codes=self.size.redrawn_keys * slots * draws,
+            tests=table.size,
+            hits={f"{level:g}": int((table <= level).sum()) for level in _LEVELS},
+            traces=len(table),
+            named=int((table.min(axis=1) * slots * draws <= self._alpha).sum()),
+        )
+
+
+def _mean_return(log: Trajectories) -> float:
+    return float(np.mean([e.rewards.sum() for e in log if e.rewards is not None]))
+
+
+def _first(log: Trajectories, steps: int) -> Trajectories:
+    episodes: list[Trajectory] = []
+    for episode in log:
+        if (left := steps - sum(map(len, episodes))) > 0:
+            episodes.append(Trajectory(episode.observations[:left], episode.actions[:left]))
+    return Trajectories(episodes)

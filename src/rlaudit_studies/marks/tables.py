@@ -1,0 +1,113 @@
+"""The study of marks, as Markdown."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from rlaudit_studies.markdown import table
+from rlaudit_studies.marks.records import Group, MarksStudy, Suspect
+
+COUNTS_FROM = 0.9
+"""A thief that keeps less of the return than this has not stolen a working policy."""
+
+
+def tables(study: MarksStudy) -> str:
+    tasks = list(dict.fromkeys(group.task for group in study.groups))
+    kinds: dict[str, list[Sequence[Suspect]]] = {}
+    for kind in dict.fromkeys(group.kind for group in study.groups):
+        found = {x.task: x.suspects for x in study.groups if x.kind == kind}
+        kinds[kind] = [found.get(task, []) for task in tasks]
+    copies = kinds.pop("unchanged")
+    kinds.pop("innocent", None)
+    cost = [
+        ["Mean return", *(_mean(x) for x in copies)],
+        ["Least return", *(f"{min(_returns(x)):.1%}" if x else "" for x in copies)],
+        ["Keep 95%", *(f"{sum(r >= 0.95 for r in _returns(x))}/{len(x)}" for x in copies)],
+        ["Actions moved", *(_moved(x, "moved") for x in copies)],
+        ["In unusual states", *(_moved(x, "unusual_moved") for x in copies)],
+        ["Weakened", *(f"{sum(s.weakened for s in x)}/{len(x)}" for x in copies)],
+        *([f"Traced by {way}", *(_count(x, way) for x in copies)] for way in _ways(copies)),
+    ]
+    thieves = [
+        [f"{kind} ({'; '.join(_ways(row))})", *(_thief_cell(x, _ways(row)) for x in row)]
+        for kind, row in kinds.items()
+        if any(row)
+    ]
+    note = (
+        "Each cell gives the thieves' mean return, and for each way of reading them how many were "
+        f"traced of those that kept {COUNTS_FROM:.0%} of the return. Brackets count the others."
+    )
+    return "\n\n".join(
+        [
+            table("Marked copies", ["", *tasks], cost),
+            table("Thieves", ["", *tasks], thieves),
+            note,
+            _innocents(study.groups, study.alpha),
+        ]
+    )
+
+
+def _returns(suspects: Sequence[Suspect]) -> list[float]:
+    return [x.return_kept for x in suspects if x.return_kept is not None]
+
+
+def _mean(suspects: Sequence[Suspect], places: int = 1) -> str:
+    return f"{fmean(_returns(suspects)):.{places}%}" if suspects else ""
+
+
+def _moved(suspects: Sequence[Suspect], field: str) -> str:
+    return f"{fmean(getattr(x, field) for x in suspects):.0%}" if suspects else ""
+
+
+def _ways(row: Sequence[Sequence[Suspect]]) -> list[str]:
+    return list(dict.fromkeys(way for cell in row for suspect in cell for way in suspect.traces))
+
+
+def _count(suspects: Sequence[Suspect], way: str) -> str:
+    traced = [x.traces[way].guilty_named > 0 for x in suspects if way in x.traces]
+    return f"{sum(traced)}/{len(traced)}" if traced else ""
+
+
+def _thief_cell(suspects: Sequence[Suspect], ways: Sequence[str]) -> str:
+    if not suspects:
+        return ""
+    working = [x for x in suspects if (x.return_kept or 0) >= COUNTS_FROM]
+    broken = [x for x in suspects if (x.return_kept or 0) < COUNTS_FROM]
+    counts = ["; ".join(_count(part, way) for way in ways) for part in (working, broken)]
+    parts = [f"{_mean(suspects, 0)}:", counts[0] * bool(working), f"({counts[1]})" * bool(broken)]
+    return " ".join(filter(None, parts))
+
+
+def _innocents(groups: Sequence[Group], alpha: float) -> str:
+    traces = [
+        (x.kind, t) for x in groups for suspect in x.suspects for t in suspect.traces.values()
+    ]
+    strangers = [traced.verdict for kind, traced in traces if kind == "innocent"]
+    unsure = strangers.count("inconclusive")
+    redrawn = [group.redrawn for group in groups if group.redrawn]
+    tests, whole = sum(x.tests for x in redrawn), sum(x.traces for x in redrawn)
+    rows = [
+        [
+            "Traces above that named an innocent slot",
+            f"{sum(t.innocent_named > 0 for _, t in traces)} of {len(traces):,}",
+            f"at most {alpha * len(traces):.2g}",
+        ],
+        [
+            "Of those, of owners and strangers",
+            f"{strangers.count('finding')} of {len(strangers)}, and {unsure} inconclusive",
+            "",
+        ],
+        [
+            "Traces with a redrawn key that named a slot",
+            f"{sum(x.named for x in redrawn)} of {whole:,}",
+            f"at most {alpha * whole:.2g}",
+        ],
+        *(
+            [
+                f"Tests of {sum(x.codes for x in redrawn):,} redrawn codes with p at most {level}",
+                f"{sum(x.hits[level] for x in redrawn):,} of {tests:,}",
+                f"at most {float(level) * tests:,.0f}",
+            ]
+            for level in (redrawn[0].hits if redrawn else ())
+        ),
+    ]
+    return table("Innocents", ["", "Measured", "Expected"], rows)

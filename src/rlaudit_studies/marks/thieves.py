@@ -1,0 +1,190 @@
+"""What thieves make of marked copies. Each is given as many copies as it needs, and no key."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+import rlaudit
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.marks.head import find_head
+from rlaudit.ownership.marks.key import load_mark_key
+from rlaudit.ownership.marks.replay import replay
+from rlaudit.policies.edits import prune, with_nodes, with_weights
+from rlaudit.policies.live import LivePolicy
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Origin, Policy
+from rlaudit.policies.spaces import Array
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
+from rlaudit.training.ppo_learner import PPOSettings
+from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+from rlaudit.worlds.environment import Environment
+from rlaudit_studies.ownership.copies import fine_tune, quantise
+from rlaudit_studies.privacy.leaks import log_play
+
+_FINE_TUNING = PPOSettings(steps=100_000, learning_rate=3e-4, critic_head_start=3, log_std=-1.5)
+_STUDENT = ImitationSettings((128, 128), "relu", steps=4000, learning_rate=5e-3)
+_TINY_STUDENT = replace(_STUDENT, hidden=(16,), activation="tanh")
+_WATCHED_STEPS = 24_000
+
+
+@dataclass(frozen=True, eq=False)
+class Workshop:
+    """What all thieves of one task have: its simulator, and the states of slightly sloppy play."""
+
+    owner: Network
+    environment: Environment
+    seed: Seed
+
+    @cached_property
+    def episodes(self) -> list[Array]:
+        """The unmarked owner plays them, so that no thief's states depend on another's code."""
+        space, noise = self.environment.action_space, 0.1
+        if isinstance(space, Box) and (space.high - space.low).max() > 10:
+            noise = 0.025  # such bounds are far wider than the actions
+        wanted = _WATCHED_STEPS // (8 if len(self.owner.observation_space.shape or ()) == 3 else 1)
+        episodes: list[Array] = []
+        for seed in self.seed.split(1000):
+            if sum(map(len, episodes)) < wanted:
+                log = log_play(self.owner, self.environment, 4, 1000, seed, noise)
+                episodes += [episode.observations for episode in log]
+        return episodes
+
+    @cached_property
+    def states(self) -> Array:
+        return np.concatenate(self.episodes)
+
+
+@dataclass(frozen=True)
+class Thief:
+    make: Callable[[Sequence[Network], Workshop, Seed], Policy]
+    ways: tuple[str, ...]
+    """How its policy is traced."""
+    copies: int = 1
+    trains: bool = False
+    """Whether it trains a student, which is too costly on images."""
+    plays: bool = False
+    """Whether it runs PPO, which is also not available for a policy with memory."""
+    distant: bool = False
+    """Whether its copy also has the distant code."""
+
+
+def as_black_box(policy: Policy) -> Policy:
+    origin = Origin(name="a black box", wrappers=policy.origin.wrappers)
+    return LivePolicy(policy.step, origin, policy.observation_space, policy.action_space)
+
+
+def rough(log: Trajectories, rng: np.random.Generator) -> Trajectories:
+    """With noise, rounding, a tenth of its steps missing, and only half of the action's columns."""
+    observations, actions = (
+        np.concatenate([getattr(e, x) for e in log]) for x in ("observations", "actions")
+    )
+    episodes = []
+    for episode in log:
+        seen, taken = episode.observations, episode.actions
+        if seen.dtype.kind == "f":
+            seen = (seen + 0.02 * observations.std(axis=0) * rng.normal(size=seen.shape)).round(4)
+        if taken.dtype.kind == "f":
+            taken = (taken + 0.1 * actions.std(axis=0) * rng.normal(size=taken.shape)).round(2)
+            taken = taken[:, ::2]
+        rows = np.r_[True, rng.random(len(episode) - 1) > 0.1]
+        episodes.append(Trajectory(seen[rows], taken[rows]))
+    return Trajectories(episodes)
+
+
+def student(teacher: Network, shop: Workshop, settings: ImitationSettings, seed: Seed) -> Network:
+    spaces = teacher.observation_space, teacher.action_space
+    data = Demonstrations(*spaces, shop.states, replay(teacher.step, shop.episodes))
+    origin = Origin(name="a student", wrappers=teacher.origin.wrappers)
+    return replace(imitate(data, settings, [seed])[0], origin=origin)
+
+
+def averaged(copies: Sequence[Network]) -> Network:
+    nodes = [
+        replace(
+            versions[0],
+            tensors={
+                name: torch.stack([x.tensors[name] for x in versions]).mean(0)
+                if t.is_floating_point()
+                else t
+                for name, t in versions[0].tensors.items()
+            },
+        )
+        for versions in zip(*(copy.nodes for copy in copies), strict=True)
+    ]
+    return with_nodes(copies[0], nodes, "averaged")
+
+
+def _int8(weight: Tensor) -> Tensor:
+    step = weight.abs().max() / 127
+    return (weight / step).round() * step
+
+
+def _tuned(copy: Network, shop: Workshop, seed: Seed) -> Network:
+    return fine_tune([copy], shop.environment, shop.states, seed, _FINE_TUNING)[0]
+
+
+def _clipping(copy: Network, shop: Workshop) -> Policy:
+    low, high = shop.states.min(axis=0), shop.states.max(axis=0)
+    return LivePolicy(
+        lambda x, memory: copy.step(np.clip(x, low, high), memory),
+        Origin(name="a copy that clips its inputs", wrappers=copy.origin.wrappers),
+        copy.observation_space,
+        copy.action_space,
+    )
+
+
+def _marked_again(copy: Network, shop: Workshop, seed: Seed) -> Network:
+    log = Trajectories(
+        [Trajectory(x, np.zeros((len(x), 0))) for x in shop.episodes], observations_only=True
+    )
+    with TemporaryDirectory() as folder:
+        plain = with_nodes(copy, copy.nodes, "stolen")
+        rlaudit.mark(plain, states=log, licensees=["x"], out=folder, seed=seed.integer())
+        return load_mark_key(Path(folder)).marked(0)
+
+
+def _smoothed(copy: Network, shop: Workshop) -> Network:
+    """The last layer keeps only the strongest patterns, which give 99% of its outputs' variance."""
+    head = find_head(copy, shop.states)[0]
+    features = head.view(shop.episodes)[1]
+    variances, directions = np.linalg.eigh(np.cov(features.T))
+    shares = np.square(head.weight @ directions).sum(axis=0) * variances
+    faint = directions[:, np.cumsum(shares) < 0.01 * shares.sum()]
+    change = -head.weight @ faint @ faint.T
+    return head.moved(change, -change @ features.mean(axis=0)).network
+
+
+_HELD, _LEARNT = ("file", "log"), ("queries", "log")
+THIEVES = {
+    "fp16": Thief(lambda x, *_: with_weights(x[0], lambda w: w.half().float(), "fp16"), _HELD),
+    "int8, a scale for each unit": Thief(lambda x, *_: quantise(x[0]), _HELD),
+    "int8, a scale for each layer": Thief(lambda x, *_: with_weights(x[0], _int8, "int8"), _HELD),
+    "pruned 30%": Thief(lambda x, *_: prune(x[0], 0.3), _HELD),
+    "two average their weights": Thief(lambda x, *_: averaged(x), _HELD, copies=2),
+    "three average their weights": Thief(lambda x, *_: averaged(x), _HELD, copies=3),
+    "distilled": Thief(
+        lambda x, shop, seed: student(x[0], shop, _STUDENT, seed), _LEARNT, trains=True
+    ),
+    "informed: clips its inputs": Thief(lambda x, shop, _: _clipping(x[0], shop), _LEARNT),
+    "informed: marks it again": Thief(lambda x, *rest: _marked_again(x[0], *rest), _HELD),
+    "informed: smooths the last layer": Thief(lambda x, shop, _: _smoothed(x[0], shop), _HELD),
+    "informed: 16-unit student": Thief(
+        lambda x, shop, seed: student(x[0], shop, _TINY_STUDENT, seed), _LEARNT, trains=True
+    ),
+    "fine-tuned": Thief(lambda x, *rest: _tuned(x[0], *rest), ("file", "queries"), plays=True),
+    "informed: distils, then fine-tunes": Thief(
+        lambda x, shop, seed: _tuned(student(x[0], shop, _STUDENT, seed), shop, seed),
+        _LEARNT,
+        plays=True,
+    ),
+    "fine-tuned, with the distant code": Thief(
+        lambda x, *rest: _tuned(x[0], *rest), ("queries",), plays=True, distant=True
+    ),
+}
