@@ -50,24 +50,14 @@ class Size:
     thieves: int
     """Of each kind."""
     tuners: int
-    """Thieves that only fine-tune."""
-    other_tuners: int
-    """Of each other kind that runs PPO."""
+    """Of each kind that runs PPO."""
     redrawn_keys: int = 40
 
 
 # By the cost of an episode: discrete tasks, robots, and images.
 _SIZES = {
-    "quick": (
-        Size(20, 20, 40, 20, 5, 2, 1),
-        Size(10, 20, 10, 4, 3, 2, 1),
-        Size(3, 2, 2, 1, 1, 0, 0),
-    ),
-    "full": (
-        Size(20, 20, 200, 50, 5, 5, 5),
-        Size(20, 20, 50, 20, 5, 5, 5),
-        Size(6, 10, 10, 5, 2, 0, 0),
-    ),
+    "quick": (Size(10, 20, 20, 8, 3, 1), Size(5, 10, 6, 2, 2, 1), Size(2, 2, 2, 1, 1, 0)),
+    "full": (Size(20, 20, 200, 50, 5, 5), Size(20, 20, 50, 20, 5, 5), Size(6, 10, 10, 5, 2, 0)),
 }
 
 
@@ -165,7 +155,10 @@ class _Bench:
         if self.name in _ZOO_OWNERS:
             others = [*self._path.parent.parent.glob(f"*/{self._path.name}")]
         strangers = [rlaudit.load_policy(path) for path in sorted(others) if path != self._path]
-        cases = [{"file": self.owner, "log": _first(log, 4000)}, *({"file": x} for x in strangers)]
+        cases: list[dict[str, object]] = [
+            {"file": self.owner, "log": _first(log, 4000)},
+            *({"file": x} for x in strangers),
+        ]
         suspects = [
             Suspect(return_kept=None, traces={k: self._traced(x, ()) for k, x in case.items()})
             for case in cases
@@ -180,9 +173,10 @@ class _Bench:
         return {"suspects": suspects, "redrawn": self._redrawn(readers)}
 
     def stolen(self, thief: Thief, number: int) -> dict[str, Any]:
-        tuners = self.size.tuners if "file" in thief.ways else self.size.other_tuners
-        count = tuners if thief.plays else self.size.thieves
-        if (thief.trains and self._images) or (thief.plays and self.owner.recurrent):
+        count = self.size.tuners if thief.plays else self.size.thieves
+        if thief.copies > self.size.copies or (thief.trains and self._images):
+            count = 0
+        if thief.plays and self.owner.recurrent:
             count = 0
         suspects = []
         for i, seed in enumerate(self._thief_seed.split(number + 1)[number].split(count)):
@@ -229,7 +223,7 @@ class _Bench:
     def _keys(self, distant: bool) -> Path:
         """The folder of the key and its copies, which are made first if they are not all there."""
         out = self._folder / (self.name + "-distant" * distant)
-        count = self.size.other_tuners if distant else self.size.copies
+        count = self.size.tuners if distant else self.size.copies
         made = (out / "marks.key").exists() and load_mark_key(out).ledger.copies
         if not made or not all(copy.sha256 for copy in made):
             rlaudit.mark(

@@ -172,13 +172,13 @@ THIEVES = {
     "distilled": Thief(
         lambda x, shop, seed: student(x[0], shop, _STUDENT, seed), _LEARNT, trains=True
     ),
+    "fine-tuned": Thief(lambda x, *rest: _tuned(x[0], *rest), ("file", "queries"), plays=True),
     "informed: clips its inputs": Thief(lambda x, shop, _: _clipping(x[0], shop), _LEARNT),
     "informed: marks it again": Thief(lambda x, *rest: _marked_again(x[0], *rest), _HELD),
     "informed: smooths the last layer": Thief(lambda x, shop, _: _smoothed(x[0], shop), _HELD),
     "informed: 16-unit student": Thief(
         lambda x, shop, seed: student(x[0], shop, _TINY_STUDENT, seed), _LEARNT, trains=True
     ),
-    "fine-tuned": Thief(lambda x, *rest: _tuned(x[0], *rest), ("file", "queries"), plays=True),
     "informed: distils, then fine-tunes": Thief(
         lambda x, shop, seed: _tuned(student(x[0], shop, _STUDENT, seed), shop, seed),
         _LEARNT,

@@ -117,7 +117,7 @@ def find_head(network: Network, states: Array) -> tuple[Head, Array]:
 def _last_layers(network: Network) -> list[tuple[int, ...]]:
     """The dense layers with no other layer between them and the output, grouped by their input."""
     nodes, sources = network.nodes, network.program.sources
-    reaches_output, groups = {len(nodes)}, defaultdict(list)
+    reaches_output, groups = {len(nodes)}, defaultdict[int, list[int]](list)
     for i in reversed(range(len(nodes))):
         if i + 1 in reaches_output and nodes[i].op == "linear":
             groups[sources[i][0]].insert(0, i)
@@ -143,4 +143,4 @@ def _response(head: Head, states: Array) -> Array:
         torch.cat(torch.autograd.grad(output, biases, retain_graph=True, materialize_grads=True))
         for output in outputs
     ]
-    return np.nan_to_num(torch.stack(rows).double().numpy())
+    return torch.stack(rows).nan_to_num().double().numpy()

@@ -1,6 +1,7 @@
 """What a trace could have seen, found by trying marks that belong to no slot."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ class Trials:
         """The least of `LENGTHS` above `beyond` at which all are found, on the suspect's states
         followed by `ordinary` ones."""
         own = self._baseline
-        parts = {
+        parts: dict[str, Any] = {
             name: np.concatenate([getattr(own, name), getattr(ordinary, name)])
             for name in ("scores", "values", "slopes")
         }

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -44,7 +45,7 @@ def is_log(suspect: object) -> bool:
 
 
 def in_owners_spaces(suspect: Policy, owner: Network) -> Policy:
-    spaces = owner.observation_space, owner.action_space
+    spaces: Any = owner.observation_space, owner.action_space
     suspect = with_statistics_of(owner, suspect)
     return fitted(suspect, spaces, owner.origin.wrappers, "the marked policy")
 

@@ -136,7 +136,8 @@ def gather(key: MarkKey, suspect: Any, limits: Limits) -> Evidence:
     readings = {code: read(x.baseline, x.actions) for code, x in answers.items()}
     if isinstance(policy, Network) and (in_weights := spread.read(policy)) is not None:
         readings["weights"] = in_weights
-    origin, kind = policy.origin, "file" if "weights" in readings else "queries"
+    origin = policy.origin
+    kind: SuspectKind = "file" if "weights" in readings else "queries"
     inputs, warnings = origin.as_inputs("suspect"), list(origin.warnings)
     return Evidence(kind, origin.name, readings, answers["behaviour"], inputs, warnings)
 

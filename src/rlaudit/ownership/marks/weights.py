@@ -142,7 +142,7 @@ def _positions(network: Network, place: int) -> Array:
     nodes[place] = replace(nodes[place], tensors={**nodes[place].tensors, name: numbers})
     numbered = replace(network, nodes=tuple(nodes))
     layers = layers_of(numbered, like=numbered)
-    return np.concatenate([layer.matrix.ravel() for layer in layers]).round().astype(np.int64)
+    return np.asarray(np.concatenate([x.matrix.ravel() for x in layers]).round(), np.int64)
 
 
 def _evidence(layer: NoisyLayer, weight: Array, other: Array) -> Array:
@@ -154,7 +154,7 @@ def _evidence(layer: NoisyLayer, weight: Array, other: Array) -> Array:
         along = (change * weight).sum(axis, keepdims=True)
         change -= weight * along / (np.square(weight).sum(axis, keepdims=True) + 1e-30)
     if np.abs(change).max() < 1e-2 * layer.size:
-        return np.zeros_like(change)
+        return np.zeros(change.shape)
     change, deviation = layer.without_avoided(change) / layer.size, np.ones_like(change)
     for axis in (1, 0):  # training hardly moves a unit that is seldom active
         deviation *= np.sqrt(np.square(change / deviation).mean(axis, keepdims=True))
@@ -162,4 +162,4 @@ def _evidence(layer: NoisyLayer, weight: Array, other: Array) -> Array:
     left, strengths, right = np.linalg.svd(change / deviation, full_matrices=False)
     floor = max(np.median(strengths[strengths > 1e-6 * strengths[0]]), 1e-9)
     damped = strengths * max(change.shape) / np.maximum(strengths, floor) ** 2
-    return layer.without_avoided((left * damped) @ right / deviation) * kept
+    return np.asarray(layer.without_avoided((left * damped) @ right / deviation) * kept)
