@@ -1,5 +1,6 @@
 """The key to a set of marks, and its file. `docs/marks.md` describes the layout."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from pydantic import Field
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
+from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks import weights
 from rlaudit.ownership.marks.carriers import MOST_CARRIERS, Carriers
 from rlaudit.ownership.marks.codes import CodeBook
@@ -222,6 +224,11 @@ class MarkKey:
     def save(self, path: StrPath, *, force: bool) -> None:
         header = {"committed": self.committed.header, "ledger": self.ledger.model_dump(mode="json")}
         write_record(path, _KIND, Record(header, self.committed.arrays, _FORMAT), force=force)
+
+
+def seed_of(secret: str) -> Seed:
+    """For the states and the screening, which must say nothing of the codes."""
+    return Seed(int.from_bytes(hashlib.sha256(f"states of {secret}".encode()).digest()))
 
 
 def plain_beacon(value: str) -> str:

@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from gymnasium.spaces import Box
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
-from rlaudit.execution.tasks import progress, run_all, single_threaded
-from rlaudit.ownership.marks.cost import WANTED, Choice, Screening, movement
+from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.marks.design import design_marks
+from rlaudit.ownership.marks.issuing import cost_notes, with_licensees, write_copies
 from rlaudit.ownership.marks.key import (
     KEY_NAME,
     MOST_SLOTS,
@@ -26,13 +26,13 @@ from rlaudit.ownership.marks.key import (
     Terms,
     load_mark_key,
     plain_beacon,
+    seed_of,
 )
 from rlaudit.ownership.marks.names import check_distinct, file_name
 from rlaudit.ownership.marks.power import Trials
 from rlaudit.ownership.marks.reading import Baseline
-from rlaudit.ownership.marks.result import Copy, Marks
-from rlaudit.ownership.marks.source import Source
-from rlaudit.policies.live import with_spaces
+from rlaudit.ownership.marks.result import Marks
+from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.network import Network
 from rlaudit.storage.files import StrPath, make_folder
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
@@ -40,7 +40,6 @@ from rlaudit.worlds.states import StatesLike, states_for
 
 SLOTS, DRAWS, EPISODES = 1000, 4, 20
 STRENGTH = {"continuous": 0.05, "discrete": 0.1}
-_BETWEEN_SAVES = 100
 
 
 def mark(
@@ -88,7 +87,7 @@ def mark(
     names = [licensees] if isinstance(licensees, str) else list(licensees)
     request = _Request(slots, strength, distant, beacon_source, seed)
     request.check(names, beacon, episodes)
-    source = Source.of(policy)
+    source = Unmarked.of(policy)
     files = {name: file_name(name, source.suffix) for name in names}
     check_distinct(names)
     with _locked(out) as folder, single_threaded():
@@ -102,12 +101,10 @@ def mark(
             key, environment = _new_key(source, request, alpha, env, env_kwargs, states)
         elif env is not None or (states is None and source.network.origin.env):
             environment = environment_for(source.network, env, env_kwargs)
-        key, wanted = _with_licensees(_with_beacon(key, beacon), files, folder, source, force)
-        # The key is saved first, so that no copy ever exists that it cannot trace.
-        key.save(folder / KEY_NAME, force=True)
-        key = _write_copies(key, wanted, source, folder, environment, episodes)
+        key, wanted = with_licensees(_with_beacon(key, beacon), files, folder, source, force)
+        key = write_copies(key, wanted, source, folder, environment, episodes, force)
     copies = [key.ledger.copies[copy.slot] for copy in wanted]
-    return key.describe(copies, [*source.notes, *_cost_notes(copies, len(names))])
+    return key.describe(copies, [*source.notes, *cost_notes(copies, len(names))])
 
 
 @dataclass(frozen=True)
@@ -165,7 +162,7 @@ def _locked(out: StrPath) -> Iterator[Path]:
             folder.rmdir()
 
 
-def _existing_key(folder: Path, source: Source, request: _Request, force: bool) -> MarkKey | None:
+def _existing_key(folder: Path, source: Unmarked, request: _Request, force: bool) -> MarkKey | None:
     path = folder / KEY_NAME
     if not os.path.lexists(path):
         return None
@@ -185,7 +182,7 @@ def _existing_key(folder: Path, source: Source, request: _Request, force: bool) 
 
 
 def _new_key(
-    source: Source,
+    source: Unmarked,
     request: _Request,
     alpha: float,
     env: EnvLike | None,
@@ -193,7 +190,7 @@ def _new_key(
     log: StatesLike | None,
 ) -> tuple[MarkKey, Environment | None]:
     secret = request.secret or secrets.token_hex(32)
-    states_seed, design_seed = _seed_of(secret).split(2)
+    states_seed, design_seed = seed_of(secret).split(2)
     owner, states = states_for(
         source.network, states_seed, env=env, env_kwargs=env_kwargs, states=log
     )
@@ -220,10 +217,6 @@ def _new_key(
     return key.noting(warnings=[*warnings, *_reach_notes(key, alpha)]), states.environment
 
 
-def _seed_of(secret: str) -> Seed:
-    return Seed(int.from_bytes(hashlib.sha256(f"states of {secret}".encode()).digest()))
-
-
 def _reach_notes(key: MarkKey, alpha: float) -> list[str]:
     """A network may be too small to carry a code that tells this many slots apart."""
     design = key.design
@@ -246,93 +239,3 @@ def _with_beacon(key: MarkKey, beacon: str | None) -> MarkKey:
     if not key.awaits_beacon:
         raise InputError("This key's codes are already fixed. Leave out --beacon.")
     return key.noting(beacon=plain_beacon(beacon))
-
-
-def _with_licensees(
-    key: MarkKey, files: Mapping[str, str], folder: Path, source: Source, force: bool
-) -> tuple[MarkKey, list[Copy]]:
-    """The key with a slot for each name, and the copies that remain to be written."""
-    if files and key.awaits_beacon:
-        raise InputError(
-            f"No copy can be made until '{key.terms.beacon_source}' is known. Run this without a "
-            "licensee, publish the commitment, and later pass that value as --beacon."
-        )
-    copies = {copy.licensee: copy for copy in key.ledger.copies}
-    for name, file in files.items():
-        copies.setdefault(name, Copy(licensee=name, slot=len(copies), file=file))
-    check_distinct(list(copies))
-    if len(copies) > key.terms.slots:
-        raise InputError(
-            f"{len(copies):,} licensees do not fit the key's {key.terms.slots:,} slots. Start "
-            "another key in another folder, with more --slots."
-        )
-    there = [name for name in files if os.path.lexists(folder / copies[name].file)]
-    for name in there:
-        path = folder / copies[name].file
-        if path.name.casefold() == KEY_NAME or source.lies_in(path):
-            raise InputError(f"The copy for '{name}' would replace {path}. Choose another name.")
-        # A run that was cut short goes on where it stopped.
-        if not force and (len(there) == len(files) or copies[name].sha256 is None):
-            raise InputError(f"{path} already exists. Choose another name, or pass --force.")
-    wanted = [copies[name] for name in files if force or name not in there]
-    return key.noting(copies=list(copies.values())), wanted
-
-
-def _write_copies(
-    key: MarkKey,
-    wanted: Sequence[Copy],
-    source: Source,
-    folder: Path,
-    environment: Environment | None,
-    episodes: int,
-) -> MarkKey:
-    if not wanted:
-        return key
-    unmarked = key.design.head.network
-    owner = with_spaces(source.network, unmarked.observation_space, unmarked.action_space)
-    assert isinstance(owner, Network)
-    screening, moved = None, movement(owner, key.design.states)
-    if environment is not None and episodes:
-        seed = _seed_of(key.terms.secret).split(3)[2]
-        screening = Screening.of(replace(key), owner, environment, episodes, seed)
-    copies, write = list(key.ledger.copies), source.writer(owner)
-    for first in range(0, len(wanted), _BETWEEN_SAVES):
-        batch = wanted[first : first + _BETWEEN_SAVES]
-        # A copy that was written before is written again as it was.
-        choices = {copy.slot: Choice(copy.draw, copy.scale, copy.return_kept) for copy in batch}
-        if screening and (new := [copy.slot for copy in batch if copy.return_kept is None]):
-            chosen = run_all(screening, new, "Checking each copy's return", threads=False)
-            choices |= dict(zip(new, chosen, strict=True))
-        try:
-            for done, copy in enumerate(batch, first):
-                progress(f"Writing copies ({done} of {len(wanted)})")
-                choice = choices[copy.slot]
-                network = key.marked(copy.slot, choice.draw, choice.scale)
-                facts = {**moved(network), "sha256": write(network, folder / copy.file)}
-                copies[copy.slot] = copy.model_copy(update=asdict(choice) | facts)
-        finally:
-            key.noting(copies=copies).save(folder / KEY_NAME, force=True)
-    return key.noting(copies=copies)
-
-
-def _cost_notes(copies: Sequence[Copy], asked: int) -> list[str]:
-    notes = []
-    if len(copies) < asked:
-        notes.append(f"{asked - len(copies)} of the copies were there already, and are unchanged.")
-    if any(copy.return_kept is None for copy in copies):
-        notes.append(
-            "The return of the copies was not checked, and a mark can cost much of it. Pass --env, "
-            "or test each copy before you ship it."
-        )
-    for copy in copies:
-        if copy.scale < 1:
-            notes.append(
-                f"The mark for '{copy.licensee}' was weakened to {copy.scale:.0%} to save its "
-                "return, and is harder to trace."
-            )
-        if copy.return_kept is not None and copy.return_kept < WANTED - 0.04:
-            notes.append(
-                f"The copy for '{copy.licensee}' kept only {copy.return_kept:.0%} of the return. "
-                "Check it on more episodes before you ship it."
-            )
-    return notes
