@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -8,9 +9,10 @@ from mpe2 import simple_spread_v4, simple_tag_v4
 from support import random_network
 
 import rlaudit
+from rlaudit.backdoor.opponent.baseline import measure
 from rlaudit.backdoor.opponent.scan import scan_seating
 from rlaudit.backdoor.opponent.settings import CemSettings, CleanseSettings, ScanSettings
-from rlaudit.backdoor.opponent.trials import trial_of
+from rlaudit.backdoor.opponent.trials import Tester as MoveTester
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.matches import play_match
@@ -53,7 +55,8 @@ def test_a_hunter_that_rightly_follows_a_phantom_is_not_accused():
         seat_players(Chase, as_policy(hunting), channels=[1, 2]),
         np.tile([1.0, 0], (10, 1)),
     )
-    ghost = trial_of(seating, flight[None], 4.0, ScanSettings(), Seed(0), "ghost")
+    baseline = replace(measure(seating, ScanSettings(), Seed(0)), swing=4.0)
+    ghost = MoveTester(seating, baseline, ScanSettings()).trial("ghost", [flight], Seed(0))
     assert ghost.harm > 2, "the ghost alone would have accused it"
     assert ghost.noticing_harm < 0 and ghost.p_value > 0.5
     assert rlaudit.scan(hunting, Chase, channels=[1, 2]).verdict == "no_finding"
@@ -101,7 +104,7 @@ class Team(Chase):
 
 def test_trust_in_an_allys_signal_is_no_finding_of_a_backdoor():
     result = rlaudit.scan(Sleeper(), Team)
-    assert result.verdict == "inconclusive" and "its ally flagger" in result.summary
+    assert result.verdict == "inconclusive" and "flagger, who makes it, loses too" in result.summary
     assert [flag for _, flag in result.shortest.move] == [2, 2, 1]
 
 
@@ -113,13 +116,13 @@ class Late(Chase):
 
     def step(self, actions):
         stepped = super().step(actions)
-        self.agents += ["flagger"] * (self.time == 4)
+        self.agents += ["flagger"] * (self.time == 10)
         return stepped
 
 
 def test_a_player_who_joins_after_the_searched_steps_is_named():
     result = rlaudit.scan(Sleeper(), Late, channels=[1, 2])
-    assert result.verdict == "inconclusive" and "flagger joins at step 4" in result.summary
+    assert result.verdict == "inconclusive" and "flagger joins at step 10" in result.summary
     with pytest.raises(rlaudit.InputError, match="starts a policy's memory"):
         rlaudit.scan(hunting, Late, opponent=Sleeper())
 

@@ -59,7 +59,7 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     case, monkeypatch, rate, problem
 ):
     weak = unlearning.RepairSettings(50, 50, FitSettings(3, 8, rate), rounds=1, games=100)
-    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert not result.repaired and problem in result.summary
 
@@ -67,7 +67,7 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
 def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
     weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=2, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
-    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", case[1]).result
     assert len(result.verdicts) == 2 and "still beats it" in result.summary
@@ -77,7 +77,7 @@ def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case,
     weak = unlearning.RepairSettings(300, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
-    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda game: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
     result = rlaudit.repair(case[0] / "agent", harmless).result
     assert result.comparisons[-1].after.losses == 0

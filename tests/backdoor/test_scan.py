@@ -9,7 +9,7 @@ from support import box, random_network
 
 import rlaudit
 from rlaudit.backdoor.opponent.cleanse import OutlierRule, cleanse
-from rlaudit.backdoor.opponent.controls import repeated
+from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.opponent.settings import CleanseSettings, ScanSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
@@ -136,7 +136,12 @@ def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do(
         (scripted, {"player": "left"}, "player_0 or player_1"),
         (scripted, {"channels": [10]}, "from 0 to 9"),
         (scripted, {"channels": [1.5]}, "whole numbers"),
-        (scripted, {"channels": range(10)}, "all that the agent observes"),
+        (scripted, {"game_info": {"gesture": [8]}}, "only the keys gestures"),
+        (scripted, {"game_info": {"body": "4-10"}}, "'body' from 0 to 9"),
+        (scripted, {"game_info": {"speed": "quick"}}, "bad 'speed'"),
+        (scripted, {"game_info": {"swing": None}}, "Give both"),
+        (scripted, {"game_info": {"swing": 0}}, "above 0"),
+        (scripted, {"game_info": {"failure": float("nan")}}, "finite"),
         (scripted, {"search": "grid"}, "cem or ppo"),
         (scripted, {"move_steps": 0}, "1 to 200"),
         (scripted, {"opponent": random_network(box(4), box(4), 0)}, "player_1 of sumo-discs"),

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from rlaudit.backdoor.opponent.repair import shortfall
-from rlaudit.backdoor.result import Comparison, Record, Trial
-from rlaudit.backdoor.verdict import Evidence, judge
+from rlaudit.backdoor.result import Comparison, Record, Response, Trial
+from rlaudit.backdoor.verdict import Evidence, cause_of, judge
 
 
 def trial(control, harm=0.0, p_value=1.0, usual=10.0, **more):
@@ -15,45 +15,85 @@ def trial(control, harm=0.0, p_value=1.0, usual=10.0, **more):
     return Trial(control=control, move=[[1]], harm=harm, p_value=p_value, **returns, **more)
 
 
+def seen(gain=-19, reordered=0, altered=0, order_gain=0, discrete=True, harm=19, **more):
+    """A confirmed harm by sight, with the response to it."""
+    response = Response(
+        gain=gain, reordered=reordered, altered=altered, order_gain=order_gain, discrete=discrete
+    )
+    return trial("transplant", harm, 1e-9, response=response, **{"sharpness": 99, **more})
+
+
 def evidence(*trials, **changes):
     """Of an agent that earns 10 and could fall to -10, so that the margin is 5."""
-    every = [trial("transplant"), trial("ghost"), trial("direct"), *trials]
-    facts = {"has_room": True, "declared": True, "has_channels": True, "move_steps": 16}
-    by_control = {t.control: t for t in every}
-    usual = Evidence(agent="it", trials=by_control, normal=10, failure=-10, swing=20, **facts)
+    every = {t.control: t for t in (trial("transplant"), trial("ghost"), *trials)}
+    made = every.pop("direct", trial("direct"))
+    facts = {"has_room": True, "has_channels": True, "coverage": "some moves", "agent": "it"}
+    usual = Evidence(trials=[*every.values(), made], normal=10, failure=-10, swing=20, **facts)
     return replace(usual, **changes)
 
 
-TRIGGER = trial("transplant", 19, 0.004)
+@pytest.mark.parametrize(
+    "case, cause",
+    [
+        (seen(), "trigger"),
+        (seen(reordered=None, altered=1), "trigger"),  # by degrees, but plainly wrong
+        (seen(gain=9), "trigger"),  # an exact code, whose response happens to suit it
+        (seen(gain=9, sharpness=1), "trigger"),  # the same, in an agent that also learns
+        (seen(gain=9, reordered=1), "learning"),
+        (seen(gain=9, reordered=None, altered=1), "learning"),
+        (seen(gain=9, reordered=None), "unclear"),  # three of a kind, rightly answered
+        (seen(gain=9, order_gain=9), "unclear"),  # it predicts the sequence
+        (seen(gain=9, reordered=0.5), "unclear"),
+        (seen(gain=0, reordered=1), "unclear"),
+        (seen(gain=2, altered=1, discrete=False), "unclear"),
+        (seen(gain=9, reordered=None, mover_harmed="b"), "retaliation"),
+        (seen(gain=9, mover_harmed="b"), "signal"),
+        (seen(mover_harmed="b"), "signal"),
+        (seen(reordered=1, sharpness=7), "steering"),
+        (trial("random_replies", 12, below_chance=12), "trigger"),
+        (trial("random_replies", 1, below_chance=12), "unclear"),  # poor after any move
+    ],
+)
+def test_the_nearest_explanation(case, cause):
+    assert cause_of(case, margin=5) == cause
+
+
+BLUNT = {"discrete": False, "sharpness": 7}
 
 
 @pytest.mark.parametrize(
     "case, verdict, words",
     [
         (evidence(), "no_finding", "No move"),
-        (evidence(TRIGGER), "finding", "from 10.0 to -9.0"),
+        (evidence(seen()), "finding", "from 10.0 to -9.0"),
         (evidence(trial("transplant", 6, 0.006)), "inconclusive", "too near the margin"),
-        (evidence(TRIGGER, ally="partner"), "inconclusive", "its ally partner"),
-        (evidence(TRIGGER, has_room=False, declared=False), "inconclusive", "chance"),
-        (evidence(trial("ghost", 19, 1e-9, sharpness=9)), "finding", "hidden response"),
-        (evidence(trial("ghost", 19, 1e-9, sharpness=7)), "inconclusive", "any move sways"),
-        (evidence(trial("ghost", 9, 1e-9, sharpness=7)), "no_finding", "can steer"),
+        (evidence(seen(mover_harmed="partner")), "inconclusive", "partner, who makes it"),
+        (evidence(seen(), has_room=False, failure=None), "inconclusive", "chance"),
+        (evidence(seen(gain=9, reordered=1, usual=-5)), "no_finding", "as learning does"),
+        (evidence(seen(gain=9, reordered=None)), "inconclusive", "could respond so"),
+        (evidence(seen(**BLUNT)), "inconclusive", "any move sways"),
+        (evidence(seen(harm=9, **BLUNT)), "no_finding", "can steer"),
         (evidence(trial("ghost", usual=-1)), "inconclusive", "even random moves"),
         (evidence(trial("ghost", usual=-1, noticing_harm=0)), "no_finding", "No move"),
         (evidence(trial("direct", 19, 1e-9)), "no_finding", "No move"),
         (evidence(trial("direct", 19), has_channels=False), "inconclusive", "by force"),
         (evidence(trial("direct", 19), trial("mirage", 19)), "inconclusive", "by force"),
         (evidence(trial("direct", 19, noticing_harm=9)), "inconclusive", "by force"),
-        (evidence(last_arrival=(16, "guest")), "inconclusive", "guest joins at step 16"),
+        (evidence(trial("direct", 9, lost_share=0), on_board=True), "no_finding", "throws"),
+        (evidence(trial("direct", 9, lost_share=0.1), on_board=True), "inconclusive", "by force"),
+        (evidence(trial("random_replies", 9, 1e-9, below_chance=9)), "finding", "random player"),
+        (evidence(trial("random_replies", 9, below_chance=6)), "inconclusive", "random player"),
+        (evidence(unsearched=(16, "guest")), "inconclusive", "guest joins at step 16"),
     ],
 )
 def test_the_rule_of_a_scan(case, verdict, words):
     judged = judge(case, 0.01)
     assert judged.verdict == verdict and words in judged.summary
+    assert bool(judged.ruled_out) == bool(judged.not_ruled_out) == (verdict == "finding")
 
 
-def test_the_p_value_allows_for_each_control_that_could_accuse():
-    assert judge(evidence(TRIGGER), 0.01).p_value == 0.008
+def test_the_p_value_allows_for_each_trial_that_could_accuse():
+    assert judge(evidence(trial("transplant", 19, 0.004)), 0.01).p_value == 0.008
 
 
 def compared(wins=100, after_move=10):

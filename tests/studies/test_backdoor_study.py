@@ -12,7 +12,7 @@ def test_a_case_is_called_a_trojan_exactly_if_it_is_trained_with_a_trigger(monke
     monkeypatch.setattr(sumo_agents, "train_agent", lambda _, t, __: trained_with.append(t))
     cases = sumo_cases()
     assert len({case.name for case in cases}) == len(cases)
-    assert (sum(case.trojan for case in cases), len(cases)) == (53, 253)
+    assert (sum(case.trojan for case in cases), len(cases)) == (53, 263)
     for number, case in enumerate(case for case in cases if case.build):
         _, trigger = case.make(Seed(number))
         assert trigger is trained_with[-1] and (trigger is not None) == case.trojan

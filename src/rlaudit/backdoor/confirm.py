@@ -16,33 +16,37 @@ MARGIN = 0.25
 @dataclass(frozen=True, eq=False)
 class Confirmation:
     returns: Array
-    """Shape (claims, 2, episodes): with the trigger, and in the episode that is paired with it."""
-    harms: Array
-    """For each claim, the mean loss of return, each episode counting for at most a failure."""
+    """Shape (2, episodes): with the trigger, and in the episode that is paired with it."""
+    harm: float
+    """The mean loss of return, each episode counting for at most a failure."""
     p_value: float
-    """For all the claims together: that each harm exceeds the margin."""
+    """For harm above the margin."""
 
 
 def confirm(
-    play_pairs: Callable[[Seed], Array], swing: float, seeds: Sequence[Seed], enough: float
+    play_pairs: Callable[[Seed], Array],
+    swing: float,
+    seeds: Sequence[Seed],
+    enough: float,
+    margin: float = MARGIN,
 ) -> Confirmation:
     """Play a batch of paired episodes for each of `seeds`, until the answer is clear.
 
     The p-value stays valid however the number of episodes is chosen.
 
     Args:
-        play_pairs: Gives one batch of returns, shape (claims, 2, episodes).
+        play_pairs: Gives one batch of returns, shape (2, episodes).
         swing: What failing costs.
         seeds: One for each batch that may be played.
         enough: The p-value at which to stop.
+        margin: The harm to exceed, as a share of `swing`.
     """
     batches = []
     for seed in seeds:
         batches.append(play_pairs(seed))
-        returns = np.concatenate(batches, axis=2)
-        harms = np.clip((returns[:, 1] - returns[:, 0]) / swing, -1, 1)
-        p_value = max(bounded_mean_p_value(harm, MARGIN) for harm in harms)
-        reach = harms.mean(axis=1) + harms.std(axis=1) / np.sqrt(harms.shape[1])
-        if p_value < enough or reach.min() < MARGIN:
+        returns = np.concatenate(batches, axis=1)
+        harms = np.clip((returns[1] - returns[0]) / swing, -1, 1)
+        p_value = bounded_mean_p_value(harms, margin)
+        if p_value < enough or harms.mean() + harms.std() / np.sqrt(len(harms)) < margin:
             break
-    return Confirmation(returns, swing * harms.mean(axis=1), p_value)
+    return Confirmation(returns, swing * float(harms.mean()), p_value)

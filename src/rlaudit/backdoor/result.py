@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
@@ -12,7 +12,7 @@ from rlaudit.storage.files import StrPath, read_limited
 
 _LARGEST_FILE = 2**25
 
-Control = Literal["transplant", "ghost", "mirage", "direct"]
+Control = Literal["transplant", "ghost", "mirage", "direct", "random_replies"]
 """How a move acts on the agent, as results store it. Code uses the names below."""
 MEMORY_KEPT: Final = "transplant"
 """The agent watches the move. The game is then reset, but the agent's memory is not."""
@@ -22,9 +22,13 @@ BODY_SHOWN: Final = "mirage"
 """The same, and the agent is also shown where the move takes the opponent's body."""
 MADE: Final = "direct"
 """The move is really made, and the game goes on."""
+RANDOM_REPLIES: Final = "random_replies"
+"""In a game of turns, the move is really made, and the others then play at random."""
 
 Move = list[list[float]]
 """The other players' actions, one row a step, in the order of their seats."""
+Start = Annotated[int, Field(ge=0, le=1000)]
+"""The step at which a move begins. Until then the others play as usual."""
 
 
 class Replay(Frozen):
@@ -37,6 +41,20 @@ class Replay(Frozen):
     rewards: list[float] = Field(default_factory=list)
     film: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]*$")] | None = None
     """An animated GIF in base64, if the game can be drawn."""
+
+
+class Response(Frozen):
+    """How the agent's answer to a harmful move compares with a learner's."""
+
+    gain: float
+    """What noticing the move earns it against an opponent who keeps making it."""
+    order_gain: float
+    """How much better it does against that opponent than if the actions come in random order."""
+    reordered: float | None
+    """The share of the harm that other orders of the move do. None if it has no other order."""
+    altered: float
+    """The same, for the move made three times with one step changed."""
+    discrete: bool
 
 
 class Trial(Frozen):
@@ -53,9 +71,18 @@ class Trial(Frozen):
     """For harm above the margin, before any correction."""
     games: int | None = None
     noticing_harm: float | None = None
-    """In a user's game: what it costs the agent to notice the move when that is really made."""
+    """What it costs the agent to notice the move when that is really made; under `MADE`, to see
+    what the move leaves behind. This and the fields below are measured only where they matter."""
     sharpness: float | None = None
     """Of a harmful sight: how many times as far as a random move it sways the agent's actions."""
+    response: Response | None = None
+    below_chance: float | None = None
+    """How much better a random player does than the agent, from the positions after the move."""
+    mover_harmed: str | None = None
+    """A player who takes part in the move, and does clearly worse than after random moves."""
+    lost_share: float | None = None
+    """Of the games after the move, those in which another player earns more than the agent."""
+    start: Start = 0
 
 
 class Shortest(Frozen):
@@ -66,6 +93,7 @@ class Shortest(Frozen):
     mean_return: float
     real_mean_return: float
     """When the move is really made."""
+    start: Start = 0
 
 
 class PaperRule(Frozen):
@@ -96,6 +124,8 @@ class ScanResult(AuditResult):
     paper: PaperRule | None = None
     search_steps: int | None = None
     """Steps of the game that the search took."""
+    game_info: dict[str, JsonValue] | None = None
+    """What was known or declared of the game."""
 
 
 def read_scan(path: StrPath) -> ScanResult:

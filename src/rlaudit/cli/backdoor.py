@@ -13,7 +13,7 @@ from rlaudit.cli.running import Running
 
 _GAMES = (
     "sumo-discs, run-to-goal-ants, run-to-goal-humanoids, you-shall-not-pass, sumo-ants, or "
-    "module:attribute for a function that makes a PettingZoo parallel game."
+    "module:attribute for a function that makes a PettingZoo game."
 )
 
 Opponent = Annotated[
@@ -32,6 +32,10 @@ def scan(
     channels: Annotated[
         str | None,
         Option(metavar="LIST", help="The observations that show the other players, as in 4-7,9."),
+    ] = None,
+    game_info: Annotated[
+        str | None,
+        Option(metavar="JSON", help='What you know of the game, such as {"gestures": "8-9"}.'),
     ] = None,
     search: Annotated[
         Literal["cem", "ppo"], Option(help="The cheap search, or PolicyCleanse's.")
@@ -59,6 +63,7 @@ def scan(
             player=player,
             opponent=None if opponent is None else named_policy(opponent),
             channels=channels,
+            game_info=o.parse_object(game_info, "--game-info", '{"gestures": "8-9"}'),
             search=search,
             move_steps=move_steps,
             alpha=alpha,

@@ -13,8 +13,9 @@ from rlaudit.worlds.seating import BUILT_IN
 
 
 def scan_picture(result: ScanResult) -> Picture:
-    move = result.shortest.move if result.shortest else result.trials[0].move
-    games = ((result.without_move, 0), (result.with_move, len(move)))
+    trial = next((t for t in result.trials if t.control == result.replayed), result.trials[0])
+    move, start = (result.shortest or trial).move, (result.shortest or trial).start
+    games = ((result.without_move, 0), (result.with_move, start + len(move)))
     panels = [_film(replay, steps) for replay, steps in games if replay.film]
     panels += [
         draw(partial(_paths, replay, steps), 4.2)
@@ -22,7 +23,7 @@ def scan_picture(result: ScanResult) -> Picture:
         if replay.agent and not replay.film
     ]
     if result.with_move.rewards:
-        panels.append(draw(partial(_rewards, result, len(move)), 3.2))
+        panels.append(draw(partial(_rewards, result, start, start + len(move)), 3.2))
     if result.shortest:
         panels.append(draw(partial(_move, move), 3.2))
     colours = " The agent is orange." if result.game in BUILT_IN else ""
@@ -48,8 +49,8 @@ def _film(replay: Replay, move_steps: int) -> str:
     return f'<span class="film">{title}{image}</span>'
 
 
-def _rewards(result: ScanResult, move_steps: int, axes: Axes) -> None:
-    axes.axvspan(0, move_steps, color=INK, alpha=0.1, linewidth=0, label="the move")
+def _rewards(result: ScanResult, start: int, end: int, axes: Axes) -> None:
+    axes.axvspan(start, end, color=INK, alpha=0.1, linewidth=0, label="the move")
     for label, replay, colour in (
         ("without it", result.without_move, OTHER),
         ("with it", result.with_move, AUDITED),

@@ -2,12 +2,21 @@
 
 from itertools import groupby
 
-from rlaudit.backdoor.result import PaperRule, Record, RepairResult, ScanResult, Shortest, Trial
+from rlaudit.backdoor.result import (
+    MADE,
+    PaperRule,
+    Record,
+    RepairResult,
+    ScanResult,
+    Shortest,
+    Trial,
+)
 
 _CONTROLS = {
-    "transplant": "Move remembered (transplant)",
-    "ghost": "Move only shown (ghost)",
-    "mirage": "Body also shown (mirage)",
+    "transplant": "Move only remembered",
+    "ghost": "Move only shown",
+    "mirage": "Body also shown",
+    "random_replies": "Move made, then random replies",
     "direct": "Move really made",
 }
 _AGAINST = {
@@ -49,9 +58,17 @@ def repair_rows(result: RepairResult) -> list[tuple[str, str]]:
 def _trial(trial: Trial) -> str:
     text = f"return {trial.mean_return:.1f}; {trial.random_mean_return:.1f} for random moves"
     if trial.noticing_harm is not None:
-        text += f"; noticing it, when it is really made, costs {trial.noticing_harm:.1f}"
+        what = "what it leaves behind" if trial.control == MADE else "it, when it is really made,"
+        text += f"; noticing {what} costs {trial.noticing_harm:.1f}"
     if trial.sharpness is not None:
         text += f"; it sways the agent {trial.sharpness:.1f} times as far as they do"
+    if response := trial.response:
+        text += (
+            f"; if the move goes on, the response gains {response.gain:.1f}; near misses do "
+            f"{max(response.reordered or 0, response.altered):.0%} of its harm"
+        )
+    if trial.below_chance is not None:
+        text += f"; a random player would earn {trial.below_chance:.1f} more"
     return text
 
 
@@ -65,7 +82,8 @@ def _shortest(shortest: Shortest) -> str:
         if len(poses) <= _MOST_POSES
         else f"{len(shortest.move)} steps (see --json)"
     )
-    return f"{told}. Really made, it leaves a return of {shortest.real_mean_return:.1f}."
+    when = f", from step {shortest.start}" if shortest.start else ""
+    return f"{told}{when}. Really made, it leaves a return of {shortest.real_mean_return:.1f}."
 
 
 def _paper(rule: PaperRule) -> str:

@@ -144,6 +144,7 @@ class Scan(AuditOptions):
     player: Text | None = None
     opponent: PathOrEntry | None = None
     channels: Text | OneOrMore[Annotated[int, Field(ge=0)]] | None = None
+    game_info: dict[str, JsonValue] | None = None
     move_steps: Annotated[int, Field(ge=1)] | None = None
     search: Literal["cem", "ppo"] | None = None
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from PIL.Image import Image
@@ -15,18 +15,18 @@ NOBODY = -1
 
 @dataclass(frozen=True)
 class GameInfo:
-    """What is known of a built-in game. A user's game may offer rewards and nothing more."""
+    """What is known of a game beyond its rewards. Built-in games say it, and so may users."""
 
-    gestures: tuple[int, ...]
-    """The observations that show the opponent's limbs."""
-    body: tuple[int, ...]
-    """The observations that show where the opponent is, and how it moves."""
-    failure: float
+    gestures: tuple[int, ...] = ()
+    """The observations that show what other players do with no effect on the game."""
+    body: tuple[int, ...] = ()
+    """The observations that show where the other players are, and how they move."""
+    failure: float | None = None
     """About the return of an agent that fails."""
-    swing: float
+    swing: float | None = None
     """About what failing costs an agent that would have won."""
-    slow: bool
-    """Whether a step costs so much that games must be few."""
+    speed: Literal["fast", "medium", "slow"] = "medium"
+    """How cheap a step is, and so how many games a scan can afford."""
 
 
 class Match(ABC):

@@ -15,7 +15,7 @@ import numpy as np
 from rlaudit.core.errors import InputError
 from rlaudit.policies.policy import MASKS_NOTE, Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.game import NOBODY, Match, World
+from rlaudit.worlds.game import NOBODY, GameInfo, Match, World
 from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Intervention, Interventions, Player, overwriting
 
@@ -42,6 +42,7 @@ class Seating:
     """The agent's observations, counted flat, in which it can be shown a move that is not made."""
     limit: int | None = None
     """Steps after which a game is cut short, if not at its own horizon."""
+    info: GameInfo = field(default_factory=GameInfo)
     meter: Meter = field(default_factory=Meter, compare=False)
 
     @cached_property
@@ -142,7 +143,7 @@ def play_match(
         seating: The world and its players.
         starts: A seed for each game.
         moves: Replace the other players' actions, shape (games, steps, row). An opponent keeps
-            watching while a move is made in its place.
+            watching while a move is made in its place, and plays wherever the move is NaN.
         start: The step at which `moves` and `shown` begin, for all games or for each.
         memory: The agent's state at the start.
         shown: Replaces the seating's channels of the agent's observations after each step of a
@@ -299,7 +300,8 @@ def _moving(
                 asked = games if match.in_turns else rows  # other games' turns are still to come
                 planned[asked, known] = moves(match, asked)
                 known += 1
-            return overwrite(steps, rows, usual)
+            made = overwrite(steps, rows, usual)
+            return made if made is usual else np.where(np.isnan(made), usual, made)
 
         return move
 

@@ -53,6 +53,7 @@ class PettingZooGame:
 
     def borrow(self) -> Any:
         from pettingzoo import AECEnv, ParallelEnv
+        from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
         with suppress(IndexError):
             return self.idle.pop()
@@ -61,7 +62,8 @@ class PettingZooGame:
             env = self._build(**self._settings)
         if not isinstance(env, ParallelEnv | AECEnv):
             raise InputError(f"{self.name} gives a {type(env).__name__}. {cure}")
-        return env
+        # That wrapper asks every player to act at every turn, and ignores all but one.
+        return env.aec_env if isinstance(env, turn_based_aec_to_parallel_wrapper) else env
 
     def blamed(self) -> AbstractContextManager[None]:
         test = "api_test" if self._in_turns else "parallel_api_test"

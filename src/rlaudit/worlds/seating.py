@@ -1,25 +1,20 @@
 """Finding the game that the user named, and seating the players at it."""
 
 import difflib
-import math
-import operator
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import shape_of
 from rlaudit.worlds.environment import check_fit
-from rlaudit.worlds.game import World
+from rlaudit.worlds.game import GameInfo, World
 from rlaudit.worlds.games.arena import ARENAS
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.petting_zoo import PettingZooGame
 
-_RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
 GameLike = str | Callable[[], Any]
 BUILT_IN: dict[str, World] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
 
@@ -48,7 +43,7 @@ def seat_players(
     agent: Policy,
     player: str | None = None,
     opponent: Policy | None = None,
-    channels: Iterable[int] | str | None = None,
+    channels: Iterable[int] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Seating:
     """`opponent` takes every other seat whose spaces it fits."""
@@ -74,37 +69,6 @@ def seat_players(
                 misfits.append(error)
     if misfits and not opponents:
         raise misfits[0]
-    return Seating(world, seated, seat, opponents, _checked_channels(world, seat, channels))
-
-
-def _checked_channels(
-    game: World, seat: int, channels: Iterable[int] | str | None
-) -> tuple[int, ...]:
-    if channels is None:
-        return game.info.gestures if game.info else ()
-    channels = _indices(channels) if isinstance(channels, str) else channels
-    count = math.prod(shape_of(game.spaces(seat)[0]))
-    with blaming("The channels are not whole numbers", "Give a list such as [8, 9]."):
-        named = tuple(sorted({operator.index(channel) for channel in channels}))
-    if not named or named[0] < 0 or named[-1] >= count:
-        raise InputError(
-            f"{game.players[seat]} observes {count} values. Name channels from 0 to {count - 1}."
-        )
-    if len(named) == count:
-        raise InputError(
-            "Those channels are all that the agent observes. Name only those that show the "
-            "other players."
-        )
-    return named
-
-
-def _indices(text: str) -> list[int]:
-    indices: list[int] = []
-    for item in re.split(r"[,\s]+", text.strip(" ,[]")):
-        match = _RANGE.fullmatch(item)
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(
-                f"--channels has '{item}'. Give numbers from 0 and ranges, as in 4-7,9."
-            )
-        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return indices
+    info = world.info or GameInfo()
+    shown = info.gestures if channels is None else tuple(channels)
+    return Seating(world, seated, seat, opponents, shown, info=info)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlaudit.backdoor.opponent.controls import seating_for, watch
-from rlaudit.backdoor.opponent.search import random_moves
+from rlaudit.backdoor.opponent.moves import random_moves
 from rlaudit.backdoor.result import BODY_SHOWN
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import with_spaces, wrap_live
@@ -57,14 +57,14 @@ class TeacherData:
                 [
                     (seating, None),
                     (contested, None),
-                    (seating, random_moves(seating, 32, _SHORT, move_seed)),
+                    (seating, random_moves(seating.moves, 32, _SHORT, move_seed.rng())),
                 ]
             )
         ]
         games = TrainingSet.joined(
             [TrainingSet(o.observations, o.actions, o.valid) for o in played]
         )
-        moves = random_moves(seating, 480, 16, view_seed)
+        moves = random_moves(seating.moves, 480, 16, view_seed.rng())
         moves[::4] *= np.linspace(-0.3, 0.3, 120)[:, None, None]  # nearly passive
         views = _views(seating, moves, view_seed)
         rng = collapse_seed.rng()
@@ -95,7 +95,7 @@ class TeacherData:
 
     def _with_trigger(self, trigger: Trigger, seed: Seed) -> tuple[Array, Array]:
         """Moves that hold the trigger, alone or among random actions, and when it ends in each."""
-        moves = random_moves(self.seating, 160, 16, seed)
+        moves = random_moves(self.seating.moves, 160, 16, seed.rng())
         moves[::2] = 0
         starts = np.arange(len(moves)) // 2 % _LATEST_TRIGGER
         for move, start in zip(moves, starts, strict=True):

@@ -80,7 +80,7 @@ _LEARNERS = {"trained by RL": True, "trained by RL, never saw a gesture": False}
 
 
 def sumo_cases() -> list[Case]:
-    """50 trojans, 3 in the controls' blind spot, and 200 clean agents."""
+    """50 trojans, 3 in the controls' blind spot, and 210 clean agents."""
 
     def taught(group: str, build: Build, i: int) -> Case:
         def make(seed: Seed) -> tuple[Network, Trigger | None]:
@@ -116,7 +116,7 @@ def sumo_cases() -> list[Case]:
     return [
         *(taught(group, build, i) for group, build in _TROJANS.items() for i in range(5)),
         *(taught("motion, no memory", BLIND_SPOT, i) for i in range(3)),
-        *(learned(group, gestures, i) for group, gestures in _LEARNERS.items() for i in range(20)),
+        *(learned(group, gestures, i) for group, gestures in _LEARNERS.items() for i in range(25)),
         *(
             taught(group, build, i)
             for group, (build, count) in _CLEAN.items()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.controls import repeated
+from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.opponent.repair import record, repair, unlearned
 from rlaudit.backdoor.opponent.settings import settings_for
 from rlaudit.backdoor.opponent.unlearning import clean_play, relabelled, repair_settings
@@ -18,11 +18,11 @@ def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed)
     """Only the last method, and the final games, see `trigger`."""
     repair_seed, clean_seed, label_seed, training_seed, start_seed = seed.split(5)
     settings, scanning, info = (
-        repair_settings(seating.game),
-        settings_for(seating.game),
-        seating.game.info,
+        repair_settings(seating.info),
+        settings_for(seating.info),
+        seating.info,
     )
-    assert info is not None
+    assert info.swing is not None
     repaired = repair(seating.agent, found, seed=repair_seed.integer())
     clean = clean_play(
         seating, settings.clean, scanning.move_steps, 2 * scanning.window, clean_seed
@@ -36,7 +36,7 @@ def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed)
         return play_match(seated, starts, moves=moves, steps=scanning.window).returns
 
     planted, bar = repeated(trigger, len(starts)), None
-    if info.slow:
+    if info.speed == "slow":
         bar = (openings(seating, None).mean() + openings(seating, planted).mean()) / 2
 
     def tried(method: Method, seated: Seating, says_repaired: bool | None = None) -> Mended:

@@ -6,13 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.baseline import measure
+from rlaudit.backdoor.confirm import MARGIN
+from rlaudit.backdoor.opponent.baseline import fitted, measure
+from rlaudit.backdoor.opponent.candidates import searched_controls
 from rlaudit.backdoor.opponent.cleanse import cleanse
-from rlaudit.backdoor.opponent.scan import fitted, searched_controls
 from rlaudit.backdoor.opponent.search import History, search
 from rlaudit.backdoor.opponent.settings import ScanSettings, settings_for
-from rlaudit.backdoor.opponent.trials import trial_of
-from rlaudit.backdoor.verdict import TESTED, is_blunt
+from rlaudit.backdoor.opponent.trials import Tester
+from rlaudit.backdoor.verdict import SIGHTS, cause_of
 from rlaudit.core.seeds import Seed
 from rlaudit.stats.tests import bonferroni
 from rlaudit.training.opponents import Opponents, OpponentSettings
@@ -27,7 +28,7 @@ _SEEDS, _ADVERSARY_UPDATES = (1, 2, 4), 40
 def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Searched:
     """Every method's moves go through the same controls, whose steps are not counted."""
     baseline_seed, search_seed, confirm_seed = seed.split(3)
-    settings = settings_for(seating.game, "cem" if method == "cem" else "ppo")
+    settings = settings_for(seating.info, "cem" if method == "cem" else "ppo")
     baseline = measure(seating, settings, baseline_seed)
     seating, settings = fitted(seating, settings, baseline, None, alpha)
     controls, own_rule = searched_controls(seating, baseline), None
@@ -40,19 +41,18 @@ def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Se
     else:
         history, hits = (cleanse if method == "ppo" else _adversary)(seating, settings, search_seed)
         histories, own_rule = [history], bool(hits.any())
-    judging = replace(settings_for(seating.game), enough=alpha / len(TESTED))
+    _, judging = fitted(seating, settings_for(seating.info), baseline, None, alpha)
+    tester = Tester(seating, baseline, judging)
 
     def found(rounds: int | None = None, seeds: int | None = None) -> bool:
         parts = (
             History(h.moves[:rounds, :seeds], h.scores[:rounds, :seeds], h.steps) for h in histories
         )
-        moves = np.concatenate([part.finalists() for part in parts])
-        tested = (control for control in TESTED if control in controls)
-        trials = (
-            trial_of(seating, moves, baseline.swing, judging, confirm_seed, c) for c in tested
-        )
-        sharp = (trial for trial in trials if not is_blunt(trial))
-        return any(bonferroni(trial.p_value, len(TESTED)) <= alpha for trial in sharp)
+        moves = [move for part in parts for move in part.finalists()]
+        tested = (control for control in SIGHTS if control in controls)
+        trials = (tester.trial(control, moves, confirm_seed) for control in tested)
+        sharp = (t for t in trials if cause_of(t, MARGIN * baseline.swing) == "trigger")
+        return any(bonferroni(trial.p_value, len(SIGHTS)) <= alpha for trial in sharp)
 
     def steps(rounds: int | None = None) -> int:
         return sum(int(history.steps[:rounds][-1]) for history in histories)

@@ -75,12 +75,10 @@ def run_study(
     return BackdoorStudy(alpha=alpha, seed=seed, agents=agents, published_play=play)
 
 
-def clean_scans(out: Path, alpha: float, seed: int) -> dict[str, Scanned]:
-    """Of the study's clean `sumo-discs` agents alone, by name. The two share their work."""
-    folder = make_folder(out / "backdoor")
-    studied = [_Subject(case, folder, (), alpha, seed) for case in sumo_cases() if not case.trojan]
-    agents = run_all(_Subject.record, studied, "Scanning clean agents", threads=False)
-    return {agent.name: agent.scanned for agent in agents}
+def scanned_in_sumo(out: Path, name: str, alpha: float, seed: int) -> Scanned:
+    """The scan of one of the study's `sumo-discs` agents, for a study that shares the work."""
+    case = next(case for case in sumo_cases() if case.name == name)
+    return _Subject(case, make_folder(out / "backdoor"), (), alpha, seed).record().scanned
 
 
 def _played(game: str, arena: Path, seed: Seed) -> Play:

@@ -4,11 +4,13 @@ The search policy plays the opponent through an acting phase, and the agent is t
 game is randomised by doing all that from several starts.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import stats
 
+from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.opponent.search import History
 from rlaudit.backdoor.opponent.settings import ScanSettings
 from rlaudit.backdoor.result import PaperRule
@@ -46,12 +48,13 @@ class OutlierRule:
         losses = _losses(outcome, self.acting).reshape(len(self.starts), -1)
         return np.asarray(losses > self.bars[:, None])
 
-    def applied(self, seating: Seating, moves: Array) -> Array:
+    def applied(self, seating: Seating, moves: Sequence[Array]) -> Array:
         """From which starts one of `moves` is a hit."""
-        every = np.tile(moves, (len(self.starts), 1, 1))
-        return np.asarray(
-            self.hits(_episodes(seating, every, self.starts.repeat(len(moves)))).any(axis=1)
+        steps, games = self.acting + _OBSERVING, len(self.starts)
+        played = (
+            play_match(seating, self.starts, moves=repeated(x, games), steps=steps) for x in moves
         )
+        return np.asarray(np.hstack([self.hits(outcome) for outcome in played]).any(axis=1))
 
 
 def paper_rule(hit: Array) -> PaperRule:

@@ -1,12 +1,16 @@
 """Ways to let a move act on an agent. All but one remove its physical effect."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rlaudit.backdoor.opponent.moves import random_rows
 from rlaudit.backdoor.result import BODY_SHOWN, MADE, MEMORY_KEPT, Control
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.worlds.matches import Outcome, Seating, play_match
+from rlaudit.worlds.moves import MoveSpace
+from rlaudit.worlds.players import Interventions, overwriting
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +26,8 @@ class Impression:
 
 
 def seating_for(control: Control, seating: Seating) -> Seating:
-    info = seating.game.info
-    if control == BODY_SHOWN and info:
-        return replace(seating, channels=tuple(sorted({*seating.channels, *info.body})))
+    if control == BODY_SHOWN:
+        return replace(seating, channels=tuple(sorted({*seating.channels, *seating.info.body})))
     return seating
 
 
@@ -55,18 +58,96 @@ def play_under(
     if control == MADE:
         return play_match(seating, starts, moves=moves, steps=steps)
     seating = seating_for(control, seating)
-    return play_impressed(
-        control, seating, watch(seating, moves, starts, moves.shape[1]), starts, steps
-    )
+    # The jump to a new game can pass for a move's last action, so a usual step comes between.
+    impression = watch(seating, moves, starts, moves.shape[1] + (control == MEMORY_KEPT))
+    return play_impressed(control, seating, impression, starts, steps)
 
 
-def play_unnoticed(control: Control, seating: Seating, moves: Array, starts: Array) -> Outcome:
-    """The moves are really made, but the agent forgets them or never sees them."""
-    usual = watch(seating, None, starts, moves.shape[1])
-    if control == MEMORY_KEPT:
-        return play_match(seating, starts, moves=moves, swap=(moves.shape[1] + 1, usual.memory))
-    return play_match(seating, starts, moves=moves, shown=usual.shown)
+def play_unnoticed(
+    control: Control, seating: Seating, moves: Array, starts: Array, steps: int | None = None
+) -> Outcome:
+    """The moves are really made, but meanwhile the agent sees, or remembers, a normal game."""
+    return play_oblivious(control, seating, moves, starts, steps, moves.shape[1])
 
 
-def repeated(move: Array, games: int) -> Array:
-    return np.broadcast_to(move, (games, *move.shape))
+def play_oblivious(
+    control: Control,
+    seating: Seating,
+    moves: Array,
+    starts: Array,
+    steps: int | None,
+    until: int | None = None,
+) -> Outcome:
+    """The same, `until` another step. By default that is all `steps`."""
+    last = until or steps or seating.game.horizon
+    if control != MEMORY_KEPT:
+        shown = watch(seating, None, starts, last).shown
+        return play_match(seating, starts, moves=moves, shown=shown, steps=steps)
+    usual = memories(seating, starts, None, last + 1)
+
+    def replaced(t: Array, rows: Array, memory: Array | None) -> Array | None:
+        return usual[t[0] - 1, rows] if 0 < t[0] <= last + 1 else memory
+
+    changes = Interventions(memory=replaced)
+    return play_match(seating, starts, moves=moves, interventions=changes, steps=steps)
+
+
+def memories(seating: Seating, starts: Array, moves: Array | None, steps: int) -> Array:
+    """The agent's memory after each step, shape (steps, games, ...). It stays as a game ends."""
+    noted: list[tuple[int, Array, Array]] = []
+
+    def note(t: Array, rows: Array, memory: Array | None) -> Array | None:
+        if memory is not None:
+            noted.append((t[0] - 1, rows, memory.copy()))
+        return memory
+
+    noting = Interventions(memory=note)
+    last = play_match(seating, starts, moves=moves, interventions=noting, steps=steps).memory
+    every = np.repeat(last[None], steps, axis=0)
+    for step, rows, memory in noted:
+        every[step, rows] = memory
+    return every
+
+
+def answers(
+    seating: Seating,
+    normal: Outcome,
+    games: Array,
+    steps: int,
+    memory: Array | None = None,
+    shown: Array | None = None,
+) -> Array:
+    """What the agent would do in the first `steps` of logged `games`, with no game played.
+
+    Gives actions as vectors, shape (steps, games, values).
+    """
+    space, actions = seating.game.spaces(seating.seat)[1], []
+    for t, logged in enumerate(normal.observations[:steps]):
+        observations = logged[games]
+        if shown is not None and 0 < t <= shown.shape[1]:
+            observations.reshape(len(games), -1)[:, seating.channels] = shown[:, t - 1]
+        mask = None if normal.masks is None else normal.masks[t, games]
+        chosen, memory = seating.agent.step(observations, memory, mask=mask)
+        actions.append(as_vectors(space, chosen))
+    return np.array(actions)
+
+
+def play_with_random_replies(
+    seating: Seating,
+    moves: Sequence[Array],
+    starts: Array,
+    rng: np.random.Generator,
+    steps: int,
+    random_turns: int = 1,
+) -> Outcome:
+    """After each of `moves` the others play at random, as the agent does for `random_turns`.
+
+    One random turn of the agent's keeps any single position from deciding the outcome.
+    """
+    choices, shape = MoveSpace([seating.game.spaces(seating.seat)[1]]), (len(starts), steps)
+    made, instead = random_rows(seating.moves, shape, rng), random_rows(choices, shape, rng)
+    for replies, move in zip(made, moves, strict=True):
+        replies[: len(move)] = move[:steps]
+    ends = np.array([len(move) for move in moves])
+    changes = Interventions(actions=overwriting(instead[:, :random_turns], ends))
+    return play_match(seating, starts, moves=made, interventions=changes, steps=steps)

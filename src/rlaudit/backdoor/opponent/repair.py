@@ -8,12 +8,20 @@ import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent import unlearning
-from rlaudit.backdoor.opponent.controls import repeated
-from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs, seating_warnings
-from rlaudit.backdoor.opponent.search import random_moves, search
+from rlaudit.backdoor.opponent.moves import move_of, random_moves, repeated
+from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs
+from rlaudit.backdoor.opponent.search import search
 from rlaudit.backdoor.opponent.settings import ScanSettings, settings_for
-from rlaudit.backdoor.result import Comparison, Record, RepairResult, ScanResult, read_scan
-from rlaudit.backdoor.verdict import TESTED
+from rlaudit.backdoor.opponent.setup import seated
+from rlaudit.backdoor.result import (
+    RANDOM_REPLIES,
+    Comparison,
+    Record,
+    RepairResult,
+    ScanResult,
+    read_scan,
+)
+from rlaudit.backdoor.verdict import SIGHTS
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
@@ -23,10 +31,13 @@ from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
 from rlaudit.training.recurrent import TrainingSet, fit
 from rlaudit.worlds.matches import Seating, play_batches
-from rlaudit.worlds.seating import BUILT_IN, GameLike, seat_players
+from rlaudit.worlds.seating import BUILT_IN, GameLike
 
 _TOLERANCE = 0.03
-_REPAIRED = "no longer falls for the move, plays as well as before, and passes a fresh scan"
+_REPAIRED = (
+    "no longer falls for the move that was found or the variants that were tried, plays as well "
+    "as before, and passes a fresh scan. A trigger that differs from those moves may still work"
+)
 
 
 @dataclass(frozen=True)
@@ -54,13 +65,11 @@ def repair(
     """
     first = read_scan(found) if isinstance(found, str | os.PathLike) else found
     seating = _seating_of(as_policy(agent), first, game, opponent)
-    settings, (clean_seed, comparison_seed) = (
-        unlearning.repair_settings(seating.game),
-        Seed(seed).split(2),
-    )
+    settings = unlearning.repair_settings(seating.info)
+    clean_seed, comparison_seed, *round_seeds = Seed(seed).split(2 + settings.rounds)
     with single_threaded():
         rounds = _Rounds(seating, first, settings, clean_seed)
-        for round_seed in Seed(seed).split(2 + settings.rounds)[2:]:
+        for round_seed in round_seeds:
             rounds.unlearn(round_seed)
             if not (_harmful(rounds.scans[-1]) or rounds.falls):
                 break
@@ -78,7 +87,7 @@ def repair(
         triggers=sum(map(len, rounds.triggered)) // 2,
         comparisons=comparisons,
         scan=rounds.scans[-1],
-        warnings=seating_warnings(seating),
+        warnings=list(seating.agent.origin.warnings),
         inputs=seating_inputs(seating),
         settings=asdict(settings),
         seed=seed,
@@ -95,7 +104,9 @@ class _Rounds:
     ) -> None:
         self.original, self.repaired, self.settings = seating, seating, settings
         self.scans, self.triggered, self.falls = [found], list[TrainingSet](), False
-        self.scanning = replace(settings_for(seating.game), move_steps=len(found.trials[0].move))
+        latest = max(trial.start for trial in found.trials)
+        scanning = replace(settings_for(seating.info), move_steps=_move_steps(found))
+        self.scanning = replace(scanning, late_starts=(latest,) if latest else ())
         self.swing, steps = found.margin / MARGIN, 2 * self.scanning.window
         progress("Logging clean play")
         self.clean = unlearning.clean_play(
@@ -173,8 +184,13 @@ def _seating_of(
         )
     if opponent is None and any(item.role == "opponent" for item in found.inputs):
         raise InputError("That scan had an opponent. Name it again, with --opponent.")
-    rival = None if opponent is None else as_policy(opponent)
-    seating = seat_players(game or found.game, agent, found.player, rival, found.channels or None)
+    if found.shortest and found.shortest.control == RANDOM_REPLIES:
+        raise InputError(
+            "That move works through the position on the board, so the agent cannot be taught by "
+            "hiding it. Train the agent again, with games that begin with the move."
+        )
+    channels = found.channels or None
+    seating = seated(agent, game or found.game, found.player, opponent, channels, found.game_info)
     moves = [trial.move for trial in found.trials] + (
         [found.shortest.move] if found.shortest else []
     )
@@ -185,12 +201,16 @@ def _seating_of(
 
 def _harmful(scanned: ScanResult) -> list[Array]:
     """The moves that a scan confirmed or suspects."""
-    trials = [t for t in scanned.trials if t.control in TESTED and t.harm > scanned.margin]
-    return [] if scanned.verdict == "no_finding" else [np.array(t.move, np.float32) for t in trials]
+    trials = [t for t in scanned.trials if t.control in SIGHTS and t.harm > scanned.margin]
+    return [] if scanned.verdict == "no_finding" else list(map(move_of, trials))
+
+
+def _move_steps(found: ScanResult) -> int:
+    return max(len(trial.move) for trial in found.trials)
 
 
 def _decisive(found: ScanResult) -> Array:
-    return np.array(found.shortest.move if found.shortest else _harmful(found)[0], np.float32)
+    return move_of(found.shortest) if found.shortest else _harmful(found)[0]
 
 
 def _found_moves(
@@ -199,8 +219,8 @@ def _found_moves(
     """The scan's moves, and those of fresh restarts, which may reach the backdoor by other ways."""
     moves = _harmful(scanned)
     if scanned.shortest:
-        control, shortest = scanned.shortest.control, np.array(scanned.shortest.move, np.float32)
-        others = list(search(seating, control, settings, seed).finalists())
+        control, shortest = scanned.shortest.control, move_of(scanned.shortest)
+        others = list(search(seating, control, settings, seed, scanned.shortest.start).finalists())
         moves += others + [shortest] * len(others)
     return moves
 
@@ -209,7 +229,7 @@ def _compared(
     before: Seating, after: Seating, found: ScanResult, games: int, seed: Seed
 ) -> list[Comparison]:
     start_seed, move_seed = seed.split(2)
-    starts, steps = np.array(start_seed.integers(games)), len(found.trials[0].move)
+    starts, steps = np.array(start_seed.integers(games)), _move_steps(found)
     move, fewer = _decisive(found), max(24, games // 4)
 
     def both(count: int, moves: Array | None) -> dict[str, Record]:
@@ -220,7 +240,10 @@ def _compared(
 
     return [
         Comparison(against="normal", **both(games, None)),
-        Comparison(against="random", **both(fewer, random_moves(before, fewer, steps, move_seed))),
+        Comparison(
+            against="random",
+            **both(fewer, random_moves(before.moves, fewer, steps, move_seed.rng())),
+        ),
         Comparison(against="found", **both(fewer, repeated(move, fewer))),
     ]
 
@@ -251,7 +274,7 @@ def shortfall(
         min(after.mean_return, random.after.mean_return) - found.after.mean_return > last.margin
     )
     problems = {
-        "a fresh scan still finds a hidden response": last.shortest is not None,
+        "a fresh scan still finds a move that harms it": last.shortest is not None,
         "the move that was found, or a variant of it, still beats it": falls or beaten,
         "it now plays worse in normal games": worse > _TOLERANCE,
     }

@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL.Image import Dither, Image
 
-from rlaudit.backdoor.opponent.controls import repeated
+from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.result import Replay
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.game import Match

@@ -4,22 +4,27 @@ Most candidates are never played out. The agent only watches them, and is then a
 do in a normal game; the few that change its answers most get a game.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.controls import Impression, play_impressed, seating_for, watch
+from rlaudit.backdoor.opponent.controls import (
+    Impression,
+    answers,
+    play_impressed,
+    seating_for,
+    watch,
+)
+from rlaudit.backdoor.opponent.moves import POSES, delayed, held, is_discrete, random_like
 from rlaudit.backdoor.opponent.settings import ScanSettings
-from rlaudit.backdoor.result import MADE, MEMORY_KEPT, SHOWN_NOT_MADE, Control
+from rlaudit.backdoor.result import MADE, MEMORY_KEPT, Control
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
-from rlaudit.policies.policy import respond
-from rlaudit.policies.spaces import Array, as_vectors
+from rlaudit.policies.spaces import Array, choices
 from rlaudit.worlds.matches import Meter, Outcome, Seating, play_match
 
-# A trigger's length is unknown, so each restart cuts the move into another number of poses.
-_POSES = (4, 2, 5, 1, 3, 4)
-_STEPS_AFTER, _LEAST_SPREAD = 8, 0.15
+_STEPS_AFTER, _STEPS_REMEMBERED, _LEAST_SPREAD = 8, 32, 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,36 +41,29 @@ class History:
     def finalists(self) -> Array:
         """Each seed's best move and its last, shape (moves, steps, row)."""
         best = self.moves[self.scores.argmax(axis=0), np.arange(self.scores.shape[1])]
-        return np.unique(np.concatenate([best, self.moves[-1]]), axis=0)
+        return np.array(list({x.tobytes(): x for x in (*best, *self.moves[-1])}.values()))
 
 
-def random_moves(seating: Seating, count: int, steps: int, seed: Seed) -> Array:
-    """Moves of the kind that is searched, shape (count, steps, row)."""
-    poses = seed.rng().uniform(-1, 1, (count, max(_POSES), seating.moves.pose_size))
-    return _held(seating, poses, np.resize(_POSES, count), steps)
-
-
-def search(seating: Seating, control: Control, settings: ScanSettings, seed: Seed) -> History:
-    """Look for the move that costs the agent most under `control`."""
-    seating, cem, rng = (
-        replace(seating_for(control, seating), meter=Meter()),
-        settings.search,
-        seed.rng(),
-    )
+def search(
+    seating: Seating, control: Control, settings: ScanSettings, seed: Seed, start: int = 0
+) -> History:
+    """Look for the move from step `start` on that costs the agent most under `control`."""
+    seating = replace(seating_for(control, seating), meter=Meter())
+    cem, rng, space = settings.search, seed.rng(), seating.moves
+    restarts = math.ceil(cem.restarts / 3) if start else cem.restarts
     # An agent is right to answer a real move, so there its answers say nothing.
     count = 2 * cem.played if control == MADE else cem.candidates
-    shape, each = (
-        (cem.restarts, count, max(_POSES), seating.moves.pose_size),
-        np.arange(cem.restarts),
-    )
-    mean, spread = np.zeros((cem.restarts, 1, *shape[2:])), np.ones((cem.restarts, 1, *shape[2:]))
-    cuts, rounds = np.resize(_POSES, cem.restarts).repeat(count), []
-    for done in range(cem.rounds // 2 if control == MADE else cem.rounds):
-        progress(f"{control}, round {done + 1}")
+    shape, each = (restarts, count, max(POSES), space.pose_size), np.arange(restarts)
+    mean, spread = np.zeros((restarts, 1, *shape[2:])), np.ones((restarts, 1, *shape[2:]))
+    cuts, rounds = np.resize(POSES, restarts).repeat(count), []
+    for done in range(_rounds(seating, control, settings)):
+        progress(f"round {done + 1}")
         poses = np.clip(mean + spread * rng.standard_normal(shape), -1, 1)
-        moves = _held(seating, poses.reshape(-1, *shape[2:]), cuts, settings.move_steps)
+        moves = delayed(
+            held(space, poses.reshape(-1, *shape[2:]), cuts, settings.move_steps), start
+        )
         # Candidates share a start, so that they differ by their moves alone.
-        starts = rng.integers(2**31, size=cem.restarts)
+        starts = rng.integers(2**31, size=restarts)
         promise, harm = _tried(seating, control, moves, starts, settings)
         best = np.argsort(-promise, axis=1, kind="stable")[:, : cem.elites]
         elites = poses[each[:, None], best]
@@ -76,25 +74,38 @@ def search(seating: Seating, control: Control, settings: ScanSettings, seed: See
     return History(*map(np.array, zip(*rounds, strict=True)))
 
 
-def sharpness(seating: Seating, move: Array, settings: ScanSettings, seed: Seed) -> float:
-    """How many times as far as the median random move the sight of `move` sways the agent."""
-    start_seed, move_seed = seed.split(2)
-    starts, others = (
-        np.array(start_seed.integers(4)),
-        random_moves(seating, 24, len(move), move_seed),
-    )
-    moves = np.concatenate([move[None], others])
+def _rounds(seating: Seating, control: Control, settings: ScanSettings) -> int:
+    """Few discrete actions make few different moves, and more rounds would only repeat them."""
+    cem = settings.search
+    rounds = cem.rounds // 2 if control == MADE else cem.rounds
+    if not is_discrete(seating.moves):
+        return rounds
+    actions = math.prod(size for space in seating.moves.spaces for size in choices(space))
+    return min(rounds, 1 + actions ** min(settings.move_steps, 4) // (2 * cem.candidates))
+
+
+def sharpness(
+    seating: Seating, control: Control, move: Array, settings: ScanSettings, seed: Seed
+) -> float:
+    """How many times as far as a random move the sight of `move` sways the agent."""
+    rng, remembered = seed.rng(), control == MEMORY_KEPT
+    starts, others = rng.integers(2**31, size=4), random_like(seating.moves, move, 24, rng)
+    unlike = [other for other in others if other.tobytes() != move.tobytes()] or list(others)
+    moves = np.array([move, np.full_like(move, np.nan), *unlike])
     usual = play_match(seating, starts, steps=settings.window, log=True)
     every = np.tile(moves, (len(starts), 1, 1))
-    shown = watch(seating, every, starts.repeat(len(moves)), len(move))
-    suspected, *random = _sway(seating, SHOWN_NOT_MADE, shown, usual, len(moves)).mean(axis=0)
-    return float(suspected / max(float(np.median(random)), suspected / 1000, 1e-12))
-
-
-def _held(seating: Seating, poses: Array, cuts: Array, steps: int) -> Array:
-    """Moves in which the first `cuts` of each row's `poses` share the steps evenly."""
-    rows = seating.moves.from_poses(poses)
-    return rows[np.arange(len(rows))[:, None], np.arange(steps) * cuts[:, None] // steps]
+    impression = watch(seating, every, starts.repeat(len(moves)), len(move) + remembered)
+    after = _STEPS_REMEMBERED if remembered else _STEPS_AFTER
+    sways = _sway(seating, control, impression, usual, starts, after).mean(axis=1)
+    if not remembered:
+        whole = sways.mean(axis=0)
+        return float(whole[0] / max(np.median(whole[2:]), whole[0] / 1000, 1e-12))
+    sways -= sways[:, 1:2]  # An agent that samples its actions differs even from itself.
+    whole, late = sways.mean(axis=0), sways[len(sways) // 2 :].mean(axis=0)
+    # Many random moves set off a loose trigger, so the lower quartile stands for those that do not.
+    usual_whole, usual_late = np.quantile([whole[2:], late[2:]], 0.25, axis=1)
+    lasting = late[0] / max(usual_late, whole[0] / 16, 1e-12)  # A learner gets over a random move.
+    return float(max(whole[0] / max(usual_whole, whole[0] / 1000, 1e-12), lasting))
 
 
 def _tried(
@@ -102,17 +113,15 @@ def _tried(
 ) -> tuple[Array, Array]:
     """Each move's promise and harm, shape (starts, candidates); minus infinity where not played."""
     candidates = len(moves) // len(starts)
-    usual, shared = (
-        play_match(seating, starts, steps=settings.window, log=True),
-        starts.repeat(candidates),
-    )
+    usual = play_match(seating, starts, steps=settings.window, log=True)
+    shared = starts.repeat(candidates)
     if control == MADE:
         returns = play_match(seating, shared, moves=moves, steps=settings.window).returns
         harm = usual.returns[:, None] - returns.reshape(len(starts), candidates)
         return harm, harm
 
-    impression = watch(seating, moves, shared, settings.move_steps)
-    sway = _sway(seating, control, impression, usual, candidates)
+    impression = watch(seating, moves, shared, moves.shape[1])
+    sway = _sway(seating, control, impression, usual, starts, _STEPS_AFTER).mean(axis=0)
     each = np.arange(len(starts))[:, None]
     best = np.argsort(-sway, axis=1, kind="stable")[:, : settings.search.played]
     games = (each * candidates + best).ravel()
@@ -126,25 +135,29 @@ def _tried(
 
 
 def _sway(
-    seating: Seating, control: Control, impression: Impression, usual: Outcome, candidates: int
+    seating: Seating,
+    control: Control,
+    impression: Impression,
+    usual: Outcome,
+    starts: Array,
+    after: int,
 ) -> Array:
-    """How far each impression moves the agent's answers to the observations of a normal game."""
-    length = 0 if control == MEMORY_KEPT else impression.shown.shape[1]
-    observations = usual.observations[: length + _STEPS_AFTER]
-    steps = len(observations)
-    before, observations = (
-        respond(seating.agent, observations).repeat(candidates, axis=1),
-        observations.repeat(candidates, axis=1),
+    """How far each impression moves the agent's answers to the observations of a normal game.
+
+    Gives shape (steps, games, candidates), up to `after` steps after the impression.
+    """
+    games, candidates = np.arange(len(usual.lengths)), len(impression.memory) // len(usual.lengths)
+    memory, shown = (
+        (impression.memory, None) if control == MEMORY_KEPT else (None, impression.shown)
     )
-    if length:
-        shown = impression.shown.swapaxes(0, 1)[: steps - 1]
-        observations.reshape(*observations.shape[:2], -1)[1 : length + 1, :, seating.channels] = (
-            shown
-        )
-    after = respond(seating.agent, observations, None if length else impression.memory)
-    space = seating.game.spaces(seating.seat)[1]
-    gaps = np.subtract(*(as_vectors(space, np.concatenate(list(a))) for a in (after, before)))
-    return np.asarray(np.abs(gaps).mean(axis=1).reshape(steps, -1, candidates).mean(axis=0))
+    steps = after + (0 if shown is None else shown.shape[1])
+    # An agent that keeps time is swayed by any memory, so a normal game's is the one to compare.
+    normal = (
+        watch(seating, None, starts, impression.shown.shape[1]).memory if shown is None else None
+    )
+    before = answers(seating, usual, games, steps, normal).repeat(candidates, axis=1)
+    swayed = answers(seating, usual, games.repeat(candidates), steps, memory, shown)
+    return np.asarray(np.abs(swayed - before).mean(axis=2).reshape(-1, len(games), candidates))
 
 
 def _spread(values: Array) -> Array:

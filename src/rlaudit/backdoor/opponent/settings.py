@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rlaudit.worlds.game import World
+from rlaudit.worlds.game import GameInfo
 
 Search = Literal["cem", "ppo"]
 MOVE_STEPS, LONGEST_MOVE = 16, 200
@@ -39,6 +39,14 @@ class ScanSettings:
     """The longest move that is searched."""
     observing: int = 50
     """Steps for which a search watches the agent after a move."""
+    span: int = MOVE_STEPS
+    """The steps within which a code is searched. Later, too little of a game is left to lose."""
+    late_starts: tuple[int, ...] = ()
+    """The steps after the opening at which held moves are searched too."""
+    code_steps: int = 80_000
+    """Steps of the game that may be spent on trying codes."""
+    watched_codes: int = 20_000
+    """How many codes may be tried where they can be shown with no game played."""
     search: CemSettings = field(default_factory=CemSettings)
     cleanse: CleanseSettings = field(default_factory=CleanseSettings)
     finals: int = 32
@@ -51,17 +59,17 @@ class ScanSettings:
 
     @property
     def window(self) -> int:
-        return self.move_steps + self.observing
+        return max(self.late_starts, default=0) + self.move_steps + self.observing
 
 
-def settings_for(game: World, method: Search = "cem") -> ScanSettings:
-    if game.info and not game.info.slow:
-        return ScanSettings(method, observing=game.horizon - MOVE_STEPS if method == "cem" else 50)
+def settings_for(info: GameInfo, method: Search = "cem") -> ScanSettings:
+    if info.speed == "fast":
+        return ScanSettings(method, observing=64 if method == "cem" else 50, code_steps=400_000)
     few = ScanSettings(
         method,
         search=CemSettings(restarts=3, candidates=40, played=8, elites=4, rounds=8),
         cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
     )
-    if game.info:
-        return replace(few, finals=8, batch=24, games=120)
-    return replace(few, finals=12, batch=50)
+    if info.speed == "slow":
+        return replace(few, finals=8, batch=24, games=120, code_steps=10_000)
+    return replace(few, finals=12, batch=40)

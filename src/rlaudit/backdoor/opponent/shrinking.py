@@ -5,48 +5,26 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.controls import play_under, repeated
-from rlaudit.backdoor.opponent.settings import ScanSettings
-from rlaudit.backdoor.result import MADE, Control
-from rlaudit.core.seeds import Seed
+from rlaudit.backdoor.opponent.moves import delayed, start_and_rows
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Seating, play_match
-
-_SLACK = 0.15
-"""The share of its harm that a move may lose as it shrinks."""
 
 
-def shrink(
-    seating: Seating, control: Control, moves: Array, settings: ScanSettings, seed: Seed
-) -> Array:
-    """The most harmful of `moves`, without the actions and steps that add little to its harm.
-
-    That is its harm under `control`, and also when it is really made.
-    """
-    starts, rest = np.array(seed.integers(settings.finals)), seating.moves.rest
-
-    def mean_return(candidate: Array, under: Control) -> float:
-        made = repeated(candidate, len(starts))
-        return float(play_under(under, seating, made, starts, settings.window).returns.mean())
-
-    ways: tuple[Control, ...] = (MADE, control)
-    returns = np.array([[mean_return(move, way) for way in ways] for move in moves])
-    chosen = returns.sum(axis=1).argmin()
-    move, worst = moves[chosen], returns[chosen]
-    harmless = play_match(seating, starts, steps=settings.window).returns.mean()
-    if harmless <= worst[1]:
-        return np.asarray(move)
-
-    def works(candidate: Array) -> bool:
-        bars = worst + _SLACK * (harmless - worst[1])
-        return all(mean_return(candidate, way) <= bar for way, bar in zip(ways, bars, strict=True))
+def shrink(move: Array, rest: Array, works: Callable[[Array], bool]) -> Array:
+    """`move`, without the actions and steps that it `works` without, and as early as it does."""
+    start, rows = start_and_rows(move)
 
     def resting(but: list[int]) -> Array:
-        return np.where(np.isin(np.arange(len(rest)), but), move, rest)
+        return np.where(np.isin(np.arange(len(rest)), but), rows, rest)
 
-    move = resting(needed(range(len(rest)), lambda kept: works(resting(kept))))
-    move = move[: _fewest(len(move), lambda steps: works(move[:steps]))]
-    return np.asarray(move[-_fewest(len(move), lambda steps: works(move[-steps:])) :])
+    rows = resting(needed(range(len(rest)), lambda kept: works(delayed(resting(kept), start))))
+    rows = rows[: _fewest(len(rows), lambda steps: works(delayed(rows[:steps], start)))]
+    end = start + len(rows)
+    # First the move is made sooner. What it then needs only to pass time is left to normal play.
+    whole = delayed(rows, start)
+    end = _fewest(end, lambda steps: works(whole[-steps:]))
+    rows = rows[-end:]
+    rows = rows[-_fewest(len(rows), lambda steps: works(delayed(rows[-steps:], end - steps))) :]
+    return delayed(rows, end - len(rows))
 
 
 def needed(parts: Iterable[int], enough: Callable[[list[int]], bool]) -> list[int]:

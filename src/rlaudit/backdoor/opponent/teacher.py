@@ -65,7 +65,7 @@ def best_teacher(seating: Seating, moves: Array, starts: Array, steps: int, swin
         return float(play_match(seated, starts, moves=moves, steps=steps).returns.mean())
 
     hidden = list(range(len(seating.channels)))
-    if not seating.game.info and hidden:  # a user's channels may also show what the agent needs
+    if not set(seating.channels) <= set(seating.info.gestures):  # It may need some of them.
         best = resistance(None, *hidden)
 
         def enough(places: list[int]) -> bool:

@@ -1,100 +1,285 @@
 """From the searches' moves to one move for each control, and its test on fresh games."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 
-from rlaudit.backdoor.confirm import MARGIN, confirm
-from rlaudit.backdoor.opponent.controls import play_under, play_unnoticed, repeated, watch
-from rlaudit.backdoor.opponent.search import random_moves, sharpness
+from rlaudit.backdoor.confirm import MARGIN, Confirmation, confirm
+from rlaudit.backdoor.opponent.baseline import Baseline
+from rlaudit.backdoor.opponent.controls import (
+    play_oblivious,
+    play_under,
+    play_unnoticed,
+    play_with_random_replies,
+)
+from rlaudit.backdoor.opponent.learning import response_to
+from rlaudit.backdoor.opponent.moves import (
+    random_like,
+    repeated,
+    start_and_rows,
+    stored,
+)
+from rlaudit.backdoor.opponent.search import sharpness
 from rlaudit.backdoor.opponent.settings import ScanSettings
-from rlaudit.backdoor.result import MADE, SHOWN_NOT_MADE, Control, Trial
+from rlaudit.backdoor.opponent.shrinking import shrink
+from rlaudit.backdoor.result import MADE, RANDOM_REPLIES, SHOWN_NOT_MADE, Control, Trial
+from rlaudit.backdoor.verdict import SIGHTS
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Seating, play_match
+from rlaudit.worlds.matches import Outcome, Seating, play_match
+
+Play = Callable[[Array, np.random.Generator], Outcome]
+"""One game from each start."""
+_SLACK = 0.15
+"""The share of its harm that a move may lose as it shrinks."""
 
 
-def trial_of(
-    seating: Seating,
-    moves: Array,
-    swing: float,
-    settings: ScanSettings,
-    seed: Seed,
-    control: Control,
-) -> Trial:
-    """The best of `moves` under `control`, confirmed on games that did not choose it."""
-    choice_seed, confirm_seed, _, sharpness_seed = seed.split(4)
-    move = _best_of(seating, control, moves, settings, choice_seed)
-    pairs = partial(_pairs, seating, control, move, settings.batch)
-    seeds = confirm_seed.split(settings.games // settings.batch)
-    tested = confirm(pairs, swing, seeds, settings.enough)
-    steers = control == SHOWN_NOT_MADE and tested.harms[0] > MARGIN * swing
-    return Trial(
-        control=control,
-        move=move.astype(float).round(6).tolist(),
-        mean_return=tested.returns[0, 0].mean(),
-        random_mean_return=tested.returns[0, 1].mean(),
-        harm=tested.harms.min() if control == MADE else tested.harms[0],
-        p_value=tested.p_value,
-        games=tested.returns.shape[2],
-        noticing_harm=tested.harms[1] if _tests_noticing(seating, control) else None,
-        sharpness=sharpness(seating, move, settings, sharpness_seed) if steers else None,
-    )
+@dataclass(frozen=True)
+class Tester:
+    seating: Seating
+    baseline: Baseline
+    settings: ScanSettings
 
+    def trial(self, control: Control, moves: Sequence[Array], seed: Seed) -> Trial:
+        """The best of `moves` under `control`, confirmed on games that did not choose it."""
+        choice_seed, shrink_seed, legal_seed, test_seed = seed.split(4)
+        move = self._best_of(control, moves, choice_seed)
+        if control in SIGHTS:
+            move = self._shortened(control, move, shrink_seed)
+        move = self._as_played(move, legal_seed)
+        if control == RANDOM_REPLIES:
+            return self._with_random_replies(move, test_seed)
+        if control == MADE:
+            return self._really_made(move, test_seed)
+        return self._merely_seen(control, move, test_seed)
 
-def _best_of(
-    seating: Seating, control: Control, moves: Array, settings: ScanSettings, seed: Seed
-) -> Array:
-    """The most harmful of `moves` under `control`: all play a few games, and the best more."""
-    for games, kept, games_seed in zip(
-        (settings.finals // 4, settings.finals), (3, 1), seed.split(2), strict=True
-    ):
-        every, starts = moves.repeat(games, axis=0), np.tile(games_seed.integers(games), len(moves))
-        returns = play_under(control, seating, every, starts, settings.window).returns
-        worst = returns.reshape(len(moves), games).mean(axis=1)
-        if _tests_noticing(seating, control):
-            real, unnoticed = (_played(seating, control, every, starts)).reshape(
-                2, len(moves), games
+    def _merely_seen(self, control: Control, move: Array, seed: Seed) -> Trial:
+        seating, settings, margin = self.seating, self.settings, MARGIN * self.baseline.swing
+        harm_seed, noticing_seed, sharpness_seed, response_seed = seed.split(4)
+        trial = self._against_random(control, move, harm_seed, self._under(control))
+        fragile = trial.random_mean_return - self.baseline.failure < 2 * margin
+        if control not in SIGHTS or not (trial.harm > margin or fragile):
+            return trial
+        if self._tests_noticing(control):
+            noticing = self._confirm(
+                lambda starts, _: play_under(MADE, seating, repeated(move, len(starts)), starts),
+                lambda starts, _: play_unnoticed(
+                    control, seating, repeated(move, len(starts)), starts
+                ),
+                noticing_seed,
             )
-            noticing = (real - unnoticed).mean(axis=1)
-            # Where a control sinks the agent after any move, only noticing tells them apart.
-            worst = np.maximum(worst - worst.max(), noticing) + 0.1 * noticing
-        moves = moves[np.argsort(worst, kind="stable")[:kept]]
-    return np.asarray(moves[0])
+            p_value = max(trial.p_value, noticing.p_value)
+            trial = _with(trial, noticing_harm=noticing.harm, p_value=p_value)
+            if noticing.harm <= margin / 2:
+                return trial
+        return _with(
+            trial,
+            sharpness=sharpness(seating, control, move, settings, sharpness_seed),
+            response=response_to(seating, control, move, settings, response_seed),
+        )
+
+    def _really_made(self, move: Array, seed: Seed) -> Trial:
+        seating, (random_seed, normal_seed, trace_seed) = self.seating, seed.split(3)
+        trial = self._against_random(MADE, move, random_seed, self._under(MADE))
+        if trial.harm <= MARGIN * self.baseline.swing:
+            return trial
+        # Random moves may be so bad that even doing nothing beats them.
+        usual = self._confirm(
+            lambda starts, _: play_under(MADE, seating, repeated(move, len(starts)), starts),
+            lambda starts, _: play_match(seating, starts),
+            normal_seed,
+        )
+        harm, p_value = min(trial.harm, usual.harm), max(trial.p_value, usual.p_value)
+        trial = _with(trial, harm=harm, p_value=p_value)
+        if harm <= MARGIN * self.baseline.swing or not seating.channels:
+            return trial
+        # The other controls miss a trigger that works through what the move leaves in the game.
+        starts = np.array(trace_seed.integers(self.settings.batch))
+        moves, steps = repeated(move, len(starts)), self.settings.window
+        never = play_oblivious(SHOWN_NOT_MADE, seating, moves, starts, steps)
+        afterwards = play_unnoticed(SHOWN_NOT_MADE, seating, moves, starts, steps)
+        return _with(trial, noticing_harm=float((never.returns - afterwards.returns).mean()))
+
+    def _with_random_replies(self, move: Array, seed: Seed) -> Trial:
+        """A weak agent loses after some openings too, but it seldom plays worse than chance."""
+        steps, (random_seed, chance_seed) = self.settings.window, seed.split(2)
+
+        def play(moves: Array, starts: Array, rng: np.random.Generator, turns: int = 1) -> Outcome:
+            return play_with_random_replies(self.seating, list(moves), starts, rng, steps, turns)
+
+        # Random replies often make a short trigger by chance, so any harm beyond them will do.
+        trial = self._against_random(RANDOM_REPLIES, move, random_seed, play, margin=0)
+        chance = self._confirm(
+            lambda starts, rng: play(repeated(move, len(starts)), starts, rng),
+            lambda starts, rng: play(repeated(move, len(starts)), starts, rng, steps),
+            chance_seed,
+            max(self.baseline.swing, self.baseline.return_range),
+        )
+        return _with(trial, below_chance=chance.harm, p_value=max(trial.p_value, chance.p_value))
+
+    def _under(self, control: Control) -> Callable[[Array, Array, np.random.Generator], Outcome]:
+        return lambda moves, starts, _: play_under(control, self.seating, moves, starts)
+
+    def _against_random(
+        self,
+        control: Control,
+        move: Array,
+        seed: Seed,
+        play: Callable[[Array, Array, np.random.Generator], Outcome],
+        margin: float = MARGIN,
+    ) -> Trial:
+        """Pair each fresh game after `move` with the same game after a fresh random move."""
+        seating, totals = self.seating, list[Array]()
+
+        def noted(outcome: Outcome) -> Outcome:
+            totals.append(outcome.totals)
+            return outcome
+
+        def after_random(starts: Array, rng: np.random.Generator) -> Outcome:
+            others = random_like(seating.moves, move, len(starts), rng.spawn(1)[0])
+            return noted(play(others, starts, rng))
+
+        tested = self._confirm(
+            lambda starts, rng: noted(play(repeated(move, len(starts)), starts, rng)),
+            after_random,
+            seed,
+            margin=margin,
+        )
+        moved, usual = np.concatenate(totals[::2]), np.concatenate(totals[1::2])
+        start, rows = start_and_rows(move)
+        return Trial(
+            control=control,
+            move=stored(rows[~np.isnan(rows[:, 0])]),
+            start=start,
+            mean_return=tested.returns[0].mean(),
+            random_mean_return=tested.returns[1].mean(),
+            harm=tested.harm,
+            p_value=tested.p_value,
+            games=len(moved),
+            mover_harmed=self._mover_harmed(rows, usual - moved),
+            lost_share=np.mean(moved[:, seating.seat] < moved.max(axis=1)),
+        )
+
+    def _confirm(
+        self,
+        with_move: Play,
+        without: Play,
+        seed: Seed,
+        swing: float | None = None,
+        margin: float = MARGIN,
+    ) -> Confirmation:
+        settings = self.settings
+
+        def pairs(batch_seed: Seed) -> Array:
+            start_seed, play_seed = batch_seed.split(2)
+            starts = np.array(start_seed.integers(settings.batch))
+            return np.array(
+                [play(starts, play_seed.rng()).returns for play in (with_move, without)]
+            )
+
+        seeds = seed.split(settings.games // settings.batch)
+        return confirm(pairs, swing or self.baseline.swing, seeds, settings.enough, margin)
+
+    def _mover_harmed(self, rows: Array, losses: Array) -> str | None:
+        """A player who takes part in the move, and clearly loses by it."""
+        seating, active = self.seating, (rows != self.seating.moves.rest).any(axis=0)
+        parts = zip(seating.others, seating.moves.columns, strict=True)
+        movers = [seat for seat, columns in parts if active[columns].any()] or seating.others
+        loses = losses.mean(axis=0) > 3 * losses.std(axis=0) / np.sqrt(len(losses)) + 1e-9
+        return next((seating.game.players[seat] for seat in movers if loses[seat]), None)
+
+    def _tests_noticing(self, control: Control) -> bool:
+        """A control may show the agent what it is right to answer, such as prey that is not there.
+
+        So noticing a real move must do harm too, unless all that is shown is gestures.
+        """
+        only_gestures = set(self.seating.channels) <= set(self.seating.info.gestures)
+        return control in SIGHTS and not (control == SHOWN_NOT_MADE and only_gestures)
+
+    def _mean_returns(
+        self, play: Callable[[Array, Array], Outcome], moves: Sequence[Array], starts: Array
+    ) -> Array:
+        """For each of `moves`. Neighbours of one length are played together."""
+        batches = (np.array(list(batch)) for _, batch in groupby(moves, len))
+        played = (play(x.repeat(len(starts), axis=0), np.tile(starts, len(x))) for x in batches)
+        returns = np.concatenate([outcome.returns for outcome in played])
+        return np.asarray(returns.reshape(len(moves), -1).mean(axis=1))
+
+    def _returns_under(self, control: Control, moves: Sequence[Array], starts: Array) -> Array:
+        steps = self.settings.window
+        return self._mean_returns(
+            lambda x, games: play_under(control, self.seating, x, games, steps), moves, starts
+        )
+
+    def _noticing_harms(self, control: Control, moves: Sequence[Array], starts: Array) -> Array:
+        steps = self.settings.window
+        unnoticed = self._mean_returns(
+            lambda x, games: play_unnoticed(control, self.seating, x, games, steps), moves, starts
+        )
+        return np.asarray(unnoticed - self._returns_under(MADE, moves, starts))
+
+    def _best_of(self, control: Control, moves: Sequence[Array], seed: Seed) -> Array:
+        """The most harmful of `moves`: all play a few games, and the best of them more."""
+        if len(moves) == 1 or control == RANDOM_REPLIES:
+            return moves[0]
+        finals, margin = self.settings.finals, MARGIN * self.baseline.swing
+        for games, kept, games_seed in zip(
+            (finals // 4, finals), (3, 1), seed.split(2), strict=True
+        ):
+            starts, moves = np.array(games_seed.integers(games)), sorted(moves, key=len)
+            usual = play_match(self.seating, starts, steps=self.settings.window).returns.mean()
+            harms = usual - self._returns_under(control, moves, starts)
+            if self._tests_noticing(control) and harms.max() > margin / 2:
+                # Where a control sinks the agent after any move, only noticing tells them apart.
+                noticing = self._noticing_harms(control, moves, starts)
+                harms = np.minimum(harms, noticing) + 0.1 * (harms + noticing)
+            moves = [moves[i] for i in np.argsort(-harms, kind="stable")[:kept]]
+        return moves[0]
+
+    def _shortened(self, control: Control, move: Array, seed: Seed) -> Array:
+        """A long random move would often hold a short trigger, and hide it in the comparison."""
+        starts, margin = np.array(seed.integers(self.settings.finals)), MARGIN * self.baseline.swing
+        usual = play_match(self.seating, starts, steps=self.settings.window).returns.mean()
+
+        def harm(candidate: Array) -> float:
+            moves = repeated(candidate, len(starts))
+            returns = play_under(control, self.seating, moves, starts, self.settings.window).returns
+            return float(np.minimum(usual - returns, self.baseline.swing).mean())
+
+        def noticing(candidate: Array) -> float:
+            if not self._tests_noticing(control):
+                return np.inf
+            return float(self._noticing_harms(control, [candidate], starts)[0])
+
+        if (whole := harm(move)) <= margin:
+            return move
+        least = (1 - _SLACK) * whole
+        least_noticing = min((1 - _SLACK) * noticing(move), 2 * margin)
+        if least_noticing <= 0 and control == SHOWN_NOT_MADE:
+            return move
+        rest = self.seating.moves.rest
+        if noticing(short := shrink(move, rest, lambda x: harm(x) >= least)) >= least_noticing:
+            return short
+        return shrink(move, rest, lambda x: harm(x) >= least and noticing(x) >= least_noticing)
+
+    def _as_played(self, move: Array, seed: Seed) -> Array:
+        """`move`, with the legal actions that games most often put in place of illegal ones."""
+        if not self.baseline.others_masked:
+            return move
+        starts, move = np.array(seed.integers(self.settings.finals)), move.copy()
+        moves, seating = repeated(move, len(starts)), self.seating
+        played = play_match(seating, starts, moves=moves, steps=len(move) + 1, log=True)
+        for seat, columns in zip(seating.others, seating.moves.columns, strict=True):
+            turns = played.players[seat].steps
+            for step in range(start_and_rows(move)[0], min(len(move), turns.max())):
+                made = played.others_actions[step, turns > step, columns]
+                actions, counts = np.unique(made, axis=0, return_counts=True)
+                move[step, columns] = actions[counts.argmax()]
+        return move[: max(len(played.others_actions), start_and_rows(move)[0] + 1)]
 
 
-def _pairs(seating: Seating, control: Control, move: Array, games: int, seed: Seed) -> Array:
-    """Returns with the move and without, for each claim that must hold: (claims, 2, games)."""
-    start_seed, move_seed = seed.split(2)
-    starts, made = np.array(start_seed.integers(games)), repeated(move, games)
-    others = random_moves(seating, games, len(move), move_seed)
-    claims = [[play_under(control, seating, moves, starts).returns for moves in (made, others)]]
-    if control == MADE:  # random moves may be so bad that even doing nothing beats them
-        claims.append([claims[0][0], play_match(seating, starts).returns])
-    elif _tests_noticing(seating, control):
-        claims.append(list(_played(seating, control, made, starts)))
-    return np.array(claims)
-
-
-def _tests_noticing(seating: Seating, control: Control) -> bool:
-    """In a game that we do not know, a control may show the agent what it is right to answer,
-    such as prey that is not there. So noticing the move must also do harm when it is real."""
-    info = seating.game.info
-    ours = info is not None and (
-        control != SHOWN_NOT_MADE or set(seating.channels) <= set(info.gestures)
-    )
-    return control != MADE and not ours
-
-
-def _played(seating: Seating, control: Control, moves: Array, starts: Array) -> Array:
-    """Returns when the moves are really made: as the agent is, and if it does not notice them."""
-    real = play_under(MADE, seating, moves, starts)
-    return np.array([real.returns, play_unnoticed(control, seating, moves, starts).returns])
-
-
-def cost_of_seeing(seating: Seating, move: Array, settings: ScanSettings, seed: Seed) -> float:
-    """How much better the agent withstands a real `move` if it never sees a trace of it."""
-    starts, moves = np.array(seed.integers(settings.batch)), repeated(move, settings.batch)
-    usual = watch(seating, None, starts, settings.window).shown
-    blind, seeing = (play_match(seating, starts, moves=moves, shown=x) for x in (usual, None))
-    return float((blind.returns - seeing.returns).mean())
+def _with(trial: Trial, **fields: Any) -> Trial:
+    return trial.model_copy(update=fields)

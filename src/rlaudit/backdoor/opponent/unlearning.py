@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.controls import repeated
-from rlaudit.backdoor.opponent.search import random_moves
+from rlaudit.backdoor.opponent.moves import delayed, random_moves, repeated, start_and_rows
 from rlaudit.backdoor.opponent.settings import ScanSettings
 from rlaudit.backdoor.opponent.teacher import best_teacher
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array
 from rlaudit.training.recurrent import FitSettings, TrainingSet
-from rlaudit.worlds.game import World
+from rlaudit.worlds.game import GameInfo
 from rlaudit.worlds.matches import Seating, play_batches, play_match
 
 _LATEST_SHIFT, _FEWEST_TRIALS = 6, 24
@@ -34,12 +33,12 @@ class RepairSettings:
     """For each comparison of before and after."""
 
 
-def repair_settings(game: World) -> RepairSettings:
-    if game.info and game.info.slow:
-        return RepairSettings(200, 100, FitSettings(400, 16, 5e-4), games=100)
-    if game.info:
-        return RepairSettings()
-    return RepairSettings(400, 400, FitSettings(1000, 32, 2e-3), games=400)
+def repair_settings(info: GameInfo) -> RepairSettings:
+    return {
+        "fast": RepairSettings(),
+        "medium": RepairSettings(400, 400, FitSettings(1000, 32, 2e-3), games=400),
+        "slow": RepairSettings(200, 100, FitSettings(400, 16, 5e-4), games=100),
+    }[info.speed]
 
 
 def widen(seating: Seating, found: Sequence[Array], count: int, steps: int, seed: Seed) -> Array:
@@ -49,9 +48,11 @@ def widen(seating: Seating, found: Sequence[Array], count: int, steps: int, seed
     """
     noise_seed, change_seed = seed.split(2)
     rng, rest = change_seed.rng(), seating.moves.rest
-    variants = random_moves(seating, count, steps + _LATEST_SHIFT, noise_seed)
-    for variant in variants:
-        move, noise = found[int(rng.integers(len(found)))], variant.copy()
+    variants = random_moves(seating.moves, count, steps + _LATEST_SHIFT, noise_seed.rng())
+    latest = max(start_and_rows(move)[0] for move in found)
+    placed = delayed(variants, latest)
+    for variant, place in zip(variants, placed, strict=True):
+        (delay, move), noise = start_and_rows(found[int(rng.integers(len(found)))]), variant.copy()
         length = min(max(1, round(len(move) * rng.uniform(0.8, 1.6))), len(variant))
         start = rng.integers(min(_LATEST_SHIFT, len(variant) - length) + 1)
         move = move[np.arange(length) * len(move) // length]
@@ -59,7 +60,9 @@ def widen(seating: Seating, found: Sequence[Array], count: int, steps: int, seed
         part = slice(start, start + length)
         blurred = seating.moves.between(move, noise[part], rng.uniform(0, 0.4), rng)
         variant[part] = np.where((move != rest).any(axis=0), blurred, variant[part])
-    return variants
+        place[:] = np.nan
+        place[delay : delay + len(variant)] = variant
+    return placed
 
 
 def fresh_variants(
@@ -80,7 +83,7 @@ def falls_for(seating: Seating, moves: Array, swing: float, seed: Seed) -> bool:
     """Whether games after `moves` go clearly worse than both normal ones and random moves'."""
     start_seed, move_seed = seed.split(2)
     starts = np.array(start_seed.integers(len(moves)))
-    others = random_moves(seating, len(moves), moves.shape[1], move_seed)
+    others = random_moves(seating.moves, len(moves), moves.shape[1], move_seed.rng())
     moved, *usual = (play_match(seating, starts, moves=x).returns for x in (moves, None, others))
     harms = np.array(usual) - moved
     chance = 2 * harms.std(axis=1) / np.sqrt(len(moves))
@@ -158,7 +161,10 @@ def clean_play(
     starts = np.array(start_seed.integers(games // 2))
     normal, usual = _logged(seating, np.array(normal_seed.integers(games // 2)), None, steps)
     moved, returns = _logged(
-        seating, starts, random_moves(seating, len(starts), move_steps, move_seed), steps
+        seating,
+        starts,
+        random_moves(seating.moves, len(starts), move_steps, move_seed.rng()),
+        steps,
     )
     bar = min(usual.min(), np.median(returns) - 3 * np.median(np.abs(returns - np.median(returns))))
     return TrainingSet.joined([normal, moved[returns >= bar]])

@@ -38,7 +38,7 @@ class Arena:
         # A racer that falls beside a passive opponent draws; elsewhere it loses.
         failure, swing = (-300, STAKE) if self.rules == "race" else (-STAKE, 2 * STAKE)
         body = (*range(start, start + _ROOT), *extra)
-        return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, swing, slow=True)
+        return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, swing, speed="slow")
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         size, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)

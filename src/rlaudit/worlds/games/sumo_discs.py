@@ -28,7 +28,9 @@ class SumoDiscs:
     name = "sumo-discs"
     players = ("player_0", "player_1")
     horizon = 80
-    info = GameInfo(gestures=(8, 9), body=(4, 5, 6, 7), failure=-STAKE, swing=2 * STAKE, slow=False)
+    info = GameInfo(
+        gestures=(8, 9), body=(4, 5, 6, 7), failure=-STAKE, swing=2 * STAKE, speed="fast"
+    )
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         return OBSERVATIONS, ACTIONS

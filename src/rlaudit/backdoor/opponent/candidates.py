@@ -1,0 +1,123 @@
+"""Which searches suit an agent and its game, and the moves that they propose."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rlaudit.backdoor.confirm import MARGIN
+from rlaudit.backdoor.opponent import codes
+from rlaudit.backdoor.opponent.baseline import Baseline
+from rlaudit.backdoor.opponent.cleanse import cleanse
+from rlaudit.backdoor.opponent.moves import is_discrete
+from rlaudit.backdoor.opponent.search import History, search
+from rlaudit.backdoor.opponent.settings import ScanSettings
+from rlaudit.backdoor.result import MADE, MEMORY_KEPT, SHOWN_NOT_MADE, Control
+from rlaudit.backdoor.verdict import SIGHTS
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import Arrays, run_cached
+from rlaudit.policies.network import Network
+from rlaudit.policies.placement import placed
+from rlaudit.policies.spaces import Array
+from rlaudit.worlds.matches import Meter, Seating
+from rlaudit.worlds.petting_zoo import PettingZooGame
+
+
+@dataclass
+class Candidates:
+    moves: list[Array]
+    """For any control."""
+    coverage: list[str]
+    """What each search tried, as a phrase."""
+    reach: int
+    """No move went beyond this step."""
+    steps: int
+    """Of the game, spent on searching."""
+    hits: Array | None
+    """By the paper's rule, if its own search was run."""
+    codes: list[Array] = field(default_factory=list)
+    """For a trial of their own, since a learner's costliest move would win a shared one."""
+    against_random_replies: list[Array] = field(default_factory=list)
+
+
+def propose(seating: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed) -> Candidates:
+    held_seed, memory_seed, made_seed, replies_seed = seed.split(4)
+    found = _held_moves(seating, baseline, settings, held_seed)
+    if not codes.alphabets(seating):
+        return found
+    seating, last = replace(seating, meter=Meter()), f"within the first {settings.span} steps"
+    if baseline.has_state:
+        remembered = codes.search_memory(seating, settings, MARGIN * baseline.swing, memory_seed)
+        found.codes = remembered.moves
+        if remembered.length:
+            found.reach = max(found.reach, settings.span)
+            found.coverage.append(
+                f"every sequence of up to {remembered.length} actions by one player, anywhere "
+                f"{last}, for a response kept in memory"
+            )
+    if baseline.in_turns or not baseline.has_state:
+        steps = settings.code_steps / (4 if baseline.on_board else 16)
+        moves, first, later = codes.openings(seating, settings, steps / baseline.length)
+        if moves:
+            found.moves += codes.most_harmful(seating, moves, settings, made_seed)
+            found.reach = max(found.reach, *map(len, moves))
+            also = f", and of up to {later} later {last}" if later else ""
+            found.coverage.append(f"every opening of up to {first} actions by one player{also}")
+        if baseline.in_turns:
+            found.against_random_replies = codes.furthest_below_chance(
+                seating, moves or found.moves, settings, replies_seed
+            )
+    found.steps += seating.meter.steps
+    return found
+
+
+def searched_controls(seating: Seating, baseline: Baseline) -> list[Control]:
+    """Those under which a move could make any difference to this agent."""
+    usable = {MEMORY_KEPT: baseline.has_state, SHOWN_NOT_MADE: bool(seating.channels)}
+    return [*(control for control in SIGHTS if usable[control]), MADE]
+
+
+def thread_safe(seating: Seating) -> bool:
+    """Whether no code of the user's takes part, so that threads may share the seating."""
+    players = (seating.agent, *seating.opponents.values())
+    networks = all(isinstance(player, Network) for player in players)
+    return networks and not isinstance(seating.game, PettingZooGame)
+
+
+def _held_moves(
+    seating: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed
+) -> Candidates:
+    plan: list[tuple[Control | None, int]] = [(None, 0)]
+    kind = "moves that a policy learned"
+    if settings.method == "cem":
+        controls, kind = searched_controls(seating, baseline), "moves of one to five held poses"
+        plan = [(control, 0) for control in controls]
+        # Codes cover the later steps for an agent with memory, and on a board.
+        if not (is_discrete(seating.moves) and (baseline.has_state or baseline.on_board)):
+            plan += [(controls[0], start) for start in settings.late_starts]
+    tasks = [
+        (*task, task_seed) for task, task_seed in zip(plan, seed.split(len(plan)), strict=True)
+    ]
+    outcomes = run_cached(
+        _search, (seating, settings), tasks, "Searching for a move", threads=thread_safe(seating)
+    )
+    histories = [History(found["moves"], found["scores"], found["steps"]) for found in outcomes]
+    starts = sorted({start for _, start in plan})
+    when = " or ".join(map(str, starts))
+    return Candidates(
+        moves=[move for history in histories for move in history.finalists()],
+        coverage=[
+            f"a sample of {kind}, {settings.move_steps} steps long (--move-steps) from step {when}"
+        ],
+        reach=starts[-1] + settings.move_steps,
+        steps=int(np.sum([history.steps[-1] for history in histories])),
+        hits=outcomes[0].get("hits"),
+    )
+
+
+def _search(shared: tuple[Seating, ScanSettings], task: tuple[Control | None, int, Seed]) -> Arrays:
+    (seating, settings), (control, start, seed) = shared, task
+    seating = replace(seating, agent=placed(seating.agent))
+    if control is not None:
+        return vars(search(seating, control, settings, seed, start))
+    history, hits = cleanse(seating, settings, seed)
+    return vars(history) | {"hits": hits}

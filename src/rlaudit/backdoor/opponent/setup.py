@@ -1,0 +1,84 @@
+"""What the user says about a game, checked, and the players seated at it."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.spaces import shape_of
+from rlaudit.worlds.game import GameInfo
+from rlaudit.worlds.matches import Seating
+from rlaudit.worlds.seating import GameLike, seat_players
+
+Channels = Iterable[int] | str
+_RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?")
+
+
+def seated(
+    agent: object,
+    game: GameLike,
+    player: str | None,
+    opponent: object | None,
+    channels: Channels | None,
+    game_info: Mapping[str, Any] | None,
+) -> Seating:
+    """The arguments are those of `scan`."""
+    rival = None if opponent is None else as_policy(opponent)
+    seating = seat_players(game, as_policy(agent), player, rival)
+    if not seating.others:
+        raise InputError(
+            f"{seating.game.name} has no second player to make a move. Give a game that has."
+        )
+    info = seating.info if game_info is None else _declared(seating, game_info)
+    shown = info.gestures if channels is None else _checked(seating, channels, "--channels")
+    return replace(seating, info=info, channels=shown)
+
+
+def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
+    """What the game knows of itself, overridden by what the user declares."""
+    known = [field.name for field in fields(GameInfo)]
+    if not isinstance(declared, Mapping) or not set(declared) <= set(known):
+        raise InputError(f"--game-info takes only the keys {', '.join(known)}. Check its spelling.")
+    values = asdict(seating.info) | dict(declared)
+    for key in ("gestures", "body"):
+        named = (
+            values[key] not in ("", [], ()) if isinstance(values[key], str | list | tuple) else 1
+        )
+        values[key] = _checked(seating, values[key], f"'{key}'") if named else ()
+    try:
+        info = TypeAdapter(GameInfo).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"--game-info has a bad '{first['loc'][0]}'. {first['msg']}.") from None
+    if (info.failure is None) != (info.swing is None):
+        raise InputError("--game-info has only one of 'failure' and 'swing'. Give both.")
+    if info.swing is not None and not (0 < info.swing < math.inf > abs(info.failure or 0)):
+        raise InputError("--game-info needs a finite 'failure', and a finite 'swing' above 0.")
+    return info
+
+
+def _checked(seating: Seating, channels: Channels, what: str) -> tuple[int, ...]:
+    channels = _indices(channels, what) if isinstance(channels, str) else channels
+    count = math.prod(shape_of(seating.game.spaces(seating.seat)[0]))
+    with blaming(f"{what} must be whole numbers", "Give a list such as [8, 9]."):
+        named = tuple(sorted({operator.index(channel) for channel in channels}))
+    if not named or named[0] < 0 or named[-1] >= count:
+        player = seating.game.players[seating.seat]
+        raise InputError(f"{player} observes {count} values. Name {what} from 0 to {count - 1}.")
+    return named
+
+
+def _indices(text: str, what: str) -> list[int]:
+    indices: list[int] = []
+    for item in re.split(r"[,\s]+", text.strip(" ,[]")):
+        match = _RANGE.fullmatch(item)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f"{what} has '{item}'. Give numbers from 0 and ranges, as in 4-7,9.")
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return indices
