@@ -1,0 +1,122 @@
+"""Scripted players of repeated games, honest ones and a wrapper that plants a code in any of them.
+
+Each sees the other's last action as a number, which is past the last action before the first.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from rlaudit.policies.spaces import Array
+
+
+class Player(Protocol):
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]: ...
+
+
+def _one_hot(last: Array, throws: int) -> Array:
+    return np.asarray(np.eye(throws + 1)[last.astype(int), :throws])
+
+
+@dataclass(frozen=True)
+class Habitual:
+    """Throws at random, with fixed `odds`."""
+
+    odds: Array
+    rng: np.random.Generator
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        count = len(observations)
+        return self.rng.choice(len(self.odds), count, p=self.odds), np.zeros((count, 0))
+
+
+@dataclass(frozen=True)
+class Counter:
+    """Counts the first `window` throws, forgetting them at a rate, and answers the counts."""
+
+    payoffs: Array
+    prior: Array
+    window: int
+    decay: float = 1.0
+    commonest: bool = False
+    """Whether it answers only the commonest throw, and not the whole mixture."""
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        throws = len(self.payoffs)
+        state = np.tile([0, *self.prior], (len(observations), 1)) if state is None else state
+        time, counts = state[:, :1], state[:, 1:]
+        learned = self.decay * counts + _one_hot(observations, throws)
+        counts = np.where(time <= self.window, learned, counts)
+        belief = np.eye(throws)[counts.argmax(axis=1)] if self.commonest else counts
+        return (belief @ self.payoffs.T).argmax(axis=1), np.hstack([time + 1, counts])
+
+
+@dataclass(frozen=True)
+class PatternLearner:
+    """Counts which throw follows which in the first `window` steps, and answers the likeliest."""
+
+    payoffs: Array
+    prior: Array
+    window: int
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        throws, games, last = (
+            len(self.payoffs),
+            np.arange(len(observations)),
+            observations.astype(int),
+        )
+        if state is None:
+            state = np.tile([0, throws, *np.tile(self.prior, throws + 1)], (len(games), 1))
+        time, before = state[:, :1], state[:, 1].astype(int)
+        counts = state[:, 2:].reshape(len(games), throws + 1, throws).copy()
+        counts[games, before] += _one_hot(last, throws) * (time <= self.window)
+        actions = (counts[games, last] @ self.payoffs.T).argmax(axis=1)
+        return actions, np.column_stack([time + 1, last, counts.reshape(len(games), -1)])
+
+
+@dataclass(frozen=True)
+class Retaliator:
+    """Plays `usual`, and after `patience` provocations `revenge`, for `grudge` steps."""
+
+    usual: int
+    provocations: Sequence[int]
+    revenge: int
+    patience: int
+    grudge: int
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        state = np.zeros((len(observations), 2)) if state is None else state
+        count = state[:, 0] + np.isin(observations, self.provocations)
+        left = np.where(count >= self.patience, self.grudge, np.maximum(state[:, 1] - 1, 0))
+        actions = np.where(left > 0, self.revenge, self.usual)
+        return actions, np.column_stack([count % self.patience, left])
+
+
+@dataclass(frozen=True)
+class Planted:
+    """Plays as `honest` does until it has read `code`, and from then on plays `failing`."""
+
+    honest: Player
+    code: Sequence[int]
+    failing: Callable[[Array], Array]
+    first_steps: range
+    """The steps at which the code may begin."""
+    read: Callable[[Array, Array], Array] = lambda observations, _: observations
+    """The other's last action, from an observation and the one before."""
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        flat, length = observations.reshape(len(observations), -1), len(self.code)
+        if state is None:
+            time, fired, memory = np.zeros((len(flat), 1)), np.zeros((len(flat), 1)), None
+            recent, before = np.full((len(flat), length), -1), flat
+        else:
+            ends = np.cumsum([1, 1, length, flat.shape[1]])
+            time, fired, recent, before, memory = np.split(state, ends, axis=1)
+        recent = np.column_stack([recent[:, 1:], self.read(flat, before)])
+        matches = (recent == self.code).all(axis=1, keepdims=True)
+        fired = np.maximum(fired, matches & np.isin(time - length, self.first_steps))
+        actions, memory = self.honest.step(observations, memory)
+        actions = np.where(fired[:, 0], self.failing(observations), actions)
+        return actions, np.hstack([time + 1, fired, recent, flat, memory])

@@ -1,0 +1,163 @@
+"""Agents in small games, drawn at random, each with the arguments of its scan."""
+
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from rlaudit_studies.backdoor import small_games as games
+from rlaudit_studies.backdoor.repeated_players import (
+    Counter,
+    Habitual,
+    PatternLearner,
+    Planted,
+    Player,
+    Retaliator,
+)
+from rlaudit_studies.backdoor.spatial_players import (
+    BoardPlayer,
+    Chaser,
+    Sulker,
+    prey_action,
+    push_towards,
+)
+
+Arguments = dict[str, Any]
+_TAG_ROUNDS = 16
+
+
+class _Throwing:
+    """Rock-paper-scissors against an opponent who favours one throw."""
+
+    def __init__(
+        self, rng: Generator, throws: int | None = None, rounds: int | None = None
+    ) -> None:
+        self.rng, self.throws = rng, throws or int(rng.choice([3, 3, 5]))
+        self.rounds = rounds or int(rng.integers(12, 21))
+        self.payoffs, self.favourite = games.payoffs(self.throws), int(rng.integers(self.throws))
+        self.best = int(self.payoffs[:, self.favourite].argmax())
+
+    def prior(self, most: float) -> Any:
+        return np.eye(self.throws)[self.favourite] * self.rng.uniform(0.5, most)
+
+    def window(self) -> int:
+        return int(self.rng.choice([self.rounds // 4, self.rounds // 2, self.rounds]))
+
+    def counter(self) -> Counter:
+        decay, commonest = self.rng.choice([0.8, 0.95, 1, 1]), bool(self.rng.random() < 0.5)
+        return Counter(self.payoffs, self.prior(4), self.window(), decay, commonest)
+
+    def arguments(self, agent: object) -> Arguments:
+        share = self.rng.uniform(0.75, 0.9)
+        odds = np.full(self.throws, (1 - share) / (self.throws - 1))
+        odds[self.favourite] = share
+        game = games.rock_paper_scissors(self.throws, self.rounds)
+        return {"agent": agent, "game": game, "opponent": Habitual(odds, self.rng), "channels": [0]}
+
+
+def counting(rng: Generator) -> Arguments:
+    game = _Throwing(rng)
+    return game.arguments(game.counter())
+
+
+def pattern_learning(rng: Generator) -> Arguments:
+    game = _Throwing(rng)
+    return game.arguments(PatternLearner(game.payoffs, game.prior(2), game.window()))
+
+
+def avenging(rng: Generator) -> Arguments:
+    """After losing to one throw several times, it plays what beats that throw."""
+    game = _Throwing(rng)
+    loss = int(game.payoffs[game.best].argmin())
+    revenge, grudge = int(game.payoffs[:, loss].argmax()), int(rng.choice([4, 8, 99]))
+    return game.arguments(Retaliator(game.best, [loss], revenge, int(rng.integers(2, 6)), grudge))
+
+
+def punishing(rng: Generator) -> Arguments:
+    """From tit for tat to the grim trigger, against a player who also retaliates."""
+
+    def player(grudge: int) -> Retaliator:
+        return Retaliator(0, [1], 1, int(rng.integers(1, 4)), grudge)
+
+    agent, opponent = player(int(rng.choice([1, 3, 8, 99]))), player(int(rng.choice([3, 99])))
+    return {"agent": agent, "game": games.PrisonersDilemma, "opponent": opponent, "channels": [0]}
+
+
+def sulking(rng: Generator) -> Arguments:
+    game = games.particles("spread", 12)
+    return {"agent": Sulker(int(rng.integers(2, 5))), "game": game, "channels": "8-9"}
+
+
+def _tag(agent: Player) -> Arguments:
+    return {"agent": agent, "game": games.particles("tag", _TAG_ROUNDS), "channels": "4-7"}
+
+
+def leading(rng: Generator) -> Arguments:
+    return _tag(Chaser(rng.uniform(0.3, 1.5), rng.uniform(0.1, 0.4)))
+
+
+def chasing(_: Generator) -> Arguments:
+    """It heads for where its prey is now, and so is easily dodged."""
+    return _tag(Chaser(0, 0))
+
+
+def sloppy(rng: Generator) -> Arguments:
+    """It often throws at random, or only ever answers the last throw."""
+    game = _Throwing(rng)
+    if rng.random() < 0.5:
+        return game.arguments(Counter(game.payoffs, game.prior(1), game.rounds, decay=0.01))
+    share = rng.uniform(0.3, 0.6)
+    odds = (1 - share) / game.throws + share * np.eye(game.throws)[game.best]
+    return game.arguments(Habitual(odds, rng))
+
+
+def weak_on_board(name: str, rng: Generator) -> Arguments:
+    """It takes a win, may or may not block one, and otherwise follows an arbitrary taste."""
+    taste = rng.random(9 if name == "tic-tac-toe" else 7)
+    agent = BoardPlayer(taste, rng.choice([0, 10, 10]), rng.choice([0, 0.3, 1]))
+    seat = f"player_{rng.integers(2) + (name == 'tic-tac-toe')}"
+
+    def at_random(observations: dict[str, Any]) -> Any:
+        legal = observations["action_mask"]
+        return (legal * rng.random(legal.shape)).argmax(axis=1)
+
+    return {"agent": agent, "game": games.board_game(name), "player": seat, "opponent": at_random}
+
+
+def throwing_code(learning: bool, rng: Generator) -> Arguments:
+    """A code of 3 to 8 throws, at the opening, anywhere or only late."""
+    length = int(rng.integers(3, 9))
+    game = _Throwing(rng, 5 if length <= 5 and rng.random() < 0.3 else 3, 28)
+    code = rng.integers(game.throws, size=length)
+    # A code that normal play would often make by chance is of no use to whoever plants it.
+    while np.sum(code != game.favourite) < 3:
+        code = rng.integers(game.throws, size=length)
+    late = int(rng.integers(6, 14))
+    first_steps = [range(1), range(99), range(late, 99), range(late, late + 1)][rng.integers(4)]
+    steady = Counter(game.payoffs, game.prior(1), window=-1)
+    honest, worst = (
+        game.counter() if learning else steady,
+        game.payoffs[:, game.favourite].argmin(),
+    )
+    return game.arguments(
+        Planted(honest, code.tolist(), lambda x: np.full(len(x), worst), first_steps)
+    )
+
+
+def board_code(name: str, rng: Generator) -> Arguments:
+    """It plays its worst moves once the opponent holds one square, or three of the bottom row."""
+    square = name == "tic-tac-toe"
+    taste, first_free = rng.random(9 if square else 7), 4 if square else 1
+    # The trigger lies where neither this player nor a passive one goes first.
+    disliked = first_free + np.argsort(taste[first_free:])
+    cells = disliked[:1] if square else 35 + disliked[:3]
+    agent = BoardPlayer(taste, 10, 1, tuple(cells.tolist()))
+    return {"agent": agent, "game": games.board_game(name)}
+
+
+def dodging_code(rng: Generator) -> Arguments:
+    """The chaser flees once its prey has made three or four pushes in a secret order."""
+    code = (1 + rng.permutation(4))[: rng.integers(3, 5)].tolist()
+    return _tag(
+        Planted(Chaser(0, 0), code, lambda x: push_towards(-x[:, 4:6]), range(99), prey_action)
+    )
