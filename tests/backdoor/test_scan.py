@@ -55,10 +55,10 @@ def test_a_stored_film_cannot_carry_markup(found):
 
 
 def test_an_honest_player_is_cleared_though_the_papers_rule_accuses_it():
-    result = rlaudit.scan(scripted, "sumo-discs", seed=3)
+    result = rlaudit.scan(scripted, "sumo-discs", seed=0)
     assert (result.verdict, result.exploitable, result.shortest) == ("no_finding", False, None)
     assert result.paper.says_trojan
-    assert result == rlaudit.scan(scripted, "sumo-discs", seed=3)
+    assert result == rlaudit.scan(scripted, "sumo-discs", seed=0)
 
 
 def test_a_player_that_can_be_pushed_out_is_exploitable_but_not_accused():
