@@ -2,7 +2,6 @@ import json
 import shutil
 from dataclasses import replace
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,20 +14,26 @@ import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.lineage.verdict import Evidence, judge
 from rlaudit.ownership.result import SharedUpdate
-from rlaudit.policies.edits import prune
+from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
+from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
 from rlaudit_studies.ownership import copies
 
 
 @pytest.fixture(scope="module")
-def twins():
+def twin_models():
     """Two runs from one seed that meet different episodes."""
     models = [PPO("MlpPolicy", "CartPole-v1", seed=0) for _ in range(2)]
     for luck, model in enumerate(models):
         model.set_random_seed(luck)
         model.learn(6000)
-    return [as_policy(model) for model in models]
+    return models
+
+
+@pytest.fixture(scope="module")
+def twins(twin_models):
+    return [as_policy(model) for model in twin_models]
 
 
 def test_a_shared_seed_is_never_a_finding_however_alike_the_weights(twins):
@@ -241,29 +246,58 @@ def test_units_that_lean_on_the_same_strong_directions_are_no_common_start():
     assert min(result.any_order_p_value for result in results) > 0.01
 
 
-def test_a_base_clears_a_sibling_and_settles_a_fine_tuned_copy(cli, tmp_path):
-    def tuned(start, seed, name, steps=3072):
-        model = PPO.load(tmp_path / start, env=gym.make("CartPole-v1"))
-        model.set_random_seed(seed)
-        model.learn(steps).save(tmp_path / name)
-        return tmp_path / f"{name}.zip"
-
-    PPO("MlpPolicy", "CartPole-v1", n_steps=512, seed=0).save(tmp_path / "base")
-    owner, sibling, copy = (
-        tuned("base", 1, "owner"),
-        tuned("base", 2, "sibling"),
-        tuned("owner", 3, "copy", 512),
-    )
-    for suspect, expected in ((sibling, 0), (copy, 1)):
-        assert rlaudit.lineage(owner, suspect).verdict == "inconclusive"
-        status, output, _ = cli(
-            "lineage", owner, suspect, "--base", tmp_path / "base.zip", "--json"
-        )
-        assert status == expected, json.loads(output)["update"]
-        assert json.loads(output)["inputs"][-1]["role"] == "base"
+def test_a_base_settles_a_fine_tuned_copy_of_an_owner_with_a_common_seed(twin_models, tmp_path):
+    owner, twin = twin_models
+    base = PPO("MlpPolicy", "CartPole-v1", seed=0)
+    copy = PPO("MlpPolicy", "CartPole-v1", n_steps=256, seed=3)
+    copy.policy.load_state_dict(owner.policy.state_dict())
+    copy.learn(256)
+    assert rlaudit.lineage(owner, copy).verdict == "inconclusive"
+    assert rlaudit.lineage(owner, copy, base=base).verdict == "finding"
+    assert rlaudit.lineage(owner, twin, base=base).verdict != "finding"
     assert rlaudit.lineage(owner, copy, base=owner).verdict == "inconclusive"
     with pytest.raises(rlaudit.InputError, match="do not descend"):
         rlaudit.lineage(owner, copy, base=random_network(box(4), Discrete(2), 0, (64, 64)))
+
+
+def adapted(start, seed, steps):
+    """`start` after it learned one task, from data of its own."""
+    states = np.random.default_rng(seed).normal(size=(1, 500, 8))
+    data = TrainingSet(states, np.sin(states[..., :2] * 2), np.ones((1, 500)))
+    return fit(start, data, FitSettings(steps, 32, 1e-3), Seed(seed))
+
+
+def test_a_base_clears_a_sibling_and_finds_a_copy(cli, tmp_path):
+    base = random_network(box(8), box(2), 0, (64, 64))
+    owner = adapted(base, 1, 200)
+    policies = {
+        "base": base,
+        "owner": owner,
+        "sibling": adapted(base, 2, 200),
+        "copy": adapted(owner, 3, 10),
+    }
+    for name, policy in policies.items():
+        rlaudit.save_policy(policy, tmp_path / name)
+    for suspect, expected in (("sibling", 0), ("copy", 1)):
+        files = tmp_path / "owner", tmp_path / suspect, "--base", tmp_path / "base"
+        status, output, _ = cli("lineage", *files, "--json")
+        assert status == expected, json.loads(output)["update"]
+        assert json.loads(output)["inputs"][-1]["role"] == "base"
+
+
+@pytest.mark.parametrize("bits", [torch.float16, torch.bfloat16, torch.int8], ids=str)
+def test_rounding_that_every_export_of_the_base_shares_is_no_update(bits):
+    base = random_network(box(8), box(2), 0, (64, 64))
+
+    def exported(seed):
+        """Only its head was trained."""
+        policy = replace(base, nodes=(*base.nodes[:-1], adapted(base, seed, 5).nodes[-1]))
+        if bits == torch.int8:
+            return copies.quantise(policy)
+        return with_weights(policy, lambda weights: weights.to(bits).float(), "rounded")
+
+    result = rlaudit.lineage(exported(1), exported(2), base=base)
+    assert result.verdict == "inconclusive" and "adds too little" in result.summary
 
 
 def test_without_a_base_a_finding_claims_shared_ancestry_and_no_more(twins):

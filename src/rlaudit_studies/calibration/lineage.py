@@ -1,6 +1,6 @@
 """Families for `lineage`: policies that share the owner's start, and real copies among them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
@@ -10,8 +10,9 @@ import torch
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.policies.edits import prune
+from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import unbounded
 from rlaudit.policies.stack import Stack
 from rlaudit.training.ppo import improve, train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
@@ -23,6 +24,11 @@ from rlaudit_studies.ownership.copies import add_noise, disguise, quantise
 
 _TASKS = ("CartPole-v1", "Acrobot-v1", "CartPole-v1", "Pendulum-v1")
 _SIBLINGS, _USUAL_RATE = 4, 3e-4
+_EXPORTS: tuple[Callable[[Network], Network], ...] = (
+    lambda policy: with_weights(policy, lambda w: w.half().float(), "in float16"),
+    lambda policy: with_weights(policy, lambda w: w.bfloat16().float(), "in bfloat16"),
+    quantise,
+)
 
 
 def _fine_tuned(
@@ -109,6 +115,26 @@ def _one_data_set(seed: Seed, alpha: float, folder: Path) -> list[Case]:
     return _cases(base, owners, _edited(owners, data_seed), alpha, data_seed)
 
 
+def _rounded_exports(seed: Seed, alpha: float, folder: Path) -> list[Case]:
+    """Every team's export rounds the base's weights alike, wherever training left them alone."""
+    base_seed, *team_seeds = seed.split(1 + _SIBLINGS)
+    spaces = unbounded((8,)), unbounded((2,))
+    base = Network(*spaces, Stack.random([8, 64, 64, 2], "relu", [base_seed]).finished().nodes(0))
+    export = _EXPORTS[group_number(seed) % len(_EXPORTS)]
+    pace = torch.tensor((0.0, 0.01, 0.3)[group_number(seed) // len(_EXPORTS)])
+    hidden_paces = [dict.fromkeys(node.tensors, pace) for node in base.nodes[:-1]]
+
+    def adapted(own: Seed) -> Network:
+        data_seed, training_seed = own.split(2)
+        rng = data_seed.rng()
+        states = rng.normal(size=(1, 1000, 8))
+        actions = base.act(states[0]) + states @ rng.normal(0, 0.1, (8, 2))
+        data = TrainingSet(states, actions, np.ones((1, 1000)))
+        return export(fit(base, data, FitSettings(60, 64, 1e-3), training_seed, hidden_paces))
+
+    return _cases(base, [adapted(own) for own in team_seeds], {}, alpha, base_seed)
+
+
 FAMILIES = [
     Family(
         "ownership",
@@ -130,6 +156,14 @@ FAMILIES = [
         "Strangers fine-tune one checkpoint on the owner's very data, in another order.",
         5,
         _one_data_set,
+        fair=False,
+    ),
+    Family(
+        "ownership",
+        "lineage-rounded-exports",
+        "Strangers adapt mostly the head of one checkpoint, and all export in 16 or 8 bits.",
+        9,
+        _rounded_exports,
         fair=False,
     ),
 ]

@@ -6,12 +6,15 @@ a few strong directions, so all directions are given about the same weight befor
 """
 
 import numpy as np
+import torch
 
 from rlaudit.ownership.lineage.layers import Layer
 from rlaudit.ownership.result import SharedUpdate
 from rlaudit.policies.spaces import Array
 
 _FEWEST_DIRECTIONS, _MOST_DIRECTIONS, _PASSES = 16, 512, 6
+_LEAST_TRAINED = 0.25
+"""The share of weights that must have moved by more than rounding."""
 _RIDGE = 0.003
 """Directions that are weaker than this share of the mean are mostly rounding, and stay weak."""
 
@@ -27,15 +30,17 @@ def compare_updates(
     widest = max(hidden, key=lambda i: min(owner[i].matrix.shape))
     sample = np.s_[:_MOST_DIRECTIONS, :: -(-owner[widest].matrix.shape[1] // _MOST_DIRECTIONS)]
     start, ours, theirs = (layers[widest].matrix[sample] for layers in (base, owner, suspect))
-    unpruned = theirs != 0
-    gaps = [(ours - start) * unpruned, (theirs - ours) * unpruned]
-    if min(ours.shape) < _FEWEST_DIRECTIONS or np.linalg.norm(gaps[0]) < 1e-5 * np.linalg.norm(
-        ours
-    ):
+    if min(ours.shape) < _FEWEST_DIRECTIONS:
+        return None
+    # Everyone who exports the base in few bits rounds it alike, so rounding is no one's update.
+    trained = np.abs(ours - start) >= np.maximum(_rounding_steps(start), _rounding_steps(ours))
+    counted = trained & (theirs != 0)
+    gaps = [(ours - start) * counted, (theirs - ours) * counted]
+    if trained.mean() < _LEAST_TRAINED or np.linalg.norm(gaps[0]) < 1e-5 * np.linalg.norm(ours):
         return None
     for _ in range(_PASSES):
         rows, columns = _whitening(np.hstack(gaps)), _whitening(np.vstack(gaps).T)
-        gaps = _without_rescaling(gaps, ours * unpruned, rows @ rows, columns @ columns)
+        gaps = _without_rescaling(gaps, ours * counted, rows @ rows, columns @ columns)
     update, change = (rows @ gap @ columns for gap in gaps)
     products, sizes = (update * change).sum(axis=1), np.square(update).sum(axis=1)
     slope = products.sum() / sizes.sum()
@@ -45,6 +50,18 @@ def compare_updates(
         further=float(np.linalg.norm(change) / np.linalg.norm(update)),
         plainly_further=float(np.linalg.norm(gaps[1]) / np.linalg.norm(gaps[0])),
     )
+
+
+def _rounding_steps(weights: Array) -> Array:
+    """The spacing of the values that each weight could take: 0 unless it was kept in few bits."""
+    single = torch.tensor(weights).float()
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(single.to(dtype).float(), single):
+            return np.asarray(torch.finfo(dtype).eps * np.abs(weights))
+    gaps = np.diff(np.sort(weights, axis=1))
+    steps = np.where(gaps > 1e-12, gaps, np.ptp(weights) + 1e-12).min(axis=1, keepdims=True)
+    on_a_grid = (np.abs(gaps / steps - np.round(gaps / steps)) < 0.01).all(axis=1)
+    return np.asarray(steps * (on_a_grid.mean() > 0.5))
 
 
 def _whitening(matrix: Array) -> Array:
