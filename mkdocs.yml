@@ -6,6 +6,19 @@ theme:
   name: mkdocs
   color_mode: auto
   highlightjs: false  # it would be fetched from another site
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false
+            separate_signature: true
+            merge_init_into_class: true
+            filters: ["!^_"]
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -25,5 +38,6 @@ nav:
       - Trajectories: trajectories.md
       - Running long work: running.md
       - Python and the command line: api.md
+      - Python reference: reference.md
       - Architecture: architecture.md
   - Benchmarks: benchmarks.md
