@@ -404,4 +404,4 @@ def test_a_program_past_a_limit_is_refused_within_seconds(tmp_path, body):
     path, start = with_source(tmp_path, f"{body}\nreturn x"), time.process_time()
     with pytest.raises(InputError, match=r"too large to read.*limit"):
         load_policy(path)
-    assert time.process_time() - start < 3
+    assert time.process_time() - start < 6

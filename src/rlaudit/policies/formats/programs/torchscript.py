@@ -79,7 +79,7 @@ def _outputs(result: Any, run: Run) -> dict[str, Tensor]:
         result = dict(zip(result.names, result, strict=True))
     if not isinstance(result, dict):
         return {str(i): tensor for i, tensor in enumerate(tensors(result))}
-    outputs = {}
+    outputs: dict[str, Tensor] = {}
     for key, value in result.items():
         found = tensors(value)
         outputs |= {f"{key}_{i}" if len(found) > 1 else str(key): x for i, x in enumerate(found)}
