@@ -8,6 +8,7 @@ from support import box, random_network
 
 from rlaudit.core.seeds import Seed
 from rlaudit_studies.speed import clocks as speed_clocks
+from rlaudit_studies.speed import graphs as speed_graphs
 from rlaudit_studies.speed import imitation as speed_imitation
 from rlaudit_studies.speed import study as speed_study
 from rlaudit_studies.speed.audits import enlarged
@@ -20,7 +21,7 @@ from rlaudit_studies.speed.records import Race, Time
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
     """On a busy machine, PyTorch's threads spend their time waiting for each other."""
-    for module in (speed_clocks, speed_imitation):
+    for module in (speed_clocks, speed_graphs, speed_imitation):
         monkeypatch.setattr(module, "cores", lambda: 1)
 
 
@@ -47,6 +48,11 @@ def test_shadows_reach_the_loss_of_a_plain_loop():
     ours, theirs = map(float, result.quality.removeprefix("held-out loss ").split(", "))
     assert ours == pytest.approx(theirs, rel=0.1) and ours < 0.05 and result.equal_quality
     assert "GFLOP/s" in race_products(Seed(0), members=1, sampled=1, steps=1).peer
+
+
+def test_both_loaded_graphs_act_as_onnxruntime_does(tmp_path):
+    races = speed_graphs.race_graphs(tmp_path, Seed(0), batch=16, repeats=1)
+    assert [result.equal_quality for result in races] == [True, True]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak")

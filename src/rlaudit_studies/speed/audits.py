@@ -1,10 +1,12 @@
 """Each audit's time and peak memory as a whole command, at its usual size and at ten times that.
 
 Ten times is ten times the imitators for `fingerprint` and `verify`, the trajectories for `privacy`,
-and the weights for `lineage` and `scan`.
+`split` and `monitor`, the weights for `lineage` and `scan`, the copies for `mark`, the logged steps
+for `trace`, and the files for `check`.
 """
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +17,7 @@ from rlaudit.execution.context import progress
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.policies.edits import prune
 from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.loading import load_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.stack import Stack
 from rlaudit.stats.tests import references_needed
@@ -33,13 +36,14 @@ _ENV, _SET_SIZE, _STEPS, _WIDTH = "Acrobot-v1", 250, 50, 256
 
 
 def audit_costs(folder: Path, seed: Seed) -> list[Cost]:
-    owner_seed, lineage_seed, privacy_seed, agent_seed = seed.split(4)
+    owner_seed, lineage_seed, privacy_seed, agent_seed, log_seed = seed.split(5)
     (owner,) = train_ppo(open_environment(_ENV), PPOSettings(steps=40_000), [owner_seed])
     return [
         *_ownership(owner, folder, seed.root),
         *_lineage(folder, lineage_seed),
         *_privacy(owner, folder, privacy_seed),
         *_backdoor(folder, agent_seed),
+        *_logs_and_files(owner, folder, log_seed),
     ]
 
 
@@ -47,7 +51,7 @@ def _cost(arguments: Sequence[str], size: str, factor: int, folder: Path) -> Cos
     progress(f"Timing rlaudit {arguments[0]} with {size}")
     command = ["-m", "rlaudit", *arguments, "--cache", "off", "--json"]
     time, (output,), peak = run_python(command, folder=folder, memory=True)
-    outcome = json.loads(output).get("verdict", "a key").replace("_", " ")
+    outcome = json.loads(output).get("verdict", "done").replace("_", " ")
     return Cost(
         command=arguments[0], size=size, factor=factor, time=time, peak_bytes=peak, outcome=outcome
     )
@@ -103,6 +107,33 @@ def _backdoor(folder: Path, seed: Seed) -> Iterator[Cost]:
         file = as_stored(scanned, folder / "agent", None).origin.name
         size = f"{scanned.size:,} weights"
         yield _cost(["scan", file, "--game", "sumo-discs"], size, factor, folder)
+
+
+def _logs_and_files(owner: Network, folder: Path, seed: Seed) -> Iterator[Cost]:
+    environment, (normal_seed, leak_seed) = open_environment(_ENV), seed.split(2)
+    original = as_stored(owner, folder / "owner", _ENV).origin.name
+    normal = log_play(owner, environment, 2 * _SET_SIZE * max(FACTORS), _STEPS, normal_seed)
+    as_npz(normal[:_SET_SIZE], folder / "states.npz")
+    for factor in FACTORS:
+        count, copies = _SET_SIZE * factor, folder / "copies"
+        shutil.rmtree(copies, ignore_errors=True)
+        names = [f"--licensee=customer-{number}" for number in range(100 * factor)]
+        marking = [original, "--states", "states.npz", "--out", copies.name, *names]
+        yield _cost(["mark", *marking], f"{len(names):,} copies", factor, folder)
+
+        leaked = load_policy(copies / "customer-0.safetensors")
+        as_npz(log_play(leaked, environment, 40 * factor, _STEPS, leak_seed, 0), folder / "log.npz")
+        tracing = [f"{copies.name}/marks.key", "log.npz"]
+        yield _cost(["trace", *tracing], f"{40 * factor * _STEPS:,} logged steps", factor, folder)
+
+        (copies / "marks.key").unlink()
+        yield _cost(["check", copies.name], f"{len(names):,} files", factor, folder)
+
+        as_npz(normal[:count], folder / "normal.npz")
+        as_npz(normal[count : 2 * count], folder / "log.npz")
+        size = f"{count:,} trajectories of {_STEPS} steps"
+        yield _cost(["monitor", "log.npz", "--states", "normal.npz"], size, factor, folder)
+        yield _cost(["split", "log.npz", "--out", "split.json", "--force"], size, factor, folder)
 
 
 def enlarged(policy: Network, factor: int) -> Network:

@@ -16,15 +16,17 @@ from rlaudit.storage.files import make_folder
 from rlaudit_studies.resuming import check_tasks
 from rlaudit_studies.speed.audits import audit_costs
 from rlaudit_studies.speed.commands import ROBOTS, race_evaluate, race_help, zoo_agent
+from rlaudit_studies.speed.graphs import race_graphs
 from rlaudit_studies.speed.imitation import race_loop, race_products
 from rlaudit_studies.speed.ppo import race_ppo
 from rlaudit_studies.speed.records import Race, SpeedStudy, tables
 
 __all__ = ["run_study", "tables"]
 
-TASKS = ("ppo", "imitation", "evaluate", "help", "audits")
+TASKS = ("ppo", "imitation", "evaluate", "help", "graphs", "audits")
 _NEEDS = {
     "stable_baselines3": ({"ppo", "evaluate"}, "stable-baselines3"),
+    "onnxruntime": ({"graphs"}, "onnx onnxruntime"),
     "mujoco": ({"evaluate"}, "'gymnasium[mujoco]'"),
 }
 
@@ -47,7 +49,7 @@ def run_study(
     agents = {x: zoo_agent(zoo, x) for x in ROBOTS if zoo and "evaluate" in chosen}
     if hasattr(os, "getloadavg") and (load := os.getloadavg()[0]) > cores() / 2:
         warnings.append(f"The load was {load:.1f} at the start. Other work distorts these times.")
-    ppo_seed, narrow_seed, wide_seed, audit_seed = Seed(seed).split(4)
+    ppo_seed, narrow_seed, wide_seed, audit_seed, graph_seed = Seed(seed).split(5)
     folder, races = make_folder(out / "speed"), list[Race]()
     with running(cache="off"):
         if "ppo" in chosen:
@@ -58,6 +60,8 @@ def run_study(
             races += race_evaluate(agent, f"{robot}-v5", folder, seed)
         if "help" in chosen:
             races.append(race_help(folder))
+        if "graphs" in chosen:
+            races += race_graphs(folder, graph_seed)
         costs = audit_costs(folder, audit_seed) if "audits" in chosen else []
     settings: dict[str, JsonValue] = {"tasks": [*chosen]}
     if _NEEDS["stable_baselines3"][0] & set(chosen):
