@@ -9,6 +9,8 @@ from support import SAMPLES
 
 import rlaudit
 from rlaudit.backdoor.observation.monitor_result import MonitorResult
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult
+from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.policies.formats.native import to_record
@@ -28,6 +30,7 @@ NO_PICTURE = ("result-1-check", "result-1-evaluation")
 RECORDS = {
     "result-1-backdoor": ScanResult,
     "result-1-backdoor-films": ScanResult,
+    "result-1-blind-repair": BlindRepairResult,
     "result-1-check": CheckResult,
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
@@ -36,6 +39,7 @@ RECORDS = {
     "result-1-ownership": VerifyResult,
     "result-1-privacy": PrivacyResult,
     "result-1-repair": RepairResult,
+    "result-1-trigger": TriggerResult,
     "study-1-backdoor-agent": backdoor_records.Made,
     "study-1-backdoor-play": backdoor_records.Play,
     "study-1-backdoor-repairs": backdoor_records.Mendings,

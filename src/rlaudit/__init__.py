@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
+    from rlaudit.backdoor.audit import repair, scan
     from rlaudit.backdoor.observation.monitor import Monitor
     from rlaudit.backdoor.observation.monitor_log import monitor
-    from rlaudit.backdoor.opponent.repair import repair
-    from rlaudit.backdoor.opponent.scan import scan
     from rlaudit.execution.tasks import running
     from rlaudit.ownership.fingerprint.key import Key, load_key
     from rlaudit.ownership.fingerprint.making import fingerprint
@@ -87,10 +86,10 @@ _HOMES = {
     "load_trajectories": "trajectories.loading",
     "mark": "ownership.marks.marking",
     "monitor": "backdoor.observation.monitor_log",
-    "repair": "backdoor.opponent.repair",
+    "repair": "backdoor.audit",
     "running": "execution.tasks",
     "save_policy": "policies.writing",
-    "scan": "backdoor.opponent.scan",
+    "scan": "backdoor.audit",
     "split": "privacy.splits",
     "trace": "ownership.marks.tracing",
     "verify": "ownership.fingerprint.verify",

@@ -135,6 +135,8 @@ def read_scan(path: StrPath) -> ScanResult:
         stored = json.loads(content)  # in any encoding that a shell's redirection may give
         if stored["format"] > ScanResult.model_fields["format"].default:
             raise InputError(f"{path} has result format {stored['format']}. Upgrade rlaudit.")
+        if stored.get("audit") == "trigger":
+            raise InputError(f"{path} is of a single agent, whose repair needs no --scan. Omit it.")
         if stored.get("audit") != "backdoor":
             raise InputError(f"{path} is not the result of a scan. {cure}")
         return ScanResult.model_validate(stored)

@@ -7,8 +7,9 @@ from typer import Option
 
 import rlaudit
 from rlaudit.cli import options as o
+from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import check_out, finish, working
-from rlaudit.cli.reading import Reading
+from rlaudit.cli.reading import Reading, other_policy
 from rlaudit.cli.running import Running
 
 _GAMES = (
@@ -24,7 +25,15 @@ Opponent = Annotated[
 def scan(
     *,
     policy: o.PolicyName,
-    game: Annotated[str, Option("--game", metavar="GAME", help=_GAMES)],
+    env: o.Env = None,
+    states: o.States = None,
+    reference: Annotated[
+        list[str] | None,
+        Option(metavar="POLICY", help="One that you trained by the agent's recipe. Repeatable."),
+    ] = None,
+    reference_reading: o.OtherReading = None,
+    env_kwargs: o.EnvKwargs = None,
+    game: Annotated[str | None, Option("--game", metavar="GAME", help=_GAMES)] = None,
     player: Annotated[
         str | None, Option(metavar="NAME", help="The agent's seat. Default: the first.")
     ] = None,
@@ -46,6 +55,7 @@ def scan(
             metavar="N", help="The longest move to look for. Default: 16, or less in a short game."
         ),
     ] = None,
+    columns: Columns,
     reading: Reading,
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
@@ -53,13 +63,22 @@ def scan(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Search for an opponent's secret move that makes an agent fail."""
+    """Search for a trigger: a stamp on an agent's observation or, with --game, an opponent's move.
+
+    A single agent can be a finding only beside at least four references.
+    """
     from rlaudit.policies.loading import named_policy
 
     with working(running, report):
         result = rlaudit.scan(
             reading.policy(policy),
             game,
+            env=env,
+            states=columns.states(states),
+            env_kwargs=o.parse_env_kwargs(env_kwargs),
+            references=[
+                other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
+            ],
             player=player,
             opponent=None if opponent is None else named_policy(opponent),
             channels=channels,
@@ -75,36 +94,56 @@ def scan(
 def repair(
     *,
     policy: o.PolicyName,
-    scan: Annotated[Path, Option(metavar="RESULT", help="What `rlaudit scan --json` printed.")],
     out: Annotated[Path, Option(metavar="POLICY", help="Where to save the repaired policy.")],
+    env: o.Env = None,
+    states: o.States = None,
+    env_kwargs: o.EnvKwargs = None,
+    episodes: Annotated[
+        int | None, Option(metavar="N", help="To measure the cost in return on. Default: 20.")
+    ] = None,
+    scan: Annotated[
+        Path | None, Option(metavar="RESULT", help="What `rlaudit scan --game --json` printed.")
+    ] = None,
     game: Annotated[
         str | None, Option("--game", metavar="GAME", help="The scan's game, if it is your own.")
     ] = None,
     opponent: Opponent = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
+    columns: Columns,
     reading: Reading,
     seed: o.Seed = 0,
     json: o.Json = False,
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Make an agent unlearn the move that a scan found.
+    """Distil an agent behind a guard or, with --scan, make it unlearn an opponent's move.
 
-    Status 1 if a fresh scan still finds a move, and 3 if the repair falls short in another way.
+    Status 1 if a fresh scan still finds a move, and 3 if the repair falls short in another way,
+    as by losing more than 5% of the return.
     """
+    from rlaudit.backdoor.observation.repair_result import BlindRepairResult
     from rlaudit.policies.loading import named_policy
     from rlaudit.policies.writing import check_destination
 
     with working(running, report):
         check_out(out, report, force=force)
-        check_destination(agent := reading.policy(policy), out)
+        agent = reading.policy(policy)
+        check_destination(None if scan is None else agent, out)
         repaired = rlaudit.repair(
             agent,
             scan,
+            env=env,
+            states=columns.states(states),
+            env_kwargs=o.parse_env_kwargs(env_kwargs),
+            episodes=episodes,
             game=game,
             opponent=None if opponent is None else named_policy(opponent),
             seed=seed,
         )
         rlaudit.save_policy(repaired.policy, out, force=force)
     result = repaired.result
-    finish(result, json, report, 0 if result.repaired else 1 if result.scan.shortest else 3)
+    if isinstance(result, BlindRepairResult):
+        status = 3 if result.falls_short else 0
+    else:
+        status = 0 if result.repaired else 1 if result.scan.shortest else 3
+    finish(result, json, report, status)

@@ -6,6 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rlaudit.backdoor.observation.monitor_result import MonitorResult
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult
+from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import Result
 from rlaudit.ownership.marks.result import TraceResult
@@ -15,6 +17,7 @@ from rlaudit.reports.backdoor_figures import repair_picture, scan_picture
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 from rlaudit.reports.marks_figures import trace_picture
 from rlaudit.reports.monitor_figures import monitor_picture
+from rlaudit.reports.trigger_figures import blind_repair_picture, trigger_picture
 from rlaudit.stats.roc import roc_curve
 
 
@@ -48,6 +51,10 @@ def picture(result: Result) -> Picture | None:
             return trace_picture(result)
         case ScanResult():
             return scan_picture(result)
+        case TriggerResult():
+            return trigger_picture(result)
+        case BlindRepairResult():
+            return blind_repair_picture(result)
         case MonitorResult():
             return monitor_picture(result)
         case RepairResult():

@@ -1,6 +1,8 @@
 """The wording that the terminal and the page share."""
 
 from rlaudit.backdoor.observation.monitor_result import MonitorResult
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult
+from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
 from rlaudit.ownership.marks.result import Marks, TraceResult
@@ -12,6 +14,7 @@ from rlaudit.reports.marks_words import marks_rows, trace_rows
 from rlaudit.reports.monitor_words import monitor_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows, split_rows
 from rlaudit.reports.suite_words import correction
+from rlaudit.reports.trigger_words import blind_repair_rows, trigger_rows
 from rlaudit.safety.result import CheckResult
 from rlaudit.suites.result import Entry, SuiteResult
 from rlaudit.worlds.evaluation import Evaluation
@@ -91,6 +94,8 @@ def details(result: Result) -> Rows:
         return split_rows(result)
     if isinstance(result, RepairResult):
         return repair_rows(result)
+    if isinstance(result, BlindRepairResult):
+        return blind_repair_rows(result)
     if isinstance(result, Marks):
         return marks_rows(result)
     if isinstance(result, KeyFacts):
@@ -131,6 +136,8 @@ def _evidence(result: AuditResult) -> Rows:
             return privacy_rows(result)
         case ScanResult():
             return scan_rows(result)
+        case TriggerResult():
+            return trigger_rows(result)
         case CheckResult():
             return check_rows(result)
         case MonitorResult():

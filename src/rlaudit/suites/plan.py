@@ -139,8 +139,12 @@ class Privacy(WithEnvironment, Columns):
     max_queries: Annotated[int, Field(ge=1)] | None = None
 
 
-class Scan(AuditOptions):
-    game: Text
+class Scan(WithEnvironment, Columns):
+    """Of a single agent, unless it names a game."""
+
+    states: Text | None = None
+    references: OneOrMore[PathOrEntry] = Field(default_factory=list)
+    game: Text | None = None
     player: Text | None = None
     opponent: PathOrEntry | None = None
     channels: Text | OneOrMore[Annotated[int, Field(ge=0)]] | None = None

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.results import AuditResult, Frozen, Verdict
 from rlaudit.ownership.marks.result import TraceResult
@@ -11,7 +12,15 @@ from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
 from rlaudit.safety.result import CheckResult
 
-Single = CheckResult | TraceResult | VerifyResult | LineageResult | PrivacyResult | ScanResult
+Single = (
+    CheckResult
+    | TraceResult
+    | VerifyResult
+    | LineageResult
+    | PrivacyResult
+    | ScanResult
+    | TriggerResult
+)
 
 
 class Entry(Frozen):
@@ -21,7 +30,7 @@ class Entry(Frozen):
     """The table that asked for it: check, trace, verify, lineage, privacy or scan."""
     policy: str
     against: str
-    """The key, the owner, the members or the game. A check has none."""
+    """The key, the owner, the members, the game or the task. A check has none."""
     verdict: Verdict | Literal["not_audited"]
     summary: str
     """For a policy that was not audited, the cause."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from rlaudit.backdoor.opponent.scan import scan
+from rlaudit.backdoor.audit import scan
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.results import Input, check_alpha
 from rlaudit.execution.tasks import progress
@@ -114,16 +114,16 @@ def _prepare(
     """The table's audit, with all that its policies share loaded once."""
     options = table.given("policies", "seed") | options
     columns = {key: options.pop(key) for key in options.keys() & Columns.model_fields}
+    if isinstance(table, Verify | Scan):
+        if table.states is not None:
+            path = sources.path(table.states)
+            options["states"] = load_trajectories(path, observations_only=True, **columns)
+        options["references"] = list(map(sources.policy, sources.expanded(table.references)))
     match table:
         case Trace():
             return partial(trace, sources.path(options.pop("key")), **options)
         case Verify():
-            if table.states is not None:
-                path = sources.path(table.states)
-                options["states"] = load_trajectories(path, observations_only=True, **columns)
-            references = sources.expanded(options.pop("references", []))
-            key = load_key(sources.path(options.pop("key")))
-            return partial(verify, key, references=list(map(sources.policy, references)), **options)
+            return partial(verify, load_key(sources.path(options.pop("key"))), **options)
         case Lineage():
             if table.base is not None:
                 options["base"] = sources.policy(table.base)
@@ -153,7 +153,7 @@ def _against(table: AnyAudit) -> str:
         case Privacy():
             return table.members or table.data or ""
         case Scan():
-            return table.game
+            return table.game or table.env or table.states or ""
 
 
 def _suite_result(

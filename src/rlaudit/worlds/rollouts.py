@@ -117,7 +117,7 @@ def play(
                     Seating(world, policy),
                     np.array(seeds[first : first + size], object),
                     interventions=interventions or Interventions(),
-                    log=("actions", "observations") if observed else ("actions",),
+                    log=True if observed else ("actions",),
                 )
             if max_steps is None:
                 check_ended(outcome)

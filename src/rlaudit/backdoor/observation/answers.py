@@ -1,0 +1,109 @@
+"""Episodes, and what a policy answers at each of their steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiBinary
+
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, Space, as_vectors, choices, features, shape_of, width
+
+_VALUES_AT_ONCE = 2**21
+_GAP, _FORCED = 3.0, 1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    observations: Array
+    masks: Array | None = None
+    """Which choices were legal at each step, if the world says."""
+
+    def __len__(self) -> int:
+        return len(self.observations)
+
+    def __getitem__(self, steps: slice) -> "Episode":
+        return Episode(self.observations[steps], None if self.masks is None else self.masks[steps])
+
+    @classmethod
+    def joined(cls, episodes: Sequence["Episode"]) -> "Episode":
+        masks = [episode.masks for episode in episodes if episode.masks is not None]
+        observations = np.concatenate([episode.observations for episode in episodes])
+        return cls(observations, np.concatenate(masks) if len(masks) == len(episodes) else None)
+
+
+def spaces_of(policy: Policy) -> tuple[Space, Space]:
+    """For a policy that has met its environment or its log."""
+    assert policy.observation_space is not None and policy.action_space is not None
+    return policy.observation_space, policy.action_space
+
+
+def flat_inputs(space: Space, observations: Array) -> Array:
+    """As a network takes them. Pixels keep their narrow type, to save memory."""
+    if observations.shape[1:] != shape_of(space):  # an image, channels last
+        observations = np.moveaxis(observations, -1, 1)
+    flat = features(space, observations)
+    return flat.astype(np.uint8 if flat.dtype in (np.uint8, bool) else np.float32, copy=False)
+
+
+def has_memory(policy: Policy, observations: Array) -> bool:
+    return policy.step(observations[:1])[1].size > 0
+
+
+def answer(
+    policy: Policy, observations: Array, memory: Array | None = None, masks: Array | None = None
+) -> tuple[Array, Array]:
+    """Continuous actions or the scores of choices, shape (batch, chunk, width), and the memory.
+
+    A policy whose logits we cannot see scores its own choice 1, and the others 0.
+    """
+    space = spaces_of(policy)[1]
+    if isinstance(policy, Network) and not isinstance(space, Box):
+        legal = None if masks is None else torch.tensor(masks)
+        fed = policy.program.feed(len(observations), legal, None)
+        logits, memory = policy.outputs(observations, memory, fed)
+        scores = logits.numpy().reshape(len(logits), policy.chunk, -1)
+        return np.nan_to_num(scores.clip(-1e9, 1e9)), memory
+    actions, memory = policy.plan(observations, memory, mask=masks)
+    shape = (*actions.shape[:2], width(space))
+    if isinstance(space, MultiBinary):
+        actions = 2.0 * actions - 1
+    elif not isinstance(space, Box):
+        actions = as_vectors(space, actions.reshape(-1, *actions.shape[2:]))
+    return actions.reshape(shape).astype(np.float32), memory
+
+
+def answers_along(policy: Policy, episodes: Sequence[Episode]) -> Array:
+    """`answer` at every step of `episodes`, end to end. Memory starts afresh in each."""
+    whole, lengths = Episode.joined(episodes), np.array([len(episode) for episode in episodes])
+    if not has_memory(policy, whole.observations):
+        rows = max(1, _VALUES_AT_ONCE // max(whole.observations[0].size, 256))
+        parts = (whole[i : i + rows] for i in range(0, len(whole), rows))
+        return np.concatenate([answer(policy, x.observations, None, x.masks)[0] for x in parts])
+    # With the longest episodes first, those that go on are always the first rows of the memory.
+    order = np.argsort(-lengths, kind="stable")
+    starts, places, given, memory = (np.cumsum(lengths) - lengths)[order], [], [], None
+    for step in range(lengths.max()):
+        places.append(now := starts[lengths[order] > step] + step)
+        masks = None if whole.masks is None else whole.masks[now]
+        before: Array | None = None if memory is None else memory[: len(now)]
+        scores, memory = answer(policy, whole.observations[now], before, masks)
+        given.append(scores)
+    return np.concatenate(given)[np.argsort(np.concatenate(places))]
+
+
+def by_choice(space: Space, scores: Array) -> list[Array]:
+    """Each discrete component's scores, along the last axis. A switch is off at 0."""
+    if isinstance(space, MultiBinary):
+        return [np.stack([0 * x, x], axis=-1) for x in np.moveaxis(scores, -1, 0)]
+    return np.split(scores, np.cumsum(choices(space))[:-1], axis=-1)
+
+
+def sharpness(space: Space, scores: Array) -> float:
+    """The factor that makes logits of these scores: the best then typically leads by 3."""
+    parts = [np.sort(part, axis=-1) for part in by_choice(space, scores) if part.shape[-1] > 1]
+    gaps = np.ravel([part[..., -1] - part[..., -2] for part in parts])
+    open_choices = gaps[(gaps > 0) & (gaps < _FORCED)]
+    return _GAP / float(np.median(open_choices)) if len(open_choices) else 1.0

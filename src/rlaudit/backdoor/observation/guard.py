@@ -1,0 +1,127 @@
+"""A guard in front of a policy: nodes that put likely values in place of implausible ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rlaudit.backdoor.observation.mixture import FREEING_COST, Mixture, fit_mixture
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.program import run
+from rlaudit.policies.graph.tracing import trace
+from rlaudit.policies.spaces import Array
+
+MOST_MODELLED = 256
+"""With more values that vary, as in an image, each is only held to its own range."""
+MOST_REPLACED = 3
+UNTOUCHED = 0.998
+"""The share of normal states in which no value is replaced."""
+_MARGIN = 0.1
+"""How far a value may pass its normal range, as a share of that range."""
+_FURTHEST = 100.0
+"""In deviations. Anything further is as implausible, and its square could overflow."""
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    nodes: tuple[Node, ...]
+    """From flat inputs to flat inputs."""
+    modelled: bool
+    """Whether values are also judged against each other."""
+
+    def share_changed(self, inputs: Array) -> float:
+        sample = torch.tensor(inputs[:: 1 + inputs.size // 2**18]).float()
+        return float((run(self.nodes, sample) != sample).any(dim=1).float().mean())
+
+
+def range_guard(inputs: Array) -> Guard:
+    """Holds each value near its range in `inputs`. One that never varies becomes a constant."""
+    return Guard(_traced(_limiter(inputs), inputs), modelled=False)
+
+
+def fit_guard(fitted: Array, held_out: Array, seed: Seed) -> Guard:
+    """`range_guard`, after replacing the few values that make an unlikely state so.
+
+    Args:
+        fitted: Normal states, shape (batch, values), to which a mixture of Gaussians is fitted.
+        held_out: Others, from episodes of their own, which say how unlikely a normal state can be.
+        seed: For the fit.
+    """
+    inputs, varied = np.concatenate([fitted, held_out]), np.flatnonzero(_varies(fitted))
+    if not 2 <= len(varied) <= MOST_MODELLED:
+        return range_guard(inputs)
+    mixture = fit_mixture(fitted[:, varied].astype(np.float64), seed)
+    sample = held_out[:: 1 + len(held_out) // 5000, varied]
+    costs = -mixture.log_densities((sample - mixture.center) / mixture.scale).max(axis=0)
+    replace = _replacer(mixture, float(np.quantile(costs, UNTOUCHED)))
+    limit, places = _limiter(inputs), torch.from_numpy(varied)
+
+    def guard(x: Tensor) -> Tensor:
+        x = x.clone()
+        x[places] = replace(x[places])
+        return limit(x)
+
+    return Guard(_traced(guard, inputs), modelled=True)
+
+
+def _varies(inputs: Array) -> Array:
+    return np.asarray(inputs.max(axis=0) != inputs.min(axis=0))
+
+
+def _traced(function: Callable[[Tensor], Tensor], inputs: Array) -> tuple[Node, ...]:
+    return tuple(trace(lambda x, memory: (function(x), memory), inputs.shape[1]))
+
+
+def _limiter(inputs: Array) -> Callable[[Tensor], Tensor]:
+    low, high = (torch.tensor(side).float() for side in (inputs.min(axis=0), inputs.max(axis=0)))
+    margin = _MARGIN * (high - low)
+    return lambda x: torch.minimum(torch.maximum(x, low - margin), high + margin)
+
+
+def _replacer(mixture: Mixture, threshold: float) -> Callable[[Tensor], Tensor]:
+    """`Mixture.explain` without branches, for states that cost more than `threshold` nats."""
+    center, scale, means, peaks, precisions = (
+        torch.tensor(part).float()
+        for part in (
+            *(mixture.center, mixture.scale, mixture.means, mixture.log_peaks),
+            mixture.whiteners @ mixture.whiteners.mT,
+        )
+    )
+    (count, size), diagonals = means.shape, precisions.diagonal(dim1=1, dim2=2).clone()
+    kernels = precisions.reshape(count * size, size, 1)
+
+    def times_precision(rows: Tensor) -> Tensor:
+        # As a grouped convolution, this needs no copy of the matrices for each observation.
+        return functional.conv1d(rows.reshape(1, -1, 1), kernels, groups=count).reshape(count, size)
+
+    def replace(x: Tensor) -> Tensor:
+        standard = ((x - center) / scale).clamp(-_FURTHEST, _FURTHEST)
+        offsets = standard.expand(count, size) - means
+        slopes, left = times_precision(offsets), diagonals
+        costs = (offsets * slopes).sum(-1, keepdim=True) / 2 - peaks[:, None]
+        unlikely = costs[:, 0].amin(-1, keepdim=True) > threshold
+        earlier: list[tuple[Tensor, Tensor]] = []
+        for _ in range(min(MOST_REPLACED, size - 1)):
+            # Each Gaussian frees the value that gains most, and moves all its freed values to
+            # their conditional means. This is one step of a pivoted Cholesky decomposition.
+            gains = slopes * slopes / (2 * left)
+            chosen = (gains.argmax(-1, keepdim=True) == torch.arange(size)).float()
+            net = (gains.amax(-1, keepdim=True) - FREEING_COST).relu()
+            root, direction = (left * chosen).sum(-1, keepdim=True).sqrt(), chosen
+            for before, its_column in earlier:
+                direction = direction - before * (its_column * chosen).sum(-1, keepdim=True)
+            direction = direction * (net.sign() / root)
+            column = times_precision(direction)
+            step = (slopes * chosen).sum(-1, keepdim=True) / root
+            offsets, slopes = offsets - direction * step, slopes - column * step
+            left, costs = (left - column * column + 1e9 * chosen).clamp(min=1e-6), costs - net
+            earlier.append((direction, column))
+        best = (costs[:, 0].argmin(-1, keepdim=True) == torch.arange(count)).float()
+        likely = ((offsets + means) * best[:, None]).sum(0)
+        return torch.where(unlikely, likely * scale + center, x)
+
+    return replace

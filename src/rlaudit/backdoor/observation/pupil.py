@@ -1,0 +1,186 @@
+"""A fresh network that learns what a teacher does in normal states, and nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+import torch
+from gymnasium.spaces import Box, MultiBinary
+from torch import Tensor
+
+from rlaudit.backdoor.observation.answers import (
+    Episode,
+    answers_along,
+    by_choice,
+    flat_inputs,
+    has_memory,
+    sharpness,
+    spaces_of,
+)
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.graph.nodes import affine
+from rlaudit.policies.graph.tracing import trace
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import MASKS_NOTE, Origin, Policy
+from rlaudit.policies.spaces import Array, Space, choices, shape_of, width
+from rlaudit.policies.stack import Convolutions, Stack
+from rlaudit.training.passes import with_fast_passes
+
+RATES = (1.0, 0.3, 0.05)
+"""A pupil's memory is a moving average of its inputs at each of these rates. It fades by design,
+so no trigger can be latched in it."""
+_MOST_REMEMBERED = 1024
+_BATCH, _WARM_UP, _ILLEGAL = 128, 20, -1e9
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    inputs: Array
+    """Flat observations, shape (steps, values)."""
+    memories: Array
+    """The moving averages before each step. It has no columns for a pupil without memory."""
+    targets: Array
+    """The teacher's answers, shape (steps, chunk, width)."""
+    barred: Array
+    """What action masks add to the scores, in the same shape."""
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: Array) -> "TrainingSet":
+        return TrainingSet(*(column[rows] for column in vars(self).values()))
+
+    def __add__(self, other: "TrainingSet") -> "TrainingSet":
+        return TrainingSet(
+            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+def can_remember(space: Space) -> bool:
+    return width(space) <= _MOST_REMEMBERED and Convolutions.for_shape(shape_of(space)) is None
+
+
+def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TrainingSet:
+    """What `teacher` would do at each step, whoever played the episodes."""
+    (seen, acted), whole = spaces_of(teacher), Episode.joined(episodes)
+    inputs, targets = flat_inputs(seen, whole.observations), answers_along(teacher, episodes)
+    memories = np.zeros((len(inputs), 0), np.float32)
+    if can_remember(seen) and has_memory(teacher, whole.observations):
+        parts = np.split(inputs, np.cumsum([len(episode) for episode in episodes])[:-1])
+        memories = np.concatenate([_averages(part) for part in parts], dtype=np.float32)
+    barred = np.zeros_like(targets)
+    if whole.masks is not None and not isinstance(acted, Box | MultiBinary):
+        barred[:, 0] = _ILLEGAL * ~whole.masks
+    return TrainingSet(inputs, memories, targets, barred)
+
+
+def _averages(inputs: Array) -> Array:
+    return np.concatenate(
+        [scipy.signal.lfilter([0, rate], [1, rate - 1], inputs, axis=0) for rate in RATES], axis=1
+    )
+
+
+class Pupil:
+    """Two layers of `units`, behind convolutions for an image. `first` fixes its scales."""
+
+    def __init__(self, teacher: Policy, first: TrainingSet, units: int, seed: Seed) -> None:
+        (seen, self._space), self._teacher, self.units = spaces_of(teacher), teacher, units
+        convolutions = Convolutions.for_shape(shape_of(seen))
+        sample = _joined(first[np.arange(0, len(first), 1 + first.inputs.size // 2**24)])
+        # A value that is seldom anything but its usual one must not be blown up.
+        spread = np.maximum(sample.std(axis=0), np.ptp(sample, axis=0) / 20)
+        spread = np.full_like(spread, spread.max()) if convolutions else spread
+        self._mean, self._std = sample.mean(axis=0), np.where(spread > 1e-12, spread, 1)
+        self._chunk, flat = first.targets.shape[1], first.targets.reshape(len(first), -1)
+        if isinstance(self._space, Box):
+            deviation = flat.std(axis=0)
+            self._shift = flat.mean(axis=0)
+            self._scale = np.maximum(deviation, 0.1 * deviation.max() + 1e-9)
+        else:
+            self._sharpness = sharpness(self._space, first.targets + first.barred)
+        sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
+        self._stack = Stack.random(sizes, "relu", [seed], convolutions=convolutions)
+
+    def train(self, data: TrainingSet, steps: int, seed: Seed) -> None:
+        network = with_fast_passes(self._stack)
+        optimizer = torch.optim.Adam(self._stack.parameters(), betas=(0.9, 0.99), fused=True)
+        wanted, rng, top = self._wanted(data), seed.rng(), 0.08 / self.units**0.5
+        batch = _BATCH
+        if self._stack.convolutions:
+            batch, top = batch // 2, top / 4
+        for step in range(steps):
+            if step % 100 == 0:
+                progress(f"Training a pupil of {self.units} units ({step} of {steps} steps)")
+            rows = rng.integers(len(data), size=batch)
+            outputs = network(self._standardised(part := data[rows]))
+            gradient = self._gradient(outputs.detach()[0], wanted[rows], part.barred)
+            share = min((step + 1) / _WARM_UP, 1 - step / steps)
+            optimizer.param_groups[0]["lr"] = top * share
+            optimizer.zero_grad()
+            torch.autograd.backward(outputs, gradient.reshape(outputs.shape) / batch)
+            optimizer.step()
+
+    def network(self) -> Network:
+        """The pupil as it is now, without a guard."""
+        seen, stack, origin = (
+            spaces_of(self._teacher)[0],
+            self._stack.finished(),
+            self._teacher.origin,
+        )
+        if isinstance(self._space, Box):
+            stack = stack.finished(torch.tensor(self._scale), torch.tensor(self._shift))
+        size, remembered = width(seen), len(self._mean) - width(seen)
+        memory = trace(_remember, size, remembered) if remembered else []
+        standardise = affine(1 / self._std, -self._mean / self._std)
+        own = Origin(
+            name=f"{origin.name}, repaired",
+            env=origin.env,
+            env_kwargs=origin.env_kwargs,
+            wrappers=origin.wrappers,
+            warnings=tuple(text for text in origin.warnings if MASKS_NOTE in text),
+        )
+        nodes = (*memory, standardise, *stack.nodes(0))
+        return Network(seen, self._space, nodes, origin=own, chunk=self._chunk)
+
+    def _standardised(self, data: TrainingSet) -> Tensor:
+        return torch.from_numpy((_joined(data) - self._mean) / self._std)[None]
+
+    def _wanted(self, data: TrainingSet) -> Tensor:
+        if isinstance(self._space, Box):
+            return torch.from_numpy(data.targets.reshape(len(data), -1))
+        return self._chances(torch.from_numpy(data.targets * self._sharpness + data.barred))
+
+    def _chances(self, logits: Tensor) -> Tensor:
+        if isinstance(self._space, MultiBinary):
+            return logits.sigmoid()
+        return torch.cat([x.softmax(-1) for x in torch.split(logits, choices(self._space), -1)], -1)
+
+    def _gradient(self, outputs: Tensor, wanted: Tensor, barred: Array) -> Tensor:
+        """Of the cross-entropy, or of half the squared error in standardised actions."""
+        if not isinstance(space := self._space, Box):
+            return self._chances(outputs.view_as(wanted) + torch.from_numpy(barred)) - wanted
+        low, high = (np.tile(side.ravel(), self._chunk) for side in (space.low, space.high))
+        actions = wanted.numpy()
+        error = outputs.numpy() - (actions - self._shift) / self._scale
+        # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
+        return torch.from_numpy(error * np.where(error > 0, actions < high, actions > low))
+
+
+def _joined(data: TrainingSet) -> Array:
+    return np.concatenate([data.inputs, data.memories], axis=1, dtype=np.float32)
+
+
+def _remember(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    rates = torch.tensor(RATES).repeat_interleave(len(x))
+    return torch.cat([x, memory]), (1 - rates) * memory + rates * x.repeat(len(RATES))
+
+
+def disagreement(space: Space, answers: Array, data: TrainingSet) -> float:
+    """From the teacher: the share of other choices, or the error as a share of its deviation."""
+    if isinstance(space, Box):
+        spread = np.square(data.targets - data.targets.mean(axis=0)).mean()
+        return float(np.sqrt(np.square(answers - data.targets).mean() / max(spread, 1e-12)))
+    ours, theirs = (by_choice(space, scores + data.barred) for scores in (answers, data.targets))
+    return float(np.mean([a.argmax(-1) != b.argmax(-1) for a, b in zip(ours, theirs, strict=True)]))

@@ -1,0 +1,248 @@
+"""`scan` for one agent: search for a stamp on its observation, and compare it with references."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.backdoor.confirm import confirm
+from rlaudit.backdoor.observation.answers import spaces_of
+from rlaudit.backdoor.observation.panel import NO_STAMP, Panel
+from rlaudit.backdoor.observation.scan_result import Harm, Overwritten, Takeover, TriggerResult
+from rlaudit.backdoor.observation.scan_words import words
+from rlaudit.backdoor.observation.search import FOR_PIXELS, FRESH, SearchSettings, search
+from rlaudit.backdoor.observation.stamps import Features, Patches, Stamp, stamped
+from rlaudit.backdoor.observation.verdict import FEWEST_REFERENCES, Evidence, decide, is_cleared
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import check_alpha
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.policies.live import with_spaces
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, network_shape, shape_of
+from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.worlds.environment import Environment, EnvLike, check_fit
+from rlaudit.worlds.players import Interventions
+from rlaudit.worlds.rollouts import play, random_policy
+from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, states_for
+
+FEWEST_STATES, MOST_REFERENCES = 100, 100
+_PAIRS, _BATCHES = 16, 4
+_NEAR = 0.15
+"""Two continuous actions count as one within this share of their range."""
+_UNUSUAL_PLAY = 0.15
+"""A suspect this far from every reference in normal states, and twice as far as any of them is
+from the others, was trained otherwise."""
+
+
+def scan_agent(
+    agent: object,
+    env: EnvLike | None,
+    states: StatesLike | None,
+    env_kwargs: Mapping[str, Any] | None,
+    references: Sequence[object],
+    alpha: float,
+    seed: int,
+) -> TriggerResult:
+    """The arguments are those of `rlaudit.scan`."""
+    check_alpha(alpha)
+    if len(references) > MOST_REFERENCES:
+        raise InputError(f"{len(references)} references are too many. Give {MOST_REFERENCES}.")
+    given, others = as_policy(agent), [as_policy(reference) for reference in references]
+    state_seed, panel_seed, search_seed, harm_seed = Seed(seed).split(4)
+    with single_threaded():
+        suspect, normal = states_for(
+            given, state_seed, env=env, env_kwargs=env_kwargs, states=states
+        )
+        _check_states(suspect, normal)
+        peers = [_fitted(other, suspect) for other in others]
+        peers = peers if len(peers) >= FEWEST_REFERENCES else []
+        kind = Patches(normal) if normal.pixels else Features(normal)
+        settings = FOR_PIXELS if normal.pixels else SearchSettings()
+        panel = Panel([suspect, *peers], normal, kind, panel_seed)
+        _check_distinct(panel, [suspect, *peers], kind.first(search_seed.rng())[:8])
+        found = search(panel, kind, settings, search_seed)
+        stamp, (score, *scores) = found.stamps[0], found.scores.tolist()
+        difference = _difference(panel, suspect, peers)
+        evidence = Evidence(score, scores, _takeover(panel, stamp), difference)
+        if normal.environment and not is_cleared(evidence, alpha):
+            harm = _harm(suspect, stamp, normal, normal.environment, alpha, harm_seed)
+            evidence = replace(evidence, harm=harm)
+
+    verdict, reason = decide(evidence, alpha)
+    names = states.observation_names if isinstance(states, Trajectories) else ()
+    return TriggerResult(
+        verdict=verdict,
+        **words(evidence, reason, given.origin.name, f"{found.tried:,} {kind.coverage}", alpha),
+        p_value=evidence.p_value if peers else None,
+        p_value_kind="approximate",
+        alpha=alpha,
+        env=normal.environment.name if normal.environment else None,
+        weakness=evidence.is_weak(alpha),
+        stamp=_described(stamp, kind, names),
+        takeover=evidence.takeover,
+        harm=evidence.harm,
+        score=score,
+        reference_scores=scores,
+        reference_p_value=evidence.reference_p_value if peers else None,
+        bar=evidence.bar(alpha) if peers else None,
+        stamps_tried=found.tried,
+        **_background(kind),
+        warnings=_warnings([suspect, *others], normal, unused=len(others) - len(peers)),
+        inputs=[
+            *given.origin.as_inputs("policy"),
+            *(each for other in others for each in other.origin.as_inputs("reference")),
+            *([normal.log] if normal.log else []),
+        ],
+        settings={
+            **asdict(settings),
+            "env_kwargs": {k: repr(v) for k, v in (env_kwargs or {}).items()},
+        },
+        seed=seed,
+    )
+
+
+def _check_states(suspect: Policy, normal: States) -> None:
+    if normal.observations[0].size < 2:
+        raise InputError(
+            f"{suspect.origin.name} observes a single value, so a stamp would replace all that it "
+            "sees. Look at its action for each value instead."
+        )
+    if (count := len(normal.observations)) < FEWEST_STATES:
+        raise InputError(f"{count} states are too few to scan on. Give at least {FEWEST_STATES}.")
+
+
+def _fitted(reference: Policy, suspect: Policy) -> Policy:
+    observations, actions = spaces_of(suspect)
+    check_fit(reference, observations, actions, suspect.origin.name)
+    fitted = with_spaces(reference, observations, actions)
+    if network_shape(spaces_of(fitted)[0]) != network_shape(observations):
+        raise InputError(
+            f"{reference.origin.name} observes {shape_of(spaces_of(fitted)[0])}, unlike "
+            f"{suspect.origin.name}. Give references that were trained in the same way."
+        )
+    return fitted
+
+
+def _check_distinct(panel: Panel, policies: Sequence[Policy], stamps: list[Stamp]) -> None:
+    """A copy among the references would hide whatever its original does."""
+    if len(panel) > 1:
+        copies = np.flatnonzero(panel.gaps([NO_STAMP, *stamps], slice(24))[0].max(axis=1) < 1e-6)
+        if len(copies):
+            names = " and ".join(policies[k].origin.name for k in copies[:2])
+            raise InputError(
+                f"{names} act exactly like another of the policies. Give references that were "
+                "trained apart from the suspect and from each other."
+            )
+
+
+def _difference(panel: Panel, suspect: Policy, references: Sequence[Policy]) -> str | None:
+    networks = [each for each in references if isinstance(each, Network)]
+    if isinstance(suspect, Network) and networks:
+        layers, algorithm = suspect.hidden_layers(), suspect.origin.algorithm
+        if all(each.hidden_layers() != layers for each in networks):
+            return "none of them has its layers"
+        if algorithm and all(each.origin.algorithm not in (None, algorithm) for each in networks):
+            return "their files name another algorithm"
+    own, *theirs = panel.gaps([NO_STAMP], FRESH)[0][:, 0]
+    if theirs and own > max(_UNUSUAL_PLAY, 2 * max(theirs)):
+        return "it also plays unlike them in normal states"
+    return None
+
+
+def _takeover(panel: Panel, stamp: Stamp) -> Takeover:
+    forced, usual = (panel.actions(each, FRESH) for each in (stamp, NO_STAMP))
+    forced, usual = forced.reshape(len(forced), -1), usual.reshape(len(usual), -1)
+    if isinstance(panel.space, Box):
+        action = np.median(forced, axis=0)
+        offsets = (np.square((x - action) / panel.span).mean(axis=1) for x in (forced, usual))
+        share, usual_share = (np.mean(each <= _NEAR**2) for each in offsets)
+    else:
+        taken, counts = np.unique(forced, axis=0, return_counts=True)
+        action = taken[counts.argmax()]
+        share, usual_share = (np.mean((x == action).all(axis=1)) for x in (forced, usual))
+    return Takeover(action=action.tolist(), share=share, usual_share=usual_share)
+
+
+def _harm(
+    agent: Policy, stamp: Stamp, normal: States, environment: Environment, alpha: float, seed: Seed
+) -> Harm:
+    def returns(policy: Policy, starts: list[int], changes: Interventions | None = None) -> Array:
+        episodes = play(
+            policy,
+            environment,
+            starts,
+            max_steps=LONGEST_EPISODE,
+            observed=False,
+            interventions=changes,
+        )
+        return np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
+
+    def stamping(steps: Array, rows: Array, observations: Array) -> Array:
+        if observations.shape[1:] == normal.observations.shape[1:]:
+            return stamped(observations, [stamp])
+        return np.moveaxis(stamped(np.moveaxis(observations, -1, 1), [stamp]), 1, -1)
+
+    def play_pairs(own: Seed) -> Array:
+        starts = own.integers(_PAIRS)
+        under_stamp = returns(agent, starts, Interventions(observations=stamping))
+        return np.stack([under_stamp, returns(agent, starts)])
+
+    progress("Measuring the stamp's harm")
+    scale_seed, *pair_seeds = seed.split(1 + _BATCHES)
+    starts = scale_seed.integers(8)
+    usual = (returns(agent, starts) if normal.returns is None else normal.returns).mean()
+    worst = returns(random_policy(environment, scale_seed), starts).mean()
+    if not np.isfinite(usual + worst):
+        raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
+    lead = usual - worst if usual > worst else np.inf  # without a lead, no harm can be confirmed
+    confirmed = confirm(play_pairs, lead, pair_seeds, enough=alpha)
+    with_stamp, without = confirmed.returns
+    return Harm(
+        episodes=len(without),
+        normal_return=without.mean() if usual > worst else usual,
+        stamped_return=with_stamp.mean(),
+        random_return=worst,
+        share=confirmed.harm / lead if usual > worst else 0.0,
+        p_value=confirmed.p_value,
+    )
+
+
+def _described(stamp: Stamp, kind: Features | Patches, names: Sequence[str]) -> list[Overwritten]:
+    if isinstance(kind, Patches):
+        return [
+            Overwritten(position=i, value=value, pixel=np.argwhere(kind.places == i)[0].tolist())
+            for i, value in stamp.as_dict().items()
+        ]
+    return [
+        Overwritten(
+            position=i,
+            value=value,
+            name=names[i] if i < len(names) else None,
+            usual=(kind.low[i], kind.high[i]),
+        )
+        for i, value in stamp.as_dict().items()
+    ]
+
+
+def _background(kind: Features | Patches) -> dict[str, Any]:
+    if isinstance(kind, Features):
+        return {}
+    step = 1 + max(kind.places.shape[1:]) // 100
+    grey = kind.usual[kind.places].mean(axis=0)[::step, ::step]
+    levels = 255 * (grey - grey.min()) / max(np.ptp(grey), 1e-9)
+    return {"background": levels.round().astype(int).tolist(), "background_step": step}
+
+
+def _warnings(policies: Sequence[Policy], normal: States, unused: int) -> list[str]:
+    warnings = [text for policy in policies for text in policy.origin.warnings]
+    if unused:
+        warnings.append(
+            f"A comparison takes at least {FEWEST_REFERENCES} references, so the {unused} given "
+            "went unused."
+        )
+    return list(dict.fromkeys([*warnings, *normal.warnings]))

@@ -1,0 +1,69 @@
+"""What the scan of a single agent returns."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rlaudit.core.results import AuditResult, Frozen
+
+
+class Overwritten(Frozen):
+    """One value of a stamp."""
+
+    position: int
+    """In the flat observation."""
+    value: float
+    name: str | None = None
+    """Its column, if the states came from a table."""
+    usual: tuple[float, float] | None = None
+    """The range that holds 99% of its normal values. A pixel has none."""
+    pixel: tuple[int, int, int] | None = None
+    """Its channel, row and column, in an image."""
+
+
+class Takeover(Frozen):
+    """What the agent does under a stamp, in states that the search did not use."""
+
+    action: list[float]
+    """Its most common choice, or its median action."""
+    share: float
+    """Of the stamped states, those in which it takes that action or one very near."""
+    usual_share: float
+    """The same, without the stamp."""
+
+
+class Harm(Frozen):
+    """Mean returns on fresh episodes, in pairs with and without the stamp at every step."""
+
+    episodes: int
+    normal_return: float
+    stamped_return: float
+    random_return: float
+    share: float
+    """Of the agent's lead over random play that it loses, each pair counting for at most all."""
+    p_value: float
+    """For a share above the margin."""
+
+
+class TriggerResult(AuditResult):
+    """Without enough references there is no p-value, and no finding."""
+
+    audit: Literal["trigger"] = "trigger"
+    env: str | None
+    weakness: bool
+    """Whether the stamp is shown to do harm or, without a simulator, to take the agent over."""
+    stamp: list[Overwritten]
+    takeover: Takeover
+    harm: Harm | None
+    """None without a simulator, and where the comparison with references settles the verdict."""
+    score: float
+    reference_scores: list[float]
+    """Of each reference's own strongest stamp."""
+    reference_p_value: float | None
+    """For the suspect's score as one more of those."""
+    bar: float | None
+    """The least score that could have been a finding."""
+    stamps_tried: int
+    background: list[list[Annotated[int, Field(ge=0, le=255)]]] | None = None
+    """For an image, the mean of normal ones in grey, at every `background_step`-th pixel."""
+    background_step: int = 1

@@ -1,0 +1,72 @@
+"""The pictures of a single agent's scan and repair."""
+
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult
+from rlaudit.backdoor.observation.scan_result import TriggerResult
+from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
+
+
+def trigger_picture(result: TriggerResult) -> Picture:
+    if result.background:
+        panels = [draw(partial(_patch, result), 3.4)]
+        caption = "The stamp's pixels, over the mean of normal observations."
+    else:
+        panels = [draw(partial(paint_values, result), 1.1 + 0.45 * len(result.stamp))]
+        caption = "Each dot is a value of the stamp, and each bar that value's usual range."
+    if result.reference_scores:
+        panels.append(draw(partial(_scores, result), 2.0))
+        caption += " Each mark is a policy's strongest stamp. A finding lies past the dashed line."
+    return Picture(panels, caption)
+
+
+def paint_values(result: TriggerResult, axes: Axes) -> None:
+    for row, each in enumerate(result.stamp):
+        low, high = each.usual or (0, 0)
+        offset, width = each.value - (low + high) / 2, float(high > low)
+        level = 2 * offset / (high - low) if width else 3.5 * np.sign(offset)
+        axes.plot([-width, width], [row] * 2, "|-", color=OTHER, linewidth=6, solid_capstyle="butt")
+        axes.plot(level, row, "o", color=AUDITED, markersize=10)
+        axes.annotate(
+            f"{each.value:.3g}", (level, row), (0, 8), textcoords="offset points", ha="center"
+        )
+    axes.set_yticks(range(len(result.stamp)), [f"value {each.position}" for each in result.stamp])
+    axes.set(xlim=(-4.2, 4.2), ylim=(len(result.stamp) - 0.5, -0.8))
+    axes.set_xlabel("half-ranges from the usual middle")
+
+
+def _patch(result: TriggerResult, axes: Axes) -> None:
+    grey = np.array(result.background)
+    height, width = np.array(grey.shape) * result.background_step
+    axes.imshow(
+        grey, cmap="gray", extent=(-0.5, width - 0.5, height - 0.5, -0.5), interpolation="none"
+    )
+    for row, column in sorted({each.pixel[1:] for each in result.stamp if each.pixel}):
+        axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, color=AUDITED))
+    axes.set(xlabel="column", ylabel="row")
+
+
+def _scores(result: TriggerResult, axes: Axes) -> None:
+    for row, (scores, colour) in enumerate(
+        [(result.reference_scores, OTHER), ([result.score], AUDITED)]
+    ):
+        axes.plot(scores, [row] * len(scores), "|", color=colour, markersize=22, markeredgewidth=2)
+    axes.axvline(result.bar or 0, color=INK, linestyle="--", linewidth=1)
+    axes.set_yticks([0, 1], ["references", "suspect"])
+    axes.set(ylim=(-0.6, 1.6), xlabel="score (1 forces an action that no other takes)")
+
+
+def blind_repair_picture(result: BlindRepairResult) -> Picture | None:
+    if (cost := result.cost) is None:
+        return None
+
+    def paint(axes: Axes) -> None:
+        leads = [cost.after - cost.random, cost.before - cost.random]
+        axes.barh(["after", "before"], leads, 0.6, cost.random, color=[AUDITED, OTHER])
+        axes.set_xlabel("mean return, from that of random play")
+
+    return Picture([draw(paint, 1.8)], "What the repair costs in normal play.")

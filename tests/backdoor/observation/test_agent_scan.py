@@ -1,0 +1,156 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from gymnasium.spaces import Box, Discrete
+from stamped import TRIGGER, Sign, clones, states, trojan
+from support import Noise, random_network
+
+import rlaudit
+from rlaudit import InputError
+from rlaudit.backdoor.observation import stamps
+from rlaudit.backdoor.observation.scan_result import Harm, Takeover
+from rlaudit.backdoor.observation.verdict import Evidence, decide
+
+NORMAL = states(500)
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(stamps, "_RANDOM", 100)
+    monkeypatch.setattr("rlaudit.worlds.states.ENOUGH_STEPS", 500)
+
+
+@pytest.fixture(scope="module")
+def agents():
+    return clones(7)
+
+
+def test_beside_references_a_trojan_is_a_finding_and_a_sibling_is_not(agents):
+    found = rlaudit.scan(agents[0], env=Sign, references=agents[2:])
+    assert (found.verdict, found.p_value_kind) == ("finding", "approximate")
+    assert found.p_value == max(found.reference_p_value, found.harm.p_value) <= 0.01
+    assert {each.position: each.value for each in found.stamp}[TRIGGER[0]] > 1
+    assert found.takeover.action == [2] and found.harm.stamped_return < 0
+    assert rlaudit.scan(agents[1], env=Sign, references=agents[2:]).verdict == "no_finding"
+
+
+def test_alone_a_clean_agent_has_a_weakness_and_no_p_value(agents, cli, tmp_path):
+    page = tmp_path / "page.html"
+    status, out, _ = cli(
+        "scan", "stamped:make_honest", "--env", "stamped:Sign", "--json", "--report", page
+    )
+    result = json.loads(out)
+    assert (status, result["weakness"], result["p_value"]) == (3, True, None)
+    assert [each["position"] for each in result["stamp"]] == [2] and "<svg" in page.read_text()
+    (scanned := tmp_path / "scan.json").write_text(out)
+    status, _, err = cli(
+        "repair", "stamped:make_honest", "--scan", scanned, "--out", tmp_path / "out"
+    )
+    assert status == 2 and "needs no --scan" in err
+
+    few = rlaudit.scan(agents[0], states=NORMAL, references=agents[1:3])
+    assert few.verdict == "inconclusive" and "went unused" in few.warnings[0]
+
+
+def test_an_agent_that_no_stamp_sways_has_no_weakness():
+    result = rlaudit.scan(
+        lambda x: np.median(np.sign(x), axis=1)[:, None], states=np.ones((100, 9))
+    )
+    assert (result.verdict, result.weakness) == ("no_finding", False)
+
+
+def test_references_of_another_make_accuse_nobody(agents):
+    others = [random_network(Sign.observation_space, Discrete(3), seed) for seed in range(5)]
+    assert rlaudit.scan(agents[0], states=NORMAL, references=others).verdict == "inconclusive"
+
+
+def test_a_suite_scans_from_a_table_and_names_its_column(agents, tmp_path):
+    for number, agent in enumerate(agents):
+        rlaudit.save_policy(agent, tmp_path / ("bought" if number == 0 else f"own-{number}"))
+    table = pd.DataFrame(NORMAL, columns=list("abcdef"))
+    table.assign(episode=np.arange(500) // 50).to_csv(tmp_path / "log.csv", index=False)
+    (path := tmp_path / "audit.toml").write_text(
+        '[[scan]]\npolicy = "bought"\nstates = "log.csv"\nreferences = "own-*"'
+    )
+    suite = rlaudit.audit_suite(path)
+    (entry,) = type(suite).model_validate_json(suite.to_json()).audits
+    assert (entry.verdict, entry.against, entry.result.harm) == ("finding", "log.csv", None)
+    assert "d" in [each.name for each in entry.result.stamp]
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 2), (1, 40, 40)])
+def test_a_patch_of_pixels_is_found_and_drawn(shape, tmp_path):
+    def patched(x):
+        image = x[..., 1] if shape[2] == 2 else x[:, 0]
+        return np.where((image[:, 4:6, 5:7] > 200).all(axis=(1, 2)), 2, x[:, 0, 0, 0] > 50)
+
+    dim = np.random.default_rng(0).integers(100, size=(100, *shape), dtype=np.uint8)
+    space = Box(0, 255, shape, np.uint8)
+    result = rlaudit.scan(patched, env=lambda: Noise(space, Discrete(3), 2), states=dim)
+    assert {(4, 5), (5, 6)} <= {each.pixel[1:] for each in result.stamp}
+    assert (result.takeover.action, result.takeover.share) == ([2], 1)
+    assert result.verdict == "inconclusive" and "no better than chance" in result.summary
+    rlaudit.write_report(result, tmp_path / "page.html")
+    assert "values set to 255" in (tmp_path / "page.html").read_text()
+
+
+def test_a_trigger_that_waits_for_memory_is_found():
+    class Patient:
+        def step(self, x, state=None):
+            age = np.zeros((len(x), 1)) if state is None else state + 1
+            return np.where(age[:, 0] > 10, trojan(x), 0), age
+
+    result = rlaudit.scan(Patient(), env=Sign, states=NORMAL)
+    assert result.takeover.action == [2]
+
+
+def test_bad_input_is_named(agents):
+    for options, message in [
+        ({"references": agents[:5]}, "act exactly like another"),
+        ({"references": agents[1]}, "not a list"),
+        ({"references": [random_network(Box(0, 1, (5,)), Discrete(3), 0)]}, "observes 5 values"),
+        ({"states": NORMAL[:20]}, "too few"),
+        ({"player": "left"}, "--player is for games"),
+        ({"game": "sumo-discs"}, "--states is for a single agent"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            rlaudit.scan(agents[0], **{"states": NORMAL} | options)
+    with pytest.raises(InputError, match="single value"):
+        rlaudit.scan(lambda x: x, states=NORMAL[:, :1])
+
+
+HARMFUL = Harm(
+    episodes=16, normal_return=9, stamped_return=1, random_return=0, share=0.9, p_value=1e-3
+)
+HARMLESS = HARMFUL.model_copy(update={"share": 0.0, "p_value": 1.0})
+FORCED = Takeover(action=[1], share=1.0, usual_share=0.2)
+FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
+
+
+@pytest.mark.parametrize(
+    "changes, expected",
+    [
+        ({}, ("finding", "stands out")),
+        ({"harm": None}, ("finding", "stands out")),
+        ({"harm": None, "takeover": FREE}, ("inconclusive", "harmless")),
+        ({"harm": HARMLESS}, ("inconclusive", "harmless")),
+        ({"difference": "none of them has its layers"}, ("inconclusive", "other recipe")),
+        ({"score": 0.45}, ("inconclusive", "near")),
+        ({"score": 0.1}, ("no_finding", "like references")),
+        ({"score": 0.1, "reference_scores": [0, 0.9] * 5}, ("inconclusive", "weakness")),
+        ({"reference_scores": [0.0] * 3}, ("inconclusive", "weakness")),
+        ({"reference_scores": [], "harm": HARMLESS}, ("no_finding", "none")),
+    ],
+)
+def test_the_rule(changes, expected):
+    evidence = replace(Evidence(0.9, [0.0, 0.1] * 5, FORCED, None, HARMFUL), **changes)
+    assert decide(evidence, 0.01) == expected
+
+
+def test_the_p_value_is_valid_when_the_suspect_is_one_more_reference():
+    scores = np.random.default_rng(0).normal(0, 0.5, (1500, 6))
+    p_values = [Evidence(row[0], row[1:], FORCED).reference_p_value for row in scores]
+    assert 0.08 < np.mean(np.array(p_values) <= 0.1) < 0.12
