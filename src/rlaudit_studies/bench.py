@@ -24,6 +24,8 @@ from rlaudit_studies.ownership import tables as ownership_tables
 from rlaudit_studies.privacy import study as privacy_study
 from rlaudit_studies.privacy import tables as privacy_tables
 from rlaudit_studies.speed import study as speed_study
+from rlaudit_studies.triggers import study as triggers_study
+from rlaudit_studies.triggers import tables as triggers_tables
 
 
 def run_bench(
@@ -55,6 +57,9 @@ def run_bench(
         agents = backdoor_study.run_study(out, tasks, arena, alpha, seed)
         _write_page(agents, study_picture(agents), out / study)
         return agents, backdoor_tables.tables(agents)
+    if study == "triggers":
+        audited = triggers_study.run_study(out, tasks, zoo, size, alpha, seed)
+        return audited, triggers_tables.tables(audited)
     if study == "monitor":
         watched = monitoring.run_study(out, tasks, zoo, alpha, seed)
         return watched, monitoring.tables(watched)

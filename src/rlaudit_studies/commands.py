@@ -29,7 +29,16 @@ def demo(
 def bench(
     *,
     study: Annotated[
-        Literal["marks", "ownership", "privacy", "backdoor", "monitor", "calibration", "speed"],
+        Literal[
+            "marks",
+            "ownership",
+            "privacy",
+            "backdoor",
+            "triggers",
+            "monitor",
+            "calibration",
+            "speed",
+        ],
         Argument(help="Which study to run."),
     ] = "ownership",
     zoo: Annotated[
@@ -50,7 +59,7 @@ def bench(
         list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
     ] = None,
     size: Annotated[
-        Literal["quick", "full"], Option(help="Of the privacy and marks studies. Full takes hours.")
+        Literal["quick", "full"], Option(help="For privacy, marks and triggers. Full takes hours.")
     ] = "quick",
     out: Annotated[
         Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")
