@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -39,15 +40,13 @@ def test_a_pipe_and_a_git_lfs_pointer_are_named_for_what_they_are(tmp_path):
         existing(tmp_path / "model.zip")
 
 
-def test_a_changed_bit_and_a_newer_format_are_refused(tmp_path, monkeypatch):
+def test_a_changed_bit_and_a_newer_format_are_refused(tmp_path):
     path, record = tmp_path / "file", store.Record({}, {"a": np.arange(9.0)})
     store.write_record(path, "policy", record, force=True)
     path.write_bytes(path.read_bytes()[:-1] + b"\x41")
     with pytest.raises(InputError, match="checksum"), store.open_record(path, "policy"):
         pass
-    with monkeypatch.context() as future:
-        future.setitem(store.FORMATS, "policy", 99)
-        store.write_record(path, "policy", record, force=True)
+    store.write_record(path, "policy", replace(record, format=99), force=True)
     with pytest.raises(InputError, match="Upgrade"), store.open_record(path, "policy"):
         pass
 
