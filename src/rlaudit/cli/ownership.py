@@ -68,6 +68,13 @@ def verify(
         Option(metavar="HEX", help="As a judge: the owner's published digest. Probes are redrawn."),
     ] = None,
     reference: o.References = None,
+    same_sources: Annotated[
+        bool,
+        Option(
+            "--same-sources",
+            help="The references had all the owner's teachers and data, so test for distillation.",
+        ),
+    ] = False,
     reference_reading: o.OtherReading = None,
     train_references: o.TrainReferences = 0,
     reference_steps: o.ReferenceSteps = 100_000,
@@ -99,6 +106,7 @@ def verify(
             references=[
                 other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
             ],
+            same_sources=same_sources,
             digest=digest,
             batch_size=batch_size,
             timeout=timeout,

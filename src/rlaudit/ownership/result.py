@@ -56,7 +56,7 @@ class VerifyResult(AuditResult):
     comparisons: list[Comparison]
     flare: FlareVote | None
     flare_note: str
-    """How the masks were made, or why there is no vote."""
+    """How the masks were made, or why there is no vote. Empty on vectors with no masks."""
 
 
 class SharedUpdate(Frozen):

@@ -102,7 +102,7 @@ def details(result: Result) -> Rows:
         return [
             ("Digest", result.digest or "none, since the policy is code"),
             ("References", f"{result.imitators} imitators, {result.references} independent"),
-            ("FLARE", result.flare_note),
+            *([("FLARE", result.flare_note)] if result.flare_note else []),
         ]
     shown = result.model_dump(exclude={"format", "kind", "warnings", "inputs"}, exclude_none=True)
     return [(key.replace("_", " ").capitalize(), _plain(value)) for key, value in shown.items()]
@@ -176,4 +176,4 @@ def _ownership(result: VerifyResult) -> Rows:
         count = f"{vote.votes} of {len(vote.agreements)}"
         says = "a copy" if vote.says_copy else "not a copy"
         note = f"{count} masks, so the paper's rule says {says}.{cost} {note}"
-    return [*rows, ("FLARE's vote", note)]
+    return [*rows, ("FLARE's vote", note)] if note else rows

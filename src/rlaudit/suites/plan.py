@@ -97,6 +97,7 @@ class Verify(WithEnvironment, Columns):
     key: Text
     states: Text | None = None
     digest: Text | None = None
+    same_sources: bool | None = None
     references: OneOrMore[PathOrEntry] = Field(default_factory=list)
     train_references: Annotated[int, Field(ge=0, le=1000)] | None = None
     reference_steps: Annotated[int, Field(ge=1)] | None = None

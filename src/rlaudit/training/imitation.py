@@ -37,6 +37,8 @@ class ImitationSettings:
     batch: int = 128
     learning_rate: float = 3e-3
     """Adam's, at the start. It falls linearly to zero."""
+    standardise: bool = True
+    """Whether each feature of a vector is given a mean of 0 and a deviation of 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +53,15 @@ class Demonstrations:
 
 @dataclass(frozen=True, eq=False)
 class _Job:
-    """What every member of one population learns from."""
+    """What every member learns from."""
 
     spaces: tuple[Space, Space]
     inputs: Tensor
     targets: Tensor
-    settings: ImitationSettings
+
+
+Members = tuple[ImitationSettings, Sequence[Seed], Sequence[Array]]
+"""Networks of one shape: their settings, and for each its seed and its rows of the data."""
 
 
 def imitate(
@@ -69,24 +74,39 @@ def imitate(
 ) -> Population:
     """Train one member for each seed. Member k sees only `rows[k]` of the data, if given.
 
-    A member's initial weights, scaling and batches come from its subset seed and rows, and Adam
+    A member's initial weights, scaling and batches come from its own seed and rows, and Adam
     works on each weight alone, so it does not depend on the others in its stack.
     """
+    rows = rows or [np.arange(len(data.observations))] * len(seeds)
+    return imitate_in_groups(data, [(settings, seeds, rows)], label=label)[0]
+
+
+def imitate_in_groups(
+    data: Demonstrations, groups: Sequence[Members], *, label: str = "Training imitators"
+) -> list[Population]:
+    """`imitate` for several shapes of network, side by side."""
     flat = features(data.observation_space, data.observations)
     pixels = flat.dtype.itemsize == 1 and flat.dtype.kind != "i"  # kept as bytes, to save memory
     inputs = torch.from_numpy(np.require(flat, np.uint8 if pixels else np.float32, ["C", "W"]))
     targets = as_targets(data.action_space, data.actions)
-    rows = rows or [np.arange(len(inputs))] * len(seeds)
-    units = settings.batch * max(inputs.shape[1], *settings.hidden, 1)
+    job = _Job((data.observation_space, data.action_space), inputs, targets)
+    blocks = [_blocks(group, inputs.shape[1]) for group in groups]
+    parts = iter(run_cached(_train, job, [block for own in blocks for block in own], label))
+    return [
+        Population.joined([next(parts) for _ in own], job.spaces, settings.activation)
+        for own, (settings, _, _) in zip(blocks, groups, strict=True)
+    ]
+
+
+def _blocks(group: Members, inputs: int) -> list[Members]:
+    settings, seeds, rows = group
+    units = settings.batch * max(inputs, *settings.hidden, 1)
     size = max(1, _UNITS_A_BLOCK[current().device] // units)
-    blocks = [(seeds[i : i + size], rows[i : i + size]) for i in range(0, len(seeds), size)]
-    job = _Job((data.observation_space, data.action_space), inputs, targets, settings)
-    parts = run_cached(_train, job, blocks, label)
-    return Population.joined(parts, job.spaces, settings.activation)
+    return [(settings, seeds[i : i + size], rows[i : i + size]) for i in range(0, len(seeds), size)]
 
 
-def _train(job: _Job, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
-    (seeds, rows), settings, space, place = block, job.settings, job.spaces[1], device()
+def _train(job: _Job, block: Members) -> Arrays:
+    (settings, seeds, rows), space, place = block, job.spaces[1], device()
     inputs, targets = job.inputs.to(place), job.targets.to(place)
     weight_seeds, batch_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     sizes = [inputs.shape[1], *settings.hidden, width(space)]
@@ -95,6 +115,8 @@ def _train(job: _Job, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
         sizes, settings.activation, weight_seeds, convolutions=convolutions, device=place
     )
     mean, std = _pixel_moments(inputs, rows) if convolutions else moments(inputs, rows)
+    if not (settings.standardise or convolutions):
+        mean, std = torch.zeros_like(mean), torch.ones_like(std)
     shift, scale = moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
     network, optimizer = with_fast_passes(stack), torch.optim.Adam(stack.parameters(), fused=True)
     rngs = [seed.rng() for seed in batch_seeds]

@@ -19,6 +19,7 @@ from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.environment import Environment
 
 _MATCHING_SKILL = 0.8
+_FEWEST_ACTIONS = 50
 
 
 def gather(
@@ -29,10 +30,11 @@ def gather(
     answers, on_visited = ask(suspect, probes.queries, space), ask(suspect, key.visited, space)
     score, steadiness = probes.score(answers), 1.0
     if samples(suspect, probes.queries):
-        again = replace(probes, answers=ask(suspect, probes.queries, space))
-        steadiness = again.score(answers) if again.informative() else 0.0
+        again = ask(suspect, probes.queries, space)
+        steadiness = cosine(probes.responses(again), probes.responses(answers))
     distinct = {(r.score, r.answers.tobytes()): r for r in known}
-    distinct.pop((score, on_visited.tobytes()), None)
+    for own in (score, None):
+        distinct.pop((own, on_visited.tobytes()), None)
     references = [r for r in distinct.values() if not same_file(r.inputs, suspect)]
     matched = _skill_matches(key, references, facts.owner_return)
     if not matched and environment and len(references) >= FEWEST_REFERENCES:
@@ -44,7 +46,8 @@ def gather(
         score=score,
         imitator_scores=facts.imitator_scores,
         floor=facts.floor,
-        reference_scores=[r.score for r in references],
+        identical=_identical(key, suspect, on_visited),
+        reference_scores=[r.score for r in references if r.score is not None],
         distillation_scores=_distillation_scores(key, on_visited, references),
         skill_matched=matched,
         pruned_scores=facts.pruned_scores,
@@ -52,12 +55,14 @@ def gather(
         same_on_visited=bool((owner_actions != owner_actions[0]).any())
         and np.allclose(on_visited, owner_actions, rtol=0, atol=1e-4),
         lacks_statistics=suspect.origin.lacks_statistics or _copy_without_statistics(key, suspect),
-        images=len(key.observation_space.shape) == 3,
+        formula=facts.formula,
+        owner_is_code=key.owner is None,
+        shapes=facts.shapes,
     )
     warnings = []
     if len(references) < len(known):
         warnings.append("References that are the suspect, or repeat another, were left out.")
-    if any(r.score > (1 + max(facts.imitator_scores)) / 2 for r in references):
+    if any(score > facts.floor for score in evidence.reference_scores):
         warnings.append("A reference looks like a copy itself, which can hide a copied suspect.")
     within_one = np.abs(on_visited).max() <= 1 < np.abs(owner_actions).max()
     if within_one and isinstance(space, Box) and not isinstance(suspect, Network):
@@ -66,6 +71,24 @@ def gather(
             "stretch them to the bounds, pass --rescale env."
         )
     return evidence, references, warnings
+
+
+def _identical(key: Key, suspect: Policy, actions: Array) -> float:
+    """On what share of visited states the suspect is the owner but for rounding.
+
+    This finds a copy that clips its input to the visited range, and so never sees a probe.
+    """
+    space = key.probes.action_space
+    if key.edges is not None:
+        return float(key.edges.responses(ask(suspect, key.edges.queries, space)).mean())
+    if not isinstance(space, Box):
+        return 0.0
+    owner, theirs = as_vectors(space, key.visited_answers), as_vectors(space, actions)
+    rounding = 2e-4 * owner.std(axis=0).max() + 1e-12
+    # Each distinct action counts once, since strangers agree on a bound or at a point of rest.
+    _, rows = np.unique(np.round(owner / (100 * rounding)), axis=0, return_index=True)
+    matches = np.abs(owner - theirs)[rows].max(axis=1) < rounding
+    return float(matches.mean()) if len(rows) >= _FEWEST_ACTIONS else 0.0
 
 
 def _distillation_scores(key: Key, actions: Array, references: Sequence[Reference]) -> list[float]:

@@ -24,6 +24,8 @@ from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _STATES_AN_EPISODE = 400
 _GATE_STATES = 200
+_PATIENCE = 25
+"""Tries on vectors before a search that has found no mask gives up: there it seldom finds one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,8 @@ def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], se
     tried: set[bytes] = set()
     tries = 0
     while len(kept) < settings.masks and tries < settings.tries:
+        if tries == _PATIENCE and not (kept or states.pixels):
+            break
         progress(f"{len(kept)} of {settings.masks}, after {tries} tries")
         tries += 1
         signs = np.sign(gradients[rng.permutation(len(source))[: settings.states]].sum(axis=0))

@@ -1,57 +1,122 @@
-"""References that need only the owner's policy: networks that learn its actions afresh."""
+"""Networks that learn the owner's actions afresh, and so show what anyone's training would share.
+
+They also learn the owner's actions at some distance from its path, because the data that the owner
+was trained on covered more than the states that it now visits.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.probes import freedom
 from rlaudit.ownership.fingerprint.queries import Queries, ask, has_memory
-from rlaudit.ownership.fingerprint.sampling import scatter
+from rlaudit.ownership.fingerprint.sampling import disturb, is_large
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.population import Population
-from rlaudit.policies.spaces import Array, Space
-from rlaudit.stats.tests import references_needed
-from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
+from rlaudit.policies.spaces import Array, Space, width
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate_in_groups
 from rlaudit.worlds.states import States
 
-_MOST = 1999
+TRAINING_STATES = 10_000
 _FOR_IMAGES = 12
-_VECTOR_RECIPE = ImitationSettings(hidden=(64, 64), steps=500, batch=128)
+_MOST_WEIGHTS = 300_000
+_VECTOR_RECIPE = ImitationSettings(hidden=(64, 64), steps=400, batch=128)
 _IMAGE_RECIPE = ImitationSettings(hidden=(64,), steps=400, batch=32, learning_rate=2e-3)
+
+
+@dataclass(frozen=True)
+class Group:
+    settings: ImitationSettings
+    noise: tuple[float, ...]
+    """For each imitator, how far its training states lie from the visited ones."""
 
 
 @dataclass(frozen=True, eq=False)
 class Imitators:
-    population: Population
+    populations: list[Population]
     remember: bool
     """Whether they see each query's context, as the owner does."""
 
     def answers(self, queries: Queries) -> Array:
         """Shape (imitators, queries, ...)."""
-        return self.population.act(queries.flat() if self.remember else queries.observations)
+        inputs = queries.flat() if self.remember else queries.observations
+        return np.concatenate([population.act(inputs) for population in self.populations])
+
+
+def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
+    """Which imitators to train, and their shapes in words. For vectors the last are linear."""
+    if is_large(states) or states.space.dtype == bool:
+        noise = (0.01, 0.05) if states.pixels or states.space.dtype == bool else (0.3, 1.0)
+        shapes = "one small shape, since the observations are too large for more"
+        return [Group(_IMAGE_RECIPE, noise * (_FOR_IMAGES // 2))], shapes
+    relu, tanh = _VECTOR_RECIPE, replace(_VECTOR_RECIPE, activation="tanh")
+    wide, shapes = _like_owner(owner, width(states.space))
+    return [
+        Group(relu, (0.3, 1.0) * 6),
+        Group(tanh, (0.3, 1.0) * 4),
+        Group(replace(relu, standardise=False), (0.5,) * 4),
+        Group(replace(tanh, standardise=False), (0.5,) * 4),
+        Group(wide, (0.5,) * 4),
+        Group(replace(wide, standardise=False), (0.5,) * 2),
+        Group(replace(relu, hidden=(), learning_rate=0.05), (1.0,) * 3),
+    ], shapes
+
+
+def _like_owner(owner: Policy | None, inputs: int) -> tuple[ImitationSettings, str]:
+    hidden, activation = owner.hidden_layers() if isinstance(owner, Network) else ((), "")
+    if not hidden:
+        shapes = "several shapes, since the owner's own is not known"
+        return replace(_VECTOR_RECIPE, hidden=(256, 256), batch=64), shapes
+    weights = sum(a * b for a, b in pairwise((inputs, *hidden)))
+    scale = min(1.0, math.sqrt(_MOST_WEIGHTS / weights))
+    hidden = tuple(math.ceil(size * scale) for size in hidden)
+    activation = "tanh" if activation == "identity" else activation
+    which = "the owner's layer sizes" if scale == 1 else "a narrower form of the owner's layers"
+    shapes = (
+        f"several shapes, among them a plain network with {which} "
+        f"({' x '.join(map(str, hidden))}, {activation})"
+    )
+    return replace(_VECTOR_RECIPE, hidden=hidden, activation=activation, batch=64), shapes
 
 
 def train_imitators(
-    owner: Policy, states: States, actions: Space, alpha: float, seed: Seed
+    owner: Policy, states: States, visited: Queries, groups: Sequence[Group], seed: Seed
 ) -> Imitators:
-    """Enough imitators for a rank to reach `alpha`; for images, the few that can be afforded."""
-    count = _FOR_IMAGES if states.pixels else references_needed(alpha)
-    if count > _MOST:
-        raise InputError(f"alpha {alpha:g} would take {count} imitators. Use 0.0005 or more.")
+    """Imitators of what `owner` does around the `visited` states."""
     sampling_seed, training_seed = seed.split(2)
-    rng = sampling_seed.rng()
-    # Imitators that also see states near the owner's path set a higher bar. That is needed most
-    # with few features, where independent policies resemble each other.
-    noise = min(0.6, 1.2 / math.sqrt(freedom(states, actions)))
-    noise = 0.01 if states.pixels or states.space.dtype == bool else noise
-    queries = scatter(states, 5000 if states.pixels else 20_000, noise, rng)
-    remember = queries.context.size > 0 and has_memory(owner, queries)
-    inputs = queries.flat() if remember else queries.observations
-    space = Box(-np.inf, np.inf, inputs.shape[1:]) if remember else states.space
-    data = Demonstrations(space, actions, inputs, ask(owner, queries, actions))
-    recipe = _IMAGE_RECIPE if states.pixels else _VECTOR_RECIPE
-    return Imitators(imitate(data, recipe, training_seed.split(max(count, _FOR_IMAGES))), remember)
+    rng, actions, examples = sampling_seed.rng(), owner.action_space, {}
+    assert actions is not None
+    for noise in sorted({noise for group in groups for noise in group.noise}):
+        queries = visited.at(disturb(states, visited.observations, noise, rng))
+        examples[noise] = queries, ask(owner, queries, actions)
+    remember = visited.context.size > 0 and has_memory(owner, visited)
+    return fit_imitators(examples, (states.space, actions), groups, remember, training_seed)
+
+
+def fit_imitators(
+    examples: Mapping[float, tuple[Queries, Array]],
+    spaces: tuple[Space, Space],
+    groups: Sequence[Group],
+    remember: bool,
+    seed: Seed,
+) -> Imitators:
+    """`examples` are queries and the owner's answers, for each level of noise in `groups`."""
+    parts = [
+        queries.flat() if remember else queries.observations for queries, _ in examples.values()
+    ]
+    inputs = np.concatenate(parts)
+    ends = np.cumsum([len(part) for part in parts])
+    rows = dict(zip(examples, np.split(np.arange(len(inputs)), ends[:-1]), strict=True))
+    space = Box(-np.inf, np.inf, inputs.shape[1:]) if remember else spaces[0]
+    answers = np.concatenate([answers for _, answers in examples.values()])
+    members = [
+        (group.settings, own.split(len(group.noise)), [rows[noise] for noise in group.noise])
+        for group, own in zip(groups, seed.split(len(groups)), strict=True)
+    ]
+    data = Demonstrations(space, spaces[1], inputs, answers)
+    return Imitators(imitate_in_groups(data, members), remember)

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from pydantic import Field
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
@@ -16,6 +18,7 @@ from rlaudit.ownership.fingerprint.probes import Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
+from rlaudit.ownership.fingerprint.verdict import no_fingerprint_note
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
@@ -33,6 +36,7 @@ from rlaudit.storage.store import (
 from rlaudit.worlds.states import LONGEST_EPISODE
 
 _MOST_MASKS = 32
+_MOST_IMITATORS = 1000
 
 
 class Facts(Frozen):
@@ -51,8 +55,12 @@ class Facts(Frozen):
     flare_note: str
     imitator_scores: list[float]
     floor: float
-    pruned_scores: dict[int, float]
+    pruned_scores: dict[int, float] = Field(default_factory=dict)
     """By percentage: how the owner's own pruned copies score."""
+    shapes: str = ""
+    """Of the imitators, in words."""
+    formula: bool = False
+    """Whether the owner is a simple formula, which has no fingerprint."""
     owner_return: float | None
     random_return: float | None
     warnings: list[str]
@@ -75,6 +83,7 @@ class Key:
     visited_answers: Array
     references: list[Reference]
     masks: Masks | None
+    edges: Probes | None = None
     source: Input | None = None
 
     def __repr__(self) -> str:
@@ -104,11 +113,14 @@ class Key:
 
     def describe(self) -> KeyFacts:
         facts, where = self.facts, f" on {self.facts.env}" if self.facts.env else ""
+        summary = (
+            f"This key recognises copies of {facts.origin.name}{where}. Keep the key secret, and "
+            "publish its digest now, somewhere that records the date."
+        )
+        if facts.formula:
+            summary = f"{no_fingerprint_note(facts.origin.name)} Use `rlaudit mark` instead."
         return KeyFacts(
-            summary=(
-                f"This key recognises copies of {facts.origin.name}{where}. Keep the key "
-                "secret, and publish its digest now, somewhere that records the date."
-            ),
+            summary=summary,
             digest=self.digest,
             env=facts.env,
             imitators=len(facts.imitator_scores),
@@ -139,6 +151,10 @@ class Key:
             ],
         }
         version = 3 if self.facts.log else 2 if isinstance(self.observation_space, Joined) else 1
+        if self.probes.baseline is not None:
+            version, arrays["probes.baseline"] = 3, self.probes.baseline
+        if self.edges is not None:
+            arrays |= _query_arrays("edges", self.edges.queries, self.edges.answers)
         if self.owner is not None:
             record = to_record(self.owner)
             version = max(version, record.format)
@@ -176,27 +192,26 @@ def load_key(path: StrPath) -> Key:
             owner = from_record(Record(header["owner"], kept), origin.name, origin.files)
         observations = space_from_arrays(arrays, "observation_space")
         assert isinstance(observations, Box)
-        probes, visited = (
-            Queries(arrays[f"{name}.observations"], arrays[f"{name}.context"])
-            for name in ("probes", "visited")
-        )
+        actions = space_from_arrays(arrays, "action_space")
         key = Key(
             facts,
             owner,
             observations,
-            Probes(space_from_arrays(arrays, "action_space"), probes, arrays["probes.answers"]),
-            visited,
-            arrays["visited.answers"],
+            Probes(actions, *_stored_queries(arrays, "probes"), arrays.get("probes.baseline")),
+            *_stored_queries(arrays, "visited"),
             [
                 Reference(
                     [Input.model_validate(item) for item in entry["inputs"]],
-                    float(entry["score"]),
+                    None if entry["score"] is None else float(entry["score"]),
                     arrays[f"references.{i}"],
                     entry["mean_return"],
                 )
                 for i, entry in enumerate(header["references"])
             ],
             Masks(arrays["masks"], **header["masks"]) if "masks" in header else None,
+            Probes(actions, *_stored_queries(arrays, "edges"))
+            if "edges.answers" in arrays
+            else None,
             Input(role="key", name=str(source), sha256=sha256(source)),
         )
         if not all(
@@ -212,8 +227,9 @@ def load_key(path: StrPath) -> Key:
 def _check_shapes(key: Key) -> None:
     """A checksum shows that a key is whole, but anyone can compute one."""
     observation, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
+    pairs = [key.probes, *([key.edges] if key.edges else [])]
     answered = [
-        (key.probes.queries, key.probes.answers),
+        *((probes.queries, probes.answers) for probes in pairs),
         *((key.visited, x) for x in (key.visited_answers, *(r.answers for r in key.references))),
     ]
     for queries, answers in answered:
@@ -226,12 +242,17 @@ def _check_shapes(key: Key) -> None:
             or answers.shape != (count, *action)
         ):
             raise ValueError("its queries and answers do not fit its spaces")
-    scores = [*key.facts.imitator_scores, *(reference.score for reference in key.references)]
+    scores = [*key.facts.imitator_scores, *(r.score or 0 for r in key.references)]
     returns = [r.mean_return for r in key.references if r.mean_return is not None]
     if len(key.facts.imitator_scores) < 2 or not np.isfinite([*scores, *returns]).all():
         raise ValueError("its scores are missing or not finite")
-    if len(key.probes.answers) % 2 or not key.probes.informative():
+    if any(len(probes.answers) % 2 or not probes.informative() for probes in pairs):
         raise ValueError("its probes are not pairs that the owner tells apart")
+    baseline, values = key.probes.baseline, len(key.probes.responses(key.probes.answers))
+    if baseline is not None and (
+        baseline.shape[1:] != (values,) or len(baseline) > _MOST_IMITATORS
+    ):
+        raise ValueError("its imitators' responses do not fit its probes")
     if (masks := key.masks) and not (
         masks.values.shape[1:] == observation
         and len(masks.values) <= _MOST_MASKS
@@ -239,6 +260,11 @@ def _check_shapes(key: Key) -> None:
         and 0 < masks.episode_length <= LONGEST_EPISODE
     ):
         raise ValueError("its masks do not fit its spaces")
+
+
+def _stored_queries(arrays: Mapping[str, Array], name: str) -> tuple[Queries, Array]:
+    queries = Queries(arrays[f"{name}.observations"], arrays[f"{name}.context"])
+    return queries, arrays[f"{name}.answers"]
 
 
 def _query_arrays(name: str, queries: Queries, answers: Array) -> dict[str, Array]:

@@ -13,10 +13,16 @@ from rlaudit.execution.content import content_hash
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks
-from rlaudit.ownership.fingerprint.imitators import Imitators, train_imitators
+from rlaudit.ownership.fingerprint.formulas import is_formula
+from rlaudit.ownership.fingerprint.imitators import (
+    TRAINING_STATES,
+    Imitators,
+    groups_for,
+    train_imitators,
+)
 from rlaudit.ownership.fingerprint.key import Facts, Key
-from rlaudit.ownership.fingerprint.probes import make_probes, score_floor
-from rlaudit.ownership.fingerprint.queries import ask, samples
+from rlaudit.ownership.fingerprint.probes import Probes, make_edges, make_probes
+from rlaudit.ownership.fingerprint.queries import Queries, ask, samples
 from rlaudit.ownership.fingerprint.references import (
     as_references,
     fitted,
@@ -24,7 +30,7 @@ from rlaudit.ownership.fingerprint.references import (
     measure,
     trained_references,
 )
-from rlaudit.ownership.fingerprint.sampling import check_room, draw
+from rlaudit.ownership.fingerprint.sampling import check_room, draw, is_large
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
@@ -36,9 +42,10 @@ from rlaudit.worlds.states import States, StatesLike, states_for
 
 REFERENCE_STEPS = 100_000
 _HELPERS = 5
+_PRUNED = (10, 25, 50, 75)
 _NOT_LIVE = (
-    "The key was made from a log, with no environment, so FLARE's vote and the test for "
-    "distillation are skipped: both need live episodes."
+    "The key was made from a log, with no environment, so what needs live episodes is "
+    "skipped: the test for distillation and, on images, FLARE's vote."
 )
 
 
@@ -66,7 +73,7 @@ def fingerprint(
         train_references: How many more references to train here with PPO.
         reference_steps: Environment steps for each of those.
         flare: The settings of FLARE's vote. Default: the paper's.
-        alpha: The smallest error rate that `verify` will be asked for.
+        alpha: Changes nothing, since a key serves `verify` at any alpha.
         seed: Default: a secret one, with which an interrupted call resumes.
     """
     check_alpha(alpha)
@@ -74,7 +81,7 @@ def fingerprint(
         raise InputError("The number of references to train, or of their steps, is out of range.")
     owner, others = as_policy(policy), as_references(references)
     job = (owner if content_hash(owner) else owner.origin.name, getattr(env, "__name__", env))
-    with secret_seed(seed, "fingerprint", *job, alpha) as seed, single_threaded():
+    with secret_seed(seed, "fingerprint", *job) as seed, single_threaded():
         states_seed, training_seed, key_seed = Seed(seed).split(3)
         owner, normal = states_for(
             owner, states_seed, env=env, env_kwargs=env_kwargs, states=states
@@ -82,7 +89,7 @@ def fingerprint(
         check_room(normal)
         others += trained_references(normal, train_references, reference_steps, training_seed)
         kwargs = None if env_kwargs is None else plain_settings(env_kwargs)
-        return _make_key(owner, normal, kwargs, others, flare or FlareSettings(), alpha, key_seed)
+        return _make_key(owner, normal, kwargs, others, flare or FlareSettings(), key_seed)
 
 
 def _make_key(
@@ -91,11 +98,10 @@ def _make_key(
     env_kwargs: dict[str, Any] | None,
     others: Sequence[Policy],
     flare: FlareSettings,
-    alpha: float,
     seed: Seed,
 ) -> Key:
     """Draw the probes, and score the imitators, the references and pruned copies on them."""
-    sample_seed, probe_seed, imitator_seed, mask_seed, return_seed = seed.split(5)
+    sample_seed, probe_seed, imitator_seed, mask_seed, return_seed, around_seed = seed.split(6)
     space, actions, environment = states.space, owner.action_space, states.environment
     assert isinstance(space, Box) and actions is not None
     where = environment.name if environment else "the log"
@@ -106,12 +112,12 @@ def _make_key(
         raise InputError(f"{name} samples its actions. Give its deterministic version.")
     progress("Making probes")
     probes = make_probes(owner, states, actions, ProbeSettings(), probe_seed)
-    imitators = train_imitators(owner, states, actions, alpha, imitator_seed)
+    around = draw(states, 2500 if is_large(states) else TRAINING_STATES, around_seed.rng())
+    probes, edges, scores, imitators = calibrate(owner, states, around, probes, imitator_seed)
     progress("Scoring references")
     references = [measure(x, probes, visited, environment, return_seed) for x in others]
     masks, flare_note = _flare_masks(owner, others, imitators, states, flare, mask_seed)
     network = replace(owner, critic=()) if isinstance(owner, Network) else None
-    pruned = {n: probes.score_of(prune(network, n / 100)) for n in (10, 25, 50, 75) if network}
     owner_return = random_return = None
     if environment is not None:
         played = states.returns is not None and states.returns.mean()
@@ -128,9 +134,7 @@ def _make_key(
         probe_settings=ProbeSettings(),
         flare_settings=flare,
         flare_note=flare_note,
-        imitator_scores=[probes.score(answers) for answers in imitators.answers(probes.queries)],
-        floor=score_floor(states, probes),
-        pruned_scores=pruned,
+        **scores,
         owner_return=owner_return,
         random_return=random_return,
         warnings=[
@@ -140,7 +144,28 @@ def _make_key(
         ],
     )
     answers = ask(owner, visited, actions)
-    return Key(facts, network, space, probes, visited, answers, references, masks)
+    return Key(facts, network, space, probes, visited, answers, references, masks, edges)
+
+
+def calibrate(
+    owner: Policy, states: States, visited: Queries, probes: Probes, seed: Seed
+) -> tuple[Probes, Probes | None, dict[str, Any], Imitators]:
+    """The probes with their baseline, the edges, the facts that follow, and the imitators."""
+    imitator_seed, edge_seed, formula_seed = seed.split(3)
+    groups, shapes = groups_for(owner, states)
+    imitators = train_imitators(owner, states, visited, groups, imitator_seed)
+    probes = probes.against(imitators.answers(probes.queries))
+    facts = scores_of(probes) | {
+        "shapes": shapes,
+        "formula": is_formula(owner, states, formula_seed),
+    }
+    if isinstance(owner, Network):
+        facts["pruned_scores"] = {n: probes.score_of(prune(owner, n / 100)) for n in _PRUNED}
+    return probes, make_edges(owner, states, visited, edge_seed), facts, imitators
+
+
+def scores_of(probes: Probes) -> dict[str, Any]:
+    return {"imitator_scores": probes.imitator_scores(), "floor": probes.floor()}
 
 
 def _flare_masks(
@@ -151,17 +176,17 @@ def _flare_masks(
     settings: FlareSettings,
     seed: Seed,
 ) -> tuple[Masks | None, str]:
-    """The masks where FLARE applies, and a sentence on how they were made or why not."""
-    if not isinstance(owner.action_space, Discrete):
-        return None, "FLARE's vote is defined only for one discrete action."
-    if not isinstance(owner, Network) or owner.recurrent:
-        return None, "FLARE's masks need the gradients of a policy without memory."
-    if states.log is not None:
-        return None, "FLARE's masks are made from live episodes, and not from a log."
+    """The masks where FLARE applies, and how they were made. On vectors it seldom does."""
+    discrete = isinstance(owner.action_space, Discrete)
+    if not (discrete and isinstance(owner, Network)) or owner.recurrent or states.log:
+        needs = "one discrete action, the gradients of a policy without memory, and live episodes"
+        return None, f"FLARE's vote needs {needs}." if states.pixels else ""
     helpers = [x for x in others if isinstance(x, Network) and not x.recurrent][:_HELPERS]
     kind = "independent" if helpers else "imitator"
-    helpers = helpers or [imitators.population[k] for k in range(_HELPERS)]
+    helpers = helpers or [imitators.populations[0][k] for k in range(_HELPERS)]
     masks = make_masks(owner, helpers, states, settings, seed)
+    if not (states.pixels or len(masks.values)):
+        return None, ""
     return masks, (
         f"{len(masks.values)} masks passed FLARE's gates in {masks.tries} tries, against "
         f"{len(helpers)} {kind} helper{'s' * (len(helpers) > 1)}."

@@ -1,12 +1,13 @@
 """Pairs of states, off the owner's path, that show the accidents of its training.
 
-Any good policy does much the same on visited states. Away from them nothing was trained, and
-what a policy does there comes from its weights. No reference has a say in which pairs are used,
-so each of them meets the probes as an innocent suspect does.
+Policies that learn one behaviour agree on visited states, and to a degree away from them too. So a
+score counts only the part of the owner's responses that its imitators do not explain. No reference
+has a say in which pairs are used, so each of them meets the probes as an innocent suspect does.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large, scat
 from rlaudit.ownership.fingerprint.settings import ProbeSettings
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Space, as_vectors, choices, width
+from rlaudit.policies.spaces import Array, Space, as_vectors, is_whole, width
 from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.states import States
 
@@ -33,43 +34,76 @@ class Probes:
     action_space: Space
     queries: Queries
     answers: Array
+    baseline: Array | None = None
+    """The imitators' responses, shape (imitators, values). Earlier releases stored none."""
+
+    def against(self, imitator_answers: Array) -> "Probes":
+        responses = [self.responses(answers) for answers in imitator_answers]
+        return replace(self, baseline=np.nan_to_num(np.array(responses, dtype=np.float16)))
 
     def score_of(self, policy: Policy) -> float:
         return self.score(ask(policy, self.queries, self.action_space))
 
     def score(self, answers: Array) -> float:
-        """1 for the owner's own answers, and about 0 for unrelated or constant ones."""
+        """1 for the owner's own answers, and about 0 for those of an imitator or a stranger."""
+        return cosine(self._residual(self.answers), self._residual(answers))
+
+    def responses(self, answers: Array) -> Array:
+        """How the action changes within each pair, as one flat array.
+
+        For a continuous action that is a direction, so every pair counts once, however steep. For
+        a choice it is 1 if the pair is answered as the owner does, -1 if in reverse, and else 0.
+        """
         if isinstance(self.action_space, Box):
-            return cosine(self._directions(self.answers), self._directions(answers))
+            first, second = np.split(as_vectors(self.action_space, answers), 2)
+            change = second - first
+            return np.ravel(change / (np.linalg.norm(change, axis=1, keepdims=True) + 1e-4))
         owner, other = (a.reshape(2, len(a) // 2, -1) for a in (self.answers, answers))
-        differ = owner[0] != owner[1]
-        # A suspect that guesses gets a pair reversed as often as right.
-        right, reversed_ = ((other == owner[order]).all(axis=0) for order in ([0, 1], [1, 0]))
-        return float(right[differ].mean() - reversed_[differ].mean())
+        alike, reverse = ((other == owner[order]).all(axis=0) for order in ([0, 1], [1, 0]))
+        return np.asarray((alike * 1.0 - reverse)[owner[0] != owner[1]])
 
     def informative(self) -> int:
         """On how many pairs the owner's two answers differ."""
         first, second = np.split(as_vectors(self.action_space, self.answers), 2)
         return int((np.abs(first - second).max(axis=1) > 1e-4).sum())
 
-    def _directions(self, answers: Array) -> Array:
-        """Which way each pair's action moves. Every pair counts once, however steep."""
-        first, second = np.split(as_vectors(self.action_space, answers), 2)
-        change = second - first
-        return np.asarray(change / (np.linalg.norm(change, axis=1, keepdims=True) + 1e-4))
+    def imitator_scores(self) -> list[float]:
+        """Each imitator's score when only the others are the baseline: a partial correlation."""
+        assert self.baseline is not None
+        precision = _inverse_gram(np.vstack([self.responses(self.answers), self.baseline]))
+        scale = np.sqrt(precision[0, 0] * np.diag(precision)[1:])
+        return [float(score) for score in -precision[0, 1:] / scale]
+
+    def floor(self) -> float:
+        """The least score that is a large effect.
+
+        The less of the owner the imitators leave unexplained, the more of that remainder is their
+        own misfit, which strangers share. The constants lie just above the closest strangers that
+        were built during development.
+        """
+        whole, left = self.responses(self.answers), self._residual(self.answers)
+        unexplained = max(1e-3, float(np.linalg.norm(left) / np.linalg.norm(whole)))
+        least, rise = (0.25, 0.3) if isinstance(self.action_space, Box) else (0.3, 0.35)
+        chance = 4 / (unexplained * math.sqrt(self.informative()))
+        return min(0.95, max(least + rise * (1 - unexplained), chance))
+
+    def _residual(self, answers: Array) -> Array:
+        """What is left of the responses after the best linear fit by the imitators' responses."""
+        responses = self.responses(answers)
+        if self.baseline is None:
+            return responses
+        baseline = self.baseline.astype(np.float64)
+        return np.asarray(responses - (baseline @ responses) @ self._precision @ baseline)
+
+    @cached_property
+    def _precision(self) -> Array:
+        assert self.baseline is not None
+        return _inverse_gram(self.baseline.astype(np.float64))
 
 
-def freedom(states: States, actions: Space) -> int:
-    """In how many ways a policy's answer can tilt at one state: inputs times outputs."""
-    inputs = width(states.space) if states.pixels else int(np.count_nonzero(states.deviation))
-    return max(1, inputs) * (width(actions) if isinstance(actions, Box) else len(choices(actions)))
-
-
-def score_floor(states: States, probes: Probes) -> float:
-    """The least score that is a large effect. Unrelated policies agree more in few dimensions."""
-    continuous = isinstance(probes.action_space, Box)
-    chance = (1.25 if continuous else 0.8) / math.sqrt(freedom(states, probes.action_space))
-    return min(0.98, max(chance, 0.1 if continuous else 0.2, 4 / math.sqrt(probes.informative())))
+def _inverse_gram(rows: Array) -> Array:
+    """A little is added to the diagonal, since rows may repeat each other or be all zeros."""
+    return np.linalg.inv(rows @ rows.T + 0.1 * np.eye(len(rows)))
 
 
 def make_probes(
@@ -95,18 +129,38 @@ def make_probes(
         drawn, far = (scatter(states, 2 * count, distance, rng) for _ in range(2))
         first, second = across_boundary(owner, states, drawn, far, settings.boundary_step)
 
-    answers = np.array([ask(owner, drawn.at(side), actions) for side in (first, second)])
-    kept = np.arange(len(drawn))
-    if not continuous:
-        kept = np.flatnonzero((answers[0] != answers[1]).reshape(len(drawn), -1).any(axis=1))
-    queries = Queries(np.concatenate([first[kept], second[kept]]), drawn.context[np.tile(kept, 2)])
-    probes = Probes(actions, queries, np.concatenate(answers[:, kept]))
-    if len(kept) == 0 or probes.informative() < _FEWEST_PAIRS:
+    probes = _answered(owner, actions, drawn, first, second)
+    if probes is None:
         raise InputError(
             f"{owner.origin.name} hardly ever changes its action, so it has no fingerprint. "
             "Check that it is trained, and that its observation statistics were given."
         )
     return probes
+
+
+def make_edges(owner: Policy, states: States, visited: Queries, seed: Seed) -> Probes | None:
+    """Pairs among the visited states that lie a hair to either side of a decision boundary.
+
+    Only a policy with the owner's very weights answers them all as the owner does.
+    """
+    actions, rng = owner.action_space, seed.rng()
+    if actions is None or isinstance(actions, Box) or is_large(states) or is_whole(states.space):
+        return None
+    starts, ends = (visited[rng.integers(len(visited), size=1000)] for _ in range(2))
+    return _answered(owner, actions, starts, *across_boundary(owner, states, starts, ends, 1e-3))
+
+
+def _answered(
+    owner: Policy, actions: Space, drawn: Queries, first: Array, second: Array
+) -> Probes | None:
+    """The pairs with the owner's answers; None if it tells too few of them apart."""
+    answers = np.array([ask(owner, drawn.at(side), actions) for side in (first, second)])
+    kept = np.arange(len(drawn))
+    if not isinstance(actions, Box):
+        kept = np.flatnonzero((answers[0] != answers[1]).reshape(len(drawn), -1).any(axis=1))
+    queries = Queries(np.concatenate([first[kept], second[kept]]), drawn.context[np.tile(kept, 2)])
+    probes = Probes(actions, queries, np.concatenate(answers[:, kept]))
+    return probes if len(kept) and probes.informative() >= _FEWEST_PAIRS else None
 
 
 def across_boundary(
@@ -123,7 +177,7 @@ def across_boundary(
     column = (-1, *[1] * (near.ndim - 1))
     length = np.linalg.norm(in_deviations.reshape(len(drawn), -1), axis=1).reshape(column)
     step, start = margin * (far - near) / (length + 1e-12), answer(near)
-    for _ in range(12):
+    for _ in range(math.ceil(math.log2(1 + 32 * length.max() / margin))):
         middle = (near + far) / 2
         same = (answer(middle) == start).all(axis=1).reshape(column)
         near, far = np.where(same, middle, near), np.where(same, far, middle)

@@ -32,7 +32,8 @@ class Reference:
     """All that a verdict needs of one independent policy."""
 
     inputs: list[Input]
-    score: float
+    score: float | None
+    """None if an earlier release scored it, by another rule."""
     answers: Array
     """On the owner's visited states."""
     mean_return: float | None

@@ -14,7 +14,8 @@ from rlaudit.ownership.fingerprint.evidence import gather
 from rlaudit.ownership.fingerprint.key import Key, load_key
 from rlaudit.ownership.fingerprint.making import REFERENCE_STEPS, fingerprint
 from rlaudit.ownership.fingerprint.references import as_references, fitted, measure, same_file
-from rlaudit.ownership.fingerprint.verdict import decide, repeatable_note
+from rlaudit.ownership.fingerprint.upgrading import upgraded
+from rlaudit.ownership.fingerprint.verdict import Evidence, decide, repeatable_note
 from rlaudit.ownership.result import FlareVote, VerifyResult
 from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.live import LivePolicy
@@ -36,6 +37,7 @@ def verify(
     env_kwargs: Mapping[str, Any] | None = None,
     states: StatesLike | None = None,
     references: Sequence[object] = (),
+    same_sources: bool = False,
     digest: str | None = None,
     train_references: int = 0,
     reference_steps: int = REFERENCE_STEPS,
@@ -56,6 +58,8 @@ def verify(
         env_kwargs: Settings for that environment.
         states: For a judge, a log of observations around which to draw the fresh probes.
         references: Policies that were trained independently of the owner's.
+        same_sources: Whether all the references had every teacher and data set that the owner
+            had. Only then is distillation tested.
         digest: For a judge, what the owner published. Only the owner's policy is then taken from
             the key; probes, masks and references are made afresh.
         train_references: For a judge, how many more references to train with PPO.
@@ -82,11 +86,13 @@ def verify(
     if digest is not None:
         others = [x for x in others if not same_file(x.origin.as_inputs(""), accused)]
         making = {"train_references": train_references, "reference_steps": reference_steps}
-        key, seed = _redrawn(key, env, env_kwargs, states, alpha, seed, references=others, **making)
+        key, seed = _redrawn(key, env, env_kwargs, states, seed, references=others, **making)
         others = []
     with single_threaded():
+        key = upgraded(key) if key.probes.baseline is None else key
         environment, notes = _environment_if_needed(key, env, env_kwargs, bool(others))
-        fields = _audit(key, accused, endpoint, others, environment, alpha, Seed(seed or 0))
+        evidence, fields = _measure(key, accused, endpoint, others, environment, Seed(seed or 0))
+    fields |= decide(replace(evidence, same_sources=same_sources), alpha)
     if digest is None:
         notes.append(
             "The key's owner chose these probes and references. A judge should pass the owner's "
@@ -98,29 +104,29 @@ def verify(
     )
 
 
-def _audit(
+def _measure(
     key: Key,
     suspect: Policy,
     endpoint: Endpoint | None,
     others: Sequence[Policy],
     environment: Environment | None,
-    alpha: float,
     seed: Seed,
-) -> dict[str, Any]:
-    """Score the references and the suspect, decide, and take FLARE's vote: a result's fields."""
+) -> tuple[Evidence, dict[str, Any]]:
+    """The evidence, and the fields of the result that do not depend on the verdict."""
     facts, (return_seed, vote_seed) = key.facts, seed.split(2)[1].split(2)
     added = [
         measure(_fit(x, key), key.probes, key.visited, environment, return_seed) for x in others
     ]
     progress("Probing the suspect")
     if endpoint is not None:
-        endpoint.afford(len(key.probes.queries) + len(key.visited))
+        edges = len(key.edges.queries) if key.edges else 0
+        endpoint.afford(len(key.probes.queries) + len(key.visited) + edges)
     evidence, references, warnings = gather(
         key, suspect, [*key.references, *added], environment, return_seed
     )
     helped = any(r not in references for r in key.references)
     vote, flare_note = _vote(key, suspect, environment, helped, vote_seed)
-    return decide(evidence, alpha) | {
+    return evidence, {
         "flare": vote,
         "flare_note": flare_note,
         "warnings": [
@@ -167,15 +173,14 @@ def _redrawn(
     env: EnvLike | None,
     env_kwargs: Mapping[str, Any] | None,
     states: StatesLike | None,
-    alpha: float,
     seed: int | None,
     **making: Any,
 ) -> tuple[Key, int]:
     """A judge's own key for the owner's policy, and the seed that it was drawn from."""
     if states is None:
         env, env_kwargs = _named_environment(key, env, env_kwargs)
-    with secret_seed(seed, "verify", key.digest, alpha, bits=31) as seed:
-        making |= {"states": states, "alpha": alpha, "seed": Seed(seed).split(2)[0].integer()}
+    with secret_seed(seed, "verify", key.digest, bits=31) as seed:
+        making |= {"states": states, "seed": Seed(seed).split(2)[0].integer()}
         fresh = fingerprint(key.owner, env, env_kwargs=env_kwargs, **making)
     return replace(fresh, source=key.source), seed
 
