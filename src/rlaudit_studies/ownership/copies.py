@@ -29,6 +29,10 @@ _FINE_TUNING = PPOSettings(
 )
 
 
+_SERIOUS = PPOSettings(steps=100_000, actor_rate=0.3, critic_head_start=3, log_std=-1.0)
+"""The actor's learning rate is PPO's usual 3e-4."""
+
+
 def weight_copies(
     owner: Network, environment: Environment, states: Array, seed: Seed
 ) -> dict[str, Policy]:

@@ -4,7 +4,9 @@ from typing import Literal
 
 from rlaudit.core.results import Frozen, Measurement, Result, Verdict
 
-Truth = Literal["weights", "distilled", "innocent"]
+KEPT = 0.9
+"""The share of the owner's return that a copy must keep to count."""
+Truth = Literal["weights", "retrained", "distilled", "innocent"]
 
 
 class Suspect(Frozen):
@@ -16,7 +18,8 @@ class Suspect(Frozen):
     kept: float
     """The share of the owner's return, measured from a random policy's."""
     verdicts: dict[str, Verdict]
-    """By test: "imitators", "trained", "all references", "lineage" or "lineage, disguised"."""
+    """By test: "imitators", "all references", "lineage" or "lineage, disguised". A copy that
+    has lost too much return is not tested."""
     votes: tuple[int, int] | None = None
     """FLARE's votes for "copy", and its masks."""
     impact: float | None = None
@@ -39,6 +42,8 @@ class OwnerRecord(Result):
     mean_return: float
     suspects: list[Suspect]
     sweeps: list[Sweep]
+    formula: bool = False
+    """Whether the owner is linear, and so has no fingerprint."""
 
 
 class Study(Measurement):

@@ -25,20 +25,30 @@ from rlaudit.worlds.rollouts import random_policy, returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE
 from rlaudit_studies.ownership import copies
 from rlaudit_studies.ownership.flare_sweeps import sweep
-from rlaudit_studies.ownership.records import OwnerRecord, Study, Suspect, Truth
+from rlaudit_studies.ownership.records import KEPT, OwnerRecord, Study, Suspect, Truth
 from rlaudit_studies.ownership.tasks import TASKS, Field, gather, load_as
 from rlaudit_studies.resuming import kept
 
 _PONG_ENV, _PONG_AGENTS = "ALE/Pong-v5", ("a2c", "dqn", "ppo")
 _HELPERS = 5
+_REVISION = 2
+"""Raised when a rule changes, so that saved records are made again."""
+_EXTRAS = ("lineage", "FLARE")
+_RETRAINED = ("zoo/ppo", "trained/0")
+"""The owners that also get a serious fine-tune, on tasks that observe vectors."""
 
 
 def run_study(
     out: Path, tasks: Sequence[str], zoo: Path | None, pong: Path | None, alpha: float, seed: int
 ) -> Study:
-    """The named `tasks`, or all for which there are agents. Records already in `out` are reused."""
+    """The named `tasks`, or all for which there are agents. Records already in `out` are reused.
+
+    If tasks are named, `lineage` and the sweeps of `FLARE` run only if they are named too.
+    """
     check_alpha(alpha)
     possible = [task.name for task in TASKS if task.trained or zoo] + ["Pong"] * bool(pong)
+    extras = [name for name in _EXTRAS if name in tasks or not tasks]
+    tasks = [name for name in tasks if name not in _EXTRAS]
     if unknown := [name for name in tasks if name not in possible]:
         raise InputError(
             f"'{unknown[0]}' is not among the tasks, {', '.join(possible)}. "
@@ -53,15 +63,19 @@ def run_study(
             training_seed, audit_seed = task_seed.split(2)
             field = gather(task, zoo, make_folder(folder / "policies"), training_seed)
             for name, own_seed in zip(field.owners, audit_seed.split(99), strict=False):
-                work = partial(_audit_owner, field, name, alpha, own_seed)
-                settings = alpha, list(field.policies)
+                work = partial(_audit_owner, field, name, extras, alpha, own_seed)
+                settings = alpha, list(field.policies), extras, _REVISION
                 owners.append(kept(folder, f"{task.name}-{name}", settings, OwnerRecord, work))
     if pong and "Pong" in chosen:
         agents = [load_as(name, pong / f"{name}.pt") for name in _PONG_AGENTS]
         for i, own_seed in enumerate(pong_seed.split(len(agents))):
-            work = partial(_audit_pong, agents[i:] + agents[:i], i == 0, alpha, own_seed)
+            work = partial(
+                _audit_pong, agents[i:] + agents[:i], i == 0 and "FLARE" in extras, alpha, own_seed
+            )
             name = f"Pong-{_PONG_AGENTS[i]}"
-            owners.append(kept(folder, name, (alpha, _PONG_AGENTS), OwnerRecord, work))
+            owners.append(
+                kept(folder, name, (alpha, _PONG_AGENTS, extras, _REVISION), OwnerRecord, work)
+            )
     return Study(
         owners=owners,
         alpha=alpha,
@@ -90,6 +104,9 @@ class _Scale:
     def play(self, policy: Policy) -> float:
         return float(returns_of(policy, self.environment, self.episodes, LONGEST_EPISODE).mean())
 
+    def play_in_own_wrappers(self, policy: Policy, env: str) -> float:
+        return replace(self, environment=environment_for(policy, env)).play(policy)
+
     def record(
         self, name: str, truth: Truth, kind: str, mean: float, verdicts: dict[str, Verdict]
     ) -> Suspect:
@@ -99,7 +116,9 @@ class _Scale:
         )
 
 
-def _audit_owner(field: Field, name: str, alpha: float, seed: Seed) -> OwnerRecord:
+def _audit_owner(
+    field: Field, name: str, extras: Sequence[str], alpha: float, seed: Seed
+) -> OwnerRecord:
     key_seed, thief_seed, copy_seed, pupil_seed, scale_seed, audit_seed, sweep_seed = seed.split(7)
     owner = field.policies[name]
     environment = environment_for(owner, field.task.env)
@@ -111,61 +130,62 @@ def _audit_owner(field: Field, name: str, alpha: float, seed: Seed) -> OwnerReco
         field.task.env,
         references=[others[other] for other in references],
         flare=FlareSettings(masks=0),
-        alpha=alpha,
         seed=key_seed.integer(),
     )
     # `verify` leaves the suspect out of the references, so one key serves for every suspect.
     keys = {"imitators": replace(key, references=[])}
-    trained = [r for n, r in zip(references, key.references, strict=True) if "trained" in n]
-    if len(trained) > FEWEST_REFERENCES:
-        keys["trained"] = replace(key, references=trained)
     if len(references) > FEWEST_REFERENCES:
         keys["all references"] = key
-    audit = partial(_verdicts, keys, owner, alpha, audit_seed)
+    audit = partial(_verdicts, keys, owner if "lineage" in extras else None, alpha, audit_seed)
 
     states = copies.thief_states(owner, environment, thief_seed)
     made: dict[Truth, dict[str, Policy]] = {
         "weights": copies.weight_copies(owner, environment, states, copy_seed),
         "distilled": copies.distil(owner, states, pupil_seed),
     }
-    suspects = [
-        scale.record(kind, truth, kind, scale.play(copy), audit(copy))
-        for truth, by_kind in made.items()
-        for kind, copy in by_kind.items()
-    ]
-    working = [made["weights"][s.name] for s in suspects if s.truth == "weights" and s.kept >= 0.9]
-    for (other, policy), mean in zip(others.items(), _returns(field, others, scale), strict=True):
+    if name in _RETRAINED and states.ndim == 2:
+        (retrained,) = copies.fine_tune([owner], environment, states, copy_seed, serious=True)
+        made["retrained"] = {"fine-tuned for 100,000 steps": retrained}
+    suspects = []
+    for truth, by_kind in made.items():
+        for kind, copy in by_kind.items():
+            record = scale.record(kind, truth, kind, scale.play(copy), {})
+            verdicts = audit(copy) if record.kept >= KEPT else {}
+            suspects.append(record.model_copy(update={"verdicts": verdicts}))
+    working = [made["weights"][s.name] for s in suspects if s.truth == "weights" and s.verdicts]
+    returns = {other: r.mean_return for other, r in zip(references, key.references, strict=True)}
+    for other, policy in others.items():
+        mean = returns.get(other) or scale.play_in_own_wrappers(policy, field.task.env)
         suspects.append(
             scale.record(other, "innocent", field.relation(name, other), mean, audit(policy))
         )
 
     sweeps = []
-    if name == "trained/0" and isinstance(environment.action_space, Discrete):
+    if "FLARE" in extras and name == "trained/0" and isinstance(environment.action_space, Discrete):
         rivals = [policy for other, policy in others.items() if other != "twin/0"]
         helpers = min(_HELPERS, len(rivals) // 2)
         innocents = rivals[helpers:]
         sweeps = sweep(owner, rivals[:helpers], (working, innocents), environment, sweep_seed)
     return OwnerRecord(
-        task=field.task.name, owner=name, mean_return=scale.high, suspects=suspects, sweeps=sweeps
+        task=field.task.name,
+        owner=name,
+        mean_return=scale.high,
+        suspects=suspects,
+        sweeps=sweeps,
+        formula=key.facts.formula,
     )
 
 
-def _returns(field: Field, policies: dict[str, Network], scale: _Scale) -> list[float]:
-    """Each in its own wrappers, which may differ from the owner's."""
-    return [
-        replace(scale, environment=environment_for(policy, field.task.env)).play(policy)
-        for policy in policies.values()
-    ]
-
-
 def _verdicts(
-    keys: dict[str, Key], owner: Network, alpha: float, seed: Seed, suspect: Policy
+    keys: dict[str, Key], owner: Network | None, alpha: float, seed: Seed, suspect: Policy
 ) -> dict[str, Verdict]:
+    """By each key, and with an `owner` by its weights. No owner here had a teacher or a data set."""
     number = seed.integer()
     verdicts = {
-        test: verify(key, suspect, alpha=alpha, seed=number).verdict for test, key in keys.items()
+        test: verify(key, suspect, same_sources=True, alpha=alpha, seed=number).verdict
+        for test, key in keys.items()
     }
-    if isinstance(suspect, Network):
+    if owner is not None and isinstance(suspect, Network):
         for test, shown in (
             ("lineage", suspect),
             ("lineage, disguised", copies.disguise(suspect, seed)),

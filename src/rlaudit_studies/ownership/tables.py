@@ -5,10 +5,9 @@ from statistics import mean
 
 from rlaudit.core.results import Verdict
 from rlaudit_studies.markdown import Row, share, table
-from rlaudit_studies.ownership.records import OwnerRecord, Study, Suspect
+from rlaudit_studies.ownership.records import KEPT, OwnerRecord, Study, Suspect
 
-_KEPT = 0.9
-_TESTS = ("imitators", "trained", "all references", "lineage", "lineage, disguised")
+_TESTS = ("imitators", "all references", "lineage", "lineage, disguised")
 _RELATIONS = ("same recipe", "other recipe", "zoo pair")
 
 Choice = Callable[[Suspect], bool]
@@ -21,6 +20,7 @@ def tables(study: Study) -> str:
     parts = [
         table("Innocent policies accused", ["pairs", *_TESTS], _innocents(owners, tasks)),
         table("Weight-derived copies found", ["task", *_TESTS], _copies(tasks, "weights")),
+        table("Serious fine-tunes found", ["task", *_TESTS], _copies(tasks, "retrained")),
         table("Distilled copies found", ["task", *_TESTS], _copies(tasks, "distilled")),
         table("Copies by kind", ["kind", "return kept", "counted", *_TESTS], _kinds(owners)),
         table(
@@ -71,9 +71,11 @@ def _innocents(owners: list[OwnerRecord], tasks: dict[str, list[OwnerRecord]]) -
 
 
 def _copies(tasks: dict[str, list[OwnerRecord]], truth: str) -> list[Row]:
+    everyone = [owner for owners in tasks.values() for owner in owners]
+    linear = [owner for owner in everyone if owner.formula]
     return [
-        [task, *_rates(owners, lambda s: s.truth == truth and s.kept >= _KEPT)]
-        for task, owners in tasks.items()
+        [task, *_rates(owners, lambda s: s.truth == truth and s.kept >= KEPT)]
+        for task, owners in (tasks | {"all": everyone, "of these, linear owners": linear}).items()
     ]
 
 
@@ -82,11 +84,11 @@ def _kinds(owners: list[OwnerRecord]) -> list[Row]:
 
     def row(kind: str) -> Row:
         kept = [s.kept for s in copies if s.kind == kind]
-        found = _rates(owners, lambda s: s.kind == kind and s.kept >= _KEPT, interval=False)
+        found = _rates(owners, lambda s: s.kind == kind and s.kept >= KEPT, interval=False)
         return [
             kind,
             f"{mean(kept):.0%}",
-            f"{sum(k >= _KEPT for k in kept)} of {len(kept)}",
+            f"{sum(k >= KEPT for k in kept)} of {len(kept)}",
             *found,
         ]
 
