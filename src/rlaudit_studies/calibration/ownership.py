@@ -37,14 +37,9 @@ def _clones(source: Source, seed: Seed, count: int, shared: str = "") -> list[li
     recipe_seed, data_seed, *own_seeds = seed.split(5)
     recordings = [source.record(own) for own in data_seed.split(1 if shared == "data" else count)]
     recordings *= count // len(recordings)
+    start = int(seed.rng().choice([0, 1, 42, 1234])) if shared == "start" else None
     return [
-        clone(
-            source,
-            recordings,
-            recipe,
-            [own] * count if shared == "start" else own.split(count),
-            own,
-        )
+        clone(source, recordings, recipe, own, start)
         for recipe, own in zip(recipes(recipe_seed), own_seeds, strict=True)
     ]
 
@@ -59,9 +54,21 @@ def _classmates(
     for i, (clones, own) in enumerate(zip(by_recipe, key_seed.split(3), strict=True)):
         owner = clones[0]
         key = _key(owner.act if (i + group_number(seed)) % 2 else owner, source, own)
-        for suspect in clones if shared == "start" else [x for own in by_recipe for x in own]:
+        for suspect in (x for own in by_recipe for x in own):
             if suspect is not owner:
                 yield case_of(verify(key, suspect, alpha=alpha), policy=i)
+
+
+def _same_start(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
+    """One owner is also given as code, whose seed the audit has no way to recognise."""
+    source_seed, clone_seed, key_seed = seed.split(3)
+    source = source_for((ROBOT, _ACROBOT, _PENDULUM)[group_number(seed)], source_seed)
+    for i, (owner, *strangers) in enumerate(_clones(source, clone_seed, _CLONES, "start")):
+        given = {"": owner, "owner as code": owner.act} if i == group_number(seed) else {"": owner}
+        for row, policy in given.items():
+            key = _key(policy, source, key_seed.split(3)[i])
+            for stranger in strangers:
+                yield case_of(verify(key, stranger, alpha=alpha), policy=i, row=row)
 
 
 def _with_references(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
@@ -187,11 +194,12 @@ FAMILIES = [
         1,
         _with_references,
     ),
-    _clone_family(
+    Family(
+        "ownership",
         "seed-clones",
-        "Clones of one teacher start from the same weights, and have recordings of their own.",
-        "start",
-        *(ROBOT, _ACROBOT, _PENDULUM),
+        "Clones of one teacher start from one common seed, and have recordings of their own.",
+        3,
+        _same_start,
     ),
     Family("ownership", "seed-agents", "PPO agents start from the same weights.", 1, _twins),
     Family(

@@ -49,12 +49,12 @@ def recipes(seed: Seed) -> list[Recipe]:
     """A wide ReLU network, a small tanh one and a deep one, each with details drawn at random."""
     rng = seed.rng()
     shapes = ((256, 256), "relu"), ((64, 64), "tanh"), ((96,) * 3, str(rng.choice(["relu", "elu"])))
-    return [
-        Recipe(
-            hidden, activation, *map(bool, rng.integers(2, size=3)), 10 ** rng.uniform(-3.3, -2.5)
-        )
-        for hidden, activation in shapes
-    ]
+    made = []
+    for hidden, activation in shapes:
+        standardise, squash, orthogonal = map(bool, rng.integers(2, size=3))
+        rate = 10 ** rng.uniform(-3.3, -2.5)
+        made.append(Recipe(hidden, activation, standardise, squash, orthogonal, rate))
+    return made
 
 
 def swing_up(observations: Array, gains: Array | Sequence[float] = (10, 2, 0.5)) -> Array:
@@ -98,9 +98,13 @@ def _robot(seed: Seed) -> Source:
 
 
 def clone(
-    source: Source, recordings: Sequence[Array], recipe: Recipe, starts: Sequence[Seed], seed: Seed
+    source: Source,
+    recordings: Sequence[Array],
+    recipe: Recipe,
+    seed: Seed,
+    start: int | None = None,
 ) -> list[Network]:
-    """One network for each recording, with its first weights drawn from its seed in `starts`."""
+    """One network for each recording. With `start`, all begin as PyTorch does from that seed."""
     space, rng, size = source.actions, seed.rng(), recordings[0].shape[1]
     scales = [
         Normalizer(x.mean(axis=0), x.std(axis=0)) if recipe.standardise else None
@@ -109,7 +113,14 @@ def clone(
     inputs = [scale(x) if scale else x for scale, x in zip(scales, recordings, strict=True)]
     targets = [source.teacher.act(x) for x in recordings]
     sizes = [size, *recipe.hidden, width(space)]
-    stack = Stack.random(sizes, recipe.activation, starts, orthogonal=recipe.orthogonal)
+    seeds = seed.split(len(recordings))
+    stack = Stack.random(sizes, recipe.activation, seeds, orthogonal=recipe.orthogonal)
+    if start is not None:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(start)
+            for weight, bias in zip(stack.weights, stack.biases, strict=True):
+                layer = torch.nn.Linear(weight.shape[1], weight.shape[2])
+                weight[:], bias[:] = layer.weight.T, layer.bias
     optimizer = torch.optim.Adam(stack.parameters(), recipe.learning_rate, fused=True)
     squash = recipe.squash and isinstance(space, Box)
     for _ in range(recipe.steps):

@@ -179,7 +179,7 @@ def _audit_owner(
 def _verdicts(
     keys: dict[str, Key], owner: Network | None, alpha: float, seed: Seed, suspect: Policy
 ) -> dict[str, Verdict]:
-    """By each key, and with an `owner` by its weights. No owner here had a teacher or a data set."""
+    """By each key, and with an `owner` by its weights. No owner here had a teacher."""
     number = seed.integer()
     verdicts = {
         test: verify(key, suspect, same_sources=True, alpha=alpha, seed=number).verdict

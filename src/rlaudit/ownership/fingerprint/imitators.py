@@ -5,8 +5,9 @@ was trained on covered more than the states that it now visits.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,12 +15,19 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.queries import Queries, ask, has_memory
+from rlaudit.ownership.fingerprint.same_start import same_start_imitators
 from rlaudit.ownership.fingerprint.sampling import disturb, is_large
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.population import Population
-from rlaudit.policies.spaces import Array, Space, width
-from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate_in_groups
+from rlaudit.policies.spaces import Array, Space, unbounded, width
+from rlaudit.training.imitation import (
+    Demonstrations,
+    ImitationSettings,
+    Members,
+    imitate,
+    imitate_in_groups,
+)
 from rlaudit.worlds.states import States
 
 TRAINING_STATES = 10_000
@@ -41,11 +49,14 @@ class Imitators:
     populations: list[Population]
     remember: bool
     """Whether they see each query's context, as the owner does."""
+    others: Sequence[Callable[[Array], Array]] = ()
+    """Each gives the actions of one more imitator."""
 
     def answers(self, queries: Queries) -> Array:
         """Shape (imitators, queries, ...)."""
         inputs = queries.flat() if self.remember else queries.observations
-        return np.concatenate([population.act(inputs) for population in self.populations])
+        answers = [act(inputs)[None] for act in self.others]
+        return np.concatenate(answers + [population.act(inputs) for population in self.populations])
 
 
 def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
@@ -88,14 +99,16 @@ def train_imitators(
     owner: Policy, states: States, visited: Queries, groups: Sequence[Group], seed: Seed
 ) -> Imitators:
     """Imitators of what `owner` does around the `visited` states."""
-    sampling_seed, training_seed = seed.split(2)
+    sampling_seed, training_seed, restart_seed = seed.split(3)
     rng, actions, examples = sampling_seed.rng(), owner.action_space, {}
     assert actions is not None
     for noise in sorted({noise for group in groups for noise in group.noise}):
         queries = visited.at(disturb(states, visited.observations, noise, rng))
         examples[noise] = queries, ask(owner, queries, actions)
     remember = visited.context.size > 0 and has_memory(owner, visited)
-    return fit_imitators(examples, (states.space, actions), groups, remember, training_seed)
+    imitators = fit_imitators(examples, (states.space, actions), groups, remember, training_seed)
+    restarted = same_start_imitators(owner, [visited, examples[min(examples)][0]], restart_seed)
+    return replace(imitators, others=[*imitators.others, *(x.act for x in restarted)])
 
 
 def fit_imitators(
@@ -119,4 +132,24 @@ def fit_imitators(
         for group, own in zip(groups, seed.split(len(groups)), strict=True)
     ]
     data = Demonstrations(space, spaces[1], inputs, answers)
-    return Imitators(imitate_in_groups(data, members), remember)
+    squashing = _squashing(data, members[0]) if isinstance(spaces[1], Box) else []
+    return Imitators(imitate_in_groups(data, members), remember, squashing)
+
+
+def _squashing(data: Demonstrations, members: Members) -> list[Callable[[Array], Array]]:
+    """Imitators that end in tanh, and learn what comes before it.
+
+    Near a bound such a policy still changes a little, and in the same way for all who share its
+    teacher. Imitators of the actions themselves overlook changes that small.
+    """
+    low, high = data.actions.min(axis=0), data.actions.max(axis=0)
+    middle, half = (low + high) / 2, (high - low) / 2 + 1e-12
+    targets = np.arctanh(np.clip((data.actions - middle) / half, -0.99999, 0.99999))
+    before = replace(data, action_space=unbounded(targets.shape[1:]), actions=targets)
+    settings, seeds, rows = members
+    population = imitate(before, settings, seeds[0].split(6)[2:], rows[:4])
+
+    def act(network: Network, inputs: Array) -> Array:
+        return np.asarray(middle + half * np.tanh(network.act(inputs)))
+
+    return [partial(act, network) for network in population]

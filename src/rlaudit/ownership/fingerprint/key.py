@@ -59,6 +59,8 @@ class Facts(Frozen):
     """By percentage: how the owner's own pruned copies score."""
     shapes: str = ""
     """Of the imitators, in words."""
+    common_seed: int | None = None
+    """That gives the owner's first weights. Some imitators then started from those."""
     formula: bool = False
     """Whether the owner is a simple formula, which has no fingerprint."""
     owner_return: float | None

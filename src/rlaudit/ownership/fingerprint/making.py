@@ -30,6 +30,7 @@ from rlaudit.ownership.fingerprint.references import (
     measure,
     trained_references,
 )
+from rlaudit.ownership.fingerprint.same_start import common_seed
 from rlaudit.ownership.fingerprint.sampling import check_room, draw, is_large
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
 from rlaudit.policies.edits import prune
@@ -160,6 +161,7 @@ def calibrate(
         "formula": is_formula(owner, states, formula_seed),
     }
     if isinstance(owner, Network):
+        facts["common_seed"] = common_seed(owner)
         facts["pruned_scores"] = {n: probes.score_of(prune(owner, n / 100)) for n in _PRUNED}
     return probes, make_edges(owner, states, visited, edge_seed), facts, imitators
 

@@ -25,6 +25,8 @@ from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.states import States
 
 _FEWEST_PAIRS = 50
+_SLIGHT = 0.03
+"""A change in action that is less than this share of the owner's mean change hardly counts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +57,16 @@ class Probes:
         a choice it is 1 if the pair is answered as the owner does, -1 if in reverse, and else 0.
         """
         if isinstance(self.action_space, Box):
-            first, second = np.split(as_vectors(self.action_space, answers), 2)
-            change = second - first
-            return np.ravel(change / (np.linalg.norm(change, axis=1, keepdims=True) + 1e-4))
+            change, size = self._changes(answers)
+            slight = _SLIGHT * self._changes(self.answers)[1].mean() + 1e-12
+            return np.ravel(change / (size + slight))
         owner, other = (a.reshape(2, len(a) // 2, -1) for a in (self.answers, answers))
         alike, reverse = ((other == owner[order]).all(axis=0) for order in ([0, 1], [1, 0]))
         return np.asarray((alike * 1.0 - reverse)[owner[0] != owner[1]])
 
     def informative(self) -> int:
         """On how many pairs the owner's two answers differ."""
-        first, second = np.split(as_vectors(self.action_space, self.answers), 2)
-        return int((np.abs(first - second).max(axis=1) > 1e-4).sum())
+        return int((self._changes(self.answers)[1] > 1e-4).sum())
 
     def imitator_scores(self) -> list[float]:
         """Each imitator's score when only the others are the baseline: a partial correlation."""
@@ -86,6 +87,10 @@ class Probes:
         least, rise = (0.25, 0.3) if isinstance(self.action_space, Box) else (0.3, 0.35)
         chance = 4 / (unexplained * math.sqrt(self.informative()))
         return min(0.95, max(least + rise * (1 - unexplained), chance))
+
+    def _changes(self, answers: Array) -> tuple[Array, Array]:
+        first, second = np.split(as_vectors(self.action_space, answers), 2)
+        return second - first, np.linalg.norm(second - first, axis=1, keepdims=True)
 
     def _residual(self, answers: Array) -> Array:
         """What is left of the responses after the best linear fit by the imitators' responses."""

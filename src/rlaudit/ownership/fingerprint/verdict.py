@@ -49,6 +49,8 @@ class Evidence:
     lacks_statistics: bool = False
     formula: bool = False
     """Whether the owner is a simple formula, such as a linear or PID controller."""
+    same_start: bool = False
+    """Whether the owner's seed is a common one, from which some imitators started too."""
     owner_is_code: bool = False
     shapes: str = "several shapes"
     """Of the imitators, in words."""
@@ -170,8 +172,12 @@ def _finding(evidence: Evidence, best: Comparison) -> dict[str, Any]:
     not_ruled_out = [
         "The owner's policy was copied from the suspect.",
         "Both descend from one model, such as a public checkpoint.",
-        "Both were trained by the same code from the same seed.",
     ]
+    if evidence.same_start:
+        ruled_out.append("Both started from the owner's common seed, as some imitators did.")
+        not_ruled_out.append("Both were trained by the same code, on the same data and seed.")
+    else:
+        not_ruled_out.append("Both started from the same first weights, as one seed would give.")
     if evidence.owner_is_code:
         not_ruled_out.append("The owner is code, and both follow one published formula or model.")
     if best.claim == "distillation":

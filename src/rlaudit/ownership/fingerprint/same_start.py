@@ -1,0 +1,60 @@
+"""Imitators that start from the owner's own first weights, where a common seed gives those.
+
+Two networks that start alike and learn one behaviour stay alike away from their data too. That is
+an innocent explanation whenever the seed is one that a stranger might pick.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.queries import Queries
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.stats.similarity import cosine
+from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+
+_COMMON_SEEDS = (*range(1025), 1111, 1234, 1337, *range(2015, 2031), 3407, 9999, 12345, 123456)
+_LEARNING_RATES = (1e-3, 3e-3)
+
+
+def common_seed(owner: Policy | None) -> int | None:
+    """The seed of `torch.manual_seed` whose default first weights still show in the owner's."""
+    if not isinstance(owner, Network) or owner.recurrent:
+        return None
+    layers = [node for node in owner.nodes if node.units]
+    if {node.op for node in layers} != {"linear"}:
+        return None
+    weights = layers[0].tensors["weight"].numpy().ravel()[:4096]
+
+    def match(seed: int) -> float:
+        drawn = torch.rand(len(weights), generator=torch.Generator().manual_seed(seed))
+        return cosine(weights, drawn.numpy() - 0.5) * math.sqrt(len(weights))
+
+    best = max(_COMMON_SEEDS, key=match)
+    return best if match(best) > 5 else None  # by chance, a match is standard normal
+
+
+def same_start_imitators(owner: Policy, examples: Sequence[Queries], seed: Seed) -> list[Network]:
+    """The owner's network, trained again from its first weights. Empty if those are not known."""
+    if (number := common_seed(owner)) is None:
+        return []
+    assert isinstance(owner, Network)
+    start, generator = (
+        owner.trainable().requires_grad_(False),
+        torch.Generator().manual_seed(number),
+    )
+    for node in (node for node in start.nodes if node.units):
+        bound = node.tensors["weight"].shape[1] ** -0.5
+        for name in ("weight", "bias"):
+            if name in node.tensors:
+                node.tensors[name].uniform_(-bound, bound, generator=generator)
+    sets = [
+        TrainingSet(x[None], owner.act(x)[None], np.ones((1, len(x))))
+        for x in (queries.observations for queries in examples)
+    ]
+    runs = [(data, FitSettings(400, 64, rate)) for data in sets for rate in _LEARNING_RATES]
+    return [fit(start, *run, own) for run, own in zip(runs, seed.split(len(runs)), strict=True)]
