@@ -1,6 +1,7 @@
 import os
 import socket
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from hypothesis import settings
 
 from rlaudit.cli.main import run
+from rlaudit.ownership.fingerprint import imitators
 
 os.environ["RLAUDIT_CACHE"] = "off"
 settings.register_profile(
@@ -15,6 +17,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Most tests need some key, and not the seconds that it takes to train its imitators to the end.
+USERS_IMITATORS = imitators._VECTOR_RECIPE
+imitators._VECTOR_RECIPE = replace(USERS_IMITATORS, steps=40)
+
+
+@pytest.fixture
+def full_imitators(monkeypatch):
+    """For a test of the verdicts that users get on trained policies."""
+    monkeypatch.setattr(imitators, "_VECTOR_RECIPE", USERS_IMITATORS)
 
 
 def pytest_collection_modifyitems(items):

@@ -118,7 +118,7 @@ def test_a_bad_argument_gets_one_line(cli, command, word):
     [
         ("verify key owner --alpha 0.1", 1, "finding"),
         ("verify key stranger --alpha 0.1", 0, "no_finding"),
-        ("verify key owner", 3, "inconclusive"),
+        ("verify key owner --alpha 1e-100", 3, "inconclusive"),
         ("lineage owner stranger", 0, "no_finding"),
         ("lineage owner model.zip", 3, "inconclusive"),
     ],

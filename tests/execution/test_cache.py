@@ -238,9 +238,9 @@ def test_an_interrupted_fingerprint_resumes_to_the_key_of_its_seed(cache, tmp_pa
         with pytest.raises(KeyboardInterrupt), executing(1, listen):
             fingerprint()
 
-    interrupt_at("Training imitators (1 of 2)")
+    interrupt_at("Training imitators (1 of 7)")
     interrupt_at("Making masks (1 of 1)")
-    assert "Training imitators" not in heard and "Training imitators (1 of 2)" in heard
+    assert "Training imitators" not in heard and "Training imitators (1 of 7)" in heard
     with monkeypatch.context() as now:
         now.setattr(
             execution, "run_tasks", lambda _, tasks, *a, **k: tasks and pytest.fail("redone")

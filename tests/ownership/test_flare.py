@@ -42,7 +42,7 @@ def test_masks_are_distinct_bounded_and_pass_both_gates(discrete, table):
 
 def test_no_mask_passes_against_a_helper_that_is_the_owner(discrete, table):
     masks = make_masks(discrete.owner, [discrete.owner], table[1], LOOSE, Seed(0))
-    assert (len(masks.values), masks.tries) == (0, 1000)
+    assert (len(masks.values), masks.tries) == (0, 25)
 
 
 def test_a_mask_is_applied_in_the_first_half_until_its_vote_is_settled(discrete, table):

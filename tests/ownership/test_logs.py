@@ -7,6 +7,7 @@ import pytest
 from support import SAMPLES, SHARED, box, random_network
 
 import rlaudit
+from rlaudit.ownership.fingerprint import verify
 from rlaudit.policies.edits import prune
 
 FIELD = SHARED / "field"
@@ -59,9 +60,30 @@ def test_a_stored_key_from_a_log_keeps_its_digest_and_its_verdict():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not FIELD.is_dir(), reason="the robots' policies are not in ../shared")
-def test_a_robots_key_finds_a_pruned_copy_and_clears_another_run(tmp_path):
+def test_a_robots_key_finds_a_pruned_copy_and_clears_another_run(tmp_path, full_imitators):
     owner = rlaudit.load_policy(FIELD / "onnx/berkeley-a.onnx")
     log = table(tmp_path / "log.csv", owner.observation_space.shape[0], rows=2000)
     key = rlaudit.fingerprint(owner, states=log, seed=0)
     assert rlaudit.verify(key, prune(owner, 0.25)).verdict == "finding"
     assert rlaudit.verify(key, FIELD / "onnx/berkeley-legs.onnx").verdict == "no_finding"
+
+
+def test_a_suite_does_the_owners_work_once_for_all_its_suspects(tmp_path, monkeypatch):
+    policies = [random_network(box(12), box(3, bound=20), seed) for seed in range(5)]
+    for i, policy in enumerate(policies):
+        rlaudit.save_policy(policy, tmp_path / ("reference" if i == 4 else f"suspect-{i}"))
+    key = rlaudit.fingerprint(policies[0], states=table(tmp_path / "log.csv", 12), seed=0)
+    key.save(tmp_path / "key")
+    calls = []
+
+    def counted(work):
+        return lambda *arguments, **options: calls.append(work) or work(*arguments, **options)
+
+    for name in ("fingerprint", "measure"):
+        monkeypatch.setattr(verify, name, counted(getattr(verify, name)))
+    owners = '[[verify]]\nkey = "key"\npolicies = "suspect-*"\nreferences = "reference"\n'
+    judges = f'{owners}digest = "{key.digest}"\nstates = "log.csv"\n'
+    (tmp_path / "audit.toml").write_text(owners + judges)
+    verdicts = [entry.verdict for entry in rlaudit.audit_suite(tmp_path / "audit.toml").audits]
+    assert verdicts == ["finding", *["no_finding"] * 3] * 2
+    assert [work.__name__ for work in calls] == ["measure", "fingerprint"]

@@ -9,6 +9,7 @@ from support import ZOO, Noise, box, needs_zoo, random_network
 
 import rlaudit
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.probes import Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
@@ -20,14 +21,16 @@ HOPPERS = ("a2c", "ars", "ppo", "sac", "tqc", "trpo")
 @needs_zoo
 @pytest.mark.parametrize(
     "algorithm",
-    [x if x in ("ppo", "sac") else pytest.param(x, marks=pytest.mark.slow) for x in HOPPERS],
+    [x if x == "sac" else pytest.param(x, marks=pytest.mark.slow) for x in HOPPERS],
 )
-def test_each_hopper_finds_its_pruned_copy_and_accuses_no_other(algorithm):
+def test_each_hopper_finds_its_pruned_copy_and_accuses_no_other(algorithm, full_imitators):
     agents = {name: rlaudit.load_policy(ZOO / name / "Hopper-v3_1") for name in HOPPERS}
     owner = agents.pop(algorithm)
     key = rlaudit.fingerprint(owner, seed=0)
-    assert rlaudit.verify(key, prune(owner, 0.25)).verdict == "finding"
-    assert {rlaudit.verify(key, other).verdict for other in agents.values()} == {"no_finding"}
+    linear = algorithm == "ars"  # which has no fingerprint
+    copy, other = ("inconclusive",) * 2 if linear else ("finding", "no_finding")
+    assert rlaudit.verify(key, prune(owner, 0.25)).verdict == copy
+    assert {rlaudit.verify(key, agent).verdict for agent in agents.values()} == {other}
 
 
 def test_copies_are_found(world):
@@ -53,17 +56,17 @@ def test_a_suspect_that_is_all_noise_is_inconclusive(world):
 
 
 def test_an_alpha_that_the_references_cannot_reach_is_inconclusive(continuous):
-    result = continuous.verify(continuous.owner, alpha=0.001)
+    result = continuous.verify(continuous.owner, alpha=1e-100)
     assert result.verdict == "inconclusive"
     assert "--alpha" in result.power
 
 
-def test_enough_independent_references_make_the_p_value_exact(continuous):
+def test_no_number_of_references_makes_the_p_value_exact(continuous):
     strangers = [continuous.stranger(seed) for seed in range(1, 40)]
     many, few = (
         continuous.verify(continuous.owner, references=r) for r in (strangers, strangers[:5])
     )
-    assert (many.verdict, many.p_value_kind, many.p_value) == ("finding", "exact", 0.05)
+    assert (many.verdict, many.p_value_kind) == ("finding", "approximate") and many.p_value <= 0.05
     assert (few.verdict, few.p_value_kind) == ("finding", "approximate")
     assert "independently trained" in few.null
 
@@ -80,11 +83,14 @@ def test_distillation_is_a_claim_of_its_own_and_needs_independent_references(con
     pupil = next(iter(copies.distil(continuous.owner, states, Seed(0)).values()))
     strangers = [continuous.stranger(seed) for seed in range(1, 7)]
     assert [c.claim for c in continuous.verify(pupil).comparisons] == ["copy"]
-    result = continuous.verify(pupil, references=strangers)
+    unsure = continuous.verify(pupil, references=strangers)
+    assert "as a distillation" not in unsure.summary
+    options = {"references": strangers, "same_sources": True}
+    result = continuous.verify(pupil, **options)
     habits = result.comparisons[1]
     assert (result.verdict, habits.claim) == ("finding", "distillation")
     assert habits.score > habits.bar and habits.p_value < 0.025
-    assert continuous.verify(continuous.stranger(9), references=strangers).verdict == "no_finding"
+    assert continuous.verify(continuous.stranger(9), **options).verdict == "no_finding"
 
 
 def test_references_can_be_trained_on_request():
@@ -132,7 +138,10 @@ def test_a_judges_fresh_probes_undo_a_key_that_frames_an_innocent(discrete):
     agrees = (innocent.act(queries.observations) == answers).reshape(2, -1).all(axis=0)
     chosen = np.tile(agrees, 2)
     picked = Queries(queries.observations[chosen], queries.context[chosen])
-    framing = replace(key, probes=replace(key.probes, queries=picked, answers=answers[chosen]))
+    probes = Probes(
+        key.probes.action_space, picked, answers[chosen], key.probes.baseline[:, agrees]
+    )
+    framing = replace(key, probes=probes)
 
     options = {"env": discrete.env, "alpha": 0.05}
     trusting = rlaudit.verify(framing, innocent, **options)

@@ -9,7 +9,7 @@ from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.results import Input, check_alpha
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.key import load_key
-from rlaudit.ownership.fingerprint.verify import verify
+from rlaudit.ownership.fingerprint.verify import Verifier
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.ownership.marks.tracing import trace
 from rlaudit.policies.loading import holds_log
@@ -123,7 +123,7 @@ def _prepare(
         case Trace():
             return partial(trace, sources.path(options.pop("key")), **options)
         case Verify():
-            return partial(verify, load_key(sources.path(options.pop("key"))), **options)
+            return Verifier(load_key(sources.path(options.pop("key"))), **options)
         case Lineage():
             if table.base is not None:
                 options["base"] = sources.policy(table.base)

@@ -23,7 +23,12 @@ _FEWEST_ACTIONS = 50
 
 
 def gather(
-    key: Key, suspect: Policy, known: list[Reference], environment: Environment | None, seed: Seed
+    key: Key,
+    suspect: Policy,
+    known: list[Reference],
+    same_sources: bool,
+    environment: Environment | None,
+    seed: Seed,
 ) -> tuple[Evidence, list[Reference], list[str]]:
     """The evidence, the references that count (no repeats, and not the suspect), and warnings."""
     probes, space, facts = key.probes, key.probes.action_space, key.facts
@@ -37,7 +42,7 @@ def gather(
         distinct.pop((own, on_visited.tobytes()), None)
     references = [r for r in distinct.values() if not same_file(r.inputs, suspect)]
     matched = _skill_matches(key, references, facts.owner_return)
-    if not matched and environment and len(references) >= FEWEST_REFERENCES:
+    if same_sources and not matched and environment and len(references) >= FEWEST_REFERENCES:
         matched = _skill_matches(key, references, mean_return(suspect, environment, seed))
     owner_actions = key.visited_answers
     evidence = Evidence(
@@ -50,6 +55,7 @@ def gather(
         reference_scores=[r.score for r in references if r.score is not None],
         distillation_scores=_distillation_scores(key, on_visited, references),
         skill_matched=matched,
+        same_sources=same_sources,
         pruned_scores=facts.pruned_scores,
         steadiness=steadiness,
         same_on_visited=bool((owner_actions != owner_actions[0]).any())

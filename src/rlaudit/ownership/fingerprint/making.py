@@ -74,7 +74,7 @@ def fingerprint(
         train_references: How many more references to train here with PPO.
         reference_steps: Environment steps for each of those.
         flare: The settings of FLARE's vote. Default: the paper's.
-        alpha: Changes nothing, since a key serves `verify` at any alpha.
+        alpha: Has no effect, since a key serves `verify` at any alpha.
         seed: Default: a secret one, with which an interrupted call resumes.
     """
     check_alpha(alpha)

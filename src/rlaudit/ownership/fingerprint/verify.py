@@ -1,7 +1,8 @@
 """The ownership audit: does a suspect answer the owner's probes as no innocent policy would?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from rlaudit.core.errors import InputError
@@ -13,7 +14,7 @@ from rlaudit.ownership.fingerprint import flare
 from rlaudit.ownership.fingerprint.evidence import gather
 from rlaudit.ownership.fingerprint.key import Key, load_key
 from rlaudit.ownership.fingerprint.making import REFERENCE_STEPS, fingerprint
-from rlaudit.ownership.fingerprint.references import as_references, fitted, measure, same_file
+from rlaudit.ownership.fingerprint.references import Reference, as_references, fitted, measure
 from rlaudit.ownership.fingerprint.upgrading import upgraded
 from rlaudit.ownership.fingerprint.verdict import Evidence, decide, repeatable_note
 from rlaudit.ownership.result import FlareVote, VerifyResult
@@ -27,6 +28,11 @@ from rlaudit.policies.spaces import unbounded
 from rlaudit.storage.files import StrPath
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for, settings_from_file
 from rlaudit.worlds.states import StatesLike
+
+_OWNERS_CHOICE = (
+    "The key's owner chose these probes and references. A judge should pass the owner's "
+    "published --digest, which draws them afresh."
+)
 
 
 def verify(
@@ -71,58 +77,139 @@ def verify(
         alpha: How often a finding may be wrong about an innocent policy.
         seed: Of the live episodes, and of a judge's probes. Default: 0, or for a judge, random.
     """
-    check_alpha(alpha)
-    key = key if isinstance(key, Key) else load_key(key)
-    others = as_references(references)
-    if any(isinstance(other, ServedPolicy) for other in others):
-        raise InputError("Only the suspect may be a URL, since it gets the token. Give a file.")
-    if digest is not None:
-        key.check_digest(digest)
-    elif train_references or states is not None:
-        flag = "--train-references" if train_references else "--states"
-        raise InputError(f"{flag} is for `fingerprint`, or for a judge with --digest.")
-    accused, endpoint = _open(suspect, key, Limits(batch_size, timeout, retries, max_queries))
-    committed = key.digest
-    if digest is not None:
-        others = [x for x in others if not same_file(x.origin.as_inputs(""), accused)]
-        making = {"train_references": train_references, "reference_steps": reference_steps}
-        key, seed = _redrawn(key, env, env_kwargs, states, seed, references=others, **making)
-        others = []
-    with single_threaded():
-        key = upgraded(key) if key.probes.baseline is None else key
-        environment, notes = _environment_if_needed(key, env, env_kwargs, bool(others))
-        evidence, fields = _measure(key, accused, endpoint, others, environment, Seed(seed or 0))
-    fields |= decide(replace(evidence, same_sources=same_sources), alpha)
-    if digest is None:
-        notes.append(
-            "The key's owner chose these probes and references. A judge should pass the owner's "
-            "published --digest, which draws them afresh."
+    return Verifier(
+        key if isinstance(key, Key) else load_key(key),
+        env=env,
+        env_kwargs=env_kwargs,
+        states=states,
+        references=references,
+        same_sources=same_sources,
+        digest=digest,
+        train_references=train_references,
+        reference_steps=reference_steps,
+        batch_size=batch_size,
+        timeout=timeout,
+        retries=retries,
+        max_queries=max_queries,
+        alpha=alpha,
+        seed=seed,
+    )(suspect)
+
+
+@dataclass(frozen=True)
+class _OwnerSide:
+    """What is the same for every suspect."""
+
+    key: Key
+    references: list[Reference]
+    environment: Environment | None
+    seed: int
+    notes: list[str]
+
+
+@dataclass(eq=False, repr=False)
+class Verifier:
+    """`verify` for one key and many suspects. The owner's side of the work is done once."""
+
+    key: Key
+    env: EnvLike | None = None
+    env_kwargs: Mapping[str, Any] | None = None
+    states: StatesLike | None = None
+    references: Sequence[object] = ()
+    same_sources: bool = False
+    digest: str | None = None
+    train_references: int = 0
+    reference_steps: int = REFERENCE_STEPS
+    batch_size: int = Limits.batch_size
+    timeout: float = Limits.timeout
+    retries: int = Limits.retries
+    max_queries: int = Limits.max_queries
+    alpha: float = DEFAULT_ALPHA
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_alpha(self.alpha)
+        self._others = as_references(self.references)
+        if any(isinstance(other, ServedPolicy) for other in self._others):
+            raise InputError("Only the suspect may be a URL, since it gets the token. Give a file.")
+        if self.digest is not None:
+            self.key.check_digest(self.digest)
+        elif self.train_references or self.states is not None:
+            flag = "--train-references" if self.train_references else "--states"
+            raise InputError(f"{flag} is for `fingerprint`, or for a judge with --digest.")
+
+    def __call__(self, suspect: object) -> VerifyResult:
+        limits = Limits(self.batch_size, self.timeout, self.retries, self.max_queries)
+        accused, endpoint = _open(suspect, self.key, limits)
+        owner = self._owner_side
+        with single_threaded():
+            evidence, fields = _measure(owner, accused, endpoint, self.same_sources)
+        return VerifyResult(
+            **fields | decide(evidence, self.alpha),
+            alpha=self.alpha,
+            digest=self._committed,
+            fresh_probes=self.digest is not None,
+            seed=owner.seed,
         )
-    fields["warnings"] += notes
-    return VerifyResult(
-        **fields, alpha=alpha, digest=committed, fresh_probes=digest is not None, seed=seed or 0
-    )
+
+    @cached_property
+    def _committed(self) -> str | None:
+        return self.key.digest
+
+    @cached_property
+    def _owner_side(self) -> _OwnerSide:
+        key, others, seed = self.key, self._others, self.seed or 0
+        if self.digest is not None:
+            (key, seed), others = self._redrawn(), []
+        with single_threaded():
+            key = upgraded(key) if key.probes.baseline is None else key
+            environment, notes = _environment_if_needed(
+                key, self.env, self.env_kwargs, bool(others)
+            )
+            added = [
+                measure(_fit(x, key), key.probes, key.visited, environment, _live_seeds(seed)[0])
+                for x in others
+            ]
+        notes += [warning for other in others for warning in other.origin.warnings]
+        notes += [_OWNERS_CHOICE] if self.digest is None else []
+        return _OwnerSide(key, [*key.references, *added], environment, seed, notes)
+
+    def _redrawn(self) -> tuple[Key, int]:
+        """A judge's own key for the owner's policy, and the seed that it was drawn from."""
+        env, env_kwargs = self.env, self.env_kwargs
+        if self.states is None:
+            env, env_kwargs = _named_environment(self.key, env, env_kwargs)
+        with secret_seed(self.seed, "verify", self._committed, bits=31) as seed:
+            fresh = fingerprint(
+                self.key.owner,
+                env,
+                env_kwargs=env_kwargs,
+                states=self.states,
+                references=self._others,
+                train_references=self.train_references,
+                reference_steps=self.reference_steps,
+                seed=Seed(seed).split(2)[0].integer(),
+            )
+        return replace(fresh, source=self.key.source), seed
+
+
+def _live_seeds(seed: int) -> list[Seed]:
+    """Of the episodes that measure returns, and of FLARE's vote."""
+    return Seed(seed).split(2)[1].split(2)
 
 
 def _measure(
-    key: Key,
-    suspect: Policy,
-    endpoint: Endpoint | None,
-    others: Sequence[Policy],
-    environment: Environment | None,
-    seed: Seed,
+    owner: _OwnerSide, suspect: Policy, endpoint: Endpoint | None, same_sources: bool
 ) -> tuple[Evidence, dict[str, Any]]:
     """The evidence, and the fields of the result that do not depend on the verdict."""
-    facts, (return_seed, vote_seed) = key.facts, seed.split(2)[1].split(2)
-    added = [
-        measure(_fit(x, key), key.probes, key.visited, environment, return_seed) for x in others
-    ]
+    key, facts, environment = owner.key, owner.key.facts, owner.environment
+    return_seed, vote_seed = _live_seeds(owner.seed)
     progress("Probing the suspect")
     if endpoint is not None:
         edges = len(key.edges.queries) if key.edges else 0
         endpoint.afford(len(key.probes.queries) + len(key.visited) + edges)
     evidence, references, warnings = gather(
-        key, suspect, [*key.references, *added], environment, return_seed
+        key, suspect, owner.references, same_sources, environment, return_seed
     )
     helped = any(r not in references for r in key.references)
     vote, flare_note = _vote(key, suspect, environment, helped, vote_seed)
@@ -130,10 +217,11 @@ def _measure(
         "flare": vote,
         "flare_note": flare_note,
         "warnings": [
-            *(warning for policy in (suspect, *others) for warning in policy.origin.warnings),
+            *suspect.origin.warnings,
             *facts.warnings,
             *warnings,
             *([repeatable_note(facts.origin)] if facts.origin.repeatable else []),
+            *owner.notes,
         ],
         "inputs": [
             key.source or Input(role="key", name=f"key for {facts.origin.name}", sha256=None),
@@ -166,23 +254,6 @@ def _open(suspect: object, key: Key, limits: Limits) -> tuple[Policy, Endpoint |
 def _fit(policy: Policy, key: Key) -> Policy:
     spaces = key.observation_space, key.probes.action_space
     return fitted(policy, spaces, key.facts.origin.wrappers, f"the key's {key.facts.env or 'log'}")
-
-
-def _redrawn(
-    key: Key,
-    env: EnvLike | None,
-    env_kwargs: Mapping[str, Any] | None,
-    states: StatesLike | None,
-    seed: int | None,
-    **making: Any,
-) -> tuple[Key, int]:
-    """A judge's own key for the owner's policy, and the seed that it was drawn from."""
-    if states is None:
-        env, env_kwargs = _named_environment(key, env, env_kwargs)
-    with secret_seed(seed, "verify", key.digest, bits=31) as seed:
-        making |= {"states": states, "seed": Seed(seed).split(2)[0].integer()}
-        fresh = fingerprint(key.owner, env, env_kwargs=env_kwargs, **making)
-    return replace(fresh, source=key.source), seed
 
 
 def _vote(
