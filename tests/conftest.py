@@ -20,6 +20,7 @@ torch.set_num_threads(1)
 # Most tests need some key, and not the seconds that it takes to train its imitators to the end.
 USERS_IMITATORS = imitators._VECTOR_RECIPE
 imitators._VECTOR_RECIPE = replace(USERS_IMITATORS, steps=40)
+imitators._IMAGE_RECIPE = replace(imitators._IMAGE_RECIPE, steps=40)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from rlaudit.worlds.states import LONGEST_EPISODE, States
 _STATES_AN_EPISODE = 400
 _GATE_STATES = 200
 _PATIENCE = 25
-"""Tries on vectors before a search that has found no mask gives up: there it seldom finds one."""
+"""Tries before a search on vectors or on-off grids, where masks seldom pass, gives up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], se
     tried: set[bytes] = set()
     tries = 0
     while len(kept) < settings.masks and tries < settings.tries:
-        if tries == _PATIENCE and not (kept or states.pixels):
+        if tries == _PATIENCE and not kept and (not states.pixels or states.space.dtype == bool):
             break
         progress(f"{len(kept)} of {settings.masks}, after {tries} tries")
         tries += 1

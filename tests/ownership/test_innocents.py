@@ -1,0 +1,60 @@
+"""Strangers who have good reason to resemble the owner."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+from support import box, random_network
+
+import rlaudit
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.formulas import is_formula
+from rlaudit.ownership.fingerprint.same_start import common_seed
+from rlaudit.policies.edits import prune
+from rlaudit.policies.loading import as_policy
+from rlaudit.worlds.states import states_for
+from rlaudit_studies.ownership.clones import ROBOT, Recipe, clone, source_for, swing_up
+
+STATES = np.random.default_rng(0).normal(size=(2000, 3)).astype(np.float32)
+WEIGHTS = np.array([[1.0, -0.5], [0.3, 2.0], [-1.0, 0.7]])
+
+
+def test_clones_of_one_data_set_are_cleared_and_a_copy_is_found(full_imitators):
+    source = source_for(ROBOT, Seed(0))
+    recording, recipe = source.record(Seed(1)), Recipe((128, 128), "relu", True, True, False, 2e-3)
+    owner, *strangers = clone(source, [recording] * 3, recipe, Seed(2))
+    key = rlaudit.fingerprint(owner, states=recording, seed=0)
+    assert {rlaudit.verify(key, x).verdict for x in (*strangers, source.teacher)} == {"no_finding"}
+    found = rlaudit.verify(key, prune(owner, 0.25))
+    assert found.verdict == "finding" and "128 x 128, relu" in found.ruled_out[0]
+
+
+@pytest.mark.parametrize(
+    "policy, formula",
+    [
+        (lambda x: np.clip(x @ WEIGHTS, -2, 2), True),
+        (lambda x: np.tanh(x @ WEIGHTS), True),
+        (lambda x: (x @ WEIGHTS[:, 0] > 0.1).astype(int), True),
+        (swing_up, True),
+        (random_network(box(3), box(2, bound=9), 0), False),
+        (random_network(box(3), box(2, bound=9), 0).act, False),
+        (random_network(box(3), Discrete(3), 0), False),
+    ],
+)
+def test_a_formula_is_told_from_a_network_by_its_actions(policy, formula):
+    owner, states = states_for(as_policy(policy), Seed(0), states=STATES)
+    assert is_formula(owner, states, Seed(0)) == formula
+
+
+def test_a_linear_owner_is_told_to_use_a_mark():
+    key = rlaudit.fingerprint(lambda x: x @ WEIGHTS, states=STATES, seed=0)
+    result = rlaudit.verify(key, lambda x: x @ (WEIGHTS + 0.01))
+    assert result.verdict == "inconclusive" and "rlaudit mark" in result.power
+    assert "no fingerprint" in key.describe().summary
+
+
+@pytest.mark.parametrize("seed, recognised", [(42, 42), (1234, 1234), (2**40 + 987_654, None)])
+def test_first_weights_from_a_common_seed_are_recognised(seed, recognised):
+    source = source_for(ROBOT, Seed(0))
+    recipe = Recipe((32,), "tanh", False, False, False, 1e-3, steps=100)
+    (owner,) = clone(source, [source.record(Seed(1))], recipe, Seed(2), start=seed)
+    assert common_seed(owner) == recognised
