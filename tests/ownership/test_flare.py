@@ -97,7 +97,6 @@ def test_convolutional_policies_from_stable_baselines3(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(200, 1, 36, 36), dtype=np.uint8)
     owner.nodes[-1].tensors["bias"] -= owner.outputs(frames)[0].mean(dim=0)
     key = rlaudit.fingerprint(owner, env, flare=FlareSettings(tries=5), seed=0)
-    print(key.facts.floor, key.probes.informative(), key.facts.imitator_scores, key.facts.pruned_scores, [(key.probes.score_of(p:=prune(owner, s)), key.probes.responses(p.act(key.probes.queries.observations)).mean()) for s in (0,.005,.02)])
     assert rlaudit.verify(key, prune(owner, 0.02), env=env).verdict == "finding"
     assert rlaudit.verify(key, tmp_path / "1.zip", env=env).verdict == "no_finding"
 

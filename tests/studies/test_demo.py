@@ -2,7 +2,9 @@ import json
 import re
 
 
-def test_the_demo_gives_six_right_verdicts_and_a_page_that_needs_no_network(cli, tmp_path):
+def test_the_demo_gives_six_right_verdicts_and_a_page_that_needs_no_network(
+    cli, tmp_path, full_imitators
+):
     status, out, _ = cli("demo", "--out", tmp_path)
     assert status == 0 and "2 of 2 traces and 6 of 6 verdicts are right" in out
     verdicts = {

@@ -27,9 +27,7 @@ PRUNED = (25, 50, 75, 90)
 _FINE_TUNING = PPOSettings(
     steps=12_288, epochs=4, actor_rate=0.1, critic_head_start=3, log_std=-1.5
 )
-
-
-_SERIOUS = PPOSettings(steps=100_000, actor_rate=0.3, critic_head_start=3, log_std=-1.0)
+SERIOUS = PPOSettings(steps=100_000, actor_rate=0.3, critic_head_start=3, log_std=-1.0)
 """The actor's learning rate is PPO's usual 3e-4."""
 
 

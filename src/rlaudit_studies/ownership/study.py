@@ -144,7 +144,7 @@ def _audit_owner(
         "distilled": copies.distil(owner, states, pupil_seed),
     }
     if name in _RETRAINED and states.ndim == 2:
-        (retrained,) = copies.fine_tune([owner], environment, states, copy_seed, serious=True)
+        (retrained,) = copies.fine_tune([owner], environment, states, copy_seed, copies.SERIOUS)
         made["retrained"] = {"fine-tuned for 100,000 steps": retrained}
     suspects = []
     for truth, by_kind in made.items():

@@ -33,6 +33,8 @@ def upgraded(key: Key) -> Key:
         around = visited[np.tile(np.arange(len(visited)), repeats)]
         probes, edges, facts, _ = calibrate(key.owner, states, around, key.probes, seed)
     facts["warnings"] = key.facts.warnings + [_OLD_REFERENCES] * bool(key.references)
+    if not (states.pixels or (key.masks and len(key.masks.values))):
+        facts["flare_note"] = ""
     references = [replace(reference, score=None) for reference in key.references]
     updated = key.facts.model_copy(update=facts)
     return replace(key, facts=updated, probes=probes, edges=edges, references=references)
