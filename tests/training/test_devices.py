@@ -145,7 +145,7 @@ CASES = {
 @pytest.fixture(params=CASES)
 def case(request, monkeypatch):
     monkeypatch.setenv("RLAUDIT_CACHE", "off")
-    monkeypatch.setattr(private, "noise_multiplier", lambda settings: 1.0)
+    monkeypatch.setattr(private, "noise_multiplier", lambda settings, with_scale: 1.0)
     return CASES[request.param]
 
 
