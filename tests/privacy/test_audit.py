@@ -117,12 +117,13 @@ def test_too_few_trajectories_are_inconclusive(continuous):
     assert result.verdict == "inconclusive" and "too few" in result.summary
 
 
-@pytest.mark.parametrize("recipe", ["bcq", "td3+bc"])
+@pytest.mark.parametrize("recipe", [pytest.param("bcq", marks=pytest.mark.slow), "td3+bc"])
 def test_offline_rl_leaks_through_its_saved_file(continuous, recipe, tmp_path):
     trainer = Recipe(recipe, (48, 48), 500)
     (policy,) = train_on([continuous.members], continuous.environment, trainer, Seed(0))
     rlaudit.save_policy(policy, tmp_path / "policy")
-    result = audit(tmp_path / "policy", continuous.members, continuous.holdout, recipe_steps=100)
+    sets = continuous.members, continuous.holdout
+    result = audit(tmp_path / "policy", *sets, random_split=True, recipe_steps=100)
     assert (result.verdict, result.settings["recipe"]["name"]) == ("finding", recipe)
     assert "critic" in result.auc_by_attack
 

@@ -6,6 +6,7 @@ import pytest
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.training.recipes import Recipe
+from rlaudit_studies.calibration.privacy_selected import revised_protocol
 from rlaudit_studies.privacy.sources import Driver, least_squares
 
 
@@ -35,6 +36,25 @@ def test_a_large_leak_is_found_under_drift_and_says_what_was_not_ruled_out():
     assert (result.verdict, result.blind.passed) == ("finding", False)
     assert (result.p_value_kind, result.epsilon_lower_bound) == ("approximate", None)
     assert "drifted" in result.ruled_out[1] and "random split" in result.not_ruled_out[0]
+
+
+def test_a_table_of_rules_that_was_revised_between_the_sets_is_not_blamed_on_the_policy():
+    result = revised_protocol(rlaudit.audit_privacy, np.random.default_rng(1), Seed(0))
+    assert result.rank_p_value < 1e-4 and result.verdict == "inconclusive"
+    assert result.blind.auc > result.auc - 0.05 and result.blind.dimensions > 200
+
+
+def test_trips_of_unnamed_people_widen_every_gap_and_the_p_value_allows_for_it():
+    rng = np.random.default_rng(0)
+    source = Driver.random(rng)
+
+    def audit(people):
+        drivers = [source.towards(Driver.random(rng), 0.15) for _ in range(2 * people)]
+        trips = [driver.trip(rng) for driver in drivers for _ in range(40 // people)]
+        options = {"recipe": least_squares, "random_split": True}
+        return rlaudit.audit_privacy(source.act, trips[:40], trips[40:], **options)
+
+    assert audit(people=40).blind.inflation < 1.7 < 2.5 < audit(people=2).blind.inflation
 
 
 def test_cuts_of_one_episode_do_not_count_as_independent():

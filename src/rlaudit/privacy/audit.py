@@ -116,6 +116,7 @@ def _result(
         split=case.split,
         control_auc=blind.auc,
         control_dimensions=blind.dimensions,
+        inflation=blind.inflation,
         sets_alike=blind.passed,
         of_recipe=case.audited == "recipe",
         lacks_statistics=case.policy.origin.lacks_statistics,

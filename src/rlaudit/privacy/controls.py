@@ -13,6 +13,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.spaces import Array, features
 from rlaudit.privacy.result import BlindControl
+from rlaudit.privacy.similar_states import vote_by_state
 from rlaudit.stats.roc import auc
 from rlaudit.stats.tests import permutation_p_value
 from rlaudit.training.experience import Experience
@@ -45,9 +46,11 @@ def blind_control(pool: Experience, view: ShadowView, member: Array, seed: Seed)
     member, view = member[chosen], ShadowView(view.losses[chosen], view.errors[pool.rows(chosen)])
 
     with single_threaded():
-        tables = [_ranked(table) for table in _descriptions(pool.only(chosen), view, feature_seed)]
+        pool = pool.only(chosen)
+        tables = [_ranked(table) for table in _descriptions(pool, view, feature_seed)]
         summaries, everything = tables[0], np.concatenate(tables, axis=1)
-        classifiers = [*map(_ridge, tables), _nearest_neighbours(everything)]
+        by_state = vote_by_state(pool, view.errors, feature_seed)
+        classifiers = [by_state.weights, *map(_ridge, tables), _nearest_neighbours(everything)]
 
         def separation(rows: Array) -> Array:
             labels = _standardised(rows.astype(np.float32))
@@ -57,9 +60,24 @@ def blind_control(pool: Experience, view: ShadowView, member: Array, seed: Seed)
         p_value = permutation_p_value(separation, member, shuffle_seed.rng(), _PERMUTATIONS)
     labels = member - member.mean()
     guesses = [*(x @ labels for x in classifiers), _best_column(summaries, labels)]
-    best = max(auc(guess[member], guess[~member]) for guess in guesses)
-    dimensions = tables[1].shape[1]
-    return BlindControl(passed=p_value > LEVEL, p_value=p_value, auc=best, dimensions=dimensions)
+    areas = [auc(guess[member], guess[~member]) for guess in guesses]
+    passed, dimensions = p_value > LEVEL, tables[1].shape[1]
+    # A difference that may change from state to state takes far more data to learn.
+    if by_state.tabular or (not passed and areas[0] == max(areas)):
+        dimensions = max(dimensions, by_state.dimensions)
+    elif passed:  # its AUC is then chance, and would only raise the bar for a finding
+        del areas[0]
+    inflation = max(_inflation(table, member) for table in tables[:2])
+    return BlindControl(
+        passed=passed, p_value=p_value, auc=max(areas), dimensions=dimensions, inflation=inflation
+    )
+
+
+def _inflation(table: Array, member: Array) -> float:
+    """The variance of the columns' gaps between the sets, over what independent units give."""
+    correlations = _standardised(member[None].astype(np.float32))[0] @ table
+    varying = max(1, np.count_nonzero(table.any(axis=0)))
+    return float((len(member) - 1) * np.square(correlations).sum() / varying)
 
 
 def _descriptions(pool: Experience, view: ShadowView, seed: Seed) -> list[Array]:

@@ -21,7 +21,7 @@ class Draw(Frozen):
     sha256: str
     """Of the data's files."""
     content: str
-    """A digest of its episodes, which survives saving them again."""
+    """A digest of its episodes, which survives saving them again. Empty if only ids were read."""
 
 
 class Split(Result):
@@ -55,7 +55,9 @@ class BlindControl(Frozen):
     auc: float
     """Of the best classifier that was tried: what the split alone could produce."""
     dimensions: int = 0
-    """In how many directions it looked for a linear change in how actions depend on states."""
+    """In how many directions it had to look for a change in how actions depend on states."""
+    inflation: float = 1.0
+    """How much more the sets differ, in variance, than sets of independent units would."""
 
 
 class Rate(Frozen):

@@ -18,7 +18,17 @@ FEWEST = 10
 _MOST_COUNTED = 300
 
 Outcome = Literal[
-    "leak", "no leak", "few", "recipe", "unlike", "split", "alpha", "swapped", "unscaled", "noisy"
+    "leak",
+    "no leak",
+    "few",
+    "recipe",
+    "unlike",
+    "split",
+    "related",
+    "alpha",
+    "swapped",
+    "unscaled",
+    "noisy",
 ]
 
 
@@ -31,6 +41,7 @@ class Evidence:
     split: SplitKind
     control_auc: float = 0.5
     control_dimensions: int = 0
+    inflation: float = 1.0
     sets_alike: bool = True
     """Whether the blind control passed."""
     of_recipe: bool = False
@@ -43,14 +54,25 @@ class Evidence:
 
     @property
     def p_value(self) -> float:
-        if self.exact:
+        if self.split == "drawn":
             return self.rank_p_value
-        return max(self.rank_p_value, beyond_control(self))
+        return max(self.rank_p_value, deflated(self) if self.exact else beyond_control(self))
 
 
 def is_random(split: SplitKind, sets_alike: bool) -> bool:
     """A recorded draw needs no control. The user's word holds unless the control belies it."""
     return split == "drawn" or (split == "stated" and sets_alike)
+
+
+def deflated(evidence: Evidence) -> float:
+    """The rank test's p-value, if chance moves its statistic as much as it moves the control's.
+
+    Where people were assigned at random but are not named, each one's trajectories fall together,
+    and every gap between the sets is wider than the count of trajectories suggests.
+    """
+    if evidence.inflation <= 1:
+        return evidence.rank_p_value
+    return float(stats.norm.sf(stats.norm.isf(evidence.rank_p_value) / evidence.inflation**0.5))
 
 
 def beyond_control(evidence: Evidence) -> float:
@@ -84,7 +106,7 @@ def decide(evidence: Evidence, alpha: float) -> Outcome:
     if not (evidence.exact or evidence.sets_alike):
         return "unlike"
     if evidence.rank_p_value <= alpha:
-        return "split"
+        return "related" if evidence.exact else "split"
     if evidence.rank_p_value <= 1 / (1 + PERMUTATIONS):
         return "alpha"
     if evidence.rank_p_value > 0.999 and evidence.auc < 0.5:

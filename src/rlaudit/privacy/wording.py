@@ -107,6 +107,13 @@ def _sentences(
                 f"at random could do that alone: {ranking}, against {blind}.",
                 f"If the split was random, say so with --random-split. Otherwise {_DRAW}.",
             )
+        case "related":
+            return (
+                f"{name} fits its members a little better than the holdout, but the sets differ "
+                f"enough without the policy that this may be chance: {ranking}.",
+                "If one person or one recording made several trajectories, name that column with "
+                f"--group. Otherwise give more {units}, or {_DRAW}.",
+            )
         case "alpha":
             return (
                 f"{name} seems to leak, but the test cannot reach alpha {alpha:g}: {ranking}.",

@@ -171,8 +171,8 @@ def _group(
     return cases
 
 
-def _family(name: str, description: str, one: Any, groups: int = 5, **options: Any) -> Family:
-    return Family("privacy", name, description, groups, partial(_group, one), **options)
+def family_of(name: str, description: str, one: Any, groups: int = 5, **options: Any) -> Family:
+    return Family("privacy", name, description, groups, partial(_group, one), revision=2, **options)
 
 
 FAMILIES = [
@@ -182,63 +182,63 @@ FAMILIES = [
         "The split is random, and the policy is cloned from a third set of the same player.",
         6,
         _outsiders,
-        revision=2,
+        revision=3,
     ),
-    _family("drawn-split", "`split` flips a coin for each person.", _drawn),
-    _family("undeclared-split", "The split is random, but the audit is not told.", _undeclared),
-    _family(
+    family_of("drawn-split", "`split` flips a coin for each person.", _drawn),
+    family_of("undeclared-split", "The split is random, but the audit is not told.", _undeclared),
+    family_of(
         "by-person",
         "The sets hold different people, who are named.",
         partial(_by_person, group="person"),
     ),
-    _family("sampling", "The policy samples its actions.", partial(_sampling, leaks=False)),
-    _family(
+    family_of("sampling", "The policy samples its actions.", partial(_sampling, leaks=False)),
+    family_of(
         "unnamed-people",
         "The sets hold different people with six trips each, and the audit is not told.",
         partial(_by_person, group=None),
         fair=False,
     ),
-    _family(
+    family_of(
         "windows", "Trajectories are overlapping cuts of a few episodes.", _windows, fair=False
     ),
-    _family(
+    family_of(
         "drifting-habits",
         "The split is by time, and the source's rule drifts.",
         partial(_by_time, shape=(6, 2), changes="rule"),
         fair=False,
     ),
-    _family(
+    family_of(
         "drifting-choices",
         "The same, with discrete actions.",
         partial(_by_time, shape=(6, 3), changes="choices"),
         fair=False,
     ),
-    _family(
+    family_of(
         "drifting-robot",
         "The same, with 24 observations and 12 actions, so that the drift is hard to learn.",
         partial(_by_time, shape=(24, 12), changes="rule"),
         fair=False,
     ),
-    _family(
+    family_of(
         "drifting-conditions",
         "The split is by time, and the states and the noise drift.",
         partial(_by_time, shape=(6, 2), changes="conditions"),
         fair=False,
     ),
-    _family(
+    family_of(
         "far-past",
         "The split is by time, and the policy is the source's true rule of long before.",
         _far_past,
         fair=False,
     ),
-    _family(
+    family_of(
         "leak-under-drift",
         "An overfitted clone of the members, split by time.",
         _leak_by_time,
         groups=2,
         guilty=True,
     ),
-    _family(
+    family_of(
         "leak-behind-noise",
         "An overfitted clone of the members that samples its actions.",
         partial(_sampling, leaks=True),

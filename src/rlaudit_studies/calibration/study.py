@@ -9,7 +9,7 @@ from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
 from rlaudit.storage.files import make_folder
-from rlaudit_studies.calibration import backdoor, lineage, ownership, privacy
+from rlaudit_studies.calibration import backdoor, lineage, ownership, privacy, privacy_selected
 from rlaudit_studies.calibration.family import Family
 from rlaudit_studies.calibration.records import Calibration, Case, Cases
 from rlaudit_studies.resuming import check_tasks, kept
@@ -18,6 +18,7 @@ FAMILIES = [
     *ownership.FAMILIES,
     *lineage.FAMILIES,
     *privacy.FAMILIES,
+    *privacy_selected.FAMILIES,
     *backdoor.FAMILIES,
 ]
 

@@ -1,0 +1,56 @@
+"""A blind classifier for sets whose actions differ state by state, as after a table of rules was
+revised. Each step is given the label of other units that acted alike in a similar state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium.spaces import Box
+from scipy.spatial import KDTree
+
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.spaces import Array, as_vectors, features
+from rlaudit.training.experience import Experience
+from rlaudit.training.features import StateFeatures
+
+_MOST_STEPS, _COMPONENTS, _NEIGHBOURS, _MOST_VALUES = 20_000, 8, 24, 32
+_SAME = 1e-6
+"""Squared distances below this are rounding."""
+
+
+@dataclass(frozen=True, eq=False)
+class StateVote:
+    weights: Array
+    """Takes the units' labels to a guess for each, shape (units, units). Its diagonal is zero."""
+    dimensions: int
+    """About how many numbers it has to learn: one for each neighbourhood and value of an action."""
+    tabular: bool
+    """Whether most steps are in a state that another unit was in too."""
+
+
+def vote_by_state(pool: Experience, errors: Array, seed: Seed) -> StateVote:
+    """`errors` are those of shadows that were not trained on each step, shape (steps, values)."""
+    rows = seed.rng().permutation(len(errors))[:_MOST_STEPS]
+    unit = np.repeat(pool.unit_of, pool.lengths)[rows]
+    inputs = features(pool.observation_space, pool.observations[rows])
+    states = StateFeatures.fitted(inputs, linear=_COMPONENTS, curved=0, seed=seed)(inputs)
+    continuous = isinstance(pool.action_space, Box)
+    actions = errors[rows] if continuous else as_vectors(pool.action_space, pool.actions[rows])
+    actions = actions[:, np.argsort(-actions.var(axis=0))[:_MOST_VALUES]].astype(np.float32)
+
+    # Many steps may share one state, which would make the search slow, so it is told apart by lot.
+    jittered = states + seed.rng().normal(0, _SAME, states.shape)
+    count = min(_NEIGHBOURS, len(rows))
+    distances, near = KDTree(jittered).query(jittered, range(1, count + 1), eps=1)
+    squares = np.where(unit[near] == unit[:, None], np.inf, distances**2)
+    nearest = squares.min(axis=1)
+    usual = np.median(nearest[np.isfinite(nearest)]) if np.isfinite(nearest).any() else 1.0
+    closeness = np.exp(-squares / (2 * usual + _SAME)).astype(np.float32)
+
+    others, voters = actions[near], 1 + closeness.sum(axis=1)
+    local = (actions + np.einsum("sn,snv->sv", closeness, others)) / voters[:, None]
+    votes = closeness * np.einsum("sv,snv->sn", actions - local, others - local[:, None])
+    votes /= (voters * np.bincount(unit)[unit])[:, None]
+    pairs = unit[:, None] * pool.units + unit[near]
+    weights = np.bincount(pairs.ravel(), votes.ravel(), pool.units**2).reshape(pool.units, -1)
+    dimensions = round(float(actions.shape[1] * (1 / voters).sum()))
+    return StateVote(weights.astype(np.float32), dimensions, bool(usual < _SAME))
