@@ -9,7 +9,10 @@ from stable_baselines3 import DQN, PPO, SAC, TD3
 
 import rlaudit
 from rlaudit.core.seeds import Seed
+from rlaudit.policies.graph.program import run
 from rlaudit.policies.stack import Stack
+from rlaudit.privacy.attacks.white_box import LastLayer
+from rlaudit.training.experience import Experience
 
 
 @pytest.mark.parametrize("algorithm", [SAC, TD3, TQC, PPO, DQN])
@@ -51,3 +54,15 @@ def test_a_critic_gives_away_rewards_that_the_actions_do_not(continuous):
     released = replace(policy, critic=critic.finished().nodes(0))
     areas = rlaudit.audit_privacy(released, members, holdout, recipe_steps=100).auc_by_attack
     assert areas["critic"] > 0.85 > 0.7 > areas["paired"]
+
+
+def test_the_detail_of_an_answer_ignores_what_the_last_layer_can_shift(continuous):
+    policy = continuous.leaky
+    pool = Experience.of(continuous.environment, [continuous.members, continuous.holdout])
+    layer, rng = LastLayer.if_any(policy, pool), np.random.default_rng(0)
+    *body, last = policy.nodes
+    inputs = run(body, policy.normalised(pool.observations)).numpy()
+    shaken = 1 + (inputs @ (inputs.T @ inputs)) @ rng.normal(size=(inputs.shape[1], 2))
+    single = rng.normal(size=shaken.shape)
+    assert last.op == "linear" and layer.detail(shaken).std() < 0.05 * shaken.std()
+    assert np.corrcoef(layer.detail(single).ravel(), single.ravel())[0, 1] > 0.98

@@ -11,11 +11,12 @@ from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.seeds import Seed
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.execution.tasks import progress
+from rlaudit.policies.graph.nodes import is_chain
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, width
 from rlaudit.training import bcq, discrete, td3_bc
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings, imitate
@@ -87,6 +88,15 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
         raise InputError(
             f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, or module:function."
         )
-    sizes = policy.hidden_layers()[0] if isinstance(policy, Network) else ()
-    hidden = tuple(min(size, _WIDEST) for size in sizes[:3])
+    hidden = tuple(min(size, _WIDEST) for size in _first_branch(policy)[:3])
     return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)
+
+
+def _first_branch(policy: Policy) -> tuple[int, ...]:
+    """The hidden sizes. Of several networks side by side, as in BCQ, those of the first alone."""
+    if not isinstance(policy, Network):
+        return ()
+    sizes, outputs = policy.hidden_layers()[0], width(policy.action_space)
+    return (
+        sizes[: sizes.index(outputs)] if outputs in sizes and not is_chain(policy.nodes) else sizes
+    )

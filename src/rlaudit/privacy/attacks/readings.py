@@ -1,6 +1,6 @@
 """How well one policy fits each unit of the pool. Nothing here knows who is a member."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -24,6 +24,8 @@ class Fit:
     """For each unit, and lower for a better fit. "fit" is always there."""
     samples: int = 1
     noisy: bool = False
+    last_layer: white_box.LastLayer | None = None
+    """If the weights are held, and the errors are linear or nearly so in its inputs."""
 
 
 def fit_by_queries(
@@ -41,13 +43,13 @@ def fit_by_weights(policy: Network, pool: Experience, seed: Seed) -> Fit:
     if discrete:
         cross_entropy = -(logged_vectors(pool) * np.log(answers.vectors + _TINY)).sum(axis=1)
         fit.losses["fit"] = pool.by_unit(np.log(pool.by_trajectory(cross_entropy).clip(min=_TINY)))
-    if not policy.recurrent:
-        losses = {
-            "gradient": white_box.gradient_loss(imitator, pool, fit.errors),
-            "critic": white_box.critic_loss(policy, imitator, pool),
-        }
-        fit.losses.update({name: loss for name, loss in losses.items() if loss is not None})
-    return fit
+    if policy.recurrent:
+        return fit
+    if layer := white_box.LastLayer.if_any(imitator, pool):
+        fit.losses["gradient"] = layer.gradient_loss(fit.errors)
+    if (critic := white_box.critic_loss(policy, imitator, pool)) is not None:
+        fit.losses["critic"] = critic
+    return fit if discrete else replace(fit, last_layer=layer)
 
 
 def fit_of(answers: Answers, pool: Experience) -> Fit:

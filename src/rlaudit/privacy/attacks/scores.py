@@ -5,6 +5,7 @@ No function here is told who is a member, so under a random split every score gi
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -151,15 +152,17 @@ def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experienc
     The shadows may leak in other ways than the policy, so the two plainest keep a share.
     """
     names = [name for name in target.losses if all(name in other.losses for other in others)]
+    detail = all(x.last_layer for x in (target, *others))
+    signals = partial(_signals, names=names, detail=detail, pool=pool)
     examples = [
-        _signals(shadow, [x for j, x in enumerate(others) if j // 2 != i // 2], names, pool)
+        signals(shadow, [x for j, x in enumerate(others) if j // 2 != i // 2])
         for i, shadow in enumerate(others)
     ]
     labels = trained_on - trained_on.mean(axis=1, keepdims=True)
     shares = optimize.nnls(np.concatenate(examples), labels.ravel())[0]
     shares /= shares.sum() + 1e-12
     shares[[names.index("fit"), -1]] += 0.25
-    combined = _signals(target, others, names, pool) @ shares
+    combined = signals(target, others) @ shares
     if _OWN in target.losses:
         # Shadows may have no such loss, so it is compared with a line through their errors.
         usual = np.mean([x.losses.get(_OWN, x.losses["fit"]) for x in others], axis=0)
@@ -169,7 +172,9 @@ def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experienc
     return np.asarray(combined)
 
 
-def _signals(target: Fit, others: list[Fit], names: list[str], pool: Experience) -> Array:
+def _signals(
+    target: Fit, others: list[Fit], names: list[str], detail: bool, pool: Experience
+) -> Array:
     """Standardised, shape (units, signals)."""
     columns = [np.mean([x.losses[n] for x in others], axis=0) - target.losses[n] for n in names]
     usual = sum(other.errors for other in others[1:]) + others[0].errors
@@ -178,6 +183,10 @@ def _signals(target: Fit, others: list[Fit], names: list[str], pool: Experience)
     # How far the policy leans from the shadows' answer towards the logged action, as a share of how
     # far it strays in any direction. Steps count most where the shadows agree.
     stray, weights = usual - target.errors, 1 / (variance + variance.mean() + 1e-12)
-    towards, size = (pool.unit_means(weights * (stray * x).sum(axis=1)) for x in (usual, stray))
-    table = np.array([*columns, towards / np.sqrt(size + 1e-12)]).T
+    for way in (
+        [stray, target.last_layer.detail(stray)] if detail and target.last_layer else [stray]
+    ):
+        towards, size = (pool.unit_means(weights * (way * x).sum(axis=1)) for x in (usual, way))
+        columns.append(towards / np.sqrt(size + 1e-12))
+    table = np.array(columns).T
     return np.asarray((table - table.mean(axis=0)) / (table.std(axis=0) + 1e-9))

@@ -12,6 +12,7 @@ from rlaudit.policies.spaces import Array, width
 from rlaudit.training.experience import Experience
 
 _TINY, _WIDEST, _SAMPLE = 1e-10, 1024, 4000
+_BLOCK, _LEADING = 1024, 64
 
 
 def imitator_of(policy: Network) -> Network:
@@ -29,30 +30,54 @@ def imitator_of(policy: Network) -> Network:
     return replace(policy, nodes=tuple(nodes))
 
 
-def gradient_loss(policy: Network, pool: Experience, errors: Array) -> Array | None:
-    """How much a Newton step on the last layer would improve the fit to each trajectory.
+class LastLayer:
+    """The inputs of a network's last dense layer, along their principal axes over the pool."""
 
-    Training has already taken such steps for its own data, which has less left to gain.
-    """
-    dense = [i for i, layer in enumerate(policy.nodes) if layer.op == "linear"]
-    if not dense or policy.nodes[dense[-1]].tensors["weight"].shape[1] > _WIDEST:
-        return None
-    body = [*policy.nodes[: dense[-1]], Node("flatten", inputs=policy.nodes[dense[-1]].inputs)]
+    def __init__(self, policy: Network, place: int, pool: Experience) -> None:
+        self._policy, self._pool = policy, pool
+        self._body = [*policy.nodes[:place], Node("flatten", inputs=policy.nodes[place].inputs)]
+        sample = self._inputs(slice(None, None, 1 + len(pool.observations) // _SAMPLE))
+        spread, axes = np.linalg.eigh(sample.T.astype(float) @ sample / len(sample))
+        self._whiten = (axes / np.sqrt(spread + 1e-4 * spread.mean())).astype(np.float32)
 
-    def hidden(observations: Array) -> Array:
-        units = run(body, policy.normalised(observations)).numpy()
+    @classmethod
+    def if_any(cls, policy: Network, pool: Experience) -> "LastLayer | None":
+        dense = [i for i, layer in enumerate(policy.nodes) if layer.op == "linear"]
+        if not dense or policy.nodes[dense[-1]].tensors["weight"].shape[1] > _WIDEST:
+            return None
+        return cls(policy, dense[-1], pool)
+
+    def gradient_loss(self, errors: Array) -> Array:
+        """How much a Newton step on this layer would improve the fit to each trajectory.
+
+        Training has already taken such steps for its own data, which has less left to gain.
+        """
+        lengths, gains = self._pool.lengths, []
+        ends = np.cumsum(lengths)
+        for block in np.split(np.arange(len(ends)), np.flatnonzero(np.diff(ends // _BLOCK)) + 1):
+            rows = slice(ends[block[0]] - lengths[block[0]], ends[block[-1]])
+            cuts = ends[block[:-1]] - rows.start
+            pairs = zip(
+                np.split(self._inputs(rows), cuts), np.split(errors[rows], cuts), strict=True
+            )
+            gains += [np.square((own.T @ x) @ self._whiten).sum() / len(own) for x, own in pairs]
+        return self._pool.by_unit(np.log(np.array(gains) + _TINY))
+
+    def detail(self, values: Array) -> Array:
+        """`values`, shape (steps, columns), less all that the leading axes can express.
+
+        An optimiser's last steps shake a network most along those axes, and a critic pulls it along
+        them too. What it remembers of single steps lies in the others.
+        """
+        leading = self._whiten[:, -max(1, min(_LEADING, len(self._whiten) // 4)) :]
+        blocks = [slice(i, i + _BLOCK) for i in range(0, len(values), _BLOCK)]
+        terms = np.concatenate([self._inputs(rows) @ leading for rows in blocks])
+        slopes = np.linalg.lstsq(terms.T @ terms, terms.T @ values)[0]
+        return np.asarray(values - terms @ slopes)
+
+    def _inputs(self, rows: slice) -> Array:
+        units = run(self._body, self._policy.normalised(self._pool.observations[rows])).numpy()
         return np.concatenate([units, np.ones((len(units), 1), np.float32)], axis=1)
-
-    sample = hidden(pool.observations[:: 1 + len(errors) // _SAMPLE]).astype(np.float64)
-    spread, axes = np.linalg.eigh(sample.T @ sample / len(sample))
-    whiten = (axes / np.sqrt(spread + 1e-4 * spread.mean())).T.astype(np.float32)
-    gains = [
-        np.square(whiten @ (hidden(trajectory.observations).T @ own)).sum() / len(own)
-        for trajectory, own in zip(
-            pool.trajectories, np.split(errors, np.cumsum(pool.lengths)[:-1]), strict=True
-        )
-    ]
-    return pool.by_unit(np.log(np.array(gains) + _TINY))
 
 
 def critic_loss(policy: Network, imitator: Network, pool: Experience) -> Array | None:
