@@ -65,7 +65,7 @@ def split(
     with working(running, report):
         check_out(out, report, force=force)
         drawn = rlaudit.split(
-            columns.trajectories(data, group),
+            data if columns == Columns() else columns.trajectories(data, group),
             group=group,
             holdout_share=holdout_share,
             out=out,

@@ -14,6 +14,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.privacy.result import Draw, Split, SplitKind
 from rlaudit.storage.files import StrPath, existing, read_limited, sha256, write_atomically
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
+from rlaudit.trajectories.people import people_in
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 
 Data = Trajectories | StrPath
@@ -35,7 +36,7 @@ def split(
     """Flip a coin for each episode or group, before training. Train on the `members` alone.
 
     Args:
-        data: All the trajectories.
+        data: All the trajectories. With `group`, a table whose other columns cannot be read yet.
         group: The label of whoever made each trajectory. Each group then gets one flip.
         holdout_share: The chance of being held out.
         out: Where to save the split, as JSON.
@@ -44,23 +45,52 @@ def split(
     """
     if not 0 < holdout_share < 1:
         raise InputError(f"The holdout's share is {holdout_share}. Give a number between 0 and 1.")
-    episodes = as_trajectories(data, group)
-    if group is None and len({episode.id for episode in episodes}) < len(episodes):
-        raise InputError(f"Episodes of {episodes.name} share an id. Give each its own.")
+    found = _roster(data, group)
     draw = Draw(
         seed=secrets.randbits(48) if seed is None else seed,
         holdout_share=holdout_share,
-        sha256=episodes.as_input("data").sha256 or "",
-        content=_content_digest(episodes, group),
+        sha256=found.sha256,
+        content=found.content,
     )
-    members, holdout = _flipped({unit_name(episode, group) for episode in episodes}, draw)
+    members, holdout = _flipped(found.units, draw)
     if not (members and holdout):
-        raise InputError(f"{episodes.name} is too small to split. Give more episodes or groups.")
-    warnings = [*episodes.warnings, *near_spellings([*members, *holdout], group)]
+        raise InputError(f"{found.name} is too small to split. Give more episodes or groups.")
+    warnings = [*found.warnings, *near_spellings(found.units, group)]
     drawn = Split(members=members, holdout=holdout, group=group, draw=draw, warnings=warnings)
     if out is not None:
         write_atomically(out, drawn.to_json().encode(), force=force)
     return drawn
+
+
+@dataclass(frozen=True)
+class _Roster:
+    """Who gets a coin flip, and the two digests of a `Draw`."""
+
+    name: str
+    units: set[str]
+    sha256: str
+    content: str
+    warnings: Sequence[str]
+
+
+def _roster(data: Data, group: str | None) -> _Roster:
+    """People can be split before anyone has chosen how the rest of their table is encoded."""
+    if group and isinstance(data, str | os.PathLike) and (people := people_in(data, group)):
+        warning = (
+            f"Only the column {group} was read, so keep {data} exactly as it is. With the "
+            "flags for its columns, a split also holds for the same table saved again."
+        )
+        return _Roster(str(data), set(people), sha256(existing(data)), "", [warning])
+    episodes = as_trajectories(data, group)
+    if group is None and len({episode.id for episode in episodes}) < len(episodes):
+        raise InputError(f"Episodes of {episodes.name} share an id. Give each its own.")
+    return _Roster(
+        episodes.name,
+        {unit_name(episode, group) for episode in episodes},
+        episodes.as_input("data").sha256 or "",
+        _content_digest(episodes, group),
+        episodes.warnings,
+    )
 
 
 def _flipped(names: Iterable[str], draw: Draw) -> tuple[list[str], list[str]]:

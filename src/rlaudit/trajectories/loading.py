@@ -4,6 +4,7 @@ import hashlib
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from rlaudit.trajectories.formats.npz import read_npy, read_npz
 from rlaudit.trajectories.formats.recorded import read_recordings
 from rlaudit.trajectories.formats.replay_buffer import read_replay_buffer
 from rlaudit.trajectories.formats.robomimic import is_robomimic, read_robomimic
+from rlaudit.trajectories.limits import check_size
 from rlaudit.trajectories.options import Categories, DateOrder, Fill, Mark, ReadOptions
 from rlaudit.trajectories.trajectories import Contents, Trajectories, Trajectory
 
@@ -87,8 +89,13 @@ def load_trajectories(
     with (
         blaming(f"{path} is damaged or cut short", "Copy or download it again."),
         np.errstate(all="ignore"),  # A value that overflows is refused by name, further on.
+        ThreadPoolExecutor(1) as background,
     ):
         kind, files = find_files(path)
+        digests: Iterable[str] = map(sha256, files)
+        if kind == "csv":  # Its digest takes nearly as long as parsing it.
+            check_size(path, path)
+            digests = background.map(sha256, files)
         if kind in ("csv", "parquet", "lerobot"):
             found = _read_table(kind, path, files, options)
         else:
@@ -101,7 +108,7 @@ def load_trajectories(
             if options.describes_table and not found.has_columns:
                 unused = f"{path} is not a table, so the names of columns do not apply to it."
                 found = replace(found, warnings=[*found.warnings, unused])
-        digest = "".join(map(sha256, files))
+        digest = "".join(digests)
         if path.is_dir() and kind != "hdf5":
             digest = hashlib.sha256(digest.encode()).hexdigest()
         return Trajectories(

@@ -5,6 +5,7 @@ import gzip
 import io
 import re
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,26 @@ import pyarrow.csv
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.detection import GZIP, as_text
-from rlaudit.trajectories.limits import Allowance, check_size
+from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Header
 from rlaudit.trajectories.tables.episodes import table_episodes
 from rlaudit.trajectories.tables.numbers import is_number
+from rlaudit.trajectories.threads import THREADS, in_threads
 from rlaudit.trajectories.trajectories import Array, Contents
 
 MAX_ROW = 2**20
 _TITLE_LINES, _TITLE_BYTES = 50, 2**16
+_LEAST_PART = 2**23
 _BLANK = [" " * n for n in range(40)]
 
 
 def read_csv(path: Path, options: ReadOptions) -> Contents:
-    check_size(path, path)
+    return table_episodes(raw_table(path, options), options)
+
+
+def raw_table(path: Path, options: ReadOptions) -> RawTable:
     content = _unpacked(path) if first_bytes(path).startswith(GZIP) else path.read_bytes()
     content = content if content.isascii() else as_text(content).encode()
     header, separator, above = _find_header(content, path, options)
@@ -38,8 +44,7 @@ def read_csv(path: Path, options: ReadOptions) -> Contents:
         content = re.sub(f'[{separator}] +"(?!")'.encode(), f'{separator}"'.encode(), content)
     table, lines = _data_rows(content, header, separator, above)
     columns = dict(enumerate(table.columns))
-    raw = RawTable(header, columns, Allowance(path, path), lines, separator)
-    return table_episodes(raw, options)
+    return RawTable(header, columns, Allowance(path, path), lines, separator)
 
 
 def _unpacked(path: Path) -> bytes:
@@ -111,29 +116,44 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
 
 def _parse(content: bytes, header: Header, separator: str, skip: int) -> tuple[Any, dict[int, str]]:
     """The rows that are as wide as the header, as an Arrow table, and the others by line."""
-    types, uneven = {str(i): pa.string() for i in range(len(header.names))}, {}
+    types = {str(i): pa.string() for i in range(len(header.names))}
+    whole = pa.py_buffer(content if content.endswith(b"\n") else content + b"\n")
+    quoted = b'"' in content
 
-    def set_aside(row: Any) -> str:
-        uneven[row.number] = row.text
-        return "skip"
+    def parse_part(ends: tuple[int, int]) -> tuple[Any, dict[int, str]]:
+        uneven, skipped = {}, 0 if ends[0] else skip
 
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(content if content.endswith(b"\n") else content + b"\n"),
-            pyarrow.csv.ReadOptions(use_threads=False, skip_rows=skip, column_names=list(types)),
+        def set_aside(row: Any) -> str:
+            uneven[row.number - skipped] = row.text
+            return "skip"
+
+        # PyArrow's own threads would lose the numbers of the lines.
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(whole[slice(*ends)]),
+            pyarrow.csv.ReadOptions(use_threads=False, skip_rows=skipped, column_names=list(types)),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
-                newlines_in_values=b'"' in content,
+                newlines_in_values=quoted,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=types, null_values=_BLANK, strings_can_be_null=True
             ),
-        )
+        ), uneven
+
+    # A line break between quotes ends no row, so only a file without any is cut into parts.
+    count = 1 if quoted else min(THREADS, len(content) // _LEAST_PART)
+    cuts = {content.find(b"\n", i * len(content) // count) + 1 for i in range(1, count)}
+    try:
+        parts = in_threads(parse_part, list(pairwise(sorted({0, *cuts, len(whole)}))))
     except pa.ArrowInvalid:
         _check_length(content, header.file)  # PyArrow fails on a row that fills a whole block.
         raise
+    table, uneven, above = pa.concat_tables([rows for rows, _ in parts]), dict[int, str](), skip
+    for rows, others in parts:
+        uneven |= {above + line: text for line, text in others.items()}
+        above += len(rows) + len(others)
     final = (table[-1][-1].as_py() if len(table) else "") or ""
     if len(final.splitlines()) > 1 and final.endswith("\n") and content.count(b'"') % 2:
         raise InputError(f"{header.file} has a quote that is never closed. Close or remove it.")

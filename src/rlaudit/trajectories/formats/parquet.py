@@ -39,6 +39,14 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
     return table_episodes(RawTable(header, columns, allowance), options)
 
 
+def one_column(path: Path, column: str) -> RawTable:
+    with _open(path) as file:
+        header, allowance = Header(names := file.schema_arrow.names, path), Allowance(path, path)
+    name = names[position := header.position(column, "labels")]
+    values = read_columns(path, [name], allowance, [name])[name]
+    return RawTable(header, {position: plain_text(values, allowance)}, allowance)
+
+
 def _is_readable(field: Any, path: Path) -> bool:
     with suppress(InputError):
         _check_type(field.type, field.name, path, is_text(field.type))

@@ -40,7 +40,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
     check_episodes(len(ids), name)
     arrays["episode"] = episode
     for label, position in zip(options.labels, layout.get("labels", ()), strict=True):
-        codes, texts = _ids(table, position, f"'{label}'")
+        codes, texts = required_ids(table, position, f"'{label}'")
         codes = codes[arrays["row"]]
         _check_constant(codes, episode, label, table, layout)
         arrays[f"label {label}"] = np.array(texts, dtype=object)[codes]
@@ -70,15 +70,15 @@ def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Arra
     """Each row's index into the ids. Several columns give ids such as `patient/stay`."""
     if not positions:
         return np.zeros(rows, dtype=np.int64), []
-    codes, ids = _ids(table, positions[0], "episode")
+    codes, ids = required_ids(table, positions[0], "episode")
     for position in positions[1:]:
-        inner, names = _ids(table, position, "episode")
+        inner, names = required_ids(table, position, "episode")
         pairs, codes = np.unique(codes * len(names) + inner, return_inverse=True)
         ids = [f"{ids[pair // len(names)]}/{names[pair % len(names)]}" for pair in pairs.tolist()]
     return codes, ids
 
 
-def _ids(table: RawTable, position: int, what: str) -> tuple[Array, list[str]]:
+def required_ids(table: RawTable, position: int, what: str) -> tuple[Array, list[str]]:
     codes, ids = table.ids(position)
     if ids[0] == "":
         row = codes.argmin() + 1

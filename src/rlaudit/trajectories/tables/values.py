@@ -12,8 +12,10 @@ from rlaudit.trajectories.tables.categories import category_numbers, one_hot
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import TEXT_ROLES, VECTOR_ROLES, Layout
 from rlaudit.trajectories.tables.times import read_times
+from rlaudit.trajectories.threads import in_threads
 from rlaudit.trajectories.trajectories import Array
 
+_MANY_ROWS = 20_000
 Arrays = dict[str, Array]
 """A table's values by role, one row a step. `episode` holds each row's index into the ids."""
 
@@ -28,8 +30,12 @@ def read_values(table: RawTable, layout: Layout, options: ReadOptions, episode: 
     plain = [i for positions in numeric.values() for i in positions if i not in encoders]
     mark = options.decimal or table.decimal_mark(plain)
 
+    def read(position: int) -> Array:
+        return encoders[position](mark) if position in encoders else table.numbers(position, mark)
+
+    long_text = table.lines is not None and len(episode) >= _MANY_ROWS
     for role, positions in numeric.items():
-        parts = [encoders[i](mark) if i in encoders else table.numbers(i, mark) for i in positions]
+        parts = in_threads(read, positions) if long_text else list(map(read, positions))
         if role == "observations" and not header.names_observations(options):
             for position, part in zip(positions, parts, strict=True):
                 _refuse_counter(part, header.names[position], header.file)

@@ -1,0 +1,29 @@
+"""Who is in a table, read before anyone has said what its other columns mean."""
+
+from rlaudit.core.errors import blaming
+from rlaudit.storage.files import StrPath, existing
+from rlaudit.trajectories.detection import find_files
+from rlaudit.trajectories.limits import check_size
+from rlaudit.trajectories.options import ReadOptions
+
+
+def people_in(path: StrPath, column: str) -> list[str] | None:
+    """The distinct values of `column`. None unless `path` is a table that needs flags."""
+    # These are imported late because PyArrow would slow the start of every command.
+    from rlaudit.trajectories.formats import csv, parquet
+    from rlaudit.trajectories.tables.episodes import required_ids
+
+    path = existing(path)
+    with blaming(f"{path} is damaged or cut short", "Copy or download it again."):
+        kind, _ = find_files(path)
+        if kind == "csv":
+            check_size(path, path)
+            table = csv.raw_table(path, ReadOptions(observations=column, observations_only=True))
+        elif kind == "parquet":
+            table = parquet.one_column(path, column)
+        else:
+            return None
+        position = table.header.position(column, "labels")
+        if table.header.names_observations(ReadOptions()) or not len(table.columns[position]):
+            return None
+        return required_ids(table, position, f"'{column}'")[1]
