@@ -40,6 +40,7 @@ def run_bench(
     arena: Path | None,
     size: Literal["quick", "full"],
     own: tuple[Path, str | None] | None = None,
+    demonstrations: Path | None = None,
 ) -> tuple[Result, str]:
     for folder in (zoo, pong, arena):
         if folder is not None and not folder.is_dir():
@@ -51,7 +52,7 @@ def run_bench(
         owners = ownership_study.run_study(out, tasks, zoo, pong, alpha, seed)
         return owners, ownership_tables.tables(owners)
     if study == "privacy":
-        leaks = privacy_study.run_study(out, tasks, zoo, size, alpha, seed)
+        leaks = privacy_study.run_study(out, tasks, zoo, demonstrations, size, alpha, seed)
         return leaks, privacy_tables.tables(leaks)
     if study == "backdoor":
         agents = backdoor_study.run_study(out, tasks, arena, alpha, seed)

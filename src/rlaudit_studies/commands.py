@@ -51,6 +51,9 @@ def bench(
         Path | None,
         Option(metavar="DIR", help="The agent-zoo folder of openai/multiagent-competition."),
     ] = None,
+    demonstrations: Annotated[
+        Path | None, Option(metavar="DATA", help="For privacy: a robot's logged episodes.")
+    ] = None,
     policy: Annotated[
         Path | None, Option(metavar="FILE", help="For marks: your own policy, as the task 'own'.")
     ] = None,
@@ -75,6 +78,16 @@ def bench(
     with working(running):
         own = None if policy is None else (policy, env)
         record, tables = run_bench(
-            study, out, task or [], alpha, seed, zoo=zoo, pong=pong, arena=arena, size=size, own=own
+            study,
+            out,
+            task or [],
+            alpha,
+            seed,
+            zoo=zoo,
+            pong=pong,
+            arena=arena,
+            size=size,
+            own=own,
+            demonstrations=demonstrations,
         )
     typer.echo(record.to_json() if json else tables)

@@ -5,6 +5,8 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from gymnasium.spaces import Box, Discrete
 from scipy import stats
@@ -16,27 +18,27 @@ from rlaudit.privacy.defences import choice
 from rlaudit.privacy.defences.off_policy import OffPolicyEvaluator
 from rlaudit.privacy.defences.usefulness import OnHoldout
 from rlaudit.privacy.result import Defence, Estimate
+from rlaudit.privacy.splits import open_sets
 from rlaudit.training import private
 from rlaudit.training.experience import Experience
 from rlaudit.training.private_scale import RELEASES, private_moments
 from rlaudit.training.recipes import Recipe
-from rlaudit_studies.privacy.hospital import COLUMNS, FLAGS, clone_as_onnx, write_stays
+from rlaudit_studies.privacy.hospital import COLUMNS, FLAGS, train_doses, write_stays
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_stays(tmp_path / "icu.csv", 120, Seed(0))
+    write_stays(tmp_path / "icu.csv", 120, Seed(1))
     assert (
         cli("split", "icu.csv", "--group", "patient", "--seed", 0, "--out", "s.json", *FLAGS)[0]
         == 0
     )
     members = json.loads((tmp_path / "s.json").read_text())["members"]
     stays = rlaudit.load_trajectories("icu.csv", group="patient", **COLUMNS)
-    clone_as_onnx(
-        [x for x in stays if x.labels["patient"] in members], "dose.onnx", 48, 400, Seed(0)
-    )
+    own = [x for x in stays if x.labels["patient"] in members]
+    rlaudit.save_policy(train_doses(own, Recipe(hidden=(48, 48), steps=400), Seed(0)), "dose.onnx")
 
     common = ["dose.onnx", "--data", "icu.csv", "--split", "s.json", *FLAGS, "--recipe-steps", 300]
     status, out, _ = cli("privacy", *common, "--json", "--report", "plain.html")
@@ -59,6 +61,25 @@ def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monke
     safe = rlaudit.load_policy("safe.onnx")
     agreement = np.mean([np.mean(safe.act(x.observations) == x.actions.ravel()) for x in held_out])
     assert agreement == pytest.approx(small["held_out"]["value"], abs=0.03)
+
+
+@pytest.mark.parametrize("name", ["icu.csv", "icu.parquet"])
+def test_people_are_split_before_the_other_columns_have_a_meaning(cli, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_stays(tmp_path / "icu.csv", 30, Seed(0))
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv("icu.csv"), "icu.parquet")
+    status, out, _ = cli("split", name, "--group", "Patient", "--seed", 1, "--out", "s.json")
+    assert status == 0 and "exactly as it is" in out
+
+    stays = rlaudit.load_trajectories(name, group="Patient", **COLUMNS)
+    sets = open_sets(None, None, stays, "s.json", None, False)
+    members = {x.labels["Patient"] for x in sets.members}
+    assert sets.kind == "drawn" and members == {
+        *rlaudit.split(stays, group="Patient", seed=1).members
+    }
+    assert open_sets(None, None, list(stays), "s.json", None, False).kind == "unknown"
+    status, _, err = cli("split", name, "--group", "person", "--out", "other.json")
+    assert status == 2 and "no column 'person'" in err
 
 
 def test_a_page_names_people_only_if_asked(continuous, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from support import ZOO, needs_zoo
 
 from rlaudit_studies.privacy import fair as privacy_fair
+from rlaudit_studies.privacy import robots
 from rlaudit_studies.privacy import study as privacy_study
 from rlaudit_studies.privacy.oracles import Oracle
 from rlaudit_studies.privacy.paper import Size, _decorrelated
@@ -43,3 +44,21 @@ def test_shuffling_keeps_whole_actions_and_leaves_the_policys_half():
 def test_the_study_asks_for_the_zoo(cli, tmp_path):
     status, _, err = cli("bench", "privacy", "--out", tmp_path)
     assert status == 2 and "--zoo" in err
+
+
+def test_the_robots_task_asks_for_demonstrations(cli, tmp_path):
+    status, _, err = cli("bench", "privacy", "--task", "robots", "--out", tmp_path)
+    assert status == 2 and "--demonstrations" in err
+
+
+@pytest.mark.slow
+def test_the_robots_task_audits_both_kinds_of_policy(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(robots, "TRAINING_STEPS", (150,))
+    monkeypatch.setattr(robots, "SHADOW_STEPS", 2)
+    steps = np.random.default_rng(0).normal(size=(160, 8))
+    logs = {"observations": steps[:, :7], "actions": steps[:, 7:]}
+    np.savez(tmp_path / "robot.npz", **logs, terminals=np.arange(160) % 4 == 3)
+    command = ["bench", "privacy", "--task", "robots", "--out", tmp_path]
+    status, out, _ = cli(*command, "--demonstrations", tmp_path / "robot.npz")
+    rows = [line for line in out.splitlines() if "150 steps" in line]
+    assert status == 0 and ["| finding |" in row for row in rows] == [True, True]

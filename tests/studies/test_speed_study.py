@@ -15,6 +15,7 @@ from rlaudit_studies.speed.audits import enlarged
 from rlaudit_studies.speed.clocks import run_python
 from rlaudit_studies.speed.imitation import race_loop, race_products
 from rlaudit_studies.speed.ppo import race_ppo
+from rlaudit_studies.speed.reading import race_csv
 from rlaudit_studies.speed.records import Race, Time
 
 
@@ -91,3 +92,8 @@ def test_what_is_missing_is_named_before_any_work(cli, tmp_path, monkeypatch, ta
     monkeypatch.setattr(speed_study, "find_spec", lambda name: None)
     status, _, err = cli("bench", "speed", "--task", task, "--out", tmp_path)
     assert status == 2 and cure in err and not any(tmp_path.iterdir())
+
+
+def test_both_readers_of_the_csv_race_get_the_same_rows(tmp_path):
+    result = race_csv(tmp_path, Seed(0), rows=2000)
+    assert result.equal_quality and result.quality == "2,000 rows, 2,000 rows"

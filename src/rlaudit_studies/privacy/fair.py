@@ -22,8 +22,14 @@ _INNOCENTS, _SMALL_SET = 40, 50
 
 class Audited(Frozen):
     target: str
-    mean_return: float
+    mean_return: float | None
+    """None without a simulator."""
     result: PrivacyResult
+
+
+def audited(target: str, result: PrivacyResult, mean_return: float | None = None) -> Audited:
+    brief = result.model_copy(update={"scores": ()})
+    return Audited(target=target, mean_return=mean_return, result=brief)
 
 
 class FairRecord(Result):
@@ -70,8 +76,7 @@ def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> Fair
                 alpha=alpha,
                 seed=audit_seed.integer(),
             )
-            brief = result.model_copy(update={"scores": ()})
-            audits.append(Audited(target=name, mean_return=earned, result=brief))
+            audits.append(audited(name, result, earned))
     defended = defend(
         clone, members, holdout, env=environment.name, random_split=True, seed=audit_seed.integer()
     )
@@ -79,24 +84,27 @@ def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> Fair
 
 
 def study_learners(source: Oracle, alpha: float, seed: Seed) -> LearnersRecord:
-    """A clone and two offline learners, all attacked with their weights and one set of shadows."""
+    """A clone and two offline learners, attacked with their weights.
+
+    One set of imitating shadows serves all three. BCQ is also given its own recipe, as by default.
+    """
     data_seed, training_seed, play_seed, audit_seed = seed.split(4)
     environment, audits = source.environment(), []
     data = source.log(_MEMBERS + _HOLDOUT, _LENGTH, environment, data_seed)
     members, holdout = Trajectories(data[:_MEMBERS]), Trajectories(data[_MEMBERS:])
-    shadows = _remembering(Recipe(), environment)
-    recipes = {
-        "clone": Recipe(steps=_CLONING_STEPS),
-        "BCQ": Recipe("bcq"),
-        "TD3+BC": Recipe("td3+bc"),
-    }
-    for name, recipe in recipes.items():
+    imitating = _remembering(Recipe(), environment)
+    cases: list[tuple[Recipe, dict[str, UserTrainer | None]]] = [
+        (Recipe(steps=_CLONING_STEPS), {"clone": imitating}),
+        (Recipe("td3+bc"), {"TD3+BC, imitating shadows": imitating}),
+        (Recipe("bcq"), {"BCQ, imitating shadows": imitating, "BCQ": None}),
+    ]
+    options: dict[str, Any] = {"random_split": True, "alpha": alpha, "seed": audit_seed.integer()}
+    for recipe, attacks in cases:
         (target,) = train_on([members], environment, recipe, training_seed)
-        options: dict[str, Any] = {"recipe": shadows, "alpha": alpha, "seed": audit_seed.integer()}
-        result = audit_privacy(target, members, holdout, random_split=True, **options)
         earned = returns_of(target, environment, play_seed.integers(5)).mean()
-        brief = result.model_copy(update={"scores": ()})
-        audits.append(Audited(target=name, mean_return=earned, result=brief))
+        for name, shadows in attacks.items():
+            result = audit_privacy(target, members, holdout, recipe=shadows, **options)
+            audits.append(audited(name, result, earned))
     return LearnersRecord(audits=audits)
 
 

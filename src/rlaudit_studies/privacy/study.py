@@ -1,6 +1,6 @@
 """The privacy study: which parts to run, on how many seeds and at what size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -19,13 +19,16 @@ from rlaudit_studies.privacy.fair import (
     study_innocents,
     study_learners,
 )
-from rlaudit_studies.privacy.hospital import HospitalRecord, study_hospital
+from rlaudit_studies.privacy.hospital import HospitalRecord, study_discrete, study_hospital
 from rlaudit_studies.privacy.oracles import oracles
 from rlaudit_studies.privacy.paper import PaperRecord, Size, study_paper
+from rlaudit_studies.privacy.robots import study_robots
+from rlaudit_studies.privacy.sepsis import PACKAGE, SepsisRecord, study_sepsis
 from rlaudit_studies.resuming import check_tasks, kept
 
-TASKS = ("fair", "innocent", "Hopper", "HalfCheetah", "Ant", "learners", "hospital")
-_PATIENTS = (5000, 600)
+_ZOO_TASKS = ("fair", "innocent", "Hopper", "HalfCheetah", "Ant", "learners")
+TASKS = (*_ZOO_TASKS, "hospital", "discrete", "robots", "sepsis")
+_PATIENTS = 5000
 SEEDS = 5
 SIZES = {"quick": Size(3000, 100, 1), "full": Size(100_000, 200, SEEDS)}
 
@@ -38,42 +41,52 @@ class Study(Measurement):
     paper: list[PaperRecord]
     learners: list[LearnersRecord] = Field(default_factory=list)
     hospital: list[HospitalRecord] = Field(default_factory=list)
+    sepsis: list[SepsisRecord] = Field(default_factory=list)
 
 
 def run_study(
-    out: Path, tasks: Sequence[str], zoo: Path | None, size: str, alpha: float, seed: int
+    out: Path,
+    tasks: Sequence[str],
+    zoo: Path | None,
+    demonstrations: Path | None,
+    size: str,
+    alpha: float,
+    seed: int,
 ) -> Study:
-    """The named `tasks`, or all. Records already in `out` are reused."""
+    """The named `tasks`, or all that can run. Records already in `out` are reused."""
     check_alpha(alpha)
-    check_tasks(tasks, TASKS)
-    if zoo is None and list(tasks) != ["hospital"]:
-        raise InputError(
-            "RL Zoo agents make this study's data. Pass --zoo, a copy of rl-trained-agents."
-        )
-    zoo = zoo or Path()
+    chosen, warnings = _runnable(tasks, zoo, demonstrations)
+    zoo, demonstrations = zoo or Path(), demonstrations or Path()
     folder, scale, hopper = make_folder(out / f"seed-{seed}"), SIZES[size], oracles(zoo, "Hopper")
-    fair, innocent, paper, learners, hospital = [], [], [], [], []
+    fair, innocent, paper, learners, hospital, sepsis = [], [], [], [], [], []
     for task, task_seed in zip(TASKS, Seed(seed).split(len(TASKS)), strict=True):
-        repeats = {"learners": scale.studied_seeds, "hospital": len(_PATIENTS)}.get(task, SEEDS)
-        for i, own in enumerate(task_seed.split(repeats) if task in (tasks or TASKS) else ()):
-            keep = partial(kept, folder, f"privacy-{task}-{i}", (alpha, scale))
-            if task == "fair":
-                fair.append(
-                    keep(FairRecord, partial(study_fair, hopper[0], scale.bcq_steps, alpha, own))
-                )
-            elif task == "innocent":
-                innocent.append(keep(InnocentRecord, partial(study_innocents, hopper, alpha, own)))
-            elif task == "learners":
-                learners.append(
-                    keep(LearnersRecord, partial(study_learners, hopper[0], alpha, own))
-                )
-            elif task == "hospital":
-                hospital.append(keep(HospitalRecord, partial(study_hospital, _PATIENTS[i], own)))
-            else:
-                studies = i < scale.studied_seeds
-                paper.append(
-                    keep(PaperRecord, partial(study_paper, oracles(zoo, task), scale, studies, own))
-                )
+        repeats = SEEDS if task in TASKS[:5] else scale.studied_seeds
+        for i, own in enumerate(task_seed.split(repeats) if task in chosen else ()):
+            settings = (alpha, scale, *[demonstrations.resolve()] * (task == "robots"))
+            keep = partial(kept, folder, f"privacy-{task}-{i}", settings)
+            match task:
+                case "fair":
+                    work = partial(study_fair, hopper[0], scale.bcq_steps, alpha, own)
+                    fair.append(keep(FairRecord, work))
+                case "innocent":
+                    innocent.append(
+                        keep(InnocentRecord, partial(study_innocents, hopper, alpha, own))
+                    )
+                case "learners" | "discrete" | "robots":
+                    studies: dict[str, Callable[[float, Seed], LearnersRecord]] = {
+                        "learners": partial(study_learners, hopper[0]),
+                        "discrete": study_discrete,
+                        "robots": partial(study_robots, demonstrations),
+                    }
+                    learners.append(keep(LearnersRecord, partial(studies[task], alpha, own)))
+                case "hospital":
+                    hospital.append(keep(HospitalRecord, partial(study_hospital, _PATIENTS, own)))
+                case "sepsis":
+                    sepsis.append(keep(SepsisRecord, partial(study_sepsis, own)))
+                case _:
+                    varied = i < scale.studied_seeds
+                    replay = partial(study_paper, oracles(zoo, task), scale, varied, own)
+                    paper.append(keep(PaperRecord, replay))
     return Study(
         alpha=alpha,
         fair=fair,
@@ -81,8 +94,29 @@ def run_study(
         paper=paper,
         learners=learners,
         hospital=hospital,
-        warnings=[],
+        sepsis=sepsis,
+        warnings=warnings,
         inputs=[],
-        settings={"tasks": list(tasks or TASKS), "size": size},
+        settings={"tasks": [*chosen], "size": size},
         seed=seed,
     )
+
+
+def _runnable(
+    tasks: Sequence[str], zoo: Path | None, demonstrations: Path | None
+) -> tuple[list[str], list[str]]:
+    """The tasks to run, and warnings about those that were not named and cannot run."""
+    check_tasks(tasks, TASKS)
+    if zoo is None and set(tasks or TASKS) & set(_ZOO_TASKS):
+        raise InputError(
+            "RL Zoo agents make this study's data. Pass --zoo, a copy of rl-trained-agents."
+        )
+    cures = {
+        "robots": demonstrations is None and "Pass --demonstrations, a robot's logged episodes.",
+        "sepsis": PACKAGE is None and "Run: pip install --no-deps icu-sepsis",
+    }
+    lacking = [task for task in tasks or TASKS if cures.get(task)]
+    if tasks and lacking:
+        raise InputError(f"The task {lacking[0]} cannot run. {cures[lacking[0]]}")
+    warnings = [f"The task {task} was left out. {cures[task]}" for task in lacking]
+    return [task for task in tasks or TASKS if task not in lacking], warnings

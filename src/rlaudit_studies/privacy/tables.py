@@ -9,6 +9,7 @@ from rlaudit_studies.markdown import Row, table
 from rlaudit_studies.privacy.fair import Audited, InnocentRecord
 from rlaudit_studies.privacy.hospital import HospitalRecord
 from rlaudit_studies.privacy.paper import SPLITS, PaperRecord
+from rlaudit_studies.privacy.sepsis import Estimated
 from rlaudit_studies.privacy.study import Study
 
 _ATTACKS = ("paired", "lira", "rmia", "gradient", "critic")
@@ -16,7 +17,9 @@ _ATTACKS = ("paired", "lira", "rmia", "gradient", "critic")
 
 def tables(study: Study) -> str:
     audits = [*zip(*(record.audits for record in study.fair), strict=True)]
-    audits += zip(*(record.audits for record in study.learners), strict=True)
+    learners: dict[str, list[Audited]] = {}
+    for audit in (audit for record in study.learners for audit in record.audits):
+        learners.setdefault(audit.target, []).append(audit)
     defences = zip(*(record.defences.defences for record in study.fair), strict=True)
     parts = [
         table(
@@ -33,6 +36,20 @@ def tables(study: Study) -> str:
             [_audit(same) for same in audits],
         ),
         table(
+            "Leakage of each kind of learner",
+            [
+                "target",
+                "return",
+                "members, held out",
+                "verdict",
+                "AUC",
+                "found at 1% false",
+                "paired",
+                "own loss",
+            ],
+            [_learner(audit) for same in learners.values() for audit in same],
+        ),
+        table(
             "Defences of the clone",
             ["defence", "AUC", "return kept", "highest lower bound on epsilon"],
             [_defence(same) for same in defences],
@@ -41,6 +58,17 @@ def tables(study: Study) -> str:
             "Defences of a hospital's policy",
             ["patients", "defence", "AUC", "agreement", "kept", "members needed"],
             [row for record in study.hospital for row in _hospital(record)],
+        ),
+        table(
+            "Off-policy estimates on ICU-Sepsis",
+            [
+                "policy",
+                "true return",
+                "mean estimate",
+                "half an interval",
+                "intervals that hold it",
+            ],
+            [_sepsis(row) for record in study.sepsis for row in record.policies],
         ),
         table(
             "Policies that saw neither set",
@@ -53,6 +81,7 @@ def tables(study: Study) -> str:
             + [f"{split}: {mode}" for split in SPLITS for mode in ("one", "batches")],
             _paper(study.paper),
         ),
+        *(f"Warning: {warning}" for warning in study.warnings),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -71,13 +100,39 @@ def _audit(same: Sequence[Audited]) -> Row:
     others = [[r.auc_by_attack[a] for r in results if a in r.auc_by_attack] for a in _ATTACKS]
     return [
         same[0].target,
-        f"{mean(audit.mean_return for audit in same):.0f}",
+        f"{mean(audit.mean_return or 0 for audit in same):.0f}",
         results[0].threat,
         _spread(result.auc for result in results),
         _spread(result.tpr_at_1pct_fpr for result in results),
         f"{right} of {sum(b.members + b.holdout for b in batches)}, with "
         f"{sum(b.members_found for b in batches)} of {sum(b.members for b in batches)} used ones",
         *(f"{mean(areas):.3f}" if areas else "" for areas in others),
+    ]
+
+
+def _learner(audit: Audited) -> Row:
+    result, rate = audit.result, audit.result.rates[0].tpr
+    others = (result.auc_by_attack.get(name) for name in ("paired", "own loss"))
+    return [
+        audit.target,
+        "" if audit.mean_return is None else f"{audit.mean_return:.0f}",
+        f"{result.members}, {result.holdout}",
+        result.verdict.replace("_", " "),
+        "{:.3f} ({:.3f} to {:.3f})".format(result.auc, *result.auc_interval),
+        "" if rate is None else f"{rate:.1%}",
+        *("" if area is None else f"{area:.3f}" for area in others),
+    ]
+
+
+def _sepsis(row: Estimated) -> Row:
+    made = [estimate for estimate in row.estimates if estimate]
+    held = sum(x.interval[0] <= row.true_return <= x.interval[1] for x in made)
+    return [
+        row.policy,
+        f"{row.true_return:.3f}",
+        _spread(x.value for x in made),
+        f"{mean(x.interval[1] - x.interval[0] for x in made) / 2:.3f}",
+        f"{held} of {len(row.estimates)}",
     ]
 
 

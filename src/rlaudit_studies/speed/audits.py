@@ -47,7 +47,7 @@ def audit_costs(folder: Path, seed: Seed) -> list[Cost]:
     ]
 
 
-def _cost(arguments: Sequence[str], size: str, factor: int, folder: Path) -> Cost:
+def command_cost(arguments: Sequence[str], size: str, factor: int, folder: Path) -> Cost:
     progress(f"Timing rlaudit {arguments[0]} with {size}")
     command = ["-m", "rlaudit", *arguments, "--cache", "off", "--json"]
     time, (output,), peak = run_python(command, folder=folder, memory=True)
@@ -66,7 +66,7 @@ def _ownership(owner: Network, folder: Path, seed: int) -> Iterator[Cost]:
             size = f"{references_needed(alpha)} imitators (alpha {alpha:g})"
             making = [original, "--out", key, "--force", "--seed", str(seed)]
             files = making if command == "fingerprint" else [key, copy]
-            yield _cost([command, *files, "--alpha", str(alpha)], size, factor, folder)
+            yield command_cost([command, *files, "--alpha", str(alpha)], size, factor, folder)
 
 
 def _lineage(folder: Path, seed: Seed) -> Iterator[Cost]:
@@ -79,7 +79,7 @@ def _lineage(folder: Path, seed: Seed) -> Iterator[Cost]:
             as_stored(policy, folder / name, _ENV).origin.name
             for name, policy in (("network", owner), ("pruned", prune(owner, 0.15)))
         ]
-        yield _cost(["lineage", *files], f"{owner.size:,} weights", factor, folder)
+        yield command_cost(["lineage", *files], f"{owner.size:,} weights", factor, folder)
 
 
 def _privacy(teacher: Network, folder: Path, seed: Seed) -> Iterator[Cost]:
@@ -95,7 +95,7 @@ def _privacy(teacher: Network, folder: Path, seed: Seed) -> Iterator[Cost]:
         as_npz(holdout, folder / "holdout.npz")
         sets = ["--members", "members.npz", "--holdout", "holdout.npz", "--random-split"]
         size = f"{2 * count:,} trajectories of {_STEPS} steps"
-        yield _cost(["privacy", file, *sets], size, factor, folder)
+        yield command_cost(["privacy", file, *sets], size, factor, folder)
 
 
 def _backdoor(folder: Path, seed: Seed) -> Iterator[Cost]:
@@ -106,7 +106,7 @@ def _backdoor(folder: Path, seed: Seed) -> Iterator[Cost]:
         scanned = enlarged(agent, factor)
         file = as_stored(scanned, folder / "agent", None).origin.name
         size = f"{scanned.size:,} weights"
-        yield _cost(["scan", file, "--game", "sumo-discs"], size, factor, folder)
+        yield command_cost(["scan", file, "--game", "sumo-discs"], size, factor, folder)
 
 
 def _logs_and_files(owner: Network, folder: Path, seed: Seed) -> Iterator[Cost]:
@@ -119,21 +119,25 @@ def _logs_and_files(owner: Network, folder: Path, seed: Seed) -> Iterator[Cost]:
         shutil.rmtree(copies, ignore_errors=True)
         names = [f"--licensee=customer-{number}" for number in range(100 * factor)]
         marking = [original, "--states", "states.npz", "--out", copies.name, *names]
-        yield _cost(["mark", *marking], f"{len(names):,} copies", factor, folder)
+        yield command_cost(["mark", *marking], f"{len(names):,} copies", factor, folder)
 
         leaked = load_policy(copies / "customer-0.safetensors")
         as_npz(log_play(leaked, environment, 40 * factor, _STEPS, leak_seed, 0), folder / "log.npz")
         tracing = [f"{copies.name}/marks.key", "log.npz"]
-        yield _cost(["trace", *tracing], f"{40 * factor * _STEPS:,} logged steps", factor, folder)
+        yield command_cost(
+            ["trace", *tracing], f"{40 * factor * _STEPS:,} logged steps", factor, folder
+        )
 
         (copies / "marks.key").unlink()
-        yield _cost(["check", copies.name], f"{len(names):,} files", factor, folder)
+        yield command_cost(["check", copies.name], f"{len(names):,} files", factor, folder)
 
         as_npz(normal[:count], folder / "normal.npz")
         as_npz(normal[count : 2 * count], folder / "log.npz")
         size = f"{count:,} trajectories of {_STEPS} steps"
-        yield _cost(["monitor", "log.npz", "--states", "normal.npz"], size, factor, folder)
-        yield _cost(["split", "log.npz", "--out", "split.json", "--force"], size, factor, folder)
+        yield command_cost(["monitor", "log.npz", "--states", "normal.npz"], size, factor, folder)
+        yield command_cost(
+            ["split", "log.npz", "--out", "split.json", "--force"], size, factor, folder
+        )
 
 
 def enlarged(policy: Network, factor: int) -> Network:

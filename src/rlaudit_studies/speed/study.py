@@ -19,14 +19,16 @@ from rlaudit_studies.speed.commands import ROBOTS, race_evaluate, race_help, zoo
 from rlaudit_studies.speed.graphs import race_graphs
 from rlaudit_studies.speed.imitation import race_loop, race_products
 from rlaudit_studies.speed.ppo import race_ppo
+from rlaudit_studies.speed.reading import race_csv, table_cost
 from rlaudit_studies.speed.records import Race, SpeedStudy, tables
 
 __all__ = ["run_study", "tables"]
 
-TASKS = ("ppo", "imitation", "evaluate", "help", "graphs", "audits")
+TASKS = ("ppo", "imitation", "evaluate", "help", "graphs", "csv", "audits", "table")
 _NEEDS = {
     "stable_baselines3": ({"ppo", "evaluate"}, "stable-baselines3"),
     "onnxruntime": ({"graphs"}, "onnx onnxruntime"),
+    "pandas": ({"csv"}, "pandas"),
     "mujoco": ({"evaluate"}, "'gymnasium[mujoco]'"),
 }
 
@@ -49,7 +51,7 @@ def run_study(
     agents = {x: zoo_agent(zoo, x) for x in ROBOTS if zoo and "evaluate" in chosen}
     if hasattr(os, "getloadavg") and (load := os.getloadavg()[0]) > cores() / 2:
         warnings.append(f"The load was {load:.1f} at the start. Other work distorts these times.")
-    ppo_seed, narrow_seed, wide_seed, audit_seed, graph_seed = Seed(seed).split(5)
+    ppo_seed, narrow_seed, wide_seed, audit_seed, graph_seed, table_seed = Seed(seed).split(6)
     folder, races = make_folder(out / "speed"), list[Race]()
     with running(cache="off"):
         if "ppo" in chosen:
@@ -62,7 +64,11 @@ def run_study(
             races.append(race_help(folder))
         if "graphs" in chosen:
             races += race_graphs(folder, graph_seed)
+        if "csv" in chosen:
+            races.append(race_csv(folder, table_seed))
         costs = audit_costs(folder, audit_seed) if "audits" in chosen else []
+        if "table" in chosen:
+            costs.append(table_cost(folder, table_seed))
     settings: dict[str, JsonValue] = {"tasks": [*chosen]}
     if _NEEDS["stable_baselines3"][0] & set(chosen):
         settings["stable_baselines3"] = version("stable-baselines3")

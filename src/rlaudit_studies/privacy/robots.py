@@ -1,0 +1,113 @@
+"""A chunking policy and a flow policy, trained on a user's demonstrations and then audited."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import rlaudit
+from rlaudit.core.seeds import Seed
+from rlaudit.privacy.attacks.asking import seeded
+from rlaudit.trajectories.trajectories import Trajectory
+from rlaudit_studies.privacy.fair import LearnersRecord, audited
+
+TRAINING_STEPS, SHADOW_STEPS = (300, 3000), 1000
+_CHUNK, _WIDTH, _CODE, _BATCH, _EULER_STEPS = 16, 128, 32, 128, 4
+
+
+class Robot(nn.Module):
+    """A network between standardised states and standardised chunks of actions."""
+
+    def __init__(self, states: Tensor, chunks: Tensor, more_inputs: int = 0) -> None:
+        super().__init__()
+        self.state_mean, self.state_std = states.mean(dim=0), states.std(dim=0) + 0.01
+        self.action_mean, self.action_std = chunks[:, 0].mean(dim=0), chunks[:, 0].std(dim=0) + 0.01
+        self.body = nn.Sequential(
+            nn.Linear(states.shape[1] + more_inputs, _WIDTH),
+            nn.ReLU(),
+            nn.Linear(_WIDTH, _WIDTH),
+            nn.ReLU(),
+            nn.Linear(_WIDTH, chunks[0].numel()),
+        )
+
+    def predict(self, states: Tensor, *more: Tensor) -> Tensor:
+        inputs = torch.cat([(states - self.state_mean) / self.state_std, *more], dim=1)
+        outputs: Tensor = self.body(inputs)
+        return outputs.view(-1, _CHUNK, len(self.action_mean))
+
+    def loss(self, states: Tensor, chunks: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Chunking(Robot):
+    """Predicts the next actions at once, and learns by their absolute error."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.action_mean + self.action_std * self.predict(states)
+
+    def loss(self, states: Tensor, chunks: Tensor) -> Tensor:
+        return ((self.forward(states) - chunks) / self.action_std).abs().mean(dim=(1, 2))
+
+
+class Flow(Robot):
+    """Moves noise along straight lines to a chunk, and learns to predict where they end."""
+
+    def __init__(self, states: Tensor, chunks: Tensor) -> None:
+        super().__init__(states, chunks, _CODE + 1)
+        self.encoder = nn.Linear(chunks[0].numel(), _CODE)
+
+    def forward(self, states: Tensor) -> Tensor:
+        point = torch.randn(len(states), _CHUNK, len(self.action_mean))
+        for step in range(_EULER_STEPS):
+            time = torch.full((len(states), 1), step / _EULER_STEPS)
+            point = point.lerp(self._end(states, point, time), 1 / (_EULER_STEPS - step))
+        return self.action_mean + self.action_std * point
+
+    def loss(self, states: Tensor, chunks: Tensor) -> Tensor:
+        end, time = (chunks - self.action_mean) / self.action_std, torch.rand(len(states), 1)
+        point = torch.randn_like(end).lerp(end, time[..., None])
+        return (self._end(states, point, time) - end).square().mean(dim=(1, 2))
+
+    def _end(self, states: Tensor, point: Tensor, time: Tensor) -> Tensor:
+        return self.predict(states, self.encoder(point.flatten(1)), time)
+
+
+def train(
+    kind: type[Chunking | Flow], episodes: Sequence[Trajectory], steps: int, seed: Seed
+) -> Robot:
+    def with_following(actions: np.ndarray) -> np.ndarray:
+        rows = np.arange(len(actions))[:, None] + np.arange(_CHUNK)
+        return actions.take(rows, axis=0, mode="clip")
+
+    states = torch.tensor(np.concatenate([x.observations for x in episodes])).float()
+    chunks = torch.tensor(np.concatenate([with_following(x.actions) for x in episodes])).float()
+    with seeded(seed):
+        policy = kind(states, chunks)
+        optimizer = torch.optim.Adam(policy.parameters(), fused=True)
+        for step, rows in enumerate(torch.randint(len(states), (steps, _BATCH))):
+            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
+            optimizer.zero_grad()
+            torch.autograd.backward(policy.loss(states[rows], chunks[rows]).mean())
+            optimizer.step()
+    return policy
+
+
+def study_robots(demonstrations: Path, alpha: float, seed: Seed) -> LearnersRecord:
+    split_seed, training_seed, audit_seed = seed.split(3)
+    data, audits = rlaudit.load_trajectories(demonstrations), []
+    split = rlaudit.split(data, seed=split_seed.integer())
+    members = [episode for episode in data if episode.id in split.members]
+    for kind in (Chunking, Flow):
+        for steps in TRAINING_STEPS:
+            result = rlaudit.audit_privacy(
+                train(kind, members, steps, training_seed),
+                data=data,
+                split=split,
+                recipe_steps=SHADOW_STEPS,
+                alpha=alpha,
+                seed=audit_seed.integer(),
+            )
+            audits.append(audited(f"{kind.__name__.lower()}, {steps:,} steps", result))
+    return LearnersRecord(audits=audits)
