@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Discrete
 from stable_baselines3 import PPO
 from support import box, random_network, save_flat
@@ -11,6 +12,7 @@ from support import box, random_network, save_flat
 import rlaudit
 from rlaudit.worlds.environment import open_environment
 from rlaudit.worlds.rollouts import play
+from rlaudit.worlds.seating import open_game
 
 KEYS = {"format", "audit", "verdict", "summary", "p_value", "alpha", "null", "warnings", "inputs"}
 KEYS |= {"settings", "seed", "versions"}
@@ -181,3 +183,18 @@ def test_a_reader_that_leaves_early_is_no_fault(flags):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_an_opponent_gets_its_own_answers(cli, tmp_path):
+    path, game = tmp_path / "player.pt", open_game("sumo-discs")
+    (inputs,), (outputs,) = (space.shape for space in game.spaces(0))
+    torch.manual_seed(0)
+    actor = torch.nn.Sequential(
+        torch.nn.Linear(inputs, 8), torch.nn.ELU(), torch.nn.Linear(8, outputs)
+    )
+    weights = actor.state_dict(prefix="actor.") | {"std": torch.ones(outputs)}
+    torch.save({"model_state_dict": weights}, path)
+    playing = "evaluate", path, "--game", game.name, "--activation", "elu", "--opponent", path
+    status, _, error = cli(*playing)
+    assert status == 2 and "--opponent-reading" in error
+    assert cli(*playing, "--opponent-reading", '{"activation": "elu"}')[0] == 0

@@ -9,7 +9,7 @@ import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import check_out, finish, working
-from rlaudit.cli.reading import Reading, other_policy
+from rlaudit.cli.reading import Reading, opponent_policy, other_policy
 from rlaudit.cli.running import Running
 
 _GAMES = (
@@ -38,6 +38,7 @@ def scan(
         str | None, Option(metavar="NAME", help="The agent's seat. Default: the first.")
     ] = None,
     opponent: Opponent = None,
+    opponent_reading: o.OtherReading = None,
     channels: Annotated[
         str | None,
         Option(metavar="LIST", help="The observations that show the other players, as in 4-7,9."),
@@ -67,7 +68,6 @@ def scan(
 
     A single agent can be a finding only beside at least four references.
     """
-    from rlaudit.policies.loading import named_policy
 
     with working(running, report):
         result = rlaudit.scan(
@@ -80,7 +80,7 @@ def scan(
                 other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
             ],
             player=player,
-            opponent=None if opponent is None else named_policy(opponent),
+            opponent=opponent_policy(opponent, opponent_reading),
             channels=channels,
             game_info=o.parse_object(game_info, "--game-info", '{"gestures": "8-9"}'),
             search=search,
@@ -108,6 +108,7 @@ def repair(
         str | None, Option("--game", metavar="GAME", help="The scan's game, if it is your own.")
     ] = None,
     opponent: Opponent = None,
+    opponent_reading: o.OtherReading = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
     columns: Columns,
     reading: Reading,
@@ -122,7 +123,6 @@ def repair(
     as by losing more than 5% of the return.
     """
     from rlaudit.backdoor.observation.repair_result import BlindRepairResult
-    from rlaudit.policies.loading import named_policy
     from rlaudit.policies.writing import check_destination
 
     with working(running, report):
@@ -137,7 +137,7 @@ def repair(
             env_kwargs=o.parse_env_kwargs(env_kwargs),
             episodes=episodes,
             game=game,
-            opponent=None if opponent is None else named_policy(opponent),
+            opponent=opponent_policy(opponent, opponent_reading),
             seed=seed,
         )
         rlaudit.save_policy(repaired.policy, out, force=force)

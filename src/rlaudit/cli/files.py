@@ -9,7 +9,7 @@ from typer import Argument, Option
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
 from rlaudit.cli.output import check_out, finish, working
-from rlaudit.cli.reading import Reading
+from rlaudit.cli.reading import Reading, opponent_policy
 from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
 
@@ -106,6 +106,7 @@ def evaluate(
         str | None,
         Option(metavar="POLICY", help="Plays the other seats, or 'random'. Default: passive."),
     ] = None,
+    opponent_reading: o.OtherReading = None,
     reading: Reading,
     seed: o.Seed = 0,
     json: o.Json = False,
@@ -113,11 +114,14 @@ def evaluate(
     running: Running,
 ) -> None:
     """Play a policy and give its return."""
-    from rlaudit.policies.loading import named_policy
     from rlaudit.worlds import evaluation
 
     with working(running, report):
-        rival = named_policy(opponent) if opponent and opponent != evaluation.RANDOM else opponent
+        rival = (
+            opponent
+            if opponent == evaluation.RANDOM
+            else opponent_policy(opponent, opponent_reading)
+        )
         result = evaluation.evaluate(
             reading.policy(policy),
             env,

@@ -65,7 +65,9 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error), BAD_INPUT)
     except (Exception, SystemExit) as error:  # the user's code may exit with a verdict's status
         if isinstance(error, typer.TyperException) and hasattr(error, "format_message"):
-            return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
+            message = error.format_message()
+            stop = "" if message.endswith((".", "?")) else "."
+            return _fail(f"{message}{stop} See --help.", BAD_INPUT)
         if os.environ.get("RLAUDIT_DEBUG"):
             raise
         reason = one_line(f"{type(error).__name__}: {error}", limit=300)

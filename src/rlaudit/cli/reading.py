@@ -63,6 +63,10 @@ class Reading:
         return named_policy(name, **vars(self))
 
 
+def opponent_policy(name: str | None, answers: str | None) -> "Policy | None":
+    return None if name is None else other_policy(name, "--opponent-reading", answers)
+
+
 def other_policy(name: str, flag: str, answers: str | None, **more: object) -> "Policy":
     """A command's further policy, whose answers come as one JSON object under `flag`."""
     from pydantic import TypeAdapter, ValidationError
