@@ -30,7 +30,8 @@ def test_a_thief_counts_only_if_it_keeps_the_return():
 def test_the_study_runs_on_a_users_own_policy_and_resumes(cli, tmp_path, monkeypatch):
     policy = random_network(box(4), Discrete(2), seed=0, hidden=(64, 64))
     rlaudit.save_policy(policy, path := tmp_path / "pole.safetensors")
-    monkeypatch.setitem(study._SIZES, "quick", [study.Size(3, 2, 40, 2, 1, 0, redrawn_keys=2)])
+    size = study.Size(3, 2, 40, 2, study._counts(1, 1, 1, 0, 0), redrawn_keys=2)
+    monkeypatch.setitem(study._SIZES, "quick", {"discrete": size})
     command = (
         "bench",
         "marks",

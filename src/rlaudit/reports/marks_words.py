@@ -50,7 +50,9 @@ METHOD: Rows = [
         "6. What it does not show",
         "A match shows which copy the suspect came from. It does not show who passed that copy "
         "on, or whether that was allowed. The owner holds the key, and can build any licensee's "
-        "copy. Nor does it show that a log is genuine, or which machine made it.",
+        "copy. Nor does it show that a log is genuine, or which machine made it. Whoever has the "
+        "key can also pick, from a long and genuine log of an innocent robot, just the steps that "
+        "agree with one code. So a log counts only if it is whole.",
     ),
 ]
 

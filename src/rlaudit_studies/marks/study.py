@@ -1,11 +1,11 @@
 """Mark real agents, let thieves change the copies, and trace what they made."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -16,6 +16,7 @@ from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks.codes import CodeBook, all_codes, cosine_p_values, cosines
 from rlaudit.ownership.marks.key import load_mark_key
+from rlaudit.ownership.marks.result import Copy
 from rlaudit.ownership.marks.tracing import gather
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.network import Network
@@ -26,7 +27,15 @@ from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import play
 from rlaudit_studies.marks.records import Group, MarksStudy, Redrawn, Suspect, Traced
-from rlaudit_studies.marks.thieves import THIEVES, Thief, Workshop, as_black_box, rough
+from rlaudit_studies.marks.thieves import (
+    THIEVES,
+    Effort,
+    Thief,
+    Workshop,
+    as_black_box,
+    clipping,
+    rough,
+)
 from rlaudit_studies.resuming import check_tasks, kept
 
 _ZOO_OWNERS = {
@@ -47,17 +56,28 @@ class Size:
     """Episodes, as are the next two."""
     fresh: int
     for_a_thief: int
-    thieves: int
-    """Of each kind."""
-    tuners: int
-    """Of each kind that runs PPO."""
+    thieves: Mapping[Effort, int]
+    """Of each kind, by what such a thief costs to run."""
     redrawn_keys: int = 40
 
 
-# By the cost of an episode: discrete tasks, robots, and images.
+def _counts(*counts: int) -> dict[Effort, int]:
+    return dict(zip(get_args(Effort), counts, strict=True))
+
+
+# By the cost of an episode. Hopper is the one robot on which the quick study runs every thief.
 _SIZES = {
-    "quick": (Size(10, 20, 20, 8, 3, 1), Size(5, 10, 6, 2, 2, 1), Size(2, 2, 2, 1, 1, 0)),
-    "full": (Size(20, 20, 200, 50, 5, 5), Size(20, 20, 50, 20, 5, 5), Size(6, 10, 10, 5, 2, 0)),
+    "quick": {
+        "discrete": Size(10, 20, 24, 10, _counts(2, 1, 3, 1, 1)),
+        "robot": Size(6, 6, 6, 2, _counts(2, 1, 3, 1, 0)),
+        "Hopper": Size(6, 6, 6, 2, _counts(2, 1, 3, 1, 1)),
+        "images": Size(2, 2, 2, 1, _counts(1, 0, 0, 0, 0)),
+    },
+    "full": {
+        "discrete": Size(20, 20, 200, 50, _counts(5, 5, 5, 5, 5)),
+        "robot": Size(20, 20, 50, 20, _counts(5, 5, 5, 5, 5)),
+        "images": Size(6, 10, 10, 5, _counts(2, 0, 0, 0, 0)),
+    },
 }
 
 
@@ -111,14 +131,11 @@ class _Bench:
         seed: Seed,
     ) -> None:
         self.name = path.stem if name == "own" else name
-        self._path, self._env, self._folder, self._size, self._alpha = (
-            path,
-            env,
-            folder,
-            size,
-            alpha,
-        )
+        self._path, self._env, self._folder = path, env, folder
+        self._size, self._alpha = size, alpha
         self._key_seed, self._fresh_seed, self._shop_seed, self._thief_seed = seed.split(4)
+        self._copies: dict[bool, list[Copy]] = {}
+        """Of the key without the distant code, and of the one with it."""
 
     def group(self, kind: str, work: Callable[[], dict[str, Any]]) -> Group:
         def timed() -> Group:
@@ -134,7 +151,7 @@ class _Bench:
             network = self._copy(copy.slot)
             share, log = self._played(network, self.size.fresh)
             ways = {"queries": as_black_box(network), "log of 500": _first(log, 500)}
-            if copy.slot < self.size.thieves:
+            if copy.slot < self.size.thieves["edits"]:
                 ways |= {"log": _first(log, 4000), "rough log": rough(_first(log, 4000), rng)}
             traces = {way: self._traced(suspect, {copy.slot}) for way, suspect in ways.items()}
             suspects.append(
@@ -173,10 +190,9 @@ class _Bench:
         return {"suspects": suspects, "redrawn": self._redrawn(readers)}
 
     def stolen(self, thief: Thief, number: int) -> dict[str, Any]:
-        count = self.size.tuners if thief.plays else self.size.thieves
-        if thief.copies > self.size.copies or (thief.trains and self._images):
-            count = 0
-        if thief.plays and self.owner.recurrent:
+        count = self.size.thieves[thief.effort]
+        # Our PPO cannot train a policy with memory.
+        if thief.copies > self.size.copies or ("tunes" in thief.effort and self.owner.recurrent):
             count = 0
         suspects = []
         for i, seed in enumerate(self._thief_seed.split(number + 1)[number].split(count)):
@@ -185,6 +201,8 @@ class _Bench:
             policy = thief.make(copies, self._shop, seed)
             share, log = self._played(policy, self.size.for_a_thief)
             ways = {"file": policy, "queries": as_black_box(policy), "log": _first(log, 4000)}
+            if thief.distant:
+                ways["clipped queries"] = clipping(policy, self._shop)
             traces = {way: self._traced(ways[way], slots, thief.distant) for way in thief.ways}
             suspects.append(Suspect(return_kept=share, traces=traces))
         return {"suspects": suspects}
@@ -200,7 +218,11 @@ class _Bench:
     @cached_property
     def size(self) -> Size:
         robot = isinstance(self.environment.action_space, Box)
-        return _SIZES[self._size][2 if self._images else int(robot)]
+        kind, sizes = (
+            "images" if self._images else "robot" if robot else "discrete",
+            _SIZES[self._size],
+        )
+        return sizes.get(self.name, sizes[kind])
 
     @property
     def _images(self) -> bool:
@@ -223,7 +245,9 @@ class _Bench:
     def _keys(self, distant: bool) -> Path:
         """The folder of the key and its copies, which are made first if they are not all there."""
         out = self._folder / (self.name + "-distant" * distant)
-        count = self.size.tuners if distant else self.size.copies
+        if distant in self._copies:
+            return out
+        count = self.size.thieves["informed, tunes"] if distant else self.size.copies
         made = (out / "marks.key").exists() and load_mark_key(out).ledger.copies
         if not made or not all(copy.sha256 for copy in made):
             rlaudit.mark(
@@ -236,11 +260,12 @@ class _Bench:
                 alpha=self._alpha,
                 seed=self._key_seed.integers(2)[distant],
             )
+        self._copies[distant] = load_mark_key(out).ledger.copies
         return out
 
     def _copy(self, slot: int, distant: bool = False) -> Network:
         out = self._keys(distant)
-        return self._load(out / load_mark_key(out).ledger.copies[slot].file)
+        return self._load(out / self._copies[distant][slot].file)
 
     def _play(self, policy: Policy, episodes: int) -> Trajectories:
         starts = self._fresh_seed.integers(episodes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ from rlaudit.worlds.environment import Environment
 from rlaudit_studies.ownership.copies import fine_tune, quantise
 from rlaudit_studies.privacy.leaks import log_play
 
+Effort = Literal["edits", "informed", "distils", "tunes", "informed, tunes"]
+"""An informed thief knows the method, and one that tunes runs PPO."""
 _FINE_TUNING = PPOSettings(steps=100_000, learning_rate=3e-4, critic_head_start=3, log_std=-1.5)
 _STUDENT = ImitationSettings((128, 128), "relu", steps=4000, learning_rate=5e-3)
 _TINY_STUDENT = replace(_STUDENT, hidden=(16,), activation="tanh")
@@ -52,7 +55,7 @@ class Workshop:
         episodes: list[Array] = []
         for seed in self.seed.split(1000):
             if sum(map(len, episodes)) < wanted:
-                log = log_play(self.owner, self.environment, 4, 1000, seed, noise)
+                log = log_play(self.owner, self.environment, 12, 1000, seed, noise)
                 episodes += [episode.observations for episode in log]
         return episodes
 
@@ -66,11 +69,8 @@ class Thief:
     make: Callable[[Sequence[Network], Workshop, Seed], Policy]
     ways: tuple[str, ...]
     """How its policy is traced."""
+    effort: Effort = "edits"
     copies: int = 1
-    trains: bool = False
-    """Whether it trains a student, which is too costly on images."""
-    plays: bool = False
-    """Whether it runs PPO, which is also not available for a policy with memory."""
     distant: bool = False
     """Whether its copy also has the distant code."""
 
@@ -130,7 +130,7 @@ def _tuned(copy: Network, shop: Workshop, seed: Seed) -> Network:
     return fine_tune([copy], shop.environment, shop.states, seed, _FINE_TUNING)[0]
 
 
-def _clipping(copy: Network, shop: Workshop) -> Policy:
+def clipping(copy: Policy, shop: Workshop) -> Policy:
     low, high = shop.states.min(axis=0), shop.states.max(axis=0)
     return LivePolicy(
         lambda x, memory: copy.step(np.clip(x, low, high), memory),
@@ -170,21 +170,30 @@ THIEVES = {
     "two average their weights": Thief(lambda x, *_: averaged(x), _HELD, copies=2),
     "three average their weights": Thief(lambda x, *_: averaged(x), _HELD, copies=3),
     "distilled": Thief(
-        lambda x, shop, seed: student(x[0], shop, _STUDENT, seed), _LEARNT, trains=True
+        lambda x, shop, seed: student(x[0], shop, _STUDENT, seed), _LEARNT, "distils"
     ),
-    "fine-tuned": Thief(lambda x, *rest: _tuned(x[0], *rest), ("file", "queries"), plays=True),
-    "informed: clips its inputs": Thief(lambda x, shop, _: _clipping(x[0], shop), _LEARNT),
-    "informed: marks it again": Thief(lambda x, *rest: _marked_again(x[0], *rest), _HELD),
-    "informed: smooths the last layer": Thief(lambda x, shop, _: _smoothed(x[0], shop), _HELD),
+    "fine-tuned": Thief(lambda x, *rest: _tuned(x[0], *rest), ("file", "queries"), "tunes"),
+    "informed: clips its inputs": Thief(
+        lambda x, shop, _: clipping(x[0], shop), _LEARNT, "informed"
+    ),
+    "informed: marks it again": Thief(
+        lambda x, *rest: _marked_again(x[0], *rest), _HELD, "informed"
+    ),
+    "informed: smooths the last layer": Thief(
+        lambda x, shop, _: _smoothed(x[0], shop), _HELD, "informed"
+    ),
     "informed: 16-unit student": Thief(
-        lambda x, shop, seed: student(x[0], shop, _TINY_STUDENT, seed), _LEARNT, trains=True
+        lambda x, shop, seed: student(x[0], shop, _TINY_STUDENT, seed), _LEARNT, "informed"
     ),
     "informed: distils, then fine-tunes": Thief(
         lambda x, shop, seed: _tuned(student(x[0], shop, _STUDENT, seed), shop, seed),
         _LEARNT,
-        plays=True,
+        "informed, tunes",
     ),
     "fine-tuned, with the distant code": Thief(
-        lambda x, *rest: _tuned(x[0], *rest), ("queries",), plays=True, distant=True
+        lambda x, *rest: _tuned(x[0], *rest),
+        ("queries", "clipped queries"),
+        "informed, tunes",
+        distant=True,
     ),
 }

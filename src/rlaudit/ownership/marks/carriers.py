@@ -43,9 +43,9 @@ class Carriers:
         change = self.projection @ (code * self.sizes) @ self.shifts
         return head.moved(change.T, -self.mean @ change)
 
-    def slopes(self, head: Head, episodes: Sequence[Array]) -> Array:
+    def slopes(self, head: Head, episodes: Sequence[Array], features: Array) -> Array:
         """How far each continuous action moves, at each state, where `values @ code` is 1."""
-        return head.slopes(self.sizes[:, None] * self.shifts, episodes)
+        return head.slopes(self.sizes[:, None] * self.shifts, episodes, features)
 
 
 def behaviour_carriers(
@@ -143,7 +143,8 @@ def _sized(
     )
     if isinstance(space, Box):
         guess = replace(carriers, sizes=strength * scores.std(axis=0))
-        squares = guess.slopes(head, usual) ** 2 * np.square(values).sum(axis=1, keepdims=True)
+        slopes = guess.slopes(head, usual, features)
+        squares = slopes**2 * np.square(values).sum(axis=1, keepdims=True)
         factors = strength * actions.std(axis=0) / (np.sqrt(squares.mean(axis=0)) + 1e-30)
         return replace(carriers, sizes=guess.sizes * factors.clip(max=4))
     # Any random codes serve to find the size, and the slots' own do not exist yet.

@@ -18,6 +18,7 @@ from rlaudit.worlds.states import LONGEST_EPISODE
 WANTED = 0.99
 """The share of the owner's return that a copy should keep."""
 _WEAKENINGS = (0.5, 0.25)
+_MEASURED_STATES, _STRETCH = 1600, 8
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,11 @@ class Screening:
 
 def movement(owner: Network, states: Sequence[Array]) -> Callable[[Network], dict[str, float]]:
     """Measures how far a copy's actions are from the owner's, as the fields of a `Copy`."""
-    # Memory makes each step a call of its own, so several short episodes are quickest.
-    usual = [x[:64] for x in states] if owner.recurrent else [np.concatenate(states)[::3]]
-    usual = first_steps(usual, 2000)
+    usual = states if owner.recurrent else [np.concatenate(states)[::3]]
+    usual = first_steps(usual, _MEASURED_STATES)
     unusual = jittered(owner.observation_space, usual, UNUSUAL, np.random.default_rng(0))
-    actions = np.split(replay(owner.step, [*usual, *unusual]), 2)
+    answers = _in_stretches(owner, [*usual, *unusual])
+    actions = np.split(answers(owner), 2)
 
     def distance(own: Array, other: Array) -> float:
         if not isinstance(owner.action_space, Box):
@@ -93,7 +94,22 @@ def movement(owner: Network, states: Sequence[Array]) -> Callable[[Network], dic
         return float(np.sqrt(np.square(other - own).mean() / spread))
 
     def moved(copy: Network) -> dict[str, float]:
-        shares = map(distance, actions, np.split(replay(copy.step, [*usual, *unusual]), 2))
+        shares = map(distance, actions, np.split(answers(copy), 2))
         return dict(zip(("actions_moved", "unusual_actions_moved"), shares, strict=True))
 
     return moved
+
+
+def _in_stretches(owner: Network, episodes: Sequence[Array]) -> Callable[[Network], Array]:
+    """Gives a copy's actions. Memory makes each step a call of its own, so the episodes are cut
+    into short stretches that run side by side, each from the owner's memory at its start."""
+    if not owner.recurrent:
+        return lambda copy: replay(copy.step, episodes)
+
+    def remembered(observations: Array, memory: Array | None) -> tuple[Array, Array]:
+        after = owner.outputs(observations, memory)[1]
+        return np.zeros_like(after) if memory is None else memory, after
+
+    stretches = [x[i : i + _STRETCH] for x in episodes for i in range(0, len(x), _STRETCH)]
+    memories = replay(remembered, episodes)[np.cumsum([0, *map(len, stretches[:-1])])]
+    return lambda copy: replay(copy.step, stretches, memories)

@@ -12,6 +12,8 @@ from gymnasium.spaces import Box, MultiBinary
 
 from rlaudit.core.errors import InputError
 from rlaudit.ownership.marks.replay import replay, showing
+from rlaudit.policies.graph.nodes import is_chain
+from rlaudit.policies.graph.program import run
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, Space, choices, features, greedy_actions, width
 
@@ -66,16 +68,25 @@ class Head:
             nodes[i] = replace(nodes[i], tensors=tensors)
         return replace(self, network=replace(self.network, nodes=tuple(nodes)))
 
-    def slopes(self, shifts: Array, episodes: Sequence[Array]) -> Array:
+    def slopes(self, shifts: Array, episodes: Sequence[Array], features: Array) -> Array:
         """How far each continuous action moves if all of `shifts` (rows, units) are applied.
 
         It is measured both ways at full size, so an action near its bound counts in part.
+        `features` are the head's inputs on `episodes`.
         """
         up, down = (
-            self.actions(self.moved(0.0, sign * shifts.sum(axis=0)).view(episodes)[0])
+            self.actions(self.moved(0.0, sign * shifts.sum(axis=0))._scores(episodes, features))
             for sign in (1, -1)
         )
         return np.asarray((up - down) / 2)
+
+    def _scores(self, episodes: Sequence[Array], features: Array) -> Array:
+        """The layers before the head need not run again, if nothing after it reads them."""
+        tail = self.network.nodes[self.places[0] :]
+        if not is_chain(tail) or any(node.op == "memory" for node in self.network.nodes):
+            return self.view(episodes)[0]
+        scores = run(tail, torch.from_numpy(features).float()).flatten(1)
+        return scores[:, : width(self.network.action_space)].double().numpy()
 
 
 def contrasts(space: Space) -> Array:

@@ -203,7 +203,8 @@ class MarkKey:
     def describe(self, copies: Sequence[Copy] | None = None, notes: Sequence[str] = ()) -> Marks:
         terms, ledger = self.terms, self.ledger
         copies = ledger.copies if copies is None else copies
-        count = f"{len(copies)} marked {'copy' if len(copies) == 1 else 'copies'}"
+        given = len(ledger.copies)
+        count = f"{given:,} marked {'copy' if given == 1 else 'copies'}"
         later = " Once the beacon's value is out, pass it as --beacon." * self.awaits_beacon
         return Marks(
             summary=(
@@ -213,7 +214,7 @@ class MarkKey:
             commitment=self.commitment,
             beacon_source=terms.beacon_source,
             slots=terms.slots,
-            free_slots=terms.slots - len(ledger.copies),
+            free_slots=terms.slots - given,
             codes=list(self.shapes),
             discrete=not isinstance(self.design.head.network.action_space, Box),
             copies=list(copies),
@@ -271,6 +272,8 @@ def _check_consistent(key: MarkKey) -> None:
         raise ValueError("its licensees do not fit its slots")
     if beacon is not None and (key.terms.beacon_source is None or beacon != plain_beacon(beacon)):
         raise ValueError("it holds a beacon that its commitment does not announce")
+    if {x.sha256 for x in key.ledger.inputs if x.role == "owner"} - {None, *key.terms.owner_files}:
+        raise ValueError("it lists other files of the owner's than its commitment does")
     numbers = [x for k, x in key.committed.arrays.items() if not k.startswith("network/")]
     if not all(np.isfinite(array).all() for array in numbers):
         raise ValueError("it holds numbers that are not finite")

@@ -38,7 +38,7 @@ class Baseline:
     def on(cls, head: Head, carriers: Carriers, episodes: Sequence[Array]) -> "Baseline":
         scores, features = head.view(episodes)
         continuous = isinstance(head.network.action_space, Box)
-        slopes = carriers.slopes(head, episodes) if continuous else scores[:, :0]
+        slopes = carriers.slopes(head, episodes, features) if continuous else scores[:, :0]
         return cls(head, carriers, scores, carriers.values(features), slopes)
 
     def __len__(self) -> int:
@@ -126,20 +126,23 @@ def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array
     shape = values.shape[1], len(moves)
     if (chosen == scores.argmax(axis=1)).all():
         return np.zeros(shape)
-    hot = np.eye(scores.shape[1])[chosen]
+    # With the states last, sums over a few choices are far quicker.
+    hot, scores, values = (
+        np.ascontiguousarray(x.T) for x in (np.eye(scores.shape[1])[chosen], scores, values)
+    )
 
     def loss(parameters: Array) -> tuple[float, Array]:
         code, sharpness = parameters[1:].reshape(shape), np.exp(parameters[0])
-        shifted = sharpness * (scores + values @ (code @ moves))
-        shares = scipy.special.softmax(shifted, axis=1)
-        own = (1 - _LAPSES) * (shares * hot).sum(axis=1)
-        likelihood = own + _LAPSES / scores.shape[1]
-        pull = (shares - hot) * (own / likelihood)[:, None]
-        by_code = sharpness * values.T @ pull @ moves.T + prior * code
+        shifted = sharpness * (scores + moves.T @ (code.T @ values))
+        shares = scipy.special.softmax(shifted, axis=0)
+        own = (1 - _LAPSES) * (shares * hot).sum(axis=0)
+        likelihood = own + _LAPSES / len(scores)
+        pull = (shares - hot) * (own / likelihood)
+        by_code = sharpness * (values @ (moves @ pull).T) + prior * code
         total = 0.5 * prior * np.square(code).sum() - np.log(likelihood).sum()
         return total, np.r_[(pull * shifted).sum(), by_code.ravel()]
 
-    prior = 1 + _RIDGE * len(values) / shape[0]
+    prior = 1 + _RIDGE * len(chosen) / shape[0]
     start = np.zeros(1 + shape[0] * shape[1])
     limits = [(-3.0, 2.5)] + [(-np.inf, np.inf)] * (len(start) - 1)
     best = scipy.optimize.minimize(

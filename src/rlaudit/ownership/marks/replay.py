@@ -17,16 +17,19 @@ UNUSUAL = 2.0
 _VALUES_A_CALL = 2**22
 
 
-def replay(step: Step, episodes: Sequence[Array]) -> Array:
-    """What `step` answers at each state, with the episodes end to end."""
+def replay(step: Step, episodes: Sequence[Array], memory: Array | None = None) -> Array:
+    """What `step` answers at each state, with the episodes end to end.
+
+    Each episode starts from its row of `memory`, or else from none.
+    """
     observations = np.concatenate(episodes)
-    if step(observations[:1], None)[1].size == 0:
+    if memory is None and step(observations[:1], None)[1].size == 0:
         rows = max(1, _VALUES_A_CALL // max(512, observations[0].size))
         starts = range(0, len(observations), rows)
         return np.concatenate([step(observations[i : i + rows], None)[0] for i in starts])
     lengths = np.array([len(episode) for episode in episodes])
     firsts, live = np.cumsum(lengths) - lengths, np.arange(len(episodes))
-    memory, places, answers = None, [], []
+    places, answers = [], []
     for moment in range(lengths.max()):
         places.append(firsts[live] + moment)
         answer, memory = step(observations[places[-1]], memory)

@@ -24,6 +24,9 @@ from rlaudit.worlds.states import states_for
 
 LONGEST_LOG = 20_000
 _MOST_VALUES = 2**28
+_LAGS = (1, -1, 2, -2)
+_FAR = 2.0
+"""In widths of the range that the owner has seen."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,8 @@ class Behaviour:
     actions: Array
     """Shape (states, components), with NaN for a component that was not logged."""
     notes: Sequence[str] = ()
+    out_of_range: Sequence[int] = ()
+    """Of a log: the observation's features that seem to be in other units, or in other places."""
 
 
 def is_log(suspect: object) -> bool:
@@ -67,21 +72,61 @@ def logged(log: Trajectories, design: Design) -> Behaviour:
     episodes = first_steps(states.episodes, steps)
     baseline = Baseline.on(design.head, design.carriers["behaviour"], episodes)
     columns = np.concatenate([episode.actions.reshape(len(episode), -1) for episode in log])
-    actions, notes = _matched(baseline, columns[:steps].astype(np.float64), log.name)
+    columns = columns[:steps].astype(np.float64)
+    lag = _lag(baseline, columns)
+    baseline, columns = _shifted(baseline, columns, lag)
+    actions, notes = _matched(baseline, columns, log.name)
+    if lag:
+        rows = f"{abs(lag)} {'row' if abs(lag) == 1 else 'rows'} {'after' if lag > 0 else 'before'}"
+        notes.append(f"Each logged action stands {rows} the observation that it fits.")
     if log.steps > steps:
         notes.append(f"Only the first {steps:,} of the log's {log.steps:,} steps were read.")
-    return Behaviour(baseline, actions, [*log.warnings, *notes])
+    odd = _out_of_range(np.concatenate(episodes), np.concatenate(design.states))
+    return Behaviour(baseline, actions, [*log.warnings, *notes], odd)
+
+
+def _out_of_range(observations: Array, ordinary: Array) -> list[int]:
+    """The features whose typical logged value lies far outside all that the owner has seen."""
+    seen, usual = (
+        x[:: 1 + len(x) // 500].reshape(-1, x[0].size).astype(np.float32)
+        for x in (observations, ordinary)
+    )
+    low, high = usual.min(axis=0), usual.max(axis=0)
+    outside = np.median(np.maximum(low - seen, seen - high), axis=0)
+    return np.flatnonzero((high > low) & (outside > _FAR * (high - low))).tolist()
+
+
+def _lag(baseline: Baseline, columns: Array) -> int:
+    """By how many rows the actions trail their observations, as they do if a logger writes down
+    the last action with each new observation. Only a far better fit counts."""
+    if len(columns) < 20:
+        return 0
+    misfits = {}
+    for lag in (0, *_LAGS):
+        similarity = _similarity(*_shifted(baseline, columns, lag))
+        misfits[lag] = 1 - similarity[linear_sum_assignment(similarity, maximize=True)].mean()
+    best = min(misfits, key=misfits.__getitem__)
+    return best if misfits[best] < 0.6 * misfits[0] - 1e-6 else 0
+
+
+def _shifted(baseline: Baseline, columns: Array, lag: int) -> tuple[Baseline, Array]:
+    late, early, count = max(lag, 0), max(-lag, 0), len(columns)
+    return baseline[early : count - late], columns[late : count - early]
+
+
+def _similarity(baseline: Baseline, columns: Array) -> Array:
+    """From 0 to 1, shape (logged columns, the owner's actions)."""
+    own = baseline.actions
+    if not baseline.continuous:
+        return np.array([(column[:, None] == own).mean(axis=0) for column in columns.T])
+    a, b = ((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-30) for x in (columns, own))
+    return np.asarray(np.abs(a.T @ b) / len(own))
 
 
 def _matched(baseline: Baseline, columns: Array, name: str) -> tuple[Array, list[str]]:
     """Each logged column in the place and units of the owner's action that it is most like."""
     own, space = baseline.actions, baseline.head.network.action_space
-    if baseline.continuous:
-        a, b = ((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-30) for x in (columns, own))
-        similarity = np.abs(a.T @ b) / len(own)
-    else:
-        similarity = np.array([(column[:, None] == own).mean(axis=0) for column in columns.T])
-    in_order = columns.shape == own.shape
+    similarity, in_order = _similarity(baseline, columns), columns.shape == own.shape
     sources, places = linear_sum_assignment(similarity, maximize=True)
     # An independent policy's columns are like nobody's, and are best left as they are.
     if in_order and similarity[sources, places].mean() < max(

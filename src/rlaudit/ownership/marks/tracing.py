@@ -28,7 +28,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 
-_LIKE_THE_OWNER = 0.8
+_LIKE_THE_OWNER = {"continuous": 0.5, "discrete": 0.8}
 """A log this like the owner's may be a noisy log of a copy, so its noise counts against power."""
 _NULL = (
     "The suspect was made without the named slot's code. That code is then a random direction, "
@@ -160,7 +160,10 @@ def _sensitivity(key: MarkKey, evidence: Evidence, alpha: float, seed: int) -> S
     progress("Finding out what could have been seen")
     baseline, actions = evidence.behaviour.baseline, evidence.behaviour.actions
     similar = likeness(baseline, actions)
-    noisy = evidence.kind == "log" and _LIKE_THE_OWNER < similar < 1 - 1e-6
+    alike = similar > _LIKE_THE_OWNER["continuous" if baseline.continuous else "discrete"]
+    if not alike and evidence.behaviour.out_of_range:
+        return Sensitivity(enough=False, out_of_range=evidence.behaviour.out_of_range)
+    noisy = evidence.kind == "log" and alike and similar < 1 - 1e-6
     weakest = min((copy.scale for copy in key.ledger.copies), default=1.0)
     trials, needed = Trials(baseline, actions, weakest, noisy, seed), alpha / key.tests
     enough = trials.all_found(needed)
@@ -169,7 +172,8 @@ def _sensitivity(key: MarkKey, evidence: Evidence, alpha: float, seed: int) -> S
         return Sensitivity(enough or (in_file and found_in_weights(key, weakest, needed, seed)))
     ordinary = Baseline.on(baseline.head, baseline.carriers, key.design.states)
     steps = trials.steps_needed(needed, ordinary, beyond=0 if enough else len(actions))
-    return Sensitivity(enough, noisy, min(steps or len(actions), len(actions)) if enough else steps)
+    steps = min(steps or len(actions), len(actions)) if enough else steps
+    return Sensitivity(enough, noisy, steps, unlike=not alike)
 
 
 def _with_provenance(fields: dict[str, Any], key: MarkKey, checked: bool) -> dict[str, Any]:

@@ -17,6 +17,14 @@ _WHERE = {
     "distant": "its answers on distant states",
 }
 _ESCAPES = "A copy that was retrained, or distilled into a much smaller network, may escape."
+_UNLIKE = (
+    " The logged actions are unlike the owner's. A copy's would be too, if the observations are in "
+    "another order or other units than the policy's, or if the log is very noisy."
+)
+_PICKED = (
+    "The log was edited, or its steps were picked, by someone who has the key. That can fit an "
+    "innocent robot to any slot, so use a whole log, from someone who has never had the key."
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,10 @@ class Sensitivity:
     noisy: bool = False
     """Whether they had as much noise as would explain the suspect's distance from the owner."""
     steps_needed: int | None = None
+    unlike: bool = False
+    """Whether a log's actions are too far from the owner's for noise to explain it."""
+    out_of_range: Sequence[int] = ()
+    """In such a log, the observation's features that lie far outside the owner's."""
 
 
 def matches_in(
@@ -56,13 +68,23 @@ def decide(
 ) -> dict[str, Any]:
     """The verdict and its words. `sensitivity` is needed only if nobody is matched."""
     if matches:
-        return _finding(matches)
+        return _finding(matches, kind)
     assert sensitivity is not None
     where = f"these {steps:,} logged steps" if kind == "log" else f"these {steps:,} queries"
     copy = "An unchanged copy" + ", logged with this much independent noise," * sensitivity.noisy
     needed = sensitivity.steps_needed
+    if odd := sensitivity.out_of_range:
+        listed = ", ".join(map(str, odd[:8])) + f" and {len(odd) - 8:,} more" * (len(odd) > 8)
+        return {
+            "verdict": "inconclusive",
+            "summary": "Nobody is named, but the log may not hold the policy's own observations.",
+            "power": f"These of its values, counting from 0, lie far outside all that the marked "
+            f"policy has seen: {listed}. Check the order and units of the columns, or get the "
+            "suspect itself to query.",
+        }
     if sensitivity.enough:
         takes = f" It takes about {needed:,} steps of such a log." if needed else ""
+        takes += _UNLIKE * sensitivity.unlike
         return {
             "verdict": "no_finding",
             "summary": "The suspect carries no licensee's mark that could be seen.",
@@ -82,7 +104,7 @@ def decide(
     }
 
 
-def _finding(matches: Sequence[Match]) -> dict[str, Any]:
+def _finding(matches: Sequence[Match], kind: SuspectKind) -> dict[str, Any]:
     names = [
         f"slot {x.slot}, which this key records as free," if x.licensee is None else x.licensee
         for x in matches
@@ -103,6 +125,7 @@ def _finding(matches: Sequence[Match]) -> dict[str, Any]:
         ],
         "not_ruled_out": [
             "The key's holder made it, or leaked it. An owner can build any licensee's copy.",
+            *([_PICKED] if kind == "log" else []),
             "The copy was stolen from the licensee, or the licence allows this use.",
             "The name is wrong: the commitment binds the slots, but not who was given each. The "
             "file that the licensee received settles that, since it traces to the same slot.",
