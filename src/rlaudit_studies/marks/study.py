@@ -172,10 +172,8 @@ class _Bench:
         if self.name in _ZOO_OWNERS:
             others = [*self._path.parent.parent.glob(f"*/{self._path.name}")]
         strangers = [rlaudit.load_policy(path) for path in sorted(others) if path != self._path]
-        cases: list[dict[str, object]] = [
-            {"file": self.owner, "log": _first(log, 4000)},
-            *({"file": x} for x in strangers),
-        ]
+        cases: list[dict[str, object]] = [{"file": self.owner, "log": _first(log, 4000)}]
+        cases += [{"file": x} for x in strangers]
         suspects = [
             Suspect(return_kept=None, traces={k: self._traced(x, ()) for k, x in case.items()})
             for case in cases
@@ -218,10 +216,8 @@ class _Bench:
     @cached_property
     def size(self) -> Size:
         robot = isinstance(self.environment.action_space, Box)
-        kind, sizes = (
-            "images" if self._images else "robot" if robot else "discrete",
-            _SIZES[self._size],
-        )
+        kind = "images" if self._images else "robot" if robot else "discrete"
+        sizes = _SIZES[self._size]
         return sizes.get(self.name, sizes[kind])
 
     @property

@@ -90,6 +90,28 @@ def test_a_forged_unmarked_network_changes_the_codes_that_it_was_fitted_to(licen
     assert judged.verdict == "no_finding"
 
 
+def test_steps_picked_with_the_key_frame_a_licensee_and_the_result_says_so(licensed):
+    """Every step is a true one of an innocent robot, which is the unmarked policy with noise."""
+    key, rng = load_mark_key(licensed.key), np.random.default_rng(0)
+    own = licensed.owner.act(licensed.states)
+    noise = 0.1 * own.std(axis=0) * rng.normal(size=own.shape)
+    agrees = (noise * (licensed.copies["bolt"].act(licensed.states) - own)).sum(axis=1) > 0
+    whole, picked = (
+        rlaudit.trace(licensed.key, [Trajectory(licensed.states[rows], (own + noise)[rows])], commitment=key.commitment)
+        for rows in (slice(None), agrees)
+    )
+    assert whole.verdict == "no_finding" and picked.licensees == ["bolt"]
+    assert any("steps were picked" in sentence for sentence in picked.not_ruled_out)
+
+
+def test_a_key_cannot_show_a_judge_other_files_than_it_committed_to(licensed, tmp_path):
+    key = load_mark_key(licensed.key)
+    others = [x.model_copy(update={"sha256": "0" * 64}) for x in key.ledger.inputs]
+    key.noting(inputs=others).save(tmp_path / "marks.key", force=False)
+    with pytest.raises(InputError, match="other files of the owner's"):
+        rlaudit.trace(tmp_path, licensed.owner, commitment=key.commitment)
+
+
 def test_the_commitment_binds_every_part_of_the_key_but_the_licensees(licensed):
     key = load_mark_key(licensed.key)
     arrays, header = key.committed.arrays, key.committed.header
@@ -116,7 +138,8 @@ def test_a_beacon_comes_after_the_commitment_and_a_judge_checks_it(licensed, tmp
     commitment = mark(beacon_source="round 7").commitment
     assert mark(beacon=f"0x{BEACON.upper()}", licensees="a").commitment == commitment
     copy = tmp_path / "a.safetensors"
-    assert rlaudit.trace(tmp_path, copy, commitment=commitment, beacon=BEACON).licensees == ["a"]
+    judged = rlaudit.trace(tmp_path, copy, commitment=commitment, beacon=BEACON)
+    assert judged.licensees == ["a"] and "'round 7'" in judged.not_ruled_out[-1]
     for beacon in (None, "1" * 64):
         with pytest.raises(InputError, match="--beacon"):
             rlaudit.trace(tmp_path, copy, commitment=commitment, beacon=beacon)

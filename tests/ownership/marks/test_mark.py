@@ -46,6 +46,7 @@ def test_a_later_licensee_gets_the_next_slot_and_the_same_commitment(licensed, m
     status, out, _ = mark("--licensee", "../É <b>", "--json")
     marks = json.loads(out)
     assert (status, marks["commitment"], marks["free_slots"]) == (0, licensed.marks.commitment, 45)
+    assert "traces 5 marked copies" in marks["summary"] and len(marks["copies"]) == 1
     after, file = contents(tmp_path / "out"), "%2E.%2FÉ %3Cb%3E.safetensors"
     assert {name for name in after if after[name] != before.get(name)} == {file, "marks.key"}
     assert rlaudit.trace(tmp_path / "out", tmp_path / "out" / file).licensees == ["../É <b>"]
@@ -72,6 +73,8 @@ def test_a_code_belongs_to_a_slot_and_not_to_a_name(licensed, tmp_path):
         (["--licensee", "acme"], "already exists"),
         (["--licensee", "ACME"], "too alike"),
         (["--licensee", "x", "--licensee", "x"], "too alike"),
+        (["--licensee", "Marks.key"], "could clash"),
+        (["--licensee", "acme.safetensors"], "could clash"),
         (["--licensee", "a\nb"], "control character"),
         (["--licensee", "x", "--slots", "60"], "another --slots"),
         (["--licensee", "x", "--seed", "1"], "another --seed"),
@@ -99,6 +102,14 @@ def test_no_copy_replaces_the_unmarked_policy(licensed, tmp_path):
     owner = shutil.copy(licensed.folder / "owner.safetensors", tmp_path)
     with pytest.raises(InputError, match="would replace"):
         rlaudit.mark(owner, states=licensed.states, licensees="owner", out=tmp_path, force=True)
+
+
+def test_no_copy_replaces_a_new_key(licensed, tmp_path):
+    owner = shutil.copy(licensed.folder / "owner.safetensors", tmp_path / "owner.key")
+    out, states = tmp_path / "out", licensed.states[:200]
+    with pytest.raises(InputError, match="clash with the key"):
+        rlaudit.mark(owner, states=states, licensees="marks", out=out, force=True)
+    assert not out.exists()
 
 
 def test_a_policy_that_cannot_carry_a_mark_is_refused(tmp_path):

@@ -77,6 +77,27 @@ def test_a_log_is_as_long_as_no_finding_says_that_it_must_be(licensed):
     assert short.verdict == "inconclusive" and steps / 3 < short.steps_needed < 3 * steps
 
 
+@pytest.mark.parametrize(("lag", "words"), [(1, "1 row after"), (-2, "2 rows before")])
+def test_actions_that_are_logged_in_another_row_are_put_back(licensed, lag, words):
+    (episode,) = log_of(licensed.copies["acme"])
+    log = [Trajectory(episode.observations, np.roll(episode.actions, lag, axis=0))]
+    result = rlaudit.trace(licensed.key, log)
+    assert result.licensees == ["acme"] and any(words in warning for warning in result.warnings)
+    assert rlaudit.trace(licensed.key, [episode]).warnings == []
+
+
+def test_a_copy_is_not_cleared_outright_by_a_log_that_hides_its_mark(licensed):
+    (episode,) = log_of(licensed.copies["acme"])
+    degrees = episode.observations * np.where(np.isin(range(12), (2, 7)), 57.3, 1)
+    result = rlaudit.trace(licensed.key, [Trajectory(degrees, episode.actions)])
+    assert result.verdict == "inconclusive" and "has seen: 2, 7." in result.power
+    noisy = rlaudit.trace(licensed.key, log_of(licensed.copies["acme"], 200, noise=0.8))
+    assert noisy.verdict == "inconclusive" and noisy.steps_needed > 200
+    # These features are all alike, so nothing can show that they are out of order.
+    turned = rlaudit.trace(licensed.key, [Trajectory(FRESH[:500, ::-1], episode.actions)])
+    assert turned.licensees == [] and "in another order" in turned.power
+
+
 def test_a_distilled_student_keeps_the_behaviour_code(licensed):
     copy = licensed.copies["dyno"]
     states = np.random.default_rng(7).normal(size=(8000, 12)).astype(np.float32)
@@ -200,6 +221,10 @@ def test_any_graph_is_traced_from_a_log(name, tmp_path):
     assert [node.op for node in copy.nodes] == [node.op for node in owner.nodes]
     assert 0.02 < marks.copies[1].actions_moved < 0.2
     actions = np.split(replay(copy.step, seen), len(seen))
+    if name == "memory":
+        owners = replay(owner.step, seen)
+        moved = np.sqrt(np.square(np.concatenate(actions) - owners).mean() / owners.var(0).mean())
+        assert marks.copies[1].actions_moved == pytest.approx(moved, rel=0.1)
     assert rlaudit.trace(tmp_path, list(map(Trajectory, seen, actions))).licensees == ["b"]
     assert found_in(rlaudit.trace(tmp_path, copy)) == {"behaviour": True, "weights": True}
 

@@ -38,10 +38,19 @@ def with_licensees(
             f"{len(copies):,} licensees do not fit the key's {key.terms.slots:,} slots. Start "
             "another key in another folder, with more --slots."
         )
+    # What must lie beside a copy goes into a folder with the copy's name, less its suffix.
+    taken = {KEY_NAME, *(copy.file.casefold() for copy in copies.values())}
+    for copy in copies.values():
+        stem = copy.file.removesuffix(source.suffix).casefold()
+        if copy.file.casefold() == KEY_NAME or (source.suffix and stem in taken):
+            raise InputError(
+                f"The files for '{copy.licensee}' could clash with the key or with another copy. "
+                "Choose another name."
+            )
     there = [name for name in files if os.path.lexists(folder / copies[name].file)]
     for name in there:
         path = folder / copies[name].file
-        if path.name.casefold() == KEY_NAME or source.lies_in(path):
+        if source.lies_in(path):
             raise InputError(f"The copy for '{name}' would replace {path}. Choose another name.")
         # A run that was cut short goes on where it stopped.
         if not force and (len(there) == len(files) or copies[name].sha256 is None):

@@ -187,6 +187,10 @@ def _with_provenance(fields: dict[str, Any], key: MarkKey, checked: bool) -> dic
         ]
     if checked and key.terms.beacon_source:
         excluded.append("The key was picked, before its commitment, to fit policies like this one.")
+        open_questions.append(
+            f"The beacon is not what '{key.terms.beacon_source}' gave, or was known before the "
+            "commitment. Look its value and date up yourself."
+        )
     elif checked:
         open_questions.append(
             "The key was picked, before its commitment, to fit policies like this one. It uses no "
