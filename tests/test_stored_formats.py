@@ -12,6 +12,8 @@ from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
+from rlaudit.ownership.marks.key import load_mark_key
+from rlaudit.ownership.marks.result import Marks, TraceResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.policies.formats.native import to_record
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
@@ -21,12 +23,13 @@ from rlaudit.worlds.evaluation import Evaluation
 from rlaudit_studies.backdoor import records as backdoor_records
 from rlaudit_studies.backdoor.monitoring import Watched
 from rlaudit_studies.calibration.records import Cases
+from rlaudit_studies.marks.records import Group
 from rlaudit_studies.ownership.records import OwnerRecord
 from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
 from rlaudit_studies.privacy.paper import PaperRecord
 
 EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
-NO_PICTURE = ("result-1-check", "result-1-evaluation")
+NO_PICTURE = ("result-1-check", "result-1-evaluation", "result-1-marks")
 RECORDS = {
     "result-1-backdoor": ScanResult,
     "result-1-backdoor-films": ScanResult,
@@ -35,11 +38,13 @@ RECORDS = {
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
     "result-1-lineage": LineageResult,
+    "result-1-marks": Marks,
     "result-1-monitor": MonitorResult,
     "result-1-ownership": VerifyResult,
     "result-1-privacy": PrivacyResult,
     "result-1-repair": RepairResult,
     "result-1-trigger": TriggerResult,
+    "result-1-trace": TraceResult,
     "study-1-backdoor-agent": backdoor_records.Made,
     "study-1-backdoor-play": backdoor_records.Play,
     "study-1-backdoor-repairs": backdoor_records.Mendings,
@@ -48,6 +53,7 @@ RECORDS = {
     "study-1-calibration": Cases,
     "study-1-fair": FairRecord,
     "study-1-innocent": InnocentRecord,
+    "study-1-marks": Group,
     "study-1-monitor": Watched,
     "study-1-ownership": OwnerRecord,
     "study-1-paper": PaperRecord,
@@ -71,6 +77,18 @@ def test_a_key_of_format_1_keeps_its_digest_and_its_verdict():
     assert key.digest == "9e33c396487a7692a56eca2fc4867b723feaf0abe2c35c0be62f01df63120340"
     result = rlaudit.verify(key, key.owner, alpha=0.05)
     assert (result.verdict, result.flare.votes, len(key.references)) == ("finding", 2, 1)
+
+
+def test_a_marks_key_keeps_its_commitment_its_codes_and_its_verdict():
+    key, copy = SAMPLES / "key-3-marks.safetensors", SAMPLES / "policy-1-marked.safetensors"
+    then = TraceResult.model_validate_json((SAMPLES / "result-1-trace.json").read_text())
+    now = rlaudit.trace(key, copy, commitment=then.commitment, beacon="8c1f" * 8)
+    assert now.licensees == ["bolt"] and len(now.readings) == 3
+    for old, new in zip(then.readings, now.readings, strict=True):
+        assert new.scores[1] == pytest.approx(old.scores[1], abs=0.05)
+    states = EPISODES.reshape(3, 6)
+    again = load_mark_key(key).marked(1).act(states)
+    np.testing.assert_allclose(again, rlaudit.load_policy(copy).act(states), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", RECORDS)

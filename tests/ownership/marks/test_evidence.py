@@ -97,7 +97,11 @@ def test_steps_picked_with_the_key_frame_a_licensee_and_the_result_says_so(licen
     noise = 0.1 * own.std(axis=0) * rng.normal(size=own.shape)
     agrees = (noise * (licensed.copies["bolt"].act(licensed.states) - own)).sum(axis=1) > 0
     whole, picked = (
-        rlaudit.trace(licensed.key, [Trajectory(licensed.states[rows], (own + noise)[rows])], commitment=key.commitment)
+        rlaudit.trace(
+            licensed.key,
+            [Trajectory(licensed.states[rows], (own + noise)[rows])],
+            commitment=key.commitment,
+        )
         for rows in (slice(None), agrees)
     )
     assert whole.verdict == "no_finding" and picked.licensees == ["bolt"]

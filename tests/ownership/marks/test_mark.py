@@ -12,10 +12,12 @@ from support import box, random_network
 
 import rlaudit
 from rlaudit import InputError
-from rlaudit.ownership.marks.cost import Choice, choose
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.marks.cost import Choice, Screening, choose
 from rlaudit.ownership.marks.key import load_mark_key
 from rlaudit.ownership.marks.names import file_name
 from rlaudit.storage.files import sha256
+from rlaudit.worlds.environment import open_environment
 
 
 @pytest.fixture
@@ -140,16 +142,16 @@ def test_different_names_get_different_files_inside_the_folder(names):
     ],
 )
 def test_a_costly_code_is_redrawn_and_then_weakened(shares, doubt, expected):
-    assert choose(lambda *trial: shares[trial], 2, doubt) == expected
+    assert choose(lambda *trial: (shares[trial], doubt), 2) == expected
 
 
 class Exacting(gym.Env):
-    """Pays less the further an action is from the owner's."""
+    """Pays less the further an action is from the owner's, and more or less by its start's luck."""
 
     observation_space, action_space = box(12, bound=50), box(6, bound=50)
 
-    def __init__(self, owner, tolerance):
-        self.owner, self.tolerance = owner, tolerance
+    def __init__(self, owner, tolerance, luck=0):
+        self.owner, self.tolerance, self.luck = owner, tolerance, luck
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -160,7 +162,20 @@ class Exacting(gym.Env):
     def step(self, action):
         error = np.square(action - self.wanted[self.age]).mean() / self.tolerance**2
         self.age += 1
-        return self.states[self.age], float(1 - error), False, self.age == 100, {}
+        return (
+            self.states[self.age],
+            float(1 - error + self.luck * self.states[0, 0]),
+            False,
+            self.age == 100,
+            {},
+        )
+
+
+def test_lucky_and_unlucky_starts_do_not_hide_what_a_mark_costs(licensed):
+    tolerance = 0.2 * np.sqrt(licensed.owner.act(licensed.states).var(axis=0).mean())
+    env = open_environment(lambda: Exacting(licensed.owner, tolerance, luck=0.5))
+    screening = Screening.of(load_mark_key(licensed.key), licensed.owner, env, 4, Seed(0))
+    assert screening.returns.std() > 0.2 * screening.returns.mean() and screening(0).scale < 1
 
 
 def test_screening_weakens_a_mark_that_costs_return_and_it_is_still_traced(licensed, tmp_path):

@@ -104,6 +104,7 @@ def test_a_distilled_student_keeps_the_behaviour_code(licensed):
     data = Demonstrations(copy.observation_space, copy.action_space, states, copy.act(states))
     student = imitate(data, ImitationSettings((96,), steps=1200, learning_rate=0.02), [Seed(0)])[0]
     assert rlaudit.trace(licensed.key, log_of(student, 3000)).licensees == ["dyno"]
+    assert "weights could not be read" in rlaudit.trace(licensed.key, student).warnings[-1]
 
 
 def test_the_weights_code_outlasts_noise_pruning_and_reordered_units(licensed):

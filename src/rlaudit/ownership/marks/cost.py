@@ -28,23 +28,25 @@ class Choice:
     return_kept: float | None = None
 
 
-def choose(kept: Callable[[int, float], float], draws: int, doubt: float) -> Choice:
+def choose(kept: Callable[[int, float], tuple[float, float]], draws: int) -> Choice:
     """The first draw that keeps enough of the return; else the best one, weakened if it must be.
 
-    `kept(draw, scale)` measures a copy, and `doubt` is the standard error of such a share. A weaker
+    `kept(draw, scale)` gives a copy's share of the return, and the standard error of that. A weaker
     code is harder to trace, so only a loss that chance cannot explain calls for one.
     """
     tried = []
     for draw in range(draws):
-        tried.append((share := kept(draw, 1.0), draw))
+        share, doubt = kept(draw, 1.0)
+        tried.append((share, draw, doubt))
         if share >= WANTED - doubt:
             return Choice(draw, 1.0, share)
-    (best, draw), chosen = max(tried), 1.0
+    (best, draw, doubt), chosen = max(tried), 1.0
     for scale in _WEAKENINGS:
         if best >= WANTED - 0.02 - 2 * doubt:
             break
-        if (share := kept(draw, scale)) > best:
-            best, chosen = share, scale
+        share, error = kept(draw, scale)
+        if share > best:
+            best, doubt, chosen = share, error, scale
     return Choice(draw, chosen, best)
 
 
@@ -71,12 +73,15 @@ class Screening:
         returns = self.returns
         unit = max(abs(returns.mean()), returns.std(), 1e-9)  # a return may be negative, or near 0
 
-        def kept(draw: int, scale: float) -> float:
+        def kept(draw: int, scale: float) -> tuple[float, float]:
             copy = self.key.marked(slot, draw, scale)
             own = returns_of(copy, self.environment, self.starts, LONGEST_EPISODE)
-            return float(1 + (own.mean() - returns.mean()) / unit)
+            # Luck in the start cancels in the differences. But a copy's own falls widen their
+            # spread, and must not excuse it.
+            spread = min((own - returns).std(), returns.std())
+            return float(1 + (own - returns).mean() / unit), spread / unit / np.sqrt(len(own))
 
-        return choose(kept, self.key.terms.draws, returns.std() / unit / np.sqrt(len(returns)))
+        return choose(kept, self.key.terms.draws)
 
 
 def movement(owner: Network, states: Sequence[Array]) -> Callable[[Network], dict[str, float]]:

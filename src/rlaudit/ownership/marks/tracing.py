@@ -139,6 +139,11 @@ def gather(key: MarkKey, suspect: Any, limits: Limits) -> Evidence:
     origin = policy.origin
     kind: SuspectKind = "file" if "weights" in readings else "queries"
     inputs, warnings = origin.as_inputs("suspect"), list(origin.warnings)
+    if isinstance(policy, Network) and design.layers and kind != "file":
+        warnings.append(
+            "The suspect's layers are not those of the marked policy, so the code in the weights "
+            "could not be read. If its file was converted, trace the file that it came from too."
+        )
     return Evidence(kind, origin.name, readings, answers["behaviour"], inputs, warnings)
 
 
