@@ -25,6 +25,8 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
+  - Walk-throughs:
+      - Who leaked my robot's policy?: guide-leak.md
   - Audits:
       - Marks: marks.md
       - Ownership: ownership.md
