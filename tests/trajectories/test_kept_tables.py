@@ -1,6 +1,7 @@
 """Tables as a hospital keeps them: dates, categories, gaps, and several stays a person."""
 
 import json
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -214,3 +215,10 @@ def test_the_command_line_takes_the_flags(cli, tmp_path, monkeypatch):
     assert (status, json.loads(out)["steps"], json.loads(out)["observation_shape"]) == (0, 8, [5])
     status, _, err = cli("inspect", "icu.csv", *flags, "unit")
     assert status == 2 and "sex=F,M" in err
+
+
+def test_a_workbook_is_refused_with_the_way_to_save_it(tmp_path):
+    with zipfile.ZipFile(tmp_path / "stays.XLSX", "w") as book:
+        book.writestr("xl/workbook.xml", "<workbook/>")
+    with pytest.raises(InputError, match="Save its sheet as CSV"):
+        load_trajectories(tmp_path / "stays.XLSX")

@@ -14,6 +14,7 @@ from rlaudit.storage.store import is_safetensors
 from rlaudit.trajectories.formats import recorded
 
 GZIP = b"\x1f\x8b"
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _SIGNATURES = {
     "parquet": rb"PAR1",
     "npz": rb"PK\x03\x04|PK\x05\x06",
@@ -47,6 +48,8 @@ def matching_files(folder: Path, pattern: str) -> list[Path]:
 
 def _file_format(path: Path) -> str | None:
     start = first_bytes(path, 4096)
+    if path.suffix.lower() in _WORKBOOKS and start.startswith((b"PK", b"\xd0\xcf")):
+        raise InputError(f"{path} is a spreadsheet's workbook. Save its sheet as CSV.")
     for kind, signature in _SIGNATURES.items():
         if re.match(signature, start):
             return kind
