@@ -19,6 +19,7 @@ audit = partial(rlaudit.audit_privacy, recipe_steps=150)
 
 
 @needs_zoo
+@pytest.mark.slow
 def test_on_hopper_a_clone_of_the_members_is_found_and_another_is_cleared():
     oracle = rlaudit.load_policy(ZOO / "sac/Hopper-v3_1")
     environment = environment_for(oracle)

@@ -16,6 +16,7 @@ from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.privacy.leaks import log_play, train_on
 
 
+@pytest.mark.slow
 def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("rlaudit.privacy.defences.methods._WATCHED_STEPS", 3000)

@@ -84,27 +84,26 @@ def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> Fair
 
 
 def study_learners(source: Oracle, alpha: float, seed: Seed) -> LearnersRecord:
-    """A clone and two offline learners, attacked with their weights.
+    """A clone and two offline learners, attacked with their weights and one set of shadows.
 
-    One set of imitating shadows serves all three. BCQ is also given its own recipe, as by default.
+    Those shadows imitate, so this is an attacker who does not know the learner's recipe.
     """
     data_seed, training_seed, play_seed, audit_seed = seed.split(4)
     environment, audits = source.environment(), []
     data = source.log(_MEMBERS + _HOLDOUT, _LENGTH, environment, data_seed)
     members, holdout = Trajectories(data[:_MEMBERS]), Trajectories(data[_MEMBERS:])
-    imitating = _remembering(Recipe(), environment)
-    cases: list[tuple[Recipe, dict[str, UserTrainer | None]]] = [
-        (Recipe(steps=_CLONING_STEPS), {"clone": imitating}),
-        (Recipe("td3+bc"), {"TD3+BC, imitating shadows": imitating}),
-        (Recipe("bcq"), {"BCQ, imitating shadows": imitating, "BCQ": None}),
-    ]
-    options: dict[str, Any] = {"random_split": True, "alpha": alpha, "seed": audit_seed.integer()}
-    for recipe, attacks in cases:
+    shadows = _remembering(Recipe(), environment)
+    recipes = {
+        "clone": Recipe(steps=_CLONING_STEPS),
+        "BCQ": Recipe("bcq"),
+        "TD3+BC": Recipe("td3+bc"),
+    }
+    for name, recipe in recipes.items():
         (target,) = train_on([members], environment, recipe, training_seed)
+        options: dict[str, Any] = {"recipe": shadows, "alpha": alpha, "seed": audit_seed.integer()}
+        result = audit_privacy(target, members, holdout, random_split=True, **options)
         earned = returns_of(target, environment, play_seed.integers(5)).mean()
-        for name, shadows in attacks.items():
-            result = audit_privacy(target, members, holdout, recipe=shadows, **options)
-            audits.append(audited(name, result, earned))
+        audits.append(audited(name, result, earned))
     return LearnersRecord(audits=audits)
 
 
