@@ -27,6 +27,7 @@ nav:
   - Start: index.md
   - Walk-throughs:
       - Who leaked my robot's policy?: guide-leak.md
+      - Does my policy leak patients?: guide-patients.md
   - Audits:
       - Marks: marks.md
       - Ownership: ownership.md
