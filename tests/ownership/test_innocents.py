@@ -8,10 +8,12 @@ from support import box, random_network
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.formulas import is_formula
+from rlaudit.ownership.fingerprint.handwritten import handwritten_part
 from rlaudit.ownership.fingerprint.same_start import common_seed
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.states import states_for
+from rlaudit_studies.calibration import ownership_parts
 from rlaudit_studies.ownership.clones import ROBOT, Recipe, clone, source_for, swing_up
 
 STATES = np.random.default_rng(0).normal(size=(2000, 3)).astype(np.float32)
@@ -58,3 +60,43 @@ def test_first_weights_from_a_common_seed_are_recognised(seed, recognised):
     recipe = Recipe((32,), "tanh", False, False, False, 1e-3, steps=100)
     (owner,) = clone(source, [source.record(Seed(1))], recipe, Seed(2), start=seed)
     assert common_seed(owner) == recognised
+
+
+WRAPPERS = {
+    "": lambda act, x: np.tanh(act(x.clip(-10, 10))),
+    "jump": lambda act, x: np.where(np.abs(x).max(1, keepdims=True) > 3, -x @ WEIGHTS, act(x)),
+    "clips": lambda act, x: act(x.clip(-2, 2)),
+    "periodic": lambda act, x: np.cos(x) @ WEIGHTS + act(x) / 4,
+}
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("sign", WRAPPERS)
+def test_code_around_a_network_is_noticed(sign, activation):
+    network = random_network(box(3), box(2, bound=np.inf), 0, activation=activation)
+    code = as_policy(lambda x: WRAPPERS[sign](network.act, x))
+    found = handwritten_part(*states_for(code, Seed(0), states=STATES), 2.0, Seed(0))
+    assert sign in found if sign else not found
+
+
+def test_a_stranger_behind_the_owners_safety_filter_is_not_accused():
+    def filtered(seed):
+        network = random_network(box(3), box(2, bound=np.inf), seed)
+        return lambda x: np.where(
+            np.abs(x).max(1, keepdims=True) > 2, np.sin(x) @ WEIGHTS, network.act(x)
+        )
+
+    key = rlaudit.fingerprint(filtered(0), states=STATES, seed=0)
+    stranger, copy = (rlaudit.verify(key, filtered(seed)) for seed in (1, 0))
+    assert stranger.comparisons[0].score > stranger.comparisons[0].bar
+    assert (stranger.verdict, copy.verdict) == ("inconclusive", "finding")
+    assert "network alone" in stranger.power and "network alone" in key.describe().summary
+
+
+@pytest.mark.slow
+def test_pupils_who_agree_wherever_a_calm_log_reaches_are_not_accused(
+    monkeypatch, tmp_path, full_imitators
+):
+    monkeypatch.setattr(ownership_parts, "_TEAMS", 3)
+    cases = ownership_parts.FAMILIES[0].run(Seed(0, (0, 1)), 0.01, tmp_path)
+    assert [case.verdict for case in cases] == ["inconclusive"] * 2

@@ -27,6 +27,12 @@ PUPIL = replace(BASE, **REFERENCES, distillation_scores=[0.95, 0.0, 0.1, -0.1, 0
         ({"score": 0.9, "lacks_statistics": True}, "finding"),
         ({"identical": 0.95}, "finding"),
         ({"identical": 0.85}, "no_finding"),
+        ({"score": 0.99, "plainness": 1.0}, "inconclusive"),
+        ({"score": 0.999, "plainness": 1.0}, "finding"),
+        ({"score": 0.2, "plainness": 1.0}, "no_finding"),
+        ({"score": 0.6, "plainness": 0.4}, "finding"),
+        ({"score": 1.0, "handwritten": "it clips"}, "inconclusive"),
+        ({"score": 1.0, "identical": 1.0, "handwritten": "it clips"}, "finding"),
         ({"formula": True}, "inconclusive"),
         ({"formula": True, "score": 1.0, "identical": 1.0}, "inconclusive"),
     ],
@@ -66,3 +72,4 @@ def test_a_finding_lists_what_it_leaves_open():
 def test_no_finding_names_the_most_pruned_copy_that_it_would_have_found():
     evidence = replace(BASE, pruned_scores={10: 0.9, 25: 0.6, 50: 0.2})
     assert "pruned by 25%" in decide(evidence, 0.01)["power"]
+    assert "an unchanged copy" in decide(replace(evidence, plainness=1.0), 0.01)["power"]

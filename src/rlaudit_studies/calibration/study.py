@@ -9,13 +9,21 @@ from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
 from rlaudit.storage.files import make_folder
-from rlaudit_studies.calibration import backdoor, lineage, ownership, privacy, privacy_selected
+from rlaudit_studies.calibration import (
+    backdoor,
+    lineage,
+    ownership,
+    ownership_parts,
+    privacy,
+    privacy_selected,
+)
 from rlaudit_studies.calibration.family import Family
 from rlaudit_studies.calibration.records import Calibration, Case, Cases
 from rlaudit_studies.resuming import check_tasks, kept
 
 FAMILIES = [
     *ownership.FAMILIES,
+    *ownership_parts.FAMILIES,
     *lineage.FAMILIES,
     *privacy.FAMILIES,
     *privacy_selected.FAMILIES,

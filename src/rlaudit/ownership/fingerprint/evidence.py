@@ -62,6 +62,8 @@ def gather(
         and np.allclose(on_visited, owner_actions, rtol=0, atol=1e-4),
         lacks_statistics=suspect.origin.lacks_statistics or _copy_without_statistics(key, suspect),
         formula=facts.formula,
+        handwritten=facts.handwritten,
+        plainness=probes.plainness(),
         same_start=facts.common_seed is not None,
         owner_is_code=key.owner is None,
         shapes=facts.shapes,

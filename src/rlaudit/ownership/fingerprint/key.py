@@ -18,7 +18,7 @@ from rlaudit.ownership.fingerprint.probes import Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
-from rlaudit.ownership.fingerprint.verdict import no_fingerprint_note
+from rlaudit.ownership.fingerprint.verdict import no_fingerprint_note, weak_key_note
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
@@ -63,6 +63,8 @@ class Facts(Frozen):
     """That gives the owner's first weights. Some imitators then started from those."""
     formula: bool = False
     """Whether the owner is a simple formula, which has no fingerprint."""
+    handwritten: str = ""
+    """The sign, if any, that the owner's code holds more than a network."""
     owner_return: float | None
     random_return: float | None
     warnings: list[str]
@@ -121,6 +123,10 @@ class Key:
         )
         if facts.formula:
             summary = f"{no_fingerprint_note(facts.origin.name)} Use `rlaudit mark` instead."
+        elif weak := weak_key_note(facts.handwritten, self.probes.plainness()):
+            summary = " ".join(
+                [summary, "It may find only copies that were hardly changed.", *weak]
+            )
         return KeyFacts(
             summary=summary,
             digest=self.digest,

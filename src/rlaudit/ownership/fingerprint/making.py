@@ -14,6 +14,7 @@ from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks
 from rlaudit.ownership.fingerprint.formulas import is_formula
+from rlaudit.ownership.fingerprint.handwritten import handwritten_part
 from rlaudit.ownership.fingerprint.imitators import (
     TRAINING_STATES,
     Imitators,
@@ -152,13 +153,14 @@ def calibrate(
     owner: Policy, states: States, visited: Queries, probes: Probes, seed: Seed
 ) -> tuple[Probes, Probes | None, dict[str, Any], Imitators]:
     """The probes with their baseline, the edges, the facts that follow, and the imitators."""
-    imitator_seed, edge_seed, formula_seed = seed.split(3)
+    imitator_seed, edge_seed, formula_seed, code_seed = seed.split(4)
     groups, shapes = groups_for(owner, states)
     imitators = train_imitators(owner, states, visited, groups, imitator_seed)
     probes = probes.against(imitators.answers(probes.queries))
     facts = scores_of(probes) | {
         "shapes": shapes,
         "formula": is_formula(owner, states, formula_seed),
+        "handwritten": handwritten_part(owner, states, ProbeSettings().distance, code_seed),
     }
     if isinstance(owner, Network):
         facts["common_seed"] = common_seed(owner)

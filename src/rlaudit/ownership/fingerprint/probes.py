@@ -82,11 +82,25 @@ class Probes:
         own misfit, which strangers share. The constants lie just above the closest strangers that
         were built during development.
         """
-        whole, left = self.responses(self.answers), self._residual(self.answers)
-        unexplained = max(1e-3, float(np.linalg.norm(left) / np.linalg.norm(whole)))
+        unexplained = self._unexplained
         least, rise = (0.25, 0.3) if isinstance(self.action_space, Box) else (0.3, 0.35)
         chance = 4 / (unexplained * math.sqrt(self.informative()))
         return min(0.95, max(least + rise * (1 - unexplained), chance))
+
+    def plainness(self) -> float:
+        """From 0 to 1: how nearly the imitators predict all of the owner's continuous responses.
+
+        The owner then has few accidents at the probes, which may lie where it was trained. A
+        stranger who learned its teacher better than the imitators did can score over 0.95.
+        """
+        if self.baseline is None or not isinstance(self.action_space, Box):
+            return 0.0
+        return float(np.interp(self._unexplained, (0.42, 0.52), (1, 0)))
+
+    @cached_property
+    def _unexplained(self) -> float:
+        whole, left = self.responses(self.answers), self._residual(self.answers)
+        return max(1e-3, float(np.linalg.norm(left) / np.linalg.norm(whole)))
 
     def _changes(self, answers: Array) -> tuple[Array, Array]:
         first, second = np.split(as_vectors(self.action_space, answers), 2)

@@ -14,6 +14,7 @@ from rlaudit.stats.tests import bonferroni
 
 FEWEST_REFERENCES = 3
 _DISTILLATION_FLOOR = 0.8
+_PLAIN_FLOOR = 0.995
 _NULLS = {
     "imitators": (
         "The suspect shares no more with the owner than a network that merely imitates the "
@@ -49,6 +50,10 @@ class Evidence:
     lacks_statistics: bool = False
     formula: bool = False
     """Whether the owner is a simple formula, such as a linear or PID controller."""
+    handwritten: str = ""
+    """The sign, if any, that the owner's code holds more than a network."""
+    plainness: float = 0.0
+    """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
     same_start: bool = False
     """Whether the owner's seed is a common one, from which some imitators started too."""
     owner_is_code: bool = False
@@ -62,7 +67,11 @@ class Evidence:
     @property
     def is_identical(self) -> bool:
         """No training comes within rounding of a network, so this counts as the copy score."""
-        return self.identical > max(0.9, self.score)
+        return self.identical > 0.9 and self.identical >= self.score - 1e-3
+
+    def could_be_innocent(self, score: float) -> bool:
+        """Whether a stranger could reach this copy score by sharing what the imitators lack."""
+        return bool(self.handwritten) or score < self.plainness * _PLAIN_FLOOR
 
 
 def decide(evidence: Evidence, alpha: float) -> dict[str, Any]:
@@ -72,6 +81,8 @@ def decide(evidence: Evidence, alpha: float) -> dict[str, Any]:
     level = alpha / len(tested)
     # A claim without a large effect is not made, so it gives no evidence against the null.
     made = [c for c in tested if c.score > c.bar and not evidence.formula]
+    if evidence.could_be_innocent(copy.score) and not evidence.is_identical:
+        made = [c for c in made if c is not copy]
     found = [c for c in made if c.p_value <= level]
     verdict: Verdict
     if found:
@@ -94,6 +105,24 @@ def no_fingerprint_note(owner: str) -> str:
         f"{owner} has no fingerprint: it is a simple formula, such as a linear or PID controller, "
         "and anyone who fits or tunes one for the task may arrive at much the same actions."
     )
+
+
+def weak_key_note(handwritten: str, plainness: float) -> tuple[str, str] | None:
+    """Why a high score may be innocent, and what would settle it."""
+    if handwritten:
+        return (
+            f"The owner's code holds more than a network: {handwritten}. Others may run the same "
+            "code around networks of their own.",
+            "Fingerprint the network alone, and compare it with the suspect's network.",
+        )
+    if plainness > 0.5:
+        return (
+            "The owner acts so plainly at the probes that good pupils of one teacher would agree "
+            "there too.",
+            "Make the key from states that cover all of the owner's training, or compare the "
+            "weights with `rlaudit lineage`.",
+        )
+    return None
 
 
 def repeatable_note(owner: Origin) -> str:
@@ -179,7 +208,7 @@ def _finding(evidence: Evidence, best: Comparison) -> dict[str, Any]:
     else:
         not_ruled_out.append("Both started from the same first weights, as one seed would give.")
     if evidence.owner_is_code:
-        not_ruled_out.append("The owner is code, and both follow one published formula or model.")
+        not_ruled_out.append("The owner is code, and both run one published model or controller.")
     if best.claim == "distillation":
         summary = f"{suspect} shares habits of {owner} as a distillation of it would: {scores}."
         ruled_out = ["Both learned from one source: on the user's word, the references had it too."]
@@ -192,7 +221,10 @@ def _finding(evidence: Evidence, best: Comparison) -> dict[str, Any]:
         ruled_out = ["Both learned the same behaviour: separate training does not come so close."]
     else:
         summary = f"{suspect} shares quirks of {owner} that imitation does not explain: {scores}."
-        not_ruled_out.append("Both were trained by one recipe that is unlike every imitator's.")
+        not_ruled_out += [
+            "Both were trained by one recipe that is unlike every imitator's.",
+            "Both learned one teacher closely, far beyond the states that the key was made from.",
+        ]
     return {
         "summary": summary,
         "power": "This points to a common origin of the two. It does not show who copied whom.",
@@ -220,6 +252,8 @@ def _doubt(
             f"Ask for its deterministic actions, or {weights}",
         )
     if copy.score > copy.bar:
+        if weak := weak_key_note(evidence.handwritten, evidence.plainness):
+            return f"{suspect} resembles {owner}, but that does not show a copy. {weak[0]}", weak[1]
         return (
             f"{suspect} is closer to {owner} than any of {crowd}, but not by enough to settle it.",
             f"With the suspect's file, {weights}",
@@ -247,7 +281,11 @@ def _no_finding(
     evidence: Evidence, copy: Comparison, distillation: Comparison | None, alpha: float
 ) -> dict[str, Any]:
     pruned = evidence.pruned_scores.items()
-    caught = [percent for percent, score in pruned if _would_find(evidence, copy, score, alpha)]
+    caught = [
+        percent
+        for percent, score in pruned
+        if _would_find(evidence, copy, score, alpha) and not evidence.could_be_innocent(score)
+    ]
     found = f"a copy pruned by {max(caught)}%" if caught else "an unchanged copy"
     summary = (
         f"There is no evidence that {evidence.suspect} is a copy of {evidence.owner}: it scores "

@@ -1,0 +1,83 @@
+"""Recognising parts of an owner's code that are not a network, from its continuous actions.
+
+A vendor's controller, safety filter or sensor limits run in every customer's policy. Imitators do
+not explain such a part, so it would pass for a quirk of the owner's. A trained network is
+continuous, responds to its features wherever they lie, and is flat or straight far from its data.
+"""
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.queries import Queries, ask_once
+from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, Joined, as_vectors, is_whole
+from rlaudit.worlds.states import States
+
+_STATES, _FEATURES = 200, 16
+
+
+def handwritten_part(owner: Policy, states: States, distance: float, seed: Seed) -> str:
+    """In words, what the code does as no network would at probes `distance` out; else empty."""
+    if isinstance(owner, Network) or not isinstance(owner.action_space, Box):
+        return ""
+    parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
+    if is_large(states) or not all(isinstance(x, Box) and not is_whole(x) for x in parts):
+        return ""  # too many features, or no small steps
+    rng = seed.rng()
+    visited = draw(states, _STATES, rng)
+    near, far = (disturb(states, visited.observations, size, rng) for size in (distance, 1000))
+    if _jumping(owner, visited, near) > 0.1:
+        return "its actions jump, as when a rule or a safety filter takes over"
+    if _ignored(owner, states, visited.at(near)) - _ignored(owner, states, visited) > 0.1:
+        return "it clips its observations to a narrow range"
+    try:
+        with np.errstate(all="ignore"):
+            bends = [_bend(owner, states, visited.at(x), rng) for x in (near, far)]
+    except InputError:  # its numbers overflow so far out
+        return ""
+    bending = bends[1] > 0.2 * bends[0] + 1e-3 * _actions(owner, visited).std()
+    return "it has a periodic or polynomial term, as a model of physics does" if bending else ""
+
+
+def _actions(owner: Policy, queries: Queries, observations: Array | None = None) -> Array:
+    assert owner.action_space is not None
+    moved = queries if observations is None else queries.at(observations.astype(np.float32))
+    return as_vectors(owner.action_space, ask_once(owner, moved))
+
+
+def _jumping(owner: Policy, starts: Queries, ends: Array) -> float:
+    """On what share of the lines from `starts` to `ends` bisection finds a jump in the action."""
+    points = np.array([starts.observations, ends], dtype=np.float64)
+    actions = np.array([_actions(owner, starts, side) for side in points])
+    large, rows = 0.05 * actions.std(axis=(0, 1)).max(), np.arange(len(starts))
+    for _ in range(18):
+        middle = points.mean(axis=0)
+        action = _actions(owner, starts, middle)
+        calmer = np.abs(actions - action).max(axis=2).argmin(axis=0)
+        points[calmer, rows], actions[calmer, rows] = middle, action
+    return float(np.mean(np.abs(actions[1] - actions[0]).max(axis=1) > large))
+
+
+def _ignored(owner: Policy, states: States, queries: Queries) -> float:
+    """The share of features that have no effect at all, in states where some feature has one."""
+    start, changes = _actions(owner, queries), []
+    varying = np.flatnonzero(states.deviation)
+    for feature in varying[:: 1 + len(varying) // _FEATURES]:
+        step = np.zeros(states.deviation.shape)
+        step.flat[feature] = 0.02 * states.deviation.flat[feature]
+        changes.append(np.abs(_actions(owner, queries, queries.observations + step) - start))
+    sizes = np.max(changes, axis=2)
+    responsive = sizes.max(axis=0) > 1e-3 * start.std()
+    return float(np.mean(sizes[:, responsive] == 0)) if responsive.any() else 0.0
+
+
+def _bend(owner: Policy, states: States, queries: Queries, rng: np.random.Generator) -> float:
+    """The typical second difference of the action, over steps of one deviation."""
+    middle = queries.observations
+    step = disturb(states, middle, 1.0, rng) - middle
+    before, at, after = (_actions(owner, queries, middle + side * step) for side in (-1, 0, 1))
+    return float(np.median(np.abs(before + after - 2 * at).max(axis=1)))
