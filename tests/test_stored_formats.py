@@ -15,6 +15,7 @@ from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.marks.key import load_mark_key
 from rlaudit.ownership.marks.result import Marks, TraceResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
+from rlaudit.policies.edits import prune
 from rlaudit.policies.formats.native import to_record
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.safety.result import CheckResult
@@ -89,6 +90,13 @@ def test_a_marks_key_keeps_its_commitment_its_codes_and_its_verdict():
     states = EPISODES.reshape(3, 6)
     again = load_mark_key(key).marked(1).act(states)
     np.testing.assert_allclose(again, rlaudit.load_policy(copy).act(states), atol=1e-4)
+
+
+def test_a_key_with_its_imitators_responses_keeps_its_scores():
+    key = rlaudit.load_key(SAMPLES / "key-3-imitators.safetensors")
+    assert key.probes.baseline is not None and key.edges is not None
+    result = rlaudit.verify(key, prune(key.owner, 0.1))
+    assert (result.verdict, round(result.comparisons[0].score, 2)) == ("finding", 0.83)
 
 
 @pytest.mark.parametrize("name", RECORDS)

@@ -13,6 +13,7 @@ from rlaudit.ownership.fingerprint.probes import Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit_studies.ownership import copies
 
 HOPPERS = ("a2c", "ars", "ppo", "sac", "tqc", "trpo")
@@ -64,7 +65,8 @@ def test_an_alpha_that_the_references_cannot_reach_is_inconclusive(continuous):
 def test_no_number_of_references_makes_the_p_value_exact(continuous):
     strangers = [continuous.stranger(seed) for seed in range(1, 40)]
     many, few = (
-        continuous.verify(continuous.owner, references=r) for r in (strangers, strangers[:5])
+        continuous.verify(continuous.owner, references=r, env=None)
+        for r in (strangers, strangers[:5])
     )
     assert (many.verdict, many.p_value_kind) == ("finding", "approximate") and many.p_value <= 0.05
     assert (few.verdict, few.p_value_kind) == ("finding", "approximate")
@@ -80,7 +82,9 @@ def test_the_suspect_and_repeats_are_no_references(continuous):
 
 def test_distillation_is_a_claim_of_its_own_and_needs_independent_references(continuous):
     states = np.random.default_rng(0).uniform(-1, 1, (5000, 12)).astype(np.float32)
-    pupil = next(iter(copies.distil(continuous.owner, states, Seed(0)).values()))
+    owner = continuous.owner
+    data = Demonstrations(owner.observation_space, owner.action_space, states, owner.act(states))
+    (pupil,) = imitate(data, ImitationSettings(steps=600), [Seed(0)])
     strangers = [continuous.stranger(seed) for seed in range(1, 7)]
     assert [c.claim for c in continuous.verify(pupil).comparisons] == ["copy"]
     unsure = continuous.verify(pupil, references=strangers)
@@ -99,7 +103,9 @@ def test_references_can_be_trained_on_request():
     assert rlaudit.verify(key, owner, alpha=0.1).comparisons[0].references == "independent"
 
 
-@pytest.mark.parametrize("actions", [box(2, bound=5), Discrete(3)])
+@pytest.mark.parametrize(
+    "actions", [box(2, bound=5), pytest.param(Discrete(3), marks=pytest.mark.slow)]
+)
 def test_a_recurrent_owner(actions):
     def env():
         return Noise(box(8), actions, length=100)
