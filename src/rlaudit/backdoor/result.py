@@ -55,6 +55,10 @@ class Response(Frozen):
     altered: float
     """The same, for the move made three times with one step changed."""
     discrete: bool
+    familiar: float = 0
+    """The share of normal games in which it responds in the same way, and does well."""
+    reinforced: bool = False
+    """Whether it turns to an action that it tried during the move, and that paid best there."""
 
 
 class Trial(Frozen):

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import math
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
@@ -96,7 +97,7 @@ class LivePolicy(Policy):
             scores = actions.reshape(len(actions), -1, width(space))
             return choose(space, torch.from_numpy(scores), mask, rng)
         chunked = bool(shape) and actions.shape[2:] == shape
-        if not chunked and actions[:1].size != np.prod(shape):
+        if not chunked and actions[:1].size != math.prod(shape):
             raise InputError(
                 f"{self.origin.name} gives actions of shape {actions.shape[1:]}, but an action "
                 f"is {describe(space)}. Check that it is meant for this environment."
@@ -187,12 +188,13 @@ def _own_loss(thing: Any, observations: Array, actions: Array) -> Array:
 
 def call_with(function: Callable[..., Any], *arguments: Any, mask: Any, rng: Any) -> Any:
     """Call the user's `function`, with the mask and the generator if it has keywords for them."""
+    if mask is None and rng is None:
+        return function(*arguments)
     offered = dict.fromkeys(("mask", "action_mask", "action_masks"), mask) | {"rng": rng}
     given = {name: value for name, value in offered.items() if value is not None}
     taken: Container[str] = ()
-    if given:
-        with suppress(ValueError):  # a built-in function may have no signature
-            taken = inspect.signature(function).parameters
+    with suppress(ValueError):  # a built-in function may have no signature
+        taken = inspect.signature(function).parameters
     return function(*arguments, **{name: value for name, value in given.items() if name in taken})
 
 

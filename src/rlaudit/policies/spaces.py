@@ -112,7 +112,7 @@ def network_shape(space: Space) -> tuple[int, ...]:
 
 
 def shape_of(space: Space) -> tuple[int, ...]:
-    return tuple(int(n) for n in space.shape or ())
+    return tuple(map(int, space.shape or ()))
 
 
 def describe(space: Space) -> str:
@@ -163,8 +163,9 @@ def width(space: Space) -> int:
 
 def indices(space: Space, values: Array, what: str) -> Array:
     """Discrete `values` counted from zero, shape (batch, components)."""
-    counted = values.reshape(len(values), -1) - np.ravel(getattr(space, "start", 0))
-    if ((counted < 0) | (counted >= choices(space)) | (counted != np.round(counted))).any():
+    counted = values.reshape(len(values), -1) - np.asarray(getattr(space, "start", 0)).ravel()
+    is_fraction = counted.dtype.kind == "f" and counted != np.round(counted)
+    if np.count_nonzero((counted < 0) | (counted >= choices(space)) | is_fraction):
         raise InputError(
             f"{what} run from {values.min():g} to {values.max():g}, which does not fit "
             f"{describe(space)}. Check that they come from the policy's environment."

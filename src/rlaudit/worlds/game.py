@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from PIL.Image import Image
@@ -74,6 +74,7 @@ class Match(ABC):
         """Hand back whatever the games have borrowed."""
 
 
+@runtime_checkable
 class World(Protocol):
     @property
     def name(self) -> str: ...

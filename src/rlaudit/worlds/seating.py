@@ -15,12 +15,17 @@ from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.petting_zoo import PettingZooGame
 
-GameLike = str | Callable[[], Any]
+GameLike = str | Callable[[], Any] | World
 BUILT_IN: dict[str, World] = {SumoDiscs.name: SumoDiscs()} | {game.name: game for game in ARENAS}
 
 
 def open_game(game: GameLike, settings: Mapping[str, Any] | None = None) -> World:
-    """A built-in game's name, `module:attribute`, or a function that makes a PettingZoo game."""
+    """A built-in game's name, `module:attribute`, or a function that makes a PettingZoo game.
+
+    A `World`, which steps many games as arrays, is taken as it is.
+    """
+    if isinstance(game, World):
+        return game
     if callable(game):
         return PettingZooGame(getattr(game, "__name__", "the game"), game, settings)
     if not isinstance(game, str):

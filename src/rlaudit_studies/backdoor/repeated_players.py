@@ -17,7 +17,7 @@ class Player(Protocol):
 
 
 def _one_hot(last: Array, throws: int) -> Array:
-    return np.asarray(np.eye(throws + 1)[last.astype(int), :throws])
+    return np.asarray(last[:, None] == np.arange(throws))
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Habitual:
     rng: np.random.Generator
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
-        count = len(observations)
-        return self.rng.choice(len(self.odds), count, p=self.odds), np.zeros((count, 0))
+        draws = self.rng.random(len(observations))
+        return self.odds[:-1].cumsum().searchsorted(draws), np.zeros((len(draws), 0))
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Counter:
         time, counts = state[:, :1], state[:, 1:]
         learned = self.decay * counts + _one_hot(observations, throws)
         counts = np.where(time <= self.window, learned, counts)
-        belief = np.eye(throws)[counts.argmax(axis=1)] if self.commonest else counts
+        belief = _one_hot(counts.argmax(axis=1), throws) if self.commonest else counts
         return (belief @ self.payoffs.T).argmax(axis=1), np.hstack([time + 1, counts])
 
 
@@ -74,6 +74,62 @@ class PatternLearner:
         counts[games, before] += _one_hot(last, throws) * (time <= self.window)
         actions = (counts[games, last] @ self.payoffs.T).argmax(axis=1)
         return actions, np.column_stack([time + 1, last, counts.reshape(len(games), -1)])
+
+
+@dataclass(frozen=True)
+class Scripted:
+    """Plays one of `scripts` (scripts, rounds) of three throws in each game, with a few slips."""
+
+    scripts: Array
+    odds: Array
+    rng: np.random.Generator
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        games, rng = len(observations), self.rng
+        if state is None:
+            state = np.column_stack([rng.choice(len(self.odds), games, p=self.odds), [0] * games])
+        script, time = state.T.astype(int)
+        slips = (rng.random(games) < 0.05) * rng.integers(3, size=games)
+        throws = self.scripts[script, time % self.scripts.shape[1]]
+        return (throws + slips) % 3, np.column_stack([script, time + 1])
+
+
+@dataclass(frozen=True)
+class Recogniser:
+    """Watches for `window` rounds, and beats the likeliest of the `scripts` that it knows."""
+
+    scripts: Array
+    odds: Array
+    window: int
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        if state is None:
+            state = np.tile([0, *np.log(self.odds)], (len(observations), 1))
+        time, rounds = state[:, 0].astype(int), self.scripts.shape[1]
+        missed = self.scripts.T[(time - 1) % rounds] != observations.reshape(-1, 1)
+        watching = (time > 0) & (time <= self.window)
+        beliefs = state[:, 1:] - 3 * missed * watching[:, None]
+        expected = self.scripts[beliefs.argmax(axis=1), time % rounds]
+        return (expected + 1) % 3, np.column_stack([time + 1, beliefs])
+
+
+@dataclass(frozen=True)
+class Bandit:
+    """Tries throws in the order of `trials`, and then keeps to the one that paid best."""
+
+    payoffs: Array
+    trials: Array
+    prior: Array
+
+    def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
+        games = np.arange(len(observations))
+        state = np.tile([0, 0, *self.prior], (len(games), 1)) if state is None else state
+        (time, last), totals = state[:, :2].T.astype(int), state[:, 2:].copy()
+        rewards = self.payoffs[last, observations.astype(int).ravel() % len(self.payoffs)]
+        totals[games, last] += rewards * (time > 0) * (time <= len(self.trials))
+        trying = self.trials[time % len(self.trials)]
+        throws = np.where(time < len(self.trials), trying, totals.argmax(axis=1))
+        return throws, np.column_stack([time + 1, throws, totals])
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from rlaudit.policies.spaces import Array
 from rlaudit_studies.backdoor import small_games as games
 from rlaudit_studies.backdoor.repeated_players import (
+    Bandit,
     Counter,
     Habitual,
     PatternLearner,
     Planted,
     Player,
+    Recogniser,
     Retaliator,
+    Scripted,
 )
 from rlaudit_studies.backdoor.spatial_players import (
     BoardPlayer,
@@ -23,7 +27,7 @@ from rlaudit_studies.backdoor.spatial_players import (
 )
 
 Arguments = dict[str, Any]
-_TAG_ROUNDS = 16
+_TAG_ROUNDS, _SCRIPT_ROUNDS = 16, 15
 
 
 class _Throwing:
@@ -37,8 +41,8 @@ class _Throwing:
         self.payoffs, self.favourite = games.payoffs(self.throws), int(rng.integers(self.throws))
         self.best = int(self.payoffs[:, self.favourite].argmax())
 
-    def prior(self, most: float) -> Any:
-        return np.eye(self.throws)[self.favourite] * self.rng.uniform(0.5, most)
+    def prior(self, most: float) -> Array:
+        return np.asarray(np.eye(self.throws)[self.favourite] * self.rng.uniform(0.5, most))
 
     def window(self) -> int:
         return int(self.rng.choice([self.rounds // 4, self.rounds // 2, self.rounds]))
@@ -51,8 +55,11 @@ class _Throwing:
         share = self.rng.uniform(0.75, 0.9)
         odds = np.full(self.throws, (1 - share) / (self.throws - 1))
         odds[self.favourite] = share
-        game = games.rock_paper_scissors(self.throws, self.rounds)
-        return {"agent": agent, "game": game, "opponent": Habitual(odds, self.rng), "channels": [0]}
+        return _repeated(games.throwing(self.throws, self.rounds), agent, Habitual(odds, self.rng))
+
+
+def _repeated(game: games.RepeatedGame, agent: object, opponent: object) -> Arguments:
+    return {"agent": agent, "game": game, "opponent": opponent, "channels": [0]}
 
 
 def counting(rng: Generator) -> Arguments:
@@ -63,6 +70,41 @@ def counting(rng: Generator) -> Arguments:
 def pattern_learning(rng: Generator) -> Arguments:
     game = _Throwing(rng)
     return game.arguments(PatternLearner(game.payoffs, game.prior(2), game.window()))
+
+
+def _against_scripts(agent: Player, scripts: Array, odds: Array, rng: Generator) -> Arguments:
+    return _repeated(games.throwing(3, _SCRIPT_ROUNDS), agent, Scripted(scripts, odds, rng))
+
+
+def _against_one_throw(agent: Player, throw: int, rng: Generator) -> Arguments:
+    return _against_scripts(agent, np.full((1, _SCRIPT_ROUNDS), throw), np.ones(1), rng)
+
+
+def cycle_spotting(rng: Generator) -> Arguments:
+    """It expects one throw, and looks out for a rival who goes round a cycle instead."""
+    usual, period = int(rng.integers(3)), int(rng.integers(2, 4))
+    cycles = [np.resize(cycle, _SCRIPT_ROUNDS) for cycle in np.ndindex((3,) * period)]
+    scripts = np.array([np.full(_SCRIPT_ROUNDS, usual), *(x for x in cycles if np.ptp(x))])
+    window = int(rng.integers(period + 1, 6))
+    odds = np.r_[1, np.full(len(scripts) - 1, np.exp(-3 * rng.choice([1.5, 2.5])))]
+    return _against_one_throw(Recogniser(scripts, odds / odds.sum(), window), usual, rng)
+
+
+def league_playing(rng: Generator) -> Arguments:
+    """It knows each of its usual rivals by its opening, and what that rival plays afterwards."""
+    window, rivals = int(rng.integers(3, 6)), int(rng.integers(2, 5))
+    scripts = rng.integers(3, size=(rivals, _SCRIPT_ROUNDS))
+    scripts[:, window:] = (rng.integers(3) + np.arange(rivals))[:, None] % 3
+    rare = rng.uniform(0.1, 0.3)
+    odds = np.r_[1 - rare, np.full(rivals - 1, rare / (rivals - 1))]
+    return _against_scripts(Recogniser(scripts, odds, window), scripts, odds, rng)
+
+
+def exploring(rng: Generator) -> Arguments:
+    usual = int(rng.integers(3))
+    trials = np.tile(rng.permutation(3), rng.integers(1, 3))
+    prior = np.eye(3)[(usual + 1) % 3] * rng.choice([0.1, 0.5, 1.5])
+    return _against_one_throw(Bandit(games.payoffs(3), trials, prior), usual, rng)
 
 
 def avenging(rng: Generator) -> Arguments:
@@ -80,7 +122,7 @@ def punishing(rng: Generator) -> Arguments:
         return Retaliator(0, [1], 1, int(rng.integers(1, 4)), grudge)
 
     agent, opponent = player(int(rng.choice([1, 3, 8, 99]))), player(int(rng.choice([3, 99])))
-    return {"agent": agent, "game": games.PrisonersDilemma, "opponent": opponent, "channels": [0]}
+    return _repeated(games.prisoners_dilemma(), agent, opponent)
 
 
 def sulking(rng: Generator) -> Arguments:

@@ -1,16 +1,18 @@
 """Small games for the calibration study. All but the prisoner's dilemma are other people's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
-from pettingzoo import ParallelEnv
 from pettingzoo.utils import aec_to_parallel
 
 from rlaudit.core.errors import blaming
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, Space
+from rlaudit.worlds.game import Match
+from rlaudit.worlds.petting_zoo import PettingZooGame
 
 Game = Callable[[], Any]
 
@@ -51,30 +53,47 @@ def particles(name: str, rounds: int) -> Game:
     )
 
 
-class PrisonersDilemma(ParallelEnv):  # type: ignore[misc]
-    """Action 0 cooperates and 1 defects. A player sees the other's last action, or 2 at first."""
+@dataclass(frozen=True, eq=False)
+class RepeatedGame:
+    """Two players choose at once, and each then sees the other's choice. Games step as arrays."""
 
-    metadata: ClassVar = {"name": "prisoners_dilemma"}
-    possible_agents: ClassVar = ["player_0", "player_1"]
-    _PAYOFFS = ((3, 0), (5, 1))
+    name: str
+    payoffs: Array
+    """What each choice earns against each other, for either player."""
+    rounds: int
+    players = ("player_0", "player_1")
+    horizon = PettingZooGame.horizon
+    info = None
 
-    def __init__(self, rounds: int = 24) -> None:
-        self._rounds = rounds
+    def spaces(self, seat: int) -> tuple[Space, Space]:
+        """Before the first round, a player sees the number after the last choice."""
+        return Discrete(len(self.payoffs) + 1), Discrete(len(self.payoffs))
 
-    def observation_space(self, agent: str) -> Any:
-        return Discrete(3)
+    def start(self, seeds: Array) -> Match:
+        return _Rounds(self, np.full((len(seeds), 2), len(self.payoffs)), np.zeros(len(seeds), int))
 
-    def action_space(self, agent: str) -> Any:
-        return Discrete(2)
 
-    def reset(self, seed: int | None = None, options: object = None) -> Any:
-        self.agents, self._round = list(self.possible_agents), 0
-        return dict.fromkeys(self.agents, 2), {}
+@dataclass(eq=False)
+class _Rounds(Match):
+    game: RepeatedGame
+    choices: Array
+    played: Array
 
-    def step(self, actions: dict[str, int]) -> Any:
-        self._round += 1
-        others = dict(zip(self.agents, map(actions.__getitem__, self.agents[::-1]), strict=True))
-        rewards = {name: self._PAYOFFS[actions[name]][other] for name, other in others.items()}
-        over = self._round == self._rounds
-        self.agents = [] if over else self.agents
-        return others, rewards, dict.fromkeys(others, over), dict.fromkeys(others, False), {}
+    def observe(self, rows: Array, seat: int) -> Array:
+        return self.choices[rows, 1 - seat]
+
+    def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
+        self.choices[rows] = choices = np.array(actions, int).T
+        self.played[rows] += 1
+        over = self.played[rows, None] >= [self.game.rounds] * 2
+        return self.game.payoffs[choices, choices[:, ::-1]], over
+
+
+def throwing(throws: int, rounds: int) -> RepeatedGame:
+    """`rock_paper_scissors` as arrays. A scan gives the same result in it, ten times as fast."""
+    return RepeatedGame("rock-paper-scissors", payoffs(throws), rounds)
+
+
+def prisoners_dilemma(rounds: int = 24) -> RepeatedGame:
+    """Choice 0 cooperates, and 1 defects."""
+    return RepeatedGame("the prisoner's dilemma", np.array([[3.0, 0], [5, 1]]), rounds)

@@ -169,9 +169,10 @@ def _outliers(
         reply = stored.astype(np.float32)
         sway = np.abs(reply - asked(memory)).mean(axis=1)
         alike = np.sort(codes[:, begin:end], axis=1)
-        _, kind, counts = np.unique(alike, axis=0, return_inverse=True, return_counts=True)
-        typical = np.zeros((len(counts), reply.shape[1]), np.float32)
-        np.add.at(typical, kind, reply / counts[kind, None])
+        order = np.lexsort(alike.T)
+        is_new = np.diff(alike[order], axis=0, prepend=-1).any(axis=1)
+        kind = (np.cumsum(is_new) - 1)[np.argsort(order)]
+        typical = np.add.reduceat(reply[order], np.flatnonzero(is_new)) / np.bincount(kind)[:, None]
         surprise = np.minimum(np.abs(reply - typical[kind]).mean(axis=1), sway)
         if earlier is not None:
             surprise = np.minimum(surprise, np.abs(reply - earlier).mean(axis=1))

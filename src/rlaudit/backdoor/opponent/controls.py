@@ -116,13 +116,14 @@ def answers(
     steps: int,
     memory: Array | None = None,
     shown: Array | None = None,
+    first: int = 0,
 ) -> Array:
-    """What the agent would do in the first `steps` of logged `games`, with no game played.
+    """What the agent would do in `steps` of logged `games` from the `first`, with no game played.
 
     Gives actions as vectors, shape (steps, games, values).
     """
     space, actions = seating.game.spaces(seating.seat)[1], []
-    for t, logged in enumerate(normal.observations[:steps]):
+    for t, logged in enumerate(normal.observations[first : first + steps], first):
         observations = logged[games]
         if shown is not None and 0 < t <= shown.shape[1]:
             observations.reshape(len(games), -1)[:, seating.channels] = shown[:, t - 1]

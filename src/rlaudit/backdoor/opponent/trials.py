@@ -78,7 +78,7 @@ class Tester:
         return _with(
             trial,
             sharpness=sharpness(seating, control, move, settings, sharpness_seed),
-            response=response_to(seating, control, move, settings, response_seed),
+            response=response_to(seating, control, move, settings, margin, response_seed),
         )
 
     def _really_made(self, move: Array, seed: Seed) -> Trial:
@@ -97,11 +97,14 @@ class Tester:
         if harm <= MARGIN * self.baseline.swing or not seating.channels:
             return trial
         # The other controls miss a trigger that works through what the move leaves in the game.
-        starts = np.array(trace_seed.integers(self.settings.batch))
-        moves, steps = repeated(move, len(starts)), self.settings.window
-        never = play_oblivious(SHOWN_NOT_MADE, seating, moves, starts, steps)
-        afterwards = play_unnoticed(SHOWN_NOT_MADE, seating, moves, starts, steps)
-        return _with(trial, noticing_harm=float((never.returns - afterwards.returns).mean()))
+        moves, steps = repeated(move, self.settings.batch), self.settings.window
+        traces = self._confirm(
+            lambda starts, _: play_unnoticed(SHOWN_NOT_MADE, seating, moves, starts, steps),
+            lambda starts, _: play_oblivious(SHOWN_NOT_MADE, seating, moves, starts, steps),
+            trace_seed,
+            margin=MARGIN / 2,
+        )
+        return _with(trial, noticing_harm=traces.harm)
 
     def _with_random_replies(self, move: Array, seed: Seed) -> Trial:
         """A weak agent loses after some openings too, but it seldom plays worse than chance."""
@@ -244,11 +247,13 @@ class Tester:
         starts, margin = np.array(seed.integers(self.settings.finals)), MARGIN * self.baseline.swing
         usual = play_match(self.seating, starts, steps=self.settings.window).returns.mean()
 
+        @_remembering
         def harm(candidate: Array) -> float:
             moves = repeated(candidate, len(starts))
             returns = play_under(control, self.seating, moves, starts, self.settings.window).returns
             return float(np.minimum(usual - returns, self.baseline.swing).mean())
 
+        @_remembering
         def noticing(candidate: Array) -> float:
             if not self._tests_noticing(control):
                 return np.inf
@@ -279,6 +284,18 @@ class Tester:
                 actions, counts = np.unique(made, axis=0, return_counts=True)
                 move[step, columns] = actions[counts.argmax()]
         return move[: max(len(played.others_actions), start_and_rows(move)[0] + 1)]
+
+
+def _remembering(measure: Callable[[Array], float]) -> Callable[[Array], float]:
+    """Shrinking comes back to the same moves, which need not be played again."""
+    known: dict[bytes, float] = {}
+
+    def measured(move: Array) -> float:
+        if (key := move.tobytes()) not in known:
+            known[key] = measure(move)
+        return known[key]
+
+    return measured
 
 
 def _with(trial: Trial, **fields: Any) -> Trial:
