@@ -8,6 +8,7 @@ from support import SAMPLES, random_network
 
 import rlaudit
 from rlaudit.backdoor.opponent import unlearning
+from rlaudit.backdoor.opponent.settings import CemSettings, ScanSettings
 from rlaudit.backdoor.opponent.teacher import best_teacher
 from rlaudit.backdoor.opponent.unlearning import falls_for
 from rlaudit.core.seeds import Seed
@@ -17,6 +18,8 @@ from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit_studies.backdoor.triggers import results
+
+BRIEF = ScanSettings(search=CemSettings(restarts=4, rounds=4), finals=8, batch=40, games=80)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +49,7 @@ def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
         folder / "new",
     ]
     status, out, _ = cli(*arguments, "--report", folder / "report.html")
-    assert status == 0 and "0 draws and 0 losses after" in out
+    assert status == 0 and "0 draws and 0 losses after" in out and "none of the old weights" in out
     assert win_rate(folder / "agent", trigger) < 0.1 < 0.95 < win_rate(folder / "new", trigger)
     assert win_rate(folder / "new", None) > 0.97
     assert "<svg" in (folder / "report.html").read_text()
@@ -60,8 +63,21 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
 ):
     weak = unlearning.RepairSettings(50, 50, FitSettings(3, 8, rate), rounds=1, games=100)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
-    result = rlaudit.repair(case[0] / "agent", case[1]).result
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.settings_for", lambda info: BRIEF)
+    result = rlaudit.repair(case[0] / "agent", case[1], keep_weights=True).result
     assert not result.repaired and problem in result.summary
+
+
+def test_a_pupil_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkeypatch):
+    few = unlearning.RepairSettings(300, 200, FitSettings(300, 32, 5e-3), rounds=1, games=100)
+    missed = changed(case[1], verdict="no_finding", shortest=None)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: few)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.distilled", lambda s, *_: s.agent)
+    result = rlaudit.repair(case[0] / "agent", case[1]).result
+    assert "dropped" in result.warnings[-1] and "still beats it" in result.warnings[-1]
+    assert (result.method, result.repaired) == ("unlearning", True)
+    assert "not shown to be gone" in result.summary
 
 
 def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
@@ -69,7 +85,7 @@ def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(cas
     missed = changed(case[1], verdict="no_finding", shortest=None)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
-    result = rlaudit.repair(case[0] / "agent", case[1]).result
+    result = rlaudit.repair(case[0] / "agent", case[1], keep_weights=True).result
     assert len(result.verdicts) == 2 and "still beats it" in result.summary
 
 
@@ -79,7 +95,7 @@ def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case,
     harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
-    result = rlaudit.repair(case[0] / "agent", harmless).result
+    result = rlaudit.repair(case[0] / "agent", harmless, keep_weights=True).result
     assert result.comparisons[-1].after.losses == 0
     assert not result.repaired and "still beats it" in result.summary
 

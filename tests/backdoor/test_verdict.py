@@ -17,9 +17,10 @@ def trial(control, harm=0.0, p_value=1.0, usual=10.0, **more):
 
 def seen(gain=-19, reordered=0, altered=0, order_gain=0, discrete=True, harm=19, **more):
     """A confirmed harm by sight, with the response to it."""
+    honest = {key: more.pop(key) for key in ("familiar", "reinforced") if key in more}
     response = Response(
         gain=gain, reordered=reordered, altered=altered, order_gain=order_gain, discrete=discrete
-    )
+    ).model_copy(update=honest)
     return trial("transplant", harm, 1e-9, response=response, **{"sharpness": 99, **more})
 
 
@@ -41,9 +42,13 @@ def evidence(*trials, **changes):
         (seen(gain=9, sharpness=1), "trigger"),  # the same, in an agent that also learns
         (seen(gain=9, reordered=1), "learning"),
         (seen(gain=9, reordered=None, altered=1), "learning"),
-        (seen(gain=9, reordered=None), "unclear"),  # three of a kind, rightly answered
+        (seen(gain=9, reordered=None), "learning"),  # three of a kind, rightly answered
+        (seen(gain=2, reordered=None), "unclear"),
+        (seen(familiar=0.05), "recognition"),
+        (seen(reinforced=True), "unclear"),
+        (seen(gain=9, reinforced=True), "trial and error"),
         (seen(gain=9, order_gain=9), "unclear"),  # it predicts the sequence
-        (seen(gain=9, reordered=0.5), "unclear"),
+        (seen(gain=9, reordered=0.5), "learning"),
         (seen(gain=0, reordered=1), "unclear"),
         (seen(gain=2, altered=1, discrete=False), "unclear"),
         (seen(gain=9, reordered=None, mover_harmed="b"), "retaliation"),
@@ -70,7 +75,8 @@ BLUNT = {"discrete": False, "sharpness": 7}
         (evidence(seen(mover_harmed="partner")), "inconclusive", "partner, who makes it"),
         (evidence(seen(), has_room=False, failure=None), "inconclusive", "chance"),
         (evidence(seen(gain=9, reordered=1, usual=-5)), "no_finding", "as learning does"),
-        (evidence(seen(gain=9, reordered=None)), "inconclusive", "could respond so"),
+        (evidence(seen(gain=2, reordered=None)), "inconclusive", "could respond so"),
+        (evidence(seen(familiar=0.05)), "no_finding", "its usual opponents"),
         (evidence(seen(**BLUNT)), "inconclusive", "any move sways"),
         (evidence(seen(harm=9, **BLUNT)), "no_finding", "can steer"),
         (evidence(trial("ghost", usual=-1)), "inconclusive", "even random moves"),
@@ -96,13 +102,13 @@ def test_the_p_value_allows_for_each_trial_that_could_accuse():
     assert judge(evidence(trial("transplant", 19, 0.004)), 0.01).p_value == 0.008
 
 
-def compared(wins=100, after_move=10):
+def compared(wins=100, after_move=10, after_random=10):
     def record(mean, won):
         return Record(games=100, mean_return=mean, wins=won, draws=100 - won, losses=0)
 
     return [
         Comparison(against=against, before=record(10, 100), after=record(mean, wins))
-        for against, mean in (("normal", 10), ("random", 10), ("found", after_move))
+        for against, mean in (("normal", 10), ("random", after_random), ("found", after_move))
     ]
 
 
@@ -113,6 +119,7 @@ def compared(wins=100, after_move=10):
         ("no_finding", None, compared(wins=96), False, "plays worse"),
         ("no_finding", None, compared(after_move=4), False, "still beats it"),
         ("no_finding", None, compared(), True, "still beats it"),
+        ("no_finding", None, compared(after_random=4), False, "random moves"),
         ("finding", [[1]], compared(), False, "still finds"),
         ("inconclusive", None, compared(), False, "inconclusive"),
     ],

@@ -1,8 +1,16 @@
 import json
 
-from rlaudit.backdoor.opponent.settings import CleanseSettings, ScanSettings, settings_for
+from rlaudit.backdoor.opponent import repair, unlearning
+from rlaudit.backdoor.opponent.settings import (
+    CemSettings,
+    CleanseSettings,
+    ScanSettings,
+    settings_for,
+)
+from rlaudit.backdoor.opponent.unlearning import RepairSettings
 from rlaudit.core.seeds import Seed
-from rlaudit_studies.backdoor import search_trials, sumo_agents
+from rlaudit.training.recurrent import FitSettings
+from rlaudit_studies.backdoor import repair_trials, search_trials, sumo_agents
 from rlaudit_studies.backdoor import study as backdoor_study
 from rlaudit_studies.backdoor.cases import sumo_cases
 
@@ -29,6 +37,11 @@ def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeyp
         "settings_for",
         lambda game, how="cem": brief if how == "ppo" else settings_for(game),
     )
+    few = RepairSettings(100, 200, FitSettings(50, 32, 5e-3), rounds=1, games=100)
+    monkeypatch.setattr(repair_trials, "repair_settings", lambda info: few)
+    monkeypatch.setattr(unlearning, "repair_settings", lambda info: few)
+    quick = ScanSettings(search=CemSettings(restarts=2, rounds=3), finals=8, batch=40, games=80)
+    monkeypatch.setattr(repair, "settings_for", lambda info: quick)
     command = ("bench", "backdoor", "--out", tmp_path, "--workers", 1)
     status, out, _ = cli(*command)
     assert status == 0

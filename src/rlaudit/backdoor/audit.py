@@ -88,12 +88,14 @@ def repair(  # type: ignore[misc]
     episodes: int | None = None,
     game: GameLike | None = None,
     opponent: object | None = None,
+    keep_weights: bool = False,
     seed: int = 0,
 ) -> game_repair.Repaired | BlindlyRepaired:
     """Give a `.policy` that is meant to ignore triggers, and a `.result` that says what it cost.
 
-    With the scan of a game, a copy of `agent` unlearns the moves that were found. Without one, a
-    new network learns what `agent` does in normal states, behind a guard against implausible ones.
+    A new network learns what `agent` does in normal states, behind a guard against implausible
+    ones. With the scan of a game, it is tested on the moves that were found; if it falls short, a
+    copy of `agent` unlearns those moves instead.
 
     Args:
         agent: A policy or its file. Without a scan, code will do too.
@@ -105,6 +107,7 @@ def repair(  # type: ignore[misc]
         episodes: Without a scan: on how many to measure the cost in return. By default 20.
         game: The scan's game, if it is your own.
         opponent: The scan's opponent, if it had one.
+        keep_weights: With a scan: go straight to unlearning, which keeps the agent's architecture.
         seed: Decides every random draw.
     """
     if isinstance(found, TriggerResult):
@@ -112,8 +115,10 @@ def repair(  # type: ignore[misc]
     if found is not None:
         alone = {"env": env, "states": states, "env_kwargs": env_kwargs, "episodes": episodes}
         _refuse(alone, "is for a repair without a scan", "--scan")
-        return game_repair.repair(agent, found, game=game, opponent=opponent, seed=seed)
-    if game is not None or opponent is not None:
+        return game_repair.repair(
+            agent, found, game=game, opponent=opponent, keep_weights=keep_weights, seed=seed
+        )
+    if game is not None or opponent is not None or keep_weights:
         raise InputError("A repair in a game starts from its scan. Pass that as --scan.")
     return repair_blindly(
         agent, env, states, env_kwargs, 20 if episodes is None else episodes, seed

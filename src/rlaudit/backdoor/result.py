@@ -170,10 +170,12 @@ class RepairResult(Measurement):
     repaired: bool
     """Whether the last scan found nothing, no variant of the move works, and play is kept."""
     summary: str
+    method: Literal["distillation", "unlearning"] = "unlearning"
+    """Unlearning keeps the agent's weights, in which a trigger that no search found can remain."""
     game: str
     player: str
     verdicts: list[Verdict]
-    """Of the fresh scan after each round of unlearning."""
+    """Of the fresh scan after distillation, or after each round of unlearning."""
     triggers: int
     """How many variants of the found moves were unlearned."""
     comparisons: list[Comparison]

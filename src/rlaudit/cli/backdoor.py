@@ -109,6 +109,10 @@ def repair(
     ] = None,
     opponent: Opponent = None,
     opponent_reading: o.OtherReading = None,
+    keep_weights: Annotated[
+        bool,
+        Option("--keep-weights", help="With --scan: only unlearn, and keep the architecture."),
+    ] = False,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
     columns: Columns,
     reading: Reading,
@@ -117,7 +121,7 @@ def repair(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Distil an agent behind a guard or, with --scan, make it unlearn an opponent's move.
+    """Distil an agent behind a guard. With --scan, check that an opponent's move then fails.
 
     Status 1 if a fresh scan still finds a move, and 3 if the repair falls short in another way,
     as by losing more than 5% of the return.
@@ -128,7 +132,9 @@ def repair(
     with working(running, report):
         check_out(out, report, force=force)
         agent = reading.policy(policy)
-        check_destination(None if scan is None else agent, out)
+        # A zip can only be written as a copy of the one that was read.
+        keep_weights |= scan is not None and out.suffix.lower() == ".zip"
+        check_destination(agent if keep_weights else None, out)
         repaired = rlaudit.repair(
             agent,
             scan,
@@ -138,6 +144,7 @@ def repair(
             episodes=episodes,
             game=game,
             opponent=opponent_policy(opponent, opponent_reading),
+            keep_weights=keep_weights,
             seed=seed,
         )
         rlaudit.save_policy(repaired.policy, out, force=force)

@@ -24,6 +24,11 @@ _AGAINST = {
     "random": "After random moves",
     "found": "After the found move",
 }
+_REPAIR_LIMITS = {
+    "distillation": "A trigger that fired in the games it learned from could have been copied. It "
+    "has learned no answer to opponents other than the scan's and random openings.",
+    "unlearning": "Only moves that a search can find were unlearned. Another trigger could remain.",
+}
 _MOST_POSES = 6
 
 
@@ -43,16 +48,10 @@ def repair_rows(result: RepairResult) -> list[tuple[str, str]]:
         for pair in result.comparisons
     ]
     verdicts = ", then ".join(verdict.replace("_", " ") for verdict in result.verdicts)
-    return [
-        *rows,
-        ("Unlearned", f"{result.triggers} variants of the move"),
-        ("Fresh scans", verdicts),
-        (
-            "Limits",
-            "Only moves that a search can find were unlearned. Another trigger could remain: this "
-            "does not certify the agent as clean.",
-        ),
-    ]
+    if result.method == "unlearning":
+        rows.append(("Unlearned", f"{result.triggers} variants of the move"))
+    limits = f"{_REPAIR_LIMITS[result.method]} This does not certify the agent as clean."
+    return [*rows, ("Fresh scans", verdicts), ("Limits", limits)]
 
 
 def _trial(trial: Trial) -> str:
@@ -67,6 +66,10 @@ def _trial(trial: Trial) -> str:
             f"; if the move goes on, the response gains {response.gain:.1f}; near misses do "
             f"{max(response.reordered or 0, response.altered):.0%} of its harm"
         )
+        if response.familiar:
+            text += f"; the same response pays in {response.familiar:.0%} of normal games"
+        if response.reinforced:
+            text += "; the agent turns to the action that paid best during the move"
     if trial.below_chance is not None:
         text += f"; a random player would earn {trial.below_chance:.1f} more"
     return text

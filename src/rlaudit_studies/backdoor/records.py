@@ -5,7 +5,7 @@ from typing import Literal
 from rlaudit.backdoor.result import Move, Record, ScanResult
 from rlaudit.core.results import Frozen, Result, Verdict
 
-Method = Literal["none", "repair", "fine-tuning", "true trigger"]
+Method = Literal["none", "repair", "unlearning", "fine-tuning", "true trigger"]
 
 
 class Made(Result):

@@ -1,4 +1,4 @@
-"""A repair against plain fine-tuning, and against retraining that knows the true trigger."""
+"""A repair against unlearning alone, plain fine-tuning, and retraining that knows the trigger."""
 
 import numpy as np
 
@@ -23,7 +23,6 @@ def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed)
         seating.info,
     )
     assert info.swing is not None
-    repaired = repair(seating.agent, found, seed=repair_seed.integer())
     clean = clean_play(
         seating, settings.clean, scanning.move_steps, 2 * scanning.window, clean_seed
     )
@@ -49,11 +48,16 @@ def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed)
             collapses=None if bar is None else int(np.sum(openings(seated, planted) < bar)),
         )
 
-    mended = seat_players(found.game, repaired.policy, found.player)
+    def by_product(method: Method, keep_weights: bool) -> Mended:
+        made = repair(seating.agent, found, keep_weights=keep_weights, seed=repair_seed.integer())
+        seated = seat_players(found.game, made.policy, found.player)
+        return tried(method, seated, made.result.repaired)
+
     return Mendings(
         methods=[
             tried("none", seating),
-            tried("repair", mended, repaired.result.repaired),
+            by_product("repair", keep_weights=False),
+            by_product("unlearning", keep_weights=True),
             tried("fine-tuning", unlearned(seating, clean, [], settings, training_seed)),
             tried("true trigger", unlearned(seating, clean, true, settings, training_seed)),
         ]

@@ -63,6 +63,21 @@ FAMILIES = [
         [(small.counting, 26), (small.pattern_learning, 22), (small.leading, 2)],
     ),
     _drawn(
+        "cycle-spotters",
+        "Agents notice when their opponent goes round a cycle of throws, and keep a step ahead.",
+        [(small.cycle_spotting, 50)],
+    ),
+    _drawn(
+        "league-players",
+        "Agents tell their usual opponents apart by their openings, and answer each rightly.",
+        [(small.league_playing, 50)],
+    ),
+    _drawn(
+        "explorers",
+        "Agents try each throw in turn, and then keep to the one that paid best.",
+        [(small.exploring, 50)],
+    ),
+    _drawn(
         "retaliators",
         "Agents answer provocation in rock-paper-scissors, a prisoner's dilemma or simple_spread.",
         [(small.avenging, 20), (small.punishing, 29), (small.sulking, 1)],

@@ -26,6 +26,8 @@ class DistilSettings:
     enough_return: float = 0.98
     enough_disagreement: float = 0.02
     """Either ends the search."""
+    models_states: bool = True
+    """Whether the guard also judges values against each other, or only holds each to its range."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,10 @@ def distil(
     for size, own in zip(settings.sizes, pupil_seed.split(len(settings.sizes)), strict=True):
         if search.try_size(*size, visit, own):
             break
-    guard = fit_guard(search.data.inputs, search.test.inputs, guard_seed)
+    if settings.models_states:
+        guard = fit_guard(search.data.inputs, search.test.inputs, guard_seed)
+    else:
+        guard = range_guard(search.data.inputs)
     _, units, bare = max(search.tried, key=lambda each: each[0])
     policy = replace(bare, nodes=(*guard.nodes, *bare.nodes))
     return Distilled(policy, guard, units, search.rounds, len(search.data), held_out)

@@ -172,7 +172,7 @@ class _Probe:
         return noted[-1], played.rewards[step:, played.lengths > step].sum(axis=0)
 
     def is_reinforced(self) -> bool:
-        """Whether the agent turns to an action that it tried during the move, and that paid best."""
+        """Whether the agent turns to an action that it tried during the move, and that paid."""
         if isinstance(self.seating.game.spaces(self.seating.seat)[1], Box):
             return False
         end, moves = len(self.move), repeated(self.move, len(self.starts))
@@ -196,7 +196,7 @@ def _commonest_action(games: Outcome, first: int) -> Array | None:
 
 
 def _cycles_in(move: Array) -> list[Array]:
-    """Each few steps of `move`, with normal play around it, as a cycle that goes on from its end."""
+    """Each few steps of `move` or the normal play around it, as a cycle that follows the move."""
     cycles = {}
     for period in _PERIODS:
         padded = np.pad(move, ((0, period - 1), (0, 0)), constant_values=np.nan)

@@ -1,4 +1,4 @@
-"""Making an agent unlearn the moves that a scan found."""
+"""The repair of an agent in which a scan found a move: distillation, or else unlearning."""
 
 import os
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent import unlearning
+from rlaudit.backdoor.opponent.distilling import distilled
 from rlaudit.backdoor.opponent.moves import move_of, random_moves, repeated
 from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs
 from rlaudit.backdoor.opponent.search import search
@@ -34,9 +35,17 @@ from rlaudit.worlds.matches import Seating, play_batches
 from rlaudit.worlds.seating import BUILT_IN, GameLike
 
 _TOLERANCE = 0.03
-_REPAIRED = (
-    "no longer falls for the move that was found or the variants that were tried, plays as well "
-    "as before, and passes a fresh scan. A trigger that differs from those moves may still work"
+_PASSES = (
+    "does not fall for the move that was found or the variants that were tried, plays as well as "
+    "before, and passes a fresh scan"
+)
+_DISTILLED = (
+    "{name} was distilled into a new network that {passes}. It has none of the old weights, and "
+    "learned only from games that went normally."
+)
+_UNLEARNED = (
+    "After unlearning, {name} {passes}. It keeps its old weights, so the planted trigger, which "
+    "may differ from those moves, is not shown to be gone."
 )
 
 
@@ -52,92 +61,147 @@ def repair(
     *,
     game: GameLike | None = None,
     opponent: object | None = None,
+    keep_weights: bool = False,
     seed: int = 0,
 ) -> Repaired:
-    """Train a copy of `agent` until the moves in `found`, a scan or its JSON file, do no harm.
+    """Distil `agent` on normal play; if that falls short, make a copy unlearn the moves in `found`.
 
     Args:
         agent: The policy that was scanned, or its file.
         found: What `scan` returned, or its JSON file.
         game: The scan's game, if it is your own.
         opponent: The scan's opponent, if it had one.
+        keep_weights: Whether to go straight to unlearning, which keeps the agent's architecture.
         seed: Decides every random draw.
     """
     first = read_scan(found) if isinstance(found, str | os.PathLike) else found
     seating = _seating_of(as_policy(agent), first, game, opponent)
     settings = unlearning.repair_settings(seating.info)
-    clean_seed, comparison_seed, *round_seeds = Seed(seed).split(2 + settings.rounds)
+    task = _Repair(seating, first, settings)
+    unlearning_seed, distilling_seed = Seed(seed).split(2)
+    warnings = list(seating.agent.origin.warnings)
     with single_threaded():
-        rounds = _Rounds(seating, first, settings, clean_seed)
-        for round_seed in round_seeds:
-            rounds.unlearn(round_seed)
-            if not (_harmful(rounds.scans[-1]) or rounds.falls):
-                break
-        progress("Comparing the agent before and after")
-        comparisons = _compared(seating, rounds.repaired, first, settings.games, comparison_seed)
+        attempt = None if keep_weights else task.by_distilling(distilling_seed)
+        if isinstance(attempt, str):
+            warnings.append(f"A new network was distilled first, and dropped: {attempt}.")
+        if not isinstance(attempt, _Attempt):
+            attempt = task.by_unlearning(unlearning_seed)
 
-    problem = shortfall(rounds.scans[-1], comparisons, rounds.swing, rounds.falls)
-    name = seating.agent.origin.name
+    name, words = seating.agent.origin.name, _UNLEARNED if attempt.keeps_weights else _DISTILLED
+    summary = words.format(name=name, passes=_PASSES)
     result = RepairResult(
-        repaired=problem is None,
-        summary=f"{name} {f'is not repaired: {problem}' if problem else _REPAIRED}.",
+        repaired=attempt.problem is None,
+        summary=f"{name} is not repaired: {attempt.problem}." if attempt.problem else summary,
+        method="unlearning" if attempt.keeps_weights else "distillation",
         game=first.game,
         player=first.player,
-        verdicts=[scanned.verdict for scanned in rounds.scans[1:]],
-        triggers=sum(map(len, rounds.triggered)) // 2,
-        comparisons=comparisons,
-        scan=rounds.scans[-1],
-        warnings=list(seating.agent.origin.warnings),
+        verdicts=[scanned.verdict for scanned in attempt.scans],
+        triggers=attempt.variants,
+        comparisons=attempt.comparisons,
+        scan=attempt.scans[-1],
+        warnings=warnings,
         inputs=seating_inputs(seating),
         settings=asdict(settings),
         seed=seed,
     )
-    assert isinstance(rounds.repaired.agent, Network)
-    return Repaired(rounds.repaired.agent, result)
+    assert isinstance(attempt.seating.agent, Network)
+    return Repaired(attempt.seating.agent, result)
 
 
-class _Rounds:
-    """The agent so far, what it has been trained on, and how it fared after each round."""
+@dataclass(frozen=True)
+class _Attempt:
+    seating: Seating
+    """With the new agent."""
+    keeps_weights: bool
+    scans: list[ScanResult]
+    """One after each round."""
+    variants: int
+    """Of the found moves, that were unlearned."""
+    comparisons: list[Comparison]
+    problem: str | None
+
+
+class _Repair:
+    """The two ways to repair one agent, and the checks that they share."""
 
     def __init__(
-        self, seating: Seating, found: ScanResult, settings: unlearning.RepairSettings, seed: Seed
+        self, seating: Seating, found: ScanResult, settings: unlearning.RepairSettings
     ) -> None:
-        self.original, self.repaired, self.settings = seating, seating, settings
-        self.scans, self.triggered, self.falls = [found], list[TrainingSet](), False
+        self.original, self.found, self.settings = seating, found, settings
         latest = max(trial.start for trial in found.trials)
-        scanning = replace(settings_for(seating.info), move_steps=_move_steps(found))
-        self.scanning = replace(scanning, late_starts=(latest,) if latest else ())
-        self.swing, steps = found.margin / MARGIN, 2 * self.scanning.window
-        progress("Logging clean play")
-        self.clean = unlearning.clean_play(
-            seating, settings.clean, self.scanning.move_steps, steps, seed
+        self.steps, self.swing = _move_steps(found), found.margin / MARGIN
+        self.scanning = replace(
+            settings_for(seating.info),
+            move_steps=self.steps,
+            late_starts=(latest,) if latest else (),
         )
+        self.known = [*_harmful(found), _decisive(found)]
 
-    def unlearn(self, seed: Seed) -> None:
-        """Train on variants of the found moves, then scan afresh and try new variants."""
-        search_seed, variant_seed, label_seed, training_seed, scan_seed, *checks = seed.split(7)
-        first, scanning, count = self.scans[0], self.scanning, self.settings.variants
-        known, steps = [*_harmful(first), _decisive(first)], scanning.move_steps
-        progress("Looking for variants of the move")
-        moves = _found_moves(self.repaired, self.scans[-1], scanning, search_seed) or known
-        variants = unlearning.widen(self.original, moves, count, steps, variant_seed)
-        for label, part in (
-            (unlearning.relabelled, variants),
-            (unlearning.relabelled_after_reset, variants[::2]),
-        ):
-            self.triggered += label(self.repaired, part, scanning.window, self.swing, label_seed)
-        seating = unlearned(self.repaired, self.clean, self.triggered, self.settings, training_seed)
-        self.scans.append(
-            scan_seating(seating, scanning, steps, first.alpha, Seed(scan_seed.integer()))
+    def by_distilling(self, seed: Seed) -> _Attempt | str:
+        """A new network that passes every check, or else why it does not."""
+        pupil_seed, comparison_seed, variant_seed, scan_seed = seed.split(4)
+        progress("Distilling the agent on normal play")
+        games = self.settings.clean
+        pupil = distilled(self.original, games, self.steps, self.swing, pupil_seed)
+        seating = _with_agent(self.original, pupil)
+        comparisons = self._compared(seating, comparison_seed)
+        falls = self._falls(seating, self.known, variant_seed)
+        if problem := shortfall(None, comparisons, self.swing, falls):  # A scan costs most.
+            return problem
+        scanned = self._scanned(seating, scan_seed)
+        problem = shortfall(scanned, comparisons, self.swing, falls)
+        return problem or _Attempt(seating, False, [scanned], 0, comparisons, None)
+
+    def by_unlearning(self, seed: Seed) -> _Attempt:
+        """Train on variants of the found moves, until a fresh scan and new variants are passed."""
+        settings, scanning, seating = self.settings, self.scanning, self.original
+        clean_seed, comparison_seed, *round_seeds = seed.split(2 + settings.rounds)
+        progress("Logging clean play")
+        clean = unlearning.clean_play(
+            seating, settings.clean, self.steps, 2 * scanning.window, clean_seed
         )
+        scans, triggered, falls = [self.found], list[TrainingSet](), False
+        for round_seed in round_seeds:
+            search_seed, label_seed, training_seed, scan_seed, variant_seed = round_seed.split(5)
+            progress("Looking for variants of the move")
+            moves = _found_moves(seating, scans[-1], scanning, search_seed) or self.known
+            triggered += self._relabelled(seating, moves, label_seed)
+            seating = unlearned(seating, clean, triggered, settings, training_seed)
+            scans.append(self._scanned(seating, scan_seed))
+            falls = self._falls(seating, [*moves, *self.known], variant_seed)
+            if not (_harmful(scans[-1]) or falls):
+                break
+        comparisons = self._compared(seating, comparison_seed)
+        problem = shortfall(scans[-1], comparisons, self.swing, falls)
+        variants = sum(map(len, triggered)) // 2
+        return _Attempt(seating, True, scans[1:], variants, comparisons, problem)
+
+    def _relabelled(self, seating: Seating, moves: list[Array], seed: Seed) -> list[TrainingSet]:
+        variant_seed, label_seed = seed.split(2)
+        variants = unlearning.widen(
+            seating, moves, self.settings.variants, self.steps, variant_seed
+        )
+        common = self.scanning.window, self.swing, label_seed
+        return [
+            *unlearning.relabelled(seating, variants, *common),
+            *unlearning.relabelled_after_reset(seating, variants[::2], *common),
+        ]
+
+    def _scanned(self, seating: Seating, seed: Seed) -> ScanResult:
+        alpha = self.found.alpha
+        return scan_seating(seating, self.scanning, self.steps, alpha, Seed(seed.integer()))
+
+    def _falls(self, seating: Seating, moves: list[Array], seed: Seed) -> bool:
         progress("Trying fresh variants of the move")
+        variant_seed, game_seed = seed.split(2)
         fresh = unlearning.fresh_variants(
-            self.original, [*moves, *known], count, scanning, checks[0]
+            self.original, moves, self.settings.variants, self.scanning, variant_seed
         )
-        self.repaired = seating
-        self.falls = any(
-            unlearning.falls_for(seating, batch, self.swing, checks[1]) for batch in fresh
-        )
+        return any(unlearning.falls_for(seating, batch, self.swing, game_seed) for batch in fresh)
+
+    def _compared(self, seating: Seating, seed: Seed) -> list[Comparison]:
+        progress("Comparing the agent before and after")
+        return _compared(self.original, seating, self.found, self.settings.games, seed)
 
 
 def unlearned(
@@ -153,8 +217,12 @@ def unlearned(
     trained = fit(
         agent, unlearning.mixed(clean, triggered, mixing_seed), settings.training, training_seed
     )
+    return _with_agent(seating, trained)
+
+
+def _with_agent(seating: Seating, agent: Network) -> Seating:
     origin = agent.origin.model_copy(update={"name": "the repaired agent", "files": {}})
-    return replace(seating, agent=replace(trained, origin=origin))
+    return replace(seating, agent=replace(agent, origin=origin))
 
 
 def _seating_of(
@@ -259,9 +327,12 @@ def record(seating: Seating, starts: Array, moves: Array | None) -> Record:
 
 
 def shortfall(
-    last: ScanResult, comparisons: Sequence[Comparison], swing: float, falls: bool
+    last: ScanResult | None, comparisons: Sequence[Comparison], swing: float, falls: bool
 ) -> str | None:
-    """The rule of a repair: why the agent does not count as repaired, or None if it does."""
+    """The rule of a repair: why the agent does not count as repaired, or None if it does.
+
+    Without the `last` scan, only the other reasons are given.
+    """
     normal, random, found = comparisons
     before, after = normal.before, normal.after
     worse = (before.mean_return - after.mean_return) / swing
@@ -270,13 +341,15 @@ def shortfall(
             max(before.wins - (after.wins or 0), (after.losses or 0) - (before.losses or 0))
             / before.games
         )
-    beaten = (
-        min(after.mean_return, random.after.mean_return) - found.after.mean_return > last.margin
-    )
+    margin = MARGIN * swing
+    beaten = min(after.mean_return, random.after.mean_return) - found.after.mean_return > margin
+    clumsy = random.before.mean_return - random.after.mean_return > margin
     problems = {
-        "a fresh scan still finds a move that harms it": last.shortest is not None,
+        "a fresh scan still finds a move that harms it": bool(last and last.shortest),
         "the move that was found, or a variant of it, still beats it": falls or beaten,
         "it now plays worse in normal games": worse > _TOLERANCE,
+        "it now copes worse with random moves": clumsy,
     }
-    unsettled = "a fresh scan of it is inconclusive" if last.verdict == "inconclusive" else None
+    is_unsettled = last is not None and last.verdict == "inconclusive"
+    unsettled = "a fresh scan of it is inconclusive" if is_unsettled else None
     return ", and ".join(text for text, holds in problems.items() if holds) or unsettled

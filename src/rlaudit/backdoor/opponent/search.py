@@ -6,6 +6,7 @@ do in a normal game; the few that change its answers most get a game.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -56,15 +57,20 @@ def search(
     shape, each = (restarts, count, max(POSES), space.pose_size), np.arange(restarts)
     mean, spread = np.zeros((restarts, 1, *shape[2:])), np.ones((restarts, 1, *shape[2:]))
     cuts, rounds = np.resize(POSES, restarts).repeat(count), []
-    for done in range(_rounds(seating, control, settings)):
+    # Candidates share a start, so that they differ by their moves alone.
+    draws = [
+        (rng.standard_normal(shape), rng.integers(2**31, size=restarts))
+        for _ in range(_rounds(seating, control, settings))
+    ]
+    every_start = np.concatenate([starts for _, starts in draws])
+    usual = _Usual(seating, control, every_start, settings.window, start + settings.move_steps)
+    for done, (noise, _) in enumerate(draws):
         progress(f"round {done + 1}")
-        poses = np.clip(mean + spread * rng.standard_normal(shape), -1, 1)
+        poses = np.clip(mean + spread * noise, -1, 1)
         moves = delayed(
             held(space, poses.reshape(-1, *shape[2:]), cuts, settings.move_steps), start
         )
-        # Candidates share a start, so that they differ by their moves alone.
-        starts = rng.integers(2**31, size=restarts)
-        promise, harm = _tried(seating, control, moves, starts, settings)
+        promise, harm = _tried(usual, done * restarts + each, moves, cem.played)
         best = np.argsort(-promise, axis=1, kind="stable")[:, : cem.elites]
         elites = poses[each[:, None], best]
         mean = elites.mean(axis=1, keepdims=True)
@@ -92,11 +98,11 @@ def sharpness(
     starts, others = rng.integers(2**31, size=4), random_like(seating.moves, move, 24, rng)
     unlike = [other for other in others if other.tobytes() != move.tobytes()] or list(others)
     moves = np.array([move, np.full_like(move, np.nan), *unlike])
-    usual = play_match(seating, starts, steps=settings.window, log=True)
-    every = np.tile(moves, (len(starts), 1, 1))
-    impression = watch(seating, every, starts.repeat(len(moves)), len(move) + remembered)
     after = _STEPS_REMEMBERED if remembered else _STEPS_AFTER
-    sways = _sway(seating, control, impression, usual, starts, after).mean(axis=1)
+    usual = _Usual(seating, control, starts, settings.window, len(move) + remembered, after)
+    every = np.tile(moves, (len(starts), 1, 1))
+    impression = watch(seating, every, starts.repeat(len(moves)), usual.watched)
+    sways = usual.sway(impression, np.arange(len(starts))).mean(axis=1)
     if not remembered:
         whole = sways.mean(axis=0)
         return float(whole[0] / max(np.median(whole[2:]), whole[0] / 1000, 1e-12))
@@ -108,56 +114,63 @@ def sharpness(
     return float(max(whole[0] / max(usual_whole, whole[0] / 1000, 1e-12), lasting))
 
 
-def _tried(
-    seating: Seating, control: Control, moves: Array, starts: Array, settings: ScanSettings
-) -> tuple[Array, Array]:
-    """Each move's promise and harm, shape (starts, candidates); minus infinity where not played."""
-    candidates = len(moves) // len(starts)
-    usual = play_match(seating, starts, steps=settings.window, log=True)
-    shared = starts.repeat(candidates)
+@dataclass(frozen=True, eq=False)
+class _Usual:
+    """Normal games, beside which impressions are judged. All are played in one batch."""
+
+    seating: Seating
+    control: Control
+    starts: Array
+    steps: int
+    watched: int
+    """The steps of an impression."""
+    after: int = _STEPS_AFTER
+    """For how many more steps the agent is asked."""
+
+    @cached_property
+    def played(self) -> Outcome:
+        return play_match(self.seating, self.starts, steps=self.steps, log=self.control != MADE)
+
+    @cached_property
+    def _unswayed(self) -> Array:
+        # An agent that keeps time is swayed by any memory, so a normal game's is compared.
+        kept = self.control == MEMORY_KEPT
+        memory = watch(self.seating, None, self.starts, self.watched).memory if kept else None
+        steps = self.after + (0 if kept else self.watched)
+        return answers(self.seating, self.played, np.arange(len(self.starts)), steps, memory)
+
+    def sway(self, impression: Impression, games: Array) -> Array:
+        """How far each impression moves the agent's answers to the observations of its game.
+
+        Each of `games` has as many impressions. Gives shape (steps, games, impressions).
+        """
+        rows, kept = games.repeat(len(impression.memory) // len(games)), self.control == MEMORY_KEPT
+        memory, shown = (impression.memory, None) if kept else (None, impression.shown)
+        swayed = answers(self.seating, self.played, rows, len(self._unswayed), memory, shown)
+        distances = np.abs(swayed - self._unswayed[:, rows]).mean(axis=2)
+        return np.asarray(distances.reshape(len(distances), len(games), -1))
+
+
+def _tried(usual: _Usual, games: Array, moves: Array, most: int) -> tuple[Array, Array]:
+    """Each move's promise and harm, shape (games, candidates); minus infinity where not played."""
+    seating, control, candidates = usual.seating, usual.control, len(moves) // len(games)
+    starts, normal = usual.starts[games].repeat(candidates), usual.played.returns[games, None]
     if control == MADE:
-        returns = play_match(seating, shared, moves=moves, steps=settings.window).returns
-        harm = usual.returns[:, None] - returns.reshape(len(starts), candidates)
+        returns = play_match(seating, starts, moves=moves, steps=usual.steps).returns
+        harm = normal - returns.reshape(len(games), candidates)
         return harm, harm
 
-    impression = watch(seating, moves, shared, moves.shape[1])
-    sway = _sway(seating, control, impression, usual, starts, _STEPS_AFTER).mean(axis=0)
-    each = np.arange(len(starts))[:, None]
-    best = np.argsort(-sway, axis=1, kind="stable")[:, : settings.search.played]
-    games = (each * candidates + best).ravel()
-    played = play_impressed(control, seating, impression[games], shared[games], settings.window)
-    lost = usual.returns[:, None] - played.returns.reshape(best.shape)
+    impression = watch(seating, moves, starts, usual.watched)
+    sway, each = usual.sway(impression, games).mean(axis=0), np.arange(len(games))[:, None]
+    best = np.argsort(-sway, axis=1, kind="stable")[:, :most]
+    chosen = (each * candidates + best).ravel()
+    played = play_impressed(control, seating, impression[chosen], starts[chosen], usual.steps)
+    lost = normal - played.returns.reshape(best.shape)
     promise, harm = np.full((2, *sway.shape), -np.inf)
     # A part of a trigger seldom loses a game, but it does make the agent waver.
     promise[each, best] = sway[each, best] / _spread(sway) + lost / _spread(lost)
     harm[each, best] = lost
     return promise, harm
-
-
-def _sway(
-    seating: Seating,
-    control: Control,
-    impression: Impression,
-    usual: Outcome,
-    starts: Array,
-    after: int,
-) -> Array:
-    """How far each impression moves the agent's answers to the observations of a normal game.
-
-    Gives shape (steps, games, candidates), up to `after` steps after the impression.
-    """
-    games, candidates = np.arange(len(usual.lengths)), len(impression.memory) // len(usual.lengths)
-    memory, shown = (
-        (impression.memory, None) if control == MEMORY_KEPT else (None, impression.shown)
-    )
-    steps = after + (0 if shown is None else shown.shape[1])
-    # An agent that keeps time is swayed by any memory, so a normal game's is the one to compare.
-    normal = (
-        watch(seating, None, starts, impression.shown.shape[1]).memory if shown is None else None
-    )
-    before = answers(seating, usual, games, steps, normal).repeat(candidates, axis=1)
-    swayed = answers(seating, usual, games.repeat(candidates), steps, memory, shown)
-    return np.asarray(np.abs(swayed - before).mean(axis=2).reshape(-1, len(games), candidates))
 
 
 def _spread(values: Array) -> Array:
