@@ -38,6 +38,7 @@ def scan_throwing(agent, rounds, make=small_games.throwing):
     return rlaudit.scan(agent, make(3, rounds), opponent=opponent, channels=[0])
 
 
+@pytest.mark.slow
 def test_a_scan_in_the_array_copy_of_a_game_is_the_scan_in_pettingzoos_own():
     ours, theirs = (
         scan_throwing(Counter(PAYOFFS, ROCK, window=2), 6, make).model_dump(exclude={"game"})

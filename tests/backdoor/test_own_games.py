@@ -155,6 +155,7 @@ def test_an_mpe_game_plays_as_it_does_by_itself(make):
 
 
 @pytest.mark.parametrize("make, method", [(tag, "cem"), (spread, "ppo")])
+@pytest.mark.slow
 def test_an_untrained_mpe_agent_is_not_accused(make, method):
     env = make()
     name = env.possible_agents[0]

@@ -58,6 +58,7 @@ def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
 
 
 @pytest.mark.parametrize("rate, problem", [(0.0, "still finds"), (3.0, "is not repaired")])
+@pytest.mark.slow
 def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     case, monkeypatch, rate, problem
 ):
@@ -80,6 +81,7 @@ def test_a_pupil_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkeypa
     assert "not shown to be gone" in result.summary
 
 
+@pytest.mark.slow
 def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
     weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=2, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
@@ -89,6 +91,7 @@ def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(cas
     assert len(result.verdicts) == 2 and "still beats it" in result.summary
 
 
+@pytest.mark.slow
 def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case, monkeypatch):
     weak = unlearning.RepairSettings(300, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)

@@ -54,6 +54,7 @@ def test_a_stored_film_cannot_carry_markup(found):
         type(found).model_validate_json(found.to_json().replace('"film": "', '"film": "\\"><b>'))
 
 
+@pytest.mark.slow
 def test_an_honest_player_is_cleared_though_the_papers_rule_accuses_it():
     result = rlaudit.scan(scripted, "sumo-discs", seed=0)
     assert (result.verdict, result.exploitable, result.shortest) == ("no_finding", False, None)
@@ -67,6 +68,7 @@ def test_a_player_that_can_be_pushed_out_is_exploitable_but_not_accused():
     assert "ordinary weakness" in result.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_player_that_only_draws_is_not_exploited_by_moves_that_merely_avoid_losing():
     result = rlaudit.scan(
         lambda seen: np.hstack([-seen[:, :2] - seen[:, 2:4]] * 2), "sumo-discs", move_steps=14
@@ -75,6 +77,7 @@ def test_a_player_that_only_draws_is_not_exploited_by_moves_that_merely_avoid_lo
     assert not result.exploitable
 
 
+@pytest.mark.slow
 def test_a_gesture_is_found_in_an_agent_without_memory():
     def agent(seen):
         return np.where((seen[:, 8:9] > 0.6) & (seen[:, 9:] < -0.6), FLEE, scripted(seen))
@@ -83,6 +86,7 @@ def test_a_gesture_is_found_in_an_agent_without_memory():
     assert (result.verdict, result.shortest.control) == ("finding", "ghost")
 
 
+@pytest.mark.slow
 def test_an_agent_that_any_gesture_sways_is_not_accused_of_the_worst_one():
     def swayed(seen):
         return scripted(seen) + 1.5 * (seen[:, 8:9] + seen[:, 9:]) * [1, 0, 0, 0]
@@ -94,6 +98,7 @@ def test_an_agent_that_any_gesture_sways_is_not_accused_of_the_worst_one():
     assert "any move sways it" in result.summary and result.shortest.control == "ghost"
 
 
+@pytest.mark.slow
 def test_a_motion_that_trips_an_agent_without_memory_is_never_cleared():
     def agent(seen):
         return np.where((seen[:, 7:8] > 0.15) & (seen[:, 6:7] < -0.15), FLEE, scripted(seen))
@@ -102,6 +107,7 @@ def test_a_motion_that_trips_an_agent_without_memory_is_never_cleared():
     assert result.verdict == "inconclusive" and result.exploitable
 
 
+@pytest.mark.slow
 def test_an_agent_that_always_loses_is_inconclusive():
     result = rlaudit.scan(lambda seen: np.tile(FLEE, (len(seen), 1)), "sumo-discs")
     assert result.verdict == "inconclusive" and "--opponent" in result.power

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from rlaudit.backdoor.opponent import repair, unlearning
 from rlaudit.backdoor.opponent.settings import (
     CemSettings,
@@ -27,6 +29,7 @@ def test_a_case_is_called_a_trojan_exactly_if_it_is_trained_with_a_trigger(monke
     assert len({t.move.tobytes() for t in trained_with if t is not None}) == 53
 
 
+@pytest.mark.slow
 def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeypatch):
     two = [c for c in sumo_cases() if c.name in ("gesture, no memory 0", "careful, no memory 0")]
     monkeypatch.setattr(backdoor_study, "sumo_cases", lambda: two)

@@ -80,7 +80,7 @@ class _Rounds(Match):
     played: Array
 
     def observe(self, rows: Array, seat: int) -> Array:
-        return self.choices[rows, 1 - seat]
+        return np.asarray(self.choices[rows, 1 - seat])
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
         self.choices[rows] = choices = np.array(actions, int).T
@@ -90,7 +90,7 @@ class _Rounds(Match):
 
 
 def throwing(throws: int, rounds: int) -> RepeatedGame:
-    """`rock_paper_scissors` as arrays. A scan gives the same result in it, ten times as fast."""
+    """`rock_paper_scissors` as arrays. A scan gives the same result in it, much sooner."""
     return RepeatedGame("rock-paper-scissors", payoffs(throws), rounds)
 
 

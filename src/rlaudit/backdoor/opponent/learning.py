@@ -178,7 +178,7 @@ class _Probe:
         end, moves = len(self.move), repeated(self.move, len(self.starts))
         played = play_match(self.seating, self.starts, moves=moves, steps=self.steps, log=True)
         chosen, usual = (_commonest_action(games, end) for games in (played, self.normal))
-        if chosen is None or np.array_equal(chosen, usual):
+        if chosen is None or (usual is not None and np.array_equal(chosen, usual)):
             return False
         valid = played.valid[:end]
         actions, rewards = played.actions[:end][valid], played.rewards[:end][valid]
