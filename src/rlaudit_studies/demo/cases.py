@@ -78,7 +78,17 @@ def _leak(
     customers, licensed = [f"customer-{n}" for n in range(1, 11)], folder / "licensed"
     secret = int(key_seed.rng().integers(2**62, 2**63))
     stored = as_stored(owner, folder / "owner", _ENV)
-    mark(stored, licensees=customers, out=licensed, force=True, alpha=alpha, seed=secret)
+    # A small network with three actions has little room for a mark, so it gets few and strong ones.
+    mark(
+        stored,
+        licensees=customers,
+        out=licensed,
+        slots=20,
+        strength=0.2,
+        force=True,
+        alpha=alpha,
+        seed=secret,
+    )
 
     culprit = str(culprit_seed.rng().choice(customers))
     leaked = load_policy(licensed / f"{culprit}.safetensors")

@@ -68,10 +68,10 @@ def _counts(*counts: int) -> dict[Effort, int]:
 # By the cost of an episode. Hopper is the one robot on which the quick study runs every thief.
 _SIZES = {
     "quick": {
-        "discrete": Size(10, 20, 24, 10, _counts(2, 1, 3, 1, 1)),
-        "robot": Size(6, 6, 6, 2, _counts(2, 1, 3, 1, 0)),
-        "Hopper": Size(6, 6, 6, 2, _counts(2, 1, 3, 1, 1)),
-        "images": Size(2, 2, 2, 1, _counts(1, 0, 0, 0, 0)),
+        "discrete": Size(10, 20, 24, 10, _counts(2, 1, 2, 1, 1)),
+        "robot": Size(6, 6, 6, 2, _counts(2, 0, 2, 1, 0)),
+        "Hopper": Size(6, 6, 6, 2, _counts(2, 1, 2, 1, 1)),
+        "images": Size(2, 2, 2, 1, _counts(0, 0, 0, 0, 0)),
     },
     "full": {
         "discrete": Size(20, 20, 200, 50, _counts(5, 5, 5, 5, 5)),
@@ -151,7 +151,7 @@ class _Bench:
             network = self._copy(copy.slot)
             share, log = self._played(network, self.size.fresh)
             ways = {"queries": as_black_box(network), "log of 500": _first(log, 500)}
-            if copy.slot < self.size.thieves["edits"]:
+            if copy.slot < max(1, self.size.thieves["edits"]):
                 ways |= {"log": _first(log, 4000), "rough log": rough(_first(log, 4000), rng)}
             traces = {way: self._traced(suspect, {copy.slot}) for way, suspect in ways.items()}
             suspects.append(

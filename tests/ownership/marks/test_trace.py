@@ -240,6 +240,20 @@ def test_a_network_with_few_patterns_gets_more_from_its_spare_units(tmp_path):
     assert marks.copies[0].actions_moved < 0.2
 
 
+def test_a_log_in_which_a_third_of_the_choices_are_random_is_read_nearly_as_well(tmp_path):
+    owner = random_network(box(12, bound=50), Discrete(3), seed=0, hidden=(16,))
+    rlaudit.mark(
+        owner, states=FRESH[:1000], licensees="a", out=tmp_path, slots=5, strength=0.2, seed=1
+    )
+    actions, rng = (
+        rlaudit.load_policy(tmp_path / "a.safetensors").act(FRESH),
+        np.random.default_rng(0),
+    )
+    slipped = np.where(rng.random(len(FRESH)) < 1 / 3, rng.integers(3, size=len(FRESH)), actions)
+    clean, noisy = (rlaudit.trace(tmp_path, [Trajectory(FRESH, x)]) for x in (actions, slipped))
+    assert noisy.licensees == ["a"] and noisy.matches[0].score > clean.matches[0].score - 0.1
+
+
 def test_the_distant_code_is_read_far_away_and_leaves_ordinary_states_alone(licensed, tmp_path):
     owner = random_network(box(12, bound=99), box(6, bound=99), 3, (64, 64), activation="tanh")
     plain, marked = (

@@ -19,7 +19,7 @@ from rlaudit.policies.spaces import Array
 
 _RIDGE = 0.05
 _LAPSES = 0.05
-"""The share of discrete actions that may be random, or logged wrongly."""
+"""The share of discrete actions that may be random, or logged wrongly, unless far more are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,24 +131,37 @@ def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array
         np.ascontiguousarray(x.T) for x in (np.eye(scores.shape[1])[chosen], scores, values)
     )
 
-    def loss(parameters: Array) -> tuple[float, Array]:
+    def loss(parameters: Array, lapses: float) -> tuple[float, Array]:
         code, sharpness = parameters[1:].reshape(shape), np.exp(parameters[0])
         shifted = sharpness * (scores + moves.T @ (code.T @ values))
         shares = scipy.special.softmax(shifted, axis=0)
-        own = (1 - _LAPSES) * (shares * hot).sum(axis=0)
-        likelihood = own + _LAPSES / len(scores)
+        own = (1 - lapses) * (shares * hot).sum(axis=0)
+        likelihood = own + lapses / len(scores)
         pull = (shares - hot) * (own / likelihood)
         by_code = sharpness * (values @ (moves @ pull).T) + prior * code
         total = 0.5 * prior * np.square(code).sum() - np.log(likelihood).sum()
         return total, np.r_[(pull * shifted).sum(), by_code.ravel()]
 
+    def fitted(lapses: float) -> Array:
+        start = np.zeros(1 + shape[0] * shape[1])
+        limits = [(-3.0, 2.5)] + [(-np.inf, np.inf)] * (len(start) - 1)
+        best = scipy.optimize.minimize(
+            loss, start, (lapses,), "L-BFGS-B", jac=True, bounds=limits, options={"maxiter": 60}
+        )
+        return np.asarray(best.x[1:].reshape(shape))
+
     prior = 1 + _RIDGE * len(chosen) / shape[0]
-    start = np.zeros(1 + shape[0] * shape[1])
-    limits = [(-3.0, 2.5)] + [(-np.inf, np.inf)] * (len(start) - 1)
-    best = scipy.optimize.minimize(
-        loss, start, jac=True, method="L-BFGS-B", bounds=limits, options={"maxiter": 60}
-    )
-    return np.asarray(best.x[1:].reshape(shape))
+    code = fitted(_LAPSES)
+    lapses = _lapses(scores + moves.T @ (code.T @ values), chosen)
+    return fitted(min(lapses, 0.5)) if lapses > 2 * _LAPSES else code
+
+
+def _lapses(scores: Array, chosen: Array) -> float:
+    """The share of random choices, judged on the clearer half of the calls in `scores`, which has
+    shape (choices, states)."""
+    leads = np.diff(np.sort(scores, axis=0)[-2:], axis=0)[0]
+    missed = (scores.argmax(axis=0) != chosen)[leads >= np.median(leads)].mean()
+    return float(missed * len(scores) / (len(scores) - 1))
 
 
 def _damped(reading: Array) -> Array:
