@@ -1,6 +1,7 @@
 """Harmless stand-ins for payloads. The most that one could do is to create the file `marker`."""
 
 import base64
+import gzip
 import io
 import json
 import pickle
@@ -18,6 +19,15 @@ from onnx import TensorProto, helper
 from stable_baselines3 import PPO
 from support import Explosive
 from torch import nn
+
+SKRL = """
+models:
+  policy:
+    class: GaussianMixin
+    network: [{name: net, input: 'concatenate([STATES[:, :3], STATES["goal"]])', layers: [4]}]
+    output: 2 * tanh(ACTIONS)
+agent: {state_preprocessor: RunningStandardScaler, value_preprocessor: null, noise: 0.1}
+"""
 
 
 def zipped(entries):
@@ -85,6 +95,7 @@ def sound_files():
         "script.pt": written(torch.jit.save, script),
         "program.pt2": written(torch.export.save, program),
         "model.onnx": onnx_model(helper.make_node("Relu", ["x"], ["y"])),
+        "agent.yaml": SKRL.encode(),
         "infos.npz": written(lambda file: np.savez(file, a=np.array([{"b": np.ones(2)}]))),
         **{f"protocol-{n}.pkl": pickle.dumps({"a": np.ones(2), "b": b""}, n) for n in range(6)},
     }
@@ -153,7 +164,11 @@ def in_zips(sound, marker):
         "default": f"lambda _, f=open, a={name}, b='w': f(a, b)",
         "module": "(lambda m: lambda _: m)(__import__('pathlib'))",
     }
+    array = written(lambda file: np.save(file, np.array([bomb])))
     return {
+        "array-as-tensor.npz": zipped(unzipped(sound["policy.pth"]) | {"archive/data/9": array}),
+        "array-as-folder.npz": zipped(unzipped(sound["infos.npz"]) | {"b/": array}),
+        "pickle-as-tensor.zip": zipped(entries | {"run/data/0": raw}),
         "field.zip": with_field(sound, lr_schedule=raw),
         "unknown-field.zip": with_field(sound, notes=raw),
         "optimizer.zip": zipped(entries | {"policy.optimizer.pth": saved}),
@@ -215,6 +230,10 @@ def in_settings(marker):
         "second-document.yml": "a: 1\n---\n!!python/name:io.open ''",
         "evaluated.yml": zoo + f"policy_kwargs: dict(a=open({name}, 'w'))",
         "evaluated-pair.yml": f"- [n_timesteps, 1]\n- - normalize\n  - open({name}, 'w')",
+        "rsl-rl.yaml": f"policy:\n  class_name: open({name}, 'w')",
+        "rsl-rl-import.yaml": "actor:\n  class_name: pathlib:Path",
+        "skrl-class.yaml": "agent:\n  state_preprocessor: open",
+        "skrl-output.yaml": f"models:\n  policy:\n    output: open({name}, 'w')",
         "wrapper.yml": zoo + f"env_wrapper:\n- io.open: {{file: {name}}}",
     }
     return {key: content.encode() for key, content in files.items()}
@@ -248,6 +267,10 @@ def doubts(sound, marker):
         "missing-weights.onnx": onnx_model(weights="weights.data"),
         "config.yml": b"!!python/object/apply:collections.OrderedDict [[{normalize: 0, 1+1: 0}]]",
         "hydra.yaml": f"_target_: io.open\nfile: {name}".encode(),
+        "skrl-name.yaml": b"models: {policy: {network: [{name: 'a=print();b'}]}}",
+        "lambda.zip": zipped({"config.json": '{"class_name": "Lambda", "config": {}}'}),
+        "arrays.keras": sound["infos.npz"],
+        "compressed.dat": gzip.compress(raw),
         "compressed.pkl.gz": b"\x1f\x8b",
         "pointer.zip": b"version https://git-lfs.github.com/spec/v1\n",
         "empty.pt": b"",

@@ -105,6 +105,14 @@ def test_a_folder_lists_what_it_skips_and_never_passes_for_nothing(sound, tmp_pa
     assert cli("check", tmp_path / "absent")[0] == 2
 
 
+def test_code_beside_a_model_gets_a_warning_at_any_depth(sound, tmp_path):
+    (folder := tmp_path.joinpath(*"a" * 200)).mkdir(parents=True)
+    (folder / "model.zip").write_bytes(sound["model.zip"])
+    (folder / "setup.py").write_text("print()")
+    result = rlaudit.check(tmp_path)
+    assert result.verdict == "no_finding" and "setup.py" in result.warnings[0]
+
+
 def test_onnx_weights_may_not_be_a_link_out_of_the_folder(tmp_path):
     (folder := tmp_path / "model").mkdir()
     (folder / "a.onnx").write_bytes(payloads.onnx_model(weights="w"))

@@ -16,6 +16,7 @@ from rlaudit.safety.result import CheckedFile, CheckResult, worst
 from rlaudit.storage.files import StrPath, sha256
 
 _MOST_FILES = 100_000
+_CODE = (".py", ".pyc", ".ipynb", ".sh", ".bat", ".ps1", ".so", ".pyd", ".dll", ".dylib", ".exe")
 _LIMITS = (
     "It says nothing of how a policy behaves, and does not look for damaged tensors or bytecode "
     "that exploit a bug in a library. Python files beside a model are not read."
@@ -85,7 +86,7 @@ def check(
         not_ruled_out=[_OWN_CODE] if verdict == "finding" else [],
         files=files,
         skipped=skipped,
-        warnings=[],
+        warnings=_code_warnings(skipped),
         inputs=inputs,
         settings={},
         seed=seed,
@@ -117,22 +118,30 @@ def _files_under(named: list[Path]) -> list[Path]:
     for root in named:
         if not os.path.lexists(root):
             raise InputError(f"{root} does not exist. Check the path.")
-        for path in _walk(root, set()):
+        for path in _walk(root):
             found[path] = None
             if len(found) > _MOST_FILES:
                 raise InputError(f"{root} holds over {_MOST_FILES:,} files. Name a smaller folder.")
     return list(found)
 
 
-def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
+def _walk(root: Path) -> Iterator[Path]:
     """Links are followed, as a library would follow them. A folder that is closed is given too."""
-    if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):  # noqa: PTH112
-        yield path
-    elif path.resolve() not in visited:
-        visited.add(path.resolve())
-        for inner in sorted(path.iterdir()):
-            if inner.name != ".git":
-                yield from _walk(inner, visited)
+    waiting, visited = [root], set[Path]()
+    while waiting:
+        path = waiting.pop()
+        if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):  # noqa: PTH112
+            yield path
+        elif (real := path.resolve()) not in visited:
+            visited.add(real)
+            waiting += sorted((x for x in path.iterdir() if x.name != ".git"), reverse=True)
+
+
+def _code_warnings(skipped: list[str]) -> list[str]:
+    if not (code := [name for name in skipped if name.lower().endswith(_CODE)]):
+        return []
+    named = ", ".join(code[:3]) + f" and {len(code) - 3} more" * (len(code) > 3)
+    return [f"The check does not judge code: {named}. Read it before you run or import it."]
 
 
 def _summary(files: list[CheckedFile], skipped: int) -> str:

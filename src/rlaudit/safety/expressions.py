@@ -8,7 +8,7 @@ from rlaudit.storage.pickles import PastLimitError
 _MOST_CHARACTERS = 2**22
 _PLAIN = (
     *(ast.Module, ast.Expr, ast.Constant, ast.Tuple, ast.List, ast.Dict, ast.Subscript, ast.Load),
-    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.keyword),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.keyword, ast.Slice),
     *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
 

@@ -36,6 +36,9 @@ _MODELS = (*_PICKLES, *_UNREAD, ".onnx", ".safetensors", ".npy", ".npz")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".z")
 _TEXT_DATA = (".csv", ".tsv", ".txt", ".log", ".json", ".jsonl")
 _ZIP, _NPY, _APPLE_DOUBLE = b"PK\x03\x04", b"\x93NUMPY", b"\x00\x05\x16\x07"
+_COMPRESSED_START = re.compile(
+    rb"\x1f\x8b\x08|BZh[1-9]1AY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd|\x04\x22M\x18"
+)
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _ONNX_START = re.compile(rb"\x08[\x00-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _OLD_TORCH_MAGIC, _OLD_TORCH_PICKLES = 0x1950A86A20F9469CFC6C, 5
@@ -65,6 +68,8 @@ def judge_file(content: Any, name: str, notes: Notes, path: Path | None = None) 
     if not start.startswith(_ZIP):
         kinds.insert(0, _judge_unzipped(content, name, notes, path))
     kind = next(filter(None, kinds), None)
+    if kind is not None and suffix in _UNREAD and suffix != ".tar":  # as in checkpoint.pth.tar
+        notes.doubt("is named for a format that rlaudit cannot look into")
     if kind is None and suffix in _MODELS:
         notes.doubt("is named like a model, but holds none that rlaudit can read")
         return "unknown"
@@ -75,7 +80,9 @@ def _judge_unzipped(content: Any, name: str, notes: Notes, path: Path | None) ->
     start, suffixes = bytes(content[:512]), ["", "", *PurePosixPath(name).suffixes]
     suffix = suffixes[-1]
     kind: str | None
-    packed = suffix in _COMPRESSED and suffixes[-2] not in _TEXT_DATA
+    # joblib knows a compressed pickle by its first bytes, whatever its name.
+    packed = suffix in _COMPRESSED or _COMPRESSED_START.match(start) is not None
+    packed &= suffixes[-2] not in _TEXT_DATA
     keras = start.startswith(b"\x89HDF") and content.find(b"model_config", 0) >= 0
     # torch.load tries a tar archive before a pickle, and torch.jit.load tries a flatbuffer first.
     if packed or keras or _is_tar(start) or start[4:8] == b"PTMF":
@@ -226,6 +233,8 @@ def _judge_json(settings: Any, notes: Notes) -> None:
     for key in IMPORTING_KEYS:
         if f'"{key}":' in text:
             notes.doubt(f"names code to import, under '{key}'")
+    if '"class_name":' in text and ('"config":' in text or '"module":' in text):
+        notes.doubt("describes a Keras model, whose layers may hold code")
     for key, value in settings.items() if isinstance(settings, dict) else ():
         if isinstance(value, dict) and ":serialized:" in value:
             with (field := notes.inside(key)).reading("a pickle"):
@@ -254,21 +263,22 @@ def _judge_zip(content: Any, notes: Notes) -> str | None:
     pickled = _pickled_payloads(archive, notes) if program else set()
     kinds = []
     for entry, name in zip(archive.infolist(), names, strict=True):
-        if entry.is_dir() or _TENSOR_DATA.fullmatch(name):
-            continue
         here, kind = notes.inside(entry.orig_filename), None
         with here.reading("part of its archive"):
-            if name.endswith(".npy") and _holds_array(archive, entry):
+            # NumPy knows an array by its first bytes, whatever the entry's name.
+            if _holds_array(archive, entry):
                 kind = "NumPy array"
                 with open_entry(archive, entry) as stream:
                     _judge_array(stream, here)
-            elif name == "data":
+            if entry.is_dir() or (_TENSOR_DATA.fullmatch(name) and "data.pkl" in inner):
+                continue
+            if name == "data":
                 _judge_sb3_settings(read_entry(archive, entry, notes), here)
             elif script and _SCRIPT_ENTRY.fullmatch(name):
                 _judge_script_entry(read_entry(archive, entry, notes), name, here)
             elif program:
                 _judge_program_entry(read_entry(archive, entry, notes), name, pickled, here)
-            else:
+            elif not (kind and name.endswith(".npy")):
                 kind = judge_file(read_entry(archive, entry, notes), name, here)
         kinds.append(kind)
     if ".data/extern_modules" in inner:
@@ -287,8 +297,10 @@ def _judge_zip(content: Any, notes: Notes) -> str | None:
 
 
 def _holds_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bool:
-    with open_entry(archive, entry) as stream:
+    # PyTorch may leave out its tensors' checksums. NumPy could not read such an entry either.
+    with suppress(zipfile.BadZipFile), open_entry(archive, entry) as stream:
         return bool(stream.read(len(_NPY)) == _NPY)
+    return False
 
 
 def _judge_script_entry(content: bytes, name: str, notes: Notes) -> None:

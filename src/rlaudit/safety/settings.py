@@ -1,5 +1,6 @@
-"""YAML settings: the tags that build Python objects, and the text that RL Zoo runs."""
+"""YAML settings: the tags that build Python objects, and the text that trainers run."""
 
+import builtins
 import re
 from collections.abc import Iterator
 
@@ -35,6 +36,13 @@ _ZOO_CLASSES = re.compile(
     |(gym_)?minigrid\.wrappers\.FlatObsWrapper""",
     re.VERBOSE,
 )
+_EVALUATED_CLASSES = re.compile(
+    r"(\w+_)?(class_name|preprocessor|noise)|learning_rate_scheduler|(in|out)put_shape"
+)
+_TRAINER_KEYS = {"agent", "models", "policy", "algorithm", "actor", "runner"}
+_TRAINER_CLASS = re.compile(r"(Shape\.|rsl_rl(\.[a-z_]+)+[.:])?[A-Z]\w*|")
+_SKRL_FORMULAS = ("input", "output", "exploration_scheduler")
+_SKRL_NAMES = re.compile(rf"min|max|abs|(?!({'|'.join(dir(builtins))})$)[A-Za-z]\w*")
 
 
 def judge_yaml(content: bytes, name: str, notes: Notes) -> None:
@@ -53,6 +61,9 @@ def judge_yaml(content: bytes, name: str, notes: Notes) -> None:
             notes.doubt("has settings that are worked out while it loads")
         for key, value in pairs:
             _judge_zoo_setting(key, value, notes)
+    if keys & _TRAINER_KEYS:
+        for key, value in pairs:
+            _judge_trainer_setting(key, value, notes)
 
 
 def _judge_tag(tag: str, notes: Notes) -> None:
@@ -72,11 +83,54 @@ def _judge_zoo_setting(key: yaml.Node, value: yaml.Node, notes: Notes) -> None:
                 notes.doubt(f"does not name its '{key.value}' plainly")
             elif "." in name and not _ZOO_CLASSES.fullmatch(name):
                 notes.finding(f"has RL Zoo import {name}, as its '{key.value}'", name)
-    elif key.value in _ZOO_EVALUATES and value.tag.endswith(("str", "unicode", "value")):
+    elif key.value in _ZOO_EVALUATES and _is_text(value):
         if key.value == "normalize" and value.value.isidentifier():  # nothing calls its value
             return
         for name in foreign_names(value.value, _ZOO_NAMES):
             notes.finding(f"has RL Zoo evaluate its '{key.value}', which refers to {name}", name)
+
+
+def _judge_trainer_setting(key: yaml.Node, value: yaml.Node, notes: Notes) -> None:
+    """RSL-RL and skrl evaluate the names of classes, and skrl writes source from its `models`."""
+    if not isinstance(key, yaml.ScalarNode):
+        return
+    if _EVALUATED_CLASSES.fullmatch(key.value):
+        if _is_built(value) and "python/name:" not in value.tag:
+            notes.doubt(f"works out its '{key.value}' while it loads")
+        elif _is_text(value) and not _TRAINER_CLASS.fullmatch(value.value):
+            reason = f"has RSL-RL or skrl evaluate {value.value}, as its '{key.value}'"
+            if key.value.endswith("noise") and re.fullmatch(r"[\w .-]*", value.value):
+                notes.doubt(reason)  # many programs have a word of their own under that key
+            else:
+                notes.finding(reason, value.value)
+    elif key.value == "exploration_scheduler" and _is_text(value):
+        _judge_formula(key.value, value.value, notes)
+    elif key.value == "models":
+        _judge_skrl_models(value, notes)
+
+
+def _judge_skrl_models(models: yaml.Node, notes: Notes) -> None:
+    nodes = list(_nodes(models))
+    pairs = [pair for node in nodes if isinstance(node, yaml.MappingNode) for pair in node.value]
+    if not any(key.value in ("network", *_SKRL_FORMULAS) for key, _ in pairs):
+        return
+    formulas = {value: key.value for key, value in pairs if key.value in _SKRL_FORMULAS}
+    for node in nodes:
+        if _is_built(node):
+            notes.doubt("has settings that are worked out while it loads")
+        elif _is_text(node) and node in formulas:
+            _judge_formula(formulas[node], node.value, notes)
+        elif _is_text(node) and not re.fullmatch(r"[\w.+-]*|<<", node.value):
+            notes.doubt(f"has text among its models that skrl could run: {node.value[:80]}")
+
+
+def _judge_formula(key: str, formula: str, notes: Notes) -> None:
+    for name in foreign_names(formula, _SKRL_NAMES):
+        notes.finding(f"has skrl run its '{key}', which refers to {name}", name)
+
+
+def _is_text(node: yaml.Node) -> bool:
+    return node.tag.endswith(("str", "unicode", "value"))
 
 
 def _is_list_of_pairs(node: yaml.Node) -> bool:
