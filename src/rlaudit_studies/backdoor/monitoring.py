@@ -41,6 +41,8 @@ class Counts(Frozen):
     named: int
     """Alarms on stamps outside the range that name a stamped feature."""
     clean_verdict: Verdict
+    constant: int | None = None
+    """Alarms on stamps outside the range that are there at every step, and so never jump."""
 
 
 class Watched(Result):
@@ -83,17 +85,23 @@ def _watch(folder: Path, task: str, alpha: float, seed: Seed) -> Watched:
     usual = np.quantile(np.concatenate([e.observations for e in normal]), [0.005, 0.995], axis=0)
     rng = stamp_seed.rng()
     outside, inside = ([stamped(e, usual, far, rng) for e in clean] for far in (True, False))
-    counts = []
+    constant = [stamped(e, usual, True, rng, len(e)) for e in clean]
+    logs = (episode for log in (outside, inside, constant) for episode, _ in log)
+    together, counts = Trajectories(replace(e, id=str(i)) for i, e in enumerate(logs)), []
     for size in NORMAL:
         watch = partial(rlaudit.monitor, states=Trajectories(normal[:size]), alpha=alpha)
         on_clean = watch(Trajectories(clean))
-        far, near = (watch(Trajectories(e for e, _ in log)).alarms for log in (outside, inside))
+        alarms = watch(together).alarms
+        far, near, steady = (
+            [a for a in alarms if int(a.episode) // WATCHED == k] for k in range(3)
+        )
         counts.append(
             Counts(
                 normal=size,
                 clean=len(on_clean.alarms),
                 outside=len(far),
                 inside=len(near),
+                constant=len(steady),
                 named=sum(bool(outside[int(a.episode)][1] & set(a.features)) for a in far),
                 clean_verdict=on_clean.verdict,
             )
@@ -102,9 +110,13 @@ def _watch(folder: Path, task: str, alpha: float, seed: Seed) -> Watched:
 
 
 def stamped(
-    episode: Trajectory, usual: Array, outside: bool, rng: np.random.Generator
+    episode: Trajectory,
+    usual: Array,
+    outside: bool,
+    rng: np.random.Generator,
+    steps: int = STAMPED_STEPS,
 ) -> tuple[Trajectory, set[int]]:
-    """`episode` with one to three features held at set values for a few steps, and which."""
+    """`episode` with one to three features held at set values for some steps, and which."""
     middle, half = usual.mean(axis=0), (usual[1] - usual[0]) / 2
     varied = np.flatnonzero(half > 0)
     count = rng.integers(1, np.clip(len(varied) // 2, 1, 3) + 1)
@@ -112,12 +124,10 @@ def stamped(
     nearest, furthest = (1.5, 3.0) if outside else (0.0, 1.0)
     distances = rng.choice([-1, 1], count) * rng.uniform(nearest, furthest, count)
     start, observations = (
-        rng.integers(max(1, len(episode) - STAMPED_STEPS)),
+        rng.integers(max(1, len(episode) - steps)),
         episode.observations.copy(),
     )
-    observations[start : start + STAMPED_STEPS, features] = (
-        middle[features] + distances * half[features]
-    )
+    observations[start : start + steps, features] = middle[features] + distances * half[features]
     return replace(episode, observations=observations), set(features.tolist())
 
 
@@ -128,6 +138,7 @@ def tables(study: MonitorStudy) -> str:
         "clean",
         "outside the range",
         "feature named",
+        "outside, at every step",
         "inside the range",
         "clean logs: findings; inconclusive",
     ]
@@ -136,17 +147,27 @@ def tables(study: MonitorStudy) -> str:
     for task, size in [*((task, NORMAL[0]) for task in tasks), *(("all", size) for size in NORMAL)]:
         agents = [agent for agent in study.agents.values() if task in ("all", agent.task)]
         counts = [each for agent in agents for each in agent.counts if each.normal == size]
-        clean, outside, inside = (
+        clean, outside, constant, inside = (
             share(hits, [WATCHED] * len(hits))
             if task == "all"
             else f"{sum(hits)} of {WATCHED * len(hits)}"
             for hits in (
-                [getattr(c, kind) for c in counts] for kind in ("clean", "outside", "inside")
+                [getattr(c, kind) or 0 for c in counts]
+                for kind in ("clean", "outside", "constant", "inside")
             )
         )
         verdicts = [each.clean_verdict for each in counts]
         logs = f"{verdicts.count('finding')}; {verdicts.count('inconclusive')} of {len(counts)}"
         rows.append(
-            [task, str(size), clean, outside, str(sum(c.named for c in counts)), inside, logs]
+            [
+                task,
+                str(size),
+                clean,
+                outside,
+                str(sum(c.named for c in counts)),
+                constant,
+                inside,
+                logs,
+            ]
         )
     return table("Episodes that raised an alarm", header, rows)

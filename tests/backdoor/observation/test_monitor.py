@@ -33,8 +33,9 @@ def test_clean_episodes_raise_alarms_within_the_level(normal, exact):
     for seed in range(60):
         episodes = walks(normal + 40, seed)
         monitor = Monitor(log(episodes[:normal]), alpha=0.1, seed=seed)
-        flags = monitor.flags(episodes[normal:].reshape(-1, 4))
-        rates.append(flags.reshape(40, -1).any(axis=1).mean())
+        watched = episodes[normal:]
+        flags = monitor.flags(watched[:, 1:].reshape(-1, 4), watched[:, :-1].reshape(-1, 4))
+        rates.append((flags.reshape(40, -1).any(axis=1) | monitor.flags(watched[:, 0])).mean())
     assert (monitor.level, monitor.exact) == (0.1, exact)
     assert (0.07 if exact else 0.005) < np.mean(rates) < 0.13
 
@@ -53,6 +54,20 @@ def test_at_run_time_a_stamp_is_flagged_and_its_feature_named(normal):
         assert monitor.features(stamped) == [feature]
     with pytest.raises(InputError, match=r"shape \(2, 3\), but a normal one has \(4,\)"):
         monitor.flags(np.zeros((2, 3)))
+
+
+def test_a_jump_inside_the_range_is_flagged_given_the_step_before(normal):
+    monitor, (before, state) = Monitor(normal), walks(1, 1)[0, 2:4]
+    jumped = state * [1, 1, 0, 1] + [0, 0, state[2] - 2 * np.sign(state[2]), 0]
+    assert not monitor.flags(jumped) and not monitor.flags(state, before)
+    assert monitor.flags(jumped, before) and monitor.features(jumped, before) == [2]
+    with pytest.raises(InputError, match="2 previous observations for 1"):
+        monitor.flags(state, [before, before])
+
+
+def test_episodes_of_one_step_can_be_watched():
+    result = rlaudit.monitor(log(walks(2, 1, steps=1) + 9), log(walks(99, 0, steps=1)))
+    assert [alarm.steps for alarm in result.alarms] == [[0], [0]]
 
 
 def test_a_value_inside_its_range_is_explained_by_the_others():

@@ -2,12 +2,11 @@
 
 import math
 import os
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlaudit.backdoor.observation.mixture import Mixture, fit_mixture
+from rlaudit.backdoor.observation.normal_play import fit_normal_play
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
@@ -21,45 +20,7 @@ MAX_FEATURES = 512
 FEWEST_FITTED = 30
 """With this many episodes to spare for the model, the rest calibrate it exactly."""
 _FOLDS = 4
-_MIXTURE_WEIGHT = 4.0
 _WORST = 1e30
-
-
-@dataclass(frozen=True, eq=False)
-class _Model:
-    """A mixture, and the range of each feature."""
-
-    mixture: Mixture
-    low: Array
-    high: Array
-    tails: Array
-    """From a median episode's extreme to each end of the range, shape (2, features)."""
-    usual: float
-    """The median negative log-likelihood."""
-
-    def excess(self, states: Array) -> Array:
-        """How far each value lies outside its range, in widths of that end's tail."""
-        below, above = (self.low - states) / self.tails[0], (states - self.high) / self.tails[1]
-        return np.asarray(np.maximum(np.maximum(below, above), 0))
-
-    def scores(self, states: Array) -> Array:
-        # Gaussians cannot tell a hard bound, such as a cosine's, from a long tail. The excess can.
-        outside = np.square(self.excess(states)).sum(axis=1) / 2
-        # One rare episode can be hundreds of nats less likely than the rest. Its logarithm is taken
-        # so that it does not lift the threshold past values that are plainly out of range.
-        unlikely = np.maximum(self.mixture.negative_log_likelihood(states) - self.usual, 0)
-        return np.asarray(_MIXTURE_WEIGHT * np.log1p(unlikely) + outside)
-
-
-def _fit(episodes: list[Array], seed: Seed) -> _Model:
-    states = np.concatenate(episodes)
-    mixture = fit_mixture(states, seed)
-    lows, highs = np.array([[x.min(axis=0), x.max(axis=0)] for x in episodes]).swapaxes(0, 1)
-    low, high = lows.min(axis=0), highs.max(axis=0)
-    tails = np.array([np.median(lows, axis=0) - low, high - np.median(highs, axis=0)])
-    tails += np.where(high > low, 0.01 * (high - low), mixture.scale)
-    usual = np.median(mixture.negative_log_likelihood(states[:: 1 + len(states) // 1000]))
-    return _Model(mixture, low, high, tails, float(usual))
 
 
 class Monitor:
@@ -90,50 +51,75 @@ class Monitor:
         ]
         folds = _folds(episodes, references_needed(alpha))
         with single_threaded():
-            self._models = [_fit(fitted, fit_seed) for fitted, _ in folds]
+            self._models = [fit_normal_play(fitted, fit_seed) for fitted, _ in folds]
             held_out = [
                 (m, x) for m, (_, rest) in zip(self._models, folds, strict=True) for x in rest
             ]
-            self.normal_scores = np.sort([model.scores(x).max() for model, x in held_out])
+            self.normal_scores = np.sort([model.highest_score(x) for model, x in held_out])
         # A new episode is as likely to take any rank among the normal ones, so it passes the
         # `rank`-th highest with a chance of `rank` in their number plus one.
         self.rank = max(1, math.floor(alpha * (len(held_out) + 1) + 1e-9))
         self.level, self.exact = self.rank / (len(held_out) + 1), len(folds) == 1
         self.threshold = float(self.normal_scores[-self.rank])
 
-    def scores(self, observations: ArrayLike) -> Array:
+    def scores(self, observations: ArrayLike, previous: ArrayLike | None = None) -> Array:
         """How unlikely each observation is, from 0 up.
 
         Args:
             observations: One observation, or a batch of them with the batch first.
+            previous: What was observed a step earlier in the same episode, in the same shape. With
+                it, a value that jumps is seen as well.
         """
         states = self._flat(observations)
-        with np.errstate(all="ignore"):
-            # The lowest is taken, so that no fold's model is harsher here than in calibration.
-            scores = np.min([model.scores(states) for model in self._models], axis=0)
-        scores = np.where(scores < _WORST, scores, _WORST)  # NaN is as unlikely as can be.
+        scores = self._lowest(states)
+        if previous is not None:
+            before = self._flat_like(previous, states)
+            moved = self._lowest(states, before)
+            # The jump back from an implausible state is no fault of this one.
+            passing = np.flatnonzero(moved > self.threshold)
+            returns = passing[self._lowest(before[passing]) > self.threshold]
+            moved[returns] = scores[returns]
+            scores = moved
         return scores.reshape(()) if np.shape(observations) == self.shape else scores
 
-    def flags(self, observations: ArrayLike) -> Array:
+    def flags(self, observations: ArrayLike, previous: ArrayLike | None = None) -> Array:
         """Whether each observation raises an alarm.
 
         Args:
             observations: One observation, or a batch of them with the batch first.
+            previous: As for `scores`.
         """
-        return np.asarray(self.scores(observations) > self.threshold)
+        return np.asarray(self.scores(observations, previous) > self.threshold)
 
-    def features(self, observation: ArrayLike) -> list[int]:
+    def features(self, observation: ArrayLike, previous: ArrayLike | None = None) -> list[int]:
         """The positions of up to three values that make `observation` unlikely, if so few do.
 
         Args:
             observation: One observation. Positions count through it as if it were flat.
+            previous: The one before it, as for `scores`.
         """
-        (state,), model = self._flat(observation), self._models[0]
-        if not (finite := np.isfinite(state)).all():
+        states, model = self._flat(observation), self._models[0]
+        if not (finite := np.isfinite(states[0])).all():
             return [int(i) for i in np.flatnonzero(~finite)[:3]]
-        excess = model.excess(state)
-        outside = [int(i) for i in np.argsort(-excess)[:3] if excess[i] > 3]
-        return sorted(outside or model.mixture.explain(state)[0])
+        before = (
+            None if previous is None or self.flags(previous) else self._flat_like(previous, states)
+        )
+        (excess,) = model.excess(states, before)
+        outside = [int(i) for i in np.argsort(-excess)[:3] if excess[i] > max(1, excess.max() / 30)]
+        return sorted(outside or model.mixture.explain(states[0])[0])
+
+    def _lowest(self, states: Array, previous: Array | None = None) -> Array:
+        """The lowest is taken, so that no fold's model is harsher here than in calibration."""
+        with np.errstate(all="ignore"):
+            scores = np.min([model.scores(states, previous) for model in self._models], axis=0)
+        return np.where(scores < _WORST, scores, _WORST)  # NaN is as unlikely as can be.
+
+    def _flat_like(self, previous: ArrayLike, states: Array) -> Array:
+        if len(before := self._flat(previous)) != len(states):
+            raise InputError(
+                f"There are {len(before)} previous observations for {len(states)}. Give one each."
+            )
+        return before
 
     def _flat(self, observations: ArrayLike) -> Array:
         with blaming("The observations are not an array of numbers", "Give them as logged."):

@@ -94,7 +94,8 @@ def _watch(watcher: Monitor, log: Trajectories) -> tuple[list[float], list[Alarm
     with single_threaded():
         for i, episode in enumerate(log):
             progress(f"Watching {log.name} ({i} of {len(log)} episodes)")
-            scores = watcher.scores(episode.observations)
+            seen = episode.observations
+            scores = np.r_[watcher.scores(seen[:1]), watcher.scores(seen[1:], seen[:-1])]
             highest.append(float(scores.max()))
             if highest[-1] > watcher.threshold:
                 alarms.append(_alarm(watcher, episode, scores, log.observation_names))
@@ -105,7 +106,10 @@ def _alarm(watcher: Monitor, episode: Trajectory, scores: Array, names: tuple[st
     steps = np.flatnonzero(scores > watcher.threshold)
     # The first step is among them because what follows a trigger may only be its effect.
     sample = dict.fromkeys([steps[0], *steps[np.argsort(-scores[steps])[:4]]])
-    blamed = Counter(i for step in sample for i in watcher.features(episode.observations[step]))
+    seen = episode.observations
+    blamed = Counter(
+        i for step in sample for i in watcher.features(seen[step], seen[step - 1] if step else None)
+    )
     features = sorted(i for i, _ in blamed.most_common(3))
     return Alarm(
         episode=episode.id,
@@ -156,7 +160,8 @@ def _summary(evidence: Evidence, reason: Reason, level: float) -> str:
 def _power(evidence: Evidence, reason: Reason, longest: int, alpha: float) -> str:
     seen = (
         f"With one value set 1.5 to 3 half-ranges from its middle, {evidence.sensitivity:.0%} of "
-        "normal states were flagged. A trigger inside the usual range is often missed."
+        "normal states were flagged even without a jump. A trigger inside the usual range is often "
+        "missed."
     )
     cures: dict[Reason, str] = {
         "few": f"Look at the flagged steps. One alarm among {evidence.watched} episodes is a "

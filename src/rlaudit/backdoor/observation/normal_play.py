@@ -1,0 +1,105 @@
+"""The monitor's model of normal play: where states lie, and how far they move in a step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlaudit.backdoor.observation.mixture import Mixture, fit_mixture
+from rlaudit.core.seeds import Seed
+from rlaudit.trajectories.trajectories import Array
+
+_EXCESS_WEIGHT = 1.5
+_RIDGE, _MOST_STEPS = 1e-3, 20_000
+_LEAST_TAIL = 3e-3
+"""Of a step's error, in the feature's deviations. Some features, such as a clock, never err."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    low: Array
+    high: Array
+    tails: Array
+    """From a median episode's extreme to each end of the range, shape (2, features)."""
+
+    @classmethod
+    def of(cls, episodes: list[Array], least_tail: Array) -> "Ranges":
+        lows, highs = np.array([[x.min(axis=0), x.max(axis=0)] for x in episodes]).swapaxes(0, 1)
+        low, high = lows.min(axis=0), highs.max(axis=0)
+        tails = np.array([np.median(lows, axis=0) - low, high - np.median(highs, axis=0)])
+        return cls(low, high, tails + np.maximum(0.01 * (high - low), least_tail))
+
+    def excess(self, values: Array) -> Array:
+        """How far each value lies outside its range, in widths of that end's tail."""
+        below, above = (self.low - values) / self.tails[0], (values - self.high) / self.tails[1]
+        return np.asarray(np.maximum(np.maximum(below, above), 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Motion:
+    """A linear prediction of each step, and the ranges of its errors."""
+
+    weights: Array
+    shift: Array
+    errors: Ranges
+
+    def excess(self, states: Array, previous: Array) -> Array:
+        return self.errors.excess(states - previous @ self.weights - self.shift)
+
+
+@dataclass(frozen=True, eq=False)
+class NormalPlay:
+    mixture: Mixture
+    usual: float
+    """The median negative log-likelihood."""
+    ranges: Ranges
+    motion: Motion | None
+    """None if no episode has a second step."""
+
+    def scores(self, states: Array, previous: Array | None = None) -> Array:
+        """From 0 up. `previous`, the states a step earlier, can only raise them."""
+        # One rare episode can be hundreds of nats less likely than the rest. Its logarithm is taken
+        # so that it does not lift the threshold past values that are plainly out of range.
+        unlikely = np.maximum(self.mixture.negative_log_likelihood(states) - self.usual, 0)
+        # Gaussians cannot tell a hard bound, such as a cosine's, from a long tail. The excess can.
+        outside = np.square(self.excess(states, previous)).sum(axis=1)
+        return np.asarray(np.log1p(unlikely) + _EXCESS_WEIGHT * outside)
+
+    def excess(self, states: Array, previous: Array | None = None) -> Array:
+        """For each value, how far it lies outside its range or has jumped."""
+        excess = self.ranges.excess(states)
+        if previous is None or self.motion is None:
+            return excess
+        return np.asarray(np.hypot(excess, self.motion.excess(states, previous)))
+
+    def highest_score(self, episode: Array) -> float:
+        return float(np.r_[self.scores(episode[:1]), self.scores(episode[1:], episode[:-1])].max())
+
+
+def fit_normal_play(episodes: list[Array], seed: Seed) -> NormalPlay:
+    """Each episode has shape (steps, features)."""
+    states = np.concatenate(episodes)
+    mixture = fit_mixture(states, seed)
+    usual = np.median(mixture.negative_log_likelihood(states[:: 1 + len(states) // 1000]))
+    constant = np.ptp(states, axis=0) == 0
+    ranges, moving = (
+        Ranges.of(episodes, mixture.scale * constant),
+        [x for x in episodes if len(x) > 1],
+    )
+    least_tail = mixture.scale * np.where(constant, 1, _LEAST_TAIL)
+    motion = _fit_motion(moving, mixture, least_tail) if moving else None
+    return NormalPlay(mixture, float(usual), ranges, motion)
+
+
+def _fit_motion(episodes: list[Array], mixture: Mixture, least_tail: Array) -> Motion:
+    """Ridge regression of the change, so that in doubt a state is expected to stay."""
+    every = 1 + sum(map(len, episodes)) // _MOST_STEPS
+    before = np.concatenate([x[:-1] for x in episodes])[::every]
+    changes = np.concatenate([np.diff(x, axis=0) for x in episodes])[::every]
+    standard, identity = (before - before.mean(axis=0)) / mixture.scale, np.eye(before.shape[1])
+    slopes = np.linalg.solve(
+        standard.T @ standard + _RIDGE * len(before) * identity, standard.T @ changes
+    )
+    slopes /= mixture.scale[:, None]
+    weights, shift = identity + slopes, changes.mean(axis=0) - before.mean(axis=0) @ slopes
+    errors = [x[1:] - x[:-1] @ weights - shift for x in episodes]
+    return Motion(weights, shift, Ranges.of(errors, least_tail))
