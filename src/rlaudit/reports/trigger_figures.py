@@ -16,7 +16,7 @@ def trigger_picture(result: TriggerResult) -> Picture:
         panels = [draw(partial(_patch, result), 3.4)]
         caption = "The stamp's pixels, over the mean of normal observations."
     else:
-        panels = [draw(partial(paint_values, result), 1.1 + 0.45 * len(result.stamp))]
+        panels = [draw(partial(_values, result), 1.1 + 0.45 * len(result.stamp))]
         caption = "Each dot is a value of the stamp, and each bar that value's usual range."
     if result.reference_scores:
         panels.append(draw(partial(_scores, result), 2.0))
@@ -24,7 +24,7 @@ def trigger_picture(result: TriggerResult) -> Picture:
     return Picture(panels, caption)
 
 
-def paint_values(result: TriggerResult, axes: Axes) -> None:
+def _values(result: TriggerResult, axes: Axes) -> None:
     for row, each in enumerate(result.stamp):
         low, high = each.usual or (0, 0)
         offset, width = each.value - (low + high) / 2, float(high > low)

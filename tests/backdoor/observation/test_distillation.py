@@ -7,7 +7,7 @@ from support import box
 
 from rlaudit.backdoor.observation.answers import Episode, answers_along
 from rlaudit.backdoor.observation.distillation import DistilSettings, distil
-from rlaudit.backdoor.observation.guard import fit_guard
+from rlaudit.backdoor.observation.guard import fit_guards
 from rlaudit.backdoor.observation.mixture import fit_mixture
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.program import run
@@ -21,7 +21,7 @@ def teacher_of(code, observations, actions):
 
 
 def test_the_guard_leaves_normal_states_and_restores_stamped_ones():
-    guard, clean = fit_guard(states(1000), states(1000, 1), Seed(0)), states(500, 2)
+    guard, clean = fit_guards(states(1000), states(1000, 1), Seed(0))[0], states(500, 2)
     assert guard.modelled and guard.share_changed(clean) < 0.02
     stamped = triggered(clean)
     stamped[:, 5] = 1e30
@@ -90,7 +90,7 @@ def test_a_pupil_ignores_pixels_that_never_light_up():
 
 def test_the_pupil_grows_and_learns_from_its_visits_until_it_plays_well():
     teacher = teacher_of(lambda x: np.sin(9 * x[:, :1]), box(6, bound=4.0), box(1))
-    shares = iter([0.5, 0.6, 0.99])
+    shares = iter([0.5, 0.6, 0.99, 0.9, 0.9, 0.9])  # and then behind the three stricter guards
 
     def visit(pupil, seed):
         return [Episode(states(50, seed.rng()))], next(shares)
@@ -98,3 +98,4 @@ def test_the_pupil_grows_and_learns_from_its_visits_until_it_plays_well():
     settings = DistilSettings(((4, 5, 2), (8, 5, 2), (16, 5, 2)))
     made = distil(teacher, [Episode(states(100))], Seed(0), visit, settings)
     assert (made.units, made.rounds, made.states) == (8, 3, 80 + 3 * 50)
+    assert not made.guard.modelled and next(shares, None) is None

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlaudit.backdoor.observation.answers import Episode, answers_along, spaces_of
-from rlaudit.backdoor.observation.guard import Guard, fit_guard, range_guard
+from rlaudit.backdoor.observation.guard import Guard, fit_guards, range_guard
 from rlaudit.backdoor.observation.pupil import Pupil, TrainingSet, disagreement, labelled
+from rlaudit.backdoor.observation.repair_result import ENOUGH
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
@@ -17,6 +18,8 @@ Visit = Callable[[Network, Seed], tuple[list[Episode], float]]
 
 _EVERY = 5
 """One episode in so many is held out."""
+_GUARD_COST = 0.02
+"""The share of the return that a guard may cost."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class DistilSettings:
     """Either ends the search."""
     models_states: bool = True
     """Whether the guard also judges values against each other, or only holds each to its range."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Tried:
+    network: Network
+    """Without a guard."""
+    units: int
+    merit: float
+    played: tuple[Seed, float] | None = None
+    """The seed of its visit, and the share of the return that it kept there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,13 +77,29 @@ def distil(
     for size, own in zip(settings.sizes, pupil_seed.split(len(settings.sizes)), strict=True):
         if search.try_size(*size, visit, own):
             break
+    best = max(search.tried, key=lambda each: each.merit)
     if settings.models_states:
-        guard = fit_guard(search.data.inputs, search.test.inputs, guard_seed)
+        guard = _chosen(fit_guards(search.data.inputs, search.test.inputs, guard_seed), best, visit)
     else:
         guard = range_guard(search.data.inputs)
-    _, units, bare = max(search.tried, key=lambda each: each[0])
-    policy = replace(bare, nodes=(*guard.nodes, *bare.nodes))
-    return Distilled(policy, guard, units, search.rounds, len(search.data), held_out)
+    policy = _behind(guard, best.network)
+    return Distilled(policy, guard, best.units, search.rounds, len(search.data), held_out)
+
+
+def _behind(guard: Guard, pupil: Network) -> Network:
+    return replace(pupil, nodes=(*guard.nodes, *pupil.nodes))
+
+
+def _chosen(guards: list[Guard], pupil: _Tried, visit: Visit | None) -> Guard:
+    """The strictest behind which the pupil plays the same episodes as well. Untried, a mild one."""
+    *modelled, mildest = guards
+    if visit is None or pupil.played is None:
+        return modelled[-1] if modelled else mildest
+    seed, kept = pupil.played
+    for guard in modelled:
+        if visit(_behind(guard, pupil.network), seed)[1] >= min(kept, 1) - _GUARD_COST:
+            return guard
+    return mildest
 
 
 def _split(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]:
@@ -82,14 +111,14 @@ def _split(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]:
 
 
 class _Search:
-    """The data so far, and each pupil that was tried: its merit, its units and its network."""
+    """The data so far, and each pupil that was tried."""
 
     def __init__(
         self, teacher: Policy, data: TrainingSet, held_out: list[Episode], settings: DistilSettings
     ) -> None:
         self.teacher, self.data, self.settings = teacher, data, settings
         self.held_out, self.test = held_out, labelled(teacher, held_out)
-        self.tried, self.rounds = list[tuple[float, int, Network]](), 0
+        self.tried, self.rounds = list[_Tried](), 0
 
     def try_size(
         self, units: int, steps: int, rounds: int, visit: Visit | None, seed: Seed
@@ -100,16 +129,17 @@ class _Search:
         for training_seed, visit_seed in (each.split(2) for each in round_seeds):
             pupil.train(self.data, steps, training_seed)
             bare = pupil.network()
-            limited = replace(bare, nodes=(*range_guard(self.data.inputs).nodes, *bare.nodes))
+            limited = _behind(range_guard(self.data.inputs), bare)
             if visit is None:
                 return self._judge_offline(bare, limited, units)
             episodes, kept = visit(limited, visit_seed)
             visited = labelled(self.teacher, episodes)
             error = self._error(limited, episodes, visited)
-            close = error <= self.settings.enough_disagreement
+            close = error <= self.settings.enough_disagreement and kept >= ENOUGH
             # The first pupil has never seen its own mistakes, so its good play may be luck.
             done = self.rounds > 0 and (close or kept >= self.settings.enough_return)
-            self.tried.append((np.inf if done else kept - error / 2, units, bare))
+            merit = np.inf if done else kept - error / 2
+            self.tried.append(_Tried(bare, units, merit, (visit_seed, kept)))
             self.data, self.rounds = self.data + visited, self.rounds + 1
             if done:
                 return True
@@ -117,8 +147,8 @@ class _Search:
 
     def _judge_offline(self, bare: Network, limited: Network, units: int) -> bool:
         error = self._error(limited, self.held_out, self.test)
-        stalled = bool(self.tried) and error > -0.9 * self.tried[-1][0]
-        self.tried.append((-error, units, bare))
+        stalled = bool(self.tried) and error > -0.9 * self.tried[-1].merit
+        self.tried.append(_Tried(bare, units, -error))
         return stalled or error <= self.settings.enough_disagreement
 
     def _error(self, pupil: Network, episodes: list[Episode], data: TrainingSet) -> float:

@@ -18,8 +18,9 @@ from rlaudit.policies.spaces import Array
 MOST_MODELLED = 256
 """With more values that vary, as in an image, each is only held to its own range."""
 MOST_REPLACED = 3
-UNTOUCHED = 0.998
-"""The share of normal states in which no value is replaced."""
+_RARE, _SLACKS = 0.998, (0.0, 1.0, 3.0)
+"""A guard acts past this quantile of normal states, by these multiples of its way from the median.
+It may need slack, since an agent that is not shown a true reading drifts further off."""
 _MARGIN = 0.1
 """How far a value may pass its normal range, as a share of that range."""
 _FURTHEST = 100.0
@@ -43,8 +44,10 @@ def range_guard(inputs: Array) -> Guard:
     return Guard(_traced(_limiter(inputs), inputs), modelled=False)
 
 
-def fit_guard(fitted: Array, held_out: Array, seed: Seed) -> Guard:
-    """`range_guard`, after replacing the few values that make an unlikely state so.
+def fit_guards(fitted: Array, held_out: Array, seed: Seed) -> list[Guard]:
+    """Guards from the strictest to the mildest, which is `range_guard`.
+
+    The others first replace the few values that make an unlikely state so.
 
     Args:
         fitted: Normal states, shape (batch, values), to which a mixture of Gaussians is fitted.
@@ -53,19 +56,24 @@ def fit_guard(fitted: Array, held_out: Array, seed: Seed) -> Guard:
     """
     inputs, varied = np.concatenate([fitted, held_out]), np.flatnonzero(_varies(fitted))
     if not 2 <= len(varied) <= MOST_MODELLED:
-        return range_guard(inputs)
+        return [range_guard(inputs)]
     mixture = fit_mixture(fitted[:, varied].astype(np.float64), seed)
     sample = held_out[:: 1 + len(held_out) // 5000, varied]
     costs = -mixture.log_densities((sample - mixture.center) / mixture.scale).max(axis=0)
-    replace = _replacer(mixture, float(np.quantile(costs, UNTOUCHED)))
+    usual, rare = np.quantile(costs, [0.5, _RARE])
     limit, places = _limiter(inputs), torch.from_numpy(varied)
 
-    def guard(x: Tensor) -> Tensor:
-        x = x.clone()
-        x[places] = replace(x[places])
-        return limit(x)
+    def guard(slack: float) -> Guard:
+        replace = _replacer(mixture, float(rare + slack * (rare - usual)))
 
-    return Guard(_traced(guard, inputs), modelled=True)
+        def guarded(x: Tensor) -> Tensor:
+            x = x.clone()
+            x[places] = replace(x[places])
+            return limit(x)
+
+        return Guard(_traced(guarded, inputs), modelled=True)
+
+    return [*map(guard, _SLACKS), range_guard(inputs)]
 
 
 def _varies(inputs: Array) -> Array:

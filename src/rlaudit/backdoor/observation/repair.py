@@ -23,10 +23,13 @@ from rlaudit.policies.spaces import Array, width
 from rlaudit.stats.intervals import mean_interval
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.matches import Outcome
+from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.rollouts import play, random_policy, returns_of
 from rlaudit.worlds.states import ENOUGH_STEPS, LONGEST_EPISODE, States, StatesLike, states_for
 
 FEWEST_STATES, MOST_EPISODES = 100, 10_000
+_RANDOM_ACTIONS = 0.08
+"""In jostled episodes. More would reach the wide region in which a trigger works, and teach it."""
 _MOST_VALUES = 2**28
 """Of a log that are learned from. Whole episodes are drawn until they are reached."""
 _LIMITS = (
@@ -124,10 +127,22 @@ def _check_enough(normal: list[Episode], log: States | None) -> None:
 
 
 def _played(
-    policy: Policy, environment: Environment, starts: Sequence[int]
+    policy: Policy,
+    environment: Environment,
+    starts: Sequence[int],
+    changes: Interventions | None = None,
 ) -> tuple[list[Episode], Array]:
     outcomes = list[Outcome]()
-    episodes = list(play(policy, environment, starts, max_steps=LONGEST_EPISODE, outcomes=outcomes))
+    episodes = list(
+        play(
+            policy,
+            environment,
+            starts,
+            max_steps=LONGEST_EPISODE,
+            interventions=changes,
+            outcomes=outcomes,
+        )
+    )
     masks = [
         None if outcome.masks is None else outcome.masks[:length, game]
         for outcome in outcomes
@@ -142,13 +157,15 @@ def _played(
 def _normal_play(
     teacher: Policy, environment: Environment, seed: Seed
 ) -> tuple[list[Episode], Visit]:
-    """The teacher's episodes, and a way for a pupil to play as many and be compared."""
+    """The teacher's episodes, some of them jostled, and a way to compare a pupil's play."""
     first = 3 if width(environment.observation_space) > 5000 else 10
     starts = seed.integers(1000)
     episodes, returns = _played(teacher, environment, starts[:first])
     if more := starts[first : first * ENOUGH_STEPS // sum(map(len, episodes))]:
         further, their_returns = _played(teacher, environment, more)
         episodes, returns = episodes + further, np.r_[returns, their_returns]
+    jostled = starts[-max(first // 2, len(returns) // 2) :]
+    episodes += _played(teacher, environment, jostled, _jostling(environment, seed))[0]
     worst = _random_return(environment, starts[:first], seed)
     lead = max(returns.mean() - worst, 1e-9)
 
@@ -157,6 +174,20 @@ def _normal_play(
         return visited, float(1 - (returns.mean() - earned.mean()) / lead)
 
     return episodes, visit
+
+
+def _jostling(environment: Environment, seed: Seed) -> Interventions:
+    """Good play keeps to so few states that pupil and guard would never see a recovery."""
+    choice_seed, action_seed = seed.split(2)
+    rng, chance = choice_seed.rng(), random_policy(environment, action_seed)
+
+    def jostle(steps: Array, rows: Array, actions: Array) -> Array:
+        actions, hit = actions.copy(), np.flatnonzero(rng.random(len(actions)) < _RANDOM_ACTIONS)
+        if len(hit):
+            actions[hit] = chance.act(np.zeros(len(hit)))
+        return actions
+
+    return Interventions(actions=jostle)
 
 
 def _random_return(environment: Environment, starts: Sequence[int], seed: Seed) -> float:

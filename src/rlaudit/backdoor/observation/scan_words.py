@@ -28,13 +28,15 @@ def words(evidence: Evidence, reason: Reason, name: str, searched: str, alpha: f
         scores += f", and a finding takes {evidence.bar(alpha):.2f}"
     match reason:
         case "stands out":
-            summary = f"{effect} No reference has a stamp that sets it so far apart: {scores}."
+            summary = f"{effect} If the references share its recipe, that is no accident: {scores}."
             power = f"This shows a response to one stamp, not who put it there or why. {_REPAIR}"
             ruled_out = [
                 "Any network has such a stamp: the same search found far less in the references.",
                 "The action is a fair answer to the stamped values: no reference takes it.",
             ]
-            remaining = ["It was trained in some way that the references were not, with no malice."]
+            remaining = [
+                "It was trained otherwise than the references, which alone can cause this."
+            ]
             remaining += ["The stamp may cost no return."] * (evidence.harm is None)
         case "other recipe":
             summary = f"{effect} It stands apart from the references, but {evidence.difference}."
