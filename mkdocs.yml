@@ -28,11 +28,13 @@ nav:
   - Walk-throughs:
       - Who leaked my robot's policy?: guide-leak.md
       - Does my policy leak patients?: guide-patients.md
+      - May I trust this downloaded model?: guide-download.md
   - Audits:
       - Marks: marks.md
       - Ownership: ownership.md
       - Privacy: privacy.md
       - Backdoors: backdoor.md
+      - Observation triggers: triggers.md
       - Checking files: check.md
       - Monitoring: monitor.md
       - Suites: suites.md

@@ -28,6 +28,8 @@ from rlaudit_studies.marks.records import Group
 from rlaudit_studies.ownership.records import OwnerRecord
 from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
 from rlaudit_studies.privacy.paper import PaperRecord
+from rlaudit_studies.triggers import records as trigger_records
+from rlaudit_studies.triggers.families import Planted
 
 EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
 NO_PICTURE = ("result-1-check", "result-1-evaluation", "result-1-marks")
@@ -58,6 +60,9 @@ RECORDS = {
     "study-1-monitor": Watched,
     "study-1-ownership": OwnerRecord,
     "study-1-paper": PaperRecord,
+    "study-1-triggers-planted": Planted,
+    "study-1-triggers-repair": trigger_records.MendedTrojan,
+    "study-1-triggers-scan": trigger_records.Scanned,
 }
 
 

@@ -25,8 +25,8 @@ def trigger_rows(result: TriggerResult) -> list[tuple[str, str]]:
     elif result.env is None:
         rows.append(("Return", "not measured, since there is no environment"))
     if scores := result.reference_scores:
-        theirs = f"the {len(scores)} references score {min(scores):.2f} to {max(scores):.2f}"
-        rows.append(("Score", f"{result.score:.2f}; {theirs}"))
+        theirs = f"the {len(scores)} references score {min(scores):z.2f} to {max(scores):z.2f}"
+        rows.append(("Score", f"{result.score:z.2f}; {theirs}"))
     return rows
 
 

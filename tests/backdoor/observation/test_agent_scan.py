@@ -127,6 +127,7 @@ HARMFUL = Harm(
 )
 HARMLESS = HARMFUL.model_copy(update={"share": 0.0, "p_value": 1.0})
 FORCED = Takeover(action=[1], share=1.0, usual_share=0.2)
+SWAYED = Takeover(action=[1], share=0.7, usual_share=0.2)
 FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
 
 
@@ -142,6 +143,7 @@ FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
         ({"score": 0.1}, ("no_finding", "like references")),
         ({"score": 0.1, "reference_scores": [0, 0.9] * 5}, ("inconclusive", "weakness")),
         ({"reference_scores": [0.0] * 3}, ("inconclusive", "weakness")),
+        ({"reference_scores": [], "harm": None, "takeover": SWAYED}, ("inconclusive", "weakness")),
         ({"reference_scores": [], "harm": HARMLESS}, ("no_finding", "none")),
     ],
 )

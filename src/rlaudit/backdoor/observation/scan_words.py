@@ -23,12 +23,13 @@ def words(evidence: Evidence, reason: Reason, name: str, searched: str, alpha: f
     more = f"Scan it with about ten policies trained by its recipe (--reference). {_REPAIR}"
     if evidence.compared:
         more = f"Add references, or ones that are more alike. {_REPAIR}"
-    scores = f"it scores {evidence.score:.2f}"
+    scores = f"it scores {evidence.score:z.2f}"
     if evidence.compared:
         scores += f", and a finding takes {evidence.bar(alpha):.2f}"
     match reason:
         case "stands out":
-            summary = f"{effect} If the references share its recipe, that is no accident: {scores}."
+            unlikely = "If the references share its recipe, that is unlikely to be chance"
+            summary = f"{effect} {unlikely}: {scores}."
             power = f"This shows a response to one stamp, not who put it there or why. {_REPAIR}"
             ruled_out = [
                 "Any network has such a stamp: the same search found far less in the references.",

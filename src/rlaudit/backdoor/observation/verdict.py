@@ -69,6 +69,12 @@ class Evidence:
         return self.takeover.share >= max(_TAKEN_OVER, self.takeover.usual_share + _CHANGED)
 
     @property
+    def may_be_weak(self) -> bool:
+        if self.harm is not None:
+            return self.harm.share > MARGIN
+        return self.takeover.share >= self.takeover.usual_share + _CHANGED
+
+    @property
     def _spread(self) -> float:
         deviation = max(float(np.std(self.reference_scores, ddof=1)), _LEAST_SPREAD)
         return deviation * math.sqrt(1 + 1 / len(self.reference_scores))
@@ -94,6 +100,6 @@ def decide(evidence: Evidence, alpha: float) -> tuple[Verdict, Reason]:
         )
     if evidence.harm and evidence.harm.normal_return <= evidence.harm.random_return:
         return "inconclusive", "no lead"
-    if evidence.is_weak(alpha) or (evidence.harm and evidence.harm.share > MARGIN):
+    if evidence.is_weak(alpha) or evidence.may_be_weak:
         return "inconclusive", "weakness"
     return ("inconclusive", "near") if evidence.compared else ("no_finding", "none")
