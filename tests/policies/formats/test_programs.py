@@ -405,3 +405,18 @@ def test_a_program_past_a_limit_is_refused_within_seconds(tmp_path, body):
     with pytest.raises(InputError, match=r"too large to read.*limit"):
         load_policy(path)
     assert time.process_time() - start < 6
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.log_softmax(x, 1, -1)",
+        "torch.softmax(x, 1, 99)",
+        "torch.softmax(x, 1, torch.tensor(-7))",
+        "torch.view(x, -3)",
+        "torch.sum(x, dtype=-1)",
+    ],
+)
+def test_an_unknown_type_is_refused_before_pytorch_crashes_on_it(tmp_path, call):
+    with pytest.raises(InputError, match="unknown type"):
+        load_policy(with_source(tmp_path, f"return {call}"))

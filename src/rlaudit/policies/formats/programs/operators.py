@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -149,7 +150,7 @@ class Operators:
     def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = _ALIASES.get(name, name)
         kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
-        if kwargs.pop("out", None) is not None:
+        if kwargs.pop("out", None) is not None or kwargs.keys() & {"max_values", "min_indices"}:
             raise UnsupportedError(f"gives {one_line(name, 60)} a tensor to write to")
         tensors = any(isinstance(x, Tensor) for x in self.meter.leaves([args, kwargs]))
         if name in _PLAIN:
@@ -168,8 +169,9 @@ class Operators:
         # Under these names PyTorch also has operators on lists and text, which nothing prices.
         if name not in _MAKING and (not tensors or (name[:3] == "mul" and list in map(type, args))):
             raise ValueError(f"{name} is given no tensor")
-        if "dtype" in kwargs:
-            kwargs["dtype"] = _widened(kwargs["dtype"])
+        # PyTorch takes any number for a type, and crashes on one that it does not know.
+        args = [_widened(x) if _is_type(name, i, x) else x for i, x in enumerate(args)]
+        kwargs = {key: _widened(x) if key.endswith("dtype") else x for key, x in kwargs.items()}
         self.gap = _gap(name, args)
         out = getattr(torch.ops.aten, name)(*args, **kwargs)
         self.gap = 0
@@ -253,8 +255,25 @@ def _gap(name: str, args: list[Any]) -> int:
     return int(weight.shape[name == "linear"] - x.shape[-1])
 
 
+def _is_type(name: str, place: int, value: Any) -> bool:
+    return place in _places_of_types(name) and not isinstance(value, list | tuple)
+
+
+@cache
+def _places_of_types(name: str) -> set[int]:
+    """Where some form of this operator takes a type without a keyword, as `softmax` does."""
+    return {
+        place
+        for schema in getattr(torch.ops.aten, name)._schemas.values()
+        for place, argument in enumerate(schema.arguments)
+        if argument.name.endswith("dtype") and not argument.kwarg_only
+    }
+
+
 def _widened(dtype: Any) -> torch.dtype | None:
-    known = DTYPES[dtype] if isinstance(dtype, int) else dtype
+    known = DTYPES.get(dtype, dtype) if isinstance(dtype, int) else dtype
+    if known is not None and known not in DTYPES.values():
+        raise ValueError("an operator is given an unknown type")
     return torch.float32 if known is not None and known.is_floating_point else known
 
 
