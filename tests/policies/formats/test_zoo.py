@@ -18,10 +18,19 @@ def assert_expected_actions(policy, folder):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=[row["folder"] for row in ROWS])
-def test_each_agent_acts_and_scores_as_in_stable_baselines3(row):
-    policy = load_policy(ZOO / row["folder"])
-    assert_expected_actions(policy, ZOO / row["folder"])
-    result = evaluate(policy)
+def test_each_agent_acts_as_in_stable_baselines3(row):
+    assert_expected_actions(load_policy(ZOO / row["folder"]), ZOO / row["folder"])
+
+
+def slow_unless_the_first_on_its_robot(row):
+    first = next(other for other in ROWS if other["environment"] == row["environment"])
+    slow = row is not first and "-v3" in row["folder"]
+    return pytest.param(row, id=row["folder"], marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("row", [slow_unless_the_first_on_its_robot(row) for row in ROWS])
+def test_each_agent_scores_as_in_stable_baselines3(row):
+    result = evaluate(load_policy(ZOO / row["folder"]))
     error = np.hypot(float(row["std_return"]), result.std_return) / np.sqrt(10)
     assert result.env == row["environment"]
     assert abs(result.mean_return - float(row["mean_return"])) <= 3 * error + 0.5
@@ -102,6 +111,6 @@ def test_a_file_cannot_choose_code_or_files_for_the_environment(folder, file, te
 
 
 @needs_pong
-@pytest.mark.parametrize("name", ["a2c", "dqn", "ppo"])
+@pytest.mark.parametrize("name", ["a2c", "dqn", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_flares_pong_agents_win_every_point(name):
     assert evaluate(PONG / f"{name}.pt", "ALE/Pong-v5", episodes=1).mean_return == 21
