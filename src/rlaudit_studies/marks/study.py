@@ -65,12 +65,13 @@ def _counts(*counts: int) -> dict[Effort, int]:
     return dict(zip(get_args(Effort), counts, strict=True))
 
 
-# By the cost of an episode. Hopper is the one robot on which the quick study runs every thief.
+# By the cost of an episode. The quick study runs its costliest thieves on few tasks.
 _SIZES = {
     "quick": {
-        "discrete": Size(10, 20, 24, 10, _counts(2, 1, 2, 1, 1)),
-        "robot": Size(6, 6, 6, 2, _counts(2, 0, 2, 1, 0)),
-        "Hopper": Size(6, 6, 6, 2, _counts(2, 1, 2, 1, 1)),
+        "discrete": Size(10, 20, 24, 10, _counts(2, 1, 2, 1, 0)),
+        "CartPole": Size(10, 20, 24, 10, _counts(2, 1, 2, 1, 1)),
+        "robot": Size(6, 6, 6, 2, _counts(2, 0, 2, 0, 0)),
+        "Hopper": Size(6, 6, 6, 2, _counts(2, 1, 2, 1, 0)),
         "images": Size(2, 2, 2, 1, _counts(0, 0, 0, 0, 0)),
     },
     "full": {
