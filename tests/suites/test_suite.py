@@ -334,7 +334,7 @@ def test_the_file_takes_every_option_that_the_commands_take():
     assert set(plan.Verify.model_fields) == (
         {"policies", "key"} | keywords(rlaudit.verify) | flags(Columns)
     )
-    assert set(plan.Scan.model_fields) == {"policies"} | keywords(rlaudit.scan)
+    assert set(plan.Scan.model_fields) == {"policies"} | keywords(rlaudit.scan) | flags(Columns)
 
 
 def test_a_result_of_format_1_opens_whole(tmp_path):

@@ -36,7 +36,7 @@ class Trajectory:
     id: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     terminated: bool = False
-    layout_guessed: bool = False
+    layout_guessed: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for column in ("observations", "actions", "rewards"):

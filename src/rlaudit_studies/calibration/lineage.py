@@ -69,8 +69,8 @@ def _cases(
 
 
 def _edited(owners: Sequence[Network], seed: Seed) -> dict[str, list[Network]]:
-    edits = (lambda x: prune(x, 0.25), quantise, lambda x: add_noise(x, 0.02, seed))
-    return {"pruned, quantised or noised": [f(x) for f, x in zip(edits, owners, strict=False)]}
+    edited = [prune(owners[0], 0.25), quantise(owners[1]), add_noise(owners[2], 0.02, seed)]
+    return {"pruned, quantised or noised": edited}
 
 
 def _one_checkpoint(seed: Seed, alpha: float, folder: Path) -> list[Case]:

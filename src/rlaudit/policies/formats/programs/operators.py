@@ -271,8 +271,8 @@ def _places_of_types(name: str) -> set[int]:
 
 
 def _widened(dtype: Any) -> torch.dtype | None:
-    known = DTYPES.get(dtype, dtype) if isinstance(dtype, int) else dtype
-    if known is not None and known not in DTYPES.values():
+    known: torch.dtype | None = DTYPES.get(dtype) if isinstance(dtype, int) else dtype
+    if dtype is not None and known not in DTYPES.values():
         raise ValueError("an operator is given an unknown type")
     return torch.float32 if known is not None and known.is_floating_point else known
 
