@@ -1,8 +1,8 @@
 """Each audit's time and peak memory as a whole command, at its usual size and at ten times that.
 
-Ten times is ten times the imitators for `fingerprint` and `verify`, the trajectories for `privacy`,
-`split` and `monitor`, the weights for `lineage` and `scan`, the copies for `mark`, the logged steps
-for `trace`, and the files for `check`.
+Ten times is ten times the weights for `fingerprint`, `verify`, `lineage` and `scan`, the
+trajectories for `privacy`, `split` and `monitor`, the copies for `mark`, the logged steps for
+`trace`, and the files for `check`.
 """
 
 import json
@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlaudit.core.results import DEFAULT_ALPHA
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import progress
 from rlaudit.execution.tasks import single_threaded
@@ -20,7 +19,6 @@ from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.loading import load_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.stack import Stack
-from rlaudit.stats.tests import references_needed
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.training.recipes import Recipe
@@ -58,15 +56,13 @@ def command_cost(arguments: Sequence[str], size: str, factor: int, folder: Path)
 
 
 def _ownership(owner: Network, folder: Path, seed: int) -> Iterator[Cost]:
-    original = as_stored(owner, folder / "owner", _ENV).origin.name
-    copy = as_stored(prune(owner, 0.15), folder / "copy", _ENV).origin.name
-    for command in ("fingerprint", "verify"):
-        for factor in FACTORS:
-            alpha, key = DEFAULT_ALPHA / factor, f"owner-{factor}.key"
-            size = f"{references_needed(alpha)} imitators (alpha {alpha:g})"
-            making = [original, "--out", key, "--force", "--seed", str(seed)]
-            files = making if command == "fingerprint" else [key, copy]
-            yield command_cost([command, *files, "--alpha", str(alpha)], size, factor, folder)
+    for factor in FACTORS:
+        larger = enlarged(owner, factor)
+        original = as_stored(larger, folder / "owner", _ENV).origin.name
+        copy = as_stored(prune(larger, 0.15), folder / "copy", _ENV).origin.name
+        making = [original, "--out", "owner.key", "--force", "--seed", str(seed)]
+        for arguments in (["fingerprint", *making], ["verify", "owner.key", copy]):
+            yield command_cost(arguments, f"{larger.size:,} weights", factor, folder)
 
 
 def _lineage(folder: Path, seed: Seed) -> Iterator[Cost]:
