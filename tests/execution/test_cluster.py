@@ -45,9 +45,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_key_and_contacts_nothing(
         assert ran.returncode == 0, ran.stderr.decode()
         facts = json.loads(ran.stdout)
         assert (home / "cluster.key").read_bytes() == (home / "local.key").read_bytes()
-        assert len(list(home.glob("cache/*/*"))) == 4 + 1 + 1  # imitators, a reference, masks
+        assert len(list(home.glob("cache/*/*"))) == 7 + 1 + 1  # imitators, a reference, masks
         assert not (home / "nodes-cache").exists()
-    assert facts["killed_at"] == "Training imitators (1 of 4)"
+    assert facts["killed_at"] == "Training imitators (1 of 7)"
     assert len({1, facts["first_worker"], facts["last_worker"]}) == 3
     assert facts["warnings"] == []  # so no task ran anywhere but on the cluster
     assert facts["attempts_to_leave"] == 0

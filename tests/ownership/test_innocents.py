@@ -26,8 +26,10 @@ def test_clones_of_one_data_set_are_cleared_and_a_copy_is_found(full_imitators):
     owner, *strangers = clone(source, [recording] * 3, recipe, Seed(2))
     key = rlaudit.fingerprint(owner, states=recording, seed=0)
     assert {rlaudit.verify(key, x).verdict for x in (*strangers, source.teacher)} == {"no_finding"}
-    found = rlaudit.verify(key, prune(owner, 0.25))
+    found = rlaudit.verify(key, prune(owner, 0.1))
     assert found.verdict == "finding" and "128 x 128, relu" in found.ruled_out[0]
+    # Imitators explain most of this owner, so a good pupil could come as close as this copy.
+    assert rlaudit.verify(key, prune(owner, 0.25)).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(

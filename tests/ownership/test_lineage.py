@@ -42,6 +42,7 @@ def test_a_shared_seed_is_never_a_finding_however_alike_the_weights(twins):
     assert result.verdict == "inconclusive" and "seed" in result.summary
 
 
+@pytest.mark.slow
 def test_a_rerun_from_a_common_seed_with_one_setting_changed_is_inconclusive():
     runs = [PPO("MlpPolicy", "CartPole-v1", seed=0, ent_coef=x).learn(4096) for x in (0, 0.01)]
     runs[0].num_timesteps = 10**6  # such runs can stay close however long they are

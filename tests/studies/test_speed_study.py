@@ -36,6 +36,7 @@ def test_a_target_is_met_only_by_its_ratio_at_equal_quality():
     assert race().met and not race(target=5).met and not race(equal_quality=False).met
 
 
+@pytest.mark.slow
 def test_both_sides_train_until_the_same_judge_is_content():
     usual, tuned = race_ppo(Seed(0), members=2, sampled=1, goal=40)
     for result in (usual, tuned):
