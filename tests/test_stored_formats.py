@@ -99,7 +99,7 @@ def test_a_marks_key_keeps_its_commitment_its_codes_and_its_verdict():
 
 def test_a_key_with_its_imitators_responses_keeps_its_scores():
     key = rlaudit.load_key(SAMPLES / "key-3-imitators.safetensors")
-    assert key.probes.baseline is not None and key.edges is not None
+    assert key.probes.baseline is not None and list(key.edges) == ["edges"]
     result = rlaudit.verify(key, prune(key.owner, 0.1))
     assert (result.verdict, round(result.comparisons[0].score, 2)) == ("finding", 0.83)
 

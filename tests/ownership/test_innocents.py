@@ -1,5 +1,7 @@
 """Strangers who have good reason to resemble the owner."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
@@ -11,7 +13,9 @@ from rlaudit.ownership.fingerprint.formulas import is_formula
 from rlaudit.ownership.fingerprint.handwritten import handwritten_part
 from rlaudit.ownership.fingerprint.same_start import common_seed
 from rlaudit.policies.edits import prune
+from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import Normalizer
 from rlaudit.worlds.states import states_for
 from rlaudit_studies.calibration import ownership_parts
 from rlaudit_studies.ownership.clones import ROBOT, Recipe, clone, source_for, swing_up
@@ -69,6 +73,7 @@ WRAPPERS = {
     "jump": lambda act, x: np.where(np.abs(x).max(1, keepdims=True) > 3, -x @ WEIGHTS, act(x)),
     "clips": lambda act, x: act(x.clip(-2, 2)),
     "periodic": lambda act, x: np.cos(x) @ WEIGHTS + act(x) / 4,
+    "periodic or": lambda act, x: np.clip(np.cos(x) @ WEIGHTS + act(x) / 4, -3, 3),
 }
 
 
@@ -95,10 +100,33 @@ def test_a_stranger_behind_the_owners_safety_filter_is_not_accused():
     assert "network alone" in stranger.power and "network alone" in key.describe().summary
 
 
+def test_code_inside_a_policys_graph_is_noticed():
+    network = random_network(box(3), box(2, bound=np.inf), 0)
+    limits = Node("hardtanh", options={"min_val": -2.0, "max_val": 2.0})
+    owner = replace(network, nodes=(limits, *network.nodes))
+    assert "clips" in handwritten_part(*states_for(owner, Seed(0), states=STATES), 2.0, Seed(0))
+
+
+@pytest.mark.parametrize("group", [3, 4, 5], ids=["a model", "a safety filter", "limits"])
+def test_strangers_who_choose_inside_one_vendors_code_are_not_accused(group, monkeypatch, tmp_path):
+    monkeypatch.setattr(ownership_parts, "_TEAMS", 2)
+    cases = ownership_parts.FAMILIES[1].run(Seed(0, (1, group)), 0.01, tmp_path)
+    assert next(iter(cases)).verdict != "finding"
+
+
+def test_a_choice_needs_a_close_match_unless_the_log_is_known_to_be_as_wide_as_training():
+    network = random_network(box(3), Discrete(3), 0)
+    for width, calm in ((None, True), (5.0, True), (1.0, False)):
+        scale = width and Normalizer(np.zeros(3), np.full(3, width))
+        key = rlaudit.fingerprint(replace(network, normalizer=scale), states=STATES, seed=0)
+        assert key.may_be_calm == calm == ("--env" in key.describe().summary)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("group", [1, 4], ids=["continuous", "discrete"])
 def test_pupils_who_agree_wherever_a_calm_log_reaches_are_not_accused(
-    monkeypatch, tmp_path, full_imitators
+    group, monkeypatch, tmp_path, full_imitators
 ):
     monkeypatch.setattr(ownership_parts, "_TEAMS", 3)
-    cases = ownership_parts.FAMILIES[0].run(Seed(0, (0, 1)), 0.01, tmp_path)
+    cases = ownership_parts.FAMILIES[0].run(Seed(0, (0, group)), 0.01, tmp_path)
     assert [case.verdict for case in cases] == ["inconclusive"] * 2

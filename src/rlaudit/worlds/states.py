@@ -43,6 +43,8 @@ class States:
     """Where more can be played, if anywhere."""
     log: Input | None = None
     warnings: tuple[str, ...] = ()
+    least_deviation: Array | float = 0.0
+    """Of each feature, where the policy is known to meet a wider range than these states show."""
 
     @property
     def episodes(self) -> list[Array]:
@@ -55,7 +57,7 @@ class States:
     @cached_property
     def deviation(self) -> Array:
         """The standard deviation of each feature."""
-        return np.asarray(self.observations.std(axis=0, dtype=np.float64))
+        return np.maximum(self.observations.std(axis=0, dtype=np.float64), self.least_deviation)
 
     @cached_property
     def span(self) -> Array:

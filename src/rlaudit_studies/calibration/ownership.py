@@ -167,7 +167,7 @@ def _clone_family(name: str, description: str, shared: str, *tasks: str) -> Fami
     return Family("ownership", name, description, len(tasks), partial(_classmates, tasks, shared))
 
 
-FAMILIES = [
+_FAMILIES = [
     Family(
         "ownership",
         "same-recipe",
@@ -219,3 +219,4 @@ FAMILIES = [
         fair=False,
     ),
 ]
+FAMILIES = [replace(family, revision=2) for family in _FAMILIES]

@@ -31,7 +31,7 @@ from rlaudit_studies.resuming import kept
 
 _PONG_ENV, _PONG_AGENTS = "ALE/Pong-v5", ("a2c", "dqn", "ppo")
 _HELPERS = 5
-_REVISION = 2
+_REVISION = 3
 """Raised when a rule changes, so that saved records are made again."""
 _EXTRAS = ("lineage", "FLARE")
 _RETRAINED = ("zoo/ppo", "trained/0")

@@ -20,6 +20,7 @@ from rlaudit.worlds.environment import Environment
 
 _MATCHING_SKILL = 0.8
 _FEWEST_ACTIONS = 50
+_SHARED_RULE = "both follow exactly one rule in unusual states, as a safety filter would make them"
 
 
 def gather(
@@ -45,13 +46,16 @@ def gather(
     if same_sources and not matched and environment and len(references) >= FEWEST_REFERENCES:
         matched = _skill_matches(key, references, mean_return(suspect, environment, seed))
     owner_actions = key.visited_answers
+    on_edges = {name: pairs.agreement(suspect) for name, pairs in key.edges.items()}
+    # Changed weights move a boundary everywhere, and most of all far from the visited states.
+    shares_rule = on_edges.get("far_edges", 0) > on_edges.get("edges", 0) + 0.05
     evidence = Evidence(
         owner=facts.origin.name,
         suspect=suspect.origin.name,
         score=score,
         imitator_scores=facts.imitator_scores,
         floor=facts.floor,
-        identical=_identical(key, suspect, on_visited),
+        identical=on_edges["edges"] if "edges" in on_edges else _identical(key, on_visited),
         reference_scores=[r.score for r in references if r.score is not None],
         distillation_scores=_distillation_scores(key, on_visited, references),
         skill_matched=matched,
@@ -62,7 +66,8 @@ def gather(
         and np.allclose(on_visited, owner_actions, rtol=0, atol=1e-4),
         lacks_statistics=suspect.origin.lacks_statistics or _copy_without_statistics(key, suspect),
         formula=facts.formula,
-        handwritten=facts.handwritten,
+        handwritten=_SHARED_RULE if shares_rule else facts.handwritten,
+        may_be_calm=key.may_be_calm,
         plainness=probes.plainness(),
         same_start=facts.common_seed is not None,
         owner_is_code=key.owner is None,
@@ -82,14 +87,12 @@ def gather(
     return evidence, references, warnings
 
 
-def _identical(key: Key, suspect: Policy, actions: Array) -> float:
+def _identical(key: Key, actions: Array) -> float:
     """On what share of visited states the suspect is the owner but for rounding.
 
     This finds a copy that clips its input to the visited range, and so never sees a probe.
     """
     space = key.probes.action_space
-    if key.edges is not None:
-        return float(key.edges.responses(ask(suspect, key.edges.queries, space)).mean())
     if not isinstance(space, Box):
         return 0.0
     owner, theirs = as_vectors(space, key.visited_answers), as_vectors(space, actions)

@@ -1,4 +1,4 @@
-"""Recognising parts of an owner's code that are not a network, from its continuous actions.
+"""Recognising parts of an owner that are not a network, from its continuous actions.
 
 A vendor's controller, safety filter or sensor limits run in every customer's policy. Imitators do
 not explain such a part, so it would pass for a quirk of the owner's. A trained network is
@@ -12,35 +12,47 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.queries import Queries, ask_once
 from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large
+from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Joined, as_vectors, is_whole
 from rlaudit.worlds.states import States
 
-_STATES, _FEATURES = 200, 16
+_STATES, _FEATURES, _FEWEST = 200, 16, 30
+_PLAIN = {"linear", "affine", "flatten", "layernorm", "mean", *ACTIVATIONS} - {"hardtanh"}
+
+
+def is_plain(owner: Policy | None) -> bool:
+    """Whether it is seen to consist of layers and their activations alone."""
+    return isinstance(owner, Network) and all(
+        node.op in _PLAIN or (node.memory_size and node.units) for node in owner.nodes
+    )
 
 
 def handwritten_part(owner: Policy, states: States, distance: float, seed: Seed) -> str:
-    """In words, what the code does as no network would at probes `distance` out; else empty."""
-    if isinstance(owner, Network) or not isinstance(owner.action_space, Box):
+    """In words, what it does as no network would at probes `distance` out; else empty."""
+    if not isinstance(owner.action_space, Box):
         return ""
     parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
     if is_large(states) or not all(isinstance(x, Box) and not is_whole(x) for x in parts):
         return ""  # too many features, or no small steps
     rng = seed.rng()
     visited = draw(states, _STATES, rng)
-    near, far = (disturb(states, visited.observations, size, rng) for size in (distance, 1000))
-    if _jumping(owner, visited, near) > 0.1:
-        return "its actions jump, as when a rule or a safety filter takes over"
+    near = disturb(states, visited.observations, distance, rng)
     if _ignored(owner, states, visited.at(near)) - _ignored(owner, states, visited) > 0.1:
         return "it clips its observations to a narrow range"
-    try:
-        with np.errstate(all="ignore"):
-            bends = [_bend(owner, states, visited.at(x), rng) for x in (near, far)]
-    except InputError:  # its numbers overflow so far out
+    if is_plain(owner) or _picks_a_proposal(owner):
         return ""
-    bending = bends[1] > 0.2 * bends[0] + 1e-3 * _actions(owner, visited).std()
-    return "it has a periodic or polynomial term, as a model of physics does" if bending else ""
+    if _jumping(owner, visited, near) > 0.1:
+        return "its actions jump, as when a rule or a safety filter takes over"
+    if _keeps_bending(owner, states, distance, rng):
+        return "it has a periodic or polynomial term, as a model of physics does"
+    return ""
+
+
+def _picks_a_proposal(owner: Policy) -> bool:
+    """BCQ's actions jump, between proposals that are all its own."""
+    return isinstance(owner, Network) and any(x.op in ("bcq", "candidates") for x in owner.nodes)
 
 
 def _actions(owner: Policy, queries: Queries, observations: Array | None = None) -> Array:
@@ -75,9 +87,38 @@ def _ignored(owner: Policy, states: States, queries: Queries) -> float:
     return float(np.mean(sizes[:, responsive] == 0)) if responsive.any() else 0.0
 
 
-def _bend(owner: Policy, states: States, queries: Queries, rng: np.random.Generator) -> float:
-    """The typical second difference of the action, over steps of one deviation."""
-    middle = queries.observations
-    step = disturb(states, middle, 1.0, rng) - middle
-    before, at, after = (_actions(owner, queries, middle + side * step) for side in (-1, 0, 1))
-    return float(np.median(np.abs(before + after - 2 * at).max(axis=1)))
+def _keeps_bending(
+    owner: Policy, states: States, distance: float, rng: np.random.Generator
+) -> bool:
+    """Whether the action curves about as much far out as it does at `distance`."""
+    visited = draw(states, 3 * _STATES, rng)
+
+    def lines(size: float) -> Array:
+        """Actions at three points one deviation apart, shape (3, states, outputs)."""
+        middle = disturb(states, visited.observations, size, rng)
+        step = disturb(states, middle, 1.0, rng) - middle
+        return np.array([_actions(owner, visited, middle + side * step) for side in (-1, 0, 1)])
+
+    try:
+        with np.errstate(all="ignore"):
+            near, further, furthest = map(lines, (distance, 30, 1000))
+    except InputError:  # its numbers overflow so far out
+        return False
+    slight = 1e-3 * near.std()
+    bends = [np.median(_bends(actions).max(axis=1)) for actions in (near, furthest)]
+    if bends[1] > 0.2 * bends[0] + slight:
+        return True
+    # Clipped actions lie on a bound that far out. Nearer in, some are still between the bounds.
+    low, high = further.min(axis=(0, 1)), further.max(axis=(0, 1))
+    units = [(2 * x - low - high) / (high - low + 1e-12) for x in (near, further)]
+    between = [x[:, (np.abs(x) < 0.99).all(axis=0) & (np.ptp(x, axis=0) > 0)] for x in units]
+    if min(x.shape[1] for x in between) < _FEWEST:
+        return False
+    # A network that ends in tanh curves there too, so that is undone in a second look.
+    looks = ([np.median(_bends(undo(x))) for x in between] for undo in (np.asarray, np.arctanh))
+    return all(outer > 0.6 * inner + 1e-3 for inner, outer in looks)
+
+
+def _bends(actions: Array) -> Array:
+    before, at, after = actions
+    return np.asarray(np.abs(before + after - 2 * at))

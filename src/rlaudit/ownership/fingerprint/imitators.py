@@ -14,9 +14,10 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.handwritten import is_plain
 from rlaudit.ownership.fingerprint.queries import Queries, ask, has_memory
 from rlaudit.ownership.fingerprint.same_start import same_start_imitators
-from rlaudit.ownership.fingerprint.sampling import disturb, is_large
+from rlaudit.ownership.fingerprint.sampling import disturb, is_large, probes_boundaries, shifted
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.population import Population
@@ -33,6 +34,8 @@ from rlaudit.worlds.states import States
 TRAINING_STATES = 10_000
 _FOR_IMAGES = 12
 _MOST_WEIGHTS = 300_000
+_LIMITS = (1.5, 3, 5, 10)
+"""In deviations: where an owner may clip its observations."""
 _VECTOR_RECIPE = ImitationSettings(hidden=(64, 64), steps=400, batch=128)
 _IMAGE_RECIPE = ImitationSettings(hidden=(64,), steps=400, batch=32, learning_rate=2e-3)
 
@@ -67,6 +70,9 @@ def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
         return [Group(_IMAGE_RECIPE, noise * (_FOR_IMAGES // 2))], shapes
     relu, tanh = _VECTOR_RECIPE, replace(_VECTOR_RECIPE, activation="tanh")
     wide, shapes = _like_owner(owner, width(states.space))
+    # A choice shows no sign of a vendor's formula, so some imitators learn it further out.
+    may_hide_code = owner and not is_plain(owner) and not isinstance(owner.action_space, Box)
+    far = [Group(recipe, (4.0,) * 3) for recipe in (relu, tanh) if may_hide_code]
     return [
         Group(relu, (0.3, 1.0) * 6),
         Group(tanh, (0.3, 1.0) * 4),
@@ -74,6 +80,7 @@ def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
         Group(replace(tanh, standardise=False), (0.5,) * 4),
         Group(wide, (0.5,) * 4),
         Group(replace(wide, standardise=False), (0.5,) * 2),
+        *far,
         Group(replace(relu, hidden=(), learning_rate=0.05), (1.0,) * 3),
     ], shapes
 
@@ -108,7 +115,32 @@ def train_imitators(
     remember = visited.context.size > 0 and has_memory(owner, visited)
     imitators = fit_imitators(examples, (states.space, actions), groups, remember, training_seed)
     restarted = same_start_imitators(owner, [visited, examples[min(examples)][0]], restart_seed)
-    return replace(imitators, others=[*imitators.others, *(x.act for x in restarted)])
+    others = [*imitators.others, *(x.act for x in restarted)]
+    if probes_boundaries(states, actions) and not remember:
+        others += _clipping(owner, states, imitators.populations)
+    return replace(imitators, others=others)
+
+
+def _clipping(
+    owner: Policy, states: States, populations: Sequence[Population]
+) -> list[Callable[[Array], Array]]:
+    """Some of the imitators again, behind the limits on observations that the owner may have.
+
+    Past such limits every policy that has them answers as it does at the limits.
+    """
+    limits, shape = [], states.deviation.shape
+    if isinstance(owner, Network) and (scale := owner.normalizer) and np.isfinite(scale.clip):
+        sides = (scale.mean + sign * scale.clip * scale.std for sign in (-1, 1))
+        limits.append([np.resize(side, shape) for side in sides])
+    if not is_plain(owner):
+        mean = states.observations.mean(axis=0)
+        limits += [[mean - x * states.deviation, mean + x * states.deviation] for x in _LIMITS]
+
+    def act(network: Network, low: Array, high: Array, inputs: Array) -> Array:
+        return network.act(shifted(states.space, np.clip(inputs, low, high), np.zeros(1)))
+
+    networks = [population[k] for population in populations[:2] for k in range(2)]
+    return [partial(act, network, *sides) for sides in limits for network in networks]
 
 
 def fit_imitators(

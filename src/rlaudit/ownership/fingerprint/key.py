@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -14,16 +14,24 @@ from pydantic import Field
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
 from rlaudit.ownership.fingerprint.flare import Masks
-from rlaudit.ownership.fingerprint.probes import Probes
+from rlaudit.ownership.fingerprint.probes import EdgeName, Edges, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
+from rlaudit.ownership.fingerprint.sampling import probes_boundaries
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
 from rlaudit.ownership.fingerprint.verdict import no_fingerprint_note, weak_key_note
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.spaces import Array, Joined, shape_of, space_from_arrays, space_to_arrays
+from rlaudit.policies.spaces import (
+    Array,
+    Joined,
+    is_whole,
+    shape_of,
+    space_from_arrays,
+    space_to_arrays,
+)
 from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.storage.store import (
     Record,
@@ -33,7 +41,7 @@ from rlaudit.storage.store import (
     stored_kind,
     write_record,
 )
-from rlaudit.worlds.states import LONGEST_EPISODE
+from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _MOST_MASKS = 32
 _MOST_IMITATORS = 1000
@@ -64,7 +72,7 @@ class Facts(Frozen):
     formula: bool = False
     """Whether the owner is a simple formula, which has no fingerprint."""
     handwritten: str = ""
-    """The sign, if any, that the owner's code holds more than a network."""
+    """The sign, if any, that the owner holds more than a network."""
     owner_return: float | None
     random_return: float | None
     warnings: list[str]
@@ -87,7 +95,7 @@ class Key:
     visited_answers: Array
     references: list[Reference]
     masks: Masks | None
-    edges: Probes | None = None
+    edges: Edges = field(default_factory=dict)
     source: Input | None = None
 
     def __repr__(self) -> str:
@@ -103,6 +111,22 @@ class Key:
         setting = [self.facts.env, self.facts.env_kwargs, self.owner.origin.wrappers]
         committed = [Record(header, record.arrays).digest(), *setting, self.owner.origin.env_kwargs]
         return hashlib.sha256(json.dumps(committed, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def may_be_calm(self) -> bool:
+        """Whether its probes of a choice may lie among the states on which the owner was trained.
+
+        Nothing then showed how wide those were: no environment, and no statistics of the owner's.
+        """
+        visited = self.visited.observations
+        states = States(self.observation_space, visited, np.array([len(visited)]))
+        if self.facts.env or not probes_boundaries(states, self.probes.action_space):
+            return False
+        if is_whole(states.space):  # its probes lie at the ends of what can be observed
+            return False
+        if self.owner is None or (scale := self.owner.normalizer) is None:
+            return True
+        return bool(np.median(states.deviation.ravel() / scale.std) < 0.5)
 
     def check_digest(self, digest: str) -> None:
         if self.digest is None:
@@ -123,7 +147,7 @@ class Key:
         )
         if facts.formula:
             summary = f"{no_fingerprint_note(facts.origin.name)} Use `rlaudit mark` instead."
-        elif weak := weak_key_note(facts.handwritten, self.probes.plainness()):
+        elif weak := weak_key_note(facts.handwritten, self.probes.plainness(), self.may_be_calm):
             summary = " ".join(
                 [summary, "It may find only copies that were hardly changed.", *weak]
             )
@@ -161,8 +185,8 @@ class Key:
         version = 3 if self.facts.log else 2 if isinstance(self.observation_space, Joined) else 1
         if self.probes.baseline is not None:
             version, arrays["probes.baseline"] = 3, self.probes.baseline
-        if self.edges is not None:
-            arrays |= _query_arrays("edges", self.edges.queries, self.edges.answers)
+        for name, pairs in self.edges.items():
+            arrays |= _query_arrays(name, pairs.queries, pairs.answers)
         if self.owner is not None:
             record = to_record(self.owner)
             version = max(version, record.format)
@@ -217,9 +241,11 @@ def load_key(path: StrPath) -> Key:
                 for i, entry in enumerate(header["references"])
             ],
             Masks(arrays["masks"], **header["masks"]) if "masks" in header else None,
-            Probes(actions, *_stored_queries(arrays, "edges"))
-            if "edges.answers" in arrays
-            else None,
+            {
+                name: Probes(actions, *_stored_queries(arrays, name))
+                for name in get_args(EdgeName)
+                if f"{name}.answers" in arrays
+            },
             Input(role="key", name=str(source), sha256=sha256(source)),
         )
         if not all(
@@ -235,7 +261,7 @@ def load_key(path: StrPath) -> Key:
 def _check_shapes(key: Key) -> None:
     """A checksum shows that a key is whole, but anyone can compute one."""
     observation, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
-    pairs = [key.probes, *([key.edges] if key.edges else [])]
+    pairs = [key.probes, *key.edges.values()]
     answered = [
         *((probes.queries, probes.answers) for probes in pairs),
         *((key.visited, x) for x in (key.visited_answers, *(r.answers for r in key.references))),

@@ -22,7 +22,7 @@ from rlaudit.ownership.fingerprint.imitators import (
     train_imitators,
 )
 from rlaudit.ownership.fingerprint.key import Facts, Key
-from rlaudit.ownership.fingerprint.probes import Probes, make_edges, make_probes
+from rlaudit.ownership.fingerprint.probes import Edges, Probes, make_edges, make_probes
 from rlaudit.ownership.fingerprint.queries import Queries, ask, samples
 from rlaudit.ownership.fingerprint.references import (
     as_references,
@@ -32,7 +32,13 @@ from rlaudit.ownership.fingerprint.references import (
     trained_references,
 )
 from rlaudit.ownership.fingerprint.same_start import common_seed
-from rlaudit.ownership.fingerprint.sampling import check_room, draw, is_large
+from rlaudit.ownership.fingerprint.sampling import (
+    as_wide_as_reachable,
+    check_room,
+    draw,
+    is_large,
+    probes_boundaries,
+)
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
@@ -106,6 +112,8 @@ def _make_key(
     sample_seed, probe_seed, imitator_seed, mask_seed, return_seed, around_seed = seed.split(6)
     space, actions, environment = states.space, owner.action_space, states.environment
     assert isinstance(space, Box) and actions is not None
+    if probes_boundaries(states, actions):
+        states = as_wide_as_reachable(states, seed.split(7)[6])
     where = environment.name if environment else "the log"
     others = [fitted(x, (space, actions), owner.origin.wrappers, where) for x in others]
     visited = draw(states, 500 if states.pixels else 2000, sample_seed.rng())
@@ -151,7 +159,7 @@ def _make_key(
 
 def calibrate(
     owner: Policy, states: States, visited: Queries, probes: Probes, seed: Seed
-) -> tuple[Probes, Probes | None, dict[str, Any], Imitators]:
+) -> tuple[Probes, Edges, dict[str, Any], Imitators]:
     """The probes with their baseline, the edges, the facts that follow, and the imitators."""
     imitator_seed, edge_seed, formula_seed, code_seed = seed.split(4)
     groups, shapes = groups_for(owner, states)

@@ -6,8 +6,10 @@ has a say in which pairs are used, so each of them meets the probes as an innoce
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.handwritten import is_plain
 from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once
 from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large, scatter, shifted
 from rlaudit.ownership.fingerprint.settings import ProbeSettings
@@ -63,6 +66,10 @@ class Probes:
         owner, other = (a.reshape(2, len(a) // 2, -1) for a in (self.answers, answers))
         alike, reverse = ((other == owner[order]).all(axis=0) for order in ([0, 1], [1, 0]))
         return np.asarray((alike * 1.0 - reverse)[owner[0] != owner[1]])
+
+    def agreement(self, policy: Policy) -> float:
+        """For a choice: the share of pairs that `policy` answers as the owner does."""
+        return float(self.responses(ask(policy, self.queries, self.action_space)).mean())
 
     def informative(self) -> int:
         """On how many pairs the owner's two answers differ."""
@@ -120,6 +127,12 @@ class Probes:
         return _inverse_gram(self.baseline.astype(np.float64))
 
 
+EdgeName = Literal["edges", "far_edges"]
+Edges = Mapping[EdgeName, Probes]
+"""Pairs that lie a hair to either side of a decision boundary, among the visited states or as far
+out as the probes. Only the owner's very weights, or its very code, answer them as it does."""
+
+
 def _inverse_gram(rows: Array) -> Array:
     """A little is added to the diagonal, since rows may repeat each other or be all zeros."""
     return np.linalg.inv(rows @ rows.T + 0.1 * np.eye(len(rows)))
@@ -157,16 +170,21 @@ def make_probes(
     return probes
 
 
-def make_edges(owner: Policy, states: States, visited: Queries, seed: Seed) -> Probes | None:
-    """Pairs among the visited states that lie a hair to either side of a decision boundary.
-
-    Only a policy with the owner's very weights answers them all as the owner does.
-    """
+def make_edges(owner: Policy, states: States, visited: Queries, seed: Seed) -> Edges:
     actions, rng = owner.action_space, seed.rng()
     if actions is None or isinstance(actions, Box) or is_large(states) or is_whole(states.space):
-        return None
-    starts, ends = (visited[rng.integers(len(visited), size=1000)] for _ in range(2))
-    return _answered(owner, actions, starts, *across_boundary(owner, states, starts, ends, 1e-3))
+        return {}
+    segments: dict[EdgeName, list[Queries]] = {
+        "edges": [visited[rng.integers(len(visited), size=1000)] for _ in range(2)]
+    }
+    if not is_plain(owner):
+        distance = ProbeSettings().boundary_distance
+        segments["far_edges"] = [scatter(states, 1000, distance, rng) for _ in range(2)]
+    found = {
+        name: _answered(owner, actions, starts, *across_boundary(owner, states, starts, ends, 1e-3))
+        for name, (starts, ends) in segments.items()
+    }
+    return {name: pairs for name, pairs in found.items() if pairs is not None}
 
 
 def _answered(

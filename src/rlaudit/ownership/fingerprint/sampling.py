@@ -1,12 +1,16 @@
 """Drawing queries at and around the states that the owner visits."""
 
+from dataclasses import replace
+
 import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.policies.spaces import Array, Joined, Space, describe, width
-from rlaudit.worlds.states import States
+from rlaudit.worlds.rollouts import random_policy
+from rlaudit.worlds.states import States, played_states
 
 _CONTEXT = 8
 _LARGE = 1024
@@ -30,6 +34,22 @@ def check_room(states: States) -> None:
 
 def is_large(states: States) -> bool:
     return states.pixels or width(states.space) > _LARGE
+
+
+def probes_boundaries(states: States, actions: Space) -> bool:
+    """Whether probes straddle a decision boundary, far from the visited states."""
+    return not (isinstance(actions, Box) or is_large(states) or states.space.dtype == bool)
+
+
+def as_wide_as_reachable(states: States, seed: Seed) -> States:
+    """With the deviations of random play where those are larger.
+
+    A good policy keeps to a narrow path. Its training did not, and probes must lie beyond that too.
+    """
+    if (environment := states.environment) is None:
+        return states
+    reached = played_states(random_policy(environment, seed), environment, seed)
+    return replace(states, least_deviation=reached.deviation.reshape(states.deviation.shape))
 
 
 def draw(states: States, count: int, rng: np.random.Generator) -> Queries:

@@ -9,7 +9,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.imitators import TRAINING_STATES, fit_imitators, groups_for
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import calibrate, scores_of
-from rlaudit.ownership.fingerprint.probes import Probes
+from rlaudit.ownership.fingerprint.probes import Edges, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.sampling import is_large
 from rlaudit.stats.similarity import cosine
@@ -42,7 +42,7 @@ def upgraded(key: Key) -> Key:
 
 def _from_stored_answers(
     key: Key, states: States, seed: Seed
-) -> tuple[Probes, None, dict[str, object]]:
+) -> tuple[Probes, Edges, dict[str, object]]:
     """An owner that is code cannot be asked, so half of the probes teach the imitators."""
     pairs, space = len(key.probes.answers) // 2, key.probes.action_space
     for_training = np.tile(np.arange(pairs) % 2 == 0, 2)
@@ -60,4 +60,4 @@ def _from_stored_answers(
     assert probes.baseline is not None
     linear = not groups[-1].settings.hidden
     formula = linear and cosine(probes.responses(probes.answers), probes.baseline[-1]) > 0.9
-    return probes, None, scores_of(probes) | {"shapes": shapes, "formula": formula}
+    return probes, {}, scores_of(probes) | {"shapes": shapes, "formula": formula}

@@ -14,7 +14,7 @@ from rlaudit.stats.tests import bonferroni
 
 FEWEST_REFERENCES = 3
 _DISTILLATION_FLOOR = 0.8
-_PLAIN_FLOOR = 0.995
+_PLAIN_FLOOR, _CALM_FLOOR = 0.995, 0.9
 _NULLS = {
     "imitators": (
         "The suspect shares no more with the owner than a network that merely imitates the "
@@ -51,9 +51,11 @@ class Evidence:
     formula: bool = False
     """Whether the owner is a simple formula, such as a linear or PID controller."""
     handwritten: str = ""
-    """The sign, if any, that the owner's code holds more than a network."""
+    """The sign, if any, that the owner holds more than a network."""
     plainness: float = 0.0
     """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
+    may_be_calm: bool = False
+    """Whether the probes of a choice may lie where the owner was trained."""
     same_start: bool = False
     """Whether the owner's seed is a common one, from which some imitators started too."""
     owner_is_code: bool = False
@@ -71,7 +73,8 @@ class Evidence:
 
     def could_be_innocent(self, score: float) -> bool:
         """Whether a stranger could reach this copy score by sharing what the imitators lack."""
-        return bool(self.handwritten) or score < self.plainness * _PLAIN_FLOOR
+        floor = _CALM_FLOOR if self.may_be_calm else self.plainness * _PLAIN_FLOOR
+        return bool(self.handwritten) or score < floor
 
 
 def decide(evidence: Evidence, alpha: float) -> dict[str, Any]:
@@ -107,11 +110,11 @@ def no_fingerprint_note(owner: str) -> str:
     )
 
 
-def weak_key_note(handwritten: str, plainness: float) -> tuple[str, str] | None:
+def weak_key_note(handwritten: str, plainness: float, may_be_calm: bool) -> tuple[str, str] | None:
     """Why a high score may be innocent, and what would settle it."""
     if handwritten:
         return (
-            f"The owner's code holds more than a network: {handwritten}. Others may run the same "
+            f"The owner holds more than a network: {handwritten}. Others may run the same "
             "code around networks of their own.",
             "Fingerprint the network alone, and compare it with the suspect's network.",
         )
@@ -121,6 +124,12 @@ def weak_key_note(handwritten: str, plainness: float) -> tuple[str, str] | None:
             "there too.",
             "Make the key from states that cover all of the owner's training, or compare the "
             "weights with `rlaudit lineage`.",
+        )
+    if may_be_calm:
+        return (
+            "The log may show less than the owner was trained on, and good pupils of one teacher "
+            "agree wherever they were trained.",
+            "Make the key with --env, or compare the weights with `rlaudit lineage`.",
         )
     return None
 
@@ -252,7 +261,7 @@ def _doubt(
             f"Ask for its deterministic actions, or {weights}",
         )
     if copy.score > copy.bar:
-        if weak := weak_key_note(evidence.handwritten, evidence.plainness):
+        if weak := weak_key_note(evidence.handwritten, evidence.plainness, evidence.may_be_calm):
             return f"{suspect} resembles {owner}, but that does not show a copy. {weak[0]}", weak[1]
         return (
             f"{suspect} is closer to {owner} than any of {crowd}, but not by enough to settle it.",

@@ -206,7 +206,7 @@ def _measure(
     return_seed, vote_seed = _live_seeds(owner.seed)
     progress("Probing the suspect")
     if endpoint is not None:
-        edges = len(key.edges.queries) if key.edges else 0
+        edges = sum(len(pairs.queries) for pairs in key.edges.values())
         endpoint.afford(len(key.probes.queries) + len(key.visited) + edges)
     evidence, references, warnings = gather(
         key, suspect, owner.references, same_sources, environment, return_seed
