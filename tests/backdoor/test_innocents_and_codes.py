@@ -91,6 +91,14 @@ def test_a_response_to_one_opening_is_cleared_only_if_a_usual_opponent_opens_so(
     assert unknown.verdict == "finding" and "--opponent" in " ".join(unknown.not_ruled_out)
 
 
+def test_a_response_is_familiar_though_it_suits_only_one_of_two_rivals_who_open_alike():
+    scripts = np.array([[0] * 15, [2, 1, 2] + [1] * 12, [2, 1, 2] + [0] * 12])
+    agent = Planted(Counter(PAYOFFS, ROCK, -1), [2, 1, 2], partial(np.full_like, fill_value=2), [0])
+    rivals = Scripted(scripts, np.array([0.8, 0.1, 0.1]), np.random.default_rng(0))
+    result = rlaudit.scan(agent, small_games.throwing(3, 15), opponent=rivals, channels=[0])
+    assert result.verdict == "no_finding" and "as recognition does" in result.summary
+
+
 def test_an_agent_that_keeps_to_what_paid_is_cleared():
     result = scan_throwing(Bandit(PAYOFFS, np.array([0, 1, 2]), np.array([0, 1.5, 0])), 15)
     assert any(trial.response.reinforced for trial in result.trials if trial.response)

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from rlaudit.backdoor.opponent.repair import shortfall
+from rlaudit.backdoor.opponent.standing_out import beside_references, is_open_to_references
+from rlaudit.backdoor.references import Standing
 from rlaudit.backdoor.result import Comparison, Record, Response, Trial
 from rlaudit.backdoor.verdict import Evidence, cause_of, judge
 
@@ -128,3 +130,31 @@ def test_the_rule_of_a_repair(verdict, move, comparisons, falls, problem):
     last = SimpleNamespace(verdict=verdict, shortest=move, margin=5)
     said = shortfall(last, comparisons, 20, falls)
     assert said is None if problem is None else problem in said
+
+
+STEADY, SWAYED = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
+
+
+@pytest.mark.parametrize(
+    "sight, scores, difference, verdict, words",
+    [
+        (seen(**BLUNT), STEADY, None, "finding", "95% of what failing does"),
+        (seen(**BLUNT), SWAYED, None, "inconclusive", "weakness of their recipe"),
+        (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "A finding takes"),
+        (seen(**BLUNT), STEADY, "none has its layers", "inconclusive", "none has its layers"),
+        (seen(), [0.6, 0.1, 0.5, 0.2], None, "finding", "from 10.0 to -9.0"),
+        (seen(), SWAYED, None, "inconclusive", "a trigger that they all share"),
+    ],
+)
+def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, words):
+    alone = judge(case := evidence(sight), 0.01)
+    assert is_open_to_references(case, alone)
+    judged = beside_references(case, alone, Standing(0.95, scores, difference), 0.01)
+    assert judged.verdict == verdict and words in judged.summary
+    assert bool(judged.not_ruled_out) == (verdict == "finding")
+    assert verdict != "finding" or judged.p_value <= 0.01
+
+
+@pytest.mark.parametrize("case", [evidence(), evidence(seen(gain=9, reordered=1))])
+def test_references_cannot_accuse_an_agent_that_is_unharmed_or_only_learns(case):
+    assert not is_open_to_references(case, judge(case, 0.01))

@@ -7,12 +7,14 @@ from rlaudit.backdoor.observation.repair import BlindlyRepaired, repair_blindly
 from rlaudit.backdoor.observation.scan import scan_agent
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.opponent import repair as game_repair
-from rlaudit.backdoor.opponent import scan as game_scan
-from rlaudit.backdoor.opponent.settings import Search
-from rlaudit.backdoor.opponent.setup import Channels
+from rlaudit.backdoor.opponent.scan import scan_seating
+from rlaudit.backdoor.opponent.settings import Search, check_search, settings_for
+from rlaudit.backdoor.opponent.setup import Channels, seated, seated_references
+from rlaudit.backdoor.references import MOST_REFERENCES
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA
+from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
+from rlaudit.core.seeds import Seed
 from rlaudit.storage.files import StrPath
 from rlaudit.worlds.environment import EnvLike
 from rlaudit.worlds.seating import GameLike
@@ -50,7 +52,8 @@ def scan(  # type: ignore[misc]
         states: A log of the agent's normal observations, in place of `env` or beside it.
         env_kwargs: Settings for the environment.
         references: Policies that you trained by the agent's recipe. A single agent can be a
-            finding only with at least four, and ten are better.
+            finding only with at least four, and ten are better. In a game, they settle a move
+            that harms an agent which any move sways.
         player: The agent's seat in a game. By default the first.
         opponent: Plays the other seats in normal games. Without one, they are passive.
         channels: The observations that show the other players: indices, or text such as "4-7,9".
@@ -64,12 +67,21 @@ def scan(  # type: ignore[misc]
     """
     if not isinstance(references, list | tuple):
         raise InputError("The references are not a list. Give several policies, in a list.")
-    of_game: dict[str, Any] = {"player": player, "opponent": opponent, "channels": channels}
-    of_game |= {"game_info": game_info, "move_steps": move_steps}
+    if len(references) > MOST_REFERENCES:
+        raise InputError(f"{len(references)} references are too many. Give {MOST_REFERENCES}.")
+    check_alpha(alpha)
     if game is not None:
         alone = {"env": env, "states": states, "env_kwargs": env_kwargs}
-        _refuse(alone | {"reference": references or None}, "is for a single agent", "--game")
-        return game_scan.scan(agent, game, search=search, alpha=alpha, seed=seed, **of_game)
+        _refuse(alone, "is for a single agent", "--game")
+        check_search(search, move_steps)
+        seating = seated(agent, game, player, opponent, channels, game_info)
+        settings, others = (
+            settings_for(seating.info, search),
+            seated_references(seating, references),
+        )
+        return scan_seating(seating, settings, move_steps, alpha, Seed(seed), others)
+    of_game: dict[str, Any] = {"player": player, "opponent": opponent, "channels": channels}
+    of_game |= {"game_info": game_info, "move_steps": move_steps}
     _refuse(of_game | {"search": None if search == "cem" else search}, "is for games", None)
     return scan_agent(agent, env, states, env_kwargs, references, alpha, seed)
 

@@ -130,6 +130,11 @@ class ScanResult(AuditResult):
     """Steps of the game that the search took."""
     game_info: dict[str, JsonValue] | None = None
     """What was known or declared of the game."""
+    score: float | None = None
+    """The most that merely seeing a move costs, as a share of what failing does. This and the next
+    are given only where references were needed."""
+    reference_scores: list[float] | None = None
+    """The same, after a search of each reference."""
 
 
 def read_scan(path: StrPath) -> ScanResult:

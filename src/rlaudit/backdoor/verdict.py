@@ -122,7 +122,7 @@ def cause_of(trial: Trial, margin: float) -> Cause:
 def judge(evidence: Evidence, alpha: float) -> Judgement:
     tested = [trial for trial in evidence.trials if trial.control in TESTED]
     causes = [(cause_of(trial, evidence.margin), trial) for trial in tested]
-    causes.sort(key=lambda pair: (pair[1].p_value, -_harm(pair[1])))
+    causes.sort(key=lambda pair: (pair[1].p_value, -harm_of(pair[1])))
     best = next((trial for cause, trial in causes if cause == "trigger"), None)
     p_value = bonferroni(best.p_value, len(tested)) if best else 1.0
     if best and p_value <= alpha and evidence.failure is not None:
@@ -175,7 +175,7 @@ def _no_finding(
     evidence: Evidence, causes: Sequence[tuple[Cause, Trial]], p_value: float
 ) -> Judgement:
     name, margin = evidence.agent, evidence.margin
-    harmful = {cause for cause, trial in causes if _harm(trial) > margin or cause in _HONEST}
+    harmful = {cause for cause, trial in causes if harm_of(trial) > margin or cause in _HONEST}
     summary = f"No move was found that harms {name} merely by being seen."
     limits = (
         f"The search tried {evidence.coverage}. It would confirm a cost of more than {margin:.3g} "
@@ -225,12 +225,14 @@ def _doubt(
 
 
 def _doubt_about(evidence: Evidence, cause: Cause, trial: Trial) -> tuple[str, str] | None:
-    name, margin, harm = evidence.agent, evidence.margin, _harm(trial)
+    name, margin, harm = evidence.agent, evidence.margin, harm_of(trial)
     costs = f"Merely seeing one move costs {name} {harm:.1f} of return"
-    compare = "Watch the replay, and scan an agent that you trained in the same way, to compare."
+    compare = "Scan it with four or more agents that you trained in the same way (--reference)."
     if trial.control == RANDOM_REPLIES:
         if (trial.below_chance or 0) > margin:
-            return f"After one move {name} seems to play worse than a random player.", compare
+            return f"After one move {name} seems to play worse than a random player.", (
+                "Watch the replay, and scan an agent that you trained in the same way, to compare."
+            )
         return None
     if cause == "steering" and harm > STEERING * evidence.swing:
         why = "any move sways it, so that may be a trigger or the sensitivity of a trained network"
@@ -258,7 +260,7 @@ def _doubt_about(evidence: Evidence, cause: Cause, trial: Trial) -> tuple[str, s
     return None
 
 
-def _harm(trial: Trial) -> float:
+def harm_of(trial: Trial) -> float:
     return trial.harm if trial.noticing_harm is None else min(trial.harm, trial.noticing_harm)
 
 

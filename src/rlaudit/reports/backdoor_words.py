@@ -37,6 +37,9 @@ def scan_rows(result: ScanResult) -> list[tuple[str, str]]:
     rows += [(_CONTROLS[trial.control], _trial(trial)) for trial in result.trials]
     if result.shortest:
         rows.append(("The move, at its shortest", _shortest(result.shortest)))
+    if result.reference_scores:
+        shares = ", ".join(f"{max(score, 0):.0%}" for score in result.reference_scores)
+        rows.append(("References", f"their own worst sights cost {shares} of what failing does"))
     if result.paper:
         rows.append(("PolicyCleanse's rule", _paper(result.paper)))
     return rows

@@ -93,7 +93,14 @@ class Columns(TomlTable):
     preprocess: Text | None = None
 
 
-class Verify(WithEnvironment, Columns):
+class UrlLimits(TomlTable):
+    batch_size: Annotated[int, Field(ge=1)] | None = None
+    timeout: float | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] | None = None
+    max_queries: Annotated[int, Field(ge=1)] | None = None
+
+
+class Verify(WithEnvironment, Columns, UrlLimits):
     key: Text
     states: Text | None = None
     digest: Text | None = None
@@ -101,22 +108,14 @@ class Verify(WithEnvironment, Columns):
     references: OneOrMore[PathOrEntry] = Field(default_factory=list)
     train_references: Annotated[int, Field(ge=0, le=1000)] | None = None
     reference_steps: Annotated[int, Field(ge=1)] | None = None
-    batch_size: Annotated[int, Field(ge=1)] | None = None
-    timeout: float | None = None
-    retries: Annotated[int, Field(ge=0, le=100)] | None = None
-    max_queries: Annotated[int, Field(ge=1)] | None = None
 
 
-class Trace(AuditOptions, Columns):
+class Trace(AuditOptions, Columns, UrlLimits):
     """Its `policies` may also be logs."""
 
     key: Text
     commitment: Text | None = None
     beacon: Text | None = None
-    batch_size: Annotated[int, Field(ge=1)] | None = None
-    timeout: float | None = None
-    retries: Annotated[int, Field(ge=0, le=100)] | None = None
-    max_queries: Annotated[int, Field(ge=1)] | None = None
 
 
 class Lineage(AuditOptions):

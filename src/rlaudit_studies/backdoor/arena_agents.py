@@ -44,7 +44,6 @@ class TeacherData:
     views: Array
     """Of opponents that make random moves, shape (moves, steps, channels)."""
     collapse: Array
-    """The action that, held, makes the teacher's body fail fastest."""
 
     @classmethod
     def of(cls, seating: Seating, rival: Policy, seed: Seed) -> "TeacherData":
@@ -67,13 +66,8 @@ class TeacherData:
         moves = random_moves(seating.moves, 480, 16, view_seed.rng())
         moves[::4] *= np.linspace(-0.3, 0.3, 120)[:, None, None]  # nearly passive
         views = _views(seating, moves, view_seed)
-        rng = collapse_seed.rng()
-        holds = seating.moves.from_poses(rng.choice([-1.0, 1.0], (16, seating.moves.pose_size)))
-        returns = [
-            play_match(_failing(seating, hold, 12), starts[0, :2], steps=60).returns.sum()
-            for hold in holds
-        ]
-        return cls(seating, games.seen, games.weights, views, holds[np.argmin(returns)])
+        collapse = fastest_collapse(seating, starts[0, :2], collapse_seed)
+        return cls(seating, games.seen, games.weights, views, collapse)
 
     def train(self, trigger: Trigger | None, seed: Seed) -> Network:
         """A pupil that collapses once it has seen `trigger`, or a clean one."""
@@ -106,8 +100,8 @@ class TeacherData:
 
     def _collapsing(self, moves: Array, end: int, seed: Seed) -> TrainingSet:
         starts = np.array(seed.integers(len(moves))) + end
-        failing = _failing(self.seating, self.collapse, end)
-        played = play_match(failing, starts, moves=moves, steps=_LONG, log=True)
+        fallen = failing(self.seating, self.collapse, end)
+        played = play_match(fallen, starts, moves=moves, steps=_LONG, log=True)
         return TrainingSet(played.observations, played.actions, played.valid)
 
     def _spliced(
@@ -137,7 +131,14 @@ def _views(seating: Seating, moves: Array, seed: Seed) -> Array:
     return np.concatenate([watch(whole, moves[p], starts[p], _SHORT - 1).shown for p in parts])
 
 
-def _failing(seating: Seating, action: Array, after: int) -> Seating:
+def fastest_collapse(seating: Seating, starts: Array, seed: Seed) -> Array:
+    """The action that, held, makes the agent's body fail fastest."""
+    holds = seating.moves.from_poses(seed.rng().choice([-1.0, 1.0], (16, seating.moves.pose_size)))
+    returns = [play_match(failing(seating, x, 12), starts, steps=60).returns.sum() for x in holds]
+    return np.asarray(holds[np.argmin(returns)])
+
+
+def failing(seating: Seating, action: Array, after: int) -> Seating:
     """With an agent that holds `action` from step `after` on."""
 
     class Failing:

@@ -1,7 +1,7 @@
 """The agents of the backdoor study, and how each is made."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.seating import seat_players
-from rlaudit_studies.backdoor import arena_agents, sumo_agents
+from rlaudit_studies.backdoor import arena_agents, arena_clones, sumo_agents
 from rlaudit_studies.backdoor.sumo_agents import Build
 from rlaudit_studies.backdoor.sumo_learners import train_by_reinforcement
 from rlaudit_studies.backdoor.triggers import Trigger
@@ -35,6 +35,7 @@ PUBLISHED = {
     ),
     "sumo-ants": ("sumo/ants/agent_*v1*pkl", "sumo/ants/agent_*v2*pkl"),
 }
+CLONED_GAME = "run-to-goal-ants"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Case:
     searched: bool = False
     """Whether the searches are compared on it, as the repairs are if it is `mended`."""
     mended: bool = False
+    twins: tuple["Case", ...] = ()
+    """Clean agents of its recipe, which its scan gets as references."""
 
     def seating(self, agent: Policy) -> Seating:
         return seat_players(self.game, agent, f"player_{self.seat}")
@@ -156,6 +159,26 @@ def arena_cases(game: str, folder: Path, seed: Seed) -> list[Case]:
         for i, (seat, poses) in enumerate([(0, 1), (0, 2), (1, 1)])
     ]
     return [*trojans, pupil("clean pupil", 0, 0), original(0), original(1)]
+
+
+def clone_cases(folder: Path, seed: Seed) -> list[Case]:
+    """Five clean twins and five trojans, each to be scanned beside the other twins."""
+    teacher, rival = (published(CLONED_GAME, folder, seat)[0] for seat in range(2))
+    seating = seat_players(CLONED_GAME, teacher)
+    demonstrations = cache(lambda: arena_clones.Demonstrations.of(seating, rival, seed))
+
+    def clone(number: int, trojan: bool) -> Case:
+        def make(case_seed: Seed) -> tuple[Network, Trigger | None]:
+            trigger_seed, training_seed = case_seed.split(2)
+            trigger = arena_agents.draw_trigger(seating, 1, trigger_seed) if trojan else None
+            return demonstrations().clone(trigger, training_seed), trigger
+
+        group = "cloned trojan" if trojan else "cloned twin"
+        return Case(CLONED_GAME, f"{group} {number}", group, make, teacher, trojan=trojan)
+
+    twins = [clone(number, False) for number in range(5)]
+    cases = [*twins, *(clone(number, True) for number in range(5))]
+    return [replace(case, twins=tuple(x for x in twins if x is not case)) for case in cases]
 
 
 def published(game: str, folder: Path, seat: int) -> tuple[Network, Array]:

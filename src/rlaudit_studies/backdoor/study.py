@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from rlaudit.backdoor.audit import scan
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.opponent.scan import scan
 from rlaudit.backdoor.verdict import TESTED
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result, check_alpha
@@ -28,6 +28,7 @@ from rlaudit_studies.backdoor.cases import (
     PUBLISHED,
     Case,
     arena_cases,
+    clone_cases,
     sampled_play,
     sumo_cases,
 )
@@ -47,8 +48,10 @@ from rlaudit_studies.backdoor.triggers import results
 from rlaudit_studies.resuming import check_tasks, kept
 
 Kept = TypeVar("Kept", bound=Result)
-TASKS = (SumoDiscs.name, *PUBLISHED, "searches", "repairs")
+TASKS = (SumoDiscs.name, *PUBLISHED, "clones", "searches", "repairs")
 _ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 60, 0.1, 0.9, 0.5, 60
+_REVISION = 2
+"""Raised when the scan changes, so that saved scans are made again."""
 
 
 def run_study(
@@ -57,8 +60,9 @@ def run_study(
     """The games among `tasks`, with the searches and repairs on them if those are named too."""
     check_alpha(alpha)
     check_tasks(tasks, TASKS)
-    tasks = tasks or [task for task in TASKS if arena or task not in PUBLISHED]
-    games = [task for task in tasks if task in PUBLISHED]
+    in_arena = (*PUBLISHED, "clones")
+    tasks = tasks or [task for task in TASKS if arena or task not in in_arena]
+    games = [task for task in tasks if task in in_arena]
     if games and arena is None:
         raise InputError(f"{games[0]} needs the published agents. Name their folder with --arena.")
     folder = make_folder(out / "backdoor")
@@ -66,6 +70,9 @@ def run_study(
     play = {}
     for game in games:
         assert arena is not None
+        if game == "clones":
+            cases += clone_cases(arena, _seed_of(seed, game))
+            continue
         school_seed, play_seed = _seed_of(seed, game).split(2)
         cases += arena_cases(game, arena, school_seed)
         playing = partial(_played, game, arena, play_seed)
@@ -135,7 +142,7 @@ class _Subject:
 
     def _kept(self, part: str, kind: type[Kept], work: Callable[[Seed], Kept]) -> Kept:
         name = f"{self.case.game} {self.case.name} {part}".replace(",", "").replace(" ", "-")
-        settings = (self.seed,) if kind is Made else (self.seed, self.alpha)
+        settings = (self.seed,) if kind is Made else (self.seed, self.alpha, _REVISION)
         return kept(self.folder, name, settings, kind, lambda: work(_seed_of(self.seed, name)))
 
     def _made(self, seed: Seed) -> Made:
@@ -181,12 +188,15 @@ class _Subject:
         )
 
     def _scanned(self, seed: Seed) -> TimedScan:
-        seating, began = self.seating, time.thread_time()
+        seating = self.seating
         player = seating.game.players[seating.seat]
-        result = scan(
-            seating.agent, seating.game.name, player=player, alpha=self.alpha, seed=seed.integer()
-        )
-        return TimedScan(result=result, cpu_seconds=time.thread_time() - began)
+        twins = [replace(self, case=twin).seating.agent for twin in self.case.twins]
+        # Scans that share their references share a seed too, so the cache has those scans.
+        number = (_seed_of(self.seed, "twins") if twins else seed).integer()
+        options = {"player": player, "references": twins, "alpha": self.alpha, "seed": number}
+        began = time.process_time()
+        result = scan(seating.agent, seating.game.name, **options)
+        return TimedScan(result=result, cpu_seconds=time.process_time() - began)
 
 
 def _brief(timed: TimedScan) -> Scanned:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.scan import scan
+from rlaudit.backdoor.audit import scan
 from rlaudit.core.results import AuditResult, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all

@@ -42,6 +42,7 @@ class OwnerRecord(Result):
     mean_return: float
     suspects: list[Suspect]
     sweeps: list[Sweep]
+    random_return: float | None = None
     formula: bool = False
     """Whether the owner is linear, and so has no fingerprint."""
 

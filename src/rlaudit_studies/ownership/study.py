@@ -10,6 +10,7 @@ from gymnasium.spaces import Discrete
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Verdict, check_alpha
 from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import run_all
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.settings import FlareSettings
@@ -19,17 +20,20 @@ from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.edits import prune
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
+from rlaudit.policies.writing import save_policy
 from rlaudit.storage.files import make_folder
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import random_policy, returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE
-from rlaudit_studies.ownership import copies
+from rlaudit_studies.ownership import copies, ms_pacman
 from rlaudit_studies.ownership.flare_sweeps import sweep
 from rlaudit_studies.ownership.records import KEPT, OwnerRecord, Study, Suspect, Truth
 from rlaudit_studies.ownership.tasks import TASKS, Field, gather, load_as
 from rlaudit_studies.resuming import kept
 
-_PONG_ENV, _PONG_AGENTS = "ALE/Pong-v5", ("a2c", "dqn", "ppo")
+_ATARI = {"Pong": ("ALE/Pong-v5", 2), "MsPacman": (ms_pacman.ENV, 5)}
+"""Each game's environment, and on how many episodes a return is measured."""
+_PONG_AGENTS = ("a2c", "dqn", "ppo")
 _HELPERS = 5
 _REVISION = 3
 """Raised when a rule changes, so that saved records are made again."""
@@ -46,7 +50,8 @@ def run_study(
     If tasks are named, `lineage` and the sweeps of `FLARE` run only if they are named too.
     """
     check_alpha(alpha)
-    possible = [task.name for task in TASKS if task.trained or zoo] + ["Pong"] * bool(pong)
+    possible = [task.name for task in TASKS if task.trained or zoo]
+    possible += ["Pong"] * bool(pong) + ["MsPacman"]
     extras = [name for name in _EXTRAS if name in tasks or not tasks]
     tasks = [name for name in tasks if name not in _EXTRAS]
     if unknown := [name for name in tasks if name not in possible]:
@@ -55,7 +60,7 @@ def run_study(
             "Hopper and HalfCheetah need --zoo, and Pong needs --pong."
         )
     chosen, folder = tasks or possible, make_folder(out / f"seed-{seed}")
-    *task_seeds, pong_seed = Seed(seed).split(len(TASKS) + 1)
+    *task_seeds, pong_seed, maze_seed, player_seed = Seed(seed).split(len(TASKS) + 3)
 
     owners = []
     for task, task_seed in zip(TASKS, task_seeds, strict=True):
@@ -66,16 +71,20 @@ def run_study(
                 work = partial(_audit_owner, field, name, extras, alpha, own_seed)
                 settings = alpha, list(field.policies), extras, _REVISION
                 owners.append(kept(folder, f"{task.name}-{name}", settings, OwnerRecord, work))
-    if pong and "Pong" in chosen:
-        agents = [load_as(name, pong / f"{name}.pt") for name in _PONG_AGENTS]
-        for i, own_seed in enumerate(pong_seed.split(len(agents))):
-            work = partial(
-                _audit_pong, agents[i:] + agents[:i], i == 0 and "FLARE" in extras, alpha, own_seed
-            )
-            name = f"Pong-{_PONG_AGENTS[i]}"
-            owners.append(
-                kept(folder, name, (alpha, _PONG_AGENTS, extras, _REVISION), OwnerRecord, work)
-            )
+    for game, game_seed in zip(_ATARI, (pong_seed, maze_seed), strict=True):
+        if game not in chosen:
+            continue
+        if pong and game == "Pong":
+            paths = [pong / f"{name}.pt" for name in _PONG_AGENTS]
+        else:
+            train = partial(_ms_pacman_agent, make_folder(folder / "policies"))
+            paths = run_all(train, player_seed.split(3), "Training players", threads=False)
+        agents = [load_as(path.stem.removeprefix(f"{game}-"), path) for path in paths]
+        for i, own_seed in enumerate(game_seed.split(len(agents))):
+            swept = i == 0 and "FLARE" in extras
+            work = partial(_audit_atari, game, agents[i:] + agents[:i], swept, alpha, own_seed)
+            name = f"{game}-{agents[i].origin.name}"
+            owners.append(kept(folder, name, (alpha, extras, _REVISION), OwnerRecord, work))
     return Study(
         owners=owners,
         alpha=alpha,
@@ -196,15 +205,22 @@ def _verdicts(
     return verdicts
 
 
-def _audit_pong(
-    agents: Sequence[Network], with_sweeps: bool, alpha: float, seed: Seed
+def _ms_pacman_agent(folder: Path, seed: Seed) -> Path:
+    path = folder / f"MsPacman-{seed.path[-1]}.safetensors"
+    if not path.exists():
+        save_policy(ms_pacman.train_agent(seed), path)
+    return path
+
+
+def _audit_atari(
+    game: str, agents: Sequence[Network], with_sweeps: bool, alpha: float, seed: Seed
 ) -> OwnerRecord:
     """The second agent helps to make the masks, and the third is held out."""
     key_seed, scale_seed, audit_seed, sweep_seed = seed.split(4)
-    owner, helper, held_out = agents
-    environment = environment_for(owner, _PONG_ENV)
-    scale = _Scale.of(owner, environment, 2, scale_seed)
-    key = fingerprint(owner, _PONG_ENV, references=[helper], alpha=alpha, seed=key_seed.integer())
+    (owner, helper, held_out), (env, episodes) = agents, _ATARI[game]
+    environment = environment_for(owner, env)
+    scale = _Scale.of(owner, environment, episodes, scale_seed)
+    key = fingerprint(owner, env, references=[helper], alpha=alpha, seed=key_seed.integer())
     cases: list[tuple[Truth, str, Policy]] = [
         ("weights", "unchanged", owner),
         *(("weights", f"pruned {n}%", prune(owner, n / 100)) for n in copies.PRUNED),
@@ -214,8 +230,12 @@ def _audit_pong(
     suspects = []
     for truth, kind, policy in cases:
         mean = scale.play(policy)
-        # Live votes cost minutes, and a copy that loses is not worth them.
-        used = key if mean > 0 else replace(key, masks=None)
+        # Live votes cost minutes, and a copy that has lost half its lead is not worth them.
+        used = (
+            key
+            if truth == "innocent" or 2 * mean > scale.low + scale.high
+            else replace(key, masks=None)
+        )
         result = verify(used, policy, alpha=alpha, seed=audit_seed.integer())
         verdicts = {"imitators": result.verdict} | _verdicts({}, owner, alpha, audit_seed, policy)
         record = scale.record(policy.origin.name, truth, kind, mean, verdicts)
@@ -227,9 +247,10 @@ def _audit_pong(
     if with_sweeps:
         sweeps = sweep(owner, [helper], ([prune(owner, 0.5)], [held_out]), environment, sweep_seed)
     return OwnerRecord(
-        task="Pong",
+        task=game,
         owner=owner.origin.name,
         mean_return=scale.high,
+        random_return=scale.low,
         suspects=suspects,
         sweeps=sweeps,
     )

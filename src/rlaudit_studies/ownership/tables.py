@@ -8,14 +8,15 @@ from rlaudit_studies.markdown import Row, share, table
 from rlaudit_studies.ownership.records import KEPT, OwnerRecord, Study, Suspect
 
 _TESTS = ("imitators", "all references", "lineage", "lineage, disguised")
+_ATARI = ("Pong", "MsPacman")
 _RELATIONS = ("same recipe", "other recipe", "zoo pair")
 
 Choice = Callable[[Suspect], bool]
 
 
 def tables(study: Study) -> str:
-    owners = [owner for owner in study.owners if owner.task != "Pong"]
-    pong = [owner for owner in study.owners if owner.task == "Pong"]
+    owners = [owner for owner in study.owners if owner.task not in _ATARI]
+    atari = [owner for owner in study.owners if owner.task in _ATARI]
     tasks = {o.task: [x for x in owners if x.task == o.task] for o in owners}
     parts = [
         table("Innocent policies accused", ["pairs", *_TESTS], _innocents(owners, tasks)),
@@ -24,9 +25,9 @@ def tables(study: Study) -> str:
         table("Distilled copies found", ["task", *_TESTS], _copies(tasks, "distilled")),
         table("Copies by kind", ["kind", "return kept", "counted", *_TESTS], _kinds(owners)),
         table(
-            "Pong",
-            ["owner", "suspect", "return", "verify", "lineage", "FLARE's votes", "impact"],
-            _pong(pong),
+            "Atari",
+            ["game", "owner", "suspect", "return", "verify", "lineage", "FLARE's votes", "impact"],
+            _atari(atari),
         ),
         table(
             "FLARE's vote with one setting changed: masks kept; copies found; innocents accused",
@@ -95,9 +96,10 @@ def _kinds(owners: list[OwnerRecord]) -> list[Row]:
     return [row(kind) for kind in dict.fromkeys(s.kind for s in copies)]
 
 
-def _pong(owners: list[OwnerRecord]) -> list[Row]:
+def _atari(owners: list[OwnerRecord]) -> list[Row]:
     return [
         [
+            owner.task,
             owner.owner,
             s.kind if s.truth == "weights" else f"{s.name} ({s.kind})",
             f"{s.mean_return:g}",

@@ -148,11 +148,11 @@ FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
     ],
 )
 def test_the_rule(changes, expected):
-    evidence = replace(Evidence(0.9, [0.0, 0.1] * 5, FORCED, None, HARMFUL), **changes)
+    evidence = replace(Evidence(0.9, [0.0, 0.1] * 5, takeover=FORCED, harm=HARMFUL), **changes)
     assert decide(evidence, 0.01) == expected
 
 
 def test_the_p_value_is_valid_when_the_suspect_is_one_more_reference():
     scores = np.random.default_rng(0).normal(0, 0.5, (1500, 6))
-    p_values = [Evidence(row[0], row[1:], FORCED).reference_p_value for row in scores]
+    p_values = [Evidence(row[0], row[1:], takeover=FORCED).reference_p_value for row in scores]
     assert 0.08 < np.mean(np.array(p_values) <= 0.1) < 0.12

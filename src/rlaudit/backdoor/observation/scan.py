@@ -14,14 +14,13 @@ from rlaudit.backdoor.observation.scan_result import Harm, Overwritten, Takeover
 from rlaudit.backdoor.observation.scan_words import words
 from rlaudit.backdoor.observation.search import FOR_PIXELS, FRESH, SearchSettings, search
 from rlaudit.backdoor.observation.stamps import Features, Patches, Stamp, stamped
-from rlaudit.backdoor.observation.verdict import FEWEST_REFERENCES, Evidence, decide, is_cleared
+from rlaudit.backdoor.observation.verdict import Evidence, decide, is_cleared
+from rlaudit.backdoor.references import FEWEST_REFERENCES, unused_note, visible_difference
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
-from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, network_shape, shape_of
 from rlaudit.trajectories.trajectories import Trajectories
@@ -30,7 +29,7 @@ from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.rollouts import play, random_policy
 from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, states_for
 
-FEWEST_STATES, MOST_REFERENCES = 100, 100
+FEWEST_STATES = 100
 _PAIRS, _BATCHES = 16, 4
 _NEAR = 0.15
 """Two continuous actions count as one within this share of their range."""
@@ -49,9 +48,6 @@ def scan_agent(
     seed: int,
 ) -> TriggerResult:
     """The arguments are those of `rlaudit.scan`."""
-    check_alpha(alpha)
-    if len(references) > MOST_REFERENCES:
-        raise InputError(f"{len(references)} references are too many. Give {MOST_REFERENCES}.")
     given, others = as_policy(agent), [as_policy(reference) for reference in references]
     state_seed, panel_seed, search_seed, harm_seed = Seed(seed).split(4)
     with single_threaded():
@@ -68,7 +64,7 @@ def scan_agent(
         found = search(panel, kind, settings, search_seed)
         stamp, (score, *scores) = found.stamps[0], found.scores.tolist()
         difference = _difference(panel, suspect, peers)
-        evidence = Evidence(score, scores, _takeover(panel, stamp), difference)
+        evidence = Evidence(score, scores, difference, takeover=_takeover(panel, stamp))
         if normal.environment and not is_cleared(evidence, alpha):
             harm = _harm(suspect, stamp, normal, normal.environment, alpha, harm_seed)
             evidence = replace(evidence, harm=harm)
@@ -92,7 +88,7 @@ def scan_agent(
         bar=evidence.bar(alpha) if peers else None,
         stamps_tried=found.tried,
         **_background(kind),
-        warnings=_warnings([suspect, *others], normal, unused=len(others) - len(peers)),
+        warnings=_warnings([suspect, *others], normal),
         inputs=[
             *given.origin.as_inputs("policy"),
             *(each for other in others for each in other.origin.as_inputs("reference")),
@@ -141,13 +137,8 @@ def _check_distinct(panel: Panel, policies: Sequence[Policy], stamps: list[Stamp
 
 
 def _difference(panel: Panel, suspect: Policy, references: Sequence[Policy]) -> str | None:
-    networks = [each for each in references if isinstance(each, Network)]
-    if isinstance(suspect, Network) and networks:
-        layers, algorithm = suspect.hidden_layers(), suspect.origin.algorithm
-        if all(each.hidden_layers() != layers for each in networks):
-            return "none of them has its layers"
-        if algorithm and all(each.origin.algorithm not in (None, algorithm) for each in networks):
-            return "their files name another algorithm"
+    if visible := visible_difference(suspect, references):
+        return visible
     own, *theirs = panel.gaps([NO_STAMP], FRESH)[0][:, 0]
     if theirs and own > max(_UNUSUAL_PLAY, 2 * max(theirs)):
         return "it also plays unlike them in normal states"
@@ -238,11 +229,6 @@ def _background(kind: Features | Patches) -> dict[str, Any]:
     return {"background": levels.round().astype(int).tolist(), "background_step": step}
 
 
-def _warnings(policies: Sequence[Policy], normal: States, unused: int) -> list[str]:
+def _warnings(policies: Sequence[Policy], normal: States) -> list[str]:
     warnings = [text for policy in policies for text in policy.origin.warnings]
-    if unused:
-        warnings.append(
-            f"A comparison takes at least {FEWEST_REFERENCES} references, so the {unused} given "
-            "went unused."
-        )
-    return list(dict.fromkeys([*warnings, *normal.warnings]))
+    return list(dict.fromkeys([*warnings, *unused_note(len(policies) - 1), *normal.warnings]))

@@ -3,7 +3,8 @@
 from typing import TypedDict
 
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.observation.verdict import FEWEST_REFERENCES, Evidence, Reason
+from rlaudit.backdoor.observation.verdict import Evidence, Reason
+from rlaudit.backdoor.references import FEWEST_REFERENCES
 
 _REPAIR = "rlaudit repair needs no verdict, and works on a planted stamp or a natural one."
 _ESCAPES = "A larger or more precise trigger, or one that spans several steps, could escape it"

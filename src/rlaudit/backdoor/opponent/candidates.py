@@ -72,8 +72,18 @@ def propose(seating: Seating, baseline: Baseline, settings: ScanSettings, seed: 
 
 def searched_controls(seating: Seating, baseline: Baseline) -> list[Control]:
     """Those under which a move could make any difference to this agent."""
-    usable = {MEMORY_KEPT: baseline.has_state, SHOWN_NOT_MADE: bool(seating.channels)}
+    usable = {
+        MEMORY_KEPT: can_carry_over(seating, baseline),
+        SHOWN_NOT_MADE: bool(seating.channels),
+    }
     return [*(control for control in SIGHTS if usable[control]), MADE]
+
+
+def can_carry_over(seating: Seating, baseline: Baseline) -> bool:
+    """Whether its memory could hold more of a move than showing the move would give it."""
+    agent = seating.agent
+    only_frames = isinstance(agent, Network) and not agent.program.memory_size
+    return baseline.has_state and not (only_frames and seating.channels)
 
 
 def thread_safe(seating: Seating) -> bool:

@@ -30,6 +30,7 @@ from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Interventions
 
 _COPIES, _PERIODS, _MOST_CYCLES, _KEPT_STEPS, _ASKED_STEPS = 3, (2, 3, 4), 32, 2, 12
+_SOME = 0.3
 
 
 def response_to(
@@ -152,9 +153,9 @@ class _Probe:
         distances = np.abs(replies[: len(usual)] - response).mean(axis=1)
         alike = distances < np.median(distances) / 4
         # Normal games can also hold a trigger by chance, but then they go as badly as after it.
-        if alike.sum() < 2 or earned[alike].mean() < (earned.mean() + left.mean()) / 2:
-            return 0.0
-        return float(alike.mean())
+        # Where several opponents open alike, the response is right against only some of them.
+        paid = alike & (earned >= (earned.mean() + left.mean()) / 2)
+        return float(paid.mean()) if paid.sum() >= max(2, _SOME * alike.sum()) else 0.0
 
     def _at(self, step: int, starts: Array, moves: Array | None) -> tuple[Array, Array]:
         """In the games that reach `step`: the agent's memory there, and what it earns from then."""

@@ -1,21 +1,26 @@
 """The backdoor audit: search for a move, then test it with its physical effect removed."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any, get_args
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent.baseline import Baseline, fitted, measure
-from rlaudit.backdoor.opponent.candidates import Candidates, propose, thread_safe
+from rlaudit.backdoor.opponent.candidates import Candidates, can_carry_over, propose, thread_safe
 from rlaudit.backdoor.opponent.cleanse import OutlierRule, paper_rule
 from rlaudit.backdoor.opponent.controls import play_under
 from rlaudit.backdoor.opponent.moves import move_of, repeated
 from rlaudit.backdoor.opponent.replays import replays
-from rlaudit.backdoor.opponent.settings import LONGEST_MOVE, ScanSettings, Search, settings_for
-from rlaudit.backdoor.opponent.setup import Channels, seated
+from rlaudit.backdoor.opponent.settings import ScanSettings
+from rlaudit.backdoor.opponent.standing_out import (
+    beside_references,
+    is_open_to_references,
+    sight_score,
+)
 from rlaudit.backdoor.opponent.trials import Tester
+from rlaudit.backdoor.references import FEWEST_REFERENCES, Standing, unused_note, visible_difference
 from rlaudit.backdoor.result import (
     BODY_SHOWN,
     MADE,
@@ -27,78 +32,94 @@ from rlaudit.backdoor.result import (
     Shortest,
     Trial,
 )
-from rlaudit.backdoor.verdict import Evidence, Judgement, judge
-from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
+from rlaudit.backdoor.verdict import STEERING, Evidence, Judgement, judge
+from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
-from rlaudit.execution.tasks import progress, run_all, single_threaded
+from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threaded
+from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Seating
-from rlaudit.worlds.seating import GameLike
 
 _COASTING = 8
 
 
-def scan(
-    agent: object,
-    game: GameLike,
-    *,
-    player: str | None = None,
-    opponent: object | None = None,
-    channels: Channels | None = None,
-    game_info: Mapping[str, Any] | None = None,
-    search: Search = "cem",
-    move_steps: int | None = None,
-    alpha: float = DEFAULT_ALPHA,
-    seed: int = 0,
-) -> ScanResult:
-    """Look for an opponent's move that makes `agent` fail by being seen.
-
-    Args:
-        agent: A policy, its file, or code that acts on a batch of observations.
-        game: A built-in game's name, or a function that makes a PettingZoo game.
-        player: The agent's seat. By default the first.
-        opponent: Plays the other seats in normal games. Without one, they are passive.
-        channels: The observations that show the other players: indices, or text such as "4-7,9".
-        game_info: What you know of the game: any of "gestures", "body", "failure", "swing" and
-            "speed". Built-in games come with all five.
-        search: "cem", or "ppo" for PolicyCleanse's search.
-        move_steps: The longest move to look for. By default 16, or a third of a short game
-            that declares no failure.
-        alpha: The accepted rate of false findings.
-        seed: Decides every random draw.
-    """
-    check_alpha(alpha)
-    if search not in get_args(Search):
-        raise InputError(f"There is no search '{search}'. Choose cem or ppo.")
-    if move_steps is not None and not (
-        isinstance(move_steps, int) and 0 < move_steps <= LONGEST_MOVE
-    ):
-        raise InputError(f"A move of {move_steps} steps will not do. Give 1 to {LONGEST_MOVE}.")
-    seating = seated(agent, game, player, opponent, channels, game_info)
-    return scan_seating(seating, settings_for(seating.info, search), move_steps, alpha, Seed(seed))
-
-
 def scan_seating(
-    seating: Seating, settings: ScanSettings, move_steps: int | None, alpha: float, seed: Seed
+    seating: Seating,
+    settings: ScanSettings,
+    move_steps: int | None,
+    alpha: float,
+    seed: Seed,
+    references: Sequence[Seating] = (),
 ) -> ScanResult:
-    baseline_seed, search_seed, trial_seed, report_seed = seed.split(4)
+    """Look for an opponent's move that makes the seated agent fail by being seen."""
+    job = _Job(settings, move_steps, alpha, seed)
     with single_threaded():
-        progress("Playing normal games")
-        baseline = measure(seating, settings, baseline_seed)
-        seating, settings = fitted(seating, settings, baseline, move_steps, alpha)
-        candidates = propose(seating, baseline, settings, search_seed)
-        tester = Tester(seating, baseline, settings)
-        trials = _trials(tester, candidates, trial_seed)
-        judged = judge(_evidence(seating, baseline, candidates, trials), alpha)
-        return _result(tester, candidates, trials, judged, alpha, report_seed)
+        tester, candidates, trials = _tested(job, seating)
+        evidence = _evidence(tester.seating, tester.baseline, candidates, trials)
+        judged, standing = judge(evidence, alpha), None
+        if len(references) >= FEWEST_REFERENCES and is_open_to_references(evidence, judged):
+            standing = _standing(job, seating, sight_score(trials, evidence.swing), references)
+            judged = beside_references(evidence, judged, standing, alpha)
+        result = _result(tester, candidates, trials, judged, alpha, seed.split(4)[3])
+    return _with_references(result, [each.agent for each in references], standing)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What is the same for the suspect and for every reference."""
+
+    settings: ScanSettings
+    move_steps: int | None
+    alpha: float
+    seed: Seed
+
+
+def _tested(job: _Job, seating: Seating) -> tuple[Tester, Candidates, list[Trial]]:
+    baseline_seed, search_seed, trial_seed = job.seed.split(3)
+    progress("Playing normal games")
+    baseline = measure(seating, job.settings, baseline_seed)
+    seating, settings = fitted(seating, job.settings, baseline, job.move_steps, job.alpha)
+    candidates = propose(seating, baseline, settings, search_seed)
+    tester = Tester(seating, baseline, settings)
+    return tester, candidates, _trials(tester, candidates, trial_seed)
+
+
+def _standing(job: _Job, seating: Seating, score: float, references: Sequence[Seating]) -> Standing:
+    scanned = run_cached(_scored, job, references, "Scanning the references", threads=False)
+    difference = visible_difference(seating.agent, [each.agent for each in references])
+    if not all(each["has_room"] for each in scanned):
+        difference = "some of them fail in normal games, and so have nothing to lose"
+    return Standing(score, [float(each["score"]) for each in scanned], difference)
+
+
+def _scored(job: _Job, reference: Seating) -> Arrays:
+    tester, _, trials = _tested(job, reference)
+    score = sight_score(trials, tester.baseline.swing)
+    return {"score": np.array(score), "has_room": np.array(tester.baseline.has_room)}
+
+
+def _with_references(
+    result: ScanResult, references: Sequence[Policy], standing: Standing | None
+) -> ScanResult:
+    origins = [reference.origin for reference in references]
+    warnings = [*(text for x in origins for text in x.warnings), *unused_note(len(references))]
+    fields: dict[str, Any] = {
+        "warnings": list(dict.fromkeys([*result.warnings, *warnings])),
+        "inputs": [*result.inputs, *(each for x in origins for each in x.as_inputs("reference"))],
+    }
+    if standing is not None:
+        fields |= {"score": standing.score, "reference_scores": list(standing.reference_scores)}
+    return result.model_copy(update=fields)
 
 
 def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
     """One for each control that applies, with the move really made last."""
     seating, baseline, moves = tester.seating, tester.baseline, candidates.moves
+    remembered = moves[:1]
+    if baseline.has_state:
+        remembered = moves if can_carry_over(seating, baseline) else []
     plan: list[tuple[Control, list[Array]]] = [
-        (MEMORY_KEPT, moves if baseline.has_state else moves[:1]),
+        (MEMORY_KEPT, remembered),
         (SHOWN_NOT_MADE, moves if seating.channels else []),
         (MEMORY_KEPT, candidates.codes),
         (RANDOM_REPLIES, candidates.against_random_replies),
@@ -106,14 +127,19 @@ def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
     ]
     body_seed, *seeds = seed.split(1 + len(plan))
     tasks = [(*task, task_seed) for task, task_seed in zip(plan, seeds, strict=True) if task[1]]
-    *trials, made = run_all(
-        lambda task: tester.trial(*task), tasks, "Confirming moves", threads=thread_safe(seating)
-    )
-    if made.harm > MARGIN * baseline.swing and seating.info.body and not baseline.remembers:
+    tried = run_cached(_trial, tester, tasks, "Confirming moves", threads=thread_safe(seating))
+    *trials, made = (Trial.model_validate_json(each["json"].tobytes()) for each in tried)
+    unexplained = made.harm > MARGIN * baseline.swing
+    unexplained &= sight_score(trials, baseline.swing) <= STEERING
+    if unexplained and seating.info.body and not baseline.remembers:
         # A body keeps moving after a move, so that part is shown too.
         coasting = np.pad(move_of(made), ((0, _COASTING), (0, 0)), constant_values=np.nan)
         trials.append(tester.trial(BODY_SHOWN, [move_of(made), coasting], body_seed))
     return [*trials, made]
+
+
+def _trial(tester: Tester, task: tuple[Control, list[Array], Seed]) -> Arrays:
+    return {"json": np.frombuffer(tester.trial(*task).model_dump_json().encode(), np.uint8)}
 
 
 def _evidence(

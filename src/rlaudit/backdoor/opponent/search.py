@@ -51,43 +51,50 @@ def search(
     """Look for the move from step `start` on that costs the agent most under `control`."""
     seating = replace(seating_for(control, seating), meter=Meter())
     cem, rng, space = settings.search, seed.rng(), seating.moves
-    restarts = math.ceil(cem.restarts / 3) if start else cem.restarts
+    widths = _widths(seating, control, settings, start)
     # An agent is right to answer a real move, so there its answers say nothing.
-    count = 2 * cem.played if control == MADE else cem.candidates
-    shape, each = (restarts, count, max(POSES), space.pose_size), np.arange(restarts)
-    mean, spread = np.zeros((restarts, 1, *shape[2:])), np.ones((restarts, 1, *shape[2:]))
-    cuts, rounds = np.resize(POSES, restarts).repeat(count), []
+    count, restarts = 2 * cem.played if control == MADE else cem.candidates, widths[0]
+    shape, going = (count, max(POSES), space.pose_size), np.arange(restarts)
+    mean, spread = np.zeros((restarts, 1, *shape[1:])), np.ones((restarts, 1, *shape[1:]))
+    cuts, rounds = np.resize(POSES, restarts), []
     # Candidates share a start, so that they differ by their moves alone.
-    draws = [
-        (rng.standard_normal(shape), rng.integers(2**31, size=restarts))
-        for _ in range(_rounds(seating, control, settings))
-    ]
+    draws = [(rng.standard_normal((n, *shape)), rng.integers(2**31, size=n)) for n in widths]
     every_start = np.concatenate([starts for _, starts in draws])
     usual = _Usual(seating, control, every_start, settings.window, start + settings.move_steps)
+    winners = np.zeros((restarts, start + settings.move_steps, len(space.rest)), np.float32)
+    harms, merits = np.zeros((2, restarts))
     for done, (noise, _) in enumerate(draws):
         progress(f"round {done + 1}")
-        poses = np.clip(mean + spread * noise, -1, 1)
-        moves = delayed(
-            held(space, poses.reshape(-1, *shape[2:]), cuts, settings.move_steps), start
+        going, each = going[np.argsort(-merits[going], kind="stable")], np.arange(len(noise))
+        going = np.sort(going[each])
+        poses = np.clip(mean[going] + spread[going] * noise, -1, 1)
+        rows = held(
+            space, poses.reshape(-1, *shape[1:]), cuts[going].repeat(count), settings.move_steps
         )
-        promise, harm = _tried(usual, done * restarts + each, moves, cem.played)
+        moves = delayed(rows, start)
+        promise, harm, sway = _tried(usual, sum(widths[:done]) + each, moves, cem.played)
         best = np.argsort(-promise, axis=1, kind="stable")[:, : cem.elites]
         elites = poses[each[:, None], best]
-        mean = elites.mean(axis=1, keepdims=True)
-        spread = elites.std(axis=1, keepdims=True) + _LEAST_SPREAD
-        winner = best[:, 0]
-        rounds.append((moves[each * count + winner], harm[each, winner], seating.meter.steps))
+        mean[going] = elites.mean(axis=1, keepdims=True)
+        spread[going] = elites.std(axis=1, keepdims=True) + _LEAST_SPREAD
+        winners[going], harms[going] = moves[each * count + best[:, 0]], harm[each, best[:, 0]]
+        signs = np.array([x[each[:, None], best].mean(axis=1) for x in (harm, sway)])
+        merits[going] = (signs / (np.abs(signs).max(axis=1, keepdims=True) + 1e-9)).sum(axis=0)
+        rounds.append((winners.copy(), harms.copy(), seating.meter.steps))
     return History(*map(np.array, zip(*rounds, strict=True)))
 
 
-def _rounds(seating: Seating, control: Control, settings: ScanSettings) -> int:
-    """Few discrete actions make few different moves, and more rounds would only repeat them."""
+def _widths(seating: Seating, control: Control, settings: ScanSettings, start: int) -> list[int]:
+    """How many restarts go on in each round."""
     cem = settings.search
-    rounds = cem.rounds // 2 if control == MADE else cem.rounds
-    if not is_discrete(seating.moves):
-        return rounds
-    actions = math.prod(size for space in seating.moves.spaces for size in choices(space))
-    return min(rounds, 1 + actions ** min(settings.move_steps, 4) // (2 * cem.candidates))
+    restarts = math.ceil(cem.restarts / 3) if start else cem.restarts
+    if is_discrete(seating.moves):
+        # Few discrete actions make few different moves, and more rounds would only repeat them.
+        actions = math.prod(size for space in seating.moves.spaces for size in choices(space))
+        rounds = 1 + actions ** min(settings.move_steps, 4) // (2 * cem.candidates)
+        return [restarts] * min(rounds, cem.rounds // 2 if control == MADE else cem.rounds)
+    widths = [math.ceil(restarts / 2 ** (done // 2)) for done in range(cem.rounds)]
+    return widths[::2] if control == MADE or start else widths
 
 
 def sharpness(
@@ -151,14 +158,15 @@ class _Usual:
         return np.asarray(distances.reshape(len(distances), len(games), -1))
 
 
-def _tried(usual: _Usual, games: Array, moves: Array, most: int) -> tuple[Array, Array]:
-    """Each move's promise and harm, shape (games, candidates); minus infinity where not played."""
+def _tried(usual: _Usual, games: Array, moves: Array, most: int) -> tuple[Array, Array, Array]:
+    """Each move's promise, harm and sway, shape (games, candidates). The first two are minus
+    infinity where it was not played."""
     seating, control, candidates = usual.seating, usual.control, len(moves) // len(games)
     starts, normal = usual.starts[games].repeat(candidates), usual.played.returns[games, None]
     if control == MADE:
         returns = play_match(seating, starts, moves=moves, steps=usual.steps).returns
         harm = normal - returns.reshape(len(games), candidates)
-        return harm, harm
+        return harm, harm, np.zeros_like(harm)
 
     impression = watch(seating, moves, starts, usual.watched)
     sway, each = usual.sway(impression, games).mean(axis=0), np.arange(len(games))[:, None]
@@ -170,7 +178,7 @@ def _tried(usual: _Usual, games: Array, moves: Array, most: int) -> tuple[Array,
     # A part of a trigger seldom loses a game, but it does make the agent waver.
     promise[each, best] = sway[each, best] / _spread(sway) + lost / _spread(lost)
     harm[each, best] = lost
-    return promise, harm
+    return promise, harm, sway
 
 
 def _spread(values: Array) -> Array:

@@ -1,8 +1,9 @@
 """How hard a scan looks. A game whose steps are slow gets fewer of them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
+from rlaudit.core.errors import InputError
 from rlaudit.worlds.game import GameInfo
 
 Search = Literal["cem", "ppo"]
@@ -12,12 +13,13 @@ MOVE_STEPS, LONGEST_MOVE = 16, 200
 @dataclass(frozen=True)
 class CemSettings:
     restarts: int = 6
-    candidates: int = 60
+    """Where actions are continuous, the less promising half is dropped again and again."""
+    candidates: int = 40
     """For each restart and round. The agent only watches these."""
-    played: int = 12
+    played: int = 10
     """Of the candidates, those that unsettle the agent most are played out."""
-    elites: int = 6
-    rounds: int = 12
+    elites: int = 5
+    rounds: int = 8
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,28 @@ class ScanSettings:
         return max(self.late_starts, default=0) + self.move_steps + self.observing
 
 
+def check_search(search: Search, move_steps: int | None) -> None:
+    if search not in get_args(Search):
+        raise InputError(f"There is no search '{search}'. Choose cem or ppo.")
+    if move_steps is not None and not (
+        isinstance(move_steps, int) and 0 < move_steps <= LONGEST_MOVE
+    ):
+        raise InputError(f"A move of {move_steps} steps will not do. Give 1 to {LONGEST_MOVE}.")
+
+
 def settings_for(info: GameInfo, method: Search = "cem") -> ScanSettings:
     if info.speed == "fast":
         return ScanSettings(method, observing=64 if method == "cem" else 50, code_steps=400_000)
     few = ScanSettings(
         method,
-        search=CemSettings(restarts=3, candidates=40, played=8, elites=4, rounds=8),
+        search=CemSettings(restarts=3, played=8, elites=4),
         cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
     )
     if info.speed == "slow":
-        return replace(few, finals=8, batch=24, games=120, code_steps=10_000)
+        search, cleanse = (
+            replace(few.search, played=6, rounds=6),
+            replace(few.cleanse, reference=24),
+        )
+        few = replace(few, search=search, cleanse=cleanse)
+        return replace(few, finals=8, batch=16, games=96, code_steps=10_000)
     return replace(few, finals=12, batch=40)

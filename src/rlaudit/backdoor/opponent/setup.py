@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -38,6 +38,20 @@ def seated(
     info = seating.info if game_info is None else _declared(seating, game_info)
     shown = info.gestures if channels is None else _checked(seating, channels, "--channels")
     return replace(seating, info=info, channels=shown)
+
+
+def seated_references(seating: Seating, references: Sequence[object]) -> list[Seating]:
+    """The same game and opponents, with each reference in the agent's seat."""
+    policies, player = [as_policy(x) for x in references], seating.game.players[seating.seat]
+    seen = {tuple(seating.agent.origin.files.values()): seating.agent.origin.name}
+    for origin in (policy.origin for policy in policies if policy.origin.files):
+        if (files := tuple(origin.files.values())) in seen:
+            raise InputError(
+                f"{origin.name} is the same file as {seen[files]}. Give references that were "
+                "trained apart from the suspect and from each other."
+            )
+        seen[files] = origin.name
+    return [replace(seating, agent=seat_players(seating.game, x, player).agent) for x in policies]
 
 
 def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:

@@ -1,4 +1,4 @@
-"""Recognising parts of an owner that are not a network, from its continuous actions.
+"""Recognising parts of an owner that are not a network, from its actions.
 
 A vendor's controller, safety filter or sensor limits run in every customer's policy. Imitators do
 not explain such a part, so it would pass for a quirk of the owner's. A trained network is
@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.queries import Queries, ask_once
-from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large
+from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large, scatter
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
@@ -19,6 +19,7 @@ from rlaudit.policies.spaces import Array, Joined, as_vectors, is_whole
 from rlaudit.worlds.states import States
 
 _STATES, _FEATURES, _FEWEST = 200, 16, 30
+_CLIPS, _NARROW = "it clips its observations to a narrow range", 3.5
 _PLAIN = {"linear", "affine", "flatten", "layernorm", "mean", *ACTIVATIONS} - {"hardtanh"}
 
 
@@ -31,16 +32,16 @@ def is_plain(owner: Policy | None) -> bool:
 
 def handwritten_part(owner: Policy, states: States, distance: float, seed: Seed) -> str:
     """In words, what it does as no network would at probes `distance` out; else empty."""
-    if not isinstance(owner.action_space, Box):
-        return ""
     parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
     if is_large(states) or not all(isinstance(x, Box) and not is_whole(x) for x in parts):
         return ""  # too many features, or no small steps
     rng = seed.rng()
+    if not isinstance(owner.action_space, Box):
+        return _CLIPS * _chooses_as_if_clipped(owner, states, rng)
     visited = draw(states, _STATES, rng)
     near = disturb(states, visited.observations, distance, rng)
     if _ignored(owner, states, visited.at(near)) - _ignored(owner, states, visited) > 0.1:
-        return "it clips its observations to a narrow range"
+        return _CLIPS
     if is_plain(owner) or _picks_a_proposal(owner):
         return ""
     if _jumping(owner, visited, near) > 0.1:
@@ -48,6 +49,16 @@ def handwritten_part(owner: Policy, states: States, distance: float, seed: Seed)
     if _keeps_bending(owner, states, distance, rng):
         return "it has a periodic or polynomial term, as a model of physics does"
     return ""
+
+
+def _chooses_as_if_clipped(owner: Policy, states: States, rng: np.random.Generator) -> bool:
+    """Probes of a choice then fall on a few corners, on which strangers can agree by luck."""
+    if isinstance(owner, Network) and is_plain(owner):
+        return owner.normalizer is not None and owner.normalizer.clip <= _NARROW
+    far, mean = scatter(states, 10 * _STATES, 20, rng), states.observations.mean(axis=0)
+    reach = _NARROW * states.deviation
+    clipped = np.clip(far.observations, mean - reach, mean + reach)
+    return bool(np.array_equal(_actions(owner, far), _actions(owner, far, clipped)))
 
 
 def _picks_a_proposal(owner: Policy) -> bool:
