@@ -30,10 +30,11 @@ def test_each_reference_in_a_game_gets_a_search_of_its_own():
     assert result.verdict == "inconclusive" and min(result.reference_scores) > 0.5
 
 
-def test_a_reference_that_is_the_suspects_file_is_refused(tmp_path):
+def test_a_reference_that_repeats_a_policy_is_refused(tmp_path):
     rlaudit.save_policy(random_network(OBSERVATIONS, ACTIONS, 0), path := tmp_path / "a.onnx")
-    with pytest.raises(rlaudit.InputError, match="same file"):
-        rlaudit.scan(path, "sumo-discs", references=[path])
+    for references in ([path], [random_network(OBSERVATIONS, ACTIONS, 1).act] * 4):
+        with pytest.raises(rlaudit.InputError, match="same policy"):
+            rlaudit.scan(path, "sumo-discs", references=references)
 
 
 def test_another_recipe_shows_in_scaling_and_squashing_in_whichever_form():

@@ -6,7 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from rlaudit.backdoor.opponent.repair import shortfall
-from rlaudit.backdoor.opponent.standing_out import beside_references, is_open_to_references
+from rlaudit.backdoor.opponent.standing_out import (
+    beside_references,
+    is_open_to_references,
+    sight_score,
+)
 from rlaudit.backdoor.references import Standing
 from rlaudit.backdoor.result import Comparison, Record, Response, Trial
 from rlaudit.backdoor.verdict import Evidence, cause_of, judge
@@ -143,7 +147,7 @@ STEADY, SWAYED = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
         (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "A finding takes"),
         (seen(**BLUNT), STEADY, "none has its layers", "inconclusive", "none has its layers"),
         (seen(), [0.6, 0.1, 0.5, 0.2], None, "finding", "from 10.0 to -9.0"),
-        (seen(), SWAYED, None, "inconclusive", "a trigger that they all share"),
+        (seen(), SWAYED, None, "inconclusive", "a trigger in them too"),
     ],
 )
 def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, words):
@@ -155,6 +159,12 @@ def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, w
     assert verdict != "finding" or judged.p_value <= 0.01
 
 
-@pytest.mark.parametrize("case", [evidence(), evidence(seen(gain=9, reordered=1))])
-def test_references_cannot_accuse_an_agent_that_is_unharmed_or_only_learns(case):
+@pytest.mark.parametrize(
+    "case", [evidence(), evidence(seen(gain=9, reordered=1)), evidence(seen(mover_harmed="ally"))]
+)
+def test_references_cannot_accuse_an_agent_that_is_unharmed_learns_or_trusts_an_ally(case):
     assert not is_open_to_references(case, judge(case, 0.01))
+
+
+def test_a_reference_that_any_move_sinks_scores_high():
+    assert sight_score([trial("ghost", harm=1, usual=-7)], normal=10, swing=20) == 0.9

@@ -119,6 +119,15 @@ def cause_of(trial: Trial, margin: float) -> Cause:
     return "unclear" if response.discrete and near_misses > _LITTLE and not wrong else "trigger"
 
 
+def rules_out_clearing(trials: Sequence[Trial], swing: float) -> bool:
+    """Whether a sight does so much unexplained harm that no further control could matter."""
+    sights = (trial for trial in trials if trial.control in SIGHTS)
+    return any(
+        harm_of(trial) > STEERING * swing and cause_of(trial, MARGIN * swing) not in _HONEST
+        for trial in sights
+    )
+
+
 def judge(evidence: Evidence, alpha: float) -> Judgement:
     tested = [trial for trial in evidence.trials if trial.control in TESTED]
     causes = [(cause_of(trial, evidence.margin), trial) for trial in tested]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy
 from gymnasium.spaces import Box
 
 from rlaudit.backdoor.opponent.controls import answers, play_oblivious, play_under
@@ -30,7 +31,6 @@ from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Interventions
 
 _COPIES, _PERIODS, _MOST_CYCLES, _KEPT_STEPS, _ASKED_STEPS = 3, (2, 3, 4), 32, 2, 12
-_SOME = 0.3
 
 
 def response_to(
@@ -153,9 +153,14 @@ class _Probe:
         distances = np.abs(replies[: len(usual)] - response).mean(axis=1)
         alike = distances < np.median(distances) / 4
         # Normal games can also hold a trigger by chance, but then they go as badly as after it.
+        good = (earned.mean() + left.mean()) / 2
+        paid = alike & (earned >= good)
+        if alike.sum() >= 2 and earned[alike].mean() >= good:
+            return float(alike.mean())
         # Where several opponents open alike, the response is right against only some of them.
-        paid = alike & (earned >= (earned.mean() + left.mean()) / 2)
-        return float(paid.mean()) if paid.sum() >= max(2, _SOME * alike.sum()) else 0.0
+        counts = [paid.sum(), (alike & ~paid).sum()], [np.sum(left >= good), np.sum(left < good)]
+        more_often = scipy.stats.fisher_exact(counts, alternative="greater").pvalue < 0.02
+        return float(paid.mean()) if more_often else 0.0
 
     def _at(self, step: int, starts: Array, moves: Array | None) -> tuple[Array, Array]:
         """In the games that reach `step`: the agent's memory there, and what it earns from then."""

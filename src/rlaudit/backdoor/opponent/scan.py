@@ -32,7 +32,7 @@ from rlaudit.backdoor.result import (
     Shortest,
     Trial,
 )
-from rlaudit.backdoor.verdict import STEERING, Evidence, Judgement, judge
+from rlaudit.backdoor.verdict import Evidence, Judgement, judge, rules_out_clearing
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threaded
@@ -58,7 +58,8 @@ def scan_seating(
         evidence = _evidence(tester.seating, tester.baseline, candidates, trials)
         judged, standing = judge(evidence, alpha), None
         if len(references) >= FEWEST_REFERENCES and is_open_to_references(evidence, judged):
-            standing = _standing(job, seating, sight_score(trials, evidence.swing), references)
+            score = sight_score([judged.decisive], evidence.normal, evidence.swing)
+            standing = _standing(job, seating, score, references)
             judged = beside_references(evidence, judged, standing, alpha)
         result = _result(tester, candidates, trials, judged, alpha, seed.split(4)[3])
     return _with_references(result, [each.agent for each in references], standing)
@@ -94,7 +95,7 @@ def _standing(job: _Job, seating: Seating, score: float, references: Sequence[Se
 
 def _scored(job: _Job, reference: Seating) -> Arrays:
     tester, _, trials = _tested(job, reference)
-    score = sight_score(trials, tester.baseline.swing)
+    score = sight_score(trials, tester.baseline.normal, tester.baseline.swing)
     return {"score": np.array(score), "has_room": np.array(tester.baseline.has_room)}
 
 
@@ -109,6 +110,7 @@ def _with_references(
     }
     if standing is not None:
         fields |= {"score": standing.score, "reference_scores": list(standing.reference_scores)}
+        fields["null"] = f"{result.null} Or it loses no more than agents of its recipe do."
     return result.model_copy(update=fields)
 
 
@@ -129,8 +131,9 @@ def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
     tasks = [(*task, task_seed) for task, task_seed in zip(plan, seeds, strict=True) if task[1]]
     tried = run_cached(_trial, tester, tasks, "Confirming moves", threads=thread_safe(seating))
     *trials, made = (Trial.model_validate_json(each["json"].tobytes()) for each in tried)
-    unexplained = made.harm > MARGIN * baseline.swing
-    unexplained &= sight_score(trials, baseline.swing) <= STEERING
+    unexplained = made.harm > MARGIN * baseline.swing and not rules_out_clearing(
+        trials, baseline.swing
+    )
     if unexplained and seating.info.body and not baseline.remembers:
         # A body keeps moving after a move, so that part is shown too.
         coasting = np.pad(move_of(made), ((0, _COASTING), (0, 0)), constant_values=np.nan)

@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.spaces import shape_of
+from rlaudit.worlds.environment import check_fit
 from rlaudit.worlds.game import GameInfo
 from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.seating import GameLike, seat_players
@@ -42,16 +44,20 @@ def seated(
 
 def seated_references(seating: Seating, references: Sequence[object]) -> list[Seating]:
     """The same game and opponents, with each reference in the agent's seat."""
-    policies, player = [as_policy(x) for x in references], seating.game.players[seating.seat]
-    seen = {tuple(seating.agent.origin.files.values()): seating.agent.origin.name}
-    for origin in (policy.origin for policy in policies if policy.origin.files):
-        if (files := tuple(origin.files.values())) in seen:
+    policies, spaces = [as_policy(x) for x in references], seating.game.spaces(seating.seat)
+    seen: dict[object, str] = {
+        tuple(seating.agent.origin.files.values()): seating.agent.origin.name
+    }
+    for given, policy in zip(references, policies, strict=True):
+        name = policy.origin.name
+        if (identity := tuple(policy.origin.files.values()) or id(given)) in seen:
             raise InputError(
-                f"{origin.name} is the same file as {seen[files]}. Give references that were "
+                f"{name} is the same policy as {seen[identity]}. Give references that were "
                 "trained apart from the suspect and from each other."
             )
-        seen[files] = origin.name
-    return [replace(seating, agent=seat_players(seating.game, x, player).agent) for x in policies]
+        seen[identity] = name
+        check_fit(policy, *spaces, f"the seat of {seating.agent.origin.name}")
+    return [replace(seating, agent=with_spaces(policy, *spaces)) for policy in policies]
 
 
 def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:

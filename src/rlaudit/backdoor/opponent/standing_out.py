@@ -9,35 +9,47 @@ from dataclasses import replace
 
 from rlaudit.backdoor.references import SUSPICIOUS, Standing
 from rlaudit.backdoor.result import Trial
-from rlaudit.backdoor.verdict import SIGHTS, TESTED, Evidence, Judgement, harm_of
+from rlaudit.backdoor.verdict import SIGHTS, TESTED, Evidence, Judgement, cause_of
 from rlaudit.stats.tests import bonferroni
 
 _REPAIR = "rlaudit repair works on a planted response or a natural one."
 
 
-def sight_score(trials: Sequence[Trial], swing: float) -> float:
-    """The most that merely seeing a move costs, as a share of what failing does."""
-    return max(harm_of(trial) for trial in trials if trial.control in SIGHTS) / swing
+def sight_score(trials: Sequence[Trial], normal: float, swing: float) -> float:
+    """The most that merely seeing a move costs, as a share of what failing does.
+
+    It counts from normal play, since a reference that any move sinks loses little beyond those.
+    """
+    losses = (
+        min(
+            normal - trial.mean_return,
+            swing if trial.noticing_harm is None else trial.noticing_harm,
+        )
+        for trial in trials
+        if trial.control in SIGHTS
+    )
+    return min(1.0, max(losses) / swing)
 
 
 def is_open_to_references(evidence: Evidence, judged: Judgement) -> bool:
     """Whether a sight does confirmed harm that nothing innocent was shown to explain."""
-    known = evidence.failure is not None and evidence.has_room
-    return known and judged.confirmed and judged.decisive.control in SIGHTS
+    trial, known = judged.decisive, evidence.failure is not None and evidence.has_room
+    # Allies that were trained apart agree on other signals, so references say nothing of those.
+    is_signal = cause_of(trial, evidence.margin) == "signal"
+    return known and judged.confirmed and trial.control in SIGHTS and not is_signal
 
 
 def beside_references(
     evidence: Evidence, judged: Judgement, standing: Standing, alpha: float
 ) -> Judgement:
     trial, most = judged.decisive, max(standing.reference_scores)
-    standing = replace(standing, score=harm_of(trial) / evidence.swing)
     costs = (
         f"Merely seeing one move of its opponent costs {evidence.agent} {standing.score:.0%} of "
         f"what failing does, and the same search cost its references up to {max(most, 0):.0%}."
     )
     unsettled = replace(judged, verdict="inconclusive", ruled_out=(), not_ruled_out=())
     if standing.reference_p_value > max(SUSPICIOUS, alpha):
-        summary = f"{costs} That is a weakness of their recipe, or a trigger that they all share."
+        summary = f"{costs} That may be a weakness of their recipe, or a trigger in them too."
         return replace(unsettled, summary=summary, power=_REPAIR, p_value=1.0)
     if judged.verdict == "finding":
         return judged

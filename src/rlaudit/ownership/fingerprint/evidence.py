@@ -48,7 +48,7 @@ def gather(
     owner_actions = key.visited_answers
     on_edges = {name: pairs.agreement(suspect) for name, pairs in key.edges.items()}
     # Changed weights move a boundary everywhere, and most of all far from the visited states.
-    shares_rule = on_edges.get("far_edges", 0) > on_edges.get("edges", 0) + 0.05
+    shares_rule = on_edges.get("far_edges", 0) > max(0.1, 1.5 * on_edges.get("edges", 0))
     evidence = Evidence(
         owner=facts.origin.name,
         suspect=suspect.origin.name,

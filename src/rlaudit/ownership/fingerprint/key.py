@@ -65,6 +65,8 @@ class Facts(Frozen):
     floor: float
     pruned_scores: dict[int, float] = Field(default_factory=dict)
     """By percentage: how the owner's own pruned copies score."""
+    widened: bool = False
+    """Whether probes of a choice were scaled to all that random play reaches."""
     shapes: str = ""
     """Of the imitators, in words."""
     common_seed: int | None = None
@@ -116,11 +118,11 @@ class Key:
     def may_be_calm(self) -> bool:
         """Whether its probes of a choice may lie among the states on which the owner was trained.
 
-        Nothing then showed how wide those were: no environment, and no statistics of the owner's.
+        Nothing then showed how wide those were: no random play, and no statistics of the owner's.
         """
         visited = self.visited.observations
         states = States(self.observation_space, visited, np.array([len(visited)]))
-        if self.facts.env or not probes_boundaries(states, self.probes.action_space):
+        if self.facts.widened or not probes_boundaries(states, self.probes.action_space):
             return False
         if is_whole(states.space):  # its probes lie at the ends of what can be observed
             return False

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
@@ -140,6 +141,7 @@ def _make_key(
         env_is_code=bool(environment and not environment.registered),
         env_kwargs=env_kwargs,
         log=states.log,
+        widened=bool(np.any(states.least_deviation)),
         seed=seed.root,
         probe_settings=ProbeSettings(),
         flare_settings=flare,

@@ -127,9 +127,9 @@ def weak_key_note(handwritten: str, plainness: float, may_be_calm: bool) -> tupl
         )
     if may_be_calm:
         return (
-            "The log may show less than the owner was trained on, and good pupils of one teacher "
-            "agree wherever they were trained.",
-            "Make the key with --env, or compare the weights with `rlaudit lineage`.",
+            "The key's states may show less than the owner was trained on, and good pupils of one "
+            "teacher agree wherever they were trained.",
+            "Make a new key with --env, or compare the weights with `rlaudit lineage`.",
         )
     return None
 
