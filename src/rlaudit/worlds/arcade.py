@@ -13,7 +13,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.policies.policy import ATARI_SERVE, ATARI_SKIP, FIRST_FRAME_PADDING
 from rlaudit.worlds.wrappers import Env
 
-ATARI_SETTINGS = {"frameskip": 1, "repeat_action_probability": 0.0}
+ATARI_SETTINGS: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0}
 """For an agent whose files name another id or none. Most were trained on NoFrameskip-v4."""
 
 _ATARI = re.compile(r"ALE/.+|.+(NoFrameskip|Deterministic)-v\d")

@@ -57,7 +57,8 @@ class States:
     @cached_property
     def deviation(self) -> Array:
         """The standard deviation of each feature."""
-        return np.maximum(self.observations.std(axis=0, dtype=np.float64), self.least_deviation)
+        deviation = self.observations.std(axis=0, dtype=np.float64)
+        return np.asarray(np.maximum(deviation, self.least_deviation))
 
     @cached_property
     def span(self) -> Array:

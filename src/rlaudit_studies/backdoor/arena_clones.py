@@ -85,7 +85,8 @@ class Demonstrations:
         for step in range(_STEPS):
             stop_if_asked()
             drawn = [(x, y, rng.integers(len(x), size=size)) for x, y, size in sources]
-            windows, actions = (torch.cat([part[i][part[2]] for part in drawn]) for i in range(2))
+            windows = torch.cat([x[rows] for x, _, rows in drawn])
+            actions = torch.cat([y[rows] for _, y, rows in drawn])
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
             optimizer.zero_grad()
             torch.autograd.backward((model(windows) - actions).square().mean())

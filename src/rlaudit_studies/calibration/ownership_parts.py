@@ -20,7 +20,10 @@ from rlaudit_studies.calibration.records import Case
 
 _FEATURES, _OUTPUTS, _TEAMS = 8, 2, 18
 _OBSERVATIONS = unbounded((_FEATURES,))
-_ACTIONS = {"continuous": Box(-3, 3, (_OUTPUTS,), np.float32), "discrete": Discrete(_OUTPUTS)}
+_ACTIONS: dict[str, Space] = {
+    "continuous": Box(-3, 3, (_OUTPUTS,), np.float32),
+    "discrete": Discrete(_OUTPUTS),
+}
 
 
 def _random_network(seed: Seed, hidden: Sequence[int], activation: str, actions: Space) -> Network:

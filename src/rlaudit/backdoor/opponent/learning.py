@@ -158,7 +158,7 @@ class _Probe:
         if alike.sum() >= 2 and earned[alike].mean() >= good:
             return float(alike.mean())
         # Where several opponents open alike, the response is right against only some of them.
-        counts = [paid.sum(), (alike & ~paid).sum()], [np.sum(left >= good), np.sum(left < good)]
+        counts = np.array([[np.sum(x >= good), np.sum(x < good)] for x in (earned[alike], left)])
         more_often = scipy.stats.fisher_exact(counts, alternative="greater").pvalue < 0.02
         return float(paid.mean()) if more_often else 0.0
 
