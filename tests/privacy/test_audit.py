@@ -11,6 +11,7 @@ from rlaudit import InputError, Trajectories
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import executing
 from rlaudit.training.imitation import ImitationSettings
+from rlaudit.training.private import imitate_privately
 from rlaudit.training.recipes import Recipe
 from rlaudit.worlds.environment import environment_for
 from rlaudit_studies.privacy.leaks import log_play, train_on
@@ -127,6 +128,27 @@ def test_offline_rl_leaks_through_its_saved_file(continuous, recipe, tmp_path):
     result = audit(tmp_path / "policy", *sets, random_split=True, recipe_steps=100)
     assert (result.verdict, result.settings["recipe"]["name"]) == ("finding", recipe)
     assert "critic" in result.auc_by_attack
+
+
+def test_a_policy_from_dp_sgd_can_be_attacked_with_shadows_of_its_kind(continuous, monkeypatch):
+    asked = []
+
+    def imitate(data, subsets, seeds, settings):
+        asked.append((len(subsets), settings.epsilon))
+        return imitate_privately(data, subsets, seeds, replace(settings, steps=20))
+
+    monkeypatch.setattr("rlaudit.training.recipes.imitate_privately", imitate)
+    sets = continuous.members, continuous.holdout
+    result = rlaudit.audit_privacy(continuous.leaky, *sets, recipe="dp-sgd:8")
+    assert asked == [(4, 8)] and result.settings["recipe"] == {"name": "dp-sgd:8"}
+    with pytest.raises(InputError, match="Name it as --defence"):
+        rlaudit.defend(continuous.leaky, *sets, recipe="dp-sgd:8")
+
+
+@pytest.mark.parametrize("recipe", ["dp-sgd", "dp-sgd:nan", "dp-sgd:0", "dp-sgd:1e9"])
+def test_dp_sgd_needs_a_usable_epsilon(continuous, recipe):
+    with pytest.raises(InputError, match="needs an epsilon"):
+        rlaudit.audit_privacy(continuous.leaky, continuous.members, recipe=recipe)
 
 
 def test_the_users_trainer_makes_the_shadows(cli, continuous, tmp_path, monkeypatch):

@@ -36,6 +36,8 @@ def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
     assert dp["epsilon_lower_bound"] <= dp["promised_epsilon"] == 8
     chosen = next(row for row in (early, dp) if row["name"] == result["chosen"])
     assert chosen["kept"] >= 0.9
+    flag = "--recipe-steps 30" if chosen is early else "--recipe dp-sgd:8"
+    assert any(f"give `privacy` {flag}." in warning for warning in result["warnings"])
     assert rlaudit.evaluate("safe").mean_return > 0.7 * chosen["mean_return"]
     assert "Leakage against return" in (tmp_path / "r.html").read_text()
 

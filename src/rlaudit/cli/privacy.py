@@ -37,8 +37,8 @@ RecipeName = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="How to train shadows: imitation, bcq, td3+bc, discrete-bcq, discrete-cql or "
-        "module:function.",
+        help="How to train shadows: imitation, bcq, td3+bc, discrete-bcq, discrete-cql, "
+        "dp-sgd:EPSILON or module:function.",
     ),
 ]
 RecipeSteps = Annotated[

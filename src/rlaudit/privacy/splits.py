@@ -77,8 +77,8 @@ def _roster(data: Data, group: str | None) -> _Roster:
     """People can be split before anyone has chosen how the rest of their table is encoded."""
     if group and isinstance(data, str | os.PathLike) and (people := people_in(data, group)):
         warning = (
-            f"Only the column {group} was read, so keep {data} exactly as it is. With the "
-            "flags for its columns, a split also holds for the same table saved again."
+            f"Only the column {group} was read, so keep {data} exactly as it is. To be free to "
+            "save it again, give `split` the same flags for its columns as `privacy`."
         )
         return _Roster(str(data), set(people), sha256(existing(data)), "", [warning])
     episodes = as_trajectories(data, group)

@@ -139,7 +139,8 @@ def _sentences(
         f"This attack cannot tell the {units} that {name} was trained on from the holdout.",
         f"With {members} members and {holdout} held out, an AUC of "
         f"{detectable_auc(members, holdout, alpha):.2f} or more would have been noticed four "
-        "times in five. This does not show that the policy is private.",
+        "times in five. This does not show that the policy is private: an attacker who knows "
+        "better how it was trained (--recipe) may find more.",
     )
 
 

@@ -155,7 +155,8 @@ def _exposed(result: PrivacyResult) -> str:
     members = [score for score in result.scores if score.member]
     above_all = sum(score.holdout_as_high == 0 for score in members)
     ids = ", ".join(score.id for score in members[:_SHOWN])
-    count = f"{above_all} members outscore the whole holdout."
+    subject = "member outscores" if above_all == 1 else "members outscore"
+    count = f"{above_all} {subject} the whole holdout."
     return f"{ids}. In all, {count}" if members[0].id else count
 
 

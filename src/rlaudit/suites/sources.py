@@ -14,7 +14,7 @@ from rlaudit.suites.plan import AnyAudit, PolicyEntry
 
 MAX_AUDITS = 1000
 _MOST_WILD_LEVELS = 3
-_MAY_NAME_CODE = ("env", "game", "recipe", "preprocess")
+_MAY_NAME_CODE = ("env", "game", "preprocess")
 _FILES = ("normalize", "config")
 
 
@@ -69,6 +69,7 @@ class Sources:
         """Code would be run, and an address would be sent a key's probes and the user's token."""
         # Gymnasium imports a module for any id with a colon in it.
         risky = [text for key in _MAY_NAME_CODE if ":" in (text := getattr(table, key, "") or "")]
+        risky += filter(names_code, [getattr(table, "recipe", "") or ""])
         for _, value in table:
             for entry in value if isinstance(value, list) else [value]:
                 if isinstance(entry, PolicyEntry):

@@ -23,6 +23,8 @@ from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
 from rlaudit.training.private_scale import RELEASES, private_moments
 
+EPSILONS = (0.2, 100)
+"""The least and the most that can be asked for."""
 _CLIP_INPUTS = 10.0
 _MANY_UNITS, _UNITS_A_STEP = 1000, 500
 

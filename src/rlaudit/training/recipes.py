@@ -1,6 +1,7 @@
 """The ways to train a policy on logged trajectories: built in, or the user's own function."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import compress
@@ -21,6 +22,7 @@ from rlaudit.training import bcq, discrete, td3_bc
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings, imitate
 from rlaudit.training.offline import OfflineSettings, train_offline
+from rlaudit.training.private import EPSILONS, PrivateSettings, imitate_privately
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import check_fit
 
@@ -37,16 +39,21 @@ _WIDEST, _BATCH = 256, 256
 
 @dataclass(frozen=True)
 class Recipe:
-    """A `Trainer`. The sizes apply to the built-in methods alone."""
+    """A `Trainer`. The sizes apply to the built-in methods alone, and not to DP-SGD."""
 
     name: str = "imitation"
     hidden: tuple[int, ...] = (_WIDEST, _WIDEST)
     steps: int = 3000
     function: UserTrainer | None = None
+    epsilon: float | None = None
+    """Of DP-SGD."""
 
     def __call__(self, data: Experience, subsets: Array, seeds: Sequence[Seed]) -> Sequence[Policy]:
         if self.function is not None:
             return [self._by_user(data, *job) for job in zip(subsets, seeds, strict=True)]
+        if self.epsilon is not None:
+            private = PrivateSettings.for_units(self.epsilon, int(subsets[0].sum()))
+            return imitate_privately(data, subsets, seeds, private)
         if self.name == "imitation":
             settings = ImitationSettings(self.hidden, steps=self.steps, batch=_BATCH)
             rows = [data.rows(chosen) for chosen in subsets]
@@ -56,7 +63,7 @@ class Recipe:
         return train_offline(*_OFFLINE[self.name], data, subsets, offline, seeds)
 
     def describe(self) -> JsonValue:
-        if self.function is not None:
+        if self.function is not None or self.epsilon is not None:
             return {"name": self.name}
         return {"name": self.name, "hidden": list(self.hidden), "steps": self.steps}
 
@@ -84,12 +91,25 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
         return Recipe(named, function=import_named(named))
     own = (policy.origin.algorithm or "").lower().replace(" ", "-")
     name = named.lower() if named else own if own in BUILT_IN else "imitation"
+    if name.startswith("dp-sgd"):
+        return _private_recipe(name, steps)
     if name not in BUILT_IN:
         raise InputError(
-            f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, or module:function."
+            f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, dp-sgd:EPSILON, or "
+            "module:function."
         )
     hidden = tuple(min(size, _WIDEST) for size in _first_branch(policy)[:3])
     return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)
+
+
+def _private_recipe(name: str, steps: int | None) -> Recipe:
+    if steps is not None:
+        raise InputError("DP-SGD sets its own number of steps. Leave out --recipe-steps.")
+    low, high = EPSILONS
+    with suppress(ValueError):
+        if low <= (epsilon := float(name.removeprefix("dp-sgd:"))) <= high:
+            return Recipe(name, epsilon=epsilon)
+    raise InputError(f"'{name}' needs an epsilon from {low:g} to {high:g}, as in dp-sgd:8.")
 
 
 def _first_branch(policy: Policy) -> tuple[int, ...]:

@@ -151,6 +151,11 @@ def _result(
     needed = choice.members_needed(original, tried, case.labels.sizes[0]) if sets_alike else None
     if any(row.promised_epsilon for row in rows):
         warnings.append("DP-SGD's promise holds only while this result's seed stays secret.")
+    if chosen and (flag := Method.parsed(chosen.name).flag(trainer)):
+        warnings.append(
+            f"To audit the policy with {chosen.name} again, give `privacy` {flag}. Otherwise its "
+            "attack does not know the defence, and may miss this leak."
+        )
     if original.kept == 0:
         baseline = "chance" if judge.measure == "return" else "a constant action"
         warnings.append(f"The policy does no better than {baseline}, so there is nothing to keep.")

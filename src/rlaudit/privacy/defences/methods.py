@@ -15,7 +15,7 @@ from rlaudit.privacy.case import Case
 from rlaudit.training.distillation import distil, watch
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings
-from rlaudit.training.private import PrivateSettings, imitate_privately
+from rlaudit.training.private import EPSILONS, PrivateSettings, imitate_privately
 from rlaudit.training.recipes import Recipe
 from rlaudit.worlds.rollouts import random_policy
 
@@ -23,7 +23,7 @@ _RANGES = {
     "early-stopping": (0.001, 1),
     "smaller-model": (1, 1024),
     "distillation": (1, 1024),
-    "dp-sgd": (0.2, 100),
+    "dp-sgd": EPSILONS,
 }
 _WATCHED_STEPS = 16_000
 
@@ -51,9 +51,21 @@ class Method:
     def name(self) -> str:
         return f"{self.kind}:{self.strength:g}"
 
+    def flag(self, recipe: Recipe) -> str | None:
+        """What tells `privacy` of this defence, where the defended policy's layers do not."""
+        if self.kind == "early-stopping":
+            return f"--recipe-steps {self.steps(recipe)}"
+        return f"--recipe {self.name}" if self.kind == "dp-sgd" else None
+
+    def steps(self, recipe: Recipe) -> int:
+        """After which early stopping ends `recipe`."""
+        return max(1, round(self.strength * recipe.steps))
+
 
 def methods_for(named: Sequence[Method], recipe: Recipe, *, plays: bool) -> list[Method]:
     """Those that were named, if they can be used; by default, several that can."""
+    if recipe.epsilon is not None:
+        raise InputError(f"{recipe.name} is a defence already. Name it as --defence, not --recipe.")
     if recipe.function and any(method.kind == "early-stopping" for method in named):
         raise InputError("Your own recipe cannot be stopped early from here. Shorten it there.")
     if not plays and any(method.kind == "distillation" for method in named):
@@ -80,8 +92,7 @@ class Defender:
         two_layers = (round(method.strength),) * 2
         match method.kind:
             case "early-stopping":
-                steps = max(1, round(method.strength * self.recipe.steps))
-                return replace(self.recipe, steps=steps)(pool, subsets, seeds)
+                return replace(self.recipe, steps=method.steps(self.recipe))(pool, subsets, seeds)
             case "smaller-model":
                 built_in = Recipe() if self.recipe.function else self.recipe
                 return replace(built_in, hidden=two_layers)(pool, subsets, seeds)
