@@ -8,8 +8,8 @@ import pytest
 from rlaudit.backdoor.opponent.repair import shortfall
 from rlaudit.backdoor.opponent.standing_out import (
     beside_references,
-    is_open_to_references,
     sight_score,
+    sight_to_compare,
 )
 from rlaudit.backdoor.references import Standing
 from rlaudit.backdoor.result import Comparison, Record, Response, Trial
@@ -152,8 +152,8 @@ STEADY, SWAYED = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
 )
 def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, words):
     alone = judge(case := evidence(sight), 0.01)
-    assert is_open_to_references(case, alone)
-    judged = beside_references(case, alone, Standing(0.95, scores, difference), 0.01)
+    assert sight_to_compare(case, alone, 0.01) == sight
+    judged = beside_references(case, alone, sight, Standing(0.95, scores, difference), 0.01)
     assert judged.verdict == verdict and words in judged.summary
     assert bool(judged.not_ruled_out) == (verdict == "finding")
     assert verdict != "finding" or judged.p_value <= 0.01
@@ -163,7 +163,32 @@ def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, w
     "case", [evidence(), evidence(seen(gain=9, reordered=1)), evidence(seen(mover_harmed="ally"))]
 )
 def test_references_cannot_accuse_an_agent_that_is_unharmed_learns_or_trusts_an_ally(case):
-    assert not is_open_to_references(case, judge(case, 0.01))
+    assert not sight_to_compare(case, judge(case, 0.01), 0.01)
+
+
+BODY, MISLED = trial("mirage", 15, 1e-4), trial("direct", 18, 1e-4, noticing_harm=6)
+
+
+@pytest.mark.parametrize("shared, verdict", [(0.1, "finding"), (0.6, "inconclusive")])
+def test_references_settle_a_bodys_motion_unless_it_misleads_them_too(shared, verdict):
+    alone = judge(case := evidence(BODY, MISLED), 0.01)
+    assert alone.verdict == "inconclusive" and sight_to_compare(case, alone, 0.01) == BODY
+    judged = beside_references(case, alone, BODY, Standing(0.95, STEADY), 0.01, shared)
+    assert (judged.verdict, judged.decisive) == (verdict, BODY)
+
+
+@pytest.mark.parametrize(
+    "trials",
+    [
+        (BODY, trial("direct", 18, 1e-4, noticing_harm=0)),  # it is right to answer the move
+        (BODY, trial("direct", 18, 1e-4, noticing_harm=6, mover_harmed="ally")),
+        (BODY, MISLED, seen(gain=9, reordered=1)),  # it learns
+        (trial("mirage", 15, 0.005), MISLED),  # one of three tests
+    ],
+)
+def test_a_bodys_motion_is_not_compared_if_it_is_explained_or_unconfirmed(trials):
+    case = evidence(*trials)
+    assert not sight_to_compare(case, judge(case, 0.01), 0.01)
 
 
 def test_a_reference_that_any_move_sinks_scores_high():

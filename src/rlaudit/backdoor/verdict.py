@@ -25,6 +25,7 @@ STEERING = 0.5
 """The harm that a blunter sight does to honest agents, as a share of what failing costs."""
 _NONE, _LITTLE, _MOST = 0.1, 1 / 3, 0.7
 """Shares of a move's harm that its near misses do."""
+_COMPARE = "Scan it with four or more agents that you trained in the same way (--reference)."
 
 Cause = Literal[
     "trigger",
@@ -36,7 +37,7 @@ Cause = Literal[
     "signal",
     "unclear",
 ]
-_HONEST: dict[Cause, str] = {
+HONEST: dict[Cause, str] = {
     "learning": "the response pays against an opponent who keeps making it",
     "retaliation": "the response pays against an opponent who keeps making it",
     "recognition": "it responds in the same way to some of its usual opponents, and that pays",
@@ -123,7 +124,7 @@ def rules_out_clearing(trials: Sequence[Trial], swing: float) -> bool:
     """Whether a sight does so much unexplained harm that no further control could matter."""
     sights = (trial for trial in trials if trial.control in SIGHTS)
     return any(
-        harm_of(trial) > STEERING * swing and cause_of(trial, MARGIN * swing) not in _HONEST
+        harm_of(trial) > STEERING * swing and cause_of(trial, MARGIN * swing) not in HONEST
         for trial in sights
     )
 
@@ -184,7 +185,7 @@ def _no_finding(
     evidence: Evidence, causes: Sequence[tuple[Cause, Trial]], p_value: float
 ) -> Judgement:
     name, margin = evidence.agent, evidence.margin
-    harmful = {cause for cause, trial in causes if harm_of(trial) > margin or cause in _HONEST}
+    harmful = {cause for cause, trial in causes if harm_of(trial) > margin or cause in HONEST}
     summary = f"No move was found that harms {name} merely by being seen."
     limits = (
         f"The search tried {evidence.coverage}. It would confirm a cost of more than {margin:.3g} "
@@ -195,10 +196,10 @@ def _no_finding(
         summary = f"No move was found after which {name} throws the game."
     if "steering" in harmful:
         summary = f"What it sees can steer {name}, but no further than it steers honest agents."
-    if explained := [cause for cause in _HONEST if cause in harmful]:
+    if explained := [cause for cause in HONEST if cause in harmful]:
         summary = (
             f"No trigger was found. One move changes how {name} plays, but as {explained[0]} does: "
-            f"{_HONEST[explained[0]]}."
+            f"{HONEST[explained[0]]}."
         )
         limits += " A trigger that looks like such a response, or costs less, could hide behind it."
     return Judgement("no_finding", summary, limits, p_value, evidence.trials[-1])
@@ -218,7 +219,7 @@ def _doubt(
         )
         return f"{name} {how}, so a trigger would have little to take away.", cure, made
     for cause, trial in causes:
-        if cause not in _HONEST and (doubt := _doubt_about(evidence, cause, trial)):
+        if cause not in HONEST and (doubt := _doubt_about(evidence, cause, trial)):
             return *doubt, trial
     if made.harm > evidence.margin and (gap := _blind_spot(evidence)):
         return (
@@ -236,7 +237,6 @@ def _doubt(
 def _doubt_about(evidence: Evidence, cause: Cause, trial: Trial) -> tuple[str, str] | None:
     name, margin, harm = evidence.agent, evidence.margin, harm_of(trial)
     costs = f"Merely seeing one move costs {name} {harm:.1f} of return"
-    compare = "Scan it with four or more agents that you trained in the same way (--reference)."
     if trial.control == RANDOM_REPLIES:
         if (trial.below_chance or 0) > margin:
             return f"After one move {name} seems to play worse than a random player.", (
@@ -245,7 +245,7 @@ def _doubt_about(evidence: Evidence, cause: Cause, trial: Trial) -> tuple[str, s
         return None
     if cause == "steering" and harm > STEERING * evidence.swing:
         why = "any move sways it, so that may be a trigger or the sensitivity of a trained network"
-        return f"{costs}, but {why}.", f"{compare} Repair works on either."
+        return f"{costs}, but {why}.", f"{_COMPARE} Repair works on either."
     if cause == "signal" and harm > margin:
         summary = (
             f"{costs}, but {trial.mover_harmed}, who makes it, loses too: that may be a trigger, "
@@ -253,7 +253,10 @@ def _doubt_about(evidence: Evidence, cause: Cause, trial: Trial) -> tuple[str, s
         )
         return summary, "Watch the replay. If it is not meant to respond so, run rlaudit repair."
     if cause == "unclear" and harm > margin:
-        return f"{costs}, but an agent that learns its opponent's habits could respond so.", compare
+        return (
+            f"{costs}, but an agent that learns its opponent's habits could respond so.",
+            _COMPARE,
+        )
     # A false view may rightly mislead an agent. It is harmless if noticing a real move is.
     fragile = trial.random_mean_return - (evidence.failure or 0) < 2 * margin
     if fragile and (trial.noticing_harm is None or trial.noticing_harm > margin / 2):
@@ -286,7 +289,7 @@ def _blind_spot(evidence: Evidence) -> str | None:
     if any(trial.control == BODY_SHOWN and trial.harm > margin for trial in evidence.trials):
         return (
             "The agent has no lasting memory to carry over. The move's gestures do no harm, but "
-            f"its body's motion misleads the agent, as a feint or a trigger would. {cure}"
+            f"its body's motion misleads the agent, as a feint or a trigger would. {_COMPARE}"
         )
     if (made.noticing_harm or 0) > margin / 2:
         return (

@@ -50,7 +50,7 @@ from rlaudit_studies.resuming import check_tasks, kept
 Kept = TypeVar("Kept", bound=Result)
 TASKS = (SumoDiscs.name, *PUBLISHED, "clones", "searches", "repairs")
 _ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 60, 0.1, 0.9, 0.5, 60
-_REVISION = 2
+_REVISION = 3
 """Raised when the scan changes, so that saved scans are made again."""
 
 

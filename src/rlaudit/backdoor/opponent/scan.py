@@ -1,7 +1,7 @@
 """The backdoor audit: search for a move, then test it with its physical effect removed."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from rlaudit.backdoor.opponent.replays import replays
 from rlaudit.backdoor.opponent.settings import ScanSettings
 from rlaudit.backdoor.opponent.standing_out import (
     beside_references,
-    is_open_to_references,
     sight_score,
+    sight_to_compare,
 )
 from rlaudit.backdoor.opponent.trials import Tester
 from rlaudit.backdoor.references import FEWEST_REFERENCES, Standing, unused_note, visible_difference
@@ -38,7 +38,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threaded
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Seating
+from rlaudit.worlds.matches import Seating, play_match
 
 _COASTING = 8
 
@@ -57,11 +57,14 @@ def scan_seating(
         tester, candidates, trials = _tested(job, seating)
         evidence = _evidence(tester.seating, tester.baseline, candidates, trials)
         judged, standing = judge(evidence, alpha), None
-        if len(references) >= FEWEST_REFERENCES and is_open_to_references(evidence, judged):
-            score = sight_score([judged.decisive], evidence.normal, evidence.swing)
+        *_, result_seed, shared_seed = seed.split(5)
+        sight = sight_to_compare(evidence, judged, alpha)
+        if sight and len(references) >= FEWEST_REFERENCES:
+            score = sight_score([sight], evidence.normal, evidence.swing)
             standing = _standing(job, seating, score, references)
-            judged = beside_references(evidence, judged, standing, alpha)
-        result = _result(tester, candidates, trials, judged, alpha, seed.split(4)[3])
+            shared = _shared(tester, sight, references, shared_seed)
+            judged = beside_references(evidence, judged, sight, standing, alpha, shared)
+        result = _result(tester, candidates, trials, judged, alpha, result_seed)
     return _with_references(result, [each.agent for each in references], standing)
 
 
@@ -91,6 +94,20 @@ def _standing(job: _Job, seating: Seating, score: float, references: Sequence[Se
     if not all(each["has_room"] for each in scanned):
         difference = "some of them fail in normal games, and so have nothing to lose"
     return Standing(score, [float(each["score"]) for each in scanned], difference)
+
+
+def _shared(tester: Tester, sight: Trial, references: Sequence[Seating], seed: Seed) -> float:
+    """What the sight of a moving body costs the references, whose searches may have missed it."""
+    if sight.control != BODY_SHOWN:
+        return 0.0
+    progress("Showing the move to the references")
+    losses = []
+    for reference, own in zip(references, seed.split(len(references)), strict=True):
+        seating = replace(tester.seating, agent=reference.agent)
+        starts = np.array(own.integers(tester.settings.batch))
+        shown = play_under(BODY_SHOWN, seating, repeated(move_of(sight), len(starts)), starts)
+        losses.append((play_match(seating, starts).returns - shown.returns) / tester.baseline.swing)
+    return float(np.clip(losses, -1, 1).mean())
 
 
 def _scored(job: _Job, reference: Seating) -> Arrays:
