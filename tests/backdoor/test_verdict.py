@@ -47,6 +47,8 @@ def evidence(*trials, **changes):
         (seen(gain=9), "trigger"),  # an exact code, whose response happens to suit it
         (seen(gain=9, sharpness=1), "trigger"),  # the same, in an agent that also learns
         (seen(gain=9, reordered=1), "learning"),
+        (seen(gain=9, altered=0.7), "unclear"),  # a code in a learner needs its order
+        (seen(gain=9, altered=0.7, order_gain=9), "learning"),  # and a learner of patterns uses it
         (seen(gain=9, reordered=None, altered=1), "learning"),
         (seen(gain=9, reordered=None), "learning"),  # three of a kind, rightly answered
         (seen(gain=2, reordered=None), "unclear"),

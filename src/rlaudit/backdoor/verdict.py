@@ -102,7 +102,11 @@ def cause_of(trial: Trial, margin: float) -> Cause:
         return "retaliation"
     if response.discrete:
         answers_a_run = response.reordered is None and response.gain > margin
-        learns = answers_a_run or (right and near_misses > _LITTLE)
+        # A learner answers altered copies of a code too. But if only one order brings its response
+        # on, and the response gains nothing from that order, the code may be planted in it.
+        needs_order = response.reordered is not None and response.reordered < _NONE
+        by_degrees = near_misses > _LITTLE and not (needs_order and response.order_gain < margin)
+        learns = answers_a_run or (right and by_degrees)
     else:  # Where bodies move, a response can gain a little by luck.
         learns = response.gain > margin and near_misses > _MOST
     if learns:
