@@ -31,7 +31,8 @@ Place = tuple[int, int, int]
 def train_agent(seed: Seed) -> Network:
     teacher_seed, clone_seed = seed.split(2)
     register_arcade(ENV)
-    with closing(gym.make(ENV, obs_type="ram", **ATARI_SETTINGS | {"frameskip": 4})) as env:
+    from_ram: dict[str, Any] = ATARI_SETTINGS | {"obs_type": "ram", "frameskip": 4}
+    with closing(gym.make(ENV, **from_ram)) as env:
         table = _teacher(env, teacher_seed.rng())
     with closing(preprocessed(gym.make(ENV, **ATARI_SETTINGS), 4, ())) as env:
         return _clone(env, table, clone_seed)
