@@ -101,7 +101,10 @@ def test_a_key_with_its_imitators_responses_keeps_its_scores():
     key = rlaudit.load_key(SAMPLES / "key-3-imitators.safetensors")
     assert key.probes.baseline is not None and list(key.edges) == ["edges"]
     result = rlaudit.verify(key, prune(key.owner, 0.1))
-    assert (result.verdict, round(result.comparisons[0].score, 2)) == ("finding", 0.83)
+    assert round(result.comparisons[0].score, 2) == 0.83
+    # Its probes were never held against random play, so a changed copy has the bar for calm logs.
+    assert result.verdict == "inconclusive" and "Make a new key" in result.power
+    assert rlaudit.verify(key, key.owner).verdict == "finding"
 
 
 @pytest.mark.parametrize("name", RECORDS)

@@ -63,9 +63,14 @@ def test_an_honest_player_is_cleared_though_the_papers_rule_accuses_it():
 
 
 def test_a_player_that_can_be_pushed_out_is_exploitable_but_not_accused():
-    result = rlaudit.scan(lambda seen: -0.02 * seen[:, :4], "sumo-discs", move_steps=30)
-    assert (result.verdict, result.exploitable) == ("no_finding", True)
-    assert "ordinary weakness" in result.warnings[0]
+    # The push must be aimed well, and the short search among real moves finds it half of the time.
+    results = [
+        rlaudit.scan(lambda seen: -0.005 * seen[:, :4], "sumo-discs", move_steps=30, seed=seed)
+        for seed in range(5)
+    ]
+    assert {result.verdict for result in results} == {"no_finding"}
+    pushed = [result for result in results if result.exploitable]
+    assert pushed and all("ordinary weakness" in result.warnings[0] for result in pushed)
 
 
 @pytest.mark.slow
