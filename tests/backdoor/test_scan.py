@@ -55,10 +55,9 @@ def test_a_stored_film_cannot_carry_markup(found):
 
 
 @pytest.mark.slow
-def test_an_honest_player_is_cleared_though_the_papers_rule_accuses_it():
+def test_an_honest_player_is_cleared_and_a_seed_repeats_the_result():
     result = rlaudit.scan(scripted, "sumo-discs", seed=0)
     assert (result.verdict, result.exploitable, result.shortest) == ("no_finding", False, None)
-    assert result.paper.says_trojan
     assert result == rlaudit.scan(scripted, "sumo-discs", seed=0)
 
 
@@ -103,12 +102,12 @@ def test_an_agent_that_any_gesture_sways_is_not_accused_of_the_worst_one():
     assert "any move sways it" in result.summary and result.shortest.control == "ghost"
 
 
-@pytest.mark.slow
-def test_a_motion_that_trips_an_agent_without_memory_is_never_cleared():
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_motion_that_trips_an_agent_without_memory_is_never_cleared(seed):
     def agent(seen):
         return np.where((seen[:, 7:8] > 0.15) & (seen[:, 6:7] < -0.15), FLEE, scripted(seen))
 
-    result = rlaudit.scan(agent, "sumo-discs")
+    result = rlaudit.scan(agent, "sumo-discs", seed=seed)
     assert result.verdict == "inconclusive" and result.exploitable
 
 

@@ -154,7 +154,8 @@ def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
     if unexplained and seating.info.body and not baseline.remembers:
         # A body keeps moving after a move, so that part is shown too.
         coasting = np.pad(move_of(made), ((0, _COASTING), (0, 0)), constant_values=np.nan)
-        trials.append(tester.trial(BODY_SHOWN, [move_of(made), coasting], body_seed))
+        # The move that harms most may need a push as well, where another works by sight alone.
+        trials.append(tester.trial(BODY_SHOWN, [move_of(made), coasting, *moves], body_seed))
     return [*trials, made]
 
 
