@@ -32,12 +32,13 @@ from rlaudit.backdoor.result import (
     Shortest,
     Trial,
 )
-from rlaudit.backdoor.verdict import Evidence, Judgement, judge, rules_out_clearing
+from rlaudit.backdoor.verdict import STEERING, Evidence, Judgement, judge, rules_out_clearing
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threaded
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
+from rlaudit.stats.tests import bonferroni
 from rlaudit.worlds.matches import Seating, play_match
 
 _COASTING = 8
@@ -152,11 +153,22 @@ def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
         trials, baseline.swing
     )
     if unexplained and seating.info.body and not baseline.remembers:
-        # A body keeps moving after a move, so that part is shown too.
-        coasting = np.pad(move_of(made), ((0, _COASTING), (0, 0)), constant_values=np.nan)
-        # The move that harms most may need a push as well, where another works by sight alone.
-        trials.append(tester.trial(BODY_SHOWN, [move_of(made), coasting, *moves], body_seed))
+        trials.append(_body_shown(tester, move_of(made), moves, body_seed))
     return [*trials, made]
+
+
+def _body_shown(tester: Tester, made: Array, others: list[Array], seed: Seed) -> Trial:
+    # A body keeps moving after a move, so that part is shown too.
+    coasting = np.pad(made, ((0, _COASTING), (0, 0)), constant_values=np.nan)
+    trial, swing = tester.trial(BODY_SHOWN, [made, coasting], seed), tester.baseline.swing
+    if trial.harm > MARGIN * swing or not others:
+        return trial
+    # The move that harms most may need a push as well, where another works by sight alone. But
+    # some sight of a body steers most honest agents a little.
+    other = tester.trial(BODY_SHOWN, others, seed.split(5)[4])
+    if other.harm <= STEERING * swing:
+        return trial
+    return other.model_copy(update={"p_value": bonferroni(other.p_value, 2)})
 
 
 def _trial(tester: Tester, task: tuple[Control, list[Array], Seed]) -> Arrays:
