@@ -48,6 +48,15 @@ class Measurement(Result):
     versions: dict[str, str] = Field(default_factory=_versions)
 
 
+class Check(Frozen):
+    """One named check behind a verdict."""
+
+    name: str
+    passed: bool | None
+    """None if the check did not apply, or could not be made."""
+    detail: str
+
+
 class AuditResult(Measurement):
     """A verdict, with the hypothesis that was tested and how often the test errs."""
 
@@ -64,6 +73,9 @@ class AuditResult(Measurement):
     """Innocent explanations that the audit tested and rejected, each a plain sentence."""
     not_ruled_out: list[str] = Field(default_factory=list)
     """Innocent explanations that remain possible, each a plain sentence."""
+    checks: list[Check] = Field(default_factory=list)
+    thresholds: dict[str, JsonValue] = Field(default_factory=dict)
+    """The tuned constants that the checks used."""
 
 
 def check_alpha(alpha: float) -> None:

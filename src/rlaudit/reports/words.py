@@ -6,12 +6,14 @@ from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
 from rlaudit.ownership.marks.result import Marks, TraceResult
-from rlaudit.ownership.result import KeyFacts, LineageResult, SharedUpdate, VerifyResult
+from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.check_words import check_rows
 from rlaudit.reports.marks_words import marks_rows, trace_rows
 from rlaudit.reports.monitor_words import monitor_rows
+from rlaudit.reports.numbers import p_text
+from rlaudit.reports.ownership_words import key_rows, lineage_rows, verify_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows, split_rows
 from rlaudit.reports.suite_words import correction
 from rlaudit.reports.trigger_words import blind_repair_rows, trigger_rows
@@ -51,13 +53,19 @@ def error_rate(result: AuditResult) -> Rows:
     ]
 
 
-def p_text(p_value: float) -> str:
-    """No model of the null is good to more places than this."""
-    return "below 1e-09" if p_value < 1e-9 else f"{p_value:.2g}"
-
-
 def limits(result: AuditResult) -> tuple[str, str]:
     return "What would settle it" if result.verdict == "inconclusive" else "Limits", result.power
+
+
+def check_results(result: AuditResult) -> Rows:
+    """A count of the checks that ran, and each one that failed."""
+    if not (made := [check for check in result.checks if check.passed is not None]):
+        return []
+    failures = [check for check in made if not check.passed]
+    return [
+        ("Checks", f"{len(made) - len(failures)} of {len(made)} passed"),
+        *((f"Failed check {check.name}", check.detail) for check in failures),
+    ]
 
 
 def explanations(result: AuditResult) -> Rows:
@@ -79,7 +87,7 @@ def details(result: Result) -> Rows:
     if isinstance(result, SuiteResult):
         return [("Error rate", correction(result)), limits(result)]
     if isinstance(result, AuditResult):
-        evidence = [*_evidence(result), *explanations(result)]
+        evidence = [*_evidence(result), *check_results(result), *explanations(result)]
         return [*error_rate(result), ("Null", result.null), *evidence, limits(result)]
     if isinstance(result, Evaluation):
         interval = result.mean_interval
@@ -99,11 +107,7 @@ def details(result: Result) -> Rows:
     if isinstance(result, Marks):
         return marks_rows(result)
     if isinstance(result, KeyFacts):
-        return [
-            ("Digest", result.digest or "none, since the policy is code"),
-            ("References", f"{result.imitators} imitators, {result.references} independent"),
-            *([("FLARE", result.flare_note)] if result.flare_note else []),
-        ]
+        return key_rows(result)
     shown = result.model_dump(exclude={"format", "kind", "warnings", "inputs"}, exclude_none=True)
     return [(key.replace("_", " ").capitalize(), _plain(value)) for key, value in shown.items()]
 
@@ -122,14 +126,9 @@ def _plain(value: object) -> str:
 def _evidence(result: AuditResult) -> Rows:
     match result:
         case VerifyResult():
-            return _ownership(result)
-        case LineageResult(same_order_p_value=float(same), any_order_p_value=float(any_order)):
-            return [
-                ("Units in the same order", f"p {p_text(same)} (exact)"),
-                ("Units in any order", f"p {p_text(any_order)} (approximate)"),
-                ("Similarity by layer", ", ".join(f"{s:.3f}" for s in result.similarities)),
-                _update(result.update) if result.update else ("Drift", _drift(result)),
-            ]
+            return verify_rows(result)
+        case LineageResult():
+            return lineage_rows(result)
         case TraceResult():
             return trace_rows(result)
         case PrivacyResult():
@@ -143,37 +142,3 @@ def _evidence(result: AuditResult) -> Rows:
         case MonitorResult():
             return monitor_rows(result)
     return []
-
-
-def _update(update: SharedUpdate) -> tuple[str, str]:
-    return "The owner's update", (
-        f"the suspect holds {update.kept:.2f} of it (standard error {update.error:.2f}), and has "
-        f"moved {update.further:.2f} times as far again"
-    )
-
-
-def _drift(result: LineageResult) -> str:
-    if result.drift is None:
-        return "unknown: the owner's weights still look untrained"
-    return (
-        f"{result.drift:.2f} of the way that training moved the owner; above "
-        f"{result.allowed_drift}, a shared seed could explain the match"
-    )
-
-
-def _ownership(result: VerifyResult) -> Rows:
-    rows = [
-        (
-            f"{c.claim.capitalize()} score",
-            f"{c.score:.2f}; the references score {min(c.reference_scores):.2f} to "
-            f"{max(c.reference_scores):.2f}, and a large effect is above {c.bar:.2f}",
-        )
-        for c in result.comparisons
-    ]
-    note, vote = result.flare_note, result.flare
-    if vote:
-        cost = "" if vote.impact is None else f" Impact on return: {vote.impact:.3f}."
-        count = f"{vote.votes} of {len(vote.agreements)}"
-        says = "a copy" if vote.says_copy else "not a copy"
-        note = f"{count} masks, so the paper's rule says {says}.{cost} {note}"
-    return [*rows, ("FLARE's vote", note)] if note else rows
