@@ -9,7 +9,7 @@ from typing import TypeVar
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import Result
 from rlaudit.execution.tasks import progress, single_threaded
-from rlaudit.storage.files import write_atomically
+from rlaudit.storage.outputs import write_atomically
 
 Record = TypeVar("Record", bound=Result)
 

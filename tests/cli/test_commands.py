@@ -101,7 +101,7 @@ def test_a_policy_that_does_not_fit_gets_one_line(cli, command):
         ("evaluate owner --env Acrobat-v1", "Did you mean Acrobot-v1"),
         ("evaluate owner --episodes 0", "--episodes"),
         ("evaluate owner --env-kwargs [1]", "JSON object"),
-        ("evaluate owner --report data.npz", "not a report"),
+        ("evaluate owner --report data.npz", "not an HTML report"),
         ("verify key owner --alpha 2", "alpha"),
         ("verify key owner --alpha nan", "alpha"),
         ("verify key owner --digest 00", "digest"),

@@ -41,7 +41,8 @@ from rlaudit.policies.formats.programs import operators
 from rlaudit.policies.graph.nodes import Node, branches
 from rlaudit.policies.inspection import inspect_policy
 from rlaudit.policies.network import Network
-from rlaudit.storage.store import Record, open_record, write_record
+from rlaudit.storage.outputs import write_key
+from rlaudit.storage.store import Record, open_record
 
 D3RLPY = Path(__file__).parent / "formats" / "d3rlpy"
 CHECKPOINTS, SKRL = D3RLPY.with_name("checkpoints"), "checkpoints/best_agent.pt"
@@ -245,7 +246,7 @@ def inflating(files, listed):
 def stored(path, *nodes, times=1):
     record = to_record(Network(box(3), box(3), nodes))
     record.header["layers"] *= times
-    write_record(path, "policy", record, force=True)
+    write_key(path, "policy", record, force=True)
     return path.read_bytes()
 
 
@@ -504,7 +505,7 @@ def changed(kind, content, random, path, bomb):
             array = arrays[name := random.choice(sorted(arrays))]
             forms = [array.ravel()[:1], array.ravel()[:0], array[None], array * 0, array.T]
             arrays[name] = random.choice([*forms, array.astype(bool), np.full(array.shape, 2**40)])
-        write_record(path, stored_as, Record(header, arrays, record.format), force=True)
+        write_key(path, stored_as, Record(header, arrays, record.format), force=True)
         return path.read_bytes()
     return changed_bytes(content, random)
 

@@ -7,7 +7,8 @@ import pytest
 from rlaudit import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.storage import store
-from rlaudit.storage.files import existing, write_atomically
+from rlaudit.storage.files import existing
+from rlaudit.storage.outputs import write_atomically, write_key
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
@@ -42,11 +43,11 @@ def test_a_pipe_and_a_git_lfs_pointer_are_named_for_what_they_are(tmp_path):
 
 def test_a_changed_bit_and_a_newer_format_are_refused(tmp_path):
     path, record = tmp_path / "file", store.Record({}, {"a": np.arange(9.0)})
-    store.write_record(path, "policy", record, force=True)
+    write_key(path, "policy", record, force=True)
     path.write_bytes(path.read_bytes()[:-1] + b"\x41")
     with pytest.raises(InputError, match="checksum"), store.open_record(path, "policy"):
         pass
-    store.write_record(path, "policy", replace(record, format=99), force=True)
+    write_key(path, "policy", replace(record, format=99), force=True)
     with pytest.raises(InputError, match="Upgrade"), store.open_record(path, "policy"):
         pass
 

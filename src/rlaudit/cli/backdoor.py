@@ -8,7 +8,7 @@ from typer import Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
-from rlaudit.cli.output import check_out, finish, working
+from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading, opponent_policy, other_policy
 from rlaudit.cli.running import Running
 
@@ -69,7 +69,7 @@ def scan(
     A single agent can be a finding only beside at least four references.
     """
 
-    with working(running, report):
+    with working(running):
         result = rlaudit.scan(
             reading.policy(policy),
             game,
@@ -129,8 +129,7 @@ def repair(
     from rlaudit.backdoor.observation.repair_result import BlindRepairResult
     from rlaudit.policies.writing import check_destination
 
-    with working(running, report):
-        check_out(out, report, force=force)
+    with working(running):
         agent = reading.policy(policy)
         # A zip can only be written as a copy of the one that was read.
         keep_weights |= scan is not None and out.suffix.lower() == ".zip"

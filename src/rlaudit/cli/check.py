@@ -25,8 +25,7 @@ def check(
 
     Nothing in a file is run. A model that cannot be read or judged is inconclusive.
     """
-    with working(running, reports.report):
-        reports.check_destinations()
+    with working(running):
         result = rlaudit.check(paths, alpha=alpha, seed=seed)
     with printing_after(result, reports.json):
         reports.write(result)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
-from rlaudit.cli.output import check_out, finish, working
+from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading, opponent_policy
 from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
@@ -30,7 +30,7 @@ def inspect(
     from rlaudit.safety.loaded import file_warnings
 
     with working():
-        path = Path(os.path.expanduser(file))  # noqa: PTH111
+        path = Path(os.path.expanduser(file))
         inside = (
             x for pattern in ("[!.]*.zip", "[!.]*.pkl", "*/[!.]*.pkl") for x in path.glob(pattern)
         )
@@ -82,7 +82,6 @@ def export(
     from rlaudit.storage.files import sha256
 
     with working():
-        check_out(out, None, force=force)
         written = write_policy(loaded := reading.policy(policy), out, force=force)
         facts = inspect_policy(loaded)
         files = [Input(role="written", name=str(path), sha256=sha256(path)) for path in written]
@@ -116,7 +115,7 @@ def evaluate(
     """Play a policy and give its return."""
     from rlaudit.worlds import evaluation
 
-    with working(running, report):
+    with working(running):
         rival = (
             opponent
             if opponent == evaluation.RANDOM

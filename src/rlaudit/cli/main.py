@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from rlaudit.cli import backdoor, check, files, marks, monitor, ownership, privacy, studies, suite
+from rlaudit.cli.destinations import guard_outputs
 from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.errors import InputError, one_line
@@ -37,7 +38,7 @@ for _command in (
     suite.audit,
     studies.bench,
 ):
-    app.command()(expand_groups(_command))
+    app.command()(guard_outputs(expand_groups(_command)))
 
 
 @app.callback(invoke_without_command=True)

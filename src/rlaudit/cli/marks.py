@@ -64,7 +64,7 @@ def mark(
 
     Run it again with the same folder to add licensees.
     """
-    with working(running, report):
+    with working(running):
         result = rlaudit.mark(
             reading.policy(policy),
             env,
@@ -114,7 +114,7 @@ def trace(
     """
     from rlaudit.policies.loading import holds_log
 
-    with working(running, report):
+    with working(running):
         result = rlaudit.trace(
             key,
             columns.states(suspect) if holds_log(suspect) else reading.policy(suspect),

@@ -26,7 +26,7 @@ def monitor(
     running: Running,
 ) -> None:
     """Flag the steps and episodes of a log that normal play does not explain."""
-    with working(running, report):
+    with working(running):
         logs = (columns.trajectories(path, observations_only=True) for path in (log, states))
         result = rlaudit.monitor(*logs, alpha=alpha, seed=seed)
     finish(result, json, report)

@@ -12,7 +12,7 @@ import typer
 
 import rlaudit
 from rlaudit.cli.running import Running
-from rlaudit.core.errors import InputError, one_line
+from rlaudit.core.errors import one_line
 
 if TYPE_CHECKING:
     from rlaudit.core.results import Result
@@ -22,18 +22,11 @@ _SECONDS_A_LINE = 45
 
 
 @contextmanager
-def working(running: Running | None = None, report: Path | None = None) -> Iterator[None]:
-    """Check where the report goes, show progress, and keep stray prints off standard output."""
+def working(running: Running | None = None) -> Iterator[None]:
+    """Show progress, and keep stray prints off standard output."""
     from rich.console import Console
     from rich.text import Text
 
-    from rlaudit.storage.files import check_writable, first_bytes
-
-    if report is not None:
-        path = check_writable(report, force=True)
-        start = first_bytes(path).lstrip().lower() if path.exists() else b""
-        if start and not start.startswith((b"<!doctype html", b"<html")):
-            raise InputError(f"{path} exists and is not a report. Choose another name.")
     running = running or Running()
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
@@ -59,14 +52,6 @@ def _logging_progress() -> Iterator[Callable[[str], None]]:
         yield latest.append
     finally:
         finished.set()
-
-
-def check_out(out: Path, report: Path | None, *, force: bool) -> None:
-    from rlaudit.storage.files import check_writable
-
-    check_writable(out, force=force)
-    if report is not None and report.resolve() == out.resolve():
-        raise InputError("--out and --report name one file. Give each its own.")
 
 
 def finish(

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
-from rlaudit.cli.output import check_out, finish, working
+from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading, other_policy
 from rlaudit.cli.running import Running
 
@@ -34,8 +34,7 @@ def fingerprint(
     running: Running,
 ) -> None:
     """Make a secret key that recognises copies of your policy."""
-    with working(running, report):
-        check_out(out, report, force=force)
+    with working(running):
         key = rlaudit.fingerprint(
             reading.policy(policy),
             env,
@@ -96,7 +95,7 @@ def verify(
 
     A URL gets the token in RLAUDIT_TOKEN, if that is set.
     """
-    with working(running, report):
+    with working(running):
         result = rlaudit.verify(
             rlaudit.load_key(key),
             reading.policy(suspect),
@@ -142,7 +141,7 @@ def lineage(
     running: Running,
 ) -> None:
     """Test whether a suspect's weights and your policy's share an ancestor."""
-    with working(running, report):
+    with working(running):
         result = rlaudit.lineage(
             reading.policy(policy),
             other_policy(

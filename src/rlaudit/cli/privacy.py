@@ -8,7 +8,7 @@ from typer import Argument, Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
-from rlaudit.cli.output import check_out, finish, working
+from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
 
@@ -62,8 +62,7 @@ def split(
 ) -> None:
     """Flip a coin for each episode or person before training, for an exact privacy audit."""
 
-    with working(running, report):
-        check_out(out, report, force=force)
+    with working(running):
         drawn = rlaudit.split(
             data if columns == Columns() else columns.trajectories(data, group),
             group=group,
@@ -125,7 +124,7 @@ def privacy(
 ) -> None:
     """Test whether a policy gives away which trajectories it was trained on."""
 
-    with working(running, report):
+    with working(running):
         result = rlaudit.audit_privacy(
             reading.policy(policy),
             **_sets(columns, group, split, members=members, holdout=holdout, data=data),
@@ -183,9 +182,8 @@ def defend(
     """Compare defences by leakage and usefulness, and save the best. Status 3 if none will do."""
     from rlaudit.policies.writing import check_destination
 
-    with working(running, report):
+    with working(running):
         if out is not None:
-            check_out(out, report, force=force)
             check_destination(None, out)
         defended = rlaudit.defend(
             reading.policy(policy),

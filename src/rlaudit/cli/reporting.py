@@ -8,7 +8,6 @@ from typer import Option
 
 import rlaudit
 from rlaudit.cli import options as o
-from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
     from rlaudit.safety.result import CheckResult
@@ -25,19 +24,6 @@ class Reports:
     junit: Annotated[
         Path | None, Option(metavar="FILE.xml", help="Also write JUnit XML, for a CI job's page.")
     ] = None
-
-    def check_destinations(self, markdown: Path | None = None) -> None:
-        from rlaudit.reports.ci import check_replaceable
-
-        flags: dict[Path, str] = {}
-        named = {"markdown": markdown, "report": self.report, "sarif": self.sarif}
-        for flag, path in (named | {"junit": self.junit}).items():
-            if path is not None and (other := flags.setdefault(path.resolve(), flag)) != flag:
-                raise InputError(f"--{other} and --{flag} name one file. Give each its own.")
-        if self.sarif is not None:
-            check_replaceable(self.sarif, "SARIF")
-        if self.junit is not None:
-            check_replaceable(self.junit, "JUnit")
 
     def write(self, result: "CheckResult | SuiteResult", *, show_ids: bool = False) -> None:
         from rlaudit.reports.ci import write_junit, write_sarif

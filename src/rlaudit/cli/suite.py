@@ -37,8 +37,7 @@ def audit(
     """
     from rlaudit.reports.suite_card import check_card, write_card
 
-    with working(running, reports.report):
-        reports.check_destinations(markdown)
+    with working(running):
         if markdown is not None:
             check_card(markdown)
         result = rlaudit.audit_suite(file, trust=trust, alpha=alpha, seed=seed)

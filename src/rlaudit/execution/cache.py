@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from rlaudit.core.errors import InputError
 from rlaudit.execution.context import current, warn
-from rlaudit.storage.files import write_atomically
+from rlaudit.storage.outputs import write_atomically
 from rlaudit.storage.store import Record
 
 Arrays = dict[str, NDArray[Any]]

@@ -25,7 +25,8 @@ from rlaudit.policies.source_format import (
     read_like,
     same_but_for_weights,
 )
-from rlaudit.storage.files import StrPath, check_writable, make_folder, write_atomically
+from rlaudit.storage.files import StrPath
+from rlaudit.storage.outputs import check_writable, make_folder, write_atomically
 from rlaudit.storage.store import record_bytes
 
 _EXPORTERS = {".onnx": onnx_bytes, ".pt": torchscript_bytes}

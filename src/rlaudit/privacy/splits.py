@@ -12,7 +12,8 @@ from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.privacy.result import Draw, Split, SplitKind
-from rlaudit.storage.files import StrPath, existing, read_limited, sha256, write_atomically
+from rlaudit.storage.files import StrPath, existing, read_limited, sha256
+from rlaudit.storage.outputs import write_atomically
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.people import people_in
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory

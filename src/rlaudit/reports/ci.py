@@ -10,13 +10,12 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from rlaudit.core.errors import InputError, one_line
+from rlaudit.core.errors import one_line
 from rlaudit.safety.loaded import is_file_warning
 from rlaudit.safety.result import CheckResult
-from rlaudit.storage.files import check_writable, first_bytes, write_atomically
+from rlaudit.storage.outputs import check_report, write_atomically
 from rlaudit.suites.result import SuiteResult
 
-_SIGNS = {"SARIF": b"sarif", "JUnit": b"<testsuite"}
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 # What was not judged must not look like a pass, so JUnit gets an error for it, and not a skip.
 _JUNIT = {"finding": "failure", "inconclusive": "error", "not_audited": "error"}
@@ -39,14 +38,6 @@ class _Case:
     warnings: tuple[str, ...] = ()
 
 
-def check_replaceable(path: Path, kind: str) -> None:
-    """A mistyped command must not write over a model."""
-    path = check_writable(path, force=True)
-    start = first_bytes(path, 1024) if path.exists() else b""
-    if start and _SIGNS[kind] not in start:
-        raise InputError(f"{path} exists and is not {kind}. Choose another name.")
-
-
 def write_sarif(result: CheckResult | SuiteResult, path: Path) -> None:
     cases, results = list(_cases(result)), []
     for case in cases:
@@ -61,7 +52,9 @@ def write_sarif(result: CheckResult | SuiteResult, path: Path) -> None:
     driver = {"name": "rlaudit", "version": result.versions.get("rlaudit", ""), "rules": rules}
     run = {"tool": {"driver": driver}, "results": results}
     document = {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
-    write_atomically(path, json.dumps(document, indent=2).encode(), force=True)
+    write_atomically(
+        check_report(path, "sarif"), json.dumps(document, indent=2).encode(), force=True
+    )
 
 
 def write_junit(result: CheckResult | SuiteResult, path: Path) -> None:
@@ -79,7 +72,11 @@ def write_junit(result: CheckResult | SuiteResult, path: Path) -> None:
         if case.warnings:
             ElementTree.SubElement(test, "system-err").text = one_line(" ".join(case.warnings))
     ElementTree.indent(root)
-    write_atomically(path, ElementTree.tostring(root, "utf-8", xml_declaration=True), force=True)
+    write_atomically(
+        check_report(path, "junit"),
+        ElementTree.tostring(root, "utf-8", xml_declaration=True),
+        force=True,
+    )
 
 
 def _cases(result: CheckResult | SuiteResult) -> Iterator[_Case]:

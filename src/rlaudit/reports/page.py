@@ -17,7 +17,8 @@ from rlaudit.reports.figures import picture
 from rlaudit.reports.marks_words import METHOD
 from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import entry_title
-from rlaudit.storage.files import StrPath, write_atomically
+from rlaudit.storage.files import StrPath
+from rlaudit.storage.outputs import check_report, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
 
@@ -48,7 +49,7 @@ def write_report(
     Args:
         results: What an audit, a suite, a defence, a repair or an evaluation returned, or several
             of those. Each gets a section, and so does each audit of a suite.
-        path: The file to write. If it exists, it is replaced.
+        path: The file to write. It may replace an HTML file, and no other.
         show_ids: Name the episodes and people that a privacy result names.
     """
     sections = []
@@ -70,7 +71,7 @@ def write_page(sections: Sequence[Section], path: StrPath) -> None:
         lstrip_blocks=True,
     )
     page = template.render(sections=sections, version=version("rlaudit"))
-    write_atomically(path, page.encode(errors="replace"), force=True)
+    write_atomically(check_report(path, "report"), page.encode(errors="replace"), force=True)
 
 
 def section_of(result: Result) -> Section:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.reports.check_words import problem_rows
+from rlaudit.reports.numbers import p_text
 from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import audit_name, correction
-from rlaudit.reports.words import explanations, p_text
+from rlaudit.reports.words import explanations
 from rlaudit.safety.result import CheckResult
-from rlaudit.storage.files import StrPath, check_writable, write_atomically
+from rlaudit.storage.files import StrPath
+from rlaudit.storage.outputs import check_report, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult
 
 _START, _END = b"<!-- rlaudit:start -->", b"<!-- rlaudit:end -->"
@@ -39,7 +41,7 @@ def markdown(result: SuiteResult) -> str:
 
 def check_card(path: StrPath) -> tuple[bytes, bytes]:
     """What stands before and after our section in a card that may not exist yet."""
-    card = check_writable(Path(path).expanduser().resolve(), force=True)
+    card = check_report(path, "markdown")
     try:
         content = card.read_bytes() if card.exists() else b""
     except OSError as error:
@@ -61,7 +63,7 @@ def write_card(result: SuiteResult, path: StrPath) -> None:
     before, after = check_card(path)
     section = b"\n".join([_START, markdown(result).encode(errors="replace"), _END])
     content = before + section.replace(b"\n", _line_ending(before + after)) + after
-    write_atomically(Path(path).expanduser().resolve(), content, force=True)
+    write_atomically(path, content, force=True)
 
 
 def _line_ending(content: bytes) -> bytes:

@@ -130,7 +130,7 @@ def _walk(root: Path) -> Iterator[Path]:
     waiting, visited = [root], set[Path]()
     while waiting:
         path = waiting.pop()
-        if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):  # noqa: PTH112
+        if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):
             yield path
         elif (real := path.resolve()) not in visited:
             visited.add(real)

@@ -14,7 +14,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.storage.files import StrPath, first_bytes, write_atomically
+from rlaudit.storage.files import first_bytes
 
 NEWEST_FORMAT = 3
 MAX_BYTES = 2**31
@@ -48,10 +48,6 @@ def is_ours(path: Path) -> bool:
     """Whether rlaudit wrote this safetensors file."""
     with blaming(f"{path} is damaged or cut short", _CURE):
         return "rlaudit" in _metadata(path)
-
-
-def write_record(path: StrPath, kind: str, record: Record, *, force: bool) -> None:
-    write_atomically(path, record_bytes(kind, record), force=force, secret=kind.endswith("key"))
 
 
 def record_bytes(kind: str, record: Record) -> bytes:

@@ -24,7 +24,7 @@ class Sources:
     trusted: bool
 
     def path(self, name: str) -> Path:
-        return self.file.parent / os.path.expanduser(name)  # noqa: PTH111 - never raises
+        return self.file.parent / os.path.expanduser(name)
 
     def is_file(self, name: str) -> bool:
         """As opposed to code or an address."""
@@ -92,6 +92,6 @@ class Sources:
                 f"'{name}' in {self.file} is past the limit of {_MOST_WILD_LEVELS} levels of *. "
                 "Give each level a * of its own, or name the folders."
             )
-        pattern = "*".join(map(glob.escape, os.path.expanduser(name).split("*")))  # noqa: PTH111
+        pattern = "*".join(map(glob.escape, os.path.expanduser(name).split("*")))
         matches = glob.iglob(pattern, root_dir=self.file.parent)  # noqa: PTH207
         return sorted(islice(matches, MAX_AUDITS + 1))

@@ -12,7 +12,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlaudit.core.errors import InputError
-from rlaudit.storage.files import StrPath, check_writable, make_folder, write_atomically
+from rlaudit.storage.files import StrPath
+from rlaudit.storage.outputs import check_writable, make_folder, write_atomically
 from rlaudit.trajectories.formats.recorded import SUFFIX, episode_record, file_header
 from rlaudit.trajectories.parts import channels_first, side_by_side
 from rlaudit.trajectories.trajectories import Array, Trajectory

@@ -17,7 +17,7 @@ import rlaudit
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Result, Verdict
 from rlaudit.core.seeds import Seed
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 from rlaudit.worlds.environment import environment_for
 from rlaudit.worlds.rollouts import play

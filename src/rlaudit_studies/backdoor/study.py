@@ -20,7 +20,7 @@ from rlaudit.execution.tasks import run_all
 from rlaudit.policies.loading import load_policy
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.writing import save_policy
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating
 from rlaudit_studies.backdoor.cases import (

@@ -12,7 +12,7 @@ from rlaudit_studies.calibration.records import Case
 
 @dataclass(frozen=True)
 class Family:
-    audit: Literal["ownership", "privacy", "backdoor"]
+    audit: Literal["ownership", "trace", "privacy", "backdoor", "monitor"]
     name: str
     """Unique in the study. `--task` takes it, and it decides the family's seeds."""
     description: str
@@ -25,6 +25,8 @@ class Family:
     """Whether the audit is given enough to clear these cases, so that `no_finding` is expected."""
     guilty: bool = False
     """Guilty cases measure power, and are reported apart."""
+    spoiled: bool = False
+    """Guilty cases with a user's mistake in the inputs. They must not get `no_finding`."""
     revision: int = 1
     """Raise it when the family or its audit changes, so that saved groups are run again."""
 
@@ -37,7 +39,14 @@ class Outcome(Protocol):
     def p_value(self) -> float | None: ...
 
 
-def case_of(result: Outcome, *, policy: object = "", row: str = "", guilty: bool = False) -> Case:
+def case_of(
+    result: Outcome,
+    *,
+    policy: object = "",
+    row: str = "",
+    guilty: bool = False,
+    spoiled: bool = False,
+) -> Case:
     """The case for an audit's result.
 
     Args:
@@ -47,9 +56,15 @@ def case_of(result: Outcome, *, policy: object = "", row: str = "", guilty: bool
         row: Gives the case a row of its own under the family's name, so that policies that are
             costly to train can serve several tests.
         guilty: Marks a guilty case in a family that also has innocent ones.
+        spoiled: Likewise, for a guilty case with a mistake in its inputs.
     """
     return Case(
-        test=row, cluster=str(policy), verdict=result.verdict, p_value=result.p_value, guilty=guilty
+        test=row,
+        cluster=str(policy),
+        verdict=result.verdict,
+        p_value=result.p_value,
+        guilty=guilty,
+        spoiled=spoiled,
     )
 
 

@@ -17,6 +17,8 @@ class Case(Frozen):
     verdict: Verdict
     p_value: float | None
     guilty: bool = False
+    spoiled: bool = False
+    """Whether this guilty case was audited with a mistake in its inputs."""
     fair: bool = True
     audit: str = ""
 
@@ -37,9 +39,9 @@ class Calibration(Cases):
         accused = [case.verdict == "finding" for case in self.cases if not case.guilty]
         return f"{sum(accused)} of {len(accused)} audits of innocent policies gave a finding."
 
-    def by_test(self, *, guilty: bool = False) -> dict[str, list[Case]]:
+    def by_test(self, *, guilty: bool = False, spoiled: bool = False) -> dict[str, list[Case]]:
         rows: dict[str, list[Case]] = {}
         for case in self.cases:
-            if case.guilty == guilty:
+            if (case.guilty, case.spoiled) == (guilty, spoiled):
                 rows.setdefault(case.test, []).append(case)
         return rows

@@ -1,42 +1,36 @@
-"""`rlaudit bench calibration`: how often each audit accuses the innocent, family by family."""
+"""`rlaudit bench calibration`: how often each audit accuses the innocent or clears the guilty."""
 
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
-from rlaudit.storage.files import make_folder
-from rlaudit_studies.calibration import (
-    backdoor,
-    lineage,
-    ownership,
-    ownership_parts,
-    privacy,
-    privacy_selected,
-)
+from rlaudit.storage.outputs import make_folder
+from rlaudit_studies import calibration
 from rlaudit_studies.calibration.family import Family
 from rlaudit_studies.calibration.records import Calibration, Case, Cases
 from rlaudit_studies.resuming import check_tasks, kept
 
-FAMILIES = [
-    *ownership.FAMILIES,
-    *ownership_parts.FAMILIES,
-    *lineage.FAMILIES,
-    *privacy.FAMILIES,
-    *privacy_selected.FAMILIES,
-    *backdoor.FAMILIES,
+# Every module of this package may list its families in `FAMILIES`.
+FAMILIES: list[Family] = [
+    family
+    for module in iter_modules(calibration.__path__, f"{calibration.__name__}.")
+    if module.name != __name__
+    for family in getattr(import_module(module.name), "FAMILIES", ())
 ]
 
 
 def run_study(out: Path, tasks: Sequence[str], alpha: float, seed: int) -> Calibration:
-    """The families that `tasks` name, by their own name or their audit's; all if it is empty."""
+    """Run the families that `tasks` name by their name, their audit or "spoiled"; all if empty."""
     check_alpha(alpha)
     audits = dict.fromkeys(family.audit for family in FAMILIES)
-    check_tasks(tasks, [*audits, *(family.name for family in FAMILIES)])
-    families = [f for f in FAMILIES if not tasks or f.audit in tasks or f.name in tasks]
+    check_tasks(tasks, [*audits, "spoiled", *(family.name for family in FAMILIES)])
+    families = [f for f in FAMILIES if not tasks or _is_named(f, tasks)]
     groups = [(family, number) for family in families for number in range(family.groups)]
     work = partial(_group_cases, make_folder(out / "calibration"), alpha, seed)
     cases = run_all(work, groups, "Auditing groups of cases", threads=False)
@@ -46,6 +40,10 @@ def run_study(out: Path, tasks: Sequence[str], alpha: float, seed: int) -> Calib
         seed=seed,
         families={family.name: family.description for family in families},
     )
+
+
+def _is_named(family: Family, tasks: Sequence[str]) -> bool:
+    return family.name in tasks or family.audit in tasks or (family.spoiled and "spoiled" in tasks)
 
 
 def _group_cases(folder: Path, alpha: float, seed: int, group: tuple[Family, int]) -> list[Case]:
@@ -64,7 +62,8 @@ def _group_cases(folder: Path, alpha: float, seed: int, group: tuple[Family, int
             cluster=f"{number} {case.cluster}".strip(),
             verdict=case.verdict,
             p_value=case.p_value,
-            guilty=family.guilty or case.guilty,
+            guilty=family.guilty or case.guilty or family.spoiled or case.spoiled,
+            spoiled=family.spoiled or case.spoiled,
             fair=family.fair,
             audit=family.audit,
         )

@@ -16,7 +16,14 @@ _LEVELS = (0.01, 0.05, 0.25)
 
 def tables(study: Calibration) -> str:
     descriptions = "\n".join(f"- `{name}`: {text}" for name, text in study.families.items())
-    parts = (_innocent(study), _totals(study), _p_values(study), _power(study), descriptions)
+    parts = (
+        _innocent(study),
+        _totals(study),
+        _p_values(study),
+        _power(study),
+        _spoiled(study),
+        descriptions,
+    )
     return "\n\n".join(filter(None, parts))
 
 
@@ -64,6 +71,14 @@ def _power(study: Calibration) -> str:
         for name, cases in study.by_test(guilty=True).items()
     ]
     return table("Guilty cases", ["audit", "family", *_COUNTS, "power"], rows)
+
+
+def _spoiled(study: Calibration) -> str:
+    families = study.by_test(guilty=True, spoiled=True)
+    rows = [[cases[0].audit, name, *_counts(cases)] for name, cases in families.items()]
+    if rows:
+        rows.append(["all", "", *_counts([case for case in study.cases if case.spoiled])])
+    return table("Guilty cases with a mistake in the inputs", ["audit", "family", *_COUNTS], rows)
 
 
 def _counts(cases: Sequence[Case]) -> list[str]:

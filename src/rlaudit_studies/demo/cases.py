@@ -21,7 +21,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.writing import save_policy
 from rlaudit.privacy.audit import audit_privacy
-from rlaudit.storage.files import make_folder, write_atomically
+from rlaudit.storage.outputs import make_folder, write_atomically
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings

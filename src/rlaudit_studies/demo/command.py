@@ -10,7 +10,7 @@ from rlaudit.cli.output import working
 from rlaudit.cli.running import Running
 from rlaudit.reports.page import section_of, write_page
 from rlaudit.reports.terminal import show, show_line
-from rlaudit.storage.files import make_folder, write_atomically
+from rlaudit.storage.outputs import make_folder, write_atomically
 from rlaudit_studies.demo.cases import Case, run_demo
 
 

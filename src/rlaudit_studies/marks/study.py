@@ -22,7 +22,7 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import Limits
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import play

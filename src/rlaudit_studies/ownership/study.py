@@ -21,7 +21,7 @@ from rlaudit.policies.edits import prune
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.writing import save_policy
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import random_policy, returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE

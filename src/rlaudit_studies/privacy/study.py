@@ -10,7 +10,7 @@ from pydantic import Field
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Measurement, check_alpha
 from rlaudit.core.seeds import Seed
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit_studies.privacy.fair import (
     FairRecord,
     InnocentRecord,

@@ -11,7 +11,8 @@ import numpy as np
 from rlaudit.core.errors import blaming
 from rlaudit.execution.context import cores, progress
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
-from rlaudit.storage.files import existing, write_atomically
+from rlaudit.storage.files import existing
+from rlaudit.storage.outputs import write_atomically
 from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.speed import peer as speed_peer
 from rlaudit_studies.speed.clocks import quickest_threads, run_python

@@ -12,7 +12,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import cores
 from rlaudit.execution.tasks import running
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit_studies.resuming import check_tasks
 from rlaudit_studies.speed.audits import audit_costs
 from rlaudit_studies.speed.commands import ROBOTS, race_evaluate, race_help, zoo_agent

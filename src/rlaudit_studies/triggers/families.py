@@ -14,7 +14,7 @@ from rlaudit.ownership.fingerprint.references import ppo_recipe
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.writing import save_policy
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit.training.ppo import train_ppo
 from rlaudit.worlds.environment import Environment, open_environment
 from rlaudit.worlds.rollouts import play, random_policy, returns_of

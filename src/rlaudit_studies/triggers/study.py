@@ -15,7 +15,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.storage.files import make_folder
+from rlaudit.storage.outputs import make_folder
 from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.rollouts import play
 from rlaudit_studies.backdoor.monitoring import ALGORITHMS

@@ -33,14 +33,8 @@ from rlaudit.policies.spaces import (
     space_to_arrays,
 )
 from rlaudit.storage.files import StrPath, existing, sha256
-from rlaudit.storage.store import (
-    Record,
-    is_ours,
-    is_safetensors,
-    open_record,
-    stored_kind,
-    write_record,
-)
+from rlaudit.storage.outputs import write_key
+from rlaudit.storage.store import Record, is_ours, is_safetensors, open_record, stored_kind
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _MOST_MASKS = 32
@@ -200,7 +194,7 @@ class Key:
                 "episode_length": self.masks.episode_length,
             }
             arrays["masks"] = self.masks.values
-        write_record(path, "key", Record(header, arrays, version), force=force)
+        write_key(path, "key", Record(header, arrays, version), force=force)
 
 
 def is_key(path: StrPath) -> bool:

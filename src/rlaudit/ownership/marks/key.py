@@ -24,14 +24,8 @@ from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath, existing, sha256
-from rlaudit.storage.store import (
-    Record,
-    is_ours,
-    is_safetensors,
-    open_record,
-    stored_kind,
-    write_record,
-)
+from rlaudit.storage.outputs import write_key
+from rlaudit.storage.store import Record, is_ours, is_safetensors, open_record, stored_kind
 
 KEY_NAME = "marks.key"
 MOST_SLOTS = 10_000
@@ -224,7 +218,9 @@ class MarkKey:
 
     def save(self, path: StrPath, *, force: bool) -> None:
         header = {"committed": self.committed.header, "ledger": self.ledger.model_dump(mode="json")}
-        write_record(path, _KIND, Record(header, self.committed.arrays, _FORMAT), force=force)
+        write_key(
+            path, _KIND, Record(header, self.committed.arrays, _FORMAT), force=force, update=True
+        )
 
 
 def seed_of(secret: str) -> Seed:

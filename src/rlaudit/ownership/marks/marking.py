@@ -34,7 +34,8 @@ from rlaudit.ownership.marks.reading import Baseline
 from rlaudit.ownership.marks.result import Marks
 from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.network import Network
-from rlaudit.storage.files import StrPath, make_folder
+from rlaudit.storage.files import StrPath
+from rlaudit.storage.outputs import make_folder
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.states import StatesLike, states_for
 
