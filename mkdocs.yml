@@ -31,6 +31,7 @@ nav:
       - May I trust this downloaded model?: guide-download.md
   - Audits:
       - Marks: marks.md
+      - Tracing a leak: trace.md
       - Ownership: ownership.md
       - Privacy: privacy.md
       - Backdoors: backdoor.md
@@ -46,3 +47,4 @@ nav:
       - Python reference: reference.md
       - Architecture: architecture.md
   - Benchmarks: benchmarks.md
+      - Tracing a leak: trace.md

@@ -13,7 +13,8 @@ from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.marks.key import load_mark_key
-from rlaudit.ownership.marks.result import Marks, TraceResult
+from rlaudit.ownership.marks.result import Marks
+from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.policies.edits import prune
 from rlaudit.policies.formats.native import to_record

@@ -9,7 +9,18 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import backdoor, check, files, marks, monitor, ownership, privacy, studies, suite
+from rlaudit.cli import (
+    backdoor,
+    check,
+    files,
+    marks,
+    monitor,
+    ownership,
+    privacy,
+    studies,
+    suite,
+    trace,
+)
 from rlaudit.cli.destinations import guard_outputs
 from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.streams import outlast_reader
@@ -25,7 +36,7 @@ for _command in (
     check.check,
     files.evaluate,
     marks.mark,
-    marks.trace,
+    trace.trace,
     ownership.fingerprint,
     ownership.verify,
     ownership.lineage,

@@ -10,13 +10,13 @@ from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import Result
-from rlaudit.ownership.marks.result import TraceResult
+from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import Comparison, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
 from rlaudit.reports.backdoor_figures import repair_picture, scan_picture
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
-from rlaudit.reports.marks_figures import trace_picture
 from rlaudit.reports.monitor_figures import monitor_picture
+from rlaudit.reports.trace_figures import trace_picture
 from rlaudit.reports.trigger_figures import blind_repair_picture, trigger_picture
 from rlaudit.stats.roc import roc_curve
 

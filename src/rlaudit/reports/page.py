@@ -9,14 +9,14 @@ from importlib.resources import files
 import jinja2
 
 from rlaudit.core.results import Input, Result
-from rlaudit.ownership.marks.result import TraceResult
+from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.privacy.result import DefenceResult
 from rlaudit.reports import words
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.figures import picture
-from rlaudit.reports.marks_words import METHOD
 from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import entry_title
+from rlaudit.reports.trace_words import METHOD
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_report, write_atomically
 from rlaudit.suites.result import Entry, SuiteResult

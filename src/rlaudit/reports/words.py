@@ -5,17 +5,19 @@ from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
-from rlaudit.ownership.marks.result import Marks, TraceResult
+from rlaudit.ownership.marks.result import Marks
+from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
 from rlaudit.reports.backdoor_words import repair_rows, scan_rows
 from rlaudit.reports.check_words import check_rows
-from rlaudit.reports.marks_words import marks_rows, trace_rows
+from rlaudit.reports.marks_words import marks_rows
 from rlaudit.reports.monitor_words import monitor_rows
 from rlaudit.reports.numbers import p_text
 from rlaudit.reports.ownership_words import key_rows, lineage_rows, verify_rows
 from rlaudit.reports.privacy_words import defence_rows, privacy_rows, split_rows
 from rlaudit.reports.suite_words import correction
+from rlaudit.reports.trace_words import trace_rows
 from rlaudit.reports.trigger_words import blind_repair_rows, trigger_rows
 from rlaudit.safety.result import CheckResult
 from rlaudit.suites.result import Entry, SuiteResult

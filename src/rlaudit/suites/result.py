@@ -7,7 +7,7 @@ from pydantic import Field
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.results import AuditResult, Frozen, Verdict
-from rlaudit.ownership.marks.result import TraceResult
+from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
 from rlaudit.safety.result import CheckResult

@@ -11,7 +11,7 @@ import rlaudit
 from rlaudit import InputError, Trajectory
 from rlaudit.ownership.marks import codes
 from rlaudit.ownership.marks.key import MarkKey, load_mark_key
-from rlaudit.ownership.marks.result import Reading
+from rlaudit.ownership.marks.trace_result import Reading
 from rlaudit.ownership.marks.tracing import gather
 from rlaudit.ownership.marks.verdict import Sensitivity, decide, matches_in
 from rlaudit.policies.served.endpoint import Limits

@@ -17,8 +17,9 @@ from rlaudit.ownership.marks.codes import all_codes, cosine_needed, cosines
 from rlaudit.ownership.marks.key import Design, MarkKey, load_mark_key
 from rlaudit.ownership.marks.power import Trials, found_in_weights, likeness
 from rlaudit.ownership.marks.reading import Baseline, read
-from rlaudit.ownership.marks.result import CodeName, Reading, SuspectKind, TraceResult
+from rlaudit.ownership.marks.result import CodeName
 from rlaudit.ownership.marks.suspects import Behaviour, asked, in_owners_spaces, is_log, logged
+from rlaudit.ownership.marks.trace_result import Reading, SuspectKind, TraceResult
 from rlaudit.ownership.marks.verdict import Sensitivity, decide, matches_in
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network

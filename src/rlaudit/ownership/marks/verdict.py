@@ -8,7 +8,7 @@ import numpy as np
 
 from rlaudit.ownership.marks.codes import cosine_p_values
 from rlaudit.ownership.marks.power import LENGTHS, TRIALS
-from rlaudit.ownership.marks.result import Match, Reading, SuspectKind
+from rlaudit.ownership.marks.trace_result import Match, Reading, SuspectKind
 
 _SMALLEST_P = 1e-300
 _WHERE = {

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rlaudit.ownership.marks.codes import cosine_p_values
-from rlaudit.ownership.marks.result import Reading, TraceResult
+from rlaudit.ownership.marks.trace_result import Reading, TraceResult
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 
 
