@@ -106,4 +106,5 @@ if not TYPE_CHECKING:  # a type checker would otherwise accept any name
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'rlaudit' has no attribute '{name}'")
+        import_module("rlaudit.core.dependencies").check_gymnasium()
         return getattr(import_module(f"rlaudit.{_HOMES[name]}"), name)

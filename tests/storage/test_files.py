@@ -56,3 +56,25 @@ def test_seeds_are_distinct_and_do_not_depend_on_their_siblings():
     children = Seed(3).split(50)
     assert children[1].integer() == Seed(3).split(2)[1].integer()
     assert len({seed.integer() for seed in [Seed(3), *children, *children[0].split(50)]}) == 101
+
+
+def test_a_write_goes_through_a_symbolic_link(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "vault")
+    for content in (b"first", b"second"):
+        write_atomically(tmp_path / "link", content, force=True)
+        assert (tmp_path / "link").is_symlink() and (tmp_path / "vault").read_bytes() == content
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    write_atomically(tmp_path / "file", b"old", force=False, secret=True)
+    write_atomically(tmp_path / "file", b"new", force=True)
+    assert (tmp_path / "file").stat().st_mode & 0o077 == 0
+
+
+def test_every_replaced_key_is_kept(tmp_path):
+    records = [store.Record({"number": number}, {}) for number in range(3)]
+    backups = [write_key(tmp_path / "a.key", "key", record, force=True) for record in records]
+    assert backups[0] is None
+    for backup, record in zip(backups[1:], records, strict=False):
+        assert backup.read_bytes() == store.record_bytes("key", record)
+        assert backup.stat().st_mode & 0o077 == 0

@@ -24,7 +24,8 @@ from rlaudit.cli import (
 from rlaudit.cli.destinations import guard_outputs
 from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.streams import outlast_reader
-from rlaudit.core.errors import InputError, one_line
+from rlaudit.core.dependencies import check_gymnasium
+from rlaudit.core.errors import OUT_OF_MEMORY, InputError, is_out_of_memory, one_line
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
 
@@ -66,6 +67,8 @@ def rlaudit(
         raise typer.Exit
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
+    else:
+        check_gymnasium()
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -80,11 +83,13 @@ def run(arguments: Sequence[str]) -> int:
             message = error.format_message()
             stop = "" if message.endswith((".", "?")) else "."
             return _fail(f"{message}{stop} See --help.", BAD_INPUT)
+        if is_out_of_memory(error):
+            return _fail(OUT_OF_MEMORY, BAD_INPUT)
         if os.environ.get("RLAUDIT_DEBUG"):
             raise
         reason = one_line(f"{type(error).__name__}: {error}", limit=300)
-        cure = "Please report it, with the traceback that RLAUDIT_DEBUG=1 prints."
-        return _fail(f"rlaudit itself failed ({reason}). {cure}", OUR_FAULT)
+        fix = "Please report it, with the traceback that RLAUDIT_DEBUG=1 prints."
+        return _fail(f"rlaudit itself failed ({reason}). {fix}", OUR_FAULT)
 
 
 def _fail(message: str, status: int) -> int:

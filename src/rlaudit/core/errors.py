@@ -1,11 +1,17 @@
 """The one error that users are meant to see."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+OUT_OF_MEMORY = (
+    "rlaudit ran out of memory. Free some, raise the memory limit, use fewer --workers, "
+    "or audit a sample of the data."
+)
+
 
 class InputError(ValueError):
-    """Bad input. The message is one line that names the cause and the cure."""
+    """Bad input. The message is one line that names the cause and the fix."""
 
 
 def one_line(text: object, limit: int | None = None) -> str:
@@ -15,8 +21,17 @@ def one_line(text: object, limit: int | None = None) -> str:
     return line if limit is None or len(line) <= limit else line[: limit - 3] + "..."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, RuntimeError):
+        # PyTorch has no exception type for a failed allocation on the CPU.
+        return "DefaultCPUAllocator" in str(error) or type(error).__name__ == "OutOfMemoryError"
+    return isinstance(error, MemoryError)
+
+
 @contextmanager
-def blaming(what: str, cure: str) -> Iterator[None]:
+def blaming(what: str, fix: str) -> Iterator[None]:
     """Report any failure inside the block as the input's fault.
 
     For parsing untrusted bytes and for calling the user's code, where the possible exceptions
@@ -27,5 +42,7 @@ def blaming(what: str, cure: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise InputError(OUT_OF_MEMORY) from error
         reason = one_line(f"{type(error).__name__}: {error}", limit=160)
-        raise InputError(f"{what} ({reason}). {cure}") from error
+        raise InputError(f"{what} ({reason}). {fix}") from error

@@ -1,6 +1,8 @@
 """What every audit returns."""
 
+import json
 import platform
+import re
 from importlib.metadata import version
 from typing import Literal
 
@@ -35,7 +37,9 @@ class Result(Frozen):
     format: int = 1
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2)
+        text = json.dumps(self.model_dump(mode="json"), indent=2, ensure_ascii=False)
+        # JSON is Unicode, so the bytes of a file name that is not UTF-8 are written as \xe9.
+        return re.sub("[\udc80-\udcff]", lambda byte: rf"\\x{ord(byte[0]) & 0xFF:02x}", text)
 
 
 class Measurement(Result):
@@ -66,6 +70,8 @@ class AuditResult(Measurement):
     p_value: float | None
     p_value_kind: Literal["exact", "approximate"]
     alpha: float
+    error_rate: str | None = None
+    """What holds for false findings, where the p-value and alpha alone do not control them."""
     null: str
     power: str
     """What the audit could have seen; for an inconclusive one, what would settle it."""

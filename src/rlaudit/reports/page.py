@@ -50,7 +50,8 @@ def write_report(
         results: What an audit, a suite, a defence, a repair or an evaluation returned, or several
             of those. Each gets a section, and so does each audit of a suite.
         path: The file to write. It may replace an HTML file, and no other.
-        show_ids: Name the episodes and people that a privacy result names.
+        show_ids: Name the episodes and people that a result names. Only the file's owner can then
+            read the page.
     """
     sections = []
     several = [results] if isinstance(results, Result) else results
@@ -58,10 +59,10 @@ def write_report(
         sections.append(section_of(result))
         if isinstance(result, SuiteResult):
             sections += [_entry_section(entry, result) for entry in result.audits]
-    write_page(sections, path)
+    write_page(sections, path, secret=show_ids)
 
 
-def write_page(sections: Sequence[Section], path: StrPath) -> None:
+def write_page(sections: Sequence[Section], path: StrPath, *, secret: bool = False) -> None:
     source = files("rlaudit.reports").joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(
         source,
@@ -71,7 +72,9 @@ def write_page(sections: Sequence[Section], path: StrPath) -> None:
         lstrip_blocks=True,
     )
     page = template.render(sections=sections, version=version("rlaudit"))
-    write_atomically(check_report(path, "report"), page.encode(errors="replace"), force=True)
+    write_atomically(
+        check_report(path, "report"), page.encode(errors="replace"), force=True, secret=secret
+    )
 
 
 def section_of(result: Result) -> Section:

@@ -46,12 +46,10 @@ def error_rate(result: AuditResult) -> Rows:
         return []
     bound = "at most" if result.p_value_kind == "exact" else "about"
     subject = "log" if isinstance(result, MonitorResult) else "policy"
+    usual = f"This test accuses an innocent {subject} {bound} {100 * result.alpha:g}% of the time."
     return [
         ("p-value", f"{p_text(result.p_value)} ({result.p_value_kind}), at alpha {result.alpha:g}"),
-        (
-            "Error rate",
-            f"This test accuses an innocent {subject} {bound} {100 * result.alpha:g}% of the time.",
-        ),
+        ("Error rate", result.error_rate or usual),
     ]
 
 
