@@ -1,4 +1,4 @@
-"""The flags that say what a policy's file does not."""
+"""The load options as flags: what the user tells us that a policy's file does not record."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -68,8 +68,10 @@ def opponent_policy(name: str | None, answers: str | None) -> "Policy | None":
 
 
 def other_policy(name: str, flag: str, answers: str | None, **more: object) -> "Policy":
-    """A command's further policy, whose answers come as one JSON object under `flag`."""
+    """A command's second policy, whose load options are one JSON object given to `flag`."""
     from pydantic import TypeAdapter, ValidationError
+
+    from rlaudit.policies.formats.answers import LoadOptionError
 
     given = o.parse_object(answers, flag, '{"activation": "relu"}') or {}
     given = {key.replace("-", "_"): value for key, value in given.items()}
@@ -84,8 +86,6 @@ def other_policy(name: str, flag: str, answers: str | None, **more: object) -> "
         raise InputError(f"'{first['loc'][0]}' in {flag} is wrong. {first['msg']}.") from error
     try:
         return reading.policy(name)
-    except InputError as error:
-        if not any(f"--{key.replace('_', '-')}" in str(error) for key in known):
-            raise
+    except LoadOptionError as error:
         hint = f"For this policy, such flags go into {flag} as JSON."
-        raise InputError(f"{error} {hint}") from error
+        raise LoadOptionError(f"{error} {hint}") from error

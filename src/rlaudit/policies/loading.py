@@ -9,7 +9,7 @@ import safetensors.torch
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats import d3rlpy, hub
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.arena import is_arena_file, read_arena
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
@@ -110,7 +110,9 @@ def named_policy(name: str, *, normalize: StrPath | None = None, **answers: Any)
     if not names_code(name):
         return load_policy(name, normalize=normalize, **answers)
     if normalize is not None:
-        raise InputError(f"--normalize is for files. Let {name} normalise its own observations.")
+        raise LoadOptionError(
+            f"--normalize is for files. Let {name} normalise its own observations."
+        )
     Answers(**answers).only(f"{name}, which is code")
     make = import_named(name)
     with blaming(f"{name} failed", "It must take no arguments, and return a policy."):
@@ -176,7 +178,7 @@ def _by_content(source: Path, answers: Answers) -> Policy:
     if is_safetensors(source) and is_ours(source):
         policy = read_native(source)
         if answers.normalize is not None:
-            raise InputError(f"{source} scales its own observations. Leave out --normalize.")
+            raise LoadOptionError(f"{source} scales its own observations. Leave out --normalize.")
         answers.only("an rlaudit policy")
         return policy
     with blaming(f"{source} is damaged or cut short", "Save or download it again."):
@@ -218,7 +220,7 @@ def _from_weights(saved: Any, source: Path, answers: Answers) -> Policy:
     for read in _CHECKPOINT_READERS:
         if policy := read(saved, source, answers):
             return policy
-    raise InputError(
+    raise LoadOptionError(
         f"{source} holds PyTorch weights, which do not describe their network. Pass --module "
         "module:attribute, for a class or a function that builds it."
     )
@@ -243,7 +245,7 @@ def _from_hub(address: str, answers: Answers) -> Policy:
     try:
         policy = read_file(existing(source), answers)
     except InputError as error:
-        raise InputError(renamed(str(error))) from error
+        raise type(error)(renamed(str(error))) from error
     update = {
         "name": address,
         "files": {renamed(name): digest for name, digest in policy.origin.files.items()},

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, network_samples
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
 from rlaudit.policies.formats.tensors import open_zip, read_entry
 from rlaudit.policies.graph.nodes import Node, affine
@@ -74,13 +74,13 @@ def bare_policy(
     name = origin.name
     check_finite((t for layer in layers for t in layer.tensors.values()), name)
     if answers.normalize is not None and isinstance(observations, Joined):
-        raise InputError(f"--normalize does not apply to the several inputs of {name}.")
+        raise LoadOptionError(f"--normalize does not apply to the several inputs of {name}.")
     normalizer = normalizer or given_normalizer(answers, width(observations), name)
     actions: Space = unbounded((Program(layers).try_out(width(observations))[0].numel(),))
     if not isinstance(outputs, str):
         actions, outputs = outputs, "choices"
     if answers.rescale is not None and outputs == "choices":
-        raise InputError(f"{name} chooses among discrete actions. Leave out --rescale.")
+        raise LoadOptionError(f"{name} chooses among discrete actions. Leave out --rescale.")
     policy = Network(observations, actions, tuple(layers), normalizer, origin=origin).checked()
 
     if bounds := answers.bounds():

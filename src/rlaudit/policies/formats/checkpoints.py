@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
 from rlaudit.policies.formats.settings import read_settings, setting
 from rlaudit.policies.formats.tensors import tensors_in
@@ -96,7 +96,7 @@ class Checkpoint:
         sizes = [node.units for node in nodes if node.op == "linear"]
         plain = isinstance(listed, list) and all(type(n) is int and n > 0 for n in listed)
         if plain and listed != sizes:
-            raise InputError(
+            raise LoadOptionError(
                 f"{self._settings_file} lists layers of {listed[:9]}, but {self.path} has "
                 f"{sizes}. Name this run's settings with --config."
             )
@@ -175,7 +175,7 @@ class Checkpoint:
                 raise self.unknown(key)
 
     def unknown(self, name: str) -> InputError:
-        return InputError(
+        return LoadOptionError(
             f"{self.path} looks like a checkpoint of {self.library}, but rlaudit does not know "
             f"its part {name[:120]}. {_USE_MODULE}"
         )
@@ -187,7 +187,7 @@ class Checkpoint:
         if not any(node.op == HIDDEN.op for node in nodes):
             return list(nodes)
         if not (self._hidden or recorded):
-            raise InputError(
+            raise LoadOptionError(
                 f"{self.path} is a checkpoint of {self.library}, which does not save its "
                 f"activation. Pass --activation (the usual one is {usual}), or the run's "
                 "settings as --config. For a network of your own, pass --module."

@@ -9,8 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
 from rlaudit.policies.formats.checkpoints import activation_named
 from rlaudit.policies.formats.moments import kept_apart
@@ -112,7 +111,7 @@ def _ask(
                 "(or --raw-observations, if the script had none)"
             )
     if questions:
-        raise InputError(
+        raise LoadOptionError(
             f"{path} looks like CleanRL's {algorithm}, which does not save its "
             f"{' or its '.join(questions)}. Pass {' and '.join(questions.values())}. "
             "For a network of your own, pass --module."

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import OWN_CODE, Answers
+from rlaudit.policies.formats.answers import OWN_CODE, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, best_of, branches, channels_first, columns
@@ -51,7 +51,7 @@ def read_bundle(bundle: Mapping[str, Any], path: Path, answers: Answers) -> Netw
 def read_weights(saved: Any, path: Path, answers: Answers) -> Network:
     answers.only("d3rlpy weights", "config", "rescale")
     if answers.config is None:
-        raise InputError(
+        raise LoadOptionError(
             f"{path} holds d3rlpy weights without their configuration, which has the scalers and "
             "activations. Pass the run's params.json as --config, or give the .d3 from save()."
         )
@@ -90,7 +90,7 @@ def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> Network:
     low, high = np.full(size, -1, np.float32), np.ones(size, np.float32)
     if scaler["type"] != "none":
         if answers.rescale is not None:
-            raise InputError(f"{path} rescales its own actions. Leave out --rescale.")
+            raise LoadOptionError(f"{path} rescales its own actions. Leave out --rescale.")
         low, high = (np.float32(scaler["params"][x]).reshape(size) for x in ("minimum", "maximum"))
     if layers[-1].op == "tanh" and answers.rescale in (None, "no"):
         policy = bare_policy(layers[:-1], observations, "continuous", origin, answers, normalizer)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting, origin_of
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
@@ -36,7 +35,7 @@ def read_flare(saved: Any, path: Path, answers: Answers) -> Network | None:
         if recurrent or [tuple(kernel["weight"].shape) for kernel in kernels] != _KERNELS:
             continue
         if answers.normalize is not None:
-            raise InputError(f"{path} scales its own observations. Leave out --normalize.")
+            raise LoadOptionError(f"{path} scales its own observations. Leave out --normalize.")
         answers.only("one of FLARE's networks")
         layers = [image_layer(_SCREEN)]
         for kernel, stride in zip(kernels, (4, 2, 1), strict=True):

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, clipped, inputs_of
 from rlaudit.policies.formats.moments import kept_apart, normalizer_of
 from rlaudit.policies.formats.settings import setting
@@ -87,7 +86,7 @@ def _body(file: Checkpoint, params: Any, normalizer: Normalizer | None) -> tuple
         and (normalizer is None or inputs == len(normalizer.mean))
     ]
     if len(fitting) != 1:
-        raise InputError(
+        raise LoadOptionError(
             f"{file.path} does not show whether its recurrent layer comes before its dense ones. "
             "Pass this run's settings as --config."
         )

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
 from rlaudit.policies.formats.moments import kept_apart, normalizer_of
 from rlaudit.policies.formats.settings import setting
@@ -39,7 +38,7 @@ def read_rsl_rl(saved: Any, path: Path, answers: Answers) -> Network | None:
     flags = setting(model, f"{role}_obs_normalization", "obs_normalization")
     wanted = flags is True or setting(file.settings, "empirical_normalization") is True
     if wanted and not normalizer and not set(SCALING) & set(answers.given):
-        raise InputError(
+        raise LoadOptionError(
             f"The settings of {path} say that it normalises observations, but it holds no "
             "statistics. Pass --normalize, or --raw-observations."
         )

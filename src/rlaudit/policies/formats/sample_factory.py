@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
 from rlaudit.policies.fitting import KIND_NOTE
-from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting
 from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, inputs_of
 from rlaudit.policies.formats.moments import normalizer_of
@@ -81,7 +81,7 @@ def _part(file: Checkpoint, key: str, module: str) -> tuple[list[Node], Space, N
     if not nodes or not moments:  # only the statistics give an image's size
         raise file.unknown(module)
     if settings.get("encoder_conv_architecture") not in _STRIDES:
-        raise InputError(f"{file.path} takes images. Pass its run's config.json as --config.")
+        raise LoadOptionError(f"{file.path} takes images. Pass its run's config.json as --config.")
     strides = iter(_STRIDES[settings["encoder_conv_architecture"]])
     nodes = [replace(x, options={"stride": next(strides)}) if x.op == "conv" else x for x in nodes]
     shape = tuple(moments["running_mean"].shape)

@@ -9,7 +9,7 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.answers import OWN_CODE, LoadOptionError
 from rlaudit.policies.formats.sb3_parts import own_extractor
 from rlaudit.policies.graph.nodes import Node, branches, image_layer
 from rlaudit.policies.graph.operations import ACTIVATIONS, SETTINGS
@@ -68,12 +68,12 @@ def build_layers(
     extractor = kwargs.get("features_extractor_class")
     own = extractor is not None and path_of(extractor) not in _EXTRACTORS
     if own and module is None:
-        raise InputError(
+        raise LoadOptionError(
             f"{name} has a feature extractor of its own. "
             "Pass its class, as --module module:attribute."
         )
     if module is not None and not own:
-        raise InputError(f"{name} has a stock feature extractor. Leave out --module.")
+        raise LoadOptionError(f"{name} has a stock feature extractor. Leave out --module.")
     default = Node("tanh" if family in _ACTOR_CRITICS else "relu")
     activation = (
         _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default

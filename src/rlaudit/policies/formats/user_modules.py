@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.user_code import import_named, names_code
+from rlaudit.policies.formats.answers import LoadOptionError
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.program import Program
 from rlaudit.policies.graph.tracing import trace
@@ -25,7 +26,7 @@ def code_of(module: object) -> tuple[Any, str]:
     if isinstance(module, str) and names_code(module):
         return import_named(module), module
     if not callable(module):
-        raise InputError(f"--module is '{module}'. Write it like my_networks:Actor.")
+        raise LoadOptionError(f"--module is '{module}'. Write it like my_networks:Actor.")
     return module, getattr(module, "__name__", type(module).__name__)
 
 

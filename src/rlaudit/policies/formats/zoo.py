@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from rlaudit.core.errors import InputError, blaming
+from rlaudit.policies.formats.answers import LoadOptionError
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
 from rlaudit.policies.formats.settings import read_settings
@@ -93,7 +94,7 @@ def _statistics_for(
     # The Zoo saves statistics only if it used them, whatever a damaged config leaves out.
     unsaid = "normalize" not in (config or {}) and (folder is not None or path.is_dir())
     if normalized and not beside:
-        raise InputError(
+        raise LoadOptionError(
             f"{path} was trained on normalised observations, but "
             f"{(folder or path) / _STATISTICS[0]} is missing. Restore it, or pass --normalize."
         )
