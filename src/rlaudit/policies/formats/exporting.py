@@ -7,12 +7,16 @@ the actions, their logits if they are discrete, and the next state.
 import io
 import warnings
 import zipfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rlaudit.policies.formats.description import KEY, describing
 from rlaudit.policies.formats.onnx_file import import_onnx
@@ -21,6 +25,19 @@ from rlaudit.policies.spaces import Joined, Space, choices, network_shape, shape
 
 _OPSET = 17
 _HUGE = np.finfo(np.float32).max
+_ONNX_EQUIVALENTS: dict[Any, Callable[[Tensor], Tensor]] = {
+    torch.atanh: lambda x: 0.5 * ((1 + x) / (1 - x)).log(),
+    torch.expm1: lambda x: x.exp() - 1,
+    torch.trunc: lambda x: torch.where(x < 0, x.ceil(), x.floor()),
+}
+"""Operations that PyTorch's exporter cannot write, in terms of those that it can."""
+_TRACED_DEVICE = b'torch.device("cpu")'
+_WEIGHTS_DEVICE = b"ops.prim.device(self.tensor_0)"
+
+
+class _UsingOnnxEquivalents(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _ONNX_EQUIVALENTS.get(func, func)(*args, **(kwargs or {}))
 
 
 def onnx_bytes(network: Network) -> bytes:
@@ -28,9 +45,10 @@ def onnx_bytes(network: Network) -> bytes:
     observations, state = _examples(network)
     named = observations if isinstance(observations, dict) else {"obs": observations}
     inputs, outputs = [*named, *["state_in"] * len(state)], _output_names(network)
-    with warnings.catch_warnings(action="ignore"):
+    # The exporter logs its whole graph to standard output if it fails, whatever `verbose` says.
+    with warnings.catch_warnings(action="ignore"), mock.patch.object(torch._C, "_jit_onnx_log"):
         torch.onnx.export(
-            _module(network),
+            _module(network, _UsingOnnxEquivalents),
             (observations, *state, {}),  # a last dictionary would be taken for keywords
             content := io.BytesIO(),  # type: ignore[arg-type]
             dynamo=False,  # the newer exporter takes seconds to start, and needs another package
@@ -50,19 +68,28 @@ def torchscript_bytes(network: Network) -> bytes:
     last = len(_output_names(network)) - 1
     description = describing(network, str(last - len(state)), f"state={last}" * len(state))
     with warnings.catch_warnings(action="ignore"):
-        traced = torch.jit.trace(_module(network), (observations, *state), check_trace=False)  # type: ignore[no-untyped-call]
+        module = _module(network, nullcontext)
+        traced = torch.jit.trace(module, (observations, *state), check_trace=False)  # type: ignore[no-untyped-call]
         torch.jit.save(traced, content := io.BytesIO(), _extra_files={KEY: description})
-    # PyTorch's notes for tracebacks hold paths of this machine, and it loads without them.
     with zipfile.ZipFile(content) as whole, zipfile.ZipFile(kept := io.BytesIO(), "w") as archive:
         for entry in whole.namelist():
-            if not entry.endswith(".debug_pkl"):
-                archive.writestr(zipfile.ZipInfo(entry), whole.read(entry))
+            if entry.endswith(".debug_pkl"):
+                continue  # it holds local paths for tracebacks, and PyTorch loads without it
+            data = whole.read(entry)
+            if entry.endswith(".py"):
+                # Tracing writes the device into the code, but the module must follow `.to(device)`.
+                data = data.replace(_TRACED_DEVICE, _WEIGHTS_DEVICE)
+            archive.writestr(zipfile.ZipInfo(entry), data)
     return kept.getvalue()
 
 
 def _output_names(network: Network) -> list[str]:
-    discrete = not isinstance(network.action_space, Box)
-    return ["action", *["logits"] * discrete, *["state_out"] * network.recurrent]
+    names = ["action"]
+    if not isinstance(network.action_space, Box):
+        names.append("logits")
+    if network.recurrent:
+        names.append("state_out")
+    return names
 
 
 def _examples(network: Network) -> tuple[Any, list[Tensor]]:
@@ -74,13 +101,19 @@ def _examples(network: Network) -> tuple[Any, list[Tensor]]:
     return observation, state if network.recurrent else []
 
 
-def _module(network: Network) -> nn.Module:
+def _module(network: Network, context: Callable[[], AbstractContextManager[Any]]) -> nn.Module:
+    """A module that runs `network` inside `context`, and returns what an export must."""
+
     def act(observations: Any, state: Tensor | None) -> Any:
         x = _features(network.observation_space, observations)
-        outputs, state = network(x, state)
-        discrete = not isinstance(network.action_space, Box)
-        results = _actions(network, outputs), *[outputs] * discrete, *[state] * network.recurrent
-        return results if len(results) > 1 else results[0]
+        with context():
+            outputs, state = network(x, state)
+        results = [_actions(network, outputs)]
+        if not isinstance(network.action_space, Box):
+            results.append(outputs)
+        if network.recurrent:
+            results.append(state)
+        return tuple(results) if len(results) > 1 else results[0]
 
     # TorchScript takes the names of the inputs from the method.
     class Policy(nn.Module):
@@ -92,7 +125,9 @@ def _module(network: Network) -> nn.Module:
             return act(obs, state)
 
     module = RecurrentPolicy() if network.recurrent else Policy()
-    for i, parameter in enumerate(network.parameters()):
+    # Even a network without weights needs one tensor, which tells the module's device.
+    parameters = list(network.parameters()) or [nn.Parameter(torch.zeros(1), requires_grad=False)]
+    for i, parameter in enumerate(parameters):
         module.register_parameter(f"tensor_{i}", parameter)
     return module.eval()
 

@@ -54,6 +54,10 @@ _CASTS = (
 )
 
 
+class IndexOutOfRangeError(InputError, IndexError):
+    """A network used an observation as an index, and it lies outside the table."""
+
+
 def _keeping_nan(result: Tensor, *inputs: Tensor) -> Tensor:
     """A choice among NaNs looks like any other choice, so the NaN is passed on by hand."""
     return reduce(lambda x, y: torch.where(y.isnan(), y, x), inputs, result.float())
@@ -110,9 +114,16 @@ def _take(node: Node, x: Tensor) -> Tensor:
 
 
 def _gather(node: Node, table: Tensor, indices: Tensor) -> Tensor:
-    axis, places = node.options["axis"], indices.nan_to_num().long()
-    places = torch.where(places < 0, places + table.shape[axis], places)
-    return _keeping_nan(table.gather(_inner(axis, table), places), indices)
+    axis = _inner(node.options["axis"], table)
+    size = table.shape[axis]
+    places = torch.where(indices.isnan(), 0.0, indices).long()
+    places = torch.where(places < 0, places + size, places)
+    if ((places < 0) | (places >= size)).any():
+        raise IndexOutOfRangeError(
+            f"A policy looked up entries {indices.min():g} to {indices.max():g} in a table of "
+            f"{size}. Check that it is meant for these observations."
+        )
+    return _keeping_nan(table.gather(axis, places), indices)
 
 
 def _inner(axis: int, x: Tensor) -> int:
