@@ -1,7 +1,7 @@
 """The one interface through which every audit sees a policy."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,6 +42,20 @@ class Source(Frozen):
     """The keywords of `load_policy` that were given."""
 
 
+class DefenceRecord(Frozen):
+    """How `defend` trained a policy, so that an audit can train its shadow models alike.
+
+    It travels with the policy's file, so it holds no seed and nothing about the data.
+    """
+
+    name: str = Field(max_length=100)
+    """As `--defence` takes it, such as "dp-sgd:8"."""
+    recipe: str = Field(max_length=100)
+    """The name of a built-in recipe. After distillation, it is the teacher's."""
+    hidden: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(max_length=3)
+    steps: int = Field(ge=1)
+
+
 class Origin(Frozen):
     """What a policy's files say about it. All of it is untrusted text."""
 
@@ -60,6 +74,9 @@ class Origin(Frozen):
 
     seed: int | None = None
     """Of its training, where its file records one."""
+    defence: DefenceRecord | None = None
+    rejection: str | None = Field(default=None, exclude=True)
+    """Why it must not be saved: it failed an acceptance test, or could not be tested."""
     lacks_statistics: bool = False
     """Whether it was trained under observation statistics that were not given."""
     silent_on_statistics: bool = False

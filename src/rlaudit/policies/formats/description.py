@@ -70,8 +70,12 @@ def described_signature(
 
 def described(description: Description | None, policy: Network, answers: Answers) -> Network:
     """`policy` with the spaces and origin that were exported, unless the user says otherwise."""
-    if description is None or {*answers.given} - {"raw_observations"}:
+    if description is None:
         return policy
+    origin = origin_from_header(description.origin, policy.origin.name, policy.origin.files)
+    if {*answers.given} - {"raw_observations"}:
+        # The user's options change how the file is read, but not how its weights were trained.
+        return replace(policy, origin=policy.origin.model_copy(update={"defence": origin.defence}))
     arrays = safetensors.numpy.load(base64.b64decode(description.spaces))
     observations, actions = (
         space_from_arrays(arrays, f"{x}_space") for x in ("observation", "action")
@@ -79,7 +83,6 @@ def described(description: Description | None, policy: Network, answers: Answers
     # The graph takes a choice as its number, where a network would be handed a one-hot vector.
     if not isinstance(observations, Box):
         observations = policy.observation_space
-    origin = origin_from_header(description.origin, policy.origin.name, policy.origin.files)
     if answers.raw_observations:
         origin = origin.model_copy(update={"silent_on_statistics": False})
     return replace(

@@ -73,12 +73,15 @@ def spaces_to_arrays(policy: Network) -> dict[str, Array]:
 
 
 def origin_to_header(origin: Origin) -> dict[str, Any]:
-    return origin.model_dump(mode="json", exclude={"name", "files"})
+    omitted = {"name", "files"}
+    if origin.defence is None:
+        omitted.add("defence")  # An empty entry would change the published digests of older keys.
+    return origin.model_dump(mode="json", exclude=omitted)
 
 
 def origin_from_header(header: dict[str, Any], name: str, files: dict[str, str]) -> Origin:
     """A stored origin has no say in which files are read."""
-    own = {"name": name, "files": files, "local_files": (), "source": None}
+    own = {"name": name, "files": files, "local_files": (), "source": None, "rejection": None}
     return Origin.model_validate(header | own)
 
 
