@@ -121,6 +121,6 @@ def test_results_open_whole(name, tmp_path):
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     policy = rlaudit.load_policy(SAMPLES / "policy-1-lstm.safetensors")
     later = replace(to_record(policy), format=99)
-    store.write_key(tmp_path / "policy", "policy", later, force=False)
+    (tmp_path / "policy").write_bytes(store.record_bytes("policy", later))
     with pytest.raises(rlaudit.InputError, match="Upgrade"):
         rlaudit.load_policy(tmp_path / "policy")

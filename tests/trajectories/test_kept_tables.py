@@ -123,7 +123,7 @@ def with_times(*times):
         (with_times("2024-01-01", None), {}, "row 2 .* no step"),
         (with_times("1 Jan 2024"), {}, "has step 1 Jan 2024 twice"),
         (with_times("1/13/2024"), {"dates": "day-first"}, "fits the others"),
-        (None, {"one_hot": None}, "--categories 'unit=CCU,MICU,SICU'.*--one-hot"),
+        (None, {"one_hot": None}, "--categories unit=CCU,MICU,SICU .*--one-hot"),
         (None, {"one_hot": {"unit": ["MICU", "CCU"]}}, "'SICU' under 'unit', .* not one of"),
         (None, {"one_hot": {"ward": ["A"]}}, "no column 'ward'.*--one-hot"),
         (None, {"one_hot": {"sex": ["F", "M"]}}, "two encodings"),

@@ -129,7 +129,7 @@ def test_every_way_to_save_a_csv_reads_the_same(
         lines = [*lines[:5], filler, *lines[5:], filler]
     path = tmp_path_factory.getbasetemp() / "saved.csv"
     path.write_bytes(ending.join([*title.splitlines(), *lines]).encode(encoding))
-    assert_is_the_log(load_trajectories(path))
+    assert_is_the_log(load_trajectories(path, encoding="cp1252" if encoding == "cp1252" else None))
 
 
 def test_numpys_own_text_and_printed_arrays_are_read(tmp_path):
@@ -179,7 +179,18 @@ def change(frame, row, column, value):
     [
         (lambda f: pd.concat([f, f[:1]]), {}, "Episode 0 .* step 0 twice"),
         (lambda f: f.drop(columns="step").sample(frac=1, random_state=0), {}, "mixed"),
-        (lambda f: f.drop(columns=["episode", "terminated"]), {}, "where episodes end"),
+        (
+            lambda f: f.drop(columns="terminated").rename(columns={"episode": "trip_id"}),
+            {},
+            "--episode-column trip_id",
+        ),
+        (
+            lambda f: f.drop(columns=["episode", "terminated"]).assign(
+                step=[0, 1, 2, 9, *range(5, 15)]
+            ),
+            {},
+            "go back at data row 5",
+        ),
         (lambda f: f.drop(columns="episode"), {}, "go back at data row 12"),
         (lambda f: f.drop(columns="obs_4"), {}, "skip number 4"),
         (lambda f: f.assign(OBS_1=0.0), {}, "two columns called"),
@@ -219,9 +230,9 @@ def test_a_doubtful_table_gives_a_warning(load, edit, message):
 
 @pytest.mark.parametrize("cell", ["(1,234.5)", "1 234.5-", "\N{MINUS SIGN}1'234.5", "'-1234.5"])
 def test_a_spreadsheets_negative_number_is_read_below_a_row_of_units(tmp_path, cell):
-    text = f"episode;obs;action\n-;m/s;N\n0;{cell};1\n"
+    text = f"episode;obs;action\n-;m/s;N\n0;{cell};1\n0;2.5;1\n"
     (tmp_path / "log.csv").write_text(text, encoding="utf-8")
-    assert load_trajectories(tmp_path / "log.csv")[0].observations.tolist() == [-1234.5]
+    assert load_trajectories(tmp_path / "log.csv")[0].observations.tolist() == [-1234.5, 2.5]
 
 
 def test_numbers_that_can_be_read_two_ways_are_asked_about(tmp_path):

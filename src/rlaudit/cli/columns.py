@@ -24,7 +24,9 @@ class Columns:
     ] = None
     step_column: Annotated[
         str | None,
-        Option(metavar="COLUMN", help="Numbers or times that order the rows. Default: step."),
+        Option(
+            metavar="COLUMN", help="Numbers or times that order the rows, or none. Default: step."
+        ),
     ] = None
     observation_columns: Annotated[
         str | None, Option(metavar="LIST", help=f"Observations: {_LIST}. Default: obs.")
@@ -37,6 +39,10 @@ class Columns:
     ] = None
     decimal: Annotated[
         Mark | None, Option(help="The decimal mark, if a CSV file leaves it open.")
+    ] = None
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A CSV file's encoding, such as cp1252. Default: UTF-8."),
     ] = None
     fill: Annotated[
         Fill | None, Option(help="Fill a table's gaps with the episode's last value, or else 0.")

@@ -86,6 +86,7 @@ class Columns(TomlTable):
     action_columns: Text | list[Text] | None = None
     reward_column: Text | None = None
     decimal: Mark | None = None
+    encoding: Text | None = None
     fill: Fill | None = None
     dates: DateOrder | None = None
     categories: dict[Text, list[Text | int | float]] | None = None

@@ -1,12 +1,12 @@
 """Which format a file or folder is in, judged by what it holds rather than by its name."""
 
-import codecs
 import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import h5py
+import webencodings
 
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import existing, first_bytes
@@ -63,13 +63,8 @@ def _file_format(path: Path) -> str | None:
         with suppress(zlib.error):
             start = zlib.decompressobj(wbits=31).decompress(first_bytes(path, 2**16), 4096)
             path = path.with_suffix("")
-    return "csv" if not start.startswith(GZIP) and _is_table(as_text(start), path) else None
-
-
-def as_text(content: bytes) -> str:
-    """A name in an older encoding keeps its odd bytes as escapes, and so stays distinct."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="backslashreplace")
+    text, _ = webencodings.decode(start, webencodings.UTF8, errors="replace")
+    return "csv" if not start.startswith(GZIP) and _is_table(text, path) else None
 
 
 def _is_table(start: str, path: Path) -> bool:

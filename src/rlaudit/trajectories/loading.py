@@ -38,6 +38,7 @@ def load_trajectories(
     action_columns: str | Sequence[str] | None = None,
     reward_column: str | None = None,
     decimal: Mark | None = None,
+    encoding: str | None = None,
     fill: Fill | None = None,
     dates: DateOrder | None = None,
     categories: Categories | None = None,
@@ -55,11 +56,14 @@ def load_trajectories(
         episode_column: A table's episode ids, if they are not called `episode`. Several columns,
             with commas between, make one id together.
         step_column: The numbers or times that order an episode's rows, if not called `step`.
+            "none" keeps the file's order.
         observation_columns: Columns, stems such as `obs`, or patterns such as `joint_*`, as a
             list or with commas between.
         action_columns: The same, for actions.
         reward_column: A table's rewards, if they are not called `reward`.
         decimal: The decimal mark, where the numbers of a CSV file could be read in two ways.
+        encoding: A CSV file's text encoding, such as "cp1252". The default is UTF-8. A byte-order
+            mark in the file takes precedence.
         fill: "forward" fills a table's gaps with the episode's last value, or else with 0.
         dates: Which part comes first, where a table's dates could be read in two ways.
         categories: For each column of categories, its values. They are numbered from 0.
@@ -77,6 +81,7 @@ def load_trajectories(
         actions=action_columns,
         rewards=reward_column,
         decimal=decimal,
+        encoding=encoding,
         labels=tuple(dict.fromkeys(labels if group is None else [group, *labels])),
         observations_only=observations_only,
         fill=fill,

@@ -23,6 +23,7 @@ class ReadOptions:
     actions: str | Sequence[str] | None = None
     rewards: str | None = None
     decimal: Mark | None = None
+    encoding: str | None = None
     labels: tuple[str, ...] = ()
     observations_only: bool = False
     fill: Fill | None = None

@@ -8,7 +8,13 @@ import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.threads import in_threads
 from rlaudit.trajectories.trajectories import Array, Trajectory
+
+_BLOCK_ROWS = 4096
+"""A block of this many rows stays in the CPU's cache while it is filled."""
+_TASK_BLOCKS = 16
+"""Blocks that one thread fills at a time."""
 
 
 def joined(
@@ -43,7 +49,12 @@ def with_guessed_layout(episodes: list[Trajectory]) -> list[Trajectory]:
 def side_by_side(parts: Sequence[Array]) -> Array:
     rows = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
     whole = np.empty((len(rows[0]), sum(row.shape[1] for row in rows)), np.result_type(*rows))
-    for start in range(0, len(whole), 4096):  # A block stays in the CPU's cache while it is filled.
-        block = slice(start, start + 4096)
-        np.concatenate([row[block] for row in rows], axis=1, out=whole[block])
+
+    def fill(starts: range) -> None:
+        for start in starts:
+            block = slice(start, start + _BLOCK_ROWS)
+            np.concatenate([row[block] for row in rows], axis=1, out=whole[block])
+
+    starts = range(0, len(whole), _BLOCK_ROWS)
+    in_threads(fill, [starts[i : i + _TASK_BLOCKS] for i in range(0, len(starts), _TASK_BLOCKS)])
     return whole

@@ -1,5 +1,6 @@
 """CSV and its relatives. PyArrow parses the rows; this module decides which of them are data."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -13,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import webencodings
 
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import first_bytes
-from rlaudit.trajectories.detection import GZIP, as_text
+from rlaudit.trajectories.detection import GZIP
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
@@ -31,6 +33,9 @@ _TITLE_LINES, _TITLE_BYTES = 50, 2**16
 _LEAST_PART = 2**23
 _BLANK = [" " * n for n in range(40)]
 
+# The csv module refuses cells of over 128 kB unless it is told otherwise.
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+
 
 def read_csv(path: Path, options: ReadOptions) -> Contents:
     return table_episodes(raw_table(path, options), options)
@@ -38,13 +43,32 @@ def read_csv(path: Path, options: ReadOptions) -> Contents:
 
 def raw_table(path: Path, options: ReadOptions) -> RawTable:
     content = _unpacked(path) if first_bytes(path).startswith(GZIP) else path.read_bytes()
-    content = content if content.isascii() else as_text(content).encode()
+    if options.encoding or not content.isascii():
+        content = _decode(content, options.encoding or "utf-8", path).encode()
     header, separator, above = _find_header(content, path, options)
     if b'"' in content and separator != " ":  # PyArrow takes a quote after a space for text.
         content = re.sub(f'[{separator}] +"(?!")'.encode(), f'{separator}"'.encode(), content)
     table, lines = _data_rows(content, header, separator, above)
     columns = dict(enumerate(table.columns))
     return RawTable(header, columns, Allowance(path, path), lines, separator)
+
+
+def _decode(content: bytes, encoding: str, path: Path) -> str:
+    try:
+        codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        "".encode(encoding)  # This refuses codecs that are not for text, such as zlib.
+    except (LookupError, ValueError) as error:
+        raise InputError(
+            f"'{encoding}' is not a text encoding. Give a name such as cp1252 or utf-16."
+        ) from error
+    try:
+        return webencodings.decode(content, codec, errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"Line {line} of {path} is not valid {encoding}. Name the file's encoding, such as "
+            "--encoding cp1252 for Excel in Western Europe and the Americas, or save it as UTF-8."
+        ) from error
 
 
 def _unpacked(path: Path) -> bytes:
@@ -65,7 +89,8 @@ def _cells(line: str, separator: str) -> list[str]:
 def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Header, str, int]:
     """The first line that names the columns we need: its names, separator and line number."""
     start = content[: MAX_ROW + _TITLE_BYTES].splitlines()[: _TITLE_LINES + 1]
-    lines, candidates = [line.decode(errors="ignore").lstrip("# ") for line in start], []
+    lines = [line.decode(errors="ignore").lstrip("# ") for line in start]
+    candidates = []
     for number, line in enumerate(lines[:_TITLE_LINES], start=1):
         if sum(map(len, start[: number - 1])) > _TITLE_BYTES:
             break
@@ -75,7 +100,7 @@ def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Head
             candidates += [(header, separator, number)] if header.names else []
             # Words with spaces between them are a header only above a row of as many values.
             below = next(filter(str.strip, lines[number:]), "")
-            is_row = len(_cells(below, " ")) == len(header.names) and re.search(r"\d", below)
+            is_row = len(below.split()) == len(header.names) and re.search(r"\d", below)
             with suppress(InputError):  # A title may mention a column or two.
                 if (separator != " " or is_row) and header.names_observations(options):
                     header.layout(options)
@@ -99,6 +124,8 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
     table, uneven = _parse(content, header, separator, above)
     lines = np.arange(above + 1, above + 1 + len(table) + len(uneven))
     lines = np.delete(lines, [line - above - 1 for line in uneven])
+    if b'"' in content:
+        _refuse_quoted_rows(table, lines, header, separator)
     if not (keep := _data_mask(table, header.names, lines == above + 1)).all():
         table, lines = table.filter(keep), lines[keep]
 
@@ -107,6 +134,7 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
         table = pa.concat_tables([table, _parse(evened, header, separator, 0)[0]])
         lines = np.r_[lines, added]
         table, lines = table.take(lines.argsort()), np.sort(lines)
+    _refuse_commented_rows(table, lines, header)
 
     # A spreadsheet may close the table with a row of totals.
     totals = pc.match_substring_regex(table[0][-2:], r"(?i)^\s*(grand )?totals?:?\s*$")
@@ -160,9 +188,38 @@ def _parse(content: bytes, header: Header, separator: str, skip: int) -> tuple[A
     return table, uneven
 
 
+def _refuse_quoted_rows(table: Any, lines: Array, header: Header, separator: str) -> None:
+    """Two stray quotes in one column, such as ditto marks, make one cell of the rows between."""
+    for position, column in enumerate(table.columns):
+        may_hold_rows = pc.match_substring_regex(column, rf"(?s)^[^\[(]*[{separator}\r\n]")
+        has_break = pc.match_substring_regex(column, r"[\r\n]")
+        for row in pc.indices_nonzero(pc.and_(may_hold_rows, has_break).fill_null(False)):
+            first, *_, last = re.split(r"[\r\n]", column[row.as_py()].as_py())
+            cells_after = table.num_columns - 1 - position
+            if (first.count(separator), last.count(separator)) == (cells_after, position):
+                raise InputError(
+                    f"Line {lines[row.as_py()]} of {header.file} opens a quote under "
+                    f"'{header.names[position]}' that runs into the next row. Remove that quote, "
+                    "or save the table again from a spreadsheet."
+                )
+
+
+def _refuse_commented_rows(table: Any, lines: Array, header: Header) -> None:
+    """A whole row that starts with `# ` may be switched off, or may have a name such as `# 4`."""
+    commented = pc.starts_with(table[0], "# ").fill_null(False)
+    if pc.any(commented).as_py() and not pc.all(commented).as_py():
+        raise InputError(
+            f"Line {lines[pc.index(commented, True).as_py()]} of {header.file} is a whole row that "
+            "starts with '# ', so it may be data or a comment. Remove the '# ', or the line."
+        )
+
+
 def _data_mask(table: Any, names: list[str], follows_header: Array) -> Array:
     """`_is_data` for each row. Most are plainly data, so only the others are seen by Python."""
-    filled = sum(column.is_valid().to_numpy().view("u1") for column in table.columns[:255])
+    filled = sum(
+        column.is_valid().to_numpy().view("u1") if column.null_count else 1
+        for column in table.columns[:255]
+    )
     last = pc.ascii_trim_whitespace(table[-1])
     marked = pc.or_kleene(pc.starts_with(table[0], "#"), pc.equal(last, names[-1]))
     # Unlike a unit, an id or a category comes again further down.
@@ -202,10 +259,18 @@ def _evened(
 def _is_data(cells: list[str], names: list[str], may_be_units: bool) -> bool:
     """False for an empty row, a comment, a note, a row of units and a repeated header."""
     filled = [cell.strip().lstrip("\ufeff") for cell in cells if cell.strip()]
+    if not filled:
+        return False
     is_note = len(filled) == 1 and re.match(r"[^\W\d].*\s|```", filled[0])
     is_units = may_be_units and not re.search(r"\d|nan", "".join(cells).lower())
-    is_header = filled == [name for name in names if name]
-    return bool(filled) and not (cells[0].startswith("# ") or is_note or is_units or is_header)
+    is_header = [cell.lstrip("# ") for cell in filled] == [name for name in names if name]
+    is_comment = cells[0].startswith("# ") and not _is_whole_row(cells, names)
+    return not (is_comment or is_note or is_units or is_header)
+
+
+def _is_whole_row(cells: list[str], names: list[str]) -> bool:
+    has_numbers = any(cell.strip() and is_number(cell) for cell in cells[1:])
+    return has_numbers and len(cells) == len(names)
 
 
 def _check_length(row: str | bytes, path: object) -> None:

@@ -1,8 +1,10 @@
 """NumPy's `.npz`, with D4RL's keys, and a `.npy` of observations."""
 
+import math
 import zipfile
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from rlaudit.trajectories.trajectories import Array, Contents
 
 def read_npy(path: Path, options: ReadOptions) -> Contents:
     check_size(path, path)
+    with path.open("rb") as file:
+        _check_stated_size(file, path.stat().st_size)
     columns = {"observations": partial(np.load, path, allow_pickle=False)}
     return split_episodes(columns, str(path), options)
 
@@ -36,11 +40,24 @@ def read_npz(path: Path, options: ReadOptions) -> Contents:
         return read(columns, str(path), options)
 
 
+def _check_stated_size(file: IO[bytes], stored_bytes: int) -> None:
+    """NumPy allocates what the header states, so a damaged one would pass for a lack of memory."""
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    if is_first_version:
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > stored_bytes:
+        raise ValueError("an array's header states more values than the file holds")
+    file.seek(0)
+
+
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> Array:
     # The other methods unpack a whole block at once, whatever size the archive states.
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise InputError(f"{path} was not compressed by NumPy. Save it with savez_compressed.")
     with archive.open(entry) as file:
+        _check_stated_size(file, entry.file_size)
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
         except ValueError as error:

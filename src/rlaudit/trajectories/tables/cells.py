@@ -3,15 +3,18 @@
 import math
 import re
 import unicodedata
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rlaudit.core.errors import InputError, one_line
+from rlaudit.core.shell import quote
 from rlaudit.trajectories.limits import Allowance
 from rlaudit.trajectories.options import Mark
 from rlaudit.trajectories.parts import joined
@@ -19,7 +22,7 @@ from rlaudit.trajectories.tables.columns import Header, natural_order
 from rlaudit.trajectories.tables.numbers import is_missing, is_number, number
 from rlaudit.trajectories.trajectories import Array
 
-_PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*(?:\s|,\))|array\(|tensor\()")
+_PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*[\s,]|array\(|tensor\()")
 _LIST_SYNTAX = r"dtype=[\w.]+|(?:np\.\w+|array|tensor)\(|[\[\](),;]"
 
 
@@ -75,33 +78,59 @@ class RawTable:
         doubts = []
         for start in range(0, len(texts[0]) if texts else 0, 1000):
             for column in (column[start : start + 1000] for column in texts):
-                for cell in column.filter(pc.match_substring_regex(column, "[.,]")).to_pylist():
-                    point, comma = number(cell, ".") is not None, number(cell, ",") is not None
-                    if point != comma:
-                        return "." if point else ","
-                    if point:
+                # A cell in parentheses may be a tuple, so its comma shows nothing.
+                marked = column.filter(pc.match_substring_regex(column, r"^[^(\[]*[.,]"))
+                for cell in marked.to_pylist():
+                    if len(marks := _possible_marks(cell)) == 1:
+                        return marks[0]
+                    if marks:
                         doubts.append((start + pc.index(column, cell).as_py(), cell))
         # Spreadsheets separate with semicolons where the point may group thousands.
         if not doubts or (self.separator != ";" and any("." in cell for _, cell in doubts)):
             return "."
-        raise InputError(
-            f"{self.place(doubts[0][0])} has {doubts[0][1].strip()}, which may be a fraction or "
-            "thousands. Say which is the decimal mark, with --decimal . or --decimal ,"
+        raise self._ambiguous_number(*doubts[0])
+
+    def _ambiguous_number(self, row: int, cell: str) -> InputError:
+        return InputError(
+            f"{self.place(row)} has {cell.strip()}, which may be a fraction or thousands. "
+            "Say which is the decimal mark, with --decimal . or --decimal ,"
         )
 
-    def numbers(self, position: int, mark: Mark) -> Array:
+    def _holds_lists(self, position: int, mark: Mark) -> bool:
+        first = self._first_text(position)
+        if not _PRINTED_LIST.match(first):
+            return False
+        if number(first, mark) is None:
+            if mark == "," and re.search(r"\d,\d", first):
+                raise self._ambiguous_list(position, first, "hold decimal commas")
+            return True
+        if pc.all(pc.match_substring(self.columns[position], "(")).as_py():
+            raise self._ambiguous_list(position, first, "be a negative number")
+        return False
+
+    def _ambiguous_list(self, position: int, cell: str, alternative: str) -> InputError:
+        row = pc.index(self.columns[position], cell).as_py()
+        return InputError(
+            f"{self.cell(position, row)}, which may list values with commas, or {alternative}. "
+            "Write lists as [1.5, 2], and negative numbers with a minus sign."
+        )
+
+    def numbers(self, position: int, mark: Mark, *, mark_is_guess: bool) -> Array:
         """Shape (rows, ...). A missing value or list is NaN."""
         column, name = self.columns[position], self.header.names[position]
         if column.type != pa.string():
             return self._array(column.combine_chunks(), name)
-        is_list = _PRINTED_LIST.match(self._first_text(position))
+        is_list = self._holds_lists(position, mark)
         try:
             if not is_list:
                 self.allowance.spend(8 * len(column))
-                return from_text(column, mark)
+                return from_text(column, mark, mark_is_guess=mark_is_guess)
             spaced = pc.replace_substring_regex(column, _LIST_SYNTAX, " ")
             lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
             return self._array(lists.cast(pa.large_list(pa.large_string())).combine_chunks(), name)
+        except AmbiguousNumber as error:
+            row = pc.index(column, str(error)).as_py()
+            raise self._ambiguous_number(row, str(error)) from error
         except NotANumber as error:
             find = pc.match_substring if is_list else pc.equal
             row = pc.index(find(column, str(error)), True).as_py()
@@ -150,26 +179,40 @@ class NotANumber(ValueError):
     """Its message is the cell."""
 
 
+class AmbiguousNumber(NotANumber):
+    """A cell such as `7,352`, in a column that does not show which is its decimal mark."""
+
+
+def _possible_marks(cell: str) -> list[Mark]:
+    return [mark for mark in get_args(Mark) if number(cell, mark) is not None]
+
+
 def _ask_for_encoding(column: Any, name: str) -> str:
     values = sorted({cell.strip() for cell in distinct(column)[1]} - {""})
     if len(values) > 30:  # These are hardly categories, and may be people's names.
         return "Leave that column out, or make numbers of it with --preprocess"
-    listed = one_line(f"{name}={','.join(values)}", limit=160)
+    cells = (f'"{value}"' if "," in value else value for value in values)
+    listed = quote(one_line(f"{name}={','.join(cells)}", limit=160))
     return (
-        f"Say how the policy takes it, with the values in its order: --categories '{listed}' "
-        f"numbers them from 0, and --one-hot '{listed}' gives each a column"
+        f"Say how the policy takes it, with the values in its order: --categories {listed} "
+        f"numbers them from 0, and --one-hot {listed} gives each a column"
     )
 
 
-def distinct(column: Any) -> tuple[Array, list[str]]:
+def distinct(column: Any, as_text: Callable[[Any], str] = str) -> tuple[Array, list[str]]:
     """Each row's index into the column's distinct values, and those as text. Missing is ''."""
     encoded = column.dictionary_encode().combine_chunks()
-    texts = ["" if v is None or v != v else str(v) for v in encoded.dictionary.to_pylist()]
+    texts = ["" if v is None or v != v else as_text(v) for v in encoded.dictionary.to_pylist()]
     return encoded.indices.cast("int64").fill_null(len(texts)).to_numpy(), [*texts, ""]
 
 
 def plain_text(column: Any, allowance: Allowance) -> Any:
     """A column of text, however Arrow holds it, as plain strings. Others stay as they are."""
+    if column.type == pa.uuid():
+        indices, ids = distinct(
+            column.cast(pa.binary(16)), lambda value: str(uuid.UUID(bytes=value))
+        )
+        return pa.chunked_array([pa.array(ids).take(indices)])
     if not is_text(column.type):
         return column
     for chunk in column.chunks if pa.types.is_dictionary(column.type) else ():
@@ -182,7 +225,7 @@ def is_text(kind: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def from_text(column: Any, mark: Mark) -> Array:
+def from_text(column: Any, mark: Mark, *, mark_is_guess: bool = False) -> Array:
     with suppress(pa.ArrowInvalid):
         if mark == ".":
             return np.asarray(column.cast(pa.float64()))
@@ -194,6 +237,11 @@ def from_text(column: Any, mark: Mark) -> Array:
         if (value := number(cell, mark)) is None:
             raise NotANumber(cell)
         values[i] = value
+    # Tables are often joined from several sources, so one column's decimal mark does not show
+    # that the other mark groups thousands in this one.
+    grouped = [cell for cell in cells if ("," if mark == "." else ".") in cell]
+    if mark_is_guess and grouped and all(len(_possible_marks(cell)) == 2 for cell in cells):
+        raise AmbiguousNumber(grouped[0])
     return np.asarray(values[indices])
 
 

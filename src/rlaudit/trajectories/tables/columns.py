@@ -33,6 +33,7 @@ _BOOKKEEPING = re.compile(
     r"|(.*[\W_])?(id|idx|index|time|times|stamp|timestamp|date|datetime|step|frame|tick|episode)"
     r"([\W_]+(s|ms|us|ns|sec|no|num|number)?\W*)?"
 )
+_ID = re.compile(r"(.*[\W_])?(id|ep|episode|run|trial|trip|stay|session)([\W_]+(no|num|number))?")
 TEXT_ROLES = ("episode", "labels")
 
 Layout = dict[str, list[int]]
@@ -60,7 +61,14 @@ class Header:
             pairs = zip(self._spellings, self.names, strict=True)
             numbered = [(int(s[6:]), name) for s, name in pairs if re.fullmatch(r"action\d+", s)]
             named["actions"] = [name for _, name in sorted(numbered)] or None
+        if options.step == "none":
+            del named["step"]
         found = {role: self._find_role(role, names) for role, names in named.items()}
+        # A column that the user named for one role is not also taken for another by its name.
+        claimed = {i for role in named if named[role] is not None for i in found[role]}
+        for role in ("episode", "step", "rewards"):
+            if role in named and named[role] is None and claimed.issuperset(found[role]):
+                found[role] = []
         found["labels"] = [self.position(label, "labels") for label in options.labels]
         for role in () if options.observations_only else VECTOR_ROLES:
             if not found[role]:
@@ -89,10 +97,29 @@ class Header:
     def names_observations(self, options: ReadOptions) -> bool:
         return bool(self._find_role("observations", options.observations))
 
+    def unread(self, layout: Layout) -> list[str]:
+        """The names of the columns that have no role."""
+        used = {i for positions in layout.values() for i in positions}
+        return [name for i, name in enumerate(self.names) if i not in used]
+
+    def check_nothing_is_hidden(
+        self, layout: Layout, options: ReadOptions, is_scalar: bool
+    ) -> None:
+        """A mode or a region called `state` must not be taken for the whole observation."""
+        if options.observations is not None or not options.observations_only:
+            return
+        first = self.names[layout["observations"][0]]
+        others = [name for name in self.unread(layout) if _may_be_observed(name)]
+        if others and (is_scalar or _spelling(first).startswith("state")):
+            raise InputError(
+                f"'{first}' in {self.file} has a usual name for observations, but "
+                f"{one_line(', '.join(others), limit=120)} may be observations too. Say which "
+                "columns the policy sees, with --observation-columns."
+            )
+
     def warnings(self, layout: Layout, options: ReadOptions) -> list[str]:
         """On columns that were not read, but that the policy may see."""
-        used = {i for positions in layout.values() for i in positions}
-        unread = [name or "an unnamed one" for i, name in enumerate(self.names) if i not in used]
+        unread = [name or "an unnamed one" for name in self.unread(layout)]
         if unread and not self.names_observations(options):
             return [
                 f"The columns of {self.file} were read as observations, except "
@@ -190,7 +217,20 @@ class Header:
 
 def _is_bookkeeping(name: str) -> bool:
     """Whether `name` is that of a time, an index or an id."""
-    return bool(_BOOKKEEPING.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:200]).casefold()))
+    return bool(_BOOKKEEPING.fullmatch(_snake_case(name)))
+
+
+def _may_be_observed(name: str) -> bool:
+    return not _is_bookkeeping(name) and not _spelling(name).startswith("next")
+
+
+def may_name_episodes(name: str) -> bool:
+    """Whether `name` is that of an id, such as `trip_id` or `run`."""
+    return bool(_ID.fullmatch(_snake_case(name)))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:200]).casefold()
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

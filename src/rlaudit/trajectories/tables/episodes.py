@@ -1,8 +1,12 @@
 """From a table's rows, in any order, to episodes."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 
 from rlaudit.core.errors import InputError, one_line
+from rlaudit.core.shell import quote
 from rlaudit.trajectories.formats.flat import (
     FLAGS,
     as_flags,
@@ -11,11 +15,11 @@ from rlaudit.trajectories.formats.flat import (
     unrelated_rows_warning,
     without_autoreset_rows,
 )
-from rlaudit.trajectories.limits import check_episodes
+from rlaudit.trajectories.limits import MAX_EPISODES, check_episodes
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import with_guessed_layout
 from rlaudit.trajectories.tables.cells import RawTable
-from rlaudit.trajectories.tables.columns import Layout
+from rlaudit.trajectories.tables.columns import Layout, may_name_episodes
 from rlaudit.trajectories.tables.preprocessing import preprocessed
 from rlaudit.trajectories.tables.values import Arrays, fill_forward, read_values
 from rlaudit.trajectories.trajectories import Array, Contents
@@ -29,11 +33,13 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         return Contents([], has_columns=True)
     episode, ids = _episode_ids(table, layout.get("episode", []), rows)
     arrays = read_values(table, layout, options, episode)
+    table.header.check_nothing_is_hidden(layout, options, arrays["observations"].ndim == 1)
     warnings = table.header.warnings(layout, options)
     for flag in arrays.keys() & set(FLAGS) if options.fill else ():
         arrays[flag] = np.nan_to_num(arrays[flag])
     arrays["row"] = np.arange(rows)
     if "episode" not in layout:
+        _refuse_unnamed_ids(table, layout, options)
         arrays, dropped = without_autoreset_rows(arrays, name)
         episode, doubts = _episodes_without_ids(arrays, name, options)
         ids, warnings = [str(i) for i in range(episode[-1] + 1)], warnings + dropped + doubts
@@ -45,6 +51,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         _check_constant(codes, episode, label, table, layout)
         arrays[f"label {label}"] = np.array(texts, dtype=object)[codes]
 
+    _refuse_doubtful_step(arrays, table, layout, options)
     arrays = _without_closing_rows(_in_order(arrays, name))
     warnings += _check_continuity(arrays, ids, table, layout)
     warnings += _fill_gaps(arrays, name) if options.fill else []
@@ -70,7 +77,17 @@ def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Arra
     """Each row's index into the ids. Several columns give ids such as `patient/stay`."""
     if not positions:
         return np.zeros(rows, dtype=np.int64), []
+    if rows > MAX_EPISODES:  # Sorting that many ids is slow, so they are counted first.
+        check_episodes(len(table.columns[positions[0]].unique()), table.header.file)
     codes, ids = required_ids(table, positions[0], "episode")
+    # A spreadsheet may close the table with a row of averages, under a name in any language.
+    closing = ids[codes[-1]]
+    is_lone_word = np.count_nonzero(codes == codes[-1]) == 1 and closing.rstrip(":").isalpha()
+    if is_lone_word and sum(map(str.isdecimal, ids)) == len(ids) - 1 > 0:
+        raise InputError(
+            f"{table.cell(positions[0], rows - 1)}, where the other rows have numbers, so it may "
+            "be a summary of them. Remove that row, or give it a number."
+        )
     for position in positions[1:]:
         inner, names = required_ids(table, position, "episode")
         pairs, codes = np.unique(codes * len(names) + inner, return_inverse=True)
@@ -95,7 +112,19 @@ def _check_constant(
         columns = ",".join([label, *(table.header.names[i] for i in layout.get("episode", ()))])
         raise InputError(
             f"'{label}' changes within an episode of {table.header.file}. Name a column that does "
-            f"not or, if episodes are counted anew for each, pass --episode-column {columns}."
+            "not or, if episodes are counted anew for each, pass "
+            f"--episode-column {quote(columns)}."
+        )
+
+
+def _refuse_unnamed_ids(table: RawTable, layout: Layout, options: ReadOptions) -> None:
+    """With no flags either, the table is one run, unless another column may hold its episodes."""
+    if options.observations_only or layout.keys() & set(FLAGS):
+        return
+    if ids := list(filter(may_name_episodes, table.header.unread(layout))):
+        raise InputError(
+            f"{table.header.file} does not say where episodes end, but it has '{ids[0]}'. Name the "
+            f"episodes' column, as in --episode-column {quote(ids[0])}."
         )
 
 
@@ -103,22 +132,38 @@ def _episodes_without_ids(
     arrays: Arrays, name: str, options: ReadOptions
 ) -> tuple[Array, list[str]]:
     """Each row's episode, and warnings. The rows must be in order already."""
-    strides = np.diff(arrays.get("step", np.arange(len(arrays["actions"]))))
-    if not arrays.keys() & set(FLAGS):
-        if not options.observations_only:
-            raise InputError(
-                f"{name} does not say where episodes end. Name their column with "
-                "--episode-column, or add 'terminated' and 'truncated' columns."
-            )
-        if (strides < 0).any():
-            return np.r_[0, np.cumsum(strides < 0)], []
-    ends, warnings = episode_ends(arrays, name, options)
+    step = arrays.get("step", np.arange(len(arrays["actions"])))
+    strides = np.diff(step)
+    if not arrays.keys() & set(FLAGS) and (strides < 0).any() and (strides > 0).any():
+        # A step counter that starts again ends an episode. One that merely falls does not.
+        start = step.min() + np.median(strides[strides > 0])
+        ends = np.r_[(strides < 0) & (step[1:] <= start), False]
+        warnings: list[str] = []
+    else:
+        ends, warnings = episode_ends(arrays, name, replace(options, observations_only=True))
     if (back := (strides <= 0) & ~ends[:-1]).any():
         raise InputError(
-            f"The steps of {name} go back at data row {back.argmax() + 2}, where no flag ends an "
-            "episode. Name the episodes' column with --episode-column."
+            f"The steps of {name} go back at data row {back.argmax() + 2}, where no episode ends. "
+            "Name the episodes' column with --episode-column, sort the rows, or pass "
+            "--step-column none."
         )
     return np.r_[0, np.cumsum(ends[:-1])], warnings
+
+
+def _refuse_doubtful_step(
+    arrays: Arrays, table: RawTable, layout: Layout, options: ReadOptions
+) -> None:
+    """A column called `t` may be a temperature or a torque, so that name alone reorders no rows."""
+    column = table.header.names[layout["step"][0]] if "step" in layout else ""
+    if options.step is not None or not re.match(r"(?i)t\b", column):
+        return
+    rows = np.argsort(arrays["episode"], kind="stable")
+    if ((np.diff(arrays["step"][rows]) < 0) & (np.diff(arrays["episode"][rows]) == 0)).any():
+        raise InputError(
+            f"The rows of {table.header.file} are not in the order of '{column}', which may or may "
+            f"not be the time. Pass --step-column {quote(column)} to sort by it, or "
+            "--step-column none to keep the file's order."
+        )
 
 
 def _in_order(arrays: Arrays, name: str) -> Arrays:

@@ -26,7 +26,7 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
         pandas = importlib.import_module("pandas")
 
     mark = options.decimal or table.decimal_mark(list(table.columns))
-    columns = [_typed(column, mark) for column in table.columns.values()]
+    columns = [_typed(column, mark, options) for column in table.columns.values()]
     frame = pa.table(columns, [table.header.names[i] for i in table.columns]).to_pandas()
     with blaming(f"{name} failed on {table.header.file}", "Check it on that table."):
         made = function(frame)
@@ -41,13 +41,13 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
     return RawTable(header, dict(enumerate(columns)), table.allowance)
 
 
-def _typed(column: Any, mark: Mark) -> Any:
+def _typed(column: Any, mark: Mark, options: ReadOptions) -> Any:
     """A column of text as numbers if it holds nothing else, and as whole ones if they all are."""
     if column.type != pa.string():
         return column
     # An id such as 007, or one too long for a float, would not come back as it was.
     if not pc.any(pc.match_substring_regex(column, r"^\s*(0\d+|\d{16,})\s*$")).as_py():
         with suppress(NotANumber, pa.ArrowInvalid):
-            column = pa.array(from_text(column, mark))
+            column = pa.array(from_text(column, mark, mark_is_guess=options.decimal is None))
             return column.cast(pa.int64())
     return pc.utf8_trim_whitespace(column) if column.type == pa.string() else column

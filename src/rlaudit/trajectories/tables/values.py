@@ -31,7 +31,9 @@ def read_values(table: RawTable, layout: Layout, options: ReadOptions, episode: 
     mark = options.decimal or table.decimal_mark(plain)
 
     def read(position: int) -> Array:
-        return encoders[position](mark) if position in encoders else table.numbers(position, mark)
+        if position in encoders:
+            return encoders[position](mark)
+        return table.numbers(position, mark, mark_is_guess=options.decimal is None)
 
     long_text = table.lines is not None and len(episode) >= _MANY_ROWS
     for role, positions in numeric.items():
