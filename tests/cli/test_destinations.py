@@ -38,6 +38,7 @@ def contents():
         ("split data.csv --out new.json --report new.json", "name one file"),
         ("export policy.safetensors --out policy.safetensors --force", "is an input"),
         ("fingerprint policy.safetensors --states data.csv --out data.csv --force", "is an input"),
+        ("fingerprint policy.safetensors --out audit.toml --force", "is not a key"),
         ("repair policy.safetensors --states data.csv --out data.csv --force", "is an input"),
         ("defend policy.safetensors --data data.csv --out renamed-key --force", "is a key"),
         ("audit audit.toml --sarif audit.toml", "is an input"),

@@ -43,11 +43,11 @@ def test_a_pipe_and_a_git_lfs_pointer_are_named_for_what_they_are(tmp_path):
 
 def test_a_changed_bit_and_a_newer_format_are_refused(tmp_path):
     path, record = tmp_path / "file", store.Record({}, {"a": np.arange(9.0)})
-    write_key(path, "policy", record, force=True)
+    path.write_bytes(store.record_bytes("policy", record))
     path.write_bytes(path.read_bytes()[:-1] + b"\x41")
     with pytest.raises(InputError, match="checksum"), store.open_record(path, "policy"):
         pass
-    write_key(path, "policy", replace(record, format=99), force=True)
+    path.write_bytes(store.record_bytes("policy", replace(record, format=99)))
     with pytest.raises(InputError, match="Upgrade"), store.open_record(path, "policy"):
         pass
 

@@ -69,7 +69,10 @@ def export(
     policy: o.PolicyName,
     out: Annotated[
         Path,
-        Option(metavar="FILE", help="Ends in .onnx, .pt (TorchScript), .zip, or else is ours."),
+        Option(
+            metavar="FILE",
+            help="Ends in .onnx, .pt (TorchScript), .safetensors, or as the policy's file.",
+        ),
     ],
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
     reading: Reading,

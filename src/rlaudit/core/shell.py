@@ -1,18 +1,19 @@
 """Quoting for the commands and flags that rlaudit prints for the user to paste."""
 
 import os
+import re
 import shlex
 
 
 def quote(argument: object) -> str:
     """`argument` as one word for the shell, in a form that survives being shown on one line.
 
-    Terminals and pages merge runs of spaces and hide control characters. Text that has either is
-    written with the escapes of `$'...'`, which Bash, Zsh and POSIX.1-2024 shells read.
+    Terminals and pages merge runs of spaces, so those are separated by empty quotes. They also hide
+    control characters, which get the escapes of `$'...'` that Bash and Zsh read.
     """
     text = str(argument)
-    if text.isprintable() and "  " not in text:
-        return shlex.quote(text)
+    if text.isprintable():
+        return re.sub(r" (?= )", " ''", shlex.quote(text))
     return "$'" + "".join(map(_escape, text)) + "'"
 
 

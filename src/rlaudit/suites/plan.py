@@ -105,6 +105,7 @@ class Verify(WithEnvironment, Columns, UrlLimits):
     key: Text
     states: Text | None = None
     digest: Text | None = None
+    base: PathOrEntry | None = None
     same_sources: bool | None = None
     references: OneOrMore[PathOrEntry] = Field(default_factory=list)
     train_references: Annotated[int, Field(ge=0, le=1000)] | None = None

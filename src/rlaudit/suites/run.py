@@ -119,14 +119,14 @@ def _prepare(
             path = sources.path(table.states)
             options["states"] = load_trajectories(path, observations_only=True, **columns)
         options["references"] = list(map(sources.policy, sources.expanded(table.references)))
+    if isinstance(table, Verify | Lineage) and table.base is not None:
+        options["base"] = sources.policy(table.base)
     match table:
         case Trace():
             return partial(trace, sources.path(options.pop("key")), **options)
         case Verify():
             return Verifier(load_key(sources.path(options.pop("key"))), **options)
         case Lineage():
-            if table.base is not None:
-                options["base"] = sources.policy(table.base)
             return partial(lineage, sources.policy(options.pop("owner")), **options)
         case Privacy():
             group, labels = table.group, list[str]()

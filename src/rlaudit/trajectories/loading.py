@@ -73,6 +73,9 @@ def load_trajectories(
         labels: Further columns to keep in `Trajectory.labels`. Each has one value an episode.
         observations_only: Accept a log with no actions or episodes. Those that it has are kept.
     """
+    given = locals()
+    defaults = load_trajectories.__kwdefaults__ or {}
+    keywords = {name: given[name] for name in defaults if given[name] is not defaults[name]}
     labels = [labels] if isinstance(labels, str) else labels
     options = ReadOptions(
         episode=episode_column,
@@ -126,6 +129,8 @@ def load_trajectories(
             observation_names=found.observation_names,
             warnings=found.warnings,
             observations_only=observations_only,
+            preprocessing=found.preprocessing,
+            read_with=keywords,
         )
 
 
@@ -158,6 +163,8 @@ def _read_arrays(kind: str | None, path: Path, files: list[Path], options: ReadO
             what = "a folder with no trajectories in it"
         case _ if first_bytes(path).startswith(GZIP):
             raise InputError(f"{path} is compressed with gzip, and is no CSV. Unpack it first.")
+        case _ if first_bytes(path).startswith((b"\x89MCAP", b"#ROSBAG")):
+            raise InputError(f"{path} is a ROS recording. Export its topics as CSV or Parquet.")
         case _ if path.name.startswith("._"):
             raise InputError(f"{path} only holds macOS's attributes. Name {path.name[2:]} instead.")
         case _:

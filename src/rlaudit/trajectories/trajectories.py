@@ -1,7 +1,7 @@
 """Logged episodes."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
@@ -56,6 +56,15 @@ class Trajectory:
         return state.digest()
 
 
+@dataclass(frozen=True, eq=False)
+class Preprocessing:
+    """The user's function that a table passed through, which may have changed the evidence."""
+
+    function: Callable[[Any], Any]
+    columns: Mapping[str, Array]
+    """The table's numeric columns before the function saw them."""
+
+
 @dataclass(frozen=True)
 class Contents:
     """What a reader found, not yet checked."""
@@ -68,6 +77,7 @@ class Contents:
     observation_names: Sequence[str] = ()
     has_columns: bool = False
     """Whether the format has columns for the user to name."""
+    preprocessing: Preprocessing | None = None
 
 
 class Trajectories(Sequence[Trajectory]):
@@ -83,6 +93,8 @@ class Trajectories(Sequence[Trajectory]):
         observation_names: The column of each observed value, if they come from a table.
         warnings: Doubts about the data, which audits pass on.
         observations_only: Whether the actions may hold no values.
+        preprocessing: The user's function that the episodes passed through, if any.
+        read_with: The keywords of `load_trajectories` that give this set again.
     """
 
     def __init__(
@@ -97,6 +109,8 @@ class Trajectories(Sequence[Trajectory]):
         observation_names: Sequence[str] = (),
         warnings: Sequence[str] = (),
         observations_only: bool = False,
+        preprocessing: Preprocessing | None = None,
+        read_with: Mapping[str, Any] | None = None,
     ) -> None:
         episodes = list(episodes) if isinstance(episodes, Iterable) else [episodes]
         if not all(isinstance(episode, Trajectory) for episode in episodes):
@@ -105,6 +119,8 @@ class Trajectories(Sequence[Trajectory]):
         self.name, self.sha256, self.env, self.warnings = name, sha256, env, tuple(warnings)
         self.env_kwargs, self.env_wrappers = dict(env_kwargs or {}), tuple(env_wrappers)
         self.observation_names = tuple(observation_names)
+        self.preprocessing = preprocessing
+        self.read_with = dict(read_with or {})
         if not self._episodes:
             raise InputError(f"{name} holds no episodes. Give a set with at least one.")
         for episode in self._episodes:
@@ -138,6 +154,7 @@ class Trajectories(Sequence[Trajectory]):
             observation_names=self.observation_names,
             warnings=self.warnings,
             observations_only=not self.has_actions,
+            preprocessing=self.preprocessing,
         )
 
     @property

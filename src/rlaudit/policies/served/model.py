@@ -9,7 +9,7 @@ import numpy as np
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.execution.tasks import progress
-from rlaudit.policies.formats.answers import SCALING, Answers
+from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import given_normalizer, noting
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
 from rlaudit.policies.live import LivePolicy
@@ -129,7 +129,7 @@ class _Model:
             parts = {signature.observations[0].name if signature else "input-0": observations}
         if signature and {port.name for port in signature.observations} != parts.keys():
             wanted = ", ".join(port.name for port in signature.observations)
-            raise InputError(
+            raise LoadOptionError(
                 f"{self._name} takes the inputs {wanted}, which the observations do not have. "
                 "Check the model, or name its recurrent inputs with --memory."
             )

@@ -20,7 +20,7 @@ from rlaudit.trajectories.options import Mark
 from rlaudit.trajectories.parts import joined
 from rlaudit.trajectories.tables.columns import Header, natural_order
 from rlaudit.trajectories.tables.numbers import is_missing, is_number, number
-from rlaudit.trajectories.trajectories import Array
+from rlaudit.trajectories.trajectories import Array, Preprocessing
 
 _PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*[\s,]|array\(|tensor\()")
 _LIST_SYNTAX = r"dtype=[\w.]+|(?:np\.\w+|array|tensor)\(|[\[\](),;]"
@@ -36,6 +36,7 @@ class RawTable:
     allowance: Allowance
     lines: Array | None = None
     separator: str = ","
+    preprocessing: Preprocessing | None = None
 
     def place(self, row: int) -> str:
         where = f"Data row {row + 1}" if self.lines is None else f"Line {self.lines[row]}"

@@ -70,7 +70,13 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         episodes = with_guessed_layout(episodes)
     names = [table.header.names[i] for i in layout["observations"]]
     names = names if len(names) == arrays["observations"][0].size else []
-    return Contents(episodes, warnings, observation_names=names, has_columns=True)
+    return Contents(
+        episodes,
+        warnings,
+        observation_names=names,
+        has_columns=True,
+        preprocessing=table.preprocessing,
+    )
 
 
 def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Array, list[str]]:

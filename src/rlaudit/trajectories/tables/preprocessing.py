@@ -12,6 +12,7 @@ from rlaudit.core.user_code import import_named, names_code
 from rlaudit.trajectories.options import Mark, ReadOptions
 from rlaudit.trajectories.tables.cells import NotANumber, RawTable, from_text, plain_text
 from rlaudit.trajectories.tables.columns import Header
+from rlaudit.trajectories.trajectories import Preprocessing
 
 
 def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
@@ -28,6 +29,8 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
     mark = options.decimal or table.decimal_mark(list(table.columns))
     columns = [_typed(column, mark, options) for column in table.columns.values()]
     frame = pa.table(columns, [table.header.names[i] for i in table.columns]).to_pandas()
+    numeric = frame.select_dtypes("number").items()
+    before = {str(label): values.to_numpy(float, copy=True) for label, values in numeric}
     with blaming(f"{name} failed on {table.header.file}", "Check it on that table."):
         made = function(frame)
         if not isinstance(made, pandas.DataFrame):
@@ -38,7 +41,12 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
         result = pa.Table.from_pandas(made.rename(columns=str), preserve_index=False, nthreads=1)
     header = Header(result.column_names, f"{table.header.file} after {name}")
     columns = [plain_text(column, table.allowance) for column in result.columns]
-    return RawTable(header, dict(enumerate(columns)), table.allowance)
+    return RawTable(
+        header,
+        dict(enumerate(columns)),
+        table.allowance,
+        preprocessing=Preprocessing(function, before),
+    )
 
 
 def _typed(column: Any, mark: Mark, options: ReadOptions) -> Any:
