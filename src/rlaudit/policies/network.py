@@ -180,6 +180,8 @@ class Network(Policy, nn.Module):
         if batch.shape[1:] != shape_of(self.observation_space):  # an image, channels last
             batch = np.moveaxis(batch, -1, 1)
         inputs = features(self.observation_space, batch)
+        if batch.dtype == np.uint8 and "uint8_scaling" in self.origin.open_questions:
+            inputs = PIXEL_SCALE(inputs)
         if self.normalizer is not None:
             inputs = self.normalizer(inputs)
         return torch.from_numpy(np.array(inputs, dtype=np.float32))

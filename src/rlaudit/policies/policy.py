@@ -30,6 +30,8 @@ KNOWN_WRAPPERS += tuple(f"{ATARI_SKIP}{steps}" for steps in range(1, 17))
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 Outputs = Literal["values", "continuous", "choices", "unit", "stretch"]
+Question = Literal["action_bounds", "action_kind", "output_activation", "rescale", "uint8_scaling"]
+"""What a policy's file leaves open until its spaces are known. `fitting.py` describes each."""
 
 
 class Source(Frozen):
@@ -88,6 +90,8 @@ class Origin(Frozen):
     """What it gives, for as long as its spaces await an environment: "values" that are actions or
     logits, "continuous" actions, whole "choices", values in [-1, 1] to "stretch" to the bounds, or
     such "unit" values of which the user has not said that."""
+    open_questions: dict[Question, str] = Field(default_factory=dict)
+    """Each with the entry of `warnings` that is withdrawn once it is settled, or with ""."""
 
     @property
     def repeatable(self) -> bool:

@@ -27,6 +27,11 @@ _FORMAT_1_OPS = {
 }
 _NESTED = ("graph", "branches", "best")
 """Format 2 had these layers, which held other layers inside them."""
+_QUESTIONS_STORED_AS_WARNINGS = {
+    "action_kind": "does not say whether its actions are continuous or discrete.",
+    "rescale": "gives values in [-1, 1], and does not say whether they were rescaled",
+}
+"""Earlier releases recorded these open questions only by the words of their warnings."""
 
 
 def read_native(path: Path) -> Network:
@@ -73,16 +78,22 @@ def spaces_to_arrays(policy: Network) -> dict[str, Array]:
 
 
 def origin_to_header(origin: Origin) -> dict[str, Any]:
-    omitted = {"name", "files"}
-    if origin.defence is None:
-        omitted.add("defence")  # An empty entry would change the published digests of older keys.
-    return origin.model_dump(mode="json", exclude=omitted)
+    # Published digests cover headers that have no such keys.
+    unused = {key for key in ("open_questions", "defence") if not getattr(origin, key)}
+    return origin.model_dump(mode="json", exclude={"name", "files", *unused})
 
 
 def origin_from_header(header: dict[str, Any], name: str, files: dict[str, str]) -> Origin:
     """A stored origin has no say in which files are read."""
     own = {"name": name, "files": files, "local_files": (), "source": None, "rejection": None}
-    return Origin.model_validate(header | own)
+    origin = Origin.model_validate(header | own)
+    migrated = {
+        question: warning
+        for question, words in _QUESTIONS_STORED_AS_WARNINGS.items()
+        for warning in origin.warnings
+        if words in warning
+    }
+    return origin.model_copy(update={"open_questions": migrated | origin.open_questions})
 
 
 def _entry(node: Node) -> dict[str, Any]:
