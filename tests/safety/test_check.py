@@ -14,9 +14,9 @@ from support import SAMPLES, SHARED, Explosive, needs_zoo
 
 import rlaudit
 from rlaudit.safety import notes
-from rlaudit.safety.allowed import HARMLESS
 from rlaudit.safety.audit import examine
 from rlaudit.safety.result import CheckResult
+from rlaudit.storage.allowed_names import HARMLESS
 
 SCHEDULES = json.loads(Path(__file__).with_name("schedules.json").read_text())
 
@@ -74,11 +74,13 @@ def test_bytecode_that_reads_past_its_constants_does_not_pass(tmp_path):
 def test_each_listed_name_is_its_own_modules_and_no_module():
     """A name that a module merely imports would open the way to another library."""
     for module, name in HARMLESS:
-        if module.startswith(
-            ("gym.", "gymnasium.wrappers.normalize", "rl_zoo3", "tianshou", "pathlib._")
-        ):
+        if module.startswith(("ray.", "jax.")):  # slow to import
             continue
-        if found := getattr(importlib.import_module(module), name, None):
+        try:
+            found = getattr(importlib.import_module(module), name, None)
+        except ImportError:  # a library, or a version of one, that is not installed
+            continue
+        if found is not None:
             assert type(found) is not type(os), (module, name)
             home = getattr(found, "__module__", None) or module
             assert home.split(".")[0].lstrip("_") == module.split(".")[0], (module, name)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import yaml
 
-from rlaudit.safety.allowed import HARMLESS
 from rlaudit.safety.expressions import foreign_names
 from rlaudit.safety.notes import Notes
+from rlaudit.storage.allowed_names import HARMLESS
 from rlaudit.storage.pickles import PastLimitError
 
 IMPORTING_KEYS = ("_target_", "auto_map")

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlaudit.safety import bytecode
-from rlaudit.safety.allowed import HARMLESS, names_in
 from rlaudit.safety.notes import Notes
+from rlaudit.storage.allowed_names import HARMLESS
+from rlaudit.storage.allowed_names import _names_in as names_in
 
 # These are harmless with some arguments only. A pickle may call them itself, where the arguments
 # can be seen, but may not hand them to anything else.

@@ -47,11 +47,20 @@ def path_of(value: Any) -> str:
 
 
 def as_dict(value: Any) -> dict[str, Any]:
+    """A dictionary, an OrderedDict, a defaultdict or Flax's FrozenDict, as a dictionary."""
     if isinstance(value, dict):
         return value
-    if path_of(value) != "collections.OrderedDict":
-        raise ValueError(f"a {path_of(value)} stands where a dictionary should")
-    return {**dict(*value.args), **value.items}
+    match path_of(value):
+        case "collections.OrderedDict":
+            return {**dict(*value.args), **value.items}
+        case "collections.defaultdict":
+            return dict(value.items)
+        case "flax.core.frozen_dict.FrozenDict" if value.args:
+            return as_dict(value.args[0])
+        case "flax.core.frozen_dict.FrozenDict":  # older versions pickle its slots
+            slots = value.state[1] if isinstance(value.state, tuple) else value.state
+            return as_dict(slots["_dict"])
+    raise ValueError(f"expected a dictionary, found {path_of(value)}")
 
 
 def as_dtype(record: Inert) -> np.dtype[Any]:
@@ -62,12 +71,15 @@ def as_dtype(record: Inert) -> np.dtype[Any]:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """A NumPy array or scalar from any of the forms in which NumPy pickles them."""
+    """A NumPy array or scalar from any of the forms in which NumPy and JAX pickle them."""
     if isinstance(value, bool | int | float):
         return np.array(value)
     match path_of(value).rpartition(".")[2]:
         case "_reconstruct":
             *_, shape, dtype, fortran, data = value.state
+            order = "F" if fortran else "C"
+        case "_reconstruct_array" | "reconstruct_device_array":  # JAX wraps NumPy's state
+            *_, shape, dtype, fortran, data = value.args[2]
             order = "F" if fortran else "C"
         case "_frombuffer":
             data, dtype, shape, order = value.args[:4]
@@ -75,7 +87,7 @@ def as_array(value: Any) -> NDArray[Any]:
             (dtype, data), shape, order = value.args, (), "C"
         case _:
             raise ValueError(f"expected an array, found {path_of(value)}")
-    if path_of(data) == "_codecs.encode":  # how protocol 2 spells bytes
+    if path_of(data) == "_codecs.encode":  # protocol 2 stores bytes as text
         data = data.args[0].encode("latin1")
     flat = np.frombuffer(data, dtype=as_dtype(dtype), count=math.prod(shape))
     return flat.reshape(shape, order="F" if order == "F" else "C").astype(flat.dtype.type)

@@ -1,12 +1,12 @@
-"""Reading ahead in a pickle: what it names, and whether decoding it would stay within limits."""
+"""Scanning a pickle before it is decoded, for the names that it uses and the work that it needs."""
 
 import io
 import json
 import pickletools
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlaudit.storage.allowed_names import current_module_name, name_status
 from rlaudit.storage.inert_pickle import InertUnpickler
 
 MAX_OPERATIONS = 100_000
@@ -15,30 +15,6 @@ _MAX_NAMES = 2000
 _MAX_REPEATED = 2_000_000
 _MAX_JSON_VALUES = 1_000_000
 _FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
-
-# What the libraries whose files we read put into them. None of it is ever imported or called.
-_USUAL = re.compile(
-    r"""(builtins|__builtin__)\ (dict|list|tuple|set|frozenset|int|long|float|bool|str|object
-        |slice|range|complex|bytes|bytearray)
-    |collections\ (OrderedDict|deque|defaultdict) | _codecs\ encode | functools\ partial
-    |copy_?reg\ (_reconstructor|__newobj__) | argparse\ Namespace | pathlib(\._local)?\ \w*Path
-    |numpy\ (dtype|ndarray|u?int\d*|float\d*|bool_?)
-    |numpy\._?core\.(multiarray|numeric)\ (_reconstruct|scalar|_frombuffer)
-    |numpy\.random[\w.]*\ (__\w+_ctor|__pyx_unpickle_SeedSequence|SeedSequence|PCG64|MT19937)
-    |torch\ (\w+Storage|Size|device|b?float\d+|u?int\d+|bool) | torch\.storage\ UntypedStorage
-    |torch\._utils\ _rebuild_(tensor|tensor_v2|parameter)
-    |torch\.jit\._pickle\ (build_\w+list|restore_type_tag) | __torch__(\.[\w.]+)?\ \w+
-    |torch\.torch_version\ TorchVersion
-    |torch\.(nn\.modules\.activation|optim\.\w+)\ [A-Z]\w* | torch\.nn\.modules\.linear\ Identity
-    |(gym|gymnasium)\.spaces\.\w+\ (Box|Dict|Discrete|MultiBinary|MultiDiscrete|Tuple)
-    |gym\.utils\.seeding\ RandomNumberGenerator(\._generator_ctor)?
-    |(gym|gymnasium)\.wrappers\.\w+\ RunningMeanStd | tianshou\.utils\.statistics\ RunningMeanStd
-    |(stable_baselines3|sb3_contrib)\.[\w.]+\ (\w*(Policy|Extractor|Buffer|Noise|Schedule|States)
-        |NatureCNN|TrainFreq|TrainFrequencyUnit|VecNormalize|RunningMeanStd|RMSpropTFLike
-        |GoalSelectionStrategy|constant_fn|get_schedule_fn|get_linear_fn)
-    """,
-    re.VERBOSE,
-)
 
 
 class PastLimitError(ValueError):
@@ -53,12 +29,14 @@ class Names:
 
     @property
     def foreign(self) -> list[str]:
-        """Those that no file of a known library has reason to hold, with dots."""
-        return sorted(
-            name.replace(" ", ".").replace("__builtin__.", "builtins.")[:200]
-            for name in self.found
-            if not _USUAL.fullmatch(name[:200])
-        )
+        """The dotted names that are not on the list in `allowed_names.py`."""
+        foreign = []
+        for text in self.found:
+            module, _, name = text[:200].partition(" ")
+            module = current_module_name(module)
+            if name_status(module, name, torchscript=True) == "foreign":
+                foreign.append(f"{module}.{name}")
+        return sorted(foreign)
 
 
 @dataclass(slots=True)
