@@ -9,48 +9,21 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rlaudit.cli import (
-    backdoor,
-    check,
-    files,
-    marks,
-    monitor,
-    ownership,
-    privacy,
-    studies,
-    suite,
-    trace,
-)
 from rlaudit.cli.destinations import guard_outputs
 from rlaudit.cli.groups import expand_groups
+from rlaudit.cli.help import COMMANDS_BY_JOB, CommandsByJob, OptionsBySection
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.dependencies import check_gymnasium
 from rlaudit.core.errors import OUT_OF_MEMORY, InputError, is_out_of_memory, one_line
 
 BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (
-    studies.demo,
-    files.inspect,
-    files.export,
-    check.check,
-    files.evaluate,
-    marks.mark,
-    trace.trace,
-    ownership.fingerprint,
-    ownership.verify,
-    ownership.lineage,
-    privacy.split,
-    privacy.privacy,
-    privacy.defend,
-    backdoor.scan,
-    backdoor.repair,
-    monitor.monitor,
-    suite.audit,
-    studies.bench,
-):
-    app.command()(guard_outputs(expand_groups(_command)))
+app = typer.Typer(
+    cls=CommandsByJob, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for _listings in COMMANDS_BY_JOB.values():
+    for _listing in _listings:
+        app.command(cls=OptionsBySection)(guard_outputs(expand_groups(_listing.function)))
 
 
 @app.callback(invoke_without_command=True)
