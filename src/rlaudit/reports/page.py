@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from importlib.metadata import version
 from importlib.resources import files
 
@@ -14,6 +15,7 @@ from rlaudit.privacy.result import DefenceResult
 from rlaudit.reports import words
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.figures import picture
+from rlaudit.reports.guidance import recommendation, terms_in
 from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.suite_words import entry_title
 from rlaudit.reports.trace_words import METHOD
@@ -29,6 +31,7 @@ class Section:
     title: str
     summary: str
     verdict: str = "plain"
+    recommendation: str | None = None
     truth: str | None = None
     """Only the demo knows it."""
     picture: Picture | None = None
@@ -71,7 +74,10 @@ def write_page(sections: Sequence[Section], path: StrPath, *, secret: bool = Fal
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = template.render(sections=sections, version=version("rlaudit"))
+    text = " ".join(f"{section.summary} {section.rows}" for section in sections)
+    page = template.render(
+        sections=sections, terms=terms_in(text), date=date.today(), version=version("rlaudit")
+    )
     write_atomically(
         check_report(path, "report"), page.encode(errors="replace"), force=True, secret=secret
     )
@@ -85,6 +91,7 @@ def section_of(result: Result) -> Section:
         title=words.title(result),
         summary=words.summary(result),
         verdict=getattr(result, "verdict", "plain"),
+        recommendation=recommendation(result),
         picture=picture(result),
         rows=words.details(result),
         warnings=getattr(result, "warnings", ()),

@@ -1,0 +1,30 @@
+from datetime import date
+
+import pytest
+from support import SAMPLES
+from test_stored_formats import RECORDS
+
+import rlaudit
+from rlaudit.core.results import AuditResult
+from rlaudit.reports.guidance import recommendation
+
+AUDITS = [name for name, kind in RECORDS.items() if issubclass(kind, AuditResult)]
+
+
+def sample(name):
+    return RECORDS[name].model_validate_json((SAMPLES / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", AUDITS)
+def test_each_verdict_of_each_audit_has_its_own_recommendation(name):
+    verdicts = ("finding", "no_finding", "inconclusive")
+    results = [sample(name).model_copy(update={"verdict": verdict}) for verdict in verdicts]
+    assert len(set(filter(None, map(recommendation, results)))) == 3
+
+
+def test_a_page_has_a_date_and_explains_only_the_terms_that_it_uses(tmp_path):
+    started = date.today()
+    rlaudit.write_report(sample("result-1-privacy"), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert str(started) in page or str(date.today()) in page
+    assert "<dt>AUC</dt>" in page and "<dt>commitment</dt>" not in page
