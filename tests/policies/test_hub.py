@@ -115,7 +115,8 @@ def test_one_of_several_policies_is_named_with_its_revision(hub):
     hub({f"runs/{name}.d3": (D3RLPY / f"{name}.d3").read_bytes() for name in ("cql", "dqn")})
     with pytest.raises(InputError, match=r"Name one, as hf://me/agent/runs/cql\.d3"):
         load_policy("hf://me/agent")
-    assert load_policy("hf://me/agent@v2/runs/dqn.d3").origin.algorithm == "DQN"
+    for address in ("hf://me/agent@v2/runs/dqn.d3", "hf://models/me/agent/runs/dqn.d3"):
+        assert load_policy(address).origin.algorithm == "DQN"
 
 
 @pytest.mark.parametrize(
@@ -123,6 +124,8 @@ def test_one_of_several_policies_is_named_with_its_revision(hub):
     [
         ("hf://me/absent", {}, "could not be fetched"),
         ("hf://me", {}, "hf://owner/name"),
+        ("hf://models/me", {}, "hf://owner/name"),
+        ("hf://datasets/me/agent", {}, "not in a model repository"),
         ("hf://me/agent", {"README.md": b"x"}, "holds no policy"),
         ("hf://me/agent/other.zip", {"a.zip": b"x"}, "has no file other.zip"),
         ("hf://me/agent", {"../a.onnx": b"x"}, "leaves the repository"),

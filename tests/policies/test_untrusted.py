@@ -9,8 +9,9 @@ import json
 import os
 import pickle
 import re
-import resource
 import struct
+import subprocess
+import sys
 import time
 import tracemalloc
 import warnings
@@ -19,6 +20,7 @@ import zlib
 from pathlib import Path
 from random import Random
 
+import msgpack
 import numpy as np
 import onnx
 import pytest
@@ -41,11 +43,21 @@ from rlaudit.policies.formats.programs import operators
 from rlaudit.policies.graph.nodes import Node, branches
 from rlaudit.policies.inspection import inspect_policy
 from rlaudit.policies.network import Network
-from rlaudit.storage.outputs import write_key
-from rlaudit.storage.store import Record, open_record
+from rlaudit.storage.store import Record, open_record, record_bytes
 
 D3RLPY = Path(__file__).parent / "formats" / "d3rlpy"
-CHECKPOINTS, SKRL = D3RLPY.with_name("checkpoints"), "checkpoints/best_agent.pt"
+CHECKPOINTS = D3RLPY.with_name("checkpoints")
+SETTINGS = {
+    f"{name} settings": (CHECKPOINTS / name / settings, CHECKPOINTS / name / policy)
+    for name, settings, policy in (
+        ("skrl-1", "params/agent.yaml", "checkpoints/best_agent.pt"),
+        ("rsl_rl-6-last-activation", "agent.yaml", "model_9.pt"),
+        ("rl_games-plain", "config.yaml", "nn/run.pth"),
+        ("sample_factory-separate", "config.json", "checkpoint_p0/best.pth"),
+        ("tianshou-2-bounded", "keywords.json", "policy.pth"),
+        ("brax-normal", "ppo_network_config.json", "params.pkl"),
+    )
+}
 LIBRARIES = {"ml_agents-lstm-branches": {}} | {
     name: {"activation": "elu"}
     for name in (
@@ -155,13 +167,13 @@ def files(tmp_path_factory):
     np.savez(folder / "moments.npz", mean=np.zeros(3), var=np.ones(3))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(small(), torch.zeros(1, 3), folder / "chain", dynamo=False)
+        torch.onnx.export(nn.Linear(5, 2), torch.zeros(1, 5), folder / "five inputs", dynamo=False)
         inputs = torch.zeros(1, 1, 2, 2), torch.zeros(1, 1, 2), torch.ones(1, 1, 2)
         torch.onnx.export(Remembering(), inputs, folder / "graph", dynamo=False)
         whole_graphs = dict(programs(folder))
     rlaudit.save_policy(folder / "graph", folder / "ours")
     dqn = {f"network.{key}": tensor for key, tensor in small().state_dict().items()}
     relu = {"activation": "relu"}
-    run = yaml.safe_load((CHECKPOINTS / "skrl-1" / "params" / "agent.yaml").read_text())
     return {
         **whole_graphs,
         "sb3": ((folder / "sb3.zip").read_bytes(), {}),
@@ -170,8 +182,23 @@ def files(tmp_path_factory):
         "moments": ((folder / "moments.npz").read_bytes(), {"normalize": folder / "chain"}),
         "onnx chain": ((folder / "chain").read_bytes(), {}),
         "onnx graph": ((folder / "graph").read_bytes(), {}),
-        "cleanrl": (saved(dqn), relu),
+        "cleanrl": (saved(dqn | {"atoms": torch.ones(1)}), relu),
         "old torch": (saved(dqn, _use_new_zipfile_serialization=False), relu),
+        "plain": (saved({"model": small().state_dict(), "epoch": 1}), {"activation": "relu,tanh"}),
+        "brax": ((CHECKPOINTS / "brax-apg" / "params.pkl").read_bytes(), relu),
+        "flax": (
+            (CHECKPOINTS / "flax-pickle" / "params.pkl").read_bytes(),
+            {"activation": "elu,elu"},
+        ),
+        "flax msgpack": ((CHECKPOINTS / "flax-msgpack" / "state.msgpack").read_bytes(), relu),
+        "checkpoint statistics": (
+            (CHECKPOINTS / "rsl_rl-3" / "model_9.pt").read_bytes(),
+            {"normalize": folder / "five inputs"},
+        ),
+        **{
+            kind: (json.dumps(yaml.safe_load(file.read_text())).encode(), {"config": policy})
+            for kind, (file, policy) in SETTINGS.items()
+        },
         "state dict": (safetensors.torch.save(small().state_dict()), {"module": small}),
         "d3": ((D3RLPY / "bcq.d3").read_bytes(), {}),
         "d3rlpy weights": ((D3RLPY / "cql.pt").read_bytes(), {"config": D3RLPY / "params.json"}),
@@ -179,7 +206,6 @@ def files(tmp_path_factory):
         "ours": ((SAMPLES / "policy-1-lstm.safetensors").read_bytes(), {}),
         "our graph": ((folder / "ours").read_bytes(), {}),
         "key": (KEY.read_bytes(), {}),
-        "run settings": (json.dumps(run).encode(), {"config": CHECKPOINTS / "skrl-1" / SKRL}),
     } | {
         name: (next((CHECKPOINTS / name).rglob("*.pt*")).read_bytes(), answers)
         for name, answers in LIBRARIES.items()
@@ -243,11 +269,10 @@ def inflating(files, listed):
     return bytes(content)
 
 
-def stored(path, *nodes, times=1):
+def stored(*nodes, times=1):
     record = to_record(Network(box(3), box(3), nodes))
     record.header["layers"] *= times
-    write_key(path, "policy", record, force=True)
-    return path.read_bytes()
+    return record_bytes("policy", record)
 
 
 def nested_branch(depth):
@@ -272,30 +297,28 @@ def node(op, *inputs, output="y", **attributes):
 
 WIDE = np.array([40_000, 1, 3])
 BOMBS = {
-    "a zip that inflates": lambda files, _: inflating(files, 600 * 2**20),
-    "a zip that hides its size": lambda files, _: inflating(files, 1000),
-    "a zip of many entries": lambda *_: zipped(
+    "a zip that inflates": lambda files: inflating(files, 600 * 2**20),
+    "a zip that hides its size": lambda files: inflating(files, 1000),
+    "a zip of many entries": lambda _: zipped(
         dict.fromkeys(["data", *map(str, range(20_001))], b"")
     ),
-    "wide JSON": lambda *_: zipped({"data": "[" + "[]," * 3_000_000, "policy.pth": ""}),
-    "deep JSON": lambda *_: zipped({"data": "[" * 200 + "]" * 200, "policy.pth": ""}),
-    "a deep pickle": lambda files, _: with_field(
-        files, policy_kwargs=b")" + b"\x85" * 40_000 + b"."
-    ),
-    "a long pickle": lambda files, _: with_field(files, policy_kwargs=b"N0" * 200_000 + b"N."),
-    "a key that takes years to hash": lambda files, _: with_field(
+    "wide JSON": lambda _: zipped({"data": "[" + "[]," * 3_000_000, "policy.pth": ""}),
+    "deep JSON": lambda _: zipped({"data": "[" * 200 + "]" * 200, "policy.pth": ""}),
+    "a deep pickle": lambda files: with_field(files, policy_kwargs=b")" + b"\x85" * 40_000 + b"."),
+    "a long pickle": lambda files: with_field(files, policy_kwargs=b"N0" * 200_000 + b"N."),
+    "a key that takes years to hash": lambda files: with_field(
         files, policy_kwargs=b"})" + b"2\x86" * 80 + b"Ns."
     ),
-    "a tensor of one repeated value": lambda *_: saved({"w": torch.zeros(1).expand(2**20, 2**20)}),
-    "an ONNX tensor with no content": lambda *_: hollow(),
-    "ONNX of many fields": lambda *_: b"\x08\x08" + b"\x42\x00" * 3_000_000,
-    "deep ONNX": lambda *_: nested_branch(60),
-    "ONNX of many operators": lambda *_: onnx_bytes([node("Relu", "x")] * 5001),
-    "a huge input": lambda *_: onnx_bytes([node("Relu", "x")], shape=(1, 2**40)),
-    "a huge constant": lambda *_: onnx_bytes([node("ConstantOfShape", "n")], n=[2**20, 2**20]),
-    "a huge tiling": lambda *_: onnx_bytes([node("Tile", "x", "n")], n=[2**20, 2**20]),
-    "a huge range": lambda *_: onnx_bytes([node("Range", "a", "b", "c")], a=0, b=2**40, c=1),
-    "a huge broadcast": lambda *_: onnx_bytes(
+    "a tensor of one repeated value": lambda _: saved({"w": torch.zeros(1).expand(2**20, 2**20)}),
+    "an ONNX tensor with no content": lambda _: hollow(),
+    "ONNX of many fields": lambda _: b"\x08\x08" + b"\x42\x00" * 3_000_000,
+    "deep ONNX": lambda _: nested_branch(60),
+    "ONNX of many operators": lambda _: onnx_bytes([node("Relu", "x")] * 5001),
+    "a huge input": lambda _: onnx_bytes([node("Relu", "x")], shape=(1, 2**40)),
+    "a huge constant": lambda _: onnx_bytes([node("ConstantOfShape", "n")], n=[2**20, 2**20]),
+    "a huge tiling": lambda _: onnx_bytes([node("Tile", "x", "n")], n=[2**20, 2**20]),
+    "a huge range": lambda _: onnx_bytes([node("Range", "a", "b", "c")], a=0, b=2**40, c=1),
+    "a huge broadcast": lambda _: onnx_bytes(
         [
             node("Expand", "x", "n", output="a"),
             node("Transpose", "a", output="b", perm=[1, 0, 2]),
@@ -303,24 +326,39 @@ BOMBS = {
         ],
         n=WIDE,
     ),
-    "huge padding": lambda *_: onnx_bytes(
+    "huge padding": lambda _: onnx_bytes(
         [node("Conv", "x", "k", pads=[2**20] * 4)], (1, 1, 3, 3), k=np.ones((1, 1, 1, 1), "f")
     ),
-    "layers that keep doubling": lambda _, path: stored(path, *branches([], []) * 60),
-    "many layers": lambda _, path: stored(path, Node("relu"), times=10_001),
-    "a huge header": lambda *_: struct.pack("<Q", 2**23) + b'{"' + b" " * 2**23,
+    "layers that keep doubling": lambda _: stored(*branches([], []) * 60),
+    "many layers": lambda _: stored(Node("relu"), times=10_001),
+    "a pickle of one repeated array": lambda _: pickle.dumps(
+        [{"kernel": np.zeros((1000, 1000), np.uint8)}] * 1000
+    ),
+    "wide msgpack": lambda _: msgpack.packb({"kernel": [[[]] * 1000] * 1000}),
+    "many dense layers": lambda _: safetensors.torch.save(
+        {f"fc{i}.weight": torch.ones(1, 1) for i in range(10_001)}
+    ),
+    "a huge header": lambda _: struct.pack("<Q", 2**23) + b'{"' + b" " * 2**23,
 }
 
 
+@pytest.fixture(scope="module")
+def costs(files, tmp_path_factory):
+    """By name: what `inspect` said of each of `BOMBS`, and its time and memory in a subprocess."""
+    folder = tmp_path_factory.mktemp("bombs")
+    for name, make in BOMBS.items():
+        (folder / name).write_bytes(make(files))
+    command = [sys.executable, Path(__file__).with_name("measure_inspect.py"), *BOMBS]
+    output = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+    return {cost["path"]: cost for cost in map(json.loads, output.splitlines())}
+
+
 @pytest.mark.parametrize("name", BOMBS)
-def test_input_past_a_limit_is_refused_within_seconds_and_500_mb(files, cli, tmp_path, name):
-    (tmp_path / "file").write_bytes(BOMBS[name](files, tmp_path / "made"))
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-    status, _, error = cli("inspect", tmp_path / "file")
-    assert time.process_time() - start < 6
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 400_000
-    assert (status, error.count("\n")) == (2, 1)
-    assert ("CRC" if "hides" in name else "limit") in error
+def test_input_past_a_limit_is_refused_within_6_seconds_and_400_mb(costs, name):
+    cost = costs[name]
+    assert cost["seconds"] < 6 and cost["megabytes"] < 400
+    assert (cost["status"], cost["error"].count("\n")) == (2, 1)
+    assert ("CRC" if "hides" in name else "limit") in cost["error"]
 
 
 def test_a_zip_that_hides_its_size_is_not_inflated(files, tmp_path):
@@ -475,7 +513,7 @@ def changed(kind, content, random, path, bomb):
     """Most changes are made behind the checksums, which would otherwise catch them all."""
     if random.random() < 0.25:
         return changed_bytes(content, random)
-    if kind in LIBRARIES and random.random() < 0.6:
+    if kind in (*LIBRARIES, "plain", "checkpoint statistics") and random.random() < 0.6:
         return saved(changed_tensor(torch.load(io.BytesIO(content), weights_only=False), random))
     if content.startswith(b"PK"):
         entries = unzipped(content)
@@ -505,8 +543,7 @@ def changed(kind, content, random, path, bomb):
             array = arrays[name := random.choice(sorted(arrays))]
             forms = [array.ravel()[:1], array.ravel()[:0], array[None], array * 0, array.T]
             arrays[name] = random.choice([*forms, array.astype(bool), np.full(array.shape, 2**40)])
-        write_key(path, stored_as, Record(header, arrays, record.format), force=True)
-        return path.read_bytes()
+        return record_bytes(stored_as, Record(header, arrays, record.format))
     return changed_bytes(content, random)
 
 
@@ -516,12 +553,8 @@ def use(kind, path, answers):
         assert key.describe().digest is None or len(key.digest) == 64
         rlaudit.verify(key, lambda seen: (seen[:, 0] > 0) * 1, alpha=0.05).to_json()
         return
-    if kind in (
-        "statistics",
-        "moments",
-        "params",
-        "run settings",
-    ):  # the changed file is the policy's companion
+    if kind in ("statistics", "moments", "params", "checkpoint statistics", *SETTINGS):
+        # The changed file is the policy's companion.
         ((keyword, policy),) = answers.items()
         path, answers = policy, {keyword: path}
     policy = load_policy(path.parent if kind == "zoo" else path, **answers)
@@ -530,7 +563,8 @@ def use(kind, path, answers):
 
 
 KINDS = "sb3,zoo,statistics,moments,onnx chain,onnx graph,cleanrl,old torch,state dict,d3"
-KINDS += ",d3rlpy weights,params,ours,our graph,key,run settings," + ",".join(LIBRARIES)
+KINDS += ",d3rlpy weights,params,ours,our graph,key," + ",".join([*LIBRARIES, *SETTINGS])
+KINDS += ",plain,brax,flax,flax msgpack,checkpoint statistics"
 KINDS += ",scripted,traced,exported,onnx fed,our export,our fed graph"
 
 

@@ -1,4 +1,14 @@
-"""Giving an environment's spaces to a network whose file holds only shapes."""
+"""Giving an environment's spaces to a network whose file holds only shapes.
+
+The spaces also settle the questions that a reader left open in `Origin.open_questions`:
+
+- "action_kind": the outputs were assumed to be continuous, or one discrete choice.
+- "output_activation": it is unknown what follows the last layer. That does not change which
+  discrete action is best, but continuous actions need the user's answer.
+- "rescale": the outputs lie in [-1, 1], which needs no answer if those are the action bounds.
+- "action_bounds": the library clips actions to the environment's bounds.
+- "uint8_scaling": the library divides observations by 255 if their type is uint8.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,19 +16,21 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
+from rlaudit.policies.formats.answers import LoadOptionError
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
-from rlaudit.policies.network import Network
-from rlaudit.policies.policy import Origin
+from rlaudit.policies.network import PIXEL_SCALE, Network, Normalizer
+from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
     Array,
     Joined,
     Space,
     bounds,
     choices,
+    describe,
     is_image,
     is_whole,
     network_shape,
@@ -28,8 +40,9 @@ from rlaudit.policies.spaces import (
 )
 
 _SOFTMAX = "softmax", (1,)
-UNIT_NOTE = "gives values in [-1, 1], and does not say whether they were rescaled to the actions."
-KIND_NOTE = "does not say whether its actions are continuous or discrete."
+_UINT8_MAX = 255
+_ROUNDING = 1e-3
+"""How far outputs may pass [-1, 1] and still count as bounded."""
 
 
 def settled(policy: Network, observations: Space, actions: Space) -> Network:
@@ -37,6 +50,7 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
     origin = policy.origin
     if origin.outputs is None:
         return policy
+    _check_input_names(policy, observations)
     policy = _as_logits(policy, actions)
     if policy.chunk > 1 and width(actions) == policy.chunk * width(policy.action_space):
         policy = replace(policy, action_space=unbounded((width(actions),)), chunk=1)  # a matrix
@@ -47,19 +61,74 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
     nodes = policy.nodes
     if isinstance(actions, Discrete) and nodes and (nodes[-1].op, nodes[-1].inputs) == _SOFTMAX:
         nodes = nodes[:-1]  # sampling and training take the outputs for logits
-    fitted = replace(
+    observing = replace(
         policy,
         observation_space=seen,
-        action_space=actions,
-        nodes=(*before, *nodes, *after),
-        squash=policy.squash and not after,
+        nodes=(*before, *nodes),
+        normalizer=_normalizer_for(policy, observations),
         origin=without_unit_note(origin).model_copy(update={"outputs": None}),
+    )
+    fitted = replace(
+        observing,
+        action_space=actions,
+        nodes=(*observing.nodes, *after),
+        squash=policy.squash and not after,
         critic=() if after else policy.critic,
     )
-    if origin.bare_outputs and isinstance(actions, Box) and actions.is_bounded():
-        warnings = (*fitted.origin.warnings, *_lost_in_export(fitted, actions))
-        fitted.origin = fitted.origin.model_copy(update={"warnings": warnings})
+    warnings = []
+    if origin.outputs == "stretch":
+        warnings = rescaling_warnings(observing)
+    elif origin.bare_outputs and isinstance(actions, Box) and actions.is_bounded():
+        warnings = _lost_in_export(fitted, actions)
+    fitted.origin = fitted.origin.model_copy(
+        update={"warnings": (*fitted.origin.warnings, *warnings)}
+    )
     return fitted
+
+
+def logged_space(policy: Policy, observations: Array) -> Space:
+    """The observation space to settle `policy` with, where only a log shows its observations."""
+    space = policy.observation_space or unbounded(observations.shape[1:] or (1,))
+    if "uint8_scaling" in policy.origin.open_questions and observations.dtype == np.uint8:
+        return Box(0, _UINT8_MAX, shape_of(space), np.uint8)
+    return space
+
+
+def _check_input_names(policy: Network, observations: Space) -> None:
+    """Explain an export whose inputs have the sizes of a dictionary's parts, but other names."""
+    own = policy.observation_space
+    if not (isinstance(own, Joined) and isinstance(observations, Joined)):
+        return
+    sizes = [sorted(map(width, space.parts.values())) for space in (own, observations)]
+    if list(own.parts) != list(observations.parts) and sizes[0] == sizes[1]:
+        raise InputError(
+            f"{policy.origin.name} takes {describe(own)}, but the observations are "
+            f"{describe(observations)}. Export it again with each input named after its key, "
+            "as `input_names` of torch.onnx.export does."
+        )
+
+
+def _normalizer_for(policy: Network, observations: Space) -> Normalizer | None:
+    """The policy's normaliser, after a division by 255 where its library would do one."""
+    own = policy.normalizer
+    if "uint8_scaling" not in policy.origin.open_questions or observations.dtype != np.uint8:
+        return own
+    if own is None:
+        return PIXEL_SCALE
+    return replace(own, mean=_UINT8_MAX * own.mean, std=_UINT8_MAX * own.std)
+
+
+def rescaling_warnings(policy: Network) -> list[str]:
+    """A warning if outputs that are about to be stretched from [-1, 1] do not stay within it."""
+    outputs = policy.outputs(ordinary_observations(policy))[0].numpy()
+    if not (outside := np.abs(outputs) > 1 + _ROUNDING).any():
+        return []
+    return [
+        f"--rescale takes the outputs of {policy.origin.name} to lie in [-1, 1], but "
+        f"{max(outside.mean(), 0.01):.0%} of those for sample observations do not, and are "
+        "clipped. That is right if its own code clips them, as rl_games does. If it was trained "
+        "with a tanh, as SAC and TD3 are, its actions are wrong: export it with the tanh."
+    ]
 
 
 def _lost_in_export(policy: Network, actions: Box) -> list[str]:
@@ -90,7 +159,7 @@ def _lost_in_export(policy: Network, actions: Box) -> list[str]:
 
 
 def ordinary_observations(policy: Network) -> Array:
-    """Spread evenly within narrow bounds, and elsewhere as its statistics say, or around 0."""
+    """Sample observations: uniform within narrow bounds, else normal by the policy's statistics."""
     space, rng = policy.observation_space, np.random.default_rng(0)
     rows = 8 if width(space) > 4096 else 256
     if not isinstance(space, Box):
@@ -105,10 +174,14 @@ def ordinary_observations(policy: Network) -> Array:
 
 
 def _as_logits(policy: Network, actions: Space) -> Network:
-    """For choices, drop the last node of a file that was only assumed to be continuous."""
-    unsure = any(KIND_NOTE in warning for warning in policy.origin.warnings)
-    nodes = policy.nodes[:-1]
-    if not (unsure and nodes and nodes[-1].units) or isinstance(actions, Box):
+    """For discrete actions, undo what a reader only assumed about the kind of action."""
+    if "action_kind" not in policy.origin.open_questions or isinstance(actions, Box):
+        return policy
+    if isinstance(policy.action_space, Discrete):
+        several = isinstance(actions, MultiDiscrete) and width(actions) == policy.action_space.n
+        return replace(policy, action_space=actions) if several else policy
+    nodes = policy.nodes[:-1]  # the last node made continuous actions of the logits
+    if not (nodes and nodes[-1].units):
         return policy
     return replace(policy, nodes=nodes, action_space=unbounded((nodes[-1].units,)))
 
@@ -116,7 +189,7 @@ def _as_logits(policy: Network, actions: Space) -> Network:
 def stretched(space: Box, name: str) -> tuple[Array, Array]:
     """The scale and the shift that take [-1, 1] to the bounds of `space`."""
     if not space.is_bounded():
-        raise InputError(
+        raise LoadOptionError(
             f"There are no bounds to stretch the outputs of {name} to. "
             "Pass --env, or give them as --rescale=LOW,HIGH."
         )
@@ -128,23 +201,21 @@ def _is_unit(actions: Box) -> bool:
 
 
 def check_unit(actions: Box, name: str) -> None:
-    """Outputs within 1 are actions as they stand only if those are the bounds."""
+    """Ask about rescaling outputs in [-1, 1], unless those are the action bounds."""
     if _is_unit(actions):
         return
     where = f"between {actions.low.min():g} and {actions.high.max():g}"
-    cure = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
+    fix = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
     if not actions.is_bounded():
-        where, cure = "without known bounds", "Pass --rescale=LOW,HIGH, or else --rescale no."
-    raise InputError(f"{name} gives values in [-1, 1], but the actions are {where}. {cure}")
+        where, fix = "without known bounds", "Pass --rescale=LOW,HIGH, or else --rescale no."
+    raise LoadOptionError(f"{name} gives values in [-1, 1], but the actions are {where}. {fix}")
 
 
 def without_unit_note(origin: Origin) -> Origin:
-    kept = tuple(
-        warning
-        for warning in origin.warnings
-        if UNIT_NOTE not in warning and KIND_NOTE not in warning
-    )
-    return origin.model_copy(update={"warnings": kept})
+    """`origin` without its open questions and their warnings, once its spaces are known."""
+    withdrawn = tuple(filter(None, origin.open_questions.values()))
+    kept = tuple(warning for warning in origin.warnings if not warning.endswith(withdrawn))
+    return origin.model_copy(update={"warnings": kept, "open_questions": {}})
 
 
 def sample_outputs(outputs: Callable[[Array], Tensor], shape: tuple[int, ...]) -> Array:
@@ -227,6 +298,12 @@ def _acting(policy: Network, actions: Space) -> list[Node] | None:
     def stretch(space: Box) -> Node:
         return affine(*(np.tile(part.ravel(), policy.chunk) for part in stretched(space, name)))
 
+    if "output_activation" in policy.origin.open_questions:
+        raise LoadOptionError(
+            f"{name} does not record what follows its last layer, which continuous actions depend "
+            "on. Name it after the hidden activation, as in --activation relu,tanh. If there is "
+            "none, write relu,identity."
+        )
     if outputs == "unit":
         check_unit(actions, name)
     if policy.squash:

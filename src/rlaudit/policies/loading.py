@@ -11,13 +11,17 @@ from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats import d3rlpy, hub
 from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.arena import is_arena_file, read_arena
+from rlaudit.policies.formats.bare import noting
+from rlaudit.policies.formats.brax import read_brax
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
 from rlaudit.policies.formats.ml_agents import read_ml_agents
+from rlaudit.policies.formats.mlp import read_mlp
 from rlaudit.policies.formats.modules import read_state_dict
 from rlaudit.policies.formats.native import read_native
 from rlaudit.policies.formats.onnx import read_onnx
 from rlaudit.policies.formats.onnx_file import is_onnx
+from rlaudit.policies.formats.parameter_trees import is_brax, is_flax_msgpack, read_tree
 from rlaudit.policies.formats.programs.archive import read_archive
 from rlaudit.policies.formats.rl_games import read_rl_games
 from rlaudit.policies.formats.rsl_rl import read_rsl_rl
@@ -25,6 +29,8 @@ from rlaudit.policies.formats.sample_factory import read_sample_factory
 from rlaudit.policies.formats.skrl import read_skrl
 from rlaudit.policies.formats.tensors import MAX_BYTES, is_torch_file, load_saved
 from rlaudit.policies.formats.tianshou import read_tianshou
+from rlaudit.policies.formats.unsupported import MCAP, unsupported_format
+from rlaudit.policies.formats.wrappers import check_only_tensors, unread_objects, without_prefixes
 from rlaudit.policies.formats.zoo import read_zoo
 from rlaudit.policies.graph.budget import TooCostlyError
 from rlaudit.policies.live import LivePolicy, wrap_live
@@ -38,14 +44,15 @@ from rlaudit.trajectories.loading import holds_trajectories
 
 _KINDS = (
     "Give a Stable-Baselines3 zip, an RL Zoo folder, an ONNX, TorchScript, CleanRL, d3rlpy or "
-    "rlaudit file, a training library's checkpoint, a state dict, or module:attribute."
+    "rlaudit file, a training library's checkpoint, a state dict, Brax or Flax parameters, or "
+    "module:attribute."
 )
 
 _CHECKPOINT_READERS = (
     *(read_rsl_rl, read_rl_games, read_sample_factory, read_ml_agents, read_tianshou, read_skrl),
     *(read_flare, read_cleanrl),
 )
-"""Each gives None unless it knows the names of the tensors."""
+"""Each returns None unless it recognises the names of the tensors."""
 
 
 def load_policy(
@@ -69,15 +76,17 @@ def load_policy(
 
     Args:
         path: The file, folder or address.
-        normalize: A file of observation statistics.
+        normalize: A file of observation statistics, or a checkpoint that holds them.
         raw_observations: Says that the policy was trained without such statistics.
         pixel_scale: Says that observations are only divided by this number.
-        activation: Of a checkpoint's hidden layers, such as "relu". "elu,tanh" adds a last one.
+        activation: The activation of a checkpoint's hidden layers, such as "relu". A second name,
+            as in "relu,tanh", is the activation after the last layer.
         module: For a state dict, a `torch.nn.Module` or what makes one; for a Stable-Baselines3
             zip, the class of its feature extractor. It may be given as "module:attribute".
         config: The settings of a checkpoint's run, or the params.json of d3rlpy weights.
         rescale: Stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
         action_output: The output of an exported model that is its action, where names do not tell.
+            For a checkpoint: "mean", "logits", or the name of the network or layer that acts.
         memory: Its recurrent inputs and the outputs that feed them, as "IN=OUT,...".
         input_shape: Of one observation of a TorchScript module, such as "45" or "4x84x84".
     """
@@ -132,7 +141,7 @@ def as_policy(thing: object) -> Policy:
 
 
 def holds_policy(source: Path) -> bool:
-    """Whether a file looks as only a policy's can. It may still be damaged."""
+    """Whether a file is in a format that only policies have. It may still be damaged."""
     if not source.is_file():
         return False
     with existing(source).open("rb") as file:
@@ -141,7 +150,9 @@ def holds_policy(source: Path) -> bool:
         model = start.startswith(b"PK") and (
             start[30:34] == b"data" or b"policy.pth" in file.read()
         )
-    return model or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start)
+    if model or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start):
+        return True
+    return is_brax(start) or unsupported_format(source) not in (None, MCAP)
 
 
 def holds_log(name: StrPath) -> bool:
@@ -169,7 +180,7 @@ def read_file(source: Path, answers: Answers) -> Policy:
 
 
 def _absolute(path: StrPath) -> str:
-    """Links stay, since the files beside a link are those that were read."""
+    """Symbolic links are not resolved, since the files beside the link are those that were read."""
     return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
@@ -181,30 +192,35 @@ def _by_content(source: Path, answers: Answers) -> Policy:
             raise LoadOptionError(f"{source} scales its own observations. Leave out --normalize.")
         answers.only("an rlaudit policy")
         return policy
+    if is_arena_file(source):
+        answers.only("an agent of the MuJoCo arena")
+        return read_arena(source)[0]
     with blaming(f"{source} is damaged or cut short", "Save or download it again."):
         if is_safetensors(source):
-            return _from_weights(
-                safetensors.torch.load(read_limited(source, MAX_BYTES)), source, answers
-            )
+            weights = safetensors.torch.load(read_limited(source, MAX_BYTES))
+            return _from_weights(dict(sorted(weights.items())), source, answers, ordered=False)
         if is_torch_file(source):
             content = read_limited(source, MAX_BYTES)
-            program = read_archive(content, source, answers)
-            return program or _from_weights(load_saved(content, str(source)), source, answers)
+            if program := read_archive(content, source, answers):
+                return program
+            saved = load_saved(content, str(source), any_objects=True)
+            return _from_weights(saved, source, answers, ordered=True)
         if start and is_onnx(source):
             return read_onnx(source, answers)
         if d3rlpy.is_bundle(start):
             return d3rlpy.read_bundle(unpickle(read_limited(source, MAX_BYTES)), source, answers)
-    if start.startswith(b"\x80") and (foreign := foreign_callables([source])) not in (
-        [],
-        [UNSEARCHED],
-    ):
+        if is_brax(start):
+            return read_brax(read_tree(read_limited(source, MAX_BYTES)), source, answers)
+        if unsupported := unsupported_format(source):
+            raise unsupported.error(source)
+        if arrays := _from_arrays(source, start, answers):
+            return arrays
+    foreign = foreign_callables([source]) if start.startswith(b"\x80") else []
+    if foreign not in ([], [UNSEARCHED]):
         raise InputError(
             f"{source} is a pickle that could run code: it refers to {', '.join(foreign[:5])}. "
             f"{_KINDS}"
         )
-    if is_arena_file(source):
-        answers.only("an agent of the MuJoCo arena")
-        return read_arena(source)[0]
     if not holds_policy(source) and holds_trajectories(source):
         raise InputError(f"{source} holds data, not a policy. {_KINDS}")
     if source.is_dir() or start.startswith(b"PK"):
@@ -212,17 +228,41 @@ def _by_content(source: Path, answers: Answers) -> Policy:
     raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
 
 
-def _from_weights(saved: Any, source: Path, answers: Answers) -> Policy:
+def _from_arrays(source: Path, start: bytes, answers: Answers) -> Policy | None:
+    """The network in a pickle or msgpack file of arrays, such as Flax's; None if there is none."""
+    is_pickle = start.startswith(b"\x80") and not holds_trajectories(source)
+    if not (is_pickle or is_flax_msgpack(start)):
+        return None
+    content = read_limited(source, MAX_BYTES)
+    if b"kernel" not in content and b".weight" not in content:
+        return None
+    tree = read_tree(content)
+    check_only_tensors(tree, source)
+    return read_mlp(without_prefixes(tree), source, answers, ordered=False)
+
+
+def _from_weights(saved: Any, source: Path, answers: Answers, *, ordered: bool) -> Policy:
+    check_only_tensors(saved, source)
+    policy = _read_weights(saved, source, answers, ordered=ordered)
+    policy.origin = noting(policy.origin, *unread_objects(saved, source))
+    return policy
+
+
+def _read_weights(saved: Any, source: Path, answers: Answers, *, ordered: bool) -> Policy:
     if answers.module is not None:
         return read_state_dict(saved, source, answers)
     if d3rlpy.is_d3rlpy_weights(saved):
         return d3rlpy.read_weights(saved, source, answers)
+    saved = without_prefixes(saved)
     for read in _CHECKPOINT_READERS:
         if policy := read(saved, source, answers):
             return policy
+    if policy := read_mlp(saved, source, answers, ordered=ordered):
+        return policy
     raise LoadOptionError(
-        f"{source} holds PyTorch weights, which do not describe their network. Pass --module "
-        "module:attribute, for a class or a function that builds it."
+        f"{source} is a PyTorch file in which rlaudit found no network that it knows. For a state "
+        "dict, pass --module module:attribute, a class or a function that builds the network. "
+        "For a pickled module, save its state_dict() or export ONNX."
     )
 
 
@@ -249,7 +289,7 @@ def _from_hub(address: str, answers: Answers) -> Policy:
     update = {
         "name": address,
         "files": {renamed(name): digest for name, digest in policy.origin.files.items()},
-        "warnings": tuple(map(renamed, policy.origin.warnings)),
+        "warnings": tuple(type(text)(renamed(text)) for text in policy.origin.warnings),
         "local_files": tuple(policy.origin.files),
     }
     policy.origin = policy.origin.model_copy(update=update)

@@ -91,7 +91,7 @@ class Origin(Frozen):
     logits, "continuous" actions, whole "choices", values in [-1, 1] to "stretch" to the bounds, or
     such "unit" values of which the user has not said that."""
     open_questions: dict[Question, str] = Field(default_factory=dict)
-    """Each with the entry of `warnings` that is withdrawn once it is settled, or with ""."""
+    """Each with the end of the warning that is withdrawn once it is settled, or with ""."""
 
     @property
     def repeatable(self) -> bool:

@@ -46,6 +46,11 @@ class Answers:
     def given(self) -> list[str]:
         return [x.name for x in fields(self) if getattr(self, x.name) is not x.default]
 
+    @property
+    def gives_scaling(self) -> bool:
+        """Whether the user has said how observations are scaled."""
+        return any(name in self.given for name in SCALING)
+
     def only(self, what: str, *usable: str) -> None:
         """Refuse any option that is not `usable`, since the user relies on its having an effect."""
         if unused := [name for name in self.given if name not in usable]:

@@ -1,7 +1,5 @@
-"""Making a policy of nodes from a file that says little or nothing of its spaces."""
+"""Building a policy from nodes, for a file that records little or nothing of its spaces."""
 
-import io
-import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,20 +8,17 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, network_samples
+from rlaudit.core.errors import InputError
+from rlaudit.policies.fitting import fills_unit, network_samples, rescaling_warnings
 from rlaudit.policies.formats.answers import Answers, LoadOptionError
-from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
-from rlaudit.policies.formats.tensors import open_zip, read_entry
+from rlaudit.policies.formats.moments import own_entry, unknown_entries
+from rlaudit.policies.formats.statistics_files import read_statistics_file
 from rlaudit.policies.graph.nodes import Node, affine
 from rlaudit.policies.graph.program import Program
 from rlaudit.policies.network import Network, Normalizer, check_finite
-from rlaudit.policies.policy import Origin, Outputs
+from rlaudit.policies.policy import Origin, Outputs, Question
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded, width
-from rlaudit.storage.files import existing, first_bytes, read_limited, sha256
-from rlaudit.storage.pickles import parse_json
-
-_MAX_STATISTICS = 2**26
+from rlaudit.storage.files import existing, sha256
 
 
 def origin_of(path: Path, answers: Answers, algorithm: str | None = None) -> Origin:
@@ -38,14 +33,31 @@ def noting(origin: Origin, *warnings: str, **facts: object) -> Origin:
     return origin.model_copy(update={"warnings": (*origin.warnings, *warnings), **facts})
 
 
+def asking(origin: Origin, question: Question, text: str = "") -> Origin:
+    """`origin` with a question for the spaces to settle.
+
+    Until then it has a warning, which is the policy's name followed by `text`.
+    """
+    warnings = [f"{origin.name} {text}"] if text else []
+    return noting(origin, *warnings, open_questions=origin.open_questions | {question: text})
+
+
+def asking_about_rescaling(origin: Origin) -> Origin:
+    text = (
+        "gives values in [-1, 1], and does not say whether they were rescaled to the actions. "
+        "Pass --rescale."
+    )
+    return noting(asking(origin, "rescale", text), outputs="unit")
+
+
 def given_normalizer(answers: Answers, size: int | None, name: str) -> Normalizer | None:
-    """What the user says that observations of `size` values go through."""
+    """The scaling that the user's options give for observations of `size` values."""
     if answers.pixel_scale is not None:
         return Normalizer(np.zeros(1, np.float32), np.full(1, answers.pixel_scale, np.float32))
     if answers.normalize is None:
         return None
     path = existing(answers.normalize)
-    statistics = _read_moments(path)
+    statistics = read_statistics_file(path, size)
     if statistics.parts:
         raise InputError(f"{path} is for a zip with dictionary observations, which {name} is not.")
     normalizer = statistics.normalizer
@@ -69,7 +81,7 @@ def bare_policy(
 ) -> Network:
     """A policy that takes its spaces from the first environment that it meets.
 
-    `outputs` is a space where they are known to be the logits of its choices.
+    `outputs` is the action space if the outputs are known to be logits of discrete actions.
     """
     name = origin.name
     check_finite((t for layer in layers for t in layer.tensors.values()), name)
@@ -84,6 +96,7 @@ def bare_policy(
     policy = Network(observations, actions, tuple(layers), normalizer, origin=origin).checked()
 
     if bounds := answers.bounds():
+        origin = noting(origin, *rescaling_warnings(policy))
         low, high = bounds
         layers = (*layers, affine((high - low) / 2, (high + low) / 2))
         actions, outputs = Box(low, high, shape_of(actions), np.float32), "continuous"
@@ -92,7 +105,7 @@ def bare_policy(
     elif answers.rescale is None and outputs == "values" and _within_one(policy):
         outputs = "unit"
     if outputs == "unit" and answers.rescale is None:
-        origin = noting(origin, f"{name} {UNIT_NOTE} Pass --rescale.")
+        origin = asking_about_rescaling(origin)
     elif outputs == "unit":
         outputs = "values"
     origin = noting(origin, outputs=outputs)
@@ -121,8 +134,8 @@ def lift_scaling(nodes: Sequence[Node]) -> tuple[list[Node], Normalizer | None]:
 
 
 def unscaled(origin: Origin, answers: Answers, shape: tuple[int, ...] = ()) -> Origin:
-    """For a network that takes observations as they come, unless the user has spoken of that."""
-    if answers.normalize is not None or answers.raw_observations or answers.pixel_scale:
+    """`origin` with a warning that observations are not scaled, unless an option settles that."""
+    if answers.gives_scaling:
         return origin
     note = (
         f"{origin.name} does not scale its observations. If it was trained on scaled ones, its "
@@ -138,31 +151,19 @@ def _within_one(policy: Network) -> bool:
     return fills_unit(network_samples(policy))
 
 
-def _read_moments(path: Path) -> Statistics:
-    """A VecNormalize file, or `mean` and `var` or `std` in an .npz or JSON file."""
-    start = first_bytes(path)
-    if start.startswith(b"\x80"):
-        return read_statistics(path)
-    cure = "Give a VecNormalize file, or an .npz or JSON file with mean and var."
-    with blaming(f"{path} does not hold observation statistics", cure):
-        content = read_limited(path, _MAX_STATISTICS)
-        if start.startswith(b"PK"):
-            archive = open_zip(io.BytesIO(content), str(path))
-            wanted = [f"{key}.npy" for key in ("mean", "var", "std", "epsilon", "clip")]
-            values = {x[:-4]: _read_npy(archive, x) for x in wanted if x in archive.namelist()}
-        else:
-            values = parse_json(content)
-        mean, clip = np.array(values["mean"], np.float64), float(values.get("clip", 10.0))
-        if "var" in values:
-            epsilon = float(values.get("epsilon", 1e-8))
-            statistics = Statistics.of(mean, np.array(values["var"], np.float64), epsilon, clip)
-        else:
-            statistics = Statistics.of(mean, np.square(values["std"], dtype=np.float64), 0, clip)
-        assert statistics.normalizer is not None
-        if statistics.normalizer.std.shape != statistics.normalizer.mean.shape:
-            raise ValueError("the mean and the spread differ in length")
-        return statistics
+def kept_apart(saved: Any, origin: Origin, answers: Answers) -> tuple[Normalizer | None, Origin]:
+    """The statistics in a checkpoint's own entry for them, unless an option gives the scaling.
 
-
-def _read_npy(archive: zipfile.ZipFile, entry: str) -> Any:
-    return np.load(io.BytesIO(read_entry(archive, entry, _MAX_STATISTICS)), allow_pickle=False)
+    Any other entry that looks like statistics is named in a warning.
+    """
+    if answers.gives_scaling:
+        return None, origin
+    if normalizer := own_entry(saved):
+        return normalizer, origin
+    if not (unused := unknown_entries(saved)):
+        return None, origin
+    note = (
+        f"{origin.name} has the entries {', '.join(unused[:5])[:200]}, which were not used. If "
+        "they are observation statistics, its actions are wrong: pass them as --normalize."
+    )
+    return None, noting(origin, note, lacks_statistics=True)

@@ -11,29 +11,33 @@ from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
-from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
-from rlaudit.policies.formats.settings import read_settings, setting
+from rlaudit.policies.formats.bare import asking, bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.settings import Settings, read_settings, settings_beside
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network, Normalizer
-from rlaudit.policies.policy import Origin, Outputs
-from rlaudit.policies.spaces import Space, unbounded
+from rlaudit.policies.policy import Origin, Outputs, Question
+from rlaudit.policies.spaces import Space, unbounded, width
 from rlaudit.storage.files import existing, sha256
 
-SETTINGS_FILES = ("params/agent.yaml", "agent.yaml", "config.yaml", "config.json", "cfg.json")
-"""Where trainers leave a run's settings: in the checkpoint's folder, or in the one above it."""
 HIDDEN = Node("hidden activation")
-"""Stands for the activation until the settings or the user have named it."""
-_SYNONYMS = {"swish": "silu", "lrelu": "leakyrelu", "crelu": "celu", "none": "identity"}
-_USE_MODULE = "Pass --module module:attribute, for a class or a function that builds the network."
+"""A placeholder for the activation, until the settings or the user have named it."""
+USE_MODULE = "Pass --module module:attribute, for a class or a function that builds the network."
+_SYNONYMS = {"swish": "silu", "lrelu": "leakyrelu", "none": "identity", "linear": "identity"}
 
 
 def activation_named(name: object) -> Node:
-    kind = str(name).lower().replace("_", "")
-    if (kind := _SYNONYMS.get(kind, kind)) not in ACTIVATIONS:
-        raise InputError(
-            f"There is no activation '{str(name)[:40]}'. Choose from {', '.join(ACTIVATIONS)}."
+    kind = str(name).strip().lower().replace("_", "")
+    if kind == "crelu":
+        raise LoadOptionError(
+            "The activation 'crelu' is ReLU in rsl_rl 1, and CELU in later versions. "
+            "Pass --activation relu or --activation celu."
+        )
+    if (kind := _SYNONYMS.get(kind, kind)) not in (*ACTIVATIONS, "softmax"):
+        raise LoadOptionError(
+            f"There is no activation '{str(name)[:40]}'. Choose from {', '.join(ACTIVATIONS)}, "
+            "softmax."
         )
     return Node(kind)
 
@@ -42,9 +46,14 @@ def clipped(bound: float) -> Node:
     return Node("hardtanh", options={"min_val": -float(bound), "max_val": float(bound)})
 
 
+def clipping(bound: float) -> list[Node]:
+    """The node that clips to `bound`, unless that is infinite."""
+    return [clipped(bound)] if np.isfinite(bound) else []
+
+
 def as_nodes(normalizer: Normalizer) -> list[Node]:
     scaling = affine(1 / normalizer.std, -normalizer.mean / normalizer.std)
-    return [scaling, clipped(normalizer.clip)] if np.isfinite(normalizer.clip) else [scaling]
+    return [scaling, *clipping(normalizer.clip)]
 
 
 def inputs_of(layer: Node) -> int:
@@ -59,50 +68,62 @@ class Checkpoint:
         self, library: str, state: Any, path: Path, answers: Answers, *usable: str
     ) -> None:
         answers.only(f"a checkpoint of {library}", "rescale", *SCALING, *usable)
-        self.library, self.path, self.answers = library, path, answers
-        self.tensors, self._used = tensors_in(state), set[str]()
+        self.library = library
+        self.path = path
+        self.answers = answers
+        self.tensors = tensors_in(state)
         self.origin: Origin = origin_of(path, answers)
-        self.settings: Any = {}
-        self._settings_file: Path | None = None
-        self._hidden, _, self._last = (answers.activation or "").partition(",")
+        self.settings = Settings()
+        self.hidden_name, _, self.last_name = (answers.activation or "").partition(",")
+        self._used = set[str]()
+        self._last_name_used = False
 
-    def find_settings(self, *signs: str) -> None:
-        """Read `--config`, or else the first usual file that has one of the settings `signs`."""
+    def find_settings(self, *keys: str) -> None:
+        """Read `--config`, or else the first usual file that has one of these settings."""
         if self.answers.config is not None:
-            self._settings_file = existing(self.answers.config)
-            self.settings = read_settings(self._settings_file)
-            if setting(self.settings, *signs) is None:
-                raise InputError(
-                    f"{self._settings_file} has no '{signs[0]}', so it does not hold the settings "
-                    f"of {self.library}. Name the file of this run."
+            file = existing(self.answers.config)
+            self.settings = Settings(read_settings(file), file)
+            if not self.settings.section(*keys):
+                raise LoadOptionError(
+                    f"{file} has no '{keys[0]}', so it does not hold the settings of "
+                    f"{self.library}. Name the file of this run with --config."
                 )
             return
-        folders = self.path.absolute().parents[:2]
-        for file in (folder / name for folder in folders for name in SETTINGS_FILES):
-            try:
-                settings = read_settings(file) if file.is_file() else {}
-            except InputError as error:  # it may be another program's file
-                self.note(f"{error} It was not used.")
-                continue
-            if setting(settings, *signs) is not None:
-                self.settings, self._settings_file = settings, file
-                self.origin = noting(
-                    self.origin, files=self.origin.files | {str(file): sha256(file)}
-                )
-                return
+        self.settings, warnings = settings_beside(self.path, *keys)
+        self.origin = noting(self.origin, *warnings)
+        if self.settings.file is not None:
+            self.add_file(self.settings.file)
+
+    def add_file(self, file: Path) -> None:
+        """Record that another file was read, so that results list its hash."""
+        self.origin = noting(self.origin, files=self.origin.files | {str(file): sha256(file)})
 
     def check_sizes(self, listed: Any, nodes: Sequence[Node]) -> None:
         """Refuse settings that list other layers, since they belong to another run."""
         sizes = [node.units for node in nodes if node.op == "linear"]
         plain = isinstance(listed, list) and all(type(n) is int and n > 0 for n in listed)
         if plain and listed != sizes:
+            raise self.other_run(f"lists layers of {listed[:9]}", str(sizes))
+
+    def check_statistics(self, expected: bool | None, normalizer: Normalizer | None) -> None:
+        """Refuse a file that lacks the observation statistics which its settings call for."""
+        if expected and normalizer is None and not self.answers.gives_scaling:
             raise LoadOptionError(
-                f"{self._settings_file} lists layers of {listed[:9]}, but {self.path} has "
-                f"{sizes}. Name this run's settings with --config."
+                f"The settings of {self.path} say that it normalises observations, but it holds "
+                "no statistics. Pass --normalize, or --raw-observations."
             )
+
+    def other_run(self, claim: str, found: str) -> LoadOptionError:
+        return LoadOptionError(
+            f"{self.settings.file} {claim}, but {self.path} has {found}. Name this run's "
+            "settings with --config."
+        )
 
     def note(self, warning: str) -> None:
         self.origin = noting(self.origin, warning)
+
+    def ask(self, question: Question, text: str = "") -> None:
+        self.origin = asking(self.origin, question, text)
 
     def has(self, name: str) -> bool:
         return any(key == name or key.startswith(f"{name}.") for key in self.tensors)
@@ -139,14 +160,17 @@ class Checkpoint:
 
         If `activated`, its last dense layer has one too.
         """
-        nodes, following, bare = list[Node](), 0, False
+        nodes: list[Node] = []
+        following = 0
+        lacks_activation = False
         for number in sorted(int(child) for child in self.children(name) if child.isdecimal()):
             if number > following + bool(nodes):
                 raise self.unknown(f"{name}.{following}")
             layer = self.layer(f"{name}.{number}")
             nodes += [between, layer] if number > following else [layer]
-            following, bare = number + 1, bool(layer.units) or (bare and number == following)
-        return [*nodes, between] if activated and bare else nodes
+            lacks_activation = bool(layer.units) or (lacks_activation and number == following)
+            following = number + 1
+        return [*nodes, between] if activated and lacks_activation else nodes
 
     def recurrent(self, name: str) -> list[Node]:
         """The layers of a `torch.nn.LSTM` or `GRU`; none if there is no such module."""
@@ -164,8 +188,9 @@ class Checkpoint:
         return nodes
 
     def last_activation(self, usual: object = None) -> list[Node]:
-        """The one after the last layer: the second name of `--activation`, or else `usual`."""
-        node, self._last = activation_named(self._last or usual), ""
+        """The output activation: the second name of `--activation`, or else `usual`."""
+        self._last_name_used = True
+        node = activation_named(self.last_name or usual)
         return [] if node.op == "identity" else [node]
 
     def check_all_used(self, ignored: str) -> None:
@@ -177,22 +202,24 @@ class Checkpoint:
     def unknown(self, name: str) -> InputError:
         return LoadOptionError(
             f"{self.path} looks like a checkpoint of {self.library}, but rlaudit does not know "
-            f"its part {name[:120]}. {_USE_MODULE}"
+            f"its part {name[:120]}. {USE_MODULE}"
         )
 
     def activated(self, nodes: Sequence[Node], recorded: object, usual: str) -> list[Node]:
         """`nodes` with the activation that the user or the settings name; else it is asked for."""
-        if self._last:
-            raise InputError(f"{self.library} has no activation after its last layer. Name one.")
+        if self.last_name and not self._last_name_used:
+            raise LoadOptionError(
+                f"{self.path} has no activation after its last layer. Give --activation one name."
+            )
         if not any(node.op == HIDDEN.op for node in nodes):
             return list(nodes)
-        if not (self._hidden or recorded):
+        if not (self.hidden_name or recorded):
             raise LoadOptionError(
                 f"{self.path} is a checkpoint of {self.library}, which does not save its "
                 f"activation. Pass --activation (the usual one is {usual}), or the run's "
                 "settings as --config. For a network of your own, pass --module."
             )
-        op = activation_named(self._hidden or recorded).op
+        op = activation_named(self.hidden_name or recorded).op
         return [replace(node, op=op) if node.op == HIDDEN.op else node for node in nodes]
 
     def policy(
@@ -201,12 +228,23 @@ class Checkpoint:
         observations: Space | int,
         outputs: Outputs | Space,
         normalizer: Normalizer | None,
+        clip_observations: float = np.inf,
     ) -> Network:
-        """The file's own `normalizer` gives way to whatever the user says of scaling."""
-        if set(SCALING) & set(self.answers.given):
-            normalizer = None
+        """The finished network. The user's scaling options replace the file's `normalizer`.
+
+        `clip_observations` applies to the raw observations, before any scaling.
+        """
+        answers = self.answers
         space = unbounded((observations,)) if isinstance(observations, int) else observations
-        seed = setting(self.settings, "seed", "params.seed")
+        if answers.gives_scaling:
+            normalizer = None
+        if np.isfinite(clip_observations):
+            normalizer = normalizer or given_normalizer(answers, width(space), str(self.path))
+            scaling = as_nodes(normalizer) if normalizer else []
+            nodes = [clipped(clip_observations), *scaling, *nodes]
+            normalizer = None
+            answers = replace(answers, normalize=None, pixel_scale=None)
+        seed = self.settings.get("seed", "params.seed")
         origin = noting(self.origin, seed=seed if type(seed) is int and seed >= 0 else None)
-        with blaming(f"The layers of {self.path} do not follow each other", _USE_MODULE):
-            return bare_policy(nodes, space, outputs, origin, self.answers, normalizer)
+        with blaming(f"The layers of {self.path} do not follow each other", USE_MODULE):
+            return bare_policy(nodes, space, outputs, origin, answers, normalizer)

@@ -10,9 +10,14 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
-from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.bare import (
+    bare_policy,
+    given_normalizer,
+    kept_apart,
+    noting,
+    origin_of,
+)
 from rlaudit.policies.formats.checkpoints import activation_named
-from rlaudit.policies.formats.moments import kept_apart
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
 from rlaudit.policies.network import Network
@@ -51,8 +56,12 @@ def read_cleanrl(saved: Any, path: Path, answers: Answers) -> Network | None:
     modules = _modules(tensors, parts)
     if not modules:
         return None
-    answers.only(f"CleanRL's {algorithm}", "activation", *SCALING)
     pixels = modules[0]["weight"].ndim == 4
+    # Anyone's network may be called "network" or "actor", and its actions may be continuous.
+    has_common_names = algorithm in ("DQN", "PPO") and not pixels
+    if has_common_names and not (path.suffix == ".cleanrl_model" or _run_folder(path)):
+        return None
+    answers.only(f"CleanRL's {algorithm}", "activation", *SCALING)
     normalizer, origin = kept_apart(whole, _origin(path, answers, algorithm, args, pixels), answers)
     _ask(path, algorithm, usual, pixels, answers, scaled=normalizer is not None)
 
@@ -98,11 +107,11 @@ def _modules(tensors: Mapping[str, Tensor], parts: list[str]) -> list[dict[str, 
 def _ask(
     path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers, *, scaled: bool
 ) -> None:
-    """For everything that only the script knows, at once."""
+    """Ask in one message for everything that only the training script records."""
     questions = {}
     if answers.activation is None:
         questions["activation"] = f"--activation (CleanRL's own script uses {usual})"
-    if not (scaled or set(SCALING) & set(answers.given)):
+    if not (scaled or answers.gives_scaling):
         if pixels:
             questions["pixel scaling"] = "--pixel-scale (CleanRL's own script divides by 255)"
         elif algorithm == "continuous PPO":
@@ -130,10 +139,14 @@ def _layers(modules: list[dict[str, Tensor]], activation: Node, pixels: bool) ->
     return layers[:-1]
 
 
+def _run_folder(path: Path) -> re.Match[str] | None:
+    return _RUN.fullmatch(path.absolute().parent.name)
+
+
 def _origin(path: Path, answers: Answers, algorithm: str, args: Any, pixels: bool) -> Origin:
     """C51 saves its arguments. The others name a run's folder after its environment and seed."""
     env, seed = (args.get(key) if isinstance(args, dict) else None for key in ("env_id", "seed"))
-    if env is None and (run := _RUN.fullmatch(path.absolute().parent.name)):
+    if env is None and (run := _run_folder(path)):
         env, seed = run["env"], int(run["seed"])
     return noting(
         origin_of(path, answers, algorithm.removeprefix("continuous ")),

@@ -9,14 +9,20 @@ from typing import Any
 from urllib.parse import unquote
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.checkpoints import SETTINGS_FILES
+from rlaudit.policies.formats.settings import SETTINGS_FILES
 from rlaudit.policies.formats.skrl import preprocessor_names
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
 from rlaudit.policies.formats.zoo import COMPANIONS, NOT_A_MODEL, is_snapshot, own_statistics
 
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/[\w.-]+/[\w.-]+|[\w.%-]+))?(?:/(.+?))?/?")
+_ADDRESS = re.compile(
+    r"hf://(?:models/)?+([\w.-]+/[\w.-]+)(?:@(refs/[\w.-]+/[\w.-]+|[\w.%-]+))?(?:/(.+?))?/?"
+)
+_OTHER_REPOSITORIES = ("hf://datasets/", "hf://spaces/", "hf://buckets/")
 # A Zoo repository also holds the tensors from inside its zip, so whole policies come first.
-_SUFFIXES = ((".zip", ".onnx", ".d3", ".cleanrl_model"), (".safetensors", ".pt", ".pth", ".bin"))
+_SUFFIXES = (
+    (".zip", ".onnx", ".d3", ".cleanrl_model"),
+    (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".msgpack"),
+)
 _SECONDS = 30
 
 
@@ -26,9 +32,15 @@ def names_hub(name: object) -> bool:
 
 def fetch(address: str) -> tuple[Path, Path, str]:
     """What to load, the local folder that holds it, and that folder's address at its commit."""
+    if address.startswith(_OTHER_REPOSITORIES):
+        raise InputError(
+            f"{address} is not in a model repository. Download the file, and name your copy."
+        )
     match = _ADDRESS.fullmatch(address)
     if not match:
-        raise InputError(f"{address} is no address. Write hf://owner/name[@revision][/file].")
+        raise InputError(
+            f"{address} is not a valid address. Write hf://owner/name[@revision][/file]."
+        )
     repository, revision, wanted = match[1], match[2] and unquote(match[2]), match[3]
     cure = "Check the name and the connection. A private repository needs HF_TOKEN."
     with _quiet_hub(address) as hub, blaming(f"{address} could not be fetched", cure):
@@ -73,7 +85,7 @@ def _completes(file: PurePosixPath, policy: PurePosixPath) -> bool:
         near |= is_snapshot(policy) and file.parent.parent == policy.parent
         own = file.parent == policy.parent and file.name == own_statistics(policy)
         return own or (near and file.name in COMPANIONS)
-    if policy.suffix in (".pt", ".pth"):
+    if policy.suffix in (".pt", ".pth", ".pkl"):
         settings = (folder / name for folder in policy.parents[:2] for name in SETTINGS_FILES)
         return file in (*settings, *map(policy.with_name, preprocessor_names(policy.name).values()))
     weights = file.parent == policy.parent and file.name.endswith((".data", "_data"))

@@ -12,16 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.fitting import UNIT_NOTE, fills_unit, sample_outputs
+from rlaudit.policies.fitting import fills_unit, sample_outputs
 from rlaudit.policies.formats.answers import SCALING, Answers
-from rlaudit.policies.formats.bare import bare_policy, given_normalizer, noting, origin_of
-from rlaudit.policies.formats.moments import kept_apart
+from rlaudit.policies.formats.bare import (
+    asking_about_rescaling,
+    bare_policy,
+    given_normalizer,
+    kept_apart,
+    noting,
+    origin_of,
+)
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, traced
+from rlaudit.policies.formats.wrappers import without_prefixes
 from rlaudit.policies.live import LivePolicy, call_with, wrap_live
 from rlaudit.policies.policy import Outputs, Policy
 from rlaudit.policies.spaces import Array, unbounded
 from rlaudit.policies.traceable import Traceable
+
+_MAX_SUBMODULES = 100
 
 
 def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
@@ -41,7 +50,7 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
             outputs: Outputs = "choices" if whole else "values"
             return bare_policy(nodes, unbounded(shape), outputs, origin, answers, normalizer)
         if shape and answers.rescale is None and _within_one(module, shape):
-            origin = noting(origin, f"{path} {UNIT_NOTE} Pass --rescale.", outputs="unit")
+            origin = asking_about_rescaling(origin)
 
     inner = wrap_live(module, str(path))
     assert isinstance(inner, LivePolicy)
@@ -72,26 +81,30 @@ def _within_one(module: nn.Module, shape: tuple[int, ...]) -> bool:
 
 
 def _state_dict(saved: Any, module: nn.Module, path: Path) -> dict[str, Tensor]:
-    """The file itself, or the one entry of a checkpoint that has this module's names."""
-    entries = dict(enumerate(saved)) if isinstance(saved, list) else saved
-    nested = entries.items() if isinstance(entries, Mapping) else ()
-    candidates = {
-        k: x for k, v in [("", saved), *nested] if (x := _unwrapped(tensors_in(v), module))
-    }
+    """The file itself, or the one entry or submodule in it that has this module's names."""
     shapes = {key: value.shape for key, value in module.state_dict().items()}
-    fitting = [k for k, x in candidates.items() if {n: t.shape for n, t in x.items()} == shapes]
-    if len(fitting) > 1:
-        raise InputError(
-            f"{path} holds several networks that fit ({', '.join(map(str, fitting[:5]))}). "
-            "Save the one that acts alone."
-        )
-    if fitting:
-        return candidates[fitting[0]]
+    for version in (saved, without_prefixes(saved)):  # its own names may look like a wrapper's
+        candidates = _candidates(version, next(iter(shapes), ""))
+        fitting = [k for k, x in candidates.items() if {n: t.shape for n, t in x.items()} == shapes]
+        if len(fitting) > 1:
+            raise InputError(
+                f"{path} holds several networks that fit ({', '.join(fitting[:5])}). "
+                "Save the one that acts alone."
+            )
+        if fitting:
+            return candidates[fitting[0]]
     return max(candidates.values(), key=lambda x: len(x.keys() & shapes.keys()), default={})
 
 
-def _unwrapped(tensors: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
-    """Without the prefix that DataParallel adds."""
-    if hasattr(module, "module") or not all(key.startswith("module.") for key in tensors):
-        return tensors
-    return {key.removeprefix("module."): tensor for key, tensor in tensors.items()}
+def _candidates(saved: Any, first_key: str) -> dict[str, dict[str, Tensor]]:
+    """Each state dict in `saved`, and in Lightning's each submodule that has `first_key`."""
+    entries = dict(enumerate(saved)) if isinstance(saved, list) else saved
+    nested = entries.items() if isinstance(entries, Mapping) else ()
+    found = {str(k): tensors for k, v in [("", saved), *nested] if (tensors := tensors_in(v))}
+    # Lightning saves its own module, of which the user's network is an attribute.
+    state = found.get("state_dict", {})
+    prefixes = [key.removesuffix(first_key) for key in state if key.endswith(f".{first_key}")]
+    for prefix in prefixes[:_MAX_SUBMODULES]:
+        inside = {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
+        found[prefix.rstrip(".")] = inside
+    return found

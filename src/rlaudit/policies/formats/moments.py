@@ -2,51 +2,55 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import SCALING, Answers
-from rlaudit.policies.formats.bare import noting
+from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.network import Normalizer
-from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.inert_pickle import Inert, as_array
 
-_ENTRIES = (
+ENTRIES = (
     "obs_norm_state_dict",  # rsl_rl
     "running_mean_std",  # rl_games
     "observation_preprocessor",  # skrl 2, where the next one is the critic's
     "state_preprocessor",
     "obs_rms",  # Tianshou, and many scripts
 )
+"""The entries of a checkpoint that are known to hold the policy's observation statistics."""
+OF_OTHER_VALUES = re.compile(
+    r"valu|central|critic|privileged|teacher|rnd|rew|ret|amp|score|loss|grad", re.I
+)
+"""Matches the names of statistics that do not belong to the policy's observations."""
 _LIKE_STATISTICS = re.compile(
     r"norm|rms|mean|std|moments|preprocess|stat(s|istics)|obs.*scal", re.I
 )
-_OF_OTHER_VALUES = re.compile(r"valu|central|critic|privileged|rew|ret|amp|score|loss|grad", re.I)
 
 
 def normalizer_of(moments: Any) -> Normalizer | None:
-    """What a library's module of running moments does, told by its names. None if it is unknown."""
+    """What a library's running statistics do, recognised by their field names; else None."""
     fields = moments.state if isinstance(moments, Inert) else moments
     if not isinstance(fields, Mapping):
         return None
 
     def read(key: str) -> Array:
-        value = fields[key]
-        return np.ravel(value.double().numpy() if isinstance(value, Tensor) else as_array(value))
+        return _flat(fields[key])
 
     with np.errstate(all="ignore"):  # `Network.checked` refuses what is not finite
         if "_std" in fields:  # rsl_rl
             return Normalizer(read("_mean"), read("_std") + 0.01)
         if "running_var" in fields:  # rl_games and Sample Factory
             return Normalizer(read("running_mean"), np.sqrt(read("running_var") + 1e-5), 5.0)
-        if "current_count" in fields:  # skrl
-            return Normalizer(read("running_mean"), np.sqrt(read("running_variance")) + 1e-8, 5.0)
+        if "current_count" in fields:
+            return _skrl_scaler(fields, Settings())
         if "normalization_steps" in fields:  # ML-Agents keeps a sum of squares
             variance = read("running_variance") / read("normalization_steps")
             return Normalizer(read("running_mean"), np.sqrt(variance), 5.0)
+        if "summed_variance" in fields:  # Brax
+            return Normalizer(read("mean"), read("std"))
         if "clip_max" in fields:  # Tianshou
             clip = read("clip_max").item() if fields["clip_max"] else np.inf
             return Normalizer(read("mean"), np.sqrt(read("var") + read("eps")), clip)
@@ -55,27 +59,66 @@ def normalizer_of(moments: Any) -> Normalizer | None:
     return None
 
 
-def kept_apart(saved: Any, origin: Origin, answers: Answers) -> tuple[Normalizer | None, Origin]:
-    """The statistics in a checkpoint's own entry for them, unless the user has spoken of scaling.
+def own_entry(saved: Any) -> Normalizer | None:
+    """The statistics in the first of `ENTRIES` that the checkpoint has."""
+    if not isinstance(saved, Mapping):
+        return None
+    return next(filter(None, (normalizer_of(saved.get(key)) for key in ENTRIES)), None)
 
-    Any other entry that looks like statistics is named in a warning.
-    """
+
+def unknown_entries(saved: Any) -> list[str]:
+    """The entries of a checkpoint whose names suggest observation statistics."""
     # In a plain state dict, the statistics belong to the network's own modules.
-    flat = isinstance(saved, Mapping) and all(isinstance(x, Tensor) for x in saved.values())
-    if flat or not isinstance(saved, Mapping) or set(SCALING) & set(answers.given):
-        return None, origin
-    if normalizer := next(filter(None, (normalizer_of(saved.get(key)) for key in _ENTRIES)), None):
-        return normalizer, origin
-    unused = [
+    if not isinstance(saved, Mapping) or all(isinstance(x, Tensor) for x in saved.values()):
+        return []
+    return [
         key
         for key, value in saved.items()
         if isinstance(key, str)
         and isinstance(value, Mapping | Inert | Tensor | list)
         and _LIKE_STATISTICS.search(key)
-        and not (_OF_OTHER_VALUES.search(key) or "." in key or key.endswith("log_std"))
+        and not (OF_OTHER_VALUES.search(key) or "." in key or key.endswith("log_std"))
     ]
-    note = (
-        f"{origin.name} has the entries {', '.join(unused[:5])[:200]}, which were not used. If "
-        "they are observation statistics, its actions are wrong: pass them as --normalize."
-    )
-    return None, noting(origin, note, lacks_statistics=True) if unused else origin
+
+
+def skrl_preprocessor(
+    saved: Mapping[str, Any], settings: Settings, reads_states: bool = False
+) -> tuple[Normalizer | None, bool]:
+    """The scaler of a skrl policy's input, and whether the settings say that it has one.
+
+    Version 1 calls observations states. Version 2 has a preprocessor for each, and renames the
+    old setting unless the new one is present.
+    """
+    agent = settings.section("agent")
+    observations, states = "observation_preprocessor", "state_preprocessor"
+    version_2 = observations in agent or observations in saved
+    entry = observations if version_2 and not reads_states else states
+    key = entry if observations in agent else states
+    if version_2 and reads_states and observations not in agent and states not in saved:
+        return None, False  # the renamed setting scales only the observations
+    agent.check_value(key, ["RunningStandardScaler"])
+    options = agent.section(f"{key}_kwargs")
+    options.check_keys(["size", "device", "epsilon", "clip_threshold"])
+    scaler = _skrl_scaler(saved[entry], options) if saved.get(entry) else None
+    return scaler, bool(agent.section(key))
+
+
+def _skrl_scaler(fields: Mapping[str, Any], options: Settings) -> Normalizer:
+    with np.errstate(all="ignore"):
+        std = np.sqrt(_flat(fields["running_variance"])) + options.number("epsilon", default=1e-8)
+    clip = options.number("clip_threshold", default=5.0)
+    return Normalizer(_flat(fields["running_mean"]), std, clip)
+
+
+def sample_factory_scaling(normalizer: Normalizer | None, settings: Settings) -> Normalizer | None:
+    """`normalizer` after the fixed shift and scale that Sample Factory applies to the key "obs"."""
+    shift = settings.number("obs_subtract_mean", default=0)
+    divisor = settings.number("obs_scale", default=1)
+    if (shift, divisor) == (0, 1):
+        return normalizer
+    scaled = normalizer or Normalizer(np.zeros(1), np.ones(1))
+    return replace(scaled, mean=shift + divisor * scaled.mean, std=divisor * scaled.std)
+
+
+def _flat(value: Any) -> Array:
+    return np.ravel(value.double().numpy() if isinstance(value, Tensor) else as_array(value))

@@ -88,7 +88,7 @@ def origin_from_header(header: dict[str, Any], name: str, files: dict[str, str])
     own = {"name": name, "files": files, "local_files": (), "source": None, "rejection": None}
     origin = Origin.model_validate(header | own)
     migrated = {
-        question: warning
+        question: warning[warning.index(words) :]
         for question, words in _QUESTIONS_STORED_AS_WARNINGS.items()
         for warning in origin.warnings
         if words in warning

@@ -1,16 +1,17 @@
 """Checkpoints of rl_games: its actor-critic networks on vectors, and its SAC."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
-from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, clipped, inputs_of
-from rlaudit.policies.formats.moments import kept_apart, normalizer_of
-from rlaudit.policies.formats.settings import setting
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
+from rlaudit.policies.formats.bare import kept_apart
+from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, clipping, inputs_of
+from rlaudit.policies.formats.moments import normalizer_of
+from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.network import Network, Normalizer
@@ -19,70 +20,111 @@ from rlaudit.policies.spaces import Space
 
 _NET = "a2c_network"
 _NOT_ACTING = rf"value_mean_std|{_NET}\.(sigma|value|critic_|c_rnn|c_layer_norm|_disc_)"
+_NETWORKS = ["actor_critic", "soft_actor_critic", "amp"]
+_MODELS = """
+    discrete_a2c multi_discrete_a2c continuous_a2c continuous_a2c_logstd continuous_a2c_tanh
+    continuous_amp soft_actor_critic
+"""
+"""The player treats all the continuous ones alike: it clips the mean, and adds no tanh."""
+_KEYS = {
+    "model": "name",
+    "network": """name separate space mlp rnn normalization disc log_std_bounds
+        value_activation value_shape central_value""",
+    "network.space": "continuous discrete multi_discrete",
+    "network.space.continuous": """mu_activation mu_init sigma_activation sigma_init fixed_sigma
+        learn_sigma""",
+    "network.space.discrete": "",
+    "network.space.multi_discrete": "",
+    "network.mlp": """units activation initializer regularizer d2rl normalization
+        norm_only_first_layer""",
+    "network.rnn": "name units layers layer_norm before_mlp concat_input concat_output",
+}
+"""The keys of each section that defines the network. Each is applied here, is shown by the
+tensors, or affects only initialisation, exploration, the critic or AMP's discriminator."""
 
 
 def read_rl_games(saved: Any, path: Path, answers: Answers) -> Network | None:
     """None unless `saved` is such a checkpoint."""
     if not isinstance(saved, Mapping):
         return None
-    sac = "trunk.0.weight" in tensors_in(saved.get("actor")) and "critic_target" in saved
-    state = tensors_in(saved["actor"] if sac else saved.get("model", saved))
-    if not (sac or any(key.startswith(f"{_NET}.") for key in state)):
+    is_sac = "trunk.0.weight" in tensors_in(saved.get("actor")) and "critic_target" in saved
+    state = tensors_in(saved["actor"] if is_sac else saved.get("model", saved))
+    if not (is_sac or any(key.startswith(f"{_NET}.") for key in state)):
         return None
     file = Checkpoint("rl_games", state, path, answers, "activation", "config")
-    file.find_settings("params.network.mlp", "train.params.network.mlp")
-    params = setting(file.settings, "params", "train.params")
+    file.find_settings("params.network", "train.params.network")
+    params = file.settings.section("params", "train.params")
+    params.check_value("network.name", _NETWORKS)
+    params.check_value("model.name", _MODELS.split())
+    for section, keys in _KEYS.items():
+        params.section(section).check_keys(keys.split())
+
     normalizer, file.origin = kept_apart(saved, file.origin, answers)
     normalizer = normalizer_of(file.part("running_mean_std")) or normalizer
+    is_normalized = params.get("config.normalize_input")
+    normalizer = None if is_normalized is False else normalizer
 
     outputs: Outputs | Space
-    if sac:
+    if is_sac:
         nodes = file.sequence("trunk", activated=False)
+        file.check_sizes(params.get("network.mlp.units"), nodes[:-1])
         inputs, outputs = inputs_of(nodes[0]), "continuous"
         nodes += [columns(0, nodes[-1].units // 2), Node("tanh")]
+        nodes += clipping(_wrapper_limit(file.settings, "actions"))
     else:
         nodes, inputs = _body(file, params, normalizer)
         head, outputs = _head(file, params)
         nodes += head
     file.check_all_used(_NOT_ACTING)
-    nodes = file.activated(nodes, setting(params, "network.mlp.activation"), "elu")
-    limit = setting(params, "env.clip_observations")  # Isaac Lab's wrapper, before the statistics
-    if _is_bound(limit) and not set(SCALING) & set(answers.given):
-        nodes = [clipped(limit), *(as_nodes(normalizer) if normalizer else []), *nodes]
-        normalizer = None
-    return file.policy(nodes, inputs, outputs, normalizer)
+    file.check_statistics(is_normalized is True, normalizer)
+    nodes = file.activated(nodes, params.get("network.mlp.activation"), "elu")
+    limit = _wrapper_limit(file.settings, "observations")
+    # SAC's player scales nothing, and the wrappers that clip give floating-point observations.
+    if not is_sac and math.isinf(limit) and answers.pixel_scale is None:
+        file.ask("uint8_scaling")
+    return file.policy(nodes, inputs, outputs, normalizer, clip_observations=limit)
 
 
-def _body(file: Checkpoint, params: Any, normalizer: Normalizer | None) -> tuple[list[Node], int]:
+def _wrapper_limit(settings: Settings, what: str) -> float:
+    """Where the environment wrapper of Isaac Lab or IsaacGymEnvs clips observations or actions."""
+    isaac_lab = (f"{outer}params.env.clip_{what}" for outer in ("", "train."))
+    return settings.limit(*isaac_lab, f"task.env.clip{what.title()}")
+
+
+def _body(
+    file: Checkpoint, params: Settings, normalizer: Normalizer | None
+) -> tuple[list[Node], int]:
     """All but the last layer, and the size of an observation."""
     if file.has(f"{_NET}.actor_cnn"):
         raise file.unknown(f"{_NET}.actor_cnn")
-    mlp, own = file.sequence(f"{_NET}.actor_mlp", activated=True), f"{_NET}.a_"
-    own = own if file.has(f"{own}rnn") else f"{_NET}."
-    rnn = file.recurrent(f"{own}rnn.rnn") or file.recurrent(f"{own}rnn")
+    mlp = file.sequence(f"{_NET}.actor_mlp", activated=True)
+    prefix = f"{_NET}.a_" if file.has(f"{_NET}.a_rnn") else f"{_NET}."
+    rnn = file.recurrent(f"{prefix}rnn.rnn") or file.recurrent(f"{prefix}rnn")
     if not mlp:
         raise file.unknown(f"{_NET}.actor_mlp")
-    file.check_sizes(setting(params, "network.mlp.units"), mlp)
+    file.check_sizes(params.get("network.mlp.units"), mlp)
+    params.check_value("network.rnn.name", [layer.op for layer in rnn])
     if not rnn:
         return mlp, inputs_of(mlp[0])
 
-    # The sizes show where the recurrent layer stands, and where the observation is joined in.
-    head = next(
-        x for key, x in file.tensors.items() if key.startswith((f"{_NET}.mu.w", f"{_NET}.lo"))
-    )
-    into_mlp, into_rnn, into_head = inputs_of(mlp[0]), inputs_of(rnn[0]), head.shape[1]
-    from_mlp, from_rnn = [node.units for node in mlp if node.units][-1], rnn[-1].units
-    rnn += [file.layer(f"{own}layer_norm")] if file.has(f"{own}layer_norm") else []
-    orders = {}
+    # The sizes show where the recurrent layer stands, and where the observation is concatenated.
+    heads = (f"{_NET}.mu.weight", f"{_NET}.logits.")
+    into_head = next(x for key, x in file.tensors.items() if key.startswith(heads)).shape[1]
+    into_mlp, into_rnn = inputs_of(mlp[0]), inputs_of(rnn[0])
+    from_mlp = [node.units for node in mlp if node.units][-1]
+    from_rnn = rnn[-1].units
+    if file.has(f"{prefix}layer_norm"):
+        rnn.append(file.layer(f"{prefix}layer_norm"))
+    by_rnn_first = {}
     if into_mlp - from_rnn in (0, into_rnn) and into_head == from_mlp:
-        orders[True] = [*_joined(rnn, into_mlp > from_rnn), *mlp], into_rnn
+        by_rnn_first[True] = [*_joined(rnn, into_mlp > from_rnn), *mlp], into_rnn
     if into_rnn - from_mlp in (0, into_mlp) and into_head - from_rnn in (0, into_mlp):
         nodes = [*_joined(mlp, into_rnn > from_mlp), *rnn]
-        orders[False] = _joined(nodes, into_head > from_rnn), into_mlp
+        by_rnn_first[False] = _joined(nodes, into_head > from_rnn), into_mlp
     fitting = [
         (nodes, inputs)
-        for before, (nodes, inputs) in orders.items()
-        if (params is None or before == bool(setting(params, "network.rnn.before_mlp")))
+        for rnn_first, (nodes, inputs) in by_rnn_first.items()
+        if (not params or rnn_first == bool(params.switch("network.rnn.before_mlp")))
         and (normalizer is None or inputs == len(normalizer.mean))
     ]
     if len(fitting) != 1:
@@ -97,23 +139,23 @@ def _joined(nodes: list[Node], with_input: bool) -> list[Node]:
     return branches(nodes, []) if with_input else nodes
 
 
-def _head(file: Checkpoint, params: Any) -> tuple[list[Node], Outputs | Space]:
-    if choices := file.children(f"{_NET}.logits"):
-        return branches(
-            *([file.layer(f"{_NET}.logits.{i}")] for i in range(len(choices)))
-        ), "values"
+def _head(file: Checkpoint, params: Settings) -> tuple[list[Node], Outputs | Space]:
+    if count := len(file.children(f"{_NET}.logits")):
+        heads = [file.layer(f"{_NET}.logits.{i}") for i in range(count)]
+        return branches(*([head] for head in heads)), MultiDiscrete([x.units for x in heads])
     if file.has(f"{_NET}.logits"):
-        return [logits := file.layer(f"{_NET}.logits")], Discrete(logits.units)
-    usual = setting(params, "network.space.continuous.mu_activation")
-    nodes = [file.layer(f"{_NET}.mu"), *file.last_activation(usual)]
-    # The player clips to [-1, 1] and stretches that to the bounds, which Isaac Lab's wrapper sets.
-    bound = setting(params, "env.clip_actions")
-    if setting(params, "config.clip_actions") is False:
-        return [*nodes, clipped(bound)] if _is_bound(bound) else nodes, "continuous"
-    if _is_bound(bound) and file.answers.rescale is None:
-        return [*nodes, clipped(1), affine(bound, 0)], "continuous"
+        logits = file.layer(f"{_NET}.logits")
+        return [logits], Discrete(logits.units)
+
+    activation = params.get("network.space.continuous.mu_activation")
+    nodes = [file.layer(f"{_NET}.mu"), *file.last_activation(activation)]
+    limit = _wrapper_limit(file.settings, "actions")
+    if params.switch("config.clip_actions") is False:
+        return [*nodes, *clipping(limit)], "continuous"
+    # The player clips to [-1, 1], and stretches that to the bounds of the action space. Those are
+    # always [-1, 1] in IsaacGymEnvs, and Isaac Lab's wrapper sets them to its limit.
+    if file.settings.section("task.env"):
+        return [*nodes, clipped(min(1, limit))], "continuous"
+    if math.isfinite(limit) and file.answers.rescale is None:
+        return [*nodes, clipped(1), affine(limit, 0)], "continuous"
     return [*nodes, clipped(1)], "unit"
-
-
-def _is_bound(value: object) -> bool:
-    return isinstance(value, int | float) and 0 < value < np.inf

@@ -1,84 +1,151 @@
 """Checkpoints of rsl_rl, which legged_gym, Isaac Lab and mjlab train with."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
-from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
-from rlaudit.policies.formats.moments import kept_apart, normalizer_of
-from rlaudit.policies.formats.settings import setting
+from torch import Tensor
+
+from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.bare import kept_apart
+from rlaudit.policies.formats.checkpoints import Checkpoint, clipping, inputs_of
+from rlaudit.policies.formats.moments import normalizer_of
+from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, columns
 from rlaudit.policies.network import Network
 
 _DEVIATIONS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
-_NOT_ACTING = r"(log_)?std$|distribution\.|critic|teacher|memory_[ct]\."
+_NOT_ACTING = (
+    r"(log_)?std$|distribution\.((log_)?std_param|range_scale|range_offset)$"
+    r"|critic|teacher|memory_[ct]\."
+)
+_MODEL_CLASSES = """
+    ActorCritic ActorCriticRecurrent StudentTeacher StudentTeacherRecurrent MLPModel RNNModel
+"""
+_MODEL_KEYS = """
+    class_name activation network_cfg distribution_cfg state_dependent_std stochastic
+    hidden_dims actor_hidden_dims student_hidden_dims critic_hidden_dims teacher_hidden_dims
+    obs_normalization actor_obs_normalization student_obs_normalization
+    critic_obs_normalization teacher_obs_normalization teacher_recurrent
+    rnn_type rnn_hidden_dim rnn_hidden_size rnn_num_layers init_noise_std noise_std_type
+"""
+"""The arguments of those classes, from version 1 to 6. Each is applied here, is shown by the
+tensors, or affects only exploration, the critic or the teacher."""
+_MLP_KEYS = ["class_name", "hidden_dims", "activation", "last_activation"]
+_DISTRIBUTIONS = [f"{kind}GaussianDistribution" for kind in ("", "Heteroscedastic", "Squashed")]
+_DISTRIBUTION_KEYS = [
+    "class_name",
+    "init_std",
+    "std_range",
+    "std_type",
+    "learn_std",
+    "action_range",
+]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a checkpoint keeps the network that acts."""
+
+    state: dict[str, Tensor]
+    role: str
+    statistics: str
+    memory: str
+    mlp: str
+    sections: tuple[str, ...]
+    """The sections of the settings that may describe it, in order of preference."""
 
 
 def read_rsl_rl(saved: Any, path: Path, answers: Answers) -> Network | None:
     """None unless `saved` is such a checkpoint."""
-    if not (found := _acting_part(saved)):
+    if (layout := _layout(saved)) is None:
         return None
-    state, role, names = found
-    file = Checkpoint("rsl_rl", state, path, answers, "activation", "config")
-    places = (role, "policy", f"runner.{role}", "runner.policy")
-    file.find_settings(*(f"{place}.activation" for place in places))
-    model = setting(
-        file.settings, *(x for x in places if setting(file.settings, f"{x}.activation"))
-    )
+    file = Checkpoint("rsl_rl", layout.state, path, answers, "activation", "config")
+    sections = [f"{outer}{name}" for outer in ("", "runner.") for name in layout.sections]
+    keys = ("activation", "network_cfg", "hidden_dims", f"{layout.role}_hidden_dims")
+    file.find_settings(*(f"{section}.{key}" for section in sections for key in keys))
+    candidates = (file.settings.section(section) for section in sections)
+    model = next((x for x in candidates if x.section(*keys)), Settings())
+    mlp = model.section("network_cfg") if model.get("network_cfg") else model
+    _check_settings(file.settings, model)
 
-    statistics, memory, mlp = names
     normalizer, file.origin = kept_apart(saved, file.origin, answers)
-    normalizer = normalizer_of(file.part(statistics)) or normalizer
-    layers = file.sequence(mlp, activated=False)
-    nodes = [*file.recurrent(memory), *layers]
+    normalizer = normalizer_of(file.part(layout.statistics)) or normalizer
+    layers = file.sequence(layout.mlp, activated=False)
+    nodes = [*file.recurrent(layout.memory), *layers]
     file.check_all_used(_NOT_ACTING)
-    file.check_sizes(setting(model, f"{role}_hidden_dims", "hidden_dims"), layers[:-1])
-    flags = setting(model, f"{role}_obs_normalization", "obs_normalization")
-    wanted = flags is True or setting(file.settings, "empirical_normalization") is True
-    if wanted and not normalizer and not set(SCALING) & set(answers.given):
-        raise LoadOptionError(
-            f"The settings of {path} say that it normalises observations, but it holds no "
-            "statistics. Pass --normalize, or --raw-observations."
-        )
+    file.check_sizes(mlp.get(f"{layout.role}_hidden_dims", "hidden_dims"), layers[:-1])
+    is_normalized = model.get(f"{layout.role}_obs_normalization", "obs_normalization") is True
+    is_normalized |= file.settings.get("empirical_normalization") is True
+    file.check_statistics(is_normalized, normalizer)
 
+    nodes += file.last_activation(mlp.get("last_activation"))
     nodes += _mean(file, model, layers[-1].units)
-    if isinstance(bound := setting(file.settings, "clip_actions"), int | float) and bound > 0:
-        nodes.append(clipped(bound))
-    nodes = file.activated(nodes, setting(model, "activation"), "elu")
+    nodes += clipping(file.settings.limit("clip_actions"))
+    nodes = file.activated(nodes, _activation(file.settings, model, mlp), "elu")
     return file.policy(nodes, inputs_of(nodes[0]), "continuous", normalizer)
 
 
-def _acting_part(saved: Any) -> tuple[Any, str, tuple[str, str, str]] | None:
-    """Its state dict, its role, and the names of its statistics, memory and dense layers."""
+def _layout(saved: Any) -> _Layout | None:
     if not isinstance(saved, Mapping):
         return None
     for role in ("student", "actor"):
         state = tensors_in(saved.get(f"{role}_state_dict"))  # from version 4 on
         if "iter" in saved and any(key.startswith("mlp.") for key in state):
-            return state, role, ("obs_normalizer", "rnn.rnn", "mlp")
+            return _Layout(state, role, "obs_normalizer", "rnn.rnn", "mlp", (role, "policy"))
         state = tensors_in(saved.get("model_state_dict", saved))
         if f"{role}.0.weight" in state and ("iter" in saved or "std" in state):
-            return state, role, (f"{role}_obs_normalizer", f"memory_{role[0]}.rnn", role)
+            statistics, memory = f"{role}_obs_normalizer", f"memory_{role[0]}.rnn"
+            return _Layout(state, role, statistics, memory, role, ("policy", role))
     return None
 
 
-def _mean(file: Checkpoint, model: Any, outputs: int) -> list[Node]:
-    """From the last layer to the action. A deviation that is no parameter is its second half."""
-    kind = str(setting(model, "distribution_cfg.class_name"))
-    if "Beta" in kind:
-        raise file.unknown(kind)
+def _check_settings(settings: Settings, model: Settings) -> None:
+    """A class of the user's own may have the same tensors as a stock one, and act otherwise."""
+    model.check_keys(_MODEL_KEYS.split())
+    _check_class(model.section("class_name"), _MODEL_CLASSES.split())
+    _check_class(settings.section("runner.policy_class_name"), _MODEL_CLASSES.split())
+    model.section("network_cfg").check_keys(_MLP_KEYS)
+    _check_class(model.section("network_cfg.class_name"), ["MLP"])
+    _check_class(model.section("distribution_cfg.class_name"), _DISTRIBUTIONS)
+    model.section("distribution_cfg").check_keys(_DISTRIBUTION_KEYS)
+
+
+def _check_class(name: Settings, known: list[str]) -> None:
+    package, _, own = str(name.values).replace(":", ".").rpartition(".")
+    if name and (own not in known or package.partition(".")[0] not in ("", "rsl_rl")):
+        raise name.unsupported()
+
+
+def _activation(settings: Settings, model: Settings, mlp: Settings) -> object:
+    """The hidden activation that the settings give, or None if there are no settings."""
+    if not mlp:
+        return None
+    name = mlp.get("activation") or "elu"
+    # "crelu" was ReLU in version 1, which names the class in the runner's section.
+    if name == "crelu" and model.section("class_name", "network_cfg", "hidden_dims"):
+        return "celu"
+    if name == "crelu" and settings.section("runner.policy_class_name"):
+        return "relu"
+    return name
+
+
+def _mean(file: Checkpoint, model: Settings, outputs: int) -> list[Node]:
+    """From the MLP's outputs to the action. A state-dependent deviation is their second half."""
     if file.has("distribution.range_scale"):
         scale, shift = (file.tensors[f"distribution.range_{x}"] for x in ("scale", "offset"))
         return [columns(0, outputs // 2), Node("tanh"), affine(scale, shift)]
     if any(map(file.has, _DEVIATIONS)) or outputs % 2:
         return []
-    if model is None:
+    if not model:
         file.note(
-            f"{file.path} has no deviation of its own, so the first half of its outputs were taken "
-            "as the mean of a Gaussian. Pass the run's settings as --config to be sure."
+            f"{file.path} has no standard deviation of its own, so the first half of its outputs "
+            "were taken as the mean of a Gaussian. Pass the run's settings as --config to be sure."
         )
-    elif "Heteroscedastic" not in kind and not setting(model, "state_dependent_std"):
-        return []
-    return [columns(0, outputs // 2)]
+        return [columns(0, outputs // 2)]
+    is_heteroscedastic = "Heteroscedastic" in str(model.get("distribution_cfg.class_name"))
+    if is_heteroscedastic or model.get("state_dependent_std"):
+        return [columns(0, outputs // 2)]
+    return []

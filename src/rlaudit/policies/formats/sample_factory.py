@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.fitting import KIND_NOTE
-from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting
 from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, inputs_of
-from rlaudit.policies.formats.moments import normalizer_of
+from rlaudit.policies.formats.moments import normalizer_of, sample_factory_scaling
+from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches, channels_first, columns
 from rlaudit.policies.network import Network, Normalizer
@@ -25,6 +24,14 @@ _HEAD = "action_parameterization"
 _MOMENTS = "obs_normalizer.running_mean_std.running_mean_std"
 _NOT_ACTING = rf"critic_|returns_normalizer|obs_normalizer|{_HEAD}\.learned_stddev"
 _STRIDES = {"convnet_simple": (4, 2, 2), "convnet_impala": (4, 2), "convnet_atari": (4, 2, 1)}
+_NETWORK_KEY = re.compile(r"(encoder|decoder|rnn|core|actor_critic)_")
+"""config.json is flat and holds the environment's settings too. These define the network."""
+_KNOWN_NETWORK_KEYS = """
+    encoder_mlp_layers encoder_conv_architecture encoder_conv_mlp_layers decoder_mlp_layers
+    rnn_size rnn_type rnn_num_layers actor_critic_share_weights
+"""
+_MIN_TUPLE_LOGITS = 4
+"""A Tuple action space has at least two choices, each of two options or more."""
 
 
 def read_sample_factory(saved: Any, path: Path, answers: Answers) -> Network | None:
@@ -35,15 +42,33 @@ def read_sample_factory(saved: Any, path: Path, answers: Answers) -> Network | N
     usable = ("activation", "config", "action_output")
     file = Checkpoint("Sample Factory", state, path, answers, *usable)
     file.find_settings("nonlinearity")
+    _check_settings(file)
     if re.fullmatch(r"[\w/.-]+-v\d+", env := str(file.settings.get("env"))):
         file.origin = noting(file.origin, env=env)
     own = "actor_" if file.has("actor_encoder") else ""
     nodes, observations, normalizer = _encoder(file, f"{own}encoder")
-    nodes += file.recurrent(f"{own}core.core") + file.sequence(f"{own}decoder.mlp", activated=True)
+    core = file.recurrent(f"{own}core.core")
+    if file.settings.switch("use_rnn") not in (None, bool(core)):
+        raise file.other_run(f"sets use_rnn to {not core}", f"{len(core)} recurrent layers")
+    decoder = file.sequence(f"{own}decoder.mlp", activated=True)
+    file.check_sizes(file.settings.get("decoder_mlp_layers"), decoder)
+    nodes += [*core, *decoder]
     head, outputs = _head(file)
     file.check_all_used(_NOT_ACTING)
     nodes = file.activated([*nodes, *head], file.settings.get("nonlinearity"), "elu")
     return file.policy(nodes, observations, outputs, normalizer)
+
+
+def _check_settings(file: Checkpoint) -> None:
+    settings = file.settings
+    if settings:
+        network = {key: x for key, x in settings.values.items() if _NETWORK_KEY.match(str(key))}
+        Settings(network, settings.file).check_keys(_KNOWN_NETWORK_KEYS.split())
+    else:
+        file.note(
+            f"{file.path} does not record obs_scale, obs_subtract_mean or continuous_tanh_scale, "
+            "so their defaults were assumed. Pass the run's config.json as --config to be sure."
+        )
 
 
 def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer | None]:
@@ -56,8 +81,11 @@ def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer
     parts = {key: _part(file, key, module) for key, module in modules.items()}
     if len(parts) == 1:
         return parts.popitem()[1]
-    if set(SCALING) & set(file.answers.given):
-        raise InputError(f"{file.path} scales its several inputs itself. Leave out that flag.")
+    if file.answers.gives_scaling:
+        raise LoadOptionError(
+            f"{file.path} scales its several inputs itself. Leave out --normalize, "
+            "--raw-observations and --pixel-scale."
+        )
     space = Joined({key: part[1] for key, part in parts.items()})
     chains = [
         [columns(place.start, place.stop), *(as_nodes(scale) if scale else []), *nodes]
@@ -68,11 +96,12 @@ def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer
 
 def _part(file: Checkpoint, key: str, module: str) -> tuple[list[Node], Space, Normalizer | None]:
     moments = file.part(f"{_MOMENTS}.{key}")
-    scale, settings = normalizer_of(moments), file.settings
-    shift, divisor = settings.get("obs_subtract_mean", 0), settings.get("obs_scale", 1)
-    if key == "obs" and (shift, divisor) != (0, 1):  # these apply first
-        scale = scale or Normalizer(np.zeros(1), np.ones(1))
-        scale = replace(scale, mean=shift + divisor * scale.mean, std=divisor * scale.std)
+    settings = file.settings
+    scale = normalizer_of(moments)
+    normalized_keys = settings.get("normalize_input_keys") or [key]
+    file.check_statistics(settings.switch("normalize_input") and key in normalized_keys, scale)
+    if key == "obs":
+        scale = sample_factory_scaling(scale, settings)
     if nodes := file.sequence(f"{module}.mlp_head", activated=True):
         file.check_sizes(settings.get("encoder_mlp_layers"), nodes)
         return nodes, unbounded((inputs_of(nodes[0]),)), scale
@@ -80,9 +109,10 @@ def _part(file: Checkpoint, key: str, module: str) -> tuple[list[Node], Space, N
     nodes = file.sequence(f"{module}.enc.conv_head", activated=True)
     if not nodes or not moments:  # only the statistics give an image's size
         raise file.unknown(module)
-    if settings.get("encoder_conv_architecture") not in _STRIDES:
+    settings.check_value("encoder_conv_architecture", _STRIDES)
+    if not settings.section("encoder_conv_architecture"):
         raise LoadOptionError(f"{file.path} takes images. Pass its run's config.json as --config.")
-    strides = iter(_STRIDES[settings["encoder_conv_architecture"]])
+    strides = iter(_STRIDES[settings.get("encoder_conv_architecture")])
     nodes = [replace(x, options={"stride": next(strides)}) if x.op == "conv" else x for x in nodes]
     shape = tuple(moments["running_mean"].shape)
     dense = file.sequence(f"{module}.enc.mlp_layers", activated=True)
@@ -94,20 +124,39 @@ def _part(file: Checkpoint, key: str, module: str) -> tuple[list[Node], Space, N
 
 
 def _head(file: Checkpoint) -> tuple[list[Node], Outputs | Space]:
-    """The same layer gives logits, or means and then deviations. No file says which."""
-    layer, said = file.layer(f"{_HEAD}.distribution_linear"), file.answers.action_output
-    if said not in (None, "mean", "logits"):
-        raise InputError(f"{file.path} has no output '{said}'. Choose mean or logits.")
-    if file.has(f"{_HEAD}.learned_stddev"):
-        if (bound := file.settings.get("continuous_tanh_scale", 0)) > 0:
+    """One layer gives the logits of all choices, or means and then deviations.
+
+    No file records the action space.
+    """
+    layer = file.layer(f"{_HEAD}.distribution_linear")
+    has_fixed_std = file.has(f"{_HEAD}.learned_stddev")
+    kinds = ["mean", "logits"]
+    if has_fixed_std:
+        kinds = ["mean"]
+    elif layer.units % 2:
+        kinds = ["logits"]
+    if (kind := file.answers.action_output) not in (None, *kinds):
+        raise LoadOptionError(
+            f"{file.path} has no output '{kind}'. Give --action-output {' or '.join(kinds)}."
+        )
+    if has_fixed_std:
+        if (bound := file.settings.number("continuous_tanh_scale", default=0)) > 0:
             return [layer, affine(1 / bound, 0), Node("tanh"), affine(bound, 0)], "continuous"
         return [layer], "continuous"
-    if said == "logits" or layer.units % 2:
+    if kind == "logits" or kinds == ["logits"]:
+        warning = (
+            f"does not say whether its {layer.units} logits are one choice or a Tuple "
+            "of several. They were taken as one. Pass an environment, or --action-output logits."
+        )
+        is_unclear = kind is None and layer.units >= _MIN_TUPLE_LOGITS
+        file.ask("action_kind", warning if is_unclear else "")
         return [layer], Discrete(layer.units)
-    if said or file.answers.rescale:
+    if kind == "mean" or file.answers.rescale:
         return [layer, columns(0, layer.units // 2)], "continuous"
-    file.note(
-        f"{file.path} {KIND_NOTE} Its outputs were taken as means and then deviations. Pass "
-        "--action-output mean or logits, or an environment."
+    file.ask(
+        "action_kind",
+        "does not say whether its actions are continuous or discrete. Its outputs "
+        "were taken as means and then deviations. Pass --action-output mean or logits, or an "
+        "environment.",
     )
     return [layer, columns(0, layer.units // 2)], "values"

@@ -2,84 +2,127 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from gymnasium.spaces import Discrete
 
 from rlaudit.policies.formats.answers import Answers
-from rlaudit.policies.formats.bare import noting, unscaled
-from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, inputs_of
-from rlaudit.policies.formats.moments import kept_apart
-from rlaudit.policies.formats.settings import setting
+from rlaudit.policies.formats.bare import unscaled
+from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, activation_named, inputs_of
+from rlaudit.policies.formats.moments import skrl_preprocessor
+from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
 from rlaudit.policies.graph.nodes import Node, affine
-from rlaudit.policies.network import Network
+from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import Space
-from rlaudit.storage.files import read_limited, sha256
+from rlaudit.storage.files import read_limited
 
 _ROLES = ("policy", "q_network")
-_PREPROCESSORS = ("observation_preprocessor", "state_preprocessor")
-_COMPANY = {"optimizer", "policy_optimizer", "target_q_network", "target_policy", "critic_1"}
+_OBSERVATIONS, _STATES = "observation_preprocessor", "state_preprocessor"
+_OTHER_ENTRIES = {
+    "value",
+    "optimizer",
+    "policy_optimizer",
+    "target_q_network",
+    "target_policy",
+    "critic_1",
+}
 _NOT_ACTING = r"value|log_std"
-_OUTPUT = re.compile(r"(?:([\d.]+)\*)?(?:(\w+)\()?(?:Shape\.)?ACTIONS\)?")
+_OUTPUT = re.compile(r"(?:(\d+\.?\d*|\.\d+)\*)?(?:(\w+)\()?(?:Shape\.)?ACTIONS\)?")
+_MODEL_CLASSES = [
+    f"{kind}mixin"
+    for kind in (
+        "gaussian",
+        "multivariategaussian",
+        "deterministic",
+        "categorical",
+        "multicategorical",
+    )
+]
+_MODEL_KEYS = """
+    class network output clip_actions clip_mean_actions unnormalized_log_prob
+    clip_log_std min_log_std max_log_std initial_log_std fixed_log_std reduction
+    input_shape hiddens hidden_activation output_shape output_activation output_scale
+"""
+"""The arguments of the model instantiators. The second line affects only exploration, and the
+third is from before version 1.3."""
+_ACTIVATIONS = [
+    "elu",
+    "leaky_relu",
+    "relu",
+    "selu",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "softsign",
+    "tanh",
+]
+_NO_ACTIVATION = ("", "none", "identity")
+
+
+@dataclass(frozen=True)
+class _Description:
+    """A model as the settings define it."""
+
+    sizes: list[Any]
+    activations: list[str | None]
+    """Of each hidden layer."""
+    reads_states: bool
 
 
 def read_skrl(saved: Any, path: Path, answers: Answers) -> Network | None:
     """None unless `saved` is such a checkpoint."""
-    apart = any(map(_is_skrls, tensors_in(saved)))
-    files = {key: path.with_name(name) for key, name in preprocessor_names(path.name).items()}
-    beside = {key: file for key, file in files.items() if apart and file.is_file()}
-    if apart:
-        role = "q_network" if "q_network" in path.name else "policy"
+    is_one_module = any(map(_is_skrls, tensors_in(saved)))
+    beside = {}
+    if is_one_module:
+        files = {key: path.with_name(name) for key, name in preprocessor_names(path.name).items()}
+        beside = {key: file for key, file in files.items() if file.is_file()}
         others = {k: load_saved(read_limited(x, MAX_BYTES), str(x)) for k, x in beside.items()}
-        saved = {role: saved, **others}
-    if not isinstance(saved, Mapping):
+        saved = {"q_network" if "q_network" in path.name else "policy": saved, **others}
+    if (role := _role(saved)) is None:
         return None
-    role = next((role for role in _ROLES if tensors_in(saved.get(role))), "")
-    state = tensors_in(saved.get(role))
-    like_an_agent = saved.keys() & {*_PREPROCESSORS} or len(saved.keys() & {"value", *_COMPANY}) > 1
-    if not state or not (like_an_agent or any(map(_is_skrls, state))):
-        return None
-    file = Checkpoint("skrl", state, path, answers, "activation", "config")
+    file = Checkpoint("skrl", saved[role], path, answers, "activation", "config")
     file.find_settings(f"models.{role}")
-    model = setting(file.settings, f"models.{role}")
-    normalizer, origin = kept_apart(saved, file.origin, answers)
-    file.origin = noting(origin, files=origin.files | {str(x): sha256(x) for x in beside.values()})
-    if apart and normalizer is None:
-        file.origin = unscaled(file.origin, answers)
+    for companion in beside.values():
+        file.add_file(companion)
+    model = file.settings.section(f"models.{role}")
+    model.check_keys(_MODEL_KEYS.split())
+    if str(model.get("class") or "GaussianMixin").lower() not in _MODEL_CLASSES:
+        raise model.section("class").unsupported()
 
     nodes = _layers(file)
     file.check_all_used(_NOT_ACTING)
-    inputs, count = inputs_of(nodes[0]), nodes[-1].units
-    if normalizer and len(normalizer.mean) != inputs and _PREPROCESSORS[0] not in saved:
-        normalizer = None  # from version 2 on, the state's statistics are those of the critic
-    hidden, last, scale = _described(file, model, nodes)
-    outputs: Outputs | Space = "values"
-    if role == "q_network":
-        outputs = Discrete(count)
-    elif model is None and "," not in (answers.activation or ""):
-        file.note(
-            f"{path} does not say what follows its last layer, so nothing was added. If its "
-            "model ends in tanh, pass --activation NAME,tanh; if not, NAME,identity says so."
-        )
-    ending = file.last_activation(last)
-    if not ending and any(key.startswith("log_std") for key in state):
-        outputs = "continuous"
-    nodes += ending if scale == 1 else [*ending, affine(scale, 0)]
-    return file.policy(file.activated(nodes, hidden, "elu"), inputs, outputs, normalizer)
+    description = _describe(_hidden_layers_section(file.settings, model)) if model else None
+    if description:
+        nodes = _as_described(file, nodes, description)
+    inputs = inputs_of(nodes[0])
+    normalizer = _normalizer(file, saved, inputs, bool(description and description.reads_states))
+    if is_one_module and normalizer is None and "agent" not in file.settings:
+        file.origin = unscaled(file.origin, answers)
+    ending, outputs = _output(file, model, role, nodes[-1].units)
+    return file.policy(file.activated([*nodes, *ending], None, "elu"), inputs, outputs, normalizer)
+
+
+def preprocessor_names(name: str) -> dict[str, str]:
+    """policy_100.pt goes with state_preprocessor_100.pt, and best_policy.pt likewise."""
+    names = {key: re.sub("|".join(_ROLES), key, name) for key in (_OBSERVATIONS, _STATES)}
+    return {key: other for key, other in names.items() if other != name}
 
 
 def _is_skrls(key: str) -> bool:
     return key == "log_std_parameter" or key.endswith("_container.0.weight")
 
 
-def preprocessor_names(name: str) -> dict[str, str]:
-    """policy_100.pt goes with state_preprocessor_100.pt, and best_policy.pt likewise."""
-    names = {key: re.sub("|".join(_ROLES), key, name) for key in _PREPROCESSORS}
-    return {key: other for key, other in names.items() if other != name}
+def _role(saved: Any) -> str | None:
+    """The entry of the model that acts, if `saved` is one of skrl's agents."""
+    if not isinstance(saved, Mapping):
+        return None
+    role = next((role for role in _ROLES if tensors_in(saved.get(role))), None)
+    is_agent = _OBSERVATIONS in saved or _STATES in saved or len(saved.keys() & _OTHER_ENTRIES) > 1
+    return role if role and (is_agent or any(map(_is_skrls, tensors_in(saved[role])))) else None
 
 
 def _layers(file: Checkpoint) -> list[Node]:
@@ -99,21 +142,117 @@ def _layers(file: Checkpoint) -> list[Node]:
     return nodes
 
 
-def _described(file: Checkpoint, model: Any, nodes: list[Node]) -> tuple[Any, Any, float]:
-    """The hidden activation, the last one, and the scale of the outputs, as the settings say."""
-    blocks = setting(model, "network") or []
-    output = _OUTPUT.fullmatch(str(setting(model, "output") or "ACTIONS").replace(" ", ""))
-    if not blocks:  # before version 1.3
-        blocks = [{"activations": setting(model, "hidden_activation")}]
-    names = ["STATES", *(block.get("name") for block in blocks)]
-    hidden = {str(x) for block in blocks for x in np.ravel(block.get("activations") or [])}
-    chained = all(
-        block.get("input", name) in (name, "OBSERVATIONS" if name == "STATES" else name)
-        for block, name in zip(blocks, names, strict=False)
-    )
-    if not output or not chained or len(hidden) > 1:
-        raise file.unknown("models, which are no plain chain with one activation,")
-    listed = [size for block in blocks for size in block.get("layers", [None])]
-    file.check_sizes(setting(model, "hiddens") or listed, nodes[:-1])
-    last = output[2] or setting(model, "output_activation") or None
-    return min(hidden, default=None), last, float(output[1] or setting(model, "output_scale") or 1)
+def _hidden_layers_section(settings: Settings, model: Settings) -> Settings:
+    """A shared model takes its hidden layers from the first role that the settings list."""
+    models = settings.section("models")
+    if models.switch("separate") is not False:
+        return model
+    return models.section(next(str(role) for role in models.values if role != "separate"))
+
+
+def _describe(model: Settings) -> _Description:
+    if not model.get("network"):  # before version 1.3
+        sizes = [_size(layer) for layer in model.section("hiddens").entries()]
+        activations = _activations(model.section("hidden_activation"), len(sizes))
+        return _Description(sizes, activations, _reads_states(model.section("input_shape")))
+    blocks = model.section("network").entries()
+    description = _Description([], [], _reads_states(blocks[0].section("input")))
+    for previous, block in zip([None, *blocks], blocks, strict=False):
+        block.check_keys(["name", "input", "layers", "activations"])
+        if previous is not None:
+            block.check_value("input", [str(previous.get("name"))])
+        sizes = [_size(layer) for layer in block.section("layers").entries()]
+        description.sizes.extend(sizes)
+        description.activations.extend(_activations(block.section("activations"), len(sizes)))
+    return description
+
+
+def _reads_states(source: Settings) -> bool:
+    """Whether the input is the state. Anything but that or the whole observation is refused."""
+    name = str(source.values or "OBSERVATIONS").removeprefix("Shape.")
+    if name not in ("OBSERVATIONS", "STATES"):
+        raise source.unsupported()
+    return name == "STATES"
+
+
+def _size(layer: Settings) -> Any:
+    """The units of a dense layer, in any of the ways in which skrl lets them be written."""
+    size = layer.section("linear.out_features", "linear.features", "linear") or layer
+    units = size.values[0] if isinstance(size.values, list) and size.values else size.values
+    if not isinstance(units, int | float):
+        raise layer.unsupported()
+    return units
+
+
+def _activations(setting: Settings, count: int) -> list[str | None]:
+    """One name or None for each of `count` layers. A single name serves them all."""
+    listed = setting.values if isinstance(setting.values, list) else [setting.values]
+    names = [str(name).lower() for name in listed or [None]]
+    if len(names) not in (1, count) or {*names} - {*_ACTIVATIONS, *_NO_ACTIVATION}:
+        raise setting.unsupported()
+    names = names * count if len(names) == 1 else names
+    return [None if name in _NO_ACTIVATION else name for name in names]
+
+
+def _as_described(file: Checkpoint, nodes: list[Node], description: _Description) -> list[Node]:
+    """The file's layers, with the activation that the settings put after each."""
+    *hidden, last = (node for node in nodes if node is not HIDDEN)
+    found = [node.units if node.op == "linear" else node.op for node in hidden]
+    if description.sizes != found:
+        raise file.other_run(f"lists layers of {description.sizes[:9]}", str(found))
+    nodes = []
+    for layer, name in zip(hidden, description.activations, strict=True):
+        nodes.append(layer)
+        if name is not None:
+            nodes.append(HIDDEN if file.hidden_name else activation_named(name))
+    return [*nodes, last]
+
+
+def _normalizer(
+    file: Checkpoint, saved: Mapping[str, Any], inputs: int, reads_states: bool
+) -> Normalizer | None:
+    if file.answers.gives_scaling:
+        return None
+    normalizer, is_expected = skrl_preprocessor(saved, file.settings, reads_states)
+    file.check_statistics(is_expected, normalizer)
+    if normalizer and _OBSERVATIONS not in saved and len(normalizer.mean) != inputs:
+        return None  # from version 2 on, the state's statistics are those of the critic
+    if normalizer and _OBSERVATIONS not in saved and not file.settings:
+        file.note(
+            f"The state_preprocessor of {file.path} was applied to its observations, as skrl 1 "
+            "does. In skrl 2 only the critic uses it: then pass --raw-observations, or the run's "
+            "settings as --config."
+        )
+    return normalizer
+
+
+def _output(
+    file: Checkpoint, model: Settings, role: str, units: int
+) -> tuple[list[Node], Outputs | Space]:
+    """What follows the last layer, and what that gives."""
+    expression = model.section("output", "output_shape")
+    output = _OUTPUT.fullmatch(str(expression.values or "ACTIONS").replace(" ", ""))
+    if output is None or output[2] not in (None, *_ACTIVATIONS):
+        raise expression.unsupported()
+    nodes = file.last_activation(output[2] or model.get("output_activation") or None)
+    kind = str(model.get("class")).lower()
+    outputs: Outputs | Space = "values"
+    if role == "q_network" or kind == "categoricalmixin":
+        outputs = Discrete(units)
+    elif not nodes and any(key.startswith("log_std") for key in file.tensors):
+        outputs = "continuous"
+    if (scale := float(output[1] or model.number("output_scale", default=1))) != 1:
+        nodes.append(affine(scale, 0))
+
+    if not model and role == "policy" and not file.last_name:
+        file.note(
+            f"{file.path} does not say what follows its last layer, so nothing was added. If its "
+            "model ends in tanh, pass --activation NAME,tanh; if not, NAME,identity says so."
+        )
+    if model.switch("clip_actions" if kind == "deterministicmixin" else "clip_mean_actions"):
+        file.ask(
+            "action_bounds",
+            "clips its actions to the bounds of its environment, which it does not "
+            "record. Without an environment they are not clipped.",
+        )
+    return nodes, outputs

@@ -26,7 +26,7 @@ OLD_PICKLES = 5
 """The older format is a number, a version, facts on the machine, the object and a list of keys."""
 SCRIPT, EXPORTED = "a TorchScript module", "a torch.export program"
 Keep = Literal["all", "float32", "shapes"]
-"""Whether tensors are read as they are, with every fraction a float32, or as zeros."""
+"""Whether tensors are read as they are, with every floating-point type as float32, or as zeros."""
 _TYPES = {
     "torch.FloatStorage": torch.float32,
     "torch.DoubleStorage": torch.float64,
@@ -39,7 +39,7 @@ _TYPES = {
     "torch.ByteStorage": torch.uint8,
     "torch.BoolStorage": torch.bool,
 }
-_MAX_VALUES = 200_000
+MAX_VALUES = 200_000
 _PROGRAM_ENTRY = re.compile(
     rb"[^/]+/(data\.pkl|archive_format|extra/[^/]+|data/(\d+|(weights|constants|sample_inputs)/.+))"
     rb"|serialized_exported_program\.json"
@@ -55,21 +55,26 @@ def is_torch_file(path: Path) -> bool:
     return OLD_MAGIC in start[:32] or (start.startswith(b"PK") and inside)
 
 
-def load_saved(content: bytes, name: str) -> Any:
-    """The saved object as lists, dictionaries and tensors, and inert records elsewhere."""
+def load_saved(content: bytes, name: str, *, any_objects: bool = False) -> Any:
+    """The saved object as lists, dictionaries and tensors, and inert records elsewhere.
+
+    Unless `any_objects`, a file is refused if it names a class or function that is not allowed.
+    """
     if content.startswith(b"PK"):
         archive = open_zip(io.BytesIO(content), name)
         if kind := program_kind(archive):
             raise ValueError(f"{kind} stands where weights should")
-        return load_pickle(archive, "data", name)
-    value, places = old_storages(content, name)
+        return load_pickle(archive, "data", name, any_objects=any_objects)
+    value, places = old_storages(content, name, any_objects=any_objects)
     return _Builder(lambda key: content[places[key][0]], name).build(value)
 
 
-def old_storages(content: bytes, name: str) -> tuple[Any, dict[str, tuple[slice, torch.dtype]]]:
-    """Of the older format: the inert object, and by key where its numbers lie and their type."""
+def old_storages(
+    content: bytes, name: str, *, any_objects: bool = True
+) -> tuple[Any, dict[str, tuple[slice, torch.dtype]]]:
+    """The inert object in a file of the older format, and each storage's position and type."""
     stream = io.BytesIO(content)
-    *_, saved, keys = (_unpickle(stream, name) for _ in range(OLD_PICKLES))
+    *_, saved, keys = (_unpickle(stream, name, any_objects) for _ in range(OLD_PICKLES))
     places = {}
     for key in keys.value:
         (count,), dtype = struct.unpack("<q", stream.read(8)), saved.types[key]
@@ -78,7 +83,7 @@ def old_storages(content: bytes, name: str) -> tuple[Any, dict[str, tuple[slice,
 
 
 def storage_types(pickled: bytes, name: str) -> dict[str, torch.dtype]:
-    return _unpickle(io.BytesIO(pickled), name).types
+    return _unpickle(io.BytesIO(pickled), name, any_objects=True).types
 
 
 def load_tensors(content: bytes, name: str) -> dict[str, Tensor]:
@@ -143,13 +148,16 @@ def is_torchscript(path: Path) -> bool:
         return program_kind(archive) == SCRIPT
 
 
-def load_pickle(archive: zipfile.ZipFile, stem: str, name: str, keep: Keep = "all") -> Any:
+def load_pickle(
+    archive: zipfile.ZipFile, stem: str, name: str, keep: Keep = "all", *, any_objects: bool = False
+) -> Any:
     """The object in `stem`.pkl, with the tensors in the folder `stem`."""
     folder = archive_folder(archive)
     order = f"{folder}/byteorder"
     if order in archive.namelist() and read_entry(archive, order) != b"little":
         raise ValueError("its numbers are not little-endian")
-    saved = _unpickle(io.BytesIO(read_entry(archive, f"{folder}/{stem}.pkl", 2**26)), name)
+    pickled = read_entry(archive, f"{folder}/{stem}.pkl", 2**26)
+    saved = _unpickle(io.BytesIO(pickled), name, any_objects)
     builder = _Builder(lambda key: read_entry(archive, f"{folder}/{stem}/{key}"), name, keep)
     return builder.build(saved.value)
 
@@ -178,10 +186,10 @@ class _Unpickler(InertUnpickler):
         return key, self.types.setdefault(key, dtype)
 
 
-def _unpickle(stream: io.BytesIO, name: str) -> _Unpickler:
+def _unpickle(stream: io.BytesIO, name: str, any_objects: bool) -> _Unpickler:
     start, names = stream.tell(), Names()
     survey(stream, names)
-    if names.foreign:
+    if names.foreign and not any_objects:
         raise InputError(
             f"The weights in {name} hold more than tensors, and could run code: they refer to "
             f"{', '.join(names.foreign[:5])}. Save only the state_dict(). {OWN_CODE}"
@@ -204,8 +212,8 @@ class _Builder:
 
     def build(self, value: Any) -> Any:
         self._values += 1
-        if self._values > _MAX_VALUES:
-            raise PastLimitError(f"it expands past the limit of {_MAX_VALUES:,} values")
+        if self._values > MAX_VALUES:
+            raise PastLimitError(f"it expands past the limit of {MAX_VALUES:,} values")
         if isinstance(value, list | tuple):
             return [self.build(item) for item in value]
         if isinstance(value, dict):
@@ -213,7 +221,7 @@ class _Builder:
         match path_of(value) if isinstance(value, Inert) else "":
             case "collections.OrderedDict":
                 return self.build(as_dict(value))
-            case "torch._utils._rebuild_parameter":
+            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
                 return self.build(value.args[0])
             case path if path.startswith("torch.jit._pickle."):  # a list or dictionary, typed
                 return self.build(value.args[0])

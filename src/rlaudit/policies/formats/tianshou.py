@@ -10,12 +10,9 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.fitting import KIND_NOTE
-from rlaudit.policies.formats.answers import Answers
-from rlaudit.policies.formats.bare import unscaled
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
+from rlaudit.policies.formats.bare import kept_apart, unscaled
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
-from rlaudit.policies.formats.moments import kept_apart
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches
 from rlaudit.policies.graph.tracing import trace
@@ -26,7 +23,16 @@ from rlaudit.policies.spaces import Space
 _FIRST_LAYER = re.compile(
     r"((?:policy\.)?(?:actor\.|model\.)|)(preprocess\.model|model)\.model\.0\.\w+"
 )
-_KEYWORDS = ("max_action", "unbounded", "action_bound_method", "action_scaling")
+_KEYWORDS = """
+    max_action unbounded action_bound_method action_scaling algorithm activation softmax
+    softmax_output conditioned_sigma hidden_sizes state_shape action_shape num_atoms concat
+    deterministic_eval exploration_noise device
+"""
+"""What `--config` may hold: "algorithm", and the keywords of Tianshou's networks and policies.
+Those on the first line are applied. The others are shown by the tensors, or leave the
+deterministic action as it is."""
+_SQUASHING_ALGORITHMS = ["sac", "redq", "cql"]
+_OTHER_ALGORITHMS = ["reinforce", "pg", "a2c", "ppo", "npg", "trpo", "gail", "ddpg", "td3"]
 _RELU = Node("relu")
 
 
@@ -37,10 +43,11 @@ def read_tianshou(saved: Any, path: Path, answers: Answers) -> Network | None:
     firsts = (m for m in map(_FIRST_LAYER.fullmatch, state) if m and m.groups() != ("", "model"))
     if not (first := next(firsts, None)):
         return None
-    own, usable = first[1], ("activation", "config", "action_output")
-    file = Checkpoint("Tianshou", state, path, answers, *usable)
+    own = first[1]
+    file = Checkpoint("Tianshou", state, path, answers, "activation", "config", "action_output")
     if answers.config is not None:
-        file.find_settings(*_KEYWORDS)
+        file.find_settings(*_KEYWORDS.split())
+        file.settings.check_keys(_KEYWORDS.split())
     normalizer, file.origin = kept_apart(saved, file.origin, answers)
     if normalizer is None:
         file.origin = unscaled(file.origin, answers)
@@ -52,10 +59,13 @@ def read_tianshou(saved: Any, path: Path, answers: Answers) -> Network | None:
         nodes, outputs = _values(file, own)
     else:
         nodes = file.sequence(f"{own}preprocess.model.model", activated=True)
+        if file.settings.switch("softmax"):
+            nodes.append(Node("softmax"))
         head, outputs = _actor_head(file, own, inputs_of(nodes[0]))
         nodes += head
     file.check_all_used(rf"(?!{re.escape(own)})|{re.escape(own)}sigma|(policy\.)?(support|tau_hat)")
-    nodes = file.activated(nodes, None, "relu, and tanh in its MuJoCo examples")
+    usual = "relu, and tanh in its MuJoCo examples"
+    nodes = file.activated(nodes, file.settings.get("activation"), usual)
     return file.policy(nodes, inputs_of(nodes[0]), outputs, normalizer)
 
 
@@ -86,46 +96,105 @@ def _values(file: Checkpoint, own: str) -> tuple[list[Node], Discrete[np.int64]]
 
 
 def _actor_head(file: Checkpoint, own: str, inputs: int) -> tuple[list[Node], Outputs | Space]:
-    gaussian, said = file.has(f"{own}mu"), file.answers.action_output
-    nodes = file.sequence(
-        f"{own}{'mu' if gaussian else 'last'}.model", activated=False, between=_RELU
-    )
+    is_gaussian = file.has(f"{own}mu")
+    kind = file.answers.action_output
+    name = f"{own}{'mu' if is_gaussian else 'last'}.model"
+    nodes = file.sequence(name, activated=False, between=_RELU)
     if not nodes:
         raise file.unknown(f"{own}preprocess")
-    if said not in (None, "mean", "logits"):
-        raise InputError(f"{file.path} has no output '{said}'. Choose mean or logits.")
-    # A critic that also takes the action shows that actions are continuous.
-    first = r"critic1?\.preprocess\.model\.model\.0\.weight"
-    critic = next((x.shape[1] for key, x in file.tensors.items() if re.fullmatch(first, key)), None)
-    if not gaussian and (said == "logits" or (said is None and critic == inputs)):
+    if kind not in ((None, "mean") if is_gaussian else (None, "mean", "logits")):
+        raise LoadOptionError(
+            f"{file.path} has no output '{kind}'. Give --action-output mean, or logits for a "
+            "discrete actor."
+        )
+    has_q_critic = _critic_takes_actions(file, inputs)
+    if kind is None and not is_gaussian:
+        if has_q_critic is False or "softmax_output" in file.settings:
+            kind = "logits"
+        elif has_q_critic or file.answers.rescale or nodes[-1].units == 1 or _bounds_given(file):
+            kind = "mean"
+    if kind == "logits":
         return nodes, Discrete(nodes[-1].units)
 
-    settings = file.settings
-    bounded = not settings.get("unbounded", gaussian)
-    nodes += file.last_activation("tanh" if bounded else None)
-    if bounded and settings.get("max_action", 1) != 1:
-        nodes.append(affine(float(settings["max_action"]), 0))
-    # SAC squashes what its actor gives. Without a critic, a deviation that is a layer suggests it.
-    if gaussian and (critic != inputs if critic else file.has(f"{own}sigma")):
-        nodes.append(Node("tanh"))
-    method = settings.get("action_bound_method", "clip")
-    if method == "tanh" or (method == "clip" and nodes[-1].op != "tanh"):
-        nodes.append(Node("tanh") if method == "tanh" else clipped(1))
-    if not (gaussian or said or critic or settings or file.answers.rescale) and nodes[-2].units > 1:
-        file.note(
-            f"{file.path} {KIND_NOTE} They were taken as continuous, with max_action=1. Pass "
-            "--action-output mean or logits."
+    nodes += _bounding(file, own, is_gaussian, has_q_critic)
+    if kind is None and not is_gaussian:
+        file.ask(
+            "action_kind",
+            "does not say whether its actions are continuous or discrete. They were "
+            "taken as continuous, with max_action=1. Pass --action-output mean or logits.",
         )
-    elif not settings and gaussian:
+    elif not file.settings and is_gaussian:
         file.note(
             f"{file.path} does not say how its actions are bounded, so unbounded=True and "
             "action_bound_method='clip' were assumed. If your script differs, pass its "
             "keywords in a JSON file, as --config."
         )
-    elif not settings:
+    elif not file.settings:
         file.note(
             f"{file.path} does not save its max_action, so 1 was assumed. Tianshou's examples pass "
             "the action bound, and if that is not 1 its actions are wrong: pass --config with a "
             'file such as {"max_action": 2}.'
         )
-    return nodes, "unit" if settings.get("action_scaling", True) else "continuous"
+    return nodes, "continuous" if file.settings.switch("action_scaling") is False else "unit"
+
+
+def _bounds_given(file: Checkpoint) -> bool:
+    """Whether the settings have a keyword that only continuous actors and policies take."""
+    return any(key in file.settings for key in ("max_action", "unbounded", "action_bound_method"))
+
+
+def _critic_takes_actions(file: Checkpoint, inputs: int) -> bool | None:
+    """True for a continuous Q-function, false for any other critic, and None without a critic."""
+    first_layer = r"critic1?\.preprocess\.model\.model\.0\.weight"
+    weights = (x for key, x in file.tensors.items() if re.fullmatch(first_layer, key))
+    return next((weight.shape[1] != inputs for weight in weights), None)
+
+
+def _bounding(
+    file: Checkpoint, own: str, is_gaussian: bool, has_q_critic: bool | None
+) -> list[Node]:
+    """What the actor, the algorithm and the policy's `map_action` do to the last layer, in turn."""
+    settings = file.settings
+    # A keyword that the script did not pass has Tianshou's default. With no settings at all, the
+    # choice of Tianshou's examples is assumed.
+    is_unbounded = is_gaussian and (settings.switch("unbounded") if settings else True)
+    nodes = file.last_activation(None if is_unbounded else "tanh")
+    if not is_unbounded and (scale := settings.number("max_action", default=1)) != 1:
+        nodes.append(affine(scale, 0))
+    if is_gaussian and _is_squashed(file, own, has_q_critic, is_bounded=not is_unbounded):
+        nodes.append(Node("tanh"))
+    settings.check_value("action_bound_method", ["clip", "tanh", ""])
+    method = settings.get("action_bound_method") if "action_bound_method" in settings else "clip"
+    if method == "tanh":
+        nodes.append(Node("tanh"))
+    elif method == "clip" and not (nodes and nodes[-1].op == "tanh"):
+        nodes.append(clipped(1))
+    return nodes
+
+
+def _is_squashed(
+    file: Checkpoint, own: str, has_q_critic: bool | None, *, is_bounded: bool
+) -> bool:
+    """Whether the algorithm passes a Gaussian actor's mean through tanh, as SAC does."""
+    if algorithm := file.settings.section("algorithm"):
+        name = str(algorithm.values).lower()
+        if name not in (*_SQUASHING_ALGORITHMS, *_OTHER_ALGORITHMS):
+            raise algorithm.unsupported()
+        return name in _SQUASHING_ALGORITHMS
+    if has_q_critic is not None:
+        return has_q_critic
+    # Without critics, the policies of SAC and of PPO save the same tensors.
+    advice = 'Pass --config with a JSON file that has "algorithm": "SAC" or "PPO".'
+    has_sigma_layer = file.has(f"{own}sigma")
+    if not (is_bounded or has_sigma_layer or file.last_name):
+        raise LoadOptionError(
+            f"{file.path} has no critic, so it does not show whether its actions pass through "
+            f"SAC's tanh. {advice}"
+        )
+    is_sac = has_sigma_layer and not file.last_name
+    if not file.last_name:
+        file.note(
+            f"{file.path} has no critic, so it was {'taken' if is_sac else 'not taken'} to be SAC, "
+            f"which adds a tanh. If that is wrong, so are its actions. {advice}"
+        )
+    return is_sac

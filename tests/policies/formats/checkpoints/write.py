@@ -1,15 +1,21 @@
-"""Writes these folders with the training libraries themselves: `python write.py LIBRARY`.
+"""Writes these folders with the training libraries themselves: `python write.py FUNCTION`.
 
 Run it once for each version, in an environment of its own: rsl-rl-lib 2.3.3, 3.1.0 and 6.1.0;
-rl-games 1.6.5; skrl 1.4.3 and 2.1.1; sample-factory 2.1.1; tianshou 0.5.1 and 2.1.0; and
-mlagents 1.1.0. Each folder's expected.npz has observations (steps, batch, ...), the library's
-actions along them, the checkpoint's name, and the keywords that `load_policy` needs.
+rl-games 1.6.5; skrl 1.4.3 and 2.1.1; sample-factory 2.1.1; tianshou 0.5.1 and 2.1.0;
+mlagents 1.1.0; and brax 0.14.2 with flax 0.12.8. The functions whose names end in "_settings" need
+only the latest of those versions.
+
+Each folder's expected.npz has observations (steps, batch, ...), the library's actions along them,
+the checkpoint's name, and the keywords that `load_policy` needs.
 """
 
+import copy
 import json
+import pickle
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -43,6 +49,8 @@ def write(case, name, saved, act, settings=None, observations=VECTORS, **answers
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         if file.endswith((".pt", ".pth")):
             torch.save(content, folder / file)
+        elif isinstance(content, bytes):
+            (folder / file).write_bytes(content)
         else:
             (folder / file).write_text((json.dumps if "json" in file else yaml.dump)(content))
     with torch.no_grad():
@@ -326,6 +334,272 @@ def mlagents():
 
         answers = {"action_output": "continuous"} if case == "hybrid" else {}
         write(f"ml_agents-{case}", "checkpoint.pt", {"Policy": actor.state_dict()}, act, **answers)
+
+
+def rsl_rl_settings():
+    from rsl_rl.models import MLPModel
+    from tensordict import TensorDict
+
+    def seen(x):
+        return TensorDict({"x": x}, [BATCH])
+
+    cases = {
+        "last-activation": ("Gaussian", {"activation": "crelu", "last_activation": "tanh"}),
+        "default-activation": ("HeteroscedasticGaussian", {"last_activation": "softplus"}),
+    }
+    for case, (kind, network) in cases.items():
+        actor = {
+            "hidden_dims": [256, 256],
+            "activation": "relu",
+            "network_cfg": {"class_name": "MLP", "hidden_dims": [6, 7], **network},
+            "distribution_cfg": {"class_name": f"{kind}Distribution"},
+        }
+        model = MLPModel(seen(VECTORS[0]), {"actor": ["x"]}, "actor", 2, **copy.deepcopy(actor))
+        saved = {"actor_state_dict": scrambled(model).state_dict(), "iter": 9, "infos": None}
+        settings = {"agent.yaml": {"actor": actor}}
+        write(f"rsl_rl-6-{case}", "model_9.pt", saved, lambda x, m=model: m(seen(x)), settings)
+
+
+def rl_games_settings():
+    from rl_games.algos_torch import players
+
+    memory = torch.randint(0, 256, VECTORS.shape, dtype=torch.uint8)
+    cases = {
+        "uint8": ("discrete", Discrete(3), Box(0, 255, (SIZE,), np.uint8), memory),
+        "choices": ("multi_discrete", gym.spaces.Tuple([Discrete(3), Discrete(2)]), SPACE, VECTORS),
+    }
+    for case, (kind, actions, space, observations) in cases.items():
+        mlp = {"units": [6, 7], "activation": "tanh", "initializer": {"name": "default"}}
+        network = {"name": "actor_critic", "space": {kind: None}, "mlp": mlp}
+        params = {"model": {"name": f"{kind}_a2c"}, "network": network}
+        spaces = {"observation_space": space, "action_space": actions}
+        config = {"env_name": "", "env_info": spaces, "device_name": "cpu", "normalize_input": True}
+        player = players.PpoPlayerDiscrete(params | {"config": config})
+        player.has_batch_dimension = True
+        state = scrambled(player.model).state_dict()
+        if case == "uint8":
+            state["running_mean_std.running_mean"].fill_(0.5)
+            state["running_mean_std.running_var"].fill_(0.02)
+        write(
+            f"rl_games-{case}",
+            "run.pth",
+            {"model": state},
+            lambda x, p=player: p.get_action(x, True),
+            {"config.yaml": {"params": params}},
+            observations,
+        )
+
+
+def skrl_settings():
+    from skrl.utils.runner.torch import Runner
+
+    scaler = "RunningStandardScaler"
+    plain = [{"name": "net", "input": "OBSERVATIONS", "layers": [6, 7], "activations": "elu"}]
+    blocks = [
+        {"name": "embed", "input": "OBSERVATIONS", "layers": [4]},
+        {"name": "net", "input": "embed", "layers": [6, {"linear": 7}]},
+    ]
+    blocks[1]["activations"] = ["leaky_relu", "softsign"]
+    options = {"clip_threshold": 1.5, "epsilon": 0.3}
+    both = {"observation_preprocessor": scaler, "state_preprocessor": scaler}
+    cases = {
+        "critic-scaled": ({}, both | {"observation_preprocessor": None}),
+        "scaler-options": ({}, both | {"observation_preprocessor_kwargs": options}),
+        "old-names": ({}, {"state_preprocessor": scaler, "state_preprocessor_kwargs": options}),
+        "reads-states": ({"network": [plain[0] | {"input": "STATES"}]}, both),
+        "blocks": ({"network": blocks}, {}),
+        "categorical": ({"class": "CategoricalMixin"}, {}),
+    }
+    for case, (changes, scaling) in cases.items():
+        policy = {"class": "GaussianMixin", "network": plain, "output": "ACTIONS"} | changes
+        value = {"class": "DeterministicMixin", "network": plain, "output": "ONE"}
+        experiment = {"write_interval": 0, "checkpoint_interval": 0}
+        settings = {
+            "seed": 0,
+            "memory": {"class": "RandomMemory", "memory_size": 4},
+            "models": {"separate": True, "policy": policy, "value": value},
+            "agent": {"class": "PPO", "experiment": experiment, **scaling},
+            "trainer": {"class": "SequentialTrainer", "timesteps": 1},
+        }
+        env = SimpleNamespace(observation_space=SPACE, state_space=SPACE, close=lambda: None)
+        vars(env).update(device="cpu", num_envs=1, num_agents=1)
+        env.action_space = Discrete(3) if case == "categorical" else ACTIONS
+        agent = Runner(env, copy.deepcopy(settings)).agent
+        parts = {k: v for k, v in agent.checkpoint_modules.items() if k != "optimizer"}
+        saved = {name: scrambled(part).state_dict() for name, part in parts.items()}
+
+        def act(x, agent=agent):
+            inputs = {
+                "observations": agent._observation_preprocessor(x),
+                "states": agent._state_preprocessor(x),
+            }
+            outputs = agent.policy.act(inputs)[1]
+            if "net_output" in outputs:
+                return outputs["net_output"].argmax(1)
+            return outputs["mean_actions"]
+
+        plain_data = json.loads(json.dumps(settings))  # so that YAML needs no aliases
+        write(f"skrl-2-{case}", "agent.pt", saved, act, {"agent.yaml": plain_data})
+
+
+def sample_factory_settings():
+    from sample_factory.algo.utils.action_distributions import argmax_actions
+    from sample_factory.cfg.arguments import default_cfg
+    from sample_factory.model.actor_critic import create_actor_critic
+
+    config = default_cfg()
+    changes = {"use_rnn": False, "encoder_mlp_layers": [6], "nonlinearity": "tanh"}
+    vars(config).update(changes)
+    actions = gym.spaces.Tuple([Discrete(3), Discrete(2)])
+    model = scrambled(create_actor_critic(config, gym.spaces.Dict(obs=SPACE), actions))
+
+    def act(x):
+        model(model.normalize_obs({"obs": x}), torch.zeros(BATCH, 1))
+        return torch.stack(
+            [argmax_actions(x) for x in model.action_distribution().distributions], 1
+        )
+
+    saved = {"model": model.state_dict()}
+    write("sample_factory-tuple", "best.pth", saved, act, {"config.json": changes}, choices=[3, 2])
+
+
+def tianshou_settings():
+    from tianshou.algorithm.modelfree.reinforce import ProbabilisticActorPolicy
+    from tianshou.algorithm.modelfree.sac import SACPolicy
+    from tianshou.data import Batch
+    from tianshou.utils.net.common import Net
+    from tianshou.utils.net.continuous import ContinuousActorProbabilistic
+
+    def normal(parameters):
+        return torch.distributions.Independent(torch.distributions.Normal(*parameters), 1)
+
+    tanh = {"action_bound_method": "tanh"}
+    cases = {  # the algorithm, and the keywords of the network, the actor and the policy
+        "bounded": ("PPO", {}, {"max_action": 2}, {}),
+        "softmax": ("PPO", {"softmax": True}, {"unbounded": True, "conditioned_sigma": True}, tanh),
+        "sac-alone": ("SAC", {}, {"unbounded": True}, {}),
+    }
+    for case, (algorithm, of_net, of_actor, of_policy) in cases.items():
+        net = Net(state_shape=SIZE, hidden_sizes=[6], **of_net)
+        actor = ContinuousActorProbabilistic(preprocess_net=net, action_shape=2, **of_actor)
+        if algorithm == "SAC":
+            policy = SACPolicy(actor=actor, action_space=ACTIONS)
+        else:
+            options = {"dist_fn": normal, "deterministic_eval": True, **of_policy}
+            policy = ProbabilisticActorPolicy(actor=actor, action_space=ACTIONS, **options)
+        keywords = {"algorithm": algorithm, "activation": "relu"} | of_net | of_actor | of_policy
+        write(
+            f"tianshou-2-{case}",
+            "policy.pth",
+            scrambled(policy).state_dict(),
+            lambda x, p=policy: p.map_action(p(Batch(obs=x.numpy(), info={})).act.numpy()),
+            {"keywords.json": keywords},
+            config="keywords.json",
+            rescale="-2,2",
+            raw_observations=True,
+        )
+
+
+def scrambled_tree(tree):
+    import jax
+
+    return jax.tree.map(lambda x: jax.numpy.asarray(0.6 * torch.randn(x.shape).numpy()), tree)
+
+
+def brax():
+    import jax
+    from brax.training.acme import running_statistics
+    from brax.training.agents.apg import networks as apg
+    from brax.training.agents.ars import networks as ars
+    from brax.training.agents.ppo import networks as ppo
+    from flax import linen
+
+    key = jax.random.key(0)
+    history = 2 * VECTORS.numpy().reshape(-1, SIZE) + 1
+
+    def save(case, params, act, settings=None, **answers):
+        """The file is what `brax.io.model.save_params` writes."""
+        content = pickle.dumps(params)
+        write(
+            f"brax-{case}", "params.pkl", content, lambda x: act(x.numpy())[0], settings, **answers
+        )
+
+    def statistics(batch):
+        empty = running_statistics.init_state(jax.tree.map(lambda x: x[0], batch))
+        return running_statistics.update(empty, batch)
+
+    normalizing = {"preprocess_observations_fn": running_statistics.normalize}
+    sizes = {"policy_hidden_layer_sizes": [6, 7], "value_hidden_layer_sizes": [3]}
+    networks = ppo.make_ppo_networks(SIZE, 2, **normalizing, **sizes)
+    policy, value = (x.init(key) for x in (networks.policy_network, networks.value_network))
+    params = statistics(history), scrambled_tree(policy), value
+    act = ppo.make_inference_fn(networks)(params, deterministic=True)
+    save("ppo", params, lambda x: act(x, key), activation="swish", normalize="params.pkl")
+
+    options = sizes | {"distribution_type": "normal", "mean_clip_scale": 3.0}
+    options |= {"policy_obs_key": "noisy", "state_dependent_std": True}
+    shapes = {"noisy": (SIZE,), "state": (SIZE,)}
+    networks = ppo.make_ppo_networks(shapes, 2, **normalizing, **options, activation=linen.gelu)
+    policy = scrambled_tree(networks.policy_network.init(key))
+    params = statistics({"noisy": history, "state": -history}), policy
+    act = ppo.make_inference_fn(networks)(params, deterministic=True)
+    config = {"network_factory_kwargs": options | {"activation": "gelu"}}
+    settings = {"ppo_network_config.json": config | {"normalize_observations": True}}
+    save("normal", params, lambda x: act({"noisy": x}, key), settings)
+
+    networks = apg.make_apg_networks(SIZE, 2, hidden_layer_sizes=[6, 7])
+    params = statistics(history), scrambled_tree(networks.policy_network.init(key))
+    act = apg.make_inference_fn(networks)(params, deterministic=True)
+    save("apg", params, lambda x: act(x, key), activation="elu", raw_observations=True)
+
+    network = ars.make_policy_network(SIZE, 2, **normalizing)
+    params = statistics(history), scrambled_tree(network.init(key))
+    act = ars.make_inference_fn(network)(params)
+    save("ars", params, lambda x: act(x, key), normalize="params.pkl")
+
+
+def flax():
+    import jax
+    import optax
+    from flax import core, linen, serialization
+    from flax.training.train_state import TrainState
+
+    class Actor(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            for _ in range(11):  # so that Dense_10 sorts before Dense_2
+                x = linen.gelu(linen.Dense(4)(x))
+            self.param("log_std", linen.initializers.zeros, (2,))
+            return linen.tanh(linen.Dense(2, name="mean")(x)), linen.Dense(1, name="critic")(x)
+
+    class QNetwork(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(3)(linen.relu(linen.Dense(6)(x)))
+
+    actor, x = Actor(), VECTORS[0].numpy()
+    weights = jax.tree.map(lambda x: 1.3 * x, actor.init(jax.random.key(0), x))
+    write(
+        "flax-pickle",
+        "params.pkl",
+        pickle.dumps({"network": core.freeze(weights), "returns": np.arange(3.0)}),
+        lambda x: actor.apply(weights, x.numpy())[0],
+        activation="gelu,tanh",
+        rescale="no",
+        raw_observations=True,
+    )
+    network = QNetwork()
+    params = scrambled_tree(network.init(jax.random.key(0), x))
+    state = TrainState.create(apply_fn=network.apply, params=params, tx=optax.adam(0.1))
+    write(
+        "flax-msgpack",
+        "state.msgpack",
+        serialization.to_bytes(state),
+        lambda x: network.apply(params, x.numpy()).argmax(1),
+        activation="relu",
+        action_output="logits",
+        raw_observations=True,
+    )
 
 
 if __name__ == "__main__":
