@@ -15,6 +15,7 @@ from torch import Tensor
 from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.bare import bare_policy, lift_scaling, noting, unscaled
 from rlaudit.policies.formats.signature import Signature
+from rlaudit.policies.graph.exactness import must_be_exact
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import REARRANGING
 from rlaudit.policies.graph.program import Program
@@ -44,7 +45,8 @@ class Feed(BaseModel):
     def filled(self, values: Tensor) -> Tensor:
         if self.kind != "float":
             values = values.round().long() if self.kind == "int" else values > 0.5
-        return values.expand(self.copies, -1).reshape(self.shape)
+        # Each row gets memory of its own, because a program may write to its input.
+        return values.repeat(self.copies, 1).reshape(self.shape)
 
 
 def graph_policy(
@@ -62,7 +64,8 @@ def graph_policy(
     nodes, normalizer = _exploring_only_on_request(nodes), None
     if any(node.op == "noise" and node.options["always"] for node in nodes):
         origin = noting(origin, f"{name} draws noise, which rlaudit fixes unless it samples.")
-    if answers.normalize is None and answers.pixel_scale is None:
+    first_node_is_exact = 1 in must_be_exact(nodes, Program(nodes).sources)
+    if answers.normalize is None and answers.pixel_scale is None and not first_node_is_exact:
         nodes, normalizer = lift_scaling(nodes)
     policy = bare_policy(nodes, space, outputs, origin, answers, normalizer)
 
@@ -78,9 +81,12 @@ def graph_policy(
 
 def _scales(nodes: Sequence[Node]) -> bool:
     """Whether the first thing done to an observation is to scale or encode it."""
+    graph = list(zip(nodes, Program(nodes).sources, strict=True))
+    rounded = {sources[0] for node, sources in graph if node.op == "round"}
     raw = {0}
-    for value, (node, sources) in enumerate(zip(nodes, Program(nodes).sources, strict=True), 1):
-        if raw & {*sources}:
+    for value, (node, sources) in enumerate(graph, 1):
+        quantises = node.op == "div" and value in rounded
+        if raw & {*sources} and not quantises:
             if node.op in _SCALING:
                 return True
             if node.op in _PASSING:

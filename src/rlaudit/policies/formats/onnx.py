@@ -20,12 +20,16 @@ from rlaudit.policies.formats.onnx_plan import Call
 from rlaudit.policies.formats.onnx_run import DryRun
 from rlaudit.policies.formats.signature import Port, Signature, is_ml_agents
 from rlaudit.policies.graph.translation import UnsupportedError
-from rlaudit.policies.network import Network, check_finite
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import Space
 from rlaudit.storage.files import sha256
 
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast", "Dropout")
+_SATURATION_NOTE = (
+    "has int8 weights, which rlaudit multiplies exactly. On x86 processors without VNNI, ONNX "
+    "Runtime can overflow on such weights, and then acts differently."
+)
 
 
 def read_onnx(path: Path, answers: Answers) -> Network:
@@ -42,13 +46,13 @@ def read_onnx(path: Path, answers: Answers) -> Network:
         output, outputs = _action(model, signature)
         signature = _without_unused_clock(signature, model.needs(signature, output)[1])
         plan, constants = model.plan(signature, output)
-        # One infinite number is a mask or an open bound, and no sign of divergence.
-        check_finite((t for t in constants.values() if t.numel() > 1), name)
         try:
             nodes = plan.traced(constants)
         except UnsupportedError as error:
             raise InputError(f"{path} {error}. {OWN_CODE}") from error
         origin = origin_of(path, answers)
+        if model.has_full_range_int8_weights():
+            origin = noting(origin, f"{name} {_SATURATION_NOTE}")
         files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
         policy = graph_policy(nodes, signature, outputs, noting(origin, files=files), answers)
         return described(description, policy, answers)
@@ -79,6 +83,8 @@ def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
     if is_ml_agents(model.outputs) and port.name.endswith("continuous_actions"):
         return port.name, "continuous"
     node = _source(model, port.name)
+    while node and node.op in ("QuantizeLinear", "DequantizeLinear"):
+        node = _source(model, node.inputs[0])
     return port.name, "unit" if node and node.op == "Tanh" else "values"
 
 

@@ -1,6 +1,6 @@
-"""The ONNX operators that policies use, in PyTorch, and what each costs before it is run.
+"""The ONNX operators that policies use, in PyTorch.
 
-Every fraction is a float32, and every whole number an int64.
+Every floating-point tensor is a float32, and every integer tensor an int64.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlaudit.policies.graph.budget import WORK_A_CALL
+from rlaudit.policies.graph import attention
 from rlaudit.policies.graph.operations import draw_choice
 
 Attributes = Mapping[str, Any]
@@ -28,6 +28,7 @@ _TYPES = {
     **{19: torch.float8_e5m2, 20: torch.float8_e5m2fnuz},
 }
 """By ONNX's numbers for them."""
+_MAX_LIST_LENGTH = 1024
 
 
 def _plain(function: Callable[..., Tensor]) -> Operator:
@@ -40,7 +41,13 @@ def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
 
 def _listed(a: Attributes, name: str, given: Tensor | None) -> Any:
     """A setting that is an input in later opsets, and an attribute in earlier ones."""
-    return a.get(name) if given is None else given.tolist()
+    return a.get(name) if given is None else _as_list(given)
+
+
+def _as_list(sizes: Tensor) -> Any:
+    if sizes.numel() > _MAX_LIST_LENGTH:
+        raise ValueError("a list of sizes is too long")
+    return sizes.tolist()
 
 
 def _cast(a: Attributes, x: Tensor) -> Tensor:
@@ -85,7 +92,9 @@ def _clip(
 def _gemm(a: Attributes, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Tensor:
     product = (x.T if a.get("transA") else x) @ (y.T if a.get("transB") else y)
     product = product if a.get("alpha", 1) == 1 else a["alpha"] * product
-    return product if bias is None else product + a.get("beta", 1) * bias
+    if bias is None:
+        return product
+    return product + (bias if a.get("beta", 1) == 1 else a["beta"] * bias)
 
 
 def _softmax(function: Callable[[Tensor, int], Tensor], a: Attributes, x: Tensor) -> Tensor:
@@ -99,7 +108,8 @@ def _reduce(
 ) -> Tensor:
     dims = _listed(a, "axes", axes)
     if not dims and a.get("noop_with_empty_axes"):
-        return x
+        # No axis is reduced, but a norm still gives absolute values.
+        return x.abs() if function is torch.linalg.vector_norm else x
     return function(x, dim=dims or list(range(x.ndim)), keepdim=bool(a.get("keepdims", 1)))
 
 
@@ -116,7 +126,7 @@ def _arg(function: Callable[..., Tensor], a: Attributes, x: Tensor) -> Tensor:
 
 
 def _reshape(a: Attributes, x: Tensor, shape: Tensor) -> Tensor:
-    sizes = enumerate(shape.tolist())
+    sizes = enumerate(_as_list(shape))
     return x.reshape([x.shape[i] if n == 0 and not a.get("allowzero") else n for i, n in sizes])
 
 
@@ -136,7 +146,9 @@ def _slice(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
         for i, name in enumerate(("starts", "ends", "axes", "steps"))
     )
     for i, axis in enumerate(axes or range(len(starts))):
-        kept = range(x.shape[axis])[starts[i] : ends[i] : steps[i] if steps else 1]
+        size = x.shape[axis]
+        # Unlike Python, ONNX starts a backward slice at 0 if its start lies before that.
+        kept = range(size)[max(starts[i], -size) : ends[i] : steps[i] if steps else 1]
         x = x.index_select(axis, torch.arange(len(kept), device=x.device) * kept.step + kept.start)
     return x
 
@@ -232,9 +244,9 @@ def _pool(mean: bool, a: Attributes, x: Tensor) -> Tensor:
     pads = _padding(a, x, kernel)
     if not mean:
         pooled: Tensor = functional.max_pool2d(
-            functional.pad(x, pads, value=-math.inf), kernel, strides
+            functional.pad(x.float(), pads, value=-math.inf), kernel, strides
         )
-        return pooled
+        return pooled.to(x.dtype)
     total = functional.avg_pool2d(functional.pad(x, pads), kernel, strides)
     if a.get("count_include_pad"):
         return total
@@ -242,7 +254,8 @@ def _pool(mean: bool, a: Attributes, x: Tensor) -> Tensor:
 
 
 def _batch_norm(a: Attributes, x: Tensor, *moments: Tensor) -> Tensor:
-    if a.get("training_mode"):
+    # Before opset 14, only the number of its outputs shows the mode.
+    if a.get("training_mode") or a.get("outputs", 1) > 1:
         raise ValueError("it was exported in training mode")
     scale, shift, mean, variance = (t.reshape(x.shape[1], *[1] * (x.ndim - 2)) for t in moments)
     return (x - mean) / (variance + float(a.get("epsilon", 1e-5))).sqrt() * scale + shift
@@ -254,16 +267,61 @@ def _layer_norm(a: Attributes, x: Tensor, scale: Tensor, shift: Tensor | None = 
     return functional.layer_norm(x, shape, scale.expand(shape), shift, a.get("epsilon", 1e-5))
 
 
+def _rms_norm(a: Attributes, x: Tensor, scale: Tensor) -> Tensor:
+    dims = list(range(a.get("axis", -1) % x.ndim, x.ndim))
+    return x * ((x * x).mean(dims, keepdim=True) + float(a.get("epsilon", 1e-5))).rsqrt() * scale
+
+
+def _is_infinite(a: Attributes, x: Tensor) -> Tensor:
+    above = (x >= math.inf) & bool(a.get("detect_positive", 1))
+    return above | ((x <= -math.inf) & bool(a.get("detect_negative", 1)))
+
+
+def _gather_nd(a: Attributes, x: Tensor, indices: Tensor) -> Tensor:
+    if a.get("batch_dims"):
+        raise ValueError("it has batch_dims")
+    return x[indices.unbind(-1)]
+
+
+def _attention(
+    a: Attributes, query: Tensor, key: Tensor, value: Tensor, *more: Tensor | None
+) -> Tensor:
+    mask, *cache = more or [None]
+    if a.get("softcap") or any(part is not None for part in cache):
+        raise ValueError("softcap and cached keys are not read")
+    joined = query.ndim == 3
+    if joined:
+        query = attention.split_heads(query, a["q_num_heads"])
+        key = attention.split_heads(key, a["kv_num_heads"])
+        value = attention.split_heads(value, a["kv_num_heads"])
+    if mask is not None and mask.shape[-1] != key.shape[-2]:
+        raise ValueError("its mask does not cover every key")
+    causal = bool(a.get("is_causal"))
+    result = attention.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=a.get("scale"), enable_gqa=True
+    )
+    return attention.join_heads(result) if joined else result
+
+
 def _dropout(a: Attributes, x: Tensor, ratio: Any = None, training: Tensor | None = None) -> Tensor:
     if training is not None and training.item():
         raise ValueError("it was exported in training mode")
     return x
 
 
-def _recurrent(
-    kind: str, a: Attributes, x: Tensor, weight: Tensor, feedback: Tensor, *more: Tensor | None
+def recurrent(
+    kind: str,
+    a: Attributes,
+    x: Tensor,
+    weight: Tensor,
+    feedback: Tensor,
+    *more: Tensor | None,
+    read_memory: Callable[[Tensor], Tensor] = lambda hidden: hidden,
 ) -> tuple[Tensor, ...]:
-    """`x` is (steps, batch, values). ONNX orders an LSTM's gates i, o, f, c; a GRU's z, r, h."""
+    """`x` is (steps, batch, values). ONNX orders an LSTM's gates i, o, f, c; a GRU's z, r, h.
+
+    An LSTM's hidden values pass through `read_memory` before each step.
+    """
     bias, lengths, hidden, cell, peepholes = [*more, None, None, None, None, None][:5]
     usual = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}[kind]
     activations = a.get("activations", usual)
@@ -272,7 +330,7 @@ def _recurrent(
         or any(a.get(name) for name in ("layout", "clip", "input_forget"))
         or (activations != usual and (kind, activations) != ("RNN", ["Relu"]))
         or peepholes is not None
-        or (lengths is not None and set(lengths.tolist()) != {len(x)})
+        or (lengths is not None and set(_as_list(lengths)) != {len(x)})
     ):
         raise ValueError(f"only a plain forward {kind} is read")
     weight, feedback = weight[0], feedback[0]
@@ -288,7 +346,7 @@ def _recurrent(
     outputs = []
     for step in x:
         if kind == "LSTM":
-            h, c = torch.lstm_cell(step, (h, c), *weights)
+            h, c = torch.lstm_cell(step, (read_memory(h), c), *weights)
         elif kind == "RNN":
             total = functional.linear(step, weight, bias_in + bias_back) + h @ feedback.T
             h = total.tanh() if activations == usual else total.relu()
@@ -303,10 +361,12 @@ def _recurrent(
     return torch.stack(outputs)[:, None], h[None], c[None]
 
 
-_SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh"
-_SAME_NAME += " Acos Asin Atan Atanh Tan"
+_SAME_NAME = (
+    *("Abs", "Acos", "Asin", "Atan", "Atanh", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg"),
+    *("Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sqrt", "Tan", "Tanh"),
+)
 _ELEMENTWISE: dict[str, Operator] = {
-    **{name: _plain(getattr(torch, name.lower())) for name in _SAME_NAME.split()},
+    **{name: _plain(getattr(torch, name.lower())) for name in _SAME_NAME},
     "Add": _plain(torch.add),
     "And": _plain(torch.logical_and),
     "Cast": _cast,
@@ -322,6 +382,7 @@ _ELEMENTWISE: dict[str, Operator] = {
     "HardSigmoid": lambda a, x: (a.get("alpha", 0.2) * x + a.get("beta", 0.5)).clamp(0, 1),
     "HardSwish": _plain(functional.hardswish),
     "Identity": lambda a, x: x,
+    "IsInf": _is_infinite,
     "IsNaN": _plain(torch.isnan),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
@@ -329,6 +390,7 @@ _ELEMENTWISE: dict[str, Operator] = {
     "LessOrEqual": _plain(torch.le),
     "LogSoftmax": partial(_softmax, torch.log_softmax),
     "Max": _folded(torch.maximum),
+    "Mean": lambda a, *inputs: reduce(torch.add, inputs) / len(inputs),
     "Min": _folded(torch.minimum),
     "Mish": _plain(functional.mish),
     "Mod": lambda a, x, y: torch.fmod(x, y) if a.get("fmod") else x % y,
@@ -344,6 +406,7 @@ _ELEMENTWISE: dict[str, Operator] = {
     "Sub": _plain(torch.sub),
     "Sum": _folded(torch.add),
     "Where": _plain(torch.where),
+    "Xor": _plain(torch.logical_xor),
 }
 RANDOM: dict[str, Operator] = {
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), partial(_random, torch.randn)),
@@ -355,27 +418,31 @@ OPERATORS: dict[str, Operator] = {
     **RANDOM,
     "ArgMax": partial(_arg, torch.argmax),
     "ArgMin": partial(_arg, torch.argmin),
+    "Attention": _attention,
     "AveragePool": partial(_pool, True),
     "BatchNormalization": _batch_norm,
     "CastLike": lambda a, x, like: x.to(like.dtype),
     "Concat": lambda a, *parts: torch.cat(parts, a["axis"]),
-    "ConstantOfShape": lambda a, shape: torch.full(shape.tolist(), a.get("value", 0.0)),
+    "ConstantOfShape": lambda a, shape: torch.full(_as_list(shape), a.get("value", 0.0)),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "Expand": lambda a, x, shape: x.expand(np.broadcast_shapes(x.shape, shape.tolist())).clone(),
+    "Einsum": lambda a, *inputs: torch.einsum(a["equation"], *inputs),
+    "Expand": lambda a, x, shape: x.expand(np.broadcast_shapes(x.shape, _as_list(shape))).clone(),
     "Flatten": lambda a, x: x.reshape(math.prod(x.shape[: a.get("axis", 1)]), -1),
-    "GRU": partial(_recurrent, "GRU"),
+    "GRU": partial(recurrent, "GRU"),
     "Gather": _gather,
     "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda a, x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "InstanceNormalization": _instance_norm,
-    "LSTM": partial(_recurrent, "LSTM"),
+    "LSTM": partial(recurrent, "LSTM"),
     "MatMul": _plain(torch.matmul),
     "MaxPool": partial(_pool, False),
     "OneHot": _one_hot,
     "Pad": _pad,
-    "RNN": partial(_recurrent, "RNN"),
+    "RMSNormalization": _rms_norm,
+    "RNN": partial(recurrent, "RNN"),
     "Range": lambda a, *ends: torch.arange(*(t.item() for t in ends)),
     "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
     "ReduceLogSumExp": partial(_reduce, torch.logsumexp),
@@ -391,90 +458,24 @@ OPERATORS: dict[str, Operator] = {
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Tile": lambda a, x, repeats: x.repeat(repeats.tolist()),
+    "Tile": lambda a, x, repeats: x.repeat(_as_list(repeats)),
     "Transpose": lambda a, x: x.permute(a.get("perm") or list(reversed(range(x.ndim)))),
     "Trilu": _triangle,
     "Unsqueeze": _unsqueeze,
 }
+KNOWN_ATTRIBUTES = frozenset(
+    """
+    activations allowzero alpha approximate auto_pad axes axis beta block_size ceil_mode
+    channels_last clip count_include_pad detect_negative detect_positive dilations direction end
+    ends epsilon equation fmod gamma group high input_forget is_causal keepdims kernel_shape
+    kv_num_heads layout linear_before_reset low max mean min mode noop_with_empty_axes opset
+    output_dtype output_padding output_shape pads perm q_num_heads reduction sample_size saturate
+    scale select_last_index shape softcap split start starts strides to training_mode transA transB
+    upper value batch_dims
 
-
-def cost(op: str, a: Attributes, inputs: list[Any]) -> tuple[int, int]:
-    """At most how many values the operator makes, and how many multiplications it takes."""
-    given = [t for t in inputs if t is not None]
-    if op in ("RandomNormal", "RandomUniform"):
-        return _volume(torch.tensor(a["shape"])), WORK_A_CALL
-    x = given[0]
-    values, depth = x.numel(), 1
-    match op:
-        case "ConstantOfShape":
-            values = _volume(x)
-        case "Expand":
-            values = _broadcast([x.shape, _short(given[1])])
-        case "Tile":
-            values *= _volume(given[1])
-        case "Range":
-            values = math.ceil(abs((given[1].item() - x.item()) / given[2].item()))
-        case "Concat":
-            values = sum(t.numel() for t in given)
-        case "Gather":
-            values = given[1].numel() * values // max(1, x.shape[a.get("axis", 0)])
-        case "GatherElements":
-            values = given[1].numel()
-        case "OneHot":
-            values *= abs(int(given[1].item()))
-        case "Gemm":
-            rows, depth = x.shape[:: -1 if a.get("transA") else 1]
-            columns = given[1].shape[0 if a.get("transB") else 1]
-            values = _broadcast([(rows, columns), *(t.shape for t in given[2:])])
-        case "MatMul":
-            y, depth = given[1], x.shape[-1]
-            stacks, rows = _broadcast([x.shape[:-2], y.shape[:-2]]), math.prod(x.shape[-2:-1])
-            values = stacks * rows * (y.shape[-1] if y.ndim > 1 else 1)
-            values += 0 if y.ndim <= 2 else stacks * depth * (rows + y.shape[-1])
-        case "Conv" | "MaxPool" | "AveragePool":
-            kernel = list(given[1].shape[2:]) if op == "Conv" else a["kernel_shape"]
-            pads = [abs(n) for n in reversed(_padding(a, x, kernel))]
-            sides = [n + sum(pads[2 * i : 2 * i + 2]) for i, n in enumerate(x.shape[2:])]
-            places = len(x) * math.prod(sides) // max(1, math.prod(a.get("strides", [1])))
-            channels = len(given[1]) if op == "Conv" else x.shape[1]
-            depth = given[1][0].numel() if op == "Conv" else math.prod(kernel)
-            values = len(x) * x.shape[1] * math.prod(sides) + places * (channels + depth)
-            return values, places * channels * depth + WORK_A_CALL
-        case "ConvTranspose":
-            sizes = (abs(n) for key in ("pads", "output_padding") for n in a.get(key, []))
-            length = x.shape[-1] * abs(math.prod(a.get("strides", [1]))) + sum(sizes)
-            places, weight = len(x) * (length + 2 * given[1].shape[-1]), given[1]
-            values = places * (weight.shape[1] + len(weight) * weight.shape[-1])
-            return values, places * weight.numel() + WORK_A_CALL
-        case "Pad":
-            pads = _short(given[1] if len(given) > 1 else torch.tensor(a["pads"]))
-            values = math.prod(n + pads[i] + pads[x.ndim + i] for i, n in enumerate(x.shape))
-        case "ScatterND":
-            values += math.prod(given[1].shape[:-1]) * math.prod(x.shape[given[1].shape[-1] :])
-        case "LSTM" | "GRU" | "RNN":
-            rows = max([x.shape[1], *(t.shape[1] for t in inputs[5:7] if t is not None)])
-            values = len(x) * rows * max(given[1].shape[1], *given[2].shape[1:])
-            calls = 10 * len(x) * WORK_A_CALL
-            return values, len(x) * rows * (given[1].numel() + given[2].numel()) + calls
-        case "Slice":
-            depth = 1 + len(_short(given[1]) if len(given) > 1 else a["starts"])
-        case "Reshape" | "Squeeze" | "Unsqueeze" | "Split" if len(given) > 1:
-            _short(given[1].flatten())
-        case _ if op in _ELEMENTWISE:
-            values, depth = _broadcast([t.shape for t in given]), len(given)
-    return values, values * depth + len(given) * WORK_A_CALL
-
-
-def _short(sizes: Tensor) -> list[int]:
-    if sizes.numel() > 1024:
-        raise ValueError("a list of sizes is too long")
-    return [abs(int(n)) for n in sizes.tolist()]
-
-
-def _volume(sizes: Tensor) -> int:
-    return math.prod(_short(sizes))
-
-
-def _broadcast(shapes: list[Any]) -> int:
-    rank = max(map(len, shapes))
-    return math.prod(max(s[-i] for s in shapes if len(s) >= i) for i in range(1, rank + 1))
+    activation_alpha activation_beta dtype hidden_size momentum num_outputs precision
+    qk_matmul_output_mode ratio round_mode seed softmax_precision spatial stash_type storage_order
+    """.split()  # noqa: SIM905
+)
+"""The first group is applied, or refused where it is set. The second has no effect on the values
+that we compute. Any other attribute, such as one from a later opset, is refused by name."""

@@ -9,10 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from rlaudit.policies.formats.graphs import Feed
-from rlaudit.policies.formats.onnx_operators import OPERATORS, cost
+from rlaudit.policies.formats.onnx_operators import OPERATORS
+from rlaudit.policies.formats.onnx_quantization import QUANTIZATION_OPERATORS
 from rlaudit.policies.graph.budget import MAX_OPERATORS, Budget
+from rlaudit.policies.graph.metering import KernelMeter
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.tracing import trace
+
+ALL_OPERATORS = OPERATORS | QUANTIZATION_OPERATORS
 
 
 class _Part(BaseModel):
@@ -26,11 +30,9 @@ class Call(_Part):
     outputs: list[str]
     attributes: dict[str, Any]
 
-    def run(self, values: Mapping[str, Tensor], budget: Budget | None) -> dict[str, Tensor]:
+    def run(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = [values[name] if name else None for name in self.inputs]
-        if budget is not None:
-            budget.spend(*cost(self.op, self.attributes, inputs))
-        made = OPERATORS[self.op](self.attributes, *inputs)
+        made = ALL_OPERATORS[self.op](self.attributes, *inputs)
         return dict(zip(self.outputs, made if isinstance(made, tuple) else [made], strict=False))
 
 
@@ -47,18 +49,19 @@ class Plan(_Part):
 
     def traced(self, constants: Mapping[str, Tensor]) -> list[Node]:
         feeds = [*self.observations, *self.masks, *(feed for feed, _ in self.memory)]
-        budget = Budget()
-        budget.spend(sum(abs(math.prod(feed.shape)) for feed in feeds))
+        Budget().spend(sum(abs(math.prod(feed.shape)) for feed in feeds))
 
         def act(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
             parts = torch.split(torch.cat([x, memory]), [feed.size for feed in feeds])
             values = dict(constants)
             values |= {f.name: f.filled(part) for f, part in zip(feeds, parts, strict=True)}
             for call in self.nodes:
-                values |= call.run(values, budget)
+                values |= call.run(values)
             after = [values[name].flatten().float() for _, name in self.memory]
             return values[self.output].reshape(feeds[0].copies, -1)[0], torch.cat([x[:0], *after])
 
         inputs, mask = (sum(x.size for x in part) for part in (self.observations, self.masks))
         memory = sum(feed.size for feed, _ in self.memory)
+        with KernelMeter():  # tracing has no limits of its own, and a stored plan is untrusted
+            act(torch.zeros(inputs + mask), torch.zeros(memory))
         return trace(act, inputs, memory, mask=mask, noise=True)

@@ -3,7 +3,10 @@
 That shows every shape, and turns all that does not depend on the observation into constants.
 """
 
+import heapq
 import math
+from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,14 @@ from rlaudit.core.errors import InputError, one_line
 from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.policies.formats.graphs import Feed
 from rlaudit.policies.formats.onnx_file import Weights
-from rlaudit.policies.formats.onnx_operators import OPERATORS, RANDOM
-from rlaudit.policies.formats.onnx_plan import Call, Plan
+from rlaudit.policies.formats.onnx_lowering import LOWERED_OPERATORS, lowered
+from rlaudit.policies.formats.onnx_operators import KNOWN_ATTRIBUTES, RANDOM
+from rlaudit.policies.formats.onnx_plan import ALL_OPERATORS, Call, Plan
+from rlaudit.policies.formats.onnx_quantization import INT8
+from rlaudit.policies.formats.onnx_types import DeclaredTypes
 from rlaudit.policies.formats.signature import Port, Signature
-from rlaudit.policies.graph.budget import MAX_OPERATORS, Budget, TooCostlyError
+from rlaudit.policies.graph.budget import MAX_OPERATORS, TooCostlyError
+from rlaudit.policies.graph.metering import KernelMeter
 from rlaudit.storage.pickles import PastLimitError
 
 _OLDEST_OPSET = 7
@@ -29,10 +36,13 @@ class DryRun:
     """Every value of a model for one observation of zeros, and the nodes that vary with it."""
 
     def __init__(self, model: Any, path: Path) -> None:
-        self.weights, self._budget, self._count = Weights(path), Budget(), 0
+        self.weights = Weights(path)
+        self._meter = KernelMeter()
+        self._types = DeclaredTypes()
+        self._count = 0
         self.values: dict[str, Tensor] = {}
         self.failures: dict[str, str] = {}
-        """Why a value could not be worked out. That matters only if the action needs it."""
+        """Why a value could not be computed. That matters only if the action needs it."""
         self.makers: dict[str, Call] = {}
         self._feeds: dict[str, Feed] = {}
         graph = model.graph
@@ -56,7 +66,8 @@ class DryRun:
                 "Export it with only the batch left open."
             )
         shape = [max(n, 1) for n in sizes]
-        self._budget.spend(math.prod(shape))
+        self._meter.budget.spend(math.prod(shape))
+        self._types.by_name[value.name] = value.type.tensor_type.elem_type
         kind: Any = _KINDS.get(value.type.tensor_type.elem_type, "int")
         feed = self._feeds[value.name] = Feed(name=value.name, shape=shape, kind=kind)
         self.values[value.name] = feed.filled(torch.zeros(feed.size))
@@ -75,9 +86,10 @@ class DryRun:
             raise TooCostlyError(f"it is over the limit of {MAX_OPERATORS:,} operators")
         self.weights.reserve(graph.initializer)
         self.values |= {tensor.name: self.weights.read(tensor) for tensor in graph.initializer}
-        for proto in graph.node:
+        self._types.by_name |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        for proto in _in_running_order(graph.node):
             if any(name in self.values or name in self.failures for name in proto.output):
-                raise ValueError(f"'{proto.output[0]}' is worked out twice")
+                raise ValueError(f"'{proto.output[0]}' is computed twice")
             if failure := self._try(proto):
                 self.failures |= {name: failure for name in proto.output if name}
 
@@ -85,21 +97,30 @@ class DryRun:
         op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         if failed := [self.failures[name] for name in proto.input if name in self.failures]:
             return failed[0]
-        if op not in (*OPERATORS, "Constant", "If"):
-            return f"uses the operator {one_line(op, 60)}, which rlaudit does not run. {OWN_CODE}"
+        if op not in (*ALL_OPERATORS, *LOWERED_OPERATORS, "Constant", "If"):
+            return _not_run(f"the operator {op}")
+        unknown = [x.name for x in proto.attribute if x.name not in KNOWN_ATTRIBUTES]
+        if unknown and op not in ("Constant", "If"):
+            return _not_run(f"{op} with the attribute {unknown[0]}")
         try:
             if op == "If":
                 return self._branch(proto)
             if op == "Constant":
                 value = self._attribute(proto.attribute[0])
                 self.values[proto.output[0]] = torch.as_tensor(value)
+                if declared := proto.attribute[0].t.data_type:
+                    self._types.by_name[proto.output[0]] = declared
                 return None
             attributes = {x.name: self._attribute(x) for x in proto.attribute}
             attributes = {k: v.item() if torch.is_tensor(v) else v for k, v in attributes.items()}
             attributes |= {"opset": self._opset, "outputs": len(proto.output)}
             attributes |= {"seed": len(self.values)} if op in RANDOM else {}
             inputs, outputs = list(proto.input), list(proto.output)
-            self._apply(Call(op=op, inputs=inputs, outputs=outputs, attributes=attributes))
+            call = Call(op=op, inputs=inputs, outputs=outputs, attributes=attributes)
+            for part in lowered(call, self.makers, self.values):
+                self._apply(part)
+            for name in (name for name in outputs if name and name not in self.values):
+                self.failures[name] = _not_run(f"an optional output of {op}")
         except (InputError, TooCostlyError):
             raise
         except Exception as error:
@@ -113,15 +134,15 @@ class DryRun:
         self._apply(Call(op=op, inputs=inputs, outputs=[name], attributes=attributes))
         return name
 
-    def _apply(self, node: Call) -> None:
-        varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
-        varying |= node.op in RANDOM
-        # Rearranging weights costs no more than they do, so it counts as reading them.
-        free = not varying and node.op in ("Identity", "Transpose", "Unsqueeze", "Squeeze")
-        made = node.run(self.values, None if free else self._budget)
-        made.pop("", None)
-        self.values |= made
-        self.makers |= dict.fromkeys(made, node) if varying else {}
+    def _apply(self, call: Call) -> None:
+        for node in self._types.explicit(call):
+            varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
+            with self._meter:
+                made = node.run(self.values)
+            made.pop("", None)
+            self.values |= made
+            if varying or node.op in RANDOM:
+                self.makers |= dict.fromkeys(made, node)
 
     def _varies(self, name: str) -> bool:
         return name in self.makers or name in self._feeds
@@ -150,6 +171,15 @@ class DryRun:
             case proto.INTS | proto.FLOATS:
                 return list(proto.ints or proto.floats)
         return {proto.INT: proto.i, proto.FLOAT: proto.f}[proto.type]
+
+    def has_full_range_int8_weights(self) -> bool:
+        """Whether some matrix of weights uses all 8 bits of a signed integer."""
+        weights = (
+            self.values[name]
+            for name, kind in self._types.by_name.items()
+            if kind == INT8 and name in self.values and not self._varies(name)
+        )
+        return any(x.ndim > 1 and bool((x.abs() > 64).any()) for x in weights)
 
     def needs(self, signature: Signature, output: str) -> tuple[list[Call], set[str]]:
         """The nodes that `output` and the memory need, and the names of their values."""
@@ -180,10 +210,35 @@ class DryRun:
             for ports in (signature.observations, signature.masks)
         )
         memory = [(self._feeds[before.name], after.name) for before, after in signature.memory]
+        if len(nodes) > MAX_OPERATORS:  # a quantised operator has become several
+            raise TooCostlyError(f"it is over the limit of {MAX_OPERATORS:,} operators")
         plan = Plan(
             observations=observations, masks=masks, memory=memory, nodes=nodes, output=output
         )
         return plan, constants
+
+
+def _in_running_order(nodes: Sequence[Any]) -> Iterator[Any]:
+    """Each node after those that it reads, and otherwise in the file's order.
+
+    ONNX requires this order, but ONNX Runtime's float16 converter appends its casts at the end.
+    """
+    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    sorter = TopologicalSorter(
+        {i: [makers[x] for x in node.input if x in makers] for i, node in enumerate(nodes)}
+    )
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for i in sorter.get_ready():
+            heapq.heappush(ready, i)
+        first = heapq.heappop(ready)
+        yield nodes[first]
+        sorter.done(first)
+
+
+def _not_run(what: str) -> str:
+    return f"uses {one_line(what, 80)}, which rlaudit does not run. {OWN_CODE}"
 
 
 def _draw(port: Port, seed: int) -> dict[str, Any]:

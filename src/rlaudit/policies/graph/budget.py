@@ -1,4 +1,8 @@
-"""What one action may cost. A node from a file is priced before it is run."""
+"""The limits on what one action may cost, and the cost of each of our own nodes.
+
+`metering.py` prices models in other formats against the same limits. Nodes are priced here instead,
+because this also checks that no stored node mixes the observations of a batch.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +16,7 @@ from rlaudit.policies.graph.operations import ELEMENTWISE
 
 MAX_NODES = 10_000
 MAX_OPERATORS = 5000
-"""Of a model in another format, which become our nodes."""
+"""The limit for a model in another format, before its operators become our nodes."""
 MAX_VALUES = 2**25
 MAX_WORK = 2**33
 WORK_A_CALL = 100_000

@@ -48,7 +48,7 @@ ARITHMETIC = (
 )
 COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne", "logical_and", "logical_not", "logical_or")
 REDUCTIONS = ("amax", "amin", "argmax", "argmin", "logsumexp", "mean", "prod", "sum")
-_CASTS = (
+CASTS = (
     *("bfloat16", "float16", "int8", "int16", "uint8"),
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
 )
@@ -140,8 +140,16 @@ def _reduce(node: Node, x: Tensor) -> Tensor:
 
 def _cast(node: Node, x: Tensor) -> Tensor:
     """Rounds to a narrow type. A whole number wraps around, as it does in C."""
-    dtype = getattr(torch, _CASTS[_CASTS.index(node.options["to"])])
+    dtype = getattr(torch, CASTS[CASTS.index(node.options["to"])])
     return _keeping_nan((x if dtype.is_floating_point else x.long()).to(dtype), x)
+
+
+def _round(node: Node, x: Tensor) -> Tensor:
+    """Rounds half to even, with the straight-through estimator as its gradient.
+
+    The true gradient is 0, which would hide a quantised network from every gradient-based search.
+    """
+    return x + (x.round() - x).detach() if x.requires_grad else x.round()
 
 
 def _constant(node: Node, x: Tensor) -> Tensor:
@@ -215,6 +223,7 @@ ELEMENTWISE: dict[str, Function] = {
     "cast": _cast,
     "isnan": lambda node, x: x.isnan().float(),
     "prelu": lambda node, x: functional.prelu(x, node.tensors["slope"]),
+    "round": _round,
     "where": lambda node, flag, yes, no: _keeping_nan(torch.where(flag != 0, yes, no), flag),
     "whole": lambda node, x: x.round().clamp(node.tensors["low"], node.tensors["high"]),
 }

@@ -16,10 +16,15 @@ import torch
 from torch import Tensor
 
 from rlaudit.policies.graph.budget import MAX_VALUES, TooCostlyError, check_count
+from rlaudit.policies.graph.exactness import must_be_exact
 from rlaudit.policies.graph.nodes import Node, columns
 
 Shape = tuple[int, ...]
-_MOST_CONSTANTS = 2**27
+INFINITY = float(torch.finfo(torch.float32).max)
+"""What stands for infinity in a node's constants, which must be finite."""
+_LARGEST_FINITE = torch.tensor(INFINITY).nextafter(torch.zeros(())).item()
+"""Some masks hold the lowest float32 on purpose. This keeps it apart from minus infinity."""
+_MAX_CONSTANTS = 2**27
 
 
 def squeezed(shape: Sequence[int], rank: int = 1) -> Shape:
@@ -39,6 +44,10 @@ class Recording:
         self._shadows: dict[torch.UntypedStorage, Tensor] = {}
         self._constants: dict[tuple[Any, ...], Tensor] = {}
         self._constant_values = 0
+        self.reciprocals: dict[int, Node] = {}
+        """For each division by a constant, the "affine" node that replaces it where it may."""
+        self.masks_with_infinity = False
+        """Whether some constant was minus infinity, which `constant` made finite."""
         self.write(inputs, 0)
 
     def varies(self, thing: object) -> bool:
@@ -68,16 +77,23 @@ class Recording:
         ids = torch.arange(*self._firsts[value : value + 2], dtype=torch.int32)
         self.shadow(tensor).copy_(ids.reshape(tensor.shape))
 
-    def constant(self, tensor: Tensor) -> Tensor:
-        """A copy for a node. Weights that are used several times stay one tensor."""
+    def constant(self, tensor: Tensor, *, may_be_infinite: bool = False) -> Tensor:
+        """A copy for a node. Weights that are used several times stay one tensor.
+
+        An infinite weight is kept, so that the network is refused as diverged. A mask or an open
+        bound `may_be_infinite`, and then holds `INFINITY` instead.
+        """
         key = tensor.data_ptr(), tensor.shape, tensor.stride()
-        # An infinite constant is a mask or an open bound, and no sign that training diverged.
-        copy = tensor.float().nan_to_num(torch.nan).contiguous()
+        copy = tensor.float().clone(memory_format=torch.contiguous_format)
+        if may_be_infinite:
+            self.masks_with_infinity |= bool(copy.isneginf().any())
+            finite = copy.clamp(-_LARGEST_FINITE, _LARGEST_FINITE)
+            copy = torch.where(copy.isinf(), copy.sign() * INFINITY, finite)
         if key not in self._constants or not self._constants[key].equal(copy):
             self._constants[key] = copy
             self._constant_values += copy.numel()
-        if self._constant_values > _MOST_CONSTANTS:
-            raise TooCostlyError(f"it is over the limit of {_MOST_CONSTANTS:,} weights")
+        if self._constant_values > _MAX_CONSTANTS:
+            raise TooCostlyError(f"it is over the limit of {_MAX_CONSTANTS:,} weights")
         return self._constants[key]
 
     def whole_value(self, tensor: Tensor) -> int | None:
@@ -95,7 +111,7 @@ class Recording:
     def read(self, tensor: Tensor, shape: Shape) -> int:
         """A value of `shape` with the numbers of `tensor`, in order."""
         if not self.varies(tensor):
-            value = self.constant(tensor.reshape(shape))
+            value = self.constant(tensor.reshape(shape), may_be_infinite=True)
             return self.add(Node("constant", {"value": value}), shape)
         if (whole := self.whole_value(tensor)) is not None:
             return self._reshaped(whole, shape)
@@ -134,9 +150,8 @@ class Recording:
         """The nodes that `output` needs. `memory` is a "memory" node, and its next value."""
         if memory is not None and memory[1] > output:  # the last node is the output
             output = self.add(Node("flatten"), self._shapes[output], output)
-        needed = self._needed({0, output})
-        if memory is not None and memory[0] in needed:
-            needed = self._needed({*needed, memory[1]})
+        self._use_reciprocals(self._needed(output, memory))
+        needed = self._needed(output, memory)
         place = {value: i for i, value in enumerate(sorted(needed))}
         nodes = []
         for value in sorted(needed)[1:]:
@@ -147,7 +162,21 @@ class Recording:
             nodes.append(replace(node, inputs=tuple(place[value] - place[x] for x in node.inputs)))
         return nodes
 
-    def _needed(self, values: set[int]) -> set[int]:
+    def _use_reciprocals(self, needed: set[int]) -> None:
+        sources = [node.inputs if i in needed else () for i, node in enumerate(self.nodes)]
+        exact = must_be_exact(self.nodes[1:], sources[1:])
+        for value in self.reciprocals.keys() - exact:
+            dividend = self.nodes[value].inputs[0]
+            self.nodes[value] = replace(self.reciprocals[value], inputs=(dividend,))
+
+    def _needed(self, output: int, memory: tuple[int, int] | None) -> set[int]:
+        """The values that `output` depends on, at this step or through the memory."""
+        needed = self._ancestors({0, output})
+        if memory is not None and memory[0] in needed:
+            return self._ancestors({*needed, memory[1]})
+        return needed
+
+    def _ancestors(self, values: set[int]) -> set[int]:
         for value in reversed(range(len(self.nodes))):
             if value in values:
                 values.update(self.nodes[value].inputs)

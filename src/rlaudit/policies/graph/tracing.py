@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from rlaudit.policies.graph.nodes import Node, map_tensors
 from rlaudit.policies.graph.recording import Recording, squeezed
 from rlaudit.policies.graph.rewrites import rewrite
-from rlaudit.policies.graph.translation import TRANSLATIONS, Arguments, UnsupportedError
+from rlaudit.policies.graph.translation import TRANSLATIONS, Arguments, UnsupportedError, translate
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -25,6 +25,8 @@ _MOVING = {
 }
 """Operators that only move numbers, each with the arguments that hold those."""
 _ONLY_SHAPES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "result_type")
+_RESHAPING = ("_unsafe_view", "unsafe_split", "squeeze_", "t_", "transpose_", "unsqueeze_")
+"""Operators that keep their input's memory, although PyTorch does not list them as views."""
 _LEAVING = ("numpy", "tolist", "__array__", "item", "__bool__", "__int__", "__float__", "__index__")
 
 
@@ -103,9 +105,13 @@ class _Tracer(Dispatch):  # type: ignore[no-untyped-call]
         graph, name = self._graph, func.overloadpacket.__name__
         whole = not func._can_decompose()
         random = torch.Tag.nondeterministic_seeded in func.tags
+        if name in _RESHAPING:
+            return func(*args, **kwargs)
         if whole and random:
             return self._draw(name, func(*args, **kwargs) if self._noise else None)
         varying = [x for x in tree_leaves((args, kwargs)) if graph.varies(x)]
+        if varying and func is torch.ops.aten.view.dtype:
+            raise UnsupportedError("reinterprets the bits of a tensor as another type")
         if not (varying or random) or name.startswith(_ONLY_SHAPES) or (whole and func.is_view):
             return func(*args, **kwargs)
         a = named_arguments(func, args, kwargs)
@@ -123,9 +129,7 @@ class _Tracer(Dispatch):  # type: ignore[no-untyped-call]
         if name not in TRANSLATIONS or "out" in a:
             raise UnsupportedError(f"uses the operation {name}, which rlaudit does not run")
         out = func(*args, **kwargs)
-        out = out if name.endswith("cell") else out.contiguous()
-        if name.endswith("cell") or out.numel():
-            TRANSLATIONS[name](graph, out, a)
+        translate(name, graph, out, a)
         return out
 
     def _draw(self, name: str, out: Tensor | None) -> Tensor:

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from rlaudit.policies.graph import operations
 from rlaudit.policies.graph.nodes import Node
-from rlaudit.policies.graph.recording import Recording, squeezed
+from rlaudit.policies.graph.recording import INFINITY, Recording, squeezed
 
 Arguments = dict[str, Any]
 """By their names in the operator's schema."""
-_HUGE = float(torch.finfo(torch.float32).max)
+_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot")
+_CAN_OVERFLOW = ("abs", "add", "mul", "neg", "pow", "prod", "sub", "sum", *_PRODUCTS)
+"""Operators whose result in float32 may lie outside the integer type that they are given."""
 
 
 class UnsupportedError(ValueError):
@@ -36,7 +38,7 @@ def _plain(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
     operands = [a[key] for key in ("condition", "self", "other", "exponent") if key in a]
     options = {key: a[key] for key in operations.SETTINGS.get(op, ())}
     if a.get("decimals") or a.get("scale", 1) != 1 or a.get("input_scale", 1) != 1:
-        raise UnsupportedError(f"uses {op} with unusual settings")
+        raise UnsupportedError(f"uses {op} with decimals or a scale, which rlaudit does not run")
     _elementwise(Node(op, options=options), graph, out, *operands)
 
 
@@ -44,46 +46,80 @@ def _arithmetic(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
     """With a constant this is a scale or a shift, which may be a bias or observation statistics."""
     x, y = (torch.as_tensor(a[key]) for key in ("self", "other"))
     flipped = not graph.varies(x)
-    x, y = (y, x) if flipped else (x, y)
-    shape, whole = squeezed(out.shape), graph.whole_value(x)
-    maker = graph.nodes[whole or 0]
-    # A product with a reciprocal can miss a whole number, which matters if it is then rounded.
-    exact = op == "div" and (flipped or not x.is_floating_point())
-    if graph.varies(y) or x.numel() != out.numel() or exact:
+    if flipped:
+        x, y = y, x
+    whole = graph.whole_value(x)
+    if graph.varies(y) or x.numel() != out.numel() or (op == "div" and flipped):
         gate = graph.nodes[graph.whole_value(y) or 0]
         if op == "mul" and (gate.op, gate.inputs) == ("sigmoid", (whole,)) and x.shape == y.shape:
             return _elementwise(Node("silu"), graph, out, x)
         return _elementwise(Node(op), graph, out, a["self"], a["other"])
-    y, one = y.float().reshape(squeezed(y.shape)), torch.ones(())
-    if op == "add" and maker.op == "linear" and list(maker.tensors) == ["weight"]:
+    y = y.float().reshape(squeezed(y.shape))
+    if op == "div":
+        return _divide_by_constant(graph, out, x, y)
+    is_mask = op == "add" and bool(y.isneginf().any())
+    maker = graph.nodes[whole or 0]
+    if op == "add" and not is_mask and maker.op == "linear" and list(maker.tensors) == ["weight"]:
         units = maker.tensors["weight"].shape[:1]
-        if y.shape == units == shape[-1:] and whole is not None:
+        if y.shape == units == out.shape[-1:] and whole is not None:
             biased = Node("linear", {**maker.tensors, "bias": graph.constant(y)})
             return graph.write(out, graph.add(biased, graph.shape(whole), *maker.inputs))
-    sub = (-one, y) if flipped else (one, -y)
-    pair = {"add": (one, y), "sub": sub, "mul": (y, 0 * one), "div": (1 / y, 0 * one)}[op]
-    scale, shift = map(graph.constant, pair)
-    return _elementwise(Node("affine", {"scale": scale, "shift": shift}), graph, out, x)
+    one, zero = torch.ones(()), torch.zeros(())
+    subtraction = (-one, y) if flipped else (one, -y)
+    scale, shift = {"add": (one, y), "sub": subtraction, "mul": (y, zero)}[op]
+    shift = graph.constant(shift, may_be_infinite=is_mask)
+    node = Node("affine", {"scale": graph.constant(scale), "shift": shift})
+    return _elementwise(node, graph, out, x)
+
+
+def _divide_by_constant(graph: Recording, out: Tensor, x: Tensor, divisor: Tensor) -> None:
+    """A true division. It later becomes a product, unless its result must be exact."""
+    _elementwise(Node("div"), graph, out, x, divisor)
+    if x.is_floating_point() and (1 / divisor).isfinite().all():
+        tensors = {"scale": graph.constant(1 / divisor), "shift": graph.constant(torch.zeros(()))}
+        graph.reciprocals[len(graph.nodes) - 1] = Node("affine", tensors)
 
 
 def _clamp(graph: Recording, out: Tensor, a: Arguments) -> None:
-    low, high = (
-        (-_HUGE if a["min"] is None else a["min"]),
-        (_HUGE if a["max"] is None else a["max"]),
-    )
-    options = {"min_val": max(float(low), -_HUGE), "max_val": min(float(high), _HUGE)}
+    low = -INFINITY if a["min"] is None else max(float(a["min"]), -INFINITY)
+    high = INFINITY if a["max"] is None else min(float(a["max"]), INFINITY)
+    # Where the bounds cross, PyTorch gives the upper one.
+    options = {"min_val": min(low, high), "max_val": high}
     _elementwise(Node("hardtanh", options=options), graph, out, a["self"])
 
 
 def _cast(graph: Recording, out: Tensor, a: Arguments) -> None:
-    x, name = a["self"], str(out.dtype).removeprefix("torch.")
-    if out.dtype == x.dtype or x.dtype == torch.bool or name in ("float32", "float64"):
-        graph.shadow(out).copy_(graph.shadow(x))
-    elif name == "bool":
-        _elementwise(Node("ne"), graph, out, x, 0)
+    x = a["self"]
+    wide_float = out.dtype in (torch.float32, torch.float64)
+    widened_integer = out.dtype == torch.int64 and not x.is_floating_point()
+    graph.shadow(out).copy_(graph.shadow(x))
+    if not (out.dtype == x.dtype or x.dtype == torch.bool or wide_float or widened_integer):
+        _convert(graph, out)
+
+
+def _convert(graph: Recording, out: Tensor) -> None:
+    """Nodes compute in float32. This adds the node that gives `out` the values of its own type."""
+    if out.dtype == torch.bool:
+        _elementwise(Node("ne"), graph, out, out, 0)
+    elif out.dtype in (torch.int32, torch.int64):
+        _elementwise(Node("trunc"), graph, out, out)
     else:
-        wide = name in ("int32", "int64")
-        _elementwise(Node("trunc") if wide else Node("cast", {}, {"to": name}), graph, out, x)
+        name = str(out.dtype).removeprefix("torch.")
+        if name not in operations.CASTS:
+            raise UnsupportedError(f"computes in {name}, which rlaudit does not run")
+        _elementwise(Node("cast", options={"to": name}), graph, out, out)
+
+
+def translate(name: str, graph: Recording, out: Any, a: Arguments) -> None:
+    """Add the nodes for one call of an operator in `TRANSLATIONS`."""
+    if isinstance(out, Tensor) and not out.numel():
+        return
+    TRANSLATIONS[name](graph, out, a)
+    if name not in _CAN_OVERFLOW or out.is_floating_point():
+        return
+    # A sum of booleans saturates, a narrow integer wraps around, and the integer 2 ** -1 is 0.
+    if out.dtype.itemsize < 4 or name == "pow":
+        _convert(graph, out)
 
 
 def _weights(graph: Recording, **tensors: Tensor | None) -> dict[str, Tensor]:
@@ -126,8 +162,11 @@ def _pool(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
     options = {key: value for key, value in a.items() if key != "self"}
     options["kernel_size"] = (2 * a["kernel_size"])[:2]
     options["stride"] = a["stride"] or options["kernel_size"]
-    planes = (t.reshape(-1, *t.shape[-2:]) for t in (out, a["self"]))
-    _apply(Node(op, options=options), graph, *planes, rank=3)
+    pooled, planes = (t.reshape(-1, *t.shape[-2:]) for t in (out.clone(), a["self"]))
+    if not graph.varies(planes):  # `reshape` copied it
+        graph.shadow(planes).copy_(graph.shadow(a["self"]).reshape(planes.shape))
+    _apply(Node(op, options=options), graph, pooled, planes, rank=3)
+    graph.shadow(out).copy_(graph.shadow(pooled).reshape(out.shape))
 
 
 def _layer_norm(graph: Recording, out: Tensor, a: Arguments) -> None:
@@ -138,7 +177,25 @@ def _layer_norm(graph: Recording, out: Tensor, a: Arguments) -> None:
 
 
 def _softmax(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
-    _apply(Node(op), graph, *(t.movedim(a["dim"], -1) for t in (out, a["self"])))
+    out, scores = (t.movedim(a["dim"], -1) for t in (out, a["self"]))
+    shape = squeezed(out.shape)
+    value = graph.read(scores, shape)
+    if op == "softmax" and graph.masks_with_infinity:
+        value = _with_infinite_masks(graph, value)
+    graph.write(out, graph.add(Node(op), shape, value))
+
+
+def _with_infinite_masks(graph: Recording, scores: int) -> int:
+    """Restore minus infinity, which a stored constant cannot hold, in the masked scores.
+
+    The softmax of a fully masked row is then NaN, as in the source, which may test for that.
+    """
+    shape = graph.shape(scores)
+    ones = (1,) * len(shape)
+    lowest = graph.read(torch.tensor(-math.inf), ones)
+    infinity = graph.add(Node("add"), ones, lowest, lowest)
+    masked = graph.add(Node("le"), shape, scores, lowest)
+    return graph.add(Node("where"), shape, masked, infinity, scores)
 
 
 def _reduce(how: str, graph: Recording, out: Tensor, a: Arguments) -> None:
@@ -171,7 +228,7 @@ TRANSLATIONS: dict[str, Callable[[Recording, Any, Arguments], None]] = {
     **{op: partial(_arithmetic, op) for op in ("add", "sub", "mul", "div")},
     **{how: partial(_reduce, how) for how in operations.REDUCTIONS},
     **{op: partial(_cell, op) for op in ("lstm_cell", "gru_cell")},
-    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
+    **dict.fromkeys(_PRODUCTS, _matmul),
     "_to_copy": _cast,
     "avg_pool2d": partial(_pool, "avgpool"),
     "clamp": _clamp,

@@ -23,7 +23,7 @@ from rlaudit.storage.pickles import parse_json
 
 _MOST_JSON = 2**26
 _KEYWORD = 2
-_PLAIN = ("int", "ints", "float", "floats", "bool", "bools", "string", "strings")
+_PLAIN = ("int", "ints", "bool", "bools", "string", "strings")
 _NUMBER_OPERATORS = ("add", "sub", "mul", "floordiv", "eq", "ne", "lt", "le", "gt", "ge")
 _CHECKS = ("_assert_scalar", "sym_constrain_range_for_size")
 
@@ -117,10 +117,11 @@ def _tagged(union: dict[str, Any]) -> tuple[str, Any]:
 def _run_graph(graph: Any, values: dict[str, Any], run: Run) -> None:
     for node in graph["nodes"]:
         run.meter.step(1 + len(node["inputs"]))
-        args, kwargs = [], dict[str, Any]()
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
         for given in node["inputs"]:
             value = _argument(given["arg"], values)
-            if kwargs or given.get("kind") == _KEYWORD or given["name"] in _KEYWORDS:
+            if kwargs or _is_keyword(given, len(args), node["target"]):
                 kwargs[given["name"]] = value
             else:
                 args.append(value)
@@ -134,8 +135,16 @@ def _run_graph(graph: Any, values: dict[str, Any], run: Run) -> None:
                 values[named.get("name") or named["as_name"]] = value
 
 
-_KEYWORDS = ("device", "layout", "memory_format", "pin_memory", "rounding_mode", "approximate")
-"""Older programs do not say which arguments are keywords."""
+def _is_keyword(given: dict[str, Any], place: int, target: str) -> bool:
+    """Older programs do not say, and omit arguments that have their default value."""
+    if given.get("kind") is not None:
+        return bool(given["kind"] == _KEYWORD)
+    match target.split("."):
+        case ["torch", "ops", "aten", name, overload] if hasattr(torch.ops.aten, name):
+            schema = getattr(getattr(torch.ops.aten, name), overload)._schema
+            expected = schema.arguments[place]
+            return bool(expected.kwarg_only or expected.name != given["name"])
+    return False
 
 
 def _call(target: str, args: list[Any], kwargs: dict[str, Any], run: Run) -> Any:
@@ -159,6 +168,8 @@ def _argument(union: dict[str, Any], values: dict[str, Any]) -> Any:
     match tag.removeprefix("as_"):
         case "float":
             return float(value)  # infinity is written as text
+        case "floats":
+            return [float(x) for x in value]
         case kind if kind in _PLAIN:
             return value
         case "tensor":

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from rlaudit.core.errors import one_line
-from rlaudit.policies.formats.programs.operators import unknown
+from rlaudit.policies.formats.programs.operators import as_text, unknown
 from rlaudit.policies.formats.programs.running import Run
 from rlaudit.policies.formats.tensors import ScriptObject
 from rlaudit.policies.graph.budget import TooCostlyError
@@ -201,8 +201,10 @@ class Interpreter:
             return _CONVERSIONS[name](*args)
         if function.path == "getattr":
             return self._attribute(args[0], args[1] if isinstance(args[1], str) else "")
-        if function.path in ("print", "str"):  # text only ever goes into messages
-            return ""
+        if function.path == "str":
+            return as_text(args[0])
+        if function.path == "print":
+            return None
         raise unknown(function.path)
 
     def _call_defined(self, path: str, args: list[Any], kwargs: Scope) -> Any:

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional
 
 from rlaudit.core.errors import one_line
 from rlaudit.policies.formats.programs.limits import Meter
-from rlaudit.policies.graph import operations
+from rlaudit.policies.graph import attention, operations
 from rlaudit.policies.graph.rewrites import recurrent
 from rlaudit.policies.graph.translation import UnsupportedError
 
@@ -31,25 +32,25 @@ _ATEN = {
     *"""
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish prelu relu
     relu6 selu sigmoid silu softplus softshrink tanh softmax log_softmax _softmax _log_softmax
-    __and__ __or__ bitwise_and bitwise_not bitwise_or clamp clamp_max clamp_min clip floor_divide
-    isnan lerp masked_fill max min rsub square true_divide where
-    addmm bmm dot einsum linear matmul mm mv
+    __and__ __iand__ __ior__ __or__ __xor__ all any bitwise_and bitwise_not bitwise_or bitwise_xor
+    logical_xor isfinite isinf isnan
+    clamp clamp_max clamp_min clip floor_divide lerp masked_fill max min rsub square true_divide
+    where
+    addmm baddbmm bmm dot einsum linear matmul mm mv
     _convolution avg_pool2d conv1d conv2d convolution max_pool2d
-    batch_norm group_norm layer_norm linalg_vector_norm std var
+    batch_norm group_norm layer_norm linalg_vector_norm rms_norm std var
     alias clone contiguous detach expand expand_as flatten movedim narrow numpy_T permute reshape
     reshape_as select slice split split_with_sizes squeeze t transpose unbind unflatten unsqueeze
-    view view_as
+    mT swapaxes view view_as
     cat concat constant_pad_nd copy embedding fill flip gather hstack index index_put index_select
-    one_hot repeat roll stack tile tril triu zero
+    one_hot repeat roll select_scatter slice_scatter stack tile tril triu zero
     full_like new_full new_ones new_zeros ones_like zeros_like
     """.split(),  # noqa: SIM905
 }
-"""These, and their in-place forms, are PyTorch's own. Only what `limits.py` can price belongs."""
+"""These, and their in-place forms, are PyTorch's own. List only what `metering.py` can price."""
 _ALIASES = {
     **{name: name.replace("empty", "zeros") for name in ("empty", "empty_like", "new_empty")},
     **dict.fromkeys(("data", "detach_", "cpu", "cuda", "lift_fresh", "requires_grad_"), "alias"),
-    "_index_put_impl_": "index_put_",
-    "_to_copy": "to",
     "_unsafe_view": "reshape",
     "as_tensor": "tensor",
     "lift_fresh_copy": "clone",
@@ -59,6 +60,8 @@ _ALIASES = {
     "unsafe_chunk": "chunk",
 }
 _IGNORED = ("device", "layout", "memory_format", "pin_memory", "requires_grad", "generator")
+"""Keyword arguments that have no effect on the values of a deterministic run on the CPU."""
+_MAX_TEXT = 1000
 
 
 def _constant(value: Any) -> Callable[..., Any]:
@@ -67,6 +70,18 @@ def _constant(value: Any) -> Callable[..., Any]:
 
 def _slice(items: Any, start: Any = None, end: Any = None, step: int = 1) -> Any:
     return items[start:end:step]
+
+
+def _format(template: str, *values: Any) -> str:
+    """Text can be a dictionary's key, so numbers and text are filled in as TorchScript does."""
+    for value in values:
+        template = template.replace("{}", as_text(value), 1)[:_MAX_TEXT]
+    return template
+
+
+def as_text(value: Any) -> str:
+    """Any other value than an integer or text can only be meant for a message."""
+    return str(value) if isinstance(value, int | str) else "..."
 
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -84,12 +99,14 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     **{name: getattr(list, name) for name in ("append", "clear", "extend", "insert", "pop")},
     **{name: _ON_NUMBERS[name] for name in ("add", "eq", "ne", "max", "min")},
     "add_": operator.iadd,
+    "all": all,
+    "any": any,
     "slice": _slice,
 }
 _PLAIN: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("warn", "set_grad_enabled", "_assert_tensor_metadata"), _constant(None)),
     **dict.fromkeys(("is_grad_enabled", "is_autocast_enabled"), _constant(False)),
-    **dict.fromkeys(("is_cuda", "is_nested"), _constant(False)),
+    **dict.fromkeys(("is_cuda", "is_nested", "requires_grad"), _constant(False)),
     **dict.fromkeys(("device", "layout"), _constant(None)),
     "__contains__": operator.contains,
     "__is__": operator.is_,
@@ -98,7 +115,9 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "_set_item": operator.setitem,
     "dim": Tensor.dim,
     "dtype": lambda x: next(code for code, dtype in DTYPES.items() if dtype == x.dtype),
-    "format": lambda text, *values: text,
+    "has_torch_function": _constant(False),
+    "type": _constant("cpu"),
+    "format": _format,
     "is_floating_point": Tensor.is_floating_point,
     "item": lambda x: Tensor.item(x),
     "items": lambda table: list(dict.items(table)),
@@ -113,17 +132,23 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 
 class Operators:
-    """Calls them for one run of a program. Every fraction is a float32."""
+    """Calls the operators for one run of a program. Floating-point tensors are float32."""
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.gap = 0
         """How many inputs a layer lacked, if that is why the run failed."""
         self._generator = torch.Generator().manual_seed(0)
-        self._choices: dict[torch.UntypedStorage, Tensor] = {}
+        self._choices: dict[torch.UntypedStorage, tuple[Tensor, int]] = {}
+        """For each result of argmax or multinomial: its scores, and how many choices it holds."""
         self._own: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(("dropout", "dropout_", "feature_dropout", "alpha_dropout"), _dropout),
             "_native_batch_norm_legit_no_training": _batch_norm,
+            "_index_put_impl_": _index_put_impl,
+            "_native_multi_head_attention": attention.multi_head_attention,
+            "_safe_softmax": attention.safe_softmax,
+            "_to_copy": partial(_to, copy=True),
+            "_transformer_encoder_layer_fwd": attention.transformer_encoder_layer,
             "argmax": self._argmax,
             "chunk": self._chunk,
             "frobenius_norm": lambda x, *args, **kwargs: _norm(x, 2, *args, **kwargs),
@@ -131,6 +156,7 @@ class Operators:
             "gru_cell": lambda *args: self._cell("gru_cell", *args),
             "lstm": lambda *args: self._recurrent("lstm_cell", *args),
             "lstm_cell": lambda *args: self._cell("lstm_cell", *args),
+            "max_pool2d_with_indices": _max_pool,
             "multinomial": self._multinomial,
             "nan_to_num": _nan_to_num,
             "native_layer_norm": lambda *args: (torch.layer_norm(*args),),
@@ -141,7 +167,7 @@ class Operators:
             "rand_like": lambda x, **_: torch.rand(x.shape, generator=self._generator),
             "randn": lambda size, **_: self.noise(size),
             "randn_like": lambda x, **_: self.noise(x.shape),
-            "scaled_dot_product_attention": _attention,
+            "scaled_dot_product_attention": attention.scaled_dot_product_attention,
             "tensor": _tensor,
             "to": _to,
             "type_as": _to,
@@ -149,6 +175,9 @@ class Operators:
 
     def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = _ALIASES.get(name, name)
+        if name == "view" and args[1:] and isinstance(args[1], list):
+            # It is the same wherever `view` works, and our attention has another memory layout.
+            name = "reshape"
         kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         if kwargs.pop("out", None) is not None or kwargs.keys() & {"max_values", "min_indices"}:
             raise UnsupportedError(f"gives {one_line(name, 60)} a tensor to write to")
@@ -178,8 +207,11 @@ class Operators:
         return out
 
     def logits_of(self, choice: Tensor) -> Tensor | None:
-        """The scores among which `choice` was made, if it is the result of a choice."""
-        return None if self.meter.wrote(choice) else self._choices.get(choice.untyped_storage())
+        """The scores among which `choice` was made, if it is the whole result of a choice."""
+        if self.meter.wrote(choice) or choice.untyped_storage() not in self._choices:
+            return None
+        logits, count = self._choices[choice.untyped_storage()]
+        return logits if choice.numel() == count else None
 
     def _on_numbers(self, name: str, args: list[Any]) -> Any:
         if name == "mul" and not all(isinstance(x, int | float) for x in args):
@@ -198,7 +230,8 @@ class Operators:
 
     def _argmax(self, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         choice = torch.argmax(x, dim, keepdim)
-        self._choices[choice.untyped_storage()] = x
+        # The program may still overwrite the scores.
+        self._choices[choice.untyped_storage()] = x.clone(), choice.numel()
         return choice
 
     def _multinomial(self, chances: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
@@ -206,7 +239,7 @@ class Operators:
             raise UnsupportedError("draws several choices at once")
         logits = torch.log(chances).clamp(min=-1e4)
         choice = operations.draw_choice(logits, torch.rand(logits.shape, generator=self._generator))
-        self._choices[choice.untyped_storage()] = logits
+        self._choices[choice.untyped_storage()] = logits, choice.numel()
         return choice
 
     def _chunk(self, x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
@@ -277,13 +310,30 @@ def _widened(dtype: Any) -> torch.dtype | None:
     return torch.float32 if known is not None and known.is_floating_point else known
 
 
-def _to(x: Tensor, *settings: Any, dtype: Any = None, **_: Any) -> Tensor:
-    """To a type, which is given as itself, as its number, or as a tensor that has it."""
-    for setting in (dtype, *settings):
-        if isinstance(setting, Tensor | torch.dtype) or type(setting) is int:
-            wanted = DTYPES[setting] if type(setting) is int else getattr(setting, "dtype", setting)
-            return Tensor.to(x, wanted).to(_widened(wanted))
-    return x
+def _to(
+    x: Tensor, *settings: Any, dtype: Any = None, non_blocking: bool = False, copy: bool = False
+) -> Tensor:
+    """Every overload takes a device, a type or both, and then `non_blocking` and `copy`.
+
+    The type is given as itself, as its number, or as a tensor that has it.
+    """
+    flags = [setting for setting in settings if isinstance(setting, bool)]
+    targets = takewhile(lambda setting: not isinstance(setting, bool), (dtype, *settings))
+    wanted = x.dtype
+    for target in targets:
+        if isinstance(target, int):
+            wanted = DTYPES[target]
+        elif isinstance(target, Tensor):
+            wanted = target.dtype
+        elif isinstance(target, torch.dtype):
+            wanted = target
+    return Tensor.to(x, wanted, copy=copy or flags[1:] == [True]).to(_widened(wanted))
+
+
+def _index_put_impl(
+    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Any:
+    return torch.ops.aten.index_put_(x, indices, values, accumulate)
 
 
 def _tensor(data: Any, dtype: Any = None) -> Tensor:
@@ -306,7 +356,14 @@ def _batch_norm(x: Tensor, *args: Any) -> tuple[Tensor]:
     return (functional.batch_norm(x, mean, variance, scale, shift, eps=eps),)
 
 
+def _max_pool(*args: Any, **kwargs: Any) -> tuple[Tensor]:
+    """Without the indices, which only training needs."""
+    return (torch.max_pool2d(*args, **kwargs),)
+
+
 def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    if not x.is_floating_point():
+        return x.clone()
     limit = torch.finfo(torch.float32).max
     x = torch.where(x.isnan(), nan or 0.0, x)
     x = torch.where(x >= limit, limit if posinf is None else posinf, x)
@@ -317,19 +374,3 @@ def _pad(x: Tensor, pad: list[int], mode: str = "constant", value: float | None 
     if mode != "constant":
         raise UnsupportedError("pads with other values than a constant")
     return torch.constant_pad_nd(x, pad, value or 0)
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else attn_mask
-    if mask is not None:
-        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return torch.softmax(scores, -1) @ value

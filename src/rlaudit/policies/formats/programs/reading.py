@@ -16,6 +16,7 @@ from rlaudit.policies.formats.programs.shapes import example_inputs
 from rlaudit.policies.formats.signature import Port, Signature
 from rlaudit.policies.graph.budget import Budget
 from rlaudit.policies.graph.nodes import Node
+from rlaudit.policies.graph.operations import IndexOutOfRangeError
 from rlaudit.policies.graph.program import Program
 from rlaudit.policies.graph.tracing import Step, trace
 from rlaudit.policies.graph.translation import UnsupportedError
@@ -33,7 +34,8 @@ def read_program(
     examples, notes = example_inputs(program, answers, name)
     inputs, run = dict(zip(program.inputs, examples, strict=True)), Run()
     with run.meter:
-        outputs = program.forward(run, inputs)
+        # Views, so that `unsqueeze_` on an input does not change the shape that is recorded.
+        outputs = program.forward(run, {key: x.view(x.shape) for key, x in inputs.items()})
     memory = Memory(run.remembered())
     signature = described_signature(description, _ports(inputs), _ports(outputs), answers, name)
     action = signature.action
@@ -75,7 +77,8 @@ def _traced(
         run = memory.recall(remembered)
         inputs = {name: torch.zeros_like(example) for name, example in examples.items()}
         inputs |= {port.name: run.operators.noise(port.shape) for port in signature.noise}
-        inputs |= {f.name: f.filled(x) for f, x in zip((*given, *carried), parts, strict=True)}
+        for fed, values in zip((*given, *carried), parts, strict=True):
+            inputs[fed.name] = _as_type(fed.filled(values), examples[fed.name].dtype)
         outputs = program.forward(run, inputs)
         action = outputs[signature.action.name]
         scores = run.operators.logits_of(action) if choice else None
@@ -91,14 +94,27 @@ def _traced(
     return nodes
 
 
+def _as_type(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """An input in a narrow integer type, such as pixels, in which arithmetic wraps around."""
+    if dtype not in (torch.uint8, torch.int8, torch.int16):
+        return values
+    return values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
 def _check(nodes: list[Node], step: Step, inputs: int, masks: int, state: int) -> None:
-    """The nodes must act as the program does, also where its tensors overlap in odd ways."""
+    """The nodes must act as the program does, also where its tensors share memory."""
     program, generator = Program(nodes), torch.Generator().manual_seed(0)
     program.try_out(inputs)
-    ours, theirs = None, torch.zeros(state)
-    for x in torch.rand(3, inputs, generator=generator):
-        expected, theirs = step(torch.cat([x, torch.ones(masks)]), theirs)
-        outputs, ours = program.step(x[None], ours)
-        margin = 1e-3 * (1 + float(expected.float().nan_to_num().abs().max()))
-        if ((outputs[0] - expected.float()).abs() > margin).any():
+    small = torch.rand(3, inputs, generator=generator)
+    signed = 2 * torch.randn(3, inputs, generator=generator)
+    our_memory, their_memory = None, torch.zeros(state)
+    for x in torch.cat([small, signed]):
+        try:
+            outputs, our_memory = program.step(x[None], our_memory)
+        except IndexOutOfRangeError:
+            continue  # the program uses its observations as indices, and this one is invalid
+        expected, their_memory = step(torch.cat([x, torch.ones(masks)]), their_memory)
+        expected = expected.float().nan_to_num(torch.nan)
+        margin = 1e-3 * (1 + float(expected.nan_to_num().abs().max()))
+        if ((outputs[0].nan_to_num(torch.nan) - expected).abs() > margin).any():
             raise UnsupportedError("does something that rlaudit could not reproduce")
