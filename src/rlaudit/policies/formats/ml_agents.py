@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
 from rlaudit.policies.formats.moments import normalizer_of
@@ -41,7 +40,7 @@ def read_ml_agents(saved: Any, path: Path, answers: Answers) -> Network | None:
     kinds = [x for x, name in (("continuous", _GAUSSIAN), ("discrete", _CHOICES)) if file.has(name)]
     wanted = [kind for kind in kinds if answers.action_output in (None, kind)]
     if len(wanted) != 1:
-        raise InputError(
+        raise LoadOptionError(
             f"{path} has {' and '.join(kinds) or 'no known'} actions. Pass --action-output with "
             "one kind, or give its ONNX export."
         )

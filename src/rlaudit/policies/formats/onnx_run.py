@@ -28,7 +28,7 @@ from rlaudit.policies.graph.metering import KernelMeter
 from rlaudit.storage.pickles import PastLimitError
 
 _OLDEST_OPSET = 7
-_MOST_PORTS = 256
+_MAX_PORTS = 256
 _KINDS = {1: "float", 10: "float", 11: "float", 16: "float", 9: "bool"}
 
 
@@ -51,8 +51,8 @@ class DryRun:
             raise InputError(f"{path} has opset {self._opset}. Export it with a later one.")
         stored = {tensor.name for tensor in graph.initializer}
         declared = [value for value in graph.input if value.name not in stored]
-        if max(len(declared), len(graph.output)) > _MOST_PORTS:
-            raise PastLimitError(f"it is over the limit of {_MOST_PORTS} inputs or outputs")
+        if max(len(declared), len(graph.output)) > _MAX_PORTS:
+            raise PastLimitError(f"it is over the limit of {_MAX_PORTS} inputs or outputs")
         self.inputs = [self._feed(value, path) for value in declared]
         self._run(graph)
         self.outputs = [self._port(value) for value in graph.output]

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.spaces import Joined, Space, unbounded
 
 _STARTS = re.compile(r"episode_?starts?", re.I)
@@ -142,7 +142,9 @@ def signature_of(inputs: list[Port], outputs: list[Port], answers: Answers, name
         memory, notes = _memory(inputs, outputs, name)
     for before, after in memory:
         if before.size != after.size:
-            raise InputError(f"{after.name} cannot feed {before.name} in {name}. Check --memory.")
+            raise LoadOptionError(
+                f"{after.name} cannot feed {before.name} in {name}. Check --memory."
+            )
     observations = [port for port in inputs if all(port != before for before, _ in memory)]
     rest = [port for port in outputs if all(port != after for _, after in memory)]
     if not observations or not rest:
@@ -202,8 +204,8 @@ def _memory(
             ordered.insert(0, (port, twins[-1]))
             free.remove(twins[-1])
         elif _MEMORY.search(port.name):
-            raise InputError(
-                f"No output of {name} plainly feeds its input '{port.name}'. Pass --memory "
+            raise LoadOptionError(
+                f"No output of {name} clearly feeds its input '{port.name}'. Pass --memory "
                 f"INPUT=OUTPUT, or --memory '' if it has none. Its outputs: {_listed(outputs)}."
             )
     listed = ",".join(f"{before.name}={after.name}" for before, after in ordered)
@@ -236,7 +238,7 @@ def _action(outputs: list[Port], name: str) -> Port:
         return outputs[0]
     if possible == outputs and [port.shape for port in outputs] == [(1, 1), (1, 1), (1,)]:
         return outputs[0]  # Stable-Baselines3's action, value and log-probability
-    raise InputError(
+    raise LoadOptionError(
         f"{name} does not say which output is its action. Pass --action-output, with one of "
         f"{_listed(outputs)}."
     )

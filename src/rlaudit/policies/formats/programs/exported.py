@@ -21,7 +21,7 @@ from rlaudit.policies.graph.budget import Budget
 from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.storage.pickles import parse_json
 
-_MOST_JSON = 2**26
+_MAX_JSON = 2**26
 _KEYWORD = 2
 _PLAIN = ("int", "ints", "bool", "bools", "string", "strings")
 _NUMBER_OPERATORS = ("add", "sub", "mul", "floordiv", "eq", "ne", "lt", "le", "gt", "ge")
@@ -33,7 +33,7 @@ def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedP
     models = [x for x in entries if x.startswith(f"{folder}/models/") and x.endswith(".json")]
     # Before PyTorch 2.8 the program lay at the top, beside two files of `torch.save`.
     (entry,) = models or ["serialized_exported_program.json"]
-    module = parse_json(read_entry(archive, entry, _MOST_JSON))["graph_module"]
+    module = parse_json(read_entry(archive, entry, _MAX_JSON))["graph_module"]
     graph, specs = module["graph"], module["signature"]
     stored = ScriptObject("weights", _stored_tensors(archive, folder, name))
 
@@ -67,7 +67,7 @@ def tensor_records(archive: zipfile.ZipFile, folder: str) -> dict[str, tuple[str
     records = {}
     for entry in archive.namelist():
         if entry.startswith(f"{folder}/data/") and entry.endswith("_config.json"):
-            for key, x in parse_json(read_entry(archive, entry, _MOST_JSON))["config"].items():
+            for key, x in parse_json(read_entry(archive, entry, _MAX_JSON))["config"].items():
                 if x["use_pickle"]:
                     raise UnsupportedError("holds a pickled object among its weights")
                 records[key] = f"{entry.rpartition('/')[0]}/{x['path_name']}", x["tensor_meta"]

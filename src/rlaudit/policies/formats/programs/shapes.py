@@ -6,20 +6,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rlaudit.core.errors import InputError, one_line
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.core.errors import one_line
+from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.programs.running import Run, SavedProgram
 from rlaudit.policies.formats.signature import looks_like_memory
 from rlaudit.policies.graph.budget import Budget, TooCostlyError
 from rlaudit.policies.graph.translation import UnsupportedError
 
 Shapes = tuple[tuple[int, ...], ...]
-_MOST_EFFORT = 4
+_MAX_EFFORT = 4
 """The search may cost as much as this many actions at their limit."""
 _LARGEST_GUESS = 2**16
 _LEADING = ((1,), (), (1, 1), (2, 1), (3, 1), (2,), (3,))
 """A batch of one, no batch, or a sequence of one step; and for memory, several layers."""
-_CURE = "Pass --input-shape for one observation, such as 45 or 4x84x84"
+_FIX = "Pass --input-shape for one observation, such as 45 or 4x84x84"
 
 
 def example_inputs(
@@ -33,15 +33,17 @@ def example_inputs(
     search, listed = _Search(program), ", ".join(one_line(x, 40) for x in program.inputs)
     if given is not None:
         if len(given) != len(program.inputs):
-            raise InputError(f"{name} takes {listed}. Give --input-shape one shape for each.")
+            raise LoadOptionError(f"{name} takes {listed}. Give --input-shape one shape for each.")
         for shapes in (tuple((1, *shape) for shape in given), given):
             if search.runs(shapes):
                 return _zeros(shapes), []
-        raise InputError(f"{name} does not run on that --input-shape ({search.failure}). Check it.")
+        raise LoadOptionError(
+            f"{name} does not run on that --input-shape ({search.failure}). Check it."
+        )
     if (found := search.smallest()) is None:
-        raise InputError(
+        raise LoadOptionError(
             f"{name} does not say what shape its input has, and no likely one ran "
-            f"({search.failure}). {_CURE}, with commas between those of {listed}."
+            f"({search.failure}). {_FIX}, with commas between those of {listed}."
         )
     gives = search.runs(found)
     if not any(search.runs(shapes) == gives for shapes in _larger(found)):
@@ -101,7 +103,7 @@ class _Search:
             return best
         while True:
             for shapes in self._changes(best):
-                if self._effort > _MOST_EFFORT:
+                if self._effort > _MAX_EFFORT:
                     return None
                 if shapes not in self._tried and self.runs(shapes):
                     return shapes

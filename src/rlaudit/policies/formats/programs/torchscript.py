@@ -20,7 +20,7 @@ from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.storage.pickles import PastLimitError
 
 MAX_SOURCE = 2**20
-_MOST_INPUTS = 64
+_MAX_INPUTS = 64
 _ENTRY_POINTS = ("forward", "act_inference", "act")
 
 
@@ -58,8 +58,8 @@ def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedPro
         examples = load_pickle(archive, "traced_inputs", name, "shapes").get(method.name, [])
     arguments = _arguments(method, examples)
     inputs = {x.name: x.example for x in Run().meter.leaves(arguments) if isinstance(x, _Input)}
-    if len(inputs) > _MOST_INPUTS:
-        raise PastLimitError(f"it is over the limit of {_MOST_INPUTS} inputs")
+    if len(inputs) > _MAX_INPUTS:
+        raise PastLimitError(f"it is over the limit of {_MAX_INPUTS} inputs")
 
     def forward(run: Run, given: dict[str, Tensor]) -> dict[str, Tensor]:
         filled = tree_map_only(_Input, lambda x: given[x.name], arguments)
