@@ -9,12 +9,12 @@ import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
@@ -22,102 +22,120 @@ from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.containers import UnpackedOnnx, unpack
 from rlaudit.policies.formats.native import to_record
 from rlaudit.policies.formats.onnx_file import is_onnx, read_model
+from rlaudit.policies.formats.redaction import Redactor
+from rlaudit.policies.formats.sb3_release import zoo_files
 from rlaudit.policies.formats.tensors import is_torch_file
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.live import traced_if_possible, with_spaces
 from rlaudit.policies.loading import read_file
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Source
+from rlaudit.policies.twins import find_twins, holds_weights, is_training_state
 from rlaudit.storage.files import first_bytes, sha256
 from rlaudit.storage.store import is_ours, is_safetensors, record_bytes
 
 Files = dict[str, bytes]
 """By their paths within a folder. The policy's own file comes first."""
-_CURE = "Write it as .onnx, .pt or .safetensors instead."
+_FIX = "Write it as .onnx, .pt or .safetensors instead."
+_NAMES_LISTED = 8
 
 
 class SourceFormat:
     """Writes changed copies of one loaded network. Making it is slow, and each copy is quick.
 
-    Only the tensors that training changes are written, rounded to the file's type. All else stays
-    as it was, which includes any critic, target network or optimiser.
+    The tensors that training changes are written, rounded to the file's type, and so are their
+    twins, such as a target network. Optimiser state is reset, and private text is removed. All else
+    stays as it was, which includes any critic.
     """
 
     def __init__(self, original: Network) -> None:
         if (source := original.origin.source) is None:
-            raise InputError(f"{original.origin.name} was not loaded from a file. {_CURE}")
+            raise InputError(f"{original.origin.name} was not loaded from a file. {_FIX}")
         self._original, self._source, self._main = original, source, main_file(source)
         self._problem = f"{self._main} cannot be written back with other weights"
         self.suffix = self._main.suffix
         check_unchanged(source)
-        self._ours, self._checked = is_safetensors(self._main) and is_ours(self._main), False
+        self._ours = is_native(self._main)
+        self._checked = False
+        self._redactor = Redactor()
         if not self._ours:
-            with blaming(self._problem, _CURE):
+            with blaming(self._problem, _FIX):
                 self._unpack()
                 self._locate()
+                self._separate_training_state()
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the files of a copy."""
+        notes = []
+        if removed := list(self._redactor.removed):
+            more = " and more" if len(removed) > _NAMES_LISTED else ""
+            notes.append(
+                "Private text was left out of each copy, from: "
+                f"{', '.join(removed[:_NAMES_LISTED])}{more}."
+            )
+        needed = list(self._source.files)[1:]
+        if needed and not _is_self_contained(self._main):
+            notes.append(
+                f"Each copy also needs {', '.join(needed)}, which was not copied. Remove any "
+                "private settings from that before you ship it."
+            )
+        return notes
+
+    @cached_property
+    def hides_twin(self) -> bool:
+        """Whether the policy's weights occur in the file in a place that cannot be overwritten."""
+        if self._ours:
+            return False
+        overwritten = [*self._policy_tensors.values(), *(twin.tensor for twin in self._twins)]
+        weights = [tensor.clone() for tensor in overwritten]
+        for tensor in overwritten:
+            tensor.zero_()
+        found = holds_weights(self._contents, weights[: len(self._policy_tensors)])
+        for tensor, saved in zip(overwritten, weights, strict=True):
+            tensor.copy_(saved)
+        return found
 
     def files(self, changed: Network, stem: str, suffix: str | None = None) -> Files:
         """`changed` as the file `stem` with the source's suffix, and what must lie beside it."""
         name = stem + (self.suffix if suffix is None else suffix)
         if not same_but_for_weights(changed, self._original):
-            raise InputError(f"{self._problem}, since more than its weights changed. {_CURE}")
+            raise InputError(f"{self._problem}, since more than its weights changed. {_FIX}")
         if self._ours:
             return {name: record_bytes("policy", to_record(replace(changed)))}
-        with blaming(self._problem, _CURE):
+        with blaming(self._problem, _FIX):
             written = self._fill(_weights(changed))
             if not self._checked:
                 again = self._read_again()
                 if not (
-                    same_but_for_weights(again, self._unchanged) and _weights(again).equal(written)
+                    same_but_for_weights(again, self._original) and _weights(again).equal(written)
                 ):
                     raise ValueError("the written file does not read back the same")
                 self._checked = True
-        return self._pack(name) | self._zoo_files(stem)
+        return self._pack(name) | {f"{stem}/{k}": v for k, v in self._zoo_files.items()}
 
     def _unpack(self) -> None:
+        folder = self._main.parent
+        self._zoo_files: Files = {}
         if is_onnx(self._main):
-            beside = (x for x in self._companions() if x.is_relative_to(self._main.parent))
-            outside = {x.relative_to(self._main.parent).as_posix(): x.read_bytes() for x in beside}
-            model = UnpackedOnnx(read_model(self._main), outside)
-            self._arrays, self._pack = model.arrays, model.pack
+            beside = (x for x in _companions(self._source) if x.is_relative_to(folder))
+            outside = {x.relative_to(folder).as_posix(): x.read_bytes() for x in beside}
+            model = UnpackedOnnx(read_model(self._main), outside, self._redactor)
+            self._contents, self._pack = model.contents, model.pack
         else:
-            file = unpack(self._main.read_bytes())
-            self._arrays, self._pack = file.arrays, lambda name: {name: file.pack()}
-
-    def _companions(self) -> list[Path]:
-        """The other files that were read, but for those that the user named."""
-        named = [self._source.answers.get(key) for key in ("normalize", "config")]
-        return [Path(file) for file in list(self._source.files)[1:] if file not in named]
-
-    def _zoo_files(self, stem: str) -> Files:
-        """The settings and statistics of a Stable-Baselines3 zip, where the RL Zoo keeps them."""
-        if not is_sb3_zip(self._main) or len(self._source.files) == 1:
-            return {}
-        files = {"args.yml": yaml.safe_dump({"env": self._original.origin.env}).encode()}
-        for file in map(Path, list(self._source.files)[1:]):
-            files[file.name if file.suffix == ".yml" else "vecnormalize.pkl"] = file.read_bytes()
-        return {f"{stem}/{name}": content for name, content in files.items()}
+            file = unpack(self._main.read_bytes(), self._redactor)
+            self._contents, self._pack = file.contents, lambda name: {name: file.pack()}
+        self._arrays = self._contents.arrays
+        if is_sb3_zip(self._main):
+            others = [Path(file) for file in list(self._source.files)[1:]]
+            self._zoo_files = zoo_files(others, self._original, self._redactor)
 
     def _read_again(self) -> Network:
-        """The file as it now stands, in a copy of its surroundings."""
-        with tempfile.TemporaryDirectory() as folder:
-
-            def moved(path: Path) -> Path:
-                return Path(folder, *path.parts[1:])
-
-            files = {moved(path): path.read_bytes() for path in self._companions()}
-            files |= {
-                moved(self._main.parent / k): v for k, v in self._pack(self._main.name).items()
-            }
-            for path, content in files.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-            return read_like(moved(Path(self._source.path)), self._source, self._original)
+        return _read_in_place_of(self._source, self._pack(self._main.name), self._original)
 
     def _locate(self) -> None:
         """Find each weight's position among the file's numbers, one digit at a time."""
-        self._unchanged = self._read_again()
-        self._weights = weights = _weights(self._unchanged)
+        self._weights = weights = _weights(self._read_again())
         numbers = torch.cat([array.float() for array in self._arrays])
         # Statistics and settings must stay valid, so only numbers that are weights are replaced.
         suspects = torch.from_numpy(np.flatnonzero(np.isin(numbers.numpy(), weights.numpy())))
@@ -138,6 +156,26 @@ class SourceFormat:
         places[(found < 0) | (numbers[places] != weights)] = -1
         self._computed = (places < 0).nonzero().flatten()
         self._places = list(self._by_array(places))
+
+    def _separate_training_state(self) -> None:
+        """Reset the optimiser's tensors, and find the policy's own tensors and their twins."""
+        saved = [array[positions] for array, positions, _ in self._places]
+        tensors = self._contents.tensors
+        nan_counts = {name: tensor.isnan().sum() for name, tensor in tensors.items()}
+        for array, positions, _ in self._places:
+            array[positions] = torch.nan
+        self._policy_tensors = {k: x for k, x in tensors.items() if x.isnan().sum() > nan_counts[k]}
+        for (array, positions, _), values in zip(self._places, saved, strict=True):
+            array[positions] = values
+        others = {}
+        for name, tensor in tensors.items():
+            if name in self._policy_tensors:
+                continue
+            if is_training_state(name):
+                tensor.zero_()
+            else:
+                others[name] = tensor
+        self._twins = list(find_twins(self._policy_tensors, others).values())
 
     def _parts(self, numbers: Tensor) -> Sequence[Tensor]:
         return torch.split(numbers, [len(array) for array in self._arrays])
@@ -162,11 +200,17 @@ class SourceFormat:
                 raise ValueError("weights that it shares now differ, or some are not finite")
             if array.dtype != written.dtype:
                 written[own] = values.float()
+        for twin in self._twins:
+            twin.update()
         return written
 
 
 def main_file(source: Source) -> Path:
     return Path(next(iter(source.files)))
+
+
+def is_native(path: Path) -> bool:
+    return is_safetensors(path) and is_ours(path)
 
 
 def is_sb3_zip(path: Path) -> bool:
@@ -179,6 +223,42 @@ def check_unchanged(source: Source) -> None:
             raise InputError(f"{file} has changed since it was loaded. Load the policy again.")
 
 
+def read_copy(path: Path, source: Source, like: Network) -> Network:
+    """The network in a copy that `SourceFormat` wrote, with the files that lie beside it."""
+    main = main_file(source)
+    if not _is_self_contained(main):
+        return _read_in_place_of(source, {main.name: path.read_bytes()}, like)
+    answers = {name: value for name, value in source.answers.items() if name != "normalize"}
+    own = source.model_copy(update={"answers": answers}) if is_sb3_zip(main) else source
+    return read_like(path, own, like)
+
+
+def _is_self_contained(main: Path) -> bool:
+    """Whether a copy's files include all the other files that its source was read from."""
+    return is_sb3_zip(main) or is_onnx(main)
+
+
+def _companions(source: Source) -> list[Path]:
+    """The other files that were read, except those that the user named."""
+    named = [source.answers.get(key) for key in ("normalize", "config")]
+    return [Path(file) for file in list(source.files)[1:] if file not in named]
+
+
+def _read_in_place_of(source: Source, files: Files, like: Network) -> Network:
+    """Read `files` where the source's own file lay, in a temporary copy of its surroundings."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def moved(path: Path) -> Path:
+            return Path(folder, *path.parts[1:])
+
+        contents = {moved(path): path.read_bytes() for path in _companions(source)}
+        contents |= {moved(main_file(source).parent / name): x for name, x in files.items()}
+        for path, content in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        return read_like(moved(Path(source.path)), source, like)
+
+
 def read_like(path: Path, source: Source, like: Network) -> Network:
     """The network in `path`, read as `source` was, and given the spaces that `like` was given."""
     # A reader fills the user's module with the weights that it reads.
@@ -186,7 +266,7 @@ def read_like(path: Path, source: Source, like: Network) -> Network:
     if like.origin.outputs is None:
         policy = with_spaces(policy, like.observation_space, like.action_space)
     if not isinstance(network := traced_if_possible(policy), Network):
-        raise InputError(f"{source.path} is run as code, whose weights cannot be found. {_CURE}")
+        raise InputError(f"{source.path} is run as code, whose weights cannot be found. {_FIX}")
     return network
 
 

@@ -1,11 +1,18 @@
-"""A policy's file taken apart, so that its fractions can be overwritten and all else stays."""
+"""A policy's file taken apart, so that its floating-point numbers can be overwritten.
+
+Packing it again gives the same layout, without private text and without debugging information.
+"""
 
 import io
 import json
+import math
 import pickle
+import pickletools
+import re
+import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,76 +20,173 @@ import torch
 from torch import Tensor
 
 from rlaudit.policies.formats.d3rlpy import is_bundle
+from rlaudit.policies.formats.description import KEY as DESCRIPTION
 from rlaudit.policies.formats.programs.exported import dtype_of, tensor_records
+from rlaudit.policies.formats.redaction import Redactor, walk
+from rlaudit.policies.formats.sb3_release import NEEDED_ENTRY, minimal_data
 from rlaudit.policies.formats.tensors import (
+    MAX_BYTES,
     OLD_MAGIC,
+    OLD_PICKLES,
     archive_folder,
     old_storages,
     open_zip,
     read_entry,
     storage_types,
+    too_large,
 )
-from rlaudit.storage.pickles import unpickle
+from rlaudit.storage.inert_pickle import Inert, InertUnpickler, path_of
+from rlaudit.storage.pickles import Names, survey, unpickle
 
 _SAFETENSORS = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
 _ONNX = {10: torch.half, 16: torch.bfloat16, 1: torch.float, 11: torch.double}
-_NESTED = ("policy.pth", "serialized_state_dict.pt", "serialized_constants.pt", "model.pt")
+_MAX_BYTES_WITH_OPTIMIZERS = 4 * MAX_BYTES
+_SAVED_OBJECT = OLD_PICKLES - 2
+"""Which of the pickles in PyTorch's older format holds the object that was saved."""
+
+
+@dataclass
+class Contents:
+    """The numbers in a file."""
+
+    arrays: list[Tensor] = field(default_factory=list)
+    """Flat. What is written to them is in the file when it is next packed."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """Views of those arrays, by dotted name."""
+    opaque: list[bytes] = field(default_factory=list)
+    """Whatever else may hold numbers, and cannot be overwritten."""
+
+    def include(self, other: "Contents", prefix: str) -> None:
+        self.arrays += other.arrays
+        self.tensors |= {f"{prefix}.{name}": tensor for name, tensor in other.tensors.items()}
+        self.opaque += other.opaque
+
+    def add_view(self, name: str, array: Tensor, offset: int, shape: Any, strides: Any) -> None:
+        if 0 < math.prod(shape) <= len(array):
+            self.tensors[name] = array.as_strided(shape, strides, offset)
 
 
 @dataclass(frozen=True)
 class Unpacked:
-    arrays: list[Tensor]
-    """Flat. What is written to them is in the next `pack`."""
+    contents: Contents
     pack: Callable[[], bytes]
 
 
-def unpack(content: bytes) -> Unpacked:
+def unpack(content: bytes, redactor: Redactor) -> Unpacked:
     """Of any file of PyTorch's, Stable-Baselines3's or d3rlpy's, or of safetensors."""
     if content.startswith(b"PK"):
-        return _zip(content)
+        return _zip(content, redactor)
     if is_bundle(content[:64]):
-        bundle = unpickle(content)
-        inner = unpack(bundle["torch"])
-        if not all(isinstance(x, bytes | str) for x in bundle.values()):
-            raise ValueError("it holds more than d3rlpy writes")
-        return Unpacked(inner.arrays, lambda: pickle.dumps(bundle | {"torch": inner.pack()}, 4))
-    whole = bytearray(content)
+        return _d3rlpy_bundle(content, redactor)
     if OLD_MAGIC in content[:32]:
-        places = list(old_storages(content, "it")[1].values())
-    elif content[8:10] == b'{"':
-        places = list(_safetensors(content))
-    else:
-        raise ValueError("rlaudit does not write its format")
-    arrays = [x for place, dtype in places for x in _view(memoryview(whole)[place], dtype)]
-    return Unpacked(arrays, lambda: bytes(whole))
+        return _old_torch_file(content, redactor)
+    if content[8:10] == b'{"':
+        return _safetensors(content, redactor)
+    raise ValueError("rlaudit does not write its format")
 
 
-def _view(content: bytearray | memoryview, dtype: torch.dtype) -> list[Tensor]:
-    fractions = len(content) and dtype.is_floating_point
-    return [torch.frombuffer(content, dtype=dtype)] if fractions else []
+def _float_array(content: bytearray | memoryview, dtype: torch.dtype) -> Tensor | None:
+    if len(content) and dtype.is_floating_point:
+        return torch.frombuffer(content, dtype=dtype)
+    return None
 
 
-def _safetensors(content: bytes) -> Iterator[tuple[slice, torch.dtype]]:
+def _d3rlpy_bundle(content: bytes, redactor: Redactor) -> Unpacked:
+    bundle = unpickle(content)
+    inner = unpack(bundle.pop("torch"), redactor)
+    if not all(isinstance(value, str) for value in bundle.values()):
+        raise ValueError("it holds more than d3rlpy writes")
+    texts = {name: redactor.text(text, name) for name, text in bundle.items()}
+    return Unpacked(inner.contents, lambda: pickle.dumps({"torch": inner.pack()} | texts, 4))
+
+
+def _safetensors(content: bytes, redactor: Redactor) -> Unpacked:
     start = 8 + int.from_bytes(content[:8], "little")
-    for name, entry in json.loads(content[8:start]).items():
-        if name != "__metadata__" and entry["dtype"] in _SAFETENSORS:
-            yield slice(*(start + n for n in entry["data_offsets"])), _SAFETENSORS[entry["dtype"]]
+    header, data = json.loads(content[8:start]), bytearray(content[start:])
+    contents = Contents()
+    for name, entry in header.items():
+        if name == "__metadata__":
+            entry.update({key: redactor.text(text, key) for key, text in entry.items()})
+            continue
+        part = memoryview(data)[slice(*entry["data_offsets"])]
+        array = _float_array(part, _SAFETENSORS.get(entry["dtype"], torch.uint8))
+        if array is None:
+            contents.opaque.append(bytes(part))
+        else:
+            contents.arrays.append(array)
+            contents.tensors[name] = array.view(entry["shape"])
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # the format aligns its data
+    return Unpacked(contents, lambda: len(text).to_bytes(8, "little") + text + data)
 
 
-def _zip(content: bytes) -> Unpacked:
+class _StorageReference(Inert):
+    path = "torch.storage.reference"
+
+
+class _TorchUnpickler(InertUnpickler):
+    def persistent_load(self, reference: Any) -> Inert:
+        return _StorageReference(*reference)
+
+
+def _torch_pickle(
+    pickled: bytes, storages: Mapping[str, bytearray | memoryview], redactor: Redactor
+) -> tuple[Contents, bytes]:
+    """The numbers that one of PyTorch's pickles refers to or holds, and that pickle redacted."""
+    survey(io.BytesIO(pickled), Names())
+    decoded = _TorchUnpickler(io.BytesIO(pickled)).load()
+    contents, arrays, floats = Contents(), {}, []
+    for key, dtype in storage_types(pickled, "it").items():
+        if (array := _float_array(storages[key], dtype)) is None:
+            contents.opaque.append(bytes(storages[key]))
+        else:
+            arrays[key] = array
+    contents.arrays += arrays.values()
+    for name, value in walk(decoded):
+        if path_of(value).startswith("torch._utils._rebuild_tensor"):
+            storage, *layout = value.args[:4]
+            if (key := storage.args[2]) in arrays:
+                contents.add_view(name, arrays[key], *layout)
+        elif path_of(value) == "_codecs.encode":  # protocol 2 stores bytes as text
+            contents.opaque.append(value.args[0].encode("latin1"))
+        elif isinstance(value, bytes | bytearray):
+            contents.opaque.append(bytes(value))
+        elif isinstance(value, float):
+            floats.append(value)
+    contents.opaque.append(struct.pack(f"<{len(floats)}d", *floats))
+    return contents, redactor.pickle(pickled, decoded)
+
+
+def _old_torch_file(content: bytes, redactor: Redactor) -> Unpacked:
+    whole = memoryview(bytearray(content))
+    storages = {key: whole[place] for key, (place, _) in old_storages(content, "it")[1].items()}
+    stream, ends = io.BytesIO(content), []
+    for _ in range(_SAVED_OBJECT + 1):
+        list(pickletools.genops(stream))
+        ends.append(stream.tell())
+    start, end = ends[-2:]
+    contents, pickled = _torch_pickle(content[start:end], storages, redactor)
+    return Unpacked(contents, lambda: content[:start] + pickled + whole[end:])
+
+
+def _zip(content: bytes, redactor: Redactor) -> Unpacked:
     archive = open_zip(io.BytesIO(content), "it")
-    folder = archive_folder(archive)
-    entries = {name: bytearray(read_entry(archive, name)) for name in archive.namelist()}
-    types = {entry: dtype_of(meta) for entry, meta in tensor_records(archive, folder).values()}
-    for stem in ("data", "constants"):
-        if pickled := entries.get(f"{folder}/{stem}.pkl"):
-            storages = storage_types(bytes(pickled), "it").items()
-            types |= {f"{folder}/{stem}/{key}": dtype for key, dtype in storages}
-    nested = {
-        name: unpack(bytes(entry))
-        for name, entry in entries.items()
-        if entry and PurePosixPath(name).name in _NESTED and "/sample_inputs/" not in name
-    }
+    if sum(entry.file_size for entry in archive.infolist()) > _MAX_BYTES_WITH_OPTIMIZERS:
+        raise too_large("it")
+    entries = _needed_entries(archive, redactor)
+    contents = Contents()
+    others = [*entries.keys() - _add_tensors(archive, entries, contents, redactor)]
+    nested = {}
+    for name in sorted(others):
+        entry = bytes(entries[name])
+        if entry.startswith(b"PK") or OLD_MAGIC in entry[:32]:
+            nested[name] = unpack(entry, redactor)
+            contents.include(nested[name].contents, name)
+        elif _holds_settings(name, entry):
+            label = PurePosixPath(name).stem
+            entries[name] = bytearray(redactor.text(entry.decode(), label).encode())
+        else:
+            contents.opaque.append(entry)
 
     def pack() -> bytes:
         with zipfile.ZipFile(packed := io.BytesIO(), "w") as out:
@@ -95,39 +199,120 @@ def _zip(content: bytes) -> Unpacked:
                 )
         return packed.getvalue()
 
-    arrays = [x for name, dtype in types.items() for x in _view(entries[name], dtype)]
-    return Unpacked([*arrays, *(x for part in nested.values() for x in part.arrays)], pack)
+    return Unpacked(contents, pack)
+
+
+def _needed_entries(archive: zipfile.ZipFile, redactor: Redactor) -> dict[str, bytearray]:
+    names = archive.namelist()
+    models = [PurePosixPath(name) for name in names if PurePosixPath(name).name == "policy.pth"]
+    if not models or str(models[0].with_name("data")) not in names:
+        # TorchScript's debugging records quote the source files, with their paths.
+        needed = [name for name in names if not name.endswith(".debug_pkl")]
+        return {name: bytearray(read_entry(archive, name)) for name in needed}
+    entries = {}
+    for name in names:
+        path = PurePosixPath(name)
+        if path.parent == models[0].parent and NEEDED_ENTRY.fullmatch(path.name):
+            entry = read_entry(archive, name)
+            entries[name] = bytearray(
+                minimal_data(entry, redactor) if path.name == "data" else entry
+            )
+        elif not name.endswith("/"):
+            redactor.record(path.stem)
+    return entries
+
+
+def _add_tensors(
+    archive: zipfile.ZipFile, entries: dict[str, bytearray], contents: Contents, redactor: Redactor
+) -> set[str]:
+    """Add the tensors of a PyTorch archive to `contents`, and return the entries that hold them."""
+    folder, used = archive_folder(archive), set()
+    arrays: dict[str, Tensor | None] = {}
+    for name, (entry, meta) in tensor_records(archive, folder).items():
+        if entry not in arrays:
+            arrays[entry] = _float_array(entries[entry], dtype_of(meta))
+        if (array := arrays[entry]) is not None:
+            shape, strides = ([n["as_int"] for n in meta[part]] for part in ("sizes", "strides"))
+            contents.add_view(name, array, meta["storage_offset"]["as_int"], shape, strides)
+            used.add(entry)
+    contents.arrays += [array for array in arrays.values() if array is not None]
+    for stem in ("data", "constants"):
+        if pickled := entries.get(f"{folder}/{stem}.pkl"):
+            names = {key: f"{folder}/{stem}/{key}" for key in storage_types(bytes(pickled), "it")}
+            storages = {key: entries[name] for key, name in names.items()}
+            found, redacted = _torch_pickle(bytes(pickled), storages, redactor)
+            contents.include(found, stem)
+            entries[f"{folder}/{stem}.pkl"] = bytearray(redacted)
+            used |= {f"{folder}/{stem}.pkl", *names.values()}
+    return used
+
+
+def _holds_settings(name: str, entry: bytes) -> bool:
+    """Whether an entry is an extra file of text, or the JSON graph of a torch.export program."""
+    if not re.search(r"/extra/|\.json$", name) or name.endswith(f"/{DESCRIPTION}"):
+        return False
+    return entry.decode(errors="replace").encode() == entry
 
 
 class UnpackedOnnx:
     """A model, and the files beside it that hold its weights, by the names that it gives them."""
 
-    def __init__(self, model: Any, outside: Mapping[str, bytes]) -> None:
+    def __init__(self, model: Any, outside: Mapping[str, bytes], redactor: Redactor) -> None:
         from onnx import numpy_helper
 
-        self._model, self.arrays = model, list[Tensor]()
-        self._outside = {name: bytearray(content) for name, content in outside.items()}
+        self._model = model
+        self.contents = Contents()
+        # External data is laid out anew, since its files may hold more than the model refers to.
+        self._outside = {name: bytearray() for name in outside}
         self._inside: list[tuple[Any, bytearray]] = []
         self._locations: list[tuple[Any, str]] = []
+        external = []
         for proto in _onnx_tensors(model.graph):
-            # A lone number is a setting, such as an exponent, and no weight.
-            dtype = _ONNX.get(proto.data_type) if proto.dims else None
             if proto.data_location == proto.EXTERNAL:
-                where = {entry.key: entry for entry in proto.external_data}
-                name = str(PurePosixPath(where["location"].value))
-                self._locations.append((where["location"], name))
-                if "checksum" in where:
-                    proto.external_data.remove(where["checksum"])
-                start = int(where["offset"].value) if "offset" in where else 0
-                if dtype:
-                    size = torch.Size(proto.dims).numel() * dtype.itemsize
-                    self.arrays += _view(memoryview(self._outside[name])[start:][:size], dtype)
-            elif dtype:
+                external.append((proto, *self._relocate(proto, outside)))
+            elif proto.dims and proto.data_type in _ONNX:
                 content = bytearray(numpy_helper.to_array(proto).tobytes())
                 for typed in ("float_data", "double_data", "int32_data"):
                     proto.ClearField(typed)
                 self._inside.append((proto, content))
-                self.arrays += _view(content, dtype)
+                self._add(proto, content)
+            else:
+                self.contents.opaque.append(proto.raw_data)
+        for proto, name, place in external:
+            self._add(proto, memoryview(self._outside[name])[place])
+        _redact_onnx(model, redactor)
+
+    def _relocate(self, proto: Any, outside: Mapping[str, bytes]) -> tuple[str, slice]:
+        """Append a tensor's external data to our own file of that name, and say where it is."""
+        from onnx import helper
+
+        where = {entry.key: entry.value for entry in proto.external_data}
+        name = str(PurePosixPath(where["location"]))
+        size = math.prod(proto.dims) * helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+        size, offset = int(where.get("length", size)), int(where.get("offset", 0))
+        file = self._outside[name]
+        file += bytes(-len(file) % 64)  # runtimes map the file, and need aligned tensors
+        start = len(file)
+        file += outside[name][offset : offset + size]
+        proto.ClearField("external_data")
+        self._locations.append((proto.external_data.add(key="location"), name))
+        proto.external_data.add(key="offset", value=str(start))
+        proto.external_data.add(key="length", value=str(size))
+        return name, slice(start, start + size)
+
+    def _add(self, proto: Any, content: bytearray | memoryview) -> None:
+        array = _float_array(content, _ONNX.get(proto.data_type, torch.uint8))
+        # A lone number is a setting, such as an exponent, and not a weight.
+        if array is None or not proto.dims:
+            self.contents.opaque.append(bytes(content))
+            return
+        self.contents.arrays.append(array)
+        name = (
+            proto.name
+            if proto.name not in self.contents.tensors
+            else f"#{len(self.contents.tensors)}"
+        )
+        self.contents.tensors[name] = array.view(tuple(proto.dims))
 
     def pack(self, name: str) -> dict[str, bytes]:
         """The model as `name`, and its weights under names of their own that follow from that."""
@@ -140,10 +325,33 @@ class UnpackedOnnx:
         return {name: self._model.SerializeToString(), **weights}
 
 
-def _onnx_tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.type == attribute.TENSOR:
-            yield attribute.t
-        elif attribute.type == attribute.GRAPH:
-            yield from _onnx_tensors(attribute.g)
+def _redact_onnx(model: Any, redactor: Redactor) -> None:
+    """The model's own metadata often configures a robot. That of its nodes is for debugging."""
+    model.ClearField("training_info")
+    for entry in model.metadata_props:
+        if entry.key != DESCRIPTION:
+            entry.value = redactor.text(entry.value, entry.key)
+    if model.doc_string:
+        model.doc_string = redactor.text(model.doc_string, "doc_string")
+    graphs = list(_onnx_graphs(model.graph))
+    nodes = [node for owner in (*graphs, *model.functions) for node in owner.node]
+    for part in (*graphs, *nodes):
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+
+
+def _onnx_graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for attribute in _attributes(graph.node):
+        if attribute.type == attribute.GRAPH:
+            yield from _onnx_graphs(attribute.g)
+
+
+def _onnx_tensors(model_graph: Any) -> Iterator[Any]:
+    for graph in _onnx_graphs(model_graph):
+        yield from graph.initializer
+        yield from (x.t for x in _attributes(graph.node) if x.type == x.TENSOR)
+
+
+def _attributes(nodes: Sequence[Any]) -> Iterator[Any]:
+    return (attribute for node in nodes for attribute in node.attribute)
