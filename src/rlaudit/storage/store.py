@@ -17,6 +17,8 @@ from rlaudit.core.errors import InputError, blaming
 from rlaudit.storage.files import first_bytes
 
 NEWEST_FORMAT = 3
+_NEWER_FORMATS = {"marks key": 4}
+"""The kinds of file whose newest format is later than that of the others."""
 MAX_BYTES = 2**31
 MAX_HEADER = 2**22
 _CURE = "Copy it again from its source."
@@ -77,10 +79,11 @@ def open_record(path: Path, kind: str) -> Iterator[Record]:
                 f"{path} is an rlaudit {envelope['kind']}, not a {kind}. "
                 "Check the order of the arguments."
             )
-        if envelope["format"] not in range(1, NEWEST_FORMAT + 1):
+        newest = _NEWER_FORMATS.get(kind, NEWEST_FORMAT)
+        if envelope["format"] not in range(1, newest + 1):
             raise InputError(
                 f"{path} has {kind} format {envelope['format']}, and this release reads "
-                f"up to format {NEWEST_FORMAT}. Upgrade rlaudit."
+                f"up to format {newest}. Upgrade rlaudit."
             )
         record = Record(envelope["header"], safetensors.numpy.load_file(path), envelope["format"])
         if record.digest() != envelope["sha256"]:

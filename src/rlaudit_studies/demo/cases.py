@@ -13,6 +13,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.verify import verify
+from rlaudit.ownership.marks.key import fixed_secret
 from rlaudit.ownership.marks.marking import mark
 from rlaudit.ownership.marks.tracing import trace
 from rlaudit.policies.edits import prune
@@ -76,19 +77,21 @@ def _leak(
     """Ten customers get marked copies. Of two rivals' robots, the owner has only logs."""
     key_seed, culprit_seed, lesson_seed, student_seed, log_seed = seed.split(5)
     customers, licensed = [f"customer-{n}" for n in range(1, 11)], folder / "licensed"
-    secret = int(key_seed.rng().integers(2**62, 2**63))
     stored = as_stored(owner, folder / "owner", _ENV)
     # A small network with three actions has little room for a mark, so it gets few and strong ones.
-    mark(
-        stored,
-        licensees=customers,
-        out=licensed,
-        slots=20,
-        strength=0.2,
-        force=True,
-        alpha=alpha,
-        seed=secret,
-    )
+    # The briefly trained owner is too erratic for their cost to be tested, and nobody ships these.
+    with fixed_secret(str(key_seed)):
+        mark(
+            stored,
+            licensees=customers,
+            out=licensed,
+            slots=20,
+            strength=0.2,
+            episodes=0,
+            unchecked=True,
+            force=True,
+            alpha=alpha,
+        )
 
     culprit = str(culprit_seed.rng().choice(customers))
     leaked = load_policy(licensed / f"{culprit}.safetensors")

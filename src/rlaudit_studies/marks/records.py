@@ -5,6 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from rlaudit.core.results import Frozen, Measurement, Result, Verdict
+from rlaudit.ownership.marks.result import Copy
+
+Source = Literal["log", "simulator"]
+"""What `mark` was given."""
 
 
 class Traced(Frozen):
@@ -49,7 +53,30 @@ class Group(Result):
     """Of this process's CPU time."""
 
 
+class Played(Result):
+    """Episodes that `mark` never saw."""
+
+    returns: list[float]
+    terminated: list[bool]
+
+
+class WalkerCopy(Result):
+    """One copy of a walking policy, beside its owner from the same initial states."""
+
+    policy: str
+    source: Source
+    copy_record: Copy | None
+    """None if the copy was not written, as are the episodes."""
+    own: Played | None = None
+    owner: Played | None = None
+    traced: dict[str, bool] = Field(default_factory=dict)
+    """Whether its licensee alone was named, by how the copy was read."""
+    seconds: float = 0.0
+    """Of this process's CPU time. That of a run's first copy includes the run of `mark`."""
+
+
 class MarksStudy(Measurement):
     kind: Literal["marks study"] = "marks study"
     alpha: float
     groups: list[Group]
+    walkers: list[WalkerCopy] = Field(default_factory=list)

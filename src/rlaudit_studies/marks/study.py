@@ -15,7 +15,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks.codes import CodeBook, all_codes, cosine_p_values, cosines
-from rlaudit.ownership.marks.key import load_mark_key
+from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
 from rlaudit.ownership.marks.result import Copy
 from rlaudit.ownership.marks.tracing import gather
 from rlaudit.policies.live import with_spaces
@@ -26,6 +26,7 @@ from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import play
+from rlaudit_studies.marks import walkers
 from rlaudit_studies.marks.records import Group, MarksStudy, Redrawn, Suspect, Traced
 from rlaudit_studies.marks.thieves import (
     THIEVES,
@@ -33,7 +34,6 @@ from rlaudit_studies.marks.thieves import (
     Thief,
     Workshop,
     as_black_box,
-    clipping,
     rough,
 )
 from rlaudit_studies.resuming import check_tasks, kept
@@ -45,7 +45,7 @@ _ZOO_OWNERS = {
     "Hopper": "ppo/Hopper-v3_1",
     "Ant": "trpo/Ant-v3_1",
 }
-_ORDER = (*_ZOO_OWNERS, "Pong", "own")
+_ORDER = (*_ZOO_OWNERS, "Pong", "own", walkers.TASK)
 _LEVELS = (1e-2, 1e-4, 1e-6)
 
 
@@ -92,7 +92,10 @@ def run_study(
     alpha: float,
     seed: int,
 ) -> MarksStudy:
-    """`own` is the user's policy and its environment. Groups already in `out` are reused."""
+    """`own` is the user's policy and its environment. Work already in `out` is reused.
+
+    The costly task `walkers` runs only if it is named.
+    """
     check_alpha(alpha)
     found: dict[str, tuple[Path, str | None]] = {
         **{name: (zoo / path, None) for name, path in _ZOO_OWNERS.items() if zoo},
@@ -101,20 +104,37 @@ def run_study(
     }
     if not found:
         raise InputError("There is no policy to mark. Pass --zoo, --pong, or your own --policy.")
-    check_tasks(tasks, list(found))
+    check_tasks(tasks, [*found, walkers.TASK])
     folder, seeds = make_folder(out / "marks" / f"{size}-{seed}"), Seed(seed).split(len(_ORDER))
     benches = [
         _Bench(name, *found[name], folder, size, alpha, seeds[_ORDER.index(name)])
         for name in tasks or found
+        if name != walkers.TASK
     ]
     # Each kind is done on every task before the next, so an unfinished run still covers them all.
     groups = [bench.group("unchanged", bench.unchanged) for bench in benches]
     groups += [bench.group("innocent", bench.innocent) for bench in benches]
     for number, (kind, thief) in enumerate(THIEVES.items()):
         groups += [x.group(kind, partial(x.stolen, thief, number)) for x in benches]
-    settings: dict[str, Any] = {"tasks": [bench.name for bench in benches], "size": size}
+    names = [bench.name for bench in benches]
+    copies = []
+    if walkers.TASK in tasks:
+        policies: dict[str, tuple[Path, str | None]] = {
+            name: (zoo / path, None) for name, path in walkers.ZOO_WALKERS.items() if zoo
+        }
+        if own:
+            policies[own[0].stem] = own
+        copies = walkers.run_walkers(policies, folder, size, alpha, seeds[-1])
+        names.append(walkers.TASK)
+    settings: dict[str, Any] = {"tasks": names, "size": size}
     return MarksStudy(
-        alpha=alpha, groups=groups, warnings=[], inputs=[], settings=settings, seed=seed
+        alpha=alpha,
+        groups=groups,
+        walkers=copies,
+        warnings=[],
+        inputs=[],
+        settings=settings,
+        seed=seed,
     )
 
 
@@ -135,8 +155,6 @@ class _Bench:
         self._path, self._env, self._folder = path, env, folder
         self._size, self._alpha = size, alpha
         self._key_seed, self._fresh_seed, self._shop_seed, self._thief_seed = seed.split(4)
-        self._copies: dict[bool, list[Copy]] = {}
-        """Of the key without the distant code, and of the one with it."""
 
     def group(self, kind: str, work: Callable[[], dict[str, Any]]) -> Group:
         def timed() -> Group:
@@ -148,11 +166,11 @@ class _Bench:
 
     def unchanged(self) -> dict[str, Any]:
         rng, suspects = self._thief_seed.rng(), []
-        for copy in load_mark_key(self._keys(False)).ledger.copies:
-            network = self._copy(copy.slot)
+        for number, copy in enumerate(self._copies):
+            network = self._copy(number)
             share, log = self._played(network, self.size.fresh)
             ways = {"queries": as_black_box(network), "log of 500": _first(log, 500)}
-            if copy.slot < max(1, self.size.thieves["edits"]):
+            if number < max(1, self.size.thieves["edits"]):
                 ways |= {"log": _first(log, 4000), "rough log": rough(_first(log, 4000), rng)}
             traces = {way: self._traced(suspect, {copy.slot}) for way, suspect in ways.items()}
             suspects.append(
@@ -168,7 +186,7 @@ class _Bench:
 
     def innocent(self) -> dict[str, Any]:
         """The unmarked owner, its log, and other people's agents for the same task."""
-        log = self._owners_play
+        log, marked = self._owners_play, self._copy(0)
         others = [*self._path.parent.glob("*.pt")] if self.name == "Pong" else []
         if self.name in _ZOO_OWNERS:
             others = [*self._path.parent.parent.glob(f"*/{self._path.name}")]
@@ -179,7 +197,6 @@ class _Bench:
             Suspect(return_kept=None, traces={k: self._traced(x, ()) for k, x in case.items()})
             for case in cases
         ]
-        marked = self._copy(0)
         readers = [
             *strangers,
             marked,
@@ -191,18 +208,16 @@ class _Bench:
     def stolen(self, thief: Thief, number: int) -> dict[str, Any]:
         count = self.size.thieves[thief.effort]
         # Our PPO cannot train a policy with memory.
-        if thief.copies > self.size.copies or ("tunes" in thief.effort and self.owner.recurrent):
+        if thief.copies > len(self._copies) or ("tunes" in thief.effort and self.owner.recurrent):
             count = 0
         suspects = []
         for i, seed in enumerate(self._thief_seed.split(number + 1)[number].split(count)):
-            slots = [(i * thief.copies + j) % self.size.copies for j in range(thief.copies)]
-            copies = [self._copy(slot, thief.distant) for slot in slots]
-            policy = thief.make(copies, self._shop, seed)
+            stolen = [(i * thief.copies + j) % len(self._copies) for j in range(thief.copies)]
+            slots = [self._copies[number].slot for number in stolen]
+            policy = thief.make([self._copy(number) for number in stolen], self._shop, seed)
             share, log = self._played(policy, self.size.for_a_thief)
             ways = {"file": policy, "queries": as_black_box(policy), "log": _first(log, 4000)}
-            if thief.distant:
-                ways["clipped queries"] = clipping(policy, self._shop)
-            traces = {way: self._traced(ways[way], slots, thief.distant) for way in thief.ways}
+            traces = {way: self._traced(ways[way], slots) for way in thief.ways}
             suspects.append(Suspect(return_kept=share, traces=traces))
         return {"suspects": suspects}
 
@@ -239,30 +254,27 @@ class _Bench:
         assert isinstance(network, Network)
         return network
 
-    def _keys(self, distant: bool) -> Path:
-        """The folder of the key and its copies, which are made first if they are not all there."""
-        out = self._folder / (self.name + "-distant" * distant)
-        if distant in self._copies:
-            return out
-        count = self.size.thieves["informed, tunes"] if distant else self.size.copies
-        made = (out / "marks.key").exists() and load_mark_key(out).ledger.copies
-        if not made or not all(copy.sha256 for copy in made):
+    @cached_property
+    def _copies(self) -> list[Copy]:
+        """Those that passed the acceptance test. Any that are missing are made first."""
+        with fixed_secret(str(self._key_seed)):
             rlaudit.mark(
                 self._path,
                 self._env,
-                licensees=[f"licensee-{slot}" for slot in range(count)],
-                out=out,
-                distant=distant,
+                licensees=[f"licensee-{number}" for number in range(self.size.copies)],
+                out=self._key_folder,
                 episodes=self.size.screening,
                 alpha=self._alpha,
-                seed=self._key_seed.integers(2)[distant],
+                seed=self._key_seed.integer(),
             )
-        self._copies[distant] = load_mark_key(out).ledger.copies
-        return out
+        return load_mark_key(self._key_folder).ledger.copies
 
-    def _copy(self, slot: int, distant: bool = False) -> Network:
-        out = self._keys(distant)
-        return self._load(out / self._copies[distant][slot].file)
+    @property
+    def _key_folder(self) -> Path:
+        return self._folder / self.name
+
+    def _copy(self, number: int) -> Network:
+        return self._load(self._key_folder / self._copies[number].file)
 
     def _play(self, policy: Policy, episodes: int) -> Trajectories:
         starts = self._fresh_seed.integers(episodes)
@@ -274,9 +286,8 @@ class _Bench:
         own, other = (_mean_return(x) for x in (self._owners_play[:episodes], log))
         return 1 + (other - own) / abs(own), log
 
-    def _traced(self, suspect: object, guilty: Collection[int], distant: bool = False) -> Traced:
-        key = self._folder / (self.name + "-distant" * distant)
-        result = rlaudit.trace(key, suspect, alpha=self._alpha)
+    def _traced(self, suspect: object, guilty: Collection[int]) -> Traced:
+        result = rlaudit.trace(self._key_folder, suspect, alpha=self._alpha)
         right = sum(match.slot in guilty for match in result.matches)
         assert result.p_value is not None
         return Traced(
@@ -287,7 +298,7 @@ class _Bench:
         )
 
     def _redrawn(self, suspects: Sequence[object]) -> Redrawn:
-        key = load_mark_key(self._keys(False))
+        key = load_mark_key(self._key_folder)
         readings = [gather(key, x, Limits()).readings["behaviour"] for x in suspects]
         slots, draws, p_values = key.terms.slots, key.terms.draws, []
         for secret in self._key_seed.split(self.size.redrawn_keys):

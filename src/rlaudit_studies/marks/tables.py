@@ -5,12 +5,20 @@ from statistics import fmean
 
 from rlaudit_studies.markdown import table
 from rlaudit_studies.marks.records import Group, MarksStudy, Suspect
+from rlaudit_studies.marks.walker_tables import walker_tables
 
 COUNTS_FROM = 0.9
 """A thief that keeps less of the return than this has not stolen a working policy."""
 
 
 def tables(study: MarksStudy) -> str:
+    parts = [_tracing_tables(study)] if study.groups else []
+    if study.walkers:
+        parts.append(walker_tables(study.walkers))
+    return "\n\n".join(parts)
+
+
+def _tracing_tables(study: MarksStudy) -> str:
     tasks = list(dict.fromkeys(group.task for group in study.groups))
     kinds: dict[str, list[Sequence[Suspect]]] = {}
     for kind in dict.fromkeys(group.kind for group in study.groups):

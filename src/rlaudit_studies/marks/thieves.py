@@ -14,8 +14,9 @@ from torch import Tensor
 
 import rlaudit
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.marks.cost import strengths_for
 from rlaudit.ownership.marks.head import find_head
-from rlaudit.ownership.marks.key import load_mark_key
+from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
 from rlaudit.ownership.marks.replay import replay
 from rlaudit.policies.edits import prune, with_nodes, with_weights
 from rlaudit.policies.live import LivePolicy
@@ -71,8 +72,6 @@ class Thief:
     """How its policy is traced."""
     effort: Effort = "edits"
     copies: int = 1
-    distant: bool = False
-    """Whether its copy also has the distant code."""
 
 
 def as_black_box(policy: Policy) -> Policy:
@@ -144,10 +143,16 @@ def _marked_again(copy: Network, shop: Workshop, seed: Seed) -> Network:
     log = Trajectories(
         [Trajectory(x, np.zeros((len(x), 0))) for x in shop.episodes], observations_only=True
     )
-    with TemporaryDirectory() as folder:
-        plain = with_nodes(copy, copy.nodes, "stolen")
-        rlaudit.mark(plain, states=log, licensees=["x"], out=folder, seed=seed.integer())
-        return load_mark_key(Path(folder)).marked(0)
+    with TemporaryDirectory() as folder, fixed_secret(str(seed)):
+        marks = rlaudit.mark(
+            with_nodes(copy, copy.nodes, "stolen"),
+            states=log,
+            licensees=["x"],
+            out=folder,
+            strength=strengths_for(copy.action_space).default,
+            unchecked=True,
+        )
+        return load_mark_key(Path(folder)).marked(marks.copies[0].slot, marks.copies[0].draw)
 
 
 def _smoothed(copy: Network, shop: Workshop) -> Network:
@@ -189,11 +194,5 @@ THIEVES = {
         lambda x, shop, seed: _tuned(student(x[0], shop, _STUDENT, seed), shop, seed),
         _LEARNT,
         "informed, tunes",
-    ),
-    "fine-tuned, with the distant code": Thief(
-        lambda x, *rest: _tuned(x[0], *rest),
-        ("queries", "clipped queries"),
-        "informed, tunes",
-        distant=True,
     ),
 }

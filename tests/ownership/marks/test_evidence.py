@@ -39,7 +39,9 @@ def test_a_marked_copys_own_play_says_nothing_of_other_slots(licensed):
     reading = gather(key, log, Limits()).readings["behaviour"]
     drawn = codes.all_codes(key.book, "behaviour", 1000, 4, reading.size)
     p_values = codes.cosine_p_values(codes.cosines(reading, drawn), reading.size)
-    assert p_values[0] < 1e-20 and scipy.stats.kstest(p_values[1:], "uniform").pvalue > 0.01
+    own = 4 * licensed.marks.copies[0].slot
+    others = np.delete(p_values, own)
+    assert p_values[own] < 1e-20 and scipy.stats.kstest(others, "uniform").pvalue > 0.01
 
 
 def test_the_suspect_is_read_before_any_code_is_drawn(licensed, monkeypatch):

@@ -217,7 +217,16 @@ def test_any_graph_is_traced_from_a_log(name, tmp_path):
     owner = Network(box(*shape, bound=9), space, tuple(nodes()), chunk=1 + (name == "chunks"))
     own, seen = np.random.default_rng(0).normal(size=(2, 60, 40, *shape)).astype(np.float32)
     states = rlaudit.Trajectories([Trajectory(x, x[:, :0]) for x in own], observations_only=True)
-    marks = rlaudit.mark(owner, states=states, licensees=["a", "b"], out=tmp_path, slots=5, seed=1)
+    marks = rlaudit.mark(
+        owner,
+        states=states,
+        licensees=["a", "b"],
+        out=tmp_path,
+        slots=5,
+        seed=1,
+        strength=0.05 if space.dtype.kind == "f" else 0.1,
+        unchecked=True,
+    )
     copy = rlaudit.load_policy(tmp_path / "b.safetensors")
     assert [node.op for node in copy.nodes] == [node.op for node in owner.nodes]
     assert 0.02 < marks.copies[1].actions_moved < 0.2
@@ -234,7 +243,16 @@ def test_a_network_with_few_patterns_gets_more_from_its_spare_units(tmp_path):
     """On states this narrow its tanh units are all but linear."""
     owner = random_network(box(4), Discrete(2), seed=0, hidden=(64, 64), activation="tanh")
     states = 0.03 * np.random.default_rng(0).normal(size=(4000, 4)).astype(np.float32)
-    marks = rlaudit.mark(owner, states=states, licensees="a", out=tmp_path, slots=20, seed=1)
+    marks = rlaudit.mark(
+        owner,
+        states=states,
+        licensees="a",
+        out=tmp_path,
+        slots=20,
+        seed=1,
+        strength=0.1,
+        unchecked=True,
+    )
     result = rlaudit.trace(tmp_path, rlaudit.load_policy(tmp_path / "a.safetensors").act)
     assert result.licensees == ["a"] and result.readings[0].dimensions > 30
     assert marks.copies[0].actions_moved < 0.2
@@ -243,7 +261,14 @@ def test_a_network_with_few_patterns_gets_more_from_its_spare_units(tmp_path):
 def test_a_log_in_which_a_third_of_the_choices_are_random_is_read_nearly_as_well(tmp_path):
     owner = random_network(box(12, bound=50), Discrete(3), seed=0, hidden=(16,))
     rlaudit.mark(
-        owner, states=FRESH[:1000], licensees="a", out=tmp_path, slots=5, strength=0.2, seed=1
+        owner,
+        states=FRESH[:1000],
+        licensees="a",
+        out=tmp_path,
+        slots=5,
+        strength=0.2,
+        seed=1,
+        unchecked=True,
     )
     actions, rng = (
         rlaudit.load_policy(tmp_path / "a.safetensors").act(FRESH),
@@ -252,26 +277,3 @@ def test_a_log_in_which_a_third_of_the_choices_are_random_is_read_nearly_as_well
     slipped = np.where(rng.random(len(FRESH)) < 1 / 3, rng.integers(3, size=len(FRESH)), actions)
     clean, noisy = (rlaudit.trace(tmp_path, [Trajectory(FRESH, x)]) for x in (actions, slipped))
     assert noisy.licensees == ["a"] and noisy.matches[0].score > clean.matches[0].score - 0.1
-
-
-def test_the_distant_code_is_read_far_away_and_leaves_ordinary_states_alone(licensed, tmp_path):
-    owner = random_network(box(12, bound=99), box(6, bound=99), 3, (64, 64), activation="tanh")
-    plain, marked = (
-        rlaudit.mark(
-            owner,
-            states=licensed.states,
-            licensees="a",
-            out=tmp_path / x,
-            slots=9,
-            distant=x == "on",
-            seed=1,
-        ).copies[0]
-        for x in ("off", "on")
-    )
-    assert marked.actions_moved < 1.2 * plain.actions_moved
-    assert marked.unusual_actions_moved > plain.unusual_actions_moved
-    copy = rlaudit.load_policy(tmp_path / "on" / "a.safetensors")
-    assert found_in(rlaudit.trace(tmp_path / "on", copy.act)) == {
-        "behaviour": True,
-        "distant": True,
-    }

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy.linalg
 import scipy.optimize
 from gymnasium.spaces import Box, MultiBinary
 
@@ -15,7 +14,7 @@ from rlaudit.policies.spaces import Array, Space, choices
 DIMENSIONS = 384
 """Of a code, where the layer is wide enough. More give smaller p-values, and need longer logs."""
 FEWEST_CARRIERS, MOST_CARRIERS = 16, 96
-_HEAVIEST = 4
+MAX_WEIGHT_RATIO = 4
 """How many times the head's own weights a code's may be, along its faintest carrier."""
 
 
@@ -68,7 +67,7 @@ def behaviour_carriers(
     # A fainter pattern would need weights far larger than the head's own, which rounding harms and
     # which act wildly in unusual states.
     size = rough_size(space, scores, strength) * np.linalg.norm(shifts, axis=1).mean()
-    faintest = size / (_HEAVIEST * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
+    faintest = size / (MAX_WEIGHT_RATIO * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
     count = min(_wanted(shifts), int((variances > faintest**2 + 1e-12).sum()))
     if count == 0:
         raise InputError(
@@ -78,23 +77,6 @@ def behaviour_carriers(
     projection = directions[:, :count] / np.sqrt(count * variances[:count])
     carriers = Carriers(mean, projection, shifts, np.ones(len(shifts)))
     return _sized(carriers, head, usual, scores, features, strength)
-
-
-def distant_carriers(
-    head: Head, shifts: Array, usual: Sequence[Array], distant: Sequence[Array], near: Carriers
-) -> Carriers:
-    """The patterns that are strong on `distant` states and all but absent on `usual` ones."""
-    (_, features), (far_scores, far_features) = head.view(usual), head.view(distant)
-    mean, covariance = _moments(head, features, np.ones(len(features)))
-    far = (far_features - mean).T @ (far_features - mean) / len(far_features)
-    floor = 1e-5 * np.linalg.eigvalsh(covariance)[-1] * np.eye(len(mean))
-    ratios, directions = (x[..., ::-1] for x in scipy.linalg.eigh(far, covariance + floor))
-    count = max(1, min(_wanted(shifts), int((ratios > 1).sum()) * 2 // 3))
-    projection = directions[:, :count] / np.sqrt(count * ratios[:count].clip(min=1))
-    # It moves distant scores by their own deviation, unless usual states would feel that.
-    leak = np.sqrt(np.square((features - mean) @ projection).sum(axis=1).mean()) + 1e-12
-    spread = (far_scores @ contrasts(head.network.action_space).T).std(axis=0)
-    return Carriers(mean, projection, shifts, np.minimum(spread, 0.3 * near.sizes / leak))
 
 
 def rough_size(space: Space, scores: Array, strength: float) -> float:

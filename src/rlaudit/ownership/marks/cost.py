@@ -1,120 +1,190 @@
-"""What a mark costs: how far it moves the actions and, with a simulator, the return."""
+"""Choosing, for each copy, the strongest watermark whose cost is acceptable."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.noninferiority import Comparison, ReturnTest
 from rlaudit.ownership.marks.replay import UNUSUAL, first_steps, jittered, replay
+from rlaudit.ownership.marks.result import Acceptance
 from rlaudit.policies.network import Network
-from rlaudit.policies.spaces import Array
-from rlaudit.worlds.environment import Environment
-from rlaudit.worlds.rollouts import returns_of
-from rlaudit.worlds.states import LONGEST_EPISODE
-
-WANTED = 0.99
-"""The share of the owner's return that a copy should keep."""
-_WEAKENINGS = (0.5, 0.25)
-_MEASURED_STATES, _STRETCH = 1600, 8
+from rlaudit.policies.spaces import Array, Space
 
 
 @dataclass(frozen=True)
-class Choice:
-    draw: int = 0
-    scale: float = 1.0
-    return_kept: float | None = None
+class Strengths:
+    """As shares of the actions' standard deviation, or of the discrete actions that change."""
+
+    default: float
+    """Used where a simulator can test its cost."""
+    faint: float
+    """Used where nothing can. `rlaudit bench marks --task walkers` measures what it costs."""
+    max_untested: float
+    """The largest measured change of the actions that is accepted without a test."""
 
 
-def choose(kept: Callable[[int, float], tuple[float, float]], draws: int) -> Choice:
-    """The first draw that keeps enough of the return; else the best one, weakened if it must be.
-
-    `kept(draw, scale)` gives a copy's share of the return, and the standard error of that. A weaker
-    code is harder to trace, so only a loss that chance cannot explain calls for one.
-    """
-    tried = []
-    for draw in range(draws):
-        share, doubt = kept(draw, 1.0)
-        tried.append((share, draw, doubt))
-        if share >= WANTED - doubt:
-            return Choice(draw, 1.0, share)
-    (best, draw, doubt), chosen = max(tried), 1.0
-    for scale in _WEAKENINGS:
-        if best >= WANTED - 0.02 - 2 * doubt:
-            break
-        share, error = kept(draw, scale)
-        if share > best:
-            best, doubt, chosen = share, error, scale
-    return Choice(draw, chosen, best)
+_CONTINUOUS = Strengths(default=0.05, faint=0.001, max_untested=0.005)
+_DISCRETE = Strengths(default=0.1, faint=0.01, max_untested=0.03)
+WEAKER_SCALES = (0.5, 0.25)
+"""Tried if no code passes at full strength. The cost falls roughly as the square of the scale."""
+DRAWS_PER_WEAKER_SCALE = 2
+_MEASURED_STATES = 1600
+_SEGMENT_LENGTH = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Screening:
-    """Every copy plays from the same starts as the owner did."""
-
-    key: MarkKey
-    environment: Environment
-    starts: Sequence[int]
-    returns: Array
-    """The owner's."""
-
-    @classmethod
-    def of(
-        cls, key: MarkKey, owner: Network, environment: Environment, episodes: int, seed: Seed
-    ) -> "Screening":
-        starts = seed.integers(episodes)
-        return cls(
-            key, environment, starts, returns_of(owner, environment, starts, LONGEST_EPISODE)
-        )
-
-    def __call__(self, slot: int) -> Choice:
-        returns = self.returns
-        unit = max(abs(returns.mean()), returns.std(), 1e-9)  # a return may be negative, or near 0
-
-        def kept(draw: int, scale: float) -> tuple[float, float]:
-            copy = self.key.marked(slot, draw, scale)
-            own = returns_of(copy, self.environment, self.starts, LONGEST_EPISODE)
-            # Luck in the start cancels in the differences. But a copy's own falls widen their
-            # spread, and must not excuse it.
-            spread = min((own - returns).std(), returns.std())
-            return float(1 + (own - returns).mean() / unit), spread / unit / np.sqrt(len(own))
-
-        return choose(kept, self.key.terms.draws)
+def strengths_for(action_space: Space) -> Strengths:
+    return _CONTINUOUS if isinstance(action_space, Box) else _DISCRETE
 
 
-def movement(owner: Network, states: Sequence[Array]) -> Callable[[Network], dict[str, float]]:
-    """Measures how far a copy's actions are from the owner's, as the fields of a `Copy`."""
-    usual = states if owner.recurrent else [np.concatenate(states)[::3]]
-    usual = first_steps(usual, _MEASURED_STATES)
-    unusual = jittered(owner.observation_space, usual, UNUSUAL, np.random.default_rng(0))
-    answers = _in_stretches(owner, [*usual, *unusual])
-    actions = np.split(answers(owner), 2)
+class ActionChange:
+    """Measures how far a copy's actions are from the owner's, in usual and in unusual states."""
 
-    def distance(own: Array, other: Array) -> float:
-        if not isinstance(owner.action_space, Box):
+    def __init__(self, owner: Network, states: Sequence[Array]) -> None:
+        usual = states if owner.recurrent else [np.concatenate(states)[::3]]
+        usual = first_steps(usual, _MEASURED_STATES)
+        unusual = jittered(owner.observation_space, usual, UNUSUAL, np.random.default_rng(0))
+        self._episodes = [*usual, *unusual]
+        self._memories = None
+        if owner.recurrent:
+            self._episodes, self._memories = _segments(owner, self._episodes)
+        self._continuous = isinstance(owner.action_space, Box)
+        self._owner_actions = self._actions(owner)
+
+    def of(self, copy: Network) -> tuple[float, float]:
+        usual, unusual = map(self._distance, self._owner_actions, self._actions(copy))
+        return usual, unusual
+
+    def _actions(self, policy: Network) -> list[Array]:
+        return np.split(replay(policy.step, self._episodes, self._memories), 2)
+
+    def _distance(self, own: Array, other: Array) -> float:
+        if not self._continuous:
             return float((other != own).mean())
-        spread = np.square(own - own.mean(axis=0)).mean() + 1e-30
-        return float(np.sqrt(np.square(other - own).mean() / spread))
-
-    def moved(copy: Network) -> dict[str, float]:
-        shares = map(distance, actions, np.split(answers(copy), 2))
-        return dict(zip(("actions_moved", "unusual_actions_moved"), shares, strict=True))
-
-    return moved
+        variance = np.square(own - own.mean(axis=0)).mean() + 1e-30
+        return float(np.sqrt(np.square(other - own).mean() / variance))
 
 
-def _in_stretches(owner: Network, episodes: Sequence[Array]) -> Callable[[Network], Array]:
-    """Gives a copy's actions. Memory makes each step a call of its own, so the episodes are cut
-    into short stretches that run side by side, each from the owner's memory at its start."""
-    if not owner.recurrent:
-        return lambda copy: replay(copy.step, episodes)
+def _segments(owner: Network, episodes: Sequence[Array]) -> tuple[list[Array], Array]:
+    """Short segments that can run as one batch, and the owner's memory at the start of each."""
 
-    def remembered(observations: Array, memory: Array | None) -> tuple[Array, Array]:
+    def memory_before(observations: Array, memory: Array | None) -> tuple[Array, Array]:
         after = owner.outputs(observations, memory)[1]
         return np.zeros_like(after) if memory is None else memory, after
 
-    stretches = [x[i : i + _STRETCH] for x in episodes for i in range(0, len(x), _STRETCH)]
-    memories = replay(remembered, episodes)[np.cumsum([0, *map(len, stretches[:-1])])]
-    return lambda copy: replay(copy.step, stretches, memories)
+    segments = [
+        episode[start : start + _SEGMENT_LENGTH]
+        for episode in episodes
+        for start in range(0, len(episode), _SEGMENT_LENGTH)
+    ]
+    starts = np.cumsum([0, *map(len, segments[:-1])])
+    return segments, replay(memory_before, episodes)[starts]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One of a slot's codes at one strength, and what it was found to cost."""
+
+    draw: int
+    scale: float
+    action_change: tuple[float, float]
+    comparison: Comparison | None
+    accepted_as: Acceptance | None
+    """None if its cost is not acceptable."""
+
+    def as_fields(self) -> dict[str, Any]:
+        """The fields of a `Copy`."""
+        fields: dict[str, Any] = {
+            "draw": self.draw,
+            "scale": self.scale,
+            "accepted_as": self.accepted_as,
+            "actions_moved": self.action_change[0],
+            "unusual_actions_moved": self.action_change[1],
+        }
+        if self.comparison is not None:
+            copy_endings, owner_endings = self.comparison.early_endings
+            fields |= {
+                "return_kept": self.comparison.return_kept,
+                "return_error": self.comparison.return_error,
+                "episodes": len(self.comparison),
+                "early_endings": int(copy_endings.sum()),
+                "owner_early_endings": int(owner_endings.sum()),
+            }
+        return fields
+
+
+@dataclass(frozen=True, eq=False)
+class CodeSelection:
+    """Tries a slot's codes from the strongest to the faintest, until one is acceptable."""
+
+    key: MarkKey
+    action_change: ActionChange
+    return_test: ReturnTest | None
+    """None without a simulator."""
+    strength_given: bool
+    """Whether the user asked for the key's strength, and did not leave the choice to us."""
+    unchecked: bool
+
+    def __call__(self, slot: int, excluded: Collection[tuple[int, float]] = ()) -> Candidate | None:
+        """The first acceptable candidate, or else the last one that was tried.
+
+        `excluded` lists pairs of a draw and a scale to leave out. None means that none is left.
+        """
+        draws = list(range(self.key.terms.draws))
+        *strong_scales, last_scale = self._scales()
+        candidate = None
+        for scale in strong_scales:
+            returns: dict[int, float] = {}
+            for draw in (draw for draw in draws if (draw, scale) not in excluded):
+                candidate = self._assess(slot, draw, scale)
+                if candidate.accepted_as:
+                    return candidate
+                assert candidate.comparison is not None
+                if self._cannot_be_tested(candidate.comparison):
+                    returns = {}  # which also skips the weaker scales
+                    break
+                returns[draw] = candidate.comparison.return_kept
+            draws = sorted(returns, key=returns.__getitem__, reverse=True)[:DRAWS_PER_WEAKER_SCALE]
+        for draw in range(self.key.terms.draws):
+            if (draw, last_scale) not in excluded:
+                candidate = self._assess(slot, draw, last_scale)
+                if candidate.accepted_as:
+                    break
+        return candidate
+
+    @property
+    def _strengths(self) -> Strengths:
+        return strengths_for(self.key.design.head.network.action_space)
+
+    def _scales(self) -> list[float]:
+        faint = min(1.0, round(self._strengths.faint / self.key.terms.strength, 6))
+        if self.return_test is None:
+            return [1.0 if self.strength_given else faint]
+        return [*(scale for scale in (1.0, *WEAKER_SCALES) if scale > faint), faint]
+
+    def _cannot_be_tested(self, comparison: Comparison) -> bool:
+        """Whether the owner's own variance would leave every other candidate undecided too."""
+        test = self.return_test
+        return (
+            test is not None and test.too_variable(comparison) and test.owner_is_erratic(comparison)
+        )
+
+    def _assess(self, slot: int, draw: int, scale: float) -> Candidate:
+        copy = self.key.marked(slot, draw, scale)
+        change = self.action_change.of(copy)
+        faint = change[0] <= self._strengths.max_untested
+        outcome, comparison = "undecided", None
+        if self.return_test is not None:
+            run = self.return_test.run_first_batch if faint else self.return_test.run
+            outcome, comparison = run(copy)
+        accepted_as: Acceptance | None = None
+        if outcome == "non_inferior":
+            accepted_as = "tested"
+        elif outcome == "undecided" and faint:
+            accepted_as = "faint"
+        elif outcome == "undecided" and self.unchecked:
+            accepted_as = "unchecked"
+        return Candidate(draw, scale, change, comparison, accepted_as)

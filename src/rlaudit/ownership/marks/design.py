@@ -12,7 +12,6 @@ from rlaudit.execution.tasks import progress
 from rlaudit.ownership.marks.carriers import (
     Carriers,
     behaviour_carriers,
-    distant_carriers,
     margins,
     rough_size,
 )
@@ -30,13 +29,12 @@ from rlaudit.worlds.states import LONGEST_EPISODE, States
 FEWEST_STATES = 100
 _ENOUGH_DIMENSIONS = 160
 _SLIPS = 0.2
-_DISTANCE = 5.0
-"""How many deviations wide the distant states are drawn."""
 
 
 def design_marks(
-    owner: Network, states: States, strength: float, distant: bool, seed: Seed
+    owner: Network, states: States, strength: float, seed: Seed, *, may_rewire: bool
 ) -> Design:
+    """`may_rewire` allows spare units to be rewired, which changes the actions slightly."""
     if len(states.observations) < FEWEST_STATES:
         raise InputError(
             f"{len(states.observations)} states are too few to design a mark on. Give at least "
@@ -53,7 +51,7 @@ def design_marks(
     nearby = jittered(states.space, visited, jitter, rng)
     head, shifts = find_head(owner, np.concatenate(usual))
     near = behaviour_carriers(head, shifts, usual, nearby, strength)
-    if math.prod(near.shape) < _ENOUGH_DIMENSIONS:
+    if may_rewire and math.prod(near.shape) < _ENOUGH_DIMENSIONS:
         tolerance = 0.2 * rough_size(owner.action_space, head.view(usual)[0], strength)
         unusual = jittered(states.space, first_steps(visited, 4000), UNUSUAL, rng)
         if roomier := rewired(head, [*visited, *nearby], unusual, tolerance, rng):
@@ -63,9 +61,6 @@ def design_marks(
     queries: dict[CodeName, Sequence[Array]] = {
         "behaviour": _behaviour_queries(head, near, states, visited, nearby)
     }
-    if distant:
-        queries["distant"] = far = _distant_states(states, rng)
-        carriers["distant"] = distant_carriers(head, shifts, [*visited, *nearby], far, near)
     sample = first_steps(nearby if continuous else visited, _room(states, 2000, 2**24))
     trial = near.written(head, rng.standard_normal(near.shape))
     layers = noisy_layers(trial, near.sizes, sample)
@@ -109,13 +104,3 @@ def _behaviour_queries(
     reach = np.linalg.norm(carriers.values(features), axis=1) + 1e-12
     closest = np.argsort(margins(space, scores).min(axis=1) / reach, kind="stable")
     return [np.concatenate(pool)[closest[: _room(states, 12_000, 2**25)]]]
-
-
-def _distant_states(states: States, rng: np.random.Generator) -> list[Array]:
-    """Each is an episode of its own."""
-    space, observations = states.space, states.observations
-    if not isinstance(space, Box):
-        raise InputError("No discrete observation is a distant one. Leave out --distant.")
-    noise = rng.standard_normal((_room(states, 3000, 2**24), *observations.shape[1:]), np.float32)
-    far = observations.mean(axis=0) + _DISTANCE * states.deviation * noise
-    return list(np.clip(far, space.low, space.high).astype(observations.dtype)[:, None])

@@ -1,127 +1,217 @@
-"""Giving slots to licensees, and writing their copies."""
+"""Putting each copy through the acceptance test, and writing those that pass.
+
+The key records a copy, with its hash, before the copy is written. So no copy ever exists that the
+key cannot trace, and a run that is interrupted at any point can be repeated to finish it.
+"""
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlaudit.core.errors import InputError
 from rlaudit.execution.tasks import progress, run_all
-from rlaudit.ownership.marks.cost import Choice, Screening, movement
-from rlaudit.ownership.marks.key import KEY_NAME, MarkKey, seed_of
-from rlaudit.ownership.marks.names import check_distinct
-from rlaudit.ownership.marks.result import Copy
+from rlaudit.ownership.marks.cost import Candidate, CodeSelection
+from rlaudit.ownership.marks.key import KEY_NAME, MarkKey
+from rlaudit.ownership.marks.readback import ReadBack
+from rlaudit.ownership.marks.result import Copy, Rejected
 from rlaudit.ownership.marks.unmarked import Unmarked
-from rlaudit.policies.writing import write_files
-from rlaudit.worlds.environment import Environment
+from rlaudit.policies.source_format import Files
+from rlaudit.storage.files import StrPath, sha256
+from rlaudit.storage.outputs import check_writable, make_folder, write_atomically
 
-_BETWEEN_SAVES = 100
-_MUCH_LOST = 0.95
-
-
-def with_licensees(
-    key: MarkKey, files: Mapping[str, str], folder: Path, source: Unmarked, force: bool
-) -> tuple[MarkKey, list[Copy]]:
-    """The key with a slot for each name, and the copies that remain to be written."""
-    if files and key.awaits_beacon:
-        raise InputError(
-            f"No copy can be made until '{key.terms.beacon_source}' is known. Run this without a "
-            "licensee, publish the commitment, and later pass that value as --beacon."
-        )
-    copies = {copy.licensee: copy for copy in key.ledger.copies}
-    for name, file in files.items():
-        copies.setdefault(name, Copy(licensee=name, slot=len(copies), file=file))
-    check_distinct(list(copies))
-    if len(copies) > key.terms.slots:
-        raise InputError(
-            f"{len(copies):,} licensees do not fit the key's {key.terms.slots:,} slots. Start "
-            "another key in another folder, with more --slots."
-        )
-    # What must lie beside a copy goes into a folder with the copy's name, less its suffix.
-    taken = {KEY_NAME, *(copy.file.casefold() for copy in copies.values())}
-    for copy in copies.values():
-        stem = copy.file.removesuffix(source.suffix).casefold()
-        if copy.file.casefold() == KEY_NAME or (source.suffix and stem in taken):
-            raise InputError(
-                f"The files for '{copy.licensee}' could clash with the key or with another copy. "
-                "Choose another name."
-            )
-    there = [name for name in files if os.path.lexists(folder / copies[name].file)]
-    for name in there:
-        path = folder / copies[name].file
-        if source.lies_in(path):
-            raise InputError(f"The copy for '{name}' would replace {path}. Choose another name.")
-        # A run that was cut short goes on where it stopped.
-        if not force and (len(there) == len(files) or copies[name].sha256 is None):
-            raise InputError(f"{path} already exists. Choose another name, or pass --force.")
-    wanted = [copies[name] for name in files if force or name not in there]
-    return key.noting(copies=list(copies.values())), wanted
+_COPIES_PER_SAVE = 100
+_SIMULATED_COPIES_PER_SAVE = 16
+"""Smaller, because an interrupted run must simulate its last batch again."""
+_MAX_PENDING_BYTES = 2**27
+"""Of accepted copies that wait in memory for the key to be saved."""
+UNTRACEABLE_FIX = (
+    "Give more varied states or fewer --slots, use a wider network, or use a stronger watermark "
+    "with --env."
+)
 
 
-def write_copies(
-    key: MarkKey,
-    wanted: Sequence[Copy],
-    source: Unmarked,
-    folder: Path,
-    environment: Environment | None,
-    episodes: int,
-    force: bool,
-) -> MarkKey:
-    """Save the key, then screen and write each wanted copy. Gives the key with their records."""
-    owner = source.like(key.design.head.network)
-    moved, files_of = movement(owner, key.design.states), source.writer(owner)
-    # A format that cannot hold a mark must be refused before a commitment is given out.
-    files_of(key.noting(beacon=key.ledger.beacon or "0").marked(0), f"trial{source.suffix}")
-    # The key comes first, so that no copy ever exists that it cannot trace.
-    key.save(folder / KEY_NAME, force=True)
-    screening, copies = None, list(key.ledger.copies)
-    if wanted and environment is not None and episodes:
-        starts = seed_of(key.terms.secret).split(3)[2]
-        screening = Screening.of(replace(key), owner, environment, episodes, starts)
-    for first in range(0, len(wanted), _BETWEEN_SAVES):
-        batch = wanted[first : first + _BETWEEN_SAVES]
-        choices = _choices(batch, screening)
-        try:
-            for done, copy in enumerate(batch, first):
-                progress(f"Writing copies ({done} of {len(wanted)})")
-                choice = choices[copy.slot]
-                network = key.marked(copy.slot, choice.draw, choice.scale)
-                write_files(folder, files := files_of(network, copy.file), force=force)
-                digest = {"sha256": hashlib.sha256(files[copy.file]).hexdigest()}
-                copies[copy.slot] = copy.model_copy(update=asdict(choice) | moved(network) | digest)
-        finally:
-            key.noting(copies=copies).save(folder / KEY_NAME, force=True)
-    return key.noting(copies=copies)
+@dataclass(frozen=True, eq=False)
+class Accepted:
+    record: Copy
+    files: Files
 
 
-def _choices(copies: Sequence[Copy], screening: Screening | None) -> dict[int, Choice]:
-    """By slot. A copy that was screened before is written again as it was."""
-    choices = {copy.slot: Choice(copy.draw, copy.scale, copy.return_kept) for copy in copies}
-    if screening and (new := [copy.slot for copy in copies if copy.return_kept is None]):
-        chosen = run_all(screening, new, "Checking each copy's return", threads=False)
-        choices |= dict(zip(new, chosen, strict=True))
-    return choices
+def copies_to_write(
+    copies: Sequence[Copy], template: Files, folder: Path, inputs: Sequence[StrPath], force: bool
+) -> list[Copy]:
+    """Those that are not in `folder` yet. Every path is checked before any long work is done.
 
-
-def cost_notes(copies: Sequence[Copy], asked: int) -> list[str]:
-    notes = []
-    if len(copies) < asked:
-        notes.append(f"{asked - len(copies)} of the copies were there already, and are unchanged.")
-    if any(copy.return_kept is None for copy in copies):
-        notes.append(
-            "The return of the copies was not checked, and a mark can cost much of it. Pass --env, "
-            "or test each copy before you ship it."
-        )
+    `template` holds the files of some copy, whose names show what lies beside each copy.
+    """
+    template_name = next(iter(template))
+    wanted = []
     for copy in copies:
-        if copy.scale < 1:
-            notes.append(
-                f"The mark for '{copy.licensee}' was weakened to {copy.scale:.0%} to save its "
-                "return, and is harder to trace."
+        suffix = Path(template_name).suffix
+        stem = copy.file.removesuffix(suffix)
+        if not copy.file.endswith(suffix):
+            raise InputError(
+                f"'{copy.licensee}' was issued {copy.file}, from a file of another format. "
+                "Watermark that file, or choose another name."
             )
-        if copy.return_kept is not None and copy.return_kept < _MUCH_LOST:
-            notes.append(
-                f"The copy for '{copy.licensee}' kept only {copy.return_kept:.0%} of the return. "
-                "Check it on more episodes before you ship it."
+        names = [stem + name.removeprefix(Path(template_name).stem) for name in template]
+        present = {name: folder / name for name in names if os.path.lexists(folder / name)}
+        for path in present.values():
+            check_writable(path, force=True, inputs=inputs)
+        if not force:
+            hashes = {name: sha256(path) for name, path in present.items() if path.exists()}
+            if foreign := [name for name in hashes if not _was_issued(copy, name, hashes[name])]:
+                raise InputError(
+                    f"{folder / foreign[0]} already exists, and is not what this key issued. "
+                    "Choose another name, or pass --force."
+                )
+            if copy.file in hashes and (len(hashes) == len(names) or copy.accepted_as is None):
+                continue
+        wanted.append(copy)
+    return wanted
+
+
+def _was_issued(copy: Copy, name: str, digest: str) -> bool:
+    if copy.accepted_as is None and copy.issues and name != copy.file:
+        return True  # earlier releases recorded the hash of the main file alone
+    return any(issue.get(name) == digest for issue in copy.issues)
+
+
+def check_no_clash(files: Sequence[str], folder: Path, suffix: str) -> None:
+    """Refuse copies that would replace the key or each other, by name or through a link."""
+    names = {KEY_NAME, *(file.casefold() for file in files)}
+    targets = {os.path.realpath(folder / KEY_NAME)}
+    for file in files:
+        # What must lie beside a copy goes into a folder with the copy's name, less its suffix.
+        stem = file.removesuffix(suffix).casefold()
+        target = os.path.realpath(folder / file)
+        if file.casefold() == KEY_NAME or (suffix and stem in names) or target in targets:
+            raise InputError(
+                f"{folder / file} could clash with the key or with another copy. Choose another "
+                "name for that licensee."
             )
-    return notes
+        targets.add(target)
+
+
+@dataclass(eq=False)
+class Issuer:
+    """One run's work. `key` follows what has been saved."""
+
+    key: MarkKey
+    source: Unmarked
+    selection: CodeSelection
+    readback: ReadBack
+    folder: Path
+    force: bool
+    written: list[Copy] = field(default_factory=list)
+    rejected: list[Rejected] = field(default_factory=list)
+    replaced_key: Path | None = None
+    """Where another key that was in the folder is now kept."""
+
+    def issue(self, copies: Sequence[Copy]) -> None:
+        size = _SIMULATED_COPIES_PER_SAVE if self.selection.return_test else _COPIES_PER_SAVE
+        for first in range(0, len(copies), size):
+            pending: list[Accepted] = []
+            for accepted in self._accepted(copies[first : first + size]):
+                progress(f"Checking copies ({first + len(pending)} of {len(copies)})")
+                pending.append(accepted)
+                if (
+                    sum(len(x) for copy in pending for x in copy.files.values())
+                    > _MAX_PENDING_BYTES
+                ):
+                    self._write(pending)
+                    pending = []
+            self._write(pending)
+
+    def save_key(self) -> None:
+        self.replaced_key = self.key.save(self.folder / KEY_NAME, force=True) or self.replaced_key
+
+    def _accepted(self, copies: Sequence[Copy]) -> Iterator[Accepted]:
+        slots = [copy.slot for copy in copies if copy.sha256 is None]
+        if self.selection.return_test:
+            chosen = run_all(self.selection, slots, "Testing each copy's return", threads=False)
+        else:
+            chosen = [self.selection(slot) for slot in slots]
+        candidates = dict(zip(slots, chosen, strict=True))
+        for copy in copies:
+            result = self._again(copy) if copy.sha256 else self._new(copy, candidates[copy.slot])
+            if isinstance(result, Rejected):
+                self.rejected.append(result)
+            else:
+                yield result
+
+    def _new(self, copy: Copy, candidate: Candidate | None) -> Accepted | Rejected:
+        untraceable: list[tuple[int, float]] = []
+        while candidate is not None and candidate.accepted_as:
+            record, files = self._built(copy.model_copy(update=candidate.as_fields()))
+            if record.traced_by:
+                hashes = _hashes(files)
+                update = {"sha256": hashes.pop(copy.file), "other_files": hashes}
+                return Accepted(record.model_copy(update=update), files)
+            untraceable.append((candidate.draw, candidate.scale))
+            candidate = self.selection(copy.slot, untraceable)
+        reason = _UNTRACEABLE if candidate is None else _cost_reason(candidate)
+        return Rejected(licensee=copy.licensee, reason=reason)
+
+    def _again(self, copy: Copy) -> Accepted | Rejected:
+        """A copy that was issued before gets the same watermark, and keeps its recorded hash."""
+        rebuilt, files = self._built(copy)
+        if not rebuilt.traced_by:
+            return Rejected(licensee=copy.licensee, reason=_UNTRACEABLE)
+        hashes = _hashes(files)
+        if all(_was_issued(copy, name, digest) for name, digest in hashes.items()):
+            return Accepted(copy, files)
+        if not self.force:
+            return Rejected(licensee=copy.licensee, reason=_DIFFERS)
+        return Accepted(copy.model_copy(update={"reissues": [*copy.reissues, hashes]}), files)
+
+    def _built(self, copy: Copy) -> tuple[Copy, Files]:
+        """The copy's files, and its record with the codes that trace those files from disk."""
+        files = self.source.files(
+            self.selection.key.marked(copy.slot, copy.draw, copy.scale), copy.file
+        )
+        codes = self.readback.codes_traced(self.source.read_back(files), copy.slot, copy.draw)
+        return copy.model_copy(update={"traced_by": codes}), files
+
+    def _write(self, accepted: Sequence[Accepted]) -> None:
+        if not accepted:
+            return
+        copies = {copy.slot: copy for copy in self.key.ledger.copies}
+        copies |= {copy.record.slot: copy.record for copy in accepted}
+        self.key = self.key.noting(copies=list(copies.values()))
+        self.save_key()
+        for copy in accepted:
+            # The main file comes last, so that it never lies there without the files it needs.
+            for name, content in reversed(copy.files.items()):
+                make_folder((self.folder / name).parent)
+                write_atomically(self.folder / name, content, force=True)
+            self.written.append(copy.record)
+
+
+_UNTRACEABLE = f"Its watermark could not be traced when its file was read back. {UNTRACEABLE_FIX}"
+_DIFFERS = (
+    "It was issued before, and its files would now differ from those, since the source or rlaudit "
+    "has changed. Pass --force to issue it again; the key then records both hashes."
+)
+
+
+def _hashes(files: Files) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def _cost_reason(candidate: Candidate) -> str:
+    comparison = candidate.comparison
+    if comparison is None:
+        return (
+            f"Its watermark changes the actions by {candidate.action_change[0]:.1%}, which can "
+            "harm the policy, and there is no simulator to test that. Pass --env, leave out "
+            "--strength, or pass --unchecked and test the copy yourself."
+        )
+    copy_endings, owner_endings = comparison.early_endings
+    return (
+        f"No watermark was shown to be harmless. The faintest kept {comparison.return_kept:.0%} of "
+        f"the return, and ended early in {copy_endings.sum()} of {len(comparison)} episodes "
+        f"against the owner's {owner_endings.sum()}. Give more --episodes, or watermark a more "
+        "robust policy."
+    )

@@ -2,9 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -29,8 +33,11 @@ from rlaudit.storage.store import Record, is_ours, is_safetensors, open_record, 
 
 KEY_NAME = "marks.key"
 MOST_SLOTS = 10_000
-_KIND, _FORMAT = "marks key", 3
+_KIND = "marks key"
+_FORMAT = 4
+"""Format 3 counted its slots up from 0. It is a special case of format 4, and opens as it is."""
 _CARRIER_PARTS = ("mean", "projection", "shifts", "sizes")
+_fixed_secret: ContextVar[str | None] = ContextVar("fixed_secret", default=None)
 
 
 class Terms(Frozen):
@@ -45,7 +52,8 @@ class Terms(Frozen):
     draws: Annotated[int, Field(ge=1, le=8)]
     """How many codes screening may try for one slot."""
     strength: float
-    distant: bool
+    distant: bool = False
+    """Whether there is a code in distant states. Only earlier releases made such keys."""
     beacon_source: str | None
     """Which public random value, not yet known, the codes will also depend on."""
 
@@ -58,6 +66,12 @@ class Ledger(Frozen):
     warnings: list[str]
     beacon: str | None = None
     copies: list[Copy] = Field(default_factory=list)
+    reserved_slots: list[int] = Field(default_factory=list)
+    """Slots of copies that were found in the folder, and whose licensees the key does not list."""
+
+    @property
+    def used_slots(self) -> list[int]:
+        return [*(copy.slot for copy in self.copies), *self.reserved_slots]
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,17 +175,21 @@ class MarkKey:
         return WeightCode(self.design.head.network, self.design.layers, self.book)
 
     def marked(self, slot: int, draw: int = 0, scale: float = 1.0) -> Network:
-        """The copy for a slot."""
+        """The copy for a slot. Only one that an earlier release issued has the distant code."""
         codes = {
             name: scale * self.book.code(name, slot, draw, shape)
             for name, shape in self.shapes.items()
         }
         head = self.design.head
         for name, carriers in self.design.carriers.items():
-            head = carriers.written(head, codes[name])
+            if name != "distant" or self._issued_by_earlier_release(slot):
+                head = carriers.written(head, codes[name])
         if "weights" not in codes:
             return head.network
         return self.weight_code.written(head.network, codes["weights"])
+
+    def _issued_by_earlier_release(self, slot: int) -> bool:
+        return any(x.slot == slot and x.sha256 and not x.accepted_as for x in self.ledger.copies)
 
     def noting(self, **changes: object) -> "MarkKey":
         """With these changes to its ledger."""
@@ -199,7 +217,9 @@ class MarkKey:
         copies = ledger.copies if copies is None else copies
         given = len(ledger.copies)
         count = f"{given:,} marked {'copy' if given == 1 else 'copies'}"
-        later = " Once the beacon's value is out, pass it as --beacon." * self.awaits_beacon
+        later = (
+            " Once the beacon's value is out, pass it as --beacon." if self.awaits_beacon else ""
+        )
         return Marks(
             summary=(
                 f"The key traces {count} of {ledger.name}. Keep it secret, and publish its "
@@ -208,7 +228,7 @@ class MarkKey:
             commitment=self.commitment,
             beacon_source=terms.beacon_source,
             slots=terms.slots,
-            free_slots=terms.slots - given,
+            free_slots=terms.slots - len(ledger.used_slots),
             codes=list(self.shapes),
             discrete=not isinstance(self.design.head.network.action_space, Box),
             copies=list(copies),
@@ -216,11 +236,42 @@ class MarkKey:
             inputs=ledger.inputs,
         )
 
-    def save(self, path: StrPath, *, force: bool) -> None:
+    def save(self, path: StrPath, *, force: bool) -> Path | None:
+        """Write the key. If `path` holds another key, keep that, and return where it now is."""
         header = {"committed": self.committed.header, "ledger": self.ledger.model_dump(mode="json")}
-        write_key(
-            path, _KIND, Record(header, self.committed.arrays, _FORMAT), force=force, update=True
+        record = Record(header, self.committed.arrays, _FORMAT)
+        return write_key(path, _KIND, record, force=force, update=self._updates(path))
+
+    def _updates(self, path: StrPath) -> bool:
+        """Whether `path` holds this key, with no record of a copy that this state of it lacks."""
+        try:
+            stored = load_mark_key(path)
+        except InputError:
+            return False
+        issued = {copy.sha256 for copy in self.ledger.copies} | {None}
+        return (
+            stored.commitment == self.commitment
+            and stored.ledger.beacon in (None, self.ledger.beacon)
+            and all(copy.sha256 in issued for copy in stored.ledger.copies)
         )
+
+
+def new_secret() -> str:
+    """Fresh from the operating system, so that no seed can make one key twice."""
+    return _fixed_secret.get() or secrets.token_hex(32)
+
+
+@contextmanager
+def fixed_secret(text: str) -> Iterator[None]:
+    """Make new keys repeatable inside the block. Only for tests, studies and the demo.
+
+    Two keys with one secret give the same code to different licensees.
+    """
+    token = _fixed_secret.set(hashlib.sha256(text.encode()).hexdigest())
+    try:
+        yield
+    finally:
+        _fixed_secret.reset(token)
 
 
 def seed_of(secret: str) -> Seed:
@@ -263,8 +314,8 @@ def load_mark_key(path: StrPath) -> MarkKey:
 def _check_consistent(key: MarkKey) -> None:
     """A judge opens a claimant's key, so it is as untrusted as any file."""
     design, beacon = key.design, key.ledger.beacon
-    slots = [copy.slot for copy in key.ledger.copies]
-    if slots != list(range(len(slots))) or len(slots) > key.terms.slots:
+    slots = key.ledger.used_slots
+    if len(set(slots)) < len(slots) or not all(0 <= slot < key.terms.slots for slot in slots):
         raise ValueError("its licensees do not fit its slots")
     if beacon is not None and (key.terms.beacon_source is None or beacon != plain_beacon(beacon)):
         raise ValueError("it holds a beacon that its commitment does not announce")

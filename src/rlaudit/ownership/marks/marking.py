@@ -1,23 +1,22 @@
 """`mark`: make a key or open the one that is there, and write a copy for each licensee."""
 
-import hashlib
 import os
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
-from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
+from rlaudit.ownership.marks.cost import ActionChange, CodeSelection, strengths_for
 from rlaudit.ownership.marks.design import design_marks
-from rlaudit.ownership.marks.issuing import cost_notes, with_licensees, write_copies
+from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
 from rlaudit.ownership.marks.key import (
     KEY_NAME,
     MOST_SLOTS,
@@ -25,22 +24,28 @@ from rlaudit.ownership.marks.key import (
     MarkKey,
     Terms,
     load_mark_key,
+    new_secret,
     plain_beacon,
     seed_of,
 )
 from rlaudit.ownership.marks.names import check_distinct, file_name
-from rlaudit.ownership.marks.power import Trials
-from rlaudit.ownership.marks.reading import Baseline
-from rlaudit.ownership.marks.result import Marks
+from rlaudit.ownership.marks.noninferiority import ReturnTest
+from rlaudit.ownership.marks.readback import ReadBack
+from rlaudit.ownership.marks.result import Marks, Rejected
+from rlaudit.ownership.marks.slots import unlisted_copies, with_slots, with_unlisted
+from rlaudit.ownership.marks.summary import summarize, unlisted_note
 from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.network import Network
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import make_folder
+from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.states import StatesLike, states_for
 
-SLOTS, DRAWS, EPISODES = 1000, 4, 20
-STRENGTH = {"continuous": 0.05, "discrete": 0.1}
+SLOTS = 1000
+DRAWS = 4
+"""Candidate codes for each slot. `trace` corrects its p-values for all of them."""
+EPISODES = 20
 
 
 def mark(
@@ -53,17 +58,18 @@ def mark(
     env_kwargs: Mapping[str, Any] | None = None,
     slots: int | None = None,
     strength: float | None = None,
-    distant: bool | None = None,
     episodes: int = EPISODES,
     beacon_source: str | None = None,
     beacon: str | None = None,
+    unchecked: bool = False,
     force: bool = False,
     alpha: float = DEFAULT_ALPHA,
     seed: int | None = None,
 ) -> Marks:
-    """Write a marked copy of `policy` for each licensee, and the secret key that traces them.
+    """Write a watermarked copy of `policy` for each licensee, and the secret key that traces them.
 
-    If `out` already holds a key for this policy, new licensees get its free slots.
+    If `out` already holds a key for this policy, new licensees get its free slots. A copy that
+    fails the acceptance test is not written, and is listed in the result's `rejected`.
 
     Args:
         policy: The unmarked policy: a path, a loaded policy, a model or a `torch.nn.Module`.
@@ -73,39 +79,61 @@ def mark(
         states: The policy's observations, in place of `env`: a path, trajectories or an array.
         env_kwargs: Settings for the environment.
         slots: How many licensees the key can ever have. Default: 1,000.
-        strength: How far continuous actions move, as a share of their deviation (default 0.05), or
-            the share of discrete actions that change (default 0.1).
-        distant: Whether to add the code that changes what the policy does in unusual states.
-        episodes: On how many each copy's return is checked, given an environment. 0 skips that.
+        strength: How far continuous actions move, as a share of their standard deviation, or the
+            share of discrete actions that change. Default: up to 0.05 and 0.1 with a simulator, and
+            0.001 and 0.01 without one.
+        episodes: The first batch of the test of each copy's return. More are played while in doubt.
+            With 0, no simulator is used for the copies.
         beacon_source: Names a public random value that is not yet known. No copy is made until a
             later call gives it as `beacon`.
         beacon: That value, in hexadecimal digits.
-        force: Whether to replace files, and a key for another policy or other settings.
-        alpha: The error rate at which `trace` should be able to name a licensee.
-        seed: Default: a secret one. Whoever guesses a given seed can remake the key.
+        unchecked: Whether to write a copy whose cost could not be tested.
+        force: Whether to replace existing files, and to start a new key if the one in `out` is for
+            another policy or other settings. The old key is then kept under another name.
+        alpha: The error rate at which `trace` must be able to name each licensee.
+        seed: Fixes the episodes that are played. The key's secret never depends on it.
     """
     check_alpha(alpha)
     names = [licensees] if isinstance(licensees, str) else list(licensees)
-    request = _Request(slots, strength, distant, beacon_source, seed)
+    request = _Request(slots, strength, beacon_source)
     request.check(names, beacon, episodes)
-    source = Unmarked.of(policy)
-    files = {name: file_name(name, source.suffix) for name in names}
-    check_distinct(names)
-    with _locked(out) as folder, single_threaded():
-        key, environment = _existing_key(folder, source, request, force), None
-        if key is None:
-            if beacon is not None:
+    given_seed = None if seed is None else Seed(seed)
+    # Finding the last layer takes gradients, whatever mode the caller is in.
+    with torch.inference_mode(False), torch.enable_grad(), single_threaded():
+        source = Unmarked.of(policy)
+        files = {name: file_name(name, source.suffix) for name in names}
+        check_distinct(names)
+        with _locked(out) as folder:
+            stored = _existing_key(folder, source, request, force)
+            environment = None
+            if stored is not None:
+                key = _with_beacon(stored, beacon)
+                if episodes and (env is not None or (states is None and source.network.origin.env)):
+                    environment = environment_for(source.network, env, env_kwargs)
+            elif beacon is not None:
                 raise InputError(
                     "A beacon must come after the commitment. First run this with --beacon-source "
                     "and no licensee, and publish the commitment."
                 )
-            key, environment = _new_key(source, request, alpha, env, env_kwargs, states)
-        elif env is not None or (states is None and source.network.origin.env):
-            environment = environment_for(source.network, env, env_kwargs)
-        key, wanted = with_licensees(_with_beacon(key, beacon), files, folder, source, force)
-        key = write_copies(key, wanted, source, folder, environment, episodes, force)
-    copies = [key.ledger.copies[copy.slot] for copy in wanted]
-    return key.describe(copies, [*source.notes, *cost_notes(copies, len(names))])
+            else:
+                where = _StateSource(env, env_kwargs, states, simulates=episodes > 0)
+                key, environment = _new_key(source, request, where, given_seed)
+                _check_traceable(key, alpha)
+            source = source.with_spaces_of(key.design.head.network)
+            return_test = None
+            if environment is not None:
+                test_seed = (given_seed or seed_of(key.terms.secret)).split(3)[2]
+                return_test = ReturnTest(source.network, environment, episodes, test_seed)
+            run = _Run(
+                folder=folder,
+                inputs=[*source.paths, *_log_paths(states)],
+                return_test=return_test,
+                strength_given=strength is not None,
+                unchecked=unchecked,
+                force=force,
+                alpha=alpha,
+            )
+            return _issue(key, stored, source, files, run)
 
 
 @dataclass(frozen=True)
@@ -114,9 +142,7 @@ class _Request:
 
     slots: int | None
     strength: float | None
-    distant: bool | None
     beacon_source: str | None
-    seed: int | None
 
     def check(self, names: Sequence[str], beacon: str | None, episodes: int) -> None:
         if self.slots is not None and not 1 <= self.slots <= MOST_SLOTS:
@@ -128,32 +154,108 @@ class _Request:
         if not names and self.beacon_source is None and beacon is None:
             raise InputError("No licensee was named. Give --licensee NAME for each.")
 
-    @property
-    def secret(self) -> str | None:
-        return (
-            None if self.seed is None else hashlib.sha256(b"%d" % Seed(self.seed).root).hexdigest()
-        )
-
     def conflict(self, terms: Terms) -> str | None:
-        """The first flag that asks for something other than the key's."""
-        asked = asdict(self) | {"seed": self.secret}
-        fixed = terms.model_dump() | {"seed": terms.secret}
-        differing = (name for name, value in asked.items() if value not in (None, fixed[name]))
-        return next((f"--{name.replace('_', '-')}" for name in differing), None)
+        """The first flag that asks for something other than the key's setting."""
+        for name, value in asdict(self).items():
+            if value not in (None, getattr(terms, name)):
+                return f"--{name.replace('_', '-')}"
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class _StateSource:
+    env: EnvLike | None
+    env_kwargs: Mapping[str, Any] | None
+    log: StatesLike | None
+    simulates: bool
+    """Whether the copies are to be tested in the environment, if there is one."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """The settings of this call that the key does not fix."""
+
+    folder: Path
+    inputs: list[StrPath]
+    return_test: ReturnTest | None
+    strength_given: bool
+    unchecked: bool
+    force: bool
+    alpha: float
+
+
+def _issue(
+    key: MarkKey, stored: MarkKey | None, source: Unmarked, files: Mapping[str, str], run: _Run
+) -> Marks:
+    """Write the copies in `files`. `stored` is the key as it was on disk, unless it is new."""
+    if files and key.awaits_beacon:
+        raise InputError(
+            f"No copy can be made until '{key.terms.beacon_source}' is known. Run this without a "
+            "licensee, publish the commitment, and later pass that value as --beacon."
+        )
+    # A format that cannot hold a watermark must be refused before a commitment is given out.
+    template = source.files(_with_trial_beacon(key).marked(0), f"trial{source.suffix}")
+    readback = ReadBack(key, run.alpha)
+    notes = []
+    if stored is not None and files:
+        unlisted = unlisted_copies(key, run.folder, source, readback)
+        key = with_unlisted(key, unlisted, files, run.folder)
+        if forgotten := [
+            name for name, x in unlisted.items() if x.slot in key.ledger.reserved_slots
+        ]:
+            notes.append(unlisted_note(forgotten))
+    all_files = dict(files) | {copy.licensee: copy.file for copy in key.ledger.copies}
+    check_distinct(list(all_files))
+    check_no_clash(list(all_files.values()), run.folder, source.suffix)
+    copies = with_slots(key, files)
+    wanted = copies_to_write(copies, template, run.folder, run.inputs, run.force)
+
+    action_change = ActionChange(source.network, key.design.states)
+    # A fresh object holds no cached values, which would have to be sent to each worker.
+    selection = CodeSelection(
+        key.noting(), action_change, run.return_test, run.strength_given, run.unchecked
+    )
+    issuer = Issuer(key, source, selection, readback, run.folder, run.force)
+    if source.format is not None and source.format.hides_twin:
+        issuer.rejected = [Rejected(licensee=x.licensee, reason=_HIDDEN_TWIN) for x in wanted]
+    else:
+        issuer.issue(wanted)
+    has_key = bool(stored or issuer.written or not files)
+    if has_key and not issuer.written and (stored is None or stored.ledger != key.ledger):
+        issuer.save_key()
+    return summarize(issuer, notes, unchanged=len(copies) - len(wanted), has_key=has_key)
+
+
+_HIDDEN_TWIN = (
+    "The source file holds the policy's weights a second time, in a form that cannot be "
+    "overwritten, so the licensee would receive an unmarked policy. Write the policy alone with "
+    "`rlaudit export`, and watermark that file."
+)
+
+
+def _log_paths(states: StatesLike | None) -> list[StrPath]:
+    if isinstance(states, Trajectories):
+        return [states.name]
+    return [states] if isinstance(states, str | os.PathLike) else []
 
 
 @contextmanager
 def _locked(out: StrPath) -> Iterator[Path]:
-    """Two runs at once would give one slot to two licensees."""
+    """Two runs at once would lose each other's records, even from folders that link to one key."""
     new = not os.path.exists(Path(out).expanduser())
     folder = make_folder(out)
-    lock = FileLock(folder / ".rlaudit-lock")
+    key_folder = Path(os.path.realpath(folder / KEY_NAME)).parent
+    if not key_folder.is_dir():
+        raise InputError(f"{folder / KEY_NAME} links into {key_folder}, which is missing.")
+    lock = FileLock(key_folder / ".rlaudit-lock")
     try:
         lock.acquire(blocking=False)
     except Timeout as error:
-        raise InputError(f"Another `rlaudit mark` is writing to {folder}. Wait for it.") from error
+        raise InputError(
+            f"Another `rlaudit mark` is writing to {key_folder}. Wait for it."
+        ) from error
     except OSError as error:
-        raise InputError(f"{folder} is not a writable folder. Choose another.") from error
+        raise InputError(f"{key_folder} is not a writable folder. Choose another.") from error
     try:
         yield folder
     finally:
@@ -164,74 +266,64 @@ def _locked(out: StrPath) -> Iterator[Path]:
 
 
 def _existing_key(folder: Path, source: Unmarked, request: _Request, force: bool) -> MarkKey | None:
+    """None if a new key is to be made. An unreadable key is an error, even with `force`."""
     path = folder / KEY_NAME
     if not os.path.lexists(path):
         return None
-    try:
-        key = load_mark_key(path)
-    except InputError:
-        if force:
-            return None
-        raise
+    key = load_mark_key(path)
     other = "policy" if key.terms.owner != source.digest else request.conflict(key.terms)
     if other and not force:
         raise InputError(
-            f"{path} was made with another {other}. Choose another folder. With --force it is "
-            "replaced, and its copies can then no longer be traced."
+            f"{path} was made with another {other}. Choose another folder, or pass --force to "
+            "start a new key here and keep this one under another name."
         )
     return None if other else key
 
 
 def _new_key(
-    source: Unmarked,
-    request: _Request,
-    alpha: float,
-    env: EnvLike | None,
-    env_kwargs: Mapping[str, Any] | None,
-    log: StatesLike | None,
+    source: Unmarked, request: _Request, where: _StateSource, seed: Seed | None
 ) -> tuple[MarkKey, Environment | None]:
-    secret = request.secret or secrets.token_hex(32)
-    states_seed, design_seed = seed_of(secret).split(2)
+    """The key, and the environment in which its copies are to be tested."""
+    secret = new_secret()
+    states_seed, design_seed = (seed or seed_of(secret)).split(2)
     owner, states = states_for(
-        source.network, states_seed, env=env, env_kwargs=env_kwargs, states=log
+        source.network, states_seed, env=where.env, env_kwargs=where.env_kwargs, states=where.log
     )
     assert isinstance(owner, Network)
-    kind = "continuous" if isinstance(owner.action_space, Box) else "discrete"
+    environment = states.environment if where.simulates else None
     terms = Terms(
         secret=secret,
         owner=source.digest,
         owner_files=list(owner.origin.files.values()),
         slots=request.slots or SLOTS,
         draws=DRAWS,
-        strength=request.strength or STRENGTH[kind],
-        distant=bool(request.distant),
+        strength=request.strength or strengths_for(owner.action_space).default,
         beacon_source=request.beacon_source,
     )
-    design = design_marks(owner, states, terms.strength, terms.distant, design_seed)
+    # Rewiring can change the actions by more than a faint watermark may.
+    may_rewire = environment is not None or request.strength is not None
+    design = design_marks(owner, states, terms.strength, design_seed, may_rewire=may_rewire)
     inputs = [*owner.origin.as_inputs("owner"), *([states.log] if states.log else [])]
     warnings = [*owner.origin.warnings, *states.warnings]
-    if request.seed is not None and request.seed < 2**48:
-        warnings.append("Anyone who guesses the seed can remake this key. Leave it out in earnest.")
-    key = MarkKey.of(
-        terms, design, Ledger(name=owner.origin.name, inputs=inputs, warnings=warnings)
-    )
-    return key.noting(warnings=[*warnings, *_reach_notes(key, alpha)]), states.environment
+    ledger = Ledger(name=owner.origin.name, inputs=inputs, warnings=warnings)
+    return MarkKey.of(terms, design, ledger), environment
 
 
-def _reach_notes(key: MarkKey, alpha: float) -> list[str]:
+def _check_traceable(key: MarkKey, alpha: float) -> None:
     """A network may be too small to carry a code that tells this many slots apart."""
-    design = key.design
-    baseline = Baseline.on(design.head, design.carriers["behaviour"], design.queries["behaviour"])
-    if Trials(baseline, baseline.actions, 1.0, False, 0).all_found(alpha / key.tests):
-        return []
-    problem = (
-        f"The behaviour of {key.ledger.name} on these states is too simple to tell "
-        f"{key.terms.slots:,} slots apart reliably at alpha {alpha:g}."
-    )
-    cure = "Give more varied states, fewer --slots or a higher --strength, or use a wider network."
-    if not design.layers:
-        raise InputError(f"{problem} {cure}")
-    return [f"{problem} Count only on tracing a copy whose file you have. {cure}"]
+    trial = _with_trial_beacon(key)
+    readback = ReadBack(trial, alpha)
+    draws = range(key.terms.draws)
+    if not any(readback.codes_traced(trial.marked(0, draw), 0, draw) for draw in draws):
+        raise InputError(
+            f"{key.ledger.name} is too simple, on these states, to tell {key.terms.slots:,} slots "
+            f"apart at alpha {alpha:g}. {UNTRACEABLE_FIX}"
+        )
+
+
+def _with_trial_beacon(key: MarkKey) -> MarkKey:
+    """A key whose codes can be tried before its real beacon is known."""
+    return key.noting(beacon="0") if key.awaits_beacon else key
 
 
 def _with_beacon(key: MarkKey, beacon: str | None) -> MarkKey:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from rlaudit.core.errors import InputError, one_line
 
-_LONGEST_NAME, _LONGEST_FILE = 120, 240
+_MAX_NAME_CHARACTERS = 120
+_MAX_FILE_NAME_BYTES = 240
 # What some file system forbids or gives a meaning, and the escape character itself.
 _UNSAFE = re.compile(
     r"""[/\\:*?"<>|%]|^[.\-~ ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w""", re.I
@@ -20,19 +21,22 @@ def file_name(licensee: str, suffix: str) -> str:
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in licensee):
         raise InputError(f"The name {licensee[:40]!r} holds a control character. Retype it.")
     name = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", licensee) + suffix
-    if len(licensee) > _LONGEST_NAME or len(name.encode()) > _LONGEST_FILE:
+    if len(licensee) > _MAX_NAME_CHARACTERS or len(name.encode()) > _MAX_FILE_NAME_BYTES:
         raise InputError(f"'{one_line(licensee, limit=40)}' is too long for a file. Shorten it.")
     return name
 
 
+def folded(name: str) -> str:
+    """Some file systems treat names as equal if they differ in case or in Unicode form."""
+    return unicodedata.normalize("NFKC", name).casefold().strip()
+
+
 def check_distinct(licensees: Sequence[str]) -> None:
-    """Some file systems take names that differ in case, or in how an accent is stored, for one."""
     seen: dict[str, str] = {}
     for name in licensees:
-        folded = unicodedata.normalize("NFKC", name).casefold().strip()
-        if folded in seen:
+        if folded(name) in seen:
             raise InputError(
-                f"'{seen[folded]}' and '{name}' are too alike to name two copies. Give each "
+                f"'{seen[folded(name)]}' and '{name}' are too alike to name two copies. Give each "
                 "licensee a name of its own."
             )
-        seen[folded] = name
+        seen[folded(name)] = name

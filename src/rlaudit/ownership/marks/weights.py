@@ -21,10 +21,14 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, width
 
 DIMENSIONS = 1024
-_LOUDEST = 0.1
+MAX_NOISE_RATIO = 0.1
 """The noise's deviation, as a share of a layer's typical weight."""
-_EFFECT = 0.25
+MAX_EFFECT_RATIO = 0.25
 """How far the noise may move the scores, as a share of how far the behaviour code does."""
+SMALL_LAYER = 128
+"""A layer with at most this many weights needs all of them to carry the code."""
+_MAX_DIRECT_CHANGE = 2.0
+"""In deviations of the noise. A layer that has changed by more has not only been watermarked."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +70,9 @@ class WeightCode:
             weight = matrix_of(owner.nodes[layer.place])
             other = np.zeros(weight.size + 1)
             other[_positions(owner, layer.place)] = aligned
-            evidence = _evidence(layer, weight, other[1:].reshape(weight.shape))
+            evidence = _direct_evidence(layer, weight, suspect)
+            if evidence is None:
+                evidence = _evidence(layer, weight, other[1:].reshape(weight.shape))
             reading += np.bincount(entries.ravel(), (evidence * signs).ravel(), DIMENSIONS)
         return reading
 
@@ -86,12 +92,12 @@ def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[No
     scores, layers = head.view(episodes)[0], []
     for place in places:
         weight = matrix_of(network.nodes[place])
-        size = _LOUDEST * 1.5 * float(np.median(np.abs(weight)))
+        size = MAX_NOISE_RATIO * 1.5 * float(np.median(np.abs(weight)))
         layer = NoisyLayer(place, size, _strong_inputs(network, place, episodes))
         noisy = _with_noise(network, [(layer, rng.standard_normal(weight.shape))])
         moved = replace(head, network=noisy).view(episodes)[0] - scores
         effect = np.linalg.norm(moved @ contrasts(network.action_space).T, axis=1)
-        allowed = _EFFECT * np.linalg.norm(sizes) / np.sqrt(len(places))
+        allowed = MAX_EFFECT_RATIO * np.linalg.norm(sizes) / np.sqrt(len(places))
         size *= min(1.0, allowed / (np.sqrt(np.square(effect).mean()) + 1e-30))
         if size > 0:
             layers.append(replace(layer, size=float(size)))
@@ -122,7 +128,8 @@ def _strong_inputs(network: Network, place: int, episodes: Sequence[Array]) -> A
     """The directions that hold nearly all of a dense layer's input, up to a half of them."""
     inputs, sources = matrix_of(network.nodes[place]).shape[1], network.program.sources[place]
     shapes = network.program.shapes(width(network.observation_space) * network.frames)
-    if network.nodes[place].op != "linear" or shapes[sources[0]].numel() != inputs:
+    dense = network.nodes[place].op == "linear" and shapes[sources[0]].numel() == inputs
+    if not dense or matrix_of(network.nodes[place]).size <= SMALL_LAYER:
         return np.zeros((0, inputs))
     values = replay(showing(network, sources).outputs, episodes).astype(np.float64)
     _, strengths, directions = np.linalg.svd(values, full_matrices=False)
@@ -143,6 +150,21 @@ def _positions(network: Network, place: int) -> Array:
     numbered = replace(network, nodes=tuple(nodes))
     layers = layers_of(numbered, like=numbered)
     return np.asarray(np.concatenate([x.matrix.ravel() for x in layers]).round(), np.int64)
+
+
+def _direct_evidence(layer: NoisyLayer, weight: Array, suspect: Network) -> Array | None:
+    """The plain change of a small layer whose units were neither reordered nor retrained.
+
+    Allowing for rescaled units, as `_evidence` does, would use up most of such a layer's weights.
+    """
+    node = suspect.nodes[layer.place] if layer.place < len(suspect.nodes) else None
+    if weight.size > SMALL_LAYER or node is None or not node.units:
+        return None
+    other = matrix_of(node)
+    if other.shape != weight.shape:
+        return None
+    change = (other - weight) / layer.size
+    return change if np.sqrt(np.square(change).mean()) <= _MAX_DIRECT_CHANGE else None
 
 
 def _evidence(layer: NoisyLayer, weight: Array, other: Array) -> Array:

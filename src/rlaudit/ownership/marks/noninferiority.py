@@ -1,0 +1,206 @@
+"""A sequential non-inferiority test of a watermarked copy against its owner, in a simulator.
+
+Null:
+    The copy loses at least `margin` of the owner's return, or it ends early more often by at least
+    that share of episodes. A copy passes only if both are rejected, so an erratic owner makes the
+    test harder to pass, and never easier.
+Statistic:
+    The paired differences from the same initial states, in a test martingale (testing by betting,
+    Waudby-Smith and Ramdas, 2024). It assumes no distribution, and stays valid however often it is
+    looked at. Episodes that all agree with the owner's need about 90 to exclude rare failures.
+Checks:
+    A copy is also rejected as soon as it is significantly worse by any amount, since another code
+    usually costs less. The first batch can only reject, so the reported cost is from later ones.
+Limits:
+    One episode's difference counts as at most the owner's whole mean return. The simulator is used
+    as it is, so it must apply any disturbances that matter.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import scipy
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array
+from rlaudit.stats.tests import bounded_mean_p_value
+from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.rollouts import play
+from rlaudit.worlds.states import LONGEST_EPISODE
+
+Outcome = Literal["non_inferior", "worse", "undecided"]
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    margin: float = 0.05
+    """The loss of return, and the rise in the rate of early endings, that must be excluded."""
+    alpha: float = 0.05
+    """The chance that a candidate at the margin passes, and the level for "worse" at each look."""
+    faint_alpha: float = 0.001
+    """The level at which a faint watermark is rejected for costing more than the margin."""
+    min_batch: int = 32
+    """Episodes between two looks, unless the first batch is larger."""
+    max_batches: int = 20
+    """After the first batch. The test is undecided once these have been played."""
+    standard_errors_needed: float = 3.0
+    """The test typically ends once the margin is this many standard errors wide."""
+
+
+THRESHOLDS = Thresholds()
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    returns: Array
+    terminated: Array
+    """Whether each ended before the time limit."""
+
+    @classmethod
+    def played(cls, policy: Network, environment: Environment, seeds: list[int]) -> "Episodes":
+        log = list(play(policy, environment, seeds, max_steps=LONGEST_EPISODE, observed=False))
+        returns = np.array([np.sum(x.rewards) for x in log if x.rewards is not None])
+        if not np.isfinite(returns).all():
+            raise InputError(
+                f"{environment.name} gave rewards that are not finite. Check its reward."
+            )
+        return cls(returns, np.array([bool(x.terminated) for x in log]))
+
+    def __add__(self, other: "Episodes") -> "Episodes":
+        return Episodes(
+            np.concatenate([self.returns, other.returns]),
+            np.concatenate([self.terminated, other.terminated]),
+        )
+
+    def early_endings(self, owner: "Episodes") -> Array:
+        """Terminations that earn less than the owner's full-length episodes do.
+
+        That counts a fall, and does not count reaching a goal.
+        """
+        full_length = owner.returns[~owner.terminated]
+        typical = np.median(full_length) if len(full_length) else -np.inf
+        return np.asarray(self.terminated & (self.returns < typical))
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A copy's episodes, and the owner's from the same initial states."""
+
+    copy: Episodes
+    owner: Episodes
+
+    def __add__(self, other: "Comparison") -> "Comparison":
+        return Comparison(self.copy + other.copy, self.owner + other.owner)
+
+    def __len__(self) -> int:
+        return len(self.owner.returns)
+
+    @property
+    def unit(self) -> float:
+        """The owner's mean return, or its standard deviation where the mean is close to zero."""
+        return float(max(abs(self.owner.returns.mean()), self.owner.returns.std(), 1e-9))
+
+    @property
+    def return_gains(self) -> Array:
+        return np.asarray((self.copy.returns - self.owner.returns) / self.unit)
+
+    @property
+    def return_kept(self) -> float:
+        return 1 + float(self.return_gains.mean())
+
+    @property
+    def return_error(self) -> float:
+        return float(self.return_gains.std(ddof=1) / math.sqrt(len(self)))
+
+    @property
+    def early_endings(self) -> tuple[Array, Array]:
+        """Of the copy, and of the owner."""
+        return self.copy.early_endings(self.owner), self.owner.early_endings(self.owner)
+
+    @property
+    def gains(self) -> tuple[Array, Array]:
+        """In the return and in avoided early endings, each from -1 to 1."""
+        copy, owner = self.early_endings
+        return self.return_gains.clip(-1, 1), owner.astype(float) - copy
+
+    def lower_return_p_value(self, by: float = 0.0) -> float:
+        """Of the paired t-test that the copy loses more than the share `by` of the return."""
+        excess_loss = 1 - self.return_kept - by
+        statistic = excess_loss / (self.return_error + 1e-12)
+        return float(scipy.stats.t.sf(statistic, len(self) - 1))
+
+    def more_early_endings_p_value(self) -> float:
+        """Of McNemar's exact test."""
+        copy, owner = self.early_endings
+        only_copy, discordant = int((copy & ~owner).sum()), int((copy != owner).sum())
+        return float(scipy.stats.binom.sf(only_copy - 1, discordant, 0.5))
+
+    def is_worse(self, alpha: float, by: float = 0.0) -> bool:
+        return min(self.lower_return_p_value(by), self.more_early_endings_p_value()) <= alpha
+
+    def is_non_inferior(self) -> bool:
+        p_values = [bounded_mean_p_value(gains, -THRESHOLDS.margin) for gains in self.gains]
+        return max(p_values) <= THRESHOLDS.alpha
+
+
+class ReturnTest:
+    """Compares copies with one owner, whose episodes are played only once."""
+
+    def __init__(
+        self, owner: Network, environment: Environment, first_batch: int, seed: Seed
+    ) -> None:
+        self._owner = owner
+        self._environment = environment
+        self._batch_size = max(first_batch, THRESHOLDS.min_batch)
+        first, *later = seed.split(1 + THRESHOLDS.max_batches)
+        self._seeds = [first.integers(first_batch), *(x.integers(self._batch_size) for x in later)]
+        self._owner_episodes: dict[int, Episodes] = {}
+
+    def run(self, copy: Network) -> tuple[Outcome, Comparison]:
+        screening = self._batch(copy, 0)
+        if screening.is_worse(THRESHOLDS.alpha):
+            return "worse", screening
+        comparison = self._batch(copy, 1)
+        for batches in range(1, THRESHOLDS.max_batches + 1):
+            if batches > 1:
+                comparison += self._batch(copy, batches)
+            if comparison.is_worse(THRESHOLDS.alpha):
+                return "worse", comparison
+            if comparison.is_non_inferior():
+                return "non_inferior", comparison
+            if self.too_variable(comparison):
+                break
+        return "undecided", comparison
+
+    def run_first_batch(self, copy: Network) -> tuple[Outcome, Comparison]:
+        """For a faint watermark, which is accepted unless it clearly costs more than the margin."""
+        comparison = self._batch(copy, 0)
+        worse = comparison.is_worse(THRESHOLDS.faint_alpha, by=THRESHOLDS.margin)
+        return "worse" if worse else "undecided", comparison
+
+    def too_variable(self, comparison: Comparison) -> bool:
+        """The futility rule: even a harmless copy would not pass within the episodes allowed."""
+        return self._exceeds_budget(*comparison.gains)
+
+    def owner_is_erratic(self, comparison: Comparison) -> bool:
+        """Whether two independent runs of the owner itself would differ too much for the test."""
+        returns = comparison.owner.returns / comparison.unit
+        early_endings = comparison.early_endings[1]
+        return self._exceeds_budget(math.sqrt(2) * returns, math.sqrt(2) * early_endings)
+
+    def _exceeds_budget(self, *gains: Array) -> bool:
+        max_episodes = THRESHOLDS.max_batches * self._batch_size
+        final_error = max(x.std() for x in gains) / math.sqrt(max_episodes)
+        return bool(THRESHOLDS.standard_errors_needed * final_error > THRESHOLDS.margin)
+
+    def _batch(self, copy: Network, number: int) -> Comparison:
+        seeds = self._seeds[number]
+        if number not in self._owner_episodes:
+            self._owner_episodes[number] = Episodes.played(self._owner, self._environment, seeds)
+        return Comparison(
+            Episodes.played(copy, self._environment, seeds), self._owner_episodes[number]
+        )

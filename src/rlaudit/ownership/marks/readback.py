@@ -1,0 +1,79 @@
+"""Tracing the copies that `mark` makes or finds, with the estimator and the test of `trace`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rlaudit.ownership.marks.codes import all_codes, cosine_p_values, cosines
+from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.reading import Baseline, read
+from rlaudit.ownership.marks.replay import replay
+from rlaudit.ownership.marks.result import CodeName
+from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Array
+
+_CODES: tuple[CodeName, ...] = ("behaviour", "weights")
+
+
+@dataclass(frozen=True)
+class Found:
+    """The watermark that a copy carries."""
+
+    slot: int
+    draw: int
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class ReadBack:
+    """It computes the unmarked policy's responses once, where `trace` would for every copy."""
+
+    key: MarkKey
+    alpha: float
+
+    def codes_traced(self, copy: Network, slot: int, draw: int) -> list[CodeName]:
+        """The codes by which `trace` would name `slot` for this copy."""
+        traced = []
+        for name, estimate in self._estimates(copy).items():
+            code = self.key.book.code(name, slot, draw, estimate.shape)
+            if self._p_values(estimate, code[None])[0] <= self.alpha:
+                traced.append(name)
+        return traced
+
+    def identify(self, copy: Network) -> Found | None:
+        """The clearest watermark in a policy with the owner's layers, if it carries one."""
+        terms = self.key.terms
+        p_values = np.ones(terms.slots * terms.draws)
+        for name, estimate in self._estimates(copy).items():
+            codes = all_codes(self.key.book, name, terms.slots, terms.draws, estimate.size)
+            p_values = np.minimum(p_values, self._p_values(estimate, codes))
+        if p_values.min() > self.alpha:
+            return None
+        slot, draw = divmod(int(p_values.argmin()), terms.draws)
+        return Found(slot, draw, self._scale(copy, self.key.marked(slot, draw)))
+
+    @cached_property
+    def _baseline(self) -> Baseline:
+        design = self.key.design
+        return Baseline.on(design.head, design.carriers["behaviour"], design.queries["behaviour"])
+
+    def _estimates(self, copy: Network) -> dict[CodeName, Array]:
+        actions = replay(copy.step, self.key.design.queries["behaviour"])
+        from_actions = read(self._baseline, actions.reshape(len(actions), -1).astype(np.float64))
+        estimates = zip(_CODES, (from_actions, self.key.weight_code.read(copy)), strict=True)
+        return {name: estimate for name, estimate in estimates if estimate is not None}
+
+    def _p_values(self, estimate: Array, codes: Array) -> Array:
+        """Corrected for every slot, code and draw."""
+        dimensions = int(np.count_nonzero(estimate))
+        return self.key.tests * cosine_p_values(cosines(estimate, codes), dimensions)
+
+    def _scale(self, copy: Network, full_strength: Network) -> float:
+        """The size of the change in the last layer, relative to that of a full-strength copy."""
+        head = self.key.design.head
+        changes = [
+            np.concatenate([network.nodes[i].tensors["weight"] for i in head.places]) - head.weight
+            for network in (copy, full_strength)
+        ]
+        return float(f"{np.linalg.norm(changes[0]) / np.linalg.norm(changes[1]):.3g}")

@@ -1,0 +1,88 @@
+"""Giving each licensee a slot that nobody else has, even if the key is out of date."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from rlaudit.core.errors import InputError
+from rlaudit.ownership.marks.key import KEY_NAME, MarkKey
+from rlaudit.ownership.marks.names import folded
+from rlaudit.ownership.marks.readback import Found, ReadBack
+from rlaudit.ownership.marks.result import Copy
+from rlaudit.ownership.marks.unmarked import Unmarked
+from rlaudit.storage.files import sha256
+
+
+def free_slot(key: MarkKey, licensee: str, taken: Collection[int]) -> int:
+    """The first free slot from one that a keyed hash of the name picks (linear probing).
+
+    If slots were counted, a key restored from a backup would give out the slot of the first
+    licensee that it has forgotten. With a hash, the chance is their number over that of the slots.
+    """
+    slots = key.terms.slots
+    first = int(key.book.bits(1, "slot", folded(licensee))[0])
+    return next(slot for step in range(slots) if (slot := (first + step) % slots) not in taken)
+
+
+def unlisted_copies(
+    key: MarkKey, folder: Path, source: Unmarked, readback: ReadBack
+) -> dict[str, Found]:
+    """By name, the files in `folder` that carry a slot which the key has no record of issuing."""
+    issued = [copy for copy in key.ledger.copies if copy.sha256]
+    known_files = {KEY_NAME, *(copy.file for copy in issued)}
+    known_slots = {copy.slot for copy in issued}
+    unlisted = {}
+    for path in sorted(folder.iterdir()):
+        if path.name in known_files or not path.name.endswith(source.suffix) or not path.is_file():
+            continue
+        try:
+            found = readback.identify(source.read(path))
+        except InputError:  # it is not a copy of this policy
+            continue
+        if found is not None and found.slot not in known_slots:
+            unlisted[path.name] = found
+    return unlisted
+
+
+def with_unlisted(
+    key: MarkKey, unlisted: Mapping[str, Found], files: Mapping[str, str], folder: Path
+) -> MarkKey:
+    """Reserve the slots of unlisted copies, and record those of the licensees in `files` again.
+
+    A file's name alone is no proof of who received it, so only the user can restore a licensee.
+    """
+    copies = {copy.licensee: copy for copy in key.ledger.copies}
+    for licensee, file in files.items():
+        found = unlisted.get(file)
+        others = {copy.slot for copy in copies.values() if copy.licensee != licensee}
+        if found is not None and found.slot not in others:
+            copies[licensee] = Copy(
+                licensee=licensee,
+                slot=found.slot,
+                file=file,
+                sha256=sha256(folder / file),
+                draw=found.draw,
+                scale=found.scale,
+            )
+    reserved = {*key.ledger.reserved_slots, *(found.slot for found in unlisted.values())}
+    reserved -= {copy.slot for copy in copies.values()}
+    return key.noting(copies=list(copies.values()), reserved_slots=sorted(reserved))
+
+
+def with_slots(key: MarkKey, files: Mapping[str, str]) -> list[Copy]:
+    """A record for each licensee in `files`: the key's own, or a new one with a free slot."""
+    known = {copy.licensee: copy for copy in key.ledger.copies}
+    taken = set(key.ledger.used_slots)
+    needed = len(taken) + len(files.keys() - known.keys())
+    if needed > key.terms.slots:
+        raise InputError(
+            f"{needed:,} licensees do not fit the key's {key.terms.slots:,} slots. Start another "
+            "key in another folder, with more --slots."
+        )
+    copies = []
+    for licensee, file in files.items():
+        copy = known.get(licensee) or Copy(
+            licensee=licensee, slot=free_slot(key, licensee, taken), file=file
+        )
+        taken.add(copy.slot)
+        copies.append(copy)
+    return copies
