@@ -301,8 +301,8 @@ def _acting(policy: Network, actions: Space) -> list[Node] | None:
     if "output_activation" in policy.origin.open_questions:
         raise LoadOptionError(
             f"{name} does not record what follows its last layer, which continuous actions depend "
-            "on. Name it after the hidden activation, as in --activation relu,tanh. If there is "
-            "none, write relu,identity."
+            "on. Name it after the hidden activation, as in --activation NAME,tanh. If there is "
+            "none, write NAME,identity."
         )
     if outputs == "unit":
         check_unit(actions, name)

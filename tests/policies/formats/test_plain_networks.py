@@ -96,7 +96,7 @@ def test_an_order_that_only_the_file_shows_is_stated_and_one_that_nothing_shows_
 
 def test_whatever_the_file_does_not_say_is_asked_for(save, tmp_path):
     path = save(named(module := network(), "fc1 fc2 fc3"))
-    with pytest.raises(LoadOptionError, match=r"pass --activation .* --module"):
+    with pytest.raises(LoadOptionError, match=r"pass --activation .*--module"):
         load_policy(path)
     save_policy(policy := load_policy(path, activation="relu"), tmp_path / "ours")
     assert "--activation relu,tanh" in policy.origin.warnings[0]
@@ -129,6 +129,9 @@ def test_critics_targets_deviations_and_optimisers_are_left_out(save):
     optimizer = {"state": {0: {"exp_avg": torch.ones(8, 4)}}}
     for content in (
         state | heads,
+        prefixed("actor_critic.", state | heads),
+        named(module, "extractor.policy_net.0 extractor.policy_net.2 action_net")
+        | named(network(4, 8, 1), "extractor.value_net.0 value_net"),
         state | {"log_std": torch.zeros(3)},
         {"policy_net": state, "target_net": named(network(), "fc1 fc2 mu"), "optim": optimizer},
         {"actor": state, "critic": named(network(7, 8, 1), "fc1 fc2"), "loss": torch.ones(())},

@@ -23,7 +23,8 @@ from rlaudit.storage.files import existing, sha256
 
 HIDDEN = Node("hidden activation")
 """A placeholder for the activation, until the settings or the user have named it."""
-USE_MODULE = "Pass --module module:attribute, for a class or a function that builds the network."
+_USE_MODULE = "Pass --module module:attribute, for a class or a function that builds the network."
+_JAX_LIBRARIES = ("Brax", "Flax")
 _SYNONYMS = {"swish": "silu", "lrelu": "leakyrelu", "none": "identity", "linear": "identity"}
 
 
@@ -69,6 +70,8 @@ class Checkpoint:
     ) -> None:
         answers.only(f"a checkpoint of {library}", "rescale", *SCALING, *usable)
         self.library = library
+        self.advice = "Export it as ONNX." if library in _JAX_LIBRARIES else _USE_MODULE
+        """What to do with a network that the reader cannot rebuild."""
         self.path = path
         self.answers = answers
         self.tensors = tensors_in(state)
@@ -202,7 +205,7 @@ class Checkpoint:
     def unknown(self, name: str) -> InputError:
         return LoadOptionError(
             f"{self.path} looks like a checkpoint of {self.library}, but rlaudit does not know "
-            f"its part {name[:120]}. {USE_MODULE}"
+            f"its part {name[:120]}. {self.advice}"
         )
 
     def activated(self, nodes: Sequence[Node], recorded: object, usual: str) -> list[Node]:
@@ -217,7 +220,7 @@ class Checkpoint:
             raise LoadOptionError(
                 f"{self.path} is a checkpoint of {self.library}, which does not save its "
                 f"activation. Pass --activation (the usual one is {usual}), or the run's "
-                "settings as --config. For a network of your own, pass --module."
+                "settings as --config. For a PyTorch network of your own, pass --module."
             )
         op = activation_named(self.hidden_name or recorded).op
         return [replace(node, op=op) if node.op == HIDDEN.op else node for node in nodes]
@@ -246,5 +249,5 @@ class Checkpoint:
             answers = replace(answers, normalize=None, pixel_scale=None)
         seed = self.settings.get("seed", "params.seed")
         origin = noting(self.origin, seed=seed if type(seed) is int and seed >= 0 else None)
-        with blaming(f"The layers of {self.path} do not follow each other", USE_MODULE):
+        with blaming(f"The layers of {self.path} do not follow each other", self.advice):
             return bare_policy(nodes, space, outputs, origin, answers, normalizer)

@@ -19,7 +19,7 @@ from rlaudit.core.errors import one_line
 from rlaudit.core.shell import quote
 from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import kept_apart, unscaled
-from rlaudit.policies.formats.checkpoints import HIDDEN, USE_MODULE, Checkpoint, inputs_of
+from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, inputs_of
 from rlaudit.policies.formats.moments import ENTRIES
 from rlaudit.policies.formats.parameter_trees import leaves
 from rlaudit.policies.graph.budget import check_count
@@ -32,8 +32,10 @@ Layers = dict[str, Node]
 
 _PARAMETER = re.compile(r"weight|kernel|bias|scale|embedding")
 _TRAINING_ONLY = re.compile(r"optim|opt_state|target|(?<![a-z])(tgt|old)(?![a-z])", re.I)
-_CRITIC = re.compile(r"critic|value|baseline|(?<![a-z])(vf?|val|qf|q[12])(?![a-z])", re.I)
-_ACTOR = re.compile(r"act(?!or_?critic)|adv", re.I)
+_CRITIC = re.compile(
+    r"(?<!actor)(?<!actor_)critic|value|baseline|(?<![a-z])(vf?|val|qf|q[12])(?![a-z])", re.I
+)
+_ACTOR = re.compile(r"(?<![a-z])(act(?!or_?critic)|adv)", re.I)
 _DEVIATION = re.compile(r"(^|\.)(\w*_)?(log_?)?(std(dev)?s?|sigma)(_\w+)?(\.(weight|bias))?$", re.I)
 _LIKE_OBSERVATIONS = re.compile(r"obs|state_(?!dict)|input|running|scaler|normali[sz]er|rms", re.I)
 _KINDS = ("mean", "logits")
@@ -56,7 +58,7 @@ def read_mlp(saved: Any, path: Path, answers: Answers, *, ordered: bool) -> Netw
             f"{path} holds {library} weights, which do not describe their network. If it is a "
             "chain of dense layers, pass --activation with the one between them (relu), followed "
             "for continuous actions by the one after the last (relu,tanh or relu,identity). "
-            "Otherwise pass --module module:attribute, or export it as ONNX."
+            f"Any other network needs its code. {file.advice}"
         )
     layers = _acting_layers(file)
     names = _chain(file, layers, ordered=ordered and not is_flax)
@@ -120,7 +122,7 @@ def _acting_layers(file: Checkpoint) -> Layers:
         if weight is None or weight.ndim != 2 or tensors.keys() - {"weight", "bias"}:
             raise LoadOptionError(
                 f"{file.path} is not a plain chain of dense layers: it has "
-                f"{one_line(modules[module][0], 120)}. {USE_MODULE}"
+                f"{one_line(modules[module][0], 120)}. {file.advice}"
             )
         layers[module] = Node("linear", {key: tensor.float() for key, tensor in tensors.items()})
     return layers
@@ -171,16 +173,17 @@ def _chain(file: Checkpoint, layers: Layers, *, ordered: bool) -> list[str]:
         raise LoadOptionError(
             f"The layers of {file.path} do not form one chain to the action: {listed or 'none'}. "
             "If it holds several networks or heads, give --action-output the name of the network "
-            f"that acts, or of its last layer{example}. Otherwise pass --module."
+            f"that acts, or of its last layer{example}. Any other network needs its code. "
+            f"{file.advice}"
         )
     if len(orders) > 1 and not (ordered and list(layers) in orders):
         raise LoadOptionError(
-            f"{file.path} does not show the order of its layers: {listed}. {USE_MODULE}"
+            f"{file.path} does not show the order of its layers: {listed}. {file.advice}"
         )
     if len(orders) > 1:
         file.note(
             f"The layers of {file.path} were run in the order in which they were saved: {listed}. "
-            "If its forward method uses another, pass --module."
+            "If its forward method uses another order, pass --module."
         )
         return list(layers)
     _check_not_a_critic(file, [layers[name] for name in orders[0]])
@@ -202,7 +205,7 @@ def _groups(file: Checkpoint, layers: Layers) -> list[list[str]]:
         if steps not in (set(), {1}, {2}):
             raise LoadOptionError(
                 f"{file.path} does not say what stands between its layers "
-                f"{one_line(', '.join(name for _, name in group), 200)}. {USE_MODULE}"
+                f"{one_line(', '.join(name for _, name in group), 200)}. {file.advice}"
             )
     return [[name for _, name in group] for group in groups.values()]
 

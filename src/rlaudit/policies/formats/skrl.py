@@ -188,6 +188,7 @@ def _activations(setting: Settings, count: int) -> list[str | None]:
     """One name or None for each of `count` layers. A single name serves them all."""
     listed = setting.values if isinstance(setting.values, list) else [setting.values]
     names = [str(name).lower() for name in listed or [None]]
+    names = names[:1] if len(set(names)) == 1 else names
     if len(names) not in (1, count) or {*names} - {*_ACTIVATIONS, *_NO_ACTIVATION}:
         raise setting.unsupported()
     names = names * count if len(names) == 1 else names

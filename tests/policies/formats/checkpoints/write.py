@@ -409,6 +409,7 @@ def skrl_settings():
         "reads-states": ({"network": [plain[0] | {"input": "STATES"}]}, both),
         "blocks": ({"network": blocks}, {}),
         "categorical": ({"class": "CategoricalMixin"}, {}),
+        "shared": ({"output": "tanh(ACTIONS)"}, {"observation_preprocessor": scaler}),
     }
     for case, (changes, scaling) in cases.items():
         policy = {"class": "GaussianMixin", "network": plain, "output": "ACTIONS"} | changes
@@ -417,7 +418,7 @@ def skrl_settings():
         settings = {
             "seed": 0,
             "memory": {"class": "RandomMemory", "memory_size": 4},
-            "models": {"separate": True, "policy": policy, "value": value},
+            "models": {"separate": case != "shared", "policy": policy, "value": value},
             "agent": {"class": "PPO", "experiment": experiment, **scaling},
             "trainer": {"class": "SequentialTrainer", "timesteps": 1},
         }
@@ -433,13 +434,14 @@ def skrl_settings():
                 "observations": agent._observation_preprocessor(x),
                 "states": agent._state_preprocessor(x),
             }
-            outputs = agent.policy.act(inputs)[1]
+            outputs = agent.policy.act(inputs, role="policy")[1]
             if "net_output" in outputs:
                 return outputs["net_output"].argmax(1)
             return outputs["mean_actions"]
 
         plain_data = json.loads(json.dumps(settings))  # so that YAML needs no aliases
-        write(f"skrl-2-{case}", "agent.pt", saved, act, {"agent.yaml": plain_data})
+        answers = {"rescale": "no"} if case == "shared" else {}
+        write(f"skrl-2-{case}", "agent.pt", saved, act, {"agent.yaml": plain_data}, **answers)
 
 
 def sample_factory_settings():
