@@ -47,4 +47,3 @@ nav:
       - Python reference: reference.md
       - Architecture: architecture.md
   - Benchmarks: benchmarks.md
-      - Tracing a leak: trace.md
