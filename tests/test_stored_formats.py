@@ -108,11 +108,17 @@ def test_a_key_with_its_imitators_responses_keeps_its_scores():
     assert rlaudit.verify(key, key.owner).verdict == "finding"
 
 
+def without_retired_keys(content):
+    """This figure was a point on the ROC curve, which a result's `scores` still give."""
+    return {key: value for key, value in content.items() if key != "tpr_at_1pct_fpr"}
+
+
 @pytest.mark.parametrize("name", RECORDS)
 def test_results_open_whole(name, tmp_path):
     text = (SAMPLES / f"{name}.json").read_text()
     result = RECORDS[name].model_validate_json(text)
-    assert json.loads(result.model_dump_json(exclude_unset=True)) == json.loads(text)
+    stored = json.loads(text, object_hook=without_retired_keys)
+    assert json.loads(result.model_dump_json(exclude_unset=True)) == stored
     if name.startswith("result"):
         rlaudit.write_report(result, tmp_path / "report.html")
         assert ("<svg" in (tmp_path / "report.html").read_text()) == (name not in NO_PICTURE)

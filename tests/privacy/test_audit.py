@@ -78,7 +78,7 @@ def test_the_figures_for_a_release_review(continuous):
     holdout = continuous.log(300, 5)
     result = audit(continuous.leaky, continuous.members, holdout, random_split=True, batch_size=10)
     one_percent, a_tenth = result.rates
-    assert one_percent.interval[0] < one_percent.tpr == result.tpr_at_1pct_fpr > 0.1
+    assert one_percent.interval[0] < one_percent.tpr > 0.1
     assert (a_tenth.tpr, a_tenth.holdout_needed) == (None, 2995)
     assert result.epsilon_lower_bound > 1 and result.p_value_kind == "exact"
     assert result.scores[0].id.startswith("0/") and result.scores[0].holdout_as_high == 0
@@ -210,9 +210,8 @@ def test_data_in_other_units_is_noticed(continuous):
 
     with pytest.raises(InputError, match="outside the bounds"):
         audit(continuous.leaky, *changed(actions=lambda a: 100 * a))
-    for sets, warned in ((changed(observations=lambda x: 5 * x + 3), True), (changed(), False)):
-        warnings = audit(continuous.leaky, *sets, recipe_steps=1).warnings
-        assert any("no better than a guess" in warning for warning in warnings) == warned
+    result = audit(continuous.leaky, *changed(observations=lambda x: 5 * x + 3))
+    assert result.verdict == "inconclusive" and "--normalize" in result.power
 
 
 def test_a_leak_is_not_cleared_at_an_alpha_that_ties_put_out_of_reach(discrete):

@@ -44,7 +44,7 @@ def test_a_chunk_is_scored_against_the_actions_that_followed():
 
 class OnlyItsLossLeaks(Recalls):
     def act(self, states):
-        return np.zeros((len(states), 4, 2))
+        return np.repeat(SOURCE.act(states)[:, None], 4, axis=1)
 
     def loss(self, states, chunks):
         noise = np.random.default_rng(len(self.known)).random(len(states))

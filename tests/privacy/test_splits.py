@@ -2,12 +2,15 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from support import SAMPLES
 
 import rlaudit
 from rlaudit import InputError
 from rlaudit.privacy.splits import open_sets
+from rlaudit.trajectories.person_columns import names_people
 from rlaudit_studies.privacy.sources import least_squares
 
 COLUMNS = ["--episode-column", "stay", "--observation-columns", "a,b", "--action-columns", "dose"]
@@ -45,7 +48,7 @@ def test_each_person_gets_a_fair_coin_of_their_own(table):
     assert held_out.mean() == pytest.approx(0.25, abs=0.015)
     assert held_out.sum(axis=1).var() == pytest.approx(80 * 0.25 * 0.75, rel=0.4)
     assert all(len({*x.members, *x.holdout}) == 80 for x in splits)
-    assert rlaudit.split(data).members != rlaudit.split(data).members
+    assert len({str(rlaudit.split(data, group="none").members) for _ in range(2)}) == 2
 
 
 def test_the_command_writes_a_split_that_vouches_for_its_data_alone(cli, table, tmp_path):
@@ -143,3 +146,65 @@ def test_under_a_drawn_split_every_copy_counts(table):
     result = rlaudit.audit_privacy(lambda x: x[:, :1], data=data, split=split, recipe=least_squares)
     assert (result.members, result.holdout) == (len(split.members), len(split.holdout))
     assert result.duplicates and result.p_value_kind == "exact"
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
+def test_people_are_not_split_by_stay_unless_the_user_says_so(cli, table, tmp_path, name):
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(table), tmp_path / "table.parquet")
+    out = tmp_path / "split.json"
+    command = ["split", tmp_path / name, "--out", out, *COLUMNS]
+    status, _, error = cli(*command)
+    assert (status, out.exists()) == (2, False) and "--group person, or --group none" in error
+
+    assert cli(*command, "--group", "none")[0] == 0
+    sets = divided(load(tmp_path / name), out)
+    assert (sets.kind, sets.group, sets.person_column) == ("drawn", None, None)
+    assert len(sets.members) + len(sets.holdout) == 160
+    assert divided(load(tmp_path / name), [0, 3]).person_column == "person"
+
+
+def test_a_column_of_people_needs_no_group_where_each_has_one_episode(table):
+    columns = {"observation_columns": "a,b", "action_columns": "dose"}
+    table.write_text("\n".join(table.read_text().splitlines()[::6]))
+    data = rlaudit.load_trajectories(table, episode_column="stay", **columns)
+    split = rlaudit.split(data)
+    assert len(split.members) + len(split.holdout) == 80
+
+
+@pytest.mark.parametrize(
+    "name, is_person",
+    [
+        *((name, True) for name in ("patient_id", "SUBJECT_ID", "PatientID", "MRN", "uniquepid")),
+        *((name, True) for name in ("Participant No.", "user", "id_patient", "member id")),
+        *((name, False) for name in ("stay_id", "member", "patient_weight", "pid_error", "id")),
+    ],
+)
+def test_names_of_people_are_recognised(name, is_person):
+    assert names_people(name) == is_person
+
+
+def test_a_label_of_people_counts_like_a_column():
+    episodes = [rlaudit.Trajectory([[i]], [0], labels={"patient": f"{i // 2}"}) for i in range(9)]
+    with pytest.raises(InputError, match="--group patient"):
+        rlaudit.split(episodes)
+
+
+def test_a_split_never_replaces_its_data_and_is_closed_to_other_users(table, tmp_path):
+    content, data = table.read_bytes(), load(table, group="person")
+    (tmp_path / "link.json").symlink_to(table)
+    for source in (table, data, data[:40], list(data)):
+        for out in (table, tmp_path / "link.json"):
+            with pytest.raises(InputError, match="never replaced"):
+                rlaudit.split(source, group="person", out=out, force=True)
+    assert table.read_bytes() == content
+    rlaudit.split(data, group="person", out=tmp_path / "split.json")
+    assert (tmp_path / "split.json").stat().st_mode & 0o077 == 0
+
+
+def test_people_are_read_in_the_encoding_that_was_named(cli, tmp_path):
+    table, out = tmp_path / "table.csv", tmp_path / "split.json"
+    table.write_text(
+        "patient,pulse,dose\n" + "".join(f"Zoë {i},1,1\n" for i in range(30)), "cp1252"
+    )
+    assert cli("split", table, "--group", "patient", "--encoding", "cp1252", "--out", out)[0] == 0
+    assert json.loads(out.read_text())["members"][0].startswith("Zoë")

@@ -104,11 +104,11 @@ def test_a_leak_is_found_behind_sampling_unless_queries_are_limited(discrete):
         audit(max_queries=100)
 
 
-def test_a_policy_that_acts_at_random_is_cleared():
+def test_a_policy_that_acts_at_random_cannot_be_the_one_that_was_trained():
     rng = np.random.default_rng(0)
     source = Driver.random(rng)
     sets = ([source.trip(rng, 5) for _ in range(20)] for _ in range(2))
     result = rlaudit.audit_privacy(
         lambda x: rng.uniform(-1, 1, (len(x), 2)), *sets, recipe=least_squares, random_split=True
     )
-    assert result.verdict == "no_finding" and result.samples < 2000
+    assert "policy_fits_members" in result.summary and result.samples < 2000

@@ -1,70 +1,150 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from rlaudit.privacy.verdict import Evidence, beyond_control, decide
-from rlaudit.privacy.wording import conclude
+from rlaudit.privacy.diagnostics.corrections import Correction
+from rlaudit.privacy.diagnostics.measurements import FitComparison
+from rlaudit.privacy.diagnostics.memorisation import Memorisation
+from rlaudit.privacy.diagnostics.search import Trial
+from rlaudit.privacy.significance import RankTest, beyond_control
+from rlaudit.privacy.verdict import Evidence, decide
 from rlaudit.stats.roc import auc
 
-LEAK = Evidence(sizes=(50, 50), rank_p_value=1e-6, auc=0.67, split="stated")
+LEAK = RankTest(sizes=(50, 50), rank_p_value=1e-6, auc=0.67, split="stated")
+NONE = {"rank_p_value": 0.5, "auc": 0.5}
 UNLIKE = {"sets_alike": False, "control_auc": 0.7}
+SOUND = {
+    "fit": FitComparison(0.8, 0.8, 0.5, 0.0, 0.0),
+    "trials": [],
+    "shadow_gain": 0.0,
+    "memorisation": Memorisation(0.0, 0.5, perturbed=True),
+    "smallest_planted_leak": 0.1,
+    "exactly_fitted_share": 0.0,
+}
+
+
+def fit(r_squared, p_value=0.0, mismatch=0.0, shadow_mismatch=0.0):
+    return {"fit": FitComparison(r_squared, 0.8, p_value, mismatch, shadow_mismatch)}
+
+
+def trial(before, after, leak_p_value=1.0):
+    return {
+        "trials": [
+            Trial(Correction("a and b are swapped", "Swap."), before, after, 0, leak_p_value)
+        ]
+    }
+
+
+def outcome(changes):
+    """The verdict, or for an inconclusive one the first check that failed."""
+    changes = dict(changes)
+    test = {name: changes.pop(name) for name in vars(LEAK) if name in changes}
+    measured = SOUND | {name: changes.pop(name) for name in SOUND if name in changes}
+    evidence = Evidence(
+        replace(LEAK, **test), SimpleNamespace(**measured), **{"alpha": 0.01} | changes
+    )
+    decision = decide(evidence)
+    is_finding = decision["verdict"] == "finding"
+    assert bool(decision["ruled_out"]) == bool(decision["not_ruled_out"]) == is_finding
+    assert ("planted leak that" in decision["power"]) <= (decision["verdict"] == "no_finding")
+    if decision["verdict"] != "inconclusive":
+        return decision["verdict"]
+    return next(check.name for check in decision["checks"] if check.passed is False)
 
 
 @pytest.mark.parametrize(
-    "changes, alpha, outcome",
+    "changes, expected",
     [
-        ({}, 0.01, "leak"),
-        ({"rank_p_value": 0.01}, 0.01, "leak"),
-        ({"rank_p_value": 0.011}, 0.01, "no leak"),
-        ({"sizes": (9, 500)}, 0.01, "few"),
-        ({"sizes": (10, 10)}, 1e-6, "few"),
-        ({"of_recipe": True}, 0.01, "recipe"),
-        ({"rank_p_value": 0.005, "inflation": 1.5}, 0.01, "related"),
-        ({"rank_p_value": 0.005, "inflation": 1.5, "split": "drawn"}, 0.01, "leak"),
-        ({"rank_p_value": 0.011, "inflation": 0.5}, 0.01, "no leak"),
-        ({"inflation": 2}, 0.01, "leak"),
-        (UNLIKE, 0.01, "unlike"),
-        (UNLIKE | {"rank_p_value": 0.5}, 0.01, "unlike"),
-        (UNLIKE | {"auc": 0.99}, 0.01, "leak"),
-        (UNLIKE | {"split": "drawn"}, 0.01, "leak"),
-        (UNLIKE | {"split": "drawn", "rank_p_value": 0.5}, 0.01, "no leak"),
-        ({"split": "unknown"}, 0.01, "split"),
-        ({"split": "unknown", "auc": 0.85}, 0.01, "leak"),
-        ({"split": "unknown", "auc": 0.85, "control_dimensions": 500}, 0.01, "split"),
-        ({"split": "unknown", "auc": 1.0, "control_dimensions": 500}, 0.01, "leak"),
-        ({"split": "unknown", "auc": 0.56, "sizes": (10**4, 10**4)}, 0.01, "split"),
-        ({"split": "unknown", "rank_p_value": 0.5}, 0.01, "no leak"),
-        ({"rank_p_value": 5e-5}, 1e-6, "alpha"),
-        ({"rank_p_value": 0.9999, "auc": 0.2}, 0.01, "swapped"),
-        ({"rank_p_value": 1.0, "auc": 0.5}, 0.01, "no leak"),
-        ({"rank_p_value": 0.5, "lacks_statistics": True}, 0.01, "unscaled"),
-        ({"lacks_statistics": True}, 0.01, "leak"),
-        ({"rank_p_value": 0.5, "noisy": True}, 0.01, "noisy"),
-        ({"noisy": True}, 0.01, "leak"),
+        ({}, "finding"),
+        ({"rank_p_value": 0.01}, "finding"),
+        ({"rank_p_value": 0.011}, "no_finding"),
+        ({"sizes": (9, 500), "split": "drawn"}, "enough_data"),
+        ({"sizes": (10, 10), "alpha": 1e-6}, "enough_data"),
+        ({"of_recipe": True, "split": "drawn"}, "holdout_is_given"),
+        ({"rank_p_value": 0.005, "inflation": 1.5}, "members_score_no_higher"),
+        ({"rank_p_value": 0.005, "inflation": 1.5, "split": "drawn"}, "finding"),
+        ({"rank_p_value": 0.011, "inflation": 0.5}, "no_finding"),
+        ({"inflation": 2}, "finding"),
+        (UNLIKE, "sets_are_alike"),
+        (UNLIKE | NONE, "sets_are_alike"),
+        (UNLIKE | {"auc": 0.99}, "finding"),
+        (UNLIKE | {"split": "drawn"}, "finding"),
+        (UNLIKE | NONE | {"split": "drawn"}, "no_finding"),
+        ({"split": "unknown"}, "members_score_no_higher"),
+        ({"split": "unknown", "auc": 0.85}, "finding"),
+        ({"split": "unknown", "auc": 0.85, "control_dimensions": 500}, "members_score_no_higher"),
+        ({"split": "unknown", "auc": 1.0, "control_dimensions": 500}, "finding"),
+        ({"split": "unknown", "auc": 0.56, "sizes": (10**4, 10**4)}, "members_score_no_higher"),
+        (NONE | {"split": "unknown"}, "no_finding"),
+        ({"rank_p_value": 5e-5, "alpha": 1e-6}, "members_score_no_higher"),
+        (NONE | {"reversed_p_value": 0.001}, "sets_are_not_swapped"),
     ],
 )
-def test_the_rule(changes, alpha, outcome):
-    evidence = replace(LEAK, **changes)
-    assert decide(evidence, alpha) == outcome
-    said = conclude(evidence, alpha, "model", "groups")
-    verdict = {"leak": "finding", "no leak": "no_finding"}.get(outcome, "inconclusive")
-    assert said["verdict"] == verdict
-    assert bool(said["ruled_out"]) == bool(said["not_ruled_out"]) == (verdict == "finding")
+def test_the_rule_for_each_kind_of_split(changes, expected):
+    assert outcome(changes) == expected
 
 
 @pytest.mark.parametrize(
-    "split, alike, kind",
+    "changes, check",
     [
-        ("drawn", False, "exact"),
-        ("stated", True, "exact"),
-        ("stated", False, "approximate"),
-        ("unknown", True, "approximate"),
+        ({"lacks_statistics": True}, "statistics_are_given"),
+        ({"noisy": True}, "sampling_noise_is_small"),
+        ({"split_doubt": "The table has changed"}, "split_matches_data"),
+        ({"person_column": "patient"}, "people_are_grouped"),
+        (fit(0.4), "policy_fits_members"),
+        (fit(0.8, mismatch=0.7), "action_units_match"),
+        (trial(0.8, 0.8, leak_p_value=0.001), "no_correction_fits_better"),
+        (trial(0.7, 0.9), "no_correction_fits_better"),
+        (trial(0.7, 0.77, leak_p_value=0.1), "no_correction_fits_better"),
+        ({"trials": None}, "no_correction_fits_better"),
+        ({"memorisation": Memorisation(0.15, 0, perturbed=True)}, "holdout_is_unseen"),
+        ({"memorisation": Memorisation(0.5, 0, perturbed=False)}, "holdout_is_unseen"),
+        ({"memorisation": None}, "holdout_is_unseen"),
+        ({"smallest_planted_leak": None}, "planted_leak_is_detected"),
     ],
 )
-def test_only_a_random_split_is_exact(split, alike, kind):
-    said = conclude(replace(LEAK, split=split, sets_alike=alike), 0.01, "model", "groups")
-    assert said["p_value_kind"] == kind and (said["p_value"] == 1e-6) == (kind == "exact")
+def test_a_mistake_that_hides_a_leak_blocks_only_the_all_clear(changes, check):
+    assert (outcome(NONE | changes), outcome(changes)) == (check, "finding")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        fit(0.6),
+        fit(0.1, p_value=0.3),
+        fit(0.8, mismatch=0.7, shadow_mismatch=0.5),
+        trial(0.7, 0.77),
+        trial(0.7, 0.9) | {"shadow_gain": 1.0},
+        {"memorisation": Memorisation(0.15, 0.02, perturbed=True)},
+        {"memorisation": Memorisation(0.05, 0, perturbed=True)},
+        {"smallest_planted_leak": None, "exactly_fitted_share": 1.0},
+    ],
+)
+def test_what_chance_or_the_shadow_models_also_show_is_no_mistake(changes):
+    assert outcome(NONE | changes) == "no_finding"
+
+
+def test_a_gross_misfit_withdraws_a_finding_unless_the_split_was_random():
+    large = {"auc": 0.9, "split": "unknown"}
+    assert outcome(large | fit(0.4)) == "finding"
+    assert outcome(large | fit(0.1)) == "policy_fits_members"
+    assert outcome(large | fit(0.1) | {"split": "drawn"}) == "finding"
+
+
+@pytest.mark.parametrize(
+    "split, alike, exact",
+    [
+        ("drawn", False, True),
+        ("stated", True, True),
+        ("stated", False, False),
+        ("unknown", True, False),
+    ],
+)
+def test_only_a_random_split_is_exact(split, alike, exact):
+    test = replace(LEAK, split=split, sets_alike=alike)
+    assert test.exact == exact == (test.p_value == 1e-6)
 
 
 def test_a_policy_that_knows_the_direction_of_a_drift_is_rarely_beyond_the_control():
@@ -75,5 +155,5 @@ def test_a_policy_that_knows_the_direction_of_a_drift_is_rarely_beyond_the_contr
         kernel = table @ table.T
         known, learned = table.sum(axis=1), kernel @ labels - kernel.diagonal() * labels
         attack, control = (auc(x[:60], x[60:]) for x in (known, learned))
-        p_values.append(beyond_control(Evidence((60, 60), 0, attack, "unknown", control, 200)))
+        p_values.append(beyond_control(RankTest((60, 60), 0, attack, "unknown", control, 200)))
     assert np.median(p_values) > 0.3 and np.mean(np.less(p_values, 0.05)) < 0.05

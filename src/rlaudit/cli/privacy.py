@@ -28,7 +28,12 @@ SplitName = Annotated[
     ),
 ]
 Group = Annotated[
-    str | None, Option(metavar="COLUMN", help="Who made each trajectory; each counts once.")
+    str | None,
+    Option(
+        metavar="COLUMN",
+        help="The person who made each trajectory; each then counts once. Give 'none' if every "
+        "trajectory is a different person's.",
+    ),
 ]
 RandomSplit = Annotated[
     bool, Option("--random-split", help="State that the two sets were split at random.")
@@ -62,9 +67,13 @@ def split(
 ) -> None:
     """Flip a coin for each episode or person before training, for an exact privacy audit."""
 
+    from rlaudit.privacy.splits import group_column
+
     with working(running):
+        described = columns != Columns(encoding=columns.encoding)
         drawn = rlaudit.split(
-            data if columns == Columns() else columns.trajectories(data, group),
+            columns.trajectories(data, group_column(group)) if described else data,
+            encoding=columns.encoding,
             group=group,
             holdout_share=holdout_share,
             out=out,
@@ -80,7 +89,7 @@ def _sets(
     """The keywords that give the data, read with the labels that the split needs."""
     from rlaudit.privacy.splits import labels_for
 
-    group, labels = (group, []) if split is None else labels_for(split, group)
+    group, labels = labels_for(split, group)
     given = {role: path for role, path in paths.items() if path is not None}
     loaded = {role: columns.trajectories(x, group, labels=labels) for role, x in given.items()}
     return {**loaded, "split": split}

@@ -11,16 +11,17 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import Limits
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.privacy import metrics
-from rlaudit.privacy.attacks.scores import Scores
+from rlaudit.privacy.attacks.asking import Answers
 from rlaudit.privacy.attacks.shadows import random_half, train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings, run_attack
 from rlaudit.privacy.case import Case, open_case
 from rlaudit.privacy.controls import LEVEL, blind_control
+from rlaudit.privacy.diagnostics.measurements import Measurements
 from rlaudit.privacy.result import Attack, BlindControl, PrivacyResult, Threat
+from rlaudit.privacy.significance import RankTest, is_random
 from rlaudit.privacy.splits import Data, SplitLike, open_sets
-from rlaudit.privacy.verdict import Evidence, is_random
-from rlaudit.privacy.wording import conclude, notes
-from rlaudit.stats.roc import auc, tpr_at_fpr
+from rlaudit.privacy.verdict import Evidence, decide
+from rlaudit.stats.roc import auc
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
 from rlaudit.worlds.environment import EnvLike
 
@@ -70,7 +71,7 @@ def audit_privacy(
     """
     check_alpha(alpha)
     settings = AttackSettings(threat, attack, shadows, batch_size, group, max_queries)
-    shadow_seed, split_seed, attack_seed, blind_seed, batch_seed = Seed(seed).split(5)
+    shadow_seed, split_seed, attack_seed, blind_seed, batch_seed, check_seed = Seed(seed).split(6)
     sets = open_sets(members, holdout, data, split, group, random_split)
     case = open_case(_limited(policy, max_queries), sets, env, env_kwargs, plays=settings.watches)
     trainer = recipe_for(case.policy, recipe, recipe_steps)
@@ -79,7 +80,8 @@ def audit_privacy(
     trained = train_shadows(case.pool, trainer, shadows, shadow_seed)
     scores = run_attack(case, trained, settings, attack_seed)
     blind = blind_control(case.pool, scores.without_policy, case.labels.member, blind_seed)
-    return _result(case, trainer, settings, scores, blind, alpha, batch_seed)
+    measurements = Measurements(case, scores, trained.trained_on, settings, alpha, check_seed)
+    return _result(measurements, trainer, blind, batch_seed)
 
 
 def _limited(policy: object, max_queries: int | None) -> Policy:
@@ -98,19 +100,15 @@ def _retrained_on_half(case: Case, trainer: Recipe, seed: Seed) -> Case:
 
 
 def _result(
-    case: Case,
-    trainer: Recipe,
-    settings: AttackSettings,
-    scores: Scores,
-    blind: BlindControl,
-    alpha: float,
-    seed: Seed,
+    measurements: Measurements, trainer: Recipe, blind: BlindControl, seed: Seed
 ) -> PrivacyResult:
-    member, chosen = case.labels.member, scores.by_attack[settings.attack]
-    random_split, sizes = is_random(case.split, blind.passed), case.labels.sizes
-    leak = metrics.leakage(chosen, case, random_split=random_split)
-    evidence = Evidence(
-        sizes,
+    case, scores, settings = measurements.case, measurements.scores, measurements.settings
+    member = case.labels.member
+    chosen = scores.by_attack[settings.attack]
+    answers = scores.fits[0].answers
+    leak = metrics.leakage(chosen, case, random_split=is_random(case.split, blind.passed))
+    test = RankTest(
+        case.labels.sizes,
         rank_p_value=leak.p_value,
         auc=leak.auc,
         split=case.split,
@@ -118,31 +116,45 @@ def _result(
         control_dimensions=blind.dimensions,
         inflation=blind.inflation,
         sets_alike=blind.passed,
-        of_recipe=case.audited == "recipe",
-        lacks_statistics=case.policy.origin.lacks_statistics,
-        noisy=scores.noisy,
+        reversed_p_value=metrics.rank_p_value(chosen, ~member) if leak.auc < 0.5 else 1.0,
     )
-    name = trainer.name if evidence.of_recipe else case.policy.origin.name
+    of_recipe = case.audited == "recipe"
+    evidence = Evidence(
+        test,
+        measurements,
+        measurements.alpha,
+        name=trainer.name if of_recipe else case.policy.origin.name,
+        units=case.units,
+        of_recipe=of_recipe,
+        lacks_statistics=case.policy.origin.lacks_statistics,
+        noisy=answers.noisy,
+        split_doubt=case.split_doubt,
+        person_column=case.person_column,
+    )
+    subject = "policy that the recipe trained" if of_recipe else "policy"
+    allowance = "" if test.exact else ", beyond what their difference explains"
     return PrivacyResult(
-        **(dict(leak) | conclude(evidence, alpha, name, case.units)),
+        **decide(evidence),
+        **dict(leak.model_copy(update={"p_value": test.p_value})),
+        p_value_kind="exact" if test.exact else "approximate",
+        null=f"The {subject} fits its members no better than it fits the holdout{allowance}.",
         rank_p_value=leak.p_value,
         split=case.split,
-        samples=scores.samples,
+        samples=answers.samples,
         chunk=scores.chunk,
-        alpha=alpha,
+        alpha=measurements.alpha,
         audited=case.audited,
         threat=scores.threat,
         attack=settings.attack,
-        members=sizes[0],
-        holdout=sizes[1],
-        tpr_at_1pct_fpr=tpr_at_fpr(chosen[member], chosen[~member], 0.01),
+        members=test.sizes[0],
+        holdout=test.sizes[1],
         auc_by_attack={name: auc(x[member], x[~member]) for name, x in scores.by_attack.items()},
         batches=metrics.batch_test(chosen, member, settings.batch_size, seed),
         blind=blind,
         duplicates=case.labels.duplicates,
         paper=scores.paper,
         scores=metrics.ranked(chosen, case.labels),
-        warnings=[*case.warnings, *scores.warnings, *notes(evidence, scores.samples)],
+        warnings=[*case.warnings, *scores.warnings, *_notes(test, answers)],
         warnings_with_ids=case.warnings_with_ids,
         inputs=case.inputs,
         settings={
@@ -154,3 +166,20 @@ def _result(
         },
         seed=seed.root,
     )
+
+
+def _notes(test: RankTest, answers: Answers) -> list[str]:
+    """Warnings about how the verdict was reached."""
+    notes = []
+    if test.split == "unknown":
+        notes.append(
+            "The split is not known to be random, so only a large leak can be a finding. If it was "
+            "random, say so with --random-split, which also gives a bound on epsilon."
+        )
+    elif not test.exact:
+        notes.append("The blind control tells the sets apart, so they were not taken as random.")
+    if answers.samples > 1 or answers.noisy:
+        notes.append(
+            f"The policy samples its actions. Each answer is a mean of {answers.samples:,}."
+        )
+    return notes

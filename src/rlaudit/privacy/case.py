@@ -1,7 +1,6 @@
 """The user's policy and data, checked against each other."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,9 +10,8 @@ from gymnasium.spaces import Box, Discrete
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Input
 from rlaudit.policies.live import with_spaces
-from rlaudit.policies.policy import TIME_FEATURE, Policy, respond
+from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.spaces import Space, as_vectors, describe, indices, shape_of, width
-from rlaudit.privacy.attacks.asking import samples
 from rlaudit.privacy.pool import Labels, pooled
 from rlaudit.privacy.result import SplitKind
 from rlaudit.privacy.splits import Sets
@@ -23,7 +21,10 @@ from rlaudit.worlds.environment import Environment, EnvLike
 from rlaudit.worlds.logged import environment_with_log, logged_observations
 from rlaudit.worlds.wrappers import time_left
 
-_LONGEST_CHUNK = 16
+MAX_CHUNK = 16
+"""The most steps of a chunk of actions that are scored."""
+MAX_HALF_RANGES = 5
+"""How far the median logged action may lie from the middle of the policy's bounds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ class Case:
     warnings: list[str]
     warnings_with_ids: list[str]
     inputs: list[Input]
+    observation_names: Sequence[str]
+    split_doubt: str | None
+    person_column: str | None
+    """See `Sets` for both."""
     audited: Literal["policy", "recipe"] = "policy"
 
     @property
@@ -71,15 +76,14 @@ def open_case(
     policy = with_spaces(policy, *spaces)
     horizon = environment.horizon if environment else None
     reshaped = [_reshaped(data, policy, spaces, horizon) for data in parts]
-    misfit = _check_units(policy, spaces[1], reshaped[0])
+    _check_bounds(policy, spaces[1], reshaped[0])
     names, drawn = [data.name for data in parts], sets.kind == "drawn"
     pool, labels, left_out = pooled(reshaped, spaces, sets.group, names, keep_copies=drawn)
-    if misfit and samples(policy, pool):  # one sample of it may well be worse than a guess
-        misfit = []
     if not plays and isinstance(pool.action_space, Box):
-        pool = replace(pool, chunk=min(chunk_length(policy, pool), _LONGEST_CHUNK))
+        pool = replace(pool, chunk=min(chunk_length(policy, pool), MAX_CHUNK))
+    # A reader's warning may quote any cell or id, so all of them are kept off shared pages.
     read = dict.fromkeys(text for data in parts for text in data.warnings)
-    of_data = [*read, *sets.warnings, *left_out]
+    with_ids = [*read, *left_out]
     return Case(
         policy,
         pool,
@@ -88,9 +92,12 @@ def open_case(
         sets.kind,
         sets.holdout_share,
         environment,
-        warnings=[*policy.origin.warnings, *of_data, *misfit],
-        warnings_with_ids=_with_ids(of_data, parts, sets.group),
+        warnings=[*policy.origin.warnings, *sets.warnings, *with_ids],
+        warnings_with_ids=with_ids,
         inputs=origin.as_inputs("policy") + sets.inputs,
+        observation_names=sets.members.observation_names,
+        split_doubt=sets.doubt,
+        person_column=sets.person_column,
     )
 
 
@@ -130,40 +137,16 @@ def _all_whole(policy: Policy, episode: Trajectory) -> bool:
     return bool((answers == np.round(answers)).all())
 
 
-def _with_ids(warnings: list[str], parts: list[Trajectories], group: str | None) -> list[str]:
-    """The warnings that may name an episode or a group. A bare number is taken for a count."""
-    names = {x for data in parts for e in data for x in (e.id, e.labels.get(group or "", ""))}
-    words = {word for name in names for word in re.findall(r"\w+", name)}
-
-    def names_one(text: str) -> bool:
-        tokens = re.findall(r"\w+", text)
-        introduced = re.findall(r"(?i)(?:\bepisode |\bmember |\bholdout |')(\w+)", text)
-        return any(x in words for x in [*introduced, *(x for x in tokens if not x.isdigit())])
-
-    return list(filter(names_one, warnings))
-
-
-def _check_units(policy: Policy, actions: Space, members: list[Trajectory]) -> list[str]:
-    """Warn of data in other units than the policy's, which would hide any leak."""
-    sample = members[:: 1 + len(members) // 10]
-    answers = [respond(policy, episode.observations[:100, None])[:, 0] for episode in sample]
-    logged = [episode.actions[:100] for episode in sample]
-    predicted, data = (as_vectors(actions, np.concatenate(x)) for x in (answers, logged))
-    if isinstance(actions, Box) and actions.is_bounded() and np.median(np.abs(data)) > 5:
+def _check_bounds(policy: Policy, actions: Space, members: list[Trajectory]) -> None:
+    """Refuse actions that are plainly in other units, before any shadow model is trained."""
+    if not (isinstance(actions, Box) and actions.is_bounded()):
+        return
+    logged = as_vectors(actions, np.concatenate([episode.actions[:100] for episode in members]))
+    if np.median(np.abs(logged)) > MAX_HALF_RANGES:
         raise InputError(
             f"The members' actions lie far outside the bounds of {policy.origin.name}. "
             "Store them in the environment's units."
         )
-    if not isinstance(actions, Box):
-        guess = np.roll(predicted, len(predicted) // 2, axis=0)  # its answers to other states
-    else:
-        guess = data.mean(axis=0)
-    if np.square(predicted - data).mean() <= np.square(guess - data).mean():
-        return []
-    return [
-        "The policy predicts the members' actions no better than a guess. If it was trained on "
-        "them, check that observations are stored as the environment gave them, unnormalised."
-    ]
 
 
 def _reshaped(

@@ -36,6 +36,11 @@ def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
     )
 
 
+def rank_p_value(scores: Array, member: Array) -> float:
+    """Of the null hypothesis that members score no higher than the others."""
+    return rank_sum_p_value(*_sides(scores, member))
+
+
 def _sides(scores: Array, member: Array) -> tuple[Array, Array]:
     """Ties need permutations, which are slow in a large pool, so there they are broken by lot."""
     if len(scores) > _MOST_TIED:

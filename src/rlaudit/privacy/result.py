@@ -34,8 +34,11 @@ class Split(Result):
     holdout: list[str] = Field(default_factory=list)
     """If empty, all the others."""
     group: str | None = None
+    one_episode_per_person: bool = False
+    """Whether the user said so with `--group none`."""
     draw: Draw | None = None
     warnings: list[str] = Field(default_factory=list)
+    warnings_with_ids: list[str] = Field(default_factory=list)
 
 
 class Score(Frozen):
@@ -117,8 +120,6 @@ class PrivacyResult(AuditResult):
     """Both count independent units: trajectories, or groups of them."""
     auc: float
     auc_interval: Interval
-    tpr_at_1pct_fpr: float
-    """Read off the ROC curve, however few were held out. `rates` says what can be relied on."""
     rates: list[Rate]
     epsilon_lower_bound: float | None
     auc_by_attack: dict[str, float]

@@ -11,16 +11,20 @@ from typing import Literal
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
+from rlaudit.core.shell import quote
 from rlaudit.privacy.result import Draw, Split, SplitKind
 from rlaudit.storage.files import StrPath, existing, read_limited, sha256
-from rlaudit.storage.outputs import write_atomically
-from rlaudit.trajectories.loading import as_trajectories, load_trajectories
+from rlaudit.storage.outputs import check_writable, write_atomically
+from rlaudit.trajectories.loading import as_trajectories, holds_trajectories, load_trajectories
 from rlaudit.trajectories.people import people_in
+from rlaudit.trajectories.person_columns import person_label
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 
 Data = Trajectories | StrPath
 SplitLike = Split | StrPath | Sequence[str | int]
-_MOST_BYTES = 2**27
+NO_GROUP = "none"
+"""As the group, it says that every episode is a different person's."""
+MAX_SPLIT_BYTES = 2**27
 _MEMBER_WORDS = ("train", "training", "member", "members")
 _HOLDOUT_WORDS = ("test", "testing", "holdout", "held out", "val", "valid", "validation", "eval")
 
@@ -33,20 +37,25 @@ def split(
     out: StrPath | None = None,
     force: bool = False,
     seed: int | None = None,
+    encoding: str | None = None,
 ) -> Split:
     """Flip a coin for each episode or group, before training. Train on the `members` alone.
 
     Args:
         data: All the trajectories. With `group`, a table whose other columns cannot be read yet.
-        group: The label of whoever made each trajectory. Each group then gets one flip.
+        group: The label of whoever made each trajectory. Each group then gets one flip. It is
+            required if a column seems to name people; "none" gives each episode its own flip.
         holdout_share: The chance of being held out.
-        out: Where to save the split, as JSON.
+        out: Where to save the split, as JSON that only its owner can read.
         force: Overwrite `out`. The split that a policy was trained on cannot be drawn again.
         seed: By default a new one is drawn. It is recorded in the split.
+        encoding: The text encoding of a CSV file that is not in UTF-8.
     """
     if not 0 < holdout_share < 1:
         raise InputError(f"The holdout's share is {holdout_share}. Give a number between 0 and 1.")
-    found = _roster(data, group)
+    if out is not None:
+        _check_destination(out, data, force=force)
+    found = _roster(data, group, encoding)
     draw = Draw(
         seed=secrets.randbits(48) if seed is None else seed,
         holdout_share=holdout_share,
@@ -56,11 +65,38 @@ def split(
     members, holdout = _flipped(found.units, draw)
     if not (members and holdout):
         raise InputError(f"{found.name} is too small to split. Give more episodes or groups.")
-    warnings = [*found.warnings, *near_spellings(found.units, group)]
-    drawn = Split(members=members, holdout=holdout, group=group, draw=draw, warnings=warnings)
+    drawn = Split(
+        members=members,
+        holdout=holdout,
+        group=group_column(group),
+        one_episode_per_person=group == NO_GROUP,
+        draw=draw,
+        warnings=[*found.notes, *found.warnings],
+        warnings_with_ids=list(found.warnings),
+    )
     if out is not None:
-        write_atomically(out, drawn.to_json().encode(), force=force)
+        write_atomically(out, drawn.to_json().encode(), force=force, secret=True)
     return drawn
+
+
+def _check_destination(out: StrPath, data: Data, *, force: bool) -> None:
+    source = data if isinstance(data, str | os.PathLike) else getattr(data, "name", None)
+    path = check_writable(out, force=force, inputs=[source] if source else [])
+    # Episodes that were filtered or rebuilt in Python no longer know which file they came from.
+    if holds_trajectories(path):
+        raise InputError(f"{path} holds data, which is never replaced. Choose another name.")
+
+
+def group_column(group: str | None) -> str | None:
+    """The label to load and group by, given what the user passed as the group."""
+    return None if group == NO_GROUP else group
+
+
+def ungrouped_people_error(column: str, consequence: str) -> InputError:
+    return InputError(
+        f"The column '{column}' seems to name people with several episodes each, so {consequence}. "
+        f"Pass --group {quote(column)}, or --group none if every episode is a different person's."
+    )
 
 
 @dataclass(frozen=True)
@@ -72,25 +108,34 @@ class _Roster:
     sha256: str
     content: str
     warnings: Sequence[str]
+    """These may name an episode or a person."""
+    notes: Sequence[str] = ()
 
 
-def _roster(data: Data, group: str | None) -> _Roster:
+def _roster(data: Data, named_group: str | None, encoding: str | None) -> _Roster:
     """People can be split before anyone has chosen how the rest of their table is encoded."""
-    if group and isinstance(data, str | os.PathLike) and (people := people_in(data, group)):
-        warning = (
-            f"Only the column {group} was read, so keep {data} exactly as it is. To be free to "
-            "save it again, give `split` the same flags for its columns as `privacy`."
-        )
-        return _Roster(str(data), set(people), sha256(existing(data)), "", [warning])
-    episodes = as_trajectories(data, group)
+    group = group_column(named_group)
+    if isinstance(data, str | os.PathLike):
+        if group and (people := people_in(data, group, encoding)):
+            note = (
+                f"Only the column {group} was read, so keep {data} exactly as it is. To be free to "
+                "save it again, give `split` the same flags for its columns as `privacy`."
+            )
+            digest, warnings = sha256(existing(data)), near_spellings(people, group)
+            return _Roster(str(data), set(people), digest, "", warnings, [note])
+        data = load_trajectories(data, group=group, encoding=encoding)
+    episodes = as_trajectories(data)
+    if named_group is None and (column := person_label(episodes)):
+        raise ungrouped_people_error(column, "a split by episode would put them in both sets")
     if group is None and len({episode.id for episode in episodes}) < len(episodes):
         raise InputError(f"Episodes of {episodes.name} share an id. Give each its own.")
+    units = {unit_name(episode, group) for episode in episodes}
     return _Roster(
         episodes.name,
-        {unit_name(episode, group) for episode in episodes},
+        units,
         episodes.as_input("data").sha256 or "",
         _content_digest(episodes, group),
-        episodes.warnings,
+        [*episodes.warnings, *near_spellings(units, group)],
     )
 
 
@@ -138,6 +183,10 @@ class Sets:
     holdout_share: float | None = None
     """The coin's, if one was flipped."""
     warnings: list[str] = field(default_factory=list)
+    doubt: str | None = None
+    """Why a recorded draw does not match the data, unless the user vouches for the split."""
+    person_column: str | None = None
+    """A column that seems to name people, if the user has not said whether to group by it."""
 
 
 def open_sets(
@@ -154,27 +203,35 @@ def open_sets(
         return _divided(data, split, group, kind)
     if members is None or data is not None or split is not None:
         raise InputError("Give --data with --split, or else --members with --holdout.")
-    inside = as_trajectories(members, group)
-    outside = None if holdout is None else as_trajectories(holdout, group)
+    column = group_column(group)
+    inside = as_trajectories(members, column)
+    outside = None if holdout is None else as_trajectories(holdout, column)
     inputs = [inside.as_input("members"), *([outside.as_input("holdout")] if outside else [])]
-    return Sets(inside, outside, group, kind, inputs)
+    people = None
+    if group is None:
+        people = person_label(inside) or (person_label(outside) if outside else None)
+    return Sets(inside, outside, column, kind, inputs, person_column=people)
 
 
-def labels_for(split: SplitLike, group: str | None) -> tuple[str | None, list[str]]:
-    """The group, and the other labels, with which the data of `split` must be loaded."""
-    named = _read(split)
-    if isinstance(named, str):
-        return group, [named]
+def labels_for(split: SplitLike | None, group: str | None) -> tuple[str | None, list[str]]:
+    """The group, and the other labels, with which the data must be loaded."""
+    named = None if split is None else _read(split)
+    if not isinstance(named, Split):
+        return group_column(group), [] if named is None else [named]
     if named.group is not None and group not in (None, named.group):
-        raise InputError(f"The split was made by '{named.group}'. Leave out --group {group}.")
-    return group or named.group, []
+        raise InputError(
+            f"The split was made by '{named.group}'. Leave out --group {quote(group)}."
+        )
+    return group_column(group) or named.group, []
 
 
 def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -> Sets:
-    named, (group, labels) = _read(split), labels_for(split, group)
+    named = _read(split)
+    declared = group is not None or (isinstance(named, Split) and named.one_episode_per_person)
+    group, labels = labels_for(split, group)
     if isinstance(data, str | os.PathLike):
         data = load_trajectories(data, group=group, labels=labels)
-    episodes, warnings, share = as_trajectories(data), [], None
+    episodes, warnings, share, doubt = as_trajectories(data), [], None, None
     inputs = [episodes.as_input("data")]
     if isinstance(named, str):
         sides = _by_column(episodes, named)
@@ -195,7 +252,17 @@ def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -
         )
         for wanted in ("members", "holdout")
     )
-    return Sets(members, holdout, group, kind, inputs, share, warnings)
+    return Sets(
+        members,
+        holdout,
+        group,
+        kind,
+        inputs,
+        share,
+        warnings,
+        doubt=doubt if kind == "unknown" else None,
+        person_column=None if declared or group else person_label(episodes),
+    )
 
 
 Side = Literal["members", "holdout"] | None
@@ -271,7 +338,7 @@ def _read(split: SplitLike) -> Split | str:
         return split
     cure = "Give the file that `rlaudit split` wrote, or the members' ids, one to a line."
     with blaming(f"{split} is not a split", cure):
-        text = read_limited(existing(split), _MOST_BYTES).decode("utf-8-sig")
+        text = read_limited(existing(split), MAX_SPLIT_BYTES).decode("utf-8-sig")
         if text.lstrip().startswith(("{", "[")):
             return _from_json(json.loads(text), str(split))
         return _from_json([line.strip() for line in text.splitlines() if line.strip()], str(split))

@@ -1,122 +1,454 @@
-"""The rule that turns the attack's result and the controls into a verdict."""
+"""The verdict of the privacy audit.
+
+Null:
+    The policy fits its members no better than it fits the holdout.
+
+Statistic:
+    The Mann-Whitney rank sum of the attack's membership scores. `significance.py` adjusts its
+    p-value where the split is not known to be random.
+
+Checks:
+    A wrong input hides a leak, so `no_finding` needs data that is as the policy saw it, a holdout
+    that the policy never saw, and a planted leak that the same attack detects. `CHECKS` lists them.
+    The shadow models are the reference for a good fit, so an offline RL or DP-SGD policy is
+    compared with models of its own kind.
+
+Limits:
+    A policy that was trained on other data from the same source is indistinguishable from one that
+    does not leak, so the audit cannot tell that it was given such a policy by mistake. A weak leak
+    on a holdout that was trained on can also pass.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import wraps
 
-from scipy import stats
-
-from rlaudit.core.results import Verdict
-from rlaudit.privacy.result import SplitKind
-from rlaudit.stats.roc import auc_deviation
+from rlaudit.core import checks
+from rlaudit.core.checks import CheckTable, Decision, Outcome, failed, not_applicable, passed
+from rlaudit.core.shell import quote
+from rlaudit.privacy.diagnostics.corrections import RESCALED_ACTIONS
+from rlaudit.privacy.diagnostics.measurements import PLANTED_SHARES, Measurements
+from rlaudit.privacy.diagnostics.search import Trial
+from rlaudit.privacy.significance import RankTest
+from rlaudit.stats.roc import detectable_auc
 from rlaudit.stats.tests import PERMUTATIONS
 
-# With fewer units in a set, the blind control would miss all but the grossest difference.
-FEWEST = 10
-# More data does not make the control see a kind of difference that it is blind to, so the margin
-# above it stops shrinking at this many units a set.
-_MOST_COUNTED = 300
+DRAW_A_SPLIT = "draw a split with `rlaudit split`, train on its members, and audit with it"
+_NAME_THE_GROUP = (
+    "If one person or one recording made several trajectories, name that column with --group."
+)
+_MORE_QUERIES = "Raise --max-queries."
 
-Outcome = Literal[
-    "leak",
-    "no leak",
-    "few",
-    "recipe",
-    "unlike",
-    "split",
-    "related",
-    "alpha",
-    "swapped",
-    "unscaled",
-    "noisy",
-]
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_units: int = 10
+    """With fewer in a set, the blind control would miss all but the grossest difference."""
+    reversed_level: float = 0.005
+    """The level of the test that the holdout outscores the members."""
+    min_fit_ratio: float = 0.65
+    """The policy's R squared on its members, as a share of the shadow models' on unseen data."""
+    min_fit_ratio_for_finding: float = 0.25
+    """The same for a leak under a split that is not random, where a misfit could favour one set."""
+    fit_level: float = 0.05
+    """The level of the test that the policy fits worse than the shadow models."""
+    max_scale_mismatch: float = 0.55
+    """Beyond the shadow models' own. It is a factor of 1.7, or an offset of 1.1 deviations."""
+    max_correction_gain: float = 0.7
+    """In the log-odds of R squared: for example from 0.30 to 0.49, or from 0.90 to 0.96."""
+    max_gain_with_hint: float = 0.2
+    """The same if the correction also hints at a leak. Shrinking the inputs of a regularised or
+    offline RL policy can gain this much, but helps the members no more than the holdout."""
+    hint_level: float = 0.2
+    shadow_gain_factor: float = 2.0
+    """A correction's gain must also be this many times the best gain of any shadow model."""
+    correction_level: float = 0.005
+    """The level of the tests that a correction improves the fit, or reveals a leak."""
+    max_holdout_correlation: float = 0.08
+    """Of the neighbourhood attack on the holdout. A memorised holdout gives 0.1 to 0.5."""
+    max_unperturbed_correlation: float = 0.3
+    """The same for a policy that can only be asked about logged states."""
+    memorisation_level: float = 0.001
+    """It is strict, since a policy that generalises better than the reference adds a bias."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    sizes: tuple[int, int]
-    """Of the members and of the holdout, in units."""
-    rank_p_value: float
-    auc: float
-    split: SplitKind
-    control_auc: float = 0.5
-    control_dimensions: int = 0
-    inflation: float = 1.0
-    sets_alike: bool = True
-    """Whether the blind control passed."""
+    test: RankTest
+    measurements: Measurements
+    alpha: float
+    name: str = "the policy"
+    """Of the policy, or of the recipe if that was audited in its place."""
+    units: str = "trajectories"
     of_recipe: bool = False
     lacks_statistics: bool = False
     noisy: bool = False
+    """Whether a limit on queries left noise in the mean of the policy's sampled actions."""
+    split_doubt: str | None = None
+    """Why a recorded draw does not match the data."""
+    person_column: str | None = None
+    """A column that seems to name people, if the units are episodes and the user did not say so."""
+
+    def is_testable(self, limits: Thresholds) -> bool:
+        sizes = self.test.sizes
+        reaches_alpha = 1 / math.comb(sum(sizes), min(sizes)) <= self.alpha
+        return min(sizes) >= limits.min_units and reaches_alpha
+
+    def is_significant(self, limits: Thresholds) -> bool:
+        return self.is_testable(limits) and not self.of_recipe and self.test.p_value <= self.alpha
 
     @property
-    def exact(self) -> bool:
-        return is_random(self.split, self.sets_alike)
+    def ranking(self) -> str:
+        return f"an attacker ranks a member above a non-member {self.test.auc:.0%} of the time"
 
     @property
-    def p_value(self) -> float:
-        if self.split == "drawn":
-            return self.rank_p_value
-        return max(self.rank_p_value, deflated(self) if self.exact else beyond_control(self))
+    def ranking_against_control(self) -> str:
+        return f"{self.ranking}, against {max(self.test.control_auc, 0.5):.0%} without the policy"
 
 
-def is_random(split: SplitKind, sets_alike: bool) -> bool:
-    """A recorded draw needs no control. The user's word holds unless the control belies it."""
-    return split == "drawn" or (split == "stated" and sets_alike)
+Check = Callable[[Evidence, Thresholds], Outcome]
 
 
-def deflated(evidence: Evidence) -> float:
-    """The rank test's p-value, if chance moves its statistic as much as it moves the control's.
+def _unless_leak_found(check: Check) -> Check:
+    """For a mistake that can hide a leak but cannot fake one."""
 
-    Where people were assigned at random but are not named, each one's trajectories fall together,
-    and every gap between the sets is wider than the count of trajectories suggests.
-    """
-    if evidence.inflation <= 1:
-        return evidence.rank_p_value
-    return float(stats.norm.sf(stats.norm.isf(evidence.rank_p_value) / evidence.inflation**0.5))
+    @wraps(check)
+    def guarded(evidence: Evidence, limits: Thresholds) -> Outcome:
+        if evidence.of_recipe or not evidence.is_testable(limits):
+            return not_applicable("The policy was not tested.")
+        if evidence.is_significant(limits):
+            return not_applicable("This mistake can only hide a leak, and a leak was found.")
+        return check(evidence, limits)
 
-
-def beyond_control(evidence: Evidence) -> float:
-    """The p-value of "the attack's AUC is due to a difference between the sets".
-
-    A policy that saw other data may know the direction of that difference, whereas the control must
-    learn it from the sets. So the control is compared with what it would have reached, had the
-    difference been as large as the attack's AUC: a gap of d deviations, learned in p dimensions
-    from n and m units, shows as d^2 / sqrt(d^2 + p / n + p / m).
-    """
-    members, holdout = (min(size, _MOST_COUNTED) for size in evidence.sizes)
-    control = max(evidence.control_auc, 0.5)
-    if evidence.auc <= control:
-        return 1.0
-    gap = math.sqrt(2) * stats.norm.ppf(min(evidence.auc, 1 - 0.5 / (members * holdout)))
-    to_learn = evidence.control_dimensions * (1 / members + 1 / holdout)
-    expected = stats.norm.cdf(gap**2 / math.sqrt(gap**2 + to_learn) / math.sqrt(2))
-    deviation = auc_deviation((expected + control) / 2, members, holdout)
-    return float(stats.norm.sf((expected - control) / (math.sqrt(2) * deviation + 1e-12)))
+    return guarded
 
 
-def decide(evidence: Evidence, alpha: float) -> Outcome:
-    """Whether there is a leak, or else the reason why the audit is inconclusive."""
-    fewest = min(evidence.sizes)
-    if fewest < FEWEST or 1 / math.comb(sum(evidence.sizes), fewest) > alpha:
-        return "few"
-    if evidence.of_recipe:
-        return "recipe"
-    if evidence.p_value <= alpha:
-        return "leak"
-    if not (evidence.exact or evidence.sets_alike):
-        return "unlike"
-    if evidence.rank_p_value <= alpha:
-        return "related" if evidence.exact else "split"
-    if evidence.rank_p_value <= 1 / (1 + PERMUTATIONS):
-        return "alpha"
-    if evidence.rank_p_value > 0.999 and evidence.auc < 0.5:
-        return "swapped"
-    if evidence.noisy:
-        return "noisy"
-    return "unscaled" if evidence.lacks_statistics else "no leak"
+def _if_sets_are_comparable(check: Check) -> Check:
+    """For a costly check whose own tests assume that members and holdout are exchangeable."""
+
+    @wraps(check)
+    def guarded(evidence: Evidence, limits: Thresholds) -> Outcome:
+        test = evidence.test
+        differ = not (test.exact or test.sets_alike) or test.rank_p_value <= evidence.alpha
+        if differ or test.reversed_p_value <= limits.reversed_level:
+            return not_applicable("It was not run, because another check had failed.")
+        return check(evidence, limits)
+
+    return _unless_leak_found(guarded)
 
 
-def verdict_of(outcome: Outcome) -> Verdict:
-    if outcome == "leak":
-        return "finding"
-    return "no_finding" if outcome == "no leak" else "inconclusive"
+def enough_data(evidence: Evidence, limits: Thresholds) -> Outcome:
+    members, holdout = evidence.test.sizes
+    counts = f"{members} member and {holdout} holdout {evidence.units}"
+    if evidence.is_testable(limits):
+        return passed(f"{counts} are enough for the test.")
+    return failed(
+        f"{counts} are too few to say.",
+        f"Give at least {limits.min_units} {evidence.units} in each set; 100 of each show a "
+        "modest leak.",
+    )
+
+
+def holdout_is_given(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if not evidence.of_recipe:
+        return passed("The policy itself was audited against a holdout.")
+    leaks = evidence.test.p_value <= evidence.alpha
+    found = f"it leaks: {evidence.ranking}" if leaks else "no leak was detected"
+    return failed(
+        f"Without a holdout, the recipe ({evidence.name}) was audited in place of the policy, by "
+        f"training it on a random half of the {evidence.units}, and {found}.",
+        "Pass --holdout: trajectories from the same source that the policy never saw. Halving the "
+        "data tends to overstate the recipe's leak.",
+    )
+
+
+@_unless_leak_found
+def split_matches_data(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if evidence.split_doubt is None:
+        return not_applicable("No recorded draw contradicts the data.")
+    return failed(
+        f"{evidence.split_doubt}, so these may not be the policy's members.",
+        "Give the data and the split that the policy was trained with. If the data was only saved "
+        "again, pass --random-split.",
+    )
+
+
+@_unless_leak_found
+def people_are_grouped(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if evidence.person_column is None:
+        return not_applicable("No column suggests that one person made several of the units.")
+    return failed(
+        f"The column '{evidence.person_column}' seems to name people with several episodes each. "
+        "A person with episodes in both sets can hide a leak.",
+        f"Split and audit with --group {quote(evidence.person_column)}, or pass --group none if "
+        "every episode is a different person's.",
+    )
+
+
+@_unless_leak_found
+def sets_are_alike(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if evidence.test.split == "drawn":
+        return passed("Recorded coin flips assigned the members and the holdout.")
+    if evidence.test.sets_alike:
+        return passed("No classifier could tell the two sets apart without the policy.")
+    return failed(
+        "Members and holdout differ even without the policy, which could explain or hide a leak: "
+        f"{evidence.ranking_against_control}.",
+        f"{_NAME_THE_GROUP} Otherwise {DRAW_A_SPLIT}.",
+    )
+
+
+@_unless_leak_found
+def members_score_no_higher(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """A gap that falls short of a finding only because of the split or alpha is no all-clear."""
+    test, name = evidence.test, evidence.name
+    if test.rank_p_value > max(evidence.alpha, 1 / (1 + PERMUTATIONS)):
+        return passed("The members do not score significantly higher than the holdout.")
+    if test.rank_p_value > evidence.alpha:
+        return failed(
+            f"{name} seems to leak, but the test cannot reach alpha {evidence.alpha:g}: "
+            f"{evidence.ranking}.",
+            "Use an alpha of 0.0001 or more.",
+        )
+    if test.exact:
+        return failed(
+            f"{name} fits its members a little better than the holdout, but the sets differ enough "
+            f"without the policy that this may be chance: {evidence.ranking}.",
+            f"{_NAME_THE_GROUP} Otherwise give more {evidence.units}, or {DRAW_A_SPLIT}.",
+        )
+    if not test.sets_alike:
+        return not_applicable("The difference between the sets may explain the members' scores.")
+    return failed(
+        f"{name} fits its members better than the holdout, but a split that was not drawn at "
+        f"random could do that alone: {evidence.ranking_against_control}.",
+        f"If the split was random, say so with --random-split. Otherwise {DRAW_A_SPLIT}.",
+    )
+
+
+@_unless_leak_found
+def sets_are_not_swapped(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if evidence.test.reversed_p_value > limits.reversed_level:
+        return passed("The holdout does not score significantly higher than the members.")
+    return failed(
+        f"{evidence.name} fits the holdout clearly better than it fits the members.",
+        "Check that the members and the holdout are not swapped.",
+    )
+
+
+@_unless_leak_found
+def statistics_are_given(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if not evidence.lacks_statistics:
+        return not_applicable("The policy's file names no observation statistics that are missing.")
+    return failed(
+        f"Without its observation statistics, {evidence.name} does not act as it really would.",
+        "Pass its VecNormalize file as --normalize.",
+    )
+
+
+@_unless_leak_found
+def sampling_noise_is_small(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if not evidence.noisy:
+        return not_applicable("No limit on queries left noise in the policy's answers.")
+    return failed(
+        f"{evidence.name} samples its actions, and the limit on queries left enough noise in their "
+        "mean to hide a leak.",
+        "Raise --max-queries, or audit the policy with its sampling turned off.",
+    )
+
+
+@_if_sets_are_comparable
+def no_correction_fits_better(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """Tries swapped, rescaled and negated columns, shifted rows and renumbered actions."""
+    trials = evidence.measurements.trials
+    if trials is None:
+        return failed(
+            "Too few queries were left to check the order and scale of the data.", _MORE_QUERIES
+        )
+    trials = sorted(trials, key=lambda trial: -trial.gain)
+    doubt = f"The data may not be as {evidence.name} saw it"
+    for trial in trials:
+        if trial.leak_p_value <= limits.correction_level:
+            return failed(
+                f"{doubt}: the policy fits its members better than the holdout when "
+                f"{trial.correction.description}.",
+                trial.correction.fix,
+            )
+    for trial in trials:
+        if _restores_fit(trial, evidence.measurements, limits):
+            return failed(
+                f"{doubt}: its R squared on the members rises from {trial.r_squared_before:.2f} to "
+                f"{trial.r_squared_after:.2f} when {trial.correction.description}.",
+                trial.correction.fix,
+            )
+    return passed("No reordering, rescaling or shift of the data restores the fit or shows a leak.")
+
+
+def _restores_fit(trial: Trial, measurements: Measurements, limits: Thresholds) -> bool:
+    """A fit that stays poor is left to `policy_fits_members`, since this was not the mistake."""
+    hinted = trial.leak_p_value <= limits.hint_level
+    return (
+        trial.r_squared_after >= limits.min_fit_ratio * measurements.fit.shadow_r_squared
+        and trial.gain > (limits.max_gain_with_hint if hinted else limits.max_correction_gain)
+        and trial.gain_p_value <= limits.correction_level
+        # DP-SGD's noise, or an observation that holds the last action, helps shadow models too.
+        and trial.gain > limits.shadow_gain_factor * measurements.shadow_gain
+    )
+
+
+def policy_fits_members(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """A policy that cannot predict its own training actions was given the wrong inputs."""
+    if evidence.of_recipe or not evidence.is_testable(limits):
+        return not_applicable("The policy was not tested.")
+    significant = evidence.is_significant(limits)
+    if significant and evidence.test.exact:
+        # Offline RL can depart far from its log and still leak.
+        return not_applicable("Under a random split a poor fit can hide a leak, but not fake one.")
+    fit = evidence.measurements.fit
+    detail = (
+        f"{evidence.name} predicts its members' actions with an R squared of {fit.r_squared:.2f}, "
+        f"where shadow models reach {fit.shadow_r_squared:.2f} on data that they never saw."
+    )
+    ratio = limits.min_fit_ratio_for_finding if significant else limits.min_fit_ratio
+    if fit.r_squared >= ratio * fit.shadow_r_squared or fit.p_value > limits.fit_level:
+        return passed(detail)
+    return failed(
+        detail,
+        "Check that this is the right policy and the right data, with the columns, units and "
+        "scaling used in training. If it was trained by offline RL or DP-SGD, name that with "
+        "--recipe; if it was stopped early, give --recipe-steps.",
+    )
+
+
+@_unless_leak_found
+def action_units_match(evidence: Evidence, limits: Thresholds) -> Outcome:
+    fit = evidence.measurements.fit
+    if fit.scale_mismatch is None or fit.shadow_scale_mismatch is None:
+        return not_applicable("The actions are discrete.")
+    if fit.scale_mismatch <= fit.shadow_scale_mismatch + limits.max_scale_mismatch:
+        return passed("The policy's actions have about the mean and the spread of the logged ones.")
+    return failed(
+        f"The actions of {evidence.name} differ from the logged ones in their mean or spread.",
+        RESCALED_ACTIONS.fix,
+    )
+
+
+@_if_sets_are_comparable
+def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
+    found = evidence.measurements.memorisation
+    if found is None:
+        return failed(
+            "Too few queries were left to check that the holdout is unseen.", _MORE_QUERIES
+        )
+    limit = (
+        limits.max_holdout_correlation if found.perturbed else limits.max_unperturbed_correlation
+    )
+    figure = f"partial correlation {found.correlation:z.2f}"
+    if found.correlation <= limit or found.p_value > limits.memorisation_level:
+        return passed(f"The policy shows no memory of single steps of the holdout ({figure}).")
+    return failed(
+        f"{evidence.name} seems to have been trained on the holdout too: it reproduces details of "
+        f"single held-out steps ({figure}).",
+        "Give the split that was drawn before training. If it was drawn again or after training, "
+        "retrain on its members alone, or give new data as --holdout.",
+    )
+
+
+def planted_leak_is_detected(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """Reduces the policy's errors on the members, and runs the same attack and test again."""
+    share = evidence.measurements.smallest_planted_leak
+    if share is not None:
+        detectable = detectable_auc(*evidence.test.sizes, evidence.alpha)
+        return passed(
+            f"A planted leak that made the members' errors {share:.0%} smaller was detected. At "
+            f"this size, an AUC of {detectable:.2f} is detected four times in five."
+        )
+    if evidence.measurements.exactly_fitted_share > 0.5:
+        return passed(
+            "The policy reproduces most members exactly, and the holdout as often, so a better fit "
+            "to the members is hardly possible."
+        )
+    return failed(
+        f"This attack missed a planted leak that made the members' errors "
+        f"{PLANTED_SHARES[-1]:.0%} smaller, so it could miss a real one.",
+        f"Use the default --attack, or give more {evidence.units}.",
+    )
+
+
+def members_are_easier(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """The score itself excludes this explanation."""
+    return passed("The members are easier to predict: each was compared with the shadow models.")
+
+
+def sets_differ(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """The p-value allows for this explanation, in a way that depends on the split."""
+    if evidence.test.split == "drawn":
+        return passed("The two sets differ anyway: recorded coin flips assigned them.")
+    if evidence.test.exact:
+        return passed("The two sets differ plainly: no classifier could tell them apart.")
+    return passed(
+        "The source drifted, or the sets come from other people or recordings: the attack does "
+        "clearly better than classifiers that look for such differences without the policy."
+    )
+
+
+def split_is_biased(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if evidence.test.split == "drawn":
+        return checks.untested("The split was drawn many times, and picked for this result.")
+    if evidence.test.exact:
+        return checks.untested("The split was not as random as was stated.")
+    return checks.untested(
+        "The sets differ in a way that those classifiers cannot learn, and that the policy learned "
+        "from other data. Only a random split rules that out."
+    )
+
+
+CHECKS = CheckTable(
+    inputs=[
+        enough_data,
+        holdout_is_given,
+        split_matches_data,
+        people_are_grouped,
+        sets_are_alike,
+        members_score_no_higher,
+        sets_are_not_swapped,
+        statistics_are_given,
+        sampling_noise_is_small,
+        no_correction_fits_better,
+        policy_fits_members,
+        action_units_match,
+        holdout_is_unseen,
+    ],
+    positive_controls=[planted_leak_is_detected],
+    alternative_explanations=[members_are_easier, sets_differ, split_is_biased],
+)
+
+
+def decide(evidence: Evidence) -> Decision:
+    limits, name, units = Thresholds(), evidence.name, evidence.units
+    significant = evidence.is_significant(limits)
+    caveat = "This is a lower bound: a better informed attacker may find more."
+    if not significant:
+        summary = (
+            f"This attack cannot tell the {units} that {name} was trained on from the holdout."
+        )
+        caveat = (
+            "This does not show that the policy is private: an attacker who knows better how it "
+            "was trained (--recipe) may find more."
+        )
+    elif evidence.test.exact:
+        summary = f"{name} gives away which {units} it was trained on: {evidence.ranking}."
+    else:
+        summary = (
+            f"{name} fits the {units} that it was trained on better than any difference found "
+            f"between the two sets explains: {evidence.ranking_against_control}."
+        )
+    return checks.decide(
+        CHECKS,
+        evidence,
+        limits,
+        significant=significant,
+        summary=summary,
+        limits=caveat,
+        randomized=evidence.test.split == "drawn",
+    )

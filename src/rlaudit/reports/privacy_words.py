@@ -1,6 +1,5 @@
 """The rows of a split, of a privacy result and of a comparison of defences."""
 
-import re
 from typing import Any, TypeVar
 
 from rlaudit.core.results import Result
@@ -26,7 +25,6 @@ _SPLITS = {
     "unknown": "not known to be random",
 }
 _SHOWN = 10
-_NAMING = re.compile(r"(?i)\b(episode|such as member|and holdout) \S*\d\S*|'[^']+'")
 AnyResult = TypeVar("AnyResult", bound=Result)
 
 
@@ -38,14 +36,15 @@ def without_ids(result: AnyResult) -> AnyResult:
     if isinstance(result, PrivacyResult):
         update["scores"] = tuple(score.model_copy(update={"id": ""}) for score in result.scores)
     if isinstance(result, PrivacyResult | DefenceResult | Split):
-        # A result that does not list its warnings with ids is searched for them.
-        listed = "warnings_with_ids" in result.model_fields_set
-        naming = getattr(result, "warnings_with_ids", ()) if listed else None
-        hidden = [
-            x for x in result.warnings if (_NAMING.search(x) if naming is None else x in naming)
-        ]
-        note = f"Left out because they name episodes or people: {len(hidden)}. See --show-ids."
-        update["warnings"] = [x for x in result.warnings if x not in hidden] + [note] * bool(hidden)
+        # The first release did not record which warnings hold ids, so all of its are withheld.
+        recorded = "warnings_with_ids" in result.model_fields_set
+        hidden = set(result.warnings_with_ids if recorded else result.warnings)
+        update["warnings"] = [text for text in result.warnings if text not in hidden]
+        if hidden:
+            update["warnings"].append(
+                f"Warnings left out because they may name episodes or people: {len(hidden)}. "
+                "The terminal shows them, and so does --show-ids."
+            )
     return result.model_copy(update=update)
 
 
@@ -54,10 +53,8 @@ def _entry_without_ids(entry: Entry) -> Entry:
         return entry.model_copy(update={"result": without_ids(entry.result)})
     if entry.audit != "privacy":
         return entry
-    # The reason why data was refused may quote it.
-    return entry.model_copy(
-        update={"summary": re.sub(r"(?i)(?<=\bepisode )\S+|'[^']+'", "…", entry.summary)}
-    )
+    summary = "The audit could not run. The reason may quote the data, so only --show-ids gives it."
+    return entry.model_copy(update={"summary": summary})
 
 
 def split_rows(result: Split) -> list[tuple[str, str]]:

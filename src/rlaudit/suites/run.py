@@ -129,11 +129,9 @@ def _prepare(
         case Lineage():
             return partial(lineage, sources.policy(options.pop("owner")), **options)
         case Privacy():
-            group, labels = table.group, list[str]()
-            if table.split is not None:
-                if names_file(path := sources.path(table.split)):
-                    options["split"] = path
-                group, labels = labels_for(options["split"], group)
+            if table.split is not None and names_file(path := sources.path(table.split)):
+                options["split"] = path
+            group, labels = labels_for(options.get("split"), table.group)
             for role in sorted(options.keys() & {"members", "holdout", "data"}):
                 path = sources.path(options[role])
                 options[role] = load_trajectories(path, group=group, labels=labels, **columns)

@@ -131,6 +131,7 @@ def load_trajectories(
             observations_only=observations_only,
             preprocessing=found.preprocessing,
             read_with=keywords,
+            person_column=found.person_column,
         )
 
 

@@ -7,7 +7,7 @@ from rlaudit.trajectories.limits import check_size
 from rlaudit.trajectories.options import ReadOptions
 
 
-def people_in(path: StrPath, column: str) -> list[str] | None:
+def people_in(path: StrPath, column: str, encoding: str | None = None) -> list[str] | None:
     """The distinct values of `column`. None unless `path` is a table that needs flags."""
     # These are imported late because PyArrow would slow the start of every command.
     from rlaudit.trajectories.formats import csv, parquet
@@ -18,7 +18,8 @@ def people_in(path: StrPath, column: str) -> list[str] | None:
         kind, _ = find_files(path)
         if kind == "csv":
             check_size(path, path)
-            table = csv.raw_table(path, ReadOptions(observations=column, observations_only=True))
+            options = ReadOptions(observations=column, observations_only=True, encoding=encoding)
+            table = csv.raw_table(path, options)
         elif kind == "parquet":
             table = parquet.one_column(path, column)
         else:

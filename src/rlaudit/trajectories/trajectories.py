@@ -78,6 +78,7 @@ class Contents:
     has_columns: bool = False
     """Whether the format has columns for the user to name."""
     preprocessing: Preprocessing | None = None
+    person_column: str | None = None
 
 
 class Trajectories(Sequence[Trajectory]):
@@ -95,6 +96,7 @@ class Trajectories(Sequence[Trajectory]):
         observations_only: Whether the actions may hold no values.
         preprocessing: The user's function that the episodes passed through, if any.
         read_with: The keywords of `load_trajectories` that give this set again.
+        person_column: A column of their table that seems to name people with several episodes.
     """
 
     def __init__(
@@ -111,6 +113,7 @@ class Trajectories(Sequence[Trajectory]):
         observations_only: bool = False,
         preprocessing: Preprocessing | None = None,
         read_with: Mapping[str, Any] | None = None,
+        person_column: str | None = None,
     ) -> None:
         episodes = list(episodes) if isinstance(episodes, Iterable) else [episodes]
         if not all(isinstance(episode, Trajectory) for episode in episodes):
@@ -121,6 +124,7 @@ class Trajectories(Sequence[Trajectory]):
         self.observation_names = tuple(observation_names)
         self.preprocessing = preprocessing
         self.read_with = dict(read_with or {})
+        self.person_column = person_column
         if not self._episodes:
             raise InputError(f"{name} holds no episodes. Give a set with at least one.")
         for episode in self._episodes:
@@ -154,6 +158,7 @@ class Trajectories(Sequence[Trajectory]):
             observation_names=self.observation_names,
             warnings=self.warnings,
             observations_only=not self.has_actions,
+            person_column=self.person_column,
             preprocessing=self.preprocessing,
         )
 

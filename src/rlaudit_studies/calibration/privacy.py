@@ -112,6 +112,8 @@ def _by_person(
 ) -> PrivacyResult:
     source = Driver.random(rng)
     trips = _people(source, 36, 6, rng)
+    if group is None:
+        trips = [replace(trip, labels={}) for trip in trips]
     return _innocent(audit, source, trips[:72], seed, trips[72:144], trips[144:], group=group)
 
 
@@ -172,7 +174,7 @@ def _group(
 
 
 def family_of(name: str, description: str, one: Any, groups: int = 5, **options: Any) -> Family:
-    return Family("privacy", name, description, groups, partial(_group, one), revision=2, **options)
+    return Family("privacy", name, description, groups, partial(_group, one), revision=3, **options)
 
 
 FAMILIES = [
@@ -182,7 +184,7 @@ FAMILIES = [
         "The split is random, and the policy is cloned from a third set of the same player.",
         6,
         _outsiders,
-        revision=3,
+        revision=4,
     ),
     family_of("drawn-split", "`split` flips a coin for each person.", _drawn),
     family_of("undeclared-split", "The split is random, but the audit is not told.", _undeclared),

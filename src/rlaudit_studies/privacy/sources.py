@@ -55,6 +55,30 @@ class Driver:
         return recipe(data, np.ones((1, 1), bool), [seed])[0]
 
 
+@dataclass(frozen=True, eq=False)
+class Clinic:
+    """Treats patients by a noisy linear rule. Each patient also has needs that are not recorded."""
+
+    rule: Array
+    """Shape (vital signs, treatments)."""
+
+    @classmethod
+    def random(cls, rng: np.random.Generator, signs: int = 8, treatments: int = 4) -> "Clinic":
+        return cls(rng.normal(size=(signs, treatments)))
+
+    @property
+    def treatments(self) -> int:
+        return int(self.rule.shape[1])
+
+    def trip(self, rng: np.random.Generator, steps: int = 20) -> Trajectory:
+        """One patient's stay. The reward is how well the treatment suited the vital signs."""
+        signs = rng.normal(size=len(self.rule)) + 0.6 * rng.normal(size=(steps, len(self.rule)))
+        merits = signs @ self.rule
+        needs = rng.normal(size=self.treatments)
+        given = (merits + needs + rng.gumbel(size=merits.shape)).argmax(axis=1)
+        return Trajectory(signs.astype(np.float32), given, merits[np.arange(steps), given])
+
+
 def least_squares(trips: Sequence[Trajectory], seed: int = 0) -> Callable[[Array], Array]:
     """A linear controller fitted to `trips`. It also serves as a recipe."""
 

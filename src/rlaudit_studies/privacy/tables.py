@@ -96,6 +96,7 @@ def _spread(values: Iterable[float]) -> str:
 def _audit(same: Sequence[Audited]) -> Row:
     results = [audit.result for audit in same]
     batches = [result.batches for result in results if result.batches]
+    found = [result.rates[0].tpr for result in results if result.rates[0].tpr is not None]
     right = sum(b.members_found + b.holdout - b.holdout_flagged for b in batches)
     others = [[r.auc_by_attack[a] for r in results if a in r.auc_by_attack] for a in _ATTACKS]
     return [
@@ -103,7 +104,7 @@ def _audit(same: Sequence[Audited]) -> Row:
         f"{mean(audit.mean_return or 0 for audit in same):.0f}",
         results[0].threat,
         _spread(result.auc for result in results),
-        _spread(result.tpr_at_1pct_fpr for result in results),
+        _spread(found) if found else "",
         f"{right} of {sum(b.members + b.holdout for b in batches)}, with "
         f"{sum(b.members_found for b in batches)} of {sum(b.members for b in batches)} used ones",
         *(f"{mean(areas):.3f}" if areas else "" for areas in others),

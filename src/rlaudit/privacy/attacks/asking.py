@@ -17,10 +17,14 @@ from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array, as_vectors, choices, width
 from rlaudit.training.experience import Experience
 
-_MOST_SAMPLES, _PROBES, _BLOCK = 20_000, 256, 1024
-_CHECKS = 2500
-"""The most queries that the checks of a policy take, before the attack begins."""
-_NOISE_SHARE = 0.05
+MAX_SAMPLES = 20_000
+"""The most answers that are averaged at each step, for a policy that samples its actions."""
+MAX_NOISE_SHARE = 0.05
+"""Sampling stops once the variance of the mean is this share of the policy's squared error."""
+SETUP_QUERIES = 2500
+"""The most queries that it takes to learn a policy's shapes and whether it samples."""
+_PROBE_STEPS = 256
+_BATCH_SIZE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,8 @@ class Answers:
     samples: int = 1
     noisy: bool = False
     """Whether a limit on queries left noise in them that could hide a leak."""
+    probabilities: bool = False
+    """Whether they are the softmax of a network's outputs."""
 
 
 def logged_vectors(pool: Experience) -> Array:
@@ -44,32 +50,41 @@ def probabilities(policy: Network, pool: Experience) -> Answers:
     if isinstance(pool.action_space, MultiBinary):
         values = torch.stack([torch.zeros_like(values), values], dim=2).flatten(1)
     parts = torch.split(values.double(), choices(pool.action_space), dim=1)
-    return Answers(torch.cat([part.softmax(dim=1) for part in parts], dim=1).numpy())
+    softmax = torch.cat([part.softmax(dim=1) for part in parts], dim=1)
+    return Answers(softmax.numpy(), probabilities=True)
 
 
 def ask(policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = None) -> Answers:
     """The policy's actions; if they vary, their mean over as many samples as it takes."""
     steps = len(pool.observations)
-    most = _MOST_SAMPLES if max_queries is None else (max_queries - _CHECKS) // (steps + 1)
+    most = MAX_SAMPLES if max_queries is None else (max_queries - SETUP_QUERIES) // (steps + 1)
     if most < 1:
-        raise InputError(f"This audit takes {steps + _CHECKS + 1:,} queries. Raise --max-queries.")
+        needed = steps + SETUP_QUERIES + 1
+        raise InputError(f"The attack takes at least {needed:,} queries. Raise --max-queries.")
     with seeded(seed):
         if not samples(policy, pool):
-            return Answers(_vectors(policy, pool))
+            return Answers(action_vectors(policy, pool))
         rng, logged = seed.rng(), logged_vectors(pool)
-        total = _vectors(policy, pool, rng)
+        total = action_vectors(policy, pool, rng)
         count, squares, settled = 1, np.square(total).mean(axis=0, dtype=float), False
         check_at = 4
         with suppress(OutOfQueriesError):
             while count < most and not settled:
                 progress(f"Averaging the policy's sampled actions ({count} so far)")
-                sample = _vectors(policy, pool, rng)
+                sample = action_vectors(policy, pool, rng)
                 total, count = total + sample, count + 1
                 squares += np.square(sample).mean(axis=0, dtype=float)
                 if count in (check_at, most):
                     check_at += 1 + count // 4
                     settled = _is_settled(total / count, squares / count, count, logged)
     return Answers(_rescaled(total / count, logged), count, noisy=not settled)
+
+
+def queries_left(answers: Answers, max_queries: int | None) -> float:
+    """What remains of `max_queries` after `ask` gave `answers`."""
+    if max_queries is None:
+        return np.inf
+    return max_queries - SETUP_QUERIES - answers.samples * (len(answers.vectors) + 1)
 
 
 @contextmanager
@@ -84,7 +99,7 @@ def samples(policy: Policy, pool: Experience) -> bool:
     """Whether the same observations get other answers the second time, beyond rounding."""
     if isinstance(policy, Network):
         return False
-    observations = pool.observations[:: 1 + len(pool.observations) // _PROBES]
+    observations = pool.observations[:: 1 + len(pool.observations) // _PROBE_STEPS]
     first, second = (policy.plan(observations)[0].astype(float) for _ in range(2))
     return bool(np.abs(first - second).max() > 1e-5 * np.abs(first).max())
 
@@ -96,7 +111,7 @@ def _is_settled(mean: Array, squares: Array, count: int, logged: Array) -> bool:
     # A policy that ignores its observations has no error of its own to compare with.
     negligible = count >= 1000 and left.sum() <= 0.002 * logged.var(axis=0).sum()
     shares = left / (spread**2 * (1 - correlation**2) + 1e-20)
-    return bool(negligible or shares[spread > 0].mean() <= _NOISE_SHARE)
+    return bool(negligible or shares[spread > 0].mean() <= MAX_NOISE_SHARE)
 
 
 def _rescaled(mean: Array, logged: Array) -> Array:
@@ -110,7 +125,10 @@ def _correlation(a: Array, b: Array) -> Array:
     return np.asarray((a * b).mean(axis=0) / (a.std(axis=0) * b.std(axis=0) + 1e-20))
 
 
-def _vectors(policy: Policy, pool: Experience, rng: np.random.Generator | None = None) -> Array:
+def action_vectors(
+    policy: Policy, pool: Experience, rng: np.random.Generator | None = None
+) -> Array:
+    """One answer at every step, in the form of `Answers.vectors`."""
     chunks = _replay(policy, pool, rng=rng)
     vectors = as_vectors(pool.action_space, chunks.reshape(-1, *chunks.shape[2:]))
     exact = isinstance(pool.action_space, Box) and rng is not None  # sums of many keep their digits
@@ -136,7 +154,7 @@ def _replay(
     observations = pool.observations
     sample, state = answer(observations[:1], None)
     if state.size == 0:
-        blocks = np.array_split(observations, 1 + len(observations) // _BLOCK)
+        blocks = np.array_split(observations, 1 + len(observations) // _BATCH_SIZE)
         return np.concatenate([answer(block, None)[0] for block in blocks])
 
     answers = np.zeros((len(observations), *sample.shape[1:]), dtype=sample.dtype)

@@ -41,7 +41,14 @@ def replay_attack(case: Case, shadows: Shadows, stack: int, seed: Seed) -> Score
     fits = [fit_by_queries(shadow, case.pool, seed) for shadow in shadows.policies]
     view = shadow_view(fits, shadows.trained_on, case.pool)
     view = replace(view, losses=np.c_[view.losses, np.mean([single(x) for x in known], axis=0)])
-    return Scores("watch", {"paper": single(pairs)}, view, paper=metrics)
+
+    def with_planted_leak(shares: Array) -> Array:
+        logged, replayed = np.split(pairs, 2, axis=1)
+        closer = replayed + shares[:, None, None].astype(np.float32) * (logged - replayed)
+        return single(np.concatenate([logged, closer], axis=1))
+
+    fits = [fit_by_queries(case.policy, case.pool, seed), *fits]
+    return Scores("watch", {"paper": single(pairs)}, view, fits, with_planted_leak, paper=metrics)
 
 
 def action_pairs(

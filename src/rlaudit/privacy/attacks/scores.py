@@ -3,7 +3,7 @@
 No function here is told who is a member, so under a random split every score gives an exact test.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,9 +33,11 @@ class Scores:
     threat: Threat
     by_attack: dict[str, Array]
     without_policy: ShadowView
+    fits: Sequence[Fit]
+    """The policy's, and then each shadow model's."""
+    with_planted_leak: Callable[[Array], Array]
+    """The chosen attack's scores, had each unit's errors been smaller by the given share."""
     chunk: int = 1
-    samples: int = 1
-    noisy: bool = False
     warnings: Sequence[str] = ()
     paper: PaperMetrics | None = None
 
@@ -47,6 +49,7 @@ def score(
     seed: Seed,
     *,
     weights: bool,
+    attack: str = "combined",
     max_queries: int | None = None,
 ) -> Scores:
     """With `weights`, use what is there beyond actions: the networks, or the policy's own loss."""
@@ -64,10 +67,16 @@ def score(
             target = fit_by_queries(policy, pool, seed, max_queries)
             others = [_like(target, x, pool, seed) for x in shadows.policies]
         warnings = _add_own_losses(policies, [target, *others], pool, seed) if weights else []
-        by_attack = _attacks(target, others, shadows.trained_on, pool)
+        attacks = _attacks(target, others, shadows.trained_on, pool)
+        by_attack = {name: run(target) for name, run in attacks.items()}
     threat: Threat = "weights" if white_box or _OWN in target.losses else "query"
     view = shadow_view(others, shadows.trained_on, pool)
-    return Scores(threat, by_attack, view, pool.chunk, target.samples, target.noisy, warnings)
+
+    def with_planted_leak(shares: Array) -> Array:
+        return attacks[attack](target.with_smaller_errors(shares, pool))
+
+    fits = [target, *others]
+    return Scores(threat, by_attack, view, fits, with_planted_leak, pool.chunk, warnings)
 
 
 def _add_own_losses(
@@ -87,30 +96,36 @@ def _add_own_losses(
 def _like(target: Fit, shadow: Policy, pool: Experience, seed: Seed) -> Fit:
     """Averaged choices are probabilities, so they are compared with the shadow's probabilities."""
     if (
-        target.samples > 1
+        target.answers.samples > 1
         and isinstance(shadow, Network)
         and not isinstance(pool.action_space, Box)
     ):
-        return fit_of(probabilities(shadow, pool), pool)
+        return fit_of(shadow, probabilities(shadow, pool), pool)
     return fit_by_queries(shadow, pool, seed)
 
 
 def _attacks(
     target: Fit, others: list[Fit], trained_on: Array, pool: Experience
-) -> dict[str, Array]:
-    fit, fits = target.losses["fit"], np.array([other.losses["fit"] for other in others])
-    by_attack = {
-        "combined": _combined(target, others, trained_on, pool),
-        "paired": fits.mean(axis=0) - fit,
-        "lira": lira(fit, fits, trained_on),
-        "rmia": rmia(fit, fits),
+) -> dict[str, Callable[[Fit], Array]]:
+    """Each attack, as a function from a fit with the signals of `target` to the units' scores."""
+    fits = np.array([other.losses["fit"] for other in others])
+    attacks: dict[str, Callable[[Fit], Array]] = {
+        "combined": _combined_attack(target, others, trained_on, pool),
+        "paired": partial(_paired, name="fit", others=others),
+        "lira": lambda own: lira(own.losses["fit"], fits, trained_on),
+        "rmia": lambda own: rmia(own.losses["fit"], fits),
     }
     for name in sorted(target.losses.keys() & {"gradient", "critic"}):
-        usual = np.mean([x.losses.get(name, 0 * fit) for x in others], axis=0)
-        by_attack[name] = usual - target.losses[name]
+        attacks[name] = partial(_paired, name=name, others=others)
     if _OWN in target.losses:
-        by_attack[_OWN] = -target.losses[_OWN]
-    return by_attack
+        attacks[_OWN] = lambda own: -own.losses[_OWN]
+    return attacks
+
+
+def _paired(target: Fit, name: str, others: list[Fit]) -> Array:
+    """The shadow models' mean loss less the policy's. One that lacks the loss counts as zero."""
+    loss = target.losses[name]
+    return np.asarray(np.mean([x.losses.get(name, 0 * loss) for x in others], axis=0) - loss)
 
 
 def shadow_view(others: list[Fit], trained_on: Array, pool: Experience) -> ShadowView:
@@ -146,7 +161,9 @@ def rmia(fit: Array, fits: Array) -> Array:
     return np.asarray(stats.rankdata(target - special.logsumexp(others, axis=0)) / len(fit))
 
 
-def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experience) -> Array:
+def _combined_attack(
+    target: Fit, others: list[Fit], trained_on: Array, pool: Experience
+) -> Callable[[Fit], Array]:
     """All signals, weighted by how well they expose each shadow when the other pairs calibrate it.
 
     The shadows may leak in other ways than the policy, so the two plainest keep a share.
@@ -162,14 +179,18 @@ def _combined(target: Fit, others: list[Fit], trained_on: Array, pool: Experienc
     shares = optimize.nnls(np.concatenate(examples), labels.ravel())[0]
     shares /= shares.sum() + 1e-12
     shares[[names.index("fit"), -1]] += 0.25
-    combined = signals(target, others) @ shares
-    if _OWN in target.losses:
-        # Shadows may have no such loss, so it is compared with a line through their errors.
-        usual = np.mean([x.losses.get(_OWN, x.losses["fit"]) for x in others], axis=0)
-        terms = np.c_[usual, np.ones(len(usual))]
-        gain = terms @ np.linalg.lstsq(terms, target.losses[_OWN])[0] - target.losses[_OWN]
-        combined = combined / (combined.std() + 1e-9) + gain / (gain.std() + 1e-9)
-    return np.asarray(combined)
+
+    def attack(own: Fit) -> Array:
+        combined = signals(own, others) @ shares
+        if _OWN in own.losses:
+            # Shadows may have no such loss, so it is compared with a line through their errors.
+            usual = np.mean([x.losses.get(_OWN, x.losses["fit"]) for x in others], axis=0)
+            terms = np.c_[usual, np.ones(len(usual))]
+            gain = terms @ np.linalg.lstsq(terms, own.losses[_OWN])[0] - own.losses[_OWN]
+            combined = combined / (combined.std() + 1e-9) + gain / (gain.std() + 1e-9)
+        return np.asarray(combined)
+
+    return attack
 
 
 def _signals(

@@ -55,10 +55,18 @@ def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: See
         watch_seeds, clone_seeds = (part.split(len(policies)) for part in seed.split(2))
         watched = watch(policies, case.env, _WATCHED_STEPS, watch_seeds)
         clone, *clones = distil(watched, _WATCHER, clone_seeds)
-        scores = score(clone, replace(shadows, policies=clones), case.pool, seed, weights=True)
+        cloned = replace(shadows, policies=clones)
+        scores = score(clone, cloned, case.pool, seed, weights=True, attack=settings.attack)
         return replace(scores, threat="watch")
     held = all(isinstance(x, Network) for x in policies) or case.policy.loss
     if settings.threat == "weights" and not held:
         raise InputError("The policy or a shadow is code, with no weights. Use --threat query.")
-    weights, limit = settings.threat != "query", settings.max_queries
-    return score(case.policy, shadows, case.pool, seed, weights=weights, max_queries=limit)
+    return score(
+        case.policy,
+        shadows,
+        case.pool,
+        seed,
+        weights=settings.threat != "query",
+        attack=settings.attack,
+        max_queries=settings.max_queries,
+    )

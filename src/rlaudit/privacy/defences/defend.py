@@ -20,13 +20,15 @@ from rlaudit.privacy.defences import choice
 from rlaudit.privacy.defences.methods import Defender, Method, methods_for
 from rlaudit.privacy.defences.usefulness import InSimulator, Judge, OnHoldout, Worth
 from rlaudit.privacy.result import BlindControl, Defence, DefenceResult
+from rlaudit.privacy.significance import is_random
 from rlaudit.privacy.splits import Data, Sets, SplitLike, open_sets
-from rlaudit.privacy.verdict import FEWEST, is_random
+from rlaudit.privacy.verdict import Thresholds
 from rlaudit.privacy.wording import defence_summary
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
 from rlaudit.worlds.environment import EnvLike
 
 _SHADOWS = 4
+FEWEST = Thresholds.min_units
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, choices
-from rlaudit.privacy.attacks.asking import Answers, ask, logged_vectors
-from rlaudit.privacy.attacks.readings import fit_of
+from rlaudit.privacy.attacks.asking import ask, logged_vectors
+from rlaudit.privacy.attacks.readings import action_errors
 from rlaudit.privacy.defences.off_policy import OffPolicyEvaluator
 from rlaudit.privacy.result import Estimate
 from rlaudit.stats.intervals import mean_interval
@@ -96,5 +96,5 @@ class OnHoldout:
         if self._discrete:
             matched = (vectors * self._logged).sum(axis=1) / self._logged.sum(axis=1)
             return self._holdout.unit_means(matched)
-        errors = fit_of(Answers(vectors), self._holdout).errors
+        errors = action_errors(vectors, self._holdout)
         return self._holdout.unit_means(np.square(errors).mean(axis=1))

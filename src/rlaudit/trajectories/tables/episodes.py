@@ -18,6 +18,7 @@ from rlaudit.trajectories.formats.flat import (
 from rlaudit.trajectories.limits import MAX_EPISODES, check_episodes
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import with_guessed_layout
+from rlaudit.trajectories.person_columns import person_column
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Layout, may_name_episodes
 from rlaudit.trajectories.tables.preprocessing import preprocessed
@@ -76,6 +77,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         observation_names=names,
         has_columns=True,
         preprocessing=table.preprocessing,
+        person_column=person_column(table, arrays["row"][last]),
     )
 
 

@@ -1,0 +1,117 @@
+"""Whether the policy has memorised the holdout, with no unseen data to compare it with.
+
+This is a neighbourhood attack. A policy that was trained on a step bends towards the logged action
+at that very state. Its answers at nearby states, the shadow models and a ridge regression predict
+all that is general. What is left of its answer should then be unrelated to what is left of the
+logged action, which the generalised covariance measure of Shah and Peters tests.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.served.endpoint import OutOfQueriesError
+from rlaudit.policies.spaces import Array, features
+from rlaudit.privacy.diagnostics.fit import positive_mean_p_value
+from rlaudit.privacy.diagnostics.models import Model
+from rlaudit.privacy.diagnostics.sample import Sample
+from rlaudit.training.features import StateFeatures
+
+NEIGHBOURS = 4
+STEP = 0.7
+"""How far a state is moved towards a neighbour and away from it, as a share of their distance.
+
+At 1, a precise policy's true curvature looks like memorisation. At 0.5, half of the signal is lost.
+"""
+MAX_DISTANCE_COLUMNS = 128
+"""Wider observations are projected at random before distances are taken."""
+MAX_REPEATS = 256
+"""Of each query, for a policy that samples its actions."""
+FOLDS = 5
+LINEAR_FEATURES, RANDOM_FEATURES = 48, 100
+RIDGE_PENALTY = 3.0
+PREDICTION_WEIGHT = 10.0
+"""Scales the models' predictions up, so that the ridge penalty hardly shrinks them."""
+
+
+@dataclass(frozen=True)
+class Memorisation:
+    correlation: float
+    """The partial correlation of the policy's answers with the holdout's logged actions."""
+    p_value: float
+    perturbed: bool
+    """False if the policy takes only logged states. Its answers to the neighbours then stand in,
+    which leaves more of what is general unexplained."""
+
+
+def holdout_memorisation(
+    model: Model, shadow_answers: Array, sample: Sample, member: Array, seed: Seed
+) -> Memorisation:
+    """`shadow_answers` come from the shadow models that were not trained on each step."""
+    inputs = features(sample.pool.observation_space, sample.observations).astype(np.float32)
+    neighbours = _nearest_in_other_units(inputs, sample.unit, seed)
+    answers = model.known_answers(sample)
+    nearby = _answers_nearby(model, sample, neighbours)
+    smoothed = answers[neighbours].mean(axis=1) if nearby is None else nearby
+
+    basis = StateFeatures.fitted(inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=seed)
+    design = np.c_[basis(inputs), PREDICTION_WEIGHT * np.c_[shadow_answers, smoothed]]
+    residuals = _cross_fitted_residuals(design, np.c_[sample.logged(), answers], sample.unit)
+    held_out = ~member[sample.unit]
+    of_log, of_policy = np.split(residuals[held_out], 2, axis=1)
+    products = (of_log * of_policy).sum(axis=1)
+    return Memorisation(
+        float(products.sum() / (np.linalg.norm(of_log) * np.linalg.norm(of_policy) + 1e-12)),
+        positive_mean_p_value(sample.unit_means(products, held_out)),
+        perturbed=nearby is not None,
+    )
+
+
+def _nearest_in_other_units(inputs: Array, unit: Array, seed: Seed) -> Array:
+    """Shape (steps, neighbours). A unit's own steps share its noise, and are skipped."""
+    points = (inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 1e-6)
+    if points.shape[1] > MAX_DISTANCE_COLUMNS:
+        shape = points.shape[1], MAX_DISTANCE_COLUMNS
+        points = points @ seed.rng().standard_normal(shape, np.float32)
+    everything, units = torch.from_numpy(points), torch.from_numpy(unit)
+    lengths, found = everything.square().sum(dim=1), []
+    for block, own in zip(torch.split(everything, 256), torch.split(units, 256), strict=True):
+        distances = torch.addmm(lengths, block, everything.T, alpha=-2)
+        distances.masked_fill_(own[:, None] == units, torch.inf)
+        found.append(distances.topk(NEIGHBOURS, largest=False).indices)
+    return torch.cat(found).numpy()
+
+
+def _answers_nearby(model: Model, sample: Sample, neighbours: Array) -> Array | None:
+    """The policy's mean answer around each state; None if states cannot be moved."""
+    if not isinstance(sample.pool.observation_space, Box):
+        return None
+    states = sample.observations.astype(np.float32)
+    repeats = min(MAX_REPEATS, 1 + model.fit.answers.samples // NEIGHBOURS)
+    try:
+        answers = [
+            model.query(sample, states + step * (states[others] - states), repeats)
+            for others in neighbours.T
+            for step in (STEP, -STEP)
+        ]
+    except OutOfQueriesError:
+        raise
+    except InputError:
+        return None
+    return np.asarray(np.mean(answers, axis=0))
+
+
+def _cross_fitted_residuals(design: Array, targets: Array, unit: Array) -> Array:
+    """The residuals of a ridge regression that was fitted without each step's own unit."""
+    gram = design.T @ design + RIDGE_PENALTY * np.eye(design.shape[1])
+    moments, residuals = design.T @ targets, targets.copy()
+    for fold in range(FOLDS):
+        rows = unit % FOLDS == fold
+        own = design[rows]
+        weights = np.linalg.solve(gram - own.T @ own, moments - own.T @ targets[rows])
+        residuals[rows] -= own @ weights
+    return residuals

@@ -1,0 +1,45 @@
+"""The policy and its shadow models, as the diagnostics query them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.network import Network, Normalizer
+from rlaudit.policies.served.endpoint import OutOfQueriesError
+from rlaudit.policies.spaces import Array
+from rlaudit.privacy.attacks.asking import action_vectors, probabilities
+from rlaudit.privacy.attacks.readings import Fit
+from rlaudit.privacy.diagnostics.sample import Sample
+
+
+@dataclass(eq=False)
+class Model:
+    """A policy that can be queried again in the way in which the attack queried it."""
+
+    fit: Fit
+    seed: Seed
+    queries_left: float = np.inf
+
+    def __post_init__(self) -> None:
+        self._rng = self.seed.rng() if self.fit.answers.samples > 1 else None
+
+    @property
+    def scaler(self) -> Normalizer | None:
+        return self.fit.policy.normalizer if isinstance(self.fit.policy, Network) else None
+
+    def known_answers(self, sample: Sample) -> Array:
+        """What the attack already got for the unchanged observations."""
+        return sample.scaled(self.fit.answers.vectors[sample.rows])
+
+    def query(self, sample: Sample, observations: Array, max_repeats: int = 1) -> Array:
+        """Its scaled answers to `observations`. Sampled actions are averaged over repeats."""
+        policy, steps = self.fit.policy, sample.as_experience(observations)
+        if self.fit.answers.probabilities and isinstance(policy, Network):
+            return sample.scaled(probabilities(policy, steps).vectors)
+        repeats = min(max_repeats, self.fit.answers.samples)
+        self.queries_left -= repeats * (len(observations) + 1)
+        if self.queries_left < 0:
+            raise OutOfQueriesError("The checks need more queries. Raise --max-queries.")
+        answers = [action_vectors(policy, steps, self._rng) for _ in range(repeats)]
+        return sample.scaled(np.mean(answers, axis=0))
