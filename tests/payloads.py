@@ -1,19 +1,26 @@
 """Harmless stand-ins for payloads. The most that one could do is to create the file `marker`."""
 
 import base64
+import bz2
 import gzip
 import io
 import json
+import lzma
 import pickle
 import struct
 import tarfile
 import warnings
 import zipfile
+import zlib
 from functools import partial
 from pathlib import Path
 
 import cloudpickle
+import h5py
+import msgpack
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import torch
 from onnx import TensorProto, helper
 from stable_baselines3 import PPO
@@ -37,6 +44,57 @@ def zipped(entries):
         for name, data in entries.items() if isinstance(entries, dict) else entries:
             archive.writestr(name, data)
     return content.getvalue()
+
+
+def tarred(entries, **links):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for name, data in entries.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+        for name, target in links.items():
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = tarfile.SYMTYPE, target
+            archive.addfile(member)
+    return content.getvalue()
+
+
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "lzma": partial(lzma.compress, format=lzma.FORMAT_ALONE),
+    "z": zlib.compress,
+    "lz4": partial(pyarrow.compress, codec="lz4", asbytes=True),
+    "zst": partial(pyarrow.compress, codec="zstd", asbytes=True),
+}
+
+
+def hdf5(items=(), **attributes):
+    """An item is a value, or a value and its attributes."""
+    with h5py.File(content := io.BytesIO(), "w") as file:
+        file.attrs.update(attributes)
+        for name, item in dict(items).items():
+            file[name] = item[0] if isinstance(item, tuple) else item
+            if isinstance(item, tuple):
+                file[name].attrs.update(item[1])
+    return content.getvalue()
+
+
+def joblib_array(dtype, count, data, *, aligned=True):
+    """The opcodes and bytes that joblib writes for one array."""
+    fields = [text("subclass"), b"cnumpy\nndarray\n", text("shape"), b"K" + bytes([count]), b"\x85"]
+    fields += [text("dtype"), pickle.dumps(np.dtype(dtype), 2)[2:-1]]
+    if aligned:
+        fields += [text("numpy_array_alignment_bytes"), b"K\x10"]
+    return b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}(" + b"".join(fields) + b"ub" + data
+
+
+def tflite(custom_operator):
+    """A FlatBuffer with one custom operator: each table follows its vtable."""
+    table = struct.pack("<4HiI", 8, 8, 0, 4, 8, 4)
+    model = struct.pack("<I", 16) + b"TFL3" + table + struct.pack("<II", 1, 12)
+    return model + table + struct.pack("<I", len(custom_operator)) + custom_operator
 
 
 def unzipped(content):
@@ -145,6 +203,21 @@ def in_pickles(marker):
         "checkpoint.pth.tar": written(torch.save, bomb, _use_new_zipfile_serialization=False),
         "objects.npy": written(lambda file: np.save(file, np.array([bomb]))),
         "objects.npz": written(lambda file: np.savez(file, mean=np.array([bomb]))),
+        "after-an-array.joblib": joblib_array("f4", 1, b"\x01\xffdata") + raw,
+        "array-of-objects.joblib": joblib_array("O", 1, raw) + b".",
+        "array-as-opcodes.pkl": joblib_array("u1", len(raw), raw, aligned=False) + b".",
+        "array-class-kept.pkl": pickle.dumps({"subclass": np.ndarray}),
+        "jax-calls.pkl": b"cjax._src.array\n_reconstruct_array\n(cnumpy\nndarray\n)NNtR.",
+        "replaces-attributes.pkl": b"cargparse\nNamespace\n)RN}V__dict__\n}s\x86b.",
+        "torch-function.pkl": pickle.dumps(torch.from_file),
+        "rllib-call.pkl": b"cray.rllib.algorithms.ppo.ppo\nPPO\n(}tR.",
+        "rllib-writer.pkl": b"cray.rllib.offline.json_writer\nJsonWriter\n.",
+        "rllib-setting.pkl": b"(cray.rllib.algorithms.ppo.ppo\nPPO\n}Vother\nVmine.Env\nst.",
+        "settings.pkl": pickle.dumps({"algorithm": {"class_name": "mine:touch"}}),
+        "lightning.ckpt": written(torch.save, {"hyper": {"_instantiator": "mine.touch"}}),
+        "second-array.npy": written(lambda file: [np.save(file, a) for a in ([1], [bomb])]),
+        "ends-as-zip.d3": pickle.dumps({"torch": raw, "config": zipped({"a.txt": "a"})}),
+        "inner-pickle.txt": pickle.dumps([raw], 3)[2:],
         "record.npy": written(lambda file: np.save(file, np.array([(bomb,)], [("a", "O")]))),
     }
 
@@ -228,6 +301,27 @@ def in_settings(marker):
         "tag.yml": f"a: !!python/object/apply:io.open [{name}, w]",
         "prefix.yaml": f"%TAG !p! tag:yaml.org,2002:python/\n---\n!p!object/apply:open [{name}]",
         "second-document.yml": "a: 1\n---\n!!python/name:io.open ''",
+        "tag.txt": f"a: !!python/object/apply:io.open [{name}, w]",
+        "hydra.yaml": f"_target_: io.open\nfile: {name}",
+        "handler.yaml": f"a: {{class: logging.FileHandler, formatter: a, filename: {name}}}",
+        "hydra-module.yaml": "_target_: mine",
+        "hydra-alias.yaml": "name: &a mine.touch\nmodel: {_target_: *a}",
+        "symmetry.yaml": "algorithm: {symmetry_cfg: {data_augmentation_func: 'mine:flip'}}",
+        "symmetry.json": '{"symmetry_cfg": {"data_augmentation_func": "mine.flip"}}',
+        "any-key.yaml": "a: [{b: os.mkdir}]",
+        "any-class.toml": "a = 'mine.Marker'",
+        "as-a-key.json": '{"a": {"mine.Marker": {}}}',
+        "environment.ini": "[train]\nenv = mine:Marker-v0",
+        "logging.conf": f"[handler_a]\nargs = (open({name}, 'w'),)",
+        "second-line.jsonl": '{}\n{"entry_point": "mine:Env"}',
+        "no-suffix-json": '{"auto_map": {"AutoModel": "mine--modeling"}}',
+        "minari.json": json.dumps({"env_spec": json.dumps({"entry_point": "mine:Env"})}),
+        "MLmodel": "flavors: {python_function: {loader_module: mine}}",
+        "lerobot-class.json": '{"steps": [{"class": "builtins.print", "config": {}}]}',
+        "lerobot-step.json": '{"steps": [{"registry_name": "action_tokenizer_processor"}]}',
+        "lerobot-policy.json": '{"type": "sac", "vision_encoder_name": "some/encoder"}',
+        "remote-code.json": '{"a": {"trust_remote_code": "false"}}',
+        "hubconf.py": f"open({name}, 'w')",
         "evaluated.yml": zoo + f"policy_kwargs: dict(a=open({name}, 'w'))",
         "evaluated-pair.yml": f"- [n_timesteps, 1]\n- - normalize\n  - open({name}, 'w')",
         "rsl-rl.yaml": f"policy:\n  class_name: open({name}, 'w')",
@@ -239,24 +333,58 @@ def in_settings(marker):
     return {key: content.encode() for key, content in files.items()}
 
 
+def in_containers(sound, marker):
+    bomb = Explosive(marker)
+    raw = pickle.dumps(bomb, 0)
+    old = written(torch.save, bomb, _use_new_zipfile_serialization=False)
+    padded = zlib.compress(raw + bytes(range(256)) * 64, 0).replace(b"x\x01", b"x\x9c", 1)
+    lambda_layer = '{"class_name": "Lambda", "config": {}}'
+    pickled_column = pyarrow.field("a", "int8", metadata={"a": "arrow.py_extension_type"})
+    table = pyarrow.table([[1]], schema=pyarrow.schema([pickled_column]))
+    return {
+        **{f"{key}.dat": compress(raw) for key, compress in COMPRESSORS.items()},
+        "poses-as-table.csv.gz": gzip.compress(raw),
+        "second-stream.gz": gzip.compress(raw[:5]) + gzip.compress(raw[5:]),
+        "damaged-later.z": padded[:-4] + b"0000",
+        "poses-as-weights.onnx.data": zlib.compress(raw),
+        "old-checkpoint.zip": zipped({"checkpoint": old}),
+        "hubconf.zip": zipped({"repository/hubconf.py": "pass"}),
+        "also-a-tar.pt": tarred({"N.": raw}),
+        "oldest-torch.tar": tarred({"storages": b"I0\n." + raw}),
+        "after-the-end.tar": tarred({"a.txt": b"a"}) + tarred({"b.pkl": raw}),
+        "linked.tar": tarred({"a.txt": b"_target_: mine"}, **{"config.yaml": "a.txt"}),
+        "nested.tgz": gzip.compress(tarred({"a.zip": zipped({"b.xz": lzma.compress(raw)})})),
+        "objects.msgpack": msgpack.packb({"a": {"kind": "O", "data": raw}}),
+        "lambda.keras": zipped({"config.json": lambda_layer}),
+        "lambda.h5": hdf5(model_config=lambda_layer),
+        "attribute.h5": hdf5(pandas_type=np.bytes_(raw)),
+        "tianshou.h5": hdf5({"a": (np.frombuffer(raw, "i1"), {"__data_type__": "list"})}),
+        "link.h5": hdf5({"a": h5py.ExternalLink(str(marker), "/")}),
+        "custom.tflite": tflite(b"FlexWriteFile"),
+        "pickled-column.parquet": written(pyarrow.parquet.write_table, table),
+    }
+
+
 def findings(sound, marker):
-    groups = in_pickles(marker), in_zips(sound, marker), in_programs(sound, marker)
-    return {name: data for group in (*groups, in_settings(marker)) for name, data in group.items()}
+    return {
+        **in_pickles(marker),
+        **in_zips(sound, marker),
+        **in_programs(sound, marker),
+        **in_settings(marker),
+        **in_containers(sound, marker),
+    }
 
 
-def doubts(sound, marker):
-    """Stand-ins that cannot be judged, and damaged files."""
+def inconclusive(sound, marker):
+    """Stand-ins that cannot be checked, and damaged files."""
     raw, name = pickle.dumps(Explosive(marker), 2), json.dumps(str(marker))
     script = partial(edited, sound["script.pt"], ".py", b"torch.linear(input, weight, bias)")
     graph = partial(edited, sound["program.pt2"], "model.json")
-    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
-        (entry := tarfile.TarInfo("N.")).size = len(raw)
-        archive.addfile(entry, io.BytesIO(raw))
     plain = zipped(unzipped(sound["policy.pth"]))
     return {
-        "also-a-tar.pt": tar.getvalue(),
         "two-listings.pt": zipped(unzipped(written(torch.save, Explosive(marker))))[:-22] + plain,
         "hexadecimal.pkl": b"I0x1\n0" + raw,
+        "hexadecimal.txt": b"I0x1\n0" + pickle.dumps(Explosive(marker), 0),
         "leaves-its-frame.pkl": b"\x80\x04\x95" + struct.pack("<Q", 2) + text("abc") + b".",
         "extension.pkl": b"\x80\x02\x82\x01.",
         "script-method.pt": script(f"input.save({name})".encode()),
@@ -266,11 +394,27 @@ def doubts(sound, marker):
         "schedule-text.zip": with_field(sound, lr_schedule=schedule(f"lambda _: {name}")),
         "missing-weights.onnx": onnx_model(weights="weights.data"),
         "config.yml": b"!!python/object/apply:collections.OrderedDict [[{normalize: 0, 1+1: 0}]]",
-        "hydra.yaml": f"_target_: io.open\nfile: {name}".encode(),
-        "skrl-name.yaml": b"models: {policy: {network: [{name: 'a=print();b'}]}}",
-        "lambda.zip": zipped({"config.json": '{"class_name": "Lambda", "config": {}}'}),
-        "arrays.keras": sound["infos.npz"],
-        "compressed.dat": gzip.compress(raw),
+        "unknown-path.yaml": b"other: mine.touch",
+        "unknown-entry.yaml": b"other: mine:touch",
+        "interpolated.yaml": b"func: ${a}.${b}",
+        "packages.yaml": b"gym_packages: [mine]",
+        "lambda.yaml": b"func: 'lambda x: x'",
+        "unknown-step.json": b'{"steps": [{"registry_name": "plugin_step"}]}',
+        "with-comment.json": b'# YAML reads this\n{"_target_": "mine"}',
+        "train.py": b"pass",
+        "run": b"#!/bin/sh",
+        "settings.gin": b"import mine",
+        "unknown.dat": bytes(range(256)),
+        "unknown-then-zip": bytes(range(256)) + zipped({"a.txt": "a"}),
+        "saved_model.pb": sound["model.onnx"],
+        "unknown.zip": zipped({"a": bytes(range(256))}),
+        "code.tar": tarred({"setup.py": b"pass"}),
+        "outside.tar": tarred({"../a.txt": b"a"}),
+        "link-outside.tar": tarred({}, a=str(marker)),
+        "computed-string.pkl": pickle.dumps(Calls(str, b"mine:Env", "ascii")),
+        "forged-dtype.joblib": joblib_array("f4", 1, b"\0data.").replace(b"K\x00t", b"K\x01t"),
+        "skrl-name.yaml": b"models: {policy: {network: [{name: 'a=touch();b'}]}}",
+        "own-layer.keras": zipped({"config.json": '{"class_name": "Mine", "config": {}}'}),
         "compressed.pkl.gz": b"\x1f\x8b",
         "pointer.zip": b"version https://git-lfs.github.com/spec/v1\n",
         "empty.pt": b"",

@@ -13,7 +13,7 @@ import pytest
 from support import SAMPLES, SHARED, Explosive, needs_zoo
 
 import rlaudit
-from rlaudit.safety import notes
+from rlaudit.safety import archives, problems
 from rlaudit.safety.audit import examine
 from rlaudit.safety.result import CheckResult
 from rlaudit.storage.allowed_names import HARMLESS
@@ -31,14 +31,18 @@ def verdicts(files, folder):
 
 def test_what_the_libraries_write_passes(sound, tmp_path):
     assert verdicts(sound, tmp_path) == dict.fromkeys(sound, "no_finding")
-    ours = [*SAMPLES.glob("*.safetensors"), SAMPLES.parent / "policies/formats"]
-    assert rlaudit.check(ours).verdict == "no_finding"
+    ours = rlaudit.check([*SAMPLES.glob("*.safetensors"), SAMPLES.parent / "policies/formats"])
+    assert [file for file in ours.files if file.problems and file.kind != "code"] == []
 
 
 @needs_zoo
 def test_published_models_pass():
-    result = rlaudit.check(*(SHARED / name for name in ("zoo", "field", "flare-pong", "arena")))
-    assert result.verdict == "no_finding" and len(result.files) > 150
+    folders = ("zoo", "field", "flare-pong", "arena", "other")
+    result = rlaudit.check(*(SHARED / name for name in folders))
+    failed = [
+        Path(file.path).name for file in result.files if file.problems and file.kind != "code"
+    ]
+    assert failed == ["talker.mcap"] and len(result.files) > 200
     models = (".zip", ".pkl", ".pt", ".pth", ".onnx", ".npz", ".yml")
     assert [name for name in result.skipped if name.endswith(models)] == []
 
@@ -49,13 +53,13 @@ def test_every_stand_in_is_a_finding_and_none_is_run(sound, tmp_path):
     assert not (tmp_path / "marker").exists() and "this" not in sys.modules
 
 
-def test_what_cannot_be_read_or_judged_is_inconclusive(sound, tmp_path):
-    files = payloads.doubts(sound, tmp_path / "marker")
+def test_what_cannot_be_read_or_checked_is_inconclusive(sound, tmp_path):
+    files = payloads.inconclusive(sound, tmp_path / "marker")
     assert verdicts(files, tmp_path) == dict.fromkeys(files, "inconclusive")
 
 
 @pytest.mark.parametrize("version", SCHEDULES)
-def test_schedules_of_each_python_are_judged_alike(version, tmp_path):
+def test_schedules_of_each_python_get_the_same_verdicts(version, tmp_path):
     files = {
         f"{verdict}-{number}.pkl": base64.b64decode(content)
         for verdict, pickles in SCHEDULES[version].items()
@@ -94,25 +98,47 @@ def test_a_finding_names_the_entry_and_the_call(sound, tmp_path, cli):
     assert (status, problem.entry) == (1, "data > lr_schedule") and problem.name.endswith("io.open")
 
 
-def test_a_folder_lists_what_it_skips_and_never_passes_for_nothing(sound, tmp_path, cli):
-    (tmp_path / "notes.txt").write_text("cat\ndog\n")
+def test_a_folder_summarises_what_it_skips_and_never_passes_without_a_model(sound, tmp_path, cli):
+    for number in range(500):
+        (tmp_path / f"notes-{number}.txt").write_text("cat\ndog\n")
     (tmp_path / "._model.zip").write_bytes(b"\x00\x05\x16\x07" + bytes(80))
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert cli("check", tmp_path)[0] == cli("check", tmp_path / "notes.txt")[0] == 3
+    assert cli("check", tmp_path)[0] == 3
+    assert cli("check", tmp_path / "notes-0.txt")[0] == 0
     (tmp_path / "model.zip").write_bytes(sound["model.zip"])
     status, out, _ = cli("check", tmp_path)
-    assert status == 0 and "notes.txt" in out and "._model.zip" in out
+    assert status == 0 and ".txt (500)" in out and len(out) < 1000
+    assert len(rlaudit.check(tmp_path).skipped) == 501
     os.mkfifo(tmp_path / "pipe.pt")
     assert cli("check", tmp_path)[0] == 3
     assert cli("check", tmp_path / "absent")[0] == 2
 
 
-def test_code_beside_a_model_gets_a_warning_at_any_depth(sound, tmp_path):
+def test_code_beside_a_model_is_inconclusive_at_any_depth(sound, tmp_path):
     (folder := tmp_path.joinpath(*"a" * 200)).mkdir(parents=True)
     (folder / "model.zip").write_bytes(sound["model.zip"])
     (folder / "setup.py").write_text("print()")
-    result = rlaudit.check(tmp_path)
-    assert result.verdict == "no_finding" and "setup.py" in result.warnings[0]
+    assert [file.verdict for file in rlaudit.check(tmp_path).files] == [
+        "no_finding",
+        "inconclusive",
+    ]
+
+
+@pytest.mark.parametrize("suffix", payloads.COMPRESSORS)
+def test_a_compressed_stream_stops_at_the_limit(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "MAX_ENTRY_BYTES", 2**17)
+    (path := tmp_path / f"a.csv.{suffix}").write_bytes(payloads.COMPRESSORS[suffix](b"1" * 2**18))
+    assert "too large" in rlaudit.check(path).files[0].problems[0].reason
+
+
+def test_naming_a_file_as_onnx_weights_does_not_hide_what_it_is(tmp_path):
+    bomb = pickle.dumps(Explosive(tmp_path / "marker"))
+    for content, verdict in (bytes(range(256)), "no_finding"), (bomb, "finding"):
+        files = {"a.bin": content, "z.onnx": payloads.onnx_model(weights="a.bin")}
+        for name, data in (files | {"both.tar": payloads.tarred(files)}).items():
+            (tmp_path / name).write_bytes(data)
+        assert rlaudit.check(tmp_path / "both.tar").verdict == verdict
+        assert rlaudit.check(tmp_path / "a.bin", tmp_path / "z.onnx").verdict == verdict
 
 
 def test_onnx_weights_may_not_be_a_link_out_of_the_folder(tmp_path):
@@ -126,7 +152,7 @@ def test_onnx_weights_may_not_be_a_link_out_of_the_folder(tmp_path):
 
 
 def test_padding_and_nesting_stop_the_search_and_do_not_pass(tmp_path, monkeypatch):
-    monkeypatch.setitem(notes._LIMITS, "pickle operations", 1000)
+    monkeypatch.setitem(problems.LIMITS, "pickle operations", 1000)
     bomb = nested = pickle.dumps(Explosive(tmp_path / "marker"), 0)
     for _ in range(12):
         nested = payloads.zipped({"inner.pt": nested})
@@ -148,7 +174,8 @@ def test_no_damage_makes_a_pickle_pass_that_python_would_follow_further(tmp_path
         at = random.randrange(len(content))
         content[at : at + random.randrange(2)] = random.choice(b"\x93ci0(2RNhgb.\x94").to_bytes()
         (path := tmp_path / "a.pkl").write_bytes(content)
-        if not examine(path)[1].problems:
+        examine(path, log := problems.ProblemLog())
+        if not log.problems:
             passed, imported = passed + 1, set()
             with path.open("rb") as file, suppress(Exception):
                 Watching(file).load()

@@ -1,13 +1,14 @@
 """The check in suites, in CI's formats, and in the results of other audits."""
 
 import json
+import os
 import pickle
 from pathlib import Path
 from xml.etree import ElementTree
 
 import payloads
 import pytest
-from support import Explosive
+from support import SAMPLES, Explosive
 
 import rlaudit
 from rlaudit.suites.result import SuiteResult
@@ -60,6 +61,14 @@ def test_sarif_and_junit_have_each_file_that_does_not_pass(cli, command):
         (r["level"], r["locations"][0]["physicalLocation"]["artifactLocation"]["uri"])
         for r in run["results"]
     ] == [("error", "models/%3Cb%3E%5Ba%20b%5D%26.zip"), ("warning", "models/cut.pt")]
+    rules = {rule["id"]: rule for rule in run["tool"]["driver"]["rules"]}
+    for found in run["results"]:  # the properties that GitHub requires
+        rule = rules[found["ruleId"]]
+        assert all(rule[key]["text"] for key in ("shortDescription", "fullDescription", "help"))
+        assert len(found["locations"][0]["physicalLocation"]["region"]) == 4
+    severities = [rules[r["ruleId"]]["properties"]["security-severity"] for r in run["results"]]
+    assert severities == ["8.8", "5.0"]
+    assert len({r["partialFingerprints"]["primaryLocationLineHash"] for r in run["results"]}) == 2
     (suite,) = ElementTree.parse("j").getroot()
     assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["3", "1", "1"]
     assert {case.get("name"): [part.tag for part in case] for case in suite} == {
@@ -67,6 +76,76 @@ def test_sarif_and_junit_have_each_file_that_does_not_pass(cli, command):
         "models/cut.pt": ["error"],
         "models/sound.zip": [],
     }
+
+
+def test_names_that_are_not_utf_8_reach_every_output(cli):
+    Path(ODD).rename(os.fsdecode(b"models/\xff.zip"))
+    Path(os.fsdecode(b"models/\xfe.txt")).write_text("notes")
+    outputs = ("--sarif", "s", "--junit", "j", "--report", "r.html")
+    status, out, _ = cli("check", "models", "--json", *outputs)
+    assert status == 1 and json.loads(out)["skipped"] == ["models/\\xfe.txt"]
+    assert "models/%FF.zip" in Path("s").read_text()
+    assert all("\\xff.zip" in Path(name).read_text() for name in ("j", "r.html"))
+    assert cli("check", "models", "--baseline", "b", "--update-baseline")[0] == 0
+    assert cli("check", "models", "--baseline", "b")[0] == 0
+
+
+def test_a_baseline_accepts_a_file_until_its_bytes_change(cli):
+    assert cli("check", "models", "--baseline", "models/b.json")[0] == 2
+    assert cli("check", "models", "--update-baseline")[0] == 2
+    status, out, _ = cli("check", "models", "--baseline", "models/b.json", "--update-baseline")
+    assert status == 0 and "Accepted" in out and "io.open" in out
+    moved = Path(ODD).rename("models/moved.zip")
+    assert cli("check", "models", "--baseline", "models/b.json", "--sarif", "s")[0] == 0
+    assert json.loads(Path("s").read_text())["runs"][0]["results"] == []
+    Path("audit.toml").write_text("[[check]]\npaths = 'models'\nbaseline = 'models/b.json'")
+    assert rlaudit.audit_suite("audit.toml").verdict == "no_finding"
+    assert rlaudit.check("models").verdict == "finding"  # a baseline is used only if it is named
+    moved.write_bytes(moved.read_bytes() + b" ")
+    result = rlaudit.check("models", baseline="models/b.json")
+    assert [(file.verdict, file.accepted) for file in result.files] == [
+        ("no_finding", True),
+        ("finding", False),
+        ("no_finding", False),
+    ]
+
+
+def test_a_baseline_does_not_accept_problems_that_were_not_reviewed():
+    Path("train.py").write_text("pass")
+    rlaudit.check("train.py", baseline="b", update_baseline=True)
+    assert rlaudit.check(Path("train.py").rename("hubconf.py"), baseline="b").verdict == "finding"
+
+
+def test_an_update_keeps_the_entries_of_paths_that_it_did_not_check():
+    def paths():
+        return [entry["path"] for entry in json.loads(Path("b").read_text())["files"]]
+
+    rlaudit.check(ODD, baseline="b", update_baseline=True)
+    rlaudit.check("models/cut.pt", baseline="b", update_baseline=True)
+    assert paths() == [ODD, "models/cut.pt"]
+    Path(ODD).unlink()
+    rlaudit.check("models", baseline="b", update_baseline=True)
+    assert paths() == ["models/cut.pt"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"PK\3\4\xff",
+        b'{"format": 1, "files": []}',
+        b'{"kind": "rlaudit check baseline", "format": 2}',
+    ],
+)
+def test_an_update_replaces_only_a_baseline_that_it_can_read(cli, content):
+    Path("other").write_bytes(content)
+    assert cli("check", "models", "--baseline", "other", "--update-baseline")[0] == 2
+    assert Path("other").read_bytes() == content
+
+
+def test_a_baseline_of_format_1_accepts_its_file():
+    Path("greeting.pkl").write_bytes(b"cbuiltins\nprint\n(Vhello\ntR.")
+    assert rlaudit.check("greeting.pkl").verdict == "finding"
+    assert rlaudit.check("greeting.pkl", baseline=SAMPLES / "baseline-1.json").files[0].accepted
 
 
 def test_an_output_replaces_no_model_and_no_other_output(cli, sound):

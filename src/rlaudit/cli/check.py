@@ -4,29 +4,35 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 import rlaudit
-from rlaudit.cli import options as o
 from rlaudit.cli.output import VERDICT_STATUS, printing_after, working
 from rlaudit.cli.reporting import Reports
-from rlaudit.cli.running import Running
 
 
 def check(
     *,
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")],
-    alpha: o.Alpha = 0.01,
-    seed: o.Seed = 0,
+    baseline: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Accept the problems of the reviewed files that it lists."),
+    ] = None,
+    update_baseline: Annotated[
+        bool,
+        Option("--update-baseline", help="Accept every problem found, and write the baseline."),
+    ] = False,
     reports: Reports,
-    running: Running,
 ) -> None:
-    """Say whether loading a file with its usual library would run code or reach outside it.
+    """Say whether loading a file would run code.
 
-    Nothing in a file is run. A model that cannot be read or judged is inconclusive.
+    Nothing in a file is run. A file passes only if it is inert data, or refers to no more than its
+    format needs. Code and unknown files are inconclusive.
+
+    Example: rlaudit check models/ --baseline reviewed.json
     """
-    with working(running):
-        result = rlaudit.check(paths, alpha=alpha, seed=seed)
+    with working():
+        result = rlaudit.check(paths, baseline=baseline, update_baseline=update_baseline)
     with printing_after(result, reports.json):
         reports.write(result)
     raise typer.Exit(VERDICT_STATUS.get(result.verdict, 0))

@@ -7,24 +7,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rlaudit.core.errors import InputError, one_line
-from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
+from rlaudit.core.errors import InputError
+from rlaudit.core.results import DEFAULT_ALPHA, Input
 from rlaudit.execution.context import progress
-from rlaudit.safety.formats import judge_file
-from rlaudit.safety.notes import Notes
-from rlaudit.safety.result import CheckedFile, CheckResult, worst
+from rlaudit.safety.baseline import AcceptedFile, Baseline, load_baseline
+from rlaudit.safety.formats import UNKNOWN, Format, check_file, onnx_first
+from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.result import CheckedFile, CheckResult, display_path, worst
 from rlaudit.storage.files import StrPath, sha256
+from rlaudit.storage.outputs import check_writable
 
-_MOST_FILES = 100_000
-_CODE = (".py", ".pyc", ".ipynb", ".sh", ".bat", ".ps1", ".so", ".pyd", ".dll", ".dylib", ".exe")
+_MAX_FILES = 100_000
 _LIMITS = (
-    "It says nothing of how a policy behaves, and does not look for damaged tensors or bytecode "
-    "that exploit a bug in a library. Python files beside a model are not read."
+    "This says nothing about how a policy behaves. It does not look for malformed tensors or "
+    "bytecode that exploit a bug in a library."
 )
-_TO_SETTLE = "Ask for each such file again, as ONNX or safetensors, or load it only in a sandbox."
-_OWN_CODE = (
-    "A name that is not on the list may be the author's own class or function, and harmless."
+_NEXT_STEP = (
+    "Review each such file and accept it with --baseline FILE --update-baseline, ask for it as "
+    "ONNX or safetensors, or load it only in a sandbox."
 )
+_OWN_CODE = "A name that is not on the list may be the author's own harmless class or function."
 
 
 class _MappedFile(mmap.mmap):
@@ -41,74 +43,115 @@ class _MappedFile(mmap.mmap):
 
 
 def check(
-    paths: StrPath | Iterable[StrPath], *more: StrPath, alpha: float = DEFAULT_ALPHA, seed: int = 0
+    paths: StrPath | Iterable[StrPath],
+    *more: StrPath,
+    baseline: StrPath | None = None,
+    update_baseline: bool = False,
 ) -> CheckResult:
     """Say whether loading files with their usual libraries would run code or reach outside them.
 
-    Nothing in a file is run. A file passes only if all that it refers to is on the list of what
-    its format needs; one that cannot be read or judged is inconclusive.
+    Nothing in a file is run. A file passes only if it is known inert data, or if all that it refers
+    to is on the list of what its format needs. Code and unknown files are inconclusive.
 
     Args:
         paths: A file or a folder, or several. Folders are searched to any depth.
         *more: More files or folders.
-        alpha: Only recorded, since a check leaves nothing to chance.
-        seed: Only recorded, likewise.
+        baseline: A file that lists reviewed files by their hashes. Their problems are accepted.
+        update_baseline: Whether to accept every problem found, and write that to `baseline`.
     """
-    check_alpha(alpha)
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     named = [Path(path).expanduser() for path in (*given, *more)]
-    files, skipped, inputs, explicit = [], [], [], set(named)
-    for path in _files_under(named):
-        progress(f"Checking {path}")
-        kind, notes = examine(path)
-        if kind is None and path not in explicit:
-            skipped.append(one_line(path))
-            continue
-        if kind is None:
-            notes.doubt("is no model or settings file that rlaudit knows")
-        problems = sorted(notes.problems, key=lambda problem: problem.verdict)
-        verdict = worst([problem.verdict for problem in problems])
-        name = os.fsencode(path).decode(errors="backslashreplace")
-        files.append(
-            CheckedFile(path=name, kind=kind or "unknown", verdict=verdict, problems=problems)
-        )
-        readable = os.path.isfile(path) and os.access(path, os.R_OK)
-        inputs.append(Input(role="file", name=name, sha256=sha256(path) if readable else None))
+    baseline_path = None if baseline is None else Path(baseline).expanduser()
+    reviewed = _open_baseline(baseline_path, update_baseline)
+    found = [path for path in _files_under(named) if not _is_same_file(path, baseline_path)]
+    checked, skipped = _check_files(found, set(named))
+    hashes = {path: sha256(path) if _is_readable(path) else None for path in checked}
+    inputs = [
+        Input(role="file", name=file.path, sha256=hashes[path]) for path, file in checked.items()
+    ]
+    if baseline_path is not None:
+        if update_baseline:
+            accepted = (
+                AcceptedFile.of(file, digest)
+                for path, file in checked.items()
+                if file.problems and (digest := hashes[path])
+            )
+            reviewed = reviewed.updated(named, accepted)
+            reviewed.save(baseline_path)
+        name = display_path(baseline_path)
+        inputs.append(Input(role="baseline", name=name, sha256=sha256(baseline_path)))
+    files = [_apply_baseline(file, hashes[path], reviewed) for path, file in checked.items()]
     verdict = worst([file.verdict for file in files] or ["inconclusive"])
     return CheckResult(
         verdict=verdict,
-        summary=_summary(files, len(skipped)),
-        p_value=None,
-        p_value_kind="approximate",
-        alpha=alpha,
+        summary=_summary(files),
         null="Each file refers only to what its format needs.",
-        power=_TO_SETTLE if verdict == "inconclusive" else _LIMITS,
+        power=_NEXT_STEP if files and verdict == "inconclusive" else _LIMITS,
         not_ruled_out=[_OWN_CODE] if verdict == "finding" else [],
         files=files,
         skipped=skipped,
-        warnings=_code_warnings(skipped),
+        warnings=[],
         inputs=inputs,
         settings={},
-        seed=seed,
+        # Every audit's result has these keys, though a check leaves nothing to chance.
+        p_value=None,
+        p_value_kind="approximate",
+        alpha=DEFAULT_ALPHA,
+        seed=0,
     )
 
 
-def examine(path: Path) -> tuple[str | None, Notes]:
-    """A file's format, or None if it is no model or settings, and what was noted in it."""
-    notes, kind = Notes(), None
+def examine(path: Path, log: ProblemLog) -> Format:
+    """Log the problems of one file on disk, and return its format."""
     # Python's parsers warn about escapes that they do not know, as arbitrary bytes often have.
-    with notes.reading("a file"), warnings.catch_warnings(action="ignore"):
+    with log.reading("a file"), warnings.catch_warnings(action="ignore"):
         if not path.is_file():
-            raise ValueError("it is no regular file, or is a folder that cannot be listed")
+            raise ValueError("it is not a regular file, or is a folder that cannot be listed")
         if path.stat().st_size == 0:
-            kind = judge_file(b"", path.name, notes, path)
-        else:
-            with (
-                path.open("rb") as file,
-                _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-            ):
-                kind = judge_file(content, path.name, notes, path)
-    return kind or ("unknown" if notes.problems else None), notes
+            return check_file(b"", path.as_posix(), log, path)
+        with (
+            path.open("rb") as file,
+            _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            return check_file(content, path.as_posix(), log, path)
+    return UNKNOWN
+
+
+def _check_files(paths: list[Path], named: set[Path]) -> tuple[dict[Path, CheckedFile], list[str]]:
+    """The checked files in the order of `paths`, and the names of those skipped as inert."""
+    checked = {}
+    weight_files = set[str]()
+    for path in sorted(paths, key=onnx_first):
+        if _is_git_folder(path) and path not in named:
+            continue
+        progress(f"Checking {display_path(path)}")
+        found = examine(path, log := ProblemLog(weight_files=weight_files))
+        if log.problems or not found.is_inert or path in named:
+            checked[path] = CheckedFile(
+                path=display_path(path),
+                kind=found.name,
+                verdict=worst([problem.verdict for problem in log.problems]),
+                problems=sorted(log.problems, key=lambda problem: problem.verdict),
+            )
+    skipped = [display_path(path) for path in paths if path not in checked]
+    return {path: checked[path] for path in paths if path in checked}, skipped
+
+
+def _open_baseline(path: Path | None, will_update: bool) -> Baseline:
+    """An existing file is read even for an update, so that only a baseline is ever replaced."""
+    if path is None:
+        if will_update:
+            raise InputError("--update-baseline needs a file to write. Add --baseline FILE.")
+        return Baseline(files=[])
+    if will_update and not check_writable(path, force=True).exists():
+        return Baseline(files=[])
+    return load_baseline(path)
+
+
+def _apply_baseline(file: CheckedFile, digest: str | None, baseline: Baseline) -> CheckedFile:
+    if file.problems and baseline.accepts(file, digest):
+        return file.model_copy(update={"verdict": "no_finding", "accepted": True})
+    return file
 
 
 def _files_under(named: list[Path]) -> list[Path]:
@@ -120,44 +163,51 @@ def _files_under(named: list[Path]) -> list[Path]:
             raise InputError(f"{root} does not exist. Check the path.")
         for path in _walk(root):
             found[path] = None
-            if len(found) > _MOST_FILES:
-                raise InputError(f"{root} holds over {_MOST_FILES:,} files. Name a smaller folder.")
+            if len(found) > _MAX_FILES:
+                raise InputError(f"{root} holds over {_MAX_FILES:,} files. Name a smaller folder.")
     return list(found)
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Links are followed, as a library would follow them. A folder that is closed is given too."""
-    waiting, visited = [root], set[Path]()
+    """The files under `root`, and the folders that are not entered. Links are followed."""
+    waiting = [root]
+    visited = set[Path]()
     while waiting:
         path = waiting.pop()
-        if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):
+        can_enter = os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK)
+        if not can_enter or (_is_git_folder(path) and path != root):
             yield path
         elif (real := path.resolve()) not in visited:
             visited.add(real)
-            waiting += sorted((x for x in path.iterdir() if x.name != ".git"), reverse=True)
+            waiting += sorted(path.iterdir(), reverse=True)
 
 
-def _code_warnings(skipped: list[str]) -> list[str]:
-    if not (code := [name for name in skipped if name.lower().endswith(_CODE)]):
-        return []
-    named = ", ".join(code[:3]) + f" and {len(code) - 3} more" * (len(code) > 3)
-    return [f"The check does not judge code: {named}. Read it before you run or import it."]
+def _is_git_folder(path: Path) -> bool:
+    return path.name == ".git" and os.path.isfile(path / "HEAD")
 
 
-def _summary(files: list[CheckedFile], skipped: int) -> str:
+def _is_readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)
+
+
+def _is_same_file(path: Path, other: Path | None) -> bool:
+    return other is not None and os.path.realpath(path) == os.path.realpath(other)
+
+
+def _summary(files: list[CheckedFile]) -> str:
+    if not files:
+        return "No model or settings file was found."
     counts = Counter(file.verdict for file in files)
-    total = f"{len(files)} file{'s' * (len(files) != 1)}"
-    doubtful = f"{counts['inconclusive']} of {total} could not be judged."
+    total = "1 file" if len(files) == 1 else f"{len(files):,} files"
+    sentences = []
     if first := next((file for file in files if file.verdict == "finding"), None):
-        text = (
-            f"Loading {counts['finding']} of {total} would run code, or read a file, that the "
+        sentences.append(
+            f"Loading {counts['finding']:,} of {total} would run code, or read a file, that the "
             f"format does not need. {first.path}: {first.problems[0].sentence}"
         )
-        text += f" {doubtful}" * bool(counts["inconclusive"])
-    elif counts["inconclusive"]:
-        text = doubtful
-    elif files:
-        text = f"Nothing in {total} refers to more than its format needs."
-    else:
-        text = "No model or settings file was found."
-    return text + f" Skipped, as neither models nor settings: {skipped}." * bool(skipped)
+    if counts["inconclusive"]:
+        sentences.append(f"{counts['inconclusive']:,} of {total} could not be checked.")
+    if accepted := sum(file.accepted for file in files):
+        others = "" if sentences or accepted == len(files) else " The others pass."
+        sentences.append(f"The baseline accepts the problems of {accepted:,} of {total}.{others}")
+    return " ".join(sentences) or f"Nothing in {total} refers to more than its format needs."

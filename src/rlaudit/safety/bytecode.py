@@ -1,4 +1,4 @@
-"""Judging a schedule that was pickled as bytecode, from the arguments of its code object.
+"""Checking a schedule that was pickled as bytecode, from the arguments of its code object.
 
 The code is never built. It passes if it is arithmetic: its names, its constants and its
 instructions are all listed here. Instructions matter too, since a few of them (`match`, for one)
@@ -13,7 +13,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from rlaudit.safety.notes import Notes
+from rlaudit.safety.problems import ProblemLog
 
 _NAMES = """float int bool abs min max round pow len sum range zip enumerate reversed sorted
     math np numpy pi e inf cos sin tanh exp expm1 log log2 log10 log1p sqrt power floor ceil fabs
@@ -21,8 +21,8 @@ _NAMES = """float int bool abs min max round pow len sum range zip enumerate rev
 NAMES = frozenset(_NAMES.split())
 MODULES = ("math", "numpy")
 
-# By the number of its arguments: the Pythons that write such a code object, and the places of its
-# instructions, its constants and its names. Python 3.6 to 3.10 number these instructions alike.
+# By the number of its arguments: the Python versions that write such a code object, and the
+# positions of its instructions, constants and names. Python 3.6 to 3.10 use the same opcodes.
 _LAYOUTS = {
     15: (["3.10"], 5, 6, 7),
     16: (["3.10"], 6, 7, 8),
@@ -32,41 +32,41 @@ _LAYOUTS = {
 
 @dataclass(frozen=True)
 class _Uses:
-    """Which of its constants and names a piece of arithmetic uses, by their numbers."""
+    """Which of its constants and names a piece of arithmetic uses, by index."""
 
     constants: set[int]
     variables: set[int]
     attributes: set[int]
 
 
-def judge_code(arguments: Sequence[Any], notes: Notes) -> None:
+def check_code(arguments: Sequence[Any], log: ProblemLog) -> None:
     """`arguments` are those of `types.CodeType`, as plain values."""
-    notes.schedules.append(" > ".join(notes.place))
+    log.bytecode_entries.append(" > ".join(log.location))
     if len(arguments) not in _LAYOUTS:
-        notes.doubt("holds bytecode of an unknown version of Python")
+        log.inconclusive("holds bytecode of an unknown version of Python")
         return
     versions, *places = _LAYOUTS[len(arguments)]
     code, constants, names = (arguments[place] for place in places)
     plain = isinstance(code, bytes) and type(constants) is tuple and type(names) is tuple
     if not plain or not all(isinstance(name, str) for name in names):
-        raise ValueError("its bytecode is not written out plainly")
-    notes.spend("pickle operations", len(code) + len(names))
+        raise ValueError("its bytecode is computed while it loads")
+    log.spend("pickle operations", len(code) + len(names))
     readings = [uses for version in versions if (uses := _read(code, version))]
     for number, name in enumerate(names):
         if name in NAMES:
             continue
         only_read = any(number in uses.variables - uses.attributes for uses in readings)
         if only_read and not hasattr(builtins, name):
-            notes.doubt(f"holds bytecode that reads a variable of its own, {name}")
+            log.inconclusive(f"holds bytecode that reads the global variable {name}")
         else:
-            notes.finding(f"holds bytecode that refers to {name}, which no schedule needs", name)
+            log.finding(f"holds bytecode that refers to {name}, which no schedule needs", name)
     # A number past the end of its table would read other objects from the interpreter's memory.
     if not any(max(u.variables | u.attributes, default=-1) < len(names) for u in readings):
-        notes.doubt("holds bytecode that does more than arithmetic, or is of a newer Python")
+        log.inconclusive("holds bytecode that does more than arithmetic, or is of a newer Python")
     # A docstring is a constant too, but no instruction loads it.
     loaded = {number for uses in readings for number in uses.constants}
     if not all(number < len(constants) and _is_numeric(constants[number]) for number in loaded):
-        notes.doubt("holds bytecode with constants other than numbers")
+        log.inconclusive("holds bytecode with constants other than numbers")
 
 
 def _read(code: bytes, version: str) -> _Uses | None:

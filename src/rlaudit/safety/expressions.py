@@ -5,7 +5,7 @@ import re
 
 from rlaudit.storage.pickles import PastLimitError
 
-_MOST_CHARACTERS = 2**22
+_MAX_CHARACTERS = 2**22
 _PLAIN = (
     *(ast.Module, ast.Expr, ast.Constant, ast.Tuple, ast.List, ast.Dict, ast.Subscript, ast.Load),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.keyword, ast.Slice),
@@ -14,8 +14,8 @@ _PLAIN = (
 
 
 def parse(source: str) -> ast.Module:
-    if len(source) > _MOST_CHARACTERS:
-        raise PastLimitError(f"its code is over the limit of {_MOST_CHARACTERS:,} characters")
+    if len(source) > _MAX_CHARACTERS:
+        raise PastLimitError(f"its code is over the limit of {_MAX_CHARACTERS:,} characters")
     return ast.parse(source)
 
 

@@ -1,144 +1,229 @@
-"""Telling which libraries could load some bytes, and judging the bytes as each of them would.
+"""Finding every library that could load some bytes, and checking the bytes as each would read them.
 
-One file can be sound in two formats at once, so its name and its content each add readings, and
-neither takes one away.
+One file can be valid in two formats at once. So its name and its content each add readings, and a
+file passes only if at least one reading recognises it and none objects.
 """
 
-import ast
-import base64
-import io
 import json
+import posixpath
 import re
-import tarfile
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rlaudit.safety import torch_programs
-from rlaudit.safety.archives import MOST_ENTRY_BYTES, open_archive, open_entry, read_entry
-from rlaudit.safety.notes import Notes
-from rlaudit.safety.onnx_models import judge_onnx
-from rlaudit.safety.settings import IMPORTING_KEYS, judge_yaml
-from rlaudit.safety.unpickling import Made, PickleReader
-from rlaudit.storage.pickles import PastLimitError, parse_json
+from rlaudit.safety import archives, inert, settings, torch_programs
+from rlaudit.safety.archives import ZIP_MAGIC, open_entry, read_entry
+from rlaudit.safety.hdf5 import HDF5_MAGIC, check_hdf5, has_user_block
+from rlaudit.safety.onnx_models import check_onnx
+from rlaudit.safety.pickle_files import (
+    NPY_MAGIC,
+    check_array,
+    check_arrays,
+    check_if_pickle,
+    check_pickles,
+)
+from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.tflite import check_tflite
+from rlaudit.storage.pickles import parse_json
 
-_PICKLES = (
+_PICKLE_SUFFIXES = (
     *(".pkl", ".pickle", ".p", ".pt", ".pth", ".ckpt", ".bin", ".d3", ".model", ".joblib"),
     *(".dill", ".sav", ".cleanrl_model", ".jit", ".torchscript", ".ptl", ".pt2"),
 )
-_UNREAD = (
-    *(".h5", ".keras", ".pb", ".tflite", ".gguf", ".msgpack", ".engine", ".plan", ".trt", ".ort"),
-    *(".nn", ".sentis", ".mlmodel", ".pte", ".tar", ".tgz", ".7z", ".rar"),
-)
-_MODELS = (*_PICKLES, *_UNREAD, ".onnx", ".safetensors", ".npy", ".npz")
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".z")
-_TEXT_DATA = (".csv", ".tsv", ".txt", ".log", ".json", ".jsonl")
-_ZIP, _NPY, _APPLE_DOUBLE = b"PK\x03\x04", b"\x93NUMPY", b"\x00\x05\x16\x07"
-_COMPRESSED_START = re.compile(
-    rb"\x1f\x8b\x08|BZh[1-9]1AY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd|\x04\x22M\x18"
-)
+_MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".npz", ".tar", ".tflite")
+"""A file with one of these is not taken for inert data."""
+_UNREADABLE_SUFFIXES = (".pb", ".gguf", ".engine", ".plan", ".trt", ".ort", ".mlmodel", ".pte")
+"""Formats that rlaudit cannot read. Such a file does not pass by being valid in another one too."""
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|lzma|z|lz4|zst)$", re.IGNORECASE)
+_YAML_SUFFIXES = (".yaml", ".yml")
+_YAML_CODE = re.compile(rb"!!python/|_target_:|%TAG|!<tag:")
+_MEDIA_SUFFIXES = (".gif", ".jpg", ".mp4", ".png")
+_OLDEST_TORCH_MEMBERS = ("pickle", "storages", "tensors")
+"""The members that torch.load unpickles in a tar archive."""
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _ONNX_START = re.compile(rb"\x08[\x00-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
-_OLD_TORCH_MAGIC, _OLD_TORCH_PICKLES = 0x1950A86A20F9469CFC6C, 5
-_TENSOR_DATA = re.compile(r"[^/]+/(data|constants|traced_inputs)/\d+")
+_MSGPACK_START = re.compile(rb"([\x81-\x8f]|\xde..)[\xa0-\xbf\xd9]", re.DOTALL)
+_TENSOR_DATA = re.compile(r"([^/]+)/(data|constants|traced_inputs)/\d+")
 _SCRIPT_ENTRY = re.compile(r"[^/]+/(\w+\.pkl|model\.json|code/.*\.py(\.debug_pkl)?)", re.DOTALL)
-_DOTTED_NAME = re.compile(r"[^\W\d][\w.]*")
 
 
-def judge_file(content: Any, name: str, notes: Notes, path: Path | None = None) -> str | None:
-    """Note the problems of `content`, and give its format, or None if it is no model or settings.
+@dataclass(frozen=True)
+class Format:
+    name: str
+    is_inert: bool = False
+    """Whether it is plain data, and so neither a model nor settings."""
 
-    `content` is bytes or a memory map. `path` is where it lies, unless that is in an archive.
+
+UNKNOWN = Format("unknown")
+
+
+def check_file(
+    content: Any, name: str, log: ProblemLog, path: Path | None = None, *, raw: bool = False
+) -> Format:
+    """Log the problems of a file, and return its format.
+
+    Args:
+        content: Bytes or a memory map.
+        name: The file's path, on disk or in its archive, with forward slashes.
+        log: Receives the problems.
+        path: Where the file is, unless that is in an archive.
+        raw: Whether its archive's layout says that it holds raw numbers.
     """
-    name = PurePosixPath(name).name.lower()
-    if content[: len(_APPLE_DOUBLE)] == _APPLE_DOUBLE and name.startswith("._"):
-        name = ""  # macOS keeps a file's attributes under that file's name
-    start, suffix = bytes(content[:512]), PurePosixPath(name).suffix
-    if start.startswith(b"version https://git-lfs") and suffix in (*_MODELS, ".zip"):
-        notes.doubt("is only a Git LFS pointer. Fetch the file with `git lfs pull`")
-        return "unknown"
-    kinds: list[str | None] = []
-    # Python finds a zip from its end, whatever comes before it.
-    if start.startswith(_ZIP) or suffix == ".zip" or zipfile.is_zipfile(_stream(content)):
-        kinds.append("zip")
-        with notes.reading("a zip"):
-            kinds[0] = _judge_zip(content, notes)
-    if not start.startswith(_ZIP):
-        kinds.insert(0, _judge_unzipped(content, name, notes, path))
-    kind = next(filter(None, kinds), None)
-    if kind is not None and suffix in _UNREAD and suffix != ".tar":  # as in checkpoint.pth.tar
-        notes.doubt("is named for a format that rlaudit cannot look into")
-    if kind is None and suffix in _MODELS:
-        notes.doubt("is named like a model, but holds none that rlaudit can read")
-        return "unknown"
-    return kind
+    raw = raw or inert.is_raw_data(name) or posixpath.normpath(name) in log.weight_files
+    file_name = PurePosixPath(name).name.lower()
+    start = bytes(content[:512])
+    if file_name.startswith("._") and inert.inert_kind(content, file_name) == "macOS metadata":
+        name = file_name = ""  # macOS keeps a file's attributes under that file's name
+    suffix = PurePosixPath(file_name).suffix
+    if start.startswith(b"version https://git-lfs") and suffix not in _MEDIA_SUFFIXES:
+        log.inconclusive("is only a Git LFS pointer. Fetch the file with `git lfs pull`")
+        return UNKNOWN
+    formats = [
+        *_check_as_code(content, file_name, log),
+        *_check_as_container(content, name, log, raw=raw),
+        *map(Format, _check_as_model(content, name, log, path)),
+        *map(Format, _check_as_settings(content, file_name, log)),
+    ]
+    starts_as_pickle = _PICKLE_START.match(start) and not _has_safetensors_header(content)
+    is_named_pickle = suffix in _PICKLE_SUFFIXES and not formats
+    if (starts_as_pickle or is_named_pickle) and not raw:
+        formats.insert(0, Format(check_pickles(content, log, d3rlpy=suffix == ".d3")))
+    elif not start.startswith(ZIP_MAGIC) and check_if_pickle(content, log):
+        formats.insert(0, Format("pickle"))
+    _check_embedded(content, file_name, log)
+    if formats and suffix not in _UNREADABLE_SUFFIXES:
+        return formats[0]
+    return Format("raw data", is_inert=True) if raw else _check_as_data(content, file_name, log)
 
 
-def _judge_unzipped(content: Any, name: str, notes: Notes, path: Path | None) -> str | None:
-    start, suffixes = bytes(content[:512]), ["", "", *PurePosixPath(name).suffixes]
-    suffix = suffixes[-1]
-    kind: str | None
-    # joblib knows a compressed pickle by its first bytes, whatever its name.
-    packed = suffix in _COMPRESSED or _COMPRESSED_START.match(start) is not None
-    packed &= suffixes[-2] not in _TEXT_DATA
-    keras = start.startswith(b"\x89HDF") and content.find(b"model_config", 0) >= 0
-    # torch.load tries a tar archive before a pickle, and torch.jit.load tries a flatbuffer first.
-    if packed or keras or _is_tar(start) or start[4:8] == b"PTMF":
-        notes.doubt("is in a format that rlaudit cannot look into")
-        _judge_if_pickle(content, notes)
-        return "unknown"
-    if suffix == ".onnx" or _ONNX_START.match(start):
-        with notes.reading("ONNX"):
-            judge_onnx(bytes(content), path, notes)
-        kind = "ONNX"
-    elif suffix == ".npy" or start.startswith(_NPY):
-        with notes.reading("a NumPy array"):
-            _judge_array(_stream(content), notes)
-        kind = "NumPy array"
-    elif suffix in _PICKLES or (not notes.place and _is_plainly_pickle(content)):
-        return _judge_pickles(content, notes, bundle=suffix == ".d3")
-    elif suffix == ".safetensors" or _has_safetensors_header(content):
-        with notes.reading("safetensors"):
-            _judge_safetensors(content)
-        kind = "safetensors"
-    elif suffix in (".yml", ".yaml"):
-        with notes.reading("YAML"):
-            judge_yaml(bytes(content), name, notes)
-        kind = "YAML"
-    elif suffix == ".json" or (name == "data" and start.lstrip().startswith(b"{")):
-        kind = None  # if Python cannot parse it, then no library loads it
-        with notes.reading("JSON"), suppress(json.JSONDecodeError, UnicodeDecodeError):
-            _judge_json(parse_json(bytes(content)), notes)
-            kind = "JSON"
-    else:
-        kind = None
-    return "pickle" if _judge_if_pickle(content, notes) else kind
+def _check_embedded(content: Any, name: str, log: ProblemLog) -> None:
+    """Readings that skip the start of a file. They can object to it, but do not recognise it."""
+    start = bytes(content[:512])
+    if not start.startswith(ZIP_MAGIC) and archives.ends_as_zip(content):
+        with log.reading("a zip"):
+            _check_zip(content, log)
+    # In a tar archive, any member starts at such an offset, and is checked as a member.
+    if has_user_block(content) and not archives.is_tar(start):
+        with log.reading("HDF5"):
+            check_hdf5(content, log)
+    is_text = inert.inert_kind(content, "") == "text" and not name.endswith((".md", ".rst"))
+    if is_text and not name.endswith(_YAML_SUFFIXES) and _YAML_CODE.search(content):
+        with log.reading("YAML"):
+            settings.check_yaml(bytes(content), name, log)
 
 
-def _stream(content: Any) -> Any:
-    stream = io.BytesIO(content) if isinstance(content, bytes) else content
-    stream.seek(0)
-    return stream
+def _check_as_code(content: Any, name: str, log: ProblemLog) -> Iterator[Format]:
+    if name == "hubconf.py":
+        log.finding("is Python code that torch.hub.load runs", name)
+        yield Format("code")
+    elif inert.is_code(content, name):
+        log.inconclusive("is code, which rlaudit does not analyse. Read it before you run it")
+        yield Format("code")
 
 
-def _is_tar(start: bytes) -> bool:
-    with suppress(tarfile.HeaderError):
-        return bool(tarfile.TarInfo.frombuf(start, "utf-8", "surrogateescape"))
-    return False
+def _check_as_container(content: Any, name: str, log: ProblemLog, *, raw: bool) -> Iterator[Format]:
+    start = bytes(content[:512])
+    if compression := archives.compression_of(start):
+        found: Format | None = UNKNOWN
+        with log.reading(f"{compression} data"):
+            found = _check_compressed(content, name, compression, log, raw=raw)
+        if found:
+            yield found
+    if archives.is_tar(start):
+        with log.reading("a tar archive"):
+            _check_tar(content, log)
+        yield Format("tar archive")
+    is_named_zip = name.lower().endswith(".zip") and not compression
+    if start.startswith(ZIP_MAGIC) or is_named_zip:
+        kind = "zip"
+        with log.reading("a zip"):
+            kind = _check_zip(content, log)
+        yield Format(kind)
 
 
-def _is_plainly_pickle(content: Any) -> bool:
-    return _PICKLE_START.match(content[:2]) is not None and not _has_safetensors_header(content)
+def _check_as_model(content: Any, name: str, log: ProblemLog, path: Path | None) -> Iterator[str]:
+    start = bytes(content[:16])
+    suffix = PurePosixPath(name).suffix.lower()
+    has_safetensors_header = _has_safetensors_header(content)
+    if suffix == ".onnx" or (_ONNX_START.match(start) and not has_safetensors_header):
+        with log.reading("ONNX"):
+            check_onnx(bytes(content), name, path, log)
+        yield "ONNX"
+    if suffix == ".npy" or start.startswith(NPY_MAGIC):
+        with log.reading("a NumPy array"):
+            check_arrays(content, log)
+        yield "NumPy array"
+    if suffix == ".safetensors" or has_safetensors_header:
+        with log.reading("safetensors"):
+            _check_safetensors(content)
+        yield "safetensors"
+    if start.startswith(HDF5_MAGIC):
+        with log.reading("HDF5"):
+            check_hdf5(content, log)
+        yield "HDF5"
+    if start[4:8] == b"TFL3":
+        with log.reading("TensorFlow Lite"):
+            check_tflite(content, log)
+        yield "TensorFlow Lite"
+    if start[4:8] == b"PTMF":  # torch.jit.load tries this format first
+        log.inconclusive("is a PyTorch Mobile FlatBuffer, which rlaudit cannot read")
+        yield UNKNOWN.name
+    if _MSGPACK_START.match(start):
+        is_msgpack = True
+        with log.reading("MessagePack"):
+            is_msgpack = settings.check_msgpack(content, log)
+        if is_msgpack:
+            yield "MessagePack"
+
+
+def _check_as_settings(content: Any, name: str, log: ProblemLog) -> Iterator[str]:
+    suffix = PurePosixPath(name).suffix
+    is_text = inert.inert_kind(content, "") == "text"
+    if suffix in _YAML_SUFFIXES or name == "mlmodel":
+        with log.reading("YAML"):
+            settings.check_yaml(bytes(content), name, log)
+        yield "YAML"
+    if suffix in (".json", ".jsonl"):
+        with log.reading("JSON"):
+            settings.check_json(bytes(content), log)
+        yield "JSON"
+    elif suffix == ".toml":
+        with log.reading("TOML"):
+            settings.check_toml(bytes(content), log)
+        yield "TOML"
+    elif suffix in (".cfg", ".conf", ".ini"):
+        with log.reading("INI"):
+            settings.check_ini(bytes(content), log)
+        yield "INI"
+    elif is_text and suffix != ".sarif" and content[:512].lstrip().startswith(b"{"):
+        is_json = False
+        with log.reading("JSON"), suppress(json.JSONDecodeError, UnicodeDecodeError):
+            settings.check_json(bytes(content), log)
+            is_json = True
+        if is_json:
+            yield "JSON"
+
+
+def _check_as_data(content: Any, name: str, log: ProblemLog) -> Format:
+    """The last reading, for a file that is not a model, settings or code."""
+    kind = inert.inert_kind(content, name)
+    if kind is None or name.endswith(_MODEL_SUFFIXES + _UNREADABLE_SUFFIXES):
+        log.inconclusive("is not in a format that rlaudit can check")
+        return UNKNOWN
+    if kind == "table" and inert.has_pickled_column(content):
+        log.finding("has a column whose type is a pickle, which PyArrow before 14.0.1 loads")
+    return Format(kind, is_inert=True)
 
 
 def _has_safetensors_header(content: Any) -> bool:
     return bool(content[8:9] == b"{" and int.from_bytes(content[:8], "little") <= len(content) - 8)
 
 
-def _judge_safetensors(content: Any) -> None:
-    """The format holds only numbers, so all that is left to tell is whether this is one."""
+def _check_safetensors(content: Any) -> None:
+    """The format holds only numbers, so it is enough to confirm that the file is in it."""
     size = int.from_bytes(content[:8], "little")
     header = parse_json(content[8 : 8 + size])
     ends = [facts["data_offsets"][1] for name, facts in header.items() if name != "__metadata__"]
@@ -146,192 +231,121 @@ def _judge_safetensors(content: Any) -> None:
         raise ValueError("its length is not what its header says")
 
 
-def _reader(notes: Notes, *, script: bool = False) -> PickleReader:
-    def judge_inner(content: bytes, loaded: bool) -> None:
-        if loaded or content.startswith(_ZIP):
-            judge_file(content, "inner.pt" if loaded else "", notes.inside("(inner file)"))
-        else:
-            _judge_if_pickle(content, notes, inside="(inner pickle)")
-
-    return PickleReader(notes, judge_inner, script=script)
-
-
-def _judge_pickles(
-    content: Any, notes: Notes, *, script: bool = False, bundle: bool = False
-) -> str:
-    """Every pickle in `content`, since a program may load one after another."""
-    stream, reader, kind = _stream(content), _reader(notes, script=script), "pickle"
-    with notes.reading("a pickle"):
-        value = reader.read(stream)
-        if isinstance(value, int) and value == _OLD_TORCH_MAGIC:
-            kind = "PyTorch checkpoint"
-            for _ in range(_OLD_TORCH_PICKLES - 1):
-                reader.read(stream)
-            return kind  # the rest is the tensors' numbers
-        _judge_d3rlpy_bundle(value, notes, required=bundle)
-        while stream.tell() < len(content):
-            reader.read(stream)
-    return kind
+def _check_compressed(
+    content: Any, name: str, compression: str, log: ProblemLog, *, raw: bool
+) -> Format | None:
+    """None if the first bytes only happen to be those of a compressed stream."""
+    inner, is_intact = archives.decompress(content, compression, log)
+    if not inner and not is_intact:
+        return None
+    if not is_intact and not raw:
+        log.inconclusive(f"is a damaged {compression} stream")
+    inner_name = _COMPRESSED_SUFFIX.sub("", name)
+    return check_file(inner, inner_name, log.inside(f"({compression})"), raw=raw)
 
 
-def _judge_d3rlpy_bundle(value: Any, notes: Notes, *, required: bool) -> None:
-    """d3rlpy gives the bytes under "torch" to torch.load."""
-    items = value.items if isinstance(value, Made) else []
-    keys = [key if isinstance(key, str) else None for key in items[::2]]
-    if required or ("torch" in keys and "config" in keys):
-        inner = dict(zip(keys, items[1::2], strict=True)).get("torch")
-        if isinstance(inner, bytes) and None not in keys:
-            judge_file(inner, "inner.pt", notes.inside("torch"))
-        elif required or not isinstance(inner, str):
-            notes.doubt("does not hold its weights as a d3rlpy file does")
+def _check_tar(content: Any, log: ProblemLog) -> None:
+    archive, members = archives.open_tar(content, log)
+    for member in sorted(members, key=lambda member: onnx_first(member.name)):
+        with (member_log := log.inside(member.name)).reading("part of its archive"):
+            member_content = archives.read_member(archive, member, member_log)
+            if member.name in _OLDEST_TORCH_MEMBERS:
+                check_pickles(member_content, member_log)
+            check_file(member_content, member.name, member_log)
 
 
-def _judge_if_pickle(content: Any, notes: Notes, inside: str = "") -> bool:
-    """Judge bytes that may be anything as a pickle, if they import a plausible name and use it."""
-    if all(content.find(byte, 0) < 0 for byte in (b"\n", b"\x93")):  # every import has one
-        return False
-    trial = replace(notes, problems=[], schedules=[])
-    reader = _reader(trial.inside(inside) if inside else trial)
-    try:
-        reader.read(_stream(content))
-    except PastLimitError:
-        raise
-    except Exception:  # it is not, or not wholly, a pickle
-        pass
-    if not (reader.acted and any(_DOTTED_NAME.fullmatch(str(name)) for name in reader.names)):
-        return False
-    _judge_pickles(content, notes.inside(inside) if inside else notes)
-    return True
+def onnx_first(name: object) -> bool:
+    """A sort key. An ONNX model is checked before the files that it may name as its weights."""
+    return not str(name).lower().endswith(".onnx")
 
 
-def _judge_array(stream: Any, notes: Notes) -> None:
-    """An array of objects is a pickle, which NumPy loads if it is told `allow_pickle=True`.
-
-    Of any other array only the header is read.
-    """
-    if stream.read(len(_NPY)) != _NPY:
-        raise ValueError("it does not begin as one")
-    size = int.from_bytes(stream.read(2 if stream.read(2)[0] == 1 else 4), "little")
-    if size > 2**16:
-        raise PastLimitError("its header is over the limit of 64 KB")
-    types = ast.literal_eval(stream.read(size).decode("latin1"))["descr"]
-    if not _is_plain_type(types):
-        content = stream.read(MOST_ENTRY_BYTES)
-        notes.spend("unpacked bytes", len(content))
-        _judge_pickles(content, notes)
-
-
-def _is_plain_type(types: Any) -> bool:
-    if isinstance(types, list):
-        return all(_is_plain_type(field[1]) for field in types)
-    return bool(re.fullmatch(r"[<>|=]?[biufcSUVmM]\d+(\[\w+\])?", str(types)))
-
-
-def _judge_json(settings: Any, notes: Notes) -> None:
-    """Stable-Baselines3 keeps pickles in its settings, and unpickles every one."""
-    text = json.dumps(settings)
-    for key in IMPORTING_KEYS:
-        if f'"{key}":' in text:
-            notes.doubt(f"names code to import, under '{key}'")
-    if '"class_name":' in text and ('"config":' in text or '"module":' in text):
-        notes.doubt("describes a Keras model, whose layers may hold code")
-    for key, value in settings.items() if isinstance(settings, dict) else ():
-        if isinstance(value, dict) and ":serialized:" in value:
-            with (field := notes.inside(key)).reading("a pickle"):
-                _judge_pickles(base64.b64decode(value[":serialized:"].encode()), field)
-
-
-def _judge_sb3_settings(content: bytes, notes: Notes) -> None:
-    _judge_json(settings := parse_json(content), notes)
-    # The model makes an environment from this id, and Gymnasium imports what precedes a colon.
-    if (env := settings.get("env")) is not None:
-        if isinstance(env, str) and ":" in env:
-            notes.finding(f"has Gymnasium import {env}, as its environment", env)
-        else:
-            notes.doubt("holds an environment, which a saved model does not")
-
-
-def _judge_zip(content: Any, notes: Notes) -> str | None:
-    archive = open_archive(_stream(content), notes)
-    names = [entry.orig_filename.lower() for entry in archive.infolist()]
-    inner = {name.partition("/")[2] for name in names}
-    versioned = bool(inner & {"version", ".data/version"})
-    script = versioned and bool(inner & {"constants.pkl", "model.json"})
-    program = "archive_format" in inner or "serialized_exported_program.json" in names
-    if script and program:
-        notes.doubt("is laid out both as TorchScript and as a torch.export program")
-    pickled = _pickled_payloads(archive, notes) if program else set()
-    kinds = []
-    for entry, name in zip(archive.infolist(), names, strict=True):
-        here, kind = notes.inside(entry.orig_filename), None
-        with here.reading("part of its archive"):
-            # NumPy knows an array by its first bytes, whatever the entry's name.
-            if _holds_array(archive, entry):
-                kind = "NumPy array"
+def _check_zip(content: Any, log: ProblemLog) -> str:
+    archive = archives.open_zip(content, log)
+    names = {entry.orig_filename.lower() for entry in archive.infolist()}
+    inner_names = {name.partition("/")[2] for name in names}
+    has_version = bool(inner_names & {"version", ".data/version"})
+    is_script = has_version and bool(inner_names & {"constants.pkl", "model.json"})
+    is_program = "archive_format" in inner_names or "serialized_exported_program.json" in names
+    if is_script and is_program:
+        log.inconclusive("is laid out both as TorchScript and as a torch.export program")
+    pickled = _pickled_payloads(archive, log) if is_program else set()
+    for entry in sorted(archive.infolist(), key=lambda entry: onnx_first(entry.orig_filename)):
+        name = entry.orig_filename.lower()
+        with (entry_log := log.inside(entry.orig_filename)).reading("part of its archive"):
+            # NumPy recognises an array by its first bytes, whatever the entry's name.
+            if is_array := _holds_array(archive, entry):
                 with open_entry(archive, entry) as stream:
-                    _judge_array(stream, here)
-            if entry.is_dir() or (_TENSOR_DATA.fullmatch(name) and "data.pkl" in inner):
+                    check_array(stream, entry_log)
+            tensor = _TENSOR_DATA.fullmatch(name)
+            is_tensor = tensor is not None and f"{tensor[1]}/data.pkl" in names
+            if entry.is_dir() or is_tensor or (is_array and name.endswith(".npy")):
                 continue
+            entry_content = read_entry(archive, entry, log)
             if name == "data":
-                _judge_sb3_settings(read_entry(archive, entry, notes), here)
-            elif script and _SCRIPT_ENTRY.fullmatch(name):
-                _judge_script_entry(read_entry(archive, entry, notes), name, here)
-            elif program:
-                _judge_program_entry(read_entry(archive, entry, notes), name, pickled, here)
-            elif not (kind and name.endswith(".npy")):
-                kind = judge_file(read_entry(archive, entry, notes), name, here)
-        kinds.append(kind)
-    if ".data/extern_modules" in inner:
-        notes.finding("is a torch.package, whose Python source runs when it is imported")
-    for found, kind in (
-        ("data" in names, "Stable-Baselines3 zip"),
-        (script, "TorchScript"),
-        (program, "torch.export program"),
-        ("data.pkl" in inner, "PyTorch checkpoint"),
-        (set(kinds) == {"NumPy array"}, "NumPy archive"),
-        (any(kinds) or bool(notes.problems), "zip"),
-    ):
-        if found:
-            return kind
-    return None
+                _check_sb3_settings(entry_content, entry_log)
+            elif is_script and _SCRIPT_ENTRY.fullmatch(name):
+                _check_script_entry(entry_content, name, entry_log)
+            elif is_program:
+                _check_program_entry(entry_content, name, pickled, entry_log)
+            else:
+                check_file(entry_content, entry.orig_filename, entry_log)
+    if ".data/extern_modules" in inner_names:
+        log.finding("is a torch.package, whose Python source runs when it is imported")
+    layouts = {
+        "Stable-Baselines3 zip": "data" in names and "parameters" not in names,
+        "Stable-Baselines 2 zip": "data" in names,
+        "TorchScript": is_script,
+        "torch.export program": is_program,
+        "PyTorch checkpoint": "data.pkl" in inner_names,
+        "Keras model": "model.weights.h5" in names,
+        "NumPy archive": all(name.endswith(".npy") for name in names),
+    }
+    return next((kind for kind, matches in layouts.items() if matches), "zip")
 
 
 def _holds_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bool:
     # PyTorch may leave out its tensors' checksums. NumPy could not read such an entry either.
     with suppress(zipfile.BadZipFile), open_entry(archive, entry) as stream:
-        return bool(stream.read(len(_NPY)) == _NPY)
+        return bool(stream.read(len(NPY_MAGIC)) == NPY_MAGIC)
     return False
 
 
-def _judge_script_entry(content: bytes, name: str, notes: Notes) -> None:
-    inner = name.partition("/")[2]
-    if inner in ("bytecode.pkl", "model.json"):
-        notes.doubt("holds operators in a form that rlaudit cannot read")
-    elif inner.endswith(".pkl"):
-        _judge_pickles(content, notes, script=True)
-    elif inner.endswith(".py"):  # its .debug_pkl is read by a parser that can call nothing
-        torch_programs.judge_script(content.decode(), notes)
+def _check_sb3_settings(content: bytes, log: ProblemLog) -> None:
+    settings.check_settings(data := parse_json(content), log)
+    # The model passes this to Gymnasium, which imports any module that the id names.
+    if data.get("env") is not None:
+        log.inconclusive("holds an environment, which a saved model does not")
 
 
-def _judge_program_entry(content: bytes, name: str, pickled: set[str], notes: Notes) -> None:
-    file = PurePosixPath(name).name
+def _check_script_entry(content: bytes, name: str, log: ProblemLog) -> None:
+    inner_name = name.partition("/")[2]
+    if inner_name in ("bytecode.pkl", "model.json"):
+        log.inconclusive("holds operators in a form that rlaudit cannot read")
+    elif inner_name.endswith(".pkl"):
+        check_pickles(content, log, torchscript=True)
+    elif inner_name.endswith(".py"):  # its .debug_pkl is read by a parser that can call nothing
+        torch_programs.check_script(content.decode(), log)
+
+
+def _check_program_entry(content: bytes, name: str, pickled: set[str], log: ProblemLog) -> None:
+    file_name = PurePosixPath(name).name
     if "/aotinductor/" in name:
-        notes.finding("is compiled code, which runs when the program is loaded")
-    elif file in pickled or (content and file.endswith(".pt")):
-        judge_file(content, "inner.pt", notes)
-    elif "/models/" in name or (file.endswith(".json") and "/extra/" not in name):
-        torch_programs.judge_program(parse_json(content), notes)
+        log.finding("is compiled code, which runs when the program is loaded")
+    elif file_name in pickled or (content and file_name.endswith(".pt")):
+        check_file(content, "inner.pt", log)
+    elif "/models/" in name or (file_name.endswith(".json") and "/extra/" not in name):
+        torch_programs.check_program(parse_json(content), log)
     elif content:
-        judge_file(content, name, notes)
+        check_file(content, name, log, raw=file_name.startswith(("weight_", "tensor_")))
 
 
-def _pickled_payloads(archive: zipfile.ZipFile, notes: Notes) -> set[str]:
+def _pickled_payloads(archive: zipfile.ZipFile, log: ProblemLog) -> set[str]:
     names = set()
     for entry in archive.infolist():
         if entry.orig_filename.lower().endswith(("weights_config.json", "constants_config.json")):
-            with notes.inside(entry.orig_filename).reading("a list of weights"):
-                config = parse_json(read_entry(archive, entry, notes))
+            with log.inside(entry.orig_filename).reading("a list of weights"):
+                config = parse_json(read_entry(archive, entry, log))
                 names |= set(torch_programs.pickled_payloads(config))
     if not all(re.fullmatch(r"[a-z_]+\d+", name) for name in names):
-        notes.doubt("keeps a pickle under a name that PyTorch does not give")
+        log.inconclusive("keeps a pickle under a name that PyTorch does not use")
     return names

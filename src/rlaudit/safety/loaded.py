@@ -1,40 +1,55 @@
-"""What the other commands say about the files that they load."""
+"""What the other commands report about the files that they load."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 from rlaudit.core.errors import one_line
 from rlaudit.safety.audit import examine
-from rlaudit.safety.notes import TOO_LARGE
+from rlaudit.safety.formats import onnx_first
+from rlaudit.safety.problems import LIMITS, ProblemLog
 
 BYTECODE = "cloudpickle (a function stored as bytecode)"
 UNSEARCHED = "(perhaps more, past the limits of the search)"
-_MARK = "does not pass `rlaudit check`"
+_MAX_OPERATIONS = 500_000
+"""Lower than the limit of `check`, so that a file that is too large to load is refused quickly."""
 
 
-def file_warnings(paths: Iterable[Path], *, findings_only: bool = False) -> list[str]:
+class FileWarning(str):
+    """A warning that a loaded file does not pass `check`."""
+
+
+def file_warnings(paths: Iterable[Path], *, findings_only: bool = False) -> list[FileWarning]:
     """One warning for each file that `check` would not pass."""
     warnings = []
-    for path in paths:
-        problems = sorted(examine(path)[1].problems, key=lambda problem: problem.verdict)
+    for path, log in _examine_all(paths).items():
+        problems = sorted(log.problems, key=lambda problem: problem.verdict)
         if problems and (problems[0].verdict == "finding" or not findings_only):
             would = "would" if problems[0].verdict == "finding" else "may"
-            told = " ".join(problem.sentence for problem in problems[:5])
-            warnings.append(
-                f"{one_line(path.name)} {_MARK}. {told} rlaudit ran none of that, but the file's "
-                f"own library {would}."
+            reasons = " ".join(problem.sentence for problem in problems[:5])
+            text = (
+                f"{one_line(path.name)} does not pass `rlaudit check`. {reasons} rlaudit ran none "
+                f"of that, but the file's own library {would}."
             )
+            warnings.append(FileWarning(text))
     return warnings
-
-
-def is_file_warning(warning: str) -> bool:
-    return _MARK in warning
 
 
 def foreign_callables(paths: Iterable[Path]) -> list[str]:
     """The names in the files that their formats do not need."""
-    notes = [examine(path)[1] for path in paths]
-    problems = [problem for noted in notes for problem in noted.problems]
-    names = sorted({problem.name for problem in problems if problem.name})
-    cut_short = any(problem.reason.startswith(TOO_LARGE) for problem in problems)
-    return names + [BYTECODE] * any(noted.schedules for noted in notes) + [UNSEARCHED] * cut_short
+    logs = _examine_all(paths).values()
+    problems = [problem for log in logs for problem in log.problems]
+    names = sorted({x.name for x in problems if x.name and x.verdict == "finding"})
+    if any(log.bytecode_entries for log in logs):
+        names.append(BYTECODE)
+    if any(log.truncated_entries for log in logs):
+        names.append(UNSEARCHED)
+    return names
+
+
+def _examine_all(paths: Iterable[Path]) -> dict[Path, ProblemLog]:
+    limits = LIMITS | {"pickle operations": _MAX_OPERATIONS}
+    weight_files = set[str]()
+    logs = {path: ProblemLog(limits=limits, weight_files=weight_files) for path in paths}
+    for path in sorted(logs, key=onnx_first):
+        examine(path, logs[path])
+    return logs

@@ -1,24 +1,31 @@
 """The operators of an ONNX model, and the files that it takes weights from."""
 
+import posixpath
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from rlaudit.safety.notes import Notes
+from rlaudit.safety.problems import ProblemLog
 from rlaudit.storage.protobufs import check_expansion
 
 _STANDARD = ("", "ai.onnx", "ai.onnx.ml")
 _RUNTIME_DOMAINS = ("com.microsoft", "ai.onnx")
+_RUNTIME_ARITHMETIC = """Attention BiasGelu DequantizeLinear DynamicQuantizeLSTM
+    DynamicQuantizeMatMul FastGelu FusedConv FusedGemm FusedMatMul Gelu MatMulIntegerToFloat
+    MatMulNBits MultiHeadAttention QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat
+    QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere
+    QuantizeLinear QuickGelu SkipLayerNormalization"""
+"""The operators that ONNX Runtime's quantizer and optimizer add."""
 
 
-def judge_onnx(content: bytes, path: Path | None, notes: Notes) -> None:
-    """`path` is None for a model inside an archive."""
+def check_onnx(content: bytes, name: str, path: Path | None, log: ProblemLog) -> None:
+    """`name` is the model's path on disk or in its archive. In an archive, `path` is None."""
     try:
         import onnx
     except ImportError:
-        notes.doubt("needs the onnx extra to be read. Run: pip install onnx")
+        log.inconclusive("needs the onnx extra to be read. Run: pip install onnx")
         return
-    notes.spend("unpacked bytes", check_expansion(content, onnx.ModelProto.DESCRIPTOR))
+    log.spend("unpacked bytes", check_expansion(content, onnx.ModelProto.DESCRIPTOR))
     model = onnx.ModelProto.FromString(content)
     if not model.HasField("graph"):
         raise ValueError("it has no graph")
@@ -32,15 +39,24 @@ def judge_onnx(content: bytes, path: Path | None, notes: Notes) -> None:
         if isinstance(part, onnx.TensorProto):
             for entry in part.external_data:
                 if entry.key in ("location", "basepath"):
-                    _judge_location(entry.value, path, notes)
+                    _check_location(entry.value, path, log)
+                    location = posixpath.join(posixpath.dirname(name), entry.value)
+                    log.weight_files.add(posixpath.normpath(location))
         elif isinstance(part, onnx.NodeProto) and (part.domain, part.op_type) not in functions:
-            name = f"{part.domain or 'ai.onnx'}::{part.op_type}"
-            if part.domain.startswith("com.microsoft") and part.op_type != "PythonOp":
-                notes.doubt(f"uses {name}, one of ONNX Runtime's own operators")
-            elif part.domain not in _STANDARD:
-                notes.finding(f"uses {name}, a custom operator that runs outside code", name)
-            elif not onnx.defs.has(part.op_type, "" if part.domain == "ai.onnx" else part.domain):
-                notes.doubt(f"uses {name}, which is not in the installed ONNX standard")
+            _check_operator(part.domain, part.op_type, log)
+
+
+def _check_operator(domain: str, operator: str, log: ProblemLog) -> None:
+    import onnx
+
+    name = f"{domain or 'ai.onnx'}::{operator}"
+    if domain.startswith("com.microsoft") and operator != "PythonOp":
+        if operator not in _RUNTIME_ARITHMETIC.split():
+            log.inconclusive(f"uses {name}, one of ONNX Runtime's own operators")
+    elif domain not in _STANDARD:
+        log.finding(f"uses {name}, a custom operator that runs outside code", name)
+    elif not onnx.defs.has(operator, "" if domain == "ai.onnx" else domain):
+        log.inconclusive(f"uses {name}, which is not in the installed ONNX standard")
 
 
 def _messages(message: Any) -> Iterator[Any]:
@@ -52,17 +68,15 @@ def _messages(message: Any) -> Iterator[Any]:
                 yield from _messages(part)
 
 
-def _judge_location(location: str, path: Path | None, notes: Notes) -> None:
+def _check_location(location: str, path: Path | None, log: ProblemLog) -> None:
     named = PureWindowsPath(location)  # which understands both kinds of separator
     if named.anchor or ".." in named.parts:
-        notes.finding(f"reads {location}, which is outside its folder", location)
-    elif path is None:
-        notes.doubt(f"reads {location}, which can be checked only once the archive is unpacked")
-    else:
+        log.finding(f"reads {location}, which is outside its folder", location)
+    elif path is not None:  # links in an archive are checked with its entries
         # In a download cache, the model and its weights are both links into one other folder.
         folders = (path.absolute().parent.resolve(), path.resolve().parent)
         file = (path.parent / location).resolve()
         if not any(map(file.is_relative_to, folders)):
-            notes.finding(f"reads {location}, a link that leads outside its folder", location)
+            log.finding(f"reads {location}, a link that leads outside its folder", location)
         elif not file.is_file():
-            notes.doubt(f"reads {location}, which is not there")
+            log.inconclusive(f"reads {location}, which is not there")

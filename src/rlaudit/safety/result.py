@@ -1,6 +1,8 @@
 """What a check returns."""
 
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Literal
 
 from rlaudit.core.results import AuditResult, Frozen, Verdict
@@ -13,7 +15,7 @@ class Problem(Frozen):
     entry: str
     """Where in the file, with " > " between levels. It is empty for the file as a whole."""
     reason: str
-    """A phrase whose subject is the entry, such as "calls os.system"."""
+    """A phrase whose subject is the entry, such as "imports os.system"."""
     name: str | None = None
     """The function, class or operator, if there is one."""
 
@@ -28,6 +30,8 @@ class CheckedFile(Frozen):
     """Its format, such as "ONNX"."""
     verdict: Verdict
     problems: list[Problem]
+    accepted: bool = False
+    """Whether a baseline accepts its problems. Its verdict is then "no_finding"."""
 
 
 class CheckResult(AuditResult):
@@ -36,10 +40,15 @@ class CheckResult(AuditResult):
     audit: Literal["check"] = "check"
     files: list[CheckedFile]
     skipped: list[str]
-    """The files in a folder that are neither models nor settings."""
+    """The files in a folder that hold only inert data, such as text, tables and images."""
 
 
 def worst(verdicts: Collection[Verdict]) -> Verdict:
     if "finding" in verdicts:
         return "finding"
     return "inconclusive" if "inconclusive" in verdicts else "no_finding"
+
+
+def display_path(path: Path) -> str:
+    """`path` as valid text, with each byte that is not UTF-8 written as an escape."""
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -1,181 +1,212 @@
-"""YAML settings: the tags that build Python objects, and the text that trainers run."""
+"""Settings files. Each format is read into YAML's tree of nodes, and checked by the same rules."""
 
-import builtins
+import base64
+import configparser
+import io
+import json
 import re
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import yaml
 
-from rlaudit.safety.expressions import foreign_names
-from rlaudit.safety.notes import Notes
+from rlaudit.safety.import_paths import check_key, check_value, is_import_key
+from rlaudit.safety.keras_models import check_keras_object
+from rlaudit.safety.lerobot import check_lerobot_object
+from rlaudit.safety.pickle_files import check_if_pickle, check_pickles
+from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.trainers import check_trainer_settings
+from rlaudit.safety.yaml_nodes import (
+    PYTHON_TAG,
+    STANDARD_TAG,
+    all_nodes,
+    is_constructed,
+    is_false,
+    is_ordered_dict,
+    is_text,
+    to_node,
+)
 from rlaudit.storage.allowed_names import HARMLESS
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import PastLimitError, parse_json
 
-IMPORTING_KEYS = ("_target_", "auto_map")
-"""Hydra and Transformers import what settings name under these."""
-_MOST_BYTES = 2**20
-_STANDARD = "tag:yaml.org,2002:"
-_PYTHON_TAG = re.compile(rf"{_STANDARD}python/(name|module|object(?:/apply|/new)?):(.*)", re.DOTALL)
-_ZOO_EVALUATES = (
-    *("normalize", "policy_kwargs", "monitor_kwargs", "replay_buffer_class"),
-    *("replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs", "env_kwargs"),
-)
-_ZOO_IMPORTS = ("policy", "env_wrapper", "vec_env_wrapper", "callback")
-_ZOO_NAMES = re.compile(
-    r"dict|nn|th|torch|\.nn|\.optim|HerReplayBuffer|RMSpropTFLike|"
-    + "|".join(rf"\.{name}" for home, name in HARMLESS if home.startswith(("torch.nn", "torch.op")))
-)
-_ZOO_CLASSES = re.compile(
-    r"""sb3_contrib\.common\.wrappers\.TimeFeatureWrapper
-    |stable_baselines3\.common\.(atari_wrappers\.AtariWrapper|vec_env\.VecFrameStack)
-    |(rl_zoo3|utils)\.wrappers\.(History|TimeFeature|ActionRepeat|ActionSmoothing|ActionNoise
-        |DelayedReward|DoneOnSuccess|TruncatedOnSuccess|MaskVelocity|HistoryWrapperObsDict)
-        (Wrapper)?
-    |(rl_zoo3|utils)\.wrappers\.FrameSkip
-    |(gym|gymnasium)\.wrappers\.(\w+\.)?(Flatten|Resize|Gray[Ss]cale)Observation
-    |(gym_)?minigrid\.wrappers\.FlatObsWrapper""",
-    re.VERBOSE,
-)
-_EVALUATED_CLASSES = re.compile(
-    r"(\w+_)?(class_name|preprocessor|noise)|learning_rate_scheduler|(in|out)put_shape"
-)
-_TRAINER_KEYS = {"agent", "models", "policy", "algorithm", "actor", "runner"}
-_TRAINER_CLASS = re.compile(r"(Shape\.|rsl_rl(\.[a-z_]+)+[.:])?[A-Z]\w*|")
-_SKRL_FORMULAS = ("input", "output", "exploration_scheduler")
-_SKRL_NAMES = re.compile(rf"min|max|abs|(?!({'|'.join(dir(builtins))})$)[A-Za-z]\w*")
+_MAX_TEXT_BYTES = 2**20
+"""For YAML, TOML and INI, whose parsers are slow."""
+_DESCRIPTIONS = ("__doc__", "__module__", "module")
+"""Fields with which Stable-Baselines3 describes a pickled object. It never reads them back."""
 
 
-def judge_yaml(content: bytes, name: str, notes: Notes) -> None:
-    if len(content) > _MOST_BYTES:
-        raise PastLimitError(f"it is over the limit of {_MOST_BYTES // 2**20} MB for settings")
+def check_yaml(content: bytes, name: str, log: ProblemLog) -> None:
     # Composing gives the tree of tags and text, and builds none of the objects.
-    nodes = list(_nodes(*yaml.compose_all(content, yaml.SafeLoader)))
-    pairs = [pair for node in nodes for pair in _pairs(node)]
-    for node in nodes:
-        _judge_tag(node.tag, notes)
-    keys = {key.value for key, _ in pairs if isinstance(key, yaml.ScalarNode)}
-    for key in sorted(keys.intersection(IMPORTING_KEYS)):
-        notes.doubt(f"names code to import, under '{key}'")
-    if name == "config.yml" or "n_timesteps" in keys:
-        if any(_is_built(node) and not _is_list_of_pairs(node) for node in nodes):
-            notes.doubt("has settings that are worked out while it loads")
-        for key, value in pairs:
-            _judge_zoo_setting(key, value, notes)
-    if keys & _TRAINER_KEYS:
-        for key, value in pairs:
-            _judge_trainer_setting(key, value, notes)
+    documents = list(yaml.compose_all(_within_limit(content), yaml.SafeLoader))
+    for node in all_nodes(*documents):
+        _check_tag(node.tag, log)
+    _check_nodes(documents, log, is_zoo_config=name == "config.yml")
 
 
-def _judge_tag(tag: str, notes: Notes) -> None:
-    if python := _PYTHON_TAG.fullmatch(tag):
-        module, _, name = python[2].rpartition(".")
-        if python[1] == "module" or (module or "builtins", name) not in HARMLESS:
-            notes.finding(f"has a tag that imports {python[2]}", python[2])
-    elif not tag.startswith(_STANDARD):
-        notes.doubt(f"has the tag {tag}, whose meaning is up to the program that reads it")
+def check_toml(content: bytes, log: ProblemLog) -> None:
+    check_settings(tomllib.loads(_within_limit(content).decode()), log)
 
 
-def _judge_zoo_setting(key: yaml.Node, value: yaml.Node, notes: Notes) -> None:
-    if key.value in _ZOO_IMPORTS:
-        for named in _class_names(value):
-            name = str(named.value) if isinstance(named, yaml.ScalarNode) else ""
-            if not name or name == "<<":
-                notes.doubt(f"does not name its '{key.value}' plainly")
-            elif "." in name and not _ZOO_CLASSES.fullmatch(name):
-                notes.finding(f"has RL Zoo import {name}, as its '{key.value}'", name)
-    elif key.value in _ZOO_EVALUATES and _is_text(value):
-        if key.value == "normalize" and value.value.isidentifier():  # nothing calls its value
-            return
-        for name in foreign_names(value.value, _ZOO_NAMES):
-            notes.finding(f"has RL Zoo evaluate its '{key.value}', which refers to {name}", name)
+def check_ini(content: bytes, log: ProblemLog) -> None:
+    parser = configparser.RawConfigParser(strict=False, allow_no_value=True)
+    parser.read_string("[top]\n" + _within_limit(content).decode("utf-8-sig"))
+    sections = {
+        name: {key: (value or "").strip("'\"") for key, value in section.items()}
+        for name, section in parser.items()
+    }
+    check_settings(sections, log)
 
 
-def _judge_trainer_setting(key: yaml.Node, value: yaml.Node, notes: Notes) -> None:
-    """RSL-RL and skrl evaluate the names of classes, and skrl writes source from its `models`."""
-    if not isinstance(key, yaml.ScalarNode):
-        return
-    if _EVALUATED_CLASSES.fullmatch(key.value):
-        if _is_built(value) and "python/name:" not in value.tag:
-            notes.doubt(f"works out its '{key.value}' while it loads")
-        elif _is_text(value) and not _TRAINER_CLASS.fullmatch(value.value):
-            reason = f"has RSL-RL or skrl evaluate {value.value}, as its '{key.value}'"
-            if key.value.endswith("noise") and re.fullmatch(r"[\w .-]*", value.value):
-                notes.doubt(reason)  # many programs have a word of their own under that key
-            else:
-                notes.finding(reason, value.value)
-    elif key.value == "exploration_scheduler" and _is_text(value):
-        _judge_formula(key.value, value.value, notes)
-    elif key.value == "models":
-        _judge_skrl_models(value, notes)
+def check_json(content: bytes, log: ProblemLog) -> None:
+    """Check one JSON document, or one on each line."""
+    documents: Iterable[Any]
+    try:
+        documents = [parse_json(content)]
+    except (json.JSONDecodeError, PastLimitError):
+        if content and not io.BytesIO(content).readline().rstrip().endswith((b"}", b"]")):
+            raise
+        documents = (parse_json(line) for line in io.BytesIO(content) if line.strip())
+    for document in documents:
+        check_settings(document, log)
 
 
-def _judge_skrl_models(models: yaml.Node, notes: Notes) -> None:
-    nodes = list(_nodes(models))
-    pairs = [pair for node in nodes if isinstance(node, yaml.MappingNode) for pair in node.value]
-    if not any(key.value in ("network", *_SKRL_FORMULAS) for key, _ in pairs):
-        return
-    formulas = {value: key.value for key, value in pairs if key.value in _SKRL_FORMULAS}
-    for node in nodes:
-        if _is_built(node):
-            notes.doubt("has settings that are worked out while it loads")
-        elif _is_text(node) and node in formulas:
-            _judge_formula(formulas[node], node.value, notes)
-        elif _is_text(node) and not re.fullmatch(r"[\w.+-]*|<<", node.value):
-            notes.doubt(f"has text among its models that skrl could run: {node.value[:80]}")
+def check_msgpack(content: Any, log: ProblemLog) -> bool:
+    """Check `content` if it is one MessagePack mapping, as Flax writes, and say whether it is."""
+    import msgpack
 
+    def counted(container: Any) -> Any:
+        log.spend("settings values", len(container) + 1)
+        return container
 
-def _judge_formula(key: str, formula: str, notes: Notes) -> None:
-    for name in foreign_names(formula, _SKRL_NAMES):
-        notes.finding(f"has skrl run its '{key}', which refers to {name}", name)
-
-
-def _is_text(node: yaml.Node) -> bool:
-    return node.tag.endswith(("str", "unicode", "value"))
-
-
-def _is_list_of_pairs(node: yaml.Node) -> bool:
-    """Whether it is an OrderedDict as PyYAML writes one."""
-    if not node.tag.endswith("OrderedDict") or not isinstance(node, yaml.SequenceNode):
+    try:
+        settings = msgpack.unpackb(
+            content,
+            strict_map_key=False,
+            object_hook=counted,
+            list_hook=counted,
+            ext_hook=lambda _code, data: data,
+            max_array_len=log.limits["settings values"],
+            max_map_len=log.limits["settings values"],
+        )
+    except PastLimitError:
+        raise
+    except (ValueError, TypeError):
         return False
-    return all(
-        isinstance(items, yaml.SequenceNode)
-        and all(isinstance(pair, yaml.SequenceNode) for pair in items.value)
-        for items in node.value
+    check_settings(settings, log)
+    return True
+
+
+def check_settings(settings: Any, log: ProblemLog) -> None:
+    """Check settings that are already plain Python values."""
+    for value in _values(settings):
+        if isinstance(value, bytes):  # msgpack-numpy pickles arrays of objects
+            check_if_pickle(value, log, "(inner pickle)")
+        elif isinstance(value, dict):
+            check_keras_object(value, log)
+            check_lerobot_object(value, log)
+    _check_nodes([to_node(_without_pickles(settings, log))], log)
+
+
+def check_embedded_json(text: str, log: ProblemLog) -> bool:
+    """Check `text` if it is a JSON object, and say whether it is."""
+    if text.lstrip().startswith("{"):
+        with suppress(json.JSONDecodeError):
+            check_settings(parse_json(text), log)
+            return True
+    return False
+
+
+def _without_pickles(settings: Any, log: ProblemLog) -> Any:
+    """Check the pickles that Stable-Baselines3 keeps in its settings, and return the rest."""
+    if not isinstance(settings, dict):
+        return settings
+    rest = dict(settings)
+    for key, value in settings.items():
+        if isinstance(value, dict) and ":serialized:" in value:
+            with (field_log := log.inside(key)).reading("a pickle"):
+                check_pickles(base64.b64decode(value[":serialized:"].encode()), field_log)
+            rest[key] = {name: item for name, item in value.items() if name not in _DESCRIPTIONS}
+    return rest
+
+
+def _check_nodes(roots: list[yaml.Node], log: ProblemLog, *, is_zoo_config: bool = False) -> None:
+    check_trainer_settings(roots, log, is_zoo_config=is_zoo_config)
+    waiting = [("", root) for root in roots]
+    seen = set()
+    while waiting:
+        if (entry := waiting.pop()) in seen:  # an alias can put one node under several keys
+            continue
+        seen.add(entry)
+        log.spend("settings values", 1)
+        key, node = entry
+        _check_node(key, node, log)
+        if not isinstance(node, yaml.ScalarNode):
+            waiting += reversed(list(_children(key, node, log)))
+
+
+def _check_node(key: str, node: yaml.Node, log: ProblemLog) -> None:
+    text = node.value if isinstance(node, yaml.ScalarNode) else None
+    if key == "trust_remote_code" and not is_false(node):
+        log.finding("lets Transformers download and run code", key)
+    elif "attn_implementation" in key and "/" in (text or ""):
+        log.finding(f"has Transformers download and run the kernel {text}", text)
+    elif is_import_key(key) and (is_constructed(node) or node.tag.endswith("binary")):
+        log.inconclusive(f"computes its '{key}' while it loads")
+    elif text and not node.tag.endswith("null") and not check_embedded_json(text, log):
+        check_value(key, text, log)
+
+
+def _children(key: str, node: yaml.Node, log: ProblemLog) -> Iterator[tuple[str, yaml.Node]]:
+    """Each node in `node`, with the key that says what it is."""
+    if is_ordered_dict(node):
+        pairs = [pair.value for items in node.value for pair in items.value]
+    elif isinstance(node, yaml.MappingNode):
+        pairs = [] if _is_log_file_handler(node) else node.value
+    else:
+        yield from ((key, item) for item in node.value)
+        return
+    for name, value in pairs:
+        if isinstance(name, yaml.ScalarNode):
+            check_key(key, name.value, log)
+            yield key if is_import_key(key) else name.value, value
+        else:
+            yield from ((key, name), (key, value))
+
+
+def _is_log_file_handler(node: yaml.MappingNode) -> bool:
+    """Whether it is the handler in Hydra's own settings, which only appends to a .log file."""
+    texts = {key.value: item.value for key, item in node.value if is_text(key) and is_text(item)}
+    return (
+        len(node.value) == len(texts)
+        and texts.keys() == {"class", "filename", "formatter"}
+        and texts["class"] == "logging.FileHandler"
+        and texts["filename"].endswith(".log")
     )
 
 
-def _class_names(value: yaml.Node) -> list[yaml.Node]:
-    """RL Zoo takes a name, or a mapping from a name to its arguments, or a list of those."""
-    names = []
-    for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-        if isinstance(item, yaml.MappingNode):
-            names += [name for name, _ in item.value]
-        elif not item.tag.endswith("null"):
-            names.append(item)
-    return names
+def _check_tag(tag: str, log: ProblemLog) -> None:
+    if python := PYTHON_TAG.fullmatch(tag):
+        module, _, name = python[2].rpartition(".")
+        if python[1] == "module" or (module or "builtins", name) not in HARMLESS:
+            log.finding(f"has a tag that imports {python[2]}", python[2])
+        elif python[1] != "name" and re.fullmatch(r"(builtins\.)?str", python[2]):
+            log.inconclusive("computes a string while it loads")
+    elif not tag.startswith(STANDARD_TAG):
+        log.inconclusive(f"has the tag {tag}, whose meaning depends on the program that reads it")
 
 
-def _is_built(node: yaml.Node) -> bool:
-    return _PYTHON_TAG.fullmatch(node.tag) is not None
-
-
-def _pairs(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
-    """An OrderedDict is written as a list of lists of two."""
-    if isinstance(node, yaml.MappingNode):
-        return list(node.value)
-    if isinstance(node, yaml.SequenceNode) and len(node.value) == 2:
-        return [(node.value[0], node.value[1])]
-    return []
-
-
-def _nodes(*roots: yaml.Node) -> Iterator[yaml.Node]:
-    """Each once, however many aliases it has."""
-    waiting, seen = list(roots), set()
+def _values(value: Any) -> Iterator[Any]:
+    """`value` and every value in it."""
+    waiting = [value]
     while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            yield node
-            if isinstance(node, yaml.MappingNode):
-                waiting += [part for pair in node.value for part in pair]
-            elif isinstance(node, yaml.SequenceNode):
-                waiting += node.value
+        yield (value := waiting.pop())
+        if isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
+
+
+def _within_limit(content: bytes) -> bytes:
+    if len(content) > _MAX_TEXT_BYTES:
+        raise PastLimitError(f"it is over the limit of {_MAX_TEXT_BYTES // 2**20} MB for settings")
+    return content

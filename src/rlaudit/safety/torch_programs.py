@@ -1,7 +1,7 @@
 """The operators in TorchScript and `torch.export` archives.
 
 PyTorch has thousands of operators, so the list of those allowed is a rule: its own operators that
-take no text, since those cannot name a file, and the ones below that do take text.
+take no string, since those cannot name a file, and the ones below that do take one.
 """
 
 import ast
@@ -12,7 +12,8 @@ from functools import lru_cache
 from typing import Any
 
 from rlaudit.safety.expressions import foreign_names, parse
-from rlaudit.safety.notes import Notes
+from rlaudit.safety.problems import ProblemLog
+from rlaudit.storage.allowed_names import is_packed_weights
 
 _NAMESPACES = ("aten", "prim", "quantized")
 _TAKE_TEXT = re.compile(
@@ -39,8 +40,8 @@ _PLAIN_TEXT = re.compile(r"[\w.,+>-]*")
 _CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
 
 
-def judge_script(source: str, notes: Notes) -> None:
-    """One file of a TorchScript archive's code, which is written in a part of Python."""
+def check_script(source: str, log: ProblemLog) -> None:
+    """One file of a TorchScript archive's code, which is written in a subset of Python."""
     if "\r" in source:  # Python ends a comment there, and TorchScript does not
         raise ValueError("it has a carriage return")
     nodes = list(ast.walk(parse(source)))
@@ -48,13 +49,13 @@ def judge_script(source: str, notes: Notes) -> None:
     for node in nodes:
         match node:
             case ast.Name() | ast.Attribute() if node not in continued:
-                _judge_chain(_chain(node), notes)
+                _check_chain(_chain(node), log)
             case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(attribute)), *_]):
-                _judge_chain(["", attribute], notes)
+                _check_chain(["", attribute], log)
 
 
 def _chain(node: ast.expr) -> list[str]:
-    """`a.b.c` as its parts. The first is empty if it is no name."""
+    """`a.b.c` as its parts. The first is empty if it is not a name."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -62,30 +63,33 @@ def _chain(node: ast.expr) -> list[str]:
     return [node.id if isinstance(node, ast.Name) else "", *reversed(parts)]
 
 
-def _judge_chain(parts: list[str], notes: Notes) -> None:
+def _check_chain(parts: list[str], log: ProblemLog) -> None:
     match parts:
         case ["torch", name]:
-            _judge_operator("aten", name, notes)
+            _check_operator("aten", name, log)
         case ["ops", namespace, name]:
-            _judge_operator(namespace, name, notes)
+            _check_operator(namespace, name, log)
         case ["torch" | "ops", *_] | ["__torch__"] | ["__torch__", "torch"]:
-            notes.doubt(f"uses {'.'.join(parts)} in a way that hides which operator it calls")
+            log.inconclusive(f"uses {'.'.join(parts)} in a way that hides which operator it calls")
         case ["__torch__", "torch", "classes", *_]:
-            notes.doubt(f"uses {'.'.join(parts[1:])}, a class in native code")
+            if not is_packed_weights(".".join(parts)):
+                log.inconclusive(f"uses {'.'.join(parts[1:])}, a class in native code")
         case [_, *methods]:  # a method of any value can be the operator of that name
             for name in methods:
                 if _takes_text("aten", name) and not _TAKE_TEXT.fullmatch(name):
-                    notes.doubt(f"uses a method {name}, which may be the operator aten::{name}")
+                    log.inconclusive(
+                        f"uses a method {name}, which may be the operator aten::{name}"
+                    )
 
 
-def _judge_operator(namespace: str, name: str, notes: Notes) -> None:
+def _check_operator(namespace: str, name: str, log: ProblemLog) -> None:
     operator = f"{namespace}::{name}"
     if namespace not in _NAMESPACES:
-        notes.finding(f"calls {operator}, an operator from outside PyTorch's own", operator)
+        log.finding(f"calls {operator}, an operator from outside PyTorch's own", operator)
     elif (takes_text := _takes_text(namespace, name)) is None:
-        notes.doubt(f"calls {operator}, which the installed PyTorch does not have")
+        log.inconclusive(f"calls {operator}, which the installed PyTorch does not have")
     elif takes_text and not _TAKE_TEXT.fullmatch(name):
-        notes.finding(f"calls {operator}, which no network needs", operator)
+        log.finding(f"calls {operator}, which no network needs", operator)
 
 
 @lru_cache(maxsize=4096)
@@ -98,31 +102,31 @@ def _takes_text(namespace: str, name: str) -> bool | None:
     return any(re.search(r"\bstr\b", text) for text in types) if schemas else None
 
 
-def judge_program(document: Any, notes: Notes) -> None:
+def check_program(document: Any, log: ProblemLog) -> None:
     """A JSON entry of a `torch.export` archive. PyTorch turns its text into Python source."""
     for key, text in _texts(document):
         if key in ("target", "as_operator") and not _SIZE_FUNCTIONS.fullmatch(text):
             if operator := re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.[^\W_]\w*", text):
-                _judge_operator(operator[1], operator[2], notes)
+                _check_operator(operator[1], operator[2], log)
             else:
-                notes.finding(f"calls {text}, which is no operator", text)
+                log.finding(f"calls {text}, which is not an operator", text)
         elif key in ("expr_str", "guards_code"):
             for name in foreign_names(text, _SIZE_NAMES, text_pattern=r"(?!.*__)[\w.+-]*"):
-                notes.finding(f"evaluates an expression that refers to {name}", name)
+                log.finding(f"evaluates an expression that refers to {name}", name)
         elif key in ("in_spec", "out_spec"):
-            _judge_containers(json.loads(text)[1], notes)
+            _check_containers(json.loads(text)[1], log)
         elif not _PLAIN_TEXT.fullmatch(text):
-            notes.doubt(f"has text under '{key}' that could become code: {text[:80]}")
+            log.inconclusive(f"has text under '{key}' that could become code: {text[:80]}")
 
 
-def _judge_containers(spec: dict[str, Any], notes: Notes) -> None:
+def _check_containers(spec: dict[str, Any], log: ProblemLog) -> None:
     """For some containers, and for keys that are objects, PyTorch imports a module by its name."""
     keys = json.loads(spec["context"] or "null") or []
     plain = all(isinstance(key, int | str) and _PLAIN_TEXT.fullmatch(str(key)) for key in keys)
     if spec["type"] not in _CONTAINERS or not (isinstance(keys, list) and plain):
-        notes.doubt(f"takes or returns a {spec['type']} that PyTorch may import a module for")
+        log.inconclusive(f"takes or returns a {spec['type']} that PyTorch may import a module for")
     for child in spec["children_spec"]:
-        _judge_containers(child, notes)
+        _check_containers(child, log)
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

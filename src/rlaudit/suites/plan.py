@@ -67,6 +67,7 @@ class Check(TomlTable):
     spellings: ClassVar[dict[str, str]] = dict.fromkeys(("path", "policy", "policies"), "paths")
 
     paths: Annotated[OneOrMore[Text], Field(min_length=1)]
+    baseline: Text | None = None
 
 
 class AuditOptions(TomlTable):

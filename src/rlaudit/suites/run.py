@@ -17,7 +17,6 @@ from rlaudit.policies.policy import Policy
 from rlaudit.privacy.audit import audit_privacy
 from rlaudit.privacy.splits import labels_for, names_file
 from rlaudit.safety.audit import check
-from rlaudit.safety.loaded import is_file_warning
 from rlaudit.stats.tests import bonferroni
 from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.suites.loading import load_plan
@@ -56,7 +55,12 @@ def audit_suite(
     source = Input(role="suite", name=str(file), sha256=sha256(file))
     alpha, seed = plan.alpha if alpha is None else alpha, plan.seed if seed is None else seed
     check_alpha(alpha)
-    checked = sources.files([name for table in plan.check for name in table.paths])
+    checked = dict.fromkeys(
+        (path, sources.path(table.baseline) if table.baseline else None)
+        for table in plan.check
+        for path in sources.files(table.paths)
+    )
+    sources.check_count(len(checked))
     work, count = [], 0
     for table in plan.tables():
         sources.check_trust(table)
@@ -66,7 +70,10 @@ def audit_suite(
     # Setting the level beforehand, and not sorting the p-values afterwards as Holm would, keeps
     # each audit's own verdict, wording and statement of power true.
     alpha_each = alpha / max(1, count)
-    entries = [_entry("check", str(name), "", partial(check, name), count) for name in checked]
+    entries = [
+        _entry("check", str(path), "", partial(check, path, baseline=baseline), count)
+        for path, baseline in checked
+    ]
     for table, policies in work:
         options: dict[str, Any] = {"alpha": alpha_each}
         if (own_seed := seed if table.seed is None else table.seed) is not None:
@@ -77,7 +84,7 @@ def audit_suite(
             progress(f"Audit {len(entries) + 1} of {len(checked) + count}: {kind} {name}")
             audit = partial(_audit_policy, prepared, sources, table, policy)
             entries.append(_entry(kind, name, _against(table), audit, count))
-    return _suite_result(entries, alpha, alpha_each, source, trust, seed or 0)
+    return _suite_result(entries, alpha, alpha_each, source, sources, seed or 0)
 
 
 def _entry(kind: str, name: str, against: str, audit: Callable[[], Single], tests: int) -> Entry:
@@ -155,14 +162,21 @@ def _against(table: AnyAudit) -> str:
 
 
 def _suite_result(
-    entries: list[Entry], alpha: float, alpha_each: float, source: Input, trust: bool, seed: int
+    entries: list[Entry],
+    alpha: float,
+    alpha_each: float,
+    source: Input,
+    sources: Sources,
+    seed: int,
 ) -> SuiteResult:
     verdicts = [entry.verdict for entry in entries]
     verdict, status = suite_verdict(verdicts)
     p_values = [e.corrected_p_value for e in entries if e.corrected_p_value is not None]
     tested = [entry.result for entry in entries if entry.result and entry.audit != "check"]
     exact = all(result.p_value_kind == "exact" for result in tested)
-    unsafe = dict.fromkeys(w for result in tested for w in result.warnings if is_file_warning(w))
+    unsafe = dict.fromkeys(
+        w for result in tested for w in result.warnings if w in sources.file_warnings
+    )
     power = "Each audit says what it could have seen. The more there are, the less that is."
     if verdict == "inconclusive":
         power = "Repair what was not audited, and do what each inconclusive audit asks for."
@@ -179,6 +193,6 @@ def _suite_result(
         alpha_each=alpha_each,
         audits=entries,
         inputs=[source],
-        settings={"trust": trust},
+        settings={"trust": sources.trusted},
         seed=seed,
     )

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.user_code import names_code
 from rlaudit.policies.loading import load_policy, named_policy
 from rlaudit.policies.policy import Policy
+from rlaudit.safety.loaded import FileWarning
 from rlaudit.suites.plan import AnyAudit, PolicyEntry
 
 MAX_AUDITS = 1000
@@ -22,6 +23,8 @@ _FILES = ("normalize", "config")
 class Sources:
     file: Path
     trusted: bool
+    file_warnings: set[str] = field(default_factory=set)
+    """The warnings about loaded files that do not pass `check`."""
 
     def path(self, name: str) -> Path:
         return self.file.parent / os.path.expanduser(name)
@@ -37,9 +40,12 @@ class Sources:
         answers = entry.given("path")
         answers |= {key: self.path(answers[key]) for key in answers.keys() & _FILES}
         if self.is_file(entry.path):
-            return load_policy(self.path(entry.path), **answers)
-        self._allow([entry.path])  # a file that was there at the start may have gone
-        return named_policy(entry.path, **answers)
+            policy = load_policy(self.path(entry.path), **answers)
+        else:
+            self._allow([entry.path])  # a file that was there at the start may have gone
+            policy = named_policy(entry.path, **answers)
+        self.file_warnings.update(x for x in policy.origin.warnings if isinstance(x, FileWarning))
+        return policy
 
     def expanded(self, entries: list[PolicyEntry]) -> list[PolicyEntry]:
         """Each pattern's matches in order of name, and each policy once.
