@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from random import Random
@@ -129,6 +130,14 @@ def test_a_compressed_stream_stops_at_the_limit(suffix, tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "MAX_ENTRY_BYTES", 2**17)
     (path := tmp_path / f"a.csv.{suffix}").write_bytes(payloads.COMPRESSORS[suffix](b"1" * 2**18))
     assert "too large" in rlaudit.check(path).files[0].problems[0].reason
+
+
+def test_long_strings_take_linear_time(tmp_path):
+    texts = ["a" * 10**6, "a.A" + "a" * 10**6 + "-", "isaaclab" + ".mdp" * 10**5, "${" * 10**5]
+    (path := tmp_path / "a.json").write_text(json.dumps({"func": texts, texts[0]: texts}))
+    start = time.process_time()
+    rlaudit.check(path)
+    assert time.process_time() - start < 3
 
 
 def test_naming_a_file_as_onnx_weights_does_not_hide_what_it_is(tmp_path):

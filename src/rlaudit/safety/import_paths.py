@@ -39,8 +39,9 @@ _TAGGED_NAME_KEYS = re.compile(r"(\w+_)?(artifact|docker|image|tags?)")
 """Keys whose values have the form name:tag."""
 
 _DOTTED_PATH = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*\.[^\W\d][\w-]*")
-_COLON_PATH = re.compile(r"[\w./-]*[^\W\d][\w./-]+:[^\W\d][\w./-]*")
-_LOOSE_COLON_PATH = re.compile(r"(?!(cuda|cpu|gpu|mps|xla):\d+$)[\w./-]*[^\W\d][\w./-]*:(?!//).*")
+_MODULE_PART = r"(?=[\d./-]*+[^\W\d])[\w./-]{2,}+"
+_COLON_PATH = re.compile(rf"{_MODULE_PART}:[^\W\d][\w./-]*")
+_LOOSE_COLON_PATH = re.compile(rf"(?!(cuda|cpu|gpu|mps|xla):\d+$){_MODULE_PART}:(?!//).*")
 """An importer needs only the part before the colon to be valid."""
 _FILE_NAME = re.compile(
     r""".*\.(bin|ckpt|csv|d3|dae|gif|gz|h5|hdf5|html|ini|ipynb|jpe?g|json|jsonl|keras|log|md|mp4
@@ -86,10 +87,14 @@ _SETTINGS_CLASSES = re.compile(
 _ENVIRONMENT_PACKAGES = ("ale_py", "gymnasium_robotics", "highway_env", "minigrid", "panda_gym")
 _RISKY_BUILTINS = ("__import__", "compile", "eval", "exec", "getattr", "open", "print")
 _MAX_EXPRESSION_CHARACTERS = 100_000
+_MAX_PATH_CHARACTERS = 300
+"""Only the start of a longer string is matched, which bounds the time of each pattern."""
 
 
 def is_allowed_path(path: str) -> bool:
     """Whether `path` names something on the list, by its own module or by a package above it."""
+    if len(path) > _MAX_PATH_CHARACTERS:
+        return False
     module, _, name = path.replace(":", ".").rpartition(".")
     return (
         (module, name) in _public_names()
@@ -104,10 +109,11 @@ def check_value(key: str, text: str, log: ProblemLog) -> None:
     if not text or is_allowed_path(text):
         return
     place = f" under '{key}'" if key else ""
-    if is_import_key(key) or _is_import_path(key, text):
-        log.finding(f"names {text}{place}, which a loader would import", text)
-    elif _may_be_import_path(key, text):
-        log.inconclusive(f"has the string {text}{place}, which a loader could import", text)
+    path = text[:_MAX_PATH_CHARACTERS]
+    if is_import_key(key) or _is_import_path(key, path):
+        log.finding(f"names {path}{place}, which a loader would import", path)
+    elif _may_be_import_path(key, path):
+        log.inconclusive(f"has the string {path}{place}, which a loader could import", path)
     elif name := _risky_call(text):
         log.finding(f"has Python code{place} that calls {name}", name)
     elif re.match(r"lambda\b[^:]*:", text) or re.search(r"\$\{\s*eval\s*:", text):
@@ -116,7 +122,7 @@ def check_value(key: str, text: str, log: ProblemLog) -> None:
 
 def check_key(parent_key: str, key: str, log: ProblemLog) -> None:
     """Check a mapping's key. Some loaders read `{package.Class: arguments}` as a call."""
-    if _is_import_path("", key) and not is_allowed_path(key):
+    if _is_import_path("", key[:_MAX_PATH_CHARACTERS]) and not is_allowed_path(key):
         log.finding(f"has the key {key}, which a loader could import", key)
     elif _suggests_code(parent_key) and _DOTTED_PATH.fullmatch(key):
         check_value("", key, log)

@@ -50,7 +50,7 @@ def is_code(content: Any, name: str) -> bool:
 
 
 def is_raw_data(path: str) -> bool:
-    return _RAW_DATA_NAMES.fullmatch(path.lower()) is not None
+    return _RAW_DATA_NAMES.fullmatch(path[-255:].lower()) is not None
 
 
 def inert_kind(content: Any, name: str) -> str | None:

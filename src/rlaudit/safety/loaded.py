@@ -10,8 +10,8 @@ from rlaudit.safety.problems import LIMITS, ProblemLog
 
 BYTECODE = "cloudpickle (a function stored as bytecode)"
 UNSEARCHED = "(perhaps more, past the limits of the search)"
-_MAX_OPERATIONS = 500_000
-"""Lower than the limit of `check`, so that a file that is too large to load is refused quickly."""
+_LIMITS = LIMITS | {"pickle operations": 500_000, "settings values": 100_000}
+"""Lower than those of `check`, so that a file that is too large to load is refused quickly."""
 
 
 class FileWarning(str):
@@ -47,9 +47,8 @@ def foreign_callables(paths: Iterable[Path]) -> list[str]:
 
 
 def _examine_all(paths: Iterable[Path]) -> dict[Path, ProblemLog]:
-    limits = LIMITS | {"pickle operations": _MAX_OPERATIONS}
     weight_files = set[str]()
-    logs = {path: ProblemLog(limits=limits, weight_files=weight_files) for path in paths}
+    logs = {path: ProblemLog(limits=_LIMITS, weight_files=weight_files) for path in paths}
     for path in sorted(logs, key=onnx_first):
         examine(path, logs[path])
     return logs

@@ -63,7 +63,7 @@ class ProblemLog:
             yield
         except PastLimitError as error:
             self.truncated_entries.append(" > ".join(self.location))
-            self.inconclusive(f"is too large to check: {error}")
+            self.inconclusive(f"is too large to search: {error}")
         except Exception as error:  # damaged bytes can make a parser raise anything
             cause = one_line(str(error) or type(error).__name__, limit=120)
             self.inconclusive(f"cannot be read as {kind} ({cause})")
