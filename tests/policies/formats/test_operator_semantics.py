@@ -149,6 +149,9 @@ PYTORCH_ONLY = {
     "transposed in place": lambda x: (x[:, :9] + 0).view(3, 3).t_().unsqueeze_(0),
     "assignment to masked rows": assigned(lambda y: y[..., 0] > 0, -2.0),
     "assignment to masked columns": assigned(lambda y: (slice(None), y[0, :, 0] > 0), 5.0),
+    "same padding": lambda x: functional.conv1d(
+        x.view(-1, 2, 6), X[:2, None, :2], padding="same", groups=2
+    ),
     "division by a fraction": lambda x: x // 0.1,
     "negative integer power": lambda x: torch.pow(x.long().abs() + 1, x.long().clamp(-1, 2)),
     "subtraction from a float": lambda x: 0.5 - pixels(x),
@@ -161,7 +164,7 @@ def test_torchscript_operators_act_as_in_pytorch(name, tmp_path):
     assert_acts_as_its_library(Forward((EVERYWHERE | PYTORCH_ONLY)[name]), "traced", tmp_path)
 
 
-@pytest.mark.parametrize("how", ["exported", "core"])
+@pytest.mark.parametrize("how", ["exported", pytest.param("core", marks=pytest.mark.slow)])
 def test_exported_operators_act_as_in_pytorch(how, tmp_path):
     def everything(x):
         functions = (EVERYWHERE | PYTORCH_ONLY).values()
@@ -307,6 +310,24 @@ def test_attention_opens_in_every_format_and_is_exported_again(how, tmp_path):
         rlaudit.save_policy(policy, tmp_path / "again.onnx")
         again = session(tmp_path / "again.onnx").run(None, {"obs": X.numpy()})[0]
         np.testing.assert_allclose(again, policy.act(X), atol=1e-4)
+
+
+class PaddedEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1
+        )
+
+    def forward(self, obs):
+        tokens = obs.view(-1, 3, 4).tanh()
+        padded = (tokens[..., 0] < 0) & (torch.arange(3) > 1)
+        return self.encoder(tokens, src_key_padding_mask=padded)[:, 0]
+
+
+@pytest.mark.parametrize("how", ["module", "scripted"])
+def test_an_encoder_with_padded_tokens(how, tmp_path):
+    assert_acts_as_its_library(PaddedEncoder(), how, tmp_path)
 
 
 def test_grouped_query_attention(tmp_path):

@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+USES_NESTED_TENSORS = False
+"""The answer when `nn.TransformerEncoder` asks whether it may skip its padded tokens.
+
+It then computes them, as it does in training and whenever gradients are enabled.
+"""
 _KEY_PADDING_MASK = 1
 """The `mask_type` of a mask with shape (batch, keys). The other types broadcast as they are."""
 

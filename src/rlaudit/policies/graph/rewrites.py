@@ -196,6 +196,7 @@ def _prelu(a: Arguments) -> Tensor:
 _REWRITES: dict[str, Callable[[Arguments], Any]] = {
     "_convolution": lambda a: torch.convolution(*list(a.values())[:9]),
     "_log_softmax": lambda a: a["self"].log_softmax(a["dim"]),
+    "_nested_tensor_from_mask_left_aligned": lambda a: attention.USES_NESTED_TENSORS,
     "_safe_softmax": lambda a: attention.safe_softmax(a["self"], a["dim"]),
     "_softmax": lambda a: a["self"].softmax(a["dim"]),
     "addmm": _added_product,

@@ -37,7 +37,7 @@ _ATEN = {
     clamp clamp_max clamp_min clip floor_divide lerp masked_fill max min rsub square true_divide
     where
     addmm baddbmm bmm dot einsum linear matmul mm mv
-    _convolution avg_pool2d conv1d conv2d convolution max_pool2d
+    _convolution _convolution_mode avg_pool2d conv1d conv2d convolution max_pool2d
     batch_norm group_norm layer_norm linalg_vector_norm rms_norm std var
     alias clone contiguous detach expand expand_as flatten movedim narrow numpy_T permute reshape
     reshape_as select slice split split_with_sizes squeeze t transpose unbind unflatten unsqueeze
@@ -115,6 +115,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "_set_item": operator.setitem,
     "dim": Tensor.dim,
     "dtype": lambda x: next(code for code, dtype in DTYPES.items() if dtype == x.dtype),
+    "_nested_tensor_from_mask_left_aligned": _constant(attention.USES_NESTED_TENSORS),
     "has_torch_function": _constant(False),
     "type": _constant("cpu"),
     "format": _format,
