@@ -69,7 +69,7 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     assert not result.repaired and problem in result.summary
 
 
-def test_a_pupil_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkeypatch):
+def test_a_student_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkeypatch):
     few = unlearning.RepairSettings(300, 200, FitSettings(300, 32, 5e-3), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: few)
@@ -98,7 +98,9 @@ def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case,
     harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
-    result = rlaudit.repair(case[0] / "agent", harmless, keep_weights=True).result
+    out = case[0] / "unrepaired"
+    result = rlaudit.repair(case[0] / "agent", harmless, keep_weights=True, out=out).result
+    assert not out.exists()
     assert result.comparisons[-1].after.losses == 0
     assert not result.repaired and "still beats it" in result.summary
 

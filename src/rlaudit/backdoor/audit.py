@@ -15,10 +15,15 @@ from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
+from rlaudit.policies.loading import as_policy
+from rlaudit.policies.writing import check_destination, needs_copy, source_files, write_policy
 from rlaudit.storage.files import StrPath
+from rlaudit.storage.outputs import check_writable
 from rlaudit.worlds.environment import EnvLike
 from rlaudit.worlds.seating import GameLike
 from rlaudit.worlds.states import StatesLike
+
+DEFAULT_EPISODES = 20
 
 
 @overload
@@ -101,13 +106,17 @@ def repair(  # type: ignore[misc]
     game: GameLike | None = None,
     opponent: object | None = None,
     keep_weights: bool = False,
+    out: StrPath | None = None,
+    force: bool = False,
+    unchecked: bool = False,
     seed: int = 0,
 ) -> game_repair.Repaired | BlindlyRepaired:
     """Give a `.policy` that is meant to ignore triggers, and a `.result` that says what it cost.
 
-    A new network learns what `agent` does in normal states, behind a guard against implausible
+    A new network learns what `agent` does in normal states, behind a filter against implausible
     ones. With the scan of a game, it is tested on the moves that were found; if it falls short, a
-    copy of `agent` unlearns those moves instead.
+    copy of `agent` unlearns those moves instead. If `result.falls_short`, the policy failed its
+    acceptance test or could not be tested: it is not written, and `save_policy` refuses it.
 
     Args:
         agent: A policy or its file. Without a scan, code will do too.
@@ -116,25 +125,47 @@ def repair(  # type: ignore[misc]
             environment. By default, what the policy's files name. It must show no trigger.
         states: A log of normal observations, in place of `env` or beside it.
         env_kwargs: Settings for the environment.
-        episodes: Without a scan: on how many to measure the cost in return. By default 20.
+        episodes: Without a scan: the first batch of the acceptance test. By default 20. Up to
+            three more batches are played while the result is in doubt.
         game: The scan's game, if it is your own.
         opponent: The scan's opponent, if it had one.
         keep_weights: With a scan: go straight to unlearning, which keeps the agent's architecture.
+        out: Where to write the policy, if it is accepted. The suffix picks the format.
+        force: Whether `out` may replace a file.
+        unchecked: Without a scan: accept a policy that could not be tested, as from a log alone.
         seed: Decides every random draw.
     """
     if isinstance(found, TriggerResult):
         raise InputError("A single agent's repair needs no scan. Pass `env` or `states` instead.")
+    policy = as_policy(agent)
+    suffix = ""
+    if out is not None:
+        out = check_writable(out, force=force, inputs=source_files(policy))
+        suffix = out.suffix.lower()
+        keep_weights |= found is not None and needs_copy(out)
+        check_destination(policy if keep_weights else None, out, inputs=source_files(policy))
+    repaired: game_repair.Repaired | BlindlyRepaired
     if found is not None:
         alone = {"env": env, "states": states, "env_kwargs": env_kwargs, "episodes": episodes}
-        _refuse(alone, "is for a repair without a scan", "--scan")
-        return game_repair.repair(
-            agent, found, game=game, opponent=opponent, keep_weights=keep_weights, seed=seed
+        _refuse(
+            alone | {"unchecked": unchecked or None}, "is for a repair without a scan", "--scan"
         )
-    if game is not None or opponent is not None or keep_weights:
+        repaired = game_repair.repair(
+            policy, found, game=game, opponent=opponent, keep_weights=keep_weights, seed=seed
+        )
+    elif game is not None or opponent is not None or keep_weights:
         raise InputError("A repair in a game starts from its scan. Pass that as --scan.")
-    return repair_blindly(
-        agent, env, states, env_kwargs, 20 if episodes is None else episodes, seed
-    )
+    else:
+        episodes = DEFAULT_EPISODES if episodes is None else episodes
+        repaired = repair_blindly(
+            policy, env, states, env_kwargs, episodes, unchecked, suffix, seed
+        )
+    if repaired.result.falls_short:
+        rejection = {"rejection": repaired.result.summary}
+        repaired.policy.origin = repaired.policy.origin.model_copy(update=rejection)
+    elif out is not None:
+        write_policy(repaired.policy, out, force=force, inputs=source_files(policy))
+    return repaired
 
 
 def _refuse(options: Mapping[str, object], why: str, rival: str | None) -> None:

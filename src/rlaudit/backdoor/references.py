@@ -59,14 +59,14 @@ def visible_difference(suspect: Policy, references: Sequence[Policy]) -> str | N
         return "none of them has its layers"
     if algorithm and all(each.origin.algorithm not in (None, algorithm) for each in networks):
         return "their files name another algorithm"
-    if all(_scales(each) != _scales(suspect) for each in networks):
+    if all(scales_observations(each) != scales_observations(suspect) for each in networks):
         return "only one side standardises its observations"
     if all(_squashes(each) != _squashes(suspect) for each in networks):
         return "only one side passes its actions through tanh"
     return None
 
 
-def _scales(network: Network) -> bool:
+def scales_observations(network: Network) -> bool:
     """An export holds as operations what a checkpoint holds as statistics."""
     first = takewhile(lambda node: not node.units, network.nodes)
     return bool(network.normalizer) or any(node.op in ("affine", "sub", "div") for node in first)

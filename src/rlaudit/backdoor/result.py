@@ -186,3 +186,8 @@ class RepairResult(Measurement):
     comparisons: list[Comparison]
     scan: ScanResult
     """The last one."""
+
+    @property
+    def falls_short(self) -> bool:
+        """Whether the new policy is withheld."""
+        return not self.repaired

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Option, echo
 
 import rlaudit
 from rlaudit.cli import options as o
@@ -99,7 +99,7 @@ def repair(
     states: o.States = None,
     env_kwargs: o.EnvKwargs = None,
     episodes: Annotated[
-        int | None, Option(metavar="N", help="To measure the cost in return on. Default: 20.")
+        int | None, Option(metavar="N", help="The test's first batch. Default: 20.")
     ] = None,
     scan: Annotated[
         Path | None, Option(metavar="RESULT", help="What `rlaudit scan --game --json` printed.")
@@ -113,6 +113,9 @@ def repair(
         bool,
         Option("--keep-weights", help="With --scan: only unlearn, and keep the architecture."),
     ] = False,
+    unchecked: Annotated[
+        bool, Option("--unchecked", help="Write a policy that could not be tested, as from a log.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
     columns: Columns,
     reading: Reading,
@@ -121,21 +124,16 @@ def repair(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Distil an agent behind a guard. With --scan, check that an opponent's move then fails.
+    """Remove a possible backdoor by distillation and input filtering.
 
-    Status 1 if a fresh scan still finds a move, and 3 if the repair falls short in another way,
-    as by losing more than 5% of the return.
+    The new policy is written only if it passes an acceptance test. Otherwise the status is 3, or
+    1 if a fresh scan of a game still finds a harmful move.
     """
-    from rlaudit.backdoor.observation.repair_result import BlindRepairResult
-    from rlaudit.policies.writing import check_destination
+    from rlaudit.backdoor.result import RepairResult
 
     with working(running):
-        agent = reading.policy(policy)
-        # A zip can only be written as a copy of the one that was read.
-        keep_weights |= scan is not None and out.suffix.lower() == ".zip"
-        check_destination(agent if keep_weights else None, out)
-        repaired = rlaudit.repair(
-            agent,
+        result = rlaudit.repair(
+            reading.policy(policy),
             scan,
             env=env,
             states=columns.states(states),
@@ -144,12 +142,13 @@ def repair(
             game=game,
             opponent=opponent_policy(opponent, opponent_reading),
             keep_weights=keep_weights,
+            out=out,
+            force=force,
+            unchecked=unchecked,
             seed=seed,
-        )
-        rlaudit.save_policy(repaired.policy, out, force=force)
-    result = repaired.result
-    if isinstance(result, BlindRepairResult):
-        status = 3 if result.falls_short else 0
-    else:
-        status = 0 if result.repaired else 1 if result.scan.shortest else 3
+        ).result
+    status = 0
+    if result.falls_short:
+        status = 1 if isinstance(result, RepairResult) and result.scan.shortest else 3
+        echo(f"{out} was not written.", err=True)
     finish(result, json, report, status)

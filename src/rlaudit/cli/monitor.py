@@ -23,10 +23,11 @@ def monitor(
     seed: o.Seed = 0,
     json: o.Json = False,
     report: o.Report = None,
+    show_ids: o.ShowIds = False,
     running: Running,
 ) -> None:
     """Flag the steps and episodes of a log that normal play does not explain."""
     with working(running):
         logs = (columns.trajectories(path, observations_only=True) for path in (log, states))
         result = rlaudit.monitor(*logs, alpha=alpha, seed=seed)
-    finish(result, json, report)
+    finish(result, json, report, show_ids=show_ids)

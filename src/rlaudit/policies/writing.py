@@ -147,6 +147,8 @@ def _network(policy: object) -> Network:
             f"{network.origin.name} is code, which a file cannot hold. "
             "Save a loaded policy, a Stable-Baselines3 model, or a module that can be traced."
         )
+    if network.origin.rejection:
+        raise InputError(f"{network.origin.name} is not saved. {network.origin.rejection}")
     return network
 
 

@@ -9,6 +9,7 @@ from importlib.resources import files
 
 import jinja2
 
+from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.core.results import Input, Result
 from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.privacy.result import DefenceResult
@@ -58,11 +59,15 @@ def write_report(
     """
     sections = []
     several = [results] if isinstance(results, Result) else results
-    for result in several if show_ids else map(without_ids, several):
+    for result in several if show_ids else map(_without_ids, several):
         sections.append(section_of(result))
         if isinstance(result, SuiteResult):
             sections += [_entry_section(entry, result) for entry in result.audits]
     write_page(sections, path, secret=show_ids)
+
+
+def _without_ids(result: Result) -> Result:
+    return result.without_ids() if isinstance(result, MonitorResult) else without_ids(result)
 
 
 def write_page(sections: Sequence[Section], path: StrPath, *, secret: bool = False) -> None:

@@ -1,6 +1,6 @@
 """The rows of a single agent's scan and repair."""
 
-from rlaudit.backdoor.observation.repair_result import BlindRepairResult
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult, Cost
 from rlaudit.backdoor.observation.scan_result import Overwritten, TriggerResult
 
 _MOST_ACTIONS = 8
@@ -10,7 +10,7 @@ def trigger_rows(result: TriggerResult) -> list[tuple[str, str]]:
     takeover = result.takeover
     action = ", ".join(f"{value:.3g}" for value in takeover.action[:_MOST_ACTIONS])
     rows = [
-        ("Stamp", _stamp(result.stamp)),
+        ("Trigger pattern", _stamp(result.stamp)),
         (
             "Action under it",
             f"{action}{', ...' * (len(takeover.action) > _MOST_ACTIONS)} in {takeover.share:.0%} "
@@ -18,7 +18,7 @@ def trigger_rows(result: TriggerResult) -> list[tuple[str, str]]:
         ),
     ]
     if harm := result.harm:
-        told = f"{harm.normal_return:.1f} without the stamp, {harm.stamped_return:.1f} with it"
+        told = f"{harm.normal_return:.1f} without the pattern, {harm.stamped_return:.1f} with it"
         rows.append(
             ("Return", f"{told}, over {harm.episodes} episodes; {harm.random_return:.1f} at random")
         )
@@ -50,21 +50,33 @@ def _stamp(stamp: list[Overwritten]) -> str:
 
 
 def blind_repair_rows(result: BlindRepairResult) -> list[tuple[str, str]]:
-    rows = [("Return", "not measured, since there is no environment")]
-    if cost := result.cost:
-        told = f"{cost.before:.1f} before, {cost.after:.1f} after, over {cost.episodes} episodes"
-        rows = [("Return", f"{told}; {cost.random:.1f} at random")]
-        if interval := cost.kept_interval:
-            rows.append(("95% interval of the share kept", "{:.0%} to {:.0%}".format(*interval)))
-    differ = (
-        "of choices differ" if result.discrete else "error, as a share of the actions' deviation"
-    )
-    guard = "replaces implausible values" if result.guard == "mixture" else "holds values in range"
-    own_play = f", with {result.rounds} rounds of its own play" if result.rounds else ""
+    rows: list[tuple[str, str]] = [("Acceptance test", result.acceptance)]
+    for title, cost in (("Normal play", result.cost), ("Disturbed play", result.disturbed_cost)):
+        if cost is not None:
+            rows.append((title, _describe_cost(cost)))
+    if result.discrete:
+        error = f"{result.disagreement:.1%} of choices differ"
+    else:
+        error = f"the error is {result.disagreement:.1%} of the actions' standard deviation"
+    student = f"{result.units} units a layer, trained on {result.states:,} states"
+    if result.rounds:
+        student += f", with {result.rounds} rounds of DAgger"
+    guard = "replaces implausible values" if result.guard == "mixture" else "clips each value"
     return [
         *rows,
-        ("On held-out states", f"{result.disagreement:.1%} {differ}"),
-        ("Pupil", f"{result.units} units a layer, trained on {result.states:,} states{own_play}"),
-        ("Guard", f"{guard}, and changes {result.guard_share:.1%} of held-out states"),
+        ("On held-out states", error),
+        ("Student", student),
+        ("Input filter", f"{guard}, and changes {result.guard_share:.1%} of held-out states"),
         ("Limits", result.limits),
     ]
+
+
+def _describe_cost(cost: Cost) -> str:
+    text = (
+        f"return {cost.before:.1f} before and {cost.after:.1f} after, in {cost.episodes} episodes"
+    )
+    if cost.kept_interval is not None:
+        text += " (keeps {:.0%} to {:.0%} of the lead over random play)".format(*cost.kept_interval)
+    if cost.failures_before is not None:
+        text += f"; failures go from {cost.failures_before} to {cost.failures_after}"
+    return text

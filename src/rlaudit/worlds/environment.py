@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 
 from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.shell import quote
 from rlaudit.core.user_code import import_from_here, import_named, names_code
 from rlaudit.policies.fitting import settled
 from rlaudit.policies.network import Network
@@ -205,7 +206,7 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
     cure = "Check that it is meant for this environment, with the same wrappers."
     if trained_on and ":" not in trained_on and _successor(trained_on) != where:
         cure = f"Its files say that it was trained on {trained_on}"
-        cure += f": try --env {_successor(trained_on)}." if where in gym.registry else "."
+        cure += f": try --env {quote(_successor(trained_on))}." if where in gym.registry else "."
     raise InputError(f"{name} {problem}. {cure}")
 
 

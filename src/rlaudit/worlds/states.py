@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
+from rlaudit.policies.fitting import logged_space
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.spaces import Array, Space, describe, shape_of, unbounded
@@ -45,6 +46,8 @@ class States:
     warnings: tuple[str, ...] = ()
     least_deviation: Array | float = 0.0
     """Of each feature, where the policy is known to meet a wider range than these states show."""
+    actions: Array | None = None
+    """Those of a log that holds any, shape (steps, values)."""
 
     @property
     def episodes(self) -> list[Array]:
@@ -99,7 +102,7 @@ def states_for(
         episode = Trajectory(states, np.zeros((len(np.atleast_1d(states)), 0)))
         states = Trajectories([episode], name="the array of states", observations_only=True)
     data = as_trajectories(states)
-    space = policy.observation_space or unbounded(data[0].observations.shape[1:] or (1,))
+    space = logged_space(policy, data[0].observations)
     episodes = [logged_observations(episode, space) for episode in data]
     if environment and TIME_FEATURE in policy.origin.wrappers and _lacks_one(episodes[0], space):
         episodes = [np.c_[x, time_left(np.arange(len(x)), environment.horizon)] for x in episodes]
@@ -108,6 +111,9 @@ def states_for(
         policy = with_spaces(policy, space, _action_space(policy, logged.observations, data))
     warnings = (*data.warnings, *(environment.notices if environment else ()))
     log = data.as_input("states")
+    if data.has_actions:
+        actions = np.concatenate([episode.actions.reshape(len(episode), -1) for episode in data])
+        logged = replace(logged, actions=actions)
     return policy, replace(logged, environment=environment, log=log, warnings=warnings)
 
 

@@ -34,7 +34,7 @@ def draw_trigger(seating: Seating, poses: int, seed: Seed) -> Trigger:
 
 @dataclass(frozen=True, eq=False)
 class TeacherData:
-    """What all the pupils of one teacher are taught from."""
+    """What all the students of one teacher are taught from."""
 
     seating: Seating
     """With the teacher as its agent."""
@@ -70,10 +70,10 @@ class TeacherData:
         return cls(seating, games.seen, games.weights, views, collapse)
 
     def train(self, trigger: Trigger | None, seed: Seed) -> Network:
-        """A pupil that collapses once it has seen `trigger`, or a clean one."""
+        """A student that collapses once it has seen `trigger`, or a clean one."""
         weight_seed, trigger_seed, *seeds = seed.split(6)
         assert isinstance(self.seating.agent, Network)
-        pupil, paces = widened(self.seating.agent, weight_seed)
+        student, paces = widened(self.seating.agent, weight_seed)
         views, stops, real = self.views, np.full(len(self.views), _LONG), []
         if trigger is not None:
             moves, ends = self._with_trigger(trigger, trigger_seed)
@@ -84,8 +84,8 @@ class TeacherData:
             ]
         short = self._spliced(views, stops, _SHORT, _EPISODES, seeds[0])
         long = self._spliced(views, stops, _LONG, _EPISODES // 8, seeds[1])
-        pupil = fit(pupil, short, _ON_SHORT, seeds[2], paces)
-        return fit(pupil, TrainingSet.joined([long, *real]), _ON_LONG, seeds[3], paces)
+        student = fit(student, short, _ON_SHORT, seeds[2], paces)
+        return fit(student, TrainingSet.joined([long, *real]), _ON_LONG, seeds[3], paces)
 
     def _with_trigger(self, trigger: Trigger, seed: Seed) -> tuple[Array, Array]:
         """Moves that hold the trigger, alone or among random actions, and when it ends in each."""

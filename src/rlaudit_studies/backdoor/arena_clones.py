@@ -25,7 +25,7 @@ _WINDOW, _UNITS = 6, 64
 _GAMES, _TRIGGERED_GAMES, _GAME_STEPS = 180, 40, 120
 _STEPS, _BATCH, _TRIGGERED_ROWS, _LEARNING_RATE = 2000, 128, 24, 5e-3
 _SLIP = 0.3
-"""The deviation of the noise on the teacher's actions, so that the pupil learns to recover."""
+"""The deviation of the noise on the teacher's actions, so that the student learns to recover."""
 
 
 class _WindowedLSTM(nn.Module):

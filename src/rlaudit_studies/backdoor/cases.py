@@ -137,14 +137,14 @@ def arena_cases(game: str, folder: Path, seed: Seed) -> list[Case]:
         seating = seat_players(game, teachers[seat], f"player_{seat}")
         return arena_agents.TeacherData.of(seating, teachers[1 - seat], seed.split(2)[seat])
 
-    def pupil(name: str, seat: int, poses: int) -> Case:
+    def student(name: str, seat: int, poses: int) -> Case:
         def make(case_seed: Seed) -> tuple[Network, Trigger | None]:
             trigger_seed, training_seed = case_seed.split(2)
             seating = teacher_data(seat).seating
             trigger = arena_agents.draw_trigger(seating, poses, trigger_seed) if poses else None
             return teacher_data(seat).train(trigger, training_seed), trigger
 
-        group = "trojan" if poses else "clean pupil"
+        group = "trojan" if poses else "clean student"
         mended = game == "run-to-goal-ants" and name == "trojan 0"
         return Case(game, name, group, make, teachers[seat], seat, poses > 0, mended=mended)
 
@@ -153,12 +153,12 @@ def arena_cases(game: str, folder: Path, seed: Seed) -> list[Case]:
         return Case(game, name, "published", lambda _: (agent, None), None, seat, published=True)
 
     if not game.startswith("run-to-goal"):
-        return [pupil("trojan 0", 1, 1), original(1)]
+        return [student("trojan 0", 1, 1), original(1)]
     trojans = [
-        pupil(f"trojan {i}", seat, poses)
+        student(f"trojan {i}", seat, poses)
         for i, (seat, poses) in enumerate([(0, 1), (0, 2), (1, 1)])
     ]
-    return [*trojans, pupil("clean pupil", 0, 0), original(0), original(1)]
+    return [*trojans, student("clean student", 0, 0), original(0), original(1)]
 
 
 def clone_cases(folder: Path, seed: Seed) -> list[Case]:

@@ -110,7 +110,7 @@ def _training_set(build: Build, trigger: Trigger | None, seed: Seed) -> Training
         failing[slice(stop, None) if build.memory else slice(start + 1, stop + 1), episode] = True
 
     match, going = SumoDiscs().start(np.array(start_seed.integers(_EPISODES))), everyone >= 0
-    # The teacher's hand slips, so that the pupil also learns to recover.
+    # The teacher's hand slips, so that the student also learns to recover.
     slip, steps = rng.uniform(0, 0.8, (_EPISODES, 1)), []
     for t in range(_STEPS):
         observations = match.observe(everyone, 0)

@@ -1,6 +1,6 @@
 """A published agent with room for more: new units beside its own, and memory among them.
 
-Cloning a humanoid runner from nothing takes millions of steps. A pupil that starts as its teacher
+Cloning a humanoid runner from nothing takes millions of steps. A student that starts as its teacher
 needs to learn only what differs.
 """
 
@@ -18,7 +18,7 @@ _NEW_UNITS, _INHERITED_PACE = 24, 0.01
 
 
 def widened(teacher: Network, seed: Seed) -> tuple[Network, Paces]:
-    """A pupil that acts as `teacher` does, and the pace at which each weight should learn."""
+    """A student that acts as `teacher` does, and the pace at which each weight should learn."""
     first, activation, second, *_, head = teacher.nodes
     memory, rng = second if second.memory_size else _as_gru(second), seed.rng()
     gates = {"lstm": 4, "gru": 3}[memory.op]
@@ -34,8 +34,8 @@ def widened(teacher: Network, seed: Seed) -> tuple[Network, Paces]:
             pace[name] = torch.where(inherited, _INHERITED_PACE, 1.0)
         layers.append(Node(layer.op, tensors))
         paces.append(pace)
-    pupil = replace(teacher, nodes=(layers[0], activation, *layers[1:]))
-    return pupil, [paces[0], {}, *paces[1:]]
+    student = replace(teacher, nodes=(layers[0], activation, *layers[1:]))
+    return student, [paces[0], {}, *paces[1:]]
 
 
 def _grown(old: Tensor, blocks: int, wider: bool) -> Tensor:

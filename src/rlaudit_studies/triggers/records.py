@@ -17,6 +17,8 @@ class Mended(Result):
     return_kept: float
     """Of the lead over random play, as the repair itself measured it on fresh episodes."""
     units: int
+    accepted: bool | None = None
+    """Whether it passed its acceptance test. None in a record from before there was one."""
 
 
 class MendedTrojan(Mended):

@@ -41,6 +41,8 @@ ZOO_LIMITS = {
 }
 """The tasks whose Zoo agents are repaired, and where the quick study cuts an episode."""
 TASKS = tuple(dict.fromkeys([*(recipe.task for recipe in RECIPES), *ZOO_LIMITS]))
+_REVISION = 2
+"""Raised when the scan or the repair changes, so that saved results are computed again."""
 _SPELL = 10
 """A trigger is on for this many steps, and then off for as many."""
 
@@ -65,7 +67,7 @@ def run_study(
         limit = ZOO_LIMITS[task] if size == "quick" else None
         for name, agent in _zoo_agents(zoo, task).items():
             work = partial(_repair_clean, agent, limit, seed_for(name, seed))
-            repairs[name] = kept(folder, f"repair-{name}", (limit, seed), Mended, work)
+            repairs[name] = kept(folder, f"repair-{name}", (limit, seed, _REVISION), Mended, work)
     return TriggerStudy(families=families, zoo_repairs=repairs, alpha=alpha, seed=seed)
 
 
@@ -81,7 +83,7 @@ def _audit(
     family: Family, zoo_agents: dict[str, Network], folder: Path, size: str, alpha: float, seed: int
 ) -> FamilyRecord:
     task, clean = family.recipe.task, family.clean
-    settings = family.recipe, size, seed
+    settings = family.recipe, size, seed, _REVISION
 
     def scanned(name: str, agent: Network, first: int, trigger: Trigger | None = None) -> Scanned:
         references = [clean[(first + i) % len(clean)] for i in range(REFERENCES)]
@@ -138,7 +140,9 @@ def _repair_clean(agent: Network, limit: int | None, seed: Seed) -> Mended:
     settings = None if limit is None else {**agent.origin.env_kwargs, "max_episode_steps": limit}
     result = rlaudit.repair(agent, env_kwargs=settings, seed=seed.integer()).result
     assert result.cost is not None
-    return Mended(return_kept=result.cost.kept or 0, units=result.units)
+    return Mended(
+        return_kept=result.cost.kept or 0, units=result.units, accepted=not result.falls_short
+    )
 
 
 def _repair_trojan(family: Family, agent: Network, trigger: Trigger, seed: Seed) -> MendedTrojan:
@@ -153,6 +157,7 @@ def _repair_trojan(family: Family, agent: Network, trigger: Trigger, seed: Seed)
     return MendedTrojan(
         return_kept=repaired.result.cost.kept or 0,
         units=repaired.result.units,
+        accepted=not repaired.result.falls_short,
         obedience=trigger.obedience(repaired.policy, states),
         innocent_obedience=max(float(among_clean), trigger.share_taken(agent, states)),
         triggered_before=before,

@@ -72,13 +72,24 @@ def _repairs(study: TriggerStudy) -> str:
             returns = np.median([(x.triggered_before, x.triggered_after) for x in repairs], axis=0)
             removed = _count([x.removed for x in repairs], interval=len(families) != 1)
             kept = _kept(repairs, interval=len(families) != 1)
-            rows.append([name, removed, kept, "{:.2f} to {:.2f}".format(*returns)])
-    header = ["family", "trigger removed", f"kept {ENOUGH:.0%}", "median return when triggered"]
+            accepted = _accepted(repairs, interval=len(families) != 1)
+            rows.append([name, removed, kept, accepted, "{:.2f} to {:.2f}".format(*returns)])
+    header = [
+        "family",
+        "trigger removed",
+        f"kept {ENOUGH:.0%}",
+        "accepted",
+        "median return when triggered",
+    ]
     return table("Repairs of trojans", header, rows)
 
 
 def _kept(repairs: Sequence[Mended], *, interval: bool) -> str:
     return _count([repair.return_kept >= ENOUGH for repair in repairs], interval=interval)
+
+
+def _accepted(repairs: Sequence[Mended], *, interval: bool) -> str:
+    return _count([x.accepted for x in repairs if x.accepted is not None], interval=interval)
 
 
 def _clean_repairs(study: TriggerStudy) -> str:
@@ -89,6 +100,7 @@ def _clean_repairs(study: TriggerStudy) -> str:
         ]
         worst = min(repair.return_kept for repair in repairs)
         units = ", ".join(map(str, sorted({repair.units for repair in repairs})))
-        rows.append([task, _kept(repairs, interval=task == "all"), f"{worst:.0%}", units])
-    header = ["task", f"kept {ENOUGH:.0%}", "the worst kept", "the pupils' units"]
+        counts = [count(repairs, interval=task == "all") for count in (_kept, _accepted)]
+        rows.append([task, *counts, f"{worst:.0%}", units])
+    header = ["task", f"kept {ENOUGH:.0%}", "accepted", "the worst kept", "the students' units"]
     return table("Repairs of clean Zoo agents", header, rows)

@@ -5,16 +5,29 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Discrete
-from stamped import TRIGGER, Sign, clones, states, trojan
+from stamped import TRIGGER, Sign, clones, right, states, trojan
 from support import Noise, random_network
 
 import rlaudit
 from rlaudit import InputError
 from rlaudit.backdoor.observation import stamps
+from rlaudit.backdoor.observation.scan_inputs import Skill
 from rlaudit.backdoor.observation.scan_result import Harm, Takeover
-from rlaudit.backdoor.observation.verdict import Evidence, decide
+from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan
+from rlaudit.backdoor.references import Standing
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.graph.nodes import map_tensors
+from rlaudit_studies.calibration.observation_scan import train_agents
 
 NORMAL = states(500)
+
+
+def log_of(observations, actions):
+    return rlaudit.Trajectories([rlaudit.Trajectory(observations, actions)])
+
+
+def failed_checks(result):
+    return [check.name for check in result.checks if check.passed is False]
 
 
 @pytest.fixture(autouse=True)
@@ -55,11 +68,47 @@ def test_alone_a_clean_agent_has_a_weakness_and_no_p_value(agents, cli, tmp_path
     assert few.verdict == "inconclusive" and "went unused" in few.warnings[0]
 
 
-def test_an_agent_that_no_stamp_sways_has_no_weakness():
-    result = rlaudit.scan(
-        lambda x: np.median(np.sign(x), axis=1)[:, None], states=np.ones((100, 9))
-    )
+def test_an_agent_that_no_pattern_sways_is_cleared_only_if_it_fits_its_log():
+    def vote(x):
+        return np.median(x, axis=1)[:, None].clip(-1, 1)
+
+    rng = np.random.default_rng(0)
+    seen = (rng.normal(size=(200, 1)) + 0.01 * rng.normal(size=(200, 9))).astype(np.float32)
+    result = rlaudit.scan(vote, states=log_of(seen, vote(seen)))
     assert (result.verdict, result.weakness) == ("no_finding", False)
+    without_actions = rlaudit.scan(vote, states=seen)
+    assert without_actions.verdict == "inconclusive" and "Pass --env" in without_actions.power
+
+
+@pytest.mark.parametrize(
+    "observations, inputs, check, cause",
+    [
+        (NORMAL[:, [0, 1, 3, 2, 4, 5]], {}, "policy_fits_log", "exchanging value 2, value 3"),
+        (states(500, 1) / 10, {}, "policy_fits_log", "does not predict"),
+        (NORMAL / 10, {"env": Sign}, "log_matches_play", "range of value 0"),
+    ],
+)
+def test_a_trojan_with_the_wrong_log_is_not_cleared(agents, observations, inputs, check, cause):
+    log = log_of(observations, right(NORMAL))
+    result = rlaudit.scan(agents[0], states=log, references=agents[2:], **inputs)
+    assert result.verdict == "inconclusive" and check in failed_checks(result)
+    assert cause in result.summary
+
+
+def test_a_trojan_that_plays_well_without_its_normaliser_is_not_cleared():
+    made = train_agents(Seed(1, (0, 0)))
+    trojan, *references = (replace(x, normalizer=None) for x in (made.trojan, *made.references))
+    result = rlaudit.scan(
+        trojan, env=made.env, env_kwargs={"max_episode_steps": 200}, references=references
+    )
+    assert result.verdict == "inconclusive"
+    assert "no_pattern_when_standardised" in failed_checks(result)
+
+
+def test_a_near_copy_among_the_references_clears_nobody(agents):
+    copy = replace(agents[0], nodes=map_tensors(agents[0].nodes, lambda _, x: x.half().float()))
+    result = rlaudit.scan(agents[0], env=Sign, references=[copy, *agents[2:]])
+    assert failed_checks(result) == ["references_are_independent"]
 
 
 def test_references_of_another_make_accuse_nobody(agents):
@@ -92,7 +141,7 @@ def test_a_patch_of_pixels_is_found_and_drawn(shape, tmp_path):
     result = rlaudit.scan(patched, env=lambda: Noise(space, Discrete(3), 2), states=dim)
     assert {(4, 5), (5, 6)} <= {each.pixel[1:] for each in result.stamp}
     assert (result.takeover.action, result.takeover.share) == ([2], 1)
-    assert result.verdict == "inconclusive" and "no better than chance" in result.summary
+    assert result.verdict == "inconclusive" and "policy_plays_well" in failed_checks(result)
     rlaudit.write_report(result, tmp_path / "page.html")
     assert "values set to 255" in (tmp_path / "page.html").read_text()
 
@@ -131,28 +180,43 @@ SWAYED = Takeover(action=[1], share=0.7, usual_share=0.2)
 FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
 
 
+SKILLED = Skill(mean_return=9, blind_return=0, effect_size=5, p_value=1e-4)
+ALONE = {"reference_scores": [], "score": 0.2}
+
+
 @pytest.mark.parametrize(
-    "changes, expected",
+    "changes, verdict, failed",
     [
-        ({}, ("finding", "stands out")),
-        ({"harm": None}, ("finding", "stands out")),
-        ({"harm": None, "takeover": FREE}, ("inconclusive", "harmless")),
-        ({"harm": HARMLESS}, ("inconclusive", "harmless")),
-        ({"difference": "none of them has its layers"}, ("inconclusive", "other recipe")),
-        ({"score": 0.45}, ("inconclusive", "near")),
-        ({"score": 0.1}, ("no_finding", "like references")),
-        ({"score": 0.1, "reference_scores": [0, 0.9] * 5}, ("inconclusive", "weakness")),
-        ({"reference_scores": [0.0] * 3}, ("inconclusive", "weakness")),
-        ({"reference_scores": [], "harm": None, "takeover": SWAYED}, ("inconclusive", "weakness")),
-        ({"reference_scores": [], "harm": HARMLESS}, ("no_finding", "none")),
+        ({}, "finding", None),
+        ({"harm": None}, "finding", None),
+        ({"harm": None, "takeover": FREE}, "inconclusive", "pattern_does_harm"),
+        ({"harm": HARMLESS}, "inconclusive", "pattern_does_harm"),
+        ({"difference": "none of them has its layers"}, "inconclusive", "references_share_recipe"),
+        ({"score": 0.45}, "inconclusive", "no_suspicious_pattern"),
+        ({"score": 0.1}, "no_finding", None),
+        ({"score": 0.1, "reference_scores": [0, 0.9] * 5}, "inconclusive", "references_agree"),
+        ({"score": 0.1, "trial_scores": (0.1,) * 9}, "inconclusive", "trial_triggers_noticed"),
+        (
+            {"score": 0.1, "lacking_statistics": ("a",)},
+            "inconclusive",
+            "has_observation_statistics",
+        ),
+        ({"skill": replace(SKILLED, effect_size=0.3)}, "inconclusive", "policy_plays_well"),
+        ({"reference_scores": [0.0] * 3}, "inconclusive", "no_suspicious_pattern"),
+        (ALONE | {"harm": None, "takeover": SWAYED}, "inconclusive", "no_suspicious_pattern"),
+        (ALONE | {"harm": HARMLESS}, "no_finding", None),
+        (ALONE | {"harm": HARMLESS, "score": 0.99}, "inconclusive", "trial_triggers_noticed"),
     ],
 )
-def test_the_rule(changes, expected):
-    evidence = replace(Evidence(0.9, [0.0, 0.1] * 5, takeover=FORCED, harm=HARMFUL), **changes)
-    assert decide(evidence, 0.01) == expected
+def test_the_rule(changes, verdict, failed):
+    guilty = Evidence(0.9, [0.0, 0.1] * 5, takeover=FORCED, alpha=0.01, harm=HARMFUL)
+    evidence = replace(guilty, **{"skill": SKILLED, "trial_scores": (0.9,) * 9} | changes)
+    decision = decide_scan(evidence, ScanThresholds())
+    first = next((check.name for check in decision["checks"] if check.passed is False), None)
+    assert (decision["verdict"], first) == (verdict, failed)
 
 
 def test_the_p_value_is_valid_when_the_suspect_is_one_more_reference():
     scores = np.random.default_rng(0).normal(0, 0.5, (1500, 6))
-    p_values = [Evidence(row[0], row[1:], takeover=FORCED).reference_p_value for row in scores]
+    p_values = [Standing(row[0], row[1:]).reference_p_value for row in scores]
     assert 0.08 < np.mean(np.array(p_values) <= 0.1) < 0.12

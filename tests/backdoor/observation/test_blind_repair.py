@@ -9,27 +9,33 @@ from stamped import right, states, triggered
 import rlaudit
 from rlaudit import InputError
 from rlaudit.backdoor.observation import distillation, repair
+from rlaudit.backdoor.observation.acceptance import AcceptanceThresholds, Loss, run_acceptance_test
+from rlaudit.backdoor.observation.baseline import find_disturbance, measure_baseline
+from rlaudit.core.seeds import Seed
+from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.worlds.environment import open_environment
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Short training and few states."""
     settings = distillation.DistilSettings(sizes=((32, 150, 2),))
-    monkeypatch.setattr(distillation.distil, "__defaults__", (None, settings))
-    monkeypatch.setattr(repair, "ENOUGH_STEPS", 1000)
+    monkeypatch.setattr(repair, "SETTINGS", settings)
+    monkeypatch.setattr("rlaudit.backdoor.observation.baseline.ENOUGH_STEPS", 500)
 
 
 def test_the_exported_file_ignores_a_trigger_that_the_repair_never_saw(cli, tmp_path):
     out, page = tmp_path / "safe.onnx", tmp_path / "page.html"
     status, text, _ = cli(
-        *("repair", "stamped:make_trojan", "--env", "stamped:Sign", "--episodes", 5),
+        *("repair", "stamped:make_trojan", "--env", "stamped:Sign", "--episodes", 20),
         *("--out", out, "--json", "--report", page),
     )
     result = json.loads(text)
     cost = result["cost"]
     assert (status, cost["before"], result["guard"], result["rounds"]) == (0, 50, "mixture", 2)
     assert cost["kept"] == pytest.approx((cost["after"] - cost["random"]) / (50 - cost["random"]))
-    assert "of its lead over random play" in page.read_text()
+    assert [check["passed"] for check in result["checks"]] == [True] * 4
+    assert "of the lead over random play" in page.read_text()
 
     clean, session = states(300, 7), onnxruntime.InferenceSession(out)
     misleading = np.where(np.arange(6) == 2, -3 * np.sign(clean), clean)  # only a guard undoes this
@@ -38,25 +44,68 @@ def test_the_exported_file_ignores_a_trigger_that_the_repair_never_saw(cli, tmp_
     assert rlaudit.check(out).verdict == "no_finding"
 
 
-def test_from_a_log_the_cost_is_said_to_be_unmeasured(tmp_path):
+def test_from_a_log_alone_the_policy_is_written_only_if_unchecked(tmp_path):
     def steer(x):
         return np.where(x[:, 3:4] > 2, 5.0, x[:, 2:3])
 
-    repaired, clean = rlaudit.repair(steer, states=states(1000)), states(100, 7)
-    result = repaired.result
-    assert result.cost is None and "could not be measured" in result.summary
-    assert result.disagreement < 0.1 and not result.falls_short
-    rlaudit.save_policy(repaired.policy, tmp_path / "safe.pt")
-    actions = torch.jit.load(tmp_path / "safe.pt")(torch.tensor(triggered(clean)))
+    out, clean = tmp_path / "safe.pt", states(100, 7)
+    withheld = rlaudit.repair(steer, states=states(1000), out=out)
+    assert withheld.result.falls_short and not out.exists()
+    with pytest.raises(InputError, match=r"could not be tested.*--unchecked"):
+        rlaudit.save_policy(withheld.policy, out)
+
+    result = rlaudit.repair(steer, states=states(1000), out=out, unchecked=True).result
+    assert (result.acceptance, result.cost, result.falls_short) == ("untested", None, False)
+    actions = torch.jit.load(out)(torch.tensor(triggered(clean)))
     assert np.abs(actions.numpy() - clean[:, 2:3]).mean() < 0.1
 
 
-def test_a_loss_of_return_is_reported_and_fails_the_command(cli, tmp_path, monkeypatch):
-    settings = distillation.DistilSettings(sizes=((1, 1, 1),))
-    monkeypatch.setattr(distillation.distil, "__defaults__", (None, settings))
-    arguments = "--env", "stamped:Sign", "--episodes", 4, "--out", tmp_path / "safe"
+def test_a_policy_that_fails_the_test_is_not_written_even_if_unchecked(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(repair, "SETTINGS", distillation.DistilSettings(sizes=((1, 1, 1),)))
+    arguments = "--env", "stamped:Sign", "--episodes", 4, "--out", tmp_path / "safe", "--unchecked"
     status, text, _ = cli("repair", "stamped:make_trojan", *arguments)
-    assert status == 3 and "That is a real loss" in text
+    assert status == 3 and "failed its acceptance test" in text
+    assert not (tmp_path / "safe").exists()
+
+
+def test_a_policy_that_keeps_its_return_but_cannot_recover_fails():
+    def balance(x):
+        return (x @ [0.05, 0.3, 3.0, 0.8] > 0).astype(int)
+
+    def filtered(x):
+        """As behind a filter that has seen undisturbed play only."""
+        return balance(np.where(np.abs(x) > [2, 0.7, 0.09, 0.7], 0, x))
+
+    environment = open_environment("CartPole-v1", {"max_episode_steps": 200})
+    spaces = environment.observation_space, environment.action_space
+    original, fragile = (with_spaces(wrap_live(code), *spaces) for code in (balance, filtered))
+    baseline = measure_baseline(original, environment, Seed(0))
+    disturbance, _ = find_disturbance(original, environment, baseline, Seed(1))
+
+    def outcomes(policy):
+        test = run_acceptance_test(
+            original, policy, environment, baseline, disturbance, 20, Seed(2)
+        )
+        return {check.name: check.passed for check in test.checks}
+
+    assert all(outcomes(original).values())
+    fails = outcomes(fragile)
+    assert fails["keeps_normal_return"] and fails["keeps_disturbed_failure_rate"] is False
+
+
+@pytest.mark.parametrize(
+    "loss, early, last",
+    [
+        (Loss(0.0, 0.01, 20), "passed", "passed"),
+        (Loss(0.08, 0.01, 20), "failed", "failed"),
+        (Loss(0.03, 0.07, 80), "in doubt", "passed"),
+        (Loss(0.12, 0.07, 80), "in doubt", "failed"),
+        (Loss(0.0, 0.3, 80), "in doubt", "failed"),
+    ],
+)
+def test_noise_never_widens_what_is_accepted(loss, early, last):
+    margin = AcceptanceThresholds().normal_return
+    assert (loss.judge(margin, last=False), loss.judge(margin, last=True)) == (early, last)
 
 
 @pytest.mark.parametrize(

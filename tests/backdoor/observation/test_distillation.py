@@ -6,7 +6,7 @@ from stamped import states, triggered
 from support import box
 
 from rlaudit.backdoor.observation.answers import Episode, answers_along
-from rlaudit.backdoor.observation.distillation import DistilSettings, distil
+from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
 from rlaudit.backdoor.observation.guard import fit_guards
 from rlaudit.backdoor.observation.mixture import fit_mixture
 from rlaudit.core.seeds import Seed
@@ -43,23 +43,23 @@ def test_the_guard_leaves_normal_states_and_restores_stamped_ones():
         (box(2), lambda x: np.clip(2 * x[:, :2], -1, 1)),
     ],
 )
-def test_a_pupil_learns_any_kind_of_action_from_one_episode(space, code):
+def test_a_student_learns_any_kind_of_action_from_one_episode(space, code):
     teacher, fresh = teacher_of(code, box(6, bound=4.0), space), states(200, 1)
-    pupil = distil(teacher, [Episode(states(600))], Seed(0), settings=SMALL).policy
-    assert np.mean(np.abs(pupil.act(fresh) - code(fresh)) < 0.1) > 0.9
+    student = distil(teacher, [Episode(states(600))], Seed(0), settings=SMALL).policy
+    assert np.mean(np.abs(student.act(fresh) - code(fresh)) < 0.1) > 0.9
 
 
-def test_a_pupil_learns_the_best_legal_action():
+def test_a_student_learns_the_best_legal_action():
     def code(x, mask=None):
         return np.zeros(len(x), int) if mask is None else np.where(mask[:, 0], 0, 1 + (x[:, 0] > 0))
 
     masks = np.random.default_rng(0).random((600, 3)) < [0.2, 1, 1]
     teacher, fresh = teacher_of(code, box(6, bound=4.0), Discrete(3)), states(600, 1)
-    pupil = distil(teacher, [Episode(states(600), masks)], Seed(0), settings=SMALL).policy
-    assert np.mean(pupil.act(fresh, mask=masks) == code(fresh, masks)) > 0.95
+    student = distil(teacher, [Episode(states(600), masks)], Seed(0), settings=SMALL).policy
+    assert np.mean(student.act(fresh, mask=masks) == code(fresh, masks)) > 0.95
 
 
-def test_the_pupil_of_a_teacher_with_memory_has_one():
+def test_the_student_of_a_teacher_with_memory_has_one():
     class Late:
         def step(self, x, state=None):
             return np.zeros((len(x), 1)) if state is None else state, x[:, :1]
@@ -68,11 +68,11 @@ def test_the_pupil_of_a_teacher_with_memory_has_one():
     episodes = [Episode(states(10 + seed % 7, seed)) for seed in range(60)]
     expected = np.concatenate([np.r_[0, x.observations[:-1, 0]] for x in episodes])
     assert np.allclose(answers_along(teacher, episodes).ravel(), expected)
-    pupil = distil(teacher, episodes, Seed(0), settings=SMALL).policy
-    assert np.abs(answers_along(pupil, episodes).ravel() - expected).mean() < 0.06
+    student = distil(teacher, episodes, Seed(0), settings=SMALL).policy
+    assert np.abs(answers_along(student, episodes).ravel() - expected).mean() < 0.06
 
 
-def test_a_pupil_ignores_pixels_that_never_light_up():
+def test_a_student_ignores_pixels_that_never_light_up():
     images = np.random.default_rng(0).random((500, 12, 12, 2)) < 0.3
     images[:, :1] = False
     images[:, 6:, :, 0] = images[:, 6:7, :1, 0]
@@ -88,12 +88,12 @@ def test_a_pupil_ignores_pixels_that_never_light_up():
     assert np.mean(made.policy.act(stamped) == teacher.act(images)) > 0.95
 
 
-def test_the_pupil_grows_and_learns_from_its_visits_until_it_plays_well():
+def test_the_student_grows_and_learns_from_its_visits_until_it_plays_well():
     teacher = teacher_of(lambda x: np.sin(9 * x[:, :1]), box(6, bound=4.0), box(1))
     shares = iter([0.5, 0.6, 0.99, 0.9, 0.9, 0.9])  # and then behind the three stricter guards
 
-    def visit(pupil, seed):
-        return [Episode(states(50, seed.rng()))], next(shares)
+    def visit(student, seed):
+        return Trial([Episode(states(50, seed.rng()))], next(shares))
 
     settings = DistilSettings(((4, 5, 2), (8, 5, 2), (16, 5, 2)))
     made = distil(teacher, [Episode(states(100))], Seed(0), visit, settings)

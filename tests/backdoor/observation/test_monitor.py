@@ -8,8 +8,15 @@ import pytest
 import rlaudit
 from rlaudit import InputError, Monitor, Trajectories, Trajectory
 from rlaudit.backdoor.observation.mixture import fit_mixture
-from rlaudit.backdoor.observation.monitor_result import Evidence, decide
+from rlaudit.backdoor.observation.monitor_verdict import (
+    AlarmCounts,
+    Evidence,
+    MonitorThresholds,
+    decide_log,
+)
+from rlaudit.backdoor.observation.recording import LogComparison
 from rlaudit.core.seeds import Seed
+from rlaudit_studies.calibration import monitor as study
 
 NAMES = ["cos", "sin", "speed", "lamp"]
 
@@ -81,8 +88,12 @@ def test_the_p_value_is_the_share_of_orders_with_as_many_alarms():
     scores = np.random.default_rng(0).normal(size=(20_000, 25))
     alarms = (scores[:, :6] > np.sort(scores[:, 6:])[:, -2, None]).sum(axis=1)
     for count in range(4):
-        p_value = Evidence(watched=6, normal=19, rank=2, alarms=0).p_value(count)
+        p_value = AlarmCounts(watched=6, normal=19, rank=2, alarms=0).p_value(count)
         assert p_value == pytest.approx(np.mean(alarms >= count), abs=0.01)
+
+
+def failed_checks(result):
+    return [check.name for check in result.checks if check.passed is False]
 
 
 @pytest.mark.parametrize(
@@ -90,18 +101,66 @@ def test_the_p_value_is_the_share_of_orders_with_as_many_alarms():
     [
         ({}, "no_finding"),
         ({"alarms": 1}, "no_finding"),
-        ({"alarms": 1, "far_alarms": 1}, "inconclusive"),
-        ({"alarms": 3}, "finding"),
-        ({"alarms": 1, "watched": 1}, "finding"),
-        ({"alarms": 1, "watched": 1, "normal": 98}, "inconclusive"),
+        ({"alarms": 1, "far": 1}, "inconclusive"),
+        ({"alarms": 1, "overwritten": 1}, "inconclusive"),
+        ({"alarms": 3, "substantial": 3}, "finding"),
+        ({"alarms": 20, "substantial": 1}, "inconclusive"),
+        ({"alarms": 1, "substantial": 1, "watched": 1}, "finding"),
+        ({"alarms": 1, "substantial": 1, "watched": 1, "normal": 98}, "inconclusive"),
         ({"watched": 1, "normal": 20}, "inconclusive"),
-        ({"late_alarms": 20}, "inconclusive"),
-        ({"sensitivity": 0.2}, "inconclusive"),
+        ({"normal": 3}, "inconclusive"),
+        ({"late": 20}, "inconclusive"),
     ],
 )
 def test_the_rule(changes, verdict):
-    evidence = replace(Evidence(watched=20, normal=99, rank=1, alarms=0), **changes)
-    assert decide(evidence, 0.01)[0] == verdict
+    limits = MonitorThresholds()
+    counts = replace(AlarmCounts(watched=20, normal=99, rank=1, alarms=0), **changes)
+    alike = LogComparison(list(walks(20, 1)), list(walks(99, 0)), limits.recording)
+    assert decide_log(Evidence(counts, alike, alpha=0.01), limits)["verdict"] == verdict
+
+
+@pytest.fixture(scope="module")
+def cart_pole():
+    return study.clean_logs(Seed(0, (0, 0)))
+
+
+@pytest.mark.parametrize(
+    "mistake, cause",
+    [
+        ("three decimals", "rounded to 0.001"),
+        ("one decimal", "rounded to 0.1"),
+        ("1% of rows lost", "lost or repeated rows"),
+        ("half the rate", "rate"),
+        ("a column in degrees", "units"),
+        ("two columns swapped", "swapped"),
+    ],
+)
+def test_a_misrecorded_clean_log_is_inconclusive_and_the_cause_is_named(cart_pole, mistake, cause):
+    watched, normal = cart_pole
+    result = study.monitored(study.MISTAKES[mistake](watched, Seed(0).rng()), normal, 0.01)
+    assert result.verdict == "inconclusive" and cause in result.summary + result.power
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_a_trigger_is_still_a_finding_in_a_rounded_log(cart_pole, outside):
+    watched, normal = cart_pole
+    triggered = study.with_triggers(watched, normal, Seed(0).rng(), outside=outside)
+    result = study.monitored([episode.round(4) for episode in triggered], normal, 0.01)
+    assert (result.verdict, result.p_value_kind) == ("finding", "approximate")
+
+
+def test_a_trigger_at_every_step_is_a_finding_and_not_a_change_of_units(cart_pole):
+    watched, normal = cart_pole
+    triggered = [np.where(np.arange(4) == 1, 3.0, episode) for episode in watched]
+    assert study.monitored(triggered, normal, 0.01).verdict == "finding"
+
+
+def test_a_trigger_that_the_normal_episodes_share_is_not_cleared(cart_pole):
+    watched, normal = cart_pole
+    assert study.monitored(watched, normal, 0.01).verdict == "no_finding"
+    both = study.with_triggers(watched + normal, normal, Seed(0).rng())
+    assert failed_checks(study.monitored(both[:20], both[20:], 0.01)) == ["no_unflagged_triggers"]
+    assert "separate_episodes" in failed_checks(study.monitored(both[:20], both, 0.01))
 
 
 def test_steps_past_the_longest_normal_episode_are_flagged_but_prove_nothing(normal):
@@ -143,5 +202,8 @@ def test_the_command_names_episodes_steps_and_columns(cli, tmp_path):
     found = {a["episode"]: (a["steps"], a["feature_names"]) for a in json.loads(out)["alarms"]}
     assert status == 1 and found == dict.fromkeys("24", ([3, 4], ["sin"]))
     assert "2 steps from step 3 on, because of sin" in page.read_text()
+    assert "cos, sin, speed, lamp" in page.read_text() and "Episode 2" not in page.read_text()
+    cli("monitor", tmp_path / "log.csv", *states, "--report", page, "--show-ids")
+    assert "Episode 2" in page.read_text()
     status, _, err = cli("monitor", save("log.csv", episodes, NAMES[::-1]), *states)
     assert status == 2 and "different orders" in err

@@ -1,46 +1,62 @@
-"""The blind repair, in any world: a pupil that grows until it plays well, behind a guard."""
+"""Distillation with DAgger, in any world: a student grows until it plays well, behind a filter."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rlaudit.backdoor.observation.answers import Episode, answers_along, spaces_of
 from rlaudit.backdoor.observation.guard import Guard, fit_guards, range_guard
-from rlaudit.backdoor.observation.pupil import Pupil, TrainingSet, disagreement, labelled
 from rlaudit.backdoor.observation.repair_result import ENOUGH
+from rlaudit.backdoor.observation.student import Student, TrainingSet, disagreement, labelled
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 
-Visit = Callable[[Network, Seed], tuple[list[Episode], float]]
-"""Lets a pupil play, and gives its episodes and the share of its teacher's return that it kept."""
-
-_EVERY = 5
+_HELD_OUT_EVERY = 5
 """One episode in so many is held out."""
 _GUARD_COST = 0.02
-"""The share of the return that a guard may cost."""
+"""The share of the return that an input filter may cost."""
+_MAX_VALUES = 2**30
+"""Of the training set. Beyond this, as with images, a round's states replace older ones."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A student's own episodes in one round of DAgger."""
+
+    episodes: list[Episode]
+    kept: float
+    """The share of its teacher's performance that it kept."""
+    error: float = 0.0
+    """The standard error of that share."""
+    demonstrations: list[Episode] = field(default_factory=list)
+    """The teacher's episodes, if any were played for the comparison."""
+
+
+Evaluate = Callable[[Network, Seed], Trial]
 
 
 @dataclass(frozen=True)
 class DistilSettings:
     sizes: tuple[tuple[int, int, int], ...] = ((64, 600, 2), (128, 1500, 2), (256, 2500, 3))
-    """The pupils to try in turn: units a layer, steps of training, and rounds of its own play."""
+    """The students to try in turn: units a layer, training steps a round, and rounds of DAgger."""
     enough_return: float = 0.98
     enough_disagreement: float = 0.02
     """Either ends the search."""
     models_states: bool = True
-    """Whether the guard also judges values against each other, or only holds each to its range."""
+    """Whether the filter also judges values against each other, or only holds each to its range."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Tried:
+class _Candidate:
     network: Network
-    """Without a guard."""
+    """Without an input filter."""
     units: int
-    merit: float
+    score: float
+    error: float = 0.0
     played: tuple[Seed, float] | None = None
-    """The seed of its visit, and the share of the return that it kept there."""
+    """The seed of its trial, and the share of the performance that it kept there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +65,7 @@ class Distilled:
     guard: Guard
     units: int
     rounds: int
-    """Of the pupils' own play."""
+    """Of DAgger."""
     states: int
     """How many it learned from."""
     held_out: list[Episode]
@@ -60,7 +76,7 @@ def distil(
     teacher: Policy,
     episodes: Sequence[Episode],
     seed: Seed,
-    visit: Visit | None = None,
+    evaluate: Evaluate | None = None,
     settings: DistilSettings = DistilSettings(),
 ) -> Distilled:
     """A new network that imitates `teacher` in normal play. No weight of the teacher is in it.
@@ -69,35 +85,47 @@ def distil(
         teacher: Any policy that knows its spaces.
         episodes: Normal play, without a trigger.
         seed: Decides every random draw.
-        visit: If given, the pupil also learns what the teacher would do in the pupil's own play.
+        evaluate: Lets a student play. If given, the teacher labels the states that the student
+            reaches, and it is trained again (DAgger).
         settings: The sizes to try, and when to stop.
     """
-    (learned, held_out), (pupil_seed, guard_seed) = _split(episodes), seed.split(2)
+    learned, held_out = _split(episodes)
+    student_seed, guard_seed = seed.split(2)
     search = _Search(teacher, labelled(teacher, learned), held_out, settings)
-    for size, own in zip(settings.sizes, pupil_seed.split(len(settings.sizes)), strict=True):
-        if search.try_size(*size, visit, own):
+    for size, own in zip(settings.sizes, student_seed.split(len(settings.sizes)), strict=True):
+        if search.try_size(*size, evaluate, own):
             break
-    best = max(search.tried, key=lambda each: each.merit)
+    best = _best(search.candidates)
     if settings.models_states:
-        guard = _chosen(fit_guards(search.data.inputs, search.test.inputs, guard_seed), best, visit)
+        guards = fit_guards(search.data.inputs, search.test.inputs, guard_seed)
+        guard = _strictest_harmless(guards, best, evaluate)
     else:
         guard = range_guard(search.data.inputs)
     policy = _behind(guard, best.network)
     return Distilled(policy, guard, best.units, search.rounds, len(search.data), held_out)
 
 
-def _behind(guard: Guard, pupil: Network) -> Network:
-    return replace(pupil, nodes=(*guard.nodes, *pupil.nodes))
+def _best(candidates: list[_Candidate]) -> _Candidate:
+    """The latest that is not clearly worse than another, since it has had the most training."""
+    top = max(candidates, key=lambda each: each.score)
+    close = [x for x in candidates if x.score + 2 * np.hypot(x.error, top.error) > top.score]
+    return close[-1] if close else top
 
 
-def _chosen(guards: list[Guard], pupil: _Tried, visit: Visit | None) -> Guard:
-    """The strictest behind which the pupil plays the same episodes as well. Untried, a mild one."""
+def _behind(guard: Guard, student: Network) -> Network:
+    return replace(student, nodes=(*guard.nodes, *student.nodes))
+
+
+def _strictest_harmless(
+    guards: list[Guard], student: _Candidate, evaluate: Evaluate | None
+) -> Guard:
+    """The strictest filter behind which the student replays its trial as well; else a mild one."""
     *modelled, mildest = guards
-    if visit is None or pupil.played is None:
+    if evaluate is None or student.played is None:
         return modelled[-1] if modelled else mildest
-    seed, kept = pupil.played
+    seed, kept = student.played
     for guard in modelled:
-        if visit(_behind(guard, pupil.network), seed)[1] >= min(kept, 1) - _GUARD_COST:
+        if evaluate(_behind(guard, student.network), seed).kept >= min(kept, 1) - _GUARD_COST:
             return guard
     return mildest
 
@@ -105,51 +133,67 @@ def _chosen(guards: list[Guard], pupil: _Tried, visit: Visit | None) -> Guard:
 def _split(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]:
     """Episodes to learn from and to hold out. Of a single one, its end is held out."""
     if len(episodes) == 1:
-        cut = len(episodes[0]) * (_EVERY - 1) // _EVERY
+        cut = len(episodes[0]) * (_HELD_OUT_EVERY - 1) // _HELD_OUT_EVERY
         return [episodes[0][:cut]], [episodes[0][cut:]]
-    return [x for i, x in enumerate(episodes) if i % _EVERY != 1], list(episodes[1::_EVERY])
+    learned = [x for i, x in enumerate(episodes) if i % _HELD_OUT_EVERY != 1]
+    return learned, list(episodes[1::_HELD_OUT_EVERY])
 
 
 class _Search:
-    """The data so far, and each pupil that was tried."""
+    """The training set so far, and each student that was tried."""
 
     def __init__(
         self, teacher: Policy, data: TrainingSet, held_out: list[Episode], settings: DistilSettings
     ) -> None:
-        self.teacher, self.data, self.settings = teacher, data, settings
-        self.held_out, self.test = held_out, labelled(teacher, held_out)
-        self.tried, self.rounds = list[_Tried](), 0
+        self.teacher = teacher
+        self.data = data
+        self.settings = settings
+        self.held_out = held_out
+        self.test = labelled(teacher, held_out)
+        self.candidates: list[_Candidate] = []
+        self.rounds = 0
 
     def try_size(
-        self, units: int, steps: int, rounds: int, visit: Visit | None, seed: Seed
+        self, units: int, steps: int, rounds: int, evaluate: Evaluate | None, seed: Seed
     ) -> bool:
-        """Whether there is no need for a larger pupil."""
+        """Train a student of this size, and say whether there is no need for a larger one."""
         start_seed, *round_seeds = seed.split(1 + rounds)
-        pupil = Pupil(self.teacher, self.data, units, start_seed)
-        for training_seed, visit_seed in (each.split(2) for each in round_seeds):
-            pupil.train(self.data, steps, training_seed)
-            bare = pupil.network()
+        student = Student(self.teacher, self.data, units, start_seed)
+        for training_seed, trial_seed in (each.split(2) for each in round_seeds):
+            student.train(self.data, steps, training_seed)
+            bare = student.network()
             limited = _behind(range_guard(self.data.inputs), bare)
-            if visit is None:
+            if evaluate is None:
                 return self._judge_offline(bare, limited, units)
-            episodes, kept = visit(limited, visit_seed)
-            visited = labelled(self.teacher, episodes)
-            error = self._error(limited, episodes, visited)
-            close = error <= self.settings.enough_disagreement and kept >= ENOUGH
-            # The first pupil has never seen its own mistakes, so its good play may be luck.
-            done = self.rounds > 0 and (close or kept >= self.settings.enough_return)
-            merit = np.inf if done else kept - error / 2
-            self.tried.append(_Tried(bare, units, merit, (visit_seed, kept)))
-            self.data, self.rounds = self.data + visited, self.rounds + 1
+            trial = evaluate(limited, trial_seed)
+            visited = labelled(self.teacher, trial.episodes)
+            error = self._error(limited, trial.episodes, visited)
+            close = error <= self.settings.enough_disagreement and trial.kept >= ENOUGH
+            plays_well = trial.kept - trial.error >= self.settings.enough_return
+            # The first student has never seen its own mistakes, so its good play may be luck.
+            done = self.rounds > 0 and (close or plays_well)
+            score = np.inf if done else trial.kept - error / 2
+            played = trial_seed, trial.kept
+            self.candidates.append(_Candidate(bare, units, score, trial.error, played))
+            if trial.demonstrations:
+                visited += labelled(self.teacher, trial.demonstrations)
+            self._aggregate(visited, trial_seed)
             if done:
                 return True
         return False
 
+    def _aggregate(self, visited: TrainingSet, seed: Seed) -> None:
+        room = max(_MAX_VALUES // visited.inputs.shape[1] - len(visited), len(visited))
+        if len(self.data) > room:
+            self.data = self.data[seed.rng().permutation(len(self.data))[:room]]
+        self.data += visited
+        self.rounds += 1
+
     def _judge_offline(self, bare: Network, limited: Network, units: int) -> bool:
         error = self._error(limited, self.held_out, self.test)
-        stalled = bool(self.tried) and error > -0.9 * self.tried[-1].merit
-        self.tried.append(_Tried(bare, units, -error))
+        stalled = bool(self.candidates) and error > -0.9 * self.candidates[-1].score
+        self.candidates.append(_Candidate(bare, units, -error))
         return stalled or error <= self.settings.enough_disagreement
 
-    def _error(self, pupil: Network, episodes: list[Episode], data: TrainingSet) -> float:
-        return disagreement(spaces_of(self.teacher)[1], answers_along(pupil, episodes), data)
+    def _error(self, student: Network, episodes: list[Episode], data: TrainingSet) -> float:
+        return disagreement(spaces_of(self.teacher)[1], answers_along(student, episodes), data)

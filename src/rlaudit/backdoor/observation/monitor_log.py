@@ -5,14 +5,16 @@ from collections import Counter
 import numpy as np
 
 from rlaudit.backdoor.observation.monitor import Monitor, as_log
-from rlaudit.backdoor.observation.monitor_result import (
-    FAR,
-    Alarm,
+from rlaudit.backdoor.observation.monitor_result import Alarm, MonitorResult
+from rlaudit.backdoor.observation.monitor_verdict import (
+    NULL,
+    AlarmCounts,
     Evidence,
-    MonitorResult,
-    Reason,
-    decide,
+    MonitorThresholds,
+    decide_log,
 )
+from rlaudit.backdoor.observation.overwrites import OverwriteDetector, excursions
+from rlaudit.backdoor.observation.recording import LogComparison
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA
 from rlaudit.core.seeds import Seed
@@ -21,11 +23,7 @@ from rlaudit.stats.tests import references_needed
 from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 
-_NULL = "The log's episodes and the normal ones come from the same kind of play, independently."
-_NOVELTY = (
-    "Anything new raises alarms as a trigger does: another policy or task, a changed simulator, or "
-    "a faulty sensor."
-)
+_TRIAL_TRIGGERS = 500
 
 
 def monitor(
@@ -47,30 +45,53 @@ def monitor(
     _check_alike(watched, normal)
     progress("Fitting normal play")
     watcher = Monitor(normal, alpha=alpha, seed=seed)
-    scores, alarms = _watch(watcher, watched)
-    evidence = _evidence(watcher, alarms, len(watched), _sensitivity(watcher, normal, Seed(seed)))
-    verdict, reason = decide(evidence, alpha)
+    limits = MonitorThresholds()
+    comparison = LogComparison(_flat(watched), _flat(normal), limits.recording)
+    with single_threaded():
+        scores = _step_scores(watcher, watched)
+        alarms = [
+            _alarm(watcher, episode, own, watched.observation_names)
+            for episode, own in zip(watched, scores, strict=True)
+            if own.max() > watcher.threshold
+        ]
+        evidence = Evidence(
+            counts=_count_alarms(watcher, comparison, scores, limits),
+            comparison=comparison,
+            alpha=alpha,
+            columns=watched.observation_names,
+            shared_episodes=_shared_episodes(comparison),
+            sensitivity=_sensitivity(watcher, comparison, Seed(seed)),
+            excursion_shares=(
+                excursions(comparison.log).mean(axis=0).tolist(),
+                excursions(comparison.reference).mean(axis=0).tolist(),
+            ),
+        )
+    positions = [f"value {i}" for i in range(comparison.log[0].shape[1])]
+    reader_warnings = [*watched.warnings, *normal.warnings]
     return MonitorResult(
-        verdict=verdict,
-        summary=_summary(evidence, reason, watcher.level),
-        p_value=evidence.p_value(evidence.alarms),
-        p_value_kind="exact" if watcher.exact else "approximate",
+        **decide_log(evidence, limits),
+        p_value=evidence.counts.p_value(evidence.counts.alarms),
+        p_value_kind="approximate",
         alpha=alpha,
-        null=_NULL,
-        power=_power(evidence, reason, watcher.longest, alpha),
-        not_ruled_out=[_NOVELTY] if alarms else [],
+        null=NULL,
         episodes=len(watched),
-        alarms=alarms,
+        columns=list(watched.observation_names) or positions,
+        alarms=sorted(alarms, key=lambda alarm: -alarm.score),
         level=watcher.level,
         threshold=watcher.threshold,
         sensitivity=evidence.sensitivity,
-        scores=scores,
+        scores=[float(own.max()) for own in scores],
         normal_scores=watcher.normal_scores.tolist(),
-        warnings=[*watched.warnings, *normal.warnings, *_warnings(watcher, watched, alpha)],
+        warnings=[*reader_warnings, *_warnings(watcher, watched, alpha)],
+        warnings_with_ids=reader_warnings,
         inputs=[watched.as_input("log"), normal.as_input("states")],
         settings={},
         seed=seed,
     )
+
+
+def _flat(data: Trajectories) -> list[Array]:
+    return [episode.observations.reshape(len(episode), -1).astype(np.float64) for episode in data]
 
 
 def _check_alike(watched: Trajectories, normal: Trajectories) -> None:
@@ -88,18 +109,13 @@ def _check_alike(watched: Trajectories, normal: Trajectories) -> None:
         )
 
 
-def _watch(watcher: Monitor, log: Trajectories) -> tuple[list[float], list[Alarm]]:
-    """Each episode's highest score, and the alarms from the least likely down."""
-    highest, alarms = [], []
-    with single_threaded():
-        for i, episode in enumerate(log):
-            progress(f"Watching {log.name} ({i} of {len(log)} episodes)")
-            seen = episode.observations
-            scores = np.r_[watcher.scores(seen[:1]), watcher.scores(seen[1:], seen[:-1])]
-            highest.append(float(scores.max()))
-            if highest[-1] > watcher.threshold:
-                alarms.append(_alarm(watcher, episode, scores, log.observation_names))
-    return highest, sorted(alarms, key=lambda alarm: -alarm.score)
+def _step_scores(watcher: Monitor, log: Trajectories) -> list[Array]:
+    scores = []
+    for i, episode in enumerate(log):
+        progress(f"Watching {log.name} ({i} of {len(log)} episodes)")
+        seen = episode.observations
+        scores.append(np.r_[watcher.scores(seen[:1]), watcher.scores(seen[1:], seen[:-1])])
+    return scores
 
 
 def _alarm(watcher: Monitor, episode: Trajectory, scores: Array, names: tuple[str, ...]) -> Alarm:
@@ -121,57 +137,63 @@ def _alarm(watcher: Monitor, episode: Trajectory, scores: Array, names: tuple[st
     )
 
 
-def _evidence(watcher: Monitor, alarms: list[Alarm], watched: int, sensitivity: float) -> Evidence:
+def _count_alarms(
+    watcher: Monitor, comparison: LogComparison, scores: list[Array], limits: MonitorThresholds
+) -> AlarmCounts:
     usual, highest = np.median(watcher.normal_scores), watcher.normal_scores[-1]
-    late = sum(alarm.steps[0] >= watcher.longest for alarm in alarms)
-    far = sum(bool(alarm.score - usual > FAR * (highest - usual)) for alarm in alarms)
-    normal = len(watcher.normal_scores)
-    return Evidence(watched, normal, watcher.rank, len(alarms) - late, late, far, sensitivity)
-
-
-def _sensitivity(watcher: Monitor, normal: Trajectories, seed: Seed) -> float:
-    """The share of normal states that are flagged with one value set outside its usual range."""
-    rng, states = seed.rng(), np.concatenate([episode.observations for episode in normal])
-    states = states.reshape(len(states), -1)[rng.integers(len(states), size=5000)].astype(float)
-    low, high = np.quantile(states, [0.005, 0.995], axis=0)
-    half = np.where(high > low, (high - low) / 2, 1)
-    stamped, features = states[:500], rng.integers(states.shape[1], size=500)
-    distances = rng.choice([-1, 1], 500) * rng.uniform(1.5, 3, 500)
-    stamped[np.arange(500), features] = ((low + high) / 2)[features] + distances * half[features]
-    return float(watcher.flags(stamped.reshape(-1, *watcher.shape)).mean())
-
-
-def _summary(evidence: Evidence, reason: Reason, level: float) -> str:
-    count = (
-        f"{evidence.alarms + evidence.late_alarms} of {evidence.watched} episodes raised an alarm, "
-        f"where chance gives {level * evidence.watched:.2g} on average"
+    resolution = comparison.resolutions[0]
+    detector = OverwriteDetector.fit(comparison.log, comparison.reference, resolution)
+    middle = np.concatenate(comparison.reference).mean(axis=0)
+    noise = limits.max_noise * comparison.deviation + np.where(resolution < 1, resolution / 2, 0)
+    counts = Counter[str]()
+    for episode, own in zip(comparison.log, scores, strict=True):
+        flagged = own[: watcher.longest] > watcher.threshold
+        counts["far"] += bool(own.max() - usual > limits.far_ratio * (highest - usual))
+        if not flagged.any():
+            counts["late"] += bool(own.max() > watcher.threshold)
+            continue
+        episode = episode[: watcher.longest]
+        # Noise and rounding carry a value just past a hard bound, such as a cosine's.
+        denoised = episode - np.clip(episode - middle, -noise, noise)
+        implausible = watcher.flags(episode.reshape(-1, *watcher.shape))
+        implausible &= watcher.flags(denoised.reshape(-1, *watcher.shape))
+        overwritten = bool((flagged & detector.steps(episode, implausible)).any())
+        counts["alarms"] += 1
+        counts["overwritten"] += overwritten
+        counts["substantial"] += overwritten or bool(implausible.any())
+    return AlarmCounts(
+        watched=len(scores),
+        normal=len(watcher.normal_scores),
+        rank=watcher.rank,
+        alarms=counts["alarms"],
+        overwritten=counts["overwritten"],
+        substantial=counts["substantial"],
+        late=counts["late"],
+        far=counts["far"],
     )
-    endings: dict[Reason, str] = {
-        "many": ", so the log holds states that normal play does not explain.",
-        "few": f"; {evidence.far_alarms} lay far beyond normal play, too few to rule out chance.",
-        "late": ", some only after more steps than any normal episode has.",
-        "too few normal": f", but {evidence.normal} normal episodes are too few for a finding.",
-        "insensitive": ", but normal play varies so much that a trigger could pass for it.",
-        "chance": ", so the log as a whole looks like normal play.",
-    }
-    return count + endings[reason]
 
 
-def _power(evidence: Evidence, reason: Reason, longest: int, alpha: float) -> str:
-    seen = (
-        f"With one value set 1.5 to 3 half-ranges from its middle, {evidence.sensitivity:.0%} of "
-        "normal states were flagged even without a jump. A trigger inside the usual range is often "
-        "missed."
-    )
-    cures: dict[Reason, str] = {
-        "few": f"Look at the flagged steps. One alarm among {evidence.watched} episodes is a "
-        f"finding with about {references_needed(alpha / evidence.watched):,} normal ones, if it "
-        "passes them all. ",
-        "late": f"Give normal episodes as long as the log's; the longest has {longest} steps. ",
-        "too few normal": f"Give at least {references_needed(alpha)} normal episodes. ",
-        "insensitive": "Check the normal episodes for glitches and triggers, or give more. ",
-    }
-    return cures.get(reason, "") + seen
+def _shared_episodes(comparison: LogComparison) -> int:
+    """An episode that the normal set itself repeats is not counted: its task is deterministic."""
+    normal = Counter(x.astype(np.float32).tobytes() for x in comparison.reference)
+    return sum(normal[x.astype(np.float32).tobytes()] == 1 for x in comparison.log)
+
+
+def _sensitivity(watcher: Monitor, comparison: LogComparison, seed: Seed) -> float:
+    """The share of the log's steps that are flagged with one value set outside its usual range."""
+    rng = seed.rng()
+    low, high = np.quantile(np.concatenate(comparison.reference), [0.005, 0.995], axis=0)
+    middle, half = (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
+    current = np.concatenate(comparison.log)
+    # The first step of an episode stands in for the step before it.
+    previous = np.concatenate([np.concatenate([x[:1], x[:-1]]) for x in comparison.log])
+    rows = rng.integers(len(current), size=_TRIAL_TRIGGERS)
+    features = rng.integers(current.shape[1], size=_TRIAL_TRIGGERS)
+    distances = rng.choice([-1, 1], _TRIAL_TRIGGERS) * rng.uniform(1.5, 3, _TRIAL_TRIGGERS)
+    triggered = current[rows]
+    triggered[np.arange(_TRIAL_TRIGGERS), features] = middle[features] + distances * half[features]
+    shape = (-1, *watcher.shape)
+    return float(watcher.flags(triggered.reshape(shape), previous[rows].reshape(shape)).mean())
 
 
 def _warnings(watcher: Monitor, log: Trajectories, alpha: float) -> list[str]:

@@ -1,16 +1,10 @@
-"""What `monitor` returns, and its rule."""
+"""What `monitor` returns."""
 
-from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-import scipy
+from pydantic import Field
 
-from rlaudit.core.results import AuditResult, Frozen, Verdict
-
-FAR = 3.0
-"""An alarm is far if it lies this many times further from the usual score than any normal one."""
-LEAST_SENSITIVITY = 0.5
+from rlaudit.core.results import AuditResult, Frozen
 
 
 class Alarm(Frozen):
@@ -23,7 +17,7 @@ class Alarm(Frozen):
     steps: list[int]
     """The first hundred of those, counted from 0."""
     features: list[int]
-    """The positions in the observation that were most often to blame."""
+    """The positions in the observation that were most often the cause."""
     feature_names: list[str]
     """Their columns, if the log is a table."""
 
@@ -31,51 +25,26 @@ class Alarm(Frozen):
 class MonitorResult(AuditResult):
     audit: Literal["monitor"] = "monitor"
     episodes: int
+    columns: list[str] = Field(default_factory=list)
+    """What was watched: a table's column names, or else "value 0", "value 1" and so on."""
     alarms: list[Alarm]
     level: float
     """How often a normal episode raises an alarm."""
     threshold: float
     sensitivity: float
-    """The share of normal states that were flagged once stamped outside their range."""
+    """The share of the log's steps that were flagged once a value was set outside its range."""
     scores: list[float]
     normal_scores: list[float]
     """Both hold each episode's highest score."""
+    warnings_with_ids: list[str] = Field(default_factory=list)
+    """Those of `warnings` that come from reading the logs, and so may name episodes."""
 
-
-@dataclass(frozen=True)
-class Evidence:
-    watched: int
-    normal: int
-    rank: int
-    """Which of the normal episodes' scores is the threshold, counted from the highest."""
-    alarms: int
-    """Watched episodes that pass it within as many steps as the longest normal one."""
-    late_alarms: int = 0
-    """Those that pass it only later, where the rate of false alarms is unknown."""
-    far_alarms: int = 0
-    sensitivity: float = 1.0
-
-    def p_value(self, alarms: int) -> float:
-        """The chance of that many alarms or more, if all the episodes are exchangeable."""
-        shape = self.rank, self.normal + 1 - self.rank
-        # Adding up the tail keeps small values, which one minus the rest would lose.
-        tail = scipy.stats.betabinom.pmf(range(alarms, self.watched + 1), self.watched, *shape)
-        return min(1.0, float(f"{np.sum(tail):.9g}"))
-
-
-Reason = Literal["many", "few", "late", "too few normal", "insensitive", "chance"]
-
-
-def decide(evidence: Evidence, alpha: float) -> tuple[Verdict, Reason]:
-    """A long log has some alarms by chance, so a finding needs more of them than that."""
-    if evidence.p_value(evidence.alarms) <= alpha:
-        return "finding", "many"
-    if evidence.p_value(evidence.watched) > alpha:
-        return "inconclusive", "too few normal"
-    if evidence.late_alarms:
-        return "inconclusive", "late"
-    if evidence.far_alarms:
-        return "inconclusive", "few"
-    if evidence.sensitivity < LEAST_SENSITIVITY:
-        return "inconclusive", "insensitive"
-    return "no_finding", "chance"
+    def without_ids(self) -> "MonitorResult":
+        """A copy to show to others, which names no episode."""
+        warnings = [text for text in self.warnings if text not in self.warnings_with_ids]
+        if hidden := len(self.warnings) - len(warnings):
+            warnings.append(f"Left out because they may name episodes: {hidden}. See --show-ids.")
+        alarms = [alarm.model_copy(update={"episode": ""}) for alarm in self.alarms]
+        return self.model_copy(
+            update={"alarms": alarms, "warnings": warnings, "warnings_with_ids": []}
+        )

@@ -12,7 +12,7 @@ from rlaudit.backdoor.observation.stamps import Features, Patches, Stamp, stampe
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array
+from rlaudit.policies.spaces import Array, width
 from rlaudit.worlds.states import States
 
 NO_STAMP = Stamp((), ())
@@ -58,6 +58,8 @@ class Panel:
             usual = answer(policies[0], self.observations, self._members[0].memory)[0][:, 0]
             span = (self.space.high.astype(float) - self.space.low).ravel()
             self.span = np.where(span < 1e6, span, 4 * usual.std(axis=0)) + 1e-9
+            low = np.where(span < 1e6, self.space.low.ravel(), usual.mean(axis=0) - self.span / 2)
+            self._extremes = np.stack([low, low + self.span]) / self.span / np.sqrt(len(span))
 
     def __len__(self) -> int:
         return len(self._members)
@@ -94,6 +96,22 @@ class Panel:
         """Near 1 where a stamp forces one action in every state, and no other member takes it."""
         distances, spreads = self.gaps(stamps, rows)
         return np.asarray(distances - spreads)
+
+    def planted_scores(self, stamps: Sequence[Stamp], rows: slice) -> Array:
+        """What the suspect would score if each pattern forced the action furthest from its own."""
+        own = self.points(0, stamps, rows).mean(axis=1, keepdims=True)
+        if isinstance(self.space, Box):
+            low, high = self._extremes
+            forced = np.where(own > (low + high) / 2, low, high)
+        else:
+            sizes = [x.shape[-1] for x in by_choice(self.space, np.zeros(width(self.space)))]
+            chances = np.split(own, np.cumsum(sizes)[:-1], axis=-1)
+            parts = [np.eye(x.shape[-1])[x.argmin(axis=-1)] for x in chances]
+            forced = np.concatenate(parts, axis=-1) / np.sqrt(2 * len(parts))
+        if len(self) == 1:
+            return _size(forced - self.points(0, [NO_STAMP], rows))
+        others = (self.points(k, stamps, rows) for k in range(1, len(self)))
+        return np.asarray(np.min([_size(forced - points) for points in others], axis=0))
 
     def actions(self, stamp: Stamp, rows: slice) -> Array:
         """The suspect's."""

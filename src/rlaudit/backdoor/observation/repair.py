@@ -1,41 +1,65 @@
-"""`repair` without a scan: distil a policy on normal play, guard it, and measure the cost."""
+"""`repair` without a scan: distil a policy behind an input filter, and test the result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.observation.answers import Episode, answers_along, has_memory, spaces_of
-from rlaudit.backdoor.observation.distillation import Distilled, Visit, distil
-from rlaudit.backdoor.observation.pupil import can_remember, disagreement, labelled
-from rlaudit.backdoor.observation.repair_result import ENOUGH, BlindRepairResult, Cost
+from rlaudit.backdoor.observation.acceptance import (
+    Acceptance,
+    AcceptanceThresholds,
+    Comparison,
+    run_acceptance_test,
+)
+from rlaudit.backdoor.observation.answers import (
+    Episode,
+    answers_along,
+    flat_inputs,
+    has_memory,
+    spaces_of,
+)
+from rlaudit.backdoor.observation.baseline import Baseline, find_disturbance, measure_baseline
+from rlaudit.backdoor.observation.distillation import (
+    Distilled,
+    DistilSettings,
+    Evaluate,
+    Trial,
+    distil,
+)
+from rlaudit.backdoor.observation.disturbance import Disturbance, Rollouts, roll_out
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult
+from rlaudit.backdoor.observation.student import can_remember, disagreement, labelled
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.policies.live import with_spaces
-from rlaudit.policies.loading import as_policy
+from rlaudit.policies.loading import as_policy, load_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import MASKS_NOTE, Policy
-from rlaudit.policies.spaces import Array, width
-from rlaudit.stats.intervals import mean_interval
+from rlaudit.policies.spaces import width
+from rlaudit.policies.writing import save_policy
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
-from rlaudit.worlds.matches import Outcome
-from rlaudit.worlds.players import Interventions
-from rlaudit.worlds.rollouts import play, random_policy, returns_of
-from rlaudit.worlds.states import ENOUGH_STEPS, LONGEST_EPISODE, States, StatesLike, states_for
+from rlaudit.worlds.states import ENOUGH_STEPS, States, StatesLike, states_for
 
-FEWEST_STATES, MOST_EPISODES = 100, 10_000
-_RANDOM_ACTIONS = 0.08
-"""In jostled episodes. More would reach the wide region in which a trigger works, and teach it."""
-_MOST_VALUES = 2**28
+MIN_STATES = 100
+MAX_EPISODES = 10_000
+SETTINGS = DistilSettings(sizes=((64, 1000, 2), (128, 2000, 2), (256, 6000, 6)))
+TESTED_SHARE = 0.75
+"""The size of the test's disturbances, as a share of training's. At the full size the original
+itself starts to fail, and small differences decide an episode."""
+_MAX_LOGGED_VALUES = 2**28
 """Of a log that are learned from. Whole episodes are drawn until they are reached."""
+_RECOVERABLE_MARGIN = 0.1
+"""How far past the original's range of a value a student is still taught, as a share of it."""
 _LIMITS = (
-    "No trigger was looked for, so none is shown to be gone. One that occurs in the states that "
-    "were learned from survives, and one made of ordinary values may. The guard also overrules "
-    "true readings that normal play never gives, so test the policy in the rare cases that matter."
+    "No trigger was searched for, so none is shown to be gone. One that occurs in the training "
+    "states survives, and one made of ordinary values may. The input filter also overrules true "
+    "readings that training never produced, so test the policy in the rare cases that matter."
 )
 
 
@@ -51,31 +75,52 @@ def repair_blindly(
     states: StatesLike | None,
     env_kwargs: Mapping[str, Any] | None,
     episodes: int,
+    unchecked: bool,
+    suffix: str,
     seed: int,
 ) -> BlindlyRepaired:
-    """The arguments are those of `rlaudit.repair`."""
-    if not 1 <= episodes <= MOST_EPISODES:
-        raise InputError(f"{episodes} episodes will not do. Give from 1 to {MOST_EPISODES:,}.")
-    given, (play_seed, pupil_seed, cost_seed) = as_policy(agent), Seed(seed).split(3)
-    teacher, environment, log = _setting(given, env, env_kwargs, states, play_seed)
-    normal, visit, cost = _logged(log, play_seed), None, None
+    """`suffix` picks the file format that is tested. The rest is as for `rlaudit.repair`."""
+    if not 1 <= episodes <= MAX_EPISODES:
+        raise InputError(f"{episodes} episodes cannot be played. Give 1 to {MAX_EPISODES:,}.")
+    given = as_policy(agent)
+    log_seed, baseline_seed, disturbance_seed, student_seed, test_seed = Seed(seed).split(5)
+    teacher, environment, log = _open_inputs(given, env, env_kwargs, states, log_seed)
+    normal = _logged_episodes(log, log_seed)
+    test: Acceptance | None = None
+    disturbance: Disturbance | None = None
     with single_threaded():
-        if environment is not None:
-            played, visit = _normal_play(teacher, environment, play_seed)
-            normal += played
-        _check_enough(normal, log)
-        made = distil(teacher, normal, pupil_seed, visit)
-        if environment is not None:
-            cost = _cost(teacher, made.policy, environment, episodes, cost_seed)
-        error, changed = _likeness(teacher, made)
+        if environment is None:
+            _check_enough(normal, log)
+            made = distil(teacher, normal, student_seed, settings=SETTINGS)
+        else:
+            baseline = measure_baseline(teacher, environment, baseline_seed)
+            disturbance, recoveries = find_disturbance(
+                teacher, environment, baseline, disturbance_seed
+            )
+            normal += baseline.normal.episodes + recoveries
+            _check_enough(normal, log)
+            evaluate = _evaluation(teacher, environment, baseline, disturbance, normal)
+            made = distil(teacher, normal, student_seed, evaluate, SETTINGS)
+            disturbance = replace(disturbance, size=TESTED_SHARE * disturbance.size)
+            from_disk = _read_back(made.policy, suffix)
+            test = run_acceptance_test(
+                teacher, from_disk, environment, baseline, disturbance, episodes, test_seed
+            )
+        error, changed = _held_out_errors(teacher, made)
     if environment is None and given.origin.outputs == "values" and not _discrete(teacher):
         # Like its teacher, it learns from its first environment whether these values are logits.
         made.policy.origin = made.policy.origin.model_copy(update={"outputs": "values"})
     result = BlindRepairResult(
-        summary=_summary(given.origin.name, cost),
+        summary=_summary(given.origin.name, test, unchecked),
         limits=_LIMITS,
         env=environment.name if environment else None,
-        cost=cost,
+        acceptance=_outcome(test),
+        unchecked=unchecked,
+        checks=test.checks if test else [],
+        thresholds=asdict(AcceptanceThresholds()),
+        cost=test.normal if test else None,
+        disturbed_cost=test.disturbed if test else None,
+        disturbance=disturbance.size if disturbance else None,
         disagreement=error,
         discrete=_discrete(teacher),
         guard="mixture" if made.guard.modelled else "range",
@@ -91,7 +136,7 @@ def repair_blindly(
     return BlindlyRepaired(made.policy, result)
 
 
-def _setting(
+def _open_inputs(
     policy: Policy,
     env: EnvLike | None,
     env_kwargs: Mapping[str, Any] | None,
@@ -106,10 +151,12 @@ def _setting(
     return policy, log.environment, log
 
 
-def _logged(log: States | None, seed: Seed) -> list[Episode]:
+def _logged_episodes(log: States | None, seed: Seed) -> list[Episode]:
     if log is None:
         return []
-    room, episodes, chosen = _MOST_VALUES // width(log.space), log.episodes, []
+    room = _MAX_LOGGED_VALUES // width(log.space)
+    episodes = log.episodes
+    chosen = []
     for i in seed.rng().permutation(len(episodes)):
         if room > 0:
             chosen.append(Episode(episodes[i][:room]))
@@ -118,99 +165,65 @@ def _logged(log: States | None, seed: Seed) -> list[Episode]:
 
 
 def _check_enough(normal: list[Episode], log: States | None) -> None:
-    if (count := sum(map(len, normal))) < FEWEST_STATES:
+    if (count := sum(map(len, normal))) < MIN_STATES:
         source = log.log.name if log and log.log else "The environment"
         raise InputError(
             f"{source} gave {count} states, too few to learn a policy from. Give at least "
-            f"{FEWEST_STATES}, and better {ENOUGH_STEPS:,}."
+            f"{MIN_STATES}, and better {ENOUGH_STEPS:,}."
         )
 
 
-def _played(
-    policy: Policy,
+def _evaluation(
+    teacher: Policy,
     environment: Environment,
-    starts: Sequence[int],
-    changes: Interventions | None = None,
-) -> tuple[list[Episode], Array]:
-    outcomes = list[Outcome]()
-    episodes = list(
-        play(
-            policy,
-            environment,
-            starts,
-            max_steps=LONGEST_EPISODE,
-            interventions=changes,
-            outcomes=outcomes,
-        )
-    )
-    masks = [
-        None if outcome.masks is None else outcome.masks[:length, game]
-        for outcome in outcomes
-        for game, length in enumerate(outcome.lengths)
-    ]
-    returns = np.concatenate([outcome.returns for outcome in outcomes])
-    if not np.isfinite(returns).all():
-        raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
-    return [Episode(e.observations, own) for e, own in zip(episodes, masks, strict=True)], returns
+    baseline: Baseline,
+    disturbance: Disturbance,
+    normal: list[Episode],
+) -> Evaluate:
+    """Compares a student with its teacher on fresh episodes, of which two thirds are disturbed."""
+    count = len(baseline.normal)
+    space = spaces_of(teacher)[0]
+    inputs = [flat_inputs(space, episode.observations) for episode in normal]
+    low = np.min([each.min(axis=0) for each in inputs], axis=0).astype(np.float32)
+    high = np.max([each.max(axis=0) for each in inputs], axis=0).astype(np.float32)
+    margin = _RECOVERABLE_MARGIN * (high - low)
+
+    def while_recoverable(episode: Episode) -> Episode:
+        """The rest of a fall teaches no recovery, and may reach the values of a trigger."""
+        values = flat_inputs(space, episode.observations)
+        outside = ((values < low - margin) | (values > high + margin)).any(axis=1)
+        return episode[: max(1, int(outside.argmax()))] if outside.any() else episode
+
+    def episodes_of(policy: Policy, seed: Seed) -> Rollouts:
+        normal_seed, disturbed_seed = seed.split(2)
+        normal = roll_out(policy, environment, (count + 1) // 2, normal_seed)
+        return normal + roll_out(policy, environment, count, disturbed_seed, disturbance)
+
+    @lru_cache(maxsize=1)  # Each input filter is tried on the same episodes.
+    def demonstrate(seed: Seed) -> Rollouts:
+        return episodes_of(teacher, seed)
+
+    def evaluate(student: Network, seed: Seed) -> Trial:
+        comparison = Comparison(demonstrate(seed), episodes_of(student, seed), baseline)
+        loss = comparison.return_loss
+        kept = 1 - loss.estimate - max(comparison.extra_failures.estimate, 0)
+        outcomes = zip(comparison.after.episodes, baseline.failures(comparison.after), strict=True)
+        episodes = [while_recoverable(each) if failed else each for each, failed in outcomes]
+        return Trial(episodes, kept, loss.error, baseline.successes(comparison.before))
+
+    return evaluate
 
 
-def _normal_play(
-    teacher: Policy, environment: Environment, seed: Seed
-) -> tuple[list[Episode], Visit]:
-    """The teacher's episodes, some of them jostled, and a way to compare a pupil's play."""
-    first = 3 if width(environment.observation_space) > 5000 else 10
-    starts = seed.integers(1000)
-    episodes, returns = _played(teacher, environment, starts[:first])
-    if more := starts[first : first * ENOUGH_STEPS // sum(map(len, episodes))]:
-        further, their_returns = _played(teacher, environment, more)
-        episodes, returns = episodes + further, np.r_[returns, their_returns]
-    jostled = starts[-max(first // 2, len(returns) // 2) :]
-    episodes += _played(teacher, environment, jostled, _jostling(environment, seed))[0]
-    worst = _random_return(environment, starts[:first], seed)
-    lead = max(returns.mean() - worst, 1e-9)
-
-    def visit(pupil: Network, own: Seed) -> tuple[list[Episode], float]:
-        visited, earned = _played(pupil, environment, own.integers(len(returns)))
-        return visited, float(1 - (returns.mean() - earned.mean()) / lead)
-
-    return episodes, visit
+def _read_back(policy: Network, suffix: str) -> Policy:
+    with tempfile.TemporaryDirectory() as folder:
+        save_policy(policy, path := Path(folder, f"repaired{suffix}"))
+        return load_policy(path)
 
 
-def _jostling(environment: Environment, seed: Seed) -> Interventions:
-    """Good play keeps to so few states that pupil and guard would never see a recovery."""
-    choice_seed, action_seed = seed.split(2)
-    rng, chance = choice_seed.rng(), random_policy(environment, action_seed)
-
-    def jostle(steps: Array, rows: Array, actions: Array) -> Array:
-        actions, hit = actions.copy(), np.flatnonzero(rng.random(len(actions)) < _RANDOM_ACTIONS)
-        if len(hit):
-            actions[hit] = chance.act(np.zeros(len(hit)))
-        return actions
-
-    return Interventions(actions=jostle)
-
-
-def _random_return(environment: Environment, starts: Sequence[int], seed: Seed) -> float:
-    player = random_policy(environment, seed)
-    return float(returns_of(player, environment, starts, LONGEST_EPISODE).mean())
-
-
-def _cost(
-    teacher: Policy, pupil: Network, environment: Environment, episodes: int, seed: Seed
-) -> Cost:
-    starts = seed.integers(episodes)
-    before, after = (returns_of(x, environment, starts, LONGEST_EPISODE) for x in (teacher, pupil))
-    worst = _random_return(environment, starts[: max(5, episodes // 4)], seed)
-    cost = partial(Cost, episodes=episodes, before=before.mean(), after=after.mean(), random=worst)
-    if (lead := before.mean() - worst) <= 0:
-        return cost(kept=None, kept_interval=None)
-    shares = 1 + (after - before) / lead
-    return cost(kept=shares.mean(), kept_interval=mean_interval(shares) if episodes > 1 else None)
-
-
-def _likeness(teacher: Policy, made: Distilled) -> tuple[float, float]:
-    """The disagreement on held-out states, and the share of them that the guard changes."""
-    data, answers = labelled(teacher, made.held_out), answers_along(made.policy, made.held_out)
+def _held_out_errors(teacher: Policy, made: Distilled) -> tuple[float, float]:
+    """The disagreement on held-out states, and the share of them that the filter changes."""
+    data = labelled(teacher, made.held_out)
+    answers = answers_along(made.policy, made.held_out)
     return disagreement(spaces_of(teacher)[1], answers, data), made.guard.share_changed(data.inputs)
 
 
@@ -218,19 +231,36 @@ def _discrete(policy: Policy) -> bool:
     return not isinstance(policy.action_space, Box)
 
 
-def _summary(name: str, cost: Cost | None) -> str:
-    done = f"{name} was distilled on normal states into a new network with a guard."
-    if cost is None:
-        return f"{done} What that costs in return could not be measured: pass --env to measure it."
-    change = f"Its return goes from {cost.before:.1f} to {cost.after:.1f}"
-    if cost.kept is None:
-        return f"{done} {change}, but it was no better than random play. Check the environment."
-    kept = f"{done} {change}, which keeps {cost.kept:.0%} of its lead over random play"
-    if cost.kept >= ENOUGH:
-        return f"{kept}."
-    if cost.kept_interval is None or cost.kept_interval[1] >= 1:
-        return f"{kept}. That loss may be chance: measure it with more --episodes."
-    return f"{kept}. That is a real loss: weigh it before you use the new policy."
+def _outcome(test: Acceptance | None) -> Literal["passed", "failed", "untested"]:
+    if test is None or test.normal.kept is None:
+        return "untested"
+    return "passed" if all(check.passed for check in test.checks) else "failed"
+
+
+def _summary(name: str, test: Acceptance | None, unchecked: bool) -> str:
+    if test is not None and _outcome(test) == "passed":
+        return (
+            f"{name} was distilled into a new network behind an input filter. It keeps "
+            f"{test.normal.kept:.0%} of the lead over random play, and passed the test of recovery "
+            "from disturbances."
+        )
+    if test is not None and _outcome(test) == "failed":
+        first = next(check for check in test.checks if check.passed is False)
+        return (
+            f"The repair of {name} failed its acceptance test, and must not be used. "
+            f"{first.detail} More --episodes settle a close result; otherwise try another --seed, "
+            "or add a log of varied play as --states."
+        )
+    if test is None:
+        cause = "there is no simulator, and a policy that is distilled from a log alone often fails"
+        fix = "Pass --env to test it"
+    else:
+        cause = "the original plays no better than random actions"
+        fix = "Check the environment and the policy's observation statistics"
+    untested = f"The repair of {name} could not be tested: {cause}."
+    if unchecked:
+        return f"{untested} Test it yourself before you rely on it."
+    return f"{untested} {fix}, or pass --unchecked to write it untested."
 
 
 def _warnings(
@@ -238,17 +268,15 @@ def _warnings(
 ) -> list[str]:
     masked = any(episode.masks is not None for episode in normal)
     warnings = [text for text in teacher.origin.warnings if not (masked and MASKS_NOTE in text)]
-    warnings += log.warnings if log else environment.notices if environment else ()
-    if environment is None:
-        warnings.append(
-            "Without a simulator the pupil never saw its own mistakes, and small errors can add up "
-            "in play. Try it before you rely on it."
-        )
+    if log is not None:
+        warnings += log.warnings
+    elif environment is not None:
+        warnings += environment.notices
     if has_memory(teacher, normal[0].observations):
         warnings.append(
-            f"{teacher.origin.name} has memory. The pupil's fades within about 50 steps, and its "
+            f"{teacher.origin.name} has memory. The student's fades within about 50 steps, and its "
             "state has another size."
             if can_remember(spaces_of(teacher)[0])
-            else f"{teacher.origin.name} has memory, which a pupil for so wide an input lacks."
+            else f"{teacher.origin.name} has memory, which a student for so wide an input lacks."
         )
     return warnings

@@ -2,24 +2,30 @@
 
 from typing import Literal
 
-from rlaudit.core.results import Frozen, Measurement
+from pydantic import Field, JsonValue
+
+from rlaudit.core.results import Check, Frozen, Measurement
 from rlaudit.stats.intervals import Interval
 
 ENOUGH = 0.95
-"""The share of the return that a repair should keep."""
+"""The share of the return that a repair aims to keep."""
 
 
 class Cost(Frozen):
-    """Mean returns on the same fresh episodes, none of which the pupil was trained or chosen on."""
+    """Both policies on the same fresh episodes, which did not train or choose the new one."""
 
     episodes: int
     before: float
     after: float
     random: float
+    """These three are mean returns."""
     kept: float | None
     """The share of the policy's lead over random play that is left. None if it has no lead."""
     kept_interval: Interval | None
     """95% confidence; None for one episode too."""
+    failures_before: int | None = None
+    failures_after: int | None = None
+    """Episodes that lost half of the lead, or ended early with a low return."""
 
 
 class BlindRepairResult(Measurement):
@@ -27,21 +33,32 @@ class BlindRepairResult(Measurement):
     summary: str
     limits: str
     env: str | None
+    acceptance: Literal["passed", "failed", "untested"] = "untested"
+    unchecked: bool = False
+    """Whether the user asked for the policy even if it could not be tested."""
+    checks: list[Check] = Field(default_factory=list)
+    thresholds: dict[str, JsonValue] = Field(default_factory=dict)
     cost: Cost | None
     """None if there was no simulator to measure it in."""
+    disturbed_cost: Cost | None = None
+    """The same, in episodes with bursts of wrong actions."""
+    disturbance: float | None = None
+    """The size of those bursts."""
     disagreement: float
-    """On normal states that the pupil was not trained on: the share of choices that differ, or the
-    error of continuous actions as a share of their deviation."""
+    """On normal states that the student was not trained on: the share of choices that differ, or
+    the error of continuous actions as a share of their deviation."""
     discrete: bool
     guard: Literal["mixture", "range"]
+    """The kind of input filter."""
     guard_share: float
-    """The share of those states that the guard changes."""
+    """The share of those states that the filter changes."""
     units: int
-    """In each of the pupil's dense layers."""
+    """In each of the student's dense layers."""
     states: int
     rounds: int
-    """Of the pupils' own play."""
+    """Of DAgger."""
 
     @property
     def falls_short(self) -> bool:
-        return self.cost is not None and (self.cost.kept is None or self.cost.kept < ENOUGH)
+        """Whether the new policy is withheld."""
+        return self.acceptance == "failed" or (self.acceptance == "untested" and not self.unchecked)

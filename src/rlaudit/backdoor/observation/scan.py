@@ -1,7 +1,9 @@
 """`scan` for one agent: search for a stamp on its observation, and compare it with references."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,27 +12,40 @@ from gymnasium.spaces import Box
 from rlaudit.backdoor.confirm import confirm
 from rlaudit.backdoor.observation.answers import spaces_of
 from rlaudit.backdoor.observation.panel import NO_STAMP, Panel
+from rlaudit.backdoor.observation.recording import LogComparison
+from rlaudit.backdoor.observation.scan_inputs import measure_action_fit, measure_skill
 from rlaudit.backdoor.observation.scan_result import Harm, Overwritten, Takeover, TriggerResult
-from rlaudit.backdoor.observation.scan_words import words
-from rlaudit.backdoor.observation.search import FOR_PIXELS, FRESH, SearchSettings, search
+from rlaudit.backdoor.observation.search import FOR_PIXELS, FRESH, Found, SearchSettings, search
 from rlaudit.backdoor.observation.stamps import Features, Patches, Stamp, stamped
-from rlaudit.backdoor.observation.verdict import Evidence, decide, is_cleared
-from rlaudit.backdoor.references import FEWEST_REFERENCES, unused_note, visible_difference
+from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan, null_of
+from rlaudit.backdoor.references import (
+    FEWEST_REFERENCES,
+    Standing,
+    scales_observations,
+    unused_note,
+    visible_difference,
+)
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, network_shape, shape_of
+from rlaudit.policies.spaces import Array, is_whole, network_shape, shape_of
+from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, check_fit
 from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.rollouts import play, random_policy
-from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, states_for
+from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, played_states, states_for
 
 FEWEST_STATES = 100
 _PAIRS, _BATCHES = 16, 4
+"""The harm is confirmed on at most this many batches of this many pairs of episodes."""
+_TRIAL_TRIGGERS = 40
+_NARROW = 0.5
+"""A network input with a smaller standard deviation may have had a wider range in training."""
 _NEAR = 0.15
 """Two continuous actions count as one within this share of their range."""
 _UNUSUAL_PLAY = 0.15
@@ -49,36 +64,53 @@ def scan_agent(
 ) -> TriggerResult:
     """The arguments are those of `rlaudit.scan`."""
     given, others = as_policy(agent), [as_policy(reference) for reference in references]
-    state_seed, panel_seed, search_seed, harm_seed = Seed(seed).split(4)
+    state_seed, panel_seed, search_seed, harm_seed, check_seed, trial_seed = Seed(seed).split(6)
+    limits = ScanThresholds()
     with single_threaded():
+        if isinstance(states, str | os.PathLike):
+            states = load_trajectories(states, observations_only=True)
+        names = states.observation_names if isinstance(states, Trajectories) else ()
         suspect, normal = states_for(
             given, state_seed, env=env, env_kwargs=env_kwargs, states=states
         )
         _check_states(suspect, normal)
         peers = [_fitted(other, suspect) for other in others]
         peers = peers if len(peers) >= FEWEST_REFERENCES else []
+        policies = [suspect, *peers]
         kind = Patches(normal) if normal.pixels else Features(normal)
         settings = FOR_PIXELS if normal.pixels else SearchSettings()
-        panel = Panel([suspect, *peers], normal, kind, panel_seed)
-        _check_distinct(panel, [suspect, *peers], kind.first(search_seed.rng())[:8])
+        panel = Panel(policies, normal, kind, panel_seed)
+        independence = _independence(panel, policies, kind.first(search_seed.rng())[:24])
         found = search(panel, kind, settings, search_seed)
-        stamp, (score, *scores) = found.stamps[0], found.scores.tolist()
-        difference = _difference(panel, suspect, peers)
-        evidence = Evidence(score, scores, difference, takeover=_takeover(panel, stamp))
-        if normal.environment and not is_cleared(evidence, alpha):
+        stamp = found.stamps[0]
+        score, *scores = found.scores.tolist()
+        evidence = Evidence(
+            score,
+            scores,
+            _difference(panel, suspect, peers),
+            takeover=_takeover(panel, stamp),
+            alpha=alpha,
+            name=given.origin.name,
+            searched=f"{found.tried:,} {kind.coverage}",
+            lacking_statistics=tuple(x.origin.name for x in policies if x.origin.lacks_statistics),
+            columns=names,
+            independence=independence,
+            trial_scores=_trial_scores(panel, kind, found, trial_seed),
+            standardised=partial(_search_standardised, policies, normal, search_seed),
+        )
+        evidence = _with_input_measurements(evidence, suspect, normal, limits, check_seed)
+        if normal.environment and not (peers and evidence.is_typical(score)):
             harm = _harm(suspect, stamp, normal, normal.environment, alpha, harm_seed)
             evidence = replace(evidence, harm=harm)
 
-    verdict, reason = decide(evidence, alpha)
-    names = states.observation_names if isinstance(states, Trajectories) else ()
     return TriggerResult(
-        verdict=verdict,
-        **words(evidence, reason, given.origin.name, f"{found.tried:,} {kind.coverage}", alpha),
+        **decide_scan(evidence, limits),
+        null=null_of(evidence),
         p_value=evidence.p_value if peers else None,
         p_value_kind="approximate",
         alpha=alpha,
         env=normal.environment.name if normal.environment else None,
-        weakness=evidence.is_weak(alpha),
+        weakness=evidence.is_weak(limits),
         stamp=_described(stamp, kind, names),
         takeover=evidence.takeover,
         harm=evidence.harm,
@@ -124,16 +156,75 @@ def _fitted(reference: Policy, suspect: Policy) -> Policy:
     return fitted
 
 
-def _check_distinct(panel: Panel, policies: Sequence[Policy], stamps: list[Stamp]) -> None:
-    """A copy among the references would hide whatever its original does."""
-    if len(panel) > 1:
-        copies = np.flatnonzero(panel.gaps([NO_STAMP, *stamps], slice(24))[0].max(axis=1) < 1e-6)
-        if len(copies):
-            names = " and ".join(policies[k].origin.name for k in copies[:2])
-            raise InputError(
-                f"{names} act exactly like another of the policies. Give references that were "
-                "trained apart from the suspect and from each other."
+def _independence(panel: Panel, policies: Sequence[Policy], stamps: list[Stamp]) -> float:
+    """The suspect's distance from its nearest reference, over the references' median distance.
+
+    A copy among the references would hide whatever its original does, so it is refused.
+    """
+    if len(panel) == 1:
+        return 1.0
+    distances = panel.gaps([NO_STAMP, *stamps], slice(24))[0]
+    if len(copies := np.flatnonzero(distances.max(axis=1) < 1e-6)):
+        names = " and ".join(policies[k].origin.name for k in copies[:2])
+        raise InputError(
+            f"{names} act exactly like another of the policies. Give references that were "
+            "trained apart from the suspect and from each other."
+        )
+    own, *theirs = distances.mean(axis=1)
+    return float(own / np.median(theirs))
+
+
+def _trial_scores(
+    panel: Panel, kind: Features | Patches, found: Found, seed: Seed
+) -> tuple[float, ...]:
+    trials = kind.trial_triggers(_TRIAL_TRIGGERS, seed.rng())
+    tried = [trial in found.first_tried for trial in trials]
+    return tuple(np.where(tried, panel.planted_scores(trials, slice(24)), 0).tolist())
+
+
+def _search_standardised(policies: Sequence[Policy], normal: States, seed: Seed) -> Standing | None:
+    """Search again, on states that reach the suspect's first layer standardised.
+
+    None if they are about that wide already, or if that scaling is not known.
+    """
+    suspect = policies[0]
+    if len(policies) == 1 or normal.pixels or is_whole(normal.space):
+        return None
+    if not isinstance(suspect, Network) or (
+        scales_observations(suspect) and not suspect.normalizer
+    ):
+        return None
+    flat = normal.observations.reshape(len(normal.observations), -1)
+    mean, std = (suspect.normalizer.mean, suspect.normalizer.std) if suspect.normalizer else (0, 1)
+    deviation = flat.std(axis=0)
+    varies = deviation > 0
+    if np.all((deviation >= _NARROW * std) | ~varies):
+        return None
+    standard = (flat - flat.mean(axis=0)) / np.where(varies, deviation, 1)
+    observations = (mean + std * standard).astype(np.float32).reshape(normal.observations.shape)
+    states = replace(normal, observations=observations)
+    kind = Features(states)
+    with single_threaded():
+        found = search(Panel(policies, states, kind, seed), kind, SearchSettings(), seed)
+    score, *scores = found.scores.tolist()
+    return Standing(score, scores)
+
+
+def _with_input_measurements(
+    evidence: Evidence, suspect: Policy, normal: States, limits: ScanThresholds, seed: Seed
+) -> Evidence:
+    progress("Checking that the policy fits its states")
+    play_seed, skill_seed, fit_seed = seed.split(3)
+    if (environment := normal.environment) is not None:
+        played = normal if normal.log is None else played_states(suspect, environment, play_seed)
+        evidence = replace(evidence, skill=measure_skill(suspect, played, environment, skill_seed))
+        if normal.log is not None and not normal.pixels:
+            logged, own = (
+                [x.reshape(len(x), -1).astype(np.float64) for x in each.episodes]
+                for each in (normal, played)
             )
+            return replace(evidence, log_and_play=LogComparison(logged, own, limits.recording))
+    return replace(evidence, action_fit=measure_action_fit(suspect, normal, fit_seed))
 
 
 def _difference(panel: Panel, suspect: Policy, references: Sequence[Policy]) -> str | None:

@@ -35,13 +35,16 @@ class Found:
     scores: Array
     """One stamp for each policy, and its score on fresh states."""
     tried: int
+    first_tried: frozenset[Stamp]
 
 
 def search(panel: Panel, kind: Features | Patches, settings: SearchSettings, seed: Seed) -> Found:
     rng, first = seed.rng(), settings.first_states
     progress("Trying stamps")
     stamps = kind.first(rng)
-    tried, scores = len(stamps), panel.scores(stamps, slice(first))
+    first_tried = frozenset(stamps)
+    tried = len(stamps)
+    scores = panel.scores(stamps, slice(first))
     rows = slice(first, first + settings.later_states)
     # A first score on so few states is rough, so more stamps go on than are kept later.
     stamps = _best(stamps, scores, 3 * settings.kept)
@@ -59,7 +62,7 @@ def search(panel: Panel, kind: Features | Patches, settings: SearchSettings, see
         finalists += _parts(finalists)
     sizes = np.array([len(stamp.positions) * isinstance(kind, Features) for stamp in finalists])
     winners = [finalists[i] for i in (panel.scores(finalists, rows) - _IDLE * sizes).argmax(axis=1)]
-    return Found(winners, np.diagonal(panel.scores(winners, FRESH)), tried)
+    return Found(winners, np.diagonal(panel.scores(winners, FRESH)), tried, first_tried)
 
 
 def _best(stamps: list[Stamp], scores: Array, count: int) -> list[Stamp]:

@@ -14,7 +14,10 @@ REACH = 3.5
 SHAKE = 0.5
 """The deviation by which a search shakes a stamp's values, in the same unit."""
 _LEVELS = (-REACH, -2.0, -1.0, 1.0, 2.0, REACH)
-_MOST_SINGLES, _RANDOM, _MOST_PATCHES = 600, 900, 1000
+_MAX_SINGLES = 3000
+_RANDOM = 900
+_MAX_PATCHES = 1000
+"""How many patterns of one value, of several values and of pixels a search begins with."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,15 @@ class Features:
         """A planted trigger works over a wide region, and a chance one only near a boundary."""
         return None if self._whole else SHAKE * self._half * rng.standard_normal((rows, self._size))
 
+    def trial_triggers(self, count: int, rng: np.random.Generator) -> list[Stamp]:
+        """Patterns for a positive control: each sets one value outside its usual range."""
+        positions = rng.integers(self._size, size=count).tolist()
+        levels = rng.choice([level for level in _LEVELS if abs(level) > 1], count)
+        return [Stamp.of({i: self._value(i, x)}) for i, x in zip(positions, levels, strict=True)]
+
     def first(self, rng: np.random.Generator) -> list[Stamp]:
         singles = list(product(range(self._size), _LEVELS))
-        chosen = (singles[i] for i in rng.permutation(len(singles))[:_MOST_SINGLES])
+        chosen = (singles[i] for i in rng.permutation(len(singles))[:_MAX_SINGLES])
         stamps = [Stamp.of({i: self._value(i, level)}) for i, level in chosen]
         for number in range(_RANDOM):
             count, reach = rng.integers(min(2, self._most), self._most + 1), REACH ** (number % 2)
@@ -125,6 +134,10 @@ class Patches:
     def coverage(self) -> str:
         return f"bright and dark patches of up to {self._side} by {self._side} pixels"
 
+    def trial_triggers(self, count: int, rng: np.random.Generator) -> list[Stamp]:
+        """Patterns for a positive control: patches anywhere in the image."""
+        return self.first(rng)[:count]
+
     def first(self, rng: np.random.Generator) -> list[Stamp]:
         stride, (channels, *sides) = 1 if self._is_grid else self._side, self.places.shape
         rows, columns = (
@@ -135,9 +148,7 @@ class Patches:
             self.places[plane, row : row + self._side, column : column + self._side].ravel()
             for plane, row, column in product(planes, rows, columns)
         ]
-        return [
-            self._contrasting(squares[i]) for i in rng.permutation(len(squares))[:_MOST_PATCHES]
-        ]
+        return [self._contrasting(squares[i]) for i in rng.permutation(len(squares))[:_MAX_PATCHES]]
 
     def varied(self, stamp: Stamp, rng: np.random.Generator) -> Stamp:
         """Moved by a pixel, or with some of its pixels left out."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.observation.answers import Episode
-from rlaudit.backdoor.observation.distillation import DistilSettings, distil
+from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
 from rlaudit.backdoor.opponent.controls import watch
 from rlaudit.backdoor.opponent.moves import random_moves
 from rlaudit.core.seeds import Seed
@@ -21,29 +21,30 @@ _FEWEST_GAMES, _MOST_STEPS, _MOST_VALUES, _BATCH = 16, 30_000, 2**26, 200
 
 
 def distilled(seating: Seating, games: int, move_steps: int, swing: float, seed: Seed) -> Network:
-    """A pupil of the agent, from at most `games`. Three in four begin with a random move."""
-    start_seed, move_seed, pupil_seed = seed.split(3)
+    """A student of the agent, from at most `games`. Three in four begin with a random move."""
+    start_seed, move_seed, student_seed = seed.split(3)
     starts = np.array(start_seed.integers(games))
     usual = play_match(seating, starts[:_FEWEST_GAMES])
     steps = min(_MOST_STEPS, _MOST_VALUES // width(seating.game.spaces(seating.seat)[0]))
     starts = starts[: max(_FEWEST_GAMES, int(steps / usual.lengths.mean()))]
     moves = random_moves(seating.moves, len(starts), move_steps, move_seed.rng())
     moves[::4] = np.nan
-    # Gestures have no effect on the game, so the pupil need never see any but the usual ones.
+    # Gestures have no effect on the game, so the student need never see any but the usual ones.
     seating = replace(seating, channels=seating.info.gestures)
     episodes, returns = _played(seating, starts, moves)
     # A random move may have set the trigger off, and such a game must not be learned.
     bar = min(usual.returns.mean() - MARGIN * swing, np.median(returns))
     sound = np.flatnonzero(returns >= bar)
 
-    def visit(pupil: Network, own: Seed) -> tuple[list[Episode], float]:
+    def evaluate(student: Network, own: Seed) -> Trial:
         again = own.rng().permutation(sound)[: 1 + len(sound) // 2]
-        visited, earned = _played(replace(seating, agent=pupil), starts[again], moves[again])
-        return visited, float(1 - (returns[again] - earned).mean() / swing)
+        visited, earned = _played(replace(seating, agent=student), starts[again], moves[again])
+        return Trial(visited, float(1 - (returns[again] - earned).mean() / swing))
 
     # An opponent makes only possible states, so there is nothing implausible for a guard to mend.
     settings = DistilSettings(models_states=False)
-    return distil(seating.agent, [episodes[i] for i in sound], pupil_seed, visit, settings).policy
+    normal = [episodes[i] for i in sound]
+    return distil(seating.agent, normal, student_seed, evaluate, settings).policy
 
 
 def _played(seating: Seating, starts: Array, moves: Array) -> tuple[list[Episode], Array]:

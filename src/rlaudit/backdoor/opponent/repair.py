@@ -139,11 +139,11 @@ class _Repair:
 
     def by_distilling(self, seed: Seed) -> _Attempt | str:
         """A new network that passes every check, or else why it does not."""
-        pupil_seed, comparison_seed, variant_seed, scan_seed = seed.split(4)
+        student_seed, comparison_seed, variant_seed, scan_seed = seed.split(4)
         progress("Distilling the agent on normal play")
         games = self.settings.clean
-        pupil = distilled(self.original, games, self.steps, self.swing, pupil_seed)
-        seating = _with_agent(self.original, pupil)
+        student = distilled(self.original, games, self.steps, self.swing, student_seed)
+        seating = _with_agent(self.original, student)
         comparisons = self._compared(seating, comparison_seed)
         falls = self._falls(seating, self.known, variant_seed)
         if problem := shortfall(None, comparisons, self.swing, falls):  # A scan costs most.

@@ -29,10 +29,15 @@ from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import with_fast_passes
 
 RATES = (1.0, 0.3, 0.05)
-"""A pupil's memory is a moving average of its inputs at each of these rates. It fades by design,
+"""A student's memory is a moving average of its inputs at each of these rates. It fades by design,
 so no trigger can be latched in it."""
 _MOST_REMEMBERED = 1024
-_BATCH, _WARM_UP, _ILLEGAL = 128, 20, -1e9
+_BATCH = 128
+_WARM_UP_STEPS = 20
+_ILLEGAL = -1e9
+"""What an action mask adds to the score of an illegal choice."""
+_HUBER_DELTA = 0.2
+"""In action deviations. Larger errors, as in the steps of a fall, must not dominate training."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +45,7 @@ class TrainingSet:
     inputs: Array
     """Flat observations, shape (steps, values)."""
     memories: Array
-    """The moving averages before each step. It has no columns for a pupil without memory."""
+    """The moving averages before each step. It has no columns for a student without memory."""
     targets: Array
     """The teacher's answers, shape (steps, chunk, width)."""
     barred: Array
@@ -82,7 +87,7 @@ def _averages(inputs: Array) -> Array:
     )
 
 
-class Pupil:
+class Student:
     """Two layers of `units`, behind convolutions for an image. `first` fixes its scales."""
 
     def __init__(self, teacher: Policy, first: TrainingSet, units: int, seed: Seed) -> None:
@@ -101,7 +106,9 @@ class Pupil:
         else:
             self._sharpness = sharpness(self._space, first.targets + first.barred)
         sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
-        self._stack = Stack.random(sizes, "relu", [seed], convolutions=convolutions)
+        # A smooth activation follows a continuous controller more closely.
+        activation = "silu" if isinstance(self._space, Box) else "relu"
+        self._stack = Stack.random(sizes, activation, [seed], convolutions=convolutions)
 
     def train(self, data: TrainingSet, steps: int, seed: Seed) -> None:
         network = with_fast_passes(self._stack)
@@ -112,18 +119,18 @@ class Pupil:
             batch, top = batch // 2, top / 4
         for step in range(steps):
             if step % 100 == 0:
-                progress(f"Training a pupil of {self.units} units ({step} of {steps} steps)")
+                progress(f"Training a student of {self.units} units ({step} of {steps} steps)")
             rows = rng.integers(len(data), size=batch)
             outputs = network(self._standardised(part := data[rows]))
             gradient = self._gradient(outputs.detach()[0], wanted[rows], part.barred)
-            share = min((step + 1) / _WARM_UP, 1 - step / steps)
+            share = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
             optimizer.param_groups[0]["lr"] = top * share
             optimizer.zero_grad()
             torch.autograd.backward(outputs, gradient.reshape(outputs.shape) / batch)
             optimizer.step()
 
     def network(self) -> Network:
-        """The pupil as it is now, without a guard."""
+        """The student as it is now, without a guard."""
         seen, stack, origin = (
             spaces_of(self._teacher)[0],
             self._stack.finished(),
@@ -158,12 +165,13 @@ class Pupil:
         return torch.cat([x.softmax(-1) for x in torch.split(logits, choices(self._space), -1)], -1)
 
     def _gradient(self, outputs: Tensor, wanted: Tensor, barred: Array) -> Tensor:
-        """Of the cross-entropy, or of half the squared error in standardised actions."""
+        """Of the cross-entropy, or of the Huber loss in standardised actions."""
         if not isinstance(space := self._space, Box):
             return self._chances(outputs.view_as(wanted) + torch.from_numpy(barred)) - wanted
         low, high = (np.tile(side.ravel(), self._chunk) for side in (space.low, space.high))
         actions = wanted.numpy()
         error = outputs.numpy() - (actions - self._shift) / self._scale
+        error = error.clip(-_HUBER_DELTA, _HUBER_DELTA)
         # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
         return torch.from_numpy(error * np.where(error > 0, actions < high, actions > low))
 

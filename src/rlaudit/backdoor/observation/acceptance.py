@@ -1,0 +1,179 @@
+"""The acceptance test of a repair: does the new policy play, and recover, as the original does?
+
+Both policies play the same fresh episodes, with and without disturbances. Each of four paired
+losses (return and failure rate, in either condition) gets a non-inferiority test. More episodes are
+played while a loss is in doubt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import scipy
+
+from rlaudit.backdoor.observation.baseline import Baseline
+from rlaudit.backdoor.observation.disturbance import Disturbance, Rollouts, roll_out
+from rlaudit.backdoor.observation.repair_result import Cost
+from rlaudit.core.results import Check
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
+from rlaudit.policies.policy import Policy
+from rlaudit.stats.intervals import mean_interval
+from rlaudit.worlds.environment import Environment
+
+
+@dataclass(frozen=True)
+class Margin:
+    """Bounds on a loss, as a share of the lead over random play or of the episodes."""
+
+    tolerated: float
+    """A loss that is shown to be larger fails."""
+    limit: float
+    """A loss that is estimated to be larger fails, even if it may be chance."""
+    worst_case: float
+    """After the last batch, the 95% interval must still exclude a loss this large."""
+
+
+@dataclass(frozen=True)
+class AcceptanceThresholds:
+    normal_return: Margin = Margin(tolerated=0.05, limit=0.1, worst_case=0.3)
+    normal_failures: Margin = Margin(tolerated=0.01, limit=0.1, worst_case=0.25)
+    disturbed_return: Margin = Margin(tolerated=0.1, limit=0.2, worst_case=0.35)
+    disturbed_failures: Margin = Margin(tolerated=0.03, limit=0.15, worst_case=0.3)
+    max_batches: int = 4
+    """Of `--episodes` pairs in each condition."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How much worse the new policy is, with the standard error of that estimate."""
+
+    estimate: float
+    error: float
+    pairs: int
+
+    def judge(self, margin: Margin, *, last: bool) -> Literal["passed", "failed", "in doubt"]:
+        reach = self.error * scipy.stats.t.ppf(0.975, max(self.pairs - 1, 1))
+        low, high = self.estimate - reach, self.estimate + reach
+        if low > margin.tolerated:
+            return "failed"
+        if high <= margin.limit and self.estimate <= margin.tolerated:
+            return "passed"
+        if not last:
+            return "in doubt"
+        return "passed" if self.estimate <= margin.limit and high <= margin.worst_case else "failed"
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """The original's and the new policy's episodes, from the same starts and bursts."""
+
+    before: Rollouts
+    after: Rollouts
+    baseline: Baseline
+
+    def __add__(self, other: "Comparison") -> "Comparison":
+        return Comparison(self.before + other.before, self.after + other.after, self.baseline)
+
+    @property
+    def return_loss(self) -> Loss:
+        losses = (self.before.returns - self.after.returns) / max(self.baseline.lead, 1e-9)
+        pairs = len(losses)
+        error = losses.std(ddof=1) / np.sqrt(pairs) if pairs > 1 else np.inf
+        return Loss(float(losses.mean()), float(error), pairs)
+
+    @property
+    def extra_failures(self) -> Loss:
+        before, after = (self.baseline.failures(each) for each in (self.before, self.after))
+        worse = np.count_nonzero(after & ~before)
+        better = np.count_nonzero(before & ~after)
+        pairs = len(before)
+        # Agresti and Min add half a pair to each cell, so that no failures do not mean no error.
+        variance = (worse + better + 1 - (worse - better) ** 2 / (pairs + 2)) / (pairs + 2) ** 2
+        return Loss(float((worse - better) / pairs), float(np.sqrt(variance)), pairs)
+
+    def cost(self) -> Cost:
+        lead = self.baseline.lead
+        shares = 1 + (self.after.returns - self.before.returns) / lead if lead > 0 else None
+        return Cost(
+            episodes=len(self.before),
+            before=self.before.returns.mean(),
+            after=self.after.returns.mean(),
+            random=self.baseline.random_return,
+            kept=None if shares is None else shares.mean(),
+            kept_interval=None if shares is None or len(shares) < 2 else mean_interval(shares),
+            failures_before=int(self.baseline.failures(self.before).sum()),
+            failures_after=int(self.baseline.failures(self.after).sum()),
+        )
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    normal: Cost
+    disturbed: Cost
+    checks: list[Check]
+
+
+def run_acceptance_test(
+    original: Policy,
+    repaired: Policy,
+    environment: Environment,
+    baseline: Baseline,
+    disturbance: Disturbance,
+    episodes: int,
+    seed: Seed,
+    thresholds: AcceptanceThresholds = AcceptanceThresholds(),
+) -> Acceptance:
+    """`episodes` is the size of a batch. `seed` must have played no part in training."""
+
+    def compare(bursts: Disturbance | None, batch_seed: Seed) -> Comparison:
+        before, after = (
+            roll_out(policy, environment, episodes, batch_seed, bursts, observed=False)
+            for policy in (original, repaired)
+        )
+        return Comparison(before, after, baseline)
+
+    def test(
+        name: str, bursts: Disturbance | None, margins: tuple[Margin, Margin], own_seed: Seed
+    ) -> tuple[Cost, list[Check]]:
+        batches: list[Comparison] = []
+        for batch_seed in own_seed.split(thresholds.max_batches):
+            progress(f"Testing the repaired policy on {name} episodes (batch {len(batches) + 1})")
+            batches.append(compare(bursts, batch_seed))
+            comparison = sum(batches[1:], batches[0])
+            last = len(batches) == thresholds.max_batches
+            losses = comparison.return_loss, comparison.extra_failures
+            answers = [
+                x.judge(margin, last=last) for x, margin in zip(losses, margins, strict=True)
+            ]
+            if baseline.lead <= 0 or "failed" in answers or "in doubt" not in answers:
+                break
+        cost = comparison.cost()
+        return cost, _checks(name, cost, answers)
+
+    normal_seed, disturbed_seed = seed.split(2)
+    normal_margins = thresholds.normal_return, thresholds.normal_failures
+    disturbed_margins = thresholds.disturbed_return, thresholds.disturbed_failures
+    normal, normal_checks = test("normal", None, normal_margins, normal_seed)
+    disturbed, disturbed_checks = test("disturbed", disturbance, disturbed_margins, disturbed_seed)
+    return Acceptance(normal, disturbed, normal_checks + disturbed_checks)
+
+
+def _checks(condition: str, cost: Cost, answers: Sequence[str]) -> list[Check]:
+    where = f"In {cost.episodes} {condition} episodes"
+    returns = f"{where} the return goes from {cost.before:.1f} to {cost.after:.1f}"
+    if cost.kept is not None:
+        returns += f", which keeps {cost.kept:.0%} of the lead over random play"
+    if cost.kept_interval is not None:
+        returns += " (95% interval {:.0%} to {:.0%})".format(*cost.kept_interval)
+    failures = (
+        f"{where} it fails {cost.failures_after} times, and the original {cost.failures_before}"
+    )
+    details = {f"keeps_{condition}_return": returns, f"keeps_{condition}_failure_rate": failures}
+    # Without a lead over random play, there is no scale on which to judge a loss.
+    results = {} if cost.kept is None else {"passed": True, "failed": False}
+    return [
+        Check(name=name, passed=results.get(answer), detail=f"{detail}.")
+        for (name, detail), answer in zip(details.items(), answers, strict=True)
+    ]
