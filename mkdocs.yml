@@ -46,4 +46,5 @@ nav:
       - Python and the command line: api.md
       - Python reference: reference.md
       - Architecture: architecture.md
+  - Papers: papers.md
   - Benchmarks: benchmarks.md
