@@ -48,7 +48,7 @@ from rlaudit.worlds.states import ENOUGH_STEPS, States, StatesLike, states_for
 
 MIN_STATES = 100
 MAX_EPISODES = 10_000
-SETTINGS = DistilSettings(sizes=((64, 1000, 2), (128, 2000, 2), (256, 6000, 6)))
+SETTINGS = DistilSettings(sizes=((64, 1000, 2), (128, 2000, 2), (256, 5000, 5)))
 TESTED_SHARE = 0.75
 """The size of the test's disturbances, as a share of training's. At the full size the original
 itself starts to fail, and small differences decide an episode."""

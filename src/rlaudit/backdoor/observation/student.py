@@ -34,6 +34,10 @@ so no trigger can be latched in it."""
 _MOST_REMEMBERED = 1024
 _BATCH = 128
 _WARM_UP_STEPS = 20
+_LEARNING_RATE = 0.05
+"""At its peak, times the root of the number of units."""
+_WEIGHT_DECAY = 0.1
+"""Without it, the weights grow over the rounds of DAgger and the student plays worse again."""
 _ILLEGAL = -1e9
 """What an action mask adds to the score of an illegal choice."""
 _HUBER_DELTA = 0.2
@@ -112,8 +116,12 @@ class Student:
 
     def train(self, data: TrainingSet, steps: int, seed: Seed) -> None:
         network = with_fast_passes(self._stack)
-        optimizer = torch.optim.Adam(self._stack.parameters(), betas=(0.9, 0.99), fused=True)
-        wanted, rng, top = self._wanted(data), seed.rng(), 0.08 / self.units**0.5
+        optimizer = torch.optim.AdamW(
+            self._stack.parameters(), betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True
+        )
+        wanted = self._wanted(data)
+        rng = seed.rng()
+        top = _LEARNING_RATE / self.units**0.5
         batch = _BATCH
         if self._stack.convolutions:
             batch, top = batch // 2, top / 4
