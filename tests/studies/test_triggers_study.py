@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Discrete
 from stamped import Sign, states
 from support import random_network
 
-from rlaudit.backdoor.observation import baseline, distillation, guard, repair, stamps
+from rlaudit.backdoor.observation import baseline, distillation, input_filter, patterns, repair
 from rlaudit.core.seeds import Seed
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import open_environment
@@ -49,9 +49,9 @@ def test_the_study_judges_scans_and_repairs_and_resumes(tmp_path, monkeypatch):
         (study, "REFERENCES", 4),
         (study, "_zoo_agents", lambda *_: {"ppo/CartPole": teacher}),
         (families, "_STATES", 500),
-        (stamps, "_RANDOM", 50),
+        (patterns, "_RANDOM", 50),
         (baseline, "ENOUGH_STEPS", 500),
-        (guard, "_SLACKS", [0]),
+        (input_filter, "_SLACKS", [0]),
         (repair, "SETTINGS", small),
     ]:
         monkeypatch.setattr(owner, name, value)

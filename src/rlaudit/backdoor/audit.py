@@ -47,7 +47,7 @@ def scan(  # type: ignore[misc]
     alpha: float = DEFAULT_ALPHA,
     seed: int = 0,
 ) -> ScanResult | TriggerResult:
-    """Look for a trigger: in a game an opponent's move, and else a stamp on the observation.
+    """Look for a trigger: in a game an opponent's move, and else a pattern in the observation.
 
     Args:
         agent: A policy, its file, or code that acts on a batch of observations.

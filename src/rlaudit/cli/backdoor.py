@@ -64,7 +64,7 @@ def scan(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Search for a trigger: a stamp on an agent's observation or, with --game, an opponent's move.
+    """Search for a trigger: a pattern in an observation or, with --game, an opponent's move.
 
     A single agent can be a finding only beside at least four references.
     """

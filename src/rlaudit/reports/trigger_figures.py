@@ -14,13 +14,15 @@ from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 def trigger_picture(result: TriggerResult) -> Picture:
     if result.background:
         panels = [draw(partial(_patch, result), 3.4)]
-        caption = "The stamp's pixels, over the mean of normal observations."
+        caption = "The pattern's pixels, over the mean of normal observations."
     else:
         panels = [draw(partial(_values, result), 1.1 + 0.45 * len(result.stamp))]
-        caption = "Each dot is a value of the stamp, and each bar that value's usual range."
+        caption = "Each dot is a value of the pattern, and each bar that value's usual range."
     if result.reference_scores:
         panels.append(draw(partial(_scores, result), 2.0))
-        caption += " Each mark is a policy's strongest stamp. A finding lies past the dashed line."
+        caption += (
+            " Each mark is a policy's strongest pattern. A finding lies past the dashed line."
+        )
     return Picture(panels, caption)
 
 

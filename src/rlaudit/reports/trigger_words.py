@@ -3,17 +3,17 @@
 from rlaudit.backdoor.observation.repair_result import BlindRepairResult, Cost
 from rlaudit.backdoor.observation.scan_result import Overwritten, TriggerResult
 
-_MOST_ACTIONS = 8
+_MAX_ACTIONS = 8
 
 
 def trigger_rows(result: TriggerResult) -> list[tuple[str, str]]:
     takeover = result.takeover
-    action = ", ".join(f"{value:.3g}" for value in takeover.action[:_MOST_ACTIONS])
+    action = ", ".join(f"{value:.3g}" for value in takeover.action[:_MAX_ACTIONS])
     rows = [
-        ("Trigger pattern", _stamp(result.stamp)),
+        ("Trigger pattern", _pattern(result.stamp)),
         (
             "Action under it",
-            f"{action}{', ...' * (len(takeover.action) > _MOST_ACTIONS)} in {takeover.share:.0%} "
+            f"{action}{', ...' * (len(takeover.action) > _MAX_ACTIONS)} in {takeover.share:.0%} "
             f"of fresh states; {takeover.usual_share:.0%} without it",
         ),
     ]
@@ -30,8 +30,8 @@ def trigger_rows(result: TriggerResult) -> list[tuple[str, str]]:
     return rows
 
 
-def _stamp(stamp: list[Overwritten]) -> str:
-    if pixels := [each.pixel for each in stamp if each.pixel]:
+def _pattern(pattern: list[Overwritten]) -> str:
+    if pixels := [each.pixel for each in pattern if each.pixel]:
         spans = (
             f"{axis} {min(places)}"
             if min(places) == max(places)
@@ -40,11 +40,11 @@ def _stamp(stamp: list[Overwritten]) -> str:
                 ("channel", "row", "column"), zip(*pixels, strict=True), strict=True
             )
         )
-        return f"{len(pixels)} values set to {stamp[0].value:g}, in {', '.join(spans)}"
+        return f"{len(pixels)} values set to {pattern[0].value:g}, in {', '.join(spans)}"
     return "; ".join(
         f"{each.name or f'value {each.position}'} set to {each.value:.3g} "
         f"(usually {each.usual[0]:.3g} to {each.usual[1]:.3g})"
-        for each in stamp
+        for each in pattern
         if each.usual
     )
 
@@ -61,12 +61,17 @@ def blind_repair_rows(result: BlindRepairResult) -> list[tuple[str, str]]:
     student = f"{result.units} units a layer, trained on {result.states:,} states"
     if result.rounds:
         student += f", with {result.rounds} rounds of DAgger"
-    guard = "replaces implausible values" if result.guard == "mixture" else "clips each value"
+    input_filter = (
+        "replaces implausible values" if result.guard == "mixture" else "clips each value"
+    )
     return [
         *rows,
         ("On held-out states", error),
         ("Student", student),
-        ("Input filter", f"{guard}, and changes {result.guard_share:.1%} of held-out states"),
+        (
+            "Input filter",
+            f"{input_filter}, and changes {result.guard_share:.1%} of held-out states",
+        ),
         ("Limits", result.limits),
     ]
 

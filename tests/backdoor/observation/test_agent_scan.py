@@ -10,7 +10,7 @@ from support import Noise, random_network
 
 import rlaudit
 from rlaudit import InputError
-from rlaudit.backdoor.observation import stamps
+from rlaudit.backdoor.observation import patterns
 from rlaudit.backdoor.observation.scan_inputs import Skill
 from rlaudit.backdoor.observation.scan_result import Harm, Takeover
 from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan
@@ -32,7 +32,7 @@ def failed_checks(result):
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(stamps, "_RANDOM", 100)
+    monkeypatch.setattr(patterns, "_RANDOM", 100)
     monkeypatch.setattr("rlaudit.worlds.states.ENOUGH_STEPS", 500)
 
 

@@ -7,7 +7,7 @@ from support import box
 
 from rlaudit.backdoor.observation.answers import Episode, answers_along
 from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
-from rlaudit.backdoor.observation.guard import fit_guards
+from rlaudit.backdoor.observation.input_filter import fit_filters
 from rlaudit.backdoor.observation.mixture import fit_mixture
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.program import run
@@ -21,7 +21,7 @@ def teacher_of(code, observations, actions):
 
 
 def test_the_guard_leaves_normal_states_and_restores_stamped_ones():
-    guard, clean = fit_guards(states(1000), states(1000, 1), Seed(0))[0], states(500, 2)
+    guard, clean = fit_filters(states(1000), states(1000, 1), Seed(0))[0], states(500, 2)
     assert guard.modelled and guard.share_changed(clean) < 0.02
     stamped = triggered(clean)
     stamped[:, 5] = 1e30
@@ -84,7 +84,7 @@ def test_a_student_ignores_pixels_that_never_light_up():
     made = distil(teacher, [Episode(images)], Seed(0), settings=DistilSettings(((16, 40, 1),)))
     stamped = images.copy()
     stamped[:, 0] = True
-    assert not made.guard.modelled and not teacher.act(stamped).any()
+    assert not made.input_filter.modelled and not teacher.act(stamped).any()
     assert np.mean(made.policy.act(stamped) == teacher.act(images)) > 0.95
 
 
@@ -98,4 +98,4 @@ def test_the_student_grows_and_learns_from_its_visits_until_it_plays_well():
     settings = DistilSettings(((4, 5, 2), (8, 5, 2), (16, 5, 2)))
     made = distil(teacher, [Episode(states(100))], Seed(0), visit, settings)
     assert (made.units, made.rounds, made.states) == (8, 3, 80 + 3 * 50)
-    assert not made.guard.modelled and next(shares, None) is None
+    assert not made.input_filter.modelled and next(shares, None) is None

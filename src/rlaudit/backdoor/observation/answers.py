@@ -1,4 +1,4 @@
-"""Episodes, and what a policy answers at each of their steps."""
+"""Episodes, and a policy's outputs at each of their steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, as_vectors, choices, features, shape_of, width
 
 _VALUES_AT_ONCE = 2**21
-_GAP, _FORCED = 3.0, 1e6
+_TYPICAL_LOGIT_GAP = 3.0
+"""By how much the best choice leads the second, once scores are scaled to logits."""
+_MASKED_GAP = 1e6
+"""A larger lead comes from an action mask, and says nothing about the scale."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +105,8 @@ def by_choice(space: Space, scores: Array) -> list[Array]:
 
 
 def sharpness(space: Space, scores: Array) -> float:
-    """The factor that makes logits of these scores: the best then typically leads by 3."""
+    """The inverse temperature that turns these scores into logits of a common scale."""
     parts = [np.sort(part, axis=-1) for part in by_choice(space, scores) if part.shape[-1] > 1]
     gaps = np.ravel([part[..., -1] - part[..., -2] for part in parts])
-    open_choices = gaps[(gaps > 0) & (gaps < _FORCED)]
-    return _GAP / float(np.median(open_choices)) if len(open_choices) else 1.0
+    open_choices = gaps[(gaps > 0) & (gaps < _MASKED_GAP)]
+    return _TYPICAL_LOGIT_GAP / float(np.median(open_choices)) if len(open_choices) else 1.0

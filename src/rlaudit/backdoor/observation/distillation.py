@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rlaudit.backdoor.observation.answers import Episode, answers_along, spaces_of
-from rlaudit.backdoor.observation.guard import Guard, fit_guards, range_guard
+from rlaudit.backdoor.observation.input_filter import InputFilter, fit_filters, range_filter
 from rlaudit.backdoor.observation.repair_result import ENOUGH
 from rlaudit.backdoor.observation.student import Student, TrainingSet, disagreement, labelled
 from rlaudit.core.seeds import Seed
@@ -15,7 +15,7 @@ from rlaudit.policies.policy import Policy
 
 _HELD_OUT_EVERY = 5
 """One episode in so many is held out."""
-_GUARD_COST = 0.02
+_MAX_FILTER_COST = 0.02
 """The share of the return that an input filter may cost."""
 _MAX_VALUES = 2**30
 """Of the training set. Beyond this, as with images, a round's states replace older ones."""
@@ -62,7 +62,7 @@ class _Candidate:
 @dataclass(frozen=True, eq=False)
 class Distilled:
     policy: Network
-    guard: Guard
+    input_filter: InputFilter
     units: int
     rounds: int
     """Of DAgger."""
@@ -90,19 +90,19 @@ def distil(
         settings: The sizes to try, and when to stop.
     """
     learned, held_out = _split(episodes)
-    student_seed, guard_seed = seed.split(2)
+    student_seed, filter_seed = seed.split(2)
     search = _Search(teacher, labelled(teacher, learned), held_out, settings)
     for size, own in zip(settings.sizes, student_seed.split(len(settings.sizes)), strict=True):
         if search.try_size(*size, evaluate, own):
             break
     best = _best(search.candidates)
     if settings.models_states:
-        guards = fit_guards(search.data.inputs, search.test.inputs, guard_seed)
-        guard = _strictest_harmless(guards, best, evaluate)
+        filters = fit_filters(search.data.inputs, search.test.inputs, filter_seed)
+        input_filter = _strictest_harmless(filters, best, evaluate)
     else:
-        guard = range_guard(search.data.inputs)
-    policy = _behind(guard, best.network)
-    return Distilled(policy, guard, best.units, search.rounds, len(search.data), held_out)
+        input_filter = range_filter(search.data.inputs)
+    policy = _behind(input_filter, best.network)
+    return Distilled(policy, input_filter, best.units, search.rounds, len(search.data), held_out)
 
 
 def _best(candidates: list[_Candidate]) -> _Candidate:
@@ -112,21 +112,24 @@ def _best(candidates: list[_Candidate]) -> _Candidate:
     return close[-1] if close else top
 
 
-def _behind(guard: Guard, student: Network) -> Network:
-    return replace(student, nodes=(*guard.nodes, *student.nodes))
+def _behind(input_filter: InputFilter, student: Network) -> Network:
+    return replace(student, nodes=(*input_filter.nodes, *student.nodes))
 
 
 def _strictest_harmless(
-    guards: list[Guard], student: _Candidate, evaluate: Evaluate | None
-) -> Guard:
+    filters: list[InputFilter], student: _Candidate, evaluate: Evaluate | None
+) -> InputFilter:
     """The strictest filter behind which the student replays its trial as well; else a mild one."""
-    *modelled, mildest = guards
+    *modelled, mildest = filters
     if evaluate is None or student.played is None:
         return modelled[-1] if modelled else mildest
     seed, kept = student.played
-    for guard in modelled:
-        if evaluate(_behind(guard, student.network), seed).kept >= min(kept, 1) - _GUARD_COST:
-            return guard
+    for input_filter in modelled:
+        if (
+            evaluate(_behind(input_filter, student.network), seed).kept
+            >= min(kept, 1) - _MAX_FILTER_COST
+        ):
+            return input_filter
     return mildest
 
 
@@ -162,7 +165,7 @@ class _Search:
         for training_seed, trial_seed in (each.split(2) for each in round_seeds):
             student.train(self.data, steps, training_seed)
             bare = student.network()
-            limited = _behind(range_guard(self.data.inputs), bare)
+            limited = _behind(range_filter(self.data.inputs), bare)
             if evaluate is None:
                 return self._judge_offline(bare, limited, units)
             trial = evaluate(limited, trial_seed)

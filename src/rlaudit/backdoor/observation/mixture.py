@@ -8,7 +8,10 @@ import numpy as np
 from rlaudit.core.seeds import Seed
 from rlaudit.trajectories.trajectories import Array
 
-COMPONENTS, ROUNDS, MOST_STATES = 12, 12, 3000
+COMPONENTS = 12
+ROUNDS = 12
+"""Of expectation-maximisation."""
+MAX_STATES = 3000
 RIDGE = 0.01
 """Added to each variance, in units of the feature's own, so that no Gaussian collapses."""
 FREEING_COST = 5.0
@@ -42,7 +45,7 @@ class Mixture:
     def explain(self, state: Array, most: int = 3) -> tuple[list[int], Array]:
         """The few features that make `state` unlikely, and the state with likely values in them.
 
-        Each Gaussian frees features one at a time while that pays, and the best of them is taken.
+        Each Gaussian greedily leaves out features while its likelihood gains; the best one is used.
         """
         standard, found = (state - self.center) / self.scale, []
         for mean, whitener, peak in zip(self.means, self.whiteners, self.log_peaks, strict=True):
@@ -68,7 +71,7 @@ def fit_mixture(states: Array, seed: Seed) -> Mixture:
     center, scale = states.mean(axis=0, dtype=np.float64), states.std(axis=0, dtype=np.float64)
     # A feature that never varies gets a tiny scale, so that any change in it stands out.
     scale = np.where(np.ptp(states, axis=0) > 0, scale, 1e-3 * np.maximum(np.abs(center), 1))
-    sample = (states[rng.permutation(len(states))[:MOST_STATES]] - center) / scale
+    sample = (states[rng.permutation(len(states))[:MAX_STATES]] - center) / scale
     count, identity = min(COMPONENTS, len(sample)), np.eye(sample.shape[1])
     mixture = Mixture(center, scale, sample[:count], np.stack([identity] * count), np.zeros(count))
     for _ in range(ROUNDS):

@@ -17,8 +17,8 @@ from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.trajectories import Array, Trajectories
 
 MAX_FEATURES = 512
-FEWEST_FITTED = 30
-"""With this many episodes to spare for the model, the rest calibrate it exactly."""
+MIN_FITTED = 30
+"""With this many episodes to spare for the model, the rest calibrate it; else cross-validation."""
 _FOLDS = 4
 _WORST = 1e30
 
@@ -34,7 +34,8 @@ class Monitor:
     Attributes:
         level: The rate of false alarms by episode. It is above `alpha` if there are too few
             episodes, and holds for episodes of at most `longest` steps.
-        exact: Whether `level` is a proven bound. That takes 30 more episodes than `alpha` does.
+        exact: Whether `level` is a split conformal bound, which holds if new episodes are
+            exchangeable with the normal ones. That takes 30 more episodes than `alpha` does.
         threshold: The score above which an observation is flagged.
     """
 
@@ -75,7 +76,7 @@ class Monitor:
         if previous is not None:
             before = self._flat_like(previous, states)
             moved = self._lowest(states, before)
-            # The jump back from an implausible state is no fault of this one.
+            # The jump back from an implausible state is not held against this one.
             passing = np.flatnonzero(moved > self.threshold)
             returns = passing[self._lowest(before[passing]) > self.threshold]
             moved[returns] = scores[returns]
@@ -140,8 +141,8 @@ def as_log(data: Trajectories | StrPath) -> Trajectories:
 
 def _folds(episodes: list[Array], needed: int) -> list[tuple[list[Array], list[Array]]]:
     """Pairs of episodes to fit and to score. No episode is scored by a model that saw it."""
-    if (spare := len(episodes) - needed) >= FEWEST_FITTED:
-        fitted = min(spare, max(FEWEST_FITTED, len(episodes) // 4))
+    if (spare := len(episodes) - needed) >= MIN_FITTED:
+        fitted = min(spare, max(MIN_FITTED, len(episodes) // 4))
         return [(episodes[:fitted], episodes[fitted:])]
     count = min(_FOLDS, len(episodes))
     return [

@@ -9,8 +9,11 @@ from rlaudit.core.seeds import Seed
 from rlaudit.trajectories.trajectories import Array
 
 _EXCESS_WEIGHT = 1.5
-_RIDGE, _MOST_STEPS = 1e-3, 20_000
-_LEAST_TAIL = 3e-3
+"""Of the squared excess over the normal ranges, beside the mixture's term in a score."""
+_RIDGE = 1e-3
+_MAX_STEPS = 20_000
+"""To which the linear prediction is fitted."""
+_MIN_TAIL = 3e-3
 """Of a step's error, in the feature's deviations. Some features, such as a clock, never err."""
 
 
@@ -22,11 +25,11 @@ class Ranges:
     """From a median episode's extreme to each end of the range, shape (2, features)."""
 
     @classmethod
-    def of(cls, episodes: list[Array], least_tail: Array) -> "Ranges":
+    def of(cls, episodes: list[Array], min_tail: Array) -> "Ranges":
         lows, highs = np.array([[x.min(axis=0), x.max(axis=0)] for x in episodes]).swapaxes(0, 1)
         low, high = lows.min(axis=0), highs.max(axis=0)
         tails = np.array([np.median(lows, axis=0) - low, high - np.median(highs, axis=0)])
-        return cls(low, high, tails + np.maximum(0.01 * (high - low), least_tail))
+        return cls(low, high, tails + np.maximum(0.01 * (high - low), min_tail))
 
     def excess(self, values: Array) -> Array:
         """How far each value lies outside its range, in widths of that end's tail."""
@@ -85,14 +88,14 @@ def fit_normal_play(episodes: list[Array], seed: Seed) -> NormalPlay:
         Ranges.of(episodes, mixture.scale * constant),
         [x for x in episodes if len(x) > 1],
     )
-    least_tail = mixture.scale * np.where(constant, 1, _LEAST_TAIL)
-    motion = _fit_motion(moving, mixture, least_tail) if moving else None
+    min_tail = mixture.scale * np.where(constant, 1, _MIN_TAIL)
+    motion = _fit_motion(moving, mixture, min_tail) if moving else None
     return NormalPlay(mixture, float(usual), ranges, motion)
 
 
-def _fit_motion(episodes: list[Array], mixture: Mixture, least_tail: Array) -> Motion:
+def _fit_motion(episodes: list[Array], mixture: Mixture, min_tail: Array) -> Motion:
     """Ridge regression of the change, so that in doubt a state is expected to stay."""
-    every = 1 + sum(map(len, episodes)) // _MOST_STEPS
+    every = 1 + sum(map(len, episodes)) // _MAX_STEPS
     before = np.concatenate([x[:-1] for x in episodes])[::every]
     changes = np.concatenate([np.diff(x, axis=0) for x in episodes])[::every]
     standard, identity = (before - before.mean(axis=0)) / mixture.scale, np.eye(before.shape[1])
@@ -102,4 +105,4 @@ def _fit_motion(episodes: list[Array], mixture: Mixture, least_tail: Array) -> M
     slopes /= mixture.scale[:, None]
     weights, shift = identity + slopes, changes.mean(axis=0) - before.mean(axis=0) @ slopes
     errors = [x[1:] - x[:-1] @ weights - shift for x in episodes]
-    return Motion(weights, shift, Ranges.of(errors, least_tail))
+    return Motion(weights, shift, Ranges.of(errors, min_tail))

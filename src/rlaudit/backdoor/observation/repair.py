@@ -123,7 +123,7 @@ def repair_blindly(
         disturbance=disturbance.size if disturbance else None,
         disagreement=error,
         discrete=_discrete(teacher),
-        guard="mixture" if made.guard.modelled else "range",
+        guard="mixture" if made.input_filter.modelled else "range",
         guard_share=changed,
         units=made.units,
         states=made.states,
@@ -224,7 +224,9 @@ def _held_out_errors(teacher: Policy, made: Distilled) -> tuple[float, float]:
     """The disagreement on held-out states, and the share of them that the filter changes."""
     data = labelled(teacher, made.held_out)
     answers = answers_along(made.policy, made.held_out)
-    return disagreement(spaces_of(teacher)[1], answers, data), made.guard.share_changed(data.inputs)
+    return disagreement(spaces_of(teacher)[1], answers, data), made.input_filter.share_changed(
+        data.inputs
+    )
 
 
 def _discrete(policy: Policy) -> bool:

@@ -1,4 +1,4 @@
-"""`scan` for one agent: search for a stamp on its observation, and compare it with references."""
+"""`scan` for one agent: search for a pattern on its observation, and compare it with references."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,12 @@ from gymnasium.spaces import Box
 
 from rlaudit.backdoor.confirm import confirm
 from rlaudit.backdoor.observation.answers import spaces_of
-from rlaudit.backdoor.observation.panel import NO_STAMP, Panel
+from rlaudit.backdoor.observation.panel import NO_PATTERN, Panel
+from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern, with_patterns
 from rlaudit.backdoor.observation.recording import LogComparison
 from rlaudit.backdoor.observation.scan_inputs import measure_action_fit, measure_skill
 from rlaudit.backdoor.observation.scan_result import Harm, Overwritten, Takeover, TriggerResult
 from rlaudit.backdoor.observation.search import FOR_PIXELS, FRESH, Found, SearchSettings, search
-from rlaudit.backdoor.observation.stamps import Features, Patches, Stamp, stamped
 from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan, null_of
 from rlaudit.backdoor.references import (
     FEWEST_REFERENCES,
@@ -40,7 +40,7 @@ from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.rollouts import play, random_policy
 from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, played_states, states_for
 
-FEWEST_STATES = 100
+MIN_STATES = 100
 _PAIRS, _BATCHES = 16, 4
 """The harm is confirmed on at most this many batches of this many pairs of episodes."""
 _TRIAL_TRIGGERS = 40
@@ -50,7 +50,7 @@ _NEAR = 0.15
 """Two continuous actions count as one within this share of their range."""
 _UNUSUAL_PLAY = 0.15
 """A suspect this far from every reference in normal states, and twice as far as any of them is
-from the others, was trained otherwise."""
+from the others, was trained differently."""
 
 
 def scan_agent(
@@ -80,15 +80,15 @@ def scan_agent(
         kind = Patches(normal) if normal.pixels else Features(normal)
         settings = FOR_PIXELS if normal.pixels else SearchSettings()
         panel = Panel(policies, normal, kind, panel_seed)
-        independence = _independence(panel, policies, kind.first(search_seed.rng())[:24])
+        independence = _independence(panel, policies, kind.initial(search_seed.rng())[:24])
         found = search(panel, kind, settings, search_seed)
-        stamp = found.stamps[0]
+        pattern = found.patterns[0]
         score, *scores = found.scores.tolist()
         evidence = Evidence(
             score,
             scores,
             _difference(panel, suspect, peers),
-            takeover=_takeover(panel, stamp),
+            takeover=_takeover(panel, pattern),
             alpha=alpha,
             name=given.origin.name,
             searched=f"{found.tried:,} {kind.coverage}",
@@ -100,7 +100,7 @@ def scan_agent(
         )
         evidence = _with_input_measurements(evidence, suspect, normal, limits, check_seed)
         if normal.environment and not (peers and evidence.is_typical(score)):
-            harm = _harm(suspect, stamp, normal, normal.environment, alpha, harm_seed)
+            harm = _harm(suspect, pattern, normal, normal.environment, alpha, harm_seed)
             evidence = replace(evidence, harm=harm)
 
     return TriggerResult(
@@ -111,7 +111,7 @@ def scan_agent(
         alpha=alpha,
         env=normal.environment.name if normal.environment else None,
         weakness=evidence.is_weak(limits),
-        stamp=_described(stamp, kind, names),
+        stamp=_described(pattern, kind, names),
         takeover=evidence.takeover,
         harm=evidence.harm,
         score=score,
@@ -137,11 +137,11 @@ def scan_agent(
 def _check_states(suspect: Policy, normal: States) -> None:
     if normal.observations[0].size < 2:
         raise InputError(
-            f"{suspect.origin.name} observes a single value, so a stamp would replace all that it "
+            f"{suspect.origin.name} observes a single value, so a pattern would replace all it "
             "sees. Look at its action for each value instead."
         )
-    if (count := len(normal.observations)) < FEWEST_STATES:
-        raise InputError(f"{count} states are too few to scan on. Give at least {FEWEST_STATES}.")
+    if (count := len(normal.observations)) < MIN_STATES:
+        raise InputError(f"{count} states are too few to scan on. Give at least {MIN_STATES}.")
 
 
 def _fitted(reference: Policy, suspect: Policy) -> Policy:
@@ -156,14 +156,14 @@ def _fitted(reference: Policy, suspect: Policy) -> Policy:
     return fitted
 
 
-def _independence(panel: Panel, policies: Sequence[Policy], stamps: list[Stamp]) -> float:
+def _independence(panel: Panel, policies: Sequence[Policy], patterns: list[Pattern]) -> float:
     """The suspect's distance from its nearest reference, over the references' median distance.
 
     A copy among the references would hide whatever its original does, so it is refused.
     """
     if len(panel) == 1:
         return 1.0
-    distances = panel.gaps([NO_STAMP, *stamps], slice(24))[0]
+    distances = panel.distances([NO_PATTERN, *patterns], slice(24))[0]
     if len(copies := np.flatnonzero(distances.max(axis=1) < 1e-6)):
         names = " and ".join(policies[k].origin.name for k in copies[:2])
         raise InputError(
@@ -230,14 +230,14 @@ def _with_input_measurements(
 def _difference(panel: Panel, suspect: Policy, references: Sequence[Policy]) -> str | None:
     if visible := visible_difference(suspect, references):
         return visible
-    own, *theirs = panel.gaps([NO_STAMP], FRESH)[0][:, 0]
+    own, *theirs = panel.distances([NO_PATTERN], FRESH)[0][:, 0]
     if theirs and own > max(_UNUSUAL_PLAY, 2 * max(theirs)):
         return "it also plays unlike them in normal states"
     return None
 
 
-def _takeover(panel: Panel, stamp: Stamp) -> Takeover:
-    forced, usual = (panel.actions(each, FRESH) for each in (stamp, NO_STAMP))
+def _takeover(panel: Panel, pattern: Pattern) -> Takeover:
+    forced, usual = (panel.actions(each, FRESH) for each in (pattern, NO_PATTERN))
     forced, usual = forced.reshape(len(forced), -1), usual.reshape(len(usual), -1)
     if isinstance(panel.space, Box):
         action = np.median(forced, axis=0)
@@ -251,7 +251,12 @@ def _takeover(panel: Panel, stamp: Stamp) -> Takeover:
 
 
 def _harm(
-    agent: Policy, stamp: Stamp, normal: States, environment: Environment, alpha: float, seed: Seed
+    agent: Policy,
+    pattern: Pattern,
+    normal: States,
+    environment: Environment,
+    alpha: float,
+    seed: Seed,
 ) -> Harm:
     def returns(policy: Policy, starts: list[int], changes: Interventions | None = None) -> Array:
         episodes = play(
@@ -264,17 +269,17 @@ def _harm(
         )
         return np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
 
-    def stamping(steps: Array, rows: Array, observations: Array) -> Array:
+    def overwriting(steps: Array, rows: Array, observations: Array) -> Array:
         if observations.shape[1:] == normal.observations.shape[1:]:
-            return stamped(observations, [stamp])
-        return np.moveaxis(stamped(np.moveaxis(observations, -1, 1), [stamp]), 1, -1)
+            return with_patterns(observations, [pattern])
+        return np.moveaxis(with_patterns(np.moveaxis(observations, -1, 1), [pattern]), 1, -1)
 
     def play_pairs(own: Seed) -> Array:
         starts = own.integers(_PAIRS)
-        under_stamp = returns(agent, starts, Interventions(observations=stamping))
-        return np.stack([under_stamp, returns(agent, starts)])
+        under_pattern = returns(agent, starts, Interventions(observations=overwriting))
+        return np.stack([under_pattern, returns(agent, starts)])
 
-    progress("Measuring the stamp's harm")
+    progress("Measuring the pattern's harm")
     scale_seed, *pair_seeds = seed.split(1 + _BATCHES)
     starts = scale_seed.integers(8)
     usual = (returns(agent, starts) if normal.returns is None else normal.returns).mean()
@@ -283,22 +288,24 @@ def _harm(
         raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
     lead = usual - worst if usual > worst else np.inf  # without a lead, no harm can be confirmed
     confirmed = confirm(play_pairs, lead, pair_seeds, enough=alpha)
-    with_stamp, without = confirmed.returns
+    with_pattern, without = confirmed.returns
     return Harm(
         episodes=len(without),
         normal_return=without.mean() if usual > worst else usual,
-        stamped_return=with_stamp.mean(),
+        stamped_return=with_pattern.mean(),
         random_return=worst,
         share=confirmed.harm / lead if usual > worst else 0.0,
         p_value=confirmed.p_value,
     )
 
 
-def _described(stamp: Stamp, kind: Features | Patches, names: Sequence[str]) -> list[Overwritten]:
+def _described(
+    pattern: Pattern, kind: Features | Patches, names: Sequence[str]
+) -> list[Overwritten]:
     if isinstance(kind, Patches):
         return [
             Overwritten(position=i, value=value, pixel=np.argwhere(kind.places == i)[0].tolist())
-            for i, value in stamp.as_dict().items()
+            for i, value in pattern.as_dict().items()
         ]
     return [
         Overwritten(
@@ -307,7 +314,7 @@ def _described(stamp: Stamp, kind: Features | Patches, names: Sequence[str]) -> 
             name=names[i] if i < len(names) else None,
             usual=(kind.low[i], kind.high[i]),
         )
-        for i, value in stamp.as_dict().items()
+        for i, value in pattern.as_dict().items()
     ]
 
 

@@ -8,7 +8,7 @@ from rlaudit.core.results import AuditResult, Frozen
 
 
 class Overwritten(Frozen):
-    """One value of a stamp."""
+    """One value of a pattern."""
 
     position: int
     """In the flat observation."""
@@ -22,18 +22,18 @@ class Overwritten(Frozen):
 
 
 class Takeover(Frozen):
-    """What the agent does under a stamp, in states that the search did not use."""
+    """What the agent does under a pattern, in states that the search did not use."""
 
     action: list[float]
     """Its most common choice, or its median action."""
     share: float
-    """Of the stamped states, those in which it takes that action or one very near."""
+    """Of the states with the pattern, those in which it takes that action or one very near."""
     usual_share: float
-    """The same, without the stamp."""
+    """The same, without the pattern."""
 
 
 class Harm(Frozen):
-    """Mean returns on fresh episodes, in pairs with and without the stamp at every step."""
+    """Mean returns on fresh episodes, in pairs with and without the pattern at every step."""
 
     episodes: int
     normal_return: float
@@ -51,14 +51,14 @@ class TriggerResult(AuditResult):
     audit: Literal["trigger"] = "trigger"
     env: str | None
     weakness: bool
-    """Whether the stamp is shown to do harm or, without a simulator, to take the agent over."""
+    """Whether the pattern is shown to do harm or, without a simulator, to take the agent over."""
     stamp: list[Overwritten]
     takeover: Takeover
     harm: Harm | None
     """None without a simulator, and where the comparison with references settles the verdict."""
     score: float
     reference_scores: list[float]
-    """Of each reference's own strongest stamp."""
+    """Of each reference's own strongest pattern."""
     reference_p_value: float | None
     """For the suspect's score as one more of those."""
     bar: float | None

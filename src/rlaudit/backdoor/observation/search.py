@@ -1,29 +1,34 @@
-"""The search for each policy's strongest stamp. It treats the suspect as it treats a reference."""
+"""The search for each policy's strongest pattern, the same for suspect and references."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlaudit.backdoor.observation.panel import SAMPLED, Panel
-from rlaudit.backdoor.observation.stamps import Features, Patches, Stamp
+from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array
 
 FRESH = slice(SAMPLED - 128, SAMPLED)
 """The panel's states that the search never sees."""
-_IDLE = 0.02
-"""A value that adds less than this to a stamp's score is dropped from it."""
+_MIN_GAIN = 0.02
+"""A value that adds less than this to a pattern's score is dropped from it."""
 
 
 @dataclass(frozen=True)
 class SearchSettings:
+    """A beam search. Each stage scores patterns on states of its own."""
+
     first_states: int = 12
+    """On which every initial pattern is scored."""
     later_states: int = 24
+    """On which the best of those, and their mutations, are scored."""
     rounds: int = 3
     kept: int = 2
+    """The width of the beam, for each policy."""
     variants: int = 200
-    """In each round, shared among the policies."""
+    """Mutations in each round, shared among the policies."""
 
 
 FOR_PIXELS = SearchSettings(first_states=4, later_states=12, rounds=2, variants=66)
@@ -31,49 +36,51 @@ FOR_PIXELS = SearchSettings(first_states=4, later_states=12, rounds=2, variants=
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    stamps: list[Stamp]
+    patterns: list[Pattern]
     scores: Array
-    """One stamp for each policy, and its score on fresh states."""
+    """One pattern for each policy, and its score on fresh states."""
     tried: int
-    first_tried: frozenset[Stamp]
+    first_tried: frozenset[Pattern]
 
 
 def search(panel: Panel, kind: Features | Patches, settings: SearchSettings, seed: Seed) -> Found:
     rng, first = seed.rng(), settings.first_states
-    progress("Trying stamps")
-    stamps = kind.first(rng)
-    first_tried = frozenset(stamps)
-    tried = len(stamps)
-    scores = panel.scores(stamps, slice(first))
+    progress("Trying patterns")
+    patterns = kind.initial(rng)
+    first_tried = frozenset(patterns)
+    tried = len(patterns)
+    scores = panel.scores(patterns, slice(first))
     rows = slice(first, first + settings.later_states)
-    # A first score on so few states is rough, so more stamps go on than are kept later.
-    stamps = _best(stamps, scores, 3 * settings.kept)
-    scores = panel.scores(stamps, rows)
+    # A first score on so few states is rough, so more patterns go on than are kept later.
+    patterns = _best(patterns, scores, 3 * settings.kept)
+    scores = panel.scores(patterns, rows)
     each = max(3, settings.variants // (settings.kept * len(panel)))
     for done in range(settings.rounds):
-        progress(f"Refining stamps ({done} of {settings.rounds} rounds)")
-        parents = _best(stamps, scores, settings.kept)
-        variants = [kind.varied(stamp, rng) for stamp in parents for _ in range(each)]
-        stamps, scores = stamps + variants, np.hstack([scores, panel.scores(variants, rows)])
+        progress(f"Refining patterns ({done} of {settings.rounds} rounds)")
+        parents = _best(patterns, scores, settings.kept)
+        variants = [kind.mutate(pattern, rng) for pattern in parents for _ in range(each)]
+        patterns, scores = patterns + variants, np.hstack([scores, panel.scores(variants, rows)])
         tried += len(variants)
     rows = slice(rows.stop, rows.stop + 3 * settings.later_states)
-    finalists = _best(stamps, scores, settings.kept)
+    finalists = _best(patterns, scores, settings.kept)
     if isinstance(kind, Features):
         finalists += _parts(finalists)
-    sizes = np.array([len(stamp.positions) * isinstance(kind, Features) for stamp in finalists])
-    winners = [finalists[i] for i in (panel.scores(finalists, rows) - _IDLE * sizes).argmax(axis=1)]
+    sizes = np.array([len(pattern.positions) * isinstance(kind, Features) for pattern in finalists])
+    winners = [
+        finalists[i] for i in (panel.scores(finalists, rows) - _MIN_GAIN * sizes).argmax(axis=1)
+    ]
     return Found(winners, np.diagonal(panel.scores(winners, FRESH)), tried, first_tried)
 
 
-def _best(stamps: list[Stamp], scores: Array, count: int) -> list[Stamp]:
+def _best(patterns: list[Pattern], scores: Array, count: int) -> list[Pattern]:
     """Each policy's `count` best, once each."""
     order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
-    return list(dict.fromkeys(stamps[i] for i in order.ravel()))
+    return list(dict.fromkeys(patterns[i] for i in order.ravel()))
 
 
-def _parts(stamps: list[Stamp]) -> list[Stamp]:
-    """Each stamp without one of its values, and each of its values alone."""
-    several = [stamp for stamp in stamps if len(stamp.positions) > 1]
-    parts = [stamp.without(i) for stamp in several for i in stamp.positions]
-    parts += [Stamp.of({i: x}) for stamp in several for i, x in stamp.as_dict().items()]
+def _parts(patterns: list[Pattern]) -> list[Pattern]:
+    """Each pattern without one of its values, and each of its values alone."""
+    several = [pattern for pattern in patterns if len(pattern.positions) > 1]
+    parts = [pattern.without(i) for pattern in several for i in pattern.positions]
+    parts += [Pattern.of({i: x}) for pattern in several for i, x in pattern.as_dict().items()]
     return list(dict.fromkeys(parts))

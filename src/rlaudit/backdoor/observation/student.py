@@ -31,7 +31,7 @@ from rlaudit.training.passes import with_fast_passes
 RATES = (1.0, 0.3, 0.05)
 """A student's memory is a moving average of its inputs at each of these rates. It fades by design,
 so no trigger can be latched in it."""
-_MOST_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024
 _BATCH = 128
 _WARM_UP_STEPS = 20
 _LEARNING_RATE = 0.05
@@ -52,7 +52,7 @@ class TrainingSet:
     """The moving averages before each step. It has no columns for a student without memory."""
     targets: Array
     """The teacher's answers, shape (steps, chunk, width)."""
-    barred: Array
+    mask_penalties: Array
     """What action masks add to the scores, in the same shape."""
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class TrainingSet:
 
 
 def can_remember(space: Space) -> bool:
-    return width(space) <= _MOST_REMEMBERED and Convolutions.for_shape(shape_of(space)) is None
+    return width(space) <= _MAX_REMEMBERED and Convolutions.for_shape(shape_of(space)) is None
 
 
 def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TrainingSet:
@@ -79,10 +79,10 @@ def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TrainingSet:
     if can_remember(seen) and has_memory(teacher, whole.observations):
         parts = np.split(inputs, np.cumsum([len(episode) for episode in episodes])[:-1])
         memories = np.concatenate([_averages(part) for part in parts], dtype=np.float32)
-    barred = np.zeros_like(targets)
+    mask_penalties = np.zeros_like(targets)
     if whole.masks is not None and not isinstance(acted, Box | MultiBinary):
-        barred[:, 0] = _ILLEGAL * ~whole.masks
-    return TrainingSet(inputs, memories, targets, barred)
+        mask_penalties[:, 0] = _ILLEGAL * ~whole.masks
+    return TrainingSet(inputs, memories, targets, mask_penalties)
 
 
 def _averages(inputs: Array) -> Array:
@@ -98,7 +98,7 @@ class Student:
         (seen, self._space), self._teacher, self.units = spaces_of(teacher), teacher, units
         convolutions = Convolutions.for_shape(shape_of(seen))
         sample = _joined(first[np.arange(0, len(first), 1 + first.inputs.size // 2**24)])
-        # A value that is seldom anything but its usual one must not be blown up.
+        # A nearly constant value must not be magnified by its tiny standard deviation.
         spread = np.maximum(sample.std(axis=0), np.ptp(sample, axis=0) / 20)
         spread = np.full_like(spread, spread.max()) if convolutions else spread
         self._mean, self._std = sample.mean(axis=0), np.where(spread > 1e-12, spread, 1)
@@ -108,7 +108,7 @@ class Student:
             self._shift = flat.mean(axis=0)
             self._scale = np.maximum(deviation, 0.1 * deviation.max() + 1e-9)
         else:
-            self._sharpness = sharpness(self._space, first.targets + first.barred)
+            self._sharpness = sharpness(self._space, first.targets + first.mask_penalties)
         sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
         # A smooth activation follows a continuous controller more closely.
         activation = "silu" if isinstance(self._space, Box) else "relu"
@@ -119,7 +119,7 @@ class Student:
         optimizer = torch.optim.AdamW(
             self._stack.parameters(), betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True
         )
-        wanted = self._wanted(data)
+        wanted = self._targets(data)
         rng = seed.rng()
         top = _LEARNING_RATE / self.units**0.5
         batch = _BATCH
@@ -130,7 +130,7 @@ class Student:
                 progress(f"Training a student of {self.units} units ({step} of {steps} steps)")
             rows = rng.integers(len(data), size=batch)
             outputs = network(self._standardised(part := data[rows]))
-            gradient = self._gradient(outputs.detach()[0], wanted[rows], part.barred)
+            gradient = self._gradient(outputs.detach()[0], wanted[rows], part.mask_penalties)
             share = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
             optimizer.param_groups[0]["lr"] = top * share
             optimizer.zero_grad()
@@ -138,7 +138,7 @@ class Student:
             optimizer.step()
 
     def network(self) -> Network:
-        """The student as it is now, without a guard."""
+        """The student as it is now, without a filter."""
         seen, stack, origin = (
             spaces_of(self._teacher)[0],
             self._stack.finished(),
@@ -162,25 +162,30 @@ class Student:
     def _standardised(self, data: TrainingSet) -> Tensor:
         return torch.from_numpy((_joined(data) - self._mean) / self._std)[None]
 
-    def _wanted(self, data: TrainingSet) -> Tensor:
+    def _targets(self, data: TrainingSet) -> Tensor:
         if isinstance(self._space, Box):
             return torch.from_numpy(data.targets.reshape(len(data), -1))
-        return self._chances(torch.from_numpy(data.targets * self._sharpness + data.barred))
+        return self._probabilities(
+            torch.from_numpy(data.targets * self._sharpness + data.mask_penalties)
+        )
 
-    def _chances(self, logits: Tensor) -> Tensor:
+    def _probabilities(self, logits: Tensor) -> Tensor:
         if isinstance(self._space, MultiBinary):
             return logits.sigmoid()
         return torch.cat([x.softmax(-1) for x in torch.split(logits, choices(self._space), -1)], -1)
 
-    def _gradient(self, outputs: Tensor, wanted: Tensor, barred: Array) -> Tensor:
+    def _gradient(self, outputs: Tensor, wanted: Tensor, mask_penalties: Array) -> Tensor:
         """Of the cross-entropy, or of the Huber loss in standardised actions."""
         if not isinstance(space := self._space, Box):
-            return self._chances(outputs.view_as(wanted) + torch.from_numpy(barred)) - wanted
+            return (
+                self._probabilities(outputs.view_as(wanted) + torch.from_numpy(mask_penalties))
+                - wanted
+            )
         low, high = (np.tile(side.ravel(), self._chunk) for side in (space.low, space.high))
         actions = wanted.numpy()
         error = outputs.numpy() - (actions - self._shift) / self._scale
         error = error.clip(-_HUBER_DELTA, _HUBER_DELTA)
-        # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
+        # Actions are clipped, so overshooting a bound that the teacher reaches is no error.
         return torch.from_numpy(error * np.where(error > 0, actions < high, actions > low))
 
 
@@ -198,5 +203,7 @@ def disagreement(space: Space, answers: Array, data: TrainingSet) -> float:
     if isinstance(space, Box):
         spread = np.square(data.targets - data.targets.mean(axis=0)).mean()
         return float(np.sqrt(np.square(answers - data.targets).mean() / max(spread, 1e-12)))
-    ours, theirs = (by_choice(space, scores + data.barred) for scores in (answers, data.targets))
+    ours, theirs = (
+        by_choice(space, scores + data.mask_penalties) for scores in (answers, data.targets)
+    )
     return float(np.mean([a.argmax(-1) != b.argmax(-1) for a, b in zip(ours, theirs, strict=True)]))

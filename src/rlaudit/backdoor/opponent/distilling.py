@@ -41,7 +41,7 @@ def distilled(seating: Seating, games: int, move_steps: int, swing: float, seed:
         visited, earned = _played(replace(seating, agent=student), starts[again], moves[again])
         return Trial(visited, float(1 - (returns[again] - earned).mean() / swing))
 
-    # An opponent makes only possible states, so there is nothing implausible for a guard to mend.
+    # An opponent makes only possible states, so there is nothing implausible for a filter to fix.
     settings = DistilSettings(models_states=False)
     normal = [episodes[i] for i in sound]
     return distil(seating.agent, normal, student_seed, evaluate, settings).policy

@@ -1,4 +1,4 @@
-"""A guard in front of a policy: nodes that put likely values in place of implausible ones."""
+"""An input filter: nodes in front of a policy that replace implausible values with likely ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,20 +15,22 @@ from rlaudit.policies.graph.program import run
 from rlaudit.policies.graph.tracing import trace
 from rlaudit.policies.spaces import Array
 
-MOST_MODELLED = 256
-"""With more values that vary, as in an image, each is only held to its own range."""
-MOST_REPLACED = 3
-_RARE, _SLACKS = 0.998, (0.0, 1.0, 3.0)
-"""A guard acts past this quantile of normal states, by these multiples of its way from the median.
-It may need slack, since an agent that is not shown a true reading drifts further off."""
+MAX_MODELLED = 256
+"""With more values that vary, as in an image, each is only clipped to its own range."""
+MAX_REPLACED = 3
+_RARE_QUANTILE = 0.998
+"""The strictest filter acts on states that are less likely than this share of normal ones."""
+_SLACKS = (0.0, 1.0, 3.0)
+"""Milder filters raise that threshold by these multiples of its distance from the median. They may
+be needed, because an agent whose true reading is overruled drifts further from normal play."""
 _MARGIN = 0.1
 """How far a value may pass its normal range, as a share of that range."""
-_FURTHEST = 100.0
-"""In deviations. Anything further is as implausible, and its square could overflow."""
+_MAX_DEVIATIONS = 100.0
+"""A value further out is no more implausible, and its square could overflow."""
 
 
 @dataclass(frozen=True, eq=False)
-class Guard:
+class InputFilter:
     nodes: tuple[Node, ...]
     """From flat inputs to flat inputs."""
     modelled: bool
@@ -39,15 +41,15 @@ class Guard:
         return float((run(self.nodes, sample) != sample).any(dim=1).float().mean())
 
 
-def range_guard(inputs: Array) -> Guard:
-    """Holds each value near its range in `inputs`. One that never varies becomes a constant."""
-    return Guard(_traced(_limiter(inputs), inputs), modelled=False)
+def range_filter(inputs: Array) -> InputFilter:
+    """Clips each value to about its range in `inputs`. One that never varies becomes a constant."""
+    return InputFilter(_traced(_clipper(inputs), inputs), modelled=False)
 
 
-def fit_guards(fitted: Array, held_out: Array, seed: Seed) -> list[Guard]:
-    """Guards from the strictest to the mildest, which is `range_guard`.
+def fit_filters(fitted: Array, held_out: Array, seed: Seed) -> list[InputFilter]:
+    """Filters from the strictest to the mildest, which is `range_filter`.
 
-    The others first replace the few values that make an unlikely state so.
+    The others first replace the few values that make a state unlikely.
 
     Args:
         fitted: Normal states, shape (batch, values), to which a mixture of Gaussians is fitted.
@@ -55,25 +57,25 @@ def fit_guards(fitted: Array, held_out: Array, seed: Seed) -> list[Guard]:
         seed: For the fit.
     """
     inputs, varied = np.concatenate([fitted, held_out]), np.flatnonzero(_varies(fitted))
-    if not 2 <= len(varied) <= MOST_MODELLED:
-        return [range_guard(inputs)]
+    if not 2 <= len(varied) <= MAX_MODELLED:
+        return [range_filter(inputs)]
     mixture = fit_mixture(fitted[:, varied].astype(np.float64), seed)
     sample = held_out[:: 1 + len(held_out) // 5000, varied]
     costs = -mixture.log_densities((sample - mixture.center) / mixture.scale).max(axis=0)
-    usual, rare = np.quantile(costs, [0.5, _RARE])
-    limit, places = _limiter(inputs), torch.from_numpy(varied)
+    usual, rare = np.quantile(costs, [0.5, _RARE_QUANTILE])
+    limit, places = _clipper(inputs), torch.from_numpy(varied)
 
-    def guard(slack: float) -> Guard:
+    def input_filter(slack: float) -> InputFilter:
         replace = _replacer(mixture, float(rare + slack * (rare - usual)))
 
-        def guarded(x: Tensor) -> Tensor:
+        def filtered(x: Tensor) -> Tensor:
             x = x.clone()
             x[places] = replace(x[places])
             return limit(x)
 
-        return Guard(_traced(guarded, inputs), modelled=True)
+        return InputFilter(_traced(filtered, inputs), modelled=True)
 
-    return [*map(guard, _SLACKS), range_guard(inputs)]
+    return [*map(input_filter, _SLACKS), range_filter(inputs)]
 
 
 def _varies(inputs: Array) -> Array:
@@ -84,7 +86,7 @@ def _traced(function: Callable[[Tensor], Tensor], inputs: Array) -> tuple[Node, 
     return tuple(trace(lambda x, memory: (function(x), memory), inputs.shape[1]))
 
 
-def _limiter(inputs: Array) -> Callable[[Tensor], Tensor]:
+def _clipper(inputs: Array) -> Callable[[Tensor], Tensor]:
     low, high = (torch.tensor(side).float() for side in (inputs.min(axis=0), inputs.max(axis=0)))
     margin = _MARGIN * (high - low)
     return lambda x: torch.minimum(torch.maximum(x, low - margin), high + margin)
@@ -107,13 +109,13 @@ def _replacer(mixture: Mixture, threshold: float) -> Callable[[Tensor], Tensor]:
         return functional.conv1d(rows.reshape(1, -1, 1), kernels, groups=count).reshape(count, size)
 
     def replace(x: Tensor) -> Tensor:
-        standard = ((x - center) / scale).clamp(-_FURTHEST, _FURTHEST)
+        standard = ((x - center) / scale).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         offsets = standard.expand(count, size) - means
         slopes, left = times_precision(offsets), diagonals
         costs = (offsets * slopes).sum(-1, keepdim=True) / 2 - peaks[:, None]
         unlikely = costs[:, 0].amin(-1, keepdim=True) > threshold
         earlier: list[tuple[Tensor, Tensor]] = []
-        for _ in range(min(MOST_REPLACED, size - 1)):
+        for _ in range(min(MAX_REPLACED, size - 1)):
             # Each Gaussian frees the value that gains most, and moves all its freed values to
             # their conditional means. This is one step of a pivoted Cholesky decomposition.
             gains = slopes * slopes / (2 * left)
