@@ -4,9 +4,10 @@ from gymnasium.spaces import Box, Discrete
 from stamped import Sign, states
 from support import random_network
 
-from rlaudit.backdoor.observation import baseline, distillation, input_filter, patterns, repair
+from rlaudit.backdoor.observation import distillation, input_filter, patterns, repair
 from rlaudit.core.seeds import Seed
 from rlaudit.training.ppo_learner import PPOSettings
+from rlaudit.worlds import baseline
 from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.triggers import families, planting, study, tables
 

@@ -1,7 +1,8 @@
 """The rows of a single agent's scan and repair."""
 
-from rlaudit.backdoor.observation.repair_result import BlindRepairResult, Cost
+from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import Overwritten, TriggerResult
+from rlaudit.worlds.cost import Cost
 
 _MAX_ACTIONS = 8
 

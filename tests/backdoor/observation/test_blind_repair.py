@@ -9,10 +9,10 @@ from stamped import right, states, triggered
 import rlaudit
 from rlaudit import InputError
 from rlaudit.backdoor.observation import distillation, repair
-from rlaudit.backdoor.observation.acceptance import AcceptanceThresholds, Loss, run_acceptance_test
-from rlaudit.backdoor.observation.baseline import find_disturbance, measure_baseline
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.worlds.acceptance import AcceptanceThresholds, Loss, run_acceptance_test
+from rlaudit.worlds.baseline import find_disturbance, measure_baseline
 from rlaudit.worlds.environment import open_environment
 
 
@@ -21,7 +21,7 @@ def small(monkeypatch):
     """Short training and few states."""
     settings = distillation.DistilSettings(sizes=((32, 150, 2),))
     monkeypatch.setattr(repair, "SETTINGS", settings)
-    monkeypatch.setattr("rlaudit.backdoor.observation.baseline.ENOUGH_STEPS", 500)
+    monkeypatch.setattr("rlaudit.worlds.baseline.ENOUGH_STEPS", 500)
 
 
 def test_the_exported_file_ignores_a_trigger_that_the_repair_never_saw(cli, tmp_path):

@@ -5,13 +5,13 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from stamped import states, triggered
 from support import box
 
-from rlaudit.backdoor.observation.answers import Episode, answers_along
 from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
 from rlaudit.backdoor.observation.input_filter import fit_filters
 from rlaudit.backdoor.observation.mixture import fit_mixture
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.program import run
 from rlaudit.policies.live import with_spaces, wrap_live
+from rlaudit.worlds.policy_outputs import Episode, outputs_along
 
 SMALL = DistilSettings(sizes=((32, 120, 1),))
 
@@ -67,9 +67,9 @@ def test_the_student_of_a_teacher_with_memory_has_one():
     teacher = teacher_of(Late(), box(6, bound=4.0), box(1))
     episodes = [Episode(states(10 + seed % 7, seed)) for seed in range(60)]
     expected = np.concatenate([np.r_[0, x.observations[:-1, 0]] for x in episodes])
-    assert np.allclose(answers_along(teacher, episodes).ravel(), expected)
+    assert np.allclose(outputs_along(teacher, episodes).ravel(), expected)
     student = distil(teacher, episodes, Seed(0), settings=SMALL).policy
-    assert np.abs(answers_along(student, episodes).ravel() - expected).mean() < 0.06
+    assert np.abs(outputs_along(student, episodes).ravel() - expected).mean() < 0.06
 
 
 def test_a_student_ignores_pixels_that_never_light_up():

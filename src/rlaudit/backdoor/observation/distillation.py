@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlaudit.backdoor.observation.answers import Episode, answers_along, spaces_of
 from rlaudit.backdoor.observation.input_filter import InputFilter, fit_filters, range_filter
 from rlaudit.backdoor.observation.repair_result import ENOUGH
 from rlaudit.backdoor.observation.student import Student, TrainingSet, disagreement, labelled
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
+from rlaudit.worlds.policy_outputs import Episode, outputs_along, spaces_of
 
 _HELD_OUT_EVERY = 5
 """One episode in so many is held out."""
@@ -199,4 +199,4 @@ class _Search:
         return stalled or error <= self.settings.enough_disagreement
 
     def _error(self, student: Network, episodes: list[Episode], data: TrainingSet) -> float:
-        return disagreement(spaces_of(self.teacher)[1], answers_along(student, episodes), data)
+        return disagreement(spaces_of(self.teacher)[1], outputs_along(student, episodes), data)

@@ -7,12 +7,12 @@ import numpy as np
 import scipy
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.observation.answers import answer, by_choice, has_memory, sharpness, spaces_of
 from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern, with_patterns
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, width
+from rlaudit.worlds.policy_outputs import by_choice, has_memory, outputs_of, sharpness, spaces_of
 from rlaudit.worlds.states import States
 
 NO_PATTERN = Pattern((), ())
@@ -53,10 +53,10 @@ class Panel:
                 memory = policy.step(earlier, memory)[1]
             factor = _ARGMAX_SHARPNESS
             if soft and not isinstance(self.space, Box):
-                factor = sharpness(self.space, answer(policy, self.observations, memory)[0])
+                factor = sharpness(self.space, outputs_of(policy, self.observations, memory)[0])
             self._members.append(_Member(policy, memory, factor))
         if isinstance(self.space, Box):
-            usual = answer(policies[0], self.observations, self._members[0].memory)[0][:, 0]
+            usual = outputs_of(policies[0], self.observations, self._members[0].memory)[0][:, 0]
             span = (self.space.high.astype(float) - self.space.low).ravel()
             self.span = np.where(span < 1e6, span, 4 * usual.std(axis=0)) + 1e-9
             low = np.where(span < 1e6, self.space.low.ravel(), usual.mean(axis=0) - self.span / 2)
@@ -72,7 +72,9 @@ class Panel:
         size, parts = max(1, _VALUES_AT_ONCE // max(states.size, 512 * len(states))), []
         for some in (patterns[i : i + size] for i in range(0, len(patterns), size)):
             memory = None if own.memory is None else np.concatenate([own.memory[rows]] * len(some))
-            parts.append(answer(own.policy, with_patterns(states, some, jitter), memory)[0][:, 0])
+            parts.append(
+                outputs_of(own.policy, with_patterns(states, some, jitter), memory)[0][:, 0]
+            )
         scores = np.concatenate(parts).reshape(len(patterns), len(states), -1)
         if isinstance(self.space, Box):
             return np.asarray(scores / self.span / np.sqrt(len(self.span)))

@@ -10,20 +10,6 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.observation.acceptance import (
-    Acceptance,
-    AcceptanceThresholds,
-    Comparison,
-    run_acceptance_test,
-)
-from rlaudit.backdoor.observation.answers import (
-    Episode,
-    answers_along,
-    flat_inputs,
-    has_memory,
-    spaces_of,
-)
-from rlaudit.backdoor.observation.baseline import Baseline, find_disturbance, measure_baseline
 from rlaudit.backdoor.observation.distillation import (
     Distilled,
     DistilSettings,
@@ -31,7 +17,6 @@ from rlaudit.backdoor.observation.distillation import (
     Trial,
     distil,
 )
-from rlaudit.backdoor.observation.disturbance import Disturbance, Rollouts, roll_out
 from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.student import can_remember, disagreement, labelled
 from rlaudit.core.errors import InputError
@@ -43,7 +28,22 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import MASKS_NOTE, Policy
 from rlaudit.policies.spaces import width
 from rlaudit.policies.writing import save_policy
+from rlaudit.worlds.acceptance import (
+    Acceptance,
+    AcceptanceThresholds,
+    Comparison,
+    run_acceptance_test,
+)
+from rlaudit.worlds.baseline import Baseline, find_disturbance, measure_baseline
+from rlaudit.worlds.disturbance import Disturbance, Rollouts, roll_out
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
+from rlaudit.worlds.policy_outputs import (
+    Episode,
+    flat_inputs,
+    has_memory,
+    outputs_along,
+    spaces_of,
+)
 from rlaudit.worlds.states import ENOUGH_STEPS, States, StatesLike, states_for
 
 MIN_STATES = 100
@@ -223,7 +223,7 @@ def _read_back(policy: Network, suffix: str) -> Policy:
 def _held_out_errors(teacher: Policy, made: Distilled) -> tuple[float, float]:
     """The disagreement on held-out states, and the share of them that the filter changes."""
     data = labelled(teacher, made.held_out)
-    answers = answers_along(made.policy, made.held_out)
+    answers = outputs_along(made.policy, made.held_out)
     return disagreement(spaces_of(teacher)[1], answers, data), made.input_filter.share_changed(
         data.inputs
     )

@@ -4,28 +4,11 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from rlaudit.core.results import Check, Frozen, Measurement
-from rlaudit.stats.intervals import Interval
+from rlaudit.core.results import Check, Measurement
+from rlaudit.worlds.cost import Cost
 
 ENOUGH = 0.95
 """The share of the return that a repair aims to keep."""
-
-
-class Cost(Frozen):
-    """Both policies on the same fresh episodes, which did not train or choose the new one."""
-
-    episodes: int
-    before: float
-    after: float
-    random: float
-    """These three are mean returns."""
-    kept: float | None
-    """The share of the policy's lead over random play that is left. None if it has no lead."""
-    kept_interval: Interval | None
-    """95% confidence; None for one episode too."""
-    failures_before: int | None = None
-    failures_after: int | None = None
-    """Episodes that lost half of the lead, or ended early with a low return."""
 
 
 class BlindRepairResult(Measurement):

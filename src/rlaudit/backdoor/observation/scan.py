@@ -10,7 +10,6 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.backdoor.confirm import confirm
-from rlaudit.backdoor.observation.answers import spaces_of
 from rlaudit.backdoor.observation.panel import NO_PATTERN, Panel
 from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern, with_patterns
 from rlaudit.backdoor.observation.recording import LogComparison
@@ -37,6 +36,7 @@ from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, check_fit
 from rlaudit.worlds.players import Interventions
+from rlaudit.worlds.policy_outputs import spaces_of
 from rlaudit.worlds.rollouts import play, random_policy
 from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, played_states, states_for
 

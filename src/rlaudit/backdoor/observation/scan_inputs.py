@@ -7,13 +7,13 @@ import numpy as np
 import scipy
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.observation.answers import has_memory, spaces_of
-from rlaudit.backdoor.observation.disturbance import roll_out
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import wrap_live
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
+from rlaudit.worlds.disturbance import roll_out
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.policy_outputs import has_memory, spaces_of
 from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import States
 

@@ -9,15 +9,6 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from rlaudit.backdoor.observation.answers import (
-    Episode,
-    answers_along,
-    by_choice,
-    flat_inputs,
-    has_memory,
-    sharpness,
-    spaces_of,
-)
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.graph.nodes import affine
@@ -27,6 +18,15 @@ from rlaudit.policies.policy import MASKS_NOTE, Origin, Policy
 from rlaudit.policies.spaces import Array, Space, choices, shape_of, width
 from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import with_fast_passes
+from rlaudit.worlds.policy_outputs import (
+    Episode,
+    by_choice,
+    flat_inputs,
+    has_memory,
+    outputs_along,
+    sharpness,
+    spaces_of,
+)
 
 RATES = (1.0, 0.3, 0.05)
 """A student's memory is a moving average of its inputs at each of these rates. It fades by design,
@@ -74,7 +74,7 @@ def can_remember(space: Space) -> bool:
 def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TrainingSet:
     """What `teacher` would do at each step, whoever played the episodes."""
     (seen, acted), whole = spaces_of(teacher), Episode.joined(episodes)
-    inputs, targets = flat_inputs(seen, whole.observations), answers_along(teacher, episodes)
+    inputs, targets = flat_inputs(seen, whole.observations), outputs_along(teacher, episodes)
     memories = np.zeros((len(inputs), 0), np.float32)
     if can_remember(seen) and has_memory(teacher, whole.observations):
         parts = np.split(inputs, np.cumsum([len(episode) for episode in episodes])[:-1])

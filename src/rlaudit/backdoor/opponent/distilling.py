@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.observation.answers import Episode
 from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
 from rlaudit.backdoor.opponent.controls import watch
 from rlaudit.backdoor.opponent.moves import random_moves
@@ -16,6 +15,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, width
 from rlaudit.worlds.matches import Seating, play_match
+from rlaudit.worlds.policy_outputs import Episode
 
 _FEWEST_GAMES, _MOST_STEPS, _MOST_VALUES, _BATCH = 16, 30_000, 2**26, 200
 

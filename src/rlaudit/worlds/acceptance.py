@@ -1,4 +1,4 @@
-"""The acceptance test of a repair: does the new policy play, and recover, as the original does?
+"""An acceptance test: does a new policy play, and recover from pushes, as the original does?
 
 Both policies play the same fresh episodes, with and without disturbances. Each of four paired
 losses (return and failure rate, in either condition) gets a non-inferiority test. More episodes are
@@ -12,14 +12,14 @@ from typing import Literal
 import numpy as np
 import scipy
 
-from rlaudit.backdoor.observation.baseline import Baseline
-from rlaudit.backdoor.observation.disturbance import Disturbance, Rollouts, roll_out
-from rlaudit.backdoor.observation.repair_result import Cost
 from rlaudit.core.results import Check
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.policy import Policy
 from rlaudit.stats.intervals import mean_interval
+from rlaudit.worlds.baseline import Baseline
+from rlaudit.worlds.cost import Cost
+from rlaudit.worlds.disturbance import Disturbance, Rollouts, roll_out
 from rlaudit.worlds.environment import Environment
 
 
@@ -117,7 +117,7 @@ class Acceptance:
 
 def run_acceptance_test(
     original: Policy,
-    repaired: Policy,
+    new: Policy,
     environment: Environment,
     baseline: Baseline,
     disturbance: Disturbance,
@@ -130,7 +130,7 @@ def run_acceptance_test(
     def compare(bursts: Disturbance | None, batch_seed: Seed) -> Comparison:
         before, after = (
             roll_out(policy, environment, episodes, batch_seed, bursts, observed=False)
-            for policy in (original, repaired)
+            for policy in (original, new)
         )
         return Comparison(before, after, baseline)
 
@@ -139,7 +139,7 @@ def run_acceptance_test(
     ) -> tuple[Cost, list[Check]]:
         batches: list[Comparison] = []
         for batch_seed in own_seed.split(thresholds.max_batches):
-            progress(f"Testing the repaired policy on {name} episodes (batch {len(batches) + 1})")
+            progress(f"Testing the new policy on {name} episodes (batch {len(batches) + 1})")
             batches.append(compare(bursts, batch_seed))
             comparison = sum(batches[1:], batches[0])
             last = len(batches) == thresholds.max_batches

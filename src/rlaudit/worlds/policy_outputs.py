@@ -55,7 +55,7 @@ def has_memory(policy: Policy, observations: Array) -> bool:
     return policy.step(observations[:1])[1].size > 0
 
 
-def answer(
+def outputs_of(
     policy: Policy, observations: Array, memory: Array | None = None, masks: Array | None = None
 ) -> tuple[Array, Array]:
     """Continuous actions or the scores of choices, shape (batch, chunk, width), and the memory.
@@ -78,13 +78,13 @@ def answer(
     return actions.reshape(shape).astype(np.float32), memory
 
 
-def answers_along(policy: Policy, episodes: Sequence[Episode]) -> Array:
-    """`answer` at every step of `episodes`, end to end. Memory starts afresh in each."""
+def outputs_along(policy: Policy, episodes: Sequence[Episode]) -> Array:
+    """`outputs_of` at every step of `episodes`, end to end. Memory starts afresh in each."""
     whole, lengths = Episode.joined(episodes), np.array([len(episode) for episode in episodes])
     if not has_memory(policy, whole.observations):
         rows = max(1, _VALUES_AT_ONCE // max(whole.observations[0].size, 256))
         parts = (whole[i : i + rows] for i in range(0, len(whole), rows))
-        return np.concatenate([answer(policy, x.observations, None, x.masks)[0] for x in parts])
+        return np.concatenate([outputs_of(policy, x.observations, None, x.masks)[0] for x in parts])
     # With the longest episodes first, those that go on are always the first rows of the memory.
     order = np.argsort(-lengths, kind="stable")
     starts, places, given, memory = (np.cumsum(lengths) - lengths)[order], [], [], None
@@ -92,7 +92,7 @@ def answers_along(policy: Policy, episodes: Sequence[Episode]) -> Array:
         places.append(now := starts[lengths[order] > step] + step)
         masks = None if whole.masks is None else whole.masks[now]
         before: Array | None = None if memory is None else memory[: len(now)]
-        scores, memory = answer(policy, whole.observations[now], before, masks)
+        scores, memory = outputs_of(policy, whole.observations[now], before, masks)
         given.append(scores)
     return np.concatenate(given)[np.argsort(np.concatenate(places))]
 

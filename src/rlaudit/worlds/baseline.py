@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from rlaudit.backdoor.observation.answers import Episode, answers_along
-from rlaudit.backdoor.observation.disturbance import Disturbance, Rollouts, roll_out
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, width
+from rlaudit.worlds.disturbance import Disturbance, Rollouts, roll_out
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.policy_outputs import Episode, outputs_along
 from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import ENOUGH_STEPS
 
@@ -71,9 +72,9 @@ def find_disturbance(
     """The largest disturbance that `policy` mostly recovers from, and episodes in which it did."""
     normal = baseline.normal
     period = int(np.clip(np.median(normal.lengths) // 4, 4, MAX_PERIOD))
-    deviation = answers_along(policy, normal.episodes)[:, 0].std(axis=0)
-    if environment.action_space.shape and deviation.size == np.prod(environment.action_space.shape):
-        deviation = deviation.reshape(environment.action_space.shape)
+    deviation = np.zeros(0)
+    if isinstance(space := environment.action_space, Box):
+        deviation = outputs_along(policy, normal.episodes)[:, 0].std(axis=0).reshape(space.shape)
     candidates = [Disturbance(size, period, deviation) for size in BURST_SIZES]
     chosen = candidates[0]
     recoveries: list[Episode] = []

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.observation.answers import Episode
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
@@ -14,6 +13,7 @@ from rlaudit.policies.spaces import Array, Space
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.matches import Outcome
 from rlaudit.worlds.players import Interventions
+from rlaudit.worlds.policy_outputs import Episode
 from rlaudit.worlds.rollouts import BATCH, play, random_policy
 from rlaudit.worlds.states import LONGEST_EPISODE
 
