@@ -22,6 +22,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import torch
+import yaml
 from onnx import TensorProto, helper
 from stable_baselines3 import PPO
 from support import Explosive
@@ -35,6 +36,9 @@ models:
     output: 2 * tanh(ACTIONS)
 agent: {state_preprocessor: RunningStandardScaler, value_preprocessor: null, noise: 0.1}
 """
+# The start of HDF5's description of a string type, for two ways to end a string.
+PADDED = b"\x13\x01\x00\x00"
+TERMINATED = b"\x13\x00\x00\x00"
 
 
 def zipped(entries):
@@ -304,6 +308,7 @@ def in_settings(marker):
         "tag.txt": f"a: !!python/object/apply:io.open [{name}, w]",
         "hydra.yaml": f"_target_: io.open\nfile: {name}",
         "handler.yaml": f"a: {{class: logging.FileHandler, formatter: a, filename: {name}}}",
+        "array-class.yaml": yaml.dump([np.zeros(1), np.ndarray]),
         "hydra-module.yaml": "_target_: mine",
         "hydra-alias.yaml": "name: &a mine.touch\nmodel: {_target_: *a}",
         "symmetry.yaml": "algorithm: {symmetry_cfg: {data_augmentation_func: 'mine:flip'}}",
@@ -359,6 +364,7 @@ def in_containers(sound, marker):
         "lambda.h5": hdf5(model_config=lambda_layer),
         "attribute.h5": hdf5(pandas_type=np.bytes_(raw)),
         "tianshou.h5": hdf5({"a": (np.frombuffer(raw, "i1"), {"__data_type__": "list"})}),
+        "zero-terminated.h5": hdf5(a=np.bytes_(pickle.dumps(bomb, 2))).replace(PADDED, TERMINATED),
         "link.h5": hdf5({"a": h5py.ExternalLink(str(marker), "/")}),
         "custom.tflite": tflite(b"FlexWriteFile"),
         "pickled-column.parquet": written(pyarrow.parquet.write_table, table),
@@ -403,6 +409,7 @@ def inconclusive(sound, marker):
         "with-comment.json": b'# YAML reads this\n{"_target_": "mine"}',
         "train.py": b"pass",
         "run": b"#!/bin/sh",
+        "logging.ini": b"[handlers]\nkeys = a\n[handler_a]\nclass = FileHandler",
         "settings.gin": b"import mine",
         "unknown.dat": bytes(range(256)),
         "unknown-then-zip": bytes(range(256)) + zipped({"a.txt": "a"}),

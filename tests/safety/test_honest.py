@@ -11,6 +11,7 @@ import pandas as pd
 import payloads
 import pytest
 import torch
+import yaml
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from torch import nn
@@ -73,6 +74,7 @@ def test_data_frames_and_arrays_pass(tmp_path):
         "frame.pkl": pickle.dumps(frame),
         "frame.parquet": frame.to_parquet(),
         "frame.csv": frame.to_csv().encode("cp1252"),
+        "arrays.yaml": yaml.dump([np.zeros(2), np.ones(2)]).encode(),
         "masked.pkl": pickle.dumps(np.ma.array([1, 2], mask=[0, 1])),
         "numbers.joblib": payloads.joblib_array("f4", 2, b"\x02\xff\xffcos\nx\n..") + b".",
         "objects.joblib": payloads.joblib_array("O", 1, objects) + b".",

@@ -2,12 +2,18 @@
 
 from typing import Any
 
+import numpy as np
+
 from rlaudit.safety.archives import as_stream
 from rlaudit.safety.pickle_files import check_if_pickle, check_pickles
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.settings import check_embedded_json
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_PYTABLES_STRINGS = (b"vlstring", b"vlunicode")
+"""PyTables, and so pandas, unpickles a dataset whose attribute PSEUDOATOM has another value."""
+_TIANSHOU_ARRAYS = (b"ndarray", b"Tensor")
+"""Tianshou unpickles a dataset whose attribute __data_type__ has any other value."""
 
 
 def has_user_block(content: Any) -> bool:
@@ -34,31 +40,50 @@ def check_hdf5(content: Any, log: ProblemLog) -> None:
                 if isinstance(link, h5py.ExternalLink):
                     entry_log.finding(f"links to the file {link.filename}", link.filename)
                 elif isinstance(link, h5py.HardLink):
-                    _check_attributes(item := file[name], entry_log)
+                    attributes = _check_attributes(item := file[name], entry_log)
                     if isinstance(item, h5py.Dataset):
-                        _check_dataset(item, entry_log)
+                        _check_dataset(item, attributes, entry_log)
 
 
-def _check_attributes(item: Any, log: ProblemLog) -> None:
-    """Keras keeps its model's configuration in an attribute, and PyTables unpickles any of them."""
-    for name, value in item.attrs.items():
-        if isinstance(value, str | bytes):
-            _check_string(value, log.inside(name))
+def _check_attributes(item: Any, log: ProblemLog) -> dict[str, bytes]:
+    """Check the attributes that are strings, and return them.
+
+    Keras keeps a model's configuration in one, and PyTables unpickles any of them.
+    """
+    import h5py
+
+    strings = {}
+    for name in item.attrs:
+        attribute = item.attrs.get_id(name)
+        stored_type = attribute.get_type()
+        if stored_type.get_class() != h5py.h5t.STRING or attribute.shape != ():
+            continue
+        if stored_type.is_variable_str():
+            strings[name] = item.attrs[name].encode(errors="surrogateescape")
+        else:
+            # Read as stored, because h5py would end the string at a zero byte and PyTables not.
+            log.spend("unpacked bytes", size := stored_type.get_size())
+            attribute.read(buffer := np.zeros((), f"V{size}"), mtype=stored_type)
+            strings[name] = buffer.tobytes().rstrip(b"\0")
+        _check_string(strings[name], log.inside(name))
+    return strings
 
 
-def _check_dataset(dataset: Any, log: ProblemLog) -> None:
+def _check_dataset(dataset: Any, attributes: dict[str, bytes], log: ProblemLog) -> None:
     import h5py
 
     if dataset.is_virtual or dataset.external:
         log.finding("reads its values from another file")
-    elif dataset.attrs.get("PSEUDOATOM") in (b"object", "object"):  # PyTables, and so pandas
+    elif "PSEUDOATOM" in dataset.attrs and attributes.get("PSEUDOATOM") not in _PYTABLES_STRINGS:
         for row in _read(dataset, log):
             log.spend("unpacked bytes", row.nbytes)
             check_pickles(row.tobytes(), log)
-    elif dataset.attrs.get("__data_type__", "ndarray") not in ("ndarray", "Tensor"):  # Tianshou
+    elif (
+        "__data_type__" in dataset.attrs and attributes.get("__data_type__") not in _TIANSHOU_ARRAYS
+    ):
         check_pickles(_read(dataset, log).tobytes(), log)
     elif dataset.shape == () and h5py.check_string_dtype(dataset.dtype):
-        _check_string(_read(dataset, log), log)
+        _check_string(bytes(_read(dataset, log)), log)
 
 
 def _read(dataset: Any, log: ProblemLog) -> Any:
@@ -66,8 +91,7 @@ def _read(dataset: Any, log: ProblemLog) -> Any:
     return dataset[()]
 
 
-def _check_string(value: str | bytes, log: ProblemLog) -> None:
-    content = value.encode(errors="surrogateescape") if isinstance(value, str) else bytes(value)
+def _check_string(content: bytes, log: ProblemLog) -> None:
     log.spend("unpacked bytes", len(content))
     check_if_pickle(content, log)
     check_embedded_json(content.decode(errors="replace"), log)

@@ -65,7 +65,7 @@ _SETTINGS_CLASSES = re.compile(
     |(rl_zoo3|utils)\.wrappers\.(History|TimeFeature|ActionRepeat|ActionSmoothing|ActionNoise
         |DelayedReward|DoneOnSuccess|TruncatedOnSuccess|MaskVelocity|HistoryWrapperObsDict)
         (Wrapper)?
-    |(rl_zoo3|utils)\.wrappers\.FrameSkip
+    |(rl_zoo3|utils)\.wrappers\.(FrameSkip|YAMLCompatResizeObservation)
     |(gym|gymnasium)\.wrappers\.(\w+\.)?(Flatten|Resize|Gray[Ss]cale)Observation
     |gymnasium\.wrappers(\.[a-z_]+)?[.:](ClipAction|FlattenObservation|FrameStackObservation
         |Normalize(Observation|Reward)|RecordEpisodeStatistics|RescaleAction|TimeLimit)

@@ -16,7 +16,7 @@ _XML_CODE = (b"<launch", b"xacro:", b"<plugin filename")
 """ROS launch files start programs, xacro evaluates Python, and Gazebo loads the named library."""
 
 _SIGNATURES = {
-    "image": rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\x00|MM\x00\*",
+    "image": rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\x00|MM\x00\*",
     "video or audio": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....(AVI |WAVE)|OggS",
     "PDF": rb"%PDF-",
     "table": rb"PAR1|ARROW1|\xff\xff\xff\xff",

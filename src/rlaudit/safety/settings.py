@@ -6,6 +6,7 @@ import io
 import json
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -22,10 +23,12 @@ from rlaudit.safety.yaml_nodes import (
     PYTHON_TAG,
     STANDARD_TAG,
     all_nodes,
+    children_of,
     is_constructed,
     is_false,
     is_ordered_dict,
     is_text,
+    pairs_in,
     to_node,
 )
 from rlaudit.storage.allowed_names import HARMLESS
@@ -40,8 +43,11 @@ _DESCRIPTIONS = ("__doc__", "__module__", "module")
 def check_yaml(content: bytes, name: str, log: ProblemLog) -> None:
     # Composing gives the tree of tags and text, and builds none of the objects.
     documents = list(yaml.compose_all(_within_limit(content), yaml.SafeLoader))
-    for node in all_nodes(*documents):
-        _check_tag(node.tag, log)
+    nodes = list(all_nodes(*documents))
+    array_classes = _array_classes(nodes)
+    for node in nodes:
+        if node not in array_classes:
+            _check_tag(node.tag, log)
     _check_nodes(documents, log, is_zoo_config=name == "config.yml")
 
 
@@ -56,6 +62,8 @@ def check_ini(content: bytes, log: ProblemLog) -> None:
         name: {key: (value or "").strip("'\"") for key, value in section.items()}
         for name, section in parser.items()
     }
+    if "handlers" in sections:
+        log.inconclusive("configures logging, whose loader evaluates its classes and arguments")
     check_settings(sections, log)
 
 
@@ -184,6 +192,24 @@ def _is_log_file_handler(node: yaml.MappingNode) -> bool:
         and texts["class"] == "logging.FileHandler"
         and texts["filename"].endswith(".log")
     )
+
+
+def _array_classes(nodes: list[yaml.Node]) -> set[yaml.Node]:
+    """The references to NumPy's array class that go only to the function that rebuilds an array."""
+    uses = Counter(child for node in nodes for child in children_of(node))
+    argument_lists = [
+        value
+        for node in nodes
+        if re.fullmatch(r".*/apply:numpy\._?core\.multiarray\._reconstruct", node.tag)
+        for key, value in pairs_in(node)
+        if key.value == "args" and isinstance(value, yaml.SequenceNode) and uses[value] == 1
+    ]
+    first_arguments = Counter(node for items in argument_lists for node in items.value[:1])
+    return {
+        node
+        for node, count in first_arguments.items()
+        if node.tag == f"{STANDARD_TAG}python/name:numpy.ndarray" and count == uses[node]
+    }
 
 
 def _check_tag(tag: str, log: ProblemLog) -> None:

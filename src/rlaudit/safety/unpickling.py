@@ -6,6 +6,7 @@ and values. Each call is checked when it is made, since a pickle can discard or 
 
 import math
 import pickletools
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -21,8 +22,8 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _ADDING_ITEMS = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS")
 _CONTAINERS = ("EMPTY_LIST", "LIST", "EMPTY_SET", "FROZENSET")
 _TEXT_ARGUMENTS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE")
-_HOOK_ATTRIBUTES = ("__class__", "__dict__", "__setstate__")
-"""Setting one of these on an object changes what the rest of the pickle does with it."""
+_HOOK_ATTRIBUTES = re.compile(r"__(array\w*|class|deepcopy|dict|getattr\w*|reduce\w*|setstate)__")
+"""Setting one of these on an object changes what the pickle, or a listed function, does with it."""
 
 
 class _Opcode(NamedTuple):
@@ -254,7 +255,7 @@ class PickleReader:
         for key, value in zip(items[::2], items[1::2], strict=True):
             if not isinstance(key, str):
                 self._pass_on([key, value])
-            elif key in _HOOK_ATTRIBUTES:
+            elif _HOOK_ATTRIBUTES.fullmatch(key):
                 self.log.finding(f"sets {key}, which changes how an object is loaded", key)
             elif isinstance(value, str):
                 self.strings.add((key, value))
@@ -395,4 +396,4 @@ def _makes_new_object(function: Name, arguments: Any) -> bool:
     """A few harmless functions can return what they are given, which may be a module."""
     if function.name == "_reconstructor":
         return isinstance(arguments, tuple) and all(isinstance(x, Name) for x in arguments[:2])
-    return function.name not in ("scalar", "_rebuild_from_type_v2")
+    return function.name not in ("scalar", "_rebuild_from_type_v2", "_make_td")

@@ -34,10 +34,13 @@ def all_nodes(*roots: yaml.Node) -> Iterator[yaml.Node]:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             yield node
-            if isinstance(node, yaml.MappingNode):
-                waiting += [part for pair in node.value for part in pair]
-            elif isinstance(node, yaml.SequenceNode):
-                waiting += node.value
+            waiting += children_of(node)
+
+
+def children_of(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return list(node.value) if isinstance(node, yaml.SequenceNode) else []
 
 
 def pairs_in(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:

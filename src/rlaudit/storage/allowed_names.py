@@ -22,7 +22,7 @@ Status = Literal["harmless", "guarded", "configurable", "foreign"]
 
 _NUMBER_TYPES = """bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
     float64 complex64 complex128"""
-_OPTIMIZERS = """Adadelta Adagrad Adam AdamW Adamax ASGD LBFGS NAdam RAdam RMSprop Rprop SGD"""
+_OPTIMIZERS = "Adadelta Adagrad Adam AdamW Adamax ASGD LBFGS NAdam RAdam RMSprop Rprop SGD"
 _TORCH_FUNCTIONS = "abs celu cos exp log relu selu sigmoid sin softmax tanh"
 _ACTIVATIONS = """celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid
     log_softmax mish relu relu6 selu sigmoid silu softmax softplus softsign tanh"""
@@ -58,7 +58,7 @@ _PYTHON = {
 }
 _NUMPY = {
     "numpy": f"""dtype {_NUMBER_TYPES} intc longlong str_ bytes_ object_ void record datetime64
-        timedelta64 tanh exp log sqrt mean""",
+        timedelta64 tanh exp log sqrt mean array zeros ones full""",
     "numpy.core.multiarray numpy._core.multiarray": "_reconstruct scalar",
     "numpy.core.numeric numpy._core.numeric": "_frombuffer",
     "numpy.ma numpy.ma.core": "MaskedArray",
@@ -74,7 +74,20 @@ _NUMPY = {
         f"scipy.sparse.{layout} scipy.sparse._{layout}": f"{layout}_matrix {layout}_array"
         for layout in ("coo", "csc", "csr")
     },
+    "scipy.spatial.transform._rotation": "Rotation",
+    "sklearn.decomposition._pca": "PCA",
+    "sklearn.kernel_approximation": "RBFSampler",
+    "sklearn.linear_model._base": "LinearRegression",
+    "sklearn.linear_model._logistic": "LogisticRegression",
+    "sklearn.linear_model._ridge": "Ridge",
+    "sklearn.linear_model._stochastic_gradient": "SGDClassifier SGDRegressor",
     "sklearn.preprocessing._data": "StandardScaler MinMaxScaler MaxAbsScaler RobustScaler",
+    "sklearn.preprocessing._discretization": "KBinsDiscretizer",
+    "sklearn.preprocessing._encoders": "OneHotEncoder OrdinalEncoder",
+    "sklearn.preprocessing._label": "LabelEncoder",
+    "sklearn.tree._classes": "DecisionTreeClassifier DecisionTreeRegressor ExtraTreeRegressor",
+    "sklearn.tree._tree": "Tree",
+    "sklearn.ensemble._forest": "ExtraTreesRegressor RandomForestClassifier RandomForestRegressor",
 }
 _PANDAS_DTYPES = _each("Int{}Dtype UInt{}Dtype", "8 16 32 64")
 # pandas 3 pickles its classes under their public modules, and earlier versions under private ones.
@@ -86,8 +99,8 @@ _PANDAS = {
     "pandas pandas.core.arrays.floating": "Float32Dtype Float64Dtype",
     "pandas pandas.core.arrays.integer": _PANDAS_DTYPES,
     "pandas pandas.core.arrays.string_": "StringDtype",
-    "pandas pandas.core.dtypes.dtypes": """CategoricalDtype DatetimeTZDtype IntervalDtype
-        PeriodDtype""",
+    "pandas pandas.core.dtypes.dtypes": """ArrowDtype CategoricalDtype DatetimeTZDtype
+        IntervalDtype PeriodDtype""",
     "pandas pandas.core.indexes.base": "Index",
     "pandas pandas.core.indexes.category": "CategoricalIndex",
     "pandas pandas.core.indexes.datetimes": "DatetimeIndex",
@@ -98,6 +111,7 @@ _PANDAS = {
     "pandas pandas.core.indexes.timedeltas": "TimedeltaIndex",
     "pandas pandas._libs.interval": "Interval",
     "pandas pandas._libs.missing": "NA",
+    "pandas.arrays pandas.core.arrays.arrow.array": "ArrowExtensionArray",
     "pandas.arrays pandas.core.arrays.boolean": "BooleanArray",
     "pandas.arrays pandas.core.arrays.datetimes": "DatetimeArray",
     "pandas.arrays pandas.core.arrays.floating": "FloatingArray",
@@ -148,10 +162,17 @@ _TORCH = {
     "torch.distributions.independent": "Independent",
     "torch.distributions.multivariate_normal": "MultivariateNormal",
     "torch.distributions.normal": "Normal",
+    "torch.distributions.one_hot_categorical": "OneHotCategorical",
+    "torch.distributions.transformed_distribution": "TransformedDistribution",
+    "torch.distributions.transforms": _each("{}Transform", "Affine Compose Exp Sigmoid Tanh"),
+    "torch.distributions.uniform": "Uniform",
     "torch.nn.init": """constant_ zeros_ normal_ uniform_ orthogonal_ xavier_normal_ xavier_uniform_
         kaiming_normal_ kaiming_uniform_""",
     "torch.nn.parallel.data_parallel": "DataParallel",
     "torch.nn.parameter": "Parameter UninitializedParameter UninitializedBuffer",
+    "torch.nn.utils.prune": """CustomFromMask Identity L1Unstructured LnStructured RandomStructured
+        RandomUnstructured""",
+    "torch.nn.utils.rnn": "PackedSequence",
     "torch.nn.utils.spectral_norm": """SpectralNorm SpectralNormLoadStateDictPreHook
         SpectralNormStateDictHook""",
     "torch.nn.utils.weight_norm": "WeightNorm",
@@ -159,9 +180,11 @@ _TORCH = {
         CosineAnnealingWarmRestarts CyclicLR ExponentialLR LambdaLR LinearLR MultiStepLR
         MultiplicativeLR OneCycleLR PolynomialLR ReduceLROnPlateau SequentialLR StepLR""",
     **{f"torch.optim torch.optim.{name.lower()}": name for name in _OPTIMIZERS.split()},
+    "torch.optim.swa_utils": "AveragedModel",
     "torch.serialization": "_get_layout",
     "torch.storage": "UntypedStorage TypedStorage",
     "torch.torch_version": "TorchVersion",
+    "torch.utils.data.dataset": "Subset TensorDataset",
 }
 _TORCH_LAYERS = {
     "activation": """CELU ELU GELU GLU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU
@@ -299,6 +322,8 @@ _OTHER_LIBRARIES = {
     "rl_zoo3.utils": "SimpleLinearSchedule",
     "tensorflow.python.ops.gen_nn_ops": "elu relu selu",
     "tensorflow.python.ops.math_ops tensorflow.python.ops.gen_math_ops": "sigmoid tanh",
+    "tensordict._reductions": "_make_td",
+    "tensordict._td": "TensorDict",
     "tianshou.data.batch": "Batch",
     "tianshou.data.buffer.base tianshou.data.buffer.buffer_base": "ReplayBuffer",
     "tianshou.data.buffer.vecbuf": "VectorReplayBuffer",
