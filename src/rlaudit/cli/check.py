@@ -28,8 +28,6 @@ def check(
 
     Nothing in a file is run. A file passes only if it is inert data, or refers to no more than its
     format needs. Code and unknown files are inconclusive.
-
-    Example: rlaudit check models/ --baseline reviewed.json
     """
     with working():
         result = rlaudit.check(paths, baseline=baseline, update_baseline=update_baseline)
