@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
     rlaudit.save_policy(owner, folder / "owner")
     rlaudit.save_policy(stranger, folder / "stranger")
     rlaudit.save_policy(random_network(box(3), box(1), 0, env="Pendulum-v1"), folder / "misfit")
-    rlaudit.fingerprint(owner, alpha=0.1, seed=0).save(folder / "key")
+    rlaudit.fingerprint(owner, seed=0).save(folder / "key")
     PPO("MlpPolicy", "Acrobot-v1").save(folder / "model.zip")
     for name, seeds in (("data.npz", range(3)), ("other.npz", range(3, 6))):
         save_flat(folder / name, list(play(owner, environment, seeds, max_steps=9)))
@@ -135,7 +135,7 @@ def test_the_status_json_words_and_page_agree(cli, tmp_path, command, status, ve
 
 
 def test_a_judge_uses_the_digest_that_fingerprint_printed(cli, tmp_path):
-    status, out, _ = cli("fingerprint", "owner", "--alpha", 0.2, "--out", tmp_path / "k")
+    status, out, _ = cli("fingerprint", "owner", "--out", tmp_path / "k")
     digest = json.loads(cli("inspect", tmp_path / "k", "--json")[1])["digest"]
     assert status == 0 and digest in out
     judged = cli("verify", tmp_path / "k", "owner", "--digest", digest, "--alpha", 0.2, "--json")

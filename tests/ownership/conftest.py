@@ -11,7 +11,7 @@ class World:
     def __init__(self, actions):
         self.actions = actions
         self.owner = self.stranger(0)
-        self.key = rlaudit.fingerprint(self.owner, self.env, alpha=0.05, seed=1)
+        self.key = rlaudit.fingerprint(self.owner, self.env, seed=1)
 
     def env(self):
         return Noise(box(12), self.actions, length=100)

@@ -116,7 +116,7 @@ def test_mspacman_runs(monkeypatch):
     owner = as_policy(PPO("CnnPolicy", game, seed=0, n_steps=64, policy_kwargs=size))
     flare = FlareSettings(fooling_rate=0, non_transferability=0, masks=2, window=5)
     monkeypatch.setattr("rlaudit.ownership.fingerprint.making._HELPERS", 1)
-    key = rlaudit.fingerprint(owner, "ALE/MsPacman-v5", flare=flare, alpha=0.3, seed=0)
+    key = rlaudit.fingerprint(owner, "ALE/MsPacman-v5", flare=flare, seed=0)
     result = rlaudit.verify(key, owner, alpha=0.3)
     assert (result.verdict, result.flare.votes) == ("finding", 2)
 

@@ -30,10 +30,12 @@ def test_clones_of_one_data_set_are_cleared_and_a_copy_is_found(full_imitators):
     owner, *strangers = clone(source, [recording] * 3, recipe, Seed(2))
     key = rlaudit.fingerprint(owner, states=recording, seed=0)
     assert {rlaudit.verify(key, x).verdict for x in (*strangers, source.teacher)} == {"no_finding"}
-    found = rlaudit.verify(key, prune(owner, 0.1))
-    assert found.verdict == "finding" and "128 x 128, relu" in found.ruled_out[0]
-    # Imitators explain most of this owner, so a good pupil could come as close as this copy.
-    assert rlaudit.verify(key, prune(owner, 0.25)).verdict == "inconclusive"
+    found = rlaudit.verify(key, prune(owner, 0.25))
+    assert found.verdict == "finding"
+    # Imitators explain most of this owner, so from actions alone it takes a closer copy.
+    assert rlaudit.verify(key, prune(owner, 0.25).act).verdict == "inconclusive"
+    found = rlaudit.verify(key, prune(owner, 0.1).act)
+    assert found.verdict == "finding" and "128 x 128, relu" in " ".join(found.ruled_out)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ def test_a_choice_needs_a_close_match_unless_the_log_is_known_to_be_as_wide_as_t
     for width, calm in ((None, True), (5.0, True), (1.0, False)):
         scale = width and Normalizer(np.zeros(3), np.full(3, width))
         key = rlaudit.fingerprint(replace(network, normalizer=scale), states=STATES, seed=0)
-        assert key.may_be_calm == calm == ("--env" in key.describe().summary)
+        assert key.evidence.low_coverage == calm == ("--env" in key.describe().summary)
 
 
 @pytest.mark.slow

@@ -12,8 +12,6 @@ from torch import nn
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.lineage.verdict import Evidence, judge
-from rlaudit.ownership.result import SharedUpdate
 from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
@@ -58,7 +56,7 @@ def test_a_stolen_zip_is_found_without_its_statistics(tmp_path):
         shutil.copy(ZOO / name / "Hopper-v3_1/Hopper-v3.zip", tmp_path / f"{name}.zip")
         for name in ("ppo", "a2c")
     )
-    key = rlaudit.fingerprint(owner, alpha=0.1, seed=0)
+    key = rlaudit.fingerprint(owner, seed=0)
     assert rlaudit.lineage(owner, stolen).verdict == "finding"
     assert rlaudit.verify(key, stolen, alpha=0.1).verdict == "finding"
     assert rlaudit.verify(key, innocent, alpha=0.1).verdict == "no_finding"
@@ -190,49 +188,6 @@ def test_files_that_other_people_ship(owner, suspect, verdict):
     assert rlaudit.lineage(*files).verdict == verdict
 
 
-@pytest.mark.parametrize(
-    "change, verdict",
-    [
-        ({}, "finding"),
-        ({"drift": 0.31}, "inconclusive"),
-        ({"drift": None}, "inconclusive"),
-        ({"common_seed": True}, "inconclusive"),
-        ({"common_seed": True, "trained_apart": False}, "finding"),
-        ({"similarity": 0.79}, "inconclusive"),
-        ({"p_value": 0.011}, "inconclusive"),
-        ({"p_value": 0.011, "similarity": 0.5}, "no_finding"),
-        ({"p_value": 0.011, "similarity": 0.5, "units": 5}, "inconclusive"),
-    ],
-)
-def test_the_rule(change, verdict):
-    evidence = Evidence(
-        p_value=0.01, similarity=0.8, drift=0.3, trained_apart=True, common_seed=False, units=64
-    )
-    assert judge(replace(evidence, **change), "a", "b", 0.01).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    "kept, error, further, verdict",
-    [
-        (1.0, 0.0, 0.0, "finding"),
-        (0.95, 0.05, 1.5, "finding"),
-        (1.0, 0.05, 1.6, "inconclusive"),
-        (1.0, 0.1, 1.0, "inconclusive"),
-        (0.9, 0.01, 1.0, "inconclusive"),
-        (0.7, 0.1, 3.0, "inconclusive"),
-        (0.7, 0.05, 3.0, "no_finding"),
-    ],
-)
-def test_the_rule_with_a_base(kept, error, further, verdict):
-    update = SharedUpdate(kept=kept, error=error, further=further, plainly_further=further)
-    evidence = Evidence(
-        1e-4, 0.99, 0.01, trained_apart=True, common_seed=True, units=64, base="base", update=update
-    )
-    assert judge(evidence, "a", "b", 0.01).verdict == verdict
-    same_data = replace(evidence, update=update.model_copy(update={"plainly_further": further / 2}))
-    assert (judge(same_data, "a", "b", 0.01).verdict == "finding") == (further == 0)
-
-
 def test_units_that_lean_on_the_same_strong_directions_are_no_common_start():
     def network(seed):
         """Its second layer is noise, plus a part that any run on this task would learn."""
@@ -257,8 +212,8 @@ def test_a_base_settles_a_fine_tuned_copy_of_an_owner_with_a_common_seed(twin_mo
     assert rlaudit.lineage(owner, copy, base=base).verdict == "finding"
     assert rlaudit.lineage(owner, twin, base=base).verdict != "finding"
     assert rlaudit.lineage(owner, copy, base=owner).verdict == "inconclusive"
-    with pytest.raises(rlaudit.InputError, match="do not descend"):
-        rlaudit.lineage(owner, copy, base=random_network(box(4), Discrete(2), 0, (64, 64)))
+    wrong = rlaudit.lineage(owner, copy, base=random_network(box(4), Discrete(2), 0, (64, 64)))
+    assert wrong.verdict == "inconclusive" and "wrong base" in wrong.summary
 
 
 def adapted(start, seed, steps):

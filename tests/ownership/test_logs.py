@@ -26,7 +26,7 @@ def test_a_key_from_a_table_serves_its_owner_a_judge_and_a_suite(cli, tmp_path):
         rlaudit.save_policy(policy, tmp_path / name)
     log = ("--states", table(tmp_path / "log.csv", 12, stem="q"), "--observation-columns", "q")
     key, common = tmp_path / "key", ("--alpha", 0.1, "--seed", 0, "--json")
-    made = json.loads(cli("fingerprint", tmp_path / "owner", *log, "--out", key, *common)[1])
+    made = json.loads(cli("fingerprint", tmp_path / "owner", *log, "--out", key, *common[2:])[1])
     assert made["env"] is None and any("skipped" in line for line in made["warnings"])
     assert [cli("verify", key, tmp_path / x, *common)[0] for x in ("copy", "other")] == [1, 0]
 

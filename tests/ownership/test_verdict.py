@@ -1,75 +1,109 @@
 """The rule of `verify`, on plain numbers."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
 
-from rlaudit.ownership.fingerprint.verdict import Evidence, decide
+from rlaudit.ownership.fingerprint import verdict
+from rlaudit.ownership.fingerprint.verdict import Evidence, KeyEvidence, Returns, Thresholds
+from rlaudit.ownership.fingerprint.weights import WeightEvidence
 
-BASE = Evidence("ours", "theirs", 0.0, np.linspace(-0.1, 0.1, 41).tolist(), floor=0.3)
-REFERENCES = {"reference_scores": [0.0, 0.02, 0.04, 0.06, 0.08], "skill_matched": True}
-PUPIL = replace(BASE, **REFERENCES, distillation_scores=[0.95, 0.0, 0.1, -0.1, 0.05, 0.0])
+KEY = KeyEvidence("ours", np.linspace(-0.1, 0.1, 41).tolist(), floor=0.3)
+STUDENT = {
+    "reference_scores": [0.0, 0.02, 0.04, 0.06, 0.08],
+    "skill_matched": True,
+    "distillation_scores": [0.95, 0.0, 0.1, -0.1, 0.05, 0.0],
+}
+COPIED = WeightEvidence(related=True, copied=True)
+SHARED_PART = WeightEvidence(related=True, shared_part="They share an encoder.")
+
+
+def decide(**changes):
+    """Each change goes to the key's evidence or to the suspect's, whichever has that field."""
+    of_key = {x.name: changes.pop(x.name) for x in fields(KEY) if x.name in changes}
+    evidence = Evidence(replace(KEY, **of_key), "theirs", 0.01, score=0.0, agreement=0.9)
+    evidence = replace(evidence, **changes)
+    decision = verdict.decide(evidence, Thresholds())
+    p_value = verdict.p_value(evidence, Thresholds(), decision["verdict"] == "finding")
+    return decision | {"p_value": p_value}
 
 
 @pytest.mark.parametrize(
-    "changes, verdict",
+    "changes, expected",
     [
         ({"score": 0.31}, "finding"),
         ({"score": 0.29}, "no_finding"),
         ({"score": 0.5, "reference_scores": [0.6]}, "no_finding"),
         ({"score": 0.5, "imitator_scores": [0.0] * 98 + [0.5]}, "no_finding"),
-        ({"score": 0.9, "imitator_scores": [0.0, 0.1]}, "inconclusive"),
-        ({"score": 0.5, "reference_scores": [0.3, 0.4, 0.45]}, "inconclusive"),
-        ({"steadiness": 0.5}, "inconclusive"),
-        ({"same_on_visited": True}, "inconclusive"),
-        ({"lacks_statistics": True}, "inconclusive"),
+        ({"score": 0.9, "imitator_scores": [0.0, 0.1]}, "no_resemblance_remains"),
+        ({"score": 0.5, "reference_scores": [0.3, 0.4, 0.45]}, "no_resemblance_remains"),
+        ({"repeatability": 0.5}, "copy_would_be_found"),
+        ({"agreement": 1.0}, "no_resemblance_remains"),
+        ({"lacks_statistics": True}, "suspect_performs_the_task"),
         ({"score": 0.9, "lacks_statistics": True}, "finding"),
         ({"identical": 0.95}, "finding"),
         ({"identical": 0.85}, "no_finding"),
-        ({"score": 0.99, "plainness": 1.0}, "inconclusive"),
-        ({"score": 0.999, "plainness": 1.0}, "finding"),
-        ({"score": 0.2, "plainness": 1.0}, "no_finding"),
-        ({"score": 0.6, "plainness": 0.4}, "finding"),
-        ({"score": 1.0, "handwritten": "it clips"}, "inconclusive"),
+        ({"score": 0.99, "predictability": 1.0}, "shared_teacher"),
+        ({"score": 0.99, "predictability": 1.0, "weights": COPIED}, "finding"),
+        ({"score": 0.999, "predictability": 1.0}, "finding"),
+        ({"score": 0.2, "predictability": 1.0}, "no_finding"),
+        ({"score": 0.6, "predictability": 0.4}, "finding"),
+        ({"score": 0.8, "low_coverage": True}, "shared_teacher"),
+        ({"score": 1.0, "handwritten": "it clips"}, "shared_code"),
+        ({"score": 0.8, "shares_a_rule": True}, "shared_code"),
         ({"score": 1.0, "identical": 1.0, "handwritten": "it clips"}, "finding"),
-        ({"formula": True}, "inconclusive"),
-        ({"formula": True, "score": 1.0, "identical": 1.0}, "inconclusive"),
+        ({"formula": True}, "copy_would_be_found"),
+        ({"formula": True, "score": 1.0, "identical": 1.0}, "shared_code"),
+        ({"score": 0.8, "weights": SHARED_PART}, "shared_public_model"),
+        ({"score": 0.8, "shared_with": "public"}, "shared_public_model"),
+        ({"score": 0.8, "weights": SHARED_PART, "base": "public"}, "shared_public_model"),
+        ({"score": 0.8, "weights": replace(SHARED_PART, copied=True), "base": "public"}, "finding"),
+        ({"base": "public", "pruned_scores": {10: 0.1}}, "copy_would_be_found"),
+        ({"weights": COPIED}, "weights_agree_with_actions"),
+        ({"corrected_score": 0.4}, "no_correction_reveals_a_copy"),
+        ({"out_of_queries": True}, "no_correction_reveals_a_copy"),
+        ({"agreement": 0.4}, "suspect_performs_the_task"),
+        ({"agreement": 0.4, "weights": WeightEvidence()}, "no_finding"),
+        ({"agreement": 0.4, "returns": Returns(-1000, -100, -400)}, "no_finding"),
+        ({"agreement": 0.4, "returns": Returns(-1000, -100, -900)}, "suspect_performs_the_task"),
+        ({"agreement": 0.4, "returns": Returns(-1000, -950, -100)}, "suspect_performs_the_task"),
+        ({"state_deviations": [0.5, 9.0]}, "states_fit_owner"),
+        ({"state_deviations": [0.5, 9.0], "score": 0.9}, "states_fit_owner"),
+        ({"state_deviations": [0.5, 9.0], "identical": 1.0}, "finding"),
     ],
 )
-def test_each_kind_of_evidence_gets_its_verdict(changes, verdict):
-    result = decide(replace(BASE, **changes), 0.01)
-    assert result["verdict"] == verdict
-    assert (result["p_value"] <= 0.01) == (verdict == "finding")
-
-
-def test_a_small_effect_gets_a_p_value_of_one_however_rare_it_is():
-    assert decide(replace(BASE, score=0.2), 0.01)["p_value"] == 1
+def test_each_kind_of_evidence_gets_its_verdict_or_fails_its_check(changes, expected):
+    result = decide(**changes)
+    failures = [check.name for check in result["checks"] if check.passed is False]
+    assert (failures or [result["verdict"]])[0] == expected
+    assert bool(failures) == (result["verdict"] == "inconclusive")
+    assert (result["p_value"] <= 0.01) == (expected == "finding")
 
 
 def test_distillation_needs_references_of_matching_skill():
-    pupil = replace(PUPIL, same_sources=True)
-    assert "as a distillation" in decide(pupil, 0.01)["summary"]
-    assert decide(replace(pupil, skill_matched=False), 0.01)["verdict"] == "inconclusive"
+    assert "as a distillation" in decide(**STUDENT, same_sources=True)["summary"]
+    unmatched = STUDENT | {"skill_matched": False}
+    assert decide(**unmatched, same_sources=True)["verdict"] == "inconclusive"
 
 
 def test_distillation_is_not_claimed_unless_the_references_had_the_owners_sources():
-    result = decide(PUPIL, 0.01)
+    result = decide(**STUDENT)
     assert (result["verdict"], result["p_value"]) == ("no_finding", 1)
-    assert "pupil of the owner's teacher" in result["summary"]
+    assert "student of the owner's teacher" in result["summary"]
     assert "Distillation was not tested" in result["power"]
 
 
 def test_a_finding_lists_what_it_leaves_open():
     def left_open(**changes):
-        return " ".join(decide(replace(BASE, score=0.9, **changes), 0.01)["not_ruled_out"])
+        return " ".join(decide(score=0.9, **changes)["not_ruled_out"])
 
-    assert "public checkpoint" in left_open()
+    assert "public model" in left_open() and "public model" not in left_open(base="public")
     assert "first weights" in left_open() and "first weights" not in left_open(same_start=True)
     assert "is code" in left_open(owner_is_code=True) and "is code" not in left_open()
 
 
 def test_no_finding_names_the_most_pruned_copy_that_it_would_have_found():
-    evidence = replace(BASE, pruned_scores={10: 0.9, 25: 0.6, 50: 0.2})
-    assert "pruned by 25%" in decide(evidence, 0.01)["power"]
-    assert "an unchanged copy" in decide(replace(evidence, plainness=1.0), 0.01)["power"]
+    controls = {10: 0.9, 25: 0.6, 50: 0.2}
+    assert "pruned by 25%" in decide(pruned_scores=controls)["power"]
+    assert "an unchanged copy" in decide(pruned_scores=controls, predictability=1.0)["power"]

@@ -99,7 +99,7 @@ def test_distillation_is_a_claim_of_its_own_and_needs_independent_references(con
 
 def test_references_can_be_trained_on_request():
     owner = random_network(box(4, bound=np.inf), Discrete(2), 0, env="CartPole-v1")
-    key = rlaudit.fingerprint(owner, train_references=3, reference_steps=1024, alpha=0.1, seed=0)
+    key = rlaudit.fingerprint(owner, train_references=3, reference_steps=1024, seed=0)
     assert rlaudit.verify(key, owner, alpha=0.1).comparisons[0].references == "independent"
 
 
@@ -118,7 +118,7 @@ def test_a_recurrent_owner(actions):
         return as_policy(model)
 
     owner = network(0)
-    key = rlaudit.fingerprint(owner, env, alpha=0.05, seed=0)
+    key = rlaudit.fingerprint(owner, env, seed=0)
     assert rlaudit.verify(key, prune(owner, 0.05), alpha=0.05).verdict == "finding"
     assert rlaudit.verify(key, network(1), alpha=0.05).verdict == "no_finding"
 
@@ -126,11 +126,15 @@ def test_a_recurrent_owner(actions):
 def test_an_owner_that_is_a_function_with_several_discrete_actions(tmp_path):
     actions = MultiDiscrete([3, 2])
     owner, stranger = (random_network(box(12), actions, seed) for seed in (0, 1))
-    key = rlaudit.fingerprint(owner.act, lambda: Noise(box(12), actions), alpha=0.05, seed=0)
+    key = rlaudit.fingerprint(owner.act, lambda: Noise(box(12), actions), seed=0)
     key.save(tmp_path / "key")
     assert key.digest is None
     assert rlaudit.verify(tmp_path / "key", owner, alpha=0.05).verdict == "finding"
-    assert rlaudit.verify(tmp_path / "key", stranger, alpha=0.05).verdict == "no_finding"
+    # With no weights to compare, only play can show that the stranger was read correctly.
+    unplayed = rlaudit.verify(tmp_path / "key", stranger, alpha=0.05)
+    assert unplayed.verdict == "inconclusive" and "--env" in unplayed.power
+    played = rlaudit.verify(tmp_path / "key", stranger, env=lambda: Noise(box(12), actions))
+    assert played.verdict == "no_finding"
 
 
 def test_an_owner_without_a_fingerprint_is_refused():
@@ -167,7 +171,7 @@ def test_the_digest_refuses_a_key_for_a_policy_swapped_in_later(discrete):
 
 def test_a_key_is_private_opens_the_same_and_gives_away_nothing(discrete, tmp_path):
     secret = 918273645546372819
-    key = rlaudit.fingerprint(discrete.owner, discrete.env, alpha=0.2, seed=secret)
+    key = rlaudit.fingerprint(discrete.owner, discrete.env, seed=secret)
     key.save(tmp_path / "key")
     assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
     with pytest.raises(rlaudit.InputError, match="--force"):

@@ -27,7 +27,7 @@ def model(seed):
 def test_a_key_finds_a_copy_as_a_file_and_as_code_that_takes_dictionaries(tmp_path):
     owner = model(0)
     owner.save(tmp_path / "owner.zip")
-    rlaudit.fingerprint(tmp_path / "owner.zip", env, alpha=0.1, seed=0).save(tmp_path / "key")
+    rlaudit.fingerprint(tmp_path / "owner.zip", env, seed=0).save(tmp_path / "key")
 
     def code(seen):
         assert set(seen["door"]) <= {0, 1, 2} and seen["goal"].shape[1:] == (2, 2)
@@ -99,7 +99,7 @@ def test_a_large_dictionary_with_an_image_gets_probes(actions, monkeypatch):
 
         return act
 
-    key = rlaudit.fingerprint(code(owner), lambda: Noise(space, actions), alpha=0.1, seed=0)
+    key = rlaudit.fingerprint(code(owner), lambda: Noise(space, actions), seed=0)
     verdicts = [
         rlaudit.verify(key, code(x), alpha=0.1).verdict for x in (prune(owner, 0.1), stranger)
     ]

@@ -10,7 +10,7 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete
-from support import SAMPLES, Noise, box, random_network
+from support import SAMPLES, Noise, box
 
 import rlaudit
 from rlaudit import InputError
@@ -93,8 +93,11 @@ def test_a_served_copy_gets_the_files_result_and_the_token_is_in_none(
 
 
 def test_a_stranger_without_metadata_that_answers_in_logits_is_cleared(serve, key):
-    stranger = random_network(key.observation_space, key.probes.action_space, 1)
-    url, _ = serve(model(lambda **x: {"out": stranger.outputs(x["input-0"])[0].numpy()}))
+    def stranger(observations):
+        """A controller that balances the pole for a while."""
+        return (observations @ [0, 0, 1, 1])[:, None] * [-1, 1]
+
+    url, _ = serve(model(lambda **x: {"out": stranger(x["input-0"])}))
     served, local = (rlaudit.verify(key, x, alpha=0.05) for x in (url + MODEL, stranger))
     assert (served.verdict, served.comparisons) == ("no_finding", local.comparisons)
 
@@ -122,12 +125,13 @@ def test_a_dictionary_is_sent_as_its_parts_and_outputs_are_rescaled(serve):
     assert rlaudit.evaluate(policy, lambda: Noise(Dict(space.parts), box(2, bound=4), 2)).returns
 
 
-def test_actions_that_look_unscaled_get_a_warning(serve):
+def test_actions_that_look_unscaled_are_not_cleared(serve):
     shapes = {"goal": [-1, 2], "door": [-1, 1]}
     url, _ = serve(model(lambda goal, door: {"a": np.tanh(goal)}, shapes, {"a": [-1, 2]}))
     key = rlaudit.load_key(SAMPLES / "key-2.safetensors")
     key = replace(key, visited_answers=np.full_like(key.visited_answers, 2))
-    assert "--rescale env" in " ".join(rlaudit.verify(key, url + MODEL, alpha=0.1).warnings)
+    result = rlaudit.verify(key, url + MODEL, alpha=0.1)
+    assert result.verdict == "inconclusive" and "--rescale" in result.power
 
 
 def test_passing_failures_are_retried_and_a_batch_too_large_is_halved(serve, copy, key):

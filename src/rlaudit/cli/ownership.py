@@ -26,8 +26,9 @@ def fingerprint(
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
     reading: Reading,
-    force: Annotated[bool, Option("--force", help="Overwrite an existing key.")] = False,
-    alpha: o.Alpha = 0.01,
+    force: Annotated[
+        bool, Option("--force", help="Replace an existing key, and keep a backup.")
+    ] = False,
     seed: o.SecretSeed = None,
     json: o.Json = False,
     report: o.Report = None,
@@ -45,11 +46,14 @@ def fingerprint(
             ],
             train_references=train_references,
             reference_steps=reference_steps,
-            alpha=alpha,
             seed=seed,
         )
-        key.save(out, force=force)
-    finish(rlaudit.load_key(out).describe(), json, report)
+        backup = key.save(out, force=force)
+    facts = rlaudit.load_key(out).describe()
+    if backup is not None:
+        note = f"The key that was in {out} is now in {backup}."
+        facts = facts.model_copy(update={"warnings": [note, *facts.warnings]})
+    finish(facts, json, report)
 
 
 def verify(
@@ -75,6 +79,11 @@ def verify(
         ),
     ] = False,
     reference_reading: o.OtherReading = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="POLICY", help="A public model that both may contain, such as an encoder."),
+    ] = None,
+    base_reading: o.OtherReading = None,
     train_references: o.TrainReferences = 0,
     reference_steps: o.ReferenceSteps = 100_000,
     env_kwargs: o.EnvKwargs = None,
@@ -106,6 +115,7 @@ def verify(
                 other_policy(x, "--reference-reading", reference_reading) for x in reference or ()
             ],
             same_sources=same_sources,
+            base=None if base is None else other_policy(base, "--base-reading", base_reading),
             digest=digest,
             batch_size=batch_size,
             timeout=timeout,
@@ -132,7 +142,6 @@ def lineage(
     ] = None,
     base_reading: o.OtherReading = None,
     reading: Reading,
-    suspect_normalize: o.Normalize = None,
     suspect_reading: o.OtherReading = None,
     alpha: o.Alpha = 0.01,
     seed: o.Seed = 0,
@@ -144,9 +153,7 @@ def lineage(
     with working(running):
         result = rlaudit.lineage(
             reading.policy(policy),
-            other_policy(
-                suspect, "--suspect-reading", suspect_reading, normalize=suspect_normalize
-            ),
+            other_policy(suspect, "--suspect-reading", suspect_reading),
             base=None if base is None else other_policy(base, "--base-reading", base_reading),
             alpha=alpha,
             seed=seed,

@@ -4,6 +4,18 @@ from typing import Literal
 
 from rlaudit.core.results import AuditResult, Frozen, Input, Result
 
+ERROR_RATE = (
+    "Alpha is not a guaranteed error rate here. The p-value is approximate, and false findings are "
+    "kept rare by fixed thresholds that were set on simulated innocent policies."
+)
+
+
+def common_seed_warning(owner: str) -> str:
+    return (
+        f"{owner} was trained from a seed that others may use. Someone who ran much the same code "
+        "with that seed would get much the same policy, without copying it."
+    )
+
 
 class KeyFacts(Result):
     """What may be said of a key in public."""

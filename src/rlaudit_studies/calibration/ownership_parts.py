@@ -113,7 +113,7 @@ FAMILIES = [
         3 * len(_ACTIONS),
         _calm_log,
         fair=False,
-        revision=2,
+        revision=3,
     ),
     Family(
         "ownership",
@@ -123,6 +123,6 @@ FAMILIES = [
         3 * len(_ACTIONS),
         _vendor_controller,
         fair=False,
-        revision=2,
+        revision=3,
     ),
 ]

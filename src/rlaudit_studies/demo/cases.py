@@ -115,7 +115,7 @@ def _leak(
 def _ownership(
     owner: Network, rival: Network, folder: Path, alpha: float, seed: Seed
 ) -> Iterator[Case]:
-    key = fingerprint(as_stored(owner, folder / "owner", _ENV), alpha=alpha, seed=seed.integer())
+    key = fingerprint(as_stored(owner, folder / "owner", _ENV), seed=seed.integer())
     key.save(folder / "owner.key", force=True)
     for guilty, name, suspect, truth in (
         (

@@ -14,7 +14,7 @@ from rlaudit.execution.tasks import run_all
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.settings import FlareSettings
-from rlaudit.ownership.fingerprint.verdict import FEWEST_REFERENCES
+from rlaudit.ownership.fingerprint.verdict import Thresholds
 from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.edits import prune
@@ -35,7 +35,7 @@ _ATARI = {"Pong": ("ALE/Pong-v5", 2), "MsPacman": (ms_pacman.ENV, 5)}
 """Each game's environment, and on how many episodes a return is measured."""
 _PONG_AGENTS = ("a2c", "dqn", "ppo")
 _HELPERS = 5
-_REVISION = 3
+_REVISION = 4
 """Raised when a rule changes, so that saved records are made again."""
 _EXTRAS = ("lineage", "FLARE")
 _RETRAINED = ("zoo/ppo", "trained/0")
@@ -143,7 +143,7 @@ def _audit_owner(
     )
     # `verify` leaves the suspect out of the references, so one key serves for every suspect.
     keys = {"imitators": replace(key, references=[])}
-    if len(references) > FEWEST_REFERENCES:
+    if len(references) > Thresholds.min_references:
         keys["all references"] = key
     audit = partial(_verdicts, keys, owner if "lineage" in extras else None, alpha, audit_seed)
 
@@ -220,7 +220,7 @@ def _audit_atari(
     (owner, helper, held_out), (env, episodes) = agents, _ATARI[game]
     environment = environment_for(owner, env)
     scale = _Scale.of(owner, environment, episodes, scale_seed)
-    key = fingerprint(owner, env, references=[helper], alpha=alpha, seed=key_seed.integer())
+    key = fingerprint(owner, env, references=[helper], seed=key_seed.integer())
     cases: list[tuple[Truth, str, Policy]] = [
         ("weights", "unchanged", owner),
         *(("weights", f"pruned {n}%", prune(owner, n / 100)) for n in copies.PRUNED),

@@ -487,7 +487,7 @@ def test_a_fingerprint_holds_the_model_and_finds_its_pruned_copy(export, tmp_pat
 
     owner, stranger = made("owner.onnx"), made("stranger.onnx")
     flare = rlaudit.FlareSettings(tries=3, fooling_rate=0, non_transferability=0)
-    rlaudit.fingerprint(owner, env, alpha=0.1, seed=0, flare=flare).save(tmp_path / "key")
+    rlaudit.fingerprint(owner, env, seed=0, flare=flare).save(tmp_path / "key")
     key = rlaudit.load_key(tmp_path / "key")
     assert key.digest and (kind == "recurrent" or key.masks.tries == 3)
     for suspect, verdict in (

@@ -156,7 +156,7 @@ def test_a_module_with_named_parts_gets_a_key_with_a_digest():
     body = nn.Sequential(dense(5, 32), nn.ReLU(), dense(32, 2))
     module = Forward(lambda p, x: p[0](torch.cat([x["goal"], x["arm"]], 1)), body)
     space = Dict(arm=box(3), goal=box(2))
-    key = rlaudit.fingerprint(module, lambda: Noise(space, box(2, bound=9), 200), alpha=0.1, seed=0)
+    key = rlaudit.fingerprint(module, lambda: Noise(space, box(2, bound=9), 200), seed=0)
     assert key.digest and rlaudit.verify(key, module, alpha=0.1).verdict == "finding"
 
 

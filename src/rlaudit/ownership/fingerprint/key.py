@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -17,9 +19,9 @@ from rlaudit.ownership.fingerprint.flare import Masks
 from rlaudit.ownership.fingerprint.probes import EdgeName, Edges, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
-from rlaudit.ownership.fingerprint.sampling import probes_boundaries
+from rlaudit.ownership.fingerprint.sampling import is_large, probes_boundaries
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
-from rlaudit.ownership.fingerprint.verdict import no_fingerprint_note, weak_key_note
+from rlaudit.ownership.fingerprint.verdict import KeyEvidence, key_weakness
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
@@ -27,6 +29,7 @@ from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import (
     Array,
     Joined,
+    features,
     is_whole,
     shape_of,
     space_from_arrays,
@@ -39,6 +42,8 @@ from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _MOST_MASKS = 32
 _MOST_IMITATORS = 1000
+_MIN_COVERAGE = 0.5
+"""States cover the training data if their deviation is this share of the normaliser's."""
 
 
 class Facts(Frozen):
@@ -69,6 +74,8 @@ class Facts(Frozen):
     """Whether the owner is a simple formula, which has no fingerprint."""
     handwritten: str = ""
     """The sign, if any, that the owner holds more than a network."""
+    shared_with: str = ""
+    """The name of a reference that has some of the owner's layers."""
     owner_return: float | None
     random_return: float | None
     warnings: list[str]
@@ -109,20 +116,53 @@ class Key:
         return hashlib.sha256(json.dumps(committed, sort_keys=True).encode()).hexdigest()
 
     @property
-    def may_be_calm(self) -> bool:
-        """Whether its probes of a choice may lie among the states on which the owner was trained.
+    def has_masks(self) -> bool:
+        return self.masks is not None and len(self.masks.values) > 0
+
+    @cached_property
+    def visited_states(self) -> States:
+        visited = self.visited.observations
+        return States(self.observation_space, visited, np.ones(len(visited), int))
+
+    @cached_property
+    def evidence(self) -> KeyEvidence:
+        facts = self.facts
+        return KeyEvidence(
+            owner=facts.origin.name,
+            imitator_scores=facts.imitator_scores,
+            floor=facts.floor,
+            pruned_scores=facts.pruned_scores,
+            predictability=self.probes.predictability(),
+            low_coverage=self._has_low_coverage(),
+            formula=facts.formula,
+            handwritten=facts.handwritten,
+            shared_with=facts.shared_with,
+            state_deviations=self._state_deviations(),
+            same_start=facts.common_seed is not None,
+            owner_is_code=self.owner is None,
+            shapes=facts.shapes,
+        )
+
+    def _state_deviations(self) -> list[float]:
+        if self.owner is None or self.owner.normalizer is None or is_large(self.visited_states):
+            return []
+        normalizer = replace(self.owner.normalizer, clip=np.inf)
+        inputs = features(self.owner.observation_space, self.visited.observations)
+        return list(map(float, np.median(np.abs(normalizer(inputs)), axis=0)))
+
+    def _has_low_coverage(self) -> bool:
+        """Whether discrete probes may lie among the states on which the owner was trained.
 
         Nothing then showed how wide those were: no random play, and no statistics of the owner's.
         """
-        visited = self.visited.observations
-        states = States(self.observation_space, visited, np.array([len(visited)]))
+        states = self.visited_states
         if self.facts.widened or not probes_boundaries(states, self.probes.action_space):
             return False
         if is_whole(states.space):  # its probes lie at the ends of what can be observed
             return False
         if self.owner is None or (scale := self.owner.normalizer) is None:
             return True
-        return bool(np.median(states.deviation.ravel() / scale.std) < 0.5)
+        return bool(np.median(states.deviation.ravel() / scale.std) < _MIN_COVERAGE)
 
     def check_digest(self, digest: str) -> None:
         if self.digest is None:
@@ -141,12 +181,9 @@ class Key:
             f"This key recognises copies of {facts.origin.name}{where}. Keep the key secret, and "
             "publish its digest now, somewhere that records the date."
         )
-        if facts.formula:
-            summary = f"{no_fingerprint_note(facts.origin.name)} Use `rlaudit mark` instead."
-        elif weak := weak_key_note(facts.handwritten, self.probes.plainness(), self.may_be_calm):
-            summary = " ".join(
-                [summary, "It may find only copies that were hardly changed.", *weak]
-            )
+        if weakness := key_weakness(self.evidence):
+            caution = f"{summary} It may find only copies that were hardly changed. "
+            summary = f"{'' if facts.formula else caution}{weakness.detail} {weakness.fix}"
         return KeyFacts(
             summary=summary,
             digest=self.digest,
@@ -158,8 +195,12 @@ class Key:
             inputs=[*([self.source] if self.source else []), *facts.inputs],
         )
 
-    def save(self, path: StrPath, *, force: bool = False) -> None:
-        """Write the key so that only its owner can read it."""
+    def save(self, path: StrPath, *, force: bool = False) -> Path | None:
+        """Write the key so that only its owner can read it.
+
+        Returns:
+            Where the key that `force` replaced is now kept, if there was one.
+        """
         arrays = {
             **space_to_arrays(self.observation_space, "observation_space"),
             **space_to_arrays(self.probes.action_space, "action_space"),
@@ -194,7 +235,7 @@ class Key:
                 "episode_length": self.masks.episode_length,
             }
             arrays["masks"] = self.masks.values
-        write_key(path, "key", Record(header, arrays, version), force=force)
+        return write_key(path, "key", Record(header, arrays, version), force=force)
 
 
 def is_key(path: StrPath) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.content import content_hash
 from rlaudit.execution.secret_seeds import secret_seed
@@ -41,6 +40,7 @@ from rlaudit.ownership.fingerprint.sampling import (
     probes_boundaries,
 )
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
+from rlaudit.ownership.fingerprint.weights import reference_with_shared_part
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
@@ -68,7 +68,6 @@ def fingerprint(
     train_references: int = 0,
     reference_steps: int = REFERENCE_STEPS,
     flare: FlareSettings | None = None,
-    alpha: float = DEFAULT_ALPHA,
     seed: int | None = None,
 ) -> Key:
     """Make the secret key with which `verify` tells copies of `policy` from other policies.
@@ -82,10 +81,8 @@ def fingerprint(
         train_references: How many more references to train here with PPO.
         reference_steps: Environment steps for each of those.
         flare: The settings of FLARE's vote. Default: the paper's.
-        alpha: Has no effect, since a key serves `verify` at any alpha.
         seed: Default: a secret one, with which an interrupted call resumes.
     """
-    check_alpha(alpha)
     if train_references < 0 or reference_steps < 1:
         raise InputError("The number of references to train, or of their steps, is out of range.")
     owner, others = as_policy(policy), as_references(references)
@@ -147,6 +144,7 @@ def _make_key(
         flare_settings=flare,
         flare_note=flare_note,
         **scores,
+        shared_with=reference_with_shared_part(owner, others),
         owner_return=owner_return,
         random_return=random_return,
         warnings=[
@@ -167,19 +165,21 @@ def calibrate(
     groups, shapes = groups_for(owner, states)
     imitators = train_imitators(owner, states, visited, groups, imitator_seed)
     probes = probes.against(imitators.answers(probes.queries))
-    facts = scores_of(probes) | {
+    facts = probe_facts(probes, owner) | {
         "shapes": shapes,
         "formula": is_formula(owner, states, formula_seed),
         "handwritten": handwritten_part(owner, states, ProbeSettings().distance, code_seed),
+        "common_seed": common_seed(owner),
     }
-    if isinstance(owner, Network):
-        facts["common_seed"] = common_seed(owner)
-        facts["pruned_scores"] = {n: probes.score_of(prune(owner, n / 100)) for n in _PRUNED}
     return probes, make_edges(owner, states, visited, edge_seed), facts, imitators
 
 
-def scores_of(probes: Probes) -> dict[str, Any]:
-    return {"imitator_scores": probes.imitator_scores(), "floor": probes.floor()}
+def probe_facts(probes: Probes, owner: Policy | None) -> dict[str, Any]:
+    """The facts that depend on the probes' baseline. Pruned copies are the positive controls."""
+    facts: dict[str, Any] = {"imitator_scores": probes.imitator_scores(), "floor": probes.floor()}
+    if isinstance(owner, Network):
+        facts["pruned_scores"] = {n: probes.score_of(prune(owner, n / 100)) for n in _PRUNED}
+    return facts
 
 
 def _flare_masks(

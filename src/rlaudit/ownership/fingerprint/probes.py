@@ -43,7 +43,9 @@ class Probes:
     """The imitators' responses, shape (imitators, values). Earlier releases stored none."""
 
     def against(self, imitator_answers: Array) -> "Probes":
-        responses = [self.responses(answers) for answers in imitator_answers]
+        """These probes, with the responses of more imitators in their baseline."""
+        responses = [] if self.baseline is None else list(self.baseline)
+        responses += [self.responses(answers) for answers in imitator_answers]
         return replace(self, baseline=np.nan_to_num(np.array(responses, dtype=np.float16)))
 
     def score_of(self, policy: Policy) -> float:
@@ -94,7 +96,7 @@ class Probes:
         chance = 4 / (unexplained * math.sqrt(self.informative()))
         return min(0.95, max(least + rise * (1 - unexplained), chance))
 
-    def plainness(self) -> float:
+    def predictability(self) -> float:
         """From 0 to 1: how nearly the imitators predict all of the owner's continuous responses.
 
         The owner then has few accidents at the probes, which may lie where it was trained. A

@@ -1,5 +1,6 @@
 """Putting observations to any policy, whether it has memory or samples its actions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,11 @@ class Queries:
 
     def __getitem__(self, rows: Array | slice) -> "Queries":
         return Queries(self.observations[rows], self.context[rows])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Queries"]) -> "Queries":
+        observations = np.concatenate([part.observations for part in parts])
+        return cls(observations, np.concatenate([part.context for part in parts]))
 
     def at(self, observations: Array) -> "Queries":
         return Queries(observations, self.context)

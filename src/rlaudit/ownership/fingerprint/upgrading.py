@@ -8,7 +8,7 @@ import numpy as np
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.imitators import TRAINING_STATES, fit_imitators, groups_for
 from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.making import calibrate, scores_of
+from rlaudit.ownership.fingerprint.making import calibrate, probe_facts
 from rlaudit.ownership.fingerprint.probes import Edges, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.sampling import is_large
@@ -25,15 +25,16 @@ _OLD_REFERENCES = (
 def upgraded(key: Key) -> Key:
     """`key` with a baseline for its probes. Its file is left as it is."""
     visited, seed = key.visited, Seed(key.facts.seed).split(8)[7]
-    states = States(key.observation_space, visited.observations, np.ones(len(visited), int))
+    states = key.visited_states
     if key.owner is None:
         probes, edges, facts = _from_stored_answers(key, states, seed)
     else:
         repeats = 1 if is_large(states) else TRAINING_STATES // len(visited)
         around = visited[np.tile(np.arange(len(visited)), repeats)]
         probes, edges, facts, _ = calibrate(key.owner, states, around, key.probes, seed)
-    facts["warnings"] = key.facts.warnings + [_OLD_REFERENCES] * bool(key.references)
-    if not (states.pixels or (key.masks and len(key.masks.values))):
+    if key.references:
+        facts["warnings"] = [*key.facts.warnings, _OLD_REFERENCES]
+    if not (states.pixels or key.has_masks):
         facts["flare_note"] = ""
     references = [replace(reference, score=None) for reference in key.references]
     updated = key.facts.model_copy(update=facts)
@@ -48,10 +49,7 @@ def _from_stored_answers(
     for_training = np.tile(np.arange(pairs) % 2 == 0, 2)
     probes = Probes(space, key.probes.queries[~for_training], key.probes.answers[~for_training])
     taught = key.probes.queries[for_training]
-    queries = Queries(
-        np.concatenate([key.visited.observations, taught.observations]),
-        np.concatenate([key.visited.context, taught.context]),
-    )
+    queries = Queries.joined([key.visited, taught])
     answers = np.concatenate([key.visited_answers, key.probes.answers[for_training]])
     groups, shapes = groups_for(None, states)
     examples = {noise: (queries, answers) for group in groups for noise in group.noise}
@@ -60,4 +58,4 @@ def _from_stored_answers(
     assert probes.baseline is not None
     linear = not groups[-1].settings.hidden
     formula = linear and cosine(probes.responses(probes.answers), probes.baseline[-1]) > 0.9
-    return probes, {}, scores_of(probes) | {"shapes": shapes, "formula": formula}
+    return probes, {}, probe_facts(probes, None) | {"shapes": shapes, "formula": formula}

@@ -1,41 +1,113 @@
-"""The rule that turns scores into a verdict. It sees numbers and names, and no policy."""
+"""The verdict of `verify`. It sees numbers and names, and no policy.
+
+Null:
+    The suspect shares no more with the owner than an imitator of the owner's actions does, or than
+    the independent references do.
+Statistic:
+    The copy score (`probes.py`), by Student's t against the scores of the imitators and of the
+    references. With `--same-sources` a distillation score is tested too, each at half of alpha.
+    A score must also be a large effect.
+Checks:
+    See `CHECKS`. Imitators only stand in for innocent policies, so the p-value is approximate.
+Limits:
+    A much changed copy can escape. Actions cannot show who copied whom, nor a shared part whose
+    weights cannot be seen.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import scipy
 
-from rlaudit.core.results import Verdict
+from rlaudit.core import checks
+from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
+from rlaudit.ownership.fingerprint.weights import WeightEvidence
 from rlaudit.ownership.result import Comparison
-from rlaudit.policies.policy import Origin
+from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bonferroni
 
-FEWEST_REFERENCES = 3
-_DISTILLATION_FLOOR = 0.8
-_PLAIN_FLOOR, _CALM_FLOOR = 0.995, 0.9
-_NULLS = {
-    "imitators": (
-        "The suspect shares no more with the owner than a network that merely imitates the "
-        "owner's actions."
-    ),
-    "independent": "The suspect is one more independently trained policy, like the references.",
-}
-_USE_A_MARK = "Put a mark into the policy before you release it, with `rlaudit mark`."
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The tuned constants of the test and its checks."""
+
+    min_references: int = 3
+    """With fewer, references only raise the bar, and are not a null distribution."""
+    exact_share: float = 0.9
+    """A suspect that matches the owner to within rounding this often is an unchanged copy."""
+    predictable_owner_score: float = 0.995
+    """The score that a finding needs where the imitators predict all of the owner's responses."""
+    low_coverage_score: float = 0.9
+    """The score that a finding needs where discrete probes may lie inside the training data."""
+    distillation_score: float = 0.8
+    """The least distillation score that is a large effect."""
+    distillation_spread: float = 0.05
+    """The least standard deviation assumed for the references' transformed distillation scores."""
+    matching_skill: float = 0.8
+    """The share of the owner's return, above random play, that references need for that test."""
+    min_agreement: float = 0.5
+    """A suspect whose actions explain this share of the owner's was given sensible inputs."""
+    min_suspect_skill: float = 0.3
+    """So was one that earns this share of the owner's return, both measured from random play."""
+    min_owner_skill: float = 0.1
+    """An owner that earns less than this share of the suspect's return was probably misread."""
+    max_deviation: float = 5.0
+    """A feature that usually lies this far from the normaliser's mean is not the owner's input."""
+
+
+@dataclass(frozen=True)
+class KeyEvidence:
+    """What the key says, whoever the suspect is."""
+
+    owner: str
+    imitator_scores: Sequence[float]
+    floor: float
+    """The least copy score that is a large effect."""
+    pruned_scores: Mapping[int, float] = field(default_factory=dict)
+    """By percentage pruned: the scores of the positive controls."""
+    predictability: float = 0.0
+    """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
+    low_coverage: bool = False
+    """Whether discrete probes may lie where the owner was trained."""
+    formula: bool = False
+    """Whether the owner is a simple formula, such as a linear or PID controller."""
+    handwritten: str = ""
+    """The sign, if any, that the owner holds more than a network."""
+    shared_with: str = ""
+    """The name of a reference that has some of the owner's layers."""
+    state_deviations: Sequence[float] = ()
+    """For each feature, the states' median distance from the mean of the owner's normaliser."""
+    same_start: bool = False
+    """Whether the owner's seed is a common one, from which some imitators started too."""
+    owner_is_code: bool = False
+    shapes: str = "several shapes"
+    """The imitators' architectures, in words."""
+
+
+@dataclass(frozen=True)
+class Returns:
+    random: float
+    owner: float
+    suspect: float
 
 
 @dataclass(frozen=True)
 class Evidence:
-    owner: str
+    key: KeyEvidence
     suspect: str
+    alpha: float
     score: float
     """The suspect's copy score."""
-    imitator_scores: Sequence[float]
-    floor: float
-    """The least copy score that is a large effect."""
     identical: float = 0.0
     """The share of visited states on which the suspect matches the owner but for rounding."""
+    agreement: float = 1.0
+    """The share of the variance of the owner's actions on visited states that it explains."""
+    repeatability: float = 1.0
+    """How alike the suspect's answers are when it is asked twice: 1 unless it samples."""
+    shares_a_rule: bool = False
+    """Whether it has the owner's exact decision boundary far from the visited states only."""
+    lacks_statistics: bool = False
     reference_scores: Sequence[float] = ()
     distillation_scores: Sequence[float] = ()
     """The suspect's, and then each reference's."""
@@ -43,283 +115,487 @@ class Evidence:
     """Whether the references play well enough for a claim of distillation."""
     same_sources: bool = False
     """Whether the user says that the references had all the owner's teachers and data."""
-    pruned_scores: Mapping[int, float] = field(default_factory=dict)
-    steadiness: float = 1.0
-    """How alike the suspect's answers are when it is asked twice: 1 unless it samples."""
-    same_on_visited: bool = False
-    lacks_statistics: bool = False
-    formula: bool = False
-    """Whether the owner is a simple formula, such as a linear or PID controller."""
-    handwritten: str = ""
-    """The sign, if any, that the owner holds more than a network."""
-    plainness: float = 0.0
-    """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
-    may_be_calm: bool = False
-    """Whether the probes of a choice may lie where the owner was trained."""
-    same_start: bool = False
-    """Whether the owner's seed is a common one, from which some imitators started too."""
-    owner_is_code: bool = False
-    shapes: str = "several shapes"
-    """Of the imitators, in words."""
+    base: str | None = None
+    weights: WeightEvidence | None = None
+    """None if the weights of either policy cannot be seen."""
+    correction: str = ""
+    """The change to the suspect's inputs or outputs that makes it most like the owner."""
+    corrected_score: float = 0.0
+    returns: Returns | None = None
+    """Measured only where nothing else shows that the suspect was read correctly."""
+    out_of_queries: bool = False
+    """Whether a URL's budget ran out before the last two were measured."""
 
     @property
     def tests_distillation(self) -> bool:
         return bool(self.distillation_scores) and self.skill_matched and self.same_sources
 
     @property
-    def is_identical(self) -> bool:
-        """No training comes within rounding of a network, so this counts as the copy score."""
-        return self.identical > 0.9 and self.identical >= self.score - 1e-3
-
-    def could_be_innocent(self, score: float) -> bool:
-        """Whether a stranger could reach this copy score by sharing what the imitators lack."""
-        floor = _CALM_FLOOR if self.may_be_calm else self.plainness * _PLAIN_FLOOR
-        return bool(self.handwritten) or score < floor
+    def level(self) -> float:
+        """The significance level of each claim."""
+        return self.alpha / 2 if self.tests_distillation else self.alpha
 
 
-def decide(evidence: Evidence, alpha: float) -> dict[str, Any]:
-    """The fields of a result that state the verdict."""
-    copy, distillation = _copy_comparison(evidence), _distillation_comparison(evidence)
-    tested = [copy, distillation] if distillation and evidence.tests_distillation else [copy]
-    level = alpha / len(tested)
-    # A claim without a large effect is not made, so it gives no evidence against the null.
-    made = [c for c in tested if c.score > c.bar and not evidence.formula]
-    if evidence.could_be_innocent(copy.score) and not evidence.is_identical:
-        made = [c for c in made if c is not copy]
-    found = [c for c in made if c.p_value <= level]
-    verdict: Verdict
-    if found:
-        verdict, words = "finding", _finding(evidence, found[0])
-    elif doubt := _doubt(evidence, copy, distillation, level):
-        verdict, words = "inconclusive", {"summary": doubt[0], "power": doubt[1]}
+_COMPARE_WEIGHTS = "With the suspect's file, compare the weights with `rlaudit lineage`."
+_CHECK_READING = (
+    "Check the suspect's --normalize, --activation and --rescale, and the order and units of its "
+    "observations and actions."
+)
+_GIVE_A_BASE = "Pass the public model, or the owner's initial weights, as --base."
+_USE_A_WATERMARK = "Put a watermark into the policy before you release it, with `rlaudit mark`."
+_MATCHES = "The suspect matches the owner as it was given."
+
+
+def decide(evidence: Evidence, thresholds: Thresholds) -> checks.Decision:
+    claims = significant_claims(evidence, thresholds)
+    if claims:
+        summary = _finding_summary(evidence, thresholds)
+        limits = "This points to a common origin of the two. It does not show who copied whom."
     else:
-        verdict, words = "no_finding", _no_finding(evidence, copy, distillation, level)
-    return words | {
-        "verdict": verdict,
-        "p_value": min((bonferroni(c.p_value, len(tested)) for c in made), default=1.0),
-        "p_value_kind": "approximate",
-        "null": _NULLS[copy.references],
-        "comparisons": [copy, distillation] if distillation else [copy],
-    }
-
-
-def no_fingerprint_note(owner: str) -> str:
-    return (
-        f"{owner} has no fingerprint: it is a simple formula, such as a linear or PID controller, "
-        "and anyone who fits or tunes one for the task may arrive at much the same actions."
+        summary, limits = _no_finding_wording(evidence, thresholds)
+    return checks.decide(
+        CHECKS, evidence, thresholds, significant=bool(claims), summary=summary, limits=limits
     )
 
 
-def weak_key_note(handwritten: str, plainness: float, may_be_calm: bool) -> tuple[str, str] | None:
-    """Why a high score may be innocent, and what would settle it."""
-    if handwritten:
-        return (
-            f"The owner holds more than a network: {handwritten}. Others may run the same "
-            "code around networks of their own.",
-            "Fingerprint the network alone, and compare it with the suspect's network.",
-        )
-    if plainness > 0.5:
-        return (
-            "The owner acts so plainly at the probes that good pupils of one teacher would agree "
-            "there too.",
-            "Make the key from states that cover all of the owner's training, or compare the "
-            "weights with `rlaudit lineage`.",
-        )
-    if may_be_calm:
-        return (
-            "The key's states may show less than the owner was trained on, and good pupils of one "
-            "teacher agree wherever they were trained.",
-            "Make a new key with --env, or compare the weights with `rlaudit lineage`.",
-        )
-    return None
-
-
-def repeatable_note(owner: Origin) -> str:
-    return (
-        f"{owner.name} was trained from a seed that others may use. Someone who ran much "
-        "the same code with that seed would get much the same policy, without copying it."
-    )
-
-
-def _copy_comparison(evidence: Evidence) -> Comparison:
-    """A copy must beat every imitator and every reference, whichever of them is the null."""
-    imitators, references = evidence.imitator_scores, evidence.reference_scores
-    independent = len(references) >= FEWEST_REFERENCES
-    score = evidence.identical if evidence.is_identical else evidence.score
-    return Comparison(
+def comparisons(evidence: Evidence, thresholds: Thresholds) -> list[Comparison]:
+    """The copy score's, and then the distillation score's if there are enough references."""
+    imitators, references = evidence.key.imitator_scores, evidence.reference_scores
+    independent = len(references) >= thresholds.min_references
+    score = evidence.identical if _is_exact(evidence, thresholds) else evidence.score
+    copy = Comparison(
         claim="copy",
         references="independent" if independent else "imitators",
         score=score,
         reference_scores=list(references if independent else imitators),
-        bar=max(evidence.floor, *imitators, *references),
+        bar=_bar(evidence),
         method="student-t",
-        p_value=_copy_p_value(evidence, score),
+        p_value=_copy_p_value(score, evidence, thresholds),
+    )
+    if not evidence.distillation_scores:
+        return [copy]
+    score, *scores = evidence.distillation_scores
+    distillation = Comparison(
+        claim="distillation",
+        references="independent",
+        score=score,
+        reference_scores=scores,
+        bar=max(thresholds.distillation_score, (1 + max(scores)) / 2),
+        method="student-t",
+        p_value=_t_p_value(score, scores, thresholds.distillation_spread, len(scores) - 1),
+    )
+    return [copy, distillation]
+
+
+def significant_claims(evidence: Evidence, thresholds: Thresholds) -> list[Comparison]:
+    tested = comparisons(evidence, thresholds)[: 2 if evidence.tests_distillation else 1]
+    return [x for x in tested if x.score > x.bar and x.p_value <= evidence.level]
+
+
+def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> float:
+    """1 unless there is a finding: a score that a check withdrew is no evidence of a copy."""
+    if not is_finding:
+        return 1.0
+    tests = 2 if evidence.tests_distillation else 1
+    return bonferroni(_claim(evidence, thresholds).p_value, tests)
+
+
+def null_hypothesis(evidence: Evidence, thresholds: Thresholds) -> str:
+    if len(evidence.reference_scores) >= thresholds.min_references:
+        return "The suspect is one more independently trained policy, like the references."
+    return (
+        "The suspect shares no more with the owner than a network that merely imitates the "
+        "owner's actions."
     )
 
 
-def _copy_p_value(evidence: Evidence, score: float) -> float:
+def key_weakness(key: KeyEvidence) -> Outcome | None:
+    """Why an innocent policy could get a high score from this key, and what would settle it."""
+    return _shared_code_risk(key) or _shared_teacher_risk(key)
+
+
+def matches_as_given(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """A suspect that already resembles the owner was not badly misread."""
+    copy = comparisons(evidence, thresholds)[0]
+    return copy.score > copy.bar or bool(significant_claims(evidence, thresholds))
+
+
+def needs_returns(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """Whether only live episodes can show that the suspect gets the inputs that it expects."""
+    return not _weights_exclude_a_copy(evidence) and evidence.agreement < thresholds.min_agreement
+
+
+def states_fit_owner(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """The owner's normaliser records what its observations looked like in training."""
+    deviations = evidence.key.state_deviations
+    if not deviations:
+        return not_applicable("The owner has no normaliser to compare the key's states with.")
+    if max(deviations) <= thresholds.max_deviation:
+        return passed("The key's states fit the owner's normaliser.")
+    if _is_beyond_doubt(evidence, thresholds) or _weights_exclude_a_copy(evidence):
+        return not_applicable("This result does not depend on the key's states.")
+    return failed(
+        f"The key's log or environment does not fit {evidence.key.owner}: observation "
+        f"{np.argmax(deviations)} lies {max(deviations):.0f} standard deviations from the mean of "
+        "its normaliser.",
+        "Check --env, or the order and units of the log's columns, and make the key again.",
+    )
+
+
+def no_correction_reveals_a_copy(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if matches_as_given(evidence, thresholds):
+        return not_applicable(_MATCHES)
+    if evidence.out_of_queries:
+        detail = "The query budget ran out before the suspect's inputs could be checked."
+        return failed(detail, "Raise --max-queries.")
+    if evidence.corrected_score > _bar(evidence):
+        return failed(
+            f"{evidence.suspect} acts like {evidence.key.owner} once {evidence.correction}. It "
+            "may be a copy that was given the wrong inputs.",
+            f"{_CHECK_READING} Then run the test again.",
+        )
+    return passed("No reordering or rescaling of its observations or actions revealed a copy.")
+
+
+def weights_agree_with_actions(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    weights = evidence.weights
+    if matches_as_given(evidence, thresholds):
+        return not_applicable(_MATCHES)
+    if weights is None:
+        return not_applicable("The weights of one of the two cannot be seen.")
+    if not (weights.misreading or weights.copied or weights.nearly_equal_layer):
+        return passed("The suspect's weights do not show a copy either.")
+    detail = f"{evidence.suspect} has weights like those of {evidence.key.owner}, but"
+    if weights.misreading:
+        return failed(f"{detail} {weights.misreading}.", f"{_CHECK_READING} {_COMPARE_WEIGHTS}")
+    if weights.shared_part:
+        return failed(weights.shared_part, f"{_GIVE_A_BASE} {_CHECK_READING}")
+    return failed(
+        f"{detail} acts differently. It may be a copy that was changed, or read wrongly.",
+        f"{_COMPARE_WEIGHTS} {_CHECK_READING}",
+    )
+
+
+def suspect_performs_the_task(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """Whatever the mistake, a policy that is given the wrong inputs seldom does its job."""
+    suspect, owner, returns = evidence.suspect, evidence.key.owner, evidence.returns
+    if matches_as_given(evidence, thresholds):
+        return not_applicable(_MATCHES)
+    if evidence.lacks_statistics:
+        detail = f"Without its observation statistics, {suspect} does not act as it really would."
+        return failed(detail, "Pass the suspect's VecNormalize file as --normalize.")
+    if _weights_exclude_a_copy(evidence):
+        return not_applicable("Its weights are unrelated to the owner's, however they are read.")
+    if evidence.agreement >= thresholds.min_agreement:
+        return passed("On the visited states, the suspect acts much as the owner does.")
+    doubt = "It may expect other observations, or give its actions in another order or scale."
+    if returns is None:
+        return failed(
+            f"{suspect} acts unlike {owner}, and nothing shows that it does the task. {doubt}",
+            f"Pass --env, so that it can be played, or give both as files. {_CHECK_READING}",
+        )
+    owner_skill = returns.owner - returns.random
+    suspect_skill = returns.suspect - returns.random
+    detail = (
+        f"{suspect} earns {returns.suspect:.4g}, where {owner} earns {returns.owner:.4g} and "
+        f"random play {returns.random:.4g}."
+    )
+    if suspect_skill < thresholds.min_suspect_skill * owner_skill:
+        return failed(f"{detail} {doubt}", _CHECK_READING)
+    if owner_skill < thresholds.min_owner_skill * suspect_skill:
+        return failed(
+            f"{detail} The key may be from the wrong environment, or from a misread owner.",
+            "Check the owner's --env, --normalize and --activation, and make the key again.",
+        )
+    return passed(detail)
+
+
+def copy_would_be_found(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """The controls are the owner and its pruned copies, with the suspect's sampling noise."""
+    key = evidence.key
+    if key.formula:
+        return _shared_code_risk(key) or not_applicable("")
+
+    def is_found(score: float) -> bool:
+        significant = _copy_p_value(score, evidence, thresholds) <= evidence.level
+        return significant and score > _bar(evidence)
+
+    if not is_found(1 - 1e-6):
+        return failed(
+            f"Not even an exact copy could reach a p-value of {evidence.level:g} with this key.",
+            f"Use a larger --alpha, or leave out any reference that is a copy. {_COMPARE_WEIGHTS}",
+        )
+    if evidence.repeatability < min(1, (1 + _bar(evidence)) / 2):
+        return failed(
+            f"{evidence.suspect} samples its actions so freely that it hardly matches itself.",
+            f"Ask for its deterministic actions. {_COMPARE_WEIGHTS}",
+        )
+    scores = {share: x * evidence.repeatability for share, x in key.pruned_scores.items()}
+    if evidence.base and evidence.weights is None and not any(map(is_found, scores.values())):
+        detail = f"Beside {evidence.base}, this key would miss even a slightly changed copy."
+        return failed(detail, _COMPARE_WEIGHTS)
+    found = [
+        share
+        for share, score in scores.items()
+        if is_found(score) and score >= _required_score(key, thresholds) and not key.handwritten
+    ]
+    control = f"a copy pruned by {max(found)}%" if found else "an unchanged copy"
+    return passed(f"This key finds {control}.")
+
+
+def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    suspect, owner = evidence.suspect, evidence.key.owner
+    copy, *distillation = comparisons(evidence, thresholds)
+    if copy.score > copy.bar:
+        detail = f"{suspect} is closer to {owner} than any of {_describe_null(copy)}"
+        return failed(f"{detail}, but not by enough to settle it.", _COMPARE_WEIGHTS)
+    if evidence.same_sources and any(x.score > x.bar for x in distillation):
+        return failed(
+            f"{suspect} acts as a distillation of {owner} would, but "
+            f"{_describe_null(distillation[0])} cannot settle it.",
+            "Add more references, at least half of which play as well as the suspect in --env.",
+        )
+    if evidence.agreement > 1 - 1e-6:
+        return failed(
+            f"{suspect} acts exactly like {owner} on visited states, but not on the probes. It may "
+            "be a copy that filters its input.",
+            _COMPARE_WEIGHTS,
+        )
+    return not_applicable("No resemblance is left unexplained.")
+
+
+def shared_teacher(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    key = evidence.key
+    explanation = "Both learned the same behaviour, from one task, teacher or data set."
+    if _claims_distillation(evidence, thresholds):
+        return passed(
+            "Both learned from one source: on the user's word, the references had it too."
+        )
+    if _is_exact(evidence, thresholds):
+        return passed(f"{explanation} Separate training does not agree to within rounding.")
+    if evidence.score >= _required_score(key, thresholds):
+        return passed(
+            f"{explanation} What {len(key.imitator_scores)} imitators of the owner share with it "
+            f"was left out of the score. They were of {key.shapes}."
+        )
+    if _is_beyond_doubt(evidence, thresholds):
+        return passed(f"{explanation} Separate training does not give such similar weights.")
+    return _shared_teacher_risk(key) or not_applicable("")
+
+
+def shared_code(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """A vendor's controller or safety filter runs in every customer's policy."""
+    key = evidence.key
+    settled = _is_beyond_doubt(evidence, thresholds) or _claims_distillation(evidence, thresholds)
+    if settled and not key.formula:
+        return not_applicable("The evidence does not rest on the probes alone.")
+    if risk := _shared_code_risk(key):
+        return risk
+    if evidence.shares_a_rule:
+        return failed(
+            "Both follow exactly one rule in unusual states, as a safety filter would make them.",
+            "Fingerprint the network alone, and compare it with the suspect's network.",
+        )
+    if key.owner_is_code:
+        return untested("The owner is code, and both run one published model or controller.")
+    return passed("Both run one formula, controller or safety filter. The owner shows none.")
+
+
+def shared_public_model(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """Weights cannot say whether a shared part is public. Only a base or a reference can."""
+    key, weights, base = evidence.key, evidence.weights, evidence.base
+    if base is not None:
+        explanation = f"Both contain {base}, or were fine-tuned from it."
+        if weights is not None and weights.related and not weights.copied:
+            detail = f"{evidence.suspect} resembles {key.owner}, but {base} may explain that."
+            return failed(detail, "Run `rlaudit lineage` with the same --base for the reason.")
+        if key.owner_is_code and not _is_exact(evidence, thresholds):
+            detail = f"The owner is code, so what it owes to {base} cannot be measured."
+            return failed(detail, "Make the key from the owner's file.")
+        return passed(explanation)
+    if not _is_beyond_doubt(evidence, thresholds):
+        if weights is not None and weights.shared_part:
+            return failed(weights.shared_part, _GIVE_A_BASE)
+        if key.shared_with:
+            detail = f"{key.owner} has layers of the reference {key.shared_with}, as others may."
+            return failed(detail, _GIVE_A_BASE)
+    return untested("Both contain or descend from one public model. To test that, pass --base.")
+
+
+def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if evidence.key.same_start:
+        return passed("Both started from the owner's common seed, as some imitators did.")
+    return untested("Both started from the same first weights, as one seed would give.")
+
+
+def unusual_common_training(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if _claims_distillation(evidence, thresholds):
+        return untested("Both learned from a source that the references did not have.")
+    if _is_exact(evidence, thresholds):
+        return untested("Both were trained by the same code, on the same data and seed.")
+    return untested(
+        "Both were trained by one recipe that is unlike every imitator's, or learned one teacher "
+        "closely in states far beyond those that the key was made from."
+    )
+
+
+def reverse_copying(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    return untested("The owner's policy was copied from the suspect.")
+
+
+CHECKS = checks.CheckTable(
+    inputs=(
+        states_fit_owner,
+        no_correction_reveals_a_copy,
+        weights_agree_with_actions,
+        suspect_performs_the_task,
+    ),
+    positive_controls=(copy_would_be_found, no_resemblance_remains),
+    alternative_explanations=(
+        shared_public_model,
+        shared_code,
+        shared_teacher,
+        shared_seed,
+        unusual_common_training,
+        reverse_copying,
+    ),
+)
+
+
+def _shared_code_risk(key: KeyEvidence) -> Outcome | None:
+    if key.formula:
+        return failed(
+            f"{key.owner} has no fingerprint: it is a simple formula, such as a linear or PID "
+            "controller, and anyone who fits or tunes one may arrive at much the same actions.",
+            _USE_A_WATERMARK,
+        )
+    if key.handwritten:
+        return failed(
+            f"{key.owner} holds more than a network: {key.handwritten}. Others may run the same "
+            "code around networks of their own.",
+            "Fingerprint the network alone, and compare it with the suspect's network.",
+        )
+    return None
+
+
+def _shared_teacher_risk(key: KeyEvidence) -> Outcome | None:
+    if key.low_coverage or key.predictability * Thresholds.predictable_owner_score > key.floor:
+        return failed(
+            f"The probes may lie where {key.owner} was trained, and good students of one teacher "
+            "agree wherever they were trained.",
+            "Make a new key with --env, or from states that cover all of the owner's training. "
+            f"{_COMPARE_WEIGHTS}",
+        )
+    return None
+
+
+def _required_score(key: KeyEvidence, thresholds: Thresholds) -> float:
+    """What a student of the owner's teacher could score, if the probes lie in the training data."""
+    if key.low_coverage:
+        return thresholds.low_coverage_score
+    return key.predictability * thresholds.predictable_owner_score
+
+
+def _bar(evidence: Evidence) -> float:
+    """A copy must beat every imitator and every reference, whichever of them is the null."""
+    return max(evidence.key.floor, *evidence.key.imitator_scores, *evidence.reference_scores)
+
+
+def _is_exact(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """No training comes within rounding of a network, so this counts as the copy score."""
+    identical = evidence.identical
+    return identical > thresholds.exact_share and identical >= evidence.score - 1e-3
+
+
+def _is_beyond_doubt(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """Whether evidence other than the probes shows that the trained network itself is shared."""
+    return _is_exact(evidence, thresholds) or bool(evidence.weights and evidence.weights.copied)
+
+
+def _weights_exclude_a_copy(evidence: Evidence) -> bool:
+    """A distillation has none of the owner's weights, so this does not hold when one is sought."""
+    weights = evidence.weights
+    return weights is not None and not weights.related and not evidence.tests_distillation
+
+
+def _claim(evidence: Evidence, thresholds: Thresholds) -> Comparison:
+    """The significant claim to report: a copy, unless only distillation can pass the checks."""
+    claims = significant_claims(evidence, thresholds)
+    doubtful = (
+        evidence.score < _required_score(evidence.key, thresholds)
+        or evidence.key.handwritten
+        or evidence.shares_a_rule
+    )
+    return claims[-1] if doubtful and not _is_beyond_doubt(evidence, thresholds) else claims[0]
+
+
+def _claims_distillation(evidence: Evidence, thresholds: Thresholds) -> bool:
+    return _claim(evidence, thresholds).claim == "distillation"
+
+
+def _copy_p_value(score: float, evidence: Evidence, thresholds: Thresholds) -> float:
     """Against the imitators, and against the references if there are enough: the larger of the two.
 
     Real strangers scatter more widely than imitators do, so the spread is at least a third of the
     floor, which was set just above the closest strangers that we could build.
     """
-    nulls = [evidence.imitator_scores]
-    nulls += [evidence.reference_scores] * (len(evidence.reference_scores) >= FEWEST_REFERENCES)
-    spread, freedom = _z(evidence.floor) / 3, len(evidence.imitator_scores) - 1
-    return max(_t_p_value(score, scores, float(spread), freedom) for scores in nulls)
-
-
-def _distillation_comparison(evidence: Evidence) -> Comparison | None:
-    if not evidence.distillation_scores:
-        return None
-    score, *scores = evidence.distillation_scores
-    return Comparison(
-        claim="distillation",
-        references="independent",
-        score=score,
-        reference_scores=scores,
-        bar=max(_DISTILLATION_FLOOR, (1 + max(scores)) / 2),
-        method="student-t",
-        p_value=_t_p_value(score, scores, 0.05, len(scores) - 1),
-    )
+    nulls = [evidence.key.imitator_scores]
+    if len(evidence.reference_scores) >= thresholds.min_references:
+        nulls.append(evidence.reference_scores)
+    spread = float(_fisher_z(evidence.key.floor)) / 3
+    return max(_t_p_value(score, scores, spread, len(nulls[0]) - 1) for scores in nulls)
 
 
 def _t_p_value(score: float, scores: Sequence[float], least_spread: float, freedom: int) -> float:
-    """Of `score` as one more draw from the law behind `scores`."""
-    null = _z(scores)
+    """The p-value of `score` as one more draw from the distribution of `scores`."""
+    null = _fisher_z(scores)
     spread = max(null.std(ddof=1), least_spread) * np.sqrt(1 + 1 / len(null))
-    return float(scipy.stats.t.sf((_z(score) - null.mean()) / spread, freedom))
+    return float(scipy.stats.t.sf((_fisher_z(score) - null.mean()) / spread, freedom))
 
 
-def _z(scores: float | Sequence[float]) -> Any:
+def _fisher_z(scores: float | Sequence[float]) -> Array:
     """Fisher's transform, which makes a score that is bounded by 1 more nearly normal."""
-    return np.arctanh(np.clip(scores, -0.9999, 0.9999))
+    return np.asarray(np.arctanh(np.clip(scores, -0.9999, 0.9999)))
 
 
-def _finding(evidence: Evidence, best: Comparison) -> dict[str, Any]:
-    suspect, owner = evidence.suspect, evidence.owner
-    scores = (
-        f"it scores {best.score:.2f}, where the best of {_crowd(best)} scores "
-        f"{max(best.reference_scores):.2f}"
-    )
-    ruled_out = [
-        "Both learned the same behaviour, from one task, teacher or data set. What "
-        f"{len(evidence.imitator_scores)} imitators of the owner share with it was left out of the "
-        f"score. They were of {evidence.shapes}."
-    ]
-    not_ruled_out = [
-        "The owner's policy was copied from the suspect.",
-        "Both descend from one model, such as a public checkpoint.",
-    ]
-    if evidence.same_start:
-        ruled_out.append("Both started from the owner's common seed, as some imitators did.")
-        not_ruled_out.append("Both were trained by the same code, on the same data and seed.")
-    else:
-        not_ruled_out.append("Both started from the same first weights, as one seed would give.")
-    if evidence.owner_is_code:
-        not_ruled_out.append("The owner is code, and both run one published model or controller.")
-    if best.claim == "distillation":
-        summary = f"{suspect} shares habits of {owner} as a distillation of it would: {scores}."
-        ruled_out = ["Both learned from one source: on the user's word, the references had it too."]
-        not_ruled_out.append("Both learned from a source that the references did not have.")
-    elif evidence.is_identical:
-        summary = (
-            f"{suspect} acts like {owner} to within rounding, as a copy would, in "
-            f"{best.score:.0%} of the checks on states that it visits."
-        )
-        ruled_out = ["Both learned the same behaviour: separate training does not come so close."]
-    else:
-        summary = f"{suspect} shares quirks of {owner} that imitation does not explain: {scores}."
-        not_ruled_out += [
-            "Both were trained by one recipe that is unlike every imitator's.",
-            "Both learned one teacher closely, far beyond the states that the key was made from.",
-        ]
-    return {
-        "summary": summary,
-        "power": "This points to a common origin of the two. It does not show who copied whom.",
-        "ruled_out": ruled_out,
-        "not_ruled_out": not_ruled_out,
-    }
-
-
-def _doubt(
-    evidence: Evidence, copy: Comparison, distillation: Comparison | None, alpha: float
-) -> tuple[str, str] | None:
-    """Why the suspect cannot be cleared, and what would settle it."""
-    suspect, owner, crowd = evidence.suspect, evidence.owner, _crowd(copy)
-    weights = "compare the weights with `rlaudit lineage`."
-    if evidence.formula:
-        return no_fingerprint_note(owner), _USE_A_MARK
-    if not _would_find(evidence, copy, 1 - 1e-6, alpha):
-        return (
-            f"Against these {crowd}, not even an exact copy could reach a p-value of {alpha:g}.",
-            f"Use a larger --alpha, leave out any reference that is a copy, or {weights}",
-        )
-    if evidence.steadiness < min(1, (1 + copy.bar) / 2):
-        return (
-            f"{suspect} samples its actions so freely that it hardly matches even itself.",
-            f"Ask for its deterministic actions, or {weights}",
-        )
-    if copy.score > copy.bar:
-        if weak := weak_key_note(evidence.handwritten, evidence.plainness, evidence.may_be_calm):
-            return f"{suspect} resembles {owner}, but that does not show a copy. {weak[0]}", weak[1]
-        return (
-            f"{suspect} is closer to {owner} than any of {crowd}, but not by enough to settle it.",
-            f"With the suspect's file, {weights}",
-        )
-    if evidence.same_sources and distillation and distillation.score > distillation.bar:
-        return (
-            f"{suspect} shares habits of {owner}, but {_crowd(distillation)} cannot settle it.",
-            "Add more references, at least half of which play as well as the suspect in --env.",
-        )
-    if evidence.same_on_visited:
-        return (
-            f"{suspect} acts exactly like {owner} on visited states, but not on the probes. It may "
-            "be a copy that filters its input.",
-            f"With the suspect's file, {weights}",
-        )
-    if evidence.lacks_statistics:
-        return (
-            f"Without its observation statistics, {suspect} does not act as it really would.",
-            "Pass the suspect's VecNormalize file as --normalize.",
-        )
-    return None
-
-
-def _no_finding(
-    evidence: Evidence, copy: Comparison, distillation: Comparison | None, alpha: float
-) -> dict[str, Any]:
-    pruned = evidence.pruned_scores.items()
-    caught = [
-        percent
-        for percent, score in pruned
-        if _would_find(evidence, copy, score, alpha) and not evidence.could_be_innocent(score)
-    ]
-    found = f"a copy pruned by {max(caught)}%" if caught else "an unchanged copy"
-    summary = (
-        f"There is no evidence that {evidence.suspect} is a copy of {evidence.owner}: it scores "
-        f"{copy.score:.2f}, and a finding takes more than {copy.bar:.2f}."
-    )
-    power = f"This key finds {found}. A copy that was changed more could escape it"
-    if evidence.tests_distillation:
-        power += ", and so could a loose distillation."
-    else:
-        power += (
-            f". Distillation was not tested: that takes `rlaudit mark`, or {FEWEST_REFERENCES} or "
-            "more references of matching skill that had the owner's sources (--same-sources)."
-        )
-        if distillation and distillation.score > distillation.bar:
-            summary += (
-                " It does share the owner's habits, as both a distillation of the owner and a "
-                "pupil of the owner's teacher would."
-            )
-    return {"summary": summary, "power": power}
-
-
-def _would_find(evidence: Evidence, copy: Comparison, score: float, alpha: float) -> bool:
-    return score > copy.bar and _copy_p_value(evidence, score) <= alpha
-
-
-def _crowd(comparison: Comparison) -> str:
+def _describe_null(comparison: Comparison) -> str:
     kind = "imitators" if comparison.references == "imitators" else "independent policies"
     return f"{len(comparison.reference_scores)} {kind}"
+
+
+def _finding_summary(evidence: Evidence, thresholds: Thresholds) -> str:
+    suspect, owner, claim = evidence.suspect, evidence.key.owner, _claim(evidence, thresholds)
+    scores = (
+        f"it scores {claim.score:.2f}, where the best of {_describe_null(claim)} scores "
+        f"{max(claim.reference_scores):.2f}"
+    )
+    if claim.claim == "distillation":
+        return f"{suspect} acts like {owner} as a distillation of it would: {scores}."
+    if _is_exact(evidence, thresholds):
+        return (
+            f"{suspect} acts like {owner} to within rounding, as a copy would, in "
+            f"{claim.score:.0%} of the checks on states that it visits."
+        )
+    return f"{suspect} shares quirks of {owner} that imitation does not explain: {scores}."
+
+
+def _no_finding_wording(evidence: Evidence, thresholds: Thresholds) -> tuple[str, str]:
+    """The summary, and the limits."""
+    copy, *distillation = comparisons(evidence, thresholds)
+    summary = (
+        f"There is no evidence that {evidence.suspect} is a copy of {evidence.key.owner}: it "
+        f"scores {copy.score:.2f}, and a finding takes more than {copy.bar:.2f}."
+    )
+    limits = "A copy that was changed more could escape it"
+    if evidence.tests_distillation:
+        return summary, f"{limits}, and so could a loose distillation."
+    if any(x.score > x.bar for x in distillation):
+        summary += (
+            " It does act like the owner on visited states, as both a distillation of the owner "
+            "and a student of the owner's teacher would."
+        )
+    return summary, (
+        f"{limits}. Distillation was not tested: that takes `rlaudit mark`, or "
+        f"{thresholds.min_references} or more references of matching skill that had the owner's "
+        "sources (--same-sources)."
+    )

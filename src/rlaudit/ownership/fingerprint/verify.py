@@ -10,23 +10,33 @@ from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
-from rlaudit.ownership.fingerprint import flare
-from rlaudit.ownership.fingerprint.evidence import gather
+from rlaudit.ownership.fingerprint import flare, verdict
+from rlaudit.ownership.fingerprint.base import with_base
+from rlaudit.ownership.fingerprint.evidence import Benchmark, OwnerSide, gather
 from rlaudit.ownership.fingerprint.key import Key, load_key
 from rlaudit.ownership.fingerprint.making import REFERENCE_STEPS, fingerprint
-from rlaudit.ownership.fingerprint.references import Reference, as_references, fitted, measure
+from rlaudit.ownership.fingerprint.references import (
+    Reference,
+    as_references,
+    fitted,
+    mean_return,
+    measure,
+)
 from rlaudit.ownership.fingerprint.upgrading import upgraded
-from rlaudit.ownership.fingerprint.verdict import Evidence, decide, repeatable_note
-from rlaudit.ownership.result import FlareVote, VerifyResult
+from rlaudit.ownership.fingerprint.weights import compare_weights, reference_with_shared_part
+from rlaudit.ownership.lineage.audit import as_network
+from rlaudit.ownership.result import ERROR_RATE, FlareVote, VerifyResult, common_seed_warning
 from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.loading import as_policy
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.served.endpoint import Endpoint, Limits, OutOfQueriesError
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.policies.spaces import unbounded
 from rlaudit.storage.files import StrPath
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for, settings_from_file
+from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import StatesLike
 
 _OWNERS_CHOICE = (
@@ -44,6 +54,7 @@ def verify(
     states: StatesLike | None = None,
     references: Sequence[object] = (),
     same_sources: bool = False,
+    base: object | None = None,
     digest: str | None = None,
     train_references: int = 0,
     reference_steps: int = REFERENCE_STEPS,
@@ -66,6 +77,8 @@ def verify(
         references: Policies that were trained independently of the owner's.
         same_sources: Whether all the references had every teacher and data set that the owner
             had. Only then is distillation tested.
+        base: A public model that both may contain, such as a pretrained encoder. What it explains
+            does not count, and shared layers that it lacks do.
         digest: For a judge, what the owner published. Only the owner's policy is then taken from
             the key; probes, masks and references are made afresh.
         train_references: For a judge, how many more references to train with PPO.
@@ -74,7 +87,7 @@ def verify(
         timeout: For a URL, the seconds that a request may take.
         retries: For a URL, how often a failed request is tried again.
         max_queries: For a URL, the most observations to send in all.
-        alpha: How often a finding may be wrong about an innocent policy.
+        alpha: The significance level of the test.
         seed: Of the live episodes, and of a judge's probes. Default: 0, or for a judge, random.
     """
     return Verifier(
@@ -84,6 +97,7 @@ def verify(
         states=states,
         references=references,
         same_sources=same_sources,
+        base=base,
         digest=digest,
         train_references=train_references,
         reference_steps=reference_steps,
@@ -96,17 +110,6 @@ def verify(
     )(suspect)
 
 
-@dataclass(frozen=True)
-class _OwnerSide:
-    """What is the same for every suspect."""
-
-    key: Key
-    references: list[Reference]
-    environment: Environment | None
-    seed: int
-    notes: list[str]
-
-
 @dataclass(eq=False, repr=False)
 class Verifier:
     """`verify` for one key and many suspects. The owner's side of the work is done once."""
@@ -117,6 +120,7 @@ class Verifier:
     states: StatesLike | None = None
     references: Sequence[object] = ()
     same_sources: bool = False
+    base: object | None = None
     digest: str | None = None
     train_references: int = 0
     reference_steps: int = REFERENCE_STEPS
@@ -132,6 +136,7 @@ class Verifier:
         self._others = as_references(self.references)
         if any(isinstance(other, ServedPolicy) for other in self._others):
             raise InputError("Only the suspect may be a URL, since it gets the token. Give a file.")
+        self._base = None if self.base is None else as_network(self.base, self.key.owner)
         if self.digest is not None:
             self.key.check_digest(self.digest)
         elif self.train_references or self.states is not None:
@@ -140,16 +145,52 @@ class Verifier:
 
     def __call__(self, suspect: object) -> VerifyResult:
         limits = Limits(self.batch_size, self.timeout, self.retries, self.max_queries)
-        accused, endpoint = _open(suspect, self.key, limits)
-        owner = self._owner_side
+        given = with_statistics_of(self.key.owner, as_policy(suspect))
+        accused, endpoint = _open(given, self.key, limits)
+        owner, thresholds = self._owner_side, verdict.Thresholds()
+        key, seed = owner.key, self._drawn[1]
+        return_seed, vote_seed = _live_seeds(seed)
+        if endpoint is not None:
+            edges = sum(len(pairs.queries) for pairs in key.edges.values())
+            endpoint.afford(len(key.probes.queries) + len(key.visited) + edges)
+        progress("Probing the suspect")
         with single_threaded():
-            evidence, fields = _measure(owner, accused, endpoint, self.same_sources)
+            network = accused if isinstance(accused, Network) else given
+            weights = compare_weights(key.owner, network, self._base, self.alpha, seed)
+            evidence, references = gather(
+                owner, accused, weights, self.alpha, thresholds, return_seed
+            )
+            helped = any(reference not in references for reference in key.references)
+            vote, flare_note = self._vote(key, accused, helped, vote_seed)
+        decision = verdict.decide(evidence, thresholds)
         return VerifyResult(
-            **fields | decide(evidence, self.alpha),
+            **decision,
+            p_value=verdict.p_value(evidence, thresholds, decision["verdict"] == "finding"),
+            p_value_kind="approximate",
+            error_rate=ERROR_RATE,
+            null=verdict.null_hypothesis(evidence, thresholds),
             alpha=self.alpha,
+            comparisons=verdict.comparisons(evidence, thresholds),
+            flare=vote,
+            flare_note=flare_note,
             digest=self._committed,
             fresh_probes=self.digest is not None,
-            seed=owner.seed,
+            warnings=[*accused.origin.warnings, *self._warnings(key, references)],
+            inputs=[
+                key.source or Input(role="key", name=f"key for {evidence.key.owner}", sha256=None),
+                *key.facts.inputs,
+                *accused.origin.as_inputs("suspect"),
+                *([] if self._base is None else self._base.origin.as_inputs("base")),
+                *(item for reference in references for item in reference.inputs),
+            ],
+            settings={
+                "env": key.facts.env,
+                "pairs": len(key.probes.answers) // 2,
+                "probes": key.facts.probe_settings.model_dump(),
+                "flare": key.facts.flare_settings.model_dump(),
+                **({} if endpoint is None else {"served": endpoint.usage()}),
+            },
+            seed=seed,
         )
 
     @cached_property
@@ -157,22 +198,98 @@ class Verifier:
         return self.key.digest
 
     @cached_property
-    def _owner_side(self) -> _OwnerSide:
-        key, others, seed = self.key, self._others, self.seed or 0
-        if self.digest is not None:
-            (key, seed), others = self._redrawn(), []
+    def _drawn(self) -> tuple[Key, int]:
+        """The key to use, which for a judge is made afresh, and the seed."""
+        return (self.key, self.seed or 0) if self.digest is None else self._redrawn()
+
+    @cached_property
+    def _owner_side(self) -> OwnerSide:
+        key, seed = self._drawn
+        others = self._others if self.digest is None else []  # a judge's are in the fresh key
+        if self.env is not None:
+            self._environment  # noqa: B018  (a bad --env is refused even if it is not needed)
         with single_threaded():
-            key = upgraded(key) if key.probes.baseline is None else key
-            environment, notes = _environment_if_needed(
-                key, self.env, self.env_kwargs, bool(others)
-            )
+            if key.probes.baseline is None:
+                key = upgraded(key)
+            if self._base is not None:
+                key = with_base(key, self._base, Seed(seed).split(3)[2])
+            if name := reference_with_shared_part(key.owner, others):
+                key = replace(key, facts=key.facts.model_copy(update={"shared_with": name}))
+            environment = self._environment[0] if others else None
             added = [
                 measure(_fit(x, key), key.probes, key.visited, environment, _live_seeds(seed)[0])
                 for x in others
             ]
-        notes += [warning for other in others for warning in other.origin.warnings]
-        notes += [_OWNERS_CHOICE] if self.digest is None else []
-        return _OwnerSide(key, [*key.references, *added], environment, seed, notes)
+        base = None if self._base is None else self._base.origin.name
+        references = [*key.references, *added]
+        return OwnerSide(key, references, self.same_sources, base, lambda: self._benchmark)
+
+    @cached_property
+    def _environment(self) -> tuple[Environment | None, list[str]]:
+        """The environment, and warnings. One that cannot be made costs only the live checks."""
+        key = self._drawn[0]
+        if key.facts.env is None and self.env is None:
+            return None, []
+        spaces = key.observation_space, key.probes.action_space
+        stand_in = LivePolicy(lambda observations, state: (None, state), key.facts.origin, *spaces)
+        try:
+            named = _named_environment(key, self.env, self.env_kwargs)
+            return environment_for(key.owner or stand_in, *named), []
+        except InputError as error:
+            if self.env is not None:
+                raise
+            return None, [f"Nothing was played live. {error}"]
+
+    @cached_property
+    def _benchmark(self) -> Benchmark | None:
+        (key, seed), environment = self._drawn, self._environment[0]
+        if environment is None:
+            return None
+        random_return, owner_return = key.facts.random_return, key.facts.owner_return
+        if self.env is not None and key.owner is not None:  # it may differ from the key's
+            episodes = _live_seeds(seed)[0]
+            random_return = mean_return(random_policy(environment, episodes), environment, episodes)
+            owner_return = mean_return(key.owner, environment, episodes)
+        if random_return is None or owner_return is None:
+            return None
+        return Benchmark(environment, random_return, owner_return)
+
+    def _warnings(self, key: Key, references: Sequence[Reference]) -> list[str]:
+        facts = key.facts
+        warnings = [*facts.warnings]
+        for policy in (*self._others, self._base):
+            if policy is not None:
+                warnings += policy.origin.warnings
+        if len(references) < len(self._owner_side.references):
+            warnings.append("References that are the suspect, or repeat another, were left out.")
+        if any((reference.score or 0) > facts.floor for reference in references):
+            warnings.append(
+                "A reference looks like a copy itself, which can hide a copied suspect."
+            )
+        if facts.origin.repeatable:
+            warnings.append(common_seed_warning(facts.origin.name))
+        if references or key.has_masks:
+            warnings += self._environment[1]
+        if self.digest is None:
+            warnings.append(_OWNERS_CHOICE)
+        return list(dict.fromkeys(warnings))
+
+    def _vote(
+        self, key: Key, suspect: Policy, helped: bool, seed: Seed
+    ) -> tuple[FlareVote | None, str]:
+        facts = key.facts
+        if key.owner is None or key.masks is None or not key.has_masks:
+            return None, facts.flare_note
+        if helped:
+            return None, "The suspect helped to shape FLARE's masks, so they cannot judge it."
+        if (environment := self._environment[0]) is None or facts.random_return is None:
+            return None, "FLARE's vote needs live episodes: pass --env."
+        window, worst = facts.flare_settings.window, facts.random_return
+        try:
+            vote = flare.vote(key.owner, suspect, key.masks, environment, window, worst, seed)
+        except OutOfQueriesError:
+            return None, "The query budget ran out before FLARE's vote."
+        return vote, facts.flare_note
 
     def _redrawn(self) -> tuple[Key, int]:
         """A judge's own key for the owner's policy, and the seed that it was drawn from."""
@@ -198,52 +315,10 @@ def _live_seeds(seed: int) -> list[Seed]:
     return Seed(seed).split(2)[1].split(2)
 
 
-def _measure(
-    owner: _OwnerSide, suspect: Policy, endpoint: Endpoint | None, same_sources: bool
-) -> tuple[Evidence, dict[str, Any]]:
-    """The evidence, and the fields of the result that do not depend on the verdict."""
-    key, facts, environment = owner.key, owner.key.facts, owner.environment
-    return_seed, vote_seed = _live_seeds(owner.seed)
-    progress("Probing the suspect")
-    if endpoint is not None:
-        edges = sum(len(pairs.queries) for pairs in key.edges.values())
-        endpoint.afford(len(key.probes.queries) + len(key.visited) + edges)
-    evidence, references, warnings = gather(
-        key, suspect, owner.references, same_sources, environment, return_seed
-    )
-    helped = any(r not in references for r in key.references)
-    vote, flare_note = _vote(key, suspect, environment, helped, vote_seed)
-    return evidence, {
-        "flare": vote,
-        "flare_note": flare_note,
-        "warnings": [
-            *suspect.origin.warnings,
-            *facts.warnings,
-            *warnings,
-            *([repeatable_note(facts.origin)] if facts.origin.repeatable else []),
-            *owner.notes,
-        ],
-        "inputs": [
-            key.source or Input(role="key", name=f"key for {facts.origin.name}", sha256=None),
-            *facts.inputs,
-            *suspect.origin.as_inputs("suspect"),
-            *(item for reference in references for item in reference.inputs),
-        ],
-        "settings": {
-            "env": facts.env,
-            "pairs": len(key.probes.answers) // 2,
-            "probes": facts.probe_settings.model_dump(),
-            "flare": facts.flare_settings.model_dump(),
-            **({} if endpoint is None else {"served": endpoint.usage()}),
-        },
-    }
-
-
-def _open(suspect: object, key: Key, limits: Limits) -> tuple[Policy, Endpoint | None]:
+def _open(policy: Policy, key: Key, limits: Limits) -> tuple[Policy, Endpoint | None]:
     """The suspect, fitted to the key's spaces, and its endpoint if it is served."""
-    policy = as_policy(suspect)
     if not isinstance(policy, ServedPolicy):
-        return _fit(with_statistics_of(key.owner, policy), key), None
+        return _fit(policy, key), None
     policy = served = policy.connected(limits)
     if TIME_FEATURE in key.facts.origin.wrappers:  # its size shows whether it takes that feature
         size = served.inputs or key.observation_space.shape[0]
@@ -254,24 +329,6 @@ def _open(suspect: object, key: Key, limits: Limits) -> tuple[Policy, Endpoint |
 def _fit(policy: Policy, key: Key) -> Policy:
     spaces = key.observation_space, key.probes.action_space
     return fitted(policy, spaces, key.facts.origin.wrappers, f"the key's {key.facts.env or 'log'}")
-
-
-def _vote(
-    key: Key, suspect: Policy, environment: Environment | None, helped: bool, seed: Seed
-) -> tuple[FlareVote | None, str]:
-    facts = key.facts
-    if key.owner is None or key.masks is None or len(key.masks.values) == 0:
-        return None, facts.flare_note
-    if helped:
-        return None, "The suspect helped to shape FLARE's masks, so they cannot judge it."
-    if environment is None or facts.random_return is None:
-        return None, "FLARE's vote needs live episodes: pass --env."
-    window, worst = facts.flare_settings.window, facts.random_return
-    try:
-        vote = flare.vote(key.owner, suspect, key.masks, environment, window, worst, seed)
-    except OutOfQueriesError:
-        return None, "The query budget ran out before FLARE's vote."
-    return vote, facts.flare_note
 
 
 def _named_environment(
@@ -288,20 +345,3 @@ def _named_environment(
     if kwargs is None and facts.env_kwargs is not None:
         kwargs = settings_from_file(facts.env_kwargs, "The key")
     return named, kwargs
-
-
-def _environment_if_needed(
-    key: Key, env: EnvLike | None, kwargs: Mapping[str, Any] | None, new_references: bool
-) -> tuple[Environment | None, list[str]]:
-    """Probes need no environment, so one that cannot be made costs only the live checks."""
-    wanted = env or new_references or key.references or (key.masks and len(key.masks.values))
-    if key.facts.env is None or not wanted:
-        return None, []
-    spaces = key.observation_space, key.probes.action_space
-    stand_in = LivePolicy(lambda observations, state: (None, state), key.facts.origin, *spaces)
-    try:
-        return environment_for(key.owner or stand_in, *_named_environment(key, env, kwargs)), []
-    except InputError as error:
-        if env is not None:
-            raise
-        return None, [f"Nothing was played live. {error}"]

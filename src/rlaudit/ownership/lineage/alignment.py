@@ -83,6 +83,19 @@ def align(owner: list[Layer], suspect: list[Layer]) -> list[Layer]:
     return aligned
 
 
+def shuffled(layers: list[Layer], rng: np.random.Generator) -> list[Layer]:
+    """The same layers, with the hidden units in a random order."""
+    matches = {
+        i: Match(rng.permutation(len(layer.bias)), np.ones(len(layer.bias)))
+        for i, layer in enumerate(layers)
+        if layer.hidden
+    }
+    return [
+        with_units_aligned(with_inputs_aligned(layer, matches), matches.get(i))
+        for i, layer in enumerate(layers)
+    ]
+
+
 def readers(owner: list[Layer], suspect: list[Layer], source: int) -> list[int]:
     """The layers that read the units of `source`, in the same way in both networks."""
     places = [

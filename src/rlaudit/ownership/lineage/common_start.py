@@ -21,7 +21,7 @@ def p_values(
     """With the units in the same order, and in any order."""
     first = first_layer(owner)
     same_order = _same_order_p_value(owner[first], suspect[first], rng)
-    return same_order, _any_order_p_value(owner, suspect, first, rng)
+    return same_order, any_order_p_value(owner, suspect, rng)
 
 
 def first_layer(layers: list[Layer]) -> int:
@@ -38,11 +38,9 @@ def _same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) 
     return rank_p_value(np.trace(table) - 1e-9, shuffled)
 
 
-def _any_order_p_value(
-    owner: list[Layer], suspect: list[Layer], first: int, rng: np.random.Generator
-) -> float:
+def any_order_p_value(owner: list[Layer], suspect: list[Layer], rng: np.random.Generator) -> float:
     """Match one layer's units twice, on disjoint weights, and count where the matchings agree."""
-    views = _two_views(owner, suspect, first, rng)
+    views = _two_views(owner, suspect, first_layer(owner), rng)
     tables = [likeness(_levelled(a), _levelled(b) * (b != 0)) for a, b in views]
     # The solver breaks ties, such as those of dead units, in order. Noise breaks them at random.
     one, another = (best_order(table + 1e-9 * rng.random(table.shape)) for table in tables)

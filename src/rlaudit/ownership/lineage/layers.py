@@ -73,6 +73,27 @@ def layers_of(policy: Network, like: Network) -> list[Layer]:
     return [layers[i] for i in places]
 
 
+def comparable_layers(policy: Network, like: Network) -> list[Layer]:
+    """`layers_of`, with the normalisers applied or ignored, whichever fits `like` better.
+
+    An export may have lost its normaliser, or have been given the wrong one. The choice reads only
+    the norms of columns, which do not depend on the order of units, so the tests stay valid.
+    """
+    normalised = layers_of(policy, like)
+    if policy.normalizer is None and like.normalizer is None:
+        return normalised
+    as_stored = layers_of(policy, policy)
+    targets = layers_of(like, like)
+    if not targets or not as_stored or targets[0].matrix.shape != as_stored[0].matrix.shape:
+        return normalised
+
+    def mismatch(layers: list[Layer]) -> float:
+        ours, theirs = (np.linalg.norm(x[0].rows(), axis=0) + 1e-12 for x in (targets, layers))
+        return float(np.log(ours / theirs).std())
+
+    return min(normalised, as_stored, key=mismatch)
+
+
 def _places(nodes: Sequence[Node], sources: list[list[int]]) -> dict[int, bool]:
     """Which nodes are layers, in an order that exporters agree on, and whether each is hidden."""
     depth, feeds_a_layer = [0], [False] * (len(nodes) + 1)
@@ -82,8 +103,27 @@ def _places(nodes: Sequence[Node], sources: list[list[int]]) -> dict[int, bool]:
         for j in sources[i]:
             feeds_a_layer[j] |= feeds_a_layer[i + 1] or bool(nodes[i].units)
     places = [i for i, node in enumerate(nodes) if node.units]
-    places.sort(key=lambda i: (depth[i + 1], max(t.numel() for t in nodes[i].tensors.values())))
-    return {i: feeds_a_layer[i + 1] for i in places}
+    ranks = _order_from_output(sources)
+
+    def position(i: int) -> tuple[int, int, int]:
+        size = max(tensor.numel() for tensor in nodes[i].tensors.values())
+        return depth[i + 1], size, ranks.get(i, len(nodes))
+
+    return {i: feeds_a_layer[i + 1] for i in sorted(places, key=position)}
+
+
+def _order_from_output(sources: list[list[int]]) -> dict[int, int]:
+    """Each node's rank in a depth-first walk from the output.
+
+    Unlike its place in the file, this stays the same when a tool reorders parallel branches.
+    """
+    ranks: dict[int, int] = {}
+    waiting = [len(sources) - 1]
+    while waiting:
+        if (node := waiting.pop()) >= 0 and node not in ranks:
+            ranks[node] = len(ranks)
+            waiting += [value - 1 for value in reversed(sources[node])]
+    return ranks
 
 
 def _passed_on(node: Node, inputs: list[Tensor], shape: torch.Size) -> Tensor:

@@ -2,47 +2,71 @@
 
 A copy holds all of the owner's update, plus changes of its own that have nothing to do with it. A
 sibling that trained on the same task holds only the part that the task dictates. That part lies in
-a few strong directions, so all directions are given about the same weight before they are compared.
+a few strong directions, so the updates are whitened before they are compared.
+
+Pruning or quantising the base changes it in all directions, and in the same way for everyone who
+does so. The shape of the update shows whether it contains such a transformation.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from rlaudit.ownership.lineage.layers import Layer
+from rlaudit.ownership.lineage.shared_layers import balancing_scales
 from rlaudit.ownership.result import SharedUpdate
 from rlaudit.policies.spaces import Array
+from rlaudit.stats.similarity import cosine
 
-_FEWEST_DIRECTIONS, _MOST_DIRECTIONS, _PASSES = 16, 512, 6
-_LEAST_TRAINED = 0.25
+MIN_DIRECTIONS = 16
+MAX_DIRECTIONS = 512
+"""Larger layers are subsampled."""
+MIN_TRAINED_SHARE = 0.25
 """The share of weights that must have moved by more than rounding."""
+_WHITENING_PASSES = 6
 _RIDGE = 0.003
 """Directions that are weaker than this share of the mean are mostly rounding, and stay weak."""
 
 
-def compare_updates(
-    base: list[Layer], owner: list[Layer], suspect: list[Layer]
-) -> SharedUpdate | None:
-    """In the hidden layer with the most directions. None if it is too small, or never changed.
+@dataclass(frozen=True)
+class UpdateShape:
+    """Whether the changes from base to owner to suspect look like gradient training."""
 
-    The suspect is aligned with the owner.
-    """
-    hidden = (i for i, layer in enumerate(owner) if layer.hidden)
-    widest = max(hidden, key=lambda i: min(owner[i].matrix.shape))
-    sample = np.s_[:_MOST_DIRECTIONS, :: -(-owner[widest].matrix.shape[1] // _MOST_DIRECTIONS)]
-    start, ours, theirs = (layers[widest].matrix[sample] for layers in (base, owner, suspect))
-    if min(ours.shape) < _FEWEST_DIRECTIONS:
+    flatness: float
+    """The update's median singular value over its upper quartile: 0.64 or more for noise."""
+    predictability: float
+    """The share of the update that is a function of the base's weights or singular values."""
+    structure: float
+    """The update's largest singular value over what random signs would give: 1 for noise."""
+    suspect_structure: float
+    """The same, for the suspect's difference from the owner."""
+    newly_pruned: float
+    """The share of weights that are zero in the owner and not in the base."""
+
+
+def sampled(matrix: Array) -> Array:
+    return matrix[:MAX_DIRECTIONS, :: -(-matrix.shape[1] // MAX_DIRECTIONS)]
+
+
+def compare_updates(base: Array, owner: Array, suspect: Array) -> SharedUpdate | None:
+    """Compare one layer, with the suspect's aligned. None if it is too small or never changed."""
+    if min(owner.shape) < MIN_DIRECTIONS:
         return None
     # Everyone who exports the base in few bits rounds it alike, so rounding is no one's update.
-    trained = np.abs(ours - start) >= np.maximum(_rounding_steps(start), _rounding_steps(ours))
-    counted = trained & (theirs != 0)
-    gaps = [(ours - start) * counted, (theirs - ours) * counted]
-    if trained.mean() < _LEAST_TRAINED or np.linalg.norm(gaps[0]) < 1e-5 * np.linalg.norm(ours):
+    trained = np.abs(owner - base) >= np.maximum(_rounding_steps(base), _rounding_steps(owner))
+    counted = trained & (suspect != 0)
+    gaps = [(owner - base) * counted, (suspect - owner) * counted]
+    unchanged = np.linalg.norm(gaps[0] * (owner != 0)) < 1e-5 * np.linalg.norm(owner)
+    if trained.mean() < MIN_TRAINED_SHARE or unchanged:
         return None
-    for _ in range(_PASSES):
+    for _ in range(_WHITENING_PASSES):
         rows, columns = _whitening(np.hstack(gaps)), _whitening(np.vstack(gaps).T)
-        gaps = _without_rescaling(gaps, ours * counted, rows @ rows, columns @ columns)
+        gaps = _without_rescaling(gaps, owner * counted, rows @ rows, columns @ columns)
+    if np.linalg.norm(gaps[0]) < 1e-5 * np.linalg.norm(owner):  # the base, rescaled
+        return None
     update, change = (rows @ gap @ columns for gap in gaps)
-    products, sizes = (update * change).sum(axis=1), np.square(update).sum(axis=1)
+    products = (update * change).sum(axis=1)
+    sizes = np.square(update).sum(axis=1)
     slope = products.sum() / sizes.sum()
     return SharedUpdate(
         kept=float(1 + slope),
@@ -50,6 +74,42 @@ def compare_updates(
         further=float(np.linalg.norm(change) / np.linalg.norm(update)),
         plainly_further=float(np.linalg.norm(gaps[1]) / np.linalg.norm(gaps[0])),
     )
+
+
+def update_shape(
+    base: Array, owner: Array, suspect: Array, rng: np.random.Generator
+) -> UpdateShape:
+    update = owner - base
+    without_decay = update - base * np.vdot(base, update) / np.vdot(base, base)
+    surviving = update * (owner != 0)
+    return UpdateShape(
+        flatness=min(_flatness(update), _flatness(without_decay)),
+        predictability=_predictability(base, surviving, owner != 0),
+        structure=_structure(surviving, rng),
+        suspect_structure=_structure((suspect - owner) * (suspect != 0), rng),
+        newly_pruned=float(np.mean((owner == 0) & (base != 0))),
+    )
+
+
+def _flatness(matrix: Array) -> float:
+    values = np.linalg.svd(matrix, compute_uv=False)
+    return float(values[len(values) // 2] / (values[len(values) // 4] + 1e-6 * values[0]))
+
+
+def _predictability(base: Array, update: Array, surviving: Array) -> float:
+    """Under an elementwise function, weights that were equal in the base change equally."""
+    in_order = update[surviving][np.argsort(base[surviving])]
+    left, _, right = np.linalg.svd(base, full_matrices=False)
+    along_singular_vectors = np.sum((left.T @ update) * right, axis=1)
+    spectral = np.sum(along_singular_vectors**2) / np.sum(update**2)
+    return max(cosine(in_order[1:], in_order[:-1]), float(spectral))
+
+
+def _structure(matrix: Array, rng: np.random.Generator) -> float:
+    """Random signs keep the pattern of zeros, which would otherwise pass for structure."""
+    balanced = matrix * balancing_scales(matrix)
+    shuffled = balanced * rng.choice([-1, 1], matrix.shape)
+    return float(np.linalg.norm(balanced, 2) / (np.linalg.norm(shuffled, 2) + 1e-30))
 
 
 def _rounding_steps(weights: Array) -> Array:
@@ -65,7 +125,7 @@ def _rounding_steps(weights: Array) -> Array:
 
 
 def _whitening(matrix: Array) -> Array:
-    """What, multiplied from the left, gives each direction of `matrix` about the same strength."""
+    """The matrix that, multiplied from the left, gives `matrix` nearly equal singular values."""
     strengths, axes = np.linalg.eigh(matrix @ matrix.T)
     return np.asarray(axes / np.sqrt(strengths + _RIDGE * strengths.mean()) @ axes.T)
 

@@ -1,157 +1,429 @@
-"""From the evidence in two networks' weights to a verdict."""
+"""The verdict of `lineage`, from the evidence in two networks' weights.
+
+Null:
+    Without a base, the two networks were trained from different random initial weights. With one,
+    the suspect was trained from the base independently of the owner.
+Statistic:
+    Without a base, two tests of a common start (`common_start.py`). With one, the share of the
+    owner's update that the suspect holds (`updates.py`), or the layers that the base lacks.
+Checks:
+    See `CHECKS`. The p-value alone does not control false findings, since networks that share a
+    seed or a data set reach a small one too. The alternative explanations exclude those.
+Limits:
+    Weights cannot show a distillation, who copied whom, or whether a shared part is public.
+"""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from scipy import special
 
-from rlaudit.core.results import Verdict
-from rlaudit.ownership.lineage.common_start import PERMUTATIONS
+from rlaudit.core import checks
+from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
+from rlaudit.ownership.lineage.evidence import CONTROL_PRUNING, Evidence, LayerEvidence
+from rlaudit.ownership.lineage.shared_layers import EXACT
 from rlaudit.ownership.result import SharedUpdate
 
-NEEDED_SIMILARITY = 0.8
-ALLOWED_DRIFT = 0.3
-USE_ACTIONS = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
-NULL = "The two networks were trained from different random initial weights."
-
-_SIBLINGS_KEEP, _COPIES_KEEP, _LEAST_FOR_A_FINDING = 0.8, 0.9, 0.95
-"""Shares of the owner's update: the null of a finding, the null of an acquittal, a large effect."""
-_NEAR, _FURTHEST, _OWN_WAY = 0.6, 1.5, 0.75
-_CHANCE = (
-    "They were trained from different random weights, and are alike by chance or by their task."
-)
-_RERUN = "The same code was run again with the same seed, and much the same settings."
-_BACKWARDS = "The owner's policy was taken from the suspect."
-
 
 @dataclass(frozen=True)
-class Evidence:
-    p_value: float
-    """Against starts from different random weights."""
-    similarity: float
-    """Of the layer that is least alike, once units are matched."""
-    drift: float | None
-    """None if the owner's weights show no training."""
-    trained_apart: bool
-    """Whether the two differ as training would make them, and not only as rounding or noise do."""
-    common_seed: bool
-    """Whether the owner's file records a seed that others may use."""
-    units: int
-    """In the first hidden layer."""
-    base: str | None = None
-    """The name of a network from which the owner descends, if one was given."""
-    update: SharedUpdate | None = None
+class Thresholds:
+    """The tuned constants of the checks. Similarities are cosines between matched layers."""
+
+    min_similarity: float = 0.8
+    """Below this, a layer does not count as a copy of the owner's."""
+    equal_similarity: float = 0.999
+    """Above this, two layers differ by no more than rounding."""
+    frozen_distance_ratio: float = 0.02
+    """A layer was frozen if its distance is below this share of the most changed layer's."""
+    max_drift: float = 0.3
+    """Above this, a shared seed could explain the match. See `drift.py`."""
+    sibling_share: float = 0.8
+    """The share of the owner's update that a finding must significantly exceed."""
+    copy_share: float = 0.9
+    """The share that a suspect must be significantly below to be cleared."""
+    finding_share: float = 0.95
+    """The least share that is a large effect."""
+    near_distance: float = 0.6
+    """Siblings lie further from the owner than this, in units of the owner's update."""
+    max_distance: float = 1.5
+    """Beyond this, a sibling that trained longer may have passed the owner on its way."""
+    min_plain_distance_ratio: float = 0.75
+    """A sibling that trained on the same data differs less before whitening than after it."""
+    max_flatness: float = 0.45
+    """An update with a flatter spectrum contains noise, such as that of pruning or rounding."""
+    max_newly_pruned: float = 0.02
+    """An owner with a larger share of new zeros has pruned the base."""
+    max_predictability: float = 0.8
+    """Above this, the update is a function of the base, which anyone could compute."""
+    noise_structure: float = 1.1
+    """A difference with less low-rank structure than this is rounding or noise."""
+    trained_structure: float = 1.5
+    """An update with more low-rank structure than this comes from training."""
+    noise_distance: float = 0.15
+    """Such a difference must also be this small, since a sibling's can look like noise."""
+    same_as_base: float = 0.1
+    """A suspect this near the base, in units of the owner's update, is the base."""
+    doubtful_share: float = 0.4
+    """With a base that is later than the owner, a copy still holds this share of the update."""
 
 
-@dataclass(frozen=True)
-class Judgement:
-    verdict: Verdict
-    summary: str
-    power: str
-    p_value: float | None
-    null: str = NULL
-    ruled_out: list[str] = field(default_factory=list)
-    not_ruled_out: list[str] = field(default_factory=list)
+_COMPARE_ACTIONS = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
+_GIVE_A_BASE = "Pass the owner's initial weights, or the checkpoint that it began from, as --base."
+_CHECK_THE_BASE = "Pass as --base a checkpoint from which the owner was trained, or leave it out."
+_USE_A_WATERMARK = "A watermark would settle it for future releases: see `rlaudit mark`."
+_WITH_A_BASE = "The comparison with the base replaces this check."
+_NO_UPDATE = "No update since a base was compared."
 
 
-def judge(evidence: Evidence, owner: str, suspect: str, alpha: float) -> Judgement:
-    p_value = evidence.p_value
-    if p_value <= alpha:
-        rule = _given_a_common_start if evidence.base is None else _given_a_base
-        return rule(evidence, owner, suspect, alpha)
-    if evidence.similarity >= NEEDED_SIMILARITY:
-        summary = f"The weights of {suspect} resemble those of {owner}, but too few units match."
-        return Judgement("inconclusive", summary, USE_ACTIONS, p_value)
-    if 2 / min(math.factorial(evidence.units), PERMUTATIONS) > alpha:
-        summary = f"With {evidence.units} units in the first layer, the test cannot reach alpha"
-        return Judgement("inconclusive", f"{summary} {alpha:g}.", USE_ACTIONS, p_value)
-    return Judgement(
-        "no_finding",
-        f"There is no evidence that the weights of {suspect} come from {owner}.",
-        "This finds pruned, quantised, noised and fine-tuned copies, even with their hidden units "
-        "reordered or rescaled. It cannot see a copy made by distillation.",
-        p_value,
+def decide(evidence: Evidence, thresholds: Thresholds) -> checks.Decision:
+    significant = _is_significant(evidence, thresholds)
+    return checks.decide(
+        CHECKS,
+        evidence,
+        thresholds,
+        significant=significant,
+        summary=_summary(evidence, thresholds, significant),
+        limits=_limits(evidence, significant),
     )
 
 
-def _given_a_common_start(evidence: Evidence, owner: str, suspect: str, alpha: float) -> Judgement:
-    close = evidence.drift is not None and evidence.drift <= ALLOWED_DRIFT
-    maybe_rerun = evidence.common_seed and evidence.trained_apart
-    if evidence.similarity < NEEDED_SIMILARITY or not close or maybe_rerun:
-        return Judgement(
-            "inconclusive",
-            f"{suspect} and {owner} seem to have started from the same weights, but a shared "
-            "training seed or a shared base could explain that.",
-            "Pass the owner's initial weights, or an earlier checkpoint, as --base.",
-            evidence.p_value,
-        )
-    return Judgement(
-        "finding",
-        f"{suspect} and {owner} share an ancestor, which may be one of them or a base such as a "
-        "public checkpoint. Once hidden units are matched, every layer has a similarity of "
-        f"{math.floor(1000 * evidence.similarity) / 1000:.3f} or more.",
-        "This does not show who copied whom, or that anyone did. If the owner's training began "
-        "from a checkpoint that others can get, pass it as --base.",
-        evidence.p_value,
-        ruled_out=[_CHANCE, "They share only their untrained weights, as runs from one seed do."],
-        not_ruled_out=[
-            "Both were fine-tuned from one base, such as a public checkpoint.",
-            _RERUN,
-            _BACKWARDS,
-        ],
-    )
+def null_hypothesis(evidence: Evidence) -> str:
+    if _uses_base(evidence):
+        return f"The suspect was trained from {evidence.base} independently of the owner."
+    return "The two networks were trained from different random initial weights."
 
 
-def _given_a_base(evidence: Evidence, owner: str, suspect: str, alpha: float) -> Judgement:
-    base, update = evidence.base, evidence.update
-    null = (
-        f"The suspect was trained from {base} apart from the owner, and so holds at most "
-        f"{_SIBLINGS_KEEP:.0%} of the owner's update."
-    )
-    if update is None:
-        summary = f"{owner} adds too little to {base} to tell a copy of it from a copy of that."
-        return Judgement("inconclusive", summary, "Give an earlier --base.", None, null)
-    error, holds = max(update.error, 1e-9), f"holds {max(update.kept, 0):.0%} of"
-    p_value = max(evidence.p_value, float(special.ndtr((_SIBLINGS_KEEP - update.kept) / error)))
-    no_sibling = not evidence.trained_apart or _no_sibling_lies_there(update)
-    if p_value <= alpha and update.kept >= _LEAST_FOR_A_FINDING and no_sibling:
-        return Judgement(
-            "finding",
-            f"{suspect} carries the update that leads from {base} to {owner}: it {holds} it.",
-            "This does not show who copied whom.",
-            p_value,
-            null,
-            ruled_out=[_CHANCE, f"Each was trained from {base} on experience of its own."],
-            not_ruled_out=[
-                f"Both come from one checkpoint that is later than {base}.",
-                f"Both were trained from {base} on the very same data.",
-                _RERUN,
-                _BACKWARDS,
-            ],
-        )
-    if special.ndtr((update.kept - _COPIES_KEEP) / error) <= alpha:
-        return Judgement(
-            "no_finding",
-            f"The shared base {base} explains why {suspect} is like {owner}: it {holds} the "
-            "owner's own update, where a copy holds all of it.",
-            "This finds pruned, quantised and fine-tuned copies of these very weights. It cannot "
-            "see a distillation, a copy of an earlier checkpoint, or a blend with the base.",
-            p_value,
-            null,
-        )
-    return Judgement(
-        "inconclusive",
-        f"{suspect} and {owner} both descend from {base}, and the weights cannot tell a much "
-        "changed copy from a sibling that learned the same thing.",
-        "A mark would settle it for copies that you release from now on: see `rlaudit mark`.",
-        p_value,
-        null,
-    )
+def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> float | None:
+    """With a base, a small value that the checks did not uphold is reported as 1.
 
-
-def _no_sibling_lies_there(update: SharedUpdate) -> bool:
-    """Two kinds of sibling can seem to hold the whole update. One trained much longer, and passed
-    the owner on its way. The other trained on the same data, and differs only in weak directions.
+    Siblings that learned the same thing reach small values too, so those are no evidence.
     """
-    its_own_way = update.plainly_further >= _OWN_WAY * update.further
-    return update.further <= _NEAR or (update.further <= _FURTHEST and its_own_way)
+    if not _uses_base(evidence):
+        return evidence.start_p_value
+    start = evidence.start_p_value or 0.0
+    if _holds_own_layers(evidence, thresholds) and is_finding:
+        return start if evidence.shares_a_start else None
+    if evidence.update is None:
+        return None
+    value = _sibling_p_value(evidence.update.shared, thresholds)
+    if is_finding:
+        return max(value, start) if evidence.shares_a_start else value
+    return value if value > evidence.alpha else 1.0
+
+
+def shared_part(evidence: Evidence, thresholds: Thresholds) -> str:
+    """A sentence, if some layers are shared and the rest were trained separately; else empty."""
+    related = [layer for layer in evidence.layers if layer.matched is not None]
+    least = min(layer.similarity for layer in evidence.layers) if related else 1.0
+    frozen_distance = thresholds.frozen_distance_ratio * _distance(least)
+    if least < thresholds.min_similarity:
+        shared = [layer for layer in related if layer.similarity >= thresholds.min_similarity]
+    elif least < thresholds.equal_similarity:
+        shared = [x for x in related if x.as_stored and _distance(x.similarity) <= frozen_distance]
+    else:
+        shared = []
+    if not shared:
+        return ""
+    return (
+        f"{evidence.suspect} shares {len(shared)} of the {len(evidence.layers)} layers of "
+        f"{evidence.owner}, and the others differ. The shared part may be a public model, such as "
+        "a frozen encoder."
+    )
+
+
+def networks_are_comparable(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if not evidence.obstacle:
+        return passed("The two networks have layers of the same sizes.")
+    if _uses_base(evidence):
+        return passed("The two networks have some layers in common.")
+    if part := shared_part(evidence, thresholds):
+        return failed(part, _GIVE_A_BASE)
+    return failed(evidence.obstacle, _COMPARE_ACTIONS)
+
+
+def owner_descends_from_base(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """A wrong base would make weights that the owner inherited pass for its own."""
+    if evidence.base is None:
+        return not_applicable("No base was given.")
+    if any(layer.in_base for layer in evidence.layers):
+        return passed(f"{evidence.owner} has layers that descend from {evidence.base}.")
+    detail = f"The weights of {evidence.owner} do not descend from {evidence.base}."
+    return failed(f"{detail} It is probably the wrong base.", _CHECK_THE_BASE)
+
+
+def inputs_and_outputs_line_up(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """A layer that matches only when its inputs may be reordered or rescaled was misread."""
+    if evidence.obstacle or _uses_base(evidence):
+        return not_applicable("Layers are compared one by one.")
+    first = evidence.layers[0]
+    needed = thresholds.min_similarity
+    if (first.aligned or 0) < needed <= (first.matched or 0):
+        return failed(
+            f"The first layer of {evidence.suspect} matches that of {evidence.owner} only once "
+            "the observations are reordered or rescaled.",
+            "Check that both take the observations in the same order and units, and give each its "
+            'normaliser: --normalize FILE, and --suspect-reading \'{"normalize": "FILE"}\'.',
+        )
+    return passed("No reordering or rescaling of the observations makes the networks more alike.")
+
+
+def copy_would_be_seen(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if _uses_base(evidence):
+        return _copy_would_hold_the_update(evidence, thresholds)
+    if evidence.smallest_p_value > evidence.alpha:
+        detail = f"On networks of this size, the test cannot reach alpha {evidence.alpha:g}."
+        return failed(detail, _COMPARE_ACTIONS)
+    control = f"a copy of {evidence.owner}, pruned by {CONTROL_PRUNING:.0%} and with its units"
+    if not evidence.control_is_seen:
+        return failed(f"The test would not notice {control} reordered.", _COMPARE_ACTIONS)
+    return passed(f"The test noticed {control} reordered.")
+
+
+def _copy_would_hold_the_update(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    update = evidence.update
+    if update is None and any(layer.hidden and not layer.in_base for layer in evidence.layers):
+        return passed(f"{evidence.owner} has layers of its own, which a copy would contain.")
+    if update is None:
+        detail = f"{evidence.owner} adds too little to {evidence.base} to tell their copies apart."
+        return failed(detail, "Pass an earlier checkpoint as --base.")
+    if _lacks_update(update.control, evidence.alpha, thresholds):
+        detail = "A copy that was changed as much as the suspect differs would have been cleared."
+        return failed(detail, _COMPARE_ACTIONS)
+    return passed("A copy that was changed as much as the suspect differs was not cleared.")
+
+
+def base_precedes_owner(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """A base that is really a later checkpoint, or the suspect, seems to explain a copy."""
+    if (update := evidence.update) is None:
+        return not_applicable(_NO_UPDATE)
+    if update.suspect_from_base <= thresholds.same_as_base:
+        return failed(
+            f"{evidence.suspect} has the weights of {evidence.base}. Either it is that model, or "
+            "the base is not an ancestor of the owner.",
+            _CHECK_THE_BASE,
+        )
+    near_base = update.suspect_from_base <= thresholds.near_distance
+    looks_later = all(layer.smaller_than_base for layer in evidence.layers if layer.in_base)
+    if looks_later and (near_base or update.shared.kept >= thresholds.doubtful_share):
+        detail = f"{evidence.base} may be a later checkpoint than {evidence.owner}, not an earlier."
+        return failed(detail, _CHECK_THE_BASE)
+    return not_applicable("Nothing suggests that the base is a later checkpoint than the owner.")
+
+
+def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """The test can miss a copy that was misread or much changed, while its layers still match."""
+    owner, suspect = evidence.owner, evidence.suspect
+    own = [layer for layer in evidence.layers if not layer.in_base]
+    update = evidence.update
+    alike = all(layer.similarity >= thresholds.min_similarity for layer in evidence.layers)
+    if any(layer.matched is not None for layer in own) or (alike and not _uses_base(evidence)):
+        detail = f"Some weights of {suspect} resemble those of {owner}, but do not show a copy."
+        return failed(shared_part(evidence, thresholds) or detail, _COMPARE_ACTIONS)
+    if update is not None and not _lacks_update(update.shared, evidence.alpha, thresholds):
+        return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
+    return not_applicable("No resemblance is left unexplained.")
+
+
+def chance_or_task(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    return passed("They started from different random weights, and are alike by chance or task.")
+
+
+def shared_part_only(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if _uses_base(evidence):
+        return not_applicable(_WITH_A_BASE)
+    if part := shared_part(evidence, thresholds):
+        fix = "If that part is public, or if you have the owner's initial weights, pass --base."
+        if all(layer.similarity >= thresholds.min_similarity for layer in _hidden(evidence)):
+            fix += " If only the last layer differs, check the order and scale of the actions."
+        return failed(part, fix)
+    if min(layer.aligned or 0 for layer in evidence.layers) < thresholds.min_similarity:
+        return failed(_same_start(evidence), _GIVE_A_BASE)
+    return passed("They share only a part, such as a public encoder.")
+
+
+def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if _uses_base(evidence):
+        return not_applicable(_WITH_A_BASE)
+    if not _too_close_for_a_seed(evidence, thresholds):
+        return failed(_same_start(evidence), _GIVE_A_BASE)
+    return passed("They share only their initial weights, as runs from one seed do.")
+
+
+def independent_fine_tuning(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """Two kinds of sibling can seem to hold the whole update.
+
+    One trained much longer, and passed the owner on its way. The other trained on the same data,
+    and differs only in weak directions.
+    """
+    if not _uses_base(evidence):
+        return untested("Both were fine-tuned from one base, such as a public checkpoint.")
+    explanation = f"Each was trained from {evidence.base} on experience of its own."
+    if evidence.update is None or _holds_own_layers(evidence, thresholds):
+        return passed(explanation)
+    update = evidence.update.shared
+    differs_in_strong_directions = (
+        update.plainly_further >= thresholds.min_plain_distance_ratio * update.further
+    )
+    if (
+        not evidence.trained_apart
+        or update.further <= thresholds.near_distance
+        or (update.further <= thresholds.max_distance and differs_in_strong_directions)
+    ):
+        return passed(explanation)
+    return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
+
+
+def same_transformation(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    """Everyone who prunes or quantises one base changes it alike, and recovers from that alike."""
+    if evidence.update is None or _holds_own_layers(evidence, thresholds):
+        return not_applicable(_NO_UPDATE)
+    shape = evidence.update.shape
+    trained = (
+        shape.structure >= thresholds.trained_structure
+        and shape.predictability <= thresholds.max_predictability
+    )
+    transformed = (
+        shape.flatness > thresholds.max_flatness or shape.newly_pruned > thresholds.max_newly_pruned
+    )
+    nearly_unchanged = (
+        shape.suspect_structure <= thresholds.noise_structure
+        and evidence.update.shared.plainly_further <= thresholds.noise_distance
+    )
+    if trained and (nearly_unchanged or not transformed):
+        return passed(f"Both pruned, quantised or otherwise transformed {evidence.base} alike.")
+    return failed(
+        f"{evidence.owner} seems to have pruned, quantised or otherwise transformed "
+        f"{evidence.base}. Anyone who did the same would share much of its update.",
+        "Pass as --base the checkpoint as it was after that transformation, or a later one.",
+    )
+
+
+def later_checkpoint_or_same_data(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if not _uses_base(evidence):
+        return not_applicable("No base was given.")
+    return untested(
+        f"Both come from a checkpoint that is later than {evidence.base}, or were trained from it "
+        "on the very same data."
+    )
+
+
+def repeated_run(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    return untested("The same code was run again with the same seed, and much the same settings.")
+
+
+def reverse_copying(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    return untested("The owner's policy was copied from the suspect.")
+
+
+CHECKS = checks.CheckTable(
+    inputs=(owner_descends_from_base, networks_are_comparable, inputs_and_outputs_line_up),
+    positive_controls=(copy_would_be_seen, base_precedes_owner, no_resemblance_remains),
+    alternative_explanations=(
+        chance_or_task,
+        shared_part_only,
+        shared_seed,
+        same_transformation,
+        independent_fine_tuning,
+        later_checkpoint_or_same_data,
+        repeated_run,
+        reverse_copying,
+    ),
+)
+
+
+def _uses_base(evidence: Evidence) -> bool:
+    """A base has something to explain only if the two networks are related."""
+    return evidence.base is not None and (evidence.shares_a_start or evidence.shares_a_layer)
+
+
+def _is_significant(evidence: Evidence, thresholds: Thresholds) -> bool:
+    if not _uses_base(evidence):
+        return evidence.shares_a_start
+    if _holds_own_layers(evidence, thresholds):
+        return True
+    if evidence.update is None:
+        return False
+    update = evidence.update.shared
+    large = update.kept >= thresholds.finding_share
+    return large and _sibling_p_value(update, thresholds) <= evidence.alpha
+
+
+def _holds_own_layers(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """Whether the suspect has layers of the owner's that the base lacks."""
+    own = [layer for layer in evidence.layers if not layer.in_base]
+    if any(layer.matched and layer.similarity > EXACT for layer in own):
+        return True
+    hidden = [layer for layer in own if layer.hidden]
+    related = any((layer.matched or 0) >= thresholds.min_similarity for layer in hidden)
+    return related and _too_close_for_a_seed(evidence, thresholds)
+
+
+def _too_close_for_a_seed(evidence: Evidence, thresholds: Thresholds) -> bool:
+    close = evidence.drift is not None and evidence.drift <= thresholds.max_drift
+    return close and not (evidence.common_seed and evidence.trained_apart)
+
+
+def _sibling_p_value(update: SharedUpdate, thresholds: Thresholds) -> float:
+    return float(special.ndtr((thresholds.sibling_share - update.kept) / max(update.error, 1e-9)))
+
+
+def _lacks_update(update: SharedUpdate, alpha: float, thresholds: Thresholds) -> bool:
+    shortfall = (update.kept - thresholds.copy_share) / max(update.error, 1e-9)
+    return bool(special.ndtr(shortfall) <= alpha)
+
+
+def _hidden(evidence: Evidence) -> list[LayerEvidence]:
+    return [layer for layer in evidence.layers if layer.hidden]
+
+
+def _distance(similarity: float) -> float:
+    return math.sqrt(max(0.0, 1 - similarity**2))
+
+
+def _same_start(evidence: Evidence) -> str:
+    return (
+        f"{evidence.suspect} and {evidence.owner} seem to have started from the same weights, but "
+        "a shared training seed or a shared base could explain that."
+    )
+
+
+def _copy_or_sibling(evidence: Evidence) -> str:
+    return (
+        f"{evidence.suspect} and {evidence.owner} both descend from {evidence.base}, and the "
+        "weights cannot tell a much changed copy from a sibling that learned the same thing."
+    )
+
+
+def _summary(evidence: Evidence, thresholds: Thresholds, significant: bool) -> str:
+    owner, suspect, base = evidence.owner, evidence.suspect, evidence.base
+    if not _uses_base(evidence):
+        if not significant:
+            return f"There is no evidence that the weights of {suspect} come from {owner}."
+        least = math.floor(1000 * min(layer.similarity for layer in evidence.layers)) / 1000
+        return (
+            f"{suspect} and {owner} share an ancestor, which may be one of them or a base such as "
+            "a public checkpoint. Once hidden units are matched, every layer has a similarity of "
+            f"{least:.3f} or more."
+        )
+    if _holds_own_layers(evidence, thresholds):
+        return f"{suspect} contains layers of {owner} that {base} lacks."
+    explains = f"The shared base {base} explains why {suspect} is like {owner}"
+    if evidence.update is None:
+        return f"{explains}: it has none of the owner's own layers."
+    holds = f"it holds {max(evidence.update.shared.kept, 0):.0%} of"
+    if significant:
+        return f"{suspect} carries the update that leads from {base} to {owner}: {holds} it."
+    return f"{explains}: {holds} the owner's own update, where a copy holds all of it."
+
+
+def _limits(evidence: Evidence, significant: bool) -> str:
+    if significant and _uses_base(evidence):
+        return "This does not show who copied whom."
+    if significant:
+        return (
+            "This does not show who copied whom, or that anyone did. If the owner's training "
+            "began from a checkpoint that others can get, pass it as --base."
+        )
+    if _uses_base(evidence):
+        return "It cannot see a distillation, a copy of an earlier checkpoint, or a blend."
+    return "It cannot see a copy made by distillation."

@@ -1,0 +1,69 @@
+"""What the weights add to `verify`, when the key holds the owner's and the suspect is a file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlaudit.ownership.lineage import verdict
+from rlaudit.ownership.lineage.evidence import Evidence, WeightComparison
+from rlaudit.policies.live import traced_if_possible
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class WeightEvidence:
+    related: bool = False
+    """Whether any layer of the suspect resembles one of the owner's by more than chance."""
+    copied: bool = False
+    """Whether `lineage` gives a finding."""
+    nearly_equal_layer: bool = False
+    """Whether the suspect has a layer of the owner's, but for rounding, that no base has."""
+    shared_part: str = ""
+    """A sentence, if some layers are shared and the rest were trained separately."""
+    misreading: str = ""
+    """A phrase, if the layers are alike but the two networks were read differently."""
+
+
+def compare_weights(
+    owner: Network | None, suspect: Policy, base: Network | None, alpha: float, seed: int
+) -> WeightEvidence | None:
+    """None if the weights of either policy cannot be seen."""
+    suspect = traced_if_possible(suspect)
+    if owner is None or not isinstance(suspect, Network):
+        return None
+    comparison = WeightComparison(owner, suspect, base, alpha, seed)
+    if not any(comparison.matches):
+        return WeightEvidence() if comparison.shows_weights else None
+    evidence, thresholds = comparison.evidence, verdict.Thresholds()
+    own = [layer.matched or 0 for layer in evidence.layers if not layer.in_base]
+    alike = max(layer.matched or 0 for layer in evidence.layers) >= thresholds.min_similarity
+    return WeightEvidence(
+        related=True,
+        copied=verdict.decide(evidence, thresholds)["verdict"] == "finding",
+        nearly_equal_layer=max(own, default=0) >= thresholds.equal_similarity,
+        shared_part=verdict.shared_part(evidence, thresholds),
+        misreading=_misreading(owner, suspect, evidence) if alike else "",
+    )
+
+
+def reference_with_shared_part(owner: Policy | None, references: Sequence[Policy]) -> str:
+    """The name of an independent policy that has some of the owner's layers; else empty."""
+    threshold = verdict.Thresholds().equal_similarity
+    for reference in map(traced_if_possible, references):
+        if isinstance(owner, Network) and isinstance(reference, Network):
+            matches = WeightComparison(owner, reference, None, alpha=0.01, seed=0).matches
+            equal = [match is not None and match.similarity >= threshold for match in matches]
+            if any(equal) and not all(equal):
+                return reference.origin.name
+    return ""
+
+
+def _misreading(owner: Network, suspect: Network, evidence: Evidence) -> str:
+    ours, theirs = (network.hidden_layers()[1] for network in (owner, suspect))
+    if ours != theirs:
+        return f"its activation is {theirs}, where the owner's is {ours} (see --activation)"
+    if (owner.normalizer is None) != (suspect.normalizer is None):
+        return "only one of the two has an observation normaliser (see --normalize)"
+    if verdict.inputs_and_outputs_line_up(evidence, verdict.Thresholds()).status == "failed":
+        return "it seems to take its observations in another order or scale"
+    return ""
