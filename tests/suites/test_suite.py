@@ -216,7 +216,8 @@ def test_a_model_card_keeps_all_but_its_own_section(audit):
     )
     assert content.endswith(b"end -->\r\n\r\n## Citation\r\n")
     assert b"stranger-1" in content and b"narrow" not in content
-    status, _, err = audit(LINEAGE.format(["narrow"]), "--markdown", "project/audit.toml")
+    Path("notes.toml").write_text("kept = true")
+    status, _, err = audit(LINEAGE.format(["narrow"]), "--markdown", "notes.toml")
     assert status == 2 and "is not Markdown" in err
 
 
