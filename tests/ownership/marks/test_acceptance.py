@@ -161,6 +161,11 @@ def test_a_harmless_watermark_keeps_its_strength_after_more_than_the_first_batch
     assert copy.episodes >= 60
 
 
+def test_a_negligible_loss_does_not_weaken_a_watermark(licensed, tmp_path):
+    (copy,) = mark_in(licensed, tmp_path, lambda error: 1 - 0.005 * error).copies
+    assert copy.scale == 1 and 0.999 < copy.return_kept < 1
+
+
 def test_a_costly_watermark_is_weakened_and_still_traced(licensed, tmp_path):
     marks = mark_in(licensed, tmp_path, lambda error: 1 - (error > 0.04))
     assert marks.copies[0].scale < 1 and any("weakened" in x for x in marks.warnings)

@@ -41,7 +41,7 @@ def test_a_later_licensee_gets_a_free_slot_and_the_same_commitment(licensed, mar
     status, out, _ = mark("--licensee", "../É <b>", "--json")
     marks = json.loads(out)
     assert (status, marks["commitment"], marks["free_slots"]) == (0, licensed.marks.commitment, 45)
-    assert "traces 5 marked copies" in marks["summary"] and len(marks["copies"]) == 1
+    assert "traces 5 watermarked copies" in marks["summary"] and len(marks["copies"]) == 1
     after, file = contents(tmp_path / "out"), "%2E.%2FÉ %3Cb%3E.safetensors"
     assert {name for name in after if after[name] != before.get(name)} == {file, "marks.key"}
     assert rlaudit.trace(tmp_path / "out", tmp_path / "out" / file).licensees == ["../É <b>"]

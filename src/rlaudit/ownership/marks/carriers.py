@@ -1,4 +1,8 @@
-"""The patterns in the last hidden layer that carry a code, and how a code is written with them."""
+"""The basis that carries the behaviour code, and how a code is embedded with it.
+
+Each basis direction, or carrier, is a whitened principal component of the last hidden layer's
+activations. A code says how much of each is added to each output.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +16,14 @@ from rlaudit.ownership.marks.head import Head, contrasts
 from rlaudit.policies.spaces import Array, Space, choices
 
 DIMENSIONS = 384
-"""Of a code, where the layer is wide enough. More give smaller p-values, and need longer logs."""
-FEWEST_CARRIERS, MOST_CARRIERS = 16, 96
+"""Of a code, if the layer is wide enough. More give smaller p-values, and need longer logs."""
+MIN_CARRIERS = 16
+MAX_CARRIERS = 96
 MAX_WEIGHT_RATIO = 4
-"""How many times the head's own weights a code's may be, along its faintest carrier."""
+"""The limit on a code's weights along its weakest carrier, relative to the head's own weights."""
+_MAX_SIZE_CORRECTION = 4
+"""The limit on how much a code is enlarged to make up for an action that is often saturated."""
+_TRIAL_CODES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +34,7 @@ class Carriers:
     projection: Array
     """From the head's inputs to the carriers, shape (features, carriers)."""
     shifts: Array
-    """What moves each direction by one, in the head's units: shape (directions, units)."""
+    """What moves each direction by one, in the head's outputs: shape (directions, units)."""
     sizes: Array
     """How far a code typically moves each direction."""
 
@@ -35,7 +43,7 @@ class Carriers:
         return self.projection.shape[1], len(self.shifts)
 
     def values(self, features: Array) -> Array:
-        """Shape (states, carriers), scaled so that `values @ code` has a deviation near 1."""
+        """Shape (states, carriers), scaled so that `values @ code` has a variance near 1."""
         return np.asarray((features - self.mean) @ self.projection)
 
     def written(self, head: Head, code: Array) -> Head:
@@ -50,33 +58,33 @@ class Carriers:
 def behaviour_carriers(
     head: Head, shifts: Array, usual: Sequence[Array], nearby: Sequence[Array], strength: float
 ) -> Carriers:
-    """The strongest patterns on the `usual` and `nearby` states, each given the same weight.
+    """The leading principal components on the `usual` and `nearby` states, whitened.
 
-    A code then moves continuous actions by `strength` of their deviation, or changes that share of
-    discrete ones.
+    A code then moves continuous actions by `strength` of their standard deviation, or changes that
+    share of discrete ones.
     """
     space = head.network.action_space
     (scores, features), (near_scores, near_features) = head.view(usual), head.view(nearby)
     pooled = np.concatenate([features, near_features])
     weights = np.ones(len(pooled))
-    if not isinstance(space, Box):  # only a close call can be changed
+    if not isinstance(space, Box):  # a code changes only a choice with a small margin
         leads = margins(space, np.concatenate([scores, near_scores])).min(axis=1)
         weights = 1 / (1 + (leads / (np.quantile(leads, min(1, 2 * strength)) + 1e-12)) ** 2)
     mean, covariance = _moments(head, pooled, weights)
     variances, directions = (x[..., ::-1] for x in np.linalg.eigh(covariance))
-    # A fainter pattern would need weights far larger than the head's own, which rounding harms and
-    # which act wildly in unusual states.
+    # A component with less variance would need weights far larger than the head's own. Those suffer
+    # from quantisation, and give extreme actions in unusual states.
     size = rough_size(space, scores, strength) * np.linalg.norm(shifts, axis=1).mean()
-    faintest = size / (MAX_WEIGHT_RATIO * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
-    count = min(_wanted(shifts), int((variances > faintest**2 + 1e-12).sum()))
+    min_deviation = size / (MAX_WEIGHT_RATIO * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
+    count = min(_carriers_wanted(shifts), int((variances > min_deviation**2 + 1e-12).sum()))
     if count == 0:
         raise InputError(
-            f"{head.network.origin.name} responds alike to all of these states, so nothing can "
-            "carry a mark. Give a log of its ordinary work."
+            f"{head.network.origin.name} has the same activations in all of these states, so "
+            "nothing can carry a watermark. Give a log of its ordinary work."
         )
     projection = directions[:, :count] / np.sqrt(count * variances[:count])
     carriers = Carriers(mean, projection, shifts, np.ones(len(shifts)))
-    return _sized(carriers, head, usual, scores, features, strength)
+    return _scaled_to_strength(carriers, head, usual, scores, features, strength)
 
 
 def rough_size(space: Space, scores: Array, strength: float) -> float:
@@ -93,24 +101,24 @@ def margins(space: Space, scores: Array) -> Array:
 
 
 def logits(space: Space, scores: Array) -> list[Array]:
-    """For each component, shape (states, choices). A switch that is off has the logit 0."""
+    """For each component, shape (states, choices). A binary action has the logit 0 for off."""
     if isinstance(space, MultiBinary):
         return [np.c_[np.zeros(len(scores)), column] for column in scores.T]
     return np.split(scores, np.cumsum(choices(space))[:-1], axis=1)
 
 
-def _wanted(shifts: Array) -> int:
-    return int(np.clip(DIMENSIONS // len(shifts), FEWEST_CARRIERS, MOST_CARRIERS))
+def _carriers_wanted(shifts: Array) -> int:
+    return int(np.clip(DIMENSIONS // len(shifts), MIN_CARRIERS, MAX_CARRIERS))
 
 
 def _moments(head: Head, features: Array, weights: Array) -> tuple[Array, Array]:
-    """Without a bias, the head could not take the mean away again."""
+    """The mean and covariance. A head without a bias cannot subtract a mean, so that is zero."""
     mean = np.average(features, axis=0, weights=weights) * head.biased
     centred = (features - mean) * np.sqrt(weights / weights.sum())[:, None]
     return mean, centred.T @ centred
 
 
-def _sized(
+def _scaled_to_strength(
     carriers: Carriers,
     head: Head,
     usual: Sequence[Array],
@@ -118,26 +126,24 @@ def _sized(
     features: Array,
     strength: float,
 ) -> Carriers:
-    space, values, actions = (
-        head.network.action_space,
-        carriers.values(features),
-        head.actions(scores),
-    )
+    space = head.network.action_space
+    values = carriers.values(features)
+    actions = head.actions(scores)
     if isinstance(space, Box):
         guess = replace(carriers, sizes=strength * scores.std(axis=0))
         slopes = guess.slopes(head, usual, features)
         squares = slopes**2 * np.square(values).sum(axis=1, keepdims=True)
         factors = strength * actions.std(axis=0) / (np.sqrt(squares.mean(axis=0)) + 1e-30)
-        return replace(carriers, sizes=guess.sizes * factors.clip(max=4))
+        return replace(carriers, sizes=guess.sizes * factors.clip(max=_MAX_SIZE_CORRECTION))
     # Any random codes serve to find the size, and the slots' own do not exist yet.
-    trials = np.random.default_rng(0).standard_normal((8, *carriers.shape))
+    trials = np.random.default_rng(0).standard_normal((_TRIAL_CODES, *carriers.shape))
     moves = np.concatenate(values @ trials @ contrasts(space))
     scores, actions = np.tile(scores, (len(trials), 1)), np.tile(actions, (len(trials), 1))
 
     def excess(size: float) -> float:
         return float((head.actions(scores + size * moves) != actions).mean()) - strength
 
-    # A policy with few close calls would otherwise lose its confident ones too.
+    # Without this limit, a policy with few small margins would have confident choices changed too.
     size = float(np.median(margins(space, scores))) + 1e-12
     if excess(size) > 0:
         size = scipy.optimize.brentq(excess, 0, size, rtol=1e-2)

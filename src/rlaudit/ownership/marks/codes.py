@@ -1,8 +1,8 @@
-"""Each slot's secret codes, and the exact law of their likeness to any reading.
+"""Each slot's secret codes, and the exact distribution of their cosine with any estimate.
 
 A code is a vector of independent normal numbers, so it points in a uniformly random direction. If
-a suspect was made without that code, and was read without it, the cosine between the reading and
-the code has a known law, whatever the suspect is and however its states depend on each other.
+neither a suspect nor the estimate of its code depends on that code, the cosine between the two has
+a known distribution, whatever the suspect is and however its states depend on each other.
 """
 
 import hashlib
@@ -47,9 +47,9 @@ def all_codes(book: CodeBook, name: CodeName, slots: int, draws: int, size: int)
 
 
 def cosines(reading: Array, codes: Array) -> Array:
-    """Between a reading and each of `codes`, shape (codes, *reading.shape).
+    """Between an estimated code and each of `codes`, shape (codes, *reading.shape).
 
-    Places where the reading is zero were not read, and count for neither.
+    Entries where the estimate is zero were not observed, and are left out of both vectors.
     """
     read = reading.ravel() != 0
     if read.sum() < 2:

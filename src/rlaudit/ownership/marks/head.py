@@ -119,8 +119,8 @@ def find_head(network: Network, states: Array) -> tuple[Head, Array]:
     if not found:
         raise InputError(
             f"{network.origin.name} does not end in a dense layer that gives its actions or their "
-            "logits, which is where a mark goes. Pass --env if its actions are choices, or distil "
-            "it into such a network."
+            "logits, which is where a watermark goes. Pass --env if its actions are discrete, or "
+            "distil it into such a network."
         )
     return max(found, key=lambda candidate: candidate[:2])[2:]
 

@@ -1,4 +1,4 @@
-"""The key to a set of marks, and its file. `docs/marks.md` describes the layout."""
+"""The key to a set of watermarks, and its file. `docs/marks.md` describes the layout."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks import weights
-from rlaudit.ownership.marks.carriers import MOST_CARRIERS, Carriers
+from rlaudit.ownership.marks.carriers import MAX_CARRIERS, Carriers
 from rlaudit.ownership.marks.codes import CodeBook
 from rlaudit.ownership.marks.head import Head, contrasts
 from rlaudit.ownership.marks.result import CodeName, Copy, Marks
@@ -32,7 +32,7 @@ from rlaudit.storage.outputs import write_key
 from rlaudit.storage.store import Record, is_ours, is_safetensors, open_record, stored_kind
 
 KEY_NAME = "marks.key"
-MOST_SLOTS = 10_000
+MAX_SLOTS = 10_000
 _KIND = "marks key"
 _FORMAT = 4
 """Format 3 counted its slots up from 0. It is a special case of format 4, and opens as it is."""
@@ -48,9 +48,9 @@ class Terms(Frozen):
     owner: str
     """The digest of the unmarked network, as its file gave it."""
     owner_files: list[str]
-    slots: Annotated[int, Field(ge=1, le=MOST_SLOTS)]
+    slots: Annotated[int, Field(ge=1, le=MAX_SLOTS)]
     draws: Annotated[int, Field(ge=1, le=8)]
-    """How many codes screening may try for one slot."""
+    """How many candidate codes each slot has."""
     strength: float
     distant: bool = False
     """Whether there is a code in distant states. Only earlier releases made such keys."""
@@ -76,7 +76,10 @@ class Ledger(Frozen):
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Where the codes go, and where they are read. It is made before any code exists."""
+    """Where the codes are embedded, and on which states they are estimated.
+
+    It is made before any code exists.
+    """
 
     head: Head
     """Of the unmarked network, with its spare units rewired if that was needed."""
@@ -90,7 +93,7 @@ class Design:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MarkKey:
-    """It is a secret: whoever has it can remove a mark, or make any licensee's copy."""
+    """It is a secret: whoever has it can remove a watermark, or make any licensee's copy."""
 
     committed: Record
     ledger: Ledger
@@ -216,7 +219,7 @@ class MarkKey:
         terms, ledger = self.terms, self.ledger
         copies = ledger.copies if copies is None else copies
         given = len(ledger.copies)
-        count = f"{given:,} marked {'copy' if given == 1 else 'copies'}"
+        count = f"{given:,} watermarked {'copy' if given == 1 else 'copies'}"
         later = (
             " Once the beacon's value is out, pass it as --beacon." if self.awaits_beacon else ""
         )
@@ -275,7 +278,7 @@ def fixed_secret(text: str) -> Iterator[None]:
 
 
 def seed_of(secret: str) -> Seed:
-    """For the states and the screening, which must say nothing of the codes."""
+    """For the episodes that are played, which must reveal nothing about the codes."""
     return Seed(int.from_bytes(hashlib.sha256(f"states of {secret}".encode()).digest()))
 
 
@@ -326,7 +329,7 @@ def _check_consistent(key: MarkKey) -> None:
         raise ValueError("it holds numbers that are not finite")
     directions = len(contrasts(design.head.network.action_space))
     for code, carriers in design.carriers.items():
-        if not 0 < carriers.shape[0] <= MOST_CARRIERS or carriers.shape[1] != directions:
+        if not 0 < carriers.shape[0] <= MAX_CARRIERS or carriers.shape[1] != directions:
             raise ValueError("its carriers do not fit its network")
         carriers.written(design.head, np.zeros(carriers.shape)).view([design.queries[code][0][:1]])
     for layer in design.layers:

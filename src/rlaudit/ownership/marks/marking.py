@@ -19,7 +19,7 @@ from rlaudit.ownership.marks.design import design_marks
 from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
 from rlaudit.ownership.marks.key import (
     KEY_NAME,
-    MOST_SLOTS,
+    MAX_SLOTS,
     Ledger,
     MarkKey,
     Terms,
@@ -145,8 +145,8 @@ class _Request:
     beacon_source: str | None
 
     def check(self, names: Sequence[str], beacon: str | None, episodes: int) -> None:
-        if self.slots is not None and not 1 <= self.slots <= MOST_SLOTS:
-            raise InputError(f"A key has from 1 to {MOST_SLOTS:,} slots. Correct --slots.")
+        if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
+            raise InputError(f"A key has from 1 to {MAX_SLOTS:,} slots. Correct --slots.")
         if self.strength is not None and not 0 < self.strength <= 0.4:
             raise InputError("The strength must be above 0 and at most 0.4, such as 0.05.")
         if episodes < 0 or episodes == 1:

@@ -9,8 +9,9 @@ Statistic:
     Waudby-Smith and Ramdas, 2024). It assumes no distribution, and stays valid however often it is
     looked at. Episodes that all agree with the owner's need about 90 to exclude rare failures.
 Checks:
-    A copy is also rejected as soon as it is significantly worse by any amount, since another code
-    usually costs less. The first batch can only reject, so the reported cost is from later ones.
+    A copy is also rejected as soon as it is significantly worse, even within the margin, since
+    another code usually costs less. The first batch can only reject, so the reported cost is from
+    later ones.
 Limits:
     One episode's difference counts as at most the owner's whole mean return. The simulator is used
     as it is, so it must apply any disturbances that matter.
@@ -41,6 +42,8 @@ class Thresholds:
     """The loss of return, and the rise in the rate of early endings, that must be excluded."""
     alpha: float = 0.05
     """The chance that a candidate at the margin passes, and the level for "worse" at each look."""
+    negligible_loss: float = 0.001
+    """A smaller loss of return never rejects a code. In a smooth task any is significant."""
     faint_alpha: float = 0.001
     """The level at which a faint watermark is rejected for costing more than the margin."""
     min_batch: int = 32
@@ -140,7 +143,9 @@ class Comparison:
         return float(scipy.stats.binom.sf(only_copy - 1, discordant, 0.5))
 
     def is_worse(self, alpha: float, by: float = 0.0) -> bool:
-        return min(self.lower_return_p_value(by), self.more_early_endings_p_value()) <= alpha
+        noticeable = 1 - self.return_kept > THRESHOLDS.negligible_loss
+        lower_return = noticeable and self.lower_return_p_value(by) <= alpha
+        return lower_return or self.more_early_endings_p_value() <= alpha
 
     def is_non_inferior(self) -> bool:
         p_values = [bounded_mean_p_value(gains, -THRESHOLDS.margin) for gains in self.gains]

@@ -1,7 +1,7 @@
-"""Making room for a code in a network whose last hidden layer has too few distinct patterns.
+"""Making room for a code in a network whose last hidden layer has too low a rank.
 
-On an easy task most of that layer's units repeat each other. The head can then do its work with a
-part of them, and the others are free to respond to new patterns, which only a code uses.
+On an easy task most of that layer's units are redundant. The head can then be refitted to a
+subset of them, and the others get new random weights, which only a code uses.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,10 @@ from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.spaces import Array
 
 _KEPT_SHARES = (0.25, 0.5, 0.75)
-_STEEPNESS = 1.5
-"""The deviation of a rewired unit's input."""
-_FAINT = 0.05
+"""Of the units, in the order in which they are tried."""
+_PREACTIVATION_STD = 1.5
+"""Of a rewired unit, on the usual states."""
+_WHITENING_FLOOR = 0.05
 """Directions of the input that are weaker than this share of the strongest are used less."""
 
 
@@ -88,11 +89,11 @@ def _without_spares(
 
 
 def _new_units(inputs: Array, count: int, rng: np.random.Generator) -> dict[str, Array]:
-    """Each bends at one of the states, across a random direction in which the states vary."""
+    """Each is centred on one of the states, along a random direction in which the states vary."""
     variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(inputs.T)))
     deviations = np.sqrt(variances.clip(min=0))
-    evened = deviations / (variances + (_FAINT * deviations.max()) ** 2)
-    weight = (rng.standard_normal((count, len(evened))) * evened) @ directions.T
-    weight *= _STEEPNESS / (inputs @ weight.T).std(axis=0)[:, None]
+    whitening = deviations / (variances + (_WHITENING_FLOOR * deviations.max()) ** 2)
+    weight = (rng.standard_normal((count, len(whitening))) * whitening) @ directions.T
+    weight *= _PREACTIVATION_STD / (inputs @ weight.T).std(axis=0)[:, None]
     centres = inputs[rng.integers(len(inputs), size=count)]
     return {"weight": weight, "bias": -(weight * centres).sum(axis=1)}

@@ -1,6 +1,6 @@
 """The code in the weights: faint noise in the hidden layers, which further training leaves there.
 
-Training moves a layer mostly along the inputs that it really gets. The noise lies in the other
+Gradient updates lie mostly in the span of a layer's usual inputs. The noise lies in the orthogonal
 directions, where it also changes the actions least.
 """
 
@@ -22,7 +22,7 @@ from rlaudit.policies.spaces import Array, width
 
 DIMENSIONS = 1024
 MAX_NOISE_RATIO = 0.1
-"""The noise's deviation, as a share of a layer's typical weight."""
+"""The noise's standard deviation, as a share of a layer's typical weight."""
 MAX_EFFECT_RATIO = 0.25
 """How far the noise may move the scores, as a share of how far the behaviour code does."""
 SMALL_LAYER = 128
@@ -36,7 +36,7 @@ class NoisyLayer:
     place: int
     """Among the network's nodes."""
     size: float
-    """The noise's deviation."""
+    """The noise's standard deviation."""
     avoided: Array
     """Orthonormal directions of the layer's input that get no noise, shape (directions, inputs)."""
 
@@ -59,7 +59,7 @@ class WeightCode:
         return _with_noise(network, noise)
 
     def read(self, suspect: Network) -> Array | None:
-        """From the suspect's weights, in any order and scale; None if its shape is another."""
+        """From the suspect's weights, in any order and scale; None if its layers differ."""
         owner = self._network
         ours, theirs = layers_of(owner, like=owner), layers_of(suspect, like=owner)
         if not self._layers or not same_shape(ours, theirs):

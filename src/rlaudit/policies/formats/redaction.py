@@ -18,10 +18,13 @@ _PRIVATE_NAME = re.compile(
     | neptune | mlflow | clearml | tensorboard | stack_?trace
     | (^|[._ -])(token|auth|authorization|(log|save|out|output|work)?dirs?|directory|folder|paths?
         |logs?|url|uri|host|hostname|user|username|author|email|entity|storage|project|argv|cwd
-        |command_line|(run|exp|experiment|study)_(name|id)|notes?)(\.\d+)?$""",
+        |command_line|(run|exp|experiment|study)_(name|id)|notes?)(\.\d+|\._\w+)*$""",
     re.VERBOSE | re.IGNORECASE,
 )
-"""Of a setting, after those of the settings that contain it, joined by dots."""
+"""Of a setting, after those of the settings that contain it, joined by dots.
+
+Indices and private attributes may follow, as OmegaConf keeps a value under `_val`.
+"""
 _PRIVATE_TEXT = re.compile(
     r"""(^|[\s"'=(,])(/[\w.-]+/|~/|\.\.?/|[a-z]:[\\/]|\\\\\w)  # a path
     | \w:// | \w@[\w-]+\.[a-z]  # a URL, or an email address
@@ -85,7 +88,7 @@ class Redactor:
         """An ordered set."""
 
     def record(self, name: str) -> None:
-        words = [word for word in name.split(".") if not word.isdigit()]
+        words = [word for word in name.split(".") if word[:1].isalpha()]
         self.removed[words[-1] if words else "text"] = None
 
     def settings(self, value: Any, name: str = "") -> Any:
