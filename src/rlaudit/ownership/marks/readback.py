@@ -14,6 +14,8 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 
 _CODES: tuple[CodeName, ...] = ("behaviour", "weights")
+_IDENTIFICATION_ALPHA = 1e-6
+"""For files found in the folder, whose match may be entered in the key's records."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class ReadBack:
         for name, estimate in self._estimates(copy).items():
             codes = all_codes(self.key.book, name, terms.slots, terms.draws, estimate.size)
             p_values = np.minimum(p_values, self._p_values(estimate, codes))
-        if p_values.min() > self.alpha:
+        if p_values.min() > _IDENTIFICATION_ALPHA:
             return None
         slot, draw = divmod(int(p_values.argmin()), terms.draws)
         return Found(slot, draw, self._scale(copy, self.key.marked(slot, draw)))

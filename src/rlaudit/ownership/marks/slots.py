@@ -36,7 +36,7 @@ def unlisted_copies(
             continue
         try:
             found = readback.identify(source.read(path))
-        except InputError:  # it is not a copy of this policy
+        except (InputError, OSError):  # it is not a readable copy of this policy
             continue
         if found is not None and found.slot not in known_slots:
             unlisted[path.name] = found
