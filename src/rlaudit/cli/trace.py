@@ -1,6 +1,5 @@
 """The `trace` command. It imports its implementation only when it runs."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,6 @@ from typer import Argument, Option
 import rlaudit
 from rlaudit.cli import options as o
 from rlaudit.cli.columns import Columns
-from rlaudit.cli.marks import Beacon
 from rlaudit.cli.output import finish, working
 from rlaudit.cli.reading import Reading
 from rlaudit.cli.running import Running
@@ -17,15 +15,25 @@ from rlaudit.cli.running import Running
 
 def trace(
     *,
-    key: Annotated[Path, Argument(metavar="KEY", help="The marks.key from `rlaudit mark`.")],
+    key: Annotated[
+        Path,
+        Argument(
+            metavar="KEYS",
+            help="The marks.key from `rlaudit mark`, or a folder with a key for each version.",
+        ),
+    ],
     suspect: Annotated[
         str,
         Argument(metavar="SUSPECT", help="A policy, a URL, or a log of observations and actions."),
     ],
     commitment: Annotated[
-        str | None, Option(metavar="HEX", help="As a judge: what the owner published.")
+        list[str] | None,
+        Option(metavar="HEX", help="For a judge: what the owner published. One for each key."),
     ] = None,
-    beacon: Beacon = None,
+    beacon: Annotated[
+        list[str] | None,
+        Option(metavar="HEX", help="The public random value that a commitment announced."),
+    ] = None,
     columns: Columns,
     reading: Reading,
     batch_size: o.BatchSize = 256,
@@ -42,7 +50,9 @@ def trace(
 
     A URL gets the token in RLAUDIT_TOKEN, if that is set.
     """
+    from rlaudit.ownership.marks.repeat import repeat_command
     from rlaudit.policies.loading import holds_log
+    from rlaudit.policies.served.endpoint import Limits
 
     with working(running):
         result = rlaudit.trace(
@@ -57,16 +67,8 @@ def trace(
             alpha=alpha,
             seed=seed,
         )
-    command = shlex.join([*shlex.split(result.command), *_flags(columns), *_flags(reading)])
-    finish(result.model_copy(update={"command": command}), json, report)
-
-
-def _flags(group: Columns | Reading) -> list[str]:
-    """Those of the group that were given, as they would be typed."""
-    words = []
-    for name, given in vars(group).items():
-        flag = f"--{name.replace('_', '-')}"
-        for value in given if isinstance(given, list) else [given]:
-            if value is not None and value is not False:
-                words.append(flag if value is True else f"{flag}={value}")
-    return words
+    if result.read_from != "log":  # A policy does not always record how the user named it.
+        limits = Limits(batch_size, timeout, retries, max_queries)
+        command = repeat_command(result, key, suspect, vars(reading), limits)
+        result = result.model_copy(update={"command": command})
+    finish(result, json, report)

@@ -1,91 +1,111 @@
 """The wording of a trace."""
 
-from rlaudit.ownership.marks.trace_result import TraceResult
+from rlaudit.ownership.marks.trace_result import Match, Reading, TraceResult
 
 Rows = list[tuple[str, str]]
 
 METHOD: Rows = [
     (
-        "1. The marks",
-        "Before any copy was given out, the owner made a secret key with a fixed number of slots. "
-        "Each slot has its own codes: long lists of random numbers, computed from the key and the "
-        "slot's number. A licensee's copy is the owner's network with that slot's codes added. "
-        "The behaviour code shifts the actions slightly, in a pattern that depends on the state. "
-        "The weights code is faint noise in the network's numbers. The distant code, if it is "
-        "used, shifts the actions in states far from ordinary work.",
+        "1. The watermarks",
+        "Before any copy was issued, the owner made a secret key with a fixed number of slots, one "
+        "for each possible licensee. Each slot has its own watermark codes: long lists of random "
+        "numbers, computed from the key and the slot's number. A licensee's copy is the owner's "
+        "network with that slot's codes added. The behaviour code shifts the actions slightly, in "
+        "a pattern that depends on the state. The weights code is faint noise in the network's "
+        "weights. Some older keys also have a distant code, which shifts the actions in states "
+        "far from ordinary operation.",
     ),
     (
         "2. The commitment",
         "The commitment is a SHA-256 hash of the secret, the unmarked network, the states, the "
-        "settings and the number of slots. The codes are computed from it, so to change any of "
+        "settings and the number of slots. The codes are computed from it, so a change to any of "
         "those changes every code. If it was published before the suspect was seen, the owner "
         "could not have chosen the codes to fit the suspect.",
     ),
     (
-        "3. The reading",
-        "The unmarked network is given the same observations as the suspect, and the differences "
-        "between their actions are summed up as one list of numbers, the reading. If the "
-        "suspect's file is at hand, the differences between their weights give another. No code "
-        "is looked at until the readings are complete.",
+        "3. The estimated code",
+        "The unmarked network is given the same observations as the suspect, and a regression on "
+        "the differences between their actions estimates the code that would explain them. If the "
+        "suspect's file is available, the differences between their weights give a second "
+        "estimate. A log's rate, lag and units are found by agreement with the unmarked network. "
+        "No slot's code is used until the estimates are complete.",
     ),
     (
         "4. The comparison",
-        "A slot's score is the cosine of the angle between a reading and that slot's code: 1 if "
-        "they agree perfectly, and near 0 if they are unrelated. If the suspect was made without "
-        "a code, that code points in a random direction, and geometry gives the exact chance of "
-        "each score. This holds however the suspect was built, and however like the owner's "
-        "policy it acts.",
+        "A slot's score is the cosine of the angle between an estimated code and that slot's code: "
+        "1 if they agree perfectly, and near 0 if they are unrelated. If the suspect was made "
+        "without a code, that code points in a random direction, and geometry gives the exact "
+        "probability of each score. This holds however the suspect was built, and however "
+        "closely it resembles the owner's policy.",
     ),
     (
         "5. The p-value",
-        "That chance is multiplied by the number of codes that could have been tried: every "
-        "slot, every kind of code and every permitted redraw. A licensee is named only if the "
-        "product is at most alpha. So the chance of naming anyone whose copy was not used is at "
-        "most alpha.",
+        "That probability is multiplied by the number of codes that could have been tried: every "
+        "key, slot, kind of code and permitted redraw (Bonferroni's correction). A licensee is "
+        "named only if the product is at most alpha. So the probability of naming anyone whose "
+        "copy was not used is at most alpha.",
     ),
     (
-        "6. What it does not show",
-        "A match shows which copy the suspect came from. It does not show who passed that copy "
-        "on, or whether that was allowed. The owner holds the key, and can build any licensee's "
-        "copy. Nor does it show that a log is genuine, or which machine made it. Whoever has the "
-        "key can also pick, from a long and genuine log of an innocent robot, just the steps that "
-        "agree with one code. So a log counts only if it is whole.",
+        "6. If nobody is named",
+        "A suspect is cleared only if checks find no mistake in the inputs, such as swapped "
+        "columns or another logging rate, and if trial watermarks can be read back from the same "
+        "evidence. Otherwise the result is inconclusive.",
+    ),
+    (
+        "7. What a match does not show",
+        "A match shows which copy the suspect came from, directly or through logs of that copy at "
+        "work. It does not show who passed the copy on, or whether that was allowed. The owner "
+        "holds the key, and can build any licensee's copy. A match does not show that a log is "
+        "genuine, or which machine made it. Whoever has the key can also frame an innocent robot "
+        "by keeping only the steps of its log that agree with one code, or by passing the log "
+        "through code that changes it. So a log counts only if it is whole, and any such code "
+        "must be reviewed.",
     ),
 ]
 
 
 def trace_rows(result: TraceResult) -> Rows:
-    source = {
-        "log": f"{result.steps:,} logged steps",
-        "queries": f"its answers in {result.steps:,} states",
-        "file": f"its weights, and its answers in {result.steps:,} states",
-    }
-    named = [
-        (
-            "Named",
-            f"{'nobody' if x.licensee is None else x.licensee}, in slot {x.slot}: {x.code} score "
-            f"{x.score:.2f}, corrected p-value {x.p_value:.1g}",
-        )
-        for x in result.matches
-    ]
-    scores = [
-        (
-            f"{x.code.capitalize()} code",
-            f"the best of {len(x.scores):,} slots scores {max(x.scores):.2f}, and {x.needed:.2f} "
-            "is needed"
-            if x.dimensions
-            else "nothing differs from the unmarked policy",
-        )
-        for x in result.readings
-    ]
     checked = "checked against the key" if result.commitment_checked else "as the key gives it"
-    return [
-        *named,
-        ("Read from", source[result.read_from]),
-        *scores,
-        ("Corrected for", f"{result.tests:,} codes: every slot, kind and permitted redraw"),
-        ("Commitment", f"{result.commitment} ({checked})"),
-        *([("Beacon", result.beacon_source)] if result.beacon_source else []),
-        ("Date", f"{result.date} (UTC)"),
-        ("To repeat it", result.command),
+    rows = [
+        ("Matched", _match(match, several_keys=len(result.keys) > 1)) for match in result.matches
     ]
+    rows.append(("Read from", _source(result)))
+    rows += [(f"{reading.code.capitalize()} code", _scores(reading)) for reading in result.readings]
+    rows.append(
+        ("Corrected for", f"{result.tests:,} codes: every key, slot, kind and permitted redraw")
+    )
+    if code := result.user_code:
+        digest = f"SHA-256 {code.sha256} of {code.file}" if code.sha256 else "which has no file"
+        rows.append(("Passed through", f"{code.flag} {code.name}, {digest}"))
+    if len(result.keys) > 1:
+        rows += [("Commitment", f"{x.commitment} for {x.name} ({checked})") for x in result.keys]
+    else:
+        rows.append(("Commitment", f"{result.commitment} ({checked})"))
+    if result.beacon_source:
+        rows.append(("Beacon", result.beacon_source))
+    return [*rows, ("Date", f"{result.date} (UTC)"), ("To repeat it", result.command)]
+
+
+def _match(match: Match, several_keys: bool) -> str:
+    name = "no recorded licensee" if match.licensee is None else match.licensee
+    slot = f"slot {match.slot} of {match.key}" if several_keys else f"slot {match.slot}"
+    return (
+        f"{name}, in {slot}: {match.code} score {match.score:.2f}, corrected p-value "
+        f"{match.p_value:.1g}"
+    )
+
+
+def _source(result: TraceResult) -> str:
+    if result.read_from == "log":
+        return f"{result.steps:,} logged steps"
+    answers = f"its answers in {result.steps:,} states"
+    return f"its weights, and {answers}" if result.read_from == "file" else answers
+
+
+def _scores(reading: Reading) -> str:
+    if not reading.dimensions:
+        return "nothing differs from the unmarked policy"
+    return (
+        f"the best of {len(reading.scores):,} slots scores {max(reading.scores):.2f}, and "
+        f"{reading.needed:.2f} is needed"
+    )

@@ -11,9 +11,10 @@ import rlaudit
 from rlaudit import InputError, Trajectory
 from rlaudit.ownership.marks import codes
 from rlaudit.ownership.marks.key import MarkKey, load_mark_key
+from rlaudit.ownership.marks.matching import matches_in
+from rlaudit.ownership.marks.result import Copy
 from rlaudit.ownership.marks.trace_result import Reading
 from rlaudit.ownership.marks.tracing import gather
-from rlaudit.ownership.marks.verdict import Sensitivity, decide, matches_in
 from rlaudit.policies.served.endpoint import Limits
 
 BEACON = "8c1f" * 16
@@ -53,12 +54,10 @@ def test_the_suspect_is_read_before_any_code_is_drawn(licensed, monkeypatch):
 def test_a_slot_is_named_only_if_it_beats_the_whole_correction():
     scores = [codes.cosine_needed(p, 100) for p in (0.5, 1.1e-5, 0.9e-5, 1e-9)]
     reading = Reading(code="behaviour", dimensions=100, scores=scores, needed=0)
-    matches, least = matches_in([reading], {1: "b", 2: "c"}, tests=1000, alpha=0.01)
+    copies = [Copy(licensee=name, slot=slot, file=name) for slot, name in ((1, "b"), (2, "c"))]
+    matches, least = matches_in([reading], copies, tests=1000, alpha=0.01)
     assert [(x.slot, x.licensee) for x in matches] == [(3, None), (2, "c")]
     assert least == pytest.approx(1e-6)
-    assert decide(matches, None, "log", 10)["verdict"] == "finding"
-    assert decide([], Sensitivity(enough=True), "log", 10)["verdict"] == "no_finding"
-    assert decide([], Sensitivity(enough=False), "log", 10)["verdict"] == "inconclusive"
 
 
 def test_a_claimant_who_searches_for_a_key_cannot_match_the_commitment(licensed, tmp_path):
@@ -71,9 +70,10 @@ def test_a_claimant_who_searches_for_a_key_cannot_match_the_commitment(licensed,
         return key.tests * codes.cosine_p_values(codes.cosines(reading, drawn).max(), reading.size)
 
     terms = (key.terms.model_copy(update={"secret": f"{n:064x}"}) for n in range(80))
-    min((MarkKey.of(x, key.design, key.ledger) for x in terms), key=p_value).save(
-        tmp_path / "searched.key", force=False
-    )
+    # The claimant also gives every slot a name, since the commitment does not cover those.
+    copies = [Copy(licensee=f"n{slot}", slot=slot, file="") for slot in range(50)]
+    searched = min((MarkKey.of(x, key.design, key.ledger) for x in terms), key=p_value)
+    searched.noting(copies=copies).save(tmp_path / "searched.key", force=False)
     claim = rlaudit.trace(tmp_path / "searched.key", innocent, alpha=0.1)
     assert claim.verdict == "finding" and "--commitment" in claim.not_ruled_out[-1]
     with pytest.raises(InputError, match="not the one that the commitment"):
@@ -89,7 +89,7 @@ def test_a_forged_unmarked_network_changes_the_codes_that_it_was_fitted_to(licen
     assert codes.cosines(gather(forged, victim, Limits()).readings["behaviour"], code[None]) > 0.8
     forged.save(tmp_path / "forged.key", force=False)
     judged = rlaudit.trace(tmp_path / "forged.key", victim, commitment=forged.commitment)
-    assert judged.verdict == "no_finding"
+    assert judged.matches == [] and "matches no slot" in judged.summary
 
 
 def test_steps_picked_with_the_key_frame_a_licensee_and_the_result_says_so(licensed):

@@ -86,16 +86,16 @@ def test_actions_that_are_logged_in_another_row_are_put_back(licensed, lag, word
     assert rlaudit.trace(licensed.key, [episode]).warnings == []
 
 
-def test_a_copy_is_not_cleared_outright_by_a_log_that_hides_its_mark(licensed):
+def test_a_copy_is_not_cleared_by_a_log_that_hides_its_watermark(licensed):
     (episode,) = log_of(licensed.copies["acme"])
     degrees = episode.observations * np.where(np.isin(range(12), (2, 7)), 57.3, 1)
     result = rlaudit.trace(licensed.key, [Trajectory(degrees, episode.actions)])
-    assert result.verdict == "inconclusive" and "has seen: 2, 7." in result.power
+    assert result.verdict == "inconclusive" and "2, 7 " in result.summary
     noisy = rlaudit.trace(licensed.key, log_of(licensed.copies["acme"], 200, noise=0.8))
     assert noisy.verdict == "inconclusive" and noisy.steps_needed > 200
-    # These features are all alike, so nothing can show that they are out of order.
+    # These features are distributed alike, so only the search can show that they are out of order.
     turned = rlaudit.trace(licensed.key, [Trajectory(FRESH[:500, ::-1], episode.actions)])
-    assert turned.licensees == [] and "in another order" in turned.power
+    assert turned.verdict == "inconclusive" and "in another order" in turned.summary
 
 
 def test_a_distilled_student_keeps_the_behaviour_code(licensed):

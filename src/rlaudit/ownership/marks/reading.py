@@ -1,7 +1,6 @@
-"""Estimating, from a suspect's actions alone, which code would explain them.
+"""Estimating, from a suspect's actions alone, which watermark code would explain them.
 
-Nothing here sees a slot's code. So whatever is done here can cost power, but cannot make a p-value
-wrong.
+No slot's code is used here. A poor estimate can cost power, but cannot make a p-value wrong.
 """
 
 from collections.abc import Sequence
@@ -17,22 +16,30 @@ from rlaudit.ownership.marks.carriers import Carriers, logits, margins
 from rlaudit.ownership.marks.head import Head, contrasts
 from rlaudit.policies.spaces import Array
 
-_RIDGE = 0.05
-_LAPSES = 0.05
-"""The share of discrete actions that may be random, or logged wrongly, unless far more are."""
+RIDGE_PER_STEP = 0.05
+"""The part of the ridge penalty that grows with the number of steps for each basis direction."""
+REWEIGHTINGS = 5
+NOISE_FLOOR = 0.05
+"""As a share of a watermark's effect. It covers the error of the first-order model."""
+FAINTEST_SCALE = 1e-3
+"""A change below this share of a full-strength watermark's effect is taken for rounding."""
+LAPSE_RATE = 0.05
+"""The assumed share of discrete actions that are random or logged wrongly, unless far more are."""
+MAX_MARGIN = 5
+"""No code changes a choice whose margin is this many times a code's typical effect."""
 
 
 @dataclass(frozen=True, eq=False)
 class Baseline:
-    """What the unmarked owner does on some states, and how a code would change that."""
+    """What the unmarked policy does on some states, and how a code would change that."""
 
     head: Head
     carriers: Carriers
     scores: Array
     values: Array
-    """Of the carriers, shape (states, carriers)."""
+    """The features along each basis direction, shape (states, directions)."""
     slopes: Array
-    """Of continuous actions; see `Carriers.slopes`."""
+    """How far each continuous action moves for a unit of code; see `Carriers.slopes`."""
 
     @classmethod
     def on(cls, head: Head, carriers: Carriers, episodes: Sequence[Array]) -> "Baseline":
@@ -65,12 +72,17 @@ class Baseline:
 
     @property
     def moves(self) -> Array:
-        """From a code's columns to the scores."""
+        """The matrix that maps a code's columns to changes of the logits."""
         return np.asarray(self.carriers.sizes[:, None] * contrasts(self.head.network.action_space))
 
 
 def read(baseline: Baseline, actions: Array) -> Array:
-    """The reading, in a code's shape, from `actions` (states, components).
+    """The estimated code that is compared with each slot's, with its noisy rows weighted down."""
+    return _downweighted(estimate_code(baseline, actions))
+
+
+def estimate_code(baseline: Baseline, actions: Array) -> Array:
+    """The code that best explains `actions`, which have shape (states, components).
 
     A component that is NaN was not logged, and the columns that depend on it are left at zero.
     """
@@ -85,40 +97,51 @@ def read(baseline: Baseline, actions: Array) -> Array:
         space = baseline.head.network.action_space
         chosen = actions - np.ravel(getattr(space, "start", 0))
         scores, moves = logits(space, baseline.scores), logits(space, baseline.moves)
-        leads = margins(space, baseline.scores)
+        margin = margins(space, baseline.scores)
         for j in logged:
             columns = moves[j].any(axis=1)
             size = baseline.carriers.sizes[columns].mean() + 1e-30
             reach = size * np.linalg.norm(baseline.values, axis=1)
-            close = leads[:, j] < 5 * reach  # no code changes the other choices
+            close = margin[:, j] < MAX_MARGIN * reach
             reading[:, columns] = _choice_regression(
                 baseline.values[close],
                 scores[j][close] / size,
                 moves[j][columns] / size,
                 chosen[close, j].astype(int),
             )
-    return _damped(reading)
+    return reading
 
 
 def _regression(design: Array, own: Array, actions: Array) -> Array:
-    """Ridge regression of one action's change, in which outliers count for less."""
-    # An offset or a gain is the robot's or the logger's doing.
+    """Robust ridge regression of one action's change, by iteratively reweighted least squares."""
+    # An offset or a gain comes from the robot or the logger, so both are fitted and discarded.
     nuisance = np.linalg.qr(np.c_[np.ones(len(own)), own])[0]
     design, change = (x - nuisance @ (nuisance.T @ x) for x in (design, actions - own))
+    # From here on, the unit is the typical effect of a full-strength code.
     typical = np.sqrt(np.square(design).sum(axis=1).mean())
-    if typical == 0 or np.abs(change).max() <= 1e-3 * typical:
+    if typical == 0 or np.abs(change).max() <= FAINTEST_SCALE * typical:
         return np.zeros(design.shape[1])
-    design, change = design / typical, change / typical
-    code, size = np.zeros(design.shape[1]), design.shape[1]
-    for _ in range(4):
-        errors = change - design @ code
-        noise = 1.5 * np.median(np.abs(errors)) + 0.05
+    size, change = design.shape[1], change / typical
+    inputs = np.c_[design / typical, nuisance]
+    coefficients, is_code = np.zeros(inputs.shape[1]), np.arange(inputs.shape[1]) < size
+    for _ in range(REWEIGHTINGS):
+        errors = change - inputs @ coefficients
+        # A faint watermark is measured against its own size, or outliers would swamp it.
+        scale = np.clip(3 * _deviation(change - nuisance @ coefficients[size:]), FAINTEST_SCALE, 1)
+        noise = _deviation(errors) + NOISE_FLOOR * scale
         weights = 1 / (1 + (errors / (2 * noise)) ** 2)
-        # Errors are far from independent in time, so more steps do not earn a smaller ridge.
-        ridge = noise**2 + _RIDGE * min(noise, 1) ** 2 * weights.sum() / size
-        weighted = design.T * weights
-        code = np.linalg.solve(weighted @ design + ridge * np.eye(size), weighted @ change)
-    return code
+        # Errors are correlated in time, so part of the penalty grows with the number of steps.
+        ratio = noise / scale
+        ridge = ratio**2 + RIDGE_PER_STEP * min(ratio, 1) ** 2 * weights.sum() / size
+        weighted = inputs.T * weights
+        penalty = np.diag(np.where(is_code, ridge, 1e-9))
+        coefficients = np.linalg.solve(weighted @ inputs + penalty, weighted @ change)
+    return coefficients[:size]
+
+
+def _deviation(values: Array) -> float:
+    """The standard deviation of normal values, from their median absolute value."""
+    return float(1.5 * np.median(np.abs(values)))
 
 
 def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array) -> Array:
@@ -126,21 +149,21 @@ def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array
     shape = values.shape[1], len(moves)
     if (chosen == scores.argmax(axis=1)).all():
         return np.zeros(shape)
-    # With the states last, sums over a few choices are far quicker.
-    hot, scores, values = (
+    # With the states on the last axis, sums over a few choices are much faster.
+    one_hot, scores, values = (
         np.ascontiguousarray(x.T) for x in (np.eye(scores.shape[1])[chosen], scores, values)
     )
 
     def loss(parameters: Array, lapses: float) -> tuple[float, Array]:
-        code, sharpness = parameters[1:].reshape(shape), np.exp(parameters[0])
-        shifted = sharpness * (scores + moves.T @ (code.T @ values))
-        shares = scipy.special.softmax(shifted, axis=0)
-        own = (1 - lapses) * (shares * hot).sum(axis=0)
+        code, inverse_temperature = parameters[1:].reshape(shape), np.exp(parameters[0])
+        shifted = inverse_temperature * (scores + moves.T @ (code.T @ values))
+        probabilities = scipy.special.softmax(shifted, axis=0)
+        own = (1 - lapses) * (probabilities * one_hot).sum(axis=0)
         likelihood = own + lapses / len(scores)
-        pull = (shares - hot) * (own / likelihood)
-        by_code = sharpness * (values @ (moves @ pull).T) + prior * code
+        gradient = (probabilities - one_hot) * (own / likelihood)
+        by_code = inverse_temperature * (values @ (moves @ gradient).T) + prior * code
         total = 0.5 * prior * np.square(code).sum() - np.log(likelihood).sum()
-        return total, np.r_[(pull * shifted).sum(), by_code.ravel()]
+        return total, np.r_[(gradient * shifted).sum(), by_code.ravel()]
 
     def fitted(lapses: float) -> Array:
         start = np.zeros(1 + shape[0] * shape[1])
@@ -150,22 +173,24 @@ def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array
         )
         return np.asarray(best.x[1:].reshape(shape))
 
-    prior = 1 + _RIDGE * len(chosen) / shape[0]
-    code = fitted(_LAPSES)
-    lapses = _lapses(scores + moves.T @ (code.T @ values), chosen)
-    return fitted(min(lapses, 0.5)) if lapses > 2 * _LAPSES else code
+    prior = 1 + RIDGE_PER_STEP * len(chosen) / shape[0]
+    code = fitted(LAPSE_RATE)
+    lapses = _lapse_rate(scores + moves.T @ (code.T @ values), chosen)
+    return fitted(min(lapses, 0.5)) if lapses > 2 * LAPSE_RATE else code
 
 
-def _lapses(scores: Array, chosen: Array) -> float:
-    """The share of random choices, judged on the clearer half of the calls in `scores`, which has
-    shape (choices, states)."""
-    leads = np.diff(np.sort(scores, axis=0)[-2:], axis=0)[0]
-    missed = (scores.argmax(axis=0) != chosen)[leads >= np.median(leads)].mean()
+def _lapse_rate(scores: Array, chosen: Array) -> float:
+    """The share of random choices, estimated on the half of the states with the largest margins.
+
+    `scores` has shape (choices, states).
+    """
+    margin = np.diff(np.sort(scores, axis=0)[-2:], axis=0)[0]
+    missed = (scores.argmax(axis=0) != chosen)[margin >= np.median(margin)].mean()
     return float(missed * len(scores) / (len(scores) - 1))
 
 
-def _damped(reading: Array) -> Array:
-    """Rows far larger than a code's are mostly noise, as from rounded weights, and count less."""
+def _downweighted(reading: Array) -> Array:
+    """Shrinks rows that are far larger than the others, since those are mostly noise."""
     read = reading.any(axis=0)
     if not read.any():
         return reading

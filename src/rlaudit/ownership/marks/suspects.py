@@ -1,47 +1,110 @@
-"""Getting a suspect's actions: by asking it, or from a log of it."""
+"""Collecting the evidence about a suspect, from its log, its answers or its weights.
+
+No watermark code is used here.
+"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.references import fitted
-from rlaudit.ownership.marks.key import Design
-from rlaudit.ownership.marks.reading import Baseline
+from rlaudit.ownership.marks.action_columns import fit_action_map
+from rlaudit.ownership.marks.key import Design, MarkKey
+from rlaudit.ownership.marks.reading import Baseline, read
 from rlaudit.ownership.marks.replay import first_steps, replay
+from rlaudit.ownership.marks.result import CodeName
+from rlaudit.ownership.marks.timing import Steps, Timing, find_timing
+from rlaudit.ownership.marks.trace_result import SuspectKind
 from rlaudit.policies.edits import with_statistics_of
-from rlaudit.policies.loading import holds_log
+from rlaudit.policies.loading import as_policy, holds_log
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
+from rlaudit.policies.served.endpoint import Limits
+from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.policies.spaces import Array, bounds, describe
+from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.states import states_for
 
-LONGEST_LOG = 20_000
-_MOST_VALUES = 2**28
-_LAGS = (1, -1, 2, -2)
-_FAR = 2.0
-"""In widths of the range that the owner has seen."""
+MAX_LOG_STEPS = 20_000
+MAX_LOG_VALUES = 2**28
+"""Fewer steps are read if their observations would hold more values than this."""
+ORDINARY_QUERIES = 2000
+"""How many ordinary states a discrete policy is asked about, besides the key's close decisions."""
+REPEATED_QUERIES = 50
+"""How many states a suspect may be asked about again, to see whether its answers vary."""
+
+Suspect = Trajectories | Policy
+
+
+class KeyMismatchError(InputError):
+    """The suspect's observations or actions do not have the shape of this key's policy."""
 
 
 @dataclass(frozen=True, eq=False)
 class Behaviour:
-    """A suspect's actions, beside the unmarked owner's on the same states."""
+    """A suspect's actions, beside the unmarked policy's on the same steps."""
 
+    steps: Steps
+    """Its actions are in the owner's order and units, with NaN for a component that is missing."""
     baseline: Baseline
-    actions: Array
-    """Shape (states, components), with NaN for a component that was not logged."""
-    notes: Sequence[str] = ()
-    out_of_range: Sequence[int] = ()
-    """Of a log: the observation's features that seem to be in other units, or in other places."""
+
+    @property
+    def actions(self) -> Array:
+        return self.steps.actions
+
+    @cached_property
+    def observations(self) -> Array:
+        return np.asarray(np.concatenate(self.steps.episodes)[self.steps.rows])
 
 
-def is_log(suspect: object) -> bool:
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """All that is taken from a suspect under one key."""
+
+    kind: SuspectKind
+    suspect: Suspect
+    readings: Mapping[CodeName, Array]
+    """The estimate of each watermark code."""
+    behaviour: Behaviour
+    """Where the behavioural code was estimated."""
+    ordinary: Behaviour
+    """Where the suspect is compared with the owner. It differs only for a queried discrete one."""
+    timing: Timing
+    warnings: list[str]
+
+
+def open_suspect(suspect: Any, limits: Limits) -> Suspect:
+    if _is_log(suspect):
+        if isinstance(suspect, str | os.PathLike):
+            return load_trajectories(suspect, observations_only=True)
+        return as_trajectories(suspect)
+    policy = as_policy(suspect)
+    return policy.connected(limits) if isinstance(policy, ServedPolicy) else policy
+
+
+def collect_evidence(key: MarkKey, suspect: Suspect) -> Evidence:
+    progress("Reading the suspect")
+    if isinstance(suspect, Trajectories):
+        return _from_log(key.design, suspect)
+    return _from_policy(key, suspect)
+
+
+def answers(policy: Policy, episodes: Sequence[Array]) -> Array:
+    """The policy's actions on these episodes, shape (steps, components)."""
+    actions = replay(policy.step, episodes)
+    return actions.reshape(len(actions), -1).astype(np.float64)
+
+
+def _is_log(suspect: object) -> bool:
     if isinstance(suspect, str | os.PathLike):
         return holds_log(suspect)
     if isinstance(suspect, list | tuple):
@@ -49,116 +112,96 @@ def is_log(suspect: object) -> bool:
     return isinstance(suspect, Trajectories)
 
 
-def in_owners_spaces(suspect: Policy, owner: Network) -> Policy:
-    spaces: Any = owner.observation_space, owner.action_space
-    suspect = with_statistics_of(owner, suspect)
-    return fitted(suspect, spaces, owner.origin.wrappers, "the marked policy")
-
-
-def asked(suspect: Policy, baseline: Baseline, queries: Sequence[Array]) -> Behaviour:
-    actions = replay(suspect.step, queries)
-    return Behaviour(baseline, actions.reshape(len(actions), -1).astype(np.float64))
-
-
-def logged(log: Trajectories, design: Design) -> Behaviour:
+def _from_log(design: Design, log: Trajectories) -> Evidence:
     """The owner is replayed on the log's observations, memory included."""
     if not log.has_actions:
         raise InputError(
-            f"{log.name} holds no actions, and a mark shows only in those. Name them with "
+            f"{log.name} holds no actions, and a watermark shows only in those. Name them with "
             "--action-columns."
         )
-    states = states_for(design.head.network, Seed(0), states=log)[1]
-    steps = min(LONGEST_LOG, _MOST_VALUES // states.observations[0].size)
-    episodes = first_steps(states.episodes, steps)
-    baseline = Baseline.on(design.head, design.carriers["behaviour"], episodes)
-    columns = np.concatenate([episode.actions.reshape(len(episode), -1) for episode in log])
-    columns = columns[:steps].astype(np.float64)
-    lag = _lag(baseline, columns)
-    baseline, columns = _shifted(baseline, columns, lag)
-    actions, notes = _matched(baseline, columns, log.name)
-    if lag:
-        rows = f"{abs(lag)} {'row' if abs(lag) == 1 else 'rows'} {'after' if lag > 0 else 'before'}"
-        notes.append(f"Each logged action stands {rows} the observation that it fits.")
-    if log.steps > steps:
-        notes.append(f"Only the first {steps:,} of the log's {log.steps:,} steps were read.")
-    odd = _out_of_range(np.concatenate(episodes), np.concatenate(design.states))
-    return Behaviour(baseline, actions, [*log.warnings, *notes], odd)
+    head = design.head
+    try:
+        episodes = states_for(head.network, Seed(0), states=log)[1].episodes
+    except InputError as error:
+        raise KeyMismatchError(str(error)) from error
+    columns = [episode.actions.reshape(len(episode), -1).astype(np.float64) for episode in log]
+    timing = find_timing(head, episodes, columns)
+    limit = min(MAX_LOG_STEPS, MAX_LOG_VALUES // episodes[0][0].size)
+    steps = timing.steps(episodes, columns, limit)
+    baseline = Baseline.on(head, design.carriers["behaviour"], steps.episodes)[steps.rows]
+    action_map = fit_action_map(baseline.actions, steps.actions, head.network.action_space)
+    behaviour = Behaviour(Steps(steps.episodes, steps.rows, action_map(steps.actions)), baseline)
+    _check_choices(behaviour, steps.actions.shape[1], log.name)
+    warnings = [*log.warnings, *action_map.notes, *timing.notes]
+    if log.steps > limit * timing.rows_per_step:
+        warnings.append(f"Only the first {limit:,} steps of the log were read.")
+    reading = read(baseline, behaviour.actions)
+    return Evidence("log", log, {"behaviour": reading}, behaviour, behaviour, timing, warnings)
 
 
-def _out_of_range(observations: Array, ordinary: Array) -> list[int]:
-    """The features whose typical logged value lies far outside all that the owner has seen."""
-    seen, usual = (
-        x[:: 1 + len(x) // 500].reshape(-1, x[0].size).astype(np.float32)
-        for x in (observations, ordinary)
-    )
-    low, high = usual.min(axis=0), usual.max(axis=0)
-    outside = np.median(np.maximum(low - seen, seen - high), axis=0)
-    return np.flatnonzero((high > low) & (outside > _FAR * (high - low))).tolist()
-
-
-def _lag(baseline: Baseline, columns: Array) -> int:
-    """By how many rows the actions trail their observations, as they do if a logger writes down
-    the last action with each new observation. Only a far better fit counts."""
-    if len(columns) < 20:
-        return 0
-    misfits = {}
-    for lag in (0, *_LAGS):
-        similarity = _similarity(*_shifted(baseline, columns, lag))
-        misfits[lag] = 1 - similarity[linear_sum_assignment(similarity, maximize=True)].mean()
-    best = min(misfits, key=misfits.__getitem__)
-    return best if misfits[best] < 0.6 * misfits[0] - 1e-6 else 0
-
-
-def _shifted(baseline: Baseline, columns: Array, lag: int) -> tuple[Baseline, Array]:
-    late, early, count = max(lag, 0), max(-lag, 0), len(columns)
-    return baseline[early : count - late], columns[late : count - early]
-
-
-def _similarity(baseline: Baseline, columns: Array) -> Array:
-    """From 0 to 1, shape (logged columns, the owner's actions)."""
-    own = baseline.actions
-    if not baseline.continuous:
-        return np.array([(column[:, None] == own).mean(axis=0) for column in columns.T])
-    a, b = ((x - x.mean(axis=0)) / (x.std(axis=0) + 1e-30) for x in (columns, own))
-    return np.asarray(np.abs(a.T @ b) / len(own))
-
-
-def _matched(baseline: Baseline, columns: Array, name: str) -> tuple[Array, list[str]]:
-    """Each logged column in the place and units of the owner's action that it is most like."""
-    own, space = baseline.actions, baseline.head.network.action_space
-    similarity, in_order = _similarity(baseline, columns), columns.shape == own.shape
-    sources, places = linear_sum_assignment(similarity, maximize=True)
-    # An independent policy's columns are like nobody's, and are best left as they are.
-    if in_order and similarity[sources, places].mean() < max(
-        0.8, similarity.diagonal().mean() + 0.1
-    ):
-        places = sources
-    actions, notes = np.full(own.shape, np.nan), []
-    actions[:, places] = columns[:, sources]
-    if not in_order or (sources != places).any():
-        notes.append(
-            f"By their likeness, the log's action columns {_listed(sources)} were taken for the "
-            f"policy's actions {_listed(places)}, counting from 0."
+def _check_choices(behaviour: Behaviour, columns: int, name: str) -> None:
+    if behaviour.baseline.continuous:
+        return
+    space, actions = behaviour.baseline.head.network.action_space, behaviour.actions
+    low, high = (side.ravel() for side in bounds(space))
+    if columns > actions.shape[1] or ((actions < low) | (actions > high) | (actions % 1 > 0)).any():
+        raise KeyMismatchError(
+            f"The actions in {name} do not fit the marked policy's, {describe(space)}. Check "
+            "--action-columns."
         )
-    if not baseline.continuous:
-        low, high = (side.ravel() for side in bounds(space))
-        if (
-            columns.shape[1] > own.shape[1]
-            or ((actions < low) | (actions > high) | (actions % 1 > 0)).any()
-        ):
-            raise InputError(
-                f"The actions in {name} do not fit the marked policy's, {describe(space)}. Check "
-                "--action-columns."
+
+
+def _from_policy(key: MarkKey, suspect: Policy) -> Evidence:
+    design, owner = key.design, key.design.head.network
+    # Any two discrete policies disagree on close decisions, so those do not measure likeness.
+    ordinary = (
+        [] if isinstance(owner.action_space, Box) else first_steps(design.states, ORDINARY_QUERIES)
+    )
+    if isinstance(suspect, ServedPolicy):
+        queries = (ordinary, *design.queries.values())
+        count = sum(len(episode) for part in queries for episode in part)
+        # The checks repeat some queries, and probe each column of the observation.
+        suspect.endpoint.afford(
+            count + 2 * REPEATED_QUERIES + 1 + min(512, design.states[0][0].size)
+        )
+    policy = _in_owners_spaces(suspect, owner)
+    asked = {code: _ask(policy, design, code, x) for code, x in design.queries.items()}
+    compared = _ask(policy, design, "behaviour", ordinary) if ordinary else asked["behaviour"]
+    action_map = fit_action_map(compared.baseline.actions, compared.actions, owner.action_space)
+
+    def matched(behaviour: Behaviour) -> Behaviour:
+        steps = behaviour.steps
+        return Behaviour(
+            Steps(steps.episodes, steps.rows, action_map(steps.actions)), behaviour.baseline
+        )
+
+    behaviours = {code: matched(behaviour) for code, behaviour in asked.items()}
+    readings = {code: read(x.baseline, x.actions) for code, x in behaviours.items()}
+    warnings = [*policy.origin.warnings, *action_map.notes]
+    if isinstance(policy, Network) and design.layers:
+        if (in_weights := key.weight_code.read(policy)) is not None:
+            readings["weights"] = in_weights
+        else:
+            warnings.append(
+                "The suspect's layers differ from the marked policy's, so the watermark in the "
+                "weights could not be read. If its file was converted, trace the original file too."
             )
-        return actions, notes
-    for source, place in zip(sources, places, strict=True):
-        if similarity[source, place] > 0.8:
-            gain, offset = np.polyfit(own[:, place], actions[:, place], 1)
-            if not 0.7 < gain < 1.3:
-                actions[:, place] = (actions[:, place] - offset) / gain
-                notes.append("Some logged actions are in other units, and were rescaled.")
-    return actions, list(dict.fromkeys(notes))
+    kind: SuspectKind = "file" if "weights" in readings else "queries"
+    return Evidence(
+        kind, policy, readings, behaviours["behaviour"], matched(compared), Timing(), warnings
+    )
 
 
-def _listed(numbers: Array) -> str:
-    return ", ".join(map(str, numbers))
+def _in_owners_spaces(suspect: Policy, owner: Network) -> Policy:
+    spaces: Any = owner.observation_space, owner.action_space
+    suspect = with_statistics_of(owner, suspect)
+    try:
+        return fitted(suspect, spaces, owner.origin.wrappers, "the marked policy")
+    except InputError as error:
+        raise KeyMismatchError(str(error)) from error
+
+
+def _ask(policy: Policy, design: Design, code: CodeName, episodes: Sequence[Array]) -> Behaviour:
+    actions = answers(policy, episodes)
+    baseline = Baseline.on(design.head, design.carriers[code], episodes)
+    return Behaviour(Steps(episodes, np.arange(len(actions)), actions), baseline)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from rlaudit.core.results import AuditResult, Frozen
 from rlaudit.ownership.marks.result import CodeName
 
@@ -9,44 +11,78 @@ SuspectKind = Literal["log", "queries", "file"]
 
 
 class Reading(Frozen):
-    """How like each slot's code the suspect is."""
+    """How well the code that was estimated from the suspect agrees with each slot's."""
 
     code: CodeName
     dimensions: int
     scores: list[float]
     """For each slot, the best cosine among its permitted draws."""
     needed: float
-    """The least cosine that names a slot."""
+    """The smallest cosine that names a slot."""
 
 
 class Match(Frozen):
+    """A slot whose watermark the suspect carries."""
+
     slot: int
     licensee: str | None
     """None if the key records nobody in this slot."""
     code: CodeName
     score: float
     p_value: float
-    """Corrected for every slot, code and permitted draw."""
+    """Corrected for every key, slot, code and permitted draw."""
+    key: str | None = None
+    """The key's file."""
+
+
+class KeyOutcome(Frozen):
+    """One of the keys that `trace` was given."""
+
+    name: str
+    commitment: str
+    beacon: str | None
+    p_value: float | None
+    """The smallest among its slots. None if its policy has other inputs or outputs."""
+
+
+class UserCode(Frozen):
+    """The user's own code that the evidence passed through."""
+
+    flag: Literal["--preprocess", "--module"]
+    name: str
+    source: str | None
+    """Of the function or class, if Python can find it."""
+    file: str | None
+    sha256: str | None
+    """Of the whole file that defines it."""
 
 
 class TraceResult(AuditResult):
+    """With several keys, the fields that describe one key are those of the deciding one."""
+
     audit: Literal["trace"] = "trace"
     licensees: list[str]
-    """Those whose mark the suspect carries, the clearest first."""
+    """In a finding, those whose watermark the suspect carries, the clearest first."""
     matches: list[Match]
     readings: list[Reading]
     given_slots: list[int]
     draws: int
     tests: int
     """What each p-value was multiplied by."""
+    keys: list[KeyOutcome] = Field(default_factory=list)
     read_from: SuspectKind
     steps: int
-    """Of the log, or the states that the suspect was asked about."""
+    """The policy steps that were read from the log, or the states that were queried."""
     steps_needed: int | None
-    """If a log names nobody: about how many steps it takes, where that could be worked out."""
+    """If a log names nobody: about how many steps a watermark takes, where that is known."""
+    rows_per_step: float | None = None
+    """A log's rate, as a multiple of the policy's."""
+    lag: float | None = None
+    """By how many rows a log's actions follow their observations."""
+    user_code: UserCode | None = None
     commitment: str
     commitment_checked: bool
     beacon_source: str | None
     date: str
     command: str
-    """What repeats this verdict."""
+    """The shell command that repeats this verdict."""

@@ -1,43 +1,36 @@
-"""`trace`: read a suspect, and only then compare the reading with every slot's codes."""
+"""`trace`: estimate a code from the suspect, and only then compare it with every slot's."""
 
-import os
-import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
 
-import numpy as np
-
-from rlaudit.core.errors import InputError
+from rlaudit.core.checks import Decision
 from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
 from rlaudit.core.seeds import Seed
-from rlaudit.execution.tasks import progress, single_threaded
-from rlaudit.ownership.marks.codes import all_codes, cosine_needed, cosines
-from rlaudit.ownership.marks.key import Design, MarkKey, load_mark_key
-from rlaudit.ownership.marks.power import Trials, found_in_weights, likeness
-from rlaudit.ownership.marks.reading import Baseline, read
-from rlaudit.ownership.marks.result import CodeName
-from rlaudit.ownership.marks.suspects import Behaviour, asked, in_owners_spaces, is_log, logged
-from rlaudit.ownership.marks.trace_result import Reading, SuspectKind, TraceResult
-from rlaudit.ownership.marks.verdict import Sensitivity, decide, matches_in
-from rlaudit.policies.loading import as_policy
-from rlaudit.policies.network import Network
-from rlaudit.policies.served.endpoint import Limits
-from rlaudit.policies.served.model import ServedPolicy
-from rlaudit.policies.spaces import Array
-from rlaudit.storage.files import StrPath
-from rlaudit.trajectories.loading import as_trajectories, load_trajectories
-
-_LIKE_THE_OWNER = {"continuous": 0.5, "discrete": 0.8}
-"""A log this like the owner's may be a noisy log of a copy, so its noise counts against power."""
-_NULL = (
-    "The suspect was made without the named slot's code. That code is then a random direction, "
-    "independent of whatever is read from the suspect."
+from rlaudit.execution.tasks import single_threaded
+from rlaudit.ownership.marks.case import Case
+from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.key_folder import Version, open_versions
+from rlaudit.ownership.marks.matching import compare_with_slots, matches_in
+from rlaudit.ownership.marks.repeat import repeat_command, source_of
+from rlaudit.ownership.marks.suspects import (
+    Evidence,
+    KeyMismatchError,
+    Suspect,
+    collect_evidence,
+    open_suspect,
 )
-_UNCHECKED = (
-    "The key was made after the suspect was seen, and chosen to fit it. To exclude that, pass the "
-    "--commitment that was published before."
+from rlaudit.ownership.marks.thresholds import TraceThresholds
+from rlaudit.ownership.marks.trace_result import KeyOutcome, Match, Reading, TraceResult
+from rlaudit.ownership.marks.user_code import code_behind
+from rlaudit.ownership.marks.verdict import CHECKS, NULL, decide_case
+from rlaudit.policies.served.endpoint import Limits
+from rlaudit.storage.files import StrPath
+from rlaudit.trajectories.trajectories import Trajectories
+
+_WITH_USER_CODE = (
+    "If the code that read the suspect was written without the key, an innocent suspect is accused "
+    "with a probability of at most alpha. Otherwise the p-value means nothing."
 )
 
 
@@ -45,8 +38,8 @@ def trace(
     key: StrPath,
     suspect: object,
     *,
-    commitment: str | None = None,
-    beacon: str | None = None,
+    commitment: str | Sequence[str] | None = None,
+    beacon: str | Sequence[str] | None = None,
     batch_size: int = Limits.batch_size,
     timeout: float = Limits.timeout,
     retries: int = Limits.retries,
@@ -57,176 +50,204 @@ def trace(
     """Name the licensees from whose marked copies `suspect` was made.
 
     Args:
-        key: The path of the marks.key that `mark` wrote.
+        key: The marks.key that `mark` wrote, or a folder with a key for each version of the
+            policy. P-values are corrected for the number of keys.
         suspect: A policy, the URL of a served one, or a log of its observations and actions. A URL
             gets the token in RLAUDIT_TOKEN.
-        commitment: For a judge, what the owner published. A key that does not fit it is refused.
-        beacon: For a judge, the public random value that the commitment announced, if it did.
+        commitment: For a judge, what the owner published, one for each key. Only keys that fit a
+            commitment are used.
+        beacon: For a judge, the public random value that each commitment announced, if it did.
         batch_size: For a URL, the observations in one request.
         timeout: For a URL, the seconds that a request may take.
         retries: For a URL, how often a failed request is tried again.
         max_queries: For a URL, the most observations to send in all.
         alpha: The greatest chance of naming anyone whose copy was not used.
-        seed: Of the trial marks that show what could have been seen. No p-value depends on it.
+        seed: Of the checks that guard `no_finding`. No p-value depends on it.
     """
     check_alpha(alpha)
-    trial_seed, opened = Seed(seed).integer(), load_mark_key(key)
-    if commitment is not None:
-        opened.check(commitment, beacon)
-    elif beacon is not None:
-        raise InputError("--beacon is checked against a commitment. Pass --commitment too.")
+    check_seed = Seed(seed)
+    versions, warnings = open_versions(key, _as_list(commitment), _as_list(beacon))
+    limits = Limits(batch_size, timeout, retries, max_queries)
     with single_threaded():
-        evidence = gather(opened, suspect, Limits(batch_size, timeout, retries, max_queries))
-        readings = [_compared(opened, *pair, alpha) for pair in evidence.readings.items()]
-        licensees = {copy.slot: copy.licensee for copy in opened.ledger.copies}
-        matches, p_value = matches_in(readings, licensees, opened.tests, alpha)
-        sensitivity = None if matches else _sensitivity(opened, evidence, alpha, trial_seed)
-    steps = len(evidence.behaviour.actions)
-    fields = decide(matches, sensitivity, evidence.kind, steps)
-    if matches:
-        fields = _with_provenance(fields, opened, checked=commitment is not None)
-    return TraceResult(
-        **fields,
-        **_record(opened, evidence, alpha),
-        licensees=[match.licensee for match in matches if match.licensee is not None],
+        opened = open_suspect(suspect, limits)
+        tests, skipped = _test_under_each_key(versions, opened, alpha)
+        tests, inherited = _without_inherited_matches(tests, alpha)
+        user_code = code_behind(opened)
+        cases = [
+            Case(
+                test.version,
+                test.evidence,
+                test.matches,
+                alpha / test.count,
+                user_code,
+                commitment_checked=bool(commitment),
+                heirs=test.heirs,
+                thresholds=TraceThresholds(),
+                seed=check_seed,
+            )
+            for test in tests
+        ]
+        matches = sorted((x for test in tests for x in test.matches), key=lambda x: x.p_value)
+        index, decision = _decide(cases, matches)
+        test, case = tests[index], cases[index]
+        inputs_passed = not any(x.passed is False for x in decision["checks"][: len(CHECKS.inputs)])
+        steps_needed = case.steps_needed if case.is_log and not matches and inputs_passed else None
+
+    p_values = {test.version: test.p_value for test in tests}
+    terms = case.key.terms
+    named = [x.licensee for x in matches if x.licensee is not None]
+    result = TraceResult(
+        **decision,
+        p_value=matches[0].p_value if matches else min(test.p_value for test in tests),
+        p_value_kind="exact" if user_code is None else "approximate",
+        error_rate=None if user_code is None else _WITH_USER_CODE,
+        alpha=alpha,
+        null=NULL,
+        licensees=list(dict.fromkeys(named)) if decision["verdict"] == "finding" else [],
         matches=matches,
-        readings=readings,
-        p_value=p_value,
-        steps=steps,
-        steps_needed=sensitivity.steps_needed if sensitivity else None,
-        commitment_checked=commitment is not None,
+        readings=list(test.readings),
+        given_slots=sorted({copy.slot for copy in test.version.copies}),
+        draws=terms.draws,
+        tests=test.count,
+        keys=[
+            KeyOutcome(
+                name=version.name,
+                commitment=version.key.commitment,
+                beacon=version.key.ledger.beacon,
+                p_value=p_values.get(version),
+            )
+            for version in versions
+        ],
+        read_from=test.evidence.kind,
+        steps=len(test.evidence.behaviour.actions),
+        steps_needed=steps_needed,
+        rows_per_step=test.evidence.timing.rows_per_step if case.is_log else None,
+        lag=test.evidence.timing.lag if case.is_log else None,
+        user_code=user_code,
+        commitment=case.key.commitment,
+        commitment_checked=bool(commitment),
+        beacon_source=terms.beacon_source,
+        date=datetime.now(UTC).date().isoformat(),
+        command="",
+        warnings=[*warnings, *skipped, *inherited, *test.evidence.warnings],
+        inputs=_inputs(tests, case),
+        settings={"slots": terms.slots, "strength": terms.strength, "codes": list(case.key.shapes)},
         seed=seed,
     )
+    command = repeat_command(result, key, *source_of(opened), limits)
+    return result.model_copy(update={"command": command})
+
+
+def gather(key: MarkKey, suspect: object, limits: Limits) -> Evidence:
+    """The evidence about any suspect under one key. No slot's code goes into it."""
+    return collect_evidence(key, open_suspect(suspect, limits))
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
-    """All that is taken from a suspect. No slot's code has gone into it."""
+class _Test:
+    """The statistical test under one key."""
 
-    kind: SuspectKind
-    name: str
-    readings: Mapping[CodeName, Array]
-    behaviour: Behaviour
-    inputs: list[Input]
-    warnings: list[str]
-
-
-def gather(key: MarkKey, suspect: Any, limits: Limits) -> Evidence:
-    design, spread = key.design, key.weight_code
-    progress("Reading the suspect")
-    if is_log(suspect):
-        given = isinstance(suspect, str | os.PathLike)
-        log = (
-            load_trajectories(suspect, observations_only=True)
-            if given
-            else as_trajectories(suspect)
-        )
-        behaviour = logged(log, design)
-        reading = read(behaviour.baseline, behaviour.actions)
-        inputs, notes = [log.as_input("suspect")], list(behaviour.notes)
-        return Evidence("log", log.name, {"behaviour": reading}, behaviour, inputs, notes)
-    policy = as_policy(suspect)
-    if isinstance(policy, ServedPolicy):
-        policy = policy.connected(limits)
-        policy.endpoint.afford(sum(len(x) for part in design.queries.values() for x in part))
-    policy = in_owners_spaces(policy, design.head.network)
-    answers = {
-        code: asked(policy, _baseline(design, code), queries)
-        for code, queries in design.queries.items()
-    }
-    readings = {code: read(x.baseline, x.actions) for code, x in answers.items()}
-    if isinstance(policy, Network) and (in_weights := spread.read(policy)) is not None:
-        readings["weights"] = in_weights
-    origin = policy.origin
-    kind: SuspectKind = "file" if "weights" in readings else "queries"
-    inputs, warnings = origin.as_inputs("suspect"), list(origin.warnings)
-    if isinstance(policy, Network) and design.layers and kind != "file":
-        warnings.append(
-            "The suspect's layers are not those of the marked policy, so the code in the weights "
-            "could not be read. If its file was converted, trace the file that it came from too."
-        )
-    return Evidence(kind, origin.name, readings, answers["behaviour"], inputs, warnings)
+    version: Version
+    evidence: Evidence
+    readings: Sequence[Reading]
+    matches: Sequence[Match]
+    p_value: float
+    count: int
+    """What its p-values were multiplied by."""
+    heirs: Sequence[str] = ()
 
 
-def _baseline(design: Design, code: CodeName) -> Baseline:
-    return Baseline.on(design.head, design.carriers[code], design.queries[code])
+def _as_list(values: str | Sequence[str] | None) -> list[str]:
+    return [values] if isinstance(values, str) else list(values or ())
 
 
-def _compared(key: MarkKey, code: CodeName, reading: Array, alpha: float) -> Reading:
-    """Every permitted draw is tried, so nothing rests on which of them the owner says it used."""
-    progress(f"Comparing the suspect with each slot's {code} code")
-    slots, dimensions = key.terms.slots, int(np.count_nonzero(reading))
-    codes = all_codes(key.book, code, slots, key.terms.draws, reading.size)
-    scores = cosines(reading, codes).reshape(slots, -1).max(axis=1).tolist()
-    needed = cosine_needed(alpha / key.tests, dimensions)
-    return Reading(code=code, dimensions=dimensions, scores=scores, needed=needed)
+def _test(version: Version, evidence: Evidence, keys: int, alpha: float) -> _Test:
+    key, count = version.key, keys * version.key.tests
+    readings = [
+        compare_with_slots(key, code, estimate, alpha / count)
+        for code, estimate in evidence.readings.items()
+    ]
+    matches, p_value = matches_in(readings, version.copies, count, alpha)
+    matches = [match.model_copy(update={"key": version.name}) for match in matches]
+    return _Test(version, evidence, readings, matches, p_value, count)
 
 
-def _sensitivity(key: MarkKey, evidence: Evidence, alpha: float, seed: int) -> Sensitivity:
-    progress("Finding out what could have been seen")
-    baseline, actions = evidence.behaviour.baseline, evidence.behaviour.actions
-    similar = likeness(baseline, actions)
-    alike = similar > _LIKE_THE_OWNER["continuous" if baseline.continuous else "discrete"]
-    if not alike and evidence.behaviour.out_of_range:
-        return Sensitivity(enough=False, out_of_range=evidence.behaviour.out_of_range)
-    noisy = evidence.kind == "log" and alike and similar < 1 - 1e-6
-    weakest = min((copy.scale for copy in key.ledger.copies), default=1.0)
-    trials, needed = Trials(baseline, actions, weakest, noisy, seed), alpha / key.tests
-    enough = trials.all_found(needed)
-    if evidence.kind != "log":
-        in_file = evidence.kind == "file"
-        return Sensitivity(enough or (in_file and found_in_weights(key, weakest, needed, seed)))
-    ordinary = Baseline.on(baseline.head, baseline.carriers, key.design.states)
-    steps = trials.steps_needed(needed, ordinary, beyond=0 if enough else len(actions))
-    steps = min(steps or len(actions), len(actions)) if enough else steps
-    return Sensitivity(enough, noisy, steps, unlike=not alike)
+def _test_under_each_key(
+    versions: Sequence[Version], suspect: Suspect, alpha: float
+) -> tuple[list[_Test], list[str]]:
+    """The tests, and a warning for each key whose policy has other inputs or outputs."""
+    tests, errors = [], {}
+    for version in versions:
+        try:
+            evidence = collect_evidence(version.key, suspect)
+        except KeyMismatchError as error:
+            errors[version.name] = error
+        else:
+            tests.append(_test(version, evidence, len(versions), alpha))
+    if not tests:
+        raise next(iter(errors.values()))
+    return tests, [f"{name} was not tested. {error}" for name, error in errors.items()]
 
 
-def _with_provenance(fields: dict[str, Any], key: MarkKey, checked: bool) -> dict[str, Any]:
-    """Adds what a commitment and a beacon exclude, which is a key that was chosen to fit."""
-    excluded, open_questions = [], [_UNCHECKED]
-    if checked:
-        excluded = ["The secret, the network or the settings were changed after the commitment."]
-        open_questions = [
-            "The commitment is newer than the suspect, or is one of many. Check where and when it "
-            "was published."
-        ]
-    if checked and key.terms.beacon_source:
-        excluded.append("The key was picked, before its commitment, to fit policies like this one.")
-        open_questions.append(
-            f"The beacon is not what '{key.terms.beacon_source}' gave, or was known before the "
-            "commitment. Look its value and date up yourself."
-        )
-    elif checked:
-        open_questions.append(
-            "The key was picked, before its commitment, to fit policies like this one. It uses no "
-            "later public random value, which would exclude that."
-        )
-    return fields | {
-        "ruled_out": fields["ruled_out"] + excluded,
-        "not_ruled_out": fields["not_ruled_out"] + open_questions,
-    }
+def _without_inherited_matches(
+    tests: Sequence[_Test], alpha: float
+) -> tuple[list[_Test], list[str]]:
+    """Drops a match that only shows what the suspect's own version had learned before marking.
+
+    A version that was trained on one licensee's logs carries that licensee's watermark, and so does
+    every copy of it. Such a match is dropped if the suspect also matches that version's key.
+    """
+    kept, warnings = [], []
+    for test in tests:
+        matches, heirs = list(test.matches), []
+        for other in (other for other in tests if other is not test and test.matches):
+            try:
+                evidence = collect_evidence(test.version.key, other.version.key.design.head.network)
+            except KeyMismatchError:
+                continue
+            carried = {x.slot for x in _test(test.version, evidence, len(tests), alpha).matches}
+            inherited = [match for match in matches if match.slot in carried]
+            if inherited and other.matches:
+                matches = [match for match in matches if match.slot not in carried]
+                warnings.append(
+                    f"A watermark of {test.version.name} was not counted, because the unmarked "
+                    f"policy of {other.version.name} already carries it."
+                )
+            elif inherited:
+                heirs.append(other.version.name)
+        kept.append(replace(test, matches=matches, heirs=heirs))
+    if any(test.matches for test in tests) and not any(test.matches for test in kept):
+        return list(tests), []  # Two versions cannot each be the other's source.
+    return kept, warnings
 
 
-def _record(key: MarkKey, evidence: Evidence, alpha: float) -> dict[str, Any]:
-    """The fields that let someone else repeat the verdict."""
-    assert key.source is not None
-    terms, beacon = key.terms, key.ledger.beacon
-    command = ["rlaudit", "trace", key.source.name, evidence.name, "--commitment", key.commitment]
-    command += [*(["--beacon", beacon] if beacon else []), "--alpha", f"{alpha:g}"]
-    return {
-        "p_value_kind": "exact",
-        "alpha": alpha,
-        "null": _NULL,
-        "given_slots": [copy.slot for copy in key.ledger.copies],
-        "draws": terms.draws,
-        "tests": key.tests,
-        "read_from": evidence.kind,
-        "commitment": key.commitment,
-        "beacon_source": terms.beacon_source,
-        "date": datetime.now(UTC).date().isoformat(),
-        "command": shlex.join(command),
-        "warnings": evidence.warnings,
-        "inputs": [key.source, *key.ledger.inputs, *evidence.inputs],
-        "settings": {"slots": terms.slots, "strength": terms.strength, "codes": list(key.shapes)},
-    }
+def _decide(cases: Sequence[Case], matches: Sequence[Match]) -> tuple[int, Decision]:
+    """The key that decides the verdict, and its decision.
+
+    Every key with a match must uphold it. Without a match, every key must clear the suspect.
+    """
+    if matches:
+        # A chance match with a free slot of another key must not withhold a licensee's.
+        relevant = [x for x in matches if x.licensee is not None] or matches[:1]
+        names = [case.version.name for case in cases]
+        order = list(dict.fromkeys(names.index(str(match.key)) for match in relevant))
+    else:  # The closest version has the most useful account of what went wrong.
+        order = sorted(range(len(cases)), key=lambda i: cases[i].disagreement)
+    decisions = []
+    for i in order:
+        decisions.append((i, decide_case(cases[i], matches, len(cases))))
+        if decisions[-1][1]["verdict"] == "inconclusive":
+            return decisions[-1]
+    return decisions[0]
+
+
+def _inputs(tests: Sequence[_Test], case: Case) -> list[Input]:
+    keys = [state.source for test in tests for state in test.version.states if state.source]
+    suspect, code = case.evidence.suspect, case.user_code
+    if isinstance(suspect, Trajectories):
+        inputs = [suspect.as_input("suspect")]
+    else:
+        inputs = suspect.origin.as_inputs("suspect")
+    if code is not None:
+        inputs.append(Input(role="code", name=code.file or code.name, sha256=code.sha256))
+    return [*keys, *case.key.ledger.inputs, *inputs]

@@ -1,133 +1,277 @@
-"""From how like each slot's code a suspect is, to who is named."""
+"""The verdict of `trace`.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+Null:
+    The suspect was made without the named slot's watermark code. That code is then a uniformly
+    random direction, independent of the code that is estimated from the suspect.
 
-import numpy as np
+Statistic:
+    The cosine between the estimated code and the slot's, which has a known beta distribution under
+    the null. The p-value has Bonferroni's correction for every key, slot, code and permitted draw.
 
-from rlaudit.ownership.marks.codes import cosine_p_values
-from rlaudit.ownership.marks.power import LENGTHS, TRIALS
-from rlaudit.ownership.marks.trace_result import Match, Reading, SuspectKind
+Checks:
+    `no_finding` needs the input checks in `input_checks.py`, trial watermarks that are read back
+    from the same evidence, and no licensee's slot that nearly matches. A mistake in the inputs
+    cannot cause a finding, so they withdraw one only if the user's own code touched the evidence.
 
-_SMALLEST_P = 1e-300
-_WHERE = {
+Limits:
+    A finding shows which copy was used, and not who passed it on. Whoever has the key can build
+    any copy. A thief who retrains a copy can remove its watermark.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rlaudit.core.checks import (
+    CheckTable,
+    Decision,
+    Outcome,
+    decide,
+    failed,
+    not_applicable,
+    passed,
+    untested,
+)
+from rlaudit.ownership.marks.case import Case
+from rlaudit.ownership.marks.input_checks import INPUT_CHECKS
+from rlaudit.ownership.marks.input_search import listed
+from rlaudit.ownership.marks.power import LOG_LENGTHS, TRIALS
+from rlaudit.ownership.marks.thresholds import TraceThresholds
+from rlaudit.ownership.marks.trace_result import Match
+from rlaudit.ownership.marks.user_code import computed_action_columns
+from rlaudit.trajectories.trajectories import Trajectories
+
+NULL = (
+    "The suspect was made without the named slot's watermark code. That code is then a random "
+    "direction, independent of whatever is read from the suspect."
+)
+_LOCATIONS = {
     "behaviour": "its behaviour",
     "weights": "its weights",
     "distant": "its answers on distant states",
 }
-_ESCAPES = "A copy that was retrained, or distilled into a much smaller network, may escape."
-_UNLIKE = (
-    " The logged actions are unlike the owner's. A copy's would be too, if the observations are in "
-    "another order or other units than the policy's, or if the log is very noisy."
-)
-_PICKED = (
-    "The log was edited, or its steps were picked, by someone who has the key. That can fit an "
-    "innocent robot to any slot, so use a whole log, from someone who has never had the key."
-)
 
 
-@dataclass(frozen=True)
-class Sensitivity:
-    """What trial marks showed on the states where the suspect was read."""
-
-    enough: bool
-    """Whether all were found."""
-    noisy: bool = False
-    """Whether they had as much noise as would explain the suspect's distance from the owner."""
-    steps_needed: int | None = None
-    unlike: bool = False
-    """Whether a log's actions are too far from the owner's for noise to explain it."""
-    out_of_range: Sequence[int] = ()
-    """In such a log, the observation's features that lie far outside the owner's."""
-
-
-def matches_in(
-    readings: Sequence[Reading], licensees: Mapping[int, str], tests: int, alpha: float
-) -> tuple[list[Match], float]:
-    """The slots that reach `alpha` once corrected for `tests`, and the least corrected p-value."""
-    p_values = np.array([cosine_p_values(np.array(x.scores), x.dimensions) for x in readings])
-    p_values = np.clip(p_values * tests, _SMALLEST_P, 1)
-    best, least = p_values.argmin(axis=0), p_values.min(axis=0)
-    matches = [
-        Match(
-            slot=slot,
-            licensee=licensees.get(slot),
-            code=readings[best[slot]].code,
-            score=readings[best[slot]].scores[slot],
-            p_value=least[slot],
-        )
-        for slot in np.argsort(least, kind="stable").tolist()
-        if least[slot] <= alpha
-    ]
-    return matches, float(least.min())
-
-
-def decide(
-    matches: Sequence[Match], sensitivity: Sensitivity | None, kind: SuspectKind, steps: int
-) -> dict[str, Any]:
-    """The verdict and its words. `sensitivity` is needed only if nobody is matched."""
-    if matches:
-        return _finding(matches, kind)
-    assert sensitivity is not None
-    where = f"these {steps:,} logged steps" if kind == "log" else f"these {steps:,} queries"
-    copy = "An unchanged copy" + ", logged with this much independent noise," * sensitivity.noisy
-    needed = sensitivity.steps_needed
-    if odd := sensitivity.out_of_range:
-        listed = ", ".join(map(str, odd[:8])) + f" and {len(odd) - 8:,} more" * (len(odd) > 8)
-        return {
-            "verdict": "inconclusive",
-            "summary": "Nobody is named, but the log may not hold the policy's own observations.",
-            "power": f"These of its values, counting from 0, lie far outside all that the marked "
-            f"policy has seen: {listed}. Check the order and units of the columns, or get the "
-            "suspect itself to query.",
-        }
-    if sensitivity.enough:
-        takes = f" It takes about {needed:,} steps of such a log." if needed else ""
-        takes += _UNLIKE * sensitivity.unlike
-        return {
-            "verdict": "no_finding",
-            "summary": "The suspect carries no licensee's mark that could be seen.",
-            "power": f"{copy} would have been named from {where}, as {TRIALS} of {TRIALS} trial "
-            f"marks were.{takes} {_ESCAPES}",
-        }
-    if kind != "log":
-        cure = "Get the suspect's file, in the marked policy's own architecture."
-    elif needed:
-        cure = f"Get about {needed:,} steps of such a log, or the suspect itself to query."
+def trial_watermarks_are_read(case: Case, limits: TraceThresholds) -> Outcome:
+    steps = len(case.evidence.behaviour.actions)
+    evidence = f"these {steps:,} logged steps" if case.is_log else f"these {steps:,} queries"
+    read_back = f"{TRIALS} of {TRIALS} trial watermarks were read back from"
+    if case.evidence.kind == "file" and case.trials_found_in_weights:
+        return passed(f"{read_back} the weights of unchanged copies.")
+    if not case.trials_found_in_actions:
+        detail = f"Nobody is named, but trial watermarks could not be read from {evidence}."
+        return failed(detail, _what_would_show_a_watermark(case))
+    if case.is_other_function:
+        detail = f"{read_back} {steps:,} steps of unchanged copies."
     else:
-        cure = f"Even {LENGTHS[-1]:,} such steps would not do. Get the suspect itself to query."
-    return {
-        "verdict": "inconclusive",
-        "summary": f"Nobody is named, but a mark could have been missed in {where}.",
-        "power": f"{copy} would not reliably have been named. {cure}",
-    }
+        detail = f"{read_back} {evidence}, through the suspect's own differences from your policy."
+    if case.is_log and case.steps_needed:
+        detail += f" That takes about {case.steps_needed:,} steps of such a log."
+    return passed(detail)
 
 
-def _finding(matches: Sequence[Match], kind: SuspectKind) -> dict[str, Any]:
-    names = [
-        f"slot {x.slot}, which this key records as free," if x.licensee is None else x.licensee
-        for x in matches
-    ]
-    summary = f"The suspect carries the mark of {names[0]} in {_WHERE[matches[0].code]}."
-    if len(matches) > 1:
-        listed = f"{', '.join(names[:-1])} and {names[-1]}"
-        summary = (
-            f"The suspect carries the marks of {listed}, so it was made from all their copies."
+def _what_would_show_a_watermark(case: Case) -> str:
+    """It asks only for evidence that was not given, and that would help."""
+    design = case.key.design
+    if case.evidence.kind == "file" or not (case.is_log or case.trials_found_in_weights):
+        return (
+            "This key's watermark is too small or too faint to be read from this suspect. For "
+            "future copies, mark a larger network, or use fewer --slots or a greater --strength."
         )
-    return {
-        "verdict": "finding",
-        "summary": summary,
-        "power": "Other licensees' copies may be in it too, with shares too small to show.",
-        "ruled_out": [
-            "It was made independently, or from the unmarked policy or other licensees' copies: "
-            "none of those knows this code, however alike they act."
-        ],
-        "not_ruled_out": [
-            "The key's holder made it, or leaked it. An owner can build any licensee's copy.",
-            *([_PICKED] if kind == "log" else []),
-            "The copy was stolen from the licensee, or the licence allows this use.",
-            "The name is wrong: the commitment binds the slots, but not who was given each. The "
-            "file that the licensee received settles that, since it traces to the same slot.",
-        ],
-    }
+    readable = design.layers and case.trials_found_in_weights
+    other = "the suspect's file, with the marked policy's layers" if readable else "the suspect"
+    if not case.is_log:
+        return f"Get {other}."
+    if case.steps_needed:
+        return f"Get about {case.steps_needed:,} steps of such a log, or {other}."
+    if case.is_noisy or case.is_other_function:
+        return f"Even {LOG_LENGTHS[-1]:,} such steps would not be enough. Get {other}."
+    boundaries = ", that each episode's start is marked" if case.owner.recurrent else ""
+    return (
+        "The suspect acts much like your policy, and the difference is large enough to hide a "
+        "watermark. Check that no observation or action is filtered, delayed, clipped or in other "
+        f"units{boundaries} and that no rows are missing, or get {other}."
+    )
+
+
+def no_licensee_nearly_matches(case: Case, limits: TraceThresholds) -> Outcome:
+    """The test corrects for every slot. Few are in use, so a high score in one is suspicious."""
+    if not case.version.copies:
+        return not_applicable("The key records no licensee.")
+    if any(case.nearly_matches(x, code) for code, x in case.evidence.readings.items()):
+        return failed(
+            "One licensee's slot scores suspiciously high, but too low for it to be named.",
+            "Get more evidence: a longer or cleaner log, or access to the suspect itself.",
+        )
+    return passed("No licensee's slot comes near a match.")
+
+
+def made_without_the_copy(case: Case, limits: TraceThresholds) -> Outcome:
+    return passed(
+        "The suspect was made with no use of this copy or of its outputs. Nothing else carries "
+        "this watermark code, however alike it acts."
+    )
+
+
+def learned_from_licensees_logs(case: Case, limits: TraceThresholds) -> Outcome:
+    if case.heirs:
+        return untested(
+            f"The unmarked policy of {case.heirs[0]} carries this watermark too, perhaps because "
+            "it was trained on this licensee's logs. The suspect may come from that version."
+        )
+    if all(match.code == "weights" for match in case.matches):
+        return passed(
+            "The suspect only learned from logs of the licensee's copy. Logs do not carry the "
+            "watermark in the weights."
+        )
+    return untested(
+        "The suspect learned from logs of the licensee's copy at work, and no file was leaked. A "
+        "later version of your own policy does that if you train it on a customer's logs."
+    )
+
+
+def user_code_added_the_watermark(case: Case, limits: TraceThresholds) -> Outcome:
+    code, suspect = case.user_code, case.evidence.suspect
+    if code is None:
+        return not_applicable("No code of the user's stood between a file and the evidence.")
+    if isinstance(suspect, Trajectories) and (columns := computed_action_columns(suspect)):
+        return failed(
+            f"The watermark is in actions that {code.name} computed (columns {listed(columns)}), "
+            "and not in values from the table, so that code may have put it there.",
+            "Let --preprocess pass the table's actions on unchanged. Their order and units are "
+            "found automatically.",
+        )
+    return untested(
+        f"The {code.flag} code {code.name} put the watermark there. Whoever has the key can frame "
+        "any licensee with such code, so have it reviewed, and compare its SHA-256."
+    )
+
+
+def free_slot_matched_by_chance(case: Case, limits: TraceThresholds) -> Outcome:
+    """Most slots are free, so that is where nearly every false match falls."""
+    if any(match.licensee is not None for match in case.matches):
+        return not_applicable("A licensee's slot matches.")
+    match = case.matches[0]
+    if match.p_value > limits.max_free_slot_p_value:
+        return failed(
+            f"Slot {match.slot} matches weakly, but the key records no licensee in it. That is "
+            "chance, unless the key is an old backup.",
+            "Trace with the latest state of the key, or with more evidence.",
+        )
+    return passed("A slot without a licensee matched by chance. Its p-value is far too small.")
+
+
+def slot_has_one_licensee(case: Case, limits: TraceThresholds) -> Outcome:
+    if shared := [slot for slot, n in Counter(x.slot for x in case.matches).items() if n > 1]:
+        return failed(
+            f"The suspect carries the watermark of slot {shared[0]}, but copies of this key record "
+            "different licensees in that slot.",
+            "Both may have received the same watermark, and then it cannot tell them apart.",
+        )
+    return untested(
+        "The key records the wrong licensee for this slot, since the commitment does not cover "
+        "names. To settle that, trace the file that the licensee received."
+    )
+
+
+def key_holder_made_the_suspect(case: Case, limits: TraceThresholds) -> Outcome:
+    return untested("The key's holder made or leaked it. An owner can build any licensee's copy.")
+
+
+def log_was_edited(case: Case, limits: TraceThresholds) -> Outcome:
+    if not case.is_log:
+        return not_applicable("The suspect is not a log.")
+    return untested(
+        "The log was edited, or its steps were picked, by someone who has the key. That can fit an "
+        "innocent robot to any slot, so use a whole log, from someone who has never had the key."
+    )
+
+
+def licensee_is_not_at_fault(case: Case, limits: TraceThresholds) -> Outcome:
+    return untested("The copy was stolen from the licensee, or the licence allows this use.")
+
+
+def key_was_made_to_fit(case: Case, limits: TraceThresholds) -> Outcome:
+    if not case.commitment_checked:
+        return untested(
+            "The key was made after the suspect was seen, and chosen to fit it. To exclude that, "
+            "pass the --commitment that was published before."
+        )
+    return passed("The secret, the network or the settings were changed after the commitment.")
+
+
+def commitment_was_chosen_to_fit(case: Case, limits: TraceThresholds) -> Outcome:
+    if not case.commitment_checked:
+        return not_applicable("No commitment was given.")
+    dates = (
+        "The commitment is newer than the suspect, or is one of many. Check where and when it was "
+        "published."
+    )
+    if source := case.key.terms.beacon_source:
+        return untested(
+            f"{dates} Also check that the beacon is what '{source}' gave, and that it was not "
+            "known before the commitment."
+        )
+    return untested(
+        f"{dates} The key uses no later public random value, so it may also have been picked to "
+        "fit policies like this one."
+    )
+
+
+CHECKS = CheckTable(
+    inputs=INPUT_CHECKS,
+    positive_controls=(trial_watermarks_are_read, no_licensee_nearly_matches),
+    alternative_explanations=(
+        made_without_the_copy,
+        free_slot_matched_by_chance,
+        user_code_added_the_watermark,
+        learned_from_licensees_logs,
+        key_holder_made_the_suspect,
+        log_was_edited,
+        licensee_is_not_at_fault,
+        slot_has_one_licensee,
+        key_was_made_to_fit,
+        commitment_was_chosen_to_fit,
+    ),
+)
+
+
+def decide_case(case: Case, all_matches: Sequence[Match], keys: int) -> Decision:
+    """The verdict under one key. `all_matches` are those under every one of the `keys`."""
+    if case.matches:
+        summary = _finding_summary(all_matches)
+        limits = "Other licensees' copies may be in it too, with shares too small to show."
+    else:
+        which = "this key" if keys == 1 else f"any of these {keys} keys"
+        summary = f"No watermark of {which} was found in the suspect."
+        limits = "A copy that was retrained, or distilled into a much smaller network, may escape."
+        if case.evidence.kind == "queries" and case.is_other_function and case.task_returns is None:
+            limits += (
+                " So may one that expects very different inputs, since the key names no "
+                "environment in which to check the suspect."
+            )
+    return decide(
+        CHECKS,
+        case,
+        case.thresholds,
+        significant=bool(case.matches),
+        summary=summary,
+        limits=limits,
+        randomized=case.user_code is None,
+    )
+
+
+def _finding_summary(matches: Sequence[Match]) -> str:
+    names = [f"slot {x.slot}" if x.licensee is None else x.licensee for x in matches]
+    names = list(dict.fromkeys(names))
+    if len(names) == 1:
+        summary = (
+            f"The suspect carries the watermark of {names[0]} in {_LOCATIONS[matches[0].code]}."
+        )
+    else:
+        summary = f"The suspect carries the watermarks of {', '.join(names[:-1])} and {names[-1]}."
+    if unassigned := [x.slot for x in matches if x.licensee is None]:
+        summary += (
+            f" The key records no licensee in slot {listed(unassigned)}. If it is an old backup, "
+            "a later state of the key has the name."
+        )
+    return summary

@@ -1,0 +1,217 @@
+"""One suspect under one key, with the measurements that the checks of `trace` read.
+
+Each measurement is made when it is first needed, so a finding costs none of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
+from rlaudit.execution.tasks import progress
+from rlaudit.ownership.lineage.alignment import align
+from rlaudit.ownership.lineage.layers import layers_of
+from rlaudit.ownership.marks import residuals
+from rlaudit.ownership.marks.codes import cosine_p_values, cosines
+from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.key_folder import Version
+from rlaudit.ownership.marks.motion import Motion
+from rlaudit.ownership.marks.power import Trials
+from rlaudit.ownership.marks.reading import Baseline
+from rlaudit.ownership.marks.replay import first_steps
+from rlaudit.ownership.marks.result import CodeName
+from rlaudit.ownership.marks.suspects import REPEATED_QUERIES, Evidence, answers
+from rlaudit.ownership.marks.thresholds import TraceThresholds
+from rlaudit.ownership.marks.trace_result import Match, UserCode
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
+from rlaudit.policies.spaces import Array, is_image
+from rlaudit.worlds.environment import environment_for
+from rlaudit.worlds.rollouts import random_policy, returns_of
+
+TASK_EPISODES, TASK_STEPS = 4, 400
+"""How many episodes a queried suspect plays to show that it is wired correctly, and how long."""
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    version: Version
+    evidence: Evidence
+    matches: Sequence[Match]
+    """Under this key, except those that a later version inherited."""
+    level: float
+    """The uncorrected p-value that names a slot."""
+    user_code: UserCode | None
+    commitment_checked: bool
+    heirs: Sequence[str]
+    """The other keys whose unmarked policy carries a matched watermark."""
+    thresholds: TraceThresholds
+    seed: Seed
+
+    @property
+    def key(self) -> MarkKey:
+        return self.version.key
+
+    @property
+    def owner(self) -> Network:
+        return self.key.design.head.network
+
+    @property
+    def is_log(self) -> bool:
+        return self.evidence.kind == "log"
+
+    @property
+    def continuous(self) -> bool:
+        return self.evidence.behaviour.baseline.continuous
+
+    @cached_property
+    def disagreement(self) -> float:
+        """Between the suspect's actions and the unmarked policy's, in ordinary states."""
+        ordinary = self.evidence.ordinary
+        own = ordinary.baseline.actions
+        return float(residuals.disagreement(own, ordinary.actions, self.continuous))
+
+    @property
+    def copy_disagreement(self) -> float:
+        """About what the key's strongest copy has."""
+        scale = max((copy.scale for copy in self.version.copies), default=1.0)
+        strength = scale * self.key.terms.strength
+        return strength**2 if self.continuous else strength
+
+    @cached_property
+    def systematic_share(self) -> float:
+        return residuals.systematic_share(self.evidence.ordinary)
+
+    @cached_property
+    def is_noisy(self) -> bool:
+        """Whether the disagreement looks like noise, rather than like another function."""
+        suspect, steps = self.evidence.suspect, self.evidence.ordinary.steps
+        if isinstance(suspect, Policy):
+            first, second = (
+                answers(suspect, first_steps(steps.episodes, REPEATED_QUERIES)) for _ in range(2)
+            )
+            if np.allclose(first, second, rtol=1e-5, atol=1e-6):
+                return False
+        return self.systematic_share < self.thresholds.min_systematic_share
+
+    @cached_property
+    def is_other_function(self) -> bool:
+        """Whether the suspect differs from the owner by far more than noise or a slight mistake."""
+        if self.continuous:
+            limit = self.thresholds.max_similar_disagreement
+        else:
+            # Queries have no logging errors, and the search finds other mistakes in their inputs.
+            limit = self.thresholds.max_similar_choice_disagreement if self.is_log else 0.0
+        return self.disagreement > limit and not self.is_noisy
+
+    @cached_property
+    def trials(self) -> Trials:
+        weakest = min((copy.scale for copy in self.version.copies), default=1.0)
+        return Trials(weakest, self.level, self.seed.integer())
+
+    @cached_property
+    def trial_errors(self) -> Array:
+        """What the trial watermarks must be read through.
+
+        A suspect that resembles the owner may be a copy with errors, so its own are kept. Another
+        function is no copy at all, and the question is only whether so many steps would show one.
+        """
+        behaviour = self.evidence.behaviour
+        errors = behaviour.actions - behaviour.baseline.actions
+        return np.asarray(0 * errors if self.is_other_function else errors)
+
+    @cached_property
+    def owner_baseline(self) -> Baseline:
+        design = self.key.design
+        return Baseline.on(design.head, design.carriers["behaviour"], design.states)
+
+    @cached_property
+    def trials_found_in_actions(self) -> bool:
+        progress("Reading trial watermarks")
+        baseline = self.evidence.behaviour.baseline
+        if self.trials.found_in_actions(baseline, self.trial_errors):
+            return True
+        if not (self.is_log and self.is_other_function):
+            return False
+        # Another policy may avoid the states that show a watermark. A copy would not have.
+        usual = self.owner_baseline[: len(baseline)]
+        return self.trials.found_in_actions(usual, self.trial_errors[: len(usual)])
+
+    @cached_property
+    def trials_found_in_weights(self) -> bool:
+        return self.trials.found_in_weights(self.key)
+
+    @cached_property
+    def steps_needed(self) -> int | None:
+        """About how long a log like this one must be. None if no length would do."""
+        logged = self.evidence.behaviour.baseline
+        enough = self.trials_found_in_actions
+        if not (self.is_other_function or self.is_noisy):
+            return len(logged) if enough else None  # More steps do not average such errors out.
+        steps = self.trials.steps_needed(
+            logged, self.trial_errors, self.owner_baseline, beyond=0 if enough else len(logged)
+        )
+        return min(steps or len(logged), len(logged)) if enough else steps
+
+    @cached_property
+    def inputs_are_confirmed(self) -> bool:
+        """Whether the owner predicts the actions so well that no mistake could hide a watermark."""
+        if self.disagreement > self.thresholds.max_confirming_disagreement:
+            return False
+        return bool(self.matches) or (not self.is_other_function and self.trials_found_in_actions)
+
+    def nearly_matches(self, estimate: Array, code: CodeName = "behaviour", tries: int = 1) -> bool:
+        """Whether an estimated code resembles an issued one, with no correction for free slots."""
+        copies = self.version.copies
+        if not copies:
+            return False
+        issued = [self.key.book.code(code, x.slot, x.draw, estimate.shape) for x in copies]
+        score = cosines(estimate, np.array(issued)).max()
+        p_value = cosine_p_values(score, int(np.count_nonzero(estimate))) * len(copies) * tries
+        return bool(p_value <= self.thresholds.near_miss_level)
+
+    @cached_property
+    def motion(self) -> Motion:
+        return Motion.of(self.evidence.ordinary.steps)
+
+    @cached_property
+    def owner_motion(self) -> Motion:
+        return Motion.of_owner(self.key.design)
+
+    @cached_property
+    def weight_likeness(self) -> tuple[float, float]:
+        """For a suspect with the owner's layers: in the largest one, the cosine between their
+        weights, and the median change of a weight that was not pruned, in typical weights."""
+        suspect = self.evidence.suspect
+        assert isinstance(suspect, Network)
+        ours = layers_of(self.owner, like=self.owner)
+        pairs = zip(ours, align(ours, layers_of(suspect, like=self.owner)), strict=True)
+        own, other = max(((a.matrix, b.matrix) for a, b in pairs), key=lambda pair: pair[0].size)
+        own, other = own[other != 0], other[other != 0]
+        if not own.any():
+            return 0.0, 1.0
+        cosine = own @ other / (np.linalg.norm(own) * np.linalg.norm(other))
+        return float(cosine), float(np.median(np.abs(other - own)) / np.abs(own).mean())
+
+    @cached_property
+    def task_returns(self) -> tuple[float, float, float] | None:
+        """The mean returns of random play, the suspect and the owner, if the key names a task."""
+        suspect = self.evidence.suspect
+        assert isinstance(suspect, Policy)
+        if self.owner.origin.env is None or is_image(self.owner.observation_space):
+            return None
+        progress("Checking that the suspect performs the task")
+        start_seed, random_seed = self.seed.split(2)
+        starts = start_seed.integers(TASK_EPISODES)
+        try:
+            environment = environment_for(self.owner)
+            aimless, theirs, ours = (
+                float(returns_of(policy, environment, starts, TASK_STEPS).mean())
+                for policy in (random_policy(environment, random_seed), suspect, self.owner)
+            )
+        except InputError:  # The simulator is not installed here, or the queries have run out.
+            return None
+        return aimless, theirs, ours

@@ -1,0 +1,310 @@
+"""The input checks of `trace`.
+
+A stranger and a copy whose inputs were read wrongly both disagree with the unmarked policy. So a
+suspect that disagrees is cleared only if none of these checks finds a mistake.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+
+import numpy as np
+
+from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
+from rlaudit.ownership.marks.case import Case
+from rlaudit.ownership.marks.input_search import listed, ranked_changes
+from rlaudit.ownership.marks.motion import relations
+from rlaudit.ownership.marks.residuals import watermark_fit
+from rlaudit.ownership.marks.thresholds import TraceThresholds
+
+InputCheck = Callable[[Case, TraceThresholds], Outcome]
+_FIX_COLUMNS = (
+    "Give every observation in the policy's own order and units (see --observation-columns), or "
+    "trace the suspect's file."
+)
+_FIX_ROWS = (
+    "Get a log with one unfiltered row for each step of the policy, in order, with the actions "
+    "that the policy gave."
+)
+_FIX_KEY = (
+    "Trace with the key of each version that you shipped: name the folder that holds them all."
+)
+_ROUNDING = 1e-9
+"""The disagreement that float32 arithmetic can cause."""
+_NOT_A_LOG = not_applicable("The suspect was asked about the key's own states.")
+_EXACT_FINDING = not_applicable("A mistake in the inputs cannot cause a finding.")
+
+
+def _unless_confirmed(check: InputCheck) -> InputCheck:
+    """Skips a check that cannot matter, since the test or the agreement settles its question."""
+
+    @wraps(check)
+    def guarded(case: Case, limits: TraceThresholds) -> Outcome:
+        if case.matches and case.user_code is None:
+            return _EXACT_FINDING
+        if case.inputs_are_confirmed:
+            return passed("The unmarked policy predicts the suspect's actions almost exactly.")
+        return check(case, limits)
+
+    return guarded
+
+
+@_unless_confirmed
+def observations_are_present(case: Case, limits: TraceThresholds) -> Outcome:
+    """A missing observation is often filled with zeros, or with another column."""
+    if not case.is_log or case.evidence.ordinary.observations.ndim > 2:
+        return not_applicable("It applies to logs of vectors.")
+    log, owner = case.motion.observation_profile, case.owner_motion.observation_profile
+    # A command that is set once an episode may rightly be constant in a log of one episode.
+    expected_to_vary = owner.varies & ((owner.step_size > 0) | (log.mean == 0))
+    if len(constant := case.motion.columns[expected_to_vary & ~log.varies]):
+        return failed(
+            f"Observations {listed(constant)} (counting from 0) are constant in the log but vary "
+            "for the marked policy, so they may be missing.",
+            _FIX_COLUMNS,
+        )
+    repeats = case.motion.repeated_columns & ~case.owner_motion.repeated_columns & log.varies
+    if repeats.any():
+        return failed(
+            f"Observations {listed(case.motion.columns[repeats])} (counting from 0) repeat other "
+            "columns of the log, so a column may have been named twice.",
+            _FIX_COLUMNS,
+        )
+    return passed("No observation is constant or repeated.")
+
+
+@_unless_confirmed
+def no_input_change_explains_actions(case: Case, limits: TraceThresholds) -> Outcome:
+    """A change explains them if the agreement becomes almost exact, or a watermark appears."""
+    before, changes = ranked_changes(case.evidence, case.owner_motion)
+    # Even the right change leaves the watermark's own disagreement. For discrete actions that can
+    # be so large that some change brings most policies within it, and then it shows nothing.
+    floor = case.copy_disagreement
+    bar = min(limits.max_confirming_disagreement, limits.max_explained_ratio * (before - floor))
+    can_be_exact = before > floor and floor <= limits.max_confirming_disagreement
+    candidates = list(changes.items())[: 1 if case.continuous else None]
+    for change, after in candidates:
+        if after > max(before, 2 * floor):
+            break
+        if can_be_exact and after - (floor if case.continuous else 0) <= bar:
+            effect = f"their disagreement falls from {before:.2g} to {after:.2g}"
+        elif case.nearly_matches(
+            change.estimated_code(case.evidence.behaviour), tries=len(candidates)
+        ):
+            effect = "it then seems to carry a licensee's watermark"
+        else:
+            continue
+        return failed(
+            f"The suspect acts like your policy if {change.description}: {effect}. It may be a "
+            "copy that was read wrongly.",
+            "Correct that, and trace again. Observations are counted from 0.",
+        )
+    return passed(
+        "No other order, scale, offset, normalisation or activation makes the suspect act like "
+        "the marked policy."
+    )
+
+
+@_unless_confirmed
+def observations_are_in_range(case: Case, limits: TraceThresholds) -> Outcome:
+    if not case.is_log:
+        return _NOT_A_LOG
+    seen, usual = case.motion.observations, case.owner_motion.observations
+    low, high = usual.min(axis=0), usual.max(axis=0)
+    if case.evidence.ordinary.observations.ndim > 2:  # A pixel's own range says little.
+        seen, usual = seen.reshape(-1, 1), usual.reshape(-1, 1)
+        low, high = usual.min(axis=0), usual.max(axis=0)
+    excess = np.median(np.maximum(low - seen, seen - high), axis=0)
+    ratio = (seen.std(axis=0) + 1e-30) / (usual.std(axis=0) + 1e-30)
+    rescaled = (np.maximum(ratio, 1 / ratio) > limits.max_deviation_ratio) & (
+        seen.std(axis=0) > 1e-9
+    )
+    odd = (high > low) & ((excess > limits.max_range_excess * (high - low)) | rescaled)
+    if odd.any():
+        return failed(
+            f"Observations {listed(case.motion.columns[np.flatnonzero(odd)])} (counting from 0) "
+            "are far outside the range or scale that the marked policy has seen, so they may be "
+            "in another order or other units.",
+            _FIX_COLUMNS,
+        )
+    return passed("Every observation is near the range that the marked policy has seen.")
+
+
+@_unless_confirmed
+def rate_suits_memory(case: Case, limits: TraceThresholds) -> Outcome:
+    """A recurrent policy acts differently if steps are skipped, repeated or out of order."""
+    if not case.is_log or not case.owner.recurrent:
+        return not_applicable("It applies to logs of a recurrent policy.")
+    timing = case.evidence.timing
+    if timing.method == "interpolation":
+        return failed(
+            "The log has fewer rows than the policy has steps, and the policy's memory needs "
+            "every step.",
+            _FIX_ROWS,
+        )
+    log, owner = case.motion.observation_profile, case.owner_motion.observation_profile
+    moving = log.varies & (owner.step_size > 0)
+    if not moving.any():
+        return untested("No observation changes, so the log's rate is unknown.")
+    ratio = float(np.median(log.roughness[moving] / owner.roughness[moving]))
+    if not 1 / limits.max_roughness_ratio <= ratio <= limits.max_roughness_ratio:
+        return failed(
+            f"The observations change {ratio:.2g} times as much from row to row as the policy's "
+            "do from step to step. The log may be at another rate, filtered, or out of order.",
+            _FIX_ROWS,
+        )
+    return passed("The observations change from row to row as the policy's do.")
+
+
+@_unless_confirmed
+def log_obeys_dynamics(case: Case, limits: TraceThresholds) -> Outcome:
+    if not case.is_log:
+        return _NOT_A_LOG
+    found = relations(case.owner_motion, case.motion)
+    if not found:
+        return untested("The key's episodes show no simple relation between consecutive steps.")
+    for relation in found:
+        expected = f"In the marked policy's episodes, {relation.description} (counting from 0)."
+        if relation.explained < limits.min_relation_fit:
+            return failed(
+                f"{expected} In the log it does not, so columns may be misplaced, or rows may be "
+                "missing, delayed or out of order.",
+                f"{_FIX_COLUMNS} {_FIX_ROWS}",
+            )
+        if not 1 / limits.max_slope_ratio <= relation.slope_ratio <= limits.max_slope_ratio:
+            return failed(
+                f"{expected} In the log the slope is {relation.slope_ratio:.2g} times as large, so "
+                "the log's rate or those columns' units may differ from the policy's.",
+                f"{_FIX_COLUMNS} {_FIX_ROWS}",
+            )
+    return passed(f"The log keeps all {len(found)} relations between consecutive steps.")
+
+
+@_unless_confirmed
+def actions_follow_observations(case: Case, limits: TraceThresholds) -> Outcome:
+    fix = _FIX_ROWS if case.is_log else "Check how the suspect is loaded, and turn off sampling."
+    # An honest policy may be constant on the owner's states, which playing its task then shows.
+    constant = not (np.ptp(case.evidence.ordinary.actions, axis=0) > 0).any()
+    if constant and (case.is_log or case.task_returns is None):
+        return failed(
+            "The suspect's actions never change, so they may not be a policy's outputs, or its "
+            "observations may lack their normalisation.",
+            fix,
+        )
+    limit = (
+        limits.max_noise_disagreement if case.continuous else limits.max_noise_choice_disagreement
+    )
+    if case.disagreement > limit and case.is_noisy:
+        return failed(
+            "Neither the marked policy nor the observations predict the suspect's actions. They "
+            "may be very noisy, too few, or paired with the wrong observations.",
+            fix,
+        )
+    return passed("The suspect's actions depend on its observations.")
+
+
+@_unless_confirmed
+def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
+    """Another policy makes the system move differently, and gives differently distributed actions.
+
+    A mistake on one side of a copy's log leaves the other side just as the owner's.
+    """
+    if not case.is_log or not case.is_other_function:
+        return not_applicable("It applies to a log whose actions are unlike the marked policy's.")
+    log, owner = case.motion, case.owner_motion
+    if not owner.has_dynamics:
+        return untested("The key's states are not consecutive steps, so they show no motion.")
+    if case.continuous:
+        distances = log.action_profile.distances(owner.action_profile).diagonal()
+        if np.nanmedian(distances) < limits.max_same_action_distance:
+            return failed(
+                "The logged actions are distributed like your policy's, but your policy does not "
+                "give them on the logged observations. Those may be filtered, delayed, or in "
+                "another frame of reference.",
+                _FIX_COLUMNS,
+            )
+    distances = log.observation_profile.distances(owner.observation_profile).diagonal()
+    distances = distances[owner.observation_profile.varies]
+    if (
+        len(distances) >= limits.min_motion_columns
+        and np.median(distances) < limits.max_same_observation_distance
+    ):
+        return failed(
+            "The system moves as it does under your policy, but the logged actions are not your "
+            "policy's. They may be torques, increments or filtered values, or some observations "
+            "may be wrong.",
+            f"{_FIX_ROWS} {_FIX_COLUMNS}",
+        )
+    return passed("The system moves differently than under the marked policy.")
+
+
+@_unless_confirmed
+def suspect_performs_task(case: Case, limits: TraceThresholds) -> Outcome:
+    """A policy that is loaded or wired wrongly fails its task, and an honest rival's does not."""
+    if case.is_log or not case.is_other_function:
+        return not_applicable("It applies to a queried suspect that is unlike the marked policy.")
+    if case.task_returns is None:
+        return untested("The key names no environment that can be run here.")
+    aimless, theirs, ours = case.task_returns
+    returns = (
+        f"In short episodes of {case.owner.origin.env} the suspect returns {theirs:.4g}, random "
+        f"play {aimless:.4g} and the marked policy {ours:.4g}."
+    )
+    if ours <= aimless:
+        return untested(returns)
+    if theirs - aimless < limits.min_task_progress * (ours - aimless):
+        return failed(
+            f"{returns} It may be loaded wrongly, or expect other observations.",
+            "Check its --normalize, --activation and --rescale with `rlaudit evaluate`, and the "
+            "order and units of its observations and actions.",
+        )
+    return passed(returns)
+
+
+def key_fits_suspect(case: Case, limits: TraceThresholds) -> Outcome:
+    """A copy that was marked under another key is close to the owner, and matches no slot."""
+    if case.matches:
+        return passed("The suspect carries a watermark of this key.")
+    largest = (
+        limits.max_watermark_disagreement
+        if case.continuous
+        else limits.max_similar_choice_disagreement
+    )
+    if _ROUNDING < case.disagreement <= largest:
+        explained, weak_power = watermark_fit(case.evidence.behaviour)
+        systematic = 1.0
+        if case.continuous and case.is_noisy:
+            systematic = max(case.systematic_share, limits.min_systematic_share)
+        if (
+            explained >= limits.min_watermark_fit * systematic
+            and weak_power >= limits.min_weak_direction_power
+        ):
+            return failed(
+                "The suspect differs from your policy by something like a watermark, but matches "
+                "no slot of this key. It may be a copy that was marked under another key.",
+                _FIX_KEY,
+            )
+    strength = case.key.terms.strength
+    # Preparing a network for its watermark changes some weights, but hardly changes its actions.
+    acts_as_owner = case.disagreement < 0.3 * (strength**2 if case.continuous else strength)
+    if case.evidence.kind == "file" and not acts_as_owner:
+        cosine, change = case.weight_likeness
+        if cosine >= limits.min_related_weight_cosine and change > limits.max_rounding_change:
+            return failed(
+                f"The suspect's weights derive from your policy's (cosine {cosine:.2f}), but carry "
+                "no watermark of this key. It may come from another version of your policy.",
+                f"{_FIX_KEY} For a version that was not marked, use `rlaudit lineage`.",
+            )
+    return passed("Nothing suggests a watermark under another key.")
+
+
+INPUT_CHECKS = (
+    observations_are_present,
+    no_input_change_explains_actions,
+    observations_are_in_range,
+    rate_suits_memory,
+    log_obeys_dynamics,
+    actions_follow_observations,
+    motion_matches_disagreement,
+    suspect_performs_task,
+    key_fits_suspect,
+)
