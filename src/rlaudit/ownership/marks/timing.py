@@ -25,6 +25,8 @@ RATES_WITHOUT_HOLDS = (2, 3, 4, 5, 10, 4 / 5, 2 / 3, 3 / 5, 1 / 2, 2 / 5, 1 / 3,
 """Rows per step that are tried for a recurrent policy, even if the actions show no period."""
 MAX_ERROR_RATIO = 0.6
 """Another timing is adopted only if it cuts the disagreement with the owner to this share."""
+TIE_RATIO = 1.1
+"""Timings whose disagreements lie within this factor fit equally well."""
 MIN_SIMILARITY = 0.8
 """Another rate, or any lag of discrete actions, must also reach this similarity."""
 MIN_SHORT_LAG_CORRELATION, MIN_LONG_LAG_CORRELATION = 0.9, 0.96
@@ -147,9 +149,9 @@ def find_timing(head: Head, episodes: Sequence[Array], actions: Sequence[Array])
         return best
     fits = [_with_best_lag(head, x, episodes, actions) for x in _other_rates(head, actions)]
     # If the observations are held too, several lags fit equally, and the smallest is reported.
-    other, other_similarity = max(
-        fits, key=lambda fit: (round(fit[1], 6), -abs(fit[0].lag)), default=(best, similarity)
-    )
+    least_error = min((1 - fit[1] for fit in fits), default=0.0)
+    tied = [fit for fit in fits if 1 - fit[1] <= TIE_RATIO * least_error + 1e-9]
+    other, other_similarity = min(tied, key=lambda fit: abs(fit[0].lag), default=(best, similarity))
     if _is_far_better(other_similarity, similarity):
         return other
     # No timing makes an independent policy agree, but its log shows how long it holds an action.
