@@ -58,7 +58,6 @@ def main():
             train_references=1,
             reference_steps=1,
             flare=flare,
-            alpha=0.02,
             seed=3,
         ).save(name)
 

@@ -224,7 +224,6 @@ def test_an_interrupted_fingerprint_resumes_to_the_key_of_its_seed(cache, tmp_pa
             train_references=1,
             reference_steps=1,
             flare=flare,
-            alpha=0.05,
             seed=seed,
         )
 

@@ -78,7 +78,7 @@ def test_masks_picked_to_frame_an_innocent_win_the_vote_but_not_the_verdict(disc
 def test_a_helper_is_not_judged_by_the_masks_that_it_shaped(discrete):
     helper = discrete.stranger(1)
     key = rlaudit.fingerprint(
-        discrete.owner, discrete.env, references=[helper], flare=LOOSE, alpha=0.2, seed=0
+        discrete.owner, discrete.env, references=[helper], flare=LOOSE, seed=0
     )
     own, helped = (rlaudit.verify(key, x, env=discrete.env, alpha=0.2) for x in (key.owner, helper))
     assert own.flare.votes == 5

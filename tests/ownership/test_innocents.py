@@ -126,7 +126,7 @@ def test_a_choice_needs_a_close_match_unless_the_log_is_known_to_be_as_wide_as_t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", [1, 4], ids=["continuous", "discrete"])
-def test_pupils_who_agree_wherever_a_calm_log_reaches_are_not_accused(
+def test_students_who_agree_wherever_a_calm_log_reaches_are_not_accused(
     group, monkeypatch, tmp_path, full_imitators
 ):
     monkeypatch.setattr(ownership_parts, "_TEAMS", 3)

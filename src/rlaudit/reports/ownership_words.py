@@ -34,7 +34,7 @@ def _update(update: SharedUpdate) -> tuple[str, str]:
 
 def _drift(result: LineageResult) -> str:
     if result.drift is None:
-        return "unknown: the owner's weights still look untrained"
+        return "unknown: the owner's own layers show no training"
     return (
         f"{result.drift:.2f} of the way that training moved the owner; above "
         f"{result.allowed_drift}, a shared seed could explain the match"

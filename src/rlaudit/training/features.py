@@ -7,7 +7,9 @@ import numpy as np
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 
-_SAMPLE, _WIDEST = 4000, 256
+_SAMPLE = 4000
+"""How many rows the principal components are fitted on."""
+_WIDEST = 256
 
 
 @dataclass(frozen=True, eq=False)

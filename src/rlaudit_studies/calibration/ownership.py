@@ -72,14 +72,14 @@ def _same_start(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
 
 
 def _with_references(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
-    """References are either RL agents, which lack the owner's teacher, or more of its pupils."""
+    """References are either RL agents, which lack the owner's teacher, or more of its students."""
     source_seed, clone_seed, key_seed, agent_seed = seed.split(4)
     source, environment = source_for(_PENDULUM, source_seed), open_environment(_PENDULUM)
     by_recipe = _clones(source, clone_seed, _CLONES + 1)
-    pupils = [clones.pop() for clones in by_recipe]
+    students = [clones.pop() for clones in by_recipe]
     agents = train_ppo(environment, ppo_recipe(environment, 60_000), agent_seed.split(_REFERENCES))
     for i, (clones, own) in enumerate(zip(by_recipe, key_seed.split(3), strict=True)):
-        key = _key(clones[0], source, own, references=[*agents, *pupils])
+        key = _key(clones[0], source, own, references=[*agents, *students])
         other, same = (replace(key, references=key.references[part]) for part in np.s_[:-3, -3:])
         for suspect in [source.teacher, *(x for own in by_recipe for x in own)]:
             if suspect is not clones[0]:

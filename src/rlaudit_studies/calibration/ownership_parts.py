@@ -31,7 +31,7 @@ def _random_network(seed: Seed, hidden: Sequence[int], activation: str, actions:
     return Network(_OBSERVATIONS, actions, stack.finished().nodes(0))
 
 
-def _pupils(teacher: Network, settings: ImitationSettings, seed: Seed) -> list[Network]:
+def _students(teacher: Network, settings: ImitationSettings, seed: Seed) -> list[Network]:
     """Each team has first weights and standard normal states of its own."""
     data_seed, training_seed = seed.split(2)
     states = data_seed.rng().normal(size=(_TEAMS * 5000, _FEATURES)).astype(np.float32)
@@ -50,17 +50,17 @@ def _first_against_rest(
 
 
 def _calm_log(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
-    """Training covered the states at which the probes lie, so good pupils agree there."""
+    """Training covered the states at which the probes lie, so good students agree there."""
     teacher_seed, training_seed, key_seed = seed.split(3)
     kind, case = divmod(group_number(seed), 3)
     row, actions = list(_ACTIONS.items())[kind]
     spread, activation = ((0.15, "tanh"), (0.3, "tanh"), (0.3, "relu"))[case]
     teacher = _random_network(teacher_seed, (12,), activation, actions)
-    pupils = _pupils(
+    students = _students(
         teacher, ImitationSettings((48, 48), activation, 1200, 64, 1e-2), training_seed
     )
-    # Probes of a choice lie further out, so it takes a calmer log to bring them in.
-    return _first_against_rest(pupils, spread / 3**kind, row, alpha, key_seed)
+    # Discrete probes lie further out, so it takes a narrower log to bring them in.
+    return _first_against_rest(students, spread / 3**kind, row, alpha, key_seed)
 
 
 def _dense(weight: Array, bias: Array | float = 0.0) -> Node:
@@ -98,7 +98,7 @@ def _vendor_controller(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]
 
     wrapped = (residual, shielded, limited)[case]
     settings = ImitationSettings((32, 32), "relu", 300, 64, standardise=False)
-    networks = _pupils(teacher, settings, training_seed)
+    networks = _students(teacher, settings, training_seed)
     teams = [replace(own, nodes=tuple(wrapped(own.nodes))) for own in networks]
     for form, given in (("in one file", teams), ("as code", [team.act for team in teams])):
         yield from _first_against_rest(given, 1.0, f"{row}, {form}", alpha, key_seed)
@@ -109,7 +109,7 @@ FAMILIES = [
         "ownership",
         "calm-log",
         "Owner and strangers clone one teacher over a wide range of states, and the key is made "
-        "from a log of calm running.",
+        "from a log with low state coverage.",
         3 * len(_ACTIONS),
         _calm_log,
         fair=False,

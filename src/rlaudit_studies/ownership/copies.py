@@ -159,8 +159,8 @@ def fine_tune(
 
 def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) -> Network:
     """Train a copy to keep its outputs under the worst small change to each input."""
-    rng, pupil = seed.rng(), policy.trainable()
-    optimizer = torch.optim.Adam([x for x in pupil.parameters() if x.requires_grad], lr=3e-4)
+    rng, student = seed.rng(), policy.trainable()
+    optimizer = torch.optim.Adam([x for x in student.parameters() if x.requires_grad], lr=3e-4)
     inputs = torch.tensor(features(policy.observation_space, states)).float()
     inputs = inputs.reshape(len(inputs), *shape_of(policy.observation_space))
     reach = epsilon * (inputs.amax(dim=0) - inputs.amin(dim=0))
@@ -176,15 +176,15 @@ def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) ->
         start = (
             x + 0.1 * reach * torch.tensor(rng.uniform(-1, 1, x.shape)).float()
         ).requires_grad_()
-        drift = (preference(pupil(start)[0]) - wanted).square().sum()
+        drift = (preference(student(start)[0]) - wanted).square().sum()
         attacked = x + reach * torch.autograd.grad(drift, start, retain_graph=True)[0].sign()
-        clean, hardened = (preference(pupil(seen)[0]) for seen in (x, attacked))
+        clean, hardened = (preference(student(seen)[0]) for seen in (x, attacked))
         optimizer.zero_grad()
         torch.autograd.backward(
             ((clean - wanted).square() + 0.2 * (hardened - wanted).square()).mean()
         )
         optimizer.step()
-    return with_nodes(pupil, pupil.nodes, "trained further")
+    return with_nodes(student, student.nodes, "trained further")
 
 
 class _Copies:

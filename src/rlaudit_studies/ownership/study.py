@@ -128,7 +128,9 @@ class _Scale:
 def _audit_owner(
     field: Field, name: str, extras: Sequence[str], alpha: float, seed: Seed
 ) -> OwnerRecord:
-    key_seed, thief_seed, copy_seed, pupil_seed, scale_seed, audit_seed, sweep_seed = seed.split(7)
+    key_seed, thief_seed, copy_seed, student_seed, scale_seed, audit_seed, sweep_seed = seed.split(
+        7
+    )
     owner = field.policies[name]
     environment = environment_for(owner, field.task.env)
     scale = _Scale.of(owner, environment, field.task.episodes, scale_seed)
@@ -150,7 +152,7 @@ def _audit_owner(
     states = copies.thief_states(owner, environment, thief_seed)
     made: dict[Truth, dict[str, Policy]] = {
         "weights": copies.weight_copies(owner, environment, states, copy_seed),
-        "distilled": copies.distil(owner, states, pupil_seed),
+        "distilled": copies.distil(owner, states, student_seed),
     }
     if name in _RETRAINED and states.ndim == 2:
         (retrained,) = copies.fine_tune([owner], environment, states, copy_seed, copies.SERIOUS)

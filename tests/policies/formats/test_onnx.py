@@ -501,8 +501,6 @@ def test_a_copy_exported_without_its_statistics_is_never_cleared(export, tmp_pat
     path = export(mlp(inputs=12, units=32), torch.zeros(1, 12))
     np.savez(tmp_path / "statistics.npz", mean=RNG.normal(size=12), var=np.geomspace(1e-4, 9, 12))
     owner = load_policy(path, normalize=tmp_path / "statistics.npz")
-    key = rlaudit.fingerprint(
-        owner, lambda: Noise(box(12), box(3, bound=99), 100), alpha=0.1, seed=0
-    )
+    key = rlaudit.fingerprint(owner, lambda: Noise(box(12), box(3, bound=99), 100), seed=0)
     result = rlaudit.verify(key, path, alpha=0.1)
     assert result.verdict == "inconclusive" and "--normalize" in result.power

@@ -22,10 +22,10 @@ from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.rollouts import returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
-_STATES_AN_EPISODE = 400
+_SOURCE_STATES = 400
 _GATE_STATES = 200
 _PATIENCE = 25
-"""Tries before a search on vectors or on-off grids, where masks seldom pass, gives up."""
+"""Tries before a search on vectors or binary grids, where masks seldom pass, gives up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], se
     owner, helpers, rng = placed(owner), [placed(helper) for helper in helpers], seed.rng()
     # Masks come from some episodes, and are gated on others.
     cut = int(states.lengths[: (len(states.lengths) + 1) // 2].sum())
-    source = rng.permutation(cut)[:_STATES_AN_EPISODE]
+    source = rng.permutation(cut)[:_SOURCE_STATES]
     gate = states.observations[cut + rng.permutation(len(states.observations) - cut)[:_GATE_STATES]]
     gradients = _gradients(owner, helpers, states.observations[source])
     clean = owner.act(gate)

@@ -17,7 +17,13 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors, is_whole
 from rlaudit.worlds.states import States
 
-_STATES, _FEATURES, _FEWEST = 500, 16, 20
+SAMPLED_STATES = 500
+SAMPLED_FEATURES = 16
+MIN_SAMPLES = 20
+LINEAR_SHARE_OF_CODE = 0.2
+"""Code is a formula if it is exactly linear in this share of states, since it may have branches."""
+LINEAR_SHARE_OF_NETWORK = 0.95
+"""A trained network with hidden layers may be linear in most states, so it needs more."""
 
 
 def is_formula(owner: Policy, states: States, seed: Seed) -> bool:
@@ -25,17 +31,17 @@ def is_formula(owner: Policy, states: States, seed: Seed) -> bool:
     if is_large(states) or is_whole(states.space):  # too many features, or no small steps
         return layers == ((), "identity")
     measure = _repeated_slopes if isinstance(owner.action_space, Box) else _flat_boundary
-    # Code may have several branches, while a trained network may be linear in most of its states.
-    return measure(owner, states, seed.rng()) >= (0.95 if layers and layers[0] else 0.2)
+    needed = LINEAR_SHARE_OF_NETWORK if layers and layers[0] else LINEAR_SHARE_OF_CODE
+    return measure(owner, states, seed.rng()) >= needed
 
 
 def _repeated_slopes(owner: Policy, states: States, rng: np.random.Generator) -> float:
     """For a typical output, the largest share of states in which some feature has one slope."""
-    space, queries = owner.action_space, scatter(states, _STATES, 0.5, rng)
+    space, queries = owner.action_space, scatter(states, SAMPLED_STATES, 0.5, rng)
     assert space is not None
     start = as_vectors(space, ask_once(owner, queries))
     shares = np.zeros(start.shape[1])
-    for feature in rng.permutation(np.flatnonzero(states.deviation))[:_FEATURES]:
+    for feature in rng.permutation(np.flatnonzero(states.deviation))[:SAMPLED_FEATURES]:
         step = np.zeros(states.deviation.shape)
         step.flat[feature] = 0.1 * states.deviation.flat[feature]
         moved = queries.at(shifted(states.space, queries.observations, step))
@@ -54,7 +60,7 @@ def _before_tanh(actions: Array) -> Array:
 def _commonest_share(changes: Array) -> float:
     """Of the changes that are not zero, the share that equal each other but for rounding."""
     sizes = np.sort(np.abs(changes[np.abs(changes) > 1e-4]))
-    if len(sizes) < _FEWEST:
+    if len(sizes) < MIN_SAMPLES:
         return 0.0
     alike = np.searchsorted(sizes, sizes * 1.0005 + 1e-6) - np.arange(len(sizes))
     return float(alike.max() / len(sizes))
@@ -62,7 +68,7 @@ def _commonest_share(changes: Array) -> float:
 
 def _flat_boundary(owner: Policy, states: States, rng: np.random.Generator) -> float:
     """How often the point halfway between two points of one decision boundary is on it too."""
-    starts, ends = (scatter(states, 2 * _STATES, 2.0, rng) for _ in range(2))
+    starts, ends = (scatter(states, 2 * SAMPLED_STATES, 2.0, rng) for _ in range(2))
     # One context for all, since a controller's memory shifts its boundary.
     starts = Queries(starts.observations, np.repeat(starts.context[:1], len(starts), axis=0))
     sides = np.array(across_boundary(owner, states, starts, ends, margin=5e-4))
@@ -76,7 +82,7 @@ def _flat_boundary(owner: Policy, states: States, rng: np.random.Generator) -> f
     order = crossing[np.lexsort(chosen[crossing].T)]
     same = (chosen[order[:-1]] == chosen[order[1:]]).all(axis=1)
     first, second = order[:-1][same], order[1:][same]
-    if len(first) < _FEWEST:
+    if len(first) < MIN_SAMPLES:
         return 0.0
     halfway = (sides[:, first] + sides[:, second]) / 2
     return float((actions(halfway) == chosen[first]).all(axis=1).mean())

@@ -18,45 +18,61 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Joined, as_vectors, is_whole
 from rlaudit.worlds.states import States
 
-_STATES, _FEATURES, _FEWEST = 200, 16, 30
-_CLIPS, _NARROW = "it clips its observations to a narrow range", 3.5
-_PLAIN = {"linear", "affine", "flatten", "layernorm", "mean", *ACTIVATIONS} - {"hardtanh"}
+SAMPLED_STATES = 200
+SAMPLED_FEATURES = 16
+MIN_SAMPLES = 30
+MIN_AFFECTED_SHARE = 0.1
+"""Clipping or jumps count if they affect this share of the features or lines that were tried."""
+NARROW_CLIP = 3.5
+"""In standard deviations: clipping within this range is narrow."""
+JUMP_SIZE = 0.05
+"""A change in action of this many standard deviations, over a vanishing distance, is a jump."""
+FAR, VERY_FAR = 30, 1000
+"""In standard deviations: distances at which a trained network has stopped curving."""
+FAR_CURVATURE, VERY_FAR_CURVATURE = 0.6, 0.2
+"""The share of the curvature at the probes that must remain there to show a formula."""
+_BISECTIONS = 18
+_CLIPS = "it clips its observations to a narrow range"
+_LAYER_OPERATIONS = {"linear", "affine", "flatten", "layernorm", "mean", *ACTIVATIONS} - {
+    "hardtanh"
+}
 
 
-def is_plain(owner: Policy | None) -> bool:
-    """Whether it is seen to consist of layers and their activations alone."""
+def has_only_layers(owner: Policy | None) -> bool:
+    """Whether the policy is a network of standard layers and activations, with no other code."""
     return isinstance(owner, Network) and all(
-        node.op in _PLAIN or (node.memory_size and node.units) for node in owner.nodes
+        node.op in _LAYER_OPERATIONS or (node.memory_size and node.units) for node in owner.nodes
     )
 
 
 def handwritten_part(owner: Policy, states: States, distance: float, seed: Seed) -> str:
-    """In words, what it does as no network would at probes `distance` out; else empty."""
+    """Describe how the owner acts unlike a network at the probes' `distance`; empty if not."""
     parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
     if is_large(states) or not all(isinstance(x, Box) and not is_whole(x) for x in parts):
         return ""  # too many features, or no small steps
     rng = seed.rng()
     if not isinstance(owner.action_space, Box):
-        return _CLIPS * _chooses_as_if_clipped(owner, states, rng)
-    visited = draw(states, _STATES, rng)
+        return _CLIPS if _chooses_as_if_clipped(owner, states, rng) else ""
+    visited = draw(states, SAMPLED_STATES, rng)
     near = disturb(states, visited.observations, distance, rng)
-    if _ignored(owner, states, visited.at(near)) - _ignored(owner, states, visited) > 0.1:
+    newly_ignored = _ignored(owner, states, visited.at(near)) - _ignored(owner, states, visited)
+    if newly_ignored > MIN_AFFECTED_SHARE:
         return _CLIPS
-    if is_plain(owner) or _picks_a_proposal(owner):
+    if has_only_layers(owner) or _picks_a_proposal(owner):
         return ""
-    if _jumping(owner, visited, near) > 0.1:
+    if _jumping(owner, visited, near) > MIN_AFFECTED_SHARE:
         return "its actions jump, as when a rule or a safety filter takes over"
-    if _keeps_bending(owner, states, distance, rng):
+    if _curves_far_away(owner, states, distance, rng):
         return "it has a periodic or polynomial term, as a model of physics does"
     return ""
 
 
 def _chooses_as_if_clipped(owner: Policy, states: States, rng: np.random.Generator) -> bool:
-    """Probes of a choice then fall on a few corners, on which strangers can agree by luck."""
-    if isinstance(owner, Network) and is_plain(owner):
-        return owner.normalizer is not None and owner.normalizer.clip <= _NARROW
-    far, mean = scatter(states, 10 * _STATES, 20, rng), states.observations.mean(axis=0)
-    reach = _NARROW * states.deviation
+    """Discrete probes then fall on a few corners, on which strangers can agree by luck."""
+    if isinstance(owner, Network) and has_only_layers(owner):
+        return owner.normalizer is not None and owner.normalizer.clip <= NARROW_CLIP
+    far, mean = scatter(states, 10 * SAMPLED_STATES, 20, rng), states.observations.mean(axis=0)
+    reach = NARROW_CLIP * states.deviation
     clipped = np.clip(far.observations, mean - reach, mean + reach)
     return bool(np.array_equal(_actions(owner, far), _actions(owner, far, clipped)))
 
@@ -76,12 +92,13 @@ def _jumping(owner: Policy, starts: Queries, ends: Array) -> float:
     """On what share of the lines from `starts` to `ends` bisection finds a jump in the action."""
     points = np.array([starts.observations, ends], dtype=np.float64)
     actions = np.array([_actions(owner, starts, side) for side in points])
-    large, rows = 0.05 * actions.std(axis=(0, 1)).max(), np.arange(len(starts))
-    for _ in range(18):
+    large = JUMP_SIZE * actions.std(axis=(0, 1)).max()
+    rows = np.arange(len(starts))
+    for _ in range(_BISECTIONS):
         middle = points.mean(axis=0)
         action = _actions(owner, starts, middle)
-        calmer = np.abs(actions - action).max(axis=2).argmin(axis=0)
-        points[calmer, rows], actions[calmer, rows] = middle, action
+        closer_end = np.abs(actions - action).max(axis=2).argmin(axis=0)
+        points[closer_end, rows], actions[closer_end, rows] = middle, action
     return float(np.mean(np.abs(actions[1] - actions[0]).max(axis=1) > large))
 
 
@@ -89,7 +106,7 @@ def _ignored(owner: Policy, states: States, queries: Queries) -> float:
     """The share of features that have no effect at all, in states where some feature has one."""
     start, changes = _actions(owner, queries), []
     varying = np.flatnonzero(states.deviation)
-    for feature in varying[:: 1 + len(varying) // _FEATURES]:
+    for feature in varying[:: 1 + len(varying) // SAMPLED_FEATURES]:
         step = np.zeros(states.deviation.shape)
         step.flat[feature] = 0.02 * states.deviation.flat[feature]
         changes.append(np.abs(_actions(owner, queries, queries.observations + step) - start))
@@ -98,11 +115,11 @@ def _ignored(owner: Policy, states: States, queries: Queries) -> float:
     return float(np.mean(sizes[:, responsive] == 0)) if responsive.any() else 0.0
 
 
-def _keeps_bending(
+def _curves_far_away(
     owner: Policy, states: States, distance: float, rng: np.random.Generator
 ) -> bool:
     """Whether the action curves about as much far out as it does at `distance`."""
-    visited = draw(states, 3 * _STATES, rng)
+    visited = draw(states, 3 * SAMPLED_STATES, rng)
 
     def lines(size: float) -> Array:
         """Actions at three points one deviation apart, shape (3, states, outputs)."""
@@ -112,24 +129,26 @@ def _keeps_bending(
 
     try:
         with np.errstate(all="ignore"):
-            near, further, furthest = map(lines, (distance, 30, 1000))
+            near, further, furthest = map(lines, (distance, FAR, VERY_FAR))
     except InputError:  # its numbers overflow so far out
         return False
-    slight = 1e-3 * near.std()
-    bends = [np.median(_bends(actions).max(axis=1)) for actions in (near, furthest)]
-    if bends[1] > 0.2 * bends[0] + slight:
+    tolerance = 1e-3 * near.std()
+    curvatures = [np.median(_curvature(actions).max(axis=1)) for actions in (near, furthest)]
+    if curvatures[1] > VERY_FAR_CURVATURE * curvatures[0] + tolerance:
         return True
     # Clipped actions lie on a bound that far out. Nearer in, some are still between the bounds.
     low, high = further.min(axis=(0, 1)), further.max(axis=(0, 1))
     units = [(2 * x - low - high) / (high - low + 1e-12) for x in (near, further)]
     between = [x[:, (np.abs(x) < 0.99).all(axis=0) & (np.ptp(x, axis=0) > 0)] for x in units]
-    if min(x.shape[1] for x in between) < _FEWEST:
+    if min(x.shape[1] for x in between) < MIN_SAMPLES:
         return False
-    # A network that ends in tanh curves there too, so that is undone in a second look.
-    looks = ([np.median(_bends(undo(x))) for x in between] for undo in (np.asarray, np.arctanh))
-    return all(outer > 0.6 * inner + 1e-3 for inner, outer in looks)
+    # A network that ends in tanh curves there too, so it is measured again after arctanh.
+    measured = (
+        [np.median(_curvature(undo(x))) for x in between] for undo in (np.asarray, np.arctanh)
+    )
+    return all(outer > FAR_CURVATURE * inner + 1e-3 for inner, outer in measured)
 
 
-def _bends(actions: Array) -> Array:
+def _curvature(actions: Array) -> Array:
     before, at, after = actions
     return np.asarray(np.abs(before + after - 2 * at))

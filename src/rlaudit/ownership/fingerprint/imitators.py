@@ -1,7 +1,7 @@
 """Networks that learn the owner's actions afresh, and so show what anyone's training would share.
 
-They also learn the owner's actions at some distance from its path, because the data that the owner
-was trained on covered more than the states that it now visits.
+They also learn the owner's actions at some distance from the visited states, because the owner's
+training data covered more than the states that it now visits.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.handwritten import is_plain
+from rlaudit.ownership.fingerprint.handwritten import has_only_layers
 from rlaudit.ownership.fingerprint.queries import Queries, ask, has_memory
 from rlaudit.ownership.fingerprint.same_start import same_start_imitators
 from rlaudit.ownership.fingerprint.sampling import disturb, is_large, probes_boundaries, shifted
@@ -34,8 +34,9 @@ from rlaudit.worlds.states import States
 TRAINING_STATES = 10_000
 _FOR_IMAGES = 12
 _MOST_WEIGHTS = 300_000
+_FAR_NOISE = 4.0
 _LIMITS = (1.5, 3, 5, 10)
-"""In deviations: where an owner may clip its observations."""
+"""In standard deviations: where an owner may clip its observations."""
 _VECTOR_RECIPE = ImitationSettings(hidden=(64, 64), steps=400, batch=128)
 _IMAGE_RECIPE = ImitationSettings(hidden=(64,), steps=400, batch=32, learning_rate=2e-3)
 
@@ -70,9 +71,9 @@ def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
         return [Group(_IMAGE_RECIPE, noise * (_FOR_IMAGES // 2))], shapes
     relu, tanh = _VECTOR_RECIPE, replace(_VECTOR_RECIPE, activation="tanh")
     wide, shapes = _like_owner(owner, width(states.space))
-    # A choice shows no sign of a vendor's formula, so some imitators learn it further out.
-    may_hide_code = owner and not is_plain(owner) and not isinstance(owner.action_space, Box)
-    far = [Group(recipe, (4.0,) * 3) for recipe in (relu, tanh) if may_hide_code]
+    # Discrete actions show no sign of a vendor's formula, so some imitators learn it further out.
+    may_hide_code = owner and not has_only_layers(owner) and not isinstance(owner.action_space, Box)
+    far = [Group(recipe, (_FAR_NOISE,) * 3) for recipe in (relu, tanh) if may_hide_code]
     return [
         Group(relu, (0.3, 1.0) * 6),
         Group(tanh, (0.3, 1.0) * 4),
@@ -132,7 +133,7 @@ def _clipping(
     if isinstance(owner, Network) and (scale := owner.normalizer) and np.isfinite(scale.clip):
         sides = (scale.mean + sign * scale.clip * scale.std for sign in (-1, 1))
         limits.append([np.resize(side, shape) for side in sides])
-    if not is_plain(owner):
+    if not has_only_layers(owner):
         mean = states.observations.mean(axis=0)
         limits += [[mean - x * states.deviation, mean + x * states.deviation] for x in _LIMITS]
 

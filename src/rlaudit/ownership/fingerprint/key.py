@@ -65,7 +65,7 @@ class Facts(Frozen):
     pruned_scores: dict[int, float] = Field(default_factory=dict)
     """By percentage: how the owner's own pruned copies score."""
     widened: bool = False
-    """Whether probes of a choice were scaled to all that random play reaches."""
+    """Whether discrete probes were scaled to all that random play reaches."""
     shapes: str = ""
     """Of the imitators, in words."""
     common_seed: int | None = None
@@ -87,7 +87,7 @@ class Facts(Frozen):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Key:
-    """All that `verify` needs. It is a secret: whoever has it can teach a copy to slip past."""
+    """All that `verify` needs. Keep it secret: it lets a thief train a copy to evade the test."""
 
     facts: Facts
     owner: Network | None

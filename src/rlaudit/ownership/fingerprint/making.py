@@ -89,13 +89,15 @@ def fingerprint(
     job = (owner if content_hash(owner) else owner.origin.name, getattr(env, "__name__", env))
     with secret_seed(seed, "fingerprint", *job) as seed, single_threaded():
         states_seed, training_seed, key_seed = Seed(seed).split(3)
-        owner, normal = states_for(
+        owner, visited_states = states_for(
             owner, states_seed, env=env, env_kwargs=env_kwargs, states=states
         )
-        check_room(normal)
-        others += trained_references(normal, train_references, reference_steps, training_seed)
+        check_room(visited_states)
+        others += trained_references(
+            visited_states, train_references, reference_steps, training_seed
+        )
         kwargs = None if env_kwargs is None else plain_settings(env_kwargs)
-        return _make_key(owner, normal, kwargs, others, flare or FlareSettings(), key_seed)
+        return _make_key(owner, visited_states, kwargs, others, flare or FlareSettings(), key_seed)
 
 
 def _make_key(
@@ -130,8 +132,8 @@ def _make_key(
     if environment is not None:
         played = states.returns is not None and states.returns.mean()
         owner_return = played or mean_return(owner, environment, return_seed)
-        aimless = random_policy(environment, return_seed)
-        random_return = mean_return(aimless, environment, return_seed)
+        random_player = random_policy(environment, return_seed)
+        random_return = mean_return(random_player, environment, return_seed)
     facts = Facts(
         origin=owner.origin,
         env=environment.name if environment else None,

@@ -1,4 +1,4 @@
-"""Pairs of states, off the owner's path, that show the accidents of its training.
+"""Pairs of states, away from those that the owner visits, where its actions are arbitrary.
 
 Policies that learn one behaviour agree on visited states, and to a degree away from them too. So a
 score counts only the part of the owner's responses that its imitators do not explain. No reference
@@ -17,7 +17,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.handwritten import is_plain
+from rlaudit.ownership.fingerprint.handwritten import has_only_layers
 from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once
 from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large, scatter, shifted
 from rlaudit.ownership.fingerprint.settings import ProbeSettings
@@ -27,9 +27,17 @@ from rlaudit.policies.spaces import Array, Space, as_vectors, is_whole, width
 from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.states import States
 
-_FEWEST_PAIRS = 50
-_SLIGHT = 0.03
+MIN_PAIRS = 50
+SMALL_CHANGE = 0.03
 """A change in action that is less than this share of the owner's mean change hardly counts."""
+CONTINUOUS_FLOOR = (0.25, 0.3)
+"""The least score that is a large effect, and what it gains as the imitators explain the owner."""
+DISCRETE_FLOOR = (0.3, 0.35)
+MAX_FLOOR = 0.95
+CHANCE_DEVIATIONS = 4
+"""The floor is also this many standard errors above 0, which matters when there are few pairs."""
+PREDICTABLE_RANGE = (0.42, 0.52)
+"""As the unexplained share of the owner's responses rises through this, predictability falls."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,18 +67,18 @@ class Probes:
         """How the action changes within each pair, as one flat array.
 
         For a continuous action that is a direction, so every pair counts once, however steep. For
-        a choice it is 1 if the pair is answered as the owner does, -1 if in reverse, and else 0.
+        a discrete one it is 1 if the pair is answered as the owner does, -1 if in reverse, else 0.
         """
         if isinstance(self.action_space, Box):
             change, size = self._changes(answers)
-            slight = _SLIGHT * self._changes(self.answers)[1].mean() + 1e-12
-            return np.ravel(change / (size + slight))
+            small = SMALL_CHANGE * self._changes(self.answers)[1].mean() + 1e-12
+            return np.ravel(change / (size + small))
         owner, other = (a.reshape(2, len(a) // 2, -1) for a in (self.answers, answers))
         alike, reverse = ((other == owner[order]).all(axis=0) for order in ([0, 1], [1, 0]))
         return np.asarray((alike * 1.0 - reverse)[owner[0] != owner[1]])
 
     def agreement(self, policy: Policy) -> float:
-        """For a choice: the share of pairs that `policy` answers as the owner does."""
+        """For discrete actions: the share of pairs that `policy` answers as the owner does."""
         return float(self.responses(ask(policy, self.queries, self.action_space)).mean())
 
     def informative(self) -> int:
@@ -92,19 +100,19 @@ class Probes:
         were built during development.
         """
         unexplained = self._unexplained
-        least, rise = (0.25, 0.3) if isinstance(self.action_space, Box) else (0.3, 0.35)
-        chance = 4 / (unexplained * math.sqrt(self.informative()))
-        return min(0.95, max(least + rise * (1 - unexplained), chance))
+        least, rise = CONTINUOUS_FLOOR if isinstance(self.action_space, Box) else DISCRETE_FLOOR
+        chance = CHANCE_DEVIATIONS / (unexplained * math.sqrt(self.informative()))
+        return min(MAX_FLOOR, max(least + rise * (1 - unexplained), chance))
 
     def predictability(self) -> float:
         """From 0 to 1: how nearly the imitators predict all of the owner's continuous responses.
 
-        The owner then has few accidents at the probes, which may lie where it was trained. A
+        Little of it is then arbitrary at the probes, which may lie where it was trained. A
         stranger who learned its teacher better than the imitators did can score over 0.95.
         """
         if self.baseline is None or not isinstance(self.action_space, Box):
             return 0.0
-        return float(np.interp(self._unexplained, (0.42, 0.52), (1, 0)))
+        return float(np.interp(self._unexplained, PREDICTABLE_RANGE, (1, 0)))
 
     @cached_property
     def _unexplained(self) -> float:
@@ -131,8 +139,8 @@ class Probes:
 
 EdgeName = Literal["edges", "far_edges"]
 Edges = Mapping[EdgeName, Probes]
-"""Pairs that lie a hair to either side of a decision boundary, among the visited states or as far
-out as the probes. Only the owner's very weights, or its very code, answer them as it does."""
+"""Pairs that lie just on either side of a decision boundary, among the visited states or as far
+out as the probes. Only the owner's exact weights, or its exact code, answer them as it does."""
 
 
 def _inverse_gram(rows: Array) -> Array:
@@ -150,7 +158,9 @@ def make_probes(
         first, second = (disturb(states, drawn.observations, settings.flips, rng) for _ in range(2))
     elif states.pixels and isinstance(owner, Network) and not owner.recurrent:
         drawn = draw(states, count, rng)
-        first, second = _steered(owner, states, drawn.observations, settings.image_epsilon, rng)
+        first, second = _adversarial_pairs(
+            owner, states, drawn.observations, settings.image_epsilon, rng
+        )
     elif states.pixels:
         drawn = draw(states, 2 * count, rng)
         first, second = (disturb(states, drawn.observations, 0.15, rng) for _ in range(2))
@@ -179,7 +189,7 @@ def make_edges(owner: Policy, states: States, visited: Queries, seed: Seed) -> E
     segments: dict[EdgeName, list[Queries]] = {
         "edges": [visited[rng.integers(len(visited), size=1000)] for _ in range(2)]
     }
-    if not is_plain(owner):
+    if not has_only_layers(owner):
         distance = ProbeSettings().boundary_distance
         segments["far_edges"] = [scatter(states, 1000, distance, rng) for _ in range(2)]
     found = {
@@ -199,7 +209,7 @@ def _answered(
         kept = np.flatnonzero((answers[0] != answers[1]).reshape(len(drawn), -1).any(axis=1))
     queries = Queries(np.concatenate([first[kept], second[kept]]), drawn.context[np.tile(kept, 2)])
     probes = Probes(actions, queries, np.concatenate(answers[:, kept]))
-    return probes if len(kept) and probes.informative() >= _FEWEST_PAIRS else None
+    return probes if len(kept) and probes.informative() >= MIN_PAIRS else None
 
 
 def across_boundary(
@@ -223,22 +233,22 @@ def across_boundary(
     return shifted(states.space, near, -step), shifted(states.space, near, step)
 
 
-def _steered(
+def _adversarial_pairs(
     owner: Network, states: States, images: Array, epsilon: float, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Push each image, along the owner's gradient, both ways between outputs drawn at random."""
     outputs = width(owner.action_space)
-    wish = rng.standard_normal((len(images), outputs))
+    target = rng.standard_normal((len(images), outputs))
     if isinstance(owner.action_space, Discrete):
-        wish = (wish == wish.max(axis=1, keepdims=True)) * 1.0 - (
-            wish == wish.min(axis=1, keepdims=True)
+        target = (target == target.max(axis=1, keepdims=True)) * 1.0 - (
+            target == target.min(axis=1, keepdims=True)
         )
     sides = []
     for direction in (1, -1):
         change = np.zeros(images.shape, dtype=np.float32)
         for block in np.array_split(np.arange(len(images)), 1 + len(images) // 64):
             x = torch.tensor(images[block], dtype=torch.float32, requires_grad=True)
-            pull = (owner(x)[0] * torch.tensor(direction * wish[block])).sum()
-            change[block] = torch.autograd.grad(pull, x)[0].sign().numpy()
+            objective = (owner(x)[0] * torch.tensor(direction * target[block])).sum()
+            change[block] = torch.autograd.grad(objective, x)[0].sign().numpy()
         sides.append(shifted(states.space, images, np.float32(epsilon) * states.span * change))
     return sides[0], sides[1]

@@ -19,6 +19,8 @@ from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
 
 _COMMON_SEEDS = (*range(1025), 1111, 1234, 1337, *range(2015, 2031), 3407, 9999, 12345, 123456)
 _LEARNING_RATES = (1e-3, 3e-3)
+_MIN_Z_SCORE = 5
+"""By chance, the scaled cosine with the weights of one seed is standard normal."""
 
 
 def common_seed(owner: Policy | None) -> int | None:
@@ -35,7 +37,7 @@ def common_seed(owner: Policy | None) -> int | None:
         return cosine(weights, drawn.numpy() - 0.5) * math.sqrt(len(weights))
 
     best = max(_COMMON_SEEDS, key=match)
-    return best if match(best) > 5 else None  # by chance, a match is standard normal
+    return best if match(best) > _MIN_Z_SCORE else None
 
 
 def same_start_imitators(owner: Policy, examples: Sequence[Queries], seed: Seed) -> list[Network]:

@@ -13,8 +13,11 @@ from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import States, played_states
 
 _CONTEXT = 8
+"""How many earlier steps a policy with memory sees before a probe."""
 _LARGE = 1024
+"""An observation with more values gets fewer probes, and no earlier steps."""
 _BYTES = 2**27
+"""The most memory that one sample of large observations may take."""
 
 
 def check_room(states: States) -> None:
@@ -44,7 +47,7 @@ def probes_boundaries(states: States, actions: Space) -> bool:
 def as_wide_as_reachable(states: States, seed: Seed) -> States:
     """With the deviations of random play where those are larger.
 
-    A good policy keeps to a narrow path. Its training did not, and probes must lie beyond that too.
+    A good policy visits few states. Its training visited more, and probes must lie beyond those.
     """
     if (environment := states.environment) is None:
         return states
@@ -68,7 +71,7 @@ def scatter(states: States, count: int, size: float, rng: np.random.Generator) -
 
 
 def disturb(states: States, observations: Array, size: float, rng: np.random.Generator) -> Array:
-    """Add noise: a share of flips if on-off, of the range if pixels, or else deviations."""
+    """Add noise: a share of flips if binary, of the range if pixels, or else of the deviation."""
     if states.space.dtype == bool:
         return np.asarray(observations ^ (rng.random(observations.shape, np.float32) < size))
     if states.pixels:

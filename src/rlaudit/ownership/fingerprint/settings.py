@@ -21,7 +21,7 @@ class FlareSettings(Frozen):
 
 
 class ProbeSettings(Frozen):
-    """Distances are in deviations of each feature over the states that the owner visits."""
+    """Distances are in standard deviations of each feature over the visited states."""
 
     vector_pairs: int = 4000
     image_pairs: int = 600
@@ -30,10 +30,10 @@ class ProbeSettings(Frozen):
     step: float = 0.2
     """Between the two probes of a pair."""
     boundary_distance: float = 20.0
-    """The same, for discrete actions. Nearer in, a boundary is too flat to be anyone's own."""
+    """The same, for discrete actions. Nearer in, a boundary is too flat to identify a policy."""
     boundary_step: float = 2.0
     """From each probe of a pair to the owner's decision boundary."""
     image_epsilon: float = 0.03
     """The change to each pixel, as a share of its range."""
     flips: float = 0.1
-    """The share of an on-off observation that is flipped."""
+    """The share of a binary observation that is flipped."""

@@ -44,12 +44,12 @@ def upgraded(key: Key) -> Key:
 def _from_stored_answers(
     key: Key, states: States, seed: Seed
 ) -> tuple[Probes, Edges, dict[str, object]]:
-    """An owner that is code cannot be asked, so half of the probes teach the imitators."""
+    """An owner that is code cannot be asked, so half of the probes train the imitators."""
     pairs, space = len(key.probes.answers) // 2, key.probes.action_space
     for_training = np.tile(np.arange(pairs) % 2 == 0, 2)
     probes = Probes(space, key.probes.queries[~for_training], key.probes.answers[~for_training])
-    taught = key.probes.queries[for_training]
-    queries = Queries.joined([key.visited, taught])
+    training_probes = key.probes.queries[for_training]
+    queries = Queries.joined([key.visited, training_probes])
     answers = np.concatenate([key.visited_answers, key.probes.answers[for_training]])
     groups, shapes = groups_for(None, states)
     examples = {noise: (queries, answers) for group in groups for noise in group.noise}

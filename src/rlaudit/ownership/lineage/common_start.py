@@ -41,16 +41,16 @@ def _same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) 
 def any_order_p_value(owner: list[Layer], suspect: list[Layer], rng: np.random.Generator) -> float:
     """Match one layer's units twice, on disjoint weights, and count where the matchings agree."""
     views = _two_views(owner, suspect, first_layer(owner), rng)
-    tables = [likeness(_levelled(a), _levelled(b) * (b != 0)) for a, b in views]
+    tables = [likeness(_clipped_spectrum(a), _clipped_spectrum(b) * (b != 0)) for a, b in views]
     # The solver breaks ties, such as those of dead units, in order. Noise breaks them at random.
     one, another = (best_order(table + 1e-9 * rng.random(table.shape)) for table in tables)
     return float(stats.poisson.sf(np.sum(one == another) - 1, CHANCE_AGREEMENTS))
 
 
-def _levelled(weights: Array) -> Array:
-    """With no direction stronger than the median one.
+def _clipped_spectrum(weights: Array) -> Array:
+    """The weights with their singular values clipped at the median.
 
-    Training on one task gives unrelated networks the same few strong directions. A unit that leans
+    Training on one task gives unrelated networks the same few strong directions. A unit that loads
     on those does so in both views, and the two matchings would then agree without any descent.
     """
     left, strengths, right = np.linalg.svd(weights, full_matrices=False)

@@ -17,9 +17,13 @@ from rlaudit.stats.similarity import cosine
 Pairs = list[tuple[Layer, Layer]]
 """The owner's hidden layers, each with the suspect's once its units are matched."""
 _FRESH_DRAWS = 5
-_LEAST_TRAVEL = 0.05
-_FEWEST_UNITS = 16
-_EQUAL, _NOISE_LIKE = 1e-5, 0.3
+MIN_TRAVEL = 0.05
+"""Weights that moved less than this from any usual initialisation show no training."""
+MIN_UNITS = 16
+"""A smaller layer has too few singular values or biases to judge by."""
+EQUAL_DISTANCE = 1e-5
+MAX_NOISE_TRAVEL = 0.3
+"""A difference whose singular values are this near those of a random matrix is noise."""
 
 
 def drift(hidden: Pairs, rng: np.random.Generator) -> float | None:
@@ -31,12 +35,12 @@ def drift(hidden: Pairs, rng: np.random.Generator) -> float | None:
     ratios = []
     for owner, suspect in hidden:
         biases = (layer.bias - layer.bias.mean() for layer in (owner, suspect))
-        for alike, travel in (
+        for likeness, travel in (
             (similarity(owner, suspect), _weights_travel(owner.matrix, rng)),
             (cosine(*biases), _biases_travel(owner)),
         ):
-            if travel >= _LEAST_TRAVEL:
-                ratios.append(_sine(max(alike, 0)) / travel)
+            if travel >= MIN_TRAVEL:
+                ratios.append(_sine(max(likeness, 0)) / travel)
     return min(ratios, default=None)
 
 
@@ -46,10 +50,10 @@ def trained_apart(hidden: Pairs, rng: np.random.Generator) -> bool:
     Gradient steps change a matrix in few directions, where rounding and noise change it in all.
     """
     owner, suspect = max(hidden, key=lambda x: min(x[0].rows().shape))
-    if _sine(similarity(owner, suspect)) < _EQUAL:
+    if _sine(similarity(owner, suspect)) < EQUAL_DISTANCE:
         return False
     gap = (suspect.matrix - owner.matrix) * (suspect.matrix != 0)
-    return min(owner.rows().shape) < _FEWEST_UNITS or _weights_travel(gap, rng) > _NOISE_LIKE
+    return min(owner.rows().shape) < MIN_UNITS or _weights_travel(gap, rng) > MAX_NOISE_TRAVEL
 
 
 def _weights_travel(matrix: Array, rng: np.random.Generator) -> float:
@@ -60,9 +64,10 @@ def _weights_travel(matrix: Array, rng: np.random.Generator) -> float:
     """
     trained = _spectrum(matrix)
     typical, *fresh = (_spectrum(rng.uniform(-1, 1, matrix.shape)) for _ in range(1 + _FRESH_DRAWS))
-    luck = max(_sine(cosine(typical, other)) for other in fresh)
+    sampling_error = max(_sine(cosine(typical, other)) for other in fresh)
     return min(
-        _sine(cosine(trained, np.ones_like(trained))), _sine(cosine(trained, typical)) - luck
+        _sine(cosine(trained, np.ones_like(trained))),
+        _sine(cosine(trained, typical)) - sampling_error,
     )
 
 
@@ -70,7 +75,7 @@ def _biases_travel(layer: Layer) -> float:
     """Biases start constant, or uniform within 1 over the root of their unit's inputs."""
     units = len(layer.bias)
     spread = layer.bias.std() * math.sqrt(3 * layer.matrix[0].size)  # 1 for a uniform start
-    if units < _FEWEST_UNITS or spread < 1e-3:
+    if units < MIN_UNITS or spread < 1e-3:
         return 0.0
     return 1.0 if spread < 0.5 else float(1 - (1 + 2 / math.sqrt(units)) / spread)
 
@@ -80,5 +85,5 @@ def _spectrum(matrix: Array) -> Array:
     return np.asarray(np.sqrt(np.linalg.eigvalsh(gram).clip(min=0)))
 
 
-def _sine(alike: float) -> float:
-    return math.sqrt(max(0.0, 1 - alike**2))
+def _sine(likeness: float) -> float:
+    return math.sqrt(max(0.0, 1 - likeness**2))
