@@ -27,8 +27,8 @@ def shared(kept, error, further, plainly_further=None):
     return SharedUpdate(kept=kept, error=error, further=further, plainly_further=plain)
 
 
-def with_base(update, shape=TRAINED, control=1.0, suspect_from_base=1.0, **fields):
-    evidence = UpdateEvidence(update, shape, shared(control, 0.05, 1), suspect_from_base)
+def with_base(update, shape=TRAINED, control=1.0, reverse=None, suspect_from_base=1.0, **fields):
+    evidence = UpdateEvidence(update, shape, shared(control, 0.05, 1), reverse, suspect_from_base)
     inherited = layers(0.99, 0.99, 0.99, in_base=True, **fields)
     return replace(COPY, layers=inherited, base="base", update=evidence, common_seed=True)
 
@@ -74,6 +74,7 @@ def test_the_rule(evidence, expected):
         (with_base(shared(0.9, 0.01, 1.0)), "no_resemblance_remains"),
         (with_base(shared(0.7, 0.1, 3.0)), "no_resemblance_remains"),
         (with_base(shared(0.7, 0.05, 3.0)), "no_finding"),
+        (with_base(shared(0.5, 0.05, 1), reverse=shared(1, 0.02, 1)), "no_resemblance_remains"),
         (with_base(shared(0.7, 0.05, 3.0), control=0.7), "copy_would_be_seen"),
         (with_base(shared(0.7, 0.05, 3.0), smaller_than_base=True), "base_precedes_owner"),
         (with_base(shared(0.0, 0.0, 1.0), suspect_from_base=0), "base_precedes_owner"),

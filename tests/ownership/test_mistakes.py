@@ -60,6 +60,25 @@ def test_the_mistake_is_named_from_the_actions_alone(mistake, words, owner, key)
     assert result.verdict == "inconclusive" and words in result.summary
 
 
+@pytest.mark.parametrize(
+    "served",
+    [
+        lambda act, x: act(x)[::-1],
+        lambda act, x: act((x - x.mean(axis=0)) / (x.std(axis=0) + 1) + NORMALIZER.mean),
+        lambda act, x: act(x).round(),
+        lambda act, x: act(x) * (np.abs(NORMALIZER(x)).max(axis=1, keepdims=True) < 2.5),
+    ],
+    ids=["rows reversed", "batch statistics", "actions rounded", "a default action"],
+)
+def test_a_copy_behind_a_faulty_server_is_never_cleared(served, owner, key):
+    assert rlaudit.verify(key, lambda x: served(owner.act, x)).verdict != "no_finding"
+
+
+def test_a_copy_among_the_references_does_not_clear_another(owner, key):
+    result = rlaudit.verify(key, prune(owner, 0.2).act, references=[prune(owner, 0.05)])
+    assert result.verdict == "inconclusive" and "reference" in result.summary
+
+
 def test_an_export_that_lost_its_normaliser_has_the_owners_weights(owner):
     assert rlaudit.lineage(owner, replace(owner, normalizer=None)).verdict == "finding"
 

@@ -34,7 +34,10 @@ def decide(**changes):
     [
         ({"score": 0.31}, "finding"),
         ({"score": 0.29}, "no_finding"),
-        ({"score": 0.5, "reference_scores": [0.6]}, "no_finding"),
+        ({"score": 0.5, "reference_scores": [0.6]}, "no_resemblance_remains"),
+        ({"score": 0.2, "reference_scores": [0.6]}, "no_finding"),
+        ({"batch_agreement": 0.5}, "answers_are_independent"),
+        ({"responsiveness": 0.3}, "no_resemblance_remains"),
         ({"score": 0.5, "imitator_scores": [0.0] * 98 + [0.5]}, "no_finding"),
         ({"score": 0.9, "imitator_scores": [0.0, 0.1]}, "no_resemblance_remains"),
         ({"score": 0.5, "reference_scores": [0.3, 0.4, 0.45]}, "no_resemblance_remains"),

@@ -11,7 +11,7 @@ from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint import verdict
 from rlaudit.ownership.fingerprint.corrections import agreement, best_correction
 from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.queries import ask, samples
+from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once, samples
 from rlaudit.ownership.fingerprint.references import Reference, mean_return, same_file
 from rlaudit.ownership.fingerprint.verdict import Evidence, Returns, Thresholds
 from rlaudit.ownership.fingerprint.weights import WeightEvidence
@@ -25,6 +25,7 @@ ROUNDING = 2e-4
 """A difference in action below this share of the owner's standard deviation is rounding."""
 MIN_DISTINCT_ACTIONS = 50
 """With fewer, agreement to within rounding could be chance."""
+BATCH_CHECK_STATES = 100
 SHARED_RULE_AGREEMENT, SHARED_RULE_RATIO = 0.1, 1.5
 """Changed weights move a decision boundary most where it is far from the visited states. A shared
 rule shows as this much exact agreement far away, and this many times the agreement nearby."""
@@ -80,6 +81,7 @@ def gather(
         identical=on_edges["edges"] if "edges" in on_edges else _identical(key, on_visited),
         agreement=agreement(space, on_visited, key.visited_answers),
         repeatability=repeatability,
+        responsiveness=probes.responsiveness(answers),
         shares_a_rule=on_edges.get("far_edges", 0) > rule_agreement,
         lacks_statistics=suspect.origin.lacks_statistics,
         reference_scores=[r.score for r in references if r.score is not None],
@@ -110,7 +112,17 @@ def _with_input_checks(
     seed: Seed,
 ) -> Evidence:
     progress("Checking the suspect's inputs")
-    if correction := best_correction(owner.key, suspect, answers, seed.rng()):
+    key, space = owner.key, owner.key.probes.action_space
+    if not samples(suspect, key.visited):
+        rows = seed.rng().permutation(len(key.visited))[:BATCH_CHECK_STATES]
+        # The probes lie far from the visited states, so they change any statistics of the batch.
+        mixed = Queries.joined([key.visited[rows], key.probes.queries[:BATCH_CHECK_STATES]])
+        alone, among_probes = (
+            ask_once(suspect, x)[: len(rows)] for x in (key.visited[rows], mixed)
+        )
+        if not np.allclose(alone, among_probes, atol=1e-5):
+            evidence = replace(evidence, batch_agreement=agreement(space, among_probes, alone))
+    if correction := best_correction(key, suspect, answers, seed.rng()):
         evidence = replace(
             evidence, correction=correction.description, corrected_score=correction.score
         )

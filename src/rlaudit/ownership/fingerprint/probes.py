@@ -81,6 +81,16 @@ class Probes:
         """For discrete actions: the share of pairs that `policy` answers as the owner does."""
         return float(self.responses(ask(policy, self.queries, self.action_space)).mean())
 
+    def responsiveness(self, answers: Array) -> float:
+        """How often `answers` change between probes, as a share of how often the owner's do.
+
+        Discrete pairs straddle the owner's own boundary, so neighbouring pairs are compared.
+        """
+        shift = len(answers) // 2 if isinstance(self.action_space, Box) else 1
+        vectors = (as_vectors(self.action_space, x) for x in (answers, self.answers))
+        theirs, ours = ((x != np.roll(x, shift, axis=0)).any(axis=1).mean() for x in vectors)
+        return float(theirs / max(ours, 1e-9))
+
     def informative(self) -> int:
         """On how many pairs the owner's two answers differ."""
         return int((self._changes(self.answers)[1] > 1e-4).sum())

@@ -52,6 +52,10 @@ class Thresholds:
     """So was one that earns this share of the owner's return, both measured from random play."""
     min_owner_skill: float = 0.1
     """An owner that earns less than this share of the suspect's return was probably misread."""
+    min_batch_agreement: float = 0.99
+    """A suspect must agree with itself this well when the same states come in another batch."""
+    min_responsiveness: float = 0.5
+    """A suspect that acts like the owner must vary this much at the probes, relative to it."""
     max_deviation: float = 5.0
     """A feature that usually lies this far from the normaliser's mean is not the owner's input."""
 
@@ -105,6 +109,10 @@ class Evidence:
     """The share of the variance of the owner's actions on visited states that it explains."""
     repeatability: float = 1.0
     """How alike the suspect's answers are when it is asked twice: 1 unless it samples."""
+    batch_agreement: float = 1.0
+    """Its agreement with itself when the visited states come in another batch."""
+    responsiveness: float = 1.0
+    """How often its action changes between probes, relative to the owner's."""
     shares_a_rule: bool = False
     """Whether it has the owner's exact decision boundary far from the visited states only."""
     lacks_statistics: bool = False
@@ -124,7 +132,7 @@ class Evidence:
     returns: Returns | None = None
     """Measured only where nothing else shows that the suspect was read correctly."""
     out_of_queries: bool = False
-    """Whether a URL's budget ran out before the last two were measured."""
+    """Whether a URL's budget ran out during the input checks."""
 
     @property
     def tests_distillation(self) -> bool:
@@ -217,7 +225,7 @@ def key_weakness(key: KeyEvidence) -> Outcome | None:
 def matches_as_given(evidence: Evidence, thresholds: Thresholds) -> bool:
     """A suspect that already resembles the owner was not badly misread."""
     copy = comparisons(evidence, thresholds)[0]
-    return copy.score > copy.bar or bool(significant_claims(evidence, thresholds))
+    return copy.score > _imitator_bar(evidence) or bool(significant_claims(evidence, thresholds))
 
 
 def needs_returns(evidence: Evidence, thresholds: Thresholds) -> bool:
@@ -248,13 +256,24 @@ def no_correction_reveals_a_copy(evidence: Evidence, thresholds: Thresholds) -> 
     if evidence.out_of_queries:
         detail = "The query budget ran out before the suspect's inputs could be checked."
         return failed(detail, "Raise --max-queries.")
-    if evidence.corrected_score > _bar(evidence):
+    if evidence.corrected_score > _imitator_bar(evidence):
         return failed(
             f"{evidence.suspect} acts like {evidence.key.owner} once {evidence.correction}. It "
             "may be a copy that was given the wrong inputs.",
             f"{_CHECK_READING} Then run the test again.",
         )
     return passed("No reordering or rescaling of its observations or actions revealed a copy.")
+
+
+def answers_are_independent(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if matches_as_given(evidence, thresholds):
+        return not_applicable(_MATCHES)
+    if evidence.batch_agreement >= thresholds.min_batch_agreement:
+        return passed("The suspect's answer to an observation does not depend on the batch.")
+    return failed(
+        f"The answer of {evidence.suspect} to an observation depends on the rest of the batch.",
+        "Put the model in evaluation mode, and check that it keeps the order of the rows.",
+    )
 
 
 def weights_agree_with_actions(evidence: Evidence, thresholds: Thresholds) -> Outcome:
@@ -349,17 +368,27 @@ def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcom
     if copy.score > copy.bar:
         detail = f"{suspect} is closer to {owner} than any of {_describe_null(copy)}"
         return failed(f"{detail}, but not by enough to settle it.", _COMPARE_WEIGHTS)
+    if copy.score > _imitator_bar(evidence):
+        return failed(
+            f"{suspect} resembles {owner} as a copy would, and so does a reference.",
+            "Leave out any reference that is the owner, or a copy or a checkpoint of it.",
+        )
     if evidence.same_sources and any(x.score > x.bar for x in distillation):
         return failed(
             f"{suspect} acts as a distillation of {owner} would, but "
             f"{_describe_null(distillation[0])} cannot settle it.",
             "Add more references, at least half of which play as well as the suspect in --env.",
         )
-    if evidence.agreement > 1 - 1e-6:
+    unresponsive = (
+        evidence.weights is None
+        and evidence.agreement >= thresholds.min_agreement
+        and evidence.responsiveness < thresholds.min_responsiveness
+    )
+    if evidence.agreement > 1 - 1e-6 or unresponsive:
         return failed(
-            f"{suspect} acts exactly like {owner} on visited states, but not on the probes. It may "
-            "be a copy that filters its input.",
-            _COMPARE_WEIGHTS,
+            f"{suspect} acts like {owner} on visited states, but does not respond to the probes as "
+            "it does. It may be a copy that filters or rounds its observations or actions.",
+            f"Ask for its unfiltered actions. {_COMPARE_WEIGHTS}",
         )
     return not_applicable("No resemblance is left unexplained.")
 
@@ -446,6 +475,7 @@ def reverse_copying(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 CHECKS = checks.CheckTable(
     inputs=(
         states_fit_owner,
+        answers_are_independent,
         no_correction_reveals_a_copy,
         weights_agree_with_actions,
         suspect_performs_the_task,
@@ -498,7 +528,11 @@ def _required_score(key: KeyEvidence, thresholds: Thresholds) -> float:
 
 def _bar(evidence: Evidence) -> float:
     """A copy must beat every imitator and every reference, whichever of them is the null."""
-    return max(evidence.key.floor, *evidence.key.imitator_scores, *evidence.reference_scores)
+    return max([_imitator_bar(evidence), *evidence.reference_scores])
+
+
+def _imitator_bar(evidence: Evidence) -> float:
+    return max(evidence.key.floor, *evidence.key.imitator_scores)
 
 
 def _is_exact(evidence: Evidence, thresholds: Thresholds) -> bool:

@@ -52,6 +52,8 @@ class UpdateEvidence:
     shape: UpdateShape
     control: SharedUpdate
     """For a copy of the owner that was changed as much as the suspect differs from it."""
+    reverse: SharedUpdate | None
+    """What the owner holds of the suspect's update."""
     suspect_from_base: float
     """The suspect's distance from the base, over the owner's."""
 
@@ -254,5 +256,6 @@ def _update_evidence(
         shared=shared,
         shape=updates.update_shape(base, owner, suspect, rng),
         control=control,
+        reverse=updates.compare_updates(base, suspect, owner),
         suspect_from_base=float(suspect_distance / owner_distance),
     )

@@ -221,6 +221,12 @@ def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcom
         return failed(shared_part(evidence, thresholds) or detail, _COMPARE_ACTIONS)
     if update is not None and not _lacks_update(update.shared, evidence.alpha, thresholds):
         return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
+    if update and update.reverse and _holds_update(update.reverse, evidence.alpha, thresholds):
+        return failed(
+            f"{owner} carries the update that leads from {evidence.base} to {suspect}, which may "
+            "therefore be a copy of an earlier checkpoint.",
+            "Check the order of the two, or give an earlier checkpoint as the owner.",
+        )
     return not_applicable("No resemblance is left unexplained.")
 
 
@@ -341,11 +347,13 @@ def _is_significant(evidence: Evidence, thresholds: Thresholds) -> bool:
         return evidence.shares_a_start
     if _holds_own_layers(evidence, thresholds):
         return True
-    if evidence.update is None:
-        return False
-    update = evidence.update.shared
+    update = evidence.update
+    return update is not None and _holds_update(update.shared, evidence.alpha, thresholds)
+
+
+def _holds_update(update: SharedUpdate, alpha: float, thresholds: Thresholds) -> bool:
     large = update.kept >= thresholds.finding_share
-    return large and _sibling_p_value(update, thresholds) <= evidence.alpha
+    return large and _sibling_p_value(update, thresholds) <= alpha
 
 
 def _holds_own_layers(evidence: Evidence, thresholds: Thresholds) -> bool:
@@ -425,5 +433,5 @@ def _limits(evidence: Evidence, significant: bool) -> str:
             "began from a checkpoint that others can get, pass it as --base."
         )
     if _uses_base(evidence):
-        return "It cannot see a distillation, a copy of an earlier checkpoint, or a blend."
+        return "It can miss a distillation, a much earlier checkpoint, or a blend with the base."
     return "It cannot see a copy made by distillation."
