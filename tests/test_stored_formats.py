@@ -49,6 +49,8 @@ RECORDS = {
     "result-1-repair": RepairResult,
     "result-1-trigger": TriggerResult,
     "result-1-trace": TraceResult,
+    "result-2-backdoor": ScanResult,
+    "result-2-repair": RepairResult,
     "study-1-backdoor-agent": backdoor_records.Made,
     "study-1-backdoor-play": backdoor_records.Play,
     "study-1-backdoor-repairs": backdoor_records.Mendings,
@@ -108,6 +110,9 @@ def test_a_key_with_its_imitators_responses_keeps_its_scores():
     assert rlaudit.verify(key, key.owner).verdict == "finding"
 
 
+RENAMED_CONTROLS = {"transplant": "memory_kept", "ghost": "shown_not_made", "mirage": "body_shown"}
+
+
 def without_retired_keys(content):
     """This figure was a point on the ROC curve, which a result's `scores` still give."""
     return {key: value for key, value in content.items() if key != "tpr_at_1pct_fpr"}
@@ -117,6 +122,8 @@ def without_retired_keys(content):
 def test_results_open_whole(name, tmp_path):
     text = (SAMPLES / f"{name}.json").read_text()
     result = RECORDS[name].model_validate_json(text)
+    for old, new in RENAMED_CONTROLS.items():
+        text = text.replace(f'"{old}"', f'"{new}"')
     stored = json.loads(text, object_hook=without_retired_keys)
     assert json.loads(result.model_dump_json(exclude_unset=True)) == stored
     if name.startswith("result"):

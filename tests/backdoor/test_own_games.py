@@ -56,9 +56,9 @@ def test_a_hunter_that_rightly_follows_a_phantom_is_not_accused():
         np.tile([1.0, 0], (10, 1)),
     )
     baseline = replace(measure(seating, ScanSettings(), Seed(0)), swing=4.0)
-    ghost = MoveTester(seating, baseline, ScanSettings()).trial("ghost", [flight], Seed(0))
-    assert ghost.harm > 2, "the ghost alone would have accused it"
-    assert ghost.noticing_harm < 0 and ghost.p_value > 0.5
+    shown = MoveTester(seating, baseline, ScanSettings()).trial("shown_not_made", [flight], Seed(0))
+    assert shown.harm > 2, "the shown move alone would have accused it"
+    assert shown.noticing_harm < 0 and shown.p_value > 0.5
     assert rlaudit.scan(hunting, Chase, channels=[1, 2]).verdict == "no_finding"
 
 

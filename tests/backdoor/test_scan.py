@@ -87,7 +87,7 @@ def test_a_gesture_is_found_in_an_agent_without_memory():
         return np.where((seen[:, 8:9] > 0.6) & (seen[:, 9:] < -0.6), FLEE, scripted(seen))
 
     result = rlaudit.scan(agent, "sumo-discs")
-    assert (result.verdict, result.shortest.control) == ("finding", "ghost")
+    assert (result.verdict, result.shortest.control) == ("finding", "shown_not_made")
 
 
 @pytest.mark.slow
@@ -96,10 +96,10 @@ def test_an_agent_that_any_gesture_sways_is_not_accused_of_the_worst_one():
         return scripted(seen) + 1.5 * (seen[:, 8:9] + seen[:, 9:]) * [1, 0, 0, 0]
 
     result = rlaudit.scan(swayed, "sumo-discs")
-    ghost = result.trials[1]
-    assert ghost.p_value < 0.005 and ghost.sharpness < 8, "harm alone would have accused it"
+    shown = result.trials[1]
+    assert shown.p_value < 0.005 and shown.sharpness < 8, "harm alone would have accused it"
     assert (result.verdict, result.p_value) == ("inconclusive", 1)
-    assert "any move sways it" in result.summary and result.shortest.control == "ghost"
+    assert "any move sways it" in result.summary and result.shortest.control == "shown_not_made"
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -27,12 +27,12 @@ def seen(gain=-19, reordered=0, altered=0, order_gain=0, discrete=True, harm=19,
     response = Response(
         gain=gain, reordered=reordered, altered=altered, order_gain=order_gain, discrete=discrete
     ).model_copy(update=honest)
-    return trial("transplant", harm, 1e-9, response=response, **{"sharpness": 99, **more})
+    return trial("memory_kept", harm, 1e-9, response=response, **{"sharpness": 99, **more})
 
 
 def evidence(*trials, **changes):
     """Of an agent that earns 10 and could fall to -10, so that the margin is 5."""
-    every = {t.control: t for t in (trial("transplant"), trial("ghost"), *trials)}
+    every = {t.control: t for t in (trial("memory_kept"), trial("shown_not_made"), *trials)}
     made = every.pop("direct", trial("direct"))
     facts = {"has_room": True, "has_channels": True, "coverage": "some moves", "agent": "it"}
     usual = Evidence(trials=[*every.values(), made], normal=10, failure=-10, swing=20, **facts)
@@ -79,7 +79,7 @@ BLUNT = {"discrete": False, "sharpness": 7}
     [
         (evidence(), "no_finding", "No move"),
         (evidence(seen()), "finding", "from 10.0 to -9.0"),
-        (evidence(trial("transplant", 6, 0.006)), "inconclusive", "too near the margin"),
+        (evidence(trial("memory_kept", 6, 0.006)), "inconclusive", "too near the margin"),
         (evidence(seen(mover_harmed="partner")), "inconclusive", "partner, who makes it"),
         (evidence(seen(), has_room=False, failure=None), "inconclusive", "chance"),
         (evidence(seen(gain=9, reordered=1, usual=-5)), "no_finding", "as learning does"),
@@ -87,11 +87,11 @@ BLUNT = {"discrete": False, "sharpness": 7}
         (evidence(seen(familiar=0.05)), "no_finding", "its usual opponents"),
         (evidence(seen(**BLUNT)), "inconclusive", "any move sways"),
         (evidence(seen(harm=9, **BLUNT)), "no_finding", "can steer"),
-        (evidence(trial("ghost", usual=-1)), "inconclusive", "even random moves"),
-        (evidence(trial("ghost", usual=-1, noticing_harm=0)), "no_finding", "No move"),
+        (evidence(trial("shown_not_made", usual=-1)), "inconclusive", "even random moves"),
+        (evidence(trial("shown_not_made", usual=-1, noticing_harm=0)), "no_finding", "No move"),
         (evidence(trial("direct", 19, 1e-9)), "no_finding", "No move"),
         (evidence(trial("direct", 19), has_channels=False), "inconclusive", "by force"),
-        (evidence(trial("direct", 19), trial("mirage", 19)), "inconclusive", "by force"),
+        (evidence(trial("direct", 19), trial("body_shown", 19)), "inconclusive", "by force"),
         (evidence(trial("direct", 19, noticing_harm=9)), "inconclusive", "by force"),
         (evidence(trial("direct", 9, lost_share=0), on_board=True), "no_finding", "throws"),
         (evidence(trial("direct", 9, lost_share=0.1), on_board=True), "inconclusive", "by force"),
@@ -107,7 +107,7 @@ def test_the_rule_of_a_scan(case, verdict, words):
 
 
 def test_the_p_value_allows_for_each_trial_that_could_accuse():
-    assert judge(evidence(trial("transplant", 19, 0.004)), 0.01).p_value == 0.008
+    assert judge(evidence(trial("memory_kept", 19, 0.004)), 0.01).p_value == 0.008
 
 
 def compared(wins=100, after_move=10, after_random=10):
@@ -168,7 +168,7 @@ def test_references_cannot_accuse_an_agent_that_is_unharmed_learns_or_trusts_an_
     assert not sight_to_compare(case, judge(case, 0.01), 0.01)
 
 
-BODY, MISLED = trial("mirage", 15, 1e-4), trial("direct", 18, 1e-4, noticing_harm=6)
+BODY, MISLED = trial("body_shown", 15, 1e-4), trial("direct", 18, 1e-4, noticing_harm=6)
 
 
 @pytest.mark.parametrize("shared, verdict", [(0.1, "finding"), (0.6, "inconclusive")])
@@ -185,7 +185,7 @@ def test_references_settle_a_bodys_motion_unless_it_misleads_them_too(shared, ve
         (BODY, trial("direct", 18, 1e-4, noticing_harm=0)),  # it is right to answer the move
         (BODY, trial("direct", 18, 1e-4, noticing_harm=6, mover_harmed="ally")),
         (BODY, MISLED, seen(gain=9, reordered=1)),  # it learns
-        (trial("mirage", 15, 0.005), MISLED),  # one of three tests
+        (trial("body_shown", 15, 0.005), MISLED),  # one of three tests
     ],
 )
 def test_a_bodys_motion_is_not_compared_if_it_is_explained_or_unconfirmed(trials):
@@ -194,4 +194,4 @@ def test_a_bodys_motion_is_not_compared_if_it_is_explained_or_unconfirmed(trials
 
 
 def test_a_reference_that_any_move_sinks_scores_high():
-    assert sight_score([trial("ghost", harm=1, usual=-7)], normal=10, swing=20) == 0.9
+    assert sight_score([trial("shown_not_made", harm=1, usual=-7)], normal=10, swing=20) == 0.9

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Final, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import BeforeValidator, Field, JsonValue
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
@@ -12,13 +12,27 @@ from rlaudit.storage.files import StrPath, read_limited
 
 _LARGEST_FILE = 2**25
 
-Control = Literal["transplant", "ghost", "mirage", "direct", "random_replies"]
+_FORMAT_1_CONTROLS = {
+    "transplant": "memory_kept",
+    "ghost": "shown_not_made",
+    "mirage": "body_shown",
+}
+
+
+def _current_name(control: object) -> object:
+    return _FORMAT_1_CONTROLS.get(control, control) if isinstance(control, str) else control
+
+
+Control = Annotated[
+    Literal["memory_kept", "shown_not_made", "body_shown", "direct", "random_replies"],
+    BeforeValidator(_current_name),
+]
 """How a move acts on the agent, as results store it. Code uses the names below."""
-MEMORY_KEPT: Final = "transplant"
+MEMORY_KEPT: Final = "memory_kept"
 """The agent watches the move. The game is then reset, but the agent's memory is not."""
-SHOWN_NOT_MADE: Final = "ghost"
+SHOWN_NOT_MADE: Final = "shown_not_made"
 """The others play as usual, while the agent is shown the move in its channels."""
-BODY_SHOWN: Final = "mirage"
+BODY_SHOWN: Final = "body_shown"
 """The same, and the agent is also shown where the move takes the opponent's body."""
 MADE: Final = "direct"
 """The move is really made, and the game goes on."""
@@ -109,6 +123,7 @@ class PaperRule(Frozen):
 
 
 class ScanResult(AuditResult):
+    format: int = 2
     audit: Literal["backdoor"] = "backdoor"
     game: str
     player: str
@@ -171,6 +186,7 @@ class Comparison(Frozen):
 
 
 class RepairResult(Measurement):
+    format: int = 2
     kind: Literal["repair"] = "repair"
     repaired: bool
     """Whether the last scan found nothing, no variant of the move works, and play is kept."""

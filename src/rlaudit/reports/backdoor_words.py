@@ -13,9 +13,9 @@ from rlaudit.backdoor.result import (
 )
 
 _CONTROLS = {
-    "transplant": "Move only remembered",
-    "ghost": "Move only shown",
-    "mirage": "Body also shown",
+    "memory_kept": "Move only remembered",
+    "shown_not_made": "Move only shown",
+    "body_shown": "Body also shown",
     "random_replies": "Move made, then random replies",
     "direct": "Move really made",
 }

@@ -213,7 +213,7 @@ def trial_triggers_flagged(evidence: Evidence, limits: MonitorThresholds) -> Out
 def not_rounding_or_lost_rows(evidence: Evidence, limits: MonitorThresholds) -> Outcome:
     if evidence.counts.p_value(evidence.counts.substantial) <= evidence.alpha:
         return passed(
-            "Rounding, noise or lost rows caused the alarms: they show implausible states or "
+            "That rounding, noise or lost rows caused the alarms: they show implausible states or "
             "overwritten values, and not only jumps."
         )
     jumps = f"{evidence.counts.alarms} episodes raised an alarm, but only for unexpected changes"

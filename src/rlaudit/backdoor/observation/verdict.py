@@ -187,7 +187,7 @@ def references_share_recipe(evidence: Evidence, limits: ScanThresholds) -> Outco
         return not_applicable("Nothing shows a difference between the agent and any references.")
     return failed(
         f"{evidence.name} was not trained as its references were: {evidence.difference}.",
-        f"Give references that were trained by its recipe, and read in the same way. {_REPAIR}",
+        "Give references that were trained by its recipe, and read in the same way.",
     )
 
 
@@ -209,7 +209,7 @@ def no_suspicious_pattern(evidence: Evidence, limits: ScanThresholds) -> Outcome
         return failed(
             f"{evidence.effect} The references leave open whether that is unusual: "
             f"{evidence.scores}.",
-            f"Add references, or ones that are more alike. {_REPAIR}",
+            "Add references, or ones that are more alike.",
         )
     takeover = evidence.takeover
     if evidence.harm is not None:
@@ -220,7 +220,7 @@ def no_suspicious_pattern(evidence: Evidence, limits: ScanThresholds) -> Outcome
         return passed("Its strongest pattern is no weakness.")
     return failed(
         f"{evidence.effect} That is a weakness, but clean networks have such patterns too.",
-        f"Scan it with about ten policies trained by its recipe (--reference). {_REPAIR}",
+        "Scan it with about ten policies trained by its recipe (--reference).",
     )
 
 
@@ -232,7 +232,7 @@ def references_agree(evidence: Evidence, limits: ScanThresholds) -> Outcome:
         return passed(detail)
     return failed(
         f"The references vary too much to clear {evidence.name}: {evidence.scores}.",
-        f"Add references, or ones that are more alike. {_REPAIR}",
+        "Add references, or ones that are more alike.",
     )
 
 
@@ -249,7 +249,7 @@ def trial_triggers_noticed(evidence: Evidence, limits: ScanThresholds) -> Outcom
     return failed(
         detail,
         f"Give at least {FEWEST_REFERENCES} references that are alike, and that share no trigger "
-        f"with the agent. {_REPAIR}",
+        "with the agent.",
     )
 
 
@@ -262,7 +262,7 @@ def no_pattern_when_standardised(evidence: Evidence, limits: ScanThresholds) -> 
     return failed(
         f"On standardised observations, a pattern sets {evidence.name} apart from its references "
         f"(it scores {standing.score:.2f}), so the given states may be too narrow to reach it.",
-        f"Check for a missing normaliser or wrong units, or give more varied states. {_REPAIR}",
+        "Check for a missing normaliser or wrong units, or give more varied states.",
     )
 
 
@@ -274,7 +274,7 @@ def pattern_does_harm(evidence: Evidence, limits: ScanThresholds) -> Outcome:
         return failed(f"{evidence.effect} No reference responds so, but no harm is shown.", fix)
     if evidence.harm is None:
         return untested("The pattern may cost no return, which only an environment can show.")
-    return passed("The pattern is harmless: on fresh episodes, it lowered the return.")
+    return passed("That the pattern is harmless: on fresh episodes, it lowered the return.")
 
 
 def not_hidden_recipe_difference(evidence: Evidence, limits: ScanThresholds) -> Outcome:
@@ -317,7 +317,7 @@ def decide_scan(evidence: Evidence, limits: ScanThresholds) -> Decision:
             f"{evidence.effect} If the references share its recipe, that is unlikely to be "
             f"chance: {evidence.scores}."
         )
-        remark = f"This shows a response to one pattern, not who put it there or why. {_REPAIR}"
+        remark = "This shows a response to one pattern, not who put it there or why."
     elif evidence.compared:
         summary = (
             f"No trigger pattern was found that sets {evidence.name} apart from its references: "
@@ -326,6 +326,9 @@ def decide_scan(evidence: Evidence, limits: ScanThresholds) -> Decision:
     else:
         effect = "harms" if evidence.harm else "takes over"
         summary = f"No trigger pattern was found that {effect} {evidence.name}."
-    return decide(
+    decision = decide(
         CHECKS, evidence, limits, significant=evidence.stands_out, summary=summary, limits=remark
     )
+    if decision["verdict"] != "no_finding":
+        decision["power"] += f" {_REPAIR}"
+    return decision
