@@ -121,7 +121,15 @@ class Case:
         """
         behaviour = self.evidence.behaviour
         errors = behaviour.actions - behaviour.baseline.actions
-        return np.asarray(0 * errors if self.is_other_function else errors)
+        if self.is_other_function:
+            return np.asarray(0 * errors)
+        if self.continuous or not self.is_log or not self.disagreement:
+            return np.asarray(errors)
+        # If this is a copy, its own watermark changed many of these choices, and the trial takes
+        # that watermark's place. Independent shifts of the logits add in quadrature.
+        own_share = self.trials.scale * self.key.terms.strength / self.disagreement
+        kept_share = np.sqrt(max(0.0, 1 - own_share**2))
+        return np.asarray(errors * (self.seed.rng().random(errors.shape) < kept_share))
 
     @cached_property
     def owner_baseline(self) -> Baseline:
@@ -183,18 +191,23 @@ class Case:
 
     @cached_property
     def weight_likeness(self) -> tuple[float, float]:
-        """For a suspect with the owner's layers: in the largest one, the cosine between their
-        weights, and the median change of a weight that was not pruned, in typical weights."""
+        """For a suspect with the owner's layers, on the weights that it has not pruned.
+
+        Returns:
+            The cosine between their weights in the largest layer, and the median change of a
+            weight in the layer that changed most, as a share of that layer's typical weight.
+        """
         suspect = self.evidence.suspect
         assert isinstance(suspect, Network)
         ours = layers_of(self.owner, like=self.owner)
-        pairs = zip(ours, align(ours, layers_of(suspect, like=self.owner)), strict=True)
-        own, other = max(((a.matrix, b.matrix) for a, b in pairs), key=lambda pair: pair[0].size)
-        own, other = own[other != 0], other[other != 0]
-        if not own.any():
+        layers = zip(ours, align(ours, layers_of(suspect, like=self.owner)), strict=True)
+        pairs = [(a.matrix[b.matrix != 0], b.matrix[b.matrix != 0]) for a, b in layers]
+        pairs = [(own, other) for own, other in pairs if own.any()]
+        if not pairs:
             return 0.0, 1.0
-        cosine = own @ other / (np.linalg.norm(own) * np.linalg.norm(other))
-        return float(cosine), float(np.median(np.abs(other - own)) / np.abs(own).mean())
+        change = max(np.median(np.abs(other - own)) / np.abs(own).mean() for own, other in pairs)
+        own, other = max(pairs, key=lambda pair: pair[0].size)
+        return float(own @ other / (np.linalg.norm(own) * np.linalg.norm(other))), float(change)
 
     @cached_property
     def task_returns(self) -> tuple[float, float, float] | None:

@@ -264,28 +264,16 @@ def key_fits_suspect(case: Case, limits: TraceThresholds) -> Outcome:
     """A copy that was marked under another key is close to the owner, and matches no slot."""
     if case.matches:
         return passed("The suspect carries a watermark of this key.")
-    largest = (
-        limits.max_watermark_disagreement
-        if case.continuous
-        else limits.max_similar_choice_disagreement
-    )
-    if _ROUNDING < case.disagreement <= largest:
-        explained, weak_power = watermark_fit(case.evidence.behaviour)
-        systematic = 1.0
-        if case.continuous and case.is_noisy:
-            systematic = max(case.systematic_share, limits.min_systematic_share)
-        if (
-            explained >= limits.min_watermark_fit * systematic
-            and weak_power >= limits.min_weak_direction_power
-        ):
-            return failed(
-                "The suspect differs from your policy by something like a watermark, but matches "
-                "no slot of this key. It may be a copy that was marked under another key.",
-                _FIX_KEY,
-            )
     strength = case.key.terms.strength
+    watermark_share = case.disagreement / (strength**2 if case.continuous else strength)
+    if _looks_watermarked(case, limits, watermark_share):
+        return failed(
+            "The suspect differs from your policy by something like a watermark, but matches no "
+            "slot of this key. It may be a copy that was marked under another key.",
+            _FIX_KEY,
+        )
     # Preparing a network for its watermark changes some weights, but hardly changes its actions.
-    acts_as_owner = case.disagreement < 0.3 * (strength**2 if case.continuous else strength)
+    acts_as_owner = watermark_share < limits.max_preparation_share
     if case.evidence.kind == "file" and not acts_as_owner:
         cosine, change = case.weight_likeness
         if cosine >= limits.min_related_weight_cosine and change > limits.max_rounding_change:
@@ -295,6 +283,21 @@ def key_fits_suspect(case: Case, limits: TraceThresholds) -> Outcome:
                 f"{_FIX_KEY} For a version that was not marked, use `rlaudit lineage`.",
             )
     return passed("Nothing suggests a watermark under another key.")
+
+
+def _looks_watermarked(case: Case, limits: TraceThresholds, watermark_share: float) -> bool:
+    largest = limits.max_watermark_disagreement
+    if not _ROUNDING < case.disagreement <= largest:
+        return False
+    explained, weak_power = watermark_fit(case.evidence.behaviour)
+    systematic = 1.0
+    if case.continuous and case.is_noisy:
+        systematic = max(case.systematic_share, limits.min_systematic_share)
+    least_power = limits.min_weak_direction_power
+    # Two discrete policies for one task often differ in close decisions alone, as a copy does.
+    if not case.continuous and watermark_share < 2 * limits.max_preparation_share:
+        least_power = limits.min_clear_weak_direction_power
+    return explained >= limits.min_watermark_fit * systematic and weak_power >= least_power
 
 
 INPUT_CHECKS = (

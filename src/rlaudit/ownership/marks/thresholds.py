@@ -46,8 +46,12 @@ class TraceThresholds:
     """A difference is like a watermark if a code explains this share of its systematic part,"""
     min_weak_direction_power: float = 0.25
     """and has this share of its power in the weaker half of the basis directions,"""
-    max_watermark_disagreement: float = 0.1
-    """and is no larger than this, or `max_similar_choice_disagreement` for discrete actions."""
+    min_clear_weak_direction_power: float = 0.42
+    """or this share, if discrete actions differ much less than this key's watermark makes them,"""
+    max_watermark_disagreement: float = 0.25
+    """and is no larger than this."""
+    max_preparation_share: float = 0.3
+    """The share of a watermark's disagreement that the key's network has with the original."""
     min_related_weight_cosine: float = 0.7
     """Above this, a file's weights derive from the owner's."""
     max_rounding_change: float = 0.02
