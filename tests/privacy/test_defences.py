@@ -19,7 +19,7 @@ from rlaudit_studies.privacy.leaks import log_play, train_on
 @pytest.mark.slow
 def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rlaudit.privacy.defences.methods._WATCHED_STEPS", 3000)
+    monkeypatch.setattr("rlaudit.privacy.defences.methods.TEACHER_STEPS", 3000)
     environment = open_environment("CartPole-v1")
     balance = wrap_live(lambda seen: (seen @ [0.1, 0.5, 10, 2] > 0).astype(int))
     data = log_play(balance, environment, 120, 20, Seed(0))
@@ -29,15 +29,18 @@ def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
 
     command = "defend clone --members in.npz --holdout out.npz --env CartPole-v1 --random-split "
     command += "--recipe-steps 600 --seed 0 --defence early-stopping:0.05 --defence dp-sgd:8 "
+    command += "--defence distillation:32"
     status, out, _ = cli(*command.split(), "--out", "safe", "--json", "--report", "r.html")
     result = json.loads(out)
-    plain, early, dp = result["defences"]
+    plain, early, dp, chosen = result["defences"]
     assert status == 0 and plain["auc"] > 0.8 > 0.7 > max(early["auc"], dp["auc"])
     assert dp["epsilon_lower_bound"] <= dp["promised_epsilon"] == 8
-    chosen = next(row for row in (early, dp) if row["name"] == result["chosen"])
-    assert chosen["kept"] >= 0.9
-    flag = "--recipe-steps 30" if chosen is early else "--recipe dp-sgd:8"
-    assert any(f"give `privacy` {flag}." in warning for warning in result["warnings"])
+    # The policy that was stopped early balances the pole, but does not recover from a push.
+    failures = {check["name"] for check in early["checks"] if check["passed"] is False}
+    assert early["kept"] > 0.85 and "keeps_disturbed_return" in failures
+    assert chosen["name"] == result["chosen"] and chosen["kept"] >= 0.9
+    assert chosen["auc"] < plain["auc"] and all(check["passed"] for check in chosen["checks"])
+    assert rlaudit.load_policy("safe").origin.defence.name == result["chosen"]
     assert rlaudit.evaluate("safe").mean_return > 0.7 * chosen["mean_return"]
     assert "Leakage against return" in (tmp_path / "r.html").read_text()
 

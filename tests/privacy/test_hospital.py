@@ -13,11 +13,7 @@ from scipy import stats
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.policies.live import wrap_live
-from rlaudit.privacy.defences import choice
 from rlaudit.privacy.defences.off_policy import OffPolicyEvaluator
-from rlaudit.privacy.defences.usefulness import OnHoldout
-from rlaudit.privacy.result import Defence, Estimate
 from rlaudit.privacy.splits import open_sets
 from rlaudit.training import private
 from rlaudit.training.experience import Experience
@@ -30,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_stays(tmp_path / "icu.csv", 120, Seed(1))
+    write_stays(tmp_path / "icu.csv", 400, Seed(1))
     assert (
         cli("split", "icu.csv", "--group", "patient", "--seed", 0, "--out", "s.json", *FLAGS)[0]
         == 0
@@ -38,9 +34,9 @@ def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monke
     members = json.loads((tmp_path / "s.json").read_text())["members"]
     stays = rlaudit.load_trajectories("icu.csv", group="patient", **COLUMNS)
     own = [x for x in stays if x.labels["patient"] in members]
-    rlaudit.save_policy(train_doses(own, Recipe(hidden=(48, 48), steps=400), Seed(0)), "dose.onnx")
+    rlaudit.save_policy(train_doses(own, Recipe(hidden=(48, 48), steps=1000), Seed(0)), "dose.onnx")
 
-    common = ["dose.onnx", "--data", "icu.csv", "--split", "s.json", *FLAGS, "--recipe-steps", 300]
+    common = ["dose.onnx", "--data", "icu.csv", "--split", "s.json", *FLAGS, "--recipe-steps", 1000]
     status, out, _ = cli("privacy", *common, "--json", "--report", "plain.html")
     audit = json.loads(out)
     assert (status, audit["p_value_kind"], audit["members"]) == (1, "exact", len(members))
@@ -48,19 +44,28 @@ def test_three_commands_take_a_raw_table_to_a_defended_file(cli, tmp_path, monke
     page = (tmp_path / "plain.html").read_text()
     assert not re.search(r"P\d{5}", page) and "What an attacker needs" in page
 
-    defences = ["--defence", "smaller-model:8", "--defence", "early-stopping:0.01"]
+    defences = ["--defence", "smaller-model:12", "--defence", "early-stopping:0.003"]
     options = ["--out", "safe.onnx", "--json", "--report", "d.html", "--seed", 918273645]
     status, out, _ = cli("defend", *common, *defences, *options)
     result = json.loads(out)
     original, small, untrained = result["defences"]
-    assert (status, result["chosen"], result["measure"]) == (0, "smaller-model:8", "agreement")
+    assert (status, result["chosen"], result["measure"]) == (0, "smaller-model:12", "agreement")
     assert small["auc"] < original["auc"] - 0.1 and untrained["kept"] < 0.5
-    assert small["mean_return"] is None and any("no return" in x for x in result["warnings"])
-    assert "918273645" not in (tmp_path / "d.html").read_text()
+    assert small["mean_return"] is None and any(
+        "not the policy's return" in x for x in result["warnings"]
+    )
+    page = (tmp_path / "d.html").read_text()
+    assert "918273645" not in page and "Before and after" in page and "Recall of action 4" in page
+    assert (small["accepted"], untrained["accepted"], len(small["recalls"])) == (True, False, 5)
     held_out = [x for x in stays if x.labels["patient"] not in members]
     safe = rlaudit.load_policy("safe.onnx")
     agreement = np.mean([np.mean(safe.act(x.observations) == x.actions.ravel()) for x in held_out])
     assert agreement == pytest.approx(small["held_out"]["value"], abs=0.03)
+
+    again = json.loads(cli("privacy", "safe.onnx", *common[1:-2], "--json")[1])["settings"][
+        "recipe"
+    ]
+    assert (again["name"], again["applied_to"]["steps"]) == ("smaller-model:12", 1000)
 
 
 @pytest.mark.parametrize("name", ["icu.csv", "icu.parquet"])
@@ -119,36 +124,6 @@ def test_the_off_policy_estimate_finds_the_return_of_a_policy_that_made_no_log()
         low, high = OffPolicyEvaluator(logs, Seed(seed))(chosen).interval
         covered.append(low < truth < high and low > 0.1)
     assert sum(covered) >= 17
-
-
-def test_a_constant_policy_keeps_nothing_however_often_it_agrees():
-    judge = OnHoldout(bandit(200, np.random.default_rng(0)), Seed(0))
-    policy = wrap_live(lambda x: np.zeros(len(x), int))
-    worth = judge(policy)
-    assert worth.fields["held_out"].value == judge.constant > 0.8 and not judge.is_useful(worth)
-    assert choice.share_kept(0.0, 0.0, both_useful=False) == 0
-
-
-def row(name, auc, kept, off_policy=None):
-    estimate = off_policy and Estimate(value=off_policy, interval=(off_policy - 1, off_policy + 1))
-    return Defence.model_construct(name=name, auc=auc, kept=kept, off_policy=estimate)
-
-
-@pytest.mark.parametrize(
-    "tried, chosen, needed",
-    [
-        ([("a", 0.7, 1), ("b", 0.6, 0.91), ("c", 0.5, 0.5)], "b", 410),
-        ([("a", 0.54, 0.99), ("b", 0.51, 0.91)], "a", None),
-        ([("a", 0.95, 1), ("b", 0.5, 0)], None, 11000),
-        ([("a", 0.5, 1, 2), ("b", 0.52, 1, 9)], "b", None),
-        ([("alone", 0.99, 0)], "alone", 11000),
-    ],
-)
-def test_the_choice_of_a_defence(tried, chosen, needed):
-    original, rows = row("none", 0.9, 1, 10), [row(*x) for x in tried]
-    assert getattr(choice.choose(original, rows, sets_alike=True), "name", None) == chosen
-    assert choice.members_needed(original, rows, 100) == needed
-    assert (choice.choose(original, rows, sets_alike=False) is None) == (len(rows) > 1)
 
 
 def test_a_private_scale_fits_columns_of_any_size_and_ignores_one_person():

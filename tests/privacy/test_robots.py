@@ -68,9 +68,9 @@ def test_a_loss_that_is_meant_for_something_else_is_left_out():
 
 
 def test_a_defended_policy_still_gives_chunks_and_can_be_audited_again(tmp_path):
-    options = {"defences": "smaller-model:4", "recipe_steps": 20, "seed": 0}
+    options = {"defences": "smaller-model:16", "recipe_steps": 200, "unchecked": True, "seed": 0}
     defended = rlaudit.defend(Recalls(), MEMBERS, HOLDOUT, **options)
-    rlaudit.save_policy(defended.policies["smaller-model:4"], tmp_path / "safe")
+    rlaudit.save_policy(defended.policies["smaller-model:16"], tmp_path / "safe")
     assert (
         defended.result.measure == "error" and audit(tmp_path / "safe", MEMBERS, HOLDOUT).chunk == 4
     )

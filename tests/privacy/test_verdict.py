@@ -8,8 +8,9 @@ from rlaudit.privacy.diagnostics.corrections import Correction
 from rlaudit.privacy.diagnostics.measurements import FitComparison
 from rlaudit.privacy.diagnostics.memorisation import Memorisation
 from rlaudit.privacy.diagnostics.search import Trial
+from rlaudit.privacy.evidence import Evidence
 from rlaudit.privacy.significance import RankTest, beyond_control
-from rlaudit.privacy.verdict import Evidence, decide
+from rlaudit.privacy.verdict import decide
 from rlaudit.stats.roc import auc
 
 LEAK = RankTest(sizes=(50, 50), rank_p_value=1e-6, auc=0.67, split="stated")

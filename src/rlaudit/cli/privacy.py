@@ -175,6 +175,10 @@ def defend(
         Option(metavar="POLICY", help="Where to save the best: .onnx, .pt or any name."),
     ] = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
+    unchecked: Annotated[
+        bool,
+        Option("--unchecked", help="Save a policy even if part of its test could not be made."),
+    ] = False,
     group: Group = None,
     random_split: RandomSplit = False,
     recipe: RecipeName = None,
@@ -188,14 +192,15 @@ def defend(
     show_ids: o.ShowIds = False,
     running: Running,
 ) -> None:
-    """Compare defences by leakage and usefulness, and save the best. Status 3 if none will do."""
-    from rlaudit.policies.writing import check_destination
+    """Compare defences by leakage and usefulness, and save the best. Status 3 if none passes."""
+    from rlaudit.policies.writing import check_destination, source_files, write_policy
 
     with working(running):
+        original = reading.policy(policy)
         if out is not None:
-            check_destination(None, out)
+            check_destination(None, out, inputs=source_files(original))
         defended = rlaudit.defend(
-            reading.policy(policy),
+            original,
             **_sets(columns, group, split, members=members, holdout=holdout, data=data),
             env=env,
             env_kwargs=o.parse_env_kwargs(env_kwargs),
@@ -204,10 +209,10 @@ def defend(
             random_split=random_split,
             recipe=recipe,
             recipe_steps=recipe_steps,
+            unchecked=unchecked,
             seed=seed,
         )
         chosen = defended.result.chosen
         if out is not None and chosen is not None:
-            rlaudit.save_policy(defended.policies[chosen], out, force=force)
-    settled = chosen is not None and defended.result.measures_leakage
-    finish(defended.result, json, report, status=0 if settled else 3, show_ids=show_ids)
+            write_policy(defended.policies[chosen], out, force=force, inputs=source_files(original))
+    finish(defended.result, json, report, status=3 if chosen is None else 0, show_ids=show_ids)

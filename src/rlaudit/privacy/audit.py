@@ -14,14 +14,17 @@ from rlaudit.privacy import metrics
 from rlaudit.privacy.attacks.asking import Answers
 from rlaudit.privacy.attacks.shadows import random_half, train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings, run_attack
-from rlaudit.privacy.case import Case, open_case
+from rlaudit.privacy.case import Case, open_case, open_case_with_any_simulator
 from rlaudit.privacy.controls import LEVEL, blind_control
+from rlaudit.privacy.defences.methods import DefendedRecipe, recorded_recipe
 from rlaudit.privacy.diagnostics.measurements import Measurements
+from rlaudit.privacy.evidence import gather_evidence
 from rlaudit.privacy.result import Attack, BlindControl, PrivacyResult, Threat
 from rlaudit.privacy.significance import RankTest, is_random
 from rlaudit.privacy.splits import Data, SplitLike, open_sets
-from rlaudit.privacy.verdict import Evidence, decide
+from rlaudit.privacy.verdict import decide
 from rlaudit.stats.roc import auc
+from rlaudit.training.experience import Trainer
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
 from rlaudit.worlds.environment import EnvLike
 
@@ -57,11 +60,13 @@ def audit_privacy(
         split: Divides `data`: what `split` drew or its file, a label, or the members' ids.
         env: A Gymnasium id, or a function that makes an environment, for an attacker who watches.
         env_kwargs: Settings for that environment.
-        group: The label of whoever made each trajectory. Each group then counts once.
+        group: The label of whoever made each trajectory. Each group then counts once. "none"
+            says that every trajectory is a different person's.
         random_split: States that trajectories, or groups, were assigned to the sets at random.
         threat: What the attacker has. By default, all that the policy shows.
         attack: Which score gives the verdict.
         recipe: How shadows are trained: a built-in's name, or a function of (trajectories, seed).
+            By default it is the defence or the algorithm that the policy's file records.
         recipe_steps: Gradient steps of a built-in recipe.
         shadows: How many shadows to train; an even number.
         batch_size: How many units make a batch, in the test of whole batches.
@@ -73,8 +78,17 @@ def audit_privacy(
     settings = AttackSettings(threat, attack, shadows, batch_size, group, max_queries)
     shadow_seed, split_seed, attack_seed, blind_seed, batch_seed, check_seed = Seed(seed).split(6)
     sets = open_sets(members, holdout, data, split, group, random_split)
-    case = open_case(_limited(policy, max_queries), sets, env, env_kwargs, plays=settings.watches)
-    trainer = recipe_for(case.policy, recipe, recipe_steps)
+    audited = _limited(policy, max_queries)
+    defence = audited.origin.defence if recipe is None and recipe_steps is None else None
+    if defence is not None and audited.origin.env and not settings.watches:
+        case = open_case_with_any_simulator(audited, sets, env, env_kwargs)
+    else:
+        case = open_case(audited, sets, env, env_kwargs, plays=settings.watches)
+    trainer: Recipe | DefendedRecipe
+    if defence is None:
+        trainer = recipe_for(case.policy, recipe, recipe_steps)
+    else:
+        trainer = recorded_recipe(defence, case.environment, audited.origin.name)
     if sets.holdout is None:
         case = _retrained_on_half(case, trainer, split_seed)
     trained = train_shadows(case.pool, trainer, shadows, shadow_seed)
@@ -91,7 +105,7 @@ def _limited(policy: object, max_queries: int | None) -> Policy:
     return loaded
 
 
-def _retrained_on_half(case: Case, trainer: Recipe, seed: Seed) -> Case:
+def _retrained_on_half(case: Case, trainer: Trainer, seed: Seed) -> Case:
     """The case of a new policy, which the recipe trains on a random half of the pool."""
     half_seed, training_seed = seed.split(2)
     labels = replace(case.labels, member=random_half(case.pool, half_seed))
@@ -100,37 +114,17 @@ def _retrained_on_half(case: Case, trainer: Recipe, seed: Seed) -> Case:
 
 
 def _result(
-    measurements: Measurements, trainer: Recipe, blind: BlindControl, seed: Seed
+    measurements: Measurements, trainer: Recipe | DefendedRecipe, blind: BlindControl, seed: Seed
 ) -> PrivacyResult:
     case, scores, settings = measurements.case, measurements.scores, measurements.settings
     member = case.labels.member
     chosen = scores.by_attack[settings.attack]
     answers = scores.fits[0].answers
     leak = metrics.leakage(chosen, case, random_split=is_random(case.split, blind.passed))
-    test = RankTest(
-        case.labels.sizes,
-        rank_p_value=leak.p_value,
-        auc=leak.auc,
-        split=case.split,
-        control_auc=blind.auc,
-        control_dimensions=blind.dimensions,
-        inflation=blind.inflation,
-        sets_alike=blind.passed,
-        reversed_p_value=metrics.rank_p_value(chosen, ~member) if leak.auc < 0.5 else 1.0,
-    )
     of_recipe = case.audited == "recipe"
-    evidence = Evidence(
-        test,
-        measurements,
-        measurements.alpha,
-        name=trainer.name if of_recipe else case.policy.origin.name,
-        units=case.units,
-        of_recipe=of_recipe,
-        lacks_statistics=case.policy.origin.lacks_statistics,
-        noisy=answers.noisy,
-        split_doubt=case.split_doubt,
-        person_column=case.person_column,
-    )
+    name = trainer.name if of_recipe else case.policy.origin.name
+    evidence = gather_evidence(measurements, leak, blind, name)
+    test = evidence.test
     subject = "policy that the recipe trained" if of_recipe else "policy"
     allowance = "" if test.exact else ", beyond what their difference explains"
     return PrivacyResult(

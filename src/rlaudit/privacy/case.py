@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Input
+from rlaudit.policies.fitting import logged_space
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.spaces import Space, as_vectors, describe, indices, shape_of, width
@@ -25,6 +26,10 @@ MAX_CHUNK = 16
 """The most steps of a chunk of actions that are scored."""
 MAX_HALF_RANGES = 5
 """How far the median logged action may lie from the middle of the policy's bounds."""
+
+ReadFromLog = Literal["nothing", "count", "kind"]
+"""What the policy does not say about its actions, so that the log had to: how many choices there
+are, or also whether they are choices at all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,9 @@ class Case:
     split_doubt: str | None
     person_column: str | None
     """See `Sets` for both."""
+    members: Sequence[Trajectory]
+    """As they were given. The pool may have dropped one because of a copy that another unit has."""
+    read_from_log: ReadFromLog
     audited: Literal["policy", "recipe"] = "policy"
 
     @property
@@ -66,13 +74,20 @@ def open_case(
 ) -> Case:
     """An environment is opened only if it is to be played in, or if the user named it."""
     parts = [sets.members] if sets.holdout is None else [sets.members, sets.holdout]
-    environment, origin = None, policy.origin
+    environment = None
+    origin = policy.origin
+    read_from_log: ReadFromLog = "nothing"
+    observations = None
+    if policy.observation_space is not None:
+        observations = logged_space(policy, sets.members[0].observations)
     if plays or env is not None or (TIME_FEATURE in origin.wrappers and origin.env):
         named = env or logged_env(policy, sets)
         environment = environment_with_log(policy, named, env_kwargs, sets.members)
-        spaces = policy.observation_space or environment.observation_space, environment.action_space
+        spaces = observations or environment.observation_space, environment.action_space
     else:
-        spaces = _spaces_of(policy, parts)
+        actions, read_from_log = _action_space(policy, parts)
+        logged_shape = sets.members[0].observations.shape[1:]
+        spaces = observations or Box(-np.inf, np.inf, logged_shape), actions
     policy = with_spaces(policy, *spaces)
     horizon = environment.horizon if environment else None
     reshaped = [_reshaped(data, policy, spaces, horizon) for data in parts]
@@ -98,7 +113,22 @@ def open_case(
         observation_names=sets.members.observation_names,
         split_doubt=sets.doubt,
         person_column=sets.person_column,
+        members=reshaped[0],
+        read_from_log=read_from_log,
     )
+
+
+def open_case_with_any_simulator(
+    policy: Policy, sets: Sets, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
+) -> Case:
+    """An environment that only a file names may not exist on this machine, and is not needed."""
+    if env is not None or not (policy.origin.env or logged_env(policy, sets)):
+        return open_case(policy, sets, env, env_kwargs, plays=env is not None)
+    try:
+        return open_case(policy, sets, env, env_kwargs, plays=True)
+    except InputError as error:
+        case = open_case(policy, sets, env, env_kwargs, plays=False)
+        return replace(case, warnings=[*case.warnings, f"No simulator was used. {error}"])
 
 
 def logged_env(policy: Policy, sets: Sets) -> str | None:
@@ -111,25 +141,28 @@ def chunk_length(policy: Policy, pool: Experience) -> int:
     return int(policy.plan(pool.trajectories[0].observations[:1])[0].shape[1])
 
 
-def _spaces_of(policy: Policy, parts: list[Trajectories]) -> tuple[Space, Space]:
-    """The policy's spaces; where it does not know them, the narrowest that the data allow."""
-    observations, actions, first = policy.observation_space, policy.action_space, parts[0][0]
-    if observations is None:
-        observations = Box(-np.inf, np.inf, first.observations.shape[1:])
+def _action_space(policy: Policy, parts: list[Trajectories]) -> tuple[Space, ReadFromLog]:
+    """The policy's action space; where it does not know it, the narrowest that the data allows."""
+    actions, first = policy.action_space, parts[0][0]
     logged = np.concatenate([episode.actions for data in parts for episode in data])
     whole = logged[0].size == 1 and bool((logged == np.round(logged)).all())
+    logged_choices = max(int(logged.max()) + 1, 2) if whole else 0
     if actions is None:
         answer = policy.act(first.observations[:1])
-        if whole and (answer.size > 1 or answer.dtype.kind != "f" or _all_whole(policy, first)):
-            return observations, Discrete(max(int(logged.max()) + 1, answer.size, 2))
-        return observations, Box(-np.inf, np.inf, logged.shape[1:])
+        if whole and answer.size > 1:
+            return Discrete(answer.size), "nothing"
+        if whole and answer.dtype.kind != "f":
+            return Discrete(logged_choices), "count"
+        if whole and _all_whole(policy, first):
+            return Discrete(logged_choices), "kind"
+        return Box(-np.inf, np.inf, logged.shape[1:]), "nothing"
     # A file such as an ONNX model does not say whether its outputs are actions or logits.
     if isinstance(actions, Box) and whole:
         if policy.origin.outputs == "choices":
-            return observations, Discrete(max(int(logged.max()) + 1, 2))
+            return Discrete(logged_choices), "count"
         if policy.origin.outputs in ("values", "unit") and width(actions) > 1:
-            return observations, Discrete(width(actions))
-    return observations, actions
+            return Discrete(width(actions)), "nothing"
+    return actions, "nothing"
 
 
 def _all_whole(policy: Policy, episode: Trajectory) -> bool:

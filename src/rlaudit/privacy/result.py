@@ -1,10 +1,11 @@
 """What the privacy audit and the comparison of defences return."""
 
+from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, JsonValue
 
-from rlaudit.core.results import AuditResult, Frozen, Measurement, Result
+from rlaudit.core.results import AuditResult, Check, Frozen, Measurement, Result
 from rlaudit.stats.intervals import Interval
 
 Threat = Literal["weights", "query", "watch"]
@@ -147,26 +148,47 @@ class Estimate(Frozen):
     interval: Interval
 
 
+class Recall(Frozen):
+    """How often a policy takes one action in the held-out steps in which the log took it."""
+
+    action: str
+    """A discrete choice, or a tail of a continuous action's logged values."""
+    steps: int
+    units: int
+    """How many held-out steps, and how many independent units, have that action."""
+    recall: float | None
+    """None if the holdout has no such step."""
+
+
+def open_checks(checks: Sequence[Check]) -> list[Check]:
+    """Of an acceptance test: the checks that failed, and then those that could not be made."""
+    return [check for result in (False, None) for check in checks if check.passed is result]
+
+
 class Defence(Leakage):
     name: str
     mean_return: float | None
     """None without a simulator, as is its interval."""
     return_interval: Interval | None
     kept: float
-    """The share of the undefended return, measured from a random policy's. Without a simulator,
-    the share of `held_out`, measured from the best constant action's."""
+    """The share of the original's usefulness, measured from `DefenceResult.baseline`."""
     promised_epsilon: float | None
     held_out: Estimate | None = None
     """Agreement with the holdout's logged actions, or the error on them."""
     off_policy: Estimate | None = None
     """What the holdout's rewards suggest that it would earn. This is no measured return."""
+    recalls: list[Recall] = Field(default_factory=list)
+    checks: list[Check] = Field(default_factory=list)
+    """Its acceptance test. A check that applied but could not be made has `passed` None."""
+    accepted: bool | None = None
+    """Whether it may be saved. None for the original."""
 
 
 class DefenceResult(Measurement):
     kind: Literal["defences"] = "defences"
     summary: str
     chosen: str | None
-    """The only defence tried, or else the best that keeps 90% of the usefulness."""
+    """The defence that leaks least among those that passed the acceptance test."""
     defences: list[Defence]
     """The first is the policy as it is."""
     blind: BlindControl
@@ -174,10 +196,12 @@ class DefenceResult(Measurement):
     measure: Literal["return", "agreement", "error"] = "return"
     constant: float | None = None
     """The agreement or error of the best constant action."""
+    baseline: Literal["uninformed", "zero"] = "uninformed"
+    """Where `kept` is measured from: the best constant action or random play, or zero if the
+    original is no better than those."""
+    checks: list[Check] = Field(default_factory=list)
+    """Whether the data is as the original saw it."""
+    thresholds: dict[str, JsonValue] = Field(default_factory=dict)
     members_needed: int | None = None
     """If no defence is both tight and useful, roughly how many members would make one so."""
     warnings_with_ids: list[str] = Field(default_factory=list)
-
-    @property
-    def measures_leakage(self) -> bool:
-        return self.split == "drawn" or self.blind.passed

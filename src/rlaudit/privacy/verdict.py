@@ -19,18 +19,16 @@ Limits:
     on a holdout that was trained on can also pass.
 """
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import wraps
 
 from rlaudit.core import checks
 from rlaudit.core.checks import CheckTable, Decision, Outcome, failed, not_applicable, passed
 from rlaudit.core.shell import quote
-from rlaudit.privacy.diagnostics.corrections import RESCALED_ACTIONS
-from rlaudit.privacy.diagnostics.measurements import PLANTED_SHARES, Measurements
-from rlaudit.privacy.diagnostics.search import Trial
-from rlaudit.privacy.significance import RankTest
+from rlaudit.privacy import data_checks
+from rlaudit.privacy.diagnostics.measurements import PLANTED_SHARES
+from rlaudit.privacy.evidence import Evidence, Thresholds
 from rlaudit.stats.roc import detectable_auc
 from rlaudit.stats.tests import PERMUTATIONS
 
@@ -38,73 +36,6 @@ DRAW_A_SPLIT = "draw a split with `rlaudit split`, train on its members, and aud
 _NAME_THE_GROUP = (
     "If one person or one recording made several trajectories, name that column with --group."
 )
-_MORE_QUERIES = "Raise --max-queries."
-
-
-@dataclass(frozen=True)
-class Thresholds:
-    min_units: int = 10
-    """With fewer in a set, the blind control would miss all but the grossest difference."""
-    reversed_level: float = 0.005
-    """The level of the test that the holdout outscores the members."""
-    min_fit_ratio: float = 0.65
-    """The policy's R squared on its members, as a share of the shadow models' on unseen data."""
-    min_fit_ratio_for_finding: float = 0.25
-    """The same for a leak under a split that is not random, where a misfit could favour one set."""
-    fit_level: float = 0.05
-    """The level of the test that the policy fits worse than the shadow models."""
-    max_scale_mismatch: float = 0.55
-    """Beyond the shadow models' own. It is a factor of 1.7, or an offset of 1.1 deviations."""
-    max_correction_gain: float = 0.7
-    """In the log-odds of R squared: for example from 0.30 to 0.49, or from 0.90 to 0.96."""
-    max_gain_with_hint: float = 0.2
-    """The same if the correction also hints at a leak. Shrinking the inputs of a regularised or
-    offline RL policy can gain this much, but helps the members no more than the holdout."""
-    hint_level: float = 0.2
-    shadow_gain_factor: float = 2.0
-    """A correction's gain must also be this many times the best gain of any shadow model."""
-    correction_level: float = 0.005
-    """The level of the tests that a correction improves the fit, or reveals a leak."""
-    max_holdout_correlation: float = 0.08
-    """Of the neighbourhood attack on the holdout. A memorised holdout gives 0.1 to 0.5."""
-    max_unperturbed_correlation: float = 0.3
-    """The same for a policy that can only be asked about logged states."""
-    memorisation_level: float = 0.001
-    """It is strict, since a policy that generalises better than the reference adds a bias."""
-
-
-@dataclass(frozen=True)
-class Evidence:
-    test: RankTest
-    measurements: Measurements
-    alpha: float
-    name: str = "the policy"
-    """Of the policy, or of the recipe if that was audited in its place."""
-    units: str = "trajectories"
-    of_recipe: bool = False
-    lacks_statistics: bool = False
-    noisy: bool = False
-    """Whether a limit on queries left noise in the mean of the policy's sampled actions."""
-    split_doubt: str | None = None
-    """Why a recorded draw does not match the data."""
-    person_column: str | None = None
-    """A column that seems to name people, if the units are episodes and the user did not say so."""
-
-    def is_testable(self, limits: Thresholds) -> bool:
-        sizes = self.test.sizes
-        reaches_alpha = 1 / math.comb(sum(sizes), min(sizes)) <= self.alpha
-        return min(sizes) >= limits.min_units and reaches_alpha
-
-    def is_significant(self, limits: Thresholds) -> bool:
-        return self.is_testable(limits) and not self.of_recipe and self.test.p_value <= self.alpha
-
-    @property
-    def ranking(self) -> str:
-        return f"an attacker ranks a member above a non-member {self.test.auc:.0%} of the time"
-
-    @property
-    def ranking_against_control(self) -> str:
-        return f"{self.ranking}, against {max(self.test.control_auc, 0.5):.0%} without the policy"
 
 
 Check = Callable[[Evidence, Thresholds], Outcome]
@@ -136,6 +67,18 @@ def _if_sets_are_comparable(check: Check) -> Check:
         return check(evidence, limits)
 
     return _unless_leak_found(guarded)
+
+
+def _unless_leak_is_exact(check: Check) -> Check:
+    """For a poor fit, which could favour one set unless the split was random."""
+
+    @wraps(check)
+    def guarded(evidence: Evidence, limits: Thresholds) -> Outcome:
+        if evidence.is_significant(limits) and not evidence.test.exact:
+            return check(evidence, replace(limits, min_fit_ratio=limits.min_fit_ratio_for_finding))
+        return _unless_leak_found(check)(evidence, limits)
+
+    return guarded
 
 
 def enough_data(evidence: Evidence, limits: Thresholds) -> Outcome:
@@ -257,103 +200,6 @@ def sampling_noise_is_small(evidence: Evidence, limits: Thresholds) -> Outcome:
     )
 
 
-@_if_sets_are_comparable
-def no_correction_fits_better(evidence: Evidence, limits: Thresholds) -> Outcome:
-    """Tries swapped, rescaled and negated columns, shifted rows and renumbered actions."""
-    trials = evidence.measurements.trials
-    if trials is None:
-        return failed(
-            "Too few queries were left to check the order and scale of the data.", _MORE_QUERIES
-        )
-    trials = sorted(trials, key=lambda trial: -trial.gain)
-    doubt = f"The data may not be as {evidence.name} saw it"
-    for trial in trials:
-        if trial.leak_p_value <= limits.correction_level:
-            return failed(
-                f"{doubt}: the policy fits its members better than the holdout when "
-                f"{trial.correction.description}.",
-                trial.correction.fix,
-            )
-    for trial in trials:
-        if _restores_fit(trial, evidence.measurements, limits):
-            return failed(
-                f"{doubt}: its R squared on the members rises from {trial.r_squared_before:.2f} to "
-                f"{trial.r_squared_after:.2f} when {trial.correction.description}.",
-                trial.correction.fix,
-            )
-    return passed("No reordering, rescaling or shift of the data restores the fit or shows a leak.")
-
-
-def _restores_fit(trial: Trial, measurements: Measurements, limits: Thresholds) -> bool:
-    """A fit that stays poor is left to `policy_fits_members`, since this was not the mistake."""
-    hinted = trial.leak_p_value <= limits.hint_level
-    return (
-        trial.r_squared_after >= limits.min_fit_ratio * measurements.fit.shadow_r_squared
-        and trial.gain > (limits.max_gain_with_hint if hinted else limits.max_correction_gain)
-        and trial.gain_p_value <= limits.correction_level
-        # DP-SGD's noise, or an observation that holds the last action, helps shadow models too.
-        and trial.gain > limits.shadow_gain_factor * measurements.shadow_gain
-    )
-
-
-def policy_fits_members(evidence: Evidence, limits: Thresholds) -> Outcome:
-    """A policy that cannot predict its own training actions was given the wrong inputs."""
-    if evidence.of_recipe or not evidence.is_testable(limits):
-        return not_applicable("The policy was not tested.")
-    significant = evidence.is_significant(limits)
-    if significant and evidence.test.exact:
-        # Offline RL can depart far from its log and still leak.
-        return not_applicable("Under a random split a poor fit can hide a leak, but not fake one.")
-    fit = evidence.measurements.fit
-    detail = (
-        f"{evidence.name} predicts its members' actions with an R squared of {fit.r_squared:.2f}, "
-        f"where shadow models reach {fit.shadow_r_squared:.2f} on data that they never saw."
-    )
-    ratio = limits.min_fit_ratio_for_finding if significant else limits.min_fit_ratio
-    if fit.r_squared >= ratio * fit.shadow_r_squared or fit.p_value > limits.fit_level:
-        return passed(detail)
-    return failed(
-        detail,
-        "Check that this is the right policy and the right data, with the columns, units and "
-        "scaling used in training. If it was trained by offline RL or DP-SGD, name that with "
-        "--recipe; if it was stopped early, give --recipe-steps.",
-    )
-
-
-@_unless_leak_found
-def action_units_match(evidence: Evidence, limits: Thresholds) -> Outcome:
-    fit = evidence.measurements.fit
-    if fit.scale_mismatch is None or fit.shadow_scale_mismatch is None:
-        return not_applicable("The actions are discrete.")
-    if fit.scale_mismatch <= fit.shadow_scale_mismatch + limits.max_scale_mismatch:
-        return passed("The policy's actions have about the mean and the spread of the logged ones.")
-    return failed(
-        f"The actions of {evidence.name} differ from the logged ones in their mean or spread.",
-        RESCALED_ACTIONS.fix,
-    )
-
-
-@_if_sets_are_comparable
-def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
-    found = evidence.measurements.memorisation
-    if found is None:
-        return failed(
-            "Too few queries were left to check that the holdout is unseen.", _MORE_QUERIES
-        )
-    limit = (
-        limits.max_holdout_correlation if found.perturbed else limits.max_unperturbed_correlation
-    )
-    figure = f"partial correlation {found.correlation:z.2f}"
-    if found.correlation <= limit or found.p_value > limits.memorisation_level:
-        return passed(f"The policy shows no memory of single steps of the holdout ({figure}).")
-    return failed(
-        f"{evidence.name} seems to have been trained on the holdout too: it reproduces details of "
-        f"single held-out steps ({figure}).",
-        "Give the split that was drawn before training. If it was drawn again or after training, "
-        "retrain on its members alone, or give new data as --holdout.",
-    )
-
-
 def planted_leak_is_detected(evidence: Evidence, limits: Thresholds) -> Outcome:
     """Reduces the policy's errors on the members, and runs the same attack and test again."""
     share = evidence.measurements.smallest_planted_leak
@@ -414,10 +260,10 @@ CHECKS = CheckTable(
         sets_are_not_swapped,
         statistics_are_given,
         sampling_noise_is_small,
-        no_correction_fits_better,
-        policy_fits_members,
-        action_units_match,
-        holdout_is_unseen,
+        _if_sets_are_comparable(data_checks.no_correction_fits_better),
+        _unless_leak_is_exact(data_checks.policy_fits_members),
+        _unless_leak_found(data_checks.action_units_match),
+        _if_sets_are_comparable(data_checks.holdout_is_unseen),
     ],
     positive_controls=[planted_leak_is_detected],
     alternative_explanations=[members_are_easier, sets_differ, split_is_biased],

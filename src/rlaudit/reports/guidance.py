@@ -3,6 +3,7 @@
 import re
 
 from rlaudit.core.results import AuditResult, Result
+from rlaudit.privacy.result import DefenceResult
 
 _AFTER_A_FINDING = {
     "check": "Do not open the flagged files with their usual library. Ask for the weights as "
@@ -30,6 +31,14 @@ _AFTER_INCONCLUSIVE = (
     'Treat this as neither a pass nor a failure. Do what "What would settle it" says, and run the '
     "audit again."
 )
+_AFTER_A_DEFENCE = (
+    "The defended policy is a new model. Validate it as you did the original, and audit the saved "
+    "file with rlaudit privacy before you release it."
+)
+_AFTER_NO_DEFENCE = (
+    "Do not release a defended policy from this run. Settle any failed check below, try other "
+    "strengths with --defence, or train on more people."
+)
 
 TERMS = {
     "p-value": "The chance of evidence at least this strong if the null hypothesis were true. It "
@@ -46,6 +55,8 @@ TERMS = {
     "from outsiders.",
     "DP-SGD": "Training with added noise, which gives a differential privacy guarantee. A smaller "
     "epsilon is a stronger guarantee.",
+    "recall": "Of the held-out steps in which the log took an action, the share in which the "
+    "policy takes it too. For an extreme value of a continuous action, it must go halfway there.",
     "imitators": "Networks that were trained to copy the owner's actions. They show how close an "
     "independent policy can come.",
     "commitment": "A hash of the key. Publishing it early proves that the key was not made to fit "
@@ -55,6 +66,8 @@ TERMS = {
 
 
 def recommendation(result: Result) -> str | None:
+    if isinstance(result, DefenceResult):
+        return _AFTER_NO_DEFENCE if result.chosen is None else _AFTER_A_DEFENCE
     if not isinstance(result, AuditResult):
         return None
     if result.verdict == "finding":

@@ -17,8 +17,9 @@ from rlaudit.reports import words
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.figures import picture
 from rlaudit.reports.guidance import recommendation, terms_in
-from rlaudit.reports.privacy_words import without_ids
+from rlaudit.reports.privacy_words import defence_notes, defence_tables, without_ids
 from rlaudit.reports.suite_words import entry_title
+from rlaudit.reports.tables import Table
 from rlaudit.reports.trace_words import METHOD
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_report, write_atomically
@@ -36,6 +37,7 @@ class Section:
     truth: str | None = None
     """Only the demo knows it."""
     picture: Picture | None = None
+    tables: Sequence[Table] = ()
     rows: Sequence[tuple[str, str]] = ()
     warnings: Sequence[str] = ()
     method: Sequence[tuple[str, str]] = ()
@@ -79,7 +81,7 @@ def write_page(sections: Sequence[Section], path: StrPath, *, secret: bool = Fal
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    text = " ".join(f"{section.summary} {section.rows}" for section in sections)
+    text = " ".join(f"{section.summary} {section.rows} {section.tables}" for section in sections)
     page = template.render(
         sections=sections, terms=terms_in(text), date=date.today(), version=version("rlaudit")
     )
@@ -98,7 +100,8 @@ def section_of(result: Result) -> Section:
         verdict=getattr(result, "verdict", "plain"),
         recommendation=recommendation(result),
         picture=picture(result),
-        rows=words.details(result),
+        tables=defence_tables(result) if isinstance(result, DefenceResult) else (),
+        rows=defence_notes(result) if isinstance(result, DefenceResult) else words.details(result),
         warnings=getattr(result, "warnings", ()),
         method=METHOD if isinstance(result, TraceResult) else (),
         inputs=getattr(result, "inputs", ()),

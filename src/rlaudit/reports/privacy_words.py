@@ -10,8 +10,11 @@ from rlaudit.privacy.result import (
     Estimate,
     PrivacyResult,
     Rate,
+    Recall,
     Split,
+    open_checks,
 )
+from rlaudit.reports.tables import Table
 from rlaudit.suites.result import Entry, SuiteResult
 
 _THREATS = {
@@ -23,6 +26,11 @@ _SPLITS = {
     "drawn": "by recorded coin flips, which were checked",
     "stated": "at random, by the user's word",
     "unknown": "not known to be random",
+}
+_MEASURES = {
+    "return": "Return in the simulator",
+    "agreement": "Agreement with held-out decisions",
+    "error": "Squared error on held-out actions",
 }
 _SHOWN = 10
 AnyResult = TypeVar("AnyResult", bound=Result)
@@ -108,33 +116,118 @@ def privacy_rows(result: PrivacyResult) -> list[tuple[str, str]]:
 
 
 def defence_rows(result: DefenceResult) -> list[tuple[str, str]]:
-    rows = [(row.name, _defence(row, result.measure)) for row in result.defences]
+    """For the terminal, which has no room for the page's tables."""
+    rows = [(row.name, _defence(row, result)) for row in result.defences]
+    shown = _shown_defence(result)
+    if shown is not None and shown.recalls:
+        pairs = zip(result.defences[0].recalls, shown.recalls, strict=True)
+        changes = [f"{a.action}: {_recall(a)} to {_recall(b)}" for a, b in pairs]
+        if len(changes) > _SHOWN:
+            changes[_SHOWN:] = [f"and {len(changes) - _SHOWN} more in the report and the JSON"]
+        rows.append((f"Recall with {shown.name}", "; ".join(changes)))
+    return rows + defence_notes(result)
+
+
+def defence_notes(result: DefenceResult) -> list[tuple[str, str]]:
+    """The rows that explain the figures, on the terminal and on the page."""
+    rows = [(f"Failed check {x.name}", x.detail) for x in result.checks if x.passed is False]
     if result.constant is not None:
-        rows.append(("Best constant action", f"{result.measure} {result.constant:.3g}, or 0% kept"))
+        rows.append(("Best constant action", f"{result.measure} {result.constant:.3g}"))
     if any(row.off_policy for row in result.defences):
         caveat = (
-            "From the holdout's rewards alone. Its interval covers chance, but not the error of "
-            "its model, actions that were rarely logged, or reasons for an action that were not."
+            "An episode's total reward, estimated from the holdout. Its interval covers chance, "
+            "but not model error, rarely logged actions, or unrecorded reasons for an action."
         )
         rows.append(("Off-policy estimate", caveat))
     tested = (
         "Whether someone who holds a policy's file and a record can tell that the record was used "
-        "to train it. An AUC of 0.5 is a coin's, and 1 is certainty."
+        "to train it. An AUC of 0.5 is chance, and 1 is certainty."
     )
     return [*rows, ("What was tested", tested)]
 
 
-def _defence(row: Defence, measure: str) -> str:
-    low, high = row.auc_interval
-    worth = _estimate(row.held_out) if row.held_out else f"{row.mean_return:.1f}"
-    text = f"AUC {row.auc:.2f} ({low:.2f} to {high:.2f}); {measure} {worth}, {row.kept:z.0%} kept"
+def defence_tables(result: DefenceResult) -> list[Table]:
+    """The original beside the chosen policy, and then every defence that was tried."""
+    original, shown = result.defences[0], _shown_defence(result)
+    tables = []
+    if shown is not None:
+        role = "chosen" if shown.name == result.chosen else "leaks least, but was not accepted"
+        before, after = (_figures(row, result) for row in (original, shown))
+        tables.append(
+            Table(
+                "Before and after, with 95% intervals",
+                ("", "Original", f"With {shown.name} ({role})"),
+                [(label, before[label], after[label]) for label in before],
+            )
+        )
+    usefulness = _MEASURES[result.measure]
+    rows = [
+        (row.name, _auc(row), _usefulness(row), f"{row.kept:z.0%}", _acceptance(row))
+        for row in result.defences
+    ]
+    header = ("Defence", "Attack's AUC", usefulness, "Usefulness kept", "Acceptance test")
+    return [*tables, Table("Every defence that was tried", header, rows)]
+
+
+def _shown_defence(result: DefenceResult) -> Defence | None:
+    """The chosen one, or else the one that leaks least."""
+    tried = result.defences[1:]
+    return min(tried, key=lambda row: (row.name != result.chosen, row.auc), default=None)
+
+
+def _figures(row: Defence, result: DefenceResult) -> dict[str, str]:
+    epsilon = row.promised_epsilon
+    figures = {
+        "How often an attacker picks the member out of two records (AUC; chance is 0.50)": _auc(
+            row
+        ),
+        "Members named at 1% false positives": _rate(row.rates[0]),
+        "Differential privacy guarantee": "none" if epsilon is None else f"epsilon {epsilon:g}",
+        _MEASURES[result.measure]: _usefulness(row),
+    }
+    if any(other.off_policy for other in result.defences):
+        estimate = "none" if row.off_policy is None else _estimate(row.off_policy)
+        figures["Off-policy estimate of the return"] = estimate
+    for recall in row.recalls:
+        figures[f"Recall of {recall.action} ({recall.steps:,} held-out steps)"] = _recall(recall)
+    return figures
+
+
+def _auc(row: Defence) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(row.auc, *row.auc_interval)
+
+
+def _usefulness(row: Defence) -> str:
+    if row.held_out is not None:
+        return _estimate(row.held_out)
+    return "{:.1f} ({:.1f} to {:.1f})".format(row.mean_return or 0, *row.return_interval or ())
+
+
+def _recall(recall: Recall) -> str:
+    return "not in the holdout" if recall.recall is None else f"{recall.recall:.0%}"
+
+
+def _acceptance(row: Defence) -> str:
+    if row.accepted is None:
+        return ""
+    if not (reasons := open_checks(row.checks)):
+        return "passed" if row.accepted else "not accepted, since a check of the inputs failed"
+    if row.accepted:
+        return f"accepted unchecked. {reasons[0].detail}"
+    return f"{'failed' if reasons[0].passed is False else 'incomplete'}. {reasons[0].detail}"
+
+
+def _defence(row: Defence, result: DefenceResult) -> str:
+    parts = [f"AUC {_auc(row)}", f"{result.measure} {_usefulness(row)}, {row.kept:z.0%} kept"]
     if row.off_policy is not None:
-        text += f"; off-policy estimate {_estimate(row.off_policy)}"
+        parts.append(f"off-policy estimate {_estimate(row.off_policy)}")
     if row.epsilon_lower_bound is not None:
-        text += f"; epsilon at least {row.epsilon_lower_bound:.2f}"
+        parts.append(f"epsilon at least {row.epsilon_lower_bound:.2f}")
     if row.promised_epsilon is not None:
-        text += f"; promised at most {row.promised_epsilon:g}"
-    return text
+        parts.append(f"guaranteed at most {row.promised_epsilon:g}")
+    if row.accepted is not None:
+        parts.append(_acceptance(row))
+    return "; ".join(parts)
 
 
 def _estimate(estimate: Estimate) -> str:

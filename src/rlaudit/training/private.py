@@ -43,11 +43,11 @@ class PrivateSettings:
 
     @classmethod
     def for_units(cls, epsilon: float, units: int) -> "PrivateSettings":
-        """Settings that suit this many members. Their number is not treated as a secret."""
+        """Settings that suit this many members. The network's shape never depends on them."""
         if units < _MANY_UNITS:
             return cls(epsilon)
         rate = min(cls.rate, _UNITS_A_STEP / units)
-        return cls(epsilon, hidden=(64,), steps=400, rate=rate, sample=16, learning_rate=2e-2)
+        return cls(epsilon, steps=400, rate=rate, sample=16, learning_rate=2e-2)
 
     @property
     def scale_noise(self) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
+from torch.nn import functional
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
@@ -47,6 +48,8 @@ def logged_vectors(pool: Experience) -> Array:
 def probabilities(policy: Network, pool: Experience) -> Answers:
     """The softmax of a discrete policy's outputs."""
     values = torch.from_numpy(_replay(policy, pool, outputs=True))[:, : width(pool.action_space)]
+    # DP-SGD's private estimate of the number of actions can leave the last ones out.
+    values = functional.pad(values, (0, width(pool.action_space) - values.shape[1]), value=-np.inf)
     if isinstance(pool.action_space, MultiBinary):
         values = torch.stack([torch.zeros_like(values), values], dim=2).flatten(1)
     parts = torch.split(values.double(), choices(pool.action_space), dim=1)

@@ -1,49 +1,71 @@
-"""The rule that picks a defence, and what to tell the user where none will do."""
+"""The choice of a defence, and the summary that explains it."""
 
 import math
 from collections.abc import Sequence
 
 from scipy import stats
 
-from rlaudit.privacy.result import Defence
+from rlaudit.core.results import Check
+from rlaudit.privacy.result import Defence, open_checks
+from rlaudit.privacy.verdict import DRAW_A_SPLIT
 
-ENOUGH, NEARLY_ALL = 0.9, 0.95
-"""Shares of the usefulness."""
-TIGHT = 0.55
-"""An AUC."""
-
-
-def share_kept(gain: float, original_gain: float, *, both_useful: bool) -> float:
-    """Gains are over a policy that knows nothing. No gain keeps nothing, even of no gain."""
-    return gain / original_gain if both_useful else 0.0
+TARGET_AUC = 0.55
+"""A leak below this is treated as small."""
 
 
-def choose(original: Defence, tried: Sequence[Defence], *, sets_alike: bool) -> Defence | None:
-    """The tightest that leaks less and is still useful. One tried alone is always taken."""
-    if len(tried) == 1:
-        return tried[0]
-    usable = [x for x in tried if x.auc < original.auc and _is_usable(x, original)]
-    # Among defences that are all near chance, the lowest AUC is luck and not worth a loss.
-    best = [x for x in usable if x.auc <= TIGHT and x.kept >= NEARLY_ALL] or usable
-    return min(best, key=lambda x: x.auc) if best and sets_alike else None
+def choose(tried: Sequence[Defence]) -> Defence | None:
+    """The accepted defence that leaks least. One that passed every check comes first."""
+    accepted = [row for row in tried if row.accepted]
+    return min(accepted, key=lambda row: (bool(open_checks(row.checks)), row.auc), default=None)
 
 
-def members_needed(original: Defence, tried: Sequence[Defence], members: int) -> int | None:
-    """Roughly how many would make the best useful policy tight; None if one is, or none is useful.
+def members_needed(rows: Sequence[Defence], members: int) -> int | None:
+    """Roughly how many members would bring the best usable policy down to `TARGET_AUC`.
 
-    For one model, the members' lead in deviations of the score falls as the root of their number.
+    For one model, the members' lead in standard deviations of the score falls as the square root
+    of their number. None if that policy is already there.
     """
-    areas = [x.auc for x in (original, *tried) if _is_usable(x, original)]
-    if not areas or min(areas) <= TIGHT:
+    best = min(row.auc for row in rows if row.accepted is not False)
+    if best <= TARGET_AUC:
         return None
     # An AUC of 1 says only that the lead is at least what the sample can show.
-    lead = stats.norm.ppf(min(*areas, 1 - 0.5 / members)) / stats.norm.ppf(TIGHT)
+    lead = stats.norm.ppf(min(best, 1 - 0.5 / members)) / stats.norm.ppf(TARGET_AUC)
     needed = members * float(lead) ** 2
     digits = 10 ** max(0, math.floor(math.log10(needed)) - 1)
     return int(math.ceil(needed / digits) * digits)
 
 
-def _is_usable(row: Defence, original: Defence) -> bool:
-    own, before = row.off_policy, original.off_policy
-    clearly_worse = own is not None and before is not None and own.interval[1] < before.interval[0]
-    return row.kept >= ENOUGH and not clearly_worse
+def summary(
+    rows: Sequence[Defence],
+    chosen: Defence | None,
+    input_checks: Sequence[Check],
+    needed: int | None,
+    *,
+    sets_alike: bool,
+) -> str:
+    original, *tried = rows
+    if chosen is None:
+        sentences = ["No defence passed the acceptance test, so none is saved."]
+        if doubts := open_checks(input_checks):
+            sentences.append(doubts[0].detail)
+        if unproven := [
+            row.name for row in tried if all(x.passed is not False for x in row.checks)
+        ]:
+            names = ", ".join(unproven)
+            sentences.append(f"To accept what could not be tested ({names}), pass --unchecked.")
+    else:
+        usefulness = "the return" if chosen.held_out is None else "its usefulness on the holdout"
+        sentences = [
+            f"{chosen.name} takes the attack's AUC from {original.auc:.2f} to {chosen.auc:.2f}, "
+            f"and keeps {chosen.kept:z.0%} of {usefulness}."
+        ]
+        if doubts := open_checks([*input_checks, *chosen.checks]):
+            sentences.append(f"It was accepted unchecked: {doubts[0].detail}")
+    if not sets_alike:
+        sentences.append(
+            "Members and holdout differ even without a policy, so the AUC does not measure "
+            f"leakage. To measure it, {DRAW_A_SPLIT}."
+        )
+    if needed and not open_checks(input_checks):
+        sentences.append(f"An AUC of {TARGET_AUC} would take roughly {needed:,} members.")
+    return " ".join(sentences)

@@ -1,41 +1,52 @@
-"""Comparing defences, each attacked by shadows that were defended in the same way."""
+"""Comparing defences, each attacked by shadow models that were defended in the same way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rlaudit.core.errors import InputError
+from rlaudit.core.results import DEFAULT_ALPHA
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import changed, current
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.privacy import metrics
+from rlaudit.privacy import evidence, metrics
+from rlaudit.privacy.attacks.asking import ask
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import train_shadows
-from rlaudit.privacy.case import Case, logged_env, open_case
+from rlaudit.privacy.attacks.threats import AttackSettings
+from rlaudit.privacy.case import Case, open_case_with_any_simulator
 from rlaudit.privacy.controls import blind_control
-from rlaudit.privacy.defences import choice
-from rlaudit.privacy.defences.methods import Defender, Method, methods_for
-from rlaudit.privacy.defences.usefulness import InSimulator, Judge, OnHoldout, Worth
-from rlaudit.privacy.result import BlindControl, Defence, DefenceResult
+from rlaudit.privacy.defences import acceptance, choice
+from rlaudit.privacy.defences.defender import Defender
+from rlaudit.privacy.defences.methods import Method, methods_for
+from rlaudit.privacy.defences.recall import action_classes
+from rlaudit.privacy.defences.simulation import SimulatorTest
+from rlaudit.privacy.defences.usefulness import (
+    Evaluator,
+    InSimulator,
+    OnHoldout,
+    Usefulness,
+    share_kept,
+)
+from rlaudit.privacy.diagnostics.measurements import Measurements
+from rlaudit.privacy.result import Defence, DefenceResult, Leakage, open_checks
 from rlaudit.privacy.significance import is_random
-from rlaudit.privacy.splits import Data, Sets, SplitLike, open_sets
-from rlaudit.privacy.verdict import Thresholds
-from rlaudit.privacy.wording import defence_summary
+from rlaudit.privacy.splits import Data, SplitLike, open_sets, ungrouped_people_error
 from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
 from rlaudit.worlds.environment import EnvLike
 
-_SHADOWS = 4
-FEWEST = Thresholds.min_units
+_ATTACK = AttackSettings(None, "combined", shadows=4, batch_size=50, group=None, max_queries=None)
 
 
 @dataclass(frozen=True, eq=False)
 class Defended:
     result: DefenceResult
     policies: dict[str, Network]
-    """By the name of their defence."""
+    """By the name of their defence. `save_policy` refuses those that were not accepted."""
 
 
 def defend(
@@ -52,9 +63,10 @@ def defend(
     random_split: bool = False,
     recipe: str | UserTrainer | None = None,
     recipe_steps: int | None = None,
+    unchecked: bool = False,
     seed: int | None = None,
 ) -> Defended:
-    """Make defended versions of a policy, and measure the leakage and the usefulness of each.
+    """Make defended versions of a policy, and test the leakage and the usefulness of each.
 
     Args:
         policy: A policy, or anything that `load_policy` takes.
@@ -67,134 +79,168 @@ def defend(
         env_kwargs: Settings for that environment.
         defences: "early-stopping:SHARE", "smaller-model:WIDTH", "distillation:WIDTH" or
             "dp-sgd:EPSILON". By default, several.
-        group: The label of whoever made each trajectory. Each group then counts once.
+        group: The label of whoever made each trajectory. Each group then counts once. It is
+            required if a column seems to name people; "none" says that there are no such groups.
         random_split: States that trajectories, or groups, were assigned to the sets at random.
         recipe: How the policy was trained: a built-in's name, or a function of (data, seed).
         recipe_steps: Gradient steps of a built-in recipe.
+        unchecked: Accept a policy whose acceptance test could not be completed, or whose data may
+            not be as the original saw it. A policy that failed the test is never accepted.
         seed: It gives DP-SGD's noise, so by default it is drawn in secret.
     """
     named = [Method.parsed(x) for x in ([defences] if isinstance(defences, str) else defences)]
-    original, sets = (
-        as_policy(policy),
-        open_sets(members, holdout, data, split, group, random_split),
-    )
-    case = _with_simulator_if_any(original, sets, env, env_kwargs)
+    original = as_policy(policy)
+    sets = open_sets(members, holdout, data, split, group, random_split)
+    if sets.person_column is not None:
+        consequence = "a defence of single episodes would not protect them"
+        raise ungrouped_people_error(sets.person_column, consequence)
+    case = open_case_with_any_simulator(original, sets, env, env_kwargs)
     plays = case.environment is not None
-    if (fewest := min(case.labels.sizes)) < FEWEST:
-        raise InputError(f"A set of {fewest} is too small to measure. Give at least {FEWEST}.")
+    if (size := min(case.labels.sizes)) < (needed := evidence.Thresholds.min_units):
+        raise InputError(f"A set of {size} is too small to measure. Give at least {needed}.")
     trainer = recipe_for(case.policy, recipe, recipe_steps)
     methods = methods_for(named, trainer, plays=plays)
+    if case.read_from_log == "kind":
+        refusal = (
+            f"{original.origin.name} does not say whether its actions are discrete, and DP-SGD "
+            "must not learn that from the data. Make it return integers, or pass --env."
+        )
+        if any(method.epsilon for method in named):
+            raise InputError(refusal)
+        methods = [method for method in methods if method.epsilon is None]
+        case = replace(case, warnings=[*case.warnings, f"DP-SGD was not tried. {refusal}"])
     # Noise that was drawn for one set of members must never serve another.
     job = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, case.labels.member
-    with secret_seed(seed, "defend", job, methods, plays and case.env.name) as drawn:
-        return _compare(case, trainer, methods, Seed(drawn))
+    given = len(case.members)
+    with secret_seed(seed, "defend", job, given, methods, plays and case.env.name) as drawn:
+        return _Study(case, trainer, Seed(drawn), unchecked=unchecked).run(methods)
 
 
-def _with_simulator_if_any(
-    policy: Policy, sets: Sets, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
-) -> Case:
-    """An environment that only a file names may not exist on this machine, and is not needed."""
-    if env is not None or not (policy.origin.env or logged_env(policy, sets)):
-        return open_case(policy, sets, env, env_kwargs, plays=env is not None)
-    try:
-        return open_case(policy, sets, env, env_kwargs, plays=True)
-    except InputError as error:
-        case = open_case(policy, sets, env, env_kwargs, plays=False)
-        return replace(case, warnings=[*case.warnings, f"No simulator was used. {error}"])
+class _Study:
+    """The original policy's measurements, against which each defence is tested."""
 
-
-def _compare(case: Case, trainer: Recipe, methods: list[Method], seed: Seed) -> Defended:
-    shadow_seed, making_seed, worth_seed, blind_seed, attack_seed = seed.split(5)
-    shadows = train_shadows(case.pool, trainer, _SHADOWS, shadow_seed)
-    defender = Defender(case, trainer, shadows, making_seed)
-    scores = score(case.policy, shadows, case.pool, attack_seed, weights=True)
-    blind = blind_control(case.pool, scores.without_policy, case.labels.member, blind_seed)
-    holdout = replace(case.pool.only(~case.labels.member), chunk=scores.chunk)
-    judge: Judge
-    judge = (
-        InSimulator(case.env, worth_seed) if case.environment else OnHoldout(holdout, worth_seed)
-    )
-    before = judge(case.policy)
-
-    def row(method: Method | None, scores: Scores, worth: Worth) -> Defence:
-        random_split = is_random(case.split, blind.passed)
-        useful = judge.is_useful(before) and (judge.measure == "return" or judge.is_useful(worth))
-        return Defence(
-            **dict(metrics.leakage(scores.by_attack["combined"], case, random_split=random_split)),
-            **worth.fields,
-            name=method.name if method else "none",
-            kept=choice.share_kept(worth.gains.mean(), before.gains.mean(), both_useful=useful),
-            promised_epsilon=method.strength if method and method.kind == "dp-sgd" else None,
+    def __init__(self, case: Case, trainer: Recipe, seed: Seed, *, unchecked: bool) -> None:
+        shadow_seed, making_seed, play_seed, blind_seed, attack_seed, test_seed = seed.split(6)
+        member = case.labels.member
+        shadows = train_shadows(case.pool, trainer, _ATTACK.shadows, shadow_seed)
+        scores = score(case.policy, shadows, case.pool, attack_seed, weights=True)
+        self._case = case
+        self._trainer = trainer
+        self._seed = seed
+        self._attack_seed = attack_seed
+        self._unchecked = unchecked
+        self._defender = Defender(case, trainer, shadows, making_seed)
+        self._pool = replace(case.pool, chunk=scores.chunk)
+        self._blind = blind_control(case.pool, scores.without_policy, member, blind_seed)
+        self._sets_alike = case.split == "drawn" or self._blind.passed
+        self._classes = action_classes(case.pool, member)
+        self._evaluator: Evaluator
+        self._simulator = None
+        if case.environment is None:
+            self._evaluator = OnHoldout(self._pool, ~member, play_seed)
+        else:
+            self._evaluator = InSimulator(case.environment, play_seed)
+            self._simulator = SimulatorTest(case.policy, case.environment, test_seed)
+        self._leak = self._leakage(scores)
+        self._usefulness = self._evaluate(case.policy)
+        measured = Measurements(case, scores, shadows.trained_on, _ATTACK, DEFAULT_ALPHA, test_seed)
+        name = case.policy.origin.name
+        self._input_checks = acceptance.check_inputs(
+            evidence.gather_evidence(measured, self._leak, self._blind, name)
         )
 
-    rows, policies = [row(None, scores, before)], {}
-    for number, method in enumerate(methods, start=1):
-        with _announcing(f"Defence {number} of {len(methods)}, {method.name}"):
-            made, *attackers = defender.make(method)
-            defended = replace(shadows, policies=attackers)
-            scores = score(made, defended, case.pool, attack_seed, weights=True)
-            rows.append(row(method, scores, judge(made)))
-        policies[method.name] = _labelled(made, method.name, case)
-    return Defended(_result(case, trainer, rows, judge, blind, seed), policies)
+    def run(self, methods: Sequence[Method]) -> Defended:
+        rows = [self._row("none", self._leak, self._usefulness)]
+        policies = {}
+        for number, method in enumerate(methods, start=1):
+            with _announcing(f"Defence {number} of {len(methods)}, {method.name}"):
+                row, policies[method.name] = self._try(method)
+            rows.append(row)
+        return Defended(self._result(rows), policies)
+
+    def _try(self, method: Method) -> tuple[Defence, Network]:
+        policy, shadows = self._defender.make(method)
+        scores = score(policy, shadows, self._case.pool, self._attack_seed, weights=True)
+        comparison = acceptance.Comparison(
+            leak=self._leakage(scores),
+            original_leak=self._leak,
+            usefulness=self._evaluate(policy),
+            original=self._usefulness,
+            measure=self._evaluator.measure,
+            classes=self._classes,
+            has_guarantee=method.epsilon is not None,
+            leak_is_measured=self._sets_alike and not open_checks(self._input_checks),
+        )
+        checks = acceptance.run_checks(comparison)
+        if self._simulator is not None and all(check.passed is not False for check in checks):
+            checks += self._simulator.run(policy)
+        reasons = open_checks(checks) + open_checks(self._input_checks)
+        if self._unchecked:
+            reasons = [check for check in checks if check.passed is False]
+        if reasons:
+            policy.origin = policy.origin.model_copy(update={"rejection": reasons[0].detail})
+        row = self._row(method.name, comparison.leak, comparison.usefulness)
+        update = {"promised_epsilon": method.epsilon, "checks": checks, "accepted": not reasons}
+        return row.model_copy(update=update), policy
+
+    def _leakage(self, scores: Scores) -> Leakage:
+        random_split = is_random(self._case.split, self._blind.passed)
+        return metrics.leakage(scores.by_attack["combined"], self._case, random_split=random_split)
+
+    def _evaluate(self, policy: Policy) -> Usefulness:
+        return self._evaluator(policy, ask(policy, self._pool, self._attack_seed).vectors)
+
+    def _row(self, name: str, leak: Leakage, usefulness: Usefulness) -> Defence:
+        return Defence(
+            **dict(leak),
+            **usefulness.fields,
+            name=name,
+            kept=share_kept(usefulness, self._usefulness, self._evaluator.measure),
+            promised_epsilon=None,
+            recalls=[action.recall(usefulness.vectors) for action in self._classes],
+        )
+
+    def _result(self, rows: list[Defence]) -> DefenceResult:
+        case, evaluator, sets_alike = self._case, self._evaluator, self._sets_alike
+        chosen = choice.choose(rows[1:])
+        needed = choice.members_needed(rows, case.labels.sizes[0]) if sets_alike else None
+        warnings = [*case.warnings, *evaluator.warnings]
+        if any(row.promised_epsilon for row in rows):
+            warnings.append("DP-SGD's guarantee holds only while this result's seed stays secret.")
+        if not self._usefulness.beats_baseline:
+            baseline = "random play" if evaluator.measure == "return" else "a constant action"
+            warnings.append(
+                f"The original does no better than {baseline}, so the share kept is that of its "
+                f"whole {evaluator.measure}."
+            )
+        if case.environment is not None:
+            warnings += case.environment.notices
+        return DefenceResult(
+            summary=choice.summary(rows, chosen, self._input_checks, needed, sets_alike=sets_alike),
+            chosen=chosen.name if chosen else None,
+            defences=rows,
+            blind=self._blind,
+            split=case.split,
+            measure=evaluator.measure,
+            constant=evaluator.constant,
+            baseline="uninformed" if self._usefulness.beats_baseline else "zero",
+            checks=self._input_checks,
+            thresholds=asdict(evidence.Thresholds()) | asdict(acceptance.Thresholds()),
+            members_needed=needed,
+            warnings=warnings,
+            warnings_with_ids=case.warnings_with_ids,
+            inputs=case.inputs,
+            settings={
+                "recipe": self._trainer.describe(),
+                "group": case.group,
+                "random_split": case.split != "unknown",
+                "unchecked": self._unchecked,
+            },
+            seed=self._seed.root,
+        )
 
 
-def _announcing(stage: str) -> Any:
-    """A block whose progress is told under the name of its `stage`."""
+def _announcing(stage: str) -> AbstractContextManager[object]:
+    """A block whose progress is reported under the name of its `stage`."""
     listener = current().listener
     return changed(current(), listener=listener and (lambda text: listener(f"{stage}: {text}")))
-
-
-def _result(
-    case: Case, trainer: Recipe, rows: list[Defence], judge: Judge, blind: BlindControl, seed: Seed
-) -> DefenceResult:
-    (original, *tried), warnings = rows, [*case.warnings, *judge.warnings]
-    sets_alike = case.split == "drawn" or blind.passed
-    chosen = choice.choose(original, tried, sets_alike=sets_alike)
-    needed = choice.members_needed(original, tried, case.labels.sizes[0]) if sets_alike else None
-    if any(row.promised_epsilon for row in rows):
-        warnings.append("DP-SGD's promise holds only while this result's seed stays secret.")
-    if chosen and (flag := Method.parsed(chosen.name).flag(trainer)):
-        warnings.append(
-            f"To audit the policy with {chosen.name} again, give `privacy` {flag}. Otherwise its "
-            "attack does not know the defence, and may miss this leak."
-        )
-    if original.kept == 0:
-        baseline = "chance" if judge.measure == "return" else "a constant action"
-        warnings.append(f"The policy does no better than {baseline}, so there is nothing to keep.")
-    return DefenceResult(
-        summary=defence_summary(original, chosen, judge.measure, needed, sets_alike=sets_alike),
-        chosen=chosen.name if chosen else None,
-        defences=rows,
-        blind=blind,
-        split=case.split,
-        measure=judge.measure,
-        constant=judge.constant,
-        members_needed=needed,
-        warnings=[*warnings, *(case.environment.notices if case.environment else ())],
-        warnings_with_ids=case.warnings_with_ids,
-        inputs=case.inputs,
-        settings={
-            "recipe": trainer.describe(),
-            "group": case.group,
-            "random_split": case.split != "unknown",
-        },
-        seed=seed.root,
-    )
-
-
-def _labelled(policy: Policy, defence: str, case: Case) -> Network:
-    """With the environment and wrappers of the policy that it replaces."""
-    assert isinstance(policy, Network)
-    update: dict[str, object] = {
-        "name": f"{case.policy.origin.name}, with {defence}",
-        "files": {},
-        "source": None,  # a copy of that file would keep tensors that were trained undefended
-        # Writing it into the old file would keep that file's critic, which saw the private data.
-        "warnings": (),
-        "lacks_statistics": False,
-        "seed": None,
-        "outputs": None,
-        "algorithm": policy.origin.algorithm or "imitation",
-        "env": case.env.name if case.environment and case.env.registered else None,
-    }
-    return replace(policy, origin=case.policy.origin.model_copy(update=update))

@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
+from pydantic import JsonValue
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.policy import DefenceRecord, Policy, respond
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.shadows import Shadows
-from rlaudit.privacy.case import Case
 from rlaudit.training.distillation import distil, watch
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import ImitationSettings
 from rlaudit.training.private import EPSILONS, PrivateSettings, imitate_privately
-from rlaudit.training.recipes import Recipe
+from rlaudit.training.recipes import BUILT_IN, Recipe
+from rlaudit.trajectories.trajectories import Trajectory
+from rlaudit.worlds.baseline import find_disturbance, measure_baseline
+from rlaudit.worlds.disturbance import roll_out
+from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.policy_outputs import Episode, has_memory
 from rlaudit.worlds.rollouts import random_policy
 
 _RANGES = {
@@ -25,7 +28,14 @@ _RANGES = {
     "distillation": (1, 1024),
     "dp-sgd": EPSILONS,
 }
-_WATCHED_STEPS = 16_000
+TEACHER_STEPS = 16_000
+"""How many steps of a teacher's own play its student learns from."""
+_EPISODES_AT_ONCE = 8
+STUDENT = ImitationSettings(steps=3000, batch=256)
+PUBLIC_STEPS = 4000
+"""How many steps of random play give DP-SGD the scale of the observations."""
+MAX_RECORDED_STEPS = 100_000
+"""A policy's file is untrusted, so its record cannot ask for longer training than this."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,8 @@ class Method:
     def parsed(cls, text: str) -> "Method":
         kind, _, number = text.lower().partition(":")
         try:
-            (low, high), strength = _RANGES[kind], float(number)
+            low, high = _RANGES[kind]
+            strength = float(number)
         except (KeyError, ValueError):
             raise InputError(
                 f"There is no defence '{text}'. Write early-stopping:0.1, smaller-model:16, "
@@ -51,15 +62,14 @@ class Method:
     def name(self) -> str:
         return f"{self.kind}:{self.strength:g}"
 
-    def flag(self, recipe: Recipe) -> str | None:
-        """What tells `privacy` of this defence, where the defended policy's layers do not."""
-        if self.kind == "early-stopping":
-            return f"--recipe-steps {self.steps(recipe)}"
-        return f"--recipe {self.name}" if self.kind == "dp-sgd" else None
+    @property
+    def epsilon(self) -> float | None:
+        return self.strength if self.kind == "dp-sgd" else None
 
-    def steps(self, recipe: Recipe) -> int:
-        """After which early stopping ends `recipe`."""
-        return max(1, round(self.strength * recipe.steps))
+    @property
+    def layers(self) -> tuple[int, int]:
+        """Of a smaller model or a student."""
+        return round(self.strength), round(self.strength)
 
 
 def methods_for(named: Sequence[Method], recipe: Recipe, *, plays: bool) -> list[Method]:
@@ -78,44 +88,97 @@ def methods_for(named: Sequence[Method], recipe: Recipe, *, plays: bool) -> list
 
 
 @dataclass(frozen=True, eq=False)
-class Defender:
-    """Applies a defence to the policy and then to each of its shadows."""
+class DefendedRecipe:
+    """A `Trainer` that applies one defence to a built-in recipe."""
 
-    case: Case
-    recipe: Recipe
-    shadows: Shadows
-    seed: Seed
+    method: Method
+    base: Recipe
+    environment: Environment | None
 
-    def make(self, method: Method) -> Sequence[Policy]:
-        subsets = np.vstack([self.case.labels.member, self.shadows.trained_on])
-        pool, seeds = self.case.pool, self.seed.split(3)[0].split(len(subsets))
-        two_layers = (round(method.strength),) * 2
-        match method.kind:
-            case "early-stopping":
-                return replace(self.recipe, steps=method.steps(self.recipe))(pool, subsets, seeds)
-            case "smaller-model":
-                built_in = Recipe() if self.recipe.function else self.recipe
-                return replace(built_in, hidden=two_layers)(pool, subsets, seeds)
-            case "distillation":
-                student = ImitationSettings(two_layers, steps=3000, batch=256)
-                return distil(self._watched, student, seeds)
-        # Two runs that shared their noise would give away what either hides.
-        noise_seed = Seed(self.seed.root, (*self.seed.path, 3, round(1e6 * method.strength)))
-        settings = PrivateSettings.for_units(method.strength, self.case.labels.sizes[0])
-        return imitate_privately(
-            pool, subsets, noise_seed.split(len(seeds)), settings, self._public
-        )
+    @property
+    def name(self) -> str:
+        return self.method.name
 
-    @cached_property
-    def _watched(self) -> Experience:
-        teachers = [self.case.policy, *self.shadows.policies]
-        seeds = self.seed.split(3)[1].split(len(teachers))
-        return watch(teachers, self.case.env, _WATCHED_STEPS, seeds)
+    def __call__(self, data: Experience, subsets: Array, seeds: Sequence[Seed]) -> Sequence[Policy]:
+        method = self.method
+        if method.epsilon is not None:
+            settings = PrivateSettings.for_units(method.epsilon, int(subsets[0].sum()))
+            public = public_observations(self.environment, seeds[0].split(4)[3])
+            return imitate_privately(data, subsets, seeds, settings, public)
+        if method.kind == "early-stopping":
+            steps = max(1, round(method.strength * self.base.steps))
+            return replace(self.base, steps=steps)(data, subsets, seeds)
+        if method.kind == "distillation" and self.environment is not None:
+            teacher_seeds, watch_seeds, student_seeds = zip(
+                *(seed.split(3) for seed in seeds), strict=True
+            )
+            teachers = self.base(data, subsets, teacher_seeds)
+            watched = demonstrations(teachers, self.environment, watch_seeds)
+            return students(watched, method, student_seeds)
+        # Without its simulator, a student is approximated by a model of its size.
+        return replace(self.base, hidden=method.layers)(data, subsets, seeds)
 
-    @cached_property
-    def _public(self) -> Array | None:
-        """Observations from random play, which owe nothing to the data."""
-        if (environment := self.case.environment) is None:
-            return None
-        seed = self.seed.split(3)[2]
-        return watch([random_policy(environment, seed)], environment, 4000, [seed]).observations
+    def describe(self) -> JsonValue:
+        return {"name": self.name, "applied_to": self.base.describe()}
+
+    def record(self) -> DefenceRecord:
+        base = self.base
+        return DefenceRecord(name=self.name, recipe=base.name, hidden=base.hidden, steps=base.steps)
+
+
+def recorded_recipe(
+    record: DefenceRecord, environment: Environment | None, policy_name: str
+) -> DefendedRecipe:
+    """The trainer that a policy's file describes. A file can never name code to run."""
+    error = InputError(
+        f"{policy_name} records a defence that this rlaudit cannot repeat. Upgrade rlaudit, or say "
+        "how it was trained with --recipe and --recipe-steps."
+    )
+    if record.recipe not in BUILT_IN or record.steps > MAX_RECORDED_STEPS or not record.hidden:
+        raise error
+    try:
+        method = Method.parsed(record.name)
+    except InputError:
+        raise error from None
+    return DefendedRecipe(method, Recipe(record.recipe, record.hidden, record.steps), environment)
+
+
+def demonstrations(
+    teachers: Sequence[Policy], environment: Environment, seeds: Sequence[Seed]
+) -> Experience:
+    """Each teacher's own play, as one unit. It is disturbed, so that a student learns to recover.
+
+    As in DART (Laskey and others, 2017), the labels are the actions that the teacher intended.
+    """
+    baseline_seed, search_seed = seeds[0].split(3)[1:]
+    baseline = measure_baseline(teachers[0], environment, baseline_seed)
+    disturbance = find_disturbance(teachers[0], environment, baseline, search_seed)[0]
+    sets = []
+    for teacher, seed in zip(teachers, seeds, strict=True):
+        rng = seed.split(1)[0].rng()
+        episodes: list[Episode] = []
+        while sum(map(len, episodes)) < TEACHER_STEPS:
+            batch_seed = Seed(int(rng.integers(2**31)))
+            episodes += roll_out(
+                teacher, environment, _EPISODES_AT_ONCE, batch_seed, disturbance
+            ).episodes
+        sets.append([Trajectory(x.observations, _intended(teacher, x)) for x in episodes])
+    return Experience.of(environment, sets)
+
+
+def _intended(teacher: Policy, episode: Episode) -> Array:
+    if has_memory(teacher, episode.observations):
+        return respond(teacher, episode.observations[:, None])[:, 0]
+    return teacher.act(episode.observations, mask=episode.masks)
+
+
+def students(watched: Experience, method: Method, seeds: Sequence[Seed]) -> Sequence[Policy]:
+    return distil(watched, replace(STUDENT, hidden=method.layers), seeds)
+
+
+def public_observations(environment: Environment | None, seed: Seed) -> Array | None:
+    """Observations from random play, which owe nothing to the data."""
+    if environment is None:
+        return None
+    player = random_policy(environment, seed)
+    return np.asarray(watch([player], environment, PUBLIC_STEPS, [seed]).observations)

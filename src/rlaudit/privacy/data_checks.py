@@ -1,0 +1,99 @@
+"""Checks that the data is as the policy saw it in training. The audit and `defend` share them."""
+
+from rlaudit.core.checks import Outcome, failed, not_applicable, passed
+from rlaudit.privacy.diagnostics.corrections import RESCALED_ACTIONS
+from rlaudit.privacy.diagnostics.measurements import Measurements
+from rlaudit.privacy.diagnostics.search import Trial
+from rlaudit.privacy.evidence import Evidence, Thresholds
+
+_MORE_QUERIES = "Raise --max-queries."
+
+
+def no_correction_fits_better(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """Tries swapped, rescaled and negated columns, shifted rows and renumbered actions."""
+    trials = evidence.measurements.trials
+    if trials is None:
+        return failed(
+            "Too few queries were left to check the order and scale of the data.", _MORE_QUERIES
+        )
+    trials = sorted(trials, key=lambda trial: -trial.gain)
+    doubt = f"The data may not be as {evidence.name} saw it"
+    # A leak that the attack has already seen survives any harmless correction.
+    is_hidden = evidence.test.rank_p_value > evidence.alpha
+    for trial in trials:
+        if is_hidden and trial.leak_p_value <= limits.correction_level:
+            return failed(
+                f"{doubt}: the policy fits its members better than the holdout when "
+                f"{trial.correction.description}.",
+                trial.correction.fix,
+            )
+    for trial in trials:
+        if _restores_fit(trial, evidence.measurements, limits):
+            return failed(
+                f"{doubt}: its R squared on the members rises from {trial.r_squared_before:.2f} to "
+                f"{trial.r_squared_after:.2f} when {trial.correction.description}.",
+                trial.correction.fix,
+            )
+    return passed("No reordering, rescaling or shift of the data restores the fit or shows a leak.")
+
+
+def _restores_fit(trial: Trial, measurements: Measurements, limits: Thresholds) -> bool:
+    """A fit that stays poor is left to `policy_fits_members`, since this was not the mistake."""
+    hinted = trial.leak_p_value <= limits.hint_level
+    return (
+        trial.r_squared_after >= limits.min_fit_ratio * measurements.fit.shadow_r_squared
+        and trial.gain > (limits.max_gain_with_hint if hinted else limits.max_correction_gain)
+        and trial.gain_p_value <= limits.correction_level
+        # DP-SGD's noise, or an observation that holds the last action, helps shadow models too.
+        and trial.gain > limits.shadow_gain_factor * measurements.shadow_gain
+    )
+
+
+def policy_fits_members(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """A policy that cannot predict its own training actions was given the wrong inputs."""
+    fit = evidence.measurements.fit
+    detail = (
+        f"{evidence.name} predicts its members' actions with an R squared of {fit.r_squared:.2f}, "
+        f"where shadow models reach {fit.shadow_r_squared:.2f} on data that they never saw."
+    )
+    ratio = limits.min_fit_ratio
+    if fit.r_squared >= ratio * fit.shadow_r_squared or fit.p_value > limits.fit_level:
+        return passed(detail)
+    return failed(
+        detail,
+        "Check that this is the right policy and the right data, with the columns, units and "
+        "scaling used in training. If it was trained by offline RL or DP-SGD, name that with "
+        "--recipe; if it was stopped early, give --recipe-steps.",
+    )
+
+
+def action_units_match(evidence: Evidence, limits: Thresholds) -> Outcome:
+    fit = evidence.measurements.fit
+    if fit.scale_mismatch is None or fit.shadow_scale_mismatch is None:
+        return not_applicable("The actions are discrete.")
+    if fit.scale_mismatch <= fit.shadow_scale_mismatch + limits.max_scale_mismatch:
+        return passed("The policy's actions have about the mean and the spread of the logged ones.")
+    return failed(
+        f"The actions of {evidence.name} differ from the logged ones in their mean or spread.",
+        RESCALED_ACTIONS.fix,
+    )
+
+
+def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
+    found = evidence.measurements.memorisation
+    if found is None:
+        return failed(
+            "Too few queries were left to check that the holdout is unseen.", _MORE_QUERIES
+        )
+    limit = (
+        limits.max_holdout_correlation if found.perturbed else limits.max_unperturbed_correlation
+    )
+    figure = f"partial correlation {found.correlation:z.2f}"
+    if found.correlation <= limit or found.p_value > limits.memorisation_level:
+        return passed(f"The policy shows no memory of single steps of the holdout ({figure}).")
+    return failed(
+        f"{evidence.name} seems to have been trained on the holdout too: it reproduces details of "
+        f"single held-out steps ({figure}).",
+        "Give the split that was drawn before training. If it was drawn again or after training, "
+        "retrain on its members alone, or give new data as --holdout.",
+    )
