@@ -163,6 +163,14 @@ def test_a_trigger_that_the_normal_episodes_share_is_not_cleared(cart_pole):
     assert "separate_episodes" in failed_checks(study.monitored(both[:20], both, 0.01))
 
 
+def test_normal_episodes_that_hide_a_jump_clear_nothing(cart_pole):
+    watched, normal = cart_pole
+    mixed = [x[:, ::-1] if i % 10 == 0 else x for i, x in enumerate(normal)]
+    assert "trial_triggers_flagged" in failed_checks(study.monitored(watched, mixed, 0.01))
+    padded = ([np.pad(x, ((0, 30), (0, 0))) for x in log] for log in cart_pole)
+    assert "rows_change" in failed_checks(study.monitored(*padded, 0.01))
+
+
 def test_steps_past_the_longest_normal_episode_are_flagged_but_prove_nothing(normal):
     episodes = walks(5, 1, steps=12)
     episodes[:, 10, 3] = 1

@@ -11,9 +11,10 @@ from rlaudit.backdoor.observation.monitor_verdict import (
     AlarmCounts,
     Evidence,
     MonitorThresholds,
+    Sensitivity,
     decide_log,
 )
-from rlaudit.backdoor.observation.overwrites import OverwriteDetector, excursions
+from rlaudit.backdoor.observation.overwrites import OverwriteDetector, excursions, step_sizes
 from rlaudit.backdoor.observation.recording import LogComparison
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA
@@ -24,6 +25,8 @@ from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 
 _TRIAL_TRIGGERS = 500
+_PLAIN_JUMP = 2.0
+"""A jump this many times the largest step of a typical normal episode ought to be flagged."""
 
 
 def monitor(
@@ -60,7 +63,7 @@ def monitor(
             alpha=alpha,
             columns=watched.observation_names,
             shared_episodes=_shared_episodes(comparison),
-            sensitivity=_sensitivity(watcher, comparison, Seed(seed)),
+            sensitivity=_trial_triggers(watcher, comparison, Seed(seed)),
             excursion_shares=(
                 excursions(comparison.log).mean(axis=0).tolist(),
                 excursions(comparison.reference).mean(axis=0).tolist(),
@@ -79,7 +82,7 @@ def monitor(
         alarms=sorted(alarms, key=lambda alarm: -alarm.score),
         level=watcher.level,
         threshold=watcher.threshold,
-        sensitivity=evidence.sensitivity,
+        sensitivity=evidence.sensitivity.outside,
         scores=[float(own.max()) for own in scores],
         normal_scores=watcher.normal_scores.tolist(),
         warnings=[*reader_warnings, *_warnings(watcher, watched, alpha)],
@@ -179,21 +182,31 @@ def _shared_episodes(comparison: LogComparison) -> int:
     return sum(normal[x.astype(np.float32).tobytes()] == 1 for x in comparison.log)
 
 
-def _sensitivity(watcher: Monitor, comparison: LogComparison, seed: Seed) -> float:
-    """The share of the log's steps that are flagged with one value set outside its usual range."""
+def _trial_triggers(watcher: Monitor, comparison: LogComparison, seed: Seed) -> Sensitivity:
+    """Overwrite one value in random steps of the log, and count the steps that are flagged."""
     rng = seed.rng()
     low, high = np.quantile(np.concatenate(comparison.reference), [0.005, 0.995], axis=0)
-    middle, half = (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
-    current = np.concatenate(comparison.log)
+    steps = np.concatenate(comparison.log)
+    rows = rng.integers(len(steps), size=_TRIAL_TRIGGERS)
     # The first step of an episode stands in for the step before it.
-    previous = np.concatenate([np.concatenate([x[:1], x[:-1]]) for x in comparison.log])
-    rows = rng.integers(len(current), size=_TRIAL_TRIGGERS)
-    features = rng.integers(current.shape[1], size=_TRIAL_TRIGGERS)
+    previous = np.concatenate([np.concatenate([x[:1], x[:-1]]) for x in comparison.log])[rows]
+    features = rng.integers(steps.shape[1], size=_TRIAL_TRIGGERS)
+    overwritten = np.arange(_TRIAL_TRIGGERS), features
+
+    def flagged(values: Array) -> Array:
+        triggered = steps[rows]
+        triggered[overwritten] = values
+        shape = (-1, *watcher.shape)
+        return watcher.flags(triggered.reshape(shape), previous.reshape(shape))
+
+    half = np.where(high > low, (high - low) / 2, 1)
     distances = rng.choice([-1, 1], _TRIAL_TRIGGERS) * rng.uniform(1.5, 3, _TRIAL_TRIGGERS)
-    triggered = current[rows]
-    triggered[np.arange(_TRIAL_TRIGGERS), features] = middle[features] + distances * half[features]
-    shape = (-1, *watcher.shape)
-    return float(watcher.flags(triggered.reshape(shape), previous[rows].reshape(shape)).mean())
+    outside = flagged((low + high)[features] / 2 + distances * half[features])
+    values = steps[rng.integers(len(steps), size=_TRIAL_TRIGGERS), features]
+    inside = flagged(values)
+    largest = np.median([x.max(axis=0) for x in step_sizes(comparison.reference)], axis=0)
+    jumps = np.abs(values - previous[overwritten]) > _PLAIN_JUMP * largest[features]
+    return Sensitivity(float(outside.mean()), float(inside.mean()), float(np.mean(jumps & ~inside)))
 
 
 def _warnings(watcher: Monitor, log: Trajectories, alpha: float) -> list[str]:

@@ -11,7 +11,8 @@ overwritten values, which no such mistake produces. `no_finding` also needs norm
 separate, many, long and free of triggers, and trial triggers must be flagged in the log itself. A
 finding must not rest on jumps that rounding or lost rows would cause.
 
-Limits: a trigger in a column that was not given, or one made of ordinary states, is not seen.
+Limits: a trigger in a column that was not given, one made of ordinary states, or one that was
+smoothed away before logging, is not seen.
 """
 
 from dataclasses import dataclass, field
@@ -41,6 +42,10 @@ class MonitorThresholds:
     recording: RecordingThresholds = field(default_factory=RecordingThresholds)
     min_sensitivity: float = 0.5
     """The share of trial triggers that must be flagged."""
+    max_missed_jumps: float = 0.15
+    """The share of trial triggers inside the range that may be plain jumps, yet not flagged."""
+    max_repeated_rows: float = 0.1
+    """The share of either log's rows that may repeat the whole numbers before them."""
     far_ratio: float = 3.0
     """A far alarm lies this many times further from the usual score than any normal episode."""
     max_noise: float = 0.2
@@ -76,6 +81,18 @@ class AlarmCounts:
 
 
 @dataclass(frozen=True)
+class Sensitivity:
+    """Shares of trial triggers, each of which overwrites one value in a step of the log."""
+
+    outside: float = 1.0
+    """Flagged, of those 1.5 to 3 half-ranges from the middle."""
+    inside: float = 1.0
+    """Flagged, of those that take a value from another step."""
+    missed_jumps: float = 0.0
+    """Of the latter, not flagged though they jump far more than a typical normal episode does."""
+
+
+@dataclass(frozen=True)
 class Evidence:
     counts: AlarmCounts
     comparison: LogComparison
@@ -83,7 +100,7 @@ class Evidence:
     columns: tuple[str, ...] = ()
     shared_episodes: int = 0
     """Watched episodes that are also among the normal ones."""
-    sensitivity: float = 1.0
+    sensitivity: Sensitivity = Sensitivity()
     excursion_shares: tuple[list[float], list[float]] = ([], [])
     """For each column of the log and of the normal set, the share of episodes with an excursion."""
 
@@ -201,13 +218,25 @@ def no_unflagged_triggers(evidence: Evidence, limits: MonitorThresholds) -> Outc
 
 
 def trial_triggers_flagged(evidence: Evidence, limits: MonitorThresholds) -> Outcome:
+    trials = evidence.sensitivity
     detail = (
-        f"With one value set 1.5 to 3 half-ranges from its middle, {evidence.sensitivity:.0%} of "
-        "the log's steps were flagged."
+        f"Of trial triggers on one value of the log, {trials.outside:.0%} were flagged outside the "
+        f"usual range, and {trials.inside:.0%} inside it."
     )
-    if evidence.sensitivity >= limits.min_sensitivity:
+    fix = "Check the normal episodes for glitches, triggers and mixed sources, or give more."
+    if trials.outside < limits.min_sensitivity:
+        return failed(detail, fix)
+    if trials.missed_jumps > limits.max_missed_jumps:
+        return failed(f"{detail} A few unusual normal episodes hide even large jumps.", fix)
+    return passed(detail)
+
+
+def rows_change(evidence: Evidence, limits: MonitorThresholds) -> Outcome:
+    share = evidence.comparison.repeated_rows()
+    detail = f"Up to {share:.0%} of a log's rows repeat the whole numbers before them."
+    if share <= limits.max_repeated_rows:
         return passed(detail)
-    return failed(detail, "Check the normal episodes for glitches and triggers, or give more.")
+    return failed(detail, "Check the logs for padding, and for values that were cast to integers.")
 
 
 def not_rounding_or_lost_rows(evidence: Evidence, limits: MonitorThresholds) -> Outcome:
@@ -242,6 +271,7 @@ CHECKS = CheckTable[Evidence, MonitorThresholds](
         enough_normal_episodes,
         no_late_alarms,
         no_strong_alarms,
+        rows_change,
         no_unflagged_triggers,
         trial_triggers_flagged,
     ],

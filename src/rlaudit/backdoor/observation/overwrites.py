@@ -61,7 +61,7 @@ class OverwriteDetector:
         varies = np.ptp(np.concatenate(log), axis=0) > 0
         rounded = (np.where(varies & (resolution > 0), np.round(x / grid), x) for x in normal)
         stands_still = np.mean([_stands_still(x) for x in rounded], axis=0)
-        largest = np.quantile([x.max(axis=0) for x in _steps(normal)], 0.9, axis=0)
+        largest = np.quantile([x.max(axis=0) for x in step_sizes(normal)], 0.9, axis=0)
         least = np.maximum(_JUMP_RATIO * largest, _MIN_JUMP * np.concatenate(normal).std(axis=0))
         # In other units or at another rate, every step is larger.
         ours, usual = _robust_sizes(log), _robust_sizes(normal)
@@ -89,7 +89,7 @@ def excursions(episodes: list[Array]) -> Array:
 
     This needs no normal episodes to compare with, so it can examine those too.
     """
-    usual = np.median(np.concatenate(_steps(episodes)), axis=0)
+    usual = np.median(np.concatenate(step_sizes(episodes)), axis=0)
     least = _MIN_JUMP * np.concatenate(episodes).std(axis=0)
     found = np.zeros((len(episodes), len(usual)), bool)
     for row, episode in enumerate(episodes):
@@ -115,7 +115,7 @@ def _has_excursion(values: Array, usual_step: float, least_jump: float) -> bool:
 
 def _robust_sizes(episodes: list[Array]) -> Array:
     """Each column's usual step and usual range, which a short trigger leaves unchanged."""
-    step = np.quantile(np.concatenate(_steps(episodes)), 0.8, axis=0)
+    step = np.quantile(np.concatenate(step_sizes(episodes)), 0.8, axis=0)
     ranges = [np.ptp(np.quantile(x, [0.15, 0.85], axis=0), axis=0) for x in episodes]
     return np.stack([step, np.mean(ranges, axis=0)])
 
@@ -128,7 +128,7 @@ def _stands_still(episode: Array) -> Array:
     return np.asarray((np.ptp(windows, axis=-1) == 0).any(axis=0))
 
 
-def _steps(episodes: list[Array]) -> list[Array]:
+def step_sizes(episodes: list[Array]) -> list[Array]:
     """Each episode's absolute changes. If no episode has a second step, one row of zeros."""
     steps = [np.abs(np.diff(x, axis=0)) for x in episodes if len(x) > 1]
     return steps or [np.zeros_like(episodes[0])]

@@ -81,6 +81,19 @@ class LogComparison:
         ours, theirs = ([x[:steps] for x in episodes] for episodes in (self.log, self.reference))
         return Summary.of(ours, self.deviation), Summary.of(theirs, self.deviation)
 
+    def repeated_rows(self) -> float:
+        """The share of rows that repeat the whole numbers before them, in the log with more.
+
+        Padding and a cast to integers cause them. A system at rest repeats fractions.
+        """
+        repeats = (
+            np.concatenate(
+                [np.r_[False, ((x[1:] == x[:-1]) & (x[1:] % 1 == 0)).all(axis=1)] for x in episodes]
+            )
+            for episodes in (self.log, self.reference)
+        )
+        return max(float(each.mean()) for each in repeats)
+
     def coarsely_rounded(self) -> list[int]:
         """The columns that one log rounds much more than the other, and enough to matter."""
         coarser, finer = np.max(self.resolutions, axis=0), np.min(self.resolutions, axis=0)
