@@ -1,4 +1,4 @@
-"""The picture of a trace: every slot's score, against the curve that chance gives."""
+"""The figure of a trace: every slot's score, against the curve that chance gives."""
 
 from functools import partial
 
@@ -34,5 +34,5 @@ def _scores(result: TraceResult, reading: Reading, axes: Axes) -> None:
     if len(named):
         axes.plot(named, [depth] * len(named), "o", color=AUDITED, markersize=10, label="named")
     axes.set(xlim=(low, high), ylim=(2.2 * depth, None), ylabel="slots")
-    axes.set_xlabel(f"likeness to the slot's {reading.code} code")
+    axes.set_xlabel(f"cosine with the slot's {reading.code} code")
     axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1)

@@ -4,7 +4,7 @@ Each measurement is made when it is first needed, so a finding costs none of the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -147,6 +147,19 @@ class Case:
         # Another policy may avoid the states that show a watermark. A copy would not have.
         usual = self.owner_baseline[: len(baseline)]
         return self.trials.found_in_actions(usual, self.trial_errors[: len(usual)])
+
+    @cached_property
+    def trials_nearly_match(self) -> bool:
+        """Whether a copy with these errors would at least have been withheld as a near match.
+
+        This weaker control is only for systematic errors, which no longer log would remove.
+        """
+        if self.is_noisy or self.is_other_function or not self.version.copies:
+            return False
+        limits = self.thresholds
+        level = limits.near_miss_level / len(self.version.copies) / limits.near_miss_margin
+        trials = replace(self.trials, p_value=level)
+        return trials.found_in_actions(self.evidence.behaviour.baseline, self.trial_errors)
 
     @cached_property
     def trials_found_in_weights(self) -> bool:

@@ -60,3 +60,5 @@ class TraceThresholds:
     """A match with a slot that has no licensee is a finding only below this."""
     near_miss_level: float = 0.005
     """The chance that an innocent suspect is withheld because a licensee's slot scores highly."""
+    near_miss_margin: float = 3.0
+    """Trial watermarks that only nearly match must beat that level by this factor."""

@@ -58,6 +58,11 @@ def trial_watermarks_are_read(case: Case, limits: TraceThresholds) -> Outcome:
     if case.evidence.kind == "file" and case.trials_found_in_weights:
         return passed(f"{read_back} the weights of unchanged copies.")
     if not case.trials_found_in_actions:
+        if case.trials_nearly_match:
+            return passed(
+                f"{TRIALS} of {TRIALS} trial watermarks in {evidence} scored high enough to "
+                "prevent this verdict, though not always to name a licensee."
+            )
         detail = f"Nobody is named, but trial watermarks could not be read from {evidence}."
         return failed(detail, _what_would_show_a_watermark(case))
     if case.is_other_function:
