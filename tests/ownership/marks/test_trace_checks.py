@@ -79,6 +79,19 @@ def test_a_mistake_that_can_be_undone_still_names_the_licensee(limb, mistakes, m
     assert rlaudit.trace(limb.key, mistakes[mistake]).licensees == ["bolt"]
 
 
+@pytest.mark.parametrize("repeats", [1, 10])
+def test_a_copy_is_found_after_another_controllers_episodes(limb, repeats):
+    """Ten repeats put the copy's episodes beyond the number of steps that are read."""
+    log = [*repeats * list(limb.log(limb.rivals[1], Seed(2))), *limb.log(limb.copy, Seed(3))]
+    result = rlaudit.trace(limb.key, log)
+    assert result.licensees == ["bolt"] and "another controller" in result.warnings[-1]
+
+
+def test_a_copy_that_rounds_its_inputs_is_not_cleared(limb):
+    result = rlaudit.trace(limb.key, black_box(limb.copy, inputs=np.trunc))
+    assert result.verdict == "inconclusive" and "suspect_differs_at_zero" in failures(result)
+
+
 @pytest.mark.parametrize(("rate", "lag"), [(10, 3), (2.4, 0)])
 def test_the_rate_and_lag_of_a_fast_log_are_found(recurrent, rate, lag):
     """Observations change between the policy's steps, and actions are held."""

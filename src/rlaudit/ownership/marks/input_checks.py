@@ -8,13 +8,17 @@ from collections.abc import Callable
 from functools import wraps
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
 from rlaudit.ownership.marks.case import Case
 from rlaudit.ownership.marks.input_search import listed, ranked_changes
 from rlaudit.ownership.marks.motion import relations
+from rlaudit.ownership.marks.reading import Baseline
 from rlaudit.ownership.marks.residuals import watermark_fit
+from rlaudit.ownership.marks.suspects import answers
 from rlaudit.ownership.marks.thresholds import TraceThresholds
+from rlaudit.policies.policy import Policy
 
 InputCheck = Callable[[Case, TraceThresholds], Outcome]
 _FIX_COLUMNS = (
@@ -238,6 +242,35 @@ def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
+def suspect_differs_at_zero(case: Case, limits: TraceThresholds) -> Outcome:
+    """Reordering, rescaling, rounding or clipping leaves an observation of zeros unchanged."""
+    suspect, baseline = case.evidence.suspect, case.evidence.ordinary.baseline
+    in_box = isinstance(case.owner.observation_space, Box)
+    if not (isinstance(suspect, Policy) and case.is_other_function and case.continuous and in_box):
+        return not_applicable("It applies to queried continuous actions that are unlike yours.")
+    zeros = [np.zeros_like(case.evidence.ordinary.observations[:1])]
+    at_zero, deviation = (
+        Baseline.on(baseline.head, baseline.carriers, zeros),
+        baseline.actions.std(axis=0),
+    )
+    effect = case.strongest_scale * np.abs(at_zero.slopes[0]) * np.linalg.norm(at_zero.values)
+    tolerance = limits.max_watermark_deviations * effect + 1e-3 * deviation
+    own = at_zero.actions[0]
+    # Any policy may give an action of 0 there, or one at its bound.
+    telling = (effect > 0) & (np.abs(own) > tolerance)
+    chance = np.prod((tolerance / (deviation + 1e-30))[telling].clip(max=1))
+    if chance > limits.max_chance_agreement:
+        return untested("The marked policy's action on an observation of zeros is not distinctive.")
+    if (np.abs(answers(suspect, zeros)[0] - own) <= tolerance).all():
+        return failed(
+            "The suspect gives your policy's action on an observation of zeros, but not on others. "
+            "It may be a copy whose inputs are reordered, rescaled, rounded or clipped.",
+            "Check the order, units and data type of the observations that the suspect expects.",
+        )
+    return passed("The suspect differs from the marked policy on an observation of zeros too.")
+
+
+@_unless_confirmed
 def suspect_performs_task(case: Case, limits: TraceThresholds) -> Outcome:
     """A policy that is loaded or wired wrongly fails its task, and an honest rival's does not."""
     if case.is_log or not case.is_other_function:
@@ -308,6 +341,7 @@ INPUT_CHECKS = (
     log_obeys_dynamics,
     actions_follow_observations,
     motion_matches_disagreement,
+    suspect_differs_at_zero,
     suspect_performs_task,
     key_fits_suspect,
 )

@@ -127,7 +127,9 @@ def _regression(design: Array, own: Array, actions: Array) -> Array:
     for _ in range(REWEIGHTINGS):
         errors = change - inputs @ coefficients
         # A faint watermark is measured against its own size, or outliers would swamp it.
-        scale = np.clip(3 * _deviation(change - nuisance @ coefficients[size:]), FAINTEST_SCALE, 1)
+        scale = np.clip(
+            2 * np.quantile(np.abs(change - nuisance @ coefficients[size:]), 0.9), FAINTEST_SCALE, 1
+        )
         noise = _deviation(errors) + NOISE_FLOOR * scale
         weights = 1 / (1 + (errors / (2 * noise)) ** 2)
         # Errors are correlated in time, so part of the penalty grows with the number of steps.

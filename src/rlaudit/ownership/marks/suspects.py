@@ -21,6 +21,7 @@ from rlaudit.ownership.marks.key import Design, MarkKey
 from rlaudit.ownership.marks.reading import Baseline, read
 from rlaudit.ownership.marks.replay import first_steps, replay
 from rlaudit.ownership.marks.result import CodeName
+from rlaudit.ownership.marks.segments import evenly_spread, steps_like_the_owner
 from rlaudit.ownership.marks.timing import Steps, Timing, find_timing
 from rlaudit.ownership.marks.trace_result import SuspectKind
 from rlaudit.policies.edits import with_statistics_of
@@ -37,6 +38,8 @@ from rlaudit.worlds.states import states_for
 MAX_LOG_STEPS = 20_000
 MAX_LOG_VALUES = 2**28
 """Fewer steps are read if their observations would hold more values than this."""
+PIECE, RECURRENT_PIECE = 500, 2000
+"""A longer log is sampled in pieces of this many steps. Memory takes some steps to settle."""
 ORDINARY_QUERIES = 2000
 """How many ordinary states a discrete policy is asked about, besides the key's close decisions."""
 REPEATED_QUERIES = 50
@@ -127,22 +130,33 @@ def _from_log(design: Design, log: Trajectories) -> Evidence:
     columns = [episode.actions.reshape(len(episode), -1).astype(np.float64) for episode in log]
     timing = find_timing(head, episodes, columns)
     limit = min(MAX_LOG_STEPS, MAX_LOG_VALUES // episodes[0][0].size)
-    steps = timing.steps(episodes, columns, limit)
+    rows = int(limit * timing.rows_per_step)
+    piece = min(
+        rows, int((RECURRENT_PIECE if head.network.recurrent else PIECE) * timing.rows_per_step)
+    )
+    steps = timing.steps(*(evenly_spread(x, rows, piece) for x in (episodes, columns)), limit=limit)
     baseline = Baseline.on(head, design.carriers["behaviour"], steps.episodes)[steps.rows]
     action_map = fit_action_map(baseline.actions, steps.actions, head.network.action_space)
-    behaviour = Behaviour(Steps(steps.episodes, steps.rows, action_map(steps.actions)), baseline)
-    _check_choices(behaviour, steps.actions.shape[1], log.name)
+    actions = action_map(steps.actions)
+    _check_choices(baseline, actions, steps.actions.shape[1], log.name)
     warnings = [*log.warnings, *action_map.notes, *timing.notes]
-    if log.steps > limit * timing.rows_per_step:
-        warnings.append(f"Only the first {limit:,} steps of the log were read.")
-    reading = read(baseline, behaviour.actions)
+    if log.steps > rows:
+        warnings.append(f"Only {len(actions):,} steps were read, from all parts of the log.")
+    kept = steps_like_the_owner(baseline.actions, actions, baseline.continuous)
+    if not kept.all():
+        warnings.append(
+            f"Only {kept.sum():,} of the {len(kept):,} steps resemble the marked policy. The "
+            "others seem to come from another controller, and were left out."
+        )
+    behaviour = Behaviour(Steps(steps.episodes, steps.rows[kept], actions[kept]), baseline[kept])
+    reading = read(behaviour.baseline, behaviour.actions)
     return Evidence("log", log, {"behaviour": reading}, behaviour, behaviour, timing, warnings)
 
 
-def _check_choices(behaviour: Behaviour, columns: int, name: str) -> None:
-    if behaviour.baseline.continuous:
+def _check_choices(baseline: Baseline, actions: Array, columns: int, name: str) -> None:
+    if baseline.continuous:
         return
-    space, actions = behaviour.baseline.head.network.action_space, behaviour.actions
+    space = baseline.head.network.action_space
     low, high = (side.ravel() for side in bounds(space))
     if columns > actions.shape[1] or ((actions < low) | (actions > high) | (actions % 1 > 0)).any():
         raise KeyMismatchError(
@@ -162,7 +176,7 @@ def _from_policy(key: MarkKey, suspect: Policy) -> Evidence:
         count = sum(len(episode) for part in queries for episode in part)
         # The checks repeat some queries, and probe each column of the observation.
         suspect.endpoint.afford(
-            count + 2 * REPEATED_QUERIES + 1 + min(512, design.states[0][0].size)
+            count + 2 * REPEATED_QUERIES + 2 + min(512, design.states[0][0].size)
         )
     policy = _in_owners_spaces(suspect, owner)
     asked = {code: _ask(policy, design, code, x) for code, x in design.queries.items()}
