@@ -137,3 +137,10 @@ def test_no_mistake_clears_a_stolen_copy(kind, tmp_path):
     suspects = spoiled_suspects(setup, Seed(4))
     verdicts = {name: rlaudit.trace(setup.key, suspect).verdict for name, suspect in suspects}
     assert [name for name, verdict in verdicts.items() if verdict == "no_finding"] == []
+
+
+@pytest.mark.parametrize("steps", [1, 3, 25])
+def test_a_very_short_log_of_a_rival_is_not_cleared(limb, steps):
+    (episode,) = limb.log(limb.rivals[1], Seed(2))[:1]
+    log = [Trajectory(episode.observations[:steps], episode.actions[:steps])]
+    assert rlaudit.trace(limb.key, log).verdict == "inconclusive"

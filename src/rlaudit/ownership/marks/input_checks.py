@@ -21,13 +21,9 @@ from rlaudit.ownership.marks.thresholds import TraceThresholds
 from rlaudit.policies.policy import Policy
 
 InputCheck = Callable[[Case, TraceThresholds], Outcome]
-_FIX_COLUMNS = (
-    "Give every observation in the policy's own order and units (see --observation-columns), or "
-    "trace the suspect's file."
-)
-_FIX_ROWS = (
-    "Get a log with one unfiltered row for each step of the policy, in order, with the actions "
-    "that the policy gave."
+_FIX_LOG = (
+    "Give a log with one unfiltered row for each step of the policy, which holds every observation "
+    "in the policy's order and units and the actions that it gave. Or trace the suspect's file."
 )
 _FIX_KEY = (
     "Trace with the key of each version that you shipped: name the folder that holds them all."
@@ -64,14 +60,14 @@ def observations_are_present(case: Case, limits: TraceThresholds) -> Outcome:
         return failed(
             f"Observations {listed(constant)} (counting from 0) are constant in the log but vary "
             "for the marked policy, so they may be missing.",
-            _FIX_COLUMNS,
+            _FIX_LOG,
         )
     repeats = case.motion.repeated_columns & ~case.owner_motion.repeated_columns & log.varies
     if repeats.any():
         return failed(
             f"Observations {listed(case.motion.columns[repeats])} (counting from 0) repeat other "
             "columns of the log, so a column may have been named twice.",
-            _FIX_COLUMNS,
+            _FIX_LOG,
         )
     return passed("No observation is constant or repeated.")
 
@@ -128,7 +124,7 @@ def observations_are_in_range(case: Case, limits: TraceThresholds) -> Outcome:
             f"Observations {listed(case.motion.columns[np.flatnonzero(odd)])} (counting from 0) "
             "are far outside the range or scale that the marked policy has seen, so they may be "
             "in another order or other units.",
-            _FIX_COLUMNS,
+            _FIX_LOG,
         )
     return passed("Every observation is near the range that the marked policy has seen.")
 
@@ -143,7 +139,7 @@ def rate_suits_memory(case: Case, limits: TraceThresholds) -> Outcome:
         return failed(
             "The log has fewer rows than the policy has steps, and the policy's memory needs "
             "every step.",
-            _FIX_ROWS,
+            _FIX_LOG,
         )
     log, owner = case.motion.observation_profile, case.owner_motion.observation_profile
     moving = log.varies & (owner.step_size > 0)
@@ -154,7 +150,7 @@ def rate_suits_memory(case: Case, limits: TraceThresholds) -> Outcome:
         return failed(
             f"The observations change {ratio:.2g} times as much from row to row as the policy's "
             "do from step to step. The log may be at another rate, filtered, or out of order.",
-            _FIX_ROWS,
+            _FIX_LOG,
         )
     return passed("The observations change from row to row as the policy's do.")
 
@@ -172,20 +168,20 @@ def log_obeys_dynamics(case: Case, limits: TraceThresholds) -> Outcome:
             return failed(
                 f"{expected} In the log it does not, so columns may be misplaced, or rows may be "
                 "missing, delayed or out of order.",
-                f"{_FIX_COLUMNS} {_FIX_ROWS}",
+                _FIX_LOG,
             )
         if not 1 / limits.max_slope_ratio <= relation.slope_ratio <= limits.max_slope_ratio:
             return failed(
                 f"{expected} In the log the slope is {relation.slope_ratio:.2g} times as large, so "
                 "the log's rate or those columns' units may differ from the policy's.",
-                f"{_FIX_COLUMNS} {_FIX_ROWS}",
+                _FIX_LOG,
             )
     return passed(f"The log keeps all {len(found)} relations between consecutive steps.")
 
 
 @_unless_confirmed
 def actions_follow_observations(case: Case, limits: TraceThresholds) -> Outcome:
-    fix = _FIX_ROWS if case.is_log else "Check how the suspect is loaded, and turn off sampling."
+    fix = _FIX_LOG if case.is_log else "Check how the suspect is loaded, and turn off sampling."
     # An honest policy may be constant on the owner's states, which playing its task then shows.
     constant = not (np.ptp(case.evidence.ordinary.actions, axis=0) > 0).any()
     if constant and (case.is_log or case.task_returns is None):
@@ -224,7 +220,7 @@ def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
                 "The logged actions are distributed like your policy's, but your policy does not "
                 "give them on the logged observations. Those may be filtered, delayed, or in "
                 "another frame of reference.",
-                _FIX_COLUMNS,
+                _FIX_LOG,
             )
     distances = log.observation_profile.distances(owner.observation_profile).diagonal()
     distances = distances[owner.observation_profile.varies]
@@ -236,7 +232,7 @@ def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
             "The system moves as it does under your policy, but the logged actions are not your "
             "policy's. They may be torques, increments or filtered values, or some observations "
             "may be wrong.",
-            f"{_FIX_ROWS} {_FIX_COLUMNS}",
+            _FIX_LOG,
         )
     return passed("The system moves differently than under the marked policy.")
 

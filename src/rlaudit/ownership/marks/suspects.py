@@ -134,7 +134,9 @@ def _from_log(design: Design, log: Trajectories) -> Evidence:
     piece = min(
         rows, int((RECURRENT_PIECE if head.network.recurrent else PIECE) * timing.rows_per_step)
     )
-    steps = timing.steps(*(evenly_spread(x, rows, piece) for x in (episodes, columns)), limit=limit)
+    steps = timing.steps(
+        evenly_spread(episodes, rows, piece), evenly_spread(columns, rows, piece), limit
+    )
     baseline = Baseline.on(head, design.carriers["behaviour"], steps.episodes)[steps.rows]
     action_map = fit_action_map(baseline.actions, steps.actions, head.network.action_space)
     actions = action_map(steps.actions)
