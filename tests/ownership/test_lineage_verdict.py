@@ -69,6 +69,7 @@ def test_the_rule(evidence, expected):
         (with_base(shared(1.0, 0.0, 0.0)), "finding"),
         (with_base(shared(0.95, 0.05, 1.5)), "finding"),
         (with_base(shared(0.95, 0.05, 1.5, 0.75)), "independent_fine_tuning"),
+        (with_base(shared(0.96, 0.007, 0.58)), "independent_fine_tuning"),
         (with_base(shared(1.0, 0.05, 1.6)), "independent_fine_tuning"),
         (with_base(shared(1.0, 0.1, 1.0)), "no_resemblance_remains"),
         (with_base(shared(0.9, 0.01, 1.0)), "no_resemblance_remains"),

@@ -10,7 +10,7 @@ from support import box, random_network
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint import base as base_imitators
-from rlaudit.policies.edits import prune
+from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.network import Normalizer
 from rlaudit_studies.calibration.ownership_bases import PublicModel
 from rlaudit_studies.ownership.mistakes import MISTAKES
@@ -77,6 +77,11 @@ def test_a_copy_behind_a_faulty_server_is_never_cleared(served, owner, key):
 def test_a_copy_among_the_references_does_not_clear_another(owner, key):
     result = rlaudit.verify(key, prune(owner, 0.2).act, references=[prune(owner, 0.05)])
     assert result.verdict == "inconclusive" and "reference" in result.summary
+
+
+def test_weights_that_were_ported_in_column_order_are_not_cleared(owner):
+    ported = with_weights(owner, lambda weights: weights.T.reshape(weights.shape), "ported")
+    assert rlaudit.lineage(owner, ported).verdict == "inconclusive"
 
 
 def test_an_export_that_lost_its_normaliser_has_the_owners_weights(owner):

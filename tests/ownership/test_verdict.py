@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 from rlaudit.ownership.fingerprint import verdict
-from rlaudit.ownership.fingerprint.verdict import Evidence, KeyEvidence, Returns, Thresholds
+from rlaudit.ownership.fingerprint.verdict import (
+    Correction,
+    Evidence,
+    KeyEvidence,
+    Returns,
+    Thresholds,
+)
 from rlaudit.ownership.fingerprint.weights import WeightEvidence
 
 KEY = KeyEvidence("ours", np.linspace(-0.1, 0.1, 41).tolist(), floor=0.3)
@@ -64,7 +70,9 @@ def decide(**changes):
         ({"score": 0.8, "weights": replace(SHARED_PART, copied=True), "base": "public"}, "finding"),
         ({"base": "public", "pruned_scores": {10: 0.1}}, "copy_would_be_found"),
         ({"weights": COPIED}, "weights_agree_with_actions"),
-        ({"corrected_score": 0.4}, "no_correction_reveals_a_copy"),
+        ({"corrections": [Correction("", 1, 0.9, 0.4)]}, "no_correction_reveals_a_copy"),
+        ({"corrections": [Correction("", 2, 0.4, 0.1)]}, "no_correction_reveals_a_copy"),
+        ({"corrections": [Correction("", 1, 0.4, 0.1)]}, "no_finding"),
         ({"out_of_queries": True}, "no_correction_reveals_a_copy"),
         ({"agreement": 0.4}, "suspect_performs_the_task"),
         ({"agreement": 0.4, "weights": WeightEvidence()}, "no_finding"),

@@ -10,7 +10,7 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete
-from support import SAMPLES, Noise, box
+from support import SAMPLES, Noise, box, random_network
 
 import rlaudit
 from rlaudit import InputError
@@ -92,13 +92,14 @@ def test_a_served_copy_gets_the_files_result_and_the_token_is_in_none(
     assert TOKEN not in output + error + (tmp_path / "page.html").read_text()
 
 
-def test_a_stranger_without_metadata_that_answers_in_logits_is_cleared(serve, key):
-    def stranger(observations):
-        """A controller that balances the pole for a while."""
-        return (observations @ [0, 0, 1, 1])[:, None] * [-1, 1]
+def test_a_stranger_without_metadata_that_answers_in_logits_is_cleared(serve):
+    def env():
+        return Noise(box(12), Discrete(4))
 
-    url, _ = serve(model(lambda **x: {"out": stranger(x["input-0"])}))
-    served, local = (rlaudit.verify(key, x, alpha=0.05) for x in (url + MODEL, stranger))
+    owner, stranger = (random_network(box(12), Discrete(4), seed) for seed in (0, 1))
+    key = rlaudit.fingerprint(owner, env, flare=rlaudit.FlareSettings(masks=0), seed=0)
+    url, _ = serve(model(lambda **x: {"out": stranger.outputs(x["input-0"])[0].numpy()}))
+    served, local = (rlaudit.verify(key, x, env=env) for x in (url + MODEL, stranger))
     assert (served.verdict, served.comparisons) == ("no_finding", local.comparisons)
 
 

@@ -19,6 +19,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once
 from rlaudit.ownership.fingerprint.sampling import is_large
+from rlaudit.ownership.fingerprint.verdict import Correction
 from rlaudit.ownership.lineage.alignment import best_order
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Policy
@@ -32,10 +33,6 @@ MIN_STATES, MAX_STATES = 24, 256
 MIN_IMPROVEMENT = 0.1
 """A candidate is accepted if it removes this share of the remaining error."""
 ACTIVATIONS = ("relu", "tanh", "elu", "silu", "gelu", "leakyrelu", "selu", "sigmoid", "identity")
-MIN_VARIANT_AGREEMENT = 0.8
-"""A suspect is a misread owner if that explains this much of its actions at the probes, and leaves
-at most `MAX_VARIANT_ERROR_RATIO` of the error that the true owner leaves."""
-MAX_VARIANT_ERROR_RATIO = 0.3
 VARIANT_QUERIES = 1000
 FACTORS = (-1, 1.5, 1 / 1.5, 4, 1 / 4, 180 / math.pi, math.pi / 180)
 """What an observation may be multiplied by. The last two convert between radians and degrees."""
@@ -60,32 +57,15 @@ class ObservationMap:
         return replace(self, changes=(*self.changes, description), **fields)
 
 
-@dataclass(frozen=True)
-class Correction:
-    description: str
-    """Such as "observations 0 and 2 are swapped"."""
-    score: float
-    """The copy score with the correction, or the agreement with the misread owner."""
-
-
-def best_correction(
+def find_corrections(
     key: Key, suspect: Policy, answers: Array, rng: np.random.Generator
-) -> Correction | None:
-    """None if no change helps. `answers` are the suspect's answers to the probes as they are."""
-    probes, space = key.probes, key.probes.action_space
-    if misreading := _misread_owner(key, answers, rng):
-        return misreading
-    changes: list[str] = []
-    if _has_free_features(key.observation_space):
-        mapping = _search_observations(key, suspect, rng)
-        if mapping.changes:
-            answers = ask(suspect, mapping(probes.queries), space)
-            changes += dict.fromkeys(mapping.changes)
-    fitted = fit_actions(space, answers, probes.answers)
-    if _error(space, fitted, probes.answers) < _improved(_error(space, answers, probes.answers)):
-        answers = fitted
-        changes.append("its actions are reordered or rescaled")
-    return Correction(" and ".join(changes), probes.score(answers)) if changes else None
+) -> list[Correction]:
+    """The best change to the owner, and the best to the suspect, where any helps.
+
+    `answers` are the suspect's answers to the probes as they are.
+    """
+    found = _misread_owner(key, answers, rng), _corrected_suspect(key, suspect, answers, rng)
+    return sorted(filter(None, found), key=lambda correction: correction.error_after)
 
 
 def agreement(space: Space, actions: Array, owner_actions: Array) -> float:
@@ -118,10 +98,31 @@ def _misread_owner(key: Key, answers: Array, rng: np.random.Generator) -> Correc
         for description, variant in _variants(key.owner)
     }
     description = min(errors, key=errors.__getitem__, default="")
-    allowed = MAX_VARIANT_ERROR_RATIO * _trials(key, key.owner, [queries], targets)[0]
-    if not description or errors[description] + 1e-6 >= min(allowed, 1 - MIN_VARIANT_AGREEMENT):
+    (before,) = _trials(key, key.owner, [queries], targets)
+    if not description or errors[description] >= _improved(before):
         return None
-    return Correction(description, 1 - errors[description])
+    return Correction(description, before, errors[description])
+
+
+def _corrected_suspect(
+    key: Key, suspect: Policy, answers: Array, rng: np.random.Generator
+) -> Correction | None:
+    probes, space = key.probes, key.probes.action_space
+    before = _error(space, answers, probes.answers)
+    changes: list[str] = []
+    if _has_free_features(key.observation_space):
+        mapping = _search_observations(key, suspect, rng)
+        if mapping.changes:
+            answers = ask(suspect, mapping(probes.queries), space)
+            changes += dict.fromkeys(mapping.changes)
+    fitted = fit_actions(space, answers, probes.answers)
+    if _error(space, fitted, probes.answers) < _improved(_error(space, answers, probes.answers)):
+        answers = fitted
+        changes.append("its actions are reordered or rescaled")
+    if not changes:
+        return None
+    after = _error(space, answers, probes.answers)
+    return Correction(" and ".join(changes), before, after, probes.score(answers))
 
 
 def _variants(owner: Network) -> Iterator[tuple[str, Network]]:

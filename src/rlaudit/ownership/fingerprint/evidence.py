@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint import verdict
-from rlaudit.ownership.fingerprint.corrections import agreement, best_correction
+from rlaudit.ownership.fingerprint.corrections import agreement, find_corrections
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once, samples
 from rlaudit.ownership.fingerprint.references import Reference, mean_return, same_file
@@ -122,10 +122,7 @@ def _with_input_checks(
         )
         if not np.allclose(alone, among_probes, atol=1e-5):
             evidence = replace(evidence, batch_agreement=agreement(space, among_probes, alone))
-    if correction := best_correction(key, suspect, answers, seed.rng()):
-        evidence = replace(
-            evidence, correction=correction.description, corrected_score=correction.score
-        )
+    evidence = replace(evidence, corrections=find_corrections(key, suspect, answers, seed.rng()))
     if verdict.needs_returns(evidence, thresholds) and (benchmark := owner.benchmark()):
         earned = mean_return(suspect, benchmark.environment, seed)
         returns = Returns(benchmark.random_return, benchmark.owner_return, earned)

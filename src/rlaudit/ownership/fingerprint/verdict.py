@@ -52,6 +52,10 @@ class Thresholds:
     """So was one that earns this share of the owner's return, both measured from random play."""
     min_owner_skill: float = 0.1
     """An owner that earns less than this share of the suspect's return was probably misread."""
+    max_error_ratio: float = 0.25
+    """A correction reveals a copy if it leaves less than this share of the error at the probes."""
+    max_corrected_error: float = 0.5
+    """It must also leave less than this share of the variance of the actions unexplained."""
     min_batch_agreement: float = 0.99
     """A suspect must agree with itself this well when the same states come in another batch."""
     min_responsiveness: float = 0.5
@@ -87,6 +91,19 @@ class KeyEvidence:
     owner_is_code: bool = False
     shapes: str = "several shapes"
     """The imitators' architectures, in words."""
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A change to the suspect, or a misreading of the owner, that makes the two more alike."""
+
+    description: str
+    """Such as "observations 0 and 2 are swapped"."""
+    error_before: float
+    """The mean squared difference of the actions at the probes, over the actions' variance."""
+    error_after: float
+    score: float = 0.0
+    """The copy score with the correction, if it was made in the suspect."""
 
 
 @dataclass(frozen=True)
@@ -126,9 +143,7 @@ class Evidence:
     base: str | None = None
     weights: WeightEvidence | None = None
     """None if the weights of either policy cannot be seen."""
-    correction: str = ""
-    """The change to the suspect's inputs or outputs that makes it most like the owner."""
-    corrected_score: float = 0.0
+    corrections: Sequence[Correction] = ()
     returns: Returns | None = None
     """Measured only where nothing else shows that the suspect was read correctly."""
     out_of_queries: bool = False
@@ -256,12 +271,17 @@ def no_correction_reveals_a_copy(evidence: Evidence, thresholds: Thresholds) -> 
     if evidence.out_of_queries:
         detail = "The query budget ran out before the suspect's inputs could be checked."
         return failed(detail, "Raise --max-queries.")
-    if evidence.corrected_score > _imitator_bar(evidence):
-        return failed(
-            f"{evidence.suspect} acts like {evidence.key.owner} once {evidence.correction}. It "
-            "may be a copy that was given the wrong inputs.",
-            f"{_CHECK_READING} Then run the test again.",
+    for correction in evidence.corrections:
+        removes_most_error = (
+            correction.error_after < thresholds.max_corrected_error
+            and correction.error_after < thresholds.max_error_ratio * correction.error_before
         )
+        if removes_most_error or correction.score > _imitator_bar(evidence):
+            return failed(
+                f"{evidence.suspect} acts like {evidence.key.owner} once {correction.description}. "
+                "It may be a copy that was given the wrong inputs.",
+                f"{_CHECK_READING} Then run the test again.",
+            )
     return passed("No reordering or rescaling of its observations or actions revealed a copy.")
 
 
@@ -350,9 +370,11 @@ def copy_would_be_found(evidence: Evidence, thresholds: Thresholds) -> Outcome:
             f"Ask for its deterministic actions. {_COMPARE_WEIGHTS}",
         )
     scores = {share: x * evidence.repeatability for share, x in key.pruned_scores.items()}
-    if evidence.base and evidence.weights is None and not any(map(is_found, scores.values())):
-        detail = f"Beside {evidence.base}, this key would miss even a slightly changed copy."
-        return failed(detail, _COMPARE_WEIGHTS)
+    if scores and evidence.weights is None and not any(map(is_found, scores.values())):
+        return failed(
+            f"This key would miss even a copy that was pruned by {min(scores)}%.",
+            f"Make a new key with --env, or from a more varied log. {_COMPARE_WEIGHTS}",
+        )
     found = [
         share
         for share, score in scores.items()
@@ -480,7 +502,7 @@ CHECKS = checks.CheckTable(
         weights_agree_with_actions,
         suspect_performs_the_task,
     ),
-    positive_controls=(copy_would_be_found, no_resemblance_remains),
+    positive_controls=(no_resemblance_remains, copy_would_be_found),
     alternative_explanations=(
         shared_public_model,
         shared_code,

@@ -54,6 +54,11 @@ def match_layers(owner: Sequence[Layer], other: Sequence[Layer]) -> list[LayerMa
             i: x.matrix for i, x in enumerate(other) if x.matrix.shape == layer.matrix.shape
         }
         match = _best(_stored_match(layer.matrix, x, i) for i, x in same_shape.items())
+        match = match or _best(
+            _stored_match(layer.matrix, transposed, index, as_stored=False)
+            for index, matrix in same_shape.items()
+            for transposed in _in_other_memory_order(matrix)
+        )
         # An output layer has so few rows that a search can match it with any other.
         searchable = layer.hidden and max(layer.matrix.shape) <= MAX_SEARCHED_SIZE
         for index, matrix in same_shape.items():
@@ -67,13 +72,20 @@ def _best(matches: Iterable[LayerMatch | None]) -> LayerMatch | None:
     return max(filter(None, matches), key=lambda match: match.similarity, default=None)
 
 
-def _stored_match(ours: Array, theirs: Array, index: int) -> LayerMatch | None:
+def _in_other_memory_order(matrix: Array) -> tuple[Array, Array]:
+    """A port between libraries may read row-major weights as column-major, or the reverse."""
+    return matrix.T.reshape(matrix.shape), matrix.reshape(matrix.shape[::-1]).T
+
+
+def _stored_match(
+    ours: Array, theirs: Array, index: int, as_stored: bool = True
+) -> LayerMatch | None:
     kept = (ours != 0) & (theirs != 0)
     similarity = cosine(ours * kept, theirs * kept)
     evidence = _evidence(similarity, int(kept.sum()))
     if similarity < MIN_SIMILARITY_AS_STORED or evidence < MIN_EVIDENCE:
         return None
-    return LayerMatch(similarity, index, theirs, as_stored=True)
+    return LayerMatch(similarity, index, theirs, as_stored)
 
 
 def _searched_matches(

@@ -43,6 +43,8 @@ class Thresholds:
     """The share that a suspect must be significantly below to be cleared."""
     finding_share: float = 0.95
     """The least share that is a large effect."""
+    max_shortfall_errors: float = 2.5
+    """A fine-tuned copy's share is at most this many standard errors below 1."""
     near_distance: float = 0.6
     """Siblings lie further from the owner than this, in units of the owner's update."""
     max_distance: float = 1.5
@@ -256,10 +258,11 @@ def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 
 
 def independent_fine_tuning(evidence: Evidence, thresholds: Thresholds) -> Outcome:
-    """Two kinds of sibling can seem to hold the whole update.
+    """Three kinds of sibling can seem to hold the update.
 
-    One trained much longer, and passed the owner on its way. The other trained on the same data,
-    and differs only in weak directions.
+    One learned nearly the same, but holds measurably less than all of it. One trained much longer,
+    and passed the owner on its way. One trained on the same data, and differs only in weak
+    directions.
     """
     if not _uses_base(evidence):
         return untested("Both were fine-tuned from one base, such as a public checkpoint.")
@@ -270,13 +273,15 @@ def independent_fine_tuning(evidence: Evidence, thresholds: Thresholds) -> Outco
     differs_in_strong_directions = (
         update.plainly_further >= thresholds.min_plain_distance_ratio * update.further
     )
-    if (
-        not evidence.trained_apart
-        or update.further <= thresholds.near_distance
-        or (update.further <= thresholds.max_distance and differs_in_strong_directions)
-    ):
-        return passed(explanation)
-    return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
+    is_near = update.further <= thresholds.near_distance or (
+        update.further <= thresholds.max_distance and differs_in_strong_directions
+    )
+    holds_all = update.kept + thresholds.max_shortfall_errors * update.error >= 1
+    if evidence.trained_apart and not (is_near and holds_all):
+        return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
+    if same_transformation(evidence, thresholds).status == "failed":
+        return untested(explanation)
+    return passed(explanation)
 
 
 def same_transformation(evidence: Evidence, thresholds: Thresholds) -> Outcome:
