@@ -46,7 +46,7 @@ def trace(
     report: o.Report = None,
     running: Running,
 ) -> None:
-    """Name the licensee whose marked copy a suspect was made from.
+    """Name the licensee whose watermarked copy a suspect was made from.
 
     A URL gets the token in RLAUDIT_TOKEN, if that is set.
     """

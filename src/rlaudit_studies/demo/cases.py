@@ -1,4 +1,4 @@
-"""Each audit on one guilty and one innocent policy, all trained on the spot."""
+"""Each audit on one guilty and one innocent policy, all trained when the demo runs."""
 
 import io
 from collections.abc import Iterator
@@ -43,8 +43,8 @@ class Case:
     guilty: bool
     truth: str
     result: AuditResult
-    culprit: str | None = None
-    """Whom a trace must name."""
+    leaker: str | None = None
+    """The licensee that a trace must name."""
 
     @property
     def name(self) -> str:
@@ -54,7 +54,7 @@ class Case:
     def right(self) -> bool:
         named = getattr(self.result, "licensees", [])
         return self.result.verdict == ("finding" if self.guilty else "no_finding") and named == (
-            [self.culprit] if self.culprit else []
+            [self.leaker] if self.leaker else []
         )
 
 
@@ -74,11 +74,12 @@ def run_demo(folder: Path, alpha: float, seed: int) -> Iterator[Case]:
 def _leak(
     owner: Network, rival: Network, environment: Environment, folder: Path, alpha: float, seed: Seed
 ) -> Iterator[Case]:
-    """Ten customers get marked copies. Of two rivals' robots, the owner has only logs."""
-    key_seed, culprit_seed, lesson_seed, student_seed, log_seed = seed.split(5)
+    """Ten customers get watermarked copies. Of two rivals' robots, the owner has only logs."""
+    key_seed, leaker_seed, demonstration_seed, student_seed, log_seed = seed.split(5)
     customers, licensed = [f"customer-{n}" for n in range(1, 11)], folder / "licensed"
     stored = as_stored(owner, folder / "owner", _ENV)
-    # A small network with three actions has little room for a mark, so it gets few and strong ones.
+    # A small network with three actions has little capacity for a watermark, so the key has few
+    # slots and a high strength.
     # The briefly trained owner is too erratic for their cost to be tested, and nobody ships these.
     with fixed_secret(str(key_seed)):
         mark(
@@ -93,20 +94,22 @@ def _leak(
             alpha=alpha,
         )
 
-    culprit = str(culprit_seed.rng().choice(customers))
-    leaked = load_policy(licensed / f"{culprit}.safetensors")
-    watched = log_play(leaked, environment, 128, 500, lesson_seed, noise=0.1)
-    states = np.concatenate([episode.observations for episode in watched])
-    lessons = Demonstrations(
+    leaker = str(leaker_seed.rng().choice(customers))
+    leaked = load_policy(licensed / f"{leaker}.safetensors")
+    rollouts = log_play(leaked, environment, 128, 500, demonstration_seed, noise=0.1)
+    states = np.concatenate([episode.observations for episode in rollouts])
+    demonstrations = Demonstrations(
         owner.observation_space, owner.action_space, states, leaked.act(states)
     )
-    student = imitate(lessons, ImitationSettings(steps=2000, learning_rate=0.01), [student_seed])[0]
+    student = imitate(
+        demonstrations, ImitationSettings(steps=2000, learning_rate=0.01), [student_seed]
+    )[0]
     stolen = (
-        f"Ten customers got marked copies. This is a log of a new network, which a rival trained "
-        f"to imitate the copy of {culprit}."
+        "Ten customers got watermarked copies. This is a log of a new network, which a rival "
+        f"trained to imitate the copy of {leaker}."
     )
     honest = "A log of another rival's policy, trained by the owner's recipe from another seed."
-    for name, robot, truth, named in (("1", student, stolen, culprit), ("2", rival, honest, None)):
+    for name, robot, truth, named in (("1", student, stolen, leaker), ("2", rival, honest, None)):
         log = Trajectories(play(robot, environment, log_seed.integers(128)))
         logged = as_npz(log, folder / f"rival-{name}.npz")
         yield Case(bool(named), truth, trace(licensed / "marks.key", logged, alpha=alpha), named)
@@ -136,11 +139,11 @@ def _privacy(
     data = log_play(teacher, environment, 3 * _SET_SIZE, 50, data_seed)
     members, holdout, others = (data[i * _SET_SIZE : (i + 1) * _SET_SIZE] for i in range(3))
     recipe = Recipe(hidden=(128, 128), steps=1500)
-    leaky, tight = train_on([members, others], environment, recipe, cloning_seed)
+    member_clone, other_clone = train_on([members, others], environment, recipe, cloning_seed)
     sets = as_npz(members, folder / "members.npz"), as_npz(holdout, folder / "holdout.npz")
     for guilty, name, policy, truth in (
-        (True, "clone-1", leaky, "Cloned from the members."),
-        (False, "clone-2", tight, "Cloned from other trajectories of the same player."),
+        (True, "clone-1", member_clone, "Cloned from the members."),
+        (False, "clone-2", other_clone, "Cloned from other trajectories of the same player."),
     ):
         stored = as_stored(policy, folder / name, _ENV)
         result = audit_privacy(

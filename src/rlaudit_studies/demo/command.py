@@ -31,7 +31,7 @@ def show_demo(out: Path, alpha: float, seed: int, as_json: bool, running: Runnin
             show(case.result, brief=True)
     page = out / "report.html"
     write_page([replace(section_of(case.result), truth=case.truth) for case in cases], page)
-    # Programs read the six audits' files and keys, so the traces have a folder and a key apart.
+    # The six audits' files and JSON keys are documented, so the traces get their own of each.
     traces = [case for case in cases if case.result.audit == "trace"]
     audits = [case for case in cases if case.result.audit != "trace"]
     if as_json:

@@ -78,7 +78,7 @@ def test_a_log_is_as_long_as_no_finding_says_that_it_must_be(licensed):
 
 
 @pytest.mark.parametrize(("lag", "words"), [(1, "1 row after"), (-2, "2 rows before")])
-def test_actions_that_are_logged_in_another_row_are_put_back(licensed, lag, words):
+def test_actions_that_are_logged_in_another_row_are_realigned(licensed, lag, words):
     (episode,) = log_of(licensed.copies["acme"])
     log = [Trajectory(episode.observations, np.roll(episode.actions, lag, axis=0))]
     result = rlaudit.trace(licensed.key, log)
@@ -107,7 +107,7 @@ def test_a_distilled_student_keeps_the_behaviour_code(licensed):
     assert "weights could not be read" in rlaudit.trace(licensed.key, student).warnings[-1]
 
 
-def test_the_weights_code_outlasts_noise_pruning_and_reordered_units(licensed):
+def test_the_weights_code_survives_noise_pruning_and_reordered_units(licensed):
     changed = disguise(prune(add_noise(licensed.copies["acme"], 0.05, Seed(0)), 0.3), Seed(1))
     result = rlaudit.trace(licensed.key, changed)
     assert result.licensees == ["acme"] and found_in(result)["weights"]
@@ -119,7 +119,7 @@ def test_colluders_are_all_named_and_nobody_else(licensed):
         assert sorted(rlaudit.trace(licensed.key, suspect).licensees) == ["acme", "cog", "dyno"]
 
 
-def test_a_rough_table_is_traced_and_the_printed_command_repeats_it(licensed, cli, tmp_path):
+def test_a_messy_table_is_traced_and_the_printed_command_repeats_it(licensed, cli, tmp_path):
     """It has gaps, and three of the six actions: out of order, in other units, and rounded."""
     rng, (episode,) = np.random.default_rng(0), log_of(licensed.copies["cog"], 1500, noise=0.03)
     table = pd.DataFrame(episode.observations.round(3)).add_prefix("q")
@@ -152,7 +152,7 @@ def test_a_suite_traces_files_and_logs(licensed, tmp_path):
     assert type(suite).model_validate_json(suite.to_json()) == suite
 
 
-def test_unfit_suspects_get_one_line(licensed, cli, tmp_path):
+def test_unusable_suspects_get_a_one_line_error(licensed, cli, tmp_path):
     np.savez(tmp_path / "narrow.npz", observations=FRESH[:, :5], actions=FRESH[:, :6])
     owner = licensed.folder / "owner.safetensors"
     for key, suspect, words in (
@@ -239,7 +239,7 @@ def test_any_graph_is_traced_from_a_log(name, tmp_path):
     assert found_in(rlaudit.trace(tmp_path, copy)) == {"behaviour": True, "weights": True}
 
 
-def test_a_network_with_few_patterns_gets_more_from_its_spare_units(tmp_path):
+def test_a_network_with_few_basis_directions_gets_more_from_its_spare_units(tmp_path):
     """On states this narrow its tanh units are all but linear."""
     owner = random_network(box(4), Discrete(2), seed=0, hidden=(64, 64), activation="tanh")
     states = 0.03 * np.random.default_rng(0).normal(size=(4000, 4)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Putting recorded episodes to a policy, with its memory, and nudging them a little."""
+"""Replaying recorded episodes through a policy with its memory, and adding jitter to them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,29 +14,31 @@ from rlaudit.policies.spaces import Array, Space
 Step = Callable[[Array, Array | None], tuple[Any, Array]]
 UNUSUAL = 2.0
 """The jitter that makes states about three times as widely spread as ordinary ones."""
-_VALUES_A_CALL = 2**22
+MAX_BATCH_VALUES = 2**22
+"""The most observation values in one call of a policy without memory."""
 
 
 def replay(step: Step, episodes: Sequence[Array], memory: Array | None = None) -> Array:
-    """What `step` answers at each state, with the episodes end to end.
+    """The output of `step` at each state, with the episodes concatenated.
 
-    Each episode starts from its row of `memory`, or else from none.
+    Each episode starts from its row of `memory`, or else from an empty memory.
     """
     observations = np.concatenate(episodes)
     if memory is None and step(observations[:1], None)[1].size == 0:
-        rows = max(1, _VALUES_A_CALL // max(512, observations[0].size))
+        rows = max(1, MAX_BATCH_VALUES // max(512, observations[0].size))
         starts = range(0, len(observations), rows)
         return np.concatenate([step(observations[i : i + rows], None)[0] for i in starts])
     lengths = np.array([len(episode) for episode in episodes])
-    firsts, live = np.cumsum(lengths) - lengths, np.arange(len(episodes))
-    places, answers = [], []
-    for moment in range(lengths.max()):
-        places.append(firsts[live] + moment)
-        answer, memory = step(observations[places[-1]], memory)
+    offsets = np.cumsum(lengths) - lengths
+    running = np.arange(len(episodes))
+    positions, answers = [], []
+    for time in range(lengths.max()):
+        positions.append(offsets[running] + time)
+        answer, memory = step(observations[positions[-1]], memory)
         answers.append(np.asarray(answer))
-        going_on = lengths[live] > moment + 1
-        live, memory = live[going_on], memory[going_on]
-    return np.concatenate(answers)[np.argsort(np.concatenate(places))]
+        continues = lengths[running] > time + 1
+        running, memory = running[continues], memory[continues]
+    return np.concatenate(answers)[np.argsort(np.concatenate(positions))]
 
 
 def showing(network: Network, values: Sequence[int]) -> Network:
