@@ -7,11 +7,13 @@ import io
 import json
 import lzma
 import pickle
+import sqlite3
 import struct
 import tarfile
 import warnings
 import zipfile
 import zlib
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +23,10 @@ import msgpack
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+import safetensors.numpy
 import torch
 import yaml
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 from stable_baselines3 import PPO
 from support import Explosive
 from torch import nn
@@ -83,6 +86,28 @@ def hdf5(items=(), **attributes):
             if isinstance(item, tuple):
                 file[name].attrs.update(item[1])
     return content.getvalue()
+
+
+def database(*cells, script=""):
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript(f"CREATE TABLE trials (value); {script}")
+        connection.executemany("INSERT INTO trials VALUES (?)", [[cell] for cell in cells])
+        connection.commit()
+        return connection.serialize()
+
+
+def with_metadata(**metadata):
+    """The same strings in each format that can store some beside its weights."""
+    model = ModelProto.FromString(onnx_model())
+    helper.set_model_props(model, metadata)
+    return {
+        "safetensors": safetensors.numpy.save({"weight": np.ones(1)}, metadata),
+        "onnx": model.SerializeToString(),
+        "pt": written(torch.save, metadata),
+        "h5": hdf5(**metadata),
+        "npz": written(lambda file: np.savez(file, **metadata)),
+        "db": database(*metadata.values()),
+    }
 
 
 def joblib_array(dtype, count, data, *, aligned=True):
@@ -371,6 +396,39 @@ def in_containers(sound, marker):
     }
 
 
+def in_stored_strings(marker):
+    raw, name = pickle.dumps(Explosive(marker)), json.dumps(str(marker))
+    settings = {
+        "json": json.dumps({"model": {"_target_": "io.open", "file": str(marker)}}),
+        "yaml": f"model:\n  _target_: io.open\n  file: {name}",
+        "tag": f"!!python/object/apply:io.open [{name}, w]",
+        "remote": '{"model": {"trust_remote_code": true}}',
+    }
+    array = written(lambda file: np.save(file, np.array([Explosive(marker)])))
+    shard = {"configuration": {"chunk_shape": [1], "codecs": [{"name": "numcodecs.pickle"}]}}
+    adapter = {"parent_library": "mine", "base_model_class": "Model"}
+    return {
+        **{
+            f"{kind}-metadata.{suffix}": content
+            for kind, config in settings.items()
+            for suffix, content in with_metadata(config=config).items()
+        },
+        "plain-metadata.safetensors": with_metadata(_target_="mine")["safetensors"],
+        "yaml-in-json.json": json.dumps({"config": settings["yaml"]}).encode(),
+        "remote-code.pkl": pickle.dumps({"trust_remote_code": True}),
+        "evaluated.pkl": pickle.dumps({"policy": {"class_name": f"torch.save(0, {name})"}}),
+        "array-in-bytes.pkl": pickle.dumps({"observation": array}),
+        "other-method.pkl": pickle.dumps(Calls(getattr, nn.ReLU(), "register_forward_hook")),
+        "cell.db": database(1.0, raw),
+        "checkpoint-cell.db": database(written(torch.save, Explosive(marker))),
+        "codec.zarr.zip": zipped({".zarray": '{"zarr_format": 2, "filters": [{"id": "pickle"}]}'}),
+        "chunk.zarr.zip": zipped({".zarray": '{"zarr_format": 2}', "0": raw}),
+        "shard.json": json.dumps({"zarr_format": 3, "codecs": [shard]}).encode(),
+        "adapter.json": json.dumps({"auto_mapping": adapter}).encode(),
+        "pickle.tfrecord": raw,
+    }
+
+
 def findings(sound, marker):
     return {
         **in_pickles(marker),
@@ -378,6 +436,7 @@ def findings(sound, marker):
         **in_programs(sound, marker),
         **in_settings(marker),
         **in_containers(sound, marker),
+        **in_stored_strings(marker),
     }
 
 
@@ -422,6 +481,13 @@ def inconclusive(sound, marker):
         "forged-dtype.joblib": joblib_array("f4", 1, b"\0data.").replace(b"K\x00t", b"K\x01t"),
         "skrl-name.yaml": b"models: {policy: {network: [{name: 'a=touch();b'}]}}",
         "own-layer.keras": zipped({"config.json": '{"class_name": "Mine", "config": {}}'}),
+        "view.db": database(script="CREATE VIEW built AS SELECT 1"),
+        "generated.db": database(script="CREATE TABLE built (a, b AS (a || a))"),
+        "recording.db3": database(script="CREATE TABLE topics (a); CREATE TABLE messages (a)"),
+        "recording.bag": b"#ROSBAG V2.0\n\0",
+        "own-codec.zip": zipped({".zarray": '{"zarr_format": 2, "compressor": {"id": "mine"}}'}),
+        "stray-chunk.zip": zipped({"a/.zarray": '{"zarr_format": 2}', "b/0": bytes(range(256))}),
+        "plugin.sdf": b'<sdf><plugin filename="libmine.so"/></sdf>',
         "compressed.pkl.gz": b"\x1f\x8b",
         "pointer.zip": b"version https://git-lfs.github.com/spec/v1\n",
         "empty.pt": b"",

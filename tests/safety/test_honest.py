@@ -117,3 +117,50 @@ def test_strings_that_only_resemble_import_paths_pass(tmp_path):
         "rllib.pkl": b"(cray.rllib.algorithms.ppo.ppo\nPPOConfig\n)\x81}Venv\nVCartPole-v1\nsbt.",
     }
     assert failures(files, tmp_path) == {}
+
+
+def test_settings_stored_beside_weights_pass(tmp_path):
+    config = {"columns": ["patient.age"], "trust_remote_code": False, "import_weights": True}
+    stored = payloads.with_metadata(note="{not JSON", config=json.dumps(config), format="pt")
+    files = {f"metadata.{suffix}": content for suffix, content in stored.items()}
+    files["tied.safetensors"] = payloads.with_metadata(**{"a.weight": "token.weight"})[
+        "safetensors"
+    ]
+    files["cfgs.pkl"] = pickle.dumps({"policy": {"class_name": "ActorCritic"}, "plugins": True})
+    files["hydra.pt"] = payloads.with_metadata(config="_target_: torch.optim.Adam")["pt"]
+    assert failures(files, tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("metadata_name", "metadata", "chunk"),
+    [
+        (".zarray", {"zarr_format": 2, "compressor": {"id": "blosc"}, "filters": None}, "0.1"),
+        ("zarr.json", {"zarr_format": 3, "codecs": [{"name": "bytes"}]}, "c/0/1"),
+    ],
+)
+def test_zarr_arrays_pass_in_a_folder_and_in_a_zip(metadata_name, metadata, chunk, tmp_path):
+    files = {
+        f"action/{chunk}": bytes(range(256)),
+        f"action/{metadata_name}": json.dumps(metadata).encode(),
+    }
+    (tmp_path / "action" / chunk).parent.mkdir(parents=True)
+    assert failures(files | {"buffer.zip": payloads.zipped(files)}, tmp_path) == {}
+
+
+def test_what_trainers_leave_beside_a_model_passes(tmp_path):
+    base_model = {
+        "parent_library": "transformers.models.gpt2.modeling_gpt2",
+        "base_model_class": "GPT2Model",
+    }
+    optimizer = {"module": "keras.src.backend.torch.optimizers.torch_adam", "class_name": "Adam"}
+    adapter = {"auto_mapping": base_model, "megatron_core": "megatron.core"}
+    files = {
+        "IsaacLab.diff": b"--- git status ---",
+        "pyproject.toml": b"[build-system]\nbuild-backend = 'poetry.core.masonry.api'",
+        "adapter_config.json": json.dumps(adapter).encode(),
+        "model.keras": payloads.zipped({"config.json": json.dumps(optimizer)}),
+        "training_args.bin": b"ctransformers.training_args\nTrainingArguments\n)\x81}b.",
+        "lazy.pt": payloads.written(torch.save, nn.LazyLinear(2)),
+        "train.tfrecord-00000-of-00001": bytes(range(256)),
+    }
+    assert failures(files, tmp_path) == {}

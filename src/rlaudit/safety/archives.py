@@ -58,7 +58,7 @@ def decompress(content: Any, compression: str, log: ProblemLog) -> tuple[bytes, 
     try:
         for chunk in _chunks(content, compression):
             log.spend("unpacked bytes", output.write(chunk))
-            _check_entry_size(output.tell())
+            check_entry_size(output.tell())
     except PastLimitError:
         raise
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error):
@@ -110,12 +110,12 @@ def read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, log: ProblemL
     """A link is read as the file that it leads to, since a loader would see it under both names."""
     if (file := archive.extractfile(member)) is None or _is_outside(member.linkname):
         raise ValueError(f"it is a link to {member.linkname}")
-    content = file.read(MAX_ENTRY_BYTES + 1 if member.linkname else _check_entry_size(member.size))
-    log.spend("unpacked bytes", _check_entry_size(len(content)))
+    content = file.read(MAX_ENTRY_BYTES + 1 if member.linkname else check_entry_size(member.size))
+    log.spend("unpacked bytes", check_entry_size(len(content)))
     return content
 
 
-def _check_entry_size(size: int) -> int:
+def check_entry_size(size: int) -> int:
     if size > MAX_ENTRY_BYTES:
         raise PastLimitError(f"it expands past the limit of {MAX_ENTRY_BYTES // 2**20} MB")
     return size
@@ -176,7 +176,7 @@ def open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
 
 
 def read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, log: ProblemLog) -> bytes:
-    log.spend("unpacked bytes", _check_entry_size(entry.file_size))
+    log.spend("unpacked bytes", check_entry_size(entry.file_size))
     with open_entry(archive, entry) as stream:
         return bytes(stream.read(entry.file_size + 1))
 

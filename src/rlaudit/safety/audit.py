@@ -11,7 +11,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, Input
 from rlaudit.execution.context import progress
 from rlaudit.safety.baseline import AcceptedFile, Baseline, load_baseline
-from rlaudit.safety.formats import UNKNOWN, Format, check_file, onnx_first
+from rlaudit.safety.formats import UNKNOWN, Format, check_file, descriptions_first
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.result import CheckedFile, CheckResult, display_path, worst
 from rlaudit.storage.files import StrPath, sha256
@@ -120,12 +120,12 @@ def examine(path: Path, log: ProblemLog) -> Format:
 def _check_files(paths: list[Path], named: set[Path]) -> tuple[dict[Path, CheckedFile], list[str]]:
     """The checked files in the order of `paths`, and the names of those skipped as inert."""
     checked = {}
-    weight_files = set[str]()
-    for path in sorted(paths, key=onnx_first):
+    described_files = set[str]()
+    for path in sorted(paths, key=descriptions_first):
         if _is_git_folder(path) and path not in named:
             continue
         progress(f"Checking {display_path(path)}")
-        found = examine(path, log := ProblemLog(weight_files=weight_files))
+        found = examine(path, log := ProblemLog(described_files=described_files))
         if log.problems or not found.is_inert or path in named:
             checked[path] = CheckedFile(
                 path=display_path(path),

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rlaudit.safety import archives, inert, settings, torch_programs
+from rlaudit.safety import archives, inert, settings, torch_programs, zarr_arrays
 from rlaudit.safety.archives import ZIP_MAGIC, open_entry, read_entry
 from rlaudit.safety.hdf5 import HDF5_MAGIC, check_hdf5, has_user_block
 from rlaudit.safety.onnx_models import check_onnx
@@ -26,6 +26,8 @@ from rlaudit.safety.pickle_files import (
     check_pickles,
 )
 from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.sqlite import ROS_RECORDING, SQLITE_MAGIC, check_sqlite
+from rlaudit.safety.stored_strings import check_metadata
 from rlaudit.safety.tflite import check_tflite
 from rlaudit.storage.pickles import parse_json
 
@@ -39,10 +41,11 @@ _UNREADABLE_SUFFIXES = (".pb", ".gguf", ".engine", ".plan", ".trt", ".ort", ".ml
 """Formats that rlaudit cannot read. Such a file does not pass by being valid in another one too."""
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|lzma|z|lz4|zst)$", re.IGNORECASE)
 _YAML_SUFFIXES = (".yaml", ".yml")
-_YAML_CODE = re.compile(rb"!!python/|_target_:|%TAG|!<tag:")
+_YAML_CODE = re.compile(settings.YAML_CODE.pattern.encode())
 _MEDIA_SUFFIXES = (".gif", ".jpg", ".mp4", ".png")
 _OLDEST_TORCH_MEMBERS = ("pickle", "storages", "tensors")
 """The members that torch.load unpickles in a tar archive."""
+_ROS_MAGICS = (b"#ROSBAG", b"\x89MCAP")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _ONNX_START = re.compile(rb"\x08[\x00-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _MSGPACK_START = re.compile(rb"([\x81-\x8f]|\xde..)[\xa0-\xbf\xd9]", re.DOTALL)
@@ -72,8 +75,10 @@ def check_file(
         path: Where the file is, unless that is in an archive.
         raw: Whether its archive's layout says that it holds raw numbers.
     """
-    raw = raw or inert.is_raw_data(name) or posixpath.normpath(name) in log.weight_files
+    raw = raw or _is_raw_data(posixpath.normpath(name), log)
     file_name = PurePosixPath(name).name.lower()
+    if file_name in zarr_arrays.METADATA_NAMES:
+        log.described_files.add(posixpath.normpath(name))
     start = bytes(content[:512])
     if file_name.startswith("._") and inert.inert_kind(content, file_name) == "macOS metadata":
         name = file_name = ""  # macOS keeps a file's attributes under that file's name
@@ -97,6 +102,12 @@ def check_file(
     if formats and suffix not in _UNREADABLE_SUFFIXES:
         return formats[0]
     return Format("raw data", is_inert=True) if raw else _check_as_data(content, file_name, log)
+
+
+def _is_raw_data(name: str, log: ProblemLog) -> bool:
+    """Whether its name, or a file that was checked before it, says that it holds raw numbers."""
+    is_described = name in log.described_files or zarr_arrays.is_chunk(name, log.described_files)
+    return is_described or inert.is_raw_data(name)
 
 
 def _check_embedded(content: Any, name: str, log: ProblemLog) -> None:
@@ -158,12 +169,16 @@ def _check_as_model(content: Any, name: str, log: ProblemLog, path: Path | None)
         yield "NumPy array"
     if suffix == ".safetensors" or has_safetensors_header:
         with log.reading("safetensors"):
-            _check_safetensors(content)
+            _check_safetensors(content, log)
         yield "safetensors"
     if start.startswith(HDF5_MAGIC):
         with log.reading("HDF5"):
             check_hdf5(content, log)
         yield "HDF5"
+    if start.startswith(SQLITE_MAGIC):
+        with log.reading("SQLite"):
+            check_sqlite(content, log)
+        yield "SQLite"
     if start[4:8] == b"TFL3":
         with log.reading("TensorFlow Lite"):
             check_tflite(content, log)
@@ -186,7 +201,7 @@ def _check_as_settings(content: Any, name: str, log: ProblemLog) -> Iterator[str
         with log.reading("YAML"):
             settings.check_yaml(bytes(content), name, log)
         yield "YAML"
-    if suffix in (".json", ".jsonl"):
+    if suffix in (".json", ".jsonl") or name == ".zarray":
         with log.reading("JSON"):
             settings.check_json(bytes(content), log)
         yield "JSON"
@@ -210,6 +225,9 @@ def _check_as_settings(content: Any, name: str, log: ProblemLog) -> Iterator[str
 def _check_as_data(content: Any, name: str, log: ProblemLog) -> Format:
     """The last reading, for a file that is not a model, settings or code."""
     kind = inert.inert_kind(content, name)
+    if content[:8].startswith(_ROS_MAGICS):
+        log.inconclusive(ROS_RECORDING)
+        return UNKNOWN
     if kind is None or name.endswith(_MODEL_SUFFIXES + _UNREADABLE_SUFFIXES):
         log.inconclusive("is not in a format that rlaudit can check")
         return UNKNOWN
@@ -222,10 +240,11 @@ def _has_safetensors_header(content: Any) -> bool:
     return bool(content[8:9] == b"{" and int.from_bytes(content[:8], "little") <= len(content) - 8)
 
 
-def _check_safetensors(content: Any) -> None:
-    """The format holds only numbers, so it is enough to confirm that the file is in it."""
+def _check_safetensors(content: Any, log: ProblemLog) -> None:
+    """The format holds only numbers, and strings of metadata."""
     size = int.from_bytes(content[:8], "little")
     header = parse_json(content[8 : 8 + size])
+    check_metadata((header.get("__metadata__") or {}).items(), log)
     ends = [facts["data_offsets"][1] for name, facts in header.items() if name != "__metadata__"]
     if 8 + size + max(ends, default=0) != len(content):
         raise ValueError("its length is not what its header says")
@@ -246,7 +265,7 @@ def _check_compressed(
 
 def _check_tar(content: Any, log: ProblemLog) -> None:
     archive, members = archives.open_tar(content, log)
-    for member in sorted(members, key=lambda member: onnx_first(member.name)):
+    for member in sorted(members, key=lambda member: descriptions_first(member.name)):
         with (member_log := log.inside(member.name)).reading("part of its archive"):
             member_content = archives.read_member(archive, member, member_log)
             if member.name in _OLDEST_TORCH_MEMBERS:
@@ -254,9 +273,9 @@ def _check_tar(content: Any, log: ProblemLog) -> None:
             check_file(member_content, member.name, member_log)
 
 
-def onnx_first(name: object) -> bool:
-    """A sort key. An ONNX model is checked before the files that it may name as its weights."""
-    return not str(name).lower().endswith(".onnx")
+def descriptions_first(name: object) -> bool:
+    """A sort key. ONNX models and Zarr metadata are checked before the raw files they describe."""
+    return not str(name).lower().endswith((".onnx", *zarr_arrays.METADATA_NAMES))
 
 
 def _check_zip(content: Any, log: ProblemLog) -> str:
@@ -269,7 +288,9 @@ def _check_zip(content: Any, log: ProblemLog) -> str:
     if is_script and is_program:
         log.inconclusive("is laid out both as TorchScript and as a torch.export program")
     pickled = _pickled_payloads(archive, log) if is_program else set()
-    for entry in sorted(archive.infolist(), key=lambda entry: onnx_first(entry.orig_filename)):
+    for entry in sorted(
+        archive.infolist(), key=lambda entry: descriptions_first(entry.orig_filename)
+    ):
         name = entry.orig_filename.lower()
         with (entry_log := log.inside(entry.orig_filename)).reading("part of its archive"):
             # NumPy recognises an array by its first bytes, whatever the entry's name.

@@ -8,6 +8,7 @@ from rlaudit.safety.archives import as_stream
 from rlaudit.safety.pickle_files import check_if_pickle, check_pickles
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.settings import check_embedded_json
+from rlaudit.safety.stored_strings import check_stored_strings
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _PYTABLES_STRINGS = (b"vlstring", b"vlunicode")
@@ -65,7 +66,7 @@ def _check_attributes(item: Any, log: ProblemLog) -> dict[str, bytes]:
             log.spend("unpacked bytes", size := stored_type.get_size())
             attribute.read(buffer := np.zeros((), f"V{size}"), mtype=stored_type)
             strings[name] = buffer.tobytes().rstrip(b"\0")
-        _check_string(strings[name], log.inside(name))
+        _check_string(name, strings[name], log.inside(name))
     return strings
 
 
@@ -83,7 +84,7 @@ def _check_dataset(dataset: Any, attributes: dict[str, bytes], log: ProblemLog) 
     ):
         check_pickles(_read(dataset, log).tobytes(), log)
     elif dataset.shape == () and h5py.check_string_dtype(dataset.dtype):
-        _check_string(bytes(_read(dataset, log)), log)
+        _check_string(dataset.name.rpartition("/")[2], bytes(_read(dataset, log)), log)
 
 
 def _read(dataset: Any, log: ProblemLog) -> Any:
@@ -91,7 +92,8 @@ def _read(dataset: Any, log: ProblemLog) -> Any:
     return dataset[()]
 
 
-def _check_string(content: bytes, log: ProblemLog) -> None:
+def _check_string(key: str, content: bytes, log: ProblemLog) -> None:
     log.spend("unpacked bytes", len(content))
     check_if_pickle(content, log)
-    check_embedded_json(content.decode(errors="replace"), log)
+    if not check_embedded_json(text := content.decode(errors="replace"), log):
+        check_stored_strings([(key, text)], log)

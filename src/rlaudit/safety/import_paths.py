@@ -8,7 +8,6 @@ recognisably something else, such as a file name or the name of a feature.
 import ast
 import re
 import sys
-from collections.abc import Collection
 from functools import cache
 
 from rlaudit.safety.problems import ProblemLog
@@ -46,7 +45,8 @@ _LOOSE_COLON_PATH = re.compile(rf"(?!(cuda|cpu|gpu|mps|xla):\d+$){_MODULE_PART}:
 _FILE_NAME = re.compile(
     r""".*\.(bin|ckpt|csv|d3|dae|gif|gz|h5|hdf5|html|ini|ipynb|jpe?g|json|jsonl|keras|log|md|mp4
         |msgpack|np[yz]|obj|onnx|parquet|pb|pdf|pickle|pkl|png|pt|pth|py|safetensors|sh|stl|svg|tar
-        |tflite|toml|txt|urdf|usd[ac]?|xml|ya?ml|zip)""",
+        |tflite|toml|txt|urdf|usd[acz]?|xml|ya?ml|zip|arrow|avi|bag|bvh|db3|feather|glb|joblib|mat
+        |mcap|mjcf|ply|pt2|sdf|sqlite3|tfrecord|tsv|wandb|webm|xlsx|zarr)""",
     re.VERBOSE | re.IGNORECASE,
 )
 _DATA_NAME = re.compile(
@@ -78,9 +78,11 @@ _SETTINGS_CLASSES = re.compile(
         \.(actuators|assets|mdp|sensors|spawners|terrains|noise|ui)(\.[a-z]\w*)*:[A-Za-z]\w*
     |hydra\._internal\.core_plugins\.basic_(launcher\.BasicLauncher|sweeper\.BasicSweeper)
     |orbax\.checkpoint(\.\w+)*\.\w+CheckpointHandler|jax\.Array|np\.ndarray
-    |logging\.StreamHandler|colorlog\.ColoredFormatter
-    |keras(\.src)?(\.(constraints|initializers|layers|losses|metrics|models|ops|optimizers
-        |regularizers)(\.[a-z]\w*)*)?""",
+    |logging\.StreamHandler|colorlog\.ColoredFormatter|megatron\.core
+    |setuptools\.build_meta|poetry\.(core\.)?masonry\.api|hatchling\.build|flit_core\.buildapi
+    |keras(\.src|\.legacy)?(\.(activations|constraints|dtype_policies|engine|initializers|layers
+        |losses|metrics|models|ops|optimizers|regularizers|backend\.[a-z]+\.optimizers?)
+        (\.[a-z]\w*)*)?""",
     re.VERBOSE,
 )
 """Stock classes, functions and modules that libraries name in settings, but not in pickles."""
@@ -124,23 +126,8 @@ def check_key(parent_key: str, key: str, log: ProblemLog) -> None:
     """Check a mapping's key. Some loaders read `{package.Class: arguments}` as a call."""
     if _is_import_path("", key[:_MAX_PATH_CHARACTERS]) and not is_allowed_path(key):
         log.finding(f"has the key {key}, which a loader could import", key)
-    elif _suggests_code(parent_key) and _DOTTED_PATH.fullmatch(key):
+    elif suggests_code(parent_key) and _DOTTED_PATH.fullmatch(key):
         check_value("", key, log)
-
-
-def check_pickled_strings(
-    strings: Collection[tuple[str, str]], log: ProblemLog, *, configurable: bool
-) -> None:
-    """Check the (key, string) pairs of a pickle, which may be settings too.
-
-    Most strings in a pickle are data, so all are checked only if it names a configurable class or
-    uses a key that is always imported. Otherwise those under keys that suggest code are.
-    """
-    keys = {key for key, _ in strings}
-    check_all = configurable or any(map(is_import_key, keys))
-    code_keys = set(filter(_suggests_code, keys))
-    for key, text in sorted(pair for pair in strings if check_all or pair[0] in code_keys):
-        check_value(key, text, log)
 
 
 def is_import_key(key: str) -> bool:
@@ -149,23 +136,23 @@ def is_import_key(key: str) -> bool:
 
 def _is_import_path(key: str, text: str) -> bool:
     """Whether the key or the string itself leaves little doubt."""
-    suggests_code = _suggests_code(key)
-    if _COLON_PATH.fullmatch(text) or (suggests_code and _LOOSE_COLON_PATH.fullmatch(text)):
-        return suggests_code or _package(text) in _PACKAGES
+    is_code_key = suggests_code(key)
+    if _COLON_PATH.fullmatch(text) or (is_code_key and _LOOSE_COLON_PATH.fullmatch(text)):
+        return is_code_key or _package(text) in _PACKAGES
     if not _DOTTED_PATH.fullmatch(text):
         return False
-    if suggests_code and _CALLABLE_WORDS.intersection(_words(key)):
+    if is_code_key and _CALLABLE_WORDS.intersection(_words(key)):
         return True
     if _FILE_NAME.fullmatch(text):
         return False
     is_class = re.fullmatch(r"[a-z_].*\.[A-Z]\w*[a-z]\w*", text) and not _DATA_NAME.fullmatch(text)
-    return suggests_code or bool(is_class) or _package(text) in _PACKAGES
+    return is_code_key or bool(is_class) or _package(text) in _PACKAGES
 
 
 def _may_be_import_path(key: str, text: str) -> bool:
     if _MODULE_KEYS.fullmatch(key) and text.isidentifier():
         return text not in (*_ENVIRONMENT_PACKAGES, "builtins")
-    if _suggests_code(key) and "${" in text:  # a path that is put together by interpolation
+    if suggests_code(key) and "${" in text:  # a path that is put together by interpolation
         outside = re.sub(r"\$\{[^{}]*\}", "x", text)
         return _is_import_path(key, outside)
     if _COLON_PATH.fullmatch(text):
@@ -193,7 +180,7 @@ def _risky_call(text: str) -> str | None:
     return None
 
 
-def _suggests_code(key: str) -> bool:
+def suggests_code(key: str) -> bool:
     words = _words(key)
     has_code_word = any(word in _CALLABLE_WORDS or _CODE_WORDS.fullmatch(word) for word in words)
     return has_code_word and not _suggests_data(key)

@@ -12,12 +12,14 @@ _CODE_NAMES = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CODE_STARTS = (b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ\x90")
+_XML_SUFFIXES = (".sdf", ".srdf", ".urdf", ".xml")
 _XML_CODE = (b"<launch", b"xacro:", b"<plugin filename")
 """ROS launch files start programs, xacro evaluates Python, and Gazebo loads the named library."""
 
 _SIGNATURES = {
     "image": rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\x00|MM\x00\*",
     "video or audio": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....(AVI |WAVE)|OggS",
+    "mesh or scene": rb"glTF\x02|ply\r?\n|PXR-USDC|Kaydara FBX",
     "PDF": rb"%PDF-",
     "table": rb"PAR1|ARROW1|\xff\xff\xff\xff",
     "MATLAB data": rb"MATLAB [57]\.\d MAT-file",
@@ -26,25 +28,27 @@ _SIGNATURES = {
 }
 _TEXT_SUFFIXES = re.compile(
     r"""|\.(bib|cff|css|csv|dae|dat|err|html?|lock|log|md|metadata|mtl|obj|out|rst|sarif|sha256|stl
-        |svg|tex|tsv|txt|urdf|xml)""",
+        |svg|tex|tsv|txt|urdf|xml|bvh|diff|dot|eps|example|markdown|md5|mjcf|off|patch|pcd|pgm|ply
+        |rels|sdf|srdf|srt|usda|vtt)""",
     re.VERBOSE,
 )
 _CONTROL_CHARACTERS = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 """All but those of layout and terminal colours."""
 _TEXT_SAMPLE_BYTES = 2**16
 _RAW_DATA_NAMES = re.compile(
-    r"""(.*/)?([^/]*\.(onnx[._]data|data-\d+-of-\d+|ckpt[^/]*\.index|ocdbt|stl|wandb)
+    r"""(.*/)?([^/]*\.(onnx[._]data|data-\d+-of-\d+|ckpt[^/]*\.index|ocdbt|stl|wandb
+            |memmap|tfrecords?(-\d+-of-\d+)?)
         |events\.out\.tfevents\.[^/]*|d/[0-9a-f]{32})""",
     re.VERBOSE | re.DOTALL,
 )
-"""Files with no signature: weights of ONNX, TensorFlow and Orbax, meshes, and training logs."""
+"""Files with no signature: arrays of ONNX, TensorFlow, Orbax and TensorDict, meshes and logs."""
 _PICKLED_COLUMN = b"arrow.py_extension_type"
 
 
 def is_code(content: Any, name: str) -> bool:
     if not content[:1]:
         return False
-    if name.endswith((".xml", ".urdf")) and any(content.find(tag, 0) >= 0 for tag in _XML_CODE):
+    if name.endswith(_XML_SUFFIXES) and any(content.find(tag, 0) >= 0 for tag in _XML_CODE):
         return True
     return _CODE_NAMES.fullmatch(name) is not None or content[:4].startswith(_CODE_STARTS)
 

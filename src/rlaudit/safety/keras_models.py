@@ -17,7 +17,8 @@ _CLASSES = re.compile(
     |Add|Average|Concatenate|Dot|Maximum|Minimum|Multiply|Subtract|TrueDivide|Mean|Sum|ExpandDims
     |GetItem|Constant|Ones|Zeros|Orthogonal|VarianceScaling|TruncatedNormal
     |(Glorot|He|Lecun|Random)(Normal|Uniform)|L1|L2|L1L2|MaxNorm|NonNeg
-    |Adadelta|Adagrad|Adam|AdamW|Adamax|Nadam|RMSprop|SGD|(Cosine|Exponential|Polynomial)Decay
+    |(Custom>)?(Adadelta|Adagrad|Adam|AdamW|Adamax|Nadam|RMSprop|SGD)
+    |(Cosine|Exponential|Polynomial)Decay
     |Huber|Mean(Absolute|Squared)Error|(Binary|(Sparse)?Categorical)(Accuracy|Crossentropy)""",
     re.VERBOSE,
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlaudit.core.errors import one_line
 from rlaudit.safety.audit import examine
-from rlaudit.safety.formats import onnx_first
+from rlaudit.safety.formats import descriptions_first
 from rlaudit.safety.problems import LIMITS, ProblemLog
 
 BYTECODE = "cloudpickle (a function stored as bytecode)"
@@ -47,8 +47,8 @@ def foreign_callables(paths: Iterable[Path]) -> list[str]:
 
 
 def _examine_all(paths: Iterable[Path]) -> dict[Path, ProblemLog]:
-    weight_files = set[str]()
-    logs = {path: ProblemLog(limits=_LIMITS, weight_files=weight_files) for path in paths}
-    for path in sorted(logs, key=onnx_first):
+    described_files = set[str]()
+    logs = {path: ProblemLog(limits=_LIMITS, described_files=described_files) for path in paths}
+    for path in sorted(logs, key=descriptions_first):
         examine(path, logs[path])
     return logs

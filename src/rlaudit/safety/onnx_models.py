@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.stored_strings import check_metadata
 from rlaudit.storage.protobufs import check_expansion
 
 _STANDARD = ("", "ai.onnx", "ai.onnx.ml")
@@ -29,6 +30,7 @@ def check_onnx(content: bytes, name: str, path: Path | None, log: ProblemLog) ->
     model = onnx.ModelProto.FromString(content)
     if not model.HasField("graph"):
         raise ValueError("it has no graph")
+    check_metadata(((entry.key, entry.value) for entry in model.metadata_props), log)
     # A runtime prefers its own kernel to a model's function of the same name.
     functions = {
         (function.domain, function.name)
@@ -41,7 +43,7 @@ def check_onnx(content: bytes, name: str, path: Path | None, log: ProblemLog) ->
                 if entry.key in ("location", "basepath"):
                     _check_location(entry.value, path, log)
                     location = posixpath.join(posixpath.dirname(name), entry.value)
-                    log.weight_files.add(posixpath.normpath(location))
+                    log.described_files.add(posixpath.normpath(location))
         elif isinstance(part, onnx.NodeProto) and (part.domain, part.op_type) not in functions:
             _check_operator(part.domain, part.op_type, log)
 

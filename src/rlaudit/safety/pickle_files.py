@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlaudit.safety.archives import MAX_ENTRY_BYTES, ZIP_MAGIC, as_stream
-from rlaudit.safety.import_paths import check_pickled_strings
 from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.stored_strings import check_stored_strings
 from rlaudit.safety.unpickling import PickleReader, Record
 from rlaudit.storage.pickles import PastLimitError
 
@@ -61,6 +61,14 @@ def check_if_pickle(content: Any, log: ProblemLog, entry: str = "") -> bool:
     return True
 
 
+def check_inner_bytes(content: bytes, log: ProblemLog) -> None:
+    """Check a byte string that a program may load as a checkpoint, an array or a pickle."""
+    if content.startswith((ZIP_MAGIC, NPY_MAGIC)):
+        _check_inner_checkpoint(content, log.inside("(inner file)"))
+    else:
+        check_if_pickle(content, log, "(inner pickle)")
+
+
 def check_arrays(content: Any, log: ProblemLog) -> None:
     """Check every array in `content`, since a program may save several to one file."""
     stream = as_stream(content)
@@ -74,7 +82,7 @@ def check_array(stream: Any, log: ProblemLog) -> int:
     """Check the next array, and return how many of its bytes were left unread.
 
     An array of objects is a pickle, which NumPy loads with `allow_pickle=True`. Of any other array
-    only the header is read.
+    only the header is read, unless it is a single string.
     """
     if stream.read(len(NPY_MAGIC)) != NPY_MAGIC:
         raise ValueError("it does not start as one")
@@ -84,8 +92,12 @@ def check_array(stream: Any, log: ProblemLog) -> int:
         raise PastLimitError("its header is over the limit of 64 KB")
     header = ast.literal_eval(stream.read(size).decode("latin1"))
     if _is_plain_dtype(header["descr"]):
-        item_size = np.lib.format.descr_to_dtype(header["descr"]).itemsize
-        return abs(item_size * math.prod(map(int, header["shape"])))
+        dtype = np.lib.format.descr_to_dtype(header["descr"])
+        if dtype.kind == "U" and dtype.itemsize and not header["shape"]:  # it may be settings
+            log.spend("unpacked bytes", dtype.itemsize)
+            check_stored_strings([("", np.frombuffer(stream.read(dtype.itemsize), dtype)[0])], log)
+            return 0
+        return abs(dtype.itemsize * math.prod(map(int, header["shape"])))
     content = stream.read(MAX_ENTRY_BYTES)
     log.spend("unpacked bytes", len(content))
     check_pickles(content, log)
@@ -100,10 +112,10 @@ def _is_plain_dtype(dtype: Any) -> bool:
 
 def _reader(log: ProblemLog, *, torchscript: bool = False, trial: bool = False) -> PickleReader:
     def check_bytes(content: bytes, is_loaded: bool) -> None:
-        if is_loaded or content.startswith(ZIP_MAGIC):
+        if is_loaded:
             _check_inner_checkpoint(content, log.inside("(inner file)"))
         else:
-            check_if_pickle(content, log, "(inner pickle)")
+            check_inner_bytes(content, log)
 
     return PickleReader(log, check_bytes, torchscript=torchscript, trial=trial)
 
@@ -126,7 +138,7 @@ def _check_strings(reader: PickleReader, log: ProblemLog) -> None:
     has_functions = any("cloudpickle" in name.module for name in reader.names)
     ignored = _FUNCTION_ATTRIBUTES if has_functions else ()
     strings = [(key, text) for key, text in reader.strings if key not in ignored]
-    check_pickled_strings(strings, log, configurable=configurable)
+    check_stored_strings(strings, log, check_all=configurable)
 
 
 def _check_without_joblib(content: Any, joblib_reader: PickleReader, log: ProblemLog) -> None:

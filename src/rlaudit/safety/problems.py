@@ -31,8 +31,8 @@ class ProblemLog:
     """The entries that hold bytecode, whether or not it passes."""
     truncated_entries: list[str] = field(default_factory=list)
     """The entries whose check stopped at a limit."""
-    weight_files: set[str] = field(default_factory=set)
-    """The paths from which an ONNX model reads raw weights."""
+    described_files: set[str] = field(default_factory=set)
+    """The paths of ONNX models' raw weights, and of the metadata of Zarr arrays."""
     limits: dict[str, int] = field(default_factory=LIMITS.copy)
     spent: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LIMITS, 0))
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from rlaudit.safety.import_paths import check_key, check_value, is_import_key
+from rlaudit.safety.import_paths import check_key, check_value, is_allowed_path, is_import_key
 from rlaudit.safety.keras_models import check_keras_object
 from rlaudit.safety.lerobot import check_lerobot_object
-from rlaudit.safety.pickle_files import check_if_pickle, check_pickles
+from rlaudit.safety.pickle_files import check_inner_bytes, check_pickles
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.trainers import check_trainer_settings
 from rlaudit.safety.yaml_nodes import (
@@ -31,11 +31,15 @@ from rlaudit.safety.yaml_nodes import (
     pairs_in,
     to_node,
 )
+from rlaudit.safety.zarr_arrays import check_zarr_object
 from rlaudit.storage.allowed_names import HARMLESS
 from rlaudit.storage.pickles import PastLimitError, parse_json
 
+YAML_CODE = re.compile(r"!!python/|_target_:|%TAG|!<tag:")
+"""Text with any of these is checked as YAML, wherever it is."""
 _MAX_TEXT_BYTES = 2**20
 """For YAML, TOML and INI, whose parsers are slow."""
+_STOCK_MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+\.(?!Auto)[A-Z]\w+")
 _DESCRIPTIONS = ("__doc__", "__module__", "module")
 """Fields with which Stable-Baselines3 describes a pickled object. It never reads them back."""
 
@@ -110,10 +114,11 @@ def check_settings(settings: Any, log: ProblemLog) -> None:
     """Check settings that are already plain Python values."""
     for value in _values(settings):
         if isinstance(value, bytes):  # msgpack-numpy pickles arrays of objects
-            check_if_pickle(value, log, "(inner pickle)")
+            check_inner_bytes(value, log)
         elif isinstance(value, dict):
             check_keras_object(value, log)
             check_lerobot_object(value, log)
+            check_zarr_object(value, log)
     _check_nodes([to_node(_without_pickles(settings, log))], log)
 
 
@@ -124,6 +129,13 @@ def check_embedded_json(text: str, log: ProblemLog) -> bool:
             check_settings(parse_json(text), log)
             return True
     return False
+
+
+def check_embedded_yaml(text: str, log: ProblemLog) -> None:
+    """Check `text` as YAML, if it has the tags or keys with which YAML names code."""
+    if YAML_CODE.search(text):
+        with (text_log := log.inside("(YAML text)")).reading("YAML"):
+            check_yaml(text.encode(), "", text_log)
 
 
 def _without_pickles(settings: Any, log: ProblemLog) -> Any:
@@ -164,6 +176,7 @@ def _check_node(key: str, node: yaml.Node, log: ProblemLog) -> None:
         log.inconclusive(f"computes its '{key}' while it loads")
     elif text and not node.tag.endswith("null") and not check_embedded_json(text, log):
         check_value(key, text, log)
+        check_embedded_yaml(text, log)
 
 
 def _children(key: str, node: yaml.Node, log: ProblemLog) -> Iterator[tuple[str, yaml.Node]]:
@@ -171,7 +184,7 @@ def _children(key: str, node: yaml.Node, log: ProblemLog) -> Iterator[tuple[str,
     if is_ordered_dict(node):
         pairs = [pair.value for items in node.value for pair in items.value]
     elif isinstance(node, yaml.MappingNode):
-        pairs = [] if _is_log_file_handler(node) else node.value
+        pairs = [] if _is_log_file_handler(node) or _is_stock_base_model(node) else node.value
     else:
         yield from ((key, item) for item in node.value)
         return
@@ -185,13 +198,23 @@ def _children(key: str, node: yaml.Node, log: ProblemLog) -> Iterator[tuple[str,
 
 def _is_log_file_handler(node: yaml.MappingNode) -> bool:
     """Whether it is the handler in Hydra's own settings, which only appends to a .log file."""
+    match _texts_in(node, "class", "filename", "formatter"):
+        case ["logging.FileHandler", filename, _]:
+            return filename.endswith(".log")
+    return False
+
+
+def _is_stock_base_model(node: yaml.MappingNode) -> bool:
+    """Whether it is where PEFT names an adapter's base model, and that is a stock class."""
+    path = ".".join(_texts_in(node, "parent_library", "base_model_class"))
+    return is_allowed_path(path) or _STOCK_MODELS.fullmatch(path) is not None
+
+
+def _texts_in(node: yaml.MappingNode, *keys: str) -> list[str]:
+    """The strings under `keys`, or none of them if the mapping holds anything else."""
     texts = {key.value: item.value for key, item in node.value if is_text(key) and is_text(item)}
-    return (
-        len(node.value) == len(texts)
-        and texts.keys() == {"class", "filename", "formatter"}
-        and texts["class"] == "logging.FileHandler"
-        and texts["filename"].endswith(".log")
-    )
+    is_exact = len(node.value) == len(keys) and texts.keys() == set(keys)
+    return [texts[key] for key in keys] if is_exact else []
 
 
 def _array_classes(nodes: list[yaml.Node]) -> set[yaml.Node]:

@@ -43,6 +43,14 @@ def check_trainer_settings(roots: list[yaml.Node], log: ProblemLog, *, is_zoo_co
             _check_trainer_setting(key, value, log)
 
 
+def check_class_names(pairs: list[tuple[str, str]], log: ProblemLog) -> None:
+    """Check the (key, string) pairs of a pickle, if they are settings that RSL-RL evaluates."""
+    if any(key in _TRAINER_KEYS for key, _ in pairs):
+        for key, text in pairs:
+            if key.endswith("class_name") and not _is_trainer_class(text):
+                log.finding(f"has RSL-RL evaluate {text}, as its '{key}'", text)
+
+
 def _check_zoo_setting(key: yaml.Node, value: yaml.Node, log: ProblemLog) -> None:
     if key.value in _ZOO_IMPORTS:
         for named in _class_names(value):

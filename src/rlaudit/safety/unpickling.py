@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from rlaudit.safety import bytecode
 from rlaudit.safety.problems import ProblemLog
+from rlaudit.safety.stored_strings import stored_text
 from rlaudit.storage.allowed_names import HARMLESS, Status, current_module_name, name_status
 
 _FUNCTION_TYPES = ("CodeType", "LambdaType", "FunctionType", "CellType")
@@ -262,7 +263,7 @@ class PickleReader:
             elif key == "subclass" and _is_array_class(value) and _is_private_dict(target):
                 target.guarded = value  # the state of a joblib array
             else:
-                self.strings.add((key, ""))
+                self.strings.add((key, stored_text(value)))
                 self._pass_on([value])
         return self._change(target, items)
 
@@ -333,6 +334,8 @@ class PickleReader:
                     return Name(owner.module, f"{owner.name}.{attribute}", "harmless")
                 if attribute.isupper():  # Python 3.11 pickles a member of an enum by its name
                     return Record("shared")
+            case "getattr", (Record(kind="object"), "_infer_parameters" | "_lazy_load_hook"):
+                return Record("shared")  # the methods that a lazy layer registers as its hooks
             case "bytes" | "bytearray", () | (bytes(),):
                 return arguments[0] if arguments else b""
         self.log.finding(f"calls {function} in a way that its format never does", str(function))

@@ -75,19 +75,45 @@ _NUMPY = {
         for layout in ("coo", "csc", "csr")
     },
     "scipy.spatial.transform._rotation": "Rotation",
-    "sklearn.decomposition._pca": "PCA",
-    "sklearn.kernel_approximation": "RBFSampler",
-    "sklearn.linear_model._base": "LinearRegression",
-    "sklearn.linear_model._logistic": "LogisticRegression",
-    "sklearn.linear_model._ridge": "Ridge",
-    "sklearn.linear_model._stochastic_gradient": "SGDClassifier SGDRegressor",
-    "sklearn.preprocessing._data": "StandardScaler MinMaxScaler MaxAbsScaler RobustScaler",
-    "sklearn.preprocessing._discretization": "KBinsDiscretizer",
-    "sklearn.preprocessing._encoders": "OneHotEncoder OrdinalEncoder",
-    "sklearn.preprocessing._label": "LabelEncoder",
-    "sklearn.tree._classes": "DecisionTreeClassifier DecisionTreeRegressor ExtraTreeRegressor",
-    "sklearn.tree._tree": "Tree",
-    "sklearn.ensemble._forest": "ExtraTreesRegressor RandomForestClassifier RandomForestRegressor",
+}
+_SKLEARN = {
+    "cluster._kmeans": "KMeans MiniBatchKMeans",
+    "compose._column_transformer": "ColumnTransformer",
+    "decomposition._incremental_pca": "IncrementalPCA",
+    "decomposition._pca": "PCA",
+    "decomposition._truncated_svd": "TruncatedSVD",
+    "dummy": "DummyClassifier DummyRegressor",
+    "ensemble._forest": _each("ExtraTrees{} RandomForest{}", "Classifier Regressor"),
+    "ensemble._iforest": "IsolationForest",
+    "gaussian_process._gpr": "GaussianProcessRegressor",
+    "gaussian_process.kernels": "ConstantKernel Matern Product RBF Sum WhiteKernel",
+    "impute._base": "SimpleImputer",
+    "kernel_approximation": "Nystroem RBFSampler",
+    "linear_model._base": "LinearRegression",
+    "linear_model._coordinate_descent": "ElasticNet Lasso",
+    "linear_model._logistic": "LogisticRegression",
+    "linear_model._ridge": "Ridge",
+    "linear_model._stochastic_gradient": "SGDClassifier SGDRegressor",
+    "metrics._dist_metrics": "EuclideanDistance EuclideanDistance64 newObj",
+    "mixture._gaussian_mixture": "GaussianMixture",
+    "multioutput": "MultiOutputClassifier MultiOutputRegressor",
+    "naive_bayes": "GaussianNB",
+    "neighbors._classification": "KNeighborsClassifier",
+    "neighbors._kd_tree": "KDTree newObj",
+    "neighbors._regression": "KNeighborsRegressor",
+    "neighbors._unsupervised": "NearestNeighbors",
+    "neural_network._multilayer_perceptron": "MLPClassifier MLPRegressor",
+    "neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
+    "pipeline": "FeatureUnion Pipeline",
+    "preprocessing._data": """MaxAbsScaler MinMaxScaler Normalizer PowerTransformer
+        QuantileTransformer RobustScaler StandardScaler""",
+    "preprocessing._discretization": "KBinsDiscretizer",
+    "preprocessing._encoders": "OneHotEncoder OrdinalEncoder",
+    "preprocessing._label": "LabelBinarizer LabelEncoder",
+    "preprocessing._polynomial": "PolynomialFeatures",
+    "svm._classes": "LinearSVC LinearSVR SVC SVR",
+    "tree._classes": _each("DecisionTree{} ExtraTree{}", "Classifier Regressor"),
+    "tree._tree": "Tree",
 }
 _PANDAS_DTYPES = _each("Int{}Dtype UInt{}Dtype", "8 16 32 64")
 # pandas 3 pickles its classes under their public modules, and earlier versions under private ones.
@@ -185,21 +211,23 @@ _TORCH = {
     "torch.storage": "UntypedStorage TypedStorage",
     "torch.torch_version": "TorchVersion",
     "torch.utils.data.dataset": "Subset TensorDataset",
+    "torch.utils.hooks": "RemovableHandle",
+    "torchvision.models.resnet": "BasicBlock Bottleneck ResNet",
 }
 _TORCH_LAYERS = {
     "activation": """CELU ELU GELU GLU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU
         LogSigmoid LogSoftmax Mish MultiheadAttention PReLU RReLU ReLU ReLU6 SELU SiLU Sigmoid
         Softmax Softmax2d Softmin Softplus Softshrink Softsign Tanh Tanhshrink Threshold""",
-    "batchnorm": _each("BatchNorm{}d", "1 2 3") + " SyncBatchNorm",
+    "batchnorm": _each("BatchNorm{}d LazyBatchNorm{}d", "1 2 3") + " SyncBatchNorm",
     "channelshuffle": "ChannelShuffle",
     "container": "ModuleDict ModuleList ParameterDict ParameterList Sequential",
-    "conv": _each("Conv{}d ConvTranspose{}d", "1 2 3"),
+    "conv": _each("Conv{}d ConvTranspose{}d LazyConv{}d LazyConvTranspose{}d", "1 2 3"),
     "distance": "CosineSimilarity PairwiseDistance",
     "dropout": _each("Dropout{}d", "1 2 3") + " Dropout AlphaDropout FeatureAlphaDropout",
     "flatten": "Flatten Unflatten",
     "fold": "Fold Unfold",
     "instancenorm": _each("InstanceNorm{}d", "1 2 3"),
-    "linear": "Bilinear Identity Linear NonDynamicallyQuantizableLinear",
+    "linear": "Bilinear Identity LazyLinear Linear NonDynamicallyQuantizableLinear",
     "loss": _each("{}Loss", "BCE BCEWithLogits CrossEntropy Huber KLDiv L1 MSE NLL SmoothL1"),
     "module": "Module",
     "normalization": "GroupNorm LayerNorm LocalResponseNorm RMSNorm",
@@ -306,9 +334,12 @@ _SB2 = {
     "her.replay_buffer": "GoalSelectionStrategy",
 }
 _OTHER_LIBRARIES = {
+    "accelerate.utils.dataclasses": "DistributedType",
     "dotmap": "DotMap",
     "easydict": "EasyDict",
     "imitation.data.types": "Trajectory TrajectoryWithRew Transitions TransitionsWithRew",
+    """lightning.fabric.utilities.data lightning_fabric.utilities.data
+        pytorch_lightning.utilities.parsing""": "AttributeDict",
     "ml_collections.config_dict.config_dict": "ConfigDict FrozenConfigDict",
     "omegaconf.base": "ContainerMetadata Metadata",
     "omegaconf.dictconfig": "DictConfig",
@@ -328,6 +359,9 @@ _OTHER_LIBRARIES = {
     "tianshou.data.buffer.base tianshou.data.buffer.buffer_base": "ReplayBuffer",
     "tianshou.data.buffer.vecbuf": "VectorReplayBuffer",
     "tianshou.utils.statistics": "RunningMeanStd",
+    "transformers.trainer_pt_utils": "AcceleratorConfig",
+    "transformers.trainer_utils": "HubStrategy IntervalStrategy SaveStrategy SchedulerType",
+    "transformers.training_args": "OptimizerNames",
 }
 _GUARDED = {
     "builtins": "bytes bytearray getattr",
@@ -350,6 +384,8 @@ _SCRIPT_HELPERS = "restore_type_tag " + _each("build_{}list", "tensor int double
 _CONFIGURABLE = re.compile(
     r"""(stable_baselines3?|sb3_contrib)\.(\w+\.){2}(DDPG|DQN|SAC|TD3|TQC|QRDQN)
     |(gym|gymnasium)\.envs\.registration\.(Env|Wrapper)Spec
+    |transformers\.training_args(\.|_seq2seq\.Seq2Seq)TrainingArguments
+    |trl\.trainer\.[a-z]+_config\.[A-Z][A-Za-z]+Config|accelerate\.state\.PartialState
     |ray\.tune\.logger(\.unified)?\.UnifiedLogger""",
     re.VERBOSE,
 )
@@ -380,6 +416,7 @@ def _names_in(table: dict[str, str], package: str = "") -> frozenset[tuple[str, 
 HARMLESS = frozenset[tuple[str, str]]().union(
     *map(_names_in, (_PYTHON, _NUMPY, _PANDAS, _TORCH, _JAX, _GYM, _OTHER_LIBRARIES)),
     _names_in(_TORCH_LAYERS, "torch.nn.modules."),
+    _names_in(_SKLEARN, "sklearn."),
     _names_in(_SB3, "stable_baselines3."),
     _names_in(_SB3_CONTRIB, "sb3_contrib."),
     _names_in(_SB2, "stable_baselines."),
