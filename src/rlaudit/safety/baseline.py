@@ -61,10 +61,12 @@ def load_baseline(path: Path) -> Baseline:
     if not os.path.lexists(path):
         raise InputError(f"{path} does not exist. Check the path, or pass --update-baseline.")
     content = read_limited(path, _MAX_BYTES)
-    with blaming(f"{path} is not a baseline", "Name a baseline, or a new file to write."):
+    problem = f"{path} is not a baseline"
+    fix = "Name a baseline, or a new file to write."
+    with blaming(problem, fix):
         stored = parse_json(content)
         if not isinstance(stored, dict) or stored.get("kind") != _KIND:
-            raise ValueError("rlaudit check did not write it")
+            raise InputError(f"{problem}. {fix}")
         if stored["format"] > FORMAT:
             raise InputError(f"{path} was written by a later release. Upgrade rlaudit.")
         return Baseline.model_validate(stored)

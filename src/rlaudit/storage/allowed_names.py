@@ -76,7 +76,11 @@ _NUMPY = {
     },
     "scipy.spatial.transform._rotation": "Rotation",
 }
+_SKLEARN_LOSSES = "AbsoluteError HalfBinomialLoss HalfMultinomialLoss HalfSquaredError HuberLoss"
 _SKLEARN = {
+    "_loss._loss": _each("Cy{}", _SKLEARN_LOSSES) + " __pyx_unpickle_CyHalfMultinomialLoss",
+    "_loss.link": "IdentityLink Interval LogitLink MultinomialLogit",
+    "_loss.loss": _SKLEARN_LOSSES,
     "cluster._kmeans": "KMeans MiniBatchKMeans",
     "compose._column_transformer": "ColumnTransformer",
     "decomposition._incremental_pca": "IncrementalPCA",
@@ -84,6 +88,12 @@ _SKLEARN = {
     "decomposition._truncated_svd": "TruncatedSVD",
     "dummy": "DummyClassifier DummyRegressor",
     "ensemble._forest": _each("ExtraTrees{} RandomForest{}", "Classifier Regressor"),
+    "ensemble._gb": "GradientBoostingClassifier GradientBoostingRegressor",
+    "ensemble._hist_gradient_boosting.binning": "_BinMapper",
+    "ensemble._hist_gradient_boosting.gradient_boosting": _each(
+        "HistGradientBoosting{}", "Classifier Regressor"
+    ),
+    "ensemble._hist_gradient_boosting.predictor": "TreePredictor",
     "ensemble._iforest": "IsolationForest",
     "gaussian_process._gpr": "GaussianProcessRegressor",
     "gaussian_process.kernels": "ConstantKernel Matern Product RBF Sum WhiteKernel",
@@ -93,6 +103,7 @@ _SKLEARN = {
     "linear_model._coordinate_descent": "ElasticNet Lasso",
     "linear_model._logistic": "LogisticRegression",
     "linear_model._ridge": "Ridge",
+    "linear_model._sgd_fast": "Hinge",
     "linear_model._stochastic_gradient": "SGDClassifier SGDRegressor",
     "metrics._dist_metrics": "EuclideanDistance EuclideanDistance64 newObj",
     "mixture._gaussian_mixture": "GaussianMixture",
