@@ -113,6 +113,13 @@ def test_the_rate_and_lag_of_a_fast_log_are_found(recurrent, rate, lag):
     assert (result.rows_per_step, result.lag) == (pytest.approx(rate, abs=0.05), lag)
 
 
+def test_answers_that_depend_on_the_batch_clear_nobody(recurrent):
+    setup, _ = recurrent
+    suspect = black_box(setup.copy, inputs=lambda x: (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-6))
+    result = rlaudit.trace(setup.key, suspect)
+    assert result.verdict == "inconclusive" and "actions_follow_observations" in failures(result)
+
+
 def test_a_slow_log_can_name_a_recurrent_copy_but_clears_nobody(recurrent):
     setup, episodes = recurrent
     copy, rival = (

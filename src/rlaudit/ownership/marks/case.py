@@ -21,7 +21,6 @@ from rlaudit.ownership.marks.key_folder import Version
 from rlaudit.ownership.marks.motion import Motion
 from rlaudit.ownership.marks.power import Trials
 from rlaudit.ownership.marks.reading import Baseline
-from rlaudit.ownership.marks.replay import first_steps
 from rlaudit.ownership.marks.result import CodeName
 from rlaudit.ownership.marks.suspects import REPEATED_QUERIES, Evidence, answers
 from rlaudit.ownership.marks.thresholds import TraceThresholds
@@ -89,15 +88,26 @@ class Case:
         return residuals.systematic_share(self.evidence.ordinary)
 
     @cached_property
+    def repeat_error(self) -> float:
+        """How much a queried suspect's answers change when it is asked again in a smaller batch.
+
+        It is relative to the actions' standard deviation, or the share of choices that change.
+        """
+        suspect = self.evidence.suspect
+        assert isinstance(suspect, Policy)
+        observations = self.evidence.ordinary.observations[:REPEATED_QUERIES]
+        episodes = np.array_split(observations, 5)
+        together, again = answers(suspect, episodes), answers(suspect, episodes[3:])
+        change = again - together[-len(again) :]
+        if not self.continuous:
+            return float((change != 0).mean())
+        return float(np.sqrt(np.square(change).mean() / (together.var(axis=0).mean() + 1e-12)))
+
+    @cached_property
     def is_noisy(self) -> bool:
         """Whether the disagreement looks like noise, rather than like another function."""
-        suspect, steps = self.evidence.suspect, self.evidence.ordinary.steps
-        if isinstance(suspect, Policy):
-            first, second = (
-                answers(suspect, first_steps(steps.episodes, REPEATED_QUERIES)) for _ in range(2)
-            )
-            if np.allclose(first, second, rtol=1e-5, atol=1e-6):
-                return False
+        if not self.is_log and self.repeat_error <= self.thresholds.max_exact_repeat_error:
+            return False
         return self.systematic_share < self.thresholds.min_systematic_share
 
     @cached_property

@@ -190,6 +190,12 @@ def actions_follow_observations(case: Case, limits: TraceThresholds) -> Outcome:
             "observations may lack their normalisation.",
             fix,
         )
+    if not case.is_log and case.is_other_function and case.repeat_error > limits.max_repeat_error:
+        return failed(
+            "The suspect answers the same observations differently in another batch. It may sample "
+            "its actions, normalise each batch, or return its answers out of order.",
+            fix,
+        )
     limit = (
         limits.max_noise_disagreement if case.continuous else limits.max_noise_choice_disagreement
     )
@@ -210,6 +216,12 @@ def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
     """
     if not case.is_log or not case.is_other_function:
         return not_applicable("It applies to a log whose actions are unlike the marked policy's.")
+    if len(case.evidence.ordinary.actions) < limits.min_motion_steps:
+        return failed(
+            "The logged actions are unlike your policy's, and the log is too short to tell another "
+            "policy from a mistake in the log.",
+            f"Get at least {limits.min_motion_steps} steps.",
+        )
     log, owner = case.motion, case.owner_motion
     if not owner.has_dynamics:
         return untested("The key's states are not consecutive steps, so they show no motion.")

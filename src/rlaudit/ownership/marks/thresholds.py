@@ -18,6 +18,10 @@ class TraceThresholds:
     """The same, for a log of discrete actions."""
     min_systematic_share: float = 0.3
     """The disagreement counts as noise unless the observations predict this share of it."""
+    max_exact_repeat_error: float = 1e-4
+    """A queried suspect whose answers change less than this on repetition has no noise."""
+    max_repeat_error: float = 0.1
+    """One whose answers change more than this is not a fixed function of its observations."""
     max_noise_disagreement: float = 0.7
     """Above this, noisy actions are taken to be unrelated to the observations."""
     max_noise_choice_disagreement: float = 0.35
@@ -36,6 +40,8 @@ class TraceThresholds:
     """Actions are distributed like the owner's if their median `Profile` distance is below this."""
     max_same_observation_distance: float = 0.17
     """The same for observations, if there are at least `min_motion_columns`."""
+    min_motion_steps: int = 300
+    """A shorter log cannot show how the system moves."""
     min_motion_columns: int = 8
     """With fewer observations, independent policies often move alike."""
     max_explained_ratio: float = 0.25
