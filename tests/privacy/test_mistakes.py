@@ -7,6 +7,9 @@ import pytest
 
 import rlaudit
 from rlaudit.core.seeds import Seed
+from rlaudit.privacy.diagnostics.sample import Sample
+from rlaudit.privacy.diagnostics.scaler import scaler_p_value
+from rlaudit.training.experience import Experience
 from rlaudit_studies.privacy import mistakes
 from rlaudit_studies.privacy.sources import Driver, least_squares
 
@@ -95,3 +98,19 @@ def test_a_policy_with_memory_is_checked_along_whole_episodes():
         for data in (sets, negated)
     ]
     assert verdicts == ["no_finding", "inconclusive"]
+
+
+def test_a_leak_of_a_few_members_is_not_diluted_into_an_all_clear(leaky):
+    result = replace(leaky, policy=leaky.train(leaky.members[::6])).audit(0.01)
+    assert result.rank_p_value > 0.01 and "no_members_stand_out" in result.summary
+
+
+def test_the_scaler_in_the_file_tells_a_centred_export_from_the_real_data(leaky):
+    def p_value(setup):
+        spaces = leaky.policy.observation_space, leaky.policy.action_space
+        pool = Experience(*spaces, setup.data, np.arange(100))
+        sample = Sample.draw(pool, np.arange(100) < 50, Seed(0), recurrent=False)
+        return scaler_p_value(leaky.policy.normalizer, sample)
+
+    centred = leaky.with_column("observations", lambda values: values - values.mean(axis=0))
+    assert p_value(centred) < 0.001 < 0.05 < p_value(leaky)

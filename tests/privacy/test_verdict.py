@@ -16,11 +16,14 @@ from rlaudit.stats.roc import auc
 LEAK = RankTest(sizes=(50, 50), rank_p_value=1e-6, auc=0.67, split="stated")
 NONE = {"rank_p_value": 0.5, "auc": 0.5}
 UNLIKE = {"sets_alike": False, "control_auc": 0.7}
+UNSEEN = Memorisation(0.0, 0.5, perturbed=True)
 SOUND = {
+    "upper_tail_p_value": 0.5,
+    "scaler_p_values": (0.5, 0.5),
     "fit": FitComparison(0.8, 0.8, 0.5, 0.0, 0.0),
     "trials": [],
     "shadow_gain": 0.0,
-    "memorisation": Memorisation(0.0, 0.5, perturbed=True),
+    "memorisation": (UNSEEN, UNSEEN),
     "smallest_planted_leak": 0.1,
     "exactly_fitted_share": 0.0,
 }
@@ -80,6 +83,9 @@ def outcome(changes):
         ({"split": "unknown", "auc": 0.56, "sizes": (10**4, 10**4)}, "members_score_no_higher"),
         (NONE | {"split": "unknown"}, "no_finding"),
         ({"rank_p_value": 5e-5, "alpha": 1e-6}, "members_score_no_higher"),
+        ({"rank_p_value": 0.05, "scaler_p_values": (0, 0.5)}, "scaler_matches_data"),
+        ({"rank_p_value": 0.05, "scaler_p_values": (0, 0)}, "no_finding"),
+        (NONE | {"scaler_p_values": (0, 0.5)}, "no_finding"),
         (NONE | {"reversed_p_value": 0.001}, "sets_are_not_swapped"),
     ],
 )
@@ -100,8 +106,10 @@ def test_the_rule_for_each_kind_of_split(changes, expected):
         (trial(0.7, 0.9), "no_correction_fits_better"),
         (trial(0.7, 0.77, leak_p_value=0.1), "no_correction_fits_better"),
         ({"trials": None}, "no_correction_fits_better"),
-        ({"memorisation": Memorisation(0.15, 0, perturbed=True)}, "holdout_is_unseen"),
-        ({"memorisation": Memorisation(0.5, 0, perturbed=False)}, "holdout_is_unseen"),
+        ({"memorisation": (UNSEEN, Memorisation(0.15, 0, perturbed=True))}, "holdout_is_unseen"),
+        ({"memorisation": (UNSEEN, Memorisation(0.5, 0, perturbed=False))}, "holdout_is_unseen"),
+        ({"memorisation": (Memorisation(0.15, 0, True), UNSEEN)}, "no_members_stand_out"),
+        ({"upper_tail_p_value": 0.001}, "no_members_stand_out"),
         ({"memorisation": None}, "holdout_is_unseen"),
         ({"smallest_planted_leak": None}, "planted_leak_is_detected"),
     ],
@@ -118,8 +126,8 @@ def test_a_mistake_that_hides_a_leak_blocks_only_the_all_clear(changes, check):
         fit(0.8, mismatch=0.7, shadow_mismatch=0.5),
         trial(0.7, 0.77),
         trial(0.7, 0.9) | {"shadow_gain": 1.0},
-        {"memorisation": Memorisation(0.15, 0.02, perturbed=True)},
-        {"memorisation": Memorisation(0.05, 0, perturbed=True)},
+        {"memorisation": (UNSEEN, Memorisation(0.15, 0.02, perturbed=True))},
+        {"memorisation": (UNSEEN, Memorisation(0.05, 0, perturbed=True))},
         {"smallest_planted_leak": None, "exactly_fitted_share": 1.0},
     ],
 )

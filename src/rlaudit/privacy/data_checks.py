@@ -3,6 +3,7 @@
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed
 from rlaudit.privacy.diagnostics.corrections import RESCALED_ACTIONS
 from rlaudit.privacy.diagnostics.measurements import Measurements
+from rlaudit.privacy.diagnostics.memorisation import Memorisation
 from rlaudit.privacy.diagnostics.search import Trial
 from rlaudit.privacy.evidence import Evidence, Thresholds
 
@@ -79,17 +80,29 @@ def action_units_match(evidence: Evidence, limits: Thresholds) -> Outcome:
     )
 
 
-def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
-    found = evidence.measurements.memorisation
-    if found is None:
-        return failed(
-            "Too few queries were left to check that the holdout is unseen.", _MORE_QUERIES
-        )
-    limit = (
-        limits.max_holdout_correlation if found.perturbed else limits.max_unperturbed_correlation
+def scaler_matches_data(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """Catches an export that was transformed in a way that no correction can undo."""
+    own, shadow = evidence.measurements.scaler_p_values
+    # DP-SGD's statistics are noisy or public, and so are those of its shadow models.
+    if own is None or (shadow is not None and shadow <= limits.scaler_level):
+        return not_applicable("The policy's file has no statistics of its training data.")
+    if own > limits.scaler_level:
+        return passed("The observation statistics in the policy's file describe the data.")
+    if evidence.test.rank_p_value > limits.scaler_hint_level:
+        return not_applicable("The statistics in the policy's file seem to come from elsewhere.")
+    return failed(
+        f"The observation statistics in {evidence.name} do not describe this data, and the members "
+        f"score somewhat higher than the holdout: {evidence.ranking}.",
+        "Give the observations exactly as training read them. If they are, give more data.",
     )
-    figure = f"partial correlation {found.correlation:z.2f}"
-    if found.correlation <= limit or found.p_value > limits.memorisation_level:
+
+
+def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if (found := evidence.measurements.memorisation) is None:
+        return failed("Too few queries were left to test for memorisation.", _MORE_QUERIES)
+    holdout = found[1]
+    figure = f"partial correlation {holdout.correlation:z.2f}"
+    if not _is_memorised(holdout, limits):
         return passed(f"The policy shows no memory of single steps of the holdout ({figure}).")
     return failed(
         f"{evidence.name} seems to have been trained on the holdout too: it reproduces details of "
@@ -97,3 +110,29 @@ def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
         "Give the split that was drawn before training. If it was drawn again or after training, "
         "retrain on its members alone, or give new data as --holdout.",
     )
+
+
+def no_members_stand_out(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """The rank test can miss a leak of some members, as when training used only part of them."""
+    fix = (
+        "Give as members exactly the data that training used, after any filtering, and as training "
+        "read it. If you did, treat this as a possible leak."
+    )
+    if evidence.measurements.upper_tail_p_value <= limits.upper_tail_level:
+        detail = f"{evidence.name} may expose some members: too many of the top scores are theirs."
+        return failed(detail, fix)
+    if (found := evidence.measurements.memorisation) is not None:
+        members, holdout = found
+        excess = members.correlation - holdout.correlation
+        if _is_memorised(members, limits) and excess > limits.max_memorisation:
+            return failed(
+                f"{evidence.name} may expose some members: it reproduces details of their single "
+                f"steps (partial correlation {members.correlation:.2f}).",
+                fix,
+            )
+    return passed("The members are not over-represented among the highest scores.")
+
+
+def _is_memorised(found: Memorisation, limits: Thresholds) -> bool:
+    limit = limits.max_memorisation if found.perturbed else limits.max_unperturbed_memorisation
+    return found.correlation > limit and found.p_value <= limits.memorisation_level

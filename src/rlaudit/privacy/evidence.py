@@ -15,6 +15,13 @@ class Thresholds:
     """With fewer in a set, the blind control would miss all but the grossest difference."""
     reversed_level: float = 0.005
     """The level of the test that the holdout outscores the members."""
+    upper_tail_level: float = 0.005
+    """The level of the test that the highest scores are mostly members'."""
+    scaler_level: float = 0.001
+    """The level of the test that the statistics in the policy's file do not describe the data."""
+    scaler_hint_level: float = 0.1
+    """Such statistics may have been set by hand, so they count only if the rank test's p-value is
+    also below this."""
     min_fit_ratio: float = 0.65
     """The policy's R squared on its members, as a share of the shadow models' on unseen data."""
     min_fit_ratio_for_finding: float = 0.25
@@ -33,9 +40,9 @@ class Thresholds:
     """A correction's gain must also be this many times the best gain of any shadow model."""
     correction_level: float = 0.005
     """The level of the tests that a correction improves the fit, or reveals a leak."""
-    max_holdout_correlation: float = 0.08
-    """Of the neighbourhood attack on the holdout. A memorised holdout gives 0.1 to 0.5."""
-    max_unperturbed_correlation: float = 0.3
+    max_memorisation: float = 0.08
+    """The partial correlation of the neighbourhood attack. A memorised set gives 0.1 to 0.5."""
+    max_unperturbed_memorisation: float = 0.3
     """The same for a policy that can only be asked about logged states."""
     memorisation_level: float = 0.001
     """It is strict, since a policy that generalises better than the reference adds a bias."""

@@ -1,6 +1,7 @@
 """From scores and membership to the figures that a release review needs."""
 
 import numpy as np
+from scipy import stats
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
@@ -9,11 +10,17 @@ from rlaudit.privacy.pool import Labels
 from rlaudit.privacy.result import Batches, Leakage, Rate, Score
 from rlaudit.stats.epsilon import epsilon_lower_bound
 from rlaudit.stats.roc import auc, auc_interval, negatives_needed, tpr_at_fpr, tpr_interval
-from rlaudit.stats.tests import rank_sum_p_value
+from rlaudit.stats.tests import bonferroni, rank_sum_p_value
 from rlaudit.training.private import PrivateSettings
 
-_BATCH_LEVEL = 0.01
-_MOST_BATCHES, _MOST_TIED = 200, 2000
+BATCH_LEVEL = 0.01
+"""The level at which a batch is said to look like training data."""
+MAX_BATCHES = 200
+MAX_TIED_UNITS = 2000
+"""In a larger pool, ties are broken at random, since a permutation test would be slow."""
+TAIL_SHARES = (0.01, 0.03, 0.1, 0.2)
+MIN_TAIL = 10
+"""The shares of the pool, and the fewest units, that count as its highest scores."""
 
 
 def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
@@ -41,9 +48,20 @@ def rank_p_value(scores: Array, member: Array) -> float:
     return rank_sum_p_value(*_sides(scores, member))
 
 
+def upper_tail_p_value(scores: Array, member: Array) -> float:
+    """Fisher's exact test that members are over-represented among the highest scores.
+
+    The rank test dilutes a leak that exposes only a few of the members.
+    """
+    found = member[np.argsort(-scores, kind="stable")].cumsum()
+    sizes = np.unique([max(MIN_TAIL, round(share * len(member))) for share in TAIL_SHARES])
+    p_values = stats.hypergeom.sf(found[sizes - 1] - 1, len(member), member.sum(), sizes)
+    return bonferroni(float(np.min(p_values)), len(sizes))
+
+
 def _sides(scores: Array, member: Array) -> tuple[Array, Array]:
-    """Ties need permutations, which are slow in a large pool, so there they are broken by lot."""
-    if len(scores) > _MOST_TIED:
+    """The members' scores and the holdout's."""
+    if len(scores) > MAX_TIED_UNITS:
         lots = np.random.default_rng(0).random(len(scores))
         scores = np.lexsort((lots, scores)).argsort().astype(float)
     return scores[member], scores[~member]
@@ -63,11 +81,11 @@ def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches |
     members, holdout = _sides(scores, member)
     if len(members) < size or len(holdout) < 2 * size:
         return None
-    batches = [disjoint_batches(len(x), size, seed)[:_MOST_BATCHES] for x in (members, holdout)]
+    batches = [disjoint_batches(len(x), size, seed)[:MAX_BATCHES] for x in (members, holdout)]
     used = [(members[rows], holdout) for rows in batches[0]]
     unused = [(holdout[rows], np.delete(holdout, rows)) for rows in batches[1]]
     found, flagged = (
-        sum(rank_sum_p_value(*pair, permutations=999) <= _BATCH_LEVEL for pair in side)
+        sum(rank_sum_p_value(*pair, permutations=999) <= BATCH_LEVEL for pair in side)
         for side in (used, unused)
     )
     return Batches(

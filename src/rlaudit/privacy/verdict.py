@@ -15,8 +15,9 @@ Checks:
 
 Limits:
     A policy that was trained on other data from the same source is indistinguishable from one that
-    does not leak, so the audit cannot tell that it was given such a policy by mistake. A weak leak
-    on a holdout that was trained on can also pass.
+    does not leak, so the audit cannot tell that it was given such a policy by mistake. The same
+    holds for an export that was transformed beyond recovery, such as by heavy noise. A weak leak on
+    a holdout that was trained on can also pass.
 """
 
 from collections.abc import Callable
@@ -264,6 +265,8 @@ CHECKS = CheckTable(
         _unless_leak_is_exact(data_checks.policy_fits_members),
         _unless_leak_found(data_checks.action_units_match),
         _if_sets_are_comparable(data_checks.holdout_is_unseen),
+        _if_sets_are_comparable(data_checks.no_members_stand_out),
+        _if_sets_are_comparable(data_checks.scaler_matches_data),
     ],
     positive_controls=[planted_leak_is_detected],
     alternative_explanations=[members_are_easier, sets_differ, split_is_biased],

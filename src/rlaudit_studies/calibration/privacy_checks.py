@@ -10,20 +10,29 @@ from rlaudit.core.seeds import Seed
 from rlaudit.training.recipes import Recipe
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case
-from rlaudit_studies.privacy.mistakes import MISTAKES, leaky_setup, untrained_setup
+from rlaudit_studies.privacy.mistakes import MISTAKES, Setup, leaky_setup, untrained_setup
 
 _OFFLINE_STEPS = 300
 
 
+def _leaky(seed: Seed) -> tuple[Setup, str | None]:
+    """A leaky policy and the threat model. In half of the groups, only its actions are used."""
+    setup = leaky_setup(seed.split(2)[0], discrete=group_number(seed) % 2 == 0)
+    return setup, "query" if group_number(seed) % 4 >= 2 else None
+
+
+def _no_mistake(seed: Seed, alpha: float, folder: Path) -> list[Case]:
+    setup, threat = _leaky(seed)
+    return [case_of(setup.audit(alpha, threat=threat))]
+
+
 def _mistakes(seed: Seed, alpha: float, folder: Path) -> list[Case]:
-    """One leaky policy serves every mistake. In half of the groups, only its actions are given."""
-    setup_seed, mistake_seed = seed.split(2)
-    setup = leaky_setup(setup_seed, discrete=group_number(seed) % 2 == 0)
-    threat = "query" if group_number(seed) % 4 >= 2 else None
-    cases = [case_of(setup.audit(alpha, threat=threat), row="no mistake", guilty=True)]
-    for mistake, own in zip(MISTAKES, mistake_seed.split(len(MISTAKES)), strict=True):
+    """One leaky policy serves every mistake."""
+    setup, threat = _leaky(seed)
+    cases = []
+    for mistake, own in zip(MISTAKES, seed.split(2)[1].split(len(MISTAKES)), strict=True):
         result = mistake(setup, own.rng()).audit(alpha, threat=threat)
-        cases.append(case_of(result, row=mistake.__name__.replace("_", " "), spoiled=True))
+        cases.append(case_of(result, row=mistake.__name__.replace("_", " ")))
     return cases
 
 
@@ -65,6 +74,15 @@ FAMILIES = [
         "An overfitted clone of the members is audited with a mistake in the data or the split.",
         8,
         _mistakes,
+        spoiled=True,
+    ),
+    Family(
+        "privacy",
+        "leak-without-mistake",
+        "Such a clone is audited with the right inputs.",
+        8,
+        _no_mistake,
+        guilty=True,
     ),
     Family(
         "privacy",

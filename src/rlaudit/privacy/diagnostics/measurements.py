@@ -15,11 +15,12 @@ from rlaudit.privacy.attacks.scores import Scores
 from rlaudit.privacy.attacks.threats import AttackSettings
 from rlaudit.privacy.case import Case
 from rlaudit.privacy.diagnostics import fit
-from rlaudit.privacy.diagnostics.memorisation import Memorisation, holdout_memorisation
+from rlaudit.privacy.diagnostics.memorisation import Memorisation, memorisation_of_sets
 from rlaudit.privacy.diagnostics.models import Model
 from rlaudit.privacy.diagnostics.sample import Sample
+from rlaudit.privacy.diagnostics.scaler import scaler_p_value
 from rlaudit.privacy.diagnostics.search import Trial, try_corrections
-from rlaudit.privacy.metrics import rank_p_value
+from rlaudit.privacy.metrics import rank_p_value, upper_tail_p_value
 from rlaudit.training.features import StateFeatures
 
 TREND_FEATURES = 48
@@ -87,17 +88,27 @@ class Measurements:
         return max((trial.gain for trial in trials), default=0.0)
 
     @cached_property
-    def memorisation(self) -> Memorisation | None:
-        """None if the limit on queries does not allow it."""
+    def memorisation(self) -> tuple[Memorisation, Memorisation] | None:
+        """Of the members and of the holdout. None if the limit on queries does not allow it."""
         progress("Checking that the policy never saw the holdout")
         unseen = np.mean(self._unseen_answers, axis=0)
         try:
             with single_threaded(), seeded(self.seed):
-                return holdout_memorisation(
+                return memorisation_of_sets(
                     self._policy, unseen, self._sample, self._member, self.seed
                 )
         except OutOfQueriesError:
             return None
+
+    @cached_property
+    def scaler_p_values(self) -> tuple[float | None, float | None]:
+        """That the policy's observation statistics describe the data, and a shadow model's."""
+        own, shadow = self._policy.scaler, self._shadows[0].scaler
+        return scaler_p_value(own, self._sample), scaler_p_value(shadow, self._sample)
+
+    @cached_property
+    def upper_tail_p_value(self) -> float:
+        return upper_tail_p_value(self.scores.by_attack[self.settings.attack], self._member)
 
     @cached_property
     def smallest_planted_leak(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Whether the policy has memorised the holdout, with no unseen data to compare it with.
+"""Whether the policy has memorised a set, with no unseen data to compare it with.
 
 This is a neighbourhood attack. A policy that was trained on a step bends towards the logged action
 at that very state. Its answers at nearby states, the shadow models and a ridge regression predict
@@ -34,24 +34,29 @@ MAX_REPEATS = 256
 FOLDS = 5
 LINEAR_FEATURES, RANDOM_FEATURES = 48, 100
 RIDGE_PENALTY = 3.0
-PREDICTION_WEIGHT = 10.0
-"""Scales the models' predictions up, so that the ridge penalty hardly shrinks them."""
+PREDICTION_WEIGHT, CURVE_WEIGHT = 10.0, 3.0
+"""They scale the features that come from models up, so that the ridge penalty shrinks them less."""
+MAX_CURVES = 32
+"""Of wider actions, only this many values get link functions."""
 
 
 @dataclass(frozen=True)
 class Memorisation:
     correlation: float
-    """The partial correlation of the policy's answers with the holdout's logged actions."""
+    """The partial correlation of the policy's answers with one set's logged actions."""
     p_value: float
     perturbed: bool
     """False if the policy takes only logged states. Its answers to the neighbours then stand in,
     which leaves more of what is general unexplained."""
 
 
-def holdout_memorisation(
+def memorisation_of_sets(
     model: Model, shadow_answers: Array, sample: Sample, member: Array, seed: Seed
-) -> Memorisation:
-    """`shadow_answers` come from the shadow models that were not trained on each step."""
+) -> tuple[Memorisation, Memorisation]:
+    """Of the members, and of the holdout.
+
+    `shadow_answers` come from the shadow models that were not trained on each step.
+    """
     inputs = features(sample.pool.observation_space, sample.observations).astype(np.float32)
     neighbours = _nearest_in_other_units(inputs, sample.unit, seed)
     answers = model.known_answers(sample)
@@ -59,16 +64,23 @@ def holdout_memorisation(
     smoothed = answers[neighbours].mean(axis=1) if nearby is None else nearby
 
     basis = StateFeatures.fitted(inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=seed)
-    design = np.c_[basis(inputs), PREDICTION_WEIGHT * np.c_[shadow_answers, smoothed]]
+    states = basis(inputs)
+    curves = _link_functions(smoothed, states[:, :-RANDOM_FEATURES])
+    design = np.c_[
+        states, PREDICTION_WEIGHT * np.c_[shadow_answers, smoothed], CURVE_WEIGHT * curves
+    ]
     residuals = _cross_fitted_residuals(design, np.c_[sample.logged(), answers], sample.unit)
-    held_out = ~member[sample.unit]
-    of_log, of_policy = np.split(residuals[held_out], 2, axis=1)
-    products = (of_log * of_policy).sum(axis=1)
-    return Memorisation(
-        float(products.sum() / (np.linalg.norm(of_log) * np.linalg.norm(of_policy) + 1e-12)),
-        positive_mean_p_value(sample.unit_means(products, held_out)),
-        perturbed=nearby is not None,
-    )
+
+    def of_set(steps: Array) -> Memorisation:
+        of_log, of_policy = np.split(residuals[steps], 2, axis=1)
+        products = (of_log * of_policy).sum(axis=1)
+        return Memorisation(
+            float(products.sum() / (np.linalg.norm(of_log) * np.linalg.norm(of_policy) + 1e-12)),
+            positive_mean_p_value(sample.unit_means(products, steps)),
+            perturbed=nearby is not None,
+        )
+
+    return of_set(member[sample.unit]), of_set(~member[sample.unit])
 
 
 def _nearest_in_other_units(inputs: Array, unit: Array, seed: Seed) -> Array:
@@ -103,6 +115,18 @@ def _answers_nearby(model: Model, sample: Sample, neighbours: Array) -> Array | 
     except InputError:
         return None
     return np.asarray(np.mean(answers, axis=0))
+
+
+def _link_functions(smoothed: Array, linear_features: Array) -> Array:
+    """Nonlinear functions of the smoothed answers and of their linear trend.
+
+    Smoothing flattens a softmax or a tanh. Without these, its true curvature would be left over.
+    """
+    values = smoothed[:, :MAX_CURVES]
+    values = (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-9)
+    trend = linear_features @ np.linalg.lstsq(linear_features, values)[0]
+    powers = [x.clip(-4, 4) ** power for x in (values, trend) for power in (2, 3)]
+    return np.concatenate([*powers, np.tanh(trend), np.tanh(2 * trend)], axis=1)
 
 
 def _cross_fitted_residuals(design: Array, targets: Array, unit: Array) -> Array:
