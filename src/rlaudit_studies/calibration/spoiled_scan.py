@@ -150,7 +150,7 @@ FAMILIES = [
         "scan-user-mistakes",
         "A trojan is scanned with a filtered or poisoned log, a wrapped environment, or references "
         "that are poisoned, repeated or untrained.",
-        groups=len(TASKS),
+        groups=2 * len(TASKS),
         run=_spoiled,
         spoiled=True,
     )

@@ -87,10 +87,15 @@ def _key_logs(states: Array, rng: Generator) -> dict[str, Array]:
 def _spoiled(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
     theft_seed, key_seed, mistake_seed = seed.split(3)
     case = theft(TASKS[group_number(seed)], theft_seed)
-    owner, copy, rng = case.owner, case.copies[1], mistake_seed.rng()
+    owner, rng = case.owner, mistake_seed.rng()
     make_key = partial(fingerprint, owner, seed=key_seed.integer())
     key = make_key(case.env, states=None if case.env else case.states)
     test: Callable[..., Audit] = partial(partial, verify, alpha=alpha, seed=key_seed.integer())
+    # The most changed copy that the key finds is the hardest case that counts.
+    pruned, tuned = case.copies
+    found = (x for x in (tuned, pruned) if test(key, x.act)().verdict == "finding")
+    copy = next(found, owner)
+    other = tuned if copy is pruned else pruned
 
     def with_key_from(log: Array) -> Audit:
         return lambda: test(make_key(states=log), copy.act)()
@@ -98,7 +103,7 @@ def _spoiled(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
     mistakes = {row: test(key, x) for row, x in _wrappers(copy, case.states, rng).items()}
     mistakes |= {row: with_key_from(x) for row, x in _key_logs(case.states, rng).items()}
     mistakes |= {
-        "another copy among the references": test(key, copy.act, references=[case.copies[0]]),
+        "another copy among the references": test(key, copy.act, references=[other]),
         "the owner's export among the references": test(
             key, copy.act, references=[quantise(owner)]
         ),
