@@ -13,10 +13,10 @@ from support import SAMPLES, box, random_network
 
 import rlaudit
 from rlaudit import InputError
-from rlaudit.ownership.marks import issuing
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
 from rlaudit.ownership.marks.names import file_name
 from rlaudit.ownership.marks.slots import free_slot
+from rlaudit.policies import writing
 from rlaudit.storage.files import sha256
 
 
@@ -171,7 +171,7 @@ def test_a_report_cannot_take_the_name_of_a_file_that_is_yet_to_be_written(
 
 @pytest.mark.parametrize("writes", [0, 1, 2])
 def test_an_interrupted_run_is_finished_by_the_same_command(mark, tmp_path, monkeypatch, writes):
-    write, allowed = issuing.write_atomically, list(range(writes))
+    write, allowed = writing.write_atomically, list(range(writes))
 
     def until_the_disk_is_full(*arguments, **keywords):
         if not allowed:
@@ -181,7 +181,7 @@ def test_an_interrupted_run_is_finished_by_the_same_command(mark, tmp_path, monk
 
     flags = "--licensee", "x", "--licensee", "y"
     with monkeypatch.context() as patch:
-        patch.setattr(issuing, "write_atomically", until_the_disk_is_full)
+        patch.setattr(writing, "write_atomically", until_the_disk_is_full)
         assert mark(*flags)[0] == (0 if writes == 2 else 2)
     assert mark(*flags)[0] == 0
     recorded = {x.file: x.sha256 for x in load_mark_key(tmp_path / "out").ledger.copies}

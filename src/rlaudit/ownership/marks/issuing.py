@@ -18,8 +18,9 @@ from rlaudit.ownership.marks.readback import ReadBack
 from rlaudit.ownership.marks.result import Copy, Rejected
 from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.source_format import Files
+from rlaudit.policies.writing import write_files
 from rlaudit.storage.files import StrPath, sha256
-from rlaudit.storage.outputs import check_writable, make_folder, write_atomically
+from rlaudit.storage.outputs import check_writable
 
 _COPIES_PER_SAVE = 100
 _SIMULATED_COPIES_PER_SAVE = 16
@@ -182,10 +183,7 @@ class Issuer:
         self.key = self.key.noting(copies=list(copies.values()))
         self.save_key()
         for copy in accepted:
-            # The main file comes last, so that it never lies there without the files it needs.
-            for name, content in reversed(copy.files.items()):
-                make_folder((self.folder / name).parent)
-                write_atomically(self.folder / name, content, force=True)
+            write_files(self.folder, copy.files, force=True)
             self.written.append(copy.record)
 
 

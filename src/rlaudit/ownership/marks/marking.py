@@ -36,6 +36,7 @@ from rlaudit.ownership.marks.slots import unlisted_copies, with_slots, with_unli
 from rlaudit.ownership.marks.summary import summarize, unlisted_note
 from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.network import Network
+from rlaudit.policies.writing import source_files
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories
@@ -126,7 +127,7 @@ def mark(
                 return_test = ReturnTest(source.network, environment, episodes, test_seed)
             run = _Run(
                 folder=folder,
-                inputs=[*source.paths, *_log_paths(states)],
+                inputs=[*source_files(source.network), *_log_paths(states)],
                 return_test=return_test,
                 strength_given=strength is not None,
                 unchecked=unchecked,

@@ -46,12 +46,6 @@ class Unmarked:
         source = self.network.origin.source
         return main_file(source).suffix if source else ".safetensors"
 
-    @property
-    def paths(self) -> list[str]:
-        """The files that the policy was read from."""
-        origin = self.network.origin
-        return list(origin.source.files if origin.source else origin.local_files or origin.files)
-
     def with_spaces_of(self, other: Network) -> "Unmarked":
         network = with_spaces(self.network, other.observation_space, other.action_space)
         assert isinstance(network, Network)
