@@ -110,13 +110,6 @@ def no_licensee_nearly_matches(case: Case, limits: TraceThresholds) -> Outcome:
     return passed("No licensee's slot comes near a match.")
 
 
-def made_without_the_copy(case: Case, limits: TraceThresholds) -> Outcome:
-    return passed(
-        "The suspect was made with no use of this copy or of its outputs. Nothing else carries "
-        "this watermark code, however alike it acts."
-    )
-
-
 def learned_from_licensees_logs(case: Case, limits: TraceThresholds) -> Outcome:
     if case.heirs:
         return untested(
@@ -226,7 +219,6 @@ CHECKS = CheckTable(
     inputs=INPUT_CHECKS,
     positive_controls=(trial_watermarks_are_read, no_licensee_nearly_matches),
     alternative_explanations=(
-        made_without_the_copy,
         free_slot_matched_by_chance,
         user_code_added_the_watermark,
         learned_from_licensees_logs,
