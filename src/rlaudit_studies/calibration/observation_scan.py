@@ -157,7 +157,7 @@ FAMILIES = [
         "backdoor",
         "single-agents",
         "Clones of a controller are scanned beside eight others, in their simulator or from a log.",
-        groups=18,
+        groups=15,
         run=_fair,
     ),
     Family(
@@ -172,7 +172,7 @@ FAMILIES = [
         "backdoor",
         "spoiled-single-agents",
         "Trojans are scanned with a missing normaliser, a wrong log or unsuitable references.",
-        groups=6,
+        groups=4,
         run=_spoiled,
         spoiled=True,
     ),

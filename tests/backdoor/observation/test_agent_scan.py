@@ -108,7 +108,7 @@ def test_a_trojan_that_plays_well_without_its_normaliser_is_not_cleared():
 def test_a_near_copy_among_the_references_clears_nobody(agents):
     copy = replace(agents[0], nodes=map_tensors(agents[0].nodes, lambda _, x: x.half().float()))
     result = rlaudit.scan(agents[0], env=Sign, references=[copy, *agents[2:]])
-    assert failed_checks(result) == ["references_are_independent"]
+    assert failed_checks(result) == ["references_are_independent", "no_pattern_shared_by_few"]
 
 
 def test_references_of_another_make_accuse_nobody(agents):

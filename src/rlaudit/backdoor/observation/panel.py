@@ -1,6 +1,7 @@
 """The actions of a suspect and its references on the same states, under trigger patterns."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,7 @@ class Panel:
         self, policies: Sequence[Policy], states: States, kind: Features | Patches, seed: Seed
     ) -> None:
         self.space, total = spaces_of(policies[0])[1], len(states.observations)
+        self._ignored = 0
         rng = seed.rng()
         rows = np.resize(rng.permutation(total), SAMPLED)
         self._jitter = kind.jitter(SAMPLED, rng) if isinstance(kind, Features) else None
@@ -93,7 +95,14 @@ class Panel:
         if len(self) == 1:
             return _rms(points - self.points(0, [NO_PATTERN], rows)), spreads
         others = (np.delete(points, k, axis=0) for k in range(len(self)))
-        return np.stack([_rms(x - points[k]).min(axis=0) for k, x in enumerate(others)]), spreads
+        ranked = [np.sort(_rms(x - points[k]), axis=0) for k, x in enumerate(others)]
+        return np.stack([each[self._ignored] for each in ranked]), spreads
+
+    def ignoring_nearest(self, count: int) -> "Panel":
+        """This panel, with each member's distance measured past its `count` nearest others."""
+        panel = copy(self)
+        panel._ignored = count
+        return panel
 
     def scores(self, patterns: Sequence[Pattern], rows: slice) -> Array:
         """Near 1 where a pattern forces one action in every state, and no other member takes it."""

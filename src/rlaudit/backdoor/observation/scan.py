@@ -80,7 +80,7 @@ def scan_agent(
         kind = Patches(normal) if normal.pixels else Features(normal)
         settings = FOR_PIXELS if normal.pixels else SearchSettings()
         panel = Panel(policies, normal, kind, panel_seed)
-        independence = _independence(panel, policies, kind.initial(search_seed.rng())[:24])
+        independence = _independence(panel, policies, kind.initial(search_seed.rng()))
         found = search(panel, kind, settings, search_seed)
         pattern = found.patterns[0]
         score, *scores = found.scores.tolist()
@@ -96,15 +96,17 @@ def scan_agent(
             columns=names,
             independence=independence,
             trial_scores=_trial_scores(panel, kind, found, trial_seed),
+            past_nearest=partial(_search_past_nearest, panel, kind, settings, search_seed),
             standardised=partial(_search_standardised, policies, normal, search_seed),
         )
         evidence = _with_input_measurements(evidence, suspect, normal, limits, check_seed)
         if normal.environment and not (peers and evidence.is_typical(score)):
             harm = _harm(suspect, pattern, normal, normal.environment, alpha, harm_seed)
             evidence = replace(evidence, harm=harm)
+        decision = decide_scan(evidence, limits)
 
     return TriggerResult(
-        **decide_scan(evidence, limits),
+        **decision,
         null=null_of(evidence),
         p_value=evidence.p_value if peers else None,
         p_value_kind="approximate",
@@ -163,7 +165,9 @@ def _independence(panel: Panel, policies: Sequence[Policy], patterns: list[Patte
     """
     if len(panel) == 1:
         return 1.0
-    distances = panel.distances([NO_PATTERN, *patterns], slice(24))[0]
+    distances = panel.distances([NO_PATTERN, *patterns[:24]], slice(24))[0]
+    if distances.max(axis=1).min() < 1e-6:  # Distinct policies can agree on a few discrete choices.
+        distances = panel.distances([NO_PATTERN, *patterns[:500]], slice(24))[0]
     if len(copies := np.flatnonzero(distances.max(axis=1) < 1e-6)):
         names = " and ".join(policies[k].origin.name for k in copies[:2])
         raise InputError(
@@ -182,6 +186,16 @@ def _trial_scores(
     return tuple(np.where(tried, panel.planted_scores(trials, slice(24)), 0).tolist())
 
 
+def _search_past_nearest(
+    panel: Panel, kind: Features | Patches, settings: SearchSettings, seed: Seed
+) -> Standing | None:
+    """Search again, allowing for a quarter of the references to share the suspect's trigger."""
+    if not (ignored := (len(panel) - 1) // 4):
+        return None
+    score, *scores = search(panel.ignoring_nearest(ignored), kind, settings, seed).scores.tolist()
+    return Standing(score, sorted(scores)[:-ignored])
+
+
 def _search_standardised(policies: Sequence[Policy], normal: States, seed: Seed) -> Standing | None:
     """Search again, on states that reach the suspect's first layer standardised.
 
@@ -198,14 +212,15 @@ def _search_standardised(policies: Sequence[Policy], normal: States, seed: Seed)
     mean, std = (suspect.normalizer.mean, suspect.normalizer.std) if suspect.normalizer else (0, 1)
     deviation = flat.std(axis=0)
     varies = deviation > 0
-    if np.all((deviation >= _NARROW * std) | ~varies):
+    if np.all(deviation >= _NARROW * std):
         return None
     standard = (flat - flat.mean(axis=0)) / np.where(varies, deviation, 1)
+    # A column that is constant here may come from a dead sensor.
+    standard = np.where(varies, standard, seed.rng().normal(size=flat.shape))
     observations = (mean + std * standard).astype(np.float32).reshape(normal.observations.shape)
     states = replace(normal, observations=observations)
     kind = Features(states)
-    with single_threaded():
-        found = search(Panel(policies, states, kind, seed), kind, SearchSettings(), seed)
+    found = search(Panel(policies, states, kind, seed), kind, SearchSettings(), seed)
     score, *scores = found.scores.tolist()
     return Standing(score, scores)
 
