@@ -12,6 +12,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint import base as base_imitators
 from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.network import Normalizer
+from rlaudit.training.recurrent import FitSettings
 from rlaudit_studies.calibration.ownership_bases import PublicModel
 from rlaudit_studies.ownership.mistakes import MISTAKES
 
@@ -101,6 +102,12 @@ def test_siblings_that_transform_one_base_alike_are_not_accused(transformation, 
     assert result.verdict == "inconclusive" and "same_transformation" in result.summary
     assert result.p_value == 1 and "not a guaranteed" in result.error_rate
     assert rlaudit.lineage(one, one, base=public.base).verdict == "finding"
+
+
+def test_a_copy_is_not_cleared_when_the_owner_and_the_base_are_exchanged(public):
+    owner = public.adapted(public.base, FitSettings(100, 64, 1e-3), Seed(1))
+    result = rlaudit.lineage(public.base, prune(owner, 0.1), base=owner)
+    assert result.verdict == "inconclusive" and "base_precedes_owner" in result.summary
 
 
 def test_a_shared_encoder_is_no_finding_and_a_stolen_head_is(public, cli, tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ _PPO_STEPS = {"CartPole-v1": 30_000, "Pendulum-v1": 60_000}
 
 @dataclass(frozen=True)
 class Theft:
-    """An owner, what it was trained from, and copies that both audits find when read correctly."""
+    """An owner, what it was trained from, and a pruned and a fine-tuned copy of it."""
 
     base: Network
     owner: Network

@@ -150,7 +150,7 @@ def _search_observations(key: Key, suspect: Policy, rng: np.random.Generator) ->
     for _ in range(ROUNDS):
         whole = [*_whole_vector_changes(best, key)]
         room = QUERIES_PER_ROUND // MIN_STATES - len(whole)
-        candidates = [best, *whole, *_single_feature_changes(best, room, rng)]
+        candidates = [best, *whole, *_single_feature_changes(best, key, room, rng)]
         count = min(MAX_STATES, QUERIES_PER_ROUND // len(candidates))
         queries, targets = _sample(key, count, rng)
         errors = _trials(key, suspect, [mapping(queries) for mapping in candidates], targets)
@@ -200,19 +200,23 @@ def _whole_vector_changes(start: ObservationMap, key: Key) -> Iterator[Observati
 
 
 def _single_feature_changes(
-    start: ObservationMap, limit: int, rng: np.random.Generator
+    start: ObservationMap, key: Key, limit: int, rng: np.random.Generator
 ) -> Iterator[ObservationMap]:
-    """Swaps and rescalings. With many features each matters less, and a sample of them is tried."""
+    """Swaps, scales and offsets. Among many features each matters less, so a sample is tried."""
     size = len(start.order)
-    features = np.sort(rng.permutation(size)[: math.isqrt(2 * limit) - len(FACTORS)])
+    features = np.sort(rng.permutation(size)[: math.isqrt(2 * limit) - len(FACTORS) - 2])
     for i, j in combinations(features, 2):
         order = start.order.copy()
         order[[i, j]] = order[[j, i]]
         yield start.changed(f"observations {i} and {j} are swapped", order=order)
     for i in features:
+        is_changed = np.arange(size) == i
         for factor in FACTORS:
-            scale = start.scale * np.where(np.arange(size) == i, factor, 1)
+            scale = start.scale * np.where(is_changed, factor, 1)
             yield start.changed(f"observation {i} is rescaled", scale=scale)
+        offset = is_changed * start.scale * key.visited_states.deviation
+        for shift in (start.shift + offset, start.shift - offset):
+            yield start.changed(f"observation {i} is shifted", shift=shift)
 
 
 def _error(space: Space, actions: Array, targets: Array) -> float:

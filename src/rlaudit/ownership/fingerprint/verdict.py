@@ -234,7 +234,8 @@ def null_hypothesis(evidence: Evidence, thresholds: Thresholds) -> str:
 
 def key_weakness(key: KeyEvidence) -> Outcome | None:
     """Why an innocent policy could get a high score from this key, and what would settle it."""
-    return _shared_code_risk(key) or _shared_teacher_risk(key)
+    needs_more = key.low_coverage or _required_score(key, Thresholds()) > key.floor
+    return _shared_code_risk(key) or (_low_coverage_failure(key) if needs_more else None)
 
 
 def matches_as_given(evidence: Evidence, thresholds: Thresholds) -> bool:
@@ -352,8 +353,8 @@ def suspect_performs_the_task(evidence: Evidence, thresholds: Thresholds) -> Out
 def copy_would_be_found(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     """The controls are the owner and its pruned copies, with the suspect's sampling noise."""
     key = evidence.key
-    if key.formula:
-        return _shared_code_risk(key) or not_applicable("")
+    if key.formula and (risk := _shared_code_risk(key)):
+        return risk
 
     def is_found(score: float) -> bool:
         significant = _copy_p_value(score, evidence, thresholds) <= evidence.level
@@ -431,7 +432,7 @@ def shared_teacher(evidence: Evidence, thresholds: Thresholds) -> Outcome:
         )
     if _is_beyond_doubt(evidence, thresholds):
         return passed(f"{explanation} Separate training does not give such similar weights.")
-    return _shared_teacher_risk(key) or not_applicable("")
+    return _low_coverage_failure(key)
 
 
 def shared_code(evidence: Evidence, thresholds: Thresholds) -> Outcome:
@@ -530,15 +531,13 @@ def _shared_code_risk(key: KeyEvidence) -> Outcome | None:
     return None
 
 
-def _shared_teacher_risk(key: KeyEvidence) -> Outcome | None:
-    if key.low_coverage or key.predictability * Thresholds.predictable_owner_score > key.floor:
-        return failed(
-            f"The probes may lie where {key.owner} was trained, and good students of one teacher "
-            "agree wherever they were trained.",
-            "Make a new key with --env, or from states that cover all of the owner's training. "
-            f"{_COMPARE_WEIGHTS}",
-        )
-    return None
+def _low_coverage_failure(key: KeyEvidence) -> Outcome:
+    return failed(
+        f"The probes may lie where {key.owner} was trained, and good students of one teacher "
+        "agree wherever they were trained.",
+        "Make a new key with --env, or from states that cover all of the owner's training. "
+        f"{_COMPARE_WEIGHTS}",
+    )
 
 
 def _required_score(key: KeyEvidence, thresholds: Thresholds) -> float:

@@ -10,7 +10,12 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.lineage import alignment, common_start, updates
 from rlaudit.ownership.lineage.drift import drift, trained_apart
 from rlaudit.ownership.lineage.layers import Layer, comparable_layers, layers_of
-from rlaudit.ownership.lineage.shared_layers import EXACT, LayerMatch, match_layers
+from rlaudit.ownership.lineage.shared_layers import (
+    EXACT,
+    LayerMatch,
+    match_layers,
+    rescaled_to_match,
+)
 from rlaudit.ownership.lineage.updates import UpdateShape
 from rlaudit.ownership.result import SharedUpdate
 from rlaudit.policies.network import Network
@@ -251,7 +256,10 @@ def _update_evidence(
     control = shared and updates.compare_updates(base, owner, (owner + change) * (suspect != 0))
     if shared is None or control is None:
         return None
-    suspect_distance, owner_distance = (np.linalg.norm((x - base) * kept) for x in (suspect, owner))
+    # Aligning the suspect with the owner rescaled its units, so the distances ignore scales.
+    suspect_distance, owner_distance = (
+        np.linalg.norm((rescaled_to_match(base, x)[1] - base) * kept) for x in (suspect, owner)
+    )
     return UpdateEvidence(
         shared=shared,
         shape=updates.update_shape(base, owner, suspect, rng),

@@ -99,7 +99,7 @@ def _searched_matches(
         needed = max(needed, 1 - (1 - known.similarity) / 4)
     for rows, columns in _candidate_orders(ours, theirs):
         reordered = theirs[rows][:, columns]
-        similarity, matrix = _rescaled_to_match(ours, reordered)
+        similarity, matrix = rescaled_to_match(ours, reordered)
         free_weights = int(np.count_nonzero(ours * reordered)) - sum(ours.shape)
         freedom = _log_orders(rows) + _log_orders(columns) + sum(ours.shape) * math.log(2)
         if similarity >= needed and _evidence(similarity, free_weights) - freedom >= MIN_EVIDENCE:
@@ -159,7 +159,7 @@ def _reciprocal(values: Array) -> Array:
     return np.asarray(1 / np.where(values > 1e-60, values, 1))
 
 
-def _rescaled_to_match(ours: Array, theirs: Array) -> tuple[float, Array]:
+def rescaled_to_match(ours: Array, theirs: Array) -> tuple[float, Array]:
     """The similarity once scales and signs are fitted, and `theirs` with the owner's scales."""
     kept = (ours != 0) & (theirs != 0)
     our_scales, their_scales = (balancing_scales(matrix * kept) for matrix in (ours, theirs))

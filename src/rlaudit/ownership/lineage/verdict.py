@@ -45,8 +45,10 @@ class Thresholds:
     """The least share that is a large effect."""
     max_shortfall_errors: float = 2.5
     """A fine-tuned copy's share is at most this many standard errors below 1."""
+    min_sibling_distance: float = 0.45
+    """That is not required this near the owner, in units of the owner's update."""
     near_distance: float = 0.6
-    """Siblings lie further from the owner than this, in units of the owner's update."""
+    """Siblings that hold the whole update lie further from the owner than this."""
     max_distance: float = 1.5
     """Beyond this, a sibling that trained longer may have passed the owner on its way."""
     min_plain_distance_ratio: float = 0.75
@@ -276,7 +278,10 @@ def independent_fine_tuning(evidence: Evidence, thresholds: Thresholds) -> Outco
     is_near = update.further <= thresholds.near_distance or (
         update.further <= thresholds.max_distance and differs_in_strong_directions
     )
-    holds_all = update.kept + thresholds.max_shortfall_errors * update.error >= 1
+    holds_all = (
+        update.further <= thresholds.min_sibling_distance
+        or update.kept + thresholds.max_shortfall_errors * update.error >= 1
+    )
     if evidence.trained_apart and not (is_near and holds_all):
         return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
     if same_transformation(evidence, thresholds).status == "failed":
