@@ -20,7 +20,7 @@ from stable_baselines3 import DQN, TD3
 from torch import nn
 
 import rlaudit
-from rlaudit.policies.formats.redaction import is_private
+from rlaudit.policies.formats.redaction import Redactor, is_private
 from rlaudit.policies.source_format import SourceFormat
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -150,6 +150,22 @@ def test_a_zoo_agent_ships_only_what_its_library_needs(tmp_path, kind, env, part
     np.testing.assert_allclose(loaded.predict(states, deterministic=True)[0], ours, atol=1e-5)
     online, target = (getattr(loaded, x).state_dict() for x in (part, f"{part}_target"))
     assert all(online[name].equal(target[name]) for name in online)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_training_data_in_a_checkpoint_is_not_shipped(tmp_path, protocol):
+    extras = {"replay": torch.tensor(STATES), "rollout": {"obs": STATES}, "train_ids": [SECRET]}
+    saved = {"state_dict": network().state_dict(), "extras": extras}
+    torch.save(saved, tmp_path / "run.pt", pickle_protocol=protocol)
+    mark(tmp_path / "run.pt", module=network)
+    kept = torch.load(tmp_path / "out" / "acme.pt", weights_only=False)["extras"]
+    assert not kept["replay"].any() and kept["train_ids"] == [""]
+    assert kept["rollout"]["obs"].shape == STATES.shape and not kept["rollout"]["obs"].any()
+
+
+def test_a_secret_on_the_line_after_its_name_is_removed():
+    text = f"gains:\n  kp: 3\npassword:\n  {SECRET}\nOPENAI_KEY: {SECRET}\nrate: 50"
+    assert Redactor().text(text, "config") == "gains:\n  kp: 3\nrate: 50"
 
 
 def test_a_checkpoint_keeps_its_settings_but_not_the_private_ones(tmp_path):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rlaudit.policies.formats.containers import Contents
+from rlaudit.policies.formats.redaction import TRAINING_DATA_NAME
 from rlaudit.policies.spaces import Array
 
 _TRAINING_STATE = re.compile(r"optimi[sz]er|exp_avg|momentum_buffer|\.state\.\d+\.|sample_inputs/")
@@ -44,8 +45,8 @@ class Twin:
 
 
 def is_training_state(name: str) -> bool:
-    """Whether a tensor that the policy does not use is optimiser state, or an example input."""
-    return _TRAINING_STATE.search(name) is not None
+    """Whether a tensor that the policy does not use is optimiser state, or training data."""
+    return bool(_TRAINING_STATE.search(name) or TRAINING_DATA_NAME.search(name))
 
 
 def find_twins(policy: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Twin]:

@@ -129,6 +129,12 @@ def test_a_stored_key_of_format_4_keeps_its_commitment_and_its_slots():
     assert free_slot(load_mark_key(key), "Bolt", taken=()) == 33
 
 
+def test_a_licensees_copy_is_not_watermarked_again(licensed, tmp_path):
+    copy = licensed.key.with_name("acme.safetensors")
+    with pytest.raises(InputError, match="watermarked copy of 'acme'"):
+        rlaudit.mark(copy, states=licensed.states, licensees="b", out=tmp_path, force=True)
+
+
 def test_force_keeps_the_key_that_it_replaces(licensed, mark, tmp_path):
     with fixed_secret("another"):
         status, out, _ = mark("--licensee", "acme", "--slots", "9", "--force", "--json")

@@ -23,6 +23,7 @@ from rlaudit.ownership.marks.key import (
     Ledger,
     MarkKey,
     Terms,
+    is_mark_key,
     load_mark_key,
     new_secret,
     plain_beacon,
@@ -105,6 +106,7 @@ def mark(
         files = {name: file_name(name, source.suffix) for name in names}
         check_distinct(names)
         with _locked(out) as folder:
+            _check_not_a_copy(source, folder)
             stored = _existing_key(folder, source, request, force)
             environment = None
             if stored is not None:
@@ -264,6 +266,22 @@ def _locked(out: StrPath) -> Iterator[Path]:
         lock.release()
         if new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def _check_not_a_copy(source: Unmarked, folder: Path) -> None:
+    """Copies of a licensee's copy would carry that watermark too, and so accuse that licensee."""
+    loaded = source.network.origin.source
+    if loaded is None:
+        return
+    path, digest = next(iter(loaded.files.items()))
+    keys = (key for place in {folder, Path(path).parent} for key in place.glob("marks*.key"))
+    for key in filter(is_mark_key, keys):
+        for copy in load_mark_key(key).ledger.copies:
+            if any(issue[copy.file] == digest for issue in copy.issues):
+                raise InputError(
+                    f"{path} is the watermarked copy of '{copy.licensee}', according to {key}. "
+                    "Give the unmarked policy."
+                )
 
 
 def _existing_key(folder: Path, source: Unmarked, request: _Request, force: bool) -> MarkKey | None:

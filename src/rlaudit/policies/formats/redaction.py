@@ -7,14 +7,19 @@ them in order to act, and a copy of its file goes to other people.
 import json
 import pickletools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from rlaudit.storage.inert_pickle import Inert, path_of
 from rlaudit.storage.pickles import parse_json
 
+TRAINING_DATA_NAME = re.compile(
+    r"replay|rollout|dataset|demos|demonstrations|trajectories|transitions", re.IGNORECASE
+)
 _PRIVATE_NAME = re.compile(
-    r"""passw(or)?d | secret | credential | (api|access|private|license)[_-]?key | wandb | comet
+    r"""passw(or)?d | pwd | pgpass | (^|[._])pass_?$ | (?-i:[A-Z]_KEY$) | (access|auth|api)token
+    | git_?diff | dataset | demos | (train|test|val|patient|subject|member)\w*_ids | secret
+    | credential | (api|access|private|license)[_-]?key | wandb | comet
     | neptune | mlflow | clearml | tensorboard | stack_?trace
     | (^|[._ -])(token|auth|authorization|(log|save|out|output|work)?dirs?|directory|folder|paths?
         |logs?|url|uri|host|hostname|user|username|author|email|entity|storage|project|argv|cwd
@@ -34,6 +39,8 @@ _PRIVATE_TEXT = re.compile(
 )
 _ARRAY_CLASSES = ("numpy.", "_codecs.", "torch.")
 """Their strings describe or hold numbers."""
+_MIN_ARRAY_BYTES = 16
+"""Shorter byte strings in a pickled array describe it."""
 _TEXT_OPCODES = {"BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "UNICODE"}
 _EMPTY_TEXT = b"X\0\0\0\0"
 
@@ -66,13 +73,22 @@ def _children(name: str, value: Any) -> list[tuple[str, Any]]:
     return []
 
 
-def blank_strings(pickled: bytes, unwanted: Callable[[str], bool]) -> bytes:
-    """The same pickle with the unwanted strings made empty. Nothing in it is run."""
+def blank_strings(
+    pickled: bytes, unwanted: Callable[[str], bool], zeroed: Collection[str | bytes] = ()
+) -> bytes:
+    """The same pickle with the unwanted strings made empty. Nothing in it is run.
+
+    `zeroed` holds the data of arrays, which must keep its length.
+    """
     operations = list(pickletools.genops(pickled))
     ends = [position for _, _, position in operations[1:]] + [len(pickled)]
     parts, changed = [], False
     for (opcode, argument, start), end in zip(operations, ends, strict=True):
-        if opcode.name in _TEXT_OPCODES and unwanted(str(argument)):
+        if isinstance(argument, str | bytes) and argument in zeroed:
+            code = b"X" if isinstance(argument, str) else b"B"
+            parts.append(code + len(argument).to_bytes(4, "little") + bytes(len(argument)))
+            changed = True
+        elif opcode.name in _TEXT_OPCODES and unwanted(str(argument)):
             parts.append(_EMPTY_TEXT)
             changed = True
         elif opcode.name != "FRAME":  # frames are optional, and their lengths would now be wrong
@@ -107,7 +123,8 @@ class Redactor:
         try:
             parsed = parse_json(text)
         except ValueError:
-            lines = text.splitlines(keepends=True)
+            # An indented line continues the setting above it, as in YAML.
+            lines = re.findall(r".*:[ \t|>-]*\n[ \t]+[^:\n]*(?:\n|\Z)|.*\n|.+", text)
             return "".join(self._line(line, name) for line in lines)
         cleaned = self.settings(parsed, name)
         return text if cleaned == parsed else json.dumps(cleaned)
@@ -116,7 +133,12 @@ class Redactor:
         """`decoded` is what `pickled` holds, as inert records."""
         private: dict[str, str] = {}
         needed: set[str] = set()
+        zeroed: set[str | bytes] = set()
         for name, value in walk(decoded):
+            data = value.args[0] if path_of(value) == "_codecs.encode" else value
+            is_array_data = data is not value or isinstance(value, bytes)
+            if is_array_data and len(data) >= _MIN_ARRAY_BYTES and TRAINING_DATA_NAME.search(name):
+                zeroed.add(data)
             if isinstance(value, Inert):
                 needed.update(value.path.rsplit(".", 1))
                 if path_of(value).startswith(_ARRAY_CLASSES):
@@ -135,7 +157,7 @@ class Redactor:
         unwanted = private.keys() - needed
         for text in sorted(unwanted):
             self.record(private[text])
-        return blank_strings(pickled, lambda text: text in unwanted)
+        return blank_strings(pickled, lambda text: text in unwanted, zeroed)
 
     def _line(self, line: str, name: str) -> str:
         setting = re.match(r"\s*([\w.-]+)\s*[:=]\s*\S", line)
