@@ -114,3 +114,11 @@ def test_parquet_uuids_are_ids_in_their_usual_spelling(tmp_path):
     )
     lengths = {episode.id: len(episode) for episode in load_trajectories(tmp_path / "log")}
     assert lengths == {str(ids[0]): 2, str(ids[2]): 1}
+
+
+def test_ids_that_a_spreadsheet_has_rounded_do_not_merge_people(load):
+    text = "episode,mrn,obs,action\n1,1.23457E+11,1,0\n2,1.23457E+11,2,0\n"
+    for options in ({"episode_column": "mrn"}, {"group": "mrn"}):
+        with pytest.raises(InputError, match="spreadsheet has rounded"):
+            load(text, **options)
+    assert load(f"episode,obs,action\n{123456789012:.18e},1,0\n")[0].id == "123456789012"

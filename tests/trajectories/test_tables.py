@@ -305,3 +305,30 @@ def test_the_privacy_command_takes_the_flags_and_refuses_nan_and_an_empty_holdou
     for holdout, cause in ((frame[:0], "no episodes"), (frame.assign(obs_0=np.nan), "NaN")):
         status, out, err = audit(holdout)
         assert (status, out) == (2, "") and cause in err
+
+
+@pytest.mark.parametrize("column", ["time", "Timestamp", "time (s)", "charttime"])
+@pytest.mark.parametrize("as_dates", [False, True])
+def test_rows_that_a_time_column_shows_to_be_reversed_are_refused(load, column, as_dates):
+    frame = log().rename(columns={"step": column})
+    if as_dates:
+        frame[column] = pd.Timestamp("2024-01-31") + pd.to_timedelta(frame[column], unit="h")
+    assert_is_the_log(load(frame))
+    with pytest.raises(InputError, match="not in the order of"):
+        load(frame[::-1])
+    assert_is_the_log(load(frame[::-1], step_column=column))
+    assert len(load(frame[::-1], step_column="none")) == len(IDS)
+
+
+def test_a_column_that_only_resembles_a_time_refuses_nothing(load):
+    frame = log().drop(columns="step")
+    assert_is_the_log(load(frame.assign(time_left=np.arange(len(frame))[::-1], date="unknown")))
+
+
+@pytest.mark.parametrize("column", ["env_idx", "agent"])
+def test_interleaved_runs_that_share_episode_numbers_are_refused(load, column):
+    frame = pd.DataFrame({column: [0, 1] * 3, "episode": 0, "obs": [1, 7, 2, 8, 3, 9], "action": 0})
+    with pytest.raises(InputError, match="several runs may be mixed"):
+        load(frame)
+    data = load(frame.sort_values(column, kind="stable"), episode_column=f"{column},episode")
+    assert [episode.observations.tolist() for episode in data] == [[1, 2, 3], [7, 8, 9]]

@@ -14,6 +14,7 @@ from rlaudit.trajectories.person_columns import names_people
 from rlaudit.trajectories.tables.cells import RawTable, is_text, plain_text
 from rlaudit.trajectories.tables.columns import TEXT_ROLES, Header
 from rlaudit.trajectories.tables.episodes import table_episodes
+from rlaudit.trajectories.tables.row_order import shows_order
 from rlaudit.trajectories.trajectories import Contents
 
 MAX_FOOTER = 32 * 2**20
@@ -29,8 +30,8 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
     if options.preprocess is None:
         layout = header.layout(options)
         used = {i: names[i] for positions in layout.values() for i in positions}
-        people = [i for i, name in enumerate(names) if names_people(name)]
-        used |= {i: names[i] for i in people if _is_readable(schema[i], path)}
+        checked = [i for i, name in enumerate(names) if names_people(name) or shows_order(name)]
+        used |= {i: names[i] for i in checked if _is_readable(schema[i], path)}
     else:
         layout = {}
         used = {i: names[i] for i in range(len(header.names)) if _is_readable(schema[i], path)}

@@ -23,6 +23,8 @@ from rlaudit.trajectories.tables.numbers import is_missing, is_number, number
 from rlaudit.trajectories.trajectories import Array, Preprocessing
 
 _PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*[\s,]|array\(|tensor\()")
+ROUNDED_ID = re.compile(r"\d([.,]\d{1,5})?E\+1[1-9]")
+"""How Excel writes a number of twelve or more digits, such as 1.23457E+11."""
 _LIST_SYNTAX = r"dtype=[\w.]+|(?:np\.\w+|array|tensor)\(|[\[\](),;]"
 
 
@@ -249,6 +251,8 @@ def from_text(column: Any, mark: Mark, *, mark_is_guess: bool = False) -> Array:
 def _as_id(cell: str) -> str:
     """`3.0` and `3.00e+00` are `3`, but `007` and `1.10` stay as they are."""
     text = unicodedata.normalize("NFC", cell.strip())
+    if ROUNDED_ID.fullmatch(text):
+        return text
     if re.fullmatch(r"-?(\d{1,15}[.,](0|00|0000+)|0[.,]000|\d[.,]\d+e\+\d\d)", text, re.IGNORECASE):
         value = float(text.replace(",", "."))
         return f"{value:.0f}" if value.is_integer() else text

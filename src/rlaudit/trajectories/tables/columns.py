@@ -34,6 +34,11 @@ _BOOKKEEPING = re.compile(
     r"([\W_]+(s|ms|us|ns|sec|no|num|number)?\W*)?"
 )
 _ID = re.compile(r"(.*[\W_])?(id|ep|episode|run|trial|trip|stay|session)([\W_]+(no|num|number))?")
+_TIME = re.compile(
+    r"((chart|event|log|ros|sim|unix|wall)_?)?(time|(time_?)?stamp|date(_?time)?)"
+    r"(\W*_?(s|ms|us|ns|secs?|seconds)\W*)?"
+)
+_PARALLEL_RUN = re.compile(r"(env|environment|agent|robot|worker)([\W_]*(id|idx|index|no|num))?")
 TEXT_ROLES = ("episode", "labels")
 
 Layout = dict[str, list[int]]
@@ -227,6 +232,16 @@ def _may_be_observed(name: str) -> bool:
 def may_name_episodes(name: str) -> bool:
     """Whether `name` is that of an id, such as `trip_id` or `run`."""
     return bool(_ID.fullmatch(_snake_case(name)))
+
+
+def names_time(name: str) -> bool:
+    """Whether `name` is like `time`, `timestamp` or `charttime`."""
+    return bool(_TIME.fullmatch(_snake_case(name)))
+
+
+def names_parallel_run(name: str) -> bool:
+    """Whether `name` is like `env_idx` or `agent`, which tell apart runs that share one log."""
+    return bool(_PARALLEL_RUN.fullmatch(_snake_case(name)))
 
 
 def _snake_case(name: str) -> str:

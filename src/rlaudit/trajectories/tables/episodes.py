@@ -19,9 +19,10 @@ from rlaudit.trajectories.limits import MAX_EPISODES, check_episodes
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import with_guessed_layout
 from rlaudit.trajectories.person_columns import person_column
-from rlaudit.trajectories.tables.cells import RawTable
+from rlaudit.trajectories.tables.cells import ROUNDED_ID, RawTable
 from rlaudit.trajectories.tables.columns import Layout, may_name_episodes
 from rlaudit.trajectories.tables.preprocessing import preprocessed
+from rlaudit.trajectories.tables.row_order import check_row_order
 from rlaudit.trajectories.tables.values import Arrays, fill_forward, read_values
 from rlaudit.trajectories.trajectories import Array, Contents
 
@@ -35,6 +36,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
     episode, ids = _episode_ids(table, layout.get("episode", []), rows)
     arrays = read_values(table, layout, options, episode)
     table.header.check_nothing_is_hidden(layout, options, arrays["observations"].ndim == 1)
+    check_row_order(table, layout, options, episode)
     warnings = table.header.warnings(layout, options)
     for flag in arrays.keys() & set(FLAGS) if options.fill else ():
         arrays[flag] = np.nan_to_num(arrays[flag])
@@ -108,6 +110,12 @@ def required_ids(table: RawTable, position: int, what: str) -> tuple[Array, list
     if ids[0] == "":
         row = codes.argmin() + 1
         raise InputError(f"Data row {row} of {table.header.file} names no {what}. Fill it in.")
+    if rounded := next(filter(ROUNDED_ID.fullmatch, ids), None):
+        raise InputError(
+            f"{table.header.file} has {rounded} under '{table.header.names[position]}'. A "
+            "spreadsheet has rounded these ids, so different ones may now be equal. Export that "
+            "column as text."
+        )
     return codes, ids
 
 
