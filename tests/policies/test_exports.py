@@ -93,11 +93,14 @@ def test_export_never_replaces_what_the_policy_was_read_from(cli, tmp_path):
         assert status == 2 and "is an input" in error
         with pytest.raises(InputError, match="is an input"):
             writing.check_destination(load_policy(tmp_path / "model.zip"), tmp_path / out)
+        with pytest.raises(InputError, match="is an input"):
+            save_policy(load_policy(tmp_path / "model.zip"), tmp_path / out, force=True)
     assert before == {path: path.read_bytes() for path in before}
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt", ".safetensors"])
-def test_a_file_that_acts_differently_is_not_written(tmp_path, monkeypatch, suffix):
+def test_a_file_that_acts_differently_is_not_written(tmp_path, monkeypatch, cli, suffix):
+    save_policy(random_network(box(3), box(1), 0), source := tmp_path / "source.safetensors")
     other = random_network(box(3), box(1), 1)
     to_record, exporters = writing.to_record, dict(writing._EXPORTERS)
     monkeypatch.setattr(writing, "to_record", lambda _: to_record(other))
@@ -105,7 +108,9 @@ def test_a_file_that_acts_differently_is_not_written(tmp_path, monkeypatch, suff
     monkeypatch.setitem(writing._EXPORTERS, ".pt", lambda _: exporters[".pt"](other))
     with pytest.raises(InputError, match="acts differently"):
         save_policy(random_network(box(3), box(1), 0), tmp_path / f"policy{suffix}")
-    assert not list(tmp_path.iterdir())
+    status, _, error = cli("export", source, "--out", tmp_path / f"policy{suffix}")
+    assert status == 3 and "was not written" in error
+    assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt", ".safetensors"])

@@ -78,7 +78,10 @@ def export(
     reading: Reading,
     json: o.Json = False,
 ) -> None:
-    """Write a policy in the format that the file's suffix names."""
+    """Write a policy in the format that the file's suffix names.
+
+    The file is read back first. If it then acts differently, it is not written, and the status is 3.
+    """
     from rlaudit.core.results import Input
     from rlaudit.policies.inspection import inspect_policy
     from rlaudit.policies.writing import write_policy

@@ -14,9 +14,9 @@ from rlaudit.cli.groups import expand_groups
 from rlaudit.cli.help import COMMANDS_BY_JOB, CommandsByJob, OptionsBySection
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.dependencies import check_gymnasium
-from rlaudit.core.errors import OUT_OF_MEMORY, InputError, is_out_of_memory, one_line
+from rlaudit.core.errors import OUT_OF_MEMORY, InputError, ReadBackError, is_out_of_memory, one_line
 
-BAD_INPUT, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 70, 130, 141
+BAD_INPUT, NOT_WRITTEN, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 3, 70, 130, 141
 
 app = typer.Typer(
     cls=CommandsByJob, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -49,6 +49,8 @@ def run(arguments: Sequence[str]) -> int:
         return int(app(list(arguments), prog_name="rlaudit", standalone_mode=False) or 0)
     except typer.Abort:
         return INTERRUPTED
+    except ReadBackError as error:
+        return _fail(str(error), NOT_WRITTEN)
     except InputError as error:
         return _fail(str(error), BAD_INPUT)
     except (Exception, SystemExit) as error:  # the user's code may exit with a verdict's status

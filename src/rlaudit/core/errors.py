@@ -14,6 +14,10 @@ class InputError(ValueError):
     """Bad input. The message is one line that names the cause and the fix."""
 
 
+class ReadBackError(InputError):
+    """A file was not written, since it failed the test of reading it back. The exit status is 3."""
+
+
 def one_line(text: object, limit: int | None = None) -> str:
     """`text` without line breaks or control characters, which a terminal would obey."""
     line = " ".join(str(text).split())

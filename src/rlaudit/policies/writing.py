@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, ReadBackError, blaming
 from rlaudit.policies.fitting import ordinary_observations
 from rlaudit.policies.formats.exporting import onnx_bytes, torchscript_bytes
 from rlaudit.policies.formats.native import to_record
@@ -80,19 +80,16 @@ def save_policy(policy: object, path: StrPath, *, force: bool = False) -> None:
         policy: A loaded policy, a path, a Stable-Baselines3 model or a `torch.nn.Module`.
         path: The file to write. A suffix of another library's format, such as .zip, .d3 or .pth,
             is refused unless a copy can be written. Any other unknown suffix picks our format.
-        force: Whether to replace a file that exists.
+        force: Whether to replace a file that exists. A key, or a file that `policy` was loaded
+            from, is never replaced.
     """
-    destination = check_writable(path, force=force)
-    write_files(destination.parent, _files_for(_network(policy), destination), force=force)
+    write_policy(policy, path, force=force)
 
 
 def write_policy(
     policy: object, path: StrPath, *, force: bool, inputs: Iterable[StrPath] = ()
 ) -> list[Path]:
-    """`save_policy` for a command. It returns the files that it wrote.
-
-    Even with `force`, it replaces neither `inputs` nor a file that `policy` was loaded from.
-    """
+    """`save_policy` that also protects `inputs`, and returns the files that it wrote."""
     network = _network(policy)
     protected = [*inputs, *source_files(network)]
     destination = check_writable(path, force=force, inputs=protected)
@@ -207,7 +204,7 @@ def _copy(network: Network, path: Path) -> Files:
         answers = {key: value for key, value in source.answers.items() if key != "normalize"}
         with _on_disk(files) as trial, _refusing(network, path):
             again = read_like(trial, source.model_copy(update={"answers": answers}), network)
-            _check_acts_alike(network, again, raw=False)
+            _check_acts_alike(network, again, path, raw=False)
     return files
 
 
@@ -228,7 +225,7 @@ def _export(network: Network, path: Path) -> Files:
                 cause = str(error).replace(str(trial), "it").split(". ")[0]
                 raise ValueError(cause) from error
         assert isinstance(again, Network)
-        _check_acts_alike(network, again, raw=exporter is None)
+        _check_acts_alike(network, again, path, raw=exporter is None)
     return {path.name: content}
 
 
@@ -255,9 +252,12 @@ def _without_private_details(origin: Origin) -> Origin:
 
 @contextmanager
 def _refusing(network: Network, path: Path) -> Iterator[None]:
-    fix = "Try .safetensors." if path.suffix.lower() in _RECOGNISERS else "Check the policy."
-    with blaming(f"{network.origin.name} cannot be written as {path.name}", fix):
+    with blaming(f"{network.origin.name} cannot be written as {path.name}", _advice(path)):
         yield
+
+
+def _advice(path: Path) -> str:
+    return "Try .safetensors." if path.suffix.lower() in _RECOGNISERS else "Check the policy."
 
 
 @contextmanager
@@ -270,7 +270,7 @@ def _on_disk(files: Files) -> Iterator[Path]:
         yield Path(folder, next(iter(files)))
 
 
-def _check_acts_alike(network: Network, written: Network, *, raw: bool) -> None:
+def _check_acts_alike(network: Network, written: Network, path: Path, *, raw: bool) -> None:
     observations = _test_observations(network)
     expected = _episode(network, observations, raw=raw)
     found = _episode(written, observations, raw=raw)
@@ -278,7 +278,10 @@ def _check_acts_alike(network: Network, written: Network, *, raw: bool) -> None:
     if found.shape != expected.shape or not np.allclose(
         found, expected, rtol=0, atol=tolerance, equal_nan=True
     ):
-        raise ValueError("the written file acts differently from the policy")
+        raise ReadBackError(
+            f"{path} was not written, since it acts differently from {network.origin.name} when it "
+            f"is read back. {_advice(path)}"
+        )
 
 
 def _test_observations(network: Network) -> Array:
