@@ -79,3 +79,19 @@ def test_a_file_name_that_is_not_utf8_gives_valid_json(cli):
     status, output, _ = cli("inspect", name, "--json")
     assert status == 0
     assert json.loads(output.encode())["inputs"][0]["name"] == r"caf\xe9.safetensors"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "inspect ~models/policy.zip",
+        "check ~models/policy.zip",
+        "split data.csv --out ~models/split.json",
+        "check policy.safetensors --report ~models/page.html",
+        f"check policy.safetensors --sarif {'x' * 300}",
+    ],
+    ids=lambda command: command[:45],
+)
+def test_a_path_that_cannot_exist_is_bad_input(cli, command):
+    status, _, error = cli(*command.split())
+    assert status == 2, error

@@ -24,13 +24,14 @@ def guard_outputs(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _check_outputs(command: str, values: Mapping[str, Any]) -> None:
+    from rlaudit.storage.files import expanded
     from rlaudit.storage.outputs import check_report, check_writable, holds_key
 
     outputs = {flag: values[flag] for flag in ("out", *_REPORT_FLAGS) if values.get(flag)}
     inputs = list(_input_paths(values))
     flags: dict[str, str] = {}
     for flag, path in outputs.items():
-        other = flags.setdefault(os.path.realpath(path.expanduser()), flag)
+        other = flags.setdefault(os.path.realpath(expanded(path)), flag)
         if other != flag:
             raise InputError(f"--{other} and --{flag} name one file. Give each its own.")
         if flag in _REPORT_FLAGS:
@@ -39,7 +40,7 @@ def _check_outputs(command: str, values: Mapping[str, Any]) -> None:
             writes_key = command == "fingerprint"
             check_writable(path, force=values["force"], inputs=inputs, writes_key=writes_key)
             # It could be one of the policy's own side files, which no argument names.
-            old = path.expanduser()
+            old = expanded(path)
             if writes_key and old.exists() and old.stat().st_size and not holds_key(old):
                 raise InputError(f"{path} exists and is not a key. Choose another name.")
 

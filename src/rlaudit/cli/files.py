@@ -80,7 +80,7 @@ def export(
 ) -> None:
     """Write a policy in the format that the file's suffix names.
 
-    The file is read back first. If it then acts differently, it is not written, and the status is 3.
+    A file that acts differently when it is read back is not written, and the exit status is 3.
     """
     from rlaudit.core.results import Input
     from rlaudit.policies.inspection import inspect_policy

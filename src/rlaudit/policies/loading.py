@@ -37,7 +37,7 @@ from rlaudit.policies.live import LivePolicy, wrap_live
 from rlaudit.policies.policy import Policy, Source
 from rlaudit.policies.served.model import ServedPolicy, names_url
 from rlaudit.safety.loaded import UNSEARCHED, file_warnings, foreign_callables
-from rlaudit.storage.files import StrPath, existing, first_bytes, read_limited
+from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited
 from rlaudit.storage.pickles import PastLimitError, unpickle
 from rlaudit.storage.store import is_ours, is_safetensors
 from rlaudit.trajectories.loading import holds_trajectories
@@ -181,7 +181,7 @@ def read_file(source: Path, answers: Answers) -> Policy:
 
 def _absolute(path: StrPath) -> str:
     """Symbolic links are not resolved, since the files beside the link are those that were read."""
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+    return os.path.abspath(expanded(path))  # noqa: PTH100
 
 
 def _by_content(source: Path, answers: Answers) -> Policy:

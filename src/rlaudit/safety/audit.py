@@ -14,7 +14,7 @@ from rlaudit.safety.baseline import AcceptedFile, Baseline, load_baseline
 from rlaudit.safety.formats import UNKNOWN, Format, check_file, descriptions_first
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.result import CheckedFile, CheckResult, display_path, worst
-from rlaudit.storage.files import StrPath, sha256
+from rlaudit.storage.files import StrPath, expanded, sha256
 from rlaudit.storage.outputs import check_writable
 
 _MAX_FILES = 100_000
@@ -60,8 +60,8 @@ def check(
         update_baseline: Whether to accept every problem found, and write that to `baseline`.
     """
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    named = [Path(path).expanduser() for path in (*given, *more)]
-    baseline_path = None if baseline is None else Path(baseline).expanduser()
+    named = [expanded(path) for path in (*given, *more)]
+    baseline_path = None if baseline is None else expanded(baseline)
     reviewed = _open_baseline(baseline_path, update_baseline)
     found = [path for path in _files_under(named) if not _is_same_file(path, baseline_path)]
     checked, skipped = _check_files(found, set(named))
@@ -143,7 +143,7 @@ def _open_baseline(path: Path | None, will_update: bool) -> Baseline:
         if will_update:
             raise InputError("--update-baseline needs a file to write. Add --baseline FILE.")
         return Baseline(files=[])
-    if will_update and not check_writable(path, force=True).exists():
+    if will_update and not os.path.exists(check_writable(path, force=True)):
         return Baseline(files=[])
     return load_baseline(path)
 

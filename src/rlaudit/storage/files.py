@@ -9,9 +9,14 @@ from rlaudit.core.errors import InputError
 StrPath = str | os.PathLike[str]
 
 
+def expanded(path: StrPath) -> Path:
+    """`path` with its home folder. As in a shell, `~name` stays if there is no such user."""
+    return Path(os.path.expanduser(path))
+
+
 def existing(path: StrPath) -> Path:
     """`path` as a readable folder, or a readable regular file that is not empty."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     try:
         if path.is_dir():
             next(path.iterdir(), None)

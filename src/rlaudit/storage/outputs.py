@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from rlaudit.core.errors import InputError
-from rlaudit.storage.files import StrPath, first_bytes
+from rlaudit.storage.files import StrPath, expanded, first_bytes
 from rlaudit.storage.store import Record, is_safetensors, record_bytes, stored_kind
 
 # Reports are replaced without --force, so each kind replaces only a file that starts as it does.
@@ -31,7 +31,7 @@ def check_writable(
         inputs: The files and folders that the work reads.
         writes_key: Whether the new file is a key. `write_key` keeps the key that it replaces.
     """
-    path = Path(path).expanduser()
+    path = expanded(path)
     target = Path(os.path.realpath(path))
     if os.path.isdir(target):
         raise InputError(f"{path} is a folder. Name a file to write.")
@@ -56,7 +56,7 @@ def check_report(path: StrPath, kind: str, *, inputs: Iterable[StrPath] = ()) ->
     files = [source for source in inputs if os.path.isfile(os.path.expanduser(source))]
     path = check_writable(path, force=True, inputs=files)
     description, pattern = _REPORT_STARTS[kind]
-    start = first_bytes(path, 1024) if path.exists() else b""
+    start = first_bytes(path, 1024) if os.path.exists(path) else b""
     if start and not re.match(pattern, start, re.IGNORECASE | re.DOTALL):
         raise InputError(f"{path} exists and is not {description}. Choose another name.")
     return path
@@ -72,7 +72,7 @@ def holds_key(path: Path) -> bool:
 
 
 def make_folder(path: StrPath) -> Path:
-    path = Path(path).expanduser()
+    path = expanded(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
