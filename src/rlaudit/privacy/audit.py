@@ -11,7 +11,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import Limits
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.privacy import metrics
-from rlaudit.privacy.attacks.asking import Answers
+from rlaudit.privacy.attacks.queries import Answers
 from rlaudit.privacy.attacks.shadows import random_half, train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings, run_attack
 from rlaudit.privacy.case import Case, open_case, open_case_with_any_simulator

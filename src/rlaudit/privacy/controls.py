@@ -22,8 +22,16 @@ from rlaudit.training.features import StateFeatures
 LEVEL = 0.03
 """A fair split fails the blind control this often."""
 _PERMUTATIONS = 1999
-_MOST_UNITS, _MOST_COLUMNS, _MOST_ACTIONS = 500, 200, 12
-_LINEAR, _CURVED, _NEIGHBOURS = 48, 24, 3
+MAX_UNITS = 500
+"""Of each set. The classifiers' cost grows with the cube of this."""
+MAX_COLUMNS = 200
+"""Of a unit's summary statistics. Wider tables are subsampled."""
+MAX_ACTION_COMPONENTS = 12
+LINEAR_FEATURES = 48
+RANDOM_FEATURES = 24
+"""How many principal components of the errors and of the states, and how many random features of
+the states, describe how a unit's actions depend on its states."""
+NEIGHBOURS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +50,7 @@ def blind_control(pool: Experience, view: ShadowView, member: Array, seed: Seed)
     unit_seed, feature_seed, shuffle_seed = seed.split(3)
     chosen = np.zeros(pool.units, dtype=bool)
     for side in (member, ~member):
-        chosen[unit_seed.rng().permutation(np.flatnonzero(side))[:_MOST_UNITS]] = True
+        chosen[unit_seed.rng().permutation(np.flatnonzero(side))[:MAX_UNITS]] = True
     member, view = member[chosen], ShadowView(view.losses[chosen], view.errors[pool.rows(chosen)])
 
     with single_threaded():
@@ -84,10 +92,12 @@ def _descriptions(pool: Experience, view: ShadowView, seed: Seed) -> list[Array]
     """Tables with a row for each unit: its summaries, and how its actions depend on the states."""
     column_seed, state_seed = seed.split(2)
     summaries = pool.by_unit(_summaries(pool))
-    summaries = summaries[:, column_seed.rng().permutation(summaries.shape[1])[:_MOST_COLUMNS]]
+    summaries = summaries[:, column_seed.rng().permutation(summaries.shape[1])[:MAX_COLUMNS]]
     inputs = features(pool.observation_space, pool.observations)
-    states = StateFeatures.fitted(inputs, linear=_LINEAR, curved=_CURVED, seed=state_seed)(inputs)
-    errors = StateFeatures.fitted(view.errors, linear=_MOST_ACTIONS, curved=0, seed=seed)(
+    states = StateFeatures.fitted(
+        inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=state_seed
+    )(inputs)
+    errors = StateFeatures.fitted(view.errors, linear=MAX_ACTION_COMPONENTS, curved=0, seed=seed)(
         view.errors
     )
     # Where a source drifts, the shadows' errors depend on the state in one way early and in another
@@ -97,7 +107,7 @@ def _descriptions(pool: Experience, view: ShadowView, seed: Seed) -> list[Array]
     products = pool.by_unit(np.array([x.T @ error / len(x) for x, error in pairs]))
     return [
         np.c_[summaries, pool.by_unit(pool.lengths), view.losses],
-        products[:, :-_CURVED, 1:].reshape(pool.units, -1),
+        products[:, :-RANDOM_FEATURES, 1:].reshape(pool.units, -1),
         products.reshape(pool.units, -1),
     ]
 
@@ -130,7 +140,7 @@ def _nearest_neighbours(table: Array) -> Array:
     distances = -directions @ directions.T
     np.fill_diagonal(distances, np.inf)
     places = distances.argsort(axis=1, kind="stable").argsort(axis=1)
-    return np.where(places < min(_NEIGHBOURS, len(table) - 1), 1 / (1 + places), 0).astype(
+    return np.where(places < min(NEIGHBOURS, len(table) - 1), 1 / (1 + places), 0).astype(
         np.float32
     )
 

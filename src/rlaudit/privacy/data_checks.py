@@ -108,7 +108,8 @@ def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
         f"{evidence.name} seems to have been trained on the holdout too: it reproduces details of "
         f"single held-out steps ({figure}).",
         "Give the split that was drawn before training. If it was drawn again or after training, "
-        "retrain on its members alone, or give new data as --holdout.",
+        "retrain on its members alone, or give new data as --holdout. If it is simply a much "
+        "better model than the shadow models, give its trainer as --recipe.",
     )
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from rlaudit.trajectories.trajectories import Trajectory
 
-_OPENING = 10
+MIN_SHARED_STEPS = 10
+"""A shorter common prefix may be chance."""
 
 
 def repeated_episodes(episodes: Sequence[Trajectory]) -> list[list[int]]:
@@ -20,7 +21,7 @@ def repeated_episodes(episodes: Sequence[Trajectory]) -> list[list[int]]:
     for i in sorted(
         range(len(episodes)), key=lambda i: (-len(episodes[i]), digests[i], episodes[i].id)
     ):
-        known = by_opening[_beginning(episodes[i], _OPENING)]
+        known = by_opening[_beginning(episodes[i], MIN_SHARED_STEPS)]
         for copies in known:
             first = copies[0]
             if digests[first] == digests[i] or (

@@ -35,8 +35,8 @@ def pooled(
 ) -> tuple[Experience, Labels, list[str]]:
     """The pool, its labels, and warnings about trajectories that repeat each other.
 
-    Where each copy had a coin flip of its own, `keep_copies`: to drop them by where they fell would
-    favour the larger set.
+    Pass `keep_copies` if each copy had its own coin flip. Dropping copies according to the sets
+    that they fell in would then favour the larger set.
     """
     episodes = [episode for data in sets for episode in data]
     kept, duplicates, repeats = list[tuple[bool, Trajectory]](), list[tuple[str, str]](), 0

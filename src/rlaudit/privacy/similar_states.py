@@ -12,8 +12,13 @@ from rlaudit.policies.spaces import Array, as_vectors, features
 from rlaudit.training.experience import Experience
 from rlaudit.training.features import StateFeatures
 
-_MOST_STEPS, _COMPONENTS, _NEIGHBOURS, _MOST_VALUES = 20_000, 8, 24, 32
-_SAME = 1e-6
+MAX_STEPS = 20_000
+STATE_COMPONENTS = 8
+"""Neighbours are found among this many principal components, where a k-d tree is still fast."""
+NEIGHBOURS = 24
+MAX_ACTION_VALUES = 32
+"""Of wider actions, those that vary most are compared."""
+SAME_STATE_DISTANCE = 1e-6
 """Squared distances below this are rounding."""
 
 
@@ -29,22 +34,22 @@ class StateVote:
 
 def vote_by_state(pool: Experience, errors: Array, seed: Seed) -> StateVote:
     """`errors` are those of shadows that were not trained on each step, shape (steps, values)."""
-    rows = seed.rng().permutation(len(errors))[:_MOST_STEPS]
+    rows = seed.rng().permutation(len(errors))[:MAX_STEPS]
     unit = np.repeat(pool.unit_of, pool.lengths)[rows]
     inputs = features(pool.observation_space, pool.observations[rows])
-    states = StateFeatures.fitted(inputs, linear=_COMPONENTS, curved=0, seed=seed)(inputs)
+    states = StateFeatures.fitted(inputs, linear=STATE_COMPONENTS, curved=0, seed=seed)(inputs)
     continuous = isinstance(pool.action_space, Box)
     actions = errors[rows] if continuous else as_vectors(pool.action_space, pool.actions[rows])
-    actions = actions[:, np.argsort(-actions.var(axis=0))[:_MOST_VALUES]].astype(np.float32)
+    actions = actions[:, np.argsort(-actions.var(axis=0))[:MAX_ACTION_VALUES]].astype(np.float32)
 
-    # Many steps may share one state, which would make the search slow, so it is told apart by lot.
-    jittered = states + seed.rng().normal(0, _SAME, states.shape)
-    count = min(_NEIGHBOURS, len(rows))
+    # Many steps may share one state, which would make the search slow, so ties are jittered.
+    jittered = states + seed.rng().normal(0, SAME_STATE_DISTANCE, states.shape)
+    count = min(NEIGHBOURS, len(rows))
     distances, near = KDTree(jittered).query(jittered, range(1, count + 1), eps=1)
     squares = np.where(unit[near] == unit[:, None], np.inf, distances**2)
     nearest = squares.min(axis=1)
     usual = np.median(nearest[np.isfinite(nearest)]) if np.isfinite(nearest).any() else 1.0
-    closeness = np.exp(-squares / (2 * usual + _SAME)).astype(np.float32)
+    closeness = np.exp(-squares / (2 * usual + SAME_STATE_DISTANCE)).astype(np.float32)
 
     others, voters = actions[near], 1 + closeness.sum(axis=1)
     local = (actions + np.einsum("sn,snv->sv", closeness, others)) / voters[:, None]
@@ -53,4 +58,4 @@ def vote_by_state(pool: Experience, errors: Array, seed: Seed) -> StateVote:
     pairs = unit[:, None] * pool.units + unit[near]
     weights = np.bincount(pairs.ravel(), votes.ravel(), pool.units**2).reshape(pool.units, -1)
     dimensions = round(float(actions.shape[1] * (1 / voters).sum()))
-    return StateVote(weights.astype(np.float32), dimensions, bool(usual < _SAME))
+    return StateVote(weights.astype(np.float32), dimensions, bool(usual < SAME_STATE_DISTANCE))

@@ -240,7 +240,7 @@ def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -
         if isinstance(split, str | os.PathLike):
             inputs.append(Input(role="split", name=str(split), sha256=sha256(existing(split))))
         if named.draw and (doubt := _doubt(named, named.draw, episodes)):
-            warnings.append(f"{doubt}, so the recorded coin flips do not vouch for it.")
+            warnings.append(f"{doubt}, so it is not taken as random.")
         elif named.draw:
             kind, share = "drawn", named.draw.holdout_share
     if left_out := sides.count(None):
@@ -336,8 +336,8 @@ def _read(split: SplitLike) -> Split | str:
         return _from_json(split if isinstance(split, Mapping) else list(split), "The split")
     if isinstance(split, str) and not names_file(split):
         return split
-    cure = "Give the file that `rlaudit split` wrote, or the members' ids, one to a line."
-    with blaming(f"{split} is not a split", cure):
+    fix = "Give the file that `rlaudit split` wrote, or the members' ids, one to a line."
+    with blaming(f"{split} is not a split", fix):
         text = read_limited(existing(split), MAX_SPLIT_BYTES).decode("utf-8-sig")
         if text.lstrip().startswith(("{", "[")):
             return _from_json(json.loads(text), str(split))

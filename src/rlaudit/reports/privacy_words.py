@@ -76,7 +76,9 @@ def split_rows(result: Split) -> list[tuple[str, str]]:
 def privacy_rows(result: PrivacyResult) -> list[tuple[str, str]]:
     low, high = result.auc_interval
     blind = "passed: the sets look alike" if result.blind.passed else "failed: the sets differ"
-    blind += " without the policy"
+    attack: str = result.attack
+    if result.chunk > 1:
+        attack += f", on chunks of {result.chunk} actions"
     record = "one person's or group's records" if result.settings.get("group") else "one episode"
     rows = [
         (
@@ -91,12 +93,13 @@ def privacy_rows(result: PrivacyResult) -> list[tuple[str, str]]:
         ),
         ("Compared", f"{result.members} members with {result.holdout} held out"),
         *([("Split", _SPLITS[result.split])] if "split" in result.model_fields_set else []),
-        ("Attack", result.attack + f", on chunks of {result.chunk} actions" * (result.chunk > 1)),
+        ("Attack", attack),
         ("AUC", f"{result.auc:.2f} (95% interval {low:.2f} to {high:.2f}); chance is 0.50"),
         *((f"Found at {100 * r.fpr:g}% false positives", _rate(r)) for r in result.rates),
         (
             "Blind control",
-            f"{blind} (AUC {result.blind.auc:.2f}, p {result.blind.p_value:.2g})",
+            f"{blind} without the policy "
+            f"(AUC {result.blind.auc:.2f}, p {result.blind.p_value:.2g})",
         ),
     ]
     if result.epsilon_lower_bound is not None:

@@ -18,7 +18,9 @@ from rlaudit.policies.placement import CPU
 from rlaudit.training.offline import Batch, OfflineSettings, Replay, WithTarget
 
 BCQ, CQL = "DISCRETE BCQ", "DISCRETE CQL"
-_LOG_RATIO, _LOGIT_PENALTY = math.log(0.3), 0.01
+_LOG_RATIO = math.log(0.3)
+"""BCQ's threshold: an action is allowed if it is this likely, relative to the likeliest."""
+_LOGIT_PENALTY = 0.01
 
 
 def train_cql(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:

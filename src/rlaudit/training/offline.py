@@ -25,7 +25,7 @@ from rlaudit.storage.store import Record
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
 
-_MEMBERS_A_BLOCK = {"cpu": 2, "cuda": 16}
+_NETWORKS_PER_BLOCK = {"cpu": 2, "cuda": 16}
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ def train_offline(
         settings,
         learn,
     )
-    size = _MEMBERS_A_BLOCK[current().device]
+    size = _NETWORKS_PER_BLOCK[current().device]
     blocks = [(seeds[i : i + size], rows[i : i + size]) for i in range(0, len(seeds), size)]
     parts = run_cached(_train, job, blocks, f"Training with {name}")
     return [policy for part in parts for policy in _policies(part)]

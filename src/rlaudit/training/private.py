@@ -26,7 +26,9 @@ from rlaudit.training.private_scale import RELEASES, private_moments
 EPSILONS = (0.2, 100)
 """The least and the most that can be asked for."""
 _CLIP_INPUTS = 10.0
-_MANY_UNITS, _UNITS_A_STEP = 1000, 500
+LARGE_DATA_UNITS = 1000
+UNITS_PER_STEP = 500
+"""From `LARGE_DATA_UNITS` members on, a step samples about this many, to bound its cost."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,9 @@ class PrivateSettings:
     @classmethod
     def for_units(cls, epsilon: float, units: int) -> "PrivateSettings":
         """Settings that suit this many members. The network's shape never depends on them."""
-        if units < _MANY_UNITS:
+        if units < LARGE_DATA_UNITS:
             return cls(epsilon)
-        rate = min(cls.rate, _UNITS_A_STEP / units)
+        rate = min(cls.rate, UNITS_PER_STEP / units)
         return cls(epsilon, steps=400, rate=rate, sample=16, learning_rate=2e-2)
 
     @property
@@ -68,7 +70,8 @@ def noise_multiplier(settings: PrivateSettings, *, with_scale: bool = False) -> 
 
     def excess(sigma: float) -> float:
         accountant.history = [(sigma, settings.rate, settings.steps)]
-        accountant.history += [(settings.scale_noise, 1.0, RELEASES)] * with_scale
+        if with_scale:
+            accountant.history.append((settings.scale_noise, 1.0, RELEASES))
         return float(accountant.get_epsilon(settings.delta, orders) - settings.epsilon)
 
     with warnings.catch_warnings(action="ignore"):  # on the search's extremes, not on its answer

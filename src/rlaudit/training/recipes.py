@@ -34,7 +34,9 @@ _OFFLINE = {
     "discrete-cql": (discrete.train_cql, discrete.CQL),
 }
 BUILT_IN = ("imitation", *_OFFLINE)
-_WIDEST, _BATCH = 256, 256
+MAX_WIDTH = 256
+"""Shadow models of a wider policy get layers of this width, to bound the cost of training."""
+BATCH_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Recipe:
     """A `Trainer`. The sizes apply to the built-in methods alone, and not to DP-SGD."""
 
     name: str = "imitation"
-    hidden: tuple[int, ...] = (_WIDEST, _WIDEST)
+    hidden: tuple[int, ...] = (MAX_WIDTH, MAX_WIDTH)
     steps: int = 3000
     function: UserTrainer | None = None
     epsilon: float | None = None
@@ -55,7 +57,7 @@ class Recipe:
             private = PrivateSettings.for_units(self.epsilon, int(subsets[0].sum()))
             return imitate_privately(data, subsets, seeds, private)
         if self.name == "imitation":
-            settings = ImitationSettings(self.hidden, steps=self.steps, batch=_BATCH)
+            settings = ImitationSettings(self.hidden, steps=self.steps, batch=BATCH_SIZE)
             rows = [data.rows(chosen) for chosen in subsets]
             trained = imitate(data.demonstrations(), settings, seeds, rows, label="Imitating")
             return data.as_policies(trained)
@@ -98,7 +100,7 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
             f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, dp-sgd:EPSILON, or "
             "module:function."
         )
-    hidden = tuple(min(size, _WIDEST) for size in _first_branch(policy)[:3])
+    hidden = tuple(min(size, MAX_WIDTH) for size in _first_branch(policy)[:3])
     return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)
 
 

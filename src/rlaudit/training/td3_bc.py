@@ -11,7 +11,10 @@ from rlaudit.policies.placement import CPU
 from rlaudit.training.offline import OfflineSettings, Replay, WithTarget, concat, twin_critics
 
 NAME = "TD3+BC"
-_ALPHA, _TARGET_NOISE, _CLIP = 2.5, 0.2, 0.5
+# The paper's hyperparameters.
+_ALPHA = 2.5
+_TARGET_NOISE = 0.2
+_NOISE_CLIP = 0.5
 
 
 def train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
@@ -22,7 +25,9 @@ def train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> l
 
     for step in range(settings.steps):
         batch = replay.draw()
-        noise = (_TARGET_NOISE * replay.noise(settings.batch, outputs)).clamp(-_CLIP, _CLIP)
+        noise = (_TARGET_NOISE * replay.noise(settings.batch, outputs)).clamp(
+            -_NOISE_CLIP, _NOISE_CLIP
+        )
         ahead = (actor.target(batch.next_observations).tanh() + noise).clamp(-1, 1)
         first, second = (q.target(concat(batch.next_observations, ahead)) for q in critics)
         target = batch.rewards + settings.gamma * batch.continues * torch.minimum(first, second)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.privacy.attacks.asking import seeded
+from rlaudit.privacy.attacks.queries import seeded
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit_studies.privacy.fair import LearnersRecord, audited
 

@@ -7,11 +7,12 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.asking import seeded
+from rlaudit.privacy.attacks.queries import seeded
 from rlaudit.training.experience import Experience
 
-_DRAWS = 4
-_CURE = "It must take (observations, actions) for one episode, and return a loss or one a step."
+MIN_DRAWS = 4
+"""How often a stochastic loss is evaluated again for each episode."""
+_FIX = "It must take (observations, actions) for one episode, and return a loss or one a step."
 
 
 def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
@@ -21,7 +22,7 @@ def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
     chunk = policy.plan(pool.observations[:1])[0].shape[1]
     means = []
     with (
-        blaming(f"The loss of {policy.origin.name} was not used, since it failed", _CURE),
+        blaming(f"The loss of {policy.origin.name} was not used, since it failed", _FIX),
         seeded(seed),
     ):
         for trajectory in pool.trajectories:
@@ -31,7 +32,7 @@ def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
             # A denoising loss draws its noise and its time anew at each call.
             draws = [policy.loss(trajectory.observations, actions).mean() for _ in range(2)]
             if draws[0] != draws[1]:
-                more = max(_DRAWS, 1000 // len(trajectory))
+                more = max(MIN_DRAWS, 1000 // len(trajectory))
                 draws += [policy.loss(trajectory.observations, actions).mean() for _ in range(more)]
             means.append(np.mean(draws))
         losses = np.asarray_chkfinite(means)

@@ -11,7 +11,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.privacy.attacks.classifiers import Classifier, train_classifier
-from rlaudit.privacy.attacks.readings import fit_by_queries
+from rlaudit.privacy.attacks.losses import fit_by_queries
 from rlaudit.privacy.attacks.scores import Scores, shadow_view
 from rlaudit.privacy.attacks.shadows import Shadows
 from rlaudit.privacy.case import Case
@@ -22,13 +22,14 @@ from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.rollouts import play
 
-_LONGEST = 200
+MAX_REPLAY_STEPS = 200
+"""The longest trajectories that the paper studies."""
 
 
 def replay_attack(case: Case, shadows: Shadows, stack: int, seed: Seed) -> Scores:
     """The classifiers learn from the shadows' pairs. The labels only grade them afterwards."""
     replay_seed, single_seed, stack_seed, batch_seed = seed.split(4)
-    steps, member = min(int(case.pool.lengths.max()), _LONGEST), case.labels.member
+    steps, member = min(int(case.pool.lengths.max()), MAX_REPLAY_STEPS), case.labels.member
     pairs, *shadow_pairs = (
         action_pairs(policy, case.env, case.pool.trajectories, steps, replay_seed)
         for policy in (case.policy, *shadows.policies)

@@ -17,9 +17,9 @@ from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.asking import probabilities
+from rlaudit.privacy.attacks.losses import Fit, fit_by_queries, fit_by_weights, fit_of
 from rlaudit.privacy.attacks.own_loss import own_loss
-from rlaudit.privacy.attacks.readings import Fit, fit_by_queries, fit_by_weights, fit_of
+from rlaudit.privacy.attacks.queries import probabilities
 from rlaudit.privacy.attacks.shadows import Shadows
 from rlaudit.privacy.controls import ShadowView
 from rlaudit.privacy.result import PaperMetrics, Threat
@@ -140,7 +140,7 @@ def shadow_view(others: list[Fit], trained_on: Array, pool: Experience) -> Shado
 
 
 def lira(fit: Array, fits: Array, trained_on: Array) -> Array:
-    """The likelihood ratio of two normal laws for each unit (Carlini and others, arXiv 2112.03570).
+    """LiRA: the likelihood ratio of two Gaussians (Carlini and others, arXiv 2112.03570).
 
     With few shadows, all units share one variance for "in" and one for "out".
     """
@@ -166,7 +166,7 @@ def _combined_attack(
 ) -> Callable[[Fit], Array]:
     """All signals, weighted by how well they expose each shadow when the other pairs calibrate it.
 
-    The shadows may leak in other ways than the policy, so the two plainest keep a share.
+    The shadows may leak in other ways than the policy, so the two simplest signals keep a share.
     """
     names = [name for name in target.losses if all(name in other.losses for other in others)]
     detail = all(x.last_layer for x in (target, *others))

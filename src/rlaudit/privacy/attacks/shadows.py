@@ -1,4 +1,4 @@
-"""Policies for which we know what they were trained on."""
+"""Shadow models: policies for which we know what they were trained on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

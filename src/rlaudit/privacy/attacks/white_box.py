@@ -11,8 +11,14 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, width
 from rlaudit.training.experience import Experience
 
-_TINY, _WIDEST, _SAMPLE = 1e-10, 1024, 4000
-_BLOCK, _LEADING = 1024, 64
+MAX_LAYER_WIDTH = 1024
+"""A wider last layer is not analysed, since its covariance would be too costly."""
+PCA_STEPS = 4000
+"""How many steps the layer's principal components are estimated from."""
+MAX_LEADING_COMPONENTS = 64
+"""How many components are projected out of the errors; never more than a quarter of them."""
+_TINY = 1e-10
+_BATCH_SIZE = 1024
 
 
 def imitator_of(policy: Network) -> Network:
@@ -36,14 +42,14 @@ class LastLayer:
     def __init__(self, policy: Network, place: int, pool: Experience) -> None:
         self._policy, self._pool = policy, pool
         self._body = [*policy.nodes[:place], Node("flatten", inputs=policy.nodes[place].inputs)]
-        sample = self._inputs(slice(None, None, 1 + len(pool.observations) // _SAMPLE))
+        sample = self._inputs(slice(None, None, 1 + len(pool.observations) // PCA_STEPS))
         spread, axes = np.linalg.eigh(sample.T.astype(float) @ sample / len(sample))
         self._whiten = (axes / np.sqrt(spread + 1e-4 * spread.mean())).astype(np.float32)
 
     @classmethod
     def if_any(cls, policy: Network, pool: Experience) -> "LastLayer | None":
         dense = [i for i, layer in enumerate(policy.nodes) if layer.op == "linear"]
-        if not dense or policy.nodes[dense[-1]].tensors["weight"].shape[1] > _WIDEST:
+        if not dense or policy.nodes[dense[-1]].tensors["weight"].shape[1] > MAX_LAYER_WIDTH:
             return None
         return cls(policy, dense[-1], pool)
 
@@ -54,7 +60,9 @@ class LastLayer:
         """
         lengths, gains = self._pool.lengths, []
         ends = np.cumsum(lengths)
-        for block in np.split(np.arange(len(ends)), np.flatnonzero(np.diff(ends // _BLOCK)) + 1):
+        for block in np.split(
+            np.arange(len(ends)), np.flatnonzero(np.diff(ends // _BATCH_SIZE)) + 1
+        ):
             rows = slice(ends[block[0]] - lengths[block[0]], ends[block[-1]])
             cuts = ends[block[:-1]] - rows.start
             pairs = zip(
@@ -66,11 +74,11 @@ class LastLayer:
     def detail(self, values: Array) -> Array:
         """`values`, shape (steps, columns), less all that the leading axes can express.
 
-        An optimiser's last steps shake a network most along those axes, and a critic pulls it along
-        them too. What it remembers of single steps lies in the others.
+        The noise of an optimiser's last steps and a critic's gradient both act mostly along those
+        axes. What the network has memorised of single steps lies along the others.
         """
-        leading = self._whiten[:, -max(1, min(_LEADING, len(self._whiten) // 4)) :]
-        blocks = [slice(i, i + _BLOCK) for i in range(0, len(values), _BLOCK)]
+        leading = self._whiten[:, -max(1, min(MAX_LEADING_COMPONENTS, len(self._whiten) // 4)) :]
+        blocks = [slice(i, i + _BATCH_SIZE) for i in range(0, len(values), _BATCH_SIZE)]
         terms = np.concatenate([self._inputs(rows) @ leading for rows in blocks])
         slopes = np.linalg.lstsq(terms.T @ terms, terms.T @ values)[0]
         return np.asarray(values - terms @ slopes)

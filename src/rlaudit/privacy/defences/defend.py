@@ -14,7 +14,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy import evidence, metrics
-from rlaudit.privacy.attacks.asking import ask
+from rlaudit.privacy.attacks.queries import ask
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings

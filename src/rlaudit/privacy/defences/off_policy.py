@@ -14,21 +14,28 @@ from rlaudit.stats.intervals import mean_interval
 from rlaudit.training.experience import Experience
 from rlaudit.training.features import StateFeatures
 
-_MOST_STEPS, _BLOCK = 100_000, 4096
-_LINEAR, _CURVED, _CROSSED, _AGREEING = 48, 64, 200, 8
-_RIDGE = 1.0
+MAX_STEPS = 100_000
+_BATCH_SIZE = 4096
+LINEAR_FEATURES = 48
+RANDOM_FEATURES = 64
+"""Of the states: principal components, and random smooth functions of those."""
+MAX_INTERACTIONS = 200
+"""Products of a state feature with an action value."""
+AGREEMENT_FEATURES = 8
+"""State features that are multiplied by the agreement of the logged action with the policy's."""
+RIDGE_PENALTY = 1.0
 
 
 class OffPolicyEvaluator:
     def __init__(self, logs: Experience, seed: Seed) -> None:
         # The units are in an order that depends on their digests, so the first are a fair sample.
         steps = np.bincount(logs.unit_of, logs.lengths)
-        chosen = np.cumsum(steps) - steps < max(_MOST_STEPS, steps[:10].sum())
+        chosen = np.cumsum(steps) - steps < max(MAX_STEPS, steps[:10].sum())
         self._rows, self._logs = logs.rows(chosen), logs.only(chosen)
         inputs = features(logs.observation_space, self._logs.observations)
-        self._states = StateFeatures.fitted(inputs, linear=_LINEAR, curved=_CURVED, seed=seed)(
-            inputs
-        )
+        self._states = StateFeatures.fitted(
+            inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=seed
+        )(inputs)
         self._logged = as_vectors(logs.action_space, self._logs.actions)
         self._mean, self._spread = self._logged.mean(axis=0), self._logged.std(axis=0).max() + 1e-9
 
@@ -40,7 +47,7 @@ class OffPolicyEvaluator:
         """For the policy that gives `vectors` at the logged steps. None if the fit is unsound."""
         logs, chosen = self._logs, vectors[self._rows, : self._logged.shape[1]]
         assert logs.rewards is not None
-        blocks = np.array_split(np.arange(len(chosen)), 1 + len(chosen) // _BLOCK)
+        blocks = np.array_split(np.arange(len(chosen)), 1 + len(chosen) // _BATCH_SIZE)
 
         def terms(rows: Array) -> tuple[Array, Array]:
             """The features of logged steps, and those less the features of what would follow."""
@@ -51,7 +58,7 @@ class OffPolicyEvaluator:
             return now, now - self._features(ahead, chosen, chosen) * logs.continues[rows, None]
 
         firsts = self._features(np.cumsum(logs.lengths) - logs.lengths, chosen, chosen)
-        matrix, target = _RIDGE * np.eye(firsts.shape[1]), np.zeros(firsts.shape[1])
+        matrix, target = RIDGE_PENALTY * np.eye(firsts.shape[1]), np.zeros(firsts.shape[1])
         for rows in blocks:
             now, change = terms(rows)
             matrix += now.T @ change
@@ -78,10 +85,10 @@ class OffPolicyEvaluator:
         """Those of the state, and the leading ones times each value of the action."""
         states = self._states[rows]
         centred = ((actions[rows] - self._mean) / self._spread).astype(np.float32)
-        leading = states[:, : max(1, _CROSSED // centred.shape[1])]
+        leading = states[:, : max(1, MAX_INTERACTIONS // centred.shape[1])]
         crossed = (leading[:, :, None] * centred[:, None]).reshape(len(rows), -1)
         # A policy may be good or bad in ways too fine for those. Whether an action is the policy's
         # own then still shows how much better the steps went at which the log agreed with it.
         distance = np.square(actions[rows] - chosen[rows]).sum(axis=1, keepdims=True)
         agrees = np.exp(-distance / self._spread**2).astype(np.float32)
-        return np.concatenate([states, crossed, agrees * states[:, :_AGREEING]], axis=1)
+        return np.concatenate([states, crossed, agrees * states[:, :AGREEMENT_FEATURES]], axis=1)

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, choices
-from rlaudit.privacy.attacks.asking import logged_vectors
-from rlaudit.privacy.attacks.readings import action_errors
+from rlaudit.privacy.attacks.losses import action_errors
+from rlaudit.privacy.attacks.queries import logged_vectors
 from rlaudit.privacy.defences.off_policy import OffPolicyEvaluator
 from rlaudit.privacy.result import Estimate
 from rlaudit.stats.intervals import mean_interval

@@ -10,7 +10,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array, features
-from rlaudit.privacy.attacks.asking import queries_left, seeded
+from rlaudit.privacy.attacks.queries import queries_left, seeded
 from rlaudit.privacy.attacks.scores import Scores
 from rlaudit.privacy.attacks.threats import AttackSettings
 from rlaudit.privacy.case import Case

@@ -8,8 +8,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.asking import action_vectors, probabilities
-from rlaudit.privacy.attacks.readings import Fit
+from rlaudit.privacy.attacks.losses import Fit
+from rlaudit.privacy.attacks.queries import action_vectors, probabilities
 from rlaudit.privacy.diagnostics.sample import Sample
 
 

@@ -10,7 +10,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.privacy.attacks import white_box
-from rlaudit.privacy.attacks.asking import Answers, ask, logged_vectors, probabilities
+from rlaudit.privacy.attacks.queries import Answers, ask, logged_vectors, probabilities
 from rlaudit.training.experience import Experience
 
 _TINY = 1e-10

@@ -1,4 +1,4 @@
-"""A policy's answer at every logged step. One that samples is asked until its noise is gone."""
+"""Querying a policy at every logged step. Sampled actions are averaged until they are precise."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
