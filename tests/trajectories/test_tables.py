@@ -218,8 +218,11 @@ def test_an_ambiguous_or_broken_table_is_refused_with_the_cause(load, edit, opti
 @pytest.mark.parametrize(
     "edit, message",
     [
-        (lambda f: f.drop(index=8), "skips steps in 1 places, first in episode 2"),
-        (lambda f: change(f, 7, "terminated", True), "Episode 2 .* goes on after 'terminated'"),
+        (lambda f: f.drop(index=8), "(?:Line 10|Data row 9) of .* skips steps"),
+        (
+            lambda f: change(f, 7, "terminated", True),
+            "(?:Line 9|Data row 8) of .* 'terminated', but",
+        ),
         (lambda f: f.assign(obs_speed=1.0), "also has obs_speed"),
     ],
 )

@@ -59,7 +59,7 @@ def without_ids(result: AnyResult) -> AnyResult:
 def _entry_without_ids(entry: Entry) -> Entry:
     if entry.result is not None:
         return entry.model_copy(update={"result": without_ids(entry.result)})
-    if entry.audit != "privacy":
+    if entry.audit != "privacy" and not entry.summary_may_quote_data:
         return entry
     summary = "The audit could not run. The reason may quote the data, so only --show-ids gives it."
     return entry.model_copy(update={"summary": summary})

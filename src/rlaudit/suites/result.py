@@ -34,6 +34,8 @@ class Entry(Frozen):
     verdict: Verdict | Literal["not_audited"]
     summary: str
     """For a policy that was not audited, the cause."""
+    summary_may_quote_data: bool = False
+    """Whether that cause is a fault in a log, which shared reports then leave out."""
     corrected_p_value: float | None = None
     """To be compared with the suite's alpha."""
     result: Annotated[Single, Field(discriminator="audit")] | None = None

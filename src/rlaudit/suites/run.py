@@ -34,6 +34,7 @@ from rlaudit.suites.result import Entry, Single, SuiteResult
 from rlaudit.suites.sources import Sources
 from rlaudit.suites.verdict import near_miss, suite_verdict, tally
 from rlaudit.trajectories.loading import load_trajectories
+from rlaudit.trajectories.trajectories import Trajectories
 
 
 def audit_suite(
@@ -92,11 +93,24 @@ def _entry(kind: str, name: str, against: str, audit: Callable[[], Single], test
     try:
         result = audit()
     except InputError as error:
-        return entry(verdict="not_audited", summary=one_line(error))
+        quotes = isinstance(error, _LogError)
+        return entry(verdict="not_audited", summary=one_line(error), summary_may_quote_data=quotes)
     p_value = None if result.p_value is None else bonferroni(result.p_value, tests)
     return entry(
         verdict=result.verdict, summary=result.summary, corrected_p_value=p_value, result=result
     )
+
+
+class _LogError(InputError):
+    """A log could not be read. The message may quote its ids or its cells."""
+
+
+def _load_log(path: StrPath, columns: dict[str, Any]) -> Trajectories:
+    path = existing(path)
+    try:
+        return load_trajectories(path, observations_only=True, **columns)
+    except InputError as error:
+        raise _LogError(str(error)) from error
 
 
 def _audit_policy(
@@ -110,7 +124,7 @@ def _audit_policy(
         columns = {
             key: value for key, value in table.given().items() if key in Columns.model_fields
         }
-        return prepared()(load_trajectories(path, observations_only=True, **columns))
+        return prepared()(_load_log(path, columns))
     policy = sources.policy(named)  # first, so that a missing policy costs no other loading
     return prepared()(policy)
 
@@ -123,8 +137,7 @@ def _prepare(
     columns = {key: options.pop(key) for key in options.keys() & Columns.model_fields}
     if isinstance(table, Verify | Scan):
         if table.states is not None:
-            path = sources.path(table.states)
-            options["states"] = load_trajectories(path, observations_only=True, **columns)
+            options["states"] = _load_log(sources.path(table.states), columns)
         options["references"] = list(map(sources.policy, sources.expanded(table.references)))
     if isinstance(table, Verify | Lineage) and table.base is not None:
         options["base"] = sources.policy(table.base)

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -16,6 +17,7 @@ from rlaudit.suites.plan import AnyAudit, PolicyEntry
 MAX_AUDITS = 1000
 _MOST_WILD_LEVELS = 3
 _MAY_NAME_CODE = ("env", "game", "preprocess")
+_PASSWORD_OR_QUERY = re.compile(r"(?<=://)[^/]*@|[?#].*")
 _FILES = ("normalize", "config")
 
 
@@ -34,7 +36,10 @@ class Sources:
         return "://" not in name and (os.path.lexists(self.path(name)) or not names_code(name))
 
     def shown(self, entry: PolicyEntry) -> str:
-        return str(self.path(entry.path)) if self.is_file(entry.path) else entry.path
+        if self.is_file(entry.path):
+            return str(self.path(entry.path))
+        # Such an address is refused, but its entry still appears in every report.
+        return _PASSWORD_OR_QUERY.sub("", entry.path)
 
     def policy(self, entry: PolicyEntry) -> Policy:
         answers = entry.given("path")

@@ -212,6 +212,7 @@ def _without_closing_rows(arrays: Arrays) -> Arrays:
 
 
 def _check_continuity(arrays: Arrays, ids: list[str], table: RawTable, layout: Layout) -> list[str]:
+    """Warnings name rows, never ids, since they appear on pages that are handed to others."""
     episode, name, warnings = arrays["episode"], table.header.file, []
     within = np.diff(episode) == 0
     if "step" in arrays and within.any():
@@ -225,15 +226,15 @@ def _check_continuity(arrays: Arrays, ids: list[str], table: RawTable, layout: L
             )
         if (gaps := within & (stride > 1.5 * np.median(stride[within]))).any():
             warnings.append(
-                f"{name} skips steps in {gaps.sum()} places, first in episode "
-                f"{ids[episode[gaps.argmax()]]}. Check that no rows were lost."
+                f"{table.place(arrays['row'][gaps.argmax() + 1])} skips steps (places in all: "
+                f"{gaps.sum()}). Check that no rows were lost."
             )
     for flag in sorted(arrays.keys() & set(FLAGS)):
         raised = as_flags(arrays[flag], flag, str(name))
         if (early := raised[:-1] & ~raised[1:] & within).any():
             warnings.append(
-                f"Episode {ids[episode[early.argmax()]]} of {name} goes on after '{flag}' is "
-                "set. Check that each episode has an id of its own."
+                f"{table.place(arrays['row'][early.argmax()])} sets '{flag}', but its episode goes "
+                "on. Check that each episode has an id of its own."
             )
     return warnings
 
