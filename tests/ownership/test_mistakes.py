@@ -12,6 +12,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint import base as base_imitators
 from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.network import Normalizer
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.recurrent import FitSettings
 from rlaudit_studies.calibration.ownership_bases import PublicModel
 from rlaudit_studies.ownership.mistakes import MISTAKES
@@ -67,12 +68,25 @@ def test_the_mistake_is_named_from_the_actions_alone(mistake, words, owner, key)
         lambda act, x: act(x)[::-1],
         lambda act, x: act((x - x.mean(axis=0)) / (x.std(axis=0) + 1) + NORMALIZER.mean),
         lambda act, x: act(x).round(),
+        lambda act, x: act((x / NORMALIZER.std).round() * NORMALIZER.std),
         lambda act, x: act(x) * (np.abs(NORMALIZER(x)).max(axis=1, keepdims=True) < 2.5),
     ],
-    ids=["rows reversed", "batch statistics", "actions rounded", "a default action"],
+    ids=[
+        "rows reversed",
+        "batch statistics",
+        "actions rounded",
+        "inputs rounded",
+        "a default action",
+    ],
 )
 def test_a_copy_behind_a_faulty_server_is_never_cleared(served, owner, key):
     assert rlaudit.verify(key, lambda x: served(owner.act, x)).verdict != "no_finding"
+
+
+def test_a_student_of_the_owner_is_cleared_by_its_actions_alone(owner, key):
+    data = Demonstrations(owner.observation_space, owner.action_space, STATES, owner.act(STATES))
+    (student,) = imitate(data, ImitationSettings(steps=60), [Seed(0)])
+    assert rlaudit.verify(key, student.act).verdict == "no_finding"
 
 
 def test_a_copy_among_the_references_does_not_clear_another(owner, key):

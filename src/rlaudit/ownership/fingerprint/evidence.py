@@ -13,11 +13,12 @@ from rlaudit.ownership.fingerprint.corrections import agreement, find_correction
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once, samples
 from rlaudit.ownership.fingerprint.references import Reference, mean_return, same_file
+from rlaudit.ownership.fingerprint.sampling import disturb, is_large
 from rlaudit.ownership.fingerprint.verdict import Evidence, Returns, Thresholds
 from rlaudit.ownership.fingerprint.weights import WeightEvidence
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import OutOfQueriesError
-from rlaudit.policies.spaces import Array, as_vectors
+from rlaudit.policies.spaces import Array, as_vectors, is_whole
 from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.environment import Environment
 
@@ -26,6 +27,8 @@ ROUNDING = 2e-4
 MIN_DISTINCT_ACTIONS = 50
 """With fewer, agreement to within rounding could be chance."""
 BATCH_CHECK_STATES = 100
+NUDGE = 0.005
+"""In standard deviations: a change of state that coarse rounding hides, and float16 does not."""
 SHARED_RULE_AGREEMENT, SHARED_RULE_RATIO = 0.1, 1.5
 """Changed weights move a decision boundary most where it is far from the visited states. A shared
 rule shows as this much exact agreement far away, and this many times the agreement nearby."""
@@ -122,12 +125,31 @@ def _with_input_checks(
         )
         if not np.allclose(alone, among_probes, atol=1e-5):
             evidence = replace(evidence, batch_agreement=agreement(space, among_probes, alone))
+        if evidence.weights is None:
+            nudged = _response_to_nudges(key, suspect, key.visited[rows], alone, seed.rng())
+            evidence = replace(evidence, responsiveness=min(evidence.responsiveness, nudged))
     evidence = replace(evidence, corrections=find_corrections(key, suspect, answers, seed.rng()))
     if verdict.needs_returns(evidence, thresholds) and (benchmark := owner.benchmark()):
         earned = mean_return(suspect, benchmark.environment, seed)
         returns = Returns(benchmark.random_return, benchmark.owner_return, earned)
         evidence = replace(evidence, returns=returns)
     return evidence
+
+
+def _response_to_nudges(
+    key: Key, suspect: Policy, queries: Queries, actions: Array, rng: np.random.Generator
+) -> float:
+    """The share of continuous actions, off their bounds, that a tiny change of state moves.
+
+    It is near 1 for a network, and near 0 if observations or actions are rounded coarsely.
+    """
+    states = key.visited_states
+    inside = (actions > actions.min(axis=0)) & (actions < actions.max(axis=0))
+    is_continuous = isinstance(key.probes.action_space, Box) and not is_whole(states.space)
+    if not is_continuous or is_large(states) or not inside.any():
+        return 1.0
+    nudged = ask_once(suspect, queries.at(disturb(states, queries.observations, NUDGE, rng)))
+    return float((nudged != actions)[inside].mean())
 
 
 def _independent_references(

@@ -129,7 +129,7 @@ class Evidence:
     batch_agreement: float = 1.0
     """Its agreement with itself when the visited states come in another batch."""
     responsiveness: float = 1.0
-    """How often its action changes between probes, relative to the owner's."""
+    """How often its action changes between nearby states, relative to what is expected."""
     shares_a_rule: bool = False
     """Whether it has the owner's exact decision boundary far from the visited states only."""
     lacks_statistics: bool = False
