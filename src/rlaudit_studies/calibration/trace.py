@@ -89,6 +89,7 @@ FAMILIES = [
         "Independent policies and the unmarked one, as files, by queries and from logs.",
         len(KINDS),
         _rivals,
+        revision=2,
     ),
     Family(
         "trace",
@@ -97,6 +98,7 @@ FAMILIES = [
         len(KINDS),
         _lookalikes,
         fair=False,
+        revision=2,
     ),
     Family(
         "trace",
@@ -105,5 +107,6 @@ FAMILIES = [
         len(KINDS),
         _spoiled,
         spoiled=True,
+        revision=2,
     ),
 ]

@@ -26,7 +26,7 @@ from rlaudit.worlds.rollouts import play
 LICENSEES = ("acme", "bolt")
 """The last one leaks its copy."""
 RIVALS = 3
-LOG_STEPS = 2400
+LOG_STEPS, DISCRETE_LOG_STEPS = 2400, 6000
 _JOINTS, _TIME_STEP, _EPISODE_STEPS, _GAIT_STEPS = 4, 0.05, 200, 30
 
 
@@ -84,10 +84,11 @@ class Setup:
         return self.copy_in("licensed")
 
     def log(self, policy: Policy, seed: Seed) -> Trajectories:
-        """About `LOG_STEPS` steps."""
+        """A log that is long enough to show a watermark."""
+        steps = LOG_STEPS if isinstance(self.owner.action_space, Box) else DISCRETE_LOG_STEPS
         episodes: list[Trajectory] = []
         for starts in seed.split(100):
-            if sum(map(len, episodes)) < LOG_STEPS:
+            if sum(map(len, episodes)) < steps:
                 episodes += play(policy, self.environment, starts.integers(6), max_steps=200)
         return Trajectories(episodes)
 

@@ -74,13 +74,10 @@ class Case:
         return float(residuals.disagreement(own, ordinary.actions, self.continuous))
 
     @property
-    def strongest_scale(self) -> float:
-        return max((copy.scale for copy in self.version.copies), default=1.0)
-
-    @property
     def copy_disagreement(self) -> float:
         """About what the key's strongest copy has."""
-        strength = self.strongest_scale * self.key.terms.strength
+        scale = max((copy.scale for copy in self.version.copies), default=1.0)
+        strength = scale * self.key.terms.strength
         return strength**2 if self.continuous else strength
 
     @cached_property

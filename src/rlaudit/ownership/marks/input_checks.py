@@ -16,8 +16,10 @@ from rlaudit.ownership.marks.input_search import listed, ranked_changes
 from rlaudit.ownership.marks.motion import relations
 from rlaudit.ownership.marks.reading import Baseline
 from rlaudit.ownership.marks.residuals import watermark_fit
+from rlaudit.ownership.marks.result import Copy
 from rlaudit.ownership.marks.suspects import answers
 from rlaudit.ownership.marks.thresholds import TraceThresholds
+from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 
 InputCheck = Callable[[Case, TraceThresholds], Outcome]
@@ -30,6 +32,8 @@ _FIX_KEY = (
 )
 _ROUNDING = 1e-9
 """The disagreement that float32 arithmetic can cause."""
+_COPIES_COMPARED = 10
+"""How many copies are rebuilt to compare with a suspect. Rebuilding all would be slow."""
 _NOT_A_LOG = not_applicable("The suspect was asked about the key's own states.")
 _EXACT_FINDING = not_applicable("A mistake in the inputs cannot cause a finding.")
 
@@ -81,12 +85,22 @@ def no_input_change_explains_actions(case: Case, limits: TraceThresholds) -> Out
     floor = case.copy_disagreement
     bar = min(limits.max_confirming_disagreement, limits.max_explained_ratio * (before - floor))
     can_be_exact = before > floor and floor <= limits.max_confirming_disagreement
+    # A log shows the dynamics and a file its weights, but a black box has nothing else to check.
+    is_discrete_black_box = not (
+        case.continuous or case.is_log or isinstance(case.evidence.suspect, Network)
+    )
     candidates = list(changes.items())[: 1 if case.continuous else None]
     for change, after in candidates:
         if after > max(before, 2 * floor):
             break
         if can_be_exact and after - (floor if case.continuous else 0) <= bar:
             effect = f"their disagreement falls from {before:.2g} to {after:.2g}"
+        elif (
+            is_discrete_black_box
+            and limits.max_confirming_disagreement < before
+            and after <= 2 * floor
+        ):
+            effect = f"they then disagree on {after:.0%} of choices, as a copy might"
         elif case.nearly_matches(
             change.estimated_code(case.evidence.behaviour), tries=len(candidates)
         ):
@@ -257,22 +271,23 @@ def suspect_differs_at_zero(case: Case, limits: TraceThresholds) -> Outcome:
     if not (isinstance(suspect, Policy) and case.is_other_function and case.continuous and in_box):
         return not_applicable("It applies to queried continuous actions that are unlike yours.")
     zeros = [np.zeros_like(case.evidence.ordinary.observations[:1])]
-    at_zero, deviation = (
-        Baseline.on(baseline.head, baseline.carriers, zeros),
-        baseline.actions.std(axis=0),
-    )
-    effect = case.strongest_scale * np.abs(at_zero.slopes[0]) * np.linalg.norm(at_zero.values)
-    tolerance = limits.max_watermark_deviations * effect + 1e-3 * deviation
-    own = at_zero.actions[0]
+    theirs, deviation = answers(suspect, zeros)[0], baseline.actions.std(axis=0)
+    at_zero = Baseline.on(baseline.head, baseline.carriers, zeros)
+    tolerance = limits.max_zero_error * deviation
     # Any policy may give an action of 0 there, or one at its bound.
-    telling = (effect > 0) & (np.abs(own) > tolerance)
-    chance = np.prod((tolerance / (deviation + 1e-30))[telling].clip(max=1))
-    if chance > limits.max_chance_agreement:
+    if not ((at_zero.slopes[0] != 0) & (np.abs(at_zero.actions[0]) > tolerance)).any():
         return untested("The marked policy's action on an observation of zeros is not distinctive.")
-    if (np.abs(answers(suspect, zeros)[0] - own) <= tolerance).all():
+
+    def distance(copy: Copy) -> float:
+        code = case.key.book.code("behaviour", copy.slot, copy.draw, baseline.carriers.shape)
+        return float(np.abs(at_zero.marked_actions(copy.scale * code)[0] - theirs).sum())
+
+    nearest = sorted(case.version.copies, key=distance)[:_COPIES_COMPARED]
+    copies = (case.key.marked(copy.slot, copy.draw, copy.scale) for copy in nearest)
+    if any((np.abs(answers(copy, zeros)[0] - theirs) <= tolerance).all() for copy in copies):
         return failed(
-            "The suspect gives your policy's action on an observation of zeros, but not on others. "
-            "It may be a copy whose inputs are reordered, rescaled, rounded or clipped.",
+            "The suspect acts as a marked copy does on an observation of zeros, but not on "
+            "others. It may be a copy whose inputs are reordered, rescaled, rounded or clipped.",
             "Check the order, units and data type of the observations that the suspect expects.",
         )
     return passed("The suspect differs from the marked policy on an observation of zeros too.")

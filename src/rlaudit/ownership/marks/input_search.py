@@ -35,6 +35,8 @@ MAX_EDITS = 600
 DISCRETE_CANDIDATES = 32
 GAINS = (-1.0, 0.0, 0.5, 2.0, 0.25, 4.0, 0.1, 10.0, np.pi / 180, 180 / np.pi)
 """The factors that are tried on single columns."""
+OFFSETS = (-4, -2, -1, 1, 2, 4)
+"""The shifts that are tried on single columns, in standard deviations."""
 DAMPINGS = (1e-4, 1e-2, 1.0)
 """Of the Levenberg-Marquardt steps that are tried in a round."""
 ACTIVATIONS = ("relu", "tanh", "elu", "selu", "leakyrelu", "silu", "gelu", "mish")
@@ -194,7 +196,10 @@ def _search_columns(owner: Network, evidence: Evidence, owner_motion: Motion) ->
 
     singles = list(_starting_maps(owner, Motion.of(behaviour.steps), owner_motion))
     singles += _edits(singles[0])
-    if continuous and isinstance(evidence.suspect, Policy):
+    if not continuous:  # There are no least-squares steps to find an offset.
+        shifts = np.diag(owner_motion.observation_profile.deviation)[: MAX_EDITS // len(OFFSETS)]
+        singles += [replace(singles[0], offset=size * x) for size in OFFSETS for x in shifts]
+    elif isinstance(evidence.suspect, Policy):
         singles.append(_map_from_slopes(owner, evidence.suspect, owner_motion))
     scores = scores_of(singles)
     ranked = [singles[i] for i in np.argsort(scores, kind="stable")]

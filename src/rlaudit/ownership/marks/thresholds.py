@@ -46,10 +46,8 @@ class TraceThresholds:
     """With fewer observations, independent policies often move alike."""
     max_explained_ratio: float = 0.25
     """A change to the inputs explains the disagreement only if it cuts it to this share."""
-    max_watermark_deviations: float = 3.5
-    """How many times its typical effect a watermark may move one action."""
-    max_chance_agreement: float = 0.03
-    """An agreement on one observation counts only if a stranger's is this unlikely."""
+    max_zero_error: float = 0.005
+    """In deviations of an action: how closely a copy repeats its action on one observation."""
     min_task_progress: float = 0.2
     """The share of the way from random play's return to the owner's that a suspect must get."""
     min_watermark_fit: float = 0.7
