@@ -95,3 +95,10 @@ def test_a_file_name_that_is_not_utf8_gives_valid_json(cli):
 def test_a_path_that_cannot_exist_is_bad_input(cli, command):
     status, _, error = cli(*command.split())
     assert status == 2, error
+
+
+def test_a_key_saved_from_python_replaces_only_a_key():
+    key, before = rlaudit.load_key(SAMPLES / "key-1.safetensors"), contents()
+    with pytest.raises(rlaudit.InputError, match="is not a key"):
+        key.save("policy.safetensors", force=True)
+    assert contents() == before

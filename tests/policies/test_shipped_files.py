@@ -155,10 +155,12 @@ def test_a_zoo_agent_ships_only_what_its_library_needs(tmp_path, kind, env, part
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_training_data_in_a_checkpoint_is_not_shipped(tmp_path, protocol):
     extras = {"replay": torch.tensor(STATES), "rollout": {"obs": STATES}, "train_ids": [SECRET]}
+    extras |= {"buffer": {"obs": torch.tensor(STATES)}, "memory": [STATES + 1]}
     saved = {"state_dict": network().state_dict(), "extras": extras}
     torch.save(saved, tmp_path / "run.pt", pickle_protocol=protocol)
     mark(tmp_path / "run.pt", module=network)
     kept = torch.load(tmp_path / "out" / "acme.pt", weights_only=False)["extras"]
+    assert not kept["buffer"]["obs"].any() and not kept["memory"][0].any()
     assert not kept["replay"].any() and kept["train_ids"] == [""]
     assert kept["rollout"]["obs"].shape == STATES.shape and not kept["rollout"]["obs"].any()
 

@@ -25,7 +25,7 @@ def guard_outputs(command: Callable[..., None]) -> Callable[..., None]:
 
 def _check_outputs(command: str, values: Mapping[str, Any]) -> None:
     from rlaudit.storage.files import expanded
-    from rlaudit.storage.outputs import check_report, check_writable, holds_key
+    from rlaudit.storage.outputs import check_report, check_writable
 
     outputs = {flag: values[flag] for flag in ("out", *_REPORT_FLAGS) if values.get(flag)}
     inputs = list(_input_paths(values))
@@ -39,10 +39,6 @@ def _check_outputs(command: str, values: Mapping[str, Any]) -> None:
         elif command not in _COMMANDS_THAT_FILL_A_FOLDER:
             writes_key = command == "fingerprint"
             check_writable(path, force=values["force"], inputs=inputs, writes_key=writes_key)
-            # It could be one of the policy's own side files, which no argument names.
-            old = expanded(path)
-            if writes_key and old.exists() and old.stat().st_size and not holds_key(old):
-                raise InputError(f"{path} exists and is not a key. Choose another name.")
 
 
 def _input_paths(values: Mapping[str, Any]) -> Iterator[str | Path]:

@@ -29,7 +29,7 @@ def check_writable(
         path: The file to write.
         force: Whether an existing file may be replaced. An input or a key never may.
         inputs: The files and folders that the work reads.
-        writes_key: Whether the new file is a key. `write_key` keeps the key that it replaces.
+        writes_key: Whether the new file is a key. It may replace only a key, which is then kept.
     """
     path = expanded(path)
     target = Path(os.path.realpath(path))
@@ -42,6 +42,9 @@ def check_writable(
             raise InputError(f"{path} is an input, which is never replaced. Choose another name.")
         if holds_key(target) and not writes_key:
             raise InputError(f"{path} is a key, which is never replaced. Choose another name.")
+        # It could be the policy itself or one of its side files, which a key does not know of.
+        if writes_key and target.stat().st_size and not holds_key(target):
+            raise InputError(f"{path} exists and is not a key. Choose another name.")
         if not force:
             raise InputError(f"{path} already exists. Choose another name, or pass --force.")
     if not os.path.isdir(target.parent) or not os.access(target.parent, os.W_OK):

@@ -38,7 +38,7 @@ from rlaudit.ownership.marks.summary import summarize, unlisted_note
 from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.network import Network
 from rlaudit.policies.writing import source_files
-from rlaudit.storage.files import StrPath
+from rlaudit.storage.files import StrPath, expanded
 from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
@@ -245,7 +245,7 @@ def _log_paths(states: StatesLike | None) -> list[StrPath]:
 @contextmanager
 def _locked(out: StrPath) -> Iterator[Path]:
     """Two runs at once would lose each other's records, even from folders that link to one key."""
-    new = not os.path.exists(Path(out).expanduser())
+    new = not os.path.exists(expanded(out))
     folder = make_folder(out)
     key_folder = Path(os.path.realpath(folder / KEY_NAME)).parent
     if not key_folder.is_dir():

@@ -14,7 +14,9 @@ from rlaudit.storage.inert_pickle import Inert, path_of
 from rlaudit.storage.pickles import parse_json
 
 TRAINING_DATA_NAME = re.compile(
-    r"replay|rollout|dataset|demos|demonstrations|trajectories|transitions", re.IGNORECASE
+    r"replay|rollout|dataset|demos|demonstrations|trajectories|transitions|experience"
+    r"|(^|\.)(buffer|memory)(\.|$)",
+    re.IGNORECASE,
 )
 _PRIVATE_NAME = re.compile(
     r"""passw(or)?d | pwd | pgpass | (^|[._])pass_?$ | (?-i:[A-Z]_KEY$) | (access|auth|api)token
