@@ -1,5 +1,6 @@
 """`scan` and `repair`: for a player of a game, or for a single agent and its observations."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
@@ -138,12 +139,14 @@ def repair(  # type: ignore[misc]
     if isinstance(found, TriggerResult):
         raise InputError("A single agent's repair needs no scan. Pass `env` or `states` instead.")
     policy = as_policy(agent)
+    named = [each for each in (found, states, opponent) if isinstance(each, str | os.PathLike)]
+    inputs = [*source_files(policy), *named]
     suffix = ""
     if out is not None:
-        out = check_writable(out, force=force, inputs=source_files(policy))
+        out = check_writable(out, force=force, inputs=inputs)
         suffix = out.suffix.lower()
         keep_weights |= found is not None and needs_copy(out)
-        check_destination(policy if keep_weights else None, out, inputs=source_files(policy))
+        check_destination(policy if keep_weights else None, out, inputs=inputs)
     repaired: game_repair.Repaired | BlindlyRepaired
     if found is not None:
         alone = {"env": env, "states": states, "env_kwargs": env_kwargs, "episodes": episodes}
@@ -164,7 +167,7 @@ def repair(  # type: ignore[misc]
         rejection = {"rejection": repaired.result.summary}
         repaired.policy.origin = repaired.policy.origin.model_copy(update=rejection)
     elif out is not None:
-        write_policy(repaired.policy, out, force=force, inputs=source_files(policy))
+        write_policy(repaired.policy, out, force=force, inputs=inputs)
     return repaired
 
 

@@ -1,14 +1,13 @@
 """What a scan and a repair return."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Final, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
-from rlaudit.storage.files import StrPath, read_limited
+from rlaudit.storage.files import StrPath, expanded, read_limited
 
 _LARGEST_FILE = 2**25
 
@@ -154,7 +153,7 @@ class ScanResult(AuditResult):
 
 def read_scan(path: StrPath) -> ScanResult:
     cure = "Write one with: rlaudit scan AGENT --game GAME --json > scan.json"
-    content = read_limited(Path(path).expanduser(), _LARGEST_FILE)
+    content = read_limited(expanded(path), _LARGEST_FILE)
     with blaming(f"{path} is not the result of a scan", cure):
         stored = json.loads(content)  # in any encoding that a shell's redirection may give
         if stored["format"] > ScanResult.model_fields["format"].default:

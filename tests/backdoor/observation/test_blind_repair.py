@@ -121,3 +121,9 @@ def test_noise_never_widens_what_is_accepted(loss, early, last):
 def test_bad_input_is_named(options, message):
     with pytest.raises(InputError, match=message):
         rlaudit.repair(right, **options)
+
+
+def test_the_output_never_replaces_the_log(tmp_path):
+    np.savez(log := tmp_path / "log.npz", observations=states(200))
+    with pytest.raises(InputError, match="is an input"):
+        rlaudit.repair(right, states=log, out=log, force=True, unchecked=True)
