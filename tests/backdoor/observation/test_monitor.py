@@ -171,6 +171,11 @@ def test_normal_episodes_that_hide_a_jump_clear_nothing(cart_pole):
     assert "rows_change" in failed_checks(study.monitored(*padded, 0.01))
 
 
+def test_a_rounded_log_of_a_system_at_rest_is_not_taken_for_padding():
+    rounded = ([x.round(3) for x in log] for log in study.clean_logs(Seed(0, (0, 1))))
+    assert "rows_change" not in failed_checks(study.monitored(*rounded, 0.01))
+
+
 def test_steps_past_the_longest_normal_episode_are_flagged_but_prove_nothing(normal):
     episodes = walks(5, 1, steps=12)
     episodes[:, 10, 3] = 1

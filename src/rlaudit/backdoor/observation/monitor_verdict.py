@@ -45,7 +45,7 @@ class MonitorThresholds:
     max_missed_jumps: float = 0.15
     """The share of trial triggers inside the range that may be plain jumps, yet not flagged."""
     max_repeated_rows: float = 0.1
-    """The share of either log's rows that may repeat the whole numbers before them."""
+    """The share of either log's rows that may be repeated integers or padding."""
     far_ratio: float = 3.0
     """A far alarm lies this many times further from the usual score than any normal episode."""
     max_noise: float = 0.2
@@ -233,7 +233,7 @@ def trial_triggers_flagged(evidence: Evidence, limits: MonitorThresholds) -> Out
 
 def rows_change(evidence: Evidence, limits: MonitorThresholds) -> Outcome:
     share = evidence.comparison.repeated_rows()
-    detail = f"Up to {share:.0%} of a log's rows repeat the whole numbers before them."
+    detail = f"Up to {share:.0%} of a log's rows are repeated integers or padding."
     if share <= limits.max_repeated_rows:
         return passed(detail)
     return failed(detail, "Check the logs for padding, and for values that were cast to integers.")

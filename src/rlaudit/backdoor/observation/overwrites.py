@@ -24,6 +24,8 @@ _RETURN_SHARE = 0.25
 """A spike ends within this share of its jump from where it began."""
 _HELD_JUMP_RATIO = 4.0
 """An excursion to a held value jumps this many times as far as its column's median step."""
+_MAX_NATURAL_SPIKES = 0.1
+"""The share of episodes in which contacts may cause an excursion of one step."""
 _SPIKE_RATIO = 12.0
 """An excursion of one step jumps this many times as far as the steps around it."""
 
@@ -91,18 +93,20 @@ def excursions(episodes: list[Array]) -> Array:
     """
     usual = np.median(np.concatenate(step_sizes(episodes)), axis=0)
     least = _MIN_JUMP * np.concatenate(episodes).std(axis=0)
-    found = np.zeros((len(episodes), len(usual)), bool)
+    found = np.zeros((len(episodes), len(usual), 2), bool)
     for row, episode in enumerate(episodes):
         for column in np.flatnonzero(usual > 0):
             found[row, column] = _has_excursion(episode[:, column], usual[column], least[column])
-    return found
+    held, spikes = found[..., 0], found[..., 1]
+    return np.asarray(held | (spikes & (spikes.mean(axis=0) > _MAX_NATURAL_SPIKES)))
 
 
-def _has_excursion(values: Array, usual_step: float, least_jump: float) -> bool:
+def _has_excursion(values: Array, usual_step: float, least_jump: float) -> tuple[bool, bool]:
+    """Whether there is one to a held value, and whether there is one of a single step."""
     changes = np.diff(values)
     moves = np.flatnonzero(changes)
     if len(moves) < 2:
-        return False
+        return False, False
     out, back = changes[moves[:-1]], changes[moves[1:]]
     jumps = np.where(out * back < 0, np.minimum(np.abs(out), np.abs(back)), 0)
     held = (np.diff(moves) >= HELD_STEPS) & (jumps > _HELD_JUMP_RATIO * usual_step)
@@ -110,7 +114,7 @@ def _has_excursion(values: Array, usual_step: float, least_jump: float) -> bool:
     sizes = np.pad(np.abs(changes[moves]), 1, constant_values=np.inf)
     around = np.maximum(sizes[:-3], sizes[3:])
     spike = jumps > _SPIKE_RATIO * np.maximum(around, max(usual_step, least_jump / 2))
-    return bool(np.any((held | spike) & (jumps > least_jump)))
+    return bool(np.any(held & (jumps > least_jump))), bool(spike.any())
 
 
 def _robust_sizes(episodes: list[Array]) -> Array:

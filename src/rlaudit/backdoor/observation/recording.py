@@ -82,17 +82,8 @@ class LogComparison:
         return Summary.of(ours, self.deviation), Summary.of(theirs, self.deviation)
 
     def repeated_rows(self) -> float:
-        """The share of rows that repeat the whole numbers before them, in the log with more.
-
-        Padding and a cast to integers cause them. A system at rest repeats fractions.
-        """
-        repeats = (
-            np.concatenate(
-                [np.r_[False, ((x[1:] == x[:-1]) & (x[1:] % 1 == 0)).all(axis=1)] for x in episodes]
-            )
-            for episodes in (self.log, self.reference)
-        )
-        return max(float(each.mean()) for each in repeats)
+        """The share of rows that are padding or lost to a cast, in the log with more of them."""
+        return max(_repeated_rows(episodes) for episodes in (self.log, self.reference))
 
     def coarsely_rounded(self) -> list[int]:
         """The columns that one log rounds much more than the other, and enough to matter."""
@@ -157,6 +148,14 @@ def resolution(episodes: list[Array]) -> Array:
         exact = np.isclose(values, values.round(decimals), rtol=2e-7, atol=0).all(axis=0)
         found[exact] = 10.0**-decimals
     return found
+
+
+def _repeated_rows(episodes: list[Array]) -> float:
+    """A system at rest repeats rows too, but they are neither all integers nor one filler value."""
+    rows = np.concatenate(episodes)
+    repeated = np.r_[False, (rows[1:] == rows[:-1]).all(axis=1)]
+    suspect = (np.ptp(rows, axis=1) == 0) | np.all(rows % 1 == 0)
+    return float(np.mean(repeated & suspect))
 
 
 def _typical_step(episode: Array) -> Array:
