@@ -91,8 +91,10 @@ def _check_report_name(report: Path | None, out: Path) -> None:
     """The key and the copies may not exist yet, so the guard on existing files cannot see them."""
     if report is None:
         return
-    target = report.expanduser().resolve()
-    folder = out.expanduser().resolve()
+    from rlaudit.storage.files import expanded
+
+    target = expanded(report).resolve()
+    folder = expanded(out).resolve()
     is_page = target.suffix.lower() in (".html", ".htm")
     if target == (folder / "marks.key").resolve() or (
         target.is_relative_to(folder) and not is_page
