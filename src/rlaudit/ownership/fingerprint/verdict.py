@@ -216,11 +216,14 @@ def significant_claims(evidence: Evidence, thresholds: Thresholds) -> list[Compa
 
 
 def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> float:
-    """1 unless there is a finding: a score that a check withdrew is no evidence of a copy."""
-    if not is_finding:
-        return 1.0
+    """1 for a small effect, and for a significant score that a check withdrew."""
     tests = 2 if evidence.tests_distillation else 1
-    return bonferroni(_claim(evidence, thresholds).p_value, tests)
+    if is_finding:
+        return bonferroni(_claim(evidence, thresholds).p_value, tests)
+    if significant_claims(evidence, thresholds):
+        return 1.0
+    large = [x for x in comparisons(evidence, thresholds)[:tests] if x.score > x.bar]
+    return min((bonferroni(x.p_value, tests) for x in large), default=1.0)
 
 
 def null_hypothesis(evidence: Evidence, thresholds: Thresholds) -> str:
