@@ -30,7 +30,7 @@ nav:
       - Does my policy leak patients?: guide-patients.md
       - May I trust this downloaded model?: guide-download.md
   - Audits:
-      - Marks: marks.md
+      - Watermarks: marks.md
       - Tracing a leak: trace.md
       - Ownership: ownership.md
       - Privacy: privacy.md
