@@ -276,8 +276,11 @@ def no_correction_reveals_a_copy(evidence: Evidence, thresholds: Thresholds) -> 
         detail = "The query budget ran out before the suspect's inputs could be checked."
         return failed(detail, "Raise --max-queries.")
     for correction in evidence.corrections:
+        # Some correction brings any two nearly linear policies close. Where their weights are
+        # known to be unrelated, only the copy score counts.
         removes_most_error = (
-            correction.error_after < thresholds.max_corrected_error
+            not _weights_exclude_a_copy(evidence)
+            and correction.error_after < thresholds.max_corrected_error
             and correction.error_after < thresholds.max_error_ratio * correction.error_before
         )
         if removes_most_error or correction.score > _imitator_bar(evidence):
