@@ -192,9 +192,6 @@ def _by_content(source: Path, answers: Answers) -> Policy:
             raise LoadOptionError(f"{source} scales its own observations. Leave out --normalize.")
         answers.only("an rlaudit policy")
         return policy
-    if is_arena_file(source):
-        answers.only("an agent of the MuJoCo arena")
-        return read_arena(source)[0]
     with blaming(f"{source} is damaged or cut short", "Save or download it again."):
         if is_safetensors(source):
             weights = safetensors.torch.load(read_limited(source, MAX_BYTES))
@@ -221,6 +218,9 @@ def _by_content(source: Path, answers: Answers) -> Policy:
             f"{source} is a pickle that could run code: it refers to {', '.join(foreign[:5])}. "
             f"{_KINDS}"
         )
+    if is_arena_file(source):
+        answers.only("an agent of the MuJoCo arena")
+        return read_arena(source)[0]
     if not holds_policy(source) and holds_trajectories(source):
         raise InputError(f"{source} holds data, not a policy. {_KINDS}")
     if source.is_dir() or start.startswith(b"PK"):
