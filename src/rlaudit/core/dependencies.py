@@ -1,11 +1,15 @@
 """Dependencies that installing another package may have downgraded."""
 
 import re
-from importlib.metadata import version
+from functools import cache
+from importlib import metadata
 
 from rlaudit.core.errors import InputError
 
 MIN_GYMNASIUM = "1.2.2"
+
+# The check runs on every use of a public name, and each lookup reads files.
+version = cache(metadata.version)
 
 
 def check_gymnasium() -> None:
