@@ -111,4 +111,5 @@ def test_a_policy_that_acts_at_random_cannot_be_the_one_that_was_trained():
     result = rlaudit.audit_privacy(
         lambda x: rng.uniform(-1, 1, (len(x), 2)), *sets, recipe=least_squares, random_split=True
     )
+    assert result.verdict == "inconclusive"
     assert "policy_fits_members" in result.summary and result.samples < 2000

@@ -52,7 +52,8 @@ def outcome(changes):
     decision = decide(evidence)
     is_finding = decision["verdict"] == "finding"
     assert bool(decision["ruled_out"]) == bool(decision["not_ruled_out"]) == is_finding
-    assert ("planted leak that" in decision["power"]) <= (decision["verdict"] == "no_finding")
+    if decision["verdict"] != "no_finding":
+        assert "planted leak that" not in decision["power"]
     if decision["verdict"] != "inconclusive":
         return decision["verdict"]
     return next(check.name for check in decision["checks"] if check.passed is False)

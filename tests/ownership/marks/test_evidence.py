@@ -89,6 +89,7 @@ def test_a_forged_unmarked_network_changes_the_codes_that_it_was_fitted_to(licen
     assert codes.cosines(gather(forged, victim, Limits()).readings["behaviour"], code[None]) > 0.8
     forged.save(tmp_path / "forged.key", force=False)
     judged = rlaudit.trace(tmp_path / "forged.key", victim, commitment=forged.commitment)
+    assert judged.verdict == "inconclusive"
     assert judged.matches == [] and "matches no slot" in judged.summary
 
 
