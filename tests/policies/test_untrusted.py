@@ -157,7 +157,7 @@ def programs(folder):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """By format: a sound file, and the answers that it needs."""
+    """By format: a sound file, and the options that it needs."""
     folder = tmp_path_factory.mktemp("sound")
     torch.manual_seed(0)
     env = VecNormalize(make_vec_env("Pendulum-v1"))
@@ -207,8 +207,8 @@ def files(tmp_path_factory):
         "our graph": ((folder / "ours").read_bytes(), {}),
         "key": (KEY.read_bytes(), {}),
     } | {
-        name: (next((CHECKPOINTS / name).rglob("*.pt*")).read_bytes(), answers)
-        for name, answers in LIBRARIES.items()
+        name: (next((CHECKPOINTS / name).rglob("*.pt*")).read_bytes(), options)
+        for name, options in LIBRARIES.items()
     }
 
 
@@ -547,7 +547,7 @@ def changed(kind, content, random, path, bomb):
     return changed_bytes(content, random)
 
 
-def use(kind, path, answers):
+def use(kind, path, options):
     if kind == "key":
         key = rlaudit.load_key(path)
         assert key.describe().digest is None or len(key.digest) == 64
@@ -555,9 +555,9 @@ def use(kind, path, answers):
         return
     if kind in ("statistics", "moments", "params", "checkpoint statistics", *SETTINGS):
         # The changed file is the policy's companion.
-        ((keyword, policy),) = answers.items()
-        path, answers = policy, {keyword: path}
-    policy = load_policy(path.parent if kind == "zoo" else path, **answers)
+        ((keyword, policy),) = options.items()
+        path, options = policy, {keyword: path}
+    policy = load_policy(path.parent if kind == "zoo" else path, **options)
     inspect_policy(policy).to_json()
     assert np.isfinite(policy.act(np.zeros((2, *policy.observation_space.shape)))).all()
 
@@ -571,7 +571,7 @@ KINDS += ",scripted,traced,exported,onnx fed,our export,our fed graph"
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS.split(","))
 def test_a_mutated_file_loads_or_gets_one_line(files, tmp_path, kind, record_property):
-    content, answers = files[kind]
+    content, options = files[kind]
     path, bomb = tmp_path / "file", pickle.dumps(Explosive(tmp_path / "ran"))
     outcomes = []
     if kind == "zoo":
@@ -583,14 +583,14 @@ def test_a_mutated_file_loads_or_gets_one_line(files, tmp_path, kind, record_pro
         path.write_bytes(changed(kind, content, Random(seed), path, bomb))
         start = time.process_time()
         try:
-            use(kind, path, answers)
+            use(kind, path, options)
             outcomes.append("loaded")
         except InputError:
             outcomes.append("refused")
         assert time.process_time() - start < 10
 
     path.write_bytes(content)
-    use(kind, path, answers)  # so that it is the mutations that are refused, and not the format
+    use(kind, path, options)  # so that it is the mutations that are refused, and not the format
     check()
     record_property("outcomes", {x: outcomes.count(x) for x in set(outcomes)})
     assert "refused" in outcomes and not (tmp_path / "ran").exists()

@@ -215,7 +215,7 @@ def small():
 
 
 def sources(folder):
-    """Files of other kinds, each with its answers."""
+    """Files of other kinds, each with its options."""
     dqn = {f"network.{key}": tensor for key, tensor in small().state_dict().items()}
     torch.save(dqn, folder / "old.cleanrl_model", _use_new_zipfile_serialization=False)
     yield folder / "old.cleanrl_model", {"activation": "relu"}
@@ -226,20 +226,20 @@ def sources(folder):
     yield FORMATS / "d3rlpy" / "cql.pt", {"config": FORMATS / "d3rlpy" / "params.json"}
     for name in ("rsl_rl-3", "rl_games-gru-after", "sample_factory-gru", "ml_agents-lstm-branches"):
         with np.load(FORMATS / "checkpoints" / name / "expected.npz") as file:
-            path, answers = FORMATS / "checkpoints" / name / str(file["name"]), str(file["answers"])
-        answers = json.loads(answers)
-        answers |= {"config": path.parent / answers["config"]} if "config" in answers else {}
-        yield path, answers
+            path, options = FORMATS / "checkpoints" / name / str(file["name"]), str(file["answers"])
+        options = json.loads(options)
+        options |= {"config": path.parent / options["config"]} if "config" in options else {}
+        yield path, options
 
 
 def test_checkpoints_keep_their_format_and_every_copy_has_its_own_weights(tmp_path):
-    for path, answers in sources(tmp_path):
-        original = traced_if_possible(load_policy(path, **answers))
+    for path, options in sources(tmp_path):
+        original = traced_if_possible(load_policy(path, **options))
         template, copies = SourceFormat(original), [nudged(original), original]
         settings = dict(zip(["config"], list(original.origin.files)[1:], strict=False))
         for i, changed in enumerate(copies):
             write_files(tmp_path, template.files(changed, f"copy{i}"), force=True)
-            again = load_policy(tmp_path / f"copy{i}{path.suffix}", **answers | settings)
+            again = load_policy(tmp_path / f"copy{i}{path.suffix}", **options | settings)
             tensors = (
                 [node.tensors[key] for node in network.nodes for key in sorted(node.tensors)]
                 for network in (traced_if_possible(again), changed)

@@ -71,7 +71,7 @@ def other_policy(name: str, flag: str, answers: str | None, **more: object) -> "
     """A command's second policy, whose load options are one JSON object given to `flag`."""
     from pydantic import TypeAdapter, ValidationError
 
-    from rlaudit.policies.formats.answers import LoadOptionError
+    from rlaudit.policies.formats.load_options import LoadOptionError
 
     given = o.parse_object(answers, flag, '{"activation": "relu"}') or {}
     given = {key.replace("-", "_"): value for key, value in given.items()}

@@ -20,7 +20,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.network import PIXEL_SCALE, Network, Normalizer
 from rlaudit.policies.policy import Origin, Policy

@@ -9,12 +9,12 @@ import safetensors.torch
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats import d3rlpy, hub
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.arena import is_arena_file, read_arena
 from rlaudit.policies.formats.bare import noting
 from rlaudit.policies.formats.brax import read_brax
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.ml_agents import read_ml_agents
 from rlaudit.policies.formats.mlp import read_mlp
 from rlaudit.policies.formats.modules import read_state_dict
@@ -90,7 +90,7 @@ def load_policy(
         memory: Its recurrent inputs and the outputs that feed them, as "IN=OUT,...".
         input_shape: Of one observation of a TorchScript module, such as "45" or "4x84x84".
     """
-    answers = Answers(
+    options = LoadOptions(
         normalize=normalize,
         raw_observations=raw_observations,
         pixel_scale=pixel_scale,
@@ -103,26 +103,26 @@ def load_policy(
         input_shape=input_shape,
     )
     if hub.names_hub(path):
-        return _from_hub(str(path), answers)
+        return _from_hub(str(path), options)
     with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
     found = with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path
-    return read_file(existing(found), answers)
+    return read_file(existing(found), options)
 
 
-def named_policy(name: str, *, normalize: StrPath | None = None, **answers: Any) -> Policy:
+def named_policy(name: str, *, normalize: StrPath | None = None, **options: Any) -> Policy:
     """What the user typed: a path, an address, or `module:attribute` for what makes a policy.
 
     The keywords are those of `load_policy`.
     """
     if names_url(name):
-        return ServedPolicy(name, Answers(normalize=normalize, **answers))
+        return ServedPolicy(name, LoadOptions(normalize=normalize, **options))
     if not names_code(name):
-        return load_policy(name, normalize=normalize, **answers)
+        return load_policy(name, normalize=normalize, **options)
     if normalize is not None:
         raise LoadOptionError(
             f"--normalize is for files. Let {name} normalise its own observations."
         )
-    Answers(**answers).only(f"{name}, which is code")
+    LoadOptions(**options).only(f"{name}, which is code")
     make = import_named(name)
     with blaming(f"{name} failed", "It must take no arguments, and return a policy."):
         made = make()
@@ -134,7 +134,7 @@ def as_policy(thing: object) -> Policy:
     if isinstance(thing, Policy):
         return thing
     if names_url(thing):
-        return ServedPolicy(str(thing), Answers())
+        return ServedPolicy(str(thing), LoadOptions())
     if isinstance(thing, str | os.PathLike):
         return load_policy(thing)
     return wrap_live(thing, dictionaries=True)
@@ -160,9 +160,9 @@ def holds_log(name: StrPath) -> bool:
     return not (os.path.isfile(name) and holds_policy(Path(name))) and holds_trajectories(name)
 
 
-def read_file(source: Path, answers: Answers) -> Policy:
+def read_file(source: Path, options: LoadOptions) -> Policy:
     try:
-        policy = _by_content(source, answers)
+        policy = _by_content(source, options)
     except InputError as error:
         if not isinstance(reason := error.__cause__, PastLimitError | TooCostlyError):
             raise
@@ -171,10 +171,10 @@ def read_file(source: Path, answers: Answers) -> Policy:
             "loads it, as module:attribute."
         ) from reason
     warnings = (*file_warnings(map(Path, policy.origin.files)), *policy.origin.warnings)
-    given = {name: getattr(answers, name) for name in answers.given}
+    given = {name: getattr(options, name) for name in options.given}
     given |= {name: _absolute(given[name]) for name in given.keys() & {"normalize", "config"}}
     files = {_absolute(file): digest for file, digest in policy.origin.files.items()}
-    loaded = Source(path=_absolute(source), files=files, answers=given)
+    loaded = Source(path=_absolute(source), files=files, load_options=given)
     policy.origin = policy.origin.model_copy(update={"warnings": warnings, "source": loaded})
     return policy
 
@@ -184,33 +184,33 @@ def _absolute(path: StrPath) -> str:
     return os.path.abspath(expanded(path))  # noqa: PTH100
 
 
-def _by_content(source: Path, answers: Answers) -> Policy:
+def _by_content(source: Path, options: LoadOptions) -> Policy:
     start = b"" if source.is_dir() else first_bytes(source, 64)
     if is_safetensors(source) and is_ours(source):
         policy = read_native(source)
-        if answers.normalize is not None:
+        if options.normalize is not None:
             raise LoadOptionError(f"{source} scales its own observations. Leave out --normalize.")
-        answers.only("an rlaudit policy")
+        options.only("an rlaudit policy")
         return policy
     with blaming(f"{source} is damaged or cut short", "Save or download it again."):
         if is_safetensors(source):
             weights = safetensors.torch.load(read_limited(source, MAX_BYTES))
-            return _from_weights(dict(sorted(weights.items())), source, answers, ordered=False)
+            return _from_weights(dict(sorted(weights.items())), source, options, ordered=False)
         if is_torch_file(source):
             content = read_limited(source, MAX_BYTES)
-            if program := read_archive(content, source, answers):
+            if program := read_archive(content, source, options):
                 return program
             saved = load_saved(content, str(source), any_objects=True)
-            return _from_weights(saved, source, answers, ordered=True)
+            return _from_weights(saved, source, options, ordered=True)
         if start and is_onnx(source):
-            return read_onnx(source, answers)
+            return read_onnx(source, options)
         if d3rlpy.is_bundle(start):
-            return d3rlpy.read_bundle(unpickle(read_limited(source, MAX_BYTES)), source, answers)
+            return d3rlpy.read_bundle(unpickle(read_limited(source, MAX_BYTES)), source, options)
         if is_brax(start):
-            return read_brax(read_tree(read_limited(source, MAX_BYTES)), source, answers)
+            return read_brax(read_tree(read_limited(source, MAX_BYTES)), source, options)
         if unsupported := unsupported_format(source):
             raise unsupported.error(source)
-        if arrays := _from_arrays(source, start, answers):
+        if arrays := _from_arrays(source, start, options):
             return arrays
     foreign = foreign_callables([source]) if start.startswith(b"\x80") else []
     if foreign not in ([], [UNSEARCHED]):
@@ -219,16 +219,16 @@ def _by_content(source: Path, answers: Answers) -> Policy:
             f"{_KINDS}"
         )
     if is_arena_file(source):
-        answers.only("an agent of the MuJoCo arena")
+        options.only("an agent of the MuJoCo arena")
         return read_arena(source)[0]
     if not holds_policy(source) and holds_trajectories(source):
         raise InputError(f"{source} holds data, not a policy. {_KINDS}")
     if source.is_dir() or start.startswith(b"PK"):
-        return _from_zip(source, answers)
+        return _from_zip(source, options)
     raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
 
 
-def _from_arrays(source: Path, start: bytes, answers: Answers) -> Policy | None:
+def _from_arrays(source: Path, start: bytes, options: LoadOptions) -> Policy | None:
     """The network in a pickle or msgpack file of arrays, such as Flax's; None if there is none."""
     is_pickle = start.startswith(b"\x80") and not holds_trajectories(source)
     if not (is_pickle or is_flax_msgpack(start)):
@@ -238,26 +238,26 @@ def _from_arrays(source: Path, start: bytes, answers: Answers) -> Policy | None:
         return None
     tree = read_tree(content)
     check_only_tensors(tree, source)
-    return read_mlp(without_prefixes(tree), source, answers, ordered=False)
+    return read_mlp(without_prefixes(tree), source, options, ordered=False)
 
 
-def _from_weights(saved: Any, source: Path, answers: Answers, *, ordered: bool) -> Policy:
+def _from_weights(saved: Any, source: Path, options: LoadOptions, *, ordered: bool) -> Policy:
     check_only_tensors(saved, source)
-    policy = _read_weights(saved, source, answers, ordered=ordered)
+    policy = _read_weights(saved, source, options, ordered=ordered)
     policy.origin = noting(policy.origin, *unread_objects(saved, source))
     return policy
 
 
-def _read_weights(saved: Any, source: Path, answers: Answers, *, ordered: bool) -> Policy:
-    if answers.module is not None:
-        return read_state_dict(saved, source, answers)
+def _read_weights(saved: Any, source: Path, options: LoadOptions, *, ordered: bool) -> Policy:
+    if options.module is not None:
+        return read_state_dict(saved, source, options)
     if d3rlpy.is_d3rlpy_weights(saved):
-        return d3rlpy.read_weights(saved, source, answers)
+        return d3rlpy.read_weights(saved, source, options)
     saved = without_prefixes(saved)
     for read in _CHECKPOINT_READERS:
-        if policy := read(saved, source, answers):
+        if policy := read(saved, source, options):
             return policy
-    if policy := read_mlp(saved, source, answers, ordered=ordered):
+    if policy := read_mlp(saved, source, options, ordered=ordered):
         return policy
     raise LoadOptionError(
         f"{source} is a PyTorch file in which rlaudit found no network that it knows. For a state "
@@ -266,16 +266,16 @@ def _read_weights(saved: Any, source: Path, answers: Answers, *, ordered: bool) 
     )
 
 
-def _from_zip(source: Path, answers: Answers) -> Policy:
-    answers.only("a Stable-Baselines3 model", "normalize", "module")
-    normalize = None if answers.normalize is None else existing(answers.normalize)
-    network = read_zoo(source, normalize, answers.module)
+def _from_zip(source: Path, options: LoadOptions) -> Policy:
+    options.only("a Stable-Baselines3 model", "normalize", "module")
+    normalize = None if options.normalize is None else existing(options.normalize)
+    network = read_zoo(source, normalize, options.module)
     if not any(node.op == "code" for node in network.nodes):
         return network
     return LivePolicy(network.step, network.origin, network.observation_space, network.action_space)
 
 
-def _from_hub(address: str, answers: Answers) -> Policy:
+def _from_hub(address: str, options: LoadOptions) -> Policy:
     """The policy, with the hub's addresses in place of the paths of its local copy."""
     source, folder, pinned = hub.fetch(address)
 
@@ -283,7 +283,7 @@ def _from_hub(address: str, answers: Answers) -> Policy:
         return text.replace(f"{folder}{os.sep}", f"{pinned}/").replace(str(folder), address)
 
     try:
-        policy = read_file(existing(source), answers)
+        policy = read_file(existing(source), options)
     except InputError as error:
         raise type(error)(renamed(str(error))) from error
     update = {

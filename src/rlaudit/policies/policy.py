@@ -40,7 +40,7 @@ class Source(Frozen):
     path: str
     files: dict[str, str]
     """SHA-256 by absolute path. The policy's own file comes first."""
-    answers: dict[str, Any]
+    load_options: dict[str, Any]
     """The keywords of `load_policy` that were given."""
 
 

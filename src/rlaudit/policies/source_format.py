@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.containers import UnpackedOnnx, unpack
+from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.native import to_record
 from rlaudit.policies.formats.onnx_file import is_onnx, read_model
 from rlaudit.policies.formats.redaction import Redactor
@@ -228,8 +228,8 @@ def read_copy(path: Path, source: Source, like: Network) -> Network:
     main = main_file(source)
     if not _is_self_contained(main):
         return _read_in_place_of(source, {main.name: path.read_bytes()}, like)
-    answers = {name: value for name, value in source.answers.items() if name != "normalize"}
-    own = source.model_copy(update={"answers": answers}) if is_sb3_zip(main) else source
+    options = {name: value for name, value in source.load_options.items() if name != "normalize"}
+    own = source.model_copy(update={"load_options": options}) if is_sb3_zip(main) else source
     return read_like(path, own, like)
 
 
@@ -240,7 +240,7 @@ def _is_self_contained(main: Path) -> bool:
 
 def _companions(source: Source) -> list[Path]:
     """The other files that were read, except those that the user named."""
-    named = [source.answers.get(key) for key in ("normalize", "config")]
+    named = [source.load_options.get(key) for key in ("normalize", "config")]
     return [Path(file) for file in list(source.files)[1:] if file not in named]
 
 
@@ -262,7 +262,7 @@ def _read_in_place_of(source: Source, files: Files, like: Network) -> Network:
 def read_like(path: Path, source: Source, like: Network) -> Network:
     """The network in `path`, read as `source` was, and given the spaces that `like` was given."""
     # A reader fills the user's module with the weights that it reads.
-    policy = read_file(path, Answers(**copy.deepcopy(source.answers)))
+    policy = read_file(path, LoadOptions(**copy.deepcopy(source.load_options)))
     if like.origin.outputs is None:
         policy = with_spaces(policy, like.observation_space, like.action_space)
     if not isinstance(network := traced_if_possible(policy), Network):

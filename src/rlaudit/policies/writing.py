@@ -170,7 +170,7 @@ def _has_format(source: Source | None, suffix: str) -> bool:
     if suffix != main.suffix.lower() or (is_safetensors(main) and is_ours(main)):
         return False
     # An unknown suffix promises a file that opens by itself, as one in our format does.
-    opens_alone = len(source.files) == 1 and not source.answers
+    opens_alone = len(source.files) == 1 and not source.load_options
     return suffix in _FORMAT_BY_SUFFIX or (opens_alone and suffix not in ("", ".safetensors"))
 
 
@@ -201,9 +201,9 @@ def _copy(network: Network, path: Path) -> Files:
     files = SourceFormat(original).files(network, path.stem, path.suffix)
     if is_sb3_zip(main_file(source)):
         # A zip must also act correctly with only the statistics and settings written beside it.
-        answers = {key: value for key, value in source.answers.items() if key != "normalize"}
+        options = {key: value for key, value in source.load_options.items() if key != "normalize"}
         with _on_disk(files) as trial, _refusing(network, path):
-            again = read_like(trial, source.model_copy(update={"answers": answers}), network)
+            again = read_like(trial, source.model_copy(update={"load_options": options}), network)
             _check_acts_alike(network, again, path, raw=False)
     return files
 

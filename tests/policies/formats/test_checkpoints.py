@@ -16,7 +16,7 @@ from torch import nn
 import rlaudit
 from rlaudit import InputError, load_policy, save_policy
 from rlaudit.policies.fitting import logged_space
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import respond
 from rlaudit.safety.loaded import file_warnings
@@ -29,10 +29,10 @@ needs_field = pytest.mark.skipif(
 
 def case(name, folder=FOLDER):
     with np.load(folder / name / "expected.npz") as file:
-        answers = json.loads(str(file["answers"]))
-        for key in answers.keys() & {"config", "normalize"}:
-            answers[key] = folder / name / answers[key]
-        return folder / name / str(file["name"]), answers, file["observations"], file["actions"]
+        options = json.loads(str(file["answers"]))
+        for key in options.keys() & {"config", "normalize"}:
+            options[key] = folder / name / options[key]
+        return folder / name / str(file["name"]), options, file["observations"], file["actions"]
 
 
 def edited(name, tmp_path, change=None):
@@ -47,9 +47,9 @@ def edited(name, tmp_path, change=None):
 
 @pytest.mark.parametrize("name", sorted(x.parent.name for x in FOLDER.glob("*/expected.npz")))
 def test_actions_equal_the_librarys_over_an_episode_and_after_saving(name, tmp_path):
-    path, answers, observations, expected = case(name)
-    choices = answers.pop("choices", None)  # which only an environment can tell
-    policy = load_policy(path, **answers)
+    path, options, observations, expected = case(name)
+    choices = options.pop("choices", None)  # which only an environment can tell
+    policy = load_policy(path, **options)
     if choices:
         assert "one choice or a Tuple" in policy.origin.warnings[0]
         policy = with_spaces(policy, box(5), MultiDiscrete(choices))
@@ -66,12 +66,12 @@ def test_actions_equal_the_librarys_over_an_episode_and_after_saving(name, tmp_p
 def test_without_its_settings_the_activation_is_asked_for_and_with_them_they_are_an_input(
     name, tmp_path
 ):
-    path, answers, *_ = edited(name, tmp_path)
-    _, settings = load_policy(path, **answers).origin.files
+    path, options, *_ = edited(name, tmp_path)
+    _, settings = load_policy(path, **options).origin.files
     moved = Path(settings).rename(tmp_path / f"moved{Path(settings).suffix}")
     with pytest.raises(InputError, match="Pass --activation"):
-        load_policy(path, **answers)
-    assert str(moved) in load_policy(path, **answers, config=moved).origin.files
+        load_policy(path, **options)
+    assert str(moved) in load_policy(path, **options, config=moved).origin.files
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_without_its_settings_the_activation_is_asked_for_and_with_them_they_are
 )
 def test_a_part_that_the_reader_does_not_know_is_refused_by_name(name, entry, key, tmp_path):
     part = {key: torch.ones(2, 2)}
-    path, answers, *_ = edited(name, tmp_path, lambda x: x.get(entry, x).update(part))
+    path, options, *_ = edited(name, tmp_path, lambda x: x.get(entry, x).update(part))
     with pytest.raises(InputError, match=f"does not know its part {key}. Pass --module"):
-        load_policy(path, **answers)
+        load_policy(path, **options)
 
 
 def test_settings_of_another_run_or_program_are_not_trusted(tmp_path):
@@ -126,7 +126,7 @@ def test_isaac_labs_wrapper_clips_observations_and_sets_the_bounds(tmp_path):
 
 def with_settings(name, tmp_path, changes):
     """A copy of a case, with `changes` made at dotted paths in its settings."""
-    path, answers, *rest = edited(name, tmp_path)
+    path, options, *rest = edited(name, tmp_path)
     (file,) = (x for x in (tmp_path / name).rglob("*") if x.suffix in (".yaml", ".json"))
     settings = yaml.safe_load(file.read_text())
     for key, value in changes.items():
@@ -136,7 +136,7 @@ def with_settings(name, tmp_path, changes):
             section = section[int(part)] if part.isdigit() else section.setdefault(part, {})
         section[last] = value
     file.write_text(json.dumps(settings) if file.suffix == ".json" else yaml.dump(settings))
-    return path, answers, *rest
+    return path, options, *rest
 
 
 @pytest.mark.parametrize(
@@ -174,9 +174,9 @@ def with_settings(name, tmp_path, changes):
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, key, value, tmp_path):
-    path, answers, *_ = with_settings(name, tmp_path, {key: value})
+    path, options, *_ = with_settings(name, tmp_path, {key: value})
     with pytest.raises(LoadOptionError, match=rf"sets \S*{key.rpartition('.')[2]} to "):
-        load_policy(path, **answers)
+        load_policy(path, **options)
 
 
 @pytest.mark.parametrize(
@@ -190,8 +190,8 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, key, value, 
     ],
 )
 def test_settings_that_leave_the_actions_alone_are_accepted(name, changes, tmp_path):
-    path, answers, observations, expected = with_settings(name, tmp_path, changes)
-    actions = respond(load_policy(path, **answers), observations)
+    path, options, observations, expected = with_settings(name, tmp_path, changes)
+    actions = respond(load_policy(path, **options), observations)
     np.testing.assert_allclose(actions, expected, atol=1e-4)
 
 
@@ -230,9 +230,9 @@ def test_isaacgymenvs_clips_observations_and_actions_whatever_the_scaling(tmp_pa
     plain, _, observations, _ = case("rl_games-plain")
     changes = {"task.env": {"clipObservations": 2.0, "clipActions": 0.5}}
     path, *_ = with_settings("rl_games-plain", tmp_path, changes)
-    for answers in ({}, {"raw_observations": True}, {"pixel_scale": 4}, {"normalize": plain}):
-        expected = load_policy(plain, **answers).act(observations[0].clip(-2, 2)).clip(-0.5, 0.5)
-        policy = load_policy(path, **answers)
+    for options in ({}, {"raw_observations": True}, {"pixel_scale": 4}, {"normalize": plain}):
+        expected = load_policy(plain, **options).act(observations[0].clip(-2, 2)).clip(-0.5, 0.5)
+        policy = load_policy(path, **options)
         np.testing.assert_allclose(policy.act(observations[0]), expected, atol=1e-5)
         assert policy.origin.warnings == ()
 
@@ -259,13 +259,13 @@ def test_skrl_says_that_it_clips_until_the_bounds_are_known(tmp_path):
 
 
 def test_a_tianshou_actor_without_critics_does_not_show_its_algorithm(tmp_path):
-    path, answers, *_ = with_settings("tianshou-2-sac-alone", tmp_path, {"algorithm": None})
+    path, options, *_ = with_settings("tianshou-2-sac-alone", tmp_path, {"algorithm": None})
     with pytest.raises(LoadOptionError, match='"algorithm": "SAC" or "PPO"'):
-        load_policy(path, **answers)
-    path, answers, observations, expected = with_settings(
+        load_policy(path, **options)
+    path, options, observations, expected = with_settings(
         "tianshou-2-bounded", tmp_path, {"algorithm": None}
     )
-    policy = load_policy(path, **answers)
+    policy = load_policy(path, **options)
     assert "not taken to be SAC" in policy.origin.warnings[-1]
     np.testing.assert_allclose(respond(policy, observations), expected, atol=1e-4)
 
@@ -292,10 +292,10 @@ def test_brax_says_that_it_may_not_have_used_its_statistics(tmp_path):
     ],
 )
 def test_a_checkpoint_serves_as_the_statistics_of_its_export(name, tmp_path):
-    path, answers, observations, _ = case(name)
+    path, options, observations, _ = case(name)
     torch.save({"fc.weight": torch.eye(5)}, bare := tmp_path / "bare.pt")
     policy = load_policy(bare, activation="relu,identity", normalize=path)
-    expected = load_policy(path, **answers).normalizer(observations[0])
+    expected = load_policy(path, **options).normalizer(observations[0])
     np.testing.assert_allclose(policy.act(observations[0]), expected, atol=1e-5)
     assert not math.isclose(expected[0, 0], observations[0, 0, 0])
 
@@ -336,8 +336,8 @@ def test_an_environment_settles_whether_outputs_are_means_or_logits(tmp_path):
             if "critic" in key:
                 del saved[key]
 
-    path, answers, observations, choices = edited("tianshou-0-a2c", tmp_path, actor_alone)
-    policy = with_spaces(load_policy(path, **answers), box(5), Discrete(3))
+    path, options, observations, choices = edited("tianshou-0-a2c", tmp_path, actor_alone)
+    policy = with_spaces(load_policy(path, **options), box(5), Discrete(3))
     assert np.array_equal(respond(policy, observations), choices) and not policy.origin.warnings
 
 

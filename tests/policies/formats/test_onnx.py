@@ -58,11 +58,11 @@ def session(path):
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def assert_as_runtime(path, shape, copies=1, **answers):
+def assert_as_runtime(path, shape, copies=1, **options):
     seen, runtime = RNG.normal(0, 2, (9, *shape)).astype(np.float32), session(path)
     name = runtime.get_inputs()[0].name
     expected = [runtime.run(None, {name: np.array([row] * copies)})[0][0] for row in seen]
-    policy = load_policy(path, **answers)
+    policy = load_policy(path, **options)
     save_policy(policy, path.with_name("ours"), force=True)
     for own in (policy, load_policy(path.with_name("ours"))):
         np.testing.assert_allclose(own.act(seen), expected, atol=2e-5, rtol=1e-4)
@@ -157,8 +157,8 @@ def recurrent(kind, layers=2):
     return Forward(step, kind(5, 6, layers), nn.Linear(6, 3)), torch.zeros(1, 5), *states
 
 
-def assert_remembers(path, module, states, **answers):
-    policy, ours = load_policy(path, **answers), None
+def assert_remembers(path, module, states, **options):
+    policy, ours = load_policy(path, **options), None
     theirs = [state.repeat(1, 4, 1) for state in states]
     for seen in torch.randn(5, 4, 5):
         expected, *theirs = module(seen, *theirs)
@@ -414,8 +414,8 @@ def test_outputs_that_look_unsquashed_or_unscaled_get_a_warning(export, name, ga
     module = Forward(lambda p, x: gain * (x[:, :2] + x[:, 2:4]))
     path = export(module, torch.zeros(1, 5), output_names=[name])
 
-    def warned(**answers):
-        policy = load_policy(path, raw_observations=True, **answers)
+    def warned(**options):
+        policy = load_policy(path, raw_observations=True, **options)
         return with_spaces(policy, box(5), box(2, bound=bound)).origin.warnings
 
     assert [words in warning for warning in warned()] == [True] * bool(words)

@@ -18,7 +18,7 @@ from torch import nn
 
 import rlaudit
 from rlaudit import InputError, load_policy, save_policy
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.spaces import Joined
 
@@ -190,8 +190,8 @@ def test_objects_beside_the_weights_are_named_and_never_loaded(save, tmp_path, m
     lab.Settings = type("Settings", (), {"__module__": "my_lab"})
     state = (module := network()).state_dict()
     path = save({"model": state, "config": lab.Settings(), "hook": Explosive(tmp_path / "ran")})
-    for answers in (TANH, {"module": lambda: nn.Sequential(*network(), nn.Tanh())}):
-        assert_acts_as(policy := load_policy(path, **answers), module)
+    for options in (TANH, {"module": lambda: nn.Sequential(*network(), nn.Tanh())}):
+        assert_acts_as(policy := load_policy(path, **options), module)
         warnings = " ".join(policy.origin.warnings)
         assert "config (my_lab.Settings)" in warnings and "io.open" in warnings
     with pytest.raises(InputError, match=r"my_lab\.Settings in the place of weights"):

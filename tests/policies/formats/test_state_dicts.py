@@ -85,9 +85,9 @@ def test_continuous_ppo_asks_for_its_observation_statistics(save, tmp_path):
     actor = chain(nn.Tanh, 2)
     agent = holding(critic=chain(nn.Tanh, 1), actor_mean=actor, actor_logstd=torch.zeros(1, 2))
     path = save(agent.state_dict())
-    for answers in ({}, {"activation": "tanh"}):
+    for options in ({}, {"activation": "tanh"}):
         with pytest.raises(InputError, match=r"observation statistics.*--normalize"):
-            load_policy(path, **answers)
+            load_policy(path, **options)
     assert_acts(load_policy(path, activation="tanh", raw_observations=True), actor(SEEN))
 
     mean, var = [1.0, 0, -2, 0.5], [4, 0.01, 1, 9]
@@ -183,7 +183,7 @@ def test_the_module_is_named_on_the_command_line(save, cli, tmp_path, monkeypatc
     assert json.loads(cli("evaluate", save(weights), *arguments)[1])["mean_return"] == 500
 
 
-def test_a_suspect_has_answers_of_its_own(save, cli):
+def test_a_suspect_has_load_options_of_its_own(save, cli):
     one, other = (save(holding(network=chain(nn.ReLU, 5)).state_dict(), name) for name in "ab")
     command = ("lineage", one, other, "--activation", "relu")
     for flags, status, word in (

@@ -43,7 +43,7 @@ def source_of(suspect: Suspect) -> tuple[str, dict[str, Any]]:
     origin = suspect.origin
     if origin.source is None or not origin.files:
         return origin.name if "://" in origin.name else UNSAVED_SUSPECT, {}
-    return origin.source.path, origin.source.answers
+    return origin.source.path, origin.source.load_options
 
 
 def _flag(name: str, value: Any) -> Iterator[str]:

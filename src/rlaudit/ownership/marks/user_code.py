@@ -25,7 +25,7 @@ def code_behind(suspect: Suspect) -> UserCode | None:
         used = suspect.preprocessing
         return None if used is None else _describe("--preprocess", used.function)
     source = suspect.origin.source
-    module = None if source is None else source.answers.get("module")
+    module = None if source is None else source.load_options.get("module")
     if module is None:
         return None
     return _describe("--module", import_named(module) if isinstance(module, str) else module)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
 from rlaudit.policies.fitting import fills_unit, network_samples, rescaling_warnings
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import own_entry, unknown_entries
 from rlaudit.policies.formats.statistics_files import read_statistics_file
 from rlaudit.policies.graph.nodes import Node, affine
@@ -21,8 +21,8 @@ from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded, width
 from rlaudit.storage.files import existing, sha256
 
 
-def origin_of(path: Path, answers: Answers, algorithm: str | None = None) -> Origin:
-    files = [path, *(existing(x) for x in (answers.config, answers.normalize) if x is not None)]
+def origin_of(path: Path, options: LoadOptions, algorithm: str | None = None) -> Origin:
+    files = [path, *(existing(x) for x in (options.config, options.normalize) if x is not None)]
     for file in files:
         if file.is_dir():
             raise InputError(f"{file} is a folder. Name the file itself.")
@@ -50,13 +50,13 @@ def asking_about_rescaling(origin: Origin) -> Origin:
     return noting(asking(origin, "rescale", text), outputs="unit")
 
 
-def given_normalizer(answers: Answers, size: int | None, name: str) -> Normalizer | None:
+def given_normalizer(options: LoadOptions, size: int | None, name: str) -> Normalizer | None:
     """The scaling that the user's options give for observations of `size` values."""
-    if answers.pixel_scale is not None:
-        return Normalizer(np.zeros(1, np.float32), np.full(1, answers.pixel_scale, np.float32))
-    if answers.normalize is None:
+    if options.pixel_scale is not None:
+        return Normalizer(np.zeros(1, np.float32), np.full(1, options.pixel_scale, np.float32))
+    if options.normalize is None:
         return None
-    path = existing(answers.normalize)
+    path = existing(options.normalize)
     statistics = read_statistics_file(path, size)
     if statistics.parts:
         raise InputError(f"{path} is for a zip with dictionary observations, which {name} is not.")
@@ -76,7 +76,7 @@ def bare_policy(
     observations: Space,
     outputs: Outputs | Space,
     origin: Origin,
-    answers: Answers,
+    options: LoadOptions,
     normalizer: Normalizer | None = None,
 ) -> Network:
     """A policy that takes its spaces from the first environment that it meets.
@@ -85,26 +85,26 @@ def bare_policy(
     """
     name = origin.name
     check_finite((t for layer in layers for t in layer.tensors.values()), name)
-    if answers.normalize is not None and isinstance(observations, Joined):
+    if options.normalize is not None and isinstance(observations, Joined):
         raise LoadOptionError(f"--normalize does not apply to the several inputs of {name}.")
-    normalizer = normalizer or given_normalizer(answers, width(observations), name)
+    normalizer = normalizer or given_normalizer(options, width(observations), name)
     actions: Space = unbounded((Program(layers).try_out(width(observations))[0].numel(),))
     if not isinstance(outputs, str):
         actions, outputs = outputs, "choices"
-    if answers.rescale is not None and outputs == "choices":
+    if options.rescale is not None and outputs == "choices":
         raise LoadOptionError(f"{name} chooses among discrete actions. Leave out --rescale.")
     policy = Network(observations, actions, tuple(layers), normalizer, origin=origin).checked()
 
-    if bounds := answers.bounds():
+    if bounds := options.bounds():
         origin = noting(origin, *rescaling_warnings(policy))
         low, high = bounds
         layers = (*layers, affine((high - low) / 2, (high + low) / 2))
         actions, outputs = Box(low, high, shape_of(actions), np.float32), "continuous"
-    elif answers.rescale == "env":
+    elif options.rescale == "env":
         outputs = "stretch"
-    elif answers.rescale is None and outputs == "values" and _within_one(policy):
+    elif options.rescale is None and outputs == "values" and _within_one(policy):
         outputs = "unit"
-    if outputs == "unit" and answers.rescale is None:
+    if outputs == "unit" and options.rescale is None:
         origin = asking_about_rescaling(origin)
     elif outputs == "unit":
         outputs = "values"
@@ -133,9 +133,9 @@ def lift_scaling(nodes: Sequence[Node]) -> tuple[list[Node], Normalizer | None]:
     return rest, Normalizer(mean, std, clip)
 
 
-def unscaled(origin: Origin, answers: Answers, shape: tuple[int, ...] = ()) -> Origin:
+def unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] = ()) -> Origin:
     """`origin` with a warning that observations are not scaled, unless an option settles that."""
-    if answers.gives_scaling:
+    if options.gives_scaling:
         return origin
     note = (
         f"{origin.name} does not scale its observations. If it was trained on scaled ones, its "
@@ -151,12 +151,14 @@ def _within_one(policy: Network) -> bool:
     return fills_unit(network_samples(policy))
 
 
-def kept_apart(saved: Any, origin: Origin, answers: Answers) -> tuple[Normalizer | None, Origin]:
+def kept_apart(
+    saved: Any, origin: Origin, options: LoadOptions
+) -> tuple[Normalizer | None, Origin]:
     """The statistics in a checkpoint's own entry for them, unless an option gives the scaling.
 
     Any other entry that looks like statistics is named in a warning.
     """
-    if answers.gives_scaling:
+    if options.gives_scaling:
         return None, origin
     if normalizer := own_entry(saved):
         return normalizer, origin

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.mlp import as_state_dict, with_flax_defaults
 from rlaudit.policies.formats.parameter_trees import brax_statistics, leaves
 from rlaudit.policies.formats.settings import Settings
@@ -31,13 +31,13 @@ _DEVIATION = r"Dense_1\.|std_(log)?param\."
 _LAYER_NORM_EPSILON = 1e-6
 
 
-def read_brax(tree: Any, path: Path, answers: Answers) -> Network:
+def read_brax(tree: Any, path: Path, options: LoadOptions) -> Network:
     parameters = tree[1]
     if isinstance(parameters, Tensor):  # ARS trains one matrix
         state = {"linear.kernel": parameters}
     else:
         state = {".".join(keys): x for keys, x in leaves(parameters["params"])}
-    file = Checkpoint("Brax", as_state_dict(state), path, answers, "activation", "config")
+    file = Checkpoint("Brax", as_state_dict(state), path, options, "activation", "config")
     file.find_settings("network_factory_kwargs", "normalize_observations")
     network = file.settings.section("network_factory_kwargs")
     network.check_keys(_NETWORK_KEYS.split())
@@ -98,7 +98,7 @@ def _normal(file: Checkpoint, network: Settings) -> list[Node]:
 def _normalizer(file: Checkpoint, tree: Any, network: Settings, inputs: int) -> Normalizer | None:
     """Brax collects and saves statistics whether or not the policy uses them."""
     is_normalized = file.settings.switch("normalize_observations")
-    if file.answers.gives_scaling or is_normalized is False:
+    if file.options.gives_scaling or is_normalized is False:
         return None
     if is_normalized is None:
         file.note(

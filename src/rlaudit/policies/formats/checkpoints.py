@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import asking, bare_policy, given_normalizer, noting, origin_of
+from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.settings import Settings, read_settings, settings_beside
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine
@@ -66,25 +66,25 @@ class Checkpoint:
     network with parts that the reader does not know is refused, and never run without them."""
 
     def __init__(
-        self, library: str, state: Any, path: Path, answers: Answers, *usable: str
+        self, library: str, state: Any, path: Path, options: LoadOptions, *usable: str
     ) -> None:
-        answers.only(f"a checkpoint of {library}", "rescale", *SCALING, *usable)
+        options.only(f"a checkpoint of {library}", "rescale", *SCALING, *usable)
         self.library = library
         self.advice = "Export it as ONNX." if library in _JAX_LIBRARIES else _USE_MODULE
         """What to do with a network that the reader cannot rebuild."""
         self.path = path
-        self.answers = answers
+        self.options = options
         self.tensors = tensors_in(state)
-        self.origin: Origin = origin_of(path, answers)
+        self.origin: Origin = origin_of(path, options)
         self.settings = Settings()
-        self.hidden_name, _, self.last_name = (answers.activation or "").partition(",")
+        self.hidden_name, _, self.last_name = (options.activation or "").partition(",")
         self._used = set[str]()
         self._last_name_used = False
 
     def find_settings(self, *keys: str) -> None:
         """Read `--config`, or else the first usual file that has one of these settings."""
-        if self.answers.config is not None:
-            file = existing(self.answers.config)
+        if self.options.config is not None:
+            file = existing(self.options.config)
             self.settings = Settings(read_settings(file), file)
             if not self.settings.section(*keys):
                 raise LoadOptionError(
@@ -110,7 +110,7 @@ class Checkpoint:
 
     def check_statistics(self, expected: bool | None, normalizer: Normalizer | None) -> None:
         """Refuse a file that lacks the observation statistics which its settings call for."""
-        if expected and normalizer is None and not self.answers.gives_scaling:
+        if expected and normalizer is None and not self.options.gives_scaling:
             raise LoadOptionError(
                 f"The settings of {self.path} say that it normalises observations, but it holds "
                 "no statistics. Pass --normalize, or --raw-observations."
@@ -237,17 +237,17 @@ class Checkpoint:
 
         `clip_observations` applies to the raw observations, before any scaling.
         """
-        answers = self.answers
+        options = self.options
         space = unbounded((observations,)) if isinstance(observations, int) else observations
-        if answers.gives_scaling:
+        if options.gives_scaling:
             normalizer = None
         if np.isfinite(clip_observations):
-            normalizer = normalizer or given_normalizer(answers, width(space), str(self.path))
+            normalizer = normalizer or given_normalizer(options, width(space), str(self.path))
             scaling = as_nodes(normalizer) if normalizer else []
             nodes = [clipped(clip_observations), *scaling, *nodes]
             normalizer = None
-            answers = replace(answers, normalize=None, pixel_scale=None)
+            options = replace(options, normalize=None, pixel_scale=None)
         seed = self.settings.get("seed", "params.seed")
         origin = noting(self.origin, seed=seed if type(seed) is int and seed >= 0 else None)
         with blaming(f"The layers of {self.path} do not follow each other", self.advice):
-            return bare_policy(nodes, space, outputs, origin, answers, normalizer)
+            return bare_policy(nodes, space, outputs, origin, options, normalizer)

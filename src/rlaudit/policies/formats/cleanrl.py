@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import (
     bare_policy,
     given_normalizer,
@@ -18,6 +17,7 @@ from rlaudit.policies.formats.bare import (
     origin_of,
 )
 from rlaudit.policies.formats.checkpoints import activation_named
+from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
 from rlaudit.policies.network import Network
@@ -41,7 +41,7 @@ _SCRIPTS = {
 }
 
 
-def read_cleanrl(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_cleanrl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` has the tensors of one of the scripts."""
     args, whole = {}, saved
     if isinstance(saved, list) and saved:  # the actor, then its critics
@@ -61,28 +61,28 @@ def read_cleanrl(saved: Any, path: Path, answers: Answers) -> Network | None:
     has_common_names = algorithm in ("DQN", "PPO") and not pixels
     if has_common_names and not (path.suffix == ".cleanrl_model" or _run_folder(path)):
         return None
-    answers.only(f"CleanRL's {algorithm}", "activation", *SCALING)
-    normalizer, origin = kept_apart(whole, _origin(path, answers, algorithm, args, pixels), answers)
-    _ask(path, algorithm, usual, pixels, answers, scaled=normalizer is not None)
+    options.only(f"CleanRL's {algorithm}", "activation", *SCALING)
+    normalizer, origin = kept_apart(whole, _origin(path, options, algorithm, args, pixels), options)
+    _ask(path, algorithm, usual, pixels, options, scaled=normalizer is not None)
 
-    layers = _layers(modules, activation_named(answers.activation), pixels)
+    layers = _layers(modules, activation_named(options.activation), pixels)
     inputs = modules[0]["weight"].shape[1]
     observations = Box(0, 255, _SCREEN, np.uint8) if pixels else unbounded((inputs,))
     count = len(modules[-1]["weight"])
     if "action_scale" in tensors:
         scale, shift = (tensors[f"action_{x}"].numpy().ravel() for x in ("scale", "bias"))
         low, high = (np.broadcast_to(shift + side * scale, count) for side in (-1, 1))
-        normalizer = normalizer or given_normalizer(answers, inputs, origin.name)
+        normalizer = normalizer or given_normalizer(options, inputs, origin.name)
         origin = noting(origin, outputs="continuous")
         return Network(
             observations, Box(low, high), tuple(layers), normalizer, squash=True, origin=origin
         ).checked()
     if algorithm == "continuous PPO":
-        return bare_policy(layers, observations, "continuous", origin, answers, normalizer)
+        return bare_policy(layers, observations, "continuous", origin, options, normalizer)
     if algorithm == "C51":
         layers.append(Node("expectation", {"atoms": tensors["atoms"]}))
         count //= len(tensors["atoms"])
-    return bare_policy(layers, observations, Discrete(count), origin, answers, normalizer)
+    return bare_policy(layers, observations, Discrete(count), origin, options, normalizer)
 
 
 def _modules(tensors: Mapping[str, Tensor], parts: list[str]) -> list[dict[str, Tensor]]:
@@ -105,13 +105,13 @@ def _modules(tensors: Mapping[str, Tensor], parts: list[str]) -> list[dict[str, 
 
 
 def _ask(
-    path: Path, algorithm: str, usual: str, pixels: bool, answers: Answers, *, scaled: bool
+    path: Path, algorithm: str, usual: str, pixels: bool, options: LoadOptions, *, scaled: bool
 ) -> None:
     """Ask in one message for everything that only the training script records."""
     questions = {}
-    if answers.activation is None:
+    if options.activation is None:
         questions["activation"] = f"--activation (CleanRL's own script uses {usual})"
-    if not (scaled or answers.gives_scaling):
+    if not (scaled or options.gives_scaling):
         if pixels:
             questions["pixel scaling"] = "--pixel-scale (CleanRL's own script divides by 255)"
         elif algorithm == "continuous PPO":
@@ -143,13 +143,13 @@ def _run_folder(path: Path) -> re.Match[str] | None:
     return _RUN.fullmatch(path.absolute().parent.name)
 
 
-def _origin(path: Path, answers: Answers, algorithm: str, args: Any, pixels: bool) -> Origin:
+def _origin(path: Path, options: LoadOptions, algorithm: str, args: Any, pixels: bool) -> Origin:
     """C51 saves its arguments. The others name a run's folder after its environment and seed."""
     env, seed = (args.get(key) if isinstance(args, dict) else None for key in ("env_id", "seed"))
     if env is None and (run := _run_folder(path)):
         env, seed = run["env"], int(run["seed"])
     return noting(
-        origin_of(path, answers, algorithm.removeprefix("continuous ")),
+        origin_of(path, options, algorithm.removeprefix("continuous ")),
         env=env if isinstance(env, str) else None,
         seed=seed if isinstance(seed, int) else None,
         wrappers=(ATARI_SERVE, FIRST_FRAME_PADDING) if pixels else (),

@@ -13,8 +13,8 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import OWN_CODE, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
+from rlaudit.policies.formats.load_options import OWN_CODE, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, best_of, branches, channels_first, columns
 from rlaudit.policies.network import PIXEL_SCALE, Network, Normalizer
@@ -42,29 +42,29 @@ def is_d3rlpy_weights(saved: Any) -> bool:
     return any("_encoder." in key for part in parts for key in tensors_in(part))
 
 
-def read_bundle(bundle: Mapping[str, Any], path: Path, answers: Answers) -> Network:
-    answers.only(f"{path}, which holds its own configuration", "rescale")
+def read_bundle(bundle: Mapping[str, Any], path: Path, options: LoadOptions) -> Network:
+    options.only(f"{path}, which holds its own configuration", "rescale")
     saved = load_saved(bundle["torch"], str(path))
-    return _policy(saved, parse_json(bundle["config"]), path, answers)
+    return _policy(saved, parse_json(bundle["config"]), path, options)
 
 
-def read_weights(saved: Any, path: Path, answers: Answers) -> Network:
-    answers.only("d3rlpy weights", "config", "rescale")
-    if answers.config is None:
+def read_weights(saved: Any, path: Path, options: LoadOptions) -> Network:
+    options.only("d3rlpy weights", "config", "rescale")
+    if options.config is None:
         raise LoadOptionError(
             f"{path} holds d3rlpy weights without their configuration, which has the scalers and "
             "activations. Pass the run's params.json as --config, or give the .d3 from save()."
         )
-    source = existing(answers.config)
+    source = existing(options.config)
     with blaming(f"{source} is not a d3rlpy configuration", "Give the run's params.json."):
         content = read_limited(source, MAX_BYTES)
         config = parse_json(unpickle(content)["config"] if content[:1] == b"\x80" else content)
         config["config"]["params"]
     with blaming(f"{source} does not fit {path}", "Give the params.json of the same run."):
-        return _policy(saved, config, path, answers)
+        return _policy(saved, config, path, options)
 
 
-def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> Network:
+def _policy(saved: Any, config: Any, path: Path, options: LoadOptions) -> Network:
     kind, params = config["config"]["type"], config["config"]["params"]
     shape, size = tuple(config["observation_shape"]), int(config["action_size"])
     if kind not in _KNOWN:
@@ -74,14 +74,14 @@ def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> Network:
         raise InputError(f"{path} observes a tuple, which rlaudit does not read. {OWN_CODE}")
     observations = unbounded(shape)
     unbounded((size,))
-    origin = origin_of(path, answers, kind.replace("_plus_", "+").replace("_", " ").upper())
+    origin = origin_of(path, options, kind.replace("_plus_", "+").replace("_", " ").upper())
     normalizer = _observation_scaler(params["observation_scaler"], str(path))
     if normalizer is PIXEL_SCALE and len(shape) == 3:
         observations = Box(0, 255, shape, np.uint8)
     parts = _Parts(saved, params, shape, size, str(path))
     if kind in _CHOOSERS:
         layers = parts.chooser(kind)
-        return bare_policy(layers, observations, Discrete(size), origin, answers, normalizer)
+        return bare_policy(layers, observations, Discrete(size), origin, options, normalizer)
 
     if kind == "bcq":
         note = f"{path} draws its candidate actions anew at every step. Here they are fixed."
@@ -89,15 +89,15 @@ def _policy(saved: Any, config: Any, path: Path, answers: Answers) -> Network:
     layers, scaler = parts.actor(kind), params["action_scaler"]
     low, high = np.full(size, -1, np.float32), np.ones(size, np.float32)
     if scaler["type"] != "none":
-        if answers.rescale is not None:
+        if options.rescale is not None:
             raise LoadOptionError(f"{path} rescales its own actions. Leave out --rescale.")
         low, high = (np.float32(scaler["params"][x]).reshape(size) for x in ("minimum", "maximum"))
-    if layers[-1].op == "tanh" and answers.rescale in (None, "no"):
-        policy = bare_policy(layers[:-1], observations, "continuous", origin, answers, normalizer)
+    if layers[-1].op == "tanh" and options.rescale in (None, "no"):
+        policy = bare_policy(layers[:-1], observations, "continuous", origin, options, normalizer)
         return replace(policy, action_space=Box(low, high), squash=True)
     if scaler["type"] != "none":
         layers.append(affine((high - low) / 2, (high + low) / 2))
-    return bare_policy(layers, observations, "continuous", origin, answers, normalizer)
+    return bare_policy(layers, observations, "continuous", origin, options, normalizer)
 
 
 def _observation_scaler(scaler: Mapping[str, Any], name: str) -> Normalizer | None:

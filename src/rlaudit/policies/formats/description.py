@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from pydantic import BaseModel, ConfigDict
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import Answers
+from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.native import origin_from_header, origin_to_header, spaces_to_arrays
 from rlaudit.policies.formats.signature import Port, Signature, graph_signature, signature_of
 from rlaudit.policies.network import Network
@@ -55,25 +55,25 @@ def described_signature(
     description: Description | None,
     inputs: list[Port],
     outputs: list[Port],
-    answers: Answers,
+    options: LoadOptions,
     name: str,
 ) -> Signature:
-    """The graph's signature, by the user's answers, the description, or else the ports' names."""
+    """The graph's signature, by the user's options, the description, or else the ports' names."""
     if description is None:
-        return graph_signature(inputs, outputs, answers, name)
-    memory = description.memory if answers.memory is None else answers.memory
+        return graph_signature(inputs, outputs, options, name)
+    memory = description.memory if options.memory is None else options.memory
     told = replace(
-        answers, action_output=answers.action_output or description.output, memory=memory
+        options, action_output=options.action_output or description.output, memory=memory
     )
     return signature_of(inputs, outputs, told, name)
 
 
-def described(description: Description | None, policy: Network, answers: Answers) -> Network:
+def described(description: Description | None, policy: Network, options: LoadOptions) -> Network:
     """`policy` with the spaces and origin that were exported, unless the user says otherwise."""
     if description is None:
         return policy
     origin = origin_from_header(description.origin, policy.origin.name, policy.origin.files)
-    if {*answers.given} - {"raw_observations"}:
+    if {*options.given} - {"raw_observations"}:
         # The user's options change how the file is read, but not how its weights were trained.
         return replace(policy, origin=policy.origin.model_copy(update={"defence": origin.defence}))
     arrays = safetensors.numpy.load(base64.b64decode(description.spaces))
@@ -83,7 +83,7 @@ def described(description: Description | None, policy: Network, answers: Answers
     # The graph takes a choice as its number, where a network would be handed a one-hot vector.
     if not isinstance(observations, Box):
         observations = policy.observation_space
-    if answers.raw_observations:
+    if options.raw_observations:
         origin = origin.model_copy(update={"silent_on_statistics": False})
     return replace(
         policy,

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
 from rlaudit.policies.network import PIXEL_SCALE, Network
@@ -21,7 +21,7 @@ _NETWORKS = {
 }
 
 
-def read_flare(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_flare(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` has the tensors of one of those networks."""
     tensors = tensors_in(saved)
     for algorithm, names in _NETWORKS.items():
@@ -34,9 +34,9 @@ def read_flare(saved: Any, path: Path, answers: Answers) -> Network | None:
         recurrent = any(key.startswith("gru.") for key in tensors)
         if recurrent or [tuple(kernel["weight"].shape) for kernel in kernels] != _KERNELS:
             continue
-        if answers.normalize is not None:
+        if options.normalize is not None:
             raise LoadOptionError(f"{path} scales its own observations. Leave out --normalize.")
-        answers.only("one of FLARE's networks")
+        options.only("one of FLARE's networks")
         layers = [image_layer(_SCREEN)]
         for kernel, stride in zip(kernels, (4, 2, 1), strict=True):
             layers += [Node("conv", kernel, {"stride": stride}), Node("relu")]
@@ -47,6 +47,6 @@ def read_flare(saved: Any, path: Path, answers: Answers) -> Network | None:
             Discrete(len(head["bias"])),
             tuple(layers),
             PIXEL_SCALE,
-            origin=noting(origin_of(path, answers, algorithm), note),
+            origin=noting(origin_of(path, options, algorithm), note),
         ).checked()
     return None

@@ -12,8 +12,8 @@ from gymnasium.spaces import Box
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.bare import bare_policy, lift_scaling, noting, unscaled
+from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.signature import Signature
 from rlaudit.policies.graph.exactness import must_be_exact
 from rlaudit.policies.graph.nodes import Node
@@ -54,22 +54,22 @@ def graph_policy(
     signature: Signature,
     outputs: Outputs | Space,
     origin: Origin,
-    answers: Answers,
+    options: LoadOptions,
 ) -> Network:
     """The policy of traced nodes, with a warning for whatever their export may have lost."""
     name, space = origin.name, signature.space
     origin = noting(origin, *signature.notes, *_lost_memory(nodes, name))
     if not _scales(nodes):
-        origin = unscaled(origin, answers, shape_of(space))
+        origin = unscaled(origin, options, shape_of(space))
     nodes, normalizer = _exploring_only_on_request(nodes), None
     if any(node.op == "noise" and node.options["always"] for node in nodes):
         origin = noting(origin, f"{name} draws noise, which rlaudit fixes unless it samples.")
     first_node_is_exact = 1 in must_be_exact(nodes, Program(nodes).sources)
-    if answers.normalize is None and answers.pixel_scale is None and not first_node_is_exact:
+    if options.normalize is None and options.pixel_scale is None and not first_node_is_exact:
         nodes, normalizer = lift_scaling(nodes)
-    policy = bare_policy(nodes, space, outputs, origin, answers, normalizer)
+    policy = bare_policy(nodes, space, outputs, origin, options, normalizer)
 
-    if policy.origin.outputs == "values" and answers.rescale is None:
+    if policy.origin.outputs == "values" and options.rescale is None:
         mean = _MEAN.search(signature.action.name) is not None
         policy.origin = noting(policy.origin, bare_outputs="mean" if mean else "values")
     actions = policy.action_space

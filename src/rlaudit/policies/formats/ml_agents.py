@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import normalizer_of
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches
@@ -23,12 +23,12 @@ _NOT_ACTING = (
 )
 
 
-def read_ml_agents(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_ml_agents(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` is such a checkpoint. Its sensors' values are taken one after another."""
     state = tensors_in(saved.get("Policy") if isinstance(saved, Mapping) else None)
     if not any(key.startswith(f"{_BODY}.") for key in state):
         return None
-    file = Checkpoint("ML-Agents", state, path, answers, "action_output")
+    file = Checkpoint("ML-Agents", state, path, options, "action_output")
     file.origin = noting(file.origin, algorithm="SAC" if _is_sac(file) else None)
     normalizer, swish = _normalizer(file), Node("silu")
     # The library spells the first name so. The second is from before release 17.
@@ -38,7 +38,7 @@ def read_ml_agents(saved: Any, path: Path, answers: Answers) -> Network | None:
     file.check_all_used(_NOT_ACTING)
 
     kinds = [x for x, name in (("continuous", _GAUSSIAN), ("discrete", _CHOICES)) if file.has(name)]
-    wanted = [kind for kind in kinds if answers.action_output in (None, kind)]
+    wanted = [kind for kind in kinds if options.action_output in (None, kind)]
     if len(wanted) != 1:
         raise LoadOptionError(
             f"{path} has {' and '.join(kinds) or 'no known'} actions. Pass --action-output with "

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from rlaudit.core.errors import one_line
 from rlaudit.core.shell import quote
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import kept_apart, unscaled
 from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import ENTRIES
 from rlaudit.policies.formats.parameter_trees import leaves
 from rlaudit.policies.graph.budget import check_count
@@ -43,7 +43,7 @@ _MAX_GROUPS = 7
 """Every order of the groups of like-named layers is tried, so their number must stay small."""
 
 
-def read_mlp(saved: Any, path: Path, answers: Answers, *, ordered: bool) -> Network | None:
+def read_mlp(saved: Any, path: Path, options: LoadOptions, *, ordered: bool) -> Network | None:
     """None unless `saved` holds dense layers. `ordered` says that the file keeps their order."""
     tensors = _parameters(saved)
     is_flax = any(name.rpartition(".")[2] == "kernel" for name in tensors)
@@ -52,7 +52,7 @@ def read_mlp(saved: Any, path: Path, answers: Answers, *, ordered: bool) -> Netw
         return None
     check_count(len({name.rpartition(".")[0] for name in tensors}))
     library = "Flax" if is_flax else "PyTorch"
-    file = Checkpoint(library, tensors, path, answers, "activation", "action_output")
+    file = Checkpoint(library, tensors, path, options, "activation", "action_output")
     if not file.hidden_name:
         raise LoadOptionError(
             f"{path} holds {library} weights, which do not describe their network. If it is a "
@@ -65,9 +65,9 @@ def read_mlp(saved: Any, path: Path, answers: Answers, *, ordered: bool) -> Netw
     nodes = [node for name in names for node in (HIDDEN, layers[name])][1:]
     outputs = _outputs(file, nodes[-1])
     nodes = file.activated([*nodes, *file.last_activation()], None, "relu")
-    normalizer, file.origin = kept_apart(saved, file.origin, answers)
+    normalizer, file.origin = kept_apart(saved, file.origin, options)
     if normalizer is None and not file.origin.lacks_statistics:
-        file.origin = unscaled(file.origin, answers)
+        file.origin = unscaled(file.origin, options)
     nodes = with_flax_defaults(nodes) if is_flax else nodes
     return file.policy(nodes, inputs_of(nodes[0]), outputs, normalizer)
 
@@ -109,7 +109,7 @@ def _is_deviation(name: str) -> bool:
 
 def _acting_layers(file: Checkpoint) -> Layers:
     """The dense layers that may produce the action. Any tensor of another kind is refused."""
-    wanted = None if file.answers.action_output in _KINDS else file.answers.action_output
+    wanted = None if file.options.action_output in _KINDS else file.options.action_output
     modules: dict[str, list[str]] = {}
     for name in file.tensors:
         if not _is_deviation(name):
@@ -227,7 +227,7 @@ def _check_not_a_critic(file: Checkpoint, chain: Sequence[Node]) -> None:
     """Refuse a chain that ends in hidden values, because its only head was taken for a critic's."""
     heads = [x for name, x in file.tensors.items() if x.ndim == 2 and _CRITIC.search(name)]
     is_trunk = len(heads) == 1 and heads[0].shape == (1, chain[-1].units)
-    if is_trunk and file.answers.action_output is None:
+    if is_trunk and file.options.action_output is None:
         raise LoadOptionError(
             f"The last layer of {file.path} gives one value, so it looks like a critic. Name the "
             "actor's file, or give --action-output the name of the layer that acts."
@@ -236,15 +236,15 @@ def _check_not_a_critic(file: Checkpoint, chain: Sequence[Node]) -> None:
 
 def _outputs(file: Checkpoint, last: Node) -> Outputs | Space:
     """What the last layer gives. Where that is unknown, the action space settles it later."""
-    answers = file.answers
-    if answers.action_output == "logits":
+    options = file.options
+    if options.action_output == "logits":
         return Discrete(last.units)
     if file.last_name:
         return "values"
     choices = " or ".join(
         f"--activation {quote(f'{file.hidden_name},{name}')}" for name in ("tanh", "identity")
     )
-    if answers.action_output == "mean" or answers.rescale or any(map(_is_deviation, file.tensors)):
+    if options.action_output == "mean" or options.rescale or any(map(_is_deviation, file.tensors)):
         raise LoadOptionError(
             f"{file.path} has continuous actions, and does not record what follows its last "
             f"layer. Name that too, as in {choices}."

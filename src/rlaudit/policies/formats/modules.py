@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.policies.fitting import fills_unit, sample_outputs
-from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import (
     asking_about_rescaling,
     bare_policy,
@@ -22,6 +21,7 @@ from rlaudit.policies.formats.bare import (
     noting,
     origin_of,
 )
+from rlaudit.policies.formats.load_options import SCALING, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, traced
 from rlaudit.policies.formats.wrappers import without_prefixes
@@ -33,28 +33,28 @@ from rlaudit.policies.traceable import Traceable
 _MAX_SUBMODULES = 100
 
 
-def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
-    answers.only("a state dict in your own module", "module", "rescale", *SCALING)
-    make, label = code_of(answers.module)
+def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
+    options.only("a state dict in your own module", "module", "rescale", *SCALING)
+    make, label = code_of(options.module)
     with blaming(f"{label} failed", "It must take no arguments, and return a torch.nn.Module."):
         module = copy.deepcopy(make) if isinstance(make, nn.Module) else make()
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
     fill(module, _state_dict(saved, module, path), str(path), label)
-    normalizer, origin = kept_apart(saved, origin_of(path, answers), answers)
-    origin = noting(origin, outputs="stretch" if answers.rescale == "env" else None)
+    normalizer, origin = kept_apart(saved, origin_of(path, options), options)
+    origin = noting(origin, outputs="stretch" if options.rescale == "env" else None)
     if not (hasattr(module, "step") or hasattr(module, "act")):
         shape = input_shape(module)
         if shape and (nodes := traced(partial(run_module, module), shape)):
             whole = not run_module(module, np.zeros((1, *shape))).is_floating_point()
             outputs: Outputs = "choices" if whole else "values"
-            return bare_policy(nodes, unbounded(shape), outputs, origin, answers, normalizer)
-        if shape and answers.rescale is None and _within_one(module, shape):
+            return bare_policy(nodes, unbounded(shape), outputs, origin, options, normalizer)
+        if shape and options.rescale is None and _within_one(module, shape):
             origin = asking_about_rescaling(origin)
 
     inner = wrap_live(module, str(path))
     assert isinstance(inner, LivePolicy)
-    normalizer = normalizer or given_normalizer(answers, None, str(path))
+    normalizer = normalizer or given_normalizer(options, None, str(path))
 
     def step(
         observations: Any, state: Array | None, mask: Any = None, rng: Any = None
@@ -67,10 +67,10 @@ def read_state_dict(saved: Any, path: Path, answers: Answers) -> Policy:
             )
         with torch.no_grad():
             actions, state = call_with(inner._user_step, observations, state, mask=mask, rng=rng)
-        return answers.rescaled(actions), state
+        return options.rescaled(actions), state
 
     spaces = inner.observation_space, inner.action_space
-    traceable = None if inner.module is None else Traceable(module, normalizer, answers.bounds())
+    traceable = None if inner.module is None else Traceable(module, normalizer, options.bounds())
     return LivePolicy(step, origin, *spaces, dictionaries=True, module=traceable)
 
 

@@ -97,16 +97,16 @@ def skrl_preprocessor(
     if version_2 and reads_states and observations not in agent and states not in saved:
         return None, False  # the renamed setting scales only the observations
     agent.check_value(key, ["RunningStandardScaler"])
-    options = agent.section(f"{key}_kwargs")
-    options.check_keys(["size", "device", "epsilon", "clip_threshold"])
-    scaler = _skrl_scaler(saved[entry], options) if saved.get(entry) else None
+    arguments = agent.section(f"{key}_kwargs")
+    arguments.check_keys(["size", "device", "epsilon", "clip_threshold"])
+    scaler = _skrl_scaler(saved[entry], arguments) if saved.get(entry) else None
     return scaler, bool(agent.section(key))
 
 
-def _skrl_scaler(fields: Mapping[str, Any], options: Settings) -> Normalizer:
+def _skrl_scaler(fields: Mapping[str, Any], arguments: Settings) -> Normalizer:
     with np.errstate(all="ignore"):
-        std = np.sqrt(_flat(fields["running_variance"])) + options.number("epsilon", default=1e-8)
-    clip = options.number("clip_threshold", default=5.0)
+        std = np.sqrt(_flat(fields["running_variance"])) + arguments.number("epsilon", default=1e-8)
+    clip = arguments.number("clip_threshold", default=5.0)
     return Normalizer(_flat(fields["running_mean"]), std, clip)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import OWN_CODE, SCALING, Answers
 from rlaudit.policies.formats.bare import noting, origin_of
 from rlaudit.policies.formats.description import (
     KEY,
@@ -15,6 +14,7 @@ from rlaudit.policies.formats.description import (
     read_description,
 )
 from rlaudit.policies.formats.graphs import graph_policy
+from rlaudit.policies.formats.load_options import OWN_CODE, SCALING, LoadOptions
 from rlaudit.policies.formats.onnx_file import read_model
 from rlaudit.policies.formats.onnx_plan import Call
 from rlaudit.policies.formats.onnx_run import DryRun
@@ -32,14 +32,14 @@ _SATURATION_NOTE = (
 )
 
 
-def read_onnx(path: Path, answers: Answers) -> Network:
-    answers.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
+def read_onnx(path: Path, options: LoadOptions) -> Network:
+    options.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
     name = str(path)
     with blaming(f"{path} is damaged or cut short", "Export or download it again."):
         model = DryRun(proto := read_model(path), path)
         metadata = {entry.key: entry.value for entry in proto.metadata_props}
         description = read_description(metadata.get(KEY), name)
-        signature = described_signature(description, model.inputs, model.outputs, answers, name)
+        signature = described_signature(description, model.inputs, model.outputs, options, name)
         for port in (signature.action, signature.choices, *(x for _, x in signature.memory)):
             if port and port.name in model.failures:
                 raise InputError(f"{path} {model.failures[port.name]}")
@@ -50,12 +50,12 @@ def read_onnx(path: Path, answers: Answers) -> Network:
             nodes = plan.traced(constants)
         except UnsupportedError as error:
             raise InputError(f"{path} {error}. {OWN_CODE}") from error
-        origin = origin_of(path, answers)
+        origin = origin_of(path, options)
         if model.has_full_range_int8_weights():
             origin = noting(origin, f"{name} {_SATURATION_NOTE}")
         files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
-        policy = graph_policy(nodes, signature, outputs, noting(origin, files=files), answers)
-        return described(description, policy, answers)
+        policy = graph_policy(nodes, signature, outputs, noting(origin, files=files), options)
+        return described(description, policy, options)
 
 
 def _without_unused_clock(signature: Signature, needed: set[str]) -> Signature:

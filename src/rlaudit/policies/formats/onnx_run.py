@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, one_line
-from rlaudit.policies.formats.answers import OWN_CODE
 from rlaudit.policies.formats.graphs import Feed
+from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.policies.formats.onnx_file import Weights
 from rlaudit.policies.formats.onnx_lowering import LOWERED_OPERATORS, lowered
 from rlaudit.policies.formats.onnx_operators import KNOWN_ATTRIBUTES, RANDOM

@@ -7,9 +7,9 @@ from typing import Any
 
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import kept_apart
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, clipping, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import normalizer_of
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
@@ -43,7 +43,7 @@ _KEYS = {
 tensors, or affects only initialisation, exploration, the critic or AMP's discriminator."""
 
 
-def read_rl_games(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_rl_games(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` is such a checkpoint."""
     if not isinstance(saved, Mapping):
         return None
@@ -51,7 +51,7 @@ def read_rl_games(saved: Any, path: Path, answers: Answers) -> Network | None:
     state = tensors_in(saved["actor"] if is_sac else saved.get("model", saved))
     if not (is_sac or any(key.startswith(f"{_NET}.") for key in state)):
         return None
-    file = Checkpoint("rl_games", state, path, answers, "activation", "config")
+    file = Checkpoint("rl_games", state, path, options, "activation", "config")
     file.find_settings("params.network", "train.params.network")
     params = file.settings.section("params", "train.params")
     params.check_value("network.name", _NETWORKS)
@@ -59,7 +59,7 @@ def read_rl_games(saved: Any, path: Path, answers: Answers) -> Network | None:
     for section, keys in _KEYS.items():
         params.section(section).check_keys(keys.split())
 
-    normalizer, file.origin = kept_apart(saved, file.origin, answers)
+    normalizer, file.origin = kept_apart(saved, file.origin, options)
     normalizer = normalizer_of(file.part("running_mean_std")) or normalizer
     is_normalized = params.get("config.normalize_input")
     normalizer = None if is_normalized is False else normalizer
@@ -80,7 +80,7 @@ def read_rl_games(saved: Any, path: Path, answers: Answers) -> Network | None:
     nodes = file.activated(nodes, params.get("network.mlp.activation"), "elu")
     limit = _wrapper_limit(file.settings, "observations")
     # SAC's player scales nothing, and the wrappers that clip give floating-point observations.
-    if not is_sac and math.isinf(limit) and answers.pixel_scale is None:
+    if not is_sac and math.isinf(limit) and options.pixel_scale is None:
         file.ask("uint8_scaling")
     return file.policy(nodes, inputs, outputs, normalizer, clip_observations=limit)
 
@@ -156,6 +156,6 @@ def _head(file: Checkpoint, params: Settings) -> tuple[list[Node], Outputs | Spa
     # always [-1, 1] in IsaacGymEnvs, and Isaac Lab's wrapper sets them to its limit.
     if file.settings.section("task.env"):
         return [*nodes, clipped(min(1, limit))], "continuous"
-    if math.isfinite(limit) and file.answers.rescale is None:
+    if math.isfinite(limit) and file.options.rescale is None:
         return [*nodes, clipped(1), affine(limit, 0)], "continuous"
     return [*nodes, clipped(1)], "unit"

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.bare import kept_apart
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipping, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.moments import normalizer_of
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
@@ -58,11 +58,11 @@ class _Layout:
     """The sections of the settings that may describe it, in order of preference."""
 
 
-def read_rsl_rl(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_rsl_rl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` is such a checkpoint."""
     if (layout := _layout(saved)) is None:
         return None
-    file = Checkpoint("rsl_rl", layout.state, path, answers, "activation", "config")
+    file = Checkpoint("rsl_rl", layout.state, path, options, "activation", "config")
     sections = [f"{outer}{name}" for outer in ("", "runner.") for name in layout.sections]
     keys = ("activation", "network_cfg", "hidden_dims", f"{layout.role}_hidden_dims")
     file.find_settings(*(f"{section}.{key}" for section in sections for key in keys))
@@ -71,7 +71,7 @@ def read_rsl_rl(saved: Any, path: Path, answers: Answers) -> Network | None:
     mlp = model.section("network_cfg") if model.get("network_cfg") else model
     _check_settings(file.settings, model)
 
-    normalizer, file.origin = kept_apart(saved, file.origin, answers)
+    normalizer, file.origin = kept_apart(saved, file.origin, options)
     normalizer = normalizer_of(file.part(layout.statistics)) or normalizer
     layers = file.sequence(layout.mlp, activated=False)
     nodes = [*file.recurrent(layout.memory), *layers]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import noting
 from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import normalizer_of, sample_factory_scaling
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
@@ -34,13 +34,13 @@ _MIN_TUPLE_LOGITS = 4
 """A Tuple action space has at least two choices, each of two options or more."""
 
 
-def read_sample_factory(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_sample_factory(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` is such a checkpoint."""
     state = tensors_in(saved.get("model", saved) if isinstance(saved, Mapping) else None)
     if f"{_HEAD}.distribution_linear.weight" not in state:
         return None
     usable = ("activation", "config", "action_output")
-    file = Checkpoint("Sample Factory", state, path, answers, *usable)
+    file = Checkpoint("Sample Factory", state, path, options, *usable)
     file.find_settings("nonlinearity")
     _check_settings(file)
     if re.fullmatch(r"[\w/.-]+-v\d+", env := str(file.settings.get("env"))):
@@ -81,7 +81,7 @@ def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer
     parts = {key: _part(file, key, module) for key, module in modules.items()}
     if len(parts) == 1:
         return parts.popitem()[1]
-    if file.answers.gives_scaling:
+    if file.options.gives_scaling:
         raise LoadOptionError(
             f"{file.path} scales its several inputs itself. Leave out --normalize, "
             "--raw-observations and --pixel-scale."
@@ -135,7 +135,7 @@ def _head(file: Checkpoint) -> tuple[list[Node], Outputs | Space]:
         kinds = ["mean"]
     elif layer.units % 2:
         kinds = ["logits"]
-    if (kind := file.answers.action_output) not in (None, *kinds):
+    if (kind := file.options.action_output) not in (None, *kinds):
         raise LoadOptionError(
             f"{file.path} has no output '{kind}'. Give --action-output {' or '.join(kinds)}."
         )
@@ -151,7 +151,7 @@ def _head(file: Checkpoint) -> tuple[list[Node], Outputs | Space]:
         is_unclear = kind is None and layer.units >= _MIN_TUPLE_LOGITS
         file.ask("action_kind", warning if is_unclear else "")
         return [layer], Discrete(layer.units)
-    if kind == "mean" or file.answers.rescale:
+    if kind == "mean" or file.options.rescale:
         return [layer, columns(0, layer.units // 2)], "continuous"
     file.ask(
         "action_kind",

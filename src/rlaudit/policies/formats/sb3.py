@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.policies.formats.sb3_data import (
     Statistics,
     decode_field,

@@ -9,7 +9,7 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import OWN_CODE, LoadOptionError
+from rlaudit.policies.formats.load_options import OWN_CODE, LoadOptionError
 from rlaudit.policies.formats.sb3_parts import own_extractor
 from rlaudit.policies.graph.nodes import Node, branches, image_layer
 from rlaudit.policies.graph.operations import ACTIVATIONS, SETTINGS

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from rlaudit.core.errors import InputError, blaming, one_line
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.storage.files import read_limited
 from rlaudit.storage.pickles import parse_json
 

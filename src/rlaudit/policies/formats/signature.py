@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.spaces import Joined, Space, unbounded
 
 _STARTS = re.compile(r"episode_?starts?", re.I)
@@ -91,7 +91,7 @@ def looks_like_memory(name: str) -> bool:
 
 
 def graph_signature(
-    inputs: list[Port], outputs: list[Port], answers: Answers, name: str
+    inputs: list[Port], outputs: list[Port], options: LoadOptions, name: str
 ) -> Signature:
     """For a graph that rlaudit runs itself, and so can give masks and noise."""
     names = {port.name for port in inputs}
@@ -106,8 +106,8 @@ def graph_signature(
             "whole loop, from the observation and the noise to the actions."
         )
     rest = [port for port in inputs if port not in (*masks, *noise)]
-    both = _ml_agents_actions(outputs) if answers.action_output is None else []
-    told = replace(answers, action_output=both[0].name) if both else answers
+    both = _ml_agents_actions(outputs) if options.action_output is None else []
+    told = replace(options, action_output=both[0].name) if both else options
     signature = replace(signature_of(rest, outputs, told, name), masks=masks, noise=noise)
     if len(both) < 2:
         return signature
@@ -129,11 +129,13 @@ def _ml_agents_actions(outputs: list[Port]) -> list[Port]:
     return [ports.get(f"deterministic_{name}", ports[name]) for name in names if name in ports]
 
 
-def signature_of(inputs: list[Port], outputs: list[Port], answers: Answers, name: str) -> Signature:
+def signature_of(
+    inputs: list[Port], outputs: list[Port], options: LoadOptions, name: str
+) -> Signature:
     starts = [port for port in inputs if _STARTS.fullmatch(port.name)]
     inputs, notes = [port for port in inputs if port not in starts], list[str]()
-    if answers.memory is not None:
-        pairs = [pair.partition("=") for pair in answers.memory.split(",") if pair.strip()]
+    if options.memory is not None:
+        pairs = [pair.partition("=") for pair in options.memory.split(",") if pair.strip()]
         memory = [
             (_named(inputs, before, "input", name), _named(outputs, after, "output", name))
             for before, _, after in pairs
@@ -149,8 +151,8 @@ def signature_of(inputs: list[Port], outputs: list[Port], answers: Answers, name
     rest = [port for port in outputs if all(port != after for _, after in memory)]
     if not observations or not rest:
         raise InputError(f"{name} must take an observation and give an action. Check the model.")
-    if answers.action_output is not None:
-        action = _named(outputs, answers.action_output, "output", name)
+    if options.action_output is not None:
+        action = _named(outputs, options.action_output, "output", name)
     else:
         action = _action(rest, name)
         if len(rest) > 1 and not _ACTION.search(action.name):

@@ -8,9 +8,9 @@ from typing import Any
 
 from gymnasium.spaces import Discrete
 
-from rlaudit.policies.formats.answers import Answers
 from rlaudit.policies.formats.bare import unscaled
 from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, activation_named, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.moments import skrl_preprocessor
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
@@ -73,7 +73,7 @@ class _Description:
     reads_states: bool
 
 
-def read_skrl(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_skrl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` is such a checkpoint."""
     is_one_module = any(map(_is_skrls, tensors_in(saved)))
     beside = {}
@@ -84,7 +84,7 @@ def read_skrl(saved: Any, path: Path, answers: Answers) -> Network | None:
         saved = {"q_network" if "q_network" in path.name else "policy": saved, **others}
     if (role := _role(saved)) is None:
         return None
-    file = Checkpoint("skrl", saved[role], path, answers, "activation", "config")
+    file = Checkpoint("skrl", saved[role], path, options, "activation", "config")
     file.find_settings(f"models.{role}")
     for companion in beside.values():
         file.add_file(companion)
@@ -101,7 +101,7 @@ def read_skrl(saved: Any, path: Path, answers: Answers) -> Network | None:
     inputs = inputs_of(nodes[0])
     normalizer = _normalizer(file, saved, inputs, bool(description and description.reads_states))
     if is_one_module and normalizer is None and "agent" not in file.settings:
-        file.origin = unscaled(file.origin, answers)
+        file.origin = unscaled(file.origin, options)
     ending, outputs = _output(file, model, role, nodes[-1].units)
     return file.policy(file.activated([*nodes, *ending], None, "elu"), inputs, outputs, normalizer)
 
@@ -212,7 +212,7 @@ def _as_described(file: Checkpoint, nodes: list[Node], description: _Description
 def _normalizer(
     file: Checkpoint, saved: Mapping[str, Any], inputs: int, reads_states: bool
 ) -> Normalizer | None:
-    if file.answers.gives_scaling:
+    if file.options.gives_scaling:
         return None
     normalizer, is_expected = skrl_preprocessor(saved, file.settings, reads_states)
     file.check_statistics(is_expected, normalizer)

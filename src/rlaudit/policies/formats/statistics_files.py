@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlaudit.core.errors import blaming
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.formats.moments import (
     ENTRIES,
     OF_OTHER_VALUES,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.storage.files import first_bytes
 from rlaudit.storage.inert_pickle import Inert, InertUnpickler, as_dict, path_of
 from rlaudit.storage.pickles import Names, PastLimitError, survey

@@ -10,9 +10,9 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
 from rlaudit.policies.formats.bare import kept_apart, unscaled
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches
 from rlaudit.policies.graph.tracing import trace
@@ -36,7 +36,7 @@ _OTHER_ALGORITHMS = ["reinforce", "pg", "a2c", "ppo", "npg", "trpo", "gail", "dd
 _RELU = Node("relu")
 
 
-def read_tianshou(saved: Any, path: Path, answers: Answers) -> Network | None:
+def read_tianshou(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     """None unless `saved` is such a state dict, or a checkpoint with one under "model"."""
     state = tensors_in(saved.get("model", saved) if isinstance(saved, Mapping) else None)
     # Without a prefix, "model.model.0" could be anyone's network.
@@ -44,13 +44,13 @@ def read_tianshou(saved: Any, path: Path, answers: Answers) -> Network | None:
     if not (first := next(firsts, None)):
         return None
     own = first[1]
-    file = Checkpoint("Tianshou", state, path, answers, "activation", "config", "action_output")
-    if answers.config is not None:
+    file = Checkpoint("Tianshou", state, path, options, "activation", "config", "action_output")
+    if options.config is not None:
         file.find_settings(*_KEYWORDS.split())
         file.settings.check_keys(_KEYWORDS.split())
-    normalizer, file.origin = kept_apart(saved, file.origin, answers)
+    normalizer, file.origin = kept_apart(saved, file.origin, options)
     if normalizer is None:
-        file.origin = unscaled(file.origin, answers)
+        file.origin = unscaled(file.origin, options)
 
     if file.has("imitator") or file.has("policy.imitator"):  # discrete BCQ's, which bars actions
         raise file.unknown("imitator")
@@ -97,7 +97,7 @@ def _values(file: Checkpoint, own: str) -> tuple[list[Node], Discrete[np.int64]]
 
 def _actor_head(file: Checkpoint, own: str, inputs: int) -> tuple[list[Node], Outputs | Space]:
     is_gaussian = file.has(f"{own}mu")
-    kind = file.answers.action_output
+    kind = file.options.action_output
     name = f"{own}{'mu' if is_gaussian else 'last'}.model"
     nodes = file.sequence(name, activated=False, between=_RELU)
     if not nodes:
@@ -111,7 +111,7 @@ def _actor_head(file: Checkpoint, own: str, inputs: int) -> tuple[list[Node], Ou
     if kind is None and not is_gaussian:
         if has_q_critic is False or "softmax_output" in file.settings:
             kind = "logits"
-        elif has_q_critic or file.answers.rescale or nodes[-1].units == 1 or _bounds_given(file):
+        elif has_q_critic or file.options.rescale or nodes[-1].units == 1 or _bounds_given(file):
             kind = "mean"
     if kind == "logits":
         return nodes, Discrete(nodes[-1].units)

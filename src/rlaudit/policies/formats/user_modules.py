@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.core.user_code import import_named, names_code
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.program import Program
 from rlaudit.policies.graph.tracing import trace
@@ -94,7 +94,7 @@ def traced(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[Node
         nodes = trace(lambda flat, memory: (act(flat.reshape(1, *shape)), memory), size)
         program = Program(nodes)
         program.try_out(size)
-        # Twice, since code that remembers anything answers differently the second time.
+        # Twice, since code that keeps any state responds differently the second time.
         for theirs in (act(x.clone()), act(x.clone())):
             ours = program.step(x.reshape(len(x), size))[0]
             torch.testing.assert_close(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from rlaudit.core.errors import InputError, one_line
-from rlaudit.policies.formats.answers import OWN_CODE
+from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.policies.formats.moments import ENTRIES
 from rlaudit.storage.inert_pickle import Inert, path_of
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.answers import LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
 from rlaudit.policies.formats.settings import read_settings

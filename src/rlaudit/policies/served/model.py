@@ -9,8 +9,8 @@ import numpy as np
 
 from rlaudit.core.errors import InputError, blaming
 from rlaudit.execution.tasks import progress
-from rlaudit.policies.formats.answers import SCALING, Answers, LoadOptionError
 from rlaudit.policies.formats.bare import given_normalizer, noting
+from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.policy import Origin
@@ -33,20 +33,20 @@ def names_url(name: object) -> bool:
 class ServedPolicy(LivePolicy):
     """Nothing is sent before its first step, or `connected`."""
 
-    def __init__(self, url: str, answers: Answers, limits: Limits | None = None) -> None:
-        answers.only("a served model", "rescale", "action_output", "memory", *SCALING)
-        self.endpoint, self._answers = Endpoint(url, limits or Limits()), answers
-        self._model = _Model(self.endpoint, answers)
+    def __init__(self, url: str, options: LoadOptions, limits: Limits | None = None) -> None:
+        options.only("a served model", "rescale", "action_output", "memory", *SCALING)
+        self.endpoint, self._options = Endpoint(url, limits or Limits()), options
+        self._model = _Model(self.endpoint, options)
         origin = Origin(
             name=self.endpoint.url,
             warnings=self.endpoint.warnings,
-            outputs="stretch" if answers.rescale == "env" else None,
+            outputs="stretch" if options.rescale == "env" else None,
         )
         super().__init__(self._model.step, origin, None, None, dictionaries=True)
 
     def connected(self, limits: Limits) -> "ServedPolicy":
         """A copy with these limits and a budget of its own, which has read the model's metadata."""
-        policy = ServedPolicy(self.endpoint.url, self._answers, limits)
+        policy = ServedPolicy(self.endpoint.url, self._options, limits)
         with policy.endpoint.hiding_token():
             notes = policy._model.layout.notes
         policy.origin = noting(policy.origin, *map(policy.endpoint.without_token, notes))
@@ -70,9 +70,9 @@ class _Layout:
 
 
 class _Model:
-    def __init__(self, endpoint: Endpoint, answers: Answers) -> None:
-        self._endpoint, self._answers, self._name = endpoint, answers, endpoint.url
-        self._normalizer = given_normalizer(answers, None, self._name)
+    def __init__(self, endpoint: Endpoint, options: LoadOptions) -> None:
+        self._endpoint, self._options, self._name = endpoint, options, endpoint.url
+        self._normalizer = given_normalizer(options, None, self._name)
         self._rows = endpoint.limits.batch_size
 
     @cached_property
@@ -86,8 +86,8 @@ class _Model:
             inputs, outputs = ([_port(x) for x in _numeric(side)] for side in sides)
             if not inputs:
                 return _Layout(None, declared, [])
-            outputs = outputs or [Port(self._answers.action_output or "", (1,))]
-            signature = signature_of(inputs, outputs, self._answers, self._name)
+            outputs = outputs or [Port(self._options.action_output or "", (1,))]
+            signature = signature_of(inputs, outputs, self._options, self._name)
             if sum(port.size for port in inputs) > MAX_INPUTS:
                 raise ValueError(f"its inputs are over the limit of {MAX_INPUTS:,} values")
             if any(-1 not in declared[port.name]["shape"] for port in inputs):
@@ -99,12 +99,12 @@ class _Model:
             parts = self._parts(observations)
             count = len(next(iter(parts.values())))
             size = sum(part[0].size for part in parts.values())
-            answers, start = [], 0
+            responses, start = [], 0
             while start < count:
                 rows = slice(start, start + max(1, min(self._rows, _VALUES_A_REQUEST // size)))
                 block = {name: part[rows] for name, part in parts.items()}
                 try:
-                    answers.append(self._infer(block, None if state is None else state[rows]))
+                    responses.append(self._infer(block, None if state is None else state[rows]))
                 except TooManyRowsError:
                     if (sent := min(rows.stop, count) - start) == 1:
                         raise
@@ -113,8 +113,8 @@ class _Model:
                 start = rows.stop
                 if count > self._rows:
                     progress(f"Probing the suspect ({self._endpoint.queries:,} queries)")
-        actions, memory = (np.concatenate(column) for column in zip(*answers, strict=True))
-        return self._answers.rescaled(actions), memory
+        actions, memory = (np.concatenate(column) for column in zip(*responses, strict=True))
+        return self._options.rescaled(actions), memory
 
     def _parts(self, observations: Any) -> dict[str, Array]:
         """The observations under the names of the model's inputs."""
@@ -157,7 +157,7 @@ class _Model:
                 ports = [
                     Port(k, (1, *v.shape[1:]), v.dtype.kind != "f") for k, v in outputs.items()
                 ]
-                name = signature_of([Port("", (1,))], ports, self._answers, self._name).action.name
+                name = signature_of([Port("", (1,))], ports, self._options, self._name).action.name
             actions = outputs[name]
             if actions.shape[:1] != (count,) and count > 1:
                 raise ValueError(f"{count} observations got actions of shape {actions.shape}")

@@ -7,10 +7,10 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlaudit.policies.formats.answers import SCALING, Answers
 from rlaudit.policies.formats.bare import noting, origin_of
 from rlaudit.policies.formats.description import Description, described, described_signature
 from rlaudit.policies.formats.graphs import Feed, graph_policy
+from rlaudit.policies.formats.load_options import SCALING, LoadOptions
 from rlaudit.policies.formats.programs.running import Memory, Run, SavedProgram
 from rlaudit.policies.formats.programs.shapes import example_inputs
 from rlaudit.policies.formats.signature import Port, Signature
@@ -28,16 +28,16 @@ USABLE = ("rescale", "action_output", "memory", "input_shape", *SCALING)
 
 
 def read_program(
-    program: SavedProgram, path: Path, answers: Answers, description: Description | None
+    program: SavedProgram, path: Path, options: LoadOptions, description: Description | None
 ) -> Network:
     name = str(path)
-    examples, notes = example_inputs(program, answers, name)
+    examples, notes = example_inputs(program, options, name)
     inputs, run = dict(zip(program.inputs, examples, strict=True)), Run()
     with run.meter:
         # Views, so that `unsqueeze_` on an input does not change the shape that is recorded.
         outputs = program.forward(run, {key: x.view(x.shape) for key, x in inputs.items()})
     memory = Memory(run.remembered())
-    signature = described_signature(description, _ports(inputs), _ports(outputs), answers, name)
+    signature = described_signature(description, _ports(inputs), _ports(outputs), options, name)
     action = signature.action
     one_choice = action.size == signature.copies
     logits = run.operators.logits_of(outputs[action.name]) if one_choice else None
@@ -47,8 +47,8 @@ def read_program(
     kind: Outputs | Space = "choices" if action.whole else "values"
     if logits is not None:
         kind = Discrete(logits.numel() // signature.copies)
-    policy = graph_policy(nodes, signature, kind, noting(origin_of(path, answers), *notes), answers)
-    return described(description, policy, answers)
+    policy = graph_policy(nodes, signature, kind, noting(origin_of(path, options), *notes), options)
+    return described(description, policy, options)
 
 
 def _ports(tensors: dict[str, Tensor]) -> list[Port]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlaudit.core.errors import one_line
-from rlaudit.policies.formats.answers import Answers, LoadOptionError
+from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.programs.running import Run, SavedProgram
 from rlaudit.policies.formats.signature import looks_like_memory
 from rlaudit.policies.graph.budget import Budget, TooCostlyError
@@ -23,10 +23,10 @@ _FIX = "Pass --input-shape for one observation, such as 45 or 4x84x84"
 
 
 def example_inputs(
-    program: SavedProgram, answers: Answers, name: str
+    program: SavedProgram, options: LoadOptions, name: str
 ) -> tuple[list[Tensor], list[str]]:
     """Zeros for each input, and warnings."""
-    given, known = answers.shapes(), [x for x in program.inputs.values() if x is not None]
+    given, known = options.shapes(), [x for x in program.inputs.values() if x is not None]
     if len(known) == len(program.inputs) and given is None:
         Budget().spend(sum(x.numel() for x in known))
         return [torch.zeros(x.shape, dtype=x.dtype) for x in known], []

@@ -18,7 +18,7 @@ class LoadOptionError(InputError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answers:
+class LoadOptions:
     """The keyword arguments of `load_policy`, which documents them."""
 
     normalize: StrPath | None = None
