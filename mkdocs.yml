@@ -33,12 +33,24 @@ nav:
       - Watermarks: marks.md
       - Tracing a leak: trace.md
       - Ownership: ownership.md
+      - Comparing weights: lineage.md
       - Privacy: privacy.md
+      - Defences: defend.md
       - Backdoors: backdoor.md
       - Observation triggers: triggers.md
       - Checking files: check.md
       - Monitoring: monitor.md
       - Suites: suites.md
+  - How it works:
+      - Watermarks: methods/marks.md
+      - Tracing: methods/trace.md
+      - Fingerprints: methods/ownership.md
+      - Lineage: methods/lineage.md
+      - Privacy and defences: methods/privacy.md
+      - Backdoors: methods/backdoor.md
+      - Observation triggers: methods/triggers.md
+      - Checking files: methods/check.md
+      - Monitoring: methods/monitor.md
   - Reference:
       - Policy formats: formats.md
       - Trajectories: trajectories.md
