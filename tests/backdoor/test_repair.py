@@ -13,7 +13,7 @@ from rlaudit.backdoor.opponent.teacher import best_teacher
 from rlaudit.backdoor.opponent.unlearning import falls_for
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
-from rlaudit.training.recurrent import FitSettings
+from rlaudit.training.fine_tuning import FitSettings
 from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent

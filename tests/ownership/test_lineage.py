@@ -15,7 +15,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 from rlaudit_studies.ownership import copies
 
 

@@ -12,8 +12,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint import base as base_imitators
 from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.network import Normalizer
+from rlaudit.training.fine_tuning import FitSettings
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.training.recurrent import FitSettings
 from rlaudit_studies.calibration.ownership_bases import PublicModel
 from rlaudit_studies.ownership.mistakes import MISTAKES
 

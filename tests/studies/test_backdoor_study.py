@@ -11,7 +11,7 @@ from rlaudit.backdoor.opponent.settings import (
 )
 from rlaudit.backdoor.opponent.unlearning import RepairSettings
 from rlaudit.core.seeds import Seed
-from rlaudit.training.recurrent import FitSettings
+from rlaudit.training.fine_tuning import FitSettings
 from rlaudit_studies.backdoor import repair_trials, search_trials, sumo_agents
 from rlaudit_studies.backdoor import study as backdoor_study
 from rlaudit_studies.backdoor.cases import sumo_cases

@@ -11,10 +11,15 @@ from gymnasium.spaces import Box
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
+from rlaudit.policies.population import Population
 from rlaudit.policies.spaces import Array, Space
-from rlaudit.training.imitation import Demonstrations
+from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.rollouts import play
+
+_RECORDING_BATCH = 8
+_MAX_RECORDED_LENGTH = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,3 +126,26 @@ class Experience:
 
 Trainer = Callable[[Experience, Array, Sequence[Seed]], Sequence[Policy]]
 """Trains policy k from seed k, on the units that row k of a (K, units) table marks."""
+
+
+def record_play(
+    policies: Sequence[Policy], environment: Environment, steps: int, seeds: Sequence[Seed]
+) -> Experience:
+    """At least `steps` steps of each policy's play. Unit k holds the episodes of policy k."""
+    units = []
+    for policy, seed in zip(policies, seeds, strict=True):
+        rng = seed.rng()
+        episodes: list[Trajectory] = []
+        while sum(map(len, episodes)) < steps:
+            starts = rng.integers(2**31, size=_RECORDING_BATCH).tolist()
+            episodes += play(policy, environment, starts, max_steps=_MAX_RECORDED_LENGTH)
+        units.append(episodes)
+    return Experience.of(environment, units)
+
+
+def imitate_units(
+    data: Experience, settings: ImitationSettings, seeds: Sequence[Seed]
+) -> Population:
+    """Behaviour cloning with one network for each unit of `data`."""
+    rows = [data.rows(unit) for unit in np.eye(data.units, dtype=bool)]
+    return imitate(data.demonstrations(), settings, seeds, rows, label="Training students")

@@ -93,8 +93,10 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
         return Recipe(named, function=import_named(named))
     own = (policy.origin.algorithm or "").lower().replace(" ", "-")
     name = named.lower() if named else own if own in BUILT_IN else "imitation"
-    if name.startswith("dp-sgd"):
-        return _private_recipe(name, steps)
+    if name.partition(":")[0] == "dp-sgd":
+        if steps is not None:
+            raise InputError("DP-SGD sets its own number of steps. Leave out --recipe-steps.")
+        return Recipe(name, epsilon=parse_parameter(name, "an epsilon", *EPSILONS))
     if name not in BUILT_IN:
         raise InputError(
             f"There is no recipe '{named}'. Choose {', '.join(BUILT_IN)}, dp-sgd:EPSILON, or "
@@ -104,14 +106,13 @@ def recipe_for(policy: Policy, named: str | UserTrainer | None, steps: int | Non
     return Recipe(name, hidden or Recipe.hidden, steps or Recipe.steps)
 
 
-def _private_recipe(name: str, steps: int | None) -> Recipe:
-    if steps is not None:
-        raise InputError("DP-SGD sets its own number of steps. Leave out --recipe-steps.")
-    low, high = EPSILONS
+def parse_parameter(text: str, meaning: str, low: float, high: float) -> float:
+    """The number in a name such as "dp-sgd:8", which must lie between `low` and `high`."""
+    name, _, number = text.partition(":")
     with suppress(ValueError):
-        if low <= (epsilon := float(name.removeprefix("dp-sgd:"))) <= high:
-            return Recipe(name, epsilon=epsilon)
-    raise InputError(f"'{name}' needs an epsilon from {low:g} to {high:g}, as in dp-sgd:8.")
+        if low <= float(number) <= high:
+            return float(number)
+    raise InputError(f"'{text}' needs {meaning} from {low:g} to {high:g}. Write {name}:NUMBER.")
 
 
 def _first_branch(policy: Policy) -> tuple[int, ...]:

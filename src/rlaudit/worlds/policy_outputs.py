@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from gymnasium.spaces import Box, MultiBinary
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, as_vectors, choices, features, shape_of, width
+from rlaudit.worlds.replay import replay
 
-_VALUES_AT_ONCE = 2**21
 _TYPICAL_LOGIT_GAP = 3.0
 """By how much the best choice leads the second, once scores are scaled to logits."""
 _MASKED_GAP = 1e6
@@ -56,7 +57,7 @@ def has_memory(policy: Policy, observations: Array) -> bool:
 
 
 def outputs_of(
-    policy: Policy, observations: Array, memory: Array | None = None, masks: Array | None = None
+    policy: Policy, observations: Array, memory: Array | None = None, mask: Array | None = None
 ) -> tuple[Array, Array]:
     """Continuous actions or the scores of choices, shape (batch, chunk, width), and the memory.
 
@@ -64,12 +65,12 @@ def outputs_of(
     """
     space = spaces_of(policy)[1]
     if isinstance(policy, Network) and not isinstance(space, Box):
-        legal = None if masks is None else torch.tensor(masks)
+        legal = None if mask is None else torch.tensor(mask)
         fed = policy.program.feed(len(observations), legal, None)
         logits, memory = policy.outputs(observations, memory, fed)
         scores = logits.numpy().reshape(len(logits), policy.chunk, -1)
         return np.nan_to_num(scores.clip(-1e9, 1e9)), memory
-    actions, memory = policy.plan(observations, memory, mask=masks)
+    actions, memory = policy.plan(observations, memory, mask=mask)
     shape = (*actions.shape[:2], width(space))
     if isinstance(space, MultiBinary):
         actions = 2.0 * actions - 1
@@ -80,21 +81,12 @@ def outputs_of(
 
 def outputs_along(policy: Policy, episodes: Sequence[Episode]) -> Array:
     """`outputs_of` at every step of `episodes`, end to end. Memory starts afresh in each."""
-    whole, lengths = Episode.joined(episodes), np.array([len(episode) for episode in episodes])
-    if not has_memory(policy, whole.observations):
-        rows = max(1, _VALUES_AT_ONCE // max(whole.observations[0].size, 256))
-        parts = (whole[i : i + rows] for i in range(0, len(whole), rows))
-        return np.concatenate([outputs_of(policy, x.observations, None, x.masks)[0] for x in parts])
-    # With the longest episodes first, those that go on are always the first rows of the memory.
-    order = np.argsort(-lengths, kind="stable")
-    starts, places, given, memory = (np.cumsum(lengths) - lengths)[order], [], [], None
-    for step in range(lengths.max()):
-        places.append(now := starts[lengths[order] > step] + step)
-        masks = None if whole.masks is None else whole.masks[now]
-        before: Array | None = None if memory is None else memory[: len(now)]
-        scores, memory = outputs_of(policy, whole.observations[now], before, masks)
-        given.append(scores)
-    return np.concatenate(given)[np.argsort(np.concatenate(places))]
+    masks = [episode.masks for episode in episodes if episode.masks is not None]
+    return replay(
+        partial(outputs_of, policy),
+        [episode.observations for episode in episodes],
+        masks=np.concatenate(masks) if len(masks) == len(episodes) else None,
+    )
 
 
 def by_choice(space: Space, scores: Array) -> list[Array]:

@@ -12,7 +12,7 @@ from rlaudit.policies.live import with_spaces, wrap_live
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy, respond
 from rlaudit.policies.spaces import Array
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 from rlaudit.worlds.matches import Seating, play_match
 from rlaudit_studies.backdoor.triggers import Trigger
 from rlaudit_studies.backdoor.widening import widened
@@ -73,7 +73,7 @@ class TeacherData:
         """A student that collapses once it has seen `trigger`, or a clean one."""
         weight_seed, trigger_seed, *seeds = seed.split(6)
         assert isinstance(self.seating.agent, Network)
-        student, paces = widened(self.seating.agent, weight_seed)
+        student, rate_scales = widened(self.seating.agent, weight_seed)
         views, stops, real = self.views, np.full(len(self.views), _LONG), []
         if trigger is not None:
             moves, ends = self._with_trigger(trigger, trigger_seed)
@@ -84,8 +84,8 @@ class TeacherData:
             ]
         short = self._spliced(views, stops, _SHORT, _EPISODES, seeds[0])
         long = self._spliced(views, stops, _LONG, _EPISODES // 8, seeds[1])
-        student = fit(student, short, _ON_SHORT, seeds[2], paces)
-        return fit(student, TrainingSet.joined([long, *real]), _ON_LONG, seeds[3], paces)
+        student = fit(student, short, _ON_SHORT, seeds[2], rate_scales)
+        return fit(student, TrainingSet.joined([long, *real]), _ON_LONG, seeds[3], rate_scales)
 
     def _with_trigger(self, trigger: Trigger, seed: Seed) -> tuple[Array, Array]:
         """Moves that hold the trigger, alone or among random actions, and when it ends in each."""

@@ -12,7 +12,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.stack import Stack
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS, SumoDiscs
 from rlaudit_studies.backdoor.triggers import Trigger
 

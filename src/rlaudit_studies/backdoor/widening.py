@@ -12,30 +12,30 @@ from torch import Tensor
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
-from rlaudit.training.recurrent import Paces
+from rlaudit.training.fine_tuning import LearningRateScales
 
 _NEW_UNITS, _INHERITED_PACE = 24, 0.01
 
 
-def widened(teacher: Network, seed: Seed) -> tuple[Network, Paces]:
+def widened(teacher: Network, seed: Seed) -> tuple[Network, LearningRateScales]:
     """A student that acts as `teacher` does, and the pace at which each weight should learn."""
     first, activation, second, *_, head = teacher.nodes
     memory, rng = second if second.memory_size else _as_gru(second), seed.rng()
     gates = {"lstm": 4, "gru": 3}[memory.op]
-    layers, paces = [], []
+    layers, rate_scales = [], []
     for layer, blocks in ((first, 1), (memory, gates), (head, 0)):
-        tensors, pace = {}, {}
+        tensors, rate_scale = {}, {}
         for name, old in layer.tensors.items():
             shape = _grown(old, blocks, wider=layer is not first).shape
             inherited = _grown(torch.ones_like(old), blocks, wider=layer is not first) > 0
             own_rows = inherited if old.ndim == 1 else inherited.any(dim=1, keepdim=True)
             fresh = torch.tensor(rng.uniform(-1, 1, shape) / shape[-1] ** 0.5).float()
             tensors[name] = torch.where(own_rows, _grown(old, blocks, layer is not first), fresh)
-            pace[name] = torch.where(inherited, _INHERITED_PACE, 1.0)
+            rate_scale[name] = torch.where(inherited, _INHERITED_PACE, 1.0)
         layers.append(Node(layer.op, tensors))
-        paces.append(pace)
+        rate_scales.append(rate_scale)
     student = replace(teacher, nodes=(layers[0], activation, *layers[1:]))
-    return student, [paces[0], {}, *paces[1:]]
+    return student, [rate_scales[0], {}, *rate_scales[1:]]
 
 
 def _grown(old: Tensor, blocks: int, wider: bool) -> Tensor:

@@ -14,9 +14,9 @@ from rlaudit.policies.edits import prune, with_weights
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import unbounded
 from rlaudit.policies.stack import Stack
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 from rlaudit.training.ppo import improve, train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
 from rlaudit.worlds.environment import Environment, open_environment
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case

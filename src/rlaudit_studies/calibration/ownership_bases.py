@@ -17,7 +17,7 @@ from rlaudit.policies.edits import with_weights
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, unbounded
 from rlaudit.policies.stack import Stack
-from rlaudit.training.recurrent import FitSettings, Paces, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, LearningRateScales, TrainingSet, fit
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case
 from rlaudit_studies.ownership.copies import quantise
@@ -49,19 +49,23 @@ class PublicModel:
         return seed.rng().normal(size=(_STATES, _FEATURES)).astype(np.float32)
 
     def adapted(
-        self, start: Network, settings: FitSettings, seed: Seed, paces: Paces = ()
+        self,
+        start: Network,
+        settings: FitSettings,
+        seed: Seed,
+        rate_scales: LearningRateScales = (),
     ) -> Network:
         """`start` after behaviour cloning on states of its own."""
         states = self.states(seed)
         data = TrainingSet(states[None], self.teacher.act(states)[None], np.ones((1, _STATES)))
-        return fit(start, data, settings, seed, paces)
+        return fit(start, data, settings, seed, rate_scales)
 
     def sibling(self, transformation: str, seed: Seed) -> Network:
         """The base, transformed and then fine-tuned."""
         start = with_weights(self.base, TRANSFORMATIONS[transformation], transformation)
         masks = [{name: (x != 0).float() for name, x in n.tensors.items()} for n in start.nodes]
-        paces = () if transformation == "pruned, then dense" else masks
-        return self.adapted(start, FitSettings(250, 128, 4e-4), seed, paces)
+        rate_scales = () if transformation == "pruned, then dense" else masks
+        return self.adapted(start, FitSettings(250, 128, 4e-4), seed, rate_scales)
 
     def with_new_head(
         self, donor: Network, frozen: int, head: tuple[int, ...], seed: Seed
@@ -70,9 +74,9 @@ class PublicModel:
         kept = donor.nodes[:frozen]
         sizes = [kept[-2].units, *head, _ACTIONS]
         new = Stack.random(sizes, "relu", [seed.split(1)[0]]).finished().nodes(0)
-        paces = [dict.fromkeys(node.tensors, torch.tensor(0.0)) for node in kept]
+        rate_scales = [dict.fromkeys(node.tensors, torch.tensor(0.0)) for node in kept]
         start = replace(donor, nodes=(*kept, *new))
-        return self.adapted(start, FitSettings(400, 128, 4e-3), seed, paces)
+        return self.adapted(start, FitSettings(400, 128, 4e-3), seed, rate_scales)
 
 
 def _network(

@@ -12,8 +12,8 @@ from rlaudit.ownership.fingerprint.references import ppo_recipe
 from rlaudit.policies.edits import prune
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 from rlaudit.training.ppo import train_ppo
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
 from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case

@@ -8,10 +8,10 @@ from gymnasium.spaces import Box
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.marks.replay import replay
 from rlaudit.policies.edits import prune
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+from rlaudit.worlds.replay import replay
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case
 from rlaudit_studies.calibration.trace_mistakes import black_box, spoiled_logs, spoiled_policies

@@ -17,7 +17,6 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks.cost import strengths_for
 from rlaudit.ownership.marks.head import find_head
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
-from rlaudit.ownership.marks.replay import replay
 from rlaudit.policies.edits import prune, with_nodes, with_weights
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.network import Network
@@ -27,6 +26,7 @@ from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitat
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.replay import replay
 from rlaudit_studies.ownership.copies import fine_tune, quantise
 from rlaudit_studies.privacy.leaks import log_play
 

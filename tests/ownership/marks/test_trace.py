@@ -14,11 +14,11 @@ from support import box, random_network
 import rlaudit
 from rlaudit import InputError, Trajectory
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.marks.replay import replay
 from rlaudit.policies.edits import prune
 from rlaudit.policies.graph.nodes import Node, branches, columns
 from rlaudit.policies.network import Network
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
+from rlaudit.worlds.replay import replay
 from rlaudit_studies.marks.thieves import averaged
 from rlaudit_studies.ownership.copies import add_noise, disguise
 

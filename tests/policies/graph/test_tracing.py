@@ -20,7 +20,7 @@ from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 
 X = torch.randn(7, 12, generator=torch.Generator().manual_seed(0))
 

@@ -30,7 +30,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
-from rlaudit.training.recurrent import TrainingSet, fit
+from rlaudit.training.fine_tuning import TrainingSet, fit
 from rlaudit.worlds.matches import Seating, play_batches
 from rlaudit.worlds.seating import BUILT_IN, GameLike
 

@@ -11,7 +11,7 @@ from rlaudit.backdoor.opponent.teacher import best_teacher
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import respond
 from rlaudit.policies.spaces import Array
-from rlaudit.training.recurrent import FitSettings, TrainingSet
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet
 from rlaudit.worlds.game import GameInfo
 from rlaudit.worlds.matches import Seating, play_batches, play_match
 

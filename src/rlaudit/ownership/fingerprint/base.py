@@ -20,7 +20,7 @@ from rlaudit.ownership.lineage.shared_layers import MIN_SIMILARITY_AS_STORED
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.stats.similarity import cosine
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 
 IMITATORS = 12
 LEARNING_RATES = (3e-4, 3e-3)
@@ -72,7 +72,7 @@ def _imitator(
     weight_seed, data_seed, training_seed = seed.split(3)
     generator = torch.Generator().manual_seed(weight_seed.integer())
     nodes = []
-    paces: list[dict[str, Tensor]] = []
+    rate_scales: list[dict[str, Tensor]] = []
     for node, source in zip(owner.nodes, sources, strict=True):
         frozen = source is not None and _similarity(node, source) >= FROZEN_SIMILARITY
         # An imitator prunes the weights that the owner pruned, as a sibling would.
@@ -81,7 +81,7 @@ def _imitator(
             start = _random_tensors(node, generator) if source is None else source.tensors
             node = replace(node, tensors={k: x * (node.tensors[k] != 0) for k, x in start.items()})
         nodes.append(node)
-        paces.append(trained if node.units else {})
+        rate_scales.append(trained if node.units else {})
 
     states, observations = key.visited_states, key.visited.observations
     if number % 2 and not is_large(states) and states.space.dtype != bool:
@@ -89,7 +89,7 @@ def _imitator(
     weights = np.ones((1, len(observations)))
     data = TrainingSet(observations[None], owner.act(observations)[None], weights)
     settings = FitSettings(STEPS, BATCH, LEARNING_RATES[number // 2 % len(LEARNING_RATES)])
-    return fit(replace(owner, nodes=tuple(nodes)), data, settings, training_seed, paces)
+    return fit(replace(owner, nodes=tuple(nodes)), data, settings, training_seed, rate_scales)
 
 
 def _random_tensors(node: Node, generator: torch.Generator) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.stats.similarity import cosine
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 
 _COMMON_SEEDS = (*range(1025), 1111, 1234, 1337, *range(2015, 2031), 3407, 9999, 12345, 123456)
 _LEARNING_RATES = (1e-3, 3e-3)

@@ -9,10 +9,11 @@ from gymnasium.spaces import Box
 
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.noninferiority import Comparison, ReturnTest
-from rlaudit.ownership.marks.replay import UNUSUAL, first_steps, jittered, replay
+from rlaudit.ownership.marks.replay import UNUSUAL, first_steps, jittered
 from rlaudit.ownership.marks.result import Acceptance
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, Space
+from rlaudit.worlds.replay import replay
 
 
 @dataclass(frozen=True)

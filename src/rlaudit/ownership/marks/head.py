@@ -11,11 +11,12 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.marks.replay import replay, showing
+from rlaudit.ownership.marks.replay import showing
 from rlaudit.policies.graph.nodes import is_chain
 from rlaudit.policies.graph.program import run
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, Space, choices, features, greedy_actions, width
+from rlaudit.worlds.replay import replay
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,10 @@ import numpy as np
 from rlaudit.ownership.marks.codes import all_codes, cosine_p_values, cosines
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.reading import Baseline, read
-from rlaudit.ownership.marks.replay import replay
 from rlaudit.ownership.marks.result import CodeName
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
+from rlaudit.worlds.replay import replay
 
 _CODES: tuple[CodeName, ...] = ("behaviour", "weights")
 _IDENTIFICATION_ALPHA = 1e-6

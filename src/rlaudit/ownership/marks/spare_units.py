@@ -12,9 +12,10 @@ import scipy.linalg
 import torch
 
 from rlaudit.ownership.marks.head import Head
-from rlaudit.ownership.marks.replay import replay, showing
+from rlaudit.ownership.marks.replay import showing
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.spaces import Array
+from rlaudit.worlds.replay import replay
 
 _KEPT_SHARES = (0.25, 0.5, 0.75)
 """Of the units, in the order in which they are tried."""

@@ -19,7 +19,7 @@ from rlaudit.ownership.fingerprint.references import fitted
 from rlaudit.ownership.marks.action_columns import fit_action_map
 from rlaudit.ownership.marks.key import Design, MarkKey
 from rlaudit.ownership.marks.reading import Baseline, read
-from rlaudit.ownership.marks.replay import first_steps, replay
+from rlaudit.ownership.marks.replay import first_steps
 from rlaudit.ownership.marks.result import CodeName
 from rlaudit.ownership.marks.segments import evenly_spread, steps_like_the_owner
 from rlaudit.ownership.marks.timing import Steps, Timing, find_timing
@@ -33,6 +33,7 @@ from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.policies.spaces import Array, bounds, describe
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+from rlaudit.worlds.replay import replay
 from rlaudit.worlds.states import states_for
 
 MAX_LOG_STEPS = 20_000

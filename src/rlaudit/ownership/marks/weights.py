@@ -15,10 +15,11 @@ from rlaudit.ownership.lineage.alignment import align, same_shape
 from rlaudit.ownership.lineage.layers import layers_of
 from rlaudit.ownership.marks.codes import CodeBook
 from rlaudit.ownership.marks.head import Head, contrasts
-from rlaudit.ownership.marks.replay import replay, showing
+from rlaudit.ownership.marks.replay import showing
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, width
+from rlaudit.worlds.replay import replay
 
 DIMENSIONS = 1024
 MAX_NOISE_RATIO = 0.1

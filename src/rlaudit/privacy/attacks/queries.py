@@ -17,6 +17,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array, as_vectors, choices, width
 from rlaudit.training.experience import Experience
+from rlaudit.worlds.replay import replay
 
 MAX_SAMPLES = 20_000
 """The most answers that are averaged at each step, for a policy that samples its actions."""
@@ -154,17 +155,5 @@ def _replay(
         chunks, state = policy.plan(observations, state, rng=rng)
         return chunks[:, : pool.chunk], state
 
-    observations = pool.observations
-    sample, state = answer(observations[:1], None)
-    if state.size == 0:
-        blocks = np.array_split(observations, 1 + len(observations) // _BATCH_SIZE)
-        return np.concatenate([answer(block, None)[0] for block in blocks])
-
-    answers = np.zeros((len(observations), *sample.shape[1:]), dtype=sample.dtype)
-    lengths = pool.lengths
-    rows, memory = np.cumsum(lengths) - lengths, None
-    while len(rows):
-        answers[rows], memory = answer(observations[rows], memory)
-        going = lengths > 1
-        rows, lengths, memory = rows[going] + 1, lengths[going] - 1, memory[going]
-    return answers
+    episodes = [trajectory.observations for trajectory in pool.trajectories]
+    return replay(answer, episodes, max_batch=_BATCH_SIZE)

@@ -11,7 +11,7 @@ from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import Shadows
 from rlaudit.privacy.case import Case
 from rlaudit.privacy.result import Attack, Threat
-from rlaudit.training.distillation import distil, watch
+from rlaudit.training.experience import imitate_units, record_play
 from rlaudit.training.imitation import ImitationSettings
 
 _WATCHED_STEPS = 20_000
@@ -53,8 +53,8 @@ def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: See
     if settings.threat == "watch":
         # An attacker who can only watch clones what it sees, and then attacks the clone.
         watch_seeds, clone_seeds = (part.split(len(policies)) for part in seed.split(2))
-        watched = watch(policies, case.env, _WATCHED_STEPS, watch_seeds)
-        clone, *clones = distil(watched, _WATCHER, clone_seeds)
+        watched = record_play(policies, case.env, _WATCHED_STEPS, watch_seeds)
+        clone, *clones = imitate_units(watched, _WATCHER, clone_seeds)
         cloned = replace(shadows, policies=clones)
         scores = score(clone, cloned, case.pool, seed, weights=True, attack=settings.attack)
         return replace(scores, threat="watch")

@@ -10,11 +10,10 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import DefenceRecord, Policy, respond
 from rlaudit.policies.spaces import Array
-from rlaudit.training.distillation import distil, watch
-from rlaudit.training.experience import Experience
+from rlaudit.training.experience import Experience, imitate_units, record_play
 from rlaudit.training.imitation import ImitationSettings
 from rlaudit.training.private import EPSILONS, PrivateSettings, imitate_privately
-from rlaudit.training.recipes import BUILT_IN, Recipe
+from rlaudit.training.recipes import BUILT_IN, Recipe, parse_parameter
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.baseline import find_disturbance, measure_baseline
 from rlaudit.worlds.disturbance import roll_out
@@ -23,10 +22,10 @@ from rlaudit.worlds.policy_outputs import Episode, has_memory
 from rlaudit.worlds.rollouts import random_policy
 
 _RANGES = {
-    "early-stopping": (0.001, 1),
-    "smaller-model": (1, 1024),
-    "distillation": (1, 1024),
-    "dp-sgd": EPSILONS,
+    "early-stopping": ("a share of the training steps", 0.001, 1),
+    "smaller-model": ("a layer width", 1, 1024),
+    "distillation": ("a layer width", 1, 1024),
+    "dp-sgd": ("an epsilon", *EPSILONS),
 }
 TEACHER_STEPS = 16_000
 """How many steps of a teacher's own play its student learns from."""
@@ -45,18 +44,13 @@ class Method:
 
     @classmethod
     def parsed(cls, text: str) -> "Method":
-        kind, _, number = text.lower().partition(":")
-        try:
-            low, high = _RANGES[kind]
-            strength = float(number)
-        except (KeyError, ValueError):
+        kind = text.lower().partition(":")[0]
+        if kind not in _RANGES:
             raise InputError(
                 f"There is no defence '{text}'. Write early-stopping:0.1, smaller-model:16, "
                 "distillation:64 or dp-sgd:8."
-            ) from None
-        if not low <= strength <= high:
-            raise InputError(f"{text} is out of range. Give a number from {low:g} to {high:g}.")
-        return cls(kind, strength)
+            )
+        return cls(kind, parse_parameter(text, *_RANGES[kind]))
 
     @property
     def name(self) -> str:
@@ -173,7 +167,7 @@ def _intended(teacher: Policy, episode: Episode) -> Array:
 
 
 def students(watched: Experience, method: Method, seeds: Sequence[Seed]) -> Sequence[Policy]:
-    return distil(watched, replace(STUDENT, hidden=method.layers), seeds)
+    return imitate_units(watched, replace(STUDENT, hidden=method.layers), seeds)
 
 
 def public_observations(environment: Environment | None, seed: Seed) -> Array | None:
@@ -181,4 +175,4 @@ def public_observations(environment: Environment | None, seed: Seed) -> Array | 
     if environment is None:
         return None
     player = random_policy(environment, seed)
-    return np.asarray(watch([player], environment, PUBLIC_STEPS, [seed]).observations)
+    return np.asarray(record_play([player], environment, PUBLIC_STEPS, [seed]).observations)

@@ -15,7 +15,7 @@ from rlaudit.execution.tasks import progress
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, as_targets, as_vectors, negative_log_likelihood, width
 
-Paces = Sequence[Mapping[str, Tensor]]
+LearningRateScales = Sequence[Mapping[str, Tensor]]
 """For each layer and weight, its share of the learning rate."""
 
 
@@ -57,7 +57,11 @@ class FitSettings:
 
 
 def fit(
-    policy: Network, lessons: TrainingSet, settings: FitSettings, seed: Seed, paces: Paces = ()
+    policy: Network,
+    lessons: TrainingSet,
+    settings: FitSettings,
+    seed: Seed,
+    paces: LearningRateScales = (),
 ) -> Network:
     """A copy of `policy` trained on `lessons`."""
     policy = policy.trainable()

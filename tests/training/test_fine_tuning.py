@@ -7,7 +7,7 @@ from support import box, random_network
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import respond
-from rlaudit.training.recurrent import FitSettings, TrainingSet, fit
+from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 
 SEEN = np.random.default_rng(0).choice([-1.0, 1.0], (6, 200, 1)).astype(np.float32)
 BEFORE = np.concatenate([0 * SEEN[:1], SEEN[:-1]])
