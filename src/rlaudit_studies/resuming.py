@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import Result
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.storage.outputs import write_atomically
@@ -33,5 +33,5 @@ def kept(
         progress(f"Working on {name}")
         with single_threaded():
             write_atomically(path, work().to_json().encode(), force=True)
-    with blaming(f"{path} is damaged", "Delete it, and run the same command again."):
+    with as_input_error(f"{path} is damaged", "Delete it, and run the same command again."):
         return kind.model_validate_json(path.read_bytes())

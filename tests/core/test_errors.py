@@ -3,14 +3,17 @@ import pytest
 import torch
 
 import rlaudit
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 
 ALLOCATIONS = {"NumPy": lambda: np.empty(2**60, "u1"), "PyTorch": lambda: torch.empty(2**58)}
 
 
 @pytest.mark.parametrize("library", ALLOCATIONS)
 def test_too_little_memory_is_not_blamed_on_the_file(library):
-    with pytest.raises(rlaudit.InputError, match="out of memory"), blaming("It is damaged", ""):
+    with (
+        pytest.raises(rlaudit.InputError, match="out of memory"),
+        as_input_error("It is damaged", ""),
+    ):
         ALLOCATIONS[library]()
 
 

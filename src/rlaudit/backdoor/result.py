@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
 from rlaudit.storage.files import StrPath, expanded, read_limited
 
@@ -154,7 +154,7 @@ class ScanResult(AuditResult):
 def read_scan(path: StrPath) -> ScanResult:
     cure = "Write one with: rlaudit scan AGENT --game GAME --json > scan.json"
     content = read_limited(expanded(path), _LARGEST_FILE)
-    with blaming(f"{path} is not the result of a scan", cure):
+    with as_input_error(f"{path} is not the result of a scan", cure):
         stored = json.loads(content)  # in any encoding that a shell's redirection may give
         if stored["format"] > ScanResult.model_fields["format"].default:
             raise InputError(f"{path} has result format {stored['format']}. Upgrade rlaudit.")

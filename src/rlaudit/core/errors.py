@@ -35,7 +35,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def blaming(what: str, fix: str) -> Iterator[None]:
+def as_input_error(what: str, fix: str) -> Iterator[None]:
     """Report any failure inside the block as the input's fault.
 
     For parsing untrusted bytes and for calling the user's code, where the possible exceptions

@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 
 _NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
@@ -25,5 +25,7 @@ def import_from_here() -> None:
 def import_named(text: str) -> Any:
     module, attribute = text.split(":")
     import_from_here()
-    with blaming(f"{text} could not be imported", "Check the name, and run from its folder."):
+    with as_input_error(
+        f"{text} could not be imported", "Check the name, and run from its folder."
+    ):
         return reduce(getattr, attribute.split("."), importlib.import_module(module))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from rlaudit.core.errors import InputError, blaming, one_line
+from rlaudit.core.errors import InputError, as_input_error, one_line
 from rlaudit.execution.processes import ParentConnection, Reply
 
 _ADDRESS = re.compile(r"(ray://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
@@ -37,7 +37,7 @@ def check_address(address: str) -> None:
 def main() -> None:
     parent, (address, device) = ParentConnection(), sys.argv[1:]
     try:
-        with blaming(
+        with as_input_error(
             f"The Ray cluster at {address} cannot be used",
             "Check the address, and that it runs the same Ray and Python as this machine.",
         ):

@@ -42,7 +42,7 @@ def current() -> Context:
 
 
 @contextmanager
-def changed(context: Context, **changes: Any) -> Iterator[None]:
+def use_context(context: Context, **changes: Any) -> Iterator[None]:
     token = _context.set(replace(context, **changes))
     try:
         yield

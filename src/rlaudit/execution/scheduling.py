@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from rlaudit.core.errors import InputError
-from rlaudit.execution.context import changed, cores, current, warn
+from rlaudit.execution.context import cores, current, use_context, warn
 from rlaudit.execution.processes import Reply, WorkerPool, WorkerProcess
 from rlaudit.execution.serialization import describe_error, serialize, serialize_work
 from rlaudit.execution.threads import prepare_thread, single_threaded
@@ -166,7 +166,7 @@ class _Scheduler:
         def run() -> None:
             prepare_thread()
             try:
-                with changed(self.context, stop=self.stop, listener=listener, cleanup=None):
+                with use_context(self.context, stop=self.stop, listener=listener, cleanup=None):
                     replies.put((None, Reply("done", number, self.work(self.tasks[number]))))
             except BaseException as error:
                 replies.put((None, Reply("failed", number, error)))

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from rlaudit.execution import cache
 from rlaudit.execution.content import content_hash
-from rlaudit.execution.context import changed, current, warn
+from rlaudit.execution.context import current, use_context, warn
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def secret_seed(given: int | None, *job: object, bits: int = 62) -> Iterator[int
             if earlier := cache.load(folder, "seed"):
                 seed = int(earlier["seed"])
             cache.store(folder, "seed", {"seed": np.array(seed, dtype=np.int64)})
-        with changed(current(), cache=folder or "off"):
+        with use_context(current(), cache=folder or "off"):
             yield seed
 
 

@@ -16,7 +16,7 @@ import torch
 
 from rlaudit.core.errors import one_line
 from rlaudit.execution.content import OUR_PACKAGES, software
-from rlaudit.execution.context import Context, changed
+from rlaudit.execution.context import Context, use_context
 from rlaudit.execution.processes import Reply
 from rlaudit.execution.threads import prepare_thread, single_threaded
 
@@ -56,7 +56,7 @@ def run_serialized(task: int, task_bytes: bytes, work_bytes: bytes) -> Reply:
         folder = cache if cache in ("default", "off") else Path(cache)
 
         def run() -> object:
-            with changed(Context(), device=device, cache=folder, stop=threading.Event()):
+            with use_context(Context(), device=device, cache=folder, stop=threading.Event()):
                 return pickle.loads(work)(pickle.loads(task_bytes))
 
         with single_threaded(), ThreadPoolExecutor(1, initializer=prepare_thread) as thread:

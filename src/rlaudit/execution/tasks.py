@@ -14,7 +14,7 @@ from rlaudit.execution import cache as disk
 from rlaudit.execution.cache import Arrays
 from rlaudit.execution.cluster import check_address
 from rlaudit.execution.content import content_hash, machine, software
-from rlaudit.execution.context import changed, current, progress
+from rlaudit.execution.context import current, progress, use_context
 from rlaudit.execution.processes import WorkerPool
 from rlaudit.execution.scheduling import run_tasks
 from rlaudit.execution.threads import single_threaded
@@ -63,7 +63,7 @@ def executing(
     with (
         ExitStack() as cleanup,
         closing(WorkerPool()) as pool,
-        changed(
+        use_context(
             current(),
             workers=workers,
             ray=ray,

@@ -14,7 +14,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.choosing import choose
 from rlaudit.policies.fitting import check_unit, settled, stretched, without_unit_note
 from rlaudit.policies.formats.sb3 import read_sb3
@@ -67,7 +67,7 @@ class LivePolicy(Policy):
     ) -> tuple[Array, Array]:
         name = self.origin.name
         cure = "It must take a NumPy batch of observations, and return a batch of actions."
-        with blaming(f"{name} failed on observations of shape {observations.shape}", cure):
+        with as_input_error(f"{name} failed on observations of shape {observations.shape}", cure):
             # Copies, since the code may work in place or reuse its buffers.
             memory = None if state is None or state.size == 0 else state.copy()
             space = self.observation_space
@@ -239,7 +239,9 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
         )
     saved = io.BytesIO()
     try:
-        with blaming(f"{origin.name} could not be saved", "Give an object with a step method."):
+        with as_input_error(
+            f"{origin.name} could not be saved", "Give an object with a step method."
+        ):
             model.save(saved)
         network = read_sb3(saved, origin, statistics, frames)
     except InputError:

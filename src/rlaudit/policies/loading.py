@@ -6,11 +6,11 @@ from typing import Any
 
 import safetensors.torch
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats import d3rlpy, hub
 from rlaudit.policies.formats.arena import is_arena_file, read_arena
-from rlaudit.policies.formats.bare import noting
+from rlaudit.policies.formats.bare import annotate_origin
 from rlaudit.policies.formats.brax import read_brax
 from rlaudit.policies.formats.cleanrl import read_cleanrl
 from rlaudit.policies.formats.flare import read_flare
@@ -36,9 +36,9 @@ from rlaudit.policies.graph.budget import TooCostlyError
 from rlaudit.policies.live import LivePolicy, wrap_live
 from rlaudit.policies.policy import Policy, Source
 from rlaudit.policies.served.model import ServedPolicy, names_url
-from rlaudit.safety.loaded import UNSEARCHED, file_warnings, foreign_callables
+from rlaudit.safety.loaded import file_warnings, foreign_callables
 from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited
-from rlaudit.storage.pickles import PastLimitError, unpickle
+from rlaudit.storage.pickles import LimitExceededError, unpickle
 from rlaudit.storage.store import is_ours, is_safetensors
 from rlaudit.trajectories.loading import holds_trajectories
 
@@ -124,7 +124,7 @@ def named_policy(name: str, *, normalize: StrPath | None = None, **options: Any)
         )
     LoadOptions(**options).only(f"{name}, which is code")
     make = import_named(name)
-    with blaming(f"{name} failed", "It must take no arguments, and return a policy."):
+    with as_input_error(f"{name} failed", "It must take no arguments, and return a policy."):
         made = make()
     return made if isinstance(made, Policy) else wrap_live(made, name, dictionaries=True)
 
@@ -164,7 +164,7 @@ def read_file(source: Path, options: LoadOptions) -> Policy:
     try:
         policy = _by_content(source, options)
     except InputError as error:
-        if not isinstance(reason := error.__cause__, PastLimitError | TooCostlyError):
+        if not isinstance(reason := error.__cause__, LimitExceededError | TooCostlyError):
             raise
         raise InputError(
             f"{source} is too large to read: {reason}. If you trust it, name a function that "
@@ -192,7 +192,7 @@ def _by_content(source: Path, options: LoadOptions) -> Policy:
             raise LoadOptionError(f"{source} scales its own observations. Leave out --normalize.")
         options.only("an rlaudit policy")
         return policy
-    with blaming(f"{source} is damaged or cut short", "Save or download it again."):
+    with as_input_error(f"{source} is damaged or cut short", "Save or download it again."):
         if is_safetensors(source):
             weights = safetensors.torch.load(read_limited(source, MAX_BYTES))
             return _from_weights(dict(sorted(weights.items())), source, options, ordered=False)
@@ -212,8 +212,8 @@ def _by_content(source: Path, options: LoadOptions) -> Policy:
             raise unsupported.error(source)
         if arrays := _from_arrays(source, start, options):
             return arrays
-    foreign = foreign_callables([source]) if start.startswith(b"\x80") else []
-    if foreign not in ([], [UNSEARCHED]):
+    is_pickle = start.startswith(b"\x80")
+    if is_pickle and (foreign := foreign_callables([source], note_truncation=False)):
         raise InputError(
             f"{source} is a pickle that could run code: it refers to {', '.join(foreign[:5])}. "
             f"{_KINDS}"
@@ -244,7 +244,7 @@ def _from_arrays(source: Path, start: bytes, options: LoadOptions) -> Policy | N
 def _from_weights(saved: Any, source: Path, options: LoadOptions, *, ordered: bool) -> Policy:
     check_only_tensors(saved, source)
     policy = _read_weights(saved, source, options, ordered=ordered)
-    policy.origin = noting(policy.origin, *unread_objects(saved, source))
+    policy.origin = annotate_origin(policy.origin, *unread_objects(saved, source))
     return policy
 
 

@@ -10,12 +10,12 @@ from gymnasium.spaces import Box
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.choosing import choose
 from rlaudit.policies.graph import bcq
 from rlaudit.policies.graph.nodes import Node, map_tensors
 from rlaudit.policies.graph.operations import ACTIVATIONS
-from rlaudit.policies.graph.program import Fed, Program, run
+from rlaudit.policies.graph.program import FedValues, Program, run
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.spaces import (
     MAX_INPUTS,
@@ -112,7 +112,7 @@ class Network(Policy, nn.Module):
 
     def hidden_layers(self) -> tuple[tuple[int, ...], str]:
         """The sizes of its dense and recurrent layers but the last, and its usual activation."""
-        nodes = bcq.typical(self.nodes)
+        nodes = bcq.decoder_only(self.nodes)
         sizes = [node.units for node in nodes if node.units and node.op != "conv"]
         activations = Counter(node.op for node in nodes[:-1] if node.op in ACTIVATIONS)
         del activations["hardtanh"], activations["identity"]  # a clip, and nothing
@@ -134,7 +134,7 @@ class Network(Policy, nn.Module):
         return self.from_inputs(x, state)
 
     def from_inputs(
-        self, x: Tensor, state: Tensor | None = None, fed: Fed | None = None
+        self, x: Tensor, state: Tensor | None = None, fed: FedValues | None = None
     ) -> tuple[Tensor, Tensor]:
         """`forward`, for inputs that are normalised already."""
         state = x.new_zeros(x.shape[0], self.state_size) if state is None else state
@@ -148,7 +148,7 @@ class Network(Policy, nn.Module):
         return outputs, torch.cat([x[:, self._inputs :], state], dim=1) if self._history else state
 
     def outputs(
-        self, observations: ArrayLike, state: Array | None = None, fed: Fed | None = None
+        self, observations: ArrayLike, state: Array | None = None, fed: FedValues | None = None
     ) -> tuple[Tensor, Array]:
         """The last node's values (logits, Q-values or raw actions), and the next state."""
         x = self.normalised(observations)
@@ -237,7 +237,9 @@ class Network(Policy, nn.Module):
             and scale.clip > 0
         ):
             raise InputError(f"{name} has invalid observation statistics. Save them again.")
-        with blaming(f"The layers of {name} do not fit its spaces", "Save the policy again."):
+        with as_input_error(
+            f"The layers of {name} do not fit its spaces", "Save the policy again."
+        ):
             self._rows_at_once()
             start = getattr(self.observation_space, "start", 0)
             blank = np.zeros((2, *shape_of(self.observation_space))) + start

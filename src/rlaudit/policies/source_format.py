@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.formats.containers import UnpackedOnnx, unpack
 from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.native import to_record
@@ -59,7 +59,7 @@ class SourceFormat:
         self._checked = False
         self._redactor = Redactor()
         if not self._ours:
-            with blaming(self._problem, _FIX):
+            with as_input_error(self._problem, _FIX):
                 self._unpack()
                 self._locate()
                 self._separate_training_state()
@@ -103,7 +103,7 @@ class SourceFormat:
             raise InputError(f"{self._problem}, since more than its weights changed. {_FIX}")
         if self._ours:
             return {name: record_bytes("policy", to_record(replace(changed)))}
-        with blaming(self._problem, _FIX):
+        with as_input_error(self._problem, _FIX):
             written = self._fill(_weights(changed))
             if not self._checked:
                 again = self._read_again()

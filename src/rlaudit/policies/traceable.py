@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError
 from rlaudit.policies.fitting import settled
-from rlaudit.policies.formats.user_modules import input_shape, run_module, traced
+from rlaudit.policies.formats.user_modules import input_shape, run_module, try_trace
 from rlaudit.policies.graph.nodes import affine
 from rlaudit.policies.graph.program import run
 from rlaudit.policies.network import Network, Normalizer
@@ -41,7 +41,7 @@ class Traceable:
             space = unbounded(shape)
         if not isinstance(space, Box):
             return None
-        nodes = traced(lambda x: run_module(self.module, _parts(space, x)), shape_of(space))
+        nodes = try_trace(lambda x: run_module(self.module, _parts(space, x)), shape_of(space))
         if nodes is None:
             return None
         whole = bool(nodes) and nodes[-1].options.get("how") == "argmax"

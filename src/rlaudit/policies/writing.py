@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError, ReadBackError, blaming
+from rlaudit.core.errors import InputError, ReadBackError, as_input_error
 from rlaudit.policies.fitting import ordinary_observations
 from rlaudit.policies.formats.exporting import onnx_bytes, torchscript_bytes
 from rlaudit.policies.formats.native import to_record
@@ -252,7 +252,7 @@ def _without_private_details(origin: Origin) -> Origin:
 
 @contextmanager
 def _refusing(network: Network, path: Path) -> Iterator[None]:
-    with blaming(f"{network.origin.name} cannot be written as {path.name}", _advice(path)):
+    with as_input_error(f"{network.origin.name} cannot be written as {path.name}", _advice(path)):
         yield
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.core.shell import quote
@@ -337,7 +337,7 @@ def _read(split: SplitLike) -> Split | str:
     if isinstance(split, str) and not names_file(split):
         return split
     fix = "Give the file that `rlaudit split` wrote, or the members' ids, one to a line."
-    with blaming(f"{split} is not a split", fix):
+    with as_input_error(f"{split} is not a split", fix):
         text = read_limited(existing(split), MAX_SPLIT_BYTES).decode("utf-8-sig")
         if text.lstrip().startswith(("{", "[")):
             return _from_json(json.loads(text), str(split))
@@ -345,7 +345,7 @@ def _read(split: SplitLike) -> Split | str:
 
 
 def _from_json(content: object, name: str) -> Split:
-    with blaming(f"{name} is not a split", 'It needs "members", a list of ids.'):
+    with as_input_error(f"{name} is not a split", 'It needs "members", a list of ids.'):
         fields = {"members": content} if isinstance(content, list) else content
         named = Split.model_validate(fields)
     if named.format > 1:

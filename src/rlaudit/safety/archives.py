@@ -17,7 +17,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from rlaudit.safety.problems import ProblemLog
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import LimitExceededError
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_ENTRY_BYTES = 2**29
@@ -59,7 +59,7 @@ def decompress(content: Any, compression: str, log: ProblemLog) -> tuple[bytes, 
         for chunk in _chunks(content, compression):
             log.spend("unpacked bytes", output.write(chunk))
             check_entry_size(output.tell())
-    except PastLimitError:
+    except LimitExceededError:
         raise
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error):
         return output.getvalue(), False
@@ -117,7 +117,7 @@ def read_member(archive: tarfile.TarFile, member: tarfile.TarInfo, log: ProblemL
 
 def check_entry_size(size: int) -> int:
     if size > MAX_ENTRY_BYTES:
-        raise PastLimitError(f"it expands past the limit of {MAX_ENTRY_BYTES // 2**20} MB")
+        raise LimitExceededError(f"it expands past the limit of {MAX_ENTRY_BYTES // 2**20} MB")
     return size
 
 
@@ -196,5 +196,5 @@ def _listing_offset(stream: Any) -> int | None:
         if struct.unpack_from("<Q", tail, locator + 8)[0] != start + locator - _END64_BYTES:
             offset = None
     if size > _MAX_LISTING_BYTES:
-        raise PastLimitError("its list of entries is over the limit of 8 MB")
+        raise LimitExceededError("its list of entries is over the limit of 8 MB")
     return offset  # type: ignore[no-any-return]

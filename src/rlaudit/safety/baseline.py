@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import Frozen
 from rlaudit.safety.result import CheckedFile, display_path
 from rlaudit.storage.files import read_limited
@@ -63,7 +63,7 @@ def load_baseline(path: Path) -> Baseline:
     content = read_limited(path, _MAX_BYTES)
     problem = f"{path} is not a baseline"
     fix = "Name a baseline, or a new file to write."
-    with blaming(problem, fix):
+    with as_input_error(problem, fix):
         stored = parse_json(content)
         if not isinstance(stored, dict) or stored.get("kind") != _KIND:
             raise InputError(f"{problem}. {fix}")

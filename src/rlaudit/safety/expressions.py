@@ -3,7 +3,7 @@
 import ast
 import re
 
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import LimitExceededError
 
 _MAX_CHARACTERS = 2**22
 _PLAIN = (
@@ -15,7 +15,7 @@ _PLAIN = (
 
 def parse(source: str) -> ast.Module:
     if len(source) > _MAX_CHARACTERS:
-        raise PastLimitError(f"its code is over the limit of {_MAX_CHARACTERS:,} characters")
+        raise LimitExceededError(f"its code is over the limit of {_MAX_CHARACTERS:,} characters")
     return ast.parse(source)
 
 

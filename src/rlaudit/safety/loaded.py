@@ -1,4 +1,4 @@
-"""What the other commands report about the files that they load."""
+"""The safety check that other commands run on the files that they load."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,8 +8,8 @@ from rlaudit.safety.audit import examine
 from rlaudit.safety.formats import descriptions_first
 from rlaudit.safety.problems import LIMITS, ProblemLog
 
-BYTECODE = "cloudpickle (a function stored as bytecode)"
-UNSEARCHED = "(perhaps more, past the limits of the search)"
+_BYTECODE_LABEL = "cloudpickle (a function stored as bytecode)"
+_TRUNCATED_LABEL = "(perhaps more, past the limits of the search)"
 _LIMITS = LIMITS | {"pickle operations": 500_000, "settings values": 100_000}
 """Lower than those of `check`, so that a file that is too large to load is refused quickly."""
 
@@ -34,15 +34,18 @@ def file_warnings(paths: Iterable[Path], *, findings_only: bool = False) -> list
     return warnings
 
 
-def foreign_callables(paths: Iterable[Path]) -> list[str]:
-    """The names in the files that their formats do not need."""
+def foreign_callables(paths: Iterable[Path], *, note_truncation: bool = True) -> list[str]:
+    """The classes and functions that the files refer to, but that their formats do not need.
+
+    With `note_truncation`, a last item says so if the search stopped at a limit.
+    """
     logs = _examine_all(paths).values()
     problems = [problem for log in logs for problem in log.problems]
     names = sorted({x.name for x in problems if x.name and x.verdict == "finding"})
     if any(log.bytecode_entries for log in logs):
-        names.append(BYTECODE)
-    if any(log.truncated_entries for log in logs):
-        names.append(UNSEARCHED)
+        names.append(_BYTECODE_LABEL)
+    if note_truncation and any(log.truncated_entries for log in logs):
+        names.append(_TRUNCATED_LABEL)
     return names
 
 

@@ -11,7 +11,7 @@ from rlaudit.safety.archives import MAX_ENTRY_BYTES, ZIP_MAGIC, as_stream
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.stored_strings import check_stored_strings
 from rlaudit.safety.unpickling import PickleReader, Record
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import LimitExceededError
 
 NPY_MAGIC = b"\x93NUMPY"
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
@@ -89,7 +89,7 @@ def check_array(stream: Any, log: ProblemLog) -> int:
     major_version = stream.read(2)[0]
     size = int.from_bytes(stream.read(2 if major_version == 1 else 4), "little")
     if size > _MAX_NPY_HEADER_BYTES:
-        raise PastLimitError("its header is over the limit of 64 KB")
+        raise LimitExceededError("its header is over the limit of 64 KB")
     header = ast.literal_eval(stream.read(size).decode("latin1"))
     if _is_plain_dtype(header["descr"]):
         dtype = np.lib.format.descr_to_dtype(header["descr"])
@@ -125,7 +125,7 @@ def _trial_reading(content: Any, log: ProblemLog) -> PickleReader:
     reader = _reader(log.trial(), trial=True)
     try:
         reader.read(as_stream(content))
-    except PastLimitError:
+    except LimitExceededError:
         raise
     except Exception:  # it is not a pickle, or only its start is one
         pass

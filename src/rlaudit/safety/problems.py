@@ -7,7 +7,7 @@ from typing import Literal
 
 from rlaudit.core.errors import one_line
 from rlaudit.safety.result import Problem
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import LimitExceededError
 
 LIMITS = {
     "pickle operations": 5_000_000,
@@ -38,7 +38,7 @@ class ProblemLog:
 
     def inside(self, entry: object) -> "ProblemLog":
         if len(self.location) >= MAX_NESTING:
-            raise PastLimitError(f"it nests past the limit of {MAX_NESTING} levels")
+            raise LimitExceededError(f"it nests past the limit of {MAX_NESTING} levels")
         return replace(self, location=(*self.location, one_line(entry, limit=100)))
 
     def trial(self) -> "ProblemLog":
@@ -53,7 +53,9 @@ class ProblemLog:
 
     def spend(self, resource: str, amount: int) -> None:
         if self.spent[resource] + amount > self.limits[resource]:
-            raise PastLimitError(f"it is over the limit of {self.limits[resource]:,} {resource}")
+            raise LimitExceededError(
+                f"it is over the limit of {self.limits[resource]:,} {resource}"
+            )
         self.spent[resource] += amount
 
     @contextmanager
@@ -61,7 +63,7 @@ class ProblemLog:
         """Record a failure and continue, so that a damaged part neither passes nor hides others."""
         try:
             yield
-        except PastLimitError as error:
+        except LimitExceededError as error:
             self.truncated_entries.append(" > ".join(self.location))
             self.inconclusive(f"is too large to search: {error}")
         except Exception as error:  # damaged bytes can make a parser raise anything

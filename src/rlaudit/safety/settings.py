@@ -33,7 +33,7 @@ from rlaudit.safety.yaml_nodes import (
 )
 from rlaudit.safety.zarr_arrays import check_zarr_object
 from rlaudit.storage.allowed_names import HARMLESS
-from rlaudit.storage.pickles import PastLimitError, parse_json
+from rlaudit.storage.pickles import LimitExceededError, parse_json
 
 YAML_CODE = re.compile(r"!!python/|_target_:|%TAG|!<tag:")
 """Text with any of these is checked as YAML, wherever it is."""
@@ -76,7 +76,7 @@ def check_json(content: bytes, log: ProblemLog) -> None:
     documents: Iterable[Any]
     try:
         documents = [parse_json(content)]
-    except (json.JSONDecodeError, PastLimitError):
+    except (json.JSONDecodeError, LimitExceededError):
         if content and not io.BytesIO(content).readline().rstrip().endswith((b"}", b"]")):
             raise
         documents = (parse_json(line) for line in io.BytesIO(content) if line.strip())
@@ -102,7 +102,7 @@ def check_msgpack(content: Any, log: ProblemLog) -> bool:
             max_array_len=log.limits["settings values"],
             max_map_len=log.limits["settings values"],
         )
-    except PastLimitError:
+    except LimitExceededError:
         raise
     except (ValueError, TypeError):
         return False
@@ -257,5 +257,7 @@ def _values(value: Any) -> Iterator[Any]:
 
 def _within_limit(content: bytes) -> bytes:
     if len(content) > _MAX_TEXT_BYTES:
-        raise PastLimitError(f"it is over the limit of {_MAX_TEXT_BYTES // 2**20} MB for settings")
+        raise LimitExceededError(
+            f"it is over the limit of {_MAX_TEXT_BYTES // 2**20} MB for settings"
+        )
     return content

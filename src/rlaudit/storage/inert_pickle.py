@@ -35,7 +35,7 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
-    """Only for a pickle that has passed `pickles.survey`, which bounds its time and memory."""
+    """Only for a pickle that has passed `pickles.scan_pickle`, which bounds its time and memory."""
 
     def find_class(self, module: str, name: str) -> type[Inert]:
         return type("Inert", (Inert,), {"path": f"{module}.{name}"})

@@ -17,7 +17,7 @@ _MAX_JSON_VALUES = 1_000_000
 _FILLING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
 
 
-class PastLimitError(ValueError):
+class LimitExceededError(ValueError):
     """Reading stopped early, though the content may be sound."""
 
 
@@ -46,7 +46,7 @@ class _Value:
     depth: int = 0
 
 
-def survey(stream: Any, names: Names) -> None:
+def scan_pickle(stream: Any, names: Names) -> None:
     """Read one pickle from `stream`, building nothing, and add what it refers to to `names`.
 
     Sizes follow the pickle's own stack, since a few shared tuples can take years to hash.
@@ -59,9 +59,9 @@ def survey(stream: Any, names: Names) -> None:
     for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
         op = operation.name
         if count > MAX_OPERATIONS or (op.endswith("PUT") and int(argument or 0) > MAX_OPERATIONS):
-            raise PastLimitError(f"a pickle is over the limit of {MAX_OPERATIONS:,} operations")
+            raise LimitExceededError(f"a pickle is over the limit of {MAX_OPERATIONS:,} operations")
         if op.startswith("EXT"):  # may fetch a real object from pickle's own cache
-            raise PastLimitError("a pickle uses the extension registry")
+            raise LimitExceededError("a pickle uses the extension registry")
         if op == "MARK":
             marks.append(len(stack))
         elif op.endswith("PUT") or op == "MEMOIZE":
@@ -69,7 +69,9 @@ def survey(stream: Any, names: Names) -> None:
         elif op.endswith("GET") or op == "DUP":
             stack.append(stack[-1] if op == "DUP" else memo[argument])
             if (repeated := repeated + stack[-1].size) > _MAX_REPEATED:
-                raise PastLimitError(f"a pickle expands past the limit of {_MAX_REPEATED:,} values")
+                raise LimitExceededError(
+                    f"a pickle expands past the limit of {_MAX_REPEATED:,} values"
+                )
         else:
             before = operation.stack_before
             start = len(stack) - len(before)
@@ -79,7 +81,7 @@ def survey(stream: Any, names: Names) -> None:
             if op in ("GLOBAL", "INST", "STACK_GLOBAL"):
                 names.found.add(str(argument or " ".join(str(part.text) for part in taken)))
                 if (named := named + 1) > _MAX_NAMES:
-                    raise PastLimitError(f"a pickle is over the limit of {_MAX_NAMES:,} names")
+                    raise LimitExceededError(f"a pickle is over the limit of {_MAX_NAMES:,} names")
             made = taken.pop(0) if op in _FILLING else _Value()
             if isinstance(argument, str):
                 made.text = argument[:200]
@@ -88,13 +90,13 @@ def survey(stream: Any, names: Names) -> None:
             for part in taken:
                 made.size, made.depth = made.size + part.size, max(made.depth, part.depth + 1)
             if made.depth > MAX_DEPTH:
-                raise PastLimitError(f"a pickle nests past the limit of {MAX_DEPTH} levels")
+                raise LimitExceededError(f"a pickle nests past the limit of {MAX_DEPTH} levels")
             stack += [made] * len(operation.stack_after)
 
 
 def unpickle(content: bytes) -> Any:
     """Plain values as they are, and inert records for all else."""
-    survey(io.BytesIO(content), Names())
+    scan_pickle(io.BytesIO(content), Names())
     return InertUnpickler(io.BytesIO(content)).load()
 
 
@@ -102,7 +104,7 @@ def parse_json(text: bytes | str) -> Any:
     """JSON that cannot take much more memory than its text."""
     content = text.encode() if isinstance(text, str) else text
     if sum(map(content.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
-        raise PastLimitError(f"its JSON is over the limit of {_MAX_JSON_VALUES:,} values")
+        raise LimitExceededError(f"its JSON is over the limit of {_MAX_JSON_VALUES:,} values")
     level = [value := json.loads(content)]
     for _ in range(MAX_DEPTH + 1):
         nested = (
@@ -110,4 +112,4 @@ def parse_json(text: bytes | str) -> Any:
         )
         if not (level := [item for items in nested for item in items]):
             return value
-    raise PastLimitError(f"its JSON nests past the limit of {MAX_DEPTH} levels")
+    raise LimitExceededError(f"its JSON nests past the limit of {MAX_DEPTH} levels")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlaudit.storage.pickles import MAX_DEPTH, PastLimitError
+from rlaudit.storage.pickles import MAX_DEPTH, LimitExceededError
 
 MAX_FIELDS = 300_000
 
@@ -34,9 +34,9 @@ def check_expansion(content: bytes, descriptor: Any) -> int:
             whole = known and known.type in (known.TYPE_INT32, known.TYPE_INT64, known.TYPE_UINT64)
             size += 16 * length if whole else length
         if (fields := fields + 1) > MAX_FIELDS:
-            raise PastLimitError(f"it is over the limit of {MAX_FIELDS:,} fields")
+            raise LimitExceededError(f"it is over the limit of {MAX_FIELDS:,} fields")
         if len(inside) > MAX_DEPTH:
-            raise PastLimitError(f"it nests past the limit of {MAX_DEPTH} levels")
+            raise LimitExceededError(f"it nests past the limit of {MAX_DEPTH} levels")
     if at > len(content):
         raise ValueError("it ends in the middle of a field")
     return size

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.storage.files import first_bytes
 
 NEWEST_FORMAT = 3
@@ -48,7 +48,7 @@ def is_safetensors(path: Path) -> bool:
 
 def is_ours(path: Path) -> bool:
     """Whether rlaudit wrote this safetensors file."""
-    with blaming(f"{path} is damaged or cut short", _CURE):
+    with as_input_error(f"{path} is damaged or cut short", _CURE):
         return "rlaudit" in _metadata(path)
 
 
@@ -65,14 +65,14 @@ def record_bytes(kind: str, record: Record) -> bytes:
 
 def stored_kind(path: Path) -> str:
     """Whether one of our files is a "policy", a "key" or a "marks key"."""
-    with blaming(f"{path} is damaged or cut short", _CURE):
+    with as_input_error(f"{path} is damaged or cut short", _CURE):
         return str(_envelope(path)["kind"])
 
 
 @contextmanager
 def open_record(path: Path, kind: str) -> Iterator[Record]:
     """The record in `path`. A failure to make sense of it inside the block is the file's fault."""
-    with blaming(f"{path} is damaged or cut short", _CURE):
+    with as_input_error(f"{path} is damaged or cut short", _CURE):
         envelope = _envelope(path)
         if envelope["kind"] != kind:
             raise InputError(

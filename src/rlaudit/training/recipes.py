@@ -8,7 +8,7 @@ from itertools import compress
 
 from pydantic import JsonValue
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.seeds import Seed
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.execution.tasks import progress
@@ -75,7 +75,7 @@ class Recipe:
         # Copies, since the function may normalise or shuffle in place.
         copies = deepcopy(list(compress(data.trajectories, chosen[data.unit_of])))
         cure = "It must take (trajectories, seed), and return a policy."
-        with blaming(f"{self.name} failed", cure):
+        with as_input_error(f"{self.name} failed", cure):
             policy = as_policy(self.function(Trajectories(copies), seed.integer()))
         check_fit(policy, data.observation_space, data.action_space, "the data")
         return with_spaces(policy, data.observation_space, data.action_space)

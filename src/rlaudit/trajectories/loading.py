@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.storage.files import StrPath, existing, first_bytes, sha256
 from rlaudit.trajectories.detection import GZIP, find_files
 from rlaudit.trajectories.formats.d3rlpy import is_d3rlpy, read_d3rlpy
@@ -95,7 +95,7 @@ def load_trajectories(
     )
     path = existing(path)
     with (
-        blaming(f"{path} is damaged or cut short", "Copy or download it again."),
+        as_input_error(f"{path} is damaged or cut short", "Copy or download it again."),
         np.errstate(all="ignore"),  # A value that overflows is refused by name, further on.
         ThreadPoolExecutor(1) as background,
     ):

@@ -1,6 +1,6 @@
 """Who is in a table, read before anyone has said what its other columns mean."""
 
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 from rlaudit.storage.files import StrPath, existing
 from rlaudit.trajectories.detection import find_files
 from rlaudit.trajectories.limits import check_size
@@ -14,7 +14,7 @@ def people_in(path: StrPath, column: str, encoding: str | None = None) -> list[s
     from rlaudit.trajectories.tables.episodes import required_ids
 
     path = existing(path)
-    with blaming(f"{path} is damaged or cut short", "Copy or download it again."):
+    with as_input_error(f"{path} is damaged or cut short", "Copy or download it again."):
         kind, _ = find_files(path)
         if kind == "csv":
             check_size(path, path)

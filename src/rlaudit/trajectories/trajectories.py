@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import Input
 
 Array = NDArray[Any]
@@ -42,7 +42,7 @@ class Trajectory:
         for column in ("observations", "actions", "rewards"):
             values = getattr(self, column)
             if values is not None and not (type(values) is np.ndarray and values.ndim):
-                with blaming(f"The {column} are not an array", "Give one row a step."):
+                with as_input_error(f"The {column} are not an array", "Give one row a step."):
                     object.__setattr__(self, column, np.atleast_1d(values))
 
     def __len__(self) -> int:

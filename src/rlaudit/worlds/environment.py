@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.shell import quote
 from rlaudit.core.user_code import import_from_here, import_named, names_code
 from rlaudit.policies.fitting import settled
@@ -140,7 +140,7 @@ def open_environment(
         settings = ATARI_SETTINGS | settings
 
     def make() -> Env:
-        with blaming(f"{name} could not be made", "Check --env and --env-kwargs."):
+        with as_input_error(f"{name} could not be made", "Check --env and --env-kwargs."):
             made = build(**settings)
             if not isinstance(made, gym.Env):
                 if hasattr(made, "possible_agents"):

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from PIL import Image
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, shape_of, supported
 from rlaudit.worlds.game import NOBODY, Match
@@ -58,7 +58,7 @@ class PettingZooGame:
         with suppress(IndexError):
             return self.idle.pop()
         cure = "It must take no arguments, and return a PettingZoo ParallelEnv or AECEnv."
-        with blaming(f"{self.name} could not be made", cure):
+        with as_input_error(f"{self.name} could not be made", cure):
             env = self._build(**self._settings)
         if not isinstance(env, ParallelEnv | AECEnv):
             raise InputError(f"{self.name} gives a {type(env).__name__}. {cure}")
@@ -67,7 +67,7 @@ class PettingZooGame:
 
     def blamed(self) -> AbstractContextManager[None]:
         test = "api_test" if self._in_turns else "parallel_api_test"
-        return blaming(
+        return as_input_error(
             f"{self.name} failed during a game", f"Check it with pettingzoo.test.{test}."
         )
 

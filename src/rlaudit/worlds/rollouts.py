@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.choosing import choose
@@ -112,7 +112,10 @@ def play(
             progress(f"Playing {environment.name} ({first} of {len(seeds)} episodes)")
             world.firsts = None if starts is None else starts[first : first + size]
             cure = "Check the environment with gymnasium.utils.env_checker.check_env."
-            with single_threaded(), blaming(f"{environment.name} failed during an episode", cure):
+            with (
+                single_threaded(),
+                as_input_error(f"{environment.name} failed during an episode", cure),
+            ):
                 outcome = play_match(
                     Seating(world, policy),
                     np.array(seeds[first : first + size], object),

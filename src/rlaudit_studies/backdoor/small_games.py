@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from pettingzoo.utils import aec_to_parallel
 
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 from rlaudit.policies.spaces import Array, Space
 from rlaudit.worlds.game import Match
 from rlaudit.worlds.petting_zoo import PettingZooGame
@@ -44,7 +44,7 @@ def board_game(name: str) -> Game:
 def particles(name: str, rounds: int) -> Game:
     """Two particles on a plane: one chases the other in "tag", and they share out two landmarks in
     "spread". An action is to rest, or to push left, right, down or up."""
-    with blaming("The particle games could not be imported", "Run: pip install mpe2"):
+    with as_input_error("The particle games could not be imported", "Run: pip install mpe2"):
         from mpe2 import simple_spread_v4, simple_tag_v4
     if name == "spread":
         return partial(simple_spread_v4.parallel_env, N=2, max_cycles=rounds)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 from rlaudit.execution.context import cores, progress
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.storage.files import existing
@@ -96,7 +96,7 @@ def _saved_again(agent: Path, env: str, file: Path) -> Any:
 
     model, content = SAC("MlpPolicy", open_environment(env).make(), buffer_size=1), io.BytesIO()
     with (
-        blaming(f"{agent} is not the Zoo's SAC agent", "Check --zoo."),
+        as_input_error(f"{agent} is not the Zoo's SAC agent", "Check --zoo."),
         open_zip(agent, str(agent)) as archive,
     ):
         model.policy.load_state_dict(load_tensors(read_entry(archive, "policy.pth"), str(agent)))

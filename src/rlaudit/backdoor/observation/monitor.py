@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlaudit.backdoor.observation.normal_play import fit_normal_play
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
@@ -123,7 +123,7 @@ class Monitor:
         return before
 
     def _flat(self, observations: ArrayLike) -> Array:
-        with blaming("The observations are not an array of numbers", "Give them as logged."):
+        with as_input_error("The observations are not an array of numbers", "Give them as logged."):
             values = np.asarray(observations, dtype=np.float64)
         if self.shape not in (values.shape, values.shape[1:]):
             raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.spaces import shape_of
@@ -86,7 +86,7 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
 def _checked(seating: Seating, channels: Channels, what: str) -> tuple[int, ...]:
     channels = _indices(channels, what) if isinstance(channels, str) else channels
     count = math.prod(shape_of(seating.game.spaces(seating.seat)[0]))
-    with blaming(f"{what} must be whole numbers", "Give a list such as [8, 9]."):
+    with as_input_error(f"{what} must be whole numbers", "Give a list such as [8, 9]."):
         named = tuple(sorted({operator.index(channel) for channel in channels}))
     if not named or named[0] < 0 or named[-1] >= count:
         player = seating.game.players[seating.seat]

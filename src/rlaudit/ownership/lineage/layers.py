@@ -48,7 +48,7 @@ def layers_of(policy: Network, like: Network) -> list[Layer]:
     Layers that read the observation are given as if it were normalised as `like` does it, since a
     thief may fold the statistics into them, or take them out.
     """
-    nodes, size = bcq.typical(policy.nodes), width(policy.observation_space) * policy.frames
+    nodes, size = bcq.decoder_only(policy.nodes), width(policy.observation_space) * policy.frames
     program = Program(nodes)
     shapes, places = program.shapes(size), _places(nodes, program.sources)
     units = [nodes[i].units for i in places]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Origin
@@ -31,7 +31,7 @@ def is_arena_file(path: Path) -> bool:
 
 def read_arena(path: Path) -> tuple[Network, Array]:
     """The policy, and the deviation with which it sampled each action in training."""
-    with blaming(f"{path} is damaged or cut short", "Copy it again from its source."):
+    with as_input_error(f"{path} is damaged or cut short", "Copy it again from its source."):
         values = as_array(unpickle(read_limited(path, 2**21))).astype(np.float32)
     if values.ndim != 1 or len(values) not in _KINDS:
         raise InputError(

@@ -29,7 +29,7 @@ def origin_of(path: Path, options: LoadOptions, algorithm: str | None = None) ->
     return Origin(name=str(path), files={str(x): sha256(x) for x in files}, algorithm=algorithm)
 
 
-def noting(origin: Origin, *warnings: str, **facts: object) -> Origin:
+def annotate_origin(origin: Origin, *warnings: str, **facts: object) -> Origin:
     return origin.model_copy(update={"warnings": (*origin.warnings, *warnings), **facts})
 
 
@@ -39,7 +39,9 @@ def asking(origin: Origin, question: Question, text: str = "") -> Origin:
     Until then it has a warning, which is the policy's name followed by `text`.
     """
     warnings = [f"{origin.name} {text}"] if text else []
-    return noting(origin, *warnings, open_questions=origin.open_questions | {question: text})
+    return annotate_origin(
+        origin, *warnings, open_questions=origin.open_questions | {question: text}
+    )
 
 
 def asking_about_rescaling(origin: Origin) -> Origin:
@@ -47,7 +49,7 @@ def asking_about_rescaling(origin: Origin) -> Origin:
         "gives values in [-1, 1], and does not say whether they were rescaled to the actions. "
         "Pass --rescale."
     )
-    return noting(asking(origin, "rescale", text), outputs="unit")
+    return annotate_origin(asking(origin, "rescale", text), outputs="unit")
 
 
 def given_normalizer(options: LoadOptions, size: int | None, name: str) -> Normalizer | None:
@@ -96,7 +98,7 @@ def bare_policy(
     policy = Network(observations, actions, tuple(layers), normalizer, origin=origin).checked()
 
     if bounds := options.bounds():
-        origin = noting(origin, *rescaling_warnings(policy))
+        origin = annotate_origin(origin, *rescaling_warnings(policy))
         low, high = bounds
         layers = (*layers, affine((high - low) / 2, (high + low) / 2))
         actions, outputs = Box(low, high, shape_of(actions), np.float32), "continuous"
@@ -108,7 +110,7 @@ def bare_policy(
         origin = asking_about_rescaling(origin)
     elif outputs == "unit":
         outputs = "values"
-    origin = noting(origin, outputs=outputs)
+    origin = annotate_origin(origin, outputs=outputs)
     return replace(policy, nodes=tuple(layers), action_space=actions, origin=origin)
 
 
@@ -142,7 +144,7 @@ def unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] = ()) 
         f"actions are wrong: pass {'--pixel-scale' if len(shape) == 3 else '--normalize'}. "
         "If it was not, --raw-observations says so."
     )
-    return noting(origin, note, silent_on_statistics=True)
+    return annotate_origin(origin, note, silent_on_statistics=True)
 
 
 def _within_one(policy: Network) -> bool:
@@ -168,4 +170,4 @@ def kept_apart(
         f"{origin.name} has the entries {', '.join(unused[:5])[:200]}, which were not used. If "
         "they are observation statistics, its actions are wrong: pass them as --normalize."
     )
-    return None, noting(origin, note, lacks_statistics=True)
+    return None, annotate_origin(origin, note, lacks_statistics=True)

@@ -9,8 +9,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.bare import asking, bare_policy, given_normalizer, noting, origin_of
+from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.policies.formats.bare import (
+    annotate_origin,
+    asking,
+    bare_policy,
+    given_normalizer,
+    origin_of,
+)
 from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.settings import Settings, read_settings, settings_beside
 from rlaudit.policies.formats.tensors import tensors_in
@@ -93,13 +99,15 @@ class Checkpoint:
                 )
             return
         self.settings, warnings = settings_beside(self.path, *keys)
-        self.origin = noting(self.origin, *warnings)
+        self.origin = annotate_origin(self.origin, *warnings)
         if self.settings.file is not None:
             self.add_file(self.settings.file)
 
     def add_file(self, file: Path) -> None:
         """Record that another file was read, so that results list its hash."""
-        self.origin = noting(self.origin, files=self.origin.files | {str(file): sha256(file)})
+        self.origin = annotate_origin(
+            self.origin, files=self.origin.files | {str(file): sha256(file)}
+        )
 
     def check_sizes(self, listed: Any, nodes: Sequence[Node]) -> None:
         """Refuse settings that list other layers, since they belong to another run."""
@@ -123,7 +131,7 @@ class Checkpoint:
         )
 
     def note(self, warning: str) -> None:
-        self.origin = noting(self.origin, warning)
+        self.origin = annotate_origin(self.origin, warning)
 
     def ask(self, question: Question, text: str = "") -> None:
         self.origin = asking(self.origin, question, text)
@@ -248,6 +256,8 @@ class Checkpoint:
             normalizer = None
             options = replace(options, normalize=None, pixel_scale=None)
         seed = self.settings.get("seed", "params.seed")
-        origin = noting(self.origin, seed=seed if type(seed) is int and seed >= 0 else None)
-        with blaming(f"The layers of {self.path} do not follow each other", self.advice):
+        origin = annotate_origin(
+            self.origin, seed=seed if type(seed) is int and seed >= 0 else None
+        )
+        with as_input_error(f"The layers of {self.path} do not follow each other", self.advice):
             return bare_policy(nodes, space, outputs, origin, options, normalizer)

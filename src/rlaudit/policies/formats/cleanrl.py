@@ -10,10 +10,10 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlaudit.policies.formats.bare import (
+    annotate_origin,
     bare_policy,
     given_normalizer,
     kept_apart,
-    noting,
     origin_of,
 )
 from rlaudit.policies.formats.checkpoints import activation_named
@@ -73,7 +73,7 @@ def read_cleanrl(saved: Any, path: Path, options: LoadOptions) -> Network | None
         scale, shift = (tensors[f"action_{x}"].numpy().ravel() for x in ("scale", "bias"))
         low, high = (np.broadcast_to(shift + side * scale, count) for side in (-1, 1))
         normalizer = normalizer or given_normalizer(options, inputs, origin.name)
-        origin = noting(origin, outputs="continuous")
+        origin = annotate_origin(origin, outputs="continuous")
         return Network(
             observations, Box(low, high), tuple(layers), normalizer, squash=True, origin=origin
         ).checked()
@@ -148,7 +148,7 @@ def _origin(path: Path, options: LoadOptions, algorithm: str, args: Any, pixels:
     env, seed = (args.get(key) if isinstance(args, dict) else None for key in ("env_id", "seed"))
     if env is None and (run := _run_folder(path)):
         env, seed = run["env"], int(run["seed"])
-    return noting(
+    return annotate_origin(
         origin_of(path, options, algorithm.removeprefix("continuous ")),
         env=env if isinstance(env, str) else None,
         seed=seed if isinstance(seed, int) else None,

@@ -36,7 +36,7 @@ from rlaudit.policies.formats.tensors import (
     too_large,
 )
 from rlaudit.storage.inert_pickle import Inert, InertUnpickler, path_of
-from rlaudit.storage.pickles import Names, survey, unpickle
+from rlaudit.storage.pickles import Names, scan_pickle, unpickle
 
 _SAFETENSORS = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
 _ONNX = {10: torch.half, 16: torch.bfloat16, 1: torch.float, 11: torch.double}
@@ -133,7 +133,7 @@ def _torch_pickle(
     pickled: bytes, storages: Mapping[str, bytearray | memoryview], redactor: Redactor
 ) -> tuple[Contents, bytes]:
     """The numbers that one of PyTorch's pickles refers to or holds, and that pickle redacted."""
-    survey(io.BytesIO(pickled), Names())
+    scan_pickle(io.BytesIO(pickled), Names())
     decoded = _TorchUnpickler(io.BytesIO(pickled)).load()
     contents, arrays, floats = Contents(), {}, []
     for key, dtype in storage_types(pickled, "it").items():

@@ -12,8 +12,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.bare import bare_policy, noting, origin_of
+from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.policies.formats.bare import annotate_origin, bare_policy, origin_of
 from rlaudit.policies.formats.load_options import OWN_CODE, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, best_of, branches, channels_first, columns
@@ -56,11 +56,11 @@ def read_weights(saved: Any, path: Path, options: LoadOptions) -> Network:
             "activations. Pass the run's params.json as --config, or give the .d3 from save()."
         )
     source = existing(options.config)
-    with blaming(f"{source} is not a d3rlpy configuration", "Give the run's params.json."):
+    with as_input_error(f"{source} is not a d3rlpy configuration", "Give the run's params.json."):
         content = read_limited(source, MAX_BYTES)
         config = parse_json(unpickle(content)["config"] if content[:1] == b"\x80" else content)
         config["config"]["params"]
-    with blaming(f"{source} does not fit {path}", "Give the params.json of the same run."):
+    with as_input_error(f"{source} does not fit {path}", "Give the params.json of the same run."):
         return _policy(saved, config, path, options)
 
 
@@ -85,7 +85,7 @@ def _policy(saved: Any, config: Any, path: Path, options: LoadOptions) -> Networ
 
     if kind == "bcq":
         note = f"{path} draws its candidate actions anew at every step. Here they are fixed."
-        origin = noting(origin, note)
+        origin = annotate_origin(origin, note)
     layers, scaler = parts.actor(kind), params["action_scaler"]
     low, high = np.full(size, -1, np.float32), np.ones(size, np.float32)
     if scaler["type"] != "none":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.bare import annotate_origin, origin_of
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
@@ -47,6 +47,6 @@ def read_flare(saved: Any, path: Path, options: LoadOptions) -> Network | None:
             Discrete(len(head["bias"])),
             tuple(layers),
             PIXEL_SCALE,
-            origin=noting(origin_of(path, options, algorithm), note),
+            origin=annotate_origin(origin_of(path, options, algorithm), note),
         ).checked()
     return None

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from rlaudit.policies.formats.bare import bare_policy, lift_scaling, noting, unscaled
+from rlaudit.policies.formats.bare import annotate_origin, bare_policy, lift_scaling, unscaled
 from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.signature import Signature
 from rlaudit.policies.graph.exactness import must_be_exact
@@ -58,12 +58,14 @@ def graph_policy(
 ) -> Network:
     """The policy of traced nodes, with a warning for whatever their export may have lost."""
     name, space = origin.name, signature.space
-    origin = noting(origin, *signature.notes, *_lost_memory(nodes, name))
+    origin = annotate_origin(origin, *signature.notes, *_lost_memory(nodes, name))
     if not _scales(nodes):
         origin = unscaled(origin, options, shape_of(space))
     nodes, normalizer = _exploring_only_on_request(nodes), None
     if any(node.op == "noise" and node.options["always"] for node in nodes):
-        origin = noting(origin, f"{name} draws noise, which rlaudit fixes unless it samples.")
+        origin = annotate_origin(
+            origin, f"{name} draws noise, which rlaudit fixes unless it samples."
+        )
     first_node_is_exact = 1 in must_be_exact(nodes, Program(nodes).sources)
     if options.normalize is None and options.pixel_scale is None and not first_node_is_exact:
         nodes, normalizer = lift_scaling(nodes)
@@ -71,7 +73,7 @@ def graph_policy(
 
     if policy.origin.outputs == "values" and options.rescale is None:
         mean = _MEAN.search(signature.action.name) is not None
-        policy.origin = noting(policy.origin, bare_outputs="mean" if mean else "values")
+        policy.origin = annotate_origin(policy.origin, bare_outputs="mean" if mean else "values")
     actions = policy.action_space
     if (steps := signature.chunk) > 1 and isinstance(actions, Box) and outputs != "choices":
         one_step = Box(*(side.reshape(steps, -1)[0] for side in (actions.low, actions.high)))

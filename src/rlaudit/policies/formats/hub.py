@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.formats.settings import SETTINGS_FILES
 from rlaudit.policies.formats.skrl import preprocessor_names
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
@@ -43,7 +43,7 @@ def fetch(address: str) -> tuple[Path, Path, str]:
         )
     repository, revision, wanted = match[1], match[2] and unquote(match[2]), match[3]
     cure = "Check the name and the connection. A private repository needs HF_TOKEN."
-    with _quiet_hub(address) as hub, blaming(f"{address} could not be fetched", cure):
+    with _quiet_hub(address) as hub, as_input_error(f"{address} could not be fetched", cure):
         api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
         info = api.model_info(repository, revision=revision, files_metadata=True, timeout=_SECONDS)
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha):

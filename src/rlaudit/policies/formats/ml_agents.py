@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.policies.formats.bare import noting
+from rlaudit.policies.formats.bare import annotate_origin
 from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import normalizer_of
@@ -29,7 +29,7 @@ def read_ml_agents(saved: Any, path: Path, options: LoadOptions) -> Network | No
     if not any(key.startswith(f"{_BODY}.") for key in state):
         return None
     file = Checkpoint("ML-Agents", state, path, options, "action_output")
-    file.origin = noting(file.origin, algorithm="SAC" if _is_sac(file) else None)
+    file.origin = annotate_origin(file.origin, algorithm="SAC" if _is_sac(file) else None)
     normalizer, swish = _normalizer(file), Node("silu")
     # The library spells the first name so. The second is from before release 17.
     body = "_body_endoder" if file.has(f"{_BODY}._body_endoder") else "linear_encoder"

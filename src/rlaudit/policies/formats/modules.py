@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.fitting import fills_unit, sample_outputs
 from rlaudit.policies.formats.bare import (
+    annotate_origin,
     asking_about_rescaling,
     bare_policy,
     given_normalizer,
     kept_apart,
-    noting,
     origin_of,
 )
 from rlaudit.policies.formats.load_options import SCALING, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, traced
+from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, try_trace
 from rlaudit.policies.formats.wrappers import without_prefixes
 from rlaudit.policies.live import LivePolicy, call_with, wrap_live
 from rlaudit.policies.policy import Outputs, Policy
@@ -36,16 +36,18 @@ _MAX_SUBMODULES = 100
 def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
     options.only("a state dict in your own module", "module", "rescale", *SCALING)
     make, label = code_of(options.module)
-    with blaming(f"{label} failed", "It must take no arguments, and return a torch.nn.Module."):
+    with as_input_error(
+        f"{label} failed", "It must take no arguments, and return a torch.nn.Module."
+    ):
         module = copy.deepcopy(make) if isinstance(make, nn.Module) else make()
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
     fill(module, _state_dict(saved, module, path), str(path), label)
     normalizer, origin = kept_apart(saved, origin_of(path, options), options)
-    origin = noting(origin, outputs="stretch" if options.rescale == "env" else None)
+    origin = annotate_origin(origin, outputs="stretch" if options.rescale == "env" else None)
     if not (hasattr(module, "step") or hasattr(module, "act")):
         shape = input_shape(module)
-        if shape and (nodes := traced(partial(run_module, module), shape)):
+        if shape and (nodes := try_trace(partial(run_module, module), shape)):
             whole = not run_module(module, np.zeros((1, *shape))).is_floating_point()
             outputs: Outputs = "choices" if whole else "values"
             return bare_policy(nodes, unbounded(shape), outputs, origin, options, normalizer)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.core.errors import InputError, blaming
-from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.policies.formats.bare import annotate_origin, origin_of
 from rlaudit.policies.formats.description import (
     KEY,
     described,
@@ -35,7 +35,7 @@ _SATURATION_NOTE = (
 def read_onnx(path: Path, options: LoadOptions) -> Network:
     options.only("an ONNX model", "rescale", "action_output", "memory", *SCALING)
     name = str(path)
-    with blaming(f"{path} is damaged or cut short", "Export or download it again."):
+    with as_input_error(f"{path} is damaged or cut short", "Export or download it again."):
         model = DryRun(proto := read_model(path), path)
         metadata = {entry.key: entry.value for entry in proto.metadata_props}
         description = read_description(metadata.get(KEY), name)
@@ -52,9 +52,11 @@ def read_onnx(path: Path, options: LoadOptions) -> Network:
             raise InputError(f"{path} {error}. {OWN_CODE}") from error
         origin = origin_of(path, options)
         if model.has_full_range_int8_weights():
-            origin = noting(origin, f"{name} {_SATURATION_NOTE}")
+            origin = annotate_origin(origin, f"{name} {_SATURATION_NOTE}")
         files = origin.files | {str(file): sha256(file) for file in sorted(model.weights.files)}
-        policy = graph_policy(nodes, signature, outputs, noting(origin, files=files), options)
+        policy = graph_policy(
+            nodes, signature, outputs, annotate_origin(origin, files=files), options
+        )
         return described(description, policy, options)
 
 

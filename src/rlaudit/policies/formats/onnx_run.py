@@ -25,7 +25,7 @@ from rlaudit.policies.formats.onnx_types import DeclaredTypes
 from rlaudit.policies.formats.signature import Port, Signature
 from rlaudit.policies.graph.budget import MAX_OPERATORS, TooCostlyError
 from rlaudit.policies.graph.metering import KernelMeter
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import LimitExceededError
 
 _OLDEST_OPSET = 7
 _MAX_PORTS = 256
@@ -52,7 +52,7 @@ class DryRun:
         stored = {tensor.name for tensor in graph.initializer}
         declared = [value for value in graph.input if value.name not in stored]
         if max(len(declared), len(graph.output)) > _MAX_PORTS:
-            raise PastLimitError(f"it is over the limit of {_MAX_PORTS} inputs or outputs")
+            raise LimitExceededError(f"it is over the limit of {_MAX_PORTS} inputs or outputs")
         self.inputs = [self._feed(value, path) for value in declared]
         self._run(graph)
         self.outputs = [self._port(value) for value in graph.output]

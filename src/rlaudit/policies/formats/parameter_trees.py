@@ -13,7 +13,7 @@ from rlaudit.policies.formats.moments import normalizer_of
 from rlaudit.policies.formats.tensors import MAX_BYTES, MAX_VALUES
 from rlaudit.policies.network import Normalizer
 from rlaudit.storage.inert_pickle import Inert, as_array, as_dict, path_of
-from rlaudit.storage.pickles import PastLimitError, unpickle
+from rlaudit.storage.pickles import LimitExceededError, unpickle
 
 _ARRAY_MAKERS = (
     "_reconstruct",
@@ -81,7 +81,7 @@ class _TreeBuilder:
     def build(self, value: Any) -> Any:
         self._values += 1
         if self._values > MAX_VALUES:
-            raise PastLimitError(f"it expands past the limit of {MAX_VALUES:,} values")
+            raise LimitExceededError(f"it expands past the limit of {MAX_VALUES:,} values")
         if isinstance(value, list | tuple):
             return [self.build(item) for item in value]
         if isinstance(value, dict):
@@ -104,7 +104,7 @@ class _TreeBuilder:
             return record
         self._bytes += 4 * array.size
         if self._bytes > self._max_bytes:
-            raise PastLimitError(
+            raise LimitExceededError(
                 f"its arrays expand past the limit of {MAX_BYTES // 2**20} MB, or of "
                 f"{_MAX_EXPANSION} times its size"
             )
@@ -117,7 +117,7 @@ def _read_msgpack(content: bytes) -> Any:
     def counted(container: Any) -> Any:
         for _ in range(1 + len(container)):
             if next(count) > MAX_VALUES:
-                raise PastLimitError(f"it is over the limit of {MAX_VALUES:,} values")
+                raise LimitExceededError(f"it is over the limit of {MAX_VALUES:,} values")
         return container
 
     def unpack(packed: bytes, **hooks: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from rlaudit.policies.formats.bare import noting
+from rlaudit.policies.formats.bare import annotate_origin
 from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, inputs_of
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.moments import normalizer_of, sample_factory_scaling
@@ -44,7 +44,7 @@ def read_sample_factory(saved: Any, path: Path, options: LoadOptions) -> Network
     file.find_settings("nonlinearity")
     _check_settings(file)
     if re.fullmatch(r"[\w/.-]+-v\d+", env := str(file.settings.get("env"))):
-        file.origin = noting(file.origin, env=env)
+        file.origin = annotate_origin(file.origin, env=env)
     own = "actor_" if file.has("actor_encoder") else ""
     nodes, observations, normalizer = _encoder(file, f"{own}encoder")
     core = file.recurrent(f"{own}core.core")

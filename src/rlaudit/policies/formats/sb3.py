@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.policies.formats.sb3_data import (
     Statistics,
@@ -37,7 +37,7 @@ def read_sb3(
 ) -> Network:
     """The policy in a zip. `statistics` and `frames` are None where nothing says what they are."""
     name = origin.name
-    with blaming(f"{name} is damaged or cut short", "Save or download the model again."):
+    with as_input_error(f"{name} is damaged or cut short", "Save or download the model again."):
         data, tensors = _open(source, name)
         stacked, notes = decode_space(data, "observation_space", name)
         action_space, action_notes = decode_space(data, "action_space", name)

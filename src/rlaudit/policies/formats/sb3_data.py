@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.network import Normalizer
 from rlaudit.policies.spaces import Joined, Space, shape_of, unbounded
 from rlaudit.storage.files import read_limited
@@ -20,7 +20,9 @@ from rlaudit.storage.pickles import unpickle
 
 def decode_field(data: dict[str, Any], key: str, name: str) -> Any:
     """A field of `data`. Its pickle is the truth: the readable copy beside it is abbreviated."""
-    with blaming(f"'{key}' in {name} is damaged or missing", "Save or download the model again."):
+    with as_input_error(
+        f"'{key}' in {name} is damaged or missing", "Save or download the model again."
+    ):
         value = data[key]
         if isinstance(value, dict) and (":serialized:" in value or ":type:" in value):
             return unpickle(base64.b64decode(value[":serialized:"], validate=True))
@@ -112,7 +114,7 @@ class Statistics:
 
 def read_statistics(path: Path) -> Statistics:
     cure = "Name the file that VecNormalize.save wrote."
-    with blaming(f"{path} is not a whole VecNormalize file", cure):
+    with as_input_error(f"{path} is not a whole VecNormalize file", cure):
         record = unpickle(read_limited(path, 2**28))
         state = getattr(record, "state", None)
         if not isinstance(state, dict) or "norm_obs" not in state:

@@ -7,10 +7,10 @@ import torch
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.fitting import whole_numbers
 from rlaudit.policies.formats.sb3_data import Statistics
-from rlaudit.policies.formats.user_modules import code_of, fill, traced
+from rlaudit.policies.formats.user_modules import code_of, fill, try_trace
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.spaces import Joined, Space, choices, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import Inert, as_array, path_of
@@ -53,7 +53,7 @@ def own_extractor(
     make, label = code_of(module)
     given = Dict([(k, space.parts[k]) for k in chains]) if isinstance(space, Joined) else space
     cure = "It must take the observation space and the file's features_extractor_kwargs."
-    with blaming(f"{label} failed", cure):
+    with as_input_error(f"{label} failed", cure):
         extractor = make(given, **_plain(kwargs, name))
     if not isinstance(extractor, nn.Module):
         raise InputError(f"{label} gave a {type(extractor).__name__}. Name the extractor's class.")
@@ -65,14 +65,14 @@ def own_extractor(
             values = torch.split(x, [width(space.parts[key]) for key in chains], dim=1)
             for key, value in zip(chains, values, strict=True):
                 inputs[key] = torch.unflatten(value, 1, _shown(space.parts[key]))
-        with torch.no_grad(), blaming(f"{label} failed on the observations of {name}", cure):
+        with torch.no_grad(), as_input_error(f"{label} failed on the observations of {name}", cure):
             features: Tensor = extractor(inputs)
         return features
 
     inputs = (
         sum(width(space.parts[k]) for k in chains) if isinstance(space, Joined) else width(space)
     )
-    nodes = traced(extract, (inputs,))
+    nodes = try_trace(extract, (inputs,))
     before = branches(*chains.values()) if chains else []
     return [*before, *([Node("code", options={"function": extract})] if nodes is None else nodes)]
 

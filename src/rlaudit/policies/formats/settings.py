@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rlaudit.core.errors import InputError, blaming, one_line
+from rlaudit.core.errors import InputError, as_input_error, one_line
 from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.storage.files import read_limited
 from rlaudit.storage.pickles import parse_json
@@ -50,7 +50,7 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.untagged)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    with blaming(f"{path} is damaged or cut short", "Copy the whole folder again."):
+    with as_input_error(f"{path} is damaged or cut short", "Copy the whole folder again."):
         content = read_limited(path, 2**18)
         parsed = parse_json(content) if path.suffix == ".json" else yaml.load(content, _Loader)
         return dict(parsed or {})

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.formats.moments import (
     ENTRIES,
@@ -45,7 +45,7 @@ _KINDS = (
 def read_statistics_file(path: Path, size: int | None) -> Statistics:
     """The statistics in `path`. If it holds several, those of `size` values are preferred."""
     start = first_bytes(path, 64)
-    with blaming(f"{path} does not hold observation statistics", _KINDS):
+    with as_input_error(f"{path} does not hold observation statistics", _KINDS):
         if is_torch_file(path):
             saved = load_saved(read_limited(path, MAX_BYTES), str(path), any_objects=True)
             return Statistics(_only(_in_checkpoint(saved, path), size, path))

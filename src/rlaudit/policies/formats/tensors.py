@@ -17,7 +17,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.storage.files import first_bytes
 from rlaudit.storage.inert_pickle import Inert, InertUnpickler, as_dict, path_of
-from rlaudit.storage.pickles import Names, PastLimitError, survey
+from rlaudit.storage.pickles import LimitExceededError, Names, scan_pickle
 
 MAX_BYTES = 2**29
 MAX_ENTRIES = 20_000
@@ -120,7 +120,7 @@ def read_entry(archive: zipfile.ZipFile, entry: str, limit: int = MAX_BYTES) -> 
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{entry} is neither stored nor deflated")
     if info.file_size > limit:
-        raise PastLimitError(f"{entry} expands past the limit of {limit // 2**20} MB")
+        raise LimitExceededError(f"{entry} expands past the limit of {limit // 2**20} MB")
     with archive.open(info) as file:
         return file.read(info.file_size + 1)
 
@@ -188,7 +188,7 @@ class _Unpickler(InertUnpickler):
 
 def _unpickle(stream: io.BytesIO, name: str, any_objects: bool) -> _Unpickler:
     start, names = stream.tell(), Names()
-    survey(stream, names)
+    scan_pickle(stream, names)
     if names.foreign and not any_objects:
         raise InputError(
             f"The weights in {name} hold more than tensors, and could run code: they refer to "
@@ -213,7 +213,7 @@ class _Builder:
     def build(self, value: Any) -> Any:
         self._values += 1
         if self._values > MAX_VALUES:
-            raise PastLimitError(f"it expands past the limit of {MAX_VALUES:,} values")
+            raise LimitExceededError(f"it expands past the limit of {MAX_VALUES:,} values")
         if isinstance(value, list | tuple):
             return [self.build(item) for item in value]
         if isinstance(value, dict):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.graph.nodes import Node
@@ -45,7 +45,7 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor], name: str, label: str
     if problems:
         raise InputError(f"{name} does not fit {label}: {problems[0][:200]}. {cure}")
     check_finite(tensors.values(), name)
-    with blaming(f"{name} does not fit {label}", cure):
+    with as_input_error(f"{name} does not fit {label}", cure):
         module.load_state_dict(tensors)
     module.eval()
 
@@ -85,7 +85,7 @@ def input_shape(module: nn.Module) -> tuple[int] | None:
     return (size,) if size and takes(size) and not takes(size + 1) else None
 
 
-def traced(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[Node] | None:
+def try_trace(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[Node] | None:
     """Nodes that give from flat inputs what `act` gives for a batch; None if it must stay code."""
     size = math.prod(shape)
     x = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))

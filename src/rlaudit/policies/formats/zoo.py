@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.formats.load_options import LoadOptionError
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import read_statistics
@@ -44,7 +44,7 @@ def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Netwo
     }
     config, args = documents.get("config.yml", {}), documents.get("args.yml", {})
 
-    with blaming(f"The settings in {folder} are damaged", "Copy the whole folder again."):
+    with as_input_error(f"The settings in {folder} are damaged", "Copy the whole folder again."):
         notes: list[str] = []
         if normalize is None:
             normalize, notes = _statistics_for(path, archive, folder, documents.get("config.yml"))

@@ -24,7 +24,7 @@ def choose(tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
     return actions.gather(1, best.expand(-1, 1, actions.shape[2]))[:, 0]
 
 
-def typical(nodes: Sequence[Node]) -> list[Node]:
+def decoder_only(nodes: Sequence[Node]) -> list[Node]:
     """`nodes`, with BCQ's choice replaced by its decoder's most typical action, that of latent 0.
 
     The decoder holds the imprint of the data, without the critic's choice on top.

@@ -13,7 +13,7 @@ from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import OPERATIONS
 
 Watch = Callable[[int, list[Tensor]], None]
-Fed = Mapping[int, Tensor]
+FedValues = Mapping[int, Tensor]
 """By their places, the values of "mask" and "noise" nodes for one step."""
 _MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 
@@ -46,7 +46,7 @@ class Program:
         memory: Tensor | None = None,
         watch: Watch | None = None,
         *,
-        fed: Fed | None = None,
+        fed: FedValues | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The outputs and the next memory. `watch` sees each node and its inputs before it runs."""
         before = x.new_zeros(x.shape[0], self.memory_size) if memory is None else memory
@@ -64,7 +64,7 @@ class Program:
         following = torch.cat([after[i] for i in self._slots], dim=1) if after else before
         return values[len(self.nodes)], following
 
-    def feed(self, rows: int, mask: Tensor | None, rng: np.random.Generator | None) -> Fed:
+    def feed(self, rows: int, mask: Tensor | None, rng: np.random.Generator | None) -> FedValues:
         """This mask, and noise from `rng`, for the nodes that take them."""
         fed = {}
         for i in self._feeds:
@@ -127,7 +127,11 @@ class Program:
         return shapes | {len(self.nodes): output.shape}
 
     def _run(
-        self, x: Tensor, remember: Callable[[int, Tensor], Tensor], watch: Watch | None, fed: Fed
+        self,
+        x: Tensor,
+        remember: Callable[[int, Tensor], Tensor],
+        watch: Watch | None,
+        fed: FedValues,
     ) -> dict[int, Tensor]:
         values = {0: x}
         for i, node in enumerate(self.nodes):

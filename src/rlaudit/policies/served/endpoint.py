@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
-from rlaudit.core.errors import InputError, blaming, one_line
+from rlaudit.core.errors import InputError, as_input_error, one_line
 from rlaudit.storage.pickles import parse_json
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Endpoint:
         """A server may echo the token, so no error leaves with it or with its cause."""
         failure = None
         try:
-            with blaming(f"{self.url} could not be asked", "Check the URL and the server."):
+            with as_input_error(f"{self.url} could not be asked", "Check the URL and the server."):
                 yield
         except InputError as error:
             failure = type(error)(self.without_token(str(error)))
@@ -192,7 +192,9 @@ class Endpoint:
     def _read(self, response: "httpx.Response", content: bytes, *, optional: bool) -> Any:
         status = response.status_code
         if status == 200:
-            with blaming(f"{self.url} did not answer in JSON", "Check that the URL names a model."):
+            with as_input_error(
+                f"{self.url} did not answer in JSON", "Check that the URL names a model."
+            ):
                 return parse_json(content)
         if optional and status in (400, 404, 405, 501):
             return {}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.execution.tasks import progress
-from rlaudit.policies.formats.bare import given_normalizer, noting
+from rlaudit.policies.formats.bare import annotate_origin, given_normalizer
 from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
 from rlaudit.policies.live import LivePolicy
@@ -49,7 +49,7 @@ class ServedPolicy(LivePolicy):
         policy = ServedPolicy(self.endpoint.url, self._options, limits)
         with policy.endpoint.hiding_token():
             notes = policy._model.layout.notes
-        policy.origin = noting(policy.origin, *map(policy.endpoint.without_token, notes))
+        policy.origin = annotate_origin(policy.origin, *map(policy.endpoint.without_token, notes))
         return policy
 
     @property
@@ -78,7 +78,7 @@ class _Model:
     @cached_property
     def layout(self) -> _Layout:
         metadata = self._endpoint.metadata()
-        with blaming(f"The metadata of {self._name} makes no sense", _CURE):
+        with as_input_error(f"The metadata of {self._name} makes no sense", _CURE):
             sides = [list(metadata.get(side) or ())[:256] for side in ("inputs", "outputs")]
             declared = {x["name"]: x for side in reversed(sides) for x in side}
             if text := [x["name"] for x in sides[0] if x["datatype"] not in _TYPES]:
@@ -150,7 +150,7 @@ class _Model:
         )
         reply = self._endpoint.infer({"inputs": tensors}, count)
 
-        with blaming(f"The answer of {self._name} makes no sense", _CURE):
+        with as_input_error(f"The answer of {self._name} makes no sense", _CURE):
             outputs = {x["name"]: _array(x) for x in _numeric(reply["outputs"])}
             name = signature.action.name if signature else ""
             if not name:

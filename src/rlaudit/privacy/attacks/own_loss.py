@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlaudit.core.errors import blaming
+from rlaudit.core.errors import as_input_error
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.policy import Policy
@@ -22,7 +22,7 @@ def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
     chunk = policy.plan(pool.observations[:1])[0].shape[1]
     means = []
     with (
-        blaming(f"The loss of {policy.origin.name} was not used, since it failed", _FIX),
+        as_input_error(f"The loss of {policy.origin.name} was not used, since it failed", _FIX),
         seeded(seed),
     ):
         for trajectory in pool.trajectories:

@@ -23,7 +23,7 @@ _BATCH_SIZE = 1024
 
 def imitator_of(policy: Network) -> Network:
     """Of a BCQ policy, the part that imitates the data, without the critic's choice on top."""
-    nodes = bcq.typical(policy.nodes)
+    nodes = bcq.decoder_only(policy.nodes)
     ops = [node.op for node in nodes]
     if ops[-1:] == ["allowed"]:  # its input is the values, and then the imitator's logits
         nodes = [*nodes[:-1], columns(width(policy.action_space))]

@@ -8,7 +8,7 @@ from typing import Any
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA
 from rlaudit.core.seeds import Seed
-from rlaudit.execution.context import changed, current
+from rlaudit.execution.context import current, use_context
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
@@ -243,4 +243,4 @@ class _Study:
 def _announcing(stage: str) -> AbstractContextManager[object]:
     """A block whose progress is reported under the name of its `stage`."""
     listener = current().listener
-    return changed(current(), listener=listener and (lambda text: listener(f"{stage}: {text}")))
+    return use_context(current(), listener=listener and (lambda text: listener(f"{stage}: {text}")))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.detection import matching_files
 from rlaudit.trajectories.formats.parquet import read_columns, read_parquet
@@ -29,7 +29,7 @@ _CURE = "Download or convert the dataset again."
 def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Contents:
     if not files:
         raise InputError(f"{folder} has LeRobot's metadata but no Parquet files. {_CURE}")
-    with blaming(f"The metadata in {folder / 'meta'} is damaged", _CURE):
+    with as_input_error(f"The metadata in {folder / 'meta'} is damaged", _CURE):
         info = json.loads(read_limited(folder / "meta" / "info.json", _MAX_METADATA))
         version = str(info["codebase_version"])
         if not version.startswith(("v2.", "v3.")):

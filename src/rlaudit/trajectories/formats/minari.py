@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.formats.hdf5 import (
     Node,
@@ -50,7 +50,9 @@ def read_minari(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     # Early versions kept the metadata in the data file itself.
     beside, allowance = path.with_name("metadata.json"), Allowance(path, path)
     has_metadata = path.name == "main_data.hdf5" and beside.exists()
-    with blaming(f"{beside if has_metadata else path} is damaged", "Copy the whole dataset again."):
+    with as_input_error(
+        f"{beside if has_metadata else path} is damaged", "Copy the whole dataset again."
+    ):
         if has_metadata:
             metadata = json.loads(read_limited(beside, 2**24))
         else:

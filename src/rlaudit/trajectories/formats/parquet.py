@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.trajectories.limits import Allowance, check_nesting
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.person_columns import names_people
@@ -67,7 +67,10 @@ def _open(path: Path, texts: Sequence[str] = ()) -> Iterator[Any]:
             f"{path} is Parquet, which this build of PyArrow lacks. Run: pip install pyarrow"
         ) from error
     # PyArrow is given an open file, since it would take some names for addresses.
-    with blaming(f"{path} is damaged or cut short", "Copy it again."), path.open("rb") as source:
+    with (
+        as_input_error(f"{path} is damaged or cut short", "Copy it again."),
+        path.open("rb") as source,
+    ):
         source.seek(-8, 2)
         tail = source.read()
         if tail.endswith(b"PAR1") and int.from_bytes(tail[:4], "little") > MAX_FOOTER:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rlaudit.core.errors import InputError, blaming
+from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.user_code import import_named, names_code
 from rlaudit.trajectories.options import Mark, ReadOptions
 from rlaudit.trajectories.tables.cells import NotANumber, RawTable, from_text, plain_text
@@ -23,7 +23,7 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
         function = import_named(function)
     if not callable(function):
         raise InputError(f"'{name}' is not a function. Name one as module:function.")
-    with blaming("--preprocess needs pandas", "Run: pip install pandas"):
+    with as_input_error("--preprocess needs pandas", "Run: pip install pandas"):
         pandas = importlib.import_module("pandas")
 
     mark = options.decimal or table.decimal_mark(list(table.columns))
@@ -31,7 +31,7 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
     frame = pa.table(columns, [table.header.names[i] for i in table.columns]).to_pandas()
     numeric = frame.select_dtypes("number").items()
     before = {str(label): values.to_numpy(float, copy=True) for label, values in numeric}
-    with blaming(f"{name} failed on {table.header.file}", "Check it on that table."):
+    with as_input_error(f"{name} failed on {table.header.file}", "Check it on that table."):
         made = function(frame)
         if not isinstance(made, pandas.DataFrame):
             raise InputError(f"{name} gave a {type(made).__name__}. Return a pandas DataFrame.")

@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlaudit.policies.formats.bare import noting, origin_of
+from rlaudit.policies.formats.bare import annotate_origin, origin_of
 from rlaudit.policies.formats.description import Description, described, described_signature
 from rlaudit.policies.formats.graphs import Feed, graph_policy
 from rlaudit.policies.formats.load_options import SCALING, LoadOptions
@@ -47,7 +47,9 @@ def read_program(
     kind: Outputs | Space = "choices" if action.whole else "values"
     if logits is not None:
         kind = Discrete(logits.numel() // signature.copies)
-    policy = graph_policy(nodes, signature, kind, noting(origin_of(path, options), *notes), options)
+    policy = graph_policy(
+        nodes, signature, kind, annotate_origin(origin_of(path, options), *notes), options
+    )
     return described(description, policy, options)
 
 

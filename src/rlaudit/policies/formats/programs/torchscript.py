@@ -17,7 +17,7 @@ from rlaudit.policies.formats.programs.running import Run, SavedProgram
 from rlaudit.policies.formats.signature import looks_like_memory
 from rlaudit.policies.formats.tensors import ScriptObject, load_pickle, read_entry
 from rlaudit.policies.graph.translation import UnsupportedError
-from rlaudit.storage.pickles import PastLimitError
+from rlaudit.storage.pickles import LimitExceededError
 
 MAX_SOURCE = 2**20
 _MAX_INPUTS = 64
@@ -37,7 +37,9 @@ class _Source:
             entry = f"{self._folder}/code/{module.replace('.', '/')}.py"
             self._size += self._archive.getinfo(entry).file_size
             if self._size > MAX_SOURCE:
-                raise PastLimitError(f"its source is over the limit of {MAX_SOURCE // 2**20} MB")
+                raise LimitExceededError(
+                    f"its source is over the limit of {MAX_SOURCE // 2**20} MB"
+                )
             with warnings.catch_warnings(action="ignore"):
                 body = ast.parse(read_entry(self._archive, entry).decode()).body
             self.files[module] = {x.name: x for x in body if isinstance(x, Definition)}
@@ -59,7 +61,7 @@ def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedPro
     arguments = _arguments(method, examples)
     inputs = {x.name: x.example for x in Run().meter.leaves(arguments) if isinstance(x, _Input)}
     if len(inputs) > _MAX_INPUTS:
-        raise PastLimitError(f"it is over the limit of {_MAX_INPUTS} inputs")
+        raise LimitExceededError(f"it is over the limit of {_MAX_INPUTS} inputs")
 
     def forward(run: Run, given: dict[str, Tensor]) -> dict[str, Tensor]:
         filled = tree_map_only(_Input, lambda x: given[x.name], arguments)
