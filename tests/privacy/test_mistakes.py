@@ -11,7 +11,7 @@ from rlaudit.privacy.diagnostics.sample import Sample
 from rlaudit.privacy.diagnostics.scaler import scaler_p_value
 from rlaudit.training.experience import Experience
 from rlaudit_studies.privacy import mistakes
-from rlaudit_studies.privacy.sources import Driver, least_squares
+from rlaudit_studies.privacy.sources import Controller, least_squares
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_swapped_columns_are_named_by_their_header_at_the_default_settings(leaky
 
 def test_an_all_clear_rests_on_checks_that_ran(leaky):
     rng = np.random.default_rng(0)
-    stranger = leaky.train([leaky.source.trip(rng) for _ in range(50)])
+    stranger = leaky.train([leaky.source.episode(rng) for _ in range(50)])
     result = replace(leaky, policy=stranger).audit(0.01)
     passed = {check.name for check in result.checks if check.passed}
     assert result.verdict == "no_finding" and "planted leak" in result.power
@@ -55,15 +55,15 @@ def test_an_all_clear_rests_on_checks_that_ran(leaky):
 def test_an_observation_that_holds_the_last_action_is_not_taken_for_a_shift():
     """The next observation gives the action away, to the shadow models as well as the policy."""
     rng = np.random.default_rng(0)
-    source = Driver.random(rng)
+    source = Controller.random(rng)
 
-    def trip():
-        plain = source.trip(rng)
+    def episode():
+        plain = source.episode(rng)
         actions = plain.actions + np.cumsum(rng.normal(0, 0.3, plain.actions.shape), axis=0)
         last = np.r_[np.zeros((1, 2)), actions[:-1]]
         return rlaudit.Trajectory(np.c_[plain.observations, last], actions)
 
-    own, members, holdout = ([trip() for _ in range(40)] for _ in range(3))
+    own, members, holdout = ([episode() for _ in range(40)] for _ in range(3))
     options = {"recipe": least_squares, "random_split": True}
     result = rlaudit.audit_privacy(least_squares(own), members, holdout, **options)
     assert result.verdict == "no_finding"
@@ -71,8 +71,8 @@ def test_an_observation_that_holds_the_last_action_is_not_taken_for_a_shift():
 
 def test_the_checks_stay_within_the_limit_on_queries():
     rng, asked = np.random.default_rng(0), []
-    source = Driver.random(rng)
-    sets = [[source.trip(rng) for _ in range(20)] for _ in range(2)]
+    source = Controller.random(rng)
+    sets = [[source.episode(rng) for _ in range(20)] for _ in range(2)]
 
     def counted(states):
         asked.append(len(states))
@@ -90,8 +90,8 @@ def test_a_policy_with_memory_is_checked_along_whole_episodes():
             return source.act(memory), memory
 
     rng = np.random.default_rng(1)
-    source = Driver.random(rng)
-    sets = [[source.trip(rng) for _ in range(20)] for _ in range(2)]
+    source = Controller.random(rng)
+    sets = [[source.episode(rng) for _ in range(20)] for _ in range(2)]
     negated = [[replace(x, observations=-x.observations) for x in data] for data in sets]
     verdicts = [
         rlaudit.audit_privacy(Smoothed(), *data, recipe=least_squares, random_split=True).verdict

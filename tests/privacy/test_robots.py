@@ -10,12 +10,12 @@ from support import SHARED
 
 import rlaudit
 from rlaudit.privacy.attacks.white_box import imitator_of
-from rlaudit_studies.privacy.sources import Driver
+from rlaudit_studies.privacy.sources import Controller
 
 audit = partial(rlaudit.audit_privacy, random_split=True, recipe_steps=20)
 RNG = np.random.default_rng(0)
-SOURCE = Driver.random(RNG)
-MEMBERS, HOLDOUT = ([SOURCE.trip(RNG, 8) for _ in range(20)] for _ in range(2))
+SOURCE = Controller.random(RNG)
+MEMBERS, HOLDOUT = ([SOURCE.episode(RNG, 8) for _ in range(20)] for _ in range(2))
 
 
 class Recalls:
@@ -25,8 +25,8 @@ class Recalls:
         ahead = np.minimum(np.arange(8)[:, None] + np.arange(4), 7)
         self.known = {
             state.tobytes(): chunk
-            for trip in MEMBERS
-            for state, chunk in zip(trip.observations, trip.actions[ahead], strict=True)
+            for episode in MEMBERS
+            for state, chunk in zip(episode.observations, episode.actions[ahead], strict=True)
         }
 
     def act(self, states):

@@ -7,15 +7,15 @@ import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.training.recipes import Recipe
 from rlaudit_studies.calibration.privacy_selected import revised_protocol
-from rlaudit_studies.privacy.sources import Driver, least_squares
+from rlaudit_studies.privacy.sources import Controller, least_squares
 
 
 def periods(seed, pace, count=3, size=60):
     rng = np.random.default_rng(seed)
-    start, way = Driver.random(rng), Driver.random(rng)
-    drivers = (start.towards(way, pace * i / size) for i in range(count * size))
-    trips = [driver.trip(rng) for driver in drivers]
-    return start, [trips[i : i + size] for i in range(0, len(trips), size)]
+    start, way = Controller.random(rng), Controller.random(rng)
+    controllers = (start.towards(way, pace * i / size) for i in range(count * size))
+    episodes = [controller.episode(rng) for controller in controllers]
+    return start, [episodes[i : i + size] for i in range(0, len(episodes), size)]
 
 
 def test_a_policy_from_before_a_drift_is_not_accused_though_it_fits_the_members_better():
@@ -44,27 +44,31 @@ def test_a_table_of_rules_that_was_revised_between_the_sets_is_not_blamed_on_the
     assert result.blind.auc > result.auc - 0.05 and result.blind.dimensions > 200
 
 
-def test_trips_of_unnamed_people_widen_every_gap_and_the_p_value_allows_for_it():
+def test_episodes_of_unnamed_people_widen_every_gap_and_the_p_value_allows_for_it():
     rng = np.random.default_rng(0)
-    source = Driver.random(rng)
+    source = Controller.random(rng)
 
     def audit(people):
-        drivers = [source.towards(Driver.random(rng), 0.15) for _ in range(2 * people)]
-        trips = [driver.trip(rng) for driver in drivers for _ in range(40 // people)]
+        controllers = [source.towards(Controller.random(rng), 0.15) for _ in range(2 * people)]
+        episodes = [
+            controller.episode(rng) for controller in controllers for _ in range(40 // people)
+        ]
         options = {"recipe": least_squares, "random_split": True}
-        return rlaudit.audit_privacy(source.act, trips[:40], trips[40:], **options)
+        return rlaudit.audit_privacy(source.act, episodes[:40], episodes[40:], **options)
 
     assert audit(people=40).blind.inflation < 1.7 < 2.5 < audit(people=2).blind.inflation
 
 
 def test_cuts_of_one_episode_do_not_count_as_independent():
     rng = np.random.default_rng(0)
-    source = Driver.random(rng)
+    source = Controller.random(rng)
 
     def cuts():
-        trips = [source.trip(rng, 50) for _ in range(10)]
+        episodes = [source.episode(rng, 50) for _ in range(10)]
         windows = [slice(i, i + 20) for i in range(0, 30, 5)]
-        return [rlaudit.Trajectory(t.observations[x], t.actions[x]) for t in trips for x in windows]
+        return [
+            rlaudit.Trajectory(t.observations[x], t.actions[x]) for t in episodes for x in windows
+        ]
 
     result = rlaudit.audit_privacy(source.act, cuts(), cuts(), recipe=least_squares)
     assert result.blind.auc > 0.85 and "--group" in result.power
@@ -73,8 +77,8 @@ def test_cuts_of_one_episode_do_not_count_as_independent():
 @pytest.mark.parametrize("discrete", [False, True])
 def test_a_leak_is_found_behind_sampling_unless_queries_are_limited(discrete):
     rng = np.random.default_rng(2)
-    source = replace(Driver.random(rng), discrete=discrete, noise=0.4 if discrete else 0.15)
-    members, holdout = ([source.trip(rng, 10) for _ in range(30)] for _ in range(2))
+    source = replace(Controller.random(rng), discrete=discrete, noise=0.4 if discrete else 0.15)
+    members, holdout = ([source.episode(rng, 10) for _ in range(30)] for _ in range(2))
     clone = source.clone(members, Recipe(hidden=(48, 48), steps=500), Seed(0))
     shadow, asked = (
         source.clone(holdout[:9] + members[:9], Recipe(hidden=(8,), steps=50), Seed(1)),
@@ -106,8 +110,8 @@ def test_a_leak_is_found_behind_sampling_unless_queries_are_limited(discrete):
 
 def test_a_policy_that_acts_at_random_cannot_be_the_one_that_was_trained():
     rng = np.random.default_rng(0)
-    source = Driver.random(rng)
-    sets = ([source.trip(rng, 5) for _ in range(20)] for _ in range(2))
+    source = Controller.random(rng)
+    sets = ([source.episode(rng, 5) for _ in range(20)] for _ in range(2))
     result = rlaudit.audit_privacy(
         lambda x: rng.uniform(-1, 1, (len(x), 2)), *sets, recipe=least_squares, random_split=True
     )

@@ -9,7 +9,7 @@ from rlaudit.privacy.diagnostics.measurements import FitComparison
 from rlaudit.privacy.diagnostics.memorisation import Memorisation
 from rlaudit.privacy.diagnostics.search import Trial
 from rlaudit.privacy.evidence import Evidence
-from rlaudit.privacy.significance import RankTest, beyond_control
+from rlaudit.privacy.significance import RankTest, p_value_against_control
 from rlaudit.privacy.verdict import decide
 from rlaudit.stats.roc import auc
 
@@ -99,7 +99,7 @@ def test_the_rule_for_each_kind_of_split(changes, expected):
     [
         ({"lacks_statistics": True}, "statistics_are_given"),
         ({"noisy": True}, "sampling_noise_is_small"),
-        ({"split_doubt": "The table has changed"}, "split_matches_data"),
+        ({"draw_mismatch": "The table has changed"}, "split_matches_data"),
         ({"person_column": "patient"}, "people_are_grouped"),
         (fit(0.4), "policy_fits_members"),
         (fit(0.8, mismatch=0.7), "action_units_match"),
@@ -165,5 +165,7 @@ def test_a_policy_that_knows_the_direction_of_a_drift_is_rarely_beyond_the_contr
         kernel = table @ table.T
         known, learned = table.sum(axis=1), kernel @ labels - kernel.diagonal() * labels
         attack, control = (auc(x[:60], x[60:]) for x in (known, learned))
-        p_values.append(beyond_control(RankTest((60, 60), 0, attack, "unknown", control, 200)))
+        p_values.append(
+            p_value_against_control(RankTest((60, 60), 0, attack, "unknown", control, 200))
+        )
     assert np.median(p_values) > 0.3 and np.mean(np.less(p_values, 0.05)) < 0.05

@@ -59,10 +59,10 @@ def test_a_critic_gives_away_rewards_that_the_actions_do_not(continuous):
 def test_the_detail_of_an_answer_ignores_what_the_last_layer_can_shift(continuous):
     policy = continuous.leaky
     pool = Experience.of(continuous.environment, [continuous.members, continuous.holdout])
-    layer, rng = LastLayer.if_any(policy, pool), np.random.default_rng(0)
+    layer, rng = LastLayer.if_possible(policy, pool), np.random.default_rng(0)
     *body, last = policy.nodes
     inputs = run(body, policy.normalised(pool.observations)).numpy()
     shaken = 1 + (inputs @ (inputs.T @ inputs)) @ rng.normal(size=(inputs.shape[1], 2))
     single = rng.normal(size=shaken.shape)
-    assert last.op == "linear" and layer.detail(shaken).std() < 0.05 * shaken.std()
-    assert np.corrcoef(layer.detail(single).ravel(), single.ravel())[0, 1] > 0.98
+    assert last.op == "linear" and layer.residual(shaken).std() < 0.05 * shaken.std()
+    assert np.corrcoef(layer.residual(single).ravel(), single.ravel())[0, 1] > 0.98

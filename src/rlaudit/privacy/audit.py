@@ -11,7 +11,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import Limits
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.privacy import metrics
-from rlaudit.privacy.attacks.queries import Answers
+from rlaudit.privacy.attacks.queries import Predictions
 from rlaudit.privacy.attacks.shadows import random_half, train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings, run_attack
 from rlaudit.privacy.case import Case, open_case, open_case_with_any_simulator
@@ -119,7 +119,7 @@ def _result(
     case, scores, settings = measurements.case, measurements.scores, measurements.settings
     member = case.labels.member
     chosen = scores.by_attack[settings.attack]
-    answers = scores.fits[0].answers
+    predictions = scores.fits[0].predictions
     leak = metrics.leakage(chosen, case, random_split=is_random(case.split, blind.passed))
     of_recipe = case.audited == "recipe"
     name = trainer.name if of_recipe else case.policy.origin.name
@@ -134,7 +134,7 @@ def _result(
         null=f"The {subject} fits its members no better than it fits the holdout{allowance}.",
         rank_p_value=leak.p_value,
         split=case.split,
-        samples=answers.samples,
+        samples=predictions.samples,
         chunk=scores.chunk,
         alpha=measurements.alpha,
         audited=case.audited,
@@ -148,7 +148,7 @@ def _result(
         duplicates=case.labels.duplicates,
         paper=scores.paper,
         scores=metrics.ranked(chosen, case.labels),
-        warnings=[*case.warnings, *scores.warnings, *_notes(test, answers)],
+        warnings=[*case.warnings, *scores.warnings, *_notes(test, predictions)],
         warnings_with_ids=case.warnings_with_ids,
         inputs=case.inputs,
         settings={
@@ -162,7 +162,7 @@ def _result(
     )
 
 
-def _notes(test: RankTest, answers: Answers) -> list[str]:
+def _notes(test: RankTest, predictions: Predictions) -> list[str]:
     """Warnings about how the verdict was reached."""
     notes = []
     if test.split == "unknown":
@@ -172,8 +172,8 @@ def _notes(test: RankTest, answers: Answers) -> list[str]:
         )
     elif not test.exact:
         notes.append("The blind control tells the sets apart, so they were not taken as random.")
-    if answers.samples > 1 or answers.noisy:
+    if predictions.samples > 1 or predictions.noisy:
         notes.append(
-            f"The policy samples its actions. Each answer is a mean of {answers.samples:,}."
+            f"The policy samples its actions. Each answer is a mean of {predictions.samples:,}."
         )
     return notes

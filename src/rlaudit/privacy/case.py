@@ -13,7 +13,7 @@ from rlaudit.policies.fitting import logged_space
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.spaces import Space, as_vectors, describe, indices, shape_of, width
-from rlaudit.privacy.pool import Labels, pooled
+from rlaudit.privacy.pool import Labels, pool_sets
 from rlaudit.privacy.result import SplitKind
 from rlaudit.privacy.splits import Sets
 from rlaudit.training.experience import Experience
@@ -45,7 +45,7 @@ class Case:
     warnings_with_ids: list[str]
     inputs: list[Input]
     observation_names: Sequence[str]
-    split_doubt: str | None
+    draw_mismatch: str | None
     person_column: str | None
     """See `Sets` for both."""
     members: Sequence[Trajectory]
@@ -93,7 +93,7 @@ def open_case(
     reshaped = [_reshaped(data, policy, spaces, horizon) for data in parts]
     _check_bounds(policy, spaces[1], reshaped[0])
     names, drawn = [data.name for data in parts], sets.kind == "drawn"
-    pool, labels, left_out = pooled(reshaped, spaces, sets.group, names, keep_copies=drawn)
+    pool, labels, left_out = pool_sets(reshaped, spaces, sets.group, names, keep_copies=drawn)
     if not plays and isinstance(pool.action_space, Box):
         pool = replace(pool, chunk=min(chunk_length(policy, pool), MAX_CHUNK))
     # A reader's warning may quote any cell or id, so all of them are kept off shared pages.
@@ -111,7 +111,7 @@ def open_case(
         warnings_with_ids=with_ids,
         inputs=origin.as_inputs("policy") + sets.inputs,
         observation_names=sets.members.observation_names,
-        split_doubt=sets.doubt,
+        draw_mismatch=sets.draw_mismatch,
         person_column=sets.person_column,
         members=reshaped[0],
         read_from_log=read_from_log,

@@ -35,7 +35,7 @@ NEIGHBOURS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class ShadowView:
+class ShadowFeatures:
     """What the shadows alone make of the pool."""
 
     losses: Array
@@ -44,14 +44,19 @@ class ShadowView:
     """At each step, of the shadows that were not trained on it: shape (steps, values)."""
 
 
-def blind_control(pool: Experience, view: ShadowView, member: Array, seed: Seed) -> BlindControl:
+def blind_control(
+    pool: Experience, view: ShadowFeatures, member: Array, seed: Seed
+) -> BlindControl:
     """Classify each unit from the others' labels, and test the best classifier by shuffling."""
     progress("Running the blind control")
     unit_seed, feature_seed, shuffle_seed = seed.split(3)
     chosen = np.zeros(pool.units, dtype=bool)
     for side in (member, ~member):
         chosen[unit_seed.rng().permutation(np.flatnonzero(side))[:MAX_UNITS]] = True
-    member, view = member[chosen], ShadowView(view.losses[chosen], view.errors[pool.rows(chosen)])
+    member, view = (
+        member[chosen],
+        ShadowFeatures(view.losses[chosen], view.errors[pool.rows(chosen)]),
+    )
 
     with single_threaded():
         pool = pool.only(chosen)
@@ -88,7 +93,7 @@ def _inflation(table: Array, member: Array) -> float:
     return float((len(member) - 1) * np.square(correlations).sum() / varying)
 
 
-def _descriptions(pool: Experience, view: ShadowView, seed: Seed) -> list[Array]:
+def _descriptions(pool: Experience, view: ShadowFeatures, seed: Seed) -> list[Array]:
     """Tables with a row for each unit: its summaries, and how its actions depend on the states."""
     column_seed, state_seed = seed.split(2)
     summaries = pool.by_unit(_summaries(pool))

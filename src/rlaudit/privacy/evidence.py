@@ -60,7 +60,7 @@ class Evidence:
     lacks_statistics: bool = False
     noisy: bool = False
     """Whether a limit on queries left noise in the mean of the policy's sampled actions."""
-    split_doubt: str | None = None
+    draw_mismatch: str | None = None
     """Why a recorded draw does not match the data."""
     person_column: str | None = None
     """A column that seems to name people, if the units are episodes and the user did not say so."""
@@ -107,7 +107,7 @@ def gather_evidence(
         units=case.units,
         of_recipe=case.audited == "recipe",
         lacks_statistics=case.policy.origin.lacks_statistics,
-        noisy=scores.fits[0].answers.noisy,
-        split_doubt=case.split_doubt,
+        noisy=scores.fits[0].predictions.noisy,
+        draw_mismatch=case.draw_mismatch,
         person_column=case.person_column,
     )

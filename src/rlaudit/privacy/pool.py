@@ -7,7 +7,7 @@ import numpy as np
 from rlaudit.core.errors import InputError
 from rlaudit.policies.spaces import Array, Space
 from rlaudit.privacy.duplicates import repeated_episodes
-from rlaudit.privacy.splits import near_spellings, unit_name
+from rlaudit.privacy.splits import spelling_warnings, unit_name
 from rlaudit.training.experience import Experience
 from rlaudit.trajectories.trajectories import Trajectory
 
@@ -25,7 +25,7 @@ class Labels:
         return int(self.member.sum()), int((~self.member).sum())
 
 
-def pooled(
+def pool_sets(
     sets: list[list[Trajectory]],
     spaces: tuple[Space, Space],
     group: str | None,
@@ -75,7 +75,7 @@ def pooled(
             f"{group} '{min(both)}' has trajectories in both sets. Split by {group}, or leave "
             "out --group if trajectories were assigned one by one."
         )
-    warnings += near_spellings((name for _, name in names), group)
+    warnings += spelling_warnings((name for _, name in names), group)
     keys = names if group else [(side, f"{i}") for i, (side, _) in enumerate(names)]
     unit_by_key = {key: unit for unit, key in enumerate(dict.fromkeys(keys))}
     unit_of = np.array([unit_by_key[key] for key in keys])

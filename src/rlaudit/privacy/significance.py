@@ -38,7 +38,10 @@ class RankTest:
     def p_value(self) -> float:
         if self.split == "drawn":
             return self.rank_p_value
-        return max(self.rank_p_value, deflated(self) if self.exact else beyond_control(self))
+        return max(
+            self.rank_p_value,
+            genomic_control_p_value(self) if self.exact else p_value_against_control(self),
+        )
 
 
 def is_random(split: SplitKind, sets_alike: bool) -> bool:
@@ -46,7 +49,7 @@ def is_random(split: SplitKind, sets_alike: bool) -> bool:
     return split == "drawn" or (split == "stated" and sets_alike)
 
 
-def deflated(test: RankTest) -> float:
+def genomic_control_p_value(test: RankTest) -> float:
     """The rank test's p-value after genomic control: its variance is inflated as the control's is.
 
     Where people were assigned at random but are not named, each one's trajectories fall together,
@@ -57,7 +60,7 @@ def deflated(test: RankTest) -> float:
     return float(stats.norm.sf(stats.norm.isf(test.rank_p_value) / test.inflation**0.5))
 
 
-def beyond_control(test: RankTest) -> float:
+def p_value_against_control(test: RankTest) -> float:
     """The p-value of "the attack's AUC is due to a difference between the sets".
 
     A policy that saw other data may know the direction of that difference, whereas the control must

@@ -55,14 +55,14 @@ def split(
         raise InputError(f"The holdout's share is {holdout_share}. Give a number between 0 and 1.")
     if out is not None:
         _check_destination(out, data, force=force)
-    found = _roster(data, group, encoding)
+    found = _read_units(data, group, encoding)
     draw = Draw(
         seed=secrets.randbits(48) if seed is None else seed,
         holdout_share=holdout_share,
         sha256=found.sha256,
         content=found.content,
     )
-    members, holdout = _flipped(found.units, draw)
+    members, holdout = _assign_sets(found.units, draw)
     if not (members and holdout):
         raise InputError(f"{found.name} is too small to split. Give more episodes or groups.")
     drawn = Split(
@@ -100,7 +100,7 @@ def ungrouped_people_error(column: str, consequence: str) -> InputError:
 
 
 @dataclass(frozen=True)
-class _Roster:
+class _Units:
     """Who gets a coin flip, and the two digests of a `Draw`."""
 
     name: str
@@ -112,7 +112,7 @@ class _Roster:
     notes: Sequence[str] = ()
 
 
-def _roster(data: Data, named_group: str | None, encoding: str | None) -> _Roster:
+def _read_units(data: Data, named_group: str | None, encoding: str | None) -> _Units:
     """People can be split before anyone has chosen how the rest of their table is encoded."""
     group = group_column(named_group)
     if isinstance(data, str | os.PathLike):
@@ -121,8 +121,8 @@ def _roster(data: Data, named_group: str | None, encoding: str | None) -> _Roste
                 f"Only the column {group} was read, so keep {data} exactly as it is. To be free to "
                 "save it again, give `split` the same flags for its columns as `privacy`."
             )
-            digest, warnings = sha256(existing(data)), near_spellings(people, group)
-            return _Roster(str(data), set(people), digest, "", warnings, [note])
+            digest, warnings = sha256(existing(data)), spelling_warnings(people, group)
+            return _Units(str(data), set(people), digest, "", warnings, [note])
         data = load_trajectories(data, group=group, encoding=encoding)
     episodes = as_trajectories(data)
     if named_group is None and (column := person_label(episodes)):
@@ -130,16 +130,16 @@ def _roster(data: Data, named_group: str | None, encoding: str | None) -> _Roste
     if group is None and len({episode.id for episode in episodes}) < len(episodes):
         raise InputError(f"Episodes of {episodes.name} share an id. Give each its own.")
     units = {unit_name(episode, group) for episode in episodes}
-    return _Roster(
+    return _Units(
         episodes.name,
         units,
         episodes.as_input("data").sha256 or "",
         _content_digest(episodes, group),
-        [*episodes.warnings, *near_spellings(units, group)],
+        [*episodes.warnings, *spelling_warnings(units, group)],
     )
 
 
-def _flipped(names: Iterable[str], draw: Draw) -> tuple[list[str], list[str]]:
+def _assign_sets(names: Iterable[str], draw: Draw) -> tuple[list[str], list[str]]:
     """Each coin depends on the seed and the id alone, so anyone can check a recorded draw."""
     sides: tuple[list[str], list[str]] = [], []
     for name in sorted(names):
@@ -162,7 +162,7 @@ def unit_name(episode: Trajectory, label: str | None) -> str:
     return episode.labels[label]
 
 
-def near_spellings(names: Iterable[str], group: str | None) -> list[str]:
+def spelling_warnings(names: Iterable[str], group: str | None) -> list[str]:
     """A warning if two groups differ only in case."""
     seen: dict[str, str] = {}
     for name in sorted(set(names)) if group else ():
@@ -183,7 +183,7 @@ class Sets:
     holdout_share: float | None = None
     """The coin's, if one was flipped."""
     warnings: list[str] = field(default_factory=list)
-    doubt: str | None = None
+    draw_mismatch: str | None = None
     """Why a recorded draw does not match the data, unless the user vouches for the split."""
     person_column: str | None = None
     """A column that seems to name people, if the user has not said whether to group by it."""
@@ -200,7 +200,7 @@ def open_sets(
     """From `members` and `holdout`, or from `data` and its `split`. See `audit_privacy`."""
     kind: SplitKind = "stated" if random_split else "unknown"
     if data is not None and split is not None and members is None and holdout is None:
-        return _divided(data, split, group, kind)
+        return _apply_split(data, split, group, kind)
     if members is None or data is not None or split is not None:
         raise InputError("Give --data with --split, or else --members with --holdout.")
     column = group_column(group)
@@ -225,13 +225,13 @@ def labels_for(split: SplitLike | None, group: str | None) -> tuple[str | None, 
     return group_column(group) or named.group, []
 
 
-def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -> Sets:
+def _apply_split(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -> Sets:
     named = _read(split)
     declared = group is not None or (isinstance(named, Split) and named.one_episode_per_person)
     group, labels = labels_for(split, group)
     if isinstance(data, str | os.PathLike):
         data = load_trajectories(data, group=group, labels=labels)
-    episodes, warnings, share, doubt = as_trajectories(data), [], None, None
+    episodes, warnings, share, draw_mismatch = as_trajectories(data), [], None, None
     inputs = [episodes.as_input("data")]
     if isinstance(named, str):
         sides = _by_column(episodes, named)
@@ -239,8 +239,8 @@ def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -
         sides = _by_lists(episodes, named, group)
         if isinstance(split, str | os.PathLike):
             inputs.append(Input(role="split", name=str(split), sha256=sha256(existing(split))))
-        if named.draw and (doubt := _doubt(named, named.draw, episodes)):
-            warnings.append(f"{doubt}, so it is not taken as random.")
+        if named.draw and (draw_mismatch := _draw_mismatch(named, named.draw, episodes)):
+            warnings.append(f"{draw_mismatch}, so it is not taken as random.")
         elif named.draw:
             kind, share = "drawn", named.draw.holdout_share
     if left_out := sides.count(None):
@@ -260,7 +260,7 @@ def _divided(data: Data, split: SplitLike, group: str | None, kind: SplitKind) -
         inputs,
         share,
         warnings,
-        doubt=doubt if kind == "unknown" else None,
+        draw_mismatch=draw_mismatch if kind == "unknown" else None,
         person_column=None if declared or group else person_label(episodes),
     )
 
@@ -312,13 +312,13 @@ def _by_lists(episodes: Trajectories, named: Split, group: str | None) -> list[S
     return [sides.get(name, None if named.holdout else "holdout") for name in fitting[0]]
 
 
-def _doubt(named: Split, draw: Draw, episodes: Trajectories) -> str | None:
+def _draw_mismatch(named: Split, draw: Draw, episodes: Trajectories) -> str | None:
     """Why the split cannot be trusted to be the recorded coin flips for this data."""
     same_file = episodes.as_input("data").sha256 == draw.sha256
     if not same_file and _content_digest(episodes, named.group) != draw.content:
         return f"{episodes.name} has changed since the split was drawn"
     names = {unit_name(episode, named.group) for episode in episodes}
-    if _flipped(names, draw) != (sorted(named.members), sorted(named.holdout)):
+    if _assign_sets(names, draw) != (sorted(named.members), sorted(named.holdout)):
         return "The split was edited after its draw"
     return None
 

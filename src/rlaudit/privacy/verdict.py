@@ -109,10 +109,10 @@ def holdout_is_given(evidence: Evidence, limits: Thresholds) -> Outcome:
 
 @_unless_leak_found
 def split_matches_data(evidence: Evidence, limits: Thresholds) -> Outcome:
-    if evidence.split_doubt is None:
+    if evidence.draw_mismatch is None:
         return not_applicable("No recorded draw contradicts the data.")
     return failed(
-        f"{evidence.split_doubt}, so these may not be the policy's members.",
+        f"{evidence.draw_mismatch}, so these may not be the policy's members.",
         "Give the data and the split that the policy was trained with. If the data was only saved "
         "again, pass --random-split.",
     )

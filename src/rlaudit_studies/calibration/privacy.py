@@ -20,7 +20,7 @@ from rlaudit.worlds.rollouts import random_policy
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case
 from rlaudit_studies.privacy.leaks import log_play, train_on
-from rlaudit_studies.privacy.sources import Driver, least_squares
+from rlaudit_studies.privacy.sources import Controller, least_squares
 
 _ENVS, _AUDITS, _SET_SIZE = ("Pendulum-v1", "Acrobot-v1"), 10, 20
 _CLONE, _OVERFIT = Recipe(hidden=(32, 32), steps=200), Recipe(hidden=(64, 64), steps=1000)
@@ -28,7 +28,7 @@ _SHADOW_STEPS = 100
 
 Audit = Callable[..., PrivacyResult]
 """`audit_privacy`, with the study's alpha and a seed."""
-Trips = list[Trajectory]
+Episodes = list[Trajectory]
 
 
 def _outsiders(seed: Seed, alpha: float, folder: Path) -> list[Case]:
@@ -50,7 +50,7 @@ def _outsiders(seed: Seed, alpha: float, folder: Path) -> list[Case]:
 
 
 def _innocent(
-    audit: Audit, source: Driver, own: Trips, seed: Seed, *sets: Trips, **options: Any
+    audit: Audit, source: Controller, own: Episodes, seed: Seed, *sets: Episodes, **options: Any
 ) -> PrivacyResult:
     """A network or a linear fit that learned from `own`, or else the members' true rule itself."""
     kind = seed.split(2)[0].rng().integers(3)
@@ -60,22 +60,22 @@ def _innocent(
     return audit(policy, *sets, recipe=least_squares, **options)
 
 
-def _people(source: Driver, count: int, trips: int, rng: np.random.Generator) -> Trips:
+def _people(source: Controller, count: int, episodes: int, rng: np.random.Generator) -> Episodes:
     spread = rng.choice([0.05, 0.1, 0.2, 0.4])
-    people = [source.towards(Driver.random(rng), spread) for _ in range(count)]
-    return [x.trip(rng, person=f"p{i}") for i, x in enumerate(people) for _ in range(trips)]
+    people = [source.towards(Controller.random(rng), spread) for _ in range(count)]
+    return [x.episode(rng, person=f"p{i}") for i, x in enumerate(people) for _ in range(episodes)]
 
 
 def _drawn(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    source = replace(Driver.random(rng), discrete=bool(rng.integers(2)))
+    source = replace(Controller.random(rng), discrete=bool(rng.integers(2)))
     own, data = (Trajectories(_people(source, 60, 2, rng)) for _ in range(2))
     split = rlaudit.split(data, group="person", seed=seed.integer())
     return _innocent(audit, source, list(own), seed, data=data, split=split)
 
 
 def _undeclared(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    source = Driver.random(rng)
-    own, *sets = ([source.trip(rng) for _ in range(40)] for _ in range(3))
+    source = Controller.random(rng)
+    own, *sets = ([source.episode(rng) for _ in range(40)] for _ in range(3))
     return _innocent(audit, source, own, seed, *sets)
 
 
@@ -83,26 +83,27 @@ def _by_time(
     audit: Audit, rng: np.random.Generator, seed: Seed, *, shape: tuple[int, int], changes: str
 ) -> PrivacyResult:
     """Three periods: the policy's own, the members' and the holdout's."""
-    start, way = (Driver.random(rng, *shape) for _ in range(2))
+    start, way = (Controller.random(rng, *shape) for _ in range(2))
     start = replace(start, discrete=changes == "choices")
     size, pace = rng.choice([30, 60, 100]), rng.choice([0.02, 0.04, 0.07, 0.1, 0.2])
 
-    def at(time: float) -> Driver:
+    def at(time: float) -> Controller:
         if changes == "conditions":
             return replace(start, offset=3 * pace * time, noise=0.2 * (1 + 0.5 * pace * time))
         return start.towards(way, pace * time * (2 if start.discrete else 1))
 
-    own, *sets = ([at(k + i / size).trip(rng) for i in range(size)] for k in range(3))
+    own, *sets = ([at(k + i / size).episode(rng) for i in range(size)] for k in range(3))
     return _innocent(audit, at(1), own, seed, *sets)
 
 
 def _far_past(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
     """The policy is off in exactly the direction of the drift, which no control is told."""
     shape = [(6, 2), (24, 12), (48, 12)][rng.integers(3)]
-    start, way = (Driver.random(rng, *shape) for _ in range(2))
+    start, way = (Controller.random(rng, *shape) for _ in range(2))
     size, pace = rng.choice([30, 60, 150]), rng.choice([0.015, 0.03, 0.05, 0.08])
     sets = (
-        [start.towards(way, pace * (k + i / size)).trip(rng) for i in range(size)] for k in (0, 1)
+        [start.towards(way, pace * (k + i / size)).episode(rng) for i in range(size)]
+        for k in (0, 1)
     )
     return audit(start.towards(way, -rng.choice([0.3, 1])).act, *sets, recipe=least_squares)
 
@@ -110,32 +111,34 @@ def _far_past(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResu
 def _by_person(
     audit: Audit, rng: np.random.Generator, seed: Seed, *, group: str | None
 ) -> PrivacyResult:
-    source = Driver.random(rng)
-    trips = _people(source, 36, 6, rng)
+    source = Controller.random(rng)
+    episodes = _people(source, 36, 6, rng)
     if group is None:
-        trips = [replace(trip, labels={}) for trip in trips]
-    return _innocent(audit, source, trips[:72], seed, trips[72:144], trips[144:], group=group)
+        episodes = [replace(episode, labels={}) for episode in episodes]
+    return _innocent(
+        audit, source, episodes[:72], seed, episodes[72:144], episodes[144:], group=group
+    )
 
 
 def _windows(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    source, stride = Driver.random(rng), rng.choice([2, 5, 10])
+    source, stride = Controller.random(rng), rng.choice([2, 5, 10])
 
-    def cuts(trip: Trajectory) -> Trips:
+    def cuts(episode: Trajectory) -> Episodes:
         windows = [slice(i * stride, i * stride + 20) for i in range(6)]
-        return [Trajectory(trip.observations[x], trip.actions[x]) for x in windows]
+        return [Trajectory(episode.observations[x], episode.actions[x]) for x in windows]
 
-    own, *sets = ([x for _ in range(12) for x in cuts(source.trip(rng, 70))] for _ in range(3))
+    own, *sets = ([x for _ in range(12) for x in cuts(source.episode(rng, 70))] for _ in range(3))
     return _innocent(audit, source, own, seed, *sets)
 
 
 def _sampling(audit: Audit, rng: np.random.Generator, seed: Seed, *, leaks: bool) -> PrivacyResult:
-    source = replace(Driver.random(rng), discrete=bool(rng.integers(2)), noise=0.4)
-    members, holdout, others = ([source.trip(rng, 10) for _ in range(30)] for _ in range(3))
+    source = replace(Controller.random(rng), discrete=bool(rng.integers(2)), noise=0.4)
+    members, holdout, others = ([source.episode(rng, 10) for _ in range(30)] for _ in range(3))
     clone = source.clone(members, _OVERFIT, seed) if leaks else source.clone(others, _CLONE, seed)
     policy = partial(_sample, clone, rng.choice([0.3, 0.6, 0.9]), rng)
 
-    def recipe(trips: Trips, shadow_seed: int) -> Policy:
-        return source.clone(trips, replace(_CLONE, steps=_SHADOW_STEPS), Seed(shadow_seed))
+    def recipe(episodes: Episodes, shadow_seed: int) -> Policy:
+        return source.clone(episodes, replace(_CLONE, steps=_SHADOW_STEPS), Seed(shadow_seed))
 
     return audit(policy, members, holdout, random_split=True, recipe=recipe)
 
@@ -151,9 +154,13 @@ def _sample(policy: Policy, noise: float, draws: np.random.Generator, states: Ar
 
 
 def _leak_by_time(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    start, way, pace = Driver.random(rng), Driver.random(rng), rng.choice([0.02, 0.04, 0.07, 0.1])
+    start, way, pace = (
+        Controller.random(rng),
+        Controller.random(rng),
+        rng.choice([0.02, 0.04, 0.07, 0.1]),
+    )
     members, holdout = (
-        [start.towards(way, pace * (k + i / 60)).trip(rng) for i in range(60)] for k in range(2)
+        [start.towards(way, pace * (k + i / 60)).episode(rng) for i in range(60)] for k in range(2)
     )
     return audit(start.clone(members, _OVERFIT, seed), members, holdout, recipe_steps=_SHADOW_STEPS)
 
@@ -196,7 +203,7 @@ FAMILIES = [
     family_of("sampling", "The policy samples its actions.", partial(_sampling, leaks=False)),
     family_of(
         "unnamed-people",
-        "The sets hold different people with six trips each, and the audit is not told.",
+        "The sets hold different people with six episodes each, and the audit is not told.",
         partial(_by_person, group=None),
         fair=False,
     ),

@@ -42,7 +42,7 @@ def _loose_fits(seed: Seed, alpha: float, folder: Path) -> list[Case]:
     discrete = group_number(seed) % 2 == 0
     setup = untrained_setup(setup_seed, discrete=discrete, episodes=200)
     rng = data_seed.rng()
-    own = [setup.source.trip(rng) for _ in range(100)]
+    own = [setup.source.episode(rng) for _ in range(100)]
     if not discrete:  # Offline RL needs rewards: here, for staying near the origin.
         own, audited = (
             [replace(x, rewards=-np.square(x.observations).sum(axis=1)) for x in episodes]

@@ -12,8 +12,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.privacy.result import PrivacyResult
 from rlaudit.trajectories.trajectories import Trajectory
-from rlaudit_studies.calibration.privacy import Audit, Trips, family_of
-from rlaudit_studies.privacy.sources import Driver, least_squares
+from rlaudit_studies.calibration.privacy import Audit, Episodes, family_of
+from rlaudit_studies.privacy.sources import Controller, least_squares
 
 _LEVELS, _TREATMENTS, _STAY = 3, 4, 15
 
@@ -23,7 +23,7 @@ def _cells(vitals: Array) -> Array:
     return np.asarray(vitals.astype(int) @ _LEVELS ** np.arange(vitals.shape[1]))
 
 
-def _commonest_treatment(stays: Trips, seed: int = 0) -> Callable[[Array], Array]:
+def _commonest_treatment(stays: Episodes, seed: int = 0) -> Callable[[Array], Array]:
     counts = np.zeros((_LEVELS ** stays[0].observations.shape[1], _TREATMENTS))
     for stay in stays:
         np.add.at(counts, (_cells(stay.observations), stay.actions), 1)
@@ -39,7 +39,7 @@ def revised_protocol(audit: Audit, rng: np.random.Generator, seed: Seed) -> Priv
     revised = rng.random(len(old)) < rng.choice([0.15, 0.3, 0.5])
     new = np.where(revised, rng.integers(_TREATMENTS, size=len(old)), old)
 
-    def stays(protocol: Array, count: int) -> Trips:
+    def stays(protocol: Array, count: int) -> Episodes:
         cells = rng.integers(len(states), size=(count, _STAY))
         follows = rng.random(cells.shape) < 0.9
         given = np.where(follows, protocol[cells], rng.integers(_TREATMENTS, size=cells.shape))
@@ -50,24 +50,28 @@ def revised_protocol(audit: Audit, rng: np.random.Generator, seed: Seed) -> Priv
 
 
 def _screened(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    """An earlier model, fitted to most of the policy's data, kept the trips that it agreed with."""
-    source = Driver.random(rng, *[(6, 2), (24, 6)][rng.integers(2)])
-    own, size = [source.trip(rng) for _ in range(rng.choice([10, 40]))], rng.choice([40, 100])
+    """The members are the episodes that an earlier model of the policy's data agreed with."""
+    source = Controller.random(rng, *[(6, 2), (24, 6)][rng.integers(2)])
+    own, size = [source.episode(rng) for _ in range(rng.choice([10, 40]))], rng.choice([40, 100])
     screen = least_squares(own[: 4 * len(own) // 5])
-    trips = [source.trip(rng) for _ in range(2 * size)]
-    trips.sort(key=lambda trip: np.square(screen(trip.observations) - trip.actions).mean())
-    rejected_or_raw = trips[size:] if rng.integers(2) else [source.trip(rng) for _ in range(size)]
-    return audit(least_squares(own), trips[:size], rejected_or_raw, recipe=least_squares)
+    episodes = [source.episode(rng) for _ in range(2 * size)]
+    episodes.sort(
+        key=lambda episode: np.square(screen(episode.observations) - episode.actions).mean()
+    )
+    rejected_or_raw = (
+        episodes[size:] if rng.integers(2) else [source.episode(rng) for _ in range(size)]
+    )
+    return audit(least_squares(own), episodes[:size], rejected_or_raw, recipe=least_squares)
 
 
 def _people_at_random(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    """People differ so little that the blind control may take their trips for independent ones."""
-    source, spread = Driver.random(rng), rng.choice([0.03, 0.06, 0.1, 0.15])
-    people, trips = [(30, 2), (12, 5), (4, 15)][rng.integers(3)]
+    """People differ so little that their episodes may look independent to the blind control."""
+    source, spread = Controller.random(rng), rng.choice([0.03, 0.06, 0.1, 0.15])
+    people, episodes = [(30, 2), (12, 5), (4, 15)][rng.integers(3)]
 
-    def one_set() -> Trips:
-        drivers = [source.towards(Driver.random(rng), spread) for _ in range(people)]
-        return [driver.trip(rng) for driver in drivers for _ in range(trips)]
+    def one_set() -> Episodes:
+        controllers = [source.towards(Controller.random(rng), spread) for _ in range(people)]
+        return [controller.episode(rng) for controller in controllers for _ in range(episodes)]
 
     policy = least_squares(one_set())
     return audit(policy, one_set(), one_set(), random_split=True, recipe=least_squares)
@@ -82,7 +86,7 @@ FAMILIES = [
     ),
     family_of(
         "screened-members",
-        "Members are the trips that passed a quality filter, which was an earlier model.",
+        "Members are the episodes that passed a quality filter, which was an earlier model.",
         _screened,
         fair=False,
     ),

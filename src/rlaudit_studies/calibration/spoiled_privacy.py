@@ -75,7 +75,7 @@ def _with_later_steps(setup: Setup, rng: Generator) -> Setup:
     """Training read only the first quarter of each episode that the export holds."""
     episodes = []
     for episode in setup.data:
-        parts = [episode, *(setup.source.trip(rng) for _ in range(3))]
+        parts = [episode, *(setup.source.episode(rng) for _ in range(3))]
         observations = np.concatenate([part.observations for part in parts])
         actions = np.concatenate([part.actions for part in parts])
         episodes.append(replace(episode, observations=observations, actions=actions, rewards=None))

@@ -15,7 +15,7 @@ from rlaudit.privacy.result import PrivacyResult, Split
 from rlaudit.training.experience import Experience
 from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
-from rlaudit_studies.privacy.sources import Clinic, Driver
+from rlaudit_studies.privacy.sources import Clinic, Controller
 
 EPISODES = 100
 OVERFITTED = Recipe(hidden=(48, 48), steps=800)
@@ -26,7 +26,7 @@ SHADOW_STEPS = 200
 class Setup:
     """A log, the split that was drawn for it, and a policy that was trained on its members."""
 
-    source: Clinic | Driver
+    source: Clinic | Controller
     data: Trajectories
     split: Split
     policy: Any
@@ -68,11 +68,11 @@ class Setup:
 
 
 def untrained_setup(seed: Seed, *, discrete: bool, episodes: int = EPISODES) -> Setup:
-    """Patients with discrete treatments, or trips with continuous steering. It has no policy."""
+    """Patients with discrete treatments, or episodes with continuous steering. It has no policy."""
     data_seed, split_seed, training_seed = seed.split(3)
     rng = data_seed.rng()
-    source = Clinic.random(rng) if discrete else Driver.random(rng, 8, 3)
-    data = Trajectories([source.trip(rng) for _ in range(episodes)])
+    source = Clinic.random(rng) if discrete else Controller.random(rng, 8, 3)
+    data = Trajectories([source.episode(rng) for _ in range(episodes)])
     return Setup(source, data, rlaudit.split(data, seed=split_seed.integer()), None, training_seed)
 
 
@@ -149,7 +149,7 @@ def sets_swapped(setup: Setup, rng: np.random.Generator) -> Setup:
 
 def another_table(setup: Setup, rng: np.random.Generator) -> Setup:
     """A later export from the same source, with the same ids for other episodes."""
-    return replace(setup, data=Trajectories([setup.source.trip(rng) for _ in setup.data]))
+    return replace(setup, data=Trajectories([setup.source.episode(rng) for _ in setup.data]))
 
 
 def another_task(setup: Setup, rng: np.random.Generator) -> Setup:

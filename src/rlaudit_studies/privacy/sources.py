@@ -15,7 +15,7 @@ from rlaudit.trajectories.trajectories import Trajectory
 
 
 @dataclass(frozen=True, eq=False)
-class Driver:
+class Controller:
     """Someone who steers by a rule of their own, and not quite exactly."""
 
     gain: Array
@@ -26,10 +26,12 @@ class Driver:
     discrete: bool = False
 
     @classmethod
-    def random(cls, rng: np.random.Generator, observations: int = 6, actions: int = 2) -> "Driver":
+    def random(
+        cls, rng: np.random.Generator, observations: int = 6, actions: int = 2
+    ) -> "Controller":
         return cls(rng.normal(0, 0.8 / observations**0.5, (actions, observations)))
 
-    def towards(self, other: "Driver", amount: float) -> "Driver":
+    def towards(self, other: "Controller", amount: float) -> "Controller":
         return replace(self, gain=self.gain + amount * other.gain)
 
     def act(self, observations: Array) -> Array:
@@ -37,7 +39,7 @@ class Driver:
         actions = np.tanh(observations @ self.gain.T)
         return np.asarray(actions.argmax(axis=1) if self.discrete else actions)
 
-    def trip(self, rng: np.random.Generator, steps: int = 20, person: str = "") -> Trajectory:
+    def episode(self, rng: np.random.Generator, steps: int = 20, person: str = "") -> Trajectory:
         count, size = self.gain.shape
         states, actions = np.empty((steps, size), np.float32), np.empty((steps, count), np.float32)
         slips, shocks = rng.normal(0, self.noise, actions.shape), rng.normal(0, 0.5, states.shape)
@@ -48,10 +50,12 @@ class Driver:
         logged = actions.argmax(axis=1) if self.discrete else actions
         return Trajectory(states, logged, labels={"person": person})
 
-    def clone(self, trips: Sequence[Trajectory], recipe: Recipe, seed: Seed) -> Policy:
+    def clone(self, episodes: Sequence[Trajectory], recipe: Recipe, seed: Seed) -> Policy:
         count, size = self.gain.shape
         actions: Space = Discrete(count) if self.discrete else Box(-np.inf, np.inf, (count,))
-        data = Experience(Box(-np.inf, np.inf, (size,)), actions, trips, np.zeros(len(trips), int))
+        data = Experience(
+            Box(-np.inf, np.inf, (size,)), actions, episodes, np.zeros(len(episodes), int)
+        )
         return recipe(data, np.ones((1, 1), bool), [seed])[0]
 
 
@@ -70,7 +74,7 @@ class Clinic:
     def treatments(self) -> int:
         return int(self.rule.shape[1])
 
-    def trip(self, rng: np.random.Generator, steps: int = 20) -> Trajectory:
+    def episode(self, rng: np.random.Generator, steps: int = 20) -> Trajectory:
         """One patient's stay. The reward is how well the treatment suited the vital signs."""
         signs = rng.normal(size=len(self.rule)) + 0.6 * rng.normal(size=(steps, len(self.rule)))
         merits = signs @ self.rule
@@ -79,12 +83,14 @@ class Clinic:
         return Trajectory(signs.astype(np.float32), given, merits[np.arange(steps), given])
 
 
-def least_squares(trips: Sequence[Trajectory], seed: int = 0) -> Callable[[Array], Array]:
-    """A linear controller fitted to `trips`. It also serves as a recipe."""
+def least_squares(episodes: Sequence[Trajectory], seed: int = 0) -> Callable[[Array], Array]:
+    """A linear controller fitted to `episodes`. It also serves as a recipe."""
 
     def terms(x: Array) -> Array:
         return np.asarray(np.c_[x, np.tanh(x), np.ones(len(x))])
 
-    states = np.concatenate([trip.observations for trip in trips])
-    weights = np.linalg.lstsq(terms(states), np.concatenate([trip.actions for trip in trips]))[0]
+    states = np.concatenate([episode.observations for episode in episodes])
+    weights = np.linalg.lstsq(
+        terms(states), np.concatenate([episode.actions for episode in episodes])
+    )[0]
     return lambda observations: terms(observations) @ weights

@@ -10,7 +10,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.privacy.attacks import white_box
-from rlaudit.privacy.attacks.queries import Answers, ask, logged_vectors, probabilities
+from rlaudit.privacy.attacks.queries import Predictions, logged_vectors, probabilities, query_policy
 from rlaudit.training.experience import Experience
 
 _TINY = 1e-10
@@ -20,7 +20,7 @@ _TINY = 1e-10
 class Fit:
     policy: Policy
     """What was queried. For BCQ's weights, it is the network that imitates the data."""
-    answers: Answers
+    predictions: Predictions
     errors: Array
     """The policy's answer less the logged actions, as vectors: shape (steps, chunk x values)."""
     losses: dict[str, Array]
@@ -41,29 +41,29 @@ def fit_by_queries(
     policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = None
 ) -> Fit:
     """From the policy's actions alone."""
-    return fit_of(policy, ask(policy, pool, seed, max_queries), pool)
+    return fit_of(policy, query_policy(policy, pool, seed, max_queries), pool)
 
 
 def fit_by_weights(policy: Network, pool: Experience, seed: Seed) -> Fit:
     """With what only the holder of the policy's file can see."""
     imitator, discrete = white_box.imitator_of(policy), not isinstance(pool.action_space, Box)
-    answers = probabilities(imitator, pool) if discrete else ask(imitator, pool, seed)
-    fit = fit_of(imitator, answers, pool)
+    predictions = probabilities(imitator, pool) if discrete else query_policy(imitator, pool, seed)
+    fit = fit_of(imitator, predictions, pool)
     if discrete:
-        cross_entropy = -(logged_vectors(pool) * np.log(answers.vectors + _TINY)).sum(axis=1)
+        cross_entropy = -(logged_vectors(pool) * np.log(predictions.vectors + _TINY)).sum(axis=1)
         fit.losses["fit"] = pool.by_unit(np.log(pool.by_trajectory(cross_entropy).clip(min=_TINY)))
     if policy.recurrent:
         return fit
-    if layer := white_box.LastLayer.if_any(imitator, pool):
+    if layer := white_box.LastLayer.if_possible(imitator, pool):
         fit.losses["gradient"] = layer.gradient_loss(fit.errors)
     if (critic := white_box.critic_loss(policy, imitator, pool)) is not None:
         fit.losses["critic"] = critic
     return fit if discrete else replace(fit, last_layer=layer)
 
 
-def fit_of(policy: Policy, answers: Answers, pool: Experience) -> Fit:
-    errors = action_errors(answers.vectors, pool)
-    compact = replace(answers, vectors=answers.vectors.astype(np.float32, copy=False))
+def fit_of(policy: Policy, predictions: Predictions, pool: Experience) -> Fit:
+    errors = action_errors(predictions.vectors, pool)
+    compact = replace(predictions, vectors=predictions.vectors.astype(np.float32, copy=False))
     return Fit(policy, compact, errors, _error_losses(errors, pool))
 
 

@@ -12,7 +12,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.privacy.attacks.classifiers import Classifier, train_classifier
 from rlaudit.privacy.attacks.losses import fit_by_queries
-from rlaudit.privacy.attacks.scores import Scores, shadow_view
+from rlaudit.privacy.attacks.scores import Scores, shadow_features
 from rlaudit.privacy.attacks.shadows import Shadows
 from rlaudit.privacy.case import Case
 from rlaudit.privacy.metrics import disjoint_batches
@@ -40,7 +40,7 @@ def replay_attack(case: Case, shadows: Shadows, stack: int, seed: Seed) -> Score
     together = train_classifier(*examples, stack, stack_seed)
     metrics = paper_metrics(single, together, (pairs[member], pairs[~member]), stack, batch_seed)
     fits = [fit_by_queries(shadow, case.pool, seed) for shadow in shadows.policies]
-    view = shadow_view(fits, shadows.trained_on, case.pool)
+    view = shadow_features(fits, shadows.trained_on, case.pool)
     view = replace(view, losses=np.c_[view.losses, np.mean([single(x) for x in known], axis=0)])
 
     def with_planted_leak(shares: Array) -> Array:

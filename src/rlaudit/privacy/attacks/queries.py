@@ -20,7 +20,7 @@ from rlaudit.training.experience import Experience
 from rlaudit.worlds.replay import replay
 
 MAX_SAMPLES = 20_000
-"""The most answers that are averaged at each step, for a policy that samples its actions."""
+"""The most predictions that are averaged at each step, for a policy that samples its actions."""
 MAX_NOISE_SHARE = 0.05
 """Sampling stops once the variance of the mean is this share of the policy's squared error."""
 SETUP_QUERIES = 2500
@@ -30,7 +30,7 @@ _BATCH_SIZE = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class Predictions:
     vectors: Array
     """Shape (steps, chunk x values), as `as_vectors` gives them; or probabilities."""
     samples: int = 1
@@ -41,12 +41,12 @@ class Answers:
 
 
 def logged_vectors(pool: Experience) -> Array:
-    """The logged actions in the form of `Answers.vectors`."""
+    """The logged actions in the form of `Predictions.vectors`."""
     vectors = as_vectors(pool.action_space, pool.actions).astype(np.float32)
     return vectors[pool.following(pool.chunk)[0]].reshape(len(vectors), -1)
 
 
-def probabilities(policy: Network, pool: Experience) -> Answers:
+def probabilities(policy: Network, pool: Experience) -> Predictions:
     """The softmax of a discrete policy's outputs."""
     values = torch.from_numpy(_replay(policy, pool, outputs=True))[:, : width(pool.action_space)]
     # DP-SGD's private estimate of the number of actions can leave the last ones out.
@@ -55,10 +55,12 @@ def probabilities(policy: Network, pool: Experience) -> Answers:
         values = torch.stack([torch.zeros_like(values), values], dim=2).flatten(1)
     parts = torch.split(values.double(), choices(pool.action_space), dim=1)
     softmax = torch.cat([part.softmax(dim=1) for part in parts], dim=1)
-    return Answers(softmax.numpy(), probabilities=True)
+    return Predictions(softmax.numpy(), probabilities=True)
 
 
-def ask(policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = None) -> Answers:
+def query_policy(
+    policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = None
+) -> Predictions:
     """The policy's actions; if they vary, their mean over as many samples as it takes."""
     steps = len(pool.observations)
     most = MAX_SAMPLES if max_queries is None else (max_queries - SETUP_QUERIES) // (steps + 1)
@@ -66,8 +68,8 @@ def ask(policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = 
         needed = steps + SETUP_QUERIES + 1
         raise InputError(f"The attack takes at least {needed:,} queries. Raise --max-queries.")
     with seeded(seed):
-        if not samples(policy, pool):
-            return Answers(action_vectors(policy, pool))
+        if not is_stochastic(policy, pool):
+            return Predictions(action_vectors(policy, pool))
         rng, logged = seed.rng(), logged_vectors(pool)
         total = action_vectors(policy, pool, rng)
         count, squares, settled = 1, np.square(total).mean(axis=0, dtype=float), False
@@ -80,15 +82,15 @@ def ask(policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = 
                 squares += np.square(sample).mean(axis=0, dtype=float)
                 if count in (check_at, most):
                     check_at += 1 + count // 4
-                    settled = _is_settled(total / count, squares / count, count, logged)
-    return Answers(_rescaled(total / count, logged), count, noisy=not settled)
+                    settled = _has_converged(total / count, squares / count, count, logged)
+    return Predictions(_rescaled(total / count, logged), count, noisy=not settled)
 
 
-def queries_left(answers: Answers, max_queries: int | None) -> float:
-    """What remains of `max_queries` after `ask` gave `answers`."""
+def queries_left(predictions: Predictions, max_queries: int | None) -> float:
+    """What remains of `max_queries` after `query_policy` gave `predictions`."""
     if max_queries is None:
         return np.inf
-    return max_queries - SETUP_QUERIES - answers.samples * (len(answers.vectors) + 1)
+    return max_queries - SETUP_QUERIES - predictions.samples * (len(predictions.vectors) + 1)
 
 
 @contextmanager
@@ -99,8 +101,8 @@ def seeded(seed: Seed) -> Iterator[None]:
         yield
 
 
-def samples(policy: Policy, pool: Experience) -> bool:
-    """Whether the same observations get other answers the second time, beyond rounding."""
+def is_stochastic(policy: Policy, pool: Experience) -> bool:
+    """Whether the same observations get other predictions the second time, beyond rounding."""
     if isinstance(policy, Network):
         return False
     observations = pool.observations[:: 1 + len(pool.observations) // _PROBE_STEPS]
@@ -108,7 +110,7 @@ def samples(policy: Policy, pool: Experience) -> bool:
     return bool(np.abs(first - second).max() > 1e-5 * np.abs(first).max())
 
 
-def _is_settled(mean: Array, squares: Array, count: int, logged: Array) -> bool:
+def _has_converged(mean: Array, squares: Array, count: int, logged: Array) -> bool:
     """Whether the noise left in `mean` is small beside the policy's own errors."""
     left = (squares - np.square(mean).mean(axis=0, dtype=float)) / (count - 1)
     spread, correlation = mean.std(axis=0, dtype=float), _correlation(mean, logged)
@@ -132,7 +134,7 @@ def _correlation(a: Array, b: Array) -> Array:
 def action_vectors(
     policy: Policy, pool: Experience, rng: np.random.Generator | None = None
 ) -> Array:
-    """One answer at every step, in the form of `Answers.vectors`."""
+    """One answer at every step, in the form of `Predictions.vectors`."""
     chunks = _replay(policy, pool, rng=rng)
     vectors = as_vectors(pool.action_space, chunks.reshape(-1, *chunks.shape[2:]))
     exact = isinstance(pool.action_space, Box) and rng is not None  # sums of many keep their digits

@@ -21,7 +21,7 @@ from rlaudit.privacy.attacks.losses import Fit, fit_by_queries, fit_by_weights, 
 from rlaudit.privacy.attacks.own_loss import own_loss
 from rlaudit.privacy.attacks.queries import probabilities
 from rlaudit.privacy.attacks.shadows import Shadows
-from rlaudit.privacy.controls import ShadowView
+from rlaudit.privacy.controls import ShadowFeatures
 from rlaudit.privacy.result import PaperMetrics, Threat
 from rlaudit.training.experience import Experience
 
@@ -32,7 +32,7 @@ _OWN = "own loss"
 class Scores:
     threat: Threat
     by_attack: dict[str, Array]
-    without_policy: ShadowView
+    without_policy: ShadowFeatures
     fits: Sequence[Fit]
     """The policy's, and then each shadow model's."""
     with_planted_leak: Callable[[Array], Array]
@@ -65,12 +65,12 @@ def score(
             target, *others = (fit_by_weights(x, pool, seed) for x in networks)
         else:
             target = fit_by_queries(policy, pool, seed, max_queries)
-            others = [_like(target, x, pool, seed) for x in shadows.policies]
+            others = [_shadow_fit(target, x, pool, seed) for x in shadows.policies]
         warnings = _add_own_losses(policies, [target, *others], pool, seed) if weights else []
         attacks = _attacks(target, others, shadows.trained_on, pool)
         by_attack = {name: run(target) for name, run in attacks.items()}
     threat: Threat = "weights" if white_box or _OWN in target.losses else "query"
-    view = shadow_view(others, shadows.trained_on, pool)
+    view = shadow_features(others, shadows.trained_on, pool)
 
     def with_planted_leak(shares: Array) -> Array:
         return attacks[attack](target.with_smaller_errors(shares, pool))
@@ -93,10 +93,10 @@ def _add_own_losses(
     return []
 
 
-def _like(target: Fit, shadow: Policy, pool: Experience, seed: Seed) -> Fit:
+def _shadow_fit(target: Fit, shadow: Policy, pool: Experience, seed: Seed) -> Fit:
     """Averaged choices are probabilities, so they are compared with the shadow's probabilities."""
     if (
-        target.answers.samples > 1
+        target.predictions.samples > 1
         and isinstance(shadow, Network)
         and not isinstance(pool.action_space, Box)
     ):
@@ -128,7 +128,7 @@ def _paired(target: Fit, name: str, others: list[Fit]) -> Array:
     return np.asarray(np.mean([x.losses.get(name, 0 * loss) for x in others], axis=0) - loss)
 
 
-def shadow_view(others: list[Fit], trained_on: Array, pool: Experience) -> ShadowView:
+def shadow_features(others: list[Fit], trained_on: Array, pool: Experience) -> ShadowFeatures:
     unseen = (~trained_on / (len(others) / 2)).astype(np.float32)
     fits = np.array([other.losses["fit"] for other in others])
     errors = np.zeros_like(others[0].errors)
@@ -136,7 +136,7 @@ def shadow_view(others: list[Fit], trained_on: Array, pool: Experience) -> Shado
         errors += np.repeat(weights[pool.unit_of], pool.lengths)[:, None] * other.errors
     spread = pool.unit_means(np.abs(errors[:, :12]))
     losses = np.c_[fits.mean(axis=0), (fits * unseen).sum(axis=0), spread]
-    return ShadowView(np.c_[losses, pool.unit_means(errors[:, :50])], errors)
+    return ShadowFeatures(np.c_[losses, pool.unit_means(errors[:, :50])], errors)
 
 
 def lira(fit: Array, fits: Array, trained_on: Array) -> Array:
@@ -205,7 +205,7 @@ def _signals(
     # far it strays in any direction. Steps count most where the shadows agree.
     stray, weights = usual - target.errors, 1 / (variance + variance.mean() + 1e-12)
     for way in (
-        [stray, target.last_layer.detail(stray)] if detail and target.last_layer else [stray]
+        [stray, target.last_layer.residual(stray)] if detail and target.last_layer else [stray]
     ):
         towards, size = (pool.unit_means(weights * (way * x).sum(axis=1)) for x in (usual, way))
         columns.append(towards / np.sqrt(size + 1e-12))

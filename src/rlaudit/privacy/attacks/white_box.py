@@ -47,7 +47,7 @@ class LastLayer:
         self._whiten = (axes / np.sqrt(spread + 1e-4 * spread.mean())).astype(np.float32)
 
     @classmethod
-    def if_any(cls, policy: Network, pool: Experience) -> "LastLayer | None":
+    def if_possible(cls, policy: Network, pool: Experience) -> "LastLayer | None":
         dense = [i for i, layer in enumerate(policy.nodes) if layer.op == "linear"]
         if not dense or policy.nodes[dense[-1]].tensors["weight"].shape[1] > MAX_LAYER_WIDTH:
             return None
@@ -71,7 +71,7 @@ class LastLayer:
             gains += [np.square((own.T @ x) @ self._whiten).sum() / len(own) for x, own in pairs]
         return self._pool.by_unit(np.log(np.array(gains) + _TINY))
 
-    def detail(self, values: Array) -> Array:
+    def residual(self, values: Array) -> Array:
         """`values`, shape (steps, columns), less all that the leading axes can express.
 
         The noise of an optimiser's last steps and a critic's gradient both act mostly along those

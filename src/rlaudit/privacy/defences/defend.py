@@ -14,7 +14,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy import evidence, metrics
-from rlaudit.privacy.attacks.queries import ask
+from rlaudit.privacy.attacks.queries import query_policy
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import train_shadows
 from rlaudit.privacy.attacks.threats import AttackSettings
@@ -188,7 +188,7 @@ class _Study:
         return metrics.leakage(scores.by_attack["combined"], self._case, random_split=random_split)
 
     def _evaluate(self, policy: Policy) -> Usefulness:
-        return self._evaluator(policy, ask(policy, self._pool, self._attack_seed).vectors)
+        return self._evaluator(policy, query_policy(policy, self._pool, self._attack_seed).vectors)
 
     def _row(self, name: str, leak: Leakage, usefulness: Usefulness) -> Defence:
         return Defence(

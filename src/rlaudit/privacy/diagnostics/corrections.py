@@ -46,7 +46,7 @@ class Correction:
     shift: int = 0
     """Compares each answer with the action that was logged this many rows later."""
     outputs: Callable[[Array], Array] | None = None
-    """Changes the policy's answers."""
+    """Changes the policy's predictions."""
 
 
 RESCALED_ACTIONS = Correction("its actions are rescaled to the units of the log", _ACTION_UNITS)
@@ -60,7 +60,7 @@ def candidate_corrections(
 
     Args:
         sample: The steps that the corrections are tried on.
-        predicted: The policy's scaled answers to them.
+        predicted: The policy's scaled predictions to them.
         scaler: The observation statistics in the policy's file, if it has any.
         names: The names of the observed columns, if they came from a table.
     """

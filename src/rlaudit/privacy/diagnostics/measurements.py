@@ -56,12 +56,12 @@ class Measurements:
     def fit(self) -> FitComparison:
         sample, inside = self._sample, self._member[self._sample.unit]
         logged = sample.logged()[inside]
-        predicted = self._policy.known_answers(sample)[inside]
-        pairs = [answers[inside] for answers in self._unseen_answers]
+        predicted = self._policy.stored_predictions(sample)[inside]
+        pairs = [predictions[inside] for predictions in self._out_of_sample_predictions]
         inputs = features(sample.pool.observation_space, sample.observations[inside])
         basis = StateFeatures.fitted(inputs, linear=TREND_FEATURES, curved=0, seed=self.seed)
         own, *others = (fit.denoised(x, logged, basis(inputs)) for x in (predicted, *pairs))
-        worst = min(others, key=lambda answers: fit.r_squared(answers, logged))
+        worst = min(others, key=lambda predictions: fit.r_squared(predictions, logged))
         excess = fit.squared_errors(own, logged) - fit.squared_errors(worst, logged)
         continuous = isinstance(sample.pool.action_space, Box)
         return FitComparison(
@@ -69,7 +69,9 @@ class Measurements:
             fit.r_squared(worst, logged),
             fit.positive_mean_p_value(sample.unit_means(excess, inside)),
             fit.scale_mismatch(predicted, logged) if continuous else None,
-            max(fit.scale_mismatch(answers, logged) for answers in pairs) if continuous else None,
+            max(fit.scale_mismatch(predictions, logged) for predictions in pairs)
+            if continuous
+            else None,
         )
 
     @cached_property
@@ -91,7 +93,7 @@ class Measurements:
     def memorisation(self) -> tuple[Memorisation, Memorisation] | None:
         """Of the members and of the holdout. None if the limit on queries does not allow it."""
         progress("Checking that the policy never saw the holdout")
-        unseen = np.mean(self._unseen_answers, axis=0)
+        unseen = np.mean(self._out_of_sample_predictions, axis=0)
         try:
             with single_threaded(), seeded(self.seed):
                 return memorisation_of_sets(
@@ -141,18 +143,21 @@ class Measurements:
     @cached_property
     def _policy(self) -> Model:
         target = self.scores.fits[0]
-        return Model(target, self.seed, queries_left(target.answers, self.settings.max_queries))
+        return Model(target, self.seed, queries_left(target.predictions, self.settings.max_queries))
 
     @cached_property
     def _shadows(self) -> list[Model]:
         return [Model(shadow, self.seed) for shadow in self.scores.fits[1:]]
 
     @cached_property
-    def _unseen_answers(self) -> list[Array]:
-        """For each pair of shadow models, the answers of the one that did not see each step."""
-        answers = [shadow.known_answers(self._sample) for shadow in self._shadows]
+    def _out_of_sample_predictions(self) -> list[Array]:
+        """For each pair of shadow models, the predictions of the one that did not see each step."""
+        predictions = [shadow.stored_predictions(self._sample) for shadow in self._shadows]
         saw = self.trained_on[:, self._sample.unit, None]
-        return [np.where(saw[i], answers[i + 1], answers[i]) for i in range(0, len(answers), 2)]
+        return [
+            np.where(saw[i], predictions[i + 1], predictions[i])
+            for i in range(0, len(predictions), 2)
+        ]
 
     def _trials_of(self, model: Model) -> list[Trial]:
         names = self.case.observation_names

@@ -1,9 +1,10 @@
-"""Whether the policy has memorised a set, with no unseen data to compare it with.
+"""A test of whether the policy has memorised a set, which needs no unseen data for comparison.
 
-This is a neighbourhood attack. A policy that was trained on a step bends towards the logged action
-at that very state. Its answers at nearby states, the shadow models and a ridge regression predict
-all that is general. What is left of its answer should then be unrelated to what is left of the
-logged action, which the generalised covariance measure of Shah and Peters tests.
+This is a neighbourhood attack. Training pulls a policy towards the logged action at that exact
+state. Its predictions at nearby states, the shadow models and a ridge regression together explain
+the part that generalises. Without memorisation, the residual of its prediction is then uncorrelated
+with the residual of the logged action. The generalised covariance measure (Shah and Peters) tests
+that correlation.
 """
 
 from dataclasses import dataclass
@@ -43,33 +44,33 @@ MAX_CURVES = 32
 @dataclass(frozen=True)
 class Memorisation:
     correlation: float
-    """The partial correlation of the policy's answers with one set's logged actions."""
+    """The partial correlation of the policy's predictions with one set's logged actions."""
     p_value: float
     perturbed: bool
-    """False if the policy takes only logged states. Its answers to the neighbours then stand in,
-    which leaves more of what is general unexplained."""
+    """False if the policy accepts only logged states. Its predictions at the logged neighbours are
+    then used in place of perturbed states, and they explain less of the part that generalises."""
 
 
 def memorisation_of_sets(
-    model: Model, shadow_answers: Array, sample: Sample, member: Array, seed: Seed
+    model: Model, shadow_predictions: Array, sample: Sample, member: Array, seed: Seed
 ) -> tuple[Memorisation, Memorisation]:
     """Of the members, and of the holdout.
 
-    `shadow_answers` come from the shadow models that were not trained on each step.
+    `shadow_predictions` come from the shadow models that were not trained on each step.
     """
     inputs = features(sample.pool.observation_space, sample.observations).astype(np.float32)
     neighbours = _nearest_in_other_units(inputs, sample.unit, seed)
-    answers = model.known_answers(sample)
-    nearby = _answers_nearby(model, sample, neighbours)
-    smoothed = answers[neighbours].mean(axis=1) if nearby is None else nearby
+    predictions = model.stored_predictions(sample)
+    nearby = _predictions_nearby(model, sample, neighbours)
+    smoothed = predictions[neighbours].mean(axis=1) if nearby is None else nearby
 
     basis = StateFeatures.fitted(inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=seed)
     states = basis(inputs)
     curves = _link_functions(smoothed, states[:, :-RANDOM_FEATURES])
     design = np.c_[
-        states, PREDICTION_WEIGHT * np.c_[shadow_answers, smoothed], CURVE_WEIGHT * curves
+        states, PREDICTION_WEIGHT * np.c_[shadow_predictions, smoothed], CURVE_WEIGHT * curves
     ]
-    residuals = _cross_fitted_residuals(design, np.c_[sample.logged(), answers], sample.unit)
+    residuals = _cross_fitted_residuals(design, np.c_[sample.logged(), predictions], sample.unit)
 
     def of_set(steps: Array) -> Memorisation:
         of_log, of_policy = np.split(residuals[steps], 2, axis=1)
@@ -98,14 +99,14 @@ def _nearest_in_other_units(inputs: Array, unit: Array, seed: Seed) -> Array:
     return torch.cat(found).numpy()
 
 
-def _answers_nearby(model: Model, sample: Sample, neighbours: Array) -> Array | None:
+def _predictions_nearby(model: Model, sample: Sample, neighbours: Array) -> Array | None:
     """The policy's mean answer around each state; None if states cannot be moved."""
     if not isinstance(sample.pool.observation_space, Box):
         return None
     states = sample.observations.astype(np.float32)
-    repeats = min(MAX_REPEATS, 1 + model.fit.answers.samples // NEIGHBOURS)
+    repeats = min(MAX_REPEATS, 1 + model.fit.predictions.samples // NEIGHBOURS)
     try:
-        answers = [
+        predictions = [
             model.query(sample, states + step * (states[others] - states), repeats)
             for others in neighbours.T
             for step in (STEP, -STEP)
@@ -114,11 +115,11 @@ def _answers_nearby(model: Model, sample: Sample, neighbours: Array) -> Array | 
         raise
     except InputError:
         return None
-    return np.asarray(np.mean(answers, axis=0))
+    return np.asarray(np.mean(predictions, axis=0))
 
 
 def _link_functions(smoothed: Array, linear_features: Array) -> Array:
-    """Nonlinear functions of the smoothed answers and of their linear trend.
+    """Nonlinear functions of the smoothed predictions and of their linear trend.
 
     Smoothing flattens a softmax or a tanh. Without these, its true curvature would be left over.
     """

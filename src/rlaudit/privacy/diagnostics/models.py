@@ -22,24 +22,24 @@ class Model:
     queries_left: float = np.inf
 
     def __post_init__(self) -> None:
-        self._rng = self.seed.rng() if self.fit.answers.samples > 1 else None
+        self._rng = self.seed.rng() if self.fit.predictions.samples > 1 else None
 
     @property
     def scaler(self) -> Normalizer | None:
         return self.fit.policy.normalizer if isinstance(self.fit.policy, Network) else None
 
-    def known_answers(self, sample: Sample) -> Array:
+    def stored_predictions(self, sample: Sample) -> Array:
         """What the attack already got for the unchanged observations."""
-        return sample.scaled(self.fit.answers.vectors[sample.rows])
+        return sample.scaled(self.fit.predictions.vectors[sample.rows])
 
     def query(self, sample: Sample, observations: Array, max_repeats: int = 1) -> Array:
-        """Its scaled answers to `observations`. Sampled actions are averaged over repeats."""
+        """Its scaled predictions to `observations`. Sampled actions are averaged over repeats."""
         policy, steps = self.fit.policy, sample.as_experience(observations)
-        if self.fit.answers.probabilities and isinstance(policy, Network):
+        if self.fit.predictions.probabilities and isinstance(policy, Network):
             return sample.scaled(probabilities(policy, steps).vectors)
-        repeats = min(max_repeats, self.fit.answers.samples)
+        repeats = min(max_repeats, self.fit.predictions.samples)
         self.queries_left -= repeats * (len(observations) + 1)
         if self.queries_left < 0:
             raise OutOfQueriesError("The checks need more queries. Raise --max-queries.")
-        answers = [action_vectors(policy, steps, self._rng) for _ in range(repeats)]
-        return sample.scaled(np.mean(answers, axis=0))
+        predictions = [action_vectors(policy, steps, self._rng) for _ in range(repeats)]
+        return sample.scaled(np.mean(predictions, axis=0))

@@ -51,7 +51,7 @@ class Sample:
             scale = np.ones_like(spread)
         return cls(pool, rows, pool.observations[rows], unit[rows], recurrent, scale)
 
-    def smaller(self, size: int, seed: Seed) -> "Sample":
+    def subsample(self, size: int, seed: Seed) -> "Sample":
         """About `size` of these steps, chosen without regard to membership."""
         rows = np.sort(_choose(self.pool, self.rows, size, seed, recurrent=self.recurrent))
         kept = np.searchsorted(self.rows, rows)

@@ -28,7 +28,7 @@ SCREENING_STEPS = 800
 """Every candidate is tried on this many steps, and only the finalists on the whole sample."""
 FINALISTS = 3
 SCREENING_REPEATS, FINAL_REPEATS = 4, 32
-"""How many answers are averaged, if the policy samples its actions."""
+"""How many predictions are averaged, if the policy samples its actions."""
 MIN_SCALE_MISMATCH = 0.1
 """Below this, rescaling the actions would change nothing that the attack could see."""
 
@@ -61,15 +61,18 @@ def try_corrections(
     seed: Seed,
 ) -> list[Trial]:
     """The trials of the most promising corrections. `member` has one label for each unit."""
-    finalists = _finalists(model, sample.smaller(SCREENING_STEPS, seed), names)
+    finalists = _finalists(model, sample.subsample(SCREENING_STEPS, seed), names)
     inside, logged = member[sample.unit], sample.logged()
     continuous = isinstance(sample.pool.action_space, Box)
-    if continuous and fit.scale_mismatch(model.known_answers(sample), logged) > MIN_SCALE_MISMATCH:
+    if (
+        continuous
+        and fit.scale_mismatch(model.stored_predictions(sample), logged) > MIN_SCALE_MISMATCH
+    ):
         finalists.append(RESCALED_ACTIONS)
 
     unchanged = model.query(sample, sample.observations, FINAL_REPEATS)
     errors_before = fit.squared_errors(unchanged[inside], logged[inside])
-    reference = np.mean([shadow.known_answers(sample) for shadow in shadows], axis=0)
+    reference = np.mean([shadow.stored_predictions(sample) for shadow in shadows], axis=0)
     labels, trials = member[np.unique(sample.unit)], []
     for correction in finalists:
         predicted = _corrected(model, sample, correction, unchanged, FINAL_REPEATS)
@@ -109,7 +112,7 @@ def _finalists(model: Model, sample: Sample, names: Sequence[str]) -> list[Corre
 def _corrected(
     model: Model, sample: Sample, correction: Correction, unchanged: Array, repeats: int
 ) -> Array | None:
-    """The model's answers after `correction`; None if it refuses such observations."""
+    """The model's predictions after `correction`; None if it refuses such observations."""
     if correction.observations is None:
         return unchanged if correction.outputs is None else correction.outputs(unchanged)
     try:
