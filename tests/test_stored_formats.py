@@ -13,7 +13,7 @@ from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.ownership.marks.key import load_mark_key
-from rlaudit.ownership.marks.result import Marks
+from rlaudit.ownership.marks.result import MarkResult
 from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.policies.edits import prune
@@ -42,7 +42,7 @@ RECORDS = {
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
     "result-1-lineage": LineageResult,
-    "result-1-marks": Marks,
+    "result-1-marks": MarkResult,
     "result-1-monitor": MonitorResult,
     "result-1-ownership": VerifyResult,
     "result-1-privacy": PrivacyResult,
@@ -96,7 +96,7 @@ def test_a_marks_key_keeps_its_commitment_its_codes_and_its_verdict():
     for old, new in zip(then.readings, now.readings, strict=True):
         assert new.scores[1] == pytest.approx(old.scores[1], abs=0.05)
     states = EPISODES.reshape(3, 6)
-    again = load_mark_key(key).marked(1).act(states)
+    again = load_mark_key(key).marked_network(1).act(states)
     np.testing.assert_allclose(again, rlaudit.load_policy(copy).act(states), atol=1e-4)
 
 

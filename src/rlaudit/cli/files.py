@@ -14,7 +14,7 @@ from rlaudit.cli.running import Running
 from rlaudit.core.errors import InputError
 
 if TYPE_CHECKING:
-    from rlaudit.ownership.marks.result import Marks
+    from rlaudit.ownership.marks.result import MarkResult
     from rlaudit.ownership.result import KeyFacts
     from rlaudit.policies.inspection import PolicyFacts, TrajectoryFacts
 
@@ -49,7 +49,7 @@ def inspect(
 
 def _facts(
     file: str, reading: Reading, columns: Columns
-) -> "PolicyFacts | TrajectoryFacts | KeyFacts | Marks":
+) -> "PolicyFacts | TrajectoryFacts | KeyFacts | MarkResult":
     from rlaudit.ownership.fingerprint.key import is_key, load_key
     from rlaudit.ownership.marks.key import is_mark_key, load_mark_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories

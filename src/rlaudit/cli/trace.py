@@ -50,7 +50,7 @@ def trace(
 
     A URL gets the token in RLAUDIT_TOKEN, if that is set.
     """
-    from rlaudit.ownership.marks.repeat import repeat_command
+    from rlaudit.ownership.marks.repeat_command import repeat_command
     from rlaudit.policies.loading import holds_log
     from rlaudit.policies.served.endpoint import Limits
 

@@ -2,13 +2,13 @@
 
 from statistics import fmean
 
-from rlaudit.ownership.marks.result import Copy, Marks
+from rlaudit.ownership.marks.result import LicensedCopy, MarkResult
 
 Rows = list[tuple[str, str]]
 _COPIES_LISTED = 20
 
 
-def marks_rows(result: Marks) -> Rows:
+def marks_rows(result: MarkResult) -> Rows:
     rows = _rejected_rows(result)
     if result.commitment is None:
         return rows
@@ -25,7 +25,7 @@ def marks_rows(result: Marks) -> Rows:
     return rows
 
 
-def _rejected_rows(result: Marks) -> Rows:
+def _rejected_rows(result: MarkResult) -> Rows:
     """One row for each reason."""
     names: dict[str, list[str]] = {}
     for copy in result.rejected:
@@ -33,7 +33,7 @@ def _rejected_rows(result: Marks) -> Rows:
     return [("Not written", f"{', '.join(group)}: {reason}") for reason, group in names.items()]
 
 
-def _cost(copies: list[Copy], discrete: bool) -> str:
+def _cost(copies: list[LicensedCopy], discrete: bool) -> str:
     moved = [copy.actions_moved for copy in copies if copy.actions_moved is not None]
     if not moved:
         return "its cost was not recorded" if copies[0].sha256 else "not yet written"
@@ -45,7 +45,7 @@ def _cost(copies: list[Copy], discrete: bool) -> str:
     return f"{actions} ({unusual:.1%} in unusual states); {_return(copies)}"
 
 
-def _return(copies: list[Copy]) -> str:
+def _return(copies: list[LicensedCopy]) -> str:
     kept = [copy.return_kept for copy in copies if copy.return_kept is not None]
     if not kept:
         return "return not checked"

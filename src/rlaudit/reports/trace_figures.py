@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rlaudit.ownership.marks.codes import cosine_p_values
-from rlaudit.ownership.marks.trace_result import Reading, TraceResult
+from rlaudit.ownership.marks.trace_result import SlotScores, TraceResult
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 
 
@@ -19,7 +19,7 @@ def trace_picture(result: TraceResult) -> Picture | None:
     return Picture(panels, caption) if panels else None
 
 
-def _scores(result: TraceResult, reading: Reading, axes: Axes) -> None:
+def _scores(result: TraceResult, reading: SlotScores, axes: Axes) -> None:
     scores = np.array(reading.scores)
     low, high = min(-0.05, scores.min() - 0.03), max(scores.max(), reading.needed) + 0.08
     edges = np.linspace(low, high, 90)

@@ -1,6 +1,6 @@
 """The wording of a trace."""
 
-from rlaudit.ownership.marks.trace_result import Match, Reading, TraceResult
+from rlaudit.ownership.marks.trace_result import SlotMatch, SlotScores, TraceResult
 
 Rows = list[tuple[str, str]]
 
@@ -86,7 +86,7 @@ def trace_rows(result: TraceResult) -> Rows:
     return [*rows, ("Date", f"{result.date} (UTC)"), ("To repeat it", result.command)]
 
 
-def _match(match: Match, several_keys: bool) -> str:
+def _match(match: SlotMatch, several_keys: bool) -> str:
     name = "no recorded licensee" if match.licensee is None else match.licensee
     slot = f"slot {match.slot} of {match.key}" if several_keys else f"slot {match.slot}"
     return (
@@ -102,7 +102,7 @@ def _source(result: TraceResult) -> str:
     return f"its weights, and {answers}" if result.read_from == "file" else answers
 
 
-def _scores(reading: Reading) -> str:
+def _scores(reading: SlotScores) -> str:
     if not reading.dimensions:
         return "nothing differs from the unmarked policy"
     return (

@@ -5,7 +5,7 @@ from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
 from rlaudit.core.results import AuditResult, Result
-from rlaudit.ownership.marks.result import Marks
+from rlaudit.ownership.marks.result import MarkResult
 from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import KeyFacts, LineageResult, VerifyResult
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
@@ -104,7 +104,7 @@ def details(result: Result) -> Rows:
         return repair_rows(result)
     if isinstance(result, BlindRepairResult):
         return blind_repair_rows(result)
-    if isinstance(result, Marks):
+    if isinstance(result, MarkResult):
         return marks_rows(result)
     if isinstance(result, KeyFacts):
         return key_rows(result)

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from rlaudit.core.results import Frozen, Measurement, Result, Verdict
-from rlaudit.ownership.marks.result import Copy
+from rlaudit.ownership.marks.result import LicensedCopy
 
 Source = Literal["log", "simulator"]
 """What `mark` was given."""
@@ -65,7 +65,7 @@ class WalkerCopy(Result):
 
     policy: str
     source: Source
-    copy_record: Copy | None
+    copy_record: LicensedCopy | None
     """None if the copy was not written, as are the episodes."""
     own: Played | None = None
     owner: Played | None = None

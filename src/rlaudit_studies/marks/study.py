@@ -14,9 +14,9 @@ import rlaudit
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.marks.codes import CodeBook, all_codes, cosine_p_values, cosines
+from rlaudit.ownership.marks.codes import CodeBook, all_codes, p_values_of
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
-from rlaudit.ownership.marks.result import Copy
+from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.ownership.marks.tracing import gather
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.network import Network
@@ -255,7 +255,7 @@ class _Bench:
         return network
 
     @cached_property
-    def _copies(self) -> list[Copy]:
+    def _copies(self) -> list[LicensedCopy]:
         """Those that passed the acceptance test. Any that are missing are made first."""
         with fixed_secret(str(self._key_seed)):
             rlaudit.mark(
@@ -299,14 +299,12 @@ class _Bench:
 
     def _redrawn(self, suspects: Sequence[object]) -> Redrawn:
         key = load_mark_key(self._key_folder)
-        readings = [gather(key, x, Limits()).readings["behaviour"] for x in suspects]
+        readings = [gather(key, x, Limits()).estimates["behaviour"] for x in suspects]
         slots, draws, p_values = key.terms.slots, key.terms.draws, []
         for secret in self._key_seed.split(self.size.redrawn_keys):
-            book = CodeBook(str(secret), key.commitment, None)
-            codes = all_codes(book, "behaviour", slots, draws, readings[0].size)
-            p_values += [
-                cosine_p_values(cosines(x, codes), int(np.count_nonzero(x))) for x in readings
-            ]
+            codebook = CodeBook(str(secret), key.commitment, None)
+            codes = all_codes(codebook, "behaviour", slots, draws, readings[0].size)
+            p_values += [p_values_of(x, codes) for x in readings]
         table = np.array(p_values)
         return Redrawn(
             codes=self.size.redrawn_keys * slots * draws,

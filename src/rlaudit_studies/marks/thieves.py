@@ -14,9 +14,9 @@ from torch import Tensor
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.marks.cost import strengths_for
 from rlaudit.ownership.marks.head import find_head
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
+from rlaudit.ownership.marks.selection import strengths_for
 from rlaudit.policies.edits import prune, with_nodes, with_weights
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.network import Network
@@ -152,18 +152,20 @@ def _marked_again(copy: Network, shop: Workshop, seed: Seed) -> Network:
             strength=strengths_for(copy.action_space).default,
             unchecked=True,
         )
-        return load_mark_key(Path(folder)).marked(marks.copies[0].slot, marks.copies[0].draw)
+        return load_mark_key(Path(folder)).marked_network(
+            marks.copies[0].slot, marks.copies[0].draw
+        )
 
 
 def _smoothed(copy: Network, shop: Workshop) -> Network:
     """The last layer keeps only the strongest patterns, which give 99% of its outputs' variance."""
     head = find_head(copy, shop.states)[0]
-    features = head.view(shop.episodes)[1]
+    features = head.scores_and_features(shop.episodes)[1]
     variances, directions = np.linalg.eigh(np.cov(features.T))
     shares = np.square(head.weight @ directions).sum(axis=0) * variances
     faint = directions[:, np.cumsum(shares) < 0.01 * shares.sum()]
     change = -head.weight @ faint @ faint.T
-    return head.moved(change, -change @ features.mean(axis=0)).network
+    return head.perturbed(change, -change @ features.mean(axis=0)).network
 
 
 _HELD, _LEARNT = ("file", "log"), ("queries", "log")

@@ -12,8 +12,8 @@ from rlaudit import InputError, Trajectory
 from rlaudit.ownership.marks import codes
 from rlaudit.ownership.marks.key import MarkKey, load_mark_key
 from rlaudit.ownership.marks.matching import matches_in
-from rlaudit.ownership.marks.result import Copy
-from rlaudit.ownership.marks.trace_result import Reading
+from rlaudit.ownership.marks.result import LicensedCopy
+from rlaudit.ownership.marks.trace_result import SlotScores
 from rlaudit.ownership.marks.tracing import gather
 from rlaudit.policies.served.endpoint import Limits
 
@@ -37,8 +37,8 @@ def test_a_marked_copys_own_play_says_nothing_of_other_slots(licensed):
     for noise in licensed.states[1:300]:
         states.append(0.9 * states[-1] + 0.3 * noise + 0.2 * np.tile(copy.act([states[-1]])[0], 2))
     log = [Trajectory(np.array(states), copy.act(states))]
-    reading = gather(key, log, Limits()).readings["behaviour"]
-    drawn = codes.all_codes(key.book, "behaviour", 1000, 4, reading.size)
+    reading = gather(key, log, Limits()).estimates["behaviour"]
+    drawn = codes.all_codes(key.codebook, "behaviour", 1000, 4, reading.size)
     p_values = codes.cosine_p_values(codes.cosines(reading, drawn), reading.size)
     own = 4 * licensed.marks.copies[0].slot
     others = np.delete(p_values, own)
@@ -48,13 +48,15 @@ def test_a_marked_copys_own_play_says_nothing_of_other_slots(licensed):
 def test_the_suspect_is_read_before_any_code_is_drawn(licensed, monkeypatch):
     monkeypatch.setattr(codes.CodeBook, "code", lambda *_: pytest.fail("a code was drawn"))
     evidence = gather(load_mark_key(licensed.key), licensed.copies["acme"], Limits())
-    assert all(evidence.readings[code].any() for code in ("behaviour", "weights"))
+    assert all(evidence.estimates[code].any() for code in ("behaviour", "weights"))
 
 
 def test_a_slot_is_named_only_if_it_beats_the_whole_correction():
     scores = [codes.cosine_needed(p, 100) for p in (0.5, 1.1e-5, 0.9e-5, 1e-9)]
-    reading = Reading(code="behaviour", dimensions=100, scores=scores, needed=0)
-    copies = [Copy(licensee=name, slot=slot, file=name) for slot, name in ((1, "b"), (2, "c"))]
+    reading = SlotScores(code="behaviour", dimensions=100, scores=scores, needed=0)
+    copies = [
+        LicensedCopy(licensee=name, slot=slot, file=name) for slot, name in ((1, "b"), (2, "c"))
+    ]
     matches, least = matches_in([reading], copies, tests=1000, alpha=0.01)
     assert [(x.slot, x.licensee) for x in matches] == [(3, None), (2, "c")]
     assert least == pytest.approx(1e-6)
@@ -63,17 +65,17 @@ def test_a_slot_is_named_only_if_it_beats_the_whole_correction():
 def test_a_claimant_who_searches_for_a_key_cannot_match_the_commitment(licensed, tmp_path):
     key = load_mark_key(licensed.key)
     innocent = random_network(box(12, bound=50), box(6, bound=50), seed=9, hidden=(40,))
-    reading = gather(key, innocent, Limits()).readings["behaviour"]
+    reading = gather(key, innocent, Limits()).estimates["behaviour"]
 
     def p_value(candidate):
-        drawn = codes.all_codes(candidate.book, "behaviour", 50, 4, reading.size)
+        drawn = codes.all_codes(candidate.codebook, "behaviour", 50, 4, reading.size)
         return key.tests * codes.cosine_p_values(codes.cosines(reading, drawn).max(), reading.size)
 
     terms = (key.terms.model_copy(update={"secret": f"{n:064x}"}) for n in range(80))
     # The claimant also gives every slot a name, since the commitment does not cover those.
-    copies = [Copy(licensee=f"n{slot}", slot=slot, file="") for slot in range(50)]
+    copies = [LicensedCopy(licensee=f"n{slot}", slot=slot, file="") for slot in range(50)]
     searched = min((MarkKey.of(x, key.design, key.ledger) for x in terms), key=p_value)
-    searched.noting(copies=copies).save(tmp_path / "searched.key", force=False)
+    searched.with_ledger(copies=copies).save(tmp_path / "searched.key", force=False)
     claim = rlaudit.trace(tmp_path / "searched.key", innocent, alpha=0.1)
     assert claim.verdict == "finding" and "--commitment" in claim.not_ruled_out[-1]
     with pytest.raises(InputError, match="not the one that the commitment"):
@@ -83,10 +85,10 @@ def test_a_claimant_who_searches_for_a_key_cannot_match_the_commitment(licensed,
 def test_a_forged_unmarked_network_changes_the_codes_that_it_was_fitted_to(licensed, tmp_path):
     """The forger takes a code out of the victim's policy, and calls what is left the original."""
     key, victim = load_mark_key(licensed.key), licensed.owner
-    design, code = key.design, key.book.code("behaviour", 0, 0, key.shapes["behaviour"])
-    original = design.carriers["behaviour"].written(design.head, -code)
+    design, code = key.design, key.codebook.code("behaviour", 0, 0, key.shapes["behaviour"])
+    original = design.bases["behaviour"].embed(design.head, -code)
     forged = MarkKey.of(key.terms, replace(design, head=original), key.ledger)
-    assert codes.cosines(gather(forged, victim, Limits()).readings["behaviour"], code[None]) > 0.8
+    assert codes.cosines(gather(forged, victim, Limits()).estimates["behaviour"], code[None]) > 0.8
     forged.save(tmp_path / "forged.key", force=False)
     judged = rlaudit.trace(tmp_path / "forged.key", victim, commitment=forged.commitment)
     assert judged.verdict == "inconclusive"
@@ -114,7 +116,7 @@ def test_steps_picked_with_the_key_frame_a_licensee_and_the_result_says_so(licen
 def test_a_key_cannot_show_a_judge_other_files_than_it_committed_to(licensed, tmp_path):
     key = load_mark_key(licensed.key)
     others = [x.model_copy(update={"sha256": "0" * 64}) for x in key.ledger.inputs]
-    key.noting(inputs=others).save(tmp_path / "marks.key", force=False)
+    key.with_ledger(inputs=others).save(tmp_path / "marks.key", force=False)
     with pytest.raises(InputError, match="other files of the owner's"):
         rlaudit.trace(tmp_path, licensed.owner, commitment=key.commitment)
 
@@ -132,7 +134,7 @@ def test_the_commitment_binds_every_part_of_the_key_but_the_licensees(licensed):
         for name in ("secret", "owner", "slots", "draws", "strength", "distant", "beacon_source")
     ]
     assert key.commitment not in {MarkKey(x, key.ledger).commitment for x in changed}
-    assert key.noting(copies=[]).commitment == key.commitment == licensed.marks.commitment
+    assert key.with_ledger(copies=[]).commitment == key.commitment == licensed.marks.commitment
 
 
 def test_a_beacon_comes_after_the_commitment_and_a_judge_checks_it(licensed, tmp_path):
@@ -151,8 +153,10 @@ def test_a_beacon_comes_after_the_commitment_and_a_judge_checks_it(licensed, tmp
         with pytest.raises(InputError, match="--beacon"):
             rlaudit.trace(tmp_path, copy, commitment=commitment, beacon=beacon)
 
-    load_mark_key(tmp_path).noting(beacon="1" * 64).save(tmp_path / "other.key", force=False)
+    load_mark_key(tmp_path).with_ledger(beacon="1" * 64).save(tmp_path / "other.key", force=False)
     assert rlaudit.trace(tmp_path / "other.key", copy, alpha=1e-4).licensees == []
-    load_mark_key(licensed.key).noting(beacon=BEACON).save(tmp_path / "slipped.key", force=False)
+    load_mark_key(licensed.key).with_ledger(beacon=BEACON).save(
+        tmp_path / "slipped.key", force=False
+    )
     with pytest.raises(InputError, match="does not announce"):
         rlaudit.trace(tmp_path / "slipped.key", copy)

@@ -14,7 +14,7 @@ from support import SAMPLES, box, random_network
 import rlaudit
 from rlaudit import InputError
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
-from rlaudit.ownership.marks.names import file_name
+from rlaudit.ownership.marks.licensee_names import file_name
 from rlaudit.ownership.marks.slots import free_slot
 from rlaudit.policies import writing
 from rlaudit.storage.files import sha256
@@ -115,10 +115,10 @@ def test_a_key_from_an_earlier_release_takes_a_licensee_without_the_distant_code
     assert result.licensees == ["new"]
     assert rlaudit.trace(tmp_path, SAMPLES / "policy-1-marked.safetensors").licensees == ["bolt"]
     head = before.design.head
-    copy = load_mark_key(tmp_path).marked(marks.copies[0].slot)
-    code = before.book.code("behaviour", marks.copies[0].slot, 0, before.shapes["behaviour"])
-    expected = before.design.carriers["behaviour"].written(head, code).weight
-    np.testing.assert_array_equal(copy.nodes[head.places[0]].tensors["weight"], expected)
+    copy = load_mark_key(tmp_path).marked_network(marks.copies[0].slot)
+    code = before.codebook.code("behaviour", marks.copies[0].slot, 0, before.shapes["behaviour"])
+    expected = before.design.bases["behaviour"].embed(head, code).weight
+    np.testing.assert_array_equal(copy.nodes[head.node_indices[0]].tensors["weight"], expected)
 
 
 def test_a_stored_key_of_format_4_keeps_its_commitment_and_its_slots():

@@ -72,7 +72,7 @@ def test_a_watermark_that_a_later_version_inherited_is_not_blamed_on_its_license
 def test_a_stale_key_reports_a_slot_without_a_licensee_and_a_backup_fills_it(licensed, tmp_path):
     key = load_mark_key(licensed.key)
     others = [copy for copy in key.ledger.copies if copy.licensee != "dyno"]
-    key.noting(copies=others).save(tmp_path / "marks.key", force=False)
+    key.with_ledger(copies=others).save(tmp_path / "marks.key", force=False)
     stale = rlaudit.trace(tmp_path, licensed.copies["dyno"])
     assert stale.licensees == [] and "records no licensee in slot" in stale.summary
 
@@ -82,7 +82,7 @@ def test_a_stale_key_reports_a_slot_without_a_licensee_and_a_backup_fills_it(lic
 
     (dyno,) = (copy for copy in key.ledger.copies if copy.licensee == "dyno")
     reused = [*others, dyno.model_copy(update={"licensee": "innocent"})]
-    key.noting(copies=reused).save(tmp_path / "fork.key", force=False)
+    key.with_ledger(copies=reused).save(tmp_path / "fork.key", force=False)
     torn = rlaudit.trace(tmp_path, licensed.copies["dyno"])
     assert (torn.verdict, torn.licensees) == ("inconclusive", [])
 

@@ -15,16 +15,16 @@ from rlaudit.execution.tasks import progress
 from rlaudit.ownership.lineage.alignment import align
 from rlaudit.ownership.lineage.layers import layers_of
 from rlaudit.ownership.marks import residuals
-from rlaudit.ownership.marks.codes import cosine_p_values, cosines
+from rlaudit.ownership.marks.codes import p_values_of
+from rlaudit.ownership.marks.estimation import OwnerResponse
+from rlaudit.ownership.marks.evidence import REPEATED_QUERIES, Evidence, query_actions
 from rlaudit.ownership.marks.key import MarkKey
-from rlaudit.ownership.marks.key_folder import Version
-from rlaudit.ownership.marks.motion import Motion
-from rlaudit.ownership.marks.power import Trials
-from rlaudit.ownership.marks.reading import Baseline
+from rlaudit.ownership.marks.key_folder import KeyVersion
+from rlaudit.ownership.marks.positive_control import PositiveControl
 from rlaudit.ownership.marks.result import CodeName
-from rlaudit.ownership.marks.suspects import REPEATED_QUERIES, Evidence, answers
 from rlaudit.ownership.marks.thresholds import TraceThresholds
-from rlaudit.ownership.marks.trace_result import Match, UserCode
+from rlaudit.ownership.marks.trace_result import SlotMatch, UserCode
+from rlaudit.ownership.marks.transitions import Transitions
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, is_image
@@ -36,16 +36,16 @@ TASK_EPISODES, TASK_STEPS = 4, 400
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
-    version: Version
+class TraceCase:
+    version: KeyVersion
     evidence: Evidence
-    matches: Sequence[Match]
+    matches: Sequence[SlotMatch]
     """Under this key, except those that a later version inherited."""
     level: float
     """The uncorrected p-value that names a slot."""
     user_code: UserCode | None
     commitment_checked: bool
-    heirs: Sequence[str]
+    inheriting_keys: Sequence[str]
     """The other keys whose unmarked policy carries a matched watermark."""
     thresholds: TraceThresholds
     seed: Seed
@@ -94,7 +94,7 @@ class Case:
         assert isinstance(suspect, Policy)
         observations = self.evidence.ordinary.observations[:REPEATED_QUERIES]
         episodes = np.array_split(observations, 5)
-        together, again = answers(suspect, episodes), answers(suspect, episodes[3:])
+        together, again = query_actions(suspect, episodes), query_actions(suspect, episodes[3:])
         change = again - together[-len(again) :]
         if not self.continuous:
             return float((change != 0).mean())
@@ -118,9 +118,9 @@ class Case:
         return self.disagreement > limit and not self.is_noisy
 
     @cached_property
-    def trials(self) -> Trials:
+    def trials(self) -> PositiveControl:
         weakest = min((copy.scale for copy in self.version.copies), default=1.0)
-        return Trials(weakest, self.level, self.seed.integer())
+        return PositiveControl(weakest, self.level, self.seed.integer())
 
     @cached_property
     def trial_errors(self) -> Array:
@@ -142,9 +142,9 @@ class Case:
         return np.asarray(errors * (self.seed.rng().random(errors.shape) < kept_share))
 
     @cached_property
-    def owner_baseline(self) -> Baseline:
+    def owner_baseline(self) -> OwnerResponse:
         design = self.key.design
-        return Baseline.on(design.head, design.carriers["behaviour"], design.states)
+        return OwnerResponse.on(design.head, design.bases["behaviour"], design.states)
 
     @cached_property
     def trials_found_in_actions(self) -> bool:
@@ -199,18 +199,17 @@ class Case:
         copies = self.version.copies
         if not copies:
             return False
-        issued = [self.key.book.code(code, x.slot, x.draw, estimate.shape) for x in copies]
-        score = cosines(estimate, np.array(issued)).max()
-        p_value = cosine_p_values(score, int(np.count_nonzero(estimate))) * len(copies) * tries
+        issued = [self.key.codebook.code(code, x.slot, x.draw, estimate.shape) for x in copies]
+        p_value = p_values_of(estimate, np.array(issued)).min() * len(copies) * tries
         return bool(p_value <= self.thresholds.near_miss_level)
 
     @cached_property
-    def motion(self) -> Motion:
-        return Motion.of(self.evidence.ordinary.steps)
+    def transitions(self) -> Transitions:
+        return Transitions.of(self.evidence.ordinary.steps)
 
     @cached_property
-    def owner_motion(self) -> Motion:
-        return Motion.of_owner(self.key.design)
+    def owner_transitions(self) -> Transitions:
+        return Transitions.of_owner(self.key.design)
 
     @cached_property
     def weight_likeness(self) -> tuple[float, float]:

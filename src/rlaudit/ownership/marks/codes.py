@@ -37,25 +37,26 @@ class CodeBook:
         return np.frombuffer(hashlib.shake_256(text.encode()).digest(4 * count), "<u4")
 
 
-@lru_cache(maxsize=3)  # one key's, since a suite or a study traces many suspects with it
-def all_codes(book: CodeBook, name: CodeName, slots: int, draws: int, size: int) -> Array:
-    """Shape (slots * draws, size)."""
+@lru_cache(maxsize=3)  # It holds one key's codes, since a suite traces many suspects with them.
+def all_codes(codebook: CodeBook, name: CodeName, slots: int, draws: int, size: int) -> Array:
+    """Every candidate code of every slot, shape (slots * draws, size)."""
     codes = np.empty((slots * draws, size), np.float32)
     for row in range(len(codes)):
-        codes[row] = book.code(name, *divmod(row, draws), (size,))
+        codes[row] = codebook.code(name, *divmod(row, draws), (size,))
     return codes
 
 
-def cosines(reading: Array, codes: Array) -> Array:
-    """Between an estimated code and each of `codes`, shape (codes, *reading.shape).
+def cosines(estimate: Array, codes: Array) -> Array:
+    """The cosine between an estimated code and each of `codes`, shape (codes, *estimate.shape).
 
     Entries where the estimate is zero were not observed, and are left out of both vectors.
     """
-    read = reading.ravel() != 0
-    if read.sum() < 2:
+    observed = estimate.ravel() != 0
+    if observed.sum() < 2:
         return np.zeros(len(codes))
-    values, rows = reading.ravel() / np.abs(reading).max(), codes.reshape(len(codes), -1)
-    lengths = np.sqrt(np.einsum("ij,ij,j->i", rows, rows, read.astype(rows.dtype)))
+    values = estimate.ravel() / np.abs(estimate).max()
+    rows = codes.reshape(len(codes), -1)
+    lengths = np.sqrt(np.einsum("ij,ij,j->i", rows, rows, observed.astype(rows.dtype)))
     return np.asarray(np.einsum("ij,j->i", rows, values) / (lengths * np.linalg.norm(values)))
 
 
@@ -65,6 +66,11 @@ def cosine_p_values(cosine: Array | float, dimensions: int) -> Array:
         return np.ones_like(cosine)
     half = (dimensions - 1) / 2
     return np.asarray(scipy.special.betainc(half, half, (1 - np.clip(cosine, -1, 1)) / 2))
+
+
+def p_values_of(estimate: Array, codes: Array) -> Array:
+    """The uncorrected p-value of each of `codes`, given an estimated code."""
+    return cosine_p_values(cosines(estimate, codes), int(np.count_nonzero(estimate)))
 
 
 def cosine_needed(p_value: float, dimensions: int) -> float:

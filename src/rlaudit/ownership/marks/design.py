@@ -9,18 +9,18 @@ from gymnasium.spaces import Box
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
-from rlaudit.ownership.marks.carriers import (
-    Carriers,
-    behaviour_carriers,
+from rlaudit.ownership.marks.basis import (
+    Basis,
+    fit_basis,
     margins,
-    rough_size,
+    typical_score_shift,
 )
+from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, first_steps, jittered
 from rlaudit.ownership.marks.head import Head, find_head
 from rlaudit.ownership.marks.key import Design
-from rlaudit.ownership.marks.replay import UNUSUAL, first_steps, jittered
 from rlaudit.ownership.marks.result import CodeName
 from rlaudit.ownership.marks.spare_units import rewired
-from rlaudit.ownership.marks.weights import noisy_layers
+from rlaudit.ownership.marks.weight_code import noisy_layers
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.rollouts import play, random_policy
@@ -63,25 +63,25 @@ def design_marks(
         jitter = _EXPLORED_JITTER if explored or states.pixels else _DISCRETE_JITTER
     nearby = jittered(states.space, visited, jitter, rng)
     head, shifts = find_head(owner, np.concatenate(usual))
-    near = behaviour_carriers(head, shifts, usual, nearby, strength)
+    near = fit_basis(head, shifts, usual, nearby, strength)
     if may_rewire and math.prod(near.shape) < _ENOUGH_DIMENSIONS:
-        tolerance = _REWIRING_TOLERANCE * rough_size(
-            owner.action_space, head.view(usual)[0], strength
+        tolerance = _REWIRING_TOLERANCE * typical_score_shift(
+            owner.action_space, head.scores_and_features(usual)[0], strength
         )
-        unusual = jittered(states.space, first_steps(visited, 4000), UNUSUAL, rng)
+        unusual = jittered(states.space, first_steps(visited, 4000), UNUSUAL_STATE_JITTER, rng)
         if rewired_head := rewired(head, [*visited, *nearby], unusual, tolerance, rng):
-            more = behaviour_carriers(rewired_head, shifts, usual, nearby, strength)
+            more = fit_basis(rewired_head, shifts, usual, nearby, strength)
             if more.shape[0] > _MIN_REWIRING_GAIN * near.shape[0]:
                 head, near = rewired_head, more
-    carriers: dict[CodeName, Carriers] = {"behaviour": near}
+    bases: dict[CodeName, Basis] = {"behaviour": near}
     queries: dict[CodeName, Sequence[Array]] = {
         "behaviour": _behaviour_queries(head, near, states, visited, nearby)
     }
     sample = first_steps(nearby if continuous else visited, _step_limit(states, 2000, 2**24))
-    trial = near.written(head, rng.standard_normal(near.shape))
+    trial = near.embed(head, rng.standard_normal(near.shape))
     layers = noisy_layers(trial, near.sizes, sample)
     return Design(
-        head, carriers, queries, layers, first_steps(usual, _step_limit(states, 5000, 2**23))
+        head, bases, queries, layers, first_steps(usual, _step_limit(states, 5000, 2**23))
     )
 
 
@@ -111,14 +111,14 @@ def _exploring_episodes(owner: Network, states: States, seed: Seed) -> list[Arra
 
 
 def _behaviour_queries(
-    head: Head, carriers: Carriers, states: States, visited: list[Array], nearby: list[Array]
+    head: Head, basis: Basis, states: States, visited: list[Array], nearby: list[Array]
 ) -> list[Array]:
     """Real states, where a student imitates best. For discrete actions, the smallest margins."""
     space, count = head.network.action_space, _step_limit(states, 5000, 2**25)
     if isinstance(space, Box) or head.network.recurrent:
         return first_steps([*visited, *nearby], count if isinstance(space, Box) else 2 * count)
     pool = first_steps([*visited, *nearby], max(12_000, sum(map(len, visited))))
-    scores, features = head.view(pool)
-    reach = np.linalg.norm(carriers.values(features), axis=1) + 1e-12
+    scores, features = head.scores_and_features(pool)
+    reach = np.linalg.norm(basis.values(features), axis=1) + 1e-12
     closest = np.argsort(margins(space, scores).min(axis=1) / reach, kind="stable")
     return [np.concatenate(pool)[closest[: _step_limit(states, 12_000, 2**25)]]]

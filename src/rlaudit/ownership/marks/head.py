@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.marks.replay import showing
+from rlaudit.ownership.marks.episodes import with_intermediate_outputs
 from rlaudit.policies.graph.nodes import is_chain
 from rlaudit.policies.graph.program import run
 from rlaudit.policies.network import Network
@@ -24,27 +24,29 @@ class Head:
     """One last layer, or several that read the same features, as for several choices."""
 
     network: Network
-    places: tuple[int, ...]
+    node_indices: tuple[int, ...]
     """Among the network's nodes."""
     hides_scores: bool
     """Whether the graph goes on to choose an action, so that only the head shows the logits."""
 
     @property
     def biased(self) -> bool:
-        return all("bias" in self.network.nodes[i].tensors for i in self.places)
+        return all("bias" in self.network.nodes[i].tensors for i in self.node_indices)
 
     @property
     def weight(self) -> Array:
         """Shape (units, features)."""
-        return np.concatenate([self.network.nodes[i].tensors["weight"] for i in self.places])
+        return np.concatenate([self.network.nodes[i].tensors["weight"] for i in self.node_indices])
 
     @cached_property
     def _probe(self) -> Network:
         network = self.network
-        scores = [i + 1 for i in self.places] if self.hides_scores else [len(network.nodes)]
-        return showing(network, [*scores, *network.program.sources[self.places[0]]])
+        scores = [i + 1 for i in self.node_indices] if self.hides_scores else [len(network.nodes)]
+        return with_intermediate_outputs(
+            network, [*scores, *network.program.sources[self.node_indices[0]]]
+        )
 
-    def view(self, episodes: Sequence[Array]) -> tuple[Array, Array]:
+    def scores_and_features(self, episodes: Sequence[Array]) -> tuple[Array, Array]:
         """At each state, the raw actions or logits of the next step, and the head's inputs."""
         values = replay(self._probe.outputs, episodes).astype(np.float64)
         return values[:, : width(self.network.action_space)], values[:, -self.weight.shape[1] :]
@@ -55,11 +57,11 @@ class Head:
         chosen = greedy_actions(space, torch.from_numpy(scores), squash=squash)
         return chosen.reshape(len(scores), -1)
 
-    def moved(self, weight: Array | float, bias: Array) -> "Head":
+    def perturbed(self, weight: Array | float, bias: Array) -> "Head":
         """With these added to its weights (units, features) and its biases (units,)."""
         changes = {"weight": np.broadcast_to(weight, self.weight.shape), "bias": bias}
         nodes, first = list(self.network.nodes), 0
-        for i in self.places:
+        for i in self.node_indices:
             rows = slice(first, first := first + nodes[i].units)
             tensors = {"bias": torch.zeros(nodes[i].units)} if bias.any() else {}
             tensors = {
@@ -76,21 +78,21 @@ class Head:
         `features` are the head's inputs on `episodes`.
         """
         up, down = (
-            self.actions(self.moved(0.0, sign * shifts.sum(axis=0))._scores(episodes, features))
+            self.actions(self.perturbed(0.0, sign * shifts.sum(axis=0))._scores(episodes, features))
             for sign in (1, -1)
         )
         return np.asarray((up - down) / 2)
 
     def _scores(self, episodes: Sequence[Array], features: Array) -> Array:
         """The layers before the head need not run again, if nothing after it reads them."""
-        tail = self.network.nodes[self.places[0] :]
+        tail = self.network.nodes[self.node_indices[0] :]
         if not is_chain(tail) or any(node.op == "memory" for node in self.network.nodes):
-            return self.view(episodes)[0]
+            return self.scores_and_features(episodes)[0]
         scores = run(tail, torch.from_numpy(features).float()).flatten(1)
         return scores[:, : width(self.network.action_space)].double().numpy()
 
 
-def contrasts(space: Space) -> Array:
+def score_contrasts(space: Space) -> Array:
     """The directions of the scores that can change an action, shape (directions, scores)."""
     if isinstance(space, Box | MultiBinary):
         return np.eye(width(space))
@@ -99,14 +101,14 @@ def contrasts(space: Space) -> Array:
 
 
 def find_head(network: Network, states: Array) -> tuple[Head, Array]:
-    """The head, and the change of its units that moves each of `contrasts` by one.
+    """The head, and the change of its units that moves each of `score_contrasts` by one.
 
     Of several last layers, as in a dueling network, it is the one that moves the most directions.
     """
-    wanted = contrasts(network.action_space)
+    wanted = score_contrasts(network.action_space)
     found = []
-    for places in _last_layers(network):
-        head = Head(network, places, hides_scores=False)
+    for node_indices in _last_layers(network):
+        head = Head(network, node_indices, hides_scores=False)
         response = _response(head, states[:: 1 + len(states) // 32])
         if response.any():
             # Every step of a chunk of actions gets the same code.
@@ -114,9 +116,9 @@ def find_head(network: Network, states: Array) -> tuple[Head, Array]:
             shifts = (
                 np.linalg.pinv(steps, rcond=1e-4) @ np.tile(np.eye(len(wanted)), network.chunk).T
             )
-            found.append((np.linalg.matrix_rank(shifts), places, head, shifts.T))
+            found.append((np.linalg.matrix_rank(shifts), node_indices, head, shifts.T))
         elif len(head.weight) == wanted.shape[1] and not isinstance(network.action_space, Box):
-            found.append((len(wanted), places, replace(head, hides_scores=True), wanted))
+            found.append((len(wanted), node_indices, replace(head, hides_scores=True), wanted))
     if not found:
         raise InputError(
             f"{network.origin.name} does not end in a dense layer that gives its actions or their "
@@ -137,16 +139,16 @@ def _last_layers(network: Network) -> list[tuple[int, ...]]:
             reaches_output.update(sources[i])
     shapes = network.program.shapes(width(network.observation_space) * network.frames)
     return [
-        tuple(places)
-        for source, places in groups.items()
-        if shapes[source].numel() == nodes[places[0]].tensors["weight"].shape[1]
+        tuple(node_indices)
+        for source, node_indices in groups.items()
+        if shapes[source].numel() == nodes[node_indices[0]].tensors["weight"].shape[1]
     ]
 
 
 def _response(head: Head, states: Array) -> Array:
     """The mean slope of each output in each of the head's units, shape (outputs, units)."""
-    network = head.moved(0.0, np.full(len(head.weight), 1e-30)).network.trainable()
-    biases = [network.nodes[i].tensors["bias"] for i in head.places]
+    network = head.perturbed(0.0, np.full(len(head.weight), 1e-30)).network.trainable()
+    biases = [network.nodes[i].tensors["bias"] for i in head.node_indices]
     inputs = torch.tensor(features(network.observation_space, states), dtype=torch.float32)
     outputs = network(inputs)[0].mean(dim=0)
     if not outputs.requires_grad:

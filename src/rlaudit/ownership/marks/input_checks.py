@@ -11,18 +11,18 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
-from rlaudit.ownership.marks.case import Case
+from rlaudit.ownership.marks.case import TraceCase
+from rlaudit.ownership.marks.estimation import OwnerResponse
+from rlaudit.ownership.marks.evidence import query_actions
 from rlaudit.ownership.marks.input_search import listed, ranked_changes
-from rlaudit.ownership.marks.motion import relations
-from rlaudit.ownership.marks.reading import Baseline
 from rlaudit.ownership.marks.residuals import watermark_fit
-from rlaudit.ownership.marks.result import Copy
-from rlaudit.ownership.marks.suspects import answers
+from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.ownership.marks.thresholds import TraceThresholds
+from rlaudit.ownership.marks.transitions import relations
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 
-InputCheck = Callable[[Case, TraceThresholds], Outcome]
+InputCheck = Callable[[TraceCase, TraceThresholds], Outcome]
 _FIX_LOG = (
     "Give a log with one unfiltered row for each step of the policy, which holds every observation "
     "in the policy's order and units and the actions that it gave. Or trace the suspect's file."
@@ -42,7 +42,7 @@ def _unless_confirmed(check: InputCheck) -> InputCheck:
     """Skips a check that cannot matter, since the test or the agreement settles its question."""
 
     @wraps(check)
-    def guarded(case: Case, limits: TraceThresholds) -> Outcome:
+    def guarded(case: TraceCase, limits: TraceThresholds) -> Outcome:
         if case.matches and case.user_code is None:
             return _EXACT_FINDING
         if case.inputs_are_confirmed:
@@ -53,33 +53,35 @@ def _unless_confirmed(check: InputCheck) -> InputCheck:
 
 
 @_unless_confirmed
-def observations_are_present(case: Case, limits: TraceThresholds) -> Outcome:
+def observations_are_present(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """A missing observation is often filled with zeros, or with another column."""
     if not case.is_log or case.evidence.ordinary.observations.ndim > 2:
         return not_applicable("It applies to logs of vectors.")
-    log, owner = case.motion.observation_profile, case.owner_motion.observation_profile
+    log, owner = case.transitions.observation_profile, case.owner_transitions.observation_profile
     # A command that is set once an episode may rightly be constant in a log of one episode.
     expected_to_vary = owner.varies & ((owner.step_size > 0) | (log.mean == 0))
-    if len(constant := case.motion.columns[expected_to_vary & ~log.varies]):
+    if len(constant := case.transitions.columns[expected_to_vary & ~log.varies]):
         return failed(
             f"Observations {listed(constant)} (counting from 0) are constant in the log but vary "
             "for the marked policy, so they may be missing.",
             _FIX_LOG,
         )
-    repeats = case.motion.repeated_columns & ~case.owner_motion.repeated_columns & log.varies
+    repeats = (
+        case.transitions.repeated_columns & ~case.owner_transitions.repeated_columns & log.varies
+    )
     if repeats.any():
         return failed(
-            f"Observations {listed(case.motion.columns[repeats])} (counting from 0) repeat other "
-            "columns of the log, so a column may have been named twice.",
+            f"Observations {listed(case.transitions.columns[repeats])} (counting from 0) repeat "
+            "other columns of the log, so a column may have been named twice.",
             _FIX_LOG,
         )
     return passed("No observation is constant or repeated.")
 
 
 @_unless_confirmed
-def no_input_change_explains_actions(case: Case, limits: TraceThresholds) -> Outcome:
+def no_input_change_explains_actions(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """A change explains them if the agreement becomes almost exact, or a watermark appears."""
-    before, changes = ranked_changes(case.evidence, case.owner_motion)
+    before, changes = ranked_changes(case.evidence, case.owner_transitions)
     # Even the right change leaves the watermark's own disagreement. For discrete actions that can
     # be so large that some change brings most policies within it, and then it shows nothing.
     floor = case.copy_disagreement
@@ -119,10 +121,10 @@ def no_input_change_explains_actions(case: Case, limits: TraceThresholds) -> Out
 
 
 @_unless_confirmed
-def observations_are_in_range(case: Case, limits: TraceThresholds) -> Outcome:
+def observations_are_in_range(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if not case.is_log:
         return _NOT_A_LOG
-    seen, usual = case.motion.observations, case.owner_motion.observations
+    seen, usual = case.transitions.observations, case.owner_transitions.observations
     low, high = usual.min(axis=0), usual.max(axis=0)
     if case.evidence.ordinary.observations.ndim > 2:  # A pixel's own range says little.
         seen, usual = seen.reshape(-1, 1), usual.reshape(-1, 1)
@@ -134,8 +136,9 @@ def observations_are_in_range(case: Case, limits: TraceThresholds) -> Outcome:
     )
     odd = (high > low) & ((excess > limits.max_range_excess * (high - low)) | rescaled)
     if odd.any():
+        columns = case.transitions.columns[np.flatnonzero(odd)]
         return failed(
-            f"Observations {listed(case.motion.columns[np.flatnonzero(odd)])} (counting from 0) "
+            f"Observations {listed(columns)} (counting from 0) "
             "are far outside the range or scale that the marked policy has seen, so they may be "
             "in another order or other units.",
             _FIX_LOG,
@@ -144,7 +147,7 @@ def observations_are_in_range(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
-def rate_suits_memory(case: Case, limits: TraceThresholds) -> Outcome:
+def rate_suits_memory(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """A recurrent policy acts differently if steps are skipped, repeated or out of order."""
     if not case.is_log or not case.owner.recurrent:
         return not_applicable("It applies to logs of a recurrent policy.")
@@ -155,7 +158,7 @@ def rate_suits_memory(case: Case, limits: TraceThresholds) -> Outcome:
             "every step.",
             _FIX_LOG,
         )
-    log, owner = case.motion.observation_profile, case.owner_motion.observation_profile
+    log, owner = case.transitions.observation_profile, case.owner_transitions.observation_profile
     moving = log.varies & (owner.step_size > 0)
     if not moving.any():
         return untested("No observation changes, so the log's rate is unknown.")
@@ -170,10 +173,10 @@ def rate_suits_memory(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
-def log_obeys_dynamics(case: Case, limits: TraceThresholds) -> Outcome:
+def log_obeys_dynamics(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if not case.is_log:
         return _NOT_A_LOG
-    found = relations(case.owner_motion, case.motion)
+    found = relations(case.owner_transitions, case.transitions)
     if not found:
         return untested("The key's episodes show no simple relation between consecutive steps.")
     for relation in found:
@@ -194,7 +197,7 @@ def log_obeys_dynamics(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
-def actions_follow_observations(case: Case, limits: TraceThresholds) -> Outcome:
+def actions_follow_observations(case: TraceCase, limits: TraceThresholds) -> Outcome:
     fix = _FIX_LOG if case.is_log else "Check how the suspect is loaded, and turn off sampling."
     # An honest policy may be constant on the owner's states, which playing its task then shows.
     constant = not (np.ptp(case.evidence.ordinary.actions, axis=0) > 0).any()
@@ -223,7 +226,7 @@ def actions_follow_observations(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
-def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
+def motion_matches_disagreement(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """Another policy makes the system move differently, and gives differently distributed actions.
 
     A mistake on one side of a copy's log leaves the other side just as the owner's.
@@ -236,7 +239,7 @@ def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
             "policy from a mistake in the log.",
             f"Get at least {limits.min_motion_steps} steps.",
         )
-    log, owner = case.motion, case.owner_motion
+    log, owner = case.transitions, case.owner_transitions
     if not owner.has_dynamics:
         return untested("The key's states are not consecutive steps, so they show no motion.")
     if case.continuous:
@@ -264,27 +267,27 @@ def motion_matches_disagreement(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
-def suspect_differs_at_zero(case: Case, limits: TraceThresholds) -> Outcome:
+def suspect_differs_at_zero(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """Reordering, rescaling, rounding or clipping leaves an observation of zeros unchanged."""
     suspect, baseline = case.evidence.suspect, case.evidence.ordinary.baseline
     in_box = isinstance(case.owner.observation_space, Box)
     if not (isinstance(suspect, Policy) and case.is_other_function and case.continuous and in_box):
         return not_applicable("It applies to queried continuous actions that are unlike yours.")
     zeros = [np.zeros_like(case.evidence.ordinary.observations[:1])]
-    theirs, deviation = answers(suspect, zeros)[0], baseline.actions.std(axis=0)
-    at_zero = Baseline.on(baseline.head, baseline.carriers, zeros)
+    theirs, deviation = query_actions(suspect, zeros)[0], baseline.actions.std(axis=0)
+    at_zero = OwnerResponse.on(baseline.head, baseline.basis, zeros)
     tolerance = limits.max_zero_error * deviation
     # Any policy may give an action of 0 there, or one at its bound.
     if not ((at_zero.slopes[0] != 0) & (np.abs(at_zero.actions[0]) > tolerance)).any():
         return untested("The marked policy's action on an observation of zeros is not distinctive.")
 
-    def distance(copy: Copy) -> float:
-        code = case.key.book.code("behaviour", copy.slot, copy.draw, baseline.carriers.shape)
+    def distance(copy: LicensedCopy) -> float:
+        code = case.key.codebook.code("behaviour", copy.slot, copy.draw, baseline.basis.shape)
         return float(np.abs(at_zero.marked_actions(copy.scale * code)[0] - theirs).sum())
 
     nearest = sorted(case.version.copies, key=distance)[:_COPIES_COMPARED]
-    copies = (case.key.marked(copy.slot, copy.draw, copy.scale) for copy in nearest)
-    if any((np.abs(answers(copy, zeros)[0] - theirs) <= tolerance).all() for copy in copies):
+    copies = (case.key.marked_network(copy.slot, copy.draw, copy.scale) for copy in nearest)
+    if any((np.abs(query_actions(copy, zeros)[0] - theirs) <= tolerance).all() for copy in copies):
         return failed(
             "The suspect acts as a marked copy does on an observation of zeros, but not on "
             "others. It may be a copy whose inputs are reordered, rescaled, rounded or clipped.",
@@ -294,7 +297,7 @@ def suspect_differs_at_zero(case: Case, limits: TraceThresholds) -> Outcome:
 
 
 @_unless_confirmed
-def suspect_performs_task(case: Case, limits: TraceThresholds) -> Outcome:
+def suspect_performs_task(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """A policy that is loaded or wired wrongly fails its task, and an honest rival's does not."""
     if case.is_log or not case.is_other_function:
         return not_applicable("It applies to a queried suspect that is unlike the marked policy.")
@@ -316,7 +319,7 @@ def suspect_performs_task(case: Case, limits: TraceThresholds) -> Outcome:
     return passed(returns)
 
 
-def key_fits_suspect(case: Case, limits: TraceThresholds) -> Outcome:
+def key_fits_suspect(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """A copy that was marked under another key is close to the owner, and matches no slot."""
     if case.matches:
         return passed("The suspect carries a watermark of this key.")
@@ -341,7 +344,7 @@ def key_fits_suspect(case: Case, limits: TraceThresholds) -> Outcome:
     return passed("Nothing suggests a watermark under another key.")
 
 
-def _looks_watermarked(case: Case, limits: TraceThresholds, watermark_share: float) -> bool:
+def _looks_watermarked(case: TraceCase, limits: TraceThresholds, watermark_share: float) -> bool:
     largest = limits.max_watermark_disagreement
     if not _ROUNDING < case.disagreement <= largest:
         return False

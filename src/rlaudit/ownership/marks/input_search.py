@@ -15,11 +15,11 @@ from gymnasium.spaces import Box
 from scipy.optimize import linear_sum_assignment
 
 from rlaudit.ownership.marks.action_columns import standardized
-from rlaudit.ownership.marks.motion import MAX_COLUMNS, Motion
-from rlaudit.ownership.marks.reading import Baseline, read
+from rlaudit.ownership.marks.estimation import OwnerResponse, weighted_estimate
+from rlaudit.ownership.marks.evidence import Behaviour, Evidence, query_actions
 from rlaudit.ownership.marks.residuals import disagreement
-from rlaudit.ownership.marks.suspects import Behaviour, Evidence, answers
 from rlaudit.ownership.marks.timing import Steps
+from rlaudit.ownership.marks.transitions import MAX_COLUMNS, Transitions
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
@@ -55,10 +55,10 @@ class Change:
         """The suspect's actions on `steps`."""
         if self.suspect is None:
             return steps.actions
-        return np.asarray(answers(self.suspect, steps.episodes)[steps.rows])
+        return np.asarray(query_actions(self.suspect, steps.episodes)[steps.rows])
 
     def disagreement(self, steps: Steps) -> float:
-        own = answers(self.owner, self.episodes(steps.episodes))[steps.rows]
+        own = query_actions(self.owner, self.episodes(steps.episodes))[steps.rows]
         continuous = isinstance(self.owner.action_space, Box)
         return float(disagreement(own, self.actions(steps), continuous))
 
@@ -66,8 +66,8 @@ class Change:
         limit = SEARCH_STEPS if behaviour.observations[0].size > MAX_COLUMNS else ESTIMATION_STEPS
         steps, baseline = behaviour.steps.first(limit), behaviour.baseline
         head = replace(baseline.head, network=self.owner)
-        baseline = Baseline.on(head, baseline.carriers, self.episodes(steps.episodes))
-        return read(baseline[steps.rows], self.actions(steps))
+        baseline = OwnerResponse.on(head, baseline.basis, self.episodes(steps.episodes))
+        return weighted_estimate(baseline[steps.rows], self.actions(steps))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,9 @@ def listed(columns: Array | Sequence[int]) -> str:
     return f"{shown} and {len(columns) - 8:,} more" if len(columns) > 8 else shown
 
 
-def ranked_changes(evidence: Evidence, owner_motion: Motion) -> tuple[float, dict[Change, float]]:
+def ranked_changes(
+    evidence: Evidence, owner_transitions: Transitions
+) -> tuple[float, dict[Change, float]]:
     """The disagreement of suspect and owner, and what it is after each change, the best first."""
     behaviour = evidence.ordinary
     owner = behaviour.baseline.head.network
@@ -120,7 +122,7 @@ def ranked_changes(evidence: Evidence, owner_motion: Motion) -> tuple[float, dic
     named = set(changes)
     steps = _sample(behaviour, SEARCH_STEPS if large else VALIDATION_STEPS, owner.recurrent)
     if isinstance(owner.observation_space, Box) and behaviour.observations.ndim == 2 and not large:
-        for columns in _search_columns(owner, evidence, owner_motion):
+        for columns in _search_columns(owner, evidence, owner_transitions):
             description = columns.describe(np.concatenate(steps.episodes))
             changes.append(Change(description, owner, episodes=partial(_for_each, columns)))
     scores = {change: change.disagreement(steps) for change in changes}
@@ -181,7 +183,9 @@ def _rearrangements(owner: Network) -> Iterator[Change]:
             yield Change("the images are transposed", owner, episodes=transposed)
 
 
-def _search_columns(owner: Network, evidence: Evidence, owner_motion: Motion) -> list[ColumnMap]:
+def _search_columns(
+    owner: Network, evidence: Evidence, owner_transitions: Transitions
+) -> list[ColumnMap]:
     """Greedy search over swaps and factors, with least-squares steps on all gains and offsets.
 
     Discrete actions do not single out the right map, so for them the best single mistakes are
@@ -194,18 +198,22 @@ def _search_columns(owner: Network, evidence: Evidence, owner_motion: Motion) ->
     def scores_of(candidates: Sequence[ColumnMap]) -> Array:
         return disagreement(_actions_under(owner, candidates, steps), steps.actions, continuous)
 
-    singles = list(_starting_maps(owner, Motion.of(behaviour.steps), owner_motion))
+    singles = list(_starting_maps(owner, Transitions.of(behaviour.steps), owner_transitions))
     singles += _edits(singles[0])
     if not continuous:  # There are no least-squares steps to find an offset.
-        shifts = np.diag(owner_motion.observation_profile.deviation)[: MAX_EDITS // len(OFFSETS)]
+        shifts = np.diag(owner_transitions.observation_profile.deviation)[
+            : MAX_EDITS // len(OFFSETS)
+        ]
         singles += [replace(singles[0], offset=size * x) for size in OFFSETS for x in shifts]
     elif isinstance(evidence.suspect, Policy):
-        singles.append(_map_from_slopes(owner, evidence.suspect, owner_motion))
+        singles.append(_map_from_slopes(owner, evidence.suspect, owner_transitions))
     scores = scores_of(singles)
     ranked = [singles[i] for i in np.argsort(scores, kind="stable")]
     best, score = ranked[0], scores.min()
     for _ in range(MAX_ROUNDS):
-        candidates = _least_squares_steps(owner, best, steps, owner_motion) if continuous else []
+        candidates = (
+            _least_squares_steps(owner, best, steps, owner_transitions) if continuous else []
+        )
         scores = scores_of(candidates) if candidates else np.ones(0)
         if not (scores < score / 2).any():  # The edits cost far more, and are not needed then.
             edits = _edits(best)
@@ -216,7 +224,7 @@ def _search_columns(owner: Network, evidence: Evidence, owner_motion: Motion) ->
     return [best] if continuous else [best, *ranked[:DISCRETE_CANDIDATES]]
 
 
-def _map_from_slopes(owner: Network, suspect: Policy, reference: Motion) -> ColumnMap:
+def _map_from_slopes(owner: Network, suspect: Policy, reference: Transitions) -> ColumnMap:
     """Matches columns by their effects on the actions at the observation of all zeros.
 
     No order or scale of the columns changes that observation, so a copy has the owner's slopes.
@@ -225,7 +233,7 @@ def _map_from_slopes(owner: Network, suspect: Policy, reference: Motion) -> Colu
     size = 0.01 * np.median(deviations[deviations > 0]) if deviations.any() else 0.01
     probes = np.r_[np.zeros((1, len(deviations))), size * np.eye(len(deviations))]
     episodes = list(probes[:, None].astype(np.float32))
-    responses = (answers(policy, episodes) for policy in (owner, suspect))
+    responses = (query_actions(policy, episodes) for policy in (owner, suspect))
     ours, theirs = (x[1:] - x[0] for x in responses)
     our_sizes, their_sizes = (np.linalg.norm(x, axis=1) + 1e-30 for x in (ours, theirs))
     cosines = ours @ theirs.T / np.outer(our_sizes, their_sizes)
@@ -236,7 +244,7 @@ def _map_from_slopes(owner: Network, suspect: Policy, reference: Motion) -> Colu
     return ColumnMap(order, gain, np.zeros(len(order)))
 
 
-def _starting_maps(owner: Network, log: Motion, reference: Motion) -> Iterator[ColumnMap]:
+def _starting_maps(owner: Network, log: Transitions, reference: Transitions) -> Iterator[ColumnMap]:
     """No change first, and then the mistakes that affect every column at once."""
     theirs, ours = log.observation_profile, reference.observation_profile
     order = np.arange(len(ours.mean))
@@ -277,7 +285,7 @@ def _edits(start: ColumnMap) -> list[ColumnMap]:
 
 
 def _least_squares_steps(
-    owner: Network, start: ColumnMap, steps: Steps, reference: Motion
+    owner: Network, start: ColumnMap, steps: Steps, reference: Transitions
 ) -> list[ColumnMap]:
     """Levenberg-Marquardt steps on the gains and offsets, with finite differences."""
     mapped = start(np.concatenate(steps.episodes))
@@ -301,5 +309,5 @@ def _least_squares_steps(
 
 def _actions_under(owner: Network, maps: Sequence[ColumnMap], steps: Steps) -> Array:
     """The owner's actions under each map, shape (maps, rows, components)."""
-    actions = answers(owner, [each(episode) for each in maps for episode in steps.episodes])
+    actions = query_actions(owner, [each(episode) for each in maps for episode in steps.episodes])
     return actions.reshape(len(maps), -1, actions.shape[1])[:, steps.rows]

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from rlaudit.core.errors import InputError
 from rlaudit.execution.tasks import progress, run_all
-from rlaudit.ownership.marks.cost import Candidate, CodeSelection
 from rlaudit.ownership.marks.key import KEY_NAME, MarkKey
 from rlaudit.ownership.marks.readback import ReadBack
-from rlaudit.ownership.marks.result import Copy, Rejected
-from rlaudit.ownership.marks.unmarked import Unmarked
+from rlaudit.ownership.marks.result import LicensedCopy, RejectedCopy
+from rlaudit.ownership.marks.selection import Candidate, CodeSelection
+from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.policies.source_format import Files
 from rlaudit.policies.writing import write_files
 from rlaudit.storage.files import StrPath, sha256
@@ -34,14 +34,18 @@ UNTRACEABLE_FIX = (
 
 
 @dataclass(frozen=True, eq=False)
-class Accepted:
-    record: Copy
+class AcceptedCopy:
+    record: LicensedCopy
     files: Files
 
 
 def copies_to_write(
-    copies: Sequence[Copy], template: Files, folder: Path, inputs: Sequence[StrPath], force: bool
-) -> list[Copy]:
+    copies: Sequence[LicensedCopy],
+    template: Files,
+    folder: Path,
+    inputs: Sequence[StrPath],
+    force: bool,
+) -> list[LicensedCopy]:
     """Those that are not in `folder` yet. Every path is checked before any long work is done.
 
     `template` holds the files of some copy, whose names show what lies beside each copy.
@@ -73,7 +77,7 @@ def copies_to_write(
     return wanted
 
 
-def _was_issued(copy: Copy, name: str, digest: str) -> bool:
+def _was_issued(copy: LicensedCopy, name: str, digest: str) -> bool:
     if copy.accepted_as is None and copy.issues and name != copy.file:
         return True  # earlier releases recorded the hash of the main file alone
     return any(issue.get(name) == digest for issue in copy.issues)
@@ -100,20 +104,20 @@ class Issuer:
     """One run's work. `key` follows what has been saved."""
 
     key: MarkKey
-    source: Unmarked
+    source: SourcePolicy
     selection: CodeSelection
     readback: ReadBack
     folder: Path
     force: bool
-    written: list[Copy] = field(default_factory=list)
-    rejected: list[Rejected] = field(default_factory=list)
+    written: list[LicensedCopy] = field(default_factory=list)
+    rejected: list[RejectedCopy] = field(default_factory=list)
     replaced_key: Path | None = None
     """Where another key that was in the folder is now kept."""
 
-    def issue(self, copies: Sequence[Copy]) -> None:
+    def issue(self, copies: Sequence[LicensedCopy]) -> None:
         size = _SIMULATED_COPIES_PER_SAVE if self.selection.return_test else _COPIES_PER_SAVE
         for first in range(0, len(copies), size):
-            pending: list[Accepted] = []
+            pending: list[AcceptedCopy] = []
             for accepted in self._accepted(copies[first : first + size]):
                 progress(f"Checking copies ({first + len(pending)} of {len(copies)})")
                 pending.append(accepted)
@@ -128,7 +132,7 @@ class Issuer:
     def save_key(self) -> None:
         self.replaced_key = self.key.save(self.folder / KEY_NAME, force=True) or self.replaced_key
 
-    def _accepted(self, copies: Sequence[Copy]) -> Iterator[Accepted]:
+    def _accepted(self, copies: Sequence[LicensedCopy]) -> Iterator[AcceptedCopy]:
         slots = [copy.slot for copy in copies if copy.sha256 is None]
         if self.selection.return_test:
             chosen = run_all(self.selection, slots, "Testing each copy's return", threads=False)
@@ -137,50 +141,50 @@ class Issuer:
         candidates = dict(zip(slots, chosen, strict=True))
         for copy in copies:
             result = self._again(copy) if copy.sha256 else self._new(copy, candidates[copy.slot])
-            if isinstance(result, Rejected):
+            if isinstance(result, RejectedCopy):
                 self.rejected.append(result)
             else:
                 yield result
 
-    def _new(self, copy: Copy, candidate: Candidate | None) -> Accepted | Rejected:
+    def _new(self, copy: LicensedCopy, candidate: Candidate | None) -> AcceptedCopy | RejectedCopy:
         untraceable: list[tuple[int, float]] = []
         while candidate is not None and candidate.accepted_as:
             record, files = self._built(copy.model_copy(update=candidate.as_fields()))
             if record.traced_by:
                 hashes = _hashes(files)
                 update = {"sha256": hashes.pop(copy.file), "other_files": hashes}
-                return Accepted(record.model_copy(update=update), files)
+                return AcceptedCopy(record.model_copy(update=update), files)
             untraceable.append((candidate.draw, candidate.scale))
             candidate = self.selection(copy.slot, untraceable)
         reason = _UNTRACEABLE if candidate is None else _cost_reason(candidate)
-        return Rejected(licensee=copy.licensee, reason=reason)
+        return RejectedCopy(licensee=copy.licensee, reason=reason)
 
-    def _again(self, copy: Copy) -> Accepted | Rejected:
+    def _again(self, copy: LicensedCopy) -> AcceptedCopy | RejectedCopy:
         """A copy that was issued before gets the same watermark, and keeps its recorded hash."""
         rebuilt, files = self._built(copy)
         if not rebuilt.traced_by:
-            return Rejected(licensee=copy.licensee, reason=_UNTRACEABLE)
+            return RejectedCopy(licensee=copy.licensee, reason=_UNTRACEABLE)
         hashes = _hashes(files)
         if all(_was_issued(copy, name, digest) for name, digest in hashes.items()):
-            return Accepted(copy, files)
+            return AcceptedCopy(copy, files)
         if not self.force:
-            return Rejected(licensee=copy.licensee, reason=_DIFFERS)
-        return Accepted(copy.model_copy(update={"reissues": [*copy.reissues, hashes]}), files)
+            return RejectedCopy(licensee=copy.licensee, reason=_DIFFERS)
+        return AcceptedCopy(copy.model_copy(update={"reissues": [*copy.reissues, hashes]}), files)
 
-    def _built(self, copy: Copy) -> tuple[Copy, Files]:
+    def _built(self, copy: LicensedCopy) -> tuple[LicensedCopy, Files]:
         """The copy's files, and its record with the codes that trace those files from disk."""
         files = self.source.files(
-            self.selection.key.marked(copy.slot, copy.draw, copy.scale), copy.file
+            self.selection.key.marked_network(copy.slot, copy.draw, copy.scale), copy.file
         )
         codes = self.readback.codes_traced(self.source.read_back(files), copy.slot, copy.draw)
         return copy.model_copy(update={"traced_by": codes}), files
 
-    def _write(self, accepted: Sequence[Accepted]) -> None:
+    def _write(self, accepted: Sequence[AcceptedCopy]) -> None:
         if not accepted:
             return
         copies = {copy.slot: copy for copy in self.key.ledger.copies}
         copies |= {copy.record.slot: copy.record for copy in accepted}
-        self.key = self.key.noting(copies=list(copies.values()))
+        self.key = self.key.with_ledger(copies=list(copies.values()))
         self.save_key()
         for copy in accepted:
             write_files(self.folder, copy.files, force=True)

@@ -1,4 +1,4 @@
-"""The key to a set of watermarks, and its file. `docs/marks.md` describes the layout."""
+"""The secret key to a set of watermarks, and its file format."""
 
 import hashlib
 import os
@@ -18,12 +18,16 @@ from pydantic import Field
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.marks import weights
-from rlaudit.ownership.marks.carriers import MAX_CARRIERS, Carriers
+from rlaudit.ownership.marks.basis import MAX_DIRECTIONS, Basis
 from rlaudit.ownership.marks.codes import CodeBook
-from rlaudit.ownership.marks.head import Head, contrasts
-from rlaudit.ownership.marks.result import CodeName, Copy, Marks
-from rlaudit.ownership.marks.weights import NoisyLayer, WeightCode
+from rlaudit.ownership.marks.head import Head, score_contrasts
+from rlaudit.ownership.marks.result import CodeName, LicensedCopy, MarkResult
+from rlaudit.ownership.marks.weight_code import (
+    WEIGHT_CODE_DIMENSIONS,
+    NoisyLayer,
+    WeightCode,
+    weight_matrix,
+)
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
@@ -35,37 +39,38 @@ KEY_NAME = "marks.key"
 MAX_SLOTS = 10_000
 _KIND = "marks key"
 _FORMAT = 4
-"""Format 3 counted its slots up from 0. It is a special case of format 4, and opens as it is."""
-_CARRIER_PARTS = ("mean", "projection", "shifts", "sizes")
+"""Format 3 assigned slots consecutively. It is a special case of format 4, and needs no upgrade."""
+_BASIS_ARRAYS = ("mean", "projection", "shifts", "sizes")
 _fixed_secret: ContextVar[str | None] = ContextVar("fixed_secret", default=None)
 
 
 class Terms(Frozen):
-    """The settings that the commitment binds."""
+    """The settings that the commitment covers, which can therefore never change."""
 
     version: Literal[1] = 1
     secret: str = Field(repr=False)
     owner: str
-    """The digest of the unmarked network, as its file gave it."""
+    """The digest of the unmarked network, as it was loaded."""
     owner_files: list[str]
+    """The SHA-256 of each file that it was loaded from."""
     slots: Annotated[int, Field(ge=1, le=MAX_SLOTS)]
     draws: Annotated[int, Field(ge=1, le=8)]
     """How many candidate codes each slot has."""
     strength: float
     distant: bool = False
-    """Whether there is a code in distant states. Only earlier releases made such keys."""
+    """Whether a further code acts on out-of-distribution states. Only format 3 keys have one."""
     beacon_source: str | None
-    """Which public random value, not yet known, the codes will also depend on."""
+    """Names the future public random value that the codes will also depend on."""
 
 
 class Ledger(Frozen):
-    """What is written after the commitment. Of all this, only the beacon affects a p-value."""
+    """The records that are added after the commitment. Only the beacon affects a p-value."""
 
     name: str
     inputs: list[Input]
     warnings: list[str]
     beacon: str | None = None
-    copies: list[Copy] = Field(default_factory=list)
+    copies: list[LicensedCopy] = Field(default_factory=list)
     reserved_slots: list[int] = Field(default_factory=list)
     """Slots of copies that were found in the folder, and whose licensees the key does not list."""
 
@@ -78,22 +83,23 @@ class Ledger(Frozen):
 class Design:
     """Where the codes are embedded, and on which states they are estimated.
 
-    It is made before any code exists.
+    It is chosen before any code exists, and the commitment covers it.
     """
 
     head: Head
-    """Of the unmarked network, with its spare units rewired if that was needed."""
-    carriers: dict[CodeName, Carriers]
+    """The unmarked network's last layer, after any redundant units were reinitialised."""
+    bases: dict[CodeName, Basis]
     queries: dict[CodeName, Sequence[Array]]
-    """Episodes, for each code that has carriers."""
+    """For each code in `bases`, the episodes of observations on which a suspect is queried."""
     layers: Sequence[NoisyLayer]
+    """The layers that hold the weight code."""
     states: Sequence[Array]
-    """Some ordinary episodes."""
+    """The observations of some of the unmarked policy's ordinary episodes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MarkKey:
-    """It is a secret: whoever has it can remove a watermark, or make any licensee's copy."""
+    """A policy's watermark key. Whoever has it can remove a watermark, or build any copy."""
 
     committed: Record
     ledger: Ledger
@@ -107,13 +113,13 @@ class MarkKey:
         header = {
             "terms": terms.model_dump(mode="json"),
             "network": network.header,
-            "head": {"places": list(head.places), "hides_scores": head.hides_scores},
-            "layers": [[layer.place, layer.size] for layer in design.layers],
+            "head": {"places": list(head.node_indices), "hides_scores": head.hides_scores},
+            "layers": [[layer.node_index, layer.size] for layer in design.layers],
         }
         arrays = {f"network/{name}": array for name, array in network.arrays.items()}
-        arrays |= {f"avoided/{layer.place}": layer.avoided for layer in design.layers}
-        for code, carriers in design.carriers.items():
-            arrays |= {f"{code}/{part}": getattr(carriers, part) for part in _CARRIER_PARTS}
+        arrays |= {f"avoided/{layer.node_index}": layer.avoided for layer in design.layers}
+        for code, basis in design.bases.items():
+            arrays |= {f"{code}/{part}": getattr(basis, part) for part in _BASIS_ARRAYS}
         for name, episodes in (*design.queries.items(), ("ordinary", design.states)):
             arrays[f"{name}/states"] = np.concatenate(episodes)
             arrays[f"{name}/lengths"] = np.array([len(x) for x in episodes], dtype=np.int64)
@@ -125,23 +131,25 @@ class MarkKey:
 
     @cached_property
     def commitment(self) -> str:
-        """SHA-256 of the secret, the settings, the network, the carriers and the states."""
+        """SHA-256 of the secret, the settings, the network, the basis and the states."""
         return self.committed.digest()
 
     @cached_property
     def design(self) -> Design:
         header, arrays = self.committed.header, self.committed.arrays
-        own = {k.removeprefix("network/"): v for k, v in arrays.items() if k.startswith("network/")}
-        network = from_record(Record(header["network"], own), self.ledger.name, {})
-        places, hidden = header["head"]["places"], header["head"]["hides_scores"]
+        tensors = {
+            k.removeprefix("network/"): v for k, v in arrays.items() if k.startswith("network/")
+        }
+        network = from_record(Record(header["network"], tensors), self.ledger.name, {})
+        head = Head(network, tuple(header["head"]["places"]), header["head"]["hides_scores"])
         codes: list[CodeName] = ["behaviour", "distant"] if self.terms.distant else ["behaviour"]
 
         def episodes(name: str) -> list[Array]:
             return np.split(arrays[f"{name}/states"], np.cumsum(arrays[f"{name}/lengths"])[:-1])
 
         return Design(
-            Head(network, tuple(places), hidden),
-            {code: Carriers(*(arrays[f"{code}/{x}"] for x in _CARRIER_PARTS)) for code in codes},
+            head,
+            {code: Basis(*(arrays[f"{code}/{x}"] for x in _BASIS_ARRAYS)) for code in codes},
             {code: episodes(code) for code in codes},
             [NoisyLayer(i, size, arrays[f"avoided/{i}"]) for i, size in header["layers"]],
             episodes("ordinary"),
@@ -149,11 +157,11 @@ class MarkKey:
 
     @property
     def shapes(self) -> dict[CodeName, tuple[int, ...]]:
-        """Of each code that the copies carry."""
+        """The shape of each code that the copies carry."""
         shapes: dict[CodeName, tuple[int, ...]] = {
-            code: carriers.shape for code, carriers in self.design.carriers.items()
+            code: basis.shape for code, basis in self.design.bases.items()
         }
-        return shapes | {"weights": (weights.DIMENSIONS,)} if self.design.layers else shapes
+        return shapes | {"weights": (WEIGHT_CODE_DIMENSIONS,)} if self.design.layers else shapes
 
     @property
     def tests(self) -> int:
@@ -165,7 +173,7 @@ class MarkKey:
         return self.terms.beacon_source is not None and self.ledger.beacon is None
 
     @cached_property
-    def book(self) -> CodeBook:
+    def codebook(self) -> CodeBook:
         if self.awaits_beacon:
             raise InputError(
                 f"This key has no codes until it is given '{self.terms.beacon_source}'. Publish "
@@ -175,31 +183,30 @@ class MarkKey:
 
     @cached_property
     def weight_code(self) -> WeightCode:
-        return WeightCode(self.design.head.network, self.design.layers, self.book)
+        return WeightCode(self.design.head.network, self.design.layers, self.codebook)
 
-    def marked(self, slot: int, draw: int = 0, scale: float = 1.0) -> Network:
-        """The copy for a slot. Only one that an earlier release issued has the distant code."""
+    def marked_network(self, slot: int, draw: int = 0, scale: float = 1.0) -> Network:
+        """The watermarked copy for a slot. New copies leave out an old key's distant code."""
         codes = {
-            name: scale * self.book.code(name, slot, draw, shape)
+            name: scale * self.codebook.code(name, slot, draw, shape)
             for name, shape in self.shapes.items()
         }
         head = self.design.head
-        for name, carriers in self.design.carriers.items():
+        for name, basis in self.design.bases.items():
             if name != "distant" or self._issued_by_earlier_release(slot):
-                head = carriers.written(head, codes[name])
+                head = basis.embed(head, codes[name])
         if "weights" not in codes:
             return head.network
-        return self.weight_code.written(head.network, codes["weights"])
+        return self.weight_code.embed(head.network, codes["weights"])
 
     def _issued_by_earlier_release(self, slot: int) -> bool:
         return any(x.slot == slot and x.sha256 and not x.accepted_as for x in self.ledger.copies)
 
-    def noting(self, **changes: object) -> "MarkKey":
-        """With these changes to its ledger."""
+    def with_ledger(self, **changes: object) -> "MarkKey":
         return replace(self, ledger=self.ledger.model_copy(update=changes))
 
     def check(self, commitment: str, beacon: str | None) -> None:
-        """Refuse a key that is not the one that was published, with the value that came later."""
+        """Refuse the key unless it fits the published commitment and beacon."""
         if commitment.strip().lower() != self.commitment:
             raise InputError(
                 "This key is not the one that the commitment was published for. Check the "
@@ -210,20 +217,22 @@ class MarkKey:
             raise InputError(
                 f"The codes also depend on '{source}'. Look that value up, and pass it as --beacon."
             )
-        if (None if beacon is None else plain_beacon(beacon)) != self.ledger.beacon:
+        if (None if beacon is None else normalized_beacon(beacon)) != self.ledger.beacon:
             raise InputError(
                 "The codes of this key were not made with that --beacon. Check the value."
             )
 
-    def describe(self, copies: Sequence[Copy] | None = None, notes: Sequence[str] = ()) -> Marks:
+    def describe(
+        self, copies: Sequence[LicensedCopy] | None = None, notes: Sequence[str] = ()
+    ) -> MarkResult:
         terms, ledger = self.terms, self.ledger
         copies = ledger.copies if copies is None else copies
-        given = len(ledger.copies)
-        count = f"{given:,} watermarked {'copy' if given == 1 else 'copies'}"
+        issued = len(ledger.copies)
+        count = f"{issued:,} watermarked {'copy' if issued == 1 else 'copies'}"
         later = (
-            " Once the beacon's value is out, pass it as --beacon." if self.awaits_beacon else ""
+            " Once the beacon's value is public, pass it as --beacon." if self.awaits_beacon else ""
         )
-        return Marks(
+        return MarkResult(
             summary=(
                 f"The key traces {count} of {ledger.name}. Keep it secret, and publish its "
                 f"commitment now, somewhere that records the date.{later}"
@@ -246,7 +255,7 @@ class MarkKey:
         return write_key(path, _KIND, record, force=force, update=self._updates(path))
 
     def _updates(self, path: StrPath) -> bool:
-        """Whether `path` holds this key, with no record of a copy that this state of it lacks."""
+        """Whether `path` holds an earlier state of this key, so that saving loses no record."""
         try:
             stored = load_mark_key(path)
         except InputError:
@@ -260,7 +269,7 @@ class MarkKey:
 
 
 def new_secret() -> str:
-    """Fresh from the operating system, so that no seed can make one key twice."""
+    """A secret from the operating system's generator, so that no seed gives one key twice."""
     return _fixed_secret.get() or secrets.token_hex(32)
 
 
@@ -277,13 +286,13 @@ def fixed_secret(text: str) -> Iterator[None]:
         _fixed_secret.reset(token)
 
 
-def seed_of(secret: str) -> Seed:
-    """For the episodes that are played, which must reveal nothing about the codes."""
+def seed_from_secret(secret: str) -> Seed:
+    """A seed for simulated episodes. It is hashed, so that they reveal nothing about the codes."""
     return Seed(int.from_bytes(hashlib.sha256(f"states of {secret}".encode()).digest()))
 
 
-def plain_beacon(value: str) -> str:
-    """One spelling for each value, so that a claimant cannot try several."""
+def normalized_beacon(value: str) -> str:
+    """The beacon's one canonical spelling, so that a claimant cannot try several."""
     digits = "".join(str(value).split()).lower().removeprefix("0x")
     if len(digits) < 16 or set(digits) - set("0123456789abcdef"):
         raise InputError("--beacon must be a random value of at least 16 hexadecimal digits.")
@@ -320,19 +329,23 @@ def _check_consistent(key: MarkKey) -> None:
     slots = key.ledger.used_slots
     if len(set(slots)) < len(slots) or not all(0 <= slot < key.terms.slots for slot in slots):
         raise ValueError("its licensees do not fit its slots")
-    if beacon is not None and (key.terms.beacon_source is None or beacon != plain_beacon(beacon)):
+    if beacon is not None and (
+        key.terms.beacon_source is None or beacon != normalized_beacon(beacon)
+    ):
         raise ValueError("it holds a beacon that its commitment does not announce")
     if {x.sha256 for x in key.ledger.inputs if x.role == "owner"} - {None, *key.terms.owner_files}:
         raise ValueError("it lists other files of the owner's than its commitment does")
     numbers = [x for k, x in key.committed.arrays.items() if not k.startswith("network/")]
     if not all(np.isfinite(array).all() for array in numbers):
         raise ValueError("it holds numbers that are not finite")
-    directions = len(contrasts(design.head.network.action_space))
-    for code, carriers in design.carriers.items():
-        if not 0 < carriers.shape[0] <= MAX_CARRIERS or carriers.shape[1] != directions:
-            raise ValueError("its carriers do not fit its network")
-        carriers.written(design.head, np.zeros(carriers.shape)).view([design.queries[code][0][:1]])
+    directions = len(score_contrasts(design.head.network.action_space))
+    for code, basis in design.bases.items():
+        if not 0 < basis.shape[0] <= MAX_DIRECTIONS or basis.shape[1] != directions:
+            raise ValueError("its basis directions do not fit its network")
+        basis.embed(design.head, np.zeros(basis.shape)).scores_and_features(
+            [design.queries[code][0][:1]]
+        )
     for layer in design.layers:
-        layer.without_avoided(weights.matrix_of(design.head.network.nodes[layer.place]))
+        layer.without_avoided(weight_matrix(design.head.network.nodes[layer.node_index]))
         if not layer.size > 0:
-            raise ValueError("its code in the weights has no size")
+            raise ValueError("its weight code has no positive size")

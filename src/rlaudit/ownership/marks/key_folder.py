@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.marks.key import MarkKey, is_mark_key, load_mark_key, plain_beacon
-from rlaudit.ownership.marks.result import Copy
+from rlaudit.ownership.marks.key import MarkKey, is_mark_key, load_mark_key, normalized_beacon
+from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.storage.files import StrPath, existing
 
 _PATTERNS = ("*.key", "*/*.key", "*/*/*.key")
@@ -14,11 +14,11 @@ MAX_KEYS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class Version:
+class KeyVersion:
     """One key. A folder may hold several states of it, such as a backup with fewer licensees."""
 
     states: Sequence[MarkKey]
-    """The one with the most licensees comes first."""
+    """The files of this key. The one with the most licensees comes first."""
 
     @property
     def key(self) -> MarkKey:
@@ -30,15 +30,15 @@ class Version:
         return self.key.source.name
 
     @property
-    def copies(self) -> list[Copy]:
+    def copies(self) -> list[LicensedCopy]:
         """Every copy that any state of the key records."""
         recorded = (copy for state in self.states for copy in state.ledger.copies)
         return list({(copy.slot, copy.licensee): copy for copy in recorded}.values())
 
 
-def open_versions(
+def open_key_versions(
     path: StrPath, commitments: Sequence[str], beacons: Sequence[str]
-) -> tuple[list[Version], list[str]]:
+) -> tuple[list[KeyVersion], list[str]]:
     """The distinct keys at `path`, and warnings. Given commitments, only those keys."""
     if beacons and not commitments:
         raise InputError("--beacon is checked against a commitment. Pass --commitment too.")
@@ -54,7 +54,7 @@ def open_versions(
     states: dict[tuple[str, str | None], list[MarkKey]] = {}
     for key in sorted(dict.fromkeys(used), key=lambda key: -len(key.ledger.copies)):
         states.setdefault((key.commitment, key.ledger.beacon), []).append(key)
-    return sorted(map(Version, states.values()), key=lambda version: version.name), warnings
+    return sorted(map(KeyVersion, states.values()), key=lambda version: version.name), warnings
 
 
 def _key_files(path: Path) -> list[Path]:
@@ -75,7 +75,7 @@ def _key_files(path: Path) -> list[Path]:
 
 def _committed(keys: Sequence[MarkKey], commitment: str, beacons: Sequence[str]) -> list[MarkKey]:
     """The states of the key that was published as `commitment`, with one of these beacons."""
-    values = [plain_beacon(beacon) for beacon in beacons]
+    values = [normalized_beacon(beacon) for beacon in beacons]
     published = [key for key in keys if key.commitment == commitment.strip().lower()]
     found = [key for key in published if key.ledger.beacon in values]
     if len(keys) > 1 or not values:

@@ -14,7 +14,6 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
-from rlaudit.ownership.marks.cost import ActionChange, CodeSelection, strengths_for
 from rlaudit.ownership.marks.design import design_marks
 from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
 from rlaudit.ownership.marks.key import (
@@ -26,16 +25,17 @@ from rlaudit.ownership.marks.key import (
     is_mark_key,
     load_mark_key,
     new_secret,
-    plain_beacon,
-    seed_of,
+    normalized_beacon,
+    seed_from_secret,
 )
-from rlaudit.ownership.marks.names import check_distinct, file_name
+from rlaudit.ownership.marks.licensee_names import check_distinct, file_name
 from rlaudit.ownership.marks.noninferiority import ReturnTest
 from rlaudit.ownership.marks.readback import ReadBack
-from rlaudit.ownership.marks.result import Marks, Rejected
+from rlaudit.ownership.marks.result import MarkResult, RejectedCopy
+from rlaudit.ownership.marks.selection import ActionChange, CodeSelection, strengths_for
 from rlaudit.ownership.marks.slots import unlisted_copies, with_slots, with_unlisted
+from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.ownership.marks.summary import summarize, unlisted_note
-from rlaudit.ownership.marks.unmarked import Unmarked
 from rlaudit.policies.network import Network
 from rlaudit.policies.writing import source_files
 from rlaudit.storage.files import StrPath, expanded
@@ -67,7 +67,7 @@ def mark(
     force: bool = False,
     alpha: float = DEFAULT_ALPHA,
     seed: int | None = None,
-) -> Marks:
+) -> MarkResult:
     """Write a watermarked copy of `policy` for each licensee, and the secret key that traces them.
 
     If `out` already holds a key for this policy, new licensees get its free slots. A copy that
@@ -102,7 +102,7 @@ def mark(
     given_seed = None if seed is None else Seed(seed)
     # Finding the last layer takes gradients, whatever mode the caller is in.
     with torch.inference_mode(False), torch.enable_grad(), single_threaded():
-        source = Unmarked.of(policy)
+        source = SourcePolicy.of(policy)
         files = {name: file_name(name, source.suffix) for name in names}
         check_distinct(names)
         with _locked(out) as folder:
@@ -125,7 +125,7 @@ def mark(
             source = source.with_spaces_of(key.design.head.network)
             return_test = None
             if environment is not None:
-                test_seed = (given_seed or seed_of(key.terms.secret)).split(3)[2]
+                test_seed = (given_seed or seed_from_secret(key.terms.secret)).split(3)[2]
                 return_test = ReturnTest(source.network, environment, episodes, test_seed)
             run = _Run(
                 folder=folder,
@@ -188,8 +188,8 @@ class _Run:
 
 
 def _issue(
-    key: MarkKey, stored: MarkKey | None, source: Unmarked, files: Mapping[str, str], run: _Run
-) -> Marks:
+    key: MarkKey, stored: MarkKey | None, source: SourcePolicy, files: Mapping[str, str], run: _Run
+) -> MarkResult:
     """Write the copies in `files`. `stored` is the key as it was on disk, unless it is new."""
     if files and key.awaits_beacon:
         raise InputError(
@@ -197,7 +197,7 @@ def _issue(
             "licensee, publish the commitment, and later pass that value as --beacon."
         )
     # A format that cannot hold a watermark must be refused before a commitment is given out.
-    template = source.files(_with_trial_beacon(key).marked(0), f"trial{source.suffix}")
+    template = source.files(_with_trial_beacon(key).marked_network(0), f"trial{source.suffix}")
     readback = ReadBack(key, run.alpha)
     notes = []
     if stored is not None and files:
@@ -216,11 +216,11 @@ def _issue(
     action_change = ActionChange(source.network, key.design.states)
     # A fresh object holds no cached values, which would have to be sent to each worker.
     selection = CodeSelection(
-        key.noting(), action_change, run.return_test, run.strength_given, run.unchecked
+        key.with_ledger(), action_change, run.return_test, run.strength_given, run.unchecked
     )
     issuer = Issuer(key, source, selection, readback, run.folder, run.force)
     if source.format is not None and source.format.hides_twin:
-        issuer.rejected = [Rejected(licensee=x.licensee, reason=_HIDDEN_TWIN) for x in wanted]
+        issuer.rejected = [RejectedCopy(licensee=x.licensee, reason=_HIDDEN_TWIN) for x in wanted]
     else:
         issuer.issue(wanted)
     has_key = bool(stored or issuer.written or not files)
@@ -268,7 +268,7 @@ def _locked(out: StrPath) -> Iterator[Path]:
             folder.rmdir()
 
 
-def _check_not_a_copy(source: Unmarked, folder: Path) -> None:
+def _check_not_a_copy(source: SourcePolicy, folder: Path) -> None:
     """Copies of a licensee's copy would carry that watermark too, and so accuse that licensee."""
     loaded = source.network.origin.source
     if loaded is None:
@@ -284,7 +284,9 @@ def _check_not_a_copy(source: Unmarked, folder: Path) -> None:
                 )
 
 
-def _existing_key(folder: Path, source: Unmarked, request: _Request, force: bool) -> MarkKey | None:
+def _existing_key(
+    folder: Path, source: SourcePolicy, request: _Request, force: bool
+) -> MarkKey | None:
     """None if a new key is to be made. An unreadable key is an error, even with `force`."""
     path = folder / KEY_NAME
     if not os.path.lexists(path):
@@ -300,11 +302,11 @@ def _existing_key(folder: Path, source: Unmarked, request: _Request, force: bool
 
 
 def _new_key(
-    source: Unmarked, request: _Request, where: _StateSource, seed: Seed | None
+    source: SourcePolicy, request: _Request, where: _StateSource, seed: Seed | None
 ) -> tuple[MarkKey, Environment | None]:
     """The key, and the environment in which its copies are to be tested."""
     secret = new_secret()
-    states_seed, design_seed = (seed or seed_of(secret)).split(2)
+    states_seed, design_seed = (seed or seed_from_secret(secret)).split(2)
     owner, states = states_for(
         source.network, states_seed, env=where.env, env_kwargs=where.env_kwargs, states=where.log
     )
@@ -333,7 +335,7 @@ def _check_traceable(key: MarkKey, alpha: float) -> None:
     trial = _with_trial_beacon(key)
     readback = ReadBack(trial, alpha)
     draws = range(key.terms.draws)
-    if not any(readback.codes_traced(trial.marked(0, draw), 0, draw) for draw in draws):
+    if not any(readback.codes_traced(trial.marked_network(0, draw), 0, draw) for draw in draws):
         raise InputError(
             f"{key.ledger.name} is too simple, on these states, to tell {key.terms.slots:,} slots "
             f"apart at alpha {alpha:g}. {UNTRACEABLE_FIX}"
@@ -342,12 +344,12 @@ def _check_traceable(key: MarkKey, alpha: float) -> None:
 
 def _with_trial_beacon(key: MarkKey) -> MarkKey:
     """A key whose codes can be tried before its real beacon is known."""
-    return key.noting(beacon="0") if key.awaits_beacon else key
+    return key.with_ledger(beacon="0") if key.awaits_beacon else key
 
 
 def _with_beacon(key: MarkKey, beacon: str | None) -> MarkKey:
-    if beacon is None or plain_beacon(beacon) == key.ledger.beacon:
+    if beacon is None or normalized_beacon(beacon) == key.ledger.beacon:
         return key
     if not key.awaits_beacon:
         raise InputError("This key's codes are already fixed. Leave out --beacon.")
-    return key.noting(beacon=plain_beacon(beacon))
+    return key.with_ledger(beacon=normalized_beacon(beacon))

@@ -7,29 +7,29 @@ import numpy as np
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.marks.codes import all_codes, cosine_needed, cosine_p_values, cosines
 from rlaudit.ownership.marks.key import MarkKey
-from rlaudit.ownership.marks.result import CodeName, Copy
-from rlaudit.ownership.marks.trace_result import Match, Reading
+from rlaudit.ownership.marks.result import CodeName, LicensedCopy
+from rlaudit.ownership.marks.trace_result import SlotMatch, SlotScores
 from rlaudit.policies.spaces import Array
 
 SMALLEST_P_VALUE = 1e-300
 
 
-def compare_with_slots(key: MarkKey, code: CodeName, estimate: Array, level: float) -> Reading:
+def compare_with_slots(key: MarkKey, code: CodeName, estimate: Array, level: float) -> SlotScores:
     """Each slot's score. `level` is the uncorrected p-value that names a slot.
 
     Every permitted draw is tried, so nothing rests on which of them the owner says that it used.
     """
     progress(f"Comparing the suspect with each slot's {code} code")
     slots, dimensions = key.terms.slots, int(np.count_nonzero(estimate))
-    codes = all_codes(key.book, code, slots, key.terms.draws, estimate.size)
+    codes = all_codes(key.codebook, code, slots, key.terms.draws, estimate.size)
     scores = cosines(estimate, codes).reshape(slots, -1).max(axis=1).tolist()
     needed = cosine_needed(level, dimensions)
-    return Reading(code=code, dimensions=dimensions, scores=scores, needed=needed)
+    return SlotScores(code=code, dimensions=dimensions, scores=scores, needed=needed)
 
 
 def matches_in(
-    readings: Sequence[Reading], copies: Sequence[Copy], tests: int, alpha: float
-) -> tuple[list[Match], float]:
+    readings: Sequence[SlotScores], copies: Sequence[LicensedCopy], tests: int, alpha: float
+) -> tuple[list[SlotMatch], float]:
     """The slots that reach `alpha` after Bonferroni's correction, and the smallest p-value."""
     p_values = np.array([cosine_p_values(np.array(x.scores), x.dimensions) for x in readings])
     p_values = np.clip(p_values * tests, SMALLEST_P_VALUE, 1)
@@ -39,7 +39,7 @@ def matches_in(
         reading = readings[best[slot]]
         names: list[str | None] = [copy.licensee for copy in copies if copy.slot == slot]
         matches += [
-            Match(
+            SlotMatch(
                 slot=slot,
                 licensee=name,
                 code=reading.code,

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from rlaudit.ownership.marks.codes import all_codes, cosine_p_values, cosines
+from rlaudit.ownership.marks.codes import all_codes, p_values_of
+from rlaudit.ownership.marks.estimation import OwnerResponse, weighted_estimate
 from rlaudit.ownership.marks.key import MarkKey
-from rlaudit.ownership.marks.reading import Baseline, read
 from rlaudit.ownership.marks.result import CodeName
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
@@ -19,7 +19,7 @@ _IDENTIFICATION_ALPHA = 1e-6
 
 
 @dataclass(frozen=True)
-class Found:
+class IdentifiedWatermark:
     """The watermark that a copy carries."""
 
     slot: int
@@ -38,44 +38,48 @@ class ReadBack:
         """The codes by which `trace` would name `slot` for this copy."""
         traced = []
         for name, estimate in self._estimates(copy).items():
-            code = self.key.book.code(name, slot, draw, estimate.shape)
+            code = self.key.codebook.code(name, slot, draw, estimate.shape)
             if self._p_values(estimate, code[None])[0] <= self.alpha:
                 traced.append(name)
         return traced
 
-    def identify(self, copy: Network) -> Found | None:
+    def identify(self, copy: Network) -> IdentifiedWatermark | None:
         """The clearest watermark in a policy with the owner's layers, if it carries one."""
         terms = self.key.terms
         p_values = np.ones(terms.slots * terms.draws)
         for name, estimate in self._estimates(copy).items():
-            codes = all_codes(self.key.book, name, terms.slots, terms.draws, estimate.size)
+            codes = all_codes(self.key.codebook, name, terms.slots, terms.draws, estimate.size)
             p_values = np.minimum(p_values, self._p_values(estimate, codes))
         if p_values.min() > _IDENTIFICATION_ALPHA:
             return None
         slot, draw = divmod(int(p_values.argmin()), terms.draws)
-        return Found(slot, draw, self._scale(copy, self.key.marked(slot, draw)))
+        return IdentifiedWatermark(
+            slot, draw, self._scale(copy, self.key.marked_network(slot, draw))
+        )
 
     @cached_property
-    def _baseline(self) -> Baseline:
+    def _baseline(self) -> OwnerResponse:
         design = self.key.design
-        return Baseline.on(design.head, design.carriers["behaviour"], design.queries["behaviour"])
+        return OwnerResponse.on(design.head, design.bases["behaviour"], design.queries["behaviour"])
 
     def _estimates(self, copy: Network) -> dict[CodeName, Array]:
         actions = replay(copy.step, self.key.design.queries["behaviour"])
-        from_actions = read(self._baseline, actions.reshape(len(actions), -1).astype(np.float64))
-        estimates = zip(_CODES, (from_actions, self.key.weight_code.read(copy)), strict=True)
+        from_actions = weighted_estimate(
+            self._baseline, actions.reshape(len(actions), -1).astype(np.float64)
+        )
+        estimates = zip(_CODES, (from_actions, self.key.weight_code.estimate(copy)), strict=True)
         return {name: estimate for name, estimate in estimates if estimate is not None}
 
     def _p_values(self, estimate: Array, codes: Array) -> Array:
         """Corrected for every slot, code and draw."""
-        dimensions = int(np.count_nonzero(estimate))
-        return self.key.tests * cosine_p_values(cosines(estimate, codes), dimensions)
+        return self.key.tests * p_values_of(estimate, codes)
 
     def _scale(self, copy: Network, full_strength: Network) -> float:
         """The size of the change in the last layer, relative to that of a full-strength copy."""
         head = self.key.design.head
         changes = [
-            np.concatenate([network.nodes[i].tensors["weight"] for i in head.places]) - head.weight
+            np.concatenate([network.nodes[i].tensors["weight"] for i in head.node_indices])
+            - head.weight
             for network in (copy, full_strength)
         ]
         return float(f"{np.linalg.norm(changes[0]) / np.linalg.norm(changes[1]):.3g}")

@@ -7,8 +7,8 @@ import scipy.stats
 from scipy.spatial.distance import cdist
 
 from rlaudit.ownership.marks.action_columns import standardized
-from rlaudit.ownership.marks.reading import estimate_code
-from rlaudit.ownership.marks.suspects import Behaviour
+from rlaudit.ownership.marks.estimation import estimate_code
+from rlaudit.ownership.marks.evidence import Behaviour
 from rlaudit.policies.spaces import Array
 
 FOLDS = 4

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rlaudit.core.errors import InputError
 from rlaudit.ownership.marks.key import KEY_NAME, MarkKey
-from rlaudit.ownership.marks.names import folded
-from rlaudit.ownership.marks.readback import Found, ReadBack
-from rlaudit.ownership.marks.result import Copy
-from rlaudit.ownership.marks.unmarked import Unmarked
+from rlaudit.ownership.marks.licensee_names import normalized_name
+from rlaudit.ownership.marks.readback import IdentifiedWatermark, ReadBack
+from rlaudit.ownership.marks.result import LicensedCopy
+from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.storage.files import sha256
 
 
@@ -19,13 +19,13 @@ def free_slot(key: MarkKey, licensee: str, taken: Collection[int]) -> int:
     licensee that it has forgotten. With a hash, the chance is their number over that of the slots.
     """
     slots = key.terms.slots
-    first = int(key.book.bits(1, "slot", folded(licensee))[0])
+    first = int(key.codebook.bits(1, "slot", normalized_name(licensee))[0])
     return next(slot for step in range(slots) if (slot := (first + step) % slots) not in taken)
 
 
 def unlisted_copies(
-    key: MarkKey, folder: Path, source: Unmarked, readback: ReadBack
-) -> dict[str, Found]:
+    key: MarkKey, folder: Path, source: SourcePolicy, readback: ReadBack
+) -> dict[str, IdentifiedWatermark]:
     """By name, the files in `folder` that carry a slot which the key has no record of issuing."""
     issued = [copy for copy in key.ledger.copies if copy.sha256]
     known_files = {KEY_NAME, *(copy.file for copy in issued)}
@@ -44,7 +44,10 @@ def unlisted_copies(
 
 
 def with_unlisted(
-    key: MarkKey, unlisted: Mapping[str, Found], files: Mapping[str, str], folder: Path
+    key: MarkKey,
+    unlisted: Mapping[str, IdentifiedWatermark],
+    files: Mapping[str, str],
+    folder: Path,
 ) -> MarkKey:
     """Reserve the slots of unlisted copies, and record those of the licensees in `files` again.
 
@@ -55,7 +58,7 @@ def with_unlisted(
         found = unlisted.get(file)
         others = {copy.slot for copy in copies.values() if copy.licensee != licensee}
         if found is not None and found.slot not in others:
-            copies[licensee] = Copy(
+            copies[licensee] = LicensedCopy(
                 licensee=licensee,
                 slot=found.slot,
                 file=file,
@@ -65,10 +68,10 @@ def with_unlisted(
             )
     reserved = {*key.ledger.reserved_slots, *(found.slot for found in unlisted.values())}
     reserved -= {copy.slot for copy in copies.values()}
-    return key.noting(copies=list(copies.values()), reserved_slots=sorted(reserved))
+    return key.with_ledger(copies=list(copies.values()), reserved_slots=sorted(reserved))
 
 
-def with_slots(key: MarkKey, files: Mapping[str, str]) -> list[Copy]:
+def with_slots(key: MarkKey, files: Mapping[str, str]) -> list[LicensedCopy]:
     """A record for each licensee in `files`: the key's own, or a new one with a free slot."""
     known = {copy.licensee: copy for copy in key.ledger.copies}
     taken = set(key.ledger.used_slots)
@@ -80,7 +83,7 @@ def with_slots(key: MarkKey, files: Mapping[str, str]) -> list[Copy]:
         )
     copies = []
     for licensee, file in files.items():
-        copy = known.get(licensee) or Copy(
+        copy = known.get(licensee) or LicensedCopy(
             licensee=licensee, slot=free_slot(key, licensee, taken), file=file
         )
         taken.add(copy.slot)

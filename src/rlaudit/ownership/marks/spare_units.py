@@ -11,8 +11,8 @@ import numpy as np
 import scipy.linalg
 import torch
 
+from rlaudit.ownership.marks.episodes import with_intermediate_outputs
 from rlaudit.ownership.marks.head import Head
-from rlaudit.ownership.marks.replay import showing
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.replay import replay
@@ -38,28 +38,32 @@ def rewired(
     on `unusual` states.
     """
     network = head.network
-    activation = network.program.sources[head.places[0]][0] - 1
+    activation = network.program.sources[head.node_indices[0]][0] - 1
     if activation < 0 or network.nodes[activation].op not in ACTIVATIONS or not head.biased:
         return None
-    place = network.program.sources[activation][0] - 1
+    node_index = network.program.sources[activation][0] - 1
     readers = [
-        i for i, x in enumerate(network.program.sources) if {place + 1, activation + 1} & {*x}
+        i for i, x in enumerate(network.program.sources) if {node_index + 1, activation + 1} & {*x}
     ]
-    layer = network.nodes[place]
-    if place < 0 or layer.op != "linear" or "bias" not in layer.tensors:
+    layer = network.nodes[node_index]
+    if node_index < 0 or layer.op != "linear" or "bias" not in layer.tensors:
         return None
-    if readers != [activation, *head.places]:
+    if readers != [activation, *head.node_indices]:
         return None
-    found = _without_spares(head, head.view(states)[1], head.view(unusual)[1], tolerance)
+    found = _without_spares(
+        head, head.scores_and_features(states)[1], head.scores_and_features(unusual)[1], tolerance
+    )
     if found is None:
         return None
     head, spare = found
-    inputs = replay(showing(network, network.program.sources[place]).outputs, states)
+    inputs = replay(
+        with_intermediate_outputs(network, network.program.sources[node_index]).outputs, states
+    )
     tensors = {name: tensor.clone() for name, tensor in layer.tensors.items()}
     for name, values in _new_units(inputs.astype(np.float64), len(spare), rng).items():
         tensors[name][spare] = torch.tensor(values, dtype=torch.float32)
     nodes = list(head.network.nodes)
-    nodes[place] = replace(layer, tensors=tensors)
+    nodes[node_index] = replace(layer, tensors=tensors)
     return replace(head, network=replace(network, nodes=tuple(nodes)))
 
 
@@ -85,7 +89,7 @@ def _without_spares(
             gram, rows[:, kept].T @ rows[:, spare] @ weight[:, spare].T
         ).T
         if np.square(rows @ change.T).sum(axis=0).mean() <= 1:
-            return head.moved(change, -change @ mean), spare
+            return head.perturbed(change, -change @ mean), spare
     return None
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from rlaudit.ownership.marks.issuing import Issuer
-from rlaudit.ownership.marks.result import Copy, Marks
+from rlaudit.ownership.marks.result import LicensedCopy, MarkResult
 
 _NAMES_LISTED = 5
 
 
-def summarize(issuer: Issuer, notes: Sequence[str], *, unchanged: int, has_key: bool) -> Marks:
+def summarize(issuer: Issuer, notes: Sequence[str], *, unchanged: int, has_key: bool) -> MarkResult:
     """`unchanged` counts the copies that were there already."""
     notes = [*notes, *_strength_notes(issuer.written), *_file_notes(issuer)]
     if unchanged:
@@ -35,7 +35,7 @@ def unlisted_note(files: Sequence[str]) -> str:
     )
 
 
-def _strength_notes(copies: Sequence[Copy]) -> list[str]:
+def _strength_notes(copies: Sequence[LicensedCopy]) -> list[str]:
     fragile = (
         "An unchanged copy is traced, but the watermark may not survive distillation, "
         "quantisation or noise in a log."

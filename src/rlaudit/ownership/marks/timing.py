@@ -12,8 +12,8 @@ from gymnasium.spaces import Box
 from scipy.interpolate import make_interp_spline
 
 from rlaudit.ownership.marks.action_columns import best_similarity
+from rlaudit.ownership.marks.episodes import first_steps
 from rlaudit.ownership.marks.head import Head
-from rlaudit.ownership.marks.replay import first_steps
 from rlaudit.policies.spaces import Array
 
 MAX_ROWS_PER_STEP = 50
@@ -173,7 +173,7 @@ def _with_best_lag(
     steps = timing.steps(episodes, actions, limit)
     if len(steps.rows) < 20:
         return timing, 0.0
-    own = head.actions(head.view(steps.episodes)[0])
+    own = head.actions(head.scores_and_features(steps.episodes)[0])
     continuous = isinstance(head.network.action_space, Box)
 
     def similarity(lag: int) -> float:

@@ -10,18 +10,19 @@ from rlaudit.ownership.marks.result import CodeName
 SuspectKind = Literal["log", "queries", "file"]
 
 
-class Reading(Frozen):
+class SlotScores(Frozen):
     """How well the code that was estimated from the suspect agrees with each slot's."""
 
     code: CodeName
     dimensions: int
+    """How many entries of the code could be estimated."""
     scores: list[float]
     """For each slot, the best cosine among its permitted draws."""
     needed: float
     """The smallest cosine that names a slot."""
 
 
-class Match(Frozen):
+class SlotMatch(Frozen):
     """A slot whose watermark the suspect carries."""
 
     slot: int
@@ -42,7 +43,7 @@ class KeyOutcome(Frozen):
     commitment: str
     beacon: str | None
     p_value: float | None
-    """The smallest among its slots. None if its policy has other inputs or outputs."""
+    """The smallest p-value of its slots. None if its policy has other inputs or outputs."""
 
 
 class UserCode(Frozen):
@@ -51,10 +52,10 @@ class UserCode(Frozen):
     flag: Literal["--preprocess", "--module"]
     name: str
     source: str | None
-    """Of the function or class, if Python can find it."""
+    """The source of the function or class, if Python can find it."""
     file: str | None
     sha256: str | None
-    """Of the whole file that defines it."""
+    """The hash of the whole file that defines it."""
 
 
 class TraceResult(AuditResult):
@@ -63,12 +64,15 @@ class TraceResult(AuditResult):
     audit: Literal["trace"] = "trace"
     licensees: list[str]
     """In a finding, those whose watermark the suspect carries, the clearest first."""
-    matches: list[Match]
-    readings: list[Reading]
+    matches: list[SlotMatch]
+    readings: list[SlotScores]
+    """Every slot's score, for each code that could be estimated."""
     given_slots: list[int]
+    """The slots that have a licensee."""
     draws: int
+    """How many candidate codes each slot has."""
     tests: int
-    """What each p-value was multiplied by."""
+    """The Bonferroni factor, which each p-value was multiplied by."""
     keys: list[KeyOutcome] = Field(default_factory=list)
     read_from: SuspectKind
     steps: int

@@ -8,21 +8,21 @@ from rlaudit.core.checks import Decision
 from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
-from rlaudit.ownership.marks.case import Case
-from rlaudit.ownership.marks.key import MarkKey
-from rlaudit.ownership.marks.key_folder import Version, open_versions
-from rlaudit.ownership.marks.matching import compare_with_slots, matches_in
-from rlaudit.ownership.marks.repeat import repeat_command, source_of
-from rlaudit.ownership.marks.suspects import (
+from rlaudit.ownership.marks.case import TraceCase
+from rlaudit.ownership.marks.evidence import (
     Evidence,
     KeyMismatchError,
     Suspect,
     collect_evidence,
     open_suspect,
 )
+from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.key_folder import KeyVersion, open_key_versions
+from rlaudit.ownership.marks.matching import compare_with_slots, matches_in
+from rlaudit.ownership.marks.repeat_command import repeat_command, source_of
 from rlaudit.ownership.marks.thresholds import TraceThresholds
-from rlaudit.ownership.marks.trace_result import KeyOutcome, Match, Reading, TraceResult
-from rlaudit.ownership.marks.user_code import code_behind
+from rlaudit.ownership.marks.trace_result import KeyOutcome, SlotMatch, SlotScores, TraceResult
+from rlaudit.ownership.marks.user_code import user_code_of
 from rlaudit.ownership.marks.verdict import CHECKS, NULL, decide_case
 from rlaudit.policies.served.endpoint import Limits
 from rlaudit.storage.files import StrPath
@@ -66,22 +66,22 @@ def trace(
     """
     check_alpha(alpha)
     check_seed = Seed(seed)
-    versions, warnings = open_versions(key, _as_list(commitment), _as_list(beacon))
+    versions, warnings = open_key_versions(key, _as_list(commitment), _as_list(beacon))
     limits = Limits(batch_size, timeout, retries, max_queries)
     with single_threaded():
         opened = open_suspect(suspect, limits)
         tests, skipped = _test_under_each_key(versions, opened, alpha)
         tests, inherited = _without_inherited_matches(tests, alpha)
-        user_code = code_behind(opened)
+        user_code = user_code_of(opened)
         cases = [
-            Case(
+            TraceCase(
                 test.version,
                 test.evidence,
                 test.matches,
                 alpha / test.count,
                 user_code,
                 commitment_checked=bool(commitment),
-                heirs=test.heirs,
+                inheriting_keys=test.inheriting_keys,
                 thresholds=TraceThresholds(),
                 seed=check_seed,
             )
@@ -147,25 +147,25 @@ def gather(key: MarkKey, suspect: object, limits: Limits) -> Evidence:
 class _Test:
     """The statistical test under one key."""
 
-    version: Version
+    version: KeyVersion
     evidence: Evidence
-    readings: Sequence[Reading]
-    matches: Sequence[Match]
+    readings: Sequence[SlotScores]
+    matches: Sequence[SlotMatch]
     p_value: float
     count: int
     """What its p-values were multiplied by."""
-    heirs: Sequence[str] = ()
+    inheriting_keys: Sequence[str] = ()
 
 
 def _as_list(values: str | Sequence[str] | None) -> list[str]:
     return [values] if isinstance(values, str) else list(values or ())
 
 
-def _test(version: Version, evidence: Evidence, keys: int, alpha: float) -> _Test:
+def _test(version: KeyVersion, evidence: Evidence, keys: int, alpha: float) -> _Test:
     key, count = version.key, keys * version.key.tests
     readings = [
         compare_with_slots(key, code, estimate, alpha / count)
-        for code, estimate in evidence.readings.items()
+        for code, estimate in evidence.estimates.items()
     ]
     matches, p_value = matches_in(readings, version.copies, count, alpha)
     matches = [match.model_copy(update={"key": version.name}) for match in matches]
@@ -173,7 +173,7 @@ def _test(version: Version, evidence: Evidence, keys: int, alpha: float) -> _Tes
 
 
 def _test_under_each_key(
-    versions: Sequence[Version], suspect: Suspect, alpha: float
+    versions: Sequence[KeyVersion], suspect: Suspect, alpha: float
 ) -> tuple[list[_Test], list[str]]:
     """The tests, and a warning for each key whose policy has other inputs or outputs."""
     tests, errors = [], {}
@@ -199,7 +199,7 @@ def _without_inherited_matches(
     """
     kept, warnings = [], []
     for test in tests:
-        matches, heirs = list(test.matches), []
+        matches, inheriting_keys = list(test.matches), []
         for other in (other for other in tests if other is not test and test.matches):
             try:
                 evidence = collect_evidence(test.version.key, other.version.key.design.head.network)
@@ -214,14 +214,14 @@ def _without_inherited_matches(
                     f"policy of {other.version.name} already carries it."
                 )
             elif inherited:
-                heirs.append(other.version.name)
-        kept.append(replace(test, matches=matches, heirs=heirs))
+                inheriting_keys.append(other.version.name)
+        kept.append(replace(test, matches=matches, inheriting_keys=inheriting_keys))
     if any(test.matches for test in tests) and not any(test.matches for test in kept):
         return list(tests), []  # Two versions cannot each be the other's source.
     return kept, warnings
 
 
-def _decide(cases: Sequence[Case], matches: Sequence[Match]) -> tuple[int, Decision]:
+def _decide(cases: Sequence[TraceCase], matches: Sequence[SlotMatch]) -> tuple[int, Decision]:
     """The key that decides the verdict, and its decision.
 
     Every key with a match must uphold it. Without a match, every key must clear the suspect.
@@ -241,7 +241,7 @@ def _decide(cases: Sequence[Case], matches: Sequence[Match]) -> tuple[int, Decis
     return decisions[0]
 
 
-def _inputs(tests: Sequence[_Test], case: Case) -> list[Input]:
+def _inputs(tests: Sequence[_Test], case: TraceCase) -> list[Input]:
     keys = [state.source for test in tests for state in test.version.states if state.source]
     suspect, code = case.evidence.suspect, case.user_code
     if isinstance(suspect, Trajectories):

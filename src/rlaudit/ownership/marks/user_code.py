@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from rlaudit.core.user_code import import_named
-from rlaudit.ownership.marks.suspects import Suspect
+from rlaudit.ownership.marks.evidence import Suspect
 from rlaudit.ownership.marks.trace_result import UserCode
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import sha256
@@ -19,7 +19,7 @@ MAX_LINEAR_ERROR = 1e-5
 """In standard deviations. It allows for float32 rounding, and is far below any watermark."""
 
 
-def code_behind(suspect: Suspect) -> UserCode | None:
+def user_code_of(suspect: Suspect) -> UserCode | None:
     """The code that stands between the suspect's file and what `trace` reads."""
     if isinstance(suspect, Trajectories):
         used = suspect.preprocessing

@@ -31,12 +31,12 @@ from rlaudit.core.checks import (
     passed,
     untested,
 )
-from rlaudit.ownership.marks.case import Case
+from rlaudit.ownership.marks.case import TraceCase
 from rlaudit.ownership.marks.input_checks import INPUT_CHECKS
 from rlaudit.ownership.marks.input_search import listed
-from rlaudit.ownership.marks.power import LOG_LENGTHS, TRIALS
+from rlaudit.ownership.marks.positive_control import LOG_LENGTHS, TRIALS
 from rlaudit.ownership.marks.thresholds import TraceThresholds
-from rlaudit.ownership.marks.trace_result import Match
+from rlaudit.ownership.marks.trace_result import SlotMatch
 from rlaudit.ownership.marks.user_code import computed_action_columns
 from rlaudit.trajectories.trajectories import Trajectories
 
@@ -51,7 +51,7 @@ _LOCATIONS = {
 }
 
 
-def trial_watermarks_are_read(case: Case, limits: TraceThresholds) -> Outcome:
+def trial_watermarks_are_read(case: TraceCase, limits: TraceThresholds) -> Outcome:
     steps = len(case.evidence.behaviour.actions)
     evidence = f"these {steps:,} logged steps" if case.is_log else f"these {steps:,} queries"
     read_back = f"{TRIALS} of {TRIALS} trial watermarks were read back from"
@@ -74,7 +74,7 @@ def trial_watermarks_are_read(case: Case, limits: TraceThresholds) -> Outcome:
     return passed(detail)
 
 
-def _what_would_show_a_watermark(case: Case) -> str:
+def _what_would_show_a_watermark(case: TraceCase) -> str:
     """It asks only for evidence that was not given, and that would help."""
     design = case.key.design
     if case.evidence.kind == "file" or not (case.is_log or case.trials_found_in_weights):
@@ -98,11 +98,11 @@ def _what_would_show_a_watermark(case: Case) -> str:
     )
 
 
-def no_licensee_nearly_matches(case: Case, limits: TraceThresholds) -> Outcome:
+def no_licensee_nearly_matches(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """The test corrects for every slot. Few are in use, so a high score in one is suspicious."""
     if not case.version.copies:
         return not_applicable("The key records no licensee.")
-    if any(case.nearly_matches(x, code) for code, x in case.evidence.readings.items()):
+    if any(case.nearly_matches(x, code) for code, x in case.evidence.estimates.items()):
         return failed(
             "One licensee's slot scores suspiciously high, but too low for it to be named.",
             "Get more evidence: a longer or cleaner log, or access to the suspect itself.",
@@ -110,11 +110,12 @@ def no_licensee_nearly_matches(case: Case, limits: TraceThresholds) -> Outcome:
     return passed("No licensee's slot comes near a match.")
 
 
-def learned_from_licensees_logs(case: Case, limits: TraceThresholds) -> Outcome:
-    if case.heirs:
+def learned_from_licensees_logs(case: TraceCase, limits: TraceThresholds) -> Outcome:
+    if case.inheriting_keys:
         return untested(
-            f"The unmarked policy of {case.heirs[0]} carries this watermark too, perhaps because "
-            "it was trained on this licensee's logs. The suspect may come from that version."
+            f"The unmarked policy of {case.inheriting_keys[0]} carries this watermark too, "
+            "perhaps because it was trained on this licensee's logs. The suspect may come from "
+            "that version."
         )
     if all(match.code == "weights" for match in case.matches):
         return passed(
@@ -127,7 +128,7 @@ def learned_from_licensees_logs(case: Case, limits: TraceThresholds) -> Outcome:
     )
 
 
-def user_code_added_the_watermark(case: Case, limits: TraceThresholds) -> Outcome:
+def user_code_added_the_watermark(case: TraceCase, limits: TraceThresholds) -> Outcome:
     code, suspect = case.user_code, case.evidence.suspect
     if code is None:
         return not_applicable("No code of the user's stood between a file and the evidence.")
@@ -144,7 +145,7 @@ def user_code_added_the_watermark(case: Case, limits: TraceThresholds) -> Outcom
     )
 
 
-def free_slot_matched_by_chance(case: Case, limits: TraceThresholds) -> Outcome:
+def free_slot_matched_by_chance(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """Most slots are free, so that is where nearly every false match falls."""
     if any(match.licensee is not None for match in case.matches):
         return not_applicable("A licensee's slot matches.")
@@ -158,7 +159,7 @@ def free_slot_matched_by_chance(case: Case, limits: TraceThresholds) -> Outcome:
     return passed("A slot without a licensee matched by chance. Its p-value is far too small.")
 
 
-def slot_has_one_licensee(case: Case, limits: TraceThresholds) -> Outcome:
+def slot_has_one_licensee(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if shared := [slot for slot, n in Counter(x.slot for x in case.matches).items() if n > 1]:
         return failed(
             f"The suspect carries the watermark of slot {shared[0]}, but copies of this key record "
@@ -171,11 +172,11 @@ def slot_has_one_licensee(case: Case, limits: TraceThresholds) -> Outcome:
     )
 
 
-def key_holder_made_the_suspect(case: Case, limits: TraceThresholds) -> Outcome:
+def key_holder_made_the_suspect(case: TraceCase, limits: TraceThresholds) -> Outcome:
     return untested("The key's holder made or leaked it. An owner can build any licensee's copy.")
 
 
-def log_was_edited(case: Case, limits: TraceThresholds) -> Outcome:
+def log_was_edited(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if not case.is_log:
         return not_applicable("The suspect is not a log.")
     return untested(
@@ -184,11 +185,11 @@ def log_was_edited(case: Case, limits: TraceThresholds) -> Outcome:
     )
 
 
-def licensee_is_not_at_fault(case: Case, limits: TraceThresholds) -> Outcome:
+def licensee_is_not_at_fault(case: TraceCase, limits: TraceThresholds) -> Outcome:
     return untested("The copy was stolen from the licensee, or the licence allows this use.")
 
 
-def key_was_made_to_fit(case: Case, limits: TraceThresholds) -> Outcome:
+def key_was_made_to_fit(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if not case.commitment_checked:
         return untested(
             "The key was made after the suspect was seen, and chosen to fit it. To exclude that, "
@@ -197,7 +198,7 @@ def key_was_made_to_fit(case: Case, limits: TraceThresholds) -> Outcome:
     return passed("The secret, the network or the settings were changed after the commitment.")
 
 
-def commitment_was_chosen_to_fit(case: Case, limits: TraceThresholds) -> Outcome:
+def commitment_was_chosen_to_fit(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if not case.commitment_checked:
         return not_applicable("No commitment was given.")
     dates = (
@@ -232,7 +233,7 @@ CHECKS = CheckTable(
 )
 
 
-def decide_case(case: Case, all_matches: Sequence[Match], keys: int) -> Decision:
+def decide_case(case: TraceCase, all_matches: Sequence[SlotMatch], keys: int) -> Decision:
     """The verdict under one key. `all_matches` are those under every one of the `keys`."""
     if case.matches:
         summary = _finding_summary(all_matches)
@@ -257,7 +258,7 @@ def decide_case(case: Case, all_matches: Sequence[Match], keys: int) -> Decision
     )
 
 
-def _finding_summary(matches: Sequence[Match]) -> str:
+def _finding_summary(matches: Sequence[SlotMatch]) -> str:
     names = [f"slot {x.slot}" if x.licensee is None else x.licensee for x in matches]
     names = list(dict.fromkeys(names))
     if len(names) == 1:

@@ -14,14 +14,14 @@ import torch
 from rlaudit.ownership.lineage.alignment import align, same_shape
 from rlaudit.ownership.lineage.layers import layers_of
 from rlaudit.ownership.marks.codes import CodeBook
-from rlaudit.ownership.marks.head import Head, contrasts
-from rlaudit.ownership.marks.replay import showing
+from rlaudit.ownership.marks.episodes import with_intermediate_outputs
+from rlaudit.ownership.marks.head import Head, score_contrasts
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, width
 from rlaudit.worlds.replay import replay
 
-DIMENSIONS = 1024
+WEIGHT_CODE_DIMENSIONS = 1024
 MAX_NOISE_RATIO = 0.1
 """The noise's standard deviation, as a share of a layer's typical weight."""
 MAX_EFFECT_RATIO = 0.25
@@ -34,7 +34,7 @@ _MAX_DIRECT_CHANGE = 2.0
 
 @dataclass(frozen=True, eq=False)
 class NoisyLayer:
-    place: int
+    node_index: int
     """Among the network's nodes."""
     size: float
     """The noise's standard deviation."""
@@ -48,34 +48,38 @@ class NoisyLayer:
 class WeightCode:
     """Each weight gets one entry of the code, with a sign. Both are the same for every slot."""
 
-    def __init__(self, network: Network, layers: Sequence[NoisyLayer], book: CodeBook) -> None:
+    def __init__(self, network: Network, layers: Sequence[NoisyLayer], codebook: CodeBook) -> None:
         self._network, self._layers = network, []
         for layer in layers:
-            weight = matrix_of(network.nodes[layer.place])
-            bits = book.bits(weight.size, "spread", layer.place).reshape(weight.shape)
-            self._layers.append((layer, (bits >> 1) % DIMENSIONS, np.where(bits & 1, 1.0, -1.0)))
+            weight = weight_matrix(network.nodes[layer.node_index])
+            bits = codebook.bits(weight.size, "spread", layer.node_index).reshape(weight.shape)
+            self._layers.append(
+                (layer, (bits >> 1) % WEIGHT_CODE_DIMENSIONS, np.where(bits & 1, 1.0, -1.0))
+            )
 
-    def written(self, network: Network, code: Array) -> Network:
+    def embed(self, network: Network, code: Array) -> Network:
         noise = [(layer, code[entries] * signs) for layer, entries, signs in self._layers]
         return _with_noise(network, noise)
 
-    def read(self, suspect: Network) -> Array | None:
+    def estimate(self, suspect: Network) -> Array | None:
         """From the suspect's weights, in any order and scale; None if its layers differ."""
         owner = self._network
         ours, theirs = layers_of(owner, like=owner), layers_of(suspect, like=owner)
         if not self._layers or not same_shape(ours, theirs):
             return None
         aligned = np.concatenate([layer.matrix.ravel() for layer in align(ours, theirs)])
-        reading = np.zeros(DIMENSIONS)
+        estimate = np.zeros(WEIGHT_CODE_DIMENSIONS)
         for layer, entries, signs in self._layers:
-            weight = matrix_of(owner.nodes[layer.place])
+            weight = weight_matrix(owner.nodes[layer.node_index])
             other = np.zeros(weight.size + 1)
-            other[_positions(owner, layer.place)] = aligned
+            other[_positions(owner, layer.node_index)] = aligned
             evidence = _direct_evidence(layer, weight, suspect)
             if evidence is None:
                 evidence = _evidence(layer, weight, other[1:].reshape(weight.shape))
-            reading += np.bincount(entries.ravel(), (evidence * signs).ravel(), DIMENSIONS)
-        return reading
+            estimate += np.bincount(
+                entries.ravel(), (evidence * signs).ravel(), WEIGHT_CODE_DIMENSIONS
+            )
+        return estimate
 
 
 def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[NoisyLayer]:
@@ -85,69 +89,78 @@ def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[No
     """
     network, rng = head.network, np.random.default_rng(0)
     uses = Counter(id(tensor) for node in network.nodes for tensor in node.tensors.values())
-    places = [
+    node_indices = [
         i
         for i, node in enumerate(network.nodes)
-        if node.units and i not in head.places and uses[id(node.tensors[_name(node)])] == 1
+        if node.units
+        and i not in head.node_indices
+        and uses[id(node.tensors[_weight_name(node)])] == 1
     ]
-    scores, layers = head.view(episodes)[0], []
-    for place in places:
-        weight = matrix_of(network.nodes[place])
+    scores, layers = head.scores_and_features(episodes)[0], []
+    for node_index in node_indices:
+        weight = weight_matrix(network.nodes[node_index])
         size = MAX_NOISE_RATIO * 1.5 * float(np.median(np.abs(weight)))
-        layer = NoisyLayer(place, size, _strong_inputs(network, place, episodes))
+        layer = NoisyLayer(node_index, size, _strong_inputs(network, node_index, episodes))
         noisy = _with_noise(network, [(layer, rng.standard_normal(weight.shape))])
-        moved = replace(head, network=noisy).view(episodes)[0] - scores
-        effect = np.linalg.norm(moved @ contrasts(network.action_space).T, axis=1)
-        allowed = MAX_EFFECT_RATIO * np.linalg.norm(sizes) / np.sqrt(len(places))
+        moved = replace(head, network=noisy).scores_and_features(episodes)[0] - scores
+        effect = np.linalg.norm(moved @ score_contrasts(network.action_space).T, axis=1)
+        allowed = MAX_EFFECT_RATIO * np.linalg.norm(sizes) / np.sqrt(len(node_indices))
         size *= min(1.0, allowed / (np.sqrt(np.square(effect).mean()) + 1e-30))
         if size > 0:
             layers.append(replace(layer, size=float(size)))
     return layers
 
 
-def _name(node: Node) -> str:
+def _weight_name(node: Node) -> str:
     return "weight" if "weight" in node.tensors else "weight_ih"
 
 
-def matrix_of(node: Node) -> Array:
-    return node.tensors[_name(node)].flatten(1).double().numpy()
+def weight_matrix(node: Node) -> Array:
+    return node.tensors[_weight_name(node)].flatten(1).double().numpy()
 
 
 def _with_noise(network: Network, noise: Sequence[tuple[NoisyLayer, Array]]) -> Network:
     nodes = list(network.nodes)
     for layer, values in noise:
-        node = nodes[layer.place]
-        weight = node.tensors[_name(node)]
+        node = nodes[layer.node_index]
+        weight = node.tensors[_weight_name(node)]
         # A weight that is zero may have been pruned for the hardware's sake.
         change = torch.tensor(layer.size * layer.without_avoided(values)).float().view(weight.shape)
-        tensors = {**node.tensors, _name(node): weight + change * (weight != 0)}
-        nodes[layer.place] = replace(node, tensors=tensors)
+        tensors = {**node.tensors, _weight_name(node): weight + change * (weight != 0)}
+        nodes[layer.node_index] = replace(node, tensors=tensors)
     return replace(network, nodes=tuple(nodes))
 
 
-def _strong_inputs(network: Network, place: int, episodes: Sequence[Array]) -> Array:
+def _strong_inputs(network: Network, node_index: int, episodes: Sequence[Array]) -> Array:
     """The directions that hold nearly all of a dense layer's input, up to a half of them."""
-    inputs, sources = matrix_of(network.nodes[place]).shape[1], network.program.sources[place]
+    inputs, sources = (
+        weight_matrix(network.nodes[node_index]).shape[1],
+        network.program.sources[node_index],
+    )
     shapes = network.program.shapes(width(network.observation_space) * network.frames)
-    dense = network.nodes[place].op == "linear" and shapes[sources[0]].numel() == inputs
-    if not dense or matrix_of(network.nodes[place]).size <= SMALL_LAYER:
+    dense = network.nodes[node_index].op == "linear" and shapes[sources[0]].numel() == inputs
+    if not dense or weight_matrix(network.nodes[node_index]).size <= SMALL_LAYER:
         return np.zeros((0, inputs))
-    values = replay(showing(network, sources).outputs, episodes).astype(np.float64)
+    values = replay(with_intermediate_outputs(network, sources).outputs, episodes).astype(
+        np.float64
+    )
     _, strengths, directions = np.linalg.svd(values, full_matrices=False)
     count = np.searchsorted(np.cumsum(strengths**2), 0.999 * np.sum(strengths**2)) + 1
     return np.asarray(directions[: min(int(count), inputs // 2, 128)])
 
 
-def _positions(network: Network, place: int) -> Array:
+def _positions(network: Network, node_index: int) -> Array:
     """For each weight as `layers_of` lays them out, its position from 1 in this node, or else 0."""
     nodes = [
         replace(node, tensors={k: 0 * t for k, t in node.tensors.items()}) if node.units else node
         for node in network.nodes
     ]
-    name = _name(nodes[place])
-    weight = nodes[place].tensors[name]
+    name = _weight_name(nodes[node_index])
+    weight = nodes[node_index].tensors[name]
     numbers = torch.arange(1, weight.numel() + 1, dtype=torch.float32).view(weight.shape)
-    nodes[place] = replace(nodes[place], tensors={**nodes[place].tensors, name: numbers})
+    nodes[node_index] = replace(
+        nodes[node_index], tensors={**nodes[node_index].tensors, name: numbers}
+    )
     numbered = replace(network, nodes=tuple(nodes))
     layers = layers_of(numbered, like=numbered)
     return np.asarray(np.concatenate([x.matrix.ravel() for x in layers]).round(), np.int64)
@@ -158,10 +171,10 @@ def _direct_evidence(layer: NoisyLayer, weight: Array, suspect: Network) -> Arra
 
     Allowing for rescaled units, as `_evidence` does, would use up most of such a layer's weights.
     """
-    node = suspect.nodes[layer.place] if layer.place < len(suspect.nodes) else None
+    node = suspect.nodes[layer.node_index] if layer.node_index < len(suspect.nodes) else None
     if weight.size > SMALL_LAYER or node is None or not node.units:
         return None
-    other = matrix_of(node)
+    other = weight_matrix(node)
     if other.shape != weight.shape:
         return None
     change = (other - weight) / layer.size

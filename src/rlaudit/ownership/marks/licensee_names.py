@@ -26,7 +26,7 @@ def file_name(licensee: str, suffix: str) -> str:
     return name
 
 
-def folded(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Some file systems treat names as equal if they differ in case or in Unicode form."""
     return unicodedata.normalize("NFKC", name).casefold().strip()
 
@@ -34,9 +34,9 @@ def folded(name: str) -> str:
 def check_distinct(licensees: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for name in licensees:
-        if folded(name) in seen:
+        if normalized_name(name) in seen:
             raise InputError(
-                f"'{seen[folded(name)]}' and '{name}' are too alike to name two copies. Give each "
-                "licensee a name of its own."
+                f"'{seen[normalized_name(name)]}' and '{name}' are too alike to name two copies. "
+                "Give each licensee a name of its own."
             )
-        seen[folded(name)] = name
+        seen[normalized_name(name)] = name

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
+from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, first_steps, jittered
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.noninferiority import Comparison, ReturnTest
-from rlaudit.ownership.marks.replay import UNUSUAL, first_steps, jittered
 from rlaudit.ownership.marks.result import Acceptance
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, Space
@@ -47,7 +47,9 @@ class ActionChange:
     def __init__(self, owner: Network, states: Sequence[Array]) -> None:
         usual = states if owner.recurrent else [np.concatenate(states)[::3]]
         usual = first_steps(usual, _MEASURED_STATES)
-        unusual = jittered(owner.observation_space, usual, UNUSUAL, np.random.default_rng(0))
+        unusual = jittered(
+            owner.observation_space, usual, UNUSUAL_STATE_JITTER, np.random.default_rng(0)
+        )
         self._episodes = [*usual, *unusual]
         self._memories = None
         if owner.recurrent:
@@ -97,7 +99,7 @@ class Candidate:
     """None if its cost is not acceptable."""
 
     def as_fields(self) -> dict[str, Any]:
-        """The fields of a `Copy`."""
+        """The fields of a `LicensedCopy`."""
         fields: dict[str, Any] = {
             "draw": self.draw,
             "scale": self.scale,
@@ -174,7 +176,7 @@ class CodeSelection:
         )
 
     def _assess(self, slot: int, draw: int, scale: float) -> Candidate:
-        copy = self.key.marked(slot, draw, scale)
+        copy = self.key.marked_network(slot, draw, scale)
         change = self.action_change.of(copy)
         faint = change[0] <= self._strengths.max_untested
         outcome, comparison = "undecided", None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlaudit.core.shell import quote
-from rlaudit.ownership.marks.suspects import Suspect
+from rlaudit.ownership.marks.evidence import Suspect
 from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.marks.user_code import code_name
 from rlaudit.policies.served.endpoint import Limits

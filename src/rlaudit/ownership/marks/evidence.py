@@ -17,9 +17,9 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.references import fitted
 from rlaudit.ownership.marks.action_columns import fit_action_map
+from rlaudit.ownership.marks.episodes import first_steps
+from rlaudit.ownership.marks.estimation import OwnerResponse, weighted_estimate
 from rlaudit.ownership.marks.key import Design, MarkKey
-from rlaudit.ownership.marks.reading import Baseline, read
-from rlaudit.ownership.marks.replay import first_steps
 from rlaudit.ownership.marks.result import CodeName
 from rlaudit.ownership.marks.segments import evenly_spread, steps_like_the_owner
 from rlaudit.ownership.marks.timing import Steps, Timing, find_timing
@@ -59,7 +59,7 @@ class Behaviour:
 
     steps: Steps
     """Its actions are in the owner's order and units, with NaN for a component that is missing."""
-    baseline: Baseline
+    baseline: OwnerResponse
 
     @property
     def actions(self) -> Array:
@@ -76,7 +76,7 @@ class Evidence:
 
     kind: SuspectKind
     suspect: Suspect
-    readings: Mapping[CodeName, Array]
+    estimates: Mapping[CodeName, Array]
     """The estimate of each watermark code."""
     behaviour: Behaviour
     """Where the behavioural code was estimated."""
@@ -102,7 +102,7 @@ def collect_evidence(key: MarkKey, suspect: Suspect) -> Evidence:
     return _from_policy(key, suspect)
 
 
-def answers(policy: Policy, episodes: Sequence[Array]) -> Array:
+def query_actions(policy: Policy, episodes: Sequence[Array]) -> Array:
     """The policy's actions on these episodes, shape (steps, components)."""
     actions = replay(policy.step, episodes)
     return actions.reshape(len(actions), -1).astype(np.float64)
@@ -138,7 +138,7 @@ def _from_log(design: Design, log: Trajectories) -> Evidence:
     steps = timing.steps(
         evenly_spread(episodes, rows, piece), evenly_spread(columns, rows, piece), limit
     )
-    baseline = Baseline.on(head, design.carriers["behaviour"], steps.episodes)[steps.rows]
+    baseline = OwnerResponse.on(head, design.bases["behaviour"], steps.episodes)[steps.rows]
     action_map = fit_action_map(baseline.actions, steps.actions, head.network.action_space)
     actions = action_map(steps.actions)
     _check_choices(baseline, actions, steps.actions.shape[1], log.name)
@@ -152,11 +152,11 @@ def _from_log(design: Design, log: Trajectories) -> Evidence:
             "others seem to come from another controller, and were left out."
         )
     behaviour = Behaviour(Steps(steps.episodes, steps.rows[kept], actions[kept]), baseline[kept])
-    reading = read(behaviour.baseline, behaviour.actions)
-    return Evidence("log", log, {"behaviour": reading}, behaviour, behaviour, timing, warnings)
+    estimate = weighted_estimate(behaviour.baseline, behaviour.actions)
+    return Evidence("log", log, {"behaviour": estimate}, behaviour, behaviour, timing, warnings)
 
 
-def _check_choices(baseline: Baseline, actions: Array, columns: int, name: str) -> None:
+def _check_choices(baseline: OwnerResponse, actions: Array, columns: int, name: str) -> None:
     if baseline.continuous:
         return
     space = baseline.head.network.action_space
@@ -193,19 +193,19 @@ def _from_policy(key: MarkKey, suspect: Policy) -> Evidence:
         )
 
     behaviours = {code: matched(behaviour) for code, behaviour in asked.items()}
-    readings = {code: read(x.baseline, x.actions) for code, x in behaviours.items()}
+    estimates = {code: weighted_estimate(x.baseline, x.actions) for code, x in behaviours.items()}
     warnings = [*policy.origin.warnings, *action_map.notes]
     if isinstance(policy, Network) and design.layers:
-        if (in_weights := key.weight_code.read(policy)) is not None:
-            readings["weights"] = in_weights
+        if (in_weights := key.weight_code.estimate(policy)) is not None:
+            estimates["weights"] = in_weights
         else:
             warnings.append(
                 "The suspect's layers differ from the marked policy's, so the watermark in the "
                 "weights could not be read. If its file was converted, trace the original file too."
             )
-    kind: SuspectKind = "file" if "weights" in readings else "queries"
+    kind: SuspectKind = "file" if "weights" in estimates else "queries"
     return Evidence(
-        kind, policy, readings, behaviours["behaviour"], matched(compared), Timing(), warnings
+        kind, policy, estimates, behaviours["behaviour"], matched(compared), Timing(), warnings
     )
 
 
@@ -219,6 +219,6 @@ def _in_owners_spaces(suspect: Policy, owner: Network) -> Policy:
 
 
 def _ask(policy: Policy, design: Design, code: CodeName, episodes: Sequence[Array]) -> Behaviour:
-    actions = answers(policy, episodes)
-    baseline = Baseline.on(design.head, design.carriers[code], episodes)
+    actions = query_actions(policy, episodes)
+    baseline = OwnerResponse.on(design.head, design.bases[code], episodes)
     return Behaviour(Steps(episodes, np.arange(len(actions)), actions), baseline)

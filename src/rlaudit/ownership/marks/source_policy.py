@@ -24,11 +24,11 @@ from rlaudit.storage.store import record_bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Unmarked:
+class SourcePolicy:
     network: Network
 
     @classmethod
-    def of(cls, policy: object) -> "Unmarked":
+    def of(cls, policy: object) -> "SourcePolicy":
         network = traced_if_possible(as_policy(policy))
         if not isinstance(network, Network):
             raise InputError(
@@ -46,10 +46,10 @@ class Unmarked:
         source = self.network.origin.source
         return main_file(source).suffix if source else ".safetensors"
 
-    def with_spaces_of(self, other: Network) -> "Unmarked":
+    def with_spaces_of(self, other: Network) -> "SourcePolicy":
         network = with_spaces(self.network, other.observation_space, other.action_space)
         assert isinstance(network, Network)
-        return Unmarked(network)
+        return SourcePolicy(network)
 
     @cached_property
     def format(self) -> SourceFormat | None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlaudit.ownership.marks.codes import cosine_p_values, cosines
+from rlaudit.ownership.marks.codes import p_values_of
+from rlaudit.ownership.marks.estimation import OwnerResponse, weighted_estimate
 from rlaudit.ownership.marks.key import MarkKey
-from rlaudit.ownership.marks.reading import Baseline, read
 from rlaudit.policies.spaces import Array
 
 TRIALS = 5
@@ -15,7 +15,7 @@ LOG_LENGTHS = (50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000)
 
 
 @dataclass(frozen=True)
-class Trials:
+class PositiveControl:
     scale: float
     """The trial watermarks' strength, as a share of the key's."""
     p_value: float
@@ -28,29 +28,29 @@ class Trials:
             return False
         network, weight_code = key.design.head.network, key.weight_code
         for code in self._codes(key.shapes["weights"]):
-            reading = weight_code.read(weight_code.written(network, self.scale * code))
-            if reading is None or not self._matches(reading, code):
+            estimate = weight_code.estimate(weight_code.embed(network, self.scale * code))
+            if estimate is None or not self._matches(estimate, code):
                 return False
         return True
 
-    def found_in_actions(self, baseline: Baseline, errors: Array) -> bool:
+    def found_in_actions(self, baseline: OwnerResponse, errors: Array) -> bool:
         """Whether every trial watermark is read back from a copy's actions plus `errors`.
 
         The errors stay on their own steps, because one that depends on the state hides a watermark
         far better than noise of the same size. They are NaN for a component that was not logged.
         """
-        for code in self._codes(baseline.carriers.shape):
+        for code in self._codes(baseline.basis.shape):
             marked = baseline.marked_actions(self.scale * code)
             if baseline.continuous:
                 actions = marked + errors
             else:
                 actions = np.where(errors == 0, marked, baseline.actions + errors)
-            if not self._matches(read(baseline, actions), code):
+            if not self._matches(weighted_estimate(baseline, actions), code):
                 return False
         return True
 
     def steps_needed(
-        self, logged: Baseline, errors: Array, ordinary: Baseline, beyond: int
+        self, logged: OwnerResponse, errors: Array, ordinary: OwnerResponse, beyond: int
     ) -> int | None:
         """The shortest log of over `beyond` steps that shows them all, if `errors` are noise.
 
@@ -74,6 +74,5 @@ class Trials:
     def _codes(self, shape: tuple[int, ...]) -> Array:
         return np.random.default_rng(self.seed).standard_normal((TRIALS, *shape))
 
-    def _matches(self, reading: Array, code: Array) -> bool:
-        score = cosines(reading, code[None])[0]
-        return bool(cosine_p_values(score, int(np.count_nonzero(reading))) <= self.p_value)
+    def _matches(self, estimate: Array, code: Array) -> bool:
+        return bool(p_values_of(estimate, code[None])[0] <= self.p_value)

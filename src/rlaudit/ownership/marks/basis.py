@@ -12,13 +12,13 @@ import scipy.optimize
 from gymnasium.spaces import Box, MultiBinary
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.marks.head import Head, contrasts
+from rlaudit.ownership.marks.head import Head, score_contrasts
 from rlaudit.policies.spaces import Array, Space, choices
 
 DIMENSIONS = 384
 """Of a code, if the layer is wide enough. More give smaller p-values, and need longer logs."""
-MIN_CARRIERS = 16
-MAX_CARRIERS = 96
+MIN_DIRECTIONS = 16
+MAX_DIRECTIONS = 96
 MAX_WEIGHT_RATIO = 4
 """The limit on a code's weights along its weakest carrier, relative to the head's own weights."""
 _MAX_SIZE_CORRECTION = 4
@@ -27,7 +27,7 @@ _TRIAL_CODES = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Carriers:
+class Basis:
     """A code has one row for each carrier, and one column for each direction of the scores."""
 
     mean: Array
@@ -46,25 +46,28 @@ class Carriers:
         """Shape (states, carriers), scaled so that `values @ code` has a variance near 1."""
         return np.asarray((features - self.mean) @ self.projection)
 
-    def written(self, head: Head, code: Array) -> Head:
+    def embed(self, head: Head, code: Array) -> Head:
         change = self.projection @ (code * self.sizes) @ self.shifts
-        return head.moved(change.T, -self.mean @ change)
+        return head.perturbed(change.T, -self.mean @ change)
 
     def slopes(self, head: Head, episodes: Sequence[Array], features: Array) -> Array:
         """How far each continuous action moves, at each state, where `values @ code` is 1."""
         return head.slopes(self.sizes[:, None] * self.shifts, episodes, features)
 
 
-def behaviour_carriers(
+def fit_basis(
     head: Head, shifts: Array, usual: Sequence[Array], nearby: Sequence[Array], strength: float
-) -> Carriers:
+) -> Basis:
     """The leading principal components on the `usual` and `nearby` states, whitened.
 
     A code then moves continuous actions by `strength` of their standard deviation, or changes that
     share of discrete ones.
     """
     space = head.network.action_space
-    (scores, features), (near_scores, near_features) = head.view(usual), head.view(nearby)
+    (scores, features), (near_scores, near_features) = (
+        head.scores_and_features(usual),
+        head.scores_and_features(nearby),
+    )
     pooled = np.concatenate([features, near_features])
     weights = np.ones(len(pooled))
     if not isinstance(space, Box):  # a code changes only a choice with a small margin
@@ -74,20 +77,20 @@ def behaviour_carriers(
     variances, directions = (x[..., ::-1] for x in np.linalg.eigh(covariance))
     # A component with less variance would need weights far larger than the head's own. Those suffer
     # from quantisation, and give extreme actions in unusual states.
-    size = rough_size(space, scores, strength) * np.linalg.norm(shifts, axis=1).mean()
+    size = typical_score_shift(space, scores, strength) * np.linalg.norm(shifts, axis=1).mean()
     min_deviation = size / (MAX_WEIGHT_RATIO * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
-    count = min(_carriers_wanted(shifts), int((variances > min_deviation**2 + 1e-12).sum()))
+    count = min(_directions_wanted(shifts), int((variances > min_deviation**2 + 1e-12).sum()))
     if count == 0:
         raise InputError(
             f"{head.network.origin.name} has the same activations in all of these states, so "
             "nothing can carry a watermark. Give a log of its ordinary work."
         )
     projection = directions[:, :count] / np.sqrt(count * variances[:count])
-    carriers = Carriers(mean, projection, shifts, np.ones(len(shifts)))
-    return _scaled_to_strength(carriers, head, usual, scores, features, strength)
+    basis = Basis(mean, projection, shifts, np.ones(len(shifts)))
+    return _scaled_to_strength(basis, head, usual, scores, features, strength)
 
 
-def rough_size(space: Space, scores: Array, strength: float) -> float:
+def typical_score_shift(space: Space, scores: Array, strength: float) -> float:
     """About how far a code of this strength moves the scores."""
     if isinstance(space, Box):
         return float(strength * scores.std(axis=0).mean())
@@ -107,8 +110,8 @@ def logits(space: Space, scores: Array) -> list[Array]:
     return np.split(scores, np.cumsum(choices(space))[:-1], axis=1)
 
 
-def _carriers_wanted(shifts: Array) -> int:
-    return int(np.clip(DIMENSIONS // len(shifts), MIN_CARRIERS, MAX_CARRIERS))
+def _directions_wanted(shifts: Array) -> int:
+    return int(np.clip(DIMENSIONS // len(shifts), MIN_DIRECTIONS, MAX_DIRECTIONS))
 
 
 def _moments(head: Head, features: Array, weights: Array) -> tuple[Array, Array]:
@@ -119,25 +122,25 @@ def _moments(head: Head, features: Array, weights: Array) -> tuple[Array, Array]
 
 
 def _scaled_to_strength(
-    carriers: Carriers,
+    basis: Basis,
     head: Head,
     usual: Sequence[Array],
     scores: Array,
     features: Array,
     strength: float,
-) -> Carriers:
+) -> Basis:
     space = head.network.action_space
-    values = carriers.values(features)
+    values = basis.values(features)
     actions = head.actions(scores)
     if isinstance(space, Box):
-        guess = replace(carriers, sizes=strength * scores.std(axis=0))
+        guess = replace(basis, sizes=strength * scores.std(axis=0))
         slopes = guess.slopes(head, usual, features)
         squares = slopes**2 * np.square(values).sum(axis=1, keepdims=True)
         factors = strength * actions.std(axis=0) / (np.sqrt(squares.mean(axis=0)) + 1e-30)
-        return replace(carriers, sizes=guess.sizes * factors.clip(max=_MAX_SIZE_CORRECTION))
+        return replace(basis, sizes=guess.sizes * factors.clip(max=_MAX_SIZE_CORRECTION))
     # Any random codes serve to find the size, and the slots' own do not exist yet.
-    trials = np.random.default_rng(0).standard_normal((_TRIAL_CODES, *carriers.shape))
-    moves = np.concatenate(values @ trials @ contrasts(space))
+    trials = np.random.default_rng(0).standard_normal((_TRIAL_CODES, *basis.shape))
+    moves = np.concatenate(values @ trials @ score_contrasts(space))
     scores, actions = np.tile(scores, (len(trials), 1)), np.tile(actions, (len(trials), 1))
 
     def excess(size: float) -> float:
@@ -147,4 +150,4 @@ def _scaled_to_strength(
     size = float(np.median(margins(space, scores))) + 1e-12
     if excess(size) > 0:
         size = scipy.optimize.brentq(excess, 0, size, rtol=1e-2)
-    return replace(carriers, sizes=np.full(len(carriers.shifts), size))
+    return replace(basis, sizes=np.full(len(basis.shifts), size))

@@ -23,7 +23,7 @@ MIN_PAIRS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class Motion:
+class Transitions:
     """Pairs of consecutive steps. Every array has one row for each pair."""
 
     observations: Array
@@ -34,7 +34,7 @@ class Motion:
     """The position of each kept column in the flat observation."""
 
     @classmethod
-    def of(cls, steps: Steps) -> "Motion":
+    def of(cls, steps: Steps) -> "Transitions":
         flat = np.concatenate(steps.episodes).reshape(sum(map(len, steps.episodes)), -1)
         columns = np.arange(0, flat.shape[1], 1 + flat.shape[1] // (MAX_COLUMNS + 1))
         observations = flat[:, columns][steps.rows].astype(np.float64)
@@ -52,8 +52,10 @@ class Motion:
         )
 
     @classmethod
-    def of_owner(cls, design: Design) -> "Motion":
-        actions = design.head.actions(design.head.view(design.states)[0]).astype(np.float64)
+    def of_owner(cls, design: Design) -> "Transitions":
+        actions = design.head.actions(design.head.scores_and_features(design.states)[0]).astype(
+            np.float64
+        )
         return cls.of(Steps(design.states, np.arange(len(actions)), actions))
 
     @property
@@ -135,7 +137,7 @@ class Relation:
     """Its r^2 in the log."""
 
 
-def relations(owner: Motion, log: Motion) -> list[Relation]:
+def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     """Each relation that the owner's episodes show, with how well the log keeps it."""
     if len(owner.observations) < MIN_PAIRS or not owner.has_dynamics:
         return []
@@ -177,7 +179,7 @@ def relations(owner: Motion, log: Motion) -> list[Relation]:
     return found
 
 
-def _changes_and_causes(motion: Motion, given: Array) -> tuple[Array, Array]:
+def _changes_and_causes(motion: Transitions, given: Array) -> tuple[Array, Array]:
     """Integrators use a velocity from before a step, from after it, or their mean."""
     before, after = motion.observations, motion.next_observations
     return after - before, np.c_[before, after, (before + after) / 2, motion.actions[:, given]]

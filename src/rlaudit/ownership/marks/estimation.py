@@ -12,8 +12,8 @@ import scipy.optimize
 import scipy.special
 from gymnasium.spaces import Box
 
-from rlaudit.ownership.marks.carriers import Carriers, logits, margins
-from rlaudit.ownership.marks.head import Head, contrasts
+from rlaudit.ownership.marks.basis import Basis, logits, margins
+from rlaudit.ownership.marks.head import Head, score_contrasts
 from rlaudit.policies.spaces import Array
 
 RIDGE_PER_STEP = 0.05
@@ -30,28 +30,28 @@ MAX_MARGIN = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Baseline:
+class OwnerResponse:
     """What the unmarked policy does on some states, and how a code would change that."""
 
     head: Head
-    carriers: Carriers
+    basis: Basis
     scores: Array
     values: Array
     """The features along each basis direction, shape (states, directions)."""
     slopes: Array
-    """How far each continuous action moves for a unit of code; see `Carriers.slopes`."""
+    """How far each continuous action moves for a unit of code; see `Basis.slopes`."""
 
     @classmethod
-    def on(cls, head: Head, carriers: Carriers, episodes: Sequence[Array]) -> "Baseline":
-        scores, features = head.view(episodes)
+    def on(cls, head: Head, basis: Basis, episodes: Sequence[Array]) -> "OwnerResponse":
+        scores, features = head.scores_and_features(episodes)
         continuous = isinstance(head.network.action_space, Box)
-        slopes = carriers.slopes(head, episodes, features) if continuous else scores[:, :0]
-        return cls(head, carriers, scores, carriers.values(features), slopes)
+        slopes = basis.slopes(head, episodes, features) if continuous else scores[:, :0]
+        return cls(head, basis, scores, basis.values(features), slopes)
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, rows: Array | slice) -> "Baseline":
+    def __getitem__(self, rows: Array | slice) -> "OwnerResponse":
         return replace(
             self, scores=self.scores[rows], values=self.values[rows], slopes=self.slopes[rows]
         )
@@ -73,26 +73,28 @@ class Baseline:
     @property
     def moves(self) -> Array:
         """The matrix that maps a code's columns to changes of the logits."""
-        return np.asarray(self.carriers.sizes[:, None] * contrasts(self.head.network.action_space))
+        return np.asarray(
+            self.basis.sizes[:, None] * score_contrasts(self.head.network.action_space)
+        )
 
 
-def read(baseline: Baseline, actions: Array) -> Array:
+def weighted_estimate(baseline: OwnerResponse, actions: Array) -> Array:
     """The estimated code that is compared with each slot's, with its noisy rows weighted down."""
     return _downweighted(estimate_code(baseline, actions))
 
 
-def estimate_code(baseline: Baseline, actions: Array) -> Array:
+def estimate_code(baseline: OwnerResponse, actions: Array) -> Array:
     """The code that best explains `actions`, which have shape (states, components).
 
     A component that is NaN was not logged, and the columns that depend on it are left at zero.
     """
-    reading = np.zeros(baseline.carriers.shape)
+    estimate = np.zeros(baseline.basis.shape)
     logged = np.flatnonzero(~np.isnan(actions).any(axis=0))
     if baseline.continuous:
         own = baseline.actions
         for j in logged:
             design = baseline.values * baseline.slopes[:, j, None]
-            reading[:, j] = _regression(design, own[:, j], actions[:, j])
+            estimate[:, j] = _regression(design, own[:, j], actions[:, j])
     else:
         space = baseline.head.network.action_space
         chosen = actions - np.ravel(getattr(space, "start", 0))
@@ -100,16 +102,16 @@ def estimate_code(baseline: Baseline, actions: Array) -> Array:
         margin = margins(space, baseline.scores)
         for j in logged:
             columns = moves[j].any(axis=1)
-            size = baseline.carriers.sizes[columns].mean() + 1e-30
+            size = baseline.basis.sizes[columns].mean() + 1e-30
             reach = size * np.linalg.norm(baseline.values, axis=1)
             close = margin[:, j] < MAX_MARGIN * reach
-            reading[:, columns] = _choice_regression(
+            estimate[:, columns] = _choice_regression(
                 baseline.values[close],
                 scores[j][close] / size,
                 moves[j][columns] / size,
                 chosen[close, j].astype(int),
             )
-    return reading
+    return estimate
 
 
 def _regression(design: Array, own: Array, actions: Array) -> Array:
@@ -191,11 +193,11 @@ def _lapse_rate(scores: Array, chosen: Array) -> float:
     return float(missed * len(scores) / (len(scores) - 1))
 
 
-def _downweighted(reading: Array) -> Array:
+def _downweighted(estimate: Array) -> Array:
     """Shrinks rows that are far larger than the others, since those are mostly noise."""
-    read = reading.any(axis=0)
+    read = estimate.any(axis=0)
     if not read.any():
-        return reading
-    power = np.square(reading[:, read]).mean(axis=1)
+        return estimate
+    power = np.square(estimate[:, read]).mean(axis=1)
     power = scipy.ndimage.uniform_filter1d(power, 1 + 8 // read.sum(), mode="nearest")
-    return np.asarray(reading / np.maximum(power, max(np.median(power), 1e-30))[:, None])
+    return np.asarray(estimate / np.maximum(power, max(np.median(power), 1e-30))[:, None])

@@ -10,11 +10,11 @@ from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, Space
 
-UNUSUAL = 2.0
+UNUSUAL_STATE_JITTER = 2.0
 """The jitter that makes states about three times as widely spread as ordinary ones."""
 
 
-def showing(network: Network, values: Sequence[int]) -> Network:
+def with_intermediate_outputs(network: Network, values: Sequence[int]) -> Network:
     """A network whose outputs are these values side by side. Value i + 1 comes from node i."""
     end = len(network.nodes) + 1
     shown = Node("concat", inputs=tuple(end - value for value in values))
