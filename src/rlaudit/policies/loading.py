@@ -38,6 +38,7 @@ from rlaudit.policies.policy import Policy, Source
 from rlaudit.policies.served.model import ServedPolicy, names_url
 from rlaudit.safety.loaded import file_warnings, foreign_callables
 from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited
+from rlaudit.storage.hub import names_hub
 from rlaudit.storage.pickles import LimitExceededError, unpickle
 from rlaudit.storage.store import is_ours, is_safetensors
 from rlaudit.trajectories.loading import holds_trajectories
@@ -102,7 +103,7 @@ def load_policy(
         memory=memory,
         input_shape=input_shape,
     )
-    if hub.names_hub(path):
+    if names_hub(path):
         return _from_hub(str(path), options)
     with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
     found = with_suffix if not os.path.lexists(path) and os.path.isfile(with_suffix) else path
@@ -276,21 +277,8 @@ def _from_zip(source: Path, options: LoadOptions) -> Policy:
 
 
 def _from_hub(address: str, options: LoadOptions) -> Policy:
-    """The policy, with the hub's addresses in place of the paths of its local copy."""
-    source, folder, pinned = hub.fetch(address)
-
-    def renamed(text: str) -> str:
-        return text.replace(f"{folder}{os.sep}", f"{pinned}/").replace(str(folder), address)
-
-    try:
+    source, downloaded = hub.fetch(address)
+    with downloaded.addresses_in_errors():
         policy = read_file(existing(source), options)
-    except InputError as error:
-        raise type(error)(renamed(str(error))) from error
-    update = {
-        "name": address,
-        "files": {renamed(name): digest for name, digest in policy.origin.files.items()},
-        "warnings": tuple(type(text)(renamed(text)) for text in policy.origin.warnings),
-        "local_files": tuple(policy.origin.files),
-    }
-    policy.origin = policy.origin.model_copy(update=update)
+    policy.origin = hub.hub_origin(policy.origin, downloaded)
     return policy

@@ -1,73 +1,77 @@
-"""`hf://owner/name`: fetching one policy's files from a Hugging Face model repository."""
+"""Choosing the files of one policy in a Hugging Face repository, and fetching only those."""
 
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
-from urllib.parse import unquote
 
-from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.settings import SETTINGS_FILES
 from rlaudit.policies.formats.skrl import preprocessor_names
 from rlaudit.policies.formats.tensors import MAX_BYTES, too_large
 from rlaudit.policies.formats.zoo import COMPANIONS, NOT_A_MODEL, is_snapshot, own_statistics
+from rlaudit.policies.policy import Origin
+from rlaudit.storage.hub import Download, Listing, download, list_files
+from rlaudit.storage.lerobot_folders import CONFIG
+from rlaudit.storage.tensor_files import SHARD_INDEX, SINGLE_FILE
 
-_ADDRESS = re.compile(
-    r"hf://(?:models/)?+([\w.-]+/[\w.-]+)(?:@(refs/[\w.-]+/[\w.-]+|[\w.%-]+))?(?:/(.+?))?/?"
-)
-_OTHER_REPOSITORIES = ("hf://datasets/", "hf://spaces/", "hf://buckets/")
 # A Zoo repository also holds the tensors from inside its zip, so whole policies come first.
 _SUFFIXES = (
     (".zip", ".onnx", ".d3", ".cleanrl_model"),
     (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".msgpack"),
 )
-_SECONDS = 30
+_MODEL_FOLDER_FILE = re.compile(
+    r"(train_)?config\.json|model\.safetensors\.index\.json|model(-\d+-of-\d+)?\.safetensors"
+    r"|policy_(pre|post)processor.*\.(json|safetensors)"
+)
+"""The files that Hugging Face's `save_pretrained` writes, and LeRobot's processors."""
 
 
-def names_hub(name: object) -> bool:
-    return isinstance(name, str) and name.startswith("hf://")
+def fetch(address: str) -> tuple[Path, Download]:
+    """The local file or folder to load, and the download that holds it."""
+    listing = list_files(address)
+    chosen = _chosen_file(listing)
+    files = [PurePosixPath(name) for name in listing.sizes]
+    is_model_folder = chosen.name in (SINGLE_FILE, SHARD_INDEX)
+    if is_model_folder:
+        beside = [file for file in files if file.parent == chosen.parent]
+        names = [str(file) for file in beside if _MODEL_FOLDER_FILE.fullmatch(file.name)]
+    else:
+        names = [str(chosen), *(str(file) for file in files if _is_companion(file, chosen))]
+    # Safetensors files are read one tensor at a time, so their size needs no limit.
+    if sum(listing.sizes[name] for name in names if not name.endswith(".safetensors")) > MAX_BYTES:
+        raise too_large(address)
+    downloaded = download(listing, names, label=str(chosen))
+    file = downloaded.folder / chosen
+    return file.parent if chosen.suffix == ".zip" else file, downloaded
 
 
-def fetch(address: str) -> tuple[Path, Path, str]:
-    """What to load, the local folder that holds it, and that folder's address at its commit."""
-    if address.startswith(_OTHER_REPOSITORIES):
-        raise InputError(
-            f"{address} is not in a model repository. Download the file, and name your copy."
-        )
-    match = _ADDRESS.fullmatch(address)
-    if not match:
-        raise InputError(
-            f"{address} is not a valid address. Write hf://owner/name[@revision][/file]."
-        )
-    repository, revision, wanted = match[1], match[2] and unquote(match[2]), match[3]
-    cure = "Check the name and the connection. A private repository needs HF_TOKEN."
-    with _quiet_hub(address) as hub, as_input_error(f"{address} could not be fetched", cure):
-        api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-        info = api.model_info(repository, revision=revision, files_metadata=True, timeout=_SECONDS)
-        if not re.fullmatch(r"[0-9a-f]{40}", info.sha):
-            raise ValueError("the hub named no commit")
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings}
-        chosen = PurePosixPath(wanted or _only_policy(list(sizes), address))
-        if str(chosen) not in sizes:
-            raise InputError(f"{repository} has no file {chosen}. Check the name.")
-        names = [str(chosen), *(name for name in sizes if _completes(PurePosixPath(name), chosen))]
-        if any(name.startswith("/") or ".." in name.split("/") or "\\" in name for name in names):
-            raise ValueError("a file's name leaves the repository")
-        if sum(sizes[name] for name in names) > MAX_BYTES:
-            raise too_large(address)
-        # Real files, not the cache's links, and a folder for each policy with nothing else in it.
-        folder = hub.cached_assets_path("rlaudit", repository, f"{info.sha}-{chosen}"[:200])
-        for name in names:
-            api.hf_hub_download(repository, name, revision=info.sha, local_dir=folder)
-    file = folder / chosen
-    return file.parent if chosen.suffix == ".zip" else file, folder, f"hf://{repository}@{info.sha}"
+def hub_origin(origin: Origin, downloaded: Download) -> Origin:
+    """`origin`, with the hub's addresses in place of the paths of the local copy."""
+    rename = downloaded.with_addresses
+    update = {
+        "name": downloaded.listing.address,
+        "files": {rename(name): digest for name, digest in origin.files.items()},
+        "warnings": tuple(type(text)(rename(text)) for text in origin.warnings),
+        "local_files": tuple(origin.files),
+    }
+    return origin.model_copy(update=update)
+
+
+def _chosen_file(listing: Listing) -> PurePosixPath:
+    if listing.requested in listing.sizes:
+        return PurePosixPath(listing.requested or "")
+    folder = PurePosixPath(listing.requested or "")
+    for model in (folder / SINGLE_FILE, folder / SHARD_INDEX):
+        if {str(model), str(folder / CONFIG)} <= listing.sizes.keys():
+            return model
+    if listing.requested:
+        raise InputError(f"{listing.repository} has no file {listing.requested}. Check the name.")
+    return PurePosixPath(_only_policy(list(listing.sizes), listing.address))
 
 
 def _only_policy(names: list[str], address: str) -> str:
     # macOS leaves a file whose name starts with "._" beside each real one.
     names = [x for x in names if not PurePosixPath(x).name.startswith((".", NOT_A_MODEL))]
+    names = [x for x in names if not PurePosixPath(x).match("policy_*processor_step_*")]
     for suffixes in _SUFFIXES:
         found = [x for x in names if x.endswith(suffixes)]
         if len(found) == 1:
@@ -79,36 +83,15 @@ def _only_policy(names: list[str], address: str) -> str:
     raise InputError(f"{address} holds no policy file that rlaudit knows. Check the name.")
 
 
-def _completes(file: PurePosixPath, policy: PurePosixPath) -> bool:
+def _is_companion(file: PurePosixPath, policy: PurePosixPath) -> bool:
+    """Whether `file` holds settings, statistics or external weights of `policy`."""
     if policy.suffix == ".zip":
-        near = file.parent in (policy.parent, policy.with_suffix(""))
-        near |= is_snapshot(policy) and file.parent.parent == policy.parent
-        own = file.parent == policy.parent and file.name == own_statistics(policy)
-        return own or (near and file.name in COMPANIONS)
+        is_near = file.parent in (policy.parent, policy.with_suffix(""))
+        is_near |= is_snapshot(policy) and file.parent.parent == policy.parent
+        is_own = file.parent == policy.parent and file.name == own_statistics(policy)
+        return is_own or (is_near and file.name in COMPANIONS)
     if policy.suffix in (".pt", ".pth", ".pkl"):
         settings = (folder / name for folder in policy.parents[:2] for name in SETTINGS_FILES)
         return file in (*settings, *map(policy.with_name, preprocessor_names(policy.name).values()))
-    weights = file.parent == policy.parent and file.name.endswith((".data", "_data"))
-    return policy.suffix == ".onnx" and weights and file.name.startswith(policy.stem)
-
-
-@contextmanager
-def _quiet_hub(address: str) -> Iterator[Any]:
-    """The library without its telemetry, which also makes requests of its own, or progress bars."""
-    try:
-        import huggingface_hub
-        from huggingface_hub import constants, utils
-    except ImportError as error:
-        raise InputError(
-            f"{address} needs the hub extra. Run: pip install huggingface_hub"
-        ) from error
-    bars: Any = utils
-    telemetry, hidden = constants.HF_HUB_DISABLE_TELEMETRY, bars.are_progress_bars_disabled()
-    constants.HF_HUB_DISABLE_TELEMETRY = True
-    bars.disable_progress_bars()
-    try:
-        yield huggingface_hub
-    finally:
-        constants.HF_HUB_DISABLE_TELEMETRY = telemetry
-        if not hidden:
-            bars.enable_progress_bars()
+    is_weights = file.parent == policy.parent and file.name.endswith((".data", "_data"))
+    return policy.suffix == ".onnx" and is_weights and file.name.startswith(policy.stem)
