@@ -1,4 +1,4 @@
-"""Tables that could be read in two ways get the right values, or a message that names the doubt."""
+"""Tables that could be read in two ways get the right values, or a message that says why not."""
 
 import csv
 import re
@@ -69,7 +69,7 @@ def test_the_values_are_those_that_were_meant(load, text, options, expected):
         (MODE, {"observations_only": True}, "angle, speed may be observations too"),
     ],
 )
-def test_a_doubt_is_named(load, text, options, message):
+def test_an_ambiguity_is_named(load, text, options, message):
     with pytest.raises(InputError, match=message):
         load(text, **options)
 

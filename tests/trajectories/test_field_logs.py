@@ -172,7 +172,7 @@ def test_a_grid_that_is_no_image_reaches_the_policy_unscrambled(collect, tmp_pat
         assert np.array_equal(states_for(policy, Seed(0), states=log)[1].observations, expected)
 
 
-def test_a_recording_from_before_spaces_were_heeded_is_marked():
+def test_a_recording_from_before_spaces_were_stored_has_a_guessed_layout():
     assert load_trajectories(SAMPLES / "trajectories/recorded-1.episodes")[0].layout_guessed
 
 
@@ -224,11 +224,11 @@ def test_unrelated_rows_are_not_silently_read_as_episodes(tmp_path, marks):
     for rows, unrelated in ((table, False), (table.sample(frac=1, random_state=0), True)):
         rows.assign(**marks).to_csv(tmp_path / "log.csv")
         warned = load_trajectories(tmp_path / "log.csv").warnings
-        assert any("do not follow on" in warning for warning in warned) == unrelated
+        assert any("are not consecutive" in warning for warning in warned) == unrelated
 
 
 @pytest.mark.parametrize("name", ["lerobot-2.1", "lerobot-3.0", "recorded-1.episodes"])
-def test_macos_attribute_files_are_passed_over(tmp_path, name):
+def test_macos_attribute_files_are_ignored(tmp_path, name):
     source = SAMPLES / "trajectories" / name
     folder = tmp_path / "log"
     folder.mkdir()

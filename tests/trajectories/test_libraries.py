@@ -135,13 +135,18 @@ def test_a_replay_buffer_holds_what_the_environments_saw(tmp_path, make, algorit
     assert not ours.warnings
 
 
-@pytest.mark.parametrize("thrifty", [False, True])
-def test_a_full_replay_buffer_is_read_from_its_oldest_step(tmp_path, thrifty):
-    options = {"replay_buffer_kwargs": {"handle_timeout_termination": not thrifty}}
+@pytest.mark.parametrize("optimize_memory", [False, True])
+def test_a_full_replay_buffer_is_read_from_its_oldest_step(tmp_path, optimize_memory):
+    options = {"replay_buffer_kwargs": {"handle_timeout_termination": not optimize_memory}}
     ours, truth = trained(
-        tmp_path, pendulum, SAC, buffer_size=33, optimize_memory_usage=thrifty, **options
+        tmp_path, pendulum, SAC, buffer_size=33, optimize_memory_usage=optimize_memory, **options
     )
-    assert [len(e) for e in ours] == [3 - thrifty, 10, 10, 10] and "is full" in ours.warnings[0]
+    assert [len(e) for e in ours] == [
+        3 - optimize_memory,
+        10,
+        10,
+        10,
+    ] and "is full" in ours.warnings[0]
     assert np.array_equal(
         joined(ours, "observations"), joined(truth, "observations")[-ours.steps :]
     )

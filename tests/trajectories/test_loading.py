@@ -97,7 +97,7 @@ def test_flags_beside_the_true_resets_give_a_warning(load, shift):
         ({"rewards": np.zeros(7)}, "'rewards' has shape"),
         ({"actions": np.full((140, 2), np.nan)}, "NaN"),
         ({"terminals": np.arange(140)}, "other than 0 and 1"),
-        ({"terminals": np.zeros((140, 4))}, "one value a step"),
+        ({"terminals": np.zeros((140, 4))}, "one value per step"),
         ({"terminals": None, "timeouts": None, "next_observations": None}, "where episodes end"),
     ],
 )

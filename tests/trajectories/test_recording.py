@@ -123,7 +123,7 @@ def test_a_full_disk_is_reported_and_leaves_the_file_whole(tmp_path):
     assert len(data) == 2 and not data.warnings
 
 
-def test_mistakes_are_refused_with_the_cure(tmp_path):
+def test_mistakes_are_refused_with_the_fix(tmp_path):
     with pytest.raises(InputError, match="before it is vectorised"):
         RecordEpisodes(gym.make_vec("CartPole-v1", 2), tmp_path)
     for env_id in ("CartPole-v1", "Acrobot-v1"):

@@ -1,7 +1,6 @@
 """CSV and Parquet logs, written by pandas, NumPy and PyArrow."""
 
 import json
-import sys
 
 import numpy as np
 import pandas as pd
@@ -226,7 +225,7 @@ def test_an_ambiguous_or_broken_table_is_refused_with_the_cause(load, edit, opti
         (lambda f: f.assign(obs_speed=1.0), "also has obs_speed"),
     ],
 )
-def test_a_doubtful_table_gives_a_warning(load, edit, message):
+def test_a_suspicious_table_gives_a_warning(load, edit, message):
     (warning,) = load(edit(log())).warnings
     assert pd.Series([warning]).str.contains(message).all()
 
@@ -279,15 +278,6 @@ def test_parquets_nested_columns_keep_their_values(tmp_path):
     assert np.array_equal(episode.actions, np.eye(2))
     (episode,) = load_trajectories(tmp_path / "log", observation_columns="parts")
     assert episode.observations.tolist() == [[7, 1.5, 2.5]] * 2
-
-
-def test_without_pyarrows_parquet_module_parquet_asks_for_it_and_csv_works(tmp_path, monkeypatch):
-    log().to_parquet(tmp_path / "log.parquet")
-    log().to_csv(tmp_path / "log.csv")
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match="pip install pyarrow"):
-        load_trajectories(tmp_path / "log.parquet")
-    assert len(load_trajectories(tmp_path / "log.csv")) == 4
 
 
 def test_the_privacy_command_takes_the_flags_and_refuses_nan_and_an_empty_holdout(cli, tmp_path):

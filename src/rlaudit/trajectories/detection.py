@@ -1,4 +1,4 @@
-"""Which format a file or folder is in, judged by what it holds rather than by its name."""
+"""Detecting the format of a trajectory file or folder from its content."""
 
 import re
 import zlib
@@ -15,6 +15,7 @@ from rlaudit.trajectories.formats import recorded
 
 GZIP = b"\x1f\x8b"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_ROW_OF_THREE_CELLS = re.compile(r"^(?:[^,;\t|\n]*[,;\t|]){2}|^[-+.\deE]+(?: +[-+.\deE]+){2}", re.M)
 _SIGNATURES = {
     "parquet": rb"PAR1",
     "npz": rb"PK\x03\x04|PK\x05\x06",
@@ -42,14 +43,14 @@ def find_files(path: Path) -> tuple[str | None, list[Path]]:
 
 
 def matching_files(folder: Path, pattern: str) -> list[Path]:
-    """Without the `._NAME` files in which macOS keeps attributes on other systems' disks."""
+    """The sorted matches of `pattern`, without the `._NAME` attribute files that macOS adds."""
     return [existing(file) for file in sorted(folder.glob(pattern)) if file.name[:2] != "._"]
 
 
 def _file_format(path: Path) -> str | None:
     start = first_bytes(path, 4096)
     if path.suffix.lower() in _WORKBOOKS and start.startswith((b"PK", b"\xd0\xcf")):
-        raise InputError(f"{path} is a spreadsheet's workbook. Save its sheet as CSV.")
+        raise InputError(f"{path} is a spreadsheet workbook. Save its sheet as CSV.")
     for kind, signature in _SIGNATURES.items():
         if re.match(signature, start):
             return kind
@@ -68,8 +69,13 @@ def _file_format(path: Path) -> str | None:
 
 
 def _is_table(start: str, path: Path) -> bool:
-    if len(re.findall(r"[\0-\x08]", start)) > len(start) // 200:
+    """Whether the first few kilobytes of a file look like delimited text."""
+    control_characters = len(re.findall(r"[\0-\x08]", start))
+    if control_characters > len(start) // 200:
         return False
-    rows = re.findall(r"^(?:[^,;\t|\n]*[,;\t|]){2}|^[-+.\deE]+(?: +[-+.\deE]+){2}", start, re.M)
-    has_rows = len(rows) + ("obs" in start.lower()) > 1 and not re.match(r"\s*[{\[<]", start)
-    return has_rows or path.suffix.lower() in (".csv", ".tsv", ".tab")
+    if path.suffix.lower() in (".csv", ".tsv", ".tab"):
+        return True
+    if re.match(r"\s*[{\[<]", start):  # JSON or XML
+        return False
+    rows_needed = 1 if "obs" in start.lower() else 2
+    return len(_ROW_OF_THREE_CELLS.findall(start)) >= rows_needed

@@ -1,4 +1,4 @@
-"""How much a trajectory file may ask for. Each limit is checked before the memory is taken."""
+"""Size limits for trajectory files. Each is checked before the memory is allocated."""
 
 from pathlib import Path
 
@@ -7,16 +7,19 @@ from rlaudit.core.errors import InputError
 MAX_BYTES = 8 * 2**30
 MAX_EPISODES = 1_000_000
 MAX_EXPANSION = 500
+"""The largest ratio of decoded size to file size, which stops decompression bombs."""
 MAX_NESTING = 8
 ALWAYS_ALLOWED = 64 * 2**20
-"""Arrays this small may expand by any factor."""
+"""Data of up to this many bytes is exempt from `MAX_EXPANSION`."""
 
 
-class Allowance:
-    """Counts the bytes that reading `files` will take, and refuses past a limit."""
+class MemoryBudget:
+    """Counts the bytes that reading `files` will allocate, and raises an error past a limit."""
 
     def __init__(self, name: object, *files: Path) -> None:
-        self.name, self.stored, self.spent = name, sum(f.stat().st_size for f in files), 0
+        self.name = name
+        self.stored = sum(file.stat().st_size for file in files)
+        self.spent = 0
 
     def spend(self, size: int) -> None:
         self.spent += max(size, 0)
@@ -28,14 +31,14 @@ class Allowance:
         if self.spent > max(ALWAYS_ALLOWED, MAX_EXPANSION * self.stored):
             raise InputError(
                 f"{self.name} expands past the limit of {MAX_EXPANSION} times its size. "
-                "If it is sound, save it without compression."
+                "If it is not damaged, save it without compression."
             )
 
 
 def check_size(name: object, *files: Path) -> None:
-    """For files that are read whole."""
-    allowance = Allowance(name, *files)
-    allowance.spend(allowance.stored)
+    """Apply the limit to files that are read into memory whole."""
+    budget = MemoryBudget(name, *files)
+    budget.spend(budget.stored)
 
 
 def check_episodes(count: int, name: object) -> None:

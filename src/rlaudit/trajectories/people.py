@@ -1,4 +1,4 @@
-"""Who is in a table, read before anyone has said what its other columns mean."""
+"""Listing the people in a table whose observation and action columns have not been named."""
 
 from rlaudit.core.errors import as_input_error
 from rlaudit.storage.files import StrPath, existing
@@ -8,7 +8,10 @@ from rlaudit.trajectories.options import ReadOptions
 
 
 def people_in(path: StrPath, column: str, encoding: str | None = None) -> list[str] | None:
-    """The distinct values of `column`. None unless `path` is a table that needs flags."""
+    """The distinct values of `column`.
+
+    The result is None if `path` is no table, or if `load_trajectories` can read it without options.
+    """
     # These are imported late because PyArrow would slow the start of every command.
     from rlaudit.trajectories.formats import csv, parquet
     from rlaudit.trajectories.tables.episodes import required_ids

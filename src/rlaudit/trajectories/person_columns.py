@@ -42,7 +42,7 @@ def person_column(table: "RawTable", rows: Array) -> str | None:
 
 
 def person_label(episodes: Trajectories) -> str | None:
-    """The same for a loaded set, whose episodes may also carry such a label."""
+    """The first label or source column that names people, some of whom have several episodes."""
     for name in filter(names_people, episodes[0].labels):
         if _has_repeats([episode.labels.get(name, "") for episode in episodes]):
             return name

@@ -1,4 +1,4 @@
-"""Keeping the episodes that a policy is trained on, for a later privacy audit."""
+"""Recording the episodes that a policy is trained on, for a later privacy audit."""
 
 import os
 import secrets
@@ -15,10 +15,10 @@ from rlaudit.core.errors import InputError
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_writable, make_folder, write_atomically
 from rlaudit.trajectories.formats.recorded import SUFFIX, episode_record, file_header
-from rlaudit.trajectories.parts import channels_first, side_by_side
+from rlaudit.trajectories.parts import channels_first, flatten_and_concatenate
 from rlaudit.trajectories.trajectories import Array, Trajectory
 
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -29,8 +29,8 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructo
 
     Args:
         env: One Gymnasium environment, before it is vectorised or normalised.
-        folder: Where to write. It is made if need be.
-        labels: Values, such as who is playing, for every episode of this copy. `group` names one.
+        folder: Where to write. It is created if it does not exist.
+        labels: Values, such as who is playing, for every episode of this copy. See `group`.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ def _copied(space: spaces.Space[Any], value: Any) -> Array:
         keys: Any = sorted(space.keys()) if isinstance(space, spaces.Dict) else range(len(space))
         parts = [(_copied(space[key], value[key])[None], space[key]) for key in keys]
         return np.asarray(
-            side_by_side([channels_first(x) if _is_image(s) else x for x, s in parts])[0]
+            flatten_and_concatenate([channels_first(x) if _is_image(s) else x for x, s in parts])[0]
         )
     return np.array(value, dtype=space.dtype).reshape(space.shape or ())
 
@@ -114,10 +114,10 @@ def _is_image(space: spaces.Space[Any]) -> bool:
 
 
 def _settings(env: gym.Env[Any, Any]) -> dict[str, Any]:
-    """What sets `env` apart from its registered form. Text may be private, and is not kept."""
-    if (spec := env.spec) is None or (usual := gym.registry.get(spec.id)) is None:
+    """The settings that differ from the registered ones. Text may be private, so it is left out."""
+    if (spec := env.spec) is None or (registered := gym.registry.get(spec.id)) is None:
         return {}
-    defaults = {**usual.kwargs, "max_episode_steps": usual.max_episode_steps}
+    defaults = {**registered.kwargs, "max_episode_steps": registered.max_episode_steps}
     return {
         key: value if isinstance(value, int | float | None) else "not recorded"
         for key, value in {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}.items()
@@ -128,15 +128,13 @@ def _settings(env: gym.Env[Any, Any]) -> dict[str, Any]:
 def _is_numeric(space: spaces.Space[Any]) -> bool:
     if isinstance(space, spaces.Dict):
         return all(map(_is_numeric, space.values()))
-    return (
-        all(map(_is_numeric, space))
-        if isinstance(space, spaces.Tuple)
-        else isinstance(space, _ARRAYS)
-    )
+    if isinstance(space, spaces.Tuple):
+        return all(map(_is_numeric, space))
+    return isinstance(space, _ARRAY_SPACES)
 
 
 def _append(path: Path, content: bytes) -> None:
-    """All of `content` or, unless the process dies meanwhile, none."""
+    """Append `content`, and restore the file if that fails."""
     try:
         before = path.stat().st_size
         try:

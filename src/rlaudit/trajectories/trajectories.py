@@ -1,4 +1,4 @@
-"""Logged episodes."""
+"""The types that hold logged episodes, and the checks that every set of them passes."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import Input
 
 Array = NDArray[Any]
-_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Trajectory:
         labels: Columns that hold one value for the whole episode, such as who made it.
         terminated: Whether the task ended with the last step, rather than a time limit or the log.
         layout_guessed: Whether the observations were joined from parts whose spaces were unknown,
-            so that every grid of bytes had its channels moved first, as an image would.
+            so that every three-dimensional uint8 part was made channels-first, like an image.
     """
 
     observations: Array
@@ -42,7 +42,7 @@ class Trajectory:
         for column in ("observations", "actions", "rewards"):
             values = getattr(self, column)
             if values is not None and not (type(values) is np.ndarray and values.ndim):
-                with as_input_error(f"The {column} are not an array", "Give one row a step."):
+                with as_input_error(f"The {column} are not an array", "Give one row per step."):
                     object.__setattr__(self, column, np.atleast_1d(values))
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Contents:
-    """What a reader found, not yet checked."""
+    """What a format's reader returns. `Trajectories` then validates it."""
 
     episodes: list[Trajectory]
     warnings: Sequence[str] = ()
@@ -92,7 +92,7 @@ class Trajectories(Sequence[Trajectory]):
         env_kwargs: That environment's settings, with `max_episode_steps` for its time limit.
         env_wrappers: The names of further wrappers that it had.
         observation_names: The column of each observed value, if they come from a table.
-        warnings: Doubts about the data, which audits pass on.
+        warnings: Possible problems with the data, which audits include in their results.
         observations_only: Whether the actions may hold no values.
         preprocessing: The user's function that the episodes passed through, if any.
         read_with: The keywords of `load_trajectories` that give this set again.
@@ -119,8 +119,12 @@ class Trajectories(Sequence[Trajectory]):
         if not all(isinstance(episode, Trajectory) for episode in episodes):
             raise InputError(f"{name} must be one file's path, or rlaudit.Trajectory objects.")
         self._episodes = [e if e.id else replace(e, id=str(i)) for i, e in enumerate(episodes)]
-        self.name, self.sha256, self.env, self.warnings = name, sha256, env, tuple(warnings)
-        self.env_kwargs, self.env_wrappers = dict(env_kwargs or {}), tuple(env_wrappers)
+        self.name = name
+        self.sha256 = sha256
+        self.env = env
+        self.env_kwargs = dict(env_kwargs or {})
+        self.env_wrappers = tuple(env_wrappers)
+        self.warnings = tuple(warnings)
         self.observation_names = tuple(observation_names)
         self.preprocessing = preprocessing
         self.read_with = dict(read_with or {})
@@ -130,7 +134,9 @@ class Trajectories(Sequence[Trajectory]):
         for episode in self._episodes:
             _check(episode, self._episodes[0], f"Episode {episode.id} of {name}")
         if not self.has_actions and not observations_only:
-            raise InputError(f"{name} has actions that hold no values. Store at least one a step.")
+            raise InputError(
+                f"{name} has actions that hold no values. Store at least one per step."
+            )
 
     def __len__(self) -> int:
         return len(self._episodes)
@@ -179,31 +185,35 @@ def _check(episode: Trajectory, first: Trajectory, where: str) -> None:
     if len(episode) == 0:
         raise InputError(f"{where} has no steps. Remove it.")
     for column in ("observations", "actions", "rewards"):
-        values, model = getattr(episode, column), getattr(first, column)
+        values = getattr(episode, column)
+        reference = getattr(first, column)
         if values is None:
             continue
         if len(values) != len(episode):
             raise InputError(
                 f"{where} has {len(values)} {column} for {len(episode)} actions. "
-                "Give one of each a step."
+                "Give one of each per step."
             )
-        if model is not None and values.shape[1:] != model.shape[1:]:
+        if reference is not None and values.shape[1:] != reference.shape[1:]:
             raise InputError(
                 f"{where} has {column} of shape {values.shape[1:]}, but the first episode has "
-                f"{model.shape[1:]}. Keep one environment to a set."
+                f"{reference.shape[1:]}. Keep one environment to a set."
             )
         if values.dtype.kind not in "biuf":
             raise InputError(f"{where} has {column} that are not numbers. Store them as numbers.")
         if values.size == 0 and column != "actions":
             raise InputError(
-                f"{where} has {column} that hold no values. Store at least one a step."
+                f"{where} has {column} that hold no values. Store at least one per step."
             )
         # Networks compute in single precision, where anything larger is infinite.
         if values.dtype.kind == "f" and not (
-            float(values.min(initial=0)) >= -_LARGEST and float(values.max(initial=0)) <= _LARGEST
+            float(values.min(initial=0)) >= -_FLOAT32_MAX
+            and float(values.max(initial=0)) <= _FLOAT32_MAX
         ):
-            sound = (np.abs(values) <= np.float64(_LARGEST)).reshape(len(values), -1).all(axis=1)
+            finite = (
+                (np.abs(values) <= np.float64(_FLOAT32_MAX)).reshape(len(values), -1).all(axis=1)
+            )
             raise InputError(
-                f"{where} has NaN or infinite {column}, or none, at step {sound.argmin()}. "
+                f"{where} has NaN or infinite {column}, or none, at step {finite.argmin()}. "
                 "Repair or remove it, or fill a table's gaps with --fill forward."
             )

@@ -1,4 +1,4 @@
-"""CSV and its relatives. PyArrow parses the rows; this module decides which of them are data."""
+"""CSV and other delimited text. PyArrow parses the rows; this module decides which are data."""
 
 import codecs
 import csv
@@ -6,7 +6,6 @@ import gzip
 import io
 import re
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,18 @@ import webencodings
 from rlaudit.core.errors import InputError
 from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.detection import GZIP
-from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.limits import MemoryBudget
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Header
 from rlaudit.trajectories.tables.episodes import table_episodes
 from rlaudit.trajectories.tables.numbers import is_number
-from rlaudit.trajectories.threads import THREADS, in_threads
 from rlaudit.trajectories.trajectories import Array, Contents
 
 MAX_ROW = 2**20
-_TITLE_LINES, _TITLE_BYTES = 50, 2**16
-_LEAST_PART = 2**23
+_TITLE_LINES = 50
+_TITLE_BYTES = 2**16
+"""The header must lie within this many lines and bytes of the start."""
 _BLANK = [" " * n for n in range(40)]
 
 # The csv module refuses cells of over 128 kB unless it is told otherwise.
@@ -50,7 +49,7 @@ def raw_table(path: Path, options: ReadOptions) -> RawTable:
         content = re.sub(f'[{separator}] +"(?!")'.encode(), f'{separator}"'.encode(), content)
     table, lines = _data_rows(content, header, separator, above)
     columns = dict(enumerate(table.columns))
-    return RawTable(header, columns, Allowance(path, path), lines, separator)
+    return RawTable(header, columns, MemoryBudget(path, path), lines, separator)
 
 
 def _decode(content: bytes, encoding: str, path: Path) -> str:
@@ -72,13 +71,13 @@ def _decode(content: bytes, encoding: str, path: Path) -> str:
 
 
 def _unpacked(path: Path) -> bytes:
-    """It is unpacked twice, so that its size is known before the memory is taken."""
-    allowance = Allowance(path, path)
+    """The file is decompressed twice, so that its size is known before memory is allocated."""
+    budget = MemoryBudget(path, path)
     with gzip.open(path) as file:
         while block := file.read(2**20):
-            allowance.spend(len(block))
+            budget.spend(len(block))
         file.rewind()
-        return file.read(allowance.spent)
+        return file.read(budget.spent)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -97,7 +96,8 @@ def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Head
         _check_length(line, path)
         for separator in [s for s in ",;\t|" if s in line] or " ":
             header = Header(_cells(line, separator), path)
-            candidates += [(header, separator, number)] if header.names else []
+            if header.names:
+                candidates.append((header, separator, number))
             # Words with spaces between them are a header only above a row of as many values.
             below = next(filter(str.strip, lines[number:]), "")
             is_row = len(below.split()) == len(header.names) and re.search(r"\d", below)
@@ -106,7 +106,7 @@ def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Head
                     header.layout(options)
                     return header, separator, number
     if not candidates:
-        raise InputError(f"{path} has no columns. Give a table with a header and one row a step.")
+        raise InputError(f"{path} has no columns. Give a table with a header and one row per step.")
     # Otherwise it is the widest line that was split at the right separator.
     header, separator, number = max(
         candidates, key=lambda c: (c[1] != " ", ";" not in "".join(c[0].names), len(c[0].names))
@@ -129,59 +129,55 @@ def _data_rows(content: bytes, header: Header, separator: str, above: int) -> tu
     if not (keep := _data_mask(table, header.names, lines == above + 1)).all():
         table, lines = table.filter(keep), lines[keep]
 
-    evened, added = _evened(uneven, header, separator, above)
-    if added:
-        table = pa.concat_tables([table, _parse(evened, header, separator, 0)[0]])
-        lines = np.r_[lines, added]
+    trimmed, trimmed_lines = _trim_uneven_rows(uneven, header, separator, above)
+    if trimmed_lines:
+        table = pa.concat_tables([table, _parse(trimmed, header, separator, 0)[0]])
+        lines = np.r_[lines, trimmed_lines]
         table, lines = table.take(lines.argsort()), np.sort(lines)
     _refuse_commented_rows(table, lines, header)
 
     # A spreadsheet may close the table with a row of totals.
     totals = pc.match_substring_regex(table[0][-2:], r"(?i)^\s*(grand )?totals?:?\s*$")
-    rows = len(table) - (totals.fill_null(False).to_pylist() == [False, True])
-    return table[:rows], lines[:rows]
+    if totals.fill_null(False).to_pylist() == [False, True]:
+        return table[:-1], lines[:-1]
+    return table, lines
 
 
 def _parse(content: bytes, header: Header, separator: str, skip: int) -> tuple[Any, dict[int, str]]:
     """The rows that are as wide as the header, as an Arrow table, and the others by line."""
     types = {str(i): pa.string() for i in range(len(header.names))}
-    whole = pa.py_buffer(content if content.endswith(b"\n") else content + b"\n")
-    quoted = b'"' in content
+    source = pa.py_buffer(content if content.endswith(b"\n") else content + b"\n")
+    uneven: dict[int, str] = {}
 
-    def parse_part(ends: tuple[int, int]) -> tuple[Any, dict[int, str]]:
-        uneven, skipped = {}, 0 if ends[0] else skip
+    def set_aside(row: Any) -> str:
+        uneven[row.number] = row.text
+        return "skip"
 
-        def set_aside(row: Any) -> str:
-            uneven[row.number - skipped] = row.text
-            return "skip"
-
-        # PyArrow's own threads would lose the numbers of the lines.
+    def parse(use_threads: bool) -> Any:
         return pyarrow.csv.read_csv(
-            pa.BufferReader(whole[slice(*ends)]),
-            pyarrow.csv.ReadOptions(use_threads=False, skip_rows=skipped, column_names=list(types)),
+            pa.BufferReader(source),
+            pyarrow.csv.ReadOptions(
+                use_threads=use_threads, skip_rows=skip, column_names=list(types)
+            ),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
-                newlines_in_values=quoted,
+                newlines_in_values=b'"' in content,
                 ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
+                invalid_row_handler=None if use_threads else set_aside,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=types, null_values=_BLANK, strings_can_be_null=True
             ),
-        ), uneven
+        )
 
-    # A line break between quotes ends no row, so only a file without any is cut into parts.
-    count = 1 if quoted else min(THREADS, len(content) // _LEAST_PART)
-    cuts = {content.find(b"\n", i * len(content) // count) + 1 for i in range(1, count)}
     try:
-        parts = in_threads(parse_part, list(pairwise(sorted({0, *cuts, len(whole)}))))
+        table = parse(use_threads=True)
     except pa.ArrowInvalid:
-        _check_length(content, header.file)  # PyArrow fails on a row that fills a whole block.
-        raise
-    table, uneven, above = pa.concat_tables([rows for rows, _ in parts]), dict[int, str](), skip
-    for rows, others in parts:
-        uneven |= {above + line: text for line, text in others.items()}
-        above += len(rows) + len(others)
+        try:  # Only the single-threaded parser gives the line numbers of uneven rows.
+            table = parse(use_threads=False)
+        except pa.ArrowInvalid:
+            _check_length(content, header.file)  # PyArrow fails on a row that fills a whole block.
+            raise
     final = (table[-1][-1].as_py() if len(table) else "") or ""
     if len(final.splitlines()) > 1 and final.endswith("\n") and content.count(b'"') % 2:
         raise InputError(f"{header.file} has a quote that is never closed. Close or remove it.")
@@ -189,7 +185,10 @@ def _parse(content: bytes, header: Header, separator: str, skip: int) -> tuple[A
 
 
 def _refuse_quoted_rows(table: Any, lines: Array, header: Header, separator: str) -> None:
-    """Two stray quotes in one column, such as ditto marks, make one cell of the rows between."""
+    """Two stray quotes in one column, such as ditto marks, merge the rows between into one cell.
+
+    That is valid CSV, so no parser reports it, and the rows would be lost silently.
+    """
     for position, column in enumerate(table.columns):
         may_hold_rows = pc.match_substring_regex(column, rf"(?s)^[^\[(]*[{separator}\r\n]")
         has_break = pc.match_substring_regex(column, r"[\r\n]")
@@ -205,7 +204,7 @@ def _refuse_quoted_rows(table: Any, lines: Array, header: Header, separator: str
 
 
 def _refuse_commented_rows(table: Any, lines: Array, header: Header) -> None:
-    """A whole row that starts with `# ` may be switched off, or may have a name such as `# 4`."""
+    """A whole row that starts with `# ` may be commented out, or may have a name such as `# 4`."""
     commented = pc.starts_with(table[0], "# ").fill_null(False)
     if pc.any(commented).as_py() and not pc.all(commented).as_py():
         raise InputError(
@@ -215,19 +214,19 @@ def _refuse_commented_rows(table: Any, lines: Array, header: Header) -> None:
 
 
 def _data_mask(table: Any, names: list[str], follows_header: Array) -> Array:
-    """`_is_data` for each row. Most are plainly data, so only the others are seen by Python."""
+    """`_is_data` for each row. For speed, it is called only on rows that may not be data."""
     filled = sum(
         column.is_valid().to_numpy().view("u1") if column.null_count else 1
         for column in table.columns[:255]
     )
     last = pc.ascii_trim_whitespace(table[-1])
-    marked = pc.or_kleene(pc.starts_with(table[0], "#"), pc.equal(last, names[-1]))
+    comment_or_header = pc.or_kleene(pc.starts_with(table[0], "#"), pc.equal(last, names[-1]))
     # Unlike a unit, an id or a category comes again further down.
     starts = [column for column in table[:1000].columns if len(column) and column[0].is_valid]
     repeated = sum(pc.index(column[1:], column[0]).as_py() >= 0 for column in starts)
     may_be_units = follows_header & (2 * repeated <= len(starts))
 
-    doubtful = (filled < 2) | may_be_units | marked.fill_null(False).to_numpy()
+    doubtful = (filled < 2) | may_be_units | comment_or_header.fill_null(False).to_numpy()
     keep: Array = ~doubtful
     keep[doubtful] = [
         _is_data([cell or "" for cell in row.values()], names, units)
@@ -238,11 +237,13 @@ def _data_mask(table: Any, names: list[str], follows_header: Array) -> Array:
     return keep
 
 
-def _evened(
+def _trim_uneven_rows(
     rows: dict[int, str], header: Header, separator: str, above: int
 ) -> tuple[bytes, list[int]]:
-    """The data among `rows`, without padding or empty cells at the end, and its lines."""
-    text, lines, width = io.StringIO(), [], len(header.names)
+    """The data rows among `rows` as CSV, without trailing empty cells, and their line numbers."""
+    text = io.StringIO()
+    lines = []
+    width = len(header.names)
     for line, row in rows.items():
         _check_length(row, header.file)
         if _is_data(cells := _cells(row, separator), header.names, line == above + 1):

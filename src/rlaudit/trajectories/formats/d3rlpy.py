@@ -1,4 +1,4 @@
-"""The HDF5 file that d3rlpy's `ReplayBuffer.dump` writes, with one array an episode and column."""
+"""The HDF5 file that d3rlpy's `ReplayBuffer.dump` writes, with separate arrays for each episode."""
 
 from itertools import count, takewhile
 from pathlib import Path
@@ -8,9 +8,9 @@ import h5py
 from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import single_label
 from rlaudit.trajectories.formats.hdf5 import child, read
-from rlaudit.trajectories.limits import Allowance, check_episodes
+from rlaudit.trajectories.limits import MemoryBudget, check_episodes
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
 
@@ -19,15 +19,15 @@ def is_d3rlpy(file: h5py.File) -> bool:
 
 
 def read_d3rlpy(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
-    allowance = Allowance(path, path)
+    budget = MemoryBudget(path, path)
 
     def array(name: str) -> Array:
         if name in file:
-            return read(child(file.id, name), allowance)
+            return read(child(file.id, name), budget)
         parts = list(takewhile(file.__contains__, (f"{name}_{j}" for j in count())))
         if not parts:
             raise InputError(f"{path} has no '{name}' array. Check the name, or dump it again.")
-        return joined([read(child(file.id, part), allowance) for part in parts], allowance)
+        return concatenate_parts([read(child(file.id, part), budget) for part in parts], budget)
 
     total = int(array("num_episodes"))
     check_episodes(total, path)
@@ -37,7 +37,7 @@ def read_d3rlpy(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     for i in range(total):
         actions, rewards = array(f"actions_{i}"), array(f"rewards_{i}")
         if rewards.size != len(rewards):
-            raise InputError(f"Episode {i} of {path} has several rewards a step. Store one.")
+            raise InputError(f"Episode {i} of {path} has several rewards per step. Store one.")
         found = {key: single_label(array(f"{key}_{i}"), key, str(path)) for key in options.labels}
         ended = bool(array(f"terminated_{i}"))
         episodes.append(

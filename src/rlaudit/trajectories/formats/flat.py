@@ -1,4 +1,4 @@
-"""D4RL's layout, in which all steps lie end to end and flags mark where episodes stop."""
+"""D4RL's layout, in which episodes are concatenated and flags mark their last steps."""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
@@ -12,29 +12,34 @@ from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
 Columns = Mapping[str, Callable[[], Array]]
-"""A file's arrays by name. Each is read only when it is called for."""
+"""A file's arrays by name. Each is read only when its function is called."""
 
-TERMINAL = ("terminals", "terminal", "terminations", "terminated")
-CUT = ("timeouts", "timeout", "truncations", "truncated")
-EITHER = ("dones", "done", "episode_terminals")
-FLAGS = (*TERMINAL, *CUT, *EITHER)
-OBSERVATIONS = ("observations", "observation", "obs", "states", "state")
+TERMINATED_FLAGS = ("terminals", "terminal", "terminations", "terminated")
+TRUNCATED_FLAGS = ("timeouts", "timeout", "truncations", "truncated")
+DONE_FLAGS = ("dones", "done", "episode_terminals")
+"""These do not say whether the episode terminated or was truncated."""
+FLAGS = (*TERMINATED_FLAGS, *TRUNCATED_FLAGS, *DONE_FLAGS)
+OBSERVATION_NAMES = ("observations", "observation", "obs", "states", "state")
 _OPTIONAL = ("next_observations", "actions", "rewards", *FLAGS)
-KNOWN = {*OBSERVATIONS, *_OPTIONAL}
+KNOWN_ARRAYS = {*OBSERVATION_NAMES, *_OPTIONAL}
 
 
 def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Contents:
     """The episodes in `columns`, and warnings on where they end."""
-    labels, observed = options.labels, "observations"
+    labels = options.labels
+    observed = "observations"
     if options.observations_only:
-        sole = columns.keys() - KNOWN if len(columns) == 1 else ()
-        observed = next((key for key in (*OBSERVATIONS, *sole) if key in columns), observed)
-    for needed in (observed, *(() if options.observations_only else ("actions",)), *labels):
+        only_array = columns.keys() - KNOWN_ARRAYS if len(columns) == 1 else ()
+        observed = next(
+            (key for key in (*OBSERVATION_NAMES, *only_array) if key in columns), observed
+        )
+    required = [observed] if options.observations_only else [observed, "actions"]
+    for needed in (*required, *labels):
         if needed not in columns:
             present = ", ".join(sorted(columns)[:12]) or "none"
             raise InputError(
                 f"{name} has no '{needed}' array; it has {present}. "
-                "Store observations, actions, rewards, terminals and timeouts, one row a step."
+                "Store observations, actions, rewards, terminals and timeouts, one row per step."
             )
     arrays = {key: columns[key]() for key in (*_OPTIONAL, *labels) if key in columns}
     arrays["observations"] = np.atleast_1d(columns[observed]())
@@ -44,12 +49,12 @@ def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Content
         if array.ndim == 0 or len(array) != steps:
             raise InputError(
                 f"{name} has {steps} actions, but '{key}' has shape {array.shape}. "
-                "Store one row a step in every array."
+                "Store one row per step in every array."
             )
         if key in ("rewards", *FLAGS, *labels):
             if array.size != steps:
                 raise InputError(
-                    f"'{key}' in {name} has shape {array.shape}. Store one value a step, with "
+                    f"'{key}' in {name} has shape {array.shape}. Store one value per step, with "
                     "episodes end to end, and one environment after another."
                 )
             arrays[key] = array.reshape(steps)
@@ -60,7 +65,8 @@ def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Content
     ends, warnings = episode_ends(arrays, name, options)
     check_episodes(1 + int(ends[:-1].sum()), name)
     stops = np.r_[np.flatnonzero(ends[:-1]) + 1, len(ends)]
-    ids, labelled = map(str, range(len(stops))), {key: arrays[key] for key in labels}
+    ids = map(str, range(len(stops)))
+    labelled = {key: arrays[key] for key in labels}
     return Contents(slice_episodes(arrays, stops, ids, labelled, name), dropped + warnings)
 
 
@@ -82,10 +88,14 @@ def slice_episodes(
 
 
 def _is_terminal(arrays: dict[str, Array], row: int) -> bool:
-    ended, cut, done = (
-        [arrays[key][row] for key in keys if key in arrays] for keys in (TERMINAL, CUT, EITHER)
-    )
-    return any(ended) if ended else any(done) and bool(cut) and not any(cut)
+    def flags(names: tuple[str, ...]) -> list[bool]:
+        return [arrays[name][row] for name in names if name in arrays]
+
+    if terminated := flags(TERMINATED_FLAGS):
+        return any(terminated)
+    # `done` implies termination only if a truncation flag exists, and is not set.
+    truncated = flags(TRUNCATED_FLAGS)
+    return any(flags(DONE_FLAGS)) and bool(truncated) and not any(truncated)
 
 
 def single_label(values: Array, column: str, name: str) -> str:
@@ -126,14 +136,14 @@ def without_autoreset_rows(
 
 
 def unrelated_rows_warning(observations: Array, ends: Array, name: str) -> list[str]:
-    """Shuffled steps give one episode, or episodes of chance lengths, whose rows are unrelated."""
+    """Shuffled steps give one episode, or episodes of random lengths, whose rows are unrelated."""
     lengths = np.diff(np.flatnonzero(ends[:-1]), prepend=-1, append=len(ends) - 1)
     is_regular = len(lengths) > 1 and len(set(lengths.tolist())) <= 2
     if is_regular or not continuity.rows_are_unrelated(observations, ends):
         return []
     return [
-        f"The rows of {name} do not follow on from each other, so they may be shuffled steps, "
-        "separate cases or several environments' steps in turn, and no true episodes. If so, give "
+        f"The rows of {name} are not consecutive steps, judging by their values. They may be "
+        "shuffled, independent samples, or interleaved from several environments. If so, give "
         "each row its episode and step, or an episode of its own."
     ]
 
@@ -143,7 +153,7 @@ def episode_ends(
 ) -> tuple[Array, list[str]]:
     """Whether each row is the last of its episode, and warnings."""
     if arrays["observations"].size == 0:
-        raise InputError(f"The observations in {name} hold no values. Store at least one a step.")
+        raise InputError(f"The observations in {name} hold no values. Store at least one per step.")
     observations = arrays["observations"].reshape(len(arrays["observations"]), -1)
     flags = [key for key in FLAGS if key in arrays]
     ends = np.zeros(len(observations), dtype=bool)
@@ -167,7 +177,7 @@ def episode_ends(
         raise InputError(
             f"{name} does not say where episodes end. Add 'terminals' and 'timeouts' arrays."
         )
-    may_lack_flags = not arrays.keys() & {*CUT, *EITHER, "next_observations"}
+    may_lack_flags = not arrays.keys() & {*TRUNCATED_FLAGS, *DONE_FLAGS, "next_observations"}
     if continuity.jumps_inside_episodes(observations, ends, may_lack_flags):
         warnings.append(
             f"Observations in {name} jump inside episodes, so its flags may not lie on the true "
@@ -177,8 +187,9 @@ def episode_ends(
 
 
 def _rows_differ(one: Array, other: Array) -> Array:
-    """For each row of `one`. `other` may be longer, and may lie on disk."""
-    differ, rows = np.empty(len(one), dtype=bool), 1 + continuity.BLOCK // one.shape[1]
+    """Whether each row of `one` differs from that of `other`, which may be longer, and on disk."""
+    differ = np.empty(len(one), dtype=bool)
+    rows = 1 + continuity.BLOCK // one.shape[1]
     for start in range(0, len(one), rows):
         block = slice(start, min(start + rows, len(one)))
         differ[block] = (one[block] != other[block].reshape(one[block].shape)).any(axis=1)

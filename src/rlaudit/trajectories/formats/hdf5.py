@@ -12,38 +12,46 @@ import h5py
 import numpy as np
 
 from rlaudit.core.errors import InputError
-from rlaudit.trajectories.formats.flat import KNOWN, OBSERVATIONS, single_label, split_episodes
+from rlaudit.trajectories.formats.flat import (
+    KNOWN_ARRAYS,
+    OBSERVATION_NAMES,
+    single_label,
+    split_episodes,
+)
 from rlaudit.trajectories.formats.hdf5_heaps import bounded_memory, check_heaps
-from rlaudit.trajectories.limits import Allowance, check_nesting
+from rlaudit.trajectories.limits import MemoryBudget, check_nesting
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import joined, with_guessed_layout
+from rlaudit.trajectories.parts import concatenate_parts, with_guessed_layout
 from rlaudit.trajectories.trajectories import Array, Contents
 
-_PART, _CHUNK = 8192, 1024
-"""The least bytes charged for each, since links can name a part many times over."""
-_CACHE = 2**20
+_BYTES_PER_PART = 8192
+"""Charged for each part of an observation, since links can name one part many times over."""
+_MIN_BYTES_PER_CHUNK = 1024
+"""The library needs memory to track a chunk, however small that is."""
+_CACHE_BYTES = 2**20
 
 Node: TypeAlias = h5py.h5d.DatasetID | h5py.h5g.GroupID
 """h5py's low-level handles, which open several times faster than its objects."""
 
 
 def read_flat_hdf5(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
-    allowance, whole = Allowance(path, path), Allowance(path, path)
+    budget = MemoryBudget(path, path)
+    precheck = MemoryBudget(path, path)
     columns: dict[str, Callable[[], Array]] = {}
     for name in dict.fromkeys((*file, *options.labels)):
         node = file.get(name)
         if isinstance(node, h5py.Dataset):
-            if name in KNOWN or name in options.labels:
-                _admit(node.id, whole)  # So that a limit is met before any array is read.
+            if name in KNOWN_ARRAYS or name in options.labels:
+                _check_dataset(node.id, precheck)  # Refuse before any array is read.
             # The next observations are only compared, block by block, so they stay on disk.
             if name == "next_observations" and node.shape and not node.dtype.hasobject:
                 columns[name] = partial(file.get, name)
             else:
-                columns[name] = partial(read, node.id, allowance)
-        elif node is not None and name in (*OBSERVATIONS, "next_observations"):
-            columns[name] = partial(read_parts, node.id, allowance)
+                columns[name] = partial(read, node.id, budget)
+        elif node is not None and name in (*OBSERVATION_NAMES, "next_observations"):
+            columns[name] = partial(read_parts, node.id, budget)
     found = split_episodes(columns, str(path), options)
-    key = next((key for key in OBSERVATIONS if key in columns), "observations")
+    key = next((key for key in OBSERVATION_NAMES if key in columns), "observations")
     if isinstance(file.get(key), h5py.Group):
         return replace(found, episodes=with_guessed_layout(found.episodes))
     return found
@@ -54,8 +62,8 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
     with _opened(path) as file:
         # Each array is opened once, so a large cache of their headers would only take memory.
         cache = file.id.get_mdc_config()
-        cache.set_initial_size, cache.min_size = True, _CACHE
-        cache.initial_size = cache.max_size = _CACHE
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = cache.max_size = _CACHE_BYTES
         file.id.set_mdc_config(cache)
         check_heaps(path, file.id.get_create_plist().get_sizes()[1])
         _refuse_links(file, path)
@@ -63,7 +71,7 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 
 def _opened(path: Path) -> h5py.File:
-    """HDF5 opens a file that this process already holds only with the same way of locking."""
+    """If this process already has the file open, HDF5 requires the same locking mode."""
     for locking in (False, None, True):
         try:
             return h5py.File(path, "r", locking=locking)
@@ -71,7 +79,7 @@ def _opened(path: Path) -> h5py.File:
             if "already open for write" in str(error):
                 raise InputError(
                     f"{path} is being written by another program, or that program crashed. Wait "
-                    "for it, or clear its mark with `h5clear -s`."
+                    "for it, or clear its status flag with `h5clear -s`."
                 ) from error
             if "locking" not in str(error):
                 raise
@@ -83,9 +91,8 @@ def _refuse_links(file: h5py.File, path: Path) -> None:
 
     def leaves_the_file(name: bytes, link: h5py.h5l.LinkInfo) -> bytes | None:
         too_deep = name.count(b"/") > 32
-        return (
-            name if too_deep or link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else None
-        )
+        is_internal = link.type in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)
+        return name if too_deep or not is_internal else None
 
     if name := file.id.links.visit(leaves_the_file, info=True):
         check_nesting(name.count(b"/"), path)
@@ -96,61 +103,65 @@ def child(group: h5py.h5g.GroupID, name: str) -> Node:
     return h5py.h5o.open(group, name.encode())
 
 
-def read(dataset: h5py.h5d.DatasetID, allowance: Allowance) -> Array:
-    shape, dtype = _admit(dataset, allowance)
+def read(dataset: h5py.h5d.DatasetID, budget: MemoryBudget) -> Array:
+    shape, dtype = _check_dataset(dataset, budget)
     if dtype.kind not in "biuf":
-        with bounded_memory(allowance.stored + math.prod(shape) * dtype.itemsize):
+        with bounded_memory(budget.stored + math.prod(shape) * dtype.itemsize):
             return np.asarray(h5py.Dataset(dataset)[()])
     values = np.zeros(shape, dtype)
     dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
     return values
 
 
-def attribute(group: h5py.Group, name: str, allowance: Allowance) -> Any:
-    with bounded_memory(allowance.stored):
+def attribute(group: h5py.Group, name: str, budget: MemoryBudget) -> Any:
+    with bounded_memory(budget.stored):
         return group.attrs[name]
 
 
-def episode_label(group: h5py.Group, label: str, allowance: Allowance) -> str:
+def episode_label(group: h5py.Group, label: str, budget: MemoryBudget) -> str:
     """An attribute of an episode's group, or an array of it that holds one value throughout."""
-    path = str(allowance.name)
+    path = str(budget.name)
     if label in group.attrs:
-        return single_label(np.atleast_1d(attribute(group, label, allowance)), label, path)
+        return single_label(np.atleast_1d(attribute(group, label, budget)), label, path)
     for name in (label, f"infos/{label}"):
         if isinstance(group.get(name), h5py.Dataset):
-            return single_label(read(group[name].id, allowance), label, path)
+            return single_label(read(group[name].id, budget), label, path)
     raise InputError(
         f"{group.name[1:]} of {path} has no '{label}'. Name an episode attribute or an info key."
     )
 
 
-def read_parts(node: Node, allowance: Allowance, depth: int = 0) -> Array:
+def read_parts(node: Node, budget: MemoryBudget, depth: int = 0) -> Array:
     """An array, or a group's arrays side by side."""
-    allowance.spend(_PART * bool(depth))
+    if depth:
+        budget.spend(_BYTES_PER_PART)
     if isinstance(node, h5py.h5d.DatasetID):
-        return read(node, allowance)
-    check_nesting(depth + 1, allowance.name)
+        return read(node, budget)
+    check_nesting(depth + 1, budget.name)
     names = [name.decode() for name in node]
-    parts = {name: read_parts(child(node, name), allowance, depth + 1) for name in names}
+    parts = {name: read_parts(child(node, name), budget, depth + 1) for name in names}
     numbered = [f"_index_{i}" for i in range(len(parts))]  # This is how Minari stores a tuple.
-    return joined([parts[k] for k in numbered] if set(numbered) == set(parts) else parts, allowance)
+    return concatenate_parts(
+        [parts[k] for k in numbered] if set(numbered) == set(parts) else parts, budget
+    )
 
 
-def _admit(
-    dataset: h5py.h5d.DatasetID, allowance: Allowance
+def _check_dataset(
+    dataset: h5py.h5d.DatasetID, budget: MemoryBudget
 ) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and type of a dataset that holds its own data and is within the limits."""
-    storage, shape, dtype = dataset.get_create_plist(), dataset.shape, dataset.dtype
+    storage = dataset.get_create_plist()
     layout = storage.get_layout()
     if storage.get_external_count() or layout == h5py.h5d.VIRTUAL:
-        raise _points_outside(h5py.Dataset(dataset).name, allowance.name)
-    shape = (0,) if shape is None else shape
+        raise _points_outside(h5py.Dataset(dataset).name, budget.name)
+    shape = (0,) if dataset.shape is None else dataset.shape
+    dtype = dataset.dtype
     size = math.prod(max(n, 1) for n in shape) * dtype.itemsize
-    if layout == h5py.h5d.CHUNKED:  # Chunks are unpacked whole, and take memory to track.
+    if layout == h5py.h5d.CHUNKED:  # Each chunk is decompressed whole.
         chunk = storage.get_chunk()
-        count = math.prod(-(-n // c) for n, c in zip(shape, chunk, strict=True))
-        size = max(size, count * max(math.prod(chunk) * dtype.itemsize, _CHUNK))
-    allowance.spend(size)
+        count = math.prod(math.ceil(n / c) for n, c in zip(shape, chunk, strict=True))
+        size = max(size, count * max(math.prod(chunk) * dtype.itemsize, _MIN_BYTES_PER_CHUNK))
+    budget.spend(size)
     return shape, dtype
 
 

@@ -1,4 +1,4 @@
-"""Guards for the heaps in which HDF5 keeps text, since the library trusts what it finds there."""
+"""Guards for the global heaps in which HDF5 stores strings, which the library does not validate."""
 
 import sys
 import threading
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 _SIGNATURE = b"GCOL\x01"
-_BLOCK, _MOST_SEARCHED = 2**22, 2**30
+_BLOCK_BYTES = 2**22
+_MAX_SEARCHED_BYTES = 2**30
 _USAGE = Path("/proc/self/statm")
 _LIMIT_LOCK = threading.Lock()
 
@@ -41,7 +42,8 @@ def check_heaps(path: Path, length_size: int) -> None:
 
     `length_size` is the number of bytes in which this file writes a length.
     """
-    header, file_size = _aligned(8 + length_size), path.stat().st_size
+    header = _aligned(8 + length_size)
+    file_size = path.stat().st_size
     objects_left = file_size // header
     with path.open("rb") as file:
         for start in _signatures(file):
@@ -51,15 +53,15 @@ def check_heaps(path: Path, length_size: int) -> None:
                 index, size = _entry(file, at, length_size)
                 stride = header + _aligned(size) if index else size
                 objects_left -= 1
-                if not 0 < stride < 2**64 - _BLOCK or objects_left < 0:
-                    raise ValueError("a heap of text has no end")
+                if not 0 < stride < 2**64 - _BLOCK_BYTES or objects_left < 0:
+                    raise ValueError("a global heap has no end")
                 at += stride
 
 
 def _signatures(file: BinaryIO) -> Iterator[int]:
-    for offset in range(0, _MOST_SEARCHED, _BLOCK):
+    for offset in range(0, _MAX_SEARCHED_BYTES, _BLOCK_BYTES):
         file.seek(offset)
-        if not (block := file.read(_BLOCK + len(_SIGNATURE) - 1)):
+        if not (block := file.read(_BLOCK_BYTES + len(_SIGNATURE) - 1)):
             return
         at = -1
         while (at := block.find(_SIGNATURE, at + 1)) >= 0:

@@ -16,7 +16,7 @@ def is_imitation(columns: Columns) -> bool:
 
 
 def read_imitation(columns: Columns, name: str, options: ReadOptions) -> Contents:
-    """`indices` says where each later episode's actions start. Each has one more observation."""
+    """`indices` splits the actions into episodes. Each episode has one extra, final observation."""
     if options.labels:
         raise InputError(
             f"{name} is from the imitation library, and has no '{options.labels[0]}'. Leave out "

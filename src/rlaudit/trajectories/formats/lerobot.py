@@ -15,7 +15,7 @@ from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.detection import matching_files
 from rlaudit.trajectories.formats.parquet import read_columns, read_parquet
-from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.limits import MemoryBudget
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Contents
 
@@ -100,6 +100,6 @@ def _packed_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
 
 def _whole(file: Path, names: list[str]) -> np.typing.NDArray[np.int64]:
     """Columns of whole numbers, shape (names, rows)."""
-    table = read_columns(file, names, Allowance(file, file))
+    table = read_columns(file, names, MemoryBudget(file, file))
     values = [np.ravel(table[name].to_pylist()) for name in names]
     return np.array(values).astype(np.int64, casting="same_kind")

@@ -22,9 +22,9 @@ from rlaudit.trajectories.formats.hdf5 import (
     read,
     read_parts,
 )
-from rlaudit.trajectories.limits import Allowance, check_episodes, check_nesting
+from rlaudit.trajectories.limits import MemoryBudget, check_episodes, check_nesting
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import channels_first, joined
+from rlaudit.trajectories.parts import channels_first, concatenate_parts
 from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
 
 _EPISODE = re.compile(r"episode_(\d+)")
@@ -48,15 +48,15 @@ def is_minari(file: h5py.File) -> bool:
 def read_minari(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     """The episodes in numerical order, and the environment if the dataset names one."""
     # Early versions kept the metadata in the data file itself.
-    beside, allowance = path.with_name("metadata.json"), Allowance(path, path)
-    has_metadata = path.name == "main_data.hdf5" and beside.exists()
-    with as_input_error(
-        f"{beside if has_metadata else path} is damaged", "Copy the whole dataset again."
-    ):
+    metadata_file = path.with_name("metadata.json")
+    budget = MemoryBudget(path, path)
+    has_metadata = path.name == "main_data.hdf5" and metadata_file.exists()
+    source = metadata_file if has_metadata else path
+    with as_input_error(f"{source} is damaged", "Copy the whole dataset again."):
         if has_metadata:
-            metadata = json.loads(read_limited(beside, 2**24))
+            metadata = json.loads(read_limited(metadata_file, 2**24))
         else:
-            metadata = {k: attribute(file, k, allowance) for k in _METADATA if k in file.attrs}
+            metadata = {k: attribute(file, k, budget) for k in _METADATA if k in file.attrs}
         described, spec = (json.loads(metadata.get(key) or "{}") for key in _METADATA[:2])
         space = _space(described, path)
 
@@ -65,18 +65,19 @@ def read_minari(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
     episodes = []
     for number, name in numbers:
         group = child(file.id, name)
-        if not isinstance(taken := child(group, "actions"), h5py.h5d.DatasetID):
+        if not isinstance(action_array := child(group, "actions"), h5py.h5d.DatasetID):
             raise InputError(
                 f"{path} has dictionary or tuple actions. Flatten them into one array."
             )
         stored = child(group, "observations")
-        observations = _observations(stored, space, allowance)
-        actions, rewards = read(taken, allowance), read(child(group, "rewards"), allowance)
+        observations = _observations(stored, space, budget)
+        actions = read(action_array, budget)
+        rewards = read(child(group, "rewards"), budget)
         if len(observations) == len(actions) + 1:  # No action follows the last observation.
             observations = observations[:-1]
-        labels = {label: episode_label(file[name], label, allowance) for label in options.labels}
+        labels = {label: episode_label(file[name], label, budget) for label in options.labels}
         flags = child(group, "terminations") if group.links.exists(b"terminations") else None
-        ended = isinstance(flags, h5py.h5d.DatasetID) and bool(read(flags, allowance).any())
+        ended = isinstance(flags, h5py.h5d.DatasetID) and bool(read(flags, budget).any())
         guessed = isinstance(stored, h5py.h5g.GroupID) and not space.parts
         episodes.append(
             Trajectory(observations, actions, rewards, str(number), labels, ended, guessed)
@@ -111,27 +112,27 @@ def _space(described: dict[str, Any], path: Path, depth: int = 0) -> _Space:
     return _Space({key: _space(part, path, depth + 1) for key, part in named}, shape, is_image)
 
 
-def _observations(node: Node, space: _Space, allowance: Allowance) -> Array:
+def _observations(node: Node, space: _Space, budget: MemoryBudget) -> Array:
     if isinstance(node, h5py.h5g.GroupID) and space.parts:
-        parts = [(_observations(child(node, k), x, allowance), x) for k, x in space.parts.items()]
+        parts = [(_observations(child(node, k), x, budget), x) for k, x in space.parts.items()]
         laid_out = [channels_first(values) if x.is_image else values for values, x in parts]
-        return joined(laid_out, allowance, guess_images=False)
-    values = read_parts(node, allowance)
+        return concatenate_parts(laid_out, budget, guess_images=False)
+    values = read_parts(node, budget)
     if space.shape is None or values.shape[1:] == space.shape:
         return values
     if space.is_image and values.ndim <= 2:
-        return _decoded(values, space.shape, allowance)
+        return _decoded(values, space.shape, budget)
     if math.prod(values.shape[1:]) != math.prod(space.shape):
         raise InputError(
-            f"{allowance.name} has observations of shape {values.shape[1:]}, but its metadata "
+            f"{budget.name} has observations of shape {values.shape[1:]}, but its metadata "
             f"says {space.shape}. Copy the whole dataset again."
         )
     return values
 
 
-def _decoded(encoded: Array, shape: tuple[int, ...], allowance: Allowance) -> Array:
+def _decoded(encoded: Array, shape: tuple[int, ...], budget: MemoryBudget) -> Array:
     """Minari stores each frame of an image as a JPEG file."""
-    allowance.spend(len(encoded) * math.prod(shape))
+    budget.spend(len(encoded) * math.prod(shape))
     frames = np.empty((len(encoded), *shape), np.uint8)
     for frame, content in zip(frames, encoded, strict=True):
         with Image.open(io.BytesIO(content.tobytes()), formats=["JPEG"]) as image:

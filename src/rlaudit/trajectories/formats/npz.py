@@ -10,8 +10,8 @@ import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats import imitation
-from rlaudit.trajectories.formats.flat import KNOWN, split_episodes
-from rlaudit.trajectories.limits import Allowance, check_size
+from rlaudit.trajectories.formats.flat import KNOWN_ARRAYS, split_episodes
+from rlaudit.trajectories.limits import MemoryBudget, check_size
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Array, Contents
 
@@ -32,18 +32,17 @@ def read_npz(path: Path, options: ReadOptions) -> Contents:
             )
         entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
         columns = {entry.filename[:-4]: partial(_read, archive, entry, path) for entry in entries}
-        read, keys = split_episodes, (*KNOWN, *options.labels)
+        read, keys = split_episodes, (*KNOWN_ARRAYS, *options.labels)
         if imitation.is_imitation(columns):
             read, keys = imitation.read_imitation, imitation.ARRAYS
         wanted = [entry for entry in entries if entry.filename[:-4] in keys]
-        Allowance(path, path).spend(sum(entry.file_size for entry in wanted or entries[:1]))
+        MemoryBudget(path, path).spend(sum(entry.file_size for entry in wanted or entries[:1]))
         return read(columns, str(path), options)
 
 
 def _check_stated_size(file: IO[bytes], stored_bytes: int) -> None:
-    """NumPy allocates what the header states, so a damaged one would pass for a lack of memory."""
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    if is_first_version:
+    """NumPy allocates what the header states, so a damaged header would exhaust the memory."""
+    if np.lib.format.read_magic(file) == (1, 0):
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
     else:
         shape, _, dtype = np.lib.format.read_array_header_2_0(file)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet
 
 from rlaudit.core.errors import InputError, as_input_error
-from rlaudit.trajectories.limits import Allowance, check_nesting
+from rlaudit.trajectories.limits import MemoryBudget, check_nesting
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.person_columns import names_people
 from rlaudit.trajectories.tables.cells import RawTable, is_text, plain_text
@@ -26,7 +27,8 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
     with _open(files[0]) as file:
         schema = file.schema_arrow
     names = schema.names
-    header, allowance = Header(names, path), Allowance(path, *files)
+    header = Header(names, path)
+    budget = MemoryBudget(path, *files)
     if options.preprocess is None:
         layout = header.layout(options)
         used = {i: names[i] for positions in layout.values() for i in positions}
@@ -37,18 +39,21 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
         used = {i: names[i] for i in range(len(header.names)) if _is_readable(schema[i], path)}
     texts = [names[i] for role in TEXT_ROLES for i in layout.get(role, ())]
     texts += [name for i, name in used.items() if is_text(schema.field(i).type)]
-    tables = [read_columns(file, list(used.values()), allowance, texts) for file in files]
+    tables = [read_columns(file, list(used.values()), budget, texts) for file in files]
     table = pa.concat_tables(tables, promote_options="permissive")
-    columns = {i: plain_text(table[name], allowance) for i, name in used.items()}
-    return table_episodes(RawTable(header, columns, allowance), options)
+    columns = {i: plain_text(table[name], budget) for i, name in used.items()}
+    return table_episodes(RawTable(header, columns, budget), options)
 
 
 def one_column(path: Path, column: str) -> RawTable:
     with _open(path) as file:
-        header, allowance = Header(names := file.schema_arrow.names, path), Allowance(path, path)
-    name = names[position := header.position(column, "labels")]
-    values = read_columns(path, [name], allowance, [name])[name]
-    return RawTable(header, {position: plain_text(values, allowance)}, allowance)
+        names = file.schema_arrow.names
+    header = Header(names, path)
+    budget = MemoryBudget(path, path)
+    position = header.position(column, "labels")
+    name = names[position]
+    values = read_columns(path, [name], budget, [name])[name]
+    return RawTable(header, {position: plain_text(values, budget)}, budget)
 
 
 def _is_readable(field: Any, path: Path) -> bool:
@@ -60,13 +65,7 @@ def _is_readable(field: Any, path: Path) -> bool:
 
 @contextmanager
 def _open(path: Path, texts: Sequence[str] = ()) -> Iterator[Any]:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise InputError(
-            f"{path} is Parquet, which this build of PyArrow lacks. Run: pip install pyarrow"
-        ) from error
-    # PyArrow is given an open file, since it would take some names for addresses.
+    # PyArrow is given an open file, since it would treat some paths as URLs.
     with (
         as_input_error(f"{path} is damaged or cut short", "Copy it again."),
         path.open("rb") as source,
@@ -84,19 +83,20 @@ def _open(path: Path, texts: Sequence[str] = ()) -> Iterator[Any]:
 
 
 def read_columns(
-    path: Path, names: list[str], allowance: Allowance, texts: Sequence[str] = ()
+    path: Path, names: list[str], budget: MemoryBudget, texts: Sequence[str] = ()
 ) -> Any:
-    """The named columns as an Arrow table. `texts` may hold strings, and each is read once."""
+    """The named columns as an Arrow table. Those in `texts` are dictionary-encoded."""
     with _open(path, texts) as file:
         for name in names:
             _check_type(file.schema_arrow.field(name).type, name, path, name in texts)
-        metadata, stems = file.metadata, tuple(f"{name}." for name in names)
+        metadata = file.metadata
+        prefixes = tuple(f"{name}." for name in names)
         for i, leaf in enumerate(map(metadata.schema.column, range(metadata.num_columns))):
-            if f"{leaf.path}.".startswith(stems):
+            if f"{leaf.path}.".startswith(prefixes):
                 for group in map(metadata.row_group, range(metadata.num_row_groups)):
                     chunk = group.column(i)
                     count = max(chunk.num_values, group.num_rows)
-                    allowance.spend(max(count * max(8, leaf.length), chunk.total_uncompressed_size))
+                    budget.spend(max(count * max(8, leaf.length), chunk.total_uncompressed_size))
         table = file.read(columns=names, use_threads=False)
         table.validate(full=True)
         return table
@@ -111,7 +111,7 @@ def _check_type(kind: Any, name: str, path: Path, may_be_text: bool, depth: int 
     elif pa.types.is_dictionary(kind):
         _check_type(kind.value_type, name, path, may_be_text, depth)
     elif pa.types.is_nested(kind):
-        raise InputError(f"'{name}' in {path} holds several values a row. Name a plain column.")
+        raise InputError(f"'{name}' in {path} holds several values per row. Name a plain column.")
     elif not (may_be_text or pa.types.is_primitive(kind) or pa.types.is_decimal(kind)):
         raise InputError(
             f"'{name}' in {path} holds {kind}, not numbers. Store it as numbers; images and "

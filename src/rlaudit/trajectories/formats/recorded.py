@@ -26,7 +26,7 @@ _FRAME = struct.Struct("<QII")
 
 def file_header(env: str | None, settings: dict[str, Any], labels: dict[str, str]) -> bytes:
     header: dict[str, Any] = {"rlaudit": "episodes", "format": FORMAT, "env": env, "labels": labels}
-    # Files without "layout" had every grid of bytes moved like an image.
+    # Files without "layout" had every three-dimensional uint8 part made channels-first.
     header |= {"env_kwargs": settings, "layout": "by space"}
     return json.dumps(header).encode() + b"\n"
 
@@ -39,7 +39,9 @@ def episode_record(episode: Trajectory) -> bytes:
 
 def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> Contents:
     check_size(name, *files)
-    episodes, warnings, envs = list[Trajectory](), list[str](), set[str]()
+    episodes: list[Trajectory] = []
+    warnings: list[str] = []
+    envs: set[str] = set()
     settings = []
     for path in files:
         found = _read(path, labels)
@@ -47,7 +49,8 @@ def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> C
         episodes += found.episodes
         check_episodes(len(episodes), name)
         warnings += found.warnings
-        envs |= {found.env} if found.env else set()
+        if found.env:
+            envs.add(found.env)
     if len(envs) > 1:
         raise InputError(
             f"{name} has episodes of {' and '.join(sorted(envs)[:2])}. Record each environment "
@@ -70,18 +73,20 @@ def _read(path: Path, labels: tuple[str, ...]) -> Contents:
             raise InputError(f"{path} has no '{missing[0]}'. Give it to RecordEpisodes as a label.")
         named = {label: str(header["labels"][label]) for label in labels}
         env = header["env"] if isinstance(header["env"], str) else None
-        episodes, end = list[Trajectory](), path.stat().st_size
-        warnings, guessed = [], "layout" not in header
+        guessed = "layout" not in header
+        end = path.stat().st_size
+        episodes: list[Trajectory] = []
+        warnings = []
         while frame := file.read(_FRAME.size):
             size, size_checksum, checksum = _FRAME.unpack(frame.ljust(_FRAME.size))
-            is_sound = size_checksum == _checksum(size)
-            if len(frame) < _FRAME.size or (is_sound and size > end - file.tell()):
+            size_is_valid = size_checksum == _checksum(size)
+            if len(frame) < _FRAME.size or (size_is_valid and size > end - file.tell()):
                 warnings.append(
                     f"{path} stops in the middle of an episode, as after a crash. "
                     "That one was left out."
                 )
                 break
-            if not is_sound or zlib.crc32(content := file.read(size)) != checksum:
+            if not size_is_valid or zlib.crc32(content := file.read(size)) != checksum:
                 raise InputError(
                     f"Episode {len(episodes)} of {path} does not match its checksum. Copy it again."
                 )
@@ -95,5 +100,5 @@ def _read(path: Path, labels: tuple[str, ...]) -> Contents:
 
 
 def _checksum(size: int) -> int:
-    """So that a damaged length is not taken for the end of a run that was killed."""
+    """It distinguishes a damaged length from a file that a crash cut short."""
     return zlib.crc32(size.to_bytes(8, "little"))

@@ -11,9 +11,9 @@ from rlaudit.storage.files import first_bytes
 from rlaudit.storage.inert_pickle import as_array, as_dict, path_of
 from rlaudit.storage.pickles import unpickle
 from rlaudit.trajectories.formats.flat import as_flags, split_episodes
-from rlaudit.trajectories.limits import Allowance, check_size
+from rlaudit.trajectories.limits import MemoryBudget, check_size
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.parts import channels_first, joined
+from rlaudit.trajectories.parts import channels_first, concatenate_parts
 from rlaudit.trajectories.trajectories import Array, Contents
 
 _FIELDS = {"observations", "actions", "rewards", "dones", "pos", "full", "action_space"}
@@ -38,13 +38,13 @@ def read_replay_buffer(path: Path, options: ReadOptions) -> Contents:
             "Save plain arrays as .npz, or a table as CSV or Parquet."
         )
 
-    allowance = Allowance(path, path)
-    rows, full = _rows_in_order(state, path), bool(as_array(state["full"]))
+    budget = MemoryBudget(path, path)
+    rows = _rows_in_order(state, path)
 
     def steps(stored: Any) -> Array:
         """From (rows, environments, ...) to one environment after another."""
         array = as_array(stored)
-        allowance.spend(array.nbytes)
+        budget.spend(array.nbytes)
         return np.concatenate([array[rows, env] for env in range(environments)])
 
     def observations(stored: Any) -> Array:
@@ -53,27 +53,27 @@ def read_replay_buffer(path: Path, options: ReadOptions) -> Contents:
         spaces = as_dict(state["observation_space"].state["spaces"])
         parts = {key: steps(part) for key, part in stored.items()}
         parts |= {key: channels_first(parts[key]) for key in parts if _is_image(spaces[key])}
-        return joined(parts, allowance, guess_images=False)
+        return concatenate_parts(parts, budget, guess_images=False)
 
     environments = as_array(state["dones"]).shape[1]
     if not len(rows):
         return Contents([])
     done = as_flags(steps(state["dones"]), "dones", str(path))
-    cut = steps(state["timeouts"]) != 0 if "timeouts" in state else np.zeros_like(done)
+    truncated = steps(state["timeouts"]) != 0 if "timeouts" in state else np.zeros_like(done)
     last = np.arange(len(done)) % len(rows) == len(rows) - 1
     arrays = {
         "observations": observations(state["observations"]),
-        "actions": _in_the_environments_units(steps(state["actions"]), state["action_space"], path),
+        "actions": _unscaled(steps(state["actions"]), state["action_space"], path),
         "rewards": steps(state["rewards"]),
-        "terminals": done & ~cut,
-        "timeouts": (done & cut) | (last & ~done),
+        "terminals": done & ~truncated,
+        "timeouts": (done & truncated) | (last & ~done),
     }
     if state.get("next_observations") is not None:
         arrays["next_observations"] = observations(state["next_observations"])
     found = split_episodes({key: array.view for key, array in arrays.items()}, str(path), options)
 
     warnings = list(found.warnings)
-    if full:
+    if as_array(state["full"]):
         warnings.append(
             f"{path} is full, so it has lost its oldest steps, and each environment's first "
             "episode may lack its start."
@@ -94,12 +94,12 @@ def _rows_in_order(state: dict[str, Any], path: Path) -> Array:
         raise InputError(f"{path} is at row {position} of {size}, so it is damaged. Save it again.")
     if not as_array(state["full"]):
         return np.arange(position)
-    # To save memory, the last step's next observation may lie on the oldest step's own.
+    # With `optimize_memory_usage`, the newest next observation overwrites the oldest observation.
     overwritten = int(bool(state.get("optimize_memory_usage")))
     return (position + np.arange(overwritten, size)) % size
 
 
-def _in_the_environments_units(actions: Array, space: Any, path: Path) -> Array:
+def _unscaled(actions: Array, space: Any, path: Path) -> Array:
     """Continuous actions are stored as flat vectors, scaled to [-1, 1]."""
     kind = path_of(space).rpartition(".")[2]
     if kind != "Box":

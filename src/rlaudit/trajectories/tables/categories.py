@@ -14,37 +14,40 @@ from rlaudit.trajectories.trajectories import Array
 
 
 def category_numbers(table: RawTable, position: int, values: Sequence[object], mark: Mark) -> Array:
-    """Each row's place among `values`, or NaN for a gap."""
+    """Each row's index into `values`, or NaN where it is missing."""
     exact = {unicodedata.normalize("NFC", str(value)): i for i, value in enumerate(values)}
-    loose: dict[object, int | None] = {}
+    by_canonical_form: dict[object, int | None] = {}
     for text, i in exact.items():
-        key = _meaning(text, ".")
-        loose[key] = None if key in loose else i  # `a` and `A` may be two categories.
+        key = _canonical(text, ".")
+        by_canonical_form[key] = (
+            None if key in by_canonical_form else i
+        )  # `a` and `A` may be two categories.
 
     indices, cells = distinct(table.columns[position])
-    places = np.full(len(cells), np.nan)
+    codes = np.full(len(cells), np.nan)
     for i, cell in enumerate(cells):
-        place = exact.get(
-            unicodedata.normalize("NFC", cell.strip()), loose.get(_meaning(cell, mark))
+        code = exact.get(
+            unicodedata.normalize("NFC", cell.strip()),
+            by_canonical_form.get(_canonical(cell, mark)),
         )
-        if place is not None:
-            places[i] = place
+        if code is not None:
+            codes[i] = code
         elif not is_missing(cell):
             raise InputError(
                 f"{table.cell(position, int(np.argmax(indices == i)))}, which is not one of "
                 f"{one_line(', '.join(exact), limit=120)}. Add it to the list, or repair it."
             )
-    return np.asarray(places[indices])
+    return np.asarray(codes[indices])
 
 
 def one_hot(table: RawTable, position: int, values: Sequence[object], mark: Mark) -> Array:
-    """Shape (rows, values), with a row of NaN for a gap."""
-    places = category_numbers(table, position, values, mark)[:, None]
-    table.allowance.spend(8 * len(places) * len(values))
-    return np.where(np.isnan(places), np.nan, places == np.arange(len(values)))
+    """Shape (rows, values), with a row of NaN for a missing value."""
+    codes = category_numbers(table, position, values, mark)[:, None]
+    table.budget.spend(8 * len(codes) * len(values))
+    return np.where(np.isnan(codes), np.nan, codes == np.arange(len(values)))
 
 
-def _meaning(text: str, mark: Mark) -> str | float:
+def _canonical(text: str, mark: Mark) -> str | float:
     """The same for `ICU` and ` icu`, for `2.5` and `2.50`, and for `yes` and `TRUE`."""
     value = number(text, mark)
     if value is None or math.isnan(value):

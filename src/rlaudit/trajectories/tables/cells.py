@@ -1,4 +1,4 @@
-"""A table's Arrow columns as NumPy arrays."""
+"""Converting a table's Arrow columns to NumPy arrays."""
 
 import math
 import re
@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.shell import quote
-from rlaudit.trajectories.limits import Allowance
+from rlaudit.trajectories.limits import MemoryBudget
 from rlaudit.trajectories.options import Mark
-from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.tables.columns import Header, natural_order
 from rlaudit.trajectories.tables.numbers import is_missing, is_number, number
 from rlaudit.trajectories.trajectories import Array, Preprocessing
@@ -25,6 +25,7 @@ from rlaudit.trajectories.trajectories import Array, Preprocessing
 _PRINTED_LIST = re.compile(r"\s*(?:\[|\(.*[\s,]|array\(|tensor\()")
 ROUNDED_ID = re.compile(r"\d([.,]\d{1,5})?E\+1[1-9]")
 """How Excel writes a number of twelve or more digits, such as 1.23457E+11."""
+_MAX_CATEGORIES_LISTED = 30
 _LIST_SYNTAX = r"dtype=[\w.]+|(?:np\.\w+|array|tensor)\(|[\[\](),;]"
 
 
@@ -35,7 +36,7 @@ class RawTable:
     header: Header
     columns: dict[int, Any]
     """Arrow arrays by their position in the header. Those with no role may be left out."""
-    allowance: Allowance
+    budget: MemoryBudget
     lines: Array | None = None
     separator: str = ","
     preprocessing: Preprocessing | None = None
@@ -45,7 +46,7 @@ class RawTable:
         return f"{where} of {self.header.file}"
 
     def cell(self, position: int, row: int) -> str:
-        """The start of a message about one cell."""
+        """The first words of an error message about one cell."""
         text = one_line(self.columns[position][row], limit=40)
         return f"{self.place(row)} has '{text}' under '{self.header.names[position]}'"
 
@@ -54,13 +55,13 @@ class RawTable:
         return is_number(first) or first[0] in "[("
 
     def _first_text(self, position: int) -> str:
-        """The first cell that is no gap, or '' if there is none or the column is not text."""
+        """The first cell that is not missing, or '' if there is none or the column is not text."""
         column = self.columns[position]
         cells = (cell.as_py() or "" for cell in column) if column.type == pa.string() else ()
         return next((cell for cell in cells if not is_missing(cell)), "")
 
-    def holds_grid(self, position: int) -> bool:
-        """Whether a column holds bytes in three dimensions, or has a part that does."""
+    def may_hold_image(self, position: int) -> bool:
+        """Whether a column, or a part of it, holds three-dimensional uint8 arrays."""
         kind = str(self.columns[position].type)
         return "uint8" in kind and (kind.count("list<") >= 3 or "tensor" in kind)
 
@@ -76,9 +77,9 @@ class RawTable:
         return np.array([rank.get(text, 0) for text in texts])[indices], ids
 
     def decimal_mark(self, positions: list[int]) -> Mark:
-        """The mark shown by the first number that can be read in only one way."""
+        """The decimal mark of the first number that can be read in only one way."""
         texts = [self.columns[i] for i in positions if self.columns[i].type == pa.string()]
-        doubts = []
+        ambiguous = []
         for start in range(0, len(texts[0]) if texts else 0, 1000):
             for column in (column[start : start + 1000] for column in texts):
                 # A cell in parentheses may be a tuple, so its comma shows nothing.
@@ -87,11 +88,11 @@ class RawTable:
                     if len(marks := _possible_marks(cell)) == 1:
                         return marks[0]
                     if marks:
-                        doubts.append((start + pc.index(column, cell).as_py(), cell))
+                        ambiguous.append((start + pc.index(column, cell).as_py(), cell))
         # Spreadsheets separate with semicolons where the point may group thousands.
-        if not doubts or (self.separator != ";" and any("." in cell for _, cell in doubts)):
+        if not ambiguous or (self.separator != ";" and any("." in cell for _, cell in ambiguous)):
             return "."
-        raise self._ambiguous_number(*doubts[0])
+        raise self._ambiguous_number(*ambiguous[0])
 
     def _ambiguous_number(self, row: int, cell: str) -> InputError:
         return InputError(
@@ -120,13 +121,14 @@ class RawTable:
 
     def numbers(self, position: int, mark: Mark, *, mark_is_guess: bool) -> Array:
         """Shape (rows, ...). A missing value or list is NaN."""
-        column, name = self.columns[position], self.header.names[position]
+        column = self.columns[position]
+        name = self.header.names[position]
         if column.type != pa.string():
             return self._array(column.combine_chunks(), name)
         is_list = self._holds_lists(position, mark)
         try:
             if not is_list:
-                self.allowance.spend(8 * len(column))
+                self.budget.spend(8 * len(column))
                 return from_text(column, mark, mark_is_guess=mark_is_guess)
             spaced = pc.replace_substring_regex(column, _LIST_SYNTAX, " ")
             lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(spaced))
@@ -149,7 +151,9 @@ class RawTable:
         column = getattr(column, "storage", column)
         if pa.types.is_struct(column.type):
             fields = zip((field.name for field in column.type), column.flatten(), strict=True)
-            return joined({key: self._array(part, name) for key, part in fields}, self.allowance)
+            return concatenate_parts(
+                {key: self._array(part, name) for key, part in fields}, self.budget
+            )
         if pa.types.is_dictionary(column.type):
             return self._array(column.dictionary_decode(), name)
         if is_text(column.type):
@@ -165,21 +169,21 @@ class RawTable:
         if len(lengths) > 1:
             raise InputError(
                 f"'{name}' in {self.header.file} has lists of {lengths[0]} and of {lengths[1]} "
-                "values. Store one row a step, each with as many values."
+                "values. Store one row per step, each with as many values."
             )
         inner = self._array(column.flatten(), name)
         shape = (lengths[0] if lengths else 0, *inner.shape[1:])
         present = inner.reshape(len(column) - column.null_count, *shape)
         if not column.null_count:
             return present
-        self.allowance.spend(8 * column.null_count * math.prod(shape))
+        self.budget.spend(8 * column.null_count * math.prod(shape))
         values = np.full((len(column), *shape), np.nan, np.result_type(inner, np.float32))
         values[column.is_valid().to_numpy(zero_copy_only=False)] = present
         return values
 
 
 class NotANumber(ValueError):
-    """Its message is the cell."""
+    """Its message is the cell's text."""
 
 
 class AmbiguousNumber(NotANumber):
@@ -192,7 +196,9 @@ def _possible_marks(cell: str) -> list[Mark]:
 
 def _ask_for_encoding(column: Any, name: str) -> str:
     values = sorted({cell.strip() for cell in distinct(column)[1]} - {""})
-    if len(values) > 30:  # These are hardly categories, and may be people's names.
+    if (
+        len(values) > _MAX_CATEGORIES_LISTED
+    ):  # These are unlikely to be categories, and may be people's names.
         return "Leave that column out, or make numbers of it with --preprocess"
     cells = (f'"{value}"' if "," in value else value for value in values)
     listed = quote(one_line(f"{name}={','.join(cells)}", limit=160))
@@ -209,7 +215,7 @@ def distinct(column: Any, as_text: Callable[[Any], str] = str) -> tuple[Array, l
     return encoded.indices.cast("int64").fill_null(len(texts)).to_numpy(), [*texts, ""]
 
 
-def plain_text(column: Any, allowance: Allowance) -> Any:
+def plain_text(column: Any, budget: MemoryBudget) -> Any:
     """A column of text, however Arrow holds it, as plain strings. Others stay as they are."""
     if column.type == pa.uuid():
         indices, ids = distinct(
@@ -219,7 +225,7 @@ def plain_text(column: Any, allowance: Allowance) -> Any:
     if not is_text(column.type):
         return column
     for chunk in column.chunks if pa.types.is_dictionary(column.type) else ():
-        allowance.spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0)
+        budget.spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0)
     return column.cast(pa.string())
 
 

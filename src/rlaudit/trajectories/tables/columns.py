@@ -1,4 +1,4 @@
-"""Which columns of a table hold what."""
+"""Finding the columns that play each role, such as observations, actions or episode ids."""
 
 import re
 from collections import Counter
@@ -10,14 +10,14 @@ from rlaudit.trajectories.formats.flat import FLAGS
 from rlaudit.trajectories.options import ReadOptions
 
 MAX_COLUMNS = 50_000
-_USUAL = {
+_DEFAULT_NAMES = {
     "episode": ("episode", "episode_index", "episode_id", "episode_idx", "trajectory_id"),
     "step": ("step", "frame_index", "step_index", "step_id", "step_idx", "timestep", "t"),
     "observations": ("obs", "observation", "observations", "observation.state", "state"),
     "actions": ("action", "actions", "act"),
     "rewards": ("reward", "rewards", "next.reward"),
 }
-_FLAG = {
+_ROLE_FLAGS = {
     "episode": "--episode-column",
     "step": "--step-column",
     "observations": "--observation-columns",
@@ -28,7 +28,7 @@ _FLAG = {
     "one_hot": "--one-hot",
 }
 VECTOR_ROLES = ("observations", "actions")
-_BOOKKEEPING = re.compile(
+_INDEX_OR_TIME = re.compile(
     r"|unnamed.*|(__)?index.*|level.0|t|ts|row|seq|n|i|#|ep|run|trial|secs?|seconds|ms|ns"
     r"|(.*[\W_])?(id|idx|index|time|times|stamp|timestamp|date|datetime|step|frame|tick|episode)"
     r"([\W_]+(s|ms|us|ns|sec|no|num|number)?\W*)?"
@@ -54,16 +54,17 @@ class Header:
                 f"{file} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}. "
                 "Store wide observations as .npz."
             )
-        self.names, self.file = [name.strip() for name in names], file
+        self.names = [name.strip() for name in names]
+        self.file = file
         while self.names and not self.names[-1]:
             self.names.pop()
-        self._spellings = [_spelling(name) for name in self.names]
+        self._normalized = [_normalize(name) for name in self.names]
 
     def layout(self, options: ReadOptions) -> Layout:
-        named = {role: getattr(options, role) for role in _USUAL}
+        named = {role: getattr(options, role) for role in _DEFAULT_NAMES}
         # A log that need hold no actions may also hold only some, such as action_0 and action_3.
         if options.observations_only and options.actions is None:
-            pairs = zip(self._spellings, self.names, strict=True)
+            pairs = zip(self._normalized, self.names, strict=True)
             numbered = [(int(s[6:]), name) for s, name in pairs if re.fullmatch(r"action\d+", s)]
             named["actions"] = [name for _, name in sorted(numbered)] or None
         if options.step == "none":
@@ -75,13 +76,15 @@ class Header:
             if role in named and named[role] is None and claimed.issuperset(found[role]):
                 found[role] = []
         found["labels"] = [self.position(label, "labels") for label in options.labels]
-        for role in () if options.observations_only else VECTOR_ROLES:
-            if not found[role]:
-                usual = _USUAL[role][0]
-                raise self._lacks(f"no {role} under a usual name, such as {usual}_0", role)
+        for role in VECTOR_ROLES:
+            if not found[role] and not options.observations_only:
+                example = _DEFAULT_NAMES[role][0]
+                raise self._missing_error(
+                    f"no {role} under a usual name, such as {example}_0", role
+                )
         taken = {i for positions in found.values() for i in positions}
         for flag in FLAGS:
-            positions = self._called(flag) or self._called(f"next.{flag}")
+            positions = self._by_name(flag) or self._by_name(f"next.{flag}")
             found[flag] = [i for i in positions if i not in taken]
         used = [i for role, positions in found.items() if role != "labels" for i in positions]
         if len(set(used)) < len(used):
@@ -91,9 +94,9 @@ class Header:
             )
         if not found["observations"]:
             rest = sorted(set(range(len(self.names))).difference(used, taken))
-            found["observations"] = [i for i in rest if not _is_bookkeeping(self.names[i])]
+            found["observations"] = [i for i in rest if not _is_index_or_time(self.names[i])]
             if not found["observations"]:
-                raise self._lacks("no observations", "observations")
+                raise self._missing_error("no observations", "observations")
         return {role: positions for role, positions in found.items() if positions}
 
     def position(self, name: str, role: str) -> int:
@@ -107,7 +110,7 @@ class Header:
         used = {i for positions in layout.values() for i in positions}
         return [name for i, name in enumerate(self.names) if i not in used]
 
-    def check_nothing_is_hidden(
+    def check_observations_are_unambiguous(
         self, layout: Layout, options: ReadOptions, is_scalar: bool
     ) -> None:
         """A mode or a region called `state` must not be taken for the whole observation."""
@@ -115,7 +118,7 @@ class Header:
             return
         first = self.names[layout["observations"][0]]
         others = [name for name in self.unread(layout) if _may_be_observed(name)]
-        if others and (is_scalar or _spelling(first).startswith("state")):
+        if others and (is_scalar or _normalize(first).startswith("state")):
             raise InputError(
                 f"'{first}' in {self.file} has a usual name for observations, but "
                 f"{one_line(', '.join(others), limit=120)} may be observations too. Say which "
@@ -123,7 +126,7 @@ class Header:
             )
 
     def warnings(self, layout: Layout, options: ReadOptions) -> list[str]:
-        """On columns that were not read, but that the policy may see."""
+        """Warnings about columns that were not read, although the policy may observe them."""
         unread = [name or "an unnamed one" for name in self.unread(layout)]
         if unread and not self.names_observations(options):
             return [
@@ -139,19 +142,19 @@ class Header:
         return []
 
     def _find_role(self, role: str, named: str | Sequence[str] | None) -> list[int]:
-        find = self._vector if role in VECTOR_ROLES else self._called
+        find = self._vector if role in VECTOR_ROLES else self._by_name
         if named is not None:
             is_list = role in VECTOR_ROLES or (role == "episode" and not find(str(named)))
             names = self._listed(named) if is_list else [str(named)]
             if missing := [name for name in names or [""] if not find(name)]:
-                raise self._lacks(f"no column '{missing[0]}'", role)
+                raise self._missing_error(f"no column '{missing[0]}'", role)
             return [i for name in names for i in find(name)]
-        usual = _USUAL.get(role, ())
-        present = [(name, positions) for name in usual if (positions := find(name))]
-        if len(present) > 1 and present[0][0] != usual[0]:
+        defaults = _DEFAULT_NAMES.get(role, ())
+        present = [(name, positions) for name in defaults if (positions := find(name))]
+        if len(present) > 1 and present[0][0] != defaults[0]:
             one, other = (self.names[positions[0]] for _, positions in present[:2])
             raise InputError(
-                f"{self.file} has both '{one}' and '{other}'. Choose with {_FLAG[role]}."
+                f"{self.file} has both '{one}' and '{other}'. Choose with {_ROLE_FLAGS[role]}."
             )
         return present[0][1] if present else []
 
@@ -160,20 +163,22 @@ class Header:
             return list(named)
         return [named] if named in self.names else [name.strip() for name in named.split(",")]
 
-    def _called(self, name: str) -> list[int]:
-        wanted = _spelling(name)
-        found = [i for i, spelling in enumerate(self._spellings) if wanted and spelling == wanted]
+    def _by_name(self, name: str) -> list[int]:
+        wanted = _normalize(name)
+        found = [
+            i for i, normalized in enumerate(self._normalized) if wanted and normalized == wanted
+        ]
         if len(found) > 1:
             found = [i for i in found if self.names[i] == name] or found
         if len(found) > 1:
-            raise self._repeated(found[0])
+            raise self._duplicate_error(found[0])
         return found
 
-    def _matching(self, pattern: str) -> list[int]:
+    def _by_pattern(self, pattern: str) -> list[int]:
         literal = pattern.casefold().replace("[", "[[]")
         found = [i for i, name in enumerate(self.names) if fnmatchcase(name.casefold(), literal)]
-        ordered = sorted(found, key=lambda i: natural_order(self._spellings[i]))
-        kinds = {re.sub(r"[0-9]+", "0", self._spellings[i]) for i in found}
+        ordered = sorted(found, key=lambda i: natural_order(self._normalized[i]))
+        kinds = {re.sub(r"[0-9]+", "0", self._normalized[i]) for i in found}
         if len(kinds) > 1 and ordered != found:
             listed = one_line(",".join(self.names[i] for i in found[:60]), limit=240)
             raise InputError(
@@ -183,18 +188,18 @@ class Header:
         return ordered
 
     def _vector(self, name: str) -> list[int]:
-        """The columns that a pattern matches, one column, or those numbered after a stem."""
+        """The matches of a pattern, the numbered columns with this prefix, or else one column."""
         if "*" in name:
-            return self._matching(name)
-        stem = _spelling(name)
+            return self._by_pattern(name)
+        prefix = _normalize(name)
         numbered: dict[tuple[int, ...], int] = {}
-        for i, spelling in enumerate(self._spellings):
-            tail = re.fullmatch(rf"{re.escape(stem)}(\d[\d.]*)", spelling) if stem else None
+        for i, normalized in enumerate(self._normalized):
+            tail = re.fullmatch(rf"{re.escape(prefix)}(\d[\d.]*)", normalized) if prefix else None
             if tail and numbered.setdefault(tuple(map(int, tail[1].split("."))), i) != i:
-                raise self._repeated(i)
-        if stem[-1:].isdigit() or not numbered:
-            return self._called(name)
-        if whole := self._called(name):
+                raise self._duplicate_error(i)
+        if prefix[-1:].isdigit() or not numbered:
+            return self._by_name(name)
+        if whole := self._by_name(name):
             raise InputError(
                 f"{self.file} has both '{self.names[whole[0]]}' and numbered columns of that "
                 "name. Rename the one that is not wanted."
@@ -208,25 +213,24 @@ class Header:
             )
         return [numbered[numbers] for numbers in sorted(numbered)]
 
-    def _lacks(self, what: str, role: str) -> InputError:
+    def _missing_error(self, what: str, role: str) -> InputError:
         listed = one_line(", ".join(filter(None, self.names[:60])), limit=240)
         return InputError(
-            f"{self.file} has {what}; its columns are {listed}. Choose with {_FLAG[role]}."
+            f"{self.file} has {what}; its columns are {listed}. Choose with {_ROLE_FLAGS[role]}."
         )
 
-    def _repeated(self, position: int) -> InputError:
+    def _duplicate_error(self, position: int) -> InputError:
         return InputError(
             f"{self.file} has two columns called '{self.names[position]}'. Rename or remove one."
         )
 
 
-def _is_bookkeeping(name: str) -> bool:
-    """Whether `name` is that of a time, an index or an id."""
-    return bool(_BOOKKEEPING.fullmatch(_snake_case(name)))
+def _is_index_or_time(name: str) -> bool:
+    return bool(_INDEX_OR_TIME.fullmatch(_snake_case(name)))
 
 
 def _may_be_observed(name: str) -> bool:
-    return not _is_bookkeeping(name) and not _spelling(name).startswith("next")
+    return not _is_index_or_time(name) and not _normalize(name).startswith("next")
 
 
 def may_name_episodes(name: str) -> bool:
@@ -240,7 +244,7 @@ def names_time(name: str) -> bool:
 
 
 def names_parallel_run(name: str) -> bool:
-    """Whether `name` is like `env_idx` or `agent`, which tell apart runs that share one log."""
+    """Whether `name` is like `env_idx` or `agent`, which tell separated runs that share one log."""
     return bool(_PARALLEL_RUN.fullmatch(_snake_case(name)))
 
 
@@ -254,8 +258,8 @@ def natural_order(text: str) -> list[tuple[int, str]]:
     return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in enumerate(pieces)]
 
 
-def _spelling(name: str) -> str:
-    """One for `obs_0`, `Obs 0`, `obs[0]` and `obs_0 (m)`; two for `obs_1_0` and `obs_10`."""
-    bare = re.sub(r"(?<=\w)\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$", "", name[:200].casefold())
-    apart = re.sub(r"(?<=\d)[\W_]+(?=\d)", "\0", bare.replace("\0", ""))
-    return re.sub(r"[^\w\0]|_", "", apart).replace("\0", ".")
+def _normalize(name: str) -> str:
+    """Equal for `obs_0`, `Obs 0`, `obs[0]` and `obs_0 (m)`, but not for `obs_1_0` and `obs_10`."""
+    without_unit = re.sub(r"(?<=\w)\s*[(\[][^\d()\[\]][^()\[\]]*[)\]]$", "", name[:200].casefold())
+    separated = re.sub(r"(?<=\d)[\W_]+(?=\d)", "\0", without_unit.replace("\0", ""))
+    return re.sub(r"[^\w\0]|_", "", separated).replace("\0", ".")

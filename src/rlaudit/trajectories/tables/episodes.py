@@ -1,4 +1,4 @@
-"""From a table's rows, in any order, to episodes."""
+"""Sorting a table's rows into episodes, and checking that the result is unambiguous."""
 
 import re
 from dataclasses import replace
@@ -30,22 +30,26 @@ from rlaudit.trajectories.trajectories import Array, Contents
 def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
     if options.preprocess is not None:
         table = preprocessed(table, options)
-    name, layout = str(table.header.file), table.header.layout(options)
+    name = str(table.header.file)
+    layout = table.header.layout(options)
     if not (rows := len(table.columns[layout["observations"][0]])):
         return Contents([], has_columns=True)
     episode, ids = _episode_ids(table, layout.get("episode", []), rows)
     arrays = read_values(table, layout, options, episode)
-    table.header.check_nothing_is_hidden(layout, options, arrays["observations"].ndim == 1)
+    table.header.check_observations_are_unambiguous(
+        layout, options, arrays["observations"].ndim == 1
+    )
     check_row_order(table, layout, options, episode)
     warnings = table.header.warnings(layout, options)
-    for flag in arrays.keys() & set(FLAGS) if options.fill else ():
-        arrays[flag] = np.nan_to_num(arrays[flag])
+    if options.fill:
+        arrays |= {flag: np.nan_to_num(arrays[flag]) for flag in FLAGS if flag in arrays}
     arrays["row"] = np.arange(rows)
     if "episode" not in layout:
         _refuse_unnamed_ids(table, layout, options)
         arrays, dropped = without_autoreset_rows(arrays, name)
-        episode, doubts = _episodes_without_ids(arrays, name, options)
-        ids, warnings = [str(i) for i in range(episode[-1] + 1)], warnings + dropped + doubts
+        episode, boundary_warnings = _episodes_without_ids(arrays, name, options)
+        ids = [str(i) for i in range(episode[-1] + 1)]
+        warnings += dropped + boundary_warnings
     check_episodes(len(ids), name)
     arrays["episode"] = episode
     for label, position in zip(options.labels, layout.get("labels", ()), strict=True):
@@ -54,10 +58,11 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         _check_constant(codes, episode, label, table, layout)
         arrays[f"label {label}"] = np.array(texts, dtype=object)[codes]
 
-    _refuse_doubtful_step(arrays, table, layout, options)
-    arrays = _without_closing_rows(_in_order(arrays, name))
+    _refuse_ambiguous_step(arrays, table, layout, options)
+    arrays = _without_final_observations(_in_order(arrays, name))
     warnings += _check_continuity(arrays, ids, table, layout)
-    warnings += _fill_gaps(arrays, name) if options.fill else []
+    if options.fill:
+        warnings += _fill_gaps(arrays, name)
     if "episode" in layout:
         arrays, dropped = without_autoreset_rows(arrays, name)
         warnings += dropped
@@ -69,7 +74,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
     episodes = slice_episodes(
         arrays, last + 1, [ids[i] for i in arrays["episode"][last]], labels, name
     )
-    if arrays["observations"].ndim == 2 and any(map(table.holds_grid, layout["observations"])):
+    if arrays["observations"].ndim == 2 and any(map(table.may_hold_image, layout["observations"])):
         episodes = with_guessed_layout(episodes)
     names = [table.header.names[i] for i in layout["observations"]]
     names = names if len(names) == arrays["observations"][0].size else []
@@ -91,8 +96,8 @@ def _episode_ids(table: RawTable, positions: list[int], rows: int) -> tuple[Arra
         check_episodes(len(table.columns[positions[0]].unique()), table.header.file)
     codes, ids = required_ids(table, positions[0], "episode")
     # A spreadsheet may close the table with a row of averages, under a name in any language.
-    closing = ids[codes[-1]]
-    is_lone_word = np.count_nonzero(codes == codes[-1]) == 1 and closing.rstrip(":").isalpha()
+    last_id = ids[codes[-1]]
+    is_lone_word = np.count_nonzero(codes == codes[-1]) == 1 and last_id.rstrip(":").isalpha()
     if is_lone_word and sum(map(str.isdecimal, ids)) == len(ids) - 1 > 0:
         raise InputError(
             f"{table.cell(positions[0], rows - 1)}, where the other rows have numbers, so it may "
@@ -128,7 +133,7 @@ def _check_constant(
         columns = ",".join([label, *(table.header.names[i] for i in layout.get("episode", ()))])
         raise InputError(
             f"'{label}' changes within an episode of {table.header.file}. Name a column that does "
-            "not or, if episodes are counted anew for each, pass "
+            "not or, if episodes are numbered separately for each value, pass "
             f"--episode-column {quote(columns)}."
         )
 
@@ -166,7 +171,7 @@ def _episodes_without_ids(
     return np.r_[0, np.cumsum(ends[:-1])], warnings
 
 
-def _refuse_doubtful_step(
+def _refuse_ambiguous_step(
     arrays: Arrays, table: RawTable, layout: Layout, options: ReadOptions
 ) -> None:
     """A column called `t` may be a temperature or a torque, so that name alone reorders no rows."""
@@ -200,8 +205,8 @@ def _last_rows(arrays: Arrays) -> Array:
     return np.flatnonzero(np.diff(arrays["episode"], append=-1))
 
 
-def _without_closing_rows(arrays: Arrays) -> Arrays:
-    """Many logs close each episode with the observation that no action followed."""
+def _without_final_observations(arrays: Arrays) -> Arrays:
+    """Many logs end each episode with a row that has an observation and no action."""
     last = _last_rows(arrays)
     actions = arrays["actions"][last]
     if not (actions.size and np.isnan(actions).all() and (np.diff(last, prepend=-1) > 1).all()):
@@ -213,7 +218,9 @@ def _without_closing_rows(arrays: Arrays) -> Arrays:
 
 def _check_continuity(arrays: Arrays, ids: list[str], table: RawTable, layout: Layout) -> list[str]:
     """Warnings name rows, never ids, since they appear on pages that are handed to others."""
-    episode, name, warnings = arrays["episode"], table.header.file, []
+    episode = arrays["episode"]
+    name = table.header.file
+    warnings = []
     within = np.diff(episode) == 0
     if "step" in arrays and within.any():
         stride = np.diff(arrays["step"])
@@ -241,13 +248,13 @@ def _check_continuity(arrays: Arrays, ids: list[str], table: RawTable, layout: L
 
 def _fill_gaps(arrays: Arrays, name: str) -> list[str]:
     starts = np.diff(arrays["episode"], prepend=-1) != 0
-    shares = [
+    counts = [
         f"{count:,} in the {role}"
         for role in ("observations", "actions", "rewards")
         if role in arrays and (count := fill_forward(arrays[role], starts))
     ]
-    filled = f"Gaps in {name} ({', '.join(shares)}) were filled from earlier steps, or with 0."
-    return [f"{filled} The policy must have been trained on the same filling."] if shares else []
+    filled = f"Gaps in {name} ({', '.join(counts)}) were filled from earlier steps, or with 0."
+    return [f"{filled} The policy must have been trained on the same filling."] if counts else []
 
 
 def _whole_if_discrete(actions: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them. Plain ones never come here, since PyArrow converts those."""
+"""Parsing numbers as spreadsheets write them. Plain numbers are left to PyArrow."""
 
 import math
 import re
@@ -22,7 +22,7 @@ def is_missing(cell: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    """With either decimal mark. A gap counts as one."""
+    """Whether `cell` parses with either decimal mark. A missing value counts as a number."""
     return number(cell, ".") is not None or number(cell, ",") is not None
 
 
@@ -30,7 +30,7 @@ def number(cell: str, mark: Mark) -> float | None:
     """The value of `cell` if `mark` is the decimal mark: NaN if it is missing, None if text."""
     text = " ".join(unicodedata.normalize("NFKC", cell).split()).lower()
     text = text.replace("\N{MINUS SIGN}", "-").removeprefix("'")
-    if negative := re.fullmatch(r"\((\d[\d.,]*)\)|(\d[\d., ]*)-", text):  # As accounts write it.
+    if negative := re.fullmatch(r"\((\d[\d.,]*)\)|(\d[\d., ]*)-", text):  # accounting notation
         text = f"-{negative[1] or negative[2]}"
     if not _NUMBER[mark].fullmatch(text):
         return _WORDS.get(text)

@@ -32,19 +32,19 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
     numeric = frame.select_dtypes("number").items()
     before = {str(label): values.to_numpy(float, copy=True) for label, values in numeric}
     with as_input_error(f"{name} failed on {table.header.file}", "Check it on that table."):
-        made = function(frame)
-        if not isinstance(made, pandas.DataFrame):
-            raise InputError(f"{name} gave a {type(made).__name__}. Return a pandas DataFrame.")
+        output = function(frame)
+        if not isinstance(output, pandas.DataFrame):
+            raise InputError(f"{name} gave a {type(output).__name__}. Return a pandas DataFrame.")
         # Ids may have become the index, as after a groupby.
-        ids = [level for level in made.index.names if level and level not in made.columns]
-        made = made.reset_index(ids) if ids else made
-        result = pa.Table.from_pandas(made.rename(columns=str), preserve_index=False, nthreads=1)
+        ids = [level for level in output.index.names if level and level not in output.columns]
+        output = output.reset_index(ids) if ids else output
+        result = pa.Table.from_pandas(output.rename(columns=str), preserve_index=False, nthreads=1)
     header = Header(result.column_names, f"{table.header.file} after {name}")
-    columns = [plain_text(column, table.allowance) for column in result.columns]
+    columns = [plain_text(column, table.budget) for column in result.columns]
     return RawTable(
         header,
         dict(enumerate(columns)),
-        table.allowance,
+        table.budget,
         preprocessing=Preprocessing(function, before),
     )
 

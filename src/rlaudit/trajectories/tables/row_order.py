@@ -1,4 +1,4 @@
-"""Signs that a table without a step column does not hold its steps in order."""
+"""Detecting rows that are out of order in a table without a step column."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,10 +15,11 @@ from rlaudit.trajectories.trajectories import Array
 
 _SAMPLE_ROWS = 2000
 _MAX_SHARE_OUT_OF_ORDER = 1 / 3
-"""Of consecutive rows. Shuffled rows give a half, and a clock that is sometimes reset far less."""
+"""Shuffling puts half of all consecutive pairs out of order, and a clock reset far fewer."""
 
 
 def shows_order(name: str) -> bool:
+    """Whether a column of this name can reveal that the rows are out of order."""
     return names_time(name) or names_parallel_run(name)
 
 
@@ -28,7 +29,8 @@ def check_row_order(table: RawTable, layout: Layout, options: ReadOptions, episo
     within = np.diff(episode) == 0
     if "step" in layout or options.step is not None or not within.any():
         return
-    unread, file = table.header.unread(layout), table.header.file
+    unread = table.header.unread(layout)
+    file = table.header.file
     for position, name in enumerate(table.header.names):
         if position not in table.columns or not shows_order(name) or name not in unread:
             continue

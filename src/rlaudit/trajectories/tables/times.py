@@ -1,4 +1,4 @@
-"""Dates and times, in their usual spellings, as the seconds that order an episode's rows."""
+"""Parsing dates and times in common formats, as the seconds that order an episode's rows."""
 
 import re
 from contextlib import suppress
@@ -31,13 +31,13 @@ _FORMATS: dict[DateOrder, tuple[str, ...]] = {
     "month-first": ("%m %d %Y", "%m %d %y"),
     "year-first": ("%y %m %d",),
 }
-_LONGEST = 60
+_MAX_CHARACTERS = 60
 
 
 def read_times(table: RawTable, position: int, order: DateOrder | None, episode: Array) -> Array:
     """Each row's time in seconds, or NaN. `episode` says which rows' times are compared.
 
-    Dates that could be read in two ways are asked about, unless both give the rows one order.
+    Dates that could be read in two ways are refused, unless both ways sort the rows alike.
     """
     column = table.columns[position]
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
@@ -48,7 +48,7 @@ def read_times(table: RawTable, position: int, order: DateOrder | None, episode:
     parts = []
     for i, cell in enumerate(cells):
         if (part := _date_and_seconds(cell)) is None:
-            raise _no_time(table, position, int(np.argmax(indices == i)))
+            raise _not_a_time_error(table, position, int(np.argmax(indices == i)))
         parts.append(part)
     dates, seconds, zoned = zip(*parts, strict=True)
     known = ~np.isnan(seconds)
@@ -58,26 +58,27 @@ def read_times(table: RawTable, position: int, order: DateOrder | None, episode:
             "a date or a time zone. Write them all alike."
         )
 
-    readings, first_misfit = {}, 0
+    times_by_order = {}
+    first_bad_row = 0
     for each in (order,) if order else get_args(DateOrder):
         day = cache(lambda date, each=each: _day(date, each))
         days = np.array(list(map(day, dates)))[indices]
         if np.isnan(days).any():
-            first_misfit = max(first_misfit, int(np.isnan(days).argmax()))
+            first_bad_row = max(first_bad_row, int(np.isnan(days).argmax()))
         else:
-            readings[each] = 86400 * days + np.array(seconds)[indices]
-    if not readings:
-        raise _no_time(table, position, first_misfit)
+            times_by_order[each] = 86400 * days + np.array(seconds)[indices]
+    if not times_by_order:
+        raise _not_a_time_error(table, position, first_bad_row)
     if not any(dates):
-        _check_clock_rises(table, position, next(iter(readings.values())), episode)
-    return _one_reading(table, position, readings, episode)
+        _check_clock_rises(table, position, next(iter(times_by_order.values())), episode)
+    return _unambiguous_times(table, position, times_by_order, episode)
 
 
 def _date_and_seconds(cell: str) -> tuple[str, float, bool] | None:
     """The date as written, the seconds from its midnight in UTC, and whether a zone is given."""
     if is_missing(cell) or cell == "NaT":
         return "", np.nan, False
-    if len(text := cell.strip()) > _LONGEST:
+    if len(text := cell.strip()) > _MAX_CHARACTERS:
         return None
     if not (clock := _CLOCK.search(text)):
         return text, 0.0, False
@@ -86,8 +87,8 @@ def _date_and_seconds(cell: str) -> tuple[str, float, bool] | None:
         if not 1 <= hour <= 12:
             return None
         hour = hour % 12 + 12 * (clock["half"].lower() == "p")
-    ahead = 60 * int(clock["hours"] or 0) + int(clock["minutes"] or 0)
-    minute -= -ahead if clock["sign"] == "-" else ahead
+    utc_offset = 60 * int(clock["hours"] or 0) + int(clock["minutes"] or 0)
+    minute -= -utc_offset if clock["sign"] == "-" else utc_offset
     second = float((clock["second"] or "0").replace(",", "."))
     date = re.sub(r"(?:(?<=\d)T|\sat)?[\s_:,]*$", "", text[: clock.start()])
     return date, 3600 * hour + 60 * minute + second, bool(clock["zone"])
@@ -99,16 +100,16 @@ def _day(date: str, order: DateOrder) -> float:
         return float(duration[1])
     words = re.sub(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b", "", date)
     words = " ".join(re.findall(r"[^\W_]+", words))
-    for spelling in (*_FORMATS[order], *_PLAIN_FORMATS):
+    for date_format in (*_FORMATS[order], *_PLAIN_FORMATS):
         with suppress(ValueError):
-            return (datetime.strptime(words, spelling) - datetime(1970, 1, 1)).days
+            return (datetime.strptime(words, date_format) - datetime(1970, 1, 1)).days
     return np.nan
 
 
-def _one_reading(
-    table: RawTable, position: int, readings: dict[DateOrder, Array], episode: Array
+def _unambiguous_times(
+    table: RawTable, position: int, times_by_order: dict[DateOrder, Array], episode: Array
 ) -> Array:
-    orders = {name: np.lexsort((times, episode)) for name, times in readings.items()}
+    orders = {name: np.lexsort((times, episode)) for name, times in times_by_order.items()}
     (first, rows), *others = orders.items()
     for other, other_rows in others:
         if (differ := rows != other_rows).any():
@@ -116,9 +117,9 @@ def _one_reading(
                 f"{table.cell(position, rows[differ.argmax()])}, and the order of the rows "
                 f"depends on how such dates are read. Pass --dates {first} or --dates {other}."
             )
-    # The wrong reading turns a step of one day into one of a month, which would look like a gap.
+    # The wrong order turns a step of one day into one of a month, which would look like a gap.
     within = np.diff(episode[rows]) == 0
-    return min(readings.values(), key=lambda times: np.diff(times[rows])[within].sum())
+    return min(times_by_order.values(), key=lambda times: np.diff(times[rows])[within].sum())
 
 
 def _check_clock_rises(table: RawTable, position: int, times: Array, episode: Array) -> None:
@@ -130,7 +131,7 @@ def _check_clock_rises(table: RawTable, position: int, times: Array, episode: Ar
         )
 
 
-def _no_time(table: RawTable, position: int, row: int) -> InputError:
+def _not_a_time_error(table: RawTable, position: int, row: int) -> InputError:
     return InputError(
         f"{table.cell(position, row)}, which is not a number, nor a date or time that fits the "
         "others. Write them alike, for example as 2024-01-31 14:30."

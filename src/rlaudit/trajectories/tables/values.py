@@ -1,28 +1,30 @@
-"""From a table's columns to one array of numbers for each role."""
+"""Converting a table's columns to one numeric array per role, such as observations or rewards."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.trajectories.options import Mark, ReadOptions
-from rlaudit.trajectories.parts import joined
+from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.tables.categories import category_numbers, one_hot
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import TEXT_ROLES, VECTOR_ROLES, Layout
 from rlaudit.trajectories.tables.times import read_times
-from rlaudit.trajectories.threads import in_threads
 from rlaudit.trajectories.trajectories import Array
 
-_MANY_ROWS = 20_000
+_THREADS = 4
+"""PyArrow releases the GIL, so columns are converted in parallel."""
 Arrays = dict[str, Array]
-"""A table's values by role, one row a step. `episode` holds each row's index into the ids."""
+"""A table's values by role, one row per step. `episode` holds each row's index into the ids."""
 
 
 def read_values(table: RawTable, layout: Layout, options: ReadOptions, episode: Array) -> Arrays:
     """The arrays of the roles that hold numbers. `episode` is zero if the table has no ids."""
-    header, arrays = table.header, {"actions": np.empty((len(episode), 0))}
+    header = table.header
+    arrays = {"actions": np.empty((len(episode), 0))}
     numeric = {role: positions for role, positions in layout.items() if role not in TEXT_ROLES}
     encoders = _encoders(table, options)
     if "step" in numeric and not table.starts_with_number(numeric["step"][0]):
@@ -35,18 +37,20 @@ def read_values(table: RawTable, layout: Layout, options: ReadOptions, episode: 
             return encoders[position](mark)
         return table.numbers(position, mark, mark_is_guess=options.decimal is None)
 
-    long_text = table.lines is not None and len(episode) >= _MANY_ROWS
     for role, positions in numeric.items():
-        parts = in_threads(read, positions) if long_text else list(map(read, positions))
+        with ThreadPoolExecutor(_THREADS) as pool:
+            parts = list(pool.map(read, positions))
         if role == "observations" and not header.names_observations(options):
             for position, part in zip(positions, parts, strict=True):
                 _refuse_counter(part, header.names[position], header.file)
         # `obs_0` is a vector's first value, while `obs` is a scalar.
         is_numbered = parts[0].ndim == 1 and header.names[positions[0]].rstrip("])")[-1:].isdigit()
-        values = joined(parts, table.allowance) if len(parts) > 1 or is_numbered else parts[0]
+        values = (
+            concatenate_parts(parts, table.budget) if len(parts) > 1 or is_numbered else parts[0]
+        )
         values = np.require(values, requirements="W")  # Arrow's memory is read-only.
         if role not in VECTOR_ROLES and values.size != len(values):
-            raise InputError(f"{header.file} has several values a row for {role}. Store one.")
+            raise InputError(f"{header.file} has several values per row for {role}. Store one.")
         arrays[role] = values if role in VECTOR_ROLES else values.ravel()
     if "step" in arrays and not (known := np.isfinite(arrays["step"])).all():
         raise InputError(f"Data row {known.argmin() + 1} of {header.file} has no step. Fill it in.")
@@ -64,12 +68,12 @@ def _encoders(table: RawTable, options: ReadOptions) -> dict[int, Callable[[Mark
 
 
 def _refuse_counter(values: Array, column: str, file: object) -> None:
-    """A column that rises by about as much in nearly every row is probably no observation."""
+    """A column that rises by a nearly constant amount per row is probably a clock or a counter."""
     if values.ndim > 1 or len(values) < 20:
         return
-    rises = np.diff(values.astype(float))
-    usual = np.median(rises)
-    if np.mean(np.abs(rises - usual) < 0.1 * usual) > 0.8:
+    increments = np.diff(values.astype(float))
+    median = np.median(increments)
+    if np.mean(np.abs(increments - median) < 0.1 * median) > 0.8:
         raise InputError(
             f"'{column}' in {file} rises evenly, like a time or a row number. Say which columns "
             "the policy sees, with --observation-columns."

@@ -1,4 +1,4 @@
-"""A large CSV file is read in parts, on several threads."""
+"""CSV rows keep their order and line numbers among comments, blank lines and uneven rows."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,7 @@ import rlaudit
 
 
 @pytest.fixture
-def lines(monkeypatch):
-    monkeypatch.setattr("rlaudit.trajectories.formats.csv._LEAST_PART", 100)
-    monkeypatch.setattr("rlaudit.trajectories.formats.csv.THREADS", 4)
-    monkeypatch.setattr("rlaudit.trajectories.tables.values._MANY_ROWS", 1)
+def lines():
     rows = [f"{i // 10},{i},{-i},0.5" for i in range(100)]
     rows[30] += ",,"
     rows[80] += ","
@@ -26,7 +23,7 @@ def test_every_row_is_read_once_and_in_order(tmp_path, lines, ending):
 
 @pytest.mark.parametrize("line", [5, 50, 104])
 @pytest.mark.parametrize("row", ["9,1,0.5", "9,1,x,0.5"])
-def test_a_fault_is_told_with_its_line_in_the_whole_file(tmp_path, lines, line, row):
+def test_an_error_is_reported_with_its_line_in_the_whole_file(tmp_path, lines, line, row):
     lines[line - 1] = row
     (tmp_path / "log.csv").write_text("\n".join(lines))
     with pytest.raises(rlaudit.InputError, match=f"Line {line} of"):
