@@ -37,7 +37,7 @@ TASK_EPISODES, TASK_STEPS = 4, 400
 
 @dataclass(frozen=True, eq=False)
 class TraceCase:
-    version: KeyVersion
+    version: KeyVersion[MarkKey]
     evidence: Evidence
     matches: Sequence[SlotMatch]
     """Under this key, except those that a later version inherited."""

@@ -3,25 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.marks.key import MarkKey, is_mark_key, load_mark_key, normalized_beacon
+from rlaudit.ownership.marks.key import Key, is_mark_key, normalized_beacon
 from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.storage.files import StrPath, existing
+from rlaudit.storage.store import stored_kind
 
 _PATTERNS = ("*.key", "*/*.key", "*/*/*.key")
 MAX_KEYS = 200
+K = TypeVar("K", bound=Key)
 
 
 @dataclass(frozen=True, eq=False)
-class KeyVersion:
+class KeyVersion(Generic[K]):
     """One key. A folder may hold several states of it, such as a backup with fewer licensees."""
 
-    states: Sequence[MarkKey]
+    states: Sequence[K]
     """The files of this key. The one with the most licensees comes first."""
 
     @property
-    def key(self) -> MarkKey:
+    def key(self) -> K:
         return self.states[0]
 
     @property
@@ -37,12 +40,15 @@ class KeyVersion:
 
 
 def open_key_versions(
-    path: StrPath, commitments: Sequence[str], beacons: Sequence[str]
-) -> tuple[list[KeyVersion], list[str]]:
+    key_type: type[K], path: StrPath, commitments: Sequence[str], beacons: Sequence[str]
+) -> tuple[list[KeyVersion[K]], list[str]]:
     """The distinct keys at `path`, and warnings. Given commitments, only those keys."""
     if beacons and not commitments:
         raise InputError("--beacon is checked against a commitment. Pass --commitment too.")
-    keys = [load_mark_key(file) for file in _key_files(existing(path))]
+    files = _key_files(existing(path))
+    # A folder may hold keys for both policies and data sets.
+    others = [file for file in files if is_mark_key(file) and stored_kind(file) != key_type.KIND]
+    keys = [key_type.load(file) for file in [x for x in files if x not in others] or files]
     warnings = []
     if commitments:
         used = [key for each in commitments for key in _committed(keys, each, beacons)]
@@ -51,7 +57,7 @@ def open_key_versions(
     else:
         # A key that awaits its beacon has no copies yet. If it is alone, using it explains that.
         used = [key for key in keys if not key.awaits_beacon] or keys[:1]
-    states: dict[tuple[str, str | None], list[MarkKey]] = {}
+    states: dict[tuple[str, str | None], list[K]] = {}
     for key in sorted(dict.fromkeys(used), key=lambda key: -len(key.ledger.copies)):
         states.setdefault((key.commitment, key.ledger.beacon), []).append(key)
     return sorted(map(KeyVersion, states.values()), key=lambda version: version.name), warnings
@@ -73,7 +79,7 @@ def _key_files(path: Path) -> list[Path]:
     return files
 
 
-def _committed(keys: Sequence[MarkKey], commitment: str, beacons: Sequence[str]) -> list[MarkKey]:
+def _committed(keys: Sequence[K], commitment: str, beacons: Sequence[str]) -> list[K]:
     """The states of the key that was published as `commitment`, with one of these beacons."""
     values = [normalized_beacon(beacon) for beacon in beacons]
     published = [key for key in keys if key.commitment == commitment.strip().lower()]

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.marks.codes import all_codes, cosine_needed, cosine_p_values, cosines
-from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.key import Key
 from rlaudit.ownership.marks.result import CodeName, LicensedCopy
 from rlaudit.ownership.marks.trace_result import SlotMatch, SlotScores
 from rlaudit.policies.spaces import Array
@@ -14,7 +14,7 @@ from rlaudit.policies.spaces import Array
 SMALLEST_P_VALUE = 1e-300
 
 
-def compare_with_slots(key: MarkKey, code: CodeName, estimate: Array, level: float) -> SlotScores:
+def compare_with_slots(key: Key, code: CodeName, estimate: Array, level: float) -> SlotScores:
     """Each slot's score. `level` is the uncorrected p-value that names a slot.
 
     Every permitted draw is tried, so nothing rests on which of them the owner says that it used.

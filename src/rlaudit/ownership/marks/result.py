@@ -6,7 +6,7 @@ from pydantic import Field
 
 from rlaudit.core.results import Frozen, Input, Result
 
-CodeName = Literal["behaviour", "weights", "distant"]
+CodeName = Literal["behaviour", "weights", "distant", "data"]
 """Only format 3 keys have a distant code, which acts on out-of-distribution states."""
 Acceptance = Literal["tested", "faint", "unchecked"]
 

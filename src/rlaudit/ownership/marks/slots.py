@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.marks.key import KEY_NAME, MarkKey
+from rlaudit.ownership.marks.key import KEY_NAME, Key, MarkKey
 from rlaudit.ownership.marks.licensee_names import normalized_name
 from rlaudit.ownership.marks.readback import IdentifiedWatermark, ReadBack
 from rlaudit.ownership.marks.result import LicensedCopy
@@ -12,7 +12,7 @@ from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.storage.files import sha256
 
 
-def free_slot(key: MarkKey, licensee: str, taken: Collection[int]) -> int:
+def free_slot(key: Key, licensee: str, taken: Collection[int]) -> int:
     """The first free slot from one that a keyed hash of the name picks (linear probing).
 
     If slots were counted, a key restored from a backup would give out the slot of the first
@@ -71,7 +71,7 @@ def with_unlisted(
     return key.with_ledger(copies=list(copies.values()), reserved_slots=sorted(reserved))
 
 
-def with_slots(key: MarkKey, files: Mapping[str, str]) -> list[LicensedCopy]:
+def with_slots(key: Key, files: Mapping[str, str]) -> list[LicensedCopy]:
     """A record for each licensee in `files`: the key's own, or a new one with a free slot."""
     known = {copy.licensee: copy for copy in key.ledger.copies}
     taken = set(key.ledger.used_slots)

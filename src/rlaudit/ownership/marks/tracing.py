@@ -66,7 +66,7 @@ def trace(
     """
     check_alpha(alpha)
     check_seed = Seed(seed)
-    versions, warnings = open_key_versions(key, _as_list(commitment), _as_list(beacon))
+    versions, warnings = open_key_versions(MarkKey, key, _as_list(commitment), _as_list(beacon))
     limits = Limits(batch_size, timeout, retries, max_queries)
     with single_threaded():
         opened = open_suspect(suspect, limits)
@@ -147,7 +147,7 @@ def gather(key: MarkKey, suspect: object, limits: Limits) -> Evidence:
 class _Test:
     """The statistical test under one key."""
 
-    version: KeyVersion
+    version: KeyVersion[MarkKey]
     evidence: Evidence
     readings: Sequence[SlotScores]
     matches: Sequence[SlotMatch]
@@ -161,7 +161,7 @@ def _as_list(values: str | Sequence[str] | None) -> list[str]:
     return [values] if isinstance(values, str) else list(values or ())
 
 
-def _test(version: KeyVersion, evidence: Evidence, keys: int, alpha: float) -> _Test:
+def _test(version: KeyVersion[MarkKey], evidence: Evidence, keys: int, alpha: float) -> _Test:
     key, count = version.key, keys * version.key.tests
     readings = [
         compare_with_slots(key, code, estimate, alpha / count)
@@ -173,7 +173,7 @@ def _test(version: KeyVersion, evidence: Evidence, keys: int, alpha: float) -> _
 
 
 def _test_under_each_key(
-    versions: Sequence[KeyVersion], suspect: Suspect, alpha: float
+    versions: Sequence[KeyVersion[MarkKey]], suspect: Suspect, alpha: float
 ) -> tuple[list[_Test], list[str]]:
     """The tests, and a warning for each key whose policy has other inputs or outputs."""
     tests, errors = [], {}

@@ -18,7 +18,6 @@ Limits:
     any copy. A thief who retrains a copy can remove its watermark.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 
 from rlaudit.core.checks import (
@@ -34,6 +33,15 @@ from rlaudit.core.checks import (
 from rlaudit.ownership.marks.case import TraceCase
 from rlaudit.ownership.marks.input_checks import INPUT_CHECKS
 from rlaudit.ownership.marks.input_search import listed
+from rlaudit.ownership.marks.key_checks import (
+    commitment_was_chosen_to_fit,
+    finding_summary,
+    free_slot_matched_by_chance,
+    key_holder_made_the_suspect,
+    key_was_made_to_fit,
+    licensee_is_not_at_fault,
+    slot_has_one_licensee,
+)
 from rlaudit.ownership.marks.positive_control import LOG_LENGTHS, TRIALS
 from rlaudit.ownership.marks.thresholds import TraceThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch
@@ -44,11 +52,6 @@ NULL = (
     "The suspect was made without the named slot's watermark code. That code is then a random "
     "direction, independent of whatever is read from the suspect."
 )
-_LOCATIONS = {
-    "behaviour": "its behaviour",
-    "weights": "its weights",
-    "distant": "its answers on distant states",
-}
 
 
 def trial_watermarks_are_read(case: TraceCase, limits: TraceThresholds) -> Outcome:
@@ -145,74 +148,12 @@ def user_code_added_the_watermark(case: TraceCase, limits: TraceThresholds) -> O
     )
 
 
-def free_slot_matched_by_chance(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    """Most slots are free, so that is where nearly every false match falls."""
-    if any(match.licensee is not None for match in case.matches):
-        return not_applicable("A licensee's slot matches.")
-    match = case.matches[0]
-    if match.p_value > limits.max_free_slot_p_value:
-        return failed(
-            f"Slot {match.slot} matches weakly, but the key records no licensee in it. That is "
-            "chance, unless the key is an old backup.",
-            "Trace with the latest state of the key, or with more evidence.",
-        )
-    return passed("A slot without a licensee matched by chance. Its p-value is far too small.")
-
-
-def slot_has_one_licensee(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    if shared := [slot for slot, n in Counter(x.slot for x in case.matches).items() if n > 1]:
-        return failed(
-            f"The suspect carries the watermark of slot {shared[0]}, but copies of this key record "
-            "different licensees in that slot.",
-            "Both may have received the same watermark, and then it cannot tell them apart.",
-        )
-    return untested(
-        "The key records the wrong licensee for this slot, since the commitment does not cover "
-        "names. To settle that, trace the file that the licensee received."
-    )
-
-
-def key_holder_made_the_suspect(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    return untested("The key's holder made or leaked it. An owner can build any licensee's copy.")
-
-
 def log_was_edited(case: TraceCase, limits: TraceThresholds) -> Outcome:
     if not case.is_log:
         return not_applicable("The suspect is not a log.")
     return untested(
         "The log was edited, or its steps were picked, by someone who has the key. That can fit an "
         "innocent robot to any slot, so use a whole log, from someone who has never had the key."
-    )
-
-
-def licensee_is_not_at_fault(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    return untested("The copy was stolen from the licensee, or the licence allows this use.")
-
-
-def key_was_made_to_fit(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    if not case.commitment_checked:
-        return untested(
-            "The key was made after the suspect was seen, and chosen to fit it. To exclude that, "
-            "pass the --commitment that was published before."
-        )
-    return passed("The secret, the network or the settings were changed after the commitment.")
-
-
-def commitment_was_chosen_to_fit(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    if not case.commitment_checked:
-        return not_applicable("No commitment was given.")
-    dates = (
-        "The commitment is newer than the suspect, or is one of many. Check where and when it was "
-        "published."
-    )
-    if source := case.key.terms.beacon_source:
-        return untested(
-            f"{dates} Also check that the beacon is what '{source}' gave, and that it was not "
-            "known before the commitment."
-        )
-    return untested(
-        f"{dates} The key uses no later public random value, so it may also have been picked to "
-        "fit policies like this one."
     )
 
 
@@ -236,7 +177,7 @@ CHECKS = CheckTable(
 def decide_case(case: TraceCase, all_matches: Sequence[SlotMatch], keys: int) -> Decision:
     """The verdict under one key. `all_matches` are those under every one of the `keys`."""
     if case.matches:
-        summary = _finding_summary(all_matches)
+        summary = finding_summary(all_matches)
         limits = "Other licensees' copies may be in it too, with shares too small to show."
     else:
         which = "this key" if keys == 1 else f"any of these {keys} keys"
@@ -256,20 +197,3 @@ def decide_case(case: TraceCase, all_matches: Sequence[SlotMatch], keys: int) ->
         limits=limits,
         randomized=case.user_code is None,
     )
-
-
-def _finding_summary(matches: Sequence[SlotMatch]) -> str:
-    names = [f"slot {x.slot}" if x.licensee is None else x.licensee for x in matches]
-    names = list(dict.fromkeys(names))
-    if len(names) == 1:
-        summary = (
-            f"The suspect carries the watermark of {names[0]} in {_LOCATIONS[matches[0].code]}."
-        )
-    else:
-        summary = f"The suspect carries the watermarks of {', '.join(names[:-1])} and {names[-1]}."
-    if unassigned := [x.slot for x in matches if x.licensee is None]:
-        summary += (
-            f" The key records no licensee in slot {listed(unassigned)}. If it is an old backup, "
-            "a later state of the key has the name."
-        )
-    return summary
