@@ -10,7 +10,7 @@ import rlaudit
 from rlaudit import FlareSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks, masked_play, vote, votes_of
-from rlaudit.ownership.fingerprint.sampling import shifted
+from rlaudit.ownership.fingerprint.sampling import add_clipped
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.environment import environment_for, open_environment
@@ -34,7 +34,7 @@ def test_masks_are_distinct_bounded_and_pass_both_gates(discrete, table):
     observations = states.observations
     same = helper.act(observations) == owner.act(observations)
     for mask in masks:
-        masked = shifted(states.space, observations, mask)
+        masked = add_clipped(states.space, observations, mask)
         fooling = np.mean(owner.act(masked) != owner.act(observations))
         assert fooling > 0.4
         assert fooling * np.mean((helper.act(masked) != owner.act(masked))[same]) > 0.1
@@ -110,7 +110,7 @@ def test_mspacman_runs(monkeypatch):
     ):
         monkeypatch.setattr(f"rlaudit.{module}.LONGEST_EPISODE", 60)
     monkeypatch.setattr("rlaudit.worlds.states.ENOUGH_STEPS", 100)
-    monkeypatch.setattr("rlaudit.ownership.fingerprint.imitators._FOR_IMAGES", 3)
+    monkeypatch.setattr("rlaudit.ownership.fingerprint.imitators._IMAGE_IMITATORS", 3)
     size = {"features_extractor_kwargs": {"features_dim": 16}}
     game = open_environment("ALE/MsPacman-v5").make()
     owner = as_policy(PPO("CnnPolicy", game, seed=0, n_steps=64, policy_kwargs=size))
@@ -132,7 +132,11 @@ def test_on_pong_the_vote_tells_a_pruned_copy_from_a_held_out_agent():
     states = States(environment.observation_space, frames, np.array([300, 300]), np.zeros(2))
     masks = make_masks(owner, [helper], states, FlareSettings(masks=5), Seed(0))
     votes = [
-        votes_of(masked_play(owner, x, masks, environment, 40, range(5), Seed(1), whole=False)[0])
+        votes_of(
+            masked_play(owner, x, masks, environment, 40, range(5), Seed(1), finish_episodes=False)[
+                0
+            ]
+        )
         for x in (prune(owner, 0.25), held_out)
     ]
     assert votes[0] >= 4 and votes[1] <= 2

@@ -9,9 +9,9 @@ from support import box, random_network
 
 import rlaudit
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.fingerprint.common_seed import common_seed
 from rlaudit.ownership.fingerprint.formulas import is_formula
-from rlaudit.ownership.fingerprint.handwritten import handwritten_part
-from rlaudit.ownership.fingerprint.same_start import common_seed
+from rlaudit.ownership.fingerprint.wrapper_code import detect_wrapper_code
 from rlaudit.policies.edits import prune
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.loading import as_policy
@@ -55,7 +55,7 @@ def test_a_formula_is_told_from_a_network_by_its_actions(policy, formula):
     assert is_formula(owner, states, Seed(0)) == formula
 
 
-def test_a_linear_owner_is_told_to_use_a_mark():
+def test_a_linear_owner_is_told_to_use_a_watermark():
     key = rlaudit.fingerprint(lambda x: x @ WEIGHTS, states=STATES, seed=0)
     result = rlaudit.verify(key, lambda x: x @ (WEIGHTS + 0.01))
     assert result.verdict == "inconclusive" and "rlaudit mark" in result.power
@@ -63,7 +63,7 @@ def test_a_linear_owner_is_told_to_use_a_mark():
 
 
 @pytest.mark.parametrize("seed, recognised", [(42, 42), (1234, 1234), (2**40 + 987_654, None)])
-def test_first_weights_from_a_common_seed_are_recognised(seed, recognised):
+def test_initial_weights_from_a_common_seed_are_recognised(seed, recognised):
     source = source_for(ROBOT, Seed(0))
     recipe = Recipe((32,), "tanh", False, False, False, 1e-3, steps=100)
     (owner,) = clone(source, [source.record(Seed(1))], recipe, Seed(2), start=seed)
@@ -84,7 +84,7 @@ WRAPPERS = {
 def test_code_around_a_network_is_noticed(sign, activation):
     network = random_network(box(3), box(2, bound=np.inf), 0, activation=activation)
     code = as_policy(lambda x: WRAPPERS[sign](network.act, x))
-    found = handwritten_part(*states_for(code, Seed(0), states=STATES), 2.0, Seed(0))
+    found = detect_wrapper_code(*states_for(code, Seed(0), states=STATES), 2.0, Seed(0))
     assert sign in found if sign else not found
 
 
@@ -106,7 +106,7 @@ def test_code_inside_a_policys_graph_is_noticed():
     network = random_network(box(3), box(2, bound=np.inf), 0)
     limits = Node("hardtanh", options={"min_val": -2.0, "max_val": 2.0})
     owner = replace(network, nodes=(limits, *network.nodes))
-    assert "clips" in handwritten_part(*states_for(owner, Seed(0), states=STATES), 2.0, Seed(0))
+    assert "clips" in detect_wrapper_code(*states_for(owner, Seed(0), states=STATES), 2.0, Seed(0))
 
 
 @pytest.mark.parametrize("group", [3, 4, 5], ids=["a model", "a safety filter", "limits"])
@@ -118,15 +118,15 @@ def test_strangers_who_choose_inside_one_vendors_code_are_not_accused(group, mon
 
 def test_a_choice_needs_a_close_match_unless_the_log_is_known_to_be_as_wide_as_training():
     network = random_network(box(3), Discrete(3), 0)
-    for width, calm in ((None, True), (5.0, True), (1.0, False)):
+    for width, low_coverage in ((None, True), (5.0, True), (1.0, False)):
         scale = width and Normalizer(np.zeros(3), np.full(3, width))
         key = rlaudit.fingerprint(replace(network, normalizer=scale), states=STATES, seed=0)
-        assert key.evidence.low_coverage == calm == ("--env" in key.describe().summary)
+        assert key.evidence.low_coverage == low_coverage == ("--env" in key.describe().summary)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", [1, 4], ids=["continuous", "discrete"])
-def test_students_who_agree_wherever_a_calm_log_reaches_are_not_accused(
+def test_students_of_one_teacher_are_not_accused_under_low_state_coverage(
     group, monkeypatch, tmp_path, full_imitators
 ):
     monkeypatch.setattr(ownership_parts, "_TEAMS", 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rlaudit.ownership.fingerprint import verdict
-from rlaudit.ownership.fingerprint.verdict import (
+from rlaudit.ownership.fingerprint.evidence import (
     Correction,
     Evidence,
     KeyEvidence,
@@ -110,7 +110,7 @@ def test_a_finding_lists_what_it_leaves_open():
         return " ".join(decide(score=0.9, **changes)["not_ruled_out"])
 
     assert "public model" in left_open() and "public model" not in left_open(base="public")
-    assert "first weights" in left_open() and "first weights" not in left_open(same_start=True)
+    assert "initial weights" in left_open() and "initial weights" not in left_open(same_start=True)
     assert "is code" in left_open(owner_is_code=True) and "is code" not in left_open()
 
 

@@ -48,12 +48,18 @@ def test_strangers_and_constants_are_cleared(world):
 
 
 def test_a_copy_that_takes_random_actions_is_found_and_such_a_stranger_is_not(world):
-    assert world.verify(copies.slipping(world.owner, 0.2, Seed(0))).verdict == "finding"
-    assert world.verify(copies.slipping(world.stranger(1), 0.2, Seed(0))).verdict == "no_finding"
+    assert world.verify(copies.with_random_actions(world.owner, 0.2, Seed(0))).verdict == "finding"
+    assert (
+        world.verify(copies.with_random_actions(world.stranger(1), 0.2, Seed(0))).verdict
+        == "no_finding"
+    )
 
 
 def test_a_suspect_that_is_all_noise_is_inconclusive(world):
-    assert world.verify(copies.slipping(world.owner, 1.0, Seed(0))).verdict == "inconclusive"
+    assert (
+        world.verify(copies.with_random_actions(world.owner, 1.0, Seed(0))).verdict
+        == "inconclusive"
+    )
 
 
 def test_an_alpha_that_the_references_cannot_reach_is_inconclusive(continuous):

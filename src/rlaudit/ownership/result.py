@@ -18,7 +18,7 @@ def common_seed_warning(owner: str) -> str:
 
 
 class KeyFacts(Result):
-    """What may be said of a key in public."""
+    """The description of a key that is safe to publish."""
 
     kind: Literal["key"] = "key"
     summary: str
@@ -40,10 +40,10 @@ class Comparison(Frozen):
     score: float
     reference_scores: list[float]
     bar: float
-    """The least score that counts as a large effect."""
+    """The minimum effect size: a finding needs a score above this."""
     method: Literal["rank", "student-t"]
     p_value: float
-    """Before any correction."""
+    """Before any correction for multiple tests."""
 
 
 class FlareVote(Frozen):
@@ -81,7 +81,7 @@ class SharedUpdate(Frozen):
     further: float
     """The suspect's distance from the owner, over the owner's from the base."""
     plainly_further: float
-    """The same, without first giving all directions the same weight."""
+    """The same, before whitening."""
 
 
 class LineageResult(AuditResult):
@@ -89,7 +89,7 @@ class LineageResult(AuditResult):
     same_order_p_value: float | None = None
     any_order_p_value: float | None = None
     similarities: tuple[float, ...] = ()
-    """Of each layer's weights, once the hidden units are matched up."""
+    """The cosine similarity of each layer's weights, once the hidden units are matched."""
     needed_similarity: float | None = None
     drift: float | None = None
     """The suspect's distance from the owner, as a share of how far training moved the owner."""

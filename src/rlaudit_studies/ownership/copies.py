@@ -1,4 +1,4 @@
-"""What a thief might make of a stolen policy."""
+"""Modified copies of a policy, as a thief might make them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ def weight_copies(
     owner: Network, environment: Environment, states: Array, seed: Seed
 ) -> dict[str, Policy]:
     """Suspects that hold the owner's weights, by kind. `states` are from the thief's own play."""
-    tuning_seed, noise_seed, attack_seed, slip_seed = seed.split(4)
+    tuning_seed, noise_seed, attack_seed, random_action_seed = seed.split(4)
     pruned = {f"pruned {n}%": prune(owner, n / 100) for n in PRUNED}
     tuned = fine_tune([owner, *pruned.values()], environment, states, tuning_seed)
     names = ["fine-tuned", *(f"{name}, fine-tuned" for name in pruned)]
@@ -44,9 +44,9 @@ def weight_copies(
         **dict(zip(names, tuned, strict=True)),
         "quantised": quantise(owner),
         "noised": add_noise(owner, 0.1, noise_seed),
-        "adversarially trained": harden(owner, states, attack_seed),
-        "random actions": slipping(owner, 0.1, slip_seed),
-        "filtered input": filtering(owner, states),
+        "adversarially trained": adversarially_train(owner, states, attack_seed),
+        "random actions": with_random_actions(owner, 0.1, random_action_seed),
+        "filtered input": with_input_filter(owner, states),
     }
 
 
@@ -114,24 +114,24 @@ def disguise(policy: Network, seed: Seed) -> Network:
     return with_nodes(policy, layers, "disguised")
 
 
-def slipping(policy: Network, chance: float, seed: Seed) -> Policy:
+def with_random_actions(policy: Network, chance: float, seed: Seed) -> Policy:
     """Takes a random action with some `chance`."""
     rng, space = seed.rng(), policy.action_space
 
     def act(observations: Array) -> Array:
         actions = policy.act(observations)
-        slips = rng.random(len(actions)) < chance
+        is_random = rng.random(len(actions)) < chance
         if isinstance(space, Box):
-            actions[slips] = rng.uniform(space.low, space.high, actions[slips].shape)
+            actions[is_random] = rng.uniform(space.low, space.high, actions[is_random].shape)
         else:
-            actions[slips] = rng.integers(width(space), size=slips.sum())
+            actions[is_random] = rng.integers(width(space), size=is_random.sum())
         return actions
 
     return wrap_live(act, "a copy that takes random actions")
 
 
-def filtering(policy: Network, states: Array) -> Policy:
-    """Pulls each input back to what the thief has seen: into its range, or to on and off."""
+def with_input_filter(policy: Network, states: Array) -> Policy:
+    """Clips each input to the range that the thief has seen, or thresholds it if it is binary."""
     low, high = states.min(axis=0), states.max(axis=0)
 
     def act(observations: Array) -> Array:
@@ -157,8 +157,10 @@ def fine_tune(
     return [copies.member(k) for k in range(len(policies))]
 
 
-def harden(policy: Network, states: Array, seed: Seed, epsilon: float = 0.05) -> Network:
-    """Train a copy to keep its outputs under the worst small change to each input."""
+def adversarially_train(
+    policy: Network, states: Array, seed: Seed, epsilon: float = 0.05
+) -> Network:
+    """Adversarial training: keep the outputs unchanged under FGSM perturbations of the input."""
     rng, student = seed.rng(), policy.trainable()
     optimizer = torch.optim.Adam([x for x in student.parameters() if x.requires_grad], lr=3e-4)
     inputs = torch.tensor(features(policy.observation_space, states)).float()
@@ -221,7 +223,7 @@ class _Copies:
 
 
 def _temperature(policy: Network, states: Array) -> float:
-    """Q-values differ too little to sample from as they are."""
+    """A softmax temperature, since Q-values differ too little to sample from as they are."""
     if isinstance(policy.action_space, Box):
         return 1.0
     best = policy.outputs(states[:2000])[0].topk(2).values

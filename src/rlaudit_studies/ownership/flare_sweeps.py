@@ -37,7 +37,7 @@ def sweep(
         if not (seeds := episode_seed.integers(len(masks.values))):
             return False
         shares, _ = masked_play(
-            owner, suspect, masks, environment, window, seeds, window_seed, whole=False
+            owner, suspect, masks, environment, window, seeds, window_seed, finish_episodes=False
         )
         return 2 * votes_of(shares) > len(shares)
 

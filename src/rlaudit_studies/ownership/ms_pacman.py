@@ -21,11 +21,11 @@ _X, _Y, _CELL = 10, 16, 16
 """Where the RAM holds her place, and the side of the squares that share an action."""
 _DIAGONALS = (5, 6, 7, 8)
 """Each takes whichever of its two directions is open."""
-_TRIALS, _SLIPS = 120, 0.03
+_TRIALS, _RANDOM_ACTION_RATE = 120, 0.03
 _ROUNDS, _EPISODES = 2, 8
 _CLONING = ImitationSettings(hidden=(128,), steps=1500, batch=32, learning_rate=2e-3)
 
-Place = tuple[int, int, int]
+Position = tuple[int, int, int]
 
 
 def train_agent(seed: Seed) -> Network:
@@ -64,17 +64,17 @@ def _teacher(env: Any, rng: np.random.Generator) -> Array:
     return np.asarray(table)
 
 
-def _place(env: Any) -> Place:
+def _position(env: Any) -> Position:
     ale = env.unwrapped.ale
     ram = ale.getRAM()
     return max(ale.lives() - 1, 0), ram[_X] // _CELL, ram[_Y] // _CELL
 
 
-def _one_life(env: Any, table: Array, life: int) -> tuple[float, list[Place]]:
+def _one_life(env: Any, table: Array, life: int) -> tuple[float, list[Position]]:
     """The pellets that it eats, and the places that it passes. Ghosts are too much a matter of
     luck to count."""
     pellets, places, over = 0.0, [], False
-    while not over and (place := _place(env))[0] == life:
+    while not over and (place := _position(env))[0] == life:
         places.append(place)
         _, reward, over, _, _ = env.step(table[place])
         pellets += min(reward, 50)
@@ -82,7 +82,7 @@ def _one_life(env: Any, table: Array, life: int) -> tuple[float, list[Place]]:
 
 
 def _clone(env: Any, table: Array, seed: Seed) -> Network:
-    """First from the teacher's own games, and then also from the clone's, which it labels."""
+    """DAgger: learn from the teacher's games, and then also from the clone's, which it labels."""
     rng, observations, actions = seed.rng(), [], []
     clone: Network | None = None
     for round_seed in seed.split(_ROUNDS):
@@ -91,9 +91,13 @@ def _clone(env: Any, table: Array, seed: Seed) -> Network:
             observation, over = env.reset(seed=start)[0], False
             while not over:
                 observations.append(observation)
-                actions.append(action := table[_place(env)])
+                actions.append(action := table[_position(env)])
                 action = action if clone is None else clone.act(observation[None])[0]
-                action = rng.integers(env.action_space.n) if rng.random() < _SLIPS else action
+                action = (
+                    rng.integers(env.action_space.n)
+                    if rng.random() < _RANDOM_ACTION_RATE
+                    else action
+                )
                 observation, _, over, _, _ = env.step(action)
         spaces = env.observation_space, env.action_space
         data = Demonstrations(*spaces, np.array(observations), np.array(actions))

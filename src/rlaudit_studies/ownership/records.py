@@ -4,7 +4,7 @@ from typing import Literal
 
 from rlaudit.core.results import Frozen, Measurement, Result, Verdict
 
-KEPT = 0.9
+MIN_RETURN_KEPT = 0.9
 """The share of the owner's return that a copy must keep to count."""
 Truth = Literal["weights", "retrained", "distilled", "innocent"]
 

@@ -11,10 +11,10 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Verdict, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
+from rlaudit.ownership.fingerprint.evidence import Thresholds
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.settings import FlareSettings
-from rlaudit.ownership.fingerprint.verdict import Thresholds
 from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.policies.edits import prune
@@ -27,8 +27,8 @@ from rlaudit.worlds.rollouts import random_policy, returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE
 from rlaudit_studies.ownership import copies, ms_pacman
 from rlaudit_studies.ownership.flare_sweeps import sweep
-from rlaudit_studies.ownership.records import KEPT, OwnerRecord, Study, Suspect, Truth
-from rlaudit_studies.ownership.tasks import TASKS, Field, gather, load_as
+from rlaudit_studies.ownership.records import MIN_RETURN_KEPT, OwnerRecord, Study, Suspect, Truth
+from rlaudit_studies.ownership.tasks import TASKS, TaskPolicies, load_as, task_policies
 from rlaudit_studies.resuming import kept
 
 _ATARI = {"Pong": ("ALE/Pong-v5", 2), "MsPacman": (ms_pacman.ENV, 5)}
@@ -51,7 +51,7 @@ def run_study(
     """
     check_alpha(alpha)
     possible = [task.name for task in TASKS if task.trained or zoo]
-    possible += ["Pong"] * bool(pong) + ["MsPacman"]
+    possible += ["Pong", "MsPacman"] if pong else ["MsPacman"]
     extras = [name for name in _EXTRAS if name in tasks or not tasks]
     tasks = [name for name in tasks if name not in _EXTRAS]
     if unknown := [name for name in tasks if name not in possible]:
@@ -66,10 +66,10 @@ def run_study(
     for task, task_seed in zip(TASKS, task_seeds, strict=True):
         if task.name in chosen:
             training_seed, audit_seed = task_seed.split(2)
-            field = gather(task, zoo, make_folder(folder / "policies"), training_seed)
-            for name, own_seed in zip(field.owners, audit_seed.split(99), strict=False):
-                work = partial(_audit_owner, field, name, extras, alpha, own_seed)
-                settings = alpha, list(field.policies), extras, _REVISION
+            population = task_policies(task, zoo, make_folder(folder / "policies"), training_seed)
+            for name, own_seed in zip(population.owners, audit_seed.split(99), strict=False):
+                work = partial(_audit_owner, population, name, extras, alpha, own_seed)
+                settings = alpha, list(population.policies), extras, _REVISION
                 owners.append(kept(folder, f"{task.name}-{name}", settings, OwnerRecord, work))
     for game, game_seed in zip(_ATARI, (pong_seed, maze_seed), strict=True):
         if game not in chosen:
@@ -96,7 +96,7 @@ def run_study(
 
 
 @dataclass(frozen=True)
-class _Scale:
+class _ReturnScale:
     """Returns on one set of episodes, from a random policy's up to the owner's."""
 
     environment: Environment
@@ -105,7 +105,9 @@ class _Scale:
     high: float = 1.0
 
     @classmethod
-    def of(cls, owner: Policy, environment: Environment, episodes: int, seed: Seed) -> "_Scale":
+    def of(
+        cls, owner: Policy, environment: Environment, episodes: int, seed: Seed
+    ) -> "_ReturnScale":
         blank = cls(environment, seed.integers(episodes))
         low = blank.play(random_policy(environment, seed))
         return replace(blank, low=low, high=blank.play(owner))
@@ -126,19 +128,19 @@ class _Scale:
 
 
 def _audit_owner(
-    field: Field, name: str, extras: Sequence[str], alpha: float, seed: Seed
+    population: TaskPolicies, name: str, extras: Sequence[str], alpha: float, seed: Seed
 ) -> OwnerRecord:
     key_seed, thief_seed, copy_seed, student_seed, scale_seed, audit_seed, sweep_seed = seed.split(
         7
     )
-    owner = field.policies[name]
-    environment = environment_for(owner, field.task.env)
-    scale = _Scale.of(owner, environment, field.task.episodes, scale_seed)
-    others = {other: policy for other, policy in field.policies.items() if other != name}
+    owner = population.policies[name]
+    environment = environment_for(owner, population.task.env)
+    scale = _ReturnScale.of(owner, environment, population.task.episodes, scale_seed)
+    others = {other: policy for other, policy in population.policies.items() if other != name}
     references = [other for other in others if not other.startswith("twin/")]
     key = fingerprint(
         owner,
-        field.task.env,
+        population.task.env,
         references=[others[other] for other in references],
         flare=FlareSettings(masks=0),
         seed=key_seed.integer(),
@@ -161,14 +163,14 @@ def _audit_owner(
     for truth, by_kind in made.items():
         for kind, copy in by_kind.items():
             record = scale.record(kind, truth, kind, scale.play(copy), {})
-            verdicts = audit(copy) if record.kept >= KEPT else {}
+            verdicts = audit(copy) if record.kept >= MIN_RETURN_KEPT else {}
             suspects.append(record.model_copy(update={"verdicts": verdicts}))
     working = [made["weights"][s.name] for s in suspects if s.truth == "weights" and s.verdicts]
     returns = {other: r.mean_return for other, r in zip(references, key.references, strict=True)}
     for other, policy in others.items():
-        mean = returns.get(other) or scale.play_in_own_wrappers(policy, field.task.env)
+        mean = returns.get(other) or scale.play_in_own_wrappers(policy, population.task.env)
         suspects.append(
-            scale.record(other, "innocent", field.relation(name, other), mean, audit(policy))
+            scale.record(other, "innocent", population.relation(name, other), mean, audit(policy))
         )
 
     sweeps = []
@@ -178,7 +180,7 @@ def _audit_owner(
         innocents = rivals[helpers:]
         sweeps = sweep(owner, rivals[:helpers], (working, innocents), environment, sweep_seed)
     return OwnerRecord(
-        task=field.task.name,
+        task=population.task.name,
         owner=name,
         mean_return=scale.high,
         suspects=suspects,
@@ -221,7 +223,7 @@ def _audit_atari(
     key_seed, scale_seed, audit_seed, sweep_seed = seed.split(4)
     (owner, helper, held_out), (env, episodes) = agents, _ATARI[game]
     environment = environment_for(owner, env)
-    scale = _Scale.of(owner, environment, episodes, scale_seed)
+    scale = _ReturnScale.of(owner, environment, episodes, scale_seed)
     key = fingerprint(owner, env, references=[helper], seed=key_seed.integer())
     cases: list[tuple[Truth, str, Policy]] = [
         ("weights", "unchanged", owner),

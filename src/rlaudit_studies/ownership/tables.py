@@ -5,7 +5,7 @@ from statistics import mean
 
 from rlaudit.core.results import Verdict
 from rlaudit_studies.markdown import Row, share, table
-from rlaudit_studies.ownership.records import KEPT, OwnerRecord, Study, Suspect
+from rlaudit_studies.ownership.records import MIN_RETURN_KEPT, OwnerRecord, Study, Suspect
 
 _TESTS = ("imitators", "all references", "lineage", "lineage, disguised")
 _ATARI = ("Pong", "MsPacman")
@@ -75,7 +75,7 @@ def _copies(tasks: dict[str, list[OwnerRecord]], truth: str) -> list[Row]:
     everyone = [owner for owners in tasks.values() for owner in owners]
     linear = [owner for owner in everyone if owner.formula]
     return [
-        [task, *_rates(owners, lambda s: s.truth == truth and s.kept >= KEPT)]
+        [task, *_rates(owners, lambda s: s.truth == truth and s.kept >= MIN_RETURN_KEPT)]
         for task, owners in (tasks | {"all": everyone, "of these, linear owners": linear}).items()
     ]
 
@@ -85,11 +85,13 @@ def _kinds(owners: list[OwnerRecord]) -> list[Row]:
 
     def row(kind: str) -> Row:
         kept = [s.kept for s in copies if s.kind == kind]
-        found = _rates(owners, lambda s: s.kind == kind and s.kept >= KEPT, interval=False)
+        found = _rates(
+            owners, lambda s: s.kind == kind and s.kept >= MIN_RETURN_KEPT, interval=False
+        )
         return [
             kind,
             f"{mean(kept):.0%}",
-            f"{sum(k >= KEPT for k in kept)} of {len(kept)}",
+            f"{sum(k >= MIN_RETURN_KEPT for k in kept)} of {len(kept)}",
             *found,
         ]
 

@@ -37,7 +37,7 @@ _ZOO_SAME_SEED = {"ppo", "sac", "tqc"}
 
 
 @dataclass(frozen=True)
-class Field:
+class TaskPolicies:
     """A task's independent policies by name: "zoo/ALGORITHM", "trained/N" or "twin/N".
 
     Twin N starts from the same weights as trained policy N, and shares nothing else with it.
@@ -61,7 +61,7 @@ class Field:
         return "same seed" if number == other_number else "same recipe"
 
 
-def gather(task: Task, zoo: Path | None, folder: Path, seed: Seed) -> Field:
+def task_policies(task: Task, zoo: Path | None, folder: Path, seed: Seed) -> TaskPolicies:
     """Load the zoo's agents, and train the others unless `folder` already has them."""
     names = [f"trained/{i}" for i in range(task.trained)]
     names += [f"twin/{i}" for i in range(task.trained_owners)]
@@ -76,7 +76,7 @@ def gather(task: Task, zoo: Path | None, folder: Path, seed: Seed) -> Field:
     policies = {}
     for name, path in ({f"zoo/{agent.parent.name}": agent for agent in agents} | paths).items():
         policies[name] = load_as(name, path)
-    return Field(task, policies)
+    return TaskPolicies(task, policies)
 
 
 def load_as(name: str, path: Path) -> Network:

@@ -14,8 +14,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import probe_facts
-from rlaudit.ownership.fingerprint.queries import ask_once
-from rlaudit.ownership.fingerprint.sampling import disturb, is_large
+from rlaudit.ownership.fingerprint.queries import query_once
+from rlaudit.ownership.fingerprint.sampling import is_large, perturb
 from rlaudit.ownership.lineage.shared_layers import MIN_SIMILARITY_AS_STORED
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
@@ -41,7 +41,7 @@ def with_base(key: Key, base: Network, seed: Seed) -> Key:
         return key
     progress("Training imitators from the base")
     answers = [
-        ask_once(_imitator(key, owner, sources, number, own_seed), key.probes.queries)
+        query_once(_imitator(key, owner, sources, number, own_seed), key.probes.queries)
         for number, own_seed in enumerate(seed.split(IMITATORS))
     ]
     probes = key.probes.against(np.array(answers))
@@ -85,7 +85,7 @@ def _imitator(
 
     states, observations = key.visited_states, key.visited.observations
     if number % 2 and not is_large(states) and states.space.dtype != bool:
-        observations = disturb(states, observations, NOISE, data_seed.rng())
+        observations = perturb(states, observations, NOISE, data_seed.rng())
     weights = np.ones((1, len(observations)))
     data = TrainingSet(observations[None], owner.act(observations)[None], weights)
     settings = FitSettings(STEPS, BATCH, LEARNING_RATES[number // 2 % len(LEARNING_RATES)])

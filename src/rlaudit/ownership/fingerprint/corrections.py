@@ -16,10 +16,10 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
+from rlaudit.ownership.fingerprint.evidence import Correction
 from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once
+from rlaudit.ownership.fingerprint.queries import Queries, query, query_once
 from rlaudit.ownership.fingerprint.sampling import is_large
-from rlaudit.ownership.fingerprint.verdict import Correction
 from rlaudit.ownership.lineage.alignment import best_order
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Policy
@@ -27,6 +27,7 @@ from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array, Joined, Space, as_vectors
 
 ROUNDS = 5
+"""Each round of the search adds at most one change."""
 QUERIES_PER_ROUND = 5000
 MIN_STATES, MAX_STATES = 24, 256
 """How many states one candidate is tried on."""
@@ -94,12 +95,12 @@ def _misread_owner(key: Key, answers: Array, rng: np.random.Generator) -> Correc
     rows = rng.permutation(len(answers))[:VARIANT_QUERIES]
     queries, targets = key.probes.queries[rows], answers[rows]
     errors = {
-        description: _trials(key, variant, [queries], targets)[0]
+        description: _batch_errors(key, variant, [queries], targets)[0]
         for description, variant in _variants(key.owner)
     }
     description = min(errors, key=errors.__getitem__, default="")
-    (before,) = _trials(key, key.owner, [queries], targets)
-    if not description or errors[description] >= _improved(before):
+    (before,) = _batch_errors(key, key.owner, [queries], targets)
+    if not description or errors[description] >= _improvement_threshold(before):
         return None
     return Correction(description, before, errors[description])
 
@@ -113,10 +114,12 @@ def _corrected_suspect(
     if _has_free_features(key.observation_space):
         mapping = _search_observations(key, suspect, rng)
         if mapping.changes:
-            answers = ask(suspect, mapping(probes.queries), space)
+            answers = query(suspect, mapping(probes.queries), space)
             changes += dict.fromkeys(mapping.changes)
     fitted = fit_actions(space, answers, probes.answers)
-    if _error(space, fitted, probes.answers) < _improved(_error(space, answers, probes.answers)):
+    if _error(space, fitted, probes.answers) < _improvement_threshold(
+        _error(space, answers, probes.answers)
+    ):
         answers = fitted
         changes.append("its actions are reordered or rescaled")
     if not changes:
@@ -153,8 +156,8 @@ def _search_observations(key: Key, suspect: Policy, rng: np.random.Generator) ->
         candidates = [best, *whole, *_single_feature_changes(best, key, room, rng)]
         count = min(MAX_STATES, QUERIES_PER_ROUND // len(candidates))
         queries, targets = _sample(key, count, rng)
-        errors = _trials(key, suspect, [mapping(queries) for mapping in candidates], targets)
-        if min(errors) >= _improved(errors[0]):
+        errors = _batch_errors(key, suspect, [mapping(queries) for mapping in candidates], targets)
+        if min(errors) >= _improvement_threshold(errors[0]):
             break
         best = candidates[int(np.argmin(errors))]
     return best
@@ -168,12 +171,14 @@ def _sample(key: Key, count: int, rng: np.random.Generator) -> tuple[Queries, Ar
     return queries, np.concatenate([answers[rows] for _, answers, rows in drawn])
 
 
-def _trials(key: Key, policy: Policy, batches: Sequence[Queries], targets: Array) -> list[float]:
+def _batch_errors(
+    key: Key, policy: Policy, batches: Sequence[Queries], targets: Array
+) -> list[float]:
     """The error on each batch of queries, once the actions are fitted to the targets."""
     space = key.probes.action_space
     try:
         with np.errstate(all="ignore"):
-            answers = np.split(ask_once(policy, Queries.joined(batches)), len(batches))
+            answers = np.split(query_once(policy, Queries.joined(batches)), len(batches))
     except OutOfQueriesError:
         raise
     except InputError:  # The policy rejects such inputs, or overflows on them.
@@ -227,5 +232,5 @@ def _error(space: Space, actions: Array, targets: Array) -> float:
     return float(np.square(theirs - ours).mean() / variance) if variance > 1e-12 else 1.0
 
 
-def _improved(error: float) -> float:
+def _improvement_threshold(error: float) -> float:
     return (1 - MIN_IMPROVEMENT) * error

@@ -1,216 +1,137 @@
-"""Querying a suspect, and measuring all that the verdict of `verify` needs."""
+"""The measurements and thresholds from which `verify` decides. They hold no policy."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-from gymnasium.spaces import Box
-
-from rlaudit.core.seeds import Seed
-from rlaudit.execution.tasks import progress
-from rlaudit.ownership.fingerprint import verdict
-from rlaudit.ownership.fingerprint.corrections import agreement, find_corrections
-from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once, samples
-from rlaudit.ownership.fingerprint.references import Reference, mean_return, same_file
-from rlaudit.ownership.fingerprint.sampling import disturb, is_large
-from rlaudit.ownership.fingerprint.verdict import Evidence, Returns, Thresholds
 from rlaudit.ownership.fingerprint.weights import WeightEvidence
-from rlaudit.policies.policy import Policy
-from rlaudit.policies.served.endpoint import OutOfQueriesError
-from rlaudit.policies.spaces import Array, as_vectors, is_whole
-from rlaudit.stats.similarity import cosine
-from rlaudit.worlds.environment import Environment
-
-ROUNDING = 2e-4
-"""A difference in action below this share of the owner's standard deviation is rounding."""
-MIN_DISTINCT_ACTIONS = 50
-"""With fewer, agreement to within rounding could be chance."""
-BATCH_CHECK_STATES = 100
-NUDGE = 0.005
-"""In standard deviations: a change of state that coarse rounding hides, and float16 does not."""
-SHARED_RULE_AGREEMENT, SHARED_RULE_RATIO = 0.1, 1.5
-"""Changed weights move a decision boundary most where it is far from the visited states. A shared
-rule shows as this much exact agreement far away, and this many times the agreement nearby."""
 
 
-@dataclass(frozen=True, eq=False)
-class Benchmark:
-    """An environment, and the returns that a suspect's is compared with."""
+@dataclass(frozen=True)
+class Thresholds:
+    """The tuned constants of the test and its checks."""
 
-    environment: Environment
-    random_return: float
-    owner_return: float
-
-
-@dataclass(frozen=True, eq=False)
-class OwnerSide:
-    """What is the same for every suspect."""
-
-    key: Key
-    references: list[Reference]
-    same_sources: bool
-    base: str | None
-    benchmark: Callable[[], Benchmark | None]
-    """Opens the environment when it is first needed. None if there is none."""
-
-
-def gather(
-    owner: OwnerSide,
-    suspect: Policy,
-    weights: WeightEvidence | None,
-    alpha: float,
-    thresholds: Thresholds,
-    seed: Seed,
-) -> tuple[Evidence, list[Reference]]:
-    """The evidence, and the references that count: neither repeats nor the suspect."""
-    key, probes, space = owner.key, owner.key.probes, owner.key.probes.action_space
-    answers = ask(suspect, probes.queries, space)
-    on_visited = ask(suspect, key.visited, space)
-    score = probes.score(answers)
-    repeatability = 1.0
-    if samples(suspect, probes.queries):
-        again = ask(suspect, probes.queries, space)
-        repeatability = cosine(probes.responses(again), probes.responses(answers))
-    on_edges = {name: pairs.agreement(suspect) for name, pairs in key.edges.items()}
-    rule_agreement = max(SHARED_RULE_AGREEMENT, SHARED_RULE_RATIO * on_edges.get("edges", 0))
-    references = _independent_references(owner.references, suspect, score, on_visited)
-    enough_references = len(references) >= thresholds.min_references
-    evidence = Evidence(
-        key=key.evidence,
-        suspect=suspect.origin.name,
-        alpha=alpha,
-        score=score,
-        identical=on_edges["edges"] if "edges" in on_edges else _identical(key, on_visited),
-        agreement=agreement(space, on_visited, key.visited_answers),
-        repeatability=repeatability,
-        responsiveness=probes.responsiveness(answers),
-        shares_a_rule=on_edges.get("far_edges", 0) > rule_agreement,
-        lacks_statistics=suspect.origin.lacks_statistics,
-        reference_scores=[r.score for r in references if r.score is not None],
-        same_sources=owner.same_sources,
-        base=owner.base,
-        weights=weights,
-    )
-    if enough_references:
-        evidence = replace(
-            evidence,
-            distillation_scores=_distillation_scores(key, on_visited, references),
-            skill_matched=_skill_is_matched(owner, suspect, references, thresholds, seed),
-        )
-    if not verdict.matches_as_given(evidence, thresholds):
-        try:
-            evidence = _with_input_checks(evidence, owner, suspect, answers, thresholds, seed)
-        except OutOfQueriesError:
-            evidence = replace(evidence, out_of_queries=True)
-    return evidence, references
+    min_references: int = 3
+    """With fewer, references only raise the minimum effect size, and give no p-value."""
+    exact_share: float = 0.9
+    """A suspect that matches the owner to within rounding this often is an unchanged copy."""
+    predictable_owner_score: float = 0.995
+    """The score that a finding needs where the imitators predict all of the owner's responses."""
+    low_coverage_score: float = 0.9
+    """The score that a finding needs where discrete probes may lie inside the training data."""
+    distillation_score: float = 0.8
+    """The least distillation score that is a large effect."""
+    distillation_spread: float = 0.05
+    """The least standard deviation assumed for the references' transformed distillation scores."""
+    matching_skill: float = 0.8
+    """The share of the owner's return, above random play, that references need for that test."""
+    min_agreement: float = 0.5
+    """A suspect whose actions explain this share of the owner's was given sensible inputs."""
+    min_suspect_skill: float = 0.3
+    """So was one that earns this share of the owner's return, both measured from random play."""
+    min_owner_skill: float = 0.1
+    """An owner that earns less than this share of the suspect's return was probably misread."""
+    max_error_ratio: float = 0.25
+    """A correction reveals a copy if it leaves less than this share of the error at the probes."""
+    max_corrected_error: float = 0.5
+    """It must also leave less than this share of the variance of the actions unexplained."""
+    min_batch_agreement: float = 0.99
+    """A suspect must agree with itself this well when the same states come in another batch."""
+    min_responsiveness: float = 0.5
+    """A suspect that acts like the owner must vary this much at the probes, relative to it."""
+    max_deviation: float = 5.0
+    """A feature that usually lies this far from the normaliser's mean is not the owner's input."""
 
 
-def _with_input_checks(
-    evidence: Evidence,
-    owner: OwnerSide,
-    suspect: Policy,
-    answers: Array,
-    thresholds: Thresholds,
-    seed: Seed,
-) -> Evidence:
-    progress("Checking the suspect's inputs")
-    key, space = owner.key, owner.key.probes.action_space
-    if not samples(suspect, key.visited):
-        rows = seed.rng().permutation(len(key.visited))[:BATCH_CHECK_STATES]
-        # The probes lie far from the visited states, so they change any statistics of the batch.
-        mixed = Queries.joined([key.visited[rows], key.probes.queries[:BATCH_CHECK_STATES]])
-        alone, among_probes = (
-            ask_once(suspect, x)[: len(rows)] for x in (key.visited[rows], mixed)
-        )
-        if not np.allclose(alone, among_probes, atol=1e-5):
-            evidence = replace(evidence, batch_agreement=agreement(space, among_probes, alone))
-        if evidence.weights is None:
-            nudged = _response_to_nudges(key, suspect, key.visited[rows], alone, seed.rng())
-            evidence = replace(evidence, responsiveness=min(evidence.responsiveness, nudged))
-    evidence = replace(evidence, corrections=find_corrections(key, suspect, answers, seed.rng()))
-    if verdict.needs_returns(evidence, thresholds) and (benchmark := owner.benchmark()):
-        earned = mean_return(suspect, benchmark.environment, seed)
-        returns = Returns(benchmark.random_return, benchmark.owner_return, earned)
-        evidence = replace(evidence, returns=returns)
-    return evidence
+@dataclass(frozen=True)
+class KeyEvidence:
+    """What the key says, whoever the suspect is."""
+
+    owner: str
+    imitator_scores: Sequence[float]
+    floor: float
+    """The minimum effect size: the least copy score that can be a finding."""
+    pruned_scores: Mapping[int, float] = field(default_factory=dict)
+    """By percentage pruned: the scores of the positive controls."""
+    predictability: float = 0.0
+    """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
+    low_coverage: bool = False
+    """Whether discrete probes may lie where the owner was trained."""
+    formula: bool = False
+    """Whether the owner is a simple formula, such as a linear or PID controller."""
+    handwritten: str = ""
+    """Describes any code around the owner's network that was detected."""
+    shared_with: str = ""
+    """The name of a reference that has some of the owner's layers."""
+    state_deviations: Sequence[float] = ()
+    """For each feature, the states' median distance from the mean of the owner's normaliser."""
+    same_start: bool = False
+    """Whether the owner's seed is a common one, from which some imitators started too."""
+    owner_is_code: bool = False
+    shapes: str = "several shapes"
+    """The imitators' architectures, in words."""
 
 
-def _response_to_nudges(
-    key: Key, suspect: Policy, queries: Queries, actions: Array, rng: np.random.Generator
-) -> float:
-    """The share of continuous actions, off their bounds, that a tiny change of state moves.
+@dataclass(frozen=True)
+class Correction:
+    """A change to the suspect, or a misreading of the owner, that makes the two more alike."""
 
-    It is near 1 for a network, and near 0 if observations or actions are rounded coarsely.
-    """
-    states = key.visited_states
-    inside = (actions > actions.min(axis=0)) & (actions < actions.max(axis=0))
-    is_continuous = isinstance(key.probes.action_space, Box) and not is_whole(states.space)
-    if not is_continuous or is_large(states) or not inside.any():
-        return 1.0
-    nudged = ask_once(suspect, queries.at(disturb(states, queries.observations, NUDGE, rng)))
-    return float((nudged != actions)[inside].mean())
+    description: str
+    """Such as "observations 0 and 2 are swapped"."""
+    error_before: float
+    """The mean squared difference of the actions at the probes, over the actions' variance."""
+    error_after: float
+    score: float = 0.0
+    """The copy score with the correction, if it was made in the suspect."""
 
 
-def _independent_references(
-    references: Sequence[Reference], suspect: Policy, score: float, on_visited: Array
-) -> list[Reference]:
-    distinct = {(r.score, r.answers.tobytes()): r for r in references}
-    for own_score in (score, None):
-        distinct.pop((own_score, on_visited.tobytes()), None)
-    return [r for r in distinct.values() if not same_file(r.inputs, suspect)]
+@dataclass(frozen=True)
+class Returns:
+    random: float
+    owner: float
+    suspect: float
 
 
-def _identical(key: Key, actions: Array) -> float:
-    """The share of visited states on which the suspect is the owner but for rounding.
+@dataclass(frozen=True)
+class Evidence:
+    key: KeyEvidence
+    suspect: str
+    alpha: float
+    score: float
+    """The suspect's copy score."""
+    identical: float = 0.0
+    """The share of visited states on which the suspect matches the owner but for rounding."""
+    agreement: float = 1.0
+    """The share of the variance of the owner's actions on visited states that it explains."""
+    repeatability: float = 1.0
+    """How alike the suspect's answers are when it is asked twice: 1 unless it samples."""
+    batch_agreement: float = 1.0
+    """Its agreement with itself when the visited states come in another batch."""
+    responsiveness: float = 1.0
+    """How often its action changes between nearby states, relative to what is expected."""
+    shares_a_rule: bool = False
+    """Whether it has the owner's exact decision boundary far from the visited states only."""
+    lacks_statistics: bool = False
+    reference_scores: Sequence[float] = ()
+    distillation_scores: Sequence[float] = ()
+    """The suspect's, and then each reference's."""
+    skill_matched: bool = False
+    """Whether the references play well enough for a claim of distillation."""
+    same_sources: bool = False
+    """Whether the user says that the references had all the owner's teachers and data."""
+    base: str | None = None
+    weights: WeightEvidence | None = None
+    """None if the weights of either policy cannot be seen."""
+    corrections: Sequence[Correction] = ()
+    returns: Returns | None = None
+    """Measured only where nothing else shows that the suspect was read correctly."""
+    out_of_queries: bool = False
+    """Whether a URL's budget ran out during the input checks."""
 
-    This finds a copy that clips its input to the visited range, and so never sees a probe.
-    """
-    space = key.probes.action_space
-    if not isinstance(space, Box):
-        return 0.0
-    owner, theirs = as_vectors(space, key.visited_answers), as_vectors(space, actions)
-    rounding = ROUNDING * owner.std(axis=0).max() + 1e-12
-    # Each distinct action counts once, since strangers agree on a bound or at a point of rest.
-    _, rows = np.unique(np.round(owner / (100 * rounding)), axis=0, return_index=True)
-    matches = np.abs(owner - theirs)[rows].max(axis=1) < rounding
-    return float(matches.mean()) if len(rows) >= MIN_DISTINCT_ACTIONS else 0.0
+    @property
+    def tests_distillation(self) -> bool:
+        return bool(self.distillation_scores) and self.skill_matched and self.same_sources
 
-
-def _distillation_scores(key: Key, actions: Array, references: Sequence[Reference]) -> list[float]:
-    """How far the suspect, and each reference, departs from the others as the owner does.
-
-    The suspect counts among the others for each reference, so that under the null all the scores
-    are exchangeable.
-    """
-    space = key.probes.action_space
-    owner = as_vectors(space, key.visited_answers)
-    everyone = np.array([as_vectors(space, x) for x in (actions, *(r.answers for r in references))])
-    others = (everyone.sum(axis=0) - everyone) / len(references)
-    return [cosine(owner - mean, x - mean) for x, mean in zip(everyone, others, strict=True)]
-
-
-def _skill_is_matched(
-    owner: OwnerSide,
-    suspect: Policy,
-    references: Sequence[Reference],
-    thresholds: Thresholds,
-    seed: Seed,
-) -> bool:
-    """Whether enough references come near the owner's return, or else the suspect's.
-
-    Otherwise what owner and suspect share, and the references lack, may be no more than skill.
-    """
-    facts = owner.key.facts
-    if (worst := facts.random_return) is None or facts.owner_return is None:
-        return False
-
-    def enough_reach(target: float) -> bool:
-        needed = worst + thresholds.matching_skill * (target - worst)
-        skilled = sum(r.mean_return is not None and r.mean_return >= needed for r in references)
-        return skilled >= max(thresholds.min_references, len(references) / 2)
-
-    if enough_reach(facts.owner_return):
-        return True
-    benchmark = owner.benchmark() if owner.same_sources else None
-    return benchmark is not None and enough_reach(mean_return(suspect, benchmark.environment, seed))
+    @property
+    def level(self) -> float:
+        """The significance level of each claim."""
+        return self.alpha / 2 if self.tests_distillation else self.alpha

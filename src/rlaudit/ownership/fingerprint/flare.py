@@ -1,4 +1,4 @@
-"""FLARE (Tekgul and Asokan, arXiv 2307.14751): universal masks, their gates, and the vote."""
+"""FLARE (Tekgul and Asokan, arXiv 2307.14751): universal adversarial masks, and their vote."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_cached
-from rlaudit.ownership.fingerprint.sampling import shifted
+from rlaudit.ownership.fingerprint.sampling import add_clipped
 from rlaudit.ownership.fingerprint.settings import FlareSettings
 from rlaudit.ownership.result import FlareVote
 from rlaudit.policies.live import wrap_live
@@ -23,7 +23,9 @@ from rlaudit.worlds.rollouts import returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _SOURCE_STATES = 400
+"""How many states the gradients are computed on."""
 _GATE_STATES = 200
+"""How many held-out states measure a mask's fooling rate and non-transferability."""
 _PATIENCE = 25
 """Tries before a search on vectors or binary grids, where masks seldom pass, gives up."""
 
@@ -34,7 +36,7 @@ class Masks:
     """Shape (masks, ...), in the units of an observation. There may be none."""
     tries: int
     episode_length: int
-    """Of the owner's play."""
+    """The median over the owner's episodes."""
 
 
 def make_masks(
@@ -53,11 +55,15 @@ def make_masks(
 
 def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], seed: Seed) -> Arrays:
     owner, helpers, states, settings = shared
-    owner, helpers, rng = placed(owner), [placed(helper) for helper in helpers], seed.rng()
-    # Masks come from some episodes, and are gated on others.
-    cut = int(states.lengths[: (len(states.lengths) + 1) // 2].sum())
-    source = rng.permutation(cut)[:_SOURCE_STATES]
-    gate = states.observations[cut + rng.permutation(len(states.observations) - cut)[:_GATE_STATES]]
+    owner = placed(owner)
+    helpers = [placed(helper) for helper in helpers]
+    rng = seed.rng()
+    # Masks are made on half of the episodes, and tested on the other half.
+    split_at = int(states.lengths[: (len(states.lengths) + 1) // 2].sum())
+    source = rng.permutation(split_at)[:_SOURCE_STATES]
+    gate = states.observations[
+        split_at + rng.permutation(len(states.observations) - split_at)[:_GATE_STATES]
+    ]
     gradients = _gradients(owner, helpers, states.observations[source])
     clean = owner.act(gate)
     matching = [helper.act(gate) == clean for helper in helpers]
@@ -76,7 +82,8 @@ def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], se
         if (signature := np.packbits([signs > 0, signs < 0]).tobytes()) in tried:
             continue
         tried.add(signature)
-        masked = shifted(states.space, gate, mask := (size * signs).astype(np.float32))
+        mask = (size * signs).astype(np.float32)
+        masked = add_clipped(states.space, gate, mask)
         answers = owner.act(masked)
         fooling = float(np.mean(answers != clean))
         if fooling >= settings.fooling_rate and all(
@@ -97,15 +104,16 @@ def _gradients(owner: Network, helpers: Sequence[Network], observations: Array) 
         x = torch.tensor(block, dtype=torch.float32, requires_grad=True)
         logits = owner(x)[0]
         chosen = logits.argmax(dim=1)
-        held, agreeing = torch.zeros(len(x)), torch.zeros(len(x))
+        helper_loss, agreeing = torch.zeros(len(x)), torch.zeros(len(x))
         for helper in helpers:
             theirs = helper(x)[0]
             agrees = theirs.argmax(dim=1) == chosen
-            held = held + agrees * functional.cross_entropy(theirs, chosen, reduction="none")
+            helper_loss = helper_loss + agrees * functional.cross_entropy(
+                theirs, chosen, reduction="none"
+            )
             agreeing += agrees
-        loss = functional.cross_entropy(logits, chosen, reduction="none") - held / agreeing.clamp(
-            min=1
-        )
+        owner_loss = functional.cross_entropy(logits, chosen, reduction="none")
+        loss = owner_loss - helper_loss / agreeing.clamp(min=1)
         gradients.append(torch.autograd.grad(loss.sum(), x)[0].numpy())
     return np.concatenate(gradients)
 
@@ -124,11 +132,11 @@ def vote(
     seeds = episode_seed.integers(len(masks.values))
     agreements, masked = masked_play(owner, suspect, masks, environment, window, seeds, window_seed)
     clean = returns_of(suspect, environment, seeds, LONGEST_EPISODE).mean()
-    reach = clean - worst_return
+    return_range = clean - worst_return
     return FlareVote(
         agreements=agreements,
         votes=votes_of(agreements),
-        impact=(clean - masked.mean()) / reach if reach > 0 else None,
+        impact=(clean - masked.mean()) / return_range if return_range > 0 else None,
     )
 
 
@@ -145,20 +153,21 @@ def masked_play(
     seeds: Sequence[int],
     seed: Seed,
     *,
-    whole: bool = True,
+    finish_episodes: bool = True,
 ) -> tuple[list[float | None], Array]:
     """For each mask, the suspect's agreement with the owner in its window, and the return.
 
     A window closes once its remaining steps could not change its vote, which spares the return.
-    The agreement is None if the episode ended first. Unless `whole`, play stops after the windows.
+    The agreement is None if the episode ended first. Unless `finish_episodes`, play stops after
+    the last window.
     """
     assert isinstance(environment.observation_space, Box)
     count, space = len(masks.values), environment.observation_space
     values = (
         masks.values if masks.values.shape[1:] == space.shape else np.moveaxis(masks.values, 1, -1)
     )
-    opens = seed.rng().integers(max(1, masks.episode_length // 2 - window), size=count)
-    agreed, asked = np.zeros((2, count))
+    window_starts = seed.rng().integers(max(1, masks.episode_length // 2 - window), size=count)
+    steps_agreed, steps_masked = np.zeros((2, count))
 
     class Masked:
         """The suspect behind the masks. Its state starts with the episode's index and step."""
@@ -166,18 +175,18 @@ def masked_play(
         def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
             clock = np.c_[np.arange(count), np.zeros(count)] if state is None else state[:, :2]
             episode, t = clock.T.astype(int)
-            settled = (2 * agreed > window) | (2 * (asked - agreed) >= window)
-            inside = (opens[episode] <= t) & ~settled[episode]
+            decided = (2 * steps_agreed > window) | (2 * (steps_masked - steps_agreed) >= window)
+            inside = (window_starts[episode] <= t) & ~decided[episode]
             if inside.any():
-                changed = shifted(space, observations[inside], values[episode[inside]])
+                changed = add_clipped(space, observations[inside], values[episode[inside]])
                 observations = observations.astype(changed.dtype)
                 observations[inside] = changed
             actions, memory = suspect.step(observations, None if state is None else state[:, 2:])
             if inside.any():
-                agreed[episode[inside]] += actions[inside] == owner.act(observations[inside])
-                asked[episode[inside]] += 1
+                steps_agreed[episode[inside]] += actions[inside] == owner.act(observations[inside])
+                steps_masked[episode[inside]] += 1
             return actions, np.c_[episode, t + 1, memory.reshape(len(observations), -1)]
 
-    steps = LONGEST_EPISODE if whole else int(opens.max()) + window
+    steps = LONGEST_EPISODE if finish_episodes else int(window_starts.max()) + window
     returns = returns_of(wrap_live(Masked(), suspect.origin.name), environment, seeds, steps)
-    return [a / n if n else None for a, n in zip(agreed, asked, strict=True)], returns
+    return [a / n if n else None for a, n in zip(steps_agreed, steps_masked, strict=True)], returns

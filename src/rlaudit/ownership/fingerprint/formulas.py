@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.probes import across_boundary
-from rlaudit.ownership.fingerprint.queries import Queries, ask_once
-from rlaudit.ownership.fingerprint.sampling import is_large, scatter, shifted
+from rlaudit.ownership.fingerprint.queries import Queries, query_once
+from rlaudit.ownership.fingerprint.sampling import add_clipped, is_large, sample_perturbed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, as_vectors, is_whole
@@ -28,7 +28,7 @@ LINEAR_SHARE_OF_NETWORK = 0.95
 
 def is_formula(owner: Policy, states: States, seed: Seed) -> bool:
     layers = owner.hidden_layers() if isinstance(owner, Network) else None
-    if is_large(states) or is_whole(states.space):  # too many features, or no small steps
+    if is_large(states) or is_whole(states.space):  # Slopes cannot be measured on these.
         return layers == ((), "identity")
     measure = _repeated_slopes if isinstance(owner.action_space, Box) else _flat_boundary
     needed = LINEAR_SHARE_OF_NETWORK if layers and layers[0] else LINEAR_SHARE_OF_CODE
@@ -37,17 +37,17 @@ def is_formula(owner: Policy, states: States, seed: Seed) -> bool:
 
 def _repeated_slopes(owner: Policy, states: States, rng: np.random.Generator) -> float:
     """For a typical output, the largest share of states in which some feature has one slope."""
-    space, queries = owner.action_space, scatter(states, SAMPLED_STATES, 0.5, rng)
+    space, queries = owner.action_space, sample_perturbed(states, SAMPLED_STATES, 0.5, rng)
     assert space is not None
-    start = as_vectors(space, ask_once(owner, queries))
+    start = as_vectors(space, query_once(owner, queries))
     shares = np.zeros(start.shape[1])
     for feature in rng.permutation(np.flatnonzero(states.deviation))[:SAMPLED_FEATURES]:
         step = np.zeros(states.deviation.shape)
         step.flat[feature] = 0.1 * states.deviation.flat[feature]
-        moved = queries.at(shifted(states.space, queries.observations, step))
-        end = as_vectors(space, ask_once(owner, moved))
+        moved = queries.at(add_clipped(states.space, queries.observations, step))
+        end = as_vectors(space, query_once(owner, moved))
         for change in (end - start, _before_tanh(end) - _before_tanh(start)):
-            shares = np.maximum(shares, [_commonest_share(column) for column in change.T])
+            shares = np.maximum(shares, [_modal_share(column) for column in change.T])
     varying = np.ptp(start, axis=0) > 0
     return float(np.median(shares[varying])) if varying.any() else 0.0
 
@@ -57,7 +57,7 @@ def _before_tanh(actions: Array) -> Array:
     return np.asarray(np.arctanh(inside))
 
 
-def _commonest_share(changes: Array) -> float:
+def _modal_share(changes: Array) -> float:
     """Of the changes that are not zero, the share that equal each other but for rounding."""
     sizes = np.sort(np.abs(changes[np.abs(changes) > 1e-4]))
     if len(sizes) < MIN_SAMPLES:
@@ -68,13 +68,13 @@ def _commonest_share(changes: Array) -> float:
 
 def _flat_boundary(owner: Policy, states: States, rng: np.random.Generator) -> float:
     """How often the point halfway between two points of one decision boundary is on it too."""
-    starts, ends = (scatter(states, 2 * SAMPLED_STATES, 2.0, rng) for _ in range(2))
+    starts, ends = (sample_perturbed(states, 2 * SAMPLED_STATES, 2.0, rng) for _ in range(2))
     # One context for all, since a controller's memory shifts its boundary.
     starts = Queries(starts.observations, np.repeat(starts.context[:1], len(starts), axis=0))
     sides = np.array(across_boundary(owner, states, starts, ends, margin=5e-4))
 
     def actions(points: Array) -> Array:
-        answers = [ask_once(owner, starts[: len(side)].at(side)) for side in points]
+        answers = [query_once(owner, starts[: len(side)].at(side)) for side in points]
         return np.concatenate([x.reshape(len(x), -1) for x in answers], axis=1)
 
     chosen = actions(sides)

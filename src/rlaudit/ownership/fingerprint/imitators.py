@@ -1,4 +1,4 @@
-"""Networks that learn the owner's actions afresh, and so show what anyone's training would share.
+"""Behaviour clones of the owner, which show what any policy with its behaviour would share.
 
 They also learn the owner's actions at some distance from the visited states, because the owner's
 training data covered more than the states that it now visits.
@@ -14,10 +14,15 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.handwritten import has_only_layers
-from rlaudit.ownership.fingerprint.queries import Queries, ask, has_memory
-from rlaudit.ownership.fingerprint.same_start import same_start_imitators
-from rlaudit.ownership.fingerprint.sampling import disturb, is_large, probes_boundaries, shifted
+from rlaudit.ownership.fingerprint.common_seed import common_seed_imitators
+from rlaudit.ownership.fingerprint.queries import Queries, has_memory, query
+from rlaudit.ownership.fingerprint.sampling import (
+    add_clipped,
+    is_large,
+    perturb,
+    uses_boundary_probes,
+)
+from rlaudit.ownership.fingerprint.wrapper_code import has_only_layers
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.population import Population
@@ -32,10 +37,12 @@ from rlaudit.training.imitation import (
 from rlaudit.worlds.states import States
 
 TRAINING_STATES = 10_000
-_FOR_IMAGES = 12
-_MOST_WEIGHTS = 300_000
+_IMAGE_IMITATORS = 12
+_MAX_WEIGHTS = 300_000
+"""An imitator with the owner's architecture is narrowed to about this size."""
 _FAR_NOISE = 4.0
-_LIMITS = (1.5, 3, 5, 10)
+"""In standard deviations: how far out some imitators learn an owner that may contain code."""
+_CLIP_LIMITS = (1.5, 3, 5, 10)
 """In standard deviations: where an owner may clip its observations."""
 _VECTOR_RECIPE = ImitationSettings(hidden=(64, 64), steps=400, batch=128)
 _IMAGE_RECIPE = ImitationSettings(hidden=(64,), steps=400, batch=32, learning_rate=2e-3)
@@ -51,14 +58,14 @@ class Group:
 @dataclass(frozen=True, eq=False)
 class Imitators:
     populations: list[Population]
-    remember: bool
+    uses_context: bool
     """Whether they see each query's context, as the owner does."""
     others: Sequence[Callable[[Array], Array]] = ()
     """Each gives the actions of one more imitator."""
 
     def answers(self, queries: Queries) -> Array:
         """Shape (imitators, queries, ...)."""
-        inputs = queries.flat() if self.remember else queries.observations
+        inputs = queries.flat() if self.uses_context else queries.observations
         answers = [act(inputs)[None] for act in self.others]
         return np.concatenate(answers + [population.act(inputs) for population in self.populations])
 
@@ -68,9 +75,9 @@ def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
     if is_large(states) or states.space.dtype == bool:
         noise = (0.01, 0.05) if states.pixels or states.space.dtype == bool else (0.3, 1.0)
         shapes = "one small shape, since the observations are too large for more"
-        return [Group(_IMAGE_RECIPE, noise * (_FOR_IMAGES // 2))], shapes
+        return [Group(_IMAGE_RECIPE, noise * (_IMAGE_IMITATORS // 2))], shapes
     relu, tanh = _VECTOR_RECIPE, replace(_VECTOR_RECIPE, activation="tanh")
-    wide, shapes = _like_owner(owner, width(states.space))
+    wide, shapes = _owner_architecture(owner, width(states.space))
     # Discrete actions show no sign of a vendor's formula, so some imitators learn it further out.
     may_hide_code = owner and not has_only_layers(owner) and not isinstance(owner.action_space, Box)
     far = [Group(recipe, (_FAR_NOISE,) * 3) for recipe in (relu, tanh) if may_hide_code]
@@ -86,13 +93,13 @@ def groups_for(owner: Policy | None, states: States) -> tuple[list[Group], str]:
     ], shapes
 
 
-def _like_owner(owner: Policy | None, inputs: int) -> tuple[ImitationSettings, str]:
+def _owner_architecture(owner: Policy | None, inputs: int) -> tuple[ImitationSettings, str]:
     hidden, activation = owner.hidden_layers() if isinstance(owner, Network) else ((), "")
     if not hidden:
         shapes = "several shapes, since the owner's own is not known"
         return replace(_VECTOR_RECIPE, hidden=(256, 256), batch=64), shapes
     weights = sum(a * b for a, b in pairwise((inputs, *hidden)))
-    scale = min(1.0, math.sqrt(_MOST_WEIGHTS / weights))
+    scale = min(1.0, math.sqrt(_MAX_WEIGHTS / weights))
     hidden = tuple(math.ceil(size * scale) for size in hidden)
     activation = "tanh" if activation == "identity" else activation
     which = "the owner's layer sizes" if scale == 1 else "a narrower form of the owner's layers"
@@ -111,18 +118,20 @@ def train_imitators(
     rng, actions, examples = sampling_seed.rng(), owner.action_space, {}
     assert actions is not None
     for noise in sorted({noise for group in groups for noise in group.noise}):
-        queries = visited.at(disturb(states, visited.observations, noise, rng))
-        examples[noise] = queries, ask(owner, queries, actions)
-    remember = visited.context.size > 0 and has_memory(owner, visited)
-    imitators = fit_imitators(examples, (states.space, actions), groups, remember, training_seed)
-    restarted = same_start_imitators(owner, [visited, examples[min(examples)][0]], restart_seed)
+        queries = visited.at(perturb(states, visited.observations, noise, rng))
+        examples[noise] = queries, query(owner, queries, actions)
+    uses_context = visited.context.size > 0 and has_memory(owner, visited)
+    imitators = fit_imitators(
+        examples, (states.space, actions), groups, uses_context, training_seed
+    )
+    restarted = common_seed_imitators(owner, [visited, examples[min(examples)][0]], restart_seed)
     others = [*imitators.others, *(x.act for x in restarted)]
-    if probes_boundaries(states, actions) and not remember:
-        others += _clipping(owner, states, imitators.populations)
+    if uses_boundary_probes(states, actions) and not uses_context:
+        others += _clipped_input_imitators(owner, states, imitators.populations)
     return replace(imitators, others=others)
 
 
-def _clipping(
+def _clipped_input_imitators(
     owner: Policy, states: States, populations: Sequence[Population]
 ) -> list[Callable[[Array], Array]]:
     """Some of the imitators again, behind the limits on observations that the owner may have.
@@ -135,10 +144,10 @@ def _clipping(
         limits.append([np.resize(side, shape) for side in sides])
     if not has_only_layers(owner):
         mean = states.observations.mean(axis=0)
-        limits += [[mean - x * states.deviation, mean + x * states.deviation] for x in _LIMITS]
+        limits += [[mean - x * states.deviation, mean + x * states.deviation] for x in _CLIP_LIMITS]
 
     def act(network: Network, low: Array, high: Array, inputs: Array) -> Array:
-        return network.act(shifted(states.space, np.clip(inputs, low, high), np.zeros(1)))
+        return network.act(add_clipped(states.space, np.clip(inputs, low, high), np.zeros(1)))
 
     networks = [population[k] for population in populations[:2] for k in range(2)]
     return [partial(act, network, *sides) for sides in limits for network in networks]
@@ -148,28 +157,30 @@ def fit_imitators(
     examples: Mapping[float, tuple[Queries, Array]],
     spaces: tuple[Space, Space],
     groups: Sequence[Group],
-    remember: bool,
+    uses_context: bool,
     seed: Seed,
 ) -> Imitators:
     """`examples` are queries and the owner's answers, for each level of noise in `groups`."""
     parts = [
-        queries.flat() if remember else queries.observations for queries, _ in examples.values()
+        queries.flat() if uses_context else queries.observations for queries, _ in examples.values()
     ]
     inputs = np.concatenate(parts)
     ends = np.cumsum([len(part) for part in parts])
     rows = dict(zip(examples, np.split(np.arange(len(inputs)), ends[:-1]), strict=True))
-    space = Box(-np.inf, np.inf, inputs.shape[1:]) if remember else spaces[0]
+    space = Box(-np.inf, np.inf, inputs.shape[1:]) if uses_context else spaces[0]
     answers = np.concatenate([answers for _, answers in examples.values()])
     members = [
         (group.settings, own.split(len(group.noise)), [rows[noise] for noise in group.noise])
         for group, own in zip(groups, seed.split(len(groups)), strict=True)
     ]
     data = Demonstrations(space, spaces[1], inputs, answers)
-    squashing = _squashing(data, members[0]) if isinstance(spaces[1], Box) else []
-    return Imitators(imitate_in_groups(data, members), remember, squashing)
+    squashing = _tanh_output_imitators(data, members[0]) if isinstance(spaces[1], Box) else []
+    return Imitators(imitate_in_groups(data, members), uses_context, squashing)
 
 
-def _squashing(data: Demonstrations, members: Members) -> list[Callable[[Array], Array]]:
+def _tanh_output_imitators(
+    data: Demonstrations, members: Members
+) -> list[Callable[[Array], Array]]:
     """Imitators that end in tanh, and learn what comes before it.
 
     Near a bound such a policy still changes a little, and in the same way for all who share its

@@ -15,20 +15,20 @@ from pydantic import Field
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
+from rlaudit.ownership.fingerprint.evidence import KeyEvidence
 from rlaudit.ownership.fingerprint.flare import Masks
-from rlaudit.ownership.fingerprint.probes import EdgeName, Edges, Probes
+from rlaudit.ownership.fingerprint.probes import BoundaryPairs, BoundarySet, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
-from rlaudit.ownership.fingerprint.sampling import is_large, probes_boundaries
+from rlaudit.ownership.fingerprint.sampling import is_large, uses_boundary_probes
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
-from rlaudit.ownership.fingerprint.verdict import KeyEvidence, key_weakness
+from rlaudit.ownership.fingerprint.verdict import key_weakness
 from rlaudit.ownership.result import KeyFacts
 from rlaudit.policies.formats.native import from_record, to_record
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import (
     Array,
-    Joined,
     features,
     is_whole,
     shape_of,
@@ -40,13 +40,14 @@ from rlaudit.storage.outputs import write_key
 from rlaudit.storage.store import Record, is_ours, is_safetensors, open_record, stored_kind
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
-_MOST_MASKS = 32
-_MOST_IMITATORS = 1000
+_FORMAT = 3
+_MAX_MASKS = 32
+_MAX_IMITATORS = 1000
 _MIN_COVERAGE = 0.5
 """States cover the training data if their deviation is this share of the normaliser's."""
 
 
-class Facts(Frozen):
+class KeyMetadata(Frozen):
     """The part of a key that is not arrays."""
 
     origin: Origin
@@ -62,18 +63,19 @@ class Facts(Frozen):
     flare_note: str
     imitator_scores: list[float]
     floor: float
+    """The minimum effect size: the least copy score that can be a finding."""
     pruned_scores: dict[int, float] = Field(default_factory=dict)
     """By percentage: how the owner's own pruned copies score."""
     widened: bool = False
     """Whether discrete probes were scaled to all that random play reaches."""
     shapes: str = ""
-    """Of the imitators, in words."""
+    """The imitators' architectures, in words."""
     common_seed: int | None = None
-    """That gives the owner's first weights. Some imitators then started from those."""
+    """A common seed that gives the owner's initial weights. Some imitators started from those."""
     formula: bool = False
     """Whether the owner is a simple formula, which has no fingerprint."""
     handwritten: str = ""
-    """The sign, if any, that the owner holds more than a network."""
+    """Describes any code around the owner's network that was detected."""
     shared_with: str = ""
     """The name of a reference that has some of the owner's layers."""
     owner_return: float | None
@@ -89,7 +91,7 @@ class Facts(Frozen):
 class Key:
     """All that `verify` needs. Keep it secret: it lets a thief train a copy to evade the test."""
 
-    facts: Facts
+    facts: KeyMetadata
     owner: Network | None
     """None if the owner's policy is code, which a file cannot hold."""
     observation_space: Box
@@ -98,7 +100,7 @@ class Key:
     visited_answers: Array
     references: list[Reference]
     masks: Masks | None
-    edges: Edges = field(default_factory=dict)
+    edges: BoundaryPairs = field(default_factory=dict)
     source: Input | None = None
 
     def __repr__(self) -> str:
@@ -153,10 +155,10 @@ class Key:
     def _has_low_coverage(self) -> bool:
         """Whether discrete probes may lie among the states on which the owner was trained.
 
-        Nothing then showed how wide those were: no random play, and no statistics of the owner's.
+        That is so unless random play, or the owner's normaliser, showed how widely those vary.
         """
         states = self.visited_states
-        if self.facts.widened or not probes_boundaries(states, self.probes.action_space):
+        if self.facts.widened or not uses_boundary_probes(states, self.probes.action_space):
             return False
         if is_whole(states.space):  # its probes lie at the ends of what can be observed
             return False
@@ -183,7 +185,9 @@ class Key:
         )
         if weakness := key_weakness(self.evidence):
             caution = f"{summary} It may find only copies that were hardly changed. "
-            summary = f"{'' if facts.formula else caution}{weakness.detail} {weakness.fix}"
+            summary = f"{weakness.detail} {weakness.fix}"
+            if not facts.formula:
+                summary = caution + summary
         return KeyFacts(
             summary=summary,
             digest=self.digest,
@@ -219,9 +223,9 @@ class Key:
                 for r in self.references
             ],
         }
-        version = 3 if self.facts.log else 2 if isinstance(self.observation_space, Joined) else 1
+        version = _FORMAT
         if self.probes.baseline is not None:
-            version, arrays["probes.baseline"] = 3, self.probes.baseline
+            arrays["probes.baseline"] = self.probes.baseline
         for name, pairs in self.edges.items():
             arrays |= _query_arrays(name, pairs.queries, pairs.answers)
         if self.owner is not None:
@@ -254,7 +258,7 @@ def load_key(path: StrPath) -> Key:
         raise InputError(f"{source} is not a fingerprint key. Make one with `rlaudit fingerprint`.")
     with open_record(source, "key") as record:
         header, arrays = record.header, record.arrays
-        facts = Facts.model_validate(header["facts"])
+        facts = KeyMetadata.model_validate(header["facts"])
         owner, origin = None, facts.origin
         if "owner" in header:
             kept = {k[len("owner.") :]: v for k, v in arrays.items() if k.startswith("owner.")}
@@ -280,7 +284,7 @@ def load_key(path: StrPath) -> Key:
             Masks(arrays["masks"], **header["masks"]) if "masks" in header else None,
             {
                 name: Probes(actions, *_stored_queries(arrays, name))
-                for name in get_args(EdgeName)
+                for name in get_args(BoundarySet)
                 if f"{name}.answers" in arrays
             },
             Input(role="key", name=str(source), sha256=sha256(source)),
@@ -296,7 +300,7 @@ def load_key(path: StrPath) -> Key:
 
 
 def _check_shapes(key: Key) -> None:
-    """A checksum shows that a key is whole, but anyone can compute one."""
+    """A key is untrusted: its checksum shows only that it was not damaged by accident."""
     observation, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
     pairs = [key.probes, *key.edges.values()]
     answered = [
@@ -320,13 +324,11 @@ def _check_shapes(key: Key) -> None:
     if any(len(probes.answers) % 2 or not probes.informative() for probes in pairs):
         raise ValueError("its probes are not pairs that the owner tells apart")
     baseline, values = key.probes.baseline, len(key.probes.responses(key.probes.answers))
-    if baseline is not None and (
-        baseline.shape[1:] != (values,) or len(baseline) > _MOST_IMITATORS
-    ):
+    if baseline is not None and (baseline.shape[1:] != (values,) or len(baseline) > _MAX_IMITATORS):
         raise ValueError("its imitators' responses do not fit its probes")
     if (masks := key.masks) and not (
         masks.values.shape[1:] == observation
-        and len(masks.values) <= _MOST_MASKS
+        and len(masks.values) <= _MAX_MASKS
         and isinstance(masks.episode_length, int)
         and 0 < masks.episode_length <= LONGEST_EPISODE
     ):

@@ -12,35 +12,40 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.content import content_hash
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.ownership.fingerprint.common_seed import common_seed
 from rlaudit.ownership.fingerprint.flare import Masks, make_masks
 from rlaudit.ownership.fingerprint.formulas import is_formula
-from rlaudit.ownership.fingerprint.handwritten import handwritten_part
 from rlaudit.ownership.fingerprint.imitators import (
     TRAINING_STATES,
     Imitators,
     groups_for,
     train_imitators,
 )
-from rlaudit.ownership.fingerprint.key import Facts, Key
-from rlaudit.ownership.fingerprint.probes import Edges, Probes, make_edges, make_probes
-from rlaudit.ownership.fingerprint.queries import Queries, ask, samples
+from rlaudit.ownership.fingerprint.key import Key, KeyMetadata
+from rlaudit.ownership.fingerprint.probes import (
+    BoundaryPairs,
+    Probes,
+    make_boundary_pairs,
+    make_probes,
+)
+from rlaudit.ownership.fingerprint.queries import Queries, is_stochastic, query
 from rlaudit.ownership.fingerprint.references import (
     as_references,
     fitted,
     mean_return,
-    measure,
+    score_reference,
     trained_references,
 )
-from rlaudit.ownership.fingerprint.same_start import common_seed
 from rlaudit.ownership.fingerprint.sampling import (
-    as_wide_as_reachable,
-    check_room,
-    draw,
+    check_probes_are_possible,
     is_large,
-    probes_boundaries,
+    sample_states,
+    uses_boundary_probes,
+    widened_by_random_play,
 )
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
 from rlaudit.ownership.fingerprint.weights import reference_with_shared_part
+from rlaudit.ownership.fingerprint.wrapper_code import detect_wrapper_code
 from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
@@ -92,7 +97,7 @@ def fingerprint(
         owner, visited_states = states_for(
             owner, states_seed, env=env, env_kwargs=env_kwargs, states=states
         )
-        check_room(visited_states)
+        check_probes_are_possible(visited_states)
         others += trained_references(
             visited_states, train_references, reference_steps, training_seed
         )
@@ -112,20 +117,20 @@ def _make_key(
     sample_seed, probe_seed, imitator_seed, mask_seed, return_seed, around_seed = seed.split(6)
     space, actions, environment = states.space, owner.action_space, states.environment
     assert isinstance(space, Box) and actions is not None
-    if probes_boundaries(states, actions):
-        states = as_wide_as_reachable(states, seed.split(7)[6])
+    if uses_boundary_probes(states, actions):
+        states = widened_by_random_play(states, seed.split(7)[6])
     where = environment.name if environment else "the log"
     others = [fitted(x, (space, actions), owner.origin.wrappers, where) for x in others]
-    visited = draw(states, 500 if states.pixels else 2000, sample_seed.rng())
-    if samples(owner, visited):
+    visited = sample_states(states, 500 if states.pixels else 2000, sample_seed.rng())
+    if is_stochastic(owner, visited):
         name = owner.origin.name
         raise InputError(f"{name} samples its actions. Give its deterministic version.")
     progress("Making probes")
     probes = make_probes(owner, states, actions, ProbeSettings(), probe_seed)
-    around = draw(states, 2500 if is_large(states) else TRAINING_STATES, around_seed.rng())
+    around = sample_states(states, 2500 if is_large(states) else TRAINING_STATES, around_seed.rng())
     probes, edges, scores, imitators = calibrate(owner, states, around, probes, imitator_seed)
     progress("Scoring references")
-    references = [measure(x, probes, visited, environment, return_seed) for x in others]
+    references = [score_reference(x, probes, visited, environment, return_seed) for x in others]
     masks, flare_note = _flare_masks(owner, others, imitators, states, flare, mask_seed)
     network = replace(owner, critic=()) if isinstance(owner, Network) else None
     owner_return = random_return = None
@@ -134,7 +139,7 @@ def _make_key(
         owner_return = played or mean_return(owner, environment, return_seed)
         random_player = random_policy(environment, return_seed)
         random_return = mean_return(random_player, environment, return_seed)
-    facts = Facts(
+    facts = KeyMetadata(
         origin=owner.origin,
         env=environment.name if environment else None,
         env_is_code=bool(environment and not environment.registered),
@@ -155,25 +160,25 @@ def _make_key(
             *([] if environment else [_NOT_LIVE]),
         ],
     )
-    answers = ask(owner, visited, actions)
+    answers = query(owner, visited, actions)
     return Key(facts, network, space, probes, visited, answers, references, masks, edges)
 
 
 def calibrate(
     owner: Policy, states: States, visited: Queries, probes: Probes, seed: Seed
-) -> tuple[Probes, Edges, dict[str, Any], Imitators]:
+) -> tuple[Probes, BoundaryPairs, dict[str, Any], Imitators]:
     """The probes with their baseline, the edges, the facts that follow, and the imitators."""
-    imitator_seed, edge_seed, formula_seed, code_seed = seed.split(4)
+    imitator_seed, boundary_seed, formula_seed, code_seed = seed.split(4)
     groups, shapes = groups_for(owner, states)
     imitators = train_imitators(owner, states, visited, groups, imitator_seed)
     probes = probes.against(imitators.answers(probes.queries))
     facts = probe_facts(probes, owner) | {
         "shapes": shapes,
         "formula": is_formula(owner, states, formula_seed),
-        "handwritten": handwritten_part(owner, states, ProbeSettings().distance, code_seed),
+        "handwritten": detect_wrapper_code(owner, states, ProbeSettings().distance, code_seed),
         "common_seed": common_seed(owner),
     }
-    return probes, make_edges(owner, states, visited, edge_seed), facts, imitators
+    return probes, make_boundary_pairs(owner, states, visited, boundary_seed), facts, imitators
 
 
 def probe_facts(probes: Probes, owner: Policy | None) -> dict[str, Any]:

@@ -17,10 +17,16 @@ from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.handwritten import has_only_layers
-from rlaudit.ownership.fingerprint.queries import Queries, ask, ask_once
-from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large, scatter, shifted
+from rlaudit.ownership.fingerprint.queries import Queries, query, query_once
+from rlaudit.ownership.fingerprint.sampling import (
+    add_clipped,
+    is_large,
+    perturb,
+    sample_perturbed,
+    sample_states,
+)
 from rlaudit.ownership.fingerprint.settings import ProbeSettings
+from rlaudit.ownership.fingerprint.wrapper_code import has_only_layers
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, as_vectors, is_whole, width
@@ -28,10 +34,13 @@ from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.states import States
 
 MIN_PAIRS = 50
+"""On how many pairs the owner's two actions must differ."""
+PIXEL_NOISE = 0.15
+"""As a share of the range: the noise in image probes, where the owner gives no gradients."""
 SMALL_CHANGE = 0.03
 """A change in action that is less than this share of the owner's mean change hardly counts."""
 CONTINUOUS_FLOOR = (0.25, 0.3)
-"""The least score that is a large effect, and what it gains as the imitators explain the owner."""
+"""The minimum effect size, and how much it rises if the imitators explain all of the owner."""
 DISCRETE_FLOOR = (0.3, 0.35)
 MAX_FLOOR = 0.95
 CHANCE_DEVIATIONS = 4
@@ -57,7 +66,7 @@ class Probes:
         return replace(self, baseline=np.nan_to_num(np.array(responses, dtype=np.float16)))
 
     def score_of(self, policy: Policy) -> float:
-        return self.score(ask(policy, self.queries, self.action_space))
+        return self.score(query(policy, self.queries, self.action_space))
 
     def score(self, answers: Array) -> float:
         """1 for the owner's own answers, and about 0 for those of an imitator or a stranger."""
@@ -79,7 +88,7 @@ class Probes:
 
     def agreement(self, policy: Policy) -> float:
         """For discrete actions: the share of pairs that `policy` answers as the owner does."""
-        return float(self.responses(ask(policy, self.queries, self.action_space)).mean())
+        return float(self.responses(query(policy, self.queries, self.action_space)).mean())
 
     def responsiveness(self, answers: Array) -> float:
         """How often `answers` change between probes, as a share of how often the owner's do.
@@ -103,10 +112,10 @@ class Probes:
         return [float(score) for score in -precision[0, 1:] / scale]
 
     def floor(self) -> float:
-        """The least score that is a large effect.
+        """The minimum effect size: the least score that can be a finding.
 
         The less of the owner the imitators leave unexplained, the more of that remainder is their
-        own misfit, which strangers share. The constants lie just above the closest strangers that
+        own error, which strangers share. The constants lie just above the closest strangers that
         were built during development.
         """
         unexplained = self._unexplained
@@ -147,43 +156,43 @@ class Probes:
         return _inverse_gram(self.baseline.astype(np.float64))
 
 
-EdgeName = Literal["edges", "far_edges"]
-Edges = Mapping[EdgeName, Probes]
-"""Pairs that lie just on either side of a decision boundary, among the visited states or as far
-out as the probes. Only the owner's exact weights, or its exact code, answer them as it does."""
+BoundarySet = Literal["edges", "far_edges"]
+BoundaryPairs = Mapping[BoundarySet, Probes]
+"""Pairs that lie just on either side of a decision boundary: "edges" among the visited states, and
+"far_edges" as far out as the probes. Only the owner's exact weights or code answer them alike."""
 
 
 def _inverse_gram(rows: Array) -> Array:
-    """A little is added to the diagonal, since rows may repeat each other or be all zeros."""
+    """With a ridge penalty, since rows may repeat each other or be all zeros."""
     return np.linalg.inv(rows @ rows.T + 0.1 * np.eye(len(rows)))
 
 
 def make_probes(
     owner: Policy, states: States, actions: Space, settings: ProbeSettings, seed: Seed
 ) -> Probes:
-    rng, continuous = seed.rng(), isinstance(actions, Box)
+    rng = seed.rng()
     count = settings.image_pairs if is_large(states) else settings.vector_pairs
     if states.space.dtype == bool:
-        drawn = draw(states, 2 * settings.vector_pairs, rng)
-        first, second = (disturb(states, drawn.observations, settings.flips, rng) for _ in range(2))
+        drawn = sample_states(states, 2 * settings.vector_pairs, rng)
+        first, second = (perturb(states, drawn.observations, settings.flips, rng) for _ in range(2))
     elif states.pixels and isinstance(owner, Network) and not owner.recurrent:
-        drawn = draw(states, count, rng)
+        drawn = sample_states(states, count, rng)
         first, second = _adversarial_pairs(
             owner, states, drawn.observations, settings.image_epsilon, rng
         )
     elif states.pixels:
-        drawn = draw(states, 2 * count, rng)
-        first, second = (disturb(states, drawn.observations, 0.15, rng) for _ in range(2))
-    elif continuous:
-        drawn = scatter(states, count, settings.distance, rng)
-        first, second = drawn.observations, disturb(states, drawn.observations, settings.step, rng)
+        drawn = sample_states(states, 2 * count, rng)
+        first, second = (perturb(states, drawn.observations, PIXEL_NOISE, rng) for _ in range(2))
+    elif isinstance(actions, Box):
+        drawn = sample_perturbed(states, count, settings.distance, rng)
+        first, second = drawn.observations, perturb(states, drawn.observations, settings.step, rng)
     else:
         # Far from the visited states an image is only noise, and gets one constant action.
         distance = 1.0 if is_large(states) else settings.boundary_distance
-        drawn, far = (scatter(states, 2 * count, distance, rng) for _ in range(2))
+        drawn, far = (sample_perturbed(states, 2 * count, distance, rng) for _ in range(2))
         first, second = across_boundary(owner, states, drawn, far, settings.boundary_step)
 
-    probes = _answered(owner, actions, drawn, first, second)
+    probes = _with_owner_answers(owner, actions, drawn, first, second)
     if probes is None:
         raise InputError(
             f"{owner.origin.name} hardly ever changes its action, so it has no fingerprint. "
@@ -192,28 +201,32 @@ def make_probes(
     return probes
 
 
-def make_edges(owner: Policy, states: States, visited: Queries, seed: Seed) -> Edges:
+def make_boundary_pairs(
+    owner: Policy, states: States, visited: Queries, seed: Seed
+) -> BoundaryPairs:
     actions, rng = owner.action_space, seed.rng()
     if actions is None or isinstance(actions, Box) or is_large(states) or is_whole(states.space):
         return {}
-    segments: dict[EdgeName, list[Queries]] = {
+    segments: dict[BoundarySet, list[Queries]] = {
         "edges": [visited[rng.integers(len(visited), size=1000)] for _ in range(2)]
     }
     if not has_only_layers(owner):
         distance = ProbeSettings().boundary_distance
-        segments["far_edges"] = [scatter(states, 1000, distance, rng) for _ in range(2)]
+        segments["far_edges"] = [sample_perturbed(states, 1000, distance, rng) for _ in range(2)]
     found = {
-        name: _answered(owner, actions, starts, *across_boundary(owner, states, starts, ends, 1e-3))
+        name: _with_owner_answers(
+            owner, actions, starts, *across_boundary(owner, states, starts, ends, 1e-3)
+        )
         for name, (starts, ends) in segments.items()
     }
     return {name: pairs for name, pairs in found.items() if pairs is not None}
 
 
-def _answered(
+def _with_owner_answers(
     owner: Policy, actions: Space, drawn: Queries, first: Array, second: Array
 ) -> Probes | None:
     """The pairs with the owner's answers; None if it tells too few of them apart."""
-    answers = np.array([ask(owner, drawn.at(side), actions) for side in (first, second)])
+    answers = np.array([query(owner, drawn.at(side), actions) for side in (first, second)])
     kept = np.arange(len(drawn))
     if not isinstance(actions, Box):
         kept = np.flatnonzero((answers[0] != answers[1]).reshape(len(drawn), -1).any(axis=1))
@@ -228,8 +241,8 @@ def across_boundary(
     """Bisect between two states, and step `margin` to either side of where the action changes."""
 
     def answer(observations: Array) -> Array:
-        valid = shifted(states.space, observations, np.zeros(1))
-        return ask_once(owner, drawn.at(valid)).reshape(len(drawn), -1)
+        valid = add_clipped(states.space, observations, np.zeros(1))
+        return query_once(owner, drawn.at(valid)).reshape(len(drawn), -1)
 
     near, far = (x.observations.astype(np.float64) for x in (drawn, ends))
     in_deviations = (far - near) / np.where(states.deviation > 0, states.deviation, 1)
@@ -240,19 +253,18 @@ def across_boundary(
         middle = (near + far) / 2
         same = (answer(middle) == start).all(axis=1).reshape(column)
         near, far = np.where(same, middle, near), np.where(same, far, middle)
-    return shifted(states.space, near, -step), shifted(states.space, near, step)
+    return add_clipped(states.space, near, -step), add_clipped(states.space, near, step)
 
 
 def _adversarial_pairs(
     owner: Network, states: States, images: Array, epsilon: float, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Push each image, along the owner's gradient, both ways between outputs drawn at random."""
+    """The fast gradient sign method (FGSM), in both directions between random outputs."""
     outputs = width(owner.action_space)
     target = rng.standard_normal((len(images), outputs))
     if isinstance(owner.action_space, Discrete):
-        target = (target == target.max(axis=1, keepdims=True)) * 1.0 - (
-            target == target.min(axis=1, keepdims=True)
-        )
+        one_hot = np.eye(outputs)
+        target = one_hot[target.argmax(axis=1)] - one_hot[target.argmin(axis=1)]
     sides = []
     for direction in (1, -1):
         change = np.zeros(images.shape, dtype=np.float32)
@@ -260,5 +272,5 @@ def _adversarial_pairs(
             x = torch.tensor(images[block], dtype=torch.float32, requires_grad=True)
             objective = (owner(x)[0] * torch.tensor(direction * target[block])).sum()
             change[block] = torch.autograd.grad(objective, x)[0].sign().numpy()
-        sides.append(shifted(states.space, images, np.float32(epsilon) * states.span * change))
+        sides.append(add_clipped(states.space, images, np.float32(epsilon) * states.span * change))
     return sides[0], sides[1]

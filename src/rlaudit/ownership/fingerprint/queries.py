@@ -1,4 +1,4 @@
-"""Putting observations to any policy, whether it has memory or samples its actions."""
+"""Querying any policy, whether it is recurrent or stochastic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from gymnasium.spaces import Box
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space
 
-_REPEATS = 15
-_VALUES_A_CALL = 2**21
+_STOCHASTIC_REPEATS = 15
+"""How often a stochastic policy is asked the same query."""
+_MAX_VALUES_PER_CALL = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class Queries:
         return cls(observations, np.concatenate([part.context for part in parts]))
 
     def at(self, observations: Array) -> "Queries":
+        """Other observations, after the same context."""
         return Queries(observations, self.context)
 
     def flat(self) -> Array:
@@ -44,29 +46,29 @@ def has_memory(policy: Policy, queries: Queries) -> bool:
     return policy.step(queries.observations[:1])[1].size > 0
 
 
-def ask_once(policy: Policy, queries: Queries) -> Array:
-    remembers = has_memory(policy, queries)
-    size = max(1, _VALUES_A_CALL // max(512, queries.observations[0].size))
+def query_once(policy: Policy, queries: Queries) -> Array:
+    is_recurrent = has_memory(policy, queries)
+    size = max(1, _MAX_VALUES_PER_CALL // max(512, queries.observations[0].size))
     answers = []
     for start in range(0, len(queries), size):
         part, state = queries[start : start + size], None
-        for step in range(part.context.shape[1] if remembers else 0):
+        for step in range(part.context.shape[1] if is_recurrent else 0):
             _, state = policy.step(part.context[:, step], state)
         answers.append(policy.step(part.observations, state)[0])
     return np.concatenate(answers)
 
 
-def samples(policy: Policy, queries: Queries) -> bool:
-    """Whether the policy answers the same queries in two ways."""
-    first, second = (ask_once(policy, queries[:256]) for _ in range(2))
+def is_stochastic(policy: Policy, queries: Queries) -> bool:
+    """Whether the policy gives different actions when the same queries are repeated."""
+    first, second = (query_once(policy, queries[:256]) for _ in range(2))
     return not np.allclose(first, second, rtol=0, atol=1e-5)
 
 
-def ask(policy: Policy, queries: Queries, space: Space) -> Array:
+def query(policy: Policy, queries: Queries, space: Space) -> Array:
     """The policy's answers; if it samples them, their median or their most frequent choice."""
-    if not samples(policy, queries):
-        return ask_once(policy, queries)
-    draws = np.array([ask_once(policy, queries) for _ in range(_REPEATS)])
+    if not is_stochastic(policy, queries):
+        return query_once(policy, queries)
+    draws = np.array([query_once(policy, queries) for _ in range(_STOCHASTIC_REPEATS)])
     if isinstance(space, Box):
         return np.asarray(np.median(draws, axis=0))
     votes = (draws[:, None] == draws[None]).sum(axis=0)

@@ -11,7 +11,7 @@ from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import current
 from rlaudit.ownership.fingerprint.probes import Probes
-from rlaudit.ownership.fingerprint.queries import Queries, ask
+from rlaudit.ownership.fingerprint.queries import Queries, query
 from rlaudit.policies.fitting import settled
 from rlaudit.policies.live import LivePolicy, with_spaces
 from rlaudit.policies.loading import as_policy
@@ -24,7 +24,7 @@ from rlaudit.worlds.environment import Environment, check_fit
 from rlaudit.worlds.rollouts import returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
-_REFERENCES_A_TASK = {"cpu": 2, "cuda": 8}
+_REFERENCES_PER_TASK = {"cpu": 2, "cuda": 8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Reference:
 
 
 def as_references(things: Sequence[object]) -> list[Policy]:
-    """Loaded references. One without its statistics is refused, since it would lower the bar."""
+    """Loaded references. One without its statistics is refused, since it would score too low."""
     policies = [as_policy(x) for x in ([things] if isinstance(things, str) else things)]
     for origin in (policy.origin for policy in policies):
         if origin.lacks_statistics:
@@ -56,13 +56,13 @@ def same_file(inputs: Sequence[Input], policy: Policy) -> bool:
     return bool(files) and [x.sha256 for x in inputs] == list(files.values())
 
 
-def measure(
+def score_reference(
     policy: Policy, probes: Probes, visited: Queries, environment: Environment | None, seed: Seed
 ) -> Reference:
     return Reference(
         policy.origin.as_inputs("reference"),
         probes.score_of(policy),
-        ask(policy, visited, probes.action_space),
+        query(policy, visited, probes.action_space),
         None if environment is None else mean_return(policy, environment, seed),
     )
 
@@ -79,8 +79,10 @@ def trained_references(states: States, count: int, steps: int, seed: Seed) -> li
         return []
     if (environment := states.environment) is None:
         raise InputError("References cannot be trained from a log. Pass --env, or --reference.")
-    recipe, block = ppo_recipe(environment, steps), _REFERENCES_A_TASK[current().device]
-    population = train_ppo(environment, recipe, seed.split(count), block=block)
+    block = _REFERENCES_PER_TASK[current().device]
+    population = train_ppo(
+        environment, ppo_recipe(environment, steps), seed.split(count), block=block
+    )
     return [
         replace(policy, origin=Origin(name=f"trained reference {i}", algorithm="PPO"))
         for i, policy in enumerate(population)
@@ -109,12 +111,13 @@ def fitted(
             actions = own
     if isinstance(policy, Network):
         policy = settled(policy, observations, actions)
-    theirs, ours = TIME_FEATURE in policy.origin.wrappers, TIME_FEATURE in wrappers
-    if theirs != ours and policy.takes((observations.shape[0] + theirs - ours,)):
+    needs_time = TIME_FEATURE in policy.origin.wrappers
+    has_time = TIME_FEATURE in wrappers
+    if needs_time != has_time and policy.takes((observations.shape[0] + needs_time - has_time,)):
         inner = policy
 
         def step(x: Array, state: Array | None) -> tuple[Array, Array]:
-            return inner.step(x[:, :-1] if ours else np.c_[x, np.full(len(x), 0.5)], state)
+            return inner.step(x[:, :-1] if has_time else np.c_[x, np.full(len(x), 0.5)], state)
 
         policy = LivePolicy(step, policy.origin, observations, policy.action_space)
     check_fit(policy, observations, actions, where)

@@ -12,16 +12,16 @@ from rlaudit.policies.spaces import Array, Joined, Space, describe, width
 from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import States, played_states
 
-_CONTEXT = 8
+_CONTEXT_STEPS = 8
 """How many earlier steps a policy with memory sees before a probe."""
-_LARGE = 1024
+_MAX_SMALL_WIDTH = 1024
 """An observation with more values gets fewer probes, and no earlier steps."""
-_BYTES = 2**27
+_MAX_SAMPLE_BYTES = 2**27
 """The most memory that one sample of large observations may take."""
 
 
-def check_room(states: States) -> None:
-    """Refuse states around which nothing can be drawn."""
+def check_probes_are_possible(states: States) -> None:
+    """Refuse states that cannot be perturbed: discrete observations, or a nearly constant log."""
     parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
     if not any(isinstance(part, Box) for part in parts):
         raise InputError(
@@ -36,16 +36,16 @@ def check_room(states: States) -> None:
 
 
 def is_large(states: States) -> bool:
-    return states.pixels or width(states.space) > _LARGE
+    return states.pixels or width(states.space) > _MAX_SMALL_WIDTH
 
 
-def probes_boundaries(states: States, actions: Space) -> bool:
+def uses_boundary_probes(states: States, actions: Space) -> bool:
     """Whether probes straddle a decision boundary, far from the visited states."""
     return not (isinstance(actions, Box) or is_large(states) or states.space.dtype == bool)
 
 
-def as_wide_as_reachable(states: States, seed: Seed) -> States:
-    """With the deviations of random play where those are larger.
+def widened_by_random_play(states: States, seed: Seed) -> States:
+    """`states`, with the standard deviations of random play for features where those are larger.
 
     A good policy visits few states. Its training visited more, and probes must lie beyond those.
     """
@@ -55,34 +55,36 @@ def as_wide_as_reachable(states: States, seed: Seed) -> States:
     return replace(states, least_deviation=reached.deviation.reshape(states.deviation.shape))
 
 
-def draw(states: States, count: int, rng: np.random.Generator) -> Queries:
+def sample_states(states: States, count: int, rng: np.random.Generator) -> Queries:
     """`count` visited states. Large ones come without context, and as many as fit in memory."""
-    if large := is_large(states):
-        count = min(count, max(256, _BYTES // states.observations[0].nbytes))
+    large = is_large(states)
+    if large:
+        count = min(count, max(256, _MAX_SAMPLE_BYTES // states.observations[0].nbytes))
     rows = rng.integers(len(states.observations), size=count)
-    firsts = np.repeat(np.cumsum(states.lengths) - states.lengths, states.lengths)[rows]
-    before = np.maximum(rows[:, None] + np.arange(0 if large else -_CONTEXT, 0), firsts[:, None])
+    episode_starts = np.repeat(np.cumsum(states.lengths) - states.lengths, states.lengths)[rows]
+    offsets = np.arange(0 if large else -_CONTEXT_STEPS, 0)
+    before = np.maximum(rows[:, None] + offsets, episode_starts[:, None])
     return Queries(states.observations[rows], states.observations[before])
 
 
-def scatter(states: States, count: int, size: float, rng: np.random.Generator) -> Queries:
-    drawn = draw(states, count, rng)
-    return drawn.at(disturb(states, drawn.observations, size, rng))
+def sample_perturbed(states: States, count: int, size: float, rng: np.random.Generator) -> Queries:
+    drawn = sample_states(states, count, rng)
+    return drawn.at(perturb(states, drawn.observations, size, rng))
 
 
-def disturb(states: States, observations: Array, size: float, rng: np.random.Generator) -> Array:
-    """Add noise: a share of flips if binary, of the range if pixels, or else of the deviation."""
+def perturb(states: States, observations: Array, size: float, rng: np.random.Generator) -> Array:
+    """Add noise. `size` is a flip probability, a share of the pixel range, or in deviations."""
     if states.space.dtype == bool:
         return np.asarray(observations ^ (rng.random(observations.shape, np.float32) < size))
     if states.pixels:
         signs = 2 * rng.integers(2, size=observations.shape, dtype=np.int8) - 1
-        return shifted(states.space, observations, np.float32(size) * states.span * signs)
+        return add_clipped(states.space, observations, np.float32(size) * states.span * signs)
     noise = size * states.deviation * rng.standard_normal(observations.shape)
-    return shifted(states.space, observations, noise)
+    return add_clipped(states.space, observations, noise)
 
 
-def shifted(space: Space, observations: Array, change: Array) -> Array:
-    """`observations + change`. Pixels and whole numbers stay valid; other values may stray."""
+def add_clipped(space: Space, observations: Array, change: Array) -> Array:
+    """`observations + change`. Pixels and whole numbers are clipped to stay valid."""
     assert isinstance(space, Box)
     moved = observations + change
     if isinstance(space, Joined):

@@ -1,4 +1,4 @@
-"""The choices behind a fingerprint. `docs/ownership.md` gives the reasons."""
+"""The settings of a fingerprint. `docs/methods/ownership.md` gives the reasons."""
 
 from pydantic import Field
 

@@ -1,4 +1,4 @@
-"""Giving a key from an earlier release the imitators that today's score needs."""
+"""Giving a key from an earlier release the imitators that the current copy score needs."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -9,7 +9,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.imitators import TRAINING_STATES, fit_imitators, groups_for
 from rlaudit.ownership.fingerprint.key import Key
 from rlaudit.ownership.fingerprint.making import calibrate, probe_facts
-from rlaudit.ownership.fingerprint.probes import Edges, Probes
+from rlaudit.ownership.fingerprint.probes import BoundaryPairs, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.sampling import is_large
 from rlaudit.stats.similarity import cosine
@@ -43,7 +43,7 @@ def upgraded(key: Key) -> Key:
 
 def _from_stored_answers(
     key: Key, states: States, seed: Seed
-) -> tuple[Probes, Edges, dict[str, object]]:
+) -> tuple[Probes, BoundaryPairs, dict[str, object]]:
     """An owner that is code cannot be asked, so half of the probes train the imitators."""
     pairs, space = len(key.probes.answers) // 2, key.probes.action_space
     for_training = np.tile(np.arange(pairs) % 2 == 0, 2)

@@ -1,4 +1,4 @@
-"""The verdict of `verify`. It sees numbers and names, and no policy.
+"""The verdict of `verify`. It reads the measurements in `evidence.py`.
 
 Null:
     The suspect shares no more with the owner than an imitator of the owner's actions does, or than
@@ -14,150 +14,22 @@ Limits:
     weights cannot be seen.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-
 import numpy as np
-import scipy
 
 from rlaudit.core import checks
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
-from rlaudit.ownership.fingerprint.weights import WeightEvidence
+from rlaudit.ownership.fingerprint.evidence import Evidence, KeyEvidence, Thresholds
+from rlaudit.ownership.fingerprint.significance import (
+    comparisons,
+    copy_p_value,
+    effect_threshold,
+    imitator_threshold,
+    is_exact,
+    matches_as_given,
+    significant_claims,
+)
 from rlaudit.ownership.result import Comparison
-from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bonferroni
-
-
-@dataclass(frozen=True)
-class Thresholds:
-    """The tuned constants of the test and its checks."""
-
-    min_references: int = 3
-    """With fewer, references only raise the bar, and are not a null distribution."""
-    exact_share: float = 0.9
-    """A suspect that matches the owner to within rounding this often is an unchanged copy."""
-    predictable_owner_score: float = 0.995
-    """The score that a finding needs where the imitators predict all of the owner's responses."""
-    low_coverage_score: float = 0.9
-    """The score that a finding needs where discrete probes may lie inside the training data."""
-    distillation_score: float = 0.8
-    """The least distillation score that is a large effect."""
-    distillation_spread: float = 0.05
-    """The least standard deviation assumed for the references' transformed distillation scores."""
-    matching_skill: float = 0.8
-    """The share of the owner's return, above random play, that references need for that test."""
-    min_agreement: float = 0.5
-    """A suspect whose actions explain this share of the owner's was given sensible inputs."""
-    min_suspect_skill: float = 0.3
-    """So was one that earns this share of the owner's return, both measured from random play."""
-    min_owner_skill: float = 0.1
-    """An owner that earns less than this share of the suspect's return was probably misread."""
-    max_error_ratio: float = 0.25
-    """A correction reveals a copy if it leaves less than this share of the error at the probes."""
-    max_corrected_error: float = 0.5
-    """It must also leave less than this share of the variance of the actions unexplained."""
-    min_batch_agreement: float = 0.99
-    """A suspect must agree with itself this well when the same states come in another batch."""
-    min_responsiveness: float = 0.5
-    """A suspect that acts like the owner must vary this much at the probes, relative to it."""
-    max_deviation: float = 5.0
-    """A feature that usually lies this far from the normaliser's mean is not the owner's input."""
-
-
-@dataclass(frozen=True)
-class KeyEvidence:
-    """What the key says, whoever the suspect is."""
-
-    owner: str
-    imitator_scores: Sequence[float]
-    floor: float
-    """The least copy score that is a large effect."""
-    pruned_scores: Mapping[int, float] = field(default_factory=dict)
-    """By percentage pruned: the scores of the positive controls."""
-    predictability: float = 0.0
-    """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
-    low_coverage: bool = False
-    """Whether discrete probes may lie where the owner was trained."""
-    formula: bool = False
-    """Whether the owner is a simple formula, such as a linear or PID controller."""
-    handwritten: str = ""
-    """The sign, if any, that the owner holds more than a network."""
-    shared_with: str = ""
-    """The name of a reference that has some of the owner's layers."""
-    state_deviations: Sequence[float] = ()
-    """For each feature, the states' median distance from the mean of the owner's normaliser."""
-    same_start: bool = False
-    """Whether the owner's seed is a common one, from which some imitators started too."""
-    owner_is_code: bool = False
-    shapes: str = "several shapes"
-    """The imitators' architectures, in words."""
-
-
-@dataclass(frozen=True)
-class Correction:
-    """A change to the suspect, or a misreading of the owner, that makes the two more alike."""
-
-    description: str
-    """Such as "observations 0 and 2 are swapped"."""
-    error_before: float
-    """The mean squared difference of the actions at the probes, over the actions' variance."""
-    error_after: float
-    score: float = 0.0
-    """The copy score with the correction, if it was made in the suspect."""
-
-
-@dataclass(frozen=True)
-class Returns:
-    random: float
-    owner: float
-    suspect: float
-
-
-@dataclass(frozen=True)
-class Evidence:
-    key: KeyEvidence
-    suspect: str
-    alpha: float
-    score: float
-    """The suspect's copy score."""
-    identical: float = 0.0
-    """The share of visited states on which the suspect matches the owner but for rounding."""
-    agreement: float = 1.0
-    """The share of the variance of the owner's actions on visited states that it explains."""
-    repeatability: float = 1.0
-    """How alike the suspect's answers are when it is asked twice: 1 unless it samples."""
-    batch_agreement: float = 1.0
-    """Its agreement with itself when the visited states come in another batch."""
-    responsiveness: float = 1.0
-    """How often its action changes between nearby states, relative to what is expected."""
-    shares_a_rule: bool = False
-    """Whether it has the owner's exact decision boundary far from the visited states only."""
-    lacks_statistics: bool = False
-    reference_scores: Sequence[float] = ()
-    distillation_scores: Sequence[float] = ()
-    """The suspect's, and then each reference's."""
-    skill_matched: bool = False
-    """Whether the references play well enough for a claim of distillation."""
-    same_sources: bool = False
-    """Whether the user says that the references had all the owner's teachers and data."""
-    base: str | None = None
-    weights: WeightEvidence | None = None
-    """None if the weights of either policy cannot be seen."""
-    corrections: Sequence[Correction] = ()
-    returns: Returns | None = None
-    """Measured only where nothing else shows that the suspect was read correctly."""
-    out_of_queries: bool = False
-    """Whether a URL's budget ran out during the input checks."""
-
-    @property
-    def tests_distillation(self) -> bool:
-        return bool(self.distillation_scores) and self.skill_matched and self.same_sources
-
-    @property
-    def level(self) -> float:
-        """The significance level of each claim."""
-        return self.alpha / 2 if self.tests_distillation else self.alpha
-
 
 _COMPARE_WEIGHTS = "With the suspect's file, compare the weights with `rlaudit lineage`."
 _CHECK_READING = (
@@ -179,40 +51,6 @@ def decide(evidence: Evidence, thresholds: Thresholds) -> checks.Decision:
     return checks.decide(
         CHECKS, evidence, thresholds, significant=bool(claims), summary=summary, limits=limits
     )
-
-
-def comparisons(evidence: Evidence, thresholds: Thresholds) -> list[Comparison]:
-    """The copy score's, and then the distillation score's if there are enough references."""
-    imitators, references = evidence.key.imitator_scores, evidence.reference_scores
-    independent = len(references) >= thresholds.min_references
-    score = evidence.identical if _is_exact(evidence, thresholds) else evidence.score
-    copy = Comparison(
-        claim="copy",
-        references="independent" if independent else "imitators",
-        score=score,
-        reference_scores=list(references if independent else imitators),
-        bar=_bar(evidence),
-        method="student-t",
-        p_value=_copy_p_value(score, evidence, thresholds),
-    )
-    if not evidence.distillation_scores:
-        return [copy]
-    score, *scores = evidence.distillation_scores
-    distillation = Comparison(
-        claim="distillation",
-        references="independent",
-        score=score,
-        reference_scores=scores,
-        bar=max(thresholds.distillation_score, (1 + max(scores)) / 2),
-        method="student-t",
-        p_value=_t_p_value(score, scores, thresholds.distillation_spread, len(scores) - 1),
-    )
-    return [copy, distillation]
-
-
-def significant_claims(evidence: Evidence, thresholds: Thresholds) -> list[Comparison]:
-    tested = comparisons(evidence, thresholds)[: 2 if evidence.tests_distillation else 1]
-    return [x for x in tested if x.score > x.bar and x.p_value <= evidence.level]
 
 
 def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> float:
@@ -241,12 +79,6 @@ def key_weakness(key: KeyEvidence) -> Outcome | None:
     return _shared_code_risk(key) or (_low_coverage_failure(key) if needs_more else None)
 
 
-def matches_as_given(evidence: Evidence, thresholds: Thresholds) -> bool:
-    """A suspect that already resembles the owner was not badly misread."""
-    copy = comparisons(evidence, thresholds)[0]
-    return copy.score > _imitator_bar(evidence) or bool(significant_claims(evidence, thresholds))
-
-
 def needs_returns(evidence: Evidence, thresholds: Thresholds) -> bool:
     """Whether only live episodes can show that the suspect gets the inputs that it expects."""
     return not _weights_exclude_a_copy(evidence) and evidence.agreement < thresholds.min_agreement
@@ -259,7 +91,7 @@ def states_fit_owner(evidence: Evidence, thresholds: Thresholds) -> Outcome:
         return not_applicable("The owner has no normaliser to compare the key's states with.")
     if max(deviations) <= thresholds.max_deviation:
         return passed("The key's states fit the owner's normaliser.")
-    if _is_beyond_doubt(evidence, thresholds) or _weights_exclude_a_copy(evidence):
+    if _has_direct_evidence(evidence, thresholds) or _weights_exclude_a_copy(evidence):
         return not_applicable("This result does not depend on the key's states.")
     return failed(
         f"The key's log or environment does not fit {evidence.key.owner}: observation "
@@ -283,7 +115,7 @@ def no_correction_reveals_a_copy(evidence: Evidence, thresholds: Thresholds) -> 
             and correction.error_after < thresholds.max_corrected_error
             and correction.error_after < thresholds.max_error_ratio * correction.error_before
         )
-        if removes_most_error or correction.score > _imitator_bar(evidence):
+        if removes_most_error or correction.score > imitator_threshold(evidence):
             return failed(
                 f"{evidence.suspect} acts like {evidence.key.owner} once {correction.description}. "
                 "It may be a copy that was given the wrong inputs.",
@@ -363,15 +195,15 @@ def copy_would_be_found(evidence: Evidence, thresholds: Thresholds) -> Outcome:
         return risk
 
     def is_found(score: float) -> bool:
-        significant = _copy_p_value(score, evidence, thresholds) <= evidence.level
-        return significant and score > _bar(evidence)
+        significant = copy_p_value(score, evidence, thresholds) <= evidence.level
+        return significant and score > effect_threshold(evidence)
 
     if not is_found(1 - 1e-6):
         return failed(
             f"Not even an exact copy could reach a p-value of {evidence.level:g} with this key.",
             f"Use a larger --alpha, or leave out any reference that is a copy. {_COMPARE_WEIGHTS}",
         )
-    if evidence.repeatability < min(1, (1 + _bar(evidence)) / 2):
+    if evidence.repeatability < min(1, (1 + effect_threshold(evidence)) / 2):
         return failed(
             f"{evidence.suspect} samples its actions so freely that it hardly matches itself.",
             f"Ask for its deterministic actions. {_COMPARE_WEIGHTS}",
@@ -397,7 +229,7 @@ def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcom
     if copy.score > copy.bar:
         detail = f"{suspect} is closer to {owner} than any of {_describe_null(copy)}"
         return failed(f"{detail}, but not by enough to settle it.", _COMPARE_WEIGHTS)
-    if copy.score > _imitator_bar(evidence):
+    if copy.score > imitator_threshold(evidence):
         return failed(
             f"{suspect} resembles {owner} as a copy would, and so does a reference.",
             "Leave out any reference that is the owner, or a copy or a checkpoint of it.",
@@ -429,14 +261,14 @@ def shared_teacher(evidence: Evidence, thresholds: Thresholds) -> Outcome:
         return passed(
             "Both learned from one source: on the user's word, the references had it too."
         )
-    if _is_exact(evidence, thresholds):
+    if is_exact(evidence, thresholds):
         return passed(f"{explanation} Separate training does not agree to within rounding.")
     if evidence.score >= _required_score(key, thresholds):
         return passed(
             f"{explanation} What {len(key.imitator_scores)} imitators of the owner share with it "
             f"was left out of the score. They were of {key.shapes}."
         )
-    if _is_beyond_doubt(evidence, thresholds):
+    if _has_direct_evidence(evidence, thresholds):
         return passed(f"{explanation} Separate training does not give such similar weights.")
     return _low_coverage_failure(key)
 
@@ -444,7 +276,9 @@ def shared_teacher(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 def shared_code(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     """A vendor's controller or safety filter runs in every customer's policy."""
     key = evidence.key
-    settled = _is_beyond_doubt(evidence, thresholds) or _claims_distillation(evidence, thresholds)
+    settled = _has_direct_evidence(evidence, thresholds) or _claims_distillation(
+        evidence, thresholds
+    )
     if settled and not key.formula:
         return not_applicable("The evidence does not rest on the probes alone.")
     if risk := _shared_code_risk(key):
@@ -467,11 +301,11 @@ def shared_public_model(evidence: Evidence, thresholds: Thresholds) -> Outcome:
         if weights is not None and weights.related and not weights.copied:
             detail = f"{evidence.suspect} resembles {key.owner}, but {base} may explain that."
             return failed(detail, "Run `rlaudit lineage` with the same --base for the reason.")
-        if key.owner_is_code and not _is_exact(evidence, thresholds):
+        if key.owner_is_code and not is_exact(evidence, thresholds):
             detail = f"The owner is code, so what it owes to {base} cannot be measured."
             return failed(detail, "Make the key from the owner's file.")
         return passed(explanation)
-    if not _is_beyond_doubt(evidence, thresholds):
+    if not _has_direct_evidence(evidence, thresholds):
         if weights is not None and weights.shared_part:
             return failed(weights.shared_part, _GIVE_A_BASE)
         if key.shared_with:
@@ -483,13 +317,13 @@ def shared_public_model(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     if evidence.key.same_start:
         return passed("Both started from the owner's common seed, as some imitators did.")
-    return untested("Both started from the same first weights, as one seed would give.")
+    return untested("Both started from the same initial weights, as one seed would give.")
 
 
 def unusual_common_training(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     if _claims_distillation(evidence, thresholds):
         return untested("Both learned from a source that the references did not have.")
-    if _is_exact(evidence, thresholds):
+    if is_exact(evidence, thresholds):
         return untested("Both were trained by the same code, on the same data and seed.")
     return untested(
         "Both were trained by one recipe that is unlike every imitator's, or learned one teacher "
@@ -530,8 +364,8 @@ def _shared_code_risk(key: KeyEvidence) -> Outcome | None:
         )
     if key.handwritten:
         return failed(
-            f"{key.owner} holds more than a network: {key.handwritten}. Others may run the same "
-            "code around networks of their own.",
+            f"{key.owner} seems to have code around its network: {key.handwritten}. Others may "
+            "run the same code around networks of their own.",
             "Fingerprint the network alone, and compare it with the suspect's network.",
         )
     return None
@@ -553,24 +387,9 @@ def _required_score(key: KeyEvidence, thresholds: Thresholds) -> float:
     return key.predictability * thresholds.predictable_owner_score
 
 
-def _bar(evidence: Evidence) -> float:
-    """A copy must beat every imitator and every reference, whichever of them is the null."""
-    return max([_imitator_bar(evidence), *evidence.reference_scores])
-
-
-def _imitator_bar(evidence: Evidence) -> float:
-    return max(evidence.key.floor, *evidence.key.imitator_scores)
-
-
-def _is_exact(evidence: Evidence, thresholds: Thresholds) -> bool:
-    """No training comes within rounding of a network, so this counts as the copy score."""
-    identical = evidence.identical
-    return identical > thresholds.exact_share and identical >= evidence.score - 1e-3
-
-
-def _is_beyond_doubt(evidence: Evidence, thresholds: Thresholds) -> bool:
+def _has_direct_evidence(evidence: Evidence, thresholds: Thresholds) -> bool:
     """Whether evidence other than the probes shows that the trained network itself is shared."""
-    return _is_exact(evidence, thresholds) or bool(evidence.weights and evidence.weights.copied)
+    return is_exact(evidence, thresholds) or bool(evidence.weights and evidence.weights.copied)
 
 
 def _weights_exclude_a_copy(evidence: Evidence) -> bool:
@@ -587,36 +406,11 @@ def _claim(evidence: Evidence, thresholds: Thresholds) -> Comparison:
         or evidence.key.handwritten
         or evidence.shares_a_rule
     )
-    return claims[-1] if doubtful and not _is_beyond_doubt(evidence, thresholds) else claims[0]
+    return claims[-1] if doubtful and not _has_direct_evidence(evidence, thresholds) else claims[0]
 
 
 def _claims_distillation(evidence: Evidence, thresholds: Thresholds) -> bool:
     return _claim(evidence, thresholds).claim == "distillation"
-
-
-def _copy_p_value(score: float, evidence: Evidence, thresholds: Thresholds) -> float:
-    """Against the imitators, and against the references if there are enough: the larger of the two.
-
-    Real strangers scatter more widely than imitators do, so the spread is at least a third of the
-    floor, which was set just above the closest strangers that we could build.
-    """
-    nulls = [evidence.key.imitator_scores]
-    if len(evidence.reference_scores) >= thresholds.min_references:
-        nulls.append(evidence.reference_scores)
-    spread = float(_fisher_z(evidence.key.floor)) / 3
-    return max(_t_p_value(score, scores, spread, len(nulls[0]) - 1) for scores in nulls)
-
-
-def _t_p_value(score: float, scores: Sequence[float], least_spread: float, freedom: int) -> float:
-    """The p-value of `score` as one more draw from the distribution of `scores`."""
-    null = _fisher_z(scores)
-    spread = max(null.std(ddof=1), least_spread) * np.sqrt(1 + 1 / len(null))
-    return float(scipy.stats.t.sf((_fisher_z(score) - null.mean()) / spread, freedom))
-
-
-def _fisher_z(scores: float | Sequence[float]) -> Array:
-    """Fisher's transform, which makes a score that is bounded by 1 more nearly normal."""
-    return np.asarray(np.arctanh(np.clip(scores, -0.9999, 0.9999)))
 
 
 def _describe_null(comparison: Comparison) -> str:
@@ -632,12 +426,12 @@ def _finding_summary(evidence: Evidence, thresholds: Thresholds) -> str:
     )
     if claim.claim == "distillation":
         return f"{suspect} acts like {owner} as a distillation of it would: {scores}."
-    if _is_exact(evidence, thresholds):
+    if is_exact(evidence, thresholds):
         return (
             f"{suspect} acts like {owner} to within rounding, as a copy would, in "
             f"{claim.score:.0%} of the checks on states that it visits."
         )
-    return f"{suspect} shares quirks of {owner} that imitation does not explain: {scores}."
+    return f"{suspect} matches {owner} in unusual states, beyond what imitation explains: {scores}."
 
 
 def _no_finding_wording(evidence: Evidence, thresholds: Thresholds) -> tuple[str, str]:

@@ -10,17 +10,18 @@ from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
-from rlaudit.ownership.fingerprint import flare, verdict
+from rlaudit.ownership.fingerprint import flare, significance, verdict
 from rlaudit.ownership.fingerprint.base import with_base
-from rlaudit.ownership.fingerprint.evidence import Benchmark, OwnerSide, gather
+from rlaudit.ownership.fingerprint.evidence import Thresholds
 from rlaudit.ownership.fingerprint.key import Key, load_key
 from rlaudit.ownership.fingerprint.making import REFERENCE_STEPS, fingerprint
+from rlaudit.ownership.fingerprint.measuring import OwnerContext, ReturnBaseline, collect_evidence
 from rlaudit.ownership.fingerprint.references import (
     Reference,
     as_references,
     fitted,
     mean_return,
-    measure,
+    score_reference,
 )
 from rlaudit.ownership.fingerprint.upgrading import upgraded
 from rlaudit.ownership.fingerprint.weights import compare_weights, reference_with_shared_part
@@ -147,7 +148,7 @@ class Verifier:
         limits = Limits(self.batch_size, self.timeout, self.retries, self.max_queries)
         given = with_statistics_of(self.key.owner, as_policy(suspect))
         accused, endpoint = _open(given, self.key, limits)
-        owner, thresholds = self._owner_side, verdict.Thresholds()
+        owner, thresholds = self._owner_side, Thresholds()
         key, seed = owner.key, self._drawn[1]
         return_seed, vote_seed = _live_seeds(seed)
         if endpoint is not None:
@@ -157,7 +158,7 @@ class Verifier:
         with single_threaded():
             network = accused if isinstance(accused, Network) else given
             weights = compare_weights(key.owner, network, self._base, self.alpha, seed)
-            evidence, references = gather(
+            evidence, references = collect_evidence(
                 owner, accused, weights, self.alpha, thresholds, return_seed
             )
             helped = any(reference not in references for reference in key.references)
@@ -170,7 +171,7 @@ class Verifier:
             error_rate=ERROR_RATE,
             null=verdict.null_hypothesis(evidence, thresholds),
             alpha=self.alpha,
-            comparisons=verdict.comparisons(evidence, thresholds),
+            comparisons=significance.comparisons(evidence, thresholds),
             flare=vote,
             flare_note=flare_note,
             digest=self._committed,
@@ -203,7 +204,7 @@ class Verifier:
         return (self.key, self.seed or 0) if self.digest is None else self._redrawn()
 
     @cached_property
-    def _owner_side(self) -> OwnerSide:
+    def _owner_side(self) -> OwnerContext:
         key, seed = self._drawn
         others = self._others if self.digest is None else []  # a judge's are in the fresh key
         if self.env is not None:
@@ -217,12 +218,14 @@ class Verifier:
                 key = replace(key, facts=key.facts.model_copy(update={"shared_with": name}))
             environment = self._environment[0] if others else None
             added = [
-                measure(_fit(x, key), key.probes, key.visited, environment, _live_seeds(seed)[0])
+                score_reference(
+                    _fit(x, key), key.probes, key.visited, environment, _live_seeds(seed)[0]
+                )
                 for x in others
             ]
         base = None if self._base is None else self._base.origin.name
         references = [*key.references, *added]
-        return OwnerSide(key, references, self.same_sources, base, lambda: self._benchmark)
+        return OwnerContext(key, references, self.same_sources, base, lambda: self._benchmark)
 
     @cached_property
     def _environment(self) -> tuple[Environment | None, list[str]]:
@@ -241,7 +244,7 @@ class Verifier:
             return None, [f"Nothing was played live. {error}"]
 
     @cached_property
-    def _benchmark(self) -> Benchmark | None:
+    def _benchmark(self) -> ReturnBaseline | None:
         (key, seed), environment = self._drawn, self._environment[0]
         if environment is None:
             return None
@@ -252,7 +255,7 @@ class Verifier:
             owner_return = mean_return(key.owner, environment, episodes)
         if random_return is None or owner_return is None:
             return None
-        return Benchmark(environment, random_return, owner_return)
+        return ReturnBaseline(environment, random_return, owner_return)
 
     def _warnings(self, key: Key, references: Sequence[Reference]) -> list[str]:
         facts = key.facts

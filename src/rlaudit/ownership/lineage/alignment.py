@@ -1,4 +1,4 @@
-"""Matching the hidden units of two networks, whatever their order, scale and sign."""
+"""Weight matching: aligning two networks' hidden units, whatever their order, scale and sign."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ def same_shape(owner: list[Layer], suspect: list[Layer]) -> bool:
     return shapes[0] == shapes[1]
 
 
-def likeness(a: Array, b: Array) -> Array:
+def row_similarities(a: Array, b: Array) -> Array:
     """The absolute cosine between each row of `a` and each of `b`, where `b` was not pruned."""
     lengths = np.sqrt((a**2) @ (b != 0).T * (b**2).sum(axis=1))
     whole = np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
@@ -35,6 +35,7 @@ def likeness(a: Array, b: Array) -> Array:
 
 
 def best_order(similarity: Array) -> Array:
+    """The column for each row that maximises the total similarity (linear assignment)."""
     return np.asarray(linear_sum_assignment(similarity, maximize=True)[1])
 
 
@@ -68,16 +69,18 @@ def align(owner: list[Layer], suspect: list[Layer]) -> list[Layer]:
     With few inputs many first-layer units look alike, so later passes also use what a unit feeds.
     """
     matches: dict[int, Match] = {}
-    for done in range(_PASSES):
-        earlier, matches, aligned = matches, {}, []
+    for finished_passes in range(_PASSES):
+        earlier = matches
+        matches = {}
+        aligned = []
         for i, layer in enumerate(owner):
             other = with_inputs_aligned(suspect[i], matches)
             if layer.hidden:
-                similarity = likeness(layer.rows(), other.rows())
-                for j in readers(owner, suspect, i) if done else ():
-                    fed = with_units_aligned(suspect[j], earlier.get(j)).outgoing(i)
-                    share = min(1.0, fed.shape[1] / layer.rows().shape[1])
-                    similarity += share * likeness(owner[j].outgoing(i), fed)
+                similarity = row_similarities(layer.rows(), other.rows())
+                for j in next_layers(owner, suspect, i) if finished_passes else ():
+                    next_layer = with_units_aligned(suspect[j], earlier.get(j)).outgoing(i)
+                    share = min(1.0, next_layer.shape[1] / layer.rows().shape[1])
+                    similarity += share * row_similarities(owner[j].outgoing(i), next_layer)
                 matches[i] = matched(layer, other, best_order(similarity))
             aligned.append(with_units_aligned(other, matches.get(i)))
     return aligned
@@ -96,7 +99,7 @@ def shuffled(layers: list[Layer], rng: np.random.Generator) -> list[Layer]:
     ]
 
 
-def readers(owner: list[Layer], suspect: list[Layer], source: int) -> list[int]:
+def next_layers(owner: list[Layer], suspect: list[Layer], source: int) -> list[int]:
     """The layers that read the units of `source`, in the same way in both networks."""
     places = [
         (a.sources.get(source), b.sources.get(source)) for a, b in zip(owner, suspect, strict=True)

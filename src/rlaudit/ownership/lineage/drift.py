@@ -2,7 +2,8 @@
 
 Training often moves weights very little, so two runs from one seed can end 99% alike. But they
 end about as far from each other as from their start, whereas a copy stays much closer than that.
-The start is not known. How far the owner has come from it can still be bounded from below.
+The start is not known, but the owner's displacement from it can be bounded from below. The drift is
+the distance between the two networks, divided by that displacement.
 """
 
 import math
@@ -17,12 +18,12 @@ from rlaudit.stats.similarity import cosine
 Pairs = list[tuple[Layer, Layer]]
 """The owner's hidden layers, each with the suspect's once its units are matched."""
 _FRESH_DRAWS = 5
-MIN_TRAVEL = 0.05
+MIN_DISPLACEMENT = 0.05
 """Weights that moved less than this from any usual initialisation show no training."""
 MIN_UNITS = 16
 """A smaller layer has too few singular values or biases to judge by."""
 EQUAL_DISTANCE = 1e-5
-MAX_NOISE_TRAVEL = 0.3
+MAX_NOISE_DISPLACEMENT = 0.3
 """A difference whose singular values are this near those of a random matrix is noise."""
 
 
@@ -35,12 +36,12 @@ def drift(hidden: Pairs, rng: np.random.Generator) -> float | None:
     ratios = []
     for owner, suspect in hidden:
         biases = (layer.bias - layer.bias.mean() for layer in (owner, suspect))
-        for likeness, travel in (
-            (similarity(owner, suspect), _weights_travel(owner.matrix, rng)),
-            (cosine(*biases), _biases_travel(owner)),
+        for correlation, displacement in (
+            (similarity(owner, suspect), _weight_displacement(owner.matrix, rng)),
+            (cosine(*biases), _bias_displacement(owner)),
         ):
-            if travel >= MIN_TRAVEL:
-                ratios.append(_sine(max(likeness, 0)) / travel)
+            if displacement >= MIN_DISPLACEMENT:
+                ratios.append(_sine(max(correlation, 0)) / displacement)
     return min(ratios, default=None)
 
 
@@ -53,10 +54,13 @@ def trained_apart(hidden: Pairs, rng: np.random.Generator) -> bool:
     if _sine(similarity(owner, suspect)) < EQUAL_DISTANCE:
         return False
     gap = (suspect.matrix - owner.matrix) * (suspect.matrix != 0)
-    return min(owner.rows().shape) < MIN_UNITS or _weights_travel(gap, rng) > MAX_NOISE_TRAVEL
+    return (
+        min(owner.rows().shape) < MIN_UNITS
+        or _weight_displacement(gap, rng) > MAX_NOISE_DISPLACEMENT
+    )
 
 
-def _weights_travel(matrix: Array, rng: np.random.Generator) -> float:
+def _weight_displacement(matrix: Array, rng: np.random.Generator) -> float:
     """Two matrices are at least as far apart as their singular values are (Mirsky's inequality).
 
     Those of a fresh matrix are known up to scale: all equal if it is orthogonal, and otherwise
@@ -71,7 +75,7 @@ def _weights_travel(matrix: Array, rng: np.random.Generator) -> float:
     )
 
 
-def _biases_travel(layer: Layer) -> float:
+def _bias_displacement(layer: Layer) -> float:
     """Biases start constant, or uniform within 1 over the root of their unit's inputs."""
     units = len(layer.bias)
     spread = layer.bias.std() * math.sqrt(3 * layer.matrix[0].size)  # 1 for a uniform start
@@ -85,5 +89,5 @@ def _spectrum(matrix: Array) -> Array:
     return np.asarray(np.sqrt(np.linalg.eigvalsh(gram).clip(min=0)))
 
 
-def _sine(likeness: float) -> float:
-    return math.sqrt(max(0.0, 1 - likeness**2))
+def _sine(correlation: float) -> float:
+    return math.sqrt(max(0.0, 1 - correlation**2))

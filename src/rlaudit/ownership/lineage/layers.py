@@ -1,4 +1,4 @@
-"""A network as layers of units: a view that is found in its graph, whatever else that holds."""
+"""Extracting the weight matrices from a network's graph, and which layer reads which."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Layer:
     """Whether a later layer depends on it, so that the order of its units is arbitrary."""
 
     def rows(self) -> Array:
-        """All that flows into each unit, shape (units, values)."""
+        """Each unit's incoming weights and bias, shape (units, values)."""
         return np.asarray(np.c_[self.matrix, self.bias])
 
     def block(self, source: int) -> Array:
@@ -38,7 +38,7 @@ class Layer:
         return self.matrix[:, columns].reshape(len(self.bias), units, -1)
 
     def outgoing(self, source: int) -> Array:
-        """All that flows here out of each unit of `source`, shape (its units, values)."""
+        """The weights that leave each unit of `source`, shape (its units, values)."""
         return self.block(source).swapaxes(0, 1).reshape(self.sources[source][1], -1)
 
 
@@ -50,21 +50,21 @@ def layers_of(policy: Network, like: Network) -> list[Layer]:
     """
     nodes, size = bcq.decoder_only(policy.nodes), width(policy.observation_space) * policy.frames
     program = Program(nodes)
-    shapes, places = program.shapes(size), _places(nodes, program.sources)
+    shapes, places = program.shapes(size), _layer_nodes(nodes, program.sources)
     units = [nodes[i].units for i in places]
-    firsts = np.cumsum([0, *units])
+    first_units = np.cumsum([0, *units])
     # Each value is tagged with the unit that it comes from, and tags move as the values would.
     tags, layers = [-2 - torch.arange(size)[None]], {}
     for i, node in enumerate(nodes):
         inputs = [tags[j] for j in program.sources[i]]
         shape = shapes.get(i + 1)  # None for a value that only the next step reads
         if not node.units:
-            tags.append(_passed_on(node, inputs, shape) if shape else torch.zeros(0))
+            tags.append(_propagate_tags(node, inputs, shape) if shape else torch.zeros(0))
             continue
-        own = torch.arange(node.units) + int(firsts[list(places).index(i)])
+        own = torch.arange(node.units) + int(first_units[list(places).index(i)])
         read, layer = _as_layer(node, inputs[0])
         layer = _renormalised(layer, read, policy, like)
-        layers[i] = replace(_by_source(layer, read, firsts), hidden=places[i])
+        layers[i] = replace(_by_source(layer, read, first_units), hidden=places[i])
         if node.op == "conv":
             own = own.reshape(-1, *[1] * (node.tensors["weight"].ndim - 2))
         elif node.op == "lstm_cell":  # its cells follow its outputs
@@ -94,7 +94,7 @@ def comparable_layers(policy: Network, like: Network) -> list[Layer]:
     return min(normalised, as_stored, key=mismatch)
 
 
-def _places(nodes: Sequence[Node], sources: list[list[int]]) -> dict[int, bool]:
+def _layer_nodes(nodes: Sequence[Node], sources: list[list[int]]) -> dict[int, bool]:
     """Which nodes are layers, in an order that exporters agree on, and whether each is hidden."""
     depth, feeds_a_layer = [0], [False] * (len(nodes) + 1)
     for node, inputs in zip(nodes, sources, strict=True):
@@ -126,7 +126,7 @@ def _order_from_output(sources: list[list[int]]) -> dict[int, int]:
     return ranks
 
 
-def _passed_on(node: Node, inputs: list[Tensor], shape: torch.Size) -> Tensor:
+def _propagate_tags(node: Node, inputs: list[Tensor], shape: torch.Size) -> Tensor:
     if node.op in REARRANGING:
         moved: Tensor = REARRANGING[node.op](node, *inputs)
         return moved
@@ -175,13 +175,13 @@ def _statistics(policy: Network) -> tuple[Array, Array]:
     return (zeros + mean).ravel(), (zeros + std).ravel()
 
 
-def _by_source(layer: Layer, read: Array, firsts: Array) -> Layer:
+def _by_source(layer: Layer, read: Array, first_units: Array) -> Layer:
     """With its columns sorted by the unit that they read. Any others stay in front, in order."""
     order = np.argsort(read.clip(min=_MIXED), kind="stable")
-    ends, sources = np.searchsorted(read.clip(min=_MIXED)[order], firsts), {}
-    for source, units in enumerate(np.diff(firsts)):
+    ends, sources = np.searchsorted(read.clip(min=_MIXED)[order], first_units), {}
+    for source, units in enumerate(np.diff(first_units)):
         columns = slice(*ends[source : source + 2])
-        counts = np.bincount(read[order][columns] - firsts[source], minlength=units)
+        counts = np.bincount(read[order][columns] - first_units[source], minlength=units)
         if counts.min() == counts.max() > 0:
             sources[source] = columns, int(units)
     return Layer(layer.matrix[:, order], layer.bias, sources)

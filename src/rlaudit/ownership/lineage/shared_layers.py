@@ -82,7 +82,7 @@ def _stored_match(
 ) -> LayerMatch | None:
     kept = (ours != 0) & (theirs != 0)
     similarity = cosine(ours * kept, theirs * kept)
-    evidence = _evidence(similarity, int(kept.sum()))
+    evidence = _log_likelihood_ratio(similarity, int(kept.sum()))
     if similarity < MIN_SIMILARITY_AS_STORED or evidence < MIN_EVIDENCE:
         return None
     return LayerMatch(similarity, index, theirs, as_stored)
@@ -102,11 +102,14 @@ def _searched_matches(
         similarity, matrix = rescaled_to_match(ours, reordered)
         free_weights = int(np.count_nonzero(ours * reordered)) - sum(ours.shape)
         freedom = _log_orders(rows) + _log_orders(columns) + sum(ours.shape) * math.log(2)
-        if similarity >= needed and _evidence(similarity, free_weights) - freedom >= MIN_EVIDENCE:
+        if (
+            similarity >= needed
+            and _log_likelihood_ratio(similarity, free_weights) - freedom >= MIN_EVIDENCE
+        ):
             yield LayerMatch(similarity, index, matrix, as_stored=False)
 
 
-def _evidence(similarity: float, weights: int) -> float:
+def _log_likelihood_ratio(similarity: float, weights: int) -> float:
     """The log-likelihood ratio of this correlation between independent normal weights."""
     return -weights / 2 * math.log(max(1 - similarity**2, 1e-8))
 

@@ -126,8 +126,8 @@ def _rounding_steps(weights: Array) -> Array:
 
 def _whitening(matrix: Array) -> Array:
     """The matrix that, multiplied from the left, gives `matrix` nearly equal singular values."""
-    strengths, axes = np.linalg.eigh(matrix @ matrix.T)
-    return np.asarray(axes / np.sqrt(strengths + _RIDGE * strengths.mean()) @ axes.T)
+    eigenvalues, axes = np.linalg.eigh(matrix @ matrix.T)
+    return np.asarray(axes / np.sqrt(eigenvalues + _RIDGE * eigenvalues.mean()) @ axes.T)
 
 
 def _without_rescaling(gaps: list[Array], w: Array, p: Array, q: Array) -> list[Array]:

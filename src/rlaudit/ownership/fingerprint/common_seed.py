@@ -1,4 +1,4 @@
-"""Imitators that start from the owner's own first weights, where a common seed gives those.
+"""Imitators that start from the owner's own initial weights, where a common seed gives those.
 
 Two networks that start alike and learn one behaviour stay alike away from their data too. That is
 an innocent explanation whenever the seed is one that a stranger might pick.
@@ -24,7 +24,7 @@ _MIN_Z_SCORE = 5
 
 
 def common_seed(owner: Policy | None) -> int | None:
-    """The seed of `torch.manual_seed` whose default first weights still show in the owner's."""
+    """The seed of `torch.manual_seed` whose default initial weights still show in the owner's."""
     if not isinstance(owner, Network) or owner.recurrent:
         return None
     layers = [node for node in owner.nodes if node.units]
@@ -40,15 +40,13 @@ def common_seed(owner: Policy | None) -> int | None:
     return best if match(best) > _MIN_Z_SCORE else None
 
 
-def same_start_imitators(owner: Policy, examples: Sequence[Queries], seed: Seed) -> list[Network]:
-    """The owner's network, trained again from its first weights. Empty if those are not known."""
+def common_seed_imitators(owner: Policy, examples: Sequence[Queries], seed: Seed) -> list[Network]:
+    """The owner's network, trained again from its initial weights, if those are known."""
     if (number := common_seed(owner)) is None:
         return []
     assert isinstance(owner, Network)
-    start, generator = (
-        owner.trainable().requires_grad_(False),
-        torch.Generator().manual_seed(number),
-    )
+    start = owner.trainable().requires_grad_(False)
+    generator = torch.Generator().manual_seed(number)
     for node in (node for node in start.nodes if node.units):
         bound = node.tensors["weight"].shape[1] ** -0.5
         for name in ("weight", "bias"):

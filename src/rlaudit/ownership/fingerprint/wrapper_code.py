@@ -1,7 +1,7 @@
-"""Recognising parts of an owner that are not a network, from its actions.
+"""Detecting code around the owner's network, such as a safety filter, from its actions.
 
 A vendor's controller, safety filter or sensor limits run in every customer's policy. Imitators do
-not explain such a part, so it would pass for a quirk of the owner's. A trained network is
+not explain such a part, so it would pass for the owner's fingerprint. A trained network is
 continuous, responds to its features wherever they lie, and is flat or straight far from its data.
 """
 
@@ -10,8 +10,13 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.fingerprint.queries import Queries, ask_once
-from rlaudit.ownership.fingerprint.sampling import disturb, draw, is_large, scatter
+from rlaudit.ownership.fingerprint.queries import Queries, query_once
+from rlaudit.ownership.fingerprint.sampling import (
+    is_large,
+    perturb,
+    sample_perturbed,
+    sample_states,
+)
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
@@ -33,9 +38,8 @@ FAR_CURVATURE, VERY_FAR_CURVATURE = 0.6, 0.2
 """The share of the curvature at the probes that must remain there to show a formula."""
 _BISECTIONS = 18
 _CLIPS = "it clips its observations to a narrow range"
-_LAYER_OPERATIONS = {"linear", "affine", "flatten", "layernorm", "mean", *ACTIVATIONS} - {
-    "hardtanh"
-}
+_UNCLIPPED_ACTIVATIONS = set(ACTIVATIONS) - {"hardtanh"}
+_LAYER_OPERATIONS = {"linear", "affine", "flatten", "layernorm", "mean", *_UNCLIPPED_ACTIVATIONS}
 
 
 def has_only_layers(owner: Policy | None) -> bool:
@@ -45,22 +49,24 @@ def has_only_layers(owner: Policy | None) -> bool:
     )
 
 
-def handwritten_part(owner: Policy, states: States, distance: float, seed: Seed) -> str:
+def detect_wrapper_code(owner: Policy, states: States, distance: float, seed: Seed) -> str:
     """Describe how the owner acts unlike a network at the probes' `distance`; empty if not."""
     parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
     if is_large(states) or not all(isinstance(x, Box) and not is_whole(x) for x in parts):
-        return ""  # too many features, or no small steps
+        return ""  # The tests below need a few real-valued features.
     rng = seed.rng()
     if not isinstance(owner.action_space, Box):
         return _CLIPS if _chooses_as_if_clipped(owner, states, rng) else ""
-    visited = draw(states, SAMPLED_STATES, rng)
-    near = disturb(states, visited.observations, distance, rng)
-    newly_ignored = _ignored(owner, states, visited.at(near)) - _ignored(owner, states, visited)
+    visited = sample_states(states, SAMPLED_STATES, rng)
+    near = perturb(states, visited.observations, distance, rng)
+    newly_ignored = _ignored_feature_rate(owner, states, visited.at(near)) - _ignored_feature_rate(
+        owner, states, visited
+    )
     if newly_ignored > MIN_AFFECTED_SHARE:
         return _CLIPS
-    if has_only_layers(owner) or _picks_a_proposal(owner):
+    if has_only_layers(owner) or _selects_among_candidates(owner):
         return ""
-    if _jumping(owner, visited, near) > MIN_AFFECTED_SHARE:
+    if _discontinuity_rate(owner, visited, near) > MIN_AFFECTED_SHARE:
         return "its actions jump, as when a rule or a safety filter takes over"
     if _curves_far_away(owner, states, distance, rng):
         return "it has a periodic or polynomial term, as a model of physics does"
@@ -71,24 +77,27 @@ def _chooses_as_if_clipped(owner: Policy, states: States, rng: np.random.Generat
     """Discrete probes then fall on a few corners, on which strangers can agree by luck."""
     if isinstance(owner, Network) and has_only_layers(owner):
         return owner.normalizer is not None and owner.normalizer.clip <= NARROW_CLIP
-    far, mean = scatter(states, 10 * SAMPLED_STATES, 20, rng), states.observations.mean(axis=0)
+    far, mean = (
+        sample_perturbed(states, 10 * SAMPLED_STATES, 20, rng),
+        states.observations.mean(axis=0),
+    )
     reach = NARROW_CLIP * states.deviation
     clipped = np.clip(far.observations, mean - reach, mean + reach)
     return bool(np.array_equal(_actions(owner, far), _actions(owner, far, clipped)))
 
 
-def _picks_a_proposal(owner: Policy) -> bool:
-    """BCQ's actions jump, between proposals that are all its own."""
+def _selects_among_candidates(owner: Policy) -> bool:
+    """BCQ takes the best of several candidate actions, so it is discontinuous without a wrapper."""
     return isinstance(owner, Network) and any(x.op in ("bcq", "candidates") for x in owner.nodes)
 
 
 def _actions(owner: Policy, queries: Queries, observations: Array | None = None) -> Array:
     assert owner.action_space is not None
     moved = queries if observations is None else queries.at(observations.astype(np.float32))
-    return as_vectors(owner.action_space, ask_once(owner, moved))
+    return as_vectors(owner.action_space, query_once(owner, moved))
 
 
-def _jumping(owner: Policy, starts: Queries, ends: Array) -> float:
+def _discontinuity_rate(owner: Policy, starts: Queries, ends: Array) -> float:
     """On what share of the lines from `starts` to `ends` bisection finds a jump in the action."""
     points = np.array([starts.observations, ends], dtype=np.float64)
     actions = np.array([_actions(owner, starts, side) for side in points])
@@ -102,9 +111,10 @@ def _jumping(owner: Policy, starts: Queries, ends: Array) -> float:
     return float(np.mean(np.abs(actions[1] - actions[0]).max(axis=1) > large))
 
 
-def _ignored(owner: Policy, states: States, queries: Queries) -> float:
+def _ignored_feature_rate(owner: Policy, states: States, queries: Queries) -> float:
     """The share of features that have no effect at all, in states where some feature has one."""
-    start, changes = _actions(owner, queries), []
+    start = _actions(owner, queries)
+    changes = []
     varying = np.flatnonzero(states.deviation)
     for feature in varying[:: 1 + len(varying) // SAMPLED_FEATURES]:
         step = np.zeros(states.deviation.shape)
@@ -119,12 +129,12 @@ def _curves_far_away(
     owner: Policy, states: States, distance: float, rng: np.random.Generator
 ) -> bool:
     """Whether the action curves about as much far out as it does at `distance`."""
-    visited = draw(states, 3 * SAMPLED_STATES, rng)
+    visited = sample_states(states, 3 * SAMPLED_STATES, rng)
 
     def lines(size: float) -> Array:
         """Actions at three points one deviation apart, shape (3, states, outputs)."""
-        middle = disturb(states, visited.observations, size, rng)
-        step = disturb(states, middle, 1.0, rng) - middle
+        middle = perturb(states, visited.observations, size, rng)
+        step = perturb(states, middle, 1.0, rng) - middle
         return np.array([_actions(owner, visited, middle + side * step) for side in (-1, 0, 1)])
 
     try:
