@@ -6,23 +6,25 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from rlaudit.cli import options as o
-from rlaudit.cli.output import working
+from rlaudit.cli.progress import working
 from rlaudit.cli.running import Running
+from rlaudit.settings.common import SeedSettings, SignificanceSettings
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 
 
 def demo(
     *,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("rlaudit-demo"),
-    alpha: o.Alpha = 0.01,
-    seed: o.Seed = 0,
-    json: o.Json = False,
+    significance: SignificanceSettings,
+    seeding: SeedSettings,
+    json: Json = False,
     running: Running,
 ) -> None:
     """Trace a leaked copy to its customer, and try each audit on cases with known answers."""
     from rlaudit_studies.demo.command import show_demo
 
-    all_right = show_demo(out, alpha, seed, json, running)
+    all_right = show_demo(out, significance.alpha, seeding.seed, json, running)
     raise typer.Exit(0 if all_right else 1)
 
 
@@ -57,7 +59,9 @@ def bench(
     policy: Annotated[
         Path | None, Option(metavar="FILE", help="For marks: your own policy, as the task 'own'.")
     ] = None,
-    env: o.Env = None,
+    env: Annotated[
+        str | None, Option(metavar="ID", help="For marks: the environment of --policy.")
+    ] = None,
     task: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
     ] = None,
@@ -67,9 +71,9 @@ def bench(
     out: Annotated[
         Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")
     ] = Path("rlaudit-bench"),
-    alpha: o.Alpha = 0.01,
-    seed: o.Seed = 0,
-    json: o.Json = False,
+    significance: SignificanceSettings,
+    seeding: SeedSettings,
+    json: Json = False,
     running: Running,
 ) -> None:
     """Measure an audit on policies whose truth is known, in about an hour, or rlaudit's speed."""
@@ -81,8 +85,8 @@ def bench(
             study,
             out,
             task or [],
-            alpha,
-            seed,
+            significance.alpha,
+            seeding.seed,
             zoo=zoo,
             pong=pong,
             arena=arena,

@@ -109,7 +109,7 @@ def test_too_few_to_measure_are_refused(continuous, held_out):
 
 def test_a_long_run_shows_progress_with_no_terminal(cli, continuous, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rlaudit.cli.output._SECONDS_A_LINE", 0.01)
+    monkeypatch.setattr("rlaudit.cli.progress._SECONDS_BETWEEN_LINES", 0.01)
     save_flat("in.npz", continuous.members), save_flat("out.npz", continuous.holdout)
     rlaudit.save_policy(continuous.leaky, "policy")
     command = "defend policy --members in.npz --holdout out.npz --recipe-steps 100 --json"

@@ -1,4 +1,3 @@
-import dataclasses
 import inspect
 import json
 import os
@@ -16,11 +15,9 @@ from markdown_it import MarkdownIt
 from support import SAMPLES, box, random_network, save_flat
 
 import rlaudit
-from rlaudit.cli.columns import Columns
-from rlaudit.cli.reading import Reading
 from rlaudit.policies.edits import prune
 from rlaudit.reports.suite_card import markdown
-from rlaudit.suites import plan, run
+from rlaudit.suites import auditor, run
 from rlaudit.suites.loading import load_plan
 from rlaudit.suites.result import SuiteResult
 
@@ -112,7 +109,7 @@ def test_a_scan_is_given_its_tables_options(audit, folder, monkeypatch):
         calls.append(inspect.signature(rlaudit.scan).bind(*arguments, **options).arguments)
         return rlaudit.backdoor.result.ScanResult.model_validate_json(sample)
 
-    monkeypatch.setattr(run, "scan", scan)
+    monkeypatch.setitem(auditor._FUNCTIONS, "scan", scan)
     text = '[[scan]]\npolicy = "copy"\ngame = "sumo-discs"\nopponent = "owner"\nplayer = "player_1"'
     _, out, _ = audit(text, "--json", "--seed", 5)
     assert verdicts(out) == {"copy": json.loads(sample)["verdict"]}
@@ -238,7 +235,7 @@ def test_a_model_card_keeps_all_but_its_own_section(audit):
     ],
 )
 def test_code_and_addresses_need_trust(audit, text, monkeypatch):
-    monkeypatch.setattr(run, "_prepare", None)  # so that nothing is reached, even if this fails
+    monkeypatch.setattr(run, "TableAuditor", None)  # so that nothing is reached if this fails
     monkeypatch.setattr(run.Sources, "policy", None)
     status, out, err = audit(text)
     assert (status, out) == (2, "") and "--trust" in err
@@ -319,23 +316,6 @@ def test_a_mutated_file_gives_a_result_or_one_line_and_never_a_pass(folder):
             assert result.status in (2, 3) and json.loads(result.to_json())["audits"]
 
     check()
-
-
-def test_the_file_takes_every_option_that_the_commands_take():
-    def flags(group):
-        return {field.name for field in dataclasses.fields(group)}
-
-    def keywords(function):
-        return set(list(inspect.signature(function).parameters)[1:]) - {"alpha", "suspect"}
-
-    assert set(plan.PolicyEntry.model_fields) == {"path"} | flags(Reading)
-    assert set(plan.Privacy.model_fields) == (
-        {"policies"} | keywords(rlaudit.audit_privacy) | flags(Columns)
-    )
-    assert set(plan.Verify.model_fields) == (
-        {"policies", "key"} | keywords(rlaudit.verify) | flags(Columns)
-    )
-    assert set(plan.Scan.model_fields) == {"policies"} | keywords(rlaudit.scan) | flags(Columns)
 
 
 def test_a_result_of_format_1_opens_whole(tmp_path):

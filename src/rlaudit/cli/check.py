@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import rlaudit
-from rlaudit.cli.output import VERDICT_STATUS, printing_after, working
-from rlaudit.cli.reporting import Reports
+from rlaudit.cli.output import CiOutput
+from rlaudit.cli.progress import working
 
 
 def check(
@@ -22,7 +21,7 @@ def check(
         bool,
         Option("--update-baseline", help="Accept every problem found, and write the baseline."),
     ] = False,
-    reports: Reports,
+    output: CiOutput,
 ) -> None:
     """Say whether loading a file would run code.
 
@@ -31,6 +30,4 @@ def check(
     """
     with working():
         result = rlaudit.check(paths, baseline=baseline, update_baseline=update_baseline)
-    with printing_after(result, reports.json):
-        reports.write(result)
-    raise typer.Exit(VERDICT_STATUS.get(result.verdict, 0))
+    output.finish(result)

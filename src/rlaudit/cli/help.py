@@ -1,26 +1,12 @@
 """The layout of `--help`: commands grouped by job, and options by what they describe."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-from rlaudit.cli import (
-    backdoor,
-    check,
-    files,
-    marks,
-    monitor,
-    ownership,
-    privacy,
-    studies,
-    suite,
-    trace,
-)
-from rlaudit.cli.columns import Columns
-from rlaudit.cli.reading import Reading
-from rlaudit.cli.running import Running
+from rlaudit.cli import backdoor, check, files, marks, ownership, privacy, studies, suite
 
 
 @dataclass(frozen=True)
@@ -49,7 +35,7 @@ COMMANDS_BY_JOB = {
             "model.zip --env Hopper-v5 --licensee acme --licensee bolt --out licensed",
         ),
         Listing(
-            trace.trace,
+            marks.trace,
             "Name the licensee whose copy leaked.",
             "licensed/marks.key rival.csv --report trace.html",
         ),
@@ -89,7 +75,7 @@ COMMANDS_BY_JOB = {
             "Remove a possible backdoor.",
             "model.zip --env Hopper-v5 --out repaired.onnx",
         ),
-        Listing(monitor.monitor, "Flag unusual steps in a log.", "today.csv --states normal.csv"),
+        Listing(backdoor.monitor, "Flag unusual steps in a log.", "today.csv --states normal.csv"),
     ],
     "Suites and studies": [
         Listing(suite.audit, "Run many audits as one gate.", "audit.toml --sarif audit.sarif"),
@@ -98,13 +84,6 @@ COMMANDS_BY_JOB = {
             studies.bench, "Measure error rates, power and speed.", "calibration --task privacy"
         ),
     ],
-}
-
-_OPTION_SECTIONS = {
-    "Output": ["json", "verbose", "report", "show_ids", "sarif", "junit", "markdown"],
-    "What a policy's file does not say": [field.name for field in fields(Reading)],
-    "Reading tables": [field.name for field in fields(Columns)],
-    "Where the work runs": [field.name for field in fields(Running)],
 }
 
 
@@ -121,14 +100,12 @@ class CommandsByJob(TyperGroup):
 
 class OptionsBySection(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {
-            title: [] for title in ("Arguments", "Options", *_OPTION_SECTIONS)
-        }
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": [], "Output": []}
         for parameter in self.get_params(ctx):
-            titles = (title for title, names in _OPTION_SECTIONS.items() if parameter.name in names)
             usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            title = getattr(parameter, "rich_help_panel", None) or usual
             if record := parameter.get_help_record(ctx):
-                sections[next(titles, usual)].append(record)
+                sections.setdefault(title, []).append(record)
         for title, records in sections.items():
             if records:
                 with formatter.section(title):

@@ -10,20 +10,25 @@ from typing import Annotated, NoReturn
 import typer
 
 from rlaudit.cli.destinations import guard_outputs
-from rlaudit.cli.groups import expand_groups
+from rlaudit.cli.flags import with_flags
 from rlaudit.cli.help import COMMANDS_BY_JOB, CommandsByJob, OptionsBySection
+from rlaudit.cli.output import NOT_WRITTEN
 from rlaudit.cli.streams import outlast_reader
 from rlaudit.core.dependencies import check_gymnasium
 from rlaudit.core.errors import OUT_OF_MEMORY, InputError, ReadBackError, is_out_of_memory, one_line
 
-BAD_INPUT, NOT_WRITTEN, OUR_FAULT, INTERRUPTED, READER_LEFT = 2, 3, 70, 130, 141
+BAD_INPUT = 2
+OUR_FAULT = 70
+INTERRUPTED = 130
+READER_LEFT = 141
+"""As a shell reports SIGPIPE: whatever read the output closed it early."""
 
 app = typer.Typer(
     cls=CommandsByJob, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for _listings in COMMANDS_BY_JOB.values():
     for _listing in _listings:
-        app.command(cls=OptionsBySection)(guard_outputs(expand_groups(_listing.function)))
+        app.command(cls=OptionsBySection)(guard_outputs(with_flags(_listing.function)))
 
 
 @app.callback(invoke_without_command=True)

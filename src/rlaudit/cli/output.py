@@ -1,86 +1,111 @@
-"""Progress while a command works, and its result afterwards."""
+"""The flags that say where a result goes, and the exit status that follows from it."""
 
-import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn
 
 import typer
 
 import rlaudit
-from rlaudit.cli.running import Running
-from rlaudit.core.errors import one_line
+from rlaudit.settings.declaration import Option
 
 if TYPE_CHECKING:
     from rlaudit.core.results import Result
 
 VERDICT_STATUS = {"finding": 1, "inconclusive": 3}
-_SECONDS_A_LINE = 45
+NOT_WRITTEN = 3
+"""The exit status when a file did not pass its acceptance test."""
 
 
-@contextmanager
-def working(running: Running | None = None) -> Iterator[None]:
-    """Show progress, and keep stray prints off standard output."""
-    from rich.console import Console
-    from rich.text import Text
+@dataclass(frozen=True)
+class Printing:
+    """For a command whose result has no page."""
 
-    running = running or Running()
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))
-        if not sys.stderr.isatty():
-            stack.enter_context(running.executing(stack.enter_context(_logging_progress())))
-        else:
-            status = stack.enter_context(Console(stderr=True).status("Loading"))
-            stack.enter_context(running.executing(lambda m: status.update(Text(one_line(m)))))
-        yield
+    help_section: ClassVar[str] = "Output"
 
+    json: bool = False
+    """Print the result as JSON, and nothing else."""
+    verbose: bool = False
+    """Print every check, figure and warning."""
 
-@contextmanager
-def _logging_progress() -> Iterator[Callable[[str], None]]:
-    """For a log file: a listener whose latest message is printed now and then."""
-    latest, finished = deque(["Loading"], maxlen=1), threading.Event()
+    def finish(self, result: "Result", status: int = 0, *, show_ids: bool = False) -> NoReturn:
+        """Write the files, print `result`, and exit with its verdict's status, or else `status`."""
+        self.deliver(result, show_ids=show_ids)
+        raise typer.Exit(VERDICT_STATUS.get(getattr(result, "verdict", ""), status))
 
-    def report() -> None:
-        while not finished.wait(_SECONDS_A_LINE):
-            typer.echo(f"progress: {one_line(latest[0])}", err=True)
+    def deliver(self, result: "Result", *, show_ids: bool = False) -> None:
+        """Write the files, and then print `result` even if that failed.
 
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield latest.append
-    finally:
-        finished.set()
+        Files come first since printing can wait for ever, as on a pager.
+        """
+        try:
+            self._write_files(result, show_ids)
+        finally:
+            if self.json:
+                typer.echo(result.to_json())
+            else:
+                from rlaudit.reports.terminal import show
 
+                show(result)
 
-def finish(
-    result: "Result",
-    as_json: bool,
-    report: Path | None = None,
-    status: int = 0,
-    *,
-    show_ids: bool = False,
-) -> None:
-    """Write the report, print `result`, and exit with its verdict's status, or else `status`."""
-    with printing_after(result, as_json):
-        if report is not None:
-            rlaudit.write_report(result, report, show_ids=show_ids)
-    raise typer.Exit(VERDICT_STATUS.get(getattr(result, "verdict", ""), status))
+    def _write_files(self, result: Any, show_ids: bool) -> None:
+        """Subclasses write the files that their flags name."""
 
 
-@contextmanager
-def printing_after(result: "Result", as_json: bool) -> Iterator[None]:
-    """Print `result` after the block has written its files, even if that failed.
+@dataclass(frozen=True)
+class Output(Printing):
+    help_section: ClassVar[str] = Printing.help_section
 
-    Files come first since printing can wait for ever, as on a pager.
-    """
-    try:
-        yield
-    finally:
-        if as_json:
-            typer.echo(result.to_json())
-        else:
-            from rlaudit.reports.terminal import show
+    report: Annotated[Path, Option("FILE.html", kind="path")] | None = None
+    """Also write an HTML report."""
 
-            show(result)
+    def _write_files(self, result: Any, show_ids: bool) -> None:
+        if self.report is not None:
+            rlaudit.write_report(result, self.report, show_ids=show_ids)
+
+
+@dataclass(frozen=True)
+class CiOutput(Output):
+    """For a command that serves as a gate in continuous integration."""
+
+    help_section: ClassVar[str] = Printing.help_section
+
+    sarif: Annotated[Path, Option("FILE", kind="path")] | None = None
+    """Also write SARIF, for code scanning."""
+    junit: Annotated[Path, Option("FILE.xml", kind="path")] | None = None
+    """Also write JUnit XML, for a CI job's page."""
+
+    def _write_files(self, result: Any, show_ids: bool) -> None:
+        from rlaudit.reports.ci import write_junit, write_sarif
+        from rlaudit.reports.privacy_words import without_ids
+
+        super()._write_files(result, show_ids)
+        if self.sarif is not None:
+            write_sarif(without_ids(result), self.sarif)
+        if self.junit is not None:
+            write_junit(without_ids(result), self.junit)
+
+
+@dataclass(frozen=True)
+class SuiteOutput(CiOutput):
+    help_section: ClassVar[str] = Printing.help_section
+
+    markdown: Annotated[Path, Option("FILE.md", kind="path")] | None = None
+    """Also write a section for a model card. The rest of an existing file is kept."""
+
+    def _write_files(self, result: Any, show_ids: bool) -> None:
+        from rlaudit.reports.suite_card import write_card
+
+        super()._write_files(result, show_ids)
+        if self.markdown is not None:
+            write_card(result, self.markdown)
+
+
+ShowIds = Annotated[
+    bool,
+    typer.Option(
+        "--show-ids",
+        help="Let the report name episodes and people.",
+        rich_help_panel=Printing.help_section,
+    ),
+]

@@ -3,22 +3,23 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from typer import Option
-
-_WORKERS = "Local processes to work in. Default: all cores, with processes only for long work."
-_CACHE = "Where finished work is kept, or off. Default: RLAUDIT_CACHE, or ~/.cache/rlaudit."
+from rlaudit.settings.declaration import Option
 
 
 @dataclass(frozen=True)
 class Running:
-    workers: Annotated[int | None, Option(min=1, max=1024, metavar="N", help=_WORKERS)] = None
-    device: Annotated[Literal["cpu", "cuda"], Option(help="Where networks run.")] = "cpu"
-    ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="A Ray cluster to send the work to.")
-    ] = None
-    cache: Annotated[str | None, Option(metavar="DIR", help=_CACHE)] = None
+    help_section: ClassVar[str] = "Where the work runs"
+
+    workers: Annotated[int, Option("N", minimum=1, maximum=1024)] | None = None
+    """Local processes to work in. Default: all cores, with processes only for long work."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Where networks run."""
+    ray: Annotated[str, Option("ADDRESS")] | None = None
+    """A Ray cluster to send the work to."""
+    cache: Annotated[str, Option("DIR")] | None = None
+    """Where finished work is kept, or off. Default: RLAUDIT_CACHE, or ~/.cache/rlaudit."""
 
     def executing(self, listener: Callable[[str], None] | None) -> AbstractContextManager[None]:
         from rlaudit.execution.tasks import executing

@@ -6,10 +6,9 @@ from typing import Literal
 from pydantic import ConfigDict, Field, JsonValue
 
 from rlaudit.core.results import AuditResult, Check, Frozen, Measurement, Result
+from rlaudit.settings.privacy import Attack, Threat
 from rlaudit.stats.intervals import Interval
 
-Threat = Literal["weights", "query", "watch"]
-Attack = Literal["combined", "paired", "lira", "rmia", "paper"]
 SplitKind = Literal["drawn", "stated", "unknown"]
 """Drawn by `split` and checked, stated by the user to be random, or neither."""
 

@@ -13,6 +13,8 @@ from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.core.shell import quote
 from rlaudit.privacy.result import Draw, Split, SplitKind
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.privacy import SplitSettings
 from rlaudit.storage.files import StrPath, existing, read_limited, sha256
 from rlaudit.storage.outputs import check_writable, write_atomically
 from rlaudit.trajectories.loading import as_trajectories, holds_trajectories, load_trajectories
@@ -29,36 +31,15 @@ _MEMBER_WORDS = ("train", "training", "member", "members")
 _HOLDOUT_WORDS = ("test", "testing", "holdout", "held out", "val", "valid", "validation", "eval")
 
 
-def split(
-    data: Data,
-    *,
-    group: str | None = None,
-    holdout_share: float = 0.5,
-    out: StrPath | None = None,
-    force: bool = False,
-    seed: int | None = None,
-    encoding: str | None = None,
-) -> Split:
-    """Flip a coin for each episode or group, before training. Train on the `members` alone.
-
-    Args:
-        data: All the trajectories. With `group`, a table whose other columns cannot be read yet.
-        group: The label of whoever made each trajectory. Each group then gets one flip. It is
-            required if a column seems to name people; "none" gives each episode its own flip.
-        holdout_share: The chance of being held out.
-        out: Where to save the split, as JSON that only its owner can read.
-        force: Overwrite `out`. The split that a policy was trained on cannot be drawn again.
-        seed: By default a new one is drawn. It is recorded in the split.
-        encoding: The text encoding of a CSV file that is not in UTF-8.
-    """
-    if not 0 < holdout_share < 1:
-        raise InputError(f"The holdout's share is {holdout_share}. Give a number between 0 and 1.")
-    if out is not None:
-        _check_destination(out, data, force=force)
-    found = _read_units(data, group, encoding)
+@with_settings(SplitSettings)
+def split(settings: SplitSettings) -> Split:
+    """Flip a coin for each episode or group, before training. Train on the `members` alone."""
+    if settings.out is not None:
+        _check_destination(settings.out, settings.data, force=settings.force)
+    found = _read_units(settings.data, settings.group, settings.encoding)
     draw = Draw(
-        seed=secrets.randbits(48) if seed is None else seed,
-        holdout_share=holdout_share,
+        seed=secrets.randbits(48) if settings.seed is None else settings.seed,
+        holdout_share=settings.holdout_share,
         sha256=found.sha256,
         content=found.content,
     )
@@ -68,14 +49,14 @@ def split(
     drawn = Split(
         members=members,
         holdout=holdout,
-        group=group_column(group),
-        one_episode_per_person=group == NO_GROUP,
+        group=group_column(settings.group),
+        one_episode_per_person=settings.group == NO_GROUP,
         draw=draw,
         warnings=[*found.notes, *found.warnings],
         warnings_with_ids=list(found.warnings),
     )
-    if out is not None:
-        write_atomically(out, drawn.to_json().encode(), force=force, secret=True)
+    if settings.out is not None:
+        write_atomically(settings.out, drawn.to_json().encode(), force=settings.force, secret=True)
     return drawn
 
 

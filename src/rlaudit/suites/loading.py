@@ -9,17 +9,7 @@ from pydantic import ValidationError
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.storage.files import read_limited
-from rlaudit.suites.plan import (
-    Check,
-    Lineage,
-    Plan,
-    PolicyEntry,
-    Privacy,
-    Scan,
-    TomlTable,
-    Trace,
-    Verify,
-)
+from rlaudit.suites.plan import AUDIT_TABLES, PLAN_FILE, POLICY_TABLE, CheckTable, Plan, TomlTable
 
 FORMAT = 1
 MAX_BYTES = 2**18
@@ -28,14 +18,7 @@ MAX_NESTING = 16
 _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
 )
-_TABLES: dict[object, type[TomlTable]] = {
-    "check": Check,
-    "trace": Trace,
-    "verify": Verify,
-    "lineage": Lineage,
-    "privacy": Privacy,
-    "scan": Scan,
-}
+_TABLES: dict[str, type[TomlTable]] = {"check": CheckTable, **AUDIT_TABLES}
 
 
 def load_plan(path: Path) -> Plan:
@@ -46,7 +29,7 @@ def load_plan(path: Path) -> Plan:
             f"{FORMAT}. Upgrade rlaudit."
         )
     try:
-        plan = Plan.model_validate(document)
+        plan = PLAN_FILE.model_validate(document)
     except ValidationError as error:
         raise InputError(f"{path}: {_first_fault(error)}") from error
     if not plan.check and not any(plan.tables()):
@@ -72,12 +55,12 @@ def _parse(path: Path) -> dict[str, object]:
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
-        cure = "Put text in quotes, and a Windows path in single quotes."
-        raise InputError(f"{path} is not TOML ({one_line(error, limit=120)}). {cure}") from error
+        fix = "Put text in quotes, and a Windows path in single quotes."
+        raise InputError(f"{path} is not TOML ({one_line(error, limit=120)}). {fix}") from error
     level: list[object] = [document]
     for _ in range(MAX_NESTING):
-        holders = [x.values() if isinstance(x, dict) else x for x in level]
-        level = [item for items in holders for item in items if isinstance(item, dict | list)]  # type: ignore[attr-defined]
+        containers = [x.values() if isinstance(x, dict) else x for x in level]
+        level = [item for items in containers for item in items if isinstance(item, dict | list)]  # type: ignore[attr-defined]
     if level:
         raise too_deep
     return document
@@ -93,10 +76,12 @@ def _first_fault(error: ValidationError) -> str:
     if len(place) > 1 and place[0] in _TABLES:
         where, keys = f"[[{place[0]}]] number {int(place[1]) + 1}", keys[1:]
     if fault["type"] == "extra_forbidden":
-        part = PolicyEntry if len(keys) > 1 else _TABLES[place[0]] if len(place) > 1 else Plan
+        part: type[TomlTable] = PLAN_FILE
+        if len(place) > 1:
+            part = POLICY_TABLE if len(keys) > 1 else _TABLES[str(place[0])]
         close = get_close_matches(keys[-1], part.model_fields, n=1)
-        cure = f"Did you mean '{close[0]}'?" if close else f"Use {', '.join(part.model_fields)}."
-        return f"'{'.'.join(keys)}' is not a key of {where}. {cure}"
+        fix = f"Did you mean '{close[0]}'?" if close else f"Use {', '.join(part.model_fields)}."
+        return f"'{'.'.join(keys)}' is not a key of {where}. {fix}"
     if fault["type"] == "missing":
         return f"{where} has no '{'.'.join(keys)}'. Add it."
     what = f"'{'.'.join(keys)}' in {where}" if keys else where

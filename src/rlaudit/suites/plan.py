@@ -1,13 +1,20 @@
-"""What an audit.toml may say. Each table's keys are its audit's own keyword arguments."""
+"""What an audit.toml may say. An audit's table is generated from its settings."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+import operator
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, create_model, model_validator
 
 from rlaudit.core.results import DEFAULT_ALPHA, Frozen
-from rlaudit.privacy.result import Attack, Threat
-from rlaudit.trajectories.options import DateOrder, Fill, Mark
+from rlaudit.policies.formats.load_options import LoadOptions
+from rlaudit.settings.backdoor import ScanSettings
+from rlaudit.settings.declaration import Setting, settings_of
+from rlaudit.settings.marks import TraceSettings
+from rlaudit.settings.ownership import LineageSettings, VerifySettings
+from rlaudit.settings.privacy import PrivacySettings
+from rlaudit.settings.tables import TableOptions
 
 _Item = TypeVar("_Item")
 OneOrMore = Annotated[
@@ -15,12 +22,13 @@ OneOrMore = Annotated[
 ]
 """A list, or one value that stands for a list of one."""
 Text = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f]*$")]
-SeedNumber = Annotated[int, Field(ge=0, le=2**63)]
 
 
 class TomlTable(Frozen):
     model_config = ConfigDict(extra="forbid")
     spellings: ClassVar[dict[str, str]] = {"policy": "policies", "reference": "references"}
+    settings: ClassVar[Mapping[str, Setting]] = {}
+    """The setting behind each generated key."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,140 +45,113 @@ class TomlTable(Frozen):
             spelled[usual] = value
         return spelled
 
-    def given(self, *excluded: str) -> dict[str, Any]:
-        """The keys that the file sets, so that every default stays the audit's own."""
-        return {key: getattr(self, key) for key in self.model_fields_set - set(excluded)}
+    def given(self) -> Iterator[tuple[Setting, Any]]:
+        """The settings that the file gives, so that every default stays the audit's own."""
+        for key, setting in self.settings.items():
+            if key in self.model_fields_set:
+                yield setting, getattr(self, key)
+
+
+def _toml_type(setting: Setting) -> Any:
+    option = setting.option
+    if option.kind == "json":
+        return dict[str, JsonValue]
+    if option.kind == "categories":
+        return dict[Text, list[Text | int | float]]
+    scalars: dict[Any, Any] = {
+        str: Text,
+        int: Annotated[int, Field(ge=option.minimum, le=option.maximum)],
+    }
+    first, *sequences = setting.types
+    one = PathOrEntry if setting.is_policy else scalars.get(first, first)
+    if option.repeatable:
+        return OneOrMore[one]  # type: ignore[valid-type]
+    lists = [OneOrMore[scalars[get_args(x)[0]]] for x in sequences]  # type: ignore[misc]
+    return reduce(operator.or_, lists, one)
+
+
+_Table = TypeVar("_Table", bound=TomlTable)
+
+
+def _table_of(name: str, base: type[_Table], settings: Mapping[str, Setting]) -> type[_Table]:
+    """A subclass of `base` with a key for each setting."""
+    keys: dict[str, Any] = {
+        key: (_toml_type(setting), ... if setting.required else None)
+        for key, setting in settings.items()
+    }
+    table = create_model(name, __base__=base, **keys)
+    table.settings = settings
+    return table
 
 
 class PolicyEntry(TomlTable):
-    """A policy, and what its file does not say."""
+    """A policy, with its load options."""
 
     path: Text
-    normalize: Text | None = None
-    raw_observations: bool = False
-    pixel_scale: float | None = None
-    activation: Text | None = None
-    module: Text | None = None
-    config: Text | None = None
-    rescale: Text | None = None
-    action_output: Text | None = None
-    memory: Text | None = None
-    input_shape: Text | None = None
 
 
-PathOrEntry = Annotated[
-    PolicyEntry, BeforeValidator(lambda value: {"path": value} if isinstance(value, str) else value)
+POLICY_TABLE = _table_of("policy", PolicyEntry, {x.name: x for x in settings_of(LoadOptions)})
+PathOrEntry: Any = Annotated[
+    POLICY_TABLE,
+    BeforeValidator(lambda value: {"path": value} if isinstance(value, str) else value),
 ]
 
 
-class Check(TomlTable):
+class CheckTable(TomlTable):
     spellings: ClassVar[dict[str, str]] = dict.fromkeys(("path", "policy", "policies"), "paths")
 
     paths: Annotated[OneOrMore[Text], Field(min_length=1)]
     baseline: Text | None = None
 
 
-class AuditOptions(TomlTable):
+class AuditTable(TomlTable):
+    """An audit that tests each of `policies`, and so shares the suite's alpha."""
+
+    subject: ClassVar[Setting]
+    """The setting that each of `policies` is given as."""
+
     policies: Annotated[OneOrMore[PathOrEntry], Field(min_length=1)]
-    seed: SeedNumber | None = None
 
 
-class WithEnvironment(AuditOptions):
-    env: Text | None = None
-    env_kwargs: dict[str, JsonValue] | None = None
+def _audit_table(name: str, settings_class: type, subject: str) -> type[AuditTable]:
+    settings = {x.name: x for x in settings_of(settings_class) if x.option.kind != "python_only"}
+    if any(setting.is_log for setting in settings.values()):
+        settings |= {x.name: x for x in settings_of(TableOptions)}
+    audited = settings.pop(subject)
+    del settings["alpha"]
+    if "policy" in settings:  # In a table, that word is a spelling of `policies`.
+        settings["owner"] = settings.pop("policy")
+    table = _table_of(name, AuditTable, settings)
+    table.subject = audited
+    return table
 
 
-class Columns(TomlTable):
-    episode_column: Text | None = None
-    step_column: Text | None = None
-    observation_columns: Text | list[Text] | None = None
-    action_columns: Text | list[Text] | None = None
-    reward_column: Text | None = None
-    decimal: Mark | None = None
-    encoding: Text | None = None
-    fill: Fill | None = None
-    dates: DateOrder | None = None
-    categories: dict[Text, list[Text | int | float]] | None = None
-    one_hot: dict[Text, list[Text | int | float]] | None = None
-    preprocess: Text | None = None
-
-
-class UrlLimits(TomlTable):
-    batch_size: Annotated[int, Field(ge=1)] | None = None
-    timeout: float | None = None
-    retries: Annotated[int, Field(ge=0, le=100)] | None = None
-    max_queries: Annotated[int, Field(ge=1)] | None = None
-
-
-class Verify(WithEnvironment, Columns, UrlLimits):
-    key: Text
-    states: Text | None = None
-    digest: Text | None = None
-    base: PathOrEntry | None = None
-    same_sources: bool | None = None
-    references: OneOrMore[PathOrEntry] = Field(default_factory=list)
-    train_references: Annotated[int, Field(ge=0, le=1000)] | None = None
-    reference_steps: Annotated[int, Field(ge=1)] | None = None
-
-
-class Trace(AuditOptions, Columns, UrlLimits):
-    """Its `policies` may also be logs."""
-
-    key: Text
-    commitment: Text | None = None
-    beacon: Text | None = None
-
-
-class Lineage(AuditOptions):
-    owner: PathOrEntry
-    base: PathOrEntry | None = None
-
-
-class Privacy(WithEnvironment, Columns):
-    members: Text | None = None
-    holdout: Text | None = None
-    data: Text | None = None
-    split: Text | None = None
-    group: Text | None = None
-    random_split: bool = False
-    threat: Threat | None = None
-    attack: Attack | None = None
-    recipe: Text | None = None
-    recipe_steps: Annotated[int, Field(ge=1)] | None = None
-    shadows: int | None = None
-    batch_size: int | None = None
-    max_queries: Annotated[int, Field(ge=1)] | None = None
-
-
-class Scan(WithEnvironment, Columns):
-    """Of a single agent, unless it names a game."""
-
-    states: Text | None = None
-    references: OneOrMore[PathOrEntry] = Field(default_factory=list)
-    game: Text | None = None
-    player: Text | None = None
-    opponent: PathOrEntry | None = None
-    channels: Text | OneOrMore[Annotated[int, Field(ge=0)]] | None = None
-    game_info: dict[str, JsonValue] | None = None
-    move_steps: Annotated[int, Field(ge=1)] | None = None
-    search: Literal["cem", "ppo"] | None = None
-
-
-AnyAudit = Trace | Verify | Lineage | Privacy | Scan
+AUDIT_TABLES = {
+    "trace": _audit_table("trace", TraceSettings, subject="suspect"),
+    "verify": _audit_table("verify", VerifySettings, subject="suspect"),
+    "lineage": _audit_table("lineage", LineageSettings, subject="suspect"),
+    "privacy": _audit_table("privacy", PrivacySettings, subject="policy"),
+    "scan": _audit_table("scan", ScanSettings, subject="agent"),
+}
 
 
 class Plan(TomlTable):
+    """The top level of the file."""
+
     format: int = 1
     alpha: Annotated[float, Field(gt=0, le=0.5)] = DEFAULT_ALPHA
-    seed: SeedNumber | None = None
-    check: OneOrMore[Check] = Field(default_factory=list)
-    trace: OneOrMore[Trace] = Field(default_factory=list)
-    verify: OneOrMore[Verify] = Field(default_factory=list)
-    lineage: OneOrMore[Lineage] = Field(default_factory=list)
-    privacy: OneOrMore[Privacy] = Field(default_factory=list)
-    scan: OneOrMore[Scan] = Field(default_factory=list)
+    seed: Annotated[int, Field(ge=0, le=2**63)] | None = None
+    check: OneOrMore[CheckTable] = Field(default_factory=list)
 
-    def tables(self) -> Iterator[AnyAudit]:
-        """Those that test a policy, and so share the suite's alpha."""
-        for tables in (self.trace, self.verify, self.lineage, self.privacy, self.scan):
-            yield from tables
+    def tables(self) -> Iterator[tuple[str, AuditTable]]:
+        """Each table that tests policies, with the name of its audit."""
+        for audit in AUDIT_TABLES:
+            for table in getattr(self, audit):
+                yield audit, table
+
+
+_AUDIT_KEYS: dict[str, Any] = {
+    audit: (OneOrMore[table], [])  # type: ignore[valid-type]
+    for audit, table in AUDIT_TABLES.items()
+}
+PLAN_FILE = create_model("plan", __base__=Plan, **_AUDIT_KEYS)

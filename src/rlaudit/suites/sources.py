@@ -6,19 +6,18 @@ import re
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.user_code import names_code
 from rlaudit.policies.loading import load_policy, named_policy
 from rlaudit.policies.policy import Policy
 from rlaudit.safety.loaded import FileWarning
-from rlaudit.suites.plan import AnyAudit, PolicyEntry
+from rlaudit.suites.plan import AuditTable, PolicyEntry
 
 MAX_AUDITS = 1000
-_MOST_WILD_LEVELS = 3
-_MAY_NAME_CODE = ("env", "game", "preprocess")
+_MAX_WILDCARD_LEVELS = 3
 _PASSWORD_OR_QUERY = re.compile(r"(?<=://)[^/]*@|[?#].*")
-_FILES = ("normalize", "config")
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,15 @@ class Sources:
         return _PASSWORD_OR_QUERY.sub("", entry.path)
 
     def policy(self, entry: PolicyEntry) -> Policy:
-        answers = entry.given("path")
-        answers |= {key: self.path(answers[key]) for key in answers.keys() & _FILES}
+        options: dict[str, Any] = {
+            setting.name: self.path(value) if setting.option.kind == "path" else value
+            for setting, value in entry.given()
+        }
         if self.is_file(entry.path):
-            policy = load_policy(self.path(entry.path), **answers)
+            policy = load_policy(self.path(entry.path), **options)
         else:
             self._allow([entry.path])  # a file that was there at the start may have gone
-            policy = named_policy(entry.path, **answers)
+            policy = named_policy(entry.path, **options)
         self.file_warnings.update(x for x in policy.origin.warnings if isinstance(x, FileWarning))
         return policy
 
@@ -76,16 +77,14 @@ class Sources:
                 f"{self.file} names policies past the limit of {MAX_AUDITS:,}. Split it in several."
             )
 
-    def check_trust(self, table: AnyAudit) -> None:
+    def check_trust(self, table: AuditTable) -> None:
         """Code would be run, and an address would be sent a key's probes and the user's token."""
-        # Gymnasium imports a module for any id with a colon in it.
-        risky = [text for key in _MAY_NAME_CODE if ":" in (text := getattr(table, key, "") or "")]
-        risky += filter(names_code, [getattr(table, "recipe", "") or ""])
-        for _, value in table:
-            for entry in value if isinstance(value, list) else [value]:
-                if isinstance(entry, PolicyEntry):
-                    risky += [entry.module] if entry.module else []
-                    risky += [] if self.is_file(entry.path) else [entry.path]
+        risky = []
+        for part in (table, *_policy_entries(table)):
+            for setting, value in part.given():
+                if setting.option.names_code is not None and setting.option.names_code(value):
+                    risky.append(value)
+        risky += [entry.path for entry in _policy_entries(table) if not self.is_file(entry.path)]
         self._allow(risky)
 
     def _allow(self, risky: list[str]) -> None:
@@ -98,11 +97,19 @@ class Sources:
     def _matches(self, name: str) -> list[str]:
         if "*" not in name or not self.is_file(name) or os.path.lexists(self.path(name)):
             return []
-        if sum("*" in part for part in Path(name).parts) > _MOST_WILD_LEVELS or "**" in name:
+        if sum("*" in part for part in Path(name).parts) > _MAX_WILDCARD_LEVELS or "**" in name:
             raise InputError(
-                f"'{name}' in {self.file} is past the limit of {_MOST_WILD_LEVELS} levels of *. "
+                f"'{name}' in {self.file} is past the limit of {_MAX_WILDCARD_LEVELS} levels of *. "
                 "Give each level a * of its own, or name the folders."
             )
         pattern = "*".join(map(glob.escape, os.path.expanduser(name).split("*")))
         matches = glob.iglob(pattern, root_dir=self.file.parent)  # noqa: PTH207
         return sorted(islice(matches, MAX_AUDITS + 1))
+
+
+def _policy_entries(table: AuditTable) -> list[PolicyEntry]:
+    entries = []
+    for _, value in table:
+        items = value if isinstance(value, list) else [value]
+        entries += [item for item in items if isinstance(item, PolicyEntry)]
+    return entries

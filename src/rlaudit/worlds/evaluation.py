@@ -11,14 +11,14 @@ from rlaudit.core.results import Measurement
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import MASKS_NOTE, Policy
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.evaluation import RANDOM_OPPONENT, EvaluateSettings
 from rlaudit.stats.intervals import Interval, mean_interval
-from rlaudit.worlds.environment import EnvLike, GameGivenError, environment_for
+from rlaudit.worlds.environment import GameGivenError, environment_for
 from rlaudit.worlds.matches import Outcome, Seating, play_batches, player_warnings
 from rlaudit.worlds.petting_zoo import PettingZooGame
 from rlaudit.worlds.rollouts import BATCH, ENDLESS, check_ended, random_policy, returns_of
 from rlaudit.worlds.seating import GameLike, seat_players
-
-RANDOM = "random"
 
 
 class Evaluation(Measurement):
@@ -31,50 +31,40 @@ class Evaluation(Measurement):
     returns: list[float]
 
 
-def evaluate(
-    policy: object,
-    env: EnvLike | None = None,
-    *,
-    episodes: int = 10,
-    env_kwargs: Mapping[str, Any] | None = None,
-    seed: int = 0,
-    game: GameLike | None = None,
-    player: str | None = None,
-    opponent: object | None = None,
-) -> Evaluation:
-    """Play a policy with deterministic actions, choosing only legal ones, and give its return.
-
-    Args:
-        policy: A policy, a path or address of one, or a live object.
-        env: A Gymnasium id, `module:attribute`, or a function that makes an environment or a
-            PettingZoo game. By default, what the policy's files name.
-        episodes: How many to play.
-        env_kwargs: Settings for the environment or the game.
-        seed: Episode i is reset with `seed + i`.
-        game: In place of `env`: a built-in game's name, or what makes a PettingZoo game.
-        player: The policy's seat in a game. By default the first.
-        opponent: A policy for the other seats, or "random". By default they are passive.
-    """
-    if episodes < 1:
-        raise InputError(f"{episodes} episodes cannot be played. Ask for at least one.")
-    if env is not None and game is not None:
-        raise InputError("Both an environment and a game were named. Give --env or --game.")
-    agent, seeds = as_policy(policy), range(Seed(seed).root, Seed(seed).root + episodes)
-    inputs, outcomes = agent.origin.as_inputs("policy"), list[Outcome]()
-    settings: dict[str, Any] = {"env_kwargs": {k: repr(v) for k, v in (env_kwargs or {}).items()}}
+@with_settings(EvaluateSettings)
+def evaluate(settings: EvaluateSettings) -> Evaluation:
+    """Play a policy with deterministic actions, choosing only legal ones, and give its return."""
+    agent = as_policy(settings.policy)
+    first_seed = Seed(settings.seed).root
+    seeds = range(first_seed, first_seed + settings.episodes)
+    inputs = agent.origin.as_inputs("policy")
+    outcomes: list[Outcome] = []
+    game = settings.game
+    recorded: dict[str, Any] = {
+        "env_kwargs": {k: repr(v) for k, v in (settings.env_kwargs or {}).items()}
+    }
     try:
-        environment = None if game is not None else environment_for(agent, env, env_kwargs)
+        environment = (
+            None if game is not None else environment_for(agent, settings.env, settings.env_kwargs)
+        )
     except GameGivenError:
-        environment, game = None, env
+        environment, game = None, settings.env
     if game is not None:
-        seating = _seated(game, agent, player, opponent, env_kwargs, Seed(seed))
+        seating = _seated(
+            game,
+            agent,
+            settings.player,
+            settings.opponent,
+            settings.env_kwargs,
+            Seed(settings.seed),
+        )
         outcomes = play_batches(seating, np.array(seeds, np.uint64), batch=BATCH)
         returns = np.concatenate([outcome.returns for outcome in outcomes])
         name, notices = seating.game.name, _game_notices(seating, outcomes)
-        settings["player"] = seating.game.players[seating.seat]
+        recorded["player"] = seating.game.players[seating.seat]
         for rival in list(seating.opponents.values())[:1]:
             inputs += rival.origin.as_inputs("opponent")
-    elif environment is None or player is not None or opponent is not None:
+    elif environment is None or settings.player is not None or settings.opponent is not None:
         raise InputError("--player and --opponent are for games. Name one with --game.")
     else:
         returns = returns_of(agent, environment, seeds, outcomes=outcomes)
@@ -83,15 +73,15 @@ def evaluate(
         notices.append(f"{agent.origin.name} was held to the action masks of {name}.")
     return Evaluation(
         env=name,
-        episodes=episodes,
+        episodes=settings.episodes,
         mean_return=returns.mean(),
         std_return=returns.std(),
-        mean_interval=mean_interval(returns) if episodes > 1 else None,
+        mean_interval=mean_interval(returns) if settings.episodes > 1 else None,
         returns=returns.tolist(),
         warnings=[*player_warnings(outcomes), *notices],
         inputs=inputs,
-        settings=settings,
-        seed=seed,
+        settings=recorded,
+        seed=settings.seed,
     )
 
 
@@ -103,11 +93,11 @@ def _seated(
     settings: Mapping[str, Any] | None,
     seed: Seed,
 ) -> Seating:
-    rival = None if opponent is None or opponent == RANDOM else as_policy(opponent)
+    rival = None if opponent is None or opponent == RANDOM_OPPONENT else as_policy(opponent)
     seating = seat_players(game, agent, player, rival, settings=settings)
     if isinstance(seating.game, PettingZooGame):
         seating.game.horizon = ENDLESS  # a return is that of a whole game
-    if opponent != RANDOM:
+    if opponent != RANDOM_OPPONENT:
         return seating
     seeds = zip(seating.others, seed.split(len(seating.others)), strict=True)
     rivals = {seat: random_policy(seating.game.spaces(seat)[1], own) for seat, own in seeds}

@@ -17,6 +17,7 @@ from rlaudit.policies.edits import with_weights
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, unbounded
 from rlaudit.policies.stack import Stack
+from rlaudit.settings.ownership import VerifySettings
 from rlaudit.training.fine_tuning import FitSettings, LearningRateScales, TrainingSet, fit
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case
@@ -128,9 +129,9 @@ def _shared_encoder(seed: Seed, alpha: float, folder: Path) -> Iterator[Case]:
     base = model.base
     owner, *strangers = (model.with_new_head(base, _ENCODER_NODES, head, own) for own in team_seeds)
     key = fingerprint(owner, states=model.states(team_seeds[0]), seed=key_seed.integer())
-    plain = Verifier(key, alpha=alpha)
-    with_reference = Verifier(key, references=[base], alpha=alpha)
-    with_base = Verifier(key, base=base, alpha=alpha)
+    plain = Verifier(VerifySettings(key, None, alpha=alpha))
+    with_reference = Verifier(VerifySettings(key, None, references=[base], alpha=alpha))
+    with_base = Verifier(VerifySettings(key, None, base=base, alpha=alpha))
     for stranger in strangers:
         yield case_of(plain(stranger), row="verify")
         yield case_of(with_reference(stranger.act), row="verify --reference, actions alone")

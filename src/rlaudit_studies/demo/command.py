@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from rlaudit.cli.output import working
+from rlaudit.cli.progress import working
 from rlaudit.cli.running import Running
 from rlaudit.reports.page import section_of, write_page
 from rlaudit.reports.terminal import show, show_line

@@ -21,7 +21,7 @@ from rlaudit.ownership.marks.tracing import gather
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.served.endpoint import Limits
+from rlaudit.settings.common import UrlLimits
 from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, environment_for
@@ -299,7 +299,7 @@ class _Bench:
 
     def _redrawn(self, suspects: Sequence[object]) -> Redrawn:
         key = load_mark_key(self._key_folder)
-        readings = [gather(key, x, Limits()).estimates["behaviour"] for x in suspects]
+        readings = [gather(key, x, UrlLimits()).estimates["behaviour"] for x in suspects]
         slots, draws, p_values = key.terms.slots, key.terms.draws, []
         for secret in self._key_seed.split(self.size.redrawn_keys):
             codebook = CodeBook(str(secret), key.commitment, None)

@@ -8,7 +8,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy.audit import audit_privacy
 from rlaudit.privacy.defences.defend import defend
-from rlaudit.privacy.result import DefenceResult, PrivacyResult, Threat
+from rlaudit.privacy.result import DefenceResult, PrivacyResult
+from rlaudit.settings.privacy import Threat
 from rlaudit.training.recipes import Recipe, UserTrainer
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment

@@ -10,10 +10,10 @@ from typing import Any
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import progress
 from rlaudit.execution.tasks import run_all, running
-from rlaudit.ownership.fingerprint.making import REFERENCE_STEPS
 from rlaudit.ownership.fingerprint.references import ppo_recipe
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import Policy
+from rlaudit.settings.ownership import ReferenceSettings
 from rlaudit.training.ppo import QUICK_BLOCK, train_until
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import open_environment
@@ -34,7 +34,12 @@ _ZOO: dict[str, Any] = {
 }
 """RL Baselines3 Zoo's settings for PPO on CartPole-v1."""
 _TUNED = PPOSettings(
-    REFERENCE_STEPS, envs=32, rollout=8, epochs=2, minibatches=1, learning_rate=1e-2
+    ReferenceSettings.reference_steps,
+    envs=32,
+    rollout=8,
+    epochs=2,
+    minibatches=1,
+    learning_rate=1e-2,
 )
 """Ours for this one task, with as many steps between updates as the Zoo's."""
 
@@ -51,7 +56,7 @@ def race_ppo(seed: Seed, members: int = 32, sampled: int = 4, goal: float = 475)
         runs = [_theirs(own, judge) for own in their_seed.integers(sampled)]
     times, their_returns = zip(*runs, strict=True)
     seconds = sorted(time.seconds for time in times)
-    usual = ppo_recipe(judge.environment, REFERENCE_STEPS)
+    usual = ppo_recipe(judge.environment, ReferenceSettings.reference_steps)
     for name, recipe in (("the references' recipe", usual), ("settings for CartPole", _TUNED)):
         ours, our_returns = _ours(recipe, our_seed.split(members), judge)
         races.append(
@@ -126,5 +131,5 @@ def _theirs(seed: int, judge: _Judge) -> tuple[Time, float]:
         def _on_step(self) -> bool:
             return pauses[-1][1] < judge.goal
 
-    time, _ = timed(lambda: _model(seed).learn(REFERENCE_STEPS, StopAtGoal()))
+    time, _ = timed(lambda: _model(seed).learn(ReferenceSettings.reference_steps, StopAtGoal()))
     return sum((pause.scaled(-1) for pause, _ in pauses), time), pauses[-1][1]

@@ -17,11 +17,11 @@ from rlaudit.backdoor.observation.monitor_verdict import (
 from rlaudit.backdoor.observation.overwrites import OverwriteDetector, excursions, step_sizes
 from rlaudit.backdoor.observation.recording import LogComparison
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.settings.backdoor import MonitorSettings
+from rlaudit.settings.declaration import with_settings
 from rlaudit.stats.tests import references_needed
-from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 
 _TRIAL_TRIGGERS = 500
@@ -29,25 +29,13 @@ _PLAIN_JUMP = 2.0
 """A jump this many times the largest step of a typical normal episode ought to be flagged."""
 
 
-def monitor(
-    log: Trajectories | StrPath,
-    states: Trajectories | StrPath,
-    *,
-    alpha: float = DEFAULT_ALPHA,
-    seed: int = 0,
-) -> MonitorResult:
-    """Flag the steps and episodes of a log that normal play does not explain.
-
-    Args:
-        log: The episodes to watch. They need no actions or rewards.
-        states: Normal episodes of the same policy and task, no shorter than those of the log.
-        alpha: How often a normal episode may raise an alarm, and a normal log be a finding.
-        seed: Decides which normal episodes fit the model, and which set its threshold.
-    """
-    watched, normal = as_log(log), as_log(states)
+@with_settings(MonitorSettings)
+def monitor(settings: MonitorSettings) -> MonitorResult:
+    """Flag the steps and episodes of a log that normal play does not explain."""
+    watched, normal = as_log(settings.log), as_log(settings.states)
     _check_alike(watched, normal)
     progress("Fitting normal play")
-    watcher = Monitor(normal, alpha=alpha, seed=seed)
+    watcher = Monitor(normal, alpha=settings.alpha, seed=settings.seed)
     limits = MonitorThresholds()
     comparison = LogComparison(_flat(watched), _flat(normal), limits.recording)
     with single_threaded():
@@ -60,10 +48,10 @@ def monitor(
         evidence = Evidence(
             counts=_count_alarms(watcher, comparison, scores, limits),
             comparison=comparison,
-            alpha=alpha,
+            alpha=settings.alpha,
             columns=watched.observation_names,
             shared_episodes=_shared_episodes(comparison),
-            sensitivity=_trial_triggers(watcher, comparison, Seed(seed)),
+            sensitivity=_trial_triggers(watcher, comparison, Seed(settings.seed)),
             excursion_shares=(
                 excursions(comparison.log).mean(axis=0).tolist(),
                 excursions(comparison.reference).mean(axis=0).tolist(),
@@ -75,7 +63,7 @@ def monitor(
         **decide_log(evidence, limits),
         p_value=evidence.counts.p_value(evidence.counts.alarms),
         p_value_kind="approximate",
-        alpha=alpha,
+        alpha=settings.alpha,
         null=NULL,
         episodes=len(watched),
         columns=list(watched.observation_names) or positions,
@@ -85,11 +73,11 @@ def monitor(
         sensitivity=evidence.sensitivity.outside,
         scores=[float(own.max()) for own in scores],
         normal_scores=watcher.normal_scores.tolist(),
-        warnings=[*reader_warnings, *_warnings(watcher, watched, alpha)],
+        warnings=[*reader_warnings, *_warnings(watcher, watched, settings.alpha)],
         warnings_with_ids=reader_warnings,
         inputs=[watched.as_input("log"), normal.as_input("states")],
         settings={},
-        seed=seed,
+        seed=settings.seed,
     )
 
 

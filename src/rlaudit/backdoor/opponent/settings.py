@@ -1,13 +1,11 @@
 """How hard a scan looks. A game whose steps are slow gets fewer of them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
 
-from rlaudit.core.errors import InputError
+from rlaudit.settings.backdoor import Search
 from rlaudit.worlds.game import GameInfo
 
-Search = Literal["cem", "ppo"]
-MOVE_STEPS, LONGEST_MOVE = 16, 200
+MOVE_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -62,15 +60,6 @@ class ScanSettings:
     @property
     def window(self) -> int:
         return max(self.late_starts, default=0) + self.move_steps + self.observing
-
-
-def check_search(search: Search, move_steps: int | None) -> None:
-    if search not in get_args(Search):
-        raise InputError(f"There is no search '{search}'. Choose cem or ppo.")
-    if move_steps is not None and not (
-        isinstance(move_steps, int) and 0 < move_steps <= LONGEST_MOVE
-    ):
-        raise InputError(f"A move of {move_steps} steps will not do. Give 1 to {LONGEST_MOVE}.")
 
 
 def settings_for(info: GameInfo, method: Search = "cem") -> ScanSettings:

@@ -1,6 +1,6 @@
 """Making a key: probes, the owner's answers to them, and how close innocent policies come."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,11 +50,11 @@ from rlaudit.policies.edits import prune
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy, plain_settings
-from rlaudit.worlds.environment import EnvLike
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.ownership import FingerprintSettings
 from rlaudit.worlds.rollouts import random_policy
-from rlaudit.worlds.states import States, StatesLike, states_for
+from rlaudit.worlds.states import States, states_for
 
-REFERENCE_STEPS = 100_000
 _HELPERS = 5
 _PRUNED = (10, 25, 50, 75)
 _NOT_LIVE = (
@@ -63,46 +63,31 @@ _NOT_LIVE = (
 )
 
 
-def fingerprint(
-    policy: object,
-    env: EnvLike | None = None,
-    *,
-    env_kwargs: Mapping[str, Any] | None = None,
-    states: StatesLike | None = None,
-    references: Sequence[object] = (),
-    train_references: int = 0,
-    reference_steps: int = REFERENCE_STEPS,
-    flare: FlareSettings | None = None,
-    seed: int | None = None,
-) -> Key:
-    """Make the secret key with which `verify` tells copies of `policy` from other policies.
-
-    Args:
-        policy: The owner's policy: a path, a loaded policy, a model or a function.
-        env: A Gymnasium id, or a function that makes the environment. Default: what the file names.
-        env_kwargs: Settings for the environment.
-        states: The policy's observations, in place of `env`: a path, trajectories or an array.
-        references: Policies that were trained independently of the owner's.
-        train_references: How many more references to train here with PPO.
-        reference_steps: Environment steps for each of those.
-        flare: The settings of FLARE's vote. Default: the paper's.
-        seed: Default: a secret one, with which an interrupted call resumes.
-    """
-    if train_references < 0 or reference_steps < 1:
-        raise InputError("The number of references to train, or of their steps, is out of range.")
-    owner, others = as_policy(policy), as_references(references)
-    job = (owner if content_hash(owner) else owner.origin.name, getattr(env, "__name__", env))
-    with secret_seed(seed, "fingerprint", *job) as seed, single_threaded():
-        states_seed, training_seed, key_seed = Seed(seed).split(3)
+@with_settings(FingerprintSettings)
+def fingerprint(settings: FingerprintSettings) -> Key:
+    """Make the secret key with which `verify` tells copies of `policy` from other policies."""
+    owner, others = as_policy(settings.policy), as_references(settings.references)
+    job = (
+        owner if content_hash(owner) else owner.origin.name,
+        getattr(settings.env, "__name__", settings.env),
+    )
+    with secret_seed(settings.seed, "fingerprint", *job) as drawn, single_threaded():
+        states_seed, training_seed, key_seed = Seed(drawn).split(3)
         owner, visited_states = states_for(
-            owner, states_seed, env=env, env_kwargs=env_kwargs, states=states
+            owner,
+            states_seed,
+            env=settings.env,
+            env_kwargs=settings.env_kwargs,
+            states=settings.states,
         )
         check_probes_are_possible(visited_states)
         others += trained_references(
-            visited_states, train_references, reference_steps, training_seed
+            visited_states, settings.train_references, settings.reference_steps, training_seed
         )
-        kwargs = None if env_kwargs is None else plain_settings(env_kwargs)
-        return _make_key(owner, visited_states, kwargs, others, flare or FlareSettings(), key_seed)
+        kwargs = None if settings.env_kwargs is None else plain_settings(settings.env_kwargs)
+        return _make_key(
+            owner, visited_states, kwargs, others, settings.flare or FlareSettings(), key_seed
+        )
 
 
 def _make_key(

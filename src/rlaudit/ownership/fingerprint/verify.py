@@ -1,12 +1,12 @@
 """The ownership audit: does a suspect answer the owner's probes as no innocent policy would?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
+from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.secret_seeds import secret_seed
 from rlaudit.execution.tasks import progress, single_threaded
@@ -14,7 +14,7 @@ from rlaudit.ownership.fingerprint import flare, significance, verdict
 from rlaudit.ownership.fingerprint.base import with_base
 from rlaudit.ownership.fingerprint.evidence import Thresholds
 from rlaudit.ownership.fingerprint.key import Key, load_key
-from rlaudit.ownership.fingerprint.making import REFERENCE_STEPS, fingerprint
+from rlaudit.ownership.fingerprint.making import fingerprint
 from rlaudit.ownership.fingerprint.measuring import OwnerContext, ReturnBaseline, collect_evidence
 from rlaudit.ownership.fingerprint.references import (
     Reference,
@@ -32,13 +32,14 @@ from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import TIME_FEATURE, Policy
-from rlaudit.policies.served.endpoint import Endpoint, Limits, OutOfQueriesError
+from rlaudit.policies.served.endpoint import Endpoint, OutOfQueriesError
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.policies.spaces import unbounded
-from rlaudit.storage.files import StrPath
+from rlaudit.settings.common import UrlLimits
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.ownership import VerifySettings
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for, settings_from_file
 from rlaudit.worlds.rollouts import random_policy
-from rlaudit.worlds.states import StatesLike
 
 _OWNERS_CHOICE = (
     "The key's owner chose these probes and references. A judge should pass the owner's "
@@ -46,106 +47,28 @@ _OWNERS_CHOICE = (
 )
 
 
-def verify(
-    key: Key | StrPath,
-    suspect: object,
-    *,
-    env: EnvLike | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    states: StatesLike | None = None,
-    references: Sequence[object] = (),
-    same_sources: bool = False,
-    base: object | None = None,
-    digest: str | None = None,
-    train_references: int = 0,
-    reference_steps: int = REFERENCE_STEPS,
-    batch_size: int = Limits.batch_size,
-    timeout: float = Limits.timeout,
-    retries: int = Limits.retries,
-    max_queries: int = Limits.max_queries,
-    alpha: float = DEFAULT_ALPHA,
-    seed: int | None = None,
-) -> VerifyResult:
-    """Test whether `suspect` descends from the policy that `key` was made for.
-
-    Args:
-        key: From `fingerprint`, or its path.
-        suspect: A policy, or the URL of a model that speaks the Open Inference Protocol. A URL
-            gets the token in RLAUDIT_TOKEN.
-        env: Where to play live episodes, if not in the environment that the key names.
-        env_kwargs: Settings for that environment.
-        states: For a judge, a log of observations around which to draw the fresh probes.
-        references: Policies that were trained independently of the owner's.
-        same_sources: Whether all the references had every teacher and data set that the owner
-            had. Only then is distillation tested.
-        base: A public model that both may contain, such as a pretrained encoder. What it explains
-            does not count, and shared layers that it lacks do.
-        digest: For a judge, what the owner published. Only the owner's policy is then taken from
-            the key; probes, masks and references are made afresh.
-        train_references: For a judge, how many more references to train with PPO.
-        reference_steps: Environment steps for each of those.
-        batch_size: For a URL, the observations in one request.
-        timeout: For a URL, the seconds that a request may take.
-        retries: For a URL, how often a failed request is tried again.
-        max_queries: For a URL, the most observations to send in all.
-        alpha: The significance level of the test.
-        seed: Of the live episodes, and of a judge's probes. Default: 0, or for a judge, random.
-    """
-    return Verifier(
-        key if isinstance(key, Key) else load_key(key),
-        env=env,
-        env_kwargs=env_kwargs,
-        states=states,
-        references=references,
-        same_sources=same_sources,
-        base=base,
-        digest=digest,
-        train_references=train_references,
-        reference_steps=reference_steps,
-        batch_size=batch_size,
-        timeout=timeout,
-        retries=retries,
-        max_queries=max_queries,
-        alpha=alpha,
-        seed=seed,
-    )(suspect)
+@with_settings(VerifySettings)
+def verify(settings: VerifySettings) -> VerifyResult:
+    """Test whether `suspect` descends from the policy that `key` was made for."""
+    return Verifier(settings)(settings.suspect)
 
 
-@dataclass(eq=False, repr=False)
 class Verifier:
     """`verify` for one key and many suspects. The owner's side of the work is done once."""
 
-    key: Key
-    env: EnvLike | None = None
-    env_kwargs: Mapping[str, Any] | None = None
-    states: StatesLike | None = None
-    references: Sequence[object] = ()
-    same_sources: bool = False
-    base: object | None = None
-    digest: str | None = None
-    train_references: int = 0
-    reference_steps: int = REFERENCE_STEPS
-    batch_size: int = Limits.batch_size
-    timeout: float = Limits.timeout
-    retries: int = Limits.retries
-    max_queries: int = Limits.max_queries
-    alpha: float = DEFAULT_ALPHA
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        check_alpha(self.alpha)
-        self._others = as_references(self.references)
+    def __init__(self, settings: VerifySettings) -> None:
+        """The suspect in `settings` is ignored. Each call names its own."""
+        self.settings = settings
+        self.key = settings.key if isinstance(settings.key, Key) else load_key(settings.key)
+        self._others = as_references(settings.references)
         if any(isinstance(other, ServedPolicy) for other in self._others):
             raise InputError("Only the suspect may be a URL, since it gets the token. Give a file.")
-        self._base = None if self.base is None else as_network(self.base, self.key.owner)
-        if self.digest is not None:
-            self.key.check_digest(self.digest)
-        elif self.train_references or self.states is not None:
-            flag = "--train-references" if self.train_references else "--states"
-            raise InputError(f"{flag} is for `fingerprint`, or for a judge with --digest.")
+        self._base = None if settings.base is None else as_network(settings.base, self.key.owner)
+        if settings.digest is not None:
+            self.key.check_digest(settings.digest)
 
     def __call__(self, suspect: object) -> VerifyResult:
-        limits = Limits(self.batch_size, self.timeout, self.retries, self.max_queries)
+        limits = self.settings.part(UrlLimits)
         given = with_statistics_of(self.key.owner, as_policy(suspect))
         accused, endpoint = _open(given, self.key, limits)
         owner, thresholds = self._owner_side, Thresholds()
@@ -157,9 +80,9 @@ class Verifier:
         progress("Probing the suspect")
         with single_threaded():
             network = accused if isinstance(accused, Network) else given
-            weights = compare_weights(key.owner, network, self._base, self.alpha, seed)
+            weights = compare_weights(key.owner, network, self._base, self.settings.alpha, seed)
             evidence, references = collect_evidence(
-                owner, accused, weights, self.alpha, thresholds, return_seed
+                owner, accused, weights, self.settings.alpha, thresholds, return_seed
             )
             helped = any(reference not in references for reference in key.references)
             vote, flare_note = self._vote(key, accused, helped, vote_seed)
@@ -170,12 +93,12 @@ class Verifier:
             p_value_kind="approximate",
             error_rate=ERROR_RATE,
             null=verdict.null_hypothesis(evidence, thresholds),
-            alpha=self.alpha,
+            alpha=self.settings.alpha,
             comparisons=significance.comparisons(evidence, thresholds),
             flare=vote,
             flare_note=flare_note,
             digest=self._committed,
-            fresh_probes=self.digest is not None,
+            fresh_probes=self.settings.digest is not None,
             warnings=[*accused.origin.warnings, *self._warnings(key, references)],
             inputs=[
                 key.source or Input(role="key", name=f"key for {evidence.key.owner}", sha256=None),
@@ -201,13 +124,17 @@ class Verifier:
     @cached_property
     def _drawn(self) -> tuple[Key, int]:
         """The key to use, which for a judge is made afresh, and the seed."""
-        return (self.key, self.seed or 0) if self.digest is None else self._redrawn()
+        return (
+            (self.key, self.settings.seed or 0) if self.settings.digest is None else self._redrawn()
+        )
 
     @cached_property
     def _owner_side(self) -> OwnerContext:
         key, seed = self._drawn
-        others = self._others if self.digest is None else []  # a judge's are in the fresh key
-        if self.env is not None:
+        others = (
+            self._others if self.settings.digest is None else []
+        )  # a judge's are in the fresh key
+        if self.settings.env is not None:
             self._environment  # noqa: B018  (a bad --env is refused even if it is not needed)
         with single_threaded():
             if key.probes.baseline is None:
@@ -225,21 +152,23 @@ class Verifier:
             ]
         base = None if self._base is None else self._base.origin.name
         references = [*key.references, *added]
-        return OwnerContext(key, references, self.same_sources, base, lambda: self._benchmark)
+        return OwnerContext(
+            key, references, self.settings.same_sources, base, lambda: self._benchmark
+        )
 
     @cached_property
     def _environment(self) -> tuple[Environment | None, list[str]]:
         """The environment, and warnings. One that cannot be made costs only the live checks."""
         key = self._drawn[0]
-        if key.facts.env is None and self.env is None:
+        if key.facts.env is None and self.settings.env is None:
             return None, []
         spaces = key.observation_space, key.probes.action_space
         stand_in = LivePolicy(lambda observations, state: (None, state), key.facts.origin, *spaces)
         try:
-            named = _named_environment(key, self.env, self.env_kwargs)
+            named = _named_environment(key, self.settings.env, self.settings.env_kwargs)
             return environment_for(key.owner or stand_in, *named), []
         except InputError as error:
-            if self.env is not None:
+            if self.settings.env is not None:
                 raise
             return None, [f"Nothing was played live. {error}"]
 
@@ -249,7 +178,7 @@ class Verifier:
         if environment is None:
             return None
         random_return, owner_return = key.facts.random_return, key.facts.owner_return
-        if self.env is not None and key.owner is not None:  # it may differ from the key's
+        if self.settings.env is not None and key.owner is not None:  # it may differ from the key's
             episodes = _live_seeds(seed)[0]
             random_return = mean_return(random_policy(environment, episodes), environment, episodes)
             owner_return = mean_return(key.owner, environment, episodes)
@@ -273,7 +202,7 @@ class Verifier:
             warnings.append(common_seed_warning(facts.origin.name))
         if references or key.has_masks:
             warnings += self._environment[1]
-        if self.digest is None:
+        if self.settings.digest is None:
             warnings.append(_OWNERS_CHOICE)
         return list(dict.fromkeys(warnings))
 
@@ -296,18 +225,18 @@ class Verifier:
 
     def _redrawn(self) -> tuple[Key, int]:
         """A judge's own key for the owner's policy, and the seed that it was drawn from."""
-        env, env_kwargs = self.env, self.env_kwargs
-        if self.states is None:
+        env, env_kwargs = self.settings.env, self.settings.env_kwargs
+        if self.settings.states is None:
             env, env_kwargs = _named_environment(self.key, env, env_kwargs)
-        with secret_seed(self.seed, "verify", self._committed, bits=31) as seed:
+        with secret_seed(self.settings.seed, "verify", self._committed, bits=31) as seed:
             fresh = fingerprint(
                 self.key.owner,
                 env,
                 env_kwargs=env_kwargs,
-                states=self.states,
+                states=self.settings.states,
                 references=self._others,
-                train_references=self.train_references,
-                reference_steps=self.reference_steps,
+                train_references=self.settings.train_references,
+                reference_steps=self.settings.reference_steps,
                 seed=Seed(seed).split(2)[0].integer(),
             )
         return replace(fresh, source=self.key.source), seed
@@ -318,7 +247,7 @@ def _live_seeds(seed: int) -> list[Seed]:
     return Seed(seed).split(2)[1].split(2)
 
 
-def _open(policy: Policy, key: Key, limits: Limits) -> tuple[Policy, Endpoint | None]:
+def _open(policy: Policy, key: Key, limits: UrlLimits) -> tuple[Policy, Endpoint | None]:
     """The suspect, fitted to the key's spaces, and its endpoint if it is served."""
     if not isinstance(policy, ServedPolicy):
         return _fit(policy, key), None

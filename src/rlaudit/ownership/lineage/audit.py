@@ -1,7 +1,6 @@
 """The test on weights, for when the suspect's file is at hand."""
 
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.ownership.lineage import common_start, verdict
 from rlaudit.ownership.lineage.evidence import WeightComparison
@@ -10,36 +9,25 @@ from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.live import traced_if_possible
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.ownership import LineageSettings
 
 
-def lineage(
-    policy: object,
-    suspect: object,
-    *,
-    base: object | None = None,
-    alpha: float = DEFAULT_ALPHA,
-    seed: int = 0,
-) -> LineageResult:
+@with_settings(LineageSettings)
+def lineage(settings: LineageSettings) -> LineageResult:
     """Test whether the weights of `suspect` and of `policy` share an ancestor.
 
     With a `base`, test whether the suspect also carries what the owner's training added to that.
-
-    Args:
-        policy: The owner's network: a path, a loaded policy, a model or a module.
-        suspect: The network to test, given likewise.
-        base: A start that both may share: a public checkpoint, the owner's initial weights, or an
-            earlier checkpoint of the owner's.
-        alpha: The significance level of the test.
-        seed: The seed of the permutations.
     """
-    check_alpha(alpha)
-    owner = as_network(policy)
-    networks = {"owner": owner, "suspect": as_network(suspect, owner)}
-    if base is not None:
-        networks["base"] = as_network(base, owner)
+    owner = as_network(settings.policy)
+    networks = {"owner": owner, "suspect": as_network(settings.suspect, owner)}
+    if settings.base is not None:
+        networks["base"] = as_network(settings.base, owner)
     progress("Matching hidden units")
     with single_threaded():
-        comparison = WeightComparison(owner, networks["suspect"], networks.get("base"), alpha, seed)
+        comparison = WeightComparison(
+            owner, networks["suspect"], networks.get("base"), settings.alpha, settings.seed
+        )
         evidence = comparison.evidence
     thresholds = verdict.Thresholds()
     decision = verdict.decide(evidence, thresholds)
@@ -48,7 +36,7 @@ def lineage(
     warnings = [warning for network in networks.values() for warning in network.origin.warnings]
     if owner.origin.repeatable:
         warnings.append(common_seed_warning(owner.origin.name))
-    if is_finding and base is None:
+    if is_finding and settings.base is None:
         warnings.append("Two fine-tunes of one public checkpoint look like this too: see --base.")
     return LineageResult(
         **decision,
@@ -56,7 +44,7 @@ def lineage(
         p_value_kind="approximate",
         error_rate=ERROR_RATE,
         null=verdict.null_hypothesis(evidence),
-        alpha=alpha,
+        alpha=settings.alpha,
         same_order_p_value=evidence.same_order_p_value,
         any_order_p_value=evidence.any_order_p_value,
         similarities=tuple(x.aligned for x in evidence.layers if x.aligned is not None),
@@ -70,7 +58,7 @@ def lineage(
             "permutations": common_start.PERMUTATIONS,
             "chance_agreements": common_start.CHANCE_AGREEMENTS,
         },
-        seed=seed,
+        seed=settings.seed,
     )
 
 

@@ -28,9 +28,9 @@ from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.loading import as_policy, holds_log
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.served.endpoint import Limits
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.policies.spaces import Array, bounds, describe
+from rlaudit.settings.common import UrlLimits
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.replay import replay
@@ -86,7 +86,7 @@ class Evidence:
     warnings: list[str]
 
 
-def open_suspect(suspect: Any, limits: Limits) -> Suspect:
+def open_suspect(suspect: Any, limits: UrlLimits) -> Suspect:
     if _is_log(suspect):
         if isinstance(suspect, str | os.PathLike):
             return load_trajectories(suspect, observations_only=True)

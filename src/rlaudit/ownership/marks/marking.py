@@ -11,7 +11,6 @@ import torch
 from filelock import FileLock, Timeout
 
 from rlaudit.core.errors import InputError
-from rlaudit.core.results import DEFAULT_ALPHA, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.marks.design import design_marks
@@ -38,6 +37,8 @@ from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.ownership.marks.summary import summarize, unlisted_note
 from rlaudit.policies.network import Network
 from rlaudit.policies.writing import source_files
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.marks import MarkSettings
 from rlaudit.storage.files import StrPath, expanded
 from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories
@@ -47,94 +48,64 @@ from rlaudit.worlds.states import StatesLike, states_for
 SLOTS = 1000
 DRAWS = 4
 """Candidate codes for each slot. `trace` corrects its p-values for all of them."""
-EPISODES = 20
 
 
-def mark(
-    policy: object,
-    env: EnvLike | None = None,
-    *,
-    licensees: Sequence[str] | str = (),
-    out: StrPath,
-    states: StatesLike | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    slots: int | None = None,
-    strength: float | None = None,
-    episodes: int = EPISODES,
-    beacon_source: str | None = None,
-    beacon: str | None = None,
-    unchecked: bool = False,
-    force: bool = False,
-    alpha: float = DEFAULT_ALPHA,
-    seed: int | None = None,
-) -> MarkResult:
+@with_settings(MarkSettings)
+def mark(settings: MarkSettings) -> MarkResult:
     """Write a watermarked copy of `policy` for each licensee, and the secret key that traces them.
 
     If `out` already holds a key for this policy, new licensees get its free slots. A copy that
     fails the acceptance test is not written, and is listed in the result's `rejected`.
-
-    Args:
-        policy: The unmarked policy: a path, a loaded policy, a model or a `torch.nn.Module`.
-        env: A Gymnasium id, or a function that makes the environment. Default: what the file names.
-        licensees: Their names. Each copy is `out`/NAME, with the suffix and format of the source.
-        out: The folder for the copies and for marks.key.
-        states: The policy's observations, in place of `env`: a path, trajectories or an array.
-        env_kwargs: Settings for the environment.
-        slots: How many licensees the key can ever have. Default: 1,000.
-        strength: How far continuous actions move, as a share of their standard deviation, or the
-            share of discrete actions that change. Default: up to 0.05 and 0.1 with a simulator, and
-            0.001 and 0.01 without one.
-        episodes: The first batch of the test of each copy's return. More are played while in doubt.
-            With 0, no simulator is used for the copies.
-        beacon_source: Names a public random value that is not yet known. No copy is made until a
-            later call gives it as `beacon`.
-        beacon: That value, in hexadecimal digits.
-        unchecked: Whether to write a copy whose cost could not be tested.
-        force: Whether to replace existing files, and to start a new key if the one in `out` is for
-            another policy or other settings. The old key is then kept under another name.
-        alpha: The error rate at which `trace` must be able to name each licensee.
-        seed: Fixes the episodes that are played. The key's secret never depends on it.
     """
-    check_alpha(alpha)
-    names = [licensees] if isinstance(licensees, str) else list(licensees)
-    request = _Request(slots, strength, beacon_source)
-    request.check(names, beacon, episodes)
-    given_seed = None if seed is None else Seed(seed)
+    names = (
+        [settings.licensees] if isinstance(settings.licensees, str) else list(settings.licensees)
+    )
+    request = _Request(settings.slots, settings.strength, settings.beacon_source)
+    request.check(names, settings.beacon)
+    given_seed = None if settings.seed is None else Seed(settings.seed)
     # Finding the last layer takes gradients, whatever mode the caller is in.
     with torch.inference_mode(False), torch.enable_grad(), single_threaded():
-        source = SourcePolicy.of(policy)
+        source = SourcePolicy.of(settings.policy)
         files = {name: file_name(name, source.suffix) for name in names}
         check_distinct(names)
-        with _locked(out) as folder:
+        with _locked(settings.out) as folder:
             _check_not_a_copy(source, folder)
-            stored = _existing_key(folder, source, request, force)
+            stored = _existing_key(folder, source, request, settings.force)
             environment = None
             if stored is not None:
-                key = _with_beacon(stored, beacon)
-                if episodes and (env is not None or (states is None and source.network.origin.env)):
-                    environment = environment_for(source.network, env, env_kwargs)
-            elif beacon is not None:
+                key = _with_beacon(stored, settings.beacon)
+                if settings.episodes and (
+                    settings.env is not None
+                    or (settings.states is None and source.network.origin.env)
+                ):
+                    environment = environment_for(source.network, settings.env, settings.env_kwargs)
+            elif settings.beacon is not None:
                 raise InputError(
                     "A beacon must come after the commitment. First run this with --beacon-source "
                     "and no licensee, and publish the commitment."
                 )
             else:
-                where = _StateSource(env, env_kwargs, states, simulates=episodes > 0)
+                where = _StateSource(
+                    settings.env,
+                    settings.env_kwargs,
+                    settings.states,
+                    simulates=settings.episodes > 0,
+                )
                 key, environment = _new_key(source, request, where, given_seed)
-                _check_traceable(key, alpha)
+                _check_traceable(key, settings.alpha)
             source = source.with_spaces_of(key.design.head.network)
             return_test = None
             if environment is not None:
                 test_seed = (given_seed or seed_from_secret(key.terms.secret)).split(3)[2]
-                return_test = ReturnTest(source.network, environment, episodes, test_seed)
+                return_test = ReturnTest(source.network, environment, settings.episodes, test_seed)
             run = _Run(
                 folder=folder,
-                inputs=[*source_files(source.network), *_log_paths(states)],
+                inputs=[*source_files(source.network), *_log_paths(settings.states)],
                 return_test=return_test,
-                strength_given=strength is not None,
-                unchecked=unchecked,
-                force=force,
-                alpha=alpha,
+                strength_given=settings.strength is not None,
+                unchecked=settings.unchecked,
+                force=settings.force,
+                alpha=settings.alpha,
             )
             return _issue(key, stored, source, files, run)
 
@@ -147,13 +118,9 @@ class _Request:
     strength: float | None
     beacon_source: str | None
 
-    def check(self, names: Sequence[str], beacon: str | None, episodes: int) -> None:
+    def check(self, names: Sequence[str], beacon: str | None) -> None:
         if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
             raise InputError(f"A key has from 1 to {MAX_SLOTS:,} slots. Correct --slots.")
-        if self.strength is not None and not 0 < self.strength <= 0.4:
-            raise InputError("The strength must be above 0 and at most 0.4, such as 0.05.")
-        if episodes < 0 or episodes == 1:
-            raise InputError("One episode cannot check a return. Give --episodes 2 or more, or 0.")
         if not names and self.beacon_source is None and beacon is None:
             raise InputError("No licensee was named. Give --licensee NAME for each.")
 

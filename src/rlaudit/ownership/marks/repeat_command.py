@@ -9,7 +9,7 @@ from rlaudit.core.shell import quote
 from rlaudit.ownership.marks.evidence import Suspect
 from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.marks.user_code import code_name
-from rlaudit.policies.served.endpoint import Limits
+from rlaudit.settings.common import UrlLimits
 from rlaudit.trajectories.trajectories import Trajectories
 
 UNSAVED_SUSPECT = "SUSPECT"
@@ -18,7 +18,7 @@ _NOT_FLAGS = ("observations_only", "labels", "group")
 
 
 def repeat_command(
-    result: TraceResult, keys: object, suspect: str, keywords: Mapping[str, Any], limits: Limits
+    result: TraceResult, keys: object, suspect: str, keywords: Mapping[str, Any], limits: UrlLimits
 ) -> str:
     """`keywords` are those that loaded the suspect. The command's flags mirror them."""
     options = {
@@ -26,7 +26,7 @@ def repeat_command(
         "beacon": [key.beacon for key in result.keys if key.beacon],
         "alpha": result.alpha,
         "seed": result.seed or None,
-        **{name: x for name, x in vars(limits).items() if x != getattr(Limits, name)},
+        **{name: x for name, x in vars(limits).items() if x != getattr(UrlLimits, name)},
         **keywords,
     }
     # A leading dash would make a path look like a flag.

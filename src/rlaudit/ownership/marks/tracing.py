@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from rlaudit.core.checks import Decision
-from rlaudit.core.results import DEFAULT_ALPHA, Input, check_alpha
+from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.marks.case import TraceCase
@@ -24,8 +24,9 @@ from rlaudit.ownership.marks.thresholds import TraceThresholds
 from rlaudit.ownership.marks.trace_result import KeyOutcome, SlotMatch, SlotScores, TraceResult
 from rlaudit.ownership.marks.user_code import user_code_of
 from rlaudit.ownership.marks.verdict import CHECKS, NULL, decide_case
-from rlaudit.policies.served.endpoint import Limits
-from rlaudit.storage.files import StrPath
+from rlaudit.settings.common import UrlLimits
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.marks import TraceSettings
 from rlaudit.trajectories.trajectories import Trajectories
 
 _WITH_USER_CODE = (
@@ -34,53 +35,27 @@ _WITH_USER_CODE = (
 )
 
 
-def trace(
-    key: StrPath,
-    suspect: object,
-    *,
-    commitment: str | Sequence[str] | None = None,
-    beacon: str | Sequence[str] | None = None,
-    batch_size: int = Limits.batch_size,
-    timeout: float = Limits.timeout,
-    retries: int = Limits.retries,
-    max_queries: int = Limits.max_queries,
-    alpha: float = DEFAULT_ALPHA,
-    seed: int = 0,
-) -> TraceResult:
-    """Name the licensees from whose marked copies `suspect` was made.
-
-    Args:
-        key: The marks.key that `mark` wrote, or a folder with a key for each version of the
-            policy. P-values are corrected for the number of keys.
-        suspect: A policy, the URL of a served one, or a log of its observations and actions. A URL
-            gets the token in RLAUDIT_TOKEN.
-        commitment: For a judge, what the owner published, one for each key. Only keys that fit a
-            commitment are used.
-        beacon: For a judge, the public random value that each commitment announced, if it did.
-        batch_size: For a URL, the observations in one request.
-        timeout: For a URL, the seconds that a request may take.
-        retries: For a URL, how often a failed request is tried again.
-        max_queries: For a URL, the most observations to send in all.
-        alpha: The greatest chance of naming anyone whose copy was not used.
-        seed: Of the checks that guard `no_finding`. No p-value depends on it.
-    """
-    check_alpha(alpha)
-    check_seed = Seed(seed)
-    versions, warnings = open_key_versions(MarkKey, key, _as_list(commitment), _as_list(beacon))
-    limits = Limits(batch_size, timeout, retries, max_queries)
+@with_settings(TraceSettings)
+def trace(settings: TraceSettings) -> TraceResult:
+    """Name the licensees from whose marked copies `suspect` was made."""
+    check_seed = Seed(settings.seed)
+    versions, warnings = open_key_versions(
+        MarkKey, settings.key, _as_list(settings.commitment), _as_list(settings.beacon)
+    )
+    limits = settings.part(UrlLimits)
     with single_threaded():
-        opened = open_suspect(suspect, limits)
-        tests, skipped = _test_under_each_key(versions, opened, alpha)
-        tests, inherited = _without_inherited_matches(tests, alpha)
+        opened = open_suspect(settings.suspect, limits)
+        tests, skipped = _test_under_each_key(versions, opened, settings.alpha)
+        tests, inherited = _without_inherited_matches(tests, settings.alpha)
         user_code = user_code_of(opened)
         cases = [
             TraceCase(
                 test.version,
                 test.evidence,
                 test.matches,
-                alpha / test.count,
+                settings.alpha / test.count,
                 user_code,
-                commitment_checked=bool(commitment),
+                commitment_checked=bool(settings.commitment),
                 inheriting_keys=test.inheriting_keys,
                 thresholds=TraceThresholds(),
                 seed=check_seed,
@@ -101,7 +76,7 @@ def trace(
         p_value=matches[0].p_value if matches else min(test.p_value for test in tests),
         p_value_kind="exact" if user_code is None else "approximate",
         error_rate=None if user_code is None else _WITH_USER_CODE,
-        alpha=alpha,
+        alpha=settings.alpha,
         null=NULL,
         licensees=list(dict.fromkeys(named)) if decision["verdict"] == "finding" else [],
         matches=matches,
@@ -125,20 +100,20 @@ def trace(
         lag=test.evidence.timing.lag if case.is_log else None,
         user_code=user_code,
         commitment=case.key.commitment,
-        commitment_checked=bool(commitment),
+        commitment_checked=bool(settings.commitment),
         beacon_source=terms.beacon_source,
         date=datetime.now(UTC).date().isoformat(),
         command="",
         warnings=[*warnings, *skipped, *inherited, *test.evidence.warnings],
         inputs=_inputs(tests, case),
         settings={"slots": terms.slots, "strength": terms.strength, "codes": list(case.key.shapes)},
-        seed=seed,
+        seed=settings.seed,
     )
-    command = repeat_command(result, key, *source_of(opened), limits)
+    command = repeat_command(result, settings.key, *source_of(opened), limits)
     return result.model_copy(update={"command": command})
 
 
-def gather(key: MarkKey, suspect: object, limits: Limits) -> Evidence:
+def gather(key: MarkKey, suspect: object, limits: UrlLimits) -> Evidence:
     """The evidence about any suspect under one key. No slot's code goes into it."""
     return collect_evidence(key, open_suspect(suspect, limits))
 

@@ -1,13 +1,16 @@
 """The load options: what the user tells us about a policy that its file does not record."""
 
+import math
 import re
 from dataclasses import dataclass, fields
-
-import numpy as np
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.spaces import Array
-from rlaudit.storage.files import StrPath
+from rlaudit.settings.common import PathInput
+from rlaudit.settings.declaration import Option, flag_for
+
+if TYPE_CHECKING:
+    from rlaudit.policies.spaces import Array
 
 OWN_CODE = "Name a function that loads it, as module:attribute."
 SCALING = ("normalize", "raw_observations", "pixel_scale")
@@ -19,23 +22,38 @@ class LoadOptionError(InputError):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """The keyword arguments of `load_policy`, which documents them."""
+    help_section: ClassVar[str] = "What a policy's file does not say"
 
-    normalize: StrPath | None = None
+    normalize: PathInput | None = None
+    """A file of observation statistics, or a checkpoint that holds them."""
     raw_observations: bool = False
-    pixel_scale: float | None = None
-    activation: str | None = None
-    module: object = None
-    config: StrPath | None = None
-    rescale: str | None = None
-    action_output: str | None = None
-    memory: str | None = None
-    input_shape: str | None = None
+    """State that the policy was trained without such statistics."""
+    pixel_scale: Annotated[float, Option("N")] | None = None
+    """State that observations are only divided by this number, such as 255."""
+    activation: Annotated[str, Option("NAME")] | None = None
+    """The activation of a checkpoint's hidden layers, such as relu. A second name, as in relu,tanh,
+    is the activation after the last layer."""
+    module: Annotated[object, Option("module:attribute", names_code=bool)] = None
+    """Your network for a state dict, or your feature extractor for a Stable-Baselines3 zip.
+
+    It may also be a `torch.nn.Module`, or a class or function that makes one.
+    """
+    config: PathInput | None = None
+    """The settings of a checkpoint's run, or the params.json of d3rlpy weights."""
+    rescale: Annotated[str, Option("env|no|LOW,HIGH")] | None = None
+    """Stretch outputs in [-1, 1] to the environment's bounds, not at all, or to these bounds."""
+    action_output: Annotated[str, Option("NAME")] | None = None
+    """Which output of an exported or served model is the action. For a checkpoint: mean, logits, or
+    the name of the network or layer that acts."""
+    memory: Annotated[str, Option("IN=OUT,...")] | None = None
+    """A model's recurrent inputs, and the outputs that feed them."""
+    input_shape: Annotated[str, Option("SHAPE")] | None = None
+    """The shape of a TorchScript module's observation, such as 45 or 4x84x84."""
 
     def __post_init__(self) -> None:
-        if len(scalings := [flag(name) for name in SCALING if name in self.given]) > 1:
+        if len(scalings := [flag_for(name) for name in SCALING if name in self.given]) > 1:
             raise LoadOptionError(f"{' and '.join(scalings)} contradict each other. Give one.")
-        if self.pixel_scale is not None and not 0 < self.pixel_scale < np.inf:
+        if self.pixel_scale is not None and not 0 < self.pixel_scale < math.inf:
             raise LoadOptionError(
                 f"--pixel-scale is {self.pixel_scale}. Give a number such as 255."
             )
@@ -54,7 +72,7 @@ class LoadOptions:
     def only(self, what: str, *usable: str) -> None:
         """Refuse any option that is not `usable`, since the user relies on its having an effect."""
         if unused := [name for name in self.given if name not in usable]:
-            raise LoadOptionError(f"{flag(unused[0])} does not apply to {what}. Leave it out.")
+            raise LoadOptionError(f"{flag_for(unused[0])} does not apply to {what}. Leave it out.")
 
     def bounds(self) -> tuple[float, float] | None:
         """The action bounds, if `rescale` gives them as numbers."""
@@ -63,7 +81,7 @@ class LoadOptions:
         try:
             low, high = map(float, str(self.rescale).split(","))
         except ValueError:
-            low = high = np.nan
+            low = high = math.nan
         if not -1e30 < low < high < 1e30:
             raise LoadOptionError(
                 f"--rescale is '{self.rescale}'. Give env, no, or bounds such as --rescale=-2,2."
@@ -82,12 +100,10 @@ class LoadOptions:
             )
         return tuple(tuple(map(int, shape.split("x"))) for shape in shapes)
 
-    def rescaled(self, actions: Array) -> Array:
+    def rescaled(self, actions: "Array") -> "Array":
         """Map actions from [-1, 1] to `bounds()`, if there are any."""
         if (bounds := self.bounds()) is None:
             return actions
-        return np.asarray(bounds[0] + (actions + 1) * (bounds[1] - bounds[0]) / 2)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+        low, high = bounds
+        stretched: Array = low + (actions + 1) * (high - low) / 2
+        return stretched

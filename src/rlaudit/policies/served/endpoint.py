@@ -2,14 +2,12 @@
 
 import ipaddress
 import json
-import math
 import os
 import re
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import UTC
 from email.utils import formatdate, parsedate_to_datetime
 from functools import cached_property
@@ -17,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
 from rlaudit.core.errors import InputError, as_input_error, one_line
+from rlaudit.settings.common import UrlLimits
 from rlaudit.storage.pickles import parse_json
 
 if TYPE_CHECKING:
@@ -37,23 +36,8 @@ class TooManyRowsError(InputError):
     """The server refused a request for its size."""
 
 
-@dataclass(frozen=True)
-class Limits:
-    batch_size: int = 256
-    timeout: float = 30.0
-    retries: int = 3
-    max_queries: int = 1_000_000
-    """Observations sent, whether or not an answer came."""
-
-    def __post_init__(self) -> None:
-        if min(self.batch_size, self.max_queries) < 1 or self.retries < 0:
-            raise InputError("--batch-size and --max-queries start at 1, and --retries at 0.")
-        if not 0 < self.timeout < math.inf:
-            raise InputError(f"--timeout is {self.timeout}. Give a number of seconds, such as 30.")
-
-
 class Endpoint:
-    def __init__(self, url: str, limits: Limits) -> None:
+    def __init__(self, url: str, limits: UrlLimits) -> None:
         self.limits, self.queries, self.requests = limits, 0, 0
         self.version: str | None = None
         self._token = os.environ.get(TOKEN_VARIABLE, "").strip()

@@ -14,8 +14,9 @@ from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, Load
 from rlaudit.policies.formats.signature import Port, Signature, signature_of
 from rlaudit.policies.live import LivePolicy
 from rlaudit.policies.policy import Origin
-from rlaudit.policies.served.endpoint import Endpoint, Limits, TooManyRowsError
+from rlaudit.policies.served.endpoint import Endpoint, TooManyRowsError
 from rlaudit.policies.spaces import MAX_INPUTS, Array
+from rlaudit.settings.common import UrlLimits
 
 _TYPES = {"BOOL": bool, "FP16": np.float16, "FP32": np.float32, "FP64": np.float64} | {
     f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}").type
@@ -33,9 +34,9 @@ def names_url(name: object) -> bool:
 class ServedPolicy(LivePolicy):
     """Nothing is sent before its first step, or `connected`."""
 
-    def __init__(self, url: str, options: LoadOptions, limits: Limits | None = None) -> None:
+    def __init__(self, url: str, options: LoadOptions, limits: UrlLimits | None = None) -> None:
         options.only("a served model", "rescale", "action_output", "memory", *SCALING)
-        self.endpoint, self._options = Endpoint(url, limits or Limits()), options
+        self.endpoint, self._options = Endpoint(url, limits or UrlLimits()), options
         self._model = _Model(self.endpoint, options)
         origin = Origin(
             name=self.endpoint.url,
@@ -44,7 +45,7 @@ class ServedPolicy(LivePolicy):
         )
         super().__init__(self._model.step, origin, None, None, dictionaries=True)
 
-    def connected(self, limits: Limits) -> "ServedPolicy":
+    def connected(self, limits: UrlLimits) -> "ServedPolicy":
         """A copy with these limits and a budget of its own, which has read the model's metadata."""
         policy = ServedPolicy(self.endpoint.url, self._options, limits)
         with policy.endpoint.hiding_token():

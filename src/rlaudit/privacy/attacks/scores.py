@@ -22,7 +22,8 @@ from rlaudit.privacy.attacks.own_loss import own_loss
 from rlaudit.privacy.attacks.queries import probabilities
 from rlaudit.privacy.attacks.shadows import Shadows
 from rlaudit.privacy.controls import ShadowFeatures
-from rlaudit.privacy.result import PaperMetrics, Threat
+from rlaudit.privacy.result import PaperMetrics
+from rlaudit.settings.privacy import Threat
 from rlaudit.training.experience import Experience
 
 _OWN = "own loss"

@@ -1,7 +1,6 @@
 """Running an attack with no more than the attacker is assumed to have."""
 
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import replace
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
@@ -10,40 +9,12 @@ from rlaudit.privacy.attacks.paper import replay_attack
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import Shadows
 from rlaudit.privacy.case import Case
-from rlaudit.privacy.result import Attack, Threat
+from rlaudit.settings.privacy import AttackSettings
 from rlaudit.training.experience import imitate_units, record_play
 from rlaudit.training.imitation import ImitationSettings
 
 _WATCHED_STEPS = 20_000
 _WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
-
-
-@dataclass(frozen=True)
-class AttackSettings:
-    """`audit_privacy` describes each."""
-
-    threat: Threat | None
-    attack: Attack
-    shadows: int
-    batch_size: int
-    group: str | None
-    max_queries: int | None
-
-    def __post_init__(self) -> None:
-        named = ("threat", self.threat or "query", Threat), ("attack", self.attack, Attack)
-        for what, given, kind in named:
-            if given not in (known := get_args(kind)):
-                raise InputError(f"There is no {what} '{given}'. Choose {', '.join(known)}.")
-        if self.attack == "paper" and (self.threat not in (None, "watch") or self.group):
-            raise InputError("The paper's attack replays episodes. Leave out --threat and --group.")
-        if self.shadows % 2 or not 4 <= self.shadows <= 256:
-            raise InputError(f"--shadows is {self.shadows}. Give an even number from 4 to 256.")
-        if self.batch_size < 2:
-            raise InputError(f"--batch-size is {self.batch_size}. Give 2 or more.")
-
-    @property
-    def watches(self) -> bool:
-        return self.threat == "watch" or self.attack == "paper"
 
 
 def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: Seed) -> Scores:

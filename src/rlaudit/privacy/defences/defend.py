@@ -1,9 +1,8 @@
 """Comparing defences, each attacked by shadow models that were defended in the same way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import DEFAULT_ALPHA
@@ -17,7 +16,6 @@ from rlaudit.privacy import evidence, metrics
 from rlaudit.privacy.attacks.queries import query_policy
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import train_shadows
-from rlaudit.privacy.attacks.threats import AttackSettings
 from rlaudit.privacy.case import Case, open_case_with_any_simulator
 from rlaudit.privacy.controls import blind_control
 from rlaudit.privacy.defences import acceptance, choice
@@ -35,11 +33,12 @@ from rlaudit.privacy.defences.usefulness import (
 from rlaudit.privacy.diagnostics.measurements import Measurements
 from rlaudit.privacy.result import Defence, DefenceResult, Leakage, open_checks
 from rlaudit.privacy.significance import is_random
-from rlaudit.privacy.splits import Data, SplitLike, open_sets, ungrouped_people_error
-from rlaudit.training.recipes import Recipe, UserTrainer, recipe_for
-from rlaudit.worlds.environment import EnvLike
+from rlaudit.privacy.splits import open_sets, ungrouped_people_error
+from rlaudit.settings.declaration import with_settings
+from rlaudit.settings.privacy import AttackSettings, DefendSettings
+from rlaudit.training.recipes import Recipe, recipe_for
 
-_ATTACK = AttackSettings(None, "combined", shadows=4, batch_size=50, group=None, max_queries=None)
+_ATTACK = AttackSettings()
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,56 +48,30 @@ class Defended:
     """By the name of their defence. `save_policy` refuses those that were not accepted."""
 
 
-def defend(
-    policy: object,
-    members: Data | None = None,
-    holdout: Data | None = None,
-    *,
-    data: Data | None = None,
-    split: SplitLike | None = None,
-    env: EnvLike | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    defences: Sequence[str] = (),
-    group: str | None = None,
-    random_split: bool = False,
-    recipe: str | UserTrainer | None = None,
-    recipe_steps: int | None = None,
-    unchecked: bool = False,
-    seed: int | None = None,
-) -> Defended:
-    """Make defended versions of a policy, and test the leakage and the usefulness of each.
-
-    Args:
-        policy: A policy, or anything that `load_policy` takes.
-        members: The trajectories that it was trained on.
-        holdout: Others from the same source, which it never saw.
-        data: All the trajectories, in place of `members` and `holdout`.
-        split: Divides `data`: what `split` drew or its file, a label, or the members' ids.
-        env: A Gymnasium id, or a function that makes the environment in which returns are measured.
-            Where neither this nor a file names one, usefulness is judged on the holdout.
-        env_kwargs: Settings for that environment.
-        defences: "early-stopping:SHARE", "smaller-model:WIDTH", "distillation:WIDTH" or
-            "dp-sgd:EPSILON". By default, several.
-        group: The label of whoever made each trajectory. Each group then counts once. It is
-            required if a column seems to name people; "none" says that there are no such groups.
-        random_split: States that trajectories, or groups, were assigned to the sets at random.
-        recipe: How the policy was trained: a built-in's name, or a function of (data, seed).
-        recipe_steps: Gradient steps of a built-in recipe.
-        unchecked: Accept a policy whose acceptance test could not be completed, or whose data may
-            not be as the original saw it. A policy that failed the test is never accepted.
-        seed: It gives DP-SGD's noise, so by default it is drawn in secret.
-    """
-    named = [Method.parsed(x) for x in ([defences] if isinstance(defences, str) else defences)]
-    original = as_policy(policy)
-    sets = open_sets(members, holdout, data, split, group, random_split)
+@with_settings(DefendSettings)
+def defend(settings: DefendSettings) -> Defended:
+    """Make defended versions of a policy, and test the leakage and the usefulness of each."""
+    named = [
+        Method.parsed(x)
+        for x in ([settings.defences] if isinstance(settings.defences, str) else settings.defences)
+    ]
+    original = as_policy(settings.policy)
+    sets = open_sets(
+        settings.members,
+        settings.holdout,
+        settings.data,
+        settings.split,
+        settings.group,
+        settings.random_split,
+    )
     if sets.person_column is not None:
         consequence = "a defence of single episodes would not protect them"
         raise ungrouped_people_error(sets.person_column, consequence)
-    case = open_case_with_any_simulator(original, sets, env, env_kwargs)
+    case = open_case_with_any_simulator(original, sets, settings.env, settings.env_kwargs)
     plays = case.environment is not None
     if (size := min(case.labels.sizes)) < (needed := evidence.Thresholds.min_units):
         raise InputError(f"A set of {size} is too small to measure. Give at least {needed}.")
-    trainer = recipe_for(case.policy, recipe, recipe_steps)
+    trainer = recipe_for(case.policy, settings.recipe, settings.recipe_steps)
     methods = methods_for(named, trainer, plays=plays)
     if case.read_from_log == "kind":
         refusal = (
@@ -112,8 +85,10 @@ def defend(
     # Noise that was drawn for one set of members must never serve another.
     job = case.pool.demonstrations(), case.pool.lengths, case.pool.unit_of, case.labels.member
     given = len(case.members)
-    with secret_seed(seed, "defend", job, given, methods, plays and case.env.name) as drawn:
-        return _Study(case, trainer, Seed(drawn), unchecked=unchecked).run(methods)
+    with secret_seed(
+        settings.seed, "defend", job, given, methods, plays and case.env.name
+    ) as drawn:
+        return _Study(case, trainer, Seed(drawn), unchecked=settings.unchecked).run(methods)
 
 
 class _Study:

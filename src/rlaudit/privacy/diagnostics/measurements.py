@@ -12,7 +12,6 @@ from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array, features
 from rlaudit.privacy.attacks.queries import queries_left, seeded
 from rlaudit.privacy.attacks.scores import Scores
-from rlaudit.privacy.attacks.threats import AttackSettings
 from rlaudit.privacy.case import Case
 from rlaudit.privacy.diagnostics import fit
 from rlaudit.privacy.diagnostics.memorisation import Memorisation, memorisation_of_sets
@@ -21,6 +20,7 @@ from rlaudit.privacy.diagnostics.sample import Sample
 from rlaudit.privacy.diagnostics.scaler import scaler_p_value
 from rlaudit.privacy.diagnostics.search import Trial, try_corrections
 from rlaudit.privacy.metrics import rank_p_value, upper_tail_p_value
+from rlaudit.settings.privacy import AttackSettings
 from rlaudit.training.features import StateFeatures
 
 TREND_FEATURES = 48

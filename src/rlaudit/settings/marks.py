@@ -1,0 +1,80 @@
+"""The settings of `mark` and `trace`."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from rlaudit.core.errors import InputError
+from rlaudit.settings.common import (
+    PathInput,
+    PolicyAndEnvironment,
+    SeedInput,
+    SignificanceSettings,
+    StatesInput,
+    UrlLimits,
+)
+from rlaudit.settings.declaration import Option
+
+MAX_STRENGTH = 0.4
+
+HexValues = Annotated[str | Sequence[str], Option("HEX", repeatable=True)]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MarkSettings(PolicyAndEnvironment, SignificanceSettings):
+    licensees: Annotated[
+        str | Sequence[str], Option("NAME", flag="--licensee", repeatable=True)
+    ] = ()
+    """Who gets a copy. Each copy is named for its licensee, in the format of the source."""
+    out: Annotated[PathInput, Option("DIR")]
+    """The folder for the copies and marks.key. Keep the key secret."""
+    states: StatesInput | None = None
+    """A log of the policy's observations, in place of `env`."""
+    slots: Annotated[int, Option("N")] | None = None
+    """The most licensees that the key can ever have. Default: 1,000."""
+    strength: Annotated[float, Option("SHARE")] | None = None
+    """How far continuous actions move, as a share of their standard deviation, or the share of
+    discrete actions that change. Default: up to 0.05 and 0.1 with a simulator, and 0.001 and 0.01
+    without one."""
+    episodes: Annotated[int, Option("N", minimum=0)] = 20
+    """The first batch of episodes that test each copy's return. More are played while in doubt.
+    With 0, the copies are not tested in a simulator."""
+    beacon_source: Annotated[str, Option("TEXT")] | None = None
+    """Names a public random value that is not yet known, from which the watermark codes are
+    derived. No copy is made until a later run gives it as `beacon`."""
+    beacon: Annotated[str, Option("HEX")] | None = None
+    """That public random value, in hexadecimal digits."""
+    unchecked: bool = False
+    """Write a copy even if its cost could not be tested."""
+    force: bool = False
+    """Replace existing copies. A key for another policy or other settings is kept under another
+    name, and a new key is made."""
+    seed: SeedInput | None = None
+    """Fixes the episodes that are played. The key's secret never depends on it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strength is not None and not 0 < self.strength <= MAX_STRENGTH:
+            raise InputError(
+                f"The strength must be above 0 and at most {MAX_STRENGTH}, such as 0.05."
+            )
+        if self.episodes == 1:
+            raise InputError("One episode cannot check a return. Give --episodes 2 or more, or 0.")
+
+
+@dataclass(frozen=True, eq=False)
+class TraceSettings(SignificanceSettings, UrlLimits):
+    key: Annotated[PathInput, Option("KEYS")]
+    """The marks.key that `mark` wrote, or a folder with a key for each version of the policy."""
+    suspect: Annotated[object, Option("SUSPECT", kind="policy_or_log")]
+    """A policy, the URL of one, or a log of its observations and actions.
+
+    A URL gets the token in RLAUDIT_TOKEN.
+    """
+    _: KW_ONLY
+    commitment: HexValues | None = None
+    """For a judge: what the owner published, one for each key. Only keys that fit are used."""
+    beacon: HexValues | None = None
+    """For a judge: the public random value that a commitment announced."""
+    seed: SeedInput = 0
+    """The seed of the checks that guard no_finding. No p-value depends on it."""
