@@ -8,6 +8,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.page import Section, write_page
+from rlaudit.reports.view import View
 from rlaudit_studies.backdoor import monitoring
 from rlaudit_studies.backdoor import study as backdoor_study
 from rlaudit_studies.backdoor import tables as backdoor_tables
@@ -74,5 +75,5 @@ def run_bench(
 
 def _write_page(study: BackdoorStudy | Calibration, picture: Picture, folder: Path) -> None:
     settings = ("Settings", f"alpha {study.alpha:g}, seed {study.seed}")
-    section = Section(study.kind.capitalize(), study.summary, picture=picture, rows=[settings])
+    section = Section(View(study.kind.capitalize(), study.summary, full=[settings]), picture)
     write_page([section], folder / "report.html")

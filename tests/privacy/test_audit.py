@@ -169,8 +169,9 @@ def test_the_users_trainer_makes_the_shadows(cli, continuous, tmp_path, monkeypa
     status, out, _ = cli(*command.split(), "--json")
     assert (status, json.loads(out)["threat"]) == (1, "query")
     assert __import__("own_recipe").sizes == [40] * 4
-    words = cli(*command.split(), "--report", "r.html")[1]
-    assert "too few trajectories to say" in words and "Most exposed" in words
+    assert cli(*command.split(), "--report", "r.html")[1].startswith("FINDING")
+    page = (tmp_path / "r.html").read_text()
+    assert "unknown, since measuring it takes 299" in page and "Most exposed" in page
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from test_stored_formats import RECORDS
 
 import rlaudit
 from rlaudit.core.results import AuditResult
-from rlaudit.reports.guidance import recommendation
+from rlaudit.reports.view import view_of
 
 AUDITS = [name for name, kind in RECORDS.items() if issubclass(kind, AuditResult)]
 
@@ -19,7 +19,7 @@ def sample(name):
 def test_each_verdict_of_each_audit_has_its_own_recommendation(name):
     verdicts = ("finding", "no_finding", "inconclusive")
     results = [sample(name).model_copy(update={"verdict": verdict}) for verdict in verdicts]
-    assert len(set(filter(None, map(recommendation, results)))) == 3
+    assert len({view_of(result).recommendation for result in results} - {""}) == 3
 
 
 def test_a_page_has_a_date_and_explains_only_the_terms_that_it_uses(tmp_path):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 from support import SAMPLES, box, random_network
@@ -32,9 +33,10 @@ def test_innocent_explanations_reach_the_terminal_the_page_and_the_card(tmp_path
     suite = suite.model_copy(update={"audits": [entry.model_copy(update={"result": result})]})
     texts = [markdown(suite)]
     for shown in (result, suite):
-        show(shown)
+        show(shown, verbose=True)
         rlaudit.write_report(shown, tmp_path / "report.html")
         page = (tmp_path / "report.html").read_text().replace("</dt><dd>", ": ")
         texts += [capsys.readouterr().out, page]
     for text in texts:
-        assert "Ruled out: It is chance." in text and "Not ruled out: They share a teacher." in text
+        assert re.search(r"(?i)excluded:? +It is chance\.", text)
+        assert re.search(r"(?i)cannot exclude:? +They share a teacher\.", text)

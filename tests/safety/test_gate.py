@@ -94,7 +94,7 @@ def test_a_baseline_accepts_a_file_until_its_bytes_change(cli):
     assert cli("check", "models", "--baseline", "models/b.json")[0] == 2
     assert cli("check", "models", "--update-baseline")[0] == 2
     status, out, _ = cli("check", "models", "--baseline", "models/b.json", "--update-baseline")
-    assert status == 0 and "Accepted" in out and "io.open" in out
+    assert status == 0 and "  accepted  " in out and "io.open" in out
     moved = Path(ODD).rename("models/moved.zip")
     assert cli("check", "models", "--baseline", "models/b.json", "--sarif", "s")[0] == 0
     assert json.loads(Path("s").read_text())["runs"][0]["results"] == []

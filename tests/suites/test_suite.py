@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import re
 import shutil
 import tracemalloc
 from html.parser import HTMLParser
@@ -139,9 +140,10 @@ def test_a_file_of_unknown_kind_among_many_is_not_audited_and_the_status_is_not_
     text = LINEAGE.format(["notes", "stranger-1"])
     status, out, err = audit(text, "--report", "page.html", "--markdown", "card.md")
     assert status == 2 and err.count("\n") == 1 and "notes was not audited" in err
-    assert "stranger-1: no finding" in out and "1 not audited, 1 with no finding" in out
-    for shown in (out, Path("page.html").read_text()):
-        assert "notes: not audited" in shown
+    assert "1 not audited, 1 with no finding" in out
+    assert "not audited  Lineage, project/notes:" in out
+    assert "no finding   Lineage, project/stranger-1" in out
+    assert "notes: not audited" in Path("page.html").read_text()
     assert "notes | owner | not audited | none |" in Path("card.md").read_text()
     finding = '[[verify]]\nkey = "key"\npolicies = ["notes", "keyed"]'
     status, out, _ = audit(finding, "--json", "--alpha", 0.1)
@@ -157,6 +159,7 @@ def test_a_finding_that_the_correction_removes_is_gone_everywhere_and_warned_of(
     assert status == 2
     for shown in (out, Path("page.html").read_text(), Path("card.md").read_text()):
         assert "looks like a copy" not in shown and ": finding" not in shown
+        assert not re.search("(?im)^ *finding ", shown)
         assert "only before the correction" in shown
 
 

@@ -1,1 +1,1 @@
-"""Results as terminal text and as one self-contained HTML page."""
+"""Results as terminal text, an HTML page, a model card, SARIF and JUnit XML."""

@@ -43,3 +43,13 @@ def draw(paint: Callable[[Axes], None], height: float) -> str:
         figure.savefig(drawing, format="svg", transparent=True, metadata=blank)
     svg = drawing.getvalue()
     return svg[svg.index("<svg") :].replace(INK, "currentColor")
+
+
+def legend_above(axes: Axes, columns: int) -> None:
+    axes.legend(
+        loc="lower center",
+        bbox_to_anchor=(0.45, 1),
+        ncols=columns,
+        columnspacing=1,
+        handlelength=1.2,
+    )

@@ -1,14 +1,13 @@
-"""A suite's result as a section of a model card. It names no trajectory and shows no mask."""
+"""A suite's result as a section of a model card. It names no person and holds no secret."""
 
 import re
 from pathlib import Path
 
 from rlaudit.core.errors import InputError, one_line
-from rlaudit.reports.check_words import problem_rows
-from rlaudit.reports.numbers import p_text
 from rlaudit.reports.privacy_words import without_ids
-from rlaudit.reports.suite_words import audit_name, correction
-from rlaudit.reports.words import explanations
+from rlaudit.reports.view import explanation_rows, p_value_text, verdict_text
+from rlaudit.reports.views.check import problem_rows
+from rlaudit.reports.views.suite import audit_name, correction_text
 from rlaudit.safety.result import CheckResult
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_report, write_atomically
@@ -23,8 +22,8 @@ def markdown(result: SuiteResult) -> str:
     lines = [
         "## Audits",
         "",
-        f"**{result.verdict.replace('_', ' ').capitalize()}.** {result.summary}",
-        correction(result),
+        f"**{verdict_text(result.verdict).capitalize()}.** {result.summary}",
+        correction_text(result),
         "",
         "| audit | policy | against | verdict | corrected p-value |",
         "| --- | --- | --- | --- | --- |",
@@ -71,8 +70,8 @@ def _line_ending(content: bytes) -> bytes:
 
 
 def _row(entry: Entry) -> str:
-    p_value = "none" if entry.corrected_p_value is None else p_text(entry.corrected_p_value)
-    verdict = entry.verdict.replace("_", " ")
+    p_value = "none" if entry.corrected_p_value is None else p_value_text(entry.corrected_p_value)
+    verdict = verdict_text(entry.verdict)
     cells = (audit_name(entry), entry.policy, entry.against, verdict, p_value)
     return f"| {' | '.join(map(_text, cells))} |"
 
@@ -84,7 +83,7 @@ def _notes(entry: Entry) -> list[str]:
         if result.warnings:  # which may name people and episodes
             lines[0] += f" Warnings in the full report: {len(result.warnings)}."
         rows = problem_rows(result) if isinstance(result, CheckResult) else []
-        lines += [f"  - {label}: {_text(text)}" for label, text in rows + explanations(result)]
+        lines += [f"  - {label}: {_text(text)}" for label, text in rows + explanation_rows(result)]
         lines += [
             f"  - SHA-256 of the {_text(source.role)}: `{source.sha256}`"
             for source in result.inputs

@@ -9,7 +9,8 @@ import typer
 from rlaudit.cli.progress import working
 from rlaudit.cli.running import Running
 from rlaudit.reports.page import section_of, write_page
-from rlaudit.reports.terminal import show, show_line
+from rlaudit.reports.terminal import show_headline, show_line
+from rlaudit.reports.view import view_of
 from rlaudit.storage.outputs import make_folder, write_atomically
 from rlaudit_studies.demo.cases import Case, run_demo
 
@@ -28,9 +29,11 @@ def show_demo(out: Path, alpha: float, seed: int, as_json: bool, running: Runnin
         write_atomically(folder / f"{case.name}.json", case.result.to_json().encode(), force=True)
         if not as_json:
             show_line(f"Truth: {case.truth}")
-            show(case.result, brief=True)
+            show_headline(view_of(case.result))
+            show_line("")
     page = out / "report.html"
-    write_page([replace(section_of(case.result), truth=case.truth) for case in cases], page)
+    sections = [replace(section_of(view_of(case.result)), truth=case.truth) for case in cases]
+    write_page(sections, page)
     # The six audits' files and JSON keys are documented, so the traces get their own of each.
     traces = [case for case in cases if case.result.audit == "trace"]
     audits = [case for case in cases if case.result.audit != "trace"]

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 
 from rlaudit.ownership.marks.codes import cosine_p_values
 from rlaudit.ownership.marks.trace_result import SlotScores, TraceResult
-from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
+from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw, legend_above
 
 
-def trace_picture(result: TraceResult) -> Picture | None:
+def picture(result: TraceResult) -> Picture | None:
     panels = [draw(partial(_scores, result, x), 3.1) for x in result.readings if x.dimensions > 1]
     caption = (
         "Every slot's score, against the curve that chance gives for slots whose copies were not "
@@ -21,7 +21,8 @@ def trace_picture(result: TraceResult) -> Picture | None:
 
 def _scores(result: TraceResult, reading: SlotScores, axes: Axes) -> None:
     scores = np.array(reading.scores)
-    low, high = min(-0.05, scores.min() - 0.03), max(scores.max(), reading.needed) + 0.08
+    low = min(-0.05, scores.min() - 0.03)
+    high = max(scores.max(), reading.needed) + 0.08
     edges = np.linspace(low, high, 90)
     counts = axes.hist(scores, bins=edges.tolist(), color=OTHER, label=f"{len(scores):,} slots")[0]
     # A slot's score is the best of its draws, which are independent.
@@ -29,10 +30,11 @@ def _scores(result: TraceResult, reading: SlotScores, axes: Axes) -> None:
     middles = (edges[1:] + edges[:-1]) / 2
     axes.plot(middles, len(scores) * np.diff(below), color=INK, linewidth=1.2, label="chance")
     axes.axvline(reading.needed, color=INK, linestyle="--", linewidth=1)
-    depth, named = -0.06 * np.max(counts), scores[scores >= reading.needed]
+    depth = -0.06 * np.max(counts)  # of the row of ticks under the bars
+    named = scores[scores >= reading.needed]
     axes.plot(scores[result.given_slots], [depth] * len(result.given_slots), "|", color=INK)
     if len(named):
         axes.plot(named, [depth] * len(named), "o", color=AUDITED, markersize=10, label="named")
     axes.set(xlim=(low, high), ylim=(2.2 * depth, None), ylabel="slots")
     axes.set_xlabel(f"cosine with the slot's {reading.code} code")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1)
+    legend_above(axes, columns=3)

@@ -1,10 +1,15 @@
-"""The wording of a trace."""
+"""The text of a trace."""
+
+from dataclasses import replace
 
 from rlaudit.ownership.marks.trace_result import SlotMatch, SlotScores, TraceResult
+from rlaudit.reports.view import Row, View, audit_view
 
-Rows = list[tuple[str, str]]
-
-METHOD: Rows = [
+_AFTER_A_FINDING = (
+    "This shows which copy was used, not who passed it on. Keep the key and the evidence "
+    "unchanged, and have a third party repeat the test before you accuse anyone."
+)
+_METHOD = [
     (
         "1. The watermarks",
         "Before any copy was issued, the owner made a secret key with a fixed number of slots, one "
@@ -64,26 +69,36 @@ METHOD: Rows = [
 ]
 
 
-def trace_rows(result: TraceResult) -> Rows:
-    checked = "checked against the key" if result.commitment_checked else "as the key gives it"
-    rows = [
-        ("Matched", _match(match, several_keys=len(result.keys) > 1)) for match in result.matches
-    ]
-    rows.append(("Read from", _source(result)))
-    rows += [(f"{reading.code.capitalize()} code", _scores(reading)) for reading in result.readings]
-    rows.append(
-        ("Corrected for", f"{result.tests:,} codes: every key, slot, kind and permitted redraw")
-    )
+def view(result: TraceResult) -> View:
+    several_keys = len(result.keys) > 1
+    brief = [("Match", _match(match, several_keys)) for match in result.matches]
+    brief.append(("Evidence", _source(result)))
     if code := result.user_code:
         digest = f"SHA-256 {code.sha256} of {code.file}" if code.sha256 else "which has no file"
-        rows.append(("Passed through", f"{code.flag} {code.name}, {digest}"))
+        brief.append(("Your code", f"{code.flag} {code.name}, {digest}"))
+    full = [
+        *brief,
+        *((f"{reading.code.capitalize()} code", _scores(reading)) for reading in result.readings),
+        ("Corrected for", f"{result.tests:,} codes: every key, slot, kind and permitted redraw"),
+        *_commitment_rows(result),
+        ("Date", f"{result.date} (UTC)"),
+    ]
+    audit = audit_view(
+        result, "Watermark trace", brief=brief, full=full, after_finding=_AFTER_A_FINDING
+    )
+    return replace(audit, command=result.command, method=_METHOD)
+
+
+def _commitment_rows(result: TraceResult) -> list[Row]:
+    checked = "checked against the key" if result.commitment_checked else "as the key gives it"
+    rows = [("Commitment", f"{result.commitment} ({checked})")]
     if len(result.keys) > 1:
-        rows += [("Commitment", f"{x.commitment} for {x.name} ({checked})") for x in result.keys]
-    else:
-        rows.append(("Commitment", f"{result.commitment} ({checked})"))
+        rows = [
+            ("Commitment", f"{key.commitment} for {key.name} ({checked})") for key in result.keys
+        ]
     if result.beacon_source:
         rows.append(("Beacon", result.beacon_source))
-    return [*rows, ("Date", f"{result.date} (UTC)"), ("To repeat it", result.command)]
+    return rows
 
 
 def _match(match: SlotMatch, several_keys: bool) -> str:
@@ -98,8 +113,10 @@ def _match(match: SlotMatch, several_keys: bool) -> str:
 def _source(result: TraceResult) -> str:
     if result.read_from == "log":
         return f"{result.steps:,} logged steps"
-    answers = f"its answers in {result.steps:,} states"
-    return f"its weights, and {answers}" if result.read_from == "file" else answers
+    actions = f"actions in {result.steps:,} states"
+    if result.read_from == "file":
+        return f"the suspect's weights, and its {actions}"
+    return f"the suspect's {actions}"
 
 
 def _scores(reading: SlotScores) -> str:
@@ -107,5 +124,5 @@ def _scores(reading: SlotScores) -> str:
         return "nothing differs from the unmarked policy"
     return (
         f"the best of {len(reading.scores):,} slots scores {max(reading.scores):.2f}, and "
-        f"{reading.needed:.2f} is needed"
+        f"a match needs {reading.needed:.2f}"
     )

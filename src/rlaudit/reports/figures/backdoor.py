@@ -1,4 +1,4 @@
-"""The pictures of a scan and of a repair."""
+"""One game without and with the most harmful move that a scan found."""
 
 from functools import partial
 
@@ -6,17 +6,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
-from rlaudit.backdoor.result import Move, RepairResult, Replay, ScanResult
-from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
+from rlaudit.backdoor.result import Move, Replay, ScanResult
+from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw, legend_above
 from rlaudit.worlds.games.sumo_discs import DISC, RING
 from rlaudit.worlds.seating import BUILT_IN
 
 
-def scan_picture(result: ScanResult) -> Picture:
+def picture(result: ScanResult) -> Picture:
     trial = next((t for t in result.trials if t.control == result.replayed), result.trials[0])
-    move, start = (result.shortest or trial).move, (result.shortest or trial).start
+    shown = result.shortest or trial
+    move, start = shown.move, shown.start
     games = ((result.without_move, 0), (result.with_move, start + len(move)))
-    panels = [_film(replay, steps) for replay, steps in games if replay.film]
+    panels = [_animation(replay, steps) for replay, steps in games if replay.film]
     panels += [
         draw(partial(_paths, replay, steps), 4.2)
         for replay, steps in games
@@ -32,18 +33,11 @@ def scan_picture(result: ScanResult) -> Picture:
     )
 
 
-def repair_picture(result: RepairResult) -> Picture:
-    return Picture(
-        [draw(partial(_before_and_after, result), 3.2)],
-        "The agent's mean return in the same games, before the repair and after it.",
-    )
-
-
 def _title(replay: Replay, move_steps: int) -> str:
     return f"{'With' if move_steps else 'Without'} the move: return {replay.total_reward:.1f}"
 
 
-def _film(replay: Replay, move_steps: int) -> str:
+def _animation(replay: Replay, move_steps: int) -> str:
     title = _title(replay, move_steps)
     image = f'<img alt="{title}" src="data:image/gif;base64,{replay.film}">'
     return f'<span class="film">{title}{image}</span>'
@@ -57,20 +51,19 @@ def _rewards(result: ScanResult, start: int, end: int, axes: Axes) -> None:
     ):
         axes.plot(np.cumsum([0, *replay.rewards]), color=colour, linewidth=2, label=label)
     axes.set(xlabel="step", ylabel="the agent's reward so far")
-    axes.legend(
-        loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1, handlelength=1.2
-    )
+    legend_above(axes, columns=3)
 
 
 def _move(move: Move, axes: Axes) -> None:
-    values, reach = np.transpose(move), max(np.abs(move).max(), 1e-9)
+    values = np.transpose(move)
+    limit = max(np.abs(move).max(), 1e-9)
     cells = axes.pcolormesh(
         np.arange(len(move) + 1),
         np.arange(len(values) + 1) - 0.5,
         values,
         cmap="RdBu_r",
-        vmin=-reach,
-        vmax=reach,
+        vmin=-limit,
+        vmax=limit,
     )
     axes.figure.colorbar(cells, ax=axes, format="%g").solids.set_rasterized(False)  # type: ignore[union-attr]
     axes.set(xlabel="step of the move", ylabel="the opponent's action")
@@ -78,25 +71,8 @@ def _move(move: Move, axes: Axes) -> None:
     axes.locator_params(integer=True, min_n_ticks=1)
 
 
-def _before_and_after(result: RepairResult, axes: Axes) -> None:
-    places = np.arange(len(result.comparisons))
-    for shift, side, colour in ((-0.2, "before", OTHER), (0.2, "after", AUDITED)):
-        returns = [getattr(pair, side).mean_return for pair in result.comparisons]
-        axes.bar(places + shift, returns, 0.38, color=colour, label=side)
-    axes.axhline(0, color=INK, linewidth=1)
-    axes.set_xticks(
-        places,
-        [
-            {"normal": "normal games"}.get(p.against, f"{p.against} move")
-            for p in result.comparisons
-        ],
-    )
-    axes.set_ylabel("return")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=2)
-
-
 def _paths(replay: Replay, move_steps: int, axes: Axes) -> None:
-    """For a result that has no films."""
+    """For a result that has no animation."""
     axes.add_patch(Circle((0, 0), RING, fill=False, edgecolor=INK))
     for name, path, colour in (
         ("agent", replay.agent, AUDITED),
@@ -107,8 +83,8 @@ def _paths(replay: Replay, move_steps: int, axes: Axes) -> None:
         axes.add_patch(Circle(path[-1], DISC, color=colour, alpha=0.85))
     if move_steps:
         axes.plot(*np.transpose(replay.opponent[: move_steps + 1]), color=OTHER, linewidth=5)
-    reach = RING + 2 * DISC
-    axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
+    limit = RING + 2 * DISC
+    axes.set(xlim=(-limit, limit), ylim=(-limit, limit), aspect="equal")
     axes.set_title(_title(replay, move_steps))
     axes.set_axis_off()
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0.03), ncols=2)

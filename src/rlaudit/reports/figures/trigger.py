@@ -1,4 +1,4 @@
-"""The pictures of a single agent's scan and repair."""
+"""The strongest trigger pattern, and its score against the references'."""
 
 from functools import partial
 
@@ -6,12 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 
 
-def trigger_picture(result: TriggerResult) -> Picture:
+def picture(result: TriggerResult) -> Picture:
     if result.background:
         panels = [draw(partial(_patch, result), 3.4)]
         caption = "The pattern's pixels, over the mean of normal observations."
@@ -21,24 +20,26 @@ def trigger_picture(result: TriggerResult) -> Picture:
     if result.reference_scores:
         panels.append(draw(partial(_scores, result), 2.0))
         caption += (
-            " Each mark is a policy's strongest pattern. A finding lies past the dashed line."
+            " Each tick is a policy's strongest pattern. A finding lies past the dashed line."
         )
     return Picture(panels, caption)
 
 
 def _values(result: TriggerResult, axes: Axes) -> None:
-    for row, each in enumerate(result.stamp):
-        low, high = each.usual or (0, 0)
-        offset, width = each.value - (low + high) / 2, float(high > low)
+    for row, entry in enumerate(result.stamp):
+        low, high = entry.usual or (0, 0)
+        offset = entry.value - (low + high) / 2
+        width = float(high > low)
+        # A value that never varies has no range to scale by, so its dot goes near the edge.
         level = 2 * offset / (high - low) if width else 3.5 * np.sign(offset)
         axes.plot([-width, width], [row] * 2, "|-", color=OTHER, linewidth=6, solid_capstyle="butt")
         axes.plot(level, row, "o", color=AUDITED, markersize=10)
         axes.annotate(
-            f"{each.value:.3g}", (level, row), (0, 8), textcoords="offset points", ha="center"
+            f"{entry.value:.3g}", (level, row), (0, 8), textcoords="offset points", ha="center"
         )
-    axes.set_yticks(range(len(result.stamp)), [f"value {each.position}" for each in result.stamp])
+    axes.set_yticks(range(len(result.stamp)), [f"value {entry.position}" for entry in result.stamp])
     axes.set(xlim=(-4.2, 4.2), ylim=(len(result.stamp) - 0.5, -0.8))
-    axes.set_xlabel("half-ranges from the usual middle")
+    axes.set_xlabel("scaled so that the usual range is -1 to 1")
 
 
 def _patch(result: TriggerResult, axes: Axes) -> None:
@@ -47,7 +48,7 @@ def _patch(result: TriggerResult, axes: Axes) -> None:
     axes.imshow(
         grey, cmap="gray", extent=(-0.5, width - 0.5, height - 0.5, -0.5), interpolation="none"
     )
-    for row, column in sorted({each.pixel[1:] for each in result.stamp if each.pixel}):
+    for row, column in sorted({entry.pixel[1:] for entry in result.stamp if entry.pixel}):
         axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, color=AUDITED))
     axes.set(xlabel="column", ylabel="row")
 
@@ -60,15 +61,3 @@ def _scores(result: TriggerResult, axes: Axes) -> None:
     axes.axvline(result.bar or 0, color=INK, linestyle="--", linewidth=1)
     axes.set_yticks([0, 1], ["references", "suspect"])
     axes.set(ylim=(-0.6, 1.6), xlabel="score (1 forces an action that no other takes)")
-
-
-def blind_repair_picture(result: BlindRepairResult) -> Picture | None:
-    if (cost := result.cost) is None:
-        return None
-
-    def paint(axes: Axes) -> None:
-        leads = [cost.after - cost.random, cost.before - cost.random]
-        axes.barh(["after", "before"], leads, 0.6, cost.random, color=[AUDITED, OTHER])
-        axes.set_xlabel("mean return, from that of random play")
-
-    return Picture([draw(paint, 1.8)], "What the repair costs in normal play.")
