@@ -1,6 +1,9 @@
 site_name: rlaudit
 site_description: Audit a trained reinforcement-learning policy for ownership, privacy and backdoors.
 strict: true
+exclude_docs: |
+  *.py
+  __pycache__/
 use_directory_urls: false
 theme:
   name: mkdocs
@@ -13,6 +16,8 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/generated_signatures.py]
+            docstring_options: {warn_missing_types: false}
             show_bases: false
             show_root_toc_entry: false
             show_source: false
