@@ -92,3 +92,10 @@ def test_a_check_is_printed_without_importing_torch():
         "show(rlaudit.check(sys.argv[1])); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, SAMPLES / "split-1.json"], check=True)
+
+
+def test_verbose_adds_to_what_a_command_prints(cli):
+    policy = SAMPLES / "policy-1-marked.safetensors"
+    brief, full = (cli("lineage", policy, policy, *flag)[1] for flag in ((), ("--verbose",)))
+    assert brief.splitlines()[0] == full.splitlines()[0]
+    assert "null hypothesis" in full and "null hypothesis" not in brief

@@ -5,7 +5,7 @@ from support import SAMPLES, box, random_network
 
 import rlaudit
 from rlaudit.policies.policy import Origin
-from rlaudit.reports.suite_card import markdown
+from rlaudit.reports.model_card import markdown
 from rlaudit.reports.terminal import show
 from rlaudit.suites.result import SuiteResult
 

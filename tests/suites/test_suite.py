@@ -17,7 +17,7 @@ from support import SAMPLES, box, random_network, save_flat
 
 import rlaudit
 from rlaudit.policies.edits import prune
-from rlaudit.reports.suite_card import markdown
+from rlaudit.reports.model_card import markdown
 from rlaudit.suites import auditor, run
 from rlaudit.suites.loading import load_plan
 from rlaudit.suites.result import SuiteResult

@@ -26,7 +26,7 @@ class Printing:
     json: bool = False
     """Print the result as JSON, and nothing else."""
     verbose: bool = False
-    """Print every check, figure and warning."""
+    """Print all of the evidence, and not only a summary."""
 
     def finish(self, result: "Result", status: int = 0, *, show_ids: bool = False) -> NoReturn:
         """Write the files, print `result`, and exit with its verdict's status, or else `status`."""
@@ -46,7 +46,7 @@ class Printing:
             else:
                 from rlaudit.reports.terminal import show
 
-                show(result)
+                show(result, verbose=self.verbose)
 
     def _write_files(self, result: Any, show_ids: bool) -> None:
         """Subclasses write the files that their flags name."""
@@ -77,13 +77,12 @@ class CiOutput(Output):
 
     def _write_files(self, result: Any, show_ids: bool) -> None:
         from rlaudit.reports.ci import write_junit, write_sarif
-        from rlaudit.reports.privacy_words import without_ids
 
         super()._write_files(result, show_ids)
         if self.sarif is not None:
-            write_sarif(without_ids(result), self.sarif)
+            write_sarif(result, self.sarif)
         if self.junit is not None:
-            write_junit(without_ids(result), self.junit)
+            write_junit(result, self.junit)
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class SuiteOutput(CiOutput):
     """Also write a section for a model card. The rest of an existing file is kept."""
 
     def _write_files(self, result: Any, show_ids: bool) -> None:
-        from rlaudit.reports.suite_card import write_card
+        from rlaudit.reports.model_card import write_card
 
         super()._write_files(result, show_ids)
         if self.markdown is not None:

@@ -32,7 +32,7 @@ def audit(
     Exit status: 1 if any has a finding, else 2 if any was not audited, else 3 if any is
     inconclusive, else 0.
     """
-    from rlaudit.reports.suite_card import check_card
+    from rlaudit.reports.model_card import check_card
 
     with working(running):
         if output.markdown is not None:

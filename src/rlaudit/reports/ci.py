@@ -13,6 +13,7 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from rlaudit.core.errors import one_line
+from rlaudit.reports.anonymise import without_ids
 from rlaudit.safety.result import CheckResult
 from rlaudit.storage.outputs import check_report, write_atomically
 from rlaudit.suites.result import SuiteResult
@@ -138,7 +139,7 @@ def _cases(result: CheckResult | SuiteResult) -> Iterator[_Case]:
         if not result.files:
             yield _Case("check", os.curdir, result.verdict, result.summary)
         return
-    for entry in result.audits:
+    for entry in without_ids(result).audits:
         if isinstance(entry.result, CheckResult) and entry.result.files:
             yield from _cases(entry.result)
         else:

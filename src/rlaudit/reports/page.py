@@ -12,9 +12,9 @@ import jinja2
 
 from rlaudit.core.results import Input, Result
 from rlaudit.privacy.result import DefenceResult
+from rlaudit.reports.anonymise import without_ids
 from rlaudit.reports.drawing import Picture
 from rlaudit.reports.glossary import terms_in
-from rlaudit.reports.privacy_words import without_ids
 from rlaudit.reports.view import Row, View, module_for, view_of
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_report, write_atomically

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rlaudit.core.errors import InputError, one_line
-from rlaudit.reports.privacy_words import without_ids
+from rlaudit.reports.anonymise import without_ids
 from rlaudit.reports.view import explanation_rows, p_value_text, verdict_text
 from rlaudit.reports.views.check import problem_rows
 from rlaudit.reports.views.suite import audit_name, correction_text
