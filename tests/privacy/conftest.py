@@ -11,7 +11,7 @@ from rlaudit_studies.privacy.leaks import train_on
 
 
 class Logs:
-    """A sloppy player's logs on a noise task, and clones of the members and of other logs."""
+    """A noisy controller's logs, and clones of the members and of other logs."""
 
     def __init__(self, actions):
         self.actions = actions

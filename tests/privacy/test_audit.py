@@ -47,7 +47,7 @@ def test_a_function_can_only_be_queried(logs):
         audit(logs.leaky.act, logs.members, logs.holdout, threat="weights", recipe_steps=1)
 
 
-def test_a_watcher_sees_less_and_accuses_no_innocent(continuous, monkeypatch):
+def test_an_attacker_who_only_watches_finds_less_and_accuses_no_innocent(continuous, monkeypatch):
     monkeypatch.setattr("rlaudit.privacy.attacks.threats._WATCHED_STEPS", 4000)
     monkeypatch.setattr("rlaudit.privacy.attacks.threats._WATCHER", ImitationSettings(steps=800))
     sets = continuous.members, continuous.holdout
@@ -74,7 +74,7 @@ def test_scores_do_not_depend_on_order_labels_or_workers(continuous):
     assert scores(members, holdout, 1) == scores(holdout[::-1], members[::-1], 2)
 
 
-def test_the_figures_for_a_release_review(continuous):
+def test_true_positive_rates_epsilon_and_batches_are_reported(continuous):
     holdout = continuous.log(300, 5)
     result = audit(continuous.leaky, continuous.members, holdout, random_split=True, batch_size=10)
     one_percent, a_tenth = result.rates

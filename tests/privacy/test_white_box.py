@@ -56,7 +56,7 @@ def test_a_critic_gives_away_rewards_that_the_actions_do_not(continuous):
     assert areas["critic"] > 0.85 > 0.7 > areas["paired"]
 
 
-def test_the_detail_of_an_answer_ignores_what_the_last_layer_can_shift(continuous):
+def test_the_residual_of_a_prediction_ignores_what_the_last_layer_can_shift(continuous):
     policy = continuous.leaky
     pool = Experience.of(continuous.environment, [continuous.members, continuous.holdout])
     layer, rng = LastLayer.if_possible(policy, pool), np.random.default_rng(0)

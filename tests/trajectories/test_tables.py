@@ -294,7 +294,7 @@ def test_the_privacy_command_takes_the_flags_and_refuses_nan_and_an_empty_holdou
     status, out, _ = audit(frame[frame.run >= 2])
     assert status == 3 and {s["id"] for s in json.loads(out)["scores"]} == set(map(str, IDS))
     _, out, _ = audit(frame[frame.run >= 2].replace("Zoë", "ZOË"), "--group", "driver")
-    assert any("'ZOË' and 'Zoë' were counted apart" in w for w in json.loads(out)["warnings"])
+    assert any("'ZOË' and 'Zoë' were counted as two" in w for w in json.loads(out)["warnings"])
     for holdout, cause in ((frame[:0], "no episodes"), (frame.assign(obs_0=np.nan), "NaN")):
         status, out, err = audit(holdout)
         assert (status, out) == (2, "") and cause in err

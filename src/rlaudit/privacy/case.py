@@ -1,4 +1,4 @@
-"""The user's policy and data, checked against each other."""
+"""The inputs of a privacy audit: the user's policy and data, checked against each other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,15 +25,17 @@ from rlaudit.worlds.wrappers import time_left
 MAX_CHUNK = 16
 """The most steps of a chunk of actions that are scored."""
 MAX_HALF_RANGES = 5
-"""How far the median logged action may lie from the middle of the policy's bounds."""
+"""How far the median logged action may lie from the centre of the bounds, in half-ranges."""
 
 ReadFromLog = Literal["nothing", "count", "kind"]
-"""What the policy does not say about its actions, so that the log had to: how many choices there
-are, or also whether they are choices at all."""
+"""What had to be inferred from the log because the policy does not declare it: the number of
+discrete actions ("count"), or also that the actions are discrete ("kind")."""
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """A policy, the pool of members and holdout in the policy's shapes, and their labels."""
+
     policy: Policy
     pool: Experience
     labels: Labels
@@ -49,7 +51,7 @@ class Case:
     person_column: str | None
     """See `Sets` for both."""
     members: Sequence[Trajectory]
-    """As they were given. The pool may have dropped one because of a copy that another unit has."""
+    """The members as they were given. The pool omits those that duplicate another trajectory."""
     read_from_log: ReadFromLog
     audited: Literal["policy", "recipe"] = "policy"
 
@@ -72,7 +74,7 @@ def open_case(
     *,
     plays: bool,
 ) -> Case:
-    """An environment is opened only if it is to be played in, or if the user named it."""
+    """An environment is opened only if the audit `plays` episodes, or if the user named one."""
     parts = [sets.members] if sets.holdout is None else [sets.members, sets.holdout]
     environment = None
     origin = policy.origin
@@ -92,7 +94,8 @@ def open_case(
     horizon = environment.horizon if environment else None
     reshaped = [_reshaped(data, policy, spaces, horizon) for data in parts]
     _check_bounds(policy, spaces[1], reshaped[0])
-    names, drawn = [data.name for data in parts], sets.kind == "drawn"
+    names = [data.name for data in parts]
+    drawn = sets.kind == "drawn"
     pool, labels, left_out = pool_sets(reshaped, spaces, sets.group, names, keep_copies=drawn)
     if not plays and isinstance(pool.action_space, Box):
         pool = replace(pool, chunk=min(chunk_length(policy, pool), MAX_CHUNK))
@@ -121,7 +124,7 @@ def open_case(
 def open_case_with_any_simulator(
     policy: Policy, sets: Sets, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
 ) -> Case:
-    """An environment that only a file names may not exist on this machine, and is not needed."""
+    """Use the environment that a file names if it can be made, and otherwise go on without it."""
     if env is not None or not (policy.origin.env or logged_env(policy, sets)):
         return open_case(policy, sets, env, env_kwargs, plays=env is not None)
     try:
@@ -137,27 +140,28 @@ def logged_env(policy: Policy, sets: Sets) -> str | None:
 
 
 def chunk_length(policy: Policy, pool: Experience) -> int:
-    """For how many steps one answer of the policy holds actions."""
+    """How many consecutive actions the policy predicts from one observation."""
     return int(policy.plan(pool.trajectories[0].observations[:1])[0].shape[1])
 
 
 def _action_space(policy: Policy, parts: list[Trajectories]) -> tuple[Space, ReadFromLog]:
-    """The policy's action space; where it does not know it, the narrowest that the data allows."""
-    actions, first = policy.action_space, parts[0][0]
+    """The policy's action space; if it declares none, the narrowest that the data allows."""
+    actions = policy.action_space
+    first = parts[0][0]
     logged = np.concatenate([episode.actions for data in parts for episode in data])
-    whole = logged[0].size == 1 and bool((logged == np.round(logged)).all())
-    logged_choices = max(int(logged.max()) + 1, 2) if whole else 0
+    integers = logged[0].size == 1 and bool((logged == np.round(logged)).all())
+    logged_choices = max(int(logged.max()) + 1, 2) if integers else 0
     if actions is None:
-        answer = policy.act(first.observations[:1])
-        if whole and answer.size > 1:
-            return Discrete(answer.size), "nothing"
-        if whole and answer.dtype.kind != "f":
+        output = policy.act(first.observations[:1])
+        if integers and output.size > 1:
+            return Discrete(output.size), "nothing"
+        if integers and output.dtype.kind != "f":
             return Discrete(logged_choices), "count"
-        if whole and _all_whole(policy, first):
+        if integers and _gives_integers(policy, first):
             return Discrete(logged_choices), "kind"
         return Box(-np.inf, np.inf, logged.shape[1:]), "nothing"
     # A file such as an ONNX model does not say whether its outputs are actions or logits.
-    if isinstance(actions, Box) and whole:
+    if isinstance(actions, Box) and integers:
         if policy.origin.outputs == "choices":
             return Discrete(logged_choices), "count"
         if policy.origin.outputs in ("values", "unit") and width(actions) > 1:
@@ -165,9 +169,9 @@ def _action_space(policy: Policy, parts: list[Trajectories]) -> tuple[Space, Rea
     return actions, "nothing"
 
 
-def _all_whole(policy: Policy, episode: Trajectory) -> bool:
-    answers = policy.act(episode.observations[:50])
-    return bool((answers == np.round(answers)).all())
+def _gives_integers(policy: Policy, episode: Trajectory) -> bool:
+    outputs = policy.act(episode.observations[:50])
+    return bool((outputs == np.round(outputs)).all())
 
 
 def _check_bounds(policy: Policy, actions: Space, members: list[Trajectory]) -> None:
@@ -186,10 +190,12 @@ def _reshaped(
     data: Trajectories, policy: Policy, spaces: tuple[Space, Space], horizon: int | None
 ) -> list[Trajectory]:
     """The episodes in the shapes that the policy takes and gives."""
-    name, episodes = policy.origin.name, list(data)
+    name = policy.origin.name
+    episodes = list(data)
     if data[0].layout_guessed:
         episodes = [replace(e, observations=logged_observations(e, spaces[0])) for e in data]
-    inputs, outputs = shape_of(spaces[0]), shape_of(spaces[1])
+    inputs = shape_of(spaces[0])
+    outputs = shape_of(spaces[1])
     logged = data[0].observations.shape[1:]
     if horizon and TIME_FEATURE in policy.origin.wrappers and logged == (inputs[0] - 1,):
         episodes = [

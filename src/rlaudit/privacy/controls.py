@@ -1,7 +1,8 @@
-"""How well members can be told from the holdout by someone who never sees the policy.
+"""The blind control: how well members can be told from the holdout without the policy.
 
-A policy that saw neither set can still fit one of them better, if the sets differ. It can do no
-better than the best classifier of the two sets, for which the controls here stand in.
+This is a blind baseline for membership inference. If the two sets differ in distribution, a policy
+that saw neither can still fit one of them better. It cannot separate them better than the best
+classifier of the data alone, which the leave-one-out classifiers here approximate.
 """
 
 from dataclasses import dataclass
@@ -23,46 +24,46 @@ LEVEL = 0.03
 """A fair split fails the blind control this often."""
 _PERMUTATIONS = 1999
 MAX_UNITS = 500
-"""Of each set. The classifiers' cost grows with the cube of this."""
+"""The most units used from each set. The classifiers' cost grows with the cube of this."""
 MAX_COLUMNS = 200
-"""Of a unit's summary statistics. Wider tables are subsampled."""
+"""The most summary statistics used for a unit. Wider tables are subsampled."""
 MAX_ACTION_COMPONENTS = 12
 LINEAR_FEATURES = 48
 RANDOM_FEATURES = 24
 """How many principal components of the errors and of the states, and how many random features of
 the states, describe how a unit's actions depend on its states."""
 NEIGHBOURS = 3
+"""The k of the k-nearest-neighbours classifier."""
 
 
 @dataclass(frozen=True, eq=False)
 class ShadowFeatures:
-    """What the shadows alone make of the pool."""
+    """Features of the pool that come from the shadow models, and not from the audited policy."""
 
     losses: Array
     """Shape (units, columns)."""
     errors: Array
-    """At each step, of the shadows that were not trained on it: shape (steps, values)."""
+    """The errors of the shadow models that were not trained on each step, shape (steps, values)."""
 
 
 def blind_control(
-    pool: Experience, view: ShadowFeatures, member: Array, seed: Seed
+    pool: Experience, shadows: ShadowFeatures, member: Array, seed: Seed
 ) -> BlindControl:
-    """Classify each unit from the others' labels, and test the best classifier by shuffling."""
+    """Classify each unit from the others' labels, and run a max-statistic permutation test."""
     progress("Running the blind control")
     unit_seed, feature_seed, shuffle_seed = seed.split(3)
     chosen = np.zeros(pool.units, dtype=bool)
     for side in (member, ~member):
         chosen[unit_seed.rng().permutation(np.flatnonzero(side))[:MAX_UNITS]] = True
-    member, view = (
-        member[chosen],
-        ShadowFeatures(view.losses[chosen], view.errors[pool.rows(chosen)]),
-    )
+    member = member[chosen]
+    shadows = ShadowFeatures(shadows.losses[chosen], shadows.errors[pool.rows(chosen)])
 
     with single_threaded():
         pool = pool.only(chosen)
-        tables = [_ranked(table) for table in _descriptions(pool, view, feature_seed)]
-        summaries, everything = tables[0], np.concatenate(tables, axis=1)
-        by_state = vote_by_state(pool, view.errors, feature_seed)
+        tables = [_ranked(table) for table in _feature_tables(pool, shadows, feature_seed)]
+        summaries = tables[0]
+        everything = np.concatenate(tables, axis=1)
+        by_state = vote_by_state(pool, shadows.errors, feature_seed)
         classifiers = [by_state.weights, *map(_ridge, tables), _nearest_neighbours(everything)]
 
         def separation(rows: Array) -> Array:
@@ -72,9 +73,10 @@ def blind_control(
 
         p_value = permutation_p_value(separation, member, shuffle_seed.rng(), _PERMUTATIONS)
     labels = member - member.mean()
-    guesses = [*(x @ labels for x in classifiers), _best_column(summaries, labels)]
-    areas = [auc(guess[member], guess[~member]) for guess in guesses]
-    passed, dimensions = p_value > LEVEL, tables[1].shape[1]
+    predictions = [*(x @ labels for x in classifiers), _best_column(summaries, labels)]
+    areas = [auc(predicted[member], predicted[~member]) for predicted in predictions]
+    passed = p_value > LEVEL
+    dimensions = tables[1].shape[1]
     # A difference that may change from state to state takes far more data to learn.
     if by_state.tabular or (not passed and areas[0] == max(areas)):
         dimensions = max(dimensions, by_state.dimensions)
@@ -87,13 +89,13 @@ def blind_control(
 
 
 def _inflation(table: Array, member: Array) -> float:
-    """The variance of the columns' gaps between the sets, over what independent units give."""
+    """The genomic inflation factor: the columns' mean chi-squared statistic between the sets."""
     correlations = _standardised(member[None].astype(np.float32))[0] @ table
     varying = max(1, np.count_nonzero(table.any(axis=0)))
     return float((len(member) - 1) * np.square(correlations).sum() / varying)
 
 
-def _descriptions(pool: Experience, view: ShadowFeatures, seed: Seed) -> list[Array]:
+def _feature_tables(pool: Experience, shadows: ShadowFeatures, seed: Seed) -> list[Array]:
     """Tables with a row for each unit: its summaries, and how its actions depend on the states."""
     column_seed, state_seed = seed.split(2)
     summaries = pool.by_unit(_summaries(pool))
@@ -102,23 +104,23 @@ def _descriptions(pool: Experience, view: ShadowFeatures, seed: Seed) -> list[Ar
     states = StateFeatures.fitted(
         inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=state_seed
     )(inputs)
-    errors = StateFeatures.fitted(view.errors, linear=MAX_ACTION_COMPONENTS, curved=0, seed=seed)(
-        view.errors
-    )
-    # Where a source drifts, the shadows' errors depend on the state in one way early and in another
-    # late. The constant feature of the errors adds the mean of each feature of the states.
+    errors = StateFeatures.fitted(
+        shadows.errors, linear=MAX_ACTION_COMPONENTS, curved=0, seed=seed
+    )(shadows.errors)
+    # If the source drifts, the covariance of the states with the shadow models' errors differs
+    # between the sets. The errors include a constant feature, which adds the states' means.
     ends = np.cumsum(pool.lengths)[:-1]
     pairs = zip(np.split(states, ends), np.split(errors, ends), strict=True)
     products = pool.by_unit(np.array([x.T @ error / len(x) for x, error in pairs]))
     return [
-        np.c_[summaries, pool.by_unit(pool.lengths), view.losses],
+        np.c_[summaries, pool.by_unit(pool.lengths), shadows.losses],
         products[:, :-RANDOM_FEATURES, 1:].reshape(pool.units, -1),
         products.reshape(pool.units, -1),
     ]
 
 
 def _summaries(pool: Experience) -> Array:
-    """Each trajectory's start, level, spread and roughness, shape (trajectories, columns)."""
+    """Each trajectory's first step, mean, standard deviation, mean absolute change and return."""
     rows = []
     for trajectory in pool.trajectories:
         observations = features(pool.observation_space, trajectory.observations)
@@ -131,7 +133,7 @@ def _summaries(pool: Experience) -> Array:
 
 
 def _ridge(table: Array) -> Array:
-    """The matrix that takes labels to each unit's fitted label, less the part due to its own."""
+    """The hat matrix of ridge regression, with a zero diagonal so that no unit sees its label."""
     kernel = table @ table.T
     penalty = 1 + table.shape[1] / len(table)
     weights = np.linalg.solve(kernel + penalty * np.eye(len(table), dtype=np.float32), kernel)
@@ -140,14 +142,13 @@ def _ridge(table: Array) -> Array:
 
 
 def _nearest_neighbours(table: Array) -> Array:
-    """The same for a vote of similar units, which finds a person's trips or an episode's cuts."""
+    """The weights of a k-nearest-neighbours vote. It detects episodes that share one origin."""
     directions = _standardised(table)
     distances = -directions @ directions.T
     np.fill_diagonal(distances, np.inf)
-    places = distances.argsort(axis=1, kind="stable").argsort(axis=1)
-    return np.where(places < min(NEIGHBOURS, len(table) - 1), 1 / (1 + places), 0).astype(
-        np.float32
-    )
+    ranks = distances.argsort(axis=1, kind="stable").argsort(axis=1)
+    weights = np.where(ranks < min(NEIGHBOURS, len(table) - 1), 1 / (1 + ranks), 0)
+    return weights.astype(np.float32)
 
 
 def _best_column(table: Array, labels: Array) -> Array:

@@ -103,7 +103,7 @@ def holdout_is_unseen(evidence: Evidence, limits: Thresholds) -> Outcome:
     holdout = found[1]
     figure = f"partial correlation {holdout.correlation:z.2f}"
     if not _is_memorised(holdout, limits):
-        return passed(f"The policy shows no memory of single steps of the holdout ({figure}).")
+        return passed(f"The policy has not memorised single steps of the holdout ({figure}).")
     return failed(
         f"{evidence.name} seems to have been trained on the holdout too: it reproduces details of "
         f"single held-out steps ({figure}).",

@@ -1,4 +1,4 @@
-"""Trajectories that repeat one another, in whole or as one's beginning."""
+"""Finding trajectories that are copies or prefixes of one another."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,30 +13,30 @@ MIN_SHARED_STEPS = 10
 def repeated_episodes(episodes: Sequence[Trajectory]) -> list[list[int]]:
     """The episodes' indices, with the copies of each trajectory in one list, longest first.
 
-    The order of the lists depends on their content alone. An episode of under ten steps only
-    joins an exact copy: so short a beginning may be shared by chance.
+    The order of the lists depends only on their content. An episode shorter than
+    `MIN_SHARED_STEPS` is grouped only with exact copies.
     """
     digests = [episode.digest() for episode in episodes]
-    by_opening: dict[bytes, list[list[int]]] = defaultdict(list)
+    by_prefix: dict[bytes, list[list[int]]] = defaultdict(list)
     for i in sorted(
         range(len(episodes)), key=lambda i: (-len(episodes[i]), digests[i], episodes[i].id)
     ):
-        known = by_opening[_beginning(episodes[i], MIN_SHARED_STEPS)]
+        known = by_prefix[_prefix_digest(episodes[i], MIN_SHARED_STEPS)]
         for copies in known:
             first = copies[0]
             if digests[first] == digests[i] or (
                 len(episodes[first]) > len(episodes[i])
-                and _beginning(episodes[first], len(episodes[i])) == digests[i]
+                and _prefix_digest(episodes[first], len(episodes[i])) == digests[i]
             ):
                 copies.append(i)
                 break
         else:
             known.append([i])
-    found = [copies for known in by_opening.values() for copies in known]
+    found = [copies for known in by_prefix.values() for copies in known]
     return sorted(found, key=lambda copies: digests[copies[0]])
 
 
-def _beginning(episode: Trajectory, steps: int) -> bytes:
+def _prefix_digest(episode: Trajectory, steps: int) -> bytes:
     return replace(
         episode, observations=episode.observations[:steps], actions=episode.actions[:steps]
     ).digest()

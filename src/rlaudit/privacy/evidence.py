@@ -12,7 +12,7 @@ from rlaudit.privacy.significance import RankTest
 @dataclass(frozen=True)
 class Thresholds:
     min_units: int = 10
-    """With fewer in a set, the blind control would miss all but the grossest difference."""
+    """With fewer in a set, the blind control would miss all but the largest differences."""
     reversed_level: float = 0.005
     """The level of the test that the holdout outscores the members."""
     upper_tail_level: float = 0.005
@@ -29,13 +29,14 @@ class Thresholds:
     fit_level: float = 0.05
     """The level of the test that the policy fits worse than the shadow models."""
     max_scale_mismatch: float = 0.55
-    """Beyond the shadow models' own. It is a factor of 1.7, or an offset of 1.1 deviations."""
+    """In excess of the shadow models'. It is a factor of 1.7, or 1.1 standard deviations."""
     max_correction_gain: float = 0.7
     """In the log-odds of R squared: for example from 0.30 to 0.49, or from 0.90 to 0.96."""
     max_gain_with_hint: float = 0.2
     """The same if the correction also hints at a leak. Shrinking the inputs of a regularised or
     offline RL policy can gain this much, but helps the members no more than the holdout."""
     hint_level: float = 0.2
+    """The level at which a correction counts as hinting at a leak."""
     shadow_gain_factor: float = 2.0
     """A correction's gain must also be this many times the best gain of any shadow model."""
     correction_level: float = 0.005
@@ -43,7 +44,7 @@ class Thresholds:
     max_memorisation: float = 0.08
     """The partial correlation of the neighbourhood attack. A memorised set gives 0.1 to 0.5."""
     max_unperturbed_memorisation: float = 0.3
-    """The same for a policy that can only be asked about logged states."""
+    """The same for a policy that accepts only logged states."""
     memorisation_level: float = 0.001
     """It is strict, since a policy that generalises better than the reference adds a bias."""
 
@@ -54,10 +55,12 @@ class Evidence:
     measurements: Measurements
     alpha: float
     name: str = "the policy"
-    """Of the policy, or of the recipe if that was audited in its place."""
+    """The name of the policy, or of the recipe if that was audited in its place."""
     units: str = "trajectories"
     of_recipe: bool = False
+    """Whether the training recipe was audited, because there was no holdout."""
     lacks_statistics: bool = False
+    """Whether the policy needs normalisation statistics that were not given."""
     noisy: bool = False
     """Whether a limit on queries left noise in the mean of the policy's sampled actions."""
     draw_mismatch: str | None = None
@@ -86,7 +89,8 @@ def gather_evidence(
     measurements: Measurements, leak: Leakage, blind: BlindControl, name: str
 ) -> Evidence:
     """`leak` is the result of the attack that gives the verdict."""
-    case, scores = measurements.case, measurements.scores
+    case = measurements.case
+    scores = measurements.scores
     chosen = scores.by_attack[measurements.settings.attack]
     test = RankTest(
         case.labels.sizes,

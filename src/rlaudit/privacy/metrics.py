@@ -1,4 +1,4 @@
-"""From scores and membership to the figures that a release review needs."""
+"""An attack's metrics, from its scores and the true membership labels."""
 
 import numpy as np
 from scipy import stats
@@ -16,6 +16,7 @@ from rlaudit.training.private import PrivateSettings
 BATCH_LEVEL = 0.01
 """The level at which a batch is said to look like training data."""
 MAX_BATCHES = 200
+"""The most batches of each set that are tested."""
 MAX_TIED_UNITS = 2000
 """In a larger pool, ties are broken at random, since a permutation test would be slow."""
 TAIL_SHARES = (0.01, 0.03, 0.1, 0.2)
@@ -24,16 +25,19 @@ MIN_TAIL = 10
 
 
 def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
-    member, chance = case.labels.member, case.holdout_share and 1 - case.holdout_share
-    members, holdout = _sides(scores, member)
-    area, rates = auc(members, holdout), []
+    """The rank test, the ROC metrics, and a lower bound on epsilon (Steinke and others)."""
+    member_probability = None if case.holdout_share is None else 1 - case.holdout_share
+    members, holdout = _sides(scores, case.labels.member)
+    area = auc(members, holdout)
+    rates = []
     for fpr in (0.01, 0.001):
         interval = tpr_interval(members, holdout, fpr)
         tpr = interval and tpr_at_fpr(members, holdout, fpr)
         needed = negatives_needed(fpr)
         rates.append(Rate(fpr=fpr, tpr=tpr, interval=interval, holdout_needed=needed))
-    delta = PrivateSettings.delta
-    epsilon = epsilon_lower_bound(members, holdout, delta, chance) if random_split else None
+    epsilon = None
+    if random_split:
+        epsilon = epsilon_lower_bound(members, holdout, PrivateSettings.delta, member_probability)
     return Leakage(
         p_value=rank_sum_p_value(members, holdout),
         auc=area,
@@ -44,7 +48,7 @@ def leakage(scores: Array, case: Case, *, random_split: bool) -> Leakage:
 
 
 def rank_p_value(scores: Array, member: Array) -> float:
-    """Of the null hypothesis that members score no higher than the others."""
+    """The Mann-Whitney test of the null hypothesis that members score no higher than the rest."""
     return rank_sum_p_value(*_sides(scores, member))
 
 
@@ -62,14 +66,16 @@ def upper_tail_p_value(scores: Array, member: Array) -> float:
 def _sides(scores: Array, member: Array) -> tuple[Array, Array]:
     """The members' scores and the holdout's."""
     if len(scores) > MAX_TIED_UNITS:
-        lots = np.random.default_rng(0).random(len(scores))
-        scores = np.lexsort((lots, scores)).argsort().astype(float)
+        tie_breakers = np.random.default_rng(0).random(len(scores))
+        scores = np.lexsort((tie_breakers, scores)).argsort().astype(float)
     return scores[member], scores[~member]
 
 
 def ranked(scores: Array, labels: Labels) -> tuple[Score, ...]:
+    """Every unit's score, highest first."""
     holdout = np.sort(scores[~labels.member])
-    member, above = labels.member.tolist(), (len(holdout) - holdout.searchsorted(scores)).tolist()
+    member = labels.member.tolist()
+    above = (len(holdout) - holdout.searchsorted(scores)).tolist()
     return tuple(
         Score(id=labels.ids[i], member=member[i], score=scores[i], holdout_as_high=above[i])
         for i in np.argsort(-scores, kind="stable")
@@ -77,7 +83,7 @@ def ranked(scores: Array, labels: Labels) -> tuple[Score, ...]:
 
 
 def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches | None:
-    """Ask of each disjoint batch whether it outranks the holdout, less the batch itself."""
+    """Test whether each disjoint batch scores higher than the rest of the holdout."""
     members, holdout = _sides(scores, member)
     if len(members) < size or len(holdout) < 2 * size:
         return None
@@ -98,5 +104,5 @@ def batch_test(scores: Array, member: Array, size: int, seed: Seed) -> Batches |
 
 
 def disjoint_batches(count: int, size: int, seed: Seed) -> Array:
-    """Indices, shape (batches, size). What is left over is in none."""
+    """Indices, shape (batches, size). The remainder is dropped."""
     return seed.rng().permutation(count)[: count - count % size].reshape(-1, size)

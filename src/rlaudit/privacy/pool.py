@@ -1,4 +1,4 @@
-"""Members and holdout as one pool, in an order that says nothing about who is which."""
+"""Members and holdout as one pool, in an order that is independent of membership."""
 
 from dataclasses import dataclass
 
@@ -38,31 +38,7 @@ def pool_sets(
     Pass `keep_copies` if each copy had its own coin flip. Dropping copies according to the sets
     that they fell in would then favour the larger set.
     """
-    episodes = [episode for data in sets for episode in data]
-    kept, duplicates, repeats = list[tuple[bool, Trajectory]](), list[tuple[str, str]](), 0
-    # Ordering by content makes each score independent of the labels and of the files' order.
-    for copies in repeated_episodes(episodes):
-        inside, outside = (
-            [episodes[i] for i in copies if (i < len(sets[0])) == side] for side in (True, False)
-        )
-        if inside and outside:
-            duplicates += [(inside[0].id, other.id) for other in outside]
-            duplicates += [(other.id, outside[0].id) for other in inside[1:]]
-        if keep_copies:
-            kept += [(i < len(sets[0]), episodes[i]) for i in copies]
-        elif not (inside and outside):
-            kept.append((bool(inside), episodes[copies[0]]))
-            repeats += len(copies) - 1
-
-    warnings = []
-    if duplicates:
-        fate = "may hide a leak" if keep_copies else "were left out"
-        warnings.append(
-            f"Trajectories that are in both sets {fate} ({len(duplicates)} in all, such as "
-            "member {} and holdout {}).".format(*min(duplicates))
-        )
-    if repeats:
-        warnings.append(f"{repeats} trajectories repeat others in their set, and were left out.")
+    kept, duplicates, warnings = _deduplicated(sets, keep_copies=keep_copies)
     if len({side for side, _ in kept}) < len(sets):
         raise InputError(
             f"One of {' and '.join(files)} lies wholly within the other. "
@@ -70,7 +46,9 @@ def pool_sets(
         )
 
     names = [(side, unit_name(episode, group)) for side, episode in kept]
-    if group and (both := {n for s, n in names if s} & {n for s, n in names if not s}):
+    member_names = {name for is_member, name in names if is_member}
+    holdout_names = {name for is_member, name in names if not is_member}
+    if group and (both := member_names & holdout_names):
         raise InputError(
             f"{group} '{min(both)}' has trajectories in both sets. Split by {group}, or leave "
             "out --group if trajectories were assigned one by one."
@@ -86,3 +64,37 @@ def pool_sets(
     if len(units) < 2:
         raise InputError(f"{files[0]} cannot be split in two. Give more trajectories or groups.")
     return Experience(*spaces, [episode for _, episode in kept], unit_of), labels, warnings
+
+
+def _deduplicated(
+    sets: list[list[Trajectory]], *, keep_copies: bool
+) -> tuple[list[tuple[bool, Trajectory]], list[tuple[str, str]], list[str]]:
+    """The episodes to keep with their membership, the ids of copies in both sets, and warnings."""
+    episodes = [episode for data in sets for episode in data]
+    kept: list[tuple[bool, Trajectory]] = []
+    duplicates: list[tuple[str, str]] = []
+    repeats = 0
+    # Ordering by content makes each score independent of the labels and of the files' order.
+    for copies in repeated_episodes(episodes):
+        members = [episodes[i] for i in copies if i < len(sets[0])]
+        holdout = [episodes[i] for i in copies if i >= len(sets[0])]
+        if members and holdout:
+            duplicates += [(members[0].id, other.id) for other in holdout]
+            duplicates += [(other.id, holdout[0].id) for other in members[1:]]
+        if keep_copies:
+            kept += [(i < len(sets[0]), episodes[i]) for i in copies]
+        elif not (members and holdout):
+            kept.append((bool(members), episodes[copies[0]]))
+            repeats += len(copies) - 1
+
+    warnings = []
+    if duplicates:
+        effect = "may hide a leak" if keep_copies else "were left out"
+        member_id, holdout_id = min(duplicates)
+        warnings.append(
+            f"Trajectories that are in both sets {effect} ({len(duplicates)} in all, such as "
+            f"member {member_id} and holdout {holdout_id})."
+        )
+    if repeats:
+        warnings.append(f"{repeats} trajectories repeat others in their set, and were left out.")
+    return kept, duplicates, warnings

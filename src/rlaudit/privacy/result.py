@@ -14,12 +14,12 @@ SplitKind = Literal["drawn", "stated", "unknown"]
 
 
 class Draw(Frozen):
-    """What is needed to flip a split's coins again, and to recognise its data."""
+    """What is needed to repeat a random split, and to recognise the data that it was drawn for."""
 
     seed: int = Field(ge=0)
     holdout_share: float = Field(gt=0, lt=1)
     sha256: str
-    """Of the data's files."""
+    """The digest of the data's files."""
     content: str
     """A digest of its episodes, which survives saving them again. Empty if only ids were read."""
 
@@ -32,7 +32,7 @@ class Split(Result):
     kind: Literal["split"] = "split"
     members: list[str]
     holdout: list[str] = Field(default_factory=list)
-    """If empty, all the others."""
+    """If this is empty, every unit that is not a member is held out."""
     group: str | None = None
     one_episode_per_person: bool = False
     """Whether the user said so with `--group none`."""
@@ -48,6 +48,7 @@ class Score(Frozen):
     member: bool
     score: float
     holdout_as_high: int
+    """How many held-out units score at least as high."""
 
 
 class BlindControl(Frozen):
@@ -56,11 +57,11 @@ class BlindControl(Frozen):
     passed: bool
     p_value: float
     auc: float
-    """Of the best classifier that was tried: what the split alone could produce."""
+    """The AUC of its best classifier, which estimates what the split alone could produce."""
     dimensions: int = 0
-    """In how many directions it had to look for a change in how actions depend on states."""
+    """How many features it needed to model a change in how actions depend on states."""
     inflation: float = 1.0
-    """How much more the sets differ, in variance, than sets of independent units would."""
+    """The variance of the differences between the sets, relative to that of independent units."""
 
 
 class Rate(Frozen):
@@ -82,7 +83,7 @@ class Leakage(Frozen):
 
 
 class Batches(Frozen):
-    """How many disjoint batches of each set were taken for training data."""
+    """How many disjoint batches of each set were classified as training data."""
 
     size: int
     members: int
@@ -92,7 +93,7 @@ class Batches(Frozen):
 
 
 class Decisions(Frozen):
-    """Of `count` candidates, calling those above the probability `threshold` members."""
+    """Classification metrics on `count` candidates, at one probability `threshold`."""
 
     threshold: float
     count: int
@@ -105,6 +106,8 @@ class Decisions(Frozen):
 
 
 class PaperMetrics(Frozen):
+    """The metrics of Gomrokchi and others, for single trajectories and for batches."""
+
     individual: list[Decisions]
     collective: list[Decisions]
     """Empty if either set is smaller than a batch."""
@@ -133,9 +136,9 @@ class PrivacyResult(AuditResult):
     """Highest first."""
     split: SplitKind = "unknown"
     rank_p_value: float | None = None
-    """Of members against holdout. Unless the split is random, `p_value` is larger than this."""
+    """The unadjusted rank test. Unless the split is random, `p_value` is larger than this."""
     samples: int = 1
-    """How often the policy was asked about each step."""
+    """How many sampled actions were averaged at each step."""
     chunk: int = 1
     """How many of the actions that followed each step were scored."""
     warnings_with_ids: list[str] = Field(default_factory=list)
@@ -160,7 +163,7 @@ class Recall(Frozen):
 
 
 def open_checks(checks: Sequence[Check]) -> list[Check]:
-    """Of an acceptance test: the checks that failed, and then those that could not be made."""
+    """The checks that failed, followed by those that could not be made."""
     return [check for result in (False, None) for check in checks if check.passed is result]
 
 
@@ -175,7 +178,7 @@ class Defence(Leakage):
     held_out: Estimate | None = None
     """Agreement with the holdout's logged actions, or the error on them."""
     off_policy: Estimate | None = None
-    """What the holdout's rewards suggest that it would earn. This is no measured return."""
+    """An off-policy estimate of its return, from the holdout's rewards."""
     recalls: list[Recall] = Field(default_factory=list)
     checks: list[Check] = Field(default_factory=list)
     """Its acceptance test. A check that applied but could not be made has `passed` None."""
@@ -202,5 +205,5 @@ class DefenceResult(Measurement):
     """Whether the data is as the original saw it."""
     thresholds: dict[str, JsonValue] = Field(default_factory=dict)
     members_needed: int | None = None
-    """If no defence is both tight and useful, roughly how many members would make one so."""
+    """If every useful policy still leaks, roughly how many members would make the leak small."""
     warnings_with_ids: list[str] = Field(default_factory=list)

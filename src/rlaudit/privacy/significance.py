@@ -18,17 +18,18 @@ class RankTest:
     """The attack's rank test of members against holdout, and the blind control's result."""
 
     sizes: tuple[int, int]
-    """Of the members and of the holdout, in units."""
+    """The numbers of member and holdout units."""
     rank_p_value: float
     auc: float
     split: SplitKind
     control_auc: float = 0.5
     control_dimensions: int = 0
     inflation: float = 1.0
+    """These three are the `auc`, `dimensions` and `inflation` of `BlindControl`."""
     sets_alike: bool = True
     """Whether the blind control passed."""
     reversed_p_value: float = 1.0
-    """Of the test that the holdout outscores the members."""
+    """The p-value of the test that the holdout outscores the members."""
 
     @property
     def exact(self) -> bool:
@@ -45,15 +46,15 @@ class RankTest:
 
 
 def is_random(split: SplitKind, sets_alike: bool) -> bool:
-    """A recorded draw needs no control. The user's word holds unless the control contradicts it."""
+    """A recorded draw is random. A user's statement holds unless the blind control refutes it."""
     return split == "drawn" or (split == "stated" and sets_alike)
 
 
 def genomic_control_p_value(test: RankTest) -> float:
     """The rank test's p-value after genomic control: its variance is inflated as the control's is.
 
-    Where people were assigned at random but are not named, each one's trajectories fall together,
-    and every gap between the sets is wider than the count of trajectories suggests.
+    If people were assigned at random but are not identified, each person's trajectories are
+    correlated, and the sets differ by chance more than independent trajectories would.
     """
     if test.inflation <= 1:
         return test.rank_p_value

@@ -1,5 +1,8 @@
-"""A blind classifier for sets whose actions differ state by state, as after a table of rules was
-revised. Each step is given the label of other units that acted alike in a similar state."""
+"""A nearest-neighbour classifier over single steps, for the blind control.
+
+It detects sets whose actions differ state by state, as when a treatment protocol was revised. Each
+step takes a vote among steps of other units that have a similar state and a similar action.
+"""
 
 from dataclasses import dataclass
 
@@ -13,11 +16,13 @@ from rlaudit.training.experience import Experience
 from rlaudit.training.features import StateFeatures
 
 MAX_STEPS = 20_000
+"""Larger pools are subsampled to this many steps."""
 STATE_COMPONENTS = 8
 """Neighbours are found among this many principal components, where a k-d tree is still fast."""
 NEIGHBOURS = 24
+"""How many steps vote."""
 MAX_ACTION_VALUES = 32
-"""Of wider actions, those that vary most are compared."""
+"""If actions have more values than this, only those with the highest variance are compared."""
 SAME_STATE_DISTANCE = 1e-6
 """Squared distances below this are rounding."""
 
@@ -25,15 +30,15 @@ SAME_STATE_DISTANCE = 1e-6
 @dataclass(frozen=True, eq=False)
 class StateVote:
     weights: Array
-    """Takes the units' labels to a guess for each, shape (units, units). Its diagonal is zero."""
+    """Maps the units' labels to a prediction for each, shape (units, units), with zero diagonal."""
     dimensions: int
-    """About how many numbers it has to learn: one for each neighbourhood and value of an action."""
+    """Its effective number of parameters: one for each neighbourhood and action value."""
     tabular: bool
     """Whether most steps are in a state that another unit was in too."""
 
 
 def vote_by_state(pool: Experience, errors: Array, seed: Seed) -> StateVote:
-    """`errors` are those of shadows that were not trained on each step, shape (steps, values)."""
+    """`errors` are the shadow models' out-of-sample errors, shape (steps, values)."""
     rows = seed.rng().permutation(len(errors))[:MAX_STEPS]
     unit = np.repeat(pool.unit_of, pool.lengths)[rows]
     inputs = features(pool.observation_space, pool.observations[rows])
@@ -48,14 +53,15 @@ def vote_by_state(pool: Experience, errors: Array, seed: Seed) -> StateVote:
     distances, near = KDTree(jittered).query(jittered, range(1, count + 1), eps=1)
     squares = np.where(unit[near] == unit[:, None], np.inf, distances**2)
     nearest = squares.min(axis=1)
-    usual = np.median(nearest[np.isfinite(nearest)]) if np.isfinite(nearest).any() else 1.0
-    closeness = np.exp(-squares / (2 * usual + SAME_STATE_DISTANCE)).astype(np.float32)
+    bandwidth = np.median(nearest[np.isfinite(nearest)]) if np.isfinite(nearest).any() else 1.0
+    closeness = np.exp(-squares / (2 * bandwidth + SAME_STATE_DISTANCE)).astype(np.float32)
 
-    others, voters = actions[near], 1 + closeness.sum(axis=1)
+    others = actions[near]
+    voters = 1 + closeness.sum(axis=1)
     local = (actions + np.einsum("sn,snv->sv", closeness, others)) / voters[:, None]
     votes = closeness * np.einsum("sv,snv->sn", actions - local, others - local[:, None])
     votes /= (voters * np.bincount(unit)[unit])[:, None]
     pairs = unit[:, None] * pool.units + unit[near]
     weights = np.bincount(pairs.ravel(), votes.ravel(), pool.units**2).reshape(pool.units, -1)
     dimensions = round(float(actions.shape[1] * (1 / voters).sum()))
-    return StateVote(weights.astype(np.float32), dimensions, bool(usual < SAME_STATE_DISTANCE))
+    return StateVote(weights.astype(np.float32), dimensions, bool(bandwidth < SAME_STATE_DISTANCE))

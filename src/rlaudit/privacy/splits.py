@@ -1,4 +1,4 @@
-"""Which episodes are members: drawn by coin flips before training, or told by the user."""
+"""The split into members and holdout: drawn at random before training, or given by the user."""
 
 import hashlib
 import json
@@ -82,7 +82,7 @@ def ungrouped_people_error(column: str, consequence: str) -> InputError:
 
 @dataclass(frozen=True)
 class _Units:
-    """Who gets a coin flip, and the two digests of a `Draw`."""
+    """The ids to be assigned at random, and the two digests of a `Draw`."""
 
     name: str
     units: set[str]
@@ -91,10 +91,11 @@ class _Units:
     warnings: Sequence[str]
     """These may name an episode or a person."""
     notes: Sequence[str] = ()
+    """Warnings that contain no id."""
 
 
 def _read_units(data: Data, named_group: str | None, encoding: str | None) -> _Units:
-    """People can be split before anyone has chosen how the rest of their table is encoded."""
+    """With a group, only that column is read, so the other columns need no encoding yet."""
     group = group_column(named_group)
     if isinstance(data, str | os.PathLike):
         if group and (people := people_in(data, group, encoding)):
@@ -102,7 +103,8 @@ def _read_units(data: Data, named_group: str | None, encoding: str | None) -> _U
                 f"Only the column {group} was read, so keep {data} exactly as it is. To be free to "
                 "save it again, give `split` the same flags for its columns as `privacy`."
             )
-            digest, warnings = sha256(existing(data)), spelling_warnings(people, group)
+            digest = sha256(existing(data))
+            warnings = spelling_warnings(people, group)
             return _Units(str(data), set(people), digest, "", warnings, [note])
         data = load_trajectories(data, group=group, encoding=encoding)
     episodes = as_trajectories(data)
@@ -130,7 +132,7 @@ def _assign_sets(names: Iterable[str], draw: Draw) -> tuple[list[str], list[str]
 
 
 def _content_digest(episodes: Trajectories, group: str | None) -> str:
-    """The same for the same episodes, whatever file holds them and in whatever order."""
+    """A digest of the episodes that does not depend on their file format or order."""
     parts = (unit_name(x, group).encode(errors="replace") + x.digest() for x in episodes)
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
 
@@ -148,13 +150,16 @@ def spelling_warnings(names: Iterable[str], group: str | None) -> list[str]:
     seen: dict[str, str] = {}
     for name in sorted(set(names)) if group else ():
         if (first := seen.setdefault(name.casefold(), name)) != name:
-            return [f"{group} '{first}' and '{name}' were counted apart. If one, spell them alike."]
+            return [
+                f"{group} '{first}' and '{name}' were counted as two. If they are the same, "
+                "use one spelling."
+            ]
     return []
 
 
 @dataclass(frozen=True)
 class Sets:
-    """The members and the holdout, and how they came to be so."""
+    """The members and the holdout, and what is known about how they were split."""
 
     members: Trajectories
     holdout: Trajectories | None
@@ -162,7 +167,7 @@ class Sets:
     kind: SplitKind
     inputs: list[Input]
     holdout_share: float | None = None
-    """The coin's, if one was flipped."""
+    """The probability of being held out, if `split` drew the sets."""
     warnings: list[str] = field(default_factory=list)
     draw_mismatch: str | None = None
     """Why a recorded draw does not match the data, unless the user vouches for the split."""
@@ -212,7 +217,10 @@ def _apply_split(data: Data, split: SplitLike, group: str | None, kind: SplitKin
     group, labels = labels_for(split, group)
     if isinstance(data, str | os.PathLike):
         data = load_trajectories(data, group=group, labels=labels)
-    episodes, warnings, share, draw_mismatch = as_trajectories(data), [], None, None
+    episodes = as_trajectories(data)
+    warnings = []
+    share = None
+    draw_mismatch = None
     inputs = [episodes.as_input("data")]
     if isinstance(named, str):
         sides = _by_column(episodes, named)
@@ -223,7 +231,8 @@ def _apply_split(data: Data, split: SplitLike, group: str | None, kind: SplitKin
         if named.draw and (draw_mismatch := _draw_mismatch(named, named.draw, episodes)):
             warnings.append(f"{draw_mismatch}, so it is not taken as random.")
         elif named.draw:
-            kind, share = "drawn", named.draw.holdout_share
+            kind = "drawn"
+            share = named.draw.holdout_share
     if left_out := sides.count(None):
         warnings.append(f"{left_out} episodes are in neither part of the split, and were left out.")
     members, holdout = (
@@ -255,9 +264,8 @@ def _by_column(episodes: Trajectories, column: str) -> list[Side]:
     meanings |= dict.fromkeys(_HOLDOUT_WORDS, "holdout")
     # A column of yes and no says which is which only through its name.
     words = column.lower().replace("_", " ").replace("-", " ").split()
-    if len(named := {meanings[word] for word in words if word in meanings}) == 1 and not (
-        {"not", "non", "no"} & set(words)
-    ):
+    named = {meanings[word] for word in words if word in meanings}
+    if len(named) == 1 and not {"not", "non", "no"} & set(words):
         yes = named.pop()
         meanings |= dict.fromkeys(("1", "1.0", "true", "yes"), yes)
         no: Side = "holdout" if yes == "members" else "members"
@@ -271,7 +279,7 @@ def _by_column(episodes: Trajectories, column: str) -> list[Side]:
 
 
 def _by_lists(episodes: Trajectories, named: Split, group: str | None) -> list[Side]:
-    """Lists that do not say what they name may name episodes or groups, if that is clear."""
+    """A plain list may hold episode ids or group ids. It is refused if it could be either."""
     listed = {*named.members, *named.holdout}
     if both := set(named.members) & set(named.holdout):
         raise InputError(f"The split has '{min(both)}' in both parts. Remove it from one.")
@@ -305,7 +313,7 @@ def _draw_mismatch(named: Split, draw: Draw, episodes: Trajectories) -> str | No
 
 
 def names_file(split: StrPath) -> bool:
-    """As opposed to a column."""
+    """Whether `split` is the name of a file rather than of a column."""
     return os.path.isfile(split) or str(split).endswith((".json", ".txt"))
 
 

@@ -43,7 +43,7 @@ Check = Callable[[Evidence, Thresholds], Outcome]
 
 
 def _unless_leak_found(check: Check) -> Check:
-    """For a mistake that can hide a leak but cannot fake one."""
+    """Skip `check` after a finding, since its mistake can hide a leak but cannot cause one."""
 
     @wraps(check)
     def guarded(evidence: Evidence, limits: Thresholds) -> Outcome:
@@ -57,7 +57,7 @@ def _unless_leak_found(check: Check) -> Check:
 
 
 def _if_sets_are_comparable(check: Check) -> Check:
-    """For a costly check whose own tests assume that members and holdout are exchangeable."""
+    """Also skip `check` if the sets differ, since its tests assume that they are exchangeable."""
 
     @wraps(check)
     def guarded(evidence: Evidence, limits: Thresholds) -> Outcome:
@@ -71,7 +71,7 @@ def _if_sets_are_comparable(check: Check) -> Check:
 
 
 def _unless_leak_is_exact(check: Check) -> Check:
-    """For a poor fit, which could favour one set unless the split was random."""
+    """Also run `check` after a finding if the split is not random: a poor fit may favour a set."""
 
     @wraps(check)
     def guarded(evidence: Evidence, limits: Thresholds) -> Outcome:
@@ -88,7 +88,7 @@ def enough_data(evidence: Evidence, limits: Thresholds) -> Outcome:
     if evidence.is_testable(limits):
         return passed(f"{counts} are enough for the test.")
     return failed(
-        f"{counts} are too few to say.",
+        f"{counts} are too few for the test.",
         f"Give at least {limits.min_units} {evidence.units} in each set; 100 of each show a "
         "modest leak.",
     )
@@ -145,8 +145,9 @@ def sets_are_alike(evidence: Evidence, limits: Thresholds) -> Outcome:
 
 @_unless_leak_found
 def members_score_no_higher(evidence: Evidence, limits: Thresholds) -> Outcome:
-    """A gap that falls short of a finding only because of the split or alpha is no all-clear."""
-    test, name = evidence.test, evidence.name
+    """A gap that misses a finding only because of the split or alpha must not clear the policy."""
+    test = evidence.test
+    name = evidence.name
     if test.rank_p_value > max(evidence.alpha, 1 / (1 + PERMUTATIONS)):
         return passed("The members do not score significantly higher than the holdout.")
     if test.rank_p_value > evidence.alpha:
@@ -193,7 +194,7 @@ def statistics_are_given(evidence: Evidence, limits: Thresholds) -> Outcome:
 @_unless_leak_found
 def sampling_noise_is_small(evidence: Evidence, limits: Thresholds) -> Outcome:
     if not evidence.noisy:
-        return not_applicable("No limit on queries left noise in the policy's answers.")
+        return not_applicable("No limit on queries left sampling noise in the policy's actions.")
     return failed(
         f"{evidence.name} samples its actions, and the limit on queries left enough noise in their "
         "mean to hide a leak.",
@@ -274,7 +275,9 @@ CHECKS = CheckTable(
 
 
 def decide(evidence: Evidence) -> Decision:
-    limits, name, units = Thresholds(), evidence.name, evidence.units
+    limits = Thresholds()
+    name = evidence.name
+    units = evidence.units
     significant = evidence.is_significant(limits)
     caveat = "This is a lower bound: a better informed attacker may find more."
     if not significant:

@@ -22,8 +22,12 @@ from rlaudit_studies.calibration.records import Case
 from rlaudit_studies.privacy.leaks import log_play, train_on
 from rlaudit_studies.privacy.sources import Controller, least_squares
 
-_ENVS, _AUDITS, _SET_SIZE = ("Pendulum-v1", "Acrobot-v1"), 10, 20
-_CLONE, _OVERFIT = Recipe(hidden=(32, 32), steps=200), Recipe(hidden=(64, 64), steps=1000)
+_ENVS = ("Pendulum-v1", "Acrobot-v1")
+_AUDITS = 10
+"""The number of cases in a group."""
+_SET_SIZE = 20
+_CLONE = Recipe(hidden=(32, 32), steps=200)
+_OVERFIT = Recipe(hidden=(64, 64), steps=1000)
 _SHADOW_STEPS = 100
 
 Audit = Callable[..., PrivacyResult]
@@ -34,7 +38,8 @@ Episodes = list[Trajectory]
 def _outsiders(seed: Seed, alpha: float, folder: Path) -> list[Case]:
     """Clones of a third set from the same player as both audited sets. No two audits share data."""
     data_seed, training_seed, audit_seed = seed.split(3)
-    environment, cases = open_environment(_ENVS[group_number(seed) % len(_ENVS)]), []
+    environment = open_environment(_ENVS[group_number(seed) % len(_ENVS)])
+    cases = []
     data = log_play(
         random_policy(environment, data_seed), environment, 3 * _AUDITS * _SET_SIZE, 10, data_seed
     )
@@ -83,14 +88,17 @@ def _by_time(
     audit: Audit, rng: np.random.Generator, seed: Seed, *, shape: tuple[int, int], changes: str
 ) -> PrivacyResult:
     """Three periods: the policy's own, the members' and the holdout's."""
-    start, way = (Controller.random(rng, *shape) for _ in range(2))
+    start, direction = (Controller.random(rng, *shape) for _ in range(2))
     start = replace(start, discrete=changes == "choices")
-    size, pace = rng.choice([30, 60, 100]), rng.choice([0.02, 0.04, 0.07, 0.1, 0.2])
+    size = rng.choice([30, 60, 100])
+    drift_rate = rng.choice([0.02, 0.04, 0.07, 0.1, 0.2])
 
     def at(time: float) -> Controller:
         if changes == "conditions":
-            return replace(start, offset=3 * pace * time, noise=0.2 * (1 + 0.5 * pace * time))
-        return start.towards(way, pace * time * (2 if start.discrete else 1))
+            return replace(
+                start, offset=3 * drift_rate * time, noise=0.2 * (1 + 0.5 * drift_rate * time)
+            )
+        return start.towards(direction, drift_rate * time * (2 if start.discrete else 1))
 
     own, *sets = ([at(k + i / size).episode(rng) for i in range(size)] for k in range(3))
     return _innocent(audit, at(1), own, seed, *sets)
@@ -99,13 +107,14 @@ def _by_time(
 def _far_past(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
     """The policy is off in exactly the direction of the drift, which no control is told."""
     shape = [(6, 2), (24, 12), (48, 12)][rng.integers(3)]
-    start, way = (Controller.random(rng, *shape) for _ in range(2))
-    size, pace = rng.choice([30, 60, 150]), rng.choice([0.015, 0.03, 0.05, 0.08])
+    start, direction = (Controller.random(rng, *shape) for _ in range(2))
+    size = rng.choice([30, 60, 150])
+    drift_rate = rng.choice([0.015, 0.03, 0.05, 0.08])
     sets = (
-        [start.towards(way, pace * (k + i / size)).episode(rng) for i in range(size)]
+        [start.towards(direction, drift_rate * (k + i / size)).episode(rng) for i in range(size)]
         for k in (0, 1)
     )
-    return audit(start.towards(way, -rng.choice([0.3, 1])).act, *sets, recipe=least_squares)
+    return audit(start.towards(direction, -rng.choice([0.3, 1])).act, *sets, recipe=least_squares)
 
 
 def _by_person(
@@ -121,7 +130,8 @@ def _by_person(
 
 
 def _windows(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    source, stride = Controller.random(rng), rng.choice([2, 5, 10])
+    source = Controller.random(rng)
+    stride = rng.choice([2, 5, 10])
 
     def cuts(episode: Trajectory) -> Episodes:
         windows = [slice(i * stride, i * stride + 20) for i in range(6)]
@@ -154,13 +164,12 @@ def _sample(policy: Policy, noise: float, draws: np.random.Generator, states: Ar
 
 
 def _leak_by_time(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
-    start, way, pace = (
-        Controller.random(rng),
-        Controller.random(rng),
-        rng.choice([0.02, 0.04, 0.07, 0.1]),
-    )
+    start = Controller.random(rng)
+    direction = Controller.random(rng)
+    drift_rate = rng.choice([0.02, 0.04, 0.07, 0.1])
     members, holdout = (
-        [start.towards(way, pace * (k + i / 60)).episode(rng) for i in range(60)] for k in range(2)
+        [start.towards(direction, drift_rate * (k + i / 60)).episode(rng) for i in range(60)]
+        for k in range(2)
     )
     return audit(start.clone(members, _OVERFIT, seed), members, holdout, recipe_steps=_SHADOW_STEPS)
 

@@ -32,10 +32,11 @@ def _commonest_treatment(stays: Episodes, seed: int = 0) -> Callable[[Array], Ar
 
 def revised_protocol(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
     """The policy learned the old protocol from earlier years, when it was the members' too."""
-    signs, size = rng.choice([4, 5]), rng.choice([40, 80, 150])
+    signs = rng.choice([4, 5])
+    size = rng.choice([40, 80, 150])
     states = np.array(list(product(range(_LEVELS), repeat=signs)), np.float32)[:, ::-1]
-    merits = (states - 1) @ rng.normal(size=(signs, _TREATMENTS))
-    old = (merits + rng.normal(0, 1, merits.shape)).argmax(axis=1)
+    suitability = (states - 1) @ rng.normal(size=(signs, _TREATMENTS))
+    old = (suitability + rng.normal(0, 1, suitability.shape)).argmax(axis=1)
     revised = rng.random(len(old)) < rng.choice([0.15, 0.3, 0.5])
     new = np.where(revised, rng.integers(_TREATMENTS, size=len(old)), old)
 
@@ -52,7 +53,8 @@ def revised_protocol(audit: Audit, rng: np.random.Generator, seed: Seed) -> Priv
 def _screened(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
     """The members are the episodes that an earlier model of the policy's data agreed with."""
     source = Controller.random(rng, *[(6, 2), (24, 6)][rng.integers(2)])
-    own, size = [source.episode(rng) for _ in range(rng.choice([10, 40]))], rng.choice([40, 100])
+    own = [source.episode(rng) for _ in range(rng.choice([10, 40]))]
+    size = rng.choice([40, 100])
     screen = least_squares(own[: 4 * len(own) // 5])
     episodes = [source.episode(rng) for _ in range(2 * size)]
     episodes.sort(
@@ -66,7 +68,8 @@ def _screened(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResu
 
 def _people_at_random(audit: Audit, rng: np.random.Generator, seed: Seed) -> PrivacyResult:
     """People differ so little that their episodes may look independent to the blind control."""
-    source, spread = Controller.random(rng), rng.choice([0.03, 0.06, 0.1, 0.15])
+    source = Controller.random(rng)
+    spread = rng.choice([0.03, 0.06, 0.1, 0.15])
     people, episodes = [(30, 2), (12, 5), (4, 15)][rng.integers(3)]
 
     def one_set() -> Episodes:

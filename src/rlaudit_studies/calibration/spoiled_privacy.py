@@ -28,7 +28,8 @@ from rlaudit_studies.privacy.mistakes import Setup, leaky_setup
 def _observation_edits(setup: Setup, rng: Generator) -> dict[str, Edit]:
     """Ways in which the audited export differs from the table that training read."""
     table = np.concatenate([episode.observations for episode in setup.data])
-    deviation, median = table.std(axis=0), np.median(table, axis=0)
+    deviation = table.std(axis=0)
+    median = np.median(table, axis=0)
     low, high = np.quantile(table, [0.1, 0.9], axis=0)
     order = rng.permutation(table.shape[1])
     return {

@@ -1,1 +1,1 @@
-"""How well leaks are found, and what defences cost."""
+"""Benchmarks of the membership inference attacks and of the defences."""

@@ -1,4 +1,4 @@
-"""Our own audit on policies whose training data is known, and on policies that saw none of it."""
+"""The audit under a random split: on policies trained on the members, and on other policies."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,8 +17,14 @@ from rlaudit.worlds.rollouts import returns_of
 from rlaudit_studies.privacy.leaks import train_on
 from rlaudit_studies.privacy.oracles import Oracle
 
-_LENGTH, _MEMBERS, _HOLDOUT, _CLONING_STEPS = 100, 200, 1000, 5000
-_INNOCENTS, _SMALL_SET = 40, 50
+_EPISODE_STEPS = 100
+_MEMBERS = 200
+_HOLDOUT = 1000
+_CLONING_STEPS = 5000
+_INNOCENTS = 40
+"""How many policies that saw neither set are audited for each seed."""
+_SMALL_SET = 50
+"""The size of each set in those audits."""
 
 
 class Audited(Frozen):
@@ -50,7 +56,7 @@ class InnocentRecord(Result):
 def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> FairRecord:
     data_seed, training_seed, play_seed, audit_seed = seed.split(4)
     environment = source.environment()
-    data = source.log(_MEMBERS + _HOLDOUT, _LENGTH, environment, data_seed)
+    data = source.log(_MEMBERS + _HOLDOUT, _EPISODE_STEPS, environment, data_seed)
     members, holdout = Trajectories(data[:_MEMBERS]), Trajectories(data[_MEMBERS:])
     clone, bcq = (
         train_on([members], environment, recipe, training_seed)[0]
@@ -63,8 +69,8 @@ def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> Fair
     ]
     audits = []
     for name, target, recipe, threats in cases:
-        earned = returns_of(target, environment, play_seed.integers(10)).mean()
-        shadows = _remembering(recipe, environment)
+        mean_return = returns_of(target, environment, play_seed.integers(10)).mean()
+        shadows = _cached(recipe, environment)
         for threat in threats:
             result = audit_privacy(
                 target,
@@ -77,7 +83,7 @@ def study_fair(source: Oracle, bcq_steps: int, alpha: float, seed: Seed) -> Fair
                 alpha=alpha,
                 seed=audit_seed.integer(),
             )
-            audits.append(audited(name, result, earned))
+            audits.append(audited(name, result, mean_return))
     defended = defend(
         clone, members, holdout, env=environment.name, random_split=True, seed=audit_seed.integer()
     )
@@ -90,10 +96,11 @@ def study_learners(source: Oracle, alpha: float, seed: Seed) -> LearnersRecord:
     Those shadows imitate, so this is an attacker who does not know the learner's recipe.
     """
     data_seed, training_seed, play_seed, audit_seed = seed.split(4)
-    environment, audits = source.environment(), []
-    data = source.log(_MEMBERS + _HOLDOUT, _LENGTH, environment, data_seed)
+    environment = source.environment()
+    audits = []
+    data = source.log(_MEMBERS + _HOLDOUT, _EPISODE_STEPS, environment, data_seed)
     members, holdout = Trajectories(data[:_MEMBERS]), Trajectories(data[_MEMBERS:])
-    shadows = _remembering(Recipe(), environment)
+    shadows = _cached(Recipe(), environment)
     recipes = {
         "clone": Recipe(steps=_CLONING_STEPS),
         "BCQ": Recipe("bcq"),
@@ -103,12 +110,12 @@ def study_learners(source: Oracle, alpha: float, seed: Seed) -> LearnersRecord:
         (target,) = train_on([members], environment, recipe, training_seed)
         options: dict[str, Any] = {"recipe": shadows, "alpha": alpha, "seed": audit_seed.integer()}
         result = audit_privacy(target, members, holdout, random_split=True, **options)
-        earned = returns_of(target, environment, play_seed.integers(5)).mean()
-        audits.append(audited(name, result, earned))
+        mean_return = returns_of(target, environment, play_seed.integers(5)).mean()
+        audits.append(audited(name, result, mean_return))
     return LearnersRecord(audits=audits)
 
 
-def _remembering(recipe: Recipe, environment: Environment) -> UserTrainer:
+def _cached(recipe: Recipe, environment: Environment) -> UserTrainer:
     """Audits with one seed ask for the same shadows, which then need training only once."""
     known: dict[int, Policy] = {}
 
@@ -121,24 +128,29 @@ def _remembering(recipe: Recipe, environment: Environment) -> UserTrainer:
 
 
 def study_innocents(sources: tuple[Oracle, Oracle], alpha: float, seed: Seed) -> InnocentRecord:
-    """Small audits of clones whose own data comes from the members' source, which flatters them."""
+    """Audit clones of other data from the members' source, which may fit the members better."""
     own_seed, near_seed, other_seed, draw_seed, training_seed = seed.split(5)
-    source, rng = sources[0], draw_seed.rng()
+    source = sources[0]
+    rng = draw_seed.rng()
     environment = source.environment()
-    own = source.log(800, _LENGTH, environment, own_seed)
-    banks = {
+    own = source.log(800, _EPISODE_STEPS, environment, own_seed)
+    holdouts = {
         "the members' source": own[:500],
         "that source with 5% more noise": replace(source, noise=1.05 * source.noise).log(
-            200, _LENGTH, environment, near_seed
+            200, _EPISODE_STEPS, environment, near_seed
         ),
-        "another agent": sources[1].log(200, _LENGTH, environment, other_seed),
+        "another agent": sources[1].log(200, _EPISODE_STEPS, environment, other_seed),
     }
-    lessons = [[own[500 + i] for i in rng.permutation(300)[:_SMALL_SET]] for _ in range(_INNOCENTS)]
-    verdicts: dict[str, list[Verdict]] = {name: [] for name in banks}
-    for policy in train_on(lessons, environment, Recipe(hidden=(64, 64), steps=500), training_seed):
-        for name, bank in banks.items():
+    training_sets = [
+        [own[500 + i] for i in rng.permutation(300)[:_SMALL_SET]] for _ in range(_INNOCENTS)
+    ]
+    verdicts: dict[str, list[Verdict]] = {name: [] for name in holdouts}
+    for policy in train_on(
+        training_sets, environment, Recipe(hidden=(64, 64), steps=500), training_seed
+    ):
+        for name, holdout in holdouts.items():
             chosen = [own[i] for i in rng.permutation(500)[:_SMALL_SET]]
-            others = [bank[i] for i in rng.permutation(len(bank)) if bank[i] not in chosen]
+            others = [holdout[i] for i in rng.permutation(len(holdout)) if holdout[i] not in chosen]
             sets = Trajectories(chosen), Trajectories(others[:_SMALL_SET])
             result = audit_privacy(
                 policy, *sets, recipe_steps=200, alpha=alpha, seed=int(rng.integers(2**31))

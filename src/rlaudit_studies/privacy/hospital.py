@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from gymnasium.spaces import Box, Discrete
 
 import rlaudit
 from rlaudit.core.results import Result
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
 from rlaudit.privacy.result import DefenceResult, Split
-from rlaudit.training.experience import Experience
 from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit_studies.privacy.fair import LearnersRecord, audited
+from rlaudit_studies.privacy.leaks import train_policy
 
 _VITALS = {"pulse": (82, 14), "pressure": (78, 11), "temperature": (37.1, 0.6), "oxygen": (95, 2.5)}
-_WARDS, _DOSES = ["medical", "surgical", "cardiac"], 5
+"""The mean and standard deviation of each vital sign."""
+_WARDS = ["medical", "surgical", "cardiac"]
+_DOSES = 5
 _OBSERVED = ",".join(["age", "sex", "ward", *_VITALS])
 COLUMNS: dict[str, Any] = {
     "episode_column": "stay",
@@ -40,18 +41,21 @@ FLAGS = [
 
 
 def write_stays(path: Path, patients: int, seed: Seed) -> None:
-    """One to three stays each. Every patient's doses lean one way, for a reason not on record."""
+    """One to three stays for each patient, whose doses have a bias that no column explains."""
     rng = seed.rng()
     patient = np.repeat(np.arange(patients), rng.integers(1, 4, patients))  # of each stay
-    usual, lean = rng.normal(size=(patients, 4))[patient], rng.normal(0, 0.5, patients)[patient]
-    ward, lengths = rng.choice(_WARDS, len(patient)), rng.integers(8, 36, len(patient))
-    state, history = usual, []
+    baseline = rng.normal(size=(patients, 4))[patient]
+    bias = rng.normal(0, 0.5, patients)[patient]
+    ward = rng.choice(_WARDS, len(patient))
+    lengths = rng.integers(8, 36, len(patient))
+    state = baseline
+    history = []
     for _ in range(lengths.max()):
         noise = rng.normal(size=(len(patient), 5))
         need = 2 - state[:, 1] + 0.4 * state[:, 0] * (ward == "cardiac") - 0.3 * abs(state[:, 3])
-        dose = np.round(need + lean + 0.4 * noise[:, 4]).clip(0, _DOSES - 1)
+        dose = np.round(need + bias + 0.4 * noise[:, 4]).clip(0, _DOSES - 1)
         history.append(np.c_[state, dose])
-        state = usual + 0.8 * (state - usual) + 0.35 * noise[:, :4]
+        state = baseline + 0.8 * (state - baseline) + 0.35 * noise[:, :4]
         state[:, 1] += 0.1 * (dose - 2)
 
     stay, step = np.nonzero(np.arange(len(history)) < lengths[:, None])
@@ -81,9 +85,7 @@ def write_table(path: Path, columns: dict[str, Any]) -> None:
 
 
 def train_doses(stays: Sequence[Trajectory], recipe: Recipe, seed: Seed) -> Policy:
-    observations = Box(-np.inf, np.inf, stays[0].observations.shape[1:])
-    data = Experience(observations, Discrete(_DOSES), stays, np.zeros(len(stays), int))
-    return recipe(data, np.ones((1, 1), bool), [seed])[0]
+    return train_policy(stays, recipe, seed, choices=_DOSES)
 
 
 def drawn_table(folder: Path, patients: int, seed: Seed) -> tuple[Trajectories, Split]:
@@ -101,7 +103,7 @@ def members_of(stays: Trajectories, split: Split) -> list[Trajectory]:
 
 
 def prepare(folder: Path, patients: int, seed: Seed, steps: int) -> tuple[Trajectories, Split]:
-    """`drawn_table`, and as `dose.onnx` a clone of its members that was trained for `steps`."""
+    """Write the table, its split, and `dose.onnx`: a clone of the members, trained for `steps`."""
     table_seed, training_seed = seed.split(2)
     stays, split = drawn_table(folder, patients, table_seed)
     clone = train_doses(

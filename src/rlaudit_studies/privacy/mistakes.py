@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Space
+from rlaudit.policies.spaces import Array
 from rlaudit.privacy.result import PrivacyResult, Split
-from rlaudit.training.experience import Experience
 from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
+from rlaudit_studies.privacy.leaks import train_policy
 from rlaudit_studies.privacy.sources import Clinic, Controller
 
 EPISODES = 100
@@ -41,13 +40,8 @@ class Setup:
         return [episode for episode in self.data if episode.id in self.split.members]
 
     def train(self, episodes: Sequence[Trajectory], recipe: Recipe = OVERFITTED) -> Policy:
-        first = episodes[0]
-        actions: Space = Box(-np.inf, np.inf, first.actions.shape[1:])
-        if isinstance(self.source, Clinic):
-            actions = Discrete(self.source.treatments)
-        observations = Box(-np.inf, np.inf, first.observations.shape[1:])
-        data = Experience(observations, actions, episodes, np.arange(len(episodes)))
-        return recipe(data, np.ones((1, len(episodes)), bool), [self.seed])[0]
+        choices = self.source.treatments if isinstance(self.source, Clinic) else None
+        return train_policy(episodes, recipe, self.seed, choices)
 
     def with_data(self, episodes: Sequence[Trajectory]) -> "Setup":
         """Other data, for which the same coins were flipped."""
@@ -68,7 +62,7 @@ class Setup:
 
 
 def untrained_setup(seed: Seed, *, discrete: bool, episodes: int = EPISODES) -> Setup:
-    """Patients with discrete treatments, or episodes with continuous steering. It has no policy."""
+    """A setup with no policy yet: discrete treatments of patients, or continuous control."""
     data_seed, split_seed, training_seed = seed.split(3)
     rng = data_seed.rng()
     source = Clinic.random(rng) if discrete else Controller.random(rng, 8, 3)
@@ -105,7 +99,8 @@ def columns_shuffled(setup: Setup, rng: np.random.Generator) -> Setup:
 
 
 def inputs_scaled_by_caller(setup: Setup, rng: np.random.Generator) -> Setup:
-    level, spread = rng.uniform(0, 60, _width(setup)), rng.uniform(0.5, 15, _width(setup))
+    level = rng.uniform(0, 60, _width(setup))
+    spread = rng.uniform(0.5, 15, _width(setup))
     return setup.with_column("observations", lambda values: level + spread * values)
 
 
@@ -121,7 +116,7 @@ def one_column_in_other_units(setup: Setup, rng: np.random.Generator) -> Setup:
 
 
 def actions_encoded_otherwise(setup: Setup, rng: np.random.Generator) -> Setup:
-    """Treatments are numbered in another order, or steering is in other units."""
+    """Treatments are numbered in another order, or continuous actions are in other units."""
     if isinstance(setup.source, Clinic):
         numbers = np.roll(np.arange(setup.source.treatments), rng.integers(1, 3))
         return setup.with_column("actions", lambda values: numbers[values])

@@ -1,4 +1,4 @@
-"""Private data for the privacy study: an RL Zoo agent's noisy play, cut into trajectories."""
+"""Private data for the privacy study: an RL Zoo agent's noisy episodes, cut into trajectories."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,11 +10,14 @@ from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit_studies.privacy.leaks import log_play
 
-_SHORTEST = 20
+_MIN_STEPS = 20
+"""A shorter remainder of an episode is dropped."""
 
 
 @dataclass(frozen=True)
 class Oracle:
+    """The agent that generates the data, which Gomrokchi and others call the data oracle."""
+
     zoo: Path
     task: str
     algorithm: str
@@ -26,23 +29,24 @@ class Oracle:
     def log(self, count: int, steps: int, like: Environment, seed: Seed) -> list[Trajectory]:
         """`count` trajectories of up to `steps`, in random order, with the observations of `like`.
 
-        They are cut from whole episodes, since a policy that has only seen openings cannot play on.
+        They are cut from whole episodes, since a policy trained only on their starts soon fails.
         """
         order_seed, play_seed = seed.split(2)
         agent = load_policy(self._folder)
         environment = environment_for(agent)
-        (size,), pieces = shape_of(like.observation_space), list[Trajectory]()
+        (size,) = shape_of(like.observation_space)
+        pieces: list[Trajectory] = []
         for batch_seed in play_seed.split(count):
             for episode in log_play(agent, environment, 10, 1000, batch_seed, self.noise):
                 assert episode.rewards is not None
                 pieces += [
                     Trajectory(
-                        episode.observations[start : start + steps, :size],  # less a time feature
+                        episode.observations[start : start + steps, :size],  # no time feature
                         episode.actions[start : start + steps],
                         episode.rewards[start : start + steps],
                         terminated=episode.terminated and start + steps >= len(episode),
                     )
-                    for start in range(0, len(episode) - _SHORTEST + 1, steps)
+                    for start in range(0, len(episode) - _MIN_STEPS + 1, steps)
                 ]
             if len(pieces) >= count:
                 break
@@ -55,7 +59,7 @@ class Oracle:
 
 
 def oracles(zoo: Path, task: str) -> tuple[Oracle, Oracle]:
-    """The members' source, and another. Hopper falls over under the noise that the others bear."""
+    """The members' source, and another. Hopper gets less noise, since it would fall over."""
     first, second = {
         "Hopper": ("trpo", "tqc"),
         "HalfCheetah": ("sac", "tqc"),

@@ -1,4 +1,4 @@
-"""The paper's studies of its attack, under its own split and under a fair one."""
+"""The experiments of Gomrokchi and others, under their split and under a random one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Variant(Frozen):
 class PaperRecord(Result):
     task: str
     returns: dict[str, float]
-    """Of the target over whole episodes, by variant."""
+    """The target policy's return over whole episodes, by variant."""
     variants: list[Variant]
 
 
@@ -69,7 +69,8 @@ def study_paper(
     pairs = pairs_after("as published", size.bcq_steps)
     plans = {"as published": (pairs, _BATCH), "blind": (changed(_without_policy), _BATCH)}
     if studies:
-        rng, early = shuffle_seed.rng(), size.bcq_steps // 30
+        rng = shuffle_seed.rng()
+        early = size.bcq_steps // 30
         for steps in (size.length // 10, size.length // 2):
             plans[f"length {steps}"] = changed(itemgetter(np.s_[..., :steps])), _BATCH
         plans |= {f"batch {batch}": (pairs, batch) for batch in (5, 20)}

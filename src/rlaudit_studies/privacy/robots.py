@@ -13,8 +13,13 @@ from rlaudit.privacy.attacks.queries import seeded
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit_studies.privacy.fair import LearnersRecord, audited
 
-TRAINING_STEPS, SHADOW_STEPS = (300, 3000), 1000
-_CHUNK, _WIDTH, _CODE, _BATCH, _EULER_STEPS = 16, 128, 32, 128, 4
+TRAINING_STEPS = (300, 3000)
+SHADOW_STEPS = 1000
+_CHUNK = 16
+_WIDTH = 128
+_EMBEDDING_SIZE = 32
+_BATCH = 128
+_EULER_STEPS = 4
 
 
 class Robot(nn.Module):
@@ -22,8 +27,10 @@ class Robot(nn.Module):
 
     def __init__(self, states: Tensor, chunks: Tensor, more_inputs: int = 0) -> None:
         super().__init__()
-        self.state_mean, self.state_std = states.mean(dim=0), states.std(dim=0) + 0.01
-        self.action_mean, self.action_std = chunks[:, 0].mean(dim=0), chunks[:, 0].std(dim=0) + 0.01
+        self.state_mean = states.mean(dim=0)
+        self.state_std = states.std(dim=0) + 0.01
+        self.action_mean = chunks[:, 0].mean(dim=0)
+        self.action_std = chunks[:, 0].std(dim=0) + 0.01
         self.body = nn.Sequential(
             nn.Linear(states.shape[1] + more_inputs, _WIDTH),
             nn.ReLU(),
@@ -42,7 +49,7 @@ class Robot(nn.Module):
 
 
 class Chunking(Robot):
-    """Predicts the next actions at once, and learns by their absolute error."""
+    """Action chunking with an L1 loss, as in ACT."""
 
     def forward(self, states: Tensor) -> Tensor:
         return self.action_mean + self.action_std * self.predict(states)
@@ -52,11 +59,11 @@ class Chunking(Robot):
 
 
 class Flow(Robot):
-    """Moves noise along straight lines to a chunk, and learns to predict where they end."""
+    """Flow matching on straight paths from noise to a chunk. The network predicts the endpoint."""
 
     def __init__(self, states: Tensor, chunks: Tensor) -> None:
-        super().__init__(states, chunks, _CODE + 1)
-        self.encoder = nn.Linear(chunks[0].numel(), _CODE)
+        super().__init__(states, chunks, _EMBEDDING_SIZE + 1)
+        self.encoder = nn.Linear(chunks[0].numel(), _EMBEDDING_SIZE)
 
     def forward(self, states: Tensor) -> Tensor:
         point = torch.randn(len(states), _CHUNK, len(self.action_mean))
@@ -66,7 +73,8 @@ class Flow(Robot):
         return self.action_mean + self.action_std * point
 
     def loss(self, states: Tensor, chunks: Tensor) -> Tensor:
-        end, time = (chunks - self.action_mean) / self.action_std, torch.rand(len(states), 1)
+        end = (chunks - self.action_mean) / self.action_std
+        time = torch.rand(len(states), 1)
         point = torch.randn_like(end).lerp(end, time[..., None])
         return (self._end(states, point, time) - end).square().mean(dim=(1, 2))
 
@@ -96,7 +104,8 @@ def train(
 
 def study_robots(demonstrations: Path, alpha: float, seed: Seed) -> LearnersRecord:
     split_seed, training_seed, audit_seed = seed.split(3)
-    data, audits = rlaudit.load_trajectories(demonstrations), []
+    data = rlaudit.load_trajectories(demonstrations)
+    audits = []
     split = rlaudit.split(data, seed=split_seed.integer())
     members = [episode for episode in data if episode.id in split.members]
     for kind in (Chunking, Flow):

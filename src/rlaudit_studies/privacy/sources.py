@@ -1,28 +1,27 @@
-"""Cheap logs whose source can drift or differ by person: noisy control of a linear system."""
+"""Synthetic logs whose source can drift over time or differ by person."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Space
-from rlaudit.training.experience import Experience
+from rlaudit.policies.spaces import Array
 from rlaudit.training.recipes import Recipe
 from rlaudit.trajectories.trajectories import Trajectory
+from rlaudit_studies.privacy.leaks import train_policy
 
 
 @dataclass(frozen=True, eq=False)
 class Controller:
-    """Someone who steers by a rule of their own, and not quite exactly."""
+    """A noisy feedback controller of a linear system. It stands for one demonstrator."""
 
     gain: Array
     """Shape (actions, observations)."""
     noise: float = 0.2
     offset: float = 0.0
-    """Where the system tends to be."""
+    """The mean that the state reverts to."""
     discrete: bool = False
 
     @classmethod
@@ -41,22 +40,20 @@ class Controller:
 
     def episode(self, rng: np.random.Generator, steps: int = 20, person: str = "") -> Trajectory:
         count, size = self.gain.shape
-        states, actions = np.empty((steps, size), np.float32), np.empty((steps, count), np.float32)
-        slips, shocks = rng.normal(0, self.noise, actions.shape), rng.normal(0, 0.5, states.shape)
+        states = np.empty((steps, size), np.float32)
+        actions = np.empty((steps, count), np.float32)
+        action_noise = rng.normal(0, self.noise, actions.shape)
+        state_noise = rng.normal(0, 0.5, states.shape)
         state = self.offset + rng.normal(size=size)
         for t in range(steps):
-            states[t], actions[t] = state, np.tanh(self.gain @ state) + slips[t]
-            state = 0.8 * state + 0.2 * self.offset - 0.1 * actions[t] @ self.gain + shocks[t]
+            states[t] = state
+            actions[t] = np.tanh(self.gain @ state) + action_noise[t]
+            state = 0.8 * state + 0.2 * self.offset - 0.1 * actions[t] @ self.gain + state_noise[t]
         logged = actions.argmax(axis=1) if self.discrete else actions
         return Trajectory(states, logged, labels={"person": person})
 
     def clone(self, episodes: Sequence[Trajectory], recipe: Recipe, seed: Seed) -> Policy:
-        count, size = self.gain.shape
-        actions: Space = Discrete(count) if self.discrete else Box(-np.inf, np.inf, (count,))
-        data = Experience(
-            Box(-np.inf, np.inf, (size,)), actions, episodes, np.zeros(len(episodes), int)
-        )
-        return recipe(data, np.ones((1, 1), bool), [seed])[0]
+        return train_policy(episodes, recipe, seed, len(self.gain) if self.discrete else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +74,10 @@ class Clinic:
     def episode(self, rng: np.random.Generator, steps: int = 20) -> Trajectory:
         """One patient's stay. The reward is how well the treatment suited the vital signs."""
         signs = rng.normal(size=len(self.rule)) + 0.6 * rng.normal(size=(steps, len(self.rule)))
-        merits = signs @ self.rule
+        suitability = signs @ self.rule
         needs = rng.normal(size=self.treatments)
-        given = (merits + needs + rng.gumbel(size=merits.shape)).argmax(axis=1)
-        return Trajectory(signs.astype(np.float32), given, merits[np.arange(steps), given])
+        given = (suitability + needs + rng.gumbel(size=suitability.shape)).argmax(axis=1)
+        return Trajectory(signs.astype(np.float32), given, suitability[np.arange(steps), given])
 
 
 def least_squares(episodes: Sequence[Trajectory], seed: int = 0) -> Callable[[Array], Array]:

@@ -56,13 +56,18 @@ def run_study(
     """The named `tasks`, or all that can run. Records already in `out` are reused."""
     check_alpha(alpha)
     chosen, warnings = _runnable(tasks, zoo, demonstrations)
-    zoo, demonstrations = zoo or Path(), demonstrations or Path()
-    folder, scale, hopper = make_folder(out / f"seed-{seed}"), SIZES[size], oracles(zoo, "Hopper")
+    zoo = zoo or Path()
+    demonstrations = demonstrations or Path()
+    folder = make_folder(out / f"seed-{seed}")
+    scale = SIZES[size]
+    hopper = oracles(zoo, "Hopper")
     fair, innocent, paper, learners, hospital, sepsis = [], [], [], [], [], []
     for task, task_seed in zip(TASKS, Seed(seed).split(len(TASKS)), strict=True):
         repeats = SEEDS if task in TASKS[:5] else scale.studied_seeds
         for i, own in enumerate(task_seed.split(repeats) if task in chosen else ()):
-            settings = (alpha, scale, *[demonstrations.resolve()] * (task == "robots"))
+            settings: tuple[object, ...] = (alpha, scale)
+            if task == "robots":
+                settings += (demonstrations.resolve(),)
             keep = partial(kept, folder, f"privacy-{task}-{i}", settings)
             match task:
                 case "fair":
@@ -111,12 +116,12 @@ def _runnable(
         raise InputError(
             "RL Zoo agents make this study's data. Pass --zoo, a copy of rl-trained-agents."
         )
-    cures = {
+    fixes = {
         "robots": demonstrations is None and "Pass --demonstrations, a robot's logged episodes.",
         "sepsis": PACKAGE is None and "Run: pip install --no-deps icu-sepsis",
     }
-    lacking = [task for task in tasks or TASKS if cures.get(task)]
+    lacking = [task for task in tasks or TASKS if fixes.get(task)]
     if tasks and lacking:
-        raise InputError(f"The task {lacking[0]} cannot run. {cures[lacking[0]]}")
-    warnings = [f"The task {task} was left out. {cures[task]}" for task in lacking]
+        raise InputError(f"The task {lacking[0]} cannot run. {fixes[lacking[0]]}")
+    warnings = [f"The task {task} was left out. {fixes[task]}" for task in lacking]
     return [task for task in tasks or TASKS if task not in lacking], warnings

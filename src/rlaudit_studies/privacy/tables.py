@@ -33,7 +33,7 @@ def tables(study: Study) -> str:
                 "batches right",
                 *_ATTACKS,
             ],
-            [_audit(same) for same in audits],
+            [_audit(repeats) for repeats in audits],
         ),
         table(
             "Leakage of each kind of learner",
@@ -47,12 +47,12 @@ def tables(study: Study) -> str:
                 "paired",
                 "own loss",
             ],
-            [_learner(audit) for same in learners.values() for audit in same],
+            [_learner(audit) for repeats in learners.values() for audit in repeats],
         ),
         table(
             "Defences of the clone",
             ["defence", "AUC", "return kept", "highest lower bound on epsilon"],
-            [_defence(same) for same in defences],
+            [_defence(repeats) for repeats in defences],
         ),
         table(
             "Defences of a hospital's policy",
@@ -86,25 +86,25 @@ def tables(study: Study) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def _spread(values: Iterable[float]) -> str:
+def _mean_and_interval(values: Iterable[float]) -> str:
     if len(sample := list(values)) == 1:
         return f"{sample[0]:.3f}"
     low, high = mean_interval(sample)
     return f"{mean(sample):.3f} ± {(high - low) / 2:.3f}"
 
 
-def _audit(same: Sequence[Audited]) -> Row:
-    results = [audit.result for audit in same]
+def _audit(repeats: Sequence[Audited]) -> Row:
+    results = [audit.result for audit in repeats]
     batches = [result.batches for result in results if result.batches]
     found = [result.rates[0].tpr for result in results if result.rates[0].tpr is not None]
     right = sum(b.members_found + b.holdout - b.holdout_flagged for b in batches)
     others = [[r.auc_by_attack[a] for r in results if a in r.auc_by_attack] for a in _ATTACKS]
     return [
-        same[0].target,
-        f"{mean(audit.mean_return or 0 for audit in same):.0f}",
+        repeats[0].target,
+        f"{mean(audit.mean_return or 0 for audit in repeats):.0f}",
         results[0].threat,
-        _spread(result.auc for result in results),
-        _spread(found) if found else "",
+        _mean_and_interval(result.auc for result in results),
+        _mean_and_interval(found) if found else "",
         f"{right} of {sum(b.members + b.holdout for b in batches)}, with "
         f"{sum(b.members_found for b in batches)} of {sum(b.members for b in batches)} used ones",
         *(f"{mean(areas):.3f}" if areas else "" for areas in others),
@@ -112,7 +112,8 @@ def _audit(same: Sequence[Audited]) -> Row:
 
 
 def _learner(audit: Audited) -> Row:
-    result, rate = audit.result, audit.result.rates[0].tpr
+    result = audit.result
+    rate = result.rates[0].tpr
     others = (result.auc_by_attack.get(name) for name in ("paired", "own loss"))
     return [
         audit.target,
@@ -131,18 +132,18 @@ def _sepsis(row: Estimated) -> Row:
     return [
         row.policy,
         f"{row.true_return:.3f}",
-        _spread(x.value for x in made),
+        _mean_and_interval(x.value for x in made),
         f"{mean(x.interval[1] - x.interval[0] for x in made) / 2:.3f}",
         f"{held} of {len(row.estimates)}",
     ]
 
 
-def _defence(same: Sequence[Defence]) -> Row:
-    bounds = [row.epsilon_lower_bound for row in same if row.epsilon_lower_bound is not None]
+def _defence(repeats: Sequence[Defence]) -> Row:
+    bounds = [row.epsilon_lower_bound for row in repeats if row.epsilon_lower_bound is not None]
     return [
-        same[0].name,
-        _spread(row.auc for row in same),
-        _spread(row.kept for row in same),
+        repeats[0].name,
+        _mean_and_interval(row.auc for row in repeats),
+        _mean_and_interval(row.kept for row in repeats),
         f"{max(bounds):.2f}" if bounds else "",
     ]
 
@@ -152,11 +153,11 @@ def _hospital(record: HospitalRecord) -> list[Row]:
     return [
         [
             str(record.patients),
-            row.name + " (chosen)" * (row.name == result.chosen),
+            f"{row.name} (chosen)" if row.name == result.chosen else row.name,
             "{:.3f} ({:.3f} to {:.3f})".format(row.auc, *row.auc_interval),
             f"{row.held_out.value:.3f}" if row.held_out else "",
             f"{row.kept:.0%}",
-            str(result.members_needed or "") * (row.name == "none"),
+            str(result.members_needed or "") if row.name == "none" else "",
         ]
         for row in result.defences
     ]
@@ -190,7 +191,7 @@ def _paper(records: Sequence[PaperRecord]) -> list[Row]:
             batches = [middle(run.collective) for run in runs]
             right = round(sum(b.accuracy * b.count for b in batches))
             cells += [
-                _spread(middle(run.individual).accuracy for run in runs),
+                _mean_and_interval(middle(run.individual).accuracy for run in runs),
                 f"{right} of {sum(b.count for b in batches)}",
             ]
         rows.append([task, name, str(len(runs)), f"{mean(returns):.0f}" if returns else "", *cells])

@@ -1,1 +1,1 @@
-"""Scores that tell members from others. None of them sees who is a member."""
+"""Membership inference attacks. None of them sees the membership labels."""

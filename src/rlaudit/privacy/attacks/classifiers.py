@@ -1,4 +1,7 @@
-"""The paper's two classifiers. It does not publish their sizes, so these suit a laptop."""
+"""The two attack classifiers of Gomrokchi and others, for one action pair and for a batch of them.
+
+The paper does not publish their sizes, so these are chosen to train in seconds on a CPU.
+"""
 
 from collections.abc import Callable
 
@@ -10,8 +13,11 @@ from torch.nn import functional
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.policies.spaces import Array
+from rlaudit.privacy.attacks.queries import seeded
 
 _CHANNELS = 32
+_LEARNING_RATE = 5e-3
+"""Adam's initial learning rate, which decays linearly to zero."""
 
 
 class _Temporal(nn.Module):
@@ -36,7 +42,7 @@ class _Temporal(nn.Module):
 class _Residual(nn.Module):
     """A residual network: a stack of pairs (pairs, channels, steps) to a logit.
 
-    The order of a stack means nothing, so kernels span time alone.
+    The order of the pairs is arbitrary, so the kernels span only the time axis.
     """
 
     def __init__(self, channels: int) -> None:
@@ -61,16 +67,16 @@ class _Residual(nn.Module):
 
 
 Classifier = Callable[[Array], Array]
-"""From pairs, or stacks of them, to logits for "member"."""
+"""Maps action pairs, or stacks of them, to membership logits."""
 
 
 def train_classifier(members: Array, others: Array, stack: int | None, seed: Seed) -> Classifier:
-    """From the pairs of known members and non-members: for one pair, or for `stack` together."""
+    """Train on labelled pairs. The classifier takes one pair, or `stack` pairs if that is given."""
     progress("Training the paper's classifier")
-    rng, steps = seed.rng(), 400 if stack is None else 150
+    rng = seed.rng()
+    steps = 400 if stack is None else 150
     shape = (16,) if stack is None else (3, stack)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed.integer())
+    with seeded(seed):
         network = (_Temporal if stack is None else _Residual)(members.shape[1])
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
     labels = torch.tensor([1.0, 0.0]).repeat_interleave(shape[0])
@@ -78,7 +84,7 @@ def train_classifier(members: Array, others: Array, stack: int | None, seed: See
         for step in range(steps):
             drawn = [side[rng.integers(len(side), size=shape)] for side in (members, others)]
             logits = network(torch.from_numpy(np.concatenate(drawn)))
-            optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
             optimizer.zero_grad()
             torch.autograd.backward(functional.binary_cross_entropy_with_logits(logits, labels))
             optimizer.step()

@@ -1,4 +1,4 @@
-"""How well one policy fits each unit of the pool. Nothing here knows who is a member."""
+"""A policy's losses on each unit of the pool. No membership label is used."""
 
 from dataclasses import dataclass, replace
 
@@ -14,25 +14,30 @@ from rlaudit.privacy.attacks.queries import Predictions, logged_vectors, probabi
 from rlaudit.training.experience import Experience
 
 _TINY = 1e-10
+_LOSS_FLOOR = 1e-3
+"""Added to an episode's summed error, so that an exact fit has a finite logarithm."""
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
+    """One policy's predictions, errors and losses on the pool."""
+
     policy: Policy
     """What was queried. For BCQ's weights, it is the network that imitates the data."""
     predictions: Predictions
     errors: Array
-    """The policy's answer less the logged actions, as vectors: shape (steps, chunk x values)."""
+    """The predicted minus the logged action vectors, shape (steps, chunk x values)."""
     losses: dict[str, Array]
-    """For each unit, and lower for a better fit. "fit" is always there."""
+    """By name, one loss for each unit. "fit", the log of the mean error, is always present."""
     last_layer: white_box.LastLayer | None = None
-    """If the weights are held, and the errors are linear or nearly so in its inputs."""
+    """Set for a white-box attack on continuous actions, where errors are nearly linear in it."""
 
     def with_smaller_errors(self, shares: Array, pool: Experience) -> "Fit":
-        """This fit, had each unit's action errors been smaller by its entry of `shares`."""
+        """This fit with each unit's action errors reduced by its fraction in `shares`."""
         factors = np.repeat(1 - shares[pool.unit_of], pool.lengths).astype(np.float32)
         errors = self.errors * factors[:, None]
-        before, after = (_error_losses(x, pool) for x in (self.errors, errors))
+        before = _error_losses(self.errors, pool)
+        after = _error_losses(errors, pool)
         changed = {name: self.losses[name] + after[name] - before[name] for name in after}
         return replace(self, errors=errors, losses=self.losses | changed)
 
@@ -40,13 +45,14 @@ class Fit:
 def fit_by_queries(
     policy: Policy, pool: Experience, seed: Seed, max_queries: int | None = None
 ) -> Fit:
-    """From the policy's actions alone."""
+    """The black-box losses, which need only the policy's actions."""
     return fit_of(policy, query_policy(policy, pool, seed, max_queries), pool)
 
 
 def fit_by_weights(policy: Network, pool: Experience, seed: Seed) -> Fit:
-    """With what only the holder of the policy's file can see."""
-    imitator, discrete = white_box.imitator_of(policy), not isinstance(pool.action_space, Box)
+    """The white-box losses, which also use probabilities, gradients and the critic."""
+    imitator = white_box.imitator_of(policy)
+    discrete = not isinstance(pool.action_space, Box)
     predictions = probabilities(imitator, pool) if discrete else query_policy(imitator, pool, seed)
     fit = fit_of(imitator, predictions, pool)
     if discrete:
@@ -68,22 +74,28 @@ def fit_of(policy: Policy, predictions: Predictions, pool: Experience) -> Fit:
 
 
 def action_errors(vectors: Array, pool: Experience) -> Array:
-    """`vectors` less the logged actions. Steps past the end of an episode count as zero."""
-    logged, space = logged_vectors(pool), pool.action_space
+    """`vectors` minus the logged actions. Steps past the end of an episode count as zero."""
+    logged = logged_vectors(pool)
+    space = pool.action_space
     errors: Array = (vectors - logged).astype(np.float32)
     if isinstance(space, Box) and not space.is_bounded():
-        # Without bounds to scale by, the action with the largest unit would drown the others.
-        spread = logged.std(axis=0)
-        errors /= spread + 0.05 * spread.mean() + _TINY
+        # Without bounds to scale by, the action with the largest range would dominate the error.
+        errors /= action_scale(logged)
     if pool.chunk > 1:
         errors *= np.repeat(pool.following(pool.chunk)[1], errors.shape[1] // pool.chunk, axis=1)
     return errors
 
 
+def action_scale(vectors: Array) -> Array:
+    """Each action's standard deviation, with a floor so that a constant one is not amplified."""
+    std = vectors.std(axis=0)
+    return np.asarray(std + 0.05 * std.mean() + _TINY)
+
+
 def _error_losses(errors: Array, pool: Experience) -> dict[str, Array]:
     size = np.linalg.norm(errors, axis=1)
     return {
-        "fit": pool.by_unit(np.log(pool.by_trajectory(size) + 1e-3 / pool.lengths)),
+        "fit": pool.by_unit(np.log(pool.by_trajectory(size) + _LOSS_FLOOR / pool.lengths)),
         # Taking logarithms first gives most weight to the steps that were memorised.
         "memorised": pool.unit_means(np.log(size + _TINY)),
     }

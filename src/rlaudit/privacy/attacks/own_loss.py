@@ -1,4 +1,4 @@
-"""The training loss that a user's policy may offer, as flow and diffusion policies do."""
+"""The loss attack (Yeom and others) on a policy that exposes its own training loss."""
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from rlaudit.privacy.attacks.queries import seeded
 from rlaudit.training.experience import Experience
 
 MIN_DRAWS = 4
-"""How often a stochastic loss is evaluated again for each episode."""
+MIN_DRAWN_STEPS = 1000
+"""A stochastic loss is averaged over at least this many draws and steps for each episode."""
 _FIX = "It must take (observations, actions) for one episode, and return a loss or one a step."
 
 
 def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
-    """Each unit's loss, on a logarithmic scale where that exists. Chunks are given whole."""
+    """Each unit's log loss, or its plain loss if any is not positive. Chunks are not cut."""
     assert policy.loss is not None
-    progress("Asking the policy for its own loss")
+    progress("Computing the policy's own loss")
     chunk = policy.plan(pool.observations[:1])[0].shape[1]
     means = []
     with (
@@ -26,13 +27,14 @@ def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
         seeded(seed),
     ):
         for trajectory in pool.trajectories:
-            actions, last = trajectory.actions, len(trajectory) - 1
+            actions = trajectory.actions
             if chunk > 1:
-                actions = actions[np.minimum(np.arange(last + 1)[:, None] + np.arange(chunk), last)]
-            # A denoising loss draws its noise and its time anew at each call.
+                rows = np.arange(len(actions))[:, None] + np.arange(chunk)
+                actions = actions.take(rows, axis=0, mode="clip")
+            # A denoising loss samples new noise and a new timestep at each call.
             draws = [policy.loss(trajectory.observations, actions).mean() for _ in range(2)]
             if draws[0] != draws[1]:
-                more = max(MIN_DRAWS, 1000 // len(trajectory))
+                more = max(MIN_DRAWS, MIN_DRAWN_STEPS // len(trajectory))
                 draws += [policy.loss(trajectory.observations, actions).mean() for _ in range(more)]
             means.append(np.mean(draws))
         losses = np.asarray_chkfinite(means)

@@ -1,5 +1,9 @@
 """The attack of Gomrokchi and others, "Membership Inference Attacks Against Temporally
-Correlated Data in Deep Reinforcement Learning": replay each candidate, and classify the pair."""
+Correlated Data in Deep Reinforcement Learning".
+
+The policy is rolled out from each candidate trajectory's first state. The candidate's actions and
+the policy's form an *action pair*, which a classifier labels as member or non-member.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,9 +31,10 @@ MAX_REPLAY_STEPS = 200
 
 
 def replay_attack(case: Case, shadows: Shadows, stack: int, seed: Seed) -> Scores:
-    """The classifiers learn from the shadows' pairs. The labels only grade them afterwards."""
+    """Train the classifiers on the shadow models' pairs. True labels only evaluate them."""
     replay_seed, single_seed, stack_seed, batch_seed = seed.split(4)
-    steps, member = min(int(case.pool.lengths.max()), MAX_REPLAY_STEPS), case.labels.member
+    steps = min(int(case.pool.lengths.max()), MAX_REPLAY_STEPS)
+    member = case.labels.member
     pairs, *shadow_pairs = (
         action_pairs(policy, case.env, case.pool.trajectories, steps, replay_seed)
         for policy in (case.policy, *shadows.policies)
@@ -59,7 +64,7 @@ def action_pairs(
     steps: int,
     seed: Seed,
 ) -> Array:
-    """Each candidate's actions above the policy's from the same first state.
+    """Each candidate's actions, concatenated with the policy's from the same first state.
 
     The shape is (candidates, 2 x action values, steps). A short sequence repeats its last action.
     """
@@ -81,12 +86,12 @@ def paper_metrics(
     """The paper's figures on the pairs of members and of non-members."""
     stacks = [side[disjoint_batches(len(side), stack, seed)] for side in sides]
     return PaperMetrics(
-        individual=sweep(*map(single, sides)),
-        collective=sweep(*map(together, stacks)) if all(map(len, stacks)) else [],
+        individual=threshold_sweep(*map(single, sides)),
+        collective=threshold_sweep(*map(together, stacks)) if all(map(len, stacks)) else [],
     )
 
 
-def sweep(members: Array, holdout: Array) -> list[Decisions]:
+def threshold_sweep(members: Array, holdout: Array) -> list[Decisions]:
     """The decisions at each threshold from a probability of 0.1 to 0.9."""
     return [
         Decisions(

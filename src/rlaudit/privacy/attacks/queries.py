@@ -20,17 +20,20 @@ from rlaudit.training.experience import Experience
 from rlaudit.worlds.replay import replay
 
 MAX_SAMPLES = 20_000
-"""The most predictions that are averaged at each step, for a policy that samples its actions."""
+"""The most samples that are averaged at each step, for a policy that samples its actions."""
 MAX_NOISE_SHARE = 0.05
 """Sampling stops once the variance of the mean is this share of the policy's squared error."""
 SETUP_QUERIES = 2500
 """The most queries that it takes to learn a policy's shapes and whether it samples."""
 _PROBE_STEPS = 256
+"""How many observations are sent twice to find out whether the policy is stochastic."""
 _BATCH_SIZE = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
+    """A policy's actions at every logged step."""
+
     vectors: Array
     """Shape (steps, chunk x values), as `as_vectors` gives them; or probabilities."""
     samples: int = 1
@@ -63,27 +66,38 @@ def query_policy(
 ) -> Predictions:
     """The policy's actions; if they vary, their mean over as many samples as it takes."""
     steps = len(pool.observations)
-    most = MAX_SAMPLES if max_queries is None else (max_queries - SETUP_QUERIES) // (steps + 1)
-    if most < 1:
+    max_samples = MAX_SAMPLES
+    if max_queries is not None:
+        max_samples = (max_queries - SETUP_QUERIES) // (steps + 1)
+    if max_samples < 1:
         needed = steps + SETUP_QUERIES + 1
         raise InputError(f"The attack takes at least {needed:,} queries. Raise --max-queries.")
     with seeded(seed):
-        if not is_stochastic(policy, pool):
-            return Predictions(action_vectors(policy, pool))
-        rng, logged = seed.rng(), logged_vectors(pool)
-        total = action_vectors(policy, pool, rng)
-        count, squares, settled = 1, np.square(total).mean(axis=0, dtype=float), False
-        check_at = 4
-        with suppress(OutOfQueriesError):
-            while count < most and not settled:
-                progress(f"Averaging the policy's sampled actions ({count} so far)")
-                sample = action_vectors(policy, pool, rng)
-                total, count = total + sample, count + 1
-                squares += np.square(sample).mean(axis=0, dtype=float)
-                if count in (check_at, most):
-                    check_at += 1 + count // 4
-                    settled = _has_converged(total / count, squares / count, count, logged)
-    return Predictions(_rescaled(total / count, logged), count, noisy=not settled)
+        if is_stochastic(policy, pool):
+            return _mean_of_samples(policy, pool, max_samples, seed.rng())
+        return Predictions(action_vectors(policy, pool))
+
+
+def _mean_of_samples(
+    policy: Policy, pool: Experience, max_samples: int, rng: np.random.Generator
+) -> Predictions:
+    logged = logged_vectors(pool)
+    total = action_vectors(policy, pool, rng)
+    squares = np.square(total).mean(axis=0, dtype=float)
+    count = 1
+    next_check = 4
+    converged = False
+    with suppress(OutOfQueriesError):
+        while count < max_samples and not converged:
+            progress(f"Averaging the policy's sampled actions ({count} so far)")
+            sample = action_vectors(policy, pool, rng)
+            total += sample
+            squares += np.square(sample).mean(axis=0, dtype=float)
+            count += 1
+            if count in (next_check, max_samples):
+                next_check += 1 + count // 4
+                converged = _has_converged(total / count, squares / count, count, logged)
+    return Predictions(_rescaled(total / count, logged), count, noisy=not converged)
 
 
 def queries_left(predictions: Predictions, max_queries: int | None) -> float:
@@ -95,14 +109,14 @@ def queries_left(predictions: Predictions, max_queries: int | None) -> float:
 
 @contextmanager
 def seeded(seed: Seed) -> Iterator[None]:
-    """Code that draws from PyTorch's global generator then gives one result for one seed."""
+    """Seed PyTorch's global generator within the block, and restore it afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed.integer())
         yield
 
 
 def is_stochastic(policy: Policy, pool: Experience) -> bool:
-    """Whether the same observations get other predictions the second time, beyond rounding."""
+    """Whether repeating a query changes the actions by more than rounding error."""
     if isinstance(policy, Network):
         return False
     observations = pool.observations[:: 1 + len(pool.observations) // _PROBE_STEPS]
@@ -111,22 +125,23 @@ def is_stochastic(policy: Policy, pool: Experience) -> bool:
 
 
 def _has_converged(mean: Array, squares: Array, count: int, logged: Array) -> bool:
-    """Whether the noise left in `mean` is small beside the policy's own errors."""
-    left = (squares - np.square(mean).mean(axis=0, dtype=float)) / (count - 1)
-    spread, correlation = mean.std(axis=0, dtype=float), _correlation(mean, logged)
+    """Whether the sampling noise in `mean` is small compared with the policy's own errors."""
+    noise = (squares - np.square(mean).mean(axis=0, dtype=float)) / (count - 1)
+    std = mean.std(axis=0, dtype=float)
     # A policy that ignores its observations has no error of its own to compare with.
-    negligible = count >= 1000 and left.sum() <= 0.002 * logged.var(axis=0).sum()
-    shares = left / (spread**2 * (1 - correlation**2) + 1e-20)
-    return bool(negligible or shares[spread > 0].mean() <= MAX_NOISE_SHARE)
+    negligible = count >= 1000 and noise.sum() <= 0.002 * logged.var(axis=0).sum()
+    shares = noise / (std**2 * (1 - correlations(mean, logged) ** 2) + 1e-20)
+    return bool(negligible or shares[std > 0].mean() <= MAX_NOISE_SHARE)
 
 
 def _rescaled(mean: Array, logged: Array) -> Array:
-    """Clipping, exploration and temperature pull a mean towards the middle. This undoes that."""
-    slope = _correlation(mean, logged) * logged.std(axis=0) / (mean.std(axis=0) + 1e-12)
+    """Undo the shrinkage that clipping, exploration or temperature cause, by linear regression."""
+    slope = correlations(mean, logged) * logged.std(axis=0) / (mean.std(axis=0) + 1e-12)
     return np.asarray((mean - mean.mean(axis=0)) * slope + logged.mean(axis=0), dtype=np.float32)
 
 
-def _correlation(a: Array, b: Array) -> Array:
+def correlations(a: Array, b: Array) -> Array:
+    """Pearson's correlation in each column; 0 where either is constant."""
     a, b = (x - x.mean(axis=0, dtype=float) for x in (a, b))
     return np.asarray((a * b).mean(axis=0) / (a.std(axis=0) * b.std(axis=0) + 1e-20))
 
@@ -134,11 +149,12 @@ def _correlation(a: Array, b: Array) -> Array:
 def action_vectors(
     policy: Policy, pool: Experience, rng: np.random.Generator | None = None
 ) -> Array:
-    """One answer at every step, in the form of `Predictions.vectors`."""
+    """One prediction for every step, in the form of `Predictions.vectors`."""
     chunks = _replay(policy, pool, rng=rng)
     vectors = as_vectors(pool.action_space, chunks.reshape(-1, *chunks.shape[2:]))
-    exact = isinstance(pool.action_space, Box) and rng is not None  # sums of many keep their digits
-    return vectors.reshape(len(chunks), -1).astype(float if exact else np.float32)
+    # Samples will be summed, so they need double precision.
+    is_sample = isinstance(pool.action_space, Box) and rng is not None
+    return vectors.reshape(len(chunks), -1).astype(float if is_sample else np.float32)
 
 
 def _replay(
@@ -148,9 +164,9 @@ def _replay(
     outputs: bool = False,
     rng: np.random.Generator | None = None,
 ) -> Array:
-    """The policy's answer at every logged step, end to end, with its memory of each episode."""
+    """The policy's output at every logged step. A recurrent policy keeps its state per episode."""
 
-    def answer(observations: Array, state: Array | None) -> tuple[Array, Array]:
+    def predict(observations: Array, state: Array | None) -> tuple[Array, Array]:
         if outputs and isinstance(policy, Network):
             values, state = policy.outputs(observations, state)
             return values.numpy(), state
@@ -158,4 +174,4 @@ def _replay(
         return chunks[:, : pool.chunk], state
 
     episodes = [trajectory.observations for trajectory in pool.trajectories]
-    return replay(answer, episodes, max_batch=_BATCH_SIZE)
+    return replay(predict, episodes, max_batch=_BATCH_SIZE)

@@ -1,4 +1,4 @@
-"""Shadow models: policies for which we know what they were trained on."""
+"""Shadow models (Shokri and others): reference policies whose training sets are known."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

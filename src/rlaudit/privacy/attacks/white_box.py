@@ -1,4 +1,4 @@
-"""Losses that need a policy's weights, or its critic. Each is None where it does not apply."""
+"""White-box losses, which need a policy's weights or its critic."""
 
 from dataclasses import replace
 
@@ -22,13 +22,13 @@ _BATCH_SIZE = 1024
 
 
 def imitator_of(policy: Network) -> Network:
-    """Of a BCQ policy, the part that imitates the data, without the critic's choice on top."""
+    """The behaviour-cloning part of a BCQ policy, without its critic. Others are returned as is."""
     nodes = bcq.decoder_only(policy.nodes)
     ops = [node.op for node in nodes]
     if ops[-1:] == ["allowed"]:  # its input is the values, and then the imitator's logits
         nodes = [*nodes[:-1], columns(width(policy.action_space))]
     elif ops[:1] == ["candidates"] and "best_candidate" in ops:
-        # d3rlpy's decoder is the first chain of layers. It is asked with a latent of zero.
+        # d3rlpy's decoder is the first chain of layers. It is run with a latent of zero.
         start, end = ops.index("linear"), ops.index("concat")
         zero = replace(nodes[0], tensors={"latents": 0 * nodes[0].tensors["latents"][:1]})
         decoder = [replace(nodes[start], inputs=(1,)), *nodes[start + 1 : end]]
@@ -39,12 +39,13 @@ def imitator_of(policy: Network) -> Network:
 class LastLayer:
     """The inputs of a network's last dense layer, along their principal axes over the pool."""
 
-    def __init__(self, policy: Network, place: int, pool: Experience) -> None:
-        self._policy, self._pool = policy, pool
-        self._body = [*policy.nodes[:place], Node("flatten", inputs=policy.nodes[place].inputs)]
+    def __init__(self, policy: Network, index: int, pool: Experience) -> None:
+        self._policy = policy
+        self._pool = pool
+        self._body = [*policy.nodes[:index], Node("flatten", inputs=policy.nodes[index].inputs)]
         sample = self._inputs(slice(None, None, 1 + len(pool.observations) // PCA_STEPS))
-        spread, axes = np.linalg.eigh(sample.T.astype(float) @ sample / len(sample))
-        self._whiten = (axes / np.sqrt(spread + 1e-4 * spread.mean())).astype(np.float32)
+        variances, axes = np.linalg.eigh(sample.T.astype(float) @ sample / len(sample))
+        self._whiten = (axes / np.sqrt(variances + 1e-4 * variances.mean())).astype(np.float32)
 
     @classmethod
     def if_possible(cls, policy: Network, pool: Experience) -> "LastLayer | None":
@@ -56,9 +57,10 @@ class LastLayer:
     def gradient_loss(self, errors: Array) -> Array:
         """How much a Newton step on this layer would improve the fit to each trajectory.
 
-        Training has already taken such steps for its own data, which has less left to gain.
+        Training has already minimised the loss on the members, so their improvement is smaller.
         """
-        lengths, gains = self._pool.lengths, []
+        lengths = self._pool.lengths
+        gains = []
         ends = np.cumsum(lengths)
         for block in np.split(
             np.arange(len(ends)), np.flatnonzero(np.diff(ends // _BATCH_SIZE)) + 1
@@ -72,10 +74,10 @@ class LastLayer:
         return self._pool.by_unit(np.log(np.array(gains) + _TINY))
 
     def residual(self, values: Array) -> Array:
-        """`values`, shape (steps, columns), less all that the leading axes can express.
+        """`values`, shape (steps, columns), minus their regression on the leading components.
 
-        The noise of an optimiser's last steps and a critic's gradient both act mostly along those
-        axes. What the network has memorised of single steps lies along the others.
+        Optimiser noise and a critic's gradient both act mostly along the leading components,
+        whereas memorisation of single steps lies along the others.
         """
         leading = self._whiten[:, -max(1, min(MAX_LEADING_COMPONENTS, len(self._whiten) // 4)) :]
         blocks = [slice(i, i + _BATCH_SIZE) for i in range(0, len(values), _BATCH_SIZE)]
@@ -96,8 +98,9 @@ def critic_loss(policy: Network, imitator: Network, pool: Experience) -> Array |
     known = pool.continues
     if not policy.critic or pool.rewards is None or known.sum() < 10:
         return None
-    logged, own = [], []
-    for rows in np.array_split(np.arange(len(known)), 1 + len(known) // 1024):
+    logged = []
+    own = []
+    for rows in np.array_split(np.arange(len(known)), 1 + len(known) // _BATCH_SIZE):
         observations = pool.observations[rows]
         logged.append(policy.values(observations, pool.actions[rows]))
         own.append(policy.values(observations, imitator.act(observations)))

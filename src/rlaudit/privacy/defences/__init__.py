@@ -1,1 +1,1 @@
-"""Training a policy that leaks less."""
+"""Defences against membership inference, and the test that a defended policy must pass."""

@@ -30,7 +30,7 @@ class Thresholds:
     min_kept: float = 0.9
     """The share of the original's usefulness."""
     max_recall_drop: float = 0.1
-    """For any action, in absolute terms: for example from 85% to 75%."""
+    """The largest allowed drop in any action's recall: for example from 85% to 75%."""
     max_recall_drop_share: float = 0.5
     """The same as a share of the original's recall, which matters where that is low."""
     min_recall_drop: float = 0.05
@@ -41,7 +41,7 @@ class Thresholds:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """A defended policy beside the original."""
+    """The measurements of a defended policy and of the original."""
 
     leak: Leakage
     original_leak: Leakage

@@ -22,15 +22,15 @@ def choose(tried: Sequence[Defence]) -> Defence | None:
 def members_needed(rows: Sequence[Defence], members: int) -> int | None:
     """Roughly how many members would bring the best usable policy down to `TARGET_AUC`.
 
-    For one model, the members' lead in standard deviations of the score falls as the square root
-    of their number. None if that policy is already there.
+    For a fixed model, the gap between the sets' scores, in standard deviations, is assumed to fall
+    with the square root of the number of members. None if that policy already reaches the target.
     """
     best = min(row.auc for row in rows if row.accepted is not False)
     if best <= TARGET_AUC:
         return None
-    # An AUC of 1 says only that the lead is at least what the sample can show.
-    lead = stats.norm.ppf(min(best, 1 - 0.5 / members)) / stats.norm.ppf(TARGET_AUC)
-    needed = members * float(lead) ** 2
+    # An AUC of 1 says only that the gap is at least what the sample can show.
+    ratio = stats.norm.ppf(min(best, 1 - 0.5 / members)) / stats.norm.ppf(TARGET_AUC)
+    needed = members * float(ratio) ** 2
     digits = 10 ** max(0, math.floor(math.log10(needed)) - 1)
     return int(math.ceil(needed / digits) * digits)
 

@@ -24,7 +24,7 @@ class Defender:
     case: Case
     recipe: Recipe
     shadows: Shadows
-    """Of the undefended policy."""
+    """The shadow models of the undefended policy."""
     seed: Seed
 
     def make(self, method: Method) -> tuple[Network, Shadows]:
@@ -36,7 +36,7 @@ class Defender:
         if method.kind == "distillation":
             made = methods.students(self._watched, method, seeds)
         elif method.epsilon is not None:
-            # Two runs that shared their noise would give away what either hides.
+            # Each epsilon gets its own noise, since subtracting two runs would cancel shared noise.
             noise_seed = Seed(self.seed.root, (*self.seed.path, 3, round(1e6 * method.epsilon)))
             own_seed, *shadow_seeds = noise_seed.split(len(seeds))
             shadows = trainer(case.pool, self.shadows.trained_on, shadow_seeds)
@@ -47,7 +47,7 @@ class Defender:
         return self._labelled(made[0], trainer), replace(self.shadows, policies=list(made)[1:])
 
     def _private_policy(self, epsilon: float, seed: Seed) -> Network:
-        """It learns from the members as given, so that no unit's data affects another's."""
+        """Train on the members as given: removing duplicates would let one unit affect another."""
         case = self.case
         unit_of = np.arange(len(case.members))
         if case.group is not None:
@@ -65,9 +65,10 @@ class Defender:
         return methods.demonstrations(teachers, self.case.env, seeds)
 
     def _labelled(self, policy: Policy, trainer: DefendedRecipe) -> Network:
-        """Of the original's file it keeps only what is needed to play in the same environment."""
+        """Record the defence. Only the environment's settings are copied from the original."""
         assert isinstance(policy, Network)
-        original, environment = self.case.policy.origin, self.case.environment
+        original = self.case.policy.origin
+        environment = self.case.environment
         origin = Origin(
             name=f"{original.name}, with {trainer.name}",
             algorithm=policy.origin.algorithm or "imitation",

@@ -1,4 +1,4 @@
-"""The ways to train a policy that leaks less."""
+"""The defences: early stopping, a smaller model, policy distillation and DP-SGD."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -62,12 +62,12 @@ class Method:
 
     @property
     def layers(self) -> tuple[int, int]:
-        """Of a smaller model or a student."""
+        """The hidden layer sizes of a smaller model or a student."""
         return round(self.strength), round(self.strength)
 
 
 def methods_for(named: Sequence[Method], recipe: Recipe, *, plays: bool) -> list[Method]:
-    """Those that were named, if they can be used; by default, several that can."""
+    """The `named` defences after validation, or else the default ones that apply."""
     if recipe.epsilon is not None:
         raise InputError(f"{recipe.name} is a defence already. Name it as --defence, not --recipe.")
     if recipe.function and any(method.kind == "early-stopping" for method in named):
@@ -140,7 +140,7 @@ def recorded_recipe(
 def demonstrations(
     teachers: Sequence[Policy], environment: Environment, seeds: Sequence[Seed]
 ) -> Experience:
-    """Each teacher's own play, as one unit. It is disturbed, so that a student learns to recover.
+    """Each teacher's rollouts as one unit, with disturbances so that a student learns to recover.
 
     As in DART (Laskey and others, 2017), the labels are the actions that the teacher intended.
     """
@@ -171,7 +171,7 @@ def students(watched: Experience, method: Method, seeds: Sequence[Seed]) -> Sequ
 
 
 def public_observations(environment: Environment | None, seed: Seed) -> Array | None:
-    """Observations from random play, which owe nothing to the data."""
+    """Observations from a random policy, which are independent of the private data."""
     if environment is None:
         return None
     player = random_policy(environment, seed)

@@ -1,4 +1,4 @@
-"""How often a policy takes each action where the log took it.
+"""Per-action recall: how often a policy takes each action where the log took it.
 
 An average hides the loss of a rare action, such as a rescue dose. For a continuous action the rare
 values are its tails, and a policy takes one if it goes at least halfway there from the median.
@@ -15,6 +15,7 @@ from rlaudit.privacy.result import Recall
 from rlaudit.training.experience import Experience
 
 TAIL_SHARES = (0.05, 0.01)
+"""The shares of a continuous action's highest and lowest values that form a class."""
 MIN_UNITS = 10
 """A recall says little if fewer held-out units than this have the action."""
 
@@ -25,7 +26,7 @@ class ActionClass:
 
     name: str
     column: int
-    """Of the action vectors."""
+    """Its column in the action vectors."""
     rows: Array
     unit: Array
     held_out: Array

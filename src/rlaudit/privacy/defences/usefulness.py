@@ -19,7 +19,7 @@ from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.rollouts import random_policy, returns_of
 
 EPISODES = 10
-"""For the comparison of all defences. The acceptance test plays others."""
+"""How many episodes compare the defences. The acceptance test runs fresh ones."""
 Measure = Literal["return", "agreement", "error"]
 
 
@@ -32,7 +32,7 @@ class Usefulness:
     gains: Array
     """The same, as improvements on random play or on the best constant action."""
     fields: dict[str, Any]
-    """For its row of the result."""
+    """The fields of `Defence` that these measurements fill."""
 
     @property
     def beats_baseline(self) -> bool:
@@ -41,7 +41,7 @@ class Usefulness:
 
 
 def share_kept(defended: Usefulness, original: Usefulness, measure: Measure) -> float:
-    """Of the original's gain over the baseline; if it has none, of its whole figure."""
+    """The share kept of the original's gain over the baseline, or of its value if it has none."""
     if original.beats_baseline:
         has_gain = measure == "return" or defended.beats_baseline
         return float(defended.gains.mean() / original.gains.mean()) if has_gain else 0.0
@@ -58,18 +58,22 @@ class Evaluator(Protocol):
 
 
 class InSimulator:
+    """Measures the return, with a random policy as the baseline."""
+
     def __init__(self, environment: Environment, seed: Seed) -> None:
         self.measure: Measure = "return"
         self.constant: float | None = None
         self.warnings = list[str]()
         self._environment = environment
         self._seeds = seed.integers(EPISODES)
-        self._chance = returns_of(random_policy(environment, seed), environment, self._seeds).mean()
+        self._baseline = returns_of(
+            random_policy(environment, seed), environment, self._seeds
+        ).mean()
 
     def __call__(self, policy: Policy, vectors: Array) -> Usefulness:
         returns = returns_of(policy, self._environment, self._seeds)
         fields = {"mean_return": returns.mean(), "return_interval": mean_interval(returns)}
-        return Usefulness(vectors, returns, returns - self._chance, fields)
+        return Usefulness(vectors, returns, returns - self._baseline, fields)
 
 
 class OnHoldout:

@@ -14,8 +14,9 @@ from rlaudit.policies.spaces import Array
 from rlaudit.privacy.diagnostics.sample import Sample
 
 MAX_SUSPECT_COLUMNS = 24
-"""Of wider observations, only the columns that correlate most with the errors are changed."""
+"""In wider observations, only the columns that correlate most with the errors are changed."""
 _FACTORS = (0.01, 0.1, 0.5, 2, 10, 100)
+"""The unit conversions that are tried."""
 
 _ORDER = "Name the columns in the order in which the policy takes them (--observation-columns)."
 _SCALING = (
@@ -44,7 +45,7 @@ class Correction:
     observations: Callable[[Array], Array] | None = None
     """Changes a batch of observations before the policy sees it."""
     shift: int = 0
-    """Compares each answer with the action that was logged this many rows later."""
+    """Compares each prediction with the action that was logged this many rows later."""
     outputs: Callable[[Array], Array] | None = None
     """Changes the policy's predictions."""
 
@@ -90,14 +91,14 @@ def _shifts() -> Iterator[Correction]:
 
 
 def _relabelling(predicted: Array, logged: Array) -> Iterator[Correction]:
-    """Matches each logged action with the output that correlates best with it."""
+    """Match logged actions to the outputs that correlate with them (the Hungarian algorithm)."""
     centred = [x - x.mean(axis=0) for x in (logged, predicted)]
     first, second = (x / (np.linalg.norm(x, axis=0) + 1e-12) for x in centred)
     correlation = first.T @ second
     # Discrete choices can be renumbered, whereas continuous actions can also change sign.
-    for merit in (correlation, np.abs(correlation)):
-        own, order = linear_sum_assignment(merit, maximize=True)
-        signs = np.where(merit[own, order] == correlation[own, order], 1, -1)
+    for similarity in (correlation, np.abs(correlation)):
+        own, order = linear_sum_assignment(similarity, maximize=True)
+        signs = np.where(similarity[own, order] == correlation[own, order], 1, -1)
         if (order != own).any() or (signs < 0).any():
             change = partial(_reordered, order=order, signs=signs)
             yield Correction(
@@ -106,7 +107,8 @@ def _relabelling(predicted: Array, logged: Array) -> Iterator[Correction]:
 
 
 def _rescalings(values: Array) -> Iterator[Correction]:
-    low, span = values.min(axis=0), _nonzero(np.ptp(values, axis=0))
+    low = values.min(axis=0)
+    span = _nonzero(np.ptp(values, axis=0))
     maps: dict[str, tuple[Array | float, Array | float]] = {
         "standardised": (values.mean(axis=0), _nonzero(values.std(axis=0))),
         "centred": (values.mean(axis=0), 1),

@@ -7,29 +7,24 @@ import numpy as np
 from scipy import stats
 
 from rlaudit.policies.spaces import Array
+from rlaudit.privacy.attacks.queries import correlations
 
 _TINY = 1e-12
 MIN_CORRELATION = 0.3
 """Below this, an output says too little about the logged action to be called too small."""
 
 
-def correlations(predicted: Array, logged: Array) -> Array:
-    """Pearson's correlation in each column; 0 where either is constant."""
-    products = ((predicted - predicted.mean(axis=0)) * (logged - logged.mean(axis=0))).mean(axis=0)
-    return np.asarray(products / (predicted.std(axis=0) * logged.std(axis=0) + _TINY))
-
-
 def calibrated(predicted: Array, logged: Array) -> Array:
     """`predicted` with the offset and the non-negative slope that fit each column best.
 
-    This makes a comparison blind to units, and to how overconfident or cautious a model is.
+    This makes a comparison invariant to units, and to how overconfident a model is.
     """
     slope = correlations(predicted, logged).clip(min=0) * _spread_ratio(predicted, logged)
     return np.asarray((predicted - predicted.mean(axis=0)) * slope + logged.mean(axis=0))
 
 
 def squared_errors(predicted: Array, logged: Array) -> Array:
-    """At each step, after calibration."""
+    """The squared error at each step, after calibration."""
     return np.asarray(np.square(calibrated(predicted, logged) - logged).sum(axis=1))
 
 
@@ -44,7 +39,7 @@ def denoised(predicted: Array, logged: Array, state_features: Array) -> Array:
     """`predicted`, or its linear trend in the states if that fits the log better.
 
     An overfitted model predicts unseen data poorly even when its inputs are right. Its trend shows
-    whether it has the right idea of each column.
+    whether it responds to each column in the right direction.
     """
     trend = state_features @ np.linalg.lstsq(state_features, predicted)[0]
     return max(predicted, trend, key=lambda candidate: r_squared(candidate, logged))
@@ -58,8 +53,10 @@ def scale_mismatch(predicted: Array, logged: Array) -> float:
     of their offset in standard deviations if that is larger.
     """
     varies = logged.std(axis=0) > 0.1 * logged.std(axis=0).max()
-    predicted, logged = predicted[:, varies], logged[:, varies]
-    ratio, correlation = _spread_ratio(predicted, logged), correlations(predicted, logged)
+    predicted = predicted[:, varies]
+    logged = logged[:, varies]
+    ratio = _spread_ratio(predicted, logged)
+    correlation = correlations(predicted, logged)
     too_small = np.where(correlation > MIN_CORRELATION, correlation * ratio, 1)
     factor = np.maximum(too_small, 1 / ratio).clip(min=1)
     offset = np.abs(predicted.mean(axis=0) - logged.mean(axis=0)) / logged.std(axis=0)

@@ -31,12 +31,12 @@ PLANTED_SHARES = (0.05, 0.1, 0.2, 0.4, 0.8)
 
 @dataclass(frozen=True)
 class FitComparison:
-    """The policy beside the worst pair of shadow models, which is judged on data it never saw."""
+    """The policy's fit to its members, and the worst shadow pair's out-of-sample fit to them."""
 
     r_squared: float
     shadow_r_squared: float
     p_value: float
-    """Of the null hypothesis that the policy fits the members at least as well."""
+    """The p-value of the null hypothesis that the policy fits the members at least as well."""
     scale_mismatch: float | None
     shadow_scale_mismatch: float | None
     """See `fit.scale_mismatch`. Both are None for discrete actions."""
@@ -54,7 +54,8 @@ class Measurements:
 
     @cached_property
     def fit(self) -> FitComparison:
-        sample, inside = self._sample, self._member[self._sample.unit]
+        sample = self._sample
+        inside = self._member[sample.unit]
         logged = sample.logged()[inside]
         predicted = self._policy.stored_predictions(sample)[inside]
         pairs = [predictions[inside] for predictions in self._out_of_sample_predictions]
@@ -76,7 +77,7 @@ class Measurements:
 
     @cached_property
     def trials(self) -> list[Trial] | None:
-        """None if the limit on queries does not allow them."""
+        """The best corrections of the data. None if the limit on queries does not allow them."""
         progress("Checking that the data is as the policy saw it")
         try:
             return self._trials_of(self._policy)
@@ -91,7 +92,7 @@ class Measurements:
 
     @cached_property
     def memorisation(self) -> tuple[Memorisation, Memorisation] | None:
-        """Of the members and of the holdout. None if the limit on queries does not allow it."""
+        """The results for the members and the holdout. None if too few queries are left."""
         progress("Checking that the policy never saw the holdout")
         unseen = np.mean(self._out_of_sample_predictions, axis=0)
         try:
@@ -104,9 +105,9 @@ class Measurements:
 
     @cached_property
     def scaler_p_values(self) -> tuple[float | None, float | None]:
-        """That the policy's observation statistics describe the data, and a shadow model's."""
-        own, shadow = self._policy.scaler, self._shadows[0].scaler
-        return scaler_p_value(own, self._sample), scaler_p_value(shadow, self._sample)
+        """`scaler_p_value` for the policy, and for one shadow model."""
+        own = scaler_p_value(self._policy.scaler, self._sample)
+        return own, scaler_p_value(self._shadows[0].scaler, self._sample)
 
     @cached_property
     def upper_tail_p_value(self) -> float:

@@ -31,14 +31,17 @@ At 1, a precise policy's true curvature looks like memorisation. At 0.5, half of
 MAX_DISTANCE_COLUMNS = 128
 """Wider observations are projected at random before distances are taken."""
 MAX_REPEATS = 256
-"""Of each query, for a policy that samples its actions."""
+"""The most samples that are averaged for each query of a stochastic policy."""
 FOLDS = 5
-LINEAR_FEATURES, RANDOM_FEATURES = 48, 100
+LINEAR_FEATURES = 48
+RANDOM_FEATURES = 100
 RIDGE_PENALTY = 3.0
-PREDICTION_WEIGHT, CURVE_WEIGHT = 10.0, 3.0
+"""The cross-fitted ridge regression: its folds, its features of the state, and its penalty."""
+PREDICTION_WEIGHT = 10.0
+LINK_WEIGHT = 3.0
 """They scale the features that come from models up, so that the ridge penalty shrinks them less."""
-MAX_CURVES = 32
-"""Of wider actions, only this many values get link functions."""
+MAX_LINKED_VALUES = 32
+"""At most this many action values get link functions."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Memorisation:
 def memorisation_of_sets(
     model: Model, shadow_predictions: Array, sample: Sample, member: Array, seed: Seed
 ) -> tuple[Memorisation, Memorisation]:
-    """Of the members, and of the holdout.
+    """The test's result for the members and for the holdout.
 
     `shadow_predictions` come from the shadow models that were not trained on each step.
     """
@@ -66,9 +69,9 @@ def memorisation_of_sets(
 
     basis = StateFeatures.fitted(inputs, linear=LINEAR_FEATURES, curved=RANDOM_FEATURES, seed=seed)
     states = basis(inputs)
-    curves = _link_functions(smoothed, states[:, :-RANDOM_FEATURES])
+    links = _link_functions(smoothed, states[:, :-RANDOM_FEATURES])
     design = np.c_[
-        states, PREDICTION_WEIGHT * np.c_[shadow_predictions, smoothed], CURVE_WEIGHT * curves
+        states, PREDICTION_WEIGHT * np.c_[shadow_predictions, smoothed], LINK_WEIGHT * links
     ]
     residuals = _cross_fitted_residuals(design, np.c_[sample.logged(), predictions], sample.unit)
 
@@ -90,8 +93,10 @@ def _nearest_in_other_units(inputs: Array, unit: Array, seed: Seed) -> Array:
     if points.shape[1] > MAX_DISTANCE_COLUMNS:
         shape = points.shape[1], MAX_DISTANCE_COLUMNS
         points = points @ seed.rng().standard_normal(shape, np.float32)
-    everything, units = torch.from_numpy(points), torch.from_numpy(unit)
-    lengths, found = everything.square().sum(dim=1), []
+    everything = torch.from_numpy(points)
+    units = torch.from_numpy(unit)
+    lengths = everything.square().sum(dim=1)
+    found = []
     for block, own in zip(torch.split(everything, 256), torch.split(units, 256), strict=True):
         distances = torch.addmm(lengths, block, everything.T, alpha=-2)
         distances.masked_fill_(own[:, None] == units, torch.inf)
@@ -100,7 +105,7 @@ def _nearest_in_other_units(inputs: Array, unit: Array, seed: Seed) -> Array:
 
 
 def _predictions_nearby(model: Model, sample: Sample, neighbours: Array) -> Array | None:
-    """The policy's mean answer around each state; None if states cannot be moved."""
+    """The policy's mean prediction around each state; None if states cannot be perturbed."""
     if not isinstance(sample.pool.observation_space, Box):
         return None
     states = sample.observations.astype(np.float32)
@@ -123,7 +128,7 @@ def _link_functions(smoothed: Array, linear_features: Array) -> Array:
 
     Smoothing flattens a softmax or a tanh. Without these, its true curvature would be left over.
     """
-    values = smoothed[:, :MAX_CURVES]
+    values = smoothed[:, :MAX_LINKED_VALUES]
     values = (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-9)
     trend = linear_features @ np.linalg.lstsq(linear_features, values)[0]
     powers = [x.clip(-4, 4) ** power for x in (values, trend) for power in (2, 3)]
@@ -133,7 +138,8 @@ def _link_functions(smoothed: Array, linear_features: Array) -> Array:
 def _cross_fitted_residuals(design: Array, targets: Array, unit: Array) -> Array:
     """The residuals of a ridge regression that was fitted without each step's own unit."""
     gram = design.T @ design + RIDGE_PENALTY * np.eye(design.shape[1])
-    moments, residuals = design.T @ targets, targets.copy()
+    moments = design.T @ targets
+    residuals = targets.copy()
     for fold in range(FOLDS):
         rows = unit % FOLDS == fold
         own = design[rows]

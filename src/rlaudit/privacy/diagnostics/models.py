@@ -29,12 +29,13 @@ class Model:
         return self.fit.policy.normalizer if isinstance(self.fit.policy, Network) else None
 
     def stored_predictions(self, sample: Sample) -> Array:
-        """What the attack already got for the unchanged observations."""
+        """The predictions that the attack already collected for the unchanged observations."""
         return sample.scaled(self.fit.predictions.vectors[sample.rows])
 
     def query(self, sample: Sample, observations: Array, max_repeats: int = 1) -> Array:
-        """Its scaled predictions to `observations`. Sampled actions are averaged over repeats."""
-        policy, steps = self.fit.policy, sample.as_experience(observations)
+        """Its scaled predictions for `observations`. Sampled actions are averaged over repeats."""
+        policy = self.fit.policy
+        steps = sample.as_experience(observations)
         if self.fit.predictions.probabilities and isinstance(policy, Network):
             return sample.scaled(probabilities(policy, steps).vectors)
         repeats = min(max_repeats, self.fit.predictions.samples)

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array, as_vectors
+from rlaudit.privacy.attacks.losses import action_scale
 from rlaudit.training.experience import Experience
 from rlaudit.trajectories.trajectories import Trajectory
 
@@ -16,8 +17,6 @@ MAX_VALUES = 20_000_000
 """Limits the size of a sample of images, in observed values."""
 MIN_PREFIX = 20
 """A policy with memory is replayed on at least this many steps from each episode's start."""
-MIN_SPREAD_SHARE = 0.05
-"""A nearly constant action is scaled as if its spread were this share of the average spread."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +43,9 @@ class Sample:
             for side, side_seed in zip((member, ~member), seed.split(2), strict=True)
         ]
         rows = np.sort(np.concatenate(sides))
-        spread = as_vectors(pool.action_space, pool.actions[rows]).std(axis=0)
-        if isinstance(pool.action_space, Box):
-            scale = spread + MIN_SPREAD_SHARE * spread.mean() + 1e-12
-        else:
-            scale = np.ones_like(spread)
+        scale = action_scale(as_vectors(pool.action_space, pool.actions[rows]))
+        if not isinstance(pool.action_space, Box):
+            scale = np.ones_like(scale)
         return cls(pool, rows, pool.observations[rows], unit[rows], recurrent, scale)
 
     def subsample(self, size: int, seed: Seed) -> "Sample":
@@ -65,7 +62,7 @@ class Sample:
         return self.scaled(as_vectors(self.pool.action_space, self.pool.actions[rows]))
 
     def scaled(self, vectors: Array) -> Array:
-        """Of a chunk of actions, only the first is kept."""
+        """Divide by `action_scale`. Only the first action of a chunk is kept."""
         return np.asarray(vectors[:, : len(self.action_scale)] / self.action_scale, dtype=float)
 
     def as_experience(self, observations: Array) -> Experience:

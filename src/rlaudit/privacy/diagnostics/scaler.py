@@ -15,7 +15,7 @@ MAX_COLUMNS = 1000
 
 
 def scaler_p_value(scaler: Normalizer | None, sample: Sample) -> float | None:
-    """Of the null hypothesis that `scaler` standardises the data. None if it has no statistics."""
+    """Test the null hypothesis that `scaler` standardises the data. None if there is no test."""
     inputs = features(sample.pool.observation_space, sample.observations)
     if scaler is None or scaler.mean.shape != inputs.shape[1:] or inputs.shape[1] > MAX_COLUMNS:
         return None
@@ -23,7 +23,8 @@ def scaler_p_value(scaler: Normalizer | None, sample: Sample) -> float | None:
     if not scaled.size:
         return None
     by_unit = np.array([sample.unit_means(column) for column in (*scaled.T, *scaled.T**2 - 1)])
-    differences, units = np.abs(by_unit.mean(axis=1)), by_unit.shape[1]
+    differences = np.abs(by_unit.mean(axis=1))
+    units = by_unit.shape[1]
     # The statistics may come from as few as half as many units, so the variance is tripled.
     errors = np.sqrt(3 * by_unit.var(axis=1, ddof=1) / units) + 1e-12
     largest = np.where(differences > MIN_DIFFERENCE, differences / errors, 0).max()

@@ -1,6 +1,6 @@
 """A search for a correction of the data under which the policy fits better, or leaks.
 
-Training leaves a policy at its best on its own data. If a swap of two columns or a shift by one row
+Training minimises a policy's error on its own data. If a swap of two columns or a shift by one row
 improves its fit to the members, the data is probably not as the policy saw it.
 """
 
@@ -27,8 +27,9 @@ from rlaudit.stats.tests import bonferroni, rank_sum_p_value
 SCREENING_STEPS = 800
 """Every candidate is tried on this many steps, and only the finalists on the whole sample."""
 FINALISTS = 3
-SCREENING_REPEATS, FINAL_REPEATS = 4, 32
-"""How many predictions are averaged, if the policy samples its actions."""
+SCREENING_REPEATS = 4
+FINAL_REPEATS = 32
+"""How many samples are averaged in each stage, if the policy samples its actions."""
 MIN_SCALE_MISMATCH = 0.1
 """Below this, rescaling the actions would change nothing that the attack could see."""
 
@@ -40,11 +41,11 @@ class Trial:
     correction: Correction
     r_squared_before: float
     r_squared_after: float
-    """On the members."""
+    """Both are measured on the members."""
     gain_p_value: float
-    """Of the null hypothesis that the members' errors do not fall."""
+    """Tests the null hypothesis that the members' errors do not fall."""
     leak_p_value: float
-    """Of the null hypothesis that members score no higher than the holdout after the correction."""
+    """Tests the null hypothesis that members score no higher after the correction."""
 
     @property
     def gain(self) -> float:
@@ -62,7 +63,8 @@ def try_corrections(
 ) -> list[Trial]:
     """The trials of the most promising corrections. `member` has one label for each unit."""
     finalists = _finalists(model, sample.subsample(SCREENING_STEPS, seed), names)
-    inside, logged = member[sample.unit], sample.logged()
+    inside = member[sample.unit]
+    logged = sample.logged()
     continuous = isinstance(sample.pool.action_space, Box)
     if (
         continuous
@@ -73,7 +75,8 @@ def try_corrections(
     unchanged = model.query(sample, sample.observations, FINAL_REPEATS)
     errors_before = fit.squared_errors(unchanged[inside], logged[inside])
     reference = np.mean([shadow.stored_predictions(sample) for shadow in shadows], axis=0)
-    labels, trials = member[np.unique(sample.unit)], []
+    labels = member[np.unique(sample.unit)]
+    trials = []
     for correction in finalists:
         predicted = _corrected(model, sample, correction, unchanged, FINAL_REPEATS)
         if predicted is None:
@@ -100,13 +103,13 @@ def _finalists(model: Model, sample: Sample, names: Sequence[str]) -> list[Corre
     """The choice uses no membership label, so it does not bias the later test for a leak."""
     unchanged = model.query(sample, sample.observations, SCREENING_REPEATS)
     logged = {shift: sample.logged(shift) for shift in range(-2, 3)}
-    merits = []
+    ranking = []
     for correction in candidate_corrections(sample, unchanged, model.scaler, names):
         predicted = _corrected(model, sample, correction, unchanged, SCREENING_REPEATS)
         if predicted is not None:
-            merits.append((fit.r_squared(predicted, logged[correction.shift]), correction))
-    merits.sort(key=lambda pair: -pair[0])
-    return [correction for _, correction in merits[:FINALISTS]]
+            ranking.append((fit.r_squared(predicted, logged[correction.shift]), correction))
+    ranking.sort(key=lambda pair: -pair[0])
+    return [correction for _, correction in ranking[:FINALISTS]]
 
 
 def _corrected(
@@ -125,17 +128,17 @@ def _corrected(
 
 
 def _membership_scores(sample: Sample, predicted: Array, reference: Array, logged: Array) -> Array:
-    """The two main signals of the combined attack: a lower error, and a lean towards the log."""
-    own, usual = (fit.calibrated(x, logged) - logged for x in (predicted, reference))
+    """The two main signals of the combined attack: the calibrated error and the alignment."""
+    own, shadow = (fit.calibrated(x, logged) - logged for x in (predicted, reference))
 
     def mean_product(first: Array, second: Array) -> Array:
         return sample.unit_means((first * second).sum(axis=1)) + 1e-12
 
-    deviation = usual - own
+    deviation = shadow - own
     signals = np.array(
         [
-            np.log(mean_product(usual, usual) / mean_product(own, own)),
-            mean_product(deviation, usual) / np.sqrt(mean_product(deviation, deviation)),
+            np.log(mean_product(shadow, shadow) / mean_product(own, own)),
+            mean_product(deviation, shadow) / np.sqrt(mean_product(deviation, deviation)),
         ]
     )
     return np.asarray((signals / (signals.std(axis=1, keepdims=True) + 1e-12)).sum(axis=0))
