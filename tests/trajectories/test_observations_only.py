@@ -74,3 +74,13 @@ def test_some_of_the_action_columns_will_do(tmp_path):
         0.5,
         1.5,
     ]
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [("step,time", [0.5, 0.7, 1.5]), ("step,other", [0, 1, 2]), ("index,other", None)],
+)
+def test_each_row_keeps_its_time_or_else_its_step(tmp_path, header, expected):
+    (tmp_path / "log.csv").write_text(f"{header},obs_0\n0,0.5,3\n1,0.7,1\n2,1.5,2\n")
+    (episode,) = load_trajectories(tmp_path / "log.csv", observations_only=True)
+    assert (episode.times if expected is None else episode.times.tolist()) == expected

@@ -19,6 +19,7 @@ _ROW_OF_THREE_CELLS = re.compile(r"^(?:[^,;\t|\n]*[,;\t|]){2}|^[-+.\deE]+(?: +[-
 _SIGNATURES = {
     "parquet": rb"PAR1",
     "npz": rb"PK\x03\x04|PK\x05\x06",
+    "mcap": rb"\x89MCAP",
     "npy": rb"\x93NUMPY",
     "recorded": re.escape(recorded.START),
 }
@@ -38,6 +39,10 @@ def find_files(path: Path) -> tuple[str | None, list[Path]]:
             )
     if (path / "meta" / "info.json").is_file():
         return "lerobot", matching_files(path, "data/*/*.parquet")
+    if files := matching_files(path, "*.mcap"):
+        return "mcap", files
+    for file in matching_files(path, "*.db3") + matching_files(path, "*.mcap.zstd"):
+        _refuse_other_bags(file)
     files = matching_files(path, f"*{recorded.SUFFIX}")
     return "recorded" if files else None, files
 
@@ -47,7 +52,24 @@ def matching_files(folder: Path, pattern: str) -> list[Path]:
     return [existing(file) for file in sorted(folder.glob(pattern)) if file.name[:2] != "._"]
 
 
+def _refuse_other_bags(path: Path) -> None:
+    start = first_bytes(path)
+    if start.startswith(b"#ROSBAG"):
+        raise InputError(
+            f"{path} is a ROS 1 bag, which is not read. Convert it to a ROS 2 bag in MCAP form, as "
+            "`rosbags-convert` does, or export its topics as CSV."
+        )
+    if start.startswith(b"SQLite format 3") and path.suffix == ".db3":
+        raise InputError(
+            f"{path} is a ROS 2 bag in SQLite form, which is not read. Convert it to MCAP with "
+            "`ros2 bag convert`."
+        )
+    if path.name.endswith((".mcap.zstd", ".db3.zstd")):
+        raise InputError(f"{path} is a ROS 2 bag that is compressed whole. Run `zstd -d` on it.")
+
+
 def _file_format(path: Path) -> str | None:
+    _refuse_other_bags(path)
     start = first_bytes(path, 4096)
     if path.suffix.lower() in _WORKBOOKS and start.startswith((b"PK", b"\xd0\xcf")):
         raise InputError(f"{path} is a spreadsheet workbook. Save its sheet as CSV.")

@@ -104,7 +104,7 @@ def load_trajectories(
         if kind == "csv":  # Its digest takes nearly as long as parsing it.
             check_size(path, path)
             digests = background.map(sha256, files)
-        if kind in ("csv", "parquet", "lerobot"):
+        if kind in ("csv", "parquet", "lerobot", "mcap"):
             found = _read_table(kind, path, files, options)
         else:
             if preprocess is not None:
@@ -132,6 +132,7 @@ def load_trajectories(
             preprocessing=found.preprocessing,
             read_with=keywords,
             person_column=found.person_column,
+            action_location=found.action_location,
         )
 
 
@@ -139,6 +140,10 @@ def _read_table(kind: str, path: Path, files: list[Path], options: ReadOptions) 
     # These are imported late because PyArrow would slow the start of every command.
     from rlaudit.trajectories.formats import csv, lerobot, parquet
 
+    if kind == "mcap":
+        with as_input_error(f"{path} needs the MCAP library", "Run: pip install 'rlaudit[mcap]'"):
+            from rlaudit.trajectories.formats import mcap
+        return mcap.read_mcap(path, files, options)
     if kind == "lerobot":
         return lerobot.read_lerobot(path, files, options)
     return csv.read_csv(path, options) if kind == "csv" else parquet.read_parquet(path, options)
@@ -164,15 +169,13 @@ def _read_arrays(kind: str | None, path: Path, files: list[Path], options: ReadO
             what = "a folder with no trajectories in it"
         case _ if first_bytes(path).startswith(GZIP):
             raise InputError(f"{path} is compressed with gzip, and is no CSV. Unpack it first.")
-        case _ if first_bytes(path).startswith((b"\x89MCAP", b"#ROSBAG")):
-            raise InputError(f"{path} is a ROS recording. Export its topics as CSV or Parquet.")
         case _ if path.name.startswith("._"):
             raise InputError(f"{path} only holds macOS's attributes. Name {path.name[2:]} instead.")
         case _:
             what = "of an unknown kind, not trajectories"
     raise InputError(
-        f"{path} is {what}. Give an HDF5, .npz, CSV or Parquet file, a Stable-Baselines3 replay "
-        "buffer, or a folder from Minari, LeRobot or RecordEpisodes."
+        f"{path} is {what}. Give an HDF5, .npz, CSV, Parquet or MCAP file, a Stable-Baselines3 "
+        "replay buffer, or a folder from Minari, LeRobot or RecordEpisodes."
     )
 
 

@@ -28,6 +28,8 @@ class Trajectory:
         terminated: Whether the task ended with the last step, rather than a time limit or the log.
         layout_guessed: Whether the observations were joined from parts whose spaces were unknown,
             so that every three-dimensional uint8 part was made channels-first, like an image.
+        times: Shape (T,). For a table that was read with `observations_only`, its time column, or
+            else its step column. Dates become seconds, and numbers keep the file's unit.
     """
 
     observations: Array
@@ -37,6 +39,7 @@ class Trajectory:
     labels: Mapping[str, str] = field(default_factory=dict)
     terminated: bool = False
     layout_guessed: bool = field(default=False, repr=False)
+    times: Array | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for column in ("observations", "actions", "rewards"):
@@ -65,6 +68,19 @@ class Preprocessing:
     """The table's numeric columns before the function saw them."""
 
 
+@dataclass(frozen=True, eq=False)
+class ActionLocation:
+    """Where a file stores its actions, so that a copy can be written with other ones."""
+
+    arrays: Sequence[str] = ()
+    """In HDF5 or `.npz`, the arrays whose rows follow each other."""
+    columns: Sequence[int] = ()
+    """In a table, the positions of the columns."""
+    rows: Array | None = None
+    """Each step's row, if rows were sorted or skipped. In CSV, it counts from the first line."""
+    separator: str = ","
+
+
 @dataclass(frozen=True)
 class Contents:
     """What a format's reader returns. `Trajectories` then validates it."""
@@ -79,6 +95,7 @@ class Contents:
     """Whether the format has columns for the user to name."""
     preprocessing: Preprocessing | None = None
     person_column: str | None = None
+    action_location: ActionLocation | None = None
 
 
 class Trajectories(Sequence[Trajectory]):
@@ -97,6 +114,7 @@ class Trajectories(Sequence[Trajectory]):
         preprocessing: The user's function that the episodes passed through, if any.
         read_with: The keywords of `load_trajectories` that give this set again.
         person_column: A column of their table that seems to name people with several episodes.
+        action_location: Where their file stores the actions, if a copy of it can be written.
     """
 
     def __init__(
@@ -114,6 +132,7 @@ class Trajectories(Sequence[Trajectory]):
         preprocessing: Preprocessing | None = None,
         read_with: Mapping[str, Any] | None = None,
         person_column: str | None = None,
+        action_location: ActionLocation | None = None,
     ) -> None:
         episodes = list(episodes) if isinstance(episodes, Iterable) else [episodes]
         if not all(isinstance(episode, Trajectory) for episode in episodes):
@@ -129,6 +148,7 @@ class Trajectories(Sequence[Trajectory]):
         self.preprocessing = preprocessing
         self.read_with = dict(read_with or {})
         self.person_column = person_column
+        self.action_location = action_location
         if not self._episodes:
             raise InputError(f"{name} holds no episodes. Give a set with at least one.")
         for episode in self._episodes:

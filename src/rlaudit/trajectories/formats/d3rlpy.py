@@ -11,7 +11,7 @@ from rlaudit.trajectories.formats.hdf5 import child, read
 from rlaudit.trajectories.limits import MemoryBudget, check_episodes
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import concatenate_parts
-from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
+from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 
 
 def is_d3rlpy(file: h5py.File) -> bool:
@@ -43,4 +43,5 @@ def read_d3rlpy(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
         episodes.append(
             Trajectory(array(f"observations_{i}"), actions, rewards.ravel(), str(i), found, ended)
         )
-    return Contents(episodes)
+    location = ActionLocation([f"actions_{i}" for i in range(total)])
+    return Contents(episodes, action_location=location)

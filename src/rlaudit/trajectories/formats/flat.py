@@ -9,7 +9,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.trajectories import continuity
 from rlaudit.trajectories.limits import check_episodes
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
+from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 
 Columns = Mapping[str, Callable[[], Array]]
 """A file's arrays by name. Each is read only when its function is called."""
@@ -19,6 +19,8 @@ TRUNCATED_FLAGS = ("timeouts", "timeout", "truncations", "truncated")
 DONE_FLAGS = ("dones", "done", "episode_terminals")
 """These do not say whether the episode terminated or was truncated."""
 FLAGS = (*TERMINATED_FLAGS, *TRUNCATED_FLAGS, *DONE_FLAGS)
+TIMES = "row times"
+"""The key of the times among a table's arrays. No label in a flat file has this name."""
 OBSERVATION_NAMES = ("observations", "observation", "obs", "states", "state")
 _OPTIONAL = ("next_observations", "actions", "rewards", *FLAGS)
 KNOWN_ARRAYS = {*OBSERVATION_NAMES, *_OPTIONAL}
@@ -61,13 +63,18 @@ def split_episodes(columns: Columns, name: str, options: ReadOptions) -> Content
     if steps == 0:
         return Contents([])
 
+    arrays["row"] = np.arange(steps)
     arrays, dropped = without_autoreset_rows(arrays, name)
     ends, warnings = episode_ends(arrays, name, options)
     check_episodes(1 + int(ends[:-1].sum()), name)
     stops = np.r_[np.flatnonzero(ends[:-1]) + 1, len(ends)]
     ids = map(str, range(len(stops)))
     labelled = {key: arrays[key] for key in labels}
-    return Contents(slice_episodes(arrays, stops, ids, labelled, name), dropped + warnings)
+    return Contents(
+        slice_episodes(arrays, stops, ids, labelled, name),
+        dropped + warnings,
+        action_location=ActionLocation(["actions"], rows=arrays["row"]),
+    )
 
 
 def slice_episodes(
@@ -82,6 +89,7 @@ def slice_episodes(
             id=id_,
             labels={key: single_label(rows[start:stop], key, name) for key, rows in labels.items()},
             terminated=_is_terminal(arrays, stop - 1),
+            times=arrays[TIMES][start:stop] if TIMES in arrays else None,
         )
         for (start, stop), id_ in zip(pairwise([0, *stops.tolist()]), ids, strict=True)
     ]

@@ -6,7 +6,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.trajectories.formats.flat import Columns
 from rlaudit.trajectories.limits import check_episodes
 from rlaudit.trajectories.options import ReadOptions
-from rlaudit.trajectories.trajectories import Contents, Trajectory
+from rlaudit.trajectories.trajectories import ActionLocation, Contents, Trajectory
 
 ARRAYS = ("obs", "acts", "indices", "terminal", "rews")
 
@@ -42,5 +42,6 @@ def read_imitation(columns: Columns, name: str, options: ReadOptions) -> Content
                 terminated=bool(ended[i]),
             )
             for i in range(count)
-        ]
+        ],
+        action_location=ActionLocation(["acts"]),
     )

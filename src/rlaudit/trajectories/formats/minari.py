@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from rlaudit.trajectories.formats.hdf5 import (
 from rlaudit.trajectories.limits import MemoryBudget, check_episodes, check_nesting
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import channels_first, concatenate_parts
-from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
+from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 
 _EPISODE = re.compile(r"episode_(\d+)")
 _METADATA = ("observation_space", "env_spec", "total_episodes")
@@ -88,13 +88,14 @@ def read_minari(file: h5py.File, path: Path, options: ReadOptions) -> Contents:
             f"{path} holds {len(episodes)} episodes, but its metadata says "
             f"{metadata['total_episodes']}. Copy the whole dataset again."
         )
+    found = Contents(episodes, action_location=ActionLocation([f"{x}/actions" for _, x in numbers]))
     if not isinstance(spec.get("id"), str):
-        return Contents(episodes)
+        return found
     settings = dict(spec.get("kwargs") or {})
     if spec.get("max_episode_steps") is not None:
         settings["max_episode_steps"] = spec["max_episode_steps"]
     wrappers = [str(wrapper["name"]) for wrapper in spec.get("additional_wrappers") or ()]
-    return Contents(episodes, env=spec["id"], env_kwargs=settings, env_wrappers=wrappers)
+    return replace(found, env=spec["id"], env_kwargs=settings, env_wrappers=wrappers)
 
 
 def _space(described: dict[str, Any], path: Path, depth: int = 0) -> _Space:

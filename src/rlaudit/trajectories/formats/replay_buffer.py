@@ -78,7 +78,7 @@ def read_replay_buffer(path: Path, options: ReadOptions) -> Contents:
             f"{path} is full, so it has lost its oldest steps, and each environment's first "
             "episode may lack its start."
         )
-    return replace(found, warnings=warnings)
+    return replace(found, warnings=warnings, action_location=None)
 
 
 def _is_image(space: Any) -> bool:

@@ -11,7 +11,7 @@ from rlaudit.trajectories.formats.hdf5 import episode_label, read, read_parts
 from rlaudit.trajectories.limits import MemoryBudget, check_episodes
 from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import concatenate_parts
-from rlaudit.trajectories.trajectories import Array, Contents, Trajectory
+from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 
 _DEMO = re.compile(r"demo_(\d+)")
 
@@ -70,7 +70,8 @@ def read_robomimic(file: h5py.File, path: Path, options: ReadOptions) -> Content
             f"All {len(parts)} observation keys of {path} were joined, in alphabetical order. If "
             "the policy takes fewer, or another order, list them with --observation-columns."
         )
-    return Contents(episodes, warnings, has_columns=True)
+    location = ActionLocation([f"data/{name}/actions" for name in names])
+    return Contents(episodes, warnings, has_columns=True, action_location=location)
 
 
 def _observations(demo: h5py.Group, keys: list[str], budget: MemoryBudget) -> Array:

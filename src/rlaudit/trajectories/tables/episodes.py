@@ -9,6 +9,7 @@ from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.shell import quote
 from rlaudit.trajectories.formats.flat import (
     FLAGS,
+    TIMES,
     as_flags,
     episode_ends,
     slice_episodes,
@@ -22,9 +23,9 @@ from rlaudit.trajectories.person_columns import person_column
 from rlaudit.trajectories.tables.cells import ROUNDED_ID, RawTable
 from rlaudit.trajectories.tables.columns import Layout, may_name_episodes
 from rlaudit.trajectories.tables.preprocessing import preprocessed
-from rlaudit.trajectories.tables.row_order import check_row_order
+from rlaudit.trajectories.tables.row_order import check_row_order, row_times
 from rlaudit.trajectories.tables.values import Arrays, fill_forward, read_values
-from rlaudit.trajectories.trajectories import Array, Contents
+from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents
 
 
 def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
@@ -44,6 +45,11 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
     if options.fill:
         arrays |= {flag: np.nan_to_num(arrays[flag]) for flag in FLAGS if flag in arrays}
     arrays["row"] = np.arange(rows)
+    if (
+        options.observations_only
+        and (times := row_times(table, arrays, episode, options)) is not None
+    ):
+        arrays[TIMES] = times
     if "episode" not in layout:
         _refuse_unnamed_ids(table, layout, options)
         arrays, dropped = without_autoreset_rows(arrays, name)
@@ -85,6 +91,11 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         has_columns=True,
         preprocessing=table.preprocessing,
         person_column=person_column(table, arrays["row"][last]),
+        action_location=ActionLocation(
+            columns=layout.get("actions", ()),
+            rows=arrays["row"] if table.lines is None else table.lines[arrays["row"]] - 1,
+            separator=table.separator,
+        ),
     )
 
 

@@ -49,6 +49,19 @@ def check_row_order(table: RawTable, layout: Layout, options: ReadOptions, episo
             )
 
 
+def row_times(
+    table: RawTable, arrays: dict[str, Array], episode: Array, options: ReadOptions
+) -> Array | None:
+    """The step column that the user named, else a readable time column, else the default step."""
+    if options.step is None or "step" not in arrays:
+        for position, name in enumerate(table.header.names):
+            if position in table.columns and names_time(name):
+                times = _times(table, position, options, episode)
+                if np.isfinite(times).all() and np.ptp(times) > 0:
+                    return times
+    return arrays["step"].astype(np.float64) if "step" in arrays else None
+
+
 def _times(table: RawTable, position: int, options: ReadOptions, episode: Array) -> Array:
     """Zeros if the column cannot be read as times. No audit needs it, so that is no error."""
     with suppress(InputError):
