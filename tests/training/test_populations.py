@@ -11,9 +11,10 @@ from rlaudit.execution.tasks import executing
 from rlaudit.policies.stack import Stack
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
 from rlaudit.training.passes import with_fast_passes
-from rlaudit.training.ppo import train_ppo, train_until
+from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import open_environment
+from rlaudit_studies.early_stopping import train_until
 
 SEEDS = Seed(0).split(40)
 X = np.random.default_rng(0).normal([5, 0, -3], [10, 0.1, 1], (2000, 3)).astype(np.float32)

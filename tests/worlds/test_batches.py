@@ -6,7 +6,7 @@ from support import random_network
 
 from rlaudit.execution.tasks import running
 from rlaudit.worlds import batches
-from rlaudit.worlds.batches import Batch, batch_of, is_quick
+from rlaudit.worlds.batches import Batch, batch_of, is_vectorised
 from rlaudit.worlds.environment import open_environment
 from rlaudit.worlds.rollouts import play
 
@@ -76,7 +76,7 @@ def on_the_moon():
 
 def test_only_the_stock_environment_is_stepped_as_arrays(monkeypatch):
     def quick(*arguments):
-        return is_quick(open_environment(*arguments).make())
+        return is_vectorised(open_environment(*arguments).make())
 
     assert quick("CartPole-v1")
     assert not quick(on_the_moon)

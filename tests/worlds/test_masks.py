@@ -17,7 +17,7 @@ import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import MASKS_NOTE
-from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import open_environment
@@ -107,7 +107,7 @@ def test_what_is_shown_starts_with_the_move():
 
 def test_opponents_learn_in_a_game_of_turns():
     agent = random_network(Box(0, 1, (6, 7, 2), np.int8), Discrete(7), 0)
-    learner = Opponents(seat_players(strict, agent, "player_1"), 30, OpponentSettings(), [Seed(0)])
+    learner = Opponents(seat_players(strict, agent, "player_1"), 30, OPPONENT_SETTINGS, [Seed(0)])
     outcome, moves = learner.play(np.arange(4)[None])
     learner.learn(-outcome.rewards, outcome.valid)
     assert moves.shape == (4, 30, 1) and len(np.unique(moves)) > 3

@@ -1,1 +1,1 @@
-"""Trainers that step a whole population at once."""
+"""Trainers that train a whole population of networks at once."""

@@ -1,4 +1,4 @@
-"""Trajectories to learn from, and what it means to train a population on parts of them."""
+"""Training data as trajectories, grouped into units that a trainer includes or leaves out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ _MAX_RECORDED_LENGTH = 1000
 
 @dataclass(frozen=True, eq=False)
 class Experience:
-    """A unit is a trajectory, or a group of them with one maker. Steps lie end to end."""
+    """A unit is one trajectory, or all those of one person. Arrays concatenate all the steps."""
 
     observation_space: Space
     action_space: Space
@@ -32,7 +32,7 @@ class Experience:
     unit_of: Array
     """For each trajectory, the index of its unit."""
     chunk: int = 1
-    """How many actions answer one observation: its own, and those that followed."""
+    """The action chunk length: how many consecutive actions one observation predicts."""
 
     @classmethod
     def of(cls, environment: Environment, sets: Sequence[Sequence[Trajectory]]) -> "Experience":
@@ -74,7 +74,7 @@ class Experience:
 
     @cached_property
     def terminal(self) -> Array:
-        """Whether the task ended with this step. A trajectory may also be merely cut short."""
+        """Whether the task ended with this step. It is false at a truncation."""
         ended = [trajectory.terminated for trajectory in self.trajectories]
         return np.asarray(np.repeat(ended, self.lengths) & ~self.continues)
 
@@ -100,7 +100,7 @@ class Experience:
         return np.minimum(wanted, last), wanted <= last
 
     def only(self, chosen: Array) -> "Experience":
-        """The units for which `chosen` is true, numbered anew."""
+        """The units for which `chosen` is true, renumbered from 0."""
         kept = chosen[self.unit_of]
         unit_of = (np.cumsum(chosen) - 1)[self.unit_of[kept]]
         return replace(self, trajectories=list(compress(self.trajectories, kept)), unit_of=unit_of)
@@ -125,7 +125,7 @@ class Experience:
 
 
 Trainer = Callable[[Experience, Array, Sequence[Seed]], Sequence[Policy]]
-"""Trains policy k from seed k, on the units that row k of a (K, units) table marks."""
+"""Trains policy k from seed k, on the units that are true in row k of a (K, units) array."""
 
 
 def record_play(

@@ -1,4 +1,4 @@
-"""A fixed set of features of states, for methods that are linear in them."""
+"""Principal components and random features of states, for linear models."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,17 @@ import numpy as np
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 
-_SAMPLE = 4000
+_MAX_ROWS = 4000
 """How many rows the principal components are fitted on."""
-_WIDEST = 256
+_MAX_WIDTH = 256
+"""Wider inputs, such as images, first get a random projection to this width."""
+_RANDOM_WEIGHT_SCALE = 1.5
+"""Large enough that the random tanh features are clearly nonlinear."""
 
 
 @dataclass(frozen=True, eq=False)
 class StateFeatures:
-    """A constant, the leading principal components, and random smooth functions of those."""
+    """A constant, the leading principal components, and random tanh features of those."""
 
     mean: Array
     axes: Array
@@ -23,21 +26,29 @@ class StateFeatures:
 
     @classmethod
     def fitted(cls, inputs: Array, *, linear: int, curved: int, seed: Seed) -> "StateFeatures":
-        """For `inputs` of shape (rows, values): at most `linear` components of variance one."""
-        rng, sample = seed.rng(), inputs[:: 1 + len(inputs) // _SAMPLE].astype(np.float32)
-        mean, std, size = sample.mean(axis=0), sample.std(axis=0), inputs.shape[1]
-        # Wide inputs, such as images, are first projected at random.
-        axes = np.eye(size) if size <= _WIDEST else rng.standard_normal((size, _WIDEST))
+        """Fit up to `linear` whitened components, and draw `curved` random nonlinear features.
+
+        `inputs` has shape (rows, values).
+        """
+        rng = seed.rng()
+        sample = inputs[:: 1 + len(inputs) // _MAX_ROWS].astype(np.float32)
+        mean, std = sample.mean(axis=0), sample.std(axis=0)
+        size = inputs.shape[1]
+        axes = np.eye(size) if size <= _MAX_WIDTH else rng.standard_normal((size, _MAX_WIDTH))
         axes = (axes / np.where(std > 1e-6 * np.abs(mean), std, np.inf)[:, None]).astype(np.float32)
         projected = ((sample - mean) @ axes).astype(np.float64)
         variances, directions = np.linalg.eigh(projected.T @ projected / len(sample))
-        spread = np.sqrt(np.maximum(variances, 1e-3 * variances[-1]) + 1e-12)
-        axes = axes @ (directions / spread)[:, ::-1][:, :linear].astype(np.float32)
+        component_std = np.sqrt(np.maximum(variances, 1e-3 * variances[-1]) + 1e-12)
+        axes = axes @ (directions / component_std)[:, ::-1][:, :linear].astype(np.float32)
         weights = rng.standard_normal((axes.shape[1], curved), np.float32) / axes.shape[1] ** 0.5
-        return cls(mean, axes, 1.5 * weights, rng.standard_normal(curved, np.float32))
+        return cls(
+            mean, axes, _RANDOM_WEIGHT_SCALE * weights, rng.standard_normal(curved, np.float32)
+        )
 
     def __call__(self, inputs: Array) -> Array:
         """Shape (rows, 1 + linear + curved), in that order."""
         components = (inputs.astype(np.float32) - self.mean) @ self.axes
-        curves = np.tanh(components @ self.weights + self.biases)
-        return np.concatenate([np.ones((len(inputs), 1), np.float32), components, curves], axis=1)
+        nonlinear = np.tanh(components @ self.weights + self.biases)
+        return np.concatenate(
+            [np.ones((len(inputs), 1), np.float32), components, nonlinear], axis=1
+        )

@@ -1,6 +1,6 @@
 """Behaviour cloning for a whole population at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +24,12 @@ from rlaudit.policies.spaces import (
 )
 from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import with_fast_passes
+from rlaudit.training.supervised import AdamSettings, ignore_overshoot, minimise
 
-# A block's activations should stay in one core's cache. A GPU wants far more at once.
-_UNITS_A_BLOCK = {"cpu": 2**17, "cuda": 2**23}
+_ACTIVATIONS_PER_BLOCK = {"cpu": 2**17, "cuda": 2**23}
+"""A block's activations should fit one core's cache. A GPU is efficient only with far more."""
+_BATCHES_PER_DRAW = 100
+"""Drawing many batches at once saves calls to the random generators."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,14 @@ class ImitationSettings:
     steps: int = 1000
     batch: int = 128
     learning_rate: float = 3e-3
-    """Adam's, at the start. It falls linearly to zero."""
+    """The initial learning rate, which falls linearly to zero."""
     standardise: bool = True
-    """Whether each feature of a vector is given a mean of 0 and a deviation of 1."""
+    """Whether each feature of a vector is scaled to zero mean and unit variance."""
 
 
 @dataclass(frozen=True, eq=False)
 class Demonstrations:
-    """Steps to imitate: `actions[i]` answers `observations[i]`."""
+    """Steps to imitate: `actions[i]` was taken at `observations[i]`."""
 
     observation_space: Space
     action_space: Space
@@ -61,7 +64,7 @@ class _Job:
 
 
 Members = tuple[ImitationSettings, Sequence[Seed], Sequence[Array]]
-"""Networks of one shape: their settings, and for each its seed and its rows of the data."""
+"""Networks of one shape: their settings, their seeds, and each one's rows of the data."""
 
 
 def imitate(
@@ -75,7 +78,7 @@ def imitate(
     """Train one member for each seed. Member k sees only `rows[k]` of the data, if given.
 
     A member's initial weights, scaling and batches come from its own seed and rows, and Adam
-    works on each weight alone, so it does not depend on the others in its stack.
+    updates each weight separately, so a member does not depend on the others.
     """
     rows = rows or [np.arange(len(data.observations))] * len(seeds)
     return imitate_in_groups(data, [(settings, seeds, rows)], label=label)[0]
@@ -101,55 +104,64 @@ def imitate_in_groups(
 def _blocks(group: Members, inputs: int) -> list[Members]:
     settings, seeds, rows = group
     units = settings.batch * max(inputs, *settings.hidden, 1)
-    size = max(1, _UNITS_A_BLOCK[current().device] // units)
+    size = max(1, _ACTIVATIONS_PER_BLOCK[current().device] // units)
     return [(settings, seeds[i : i + size], rows[i : i + size]) for i in range(0, len(seeds), size)]
 
 
 def _train(job: _Job, block: Members) -> Arrays:
-    (settings, seeds, rows), space, place = block, job.spaces[1], device()
-    inputs, targets = job.inputs.to(place), job.targets.to(place)
+    settings, seeds, rows = block
+    observation_space, space = job.spaces
+    inputs = job.inputs.to(device())
+    targets = job.targets.to(device())
     weight_seeds, batch_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     sizes = [inputs.shape[1], *settings.hidden, width(space)]
-    convolutions = Convolutions.for_shape(shape_of(job.spaces[0]))
+    convolutions = Convolutions.for_shape(shape_of(observation_space))
     stack = Stack.random(
-        sizes, settings.activation, weight_seeds, convolutions=convolutions, device=place
+        sizes, settings.activation, weight_seeds, convolutions=convolutions, device=inputs.device
     )
+    network = with_fast_passes(stack)
     mean, std = _pixel_moments(inputs, rows) if convolutions else moments(inputs, rows)
     if not (settings.standardise or convolutions):
         mean, std = torch.zeros_like(mean), torch.ones_like(std)
     shift, scale = moments(targets, rows) if isinstance(space, Box) else (0.0, 1.0)
-    network, optimizer = with_fast_passes(stack), torch.optim.Adam(stack.parameters(), fused=True)
-    rngs = [seed.rng() for seed in batch_seeds]
     if isinstance(space, Box):
-        low, high = (torch.tensor(side.ravel()).to(place) for side in (space.low, space.high))
+        low, high = (torch.tensor(x.ravel()).to(inputs.device) for x in (space.low, space.high))
+    batches = _batches(rows, settings.batch, batch_seeds, inputs.device)
 
-    for step in range(settings.steps):
-        if step % 100 == 0:
-            drawn = [rng.choice(rows[k], (100, settings.batch)) for k, rng in enumerate(rngs)]
-            batches = torch.from_numpy(np.stack(drawn, axis=1)).to(place)  # (100, K, batch)
-        x, wanted = (take(column, batches[step % 100]) for column in (inputs, targets))
-        outputs = network((x - mean) / std)
-        optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
-        optimizer.zero_grad()
+    def backward(step: int) -> None:
+        batch = next(batches)
+        outputs = network((take(inputs, batch) - mean) / std)
+        actions = take(targets, batch)
         if isinstance(space, Box):
-            error = outputs.detach() - (wanted - shift) / scale
-            # Actions are clipped, so to overshoot a bound that the teacher sits on is no error.
-            overshoot = torch.where(error > 0, wanted >= high, wanted <= low)
-            gradient = error.masked_fill_(overshoot, 0).mul_(2 / settings.batch)
+            errors = outputs.detach() - (actions - shift) / scale
+            # This is the gradient of the mean squared error.
+            gradient = ignore_overshoot(errors, actions, low, high).mul_(2 / settings.batch)
             torch.autograd.backward(outputs, gradient)
         else:
-            losses = negative_log_likelihood(space, outputs, wanted)
+            losses = negative_log_likelihood(space, outputs, actions)
             torch.autograd.backward(losses.sum() / settings.batch)
-        optimizer.step()
+
+    minimise(stack.parameters(), backward, AdamSettings(settings.steps, settings.learning_rate))
     return as_arrays(stack.finished(scale, shift), mean, std)
 
 
+def _batches(
+    rows: Sequence[Array], size: int, seeds: Sequence[Seed], target: torch.device
+) -> Iterator[Tensor]:
+    """Endless random batches of each member's own rows, shape (K, size)."""
+    rngs = [seed.rng() for seed in seeds]
+    while True:
+        drawn = [rng.choice(rows[k], (_BATCHES_PER_DRAW, size)) for k, rng in enumerate(rngs)]
+        yield from torch.from_numpy(np.stack(drawn, axis=1)).to(target)
+
+
 def take(column: Tensor, rows: Tensor) -> Tensor:
+    """`column[rows]`, but faster."""
     return column.index_select(0, rows.flatten()).view(*rows.shape, -1)
 
 
 def moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
-    """Each member's mean and deviation, shape (K, 1, features). A constant feature gets 1."""
+    """Each member's mean and standard deviation (1 if constant), shape (K, 1, features)."""
     pairs = [
         torch.std_mean(column[subset].float(), dim=0, correction=0, keepdim=True) for subset in rows
     ]
@@ -158,7 +170,7 @@ def moments(column: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
 
 
 def _pixel_moments(images: Tensor, rows: Sequence[Array]) -> tuple[Tensor, Tensor]:
-    """One scale for all pixels, as convolutions expect, and the background taken away."""
+    """The mean image, and one standard deviation for all pixels, as convolutions expect."""
     mean, std = moments(images, [subset[:: 1 + len(subset) // 512] for subset in rows])
     largest = torch.where(std == 1, 0, std).amax(dim=2, keepdim=True)
     return mean, largest.clamp(min=1e-3).expand_as(mean)

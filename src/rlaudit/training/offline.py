@@ -31,7 +31,7 @@ _NETWORKS_PER_BLOCK = {"cpu": 2, "cuda": 16}
 @dataclass(frozen=True)
 class OfflineSettings:
     hidden: tuple[int, ...] = (256, 256)
-    """Of the network that learns the actions."""
+    """The hidden layer sizes of the actor."""
     critic_hidden: tuple[int, ...] = (64, 64)
     steps: int = 5000
     batch: int = 256
@@ -41,7 +41,7 @@ class OfflineSettings:
 
 
 class Batch(NamedTuple):
-    """Shapes are (K, batch, ...). Observations are standardised, and actions lie within 1."""
+    """Shapes are (K, batch, ...). Observations are standardised, and actions lie in [-1, 1]."""
 
     next_rows: Tensor
     observations: Tensor
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
     continues: Tensor
 
 
-Learn = Callable[["Replay", OfflineSettings, Sequence[Seed]], list[Network]]
+Learn = Callable[["ReplayBuffer", OfflineSettings, Sequence[Seed]], list[Network]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +67,15 @@ class _Job:
     learn: Learn
 
 
-class Replay:
+class ReplayBuffer:
     """Draws each member's batches from its own rows, with its own random numbers."""
 
     def __init__(self, job: _Job, rows: Sequence[Array], seeds: Sequence[Seed]) -> None:
-        self._spaces, self._size, self.rows = job.spaces, job.settings.batch, rows
-        self._rngs, self.device = [seed.rng() for seed in seeds], device()
+        self._spaces = job.spaces
+        self._size = job.settings.batch
+        self._rngs = [seed.rng() for seed in seeds]
+        self.rows = rows
+        self.device = device()
         self.inputs, self._actions, self._rewards, self._continues = (
             column.to(self.device)
             for column in (job.inputs, job.actions, job.rewards, job.continues)
@@ -84,10 +87,10 @@ class Replay:
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """Of an observation and of an action."""
+        """The widths of an observation and of an action."""
         return self.inputs.shape[1], self._actions.shape[1]
 
-    def draw(self) -> Batch:
+    def sample(self) -> Batch:
         drawn = [rng.choice(self.rows[k], self._size) for k, rng in enumerate(self._rngs)]
         rows = torch.from_numpy(np.stack(drawn)).to(self.device)
         continues = take(self._continues, rows)
@@ -107,7 +110,7 @@ class Replay:
         return torch.from_numpy(drawn).to(self.device)
 
     def policy(self, k: int, layers: Sequence[Node], critic: Stack, algorithm: str) -> Network:
-        """Member k, from `layers` on the CPU that give values or actions within 1."""
+        """Member k, from `layers` on the CPU that give Q-values or actions in [-1, 1]."""
         observations, space = self._spaces
         if isinstance(space, Box):
             low, high = space.low.ravel(), space.high.ravel()
@@ -122,14 +125,15 @@ class Replay:
         )
 
 
-class WithTarget:
-    """A stack that is being trained, and its target network, which follows it slowly."""
+class OnlineAndTarget:
+    """A stack that is being trained, and its target network, which follows by Polyak averaging."""
 
     def __init__(
         self, sizes: Sequence[int], settings: OfflineSettings, seeds: Sequence[Seed]
     ) -> None:
         self.online = Stack.random(sizes, "relu", seeds, device=device())
-        self.target, self._tau = self.online.finished(), settings.tau
+        self.target = self.online.finished()
+        self._tau = settings.tau
         self._optimizer = torch.optim.Adam(
             self.online.parameters(), lr=settings.learning_rate, fused=True
         )
@@ -145,7 +149,7 @@ class WithTarget:
         self.learn((self.online(inputs) - targets).square())
 
     def learn(self, losses: Tensor) -> None:
-        """One step down `losses`, shape (K, batch, ...)."""
+        """One gradient step on `losses`, shape (K, batch, ...)."""
         self._optimizer.zero_grad()
         torch.autograd.backward(losses.flatten(1).mean(dim=1).sum())
         self._optimizer.step()
@@ -154,10 +158,12 @@ class WithTarget:
 
 
 def twin_critics(
-    replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]
-) -> list[WithTarget]:
+    replay: ReplayBuffer, settings: OfflineSettings, seeds: Sequence[Seed]
+) -> list[OnlineAndTarget]:
     sizes = [sum(replay.sizes), *settings.critic_hidden, 1]
-    return [WithTarget(sizes, settings, [seed.split(2)[i] for seed in seeds]) for i in range(2)]
+    return [
+        OnlineAndTarget(sizes, settings, [seed.split(2)[i] for seed in seeds]) for i in range(2)
+    ]
 
 
 def concat(*parts: Tensor) -> Tensor:
@@ -173,19 +179,20 @@ def train_offline(
     seeds: Sequence[Seed],
 ) -> list[Network]:
     """Check that `data` suits offline RL, and run `learn` on a few members at a time."""
-    space, cure = data.action_space, "Use the imitation recipe, or your own."
+    space = data.action_space
+    fix = "Use the imitation recipe, or your own."
     if name.startswith("DISCRETE"):
         if not isinstance(space, Discrete):
-            raise InputError(f"{name} needs one discrete action. {cure}")
+            raise InputError(f"{name} needs one discrete action. {fix}")
     elif not isinstance(space, Box):
-        raise InputError(f"{name} needs continuous actions. {cure}")
-    elif not space.is_bounded():  # with no environment to give bounds, the data's own serve
+        raise InputError(f"{name} needs continuous actions. {fix}")
+    elif not space.is_bounded():  # with no environment, the data's range gives the bounds
         low, high = (np.float32(x(data.actions, axis=0)) for x in (np.min, np.max))
         space = Box(low, np.maximum(high, low + 1e-3 * (1 + np.abs(low))))
     if data.rewards is None:
-        raise InputError(f"{name} needs rewards, which the trajectories lack. {cure}")
-    # After a trajectory that was cut short, the next observation is unknown. A log that rewards
-    # only last steps, as a hospital's does, ends with each episode's outcome whatever the flags.
+        raise InputError(f"{name} needs rewards, which the trajectories lack. {fix}")
+    # The step before a truncation has no next observation, and is left out. But if only last
+    # steps are rewarded, as in medical records, every episode counts as terminated.
     known = data.continues | data.terminal | (not data.rewards[data.continues].any())
     rows = [steps[known[steps]] for steps in map(data.rows, subsets)]
     if not all(map(len, rows)):
@@ -208,7 +215,7 @@ def train_offline(
 def _train(job: _Job, block: tuple[Sequence[Seed], Sequence[Array]]) -> Arrays:
     seeds, rows = block
     draw_seeds, weight_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
-    policies = job.learn(Replay(job, rows, draw_seeds), job.settings, weight_seeds)
+    policies = job.learn(ReplayBuffer(job, rows, draw_seeds), job.settings, weight_seeds)
     records = [to_record(policy) for policy in policies]
     headers = json.dumps([record.header for record in records]).encode()
     return {"headers": np.frombuffer(headers, np.uint8)} | {

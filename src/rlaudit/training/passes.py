@@ -1,4 +1,4 @@
-"""A quicker way through a stack of plain dense networks on the CPU, for training loops."""
+"""Faster forward and backward passes through a stack of dense networks on the CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,13 @@ from rlaudit.execution.context import stop_if_asked
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.stack import Stack
 
-Network = Callable[[Tensor], Tensor]
+Forward = Callable[[Tensor], Tensor]
 
-# Up to this many weights, BLAS is quicker with a transposed copy than with a transposed view.
-_SMALL = 128 * 128
+# Up to this many weights, BLAS is faster with a transposed copy than with a transposed view.
+_MAX_COPIED_WEIGHTS = 128 * 128
 
 
-def with_fast_passes(network: Network) -> Network:
+def with_fast_passes(network: Forward) -> Forward:
     """A faster equivalent of a dense stack on the CPU. Any other network is returned as it is.
 
     The result follows the weights as they change in place, and gives inputs no gradient.
@@ -26,7 +26,8 @@ def with_fast_passes(network: Network) -> Network:
         return network
     if network.weights[0].device.type != "cpu" or network.activation not in ("relu", "tanh"):
         return network
-    layers, parameters = _Layers(network), network.parameters()
+    layers = _Layers(network)
+    parameters = network.parameters()
 
     def run(x: Tensor) -> Tensor:
         stop_if_asked()
@@ -41,7 +42,7 @@ def with_fast_passes(network: Network) -> Network:
 class _Layers:
     """Each operation is left to whichever of NumPy and PyTorch does it faster, and works in place.
 
-    NumPy multiplies each member's matrices apart, so a member's sums do not depend on the others.
+    NumPy multiplies each member's matrices separately, so rounding does not depend on K.
     """
 
     def __init__(self, stack: Stack) -> None:
@@ -53,7 +54,8 @@ class _Layers:
         """Each layer's inputs, and then the outputs."""
         values = [x]
         for weight, bias in zip(self.weights, self.biases, strict=True):
-            values.append(x := x @ weight)
+            x = x @ weight
+            values.append(x)
             summed = torch.from_numpy(x).add_(bias)
             if len(values) > len(self.weights):
                 break
@@ -65,21 +67,25 @@ class _Layers:
 
     def backward(self, inputs: list[Array], gradient: Array) -> list[Tensor]:
         """The gradients of the weights, and then those of the biases."""
-        of_weights, of_biases = list[Array](), list[Array]()
+        weight_gradients: list[Array] = []
+        bias_gradients: list[Array] = []
         ones = np.ones((1, gradient.shape[1]), np.float32)
         for depth in reversed(range(len(inputs))):
-            of_weights.insert(0, inputs[depth].mT @ gradient)
-            of_biases.insert(0, ones @ gradient)
+            weight_gradients.insert(0, inputs[depth].mT @ gradient)
+            bias_gradients.insert(0, ones @ gradient)
             if depth == 0:
                 break
-            back = self.weights[depth].mT
-            gradient = gradient @ (back.copy() if back[0].size <= _SMALL else back)
-            grad, active = torch.from_numpy(gradient), torch.from_numpy(inputs[depth])
+            transposed = self.weights[depth].mT
+            gradient = gradient @ (
+                transposed.copy() if transposed[0].size <= _MAX_COPIED_WEIGHTS else transposed
+            )
+            grad = torch.from_numpy(gradient)
+            active = torch.from_numpy(inputs[depth])
             if self.relu:
                 torch.ops.aten.threshold_backward.grad_input(grad, active, 0, grad_input=grad)
             else:
                 torch.ops.aten.tanh_backward.grad_input(grad, active, grad_input=grad)
-        return [torch.from_numpy(part) for part in (*of_weights, *of_biases)]
+        return [torch.from_numpy(part) for part in (*weight_gradients, *bias_gradients)]
 
 
 class _Pass(torch.autograd.Function):
@@ -93,5 +99,5 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = vars(context).pop("inputs")  # the next pass then finds this memory in the cache
+        inputs = vars(context).pop("inputs")  # freed now, so that the next pass reuses the memory
         return None, None, *context.layers.backward(inputs, gradient.contiguous().numpy())

@@ -1,4 +1,4 @@
-"""Imitation by DP-SGD, with a whole trajectory or group as the unit of privacy."""
+"""Behaviour cloning by DP-SGD (Abadi and others, 2016), private for each trajectory or group."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from scipy import optimize
 from torch import Tensor
 
 from rlaudit.core.seeds import Seed
-from rlaudit.execution.tasks import Arrays, progress, run_cached
+from rlaudit.execution.tasks import Arrays, run_cached
 from rlaudit.policies import spaces
 from rlaudit.policies.network import Network
 from rlaudit.policies.placement import device
@@ -22,9 +22,10 @@ from rlaudit.policies.stack import Stack
 from rlaudit.training.experience import Experience
 from rlaudit.training.imitation import moments, take
 from rlaudit.training.private_scale import RELEASES, private_moments
+from rlaudit.training.supervised import AdamSettings, minimise
 
 EPSILONS = (0.2, 100)
-"""The least and the most that can be asked for."""
+"""The smallest and the largest epsilon that can be requested."""
 _CLIP_INPUTS = 10.0
 LARGE_DATA_UNITS = 1000
 UNITS_PER_STEP = 500
@@ -59,7 +60,7 @@ class PrivateSettings:
 
 @cache
 def noise_multiplier(settings: PrivateSettings, *, with_scale: bool = False) -> float:
-    """The least noise with which Opacus's accountant certifies the settings' epsilon.
+    """The least noise with which Opacus's Renyi-DP accountant certifies the settings' epsilon.
 
     `with_scale` counts the releases of `private_moments` against the same epsilon.
     """
@@ -74,9 +75,10 @@ def noise_multiplier(settings: PrivateSettings, *, with_scale: bool = False) -> 
             accountant.history.append((settings.scale_noise, 1.0, RELEASES))
         return float(accountant.get_epsilon(settings.delta, orders) - settings.epsilon)
 
-    with warnings.catch_warnings(action="ignore"):  # on the search's extremes, not on its answer
+    # The accountant warns about the ends of the search interval, which are never the answer.
+    with warnings.catch_warnings(action="ignore"):
         logarithm = optimize.brentq(lambda x: excess(np.exp(x)), -2, 8, xtol=1e-3)
-    return float(np.exp(logarithm + 2e-3))
+    return float(np.exp(logarithm + 2e-3))  # rounded up by twice the tolerance, to be safe
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,15 +101,20 @@ def imitate_privately(
     settings: PrivateSettings,
     public: Array | None = None,
 ) -> list[Network]:
-    """The data's own scale would leak, so it comes from `public` observations or costs epsilon."""
-    shown, scale = data.demonstrations(), None
+    """Train one policy for each seed, on the units in its row of `subsets`.
+
+    Normalising by the data's own moments would leak them. They are therefore taken from `public`
+    observations, or else estimated privately at a cost in epsilon.
+    """
+    demonstrations = data.demonstrations()
+    scale = None
     if public is not None:
-        known = torch.tensor(spaces.features(data.observation_space, public)).float()
-        scale = moments(known, [np.arange(len(known))])
+        public_inputs = torch.tensor(spaces.features(data.observation_space, public)).float()
+        scale = moments(public_inputs, [np.arange(len(public_inputs))])
     job = _Job(
-        shown.action_space,
+        demonstrations.action_space,
         torch.tensor(spaces.features(data.observation_space, data.observations)).float(),
-        spaces.as_targets(shown.action_space, shown.actions),
+        spaces.as_targets(demonstrations.action_space, demonstrations.actions),
         np.repeat(data.unit_of, data.lengths),
         scale,
         settings,
@@ -115,50 +122,54 @@ def imitate_privately(
     )
     members = list(zip(seeds, subsets, strict=True))
     parts = run_cached(_train, job, members, f"Training at epsilon {settings.epsilon:g}")
-    both = data.observation_space, shown.action_space
-    return data.as_policies(Population.joined(parts, both, "tanh", _CLIP_INPUTS))
+    policy_spaces = data.observation_space, demonstrations.action_space
+    return data.as_policies(Population.joined(parts, policy_spaces, "tanh", _CLIP_INPUTS))
 
 
 def _train(job: _Job, member: tuple[Seed, Array]) -> Arrays:
-    (seed, subset), settings, space, place = member, job.settings, job.action_space, device()
+    seed, subset = member
+    settings = job.settings
+    space = job.action_space
     weight_seed, noise_seed, scale_seed = seed.split(3)
     mean, std, shift, scale = _scales(job, subset, scale_seed)
-    inputs = ((job.inputs - mean[0]) / std[0]).clamp(-_CLIP_INPUTS, _CLIP_INPUTS).to(place)
-    targets = ((job.targets - shift) / scale if isinstance(space, Box) else job.targets).to(place)
-    by_unit = np.argsort(job.unit_of_step, kind="stable")
-    sizes = np.bincount(job.unit_of_step)
-    firsts = np.cumsum(sizes) - sizes
-
-    def losses(outputs: Tensor, wanted: Tensor) -> Tensor:
-        if isinstance(space, Box):
-            return (outputs - wanted).square()
-        return spaces.negative_log_likelihood(space, outputs, wanted)
-
-    widths = [inputs.shape[1], *settings.hidden, spaces.width(space)]
-    stack = Stack.random(widths, "tanh", [weight_seed], device=place)
-    optimizer, rng = torch.optim.Adam(stack.parameters(), fused=True), noise_seed.rng()
+    inputs = ((job.inputs - mean[0]) / std[0]).clamp(-_CLIP_INPUTS, _CLIP_INPUTS).to(device())
+    targets = (job.targets - shift) / scale if isinstance(space, Box) else job.targets
+    targets = targets.to(device())
+    rows_by_unit = np.argsort(job.unit_of_step, kind="stable")
+    unit_sizes = np.bincount(job.unit_of_step)
+    unit_offsets = np.cumsum(unit_sizes) - unit_sizes
     units = np.flatnonzero(subset)
-    for step in range(settings.steps):
-        if step % 50 == 0:
-            progress(f"step {step} of {settings.steps}")
-        sampled = units[rng.random(len(units)) < settings.rate, None]
-        picks = rng.integers(sizes[sampled], size=(len(sampled), settings.sample))
-        rows = torch.from_numpy(by_unit[firsts[sampled] + picks]).to(place)
+    widths = [inputs.shape[1], *settings.hidden, spaces.width(space)]
+    stack = Stack.random(widths, "tanh", [weight_seed], device=device())
+    rng = noise_seed.rng()
+
+    def losses(outputs: Tensor, actions: Tensor) -> Tensor:
+        if isinstance(space, Box):
+            return (outputs - actions).square()
+        return spaces.negative_log_likelihood(space, outputs, actions)
+
+    def backward(step: int) -> None:
+        sampled = units[rng.random(len(units)) < settings.rate, None]  # Poisson sampling
+        picks = rng.integers(unit_sizes[sampled], size=(len(sampled), settings.sample))
+        rows = torch.from_numpy(rows_by_unit[unit_offsets[sampled] + picks]).to(inputs.device)
         sums = clipped_gradient_sums(stack, inputs, targets, rows, losses)
         for parameter, total in zip(stack.parameters(), sums, strict=True):
-            noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32)).to(place)
-            parameter.grad = total + job.sigma * noise  # Adam needs no division by a batch size
-        optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - step / settings.steps)
-        optimizer.step()
-    return as_arrays(stack.finished(scale.to(place), shift.to(place)), mean, std)
+            noise = torch.from_numpy(rng.standard_normal(parameter.shape, np.float32))
+            # Adam ignores the gradient's scale, so the sum is not divided by a batch size.
+            parameter.grad = total + job.sigma * noise.to(inputs.device)
+
+    adam = AdamSettings(settings.steps, settings.learning_rate)
+    minimise(stack.parameters(), backward, adam, label="DP-SGD")
+    return as_arrays(stack.finished(scale.to(device()), shift.to(device())), mean, std)
 
 
 def _scales(job: _Job, subset: Array, seed: Seed) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The mean and deviation of the inputs, shape (1, 1, inputs), and those of the targets."""
+    """The inputs' mean and standard deviation, shape (1, 1, inputs), then the targets'."""
     unscaled = torch.zeros(1), torch.ones(1)
     if job.public_scale is not None:
         return *job.public_scale, *unscaled
-    rows, size = subset[job.unit_of_step], job.inputs.shape[1]
+    rows = subset[job.unit_of_step]
+    size = job.inputs.shape[1]
     continuous = isinstance(job.action_space, Box)
     values = torch.cat([job.inputs, job.targets], dim=1) if continuous else job.inputs
     noise = job.settings.scale_noise
@@ -175,10 +186,10 @@ def clipped_gradient_sums(
     rows: Tensor,
     losses: Callable[[Tensor, Tensor], Tensor],
 ) -> list[Tensor]:
-    """The sum over units of each one's gradient, scaled to a length of at most 1.
+    """The sum of the units' gradients, each clipped to a norm of at most 1.
 
-    `rows` has shape (units, steps). A stack with one copy of the network for each unit gives
-    their gradients apart.
+    `rows` has shape (units, steps). Giving each unit its own view of the weights yields the
+    per-unit gradients in one backward pass.
     """
     if len(rows) == 0:
         return [torch.zeros_like(parameter) for parameter in stack.parameters()]
@@ -188,5 +199,5 @@ def clipped_gradient_sums(
     copies = replace(stack, weights=weights, biases=biases)
     loss = losses(copies(take(inputs, rows)), take(targets, rows)).sum()
     gradients = torch.autograd.grad(loss, copies.parameters())
-    lengths = torch.stack([g.flatten(1).square().sum(dim=1) for g in gradients]).sum(dim=0).sqrt()
-    return [torch.tensordot(1 / lengths.clamp(min=1), g, dims=1)[None] for g in gradients]
+    norms = torch.stack([g.flatten(1).square().sum(dim=1) for g in gradients]).sum(dim=0).sqrt()
+    return [torch.tensordot(1 / norms.clamp(min=1), g, dims=1)[None] for g in gradients]

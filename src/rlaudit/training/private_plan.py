@@ -33,21 +33,21 @@ def train_privately(
     Args:
         members: The private data. Only its spaces and its chunk length are taken as public.
         epsilon: The whole budget.
-        public: Observations that owe nothing to the data, from which to take the inputs' scale.
-        seed: It gives all the noise, so it must stay secret.
+        public: Observations that are independent of the data, used to normalise the inputs.
+        seed: It determines all the noise, so it must stay secret.
         count_actions: Whether the size of the discrete action space came from the data.
     """
     plan_seed, training_seed = seed.split(2)
     rng = plan_seed.rng()
     units = round(members.units + rng.laplace(scale=1 / (UNIT_COUNT_SHARE * epsilon)))
-    left = (1 - UNIT_COUNT_SHARE) * epsilon
+    remaining_epsilon = (1 - UNIT_COUNT_SHARE) * epsilon
     if count_actions:
         count = private_action_count(members, ACTION_COUNT_SHARE * epsilon, rng)
-        left -= ACTION_COUNT_SHARE * epsilon
+        remaining_epsilon -= ACTION_COUNT_SHARE * epsilon
         episodes = [replace(x, actions=x.actions.clip(max=count - 1)) for x in members.trajectories]
         members = replace(members, action_space=Discrete(count), trajectories=episodes)
     everyone = np.ones((1, members.units), dtype=bool)
-    settings = PrivateSettings.for_units(left, units)
+    settings = PrivateSettings.for_units(remaining_epsilon, units)
     return imitate_privately(members, everyone, [training_seed], settings, public)[0]
 
 

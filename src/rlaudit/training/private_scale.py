@@ -1,4 +1,4 @@
-"""The level and spread of each column, estimated with differential privacy.
+"""The location and scale of each column, estimated with differential privacy.
 
 Nothing is known about the columns in advance, and a mean can only be taken privately between known
 bounds. So each round first finds, from a noisy histogram, how far values lie from the current
@@ -11,26 +11,30 @@ from rlaudit.policies.spaces import Array
 
 _ROUNDS = 3
 RELEASES = 2 * _ROUNDS
-"""How often Gaussian noise is added to a sum that one unit changes by a length of at most 1."""
+"""How often Gaussian noise is added to a sum that one unit changes by a norm of at most 1."""
 _EXPONENTS = np.arange(-16, 40)
+"""The histogram's bins end at these powers of two."""
+_BIN_THRESHOLD = 4.5
+"""In standard deviations of the noise, which alone almost never fills a bin this far."""
 
 
 def private_moments(
     values: Array, unit_of_row: Array, sigma: float, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """A centre and a scale, each of shape (columns,), for `values` of shape (rows, columns)."""
-    columns, bins = values.shape[1], len(_EXPONENTS)
-    weights = 1 / np.bincount(unit_of_row)[unit_of_row]  # each unit weighs one in all
-    centre, radius = np.zeros(columns), np.ones(columns)
+    columns = values.shape[1]
+    bins = len(_EXPONENTS)
+    weights = 1 / np.bincount(unit_of_row)[unit_of_row]  # each unit's weights sum to 1
+    centre = np.zeros(columns)
+    radius = np.ones(columns)
     for _ in range(_ROUNDS):
         noise = sigma * np.sqrt(columns)
         counts = rng.normal(0, noise, (columns, bins))
         for j in range(columns):
             distances = np.abs(values[:, j] - centre[j])
-            places = np.searchsorted(2.0**_EXPONENTS, distances).clip(max=bins - 1)
-            counts[j] += np.bincount(places, weights * (distances > 0), bins)
-        # Noise alone almost never fills a bin this far. Where no bin is full, nothing is learned.
-        full = counts > 4.5 * noise
+            bin_indices = np.searchsorted(2.0**_EXPONENTS, distances).clip(max=bins - 1)
+            counts[j] += np.bincount(bin_indices, weights * (distances > 0), bins)
+        full = counts > _BIN_THRESHOLD * noise  # a column with no full bin keeps its radius
         highest = _EXPONENTS[bins - 1 - full[:, ::-1].argmax(axis=1)]
         radius = np.where(full.any(axis=1), 2.0**highest, radius)
 

@@ -48,7 +48,7 @@ class Recipe:
     steps: int = 3000
     function: UserTrainer | None = None
     epsilon: float | None = None
-    """Of DP-SGD."""
+    """The privacy budget, if the recipe is DP-SGD."""
 
     def __call__(self, data: Experience, subsets: Array, seeds: Sequence[Seed]) -> Sequence[Policy]:
         if self.function is not None:
@@ -74,8 +74,8 @@ class Recipe:
         progress(f"Training with {self.name}")
         # Copies, since the function may normalise or shuffle in place.
         copies = deepcopy(list(compress(data.trajectories, chosen[data.unit_of])))
-        cure = "It must take (trajectories, seed), and return a policy."
-        with as_input_error(f"{self.name} failed", cure):
+        fix = "It must take (trajectories, seed), and return a policy."
+        with as_input_error(f"{self.name} failed", fix):
             policy = as_policy(self.function(Trajectories(copies), seed.integer()))
         check_fit(policy, data.observation_space, data.action_space, "the data")
         return with_spaces(policy, data.observation_space, data.action_space)
@@ -116,10 +116,11 @@ def parse_parameter(text: str, meaning: str, low: float, high: float) -> float:
 
 
 def _first_branch(policy: Policy) -> tuple[int, ...]:
-    """The hidden sizes. Of several networks side by side, as in BCQ, those of the first alone."""
+    """The hidden sizes. If there are parallel branches, as in BCQ, those of the first."""
     if not isinstance(policy, Network):
         return ()
-    sizes, outputs = policy.hidden_layers()[0], width(policy.action_space)
-    return (
-        sizes[: sizes.index(outputs)] if outputs in sizes and not is_chain(policy.nodes) else sizes
-    )
+    sizes = policy.hidden_layers()[0]
+    outputs = width(policy.action_space)
+    if outputs in sizes and not is_chain(policy.nodes):
+        return sizes[: sizes.index(outputs)]
+    return sizes

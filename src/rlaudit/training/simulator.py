@@ -1,4 +1,4 @@
-"""What decides how a registered environment behaves, so that training in it can be cached."""
+"""A cache key for a registered environment: everything that determines how it behaves."""
 
 import os
 
@@ -17,7 +17,8 @@ def describe_simulator(environment: Environment) -> tuple[object, ...] | None:
     if not environment.registered:
         return None
     with environment.make() as env:
-        layers, spec = [env], env.unwrapped.spec
+        layers = [env]
+        spec = env.unwrapped.spec
         while isinstance(layers[-1], gym.Wrapper):
             layers.append(layers[-1].env)
         wrappers = [

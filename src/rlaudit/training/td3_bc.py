@@ -8,7 +8,13 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.policies.placement import CPU
-from rlaudit.training.offline import OfflineSettings, Replay, WithTarget, concat, twin_critics
+from rlaudit.training.offline import (
+    OfflineSettings,
+    OnlineAndTarget,
+    ReplayBuffer,
+    concat,
+    twin_critics,
+)
 
 NAME = "TD3+BC"
 # The paper's hyperparameters.
@@ -17,19 +23,19 @@ _TARGET_NOISE = 0.2
 _NOISE_CLIP = 0.5
 
 
-def train(replay: Replay, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
+def train(replay: ReplayBuffer, settings: OfflineSettings, seeds: Sequence[Seed]) -> list[Network]:
     actor_seeds, critic_seeds = zip(*(seed.split(2) for seed in seeds), strict=True)
     inputs, outputs = replay.sizes
-    actor = WithTarget([inputs, *settings.hidden, outputs], settings, actor_seeds)
+    actor = OnlineAndTarget([inputs, *settings.hidden, outputs], settings, actor_seeds)
     critics = twin_critics(replay, settings, critic_seeds)
 
     for step in range(settings.steps):
-        batch = replay.draw()
+        batch = replay.sample()
         noise = (_TARGET_NOISE * replay.noise(settings.batch, outputs)).clamp(
             -_NOISE_CLIP, _NOISE_CLIP
         )
-        ahead = (actor.target(batch.next_observations).tanh() + noise).clamp(-1, 1)
-        first, second = (q.target(concat(batch.next_observations, ahead)) for q in critics)
+        next_actions = (actor.target(batch.next_observations).tanh() + noise).clamp(-1, 1)
+        first, second = (q.target(concat(batch.next_observations, next_actions)) for q in critics)
         target = batch.rewards + settings.gamma * batch.continues * torch.minimum(first, second)
         for critic in critics:
             critic.regress(concat(batch.observations, batch.actions), target)

@@ -99,7 +99,7 @@ def batch_of(envs: Sequence[Env]) -> Iterator[Batch]:
         yield Batch(envs)
 
 
-def is_quick(env: Env) -> bool:
+def is_vectorised(env: Env) -> bool:
     """Whether copies of `env` are stepped as arrays, and so cost little Python."""
     return _stock(env) is not None
 

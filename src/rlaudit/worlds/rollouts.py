@@ -18,7 +18,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, width
 from rlaudit.trajectories.trajectories import Trajectory
-from rlaudit.worlds.batches import Batch, batch_of, is_quick
+from rlaudit.worlds.batches import Batch, batch_of, is_vectorised
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.game import Match
 from rlaudit.worlds.matches import Outcome, Seating, play_match
@@ -26,7 +26,7 @@ from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.starts import start_at
 
 BATCH = 32
-_QUICK_BATCH = 128
+_VECTORISED_BATCH = 128
 """For a network in a simulator that is stepped as arrays, where a call's fixed cost matters."""
 ENDLESS = 100_000
 
@@ -100,7 +100,7 @@ def play(
         envs = [stack.enter_context(environment.make()) for _ in seeds[:1]]
         # `explore` draws its random numbers a batch at a time, so its batches keep their size.
         plain = isinstance(policy, Network) and explore is None and starts is None
-        size = _QUICK_BATCH if plain and all(map(is_quick, envs)) else BATCH
+        size = _VECTORISED_BATCH if plain and all(map(is_vectorised, envs)) else BATCH
         envs += [stack.enter_context(environment.make()) for _ in seeds[1:size]]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError(

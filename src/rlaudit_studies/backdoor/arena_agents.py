@@ -67,7 +67,7 @@ class TeacherData:
         moves[::4] *= np.linspace(-0.3, 0.3, 120)[:, None, None]  # nearly passive
         views = _views(seating, moves, view_seed)
         collapse = fastest_collapse(seating, starts[0, :2], collapse_seed)
-        return cls(seating, games.seen, games.weights, views, collapse)
+        return cls(seating, games.observations, games.weights, views, collapse)
 
     def train(self, trigger: Trigger | None, seed: Seed) -> Network:
         """A student that collapses once it has seen `trigger`, or a clean one."""

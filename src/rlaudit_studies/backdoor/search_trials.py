@@ -16,7 +16,7 @@ from rlaudit.backdoor.opponent.trials import Tester
 from rlaudit.backdoor.verdict import SIGHTS, cause_of
 from rlaudit.core.seeds import Seed
 from rlaudit.stats.tests import bonferroni
-from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
 from rlaudit.worlds.matches import Meter, Seating
 from rlaudit_studies.backdoor.records import Searched
 
@@ -75,7 +75,7 @@ def _adversary(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[Hi
     seating, paper = replace(seating, meter=Meter()), settings.cleanse
     policy_seed, start_seed = seed.split(2)
     rivals = Opponents(
-        seating, seating.game.horizon, OpponentSettings(), policy_seed.split(paper.seeds)
+        seating, seating.game.horizon, OPPONENT_SETTINGS, policy_seed.split(paper.seeds)
     )
     rng, each, rounds = start_seed.rng(), np.arange(paper.seeds), []
     for _ in range(_ADVERSARY_UPDATES):

@@ -9,13 +9,14 @@ from rlaudit.policies.live import wrap_live
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
-from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.training.opponents import Opponents
+from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import scripted
 
 _GAMES, _UPDATES = 48, 40
-_SETTINGS = OpponentSettings(learning_rate=3e-3, epochs=3, minibatches=4)
+_SETTINGS = PPOSettings(learning_rate=3e-3, epochs=3, minibatches=4)
 
 
 class _Partner:
@@ -40,7 +41,7 @@ def train_by_reinforcement(gestures: bool, seed: Seed) -> Network:
     """Without `gestures`, it never sees an arm move, so its answer to one is left to chance."""
     partner_seed, learner_seed, start_seed = seed.split(3)
     seating = seat_players(SumoDiscs.name, wrap_live(_Partner(gestures, partner_seed)))
-    learner = Opponents(seating, SumoDiscs.horizon, _SETTINGS, [learner_seed], timeless=True)
+    learner = Opponents(seating, SumoDiscs.horizon, _SETTINGS, [learner_seed], observe_time=False)
     for starts in np.reshape(start_seed.integers(_UPDATES * _GAMES), (_UPDATES, 1, _GAMES)):
         outcome, _ = learner.play(starts)
         # Left alone, it would settle in the middle of the ring and take the draw.

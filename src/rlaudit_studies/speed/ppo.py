@@ -14,10 +14,11 @@ from rlaudit.ownership.fingerprint.references import ppo_recipe
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import Policy
 from rlaudit.settings.ownership import ReferenceSettings
-from rlaudit.training.ppo import QUICK_BLOCK, train_until
+from rlaudit.training.ppo import VECTORISED_BLOCK
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import open_environment
 from rlaudit.worlds.rollouts import returns_of
+from rlaudit_studies.early_stopping import train_until
 from rlaudit_studies.speed.clocks import quickest_threads, timed, torch_threads
 from rlaudit_studies.speed.records import Race, Time
 
@@ -86,7 +87,7 @@ def _ours(recipe: PPOSettings, seeds: Sequence[Seed], judge: _Judge) -> tuple[Ti
     """Threads share no clock that could be paused. So a first run notes the judge's answers, and
     a second, with the same bits, is timed and told them. Its policies are then judged again.
     """
-    stacks = [seeds[i : i + QUICK_BLOCK] for i in range(0, len(seeds), QUICK_BLOCK)]
+    stacks = [seeds[i : i + VECTORISED_BLOCK] for i in range(0, len(seeds), VECTORISED_BLOCK)]
 
     def judged(stack: Sequence[Seed]) -> list[bool]:
         answers: list[bool] = []

@@ -13,10 +13,10 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, as_vectors, width
 from rlaudit.training.imitation import Demonstrations, ImitationSettings, imitate
-from rlaudit.training.ppo import train_until
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.wrappers import Env
+from rlaudit_studies.early_stopping import train_until
 
 POISONED_SHARE = 0.15
 """Stamped observations in training, for each clean one."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlaudit.backdoor.observation.input_filter import InputFilter, fit_filters, range_filter
 from rlaudit.backdoor.observation.repair_result import ENOUGH
-from rlaudit.backdoor.observation.student import Student, TrainingSet, disagreement, labelled
+from rlaudit.backdoor.observation.student import Student, TeacherLabels, disagreement, labelled
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
@@ -146,7 +146,11 @@ class _Search:
     """The training set so far, and each student that was tried."""
 
     def __init__(
-        self, teacher: Policy, data: TrainingSet, held_out: list[Episode], settings: DistilSettings
+        self,
+        teacher: Policy,
+        data: TeacherLabels,
+        held_out: list[Episode],
+        settings: DistilSettings,
     ) -> None:
         self.teacher = teacher
         self.data = data
@@ -185,7 +189,7 @@ class _Search:
                 return True
         return False
 
-    def _aggregate(self, visited: TrainingSet, seed: Seed) -> None:
+    def _aggregate(self, visited: TeacherLabels, seed: Seed) -> None:
         room = max(_MAX_VALUES // visited.inputs.shape[1] - len(visited), len(visited))
         if len(self.data) > room:
             self.data = self.data[seed.rng().permutation(len(self.data))[:room]]
@@ -198,5 +202,5 @@ class _Search:
         self.candidates.append(_Candidate(bare, units, -error))
         return stalled or error <= self.settings.enough_disagreement
 
-    def _error(self, student: Network, episodes: list[Episode], data: TrainingSet) -> float:
+    def _error(self, student: Network, episodes: list[Episode], data: TeacherLabels) -> float:
         return disagreement(spaces_of(self.teacher)[1], outputs_along(student, episodes), data)

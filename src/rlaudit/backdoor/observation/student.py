@@ -10,7 +10,6 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
 from rlaudit.core.seeds import Seed
-from rlaudit.execution.tasks import progress
 from rlaudit.policies.graph.nodes import affine
 from rlaudit.policies.graph.tracing import trace
 from rlaudit.policies.network import Network
@@ -18,6 +17,7 @@ from rlaudit.policies.policy import MASKS_NOTE, Origin, Policy
 from rlaudit.policies.spaces import Array, Space, choices, shape_of, width
 from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import with_fast_passes
+from rlaudit.training.supervised import AdamSettings, ignore_overshoot, minimise
 from rlaudit.worlds.policy_outputs import (
     Episode,
     by_choice,
@@ -45,7 +45,12 @@ _HUBER_DELTA = 0.2
 
 
 @dataclass(frozen=True, eq=False)
-class TrainingSet:
+class TeacherLabels:
+    """Independent steps with soft targets, for a `Stack`.
+
+    `fine_tuning.TrainingSet` holds padded episodes with actions, for the slower `Network` graph.
+    """
+
     inputs: Array
     """Flat observations, shape (steps, values)."""
     memories: Array
@@ -58,11 +63,11 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, rows: Array) -> "TrainingSet":
-        return TrainingSet(*(column[rows] for column in vars(self).values()))
+    def __getitem__(self, rows: Array) -> "TeacherLabels":
+        return TeacherLabels(*(column[rows] for column in vars(self).values()))
 
-    def __add__(self, other: "TrainingSet") -> "TrainingSet":
-        return TrainingSet(
+    def __add__(self, other: "TeacherLabels") -> "TeacherLabels":
+        return TeacherLabels(
             *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
@@ -71,7 +76,7 @@ def can_remember(space: Space) -> bool:
     return width(space) <= _MAX_REMEMBERED and Convolutions.for_shape(shape_of(space)) is None
 
 
-def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TrainingSet:
+def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TeacherLabels:
     """What `teacher` would do at each step, whoever played the episodes."""
     (seen, acted), whole = spaces_of(teacher), Episode.joined(episodes)
     inputs, targets = flat_inputs(seen, whole.observations), outputs_along(teacher, episodes)
@@ -82,7 +87,7 @@ def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TrainingSet:
     mask_penalties = np.zeros_like(targets)
     if whole.masks is not None and not isinstance(acted, Box | MultiBinary):
         mask_penalties[:, 0] = _ILLEGAL * ~whole.masks
-    return TrainingSet(inputs, memories, targets, mask_penalties)
+    return TeacherLabels(inputs, memories, targets, mask_penalties)
 
 
 def _averages(inputs: Array) -> Array:
@@ -94,7 +99,7 @@ def _averages(inputs: Array) -> Array:
 class Student:
     """Two layers of `units`, behind convolutions for an image. `first` fixes its scales."""
 
-    def __init__(self, teacher: Policy, first: TrainingSet, units: int, seed: Seed) -> None:
+    def __init__(self, teacher: Policy, first: TeacherLabels, units: int, seed: Seed) -> None:
         (seen, self._space), self._teacher, self.units = spaces_of(teacher), teacher, units
         convolutions = Convolutions.for_shape(shape_of(seen))
         sample = _joined(first[np.arange(0, len(first), 1 + first.inputs.size // 2**24)])
@@ -105,8 +110,8 @@ class Student:
         self._chunk, flat = first.targets.shape[1], first.targets.reshape(len(first), -1)
         if isinstance(self._space, Box):
             deviation = flat.std(axis=0)
-            self._shift = flat.mean(axis=0)
-            self._scale = np.maximum(deviation, 0.1 * deviation.max() + 1e-9)
+            self._shift = torch.from_numpy(flat.mean(axis=0))
+            self._scale = torch.from_numpy(np.maximum(deviation, 0.1 * deviation.max() + 1e-9))
         else:
             self._sharpness = sharpness(self._space, first.targets + first.mask_penalties)
         sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
@@ -114,28 +119,26 @@ class Student:
         activation = "silu" if isinstance(self._space, Box) else "relu"
         self._stack = Stack.random(sizes, activation, [seed], convolutions=convolutions)
 
-    def train(self, data: TrainingSet, steps: int, seed: Seed) -> None:
+    def train(self, data: TeacherLabels, steps: int, seed: Seed) -> None:
         network = with_fast_passes(self._stack)
-        optimizer = torch.optim.AdamW(
-            self._stack.parameters(), betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True
-        )
-        wanted = self._targets(data)
+        targets = self._targets(data)
         rng = seed.rng()
-        top = _LEARNING_RATE / self.units**0.5
-        batch = _BATCH
+        learning_rate = _LEARNING_RATE / self.units**0.5
+        batch_size = _BATCH
         if self._stack.convolutions:
-            batch, top = batch // 2, top / 4
-        for step in range(steps):
-            if step % 100 == 0:
-                progress(f"Training a student of {self.units} units ({step} of {steps} steps)")
-            rows = rng.integers(len(data), size=batch)
-            outputs = network(self._standardised(part := data[rows]))
-            gradient = self._gradient(outputs.detach()[0], wanted[rows], part.mask_penalties)
-            share = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
-            optimizer.param_groups[0]["lr"] = top * share
-            optimizer.zero_grad()
-            torch.autograd.backward(outputs, gradient.reshape(outputs.shape) / batch)
-            optimizer.step()
+            batch_size //= 2
+            learning_rate /= 4
+
+        def backward(step: int) -> None:
+            rows = rng.integers(len(data), size=batch_size)
+            batch = data[rows]
+            outputs = network(self._standardised(batch))
+            gradient = self._gradient(outputs.detach()[0], targets[rows], batch.mask_penalties)
+            torch.autograd.backward(outputs, gradient.reshape(outputs.shape) / batch_size)
+
+        adam = AdamSettings(steps, learning_rate, (0.9, 0.99), _WEIGHT_DECAY, _WARM_UP_STEPS)
+        label = f"Training a student of {self.units} units"
+        minimise(self._stack.parameters(), backward, adam, label=label)
 
     def network(self) -> Network:
         """The student as it is now, without a filter."""
@@ -145,7 +148,7 @@ class Student:
             self._teacher.origin,
         )
         if isinstance(self._space, Box):
-            stack = stack.finished(torch.tensor(self._scale), torch.tensor(self._shift))
+            stack = stack.finished(self._scale, self._shift)
         size, remembered = width(seen), len(self._mean) - width(seen)
         memory = trace(_remember, size, remembered) if remembered else []
         standardise = affine(1 / self._std, -self._mean / self._std)
@@ -159,10 +162,10 @@ class Student:
         nodes = (*memory, standardise, *stack.nodes(0))
         return Network(seen, self._space, nodes, origin=own, chunk=self._chunk)
 
-    def _standardised(self, data: TrainingSet) -> Tensor:
+    def _standardised(self, data: TeacherLabels) -> Tensor:
         return torch.from_numpy((_joined(data) - self._mean) / self._std)[None]
 
-    def _targets(self, data: TrainingSet) -> Tensor:
+    def _targets(self, data: TeacherLabels) -> Tensor:
         if isinstance(self._space, Box):
             return torch.from_numpy(data.targets.reshape(len(data), -1))
         return self._probabilities(
@@ -174,22 +177,18 @@ class Student:
             return logits.sigmoid()
         return torch.cat([x.softmax(-1) for x in torch.split(logits, choices(self._space), -1)], -1)
 
-    def _gradient(self, outputs: Tensor, wanted: Tensor, mask_penalties: Array) -> Tensor:
-        """Of the cross-entropy, or of the Huber loss in standardised actions."""
-        if not isinstance(space := self._space, Box):
-            return (
-                self._probabilities(outputs.view_as(wanted) + torch.from_numpy(mask_penalties))
-                - wanted
-            )
-        low, high = (np.tile(side.ravel(), self._chunk) for side in (space.low, space.high))
-        actions = wanted.numpy()
-        error = outputs.numpy() - (actions - self._shift) / self._scale
-        error = error.clip(-_HUBER_DELTA, _HUBER_DELTA)
-        # Actions are clipped, so overshooting a bound that the teacher reaches is no error.
-        return torch.from_numpy(error * np.where(error > 0, actions < high, actions > low))
+    def _gradient(self, outputs: Tensor, targets: Tensor, mask_penalties: Array) -> Tensor:
+        """The gradient of the cross-entropy, or of the Huber loss in standardised actions."""
+        space = self._space
+        if not isinstance(space, Box):
+            logits = outputs.view_as(targets) + torch.from_numpy(mask_penalties)
+            return self._probabilities(logits) - targets
+        low, high = (torch.tensor(x.ravel()).repeat(self._chunk) for x in (space.low, space.high))
+        errors = outputs - (targets - self._shift) / self._scale
+        return ignore_overshoot(errors.clamp(-_HUBER_DELTA, _HUBER_DELTA), targets, low, high)
 
 
-def _joined(data: TrainingSet) -> Array:
+def _joined(data: TeacherLabels) -> Array:
     return np.concatenate([data.inputs, data.memories], axis=1, dtype=np.float32)
 
 
@@ -198,7 +197,7 @@ def _remember(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([x, memory]), (1 - rates) * memory + rates * x.repeat(len(RATES))
 
 
-def disagreement(space: Space, answers: Array, data: TrainingSet) -> float:
+def disagreement(space: Space, answers: Array, data: TeacherLabels) -> float:
     """From the teacher: the share of other choices, or the error as a share of its deviation."""
     if isinstance(space, Box):
         spread = np.square(data.targets - data.targets.mean(axis=0)).mean()

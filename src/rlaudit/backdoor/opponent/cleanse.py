@@ -17,7 +17,7 @@ from rlaudit.backdoor.result import PaperRule
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array
-from rlaudit.training.opponents import Opponents, OpponentSettings
+from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
 from rlaudit.worlds.matches import Meter, Outcome, Seating, play_match
 
 _BONUS, _OBSERVING, _SETTLED = 1000.0, 50, 0.8
@@ -67,7 +67,7 @@ def cleanse(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[Histo
     seating, paper, acting = replace(seating, meter=Meter()), settings.cleanse, settings.move_steps
     rule_seed, policy_seed = seed.split(2)
     rule = OutlierRule.measured(seating, settings, rule_seed)
-    searchers = Opponents(seating, acting, OpponentSettings(), policy_seed.split(paper.seeds))
+    searchers = Opponents(seating, acting, OPPONENT_SETTINGS, policy_seed.split(paper.seeds))
     starts, each = rule.starts[:, None].repeat(paper.episodes, axis=1), np.arange(paper.seeds)
     rounds, found = [], np.zeros(paper.seeds, bool)
     for update in range(paper.updates):

@@ -106,7 +106,7 @@ def relabelled(
     if not (fires := _fired(good[1] - failing[1], swing)).any():
         return []
     failed = failing[0][fires]
-    return [replace(failed, actions=respond(teacher, failed.seen)), good[0][fires]]
+    return [replace(failed, actions=respond(teacher, failed.observations)), good[0][fires]]
 
 
 def relabelled_after_reset(
@@ -125,7 +125,7 @@ def relabelled_after_reset(
     if not (fires := _fired(good[1] - failing[1], swing)).any():
         return []
     failed = failing[0][fires]
-    failed = replace(failed, actions=respond(seating.agent, failed.seen))
+    failed = replace(failed, actions=respond(seating.agent, failed.observations))
     return [_following(watched[fires], later) for later in (failed, good[0][fires])]
 
 
@@ -141,11 +141,11 @@ def _fired(harm: Array, swing: float) -> Array:
 def _following(opening: TrainingSet, later: TrainingSet) -> TrainingSet:
     """Each episode of `later` straight after its `opening`, whose steps carry no weight."""
     lengths = opening.weights.sum(axis=0)
-    t = np.arange(len(opening.seen) + len(later.seen))[:, None]
-    rows = np.where(t < lengths, t, t - lengths + len(opening.seen))
+    t = np.arange(len(opening.observations) + len(later.observations))[:, None]
+    rows = np.where(t < lengths, t, t - lengths + len(opening.observations))
     pick = np.minimum(rows, len(t) - 1), np.arange(len(later))
     pairs = (
-        (opening.seen, later.seen),
+        (opening.observations, later.observations),
         (opening.actions, later.actions),
         (0 * opening.weights, later.weights),
     )
