@@ -16,6 +16,7 @@ from rlaudit.policies.edits import prune
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Normalizer
+from rlaudit.training.imitation import ImitationSettings
 from rlaudit.worlds.states import states_for
 from rlaudit_studies.calibration import ownership_parts
 from rlaudit_studies.ownership.clones import ROBOT, Recipe, clone, source_for, swing_up
@@ -24,17 +25,16 @@ STATES = np.random.default_rng(0).normal(size=(2000, 3)).astype(np.float32)
 WEIGHTS = np.array([[1.0, -0.5], [0.3, 2.0], [-1.0, 0.7]])
 
 
-def test_clones_of_one_data_set_are_cleared_and_a_copy_is_found(full_imitators):
+def test_at_default_settings_clones_are_cleared_and_a_copy_is_found(full_imitators):
     source = source_for(ROBOT, Seed(0))
     recording, recipe = source.record(Seed(1)), Recipe((128, 128), "relu", True, True, False, 2e-3)
     owner, *strangers = clone(source, [recording] * 3, recipe, Seed(2))
     key = rlaudit.fingerprint(owner, states=recording, seed=0)
     assert {rlaudit.verify(key, x).verdict for x in (*strangers, source.teacher)} == {"no_finding"}
-    found = rlaudit.verify(key, prune(owner, 0.25))
-    assert found.verdict == "finding"
-    # Imitators explain most of this owner, so from actions alone it takes a closer copy.
-    assert rlaudit.verify(key, prune(owner, 0.25).act).verdict == "inconclusive"
-    found = rlaudit.verify(key, prune(owner, 0.1).act)
+    assert {rlaudit.lineage(owner, x).verdict for x in strangers} == {"no_finding"}
+    copy = prune(owner, 0.25)
+    assert rlaudit.verify(key, copy).verdict == rlaudit.lineage(owner, copy).verdict == "finding"
+    found = rlaudit.verify(key, copy.act)
     assert found.verdict == "finding" and "128 x 128, relu" in " ".join(found.ruled_out)
 
 
@@ -132,3 +132,17 @@ def test_students_of_one_teacher_are_not_accused_under_low_state_coverage(
     monkeypatch.setattr(ownership_parts, "_TEAMS", 3)
     cases = ownership_parts.FAMILIES[0].run(Seed(0, (0, group)), 0.01, tmp_path)
     assert [case.verdict for case in cases] == ["inconclusive"] * 2
+
+
+@pytest.mark.slow
+def test_students_who_learn_a_simple_teacher_almost_exactly_are_not_accused(
+    monkeypatch, full_imitators
+):
+    monkeypatch.setattr(ownership_parts, "_TEAMS", 2)
+    teacher = random_network(box(8), box(2, bound=3), 0, hidden=(12,), activation="relu")
+    settings = ImitationSettings((48, 48), "relu", 2400, 64, 1e-2)
+    owner, stranger = ownership_parts._students(teacher, settings, Seed(0))
+    key = rlaudit.fingerprint(owner, states=Seed(1).rng().normal(size=(4000, 8)), seed=0)
+    result = rlaudit.verify(key, stranger.act)
+    assert result.comparisons[0].score > 0.8 and key.evidence.student_score > key.evidence.floor
+    assert result.verdict == "inconclusive"

@@ -16,6 +16,8 @@ class Thresholds:
     """A suspect that matches the owner to within rounding this often is an unchanged copy."""
     predictable_owner_score: float = 0.995
     """The score that a finding needs where the imitators predict all of the owner's responses."""
+    unlearned_owner_score: float = 0.9
+    """The same, where students with long training still stay below the minimum effect size."""
     low_coverage_score: float = 0.9
     """The score that a finding needs where discrete probes may lie inside the training data."""
     distillation_score: float = 0.8
@@ -54,6 +56,8 @@ class KeyEvidence:
     """By percentage pruned: the scores of the positive controls."""
     predictability: float = 0.0
     """From 0 to 1: how nearly the imitators predict all that the owner does at the probes."""
+    student_score: float | None = None
+    """The best score of students with long training on the owner's training distribution."""
     low_coverage: bool = False
     """Whether discrete probes may lie where the owner was trained."""
     formula: bool = False

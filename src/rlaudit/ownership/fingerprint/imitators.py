@@ -20,6 +20,7 @@ from rlaudit.ownership.fingerprint.sampling import (
     add_clipped,
     is_large,
     perturb,
+    training_coverage,
     uses_boundary_probes,
 )
 from rlaudit.ownership.fingerprint.wrapper_code import has_only_layers
@@ -44,6 +45,10 @@ _FAR_NOISE = 4.0
 """In standard deviations: how far out some imitators learn an owner that may contain code."""
 _CLIP_LIMITS = (1.5, 3, 5, 10)
 """In standard deviations: where an owner may clip its observations."""
+_COVERAGE_TOLERANCE = 0.1
+_STUDENT_RATES = (3e-3, 1e-2)
+_STUDENT_STEP_FACTOR = 5
+"""Students train for this many times the imitators' steps."""
 _VECTOR_RECIPE = ImitationSettings(hidden=(64, 64), steps=400, batch=128)
 _IMAGE_RECIPE = ImitationSettings(hidden=(64,), steps=400, batch=32, learning_rate=2e-3)
 
@@ -129,6 +134,26 @@ def train_imitators(
     if uses_boundary_probes(states, actions) and not uses_context:
         others += _clipped_input_imitators(owner, states, imitators.populations)
     return replace(imitators, others=others)
+
+
+def train_students(owner: Policy, states: States, visited: Queries, seed: Seed) -> list[Network]:
+    """Imitators with the owner's architecture and long training, on the visited states alone.
+
+    They show how close a careful student of the owner's teacher could come. That holds only if the
+    states are like the owner's training data, so there are none unless its normaliser shows that.
+    """
+    if not isinstance(owner, Network) or owner.recurrent or is_large(states):
+        return []
+    is_fitted = owner.normalizer is not None and np.ptp(owner.normalizer.std) > 0
+    if not is_fitted or abs(training_coverage(owner, states) - 1) > _COVERAGE_TOLERANCE:
+        return []
+    inputs = visited.observations
+    data = Demonstrations(states.space, owner.action_space, inputs, owner.act(inputs))
+    settings = _owner_architecture(owner, width(states.space))[0]
+    settings = replace(settings, steps=_STUDENT_STEP_FACTOR * settings.steps)
+    return [
+        imitate(data, replace(settings, learning_rate=rate), [seed])[0] for rate in _STUDENT_RATES
+    ]
 
 
 def _clipped_input_imitators(

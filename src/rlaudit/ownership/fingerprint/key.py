@@ -20,7 +20,7 @@ from rlaudit.ownership.fingerprint.flare import Masks
 from rlaudit.ownership.fingerprint.probes import BoundaryPairs, BoundarySet, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.references import Reference
-from rlaudit.ownership.fingerprint.sampling import is_large, uses_boundary_probes
+from rlaudit.ownership.fingerprint.sampling import is_large, training_coverage, uses_boundary_probes
 from rlaudit.ownership.fingerprint.settings import FlareSettings, ProbeSettings
 from rlaudit.ownership.fingerprint.verdict import key_weakness
 from rlaudit.ownership.result import KeyFacts
@@ -66,6 +66,8 @@ class KeyMetadata(Frozen):
     """The minimum effect size: the least copy score that can be a finding."""
     pruned_scores: dict[int, float] = Field(default_factory=dict)
     """By percentage: how the owner's own pruned copies score."""
+    student_score: float | None = None
+    """The best score of the students in `imitators.py`, if any were trained."""
     widened: bool = False
     """Whether discrete probes were scaled to all that random play reaches."""
     shapes: str = ""
@@ -135,6 +137,7 @@ class Key:
             floor=facts.floor,
             pruned_scores=facts.pruned_scores,
             predictability=self.probes.predictability(),
+            student_score=facts.student_score,
             low_coverage=self._has_low_coverage(),
             formula=facts.formula,
             handwritten=facts.handwritten,
@@ -162,9 +165,7 @@ class Key:
             return False
         if is_whole(states.space):  # its probes lie at the ends of what can be observed
             return False
-        if self.owner is None or (scale := self.owner.normalizer) is None:
-            return True
-        return bool(np.median(states.deviation.ravel() / scale.std) < _MIN_COVERAGE)
+        return training_coverage(self.owner, states) < _MIN_COVERAGE
 
     def check_digest(self, digest: str) -> None:
         if self.digest is None:

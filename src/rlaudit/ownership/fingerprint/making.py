@@ -20,6 +20,7 @@ from rlaudit.ownership.fingerprint.imitators import (
     Imitators,
     groups_for,
     train_imitators,
+    train_students,
 )
 from rlaudit.ownership.fingerprint.key import Key, KeyMetadata
 from rlaudit.ownership.fingerprint.probes import (
@@ -153,7 +154,7 @@ def calibrate(
     owner: Policy, states: States, visited: Queries, probes: Probes, seed: Seed
 ) -> tuple[Probes, BoundaryPairs, dict[str, Any], Imitators]:
     """The probes with their baseline, the edges, the facts that follow, and the imitators."""
-    imitator_seed, boundary_seed, formula_seed, code_seed = seed.split(4)
+    imitator_seed, boundary_seed, formula_seed, code_seed, student_seed = seed.split(5)
     groups, shapes = groups_for(owner, states)
     imitators = train_imitators(owner, states, visited, groups, imitator_seed)
     probes = probes.against(imitators.answers(probes.queries))
@@ -163,6 +164,9 @@ def calibrate(
         "handwritten": detect_wrapper_code(owner, states, ProbeSettings().distance, code_seed),
         "common_seed": common_seed(owner),
     }
+    if probes.predictability() > 0:
+        students = train_students(owner, states, visited, student_seed)
+        facts["student_score"] = max(map(probes.score_of, students), default=None)
     return probes, make_boundary_pairs(owner, states, visited, boundary_seed), facts, imitators
 
 

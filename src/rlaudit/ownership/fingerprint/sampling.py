@@ -8,6 +8,8 @@ from gymnasium.spaces import Box
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.queries import Queries
+from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Joined, Space, describe, width
 from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import States, played_states
@@ -42,6 +44,13 @@ def is_large(states: States) -> bool:
 def uses_boundary_probes(states: States, actions: Space) -> bool:
     """Whether probes straddle a decision boundary, far from the visited states."""
     return not (isinstance(actions, Box) or is_large(states) or states.space.dtype == bool)
+
+
+def training_coverage(owner: Policy | None, states: States) -> float:
+    """The states' deviation over that of the owner's training data; 0 if no normaliser has it."""
+    if not isinstance(owner, Network) or owner.normalizer is None:
+        return 0.0
+    return float(np.median(states.deviation.ravel() / owner.normalizer.std))
 
 
 def widened_by_random_play(states: States, seed: Seed) -> States:

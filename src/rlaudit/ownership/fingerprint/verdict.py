@@ -384,6 +384,8 @@ def _required_score(key: KeyEvidence, thresholds: Thresholds) -> float:
     """What a student of the owner's teacher could score, if the probes lie in the training data."""
     if key.low_coverage:
         return thresholds.low_coverage_score
+    if key.student_score is not None and key.student_score < key.floor:
+        return key.predictability * thresholds.unlearned_owner_score
     return key.predictability * thresholds.predictable_owner_score
 
 
