@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rlaudit.backdoor.observation.monitor_log import monitor
     from rlaudit.execution.tasks import running
     from rlaudit.ownership.fingerprint.key import Key, load_key
-    from rlaudit.ownership.fingerprint.making import fingerprint
+    from rlaudit.ownership.fingerprint.key_generation import fingerprint
     from rlaudit.ownership.fingerprint.settings import FlareSettings
     from rlaudit.ownership.fingerprint.verify import verify
     from rlaudit.ownership.lineage.audit import lineage
@@ -79,7 +79,7 @@ _HOMES = {
     "check": "safety.audit",
     "defend": "privacy.defences.defend",
     "evaluate": "worlds.evaluation",
-    "fingerprint": "ownership.fingerprint.making",
+    "fingerprint": "ownership.fingerprint.key_generation",
     "lineage": "ownership.lineage.audit",
     "load_key": "ownership.fingerprint.key",
     "load_policy": "policies.loading",

@@ -11,7 +11,7 @@ from rlaudit.backdoor.audit import scan
 from rlaudit.core.results import AuditResult, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
-from rlaudit.ownership.fingerprint.making import fingerprint
+from rlaudit.ownership.fingerprint.key_generation import fingerprint
 from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.marks.key import fixed_secret
 from rlaudit.ownership.marks.marking import mark

@@ -13,7 +13,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import run_all
 from rlaudit.ownership.fingerprint.evidence import Thresholds
 from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.making import fingerprint
+from rlaudit.ownership.fingerprint.key_generation import fingerprint
 from rlaudit.ownership.fingerprint.settings import FlareSettings
 from rlaudit.ownership.fingerprint.verify import verify
 from rlaudit.ownership.lineage.audit import lineage

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.making import probe_facts
+from rlaudit.ownership.fingerprint.key_generation import probe_facts
 from rlaudit.ownership.fingerprint.queries import query_once
 from rlaudit.ownership.fingerprint.sampling import is_large, perturb
 from rlaudit.ownership.lineage.shared_layers import MIN_SIMILARITY_AS_STORED

@@ -8,7 +8,7 @@ import numpy as np
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.fingerprint.imitators import TRAINING_STATES, fit_imitators, groups_for
 from rlaudit.ownership.fingerprint.key import Key
-from rlaudit.ownership.fingerprint.making import calibrate, probe_facts
+from rlaudit.ownership.fingerprint.key_generation import calibrate, probe_facts
 from rlaudit.ownership.fingerprint.probes import BoundaryPairs, Probes
 from rlaudit.ownership.fingerprint.queries import Queries
 from rlaudit.ownership.fingerprint.sampling import is_large

@@ -14,7 +14,7 @@ from rlaudit.ownership.fingerprint import flare, significance, verdict
 from rlaudit.ownership.fingerprint.base import with_base
 from rlaudit.ownership.fingerprint.evidence import Thresholds
 from rlaudit.ownership.fingerprint.key import Key, load_key
-from rlaudit.ownership.fingerprint.making import fingerprint
+from rlaudit.ownership.fingerprint.key_generation import fingerprint
 from rlaudit.ownership.fingerprint.measuring import OwnerContext, ReturnBaseline, collect_evidence
 from rlaudit.ownership.fingerprint.references import (
     Reference,
