@@ -129,7 +129,7 @@ def with_times(*times):
         (None, {"one_hot": {"sex": ["F", "M"]}}, "two encodings"),
         (None, {"one_hot": {"unit": "MICU,CCU"}}, "must be a list"),
         (None, {"fill": None}, "NaN .* --fill forward"),
-        (None, {"fill": "mean"}, "Give 'forward'"),
+        (None, {"fill": "mean"}, "Choose 'forward'"),
         (lambda t: t.assign(stay=1), {}, "--episode-column patient,stay"),
         (None, {"preprocess": "nowhere:prepare"}, "could not be imported"),
         (None, {"preprocess": "prepare.py"}, "module:function"),

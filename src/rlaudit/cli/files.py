@@ -66,7 +66,9 @@ def _facts(
     if is_mark_key(file):
         return load_mark_key(file).describe()
     if holds_log(file):
-        return inspect_trajectories(load_log(file, table))
+        # A recording of motion has no actions to name.
+        observations_only = table.observation_columns is not None and table.action_columns is None
+        return inspect_trajectories(load_log(file, table, observations_only=observations_only))
     return inspect_policy(load_policy(file, load_options))
 
 

@@ -1,10 +1,11 @@
-"""The settings that say which columns of a table hold what."""
+"""The settings of `load_trajectories`, most of which say how to read a table."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from rlaudit.settings.common import has_colon
+from rlaudit.core.errors import InputError
+from rlaudit.settings.common import PathInput, has_colon
 from rlaudit.settings.declaration import Option, Settings
 
 DecimalMark = Literal[".", ","]
@@ -56,3 +57,33 @@ class TableOptions(Settings):
 
     It may be the function itself. The other arguments describe the table that it returns.
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for column, values in (*(self.categories or {}).items(), *(self.one_hot or {}).items()):
+            if isinstance(values, str) or not 0 < len(set(map(str, values))) == len(values):
+                raise InputError(f"The values of '{column}' must be a list that names each once.")
+
+    @property
+    def columns_by_role(self) -> dict[str, str | Sequence[str] | None]:
+        return {
+            "episode": self.episode_column,
+            "step": self.step_column,
+            "observations": self.observation_columns,
+            "actions": self.action_columns,
+            "rewards": self.reward_column,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class ReadOptions(TableOptions):
+    path: PathInput
+    """An HDF5, NumPy, CSV, Parquet or MCAP file, a Stable-Baselines3 replay buffer, or a folder
+    from Minari, LeRobot, rosbag2 or `RecordEpisodes`."""
+    _: KW_ONLY
+    group: Column | None = None
+    """A column that says who made each episode. It is kept in `Trajectory.labels`."""
+    labels: Sequence[str] = ()
+    """Further columns to keep in `Trajectory.labels`. Each has one value per episode."""
+    observations_only: bool = False
+    """Accept a log with no actions or episodes. Those that it has are kept."""

@@ -1,17 +1,18 @@
-"""Reading a log of episodes, in whichever format it is."""
+"""`load_trajectories`: detecting a log's format, and calling its reader."""
 
 import hashlib
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.settings.declaration import settings_of, with_settings
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import StrPath, existing, first_bytes, sha256
 from rlaudit.trajectories.detection import GZIP, find_files
 from rlaudit.trajectories.formats.d3rlpy import is_d3rlpy, read_d3rlpy
@@ -22,78 +23,24 @@ from rlaudit.trajectories.formats.recorded import read_recordings
 from rlaudit.trajectories.formats.replay_buffer import read_replay_buffer
 from rlaudit.trajectories.formats.robomimic import is_robomimic, read_robomimic
 from rlaudit.trajectories.limits import check_size
-from rlaudit.trajectories.options import Categories, DateOrder, Fill, Mark, ReadOptions
 from rlaudit.trajectories.trajectories import Contents, Trajectories, Trajectory
 
 _HDF5_LAYOUTS = ((is_minari, read_minari), (is_d3rlpy, read_d3rlpy), (is_robomimic, read_robomimic))
 
 
-def load_trajectories(
-    path: StrPath,
-    *,
-    group: str | None = None,
-    episode_column: str | None = None,
-    step_column: str | None = None,
-    observation_columns: str | Sequence[str] | None = None,
-    action_columns: str | Sequence[str] | None = None,
-    reward_column: str | None = None,
-    decimal: Mark | None = None,
-    encoding: str | None = None,
-    fill: Fill | None = None,
-    dates: DateOrder | None = None,
-    categories: Categories | None = None,
-    one_hot: Categories | None = None,
-    preprocess: str | Callable[[Any], Any] | None = None,
-    labels: Sequence[str] = (),
-    observations_only: bool = False,
-) -> Trajectories:
-    """Read a log of episodes.
-
-    Args:
-        path: An HDF5, NumPy, CSV or Parquet file, a Stable-Baselines3 replay buffer, or a folder
-            from Minari, LeRobot or `RecordEpisodes`.
-        group: A column that says who made each episode. It is kept in `Trajectory.labels`.
-        episode_column: A table's episode ids, if they are not called `episode`. Several columns,
-            with commas between, make one id together.
-        step_column: The numbers or times that order an episode's rows, if not called `step`.
-            "none" keeps the file's order.
-        observation_columns: Columns, stems such as `obs`, or patterns such as `joint_*`, as a
-            list or with commas between.
-        action_columns: The same, for actions.
-        reward_column: A table's rewards, if they are not called `reward`.
-        decimal: The decimal mark, where the numbers of a CSV file could be read in two ways.
-        encoding: A CSV file's text encoding, such as "cp1252". The default is UTF-8. A byte-order
-            mark in the file takes precedence.
-        fill: "forward" fills a table's gaps with the episode's last value, or else with 0.
-        dates: Which part comes first, where a table's dates could be read in two ways.
-        categories: For each column of categories, its values. They are numbered from 0.
-        one_hot: The same, for columns in which each value becomes a column of 0 and 1.
-        preprocess: A function, or its name as `module:function`, that is given the table as a
-            pandas DataFrame and returns the one to read. The other arguments describe that one.
-        labels: Further columns to keep in `Trajectory.labels`. Each has one value an episode.
-        observations_only: Accept a log with no actions or episodes. Those that it has are kept.
-    """
-    given = locals()
-    defaults = load_trajectories.__kwdefaults__ or {}
-    keywords = {name: given[name] for name in defaults if given[name] is not defaults[name]}
-    labels = [labels] if isinstance(labels, str) else labels
-    options = ReadOptions(
-        episode=episode_column,
-        step=step_column,
-        observations=observation_columns,
-        actions=action_columns,
-        rewards=reward_column,
-        decimal=decimal,
-        encoding=encoding,
-        labels=tuple(dict.fromkeys(labels if group is None else [group, *labels])),
-        observations_only=observations_only,
-        fill=fill,
-        dates=dates,
-        categories=categories or {},
-        one_hot=one_hot or {},
-        preprocess=preprocess,
-    )
-    path = existing(path)
+@with_settings(ReadOptions)
+def load_trajectories(options: ReadOptions) -> Trajectories:
+    """Read a log of episodes, in whichever format it is."""
+    keywords = {
+        setting.name: value
+        for setting in settings_of(ReadOptions)
+        if not setting.required and (value := getattr(options, setting.name)) is not setting.default
+    }
+    labels = [options.labels] if isinstance(options.labels, str) else list(options.labels)
+    if options.group is not None:
+        labels.insert(0, options.group)
+    options = replace(options, labels=tuple(dict.fromkeys(labels)))
+    path = existing(options.path)
     with (
         as_input_error(f"{path} is damaged or cut short", "Copy or download it again."),
         np.errstate(all="ignore"),  # A value that overflows is refused by name, further on.
@@ -107,13 +54,14 @@ def load_trajectories(
         if kind in ("csv", "parquet", "lerobot", "mcap"):
             found = _read_table(kind, path, files, options)
         else:
-            if preprocess is not None:
+            if options.preprocess is not None:
                 raise InputError(
                     f"{path} is not a table, so it cannot be preprocessed. Leave out --preprocess."
                 )
             found = _read_arrays(kind, path, files, options)
             # Of two sets read with the same flags, one may be a table, so this is no error.
-            if options.describes_table and not found.has_columns:
+            named = (*options.columns_by_role.values(), options.categories, options.one_hot)
+            if any(named) and not found.has_columns:
                 unused = f"{path} is not a table, so the names of columns do not apply to it."
                 found = replace(found, warnings=[*found.warnings, unused])
         digest = "".join(digests)
@@ -128,7 +76,7 @@ def load_trajectories(
             env_wrappers=found.env_wrappers,
             observation_names=found.observation_names,
             warnings=found.warnings,
-            observations_only=observations_only,
+            observations_only=options.observations_only,
             preprocessing=found.preprocessing,
             read_with=keywords,
             person_column=found.person_column,

@@ -1,10 +1,10 @@
 """Listing the people in a table whose observation and action columns have not been named."""
 
 from rlaudit.core.errors import as_input_error
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import StrPath, existing
 from rlaudit.trajectories.detection import find_files
 from rlaudit.trajectories.limits import check_size
-from rlaudit.trajectories.options import ReadOptions
 
 
 def people_in(path: StrPath, column: str, encoding: str | None = None) -> list[str] | None:
@@ -21,13 +21,15 @@ def people_in(path: StrPath, column: str, encoding: str | None = None) -> list[s
         kind, _ = find_files(path)
         if kind == "csv":
             check_size(path, path)
-            options = ReadOptions(observations=column, observations_only=True, encoding=encoding)
+            options = ReadOptions(
+                path, observation_columns=column, observations_only=True, encoding=encoding
+            )
             table = csv.raw_table(path, options)
         elif kind == "parquet":
             table = parquet.one_column(path, column)
         else:
             return None
         position = table.header.position(column, "labels")
-        if table.header.names_observations(ReadOptions()) or not len(table.columns[position]):
+        if table.header.names_observations(ReadOptions(path)) or not len(table.columns[position]):
             return None
         return required_ids(table, position, f"'{column}'")[1]

@@ -16,10 +16,10 @@ import pyarrow.csv
 import webencodings
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import first_bytes
 from rlaudit.trajectories.detection import GZIP
 from rlaudit.trajectories.limits import MemoryBudget
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Header
 from rlaudit.trajectories.tables.episodes import table_episodes

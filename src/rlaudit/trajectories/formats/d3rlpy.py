@@ -6,10 +6,10 @@ from pathlib import Path
 import h5py
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.flat import single_label
 from rlaudit.trajectories.formats.hdf5 import child, read
 from rlaudit.trajectories.limits import MemoryBudget, check_episodes
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories import continuity
 from rlaudit.trajectories.limits import check_episodes
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 
 Columns = Mapping[str, Callable[[], Array]]

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.flat import (
     KNOWN_ARRAYS,
     OBSERVATION_NAMES,
@@ -20,7 +21,6 @@ from rlaudit.trajectories.formats.flat import (
 )
 from rlaudit.trajectories.formats.hdf5_heaps import bounded_memory, check_heaps
 from rlaudit.trajectories.limits import MemoryBudget, check_nesting
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import concatenate_parts, with_guessed_layout
 from rlaudit.trajectories.trajectories import Array, Contents
 

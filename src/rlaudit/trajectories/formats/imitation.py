@@ -3,9 +3,9 @@
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.flat import Columns
 from rlaudit.trajectories.limits import check_episodes
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import ActionLocation, Contents, Trajectory
 
 ARRAYS = ("obs", "acts", "indices", "terminal", "rews")

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.detection import matching_files
 from rlaudit.trajectories.formats.parquet import read_columns, read_parquet
 from rlaudit.trajectories.limits import MemoryBudget
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Contents
 
 Shard = tuple[int, ...]
@@ -55,7 +55,7 @@ def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Conte
                     "loader may have trained on other ones."
                 )
     warnings[1:] = _other_mismatches(folder, lengths, stated)
-    if videos and options.observations is None:
+    if videos and options.observation_columns is None:
         warnings.append(f"The videos of {folder} ({', '.join(videos[:5])}) were not read.")
     return replace(found, warnings=[*warnings, *found.warnings])
 

@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from rlaudit.core.errors import InputError, one_line
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.mcap_messages import Topic, decoder_for, messages
 from rlaudit.trajectories.limits import MemoryBudget
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable
 from rlaudit.trajectories.tables.columns import Header
 from rlaudit.trajectories.tables.episodes import table_episodes
@@ -47,9 +47,14 @@ def read_mcap(path: Path, files: list[Path], options: ReadOptions) -> Contents:
     """The table in `path` or, if that is a bag's folder, in all its `files` together."""
     if options.preprocess is not None:
         raise InputError(f"{path} is MCAP, which cannot be preprocessed. Leave out --preprocess.")
-    observed, acted = _listed(options.observations), _listed(options.actions)
-    step = None if options.step in (None, "none", _TIME) else options.step
-    others = [*_listed(options.episode), *_listed(step), *_listed(options.rewards), *options.labels]
+    observed, acted = _listed(options.observation_columns), _listed(options.action_columns)
+    step = None if options.step_column in (None, "none", _TIME) else options.step_column
+    others = [
+        *_listed(options.episode_column),
+        *_listed(step),
+        *_listed(options.reward_column),
+        *options.labels,
+    ]
     budget = MemoryBudget(path, *files)
     series, topics = _read_series(files, [*observed, *acted, *others], budget)
     listed = one_line(", ".join(topics[:60]) or "none", limit=300)
@@ -69,12 +74,19 @@ def read_mcap(path: Path, files: list[Path], options: ReadOptions) -> Contents:
     columns, warnings = _aligned(
         {name: series[name] for name in [*observations, *actions, *expand(others)]}, clock, budget
     )
+    if options.episode_column is None:
+        columns["episode"] = np.zeros(len(columns[_TIME]), np.int64)
     table = RawTable(
         Header(list(columns), path),
         {i: pa.chunked_array([values]) for i, values in enumerate(columns.values())},
         budget,
     )
-    named = replace(options, observations=observations, actions=actions or None, step=step or _TIME)
+    named = replace(
+        options,
+        observation_columns=observations,
+        action_columns=actions or None,
+        step_column=step or _TIME,
+    )
     found = table_episodes(table, named)
     return replace(found, warnings=[*warnings, *found.warnings], action_location=None)
 

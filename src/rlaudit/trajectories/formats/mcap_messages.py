@@ -159,8 +159,8 @@ def _numbers(
         return
     # A JointState names its joints in each message, and their order may change.
     joints = value.get("name", value.get("joint_names"))
-    has_joints = isinstance(joints, list) and len(set(map(str, joints))) == len(joints)
+    joints = list(map(str, joints)) if isinstance(joints, list) else []
     for field, item in value.items():
-        if has_joints and isinstance(item, list) and len(item) == len(joints):
-            item = dict(zip(map(str, joints), item, strict=True))
+        if isinstance(item, list) and len(item) == len(joints) == len(set(joints)):
+            item = dict(zip(joints, item, strict=True))
         yield from _numbers(item, f"{name}.{field}", budget, depth + 1)

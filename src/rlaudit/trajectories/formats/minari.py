@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.formats.hdf5 import (
     Node,
@@ -23,7 +24,6 @@ from rlaudit.trajectories.formats.hdf5 import (
     read_parts,
 )
 from rlaudit.trajectories.limits import MemoryBudget, check_episodes, check_nesting
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import channels_first, concatenate_parts
 from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 

@@ -9,10 +9,10 @@ from typing import IO
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats import imitation
 from rlaudit.trajectories.formats.flat import KNOWN_ARRAYS, split_episodes
 from rlaudit.trajectories.limits import MemoryBudget, check_size
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.trajectories import Array, Contents
 
 

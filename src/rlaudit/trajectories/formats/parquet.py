@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.limits import MemoryBudget, check_nesting
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.person_columns import names_people
 from rlaudit.trajectories.tables.cells import RawTable, is_text, plain_text
 from rlaudit.trajectories.tables.columns import TEXT_ROLES, Header

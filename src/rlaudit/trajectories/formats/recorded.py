@@ -7,6 +7,7 @@ eight bytes, a CRC-32 of that length and one of the content, and the content as 
 import json
 import struct
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def episode_record(episode: Trajectory) -> bytes:
     return _FRAME.pack(size, _checksum(size), zlib.crc32(content)) + content
 
 
-def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> Contents:
+def read_recordings(name: Path, files: list[Path], labels: Sequence[str]) -> Contents:
     check_size(name, *files)
     episodes: list[Trajectory] = []
     warnings: list[str] = []
@@ -61,7 +62,7 @@ def read_recordings(name: Path, files: list[Path], labels: tuple[str, ...]) -> C
     return Contents(episodes, warnings, next(iter(envs), None), shared)
 
 
-def _read(path: Path, labels: tuple[str, ...]) -> Contents:
+def _read(path: Path, labels: Sequence[str]) -> Contents:
     with path.open("rb") as file:
         header = json.loads(file.readline(2**16))
         if header["format"] != FORMAT:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import first_bytes
 from rlaudit.storage.inert_pickle import as_array, as_dict, path_of
 from rlaudit.storage.pickles import unpickle
 from rlaudit.trajectories.formats.flat import as_flags, split_episodes
 from rlaudit.trajectories.limits import MemoryBudget, check_size
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import channels_first, concatenate_parts
 from rlaudit.trajectories.trajectories import Array, Contents
 

@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 
 from rlaudit.core.errors import InputError
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.hdf5 import episode_label, read, read_parts
 from rlaudit.trajectories.limits import MemoryBudget, check_episodes
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.trajectories import ActionLocation, Array, Contents, Trajectory
 
@@ -31,7 +31,7 @@ def read_robomimic(file: h5py.File, path: Path, options: ReadOptions) -> Content
         for label in options.labels
         if f"mask/{label}" in file
     }
-    keys = options.observations
+    keys = options.observation_columns
     if isinstance(keys, str):
         keys = [key.strip() for key in keys.split(",")]
 

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlaudit.core.errors import InputError, one_line
-from rlaudit.trajectories.options import Mark
+from rlaudit.settings.tables import DecimalMark
 from rlaudit.trajectories.tables.cells import RawTable, distinct
 from rlaudit.trajectories.tables.numbers import is_missing, number
 from rlaudit.trajectories.trajectories import Array
 
 
-def category_numbers(table: RawTable, position: int, values: Sequence[object], mark: Mark) -> Array:
+def category_numbers(
+    table: RawTable, position: int, values: Sequence[object], mark: DecimalMark
+) -> Array:
     """Each row's index into `values`, or NaN where it is missing."""
     exact = {unicodedata.normalize("NFC", str(value)): i for i, value in enumerate(values)}
     by_canonical_form: dict[object, int | None] = {}
@@ -40,14 +42,14 @@ def category_numbers(table: RawTable, position: int, values: Sequence[object], m
     return np.asarray(codes[indices])
 
 
-def one_hot(table: RawTable, position: int, values: Sequence[object], mark: Mark) -> Array:
+def one_hot(table: RawTable, position: int, values: Sequence[object], mark: DecimalMark) -> Array:
     """Shape (rows, values), with a row of NaN for a missing value."""
     codes = category_numbers(table, position, values, mark)[:, None]
     table.budget.spend(8 * len(codes) * len(values))
     return np.where(np.isnan(codes), np.nan, codes == np.arange(len(values)))
 
 
-def _canonical(text: str, mark: Mark) -> str | float:
+def _canonical(text: str, mark: DecimalMark) -> str | float:
     """The same for `ICU` and ` icu`, for `2.5` and `2.50`, and for `yes` and `TRUE`."""
     value = number(text, mark)
     if value is None or math.isnan(value):

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.shell import quote
+from rlaudit.settings.tables import DecimalMark
 from rlaudit.trajectories.limits import MemoryBudget
-from rlaudit.trajectories.options import Mark
 from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.tables.columns import Header, natural_order
 from rlaudit.trajectories.tables.numbers import is_missing, is_number, number
@@ -76,7 +76,7 @@ class RawTable:
         rank = {text: i for i, text in enumerate(ids)}
         return np.array([rank.get(text, 0) for text in texts])[indices], ids
 
-    def decimal_mark(self, positions: list[int]) -> Mark:
+    def decimal_mark(self, positions: list[int]) -> DecimalMark:
         """The decimal mark of the first number that can be read in only one way."""
         texts = [self.columns[i] for i in positions if self.columns[i].type == pa.string()]
         ambiguous = []
@@ -100,7 +100,7 @@ class RawTable:
             "Say which is the decimal mark, with --decimal . or --decimal ,"
         )
 
-    def _holds_lists(self, position: int, mark: Mark) -> bool:
+    def _holds_lists(self, position: int, mark: DecimalMark) -> bool:
         first = self._first_text(position)
         if not _PRINTED_LIST.match(first):
             return False
@@ -119,7 +119,7 @@ class RawTable:
             "Write lists as [1.5, 2], and negative numbers with a minus sign."
         )
 
-    def numbers(self, position: int, mark: Mark, *, mark_is_guess: bool) -> Array:
+    def numbers(self, position: int, mark: DecimalMark, *, mark_is_guess: bool) -> Array:
         """Shape (rows, ...). A missing value or list is NaN."""
         column = self.columns[position]
         name = self.header.names[position]
@@ -190,8 +190,8 @@ class AmbiguousNumber(NotANumber):
     """A cell such as `7,352`, in a column that does not show which is its decimal mark."""
 
 
-def _possible_marks(cell: str) -> list[Mark]:
-    return [mark for mark in get_args(Mark) if number(cell, mark) is not None]
+def _possible_marks(cell: str) -> list[DecimalMark]:
+    return [mark for mark in get_args(DecimalMark) if number(cell, mark) is not None]
 
 
 def _ask_for_encoding(column: Any, name: str) -> str:
@@ -234,7 +234,7 @@ def is_text(kind: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def from_text(column: Any, mark: Mark, *, mark_is_guess: bool = False) -> Array:
+def from_text(column: Any, mark: DecimalMark, *, mark_is_guess: bool = False) -> Array:
     with suppress(pa.ArrowInvalid):
         if mark == ".":
             return np.asarray(column.cast(pa.float64()))

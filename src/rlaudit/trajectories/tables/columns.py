@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from rlaudit.core.errors import InputError, one_line
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.flat import FLAGS
-from rlaudit.trajectories.options import ReadOptions
 
 MAX_COLUMNS = 50_000
 _DEFAULT_NAMES = {
@@ -61,13 +61,13 @@ class Header:
         self._normalized = [_normalize(name) for name in self.names]
 
     def layout(self, options: ReadOptions) -> Layout:
-        named = {role: getattr(options, role) for role in _DEFAULT_NAMES}
+        named = options.columns_by_role
         # A log that need hold no actions may also hold only some, such as action_0 and action_3.
-        if options.observations_only and options.actions is None:
+        if options.observations_only and options.action_columns is None:
             pairs = zip(self._normalized, self.names, strict=True)
             numbered = [(int(s[6:]), name) for s, name in pairs if re.fullmatch(r"action\d+", s)]
             named["actions"] = [name for _, name in sorted(numbered)] or None
-        if options.step == "none":
+        if options.step_column == "none":
             del named["step"]
         found = {role: self._find_role(role, names) for role, names in named.items()}
         # A column that the user named for one role is not also taken for another by its name.
@@ -103,7 +103,7 @@ class Header:
         return self._find_role(role, name)[0]
 
     def names_observations(self, options: ReadOptions) -> bool:
-        return bool(self._find_role("observations", options.observations))
+        return bool(self._find_role("observations", options.observation_columns))
 
     def unread(self, layout: Layout) -> list[str]:
         """The names of the columns that have no role."""
@@ -114,7 +114,7 @@ class Header:
         self, layout: Layout, options: ReadOptions, is_scalar: bool
     ) -> None:
         """A mode or a region called `state` must not be taken for the whole observation."""
-        if options.observations is not None or not options.observations_only:
+        if options.observation_columns is not None or not options.observations_only:
             return
         first = self.names[layout["observations"][0]]
         others = [name for name in self.unread(layout) if _may_be_observed(name)]
@@ -134,7 +134,7 @@ class Header:
                 f"{', '.join(unread[:8])}. To choose others, use --observation-columns."
             ]
         unread = [name for name in unread if re.match(r"(?i)obs(ervations?)?[\W_]", name)]
-        if unread and options.observations is None:
+        if unread and options.observation_columns is None:
             return [
                 f"{self.file} also has {', '.join(unread[:5])}, which were not read. If the "
                 "policy sees them, name every part with --observation-columns."

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.shell import quote
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.formats.flat import (
     FLAGS,
     TIMES,
@@ -17,7 +18,6 @@ from rlaudit.trajectories.formats.flat import (
     without_autoreset_rows,
 )
 from rlaudit.trajectories.limits import MAX_EPISODES, check_episodes
-from rlaudit.trajectories.options import ReadOptions
 from rlaudit.trajectories.parts import with_guessed_layout
 from rlaudit.trajectories.person_columns import person_column
 from rlaudit.trajectories.tables.cells import ROUNDED_ID, RawTable
@@ -187,7 +187,7 @@ def _refuse_ambiguous_step(
 ) -> None:
     """A column called `t` may be a temperature or a torque, so that name alone reorders no rows."""
     column = table.header.names[layout["step"][0]] if "step" in layout else ""
-    if options.step is not None or not re.match(r"(?i)t\b", column):
+    if options.step_column is not None or not re.match(r"(?i)t\b", column):
         return
     rows = np.argsort(arrays["episode"], kind="stable")
     if ((np.diff(arrays["step"][rows]) < 0) & (np.diff(arrays["episode"][rows]) == 0)).any():

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 
-from rlaudit.trajectories.options import Mark
+from rlaudit.settings.tables import DecimalMark
 
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "nan")
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(_MISSING, math.nan)
@@ -26,7 +26,7 @@ def is_number(cell: str) -> bool:
     return number(cell, ".") is not None or number(cell, ",") is not None
 
 
-def number(cell: str, mark: Mark) -> float | None:
+def number(cell: str, mark: DecimalMark) -> float | None:
     """The value of `cell` if `mark` is the decimal mark: NaN if it is missing, None if text."""
     text = " ".join(unicodedata.normalize("NFKC", cell).split()).lower()
     text = text.replace("\N{MINUS SIGN}", "-").removeprefix("'")

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.user_code import import_named, names_code
-from rlaudit.trajectories.options import Mark, ReadOptions
+from rlaudit.settings.tables import DecimalMark, ReadOptions
 from rlaudit.trajectories.tables.cells import NotANumber, RawTable, from_text, plain_text
 from rlaudit.trajectories.tables.columns import Header
 from rlaudit.trajectories.trajectories import Preprocessing
@@ -49,7 +49,7 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
     )
 
 
-def _typed(column: Any, mark: Mark, options: ReadOptions) -> Any:
+def _typed(column: Any, mark: DecimalMark, options: ReadOptions) -> Any:
     """A column of text as numbers if it holds nothing else, and as whole ones if they all are."""
     if column.type != pa.string():
         return column

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.shell import quote
-from rlaudit.trajectories.options import ReadOptions
+from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable, distinct
 from rlaudit.trajectories.tables.columns import Layout, names_parallel_run, names_time
 from rlaudit.trajectories.tables.times import read_times
@@ -27,7 +27,7 @@ def check_row_order(table: RawTable, layout: Layout, options: ReadOptions, episo
     """Refuse rows that an unused column shows to be reversed, shuffled or interleaved."""
     episode = episode[:_SAMPLE_ROWS]
     within = np.diff(episode) == 0
-    if "step" in layout or options.step is not None or not within.any():
+    if "step" in layout or options.step_column is not None or not within.any():
         return
     unread = table.header.unread(layout)
     file = table.header.file
@@ -53,7 +53,7 @@ def row_times(
     table: RawTable, arrays: dict[str, Array], episode: Array, options: ReadOptions
 ) -> Array | None:
     """The step column that the user named, else a readable time column, else the default step."""
-    if options.step is None or "step" not in arrays:
+    if options.step_column is None or "step" not in arrays:
         for position, name in enumerate(table.header.names):
             if position in table.columns and names_time(name):
                 times = _times(table, position, options, episode)

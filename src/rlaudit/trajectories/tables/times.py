@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rlaudit.core.errors import InputError
-from rlaudit.trajectories.options import DateOrder
+from rlaudit.settings.tables import DateOrder
 from rlaudit.trajectories.tables.cells import RawTable, distinct
 from rlaudit.trajectories.tables.numbers import is_missing
 from rlaudit.trajectories.trajectories import Array

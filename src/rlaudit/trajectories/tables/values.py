@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from rlaudit.core.errors import InputError
-from rlaudit.trajectories.options import Mark, ReadOptions
+from rlaudit.settings.tables import DecimalMark, ReadOptions
 from rlaudit.trajectories.parts import concatenate_parts
 from rlaudit.trajectories.tables.categories import category_numbers, one_hot
 from rlaudit.trajectories.tables.cells import RawTable
@@ -57,10 +57,10 @@ def read_values(table: RawTable, layout: Layout, options: ReadOptions, episode: 
     return arrays
 
 
-def _encoders(table: RawTable, options: ReadOptions) -> dict[int, Callable[[Mark], Array]]:
-    encoders: dict[int, Callable[[Mark], Array]] = {}
+def _encoders(table: RawTable, options: ReadOptions) -> dict[int, Callable[[DecimalMark], Array]]:
+    encoders: dict[int, Callable[[DecimalMark], Array]] = {}
     for role, encode in (("categories", category_numbers), ("one_hot", one_hot)):
-        for name, values in getattr(options, role).items():
+        for name, values in (getattr(options, role) or {}).items():
             if (position := table.header.position(name, role)) in encoders:
                 raise InputError(f"'{name}' is given two encodings. Give it one.")
             encoders[position] = partial(encode, table, position, values)
