@@ -69,6 +69,17 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     assert not result.repaired and problem in result.summary
 
 
+def test_a_repair_that_fails_its_fresh_scan_is_not_written_and_has_status_3(case, cli, monkeypatch):
+    folder, found, _ = case
+    weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
+    monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: found)
+    arguments = "--scan", folder / "scan.json", "--keep-weights", "--out", folder / "failed"
+    status, out, err = cli("repair", folder / "agent", *arguments, "--json")
+    assert status == 3 and "a fresh scan still finds" in json.loads(out)["summary"]
+    assert "was not written" in err and not (folder / "failed").exists()
+
+
 def test_a_student_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkeypatch):
     few = unlearning.RepairSettings(300, 200, FitSettings(300, 32, 5e-3), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)

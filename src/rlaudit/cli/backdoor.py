@@ -29,16 +29,13 @@ def repair(
 ) -> None:
     """Remove a possible backdoor by distillation and input filtering.
 
-    The new policy is written only if it passes an acceptance test. Otherwise the status is 3, or
-    1 if a fresh scan of a game still finds a harmful move.
+    The new policy is written only if it passes an acceptance test. Otherwise the status is 3.
     """
-    from rlaudit.backdoor.result import RepairResult
-
     with working(running):
         result = rlaudit.repair(**arguments.load()).result
     status = 0
     if result.falls_short:
-        status = 1 if isinstance(result, RepairResult) and result.scan.shortest else NOT_WRITTEN
+        status = NOT_WRITTEN
         typer.echo(f"{arguments['out']} was not written.", err=True)
     output.finish(result, status)
 
