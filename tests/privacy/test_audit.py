@@ -171,7 +171,7 @@ def test_the_users_trainer_makes_the_shadows(cli, continuous, tmp_path, monkeypa
     assert __import__("own_recipe").sizes == [40] * 4
     assert cli(*command.split(), "--report", "r.html")[1].startswith("FINDING")
     page = (tmp_path / "r.html").read_text()
-    assert "unknown, since measuring it takes 299" in page and "Most exposed" in page
+    assert "that needs a holdout of 299" in page and "Most exposed" in page
 
 
 @pytest.mark.parametrize(

@@ -28,3 +28,14 @@ def test_a_page_has_a_date_and_explains_only_the_terms_that_it_uses(tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert str(started) in page or str(date.today()) in page
     assert "<dt>AUC</dt>" in page and "<dt>commitment</dt>" not in page
+
+
+@pytest.mark.parametrize("low, outcome", [(0.49, "chosen"), (0.51, "a leak remains")])
+def test_a_defence_that_still_leaks_is_not_shown_as_a_pass(low, outcome):
+    result = sample("result-1-defences")
+    original, chosen = result.defences
+    chosen = chosen.model_copy(update={"auc": 0.65, "auc_interval": (low, 0.8)})
+    view = view_of(result.model_copy(update={"defences": [original, chosen]}))
+    assert view.outcome == outcome
+    assert ("65% of the time" in view.recommendation) == (low > 0.5)
+    assert view.colour != "no_finding"

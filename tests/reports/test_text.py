@@ -38,5 +38,5 @@ def test_innocent_explanations_reach_the_terminal_the_page_and_the_card(tmp_path
         page = (tmp_path / "report.html").read_text().replace("</dt><dd>", ": ")
         texts += [capsys.readouterr().out, page]
     for text in texts:
-        assert re.search(r"(?i)excluded:? +It is chance\.", text)
+        assert re.search(r"(?i)excluded explanation:? +It is chance\.", text)
         assert re.search(r"(?i)cannot exclude:? +They share a teacher\.", text)

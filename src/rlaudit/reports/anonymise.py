@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.core.results import Result
 from rlaudit.privacy.result import DefenceResult, PrivacyResult, Split
+from rlaudit.reports.view import counted
 from rlaudit.suites.result import Entry, SuiteResult
 
 AnyResult = TypeVar("AnyResult", bound=Result)
@@ -25,8 +26,8 @@ def without_ids(result: AnyResult) -> AnyResult:
         update["warnings"] = [text for text in result.warnings if text not in hidden]
         if hidden:
             update["warnings"].append(
-                f"Warnings left out because they may name episodes or people: {len(hidden)}. "
-                "The terminal shows them, and so does --show-ids."
+                f"This report leaves out {counted(len(hidden), 'warning')} that may name episodes "
+                "or people. The terminal shows every warning, and so does --show-ids."
             )
     return result.model_copy(update=update)
 

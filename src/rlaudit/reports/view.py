@@ -127,6 +127,7 @@ def audit_view(
             *full,
             *check_count_rows(result.checks),
             *failed_check_rows(result.checks),
+            *_passed_check_rows(result),
             *explanation_rows(result),
             *limits,
         ],
@@ -184,10 +185,17 @@ def failed_check_rows(checks: Sequence[Check]) -> list[Row]:
     return [("Failed check", f"{check.detail} ({check.name})") for check in failed]
 
 
+def _passed_check_rows(result: AuditResult) -> list[Row]:
+    """Those that neither the limits nor an excluded explanation already state."""
+    stated = " ".join([result.power, *result.ruled_out])
+    passed = [check.detail for check in result.checks if check.passed]
+    return [("Passed check", detail) for detail in passed if detail not in stated]
+
+
 def explanation_rows(result: AuditResult) -> list[Row]:
     """The innocent explanations of a finding."""
     return [
-        *(("Excluded", sentence) for sentence in result.ruled_out),
+        *(("Excluded explanation", sentence) for sentence in result.ruled_out),
         *(("Cannot exclude", sentence) for sentence in result.not_ruled_out),
     ]
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rlaudit.privacy.result import PrivacyResult
-from rlaudit.reports.drawing import AUDITED, INK, Picture, draw
+from rlaudit.reports.drawing import AUDITED, INK, Picture, draw, legend_above
 from rlaudit.stats.roc import roc_curve
 
 
@@ -33,4 +33,4 @@ def _roc_curve(result: PrivacyResult, axes: Axes) -> None:
     axes.set(xlabel="holdout wrongly called members", ylabel="members identified")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
-    axes.legend(loc="lower right")
+    legend_above(axes, columns=2)

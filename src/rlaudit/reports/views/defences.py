@@ -1,5 +1,7 @@
 """The text of a comparison of defences."""
 
+from dataclasses import replace
+
 from rlaudit.privacy.result import Defence, DefenceResult, Estimate, Recall, open_checks
 from rlaudit.reports.view import Row, Table, View, failed_check_rows
 from rlaudit.reports.views.privacy import rate_text
@@ -9,6 +11,8 @@ MEASURES = {
     "agreement": "Agreement with held-out decisions",
     "error": "Squared error on held-out actions",
 }
+_CHANCE = 0.5
+"""The AUC of an attacker who guesses."""
 _AFTER_A_DEFENCE = (
     "The defended policy is a new model. Validate it as you did the original, and audit the saved "
     "file with rlaudit privacy before you release it."
@@ -31,19 +35,30 @@ def view(result: DefenceResult) -> View:
     failures = failed_check_rows(result.checks)
     full = [*failures, ("What was tested", _WHAT_WAS_TESTED)]
     if result.constant is not None:
-        full.append(("Best constant action", f"{result.measure} {result.constant:.3g}"))
+        full.append(("Best constant action", f"{MEASURES[result.measure]}: {result.constant:.3g}"))
     if any(defence.off_policy for defence in result.defences):
         full.append(("Off-policy estimate", _OFF_POLICY_ESTIMATE))
-    return View(
+    view = View(
         "Privacy defences",
         result.summary,
-        outcome="accepted" if result.chosen else "none accepted",
-        colour="no_finding" if result.chosen else "inconclusive",
+        outcome="none accepted",
+        colour="inconclusive",
         brief=[*(_brief_row(defence, result) for defence in result.defences), *failures],
         full=full,
-        recommendation=_AFTER_A_DEFENCE if result.chosen else _AFTER_NO_DEFENCE,
+        recommendation=_AFTER_NO_DEFENCE,
         tables=[*_before_and_after(result), _all_defences(result)],
     )
+    chosen = next((x for x in result.defences if x.name == result.chosen), None)
+    if chosen is None:
+        return view
+    if chosen.auc_interval[0] <= _CHANCE:
+        return replace(view, outcome="chosen", colour="plain", recommendation=_AFTER_A_DEFENCE)
+    remaining = (
+        "Decide whether the remaining leak is acceptable: given one record that was trained on and "
+        f"one that was not, an attacker still picks the right one {chosen.auc:.0%} of the time, "
+        "where guessing gives 50%."
+    )
+    return replace(view, outcome="a leak remains", recommendation=f"{remaining} {_AFTER_A_DEFENCE}")
 
 
 def defence_name(defence: Defence) -> str:
@@ -95,10 +110,12 @@ def _figures(defence: Defence, result: DefenceResult) -> dict[str, str]:
         "How often an attacker picks the member from a pair (AUC; chance is 0.50)": _auc(defence),
         "Members identified at 1% false positives": rate_text(defence.rates[0]),
         "Differential privacy guarantee": "none" if epsilon is None else f"epsilon {epsilon:g}",
-        MEASURES[result.measure]: _usefulness(defence),
     }
     if defence.epsilon_lower_bound is not None:
-        figures["Epsilon that the attack shows"] = f"at least {defence.epsilon_lower_bound:.2f}"
+        figures["Epsilon, as measured by the attack"] = (
+            f"at least {defence.epsilon_lower_bound:.2f}"
+        )
+    figures[MEASURES[result.measure]] = _usefulness(defence)
     if any(other.off_policy for other in result.defences):
         estimate = "none" if defence.off_policy is None else _estimate(defence.off_policy)
         figures["Off-policy estimate of the return"] = estimate

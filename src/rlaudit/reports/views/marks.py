@@ -26,7 +26,7 @@ def view(result: MarkResult) -> View:
     if rejected:
         outcome = "some rejected" if result.copies else "rejected"
     return View(
-        "Watermarks",
+        "Licensed copies",
         result.summary,
         outcome=outcome,
         colour="inconclusive" if rejected else "plain",

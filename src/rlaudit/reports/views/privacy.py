@@ -13,6 +13,13 @@ _SPLITS = {
     "stated": "at random, as the user stated",
     "unknown": "in a way that is not known to be random",
 }
+_ATTACKS = {
+    "combined": "every sign of overfitting, weighted by how well it exposes the shadow models",
+    "paired": "the policy's error against that of the shadow models",
+    "lira": "the likelihood ratio attack (LiRA)",
+    "rmia": "the robust membership inference attack (RMIA)",
+    "paper": "the trajectory classifier of Gomrokchi and others",
+}
 _MAX_IDS = 10
 _AFTER_A_FINDING = (
     "Do not release this policy as it is. Compare defences with rlaudit defend, and audit the one "
@@ -35,7 +42,7 @@ def view(result: PrivacyResult) -> View:
 
 def rate_text(rate: Rate) -> str:
     if rate.tpr is None or rate.interval is None:
-        return f"unknown, since measuring it takes {rate.holdout_needed:,} held out"
+        return f"not measured, since that needs a holdout of {rate.holdout_needed:,}"
     low, high = rate.interval
     return f"{rate.tpr:.1%} (95% interval {low:.1%} to {high:.1%})"
 
@@ -72,7 +79,7 @@ def _leakage_rows(result: PrivacyResult) -> list[Row]:
 
 
 def _attack_rows(result: PrivacyResult) -> list[Row]:
-    attack: str = result.attack
+    attack = f"{result.attack}: {_ATTACKS[result.attack]}"
     if result.chunk > 1:
         attack += f", on chunks of {result.chunk} actions"
     rows = [("Attack", attack)]
