@@ -139,7 +139,7 @@ def test_pruning_takes_the_stale_then_the_least_used_and_nothing_foreign(cache, 
     assert sorted(path.suffix for path in cache.iterdir()) == [".safetensors"] * 2 + [".txt"]
     for path in cache.iterdir():
         os.utime(path, (0, time.time() - 60))
-    monkeypatch.setattr(disk, "MOST_BYTES", 5000)
+    monkeypatch.setattr(disk, "MAX_BYTES", 5000)
     assert (run([4]), run([1, 4])) == ([], [1])
 
 

@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import pytest
 from safetensors import safe_open
 from support import SAMPLES
 
 import rlaudit
+from rlaudit.policies.formats.native import to_record
 
 
 def test_a_policy_of_format_2_acts_as_the_module_that_it_came_from():
@@ -22,8 +24,12 @@ def test_a_key_of_format_2_keeps_its_digest_and_its_verdict():
     assert rlaudit.verify(key, key.owner, alpha=0.1).verdict == "finding"
 
 
-def test_format_1_is_still_written_where_it_suffices(tmp_path):
-    for sample, version in (("policy-1-lstm", 1), ("policy-2-graph", 2)):
-        rlaudit.save_policy(SAMPLES / f"{sample}.safetensors", tmp_path / sample)
-        with safe_open(tmp_path / sample, "numpy") as file:
-            assert json.loads(file.metadata()["rlaudit"])["format"] == version
+@pytest.mark.parametrize("sample", ["policy-1-lstm", "policy-2-graph"])
+def test_an_old_policy_is_saved_in_the_newest_format_with_the_same_content(sample, tmp_path):
+    old = rlaudit.load_policy(SAMPLES / f"{sample}.safetensors")
+    rlaudit.save_policy(old, tmp_path / sample)
+    with safe_open(tmp_path / sample, "numpy") as file:
+        assert json.loads(file.metadata()["rlaudit"])["format"] == 3
+    before, after = to_record(old), to_record(rlaudit.load_policy(tmp_path / sample))
+    assert after.header["layers"] == before.header["layers"]
+    np.testing.assert_equal(after.arrays, before.arrays)

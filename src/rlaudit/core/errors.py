@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 import errno
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ class InputError(ValueError):
 
 
 class ReadBackError(InputError):
-    """A file was not written, since it failed the test of reading it back. The exit status is 3."""
+    """A file was not written, because it failed the check after being read back. The status
+    is 3.
+    """
 
 
 def one_line(text: object, limit: int | None = None) -> str:
@@ -36,10 +38,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def as_input_error(what: str, fix: str) -> Iterator[None]:
-    """Report any failure inside the block as the input's fault.
+    """Report any exception inside the block as an `InputError` that names `what` and the `fix`.
 
-    For parsing untrusted bytes and for calling the user's code, where the possible exceptions
-    cannot be listed.
+    This is for parsing untrusted bytes and for calling the user's code, where the possible
+    exceptions cannot be listed.
     """
     try:
         yield

@@ -21,7 +21,7 @@ class Frozen(BaseModel):
 
 
 class Input(Frozen):
-    """One thing that a result depends on. Live objects have no hash."""
+    """A file or object that a result depends on. An in-memory object has no hash."""
 
     role: str
     name: str

@@ -16,7 +16,7 @@ class Seed:
 
     def __post_init__(self) -> None:
         if self.root < 0:
-            raise InputError(f"The seed is {self.root}. Give a whole number from 0 up.")
+            raise InputError(f"The seed is {self.root}. Give an integer that is 0 or more.")
 
     def split(self, count: int) -> list["Seed"]:
         """`count` children. Child i is the same whatever `count` is."""

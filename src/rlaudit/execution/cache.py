@@ -1,7 +1,7 @@
-"""Finished work on disk: one private, checksummed file an outcome.
+"""The on-disk cache of finished tasks, with one private, checksummed file for each outcome.
 
-A file appears whole or not at all, and equal names hold equal content, so runs share a folder
-without locks. The cache only saves time: no failure of it is a failure of the work.
+Files are written atomically and named by their content, so runs can share a folder without locks.
+The cache only saves time, so a cache failure never fails the work.
 """
 
 import json
@@ -28,13 +28,13 @@ from rlaudit.storage.store import Record
 Arrays = dict[str, NDArray[Any]]
 
 FORMAT = 1
-MOST_BYTES = 2 * 2**30
+MAX_BYTES = 2 * 2**30
 _DAY = 24 * 3600
-_KEPT_FOR = 30 * _DAY
+_MAX_AGE = 30 * _DAY
 _ENTRY = re.compile(r"[0-9a-f]{64}\.safetensors")
 _UNFINISHED = re.compile(r"unfinished-[0-9a-f]{64}-\d+")
 _PARTIAL = re.compile(r"\.rlaudit-[0-9a-f]+\.part")
-_CURE = "Choose another folder with --cache, or pass --cache off."
+_FIX = "Choose another folder with --cache, or pass --cache off."
 
 
 def cache_folder() -> Path | None:
@@ -44,15 +44,15 @@ def cache_folder() -> Path | None:
     if isinstance(chosen, str) and chosen.lower() == "off":
         return None
     try:
-        root = Path(chosen).expanduser().absolute() if chosen else _usual_root()
+        root = Path(chosen).expanduser().absolute() if chosen else _default_root()
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder := root / f"format-{FORMAT}").mkdir(mode=0o700, exist_ok=True)
         if _is_private(folder):
             return folder
         problem = f"{folder} is a link, or is open to other users"
-    except (OSError, RuntimeError) as error:  # the second is for a user without a home
+    except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home folder
         problem = f"the cache folder cannot be made ({error})"
-    warn(f"This run cannot be resumed, since {problem}. {_CURE}")
+    warn(f"This run cannot be resumed, since {problem}. {_FIX}")
     return None
 
 
@@ -77,32 +77,33 @@ def store(folder: Path, name: str, arrays: Arrays) -> None:
         write_atomically(folder / f"{name}.safetensors", content, force=True, secret=True)
     except (InputError, OSError) as error:
         reason = getattr(error.__cause__ or error, "strerror", None) or "it is not writable"
-        warn(f"Work is not being saved in {folder} ({reason}), and would be done again. {_CURE}")
+        warn(f"Work is not being saved in {folder} ({reason}), and would be done again. {_FIX}")
 
 
 def as_stored(arrays: Mapping[str, Any]) -> Arrays:
-    """Ordered and laid out as `load` gives them, so that a first run equals a resumed one."""
+    """The arrays in the order and layout that `load` gives, so a first run equals a resumed one."""
     return {key: np.array(arrays[key], order="C") for key in sorted(arrays)}
 
 
 def prune(folder: Path) -> None:
-    """Remove what has long been unused, and then the least recently used down to `MOST_BYTES`."""
-    found, now = [], time.time()
+    """Remove what has long been unused, and then the least recently used down to `MAX_BYTES`."""
+    found = []
+    now = time.time()
     with suppress(OSError):
         for path in folder.iterdir():
             with suppress(OSError):  # another run may be pruning too
-                facts = path.stat()
-                found.append((now - facts.st_mtime, facts.st_size, path))
+                status = path.stat()
+                found.append((now - status.st_mtime, status.st_size, path))
     total = 0
     for age, size, path in sorted(found):
         with suppress(OSError):
             if _ENTRY.fullmatch(path.name):
                 total += size
-                if age > _KEPT_FOR or total > MOST_BYTES:
+                if age > _MAX_AGE or total > MAX_BYTES:
                     path.unlink()
             elif _PARTIAL.fullmatch(path.name) and age > _DAY:
                 path.unlink()
-            elif _UNFINISHED.fullmatch(path.name) and age > _KEPT_FOR:
+            elif _UNFINISHED.fullmatch(path.name) and age > _MAX_AGE:
                 shutil.rmtree(path)
 
 
@@ -111,18 +112,20 @@ def _metadata(name: str, arrays: Arrays) -> dict[str, str]:
     return {"rlaudit": json.dumps({"kind": "cache", "format": FORMAT, "sha256": checksum})}
 
 
-def _usual_root() -> Path:
+def _default_root() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return (base if base.is_absolute() else Path.home() / ".cache") / "rlaudit"
 
 
 def _is_private(folder: Path) -> bool:
-    """Whoever else can write here could plant weak references, or a seed that they know."""
+    """Whether only this user can write here. Others could plant weak references, or a known
+    seed.
+    """
     if not hasattr(os, "geteuid"):
         return True
-    facts = folder.lstat()
-    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
         return False
-    if facts.st_mode & 0o077:
+    if status.st_mode & 0o077:
         folder.chmod(0o700)
     return True

@@ -17,11 +17,13 @@ from rlaudit.core.errors import InputError, as_input_error, one_line
 from rlaudit.execution.processes import ParentConnection, Reply
 
 _ADDRESS = re.compile(r"(ray://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
-_AT_ONCE, _RETRIES, _SECONDS_TO_ANSWER = 1024, 3, 10
+_MAX_PENDING_TASKS = 1024
+_RETRIES = 3
+_CONNECT_TIMEOUT = 10
 
 
 def check_address(address: str) -> None:
-    """Ray would start a cluster of its own for some other words."""
+    """Accept only the address of an existing cluster. Ray would start a new one for "local"."""
     match = _ADDRESS.fullmatch(address)
     if address != "auto" and not (match and 0 < int(match["port"]) < 2**16):
         raise InputError(
@@ -35,7 +37,8 @@ def check_address(address: str) -> None:
 
 
 def main() -> None:
-    parent, (address, device) = ParentConnection(), sys.argv[1:]
+    parent = ParentConnection()
+    address, device = sys.argv[1:]
     try:
         with as_input_error(
             f"The Ray cluster at {address} cannot be used",
@@ -48,10 +51,10 @@ def main() -> None:
 
 def _connect(address: str, device: str) -> Any:
     if match := _ADDRESS.fullmatch(address):  # Ray itself would keep trying for many minutes
-        place = match["host"].strip("[]"), int(match["port"])
-        socket.create_connection(place, _SECONDS_TO_ANSWER).close()
+        endpoint = match["host"].strip("[]"), int(match["port"])
+        socket.create_connection(endpoint, _CONNECT_TIMEOUT).close()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.pop("RAY_ADDRESS", None)  # which would stand in for "auto", and may say "local"
+    os.environ.pop("RAY_ADDRESS", None)  # it would override "auto", and may say "local"
     import ray
 
     ray.init(address, log_to_driver=False)
@@ -69,8 +72,9 @@ def _serve(parent: ParentConnection, ray: Any, device: str) -> None:
     # A worker that may be used again keeps PyTorch loaded.
     options = {"num_gpus": int(device == "cuda"), "max_retries": _RETRIES, "max_calls": 0}
     remote = ray.remote(num_cpus=1, **options)(run_serialized)
-    parent.send(Reply("ready", value=_AT_ONCE))
-    work, sent = None, dict[Any, int]()
+    parent.send(Reply("ready", value=_MAX_PENDING_TASKS))
+    work = None
+    sent: dict[Any, int] = {}
     while True:
         with suppress(queue.Empty):
             while True:

@@ -1,4 +1,4 @@
-"""Hashes of what a computation is given, and of the software and machine that carry it out."""
+"""Content hashes of a computation's inputs, and of the software and machine that run it."""
 
 import hashlib
 import platform
@@ -28,28 +28,28 @@ def _source_hash(package: str) -> str:
     return hashlib.sha256(source).hexdigest()
 
 
-# Read on import, so that it is of the code that runs even if the package is upgraded meanwhile.
+# This is read on import, so that it describes the running code even after an upgrade.
 _SOURCE = _source_hash("rlaudit")
 # These say where a policy was read from, and a copy under another name is the same policy.
-_LABELS = {"Origin": {"name", "files", "source"}}
+_UNHASHED_FIELDS = {"Origin": {"name", "files", "source"}}
 
 
-class _LiveCode(Exception):
-    """Something whose behaviour cannot be told from its data."""
+class _Unhashable(Exception):
+    """An object whose behaviour is not determined by its data, such as the user's code."""
 
 
-def content_hash(*things: object) -> str | None:
-    """SHA-256 of `things`, or None if there is live code among them.
+def content_hash(*values: object) -> str | None:
+    """SHA-256 of `values`, or None if they include user code.
 
     It takes numbers, text, arrays, tensors, Gymnasium spaces, sequences and mappings, and rlaudit's
     own dataclasses, models and top-level functions. Fields with `compare=False` are left out.
     """
     state = hashlib.sha256()
     try:
-        for piece in _pieces(things):
+        for piece in _pieces(values):
             state.update(len(piece).to_bytes(8, "little"))
             state.update(piece)
-    except _LiveCode:
+    except _Unhashable:
         return None
     return state.hexdigest()
 
@@ -63,7 +63,7 @@ def software() -> tuple[str, ...]:
 
 @cache
 def machine() -> tuple[str, ...]:
-    """What else decides the last bits of a result."""
+    """The properties of the machine that can change the last bits of a result."""
     simulators = ("mujoco", "box2d", "box2d-py", "ale-py", "minatar", "pettingzoo")
     kernels = {
         str(pool.get("architecture")) for pool in thread_pools().select(user_api="blas").info()
@@ -85,43 +85,47 @@ def _release(package: str) -> str:
         return ""
 
 
-def _pieces(thing: Any) -> Iterator[bytes | memoryview]:
-    kind = type(thing)
+def _pieces(value: Any) -> Iterator[bytes | memoryview]:
+    kind = type(value)
     yield f"{kind.__module__}.{kind.__qualname__}".encode()
-    if thing is None or kind in (bool, int, float, str, range):
-        yield ascii(thing).encode()
+    if value is None or kind in (bool, int, float, str, range):
+        yield ascii(value).encode()
     elif kind is bytes:
-        yield thing
-    elif isinstance(thing, np.ndarray | np.generic | torch.Tensor):
-        array = thing.numpy(force=True) if isinstance(thing, torch.Tensor) else np.asarray(thing)
+        yield value
+    elif isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
         if array.dtype.kind not in "biufSU":
-            raise _LiveCode
+            raise _Unhashable
         yield f"{array.dtype.str}{array.shape}".encode()
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     else:
-        parts = _parts(thing)
+        parts = _parts(value)
         yield str(len(parts)).encode()
         for part in parts:
             yield from _pieces(part)
 
 
-def _parts(thing: Any) -> list[Any]:
-    kind = type(thing)
+def _parts(value: Any) -> list[Any]:
+    kind = type(value)
     if kind in (tuple, list):
-        return list(thing)
-    if isinstance(thing, Mapping) and (kind is spaces.Dict or isinstance(thing, dict)):
-        return list(thing.items())
+        return list(value)
+    if isinstance(value, Mapping) and (kind is spaces.Dict or isinstance(value, dict)):
+        return list(value.items())
     if kind in (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary):
-        bounds = (getattr(thing, name, None) for name in ("low", "high", "n", "nvec", "start"))
-        return [str(thing.dtype), *bounds]
-    home = thing.__module__ if kind is FunctionType else kind.__module__
-    if (package := str(home).partition(".")[0]) in OUR_PACKAGES:
-        if kind is FunctionType and "<" not in thing.__qualname__:  # no lambda, and no closure
-            return [home, thing.__qualname__, _source_hash(package)]
-        if is_dataclass(thing):
-            return [getattr(thing, field.name) for field in fields(thing) if field.compare]
-        if isinstance(thing, BaseModel):
-            return [value for name, value in thing if name not in _LABELS.get(kind.__name__, ())]
-        if isinstance(thing, tuple):
-            return list(thing)
-    raise _LiveCode
+        bounds = (getattr(value, name, None) for name in ("low", "high", "n", "nvec", "start"))
+        return [str(value.dtype), *bounds]
+    module = value.__module__ if kind is FunctionType else kind.__module__
+    if (package := str(module).partition(".")[0]) in OUR_PACKAGES:
+        if kind is FunctionType and "<" not in value.__qualname__:  # no lambda, and no closure
+            return [module, value.__qualname__, _source_hash(package)]
+        if is_dataclass(value):
+            return [getattr(value, field.name) for field in fields(value) if field.compare]
+        if isinstance(value, BaseModel):
+            return [
+                value
+                for name, value in value
+                if name not in _UNHASHED_FIELDS.get(kind.__name__, ())
+            ]
+        if isinstance(value, tuple):
+            return list(value)
+    raise _Unhashable

@@ -1,4 +1,4 @@
-"""What holds for the work in progress: where it runs, who hears of it, and whether to stop."""
+"""The execution context: where work runs, who receives its progress, and whether it should stop."""
 
 import logging
 import os
@@ -22,16 +22,16 @@ class Context:
     cache: Path | Literal["default", "off"] = "default"
     listener: Callable[[str], None] | None = None
     pool: WorkerPool | None = None
-    """Worker processes, which one block of work starts only once."""
+    """The worker processes, which are started once for each `running` block."""
     cleanup: ExitStack | None = None
-    """Unwinds as the block ends, and so learns whether all of it succeeded."""
+    """Callbacks that run when the block ends, and that see whether it raised."""
     stop: threading.Event | None = None
     """Set to ask a task to stop. It is None outside a task."""
-    said: set[str] = field(default_factory=set)
+    shown_warnings: set[str] = field(default_factory=set)
 
 
 class Stopped(BaseException):
-    """Ends a task whose outcome nobody waits for any longer."""
+    """Ends a task whose result is no longer needed."""
 
 
 _context: ContextVar[Context | None] = ContextVar("context", default=None)
@@ -43,6 +43,7 @@ def current() -> Context:
 
 @contextmanager
 def use_context(context: Context, **changes: Any) -> Iterator[None]:
+    """Make a copy of `context`, with these changes, the current one inside a `with` block."""
     token = _context.set(replace(context, **changes))
     try:
         yield
@@ -64,9 +65,11 @@ def progress(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """Say once a block, on standard error, what slows the work and leaves its result alone."""
-    if message not in (said := current().said):
-        said.add(message)
+    """Warn on standard error, once in each block, of a problem that slows work but changes no
+    result.
+    """
+    if message not in (shown_warnings := current().shown_warnings):
+        shown_warnings.add(message)
         logging.getLogger("rlaudit").warning("warning: %s", one_line(message))
 
 

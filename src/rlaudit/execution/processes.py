@@ -28,7 +28,7 @@ class Reply(NamedTuple):
     kind: Literal["ready", "done", "failed", "refused", "ended"]
     task: int = -1
     value: Any = None
-    """How many tasks it takes at once, an outcome, or a reason."""
+    """The worker's capacity for "ready", the outcome for "done", and otherwise the reason."""
 
 
 class Request(NamedTuple):

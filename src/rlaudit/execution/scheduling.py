@@ -15,10 +15,11 @@ from rlaudit.execution.processes import Reply, WorkerPool, WorkerProcess
 from rlaudit.execution.serialization import describe_error, serialize, serialize_work
 from rlaudit.execution.threads import prepare_thread, single_threaded
 
-# A worker takes seconds to start, so none starts unless this many seconds of work seem to be left:
-# when the user asked for workers, when threads cannot share the work, and when they can.
-_SECONDS_IF_ASKED, _SECONDS_WITHOUT_THREADS, _SECONDS_WITH_THREADS = 0.5, 3.0, 15.0
-_MOST_WORKERS_BY_DEFAULT = 16
+# A worker takes seconds to start, so none starts unless this much work seems to be left.
+_SECONDS_IF_ASKED = 0.5
+_SECONDS_WITHOUT_THREADS = 3.0
+_SECONDS_WITH_THREADS = 15.0
+_DEFAULT_MAX_WORKERS = 16
 """A limit on memory, since each process loads its own copy of PyTorch."""
 
 
@@ -32,7 +33,7 @@ def run_tasks(
 ) -> None:
     """Call `finished`, in this thread, with each task's number and outcome as soon as it is known.
 
-    `listener` hears the progress of tasks in this process.
+    `listener` receives the progress of tasks in this process.
     """
     if current().stop is not None:  # inside a task, whose siblings have the other cores
         for number, task in tasks.items():
@@ -56,10 +57,10 @@ def _pool() -> Iterator[WorkerPool]:
 
 
 class _Scheduler:
-    """This process works from the start, and workers join in once they are ready.
+    """Runs tasks in this process from the start, and in workers once those are ready.
 
-    A task that cannot be sent, or that fails elsewhere, is run here. If the fault is its own, it
-    then raises its own error; if the worker lacked something, nothing is lost.
+    A task that cannot be serialised, or that fails in a worker, is run again here. If the task
+    itself is at fault, it then raises its own error. If the worker was, nothing is lost.
     """
 
     def __init__(
@@ -70,21 +71,27 @@ class _Scheduler:
         listener: Callable[[str], None] | None,
         threads: bool,
     ) -> None:
-        self.work, self.tasks, self.pool, self.listener = work, tasks, pool, listener
+        self.work = work
+        self.tasks = tasks
+        self.pool = pool
+        self.listener = listener
         self.context = context = current()
         self.limit = context.workers or (
             len(tasks) if context.ray else cores() if context.device == "cpu" else 1
         )
         asked = bool(context.workers or context.ray)
-        self.most_threads = self.limit if threads and not asked else 1
+        self.max_threads = self.limit if threads and not asked else 1
         self.seconds_needed = _SECONDS_WITH_THREADS if threads else _SECONDS_WITHOUT_THREADS
         if asked:
             self.seconds_needed = _SECONDS_IF_ASKED
-        self.waiting, self.to_retry = deque(tasks), deque[int]()
+        self.waiting = deque(tasks)
+        self.to_retry = deque[int]()
         self.reasons: dict[int, str] = {}
         self.threads: dict[int, threading.Thread] = {}
-        self.stop, self.began = threading.Event(), monotonic()
-        self.done, self.workers_started = 0, False
+        self.stop = threading.Event()
+        self.began = monotonic()
+        self.done = 0
+        self.workers_started = False
         self.work_bytes: bytes | None = None
 
     def finish(self, finished: Callable[[int, Any], None]) -> None:
@@ -118,7 +125,7 @@ class _Scheduler:
                 self._send(worker)
         while (
             (self.to_retry or (local and self.waiting))
-            and len(self.threads) < self.most_threads
+            and len(self.threads) < self.max_threads
             and self._busy() < self.limit
         ):
             self._start_thread()
@@ -127,7 +134,9 @@ class _Scheduler:
         return len(self.threads) + sum(len(worker.tasks) for worker in self.pool.workers)
 
     def _start_workers(self) -> None:
-        context, workers, spent = self.context, self.pool.workers, monotonic() - self.began
+        context = self.context
+        workers = self.pool.workers
+        spent = monotonic() - self.began
         if self.workers_started or not self.waiting:
             return
         seconds_left = spent * len(self.waiting) / max(1, self.done)
@@ -138,7 +147,7 @@ class _Scheduler:
                 workers.append(relay)
         elif spent > _SECONDS_IF_ASKED and seconds_left > self.seconds_needed:
             self.workers_started = True
-            wanted = min(self.limit, context.workers or _MOST_WORKERS_BY_DEFAULT)
+            wanted = min(self.limit, context.workers or _DEFAULT_MAX_WORKERS)
             with suppress(OSError):  # if no process can be started, this one does the work
                 while len(workers) < min(wanted - 1, len(self.waiting)):
                     workers.append(WorkerProcess(self.pool, "worker"))
@@ -160,8 +169,9 @@ class _Scheduler:
         self.reasons[number] = reason
 
     def _start_thread(self) -> None:
-        number, replies = (self.to_retry or self.waiting).popleft(), self.pool.replies
-        listener = self.listener if self.most_threads == 1 or len(self.tasks) == 1 else None
+        number = (self.to_retry or self.waiting).popleft()
+        replies = self.pool.replies
+        listener = self.listener if self.max_threads == 1 or len(self.tasks) == 1 else None
 
         def run() -> None:
             prepare_thread()
@@ -175,7 +185,7 @@ class _Scheduler:
         self.threads[number].start()
 
     def _outcomes(self, worker: WorkerProcess | None, reply: Reply) -> list[Any]:
-        """Take note of `reply`, and give the outcome that it brings, if any."""
+        """Handle `reply`, and return the outcome that it carries, if any."""
         address = self.context.ray
         if worker is None:
             self.threads.pop(reply.task).join()

@@ -1,4 +1,4 @@
-"""Seeds that are drawn in secret, and remembered only until their work is done."""
+"""Secret random seeds, which are kept on disk only so that an unfinished run can resume."""
 
 import itertools
 import secrets
@@ -26,14 +26,16 @@ def secret_seed(given: int | None, *job: object, bits: int = 62) -> Iterator[int
     if given is not None:
         yield given
         return
-    seed, root, name = secrets.randbits(bits), cache.cache_folder(), content_hash(*job)
+    seed = secrets.randbits(bits)
+    root = cache.cache_folder()
+    name = content_hash(*job)
     with ExitStack() as stack:
         folder = None
         if root is not None and name is not None:
             cache.prune(root)
             try:
                 folder = (current().cleanup or stack).enter_context(_claimed(root, name))
-            except (OSError, NotImplementedError) as error:  # the second is for a lack of locks
+            except (OSError, NotImplementedError) as error:  # the file system may lack locks
                 warn(f"This run cannot be resumed, since its seed cannot be saved ({error}).")
         if folder is not None:
             if earlier := cache.load(folder, "seed"):
@@ -45,7 +47,7 @@ def secret_seed(given: int | None, *job: object, bits: int = 62) -> Iterator[int
 
 @contextmanager
 def _claimed(root: Path, name: str) -> Iterator[Path]:
-    """The first folder for `name` that no living run holds, so that no two share a secret."""
+    """Lock the first folder for `name` that no other run holds, so that no two share a secret."""
     for slot in itertools.count():
         (folder := root / f"unfinished-{name}-{slot}").mkdir(mode=0o700, exist_ok=True)
         lock = FileLock(folder / "lock", mode=0o600, thread_local=False)

@@ -1,4 +1,6 @@
-"""Work in a form that another process can carry out. It travels in pipes, and never in a file."""
+"""Serialising work for other processes. The pickles travel through pipes, and never through
+files.
+"""
 
 import pickle
 import site
@@ -21,19 +23,21 @@ from rlaudit.execution.processes import Reply
 from rlaudit.execution.threads import prepare_thread, single_threaded
 
 _INSTALLED = (*OUR_PACKAGES, "torch", "numpy", "scipy", "gymnasium")
-"""These never travel with the work, even from an editable install."""
+"""These packages are never pickled by value, even from an editable install."""
 _serializing = threading.Lock()
 
 
-def serialize(thing: object) -> bytes:
-    """The user's own modules go along, as they are now: a worker may not have their files."""
+def serialize(value: object) -> bytes:
+    """Pickle `value`. The user's modules are included by value, since a worker may lack their
+    files.
+    """
     with _serializing:
         chosen = cloudpickle.list_registry_pickle_by_value()
         own = [module for module in _users_modules() if module.__name__ not in chosen]
         for module in own:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return bytes(cloudpickle.dumps(thing))
+            return bytes(cloudpickle.dumps(value))
         finally:
             for module in own:
                 cloudpickle.unregister_pickle_by_value(module)
@@ -47,10 +51,10 @@ def serialize_work(work: Callable[[Any], object], context: Context) -> bytes:
 def run_serialized(task: int, task_bytes: bytes, work_bytes: bytes) -> Reply:
     """Carry out one task in a worker, on a fresh copy of its work."""
     try:
-        theirs, device, cache, work = pickle.loads(work_bytes)
-        for wanted, have in zip(theirs, software(), strict=True):
-            if wanted != have:
-                return Reply("failed", task, f"a worker has {have}, not {wanted}")
+        required, device, cache, work = pickle.loads(work_bytes)
+        for wanted, installed in zip(required, software(), strict=True):
+            if wanted != installed:
+                return Reply("failed", task, f"a worker has {installed}, not {wanted}")
         if device == "cuda" and not torch.cuda.is_available():
             return Reply("failed", task, "PyTorch finds no GPU on a worker")
         folder = cache if cache in ("default", "off") else Path(cache)

@@ -1,4 +1,4 @@
-"""Running many tasks: side by side, elsewhere, or not again. None of that changes a result."""
+"""Running many tasks in parallel, on a cluster or from the cache, always with the same results."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ Shared = TypeVar("Shared")
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 
 
 def running(
@@ -80,7 +80,7 @@ def executing(
 def run_all(
     work: Callable[[Task], Outcome], tasks: Sequence[Task], label: str, *, threads: bool = True
 ) -> list[Outcome]:
-    """`work` on every task, side by side, with the outcomes in order.
+    """Run `work` on every task in parallel, and return the outcomes in order.
 
     A task may run in another process, on a copy of `work`, and may run twice: only its outcome
     counts. Pass `threads=False` for work that is mostly Python, or that shares the user's live
@@ -149,8 +149,8 @@ def _complete(
 
 
 def _check(workers: int | None, ray: str | None, device: str) -> None:
-    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MOST_WORKERS):
-        raise InputError(f"{workers!r} workers will not do. Give from 1 to {MOST_WORKERS}.")
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MAX_WORKERS):
+        raise InputError(f"{workers!r} workers is not valid. Give from 1 to {MAX_WORKERS}.")
     if device not in ("cpu", "cuda"):
         raise InputError(f"There is no device '{device}'. Choose cpu or cuda.")
     if ray is not None:

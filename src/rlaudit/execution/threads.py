@@ -1,4 +1,4 @@
-"""Arithmetic that gives the same bits in any thread of any process."""
+"""Thread settings that make arithmetic bit-identical in any thread of any process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ def single_threaded() -> Iterator[None]:
     """Keep each array operation on one core.
 
     Its sums then come in one order on any number of cores, and networks this small gain more
-    from running side by side than from splitting an operation.
+    from parallel tasks than from splitting an operation.
     """
     before = torch.get_num_threads()
     torch.set_num_threads(1)

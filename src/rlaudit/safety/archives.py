@@ -21,7 +21,8 @@ from rlaudit.storage.pickles import LimitExceededError
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_ENTRY_BYTES = 2**29
-_MAX_LISTING_BYTES = 2**23
+_MAX_DIRECTORY_BYTES = 2**23
+# The sizes of a zip's end-of-central-directory record, its ZIP64 locator and its ZIP64 record.
 _END_BYTES = 22
 _LOCATOR_BYTES = 20
 _END64_BYTES = 56
@@ -136,9 +137,9 @@ def ends_as_zip(content: Any) -> bool:
     stream = as_stream(content)
     if not zipfile.is_zipfile(stream):
         return False
-    # The end of a zip can also show through the compressed stream or pickle that holds it.
+    # A zip's end record can also be visible in the compressed stream or pickle that holds it.
     with suppress(zipfile.BadZipFile):
-        _listing_offset(stream)
+        _central_directory_offset(stream)
         return bool(zipfile.ZipFile(stream).infolist())
     return False
 
@@ -146,12 +147,13 @@ def ends_as_zip(content: Any) -> bool:
 def open_zip(content: Any, log: ProblemLog) -> zipfile.ZipFile:
     """The archive, after making sure that PyTorch's reader would see the same entries."""
     stream = as_stream(content)
-    offset = _listing_offset(stream)
+    offset = _central_directory_offset(stream)
     archive = zipfile.ZipFile(stream)
     names = [entry.orig_filename for entry in archive.infolist()]
     log.spend("entries", len(names))
     stream.seek(0)
-    # Python takes the listing that precedes the end of the file, and PyTorch the one at `offset`.
+    # Python reads the central directory that precedes the end record, and PyTorch the one at
+    # `offset`.
     if stream.read(2) == b"PK" and offset != archive.start_dir:
         log.inconclusive("lists its entries in a place where two zip readers would disagree")
     for name, count in Counter(name.lower() for name in names).items():
@@ -169,7 +171,9 @@ def open_zip(content: Any, log: ProblemLog) -> zipfile.ZipFile:
 
 
 def open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
-    """Only stored and deflated entries, since Python unpacks others with no limit on memory."""
+    """Open a stored or deflated entry. Python decompresses other methods with no limit on
+    memory.
+    """
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError("it is neither stored nor deflated")
     return archive.open(entry)
@@ -181,20 +185,19 @@ def read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, log: ProblemLog
         return bytes(stream.read(entry.file_size + 1))
 
 
-def _listing_offset(stream: Any) -> int | None:
-    """Where the end of the archive says that its listing is, or None if it contradicts itself."""
+def _central_directory_offset(stream: Any) -> int | None:
+    """The central directory's offset according to the end records, or None if they conflict."""
     stream.seek(0, 2)
     stream.seek(start := max(0, stream.tell() - 2**17))
     tail = stream.read()
     if (end := tail.rfind(b"PK\x05\x06", 0, len(tail) - _END_BYTES + 4)) < 0:
         raise ValueError("it is cut short, or is not a zip")
     size, offset = struct.unpack_from("<II", tail, end + 12)
-    if (locator := end - _LOCATOR_BYTES) >= _END64_BYTES and tail.startswith(
-        b"PK\x06\x07", locator
-    ):
+    locator = end - _LOCATOR_BYTES
+    if locator >= _END64_BYTES and tail.startswith(b"PK\x06\x07", locator):
         size, offset = struct.unpack_from("<QQ", tail, locator - _END64_BYTES + 40)
         if struct.unpack_from("<Q", tail, locator + 8)[0] != start + locator - _END64_BYTES:
             offset = None
-    if size > _MAX_LISTING_BYTES:
+    if size > _MAX_DIRECTORY_BYTES:
         raise LimitExceededError("its list of entries is over the limit of 8 MB")
     return offset  # type: ignore[no-any-return]

@@ -1,6 +1,6 @@
-"""Checking a schedule that was pickled as bytecode, from the arguments of its code object.
+"""Checking a function that was pickled as bytecode, such as a learning-rate schedule.
 
-The code is never built. It passes if it is arithmetic: its names, its constants and its
+No code object is built. It passes if it is arithmetic: its names, its constants and its
 instructions are all listed here. Instructions matter too, since a few of them (`match`, for one)
 can reach any attribute without naming it.
 """
@@ -45,47 +45,49 @@ def check_code(arguments: Sequence[Any], log: ProblemLog) -> None:
     if len(arguments) not in _LAYOUTS:
         log.inconclusive("holds bytecode of an unknown version of Python")
         return
-    versions, *places = _LAYOUTS[len(arguments)]
-    code, constants, names = (arguments[place] for place in places)
-    plain = isinstance(code, bytes) and type(constants) is tuple and type(names) is tuple
-    if not plain or not all(isinstance(name, str) for name in names):
+    versions, *positions = _LAYOUTS[len(arguments)]
+    code, constants, names = (arguments[position] for position in positions)
+    is_literal = isinstance(code, bytes) and type(constants) is tuple and type(names) is tuple
+    if not is_literal or not all(isinstance(name, str) for name in names):
         raise ValueError("its bytecode is computed while it loads")
     log.spend("pickle operations", len(code) + len(names))
-    readings = [uses for version in versions if (uses := _read(code, version))]
-    for number, name in enumerate(names):
+    decodings = [uses for version in versions if (uses := _decode(code, version))]
+    for index, name in enumerate(names):
         if name in NAMES:
             continue
-        only_read = any(number in uses.variables - uses.attributes for uses in readings)
+        only_read = any(index in uses.variables - uses.attributes for uses in decodings)
         if only_read and not hasattr(builtins, name):
             log.inconclusive(f"holds bytecode that reads the global variable {name}")
         else:
             log.finding(f"holds bytecode that refers to {name}, which no schedule needs", name)
-    # A number past the end of its table would read other objects from the interpreter's memory.
-    if not any(max(u.variables | u.attributes, default=-1) < len(names) for u in readings):
+    # An index past the end of its table would read other objects from the interpreter's memory.
+    if not any(max(u.variables | u.attributes, default=-1) < len(names) for u in decodings):
         log.inconclusive("holds bytecode that does more than arithmetic, or is of a newer Python")
     # A docstring is a constant too, but no instruction loads it.
-    loaded = {number for uses in readings for number in uses.constants}
-    if not all(number < len(constants) and _is_numeric(constants[number]) for number in loaded):
+    loaded = {index for uses in decodings for index in uses.constants}
+    if not all(index < len(constants) and _is_numeric(constants[index]) for index in loaded):
         log.inconclusive("holds bytecode with constants other than numbers")
 
 
-def _read(code: bytes, version: str) -> _Uses | None:
-    """None unless, to that version of Python, `code` is a function of listed instructions."""
+def _decode(code: bytes, version: str) -> _Uses | None:
+    """What `code` uses under that version of Python. None unless all its instructions are
+    allowed.
+    """
     listed = _instructions()[version]
-    steps = [(listed.get(op), number) for op, number in zip(code[::2], code[1::2], strict=True)]
+    steps = [(listed.get(op), index) for op, index in zip(code[::2], code[1::2], strict=True)]
     order = [name for name, _ in steps]
-    # Each version numbers RESUME in its own way, so this keeps one from passing for another.
-    starts_well = order[:1] == ["RESUME"] or order[:2] == ["COPY_FREE_VARS", "RESUME"]
-    if None in order or not (starts_well or version == "3.10"):
+    # RESUME has a different opcode in each version, so this tells the versions apart.
+    has_valid_start = order[:1] == ["RESUME"] or order[:2] == ["COPY_FREE_VARS", "RESUME"]
+    if None in order or not (has_valid_start or version == "3.10"):
         return None
 
-    def numbers(*instructions: str, flag_bits: int = 0) -> set[int]:
-        return {number >> flag_bits for name, number in steps if name in instructions}
+    def operands(*instructions: str, flag_bits: int = 0) -> set[int]:
+        return {index >> flag_bits for name, index in steps if name in instructions}
 
     return _Uses(
-        numbers("LOAD_CONST", "RETURN_CONST"),
-        numbers("LOAD_GLOBAL", flag_bits=int(version != "3.10")),
-        numbers("LOAD_ATTR", "LOAD_METHOD", flag_bits=int(version not in ("3.10", "3.11"))),
+        operands("LOAD_CONST", "RETURN_CONST"),
+        operands("LOAD_GLOBAL", flag_bits=int(version != "3.10")),
+        operands("LOAD_ATTR", "LOAD_METHOD", flag_bits=int(version not in ("3.10", "3.11"))),
     )
 
 

@@ -1,7 +1,8 @@
-"""Finding every library that could load some bytes, and checking the bytes as each would read them.
+"""Finding every format in which a file could be loaded, and checking the file as each of them.
 
-One file can be valid in two formats at once. So its name and its content each add readings, and a
-file passes only if at least one reading recognises it and none objects.
+One file can be valid in two formats at once (a polyglot). So its name and its content each suggest
+formats, and a file passes only if at least one format's check recognises it and none reports a
+problem.
 """
 
 import json
@@ -36,9 +37,11 @@ _PICKLE_SUFFIXES = (
     *(".dill", ".sav", ".cleanrl_model", ".jit", ".torchscript", ".ptl", ".pt2"),
 )
 _MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".npz", ".tar", ".tflite")
-"""A file with one of these is not taken for inert data."""
+"""A file with one of these suffixes is never treated as inert data."""
 _UNREADABLE_SUFFIXES = (".pb", ".gguf", ".engine", ".plan", ".trt", ".ort", ".mlmodel", ".pte")
-"""Formats that rlaudit cannot read. Such a file does not pass by being valid in another one too."""
+"""Formats that rlaudit cannot read. Such a file fails even if it is also valid in another
+format.
+"""
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|lzma|z|lz4|zst)$", re.IGNORECASE)
 _YAML_SUFFIXES = (".yaml", ".yml")
 _YAML_CODE = re.compile(settings.YAML_CODE.pattern.encode())
@@ -111,7 +114,9 @@ def _is_raw_data(name: str, log: ProblemLog) -> bool:
 
 
 def _check_embedded(content: Any, name: str, log: ProblemLog) -> None:
-    """Readings that skip the start of a file. They can object to it, but do not recognise it."""
+    """Check the formats that may start in the middle of a file. These can fail it, but not
+    pass it.
+    """
     start = bytes(content[:512])
     if not start.startswith(ZIP_MAGIC) and archives.ends_as_zip(content):
         with log.reading("a zip"):
@@ -223,7 +228,7 @@ def _check_as_settings(content: Any, name: str, log: ProblemLog) -> Iterator[str
 
 
 def _check_as_data(content: Any, name: str, log: ProblemLog) -> Format:
-    """The last reading, for a file that is not a model, settings or code."""
+    """The fallback, for a file that is not a model, settings or code."""
     kind = inert.inert_kind(content, name)
     if content[:8].startswith(_ROS_MAGICS):
         log.inconclusive(ROS_RECORDING)
@@ -253,7 +258,7 @@ def _check_safetensors(content: Any, log: ProblemLog) -> None:
 def _check_compressed(
     content: Any, name: str, compression: str, log: ProblemLog, *, raw: bool
 ) -> Format | None:
-    """None if the first bytes only happen to be those of a compressed stream."""
+    """Check the decompressed content. None if the first bytes only resemble a compressed stream."""
     inner, is_intact = archives.decompress(content, compression, log)
     if not inner and not is_intact:
         return None

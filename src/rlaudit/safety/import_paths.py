@@ -85,7 +85,7 @@ _SETTINGS_CLASSES = re.compile(
         (\.[a-z]\w*)*)?""",
     re.VERBOSE,
 )
-"""Stock classes, functions and modules that libraries name in settings, but not in pickles."""
+"""Libraries' own classes, functions and modules that appear in settings, but not in pickles."""
 _ENVIRONMENT_PACKAGES = ("ale_py", "gymnasium_robotics", "highway_env", "minigrid", "panda_gym")
 _RISKY_BUILTINS = ("__import__", "compile", "eval", "exec", "getattr", "open", "print")
 _MAX_EXPRESSION_CHARACTERS = 100_000
@@ -110,16 +110,16 @@ def check_value(key: str, text: str, log: ProblemLog) -> None:
     text = text.strip()
     if not text or is_allowed_path(text):
         return
-    place = f" under '{key}'" if key else ""
+    location = f" under '{key}'" if key else ""
     path = text[:_MAX_PATH_CHARACTERS]
     if is_import_key(key) or _is_import_path(key, path):
-        log.finding(f"names {path}{place}, which a loader would import", path)
+        log.finding(f"names {path}{location}, which a loader would import", path)
     elif _may_be_import_path(key, path):
-        log.inconclusive(f"has the string {path}{place}, which a loader could import", path)
+        log.inconclusive(f"has the string {path}{location}, which a loader could import", path)
     elif name := _risky_call(text):
-        log.finding(f"has Python code{place} that calls {name}", name)
+        log.finding(f"has Python code{location} that calls {name}", name)
     elif re.match(r"lambda\b[^:]*:", text) or re.search(r"\$\{\s*eval\s*:", text):
-        log.inconclusive(f"has an expression{place} that a loader could evaluate: {text[:80]}")
+        log.inconclusive(f"has an expression{location} that a loader could evaluate: {text[:80]}")
 
 
 def check_key(parent_key: str, key: str, log: ProblemLog) -> None:
@@ -135,7 +135,7 @@ def is_import_key(key: str) -> bool:
 
 
 def _is_import_path(key: str, text: str) -> bool:
-    """Whether the key or the string itself leaves little doubt."""
+    """Whether the key or the form of the string shows clearly that it is an import path."""
     is_code_key = suggests_code(key)
     if _COLON_PATH.fullmatch(text) or (is_code_key and _LOOSE_COLON_PATH.fullmatch(text)):
         return is_code_key or _package(text) in _PACKAGES

@@ -1,4 +1,7 @@
-"""Recognising the files that are neither models nor settings: code, and inert data."""
+"""Recognising the files that are neither models nor settings: code, and inert data.
+
+Data is called inert if no library runs code when it loads it.
+"""
 
 import base64
 import codecs
@@ -33,7 +36,7 @@ _TEXT_SUFFIXES = re.compile(
     re.VERBOSE,
 )
 _CONTROL_CHARACTERS = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
-"""All but those of layout and terminal colours."""
+"""Control characters that text does not contain. Whitespace and terminal escapes are allowed."""
 _TEXT_SAMPLE_BYTES = 2**16
 _RAW_DATA_NAMES = re.compile(
     r"""(.*/)?([^/]*\.(onnx[._]data|data-\d+-of-\d+|ckpt[^/]*\.index|ocdbt|stl|wandb

@@ -56,13 +56,15 @@ def _check_operator(domain: str, operator: str, log: ProblemLog) -> None:
         if operator not in _RUNTIME_ARITHMETIC.split():
             log.inconclusive(f"uses {name}, one of ONNX Runtime's own operators")
     elif domain not in _STANDARD:
-        log.finding(f"uses {name}, a custom operator that runs outside code", name)
+        log.finding(f"uses {name}, a custom operator that runs external code", name)
     elif not onnx.defs.has(operator, "" if domain == "ai.onnx" else domain):
         log.inconclusive(f"uses {name}, which is not in the installed ONNX standard")
 
 
 def _messages(message: Any) -> Iterator[Any]:
-    """At any depth, since subgraphs, functions and attributes all hold nodes and tensors."""
+    """Every nested message, since subgraphs, functions and attributes all hold nodes and
+    tensors.
+    """
     yield message
     for field, value in message.ListFields():
         if field.message_type:

@@ -14,8 +14,8 @@ from rlaudit.safety.unpickling import PickleReader, Record
 from rlaudit.storage.pickles import LimitExceededError
 
 NPY_MAGIC = b"\x93NUMPY"
-_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
-_OLD_TORCH_PICKLES = 5
+_LEGACY_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_TORCH_PICKLES = 5
 _DOTTED_NAME = re.compile(r"[^\W\d][\w.]*")
 _MAX_NPY_HEADER_BYTES = 2**16
 _FUNCTION_ATTRIBUTES = ("__module__", "__name__", "__package__", "__qualname__", "module")
@@ -30,9 +30,9 @@ def check_pickles(
     kind = "pickle"
     with log.reading("a pickle"):
         value = reader.read(stream)
-        if isinstance(value, int) and value == _OLD_TORCH_MAGIC:
+        if isinstance(value, int) and value == _LEGACY_TORCH_MAGIC:
             kind = "PyTorch checkpoint"
-            for _ in range(_OLD_TORCH_PICKLES - 1):  # the tensors' data follows these
+            for _ in range(_LEGACY_TORCH_PICKLES - 1):  # the tensors' data follows these
                 reader.read(stream)
         else:
             _check_d3rlpy_weights(value, log, required=d3rlpy)
@@ -47,11 +47,13 @@ def check_pickles(
 
 
 def check_if_pickle(content: Any, log: ProblemLog, entry: str = "") -> bool:
-    """Check bytes that may be anything as a pickle, if they import a plausible name and use it."""
-    if content.find(b"\n", 0) < 0 and content.find(b"\x93", 0) < 0:  # every import has one
+    """Check arbitrary bytes as a pickle, if they import a plausible name and reach a call or an
+    end.
+    """
+    if content.find(b"\n", 0) < 0 and content.find(b"\x93", 0) < 0:  # every import opcode needs one
         return False
     log = log.inside(entry) if entry else log
-    reader = _trial_reading(content, log)
+    reader = _read_leniently(content, log)
     plausible = any(_DOTTED_NAME.fullmatch(str(name)) for name in reader.names)
     location = " > ".join(log.location)
     has_inner_problem = any(problem.entry != location for problem in reader.log.problems)
@@ -120,7 +122,7 @@ def _reader(log: ProblemLog, *, torchscript: bool = False, trial: bool = False) 
     return PickleReader(log, check_bytes, torchscript=torchscript, trial=trial)
 
 
-def _trial_reading(content: Any, log: ProblemLog) -> PickleReader:
+def _read_leniently(content: Any, log: ProblemLog) -> PickleReader:
     """A reader that has followed `content` as far as `pickle.load` could."""
     reader = _reader(log.trial(), trial=True)
     try:
@@ -145,7 +147,7 @@ def _check_without_joblib(content: Any, joblib_reader: PickleReader, log: Proble
     """`pickle.load` would read the bytes of a joblib array as opcodes, which could import more."""
     # In an array of objects it also looks up the module of a name in the wrong memo, and fails.
     expected = {name.name for name in joblib_reader.names}
-    for name in _trial_reading(content, log).names:
+    for name in _read_leniently(content, log).names:
         if name.name not in expected and _DOTTED_NAME.fullmatch(str(name)):
             log.finding(f"imports {name} if it is loaded with pickle and not joblib", str(name))
 

@@ -18,12 +18,12 @@ LIMITS = {
 """The most work that one file may need, including all that is nested in it."""
 MAX_NESTING = 8
 MAX_PROBLEMS = 100
-"""For each verdict, so that many inconclusive problems cannot crowd out a finding."""
+"""The limit for each verdict, so that many inconclusive problems cannot crowd out a finding."""
 
 
 @dataclass(frozen=True)
 class ProblemLog:
-    """Records problems at one location in a file. `inside` gives a log that shares the rest."""
+    """Records problems at one location in a file. `inside` gives a log for a nested entry."""
 
     location: tuple[str, ...] = ()
     problems: list[Problem] = field(default_factory=list)
@@ -42,7 +42,7 @@ class ProblemLog:
         return replace(self, location=(*self.location, one_line(entry, limit=100)))
 
     def trial(self) -> "ProblemLog":
-        """A log for a reading that may be discarded. It still counts towards the limits."""
+        """A log for a speculative check, whose problems may be discarded. Its work still counts."""
         return replace(self, problems=[], bytecode_entries=[], truncated_entries=[])
 
     def finding(self, reason: str, name: str | None = None) -> None:

@@ -38,7 +38,7 @@ from rlaudit.storage.pickles import LimitExceededError, parse_json
 YAML_CODE = re.compile(r"!!python/|_target_:|%TAG|!<tag:")
 """Text with any of these is checked as YAML, wherever it is."""
 _MAX_TEXT_BYTES = 2**20
-"""For YAML, TOML and INI, whose parsers are slow."""
+"""The limit for YAML, TOML and INI, whose parsers are slow."""
 _STOCK_MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+\.(?!Auto)[A-Z]\w+")
 _DESCRIPTIONS = ("__doc__", "__module__", "module")
 """Fields with which Stable-Baselines3 describes a pickled object. It never reads them back."""

@@ -6,9 +6,9 @@ from typing import Any
 from rlaudit.safety.problems import ProblemLog
 
 _OPERATOR_CODES_FIELD = 1
-"""In the schema's table Model."""
+"""The index of `operator_codes` in the schema's table Model."""
 _CUSTOM_CODE_FIELD = 1
-"""In the schema's table OperatorCode. Built-in operators, which only compute, leave it out."""
+"""The index of `custom_code` in the table OperatorCode. Built-in operators leave it out."""
 
 
 def check_tflite(content: Any, log: ProblemLog) -> None:
@@ -21,7 +21,7 @@ def check_tflite(content: Any, log: ProblemLog) -> None:
         if (text := _field(content, code, _CUSTOM_CODE_FIELD)) is not None:
             length = min(_number(content, "<I", text), 200)
             name = content[text + 4 : text + 4 + length].decode(errors="replace")
-            log.finding(f"uses {name}, a custom operator that runs outside code", name)
+            log.finding(f"uses {name}, a custom operator that runs external code", name)
 
 
 def _field(content: Any, table: int, number: int) -> int | None:

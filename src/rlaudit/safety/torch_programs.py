@@ -1,7 +1,7 @@
-"""The operators in TorchScript and `torch.export` archives.
+"""Checking the operators in TorchScript and `torch.export` archives.
 
-PyTorch has thousands of operators, so the list of those allowed is a rule: its own operators that
-take no string, since those cannot name a file, and the ones below that do take one.
+PyTorch has thousands of operators, so they are allowed by a rule. A built-in operator passes if it
+takes no string, since it then cannot name a file, or if it is in `_SAFE_STRING_OPERATORS`.
 """
 
 import ast
@@ -16,7 +16,7 @@ from rlaudit.safety.problems import ProblemLog
 from rlaudit.storage.allowed_names import is_packed_weights
 
 _NAMESPACES = ("aten", "prim", "quantized")
-_TAKE_TEXT = re.compile(
+_SAFE_STRING_OPERATORS = re.compile(
     r"""Delete|Float|Int|RaiseException|ModuleContainerIndex|StringIndex|__contains__|__getitem__
     |__interpolate|__upsample|_(functional_)?assert_\w+|_convolution_mode|_set_item|_?linalg_\w+
     |fft_\w+|stft|conv[123]d|div_?|divide_?|einsum|gelu_?|(index|scatter|segment)_reduce_?|scatter_?
@@ -45,10 +45,10 @@ def check_script(source: str, log: ProblemLog) -> None:
     if "\r" in source:  # Python ends a comment there, and TorchScript does not
         raise ValueError("it has a carriage return")
     nodes = list(ast.walk(parse(source)))
-    continued = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    inner_nodes = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     for node in nodes:
         match node:
-            case ast.Name() | ast.Attribute() if node not in continued:
+            case ast.Name() | ast.Attribute() if node not in inner_nodes:
                 _check_chain(_chain(node), log)
             case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(attribute)), *_]):
                 _check_chain(["", attribute], log)
@@ -76,7 +76,7 @@ def _check_chain(parts: list[str], log: ProblemLog) -> None:
                 log.inconclusive(f"uses {'.'.join(parts[1:])}, a class in native code")
         case [_, *methods]:  # a method of any value can be the operator of that name
             for name in methods:
-                if _takes_text("aten", name) and not _TAKE_TEXT.fullmatch(name):
+                if _takes_string("aten", name) and not _SAFE_STRING_OPERATORS.fullmatch(name):
                     log.inconclusive(
                         f"uses a method {name}, which may be the operator aten::{name}"
                     )
@@ -85,16 +85,16 @@ def _check_chain(parts: list[str], log: ProblemLog) -> None:
 def _check_operator(namespace: str, name: str, log: ProblemLog) -> None:
     operator = f"{namespace}::{name}"
     if namespace not in _NAMESPACES:
-        log.finding(f"calls {operator}, an operator from outside PyTorch's own", operator)
-    elif (takes_text := _takes_text(namespace, name)) is None:
+        log.finding(f"calls {operator}, an operator that is not part of PyTorch", operator)
+    elif (takes_string := _takes_string(namespace, name)) is None:
         log.inconclusive(f"calls {operator}, which the installed PyTorch does not have")
-    elif takes_text and not _TAKE_TEXT.fullmatch(name):
+    elif takes_string and not _SAFE_STRING_OPERATORS.fullmatch(name):
         log.finding(f"calls {operator}, which no network needs", operator)
 
 
 @lru_cache(maxsize=4096)
-def _takes_text(namespace: str, name: str) -> bool | None:
-    """None if there is no such operator."""
+def _takes_string(namespace: str, name: str) -> bool | None:
+    """Whether any overload of the operator takes a string. None if there is no such operator."""
     import torch
 
     schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")

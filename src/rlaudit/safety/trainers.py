@@ -18,7 +18,9 @@ _ZOO_EVALUATES = (
 _ZOO_IMPORTS = ("policy", "env_wrapper", "vec_env_wrapper", "callback")
 _ZOO_NAMES = re.compile(
     r"dict|nn|th|torch|\.nn|\.optim|HerReplayBuffer|RMSpropTFLike|"
-    + "|".join(rf"\.{name}" for home, name in HARMLESS if home.startswith(("torch.nn", "torch.op")))
+    + "|".join(
+        rf"\.{name}" for module, name in HARMLESS if module.startswith(("torch.nn", "torch.op"))
+    )
 )
 _EVALUATED_CLASSES = re.compile(
     r"(\w+_)?(class_name|preprocessor|noise)|learning_rate_scheduler|(in|out)put_shape"

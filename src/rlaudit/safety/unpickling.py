@@ -1,7 +1,10 @@
-"""Following a pickle one opcode at a time, to see what it would import and call.
+"""An abstract interpreter for pickles, which finds what a pickle would import and call.
 
 Nothing is imported, called or hashed: objects are records, and a dictionary is a list of its keys
 and values. Each call is checked when it is made, since a pickle can discard or change it later.
+
+The loader's `InertUnpickler` cannot do this job. It shows only a pickle's final value, stops at the
+first damage, and cannot skip the raw arrays that joblib writes between opcodes.
 """
 
 import math
@@ -61,16 +64,16 @@ class Name:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Record:
-    """Stands for an object that the pickle builds."""
+    """A stand-in for an object that the pickle builds."""
 
     kind: Literal["object", "dict", "dtype", "joblib array", "function", "shared", "foreign"]
     """A "shared" object may have existed before the pickle, which therefore must not change it."""
     items: list[Any] = field(default_factory=list)
     """A dictionary's keys and values in turn, or a dtype's arguments and then its state."""
-    passed_on: bool = False
-    """Whether other code may hold a reference to it."""
+    escaped: bool = False
+    """Whether it has escaped, so that other code may hold a reference to it."""
     guarded: Name | None = None
-    """A guarded name that it holds, and that must not be passed on with it."""
+    """A guarded name that it holds, and that must not escape with it."""
 
 
 class _ArrayArguments(tuple[Any, ...]):
@@ -90,8 +93,8 @@ class PickleReader:
         log: Receives the problems.
         check_bytes: Is given each byte string in a pickle, and whether it is certain to be loaded.
         torchscript: Whether the pickle belongs to a TorchScript archive.
-        trial: Whether the bytes may be anything. They are then read as leniently as any unpickler
-            would read them, and without joblib's extension.
+        trial: Whether the bytes may not be a pickle at all. They are then read as leniently as
+            any unpickler would read them, and without joblib's extension.
     """
 
     def __init__(
@@ -108,7 +111,7 @@ class PickleReader:
         self.trial = trial
         self.names: list[Name] = []
         self.strings: set[tuple[str, str]] = set()
-        """Each string that is stored or passed on, after its dictionary key if it has one."""
+        """A pair (dictionary key or "", string) for each string that is stored or escapes."""
         self.reached_call = False
         """Whether a pickle got as far as a call, or its end."""
         self.has_joblib_arrays = False
@@ -177,7 +180,7 @@ class PickleReader:
             return self._import(*operands)
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
             if op == "NEWOBJ_EX":  # its keywords are not followed, so a guarded name may have none
-                self._pass_on(operands)
+                self._escape(operands)
             return self._call(operands[0], operands[1])
         if op == "OBJ":
             return self._call(operands[0], self._tuple(operands[1:]))
@@ -188,7 +191,7 @@ class PickleReader:
         if op.startswith("SETITEM") or op.endswith("DICT"):
             target = operands.pop(0) if op.startswith("SETITEM") else Record("dict")
             return self._set_items(target, operands)
-        self._pass_on(operands)
+        self._escape(operands)
         if op == "STOP":
             self.reached_call = True
             return operands[0]
@@ -230,21 +233,21 @@ class PickleReader:
             case [Name(name="_reconstruct"), _ArrayArguments() as inner, *others]:
                 receivers, array_class = _ARRAY_WRAPPERS, inner.guarded
             case _:
-                self._pass_on(items)
+                self._escape(items)
                 return tuple(items)
-        self._pass_on(others)
+        self._escape(others)
         arguments = _ArrayArguments(items)
         arguments.guarded = array_class
         arguments.receivers = receivers
         return arguments
 
-    def _pass_on(self, values: Iterable[Any]) -> None:
-        """Check values that go where their use can no longer be followed."""
+    def _escape(self, values: Iterable[Any]) -> None:
+        """Check values that escape, which means that their later use cannot be tracked."""
         for value in values:
             if isinstance(value, str):
                 self.strings.add(("", value))
             elif isinstance(value, Record):
-                value.passed_on = True
+                value.escaped = True
                 value = value.guarded
             elif isinstance(value, _ArrayArguments):
                 value = value.guarded
@@ -255,7 +258,7 @@ class PickleReader:
     def _set_items(self, target: Any, items: list[Any]) -> Any:
         for key, value in zip(items[::2], items[1::2], strict=True):
             if not isinstance(key, str):
-                self._pass_on([key, value])
+                self._escape([key, value])
             elif _HOOK_ATTRIBUTES.fullmatch(key):
                 self.log.finding(f"sets {key}, which changes how an object is loaded", key)
             elif isinstance(value, str):
@@ -264,7 +267,7 @@ class PickleReader:
                 target.guarded = value  # the state of a joblib array
             else:
                 self.strings.add((key, stored_text(value)))
-                self._pass_on([value])
+                self._escape([value])
         return self._change(target, items)
 
     def _change(self, target: Any, items: list[Any]) -> Any:
@@ -279,7 +282,7 @@ class PickleReader:
         receivers = arguments.receivers if isinstance(arguments, _ArrayArguments) else ()
         if isinstance(function, Name) and function.name in receivers:
             return Record("object")
-        self._pass_on([arguments])
+        self._escape([arguments])
         match function:
             case Name(status="foreign") | Record(kind="foreign"):
                 return Record("foreign")
@@ -296,7 +299,9 @@ class PickleReader:
         return Record("foreign")
 
     def _restricted_call(self, function: Name, arguments: tuple[Any, ...]) -> Any:
-        """The calls of guarded and configurable names that their formats make."""
+        """Allow a call of a guarded or configurable name only in a form that its own library
+        writes.
+        """
         match function.name, arguments:
             case name, () if function.status == "configurable" or name == "_WrappedHook":
                 return Record("object")
@@ -313,8 +318,11 @@ class PickleReader:
                 return Record("function")
             case "_make_skel_func", (_, _, Record(kind="dict") | None):
                 return Record("function")
-            case "_fill_function" | "_function_setstate", (Record(kind="function") as made, *_):
-                return made
+            case "_fill_function" | "_function_setstate", (
+                Record(kind="function") as function_record,
+                *_,
+            ):
+                return function_record
             case "_make_cell" | "_make_empty_cell" | "CellType", _:
                 return Record("object")
             case "subimport", (str(module),):
@@ -373,7 +381,7 @@ def _item_size(dtype: Any) -> int | None:
             return int(code[1:].removeprefix("-"))
         case [(str(code), 0, 1), (*_, int(size), _, int(flags))] if code[0] in "SUV" and size > 0:
             return None if flags & 1 else size  # the lowest flag says that it holds objects
-    raise ValueError("a joblib array has an unusual dtype")
+    raise ValueError("a joblib array has an unsupported dtype")
 
 
 def _is_record(value: Any, kind: str) -> bool:
@@ -381,7 +389,7 @@ def _is_record(value: Any, kind: str) -> bool:
 
 
 def _is_private_dict(value: Any) -> bool:
-    return _is_record(value, "dict") and not value.passed_on
+    return _is_record(value, "dict") and not value.escaped
 
 
 def _is_array_class(value: Any) -> bool:

@@ -10,13 +10,13 @@ Interval = tuple[float, float]
 
 
 def proportion_interval(successes: int, trials: int) -> Interval:
-    """Clopper-Pearson: it never covers less than it says."""
+    """The Clopper-Pearson interval, whose coverage is never below its nominal level."""
     low, high = scipy.stats.binomtest(successes, trials).proportion_ci()
     return float(low), float(high)
 
 
 def mean_interval(values: ArrayLike) -> Interval:
-    """Student's t, for two or more independent values."""
+    """Student's t interval for the mean of two or more independent values."""
     sample = finite(values)
     if len(sample) < 2:
         raise ValueError("an interval needs two values")

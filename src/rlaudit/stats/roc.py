@@ -11,14 +11,17 @@ from rlaudit.stats.tests import Floats, finite
 
 
 def auc(positives: ArrayLike, negatives: ArrayLike) -> float:
-    """The chance that a positive outscores a negative; a tie counts half."""
+    """The area under the ROC curve: the probability that a positive outscores a negative.
+
+    A tie counts as one half.
+    """
     a, b = finite(positives), finite(negatives)
     ranks = stats.rankdata(np.concatenate([a, b]))[: len(a)]
     return float((ranks.mean() - (len(a) + 1) / 2) / len(b))
 
 
 def auc_interval(area: float, positives: int, negatives: int) -> Interval:
-    """Newcombe's 95% score interval, which keeps a width when the separation is perfect."""
+    """Newcombe's 95% score interval for an AUC, which has a width even at perfect separation."""
     z = stats.norm.ppf(0.975)
 
     def excess(true: float) -> float:
@@ -32,7 +35,7 @@ def auc_interval(area: float, positives: int, negatives: int) -> Interval:
 
 
 def detectable_auc(positives: int, negatives: int, alpha: float, power: float = 0.8) -> float:
-    """The smallest true AUC that a rank-sum test at `alpha` finds with chance `power`."""
+    """The smallest true AUC that a rank-sum test at `alpha` detects with probability `power`."""
     critical = 0.5 + stats.norm.isf(alpha) * auc_deviation(0.5, positives, negatives)
     if critical >= 1:
         return 1.0
@@ -61,14 +64,16 @@ def tpr_at_fpr(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> float:
 
 
 def negatives_needed(fpr: float) -> int:
-    """With fewer, no threshold is known to have at most `fpr` false positives at 95% confidence."""
+    """The fewest negatives that can show a false-positive rate of at most `fpr`, at 95%
+    confidence.
+    """
     return math.ceil(math.log(0.05) / math.log1p(-fpr))
 
 
 def tpr_interval(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> Interval | None:
-    """95% for the true-positive rate at `fpr`, allowing for doubt about the threshold too.
+    """A 95% interval for the true-positive rate at `fpr`, including the threshold's uncertainty.
 
-    None if there are too few negatives to say.
+    It is None if there are too few negatives.
     """
     a, b = finite(positives), np.sort(finite(negatives))[::-1]
     if len(b) < negatives_needed(fpr):
@@ -81,7 +86,7 @@ def tpr_interval(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> Inte
 def decision_metrics(
     positives: ArrayLike, negatives: ArrayLike, threshold: float
 ) -> dict[str, float]:
-    """How well "above `threshold`" decides. A ratio with nothing below the line is 0."""
+    """Classification metrics for the rule "above `threshold`". A zero denominator gives 0."""
     a, b = finite(positives), finite(negatives)
     tp, fp = int(np.sum(a > threshold)), int(np.sum(b > threshold))
     fn, tn = len(a) - tp, len(b) - fp

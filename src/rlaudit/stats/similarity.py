@@ -1,4 +1,4 @@
-"""How alike two arrays are."""
+"""Similarity measures for arrays."""
 
 from typing import Any
 
@@ -7,6 +7,6 @@ from numpy.typing import NDArray
 
 
 def cosine(a: NDArray[Any], b: NDArray[Any]) -> float:
-    """Of the flattened arrays; 0 if either is all zeros."""
+    """The cosine similarity of the flattened arrays, or 0 if either is all zeros."""
     lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
     return float(np.clip(np.vdot(a, b) / lengths, -1, 1)) if lengths > 0 else 0.0

@@ -12,7 +12,7 @@ PERMUTATIONS = 19_999
 
 
 def finite(values: ArrayLike) -> Floats:
-    """NaN compares as false with everything, which a test would read as strong evidence."""
+    """`values` as an array. NaN is refused, since a test would read it as strong evidence."""
     array = np.asarray(values, dtype=np.float64)
     if array.size == 0 or not np.isfinite(array).all():
         raise ValueError("a statistic needs at least one value, and all of them finite")
@@ -20,14 +20,14 @@ def finite(values: ArrayLike) -> Floats:
 
 
 def rank_p_value(score: float, null_scores: ArrayLike) -> float:
-    """P-value of `score` among exchangeable `null_scores`, shape (references,)."""
+    """The conformal (rank) p-value of `score` among exchangeable `null_scores`, a flat array."""
     null = finite(null_scores)
     # A tie is no evidence, so it counts for the null.
     return (1 + int(np.count_nonzero(null >= finite(score)))) / (1 + len(null))
 
 
 def references_needed(alpha: float) -> int:
-    """The fewest references among which a rank can reach `alpha`."""
+    """The fewest null scores with which `rank_p_value` can reach `alpha`."""
     return math.ceil(1 / alpha) - 1
 
 
@@ -40,11 +40,11 @@ def rank_sum_p_value(
     if np.ptp(pooled) == 0:
         return 1.0
     if len(np.unique(pooled)) == len(pooled):
-        # The normal limit errs on the safe side in the tail, and is close from here on.
+        # The normal approximation is conservative in the tail, and accurate above this size.
         small = len(a) * len(b) <= 2500
         method = "exact" if small else "asymptotic"
         return float(scipy.stats.mannwhitneyu(a, b, alternative="greater", method=method).pvalue)  # type: ignore[call-overload]
-    # With many ties the normal limit can be far too small: count permutations instead.
+    # With many ties the normal approximation can be far too small, so permutations are counted.
     ranks = scipy.stats.rankdata(pooled)
     labels = np.arange(len(pooled)) < len(a)
     return permutation_p_value(
@@ -58,7 +58,7 @@ def permutation_p_value(
     rng: np.random.Generator,
     permutations: int,
 ) -> float:
-    """P-value of `labels` among its shuffles. `statistic` maps (rows, units) to (rows,)."""
+    """The p-value of a permutation test of `labels`. `statistic` maps (rows, units) to (rows,)."""
     row = labels.astype(np.float64)[None]
     null = [
         statistic(rng.permuted(np.repeat(row, min(500, permutations - done), axis=0), axis=1))
@@ -79,27 +79,28 @@ def prediction_p_value(score: float, null_scores: ArrayLike) -> float:
 
 
 def bounded_mean_p_value(values: ArrayLike, mean: float) -> float:
-    """P-value for "the mean of independent `values` in [-1, 1] exceeds `mean`".
+    """The p-value for "the mean of independent `values` in [-1, 1] exceeds `mean`".
 
-    Under the null, betting a fixed share of one's wealth on each value is at best a fair game, so
-    by Markov's inequality one over the final wealth is a p-value, whatever the distribution.
+    This is a test by betting. Under the null, the wealth from betting a fixed fraction on each
+    value is a supermartingale, and so is its average over several fractions. By Markov's
+    inequality, one over the final wealth is then a p-value for any distribution.
     """
     sample = finite(values)
     if np.abs(sample).max() > 1:
         raise ValueError("the values must lie in [-1, 1]")
     bets = np.linspace(0.05, 0.95, 10)[:, None] / (1 + mean)
-    of_each_bet = np.log1p(bets * (sample - mean)).sum(axis=1)
-    log_wealth = scipy.special.logsumexp(of_each_bet) - np.log(len(bets))
+    log_wealth_per_bet = np.log1p(bets * (sample - mean)).sum(axis=1)
+    log_wealth = scipy.special.logsumexp(log_wealth_per_bet) - np.log(len(bets))
     return float(np.exp(-max(log_wealth, 0)))
 
 
 def bonferroni(p_value: float, tests: int) -> float:
-    """`p_value` corrected for being the best of `tests`, however they depend on each other."""
+    """The Bonferroni correction for the best of `tests` p-values, valid under any dependence."""
     return min(1.0, p_value * tests)
 
 
 def holm(p_values: ArrayLike) -> Floats:
-    """Holm's corrected p-values, in the order given, however the tests depend on each other."""
+    """The Holm-corrected p-values, in the order given. They are valid under any dependence."""
     raw = np.asarray(p_values, dtype=np.float64)
     order = np.argsort(raw)
     corrected = np.empty_like(raw)

@@ -1,4 +1,4 @@
-"""The classes and functions that model files may name. `check` and the loader share this list.
+"""The allowlist of classes and functions that model files may name, for `check` and the loader.
 
 A library may call whatever a file names, with arguments from the same file. So a name is harmless
 only if no arguments make it import a module, return an attribute that the file names, unpickle, or
@@ -17,7 +17,7 @@ Status = Literal["harmless", "guarded", "configurable", "foreign"]
 - harmless: in any way.
 - guarded: only in the calls that its format makes, where `check` can see the arguments.
 - configurable: as a reference. The class imports what its settings name, so those are checked too.
-- foreign: not at all.
+- foreign: not at all, since it is not on the allowlist.
 """
 
 _NUMBER_TYPES = """bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32

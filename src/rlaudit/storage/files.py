@@ -10,7 +10,7 @@ StrPath = str | os.PathLike[str]
 
 
 def expanded(path: StrPath) -> Path:
-    """`path` with its home folder. As in a shell, `~name` stays if there is no such user."""
+    """`path` with `~` expanded. As in a shell, `~name` stays if there is no such user."""
     return Path(os.path.expanduser(path))
 
 
@@ -41,7 +41,7 @@ def first_bytes(path: Path, count: int = 32) -> bytes:
 
 
 def read_limited(path: Path, limit: int) -> bytes:
-    """The bytes of a file that has no reason to be larger than `limit`."""
+    """The bytes of a file, which is refused if it is larger than `limit`."""
     if not existing(path).is_file():
         raise InputError(f"{path} is a folder. Name the file itself.")
     if path.stat().st_size > limit:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 
 class Inert:
-    """Stands for a call that the pickle asked for, and remembers what it was given."""
+    """A record of a call that the pickle asked for, with its arguments and state. Nothing is
+    called.
+    """
 
     path: ClassVar[str]
     args: tuple[Any, ...]
@@ -35,7 +37,7 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
-    """Only for a pickle that has passed `pickles.scan_pickle`, which bounds its time and memory."""
+    """Use it only after `pickles.scan_pickle`, which bounds the time and memory that it needs."""
 
     def find_class(self, module: str, name: str) -> type[Inert]:
         return type("Inert", (Inert,), {"path": f"{module}.{name}"})

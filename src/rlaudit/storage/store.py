@@ -21,17 +21,16 @@ _NEWER_FORMATS = {"marks key": 4}
 """The kinds of file whose newest format is later than that of the others."""
 MAX_BYTES = 2**31
 MAX_HEADER = 2**22
-_CURE = "Copy it again from its source."
+_FIX = "Copy it again from its source."
 
 
 @dataclass(frozen=True)
 class Record:
-    """What one stored object consists of."""
+    """The content of one stored policy or key."""
 
     header: dict[str, Any]
     arrays: Mapping[str, NDArray[Any]]
-    format: int = 1
-    """The earliest version that can hold it, so that earlier releases open what they can."""
+    format: int = NEWEST_FORMAT
 
     def digest(self) -> str:
         """SHA-256 of the content, whatever its layout on disk."""
@@ -48,7 +47,7 @@ def is_safetensors(path: Path) -> bool:
 
 def is_ours(path: Path) -> bool:
     """Whether rlaudit wrote this safetensors file."""
-    with as_input_error(f"{path} is damaged or cut short", _CURE):
+    with as_input_error(f"{path} is damaged or cut short", _FIX):
         return "rlaudit" in _metadata(path)
 
 
@@ -65,14 +64,14 @@ def record_bytes(kind: str, record: Record) -> bytes:
 
 def stored_kind(path: Path) -> str:
     """Whether one of our files is a "policy", a "key" or a "marks key"."""
-    with as_input_error(f"{path} is damaged or cut short", _CURE):
+    with as_input_error(f"{path} is damaged or cut short", _FIX):
         return str(_envelope(path)["kind"])
 
 
 @contextmanager
 def open_record(path: Path, kind: str) -> Iterator[Record]:
-    """The record in `path`. A failure to make sense of it inside the block is the file's fault."""
-    with as_input_error(f"{path} is damaged or cut short", _CURE):
+    """Read the record in `path`. An exception inside the block is reported as a damaged file."""
+    with as_input_error(f"{path} is damaged or cut short", _FIX):
         envelope = _envelope(path)
         if envelope["kind"] != kind:
             raise InputError(
@@ -87,18 +86,16 @@ def open_record(path: Path, kind: str) -> Iterator[Record]:
             )
         record = Record(envelope["header"], safetensors.numpy.load_file(path), envelope["format"])
         if record.digest() != envelope["sha256"]:
-            raise InputError(f"{path} does not match its own checksum. {_CURE}")
+            raise InputError(f"{path} does not match its own checksum. {_FIX}")
         yield record
 
 
 def _metadata(path: Path) -> dict[str, str]:
     header = int.from_bytes(first_bytes(path, 8), "little")
-    for size, limit, what in (
-        (header, MAX_HEADER, "'s header"),
-        (path.stat().st_size, MAX_BYTES, ""),
-    ):
-        if size > limit:
-            raise InputError(f"{path}{what} is over the limit of {limit // 2**20} MB. {_CURE}")
+    if header > MAX_HEADER:
+        raise InputError(f"{path}'s header is over the limit of {MAX_HEADER // 2**20} MB. {_FIX}")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MB. {_FIX}")
     with safetensors.safe_open(path, framework="numpy") as file:
         return dict(file.metadata() or {})
 

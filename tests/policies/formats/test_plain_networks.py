@@ -157,8 +157,8 @@ def test_a_choice_among_networks_or_heads_is_the_users(save):
         ("fc1 fc2 fc3", {"action_scale": torch.ones(3)}, "it has action_scale"),
         ("fc1 fc2 fc3", {"obs_std": torch.ones(4)}, "it has obs_std"),
         ("fc1 fc2 fc3", {"scaler.std": torch.ones(4)}, "it has scaler.std"),
-        ("net.0 net.3 net.6", {}, "what stands between its layers"),
-        ("net.0 net.1 net.3", {}, "what stands between its layers"),
+        ("net.0 net.3 net.6", {}, "what lies between its layers"),
+        ("net.0 net.1 net.3", {}, "what lies between its layers"),
     ],
 )
 def test_anything_but_a_chain_of_dense_layers_needs_the_module(save, names, more, message):

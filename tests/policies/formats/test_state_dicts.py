@@ -200,7 +200,7 @@ def test_weights_that_do_not_fit_or_fit_twice_or_are_nan_are_refused(save):
     weights = Plain().state_dict()
     for content, message in (
         (weights | {"last.bias": torch.zeros(9)}, r"last.bias has shape \(9,\), not \(3,\)"),
-        (weights | {"extra": SEEN}, "no place for extra"),
+        (weights | {"extra": SEEN}, "the module has no extra"),
         (weights | {"last.bias": torch.full((3,), torch.nan)}, "NaN"),
         ({"actor": weights, "target": weights}, "actor, target"),
     ):

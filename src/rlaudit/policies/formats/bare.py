@@ -1,4 +1,8 @@
-"""Building a policy from nodes, for a file that records little or nothing of its spaces."""
+"""Building a policy from nodes, for a file that does not record its spaces.
+
+Such a policy is called bare. It takes its spaces from the first environment or log that it is used
+with, and whatever depends on them is stored as an open question in its `Origin`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +15,7 @@ from gymnasium.spaces import Box
 from rlaudit.core.errors import InputError
 from rlaudit.policies.fitting import fills_unit, network_samples, rescaling_warnings
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
-from rlaudit.policies.formats.moments import own_entry, unknown_entries
+from rlaudit.policies.formats.running_statistics import known_entry, unknown_entries
 from rlaudit.policies.formats.statistics_files import read_statistics_file
 from rlaudit.policies.graph.nodes import Node, affine
 from rlaudit.policies.graph.program import Program
@@ -33,8 +37,8 @@ def annotate_origin(origin: Origin, *warnings: str, **facts: object) -> Origin:
     return origin.model_copy(update={"warnings": (*origin.warnings, *warnings), **facts})
 
 
-def asking(origin: Origin, question: Question, text: str = "") -> Origin:
-    """`origin` with a question for the spaces to settle.
+def with_open_question(origin: Origin, question: Question, text: str = "") -> Origin:
+    """`origin` with a question that can be answered only once the spaces are known.
 
     Until then it has a warning, which is the policy's name followed by `text`.
     """
@@ -44,12 +48,12 @@ def asking(origin: Origin, question: Question, text: str = "") -> Origin:
     )
 
 
-def asking_about_rescaling(origin: Origin) -> Origin:
+def with_rescaling_question(origin: Origin) -> Origin:
     text = (
         "gives values in [-1, 1], and does not say whether they were rescaled to the actions. "
         "Pass --rescale."
     )
-    return annotate_origin(asking(origin, "rescale", text), outputs="unit")
+    return annotate_origin(with_open_question(origin, "rescale", text), outputs="unit")
 
 
 def given_normalizer(options: LoadOptions, size: int | None, name: str) -> Normalizer | None:
@@ -81,7 +85,7 @@ def bare_policy(
     options: LoadOptions,
     normalizer: Normalizer | None = None,
 ) -> Network:
-    """A policy that takes its spaces from the first environment that it meets.
+    """A policy that takes its spaces from the first environment or log that it is used with.
 
     `outputs` is the action space if the outputs are known to be logits of discrete actions.
     """
@@ -104,39 +108,46 @@ def bare_policy(
         actions, outputs = Box(low, high, shape_of(actions), np.float32), "continuous"
     elif options.rescale == "env":
         outputs = "stretch"
-    elif options.rescale is None and outputs == "values" and _within_one(policy):
+    elif options.rescale is None and outputs == "values" and _outputs_in_unit_range(policy):
         outputs = "unit"
     if outputs == "unit" and options.rescale is None:
-        origin = asking_about_rescaling(origin)
+        origin = with_rescaling_question(origin)
     elif outputs == "unit":
         outputs = "values"
     origin = annotate_origin(origin, outputs=outputs)
     return replace(policy, nodes=tuple(layers), action_space=actions, origin=origin)
 
 
-def lift_scaling(nodes: Sequence[Node]) -> tuple[list[Node], Normalizer | None]:
-    """Take a leading scale, shift and clip out as observation statistics, as a zip holds them."""
-    scale, shift, rest = np.ones(1), np.zeros(1), list(nodes)
+def extract_normalizer(nodes: Sequence[Node]) -> tuple[list[Node], Normalizer | None]:
+    """Split a leading scale, shift and clip from `nodes`, and return them as a `Normalizer`.
+
+    The policy then has the same form as one whose file stores its observation statistics apart.
+    """
+    scale, shift = np.ones(1), np.zeros(1)
+    rest = list(nodes)
 
     def starts_with(op: str) -> bool:
-        """Whether that node comes first, and no later one reads the input past it."""
+        """Whether the first node is `op`, and no later node reads the input directly."""
         bypassed = any(back > i + 1 for i, node in enumerate(rest[1:]) for back in node.inputs)
         return len(rest) > 1 and rest[0].op == op and not bypassed
 
     while starts_with("affine") and (rest[0].tensors["scale"] > 0).all():
-        times, plus = (rest[0].tensors[k].double().numpy().ravel() for k in ("scale", "shift"))
-        scale, shift, rest = scale * times, shift * times + plus, rest[1:]
+        factor, offset = (rest[0].tensors[k].double().numpy().ravel() for k in ("scale", "shift"))
+        scale, shift = scale * factor, shift * factor + offset
+        rest = rest[1:]
     if len(rest) == len(nodes):
         return rest, None
     clip = np.inf
     if starts_with("hardtanh") and rest[0].options["min_val"] == -rest[0].options["max_val"] < 0:
-        clip, rest = rest[0].options["max_val"], rest[1:]
+        clip = rest.pop(0).options["max_val"]
     mean, std = (np.array(x, np.float32) for x in np.broadcast_arrays(-shift / scale, 1 / scale))
     return rest, Normalizer(mean, std, clip)
 
 
-def unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] = ()) -> Origin:
-    """`origin` with a warning that observations are not scaled, unless an option settles that."""
+def warn_unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] = ()) -> Origin:
+    """`origin` with a warning that observations are not scaled, unless an option gives the
+    scaling.
+    """
     if options.gives_scaling:
         return origin
     note = (
@@ -147,22 +158,23 @@ def unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] = ()) 
     return annotate_origin(origin, note, silent_on_statistics=True)
 
 
-def _within_one(policy: Network) -> bool:
+def _outputs_in_unit_range(policy: Network) -> bool:
     if policy.nodes and policy.nodes[-1].op in ("tanh", "softsign"):
         return True
     return fills_unit(network_samples(policy))
 
 
-def kept_apart(
+def embedded_normalizer(
     saved: Any, origin: Origin, options: LoadOptions
 ) -> tuple[Normalizer | None, Origin]:
-    """The statistics in a checkpoint's own entry for them, unless an option gives the scaling.
+    """The observation statistics that a checkpoint stores beside its weights.
 
-    Any other entry that looks like statistics is named in a warning.
+    The user's scaling options take precedence. Any unknown entry that looks like statistics is
+    named in a warning.
     """
     if options.gives_scaling:
         return None, origin
-    if normalizer := own_entry(saved):
+    if normalizer := known_entry(saved):
         return normalizer, origin
     if not (unused := unknown_entries(saved)):
         return None, origin

@@ -1,6 +1,6 @@
 """The parameters that Brax's trainers return, as `brax.io.model.save_params` pickles them.
 
-They are the observation statistics, the policy's Flax parameters, and at times the critic's.
+They are the observation statistics, the policy's Flax parameters, and sometimes the critic's.
 """
 
 from pathlib import Path
@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, inputs_of
+from rlaudit.policies.formats.checkpoints import HIDDEN_ACTIVATION, Checkpoint
+from rlaudit.policies.formats.layers import input_size
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.mlp import as_state_dict, with_flax_defaults
 from rlaudit.policies.formats.parameter_trees import brax_statistics, leaves
@@ -27,7 +28,7 @@ _NETWORK_KEYS = """
 """
 """The arguments of Brax's network factories. Those after the first two lines cannot change the
 deterministic action."""
-_DEVIATION = r"Dense_1\.|std_(log)?param\."
+_STD_TENSORS = r"Dense_1\.|std_(log)?param\."
 _LAYER_NORM_EPSILON = 1e-6
 
 
@@ -49,10 +50,10 @@ def read_brax(tree: Any, path: Path, options: LoadOptions) -> Network:
         nodes = _normal(file, network)
     else:
         nodes = _tanh_normal(file, network)
-    file.check_all_used(_DEVIATION)
+    file.check_all_used(_STD_TENSORS)
     usual = "swish for PPO, relu for SAC and ES, and elu for APG"
     nodes = with_flax_defaults(file.activated(nodes, network.get("activation"), usual))
-    inputs = inputs_of(nodes[0])
+    inputs = input_size(nodes[0])
     return file.policy(nodes, inputs, "continuous", _normalizer(file, tree, network, inputs))
 
 
@@ -61,7 +62,7 @@ def _mlp(file: Checkpoint, prefix: str) -> list[Node]:
     nodes: list[Node] = []
     index = 0
     while file.has(f"{prefix}hidden_{index}"):
-        nodes += [file.layer(f"{prefix}hidden_{index}"), HIDDEN]
+        nodes += [file.layer(f"{prefix}hidden_{index}"), HIDDEN_ACTIVATION]
         if norm := file.part(f"{prefix}LayerNorm_{index}"):
             tensors = {"scale": norm["scale"], "shift": norm["bias"]}
             nodes.append(Node("layernorm", tensors, {"eps": _LAYER_NORM_EPSILON}))
@@ -72,7 +73,7 @@ def _mlp(file: Checkpoint, prefix: str) -> list[Node]:
 
 
 def _tanh_normal(file: Checkpoint, network: Settings) -> list[Node]:
-    """The last layer gives a Gaussian's means and then its deviations. Actions are squashed."""
+    """The last layer gives a Gaussian's means and then its scales. The mean goes through tanh."""
     nodes = _mlp(file, "")[:-1]
     if nodes[-1].op != "linear" or nodes[-1].units % 2:
         raise file.unknown("output layer")
@@ -97,7 +98,7 @@ def _normal(file: Checkpoint, network: Settings) -> list[Node]:
 
 def _normalizer(file: Checkpoint, tree: Any, network: Settings, inputs: int) -> Normalizer | None:
     """Brax collects and saves statistics whether or not the policy uses them."""
-    is_normalized = file.settings.switch("normalize_observations")
+    is_normalized = file.settings.boolean("normalize_observations")
     if file.options.gives_scaling or is_normalized is False:
         return None
     if is_normalized is None:

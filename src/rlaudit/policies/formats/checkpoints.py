@@ -1,4 +1,4 @@
-"""What the readers of training libraries' checkpoints share: layers by name, and settings."""
+"""The shared parts of the readers of training libraries' checkpoints."""
 
 import re
 from collections.abc import Sequence
@@ -12,22 +12,23 @@ from torch import Tensor
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.formats.bare import (
     annotate_origin,
-    asking,
     bare_policy,
     given_normalizer,
     origin_of,
+    with_open_question,
 )
+from rlaudit.policies.formats.layers import clip_node, norm_layer, normalizer_nodes
 from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, LoadOptions
 from rlaudit.policies.formats.settings import Settings, read_settings, settings_beside
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.graph.nodes import Node, affine
+from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network, Normalizer
 from rlaudit.policies.policy import Origin, Outputs, Question
 from rlaudit.policies.spaces import Space, unbounded, width
 from rlaudit.storage.files import existing, sha256
 
-HIDDEN = Node("hidden activation")
+HIDDEN_ACTIVATION = Node("hidden activation")
 """A placeholder for the activation, until the settings or the user have named it."""
 _USE_MODULE = "Pass --module module:attribute, for a class or a function that builds the network."
 _JAX_LIBRARIES = ("Brax", "Flax")
@@ -49,32 +50,17 @@ def activation_named(name: object) -> Node:
     return Node(kind)
 
 
-def clipped(bound: float) -> Node:
-    return Node("hardtanh", options={"min_val": -float(bound), "max_val": float(bound)})
-
-
-def clipping(bound: float) -> list[Node]:
-    """The node that clips to `bound`, unless that is infinite."""
-    return [clipped(bound)] if np.isfinite(bound) else []
-
-
-def as_nodes(normalizer: Normalizer) -> list[Node]:
-    scaling = affine(1 / normalizer.std, -normalizer.mean / normalizer.std)
-    return [scaling, *clipping(normalizer.clip)]
-
-
-def inputs_of(layer: Node) -> int:
-    return int(layer.tensors["weight_ih" if layer.memory_size else "weight"].shape[1])
-
-
 class Checkpoint:
-    """A state dict that is being turned into nodes. It notes which tensors were used, so that a
-    network with parts that the reader does not know is refused, and never run without them."""
+    """A state dict that is being converted to nodes.
+
+    It records which tensors were used. A network with parts that the reader does not know is
+    therefore refused, and never run without them.
+    """
 
     def __init__(
-        self, library: str, state: Any, path: Path, options: LoadOptions, *usable: str
+        self, library: str, state: Any, path: Path, options: LoadOptions, *accepted: str
     ) -> None:
-        options.only(f"a checkpoint of {library}", "rescale", *SCALING, *usable)
+        options.only(f"a checkpoint of {library}", "rescale", *SCALING, *accepted)
         self.library = library
         self.advice = "Export it as ONNX." if library in _JAX_LIBRARIES else _USE_MODULE
         """What to do with a network that the reader cannot rebuild."""
@@ -83,12 +69,16 @@ class Checkpoint:
         self.tensors = tensors_in(state)
         self.origin: Origin = origin_of(path, options)
         self.settings = Settings()
-        self.hidden_name, _, self.last_name = (options.activation or "").partition(",")
+        self.hidden_activation_name, _, self.output_activation_name = (
+            options.activation or ""
+        ).partition(",")
         self._used = set[str]()
-        self._last_name_used = False
+        self._output_activation_used = False
 
     def find_settings(self, *keys: str) -> None:
-        """Read `--config`, or else the first usual file that has one of these settings."""
+        """Read `--config`, or else the first settings file near the checkpoint that has one of
+        `keys`.
+        """
         if self.options.config is not None:
             file = existing(self.options.config)
             self.settings = Settings(read_settings(file), file)
@@ -110,11 +100,13 @@ class Checkpoint:
         )
 
     def check_sizes(self, listed: Any, nodes: Sequence[Node]) -> None:
-        """Refuse settings that list other layers, since they belong to another run."""
+        """Refuse settings that list other layer sizes, since they belong to another run."""
         sizes = [node.units for node in nodes if node.op == "linear"]
-        plain = isinstance(listed, list) and all(type(n) is int and n > 0 for n in listed)
-        if plain and listed != sizes:
-            raise self.other_run(f"lists layers of {listed[:9]}", str(sizes))
+        is_list_of_sizes = isinstance(listed, list) and all(
+            type(n) is int and n > 0 for n in listed
+        )
+        if is_list_of_sizes and listed != sizes:
+            raise self.settings_mismatch(f"lists layers of {listed[:9]}", str(sizes))
 
     def check_statistics(self, expected: bool | None, normalizer: Normalizer | None) -> None:
         """Refuse a file that lacks the observation statistics which its settings call for."""
@@ -124,7 +116,7 @@ class Checkpoint:
                 "no statistics. Pass --normalize, or --raw-observations."
             )
 
-    def other_run(self, claim: str, found: str) -> LoadOptionError:
+    def settings_mismatch(self, claim: str, found: str) -> LoadOptionError:
         return LoadOptionError(
             f"{self.settings.file} {claim}, but {self.path} has {found}. Name this run's "
             "settings with --config."
@@ -134,16 +126,16 @@ class Checkpoint:
         self.origin = annotate_origin(self.origin, warning)
 
     def ask(self, question: Question, text: str = "") -> None:
-        self.origin = asking(self.origin, question, text)
+        self.origin = with_open_question(self.origin, question, text)
 
     def has(self, name: str) -> bool:
         return any(key == name or key.startswith(f"{name}.") for key in self.tensors)
 
     def part(self, name: str) -> dict[str, Tensor]:
         """The tensors of the module `name` itself, without those of the modules inside it."""
-        own = {key: x for key, x in self.tensors.items() if key.rpartition(".")[0] == name}
-        self._used |= own.keys()
-        return {key.rpartition(".")[2]: tensor for key, tensor in own.items()}
+        selected = {key: x for key, x in self.tensors.items() if key.rpartition(".")[0] == name}
+        self._used |= selected.keys()
+        return {key.rpartition(".")[2]: tensor for key, tensor in selected.items()}
 
     def children(self, name: str) -> list[str]:
         """The names of the modules directly inside `name`, in the file's order."""
@@ -152,35 +144,36 @@ class Checkpoint:
         return list(dict.fromkeys(key.partition(".")[0] for key in inside if "." in key))
 
     def layer(self, name: str) -> Node:
-        """A dense, convolutional or normalising layer."""
+        """A dense, convolutional or normalisation layer."""
         tensors = {key: tensor.float() for key, tensor in self.part(name).items()}
-        if "mu_W" in tensors:  # a noisy layer, which has no noise once it is trained
+        if "mu_W" in tensors:  # a NoisyNet layer, which acts with its mean weights in evaluation
             tensors = {"weight": tensors["mu_W"], "bias": tensors["mu_bias"]}
         if "running_var" in tensors:
-            scale = tensors["weight"] / (tensors["running_var"] + 1e-5).sqrt()
-            return affine(scale, tensors["bias"] - scale * tensors["running_mean"])
+            return norm_layer(tensors)
         if "weight" not in tensors or tensors.keys() - {"weight", "bias"}:
             raise self.unknown(name)
         if tensors["weight"].ndim == 1:
-            parts = {"scale": tensors["weight"], "shift": tensors["bias"]}
-            return Node("layernorm", parts, {"eps": 1e-5})
+            return norm_layer(tensors)
         return Node("linear" if tensors["weight"].ndim == 2 else "conv", tensors)
 
-    def sequence(self, name: str, *, activated: bool, between: Node = HIDDEN) -> list[Node]:
-        """A `torch.nn.Sequential`, in which a skipped number is an activation.
+    def sequence(
+        self, name: str, *, activated: bool, between: Node = HIDDEN_ACTIVATION
+    ) -> list[Node]:
+        """The layers of a `torch.nn.Sequential`. A gap in their indices is the activation
+        `between`.
 
-        If `activated`, its last dense layer has one too.
+        If `activated` is true, that activation also follows the last dense layer.
         """
         nodes: list[Node] = []
-        following = 0
+        next_index = 0
         lacks_activation = False
         for number in sorted(int(child) for child in self.children(name) if child.isdecimal()):
-            if number > following + bool(nodes):
-                raise self.unknown(f"{name}.{following}")
+            if number > next_index + bool(nodes):
+                raise self.unknown(f"{name}.{next_index}")
             layer = self.layer(f"{name}.{number}")
-            nodes += [between, layer] if number > following else [layer]
-            lacks_activation = bool(layer.units) or (lacks_activation and number == following)
-            following = number + 1
+            nodes += [between, layer] if number > next_index else [layer]
+            lacks_activation = bool(layer.units) or (lacks_activation and number == next_index)
+            next_index = number + 1
         return [*nodes, between] if activated and lacks_activation else nodes
 
     def recurrent(self, name: str) -> list[Node]:
@@ -189,23 +182,25 @@ class Checkpoint:
         while f"weight_ih_l{len(nodes)}" in tensors:
             suffix = f"_l{len(nodes)}"
             keys = [key for key in tensors if re.fullmatch(f"(weight|bias)_[ih]h{suffix}", key)]
-            own = {key.removesuffix(suffix): tensors.pop(key).float() for key in keys}
-            gates = len(own["weight_hh"]) / own["weight_hh"].shape[1]
+            selected = {key.removesuffix(suffix): tensors.pop(key).float() for key in keys}
+            gates = len(selected["weight_hh"]) / selected["weight_hh"].shape[1]
             if gates not in (3, 4):
                 raise self.unknown(name)
-            nodes.append(Node("gru" if gates == 3 else "lstm", own))
+            nodes.append(Node("gru" if gates == 3 else "lstm", selected))
         if tensors:
             raise self.unknown(f"{name}.{next(iter(tensors))}")
         return nodes
 
-    def last_activation(self, usual: object = None) -> list[Node]:
-        """The output activation: the second name of `--activation`, or else `usual`."""
-        self._last_name_used = True
-        node = activation_named(self.last_name or usual)
+    def last_activation(self, default: object = None) -> list[Node]:
+        """The output activation: the second name in `--activation`, or else `default`."""
+        self._output_activation_used = True
+        node = activation_named(self.output_activation_name or default)
         return [] if node.op == "identity" else [node]
 
     def check_all_used(self, ignored: str) -> None:
-        """`ignored` is a pattern for the starts of names that do not affect actions."""
+        """Refuse any tensor that was not read, unless its name starts with the pattern
+        `ignored`.
+        """
         for key in self.tensors:
             if key not in self._used and not re.match(ignored, key):
                 raise self.unknown(key)
@@ -217,21 +212,25 @@ class Checkpoint:
         )
 
     def activated(self, nodes: Sequence[Node], recorded: object, usual: str) -> list[Node]:
-        """`nodes` with the activation that the user or the settings name; else it is asked for."""
-        if self.last_name and not self._last_name_used:
+        """Replace each `HIDDEN_ACTIVATION` with the one from `--activation`, or else with
+        `recorded`.
+
+        If neither is known, the error asks for it, and suggests the library's `usual` one.
+        """
+        if self.output_activation_name and not self._output_activation_used:
             raise LoadOptionError(
                 f"{self.path} has no activation after its last layer. Give --activation one name."
             )
-        if not any(node.op == HIDDEN.op for node in nodes):
+        if not any(node.op == HIDDEN_ACTIVATION.op for node in nodes):
             return list(nodes)
-        if not (self.hidden_name or recorded):
+        if not (self.hidden_activation_name or recorded):
             raise LoadOptionError(
                 f"{self.path} is a checkpoint of {self.library}, which does not save its "
                 f"activation. Pass --activation (the usual one is {usual}), or the run's "
                 "settings as --config. For a PyTorch network of your own, pass --module."
             )
-        op = activation_named(self.hidden_name or recorded).op
-        return [replace(node, op=op) if node.op == HIDDEN.op else node for node in nodes]
+        op = activation_named(self.hidden_activation_name or recorded).op
+        return [replace(node, op=op) if node.op == HIDDEN_ACTIVATION.op else node for node in nodes]
 
     def policy(
         self,
@@ -251,13 +250,15 @@ class Checkpoint:
             normalizer = None
         if np.isfinite(clip_observations):
             normalizer = normalizer or given_normalizer(options, width(space), str(self.path))
-            scaling = as_nodes(normalizer) if normalizer else []
-            nodes = [clipped(clip_observations), *scaling, *nodes]
+            scaling = normalizer_nodes(normalizer) if normalizer else []
+            nodes = [clip_node(clip_observations), *scaling, *nodes]
             normalizer = None
             options = replace(options, normalize=None, pixel_scale=None)
         seed = self.settings.get("seed", "params.seed")
         origin = annotate_origin(
             self.origin, seed=seed if type(seed) is int and seed >= 0 else None
         )
-        with as_input_error(f"The layers of {self.path} do not follow each other", self.advice):
+        with as_input_error(
+            f"The layers of {self.path} have shapes that do not match", self.advice
+        ):
             return bare_policy(nodes, space, outputs, origin, options, normalizer)

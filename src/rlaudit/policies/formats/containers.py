@@ -1,4 +1,4 @@
-"""A policy's file taken apart, so that its floating-point numbers can be overwritten.
+"""Unpacking a policy's file, so that its floating-point numbers can be overwritten in place.
 
 Packing it again gives the same layout, without private text and without debugging information.
 """
@@ -13,6 +13,7 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,29 +21,34 @@ import torch
 from torch import Tensor
 
 from rlaudit.policies.formats.d3rlpy import is_bundle
-from rlaudit.policies.formats.description import KEY as DESCRIPTION
+from rlaudit.policies.formats.export_metadata import METADATA_KEY
 from rlaudit.policies.formats.programs.exported import dtype_of, tensor_records
 from rlaudit.policies.formats.redaction import Redactor, walk
 from rlaudit.policies.formats.sb3_release import NEEDED_ENTRY, minimal_data
 from rlaudit.policies.formats.tensors import (
+    LEGACY_MAGIC,
+    LEGACY_PICKLES,
     MAX_BYTES,
-    OLD_MAGIC,
-    OLD_PICKLES,
     archive_folder,
-    old_storages,
+    decode_pickle,
+    legacy_storages,
     open_zip,
     read_entry,
-    storage_types,
     too_large,
 )
-from rlaudit.storage.inert_pickle import Inert, InertUnpickler, path_of
-from rlaudit.storage.pickles import Names, scan_pickle, unpickle
+from rlaudit.storage.inert_pickle import path_of
+from rlaudit.storage.pickles import unpickle
 
-_SAFETENSORS = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
-_ONNX = {10: torch.half, 16: torch.bfloat16, 1: torch.float, 11: torch.double}
+_SAFETENSORS_DTYPES = {
+    "F16": torch.half,
+    "BF16": torch.bfloat16,
+    "F32": torch.float,
+    "F64": torch.double,
+}
+_ONNX_DTYPES = {10: torch.half, 16: torch.bfloat16, 1: torch.float, 11: torch.double}
 _MAX_BYTES_WITH_OPTIMIZERS = 4 * MAX_BYTES
-_SAVED_OBJECT = OLD_PICKLES - 2
-"""Which of the pickles in PyTorch's older format holds the object that was saved."""
+_SAVED_OBJECT_INDEX = LEGACY_PICKLES - 2
+"""Which of the pickles in PyTorch's legacy format holds the saved object."""
 
 
 @dataclass
@@ -50,11 +56,11 @@ class Contents:
     """The numbers in a file."""
 
     arrays: list[Tensor] = field(default_factory=list)
-    """Flat. What is written to them is in the file when it is next packed."""
+    """Flat arrays. Values that are written to them appear in the file when it is next packed."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Views of those arrays, by dotted name."""
     opaque: list[bytes] = field(default_factory=list)
-    """Whatever else may hold numbers, and cannot be overwritten."""
+    """All other data that may hold numbers. It cannot be overwritten."""
 
     def include(self, other: "Contents", prefix: str) -> None:
         self.arrays += other.arrays
@@ -73,13 +79,13 @@ class Unpacked:
 
 
 def unpack(content: bytes, redactor: Redactor) -> Unpacked:
-    """Of any file of PyTorch's, Stable-Baselines3's or d3rlpy's, or of safetensors."""
+    """Unpack a PyTorch, Stable-Baselines3, d3rlpy or safetensors file."""
     if content.startswith(b"PK"):
         return _zip(content, redactor)
     if is_bundle(content[:64]):
         return _d3rlpy_bundle(content, redactor)
-    if OLD_MAGIC in content[:32]:
-        return _old_torch_file(content, redactor)
+    if LEGACY_MAGIC in content[:32]:
+        return _legacy_torch_file(content, redactor)
     if content[8:10] == b'{"':
         return _safetensors(content, redactor)
     raise ValueError("rlaudit does not write its format")
@@ -102,14 +108,15 @@ def _d3rlpy_bundle(content: bytes, redactor: Redactor) -> Unpacked:
 
 def _safetensors(content: bytes, redactor: Redactor) -> Unpacked:
     start = 8 + int.from_bytes(content[:8], "little")
-    header, data = json.loads(content[8:start]), bytearray(content[start:])
+    header = json.loads(content[8:start])
+    data = bytearray(content[start:])
     contents = Contents()
     for name, entry in header.items():
         if name == "__metadata__":
             entry.update({key: redactor.text(text, key) for key, text in entry.items()})
             continue
         part = memoryview(data)[slice(*entry["data_offsets"])]
-        array = _float_array(part, _SAFETENSORS.get(entry["dtype"], torch.uint8))
+        array = _float_array(part, _SAFETENSORS_DTYPES.get(entry["dtype"], torch.uint8))
         if array is None:
             contents.opaque.append(bytes(part))
         else:
@@ -120,33 +127,25 @@ def _safetensors(content: bytes, redactor: Redactor) -> Unpacked:
     return Unpacked(contents, lambda: len(text).to_bytes(8, "little") + text + data)
 
 
-class _StorageReference(Inert):
-    path = "torch.storage.reference"
-
-
-class _TorchUnpickler(InertUnpickler):
-    def persistent_load(self, reference: Any) -> Inert:
-        return _StorageReference(*reference)
-
-
 def _torch_pickle(
-    pickled: bytes, storages: Mapping[str, bytearray | memoryview], redactor: Redactor
+    pickled: bytes, storage_of: Callable[[str], bytearray | memoryview], redactor: Redactor
 ) -> tuple[Contents, bytes]:
-    """The numbers that one of PyTorch's pickles refers to or holds, and that pickle redacted."""
-    scan_pickle(io.BytesIO(pickled), Names())
-    decoded = _TorchUnpickler(io.BytesIO(pickled)).load()
-    contents, arrays, floats = Contents(), {}, []
-    for key, dtype in storage_types(pickled, "it").items():
-        if (array := _float_array(storages[key], dtype)) is None:
-            contents.opaque.append(bytes(storages[key]))
+    """The numbers that a PyTorch pickle holds or refers to, and a redacted copy of the pickle."""
+    saved = decode_pickle(io.BytesIO(pickled), "it")
+    contents = Contents()
+    arrays = {}
+    floats = []
+    for key, dtype in saved.dtypes.items():
+        if (array := _float_array(storage_of(key), dtype)) is None:
+            contents.opaque.append(bytes(storage_of(key)))
         else:
             arrays[key] = array
     contents.arrays += arrays.values()
-    for name, value in walk(decoded):
+    for name, value in walk(saved.value):
         if path_of(value).startswith("torch._utils._rebuild_tensor"):
             storage, *layout = value.args[:4]
-            if (key := storage.args[2]) in arrays:
-                contents.add_view(name, arrays[key], *layout)
+            if storage.key in arrays:
+                contents.add_view(name, arrays[storage.key], *layout)
         elif path_of(value) == "_codecs.encode":  # protocol 2 stores bytes as text
             contents.opaque.append(value.args[0].encode("latin1"))
         elif isinstance(value, bytes | bytearray):
@@ -154,18 +153,19 @@ def _torch_pickle(
         elif isinstance(value, float):
             floats.append(value)
     contents.opaque.append(struct.pack(f"<{len(floats)}d", *floats))
-    return contents, redactor.pickle(pickled, decoded)
+    return contents, redactor.pickle(pickled, saved.value)
 
 
-def _old_torch_file(content: bytes, redactor: Redactor) -> Unpacked:
+def _legacy_torch_file(content: bytes, redactor: Redactor) -> Unpacked:
     whole = memoryview(bytearray(content))
-    storages = {key: whole[place] for key, (place, _) in old_storages(content, "it")[1].items()}
-    stream, ends = io.BytesIO(content), []
-    for _ in range(_SAVED_OBJECT + 1):
+    _, places = legacy_storages(content, "it")
+    stream = io.BytesIO(content)
+    ends = []
+    for _ in range(_SAVED_OBJECT_INDEX + 1):
         list(pickletools.genops(stream))
         ends.append(stream.tell())
     start, end = ends[-2:]
-    contents, pickled = _torch_pickle(content[start:end], storages, redactor)
+    contents, pickled = _torch_pickle(content[start:end], lambda key: whole[places[key]], redactor)
     return Unpacked(contents, lambda: content[:start] + pickled + whole[end:])
 
 
@@ -179,7 +179,7 @@ def _zip(content: bytes, redactor: Redactor) -> Unpacked:
     nested = {}
     for name in sorted(others):
         entry = bytes(entries[name])
-        if entry.startswith(b"PK") or OLD_MAGIC in entry[:32]:
+        if entry.startswith(b"PK") or LEGACY_MAGIC in entry[:32]:
             nested[name] = unpack(entry, redactor)
             contents.include(nested[name].contents, name)
         elif _holds_settings(name, entry):
@@ -226,7 +226,8 @@ def _add_tensors(
     archive: zipfile.ZipFile, entries: dict[str, bytearray], contents: Contents, redactor: Redactor
 ) -> set[str]:
     """Add the tensors of a PyTorch archive to `contents`, and return the entries that hold them."""
-    folder, used = archive_folder(archive), set()
+    folder = archive_folder(archive)
+    used = set[str]()
     arrays: dict[str, Tensor | None] = {}
     for name, (entry, meta) in tensor_records(archive, folder).items():
         if entry not in arrays:
@@ -236,64 +237,69 @@ def _add_tensors(
             contents.add_view(name, array, meta["storage_offset"]["as_int"], shape, strides)
             used.add(entry)
     contents.arrays += [array for array in arrays.values() if array is not None]
+
+    def storage_of(stem: str, key: str) -> bytearray:
+        used.add(f"{folder}/{stem}/{key}")
+        return entries[f"{folder}/{stem}/{key}"]
+
     for stem in ("data", "constants"):
-        if pickled := entries.get(f"{folder}/{stem}.pkl"):
-            names = {key: f"{folder}/{stem}/{key}" for key in storage_types(bytes(pickled), "it")}
-            storages = {key: entries[name] for key, name in names.items()}
-            found, redacted = _torch_pickle(bytes(pickled), storages, redactor)
+        if pickled := entries.get(entry := f"{folder}/{stem}.pkl"):
+            found, redacted = _torch_pickle(bytes(pickled), partial(storage_of, stem), redactor)
             contents.include(found, stem)
-            entries[f"{folder}/{stem}.pkl"] = bytearray(redacted)
-            used |= {f"{folder}/{stem}.pkl", *names.values()}
+            entries[entry] = bytearray(redacted)
+            used.add(entry)
     return used
 
 
 def _holds_settings(name: str, entry: bytes) -> bool:
     """Whether an entry is an extra file of text, or the JSON graph of a torch.export program."""
-    if not re.search(r"/extra/|\.json$", name) or name.endswith(f"/{DESCRIPTION}"):
+    if not re.search(r"/extra/|\.json$", name) or name.endswith(f"/{METADATA_KEY}"):
         return False
     return entry.decode(errors="replace").encode() == entry
 
 
 class UnpackedOnnx:
-    """A model, and the files beside it that hold its weights, by the names that it gives them."""
+    """An unpacked ONNX model. `external_data` holds its weight files, by their names in the
+    model.
+    """
 
-    def __init__(self, model: Any, outside: Mapping[str, bytes], redactor: Redactor) -> None:
+    def __init__(self, model: Any, external_data: Mapping[str, bytes], redactor: Redactor) -> None:
         from onnx import numpy_helper
 
         self._model = model
         self.contents = Contents()
-        # External data is laid out anew, since its files may hold more than the model refers to.
-        self._outside = {name: bytearray() for name in outside}
-        self._inside: list[tuple[Any, bytearray]] = []
+        # External data is rewritten, since its files may hold more than the model refers to.
+        self._external_data = {name: bytearray() for name in external_data}
+        self._embedded_data: list[tuple[Any, bytearray]] = []
         self._locations: list[tuple[Any, str]] = []
         external = []
         for proto in _onnx_tensors(model.graph):
             if proto.data_location == proto.EXTERNAL:
-                external.append((proto, *self._relocate(proto, outside)))
-            elif proto.dims and proto.data_type in _ONNX:
+                external.append((proto, *self._relocate(proto, external_data)))
+            elif proto.dims and proto.data_type in _ONNX_DTYPES:
                 content = bytearray(numpy_helper.to_array(proto).tobytes())
                 for typed in ("float_data", "double_data", "int32_data"):
                     proto.ClearField(typed)
-                self._inside.append((proto, content))
+                self._embedded_data.append((proto, content))
                 self._add(proto, content)
             else:
                 self.contents.opaque.append(proto.raw_data)
         for proto, name, place in external:
-            self._add(proto, memoryview(self._outside[name])[place])
+            self._add(proto, memoryview(self._external_data[name])[place])
         _redact_onnx(model, redactor)
 
-    def _relocate(self, proto: Any, outside: Mapping[str, bytes]) -> tuple[str, slice]:
-        """Append a tensor's external data to our own file of that name, and say where it is."""
+    def _relocate(self, proto: Any, external_data: Mapping[str, bytes]) -> tuple[str, slice]:
+        """Append a tensor's external data to the new file of that name, and return its position."""
         from onnx import helper
 
         where = {entry.key: entry.value for entry in proto.external_data}
         name = str(PurePosixPath(where["location"]))
         size = math.prod(proto.dims) * helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
         size, offset = int(where.get("length", size)), int(where.get("offset", 0))
-        file = self._outside[name]
+        file = self._external_data[name]
         file += bytes(-len(file) % 64)  # runtimes map the file, and need aligned tensors
         start = len(file)
-        file += outside[name][offset : offset + size]
+        file += external_data[name][offset : offset + size]
         proto.ClearField("external_data")
         self._locations.append((proto.external_data.add(key="location"), name))
         proto.external_data.add(key="offset", value=str(start))
@@ -301,8 +307,8 @@ class UnpackedOnnx:
         return name, slice(start, start + size)
 
     def _add(self, proto: Any, content: bytearray | memoryview) -> None:
-        array = _float_array(content, _ONNX.get(proto.data_type, torch.uint8))
-        # A lone number is a setting, such as an exponent, and not a weight.
+        array = _float_array(content, _ONNX_DTYPES.get(proto.data_type, torch.uint8))
+        # A scalar is a hyperparameter, such as an exponent, and not a weight.
         if array is None or not proto.dims:
             self.contents.opaque.append(bytes(content))
             return
@@ -315,21 +321,21 @@ class UnpackedOnnx:
         self.contents.tensors[name] = array.view(tuple(proto.dims))
 
     def pack(self, name: str) -> dict[str, bytes]:
-        """The model as `name`, and its weights under names of their own that follow from that."""
-        renamed = {old: f"{name}.data{i or ''}" for i, old in enumerate(self._outside)}
+        """The files to write: the model as `name`, and its external data as `name`.data."""
+        renamed = {old: f"{name}.data{i or ''}" for i, old in enumerate(self._external_data)}
         for entry, old in self._locations:
             entry.value = renamed[old]
-        for proto, content in self._inside:
+        for proto, content in self._embedded_data:
             proto.raw_data = bytes(content)
-        weights = {renamed[old]: bytes(content) for old, content in self._outside.items()}
+        weights = {renamed[old]: bytes(content) for old, content in self._external_data.items()}
         return {name: self._model.SerializeToString(), **weights}
 
 
 def _redact_onnx(model: Any, redactor: Redactor) -> None:
-    """The model's own metadata often configures a robot. That of its nodes is for debugging."""
+    """Redact the model's metadata, which often configures a robot, and drop that of its nodes."""
     model.ClearField("training_info")
     for entry in model.metadata_props:
-        if entry.key != DESCRIPTION:
+        if entry.key != METADATA_KEY:
             entry.value = redactor.text(entry.value, entry.key)
     if model.doc_string:
         model.doc_string = redactor.text(model.doc_string, "doc_string")

@@ -1,7 +1,7 @@
-"""Any network as an ONNX model or a TorchScript module that needs nothing else to act.
+"""Exporting any network as a self-contained ONNX model or TorchScript module.
 
-It takes observations in float32, with any batch size, and a state if the network has one. It gives
-the actions, their logits if they are discrete, and the next state.
+It takes observations in float32, with any batch size, and a state if the network has one. It
+returns the actions, their logits if they are discrete, and the next state.
 """
 
 import io
@@ -18,13 +18,13 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rlaudit.policies.formats.description import KEY, describing
+from rlaudit.policies.formats.export_metadata import METADATA_KEY, metadata_json
 from rlaudit.policies.formats.onnx_file import import_onnx
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Joined, Space, choices, network_shape, shape_of
 
 _OPSET = 17
-_HUGE = np.finfo(np.float32).max
+_FLOAT32_MAX = np.finfo(np.float32).max
 _ONNX_EQUIVALENTS: dict[Any, Callable[[Tensor], Tensor]] = {
     torch.atanh: lambda x: 0.5 * ((1 + x) / (1 - x)).log(),
     torch.expm1: lambda x: x.exp() - 1,
@@ -44,7 +44,8 @@ def onnx_bytes(network: Network) -> bytes:
     onnx = import_onnx("Writing ONNX")
     observations, state = _examples(network)
     named = observations if isinstance(observations, dict) else {"obs": observations}
-    inputs, outputs = [*named, *["state_in"] * len(state)], _output_names(network)
+    inputs = [*named, "state_in"] if state else [*named]
+    outputs = _output_names(network)
     # The exporter logs its whole graph to standard output if it fails, whatever `verbose` says.
     with warnings.catch_warnings(action="ignore"), mock.patch.object(torch._C, "_jit_onnx_log"):
         torch.onnx.export(
@@ -57,20 +58,21 @@ def onnx_bytes(network: Network) -> bytes:
             output_names=outputs,
             dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
         )
-    model, scores = onnx.load_from_string(content.getvalue()), outputs[-1 - len(state)]
-    memory = "state_in=state_out" * len(state)
-    model.metadata_props.add(key=KEY, value=describing(network, scores, memory))
+    model = onnx.load_from_string(content.getvalue())
+    scores = outputs[-1 - len(state)]
+    memory = "state_in=state_out" if state else ""
+    model.metadata_props.add(key=METADATA_KEY, value=metadata_json(network, scores, memory))
     return bytes(model.SerializeToString())
 
 
 def torchscript_bytes(network: Network) -> bytes:
     observations, state = _examples(network)
     last = len(_output_names(network)) - 1
-    description = describing(network, str(last - len(state)), f"state={last}" * len(state))
+    metadata = metadata_json(network, str(last - len(state)), f"state={last}" if state else "")
     with warnings.catch_warnings(action="ignore"):
         module = _module(network, nullcontext)
         traced = torch.jit.trace(module, (observations, *state), check_trace=False)  # type: ignore[no-untyped-call]
-        torch.jit.save(traced, content := io.BytesIO(), _extra_files={KEY: description})
+        torch.jit.save(traced, content := io.BytesIO(), _extra_files={METADATA_KEY: metadata})
     with zipfile.ZipFile(content) as whole, zipfile.ZipFile(kept := io.BytesIO(), "w") as archive:
         for entry in whole.namelist():
             if entry.endswith(".debug_pkl"):
@@ -94,11 +96,11 @@ def _output_names(network: Network) -> list[str]:
 
 def _examples(network: Network) -> tuple[Any, list[Tensor]]:
     """One observation, and the state if there is one."""
-    space, state = network.observation_space, [torch.zeros(1, network.state_size)]
+    space = network.observation_space
     observation: Any = torch.zeros(1, *shape_of(space))
     if isinstance(space, Joined):
         observation = {key: torch.zeros(1, *network_shape(x)) for key, x in space.parts.items()}
-    return observation, state if network.recurrent else []
+    return observation, [torch.zeros(1, network.state_size)] if network.recurrent else []
 
 
 def _module(network: Network, context: Callable[[], AbstractContextManager[Any]]) -> nn.Module:
@@ -147,10 +149,11 @@ def _features(space: Space, observations: Any) -> Tensor:
 
 def _actions(network: Network, outputs: Tensor) -> Tensor:
     """What `spaces.greedy_actions` does, in PyTorch."""
-    space, steps = network.action_space, [network.chunk] * (network.chunk > 1)
+    space = network.action_space
+    steps = [network.chunk] if network.chunk > 1 else []
     x = outputs.reshape(outputs.shape[0], *steps, -1) if steps else outputs
     if isinstance(space, Box):
-        x = _within(space, x, network.squash)
+        x = _bounded(space, x, network.squash)
         x = x.long() if network.origin.outputs == "choices" else x
     elif isinstance(space, MultiBinary):
         x = (x > 0).long()
@@ -160,8 +163,8 @@ def _actions(network: Network, outputs: Tensor) -> Tensor:
     return x if len(shape_of(space)) == 1 else x.reshape(x.shape[0], *steps, *shape_of(space))
 
 
-def _within(space: Box, x: Tensor, squash: bool) -> Tensor:
-    sides = (np.clip(side.ravel(), -_HUGE, _HUGE) for side in (space.low, space.high))
+def _bounded(space: Box, x: Tensor, squash: bool) -> Tensor:
+    sides = (np.clip(side.ravel(), -_FLOAT32_MAX, _FLOAT32_MAX) for side in (space.low, space.high))
     low, high = (torch.tensor(side, dtype=torch.float32) for side in sides)
     if squash:
         return x.tanh() * ((high - low) / 2) + (high + low) / 2

@@ -7,14 +7,14 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.policies.formats.bare import annotate_origin, origin_of
+from rlaudit.policies.formats.layers import ATARI_SHAPE, nature_cnn
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
 from rlaudit.policies.network import PIXEL_SCALE, Network
 
-_SCREEN = (4, 84, 84)
-_KERNELS = [(32, 4, 8, 8), (64, 32, 4, 4), (32, 64, 3, 3)]
-# The dueling network's state value adds the same to every action, so it is left out.
+_KERNEL_SHAPES = [(32, 4, 8, 8), (64, 32, 4, 4), (32, 64, 3, 3)]
+# The dueling network's state value adds a constant to all Q-values, so it is left out.
 _NETWORKS = {
     "A2C or PPO": ("main.0", "main.2", "main.4", "main.7", "dist.linear"),
     "DQN": ("cnn_layer.conv1", "cnn_layer.conv2", "cnn_layer.conv3", "action_fc", "action_value"),
@@ -22,7 +22,7 @@ _NETWORKS = {
 
 
 def read_flare(saved: Any, path: Path, options: LoadOptions) -> Network | None:
-    """None unless `saved` has the tensors of one of those networks."""
+    """The policy, or None if `saved` does not have the tensors of one of those networks."""
     tensors = tensors_in(saved)
     for algorithm, names in _NETWORKS.items():
         if not all(f"{name}.weight" in tensors for name in names):
@@ -32,18 +32,16 @@ def read_flare(saved: Any, path: Path, options: LoadOptions) -> Network | None:
             for name in names
         )
         recurrent = any(key.startswith("gru.") for key in tensors)
-        if recurrent or [tuple(kernel["weight"].shape) for kernel in kernels] != _KERNELS:
+        if recurrent or [tuple(kernel["weight"].shape) for kernel in kernels] != _KERNEL_SHAPES:
             continue
         if options.normalize is not None:
             raise LoadOptionError(f"{path} scales its own observations. Leave out --normalize.")
         options.only("one of FLARE's networks")
-        layers = [image_layer(_SCREEN)]
-        for kernel, stride in zip(kernels, (4, 2, 1), strict=True):
-            layers += [Node("conv", kernel, {"stride": stride}), Node("relu")]
-        layers += [Node("flatten"), Node("linear", hidden), Node("relu"), Node("linear", head)]
+        layers = [image_layer(ATARI_SHAPE), *nature_cnn(kernels, Node("relu"))]
+        layers += [Node("linear", hidden), Node("relu"), Node("linear", head)]
         note = f"{path} was read as one of FLARE's Atari networks, from the names of its tensors."
         return Network(
-            Box(0, 255, _SCREEN, np.uint8),
+            Box(0, 255, ATARI_SHAPE, np.uint8),
             Discrete(len(head["bias"])),
             tuple(layers),
             PIXEL_SCALE,

@@ -12,7 +12,12 @@ from gymnasium.spaces import Box
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from rlaudit.policies.formats.bare import annotate_origin, bare_policy, lift_scaling, unscaled
+from rlaudit.policies.formats.bare import (
+    annotate_origin,
+    bare_policy,
+    extract_normalizer,
+    warn_unscaled,
+)
 from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.signature import Signature
 from rlaudit.policies.graph.exactness import must_be_exact
@@ -23,13 +28,16 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Outputs
 from rlaudit.policies.spaces import Space, shape_of
 
-_SCALING = ("affine", "add", "sub", "mul", "div", "eq", "gather")
-_PASSING = (*REARRANGING, "cast", "round", "trunc")
-_MEAN = re.compile(r"(?<![a-z])(mus?|means?|loc)(?![a-z])", re.I)
+_SCALING_OPS = ("affine", "add", "sub", "mul", "div", "eq", "gather")
+_VALUE_PRESERVING_OPS = (*REARRANGING, "cast", "round", "trunc")
+_MEAN_NAME = re.compile(r"(?<![a-z])(mus?|means?|loc)(?![a-z])", re.I)
 
 
 class Feed(BaseModel):
-    """An input of the model. Its first `copies` rows are alike, where the batch size is fixed."""
+    """An input of the model. If the batch size was fixed at export, all `copies` rows are equal.
+
+    Policies of format 2 store these fields by name.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -56,23 +64,26 @@ def graph_policy(
     origin: Origin,
     options: LoadOptions,
 ) -> Network:
-    """The policy of traced nodes, with a warning for whatever their export may have lost."""
-    name, space = origin.name, signature.space
-    origin = annotate_origin(origin, *signature.notes, *_lost_memory(nodes, name))
-    if not _scales(nodes):
-        origin = unscaled(origin, options, shape_of(space))
-    nodes, normalizer = _exploring_only_on_request(nodes), None
+    """The policy for traced nodes, with a warning for anything that their export may have lost."""
+    name = origin.name
+    space = signature.space
+    origin = annotate_origin(origin, *signature.notes, *_missing_state_warnings(nodes, name))
+    if not _scales_observations(nodes):
+        origin = warn_unscaled(origin, options, shape_of(space))
+    nodes = _without_exploration_noise(nodes)
+    normalizer = None
     if any(node.op == "noise" and node.options["always"] for node in nodes):
         origin = annotate_origin(
-            origin, f"{name} draws noise, which rlaudit fixes unless it samples."
+            origin,
+            f"{name} draws noise. rlaudit uses one fixed draw, unless it is asked to sample.",
         )
     first_node_is_exact = 1 in must_be_exact(nodes, Program(nodes).sources)
     if options.normalize is None and options.pixel_scale is None and not first_node_is_exact:
-        nodes, normalizer = lift_scaling(nodes)
+        nodes, normalizer = extract_normalizer(nodes)
     policy = bare_policy(nodes, space, outputs, origin, options, normalizer)
 
     if policy.origin.outputs == "values" and options.rescale is None:
-        mean = _MEAN.search(signature.action.name) is not None
+        mean = _MEAN_NAME.search(signature.action.name) is not None
         policy.origin = annotate_origin(policy.origin, bare_outputs="mean" if mean else "values")
     actions = policy.action_space
     if (steps := signature.chunk) > 1 and isinstance(actions, Box) and outputs != "choices":
@@ -81,7 +92,7 @@ def graph_policy(
     return policy
 
 
-def _scales(nodes: Sequence[Node]) -> bool:
+def _scales_observations(nodes: Sequence[Node]) -> bool:
     """Whether the first thing done to an observation is to scale or encode it."""
     graph = list(zip(nodes, Program(nodes).sources, strict=True))
     rounded = {sources[0] for node, sources in graph if node.op == "round"}
@@ -89,14 +100,14 @@ def _scales(nodes: Sequence[Node]) -> bool:
     for value, (node, sources) in enumerate(graph, 1):
         quantises = node.op == "div" and value in rounded
         if raw & {*sources} and not quantises:
-            if node.op in _SCALING:
+            if node.op in _SCALING_OPS:
                 return True
-            if node.op in _PASSING:
+            if node.op in _VALUE_PRESERVING_OPS:
                 raw.add(value)
     return False
 
 
-def _lost_memory(nodes: Sequence[Node], name: str) -> list[str]:
+def _missing_state_warnings(nodes: Sequence[Node], name: str) -> list[str]:
     """A recurrent layer that runs for one step, from a constant, was exported without its state."""
     cells = [(i, node) for i, node in enumerate(nodes) if node.op in ("lstm_cell", "gru_cell")]
     steps = Counter(id(node.tensors["weight_hh"]) for _, node in cells)
@@ -106,15 +117,15 @@ def _lost_memory(nodes: Sequence[Node], name: str) -> list[str]:
     ):
         return []
     return [
-        f"{name} has a recurrent layer but no memory, so it takes every step for an episode's "
-        "first. Export it with its hidden state as an input and an output."
+        f"{name} has a recurrent layer but no memory, so it treats every step as the first of an "
+        "episode. Export it with its hidden state as an input and an output."
     ]
 
 
-def _exploring_only_on_request(nodes: Sequence[Node]) -> list[Node]:
-    """Noise that no layer reads only scatters the action, so it usually takes its middle value.
+def _without_exploration_noise(nodes: Sequence[Node]) -> list[Node]:
+    """Replace exploration noise, which no layer reads, with its mean unless sampling is requested.
 
-    A flow or diffusion policy makes its action from noise, and always gets a real draw.
+    A flow or diffusion policy computes its action from noise, so it always gets a real sample.
     """
     read_by_layers: set[int] = set()
     for value, sources in reversed(list(enumerate(Program(nodes).sources, 1))):
@@ -123,8 +134,9 @@ def _exploring_only_on_request(nodes: Sequence[Node]) -> list[Node]:
     kept = list(nodes)
     for i, node in enumerate(nodes):
         if node.op == "noise":
-            always, usual = i + 1 in read_by_layers, node.tensors["value"]
-            middle = torch.full_like(usual, 0.5 if node.options["uniform"] else 0)
-            tensors = {"value": usual if always else middle}
+            always = i + 1 in read_by_layers
+            sample = node.tensors["value"]
+            mean_value = torch.full_like(sample, 0.5 if node.options["uniform"] else 0)
+            tensors = {"value": sample if always else mean_value}
             kept[i] = replace(node, tensors=tensors, options={**node.options, "always": always})
     return kept

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from rlaudit.core.errors import one_line
 from rlaudit.core.shell import quote
-from rlaudit.policies.formats.bare import kept_apart, unscaled
-from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, inputs_of
+from rlaudit.policies.formats.bare import embedded_normalizer, warn_unscaled
+from rlaudit.policies.formats.checkpoints import HIDDEN_ACTIVATION, Checkpoint
+from rlaudit.policies.formats.layers import input_size
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
-from rlaudit.policies.formats.moments import ENTRIES
 from rlaudit.policies.formats.parameter_trees import leaves
+from rlaudit.policies.formats.running_statistics import STATISTICS_ENTRIES
 from rlaudit.policies.graph.budget import check_count
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
@@ -36,15 +37,18 @@ _CRITIC = re.compile(
     r"(?<!actor)(?<!actor_)critic|value|baseline|(?<![a-z])(vf?|val|qf|q[12])(?![a-z])", re.I
 )
 _ACTOR = re.compile(r"(?<![a-z])(act(?!or_?critic)|adv)", re.I)
-_DEVIATION = re.compile(r"(^|\.)(\w*_)?(log_?)?(std(dev)?s?|sigma)(_\w+)?(\.(weight|bias))?$", re.I)
+_STD_NAME = re.compile(r"(^|\.)(\w*_)?(log_?)?(std(dev)?s?|sigma)(_\w+)?(\.(weight|bias))?$", re.I)
 _LIKE_OBSERVATIONS = re.compile(r"obs|state_(?!dict)|input|running|scaler|normali[sz]er|rms", re.I)
-_KINDS = ("mean", "logits")
+_OUTPUT_KINDS = ("mean", "logits")
 _MAX_GROUPS = 7
-"""Every order of the groups of like-named layers is tried, so their number must stay small."""
+"""Every order of the groups of similarly named layers is tried, so their number must stay small."""
 
 
 def read_mlp(saved: Any, path: Path, options: LoadOptions, *, ordered: bool) -> Network | None:
-    """None unless `saved` holds dense layers. `ordered` says that the file keeps their order."""
+    """The policy, or None if `saved` has no dense layers.
+
+    `ordered` is true if the file's format preserves the order in which the layers were saved.
+    """
     tensors = _parameters(saved)
     is_flax = any(name.rpartition(".")[2] == "kernel" for name in tensors)
     tensors = as_state_dict(tensors)
@@ -53,23 +57,23 @@ def read_mlp(saved: Any, path: Path, options: LoadOptions, *, ordered: bool) -> 
     check_count(len({name.rpartition(".")[0] for name in tensors}))
     library = "Flax" if is_flax else "PyTorch"
     file = Checkpoint(library, tensors, path, options, "activation", "action_output")
-    if not file.hidden_name:
+    if not file.hidden_activation_name:
         raise LoadOptionError(
             f"{path} holds {library} weights, which do not describe their network. If it is a "
             "chain of dense layers, pass --activation with the one between them (relu), followed "
             "for continuous actions by the one after the last (relu,tanh or relu,identity). "
             f"Any other network needs its code. {file.advice}"
         )
-    layers = _acting_layers(file)
+    layers = _policy_layers(file)
     names = _chain(file, layers, ordered=ordered and not is_flax)
-    nodes = [node for name in names for node in (HIDDEN, layers[name])][1:]
+    nodes = [node for name in names for node in (HIDDEN_ACTIVATION, layers[name])][1:]
     outputs = _outputs(file, nodes[-1])
     nodes = file.activated([*nodes, *file.last_activation()], None, "relu")
-    normalizer, file.origin = kept_apart(saved, file.origin, options)
+    normalizer, file.origin = embedded_normalizer(saved, file.origin, options)
     if normalizer is None and not file.origin.lacks_statistics:
-        file.origin = unscaled(file.origin, options)
+        file.origin = warn_unscaled(file.origin, options)
     nodes = with_flax_defaults(nodes) if is_flax else nodes
-    return file.policy(nodes, inputs_of(nodes[0]), outputs, normalizer)
+    return file.policy(nodes, input_size(nodes[0]), outputs, normalizer)
 
 
 def as_state_dict(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -98,25 +102,25 @@ def _parameters(saved: Any) -> dict[str, Tensor]:
     return {
         ".".join(keys): tensor
         for keys, tensor in tensors.items()
-        if (is_network or keys[0] in networks) and keys[0] not in ENTRIES
+        if (is_network or keys[0] in networks) and keys[0] not in STATISTICS_ENTRIES
     }
 
 
-def _is_deviation(name: str) -> bool:
+def _is_std(name: str) -> bool:
     """Whether a tensor gives a Gaussian's standard deviation, which the mean action ignores."""
-    return bool(_DEVIATION.search(name)) and not _LIKE_OBSERVATIONS.search(name)
+    return bool(_STD_NAME.search(name)) and not _LIKE_OBSERVATIONS.search(name)
 
 
-def _acting_layers(file: Checkpoint) -> Layers:
+def _policy_layers(file: Checkpoint) -> Layers:
     """The dense layers that may produce the action. Any tensor of another kind is refused."""
-    wanted = None if file.options.action_output in _KINDS else file.options.action_output
+    wanted = None if file.options.action_output in _OUTPUT_KINDS else file.options.action_output
     modules: dict[str, list[str]] = {}
     for name in file.tensors:
-        if not _is_deviation(name):
+        if not _is_std(name):
             modules.setdefault(name.rpartition(".")[0], []).append(name)
-    acting = _selected(file, list(modules), wanted)
+    selected = _selected(file, list(modules), wanted)
     layers = {}
-    for module in acting:
+    for module in selected:
         tensors = {name.rpartition(".")[2]: file.tensors[name] for name in modules[module]}
         weight = tensors.get("weight")
         if weight is None or weight.ndim != 2 or tensors.keys() - {"weight", "bias"}:
@@ -147,7 +151,7 @@ def _selected(file: Checkpoint, modules: list[str], wanted: str | None) -> list[
         for name in modules
         if _CRITIC.search(name) and not _ACTOR.search(name) and name != wanted
     ]
-    # A "value" layer with several outputs may give a Q-value for each action, and then it acts.
+    # A "value" layer with several outputs may give Q-values, and is then part of the policy.
     if any(len(file.tensors.get(f"{name}.weight", ())) == 1 for name in critic):
         return [name for name in modules if name not in critic]
     return modules
@@ -156,16 +160,16 @@ def _selected(file: Checkpoint, modules: list[str], wanted: str | None) -> list[
 def _chain(file: Checkpoint, layers: Layers, *, ordered: bool) -> list[str]:
     """The names of all `layers`, in the order in which each takes the last one's outputs."""
     groups = _groups(file, layers)
-    if not all(_follows(layers, group) for group in groups) and file.library == "Flax":
+    if not all(_shapes_chain(layers, group) for group in groups) and file.library == "Flax":
         # Flax numbers layers as they are constructed, so in Dense(2)(Dense(8)(x)) the last is 0.
         groups = [[name] for name in layers]
     orders = []
-    if 0 < len(groups) <= _MAX_GROUPS and all(_follows(layers, group) for group in groups):
+    if 0 < len(groups) <= _MAX_GROUPS and all(_shapes_chain(layers, group) for group in groups):
         for order in itertools.permutations(groups):
-            if all(_follows(layers, [a[-1], b[0]]) for a, b in itertools.pairwise(order)):
+            if all(_shapes_chain(layers, [a[-1], b[0]]) for a, b in itertools.pairwise(order)):
                 orders.append([name for group in order for name in group])
     listed = one_line(
-        ", ".join(f"{name} ({inputs_of(x)} to {x.units})" for name, x in layers.items()), 300
+        ", ".join(f"{name} ({input_size(x)} to {x.units})" for name, x in layers.items()), 300
     )
     networks = list(dict.fromkeys(name.partition(".")[0] for name in layers if "." in name))
     if not orders or _are_copies(layers, networks):
@@ -204,27 +208,31 @@ def _groups(file: Checkpoint, layers: Layers) -> list[list[str]]:
         steps = {b[0] - a[0] for a, b in itertools.pairwise(group)}
         if steps not in (set(), {1}, {2}):
             raise LoadOptionError(
-                f"{file.path} does not say what stands between its layers "
+                f"{file.path} does not say what lies between its layers "
                 f"{one_line(', '.join(name for _, name in group), 200)}. {file.advice}"
             )
     return [[name for _, name in group] for group in groups.values()]
 
 
-def _follows(layers: Layers, names: Sequence[str]) -> bool:
-    return all(layers[a].units == inputs_of(layers[b]) for a, b in itertools.pairwise(names))
+def _shapes_chain(layers: Layers, names: Sequence[str]) -> bool:
+    return all(layers[a].units == input_size(layers[b]) for a, b in itertools.pairwise(names))
 
 
 def _are_copies(layers: Layers, networks: Sequence[str]) -> bool:
-    """Whether two networks have the same shapes. With as many inputs as outputs, they chain."""
+    """Whether two networks have equal shapes. They would chain if their input and output sizes
+    match.
+    """
     shapes = [
-        tuple((inputs_of(x), x.units) for name, x in layers.items() if name.startswith(f"{own}."))
-        for own in networks
+        tuple(
+            (input_size(x), x.units) for name, x in layers.items() if name.startswith(f"{network}.")
+        )
+        for network in networks
     ]
     return any(len(shape) > 1 and shapes.count(shape) > 1 for shape in shapes)
 
 
 def _check_not_a_critic(file: Checkpoint, chain: Sequence[Node]) -> None:
-    """Refuse a chain that ends in hidden values, because its only head was taken for a critic's."""
+    """Refuse a chain that ends in a hidden layer because its only head was dropped as a critic."""
     heads = [x for name, x in file.tensors.items() if x.ndim == 2 and _CRITIC.search(name)]
     is_trunk = len(heads) == 1 and heads[0].shape == (1, chain[-1].units)
     if is_trunk and file.options.action_output is None:
@@ -235,16 +243,17 @@ def _check_not_a_critic(file: Checkpoint, chain: Sequence[Node]) -> None:
 
 
 def _outputs(file: Checkpoint, last: Node) -> Outputs | Space:
-    """What the last layer gives. Where that is unknown, the action space settles it later."""
+    """What the last layer outputs. If that is unknown, the action space decides it later."""
     options = file.options
     if options.action_output == "logits":
         return Discrete(last.units)
-    if file.last_name:
+    if file.output_activation_name:
         return "values"
     choices = " or ".join(
-        f"--activation {quote(f'{file.hidden_name},{name}')}" for name in ("tanh", "identity")
+        f"--activation {quote(f'{file.hidden_activation_name},{name}')}"
+        for name in ("tanh", "identity")
     )
-    if options.action_output == "mean" or options.rescale or any(map(_is_deviation, file.tensors)):
+    if options.action_output == "mean" or options.rescale or any(map(_is_std, file.tensors)):
         raise LoadOptionError(
             f"{file.path} has continuous actions, and does not record what follows its last "
             f"layer. Name that too, as in {choices}."

@@ -1,4 +1,4 @@
-"""A state dict, in the `torch.nn.Module` that the user names for it."""
+"""Loading a state dict into the `torch.nn.Module` that the user names with `--module`."""
 
 import copy
 from collections.abc import Mapping
@@ -15,11 +15,11 @@ from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.fitting import fills_unit, sample_outputs
 from rlaudit.policies.formats.bare import (
     annotate_origin,
-    asking_about_rescaling,
     bare_policy,
+    embedded_normalizer,
     given_normalizer,
-    kept_apart,
     origin_of,
+    with_rescaling_question,
 )
 from rlaudit.policies.formats.load_options import SCALING, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
@@ -35,24 +35,24 @@ _MAX_SUBMODULES = 100
 
 def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
     options.only("a state dict in your own module", "module", "rescale", *SCALING)
-    make, label = code_of(options.module)
+    factory, label = code_of(options.module)
     with as_input_error(
         f"{label} failed", "It must take no arguments, and return a torch.nn.Module."
     ):
-        module = copy.deepcopy(make) if isinstance(make, nn.Module) else make()
+        module = copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
     fill(module, _state_dict(saved, module, path), str(path), label)
-    normalizer, origin = kept_apart(saved, origin_of(path, options), options)
+    normalizer, origin = embedded_normalizer(saved, origin_of(path, options), options)
     origin = annotate_origin(origin, outputs="stretch" if options.rescale == "env" else None)
     if not (hasattr(module, "step") or hasattr(module, "act")):
         shape = input_shape(module)
         if shape and (nodes := try_trace(partial(run_module, module), shape)):
-            whole = not run_module(module, np.zeros((1, *shape))).is_floating_point()
-            outputs: Outputs = "choices" if whole else "values"
+            is_integer = not run_module(module, np.zeros((1, *shape))).is_floating_point()
+            outputs: Outputs = "choices" if is_integer else "values"
             return bare_policy(nodes, unbounded(shape), outputs, origin, options, normalizer)
-        if shape and options.rescale is None and _within_one(module, shape):
-            origin = asking_about_rescaling(origin)
+        if shape and options.rescale is None and _outputs_in_unit_range(module, shape):
+            origin = with_rescaling_question(origin)
 
     inner = wrap_live(module, str(path))
     assert isinstance(inner, LivePolicy)
@@ -76,30 +76,35 @@ def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
     return LivePolicy(step, origin, *spaces, dictionaries=True, module=traceable)
 
 
-def _within_one(module: nn.Module, shape: tuple[int, ...]) -> bool:
-    with suppress(Exception):  # its first layer need not show what it takes
+def _outputs_in_unit_range(module: nn.Module, shape: tuple[int, ...]) -> bool:
+    with suppress(Exception):  # its first layer may not reveal the input's shape
         return fills_unit(sample_outputs(partial(run_module, module), shape))
     return False
 
 
 def _state_dict(saved: Any, module: nn.Module, path: Path) -> dict[str, Tensor]:
-    """The file itself, or the one entry or submodule in it that has this module's names."""
+    """The state dict in `saved` whose names and shapes match `module`, or else the closest one."""
     shapes = {key: value.shape for key, value in module.state_dict().items()}
-    for version in (saved, without_prefixes(saved)):  # its own names may look like a wrapper's
+    # Its real names may look like a wrapper's prefixes.
+    for version in (saved, without_prefixes(saved)):
         candidates = _candidates(version, next(iter(shapes), ""))
-        fitting = [k for k, x in candidates.items() if {n: t.shape for n, t in x.items()} == shapes]
-        if len(fitting) > 1:
+        matching = [
+            k for k, x in candidates.items() if {n: t.shape for n, t in x.items()} == shapes
+        ]
+        if len(matching) > 1:
             raise InputError(
-                f"{path} holds several networks that fit ({', '.join(fitting[:5])}). "
-                "Save the one that acts alone."
+                f"{path} holds several networks that match the module "
+                f"({', '.join(matching[:5])}). Save the policy's network in a file of its own."
             )
-        if fitting:
-            return candidates[fitting[0]]
+        if matching:
+            return candidates[matching[0]]
     return max(candidates.values(), key=lambda x: len(x.keys() & shapes.keys()), default={})
 
 
 def _candidates(saved: Any, first_key: str) -> dict[str, dict[str, Tensor]]:
-    """Each state dict in `saved`, and in Lightning's each submodule that has `first_key`."""
+    """Every state dict in `saved`, and every submodule of a Lightning checkpoint with
+    `first_key`.
+    """
     entries = dict(enumerate(saved)) if isinstance(saved, list) else saved
     nested = entries.items() if isinstance(entries, Mapping) else ()
     found = {str(k): tensors for k, v in [("", saved), *nested] if (tensors := tensors_in(v))}

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,12 @@ from rlaudit.policies.spaces import Array, Joined, space_from_arrays, space_to_a
 from rlaudit.storage.files import sha256
 from rlaudit.storage.store import Record, open_record
 
-_FORMAT_1_OPS = {
+_SIMPLE_OPS = {
     *ACTIVATIONS,
     *("linear", "affine", "prelu", "mean", "image", "conv", "flatten", "bcq", "lstm", "gru"),
 }
-_NESTED = ("graph", "branches", "best")
-"""Format 2 had these layers, which held other layers inside them."""
+_NESTED_OPS = ("graph", "branches", "best")
+"""Format 2 had these layers, which contain other layers. They are flattened on reading."""
 _QUESTIONS_STORED_AS_WARNINGS = {
     "action_kind": "does not say whether its actions are continuous or discrete.",
     "rescale": "gives values in [-1, 1], and does not say whether they were rescaled",
@@ -50,10 +49,7 @@ def to_record(policy: Network) -> Record:
         for i, node in enumerate(nodes)
         for name, tensor in node.tensors.items()
     }
-    version = 1 if _fits_format_1(policy) else 3
-    # An unrolled loop uses the same weights at every turn.
-    first = {id(tensor): key for key, tensor in reversed(tensors.items())}
-    shared = {k: first[id(t)] for k, t in tensors.items() if first[id(t)] != k and version > 1}
+    shared = {} if _is_simple_chain(policy) else _shared_tensors(tensors)
     arrays |= {key: tensor.numpy() for key, tensor in tensors.items() if key not in shared}
     if scale := policy.normalizer:
         arrays |= {
@@ -69,7 +65,7 @@ def to_record(policy: Network) -> Record:
         **({"chunk": policy.chunk} if policy.chunk > 1 else {}),
         **({"shared": shared} if shared else {}),
     }
-    return Record(header, arrays, version)
+    return Record(header, arrays)
 
 
 def spaces_to_arrays(policy: Network) -> dict[str, Array]:
@@ -84,9 +80,9 @@ def origin_to_header(origin: Origin) -> dict[str, Any]:
 
 
 def origin_from_header(header: dict[str, Any], name: str, files: dict[str, str]) -> Origin:
-    """A stored origin has no say in which files are read."""
-    own = {"name": name, "files": files, "local_files": (), "source": None, "rejection": None}
-    origin = Origin.model_validate(header | own)
+    """The stored origin, except for the fields that name files, which a file must not control."""
+    overrides = {"name": name, "files": files, "local_files": (), "source": None, "rejection": None}
+    origin = Origin.model_validate(header | overrides)
     migrated = {
         question: warning[warning.index(words) :]
         for question, words in _QUESTIONS_STORED_AS_WARNINGS.items()
@@ -101,11 +97,21 @@ def _entry(node: Node) -> dict[str, Any]:
     return {"kind": node.op, "options": dict(node.options), **inputs}
 
 
-def _fits_format_1(policy: Network) -> bool:
+def _shared_tensors(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """For each repeated tensor, as in an unrolled loop, the key of its first use."""
+    first = {id(tensor): key for key, tensor in reversed(tensors.items())}
+    return {key: first[id(tensor)] for key, tensor in tensors.items() if first[id(tensor)] != key}
+
+
+def _is_simple_chain(policy: Network) -> bool:
+    """Whether the policy's digest covers every use of a shared tensor, and not only the first.
+
+    Such digests have been published, so this rule cannot change.
+    """
     nodes = (*policy.nodes, *policy.critic)
     return (
         is_chain(nodes)
-        and all(node.op in _FORMAT_1_OPS for node in nodes)
+        and all(node.op in _SIMPLE_OPS for node in nodes)
         and all(
             list(x.options) == ["stride"] and "bias" in x.tensors for x in nodes if x.op == "conv"
         )
@@ -132,8 +138,8 @@ def from_record(record: Record, name: str, files: dict[str, str]) -> Network:
         critic=_nodes(record, "critic"),
         chunk=int(header.get("chunk", 1)),
     ).checked()
-    if any(entry["kind"] in _NESTED for entry in header["layers"]):
-        policy.stored = replace(record, format=2)
+    if any(entry["kind"] in _NESTED_OPS for entry in header["layers"]):
+        policy.stored = Record(header, arrays)
     return policy
 
 
@@ -141,40 +147,41 @@ def _nodes(record: Record, network: str) -> tuple[Node, ...]:
     listed = record.header.get(network, ())
     check_count(len(listed))
     tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    shared, made = record.header.get("shared", {}), dict[str, Tensor]()
+    shared = record.header.get("shared", {})
+    loaded: dict[str, Tensor] = {}
     for key in sorted({*record.arrays, *shared}):
         if key.startswith(f"{network}."):
-            _, place, name = key.split(".", 2)
-            if (stored := shared.get(key, key)) not in made:
-                made[stored] = torch.tensor(record.arrays[stored])
-            tensors[place][name] = made[stored]
+            _, index, name = key.split(".", 2)
+            if (stored := shared.get(key, key)) not in loaded:
+                loaded[stored] = torch.tensor(record.arrays[stored])
+            tensors[index][name] = loaded[stored]
     nodes: list[Node] = []
     for i, entry in enumerate(listed):
         inputs = tuple(map(int, entry.get("inputs", [1])))
-        nodes += _unnested(Node(entry["kind"], tensors[str(i)], dict(entry["options"]), inputs))
+        nodes += _flattened(Node(entry["kind"], tensors[str(i)], dict(entry["options"]), inputs))
         check_count(len(nodes))
     return tuple(nodes)
 
 
-def _unnested(node: Node) -> list[Node]:
+def _flattened(node: Node) -> list[Node]:
     if node.op == "graph":
         return Plan.model_validate(json.loads(node.options["plan"])).traced(node.tensors)
-    if node.op not in _NESTED:
+    if node.op not in _NESTED_OPS:
         return [node]
     chains = _chains(json.loads(node.options["chains"]), node.tensors)
     return branches(*chains) if node.op == "branches" else best_of(node.tensors["latents"], *chains)
 
 
 def _chains(listed: list[list[Any]], tensors: Mapping[str, Tensor]) -> list[list[Node]]:
-    """Tensor "weight.1.0" is "weight" of chain 1's layer 0."""
-    inside: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
+    """The chains of a nested layer. The tensor "weight.1.0" is the weight of layer 0 in chain 1."""
+    by_layer: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        name, *place = key.rsplit(".", 2)
-        inside[tuple(place)][name] = tensor
+        name, *index = key.rsplit(".", 2)
+        by_layer[tuple(index)][name] = tensor
     chains: list[list[Node]] = []
     for i, chain in enumerate(listed):
         chains.append([])
         for j, (op, options) in enumerate(chain):
-            chains[i] += _unnested(Node(op, inside[str(i), str(j)], options))
+            chains[i] += _flattened(Node(op, by_layer[str(i), str(j)], options))
             check_count(sum(map(len, chains)) + len(chains))
     return chains

@@ -1,4 +1,4 @@
-"""An ONNX model. What its action needs of the graph is traced into our nodes."""
+"""Reading an ONNX model, by tracing the part of its graph that computes the action into nodes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,11 +7,11 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.formats.bare import annotate_origin, origin_of
-from rlaudit.policies.formats.description import (
-    KEY,
-    described,
-    described_signature,
-    read_description,
+from rlaudit.policies.formats.export_metadata import (
+    METADATA_KEY,
+    apply_metadata,
+    read_metadata,
+    signature_from_metadata,
 )
 from rlaudit.policies.formats.graphs import graph_policy
 from rlaudit.policies.formats.load_options import OWN_CODE, SCALING, LoadOptions
@@ -37,14 +37,14 @@ def read_onnx(path: Path, options: LoadOptions) -> Network:
     name = str(path)
     with as_input_error(f"{path} is damaged or cut short", "Export or download it again."):
         model = DryRun(proto := read_model(path), path)
-        metadata = {entry.key: entry.value for entry in proto.metadata_props}
-        description = read_description(metadata.get(KEY), name)
-        signature = described_signature(description, model.inputs, model.outputs, options, name)
+        properties = {entry.key: entry.value for entry in proto.metadata_props}
+        metadata = read_metadata(properties.get(METADATA_KEY), name)
+        signature = signature_from_metadata(metadata, model.inputs, model.outputs, options, name)
         for port in (signature.action, signature.choices, *(x for _, x in signature.memory)):
             if port and port.name in model.failures:
                 raise InputError(f"{path} {model.failures[port.name]}")
         output, outputs = _action(model, signature)
-        signature = _without_unused_clock(signature, model.needs(signature, output)[1])
+        signature = _without_unused_time_step(signature, model.dependencies(signature, output)[1])
         plan, constants = model.plan(signature, output)
         try:
             nodes = plan.traced(constants)
@@ -57,18 +57,21 @@ def read_onnx(path: Path, options: LoadOptions) -> Network:
         policy = graph_policy(
             nodes, signature, outputs, annotate_origin(origin, files=files), options
         )
-        return described(description, policy, options)
+        return apply_metadata(metadata, policy, options)
 
 
-def _without_unused_clock(signature: Signature, needed: set[str]) -> Signature:
-    """Motion trackers take a time step only to look up their reference, in further outputs."""
+def _without_unused_time_step(signature: Signature, needed: set[str]) -> Signature:
+    """Motion-tracking policies take a time step only to output their reference motion."""
     kept = [x for x in signature.observations if x.name in needed or x.name != "time_step"]
     return replace(signature, observations=kept or signature.observations)
 
 
 def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
-    """The value to compute, and what it is. Logits have gradients, and a choice has none."""
-    port, copies = signature.action, signature.copies
+    """The name of the value to compute, and its kind. Logits are preferred, since they have
+    gradients.
+    """
+    port = signature.action
+    copies = signature.copies
     if signature.choices:
         best = [
             model.add("ArgMax", [x], axis=-1) for x in _branches(model, signature.choices, copies)
@@ -80,23 +83,27 @@ def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
         if len(branches) == 1:
             return branches[0], Discrete(sizes[0])
         return model.add("Concat", branches, axis=-1), MultiDiscrete(sizes)
-    if port.whole:
+    if port.is_integer:
         return port.name, "choices"
     if is_ml_agents(model.outputs) and port.name.endswith("continuous_actions"):
         return port.name, "continuous"
-    node = _source(model, port.name)
+    node = _producer(model, port.name)
     while node and node.op in ("QuantizeLinear", "DequantizeLinear"):
-        node = _source(model, node.inputs[0])
+        node = _producer(model, node.inputs[0])
     return port.name, "unit" if node and node.op == "Tanh" else "values"
 
 
 def _branches(model: DryRun, port: Port, copies: int) -> list[str]:
-    """The logits behind each choice that `port` holds. None unless it holds only such choices."""
-    node = _source(model, port.name)
+    """The logits behind each discrete action in `port`. It is empty if `port` holds
+    anything else.
+    """
+    node = _producer(model, port.name)
     parts = node.inputs if node and node.op == "Concat" else [port.name]
     # Before its release 14, ML-Agents gave log-probabilities, and left the choice to the game.
-    if not (is_ml_agents(model.outputs) and port.name == "discrete_actions" and not port.whole):
-        choices = [_source(model, part) for part in parts]
+    if not (
+        is_ml_agents(model.outputs) and port.name == "discrete_actions" and not port.is_integer
+    ):
+        choices = [_producer(model, part) for part in parts]
         if port.size != copies * len(parts):
             return []
         parts = [x.inputs[0] for x in choices if x and x.op in ("ArgMax", "Multinomial")]
@@ -107,11 +114,11 @@ def _branches(model: DryRun, port: Port, copies: int) -> list[str]:
 
 def _logits(model: DryRun, name: str, copies: int) -> str:
     """The value before any softmax or its logarithm, which do not change the choice."""
-    while node := _source(model, name):
+    while node := _producer(model, name):
         if node.op == "Log":
-            node = _source(model, node.inputs[0])
+            node = _producer(model, node.inputs[0])
             if node and node.op == "Add" and model.values[node.inputs[1]].ndim == 0:
-                node = _source(model, node.inputs[0])  # that only keeps the logarithm finite
+                node = _producer(model, node.inputs[0])  # that only keeps the logarithm finite
             if not (node and node.op == "Softmax"):
                 break
         if not _keeps_order(model, node, copies):
@@ -129,9 +136,9 @@ def _keeps_order(model: DryRun, node: Call, copies: int) -> bool:
     return node.attributes.get("axis", 1) in (1, -1)
 
 
-def _source(model: DryRun, name: str) -> Call | None:
-    """The node behind a value, past those that only reshape it."""
-    node = model.makers.get(name)
+def _producer(model: DryRun, name: str) -> Call | None:
+    """The operator that computes a value, skipping those that only reshape it."""
+    node = model.producers.get(name)
     while node and node.op in _RESHAPING:
         before, after = model.values[node.inputs[0]], model.values[node.outputs[0]]
         if (
@@ -139,5 +146,5 @@ def _source(model: DryRun, name: str) -> Call | None:
             or before.is_floating_point() > after.is_floating_point()
         ):
             break
-        node = model.makers.get(node.inputs[0])
+        node = model.producers.get(node.inputs[0])
     return node

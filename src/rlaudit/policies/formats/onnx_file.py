@@ -1,4 +1,4 @@
-"""The bytes of an ONNX file: its message within limits, and its tensors from its own folder."""
+"""Reading an ONNX file within size limits, with external weights only from its own folder."""
 
 import math
 from collections.abc import Iterable
@@ -21,16 +21,18 @@ _LATER_FIELDS = (0x12, 0x1A, 0x22, 0x28, 0x32, 0x3A, 0x42)
 
 
 def is_onnx(path: Path) -> bool:
-    """Its first field is a small version number, and another of a model's fields follows."""
+    """Whether a file starts as a ModelProto does: with a small IR version, and then another
+    field.
+    """
     start = first_bytes(path, 3).ljust(3)
     return start[0] == 8 and start[1] < 64 and start[2] in _LATER_FIELDS
 
 
-def import_onnx(needer: str) -> Any:
+def import_onnx(needed_by: str) -> Any:
     try:
         import onnx
     except ImportError as error:
-        raise InputError(f"{needer} needs the onnx extra. Run: pip install onnx") from error
+        raise InputError(f"{needed_by} needs the onnx extra. Run: pip install onnx") from error
     return onnx
 
 
@@ -43,7 +45,7 @@ def read_model(path: Path) -> Any:
 
 
 class Weights:
-    """Reads a model's tensors, and keeps count of them and of the files that they came from."""
+    """Reads a model's tensors, and tracks their total size and the files that they came from."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._bytes = path, 0
@@ -54,8 +56,8 @@ class Weights:
         if self._bytes + sum(map(_size, tensors)) > MAX_BYTES:
             raise too_large(str(self._path))
 
-    def hold(self, constants: Iterable[Tensor]) -> None:
-        """Each view of a weight becomes a copy."""
+    def check_size(self, constants: Iterable[Tensor]) -> None:
+        """Refuse constants that are too large once each view of a weight has become a copy."""
         if sum(t.numel() * t.element_size() for t in constants) > MAX_BYTES:
             raise too_large(str(self._path))
 
@@ -66,7 +68,7 @@ class Weights:
         self._bytes += _size(proto)
         dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
         if proto.data_location == proto.EXTERNAL:
-            content = self._outside(proto, math.prod(proto.dims) * dtype.itemsize)
+            content = self._external_data(proto, math.prod(proto.dims) * dtype.itemsize)
             array = np.frombuffer(content, dtype).reshape(tuple(proto.dims))
         else:
             array = numpy_helper.to_array(proto)
@@ -75,11 +77,12 @@ class Weights:
         with np.errstate(over="ignore", invalid="ignore"):
             return torch.from_numpy(array.astype(np.float32))
 
-    def _outside(self, proto: "onnx.TensorProto", size: int) -> bytes:
-        where = {entry.key: entry.value for entry in proto.external_data}
+    def _external_data(self, proto: "onnx.TensorProto", size: int) -> bytes:
+        fields = {entry.key: entry.value for entry in proto.external_data}
         folder = self._path.absolute().parent.resolve()
-        named = Path(where["location"])
-        # Without links, and so without touching anything elsewhere; then with them.
+        named = Path(fields["location"])
+        # The path is checked as text first, so that nothing outside the folder is touched. It is
+        # then checked again with symbolic links resolved.
         if (
             named.is_absolute()
             or ".." in named.parts
@@ -92,16 +95,16 @@ class Weights:
         if not file.is_file():
             raise InputError(f"{self._path} needs its weights, {named}. Put that file beside it.")
         with file.open("rb") as stream:
-            stream.seek(int(where.get("offset", 0)))
+            stream.seek(int(fields.get("offset", 0)))
             content = stream.read(size)
-        if len(content) != size or int(where.get("length", size)) != size:
+        if len(content) != size or int(fields.get("length", size)) != size:
             raise InputError(f"{file} is cut short, or is another model's. Copy it again.")
         self.files.add(self._path.parent / named)
         return content
 
 
 def _size(proto: "onnx.TensorProto") -> int:
-    """In memory, where 1, 10 and 16 are the types that become float32."""
+    """The tensor's bytes in memory. FLOAT (1), FLOAT16 (10) and BFLOAT16 (16) become float32."""
     if len(proto.dims) > 8 or min(proto.dims, default=0) < 0:
-        raise ValueError("a tensor's shape is unusual")
+        raise ValueError("a tensor's shape is negative, or has too many dimensions")
     return math.prod(proto.dims) * (4 if proto.data_type in (1, 10, 16) else 8)

@@ -26,12 +26,12 @@ _ALIASES = {f"{_CONTRIB}{op}": op for op in ("QuantizeLinear", "DequantizeLinear
 LOWERED_OPERATORS = (*_FLOAT_OPERATORS, *_ALIASES)
 
 
-def lowered(call: Call, makers: Mapping[str, Call], values: Mapping[str, Tensor]) -> list[Call]:
+def lowered(call: Call, producers: Mapping[str, Call], values: Mapping[str, Tensor]) -> list[Call]:
     """The calls that replace `call`, which is most often `call` itself.
 
     Args:
         call: An operator of the model.
-        makers: The call behind each earlier value that depends on the observation.
+        producers: The call behind each earlier value that depends on the observation.
         values: Every earlier value.
     """
     if call.op in _ALIASES:
@@ -39,9 +39,9 @@ def lowered(call: Call, makers: Mapping[str, Call], values: Mapping[str, Tensor]
     if call.op in _FLOAT_OPERATORS:
         return _static_operator(call)
     if call.op == "Mul":
-        return _dynamic_layer(call, makers, values) or [call]
+        return _dynamic_layer(call, producers, values) or [call]
     if call.op == "Add":
-        return _with_bias(call, makers, values) or [call]
+        return _with_bias(call, producers, values) or [call]
     return [call]
 
 
@@ -68,7 +68,9 @@ class _Calls:
 
 def _static_operator(call: Call) -> list[Call]:
     """An operator of the QOperator format. Each tensor comes with its scale and zero point."""
-    op, attributes, calls = _FLOAT_OPERATORS[call.op], dict(call.attributes), _Calls(call)
+    op = _FLOAT_OPERATORS[call.op]
+    attributes = dict(call.attributes)
+    calls = _Calls(call)
     if attributes.pop("channels_last", 0):
         raise ValueError("its channels come last")
     names = [*call.inputs, *[""] * 9]  # optional inputs at the end may be left out
@@ -103,13 +105,13 @@ def _static_operator(call: Call) -> list[Call]:
 
 
 def _dynamic_layer(
-    call: Call, makers: Mapping[str, Call], values: Mapping[str, Tensor]
+    call: Call, producers: Mapping[str, Call], values: Mapping[str, Tensor]
 ) -> list[Call] | None:
     """Dynamic quantisation writes a layer as Cast(MatMulInteger(x, w)) * (x_scale * w_scale)."""
-    cast, scales = (makers.get(name) for name in call.inputs)
+    cast, scales = (producers.get(name) for name in call.inputs)
     if not (cast and scales and (cast.op, scales.op) == ("Cast", "Mul")):
         return None
-    product = makers.get(cast.inputs[0])
+    product = producers.get(cast.inputs[0])
     if not product or product.op not in ("ConvInteger", "MatMulInteger"):
         return None
     x, weight, x_zero_point, weight_zero_point = [*product.inputs, "", ""][:4]
@@ -128,12 +130,12 @@ def _dynamic_layer(
 
 
 def _with_bias(
-    call: Call, makers: Mapping[str, Call], values: Mapping[str, Tensor]
+    call: Call, producers: Mapping[str, Call], values: Mapping[str, Tensor]
 ) -> list[Call] | None:
     """A dynamically quantised convolution has its bias in a separate Add."""
     convolved, bias = call.inputs
-    layer = makers.get(convolved)
-    if not (layer and layer.op == "Conv" and layer.attributes.get("dynamic")) or bias in makers:
+    layer = producers.get(convolved)
+    if not (layer and layer.op == "Conv" and layer.attributes.get("dynamic")) or bias in producers:
         return None
     shape = values[convolved].shape
     if len(layer.inputs) > 2 or values[bias].shape != (1, shape[1], *[1] * (len(shape) - 2)):

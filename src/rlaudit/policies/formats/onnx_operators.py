@@ -1,6 +1,7 @@
-"""The ONNX operators that policies use, in PyTorch.
+"""The ONNX operators that policies use, implemented in PyTorch.
 
-Every floating-point tensor is a float32, and every integer tensor an int64.
+Every floating-point tensor is a float32, and every integer tensor an int64. In each function, `a`
+holds the operator's attributes.
 """
 
 import math
@@ -27,19 +28,19 @@ _TYPES = {
     **{17: torch.float8_e4m3fn, 18: torch.float8_e4m3fnuz},
     **{19: torch.float8_e5m2, 20: torch.float8_e5m2fnuz},
 }
-"""By ONNX's numbers for them."""
+"""PyTorch's types by their ONNX type codes."""
 _MAX_LIST_LENGTH = 1024
 
 
-def _plain(function: Callable[..., Tensor]) -> Operator:
+def _without_attributes(function: Callable[..., Tensor]) -> Operator:
     return lambda a, *inputs: function(*inputs)
 
 
-def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
+def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
     return lambda a, *inputs: reduce(function, inputs)
 
 
-def _listed(a: Attributes, name: str, given: Tensor | None) -> Any:
+def _input_or_attribute(a: Attributes, name: str, given: Tensor | None) -> Any:
     """A setting that is an input in later opsets, and an attribute in earlier ones."""
     return a.get(name) if given is None else _as_list(given)
 
@@ -51,9 +52,9 @@ def _as_list(sizes: Tensor) -> Any:
 
 
 def _cast(a: Attributes, x: Tensor) -> Tensor:
-    """A narrow type rounds or wraps the numbers, which are then kept in a wide one."""
+    """Round or wrap values as the target type would, but keep them in float32 or int64."""
     if a["to"] not in _TYPES:
-        raise ValueError(f"it casts to the type numbered {a['to']}")
+        raise ValueError(f"it casts to the unsupported type code {a['to']}")
     dtype = _TYPES[a["to"]]
     if dtype in (torch.uint16, torch.uint32):
         return torch.remainder(x.long(), 256**dtype.itemsize)
@@ -106,7 +107,7 @@ def _softmax(function: Callable[[Tensor, int], Tensor], a: Attributes, x: Tensor
 def _reduce(
     function: Callable[..., Tensor], a: Attributes, x: Tensor, axes: Tensor | None = None
 ) -> Tensor:
-    dims = _listed(a, "axes", axes)
+    dims = _input_or_attribute(a, "axes", axes)
     if not dims and a.get("noop_with_empty_axes"):
         # No axis is reduced, but a norm still gives absolute values.
         return x.abs() if function is torch.linalg.vector_norm else x
@@ -131,31 +132,33 @@ def _reshape(a: Attributes, x: Tensor, shape: Tensor) -> Tensor:
 
 
 def _squeeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    dims = _listed(a, "axes", axes)
+    dims = _input_or_attribute(a, "axes", axes)
     return x.squeeze(dims) if dims else x.squeeze()
 
 
 def _unsqueeze(a: Attributes, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    dims = _listed(a, "axes", None if axes is None else axes.flatten())
+    dims = _input_or_attribute(a, "axes", None if axes is None else axes.flatten())
     return reduce(torch.unsqueeze, sorted(d % (x.ndim + len(dims)) for d in dims), x)
 
 
 def _slice(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
     starts, ends, axes, steps = (
-        _listed(a, name, given[i] if i < len(given) else None)
+        _input_or_attribute(a, name, given[i] if i < len(given) else None)
         for i, name in enumerate(("starts", "ends", "axes", "steps"))
     )
     for i, axis in enumerate(axes or range(len(starts))):
         size = x.shape[axis]
         # Unlike Python, ONNX starts a backward slice at 0 if its start lies before that.
-        kept = range(size)[max(starts[i], -size) : ends[i] : steps[i] if steps else 1]
-        x = x.index_select(axis, torch.arange(len(kept), device=x.device) * kept.step + kept.start)
+        indices = range(size)[max(starts[i], -size) : ends[i] : steps[i] if steps else 1]
+        x = x.index_select(
+            axis, torch.arange(len(indices), device=x.device) * indices.step + indices.start
+        )
     return x
 
 
 def _split(a: Attributes, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
     axis = a.get("axis", 0)
-    parts = _listed(a, "split", sizes) or math.ceil(x.shape[axis] / a["outputs"])
+    parts = _input_or_attribute(a, "split", sizes) or math.ceil(x.shape[axis] / a["outputs"])
     return tuple(torch.split(x, parts, axis))
 
 
@@ -177,7 +180,7 @@ def _one_hot(a: Attributes, indices: Tensor, depth: Tensor, values: Tensor) -> T
 
 
 def _padding(a: Attributes, x: Tensor, kernel: list[int]) -> list[int]:
-    """Before and after each side, from the last to the first, as PyTorch lists them."""
+    """The padding before and after each dimension, last dimension first, as PyTorch lists it."""
     sides, mode = len(kernel), a.get("auto_pad", "NOTSET")
     pads = list(a.get("pads", [0] * 2 * sides))
     for i in range(sides if mode.startswith("SAME") else 0):
@@ -199,29 +202,29 @@ def _conv(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 def _conv_transpose(a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A plain convolution over the input with zeros between its values."""
+    """Computed as an ordinary convolution, after inserting zeros between the input's values."""
     if x.ndim != 3 or a.get("group", 1) != 1 or a.get("dilations", [1]) != [1]:
-        raise ValueError("only a plain one-dimensional one is read")
+        raise ValueError("only one dimension without groups or dilation is supported")
     if "output_shape" in a or a.get("auto_pad", "NOTSET") != "NOTSET":
         raise ValueError("it does not list its padding")
     (stride,), (before, after) = a.get("strides", [1]), a.get("pads", [0, 0])
     reach, (extra,) = weight.shape[2] - 1, a.get("output_padding", [0])
-    spread = functional.pad(x[..., None], (0, stride - 1)).flatten(2)
-    spread = functional.pad(spread, (reach - before, reach - after + extra - stride + 1))
-    return functional.conv1d(spread, weight.transpose(0, 1).flip(2), bias)
+    upsampled = functional.pad(x[..., None], (0, stride - 1)).flatten(2)
+    upsampled = functional.pad(upsampled, (reach - before, reach - after + extra - stride + 1))
+    return functional.conv1d(upsampled, weight.transpose(0, 1).flip(2), bias)
 
 
 def _pad(a: Attributes, x: Tensor, *given: Tensor | None) -> Tensor:
     pads, value, axes = [*given, None, None, None][:3]
     if a.get("mode", "constant") != "constant" or axes is not None:
         raise ValueError("only constant padding of every axis is read")
-    sizes = _listed(a, "pads", pads)
+    sizes = _input_or_attribute(a, "pads", pads)
     sides = [sizes[i + after] for i in reversed(range(x.ndim)) for after in (0, x.ndim)]
     return functional.pad(x, sides, value=a.get("value", 0) if value is None else value.item())
 
 
 def _scatter(a: Attributes, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """How exporters write an assignment to a part of a tensor."""
+    """ScatterND, which exporters use for an assignment to part of a tensor."""
     if a.get("reduction", "none") != "none":
         raise ValueError("it has a reduction")
     return x.clone().index_put_(indices.unbind(-1), updates)
@@ -314,7 +317,7 @@ def recurrent(
     a: Attributes,
     x: Tensor,
     weight: Tensor,
-    feedback: Tensor,
+    recurrent_weight: Tensor,
     *more: Tensor | None,
     read_memory: Callable[[Tensor], Tensor] = lambda hidden: hidden,
 ) -> tuple[Tensor, ...]:
@@ -323,39 +326,46 @@ def recurrent(
     An LSTM's hidden values pass through `read_memory` before each step.
     """
     bias, lengths, hidden, cell, peepholes = [*more, None, None, None, None, None][:5]
-    usual = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}[kind]
-    activations = a.get("activations", usual)
+    default_activations = {
+        "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+        "GRU": ["Sigmoid", "Tanh"],
+        "RNN": ["Tanh"],
+    }[kind]
+    activations = a.get("activations", default_activations)
     if (
         a.get("direction", "forward") != "forward"
         or any(a.get(name) for name in ("layout", "clip", "input_forget"))
-        or (activations != usual and (kind, activations) != ("RNN", ["Relu"]))
+        or (activations != default_activations and (kind, activations) != ("RNN", ["Relu"]))
         or peepholes is not None
         or (lengths is not None and set(_as_list(lengths)) != {len(x)})
     ):
         raise ValueError(f"only a plain forward {kind} is read")
-    weight, feedback = weight[0], feedback[0]
-    bias_in, bias_back = (weight.new_zeros(2 * len(weight)) if bias is None else bias[0]).chunk(2)
+    weight, recurrent_weight = weight[0], recurrent_weight[0]
+    bias_in, bias_hidden = (weight.new_zeros(2 * len(weight)) if bias is None else bias[0]).chunk(2)
     h, c = (
-        x.new_zeros(x.shape[1], feedback.shape[1]) if t is None else t[0] for t in (hidden, cell)
+        x.new_zeros(x.shape[1], recurrent_weight.shape[1]) if t is None else t[0]
+        for t in (hidden, cell)
     )
     order = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}[kind]
     weights = [
         torch.unflatten(t, 0, (len(order), -1))[order].flatten(0, 1)
-        for t in (weight, feedback, bias_in, bias_back)
+        for t in (weight, recurrent_weight, bias_in, bias_hidden)
     ]
     outputs = []
     for step in x:
         if kind == "LSTM":
             h, c = torch.lstm_cell(step, (read_memory(h), c), *weights)
         elif kind == "RNN":
-            total = functional.linear(step, weight, bias_in + bias_back) + h @ feedback.T
-            h = total.tanh() if activations == usual else total.relu()
+            total = functional.linear(step, weight, bias_in + bias_hidden) + h @ recurrent_weight.T
+            h = total.tanh() if activations == default_activations else total.relu()
         elif a.get("linear_before_reset"):
             h = torch.gru_cell(step, h, *weights)
         else:
-            fed, units = functional.linear(step, weight, bias_in + bias_back), h.shape[-1]
-            keep, reset = (fed[:, :-units] + h @ feedback[:-units].T).sigmoid().chunk(2, dim=-1)
-            new = (fed[:, -units:] + (reset * h) @ feedback[-units:].T).tanh()
+            gates, units = functional.linear(step, weight, bias_in + bias_hidden), h.shape[-1]
+            keep, reset = (
+                (gates[:, :-units] + h @ recurrent_weight[:-units].T).sigmoid().chunk(2, dim=-1)
+            )
+            new = (gates[:, -units:] + (reset * h) @ recurrent_weight[-units:].T).tanh()
             h = (1 - keep) * new + keep * h
         outputs.append(h)
     return torch.stack(outputs)[:, None], h[None], c[None]
@@ -366,47 +376,47 @@ _SAME_NAME = (
     *("Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sqrt", "Tan", "Tanh"),
 )
 _ELEMENTWISE: dict[str, Operator] = {
-    **{name: _plain(getattr(torch, name.lower())) for name in _SAME_NAME},
-    "Add": _plain(torch.add),
-    "And": _plain(torch.logical_and),
+    **{name: _without_attributes(getattr(torch, name.lower())) for name in _SAME_NAME},
+    "Add": _without_attributes(torch.add),
+    "And": _without_attributes(torch.logical_and),
     "Cast": _cast,
     "Celu": lambda a, x: functional.celu(x, a.get("alpha", 1.0)),
     "Clip": _clip,
-    "Div": _plain(_divide),
+    "Div": _without_attributes(_divide),
     "Dropout": _dropout,
     "Elu": lambda a, x: functional.elu(x, a.get("alpha", 1.0)),
-    "Equal": _plain(torch.eq),
+    "Equal": _without_attributes(torch.eq),
     "Gelu": lambda a, x: functional.gelu(x, approximate=a.get("approximate", "none")),
-    "Greater": _plain(torch.gt),
-    "GreaterOrEqual": _plain(torch.ge),
+    "Greater": _without_attributes(torch.gt),
+    "GreaterOrEqual": _without_attributes(torch.ge),
     "HardSigmoid": lambda a, x: (a.get("alpha", 0.2) * x + a.get("beta", 0.5)).clamp(0, 1),
-    "HardSwish": _plain(functional.hardswish),
+    "HardSwish": _without_attributes(functional.hardswish),
     "Identity": lambda a, x: x,
     "IsInf": _is_infinite,
-    "IsNaN": _plain(torch.isnan),
+    "IsNaN": _without_attributes(torch.isnan),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
-    "Less": _plain(torch.lt),
-    "LessOrEqual": _plain(torch.le),
+    "Less": _without_attributes(torch.lt),
+    "LessOrEqual": _without_attributes(torch.le),
     "LogSoftmax": partial(_softmax, torch.log_softmax),
-    "Max": _folded(torch.maximum),
+    "Max": _variadic(torch.maximum),
     "Mean": lambda a, *inputs: reduce(torch.add, inputs) / len(inputs),
-    "Min": _folded(torch.minimum),
-    "Mish": _plain(functional.mish),
+    "Min": _variadic(torch.minimum),
+    "Mish": _without_attributes(functional.mish),
     "Mod": lambda a, x, y: torch.fmod(x, y) if a.get("fmod") else x % y,
-    "Mul": _plain(torch.mul),
-    "Not": _plain(torch.logical_not),
-    "Or": _plain(torch.logical_or),
+    "Mul": _without_attributes(torch.mul),
+    "Not": _without_attributes(torch.logical_not),
+    "Or": _without_attributes(torch.logical_or),
     "PRelu": lambda a, x, slope: torch.where(x < 0, x * slope, x),
     "Pow": lambda a, x, y: (x**y).to(x.dtype),
     "Selu": lambda a, x: a.get("gamma", 1.050701) * functional.elu(x, a.get("alpha", 1.6732632)),
     "Softmax": partial(_softmax, torch.softmax),
-    "Softplus": _plain(functional.softplus),
-    "Softsign": _plain(functional.softsign),
-    "Sub": _plain(torch.sub),
-    "Sum": _folded(torch.add),
-    "Where": _plain(torch.where),
-    "Xor": _plain(torch.logical_xor),
+    "Softplus": _without_attributes(functional.softplus),
+    "Softsign": _without_attributes(functional.softsign),
+    "Sub": _without_attributes(torch.sub),
+    "Sum": _variadic(torch.add),
+    "Where": _without_attributes(torch.where),
+    "Xor": _without_attributes(torch.logical_xor),
 }
 RANDOM: dict[str, Operator] = {
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), partial(_random, torch.randn)),
@@ -437,7 +447,7 @@ OPERATORS: dict[str, Operator] = {
     "GlobalAveragePool": lambda a, x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "InstanceNormalization": _instance_norm,
     "LSTM": partial(recurrent, "LSTM"),
-    "MatMul": _plain(torch.matmul),
+    "MatMul": _without_attributes(torch.matmul),
     "MaxPool": partial(_pool, False),
     "OneHot": _one_hot,
     "Pad": _pad,

@@ -32,17 +32,19 @@ class Call(_Part):
 
     def run(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = [values[name] if name else None for name in self.inputs]
-        made = ALL_OPERATORS[self.op](self.attributes, *inputs)
-        return dict(zip(self.outputs, made if isinstance(made, tuple) else [made], strict=False))
+        results = ALL_OPERATORS[self.op](self.attributes, *inputs)
+        return dict(
+            zip(self.outputs, results if isinstance(results, tuple) else [results], strict=False)
+        )
 
 
 class Plan(_Part):
-    """Policies of format 2 store this as it is, so its fields must stay."""
+    """The operators that compute the action. Policies of format 2 store these fields by name."""
 
     observations: list[Feed]
-    """They take the network's inputs, in order."""
+    """The model's observation inputs, in the order of the network's input vector."""
     memory: list[tuple[Feed, str]]
-    """Each with the output that it gets at the next step."""
+    """Each recurrent input, with the name of the output that feeds it at the next step."""
     nodes: list[Call] = Field(max_length=MAX_OPERATORS)
     output: str
     masks: list[Feed] = Field(default_factory=list)

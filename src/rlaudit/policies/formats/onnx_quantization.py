@@ -1,6 +1,6 @@
 """ONNX's quantisation operators, in PyTorch.
 
-A quantised tensor is held as whole numbers in float32, so that gradients pass through it. The
+A quantised tensor is held as integer values in float32, so that gradients pass through it. The
 operators follow the ONNX specification, in which sums of products never saturate.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from rlaudit.policies.formats.onnx_operators import OPERATORS, Attributes, Operator, recurrent
 
 UINT8 = 2
-"""ONNX's number for the default type of a quantised tensor."""
+"""ONNX's type code for uint8, the default type of a quantised tensor."""
 INT8 = 3
 _RANGES = {
     UINT8: (0, 255),
@@ -22,11 +22,11 @@ _RANGES = {
     21: (0, 15),
     22: (-8, 7),
 }
-"""The limits of uint8, int8, uint16, int16, uint4 and int4, by ONNX's numbers for them."""
+"""The limits of uint8, int8, uint16, int16, uint4 and int4, by their ONNX type codes."""
 
 
 def _along_axis(a: Attributes, x: Tensor, parameter: Tensor) -> Tensor:
-    """A scale or a zero point for the whole of `x`, for each channel, or for each block."""
+    """Broadcast a per-tensor, per-channel or per-block scale or zero point against `x`."""
     axis, block = a.get("axis", 1), a.get("block_size", 0)
     if parameter.numel() == 1:
         return parameter.float().reshape(())
@@ -78,17 +78,21 @@ def _on_integers(
 
 
 def _dynamic_lstm(
-    a: Attributes, x: Tensor, weight: Tensor, feedback: Tensor, *more: Tensor
+    a: Attributes, x: Tensor, weight: Tensor, recurrent_weight: Tensor, *more: Tensor
 ) -> tuple[Tensor, ...]:
     """ONNX Runtime's LSTM, which quantises its whole input once, and its memory at each step."""
 
     def rounded(values: Tensor) -> Tensor:
         return _dequantize({}, *_quantize_dynamically({}, values))
 
-    *usual_inputs, weight_scale, weight_zero_point, feedback_scale, feedback_zero_point = more
+    *lstm_inputs, weight_scale, weight_zero_point, recurrent_scale, recurrent_zero_point = more
     weight = _dequantize({"axis": -1}, weight, weight_scale, weight_zero_point).mT
-    feedback = _dequantize({"axis": -1}, feedback, feedback_scale, feedback_zero_point).mT
-    return recurrent("LSTM", a, rounded(x), weight, feedback, *usual_inputs, read_memory=rounded)
+    recurrent_weight = _dequantize(
+        {"axis": -1}, recurrent_weight, recurrent_scale, recurrent_zero_point
+    ).mT
+    return recurrent(
+        "LSTM", a, rounded(x), weight, recurrent_weight, *lstm_inputs, read_memory=rounded
+    )
 
 
 QUANTIZATION_OPERATORS: dict[str, Operator] = {

@@ -1,6 +1,7 @@
-"""Running an ONNX model once, on zeros.
+"""A dry run of an ONNX model, on an observation of zeros.
 
-That shows every shape, and turns all that does not depend on the observation into constants.
+It finds the shape of every value, and folds everything that does not depend on the observation into
+constants.
 """
 
 import heapq
@@ -29,11 +30,12 @@ from rlaudit.storage.pickles import LimitExceededError
 
 _OLDEST_OPSET = 7
 _MAX_PORTS = 256
-_KINDS = {1: "float", 10: "float", 11: "float", 16: "float", 9: "bool"}
+_FEED_KINDS = {1: "float", 10: "float", 11: "float", 16: "float", 9: "bool"}
+"""By ONNX's codes for FLOAT, FLOAT16, DOUBLE, BFLOAT16 and BOOL. Other types are integers."""
 
 
 class DryRun:
-    """Every value of a model for one observation of zeros, and the nodes that vary with it."""
+    """The values of a model for one observation of zeros, and the operators that depend on it."""
 
     def __init__(self, model: Any, path: Path) -> None:
         self.weights = Weights(path)
@@ -43,7 +45,7 @@ class DryRun:
         self.values: dict[str, Tensor] = {}
         self.failures: dict[str, str] = {}
         """Why a value could not be computed. That matters only if the action needs it."""
-        self.makers: dict[str, Call] = {}
+        self.producers: dict[str, Call] = {}
         self._feeds: dict[str, Feed] = {}
         graph = model.graph
         self._opset = max(x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
@@ -59,16 +61,17 @@ class DryRun:
 
     def _feed(self, value: Any, path: Path) -> Port:
         sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        # A recurrent layer's memory has its batch second, but nothing can size a last dimension.
+        # A recurrent state has its batch dimension second. A dynamic last dimension has no known
+        # size.
         if not sizes or sum(n < 1 for n in sizes) > 2 or (len(sizes) > 1 and sizes[-1] < 1):
             raise InputError(
                 f"{path} does not give the size of its input '{value.name}'. "
-                "Export it with only the batch left open."
+                "Export it with only the batch dimension dynamic."
             )
         shape = [max(n, 1) for n in sizes]
         self._meter.budget.spend(math.prod(shape))
         self._types.by_name[value.name] = value.type.tensor_type.elem_type
-        kind: Any = _KINDS.get(value.type.tensor_type.elem_type, "int")
+        kind: Any = _FEED_KINDS.get(value.type.tensor_type.elem_type, "int")
         feed = self._feeds[value.name] = Feed(name=value.name, shape=shape, kind=kind)
         self.values[value.name] = feed.filled(torch.zeros(feed.size))
         return Port(value.name, tuple(shape), kind != "float")
@@ -76,9 +79,11 @@ class DryRun:
     def _port(self, value: Any) -> Port:
         if value.name in self.failures:
             shape = tuple(max(dim.dim_value, 1) for dim in value.type.tensor_type.shape.dim)
-            return Port(value.name, shape, _KINDS.get(value.type.tensor_type.elem_type) != "float")
-        made = self.values[value.name]
-        return Port(value.name, tuple(made.shape), not made.is_floating_point())
+            return Port(
+                value.name, shape, _FEED_KINDS.get(value.type.tensor_type.elem_type) != "float"
+            )
+        results = self.values[value.name]
+        return Port(value.name, tuple(results.shape), not results.is_floating_point())
 
     def _run(self, graph: Any) -> None:
         self._count += len(graph.node)
@@ -87,21 +92,22 @@ class DryRun:
         self.weights.reserve(graph.initializer)
         self.values |= {tensor.name: self.weights.read(tensor) for tensor in graph.initializer}
         self._types.by_name |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-        for proto in _in_running_order(graph.node):
+        for proto in _topological_order(graph.node):
             if any(name in self.values or name in self.failures for name in proto.output):
                 raise ValueError(f"'{proto.output[0]}' is computed twice")
-            if failure := self._try(proto):
+            if failure := self._run_operator(proto):
                 self.failures |= {name: failure for name in proto.output if name}
 
-    def _try(self, proto: Any) -> str | None:
+    def _run_operator(self, proto: Any) -> str | None:
+        """Run one operator. Returns the reason if that fails, and otherwise None."""
         op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         if failed := [self.failures[name] for name in proto.input if name in self.failures]:
             return failed[0]
         if op not in (*ALL_OPERATORS, *LOWERED_OPERATORS, "Constant", "If"):
-            return _not_run(f"the operator {op}")
+            return _unsupported(f"the operator {op}")
         unknown = [x.name for x in proto.attribute if x.name not in KNOWN_ATTRIBUTES]
         if unknown and op not in ("Constant", "If"):
-            return _not_run(f"{op} with the attribute {unknown[0]}")
+            return _unsupported(f"{op} with the attribute {unknown[0]}")
         try:
             if op == "If":
                 return self._branch(proto)
@@ -114,13 +120,14 @@ class DryRun:
             attributes = {x.name: self._attribute(x) for x in proto.attribute}
             attributes = {k: v.item() if torch.is_tensor(v) else v for k, v in attributes.items()}
             attributes |= {"opset": self._opset, "outputs": len(proto.output)}
-            attributes |= {"seed": len(self.values)} if op in RANDOM else {}
+            if op in RANDOM:
+                attributes["seed"] = len(self.values)
             inputs, outputs = list(proto.input), list(proto.output)
             call = Call(op=op, inputs=inputs, outputs=outputs, attributes=attributes)
-            for part in lowered(call, self.makers, self.values):
+            for part in lowered(call, self.producers, self.values):
                 self._apply(part)
             for name in (name for name in outputs if name and name not in self.values):
-                self.failures[name] = _not_run(f"an optional output of {op}")
+                self.failures[name] = _unsupported(f"an optional output of {op}")
         except (InputError, TooCostlyError):
             raise
         except Exception as error:
@@ -129,7 +136,7 @@ class DryRun:
         return None
 
     def add(self, op: str, inputs: list[str], **attributes: Any) -> str:
-        """Apply an operator of our own, and give the name of its value."""
+        """Append an operator that the model lacks, and return the name of its output."""
         name = f"\0{len(self.values)}"
         self._apply(Call(op=op, inputs=inputs, outputs=[name], attributes=attributes))
         return name
@@ -138,17 +145,17 @@ class DryRun:
         for node in self._types.explicit(call):
             varying = node.op not in ("Shape", "Size") and any(map(self._varies, node.inputs))
             with self._meter:
-                made = node.run(self.values)
-            made.pop("", None)
-            self.values |= made
+                results = node.run(self.values)
+            results.pop("", None)
+            self.values |= results
             if varying or node.op in RANDOM:
-                self.makers |= dict.fromkeys(made, node)
+                self.producers |= dict.fromkeys(results, node)
 
     def _varies(self, name: str) -> bool:
-        return name in self.makers or name in self._feeds
+        return name in self.producers or name in self._feeds
 
     def _branch(self, proto: Any) -> str | None:
-        """Exporters branch on shapes, which are known by now."""
+        """Run one side of an If. Exporters branch on shapes, which are constants by now."""
         if self._varies(proto.input[0]):
             return f"branches on its observations, which rlaudit does not run. {OWN_CODE}"
         side = "then_branch" if self.values[proto.input[0]].item() else "else_branch"
@@ -181,21 +188,26 @@ class DryRun:
         )
         return any(x.ndim > 1 and bool((x.abs() > 64).any()) for x in weights)
 
-    def needs(self, signature: Signature, output: str) -> tuple[list[Call], set[str]]:
+    def dependencies(self, signature: Signature, output: str) -> tuple[list[Call], set[str]]:
         """The nodes that `output` and the memory need, and the names of their values."""
         needed = {output, *(after.name for _, after in signature.memory)}
         nodes: list[Call] = []
-        for node in reversed({id(node): node for node in self.makers.values()}.values()):
+        for node in reversed({id(node): node for node in self.producers.values()}.values()):
             if needed & {*node.outputs} - {""}:
                 nodes.insert(0, node)
                 needed |= {*node.inputs}
         return nodes, needed
 
     def plan(self, signature: Signature, output: str) -> tuple[Plan, dict[str, Tensor]]:
-        """Those nodes as a plan, and their constants."""
-        nodes, needed = self.needs(signature, output)
+        """The plan that computes `output` and the next memory, and the constants that it uses."""
+        nodes, needed = self.dependencies(signature, output)
         nodes[:0] = [
-            Call(op="RandomNormal", inputs=[], outputs=[x.name], attributes=_draw(x, seed))
+            Call(
+                op="RandomNormal",
+                inputs=[],
+                outputs=[x.name],
+                attributes=_noise_attributes(x, seed),
+            )
             for seed, x in enumerate(signature.noise)
         ]
         fixed = {port.name for port in signature.starts}
@@ -204,7 +216,7 @@ class DryRun:
             for name, value in self.values.items()
             if name in needed and (name in fixed or not self._varies(name))
         }
-        self.weights.hold(constants.values())
+        self.weights.check_size(constants.values())
         observations, masks = (
             [self._feeds[port.name].model_copy(update={"copies": port.copies}) for port in ports]
             for ports in (signature.observations, signature.masks)
@@ -218,14 +230,14 @@ class DryRun:
         return plan, constants
 
 
-def _in_running_order(nodes: Sequence[Any]) -> Iterator[Any]:
+def _topological_order(nodes: Sequence[Any]) -> Iterator[Any]:
     """Each node after those that it reads, and otherwise in the file's order.
 
     ONNX requires this order, but ONNX Runtime's float16 converter appends its casts at the end.
     """
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
     sorter = TopologicalSorter(
-        {i: [makers[x] for x in node.input if x in makers] for i, node in enumerate(nodes)}
+        {i: [producers[x] for x in node.input if x in producers] for i, node in enumerate(nodes)}
     )
     sorter.prepare()
     ready: list[int] = []
@@ -237,9 +249,9 @@ def _in_running_order(nodes: Sequence[Any]) -> Iterator[Any]:
         sorter.done(first)
 
 
-def _not_run(what: str) -> str:
+def _unsupported(what: str) -> str:
     return f"uses {one_line(what, 80)}, which rlaudit does not run. {OWN_CODE}"
 
 
-def _draw(port: Port, seed: int) -> dict[str, Any]:
+def _noise_attributes(port: Port, seed: int) -> dict[str, Any]:
     return {"shape": list(port.shape), "seed": seed}

@@ -9,7 +9,7 @@ from rlaudit.policies.formats.onnx_quantization import INT8, UINT8
 
 _FLOAT, _INT32 = 1, 6
 _NARROW_INTEGERS = (UINT8, INT8, 4, 5)
-"""ONNX's numbers for uint8, int8, uint16 and int16."""
+"""ONNX's type codes for uint8, int8, uint16 and int16."""
 _CAN_OVERFLOW = (
     *("Abs", "Add", "Div", "Gemm", "MatMul", "Mul", "Neg", "Pow", "ReduceProd", "ReduceSum", "Sub"),
 )
@@ -23,13 +23,15 @@ _KEEPING_THE_TYPE = (
 
 
 class DeclaredTypes:
-    """ONNX's number for the type of each input and weight, and of the integers made from them."""
+    """The ONNX type code of each input and weight, and of the integers computed from them."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, int] = {}
 
     def explicit(self, call: Call) -> list[Call]:
-        """Calls that give the result of `call` without knowing any type. They record its type."""
+        """Record the type of the result of `call`, and rewrite it with explicit casts where it
+        needs them.
+        """
         types, output = self.by_name, call.outputs[0]
         if call.op == "CastLike" and call.inputs[1] in types:
             attributes = call.attributes | {"to": types[call.inputs[1]]}

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlaudit.policies.formats.moments import normalizer_of
-from rlaudit.policies.formats.tensors import MAX_BYTES, MAX_VALUES
+from rlaudit.policies.formats.running_statistics import normalizer_of
+from rlaudit.policies.formats.tensors import MAX_BYTES
 from rlaudit.policies.network import Normalizer
 from rlaudit.storage.inert_pickle import Inert, as_array, as_dict, path_of
-from rlaudit.storage.pickles import LimitExceededError, unpickle
+from rlaudit.storage.pickles import MAX_VALUES, LimitExceededError, RecordConverter, unpickle
 
-_ARRAY_MAKERS = (
+_ARRAY_CONSTRUCTORS = (
     "_reconstruct",
     "_frombuffer",
     "scalar",
@@ -47,7 +47,7 @@ def read_tree(content: bytes) -> Any:
     """The file as dictionaries, lists and tensors. Other objects stay inert records."""
     if is_flax_msgpack(content):
         return _read_msgpack(content)
-    return _TreeBuilder(min(MAX_BYTES, _MAX_EXPANSION * len(content))).build(unpickle(content))
+    return _ArrayConverter(min(MAX_BYTES, _MAX_EXPANSION * len(content))).build(unpickle(content))
 
 
 def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -70,32 +70,22 @@ def brax_statistics(tree: Any) -> dict[str, Normalizer | None]:
     }
 
 
-class _TreeBuilder:
-    """Converts inert records, and counts what it makes, since a pickle can repeat one value."""
+class _ArrayConverter(RecordConverter):
+    """Converts the records of NumPy and JAX arrays to float32 tensors."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._values = 0
         self._bytes = 0
 
-    def build(self, value: Any) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise LimitExceededError(f"it expands past the limit of {MAX_VALUES:,} values")
-        if isinstance(value, list | tuple):
-            return [self.build(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self.build(item) for key, item in value.items()}
-        if not isinstance(value, Inert):
-            return value
-        kind = path_of(value).rpartition(".")[2]
-        if kind in _ARRAY_MAKERS:
-            return self._array(value)
+    def convert(self, record: Inert) -> Any:
+        kind = path_of(record).rpartition(".")[2]
+        if kind in _ARRAY_CONSTRUCTORS:
+            return self._array(record)
         if kind in _DICTIONARIES:
-            return self.build(as_dict(value))
-        if path_of(value).startswith(("brax.", "flax.")) and isinstance(value.state, dict):
-            return self.build(value.state)  # a dataclass, such as TrainState
-        return value
+            return self.build(as_dict(record))
+        if path_of(record).startswith(("brax.", "flax.")) and isinstance(record.state, dict):
+            return self.build(record.state)  # a dataclass, such as TrainState
+        return record
 
     def _array(self, record: Inert) -> Tensor | Inert:
         try:

@@ -28,9 +28,9 @@ _PRIVATE_NAME = re.compile(
         |command_line|(run|exp|experiment|study)_(name|id)|notes?)(\.\d+|\._\w+)*$""",
     re.VERBOSE | re.IGNORECASE,
 )
-"""Of a setting, after those of the settings that contain it, joined by dots.
+"""Matches the dotted path of a setting whose value is likely to be private.
 
-Indices and private attributes may follow, as OmegaConf keeps a value under `_val`.
+Indices and private attributes may follow the name, since OmegaConf keeps a value under `_val`.
 """
 _PRIVATE_TEXT = re.compile(
     r"""(^|[\s"'=(,])(/[\w.-]+/|~/|\.\.?/|[a-z]:[\\/]|\\\\\w)  # a path
@@ -40,9 +40,9 @@ _PRIVATE_TEXT = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _ARRAY_CLASSES = ("numpy.", "_codecs.", "torch.")
-"""Their strings describe or hold numbers."""
+"""The strings inside these objects describe or encode arrays, and must be kept."""
 _MIN_ARRAY_BYTES = 16
-"""Shorter byte strings in a pickled array describe it."""
+"""A shorter byte string in a pickled array is metadata, not data."""
 _TEXT_OPCODES = {"BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "UNICODE"}
 _EMPTY_TEXT = b"X\0\0\0\0"
 
@@ -53,8 +53,9 @@ def is_private(text: str, name: str = "") -> bool:
 
 
 def walk(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything inside an inertly decoded pickle, containers included, each with a dotted name."""
-    pending, seen = [(name, value)], set()
+    """Every value inside a decoded pickle, containers included, each with its dotted name."""
+    pending = [(name, value)]
+    seen = set()
     while pending:
         name, value = pending.pop()
         if isinstance(value, Inert | dict | list | tuple | set | frozenset):
@@ -84,7 +85,8 @@ def blank_strings(
     """
     operations = list(pickletools.genops(pickled))
     ends = [position for _, _, position in operations[1:]] + [len(pickled)]
-    parts, changed = [], False
+    parts = []
+    changed = False
     for (opcode, argument, start), end in zip(operations, ends, strict=True):
         if isinstance(argument, str | bytes) and argument in zeroed:
             code = b"X" if isinstance(argument, str) else b"B"
@@ -110,7 +112,7 @@ class Redactor:
         self.removed[words[-1] if words else "text"] = None
 
     def settings(self, value: Any, name: str = "") -> Any:
-        """Plain data, as from JSON or YAML."""
+        """A redacted copy of plain data, as parsed from JSON or YAML."""
         if isinstance(value, dict):
             return {key: self.settings(item, f"{name}.{key}") for key, item in value.items()}
         if isinstance(value, list):
@@ -132,7 +134,7 @@ class Redactor:
         return text if cleaned == parsed else json.dumps(cleaned)
 
     def pickle(self, pickled: bytes, decoded: Any) -> bytes:
-        """`decoded` is what `pickled` holds, as inert records."""
+        """A redacted copy of `pickled`. `decoded` is its content, as `Inert` records."""
         private: dict[str, str] = {}
         needed: set[str] = set()
         zeroed: set[str | bytes] = set()

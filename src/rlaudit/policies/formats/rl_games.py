@@ -7,10 +7,11 @@ from typing import Any
 
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from rlaudit.policies.formats.bare import kept_apart
-from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, clipping, inputs_of
+from rlaudit.policies.formats.bare import embedded_normalizer
+from rlaudit.policies.formats.checkpoints import Checkpoint
+from rlaudit.policies.formats.layers import clip_node, input_size, optional_clip
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
-from rlaudit.policies.formats.moments import normalizer_of
+from rlaudit.policies.formats.running_statistics import normalizer_of
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
@@ -19,13 +20,13 @@ from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import Space
 
 _NET = "a2c_network"
-_NOT_ACTING = rf"value_mean_std|{_NET}\.(sigma|value|critic_|c_rnn|c_layer_norm|_disc_)"
+_IGNORED_TENSORS = rf"value_mean_std|{_NET}\.(sigma|value|critic_|c_rnn|c_layer_norm|_disc_)"
 _NETWORKS = ["actor_critic", "soft_actor_critic", "amp"]
 _MODELS = """
     discrete_a2c multi_discrete_a2c continuous_a2c continuous_a2c_logstd continuous_a2c_tanh
     continuous_amp soft_actor_critic
 """
-"""The player treats all the continuous ones alike: it clips the mean, and adds no tanh."""
+"""rl_games' player treats all continuous models alike: it clips the mean, and adds no tanh."""
 _KEYS = {
     "model": "name",
     "network": """name separate space mlp rnn normalization disc log_std_bounds
@@ -39,12 +40,15 @@ _KEYS = {
         norm_only_first_layer""",
     "network.rnn": "name units layers layer_norm before_mlp concat_input concat_output",
 }
-"""The keys of each section that defines the network. Each is applied here, is shown by the
-tensors, or affects only initialisation, exploration, the critic or AMP's discriminator."""
+"""The known keys of each section that defines the network.
+
+Each is applied here, is evident from the tensors, or affects only initialisation, exploration, the
+critic or AMP's discriminator.
+"""
 
 
 def read_rl_games(saved: Any, path: Path, options: LoadOptions) -> Network | None:
-    """None unless `saved` is such a checkpoint."""
+    """The policy, or None if `saved` is not a checkpoint of rl_games."""
     if not isinstance(saved, Mapping):
         return None
     is_sac = "trunk.0.weight" in tensors_in(saved.get("actor")) and "critic_target" in saved
@@ -59,7 +63,7 @@ def read_rl_games(saved: Any, path: Path, options: LoadOptions) -> Network | Non
     for section, keys in _KEYS.items():
         params.section(section).check_keys(keys.split())
 
-    normalizer, file.origin = kept_apart(saved, file.origin, options)
+    normalizer, file.origin = embedded_normalizer(saved, file.origin, options)
     normalizer = normalizer_of(file.part("running_mean_std")) or normalizer
     is_normalized = params.get("config.normalize_input")
     normalizer = None if is_normalized is False else normalizer
@@ -68,14 +72,14 @@ def read_rl_games(saved: Any, path: Path, options: LoadOptions) -> Network | Non
     if is_sac:
         nodes = file.sequence("trunk", activated=False)
         file.check_sizes(params.get("network.mlp.units"), nodes[:-1])
-        inputs, outputs = inputs_of(nodes[0]), "continuous"
+        inputs, outputs = input_size(nodes[0]), "continuous"
         nodes += [columns(0, nodes[-1].units // 2), Node("tanh")]
-        nodes += clipping(_wrapper_limit(file.settings, "actions"))
+        nodes += optional_clip(_wrapper_limit(file.settings, "actions"))
     else:
         nodes, inputs = _body(file, params, normalizer)
         head, outputs = _head(file, params)
         nodes += head
-    file.check_all_used(_NOT_ACTING)
+    file.check_all_used(_IGNORED_TENSORS)
     file.check_statistics(is_normalized is True, normalizer)
     nodes = file.activated(nodes, params.get("network.mlp.activation"), "elu")
     limit = _wrapper_limit(file.settings, "observations")
@@ -94,7 +98,7 @@ def _wrapper_limit(settings: Settings, what: str) -> float:
 def _body(
     file: Checkpoint, params: Settings, normalizer: Normalizer | None
 ) -> tuple[list[Node], int]:
-    """All but the last layer, and the size of an observation."""
+    """The nodes before the output layer, and the size of an observation."""
     if file.has(f"{_NET}.actor_cnn"):
         raise file.unknown(f"{_NET}.actor_cnn")
     mlp = file.sequence(f"{_NET}.actor_mlp", activated=True)
@@ -105,37 +109,37 @@ def _body(
     file.check_sizes(params.get("network.mlp.units"), mlp)
     params.check_value("network.rnn.name", [layer.op for layer in rnn])
     if not rnn:
-        return mlp, inputs_of(mlp[0])
+        return mlp, input_size(mlp[0])
 
     # The sizes show where the recurrent layer stands, and where the observation is concatenated.
     heads = (f"{_NET}.mu.weight", f"{_NET}.logits.")
     into_head = next(x for key, x in file.tensors.items() if key.startswith(heads)).shape[1]
-    into_mlp, into_rnn = inputs_of(mlp[0]), inputs_of(rnn[0])
+    into_mlp, into_rnn = input_size(mlp[0]), input_size(rnn[0])
     from_mlp = [node.units for node in mlp if node.units][-1]
     from_rnn = rnn[-1].units
     if file.has(f"{prefix}layer_norm"):
         rnn.append(file.layer(f"{prefix}layer_norm"))
-    by_rnn_first = {}
+    layouts = {}  # by whether the recurrent layer comes first
     if into_mlp - from_rnn in (0, into_rnn) and into_head == from_mlp:
-        by_rnn_first[True] = [*_joined(rnn, into_mlp > from_rnn), *mlp], into_rnn
+        layouts[True] = [*_concatenated(rnn, into_mlp > from_rnn), *mlp], into_rnn
     if into_rnn - from_mlp in (0, into_mlp) and into_head - from_rnn in (0, into_mlp):
-        nodes = [*_joined(mlp, into_rnn > from_mlp), *rnn]
-        by_rnn_first[False] = _joined(nodes, into_head > from_rnn), into_mlp
-    fitting = [
+        nodes = [*_concatenated(mlp, into_rnn > from_mlp), *rnn]
+        layouts[False] = _concatenated(nodes, into_head > from_rnn), into_mlp
+    matching = [
         (nodes, inputs)
-        for rnn_first, (nodes, inputs) in by_rnn_first.items()
-        if (not params or rnn_first == bool(params.switch("network.rnn.before_mlp")))
+        for rnn_first, (nodes, inputs) in layouts.items()
+        if (not params or rnn_first == bool(params.boolean("network.rnn.before_mlp")))
         and (normalizer is None or inputs == len(normalizer.mean))
     ]
-    if len(fitting) != 1:
+    if len(matching) != 1:
         raise LoadOptionError(
             f"{file.path} does not show whether its recurrent layer comes before its dense ones. "
             "Pass this run's settings as --config."
         )
-    return fitting[0]
+    return matching[0]
 
 
-def _joined(nodes: list[Node], with_input: bool) -> list[Node]:
+def _concatenated(nodes: list[Node], with_input: bool) -> list[Node]:
     return branches(nodes, []) if with_input else nodes
 
 
@@ -150,12 +154,12 @@ def _head(file: Checkpoint, params: Settings) -> tuple[list[Node], Outputs | Spa
     activation = params.get("network.space.continuous.mu_activation")
     nodes = [file.layer(f"{_NET}.mu"), *file.last_activation(activation)]
     limit = _wrapper_limit(file.settings, "actions")
-    if params.switch("config.clip_actions") is False:
-        return [*nodes, *clipping(limit)], "continuous"
+    if params.boolean("config.clip_actions") is False:
+        return [*nodes, *optional_clip(limit)], "continuous"
     # The player clips to [-1, 1], and stretches that to the bounds of the action space. Those are
     # always [-1, 1] in IsaacGymEnvs, and Isaac Lab's wrapper sets them to its limit.
     if file.settings.section("task.env"):
-        return [*nodes, clipped(min(1, limit))], "continuous"
+        return [*nodes, clip_node(min(1, limit))], "continuous"
     if math.isfinite(limit) and file.options.rescale is None:
-        return [*nodes, clipped(1), affine(limit, 0)], "continuous"
-    return [*nodes, clipped(1)], "unit"
+        return [*nodes, clip_node(1), affine(limit, 0)], "continuous"
+    return [*nodes, clip_node(1)], "unit"

@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from rlaudit.policies.formats.bare import kept_apart
-from rlaudit.policies.formats.checkpoints import Checkpoint, clipping, inputs_of
+from rlaudit.policies.formats.bare import embedded_normalizer
+from rlaudit.policies.formats.checkpoints import Checkpoint
+from rlaudit.policies.formats.layers import input_size, optional_clip
 from rlaudit.policies.formats.load_options import LoadOptions
-from rlaudit.policies.formats.moments import normalizer_of
+from rlaudit.policies.formats.running_statistics import normalizer_of
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, columns
 from rlaudit.policies.network import Network
 
-_DEVIATIONS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
-_NOT_ACTING = (
+_STD_PARAMETERS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
+_IGNORED_TENSORS = (
     r"(log_)?std$|distribution\.((log_)?std_param|range_scale|range_offset)$"
     r"|critic|teacher|memory_[ct]\."
 )
@@ -31,7 +32,7 @@ _MODEL_KEYS = """
     critic_obs_normalization teacher_obs_normalization teacher_recurrent
     rnn_type rnn_hidden_dim rnn_hidden_size rnn_num_layers init_noise_std noise_std_type
 """
-"""The arguments of those classes, from version 1 to 6. Each is applied here, is shown by the
+"""The arguments of those classes, from version 1 to 6. Each is applied here, is evident from the
 tensors, or affects only exploration, the critic or the teacher."""
 _MLP_KEYS = ["class_name", "hidden_dims", "activation", "last_activation"]
 _DISTRIBUTIONS = [f"{kind}GaussianDistribution" for kind in ("", "Heteroscedastic", "Squashed")]
@@ -47,7 +48,7 @@ _DISTRIBUTION_KEYS = [
 
 @dataclass(frozen=True)
 class _Layout:
-    """Where a checkpoint keeps the network that acts."""
+    """Where a checkpoint stores the policy network and its parts."""
 
     state: dict[str, Tensor]
     role: str
@@ -59,7 +60,7 @@ class _Layout:
 
 
 def read_rsl_rl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
-    """None unless `saved` is such a checkpoint."""
+    """The policy, or None if `saved` is not a checkpoint of rsl_rl."""
     if (layout := _layout(saved)) is None:
         return None
     file = Checkpoint("rsl_rl", layout.state, path, options, "activation", "config")
@@ -71,11 +72,11 @@ def read_rsl_rl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
     mlp = model.section("network_cfg") if model.get("network_cfg") else model
     _check_settings(file.settings, model)
 
-    normalizer, file.origin = kept_apart(saved, file.origin, options)
+    normalizer, file.origin = embedded_normalizer(saved, file.origin, options)
     normalizer = normalizer_of(file.part(layout.statistics)) or normalizer
     layers = file.sequence(layout.mlp, activated=False)
     nodes = [*file.recurrent(layout.memory), *layers]
-    file.check_all_used(_NOT_ACTING)
+    file.check_all_used(_IGNORED_TENSORS)
     file.check_sizes(mlp.get(f"{layout.role}_hidden_dims", "hidden_dims"), layers[:-1])
     is_normalized = model.get(f"{layout.role}_obs_normalization", "obs_normalization") is True
     is_normalized |= file.settings.get("empirical_normalization") is True
@@ -83,9 +84,9 @@ def read_rsl_rl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
 
     nodes += file.last_activation(mlp.get("last_activation"))
     nodes += _mean(file, model, layers[-1].units)
-    nodes += clipping(file.settings.limit("clip_actions"))
+    nodes += optional_clip(file.settings.limit("clip_actions"))
     nodes = file.activated(nodes, _activation(file.settings, model, mlp), "elu")
-    return file.policy(nodes, inputs_of(nodes[0]), "continuous", normalizer)
+    return file.policy(nodes, input_size(nodes[0]), "continuous", normalizer)
 
 
 def _layout(saved: Any) -> _Layout | None:
@@ -103,7 +104,9 @@ def _layout(saved: Any) -> _Layout | None:
 
 
 def _check_settings(settings: Settings, model: Settings) -> None:
-    """A class of the user's own may have the same tensors as a stock one, and act otherwise."""
+    """Refuse custom classes, which may have the same tensors as a built-in one but act
+    differently.
+    """
     model.check_keys(_MODEL_KEYS.split())
     _check_class(model.section("class_name"), _MODEL_CLASSES.split())
     _check_class(settings.section("runner.policy_class_name"), _MODEL_CLASSES.split())
@@ -114,8 +117,8 @@ def _check_settings(settings: Settings, model: Settings) -> None:
 
 
 def _check_class(name: Settings, known: list[str]) -> None:
-    package, _, own = str(name.values).replace(":", ".").rpartition(".")
-    if name and (own not in known or package.partition(".")[0] not in ("", "rsl_rl")):
+    package, _, class_name = str(name.values).replace(":", ".").rpartition(".")
+    if name and (class_name not in known or package.partition(".")[0] not in ("", "rsl_rl")):
         raise name.unsupported()
 
 
@@ -133,11 +136,14 @@ def _activation(settings: Settings, model: Settings, mlp: Settings) -> object:
 
 
 def _mean(file: Checkpoint, model: Settings, outputs: int) -> list[Node]:
-    """From the MLP's outputs to the action. A state-dependent deviation is their second half."""
+    """The nodes from the MLP's outputs to the mean action.
+
+    A state-dependent standard deviation is the second half of those outputs.
+    """
     if file.has("distribution.range_scale"):
         scale, shift = (file.tensors[f"distribution.range_{x}"] for x in ("scale", "offset"))
         return [columns(0, outputs // 2), Node("tanh"), affine(scale, shift)]
-    if any(map(file.has, _DEVIATIONS)) or outputs % 2:
+    if any(map(file.has, _STD_PARAMETERS)) or outputs % 2:
         return []
     if not model:
         file.note(

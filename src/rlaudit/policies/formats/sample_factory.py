@@ -10,9 +10,10 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlaudit.policies.formats.bare import annotate_origin
-from rlaudit.policies.formats.checkpoints import Checkpoint, as_nodes, inputs_of
+from rlaudit.policies.formats.checkpoints import Checkpoint
+from rlaudit.policies.formats.layers import input_size, normalizer_nodes
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
-from rlaudit.policies.formats.moments import normalizer_of, sample_factory_scaling
+from rlaudit.policies.formats.running_statistics import normalizer_of, sample_factory_scaling
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches, channels_first, columns
@@ -21,8 +22,8 @@ from rlaudit.policies.policy import Outputs
 from rlaudit.policies.spaces import Joined, Space, unbounded
 
 _HEAD = "action_parameterization"
-_MOMENTS = "obs_normalizer.running_mean_std.running_mean_std"
-_NOT_ACTING = rf"critic_|returns_normalizer|obs_normalizer|{_HEAD}\.learned_stddev"
+_STATISTICS = "obs_normalizer.running_mean_std.running_mean_std"
+_IGNORED_TENSORS = rf"critic_|returns_normalizer|obs_normalizer|{_HEAD}\.learned_stddev"
 _STRIDES = {"convnet_simple": (4, 2, 2), "convnet_impala": (4, 2), "convnet_atari": (4, 2, 1)}
 _NETWORK_KEY = re.compile(r"(encoder|decoder|rnn|core|actor_critic)_")
 """config.json is flat and holds the environment's settings too. These define the network."""
@@ -35,26 +36,26 @@ _MIN_TUPLE_LOGITS = 4
 
 
 def read_sample_factory(saved: Any, path: Path, options: LoadOptions) -> Network | None:
-    """None unless `saved` is such a checkpoint."""
+    """The policy, or None if `saved` is not a checkpoint of Sample Factory."""
     state = tensors_in(saved.get("model", saved) if isinstance(saved, Mapping) else None)
     if f"{_HEAD}.distribution_linear.weight" not in state:
         return None
-    usable = ("activation", "config", "action_output")
-    file = Checkpoint("Sample Factory", state, path, options, *usable)
+    accepted = ("activation", "config", "action_output")
+    file = Checkpoint("Sample Factory", state, path, options, *accepted)
     file.find_settings("nonlinearity")
     _check_settings(file)
     if re.fullmatch(r"[\w/.-]+-v\d+", env := str(file.settings.get("env"))):
         file.origin = annotate_origin(file.origin, env=env)
-    own = "actor_" if file.has("actor_encoder") else ""
-    nodes, observations, normalizer = _encoder(file, f"{own}encoder")
-    core = file.recurrent(f"{own}core.core")
-    if file.settings.switch("use_rnn") not in (None, bool(core)):
-        raise file.other_run(f"sets use_rnn to {not core}", f"{len(core)} recurrent layers")
-    decoder = file.sequence(f"{own}decoder.mlp", activated=True)
+    prefix = "actor_" if file.has("actor_encoder") else ""
+    nodes, observations, normalizer = _encoder(file, f"{prefix}encoder")
+    core = file.recurrent(f"{prefix}core.core")
+    if file.settings.boolean("use_rnn") not in (None, bool(core)):
+        raise file.settings_mismatch(f"sets use_rnn to {not core}", f"{len(core)} recurrent layers")
+    decoder = file.sequence(f"{prefix}decoder.mlp", activated=True)
     file.check_sizes(file.settings.get("decoder_mlp_layers"), decoder)
     nodes += [*core, *decoder]
     head, outputs = _head(file)
-    file.check_all_used(_NOT_ACTING)
+    file.check_all_used(_IGNORED_TENSORS)
     nodes = file.activated([*nodes, *head], file.settings.get("nonlinearity"), "elu")
     return file.policy(nodes, observations, outputs, normalizer)
 
@@ -72,13 +73,15 @@ def _check_settings(file: Checkpoint) -> None:
 
 
 def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer | None]:
-    """One chain for each key of the observations. A lone key's values are taken as an array."""
+    """One chain of nodes for each observation key. With a single key, observations are plain
+    arrays.
+    """
     modules = {key: f"{name}.encoders.{key}" for key in sorted(file.children(f"{name}.encoders"))}
     if not modules and file.has(f"{name}.basic_encoder"):  # the library's own, for ViZDoom
         modules = {"obs": f"{name}.basic_encoder"}
     if not modules:
         raise file.unknown(name)
-    parts = {key: _part(file, key, module) for key, module in modules.items()}
+    parts = {key: _key_encoder(file, key, module) for key, module in modules.items()}
     if len(parts) == 1:
         return parts.popitem()[1]
     if file.options.gives_scaling:
@@ -88,23 +91,31 @@ def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer
         )
     space = Joined({key: part[1] for key, part in parts.items()})
     chains = [
-        [columns(place.start, place.stop), *(as_nodes(scale) if scale else []), *nodes]
-        for (nodes, _, scale), place in zip(parts.values(), space.columns.values(), strict=True)
+        [
+            columns(span.start, span.stop),
+            *(normalizer_nodes(normalizer) if normalizer else []),
+            *nodes,
+        ]
+        for (nodes, _, normalizer), span in zip(parts.values(), space.columns.values(), strict=True)
     ]
     return branches(*chains), space, None
 
 
-def _part(file: Checkpoint, key: str, module: str) -> tuple[list[Node], Space, Normalizer | None]:
-    moments = file.part(f"{_MOMENTS}.{key}")
+def _key_encoder(
+    file: Checkpoint, key: str, module: str
+) -> tuple[list[Node], Space, Normalizer | None]:
+    moments = file.part(f"{_STATISTICS}.{key}")
     settings = file.settings
-    scale = normalizer_of(moments)
+    normalizer = normalizer_of(moments)
     normalized_keys = settings.get("normalize_input_keys") or [key]
-    file.check_statistics(settings.switch("normalize_input") and key in normalized_keys, scale)
+    file.check_statistics(
+        settings.boolean("normalize_input") and key in normalized_keys, normalizer
+    )
     if key == "obs":
-        scale = sample_factory_scaling(scale, settings)
+        normalizer = sample_factory_scaling(normalizer, settings)
     if nodes := file.sequence(f"{module}.mlp_head", activated=True):
         file.check_sizes(settings.get("encoder_mlp_layers"), nodes)
-        return nodes, unbounded((inputs_of(nodes[0]),)), scale
+        return nodes, unbounded((input_size(nodes[0]),)), normalizer
 
     nodes = file.sequence(f"{module}.enc.conv_head", activated=True)
     if not nodes or not moments:  # only the statistics give an image's size
@@ -119,14 +130,14 @@ def _part(file: Checkpoint, key: str, module: str) -> tuple[list[Node], Space, N
     return (
         [channels_first(shape), *nodes, Node("flatten"), *dense],
         Box(0, 255, shape, np.uint8),
-        scale,
+        normalizer,
     )
 
 
 def _head(file: Checkpoint) -> tuple[list[Node], Outputs | Space]:
-    """One layer gives the logits of all choices, or means and then deviations.
+    """The output layer, which gives either logits, or means followed by standard deviations.
 
-    No file records the action space.
+    The checkpoint does not record the action space, so which of these it is may stay open.
     """
     layer = file.layer(f"{_HEAD}.distribution_linear")
     has_fixed_std = file.has(f"{_HEAD}.learned_stddev")
@@ -156,7 +167,7 @@ def _head(file: Checkpoint) -> tuple[list[Node], Outputs | Space]:
     file.ask(
         "action_kind",
         "does not say whether its actions are continuous or discrete. Its outputs "
-        "were taken as means and then deviations. Pass --action-output mean or logits, or an "
+        "were taken as means and then log stds. Pass --action-output mean or logits, or an "
         "environment.",
     )
     return [layer, columns(0, layer.units // 2)], "values"

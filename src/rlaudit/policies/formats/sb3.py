@@ -1,4 +1,4 @@
-"""A Stable-Baselines3 zip."""
+"""Reading the zip of a Stable-Baselines3 or sb3-contrib model."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,8 @@ from rlaudit.policies.formats.sb3_data import (
     decode_space,
     key_order,
 )
+from rlaudit.policies.formats.sb3_extractors import part_chains
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
-from rlaudit.policies.formats.sb3_parts import part_chains
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, Network
 from rlaudit.policies.policy import ATARI_SERVE, LACKING_NOTE, MASKS_NOTE, Origin
@@ -35,7 +35,7 @@ def read_sb3(
     frames: int | None,
     module: object = None,
 ) -> Network:
-    """The policy in a zip. `statistics` and `frames` are None where nothing says what they are."""
+    """The policy in a zip. `statistics` and `frames` are None if they are unknown."""
     name = origin.name
     with as_input_error(f"{name} is damaged or cut short", "Save or download the model again."):
         data, tensors = _open(source, name)
@@ -57,7 +57,7 @@ def read_sb3(
             family, tensors, kwargs, (stacked, action_space), name, chains, module
         )
 
-        if is_image(stacked):  # such a stack belongs to the environment
+        if is_image(stacked):  # the environment stacks image frames
             frames = 1
         elif frames is None:
             frames = _frames_implied(stacked, statistics)
@@ -72,11 +72,8 @@ def read_sb3(
             )
         if is_image(stacked) and kwargs.get("normalize_images", True):
             normalizer = PIXEL_SCALE
-        if (
-            lacking := statistics is None
-            and not is_image(stacked)
-            and _was_normalized(data, stacked)
-        ):
+        lacking = statistics is None and not is_image(stacked) and _was_normalized(data, stacked)
+        if lacking:
             notes.append(
                 f"{name} {LACKING_NOTE} Unless only rewards were normalised, its actions are "
                 "wrong: pass --normalize."
@@ -84,13 +81,14 @@ def read_sb3(
         if family == "MaskablePPO":
             notes.append(f"{name} {MASKS_NOTE}")
         seed = data.get("seed")
+        # The library's Atari wrapper presses FIRE, so its agents never learn to.
+        default_wrappers = (ATARI_SERVE,) if shape_of(stacked)[1:] == (84, 84) else ()
         update = {
             "algorithm": origin.algorithm or family,
             "warnings": (*origin.warnings, *notes),
             "seed": seed if isinstance(seed, int) else None,
             "lacks_statistics": lacking,
-            # The library's Atari wrapper presses FIRE, so its agents never learn to.
-            "wrappers": origin.wrappers or (ATARI_SERVE,) * (shape_of(stacked)[1:] == (84, 84)),
+            "wrappers": origin.wrappers or default_wrappers,
         }
         policy = Network(
             observation_space,
@@ -103,7 +101,7 @@ def read_sb3(
         ).checked()
         try:
             return replace(policy, critic=tuple(critic) if frames == 1 else ()).checked()
-        except InputError:  # a critic that diverged, or that is unusual, does not stop acting
+        except InputError:  # the policy works without its critic, which may have diverged
             return policy
 
 
@@ -126,12 +124,14 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
 
 
 def _was_normalized(data: dict[str, Any], space: Space) -> bool:
-    """Whether the last observations of training, which the zip keeps, betray a VecNormalize."""
+    """Whether the last training observations, which the zip stores, show that VecNormalize was
+    used.
+    """
     if data.get("_last_original_obs") is None:
         return False
     if "buffer_size" not in data:
         return True
-    # Off-policy algorithms fill that field in any case, so only what the network saw can tell.
+    # Off-policy algorithms always fill that field, so it is compared with the network's input.
     try:
         scaled, raw = (decode_field(data, k, "") for k in ("_last_obs", "_last_original_obs"))
         if isinstance(space, Joined):
@@ -155,7 +155,7 @@ def _frames_implied(stacked: Space, statistics: Statistics | None) -> int:
     frames, rest = divmod(width(stacked), statistics.shape[0])
     if rest or len(stacked.shape) != 1:
         return 1
-    # Only bounds that repeat tell a frame stack from the statistics of another environment.
+    # Only repeating bounds distinguish a frame stack from the statistics of another environment.
     bounds = _frame_bounds(stacked, frames)
     return frames if bounds is not None and len(np.unique(bounds, axis=1).T) > 1 else 1
 
@@ -166,9 +166,9 @@ def _frame_bounds(stacked: Box, frames: int) -> Array | None:
     Frames follow each other (a, b, a, b), but VecFrameStack lays their bounds out as (a, a, b, b).
     """
     bounds = np.stack([stacked.low, stacked.high])
-    for each in (bounds.reshape(2, -1, frames).swapaxes(1, 2), bounds.reshape(2, frames, -1)):
-        if (each == each[:, :1]).all():
-            return np.asarray(each[:, 0])
+    for layout in (bounds.reshape(2, -1, frames).swapaxes(1, 2), bounds.reshape(2, frames, -1)):
+        if (layout == layout[:, :1]).all():
+            return np.asarray(layout[:, 0])
     return None
 
 

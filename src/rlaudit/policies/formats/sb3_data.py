@@ -19,7 +19,7 @@ from rlaudit.storage.pickles import unpickle
 
 
 def decode_field(data: dict[str, Any], key: str, name: str) -> Any:
-    """A field of `data`. Its pickle is the truth: the readable copy beside it is abbreviated."""
+    """A field of `data`. Its pickle is used, since the readable copy beside it is abbreviated."""
     with as_input_error(
         f"'{key}' in {name} is damaged or missing", "Save or download the model again."
     ):
@@ -30,7 +30,7 @@ def decode_field(data: dict[str, Any], key: str, name: str) -> Any:
 
 
 def key_order(data: dict[str, Any], name: str) -> list[str]:
-    """The keys of dictionary observations, as the model joins them."""
+    """The keys of dictionary observations, in the order in which the model concatenates them."""
     return list(as_dict(decode_field(data, "observation_space", name).state["spaces"]))
 
 
@@ -42,7 +42,7 @@ def _space(record: Any, what: str, name: str, *, dictionary: bool) -> Space:
         case "Box":
             dtype = as_dtype(record.state["dtype"]).type
             low, high = (as_array(record.state[side]) for side in ("low", "high"))
-            unbounded(low.shape)
+            unbounded(low.shape)  # raises if the size is over the limit
             return Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
         case "Discrete":
             return Discrete(int(as_array(record.state["n"])))
@@ -53,10 +53,12 @@ def _space(record: Any, what: str, name: str, *, dictionary: bool) -> Space:
             unbounded(tuple(shape))
             return MultiBinary(shape[0] if len(shape) == 1 else shape)
         case "Dict" if dictionary:
-            parts, size = {}, 0
+            parts = {}
+            size = 0
             for key, part in as_dict(record.state["spaces"]).items():
                 parts[key] = _space(part, f"'{key}' in the {what}", name, dictionary=False)
-                unbounded((size := size + math.prod(shape_of(parts[key])),))
+                size += math.prod(shape_of(parts[key]))
+                unbounded((size,))
             return Joined(parts)
     raise InputError(
         f"The {what} of {name} is a {kind}, which rlaudit does not read. Give a policy with Box, "
@@ -65,7 +67,7 @@ def _space(record: Any, what: str, name: str, *, dictionary: bool) -> Space:
 
 
 def decode_space(data: dict[str, Any], key: str, name: str) -> tuple[Space, list[str]]:
-    """The space under `key`, and warnings on it."""
+    """The space under `key`, and any warnings about it."""
     record, what = decode_field(data, key, name), key.replace("_", " ")
     space = _space(record, what, name, dictionary=key == "observation_space")
     warnings = []
@@ -88,22 +90,26 @@ def decode_space(data: dict[str, Any], key: str, name: str) -> tuple[Space, list
 
 @dataclass(frozen=True)
 class Statistics:
-    """What a VecNormalize did to observations of `shape`: nothing, if `normalizer` is None."""
+    """The normalisation that VecNormalize applied to observations of `shape`, if any."""
 
     normalizer: Normalizer | None
     shape: tuple[int, ...] = ()
     parts: dict[str, Normalizer] = field(default_factory=dict)
-    """In its place, for those keys of a dictionary that were normalised."""
+    """For dictionary observations, the normaliser of each key that has one."""
 
     @classmethod
     def of_moments(
         cls, moments: Any, fields: Callable[[Any], Any], epsilon: float, clip: float
     ) -> "Statistics":
-        """From a VecNormalize's `obs_rms`, whose mean and variance `fields` gives."""
+        """Build them from a VecNormalize's `obs_rms`. `fields` extracts a mean and a variance from
+        it.
+        """
         if not isinstance(moments, dict):
             return cls.of(fields(moments)["mean"], fields(moments)["var"], epsilon, clip)
-        each = {k: cls.of_moments(v, fields, epsilon, clip).normalizer for k, v in moments.items()}
-        return cls(None, parts={key: scale for key, scale in each.items() if scale})
+        per_key = {
+            k: cls.of_moments(v, fields, epsilon, clip).normalizer for k, v in moments.items()
+        }
+        return cls(None, parts={key: scale for key, scale in per_key.items() if scale})
 
     @classmethod
     def of(cls, mean: Any, variance: Any, epsilon: float, clip: float) -> "Statistics":
@@ -113,15 +119,15 @@ class Statistics:
 
 
 def read_statistics(path: Path) -> Statistics:
-    cure = "Name the file that VecNormalize.save wrote."
-    with as_input_error(f"{path} is not a whole VecNormalize file", cure):
+    fix = "Name the file that VecNormalize.save wrote."
+    with as_input_error(f"{path} is not a complete VecNormalize file", fix):
         record = unpickle(read_limited(path, 2**28))
         state = getattr(record, "state", None)
         if not isinstance(state, dict) or "norm_obs" not in state:
-            raise InputError(f"{path} holds a {path_of(record)}, not a VecNormalize. {cure}")
+            raise InputError(f"{path} holds a {path_of(record)}, not a VecNormalize. {fix}")
         if path_of(record) != "stable_baselines3.common.vec_env.vec_normalize.VecNormalize":
             raise InputError(
-                f"{path} holds a {path_of(record)}, whose code may normalise in its own way. {cure}"
+                f"{path} holds a {path_of(record)}, whose code may normalise in its own way. {fix}"
             )
         if not state["norm_obs"]:
             return Statistics(None)

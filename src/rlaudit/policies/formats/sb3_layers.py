@@ -1,4 +1,4 @@
-"""Rebuilding the acting part of a Stable-Baselines3 or sb3-contrib network from its tensors."""
+"""Rebuilding the policy network of a Stable-Baselines3 or sb3-contrib model from its tensors."""
 
 import re
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ from gymnasium.spaces import MultiBinary
 from torch import Tensor
 
 from rlaudit.core.errors import InputError
+from rlaudit.policies.formats.layers import clip_node, nature_cnn, norm_layer, tensors_under
 from rlaudit.policies.formats.load_options import OWN_CODE, LoadOptionError
-from rlaudit.policies.formats.sb3_parts import own_extractor
+from rlaudit.policies.formats.sb3_extractors import custom_extractor
 from rlaudit.policies.graph.nodes import Node, branches, image_layer
 from rlaudit.policies.graph.operations import ACTIVATIONS, SETTINGS
 from rlaudit.policies.spaces import Joined, Space, shape_of, width
@@ -40,6 +41,12 @@ _EXTRACTORS = [
     for x in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 ]
 _ACTOR_CRITICS = ("actor-critic", "MaskablePPO", "RecurrentPPO")
+_BATCH_RENORM_NAMES = {
+    "weight": "scale",
+    "bias": "bias",
+    "running_mean": "ra_mean",
+    "running_var": "ra_var",
+}
 
 
 def family_of(policy_class: Any, name: str) -> str:
@@ -47,7 +54,7 @@ def family_of(policy_class: Any, name: str) -> str:
     path = re.sub(r"MultiInputPolicy$", "CnnPolicy", path)
     path = path.replace("ActorCriticCnnPolicy", "ActorCriticPolicy")
     if path not in _FAMILIES:
-        what = "a class of its own" if path.startswith("cloudpickle") else path
+        what = "a custom class" if path.startswith("cloudpickle") else path
         raise InputError(f"{name} uses {what}, which is not a stock MLP or CNN policy. {OWN_CODE}")
     return _FAMILIES[path]
 
@@ -61,59 +68,73 @@ def build_layers(
     chains: Mapping[str, list[Node]],
     module: object = None,
 ) -> tuple[list[Node], bool, list[Node]]:
-    """The layers from flat inputs to outputs, whether those are squashed, and any critic's.
+    """The layers from flat inputs to outputs, whether those are squashed, and the critic's layers.
 
-    `chains` lead to each part of a dictionary, and `module` is the user's feature extractor.
+    `chains` preprocess each part of a dictionary observation, and `module` is the user's feature
+    extractor.
     """
     extractor = kwargs.get("features_extractor_class")
-    own = extractor is not None and path_of(extractor) not in _EXTRACTORS
-    if own and module is None:
+    is_custom = extractor is not None and path_of(extractor) not in _EXTRACTORS
+    if is_custom and module is None:
         raise LoadOptionError(
-            f"{name} has a feature extractor of its own. "
-            "Pass its class, as --module module:attribute."
+            f"{name} has a custom feature extractor. Pass its class, as --module module:attribute."
         )
-    if module is not None and not own:
+    if module is not None and not is_custom:
         raise LoadOptionError(f"{name} has a stock feature extractor. Leave out --module.")
     default = Node("tanh" if family in _ACTOR_CRITICS else "relu")
     activation = (
         _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
     )
-    parts = _Parts(tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001))))
-    layers, squash = _after_features(family, parts, kwargs, width(spaces[1]))
+    builder = _NetworkBuilder(
+        tensors, activation, float(as_array(kwargs.get("batch_norm_eps", 0.001)))
+    )
+    layers, squash = _after_features(family, builder, kwargs, width(spaces[1]))
     if family == "MaskablePPO" and isinstance(spaces[1], MultiBinary):  # logits for off and on
         layers[-1] = Node("linear", {k: t[1::2] - t[::2] for k, t in layers[-1].tensors.items()})
-    seen, prefix = spaces[0], parts.extractor()
-    if own:
+    observations = spaces[0]
+    prefix = builder.extractor()
+    if is_custom:
         settings = kwargs.get("features_extractor_kwargs") or {}
         weights = {
-            k.removeprefix(f"{prefix}."): t
-            for k, t in tensors.items()
-            if k.startswith(f"{prefix}.")
+            key.removeprefix(f"{prefix}."): tensor
+            for key, tensor in tensors.items()
+            if key.startswith(f"{prefix}.")
         }
-        eyes = own_extractor(module, seen, chains, weights, settings, name) or [Node("identity")]
-    elif isinstance(seen, Joined):
-        ways = [
-            [*chain, *parts.nature_cnn(f"{prefix}.extractors.{key}", shape_of(seen.parts[key]))]
+        features = custom_extractor(module, observations, chains, weights, settings, name) or [
+            Node("identity")
+        ]
+    elif isinstance(observations, Joined):
+        per_key = [
+            [
+                *chain,
+                *builder.nature_cnn(
+                    f"{prefix}.extractors.{key}", shape_of(observations.parts[key])
+                ),
+            ]
             for key, chain in chains.items()
         ]
-        plain = list(chains) == list(seen.parts) and all(len(way) == 1 for way in ways)
-        eyes = [] if plain else branches(*ways)
+        is_concatenation = list(chains) == list(observations.parts) and all(
+            len(nodes) == 1 for nodes in per_key
+        )
+        features = [] if is_concatenation else branches(*per_key)
     else:
-        eyes = parts.nature_cnn(prefix, shape_of(seen))
-    return [*eyes, *layers], squash, [] if eyes else _critic(family, parts, layers)
+        features = builder.nature_cnn(prefix, shape_of(observations))
+    return [*features, *layers], squash, [] if features else _critic(family, builder, layers)
 
 
-def _critic(family: str, parts: "_Parts", acting: list[Node]) -> list[Node]:
-    """Acting does not need it, so one that is missing or unusual is left out."""
+def _critic(family: str, builder: "_NetworkBuilder", policy_layers: list[Node]) -> list[Node]:
+    """The critic's layers. They are optional, so a missing or custom critic gives an empty list."""
     try:
         match family:
             case "DQN" | "QR-DQN":
-                return acting
+                return policy_layers
             case "actor-critic" | "MaskablePPO":
-                shared, own = (parts.hidden(f"mlp_extractor.{x}_net") for x in ("shared", "value"))
-                return [*shared, *own, *parts.whole("value_net")]
+                shared, value = (
+                    builder.hidden(f"mlp_extractor.{x}_net") for x in ("shared", "value")
+                )
+                return [*shared, *value, *builder.head("value_net")]
             case "SAC" | "TQC" | "TD3 or DDPG":
-                layers = parts.whole("critic.qf0")
+                layers = builder.head("critic.qf0")
                 quantiles = len(layers[-1].tensors["weight"])
                 return [*layers, Node("mean", options={"groups": quantiles})]
     except (ValueError, KeyError):
@@ -122,31 +143,30 @@ def _critic(family: str, parts: "_Parts", acting: list[Node]) -> list[Node]:
 
 
 def _after_features(
-    family: str, parts: "_Parts", kwargs: dict[str, Any], actions: int
+    family: str, builder: "_NetworkBuilder", kwargs: dict[str, Any], actions: int
 ) -> tuple[list[Node], bool]:
     if family in _ACTOR_CRITICS:
         layers = [
-            *parts.lstm("lstm_actor"),
-            *parts.hidden("mlp_extractor.shared_net"),  # before Stable-Baselines3 1.8
-            *parts.hidden("mlp_extractor.policy_net"),
-            *parts.whole("action_net"),
+            *builder.lstm("lstm_actor"),
+            *builder.hidden("mlp_extractor.shared_net"),  # before Stable-Baselines3 1.8
+            *builder.hidden("mlp_extractor.policy_net"),
+            *builder.head("action_net"),
         ]
         return layers, bool(kwargs.get("squash_output", False))
     match family:
         case "DQN":
-            return parts.whole("q_net.q_net"), False
+            return builder.head("q_net.q_net"), False
         case "QR-DQN":
-            layers = parts.whole("quantile_net.quantile_net")
+            layers = builder.head("quantile_net.quantile_net")
             quantiles = len(layers[-1].tensors["weight"]) // actions
             return [*layers, Node("mean", options={"groups": quantiles})], False
         case "TD3 or DDPG":
-            return parts.whole("actor.mu"), True
+            return builder.head("actor.mu"), True
         case "ARS" | "linear ARS":
-            return parts.whole("action_net"), bool(kwargs.get("squash_output", family == "ARS"))
-    layers = [*parts.hidden("actor.latent_pi"), *parts.whole("actor.mu")]
-    if "actor.mu.0.weight" in parts.tensors:  # gSDE clamps the mean
-        bound = float(as_array(kwargs.get("clip_mean", 2.0)))
-        layers.append(Node("hardtanh", options={"min_val": -bound, "max_val": bound}))
+            return builder.head("action_net"), bool(kwargs.get("squash_output", family == "ARS"))
+    layers = [*builder.hidden("actor.latent_pi"), *builder.head("actor.mu")]
+    if "actor.mu.0.weight" in builder.tensors:  # gSDE clamps the mean
+        layers.append(clip_node(float(as_array(kwargs.get("clip_mean", 2.0)))))
     return layers, True
 
 
@@ -159,7 +179,7 @@ def _activation(value: Any, name: str) -> Node:
     if not (isinstance(value, type) and path.startswith("torch.nn.modules.")) or (
         kind not in ACTIVATIONS and kind != "prelu"
     ):
-        what = "code of its own" if path.startswith("cloudpickle") else path
+        what = "custom code" if path.startswith("cloudpickle") else path
         raise InputError(f"{name} has {what} as its activation. {OWN_CODE}")
     settings = SETTINGS.get(kind, ())
     given = dict(zip(settings, args, strict=False)) | keywords
@@ -172,7 +192,7 @@ def _activation(value: Any, name: str) -> Node:
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _NetworkBuilder:
     tensors: Mapping[str, Tensor]
     activation: Node
     batch_norm_eps: float
@@ -184,12 +204,11 @@ class _Parts:
         layers: list[Node] = []
         for position in positions:
             module = self._module(f"{prefix}.{position}")
-            if "ra_mean" in module:
+            if "ra_mean" in module:  # CrossQ's batch renormalisation
                 if any(tensor.ndim > 1 for tensor in module.values()):
                     raise ValueError(f"{prefix}.{position} is not a stock layer")
-                scale = module["scale"] / (module["ra_var"] + self.batch_norm_eps).sqrt()
-                shift = module["bias"] - scale * module["ra_mean"]
-                layers.append(Node("affine", {"scale": scale, "shift": shift}))
+                renamed = {name: module[stored] for name, stored in _BATCH_RENORM_NAMES.items()}
+                layers.append(norm_layer(renamed, self.batch_norm_eps))
             elif module["weight"].ndim == 2:
                 layers += [Node("linear", module), self.activation]
             elif self.activation.op == "prelu":
@@ -198,7 +217,7 @@ class _Parts:
                 raise ValueError(f"{prefix}.{position} is not a stock layer")
         return layers
 
-    def whole(self, prefix: str) -> list[Node]:
+    def head(self, prefix: str) -> list[Node]:
         """One linear layer, or a Sequential that ends in one."""
         if f"{prefix}.weight" in self.tensors:
             return [Node("linear", self._module(prefix))]
@@ -217,12 +236,9 @@ class _Parts:
             return []
         if len(module) != 8:
             raise ValueError("the feature extractor is not NatureCNN")
-        layers = [image_layer(image)]
-        for position, stride in ((0, 4), (2, 2), (4, 1)):
-            kernel = self._module(f"{prefix}.cnn.{position}")
-            layers += [Node("conv", kernel, {"stride": stride}), Node("relu")]
+        convolutions = [self._module(f"{prefix}.cnn.{position}") for position in (0, 2, 4)]
         dense = Node("linear", self._module(f"{prefix}.linear.0"))
-        return [*layers, Node("flatten"), dense, Node("relu")]
+        return [image_layer(image), *nature_cnn(convolutions, Node("relu")), dense, Node("relu")]
 
     def lstm(self, prefix: str) -> list[Node]:
         module = self._module(prefix)
@@ -234,8 +250,5 @@ class _Parts:
         ]
 
     def _module(self, prefix: str) -> dict[str, Tensor]:
-        return {
-            key.removeprefix(f"{prefix}."): tensor.detach().float().contiguous()
-            for key, tensor in self.tensors.items()
-            if key.startswith(f"{prefix}.")
-        }
+        module = tensors_under(self.tensors, f"{prefix}.")
+        return {name: tensor.detach().contiguous() for name, tensor in module.items()}

@@ -1,4 +1,4 @@
-"""The parts of a Stable-Baselines3 zip and of its RL Zoo folder that a policy needs."""
+"""Reducing a Stable-Baselines3 zip and its RL Zoo folder to what a distributed copy needs."""
 
 import base64
 import json
@@ -17,7 +17,9 @@ from rlaudit.storage.pickles import parse_json, unpickle
 NEEDED_ENTRY = re.compile(
     r"data|(policy|pytorch_variables|tensors|.*optimizer)\.pth|_stable_baselines3_version"
 )
-"""What the library's `load` reads. It insists on the optimisers, so they are reset, not removed."""
+"""The entries that the library's `load` reads. It requires the optimisers, so they are only
+reset.
+"""
 _NEEDED_OBJECTS = ("policy_class", "policy_kwargs", "observation_space", "action_space")
 _NORMALIZATION_EVIDENCE = ("_last_obs", "_last_original_obs")
 """One observation from training. It is the zip's only sign that it needs a VecNormalize file."""
@@ -75,7 +77,7 @@ def zoo_files(companions: Sequence[Path], policy: Network, redactor: Redactor) -
 
 
 def _without_blanks(settings: dict[str, Any]) -> dict[str, Any]:
-    """These are passed on as keywords, where a missing one gets its default."""
+    """Drop the redacted values, so that these keyword arguments get their defaults."""
     return {
         key: _without_blanks(value) if isinstance(value, dict) else value
         for key, value in settings.items()

@@ -22,8 +22,11 @@ SETTINGS_FILES = (
     "ppo_network_config.json",
     "sac_network_config.json",
 )
-"""Where trainers leave a run's settings: in the checkpoint's folder, or in the one above it."""
+"""The names under which trainers save a run's settings, in the checkpoint's folder or its
+parent.
+"""
 _MAX_ALIASES = 12
+_MAX_BYTES = 2**18
 
 
 class _Loader(yaml.SafeLoader):
@@ -51,7 +54,7 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.untagged)
 
 def read_settings(path: Path) -> dict[str, Any]:
     with as_input_error(f"{path} is damaged or cut short", "Copy the whole folder again."):
-        content = read_limited(path, 2**18)
+        content = read_limited(path, _MAX_BYTES)
         parsed = parse_json(content) if path.suffix == ".json" else yaml.load(content, _Loader)
         return dict(parsed or {})
 
@@ -110,7 +113,7 @@ class Settings:
             raise self.section(*keys).unsupported()
         return value
 
-    def switch(self, *keys: str) -> bool | None:
+    def boolean(self, *keys: str) -> bool | None:
         """True, false, or None if it is not set."""
         found = self.section(*keys)
         if found.values not in (True, False, None):
@@ -123,7 +126,7 @@ class Settings:
             raise found.unsupported()
 
     def check_keys(self, known: Collection[str]) -> None:
-        """Refuse any other key that is set: in a network's definition, it may change actions."""
+        """Refuse any unknown key that has a value, since it may change the network's actions."""
         if self and not isinstance(self.values, dict):
             raise self.unsupported()
         for key, value in (self.values or {}).items():

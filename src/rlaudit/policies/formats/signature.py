@@ -1,4 +1,6 @@
-"""Which inputs and outputs of an exported or served model are observations, memory and so on."""
+"""Deciding which inputs and outputs of a graph or served model are observations, memory or
+actions.
+"""
 
 import math
 import re
@@ -8,7 +10,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.spaces import Joined, Space, unbounded
 
-_STARTS = re.compile(r"episode_?starts?", re.I)
+_EPISODE_START = re.compile(r"episode_?starts?", re.I)
 _MEMORY = re.compile(r"hidden|cell|lstm|gru|rnn|recurrent|memory|(^|_)[hc](x|n|t|\d*)($|_)", re.I)
 _UNNAMED_MEMORY = re.compile(r"state|^(argument|input|arg)s?_?\d+", re.I)
 _MASK = re.compile(r"((legal_|valid_)?actions?_)?masks?|(legal|valid|avail(able)?)_actions", re.I)
@@ -23,10 +25,12 @@ _NOT_ACTION = re.compile(
 
 @dataclass(frozen=True)
 class Port:
+    """A named input or output tensor of a model."""
+
     name: str
     shape: tuple[int, ...]
-    """For one observation: a size that the model leaves open is 1."""
-    whole: bool = False
+    """Its shape for one observation. Dynamic dimensions are 1."""
+    is_integer: bool = False
 
     @property
     def size(self) -> int:
@@ -34,7 +38,7 @@ class Port:
 
     @property
     def batched(self) -> bool:
-        """A lone vector is an observation without a batch."""
+        """Whether it has a batch dimension. A single vector does not."""
         return len(self.shape) > 1 or self.shape == (1,)
 
     @property
@@ -44,7 +48,7 @@ class Port:
 
     @property
     def row(self) -> tuple[int, ...]:
-        """The shape of one observation, without a sequence of one step."""
+        """The shape of one observation, without a time dimension of length 1."""
         shape = self.shape[1:] if self.batched else self.shape
         return shape[1:] if len(shape) == 2 and shape[0] == 1 else shape
 
@@ -52,10 +56,12 @@ class Port:
 @dataclass(frozen=True)
 class Signature:
     observations: list[Port]
-    """In the order of their names."""
+    """Sorted by name."""
     memory: list[tuple[Port, Port]]
     starts: list[Port]
-    """Flags that reset the memory. They stay 0, since an episode starts with zeros anyway."""
+    """Episode-start flags, which reset the memory. They stay 0, since memory starts at zero
+    anyway.
+    """
     action: Port
     notes: list[str]
     masks: list[Port] = field(default_factory=list)
@@ -73,7 +79,7 @@ class Signature:
 
     @property
     def chunk(self) -> int:
-        """For how many steps the action is, where its shape is (batch, steps, values)."""
+        """The number of steps in an action chunk of shape (batch, steps, values), or else 1."""
         shape = self.action.shape
         return shape[1] if len(shape) == 3 and shape[0] == self.copies else 1
 
@@ -93,12 +99,14 @@ def looks_like_memory(name: str) -> bool:
 def graph_signature(
     inputs: list[Port], outputs: list[Port], options: LoadOptions, name: str
 ) -> Signature:
-    """For a graph that rlaudit runs itself, and so can give masks and noise."""
+    """The signature of a graph that rlaudit runs itself, and to which it can feed masks and
+    noise.
+    """
     names = {port.name for port in inputs}
     # Beside "observation" a mask is part of PettingZoo's dictionary, which the policy takes whole.
     kept = {"action_mask"} if names & {"observation", "observations"} else set()
     masks = [x for x in inputs[1:] if _MASK.fullmatch(x.name) and x.name not in kept]
-    masks = [x for x in masks if x.size > x.copies]  # one flag alone resets a memory
+    masks = [x for x in masks if x.size > x.copies]  # a single flag is a reset mask for memory
     noise = [x for x in inputs if len(inputs) > 1 and _NOISE.fullmatch(x.name)]
     if noise and any(map(_TIME.fullmatch, names)):
         raise InputError(
@@ -106,16 +114,16 @@ def graph_signature(
             "whole loop, from the observation and the noise to the actions."
         )
     rest = [port for port in inputs if port not in (*masks, *noise)]
-    both = _ml_agents_actions(outputs) if options.action_output is None else []
-    told = replace(options, action_output=both[0].name) if both else options
-    signature = replace(signature_of(rest, outputs, told, name), masks=masks, noise=noise)
-    if len(both) < 2:
+    actions = _ml_agents_actions(outputs) if options.action_output is None else []
+    merged = replace(options, action_output=actions[0].name) if actions else options
+    signature = replace(signature_of(rest, outputs, merged, name), masks=masks, noise=noise)
+    if len(actions) < 2:
         return signature
     note = (
         f"{name} has continuous and discrete actions. An action is its continuous values, followed "
         "by the number of each choice. --action-output picks one kind alone."
     )
-    return replace(signature, choices=both[1], notes=[*signature.notes, note])
+    return replace(signature, choices=actions[1], notes=[*signature.notes, note])
 
 
 def is_ml_agents(outputs: list[Port]) -> bool:
@@ -123,7 +131,7 @@ def is_ml_agents(outputs: list[Port]) -> bool:
 
 
 def _ml_agents_actions(outputs: list[Port]) -> list[Port]:
-    """Its continuous and its discrete actions, each without sampling where it offers that."""
+    """ML-Agents' continuous and discrete action outputs, the deterministic ones if they exist."""
     ports = {port.name: port for port in outputs} if is_ml_agents(outputs) else {}
     names = ("continuous_actions", "discrete_actions")
     return [ports.get(f"deterministic_{name}", ports[name]) for name in names if name in ports]
@@ -132,8 +140,9 @@ def _ml_agents_actions(outputs: list[Port]) -> list[Port]:
 def signature_of(
     inputs: list[Port], outputs: list[Port], options: LoadOptions, name: str
 ) -> Signature:
-    starts = [port for port in inputs if _STARTS.fullmatch(port.name)]
-    inputs, notes = [port for port in inputs if port not in starts], list[str]()
+    starts = [port for port in inputs if _EPISODE_START.fullmatch(port.name)]
+    inputs = [port for port in inputs if port not in starts]
+    notes: list[str] = []
     if options.memory is not None:
         pairs = [pair.partition("=") for pair in options.memory.split(",") if pair.strip()]
         memory = [
@@ -183,17 +192,19 @@ def _stem(name: str) -> str:
 def _memory(
     inputs: list[Port], outputs: list[Port], name: str
 ) -> tuple[list[tuple[Port, Port]], list[str]]:
-    """Pairs by name; or else by order, among those that look like a recurrent layer's."""
+    """Pair recurrent inputs with outputs by name, or else by order. Also returns any warnings."""
     if len(inputs) < 2:
         return [], []
-    pairs, free, unpaired = [], list(outputs), []
-    numbered = _numbered(outputs)
+    pairs = []
+    unpaired = []
+    unused = list(outputs)
+    numbered = _are_numbered(outputs)
     for port in inputs:
         stem = _stem(port.name)
-        twins = [x for x in free if stem and _stem(x.name) == stem and x.size == port.size]
-        if len(twins) == 1:
-            pairs.append((port, twins[0]))
-            free.remove(twins[0])
+        matches = [x for x in unused if stem and _stem(x.name) == stem and x.size == port.size]
+        if len(matches) == 1:
+            pairs.append((port, matches[0]))
+            unused.remove(matches[0])
         elif _MEMORY.search(port.name) or (
             port != inputs[0]
             and (len(port.shape) == 3 or (numbered and looks_like_memory(port.name)))
@@ -201,10 +212,10 @@ def _memory(
             unpaired.append(port)
     ordered: list[tuple[Port, Port]] = []
     for port in reversed(unpaired):
-        twins = [x for x in free if x.shape == port.shape and not _ACTION.search(x.name)]
-        if twins and len(free) > 1:
-            ordered.insert(0, (port, twins[-1]))
-            free.remove(twins[-1])
+        matches = [x for x in unused if x.shape == port.shape and not _ACTION.search(x.name)]
+        if matches and len(unused) > 1:
+            ordered.insert(0, (port, matches[-1]))
+            unused.remove(matches[-1])
         elif _MEMORY.search(port.name):
             raise LoadOptionError(
                 f"No output of {name} clearly feeds its input '{port.name}'. Pass --memory "
@@ -214,29 +225,31 @@ def _memory(
     note = (
         f"The memory of {name} was paired by order, as {listed}. If that is wrong, pass --memory."
     )
-    return pairs + ordered, [note] * bool(ordered)
+    return pairs + ordered, [note] if ordered else []
 
 
-def _numbered(outputs: list[Port]) -> bool:
-    """Whether they are a tuple's parts, which PyTorch's own formats give no names."""
+def _are_numbered(outputs: list[Port]) -> bool:
+    """Whether the outputs are the items of a tuple, which PyTorch's formats do not name."""
     return bool(outputs) and outputs[0].name == "0"
 
 
 def _action(outputs: list[Port], name: str) -> Port:
     possible = [port for port in outputs if not _NOT_ACTION.search(port.name)]
     named = [port for port in possible if _ACTION.search(port.name)]
-    least = min(port.size for port in outputs)
+    min_size = min(port.size for port in outputs)
     for candidates in (
         outputs,
         [port for port in named if "deterministic" in port.name.lower()],
         named,
         [port for port in named if port.name.lower() in ("action", "actions")],
-        # A value and a log-probability are one fraction each.
-        [] if named or least > 1 else [port for port in possible if port.whole or port.size > 1],
+        # A value and a log-probability are each a single floating-point number.
+        []
+        if named or min_size > 1
+        else [port for port in possible if port.is_integer or port.size > 1],
     ):
         if len(candidates) == 1:
             return candidates[0]
-    if _numbered(outputs):
+    if _are_numbered(outputs):
         return outputs[0]
     if possible == outputs and [port.shape for port in outputs] == [(1, 1), (1, 1), (1,)]:
         return outputs[0]  # Stable-Baselines3's action, value and log-probability

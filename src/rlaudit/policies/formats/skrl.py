@@ -8,10 +8,11 @@ from typing import Any
 
 from gymnasium.spaces import Discrete
 
-from rlaudit.policies.formats.bare import unscaled
-from rlaudit.policies.formats.checkpoints import HIDDEN, Checkpoint, activation_named, inputs_of
+from rlaudit.policies.formats.bare import warn_unscaled
+from rlaudit.policies.formats.checkpoints import HIDDEN_ACTIVATION, Checkpoint, activation_named
+from rlaudit.policies.formats.layers import input_size
 from rlaudit.policies.formats.load_options import LoadOptions
-from rlaudit.policies.formats.moments import skrl_preprocessor
+from rlaudit.policies.formats.running_statistics import skrl_preprocessor
 from rlaudit.policies.formats.settings import Settings
 from rlaudit.policies.formats.tensors import MAX_BYTES, load_saved, tensors_in
 from rlaudit.policies.graph.nodes import Node, affine
@@ -30,7 +31,7 @@ _OTHER_ENTRIES = {
     "target_policy",
     "critic_1",
 }
-_NOT_ACTING = r"value|log_std"
+_IGNORED_TENSORS = r"value|log_std"
 _OUTPUT = re.compile(r"(?:(\d+\.?\d*|\.\d+)\*)?(?:(\w+)\()?(?:Shape\.)?ACTIONS\)?")
 _MODEL_CLASSES = [
     f"{kind}mixin"
@@ -69,24 +70,24 @@ class _Description:
 
     sizes: list[Any]
     activations: list[str | None]
-    """Of each hidden layer."""
+    """The activation after each hidden layer."""
     reads_states: bool
 
 
 def read_skrl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
-    """None unless `saved` is such a checkpoint."""
-    is_one_module = any(map(_is_skrls, tensors_in(saved)))
-    beside = {}
+    """The policy, or None if `saved` is not a checkpoint of skrl."""
+    is_one_module = any(map(_is_skrl_name, tensors_in(saved)))
+    companions = {}
     if is_one_module:
         files = {key: path.with_name(name) for key, name in preprocessor_names(path.name).items()}
-        beside = {key: file for key, file in files.items() if file.is_file()}
-        others = {k: load_saved(read_limited(x, MAX_BYTES), str(x)) for k, x in beside.items()}
+        companions = {key: file for key, file in files.items() if file.is_file()}
+        others = {k: load_saved(read_limited(x, MAX_BYTES), str(x)) for k, x in companions.items()}
         saved = {"q_network" if "q_network" in path.name else "policy": saved, **others}
     if (role := _role(saved)) is None:
         return None
     file = Checkpoint("skrl", saved[role], path, options, "activation", "config")
     file.find_settings(f"models.{role}")
-    for companion in beside.values():
+    for companion in companions.values():
         file.add_file(companion)
     model = file.settings.section(f"models.{role}")
     model.check_keys(_MODEL_KEYS.split())
@@ -94,16 +95,18 @@ def read_skrl(saved: Any, path: Path, options: LoadOptions) -> Network | None:
         raise model.section("class").unsupported()
 
     nodes = _layers(file)
-    file.check_all_used(_NOT_ACTING)
+    file.check_all_used(_IGNORED_TENSORS)
     description = _describe(_hidden_layers_section(file.settings, model)) if model else None
     if description:
         nodes = _as_described(file, nodes, description)
-    inputs = inputs_of(nodes[0])
+    inputs = input_size(nodes[0])
     normalizer = _normalizer(file, saved, inputs, bool(description and description.reads_states))
     if is_one_module and normalizer is None and "agent" not in file.settings:
-        file.origin = unscaled(file.origin, options)
-    ending, outputs = _output(file, model, role, nodes[-1].units)
-    return file.policy(file.activated([*nodes, *ending], None, "elu"), inputs, outputs, normalizer)
+        file.origin = warn_unscaled(file.origin, options)
+    output_nodes, outputs = _output(file, model, role, nodes[-1].units)
+    return file.policy(
+        file.activated([*nodes, *output_nodes], None, "elu"), inputs, outputs, normalizer
+    )
 
 
 def preprocessor_names(name: str) -> dict[str, str]:
@@ -112,23 +115,23 @@ def preprocessor_names(name: str) -> dict[str, str]:
     return {key: other for key, other in names.items() if other != name}
 
 
-def _is_skrls(key: str) -> bool:
+def _is_skrl_name(key: str) -> bool:
     return key == "log_std_parameter" or key.endswith("_container.0.weight")
 
 
 def _role(saved: Any) -> str | None:
-    """The entry of the model that acts, if `saved` is one of skrl's agents."""
+    """The entry that holds the policy's model, if `saved` is one of skrl's agents."""
     if not isinstance(saved, Mapping):
         return None
     role = next((role for role in _ROLES if tensors_in(saved.get(role))), None)
     is_agent = _OBSERVATIONS in saved or _STATES in saved or len(saved.keys() & _OTHER_ENTRIES) > 1
-    return role if role and (is_agent or any(map(_is_skrls, tensors_in(saved[role])))) else None
+    return role if role and (is_agent or any(map(_is_skrl_name, tensors_in(saved[role])))) else None
 
 
 def _layers(file: Checkpoint) -> list[Node]:
     """The model's modules in the order in which they were made, with activations between them."""
     nodes: list[Node] = []
-    names = [name for name in file.children("") if not re.match(_NOT_ACTING, name)]
+    names = [name for name in file.children("") if not re.match(_IGNORED_TENSORS, name)]
     for name in names:
         activated = name != names[-1]
         if file.has(f"{name}.weight_ih_l0"):
@@ -136,7 +139,7 @@ def _layers(file: Checkpoint) -> list[Node]:
         elif file.children(name):
             nodes += file.sequence(name, activated=activated)
         else:
-            nodes += [file.layer(name), HIDDEN] if activated else [file.layer(name)]
+            nodes += [file.layer(name), HIDDEN_ACTIVATION] if activated else [file.layer(name)]
         if not nodes or any(node.op == "conv" for node in nodes):
             raise file.unknown(name)
     return nodes
@@ -145,7 +148,7 @@ def _layers(file: Checkpoint) -> list[Node]:
 def _hidden_layers_section(settings: Settings, model: Settings) -> Settings:
     """A shared model takes its hidden layers from the first role that the settings list."""
     models = settings.section("models")
-    if models.switch("separate") is not False:
+    if models.boolean("separate") is not False:
         return model
     return models.section(next(str(role) for role in models.values if role != "separate"))
 
@@ -185,7 +188,7 @@ def _size(layer: Settings) -> Any:
 
 
 def _activations(setting: Settings, count: int) -> list[str | None]:
-    """One name or None for each of `count` layers. A single name serves them all."""
+    """One name or None for each of `count` layers. A single name applies to all of them."""
     listed = setting.values if isinstance(setting.values, list) else [setting.values]
     names = [str(name).lower() for name in listed or [None]]
     names = names[:1] if len(set(names)) == 1 else names
@@ -197,15 +200,17 @@ def _activations(setting: Settings, count: int) -> list[str | None]:
 
 def _as_described(file: Checkpoint, nodes: list[Node], description: _Description) -> list[Node]:
     """The file's layers, with the activation that the settings put after each."""
-    *hidden, last = (node for node in nodes if node is not HIDDEN)
+    *hidden, last = (node for node in nodes if node is not HIDDEN_ACTIVATION)
     found = [node.units if node.op == "linear" else node.op for node in hidden]
     if description.sizes != found:
-        raise file.other_run(f"lists layers of {description.sizes[:9]}", str(found))
+        raise file.settings_mismatch(f"lists layers of {description.sizes[:9]}", str(found))
     nodes = []
     for layer, name in zip(hidden, description.activations, strict=True):
         nodes.append(layer)
         if name is not None:
-            nodes.append(HIDDEN if file.hidden_name else activation_named(name))
+            nodes.append(
+                HIDDEN_ACTIVATION if file.hidden_activation_name else activation_named(name)
+            )
     return [*nodes, last]
 
 
@@ -230,7 +235,7 @@ def _normalizer(
 def _output(
     file: Checkpoint, model: Settings, role: str, units: int
 ) -> tuple[list[Node], Outputs | Space]:
-    """What follows the last layer, and what that gives."""
+    """The nodes after the last layer, and the kind of output that they give."""
     expression = model.section("output", "output_shape")
     output = _OUTPUT.fullmatch(str(expression.values or "ACTIONS").replace(" ", ""))
     if output is None or output[2] not in (None, *_ACTIVATIONS):
@@ -245,12 +250,12 @@ def _output(
     if (scale := float(output[1] or model.number("output_scale", default=1))) != 1:
         nodes.append(affine(scale, 0))
 
-    if not model and role == "policy" and not file.last_name:
+    if not model and role == "policy" and not file.output_activation_name:
         file.note(
             f"{file.path} does not say what follows its last layer, so nothing was added. If its "
             "model ends in tanh, pass --activation NAME,tanh; if not, NAME,identity says so."
         )
-    if model.switch("clip_actions" if kind == "deterministicmixin" else "clip_mean_actions"):
+    if model.boolean("clip_actions" if kind == "deterministicmixin" else "clip_mean_actions"):
         file.ask(
             "action_bounds",
             "clips its actions to the bounds of its environment, which it does not "

@@ -11,15 +11,15 @@ import numpy as np
 
 from rlaudit.core.errors import as_input_error
 from rlaudit.policies.formats.load_options import LoadOptionError
-from rlaudit.policies.formats.moments import (
-    ENTRIES,
-    OF_OTHER_VALUES,
+from rlaudit.policies.formats.parameter_trees import brax_statistics, is_brax, read_tree
+from rlaudit.policies.formats.running_statistics import (
+    NON_OBSERVATION_STATISTICS,
+    STATISTICS_ENTRIES,
+    known_entry,
     normalizer_of,
-    own_entry,
     sample_factory_scaling,
     skrl_preprocessor,
 )
-from rlaudit.policies.formats.parameter_trees import brax_statistics, is_brax, read_tree
 from rlaudit.policies.formats.sb3_data import Statistics, read_statistics
 from rlaudit.policies.formats.settings import settings_beside
 from rlaudit.policies.formats.tensors import (
@@ -36,7 +36,7 @@ from rlaudit.storage.pickles import parse_json
 
 _MAX_ARRAY_BYTES = 2**26
 _SAMPLE_FACTORY_KEY = "obs_normalizer.running_mean_std.running_mean_std.obs"
-_KINDS = (
+_FIX = (
     "Give --normalize a VecNormalize file, a checkpoint that has statistics, or an .npz or JSON "
     "file with mean and var."
 )
@@ -45,13 +45,13 @@ _KINDS = (
 def read_statistics_file(path: Path, size: int | None) -> Statistics:
     """The statistics in `path`. If it holds several, those of `size` values are preferred."""
     start = first_bytes(path, 64)
-    with as_input_error(f"{path} does not hold observation statistics", _KINDS):
+    with as_input_error(f"{path} does not hold observation statistics", _FIX):
         if is_torch_file(path):
             saved = load_saved(read_limited(path, MAX_BYTES), str(path), any_objects=True)
-            return Statistics(_only(_in_checkpoint(saved, path), size, path))
+            return Statistics(_select(_in_checkpoint(saved, path), size, path))
         if is_brax(start):
             found = brax_statistics(read_tree(read_limited(path, MAX_BYTES)))
-            return Statistics(_only(found, size, path))
+            return Statistics(_select(found, size, path))
         if start.startswith(b"\x80"):
             return read_statistics(path)
         return _from_arrays(read_limited(path, _MAX_ARRAY_BYTES), path)
@@ -59,10 +59,10 @@ def read_statistics_file(path: Path, size: int | None) -> Statistics:
 
 def _in_checkpoint(saved: Any, path: Path) -> dict[str, Normalizer | None]:
     """The observation statistics that a checkpoint holds, by their names."""
-    if any(key in saved for key in ENTRIES if key.endswith("_preprocessor")):
+    if any(key in saved for key in STATISTICS_ENTRIES if key.endswith("_preprocessor")):
         settings, _ = settings_beside(path, "models.policy", "models.q_network")
         return {"preprocessor": skrl_preprocessor(saved, settings)[0]}
-    if normalizer := own_entry(saved):
+    if normalizer := known_entry(saved):
         return {"entry": normalizer}
     modules = defaultdict[str, dict[str, Any]](dict)
     for entry, state in {"": saved, **saved}.items():
@@ -73,7 +73,7 @@ def _in_checkpoint(saved: Any, path: Path) -> dict[str, Normalizer | None]:
         name: normalizer_of(fields)
         for name, fields in modules.items()
         # Batch normalisation has the same fields, but scales hidden values.
-        if not OF_OTHER_VALUES.search(name) and "num_batches_tracked" not in fields
+        if not NON_OBSERVATION_STATISTICS.search(name) and "num_batches_tracked" not in fields
     }
     for name in found:
         if name.endswith(_SAMPLE_FACTORY_KEY):
@@ -82,17 +82,17 @@ def _in_checkpoint(saved: Any, path: Path) -> dict[str, Normalizer | None]:
     return found
 
 
-def _only(found: Mapping[str, Normalizer | None], size: int | None, path: Path) -> Normalizer:
+def _select(found: Mapping[str, Normalizer | None], size: int | None, path: Path) -> Normalizer:
     known = {name: normalizer for name, normalizer in found.items() if normalizer}
-    fitting = {name: x for name, x in known.items() if len(x.mean) == size} or known
-    if not fitting:
-        raise LoadOptionError(f"{path} holds no observation statistics. {_KINDS}")
-    if len(fitting) > 1:
+    matching = {name: x for name, x in known.items() if len(x.mean) == size} or known
+    if not matching:
+        raise LoadOptionError(f"{path} holds no observation statistics. {_FIX}")
+    if len(matching) > 1:
         raise LoadOptionError(
-            f"{path} holds several statistics ({', '.join(fitting)[:200]}). Save the policy's "
+            f"{path} holds several statistics ({', '.join(matching)[:200]}). Save the policy's "
             "mean and var in an .npz file, and pass that as --normalize."
         )
-    return fitting.popitem()[1]
+    return matching.popitem()[1]
 
 
 def _from_arrays(content: bytes, path: Path) -> Statistics:

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote, read without PyTorch's unpickler and so without running its code."""
+"""Reading the files of `torch.save` without PyTorch's unpickler, so that no code in them runs."""
 
 import io
 import math
@@ -17,17 +17,26 @@ from rlaudit.core.errors import InputError
 from rlaudit.policies.formats.load_options import OWN_CODE
 from rlaudit.storage.files import first_bytes
 from rlaudit.storage.inert_pickle import Inert, InertUnpickler, as_dict, path_of
-from rlaudit.storage.pickles import LimitExceededError, Names, scan_pickle
+from rlaudit.storage.pickles import LimitExceededError, Names, RecordConverter, scan_pickle
 
 MAX_BYTES = 2**29
 MAX_ENTRIES = 20_000
-OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
-OLD_PICKLES = 5
-"""The older format is a number, a version, facts on the machine, the object and a list of keys."""
-SCRIPT, EXPORTED = "a TorchScript module", "a torch.export program"
+LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+LEGACY_PICKLES = 5
+"""The legacy format, from before PyTorch 1.6, starts with five pickles: a magic number, a version,
+system information, the saved object and the list of storage keys.
+"""
+_MAX_PICKLE_BYTES = 2**26
+_ZIP_DIRECTORY_BYTES = 2**23
+"""How much of the end of a zip is searched for the entries of its central directory."""
+_MAX_RANK = 8
+SCRIPT = "a TorchScript module"
+EXPORTED = "a torch.export program"
 Keep = Literal["all", "float32", "shapes"]
-"""Whether tensors are read as they are, with every floating-point type as float32, or as zeros."""
-_TYPES = {
+"""How tensors are read: unchanged, with floating-point types converted to float32, or as zeros of
+the right shape.
+"""
+_STORAGE_DTYPES = {
     "torch.FloatStorage": torch.float32,
     "torch.DoubleStorage": torch.float64,
     "torch.HalfStorage": torch.float16,
@@ -39,11 +48,19 @@ _TYPES = {
     "torch.ByteStorage": torch.uint8,
     "torch.BoolStorage": torch.bool,
 }
-MAX_VALUES = 200_000
 _PROGRAM_ENTRY = re.compile(
     rb"[^/]+/(data\.pkl|archive_format|extra/[^/]+|data/(\d+|(weights|constants|sample_inputs)/.+))"
     rb"|serialized_exported_program\.json"
 )
+
+
+@dataclass(frozen=True)
+class TorchPickle:
+    """One decoded pickle of a PyTorch file. Its tensors' data are stored apart, by key."""
+
+    value: Any
+    dtypes: dict[str, torch.dtype]
+    """The element type of each storage that it refers to."""
 
 
 def is_torch_file(path: Path) -> bool:
@@ -52,38 +69,36 @@ def is_torch_file(path: Path) -> bool:
     start = first_bytes(path, 512)
     first_entry = start[30 : 30 + int.from_bytes(start[26:28], "little")]
     inside = b"/data.pkl" in start[:256] or _PROGRAM_ENTRY.fullmatch(first_entry) is not None
-    return OLD_MAGIC in start[:32] or (start.startswith(b"PK") and inside)
+    return LEGACY_MAGIC in start[:32] or (start.startswith(b"PK") and inside)
 
 
 def load_saved(content: bytes, name: str, *, any_objects: bool = False) -> Any:
-    """The saved object as lists, dictionaries and tensors, and inert records elsewhere.
+    """The saved object, as lists, dictionaries and tensors. Other objects are `Inert` records.
 
-    Unless `any_objects`, a file is refused if it names a class or function that is not allowed.
+    Unless `any_objects` is true, a file is refused if it refers to a class or function that is not
+    in `allowed_names.py`.
     """
     if content.startswith(b"PK"):
         archive = open_zip(io.BytesIO(content), name)
         if kind := program_kind(archive):
-            raise ValueError(f"{kind} stands where weights should")
+            raise ValueError(f"it is {kind}, but a file of weights was expected")
         return load_pickle(archive, "data", name, any_objects=any_objects)
-    value, places = old_storages(content, name, any_objects=any_objects)
-    return _Builder(lambda key: content[places[key][0]], name).build(value)
+    saved, places = legacy_storages(content, name, any_objects=any_objects)
+    return _TensorConverter(saved, lambda key: content[places[key]], name).build(saved.value)
 
 
-def old_storages(
+def legacy_storages(
     content: bytes, name: str, *, any_objects: bool = True
-) -> tuple[Any, dict[str, tuple[slice, torch.dtype]]]:
-    """The inert object in a file of the older format, and each storage's position and type."""
+) -> tuple[TorchPickle, dict[str, slice]]:
+    """The saved object's pickle in a file of the legacy format, and where each storage lies."""
     stream = io.BytesIO(content)
-    *_, saved, keys = (_unpickle(stream, name, any_objects) for _ in range(OLD_PICKLES))
+    *_, saved, keys = (decode_pickle(stream, name, any_objects) for _ in range(LEGACY_PICKLES))
     places = {}
     for key in keys.value:
-        (count,), dtype = struct.unpack("<q", stream.read(8)), saved.types[key]
-        places[key] = slice(stream.tell(), stream.seek(count * dtype.itemsize, io.SEEK_CUR)), dtype
-    return saved.value, places
-
-
-def storage_types(pickled: bytes, name: str) -> dict[str, torch.dtype]:
-    return _unpickle(io.BytesIO(pickled), name, any_objects=True).types
+        (count,) = struct.unpack("<q", stream.read(8))
+        start = stream.tell()
+        places[key] = slice(start, stream.seek(count * saved.dtypes[key].itemsize, io.SEEK_CUR))
+    return saved, places
 
 
 def load_tensors(content: bytes, name: str) -> dict[str, Tensor]:
@@ -97,10 +112,10 @@ def tensors_in(saved: Any) -> dict[str, Tensor]:
 
 
 def open_zip(source: Any, name: str) -> zipfile.ZipFile:
-    """A zip whose listing and content are within the limits."""
+    """Open a zip, after checking its number of entries and its expanded size against the limits."""
     file = source.open("rb") if isinstance(source, Path) else source
     size = file.seek(0, io.SEEK_END)
-    file.seek(max(0, size - 2**23))
+    file.seek(max(0, size - _ZIP_DIRECTORY_BYTES))
     listed = file.read().count(b"PK\x01\x02")
     if file is not source:
         file.close()
@@ -115,7 +130,7 @@ def open_zip(source: Any, name: str) -> zipfile.ZipFile:
 
 
 def read_entry(archive: zipfile.ZipFile, entry: str, limit: int = MAX_BYTES) -> bytes:
-    """No more than the size that the listing gives, which `ZipFile.read` would inflate past."""
+    """Read an entry, up to its declared size. `ZipFile.read` would decompress past that size."""
     info = archive.getinfo(entry)
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{entry} is neither stored nor deflated")
@@ -134,7 +149,7 @@ def archive_folder(archive: zipfile.ZipFile) -> str:
 
 
 def program_kind(archive: zipfile.ZipFile) -> str | None:
-    """What a zip of PyTorch's holds, if that is more than weights."""
+    """`SCRIPT` or `EXPORTED` if a PyTorch archive holds a program, and None if only weights."""
     inside = {entry.split("/", 1)[-1] for entry in archive.namelist()}
     if inside & {"archive_format", "serialized_exported_program.json"}:
         return EXPORTED
@@ -156,13 +171,16 @@ def load_pickle(
     order = f"{folder}/byteorder"
     if order in archive.namelist() and read_entry(archive, order) != b"little":
         raise ValueError("its numbers are not little-endian")
-    pickled = read_entry(archive, f"{folder}/{stem}.pkl", 2**26)
-    saved = _unpickle(io.BytesIO(pickled), name, any_objects)
-    builder = _Builder(lambda key: read_entry(archive, f"{folder}/{stem}/{key}"), name, keep)
-    return builder.build(saved.value)
+    pickled = read_entry(archive, f"{folder}/{stem}.pkl", _MAX_PICKLE_BYTES)
+    saved = decode_pickle(io.BytesIO(pickled), name, any_objects)
+
+    def read_storage(key: str) -> bytes:
+        return read_entry(archive, f"{folder}/{stem}/{key}")
+
+    return _TensorConverter(saved, read_storage, name, keep).build(saved.value)
 
 
-def widen(tensor: Tensor) -> Tensor:
+def to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
@@ -174,20 +192,33 @@ class ScriptObject:
     attributes: dict[str, Any]
 
 
+class StorageReference(Inert):
+    """The record of PyTorch's persistent id, which names the storage of a tensor."""
+
+    path = "torch.storage.reference"
+
+    @property
+    def key(self) -> str:
+        return str(self.args[2])
+
+
 class _Unpickler(InertUnpickler):
-    value: Any
-    types: dict[str, torch.dtype]
+    def __init__(self, pickled: bytes) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self.dtypes: dict[str, torch.dtype] = {}
 
-    def persistent_load(self, reference: Any) -> tuple[str, torch.dtype]:
-        _, kind, key, _, _, *view = reference
+    def persistent_load(self, reference: Any) -> StorageReference:
+        _, storage_class, key, _, _, *view = reference
         if any(view) or not isinstance(key, str):
-            raise ValueError("a tensor's storage is unusual")
-        dtype = _TYPES[path_of(kind).replace(".cuda.", ".")]
-        return key, self.types.setdefault(key, dtype)
+            raise ValueError("a tensor's storage is a view, or has an invalid key")
+        self.dtypes.setdefault(key, _STORAGE_DTYPES[path_of(storage_class).replace(".cuda.", ".")])
+        return StorageReference(*reference)
 
 
-def _unpickle(stream: io.BytesIO, name: str, any_objects: bool) -> _Unpickler:
-    start, names = stream.tell(), Names()
+def decode_pickle(stream: io.BytesIO, name: str, any_objects: bool = True) -> TorchPickle:
+    """Decode the next pickle in `stream`. `load_saved` explains `any_objects`."""
+    start = stream.tell()
+    names = Names()
     scan_pickle(stream, names)
     if names.foreign and not any_objects:
         raise InputError(
@@ -195,60 +226,61 @@ def _unpickle(stream: io.BytesIO, name: str, any_objects: bool) -> _Unpickler:
             f"{', '.join(names.foreign[:5])}. Save only the state_dict(). {OWN_CODE}"
         )
     size = stream.tell() - stream.seek(start)
-    unpickler = _Unpickler(io.BytesIO(stream.read(size)))
-    unpickler.types = {}
-    unpickler.value = unpickler.load()
-    return unpickler
+    unpickler = _Unpickler(stream.read(size))
+    return TorchPickle(unpickler.load(), unpickler.dtypes)
 
 
-class _Builder:
-    """Turns inert records into the tensors and dictionaries that they stand for."""
+class _TensorConverter(RecordConverter):
+    """Converts PyTorch's records to tensors, dictionaries and `ScriptObject`s."""
 
-    def __init__(self, read: Callable[[str], bytes], name: str, keep: Keep = "all") -> None:
-        self._read, self._name, self._keep = read, name, keep
+    def __init__(
+        self,
+        saved: TorchPickle,
+        read_storage: Callable[[str], bytes],
+        name: str,
+        keep: Keep = "all",
+    ) -> None:
+        self._dtypes = saved.dtypes
+        self._read_storage = read_storage
+        self._name = name
+        self._keep = keep
         self._objects: dict[Inert, ScriptObject] = {}
         self._storages: dict[str, Tensor] = {}
-        self._values = self._bytes = 0
+        self._bytes = 0
 
-    def build(self, value: Any) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise LimitExceededError(f"it expands past the limit of {MAX_VALUES:,} values")
-        if isinstance(value, list | tuple):
-            return [self.build(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self.build(item) for key, item in value.items()}
-        match path_of(value) if isinstance(value, Inert) else "":
+    def convert(self, record: Inert) -> Any:
+        match path_of(record):
             case "collections.OrderedDict":
-                return self.build(as_dict(value))
+                return self.build(as_dict(record))
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
-                return self.build(value.args[0])
-            case path if path.startswith("torch.jit._pickle."):  # a list or dictionary, typed
-                return self.build(value.args[0])
+                return self.build(record.args[0])
+            case path if path.startswith("torch.jit._pickle."):  # a typed list or dictionary
+                return self.build(record.args[0])
             case path if path.startswith("__torch__."):
-                return self._object(value)
+                return self._object(record)
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
-                return self._tensor(*value.args[:4])
-        return value
+                return self._tensor(*record.args[:4])
+        return record
 
     def _object(self, record: Inert) -> ScriptObject:
-        """One that several modules share stays shared, since it may hold memory."""
+        """An object that several modules share stays shared, since it may hold recurrent state."""
         if record not in self._objects:
             attributes = self.build(record.state) if isinstance(record.state, dict) else {}
             self._objects[record] = ScriptObject(record.path, attributes)
         return self._objects[record]
 
-    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any) -> Tensor:
-        key, dtype = storage
-        if len(shape) > 8 or not all(isinstance(n, int) for n in shape):
-            raise ValueError("a tensor's shape is unusual")
+    def _tensor(self, storage: StorageReference, offset: int, shape: Any, strides: Any) -> Tensor:
+        key = storage.key
+        dtype = self._dtypes[key]
+        if len(shape) > _MAX_RANK or not all(isinstance(n, int) for n in shape):
+            raise ValueError("a tensor's shape is invalid, or has too many dimensions")
         self._bytes += 4 * abs(math.prod(shape))
         if self._bytes > MAX_BYTES:
             raise too_large(self._name)
         if self._keep == "shapes":
-            return widen(torch.zeros((), dtype=dtype)).expand(shape)
+            return to_float32(torch.zeros((), dtype=dtype)).expand(shape)
         if key not in self._storages:
-            content = bytearray(self._read(key))
+            content = bytearray(self._read_storage(key))
             flat = torch.frombuffer(content, dtype=dtype) if content else torch.zeros(0).to(dtype)
-            self._storages[key] = widen(flat) if self._keep == "float32" else flat
-        return self._storages[key].as_strided(shape, strides, offset)  # checks its bounds
+            self._storages[key] = to_float32(flat) if self._keep == "float32" else flat
+        return self._storages[key].as_strided(shape, strides, offset)  # raises if out of bounds

@@ -10,8 +10,9 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlaudit.policies.formats.bare import kept_apart, unscaled
-from rlaudit.policies.formats.checkpoints import Checkpoint, clipped, inputs_of
+from rlaudit.policies.formats.bare import embedded_normalizer, warn_unscaled
+from rlaudit.policies.formats.checkpoints import Checkpoint
+from rlaudit.policies.formats.layers import clip_node, input_size
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, affine, branches
@@ -37,71 +38,73 @@ _RELU = Node("relu")
 
 
 def read_tianshou(saved: Any, path: Path, options: LoadOptions) -> Network | None:
-    """None unless `saved` is such a state dict, or a checkpoint with one under "model"."""
+    """The policy, or None if `saved` is not a state dict of Tianshou's, alone or under "model"."""
     state = tensors_in(saved.get("model", saved) if isinstance(saved, Mapping) else None)
-    # Without a prefix, "model.model.0" could be anyone's network.
-    firsts = (m for m in map(_FIRST_LAYER.fullmatch, state) if m and m.groups() != ("", "model"))
-    if not (first := next(firsts, None)):
+    # Without a prefix, "model.model.0" is too common a name to identify Tianshou.
+    matches = (m for m in map(_FIRST_LAYER.fullmatch, state) if m and m.groups() != ("", "model"))
+    if not (first := next(matches, None)):
         return None
-    own = first[1]
+    prefix = first[1]
     file = Checkpoint("Tianshou", state, path, options, "activation", "config", "action_output")
     if options.config is not None:
         file.find_settings(*_KEYWORDS.split())
         file.settings.check_keys(_KEYWORDS.split())
-    normalizer, file.origin = kept_apart(saved, file.origin, options)
+    normalizer, file.origin = embedded_normalizer(saved, file.origin, options)
     if normalizer is None:
-        file.origin = unscaled(file.origin, options)
+        file.origin = warn_unscaled(file.origin, options)
 
-    if file.has("imitator") or file.has("policy.imitator"):  # discrete BCQ's, which bars actions
+    if file.has("imitator") or file.has("policy.imitator"):  # discrete BCQ uses it to mask actions
         raise file.unknown("imitator")
     outputs: Outputs | Space
     if first[2] == "model":
-        nodes, outputs = _values(file, own)
+        nodes, outputs = _q_network(file, prefix)
     else:
-        nodes = file.sequence(f"{own}preprocess.model.model", activated=True)
-        if file.settings.switch("softmax"):
+        nodes = file.sequence(f"{prefix}preprocess.model.model", activated=True)
+        if file.settings.boolean("softmax"):
             nodes.append(Node("softmax"))
-        head, outputs = _actor_head(file, own, inputs_of(nodes[0]))
+        head, outputs = _actor_head(file, prefix, input_size(nodes[0]))
         nodes += head
-    file.check_all_used(rf"(?!{re.escape(own)})|{re.escape(own)}sigma|(policy\.)?(support|tau_hat)")
+    file.check_all_used(
+        rf"(?!{re.escape(prefix)})|{re.escape(prefix)}sigma|(policy\.)?(support|tau_hat)"
+    )
     usual = "relu, and tanh in its MuJoCo examples"
     nodes = file.activated(nodes, file.settings.get("activation"), usual)
-    return file.policy(nodes, inputs_of(nodes[0]), outputs, normalizer)
+    return file.policy(nodes, input_size(nodes[0]), outputs, normalizer)
 
 
-def _values(file: Checkpoint, own: str) -> tuple[list[Node], Discrete[np.int64]]:
-    """A `Net` that gives a value, a distribution or quantiles for each action."""
+def _q_network(file: Checkpoint, prefix: str) -> tuple[list[Node], Discrete[np.int64]]:
+    """A `Net` that gives a Q-value, a value distribution or quantiles for each action."""
     atoms, quantiles = (
         file.tensors.get(name, file.tensors.get(f"policy.{name}"))
         for name in ("support", "tau_hat")
     )
-    each = next((x.numel() for x in (atoms, quantiles) if x is not None), 1)
-    dueling = file.has(f"{own}Q")
-    nodes = file.sequence(f"{own}model.model", activated=dueling)
+    per_action = next((x.numel() for x in (atoms, quantiles) if x is not None), 1)
+    dueling = file.has(f"{prefix}Q")
+    nodes = file.sequence(f"{prefix}model.model", activated=dueling)
     size = nodes[-1].units
     if dueling:
-        heads = [file.sequence(f"{own}{x}.model", activated=False, between=_RELU) for x in "QV"]
+        heads = [file.sequence(f"{prefix}{x}.model", activated=False, between=_RELU) for x in "QV"]
         size = heads[0][-1].units
 
         def combined(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-            advantages = x[:size].view(-1, each)
+            advantages = x[:size].view(-1, per_action)
             return advantages - advantages.mean(dim=0) + x[size:], memory
 
-        nodes += [*branches(*heads), *trace(combined, size + each)]
+        nodes += [*branches(*heads), *trace(combined, size + per_action)]
     if atoms is not None:
         nodes.append(Node("expectation", {"atoms": atoms.float()}))
     elif quantiles is not None:
-        nodes += trace(lambda x, memory: (torch.mean(x.view(-1, each), dim=1), memory), size)
-    return nodes, Discrete(size // each)
+        nodes += trace(lambda x, memory: (torch.mean(x.view(-1, per_action), dim=1), memory), size)
+    return nodes, Discrete(size // per_action)
 
 
-def _actor_head(file: Checkpoint, own: str, inputs: int) -> tuple[list[Node], Outputs | Space]:
-    is_gaussian = file.has(f"{own}mu")
+def _actor_head(file: Checkpoint, prefix: str, inputs: int) -> tuple[list[Node], Outputs | Space]:
+    is_gaussian = file.has(f"{prefix}mu")
     kind = file.options.action_output
-    name = f"{own}{'mu' if is_gaussian else 'last'}.model"
+    name = f"{prefix}{'mu' if is_gaussian else 'last'}.model"
     nodes = file.sequence(name, activated=False, between=_RELU)
     if not nodes:
-        raise file.unknown(f"{own}preprocess")
+        raise file.unknown(f"{prefix}preprocess")
     if kind not in ((None, "mean") if is_gaussian else (None, "mean", "logits")):
         raise LoadOptionError(
             f"{file.path} has no output '{kind}'. Give --action-output mean, or logits for a "
@@ -116,7 +119,7 @@ def _actor_head(file: Checkpoint, own: str, inputs: int) -> tuple[list[Node], Ou
     if kind == "logits":
         return nodes, Discrete(nodes[-1].units)
 
-    nodes += _bounding(file, own, is_gaussian, has_q_critic)
+    nodes += _bounding(file, prefix, is_gaussian, has_q_critic)
     if kind is None and not is_gaussian:
         file.ask(
             "action_kind",
@@ -135,7 +138,7 @@ def _actor_head(file: Checkpoint, own: str, inputs: int) -> tuple[list[Node], Ou
             "the action bound, and if that is not 1 its actions are wrong: pass --config with a "
             'file such as {"max_action": 2}.'
         )
-    return nodes, "continuous" if file.settings.switch("action_scaling") is False else "unit"
+    return nodes, "continuous" if file.settings.boolean("action_scaling") is False else "unit"
 
 
 def _bounds_given(file: Checkpoint) -> bool:
@@ -151,29 +154,31 @@ def _critic_takes_actions(file: Checkpoint, inputs: int) -> bool | None:
 
 
 def _bounding(
-    file: Checkpoint, own: str, is_gaussian: bool, has_q_critic: bool | None
+    file: Checkpoint, prefix: str, is_gaussian: bool, has_q_critic: bool | None
 ) -> list[Node]:
-    """What the actor, the algorithm and the policy's `map_action` do to the last layer, in turn."""
+    """The nodes that bound the action: those of the actor, the algorithm and `map_action`,
+    in turn.
+    """
     settings = file.settings
     # A keyword that the script did not pass has Tianshou's default. With no settings at all, the
     # choice of Tianshou's examples is assumed.
-    is_unbounded = is_gaussian and (settings.switch("unbounded") if settings else True)
+    is_unbounded = is_gaussian and (settings.boolean("unbounded") if settings else True)
     nodes = file.last_activation(None if is_unbounded else "tanh")
     if not is_unbounded and (scale := settings.number("max_action", default=1)) != 1:
         nodes.append(affine(scale, 0))
-    if is_gaussian and _is_squashed(file, own, has_q_critic, is_bounded=not is_unbounded):
+    if is_gaussian and _is_squashed(file, prefix, has_q_critic, is_bounded=not is_unbounded):
         nodes.append(Node("tanh"))
     settings.check_value("action_bound_method", ["clip", "tanh", ""])
     method = settings.get("action_bound_method") if "action_bound_method" in settings else "clip"
     if method == "tanh":
         nodes.append(Node("tanh"))
     elif method == "clip" and not (nodes and nodes[-1].op == "tanh"):
-        nodes.append(clipped(1))
+        nodes.append(clip_node(1))
     return nodes
 
 
 def _is_squashed(
-    file: Checkpoint, own: str, has_q_critic: bool | None, *, is_bounded: bool
+    file: Checkpoint, prefix: str, has_q_critic: bool | None, *, is_bounded: bool
 ) -> bool:
     """Whether the algorithm passes a Gaussian actor's mean through tanh, as SAC does."""
     if algorithm := file.settings.section("algorithm"):
@@ -185,14 +190,14 @@ def _is_squashed(
         return has_q_critic
     # Without critics, the policies of SAC and of PPO save the same tensors.
     advice = 'Pass --config with a JSON file that has "algorithm": "SAC" or "PPO".'
-    has_sigma_layer = file.has(f"{own}sigma")
-    if not (is_bounded or has_sigma_layer or file.last_name):
+    has_sigma_layer = file.has(f"{prefix}sigma")
+    if not (is_bounded or has_sigma_layer or file.output_activation_name):
         raise LoadOptionError(
             f"{file.path} has no critic, so it does not show whether its actions pass through "
             f"SAC's tanh. {advice}"
         )
-    is_sac = has_sigma_layer and not file.last_name
-    if not file.last_name:
+    is_sac = has_sigma_layer and not file.output_activation_name
+    if not file.output_activation_name:
         file.note(
             f"{file.path} has no critic, so it was {'taken' if is_sac else 'not taken'} to be SAC, "
             f"which adds a tanh. If that is wrong, so are its actions. {advice}"

@@ -1,4 +1,4 @@
-"""Formats that rlaudit recognises but does not read, each with the way to get one that it does."""
+"""Formats that rlaudit recognises but does not read, each with advice on converting it."""
 
 import zipfile
 from dataclasses import dataclass

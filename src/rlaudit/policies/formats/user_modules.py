@@ -1,7 +1,7 @@
-"""The user's own `torch.nn.Module`: filling it with weights, and tracing it if it can be.
+"""Loading weights into the user's own `torch.nn.Module`, and tracing it where that is possible.
 
-A traced module can be saved, stored in a key, compared by `lineage` and repaired. Code can only be
-asked for actions.
+A traced module can be saved, stored in a key, compared by `lineage` and repaired. An untraced one
+can only be queried for actions.
 """
 
 import math
@@ -22,7 +22,7 @@ from rlaudit.policies.network import check_finite
 
 
 def code_of(module: object) -> tuple[Any, str]:
-    """What `--module` names, and what to call it."""
+    """The class or function that `--module` names, and a label for it in messages."""
     if isinstance(module, str) and names_code(module):
         return import_named(module), module
     if not callable(module):
@@ -31,28 +31,29 @@ def code_of(module: object) -> tuple[Any, str]:
 
 
 def fill(module: nn.Module, tensors: Mapping[str, Tensor], name: str, label: str) -> None:
+    """Load `tensors` into `module`. Their names and shapes must match exactly."""
     own = module.state_dict()
     problems = [
         *(f"it lacks {key}" for key in own if key not in tensors),
-        *(f"there is no place for {key}" for key in tensors if key not in own),
+        *(f"the module has no {key}" for key in tensors if key not in own),
         *(
             f"{key} has shape {tuple(tensors[key].shape)}, not {tuple(own[key].shape)}"
             for key in own
             if key in tensors and tensors[key].shape != own[key].shape
         ),
     ]
-    cure = "Name the network that these weights were saved from."
+    fix = "Name the network that these weights were saved from."
     if problems:
-        raise InputError(f"{name} does not fit {label}: {problems[0][:200]}. {cure}")
+        raise InputError(f"{name} does not fit {label}: {problems[0][:200]}. {fix}")
     check_finite(tensors.values(), name)
-    with as_input_error(f"{name} does not fit {label}", cure):
+    with as_input_error(f"{name} does not fit {label}", fix):
         module.load_state_dict(tensors)
     module.eval()
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Without gradients or dropout, and afterwards as the user left it."""
+    """Evaluation mode without gradients. The module's training flags are restored afterwards."""
     modes = {part: part.training for part in module.modules()}
     try:
         with torch.no_grad():
@@ -72,9 +73,9 @@ def run_module(module: nn.Module, observations: Any) -> Any:
 
 
 def input_shape(module: nn.Module) -> tuple[int] | None:
-    """The size of its first dense layer, if the module takes vectors of that size and no longer."""
+    """The input size of the first dense layer, if the module accepts that size and rejects more."""
 
-    def takes(size: int) -> bool:
+    def accepts(size: int) -> bool:
         try:
             run_module(module, torch.zeros(2, size))
         except Exception:  # the user's code may raise anything
@@ -82,11 +83,13 @@ def input_shape(module: nn.Module) -> tuple[int] | None:
         return True
 
     size = next((x.in_features for x in module.modules() if isinstance(x, nn.Linear)), 0)
-    return (size,) if size and takes(size) and not takes(size + 1) else None
+    return (size,) if size and accepts(size) and not accepts(size + 1) else None
 
 
 def try_trace(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[Node] | None:
-    """Nodes that give from flat inputs what `act` gives for a batch; None if it must stay code."""
+    """Trace `act` into nodes that take flat inputs. None if they would not reproduce its
+    outputs.
+    """
     size = math.prod(shape)
     x = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
     x *= torch.logspace(-1, 2, 6).reshape(-1, *[1] * len(shape))
@@ -95,11 +98,11 @@ def try_trace(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[N
         program = Program(nodes)
         program.try_out(size)
         # Twice, since code that keeps any state responds differently the second time.
-        for theirs in (act(x.clone()), act(x.clone())):
-            ours = program.step(x.reshape(len(x), size))[0]
+        for expected in (act(x.clone()), act(x.clone())):
+            actual = program.step(x.reshape(len(x), size))[0]
             torch.testing.assert_close(
-                ours, theirs.reshape(len(x), -1).float(), rtol=1e-3, atol=1e-4
+                actual, expected.reshape(len(x), -1).float(), rtol=1e-3, atol=1e-4
             )
-    except Exception:  # the user's code may do anything, and then it stays code
+    except Exception:  # the user's code may raise anything
         return None
     return nodes

@@ -1,4 +1,4 @@
-"""What training code puts around a state dict: prefixes on its names, and objects beside it."""
+"""Handling what training code wraps around a state dict: name prefixes, and other saved objects."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.policies.formats.load_options import OWN_CODE
-from rlaudit.policies.formats.moments import ENTRIES
+from rlaudit.policies.formats.running_statistics import STATISTICS_ENTRIES
 from rlaudit.storage.inert_pickle import Inert, path_of
 
 _PREFIX = re.compile(r"(?<![^.])(_orig_mod|(net\.)?module)\.")
@@ -33,7 +33,7 @@ def without_prefixes(saved: Any) -> Any:
 
 
 def check_only_tensors(saved: Any, path: Path) -> None:
-    """Refuse an object that stands in the place of weights, since readers see only tensors."""
+    """Refuse a pickled object where weights are expected, since the readers would ignore it."""
     if isinstance(saved, Inert):
         raise _object_for_weights(path, saved)
     for value in saved if isinstance(saved, list) else [saved]:
@@ -65,7 +65,7 @@ def unread_objects(saved: Any, path: Path) -> list[str]:
         f"{key} ({path_of(value)})"
         for key, value in entries
         if isinstance(value, Inert)
-        and key not in ENTRIES
+        and key not in STATISTICS_ENTRIES
         and path_of(value).partition(".")[0] not in _VALUE_PACKAGES
     ]
     if not listed:

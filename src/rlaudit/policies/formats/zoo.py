@@ -1,4 +1,4 @@
-"""An RL Zoo folder, or its flat copy from a model hub: a zip, and the files that complete it."""
+"""An RL Zoo folder, or its flat copy from a model hub: a zip with its settings and statistics."""
 
 import ast
 import re
@@ -29,12 +29,13 @@ NOT_A_MODEL = "train_eval_metrics.zip"
 """The Zoo uploads its logs under this name."""
 _CHECKPOINT = re.compile(r"(.+)_(\d+_steps)")
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
-_ONLY_FOR_TRAINING = {"clip_reward", "noop_max", "terminal_on_life_loss"}
-_CONTACT_FORCES = 84
+_KNOWN_ATARI_OPTIONS = {"frame_skip", "clip_reward", "noop_max", "terminal_on_life_loss"}
+"""The first is applied. The others matter only in training."""
+_CONTACT_FORCE_SIZE = 84
 
 
 def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Network:
-    """The policy in a folder, or in a zip together with whatever lies beside it."""
+    """The policy in a folder, or in a zip together with the companion files beside it."""
     archive = existing(_only_zip(path)) if path.is_dir() else path
     folder = _settings_folder(archive)
     documents = {
@@ -67,7 +68,7 @@ def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Netwo
         )
         frames = int(config.get("frame_stack") or 1) if "config.yml" in documents else None
     policy = read_sb3(archive, origin, statistics, frames, module)
-    hashes = {str(file): sha256(file) for file in files if file}  # last, so a refusal is quick
+    hashes = {str(file): sha256(file) for file in files if file}  # last, so errors come early
     policy.origin = policy.origin.model_copy(update={"files": hashes})
     return _with_contact_forces(policy)
 
@@ -86,30 +87,31 @@ def own_statistics(archive: PurePath) -> str | None:
 def _statistics_for(
     path: Path, archive: Path, folder: Path | None, config: dict[str, Any] | None
 ) -> tuple[Path | None, list[str]]:
-    """The VecNormalize file that belongs to `archive`, and warnings on that choice."""
+    """The VecNormalize file that belongs to `archive`, and any warnings about that choice."""
     if (own := own_statistics(archive)) and archive.with_name(own).is_file():
         return archive.with_name(own), []
-    beside = _statistics_in(folder or archive.parent)
+    statistics_file = _statistics_in(folder or archive.parent)
     normalized = _normalizes_observations((config or {}).get("normalize", False))
     # The Zoo saves statistics only if it used them, whatever a damaged config leaves out.
-    unsaid = "normalize" not in (config or {}) and (folder is not None or path.is_dir())
-    if normalized and not beside:
+    is_unspecified = "normalize" not in (config or {}) and (folder is not None or path.is_dir())
+    if normalized and not statistics_file:
         raise LoadOptionError(
             f"{path} was trained on normalised observations, but "
             f"{(folder or path) / _STATISTICS[0]} is missing. Restore it, or pass --normalize."
         )
-    if not beside or not (normalized or unsaid):
-        note = f"{beside} was not used. If it belongs to {path}, pass it as --normalize."
-        return None, [note] if beside and config is None else []
+    if not statistics_file or not (normalized or is_unspecified):
+        note = f"{statistics_file} was not used. If it belongs to {path}, pass it as --normalize."
+        return None, [note] if statistics_file and config is None else []
     notes = []
-    if unsaid and config is not None:
-        notes.append(f"{beside} was used, though config.yml does not ask for it.")
+    if is_unspecified and config is not None:
+        notes.append(f"{statistics_file} was used, though config.yml does not ask for it.")
     if folder not in (None, archive.parent) and is_snapshot(archive):
         notes.append(
-            f"{archive} was saved during its run, but has the run's final statistics, {beside}, "
-            "so its actions may be off. If you kept its own, pass them as --normalize."
+            f"{archive} was saved during its run, but has the run's final statistics, "
+            f"{statistics_file}, so its actions may differ. If you kept its own statistics, pass "
+            "them as --normalize."
         )
-    return beside, notes
+    return statistics_file, notes
 
 
 def _only_zip(folder: Path) -> Path:
@@ -170,7 +172,7 @@ def _keywords(setting: Any) -> Any:
 
 
 def _literal(node: ast.expr) -> Any:
-    """Its value; or its source, which as text is never passed on to an environment."""
+    """The literal's value, or else its source text, which is never passed to an environment."""
     try:
         return ast.literal_eval(node)
     except ValueError:
@@ -193,10 +195,7 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
             stock = name.startswith(("sb3_contrib.", "rl_zoo3.", "utils.wrappers."))
             if stock and name.endswith(".TimeFeatureWrapper") and not options:
                 names.append(TIME_FEATURE)
-            elif name == _ATARI_WRAPPER and set(options or ()) <= {
-                "frame_skip",
-                *_ONLY_FOR_TRAINING,
-            }:
+            elif name == _ATARI_WRAPPER and set(options or ()) <= _KNOWN_ATARI_OPTIONS:
                 skip = int((options or {}).get("frame_skip", 4))
                 names += [ATARI_SERVE] if skip == 4 else [ATARI_SERVE, f"{ATARI_SKIP}{skip}"]
             elif not name.endswith((".Monitor", ".VecMonitor")):
@@ -211,7 +210,7 @@ def _with_contact_forces(policy: Network) -> Network:
         return policy
     if policy.normalizer is not None:
         end = len(policy.normalizer.mean) - (TIME_FEATURE in origin.wrappers)
-        if policy.normalizer.mean[end - _CONTACT_FORCES : end].any():
+        if policy.normalizer.mean[end - _CONTACT_FORCE_SIZE : end].any():
             return policy
     wrappers = (ZERO_CONTACT_FORCES, *origin.wrappers)
     return replace(policy, origin=origin.model_copy(update={"wrappers": wrappers}))

@@ -1,7 +1,7 @@
 """PyTorch's fused attention operators, written with operators that can be traced.
 
 Each function has the argument names of the operator that it replaces. Dropout is left out, because
-a policy is read as after `eval()`.
+a policy is read in evaluation mode.
 """
 
 import math

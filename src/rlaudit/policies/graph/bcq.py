@@ -1,4 +1,8 @@
-"""How a BCQ policy acts. Its tensors are "latents", and "weight.PART.N" and "bias.PART.N"."""
+"""How a policy of batch-constrained Q-learning (BCQ; Fujimoto and others, 2019) acts.
+
+Its tensors are named "latents", "weight.PART.N" and "bias.PART.N", where PART is the decoder, the
+actor or the critic.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,25 +13,28 @@ from torch.nn import functional
 from rlaudit.policies.graph.nodes import Node
 
 PERTURBATION = 0.05
+"""The largest change that the perturbation network may make to an action (the paper's Phi)."""
 
 
 def choose(tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """Decode one action for each latent, perturb them, and take the critic's favourite.
+    """Decode one action for each latent, perturb them, and take the one with the highest Q-value.
 
     BCQ draws its latents anew at every step. Fixed ones make the policy deterministic.
     """
     latents = tensors["latents"]
-    seen = x[:, None].expand(-1, len(latents), -1)
-    proposed = _run(tensors, "decoder", seen, latents.expand(x.shape[0], -1, -1)).tanh()
-    actions = (proposed + PERTURBATION * _run(tensors, "actor", seen, proposed).tanh()).clamp(-1, 1)
-    best = _run(tensors, "critic", seen, actions)[..., :1].argmax(dim=1, keepdim=True)
+    observations = x[:, None].expand(-1, len(latents), -1)
+    proposed = _run(tensors, "decoder", observations, latents.expand(x.shape[0], -1, -1)).tanh()
+    actions = (
+        proposed + PERTURBATION * _run(tensors, "actor", observations, proposed).tanh()
+    ).clamp(-1, 1)
+    best = _run(tensors, "critic", observations, actions)[..., :1].argmax(dim=1, keepdim=True)
     return actions.gather(1, best.expand(-1, 1, actions.shape[2]))[:, 0]
 
 
 def decoder_only(nodes: Sequence[Node]) -> list[Node]:
-    """`nodes`, with BCQ's choice replaced by its decoder's most typical action, that of latent 0.
+    """`nodes`, with BCQ's action selection replaced by its decoder's action for the latent 0.
 
-    The decoder holds the imprint of the data, without the critic's choice on top.
+    The decoder is fitted directly to the data, so it shows the data without the critic's influence.
     """
     if not nodes or nodes[0].op != "bcq":
         return list(nodes)

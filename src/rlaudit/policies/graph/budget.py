@@ -1,7 +1,10 @@
-"""The limits on what one action may cost, and the cost of each of our own nodes.
+"""The limits on what one action may cost, and the cost of each node.
 
-`metering.py` prices models in other formats against the same limits. Nodes are priced here instead,
-because this also checks that no stored node mixes the observations of a batch.
+`metering.py` prices the kernels of ONNX models and PyTorch programs against the same `Budget`. It
+cannot replace `cost`, for two reasons. A kernel does not show which dimension is the batch, so only
+`cost` can check that no stored node mixes observations. And every new `Network` is priced, which
+takes about six times as long under the meter. `cost` cannot replace the meter either, since an
+untrusted model must run once before it has any nodes.
 """
 
 import math
@@ -18,13 +21,15 @@ MAX_NODES = 10_000
 MAX_OPERATORS = 5000
 """The limit for a model in another format, before its operators become our nodes."""
 MAX_VALUES = 2**25
+"""The most tensor elements that one action may compute."""
 MAX_WORK = 2**33
-WORK_A_CALL = 100_000
-"""About how many operations one call into PyTorch takes as long as."""
+"""The most arithmetic operations that one action may take."""
+WORK_PER_CALL = 100_000
+"""The overhead of one call into PyTorch, in arithmetic operations."""
 
 
 class TooCostlyError(ValueError):
-    """One action would take more memory or time than any policy needs."""
+    """One action would exceed the limits on memory or time."""
 
 
 @dataclass
@@ -85,21 +90,21 @@ def cost(node: Node, inputs: Sequence[Tensor]) -> tuple[int, int]:
             values = math.prod(map(max, zip(*(t.shape for t in inputs), strict=True)))
             for tensor in tensors.values() if op != "prelu" else ():
                 tensor.expand(1, *x.shape[1:])  # fails if it would multiply the values
-    return values, work + 5 * WORK_A_CALL
+    return values, work + 5 * WORK_PER_CALL
 
 
 def _window_cost(node: Node, x: Tensor) -> tuple[int, int]:
-    """Of a kernel that slides over `x`, which PyTorch may unfold first."""
+    """The cost of a kernel that slides over `x`, which PyTorch may unfold first."""
     weight = node.tensors.get("weight")
     kernel = node.options["kernel_size"] if weight is None else weight.shape[2:]
     padding, stride = (
-        np.broadcast_to(node.options.get(key, usual), len(kernel)).tolist()
-        for key, usual in (("padding", 0), ("stride", 1))
+        np.broadcast_to(node.options.get(key, default), len(kernel)).tolist()
+        for key, default in (("padding", 0), ("stride", 1))
     )
     sides = zip(x.shape[-len(kernel) :], padding, stride, strict=True)
-    places = math.prod((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
+    positions = math.prod((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
     planes = math.prod(x.shape[: -len(kernel)])
     if weight is None:
-        return planes * places, planes * places * math.prod(kernel)
-    places *= planes // x.shape[1 - weight.ndim]
-    return places * (len(weight) + weight[0].numel()), places * weight.numel()
+        return planes * positions, planes * positions * math.prod(kernel)
+    positions *= planes // x.shape[1 - weight.ndim]
+    return positions * (len(weight) + weight[0].numel()), positions * weight.numel()

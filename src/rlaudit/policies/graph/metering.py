@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlaudit.policies.graph.budget import MAX_VALUES, WORK_A_CALL, Budget, TooCostlyError
+from rlaudit.policies.graph.budget import MAX_VALUES, WORK_PER_CALL, Budget, TooCostlyError
 from rlaudit.policies.graph.tracing import Dispatch, named_arguments
 from rlaudit.policies.graph.translation import Arguments
 
 _MAX_RANK = 16
 _MASKS = (torch.bool, torch.uint8)
-_WORK_A_VALUE = 16
+_WORK_PER_VALUE = 16
 """Reading a value from memory takes about as long as this many multiplications."""
 
 
@@ -45,12 +45,12 @@ class KernelMeter(Dispatch):  # type: ignore[no-untyped-call]
         """Account for a kernel that is about to run."""
         name = func.overloadpacket.__name__
         if func.is_view or name in ("_unsafe_view", "unsafe_split"):
-            self.budget.spend(0, WORK_A_CALL * _views(name, a))
+            self.budget.spend(0, WORK_PER_CALL * _views(name, a))
             return
         given = [x for x in tree_leaves(list(a.values())) if isinstance(x, Tensor)]
         values, work = _cost(name, a, given, torch.Tag.pointwise in func.tags)
         read = values + sum(_volume(x.shape) for x in given)
-        self.budget.spend(values, work + _WORK_A_VALUE * read + 4 * WORK_A_CALL)
+        self.budget.spend(values, work + _WORK_PER_VALUE * read + 4 * WORK_PER_CALL)
 
 
 def _views(name: str, a: Arguments) -> int:
@@ -98,11 +98,11 @@ def _cost(name: str, a: Arguments, given: list[Tensor], pointwise: bool) -> tupl
             sides = enumerate(reversed(x.shape))
             return _volume(n + pads[2 * i] + pads[2 * i + 1] for i, n in sides), 0
         case "index" | "index_put" | "index_put_":
-            whole = [i for i in a["indices"] if i is not None and i.dtype not in _MASKS]
+            integer_indices = [i for i in a["indices"] if i is not None and i.dtype not in _MASKS]
             indexed = zip(x.shape, [*a["indices"], *[None] * x.ndim], strict=False)
-            if len(whole) == sum(i is not None for i in a["indices"]):
+            if len(integer_indices) == sum(i is not None for i in a["indices"]):
                 values = _volume(n for n, i in indexed if i is None)
-            return values * _broadcast(whole), 0
+            return values * _broadcast(integer_indices), 0
         case "index_select" | "embedding":
             return values // _volume([x.shape[a.get("dim", 0)]]) * _volume(given[1].shape), 0
         case _ if pointwise or name in ("masked_fill", "where", "_prelu_kernel"):
@@ -118,9 +118,9 @@ def _window_cost(a: Arguments, x: Tensor) -> tuple[int, int]:
     kernel = (2 * a["kernel_size"])[:2] if weight is None else weight.shape[2:]
     padding, stride = (len(kernel) * list(given) for given in (a["padding"], a["stride"] or kernel))
     sides = zip(x.shape[-len(kernel) :], padding, stride, strict=False)
-    places = _volume((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
+    positions = _volume((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
     if weight is None:
-        places *= _volume(x.shape[:-2])
-        return places, places * _volume(kernel)
-    places *= _volume(x.shape[:1])
-    return places * (len(weight) + _volume(weight.shape[1:])), places * _volume(weight.shape)
+        positions *= _volume(x.shape[:-2])
+        return positions, positions * _volume(kernel)
+    positions *= _volume(x.shape[:1])
+    return positions * (len(weight) + _volume(weight.shape[1:])), positions * _volume(weight.shape)

@@ -1,7 +1,7 @@
-"""The nodes that a network is made of, and ways to put them together.
+"""The nodes that a network is made of, and ways to compose them.
 
-A node names its inputs by how far back they lie. So a list of nodes means the same wherever it
-stands, and one list after another feeds the first one's output to the second.
+A node refers to each input by its distance back in the list. A list of nodes therefore means the
+same at any position, and concatenating two lists feeds the first one's output to the second.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEARNING = ("linear", "conv", "lstm", "gru", "lstm_cell", "gru_cell", "prelu", "layernorm", "bcq")
+_TRAINABLE_OPS = (
+    "linear",
+    "conv",
+    "lstm",
+    "gru",
+    "lstm_cell",
+    "gru_cell",
+    "prelu",
+    "layernorm",
+    "bcq",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +32,9 @@ class Node:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[int, ...] = (1,)
-    """1 is the node before this one. The network's input stands before the first node."""
+    """The distance back to each input. 1 is the previous node, or the network's input for the
+    first.
+    """
 
     @property
     def memory_size(self) -> int:
@@ -40,8 +52,10 @@ class Node:
 
     @property
     def learned(self) -> list[Tensor]:
-        """The tensors that training changes, as against statistics, bounds and indices."""
-        return [t for name, t in self.tensors.items() if self.op in _LEARNING and name != "latents"]
+        """The trainable tensors, as opposed to statistics, bounds and indices."""
+        return [
+            t for name, t in self.tensors.items() if self.op in _TRAINABLE_OPS and name != "latents"
+        ]
 
 
 def is_chain(nodes: Sequence[Node]) -> bool:
@@ -80,13 +94,15 @@ def branches(*chains: Sequence[Node], join: str = "concat") -> list[Node]:
     return [*nodes, Node(join, inputs=tuple(len(nodes) + 1 - end for end in ends))]
 
 
-def best_of(latents: Tensor, propose: Sequence[Node], judge: Sequence[Node]) -> list[Node]:
-    """Proposes an action for the input joined to each latent, and takes the one judged best."""
+def best_of(latents: Tensor, propose: Sequence[Node], critic: Sequence[Node]) -> list[Node]:
+    """Nodes that propose an action for each latent, and return the one that `critic` scores
+    highest.
+    """
     count, size = latents.shape
-    judged = [*branches([columns(0, -size)], propose), *judge]
-    # The proposals are the last input of the node that `judge` reads.
-    best = Node("best_candidate", options={"count": count}, inputs=(len(judge) + 2, 1))
-    return [Node("candidates", {"latents": latents}), *judged, best]
+    scored = [*branches([columns(0, -size)], propose), *critic]
+    # The proposals are the last input of the node that `critic` reads.
+    best = Node("best_candidate", options={"count": count}, inputs=(len(critic) + 2, 1))
+    return [Node("candidates", {"latents": latents}), *scored, best]
 
 
 def channels_first(shape: Sequence[int]) -> Node:
@@ -96,7 +112,9 @@ def channels_first(shape: Sequence[int]) -> Node:
 
 
 def image_layer(shape: tuple[int, ...]) -> Node:
-    """Restores flat inputs to images, channels first. Those are the shorter end of `shape`."""
+    """Reshapes flat inputs to images, channels first. The channels are the shorter end of
+    `shape`.
+    """
     last = shape[2] < shape[0]
     channels, height, width = (shape[2], *shape[:2]) if last else shape
     order = "channels_last" if last else "channels_first"

@@ -1,4 +1,4 @@
-"""The operations that a network may consist of. A file picks among these; it adds none.
+"""The fixed set of operations that a network may consist of. A file cannot add to it.
 
 Every value is a float32 tensor with one row for each observation, and no row affects another.
 """
@@ -58,8 +58,8 @@ class IndexOutOfRangeError(InputError, IndexError):
     """A network used an observation as an index, and it lies outside the table."""
 
 
-def _keeping_nan(result: Tensor, *inputs: Tensor) -> Tensor:
-    """A choice among NaNs looks like any other choice, so the NaN is passed on by hand."""
+def _propagating_nan(result: Tensor, *inputs: Tensor) -> Tensor:
+    """`result`, with NaN wherever an input is NaN. A comparison or an argmax would hide the NaN."""
     return reduce(lambda x, y: torch.where(y.isnan(), y, x), inputs, result.float())
 
 
@@ -76,19 +76,19 @@ def _conv(node: Node, x: Tensor) -> Tensor:
 
 
 def _lstm_cell(node: Node, x: Tensor, memory: Tensor) -> Tensor:
-    """The memory is the hidden values, and then the cells."""
+    """One LSTM step. The memory is the hidden state followed by the cell state."""
     hidden, cell = memory.chunk(2, dim=-1)
     gates = _linear(node, x, "_ih") + _linear(node, hidden, "_hh")
-    admit, keep, candidate, emit = gates.chunk(4, dim=-1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return torch.cat([emit.sigmoid() * cell.tanh(), cell], dim=-1)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return torch.cat([output_gate.sigmoid() * cell.tanh(), cell], dim=-1)
 
 
 def _gru_cell(node: Node, x: Tensor, memory: Tensor) -> Tensor:
-    reset_x, keep_x, new_x = _linear(node, x, "_ih").chunk(3, dim=-1)
-    reset_h, keep_h, new_h = _linear(node, memory, "_hh").chunk(3, dim=-1)
+    reset_x, update_x, new_x = _linear(node, x, "_ih").chunk(3, dim=-1)
+    reset_h, update_h, new_h = _linear(node, memory, "_hh").chunk(3, dim=-1)
     new = torch.tanh(new_x + (reset_x + reset_h).sigmoid() * new_h)
-    return torch.lerp(new, memory, (keep_x + keep_h).sigmoid())
+    return torch.lerp(new, memory, (update_x + update_h).sigmoid())
 
 
 def _layer_norm(node: Node, x: Tensor) -> Tensor:
@@ -114,19 +114,19 @@ def _take(node: Node, x: Tensor) -> Tensor:
 
 
 def _gather(node: Node, table: Tensor, indices: Tensor) -> Tensor:
-    axis = _inner(node.options["axis"], table)
+    axis = _non_batch_axis(node.options["axis"], table)
     size = table.shape[axis]
-    places = torch.where(indices.isnan(), 0.0, indices).long()
-    places = torch.where(places < 0, places + size, places)
-    if ((places < 0) | (places >= size)).any():
+    positions = torch.where(indices.isnan(), 0.0, indices).long()
+    positions = torch.where(positions < 0, positions + size, positions)
+    if ((positions < 0) | (positions >= size)).any():
         raise IndexOutOfRangeError(
             f"A policy looked up entries {indices.min():g} to {indices.max():g} in a table of "
             f"{size}. Check that it is meant for these observations."
         )
-    return _keeping_nan(table.gather(axis, places), indices)
+    return _propagating_nan(table.gather(axis, positions), indices)
 
 
-def _inner(axis: int, x: Tensor) -> int:
+def _non_batch_axis(axis: int, x: Tensor) -> int:
     if not -x.ndim < axis < 0:
         raise ValueError("an operation would mix observations")
     return axis
@@ -135,13 +135,13 @@ def _inner(axis: int, x: Tensor) -> int:
 def _reduce(node: Node, x: Tensor) -> Tensor:
     how = REDUCTIONS[REDUCTIONS.index(node.options["how"])]
     result: Tensor = getattr(torch, how)(x, -1, keepdim=True)
-    return _keeping_nan(result, x.amax(-1, keepdim=True)) if how.startswith("arg") else result
+    return _propagating_nan(result, x.amax(-1, keepdim=True)) if how.startswith("arg") else result
 
 
 def _cast(node: Node, x: Tensor) -> Tensor:
-    """Rounds to a narrow type. A whole number wraps around, as it does in C."""
+    """Rounds to a narrow type. An integer wraps around, as it does in C."""
     dtype = getattr(torch, CASTS[CASTS.index(node.options["to"])])
-    return _keeping_nan((x if dtype.is_floating_point else x.long()).to(dtype), x)
+    return _propagating_nan((x if dtype.is_floating_point else x.long()).to(dtype), x)
 
 
 def _round(node: Node, x: Tensor) -> Tensor:
@@ -158,7 +158,9 @@ def _constant(node: Node, x: Tensor) -> Tensor:
 
 
 def draw_choice(logits: Tensor, uniform: Tensor) -> Tensor:
-    """A draw from the softmax of `logits`, or their best if the noise is all alike."""
+    """A sample from the softmax of `logits`, by the Gumbel-max trick. Constant noise gives the
+    argmax.
+    """
     return (logits - (-uniform.clamp(1e-20, 1 - 1e-7).log()).log()).argmax(-1, keepdim=True)
 
 
@@ -188,14 +190,16 @@ def _expectation(node: Node, x: Tensor) -> Tensor:
 
 
 def _allowed(node: Node, x: Tensor) -> Tensor:
-    """Discrete BCQ's values, with 0 for the actions that its imitator finds unlikely."""
+    """Discrete BCQ's Q-values, with 0 for the actions that its behaviour model finds unlikely."""
     values, logits = x.chunk(2, dim=1)
     likely = logits - logits.amax(1, keepdim=True) > float(node.options["log_ratio"])
     return (values - values.amin(1, keepdim=True) + 1e-5) * likely
 
 
 def _candidates(node: Node, x: Tensor) -> Tensor:
-    """Each row once for every latent, joined to it. "best_candidate" makes them one row again."""
+    """Repeat each row once for every latent, and append that latent. "best_candidate"
+    undoes this.
+    """
     latents = node.tensors["latents"]
     rows = x[:, None].expand(-1, len(latents), -1), latents.expand(x.shape[0], -1, -1)
     return torch.cat(rows, dim=2).flatten(0, 1)
@@ -212,7 +216,7 @@ def _with_options(function: Function, node: Node, *inputs: Tensor) -> Tensor:
 
 
 def _compare(function: Function, node: Node, *inputs: Tensor) -> Tensor:
-    return _keeping_nan(function(*inputs), *inputs)
+    return _propagating_nan(function(*inputs), *inputs)
 
 
 ELEMENTWISE: dict[str, Function] = {
@@ -224,7 +228,7 @@ ELEMENTWISE: dict[str, Function] = {
     "isnan": lambda node, x: x.isnan().float(),
     "prelu": lambda node, x: functional.prelu(x, node.tensors["slope"]),
     "round": _round,
-    "where": lambda node, flag, yes, no: _keeping_nan(torch.where(flag != 0, yes, no), flag),
+    "where": lambda node, flag, yes, no: _propagating_nan(torch.where(flag != 0, yes, no), flag),
     "whole": lambda node, x: x.round().clamp(node.tensors["low"], node.tensors["high"]),
 }
 REARRANGING: dict[str, Any] = {
@@ -243,7 +247,7 @@ OPERATIONS: dict[str, Any] = {
     "bcq": lambda node, x: bcq.choose(node.tensors, x),
     "best_candidate": _best_candidate,
     "candidates": _candidates,
-    "code": lambda node, x: node.options["function"](x),  # the user's; no file can hold it
+    "code": lambda node, x: node.options["function"](x),  # user code, which is never stored
     "constant": _constant,
     "conv": _conv,
     "expectation": _expectation,
@@ -265,7 +269,7 @@ OPERATIONS: dict[str, Any] = {
 }
 """Each takes its node and its inputs. A node without inputs gets the network's, for the batch size.
 
-"mask" and "noise" give their usual values here, and `Program` puts a step's own in their place.
-It runs three more, which carry values between steps. "lstm" and "gru" keep the memory of
-their cell. "memory" gives what the node `options["next"]` places after it gave at the last step.
+"mask" and "noise" give their default values here, which `Program` replaces at each step. `Program`
+also runs three stateful operations. "lstm" and "gru" keep the state of their cell. "memory" returns
+the previous step's output of the node that lies `options["next"]` after it.
 """

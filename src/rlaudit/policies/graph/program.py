@@ -14,13 +14,16 @@ from rlaudit.policies.graph.operations import OPERATIONS
 
 Watch = Callable[[int, list[Tensor]], None]
 FedValues = Mapping[int, Tensor]
-"""By their places, the values of "mask" and "noise" nodes for one step."""
+"""The values of "mask" and "noise" nodes for one step, by the node's index."""
 _MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 
 
 class Program:
-    """Nodes, with what can be worked out before they run. Value 0 is the input, and value i + 1
-    comes from node i. A row of memory holds each recurrent node's values in turn."""
+    """A list of nodes, prepared for running.
+
+    Value 0 is the input, and value i + 1 is the output of node i. A row of memory holds the states
+    of the recurrent nodes, one after another.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         check_count(len(nodes))
@@ -31,14 +34,14 @@ class Program:
         ends = list(accumulate((node.memory_size for node in nodes), initial=0))
         self.memory_size = ends[-1]
         self._slots = {i: slice(*ends[i : i + 2]) for i, x in enumerate(nodes) if x.memory_size}
-        self._carried = {
+        self._next_state_values = {
             i: i + 1 + nodes[i].options["next"] for i in self._slots if nodes[i].op == "memory"
         }
         self._feeds = [i for i, node in enumerate(nodes) if node.op in ("mask", "noise")]
         last_use = {j: i for i, sources in enumerate(self.sources) for j in sources}
-        self._spent: list[list[int]] = [[] for _ in nodes]
-        for value in last_use.keys() - {*self._carried.values()}:
-            self._spent[last_use[value]].append(value)
+        self._freed_after: list[list[int]] = [[] for _ in nodes]
+        for value in last_use.keys() - {*self._next_state_values.values()}:
+            self._freed_after[last_use[value]].append(value)
 
     def step(
         self,
@@ -52,20 +55,20 @@ class Program:
         before = x.new_zeros(x.shape[0], self.memory_size) if memory is None else memory
         after: dict[int, Tensor] = {}
 
-        def remember(i: int, inputs: Tensor) -> Tensor:
-            node, own = self.nodes[i], before[:, self._slots[i]]
+        def run_recurrent(i: int, inputs: Tensor) -> Tensor:
+            node, state = self.nodes[i], before[:, self._slots[i]]
             if node.op == "memory":
-                return own
-            after[i] = OPERATIONS[f"{node.op}_cell"](node, inputs, own)
+                return state
+            after[i] = OPERATIONS[f"{node.op}_cell"](node, inputs, state)
             return after[i][:, : node.tensors["weight_hh"].shape[1]]
 
-        values = self._run(x, remember, watch, fed or {})
-        after |= {i: values[value].flatten(1) for i, value in self._carried.items()}
-        following = torch.cat([after[i] for i in self._slots], dim=1) if after else before
-        return values[len(self.nodes)], following
+        values = self._run(x, run_recurrent, watch, fed or {})
+        after |= {i: values[value].flatten(1) for i, value in self._next_state_values.items()}
+        next_memory = torch.cat([after[i] for i in self._slots], dim=1) if after else before
+        return values[len(self.nodes)], next_memory
 
     def feed(self, rows: int, mask: Tensor | None, rng: np.random.Generator | None) -> FedValues:
-        """This mask, and noise from `rng`, for the nodes that take them."""
+        """The values that give `mask`, and noise from `rng`, to the nodes that take them."""
         fed = {}
         for i in self._feeds:
             node = self.nodes[i]
@@ -83,14 +86,14 @@ class Program:
 
     def episodes(self, x: Tensor) -> Tensor:
         """The outputs for episodes from their start. Both have shape (steps, episodes, values)."""
-        if self._carried:
+        if self._next_state_values:
             outputs, memory = [], None
             for inputs in x:
                 output, memory = self.step(inputs, memory)
                 outputs.append(output)
             return torch.stack(outputs)
 
-        def remember(i: int, inputs: Tensor) -> Tensor:
+        def run_recurrent(i: int, inputs: Tensor) -> Tensor:
             # PyTorch's own modules run a whole episode in one call.
             node, steps = self.nodes[i], torch.unflatten(inputs, 0, x.shape[:2])
             units, biased = node.tensors["weight_hh"].shape[1], "bias_ih" in node.tensors
@@ -99,13 +102,13 @@ class Program:
             hidden: Tensor = torch.func.functional_call(module, tensors, (steps,))[0]
             return hidden.flatten(0, 1)
 
-        values = self._run(x.flatten(0, 1), remember, None, {})
+        values = self._run(x.flatten(0, 1), run_recurrent, None, {})
         return torch.unflatten(values[len(self.nodes)], 0, x.shape[:2])
 
     def try_out(self, inputs: int) -> tuple[Tensor, int]:
-        """The outputs for a row of zeros, and how many rows may be run at once.
+        """A dry run on a row of zeros. Returns its outputs, and the largest safe batch size.
 
-        Raises `TooCostlyError` before it takes more memory or time than any policy needs.
+        Raises `TooCostlyError` before any node would exceed the limits in `budget.py`.
         """
         budget = Budget()
         budget.spend(inputs + self.memory_size)
@@ -113,23 +116,23 @@ class Program:
             torch.zeros(1, inputs), None, lambda i, given: budget.spend(*cost(self.nodes[i], given))
         )
         if memory.shape != (1, self.memory_size):
-            raise ValueError("the memory that comes out does not fit the memory that goes in")
+            raise ValueError("the output state and the input state differ in size")
         return outputs, max(1, 8 * MAX_VALUES // budget.values)
 
     def shapes(self, inputs: int) -> dict[int, torch.Size]:
         """For one row, the shape of the output, and of every value that some node reads."""
         shapes: dict[int, torch.Size] = {}
 
-        def note(i: int, given: list[Tensor]) -> None:
+        def record(i: int, given: list[Tensor]) -> None:
             shapes.update(zip(self.sources[i], (x.shape for x in given), strict=False))
 
-        output = self.step(torch.zeros(1, inputs), None, note)[0]
+        output = self.step(torch.zeros(1, inputs), None, record)[0]
         return shapes | {len(self.nodes): output.shape}
 
     def _run(
         self,
         x: Tensor,
-        remember: Callable[[int, Tensor], Tensor],
+        run_recurrent: Callable[[int, Tensor], Tensor],
         watch: Watch | None,
         fed: FedValues,
     ) -> dict[int, Tensor]:
@@ -139,12 +142,12 @@ class Program:
             if watch is not None:
                 watch(i, inputs)
             if i in self._slots:
-                values[i + 1] = remember(i, *inputs)
+                values[i + 1] = run_recurrent(i, *inputs)
             elif i in fed:
                 values[i + 1] = fed[i].to(x.device)
             else:
                 values[i + 1] = OPERATIONS[node.op](node, *inputs)
-            for value in self._spent[i]:
+            for value in self._freed_after[i]:
                 del values[value]
         return values
 

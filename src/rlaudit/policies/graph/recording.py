@@ -1,9 +1,9 @@
-"""Following each number that depends on the observation, while PyTorch code runs once.
+"""Tracking each tensor element that depends on the observation, while PyTorch code runs once.
 
-Every such number gets an id, and every block of memory a shadow that holds the ids of its numbers,
-or 0 for a constant. A view of a tensor is then the same view of its shadow, and an operation that
-only moves numbers is repeated on the shadows. So nodes are made only for arithmetic, and for
-whatever rearrangement its inputs turn out to need.
+Every such element gets an id. Every storage gets a shadow tensor that holds the ids of its
+elements, or 0 for a constant. A view of a tensor is then the same view of its shadow, and an
+operation that only moves elements is repeated on the shadows. So nodes are made only for
+arithmetic, and for any rearrangement that its inputs need.
 """
 
 import math
@@ -34,47 +34,47 @@ def squeezed(shape: Sequence[int], rank: int = 1) -> Shape:
 
 
 class Recording:
-    """A graph in the making. Its values are numbered, and 0 is the input."""
+    """A graph under construction. Its values are numbered, and value 0 is the input."""
 
     def __init__(self, inputs: Tensor) -> None:
         self.nodes = [Node("input", inputs=())]
-        """Until `finished`, their inputs are numbers of values."""
+        """Until `finished` is called, their inputs are value numbers, and not distances."""
         self._shapes: list[Shape] = [tuple(inputs.shape)]
-        self._firsts = [1, 1 + inputs.numel()]
+        self._first_ids = [1, 1 + inputs.numel()]
         self._shadows: dict[torch.UntypedStorage, Tensor] = {}
         self._constants: dict[tuple[Any, ...], Tensor] = {}
         self._constant_values = 0
         self.reciprocals: dict[int, Node] = {}
-        """For each division by a constant, the "affine" node that replaces it where it may."""
+        """For each division by a constant, the "affine" node that may replace it."""
         self.masks_with_infinity = False
         """Whether some constant was minus infinity, which `constant` made finite."""
         self.write(inputs, 0)
 
-    def varies(self, thing: object) -> bool:
-        tracked = isinstance(thing, Tensor) and thing.untyped_storage() in self._shadows
-        return isinstance(thing, Tensor) and tracked and bool(self.shadow(thing).any())
+    def varies(self, value: object) -> bool:
+        tracked = isinstance(value, Tensor) and value.untyped_storage() in self._shadows
+        return isinstance(value, Tensor) and tracked and bool(self.shadow(value).any())
 
     def shadow(self, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         if storage not in self._shadows:
             size = storage.nbytes() // tensor.element_size()
             self._shadows[storage] = torch.zeros(size, dtype=torch.int32)
-        place = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return self._shadows[storage].as_strided(*place)
+        position = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return self._shadows[storage].as_strided(*position)
 
     def add(self, node: Node, shape: Sequence[int], *inputs: int) -> int:
-        """Add a node whose value has `shape` in each row, and give that value's number."""
+        """Add a node whose output has `shape` in each row, and return the number of that value."""
         check_count(len(self.nodes) // 4)  # many will turn out not to be needed
         self.nodes.append(replace(node, inputs=inputs))
         self._shapes.append(tuple(shape))
-        self._firsts.append(self._firsts[-1] + math.prod(shape))
-        if self._firsts[-1] > 4 * MAX_VALUES:
+        self._first_ids.append(self._first_ids[-1] + math.prod(shape))
+        if self._first_ids[-1] > 4 * MAX_VALUES:
             raise TooCostlyError(f"one action takes over the limit of {MAX_VALUES:,} values")
         return len(self.nodes) - 1
 
     def write(self, tensor: Tensor, value: int) -> None:
-        """Note that `tensor` holds the numbers of `value`, in order."""
-        ids = torch.arange(*self._firsts[value : value + 2], dtype=torch.int32)
+        """Record that `tensor` holds the elements of `value`, in order."""
+        ids = torch.arange(*self._first_ids[value : value + 2], dtype=torch.int32)
         self.shadow(tensor).copy_(ids.reshape(tensor.shape))
 
     def constant(self, tensor: Tensor, *, may_be_infinite: bool = False) -> Tensor:
@@ -97,48 +97,52 @@ class Recording:
         return self._constants[key]
 
     def whole_value(self, tensor: Tensor) -> int | None:
-        """The value of which `tensor` holds every number in order, if there is one."""
+        """The value whose elements are exactly those of `tensor`, in order, if there is one."""
         ids = self.shadow(tensor).flatten()
-        value = bisect_right(self._firsts, int(ids[0])) - 1
+        value = bisect_right(self._first_ids, int(ids[0])) - 1
         if value < 0:
             return None
-        own = torch.arange(*self._firsts[value : value + 2], dtype=torch.int32)
-        return value if ids.equal(own) else None
+        expected = torch.arange(*self._first_ids[value : value + 2], dtype=torch.int32)
+        return value if ids.equal(expected) else None
 
     def shape(self, value: int) -> Shape:
         return self._shapes[value]
 
     def read(self, tensor: Tensor, shape: Shape) -> int:
-        """A value of `shape` with the numbers of `tensor`, in order."""
+        """A value of `shape` with the elements of `tensor`, in order."""
         if not self.varies(tensor):
             value = self.constant(tensor.reshape(shape), may_be_infinite=True)
             return self.add(Node("constant", {"value": value}), shape)
         if (whole := self.whole_value(tensor)) is not None:
             return self._reshaped(whole, shape)
-        source, places = self._gathered(tensor)
-        size, start = math.prod(self._shapes[source]), int(places[0])
-        if not places.equal(torch.arange(start, start + len(places))):
-            return self.add(Node("take", {"indices": places.reshape(shape)}), shape, source)
-        if len(places) < size:
+        source, positions = self._gathered(tensor)
+        size, start = math.prod(self._shapes[source]), int(positions[0])
+        if not positions.equal(torch.arange(start, start + len(positions))):
+            return self.add(Node("take", {"indices": positions.reshape(shape)}), shape, source)
+        if len(positions) < size:
             flat = self._reshaped(source, (size,))
-            source = self.add(columns(start, start + len(places)), places.shape, flat)
+            source = self.add(columns(start, start + len(positions)), positions.shape, flat)
         return self._reshaped(source, shape)
 
     def _gathered(self, tensor: Tensor) -> tuple[int, Tensor]:
-        """One value that has all the numbers of `tensor`, and their places in it."""
-        ids, firsts = self.shadow(tensor).flatten().long(), torch.tensor(self._firsts)
-        owners, fixed = torch.bucketize(ids, firsts, right=True) - 1, ids == 0
-        places = ids - firsts[owners]
-        if fixed.any():
-            numbers, places[fixed] = torch.unique(tensor.flatten()[fixed], return_inverse=True)
-            owners[fixed] = self.read(numbers, (len(numbers),))
+        """One value that contains all the elements of `tensor`, and their positions in it."""
+        ids = self.shadow(tensor).flatten().long()
+        first_ids = torch.tensor(self._first_ids)
+        owners = torch.bucketize(ids, first_ids, right=True) - 1
+        is_constant = ids == 0
+        positions = ids - first_ids[owners]
+        if is_constant.any():
+            constants, positions[is_constant] = torch.unique(
+                tensor.flatten()[is_constant], return_inverse=True
+            )
+            owners[is_constant] = self.read(constants, (len(constants),))
         parts = list(dict.fromkeys(torch.unique_consecutive(owners).tolist()))
         if len(parts) == 1:
-            return parts[0], places
+            return parts[0], positions
         sizes = torch.tensor([math.prod(self._shapes[part]) for part in parts])
         starts = torch.zeros(len(self.nodes), dtype=torch.long)
         starts[parts] = sizes.cumsum(0) - sizes
-        return self.add(Node("concat"), (int(sizes.sum()),), *parts), places + starts[owners]
+        return self.add(Node("concat"), (int(sizes.sum()),), *parts), positions + starts[owners]
 
     def _reshaped(self, value: int, shape: Shape) -> int:
         if self._shapes[value] == shape:
@@ -152,14 +156,16 @@ class Recording:
             output = self.add(Node("flatten"), self._shapes[output], output)
         self._use_reciprocals(self._needed(output, memory))
         needed = self._needed(output, memory)
-        place = {value: i for i, value in enumerate(sorted(needed))}
+        position = {value: i for i, value in enumerate(sorted(needed))}
         nodes = []
         for value in sorted(needed)[1:]:
             node = self.nodes[value]
             if memory is not None and value == memory[0]:
-                ahead = place[memory[1]] - place[value]
+                ahead = position[memory[1]] - position[value]
                 node = replace(node, options={**node.options, "next": ahead})
-            nodes.append(replace(node, inputs=tuple(place[value] - place[x] for x in node.inputs)))
+            nodes.append(
+                replace(node, inputs=tuple(position[value] - position[x] for x in node.inputs))
+            )
         return nodes
 
     def _use_reciprocals(self, needed: set[int]) -> None:

@@ -1,4 +1,7 @@
-"""PyTorch operators that have no node of their own, written in terms of those that do."""
+"""PyTorch operators that have no node of their own, written in terms of those that do.
+
+In each function, `a` holds the call's arguments by name.
+"""
 
 import math
 from collections.abc import Callable
@@ -107,8 +110,10 @@ def _extreme(name: str, a: Arguments) -> Any:
 def look_up(table: Tensor, axis: int, indices: Tensor) -> Tensor:
     """`table[..., indices, ...]`, for indices that depend on the observation."""
     rows = table.movedim(axis, 0)
-    places = indices.reshape(-1, *[1] * (rows.ndim - 1)).expand(-1, *rows.shape[1:])
-    found = rows.gather(0, torch.where(places < 0, places + len(rows), places)).movedim(0, axis)
+    positions = indices.reshape(-1, *[1] * (rows.ndim - 1)).expand(-1, *rows.shape[1:])
+    found = rows.gather(0, torch.where(positions < 0, positions + len(rows), positions)).movedim(
+        0, axis
+    )
     return found.reshape(*table.shape[:axis], *indices.shape, *table.shape[axis:][1:])
 
 
@@ -166,16 +171,19 @@ def _xor(a: Arguments) -> Tensor:
 
 
 def recurrent(cell: Callable[..., Any], a: Arguments) -> tuple[Tensor, ...]:
-    """An LSTM or a GRU, one cell a step and layer."""
-    each = 4 if a["has_biases"] else 2
-    if a["bidirectional"] or len(a["params"]) != each * a["num_layers"] or "data" in a:
+    """An LSTM or a GRU, unrolled into one call of `cell` for each step and layer."""
+    params_per_layer = 4 if a["has_biases"] else 2
+    if a["bidirectional"] or len(a["params"]) != params_per_layer * a["num_layers"] or "data" in a:
         raise UnsupportedError("has a bidirectional, projected or packed recurrent layer")
     lstm = isinstance(a["hx"], list | tuple)
     memories = list(zip(*a["hx"], strict=True)) if lstm else list(a["hx"])
-    time, outputs = int(a["batch_first"]), []
+    time = int(a["batch_first"])
+    outputs = []
     for x in a["input"].unbind(time):
         for i, memory in enumerate(memories):
-            memories[i] = cell(x, memory, *a["params"][i * each : (i + 1) * each])
+            memories[i] = cell(
+                x, memory, *a["params"][i * params_per_layer : (i + 1) * params_per_layer]
+            )
             x = memories[i][0] if lstm else memories[i]
         outputs.append(x)
     last: Any = zip(*memories, strict=True) if lstm else [memories]

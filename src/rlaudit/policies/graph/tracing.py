@@ -16,18 +16,27 @@ from rlaudit.policies.graph.translation import TRANSLATIONS, Arguments, Unsuppor
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-_MOVING = {
+_DATA_MOVEMENT = {
     **dict.fromkeys(("clone", "constant_pad_nd", "flip", "repeat", "roll", "tril", "triu"), "self"),
     **dict.fromkeys(("gather", "index", "index_select", "fill_", "zero_"), "self"),
     **dict.fromkeys(("cat", "stack"), "tensors"),
     "copy_": "self src",
     "index_put_": "self values",
 }
-"""Operators that only move numbers, each with the arguments that hold those."""
-_ONLY_SHAPES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "result_type")
+"""Operators that only move elements, each with the names of the arguments that hold them."""
+_SHAPE_ONLY = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "result_type")
 _RESHAPING = ("_unsafe_view", "unsafe_split", "squeeze_", "t_", "transpose_", "unsqueeze_")
 """Operators that keep their input's memory, although PyTorch does not list them as views."""
-_LEAVING = ("numpy", "tolist", "__array__", "item", "__bool__", "__int__", "__float__", "__index__")
+_PYTHON_CONVERSIONS = (
+    "numpy",
+    "tolist",
+    "__array__",
+    "item",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+)
 
 
 def trace(
@@ -35,38 +44,42 @@ def trace(
 ) -> list[Node]:
     """Nodes that do for a batch what `function` does for one observation.
 
-    It is called with two flat tensors: `inputs` zeros followed by the `mask` ones of an action
-    mask, and `memory` zeros. It gives the outputs and the next memory. With `noise` it may call
-    `torch.rand` and `torch.randn`, and what they draw is what the nodes usually give.
+    `function` is called with two flat tensors: `inputs` zeros followed by `mask` ones for an action
+    mask, and `memory` zeros. It returns the outputs and the next memory. With `noise` it may call
+    `torch.rand` and `torch.randn`, whose samples become the default values of "noise" nodes.
 
-    Raises `UnsupportedError` for what no node does, such as branching on the observation.
+    Raises `UnsupportedError` for what nodes cannot express, such as a branch on the observation.
     """
-    # In this mode whole layers reach the tracer, before PyTorch takes them apart.
+    # In inference mode, composite operators reach the tracer before PyTorch decomposes them.
     with torch.inference_mode():
         x, before = torch.cat([torch.zeros(inputs), torch.ones(mask)]), torch.zeros(memory)
         graph = Recording(x[:inputs])
         graph.write(x[inputs:], graph.add(Node("mask", options={"size": mask}), (mask,)))
-        recalled = graph.add(Node("memory", options={"size": memory}), (memory,))
-        graph.write(before, recalled)
-        with _Guard(graph), _Tracer(graph, noise):
+        memory_node = graph.add(Node("memory", options={"size": memory}), (memory,))
+        graph.write(before, memory_node)
+        with _ConversionGuard(graph), _Tracer(graph, noise):
             outputs, after = function(x, before)
         if after.numel() != memory:
-            raise ValueError("the memory that comes out does not fit the memory that goes in")
+            raise ValueError("the output state and the input state differ in size")
         output = graph.read(outputs, (outputs.numel(),))
-        nodes = graph.finished(output, (recalled, graph.read(after, (memory,))) if memory else None)
-    # Tensors from that mode could never get gradients.
+        nodes = graph.finished(
+            output, (memory_node, graph.read(after, (memory,))) if memory else None
+        )
+    # Inference tensors cannot have gradients, so they are cloned.
     return list(map_tensors(nodes, lambda _, tensor: tensor.clone()))
 
 
-class _Guard(TorchFunctionMode):
-    """Refuses to hand Python a number that varies, since the graph would hold it as a constant."""
+class _ConversionGuard(TorchFunctionMode):
+    """Refuses to convert an observation-dependent tensor to a Python value, which would be
+    frozen.
+    """
 
     def __init__(self, graph: Recording) -> None:
         super().__init__()
         self._graph = graph
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _LEAVING:
+        if getattr(func, "__name__", "") in _PYTHON_CONVERSIONS:
             with torch.utils._python_dispatch._disable_current_modes():
                 if self._graph.varies(args[0]):
                     raise UnsupportedError(
@@ -95,27 +108,33 @@ def named_arguments(func: Any, args: Any, kwargs: Arguments) -> Arguments:
 class _Tracer(Dispatch):  # type: ignore[no-untyped-call]
     def __init__(self, graph: Recording, noise: bool) -> None:
         super().__init__()
-        self._graph, self._noise = graph, noise
+        self._graph = graph
+        self._noise = noise
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Any, args: Any, kwargs: Arguments) -> Any:
-        graph, name = self._graph, func.overloadpacket.__name__
-        whole = not func._can_decompose()
+        graph = self._graph
+        name = func.overloadpacket.__name__
+        is_primitive = not func._can_decompose()
         random = torch.Tag.nondeterministic_seeded in func.tags
         if name in _RESHAPING:
             return func(*args, **kwargs)
-        if whole and random:
+        if is_primitive and random:
             return self._draw(name, func(*args, **kwargs) if self._noise else None)
         varying = [x for x in tree_leaves((args, kwargs)) if graph.varies(x)]
         if varying and func is torch.ops.aten.view.dtype:
             raise UnsupportedError("reinterprets the bits of a tensor as another type")
-        if not (varying or random) or name.startswith(_ONLY_SHAPES) or (whole and func.is_view):
+        if (
+            not (varying or random)
+            or name.startswith(_SHAPE_ONLY)
+            or (is_primitive and func.is_view)
+        ):
             return func(*args, **kwargs)
         a = named_arguments(func, args, kwargs)
-        moved = _MOVING.get(name, "").split()
+        moved = _DATA_MOVEMENT.get(name, "").split()
         if moved and not any(map(graph.varies, tree_leaves([a[k] for k in a.keys() - {*moved}]))):
             return self._move(func, a, moved)
         known = {id(x) for x in varying}
@@ -124,7 +143,7 @@ class _Tracer(Dispatch):  # type: ignore[no-untyped-call]
                 return out
             if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]):  # it works in place
                 return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
-            if name not in TRANSLATIONS and not whole:
+            if name not in TRANSLATIONS and not is_primitive:
                 return func.decompose(*args, **kwargs)
         if name not in TRANSLATIONS or "out" in a:
             raise UnsupportedError(f"uses the operation {name}, which rlaudit does not run")
@@ -141,7 +160,7 @@ class _Tracer(Dispatch):  # type: ignore[no-untyped-call]
         return out
 
     def _move(self, func: Any, a: Arguments, moved: list[str]) -> Any:
-        """Do the same to the shadows, in which anything that is filled in is a constant."""
+        """Run a data movement on both the tensors and their shadows. A fill value is a constant."""
         graph = self._graph
         if a.get("accumulate"):
             raise UnsupportedError("adds into a tensor by index")

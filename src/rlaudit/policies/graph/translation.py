@@ -1,4 +1,7 @@
-"""PyTorch's operators as our nodes. Each function gets the call's result and its arguments."""
+"""Translating PyTorch's operators to nodes.
+
+Each function gets the graph, the call's result `out`, and its arguments `a`.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,28 +16,30 @@ from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.recording import INFINITY, Recording, squeezed
 
 Arguments = dict[str, Any]
-"""By their names in the operator's schema."""
+"""An operator's arguments, by their names in its schema."""
 _PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot")
 _CAN_OVERFLOW = ("abs", "add", "mul", "neg", "pow", "prod", "sub", "sum", *_PRODUCTS)
 """Operators whose result in float32 may lie outside the integer type that they are given."""
 
 
 class UnsupportedError(ValueError):
-    """The code does something that no node can. The message continues "The network ..."."""
+    """The code does something that nodes cannot express. The message continues "The network
+    ...".
+    """
 
 
 def _elementwise(node: Node, graph: Recording, out: Tensor, *operands: Any) -> None:
     tensors = [torch.as_tensor(x) for x in operands]
-    whole = graph.whole_value(tensors[0]) if len(tensors) == 1 else None
-    if whole is not None and not node.tensors:
-        graph.write(out, graph.add(node, graph.shape(whole), whole))
+    source = graph.whole_value(tensors[0]) if len(tensors) == 1 else None
+    if source is not None and not node.tensors:
+        graph.write(out, graph.add(node, graph.shape(source), source))
         return
     shape = squeezed(out.shape)
     inputs = (graph.read(x, squeezed(x.shape, len(shape))) for x in tensors)
     graph.write(out, graph.add(node, shape, *inputs))
 
 
-def _plain(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
+def _elementwise_operator(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
     operands = [a[key] for key in ("condition", "self", "other", "exponent") if key in a]
     options = {key: a[key] for key in operations.SETTINGS.get(op, ())}
     if a.get("decimals") or a.get("scale", 1) != 1 or a.get("input_scale", 1) != 1:
@@ -43,27 +48,32 @@ def _plain(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
 
 
 def _arithmetic(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
-    """With a constant this is a scale or a shift, which may be a bias or observation statistics."""
+    """Binary arithmetic. With a constant it is an affine map, such as a bias or a normalisation."""
     x, y = (torch.as_tensor(a[key]) for key in ("self", "other"))
     flipped = not graph.varies(x)
     if flipped:
         x, y = y, x
-    whole = graph.whole_value(x)
+    source = graph.whole_value(x)
     if graph.varies(y) or x.numel() != out.numel() or (op == "div" and flipped):
         gate = graph.nodes[graph.whole_value(y) or 0]
-        if op == "mul" and (gate.op, gate.inputs) == ("sigmoid", (whole,)) and x.shape == y.shape:
+        if op == "mul" and (gate.op, gate.inputs) == ("sigmoid", (source,)) and x.shape == y.shape:
             return _elementwise(Node("silu"), graph, out, x)
         return _elementwise(Node(op), graph, out, a["self"], a["other"])
     y = y.float().reshape(squeezed(y.shape))
     if op == "div":
         return _divide_by_constant(graph, out, x, y)
     is_mask = op == "add" and bool(y.isneginf().any())
-    maker = graph.nodes[whole or 0]
-    if op == "add" and not is_mask and maker.op == "linear" and list(maker.tensors) == ["weight"]:
-        units = maker.tensors["weight"].shape[:1]
-        if y.shape == units == out.shape[-1:] and whole is not None:
-            biased = Node("linear", {**maker.tensors, "bias": graph.constant(y)})
-            return graph.write(out, graph.add(biased, graph.shape(whole), *maker.inputs))
+    producer = graph.nodes[source or 0]
+    if (
+        op == "add"
+        and not is_mask
+        and producer.op == "linear"
+        and list(producer.tensors) == ["weight"]
+    ):
+        units = producer.tensors["weight"].shape[:1]
+        if y.shape == units == out.shape[-1:] and source is not None:
+            biased = Node("linear", {**producer.tensors, "bias": graph.constant(y)})
+            return graph.write(out, graph.add(biased, graph.shape(source), *producer.inputs))
     one, zero = torch.ones(()), torch.zeros(())
     subtraction = (-one, y) if flipped else (one, -y)
     scale, shift = {"add": (one, y), "sub": subtraction, "mul": (y, zero)}[op]
@@ -129,7 +139,7 @@ def _weights(graph: Recording, **tensors: Tensor | None) -> dict[str, Tensor]:
 
 
 def _apply(node: Node, graph: Recording, out: Tensor, *inputs: Tensor, rank: int = 1) -> None:
-    """For a node that works on the last `rank` dimensions."""
+    """Add a node that works on the last `rank` dimensions."""
     rank = max(len(squeezed(x.shape, rank)) for x in (out, *inputs))
     values = (graph.read(x, squeezed(x.shape, rank)) for x in inputs)
     graph.write(out, graph.add(node, squeezed(out.shape, rank), *values))
@@ -217,14 +227,14 @@ def _cell(op: str, graph: Recording, out: Any, a: Arguments) -> None:
     memory = torch.cat(before, dim=-1)
     graph.shadow(memory).copy_(torch.cat([graph.shadow(t) for t in before], dim=-1))
     names = {"weight_ih": "w_ih", "weight_hh": "w_hh", "bias_ih": "b_ih", "bias_hh": "b_hh"}
-    node = Node(op, _weights(graph, **{ours: a[theirs] for ours, theirs in names.items()}))
+    node = Node(op, _weights(graph, **{name: a[argument] for name, argument in names.items()}))
     _apply(node, graph, joined := torch.cat(after, dim=-1), a["input"], memory)
     for part, ids in zip(after, graph.shadow(joined).chunk(len(after), dim=-1), strict=True):
         graph.shadow(part).copy_(ids)
 
 
 TRANSLATIONS: dict[str, Callable[[Recording, Any, Arguments], None]] = {
-    **{op: partial(_plain, op) for op in operations.ELEMENTWISE if op != "prelu"},
+    **{op: partial(_elementwise_operator, op) for op in operations.ELEMENTWISE if op != "prelu"},
     **{op: partial(_arithmetic, op) for op in ("add", "sub", "mul", "div")},
     **{how: partial(_reduce, how) for how in operations.REDUCTIONS},
     **{op: partial(_cell, op) for op in ("lstm_cell", "gru_cell")},
@@ -235,8 +245,8 @@ TRANSLATIONS: dict[str, Callable[[Recording, Any, Arguments], None]] = {
     "convolution": _convolution,
     "gather": _gather,
     "layer_norm": _layer_norm,
-    "leaky_relu": partial(_plain, "leakyrelu"),
-    "log_sigmoid": partial(_plain, "logsigmoid"),
+    "leaky_relu": partial(_elementwise_operator, "leakyrelu"),
+    "log_sigmoid": partial(_elementwise_operator, "logsigmoid"),
     "log_softmax": partial(_softmax, "logsoftmax"),
     "max_pool2d": partial(_pool, "maxpool"),
     "softmax": partial(_softmax, "softmax"),

@@ -14,18 +14,18 @@ from rlaudit.policies.formats.tensors import (
     ScriptObject,
     load_saved,
     read_entry,
+    to_float32,
     too_large,
-    widen,
 )
 from rlaudit.policies.graph.budget import Budget
 from rlaudit.policies.graph.translation import UnsupportedError
 from rlaudit.storage.pickles import parse_json
 
 _MAX_JSON = 2**26
-_KEYWORD = 2
-_PLAIN = ("int", "ints", "bool", "bools", "string", "strings")
+_KEYWORD_ARGUMENT_KIND = 2
+_LITERAL_KINDS = ("int", "ints", "bool", "bools", "string", "strings")
 _NUMBER_OPERATORS = ("add", "sub", "mul", "floordiv", "eq", "ne", "lt", "le", "gt", "ge")
-_CHECKS = ("_assert_scalar", "sym_constrain_range_for_size")
+_ASSERTIONS = ("_assert_scalar", "sym_constrain_range_for_size")
 
 
 def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedProgram:
@@ -63,7 +63,9 @@ def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedP
 
 
 def tensor_records(archive: zipfile.ZipFile, folder: str) -> dict[str, tuple[str, Any]]:
-    """By name, the entry that holds each tensor, and its type and shape. None before 2.9."""
+    """For each tensor's name, its archive entry and its metadata. It is empty before
+    PyTorch 2.9.
+    """
     records = {}
     for entry in archive.namelist():
         if entry.startswith(f"{folder}/data/") and entry.endswith("_config.json"):
@@ -75,11 +77,14 @@ def tensor_records(archive: zipfile.ZipFile, folder: str) -> dict[str, tuple[str
 
 
 def dtype_of(meta: Any) -> torch.dtype:
+    """The export schema's type codes are TorchScript's plus 1, except for bfloat16."""
     return torch.bfloat16 if meta["dtype"] == 13 else DTYPES[meta["dtype"] - 1]
 
 
 def _stored_tensors(archive: zipfile.ZipFile, folder: str, name: str) -> dict[str, Any]:
-    tensors, storages, size = {}, dict[str, Tensor](), 0
+    tensors = {}
+    storages: dict[str, Tensor] = {}
+    size = 0
     for key, (entry, meta) in tensor_records(archive, folder).items():
         shape, strides = ([n["as_int"] for n in meta[part]] for part in ("sizes", "strides"))
         if (size := size + 4 * abs(math.prod(map(int, shape[:64])))) > MAX_BYTES:
@@ -87,26 +92,33 @@ def _stored_tensors(archive: zipfile.ZipFile, folder: str, name: str) -> dict[st
         if entry not in storages:
             content = bytearray(read_entry(archive, entry))
             flat = torch.frombuffer(content, dtype=dtype_of(meta)) if content else torch.zeros(0)
-            storages[entry] = widen(flat)
+            storages[entry] = to_float32(flat)
         tensors[key] = storages[entry].as_strided(shape, strides, meta["storage_offset"]["as_int"])
     for entry in archive.namelist():
-        old = entry in ("serialized_state_dict.pt", "serialized_constants.pt")
-        if old or entry in (f"{folder}/data/weights/model.pt", f"{folder}/data/constants/model.pt"):
+        is_legacy = entry in ("serialized_state_dict.pt", "serialized_constants.pt")
+        if is_legacy or entry in (
+            f"{folder}/data/weights/model.pt",
+            f"{folder}/data/constants/model.pt",
+        ):
             saved = load_saved(file, name) if (file := read_entry(archive, entry)) else {}
-            tensors |= {key: widen(tensor) for key, tensor in saved.items()}
+            tensors |= {key: to_float32(tensor) for key, tensor in saved.items()}
     return tensors
 
 
 def _example(meta: Any) -> Tensor:
-    """The first size that was left open is the batch. Another keeps its size from the export."""
-    shape, batched = [], False
+    """An example input. Its first dynamic dimension is the batch, and others keep their export
+    size.
+    """
+    shape = []
+    batched = False
     for size in meta["sizes"][:8]:
-        opened = "as_int" not in size
-        shape.append(int((size["as_expr"]["hint"] if opened else size)["as_int"]))
-        if opened and not batched:
-            shape[-1], batched = 1, True
+        is_dynamic = "as_int" not in size
+        shape.append(int((size["as_expr"]["hint"] if is_dynamic else size)["as_int"]))
+        if is_dynamic and not batched:
+            shape[-1] = 1
+            batched = True
     Budget().spend(math.prod(shape))
-    return widen(torch.zeros((), dtype=dtype_of(meta))).expand(shape)
+    return to_float32(torch.zeros((), dtype=dtype_of(meta))).expand(shape)
 
 
 def _tagged(union: dict[str, Any]) -> tuple[str, Any]:
@@ -135,14 +147,14 @@ def _run_graph(graph: Any, values: dict[str, Any], run: Run) -> None:
                 values[named.get("name") or named["as_name"]] = value
 
 
-def _is_keyword(given: dict[str, Any], place: int, target: str) -> bool:
-    """Older programs do not say, and omit arguments that have their default value."""
+def _is_keyword(given: dict[str, Any], position: int, target: str) -> bool:
+    """Whether an argument is a keyword. Older programs do not say, and omit default arguments."""
     if given.get("kind") is not None:
-        return bool(given["kind"] == _KEYWORD)
+        return bool(given["kind"] == _KEYWORD_ARGUMENT_KIND)
     match target.split("."):
         case ["torch", "ops", "aten", name, overload] if hasattr(torch.ops.aten, name):
             schema = getattr(getattr(torch.ops.aten, name), overload)._schema
-            expected = schema.arguments[place]
+            expected = schema.arguments[position]
             return bool(expected.kwarg_only or expected.name != given["name"])
     return False
 
@@ -150,7 +162,7 @@ def _is_keyword(given: dict[str, Any], place: int, target: str) -> bool:
 def _call(target: str, args: list[Any], kwargs: dict[str, Any], run: Run) -> Any:
     match target.split("."):
         case ["torch", "ops", "aten", name, _]:
-            return None if name in _CHECKS else run.operators.call(name, args, kwargs)
+            return None if name in _ASSERTIONS else run.operators.call(name, args, kwargs)
         case ["_operator", name] if name in _NUMBER_OPERATORS:
             return run.operators.call(name, args, kwargs)
         case ["torch", "ops", "higher_order", "wrap_with_set_grad_enabled"]:
@@ -170,7 +182,7 @@ def _argument(union: dict[str, Any], values: dict[str, Any]) -> Any:
             return float(value)  # infinity is written as text
         case "floats":
             return [float(x) for x in value]
-        case kind if kind in _PLAIN:
+        case kind if kind in _LITERAL_KINDS:
             return value
         case "tensor":
             return values[value["name"]]

@@ -1,7 +1,8 @@
-"""An interpreter for the source in a TorchScript archive, which Python only parses.
+"""An interpreter for the source in a TorchScript archive. Python parses it, but never runs it.
 
-Its values are numbers, text, tensors, lists, dictionaries and `ScriptObject`s. A name in the source
-never reaches a Python object: it is looked up in the archive, or among the allowed operators.
+Its values are numbers, strings, tensors, lists, dictionaries and `ScriptObject`s. A name in the
+source never resolves to a Python object: it is looked up in the archive, or among the allowed
+operators.
 """
 
 import ast
@@ -20,11 +21,11 @@ from rlaudit.policies.graph.budget import TooCostlyError
 from rlaudit.policies.graph.translation import UnsupportedError
 
 MAX_CALL_DEPTH = 50
-_LONGEST_NAME = 1000
+_MAX_NAME_LENGTH = 1000
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"bool": bool, "float": float, "int": int}
-_KINDS: dict[str, type] = {"Tensor": Tensor, "bool": bool, "float": float, "int": int, "str": str}
-_KINDS |= {"List": list, "Tuple": tuple, "Dict": dict}
+_TYPES: dict[str, type] = {"Tensor": Tensor, "bool": bool, "float": float, "int": int, "str": str}
+_TYPES |= {"List": list, "Tuple": tuple, "Dict": dict}
 
 Definition = ast.ClassDef | ast.FunctionDef
 Scope = dict[str, Any]
@@ -44,13 +45,16 @@ class _Method:
 
 
 class Interpreter:
-    """`define` gives the archive's class or function for a dotted name."""
+    """Runs an archive's methods. `define` looks up its class or function for a dotted name."""
 
     def __init__(
         self, run: Run, define: Callable[[str], Definition], constants: ScriptObject
     ) -> None:
-        self._run, self._define, self._constants = run, define, constants
-        self._meter, self._depth = run.meter, 0
+        self._run = run
+        self._define = define
+        self._constants = constants
+        self._meter = run.meter
+        self._depth = 0
 
     def call_method(self, owner: ScriptObject, name: str, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._attribute(owner, name), list(args), kwargs)
@@ -69,7 +73,9 @@ class Interpreter:
         return scope.get("return")
 
     def _block(self, statements: list[ast.stmt], scope: Scope) -> None:
-        """A function's result is kept under "return", which no variable can be called."""
+        """Run statements. A return value is stored under "return", which cannot be a variable's
+        name.
+        """
         for statement in statements:
             if "return" in scope:
                 return
@@ -117,7 +123,7 @@ class Interpreter:
             case ast.Attribute(owner, name):
                 self._run.write(self._value(owner, scope), name, value)
             case _:
-                raise ValueError("an assignment is unusual")
+                raise ValueError("an assignment has an unsupported target")
 
     def _value(self, node: ast.expr, scope: Scope) -> Any:
         self._meter.step()
@@ -162,7 +168,7 @@ class Interpreter:
     def _is_instance(self, value: Any, kinds: ast.expr) -> bool:
         for kind in kinds.elts if isinstance(kinds, ast.Tuple) else [kinds]:
             path = self._value(kind.value if isinstance(kind, ast.Subscript) else kind, {}).path
-            if path == getattr(value, "path", None) or isinstance(value, _KINDS.get(path, ())):
+            if path == getattr(value, "path", None) or isinstance(value, _TYPES.get(path, ())):
                 return True
         return False
 
@@ -170,7 +176,7 @@ class Interpreter:
         if isinstance(owner, _Name):
             if owner.path == "CONSTANTS":
                 return self._run.read(self._constants, name)
-            return _Name(f"{owner.path}.{name}"[:_LONGEST_NAME])
+            return _Name(f"{owner.path}.{name}"[:_MAX_NAME_LENGTH])
         if isinstance(owner, NamedValues):
             return owner[owner.names.index(name)]
         if self._run.has(owner, name):
@@ -189,13 +195,13 @@ class Interpreter:
         if isinstance(function, _Method):
             return self._invoke(function.definition, [function.owner, *args], kwargs)
         if not isinstance(function, _Name):
-            raise ValueError("something that is no function is called")
-        home, _, name = function.path.rpartition(".")
-        if home.startswith("__torch__"):
+            raise ValueError("a value that is not a function is called")
+        namespace, _, name = function.path.rpartition(".")
+        if namespace.startswith("__torch__"):
             return self._call_defined(function.path, args, kwargs)
         if function.path == "ops.prim.RaiseException":
             raise ValueError(one_line(args[0] if isinstance(args[0], str) else "it raises", 120))
-        if home in ("torch", "ops.prim", "ops.aten"):
+        if namespace in ("torch", "ops.prim", "ops.aten"):
             return self._run.operators.call(name, args, kwargs)
         if function.path in _CONVERSIONS:
             return _CONVERSIONS[name](*args)

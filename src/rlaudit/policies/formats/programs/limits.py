@@ -1,4 +1,4 @@
-"""What one run of a program may cost, in steps of its source as well as in kernels."""
+"""The limits on one run of a program: on the interpreter's steps, and on PyTorch's kernels."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class Meter(KernelMeter):
 
     @property
     def used(self) -> float:
-        """The largest share of any limit."""
+        """The largest fraction of any limit that the run has used."""
         return max(self.steps / MAX_STEPS, self.calls / MAX_OPERATORS, self.budget.work / MAX_WORK)
 
     def step(self, count: int = 1) -> None:
@@ -40,8 +40,11 @@ class Meter(KernelMeter):
             raise TooCostlyError(f"one action takes over the limit of {MAX_OPERATORS:,} operators")
 
     def leaves(self, value: Any) -> list[Any]:
-        """What nested lists and dictionaries hold. Each costs a step, since they can be endless."""
-        found, waiting = [], [value]
+        """The leaves of nested containers. Each item costs a step, since containers can be
+        cyclic.
+        """
+        found = []
+        waiting = [value]
         while waiting:
             item = waiting.pop()
             if isinstance(item, list | tuple | dict):
@@ -57,8 +60,8 @@ class Meter(KernelMeter):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        for storage, numbers in self._before.items():
-            storage.copy_(numbers)
+        for storage, original in self._before.items():
+            storage.copy_(original)
 
     def charge(self, func: Any, a: Arguments) -> None:
         super().charge(func, a)

@@ -21,11 +21,11 @@ DTYPES = {
     **dict(enumerate((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))),
     **{5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16},
 }
-"""By TorchScript's numbers for them."""
+"""PyTorch's types by their TorchScript type codes."""
 
-_MAKING = ("arange", "eye", "full", "linspace", "ones", "scalar_tensor", "zeros")
+_TENSOR_FACTORIES = ("arange", "eye", "full", "linspace", "ones", "scalar_tensor", "zeros")
 _ATEN = {
-    *_MAKING,
+    *_TENSOR_FACTORIES,
     *operations.ARITHMETIC,
     *operations.COMPARISONS,
     *operations.REDUCTIONS,
@@ -47,7 +47,7 @@ _ATEN = {
     full_like new_full new_ones new_zeros ones_like zeros_like
     """.split(),  # noqa: SIM905
 }
-"""These, and their in-place forms, are PyTorch's own. List only what `metering.py` can price."""
+"""These and their in-place forms run as PyTorch's own. List only what `metering.py` can price."""
 _ALIASES = {
     **{name: name.replace("empty", "zeros") for name in ("empty", "empty_like", "new_empty")},
     **dict.fromkeys(("data", "detach_", "cpu", "cuda", "lift_fresh", "requires_grad_"), "alias"),
@@ -73,14 +73,14 @@ def _slice(items: Any, start: Any = None, end: Any = None, step: int = 1) -> Any
 
 
 def _format(template: str, *values: Any) -> str:
-    """Text can be a dictionary's key, so numbers and text are filled in as TorchScript does."""
+    """`str.format` as TorchScript does it. The result matters, since it can be a dictionary key."""
     for value in values:
         template = template.replace("{}", as_text(value), 1)[:_MAX_TEXT]
     return template
 
 
 def as_text(value: Any) -> str:
-    """Any other value than an integer or text can only be meant for a message."""
+    """Integers and strings are converted exactly. Other values can only appear in messages."""
     return str(value) if isinstance(value, int | str) else "..."
 
 
@@ -103,7 +103,7 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     "any": any,
     "slice": _slice,
 }
-_PLAIN: dict[str, Callable[..., Any]] = {
+_BUILTINS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("warn", "set_grad_enabled", "_assert_tensor_metadata"), _constant(None)),
     **dict.fromkeys(("is_grad_enabled", "is_autocast_enabled"), _constant(False)),
     **dict.fromkeys(("is_cuda", "is_nested", "requires_grad"), _constant(False)),
@@ -137,12 +137,12 @@ class Operators:
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
-        self.gap = 0
-        """How many inputs a layer lacked, if that is why the run failed."""
+        self.missing_features = 0
+        """How many input features a layer lacked, if that is why the run failed."""
         self._generator = torch.Generator().manual_seed(0)
         self._choices: dict[torch.UntypedStorage, tuple[Tensor, int]] = {}
         """For each result of argmax or multinomial: its scores, and how many choices it holds."""
-        self._own: dict[str, Callable[..., Any]] = {
+        self._custom: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(("dropout", "dropout_", "feature_dropout", "alpha_dropout"), _dropout),
             "_native_batch_norm_legit_no_training": _batch_norm,
             "_index_put_impl_": _index_put_impl,
@@ -177,38 +177,46 @@ class Operators:
     def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = _ALIASES.get(name, name)
         if name == "view" and args[1:] and isinstance(args[1], list):
-            # It is the same wherever `view` works, and our attention has another memory layout.
+            # `reshape` equals `view` wherever that works, and our attention has another memory
+            # layout.
             name = "reshape"
         kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         if kwargs.pop("out", None) is not None or kwargs.keys() & {"max_values", "min_indices"}:
             raise UnsupportedError(f"gives {one_line(name, 60)} a tensor to write to")
         tensors = any(isinstance(x, Tensor) for x in self.meter.leaves([args, kwargs]))
-        if name in _PLAIN:
-            return _PLAIN[name](*args, **kwargs)
+        if name in _BUILTINS:
+            return _BUILTINS[name](*args, **kwargs)
         if args and isinstance(args[0], list) and name in _ON_LISTS:
             return _ON_LISTS[name](*args)
         if name in ("mul", "mul_") and not any(isinstance(x, Tensor) for x in args):
             return self._on_numbers("mul", args)
         if not tensors and name in _ON_NUMBERS:
             return self._on_numbers(name, args)
-        if name not in self._own and not {name, name[:-1] * name.endswith("_")} & _ATEN:
+        if name not in self._custom and not {name, name.removesuffix("_")} & _ATEN:
             raise unknown(name)
         self.meter.call()
-        if name in self._own:
-            return self._own[name](*args, **kwargs)
-        # Under these names PyTorch also has operators on lists and text, which nothing prices.
-        if name not in _MAKING and (not tensors or (name[:3] == "mul" and list in map(type, args))):
+        if name in self._custom:
+            return self._custom[name](*args, **kwargs)
+        # These names also have overloads for lists and strings, whose cost is not metered.
+        if name not in _TENSOR_FACTORIES and (
+            not tensors or (name[:3] == "mul" and list in map(type, args))
+        ):
             raise ValueError(f"{name} is given no tensor")
-        # PyTorch takes any number for a type, and crashes on one that it does not know.
-        args = [_widened(x) if _is_type(name, i, x) else x for i, x in enumerate(args)]
-        kwargs = {key: _widened(x) if key.endswith("dtype") else x for key, x in kwargs.items()}
-        self.gap = _gap(name, args)
+        # PyTorch accepts any integer as a type code, and crashes on an unknown one.
+        args = [
+            _computation_dtype(x) if _is_dtype_argument(name, i, x) else x
+            for i, x in enumerate(args)
+        ]
+        kwargs = {
+            key: _computation_dtype(x) if key.endswith("dtype") else x for key, x in kwargs.items()
+        }
+        self.missing_features = _missing_features(name, args)
         out = getattr(torch.ops.aten, name)(*args, **kwargs)
-        self.gap = 0
+        self.missing_features = 0
         return out
 
     def logits_of(self, choice: Tensor) -> Tensor | None:
-        """The scores among which `choice` was made, if it is the whole result of a choice."""
+        """The logits behind `choice`, if it is the unchanged result of an argmax or a sample."""
         if self.meter.wrote(choice) or choice.untyped_storage() not in self._choices:
             return None
         logits, count = self._choices[choice.untyped_storage()]
@@ -219,7 +227,7 @@ class Operators:
             self.meter.step(math.prod(abs(x) if isinstance(x, int) else len(x) for x in args))
         result = operator.mul(*args) if name == "mul" else _ON_NUMBERS[name](*args)
         if isinstance(result, int) and result.bit_length() > 64:
-            raise OverflowError("a whole number is too large")
+            raise OverflowError("an integer is too large")
         return result
 
     def noise(self, shape: Any) -> Tensor:
@@ -235,10 +243,12 @@ class Operators:
         self._choices[choice.untyped_storage()] = x.clone(), choice.numel()
         return choice
 
-    def _multinomial(self, chances: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    def _multinomial(
+        self, probabilities: Tensor, num_samples: int, replacement: bool = False
+    ) -> Tensor:
         if num_samples != 1:
             raise UnsupportedError("draws several choices at once")
-        logits = torch.log(chances).clamp(min=-1e4)
+        logits = torch.log(probabilities).clamp(min=-1e4)
         choice = operations.draw_choice(logits, torch.rand(logits.shape, generator=self._generator))
         self._choices[choice.untyped_storage()] = logits, choice.numel()
         return choice
@@ -248,7 +258,9 @@ class Operators:
         return list(torch.chunk(x, chunks, dim))
 
     def _cell(self, name: str, x: Tensor, memory: Any, *weights: Any) -> Any:
-        """PyTorch's kernels trust these shapes, and may crash on others."""
+        """Run a recurrent cell after checking its shapes, since PyTorch's kernel may crash on wrong
+        ones.
+        """
         self.meter.call()
         parts, gates = (memory, 4) if name == "lstm_cell" else ([memory], 3)
         rows, units = parts[0].shape
@@ -257,7 +269,7 @@ class Operators:
             (gates * units, units),
         ]
         wanted += [(gates * units,)] * (len(weights) - 2)
-        self.gap = weights[0].shape[1] - x.shape[-1]
+        self.missing_features = weights[0].shape[1] - x.shape[-1]
         if (
             any(t is not None and t.shape != s for t, s in zip(weights, wanted, strict=True))
             or any(part.shape != (rows, units) for part in parts)
@@ -279,7 +291,7 @@ def unknown(name: str) -> UnsupportedError:
     return UnsupportedError(f"uses the operation {one_line(name, 60)}, which rlaudit does not run")
 
 
-def _gap(name: str, args: list[Any]) -> int:
+def _missing_features(name: str, args: list[Any]) -> int:
     """By how much the weights of a dense layer are wider than its input."""
     if name not in ("linear", "matmul", "mm", "addmm"):
         return 0
@@ -289,22 +301,22 @@ def _gap(name: str, args: list[Any]) -> int:
     return int(weight.shape[name == "linear"] - x.shape[-1])
 
 
-def _is_type(name: str, place: int, value: Any) -> bool:
-    return place in _places_of_types(name) and not isinstance(value, list | tuple)
+def _is_dtype_argument(name: str, position: int, value: Any) -> bool:
+    return position in _dtype_positions(name) and not isinstance(value, list | tuple)
 
 
 @cache
-def _places_of_types(name: str) -> set[int]:
-    """Where some form of this operator takes a type without a keyword, as `softmax` does."""
+def _dtype_positions(name: str) -> set[int]:
+    """The positions at which some overload of this operator takes a dtype, as `softmax` does."""
     return {
-        place
+        position
         for schema in getattr(torch.ops.aten, name)._schemas.values()
-        for place, argument in enumerate(schema.arguments)
+        for position, argument in enumerate(schema.arguments)
         if argument.name.endswith("dtype") and not argument.kwarg_only
     }
 
 
-def _widened(dtype: Any) -> torch.dtype | None:
+def _computation_dtype(dtype: Any) -> torch.dtype | None:
     known: torch.dtype | None = DTYPES.get(dtype) if isinstance(dtype, int) else dtype
     if dtype is not None and known not in DTYPES.values():
         raise ValueError("an operator is given an unknown type")
@@ -328,7 +340,7 @@ def _to(
             wanted = target.dtype
         elif isinstance(target, torch.dtype):
             wanted = target
-    return Tensor.to(x, wanted, copy=copy or flags[1:] == [True]).to(_widened(wanted))
+    return Tensor.to(x, wanted, copy=copy or flags[1:] == [True]).to(_computation_dtype(wanted))
 
 
 def _index_put_impl(
@@ -340,11 +352,11 @@ def _index_put_impl(
 def _tensor(data: Any, dtype: Any = None) -> Tensor:
     if isinstance(data, Tensor):
         return _to(data, dtype)
-    return torch.tensor(data, dtype=_widened(dtype))
+    return torch.tensor(data, dtype=_computation_dtype(dtype))
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    """A policy is read as after `eval()`."""
+    """The identity, since a policy is read in evaluation mode."""
     return x
 
 

@@ -20,7 +20,7 @@ Slot = tuple[ScriptObject, str]
 
 
 class Run:
-    """It changes copies of the attributes, so that every run starts from the file's values."""
+    """The state of one run. It changes copies of the attributes, so the file's values are kept."""
 
     def __init__(self, memory: Mapping[Slot, Any] | None = None) -> None:
         self.meter = Meter()
@@ -43,7 +43,7 @@ class Run:
 
     def write(self, owner: ScriptObject, name: str, value: Any) -> None:
         if not isinstance(owner, ScriptObject):
-            raise ValueError("something that is no object gets an attribute")
+            raise ValueError("an attribute is set on a value that is not an object")
         self.values[owner, name] = value
 
     def remembered(self) -> list[Slot]:
@@ -56,9 +56,8 @@ class Run:
             written = [x for x in before if isinstance(x, Tensor) and self.meter.wrote(x)]
             if not written and list(map(_identity, before)) == list(map(_identity, after)):
                 continue
-            if not all(isinstance(x, Tensor) for x in (*before, *after)) or [
-                x.shape for x in before
-            ] != [x.shape for x in after]:
+            all_tensors = all(isinstance(x, Tensor) for x in (*before, *after))
+            if not all_tensors or [x.shape for x in before] != [x.shape for x in after]:
                 raise UnsupportedError(
                     f"keeps memory in '{one_line(name, 60)}', which is not a tensor of fixed shape"
                 )
@@ -66,7 +65,7 @@ class Run:
             storages += [x.untyped_storage() for x in after]
             overwritten += [x.untyped_storage() for x in written]
         if any(storages.count(storage) > 1 for storage in overwritten):
-            raise UnsupportedError("keeps memory in attributes that share their numbers")
+            raise UnsupportedError("keeps memory in attributes that share their storage")
         return slots
 
 
@@ -76,23 +75,24 @@ def _identity(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class SavedProgram:
-    """What either kind of file holds."""
+    """A TorchScript or `torch.export` program, in the form that both readers share."""
 
     inputs: dict[str, Tensor | None]
-    """By name, each with an example if the file has one."""
+    """The inputs by name, each with an example if the file has one."""
     forward: Callable[[Run, dict[str, Tensor]], dict[str, Tensor]]
-    """Gives the outputs by name, or by their places as "0", "1" and so on."""
+    """Returns the outputs by name, or by position as "0", "1" and so on."""
     sizes: list[int] = field(default_factory=list)
     """Numbers in the file that may be the size of an input."""
 
 
 class Memory:
-    """The attributes that a program remembers, as a vector that is 0 when an episode starts."""
+    """The attributes that persist between steps, as a vector that is 0 when an episode starts."""
 
     def __init__(self, slots: list[Slot]) -> None:
-        self._first = {(owner, name): owner.attributes[name] for owner, name in slots}
-        self._start = _flat(self._first)
-        self.size, self.starts_at_zero = len(self._start), not self._start.any()
+        self._initial = {(owner, name): owner.attributes[name] for owner, name in slots}
+        self._start = _flat(self._initial)
+        self.size = len(self._start)
+        self.starts_at_zero = not self._start.any()
 
     def recall(self, vector: Tensor) -> Run:
         rest = vector.clone() if self.starts_at_zero else vector + self._start
@@ -100,13 +100,13 @@ class Memory:
         def next_part(like: Tensor) -> Tensor:
             nonlocal rest
             part, rest = rest[: like.numel()], rest[like.numel() :]
-            whole = not like.is_floating_point()
-            return (part.round() if whole else part).reshape(like.shape).to(like.dtype)
+            is_integer = not like.is_floating_point()
+            return (part.round() if is_integer else part).reshape(like.shape).to(like.dtype)
 
-        return Run({slot: tree_map_only(Tensor, next_part, x) for slot, x in self._first.items()})
+        return Run({slot: tree_map_only(Tensor, next_part, x) for slot, x in self._initial.items()})
 
     def after(self, run: Run) -> Tensor:
-        vector = _flat({slot: run.values[slot] for slot in self._first})
+        vector = _flat({slot: run.values[slot] for slot in self._initial})
         return vector if self.starts_at_zero else vector - self._start
 
 

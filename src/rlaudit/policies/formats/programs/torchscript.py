@@ -28,7 +28,9 @@ class _Source:
     """The archive's classes and functions by dotted name. A file is parsed when first needed."""
 
     def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
-        self._archive, self._folder, self._size = archive, folder, 0
+        self._archive = archive
+        self._folder = folder
+        self._size = 0
         self.files: dict[str, dict[str, Definition]] = {}
 
     def __call__(self, path: str) -> Definition:
@@ -72,7 +74,7 @@ def script_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedPro
 
 
 def _outputs(result: Any, run: Run) -> dict[str, Tensor]:
-    """By the names of a dictionary or a named tuple, and otherwise by their places."""
+    """The output tensors, named by their keys or fields if they have any, and else by position."""
 
     def tensors(value: Any) -> list[Tensor]:
         return [x for x in run.meter.leaves(value) if isinstance(x, Tensor)]
@@ -105,14 +107,14 @@ def _checked_tensors(values: list[Any], source: _Source) -> Iterator[Tensor]:
             raise UnsupportedError(f"holds a {one_line(path[10:], 80)}, which rlaudit does not run")
         for member in source(path).body:
             match member:
-                case ast.FunctionDef("__setstate__" as odd) | ast.Assign(
-                    [ast.Name("__forward_hooks__" | "__forward_pre_hooks__" as odd)]
+                case ast.FunctionDef("__setstate__" as hook) | ast.Assign(
+                    [ast.Name("__forward_hooks__" | "__forward_pre_hooks__" as hook)]
                 ):
-                    raise UnsupportedError(f"has a module with {odd}, which rlaudit does not run")
+                    raise UnsupportedError(f"has a module with {hook}, which rlaudit does not run")
 
 
 def _sizes(tensors: list[Tensor], source: _Source) -> Iterator[int]:
-    """The sides of its tensors, the whole numbers in its source, and the volumes of its shapes."""
+    """Candidate input sizes: tensor dimensions, integers in the source, and products of shapes."""
     for tensor in tensors:
         yield from tensor.shape
         if not tensor.is_floating_point() and 0 < tensor.numel() <= 2**16:
@@ -127,17 +129,20 @@ def _sizes(tensors: list[Tensor], source: _Source) -> Iterator[int]:
 
 
 class _Input:
-    """The place of a tensor among the arguments."""
+    """A placeholder for a tensor among the arguments."""
 
     def __init__(self, name: str, example: Any) -> None:
-        self.name, self.example = name, example if isinstance(example, Tensor) else None
+        self.name = name
+        self.example = example if isinstance(example, Tensor) else None
 
 
 def _arguments(method: ast.FunctionDef, examples: list[Any]) -> dict[str, Any]:
-    """By name. One with a default keeps it, unless it is memory or asks for a fixed action."""
-    declared, arguments = method.args.args[1:], dict[str, Any]()
+    """The method's arguments by name. Defaults are kept, except for memory and `deterministic`."""
+    declared = method.args.args[1:]
+    arguments: dict[str, Any] = {}
     for i, argument in enumerate(declared):
-        name, example = argument.arg, examples[i] if i < len(examples) else None
+        name = argument.arg
+        example = examples[i] if i < len(examples) else None
         optional = len(declared) - i <= len(method.args.defaults)
         if re.fullmatch(r"(is_)?deterministic", name) and example is None:
             arguments[name] = True

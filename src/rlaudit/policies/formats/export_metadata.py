@@ -1,4 +1,4 @@
-"""What rlaudit adds to a graph that it exports, so that it reads back as the same policy."""
+"""The metadata that rlaudit adds to an exported graph, so that it loads as the same policy."""
 
 import base64
 from dataclasses import replace
@@ -16,71 +16,71 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import space_from_arrays
 from rlaudit.storage.pickles import parse_json
 
-KEY = "rlaudit"
+METADATA_KEY = "rlaudit"
 """Its name among an ONNX model's metadata, and among a TorchScript archive's extra files."""
 _FORMAT = 1
 
 
-class Description(BaseModel):
+class ExportMetadata(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     format: int = _FORMAT
     output: str
-    """The one that holds continuous actions, or the logits of discrete ones."""
+    """The name of the output that holds continuous actions, or the logits of discrete ones."""
     memory: str
-    """As `--memory` gives it."""
+    """The recurrent inputs and the outputs that feed them, in the syntax of `--memory`."""
     chunk: int
     origin: dict[str, Any]
     spaces: str
-    """Their arrays, as safetensors in base64."""
+    """The arrays of both spaces, as safetensors in base64."""
 
 
-def describing(policy: Network, output: str, memory: str) -> str:
+def metadata_json(policy: Network, output: str, memory: str) -> str:
     spaces = base64.b64encode(safetensors.numpy.save(spaces_to_arrays(policy))).decode()
     origin = origin_to_header(policy.origin)
-    return Description(
+    return ExportMetadata(
         output=output, memory=memory, chunk=policy.chunk, origin=origin, spaces=spaces
     ).model_dump_json()
 
 
-def read_description(text: str | bytes | None, name: str) -> Description | None:
+def read_metadata(text: str | bytes | None, name: str) -> ExportMetadata | None:
     if text is None:
         return None
     if (content := parse_json(text))["format"] > _FORMAT:
         raise InputError(f"{name} was written by a later rlaudit. Upgrade it.")
-    return Description.model_validate(content)
+    return ExportMetadata.model_validate(content)
 
 
-def described_signature(
-    description: Description | None,
+def signature_from_metadata(
+    metadata: ExportMetadata | None,
     inputs: list[Port],
     outputs: list[Port],
     options: LoadOptions,
     name: str,
 ) -> Signature:
-    """The graph's signature, by the user's options, the description, or else the ports' names."""
-    if description is None:
+    """The graph's signature, from the user's options, the metadata, or else the tensors' names."""
+    if metadata is None:
         return graph_signature(inputs, outputs, options, name)
-    memory = description.memory if options.memory is None else options.memory
-    told = replace(
-        options, action_output=options.action_output or description.output, memory=memory
-    )
-    return signature_of(inputs, outputs, told, name)
+    memory = metadata.memory if options.memory is None else options.memory
+    merged = replace(options, action_output=options.action_output or metadata.output, memory=memory)
+    return signature_of(inputs, outputs, merged, name)
 
 
-def described(description: Description | None, policy: Network, options: LoadOptions) -> Network:
+def apply_metadata(
+    metadata: ExportMetadata | None, policy: Network, options: LoadOptions
+) -> Network:
     """`policy` with the spaces and origin that were exported, unless the user says otherwise."""
-    if description is None:
+    if metadata is None:
         return policy
-    origin = origin_from_header(description.origin, policy.origin.name, policy.origin.files)
+    origin = origin_from_header(metadata.origin, policy.origin.name, policy.origin.files)
     if {*options.given} - {"raw_observations"}:
         # The user's options change how the file is read, but not how its weights were trained.
         return replace(policy, origin=policy.origin.model_copy(update={"defence": origin.defence}))
-    arrays = safetensors.numpy.load(base64.b64decode(description.spaces))
+    arrays = safetensors.numpy.load(base64.b64decode(metadata.spaces))
     observations, actions = (
         space_from_arrays(arrays, f"{x}_space") for x in ("observation", "action")
     )
-    # The graph takes a choice as its number, where a network would be handed a one-hot vector.
+    # The graph takes a discrete observation as an index, but `Network` would one-hot encode it.
     if not isinstance(observations, Box):
         observations = policy.observation_space
     if options.raw_observations:
@@ -90,5 +90,5 @@ def described(description: Description | None, policy: Network, options: LoadOpt
         observation_space=observations,
         action_space=actions,
         origin=origin,
-        chunk=description.chunk,
+        chunk=metadata.chunk,
     ).checked()

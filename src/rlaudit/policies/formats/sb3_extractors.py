@@ -1,4 +1,4 @@
-"""What comes before a Stable-Baselines3 network: a dictionary's parts, and the user's extractor."""
+"""The input stage of a Stable-Baselines3 network: dictionary observations and custom extractors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,17 +9,21 @@ from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.fitting import whole_numbers
+from rlaudit.policies.formats.layers import clip_node
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.formats.user_modules import code_of, fill, try_trace
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.spaces import Joined, Space, choices, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import Inert, as_array, path_of
 
+_MAX_DEPTH = 5
+_MAX_ITEMS = 100
+
 
 def part_chains(
     space: Joined, order: list[str], statistics: Statistics | None, scale_pixels: bool, name: str
 ) -> dict[str, list[Node]]:
-    """For each key in the model's `order`, the layers from the joined vector to its inputs."""
+    """For each observation key, in the model's `order`, the nodes that select and preprocess it."""
     normalizers = statistics.parts if statistics else {}
     if (statistics and statistics.normalizer) or not normalizers.keys() <= space.parts.keys():
         raise InputError(
@@ -28,11 +32,11 @@ def part_chains(
         )
     chains = {}
     for key in order:
-        part, place = space.parts[key], space.columns[key]
-        chain = [columns(place.start, place.stop), *whole_numbers(part)]
-        if scale := normalizers.get(key):
-            chain.append(affine(1 / scale.std, -scale.mean / scale.std))
-            chain.append(Node("hardtanh", options={"min_val": -scale.clip, "max_val": scale.clip}))
+        part, span = space.parts[key], space.columns[key]
+        chain = [columns(span.start, span.stop), *whole_numbers(part)]
+        if normalizer := normalizers.get(key):
+            chain.append(affine(1 / normalizer.std, -normalizer.mean / normalizer.std))
+            chain.append(clip_node(normalizer.clip))
         elif isinstance(part, Discrete | MultiDiscrete):
             chain.append(Node("onehot", {"choices": torch.tensor(choices(part))}))
         elif is_image(part) and scale_pixels:
@@ -41,7 +45,7 @@ def part_chains(
     return chains
 
 
-def own_extractor(
+def custom_extractor(
     module: object,
     space: Space,
     chains: Mapping[str, list[Node]],
@@ -49,23 +53,25 @@ def own_extractor(
     kwargs: Any,
     name: str,
 ) -> list[Node]:
-    """The user's feature extractor, made as Stable-Baselines3 makes it, with the file's weights."""
-    make, label = code_of(module)
+    """The user's feature extractor, constructed as Stable-Baselines3 does, with the file's
+    weights.
+    """
+    factory, label = code_of(module)
     given = Dict([(k, space.parts[k]) for k in chains]) if isinstance(space, Joined) else space
-    cure = "It must take the observation space and the file's features_extractor_kwargs."
-    with as_input_error(f"{label} failed", cure):
-        extractor = make(given, **_plain(kwargs, name))
+    fix = "It must take the observation space and the file's features_extractor_kwargs."
+    with as_input_error(f"{label} failed", fix):
+        extractor = factory(given, **_safe_arguments(kwargs, name))
     if not isinstance(extractor, nn.Module):
         raise InputError(f"{label} gave a {type(extractor).__name__}. Name the extractor's class.")
     fill(extractor, tensors, name, label)
 
     def extract(x: Tensor) -> Tensor:
-        inputs: Any = torch.unflatten(x, 1, _shown(space)) if not chains else {}
+        inputs: Any = torch.unflatten(x, 1, _extractor_input_shape(space)) if not chains else {}
         if isinstance(space, Joined):
             values = torch.split(x, [width(space.parts[key]) for key in chains], dim=1)
             for key, value in zip(chains, values, strict=True):
-                inputs[key] = torch.unflatten(value, 1, _shown(space.parts[key]))
-        with torch.no_grad(), as_input_error(f"{label} failed on the observations of {name}", cure):
+                inputs[key] = torch.unflatten(value, 1, _extractor_input_shape(space.parts[key]))
+        with torch.no_grad(), as_input_error(f"{label} failed on the observations of {name}", fix):
             features: Tensor = extractor(inputs)
         return features
 
@@ -77,21 +83,21 @@ def own_extractor(
     return [*before, *([Node("code", options={"function": extract})] if nodes is None else nodes)]
 
 
-def _shown(space: Space) -> tuple[int, ...]:
+def _extractor_input_shape(space: Space) -> tuple[int, ...]:
     """The shape in which an extractor gets one observation."""
     return (
         (width(space),) if isinstance(space, Discrete | MultiDiscrete) else shape_of(space) or (1,)
     )
 
 
-def _plain(value: Any, name: str, depth: int = 0) -> Any:
-    """Settings for the user's code. A class among them could be any code, so only layers pass."""
-    if depth > 5 or (isinstance(value, dict | list | tuple) and len(value) > 100):
+def _safe_arguments(value: Any, name: str, depth: int = 0) -> Any:
+    """The extractor's keyword arguments. The only classes allowed are PyTorch's activations."""
+    if depth > _MAX_DEPTH or (isinstance(value, dict | list | tuple) and len(value) > _MAX_ITEMS):
         raise InputError(f"The extractor's settings in {name} are too large. Check the file.")
     if isinstance(value, dict):
-        return {key: _plain(item, name, depth + 1) for key, item in value.items()}
+        return {key: _safe_arguments(item, name, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_plain(item, name, depth + 1) for item in value)
+        return type(value)(_safe_arguments(item, name, depth + 1) for item in value)
     path = path_of(value)
     if isinstance(value, Inert) and path.endswith(".scalar"):
         return as_array(value).item()

@@ -1,4 +1,4 @@
-"""Observation statistics as training libraries keep them inside a checkpoint."""
+"""The running observation statistics that training libraries store inside a checkpoint."""
 
 import re
 from collections.abc import Mapping
@@ -13,15 +13,15 @@ from rlaudit.policies.network import Normalizer
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.inert_pickle import Inert, as_array
 
-ENTRIES = (
+STATISTICS_ENTRIES = (
     "obs_norm_state_dict",  # rsl_rl
     "running_mean_std",  # rl_games
-    "observation_preprocessor",  # skrl 2, where the next one is the critic's
+    "observation_preprocessor",  # skrl 2, in which state_preprocessor is the critic's
     "state_preprocessor",
     "obs_rms",  # Tianshou, and many scripts
 )
 """The entries of a checkpoint that are known to hold the policy's observation statistics."""
-OF_OTHER_VALUES = re.compile(
+NON_OBSERVATION_STATISTICS = re.compile(
     r"valu|central|critic|privileged|teacher|rnd|rew|ret|amp|score|loss|grad", re.I
 )
 """Matches the names of statistics that do not belong to the policy's observations."""
@@ -31,7 +31,9 @@ _LIKE_STATISTICS = re.compile(
 
 
 def normalizer_of(moments: Any) -> Normalizer | None:
-    """What a library's running statistics do, recognised by their field names; else None."""
+    """The normalisation that a library applies, recognised by the names of its statistics'
+    fields.
+    """
     fields = moments.state if isinstance(moments, Inert) else moments
     if not isinstance(fields, Mapping):
         return None
@@ -59,11 +61,11 @@ def normalizer_of(moments: Any) -> Normalizer | None:
     return None
 
 
-def own_entry(saved: Any) -> Normalizer | None:
-    """The statistics in the first of `ENTRIES` that the checkpoint has."""
+def known_entry(saved: Any) -> Normalizer | None:
+    """The statistics in the first of `STATISTICS_ENTRIES` that the checkpoint has."""
     if not isinstance(saved, Mapping):
         return None
-    return next(filter(None, (normalizer_of(saved.get(key)) for key in ENTRIES)), None)
+    return next(filter(None, (normalizer_of(saved.get(key)) for key in STATISTICS_ENTRIES)), None)
 
 
 def unknown_entries(saved: Any) -> list[str]:
@@ -77,7 +79,7 @@ def unknown_entries(saved: Any) -> list[str]:
         if isinstance(key, str)
         and isinstance(value, Mapping | Inert | Tensor | list)
         and _LIKE_STATISTICS.search(key)
-        and not (OF_OTHER_VALUES.search(key) or "." in key or key.endswith("log_std"))
+        and not (NON_OBSERVATION_STATISTICS.search(key) or "." in key or key.endswith("log_std"))
     ]
 
 
