@@ -31,7 +31,7 @@ needs_field = pytest.mark.skipif(not (SHARED / "field").is_dir(), reason="needs 
 def test_real_robot_logs_open(name, episodes, steps):
     data = load_trajectories(SHARED / "field" / name)
     assert (len(data), data.steps) == (episodes, steps)
-    assert all("videos" in warning for warning in data.warnings)
+    assert all("also has observation.images" in warning for warning in data.warnings)
 
 
 @needs_field

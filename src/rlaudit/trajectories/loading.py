@@ -3,14 +3,14 @@
 import hashlib
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from rlaudit.core.errors import InputError, as_input_error
+from rlaudit.core.errors import InputError, as_input_error, one_line
 from rlaudit.settings.declaration import settings_of, with_settings
 from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import StrPath, existing, first_bytes, sha256
@@ -80,8 +80,18 @@ def load_trajectories(options: ReadOptions) -> Trajectories:
             preprocessing=found.preprocessing,
             read_with=keywords,
             person_column=found.person_column,
+            unread_warning=_unread_warning(path, found.unread),
             action_location=found.action_location,
         )
+
+
+def _unread_warning(path: Path, names: Sequence[str]) -> str | None:
+    if not names:
+        return None
+    return (
+        f"{path} also has {one_line(', '.join(names), limit=200)}, which were not read. Name "
+        "every part that the policy sees with --observation-columns, or give it named inputs."
+    )
 
 
 def _read_table(kind: str, path: Path, files: list[Path], options: ReadOptions) -> Contents:

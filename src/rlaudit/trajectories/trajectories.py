@@ -30,6 +30,8 @@ class Trajectory:
             so that every three-dimensional uint8 part was made channels-first, like an image.
         times: Shape (T,). For a table that was read with `observations_only`, its time column, or
             else its step column. Dates become seconds, and numbers keep the file's unit.
+        features: Its observations by name, for a policy with named inputs. Each has the steps
+            first. In a LeRobot dataset they are read on demand, and a camera is a lazy `Video`.
     """
 
     observations: Array
@@ -40,6 +42,7 @@ class Trajectory:
     terminated: bool = False
     layout_guessed: bool = field(default=False, repr=False)
     times: Array | None = field(default=None, repr=False)
+    features: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         for column in ("observations", "actions", "rewards"):
@@ -96,6 +99,8 @@ class Contents:
     preprocessing: Preprocessing | None = None
     person_column: str | None = None
     action_location: ActionLocation | None = None
+    unread: Sequence[str] = ()
+    """Columns and videos that seem to be observations, but are not in `Trajectory.observations`."""
 
 
 class Trajectories(Sequence[Trajectory]):
@@ -115,6 +120,7 @@ class Trajectories(Sequence[Trajectory]):
         read_with: The keywords of `load_trajectories` that give this set again.
         person_column: A column of their table that seems to name people with several episodes.
         action_location: Where their file stores the actions, if a copy of it can be written.
+        unread_warning: A warning that their file has further observations. It joins `warnings`.
     """
 
     def __init__(
@@ -133,6 +139,7 @@ class Trajectories(Sequence[Trajectory]):
         read_with: Mapping[str, Any] | None = None,
         person_column: str | None = None,
         action_location: ActionLocation | None = None,
+        unread_warning: str | None = None,
     ) -> None:
         episodes = list(episodes) if isinstance(episodes, Iterable) else [episodes]
         if not all(isinstance(episode, Trajectory) for episode in episodes):
@@ -144,6 +151,9 @@ class Trajectories(Sequence[Trajectory]):
         self.env_kwargs = dict(env_kwargs or {})
         self.env_wrappers = tuple(env_wrappers)
         self.warnings = tuple(warnings)
+        if unread_warning is not None and unread_warning not in warnings:
+            self.warnings += (unread_warning,)
+        self.unread_warning = unread_warning
         self.observation_names = tuple(observation_names)
         self.preprocessing = preprocessing
         self.read_with = dict(read_with or {})
@@ -183,6 +193,7 @@ class Trajectories(Sequence[Trajectory]):
             env_wrappers=self.env_wrappers,
             observation_names=self.observation_names,
             warnings=self.warnings,
+            unread_warning=self.unread_warning,
             observations_only=not self.has_actions,
             person_column=self.person_column,
             preprocessing=self.preprocessing,

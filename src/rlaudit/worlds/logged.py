@@ -1,14 +1,16 @@
 """What a log says about its environment and its layout, fitted to a policy."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
 
+from rlaudit.core.errors import InputError, one_line
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Joined, Space, is_image, shape_of
+from rlaudit.policies.spaces import Array, Joined, Space, is_image, network_shape, shape_of
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.arcade import register_arcade
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for, settings_from_file
@@ -39,6 +41,81 @@ def environment_with_log(
         )
         return replace(environment, notices=(*environment.notices, notice))
     return environment
+
+
+def has_inputs_by_name(space: Space | None, data: Trajectories) -> TypeGuard[Joined]:
+    """Whether a policy's inputs are to be matched to the features of `data` by their names."""
+    if not isinstance(space, Joined) or not data[0].features:
+        return False
+    if all(name in data[0].features for name in space.parts):
+        return True
+    # Other names are matched by position if the sizes agree. Otherwise `features_for` explains.
+    return data[0].observations.shape[1:] != space.shape
+
+
+def features_for(space: Joined, episode: Trajectory, source: str) -> dict[str, Any]:
+    """The episode's feature for each input of `space`. Videos are not decoded yet."""
+    features = {}
+    for name, part in space.parts.items():
+        label = one_line(name, limit=100)
+        if name not in episode.features:
+            raise InputError(
+                f"The policy takes '{label}', but {source} has only "
+                f"{one_line(', '.join(episode.features), limit=300)}. Give the dataset that it was "
+                "trained on, with the same feature names."
+            )
+        values = episode.features[name]
+        shapes = [shape_of(part)]
+        if is_image(part):
+            channels, height, width = network_shape(part)
+            shapes = [(height, width, channels), (channels, height, width)]
+        if values.shape not in [(len(episode), *shape) for shape in shapes]:
+            raise InputError(
+                f"'{label}' in episode {episode.id} of {source} has shape {values.shape}, but the "
+                f"policy needs {(len(episode), *shapes[0])}. Give the dataset that it was "
+                "trained on."
+            )
+        if isinstance(values, np.ndarray) and not np.isfinite(values).all():
+            raise InputError(
+                f"'{label}' in episode {episode.id} of {source} has NaN or infinite values. "
+                "Repair or remove that episode."
+            )
+        features[name] = values
+    return features
+
+
+def joined_by_name(
+    space: Joined, data: Trajectories, max_values: int | None = None
+) -> Trajectories:
+    """`data` with the observations that `space` names, subsampled to at most `max_values`."""
+    stride = 1 if max_values is None else math.ceil(data.steps * space.shape[0] / max_values)
+    episodes = []
+    start = 0
+    for episode in data:
+        steps = np.arange(start, len(episode), stride)
+        start = (start - len(episode)) % stride
+        if len(steps):
+            features = features_for(space, episode, data.name)
+            episodes.append(
+                replace(
+                    episode,
+                    observations=space.join({name: x[steps] for name, x in features.items()}),
+                    actions=episode.actions[steps],
+                    rewards=None if episode.rewards is None else episode.rewards[steps],
+                    times=None if episode.times is None else episode.times[steps],
+                    layout_guessed=False,
+                    features={},
+                )
+            )
+    warnings = [text for text in data.warnings if text != data.unread_warning]
+    if stride > 1:
+        warnings.append(f"To limit memory, one step in {stride:,} of {data.name} was used.")
+    joined = data.subset(episodes, data.name)
+    joined.sha256 = data.sha256
+    joined.observation_names = ()
+    joined.warnings = tuple(warnings)
+    joined.unread_warning = None
+    return joined
 
 
 def logged_observations(episode: Trajectory, space: Space) -> Array:

@@ -16,12 +16,12 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.fitting import logged_space
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import TIME_FEATURE, Policy
-from rlaudit.policies.spaces import Array, Space, describe, shape_of, unbounded
+from rlaudit.policies.spaces import Array, Space, describe, is_image, shape_of, unbounded
 from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.loading import as_trajectories, load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
-from rlaudit.worlds.logged import logged_observations
+from rlaudit.worlds.logged import has_inputs_by_name, joined_by_name, logged_observations
 from rlaudit.worlds.rollouts import play
 from rlaudit.worlds.wrappers import time_left
 
@@ -29,6 +29,8 @@ StatesLike = Trajectories | StrPath | Array
 """A log: loaded, a path, or one episode's observations with the steps first."""
 LONGEST_EPISODE = 5000
 ENOUGH_STEPS = 5000
+MAX_CAMERA_VALUES = 2**26
+"""The most observed values that are decoded from a dataset with video: 256 MB as floats."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,11 @@ def states_for(
         episode = Trajectory(states, np.zeros((len(np.atleast_1d(states)), 0)))
         states = Trajectories([episode], name="the array of states", observations_only=True)
     data = as_trajectories(states)
+    if has_inputs_by_name(policy.observation_space, data):
+        has_cameras = any(map(is_image, policy.observation_space.parts.values()))
+        data = joined_by_name(
+            policy.observation_space, data, MAX_CAMERA_VALUES if has_cameras else None
+        )
     space = logged_space(policy, data[0].observations)
     episodes = [logged_observations(episode, space) for episode in data]
     if environment and TIME_FEATURE in policy.origin.wrappers and _lacks_one(episodes[0], space):

@@ -1,7 +1,7 @@
-"""LeRobot's datasets: version 2 has a Parquet file an episode, and version 3 packs many.
+"""LeRobot datasets: version 2 has one Parquet file per episode, and version 3 packs many in each.
 
 Each row says which episode it belongs to, so the metadata is only checked against the rows. No
-path is ever taken from it.
+path is ever taken from it. `lerobot_features.py` reads the features by name, videos included.
 """
 
 import json
@@ -15,6 +15,12 @@ from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.settings.tables import ReadOptions
 from rlaudit.storage.files import read_limited
 from rlaudit.trajectories.detection import matching_files
+from rlaudit.trajectories.formats.lerobot_features import (
+    DOWNLOAD_AGAIN,
+    Dataset,
+    EpisodeFeatures,
+    inside,
+)
 from rlaudit.trajectories.formats.parquet import read_columns, read_parquet
 from rlaudit.trajectories.limits import MemoryBudget
 from rlaudit.trajectories.trajectories import Contents
@@ -23,14 +29,16 @@ Shard = tuple[int, ...]
 """The numbers in a data file's path: its chunk and file, or in version 2 its episode alone."""
 
 _MAX_METADATA = 2**24
-_CURE = "Download or convert the dataset again."
 
 
 def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Contents:
     if not files:
-        raise InputError(f"{folder} has LeRobot's metadata but no Parquet files. {_CURE}")
-    with as_input_error(f"The metadata in {folder / 'meta'} is damaged", _CURE):
-        info = json.loads(read_limited(folder / "meta" / "info.json", _MAX_METADATA))
+        raise InputError(f"{folder} has LeRobot's metadata but no Parquet files. {DOWNLOAD_AGAIN}")
+    with as_input_error(f"The metadata in {folder / 'meta'} is damaged", DOWNLOAD_AGAIN):
+        episode_files = matching_files(folder, "meta/episodes/*/*.parquet")
+        for file in (*files, *episode_files):
+            inside(folder, file)
+        info = json.loads(_read_metadata(folder, "info.json"))
         version = str(info["codebase_version"])
         if not version.startswith(("v2.", "v3.")):
             raise InputError(
@@ -38,14 +46,18 @@ def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Conte
                 "read. Convert it, or name one of its Parquet files."
             )
         packed = version.startswith("v3.")
-        stated = _packed_episodes(folder) if packed else _single_episodes(folder)
-        videos = [k for k, v in info.get("features", {}).items() if v.get("dtype") == "video"]
+        stated = _packed_episodes(episode_files) if packed else _single_episodes(folder)
+        dataset = Dataset(folder, files, episode_files if packed else [], info)
+        videos = [name for name, x in dataset.features.items() if x.get("dtype") == "video"]
 
     found = read_parquet(folder, options, files)
-    lengths, warnings = dict[int, int](), []
+    lengths: dict[int, int] = {}
+    warnings = []
     for file in files:
         numbers = tuple(map(int, re.findall(r"\d+", f"{file.parent.name}/{file.stem}")))
-        indices, counts = np.unique(_whole(file, ["episode_index"])[0], return_counts=True)
+        indices, counts = np.unique(
+            _integer_columns(file, ["episode_index"])[0], return_counts=True
+        )
         for index, count in zip(indices.tolist(), counts.tolist(), strict=True):
             lengths[index] = lengths.get(index, 0) + count
             if index in stated and stated[index][1] != (numbers if packed else numbers[-1:]):
@@ -55,9 +67,17 @@ def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Conte
                     "loader may have trained on other ones."
                 )
     warnings[1:] = _other_mismatches(folder, lengths, stated)
-    if videos and options.observation_columns is None:
-        warnings.append(f"The videos of {folder} ({', '.join(videos[:5])}) were not read.")
-    return replace(found, warnings=[*warnings, *found.warnings])
+    episodes = found.episodes
+    # With other episodes or another order of the rows, the features would not line up with them.
+    if not (options.episode_column or options.step_column or options.preprocess):
+        by_id = {str(index): EpisodeFeatures(dataset, index) for index in lengths}
+        episodes = [replace(x, features=by_id.get(x.id, {})) for x in episodes]
+    unread = [*found.unread, *videos] if options.observation_columns is None else []
+    return replace(found, episodes=episodes, warnings=[*warnings, *found.warnings], unread=unread)
+
+
+def _read_metadata(folder: Path, name: str) -> bytes:
+    return read_limited(inside(folder, folder / "meta" / name), _MAX_METADATA)
 
 
 def _other_mismatches(
@@ -67,7 +87,7 @@ def _other_mismatches(
         if lengths[index] != stated[index][0]:
             raise InputError(
                 f"Episode {index} of {folder} has {lengths[index]} rows, but its metadata says "
-                f"{stated[index][0]}. {_CURE}"
+                f"{stated[index][0]}. {DOWNLOAD_AGAIN}"
             )
     warnings = []
     if absent := stated.keys() - lengths.keys():
@@ -84,22 +104,22 @@ def _other_mismatches(
 
 
 def _single_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
-    lines = read_limited(folder / "meta" / "episodes.jsonl", _MAX_METADATA).splitlines()
+    lines = _read_metadata(folder, "episodes.jsonl").splitlines()
     rows = (json.loads(line) for line in lines if line.strip())
     return {int(r["episode_index"]): (int(r["length"]), (int(r["episode_index"]),)) for r in rows}
 
 
-def _packed_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
+def _packed_episodes(files: list[Path]) -> dict[int, tuple[int, Shard]]:
     names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
     return {
         index: (length, (chunk, number))
-        for file in matching_files(folder, "meta/episodes/*/*.parquet")
-        for index, length, chunk, number in _whole(file, names).T.tolist()
+        for file in files
+        for index, length, chunk, number in _integer_columns(file, names).T.tolist()
     }
 
 
-def _whole(file: Path, names: list[str]) -> np.typing.NDArray[np.int64]:
-    """Columns of whole numbers, shape (names, rows)."""
+def _integer_columns(file: Path, names: list[str]) -> np.typing.NDArray[np.int64]:
+    """Columns of integers, shape (names, rows)."""
     table = read_columns(file, names, MemoryBudget(file, file))
     values = [np.ravel(table[name].to_pylist()) for name in names]
     return np.array(values).astype(np.int64, casting="same_kind")

@@ -133,13 +133,15 @@ class Header:
                 f"The columns of {self.file} were read as observations, except "
                 f"{', '.join(unread[:8])}. To choose others, use --observation-columns."
             ]
-        unread = [name for name in unread if re.match(r"(?i)obs(ervations?)?[\W_]", name)]
-        if unread and options.observation_columns is None:
-            return [
-                f"{self.file} also has {', '.join(unread[:5])}, which were not read. If the "
-                "policy sees them, name every part with --observation-columns."
-            ]
         return []
+
+    def unread_observations(self, layout: Layout, options: ReadOptions) -> list[str]:
+        """Columns that are named like observations but were not read, unless the user chose."""
+        if options.observation_columns is not None or not self.names_observations(options):
+            return []
+        return [
+            name for name in self.unread(layout) if re.match(r"(?i)obs(ervations?)?[\W_]", name)
+        ]
 
     def _find_role(self, role: str, named: str | Sequence[str] | None) -> list[int]:
         find = self._vector if role in VECTOR_ROLES else self._by_name

@@ -90,6 +90,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         observation_names=names,
         has_columns=True,
         preprocessing=table.preprocessing,
+        unread=table.header.unread_observations(layout, options),
         person_column=person_column(table, arrays["row"][last]),
         action_location=ActionLocation(
             columns=layout.get("actions", ()),
