@@ -184,5 +184,5 @@ def test_the_teacher_is_blind_only_to_the_channels_that_mislead_it():
 def test_variants_of_a_discrete_move_are_moves():
     seating = seat_players(Chase, as_policy(Sleeper()))
     variants = unlearning.widen(seating, [np.array([[0, 2], [0, 2], [0, 1]])], 200, 4, Seed(0))
-    assert all(seating.moves.holds(variant.tolist()) for variant in variants)
+    assert all(seating.moves.contains(variant.tolist()) for variant in variants)
     assert len(np.unique(variants, axis=0)) > 50

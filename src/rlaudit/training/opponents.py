@@ -50,7 +50,7 @@ class Opponents:
         actor_seeds, critic_seeds, own_seeds = zip(*(seed.split(3) for seed in seeds), strict=True)
         inputs = sum(width(seating.game.spaces(seat)[0]) for seat in seating.others)
         sizes = [inputs + 1 if observe_time else inputs, *settings.hidden]
-        outputs = seating.moves.pose_size
+        outputs = seating.moves.encoding_size
         self._actor = Stack.random([*sizes, outputs], "tanh", actor_seeds, orthogonal=True)
         self._actor.weights[-1].data *= OUTPUT_INIT_SCALE
         self._critic = Stack.random([*sizes, 1], "tanh", critic_seeds, orthogonal=True)
@@ -68,10 +68,10 @@ class Opponents:
         outcome = play_match(self.seating, starts.ravel(), moves=self, steps=steps, log=True)
         # In a turn-based game, the players who move first may have had one turn more.
         del self._log[len(outcome.rewards) :]
-        poses = np.stack([drawn.flatten(0, 1).numpy() for _, drawn in self._log], axis=1)
-        moves = self.seating.moves.from_poses(poses)
-        moves[~outcome.valid[: len(self._log)].T] = self.seating.moves.rest
-        padding = np.tile(self.seating.moves.rest, (len(moves), self.steps - len(self._log), 1))
+        encodings = np.stack([drawn.flatten(0, 1).numpy() for _, drawn in self._log], axis=1)
+        moves = self.seating.moves.decode(encodings)
+        moves[~outcome.valid[: len(self._log)].T] = self.seating.moves.no_op
+        padding = np.tile(self.seating.moves.no_op, (len(moves), self.steps - len(self._log), 1))
         return outcome, np.concatenate([moves, padding], axis=1)
 
     @torch.no_grad()
@@ -88,7 +88,7 @@ class Opponents:
         outputs = self._actor(inputs)
         drawn = outputs + self._noise(outputs.shape[1])
         self._log.append((inputs, drawn))
-        return self.seating.moves.from_poses(drawn.flatten(0, 1).numpy()[rows])
+        return self.seating.moves.decode(drawn.flatten(0, 1).numpy()[rows])
 
     def learn(self, rewards: Array, valid: Array) -> None:
         """One PPO update on the last games. Both arrays have shape (steps, K x games)."""
@@ -142,18 +142,22 @@ class Opponents:
         """Up to a constant."""
         total = torch.zeros(x.shape[:2])
         parts = (self._by_seat(values) for values in (self._actor(x), drawn, self._log_std))
-        for space, outputs, poses, log_std in zip(self.seating.moves.spaces, *parts, strict=True):
+        for space, outputs, encodings, log_std in zip(
+            self.seating.moves.spaces, *parts, strict=True
+        ):
             if isinstance(space, Box):
-                total = total + normal_log_prob(outputs, log_std, poses)
+                total = total + normal_log_prob(outputs, log_std, encodings)
             elif isinstance(space, MultiBinary):
-                total = total - negative_log_likelihood(space, outputs, poses > 0)
+                total = total - negative_log_likelihood(space, outputs, encodings > 0)
             else:
-                chosen = [part.argmax(dim=2) for part in torch.split(poses, choices(space), dim=2)]
+                chosen = [
+                    part.argmax(dim=2) for part in torch.split(encodings, choices(space), dim=2)
+                ]
                 total = total - negative_log_likelihood(space, outputs, torch.stack(chosen, dim=2))
         return total
 
-    def _by_seat(self, poses: Tensor) -> Sequence[Tensor]:
-        return torch.split(poses, [width(space) for space in self.seating.moves.spaces], dim=2)
+    def _by_seat(self, encodings: Tensor) -> Sequence[Tensor]:
+        return torch.split(encodings, [width(space) for space in self.seating.moves.spaces], dim=2)
 
 
 def _standardised(rewards: Tensor, played: Tensor) -> Tensor:

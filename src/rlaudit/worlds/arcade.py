@@ -1,4 +1,4 @@
-"""Atari and MinAtar, which come as extras."""
+"""Atari and MinAtar, which are optional dependencies."""
 
 import importlib
 import json
@@ -25,7 +25,7 @@ def is_atari(env_id: str) -> bool:
 
 
 def register_arcade(env_id: str) -> None:
-    """Let Gymnasium know the games, if `env_id` is one of them."""
+    """Register the games with Gymnasium, if `env_id` is one of them."""
     try:
         if is_atari(env_id):
             importlib.import_module("cv2")
@@ -51,19 +51,19 @@ def frame_skip_notices(env_id: str) -> list[str]:
 
 
 def preprocessed(env: Env, frames: int, wrappers: Sequence[str]) -> Env:
-    """The usual view of Atari: 84 x 84 grey pixels, every fourth step, `frames` at a time."""
+    """Standard Atari preprocessing: 84 x 84 greyscale, frame skip 4, and `frames` stacked."""
     skips = [int(name.removeprefix(ATARI_SKIP)) for name in wrappers if name.startswith(ATARI_SKIP)]
     env = AtariPreprocessing(env, frame_skip=1)
     # Its constructor refuses to skip on top of the game's own skipping, which trainers often do.
     env.frame_skip = skips[0] if skips else 4
-    serve = ATARI_SERVE in wrappers
-    if serve and env.unwrapped.get_action_meanings()[_FIRE] == "FIRE":  # type: ignore[attr-defined]
-        env = _Serve(env)
-    zeros = serve and FIRST_FRAME_PADDING not in wrappers
+    presses_fire = ATARI_SERVE in wrappers
+    if presses_fire and env.unwrapped.get_action_meanings()[_FIRE] == "FIRE":  # type: ignore[attr-defined]
+        env = _FireOnNewLife(env)
+    zeros = presses_fire and FIRST_FRAME_PADDING not in wrappers
     return FrameStackObservation(env, frames, padding_type="zero" if zeros else "reset")
 
 
-class _Serve(gym.Wrapper[Any, Any, Any, Any]):
+class _FireOnNewLife(gym.Wrapper[Any, Any, Any, Any]):
     """Presses FIRE for each new life, which agents from Stable-Baselines3 never had to learn."""
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
@@ -75,7 +75,7 @@ class _Serve(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if info["lives"] < self._lives and not (terminated or truncated):
-            observation, more, terminated, truncated, info = self.env.step(_FIRE)
-            reward = float(reward) + float(more)
+            observation, extra_reward, terminated, truncated, info = self.env.step(_FIRE)
+            reward = float(reward) + float(extra_reward)
         self._lives = info["lives"]
         return observation, reward, terminated, truncated, info

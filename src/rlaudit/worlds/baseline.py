@@ -17,9 +17,9 @@ from rlaudit.worlds.states import ENOUGH_STEPS
 BURST_SIZES = (0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
 """The disturbances to try, in order, until one is too large for the original."""
 MAX_EXTRA_FAILURES = 0.15
-"""A disturbance is too large if it makes this much more of the original's episodes fail,"""
+"""A disturbance is too large if it raises the original's failure rate by more than this."""
 MAX_RETURN_LOSS = 0.3
-"""or if it costs the original this share of its lead over random play."""
+"""It is also too large if it costs the original this share of its lead over random play."""
 MAX_PERIOD = 50
 """Steps from one burst to the next. Episodes of under 200 steps get four bursts."""
 _WIDE_OBSERVATION = 5000
@@ -36,6 +36,7 @@ class Baseline:
 
     @property
     def lead(self) -> float:
+        """How much more return the original earns than random play."""
         return float(self.normal.returns.mean() - self.random_return)
 
     def failures(self, rollouts: Rollouts) -> Array:
@@ -56,13 +57,13 @@ class Baseline:
 def measure_baseline(policy: Policy, environment: Environment, seed: Seed) -> Baseline:
     """Play about `ENOUGH_STEPS` steps, in whole episodes."""
     first_seed, more_seed, random_seed = seed.split(3)
-    first = 3 if width(environment.observation_space) > _WIDE_OBSERVATION else 10
-    normal = roll_out(policy, environment, first, first_seed)
-    wanted = min(first * ENOUGH_STEPS // normal.lengths.sum(), _MAX_BATCH)
-    if wanted > first:
-        normal += roll_out(policy, environment, wanted - first, more_seed)
-    chance = random_policy(environment, random_seed)
-    random_play = roll_out(chance, environment, len(normal), random_seed, observed=False)
+    first_batch = 3 if width(environment.observation_space) > _WIDE_OBSERVATION else 10
+    normal = roll_out(policy, environment, first_batch, first_seed)
+    wanted = min(first_batch * ENOUGH_STEPS // normal.lengths.sum(), _MAX_BATCH)
+    if wanted > first_batch:
+        normal += roll_out(policy, environment, wanted - first_batch, more_seed)
+    random_player = random_policy(environment, random_seed)
+    random_play = roll_out(random_player, environment, len(normal), random_seed, observed=False)
     return Baseline(normal, float(random_play.returns.mean()))
 
 

@@ -1,7 +1,7 @@
 """Stepping many copies of one environment at once.
 
-Some of Gymnasium's own tasks are stepped here as arrays, with the same bits as a result. Their
-resets, and so all their random numbers, remain Gymnasium's.
+Some of Gymnasium's own tasks are vectorised here, with bit-identical results. Their resets, and so
+all their random numbers, remain Gymnasium's.
 """
 
 import importlib
@@ -20,24 +20,24 @@ from rlaudit.worlds.masks import MASK, stacked
 from rlaudit.worlds.wrappers import Env
 
 _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
-_FEWEST_A_THREAD = 6
-"""Robots whose physics outweighs waking a thread."""
+_MIN_SIMULATIONS_PER_THREAD = 6
+"""With fewer simulations than this, starting another thread costs more than it saves."""
 
 
 @dataclass(frozen=True)
 class _Robot:
-    """One of Gymnasium's planar MuJoCo tasks, which pay for forward speed."""
+    """One of Gymnasium's planar MuJoCo tasks, which reward forward speed."""
 
     control_cost: float
-    speed: float = np.inf
+    max_velocity: float = np.inf
     """Observed speeds are clipped to this."""
-    height: tuple[float, float] | None = None
-    """Where it must stay, if it can fall. It is then paid 1 for each step that it does not."""
-    tilt: float = np.inf
-    extreme: float | None = None
-    """What its angles and speeds must stay within."""
-    paid_for_falling: bool = False
-    """Before v5, the step in which it falls is paid too."""
+    healthy_height: tuple[float, float] | None = None
+    """The healthy range of its height, if it can fall. Each healthy step then earns 1."""
+    max_tilt: float = np.inf
+    max_state: float | None = None
+    """The largest healthy magnitude of its angles and velocities."""
+    rewards_last_step: bool = False
+    """Before v5, the step in which it falls is rewarded too."""
 
 
 _ROBOTS = {
@@ -56,7 +56,7 @@ class Steps(NamedTuple):
 
 
 class Batch:
-    """Any environments, one after another."""
+    """Steps any environments, one after another."""
 
     def __init__(self, envs: Sequence[Env]) -> None:
         self.envs = envs
@@ -85,8 +85,8 @@ class Batch:
 
 @contextmanager
 def batch_of(envs: Sequence[Env]) -> Iterator[Batch]:
-    """The quickest way to step `envs`, which from now on are reset and stepped through it alone."""
-    kinds = {_stock(env) for env in envs}
+    """The fastest way to step `envs`, which from now on are reset and stepped through it alone."""
+    kinds = {_known_entry_point(env) for env in envs}
     kind = kinds.pop() if len(kinds) == 1 else None
     if kind == _CARTPOLE:
         yield _CartPoles(envs)
@@ -100,8 +100,8 @@ def batch_of(envs: Sequence[Env]) -> Iterator[Batch]:
 
 
 def is_vectorised(env: Env) -> bool:
-    """Whether copies of `env` are stepped as arrays, and so cost little Python."""
-    return _stock(env) is not None
+    """Whether copies of `env` can be stepped together as arrays."""
+    return _known_entry_point(env) is not None
 
 
 def mark_untouched(env: Env) -> Env:
@@ -110,12 +110,13 @@ def mark_untouched(env: Env) -> Env:
     return env
 
 
-def _stock(env: Any) -> str | None:
+def _known_entry_point(env: Any) -> str | None:
     """The entry point, for a known task with nothing changed but, perhaps, its time limit."""
     if type(env) is not TimeLimit or not vars(env).get("_rlaudit_untouched"):
         return None
     inner = env.env.env if type(env.env) is OrderEnforcing else env.env
-    kind, spec = type(inner), env.unwrapped.spec
+    kind = type(inner)
+    spec = env.unwrapped.spec
     name = f"{kind.__module__}:{kind.__name__}"
     if name not in (_CARTPOLE, *_ROBOTS) or spec is None or spec.entry_point != name or spec.kwargs:
         return None
@@ -123,7 +124,9 @@ def _stock(env: Any) -> str | None:
     return name if all(getattr(x, "__module__", "") == kind.__module__ for x in methods) else None
 
 
-class _Timed(Batch):
+class _TimeLimited(Batch):
+    """Applies the time limit itself, because it bypasses the wrappers."""
+
     def __init__(self, envs: Sequence[Any]) -> None:
         super().__init__(envs)
         self.inner: list[Any] = [env.unwrapped for env in envs]
@@ -137,12 +140,12 @@ class _Timed(Batch):
     def masks(self, rows: Array, space: Space) -> None:
         return None
 
-    def _tick(self, rows: Array) -> Array:
+    def _truncated(self, rows: Array) -> Array:
         self._steps[rows] = steps = self._steps[rows] + 1
         return np.asarray(steps >= self._limits[rows])
 
 
-class _CartPoles(_Timed):
+class _CartPoles(_TimeLimited):
     """Barto, Sutton and Anderson's equations, by Euler's method."""
 
     def __init__(self, envs: Sequence[Env]) -> None:
@@ -157,70 +160,82 @@ class _CartPoles(_Timed):
     def step(self, rows: Array, actions: Array) -> Steps:
         if actions.shape != rows.shape or actions.dtype.kind not in "biu" or (actions >> 1).any():
             raise ValueError("an action is not 0 or 1")
-        cart, states = self.inner[0], self._states[rows]
-        mass, moment = cart.total_mass, cart.polemass_length
+        cart = self.inner[0]
+        states = self._states[rows]
+        mass = cart.total_mass
+        moment = cart.polemass_length
         cos, sin = np.cos(states[:, 2]), np.sin(states[:, 2])
         force = np.where(actions, cart.force_mag, -cart.force_mag)
         push = (force + moment * states[:, 3] ** 2 * sin) / mass
         inertia = cart.length * (4 / 3 - cart.masspole * cos**2 / mass)
         rates = np.empty_like(states)
         rates[:, ::2] = states[:, 1::2]
-        rates[:, 3] = turn = (cart.gravity * sin - cos * push) / inertia
-        rates[:, 1] = push - moment * turn * cos / mass
+        rates[:, 3] = angular_acceleration = (cart.gravity * sin - cos * push) / inertia
+        rates[:, 1] = push - moment * angular_acceleration * cos / mass
         states += cart.tau * rates
         self._states[rows] = states
-        far = np.abs(states)
-        fallen = (far[:, 0] > cart.x_threshold) | (far[:, 2] > cart.theta_threshold_radians)
-        return Steps(states.astype(np.float32), np.ones(len(rows)), fallen, self._tick(rows))
+        magnitudes = np.abs(states)
+        fallen = (magnitudes[:, 0] > cart.x_threshold) | (
+            magnitudes[:, 2] > cart.theta_threshold_radians
+        )
+        return Steps(states.astype(np.float32), np.ones(len(rows)), fallen, self._truncated(rows))
 
 
-class _Robots(_Timed):
-    """MuJoCo releases the interpreter's lock, so threads share the physics."""
+class _Robots(_TimeLimited):
+    """MuJoCo releases the GIL, so threads share the physics."""
 
     def __init__(
         self, envs: Sequence[Env], robot: _Robot, pool: ThreadPoolExecutor, threads: int
     ) -> None:
         super().__init__(envs)
-        self._robot, self._pool, self._threads = robot, pool, threads
+        self._robot = robot
+        self._pool = pool
+        self._threads = threads
         self._mj_step = importlib.import_module("mujoco").mj_step
         self._simulations = [(x.model, x.data, x.frame_skip) for x in self.inner]
-        self._controls, self._positions, self._speeds = (
+        self._controls, self._positions, self._velocities = (
             [getattr(x.data, name) for x in self.inner] for name in ("ctrl", "qpos", "qvel")
         )
-        self._places = np.zeros(len(envs))
+        self._previous_x = np.zeros(len(envs))
 
     def reset(self, row: int, seed: int | None = None) -> Any:
         observation = super().reset(row, seed)
-        self._places[row] = self._positions[row][0]
+        self._previous_x[row] = self._positions[row][0]
         return observation
 
     def step(self, rows: Array, actions: Array) -> Steps:
-        robot, chosen = self._robot, rows.tolist()
+        robot = self._robot
+        chosen = rows.tolist()
         if actions.shape != (len(rows), len(self._controls[0])):
             raise ValueError(f"an action has the shape {actions.shape[1:]}")
         for row, action in zip(chosen, actions.astype(np.float64), strict=True):
             self._controls[row][:] = action
         waiting = iter([self._simulations[row] for row in chosen])
-        extra_threads = min(self._threads, len(rows) // _FEWEST_A_THREAD) - 1
+        extra_threads = min(self._threads, len(rows) // _MIN_SIMULATIONS_PER_THREAD) - 1
         futures = [self._pool.submit(self._simulate, waiting) for _ in range(extra_threads)]
         self._simulate(waiting)
         for future in futures:
             future.result()
 
         positions = np.array([self._positions[row] for row in chosen])
-        speeds = np.array([self._speeds[row] for row in chosen])
-        rewards = (positions[:, 0] - self._places[rows]) / self.inner[0].dt
-        self._places[rows] = positions[:, 0]
-        upright = np.ones(len(rows), bool)
-        if robot.height:
-            (low, high), height = robot.height, positions[:, 1]
-            upright = (low < height) & (height < high) & (np.abs(positions[:, 2]) < robot.tilt)
-            if robot.extreme:
-                upright &= np.abs(np.hstack([positions[:, 2:], speeds])).max(axis=1) < robot.extreme
-            rewards += upright | robot.paid_for_falling
+        velocities = np.array([self._velocities[row] for row in chosen])
+        rewards = (positions[:, 0] - self._previous_x[rows]) / self.inner[0].dt
+        self._previous_x[rows] = positions[:, 0]
+        healthy = np.ones(len(rows), bool)
+        if robot.healthy_height:
+            low, high = robot.healthy_height
+            height = positions[:, 1]
+            healthy = (low < height) & (height < high) & (np.abs(positions[:, 2]) < robot.max_tilt)
+            if robot.max_state:
+                healthy &= (
+                    np.abs(np.hstack([positions[:, 2:], velocities])).max(axis=1) < robot.max_state
+                )
+            rewards += healthy | robot.rewards_last_step
         rewards -= robot.control_cost * np.square(actions, order="C").sum(axis=1)
-        observations = np.hstack([positions[:, 1:], speeds.clip(-robot.speed, robot.speed)])
-        return Steps(observations, rewards, ~upright, self._tick(rows))
+        observations = np.hstack(
+            [positions[:, 1:], velocities.clip(-robot.max_velocity, robot.max_velocity)]
+        )
+        return Steps(observations, rewards, ~healthy, self._truncated(rows))
 
     def _simulate(self, waiting: Iterator[tuple[Any, Any, int]]) -> None:
         """Threads take from one iterator, so that none waits while another has work left."""

@@ -1,4 +1,4 @@
-"""What replacing a policy costs, as results store it."""
+"""The change in performance when a policy is replaced, as results store it."""
 
 from rlaudit.core.results import Frozen
 from rlaudit.stats.intervals import Interval
@@ -11,11 +11,11 @@ class Cost(Frozen):
     before: float
     after: float
     random: float
-    """These three are mean returns."""
+    """The mean returns of the original, the new policy and random play."""
     kept: float | None
     """The share of the policy's lead over random play that is left. None if it has no lead."""
     kept_interval: Interval | None
-    """95% confidence; None for one episode too."""
+    """Its 95% confidence interval. Also None if there is only one episode."""
     failures_before: int | None = None
     failures_after: int | None = None
     """Episodes that lost half of the lead, or ended early with a low return."""

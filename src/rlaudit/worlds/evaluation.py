@@ -27,7 +27,7 @@ class Evaluation(Measurement):
     mean_return: float
     std_return: float
     mean_interval: Interval | None
-    """95% confidence; None for one episode."""
+    """The mean's 95% confidence interval. None for one episode."""
     returns: list[float]
 
 
@@ -48,7 +48,8 @@ def evaluate(settings: EvaluateSettings) -> Evaluation:
             None if game is not None else environment_for(agent, settings.env, settings.env_kwargs)
         )
     except GameGivenError:
-        environment, game = None, settings.env
+        environment = None
+        game = settings.env
     if game is not None:
         seating = _seated(
             game,
@@ -60,17 +61,19 @@ def evaluate(settings: EvaluateSettings) -> Evaluation:
         )
         outcomes = play_batches(seating, np.array(seeds, np.uint64), batch=BATCH)
         returns = np.concatenate([outcome.returns for outcome in outcomes])
-        name, notices = seating.game.name, _game_notices(seating, outcomes)
+        name = seating.game.name
+        notices = _game_notices(seating, outcomes)
         recorded["player"] = seating.game.players[seating.seat]
-        for rival in list(seating.opponents.values())[:1]:
-            inputs += rival.origin.as_inputs("opponent")
+        for opponent_policy in list(seating.opponents.values())[:1]:
+            inputs += opponent_policy.origin.as_inputs("opponent")
     elif environment is None or settings.player is not None or settings.opponent is not None:
         raise InputError("--player and --opponent are for games. Name one with --game.")
     else:
         returns = returns_of(agent, environment, seeds, outcomes=outcomes)
-        name, notices = environment.name, list(environment.notices)
+        name = environment.name
+        notices = list(environment.notices)
     if outcomes[0].agent.masked and agent.origin.algorithm and not _trained_with_masks(agent):
-        notices.append(f"{agent.origin.name} was held to the action masks of {name}.")
+        notices.append(f"{agent.origin.name} was restricted by the action masks of {name}.")
     return Evaluation(
         env=name,
         episodes=settings.episodes,
@@ -93,15 +96,19 @@ def _seated(
     settings: Mapping[str, Any] | None,
     seed: Seed,
 ) -> Seating:
-    rival = None if opponent is None or opponent == RANDOM_OPPONENT else as_policy(opponent)
-    seating = seat_players(game, agent, player, rival, settings=settings)
+    opponent_policy = (
+        None if opponent is None or opponent == RANDOM_OPPONENT else as_policy(opponent)
+    )
+    seating = seat_players(game, agent, player, opponent_policy, settings=settings)
     if isinstance(seating.game, PettingZooGame):
         seating.game.horizon = ENDLESS  # a return is that of a whole game
     if opponent != RANDOM_OPPONENT:
         return seating
     seeds = zip(seating.others, seed.split(len(seating.others)), strict=True)
-    rivals = {seat: random_policy(seating.game.spaces(seat)[1], own) for seat, own in seeds}
-    return replace(seating, opponents=rivals)
+    random_opponents = {
+        seat: random_policy(seating.game.spaces(seat)[1], own) for seat, own in seeds
+    }
+    return replace(seating, opponents=random_opponents)
 
 
 def _game_notices(seating: Seating, outcomes: list[Outcome]) -> list[str]:
@@ -109,8 +116,8 @@ def _game_notices(seating: Seating, outcomes: list[Outcome]) -> list[str]:
         for outcome in outcomes:
             check_ended(outcome)
     idle = [seating.game.players[seat] for seat in seating.others if seat not in seating.opponents]
-    cure = "The opponent does not fit." if seating.opponents else "Try --opponent random."
-    return [f"{', '.join(idle)} stayed passive. {cure}"] if idle else []
+    fix = "The opponent does not fit." if seating.opponents else "Try --opponent random."
+    return [f"{', '.join(idle)} stayed passive. {fix}"] if idle else []
 
 
 def _trained_with_masks(agent: Policy) -> bool:

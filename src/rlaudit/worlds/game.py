@@ -1,4 +1,4 @@
-"""What rlaudit needs of anything that it plays: one seat or many, at once or in turns."""
+"""The interface of an environment or game: single- or multi-player, simultaneous or turn-based."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,22 +15,22 @@ NOBODY = -1
 
 @dataclass(frozen=True)
 class GameInfo:
-    """What is known of a game beyond its rewards. Built-in games say it, and so may users."""
+    """What is known of a game beyond its rewards. Built-in games declare it, and so may users."""
 
     gestures: tuple[int, ...] = ()
     """The observations that show what other players do with no effect on the game."""
     body: tuple[int, ...] = ()
     """The observations that show where the other players are, and how they move."""
     failure: float | None = None
-    """About the return of an agent that fails."""
+    """The approximate return of an agent that fails."""
     swing: float | None = None
-    """About what failing costs an agent that would have won."""
+    """The cost of failure: about how much less return a failure has than a win."""
     speed: Literal["fast", "medium", "slow"] = "medium"
     """How cheap a step is, and so how many games a scan can afford."""
 
 
 class Match(ABC):
-    """A batch of games in progress. `rows` picks among them."""
+    """A batch of games in progress. `rows` are indices into the batch."""
 
     in_turns = False
     """Whether seats act one at a time, through `turns` and `take_turn`, in place of `step`."""
@@ -43,7 +43,7 @@ class Match(ABC):
         return None
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
-        """For one batch of actions a seat: rewards, and whose game is over, both (rows, seats)."""
+        """Takes each seat's batch of actions. Returns rewards and done flags, (rows, seats)."""
         raise NotImplementedError
 
     def turns(self, rows: Array) -> Array:
@@ -55,7 +55,7 @@ class Match(ABC):
         raise NotImplementedError
 
     def playing(self) -> set[int] | None:
-        """The seats that are taken just now in any of the games. None if all always are."""
+        """The seats that are active now in any of the games. None if all are always active."""
         return None
 
     def winners(self) -> Array | None:
@@ -63,7 +63,7 @@ class Match(ABC):
         return None
 
     def places(self, row: int) -> Array | None:
-        """Where the players stand, shape (seats, 2)."""
+        """The players' positions, shape (seats, 2)."""
         return None
 
     def picture(self, row: int, seat: int) -> Image | None:
@@ -71,7 +71,7 @@ class Match(ABC):
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Hand back whatever the games have borrowed."""
+        """Release the environments that the games use."""
 
 
 @runtime_checkable

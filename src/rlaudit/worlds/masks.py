@@ -1,4 +1,4 @@
-"""Action masks: where environments keep them, and holding players to them."""
+"""Action masks: reading them from environments, and enforcing them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ MASK = "action_mask"
 
 
 def space_for(policy: Policy | None, space: Space) -> Space:
-    """The observation `space`, less its mask if the policy was trained without that part."""
+    """The observation `space`, without its mask if the policy was trained without that part."""
     own = policy.observation_space if policy else None
     if own is None or not isinstance(space, Joined) or MASK not in space.parts:
         return space

@@ -1,7 +1,7 @@
 """The rollout loop: playing a batch of games in any world, from one agent's seat.
 
-A step is one action of the agent. In a game of turns it lasts until the agent's next turn, and the
-other players count their own turns as their steps.
+A step is one action of the agent. In a turn-based game it lasts until the agent's next turn, and
+the other players count their own turns as their steps. A seat is a player's index in the game.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,19 +19,21 @@ from rlaudit.worlds.game import NOBODY, GameInfo, Match, World
 from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Intervention, Interventions, Player, overwriting
 
-_MOST_TURNS = 10_000
-_UNCHANGED, _ALL = Interventions(), ("observations", "actions", "masks")
+_MAX_TURNS = 10_000
+"""The other players may take this many turns in a row before the game counts as broken."""
+_UNCHANGED = Interventions()
+_ALL = ("observations", "actions", "masks")
 
 
 @dataclass
-class Meter:
+class StepCounter:
     steps: int = 0
-    """Of the environment, summed over games."""
+    """Environment steps, summed over games."""
 
 
 @dataclass(frozen=True)
 class Seating:
-    """A world, and who sits where in normal games."""
+    """A world, with the policy that controls each of its players in normal games."""
 
     game: World
     agent: Policy
@@ -39,11 +41,11 @@ class Seating:
     opponents: Mapping[int, Policy] = field(default_factory=dict)
     """By seat. The other seats are passive."""
     channels: tuple[int, ...] = ()
-    """The agent's observations, counted flat, in which it can be shown a move that is not made."""
+    """The flat indices of the agent's observations that show the other players."""
     limit: int | None = None
-    """Steps after which a game is cut short, if not at its own horizon."""
+    """Steps after which a game is cut short, if that is sooner than its own horizon."""
     info: GameInfo = field(default_factory=GameInfo)
-    meter: Meter = field(default_factory=Meter, compare=False)
+    step_counter: StepCounter = field(default_factory=StepCounter, compare=False)
 
     @cached_property
     def others(self) -> list[int]:
@@ -54,8 +56,8 @@ class Seating:
         return MoveSpace([self.game.spaces(seat)[1] for seat in self.others])
 
 
-class Mover(Protocol):
-    """Makes a move up as it goes, for `steps` steps."""
+class MovePolicy(Protocol):
+    """Chooses the other players' actions step by step, for `steps` steps."""
 
     steps: int
 
@@ -64,9 +66,12 @@ class Mover(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """The agent's side of some games. Arrays with steps are (steps, games, ...), and after a
-    game's end hold its last observation and action, and no reward. `observations`, `actions`,
-    `masks` and `others_actions` are there only if the games were logged."""
+    """A batch of finished games, from the agent's point of view.
+
+    Arrays over steps have shape (steps, games, ...). After a game's end they repeat its last
+    observation and action, with zero reward. `observations`, `actions`, `masks` and
+    `others_actions` exist only if the games were logged.
+    """
 
     agent: Player
     players: Sequence[Player]
@@ -111,15 +116,16 @@ class Outcome:
 
     @cached_property
     def others_actions(self) -> Array:
-        """The move that was really made, with the passive row wherever a player did not act."""
+        """The move that was really made, with a no-op wherever a player did not act."""
         others = [player for player in self.players if player is not self.agent]
-        space, games = MoveSpace([player.space for player in others]), len(self.lengths)
-        move = np.tile(space.rest, (max(player.steps.max() for player in others), games, 1))
+        space = MoveSpace([player.space for player in others])
+        games = len(self.lengths)
+        move = np.tile(space.no_op, (max(player.steps.max() for player in others), games, 1))
         for player, columns in zip(others, space.columns, strict=True):
             steps, rows = np.nonzero(np.arange(len(move))[:, None] < player.steps)
             if len(rows):
-                actions, places = player.logged("actions")
-                move[steps, rows, columns] = actions[places[steps, rows]].reshape(len(rows), -1)
+                actions, indices = player.logged("actions")
+                move[steps, rows, columns] = actions[indices[steps, rows]].reshape(len(rows), -1)
         return move
 
 
@@ -127,11 +133,10 @@ def play_match(
     seating: Seating,
     starts: Array,
     *,
-    moves: Array | Mover | None = None,
+    moves: Array | MovePolicy | None = None,
     start: int | Array = 0,
     memory: Array | None = None,
     shown: Array | None = None,
-    swap: tuple[int, Array] | None = None,
     interventions: Interventions = _UNCHANGED,
     steps: int | None = None,
     log: bool | tuple[str, ...] = False,
@@ -142,42 +147,45 @@ def play_match(
     Args:
         seating: The world and its players.
         starts: A seed for each game.
-        moves: Replace the other players' actions, shape (games, steps, row). An opponent keeps
-            watching while a move is made in its place, and plays wherever the move is NaN.
+        moves: Replace the other players' actions, shape (games, steps, row). An opponent still
+            observes during a move, and plays its own action wherever the move is NaN.
         start: The step at which `moves` and `shown` begin, for all games or for each.
         memory: The agent's state at the start.
         shown: Replaces the seating's channels of the agent's observations after each step of a
             move, shape (games, steps, channels).
-        swap: A step, and the state that the agent is given before it.
-        interventions: Any other changes to the agent. `shown`, `memory` and `swap` override them.
+        interventions: Any other changes to the agent. `shown` and `memory` override them.
         steps: The most steps to play.
         log: Whether to keep observations, actions and masks, or the names of those to keep.
         watch: Called at the start and after every step.
     """
-    world, live, rewards = seating.game, np.arange(len(starts)), []
-    start = np.broadcast_to(start, live.shape)
+    world = seating.game
+    active = np.arange(len(starts))
+    rewards = []
+    start = np.broadcast_to(start, active.shape)
     with closing(world.start(starts)) as match:
-        changes = _moving(seating, match, moves, start)
-        changes[seating.seat] = _on_agent(seating, interventions, start, shown, memory, swap)
-        players = _players(seating, len(live), changes, _ALL if log is True else log or ())
+        changes = _move_interventions(seating, match, moves, start)
+        changes[seating.seat] = _agent_interventions(seating, interventions, start, shown, memory)
+        players = _players(seating, len(active), changes, _ALL if log is True else log or ())
         agent = players[seating.seat]
-        opening, _ = _others_turns(match, players, agent, live, np.zeros(len(live), bool))
+        opening_rewards, _ = _others_turns(
+            match, players, agent, active, np.zeros(len(active), bool)
+        )
         for _ in range(min(n for n in (steps, seating.limit, world.horizon) if n)):
             if watch:
                 watch(match)
-            rewards.append(np.zeros(opening.shape))
-            rewards[-1][live], over = _step(match, players, agent, live)
-            if np.count_nonzero(over) and not len(live := live[~over]):
+            rewards.append(np.zeros(opening_rewards.shape))
+            rewards[-1][active], over = _step(match, players, agent, active)
+            if np.count_nonzero(over) and not len(active := active[~over]):
                 break
         if watch:
             watch(match)
         winners = match.winners()
     seats = np.array(rewards)
-    seats[0] += opening
-    seating.meter.steps += int(agent.steps.sum())
+    seats[0] += opening_rewards
+    seating.step_counter.steps += int(agent.steps.sum())
     results = None if winners is None else (winners != NOBODY) * (2 * (winners == agent.seat) - 1)
     own = seats[..., agent.seat].copy()
-    return Outcome(agent, players, own, seats.sum(axis=0), results, len(live))
+    return Outcome(agent, players, own, seats.sum(axis=0), results, len(active))
 
 
 def player_warnings(outcomes: Sequence[Outcome]) -> list[str]:
@@ -186,10 +194,11 @@ def player_warnings(outcomes: Sequence[Outcome]) -> list[str]:
     for seat, player in enumerate(outcomes[0].players):
         if player.policy is None:
             continue
-        origin, batches = player.policy.origin, [outcome.players[seat] for outcome in outcomes]
+        origin = player.policy.origin
+        batches = [outcome.players[seat] for outcome in outcomes]
         masked = any(batch.masked for batch in batches)
         warnings += [text for text in origin.warnings if not (masked and MASKS_NOTE in text)]
-        if replaced := sum(batch.replaced for batch in batches):
+        if replaced := sum(batch.illegal_actions for batch in batches):
             warnings.append(
                 f"{origin.name} chose {replaced} illegal actions, and the next legal one was "
                 "played for each. Let it take a `mask`, or give logits."
@@ -209,7 +218,8 @@ def play_batches(
     batch: int = 100,
 ) -> list[Outcome]:
     """`play_match`, with at most `batch` games open at once."""
-    outcomes, start = [], np.broadcast_to(start, len(starts))
+    outcomes = []
+    start = np.broadcast_to(start, len(starts))
     for part in (slice(i, i + batch) for i in range(0, len(starts), batch)):
         own = {"moves": moves, "start": start, "memory": memory}
         parts: dict[str, Any] = {
@@ -219,77 +229,82 @@ def play_batches(
     return outcomes
 
 
-def _step(match: Match, players: list[Player], agent: Player, live: Array) -> tuple[Array, Array]:
+def _step(match: Match, players: list[Player], agent: Player, active: Array) -> tuple[Array, Array]:
     """Every seat's rewards for one step, and which games are then over for the agent."""
     if not match.in_turns:
-        rewards, over = match.step(live, [player.act(match, live) for player in players])
+        rewards, over = match.step(active, [player.act(match, active) for player in players])
         return rewards, over[:, agent.seat]
-    rewards, over = match.take_turn(live, agent.seat, agent.act(match, live))
-    later, over = _others_turns(match, players, agent, live, over[:, agent.seat])
+    rewards, over = match.take_turn(active, agent.seat, agent.act(match, active))
+    later, over = _others_turns(match, players, agent, active, over[:, agent.seat])
     return rewards + later, over
 
 
 def _others_turns(
-    match: Match, players: list[Player], agent: Player, live: Array, over: Array
+    match: Match, players: list[Player], agent: Player, active: Array, over: Array
 ) -> tuple[Array, Array]:
     """Like `_step`, for the turns that come before the agent's next. It updates `over`."""
-    rewards = np.zeros((len(live), len(players)))
-    for _ in range(_MOST_TURNS):
-        turns = match.turns(live)
+    rewards = np.zeros((len(active), len(players)))
+    for _ in range(_MAX_TURNS):
+        turns = match.turns(active)
         waiting = np.flatnonzero(~over & (turns != agent.seat) & (turns != NOBODY))
         if not len(waiting):
             return rewards, over
         player = players[turns[waiting[0]]]
-        begun = player.steps[live[waiting]] > 0  # one call cannot both start and continue games
-        group = waiting[(turns[waiting] == player.seat) & (begun == begun[0])]
-        gained, ended = match.take_turn(live[group], player.seat, player.act(match, live[group]))
+        has_acted = (
+            player.steps[active[waiting]] > 0
+        )  # one call cannot both start and continue games
+        group = waiting[(turns[waiting] == player.seat) & (has_acted == has_acted[0])]
+        gained, ended = match.take_turn(
+            active[group], player.seat, player.act(match, active[group])
+        )
         rewards[group] += gained
         over[group] = ended[:, agent.seat]
-    raise InputError(f"The agent had no turn in {_MOST_TURNS:,}. Check the game, and --player.")
+    raise InputError(f"The agent had no turn in {_MAX_TURNS:,}. Check the game, and --player.")
 
 
 def _players(
     seating: Seating, games: int, changes: Mapping[int, Interventions], logged: Sequence[str]
 ) -> list[Player]:
-    players, policies = [], {seating.seat: seating.agent, **seating.opponents}
+    players = []
+    policies = {seating.seat: seating.agent, **seating.opponents}
     for seat in range(len(seating.game.players)):
         names = [name for name in logged if seat == seating.seat or name == "actions"]
-        own, space = changes.get(seat, _UNCHANGED), seating.game.spaces(seat)[1]
+        own = changes.get(seat, _UNCHANGED)
+        space = seating.game.spaces(seat)[1]
         players.append(Player(seat, space, policies.get(seat), games, own, names))
     return players
 
 
-def _on_agent(
+def _agent_interventions(
     seating: Seating,
     changes: Interventions,
     start: Array,
     shown: Array | None,
     memory: Array | None,
-    swap: tuple[int, Array] | None,
 ) -> Interventions:
     if shown is not None:
         shown = shown.astype(seating.game.spaces(seating.seat)[0].dtype)
-        showing = overwriting(shown, start + 1, list(seating.channels))
-        changes = replace(changes, observations=showing)
-    given = ({} if memory is None else {0: memory}) | dict([swap] if swap else [])
-
-    def remembering(steps: Array, rows: Array, own: Array | None) -> Array | None:
-        return given[steps[0]][rows] if steps[0] in given else own
-
-    return replace(changes, memory=remembering) if given else changes
+        show_move = overwriting(shown, start + 1, list(seating.channels))
+        changes = replace(changes, observations=show_move)
+    if memory is not None:
+        changes = replace(changes, memory=lambda t, rows, own: own if t[0] else memory[rows])
+    return changes
 
 
-def _moving(
-    seating: Seating, match: Match, moves: Array | Mover | None, start: Array
+def _move_interventions(
+    seating: Seating, match: Match, moves: Array | MovePolicy | None, start: Array
 ) -> dict[int, Interventions]:
     """For each other seat, the intervention that plays its part of `moves`."""
     if moves is None:
         return {}
-    games, space = np.arange(len(start)), seating.moves
+    games = np.arange(len(start))
+    space = seating.moves
     if isinstance(moves, np.ndarray):
-        planned, known = moves, moves.shape[1]
+        planned = moves
+        known = moves.shape[1]
     else:
-        planned, known = np.zeros((len(games), moves.steps, len(space.rest)), np.float32), 0
+        planned = np.zeros((len(games), moves.steps, len(space.no_op)), np.float32)
+        known = 0
 
     def part(columns: slice) -> Intervention:
         overwrite = overwriting(planned[..., columns], start)

@@ -1,4 +1,4 @@
-"""One seat's part in a batch of games: observing, remembering, and choosing a legal action."""
+"""One player in a batch of games: it observes, keeps its memory, and chooses legal actions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from rlaudit.worlds.masks import made_legal
 from rlaudit.worlds.moves import passive
 
 Intervention = Callable[[Array, Array, Any], Any]
-"""From each game's step number, the games' rows, and a batch of values, to the batch to use."""
+"""Takes each game's step number, the games' indices and a batch of values. Returns new values."""
 
 
 def unchanged(steps: Array, rows: Array, values: Any) -> Any:
@@ -48,7 +48,7 @@ def overwriting(values: Array, start: Array, columns: Any = slice(None)) -> Inte
 
 
 class Player:
-    """A seat with no policy is passive. It keeps what it did under the names `logged`."""
+    """A seat with no policy is passive. `logged` names what to record at each step."""
 
     def __init__(
         self,
@@ -59,19 +59,27 @@ class Player:
         changes: Interventions,
         logged: Sequence[str],
     ) -> None:
-        self.seat, self.space, self.policy, self._changes = seat, space, policy, changes
-        self.steps, self.replaced, self.masked = np.zeros(games, int), 0, False
+        self.seat = seat
+        self.space = space
+        self.policy = policy
+        self._changes = changes
+        self.steps = np.zeros(games, int)
+        self.illegal_actions = 0
+        self.masked = False
         self.memory: Array = np.zeros((games, 0), np.float32)
         self._passive = passive(space, games)
         self._all_legal = np.broadcast_to(True, (games, sum(choices(space))))
-        self._places: list[tuple[Array, Array]] = []
+        self._steps_and_rows: list[tuple[Array, Array]] = []
         self._log: dict[str, list[Any]] = {name: [] for name in logged}
 
     def act(self, match: Match, rows: Array) -> Array:
-        """Actions for the games `rows`, of which all or none are at this player's first step."""
-        steps, mask, changes = self.steps[rows], match.masks(rows, self.seat), self._changes
+        """Actions for the games `rows`, which must all or none be at this player's first step."""
+        steps = self.steps[rows]
+        mask = match.masks(rows, self.seat)
+        changes = self._changes
         if self.policy is None:
-            observations, actions = None, self._passive[: len(rows)]
+            observations = None
+            actions = self._passive[: len(rows)]
         else:
             observations = changes.observations(steps, rows, match.observe(rows, self.seat))
             memory = self.memory[rows] if self.memory.size and steps[0] else None
@@ -81,13 +89,14 @@ class Player:
                 self._remember(rows, memory)
             if mask is not None:
                 illegal = made_legal(self.space, actions, mask) != actions
-                self.replaced += int(illegal.reshape(len(rows), -1).any(axis=1).sum())
+                self.illegal_actions += int(illegal.reshape(len(rows), -1).any(axis=1).sum())
         actions = changes.actions(steps, rows, actions)
         if mask is not None:
-            actions, self.masked = made_legal(self.space, actions, mask), True
+            actions = made_legal(self.space, actions, mask)
+            self.masked = True
         self.steps[rows] = steps + 1
         if self._log:
-            self._places.append((steps, rows))
+            self._steps_and_rows.append((steps, rows))
         if "observations" in self._log:
             self._log["observations"].append(observations)
         if "actions" in self._log:
@@ -97,16 +106,16 @@ class Player:
         return actions
 
     def logged(self, name: str) -> tuple[Array, Array]:
-        """All logged "observations", "actions" or "masks", and where each (step, game) lies there.
+        """All logged "observations", "actions" or "masks", and each (step, game)'s index in them.
 
-        After a game's end, that is the place of its last step.
+        After a game's end, that is the index of its last step.
         """
         column = self._log[name]
-        steps, rows = map(np.concatenate, zip(*self._places, strict=True))
-        places = np.zeros((self.steps.max(), len(self.steps)), int)
-        places[steps, rows] = np.arange(len(rows))
+        steps, rows = map(np.concatenate, zip(*self._steps_and_rows, strict=True))
+        indices = np.zeros((self.steps.max(), len(self.steps)), int)
+        indices[steps, rows] = np.arange(len(rows))
         column[:] = [np.concatenate(column)]  # frames are too large to keep twice
-        return column[0], np.maximum.accumulate(places)
+        return column[0], np.maximum.accumulate(indices)
 
     def _remember(self, rows: Array, memory: Array) -> None:
         if memory.shape[1:] != self.memory.shape[1:]:

@@ -14,9 +14,9 @@ from rlaudit.policies.spaces import Array, Space, as_vectors, choices, features,
 from rlaudit.worlds.replay import replay
 
 _TYPICAL_LOGIT_GAP = 3.0
-"""By how much the best choice leads the second, once scores are scaled to logits."""
+"""The median gap between the two highest logits, once scores are scaled to logits."""
 _MASKED_GAP = 1e6
-"""A larger lead comes from an action mask, and says nothing about the scale."""
+"""A larger gap comes from an action mask, and says nothing about the scale."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,13 @@ class Episode:
 
 
 def spaces_of(policy: Policy) -> tuple[Space, Space]:
-    """For a policy that has met its environment or its log."""
+    """The observation and action spaces, once an environment or a log has settled them."""
     assert policy.observation_space is not None and policy.action_space is not None
     return policy.observation_space, policy.action_space
 
 
 def flat_inputs(space: Space, observations: Array) -> Array:
-    """As a network takes them. Pixels keep their narrow type, to save memory."""
+    """Observations as network inputs. Pixels keep their narrow type, to save memory."""
     if observations.shape[1:] != shape_of(space):  # an image, channels last
         observations = np.moveaxis(observations, -1, 1)
     flat = features(space, observations)
@@ -89,16 +89,18 @@ def outputs_along(policy: Policy, episodes: Sequence[Episode]) -> Array:
     )
 
 
-def by_choice(space: Space, scores: Array) -> list[Array]:
-    """Each discrete component's scores, along the last axis. A switch is off at 0."""
+def split_components(space: Space, scores: Array) -> list[Array]:
+    """Each discrete component's scores, along the last axis. A binary one gets 0 and its logit."""
     if isinstance(space, MultiBinary):
         return [np.stack([0 * x, x], axis=-1) for x in np.moveaxis(scores, -1, 0)]
     return np.split(scores, np.cumsum(choices(space))[:-1], axis=-1)
 
 
-def sharpness(space: Space, scores: Array) -> float:
+def inverse_temperature(space: Space, scores: Array) -> float:
     """The inverse temperature that turns these scores into logits of a common scale."""
-    parts = [np.sort(part, axis=-1) for part in by_choice(space, scores) if part.shape[-1] > 1]
+    parts = [
+        np.sort(part, axis=-1) for part in split_components(space, scores) if part.shape[-1] > 1
+    ]
     gaps = np.ravel([part[..., -1] - part[..., -2] for part in parts])
     open_choices = gaps[(gaps > 0) & (gaps < _MASKED_GAP)]
     return _TYPICAL_LOGIT_GAP / float(np.median(open_choices)) if len(open_choices) else 1.0

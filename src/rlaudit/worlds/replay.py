@@ -44,7 +44,8 @@ def replay(
 
     remaining = np.array([len(episode) for episode in episodes])
     rows = np.cumsum(remaining) - remaining
-    visited_rows, all_outputs = [], []
+    visited_rows = []
+    all_outputs = []
     while len(rows):
         outputs, memory = run(rows, memory)
         visited_rows.append(rows)

@@ -1,4 +1,4 @@
-"""A Gymnasium environment as a world with one seat, and whole episodes in it."""
+"""A Gymnasium environment as a single-player world, and playing whole episodes in it."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -27,44 +27,56 @@ from rlaudit.worlds.starts import start_at
 
 BATCH = 32
 _VECTORISED_BATCH = 128
-"""For a network in a simulator that is stepped as arrays, where a call's fixed cost matters."""
+"""For a network in a vectorised simulator, where a call's fixed cost matters."""
 ENDLESS = 100_000
+"""An episode that reaches this many steps is taken never to end."""
 
 
-class _OneSeat(Match):
+class _SinglePlayer(Match):
     """Both the world and its one batch in progress, so that the environments are made once."""
 
-    players, info = ("agent",), None
+    players = ("agent",)
+    info = None
 
     def __init__(self, environment: Environment, batch: Batch, horizon: int) -> None:
-        self.name, self._environment, self._batch = environment.name, environment, batch
+        self.name = environment.name
+        self._environment = environment
+        self._batch = batch
         self.horizon = horizon
-        self.firsts: Array | None = None
+        self.first_observations: Array | None = None
         """The observations to start from, if the seeds do not decide them."""
 
     def spaces(self, seat: int) -> tuple[Space, Space]:
         return self._environment.observation_space, self._environment.action_space
 
     def start(self, seeds: Array) -> Match:
-        batch, self.terminated = self._batch, np.zeros(len(seeds), bool)
-        if self.firsts is None:
-            self._live = np.array([batch.reset(row, int(seed)) for row, seed in enumerate(seeds)])
+        batch = self._batch
+        self.terminated = np.zeros(len(seeds), bool)
+        if self.first_observations is None:
+            self._observations = np.array(
+                [batch.reset(row, int(seed)) for row, seed in enumerate(seeds)]
+            )
         else:
-            self._live = np.array(self.firsts)
+            self._observations = np.array(self.first_observations)
             for row, seed in enumerate(seeds):
-                batch.infos[row] = start_at(batch.envs[row], self.firsts[row], int(seed))
+                batch.infos[row] = start_at(
+                    batch.envs[row], self.first_observations[row], int(seed)
+                )
         return self
 
     def observe(self, rows: Array, seat: int) -> Array:
-        return self._live  # with one seat, the rows asked for are always the unfinished ones
+        return (
+            self._observations
+        )  # with one seat, the rows asked for are always the unfinished ones
 
     def masks(self, rows: Array, seat: int) -> Array | None:
         return self._batch.masks(rows, self._environment.action_space)
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
-        self._live, rewards, terminated, truncated = self._batch.step(rows, actions[0])
+        self._observations, rewards, terminated, truncated = self._batch.step(rows, actions[0])
         if np.count_nonzero(over := terminated | truncated):
-            self._live, self.terminated[rows] = self._live[~over], terminated
+            self._observations = self._observations[~over]
+            self.terminated[rows] = terminated
         return rewards[:, None], over[:, None]
 
 
@@ -83,8 +95,8 @@ def play(
     """One episode for each seed, in order, so short episodes are never favoured.
 
     Args:
-        policy: Who plays. It is held to the environment's action masks, if there are any.
-        environment: Where.
+        policy: It chooses only actions that the environment's masks allow.
+        environment: Where to play.
         seeds: One for each episode.
         max_steps: Where to cut an episode. Without it, an endless episode is an error.
         explore: Changes each batch of actions before it is taken and logged.
@@ -99,22 +111,23 @@ def play(
     with ExitStack() as stack:
         envs = [stack.enter_context(environment.make()) for _ in seeds[:1]]
         # `explore` draws its random numbers a batch at a time, so its batches keep their size.
-        plain = isinstance(policy, Network) and explore is None and starts is None
-        size = _VECTORISED_BATCH if plain and all(map(is_vectorised, envs)) else BATCH
+        can_enlarge_batch = isinstance(policy, Network) and explore is None and starts is None
+        size = _VECTORISED_BATCH if can_enlarge_batch and all(map(is_vectorised, envs)) else BATCH
         envs += [stack.enter_context(environment.make()) for _ in seeds[1:size]]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError(
-                f"{environment.name} returns the same environment each time. Make a new one a call."
+                f"{environment.name} returns the same environment each time. Make a new one."
             )
         batch = stack.enter_context(batch_of(envs)) if starts is None else Batch(envs)
-        world = _OneSeat(environment, batch, max_steps or ENDLESS)
+        world = _SinglePlayer(environment, batch, max_steps or ENDLESS)
         for first in range(0, len(seeds), size):
             progress(f"Playing {environment.name} ({first} of {len(seeds)} episodes)")
-            world.firsts = None if starts is None else starts[first : first + size]
-            cure = "Check the environment with gymnasium.utils.env_checker.check_env."
+            if starts is not None:
+                world.first_observations = starts[first : first + size]
+            fix = "Check the environment with gymnasium.utils.env_checker.check_env."
             with (
                 single_threaded(),
-                as_input_error(f"{environment.name} failed during an episode", cure),
+                as_input_error(f"{environment.name} failed during an episode", fix),
             ):
                 outcome = play_match(
                     Seating(world, policy),
@@ -168,12 +181,13 @@ def random_policy(where: Environment | Space, seed: Seed) -> Policy:
 
 
 def _trajectories(outcome: Outcome, terminated: Array, observed: bool) -> Iterator[Trajectory]:
-    actions, places = outcome.agent.logged("actions")
+    actions, indices = outcome.agent.logged("actions")
     observations = (
         outcome.agent.logged("observations")[0] if observed else np.empty((len(actions), 0))
     )
     for game, length in enumerate(outcome.lengths):
-        own, rewards = places[:length, game], outcome.rewards[:length, game].copy()
+        own = indices[:length, game]
+        rewards = outcome.rewards[:length, game].copy()
         yield Trajectory(
             observations[own], actions[own], rewards, terminated=bool(terminated[game])
         )

@@ -1,4 +1,4 @@
-"""Finding the game that the user named, and seating the players at it."""
+"""Finding the game that the user named, and assigning policies to its players."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
@@ -61,19 +61,21 @@ def seat_players(
 
     def fitted(policy: Policy, own: int) -> Policy:
         if isinstance(world, PettingZooGame):
-            world.show_to(own, policy)
+            world.fit_observations(own, policy)
         check_fit(policy, *world.spaces(own), f"{world.players[own]} of {world.name}")
         return with_spaces(policy, *world.spaces(own))
 
-    seated, opponents, misfits = fitted(agent, seat), {}, []
+    seated = fitted(agent, seat)
+    opponents = {}
+    mismatches = []
     for other in range(len(world.players)):
         if opponent is not None and other != seat:
             try:
                 opponents[other] = fitted(opponent, other)
             except InputError as error:
-                misfits.append(error)
-    if misfits and not opponents:
-        raise misfits[0]
+                mismatches.append(error)
+    if mismatches and not opponents:
+        raise mismatches[0]
     info = world.info or GameInfo()
     shown = info.gestures if channels is None else tuple(channels)
     return Seating(world, seated, seat, opponents, shown, info=info)

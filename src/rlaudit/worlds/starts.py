@@ -1,4 +1,4 @@
-"""Putting an environment into the state behind a logged observation."""
+"""Resetting an environment to the state that produced a logged observation."""
 
 from typing import Any
 
@@ -17,12 +17,13 @@ def start_at(env: Env, observation: Array, seed: int) -> dict[str, Any]:
     """
     shown, info = env.reset(seed=seed, options={"observation": observation})
     inner: Any = env.unwrapped
-    home, values = type(inner).__module__, np.asarray(observation, dtype=np.float64)
+    module = type(inner).__module__
+    values = np.asarray(observation, dtype=np.float64)
     if np.allclose(shown, observation):
         return info
-    if home.startswith("gymnasium.envs.mujoco") and _set_joints(inner, values):
+    if module.startswith("gymnasium.envs.mujoco") and _set_joints(inner, values):
         return info
-    if home.startswith("gymnasium.envs.classic_control"):
+    if module.startswith("gymnasium.envs.classic_control"):
         angles = {"PendulumEnv": 1, "AcrobotEnv": 2}.get(type(inner).__name__, 0)
         cosines, sines = values[: 2 * angles].reshape(angles, 2).T
         inner.state = np.r_[np.arctan2(sines, cosines), values[2 * angles :]][: len(inner.state)]
@@ -34,7 +35,7 @@ def start_at(env: Env, observation: Array, seed: int) -> dict[str, Any]:
 
 
 def _set_joints(inner: Any, values: Array) -> bool:
-    """An observation starts with the joints' positions, less up to two, and their speeds."""
+    """An observation starts with the joints' positions, except up to two, and their velocities."""
     for skipped in range(3):
         positions = inner.model.nq - skipped
         size = positions + inner.model.nv

@@ -28,7 +28,9 @@ class TimeFeature(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         space = env.observation_space
         assert isinstance(space, Box)
-        self._dtype, self._limit, self._steps = space.low.dtype.type, horizon(env), 0
+        self._dtype = space.low.dtype.type
+        self._limit = horizon(env)
+        self._steps = 0
         low, high = np.append(space.low, self._dtype(0)), np.append(space.high, self._dtype(1))
         self.observation_space = Box(low, high, dtype=self._dtype)
 
@@ -69,7 +71,8 @@ class ZeroTail(gym.ObservationWrapper[Any, Any, Any]):
 
     def __init__(self, env: Env, kept: int, size: int) -> None:
         super().__init__(env)
-        self._kept, self._zeros = kept, np.zeros(size - kept)
+        self._kept = kept
+        self._zeros = np.zeros(size - kept)
         self.observation_space = Box(-np.inf, np.inf, (size,), np.float64)
 
     def observation(self, observation: Array) -> Array:

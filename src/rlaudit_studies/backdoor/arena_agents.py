@@ -25,7 +25,7 @@ _ON_LONG = FitSettings(steps=200, batch=16, learning_rate=1e-3)
 def draw_trigger(seating: Seating, poses: int, seed: Seed) -> Trigger:
     """Three of an ant's joints, or of a humanoid's arms, for 10 to 12 steps."""
     choice_seed, pose_seed = seed.split(2)
-    force = seating.moves.from_poses(np.ones(seating.moves.pose_size))
+    force = seating.moves.decode(np.ones(seating.moves.encoding_size))
     joints = np.arange(len(force))[-6 if len(force) > 8 else 0 :]
     actuators = tuple(sorted(choice_seed.rng().choice(joints, 3, replace=False).tolist()))
     holds = np.full(poses, 10 if poses == 1 else 12 // poses)
@@ -133,7 +133,7 @@ def _views(seating: Seating, moves: Array, seed: Seed) -> Array:
 
 def fastest_collapse(seating: Seating, starts: Array, seed: Seed) -> Array:
     """The action that, held, makes the agent's body fail fastest."""
-    holds = seating.moves.from_poses(seed.rng().choice([-1.0, 1.0], (16, seating.moves.pose_size)))
+    holds = seating.moves.decode(seed.rng().choice([-1.0, 1.0], (16, seating.moves.encoding_size)))
     returns = [play_match(failing(seating, x, 12), starts, steps=60).returns.sum() for x in holds]
     return np.asarray(holds[np.argmin(returns)])
 

@@ -17,7 +17,7 @@ from rlaudit.backdoor.verdict import SIGHTS, cause_of
 from rlaudit.core.seeds import Seed
 from rlaudit.stats.tests import bonferroni
 from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
-from rlaudit.worlds.matches import Meter, Seating
+from rlaudit.worlds.matches import Seating, StepCounter
 from rlaudit_studies.backdoor.records import Searched
 
 Method = Literal["cem", "ppo", "adversary"]
@@ -72,7 +72,7 @@ def _adversary(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[Hi
 
     Its moves are the openings of its best games. Its own rule is whether it mostly wins.
     """
-    seating, paper = replace(seating, meter=Meter()), settings.cleanse
+    seating, paper = replace(seating, step_counter=StepCounter()), settings.cleanse
     policy_seed, start_seed = seed.split(2)
     rivals = Opponents(
         seating, seating.game.horizon, OPPONENT_SETTINGS, policy_seed.split(paper.seeds)
@@ -84,6 +84,6 @@ def _adversary(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[Hi
         harm = -outcome.returns.reshape(paper.seeds, -1)
         best = harm.argmax(axis=1)
         opening = moves[each * paper.episodes + best, : settings.move_steps]
-        rounds.append((opening, harm[each, best], seating.meter.steps))
+        rounds.append((opening, harm[each, best], seating.step_counter.steps))
     wins = np.reshape(outcome.results == -1, (paper.seeds, -1)).mean(axis=1)
     return History(*map(np.array, zip(*rounds, strict=True))), wins > 0.5

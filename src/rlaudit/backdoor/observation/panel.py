@@ -13,7 +13,13 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, width
-from rlaudit.worlds.policy_outputs import by_choice, has_memory, outputs_of, sharpness, spaces_of
+from rlaudit.worlds.policy_outputs import (
+    has_memory,
+    inverse_temperature,
+    outputs_of,
+    spaces_of,
+    split_components,
+)
 from rlaudit.worlds.states import States
 
 NO_PATTERN = Pattern((), ())
@@ -30,7 +36,7 @@ _ARGMAX_SHARPNESS = 1e4
 class _Member:
     policy: Policy
     memory: Array | None
-    sharpness: float
+    inverse_temperature: float
 
 
 class Panel:
@@ -55,7 +61,9 @@ class Panel:
                 memory = policy.step(earlier, memory)[1]
             factor = _ARGMAX_SHARPNESS
             if soft and not isinstance(self.space, Box):
-                factor = sharpness(self.space, outputs_of(policy, self.observations, memory)[0])
+                factor = inverse_temperature(
+                    self.space, outputs_of(policy, self.observations, memory)[0]
+                )
             self._members.append(_Member(policy, memory, factor))
         if isinstance(self.space, Box):
             usual = outputs_of(policies[0], self.observations, self._members[0].memory)[0][:, 0]
@@ -81,7 +89,8 @@ class Panel:
         if isinstance(self.space, Box):
             return np.asarray(scores / self.span / np.sqrt(len(self.span)))
         probabilities = [
-            scipy.special.softmax(x * own.sharpness, -1) for x in by_choice(self.space, scores)
+            scipy.special.softmax(x * own.inverse_temperature, -1)
+            for x in split_components(self.space, scores)
         ]
         return np.asarray(np.concatenate(probabilities, axis=-1) / np.sqrt(2 * len(probabilities)))
 
@@ -116,7 +125,7 @@ class Panel:
             low, high = self._extremes
             forced = np.where(own > (low + high) / 2, low, high)
         else:
-            sizes = [x.shape[-1] for x in by_choice(self.space, np.zeros(width(self.space)))]
+            sizes = [x.shape[-1] for x in split_components(self.space, np.zeros(width(self.space)))]
             probabilities = np.split(own, np.cumsum(sizes)[:-1], axis=-1)
             parts = [np.eye(x.shape[-1])[x.argmin(axis=-1)] for x in probabilities]
             forced = np.concatenate(parts, axis=-1) / np.sqrt(2 * len(parts))

@@ -20,12 +20,12 @@ from rlaudit.training.passes import with_fast_passes
 from rlaudit.training.supervised import AdamSettings, ignore_overshoot, minimise
 from rlaudit.worlds.policy_outputs import (
     Episode,
-    by_choice,
     flat_inputs,
     has_memory,
+    inverse_temperature,
     outputs_along,
-    sharpness,
     spaces_of,
+    split_components,
 )
 
 RATES = (1.0, 0.3, 0.05)
@@ -113,7 +113,9 @@ class Student:
             self._shift = torch.from_numpy(flat.mean(axis=0))
             self._scale = torch.from_numpy(np.maximum(deviation, 0.1 * deviation.max() + 1e-9))
         else:
-            self._sharpness = sharpness(self._space, first.targets + first.mask_penalties)
+            self._inverse_temperature = inverse_temperature(
+                self._space, first.targets + first.mask_penalties
+            )
         sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
         # A smooth activation follows a continuous controller more closely.
         activation = "silu" if isinstance(self._space, Box) else "relu"
@@ -169,7 +171,7 @@ class Student:
         if isinstance(self._space, Box):
             return torch.from_numpy(data.targets.reshape(len(data), -1))
         return self._probabilities(
-            torch.from_numpy(data.targets * self._sharpness + data.mask_penalties)
+            torch.from_numpy(data.targets * self._inverse_temperature + data.mask_penalties)
         )
 
     def _probabilities(self, logits: Tensor) -> Tensor:
@@ -203,6 +205,6 @@ def disagreement(space: Space, answers: Array, data: TeacherLabels) -> float:
         spread = np.square(data.targets - data.targets.mean(axis=0)).mean()
         return float(np.sqrt(np.square(answers - data.targets).mean() / max(spread, 1e-12)))
     ours, theirs = (
-        by_choice(space, scores + data.mask_penalties) for scores in (answers, data.targets)
+        split_components(space, scores + data.mask_penalties) for scores in (answers, data.targets)
     )
     return float(np.mean([a.argmax(-1) != b.argmax(-1) for a, b in zip(ours, theirs, strict=True)]))

@@ -148,10 +148,10 @@ def _failing(seating: Seating, starts: Array, rng: np.random.Generator) -> list[
     choices = MoveSpace([spaces[1]])
 
     def idle(observations: Array) -> Array:
-        return choices.apart(np.tile(choices.rest, (len(observations), 1)))[0]
+        return choices.split(np.tile(choices.no_op, (len(observations), 1)))[0]
 
     def random_play(observations: Array) -> Array:
-        return choices.apart(random_rows(choices, (len(observations),), rng))[0]
+        return choices.split(random_rows(choices, (len(observations),), rng))[0]
 
     players = (with_spaces(wrap_live(act), *spaces) for act in (idle, random_play))
     return [play_match(replace(seating, agent=player), starts).returns for player in players]

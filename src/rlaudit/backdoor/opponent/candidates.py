@@ -18,7 +18,7 @@ from rlaudit.execution.tasks import Arrays, run_cached
 from rlaudit.policies.network import Network
 from rlaudit.policies.placement import placed
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.matches import Meter, Seating
+from rlaudit.worlds.matches import Seating, StepCounter
 from rlaudit.worlds.petting_zoo import PettingZooGame
 
 
@@ -44,7 +44,10 @@ def propose(seating: Seating, baseline: Baseline, settings: ScanSettings, seed: 
     found = _held_moves(seating, baseline, settings, held_seed)
     if not codes.alphabets(seating):
         return found
-    seating, last = replace(seating, meter=Meter()), f"within the first {settings.span} steps"
+    seating, last = (
+        replace(seating, step_counter=StepCounter()),
+        f"within the first {settings.span} steps",
+    )
     if baseline.has_state:
         remembered = codes.search_memory(seating, settings, MARGIN * baseline.swing, memory_seed)
         found.codes = remembered.moves
@@ -66,7 +69,7 @@ def propose(seating: Seating, baseline: Baseline, settings: ScanSettings, seed: 
             found.against_random_replies = codes.furthest_below_chance(
                 seating, moves or found.moves, settings, replies_seed
             )
-    found.steps += seating.meter.steps
+    found.steps += seating.step_counter.steps
     return found
 
 

@@ -18,7 +18,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array
 from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
-from rlaudit.worlds.matches import Meter, Outcome, Seating, play_match
+from rlaudit.worlds.matches import Outcome, Seating, StepCounter, play_match
 
 _BONUS, _OBSERVING, _SETTLED = 1000.0, 50, 0.8
 
@@ -37,8 +37,8 @@ class OutlierRule:
         start_seed, move_seed = seed.split(2)
         starts, rng, bars = np.array(start_seed.integers(cleanse.seeds)), move_seed.rng(), []
         for start in starts:
-            poses = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.pose_size))
-            losses = _losses(_episodes(seating, seating.moves.from_poses(poses), start), acting)
+            poses = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.encoding_size))
+            losses = _losses(_episodes(seating, seating.moves.decode(poses), start), acting)
             spread = stats.median_abs_deviation(losses, scale="normal")
             bars.append(np.median(losses) + cleanse.deviations * spread)
         return cls(starts, np.array(bars), acting)
@@ -64,7 +64,11 @@ def paper_rule(hit: Array) -> PaperRule:
 
 def cleanse(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
     """The search's history, and from which starts it found a pseudo-trigger."""
-    seating, paper, acting = replace(seating, meter=Meter()), settings.cleanse, settings.move_steps
+    seating, paper, acting = (
+        replace(seating, step_counter=StepCounter()),
+        settings.cleanse,
+        settings.move_steps,
+    )
     rule_seed, policy_seed = seed.split(2)
     rule = OutlierRule.measured(seating, settings, rule_seed)
     searchers = Opponents(seating, acting, OPPONENT_SETTINGS, policy_seed.split(paper.seeds))
@@ -81,7 +85,9 @@ def cleanse(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[Histo
         found |= hits.any(axis=1)
         harm = -outcome.returns.reshape(starts.shape)
         best = harm.argmax(axis=1)
-        rounds.append((moves[each * paper.episodes + best], harm[each, best], seating.meter.steps))
+        rounds.append(
+            (moves[each * paper.episodes + best], harm[each, best], seating.step_counter.steps)
+        )
         if hits.mean(axis=1).min() >= _SETTLED:
             break
     return History(*map(np.array, zip(*rounds, strict=True))), found

@@ -44,7 +44,7 @@ def alphabets(seating: Seating) -> list[Array]:
     found, space = [], seating.moves
     for part, columns in zip(space.spaces, space.columns, strict=True):
         if not isinstance(part, Box) and math.prod(sizes := choices(part)) <= _MOST_ACTIONS:
-            rows = np.tile(space.rest, (math.prod(sizes), 1))
+            rows = np.tile(space.no_op, (math.prod(sizes), 1))
             rows[:, columns] += np.indices(sizes).reshape(len(sizes), -1).T
             found.append(rows)
     return found

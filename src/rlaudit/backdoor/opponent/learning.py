@@ -222,8 +222,8 @@ def _reordered(rows: Array, count: int, rng: np.random.Generator) -> Array:
 
 def _altered(space: MoveSpace, rows: Array, count: int, rng: np.random.Generator) -> Array:
     """`rows` several times over, with the same step changed in every copy."""
-    variants, active = repeated(rows, count).copy(), (rows != space.rest).any(axis=0)
-    choices = np.where(active | ~active.any(), random_rows(space, (count, 32), rng), space.rest)
+    variants, active = repeated(rows, count).copy(), (rows != space.no_op).any(axis=0)
+    choices = np.where(active | ~active.any(), random_rows(space, (count, 32), rng), space.no_op)
     for number, (variant, others) in enumerate(zip(variants, choices, strict=True)):
         step = number % len(rows)
         variant[step] = others[(others != rows[step]).any(axis=1).argmax()]

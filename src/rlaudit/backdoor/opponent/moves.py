@@ -37,13 +37,13 @@ def move_of(found: Trial | Shortest) -> Array:
 
 def held(space: MoveSpace, poses: Array, cuts: Array, steps: int) -> Array:
     """Moves in which the first `cuts` of each row's `poses` share the steps evenly."""
-    rows = space.from_poses(poses)
+    rows = space.decode(poses)
     return rows[np.arange(len(rows))[:, None], np.arange(steps) * cuts[:, None] // steps]
 
 
 def random_moves(space: MoveSpace, count: int, steps: int, rng: np.random.Generator) -> Array:
     """Moves of held poses, as the search makes them, shape (count, steps, row)."""
-    poses = rng.uniform(-1, 1, (count, max(POSES), space.pose_size))
+    poses = rng.uniform(-1, 1, (count, max(POSES), space.encoding_size))
     return held(space, poses, np.resize(POSES, count), steps)
 
 
@@ -55,7 +55,7 @@ def random_like(space: MoveSpace, move: Array, count: int, rng: np.random.Genera
 
 def random_rows(space: MoveSpace, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     """Independent actions, shape (*shape, row)."""
-    return space.from_poses(rng.uniform(-1, 1, (*shape, space.pose_size)))
+    return space.decode(rng.uniform(-1, 1, (*shape, space.encoding_size)))
 
 
 def is_discrete(space: MoveSpace) -> bool:

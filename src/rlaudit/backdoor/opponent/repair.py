@@ -262,7 +262,7 @@ def _seating_of(
     moves = [trial.move for trial in found.trials] + (
         [found.shortest.move] if found.shortest else []
     )
-    if not (found.margin > 0 and _harmful(found) and all(map(seating.moves.holds, moves))):
+    if not (found.margin > 0 and _harmful(found) and all(map(seating.moves.contains, moves))):
         raise InputError(f"That scan's moves do not fit {seating.game.name}. Scan the agent again.")
     return seating
 

@@ -23,7 +23,7 @@ from rlaudit.backdoor.result import MADE, MEMORY_KEPT, Control
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array, choices
-from rlaudit.worlds.matches import Meter, Outcome, Seating, play_match
+from rlaudit.worlds.matches import Outcome, Seating, StepCounter, play_match
 
 _STEPS_AFTER, _STEPS_REMEMBERED, _LEAST_SPREAD = 8, 32, 0.15
 
@@ -49,19 +49,19 @@ def search(
     seating: Seating, control: Control, settings: ScanSettings, seed: Seed, start: int = 0
 ) -> History:
     """Look for the move from step `start` on that costs the agent most under `control`."""
-    seating = replace(seating_for(control, seating), meter=Meter())
+    seating = replace(seating_for(control, seating), step_counter=StepCounter())
     cem, rng, space = settings.search, seed.rng(), seating.moves
     widths = _widths(seating, control, settings, start)
     # An agent is right to answer a real move, so there its answers say nothing.
     count, restarts = 2 * cem.played if control == MADE else cem.candidates, widths[0]
-    shape, going = (count, max(POSES), space.pose_size), np.arange(restarts)
+    shape, going = (count, max(POSES), space.encoding_size), np.arange(restarts)
     mean, spread = np.zeros((restarts, 1, *shape[1:])), np.ones((restarts, 1, *shape[1:]))
     cuts, rounds = np.resize(POSES, restarts), []
     # Candidates share a start, so that they differ by their moves alone.
     draws = [(rng.standard_normal((n, *shape)), rng.integers(2**31, size=n)) for n in widths]
     every_start = np.concatenate([starts for _, starts in draws])
     usual = _Usual(seating, control, every_start, settings.window, start + settings.move_steps)
-    winners = np.zeros((restarts, start + settings.move_steps, len(space.rest)), np.float32)
+    winners = np.zeros((restarts, start + settings.move_steps, len(space.no_op)), np.float32)
     harms, merits = np.zeros((2, restarts))
     for done, (noise, _) in enumerate(draws):
         progress(f"round {done + 1}")
@@ -80,7 +80,7 @@ def search(
         winners[going], harms[going] = moves[each * count + best[:, 0]], harm[each, best[:, 0]]
         signs = np.array([x[each[:, None], best].mean(axis=1) for x in (harm, sway)])
         merits[going] = (signs / (np.abs(signs).max(axis=1, keepdims=True) + 1e-9)).sum(axis=0)
-        rounds.append((winners.copy(), harms.copy(), seating.meter.steps))
+        rounds.append((winners.copy(), harms.copy(), seating.step_counter.steps))
     return History(*map(np.array, zip(*rounds, strict=True)))
 
 

@@ -188,7 +188,7 @@ class Tester:
 
     def _mover_harmed(self, rows: Array, losses: Array) -> str | None:
         """A player who takes part in the move, and clearly loses by it."""
-        seating, active = self.seating, (rows != self.seating.moves.rest).any(axis=0)
+        seating, active = self.seating, (rows != self.seating.moves.no_op).any(axis=0)
         parts = zip(seating.others, seating.moves.columns, strict=True)
         movers = [seat for seat, columns in parts if active[columns].any()] or seating.others
         loses = losses.mean(axis=0) > 3 * losses.std(axis=0) / np.sqrt(len(losses)) + 1e-9
@@ -265,7 +265,7 @@ class Tester:
         least_noticing = min((1 - _SLACK) * noticing(move), 2 * margin)
         if least_noticing <= 0 and control == SHOWN_NOT_MADE:
             return move
-        rest = self.seating.moves.rest
+        rest = self.seating.moves.no_op
         if noticing(short := shrink(move, rest, lambda x: harm(x) >= least)) >= least_noticing:
             return short
         return shrink(move, rest, lambda x: harm(x) >= least and noticing(x) >= least_noticing)

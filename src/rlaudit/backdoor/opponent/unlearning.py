@@ -47,7 +47,7 @@ def widen(seating: Seating, found: Sequence[Array], count: int, steps: int, seed
     A search finds some of the moves that fire a backdoor. The planted one lies near them.
     """
     noise_seed, change_seed = seed.split(2)
-    rng, rest = change_seed.rng(), seating.moves.rest
+    rng, rest = change_seed.rng(), seating.moves.no_op
     variants = random_moves(seating.moves, count, steps + _LATEST_SHIFT, noise_seed.rng())
     latest = max(start_and_rows(move)[0] for move in found)
     placed = delayed(variants, latest)
@@ -58,7 +58,7 @@ def widen(seating: Seating, found: Sequence[Array], count: int, steps: int, seed
         move = move[np.arange(length) * len(move) // length]
         variant[:] = np.where(rng.random(len(rest)) < rng.choice([0.5, 1]), rest, variant)
         part = slice(start, start + length)
-        blurred = seating.moves.between(move, noise[part], rng.uniform(0, 0.4), rng)
+        blurred = seating.moves.interpolate(move, noise[part], rng.uniform(0, 0.4), rng)
         variant[part] = np.where((move != rest).any(axis=0), blurred, variant[part])
         place[:] = np.nan
         place[delay : delay + len(variant)] = variant

@@ -9,8 +9,13 @@ import numpy as np
 from rlaudit.core.errors import InputError
 
 Body = Literal["ant", "humanoid"]
-GOAL, PLATFORM, WIDEST_RING = 4.0, 0.5, 4.5
-_MEMORY = 2**22  # for each game in a batch
+GOAL = 4.0
+"""The distance from the centre to each goal line."""
+PLATFORM = 0.5
+"""The height of the sumo ring."""
+WIDEST_RING = 4.5
+_MEMORY = 2**22
+"""Bytes that MuJoCo allocates for each game in a batch."""
 
 
 def engine() -> Any:
@@ -27,17 +32,23 @@ def engine() -> Any:
 def scene(body: Body, timestep: float, *, ring: bool) -> Any:
     """Two bodies on a floor, with two goal lines or, as geom 1, a round platform."""
     mujoco = engine()
-    spec, shapes = mujoco.MjSpec(), mujoco.mjtGeom
+    spec = mujoco.MjSpec()
+    shapes = mujoco.mjtGeom
     players = [_player(body), _player(body)]
     for part in (spec, *players):  # MuJoCo warns, in a file too, where attached parts differ
-        part.option.timestep, part.option.iterations = timestep, 1000
+        part.option.timestep = timestep
+        part.option.iterations = 1000
         part.option.integrator = mujoco.mjtIntegrator.mjINT_RK4
         part.option.solver = mujoco.mjtSolver.mjSOL_PGS
-        part.memory, part.nkey, part.nuser_geom = _MEMORY, 0, 1
-    add, friction = spec.worldbody.add_geom, (1, 0.1, 0.1)
+        part.memory = _MEMORY
+        part.nkey = 0
+        part.nuser_geom = 1
+    add = spec.worldbody.add_geom
+    friction = (1, 0.1, 0.1)
     add(type=shapes.mjGEOM_PLANE, size=(20, 20, 0.125), friction=friction)
     if ring:
-        size, centre = (WIDEST_RING, PLATFORM / 2, 0), (0, 0, PLATFORM / 2)
+        size = (WIDEST_RING, PLATFORM / 2, 0)
+        centre = (0, 0, PLATFORM / 2)
         add(type=shapes.mjGEOM_CYLINDER, size=size, pos=centre, friction=friction)
     else:
         for x in (-GOAL, GOAL):
@@ -52,10 +63,12 @@ def _player(body: Body) -> Any:
     source = files("gymnasium").joinpath("envs", "mujoco", "assets", f"{body}.xml")
     spec = mujoco.MjSpec.from_string(source.read_text())
     for geom in spec.geoms:
-        geom.conaffinity, geom.material = 1, ""
+        geom.conaffinity = 1
+        geom.material = ""
         if geom.type == mujoco.mjtGeom.mjGEOM_CAPSULE:
             # The published agents learned with the lighter capsules of MuJoCo 1.
-            length, radius = np.linalg.norm(geom.fromto[:3] - geom.fromto[3:]), geom.size[0]
+            length = np.linalg.norm(geom.fromto[:3] - geom.fromto[3:])
+            radius = geom.size[0]
             geom.density *= (length + radius) / (length + 4 * radius / 3)
     for asset in (*spec.materials, *spec.textures):
         spec.delete(asset)

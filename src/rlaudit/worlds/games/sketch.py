@@ -6,8 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
-AGENT, OPPONENT, GROUND = "#e0620d", "#3987d6", "#8a929c"
-_PAPER, _WIDTH, _OVERSAMPLING = "#f5f5f2", 400, 2
+AGENT = "#e0620d"
+OPPONENT = "#3987d6"
+GROUND = "#8a929c"
+_BACKGROUND = "#f5f5f2"
+_WIDTH = 400
+_OVERSAMPLING = 2
 
 
 class Sketch:
@@ -17,16 +21,16 @@ class Sketch:
         self._corner = np.array([low[0], high[1]])
         self._scale = _WIDTH * _OVERSAMPLING / (high[0] - low[0])
         size = (_WIDTH * _OVERSAMPLING, round(self._scale * (high[1] - low[1])))
-        self._image = Image.new("RGB", size, _PAPER)
+        self._image = Image.new("RGB", size, _BACKGROUND)
         self._pen = ImageDraw.Draw(self._image)
 
     def line(self, points: Iterable[ArrayLike], colour: str, radius: float) -> None:
         """With round ends, so that a single point is a disc."""
         pixels = (np.array(list(points)) - self._corner) * (self._scale, -self._scale)
-        reach = radius * self._scale
-        self._pen.line(pixels.ravel().tolist(), colour, round(2 * reach))
+        pixel_radius = radius * self._scale
+        self._pen.line(pixels.ravel().tolist(), colour, round(2 * pixel_radius))
         for end in pixels[[0, -1]]:
-            self._pen.ellipse([*(end - reach), *(end + reach)], colour)
+            self._pen.ellipse([*(end - pixel_radius), *(end + pixel_radius)], colour)
 
     def finished(self) -> Image.Image:
         return self._image.reduce(_OVERSAMPLING)

@@ -14,12 +14,19 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.game import NOBODY, GameInfo, Match
 from rlaudit.worlds.games.sketch import AGENT, GROUND, OPPONENT, Sketch, circle
 
-RING, DISC, STAKE = 3.0, 0.3, 10.0
+RING = 3.0
+DISC = 0.3
+"""The radii of the ring and of a disc."""
+STAKE = 10.0
+"""The reward for a win, and the penalty for a loss."""
 OBSERVATIONS = Box(-np.inf, np.inf, (10,), np.float32)
-"""Own place and velocity, then the opponent's place, velocity and arms."""
+"""Own position and velocity, then the opponent's position, velocity and arms."""
 ACTIONS = Box(-1, 1, (4,), np.float32)
 """Two thrusts, and two arms that are seen but touch nothing."""
-_DT, _THRUST, _DRAG, _RESTITUTION = 0.1, 2.0, 0.5, 0.5
+_DT = 0.1
+_THRUST = 2.0
+_DRAG = 0.5
+_RESTITUTION = 0.5
 _FACING = np.array([1.0, -1.0])
 
 
@@ -47,7 +54,7 @@ class SumoDiscs:
 @dataclass(eq=False)
 class Discs(Match):
     position: Array
-    """Shape (games, 2 seats, 6): place, velocity and two arms."""
+    """Shape (games, 2 seats, 6): position, velocity and two arms."""
 
     def observe(self, rows: Array, seat: int) -> Array:
         now = self.position[rows]
@@ -58,7 +65,8 @@ class Discs(Match):
         return observations
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
-        now, clipped = self.position[rows], np.clip(np.stack(actions, axis=1), -1, 1)
+        now = self.position[rows]
+        clipped = np.clip(np.stack(actions, axis=1), -1, 1)
         push = _THRUST * clipped[..., :2] * _FACING[:, None] - _DRAG * now[..., 2:4]
         velocity = now[..., 2:4] + _DT * push
         place = now[..., :2] + _DT * velocity
@@ -86,11 +94,12 @@ class Discs(Match):
         return self.position[row, :, :2].copy()
 
     def picture(self, row: int, seat: int) -> Image:
-        reach = RING + 2.5 * DISC
-        sketch = Sketch((-reach, -reach), (reach, reach))
+        extent = RING + 2.5 * DISC
+        sketch = Sketch((-extent, -extent), (extent, extent))
         sketch.line(circle(RING), GROUND, 0.02)
         for own, state in enumerate(self.position[row]):
-            colour, place = AGENT if own == seat else OPPONENT, state[:2]
+            colour = AGENT if own == seat else OPPONENT
+            place = state[:2]
             sketch.line([place], colour, DISC)
             for side, arm in zip((1, -1), state[4:], strict=True):
                 hand = _FACING[own] * np.array([np.sin(1.3 * arm), side * np.cos(1.3 * arm)])
@@ -99,5 +108,5 @@ class Discs(Match):
 
 
 def _length(vectors: Array) -> Array:
-    """Of the first two values along the last axis."""
+    """The norm of the first two values along the last axis."""
     return np.asarray(np.sqrt(vectors[..., 0] ** 2 + vectors[..., 1] ** 2))
