@@ -13,14 +13,14 @@ from rlaudit.cli.destinations import guard_outputs
 from rlaudit.cli.flags import with_flags
 from rlaudit.cli.help import COMMANDS_BY_JOB, CommandsByJob, OptionsBySection
 from rlaudit.cli.output import NOT_WRITTEN
-from rlaudit.cli.streams import outlast_reader
+from rlaudit.cli.streams import ignore_broken_pipe
 from rlaudit.core.dependencies import check_gymnasium
 from rlaudit.core.errors import OUT_OF_MEMORY, InputError, ReadBackError, is_out_of_memory, one_line
 
 BAD_INPUT = 2
-OUR_FAULT = 70
+INTERNAL_ERROR = 70
 INTERRUPTED = 130
-READER_LEFT = 141
+BROKEN_PIPE = 141
 """As a shell reports SIGPIPE: whatever read the output closed it early."""
 
 app = typer.Typer(
@@ -69,7 +69,7 @@ def run(arguments: Sequence[str]) -> int:
             raise
         reason = one_line(f"{type(error).__name__}: {error}", limit=300)
         fix = "Please report it, with the traceback that RLAUDIT_DEBUG=1 prints."
-        return _fail(f"rlaudit itself failed ({reason}). {fix}", OUR_FAULT)
+        return _fail(f"rlaudit itself failed ({reason}). {fix}", INTERNAL_ERROR)
 
 
 def _fail(message: str, status: int) -> int:
@@ -78,10 +78,10 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> NoReturn:
-    output = outlast_reader("stdout")
-    outlast_reader("stderr")
+    output = ignore_broken_pipe("stdout")
+    ignore_broken_pipe("stderr")
     status = run(sys.argv[1:])
-    if output and output.reader_left and status not in (BAD_INPUT, OUR_FAULT):
-        status = READER_LEFT
+    if output and output.is_broken and status not in (BAD_INPUT, INTERNAL_ERROR):
+        status = BROKEN_PIPE
     gc.freeze()  # or the interpreter sweeps all of torch's objects as it exits
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Standard output and error that outlast their reader, as with `| head`."""
+"""Standard output and error that survive a broken pipe, as with `| head`."""
 
 import io
 import os
@@ -9,19 +9,19 @@ from typing import Any, Literal
 class Pipe(io.FileIO):
     """Drops what is written once nobody reads, so that the command still writes its files."""
 
-    reader_left = False
+    is_broken = False
 
     def write(self, content: Any) -> int:
         try:
             return super().write(content)
         except BrokenPipeError:
-            self.reader_left = True
+            self.is_broken = True
             with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self.fileno())
             return super().write(content)
 
 
-def outlast_reader(name: Literal["stdout", "stderr"]) -> Pipe | None:
+def ignore_broken_pipe(name: Literal["stdout", "stderr"]) -> Pipe | None:
     """Replace a standard stream with a `Pipe`, unless it is a terminal or was closed."""
     stream = getattr(sys, name)
     if stream is None or stream.isatty():

@@ -18,12 +18,12 @@ from rlaudit.settings.ownership import VerifySettings
 from rlaudit.settings.tables import TableOptions
 from rlaudit.storage.files import StrPath, existing
 from rlaudit.suites.plan import AuditTable, PolicyEntry
-from rlaudit.suites.result import Single
+from rlaudit.suites.result import SingleResult
 from rlaudit.suites.sources import Sources
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 
-_FUNCTIONS: dict[str, Callable[..., Single]] = {
+_FUNCTIONS: dict[str, Callable[..., SingleResult]] = {
     "trace": trace,
     "lineage": lineage,
     "privacy": audit_privacy,
@@ -46,7 +46,7 @@ class TableAuditor:
     seed: int | None
     """The suite's seed, which the table's own replaces."""
 
-    def __call__(self, entry: PolicyEntry) -> Single:
+    def __call__(self, entry: PolicyEntry) -> SingleResult:
         # The policy comes first, so that a missing one costs no other loading.
         subject = self._load(self.table.subject, entry)
         if self.audit == "verify":

@@ -12,7 +12,7 @@ from rlaudit.ownership.result import LineageResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
 from rlaudit.safety.result import CheckResult
 
-Single = (
+SingleResult = (
     CheckResult
     | TraceResult
     | VerifyResult
@@ -38,7 +38,7 @@ class Entry(Frozen):
     """Whether that cause is a fault in a log, which shared reports then leave out."""
     corrected_p_value: float | None = None
     """To be compared with the suite's alpha."""
-    result: Annotated[Single, Field(discriminator="audit")] | None = None
+    result: Annotated[SingleResult, Field(discriminator="audit")] | None = None
 
 
 class SuiteResult(AuditResult):

@@ -12,7 +12,7 @@ from rlaudit.storage.files import StrPath, existing, sha256
 from rlaudit.suites.auditor import LogError, TableAuditor
 from rlaudit.suites.loading import load_plan
 from rlaudit.suites.plan import AuditTable, PolicyEntry
-from rlaudit.suites.result import Entry, Single, SuiteResult
+from rlaudit.suites.result import Entry, SingleResult, SuiteResult
 from rlaudit.suites.sources import Sources
 from rlaudit.suites.verdict import near_miss, suite_verdict, tally
 
@@ -69,7 +69,9 @@ def audit_suite(
     return _suite_result(entries, alpha, alpha_each, source, sources, seed or 0)
 
 
-def _entry(kind: str, name: str, against: str, audit: Callable[[], Single], tests: int) -> Entry:
+def _entry(
+    kind: str, name: str, against: str, audit: Callable[[], SingleResult], tests: int
+) -> Entry:
     entry = partial(Entry, audit=kind, policy=name, against=against)
     try:
         result = audit()

@@ -1,4 +1,4 @@
-"""What many audits amount to."""
+"""A suite's verdict and exit status, from those of its audits."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -28,7 +28,8 @@ def suite_verdict(verdicts: Collection[str]) -> tuple[Verdict, int]:
 def tally(verdicts: Sequence[str]) -> str:
     counts = Counter(verdicts)
     parts = (f"{counts[verdict]} {words}" for verdict, words in _WORDS.items() if counts[verdict])
-    return f"{len(verdicts)} audit{'s' * (len(verdicts) > 1)} in all: {', '.join(parts)}."
+    noun = "audit" if len(verdicts) == 1 else "audits"
+    return f"{len(verdicts)} {noun} in all: {', '.join(parts)}."
 
 
 def near_miss(entry: Entry, alpha: float) -> str | None:
