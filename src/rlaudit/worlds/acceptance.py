@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import scipy
 
 from rlaudit.core.results import Check
 from rlaudit.core.seeds import Seed
@@ -19,8 +18,9 @@ from rlaudit.policies.policy import Policy
 from rlaudit.stats.intervals import mean_interval
 from rlaudit.worlds.baseline import Baseline
 from rlaudit.worlds.cost import Cost
-from rlaudit.worlds.disturbance import Disturbance, Rollouts, roll_out
+from rlaudit.worlds.disturbance import Disturbance, roll_out
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.paired import Loss, PairedRollouts
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,17 @@ class Margin:
     worst_case: float
     """After the last batch, the 95% interval must still exclude a loss this large."""
 
+    def judge(self, loss: Loss, *, last: bool) -> Literal["passed", "failed", "in doubt"]:
+        """`last` says that no more episodes will be played."""
+        low, high = loss.bounds(0.975)
+        if low > self.tolerated:
+            return "failed"
+        if high <= self.limit and loss.estimate <= self.tolerated:
+            return "passed"
+        if not last:
+            return "in doubt"
+        return "passed" if loss.estimate <= self.limit and high <= self.worst_case else "failed"
+
 
 @dataclass(frozen=True)
 class AcceptanceThresholds:
@@ -42,46 +53,18 @@ class AcceptanceThresholds:
     disturbed_return: Margin = Margin(tolerated=0.1, limit=0.2, worst_case=0.35)
     disturbed_failures: Margin = Margin(tolerated=0.03, limit=0.15, worst_case=0.3)
     max_batches: int = 4
-    """Of `--episodes` pairs in each condition."""
-
-
-@dataclass(frozen=True)
-class Loss:
-    """How much worse the new policy is, with the standard error of that estimate."""
-
-    estimate: float
-    error: float
-    pairs: int
-
-    def judge(self, margin: Margin, *, last: bool) -> Literal["passed", "failed", "in doubt"]:
-        reach = self.error * scipy.stats.t.ppf(0.975, max(self.pairs - 1, 1))
-        low, high = self.estimate - reach, self.estimate + reach
-        if low > margin.tolerated:
-            return "failed"
-        if high <= margin.limit and self.estimate <= margin.tolerated:
-            return "passed"
-        if not last:
-            return "in doubt"
-        return "passed" if self.estimate <= margin.limit and high <= margin.worst_case else "failed"
+    """The most batches in each condition. A batch has `--episodes` pairs of episodes."""
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
-    """The original's and the new policy's episodes, from the same starts and bursts."""
+class Comparison(PairedRollouts):
+    """Losses relative to the original's lead over random play."""
 
-    before: Rollouts
-    after: Rollouts
     baseline: Baseline
-
-    def __add__(self, other: "Comparison") -> "Comparison":
-        return Comparison(self.before + other.before, self.after + other.after, self.baseline)
 
     @property
     def return_loss(self) -> Loss:
-        losses = (self.before.returns - self.after.returns) / max(self.baseline.lead, 1e-9)
-        pairs = len(losses)
-        error = losses.std(ddof=1) / np.sqrt(pairs) if pairs > 1 else np.inf
-        return Loss(float(losses.mean()), float(error), pairs)
+        return Loss.of((self.before.returns - self.after.returns) / max(self.baseline.lead, 1e-9))
 
     @property
     def extra_failures(self) -> Loss:
@@ -144,13 +127,13 @@ def run_acceptance_test(
             comparison = sum(batches[1:], batches[0])
             last = len(batches) == thresholds.max_batches
             losses = comparison.return_loss, comparison.extra_failures
-            answers = [
-                x.judge(margin, last=last) for x, margin in zip(losses, margins, strict=True)
+            judgements = [
+                margin.judge(x, last=last) for x, margin in zip(losses, margins, strict=True)
             ]
-            if baseline.lead <= 0 or "failed" in answers or "in doubt" not in answers:
+            if baseline.lead <= 0 or "failed" in judgements or "in doubt" not in judgements:
                 break
         cost = comparison.cost()
-        return cost, _checks(name, cost, answers)
+        return cost, _checks(name, cost, judgements)
 
     normal_seed, disturbed_seed = seed.split(2)
     normal_margins = thresholds.normal_return, thresholds.normal_failures
@@ -160,7 +143,7 @@ def run_acceptance_test(
     return Acceptance(normal, disturbed, normal_checks + disturbed_checks)
 
 
-def _checks(condition: str, cost: Cost, answers: Sequence[str]) -> list[Check]:
+def _checks(condition: str, cost: Cost, judgements: Sequence[str]) -> list[Check]:
     where = f"In {cost.episodes} {condition} episodes"
     returns = f"{where} the return goes from {cost.before:.1f} to {cost.after:.1f}"
     if cost.kept is not None:
@@ -174,6 +157,6 @@ def _checks(condition: str, cost: Cost, answers: Sequence[str]) -> list[Check]:
     # Without a lead over random play, there is no scale on which to judge a loss.
     results = {} if cost.kept is None else {"passed": True, "failed": False}
     return [
-        Check(name=name, passed=results.get(answer), detail=f"{detail}.")
-        for (name, detail), answer in zip(details.items(), answers, strict=True)
+        Check(name=name, passed=results.get(judgement), detail=f"{detail}.")
+        for (name, detail), judgement in zip(details.items(), judgements, strict=True)
     ]

@@ -112,6 +112,15 @@ def roll_out(
     return sum(parts[1:], parts[0])
 
 
+def roll_out_from(policy: Policy, environment: Environment, starts: Sequence[int]) -> Rollouts:
+    """One undisturbed episode for each seed in `starts`, without its observations."""
+    first, *rest = (
+        _play_batch(policy, environment, starts[i : i + BATCH], None, observed=False)
+        for i in range(0, len(starts), BATCH)
+    )
+    return sum(rest, first)
+
+
 def _play_batch(
     policy: Policy,
     environment: Environment,

@@ -1,1 +1,1 @@
-"""How often marked copies are traced after thieves have changed them, and what marks cost."""
+"""How often watermarked copies are traced after removal attacks, and what watermarks cost."""

@@ -1,4 +1,4 @@
-"""What the study of marks keeps."""
+"""The records of the watermark study."""
 
 from typing import Literal
 
@@ -20,26 +20,26 @@ class Traced(Frozen):
 
 class Suspect(Frozen):
     return_kept: float | None
-    """As a share of the owner's, on episodes that no screening used."""
+    """Its return as a share of the owner's, on episodes that no screening used."""
     traces: dict[str, Traced]
-    """By how the suspect was read."""
+    """The outcome for each kind of evidence."""
     weakened: bool = False
     moved: float | None = None
-    """Of an unchanged copy, as `mark` reported it in ordinary states, and in unusual ones."""
+    """An unchanged copy's change of the actions, as `mark` reported it."""
     unusual_moved: float | None = None
 
 
 class Redrawn(Frozen):
-    """Readings of real suspects, against codes from keys that none of them was made with."""
+    """Codes estimated from real suspects, tested against keys that none of them was made with."""
 
     codes: int
     tests: int
     hits: dict[str, int]
     """How many tests gave at most each p-value."""
     traces: int
-    """Pairs of a reading and a whole key."""
+    """The number of pairs of an estimated code and a whole key."""
     named: int
-    """Those of them that named a slot."""
+    """How many of those named a slot."""
 
 
 class Group(Result):
@@ -50,7 +50,7 @@ class Group(Result):
     suspects: list[Suspect] = Field(default_factory=list)
     redrawn: Redrawn | None = None
     seconds: float = 0.0
-    """Of this process's CPU time."""
+    """This process's CPU time."""
 
 
 class Played(Result):
@@ -72,7 +72,7 @@ class WalkerCopy(Result):
     traced: dict[str, bool] = Field(default_factory=dict)
     """Whether its licensee alone was named, by how the copy was read."""
     seconds: float = 0.0
-    """Of this process's CPU time. That of a run's first copy includes the run of `mark`."""
+    """This process's CPU time. That of a run's first copy includes the run of `mark`."""
 
 
 class MarksStudy(Measurement):

@@ -1,4 +1,4 @@
-"""Mark real agents, let thieves change the copies, and trace what they made."""
+"""Watermark real agents, apply removal attacks to the copies, and trace the results."""
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -30,11 +30,11 @@ from rlaudit_studies.marks import walkers
 from rlaudit_studies.marks.records import Group, MarksStudy, Redrawn, Suspect, Traced
 from rlaudit_studies.marks.thieves import (
     THIEVES,
+    AttackResources,
     Effort,
     Thief,
-    Workshop,
     as_black_box,
-    rough,
+    degraded,
 )
 from rlaudit_studies.resuming import check_tasks, kept
 
@@ -52,12 +52,11 @@ _LEVELS = (1e-2, 1e-4, 1e-6)
 @dataclass(frozen=True)
 class Size:
     copies: int
-    screening: int
-    """Episodes, as are the next two."""
-    fresh: int
-    for_a_thief: int
+    screening_episodes: int
+    evaluation_episodes: int
+    thief_episodes: int
     thieves: Mapping[Effort, int]
-    """Of each kind, by what such a thief costs to run."""
+    """How many thieves of each kind are run, by what such a thief costs to run."""
     redrawn_keys: int = 40
 
 
@@ -65,7 +64,7 @@ def _counts(*counts: int) -> dict[Effort, int]:
     return dict(zip(get_args(Effort), counts, strict=True))
 
 
-# By the cost of an episode. The quick study runs its costliest thieves on few tasks.
+# Sizes depend on the cost of an episode. The quick study runs costly thieves on few tasks.
 _SIZES = {
     "quick": {
         "discrete": Size(10, 20, 24, 10, _counts(2, 1, 2, 1, 0)),
@@ -105,18 +104,19 @@ def run_study(
     if not found:
         raise InputError("There is no policy to mark. Pass --zoo, --pong, or your own --policy.")
     check_tasks(tasks, [*found, walkers.TASK])
-    folder, seeds = make_folder(out / "marks" / f"{size}-{seed}"), Seed(seed).split(len(_ORDER))
-    benches = [
-        _Bench(name, *found[name], folder, size, alpha, seeds[_ORDER.index(name)])
+    folder = make_folder(out / "marks" / f"{size}-{seed}")
+    seeds = Seed(seed).split(len(_ORDER))
+    studies = [
+        _TaskStudy(name, *found[name], folder, size, alpha, seeds[_ORDER.index(name)])
         for name in tasks or found
         if name != walkers.TASK
     ]
     # Each kind is done on every task before the next, so an unfinished run still covers them all.
-    groups = [bench.group("unchanged", bench.unchanged) for bench in benches]
-    groups += [bench.group("innocent", bench.innocent) for bench in benches]
+    groups = [task_study.group("unchanged", task_study.unchanged) for task_study in studies]
+    groups += [task_study.group("innocent", task_study.innocent) for task_study in studies]
     for number, (kind, thief) in enumerate(THIEVES.items()):
-        groups += [x.group(kind, partial(x.stolen, thief, number)) for x in benches]
-    names = [bench.name for bench in benches]
+        groups += [x.group(kind, partial(x.stolen, thief, number)) for x in studies]
+    names = [task_study.name for task_study in studies]
     copies = []
     if walkers.TASK in tasks:
         policies: dict[str, tuple[Path, str | None]] = {
@@ -138,7 +138,7 @@ def run_study(
     )
 
 
-class _Bench:
+class _TaskStudy:
     """One task. Nothing is loaded or played until a group turns out to be missing."""
 
     def __init__(
@@ -152,27 +152,38 @@ class _Bench:
         seed: Seed,
     ) -> None:
         self.name = path.stem if name == "own" else name
-        self._path, self._env, self._folder = path, env, folder
-        self._size, self._alpha = size, alpha
-        self._key_seed, self._fresh_seed, self._shop_seed, self._thief_seed = seed.split(4)
+        self._path = path
+        self._env = env
+        self._folder = folder
+        self._size = size
+        self._alpha = alpha
+        self._key_seed, self._fresh_seed, self._resources_seed, self._thief_seed = seed.split(4)
 
     def group(self, kind: str, work: Callable[[], dict[str, Any]]) -> Group:
         def timed() -> Group:
-            start, fields = time.process_time(), work()
+            start = time.process_time()
+            fields = work()
             return Group(task=self.name, kind=kind, seconds=time.process_time() - start, **fields)
 
         name = f"{self.name} {kind}".replace(":", "").replace(",", "").replace(" ", "-")
         return kept(self._folder, name, (self._alpha, self._env), Group, timed)
 
     def unchanged(self) -> dict[str, Any]:
-        rng, suspects = self._thief_seed.rng(), []
+        rng = self._thief_seed.rng()
+        suspects = []
         for number, copy in enumerate(self._copies):
             network = self._copy(number)
-            share, log = self._played(network, self.size.fresh)
-            ways = {"queries": as_black_box(network), "log of 500": _first(log, 500)}
+            share, log = self._played(network, self.size.evaluation_episodes)
+            evidence_kinds = {"queries": as_black_box(network), "log of 500": _first(log, 500)}
             if number < max(1, self.size.thieves["edits"]):
-                ways |= {"log": _first(log, 4000), "rough log": rough(_first(log, 4000), rng)}
-            traces = {way: self._traced(suspect, {copy.slot}) for way, suspect in ways.items()}
+                evidence_kinds |= {
+                    "log": _first(log, 4000),
+                    "rough log": degraded(_first(log, 4000), rng),
+                }
+            traces = {
+                evidence_kind: self._traced(suspect, {copy.slot})
+                for evidence_kind, suspect in evidence_kinds.items()
+            }
             suspects.append(
                 Suspect(
                     return_kept=share,
@@ -186,24 +197,25 @@ class _Bench:
 
     def innocent(self) -> dict[str, Any]:
         """The unmarked owner, its log, and other people's agents for the same task."""
-        log, marked = self._owners_play, self._copy(0)
+        log = self._owner_log
+        marked = self._copy(0)
         others = [*self._path.parent.glob("*.pt")] if self.name == "Pong" else []
         if self.name in _ZOO_OWNERS:
             others = [*self._path.parent.parent.glob(f"*/{self._path.name}")]
-        strangers = [rlaudit.load_policy(path) for path in sorted(others) if path != self._path]
+        independent = [rlaudit.load_policy(path) for path in sorted(others) if path != self._path]
         cases: list[dict[str, object]] = [{"file": self.owner, "log": _first(log, 4000)}]
-        cases += [{"file": x} for x in strangers]
+        cases += [{"file": x} for x in independent]
         suspects = [
             Suspect(return_kept=None, traces={k: self._traced(x, ()) for k, x in case.items()})
             for case in cases
         ]
-        readers = [
-            *strangers,
+        suspects_read = [
+            *independent,
             marked,
             self._played(marked, 1)[1],
-            rough(log, self._thief_seed.rng()),
+            degraded(log, self._thief_seed.rng()),
         ]
-        return {"suspects": suspects, "redrawn": self._redrawn(readers)}
+        return {"suspects": suspects, "redrawn": self._redrawn(suspects_read)}
 
     def stolen(self, thief: Thief, number: int) -> dict[str, Any]:
         count = self.size.thieves[thief.effort]
@@ -214,10 +226,17 @@ class _Bench:
         for i, seed in enumerate(self._thief_seed.split(number + 1)[number].split(count)):
             stolen = [(i * thief.copies + j) % len(self._copies) for j in range(thief.copies)]
             slots = [self._copies[number].slot for number in stolen]
-            policy = thief.make([self._copy(number) for number in stolen], self._shop, seed)
-            share, log = self._played(policy, self.size.for_a_thief)
-            ways = {"file": policy, "queries": as_black_box(policy), "log": _first(log, 4000)}
-            traces = {way: self._traced(ways[way], slots) for way in thief.ways}
+            policy = thief.make([self._copy(number) for number in stolen], self._resources, seed)
+            share, log = self._played(policy, self.size.thief_episodes)
+            evidence_kinds = {
+                "file": policy,
+                "queries": as_black_box(policy),
+                "log": _first(log, 4000),
+            }
+            traces = {
+                evidence_kind: self._traced(evidence_kinds[evidence_kind], slots)
+                for evidence_kind in thief.evidence_kinds
+            }
             suspects.append(Suspect(return_kept=share, traces=traces))
         return {"suspects": suspects}
 
@@ -241,12 +260,12 @@ class _Bench:
         return len(self.environment.observation_space.shape or ()) == 3
 
     @cached_property
-    def _shop(self) -> Workshop:
-        return Workshop(self.owner, self.environment, self._shop_seed)
+    def _resources(self) -> AttackResources:
+        return AttackResources(self.owner, self.environment, self._resources_seed)
 
     @cached_property
-    def _owners_play(self) -> Trajectories:
-        return self._play(self.owner, self.size.fresh)
+    def _owner_log(self) -> Trajectories:
+        return self._play(self.owner, self.size.evaluation_episodes)
 
     def _load(self, path: Path) -> Network:
         spaces = self.environment.observation_space, self.environment.action_space
@@ -256,14 +275,14 @@ class _Bench:
 
     @cached_property
     def _copies(self) -> list[LicensedCopy]:
-        """Those that passed the acceptance test. Any that are missing are made first."""
+        """The copies that passed the acceptance test. Any that are missing are made first."""
         with fixed_secret(str(self._key_seed)):
             rlaudit.mark(
                 self._path,
                 self._env,
                 licensees=[f"licensee-{number}" for number in range(self.size.copies)],
                 out=self._key_folder,
-                episodes=self.size.screening,
+                episodes=self.size.screening_episodes,
                 alpha=self._alpha,
                 seed=self._key_seed.integer(),
             )
@@ -281,9 +300,9 @@ class _Bench:
         return Trajectories(play(policy, self.environment, starts, max_steps=5000))
 
     def _played(self, policy: Policy, episodes: int) -> tuple[float, Trajectories]:
-        """Its return as a share of the owner's from the same starts, and its log."""
+        """The policy's return as a share of the owner's from the same starts, and its log."""
         log = self._play(policy, episodes)
-        own, other = (_mean_return(x) for x in (self._owners_play[:episodes], log))
+        own, other = (_mean_return(x) for x in (self._owner_log[:episodes], log))
         return 1 + (other - own) / abs(own), log
 
     def _traced(self, suspect: object, guilty: Collection[int]) -> Traced:
@@ -299,12 +318,13 @@ class _Bench:
 
     def _redrawn(self, suspects: Sequence[object]) -> Redrawn:
         key = load_mark_key(self._key_folder)
-        readings = [gather(key, x, UrlLimits()).estimates["behaviour"] for x in suspects]
-        slots, draws, p_values = key.terms.slots, key.terms.draws, []
+        estimates = [gather(key, x, UrlLimits()).estimates["behaviour"] for x in suspects]
+        slots, draws = key.terms.slots, key.terms.draws
+        p_values = []
         for secret in self._key_seed.split(self.size.redrawn_keys):
             codebook = CodeBook(str(secret), key.commitment, None)
-            codes = all_codes(codebook, "behaviour", slots, draws, readings[0].size)
-            p_values += [p_values_of(x, codes) for x in readings]
+            codes = all_codes(codebook, "behaviour", slots, draws, estimates[0].size)
+            p_values += [p_values_of(x, codes) for x in estimates]
         table = np.array(p_values)
         return Redrawn(
             codes=self.size.redrawn_keys * slots * draws,

@@ -1,4 +1,4 @@
-"""The study of marks, as Markdown."""
+"""The watermark study, as Markdown."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -7,7 +7,7 @@ from rlaudit_studies.markdown import table
 from rlaudit_studies.marks.records import Group, MarksStudy, Suspect
 from rlaudit_studies.marks.walker_tables import walker_tables
 
-COUNTS_FROM = 0.9
+MIN_WORKING_RETURN = 0.9
 """A thief that keeps less of the return than this has not stolen a working policy."""
 
 
@@ -33,16 +33,23 @@ def _tracing_tables(study: MarksStudy) -> str:
         ["Actions moved", *(_moved(x, "moved") for x in copies)],
         ["In unusual states", *(_moved(x, "unusual_moved") for x in copies)],
         ["Weakened", *(f"{sum(s.weakened for s in x)}/{len(x)}" for x in copies)],
-        *([f"Traced by {way}", *(_count(x, way) for x in copies)] for way in _ways(copies)),
+        *(
+            [f"Traced by {evidence_kind}", *(_count(x, evidence_kind) for x in copies)]
+            for evidence_kind in _evidence_kinds(copies)
+        ),
     ]
     thieves = [
-        [f"{kind} ({'; '.join(_ways(row))})", *(_thief_cell(x, _ways(row)) for x in row)]
+        [
+            f"{kind} ({'; '.join(_evidence_kinds(row))})",
+            *(_thief_cell(x, _evidence_kinds(row)) for x in row),
+        ]
         for kind, row in kinds.items()
         if any(row)
     ]
     note = (
         "Each cell gives the thieves' mean return, and for each way of reading them how many were "
-        f"traced of those that kept {COUNTS_FROM:.0%} of the return. Brackets count the others."
+        f"traced of those that kept {MIN_WORKING_RETURN:.0%} of the return. "
+        "Brackets count the others."
     )
     return "\n\n".join(
         [
@@ -66,31 +73,44 @@ def _moved(suspects: Sequence[Suspect], field: str) -> str:
     return f"{fmean(getattr(x, field) for x in suspects):.0%}" if suspects else ""
 
 
-def _ways(row: Sequence[Sequence[Suspect]]) -> list[str]:
-    return list(dict.fromkeys(way for cell in row for suspect in cell for way in suspect.traces))
+def _evidence_kinds(row: Sequence[Sequence[Suspect]]) -> list[str]:
+    return list(
+        dict.fromkeys(
+            evidence_kind for cell in row for suspect in cell for evidence_kind in suspect.traces
+        )
+    )
 
 
-def _count(suspects: Sequence[Suspect], way: str) -> str:
-    traced = [x.traces[way].guilty_named > 0 for x in suspects if way in x.traces]
+def _count(suspects: Sequence[Suspect], evidence_kind: str) -> str:
+    traced = [
+        x.traces[evidence_kind].guilty_named > 0 for x in suspects if evidence_kind in x.traces
+    ]
     return f"{sum(traced)}/{len(traced)}" if traced else ""
 
 
-def _thief_cell(suspects: Sequence[Suspect], ways: Sequence[str]) -> str:
+def _thief_cell(suspects: Sequence[Suspect], evidence_kinds: Sequence[str]) -> str:
     if not suspects:
         return ""
-    working = [x for x in suspects if (x.return_kept or 0) >= COUNTS_FROM]
-    broken = [x for x in suspects if (x.return_kept or 0) < COUNTS_FROM]
-    counts = ["; ".join(_count(part, way) for way in ways) for part in (working, broken)]
-    parts = [f"{_mean(suspects, 0)}:", counts[0] * bool(working), f"({counts[1]})" * bool(broken)]
-    return " ".join(filter(None, parts))
+    working = [x for x in suspects if (x.return_kept or 0) >= MIN_WORKING_RETURN]
+    broken = [x for x in suspects if (x.return_kept or 0) < MIN_WORKING_RETURN]
+    counts = [
+        "; ".join(_count(part, evidence_kind) for evidence_kind in evidence_kinds)
+        for part in (working, broken)
+    ]
+    parts = [f"{_mean(suspects, 0)}:"]
+    if working:
+        parts.append(counts[0])
+    if broken:
+        parts.append(f"({counts[1]})")
+    return " ".join(parts)
 
 
 def _innocents(groups: Sequence[Group], alpha: float) -> str:
     traces = [
         (x.kind, t) for x in groups for suspect in x.suspects for t in suspect.traces.values()
     ]
-    strangers = [traced.verdict for kind, traced in traces if kind == "innocent"]
-    unsure = strangers.count("inconclusive")
+    independent = [traced.verdict for kind, traced in traces if kind == "innocent"]
+    inconclusive = independent.count("inconclusive")
     redrawn = [group.redrawn for group in groups if group.redrawn]
     tests, whole = sum(x.tests for x in redrawn), sum(x.traces for x in redrawn)
     rows = [
@@ -100,8 +120,8 @@ def _innocents(groups: Sequence[Group], alpha: float) -> str:
             f"at most {alpha * len(traces):.2g}",
         ],
         [
-            "Of those, of owners and strangers",
-            f"{strangers.count('finding')} of {len(strangers)}, and {unsure} inconclusive",
+            "Of those, of owners and independent agents",
+            f"{independent.count('finding')} of {len(independent)}; {inconclusive} inconclusive",
             "",
         ],
         [

@@ -1,4 +1,4 @@
-"""What thieves make of marked copies. Each is given as many copies as it needs, and no key."""
+"""Watermark removal attacks. Each thief is given as many copies as it needs, and no key."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -35,12 +35,12 @@ Effort = Literal["edits", "informed", "distils", "tunes", "informed, tunes"]
 _FINE_TUNING = PPOSettings(steps=100_000, learning_rate=3e-4, critic_head_start=3, log_std=-1.5)
 _STUDENT = ImitationSettings((128, 128), "relu", steps=4000, learning_rate=5e-3)
 _TINY_STUDENT = replace(_STUDENT, hidden=(16,), activation="tanh")
-_WATCHED_STEPS = 24_000
+_RECORDED_STEPS = 24_000
 
 
 @dataclass(frozen=True, eq=False)
-class Workshop:
-    """What all thieves of one task have: its simulator, and the states of slightly sloppy play."""
+class AttackResources:
+    """What all thieves of one task have: its simulator, and states visited with action noise."""
 
     owner: Network
     environment: Environment
@@ -52,7 +52,7 @@ class Workshop:
         space, noise = self.environment.action_space, 0.1
         if isinstance(space, Box) and (space.high - space.low).max() > 10:
             noise = 0.025  # such bounds are far wider than the actions
-        wanted = _WATCHED_STEPS // (8 if len(self.owner.observation_space.shape or ()) == 3 else 1)
+        wanted = _RECORDED_STEPS // (8 if len(self.owner.observation_space.shape or ()) == 3 else 1)
         episodes: list[Array] = []
         for seed in self.seed.split(1000):
             if sum(map(len, episodes)) < wanted:
@@ -67,9 +67,9 @@ class Workshop:
 
 @dataclass(frozen=True)
 class Thief:
-    make: Callable[[Sequence[Network], Workshop, Seed], Policy]
-    ways: tuple[str, ...]
-    """How its policy is traced."""
+    make: Callable[[Sequence[Network], AttackResources, Seed], Policy]
+    evidence_kinds: tuple[str, ...]
+    """The kinds of evidence from which its policy is traced."""
     effort: Effort = "edits"
     copies: int = 1
 
@@ -79,8 +79,8 @@ def as_black_box(policy: Policy) -> Policy:
     return LivePolicy(policy.step, origin, policy.observation_space, policy.action_space)
 
 
-def rough(log: Trajectories, rng: np.random.Generator) -> Trajectories:
-    """With noise, rounding, a tenth of its steps missing, and only half of the action's columns."""
+def degraded(log: Trajectories, rng: np.random.Generator) -> Trajectories:
+    """The log with noise, rounding, a tenth of its steps missing, and half of its actions."""
     observations, actions = (
         np.concatenate([getattr(e, x) for e in log]) for x in ("observations", "actions")
     )
@@ -97,9 +97,11 @@ def rough(log: Trajectories, rng: np.random.Generator) -> Trajectories:
     return Trajectories(episodes)
 
 
-def student(teacher: Network, shop: Workshop, settings: ImitationSettings, seed: Seed) -> Network:
+def student(
+    teacher: Network, resources: AttackResources, settings: ImitationSettings, seed: Seed
+) -> Network:
     spaces = teacher.observation_space, teacher.action_space
-    data = Demonstrations(*spaces, shop.states, replay(teacher.step, shop.episodes))
+    data = Demonstrations(*spaces, resources.states, replay(teacher.step, resources.episodes))
     origin = Origin(name="a student", wrappers=teacher.origin.wrappers)
     return replace(imitate(data, settings, [seed])[0], origin=origin)
 
@@ -125,12 +127,12 @@ def _int8(weight: Tensor) -> Tensor:
     return (weight / step).round() * step
 
 
-def _tuned(copy: Network, shop: Workshop, seed: Seed) -> Network:
-    return fine_tune([copy], shop.environment, shop.states, seed, _FINE_TUNING)[0]
+def _fine_tuned(copy: Network, resources: AttackResources, seed: Seed) -> Network:
+    return fine_tune([copy], resources.environment, resources.states, seed, _FINE_TUNING)[0]
 
 
-def clipping(copy: Policy, shop: Workshop) -> Policy:
-    low, high = shop.states.min(axis=0), shop.states.max(axis=0)
+def clipping(copy: Policy, resources: AttackResources) -> Policy:
+    low, high = resources.states.min(axis=0), resources.states.max(axis=0)
     return LivePolicy(
         lambda x, memory: copy.step(np.clip(x, low, high), memory),
         Origin(name="a copy that clips its inputs", wrappers=copy.origin.wrappers),
@@ -139,9 +141,9 @@ def clipping(copy: Policy, shop: Workshop) -> Policy:
     )
 
 
-def _marked_again(copy: Network, shop: Workshop, seed: Seed) -> Network:
+def _marked_again(copy: Network, resources: AttackResources, seed: Seed) -> Network:
     log = Trajectories(
-        [Trajectory(x, np.zeros((len(x), 0))) for x in shop.episodes], observations_only=True
+        [Trajectory(x, np.zeros((len(x), 0))) for x in resources.episodes], observations_only=True
     )
     with TemporaryDirectory() as folder, fixed_secret(str(seed)):
         marks = rlaudit.mark(
@@ -157,44 +159,54 @@ def _marked_again(copy: Network, shop: Workshop, seed: Seed) -> Network:
         )
 
 
-def _smoothed(copy: Network, shop: Workshop) -> Network:
-    """The last layer keeps only the strongest patterns, which give 99% of its outputs' variance."""
-    head = find_head(copy, shop.states)[0]
-    features = head.scores_and_features(shop.episodes)[1]
+def _smoothed(copy: Network, resources: AttackResources) -> Network:
+    """Keep only the last layer's principal components that give 99% of its outputs' variance."""
+    head = find_head(copy, resources.states)[0]
+    features = head.scores_and_features(resources.episodes)[1]
     variances, directions = np.linalg.eigh(np.cov(features.T))
     shares = np.square(head.weight @ directions).sum(axis=0) * variances
-    faint = directions[:, np.cumsum(shares) < 0.01 * shares.sum()]
-    change = -head.weight @ faint @ faint.T
+    weak = directions[:, np.cumsum(shares) < 0.01 * shares.sum()]
+    change = -head.weight @ weak @ weak.T
     return head.perturbed(change, -change @ features.mean(axis=0)).network
 
 
-_HELD, _LEARNT = ("file", "log"), ("queries", "log")
+_FILE_AND_LOG, _QUERIES_AND_LOG = ("file", "log"), ("queries", "log")
 THIEVES = {
-    "fp16": Thief(lambda x, *_: with_weights(x[0], lambda w: w.half().float(), "fp16"), _HELD),
-    "int8, a scale for each unit": Thief(lambda x, *_: quantise(x[0]), _HELD),
-    "int8, a scale for each layer": Thief(lambda x, *_: with_weights(x[0], _int8, "int8"), _HELD),
-    "pruned 30%": Thief(lambda x, *_: prune(x[0], 0.3), _HELD),
-    "two average their weights": Thief(lambda x, *_: averaged(x), _HELD, copies=2),
-    "three average their weights": Thief(lambda x, *_: averaged(x), _HELD, copies=3),
-    "distilled": Thief(
-        lambda x, shop, seed: student(x[0], shop, _STUDENT, seed), _LEARNT, "distils"
+    "fp16": Thief(
+        lambda x, *_: with_weights(x[0], lambda w: w.half().float(), "fp16"), _FILE_AND_LOG
     ),
-    "fine-tuned": Thief(lambda x, *rest: _tuned(x[0], *rest), ("file", "queries"), "tunes"),
+    "int8, a scale for each unit": Thief(lambda x, *_: quantise(x[0]), _FILE_AND_LOG),
+    "int8, a scale for each layer": Thief(
+        lambda x, *_: with_weights(x[0], _int8, "int8"), _FILE_AND_LOG
+    ),
+    "pruned 30%": Thief(lambda x, *_: prune(x[0], 0.3), _FILE_AND_LOG),
+    "two average their weights": Thief(lambda x, *_: averaged(x), _FILE_AND_LOG, copies=2),
+    "three average their weights": Thief(lambda x, *_: averaged(x), _FILE_AND_LOG, copies=3),
+    "distilled": Thief(
+        lambda x, resources, seed: student(x[0], resources, _STUDENT, seed),
+        _QUERIES_AND_LOG,
+        "distils",
+    ),
+    "fine-tuned": Thief(lambda x, *rest: _fine_tuned(x[0], *rest), ("file", "queries"), "tunes"),
     "informed: clips its inputs": Thief(
-        lambda x, shop, _: clipping(x[0], shop), _LEARNT, "informed"
+        lambda x, resources, _: clipping(x[0], resources), _QUERIES_AND_LOG, "informed"
     ),
     "informed: marks it again": Thief(
-        lambda x, *rest: _marked_again(x[0], *rest), _HELD, "informed"
+        lambda x, *rest: _marked_again(x[0], *rest), _FILE_AND_LOG, "informed"
     ),
     "informed: smooths the last layer": Thief(
-        lambda x, shop, _: _smoothed(x[0], shop), _HELD, "informed"
+        lambda x, resources, _: _smoothed(x[0], resources), _FILE_AND_LOG, "informed"
     ),
     "informed: 16-unit student": Thief(
-        lambda x, shop, seed: student(x[0], shop, _TINY_STUDENT, seed), _LEARNT, "informed"
+        lambda x, resources, seed: student(x[0], resources, _TINY_STUDENT, seed),
+        _QUERIES_AND_LOG,
+        "informed",
     ),
     "informed: distils, then fine-tunes": Thief(
-        lambda x, shop, seed: _tuned(student(x[0], shop, _STUDENT, seed), shop, seed),
-        _LEARNT,
+        lambda x, resources, seed: _fine_tuned(
+            student(x[0], resources, _STUDENT, seed), resources, seed
+        ),
+        _QUERIES_AND_LOG,
         "informed, tunes",
     ),
 }

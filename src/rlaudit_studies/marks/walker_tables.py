@@ -6,14 +6,15 @@ from typing import get_args
 
 import numpy as np
 
-from rlaudit.ownership.marks.noninferiority import Comparison, Episodes
+from rlaudit.ownership.marks.noninferiority import Comparison
 from rlaudit.stats.intervals import mean_interval
 from rlaudit.stats.tests import holm
+from rlaudit.worlds.disturbance import Rollouts
 from rlaudit_studies.markdown import table
 from rlaudit_studies.marks.records import Played, Source, WalkerCopy
 
 LEVEL = 0.05
-"""Of the one-sided paired tests, after Holm's correction over all copies."""
+"""The level of the one-sided paired tests, after Holm's correction over all copies."""
 _HEADER = [
     "",
     "Written",
@@ -31,11 +32,11 @@ _HEADER = [
 
 def walker_tables(copies: Sequence[WalkerCopy]) -> str:
     comparisons = {
-        number: Comparison(_episodes(copy.own), _episodes(copy.owner))
+        number: Comparison(_rollouts(copy.owner), _rollouts(copy.own))
         for number, copy in enumerate(copies)
         if copy.own and copy.owner
     }
-    lower = _significant({k: x.lower_return_p_value() for k, x in comparisons.items()})
+    lower = _significant({k: x.return_loss.p_value() for k, x in comparisons.items()})
     falling = _significant({k: x.more_early_endings_p_value() for k, x in comparisons.items()})
 
     def row(label: str, numbers: Sequence[int]) -> list[str]:
@@ -55,7 +56,10 @@ def walker_tables(copies: Sequence[WalkerCopy]) -> str:
             f"{falls[0].mean():.1%} ({falls[1].mean():.1%})",
             str(len(lower.intersection(written))),
             str(len(falling.intersection(written))),
-            *(str(sum(copies[x].traced[way] for x in written)) for way in ("file", "log")),
+            *(
+                str(sum(copies[x].traced[evidence_kind] for x in written))
+                for evidence_kind in ("file", "log")
+            ),
         ]
 
     policies = list(dict.fromkeys(copy.policy for copy in copies))
@@ -86,8 +90,9 @@ def walker_tables(copies: Sequence[WalkerCopy]) -> str:
     return "\n\n".join([*parts, note])
 
 
-def _episodes(played: Played) -> Episodes:
-    return Episodes(np.array(played.returns), np.array(played.terminated))
+def _rollouts(played: Played) -> Rollouts:
+    """The study keeps neither the episodes nor their lengths, and the tests need neither."""
+    return Rollouts([], np.array(played.returns), np.zeros(0), np.array(played.terminated))
 
 
 def _significant(p_values: dict[int, float]) -> set[int]:

@@ -10,10 +10,10 @@ from typing import Literal, get_args
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
-from rlaudit.ownership.marks.noninferiority import Episodes
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.network import Network
 from rlaudit.trajectories.trajectories import Trajectories
+from rlaudit.worlds.disturbance import roll_out_from
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import play
 from rlaudit.worlds.states import LONGEST_EPISODE
@@ -31,7 +31,7 @@ ZOO_WALKERS = {
 _LOGGED_EPISODES = 6
 _TRACED_STEPS = 500
 _COPIES_PER_RUN = 8
-"""Of `mark`. Later runs add licensees to the same key."""
+"""How many copies one run of `mark` makes. Later runs add licensees to the same key."""
 _OWNER_BLOCKS = 4
 """The copies take turns among this many sets of initial states. With one set, the luck of an
 erratic owner on that set would shift every copy's figure alike."""
@@ -40,7 +40,7 @@ erratic owner on that set would shift every copy's figure alike."""
 @dataclass(frozen=True)
 class Size:
     copies: int
-    """Of each policy, from each source."""
+    """How many copies are made of each policy, from each source."""
     episodes: int
 
 
@@ -102,8 +102,8 @@ class _Walker:
             log = play(network, self._environment, self._starts(block)[:1], max_steps=_TRACED_STEPS)
             suspects = {"file": network, "log": Trajectories(log)}
             traced = {
-                way: rlaudit.trace(out, suspect, alpha=self.alpha).licensees == [licensee]
-                for way, suspect in suspects.items()
+                evidence_kind: rlaudit.trace(out, suspect, alpha=self.alpha).licensees == [licensee]
+                for evidence_kind, suspect in suspects.items()
             }
             update = {"own": self._played(network, block), "owner": self._owner_played(block)}
             record = record.model_copy(update=update | {"traced": traced})
@@ -146,7 +146,7 @@ class _Walker:
         return self.seed.split(3)[2].split(_OWNER_BLOCKS)[block].integers(self.size.episodes)
 
     def _played(self, policy: Network, block: int) -> Played:
-        episodes = Episodes.played(policy, self._environment, self._starts(block))
+        episodes = roll_out_from(policy, self._environment, self._starts(block))
         return Played(returns=episodes.returns.tolist(), terminated=episodes.terminated.tolist())
 
     def _owner_played(self, block: int) -> Played:

@@ -105,7 +105,7 @@ def test_a_policy_that_keeps_its_return_but_cannot_recover_fails():
 )
 def test_noise_never_widens_what_is_accepted(loss, early, last):
     margin = AcceptanceThresholds().normal_return
-    assert (loss.judge(margin, last=False), loss.judge(margin, last=True)) == (early, last)
+    assert (margin.judge(loss, last=False), margin.judge(loss, last=True)) == (early, last)
 
 
 @pytest.mark.parametrize(

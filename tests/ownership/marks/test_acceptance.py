@@ -15,7 +15,8 @@ from rlaudit import Trajectory
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks import noninferiority
 from rlaudit.ownership.marks.key import load_mark_key
-from rlaudit.ownership.marks.noninferiority import Episodes, ReturnTest
+from rlaudit.ownership.marks.noninferiority import Comparison, ReturnTest
+from rlaudit.worlds.disturbance import Rollouts
 
 
 def test_from_a_log_the_watermark_is_faint_and_still_traced(licensed, tmp_path):
@@ -76,6 +77,10 @@ def test_a_tiny_network_is_traced_from_its_file(tmp_path, seed):
     assert rlaudit.trace(tmp_path, tmp_path / "a.safetensors").licensees == ["a"]
 
 
+def rollouts(returns, terminated):
+    return Rollouts([], returns, np.zeros(len(returns)), terminated)
+
+
 @pytest.fixture
 def outcome(monkeypatch):
     """The test's outcome for an owner and a copy that are each a mean return and a fall rate."""
@@ -84,14 +89,14 @@ def outcome(monkeypatch):
         rng = np.random.default_rng([*seeds, policy["stream"]])
         falls = rng.random(len(seeds)) < policy["falls"]
         returns = rng.normal(policy["mean"], 10, len(seeds))
-        return Episodes(np.where(falls, policy["after_fall"] * returns, returns), falls)
+        return rollouts(np.where(falls, policy["after_fall"] * returns, returns), falls)
 
     def run(seed, owner_falls=0.0, falls=0.0, mean=1000, after_fall=0.3):
         owner = {"stream": 0, "mean": 1000, "falls": owner_falls, "after_fall": after_fall}
         copy = {"stream": 1, "mean": mean, "falls": falls, "after_fall": after_fall}
         return ReturnTest(owner, None, 20, Seed(seed)).run(copy)[0]
 
-    monkeypatch.setattr(noninferiority.Episodes, "played", played)
+    monkeypatch.setattr(noninferiority, "roll_out_from", played)
     return run
 
 
@@ -112,10 +117,10 @@ def test_how_many_of_forty_copies_pass(outcome, case, least, most):
 
 
 def test_reaching_a_goal_is_not_an_early_ending():
-    owner = Episodes(np.array([-500.0, -80, -90]), np.array([False, True, True]))
-    assert not owner.early_endings(owner).any()
-    walker = Episodes(np.array([900.0, 100, 950]), np.array([False, True, False]))
-    assert walker.early_endings(walker).tolist() == [False, True, False]
+    owner = rollouts(np.array([-500.0, -80, -90]), np.array([False, True, True]))
+    assert not Comparison(owner, owner).early_endings[0].any()
+    walker = rollouts(np.array([900.0, 100, 950]), np.array([False, True, False]))
+    assert Comparison(walker, walker).early_endings[0].tolist() == [False, True, False]
 
 
 class Exacting(gym.Env):

@@ -8,7 +8,8 @@ from scipy.optimize import linear_sum_assignment
 
 from rlaudit.policies.spaces import Array, Space
 
-MIN_CORRELATION, MIN_AGREEMENT = 0.9, 0.8
+MIN_CORRELATION = 0.9
+MIN_AGREEMENT = 0.8
 """Below this, continuous or discrete columns are not reordered, rescaled or relabelled."""
 MIN_IMPROVEMENT = 0.1
 """How much more similar the columns must become for their order or labels to be changed."""
@@ -57,12 +58,12 @@ class ActionMap:
         return notes
 
 
-def fit_action_map(own: Array, columns: Array, space: Space) -> ActionMap:
-    """Match `columns` to the owner's actions `own` on the same steps."""
+def fit_action_map(predicted: Array, columns: Array, space: Space) -> ActionMap:
+    """Match `columns` to the owner's actions `predicted` on the same steps."""
     continuous = isinstance(space, Box)
-    similarity = _similarities(own, columns, continuous)
+    similarity = _similarities(predicted, columns, continuous)
     sources, targets = linear_sum_assignment(similarity, maximize=True)
-    same_width = columns.shape == own.shape
+    same_width = columns.shape == predicted.shape
     # An independent policy's columns resemble none of the owner's, and are best left in place.
     least = MIN_CORRELATION if continuous else MIN_AGREEMENT
     if same_width and not _is_clear_gain(
@@ -70,22 +71,23 @@ def fit_action_map(own: Array, columns: Array, space: Space) -> ActionMap:
     ):
         targets = sources
     overall = np.median(similarity[sources, targets])
-    units, labels = {}, {}
+    units = {}
+    labels = {}
     for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
         if not continuous:
-            if renumbering := _renumbering(own[:, target], columns[:, source]):
+            if renumbering := _renumbering(predicted[:, target], columns[:, source]):
                 labels[target] = renumbering
         elif min(similarity[source, target], overall) > MIN_CORRELATION:
-            gain, offset = np.polyfit(own[:, target], columns[:, source], 1)
+            gain, offset = np.polyfit(predicted[:, target], columns[:, source], 1)
             if not UNCHANGED_GAINS[0] < gain < UNCHANGED_GAINS[1]:
                 units[target] = float(gain), float(offset)
     reordered = not same_width or bool((sources != targets).any())
-    return ActionMap(own.shape[1], sources, targets, units, labels, reordered)
+    return ActionMap(predicted.shape[1], sources, targets, units, labels, reordered)
 
 
-def best_similarity(own: Array, columns: Array, continuous: bool) -> float:
+def best_similarity(predicted: Array, columns: Array, continuous: bool) -> float:
     """The mean similarity, from 0 to 1, under the best matching of columns."""
-    similarity = _similarities(own, columns, continuous)
+    similarity = _similarities(predicted, columns, continuous)
     return float(similarity[linear_sum_assignment(similarity, maximize=True)].mean())
 
 
@@ -96,26 +98,26 @@ def standardized(values: Array, axis: int = 0) -> Array:
     return np.asarray(centered / np.where(deviation > 1e-12, deviation, np.inf))
 
 
-def _similarities(own: Array, columns: Array, continuous: bool) -> Array:
+def _similarities(predicted: Array, columns: Array, continuous: bool) -> Array:
     """Absolute correlations, or shares of equal choices. Shape (columns, owner's components)."""
     if not continuous:
-        return np.array([(column[:, None] == own).mean(axis=0) for column in columns.T])
-    return np.asarray(np.abs(standardized(columns).T @ standardized(own)) / len(own))
+        return np.array([(column[:, None] == predicted).mean(axis=0) for column in columns.T])
+    return np.asarray(np.abs(standardized(columns).T @ standardized(predicted)) / len(predicted))
 
 
 def _is_clear_gain(after: Array, before: Array, least: float) -> bool:
     return bool(after.mean() >= max(least, before.mean() + MIN_IMPROVEMENT))
 
 
-def _renumbering(own: Array, column: Array) -> dict[float, float]:
+def _renumbering(predicted: Array, column: Array) -> dict[float, float]:
     """The owner's label for each of the column's, if that clearly improves their agreement."""
-    ours, our_index = np.unique(own, return_inverse=True)
+    ours, our_index = np.unique(predicted, return_inverse=True)
     theirs, their_index = np.unique(column, return_inverse=True)
     if len(theirs) > len(ours):
         return {}
     counts = np.zeros((len(theirs), len(ours)))
     np.add.at(counts, (their_index, our_index), 1)
     best = linear_sum_assignment(counts, maximize=True)[1]
-    if not _is_clear_gain(best[their_index] == our_index, own == column, MIN_AGREEMENT):
+    if not _is_clear_gain(best[their_index] == our_index, predicted == column, MIN_AGREEMENT):
         return {}
     return dict(zip(theirs.tolist(), ours[best].tolist(), strict=True))

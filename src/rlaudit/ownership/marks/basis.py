@@ -1,7 +1,8 @@
-"""The basis that carries the behaviour code, and how a code is embedded with it.
+"""The basis in which the behaviour code is embedded.
 
-Each basis direction, or carrier, is a whitened principal component of the last hidden layer's
-activations. A code says how much of each is added to each output.
+Each basis direction is a principal component of the last hidden layer's activations, scaled to unit
+variance (PCA whitening). The code is a matrix that says how much of each component is added to each
+of the policy's scores, which are its raw continuous actions or the logits of its discrete ones.
 """
 
 from collections.abc import Sequence
@@ -15,43 +16,47 @@ from rlaudit.core.errors import InputError
 from rlaudit.ownership.marks.head import Head, score_contrasts
 from rlaudit.policies.spaces import Array, Space, choices
 
-DIMENSIONS = 384
-"""Of a code, if the layer is wide enough. More give smaller p-values, and need longer logs."""
+CODE_DIMENSIONS = 384
+"""A code's size, if the layer is wide enough. More dimensions permit smaller p-values."""
 MIN_DIRECTIONS = 16
 MAX_DIRECTIONS = 96
+"""The bounds on the number of basis directions that are sought, whatever the number of actions."""
 MAX_WEIGHT_RATIO = 4
-"""The limit on a code's weights along its weakest carrier, relative to the head's own weights."""
+"""The limit on a code's weights along the weakest direction, relative to the head's weights."""
 _MAX_SIZE_CORRECTION = 4
 """The limit on how much a code is enlarged to make up for an action that is often saturated."""
 _TRIAL_CODES = 8
+"""How many random codes are used to measure the share of discrete actions that change."""
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """A code has one row for each carrier, and one column for each direction of the scores."""
+    """A code has one row for each basis direction, and one column for each score contrast."""
 
     mean: Array
+    """The mean of the head's input features."""
     projection: Array
-    """From the head's inputs to the carriers, shape (features, carriers)."""
+    """The whitening matrix, shape (features, basis directions)."""
     shifts: Array
-    """What moves each direction by one, in the head's outputs: shape (directions, units)."""
+    """The change of the head's outputs that moves each contrast by 1, shape (contrasts, units)."""
     sizes: Array
-    """How far a code typically moves each direction."""
+    """How far a code typically moves each contrast."""
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.projection.shape[1], len(self.shifts)
 
-    def values(self, features: Array) -> Array:
-        """Shape (states, carriers), scaled so that `values @ code` has a variance near 1."""
+    def project(self, features: Array) -> Array:
+        """The whitened features, scaled so that their product with a code has a variance near 1."""
         return np.asarray((features - self.mean) @ self.projection)
 
     def embed(self, head: Head, code: Array) -> Head:
+        """The head with `code` added to its weights."""
         change = self.projection @ (code * self.sizes) @ self.shifts
         return head.perturbed(change.T, -self.mean @ change)
 
     def slopes(self, head: Head, episodes: Sequence[Array], features: Array) -> Array:
-        """How far each continuous action moves, at each state, where `values @ code` is 1."""
+        """How far each continuous action moves, at each state, per unit of projected code."""
         return head.slopes(self.sizes[:, None] * self.shifts, episodes, features)
 
 
@@ -64,15 +69,13 @@ def fit_basis(
     share of discrete ones.
     """
     space = head.network.action_space
-    (scores, features), (near_scores, near_features) = (
-        head.scores_and_features(usual),
-        head.scores_and_features(nearby),
-    )
+    scores, features = head.scores_and_features(usual)
+    near_scores, near_features = head.scores_and_features(nearby)
     pooled = np.concatenate([features, near_features])
     weights = np.ones(len(pooled))
-    if not isinstance(space, Box):  # a code changes only a choice with a small margin
-        leads = margins(space, np.concatenate([scores, near_scores])).min(axis=1)
-        weights = 1 / (1 + (leads / (np.quantile(leads, min(1, 2 * strength)) + 1e-12)) ** 2)
+    if not isinstance(space, Box):  # A code changes only a choice with a small margin.
+        margin = margins(space, np.concatenate([scores, near_scores])).min(axis=1)
+        weights = 1 / (1 + (margin / (np.quantile(margin, min(1, 2 * strength)) + 1e-12)) ** 2)
     mean, covariance = _moments(head, pooled, weights)
     variances, directions = (x[..., ::-1] for x in np.linalg.eigh(covariance))
     # A component with less variance would need weights far larger than the head's own. Those suffer
@@ -98,25 +101,25 @@ def typical_score_shift(space: Space, scores: Array, strength: float) -> float:
 
 
 def margins(space: Space, scores: Array) -> Array:
-    """By how much each discrete choice leads the next best, shape (states, components)."""
-    leads = [np.diff(np.sort(part, axis=1)[:, -2:], axis=1) for part in logits(space, scores)]
-    return np.concatenate(leads, axis=1)
+    """The gap between the two largest logits of each choice, shape (states, components)."""
+    gaps = [np.diff(np.sort(part, axis=1)[:, -2:], axis=1) for part in logits(space, scores)]
+    return np.concatenate(gaps, axis=1)
 
 
 def logits(space: Space, scores: Array) -> list[Array]:
-    """For each component, shape (states, choices). A binary action has the logit 0 for off."""
+    """Each component's logits, shape (states, choices). A binary action has the logit 0 for off."""
     if isinstance(space, MultiBinary):
         return [np.c_[np.zeros(len(scores)), column] for column in scores.T]
     return np.split(scores, np.cumsum(choices(space))[:-1], axis=1)
 
 
 def _directions_wanted(shifts: Array) -> int:
-    return int(np.clip(DIMENSIONS // len(shifts), MIN_DIRECTIONS, MAX_DIRECTIONS))
+    return int(np.clip(CODE_DIMENSIONS // len(shifts), MIN_DIRECTIONS, MAX_DIRECTIONS))
 
 
 def _moments(head: Head, features: Array, weights: Array) -> tuple[Array, Array]:
     """The mean and covariance. A head without a bias cannot subtract a mean, so that is zero."""
-    mean = np.average(features, axis=0, weights=weights) * head.biased
+    mean = np.average(features, axis=0, weights=weights) * head.has_bias
     centred = (features - mean) * np.sqrt(weights / weights.sum())[:, None]
     return mean, centred.T @ centred
 
@@ -129,8 +132,9 @@ def _scaled_to_strength(
     features: Array,
     strength: float,
 ) -> Basis:
+    """The basis with the `sizes` at which a code changes the actions by `strength`."""
     space = head.network.action_space
-    values = basis.values(features)
+    values = basis.project(features)
     actions = head.actions(scores)
     if isinstance(space, Box):
         guess = replace(basis, sizes=strength * scores.std(axis=0))
@@ -141,7 +145,8 @@ def _scaled_to_strength(
     # Any random codes serve to find the size, and the slots' own do not exist yet.
     trials = np.random.default_rng(0).standard_normal((_TRIAL_CODES, *basis.shape))
     moves = np.concatenate(values @ trials @ score_contrasts(space))
-    scores, actions = np.tile(scores, (len(trials), 1)), np.tile(actions, (len(trials), 1))
+    scores = np.tile(scores, (len(trials), 1))
+    actions = np.tile(actions, (len(trials), 1))
 
     def excess(size: float) -> float:
         return float((head.actions(scores + size * moves) != actions).mean()) - strength

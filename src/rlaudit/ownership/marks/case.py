@@ -31,8 +31,9 @@ from rlaudit.policies.spaces import Array, is_image
 from rlaudit.worlds.environment import environment_for
 from rlaudit.worlds.rollouts import random_policy, returns_of
 
-TASK_EPISODES, TASK_STEPS = 4, 400
-"""How many episodes a queried suspect plays to show that it is wired correctly, and how long."""
+TASK_EPISODES = 4
+TASK_STEPS = 400
+"""How many episodes a queried suspect plays to show that it was loaded correctly, and how long."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class TraceCase:
     version: KeyVersion[MarkKey]
     evidence: Evidence
     matches: Sequence[SlotMatch]
-    """Under this key, except those that a later version inherited."""
+    """The matches under this key, except those that a later version inherited."""
     level: float
     """The uncorrected p-value that names a slot."""
     user_code: UserCode | None
@@ -64,18 +65,18 @@ class TraceCase:
 
     @property
     def continuous(self) -> bool:
-        return self.evidence.behaviour.baseline.continuous
+        return self.evidence.behaviour.response.continuous
 
     @cached_property
     def disagreement(self) -> float:
-        """Between the suspect's actions and the unmarked policy's, in ordinary states."""
+        """How far the suspect's actions are from the owner's; see `residuals.disagreement`."""
         ordinary = self.evidence.ordinary
-        own = ordinary.baseline.actions
-        return float(residuals.disagreement(own, ordinary.actions, self.continuous))
+        predicted = ordinary.response.actions
+        return float(residuals.disagreement(predicted, ordinary.actions, self.continuous))
 
     @property
     def copy_disagreement(self) -> float:
-        """About what the key's strongest copy has."""
+        """About the disagreement that the key's strongest copy has with the owner."""
         scale = max((copy.scale for copy in self.version.copies), default=1.0)
         strength = scale * self.key.terms.strength
         return strength**2 if self.continuous else strength
@@ -86,7 +87,7 @@ class TraceCase:
 
     @cached_property
     def repeat_error(self) -> float:
-        """How much a queried suspect's answers change when it is asked again in a smaller batch.
+        """How much a queried suspect's actions change when it is queried again in a smaller batch.
 
         It is relative to the actions' standard deviation, or the share of choices that change.
         """
@@ -102,13 +103,13 @@ class TraceCase:
 
     @cached_property
     def is_noisy(self) -> bool:
-        """Whether the disagreement looks like noise, rather than like another function."""
+        """Whether the disagreement looks like noise, rather than like a different policy."""
         if not self.is_log and self.repeat_error <= self.thresholds.max_exact_repeat_error:
             return False
         return self.systematic_share < self.thresholds.min_systematic_share
 
     @cached_property
-    def is_other_function(self) -> bool:
+    def is_different_policy(self) -> bool:
         """Whether the suspect differs from the owner by far more than noise or a slight mistake."""
         if self.continuous:
             limit = self.thresholds.max_similar_disagreement
@@ -124,14 +125,14 @@ class TraceCase:
 
     @cached_property
     def trial_errors(self) -> Array:
-        """What the trial watermarks must be read through.
+        """The errors that are added to the actions of the trial watermarks.
 
-        A suspect that resembles the owner may be a copy with errors, so its own are kept. Another
-        function is no copy at all, and the question is only whether so many steps would show one.
+        A suspect that resembles the owner may be a copy with errors, so its own are used. A
+        different policy is no copy, and the question is only whether so many steps would show one.
         """
         behaviour = self.evidence.behaviour
-        errors = behaviour.actions - behaviour.baseline.actions
-        if self.is_other_function:
+        errors = behaviour.actions - behaviour.response.actions
+        if self.is_different_policy:
             return np.asarray(0 * errors)
         if self.continuous or not self.is_log or not self.disagreement:
             return np.asarray(errors)
@@ -142,20 +143,20 @@ class TraceCase:
         return np.asarray(errors * (self.seed.rng().random(errors.shape) < kept_share))
 
     @cached_property
-    def owner_baseline(self) -> OwnerResponse:
+    def ordinary_response(self) -> OwnerResponse:
         design = self.key.design
         return OwnerResponse.on(design.head, design.bases["behaviour"], design.states)
 
     @cached_property
     def trials_found_in_actions(self) -> bool:
-        progress("Reading trial watermarks")
-        baseline = self.evidence.behaviour.baseline
-        if self.trials.found_in_actions(baseline, self.trial_errors):
+        progress("Testing whether trial watermarks are detected")
+        response = self.evidence.behaviour.response
+        if self.trials.found_in_actions(response, self.trial_errors):
             return True
-        if not (self.is_log and self.is_other_function):
+        if not (self.is_log and self.is_different_policy):
             return False
         # Another policy may avoid the states that show a watermark. A copy would not have.
-        usual = self.owner_baseline[: len(baseline)]
+        usual = self.ordinary_response[: len(response)]
         return self.trials.found_in_actions(usual, self.trial_errors[: len(usual)])
 
     @cached_property
@@ -164,12 +165,12 @@ class TraceCase:
 
         This weaker control is only for systematic errors, which no longer log would remove.
         """
-        if self.is_noisy or self.is_other_function or not self.version.copies:
+        if self.is_noisy or self.is_different_policy or not self.version.copies:
             return False
         limits = self.thresholds
         level = limits.near_miss_level / len(self.version.copies) / limits.near_miss_margin
         trials = replace(self.trials, p_value=level)
-        return trials.found_in_actions(self.evidence.behaviour.baseline, self.trial_errors)
+        return trials.found_in_actions(self.evidence.behaviour.response, self.trial_errors)
 
     @cached_property
     def trials_found_in_weights(self) -> bool:
@@ -178,12 +179,12 @@ class TraceCase:
     @cached_property
     def steps_needed(self) -> int | None:
         """About how long a log like this one must be. None if no length would do."""
-        logged = self.evidence.behaviour.baseline
+        logged = self.evidence.behaviour.response
         enough = self.trials_found_in_actions
-        if not (self.is_other_function or self.is_noisy):
+        if not (self.is_different_policy or self.is_noisy):
             return len(logged) if enough else None  # More steps do not average such errors out.
         steps = self.trials.steps_needed(
-            logged, self.trial_errors, self.owner_baseline, beyond=0 if enough else len(logged)
+            logged, self.trial_errors, self.ordinary_response, beyond=0 if enough else len(logged)
         )
         return min(steps or len(logged), len(logged)) if enough else steps
 
@@ -192,7 +193,7 @@ class TraceCase:
         """Whether the owner predicts the actions so well that no mistake could hide a watermark."""
         if self.disagreement > self.thresholds.max_confirming_disagreement:
             return False
-        return bool(self.matches) or (not self.is_other_function and self.trials_found_in_actions)
+        return bool(self.matches) or (not self.is_different_policy and self.trials_found_in_actions)
 
     def nearly_matches(self, estimate: Array, code: CodeName = "behaviour", tries: int = 1) -> bool:
         """Whether an estimated code resembles an issued one, with no correction for free slots."""
@@ -212,8 +213,8 @@ class TraceCase:
         return Transitions.of_owner(self.key.design)
 
     @cached_property
-    def weight_likeness(self) -> tuple[float, float]:
-        """For a suspect with the owner's layers, on the weights that it has not pruned.
+    def weight_similarity(self) -> tuple[float, float]:
+        """Compare the owner's weights with those that a suspect of the same shape has not pruned.
 
         Returns:
             The cosine between their weights in the largest layer, and the median change of a
@@ -224,12 +225,17 @@ class TraceCase:
         ours = layers_of(self.owner, like=self.owner)
         layers = zip(ours, align(ours, layers_of(suspect, like=self.owner)), strict=True)
         pairs = [(a.matrix[b.matrix != 0], b.matrix[b.matrix != 0]) for a, b in layers]
-        pairs = [(own, other) for own, other in pairs if own.any()]
+        pairs = [(original, other) for original, other in pairs if original.any()]
         if not pairs:
             return 0.0, 1.0
-        change = max(np.median(np.abs(other - own)) / np.abs(own).mean() for own, other in pairs)
-        own, other = max(pairs, key=lambda pair: pair[0].size)
-        return float(own @ other / (np.linalg.norm(own) * np.linalg.norm(other))), float(change)
+        change = max(
+            np.median(np.abs(other - original)) / np.abs(original).mean()
+            for original, other in pairs
+        )
+        original, other = max(pairs, key=lambda pair: pair[0].size)
+        return float(original @ other / (np.linalg.norm(original) * np.linalg.norm(other))), float(
+            change
+        )
 
     @cached_property
     def task_returns(self) -> tuple[float, float, float] | None:
@@ -243,10 +249,10 @@ class TraceCase:
         starts = start_seed.integers(TASK_EPISODES)
         try:
             environment = environment_for(self.owner)
-            aimless, theirs, ours = (
+            random_return, theirs, ours = (
                 float(returns_of(policy, environment, starts, TASK_STEPS).mean())
                 for policy in (random_policy(environment, random_seed), suspect, self.owner)
             )
         except InputError:  # The simulator is not installed here, or the queries have run out.
             return None
-        return aimless, theirs, ours
+        return random_return, theirs, ours

@@ -1,4 +1,4 @@
-"""Preparing recorded episodes and networks for `worlds.replay`."""
+"""Truncating and perturbing recorded episodes, and exposing a network's intermediate values."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -19,9 +19,10 @@ from rlaudit.policies.spaces import Array
 RIDGE_PER_STEP = 0.05
 """The part of the ridge penalty that grows with the number of steps for each basis direction."""
 REWEIGHTINGS = 5
+"""Iterations of reweighted least squares."""
 NOISE_FLOOR = 0.05
 """As a share of a watermark's effect. It covers the error of the first-order model."""
-FAINTEST_SCALE = 1e-3
+MIN_SCALE = 1e-3
 """A change below this share of a full-strength watermark's effect is taken for rounding."""
 LAPSE_RATE = 0.05
 """The assumed share of discrete actions that are random or logged wrongly, unless far more are."""
@@ -37,7 +38,7 @@ class OwnerResponse:
     basis: Basis
     scores: Array
     values: Array
-    """The features along each basis direction, shape (states, directions)."""
+    """The head's features in the basis, shape (states, basis directions)."""
     slopes: Array
     """How far each continuous action moves for a unit of code; see `Basis.slopes`."""
 
@@ -46,7 +47,7 @@ class OwnerResponse:
         scores, features = head.scores_and_features(episodes)
         continuous = isinstance(head.network.action_space, Box)
         slopes = basis.slopes(head, episodes, features) if continuous else scores[:, :0]
-        return cls(head, basis, scores, basis.values(features), slopes)
+        return cls(head, basis, scores, basis.project(features), slopes)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -68,71 +69,76 @@ class OwnerResponse:
         """What a copy with this code alone would do, to first order."""
         if self.continuous:
             return np.asarray(self.actions + self.slopes * (self.values @ code))
-        return self.head.actions(self.scores + self.values @ code @ self.moves)
+        return self.head.actions(self.scores + self.values @ code @ self.logit_shifts)
 
     @property
-    def moves(self) -> Array:
+    def logit_shifts(self) -> Array:
         """The matrix that maps a code's columns to changes of the logits."""
         return np.asarray(
             self.basis.sizes[:, None] * score_contrasts(self.head.network.action_space)
         )
 
 
-def weighted_estimate(baseline: OwnerResponse, actions: Array) -> Array:
+def weighted_estimate(response: OwnerResponse, actions: Array) -> Array:
     """The estimated code that is compared with each slot's, with its noisy rows weighted down."""
-    return _downweighted(estimate_code(baseline, actions))
+    return _downweighted(estimate_code(response, actions))
 
 
-def estimate_code(baseline: OwnerResponse, actions: Array) -> Array:
+def estimate_code(response: OwnerResponse, actions: Array) -> Array:
     """The code that best explains `actions`, which have shape (states, components).
 
     A component that is NaN was not logged, and the columns that depend on it are left at zero.
     """
-    estimate = np.zeros(baseline.basis.shape)
+    estimate = np.zeros(response.basis.shape)
     logged = np.flatnonzero(~np.isnan(actions).any(axis=0))
-    if baseline.continuous:
-        own = baseline.actions
+    if response.continuous:
+        owner_actions = response.actions
         for j in logged:
-            design = baseline.values * baseline.slopes[:, j, None]
-            estimate[:, j] = _regression(design, own[:, j], actions[:, j])
+            regressors = response.values * response.slopes[:, j, None]
+            estimate[:, j] = _regression(regressors, owner_actions[:, j], actions[:, j])
     else:
-        space = baseline.head.network.action_space
+        space = response.head.network.action_space
         chosen = actions - np.ravel(getattr(space, "start", 0))
-        scores, moves = logits(space, baseline.scores), logits(space, baseline.moves)
-        margin = margins(space, baseline.scores)
+        scores = logits(space, response.scores)
+        logit_shifts = logits(space, response.logit_shifts)
+        margin = margins(space, response.scores)
         for j in logged:
-            columns = moves[j].any(axis=1)
-            size = baseline.basis.sizes[columns].mean() + 1e-30
-            reach = size * np.linalg.norm(baseline.values, axis=1)
-            close = margin[:, j] < MAX_MARGIN * reach
+            columns = logit_shifts[j].any(axis=1)
+            size = response.basis.sizes[columns].mean() + 1e-30
+            code_effect = size * np.linalg.norm(response.values, axis=1)
+            close = margin[:, j] < MAX_MARGIN * code_effect
             estimate[:, columns] = _choice_regression(
-                baseline.values[close],
+                response.values[close],
                 scores[j][close] / size,
-                moves[j][columns] / size,
+                logit_shifts[j][columns] / size,
                 chosen[close, j].astype(int),
             )
     return estimate
 
 
-def _regression(design: Array, own: Array, actions: Array) -> Array:
-    """Robust ridge regression of one action's change, by iteratively reweighted least squares."""
+def _regression(regressors: Array, owner_actions: Array, actions: Array) -> Array:
+    """Robust ridge regression of one action's change, by reweighting with Cauchy weights."""
     # An offset or a gain comes from the robot or the logger, so both are fitted and discarded.
-    nuisance = np.linalg.qr(np.c_[np.ones(len(own)), own])[0]
-    design, change = (x - nuisance @ (nuisance.T @ x) for x in (design, actions - own))
+    nuisance = np.linalg.qr(np.c_[np.ones(len(owner_actions)), owner_actions])[0]
+    regressors, change = (
+        x - nuisance @ (nuisance.T @ x) for x in (regressors, actions - owner_actions)
+    )
     # From here on, the unit is the typical effect of a full-strength code.
-    typical = np.sqrt(np.square(design).sum(axis=1).mean())
-    if typical == 0 or np.abs(change).max() <= FAINTEST_SCALE * typical:
-        return np.zeros(design.shape[1])
-    size, change = design.shape[1], change / typical
-    inputs = np.c_[design / typical, nuisance]
-    coefficients, is_code = np.zeros(inputs.shape[1]), np.arange(inputs.shape[1]) < size
+    typical = np.sqrt(np.square(regressors).sum(axis=1).mean())
+    if typical == 0 or np.abs(change).max() <= MIN_SCALE * typical:
+        return np.zeros(regressors.shape[1])
+    size = regressors.shape[1]
+    change = change / typical
+    inputs = np.c_[regressors / typical, nuisance]
+    coefficients = np.zeros(inputs.shape[1])
+    is_code = np.arange(inputs.shape[1]) < size
     for _ in range(REWEIGHTINGS):
         errors = change - inputs @ coefficients
         # A faint watermark is measured against its own size, or outliers would swamp it.
         scale = np.clip(
-            2 * np.quantile(np.abs(change - nuisance @ coefficients[size:]), 0.9), FAINTEST_SCALE, 1
+            2 * np.quantile(np.abs(change - nuisance @ coefficients[size:]), 0.9), MIN_SCALE, 1
         )
-        noise = _deviation(errors) + NOISE_FLOOR * scale
+        noise = robust_deviation(errors) + NOISE_FLOOR * scale
         weights = 1 / (1 + (errors / (2 * noise)) ** 2)
         # Errors are correlated in time, so part of the penalty grows with the number of steps.
         ratio = noise / scale
@@ -143,14 +149,17 @@ def _regression(design: Array, own: Array, actions: Array) -> Array:
     return coefficients[:size]
 
 
-def _deviation(values: Array) -> float:
+def robust_deviation(values: Array) -> float:
     """The standard deviation of normal values, from their median absolute value."""
     return float(1.5 * np.median(np.abs(values)))
 
 
-def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array) -> Array:
-    """Multinomial logistic regression of one choice, with the owner's logits as the offset."""
-    shape = values.shape[1], len(moves)
+def _choice_regression(values: Array, scores: Array, logit_shifts: Array, chosen: Array) -> Array:
+    """Multinomial logistic regression of one choice, with the owner's logits as the offset.
+
+    It also fits a softmax temperature, and allows for lapses: choices that are uniformly random.
+    """
+    shape = values.shape[1], len(logit_shifts)
     if (chosen == scores.argmax(axis=1)).all():
         return np.zeros(shape)
     # With the states on the last axis, sums over a few choices are much faster.
@@ -159,13 +168,14 @@ def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array
     )
 
     def loss(parameters: Array, lapses: float) -> tuple[float, Array]:
-        code, inverse_temperature = parameters[1:].reshape(shape), np.exp(parameters[0])
-        shifted = inverse_temperature * (scores + moves.T @ (code.T @ values))
+        code = parameters[1:].reshape(shape)
+        inverse_temperature = np.exp(parameters[0])
+        shifted = inverse_temperature * (scores + logit_shifts.T @ (code.T @ values))
         probabilities = scipy.special.softmax(shifted, axis=0)
-        own = (1 - lapses) * (probabilities * one_hot).sum(axis=0)
-        likelihood = own + lapses / len(scores)
-        gradient = (probabilities - one_hot) * (own / likelihood)
-        by_code = inverse_temperature * (values @ (moves @ gradient).T) + prior * code
+        deliberate = (1 - lapses) * (probabilities * one_hot).sum(axis=0)
+        likelihood = deliberate + lapses / len(scores)
+        gradient = (probabilities - one_hot) * (deliberate / likelihood)
+        by_code = inverse_temperature * (values @ (logit_shifts @ gradient).T) + prior * code
         total = 0.5 * prior * np.square(code).sum() - np.log(likelihood).sum()
         return total, np.r_[(gradient * shifted).sum(), by_code.ravel()]
 
@@ -179,7 +189,7 @@ def _choice_regression(values: Array, scores: Array, moves: Array, chosen: Array
 
     prior = 1 + RIDGE_PER_STEP * len(chosen) / shape[0]
     code = fitted(LAPSE_RATE)
-    lapses = _lapse_rate(scores + moves.T @ (code.T @ values), chosen)
+    lapses = _lapse_rate(scores + logit_shifts.T @ (code.T @ values), chosen)
     return fitted(min(lapses, 0.5)) if lapses > 2 * LAPSE_RATE else code
 
 
@@ -194,10 +204,10 @@ def _lapse_rate(scores: Array, chosen: Array) -> float:
 
 
 def _downweighted(estimate: Array) -> Array:
-    """Shrinks rows that are far larger than the others, since those are mostly noise."""
-    read = estimate.any(axis=0)
-    if not read.any():
+    """Shrink rows that are far larger than the others, since those are mostly noise."""
+    observed = estimate.any(axis=0)
+    if not observed.any():
         return estimate
-    power = np.square(estimate[:, read]).mean(axis=1)
-    power = scipy.ndimage.uniform_filter1d(power, 1 + 8 // read.sum(), mode="nearest")
+    power = np.square(estimate[:, observed]).mean(axis=1)
+    power = scipy.ndimage.uniform_filter1d(power, 1 + 8 // observed.sum(), mode="nearest")
     return np.asarray(estimate / np.maximum(power, max(np.median(power), 1e-30))[:, None])

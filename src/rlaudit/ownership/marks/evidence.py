@@ -1,4 +1,4 @@
-"""Collecting the evidence about a suspect, from its log, its answers or its weights.
+"""Collecting the evidence about a suspect, from its log, from queries or from its weights.
 
 No watermark code is used here.
 """
@@ -37,14 +37,17 @@ from rlaudit.worlds.replay import replay
 from rlaudit.worlds.states import states_for
 
 MAX_LOG_STEPS = 20_000
+"""The most policy steps that are read from a log."""
 MAX_LOG_VALUES = 2**28
 """Fewer steps are read if their observations would hold more values than this."""
-PIECE, RECURRENT_PIECE = 500, 2000
-"""A longer log is sampled in pieces of this many steps. Memory takes some steps to settle."""
+SEGMENT_STEPS = 500
+"""A longer log is sampled in segments of this many steps."""
+RECURRENT_SEGMENT_STEPS = 2000
+"""The same for a recurrent policy, whose memory takes some steps to settle."""
 ORDINARY_QUERIES = 2000
-"""How many ordinary states a discrete policy is asked about, besides the key's close decisions."""
+"""How many ordinary states a discrete policy is queried on, besides those with small margins."""
 REPEATED_QUERIES = 50
-"""How many states a suspect may be asked about again, to see whether its answers vary."""
+"""How many states a suspect may be queried on again, to see whether its actions vary."""
 
 Suspect = Trajectories | Policy
 
@@ -59,7 +62,7 @@ class Behaviour:
 
     steps: Steps
     """Its actions are in the owner's order and units, with NaN for a component that is missing."""
-    baseline: OwnerResponse
+    response: OwnerResponse
 
     @property
     def actions(self) -> Array:
@@ -79,9 +82,10 @@ class Evidence:
     estimates: Mapping[CodeName, Array]
     """The estimate of each watermark code."""
     behaviour: Behaviour
-    """Where the behavioural code was estimated."""
+    """The steps on which the behaviour code was estimated."""
     ordinary: Behaviour
-    """Where the suspect is compared with the owner. It differs only for a queried discrete one."""
+    """The steps on which the suspect is compared with the owner. They differ from `behaviour` only
+    for a queried suspect with discrete actions."""
     timing: Timing
     warnings: list[str]
 
@@ -132,34 +136,33 @@ def _from_log(design: Design, log: Trajectories) -> Evidence:
     timing = find_timing(head, episodes, columns)
     limit = min(MAX_LOG_STEPS, MAX_LOG_VALUES // episodes[0][0].size)
     rows = int(limit * timing.rows_per_step)
-    piece = min(
-        rows, int((RECURRENT_PIECE if head.network.recurrent else PIECE) * timing.rows_per_step)
-    )
+    segment_steps = RECURRENT_SEGMENT_STEPS if head.network.recurrent else SEGMENT_STEPS
+    segment = min(rows, int(segment_steps * timing.rows_per_step))
     steps = timing.steps(
-        evenly_spread(episodes, rows, piece), evenly_spread(columns, rows, piece), limit
+        evenly_spread(episodes, rows, segment), evenly_spread(columns, rows, segment), limit
     )
-    baseline = OwnerResponse.on(head, design.bases["behaviour"], steps.episodes)[steps.rows]
-    action_map = fit_action_map(baseline.actions, steps.actions, head.network.action_space)
+    response = OwnerResponse.on(head, design.bases["behaviour"], steps.episodes)[steps.rows]
+    action_map = fit_action_map(response.actions, steps.actions, head.network.action_space)
     actions = action_map(steps.actions)
-    _check_choices(baseline, actions, steps.actions.shape[1], log.name)
+    _check_choices(response, actions, steps.actions.shape[1], log.name)
     warnings = [*log.warnings, *action_map.notes, *timing.notes]
     if log.steps > rows:
         warnings.append(f"Only {len(actions):,} steps were read, from all parts of the log.")
-    kept = steps_like_the_owner(baseline.actions, actions, baseline.continuous)
+    kept = steps_like_the_owner(response.actions, actions, response.continuous)
     if not kept.all():
         warnings.append(
             f"Only {kept.sum():,} of the {len(kept):,} steps resemble the marked policy. The "
             "others seem to come from another controller, and were left out."
         )
-    behaviour = Behaviour(Steps(steps.episodes, steps.rows[kept], actions[kept]), baseline[kept])
-    estimate = weighted_estimate(behaviour.baseline, behaviour.actions)
+    behaviour = Behaviour(Steps(steps.episodes, steps.rows[kept], actions[kept]), response[kept])
+    estimate = weighted_estimate(behaviour.response, behaviour.actions)
     return Evidence("log", log, {"behaviour": estimate}, behaviour, behaviour, timing, warnings)
 
 
-def _check_choices(baseline: OwnerResponse, actions: Array, columns: int, name: str) -> None:
-    if baseline.continuous:
+def _check_choices(response: OwnerResponse, actions: Array, columns: int, name: str) -> None:
+    if response.continuous:
         return
-    space = baseline.head.network.action_space
+    space = response.head.network.action_space
     low, high = (side.ravel() for side in bounds(space))
     if columns > actions.shape[1] or ((actions < low) | (actions > high) | (actions % 1 > 0)).any():
         raise KeyMismatchError(
@@ -169,8 +172,9 @@ def _check_choices(baseline: OwnerResponse, actions: Array, columns: int, name: 
 
 
 def _from_policy(key: MarkKey, suspect: Policy) -> Evidence:
-    design, owner = key.design, key.design.head.network
-    # Any two discrete policies disagree on close decisions, so those do not measure likeness.
+    design = key.design
+    owner = design.head.network
+    # Any two discrete policies disagree where margins are small, so those do not show similarity.
     ordinary = (
         [] if isinstance(owner.action_space, Box) else first_steps(design.states, ORDINARY_QUERIES)
     )
@@ -182,18 +186,18 @@ def _from_policy(key: MarkKey, suspect: Policy) -> Evidence:
             count + 2 * REPEATED_QUERIES + 2 + min(512, design.states[0][0].size)
         )
     policy = _in_owners_spaces(suspect, owner)
-    asked = {code: _ask(policy, design, code, x) for code, x in design.queries.items()}
-    compared = _ask(policy, design, "behaviour", ordinary) if ordinary else asked["behaviour"]
-    action_map = fit_action_map(compared.baseline.actions, compared.actions, owner.action_space)
+    queried = {code: _query(policy, design, code, x) for code, x in design.queries.items()}
+    compared = _query(policy, design, "behaviour", ordinary) if ordinary else queried["behaviour"]
+    action_map = fit_action_map(compared.response.actions, compared.actions, owner.action_space)
 
     def matched(behaviour: Behaviour) -> Behaviour:
         steps = behaviour.steps
         return Behaviour(
-            Steps(steps.episodes, steps.rows, action_map(steps.actions)), behaviour.baseline
+            Steps(steps.episodes, steps.rows, action_map(steps.actions)), behaviour.response
         )
 
-    behaviours = {code: matched(behaviour) for code, behaviour in asked.items()}
-    estimates = {code: weighted_estimate(x.baseline, x.actions) for code, x in behaviours.items()}
+    behaviours = {code: matched(behaviour) for code, behaviour in queried.items()}
+    estimates = {code: weighted_estimate(x.response, x.actions) for code, x in behaviours.items()}
     warnings = [*policy.origin.warnings, *action_map.notes]
     if isinstance(policy, Network) and design.layers:
         if (in_weights := key.weight_code.estimate(policy)) is not None:
@@ -218,7 +222,7 @@ def _in_owners_spaces(suspect: Policy, owner: Network) -> Policy:
         raise KeyMismatchError(str(error)) from error
 
 
-def _ask(policy: Policy, design: Design, code: CodeName, episodes: Sequence[Array]) -> Behaviour:
+def _query(policy: Policy, design: Design, code: CodeName, episodes: Sequence[Array]) -> Behaviour:
     actions = query_actions(policy, episodes)
-    baseline = OwnerResponse.on(design.head, design.bases[code], episodes)
-    return Behaviour(Steps(episodes, np.arange(len(actions)), actions), baseline)
+    response = OwnerResponse.on(design.head, design.bases[code], episodes)
+    return Behaviour(Steps(episodes, np.arange(len(actions)), actions), response)

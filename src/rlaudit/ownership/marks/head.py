@@ -1,4 +1,4 @@
-"""A network's last dense layer, where a code can be written without any training."""
+"""A network's last dense layer, where a code can be embedded without any training."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,12 +25,11 @@ class Head:
 
     network: Network
     node_indices: tuple[int, ...]
-    """Among the network's nodes."""
     hides_scores: bool
     """Whether the graph goes on to choose an action, so that only the head shows the logits."""
 
     @property
-    def biased(self) -> bool:
+    def has_bias(self) -> bool:
         return all("bias" in self.network.nodes[i].tensors for i in self.node_indices)
 
     @property
@@ -47,22 +46,24 @@ class Head:
         )
 
     def scores_and_features(self, episodes: Sequence[Array]) -> tuple[Array, Array]:
-        """At each state, the raw actions or logits of the next step, and the head's inputs."""
+        """At each state, the raw actions or logits (the scores), and the head's input features."""
         values = replay(self._probe.outputs, episodes).astype(np.float64)
         return values[:, : width(self.network.action_space)], values[:, -self.weight.shape[1] :]
 
     def actions(self, scores: Array) -> Array:
-        """Shape (states, components)."""
+        """The deterministic actions for these scores, shape (states, components)."""
         space, squash = self.network.action_space, self.network.squash
         chosen = greedy_actions(space, torch.from_numpy(scores), squash=squash)
         return chosen.reshape(len(scores), -1)
 
     def perturbed(self, weight: Array | float, bias: Array) -> "Head":
-        """With these added to its weights (units, features) and its biases (units,)."""
+        """The head with these added to its weights (units, features) and its biases (units,)."""
         changes = {"weight": np.broadcast_to(weight, self.weight.shape), "bias": bias}
-        nodes, first = list(self.network.nodes), 0
+        nodes = list(self.network.nodes)
+        first = 0
         for i in self.node_indices:
-            rows = slice(first, first := first + nodes[i].units)
+            rows = slice(first, first + nodes[i].units)
+            first = rows.stop
             tensors = {"bias": torch.zeros(nodes[i].units)} if bias.any() else {}
             tensors = {
                 name: tensor + torch.tensor(changes[name][rows], dtype=tensor.dtype)
@@ -74,7 +75,7 @@ class Head:
     def slopes(self, shifts: Array, episodes: Sequence[Array], features: Array) -> Array:
         """How far each continuous action moves if all of `shifts` (rows, units) are applied.
 
-        It is measured both ways at full size, so an action near its bound counts in part.
+        It is a central difference at full size, so an action near its bound counts in part.
         `features` are the head's inputs on `episodes`.
         """
         up, down = (
@@ -93,26 +94,26 @@ class Head:
 
 
 def score_contrasts(space: Space) -> Array:
-    """The directions of the scores that can change an action, shape (directions, scores)."""
+    """An orthonormal basis of the score changes that can change an action: (contrasts, scores)."""
     if isinstance(space, Box | MultiBinary):
         return np.eye(width(space))
-    # Adding one number to all the logits of a choice changes nothing.
+    # Adding one number to all the logits of a choice changes nothing, hence Helmert contrasts.
     return np.asarray(scipy.linalg.block_diag(*map(scipy.linalg.helmert, choices(space))))
 
 
 def find_head(network: Network, states: Array) -> tuple[Head, Array]:
-    """The head, and the change of its units that moves each of `score_contrasts` by one.
+    """The head, and the change of its units that moves each score contrast by 1.
 
-    Of several last layers, as in a dueling network, it is the one that moves the most directions.
+    Of several last layers, as in a dueling network, it is the one that moves the most contrasts.
     """
     wanted = score_contrasts(network.action_space)
     found = []
     for node_indices in _last_layers(network):
         head = Head(network, node_indices, hides_scores=False)
-        response = _response(head, states[:: 1 + len(states) // 32])
-        if response.any():
+        jacobian = _mean_jacobian(head, states[:: 1 + len(states) // 32])
+        if jacobian.any():
             # Every step of a chunk of actions gets the same code.
-            steps = np.kron(np.eye(network.chunk), wanted) @ response
+            steps = np.kron(np.eye(network.chunk), wanted) @ jacobian
             shifts = (
                 np.linalg.pinv(steps, rcond=1e-4) @ np.tile(np.eye(len(wanted)), network.chunk).T
             )
@@ -130,8 +131,10 @@ def find_head(network: Network, states: Array) -> tuple[Head, Array]:
 
 def _last_layers(network: Network) -> list[tuple[int, ...]]:
     """The dense layers with no other layer between them and the output, grouped by their input."""
-    nodes, sources = network.nodes, network.program.sources
-    reaches_output, groups = {len(nodes)}, defaultdict[int, list[int]](list)
+    nodes = network.nodes
+    sources = network.program.sources
+    reaches_output = {len(nodes)}
+    groups = defaultdict[int, list[int]](list)
     for i in reversed(range(len(nodes))):
         if i + 1 in reaches_output and nodes[i].op == "linear":
             groups[sources[i][0]].insert(0, i)
@@ -145,8 +148,9 @@ def _last_layers(network: Network) -> list[tuple[int, ...]]:
     ]
 
 
-def _response(head: Head, states: Array) -> Array:
-    """The mean slope of each output in each of the head's units, shape (outputs, units)."""
+def _mean_jacobian(head: Head, states: Array) -> Array:
+    """The mean derivative of each output by each of the head's units, shape (outputs, units)."""
+    # A negligible change gives a bias to a layer that has none, so that it has a gradient.
     network = head.perturbed(0.0, np.full(len(head.weight), 1e-30)).network.trainable()
     biases = [network.nodes[i].tensors["bias"] for i in head.node_indices]
     inputs = torch.tensor(features(network.observation_space, states), dtype=torch.float32)

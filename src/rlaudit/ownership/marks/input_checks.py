@@ -1,7 +1,7 @@
 """The input checks of `trace`.
 
-A stranger and a copy whose inputs were read wrongly both disagree with the unmarked policy. So a
-suspect that disagrees is cleared only if none of these checks finds a mistake.
+An independent policy and a copy whose inputs were read wrongly both disagree with the unmarked
+policy. So a suspect that disagrees is cleared only if none of these checks finds a mistake.
 """
 
 from collections.abc import Callable
@@ -30,16 +30,16 @@ _FIX_LOG = (
 _FIX_KEY = (
     "Trace with the key of each version that you shipped: name the folder that holds them all."
 )
-_ROUNDING = 1e-9
+_ROUNDING_DISAGREEMENT = 1e-9
 """The disagreement that float32 arithmetic can cause."""
 _COPIES_COMPARED = 10
 """How many copies are rebuilt to compare with a suspect. Rebuilding all would be slow."""
-_NOT_A_LOG = not_applicable("The suspect was asked about the key's own states.")
+_NOT_A_LOG = not_applicable("The suspect was queried on the key's own states.")
 _EXACT_FINDING = not_applicable("A mistake in the inputs cannot cause a finding.")
 
 
 def _unless_confirmed(check: InputCheck) -> InputCheck:
-    """Skips a check that cannot matter, since the test or the agreement settles its question."""
+    """Skip a check that cannot matter, since the test or the agreement settles its question."""
 
     @wraps(check)
     def guarded(case: TraceCase, limits: TraceThresholds) -> Outcome:
@@ -85,7 +85,9 @@ def no_input_change_explains_actions(case: TraceCase, limits: TraceThresholds) -
     # Even the right change leaves the watermark's own disagreement. For discrete actions that can
     # be so large that some change brings most policies within it, and then it shows nothing.
     floor = case.copy_disagreement
-    bar = min(limits.max_confirming_disagreement, limits.max_explained_ratio * (before - floor))
+    exact_level = min(
+        limits.max_confirming_disagreement, limits.max_explained_ratio * (before - floor)
+    )
     can_be_exact = before > floor and floor <= limits.max_confirming_disagreement
     # A log shows the dynamics and a file its weights, but a black box has nothing else to check.
     is_discrete_black_box = not (
@@ -95,7 +97,7 @@ def no_input_change_explains_actions(case: TraceCase, limits: TraceThresholds) -
     for change, after in candidates:
         if after > max(before, 2 * floor):
             break
-        if can_be_exact and after - (floor if case.continuous else 0) <= bar:
+        if can_be_exact and after - (floor if case.continuous else 0) <= exact_level:
             effect = f"their disagreement falls from {before:.2g} to {after:.2g}"
         elif (
             is_discrete_black_box
@@ -134,9 +136,9 @@ def observations_are_in_range(case: TraceCase, limits: TraceThresholds) -> Outco
     rescaled = (np.maximum(ratio, 1 / ratio) > limits.max_deviation_ratio) & (
         seen.std(axis=0) > 1e-9
     )
-    odd = (high > low) & ((excess > limits.max_range_excess * (high - low)) | rescaled)
-    if odd.any():
-        columns = case.transitions.columns[np.flatnonzero(odd)]
+    implausible = (high > low) & ((excess > limits.max_range_excess * (high - low)) | rescaled)
+    if implausible.any():
+        columns = case.transitions.columns[np.flatnonzero(implausible)]
         return failed(
             f"Observations {listed(columns)} (counting from 0) "
             "are far outside the range or scale that the marked policy has seen, so they may be "
@@ -207,7 +209,7 @@ def actions_follow_observations(case: TraceCase, limits: TraceThresholds) -> Out
             "observations may lack their normalisation.",
             fix,
         )
-    if not case.is_log and case.is_other_function and case.repeat_error > limits.max_repeat_error:
+    if not case.is_log and case.is_different_policy and case.repeat_error > limits.max_repeat_error:
         return failed(
             "The suspect answers the same observations differently in another batch. It may sample "
             "its actions, normalise each batch, or return its answers out of order.",
@@ -231,7 +233,7 @@ def motion_matches_disagreement(case: TraceCase, limits: TraceThresholds) -> Out
 
     A mistake on one side of a copy's log leaves the other side just as the owner's.
     """
-    if not case.is_log or not case.is_other_function:
+    if not case.is_log or not case.is_different_policy:
         return not_applicable("It applies to a log whose actions are unlike the marked policy's.")
     if len(case.evidence.ordinary.actions) < limits.min_motion_steps:
         return failed(
@@ -269,20 +271,24 @@ def motion_matches_disagreement(case: TraceCase, limits: TraceThresholds) -> Out
 @_unless_confirmed
 def suspect_differs_at_zero(case: TraceCase, limits: TraceThresholds) -> Outcome:
     """Reordering, rescaling, rounding or clipping leaves an observation of zeros unchanged."""
-    suspect, baseline = case.evidence.suspect, case.evidence.ordinary.baseline
+    suspect = case.evidence.suspect
+    response = case.evidence.ordinary.response
     in_box = isinstance(case.owner.observation_space, Box)
-    if not (isinstance(suspect, Policy) and case.is_other_function and case.continuous and in_box):
+    if not (
+        isinstance(suspect, Policy) and case.is_different_policy and case.continuous and in_box
+    ):
         return not_applicable("It applies to queried continuous actions that are unlike yours.")
     zeros = [np.zeros_like(case.evidence.ordinary.observations[:1])]
-    theirs, deviation = query_actions(suspect, zeros)[0], baseline.actions.std(axis=0)
-    at_zero = OwnerResponse.on(baseline.head, baseline.basis, zeros)
+    theirs = query_actions(suspect, zeros)[0]
+    deviation = response.actions.std(axis=0)
+    at_zero = OwnerResponse.on(response.head, response.basis, zeros)
     tolerance = limits.max_zero_error * deviation
     # Any policy may give an action of 0 there, or one at its bound.
     if not ((at_zero.slopes[0] != 0) & (np.abs(at_zero.actions[0]) > tolerance)).any():
         return untested("The marked policy's action on an observation of zeros is not distinctive.")
 
     def distance(copy: LicensedCopy) -> float:
-        code = case.key.codebook.code("behaviour", copy.slot, copy.draw, baseline.basis.shape)
+        code = case.key.codebook.code("behaviour", copy.slot, copy.draw, response.basis.shape)
         return float(np.abs(at_zero.marked_actions(copy.scale * code)[0] - theirs).sum())
 
     nearest = sorted(case.version.copies, key=distance)[:_COPIES_COMPARED]
@@ -298,19 +304,19 @@ def suspect_differs_at_zero(case: TraceCase, limits: TraceThresholds) -> Outcome
 
 @_unless_confirmed
 def suspect_performs_task(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    """A policy that is loaded or wired wrongly fails its task, and an honest rival's does not."""
-    if case.is_log or not case.is_other_function:
+    """A policy that is loaded wrongly fails its task, and an honest rival's does not."""
+    if case.is_log or not case.is_different_policy:
         return not_applicable("It applies to a queried suspect that is unlike the marked policy.")
     if case.task_returns is None:
         return untested("The key names no environment that can be run here.")
-    aimless, theirs, ours = case.task_returns
+    random_return, theirs, ours = case.task_returns
     returns = (
         f"In short episodes of {case.owner.origin.env} the suspect returns {theirs:.4g}, random "
-        f"play {aimless:.4g} and the marked policy {ours:.4g}."
+        f"play {random_return:.4g} and the marked policy {ours:.4g}."
     )
-    if ours <= aimless:
+    if ours <= random_return:
         return untested(returns)
-    if theirs - aimless < limits.min_task_progress * (ours - aimless):
+    if theirs - random_return < limits.min_task_progress * (ours - random_return):
         return failed(
             f"{returns} It may be loaded wrongly, or expect other observations.",
             "Check its --normalize, --activation and --rescale with `rlaudit evaluate`, and the "
@@ -331,10 +337,10 @@ def key_fits_suspect(case: TraceCase, limits: TraceThresholds) -> Outcome:
             "slot of this key. It may be a copy that was marked under another key.",
             _FIX_KEY,
         )
-    # Preparing a network for its watermark changes some weights, but hardly changes its actions.
+    # Reinitialising redundant units changes some weights, but hardly changes its actions.
     acts_as_owner = watermark_share < limits.max_preparation_share
     if case.evidence.kind == "file" and not acts_as_owner:
-        cosine, change = case.weight_likeness
+        cosine, change = case.weight_similarity
         if cosine >= limits.min_related_weight_cosine and change > limits.max_rounding_change:
             return failed(
                 f"The suspect's weights derive from your policy's (cosine {cosine:.2f}), but carry "
@@ -346,14 +352,14 @@ def key_fits_suspect(case: TraceCase, limits: TraceThresholds) -> Outcome:
 
 def _looks_watermarked(case: TraceCase, limits: TraceThresholds, watermark_share: float) -> bool:
     largest = limits.max_watermark_disagreement
-    if not _ROUNDING < case.disagreement <= largest:
+    if not _ROUNDING_DISAGREEMENT < case.disagreement <= largest:
         return False
     explained, weak_power = watermark_fit(case.evidence.behaviour)
     systematic = 1.0
     if case.continuous and case.is_noisy:
         systematic = max(case.systematic_share, limits.min_systematic_share)
     least_power = limits.min_weak_direction_power
-    # Two discrete policies for one task often differ in close decisions alone, as a copy does.
+    # Two discrete policies often differ only where margins are small, as a copy does.
     if not case.continuous and watermark_share < 2 * limits.max_preparation_share:
         least_power = limits.min_clear_weak_direction_power
     return explained >= limits.min_watermark_fit * systematic and weak_power >= least_power

@@ -1,4 +1,4 @@
-"""Searching for a mistake in the inputs that would make a copy look like a stranger.
+"""Searching for a mistake in the inputs that would make a copy look like an independent policy.
 
 If the unmarked policy predicts the suspect's actions once two columns are swapped, a unit is
 changed or an activation is replaced, then the suspect is probably a copy that was read wrongly.
@@ -25,20 +25,25 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, is_image, shape_of
 
-SEARCH_STEPS, VALIDATION_STEPS, ESTIMATION_STEPS = 160, 1000, 5000
-"""How many steps choose a change, measure its disagreement, and estimate a code under it."""
+SEARCH_STEPS = 160
+"""How many steps are used to choose a change."""
+VALIDATION_STEPS = 1000
+"""How many steps are used to measure the disagreement under that change."""
+ESTIMATION_STEPS = 5000
+"""How many steps are used to estimate a code under that change."""
 MAX_ROUNDS = 12
 MIN_PROGRESS = 0.93
 """The search goes on while a round cuts the disagreement to this share."""
 MAX_EDITS = 600
 """The most single edits that are tried in a round. Swaps of nearby columns come first."""
 DISCRETE_CANDIDATES = 32
+"""How many single edits are kept for discrete actions, which do not single out one."""
 GAINS = (-1.0, 0.0, 0.5, 2.0, 0.25, 4.0, 0.1, 10.0, np.pi / 180, 180 / np.pi)
 """The factors that are tried on single columns."""
 OFFSETS = (-4, -2, -1, 1, 2, 4)
 """The shifts that are tried on single columns, in standard deviations."""
 DAMPINGS = (1e-4, 1e-2, 1.0)
-"""Of the Levenberg-Marquardt steps that are tried in a round."""
+"""The damping factors of the Levenberg-Marquardt steps that are tried in a round."""
 ACTIVATIONS = ("relu", "tanh", "elu", "selu", "leakyrelu", "silu", "gelu", "mish")
 
 
@@ -58,16 +63,16 @@ class Change:
         return np.asarray(query_actions(self.suspect, steps.episodes)[steps.rows])
 
     def disagreement(self, steps: Steps) -> float:
-        own = query_actions(self.owner, self.episodes(steps.episodes))[steps.rows]
+        predicted = query_actions(self.owner, self.episodes(steps.episodes))[steps.rows]
         continuous = isinstance(self.owner.action_space, Box)
-        return float(disagreement(own, self.actions(steps), continuous))
+        return float(disagreement(predicted, self.actions(steps), continuous))
 
     def estimated_code(self, behaviour: Behaviour) -> Array:
         limit = SEARCH_STEPS if behaviour.observations[0].size > MAX_COLUMNS else ESTIMATION_STEPS
-        steps, baseline = behaviour.steps.first(limit), behaviour.baseline
-        head = replace(baseline.head, network=self.owner)
-        baseline = OwnerResponse.on(head, baseline.basis, self.episodes(steps.episodes))
-        return weighted_estimate(baseline[steps.rows], self.actions(steps))
+        steps, response = behaviour.steps.first(limit), behaviour.response
+        head = replace(response.head, network=self.owner)
+        response = OwnerResponse.on(head, response.basis, self.episodes(steps.episodes))
+        return weighted_estimate(response[steps.rows], self.actions(steps))
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +117,7 @@ def ranked_changes(
 ) -> tuple[float, dict[Change, float]]:
     """The disagreement of suspect and owner, and what it is after each change, the best first."""
     behaviour = evidence.ordinary
-    owner = behaviour.baseline.head.network
+    owner = behaviour.response.head.network
     large = behaviour.observations[0].size > MAX_COLUMNS
     changes = list(_rearrangements(owner))
     changes += [Change(f"your policy {text}", x) for text, x in _reconfigured(owner, owner)]
@@ -193,7 +198,7 @@ def _search_columns(
     """
     behaviour = evidence.ordinary
     steps = _sample(behaviour, SEARCH_STEPS, owner.recurrent)
-    continuous = behaviour.baseline.continuous
+    continuous = behaviour.response.continuous
 
     def scores_of(candidates: Sequence[ColumnMap]) -> Array:
         return disagreement(_actions_under(owner, candidates, steps), steps.actions, continuous)
@@ -209,7 +214,8 @@ def _search_columns(
         singles.append(_map_from_slopes(owner, evidence.suspect, owner_transitions))
     scores = scores_of(singles)
     ranked = [singles[i] for i in np.argsort(scores, kind="stable")]
-    best, score = ranked[0], scores.min()
+    best = ranked[0]
+    score = scores.min()
     for _ in range(MAX_ROUNDS):
         candidates = (
             _least_squares_steps(owner, best, steps, owner_transitions) if continuous else []
@@ -217,15 +223,17 @@ def _search_columns(
         scores = scores_of(candidates) if candidates else np.ones(0)
         if not (scores < score / 2).any():  # The edits cost far more, and are not needed then.
             edits = _edits(best)
-            candidates, scores = candidates + edits, np.r_[scores, scores_of(edits)]
+            candidates = candidates + edits
+            scores = np.r_[scores, scores_of(edits)]
         if scores.min() >= MIN_PROGRESS * score:
             break
-        best, score = candidates[int(scores.argmin())], scores.min()
+        best = candidates[int(scores.argmin())]
+        score = scores.min()
     return [best] if continuous else [best, *ranked[:DISCRETE_CANDIDATES]]
 
 
 def _map_from_slopes(owner: Network, suspect: Policy, reference: Transitions) -> ColumnMap:
-    """Matches columns by their effects on the actions at the observation of all zeros.
+    """Match columns by their effects on the actions at the observation of all zeros.
 
     No order or scale of the columns changes that observation, so a copy has the owner's slopes.
     """
@@ -297,12 +305,18 @@ def _least_squares_steps(
         offset = start.offset + stretch * (start.offset - center) + shift * scale
         return ColumnMap(start.order, start.gain * (1 + stretch), offset)
 
-    delta, count, given = 0.02, 2 * len(scale), ~np.isnan(steps.actions[0])
-    own = _actions_under(owner, [start, *map(moved, delta * np.eye(count))], steps)
-    own, target = standardized(own[..., given], axis=1), standardized(steps.actions[:, given])
-    target = target * np.sign((own[0] * target).mean(axis=0))
-    jacobian = (own[1:] - own[0]).reshape(count, -1) / delta
-    curvature, gradient = jacobian @ jacobian.T, jacobian @ (target - own[0]).ravel()
+    delta = 0.02
+    count = 2 * len(scale)
+    given = ~np.isnan(steps.actions[0])
+    predicted = _actions_under(owner, [start, *map(moved, delta * np.eye(count))], steps)
+    predicted, target = (
+        standardized(predicted[..., given], axis=1),
+        standardized(steps.actions[:, given]),
+    )
+    target = target * np.sign((predicted[0] * target).mean(axis=0))
+    jacobian = (predicted[1:] - predicted[0]).reshape(count, -1) / delta
+    curvature = jacobian @ jacobian.T
+    gradient = jacobian @ (target - predicted[0]).ravel()
     unit = (curvature.diagonal().mean() + 1e-9) * np.eye(count)
     return [moved(np.linalg.solve(curvature + x * unit, gradient)) for x in DAMPINGS]
 

@@ -23,10 +23,11 @@ from rlaudit.storage.files import StrPath, sha256
 from rlaudit.storage.outputs import check_writable
 
 _COPIES_PER_SAVE = 100
+"""How many copies are prepared between two saves of the key."""
 _SIMULATED_COPIES_PER_SAVE = 16
-"""Smaller, because an interrupted run must simulate its last batch again."""
+"""The same with a simulator. It is smaller, since an interrupted run repeats its last batch."""
 _MAX_PENDING_BYTES = 2**27
-"""Of accepted copies that wait in memory for the key to be saved."""
+"""The limit on accepted copies that wait in memory for the key to be saved."""
 UNTRACEABLE_FIX = (
     "Give more varied states or fewer --slots, use a wider network, or use a stronger watermark "
     "with --env."
@@ -46,9 +47,9 @@ def copies_to_write(
     inputs: Sequence[StrPath],
     force: bool,
 ) -> list[LicensedCopy]:
-    """Those that are not in `folder` yet. Every path is checked before any long work is done.
+    """The copies that are not in `folder` yet. Every path is checked before any long work.
 
-    `template` holds the files of some copy, whose names show what lies beside each copy.
+    `template` holds the files of some copy, whose names show each copy's companion files.
     """
     template_name = next(iter(template))
     wanted = []
@@ -79,7 +80,7 @@ def copies_to_write(
 
 def _was_issued(copy: LicensedCopy, name: str, digest: str) -> bool:
     if copy.accepted_as is None and copy.issues and name != copy.file:
-        return True  # earlier releases recorded the hash of the main file alone
+        return True  # Format 3 keys recorded the hash of the main file alone.
     return any(issue.get(name) == digest for issue in copy.issues)
 
 
@@ -88,7 +89,7 @@ def check_no_clash(files: Sequence[str], folder: Path, suffix: str) -> None:
     names = {KEY_NAME, *(file.casefold() for file in files)}
     targets = {os.path.realpath(folder / KEY_NAME)}
     for file in files:
-        # What must lie beside a copy goes into a folder with the copy's name, less its suffix.
+        # A copy's companion files go into a folder with the copy's name, less its suffix.
         stem = file.removesuffix(suffix).casefold()
         target = os.path.realpath(folder / file)
         if file.casefold() == KEY_NAME or (suffix and stem in names) or target in targets:
@@ -101,7 +102,7 @@ def check_no_clash(files: Sequence[str], folder: Path, suffix: str) -> None:
 
 @dataclass(eq=False)
 class Issuer:
-    """One run's work. `key` follows what has been saved."""
+    """Tests and writes the copies of one run. `key` is updated each time that it is saved."""
 
     key: MarkKey
     source: SourcePolicy
@@ -121,10 +122,8 @@ class Issuer:
             for accepted in self._accepted(copies[first : first + size]):
                 progress(f"Checking copies ({first + len(pending)} of {len(copies)})")
                 pending.append(accepted)
-                if (
-                    sum(len(x) for copy in pending for x in copy.files.values())
-                    > _MAX_PENDING_BYTES
-                ):
+                pending_bytes = sum(len(x) for copy in pending for x in copy.files.values())
+                if pending_bytes > _MAX_PENDING_BYTES:
                     self._write(pending)
                     pending = []
             self._write(pending)
@@ -140,16 +139,22 @@ class Issuer:
             chosen = [self.selection(slot) for slot in slots]
         candidates = dict(zip(slots, chosen, strict=True))
         for copy in copies:
-            result = self._again(copy) if copy.sha256 else self._new(copy, candidates[copy.slot])
+            result = (
+                self._reissued(copy)
+                if copy.sha256
+                else self._first_issued(copy, candidates[copy.slot])
+            )
             if isinstance(result, RejectedCopy):
                 self.rejected.append(result)
             else:
                 yield result
 
-    def _new(self, copy: LicensedCopy, candidate: Candidate | None) -> AcceptedCopy | RejectedCopy:
+    def _first_issued(
+        self, copy: LicensedCopy, candidate: Candidate | None
+    ) -> AcceptedCopy | RejectedCopy:
         untraceable: list[tuple[int, float]] = []
         while candidate is not None and candidate.accepted_as:
-            record, files = self._built(copy.model_copy(update=candidate.as_fields()))
+            record, files = self._build(copy.model_copy(update=candidate.as_fields()))
             if record.traced_by:
                 hashes = _hashes(files)
                 update = {"sha256": hashes.pop(copy.file), "other_files": hashes}
@@ -159,9 +164,9 @@ class Issuer:
         reason = _UNTRACEABLE if candidate is None else _cost_reason(candidate)
         return RejectedCopy(licensee=copy.licensee, reason=reason)
 
-    def _again(self, copy: LicensedCopy) -> AcceptedCopy | RejectedCopy:
+    def _reissued(self, copy: LicensedCopy) -> AcceptedCopy | RejectedCopy:
         """A copy that was issued before gets the same watermark, and keeps its recorded hash."""
-        rebuilt, files = self._built(copy)
+        rebuilt, files = self._build(copy)
         if not rebuilt.traced_by:
             return RejectedCopy(licensee=copy.licensee, reason=_UNTRACEABLE)
         hashes = _hashes(files)
@@ -171,7 +176,7 @@ class Issuer:
             return RejectedCopy(licensee=copy.licensee, reason=_DIFFERS)
         return AcceptedCopy(copy.model_copy(update={"reissues": [*copy.reissues, hashes]}), files)
 
-    def _built(self, copy: LicensedCopy) -> tuple[LicensedCopy, Files]:
+    def _build(self, copy: LicensedCopy) -> tuple[LicensedCopy, Files]:
         """The copy's files, and its record with the codes that trace those files from disk."""
         files = self.source.files(
             self.selection.key.marked_network(copy.slot, copy.draw, copy.scale), copy.file

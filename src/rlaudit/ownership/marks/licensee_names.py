@@ -8,14 +8,14 @@ from rlaudit.core.errors import InputError, one_line
 
 _MAX_NAME_CHARACTERS = 120
 _MAX_FILE_NAME_BYTES = 240
-# What some file system forbids or gives a meaning, and the escape character itself.
+# Characters and names that some file system forbids or reserves, and the escape character itself.
 _UNSAFE = re.compile(
     r"""[/\\:*?"<>|%]|^[.\-~ ]|[. ]$|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w""", re.I
 )
 
 
 def file_name(licensee: str, suffix: str) -> str:
-    """The name, with whatever could leave the folder or upset a file system written as %XX."""
+    """The name, with whatever could leave the folder or is unsafe in a file name written as %XX."""
     if not (isinstance(licensee, str) and licensee.strip()):
         raise InputError("A licensee's name is empty, or is not text. Give each one a name.")
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in licensee):

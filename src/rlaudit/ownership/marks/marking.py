@@ -288,9 +288,11 @@ def _new_key(
         strength=request.strength or strengths_for(owner.action_space).default,
         beacon_source=request.beacon_source,
     )
-    # Rewiring can change the actions by more than a faint watermark may.
-    may_rewire = environment is not None or request.strength is not None
-    design = design_marks(owner, states, terms.strength, design_seed, may_rewire=may_rewire)
+    # Reinitialising units can change the actions by more than a faint watermark may.
+    may_reinitialize = environment is not None or request.strength is not None
+    design = design_marks(
+        owner, states, terms.strength, design_seed, may_reinitialize=may_reinitialize
+    )
     inputs = [*owner.origin.as_inputs("owner"), *([states.log] if states.log else [])]
     warnings = [*owner.origin.warnings, *states.warnings]
     ledger = Ledger(name=owner.origin.name, inputs=inputs, warnings=warnings)

@@ -24,14 +24,13 @@ from typing import Literal
 import numpy as np
 import scipy
 
-from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bounded_mean_p_value
+from rlaudit.worlds.disturbance import Rollouts, roll_out_from
 from rlaudit.worlds.environment import Environment
-from rlaudit.worlds.rollouts import play
-from rlaudit.worlds.states import LONGEST_EPISODE
+from rlaudit.worlds.paired import Loss, PairedRollouts
 
 Outcome = Literal["non_inferior", "worse", "undecided"]
 
@@ -49,7 +48,7 @@ class Thresholds:
     min_batch: int = 32
     """Episodes between two looks, unless the first batch is larger."""
     max_batches: int = 20
-    """After the first batch. The test is undecided once these have been played."""
+    """The test is undecided once this many batches have followed the first."""
     standard_errors_needed: float = 3.0
     """The test typically ends once the margin is this many standard errors wide."""
 
@@ -58,93 +57,54 @@ THRESHOLDS = Thresholds()
 
 
 @dataclass(frozen=True, eq=False)
-class Episodes:
-    returns: Array
-    terminated: Array
-    """Whether each ended before the time limit."""
-
-    @classmethod
-    def played(cls, policy: Network, environment: Environment, seeds: list[int]) -> "Episodes":
-        log = list(play(policy, environment, seeds, max_steps=LONGEST_EPISODE, observed=False))
-        returns = np.array([np.sum(x.rewards) for x in log if x.rewards is not None])
-        if not np.isfinite(returns).all():
-            raise InputError(
-                f"{environment.name} gave rewards that are not finite. Check its reward."
-            )
-        return cls(returns, np.array([bool(x.terminated) for x in log]))
-
-    def __add__(self, other: "Episodes") -> "Episodes":
-        return Episodes(
-            np.concatenate([self.returns, other.returns]),
-            np.concatenate([self.terminated, other.terminated]),
-        )
-
-    def early_endings(self, owner: "Episodes") -> Array:
-        """Terminations that earn less than the owner's full-length episodes do.
-
-        That counts a fall, and does not count reaching a goal.
-        """
-        full_length = owner.returns[~owner.terminated]
-        typical = np.median(full_length) if len(full_length) else -np.inf
-        return np.asarray(self.terminated & (self.returns < typical))
-
-
-@dataclass(frozen=True, eq=False)
-class Comparison:
-    """A copy's episodes, and the owner's from the same initial states."""
-
-    copy: Episodes
-    owner: Episodes
-
-    def __add__(self, other: "Comparison") -> "Comparison":
-        return Comparison(self.copy + other.copy, self.owner + other.owner)
-
-    def __len__(self) -> int:
-        return len(self.owner.returns)
+class Comparison(PairedRollouts):
+    """A copy's losses relative to the owner's mean return, which needs no random baseline."""
 
     @property
-    def unit(self) -> float:
+    def return_scale(self) -> float:
         """The owner's mean return, or its standard deviation where the mean is close to zero."""
-        return float(max(abs(self.owner.returns.mean()), self.owner.returns.std(), 1e-9))
+        return float(max(abs(self.before.returns.mean()), self.before.returns.std(), 1e-9))
 
     @property
     def return_gains(self) -> Array:
-        return np.asarray((self.copy.returns - self.owner.returns) / self.unit)
+        return np.asarray((self.after.returns - self.before.returns) / self.return_scale)
+
+    @property
+    def return_loss(self) -> Loss:
+        return Loss.of(-self.return_gains)
 
     @property
     def return_kept(self) -> float:
-        return 1 + float(self.return_gains.mean())
-
-    @property
-    def return_error(self) -> float:
-        return float(self.return_gains.std(ddof=1) / math.sqrt(len(self)))
+        return 1 - self.return_loss.estimate
 
     @property
     def early_endings(self) -> tuple[Array, Array]:
-        """Of the copy, and of the owner."""
-        return self.copy.early_endings(self.owner), self.owner.early_endings(self.owner)
+        """Whether each of the copy's episodes, and each of the owner's, ended in a failure.
+
+        A failure is a termination that earns less than the owner's full-length episodes do. That
+        counts a fall, and does not count reaching a goal.
+        """
+        full_length = self.before.returns[~self.before.terminated]
+        typical = np.median(full_length) if len(full_length) else -np.inf
+        copy, owner = (x.terminated & (x.returns < typical) for x in (self.after, self.before))
+        return copy, owner
 
     @property
     def gains(self) -> tuple[Array, Array]:
-        """In the return and in avoided early endings, each from -1 to 1."""
+        """The copy's gain in each pair, in return and in avoided early endings, from -1 to 1."""
         copy, owner = self.early_endings
         return self.return_gains.clip(-1, 1), owner.astype(float) - copy
 
-    def lower_return_p_value(self, by: float = 0.0) -> float:
-        """Of the paired t-test that the copy loses more than the share `by` of the return."""
-        excess_loss = 1 - self.return_kept - by
-        statistic = excess_loss / (self.return_error + 1e-12)
-        return float(scipy.stats.t.sf(statistic, len(self) - 1))
-
     def more_early_endings_p_value(self) -> float:
-        """Of McNemar's exact test."""
+        """The p-value of McNemar's exact test that the copy ends early more often."""
         copy, owner = self.early_endings
-        only_copy, discordant = int((copy & ~owner).sum()), int((copy != owner).sum())
-        return float(scipy.stats.binom.sf(only_copy - 1, discordant, 0.5))
+        only_copy = int((copy & ~owner).sum())
+        return float(scipy.stats.binom.sf(only_copy - 1, int((copy != owner).sum()), 0.5))
 
     def is_worse(self, alpha: float, by: float = 0.0) -> bool:
-        noticeable = 1 - self.return_kept > THRESHOLDS.negligible_loss
-        lower_return = noticeable and self.lower_return_p_value(by) <= alpha
+        """Whether the copy loses significantly more than `by` of the return, or fails more."""
+        loss = self.return_loss
+        lower_return = loss.estimate > THRESHOLDS.negligible_loss and loss.p_value(by) <= alpha
         return lower_return or self.more_early_endings_p_value() <= alpha
 
     def is_non_inferior(self) -> bool:
@@ -163,7 +123,7 @@ class ReturnTest:
         self._batch_size = max(first_batch, THRESHOLDS.min_batch)
         first, *later = seed.split(1 + THRESHOLDS.max_batches)
         self._seeds = [first.integers(first_batch), *(x.integers(self._batch_size) for x in later)]
-        self._owner_episodes: dict[int, Episodes] = {}
+        self._owner_episodes: dict[int, Rollouts] = {}
 
     def run(self, copy: Network) -> tuple[Outcome, Comparison]:
         screening = self._batch(copy, 0)
@@ -193,7 +153,7 @@ class ReturnTest:
 
     def owner_is_erratic(self, comparison: Comparison) -> bool:
         """Whether two independent runs of the owner itself would differ too much for the test."""
-        returns = comparison.owner.returns / comparison.unit
+        returns = comparison.before.returns / comparison.return_scale
         early_endings = comparison.early_endings[1]
         return self._exceeds_budget(math.sqrt(2) * returns, math.sqrt(2) * early_endings)
 
@@ -205,7 +165,7 @@ class ReturnTest:
     def _batch(self, copy: Network, number: int) -> Comparison:
         seeds = self._seeds[number]
         if number not in self._owner_episodes:
-            self._owner_episodes[number] = Episodes.played(self._owner, self._environment, seeds)
+            self._owner_episodes[number] = roll_out_from(self._owner, self._environment, seeds)
         return Comparison(
-            Episodes.played(copy, self._environment, seeds), self._owner_episodes[number]
+            self._owner_episodes[number], roll_out_from(copy, self._environment, seeds)
         )

@@ -15,7 +15,7 @@ from rlaudit.worlds.replay import replay
 
 _CODES: tuple[CodeName, ...] = ("behaviour", "weights")
 _IDENTIFICATION_ALPHA = 1e-6
-"""For files found in the folder, whose match may be entered in the key's records."""
+"""The level for identifying a file in the folder. It is strict, since the key records it."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class IdentifiedWatermark:
 
 @dataclass(frozen=True, eq=False)
 class ReadBack:
-    """It computes the unmarked policy's responses once, where `trace` would for every copy."""
+    """Traces many copies of one policy, and computes the unmarked policy's response only once."""
 
     key: MarkKey
     alpha: float
@@ -58,20 +58,20 @@ class ReadBack:
         )
 
     @cached_property
-    def _baseline(self) -> OwnerResponse:
+    def _response(self) -> OwnerResponse:
         design = self.key.design
         return OwnerResponse.on(design.head, design.bases["behaviour"], design.queries["behaviour"])
 
     def _estimates(self, copy: Network) -> dict[CodeName, Array]:
         actions = replay(copy.step, self.key.design.queries["behaviour"])
         from_actions = weighted_estimate(
-            self._baseline, actions.reshape(len(actions), -1).astype(np.float64)
+            self._response, actions.reshape(len(actions), -1).astype(np.float64)
         )
         estimates = zip(_CODES, (from_actions, self.key.weight_code.estimate(copy)), strict=True)
         return {name: estimate for name, estimate in estimates if estimate is not None}
 
     def _p_values(self, estimate: Array, codes: Array) -> Array:
-        """Corrected for every slot, code and draw."""
+        """The p-value of each code, with Bonferroni's correction."""
         return self.key.tests * p_values_of(estimate, codes)
 
     def _scale(self, copy: Network, full_strength: Network) -> float:

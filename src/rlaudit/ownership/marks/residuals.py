@@ -12,54 +12,58 @@ from rlaudit.ownership.marks.evidence import Behaviour
 from rlaudit.policies.spaces import Array
 
 FOLDS = 4
+"""The number of folds of every cross-validation here."""
 MAX_ROWS = 2500
+"""The most steps on which the disagreement is predicted."""
 RANDOM_FEATURES = 256
+"""How many random ReLU features of the observations the ridge regression is given."""
 NEIGHBOURS = 3
+"""The k of the k-nearest-neighbours predictor."""
 PENALTIES = (1e-4, 0.3)
-"""Of ridge regression, for each step: one suits long logs, and the other short ones."""
+"""The ridge penalties per step. One suits long logs, and the other short ones."""
 
 
-def disagreement(own: Array, actions: Array, continuous: bool) -> Array:
-    """From 0 to 1, for each version of the owner's actions in `own`, shape (..., steps, width).
+def disagreement(predicted: Array, actions: Array, continuous: bool) -> Array:
+    """How far `actions` are from the owner's `predicted` ones (..., steps, width), from 0 to 1.
 
     For continuous actions it is 1 - r^2, so that a gain or an offset does not count. For discrete
     ones it is the share of choices that differ.
     """
     given = ~np.isnan(actions[0])
-    own, actions = own[..., given], actions[:, given]
+    predicted, actions = predicted[..., given], actions[:, given]
     if not continuous:
-        return np.asarray((own != actions).mean(axis=(-2, -1)))
-    explained = _correlations(own, actions) ** 2
+        return np.asarray((predicted != actions).mean(axis=(-2, -1)))
+    explained = _correlations(predicted, actions) ** 2
     # A component that is saturated in both has no correlation, and must not count as different.
-    varies = (np.ptp(own, axis=-2) > 0) | (np.ptp(actions, axis=0) > 0)
+    varies = (np.ptp(predicted, axis=-2) > 0) | (np.ptp(actions, axis=0) > 0)
     return np.asarray(1 - (explained * varies).sum(axis=-1) / varies.sum(axis=-1).clip(min=1))
 
 
-def _correlations(own: Array, actions: Array) -> Array:
-    return np.asarray((standardized(own, axis=-2) * standardized(actions)).mean(axis=-2))
+def _correlations(predicted: Array, actions: Array) -> Array:
+    return np.asarray((standardized(predicted, axis=-2) * standardized(actions)).mean(axis=-2))
 
 
 def systematic_share(behaviour: Behaviour) -> float:
     """The share of the disagreement that the observations predict, on held-out steps.
 
-    It is near 0 for a copy with noisy or misplaced actions, and near 1 for another function.
+    It is near 0 for a copy with noisy or misplaced actions, and near 1 for a different policy.
     """
-    own, actions = _given(behaviour)
-    baseline = behaviour.baseline[:MAX_ROWS]
+    predicted, actions = _given(behaviour)
+    response = behaviour.response[:MAX_ROWS]
     inputs = standardized(_flat_observations(behaviour))
     rng = np.random.default_rng(0)
     projection = rng.standard_normal((inputs.shape[1], RANDOM_FEATURES)) / inputs.shape[1] ** 0.5
     hidden = np.maximum(inputs @ projection + rng.normal(0, 0.5, RANDOM_FEATURES), 0)
-    features = np.c_[own, baseline.scores, baseline.values, hidden]
+    features = np.c_[predicted, response.scores, response.values, hidden]
     neighbours = _held_out_neighbours(inputs)
-    if baseline.continuous:
-        errors = standardized(actions) - standardized(own) * _correlations(own, actions)
+    if response.continuous:
+        errors = standardized(actions) - standardized(predicted) * _correlations(predicted, actions)
         predictions = [_held_out_prediction(features, errors, penalty) for penalty in PENALTIES]
         predictions.append(np.median(errors[neighbours], axis=1))
         before = errors.std()
-        after = min(_noise_level(errors - predicted) for predicted in predictions)
+        after = min(_noise_level(errors - each) for each in predictions)
     else:
-        before = (own != actions).mean()
+        before = (predicted != actions).mean()
         after = fmean(_held_out_error_rate(features, neighbours, x) for x in actions.T)
     return float(1 - after / before) if before > 0 else 0.0
 
@@ -72,14 +76,14 @@ def watermark_fit(behaviour: Behaviour) -> tuple[float, float]:
         share of that code's power that lies in the weaker half of the basis directions. A random
         code has half of its power there, and a smooth change of the policy has little.
     """
-    baseline, actions = behaviour.baseline, behaviour.actions
+    response, actions = behaviour.response, behaviour.actions
     held_out = _folds(len(actions)) == FOLDS - 1
     if not held_out.any():
         return 0.0, 0.0
-    code = estimate_code(baseline[~held_out], actions[~held_out])
+    code = estimate_code(response[~held_out], actions[~held_out])
     before, after = (
-        disagreement(own, actions[held_out], baseline.continuous)
-        for own in (baseline[held_out].actions, baseline[held_out].marked_actions(code))
+        disagreement(predicted, actions[held_out], response.continuous)
+        for predicted in (response[held_out].actions, response[held_out].marked_actions(code))
     )
     power = np.square(code).sum(axis=1)
     if before <= 0 or not power.any():
@@ -94,7 +98,7 @@ def _noise_level(errors: Array) -> float:
 
 def _given(behaviour: Behaviour) -> tuple[Array, Array]:
     given = ~np.isnan(behaviour.actions[0])
-    return behaviour.baseline.actions[:MAX_ROWS, given], behaviour.actions[:MAX_ROWS, given]
+    return behaviour.response.actions[:MAX_ROWS, given], behaviour.actions[:MAX_ROWS, given]
 
 
 def _flat_observations(behaviour: Behaviour) -> Array:

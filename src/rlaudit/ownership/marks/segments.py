@@ -7,36 +7,40 @@ import numpy as np
 from rlaudit.ownership.marks.action_columns import standardized
 from rlaudit.policies.spaces import Array
 
-CONTINUOUS_BLOCK, DISCRETE_BLOCK = 50, 200
+CONTINUOUS_BLOCK = 50
+DISCRETE_BLOCK = 200
 """The number of steps over which agreement with the unmarked policy is measured."""
-MAX_SIMILAR_ERROR, MIN_OTHER_ERROR = 0.03, 0.25
-"""For continuous actions, as shares of their variance: a copy's block, and another controller's."""
-MAX_SIMILAR_RATE, MIN_OTHER_RATE = 0.15, 0.35
-"""The same, as shares of discrete actions that differ."""
+MAX_SIMILAR_ERROR = 0.03
+MAX_SIMILAR_RATE = 0.15
+"""A block is like the owner up to this relative squared error, or share of choices."""
+MIN_OTHER_ERROR = 0.25
+MIN_OTHER_RATE = 0.35
+"""The remaining blocks are left out only if they differ from the owner by at least this much."""
 
 
-def evenly_spread(episodes: Sequence[Array], rows: int, piece: int) -> list[Array]:
-    """About `rows` rows from all over the log, in pieces of at most `piece` consecutive rows."""
+def evenly_spread(episodes: Sequence[Array], rows: int, segment: int) -> list[Array]:
+    """About `rows` rows from all over the log, in runs of at most `segment` consecutive rows."""
     total = sum(map(len, episodes))
     if total <= rows:
         return list(episodes)
-    pieces = [x[start : start + piece] for x in episodes for start in range(0, len(x), piece)]
-    count = max(1, len(pieces) * rows // total)
-    return [pieces[i] for i in np.linspace(0, len(pieces) - 1, count).round().astype(int)]
+    segments = [x[start : start + segment] for x in episodes for start in range(0, len(x), segment)]
+    count = max(1, len(segments) * rows // total)
+    return [segments[i] for i in np.linspace(0, len(segments) - 1, count).round().astype(int)]
 
 
-def steps_like_the_owner(own: Array, actions: Array, continuous: bool) -> Array:
+def steps_like_the_owner(predicted: Array, actions: Array, continuous: bool) -> Array:
     """Which steps to read: all, unless only some blocks of the log follow the unmarked policy.
 
     A robot's log often includes standing, teleoperation or another controller.
     """
     given = ~np.isnan(actions[0])
-    own, actions = own[:, given], actions[:, given]
+    predicted, actions = predicted[:, given], actions[:, given]
     size = CONTINUOUS_BLOCK if continuous else DISCRETE_BLOCK
-    count, everything = len(own) // size, np.ones(len(own), bool)
+    count = len(predicted) // size
+    everything = np.ones(len(predicted), bool)
     if count < 2:
         return everything
-    ours, theirs = (x[: count * size].reshape(count, size, -1) for x in (own, actions))
+    ours, theirs = (x[: count * size].reshape(count, size, -1) for x in (predicted, actions))
     if continuous:
         # Against the block's own variance, so that two policies at rest do not count as alike.
         errors = np.square(ours - theirs).mean(axis=(1, 2)) / (
@@ -46,13 +50,13 @@ def steps_like_the_owner(own: Array, actions: Array, continuous: bool) -> Array:
     else:
         similar = (ours != theirs).mean(axis=(1, 2)) <= MAX_SIMILAR_RATE
         similar &= np.ptp(theirs, axis=1).any(axis=1)
-    kept = np.pad(np.repeat(similar, size), (0, len(own) % size))
+    kept = np.pad(np.repeat(similar, size), (0, len(predicted) % size))
     if similar.sum() < 2 or similar.all():
         return everything
-    own, actions = own[~kept], actions[~kept]
+    predicted, actions = predicted[~kept], actions[~kept]
     if continuous:
-        correlations = (standardized(own) * standardized(actions)).mean(axis=0)
+        correlations = (standardized(predicted) * standardized(actions)).mean(axis=0)
         is_mixed = 1 - np.square(correlations).mean() >= MIN_OTHER_ERROR
     else:
-        is_mixed = (own != actions).mean() >= MIN_OTHER_RATE
+        is_mixed = (predicted != actions).mean() >= MIN_OTHER_RATE
     return kept if is_mixed else everything

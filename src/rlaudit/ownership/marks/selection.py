@@ -18,12 +18,12 @@ from rlaudit.worlds.replay import replay
 
 @dataclass(frozen=True)
 class Strengths:
-    """As shares of the actions' standard deviation, or of the discrete actions that change."""
+    """Watermark strengths: shares of the actions' deviation, or of discrete actions that change."""
 
     default: float
-    """Used where a simulator can test its cost."""
+    """The strength where a simulator can test its cost."""
     faint: float
-    """Used where nothing can. `rlaudit bench marks --task walkers` measures what it costs."""
+    """The strength without one. `rlaudit bench marks --task walkers` measures what it costs."""
     max_untested: float
     """The largest measured change of the actions that is accepted without a test."""
 
@@ -33,8 +33,11 @@ _DISCRETE = Strengths(default=0.1, faint=0.01, max_untested=0.03)
 WEAKER_SCALES = (0.5, 0.25)
 """Tried if no code passes at full strength. The cost falls roughly as the square of the scale."""
 DRAWS_PER_WEAKER_SCALE = 2
+"""Only this many codes, those with the best returns so far, are tried at each weaker scale."""
 _MEASURED_STATES = 1600
+"""How many states the change of the actions is measured on."""
 _SEGMENT_LENGTH = 8
+"""A recurrent copy is run in segments of this many steps, which makes one fast batch."""
 
 
 def strengths_for(action_space: Space) -> Strengths:
@@ -94,6 +97,7 @@ class Candidate:
     draw: int
     scale: float
     action_change: tuple[float, float]
+    """In usual and in unusual states."""
     comparison: Comparison | None
     accepted_as: Acceptance | None
     """None if its cost is not acceptable."""
@@ -111,7 +115,7 @@ class Candidate:
             copy_endings, owner_endings = self.comparison.early_endings
             fields |= {
                 "return_kept": self.comparison.return_kept,
-                "return_error": self.comparison.return_error,
+                "return_error": self.comparison.return_loss.error,
                 "episodes": len(self.comparison),
                 "early_endings": int(copy_endings.sum()),
                 "owner_early_endings": int(owner_endings.sum()),

@@ -25,6 +25,8 @@ from rlaudit.storage.store import record_bytes
 
 @dataclass(frozen=True, eq=False)
 class SourcePolicy:
+    """The unmarked policy, with the file format that its copies are written in."""
+
     network: Network
 
     @classmethod
@@ -60,7 +62,7 @@ class SourcePolicy:
         return SourceFormat(self.network)
 
     def files(self, copy: Network, name: str) -> Files:
-        """`copy` as the file `name`, and whatever must lie beside that."""
+        """The bytes of `copy` as the file `name`, and of any companion files."""
         # A key keeps neither the origin nor the order of a node's tensors.
         nodes = [
             replace(node, tensors={key: marked.tensors[key] for key in node.tensors})
@@ -99,7 +101,7 @@ class SourcePolicy:
 
 
 def _same_layers(one: Network, other: Network) -> bool:
-    """rlaudit's own format does not keep the order of a node's tensors."""
+    """Compare without regard to the order of a node's tensors, which our own format loses."""
 
     def ordered(network: Network) -> Network:
         nodes = (replace(x, tensors=dict(sorted(x.tensors.items()))) for x in network.nodes)
@@ -109,7 +111,7 @@ def _same_layers(one: Network, other: Network) -> bool:
 
 
 def _for_release(network: Network) -> Network:
-    """Without private text, and without the critic, which may repeat the unmarked layers."""
+    """Remove private text, and the critic, which may repeat the unmarked layers."""
     origin = network.origin
     update = {
         "warnings": tuple(text for text in origin.warnings if not is_private(text)),

@@ -18,37 +18,40 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.replay import replay
 
 _KEPT_SHARES = (0.25, 0.5, 0.75)
-"""Of the units, in the order in which they are tried."""
+"""The shares of the units to refit the head to, in the order in which they are tried."""
 _PREACTIVATION_STD = 1.5
-"""Of a rewired unit, on the usual states."""
+"""The standard deviation of a reinitialised unit's input, on the usual states."""
+_UNUSUAL_TOLERANCE = 0.1
+"""How far refitting may move the outputs on unusual states, as a share of their deviation."""
+_RIDGE = 0.02
+"""The penalty that keeps the refitted weights within a few times the old ones."""
 _WHITENING_FLOOR = 0.05
 """Directions of the input that are weaker than this share of the strongest are used less."""
 
 
-def rewired(
+def with_spare_units_reinitialized(
     head: Head,
     states: Sequence[Array],
     unusual: Sequence[Array],
     tolerance: float,
     rng: np.random.Generator,
 ) -> Head | None:
-    """A network that acts as `head`'s does, with its spare units rewired; None if it has none.
+    """An equivalent network with new weights for its redundant units, or None if it has none.
 
-    The head's outputs stay within `tolerance` on `states`, and within a tenth of their deviation
-    on `unusual` states.
+    The head's outputs stay within `tolerance` on `states`, and close on `unusual` states.
     """
     network = head.network
     activation = network.program.sources[head.node_indices[0]][0] - 1
-    if activation < 0 or network.nodes[activation].op not in ACTIVATIONS or not head.biased:
+    if activation < 0 or network.nodes[activation].op not in ACTIVATIONS or not head.has_bias:
         return None
     node_index = network.program.sources[activation][0] - 1
-    readers = [
+    consumers = [
         i for i, x in enumerate(network.program.sources) if {node_index + 1, activation + 1} & {*x}
     ]
     layer = network.nodes[node_index]
     if node_index < 0 or layer.op != "linear" or "bias" not in layer.tensors:
         return None
-    if readers != [activation, *head.node_indices]:
+    if consumers != [activation, *head.node_indices]:
         return None
     found = _without_spares(
         head, head.scores_and_features(states)[1], head.scores_and_features(unusual)[1], tolerance
@@ -71,19 +74,24 @@ def _without_spares(
     head: Head, usual: Array, unusual: Array, tolerance: float
 ) -> tuple[Head, Array] | None:
     """The head refitted to the fewest units that will do, and the units that it then ignores."""
-    weight, mean = head.weight.astype(np.float64), usual.mean(axis=0)
-    usual, unusual = usual - mean, unusual - mean
-    allowed = tolerance, 0.1 * (unusual @ weight.T).std(axis=0).mean()
+    weight = head.weight.astype(np.float64)
+    mean = usual.mean(axis=0)
+    usual = usual - mean
+    unusual = unusual - mean
+    unusual_tolerance = _UNUSUAL_TOLERANCE * (unusual @ weight.T).std(axis=0).mean()
+    # The rows are scaled so that a total squared error of 1 meets the tolerances.
     rows = np.concatenate(
-        [x / (y * len(x) ** 0.5) for x, y in zip((usual, unusual), allowed, strict=True)]
+        [
+            usual / (tolerance * len(usual) ** 0.5),
+            unusual / (unusual_tolerance * len(unusual) ** 0.5),
+        ]
     )
+    ridge = _RIDGE / np.square(weight).sum(axis=1).mean()
+    # QR decomposition with column pivoting puts the least redundant units first.
     order = scipy.linalg.qr(np.linalg.qr(rows, mode="r"), mode="r", pivoting=True)[1]
     for share in _KEPT_SHARES:
         kept, spare = np.split(order, [max(1, round(share * len(order)))])
-        # The ridge keeps the new weights within a few times the old ones.
-        gram = rows[:, kept].T @ rows[:, kept] + 0.02 / np.square(weight).sum(
-            axis=1
-        ).mean() * np.eye(len(kept))
+        gram = rows[:, kept].T @ rows[:, kept] + ridge * np.eye(len(kept))
         change = -weight
         change[:, kept] = np.linalg.solve(
             gram, rows[:, kept].T @ rows[:, spare] @ weight[:, spare].T
@@ -94,7 +102,7 @@ def _without_spares(
 
 
 def _new_units(inputs: Array, count: int, rng: np.random.Generator) -> dict[str, Array]:
-    """Each is centred on one of the states, along a random direction in which the states vary."""
+    """Parameters of units that each split the states at one of them, in a random direction."""
     variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(inputs.T)))
     deviations = np.sqrt(variances.clip(min=0))
     whitening = deviations / (variances + (_WHITENING_FLOOR * deviations.max()) ** 2)

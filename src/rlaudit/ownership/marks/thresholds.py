@@ -19,9 +19,9 @@ class TraceThresholds:
     min_systematic_share: float = 0.3
     """The disagreement counts as noise unless the observations predict this share of it."""
     max_exact_repeat_error: float = 1e-4
-    """A queried suspect whose answers change less than this on repetition has no noise."""
+    """A queried suspect whose actions change less than this on repetition has no noise."""
     max_repeat_error: float = 0.1
-    """One whose answers change more than this is not a fixed function of its observations."""
+    """One whose actions change more than this is not a fixed function of its observations."""
     max_noise_disagreement: float = 0.7
     """Above this, noisy actions are taken to be unrelated to the observations."""
     max_noise_choice_disagreement: float = 0.35
@@ -51,15 +51,15 @@ class TraceThresholds:
     min_task_progress: float = 0.2
     """The share of the way from random play's return to the owner's that a suspect must get."""
     min_watermark_fit: float = 0.7
-    """A difference is like a watermark if a code explains this share of its systematic part,"""
+    """A code must explain this share of a systematic difference, for it to resemble a watermark."""
     min_weak_direction_power: float = 0.25
-    """and has this share of its power in the weaker half of the basis directions,"""
+    """That code must also have this share of its power in the weaker half of the basis."""
     min_clear_weak_direction_power: float = 0.42
-    """or this share, if discrete actions differ much less than this key's watermark makes them,"""
+    """The same, if discrete actions differ much less than this key's watermark makes them."""
     max_watermark_disagreement: float = 0.25
-    """and is no larger than this."""
+    """A larger disagreement is never taken for a watermark."""
     max_preparation_share: float = 0.3
-    """The share of a watermark's disagreement that the key's network has with the original."""
+    """Reinitialising redundant units causes at most this share of a watermark's disagreement."""
     min_related_weight_cosine: float = 0.7
     """Above this, a file's weights derive from the owner's."""
     max_rounding_change: float = 0.02

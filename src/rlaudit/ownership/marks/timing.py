@@ -18,9 +18,9 @@ from rlaudit.policies.spaces import Array
 
 MAX_ROWS_PER_STEP = 50
 MAX_LAG = 50
-"""In policy steps, for a log at the policy's own rate."""
+"""The longest lag that is tried, in policy steps, for a log at the policy's own rate."""
 MAX_RESAMPLED_LAG = 2
-"""In policy steps, for a log at another rate."""
+"""The same for a log at another rate."""
 RATES_WITHOUT_HOLDS = (2, 3, 4, 5, 10, 4 / 5, 2 / 3, 3 / 5, 1 / 2, 2 / 5, 1 / 3, 1 / 4, 1 / 5, 0.1)
 """Rows per step that are tried for a recurrent policy, even if the actions show no period."""
 MAX_ERROR_RATIO = 0.6
@@ -29,20 +29,23 @@ TIE_RATIO = 1.1
 """Timings whose disagreements lie within this factor fit equally well."""
 MIN_SIMILARITY = 0.8
 """Another rate, or any lag of discrete actions, must also reach this similarity."""
-MIN_SHORT_LAG_CORRELATION, MIN_LONG_LAG_CORRELATION = 0.9, 0.96
-"""For continuous actions. Any two periodic gaits correlate well at some lag and column order."""
+MIN_SHORT_LAG_CORRELATION = 0.9
+MIN_LONG_LAG_CORRELATION = 0.96
+"""What a lag of continuous actions must reach. Any two gaits correlate well at some long lag."""
 EXACT_SIMILARITY = 0.998
-"""A log that agrees this well is not resampled. A default watermark leaves about 0.999."""
-MIN_NOISY_CONTRAST, MIN_EXACT_CONTRAST = 1.5, 20.0
+"""A log that agrees this well is not resampled. A watermark of 5% leaves about 0.999."""
+MIN_NOISY_CONTRAST = 1.5
+MIN_EXACT_CONTRAST = 20.0
 """How much more the actions change at one phase of a period than at any other, if they are held.
 
 Gaits and alternating choices reach the lower figure too, so it only proposes a period, and only for
 continuous actions.
 """
-SAMPLE_STEPS, SAMPLE_VALUES = 1000, 2**22
+SAMPLE_STEPS = 1000
+SAMPLE_VALUES = 2**22
 """Each candidate is scored on this many steps, or on fewer if the observations are large."""
 RECURRENT_SAMPLE_STEPS = 400
-"""Fewer, because a recurrent policy is replayed one step at a time."""
+"""The same for a recurrent policy, which is slower since it is replayed one step at a time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +112,10 @@ class Timing:
 
     def steps(self, episodes: Sequence[Array], actions: Sequence[Array], limit: int) -> Steps:
         """The first `limit` policy steps of a log."""
-        resampled, rows, kept_actions, count = [], [], [], 0
+        resampled = []
+        rows = []
+        kept_actions = []
+        count = 0
         for observations, taken in zip(episodes, actions, strict=True):
             if count >= limit:
                 break
@@ -173,14 +179,14 @@ def _with_best_lag(
     steps = timing.steps(episodes, actions, limit)
     if len(steps.rows) < 20:
         return timing, 0.0
-    own = head.actions(head.scores_and_features(steps.episodes)[0])
+    predicted = head.actions(head.scores_and_features(steps.episodes)[0])
     continuous = isinstance(head.network.action_space, Box)
 
     def similarity(lag: int) -> float:
         delayed = steps.delayed(lag)
-        return best_similarity(own[delayed.rows], delayed.actions, continuous)
+        return best_similarity(predicted[delayed.rows], delayed.actions, continuous)
 
-    longest = min(MAX_LAG if timing.method == "rows" else MAX_RESAMPLED_LAG, len(own) // 10)
+    longest = min(MAX_LAG if timing.method == "rows" else MAX_RESAMPLED_LAG, len(predicted) // 10)
     similarities = {lag: similarity(lag) for lag in sorted(range(-longest, longest + 1), key=abs)}
     lag = max(similarities, key=similarities.__getitem__)
     least = MIN_SIMILARITY

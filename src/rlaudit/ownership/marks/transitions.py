@@ -1,4 +1,4 @@
-"""Comparing the motion in a log with the motion in the key's own episodes."""
+"""Comparing the dynamics in a log with those in the key's own episodes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +12,13 @@ from rlaudit.policies.spaces import Array
 
 MAX_COLUMNS = 512
 """Wider observations, which are mostly images, are compared on evenly spaced columns."""
-MIN_SINGLE_CAUSE_FIT = 0.9
-"""The r^2 at which one value counts as the cause of another's change."""
-MAX_CAUSES, MIN_JOINT_FIT = 3, 0.9995
-"""Several causes count only if they fit almost exactly, because any few fit a steady gait well."""
-MIN_CAUSE_SHARE = 0.2
-"""The slope of a cause that is weaker than this share of the strongest is too uncertain to use."""
+MIN_SINGLE_FIT = 0.9
+"""The r^2 at which one value alone counts as predicting another's change."""
+MAX_PREDICTORS = 3
+MIN_JOINT_FIT = 0.9995
+"""The r^2 that several predictors need. It is high, because any few fit a steady gait well."""
+MIN_EFFECT_SHARE = 0.2
+"""The slope of a predictor below this share of the strongest effect is too uncertain to use."""
 MIN_PAIRS = 200
 """Fewer pairs of steps in the key would show relations by chance."""
 
@@ -144,16 +145,16 @@ def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     given = np.flatnonzero(~np.isnan(log.actions[0]))
     width = len(owner.columns)
     names = 3 * [f"observation {i}" for i in owner.columns] + [f"action {i}" for i in given]
-    (changes, causes), (log_changes, log_causes) = (
-        _changes_and_causes(x, given) for x in (owner, log)
+    (changes, predictors), (log_changes, log_predictors) = (
+        _changes_and_predictors(x, given) for x in (owner, log)
     )
     after = owner.next_observations
     # Limits on speed or position break a relation in the steps that reach them.
     extreme = (after == after.max(axis=0)) | (after == after.min(axis=0))
     limited = extreme.any(axis=1, where=extreme.mean(axis=0) < 0.05)
     if limited.mean() < 0.5:
-        changes, causes = changes[~limited], causes[~limited]
-    scaled, scaled_changes = standardized(causes), standardized(changes)
+        changes, predictors = changes[~limited], predictors[~limited]
+    scaled, scaled_changes = standardized(predictors), standardized(changes)
     covariance = scaled.T @ scaled / len(scaled)
     correlations = scaled.T @ scaled_changes / len(scaled)
     following = standardized(owner.next_observations)
@@ -164,14 +165,14 @@ def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     for column in range(width):
         # A value's own next state would explain its change trivially.
         excluded = [width + column, 2 * width + column]
-        chosen = _select_causes(covariance, correlations[:, column], excluded)
+        chosen = _select_predictors(covariance, correlations[:, column], excluded)
         # An input that holds the last action changes by that action minus itself.
         if (copied := np.flatnonzero(copies[:, column])).size:
             chosen = [column, 3 * width + int(copied[0])]
         if chosen and chosen != [column]:
             ratio, explained = _compare_fits(
-                (causes[:, chosen], changes[:, column]),
-                (log_causes[:, chosen], log_changes[:, column]),
+                (predictors[:, chosen], changes[:, column]),
+                (log_predictors[:, chosen], log_changes[:, column]),
             )
             listed = " and ".join(dict.fromkeys(names[i] for i in chosen))
             description = f"the change of {names[column]} follows {listed}"
@@ -179,29 +180,30 @@ def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     return found
 
 
-def _changes_and_causes(motion: Transitions, given: Array) -> tuple[Array, Array]:
+def _changes_and_predictors(transitions: Transitions, given: Array) -> tuple[Array, Array]:
     """Integrators use a velocity from before a step, from after it, or their mean."""
-    before, after = motion.observations, motion.next_observations
-    return after - before, np.c_[before, after, (before + after) / 2, motion.actions[:, given]]
+    before, after = transitions.observations, transitions.next_observations
+    return after - before, np.c_[before, after, (before + after) / 2, transitions.actions[:, given]]
 
 
-def _select_causes(covariance: Array, correlations: Array, excluded: list[int]) -> list[int]:
-    """Forward selection on standardised values. It is empty if no few causes fit well enough."""
+def _select_predictors(covariance: Array, correlations: Array, excluded: list[int]) -> list[int]:
+    """Forward selection on standardised values. It is empty if no small set fits well enough."""
     chosen: list[int] = []
-    variances, remaining = covariance.diagonal().copy(), correlations.copy()
+    variances = covariance.diagonal().copy()
+    remaining = correlations.copy()
     variances[excluded] = 0
     explained = 0.0
     directions: list[Array] = []
-    for _ in range(MAX_CAUSES):
+    for _ in range(MAX_PREDICTORS):
         gains = np.where(variances > 1e-6, remaining**2 / variances.clip(min=1e-6), 0)
         best = int(gains.argmax())
         if gains[best] == 0:
             break
         chosen.append(best)
         explained += gains[best]
-        if explained >= (MIN_SINGLE_CAUSE_FIT if len(chosen) == 1 else MIN_JOINT_FIT):
+        if explained >= (MIN_SINGLE_FIT if len(chosen) == 1 else MIN_JOINT_FIT):
             return chosen
-        # Gram-Schmidt: remove the chosen cause from the target and from the other causes.
+        # Gram-Schmidt: remove the chosen predictor from the target and the others.
         scale = np.sqrt(variances[best])
         direction = (covariance[best] - sum(x * x[best] for x in directions)) / scale
         directions.append(direction)
@@ -211,7 +213,7 @@ def _select_causes(covariance: Array, correlations: Array, excluded: list[int]) 
 
 
 def _compare_fits(owner: tuple[Array, Array], log: tuple[Array, Array]) -> tuple[float, float]:
-    """Given causes and changes: the ratio of slopes that is furthest from 1, and the log's r^2."""
+    """The ratio of the two fits' slopes that is furthest from 1, and the log's r^2."""
     slopes = _least_squares(*owner)[0]
     # Unmarked resets, impacts and angles that wrap around break a relation in a few steps.
     errors = log[1] - log[0] @ slopes
@@ -219,12 +221,12 @@ def _compare_fits(owner: tuple[Array, Array], log: tuple[Array, Array]) -> tuple
     kept = errors <= np.quantile(errors, 0.98)
     log_slopes, explained = _least_squares(log[0][kept], log[1][kept])
     effects = np.abs(slopes) * owner[0].std(axis=0)
-    ratios = (log_slopes / slopes)[effects >= MIN_CAUSE_SHARE * effects.max()]
+    ratios = (log_slopes / slopes)[effects >= MIN_EFFECT_SHARE * effects.max()]
     return float(ratios[np.abs(np.log(ratios.clip(min=1e-12))).argmax()]), explained
 
 
-def _least_squares(causes: Array, changes: Array) -> tuple[Array, float]:
+def _least_squares(predictors: Array, changes: Array) -> tuple[Array, float]:
     """The slopes and the r^2."""
-    causes, changes = causes - causes.mean(axis=0), changes - changes.mean()
-    slopes = np.linalg.lstsq(causes, changes)[0]
-    return slopes, float((causes @ slopes).var() / (changes.var() + 1e-30))
+    predictors, changes = predictors - predictors.mean(axis=0), changes - changes.mean()
+    slopes = np.linalg.lstsq(predictors, changes)[0]
+    return slopes, float((predictors @ slopes).var() / (changes.var() + 1e-30))

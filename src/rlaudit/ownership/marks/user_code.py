@@ -16,7 +16,10 @@ from rlaudit.storage.files import sha256
 from rlaudit.trajectories.trajectories import Trajectories
 
 MAX_LINEAR_ERROR = 1e-5
-"""In standard deviations. It allows for float32 rounding, and is far below any watermark."""
+"""The error, in standard deviations, up to which a column is a linear function of others.
+
+It allows for float32 rounding, and is far below any watermark.
+"""
 
 
 def user_code_of(suspect: Suspect) -> UserCode | None:
@@ -32,7 +35,7 @@ def user_code_of(suspect: Suspect) -> UserCode | None:
 
 
 def code_name(code: object) -> str:
-    """As `module:attribute`."""
+    """The name of a function or class, as `module:attribute`."""
     named = code if hasattr(code, "__qualname__") else type(code)
     return f"{named.__module__}:{getattr(named, '__qualname__', '')}"
 
@@ -67,9 +70,8 @@ def computed_action_columns(log: Trajectories) -> list[int]:
 
 def _is_selection(column: Array, original: Array) -> bool:
     values, pool = column.astype(np.float32), original.astype(np.float32)
-    if not np.isin(
-        values, np.r_[pool, 0]
-    ).all():  # --fill writes 0 before an episode's first value.
+    # --fill writes 0 before an episode's first value.
+    if not np.isin(values, np.r_[pool, 0]).all():
         return False
     # Discrete actions occur in any column of choices, so they must also keep their order.
     return bool((values != values.round()).any()) or _is_subsequence(values.tolist(), pool.tolist())

@@ -68,7 +68,7 @@ def trial_watermarks_are_read(case: TraceCase, limits: TraceThresholds) -> Outco
             )
         detail = f"Nobody is named, but trial watermarks could not be read from {evidence}."
         return failed(detail, _what_would_show_a_watermark(case))
-    if case.is_other_function:
+    if case.is_different_policy:
         detail = f"{read_back} {steps:,} steps of unchanged copies."
     else:
         detail = f"{read_back} {evidence}, through the suspect's own differences from your policy."
@@ -91,7 +91,7 @@ def _what_would_show_a_watermark(case: TraceCase) -> str:
         return f"Get {other}."
     if case.steps_needed:
         return f"Get about {case.steps_needed:,} steps of such a log, or {other}."
-    if case.is_noisy or case.is_other_function:
+    if case.is_noisy or case.is_different_policy:
         return f"Even {LOG_LENGTHS[-1]:,} such steps would not be enough. Get {other}."
     boundaries = ", that each episode's start is marked" if case.owner.recurrent else ""
     return (
@@ -183,7 +183,11 @@ def decide_case(case: TraceCase, all_matches: Sequence[SlotMatch], keys: int) ->
         which = "this key" if keys == 1 else f"any of these {keys} keys"
         summary = f"No watermark of {which} was found in the suspect."
         limits = "A copy that was retrained, or distilled into a much smaller network, may escape."
-        if case.evidence.kind == "queries" and case.is_other_function and case.task_returns is None:
+        if (
+            case.evidence.kind == "queries"
+            and case.is_different_policy
+            and case.task_returns is None
+        ):
             limits += (
                 " So may one that expects very different inputs, since the key names no "
                 "environment in which to check the suspect."

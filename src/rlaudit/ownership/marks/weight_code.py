@@ -1,4 +1,4 @@
-"""The code in the weights: faint noise in the hidden layers, which further training leaves there.
+"""The weight code: faint noise in the hidden layers, which survives fine-tuning.
 
 Gradient updates lie mostly in the span of a layer's usual inputs. The noise lies in the orthogonal
 directions, where it also changes the actions least.
@@ -15,6 +15,7 @@ from rlaudit.ownership.lineage.alignment import align, same_shape
 from rlaudit.ownership.lineage.layers import layers_of
 from rlaudit.ownership.marks.codes import CodeBook
 from rlaudit.ownership.marks.episodes import with_intermediate_outputs
+from rlaudit.ownership.marks.estimation import robust_deviation
 from rlaudit.ownership.marks.head import Head, score_contrasts
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
@@ -30,26 +31,31 @@ SMALL_LAYER = 128
 """A layer with at most this many weights needs all of them to carry the code."""
 _MAX_DIRECT_CHANGE = 2.0
 """In deviations of the noise. A layer that has changed by more has not only been watermarked."""
+_AVOIDED_VARIANCE = 0.999
+"""The share of a layer's input variance that lies in the directions which get no noise."""
 
 
 @dataclass(frozen=True, eq=False)
 class NoisyLayer:
+    """A hidden layer that holds a part of the weight code."""
+
     node_index: int
-    """Among the network's nodes."""
     size: float
     """The noise's standard deviation."""
     avoided: Array
     """Orthonormal directions of the layer's input that get no noise, shape (directions, inputs)."""
 
     def without_avoided(self, matrix: Array) -> Array:
+        """`matrix` projected onto the orthogonal complement of the avoided directions."""
         return np.asarray(matrix - matrix @ self.avoided.T @ self.avoided)
 
 
 class WeightCode:
-    """Each weight gets one entry of the code, with a sign. Both are the same for every slot."""
+    """Spreads a code over the weights: each gets one entry and a sign, the same for every slot."""
 
     def __init__(self, network: Network, layers: Sequence[NoisyLayer], codebook: CodeBook) -> None:
-        self._network, self._layers = network, []
+        self._network = network
+        self._layers = []
         for layer in layers:
             weight = weight_matrix(network.nodes[layer.node_index])
             bits = codebook.bits(weight.size, "spread", layer.node_index).reshape(weight.shape)
@@ -62,7 +68,7 @@ class WeightCode:
         return _with_noise(network, noise)
 
     def estimate(self, suspect: Network) -> Array | None:
-        """From the suspect's weights, in any order and scale; None if its layers differ."""
+        """The code in the suspect's weights, once its units are aligned. None for other layers."""
         owner = self._network
         ours, theirs = layers_of(owner, like=owner), layers_of(suspect, like=owner)
         if not self._layers or not same_shape(ours, theirs):
@@ -73,11 +79,11 @@ class WeightCode:
             weight = weight_matrix(owner.nodes[layer.node_index])
             other = np.zeros(weight.size + 1)
             other[_positions(owner, layer.node_index)] = aligned
-            evidence = _direct_evidence(layer, weight, suspect)
-            if evidence is None:
-                evidence = _evidence(layer, weight, other[1:].reshape(weight.shape))
+            change = _direct_change(layer, weight, suspect)
+            if change is None:
+                change = _weighted_change(layer, weight, other[1:].reshape(weight.shape))
             estimate += np.bincount(
-                entries.ravel(), (evidence * signs).ravel(), WEIGHT_CODE_DIMENSIONS
+                entries.ravel(), (change * signs).ravel(), WEIGHT_CODE_DIMENSIONS
             )
         return estimate
 
@@ -85,9 +91,10 @@ class WeightCode:
 def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[NoisyLayer]:
     """The hidden layers, each with as much noise as the actions on `episodes` can bear.
 
-    `sizes` say how far the behaviour code moves each direction of the scores.
+    `sizes` say how far the behaviour code moves each score contrast.
     """
-    network, rng = head.network, np.random.default_rng(0)
+    network = head.network
+    rng = np.random.default_rng(0)
     uses = Counter(id(tensor) for node in network.nodes for tensor in node.tensors.values())
     node_indices = [
         i
@@ -96,11 +103,12 @@ def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[No
         and i not in head.node_indices
         and uses[id(node.tensors[_weight_name(node)])] == 1
     ]
-    scores, layers = head.scores_and_features(episodes)[0], []
+    scores = head.scores_and_features(episodes)[0]
+    layers = []
     for node_index in node_indices:
         weight = weight_matrix(network.nodes[node_index])
-        size = MAX_NOISE_RATIO * 1.5 * float(np.median(np.abs(weight)))
-        layer = NoisyLayer(node_index, size, _strong_inputs(network, node_index, episodes))
+        size = MAX_NOISE_RATIO * robust_deviation(weight)
+        layer = NoisyLayer(node_index, size, _principal_inputs(network, node_index, episodes))
         noisy = _with_noise(network, [(layer, rng.standard_normal(weight.shape))])
         moved = replace(head, network=noisy).scores_and_features(episodes)[0] - scores
         effect = np.linalg.norm(moved @ score_contrasts(network.action_space).T, axis=1)
@@ -131,12 +139,10 @@ def _with_noise(network: Network, noise: Sequence[tuple[NoisyLayer, Array]]) -> 
     return replace(network, nodes=tuple(nodes))
 
 
-def _strong_inputs(network: Network, node_index: int, episodes: Sequence[Array]) -> Array:
-    """The directions that hold nearly all of a dense layer's input, up to a half of them."""
-    inputs, sources = (
-        weight_matrix(network.nodes[node_index]).shape[1],
-        network.program.sources[node_index],
-    )
+def _principal_inputs(network: Network, node_index: int, episodes: Sequence[Array]) -> Array:
+    """The principal directions of a dense layer's input, up to half of its dimensions."""
+    inputs = weight_matrix(network.nodes[node_index]).shape[1]
+    sources = network.program.sources[node_index]
     shapes = network.program.shapes(width(network.observation_space) * network.frames)
     dense = network.nodes[node_index].op == "linear" and shapes[sources[0]].numel() == inputs
     if not dense or weight_matrix(network.nodes[node_index]).size <= SMALL_LAYER:
@@ -144,13 +150,18 @@ def _strong_inputs(network: Network, node_index: int, episodes: Sequence[Array])
     values = replay(with_intermediate_outputs(network, sources).outputs, episodes).astype(
         np.float64
     )
-    _, strengths, directions = np.linalg.svd(values, full_matrices=False)
-    count = np.searchsorted(np.cumsum(strengths**2), 0.999 * np.sum(strengths**2)) + 1
+    _, singular_values, directions = np.linalg.svd(values, full_matrices=False)
+    count = (
+        np.searchsorted(
+            np.cumsum(singular_values**2), _AVOIDED_VARIANCE * np.sum(singular_values**2)
+        )
+        + 1
+    )
     return np.asarray(directions[: min(int(count), inputs // 2, 128)])
 
 
 def _positions(network: Network, node_index: int) -> Array:
-    """For each weight as `layers_of` lays them out, its position from 1 in this node, or else 0."""
+    """For each weight in the order of `layers_of`, its 1-based position in this node, or else 0."""
     nodes = [
         replace(node, tensors={k: 0 * t for k, t in node.tensors.items()}) if node.units else node
         for node in network.nodes
@@ -166,10 +177,10 @@ def _positions(network: Network, node_index: int) -> Array:
     return np.asarray(np.concatenate([x.matrix.ravel() for x in layers]).round(), np.int64)
 
 
-def _direct_evidence(layer: NoisyLayer, weight: Array, suspect: Network) -> Array | None:
+def _direct_change(layer: NoisyLayer, weight: Array, suspect: Network) -> Array | None:
     """The plain change of a small layer whose units were neither reordered nor retrained.
 
-    Allowing for rescaled units, as `_evidence` does, would use up most of such a layer's weights.
+    Allowing for rescaled units, as `_weighted_change` does, would use up most of its weights.
     """
     node = suspect.nodes[layer.node_index] if layer.node_index < len(suspect.nodes) else None
     if weight.size > SMALL_LAYER or node is None or not node.units:
@@ -181,21 +192,26 @@ def _direct_evidence(layer: NoisyLayer, weight: Array, suspect: Network) -> Arra
     return change if np.sqrt(np.square(change).mean()) <= _MAX_DIRECT_CHANGE else None
 
 
-def _evidence(layer: NoisyLayer, weight: Array, other: Array) -> Array:
-    """The change of each weight, divided by the variance of whatever else changed it."""
+def _weighted_change(layer: NoisyLayer, weight: Array, other: Array) -> Array:
+    """The change of each weight, divided by the variance of whatever else changed it.
+
+    This approximates generalised least squares. The change from training is large in some rows and
+    columns and has a low rank, so those rows, columns and singular vectors are weighted down.
+    """
     kept = other != 0
     weight = weight * kept
     change = other - weight
-    for axis in (0, 1, 0, 1):  # matching the units leaves the scale of each slightly wrong
+    for axis in (0, 1, 0, 1):  # Alignment leaves each unit's scale slightly wrong.
         along = (change * weight).sum(axis, keepdims=True)
         change -= weight * along / (np.square(weight).sum(axis, keepdims=True) + 1e-30)
     if np.abs(change).max() < 1e-2 * layer.size:
         return np.zeros(change.shape)
-    change, deviation = layer.without_avoided(change) / layer.size, np.ones_like(change)
-    for axis in (1, 0):  # training hardly moves a unit that is seldom active
+    change = layer.without_avoided(change) / layer.size
+    deviation = np.ones_like(change)
+    for axis in (1, 0):  # Training hardly moves a unit that is seldom active.
         deviation *= np.sqrt(np.square(change / deviation).mean(axis, keepdims=True))
         deviation = deviation.clip(min=1)
-    left, strengths, right = np.linalg.svd(change / deviation, full_matrices=False)
-    floor = max(np.median(strengths[strengths > 1e-6 * strengths[0]]), 1e-9)
-    damped = strengths * max(change.shape) / np.maximum(strengths, floor) ** 2
+    left, singular_values, right = np.linalg.svd(change / deviation, full_matrices=False)
+    floor = max(np.median(singular_values[singular_values > 1e-6 * singular_values[0]]), 1e-9)
+    damped = singular_values * max(change.shape) / np.maximum(singular_values, floor) ** 2
     return np.asarray(layer.without_avoided((left * damped) @ right / deviation) * kept)
