@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from support import SAMPLES
 
 from rlaudit import InputError, load_policy
 
@@ -136,4 +137,26 @@ def test_what_cannot_be_fetched_gets_one_line_and_no_download(hub, cli, address,
     requests = hub(files, {"huge.onnx": 2**40})
     status, _, error = cli("inspect", address)
     assert (status, error.count("\n")) == (2, 1) and message in error
+    assert not any("resolve" in request.path for request in requests)
+
+
+def test_a_lerobot_repository_is_inspected_and_all_of_it_is_checked(hub, cli, tmp_path):
+    files = {file.name: file.read_bytes() for file in (SAMPLES / "lerobot" / "act").iterdir()}
+    requests = hub(files | {"hubconf.py": b"print(1)"}, {"model.safetensors": 2**30})
+    status, output, _ = cli("inspect", "hf://me/agent", "--json")
+    assert status == 0 and str(tmp_path) not in output
+    names = {x["name"] for x in json.loads(output)["inputs"]}
+    assert names == {f"hf://me/agent@{COMMIT}/{name}" for name in files}
+    assert not any("hubconf" in request.path for request in requests)
+
+    status, output, _ = cli("check", "hf://me/agent", "--json")
+    assert status == 1 and str(tmp_path) not in output
+    flagged = [x["path"] for x in json.loads(output)["files"] if x["problems"]]
+    assert flagged == [f"hf://me/agent@{COMMIT}/hubconf.py"]
+
+
+def test_weights_that_the_disk_cannot_hold_are_not_downloaded(hub, cli):
+    requests = hub({"huge.safetensors": b"x"}, {"huge.safetensors": 2**60})
+    status, _, error = cli("check", "hf://me/agent")
+    assert status == 2 and "GB of disk" in error
     assert not any("resolve" in request.path for request in requests)

@@ -12,7 +12,7 @@ from rlaudit.cli.progress import working
 
 def check(
     *,
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")],
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Files, folders or hf:// names.")],
     baseline: Annotated[
         Path | None,
         Option(metavar="FILE", help="Accept the problems of the reviewed files that it lists."),
@@ -26,7 +26,8 @@ def check(
     """Say whether loading a file would run code.
 
     Nothing in a file is run. A file passes only if it is inert data, or refers to no more than its
-    format needs. Code and unknown files are inconclusive.
+    format needs. Code and unknown files are inconclusive. A LeRobot policy must also have finite
+    weights, and statistics that fit its settings.
     """
     with working():
         result = rlaudit.check(paths, baseline=baseline, update_baseline=update_baseline)

@@ -58,9 +58,12 @@ def _facts(
 ) -> "PolicyFacts | TrajectoryFacts | KeyFacts | MarkResult":
     from rlaudit.ownership.fingerprint.key import is_key, load_key
     from rlaudit.ownership.marks.key import is_mark_key, load_mark_key
-    from rlaudit.policies.inspection import inspect_policy, inspect_trajectories
+    from rlaudit.policies.inspection import inspect_policy, inspect_trajectories, inspect_weights
     from rlaudit.policies.loading import holds_log
+    from rlaudit.policies.weight_loading import is_weights_only
 
+    if not load_options.given and is_weights_only(file):
+        return inspect_weights(file)
     if is_key(file):
         return load_key(file).describe()
     if is_mark_key(file):

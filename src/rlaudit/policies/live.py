@@ -4,7 +4,7 @@ import inspect
 import io
 import math
 from collections.abc import Callable, Container
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from rlaudit.policies.fitting import check_unit, settled, stretched, without_uni
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.formats.user_modules import evaluating, run_module
+from rlaudit.policies.modules import seeded_noise
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy, plain_settings
 from rlaudit.policies.spaces import (
@@ -53,10 +54,26 @@ class LivePolicy(Policy):
         actions: Space | None,
         *,
         dictionaries: bool = False,
-        module: Traceable | None = None,
+        module: torch.nn.Module | None = None,
+        traceable: Traceable | None = None,
     ) -> None:
         self._user_step, self.origin, self._dictionaries = step, origin, dictionaries
         self.observation_space, self.action_space, self.module = observations, actions, module
+        self.traceable = traceable
+
+    def with_spaces(self, observations: Space, actions: Space) -> Policy:
+        told = LivePolicy(
+            self._user_step,
+            without_unit_note(self.origin) if self.origin.outputs == "unit" else self.origin,
+            observations if self.observation_space is None else self.observation_space,
+            actions if self.action_space is None else self.action_space,
+            dictionaries=self._dictionaries,
+            module=self.module,
+        )
+        network = self.traceable.as_network(told) if self.traceable else None
+        fitted = told if network is None else network
+        fitted.loss = self.loss
+        return fitted
 
     def _plan(
         self,
@@ -74,7 +91,8 @@ class LivePolicy(Policy):
             seen: Any = observations.copy()
             if self._dictionaries and isinstance(space, Joined):
                 seen = space.split(observations)
-            answer, memory = call_with(self._user_step, seen, memory, mask=mask, rng=rng)
+            with self._seeded_by(rng):
+                answer, memory = call_with(self._user_step, seen, memory, mask=mask, rng=rng)
             actions = _to_numpy(answer)
             state = np.zeros((len(observations), 0)) if memory is None else _to_numpy(memory)
         self._check_finite(actions)
@@ -86,6 +104,12 @@ class LivePolicy(Policy):
         if self.action_space is None:
             return actions[:, None], state
         return self._conformed(self.action_space, actions, mask, rng), state
+
+    def _seeded_by(self, rng: np.random.Generator | None) -> AbstractContextManager[None]:
+        """A module draws its noise from PyTorch's global generator, which `rng` then seeds."""
+        if rng is None or self.module is None:
+            return nullcontext()
+        return seeded_noise(int(rng.spawn(1)[0].integers(2**63)))
 
     def _conformed(
         self, space: Space, actions: Array, mask: Array | None, rng: np.random.Generator | None
@@ -118,25 +142,13 @@ def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
     """`policy`, told the spaces that it could not tell us."""
     if isinstance(policy, Network):
         return settled(policy, observations, actions)
-    if not isinstance(policy, LivePolicy):
-        return policy
-    told = LivePolicy(
-        policy._user_step,
-        without_unit_note(policy.origin) if policy.origin.outputs == "unit" else policy.origin,
-        observations if policy.observation_space is None else policy.observation_space,
-        actions if policy.action_space is None else policy.action_space,
-        dictionaries=policy._dictionaries,
-    )
-    network = policy.module.as_network(told) if policy.module else None
-    settled_policy = told if network is None else network
-    settled_policy.loss = policy.loss
-    return settled_policy
+    return policy.with_spaces(observations, actions)
 
 
 def traced_if_possible(policy: Policy) -> Policy:
     """The user's module as a network, where no environment gives its spaces; else `policy`."""
-    module = policy.module if isinstance(policy, LivePolicy) else None
-    network = module.as_network(policy) if module else None
+    traceable = policy.traceable if isinstance(policy, LivePolicy) else None
+    network = traceable.as_network(policy) if traceable else None
     return policy if network is None else network
 
 
@@ -149,7 +161,13 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
     origin = Origin(name=name or getattr(thing, "__name__", type(thing).__name__))
     if hasattr(thing, "predict") and hasattr(thing, "get_vec_normalize_env"):
         return _from_sb3(thing, origin)
-    module = None
+    if hasattr(thing, "predict_action_chunk"):
+        raise InputError(
+            f"{origin.name} is a LeRobot policy without its processors, which hold its statistics. "
+            "Give the folder to which it and both processors were saved."
+        )
+    module = thing if isinstance(thing, torch.nn.Module) else None
+    traceable = None
     if hasattr(thing, "step"):
         step = thing.step
     elif hasattr(thing, "act"):
@@ -157,7 +175,7 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
     elif hasattr(thing, "predict") and hasattr(thing, "obs_to_tensor"):  # a model's `.policy`
         step = _sb3_step(thing, lambda observations: observations)
     elif isinstance(thing, torch.nn.Module):
-        step, module = _memoryless(partial(run_module, thing)), Traceable(thing)
+        step, traceable = _memoryless(partial(run_module, thing)), Traceable(thing)
     elif callable(thing):
         step = _memoryless(thing)
     else:
@@ -171,7 +189,15 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
         declared[0] = supported(declared[0], what, dictionary=True)
     kinds = (Box, Discrete, MultiDiscrete, MultiBinary)
     observations, actions = (x if isinstance(x, kinds) else None for x in declared)
-    live = LivePolicy(step, origin, observations, actions, dictionaries=dictionaries, module=module)
+    live = LivePolicy(
+        step,
+        origin,
+        observations,
+        actions,
+        dictionaries=dictionaries,
+        module=module,
+        traceable=traceable,
+    )
     if inspect.isroutine(getattr(thing, "loss", None)):
         live.loss = partial(_own_loss, thing)
     return live
@@ -206,7 +232,9 @@ def _memoryless(act: Callable[[Array], Any]) -> Step:
 
 
 def _to_numpy(value: Any) -> Array:
-    return np.array(value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value)
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.array(value)
 
 
 def _from_sb3(model: Any, origin: Origin) -> Policy:

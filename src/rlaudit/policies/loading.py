@@ -1,6 +1,7 @@
 """Getting a `Policy` from whatever the user has."""
 
 import os
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +34,24 @@ from rlaudit.policies.formats.unsupported import MCAP, unsupported_format
 from rlaudit.policies.formats.wrappers import check_only_tensors, unread_objects, without_prefixes
 from rlaudit.policies.formats.zoo import read_zoo
 from rlaudit.policies.graph.budget import TooCostlyError
+from rlaudit.policies.lerobot.loading import load_lerobot
 from rlaudit.policies.live import LivePolicy, wrap_live
 from rlaudit.policies.policy import Policy, Source
 from rlaudit.policies.served.model import ServedPolicy, names_url
 from rlaudit.safety.loaded import file_warnings, foreign_callables
-from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited
+from rlaudit.settings.declaration import with_settings
+from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited, sha256
 from rlaudit.storage.hub import names_hub
+from rlaudit.storage.lerobot_folders import find_folder
 from rlaudit.storage.pickles import LimitExceededError, unpickle
 from rlaudit.storage.store import is_ours, is_safetensors
+from rlaudit.storage.tensor_files import SHARD_INDEX, list_tensors, model_files, shard_files
 from rlaudit.trajectories.loading import holds_trajectories
 
 _KINDS = (
-    "Give a Stable-Baselines3 zip, an RL Zoo folder, an ONNX, TorchScript, CleanRL, d3rlpy or "
-    "rlaudit file, a training library's checkpoint, a state dict, Brax or Flax parameters, or "
-    "module:attribute."
+    "Give a Stable-Baselines3 zip, an RL Zoo or LeRobot folder, an ONNX, TorchScript, CleanRL, "
+    "d3rlpy or rlaudit file, a training library's checkpoint, a state dict, Brax or Flax "
+    "parameters, or module:attribute."
 )
 
 _CHECKPOINT_READERS = (
@@ -56,53 +61,21 @@ _CHECKPOINT_READERS = (
 """Each returns None unless it recognises the names of the tensors."""
 
 
-def load_policy(
-    path: StrPath,
-    *,
-    normalize: StrPath | None = None,
-    raw_observations: bool = False,
-    pixel_scale: float | None = None,
-    activation: str | None = None,
-    module: object = None,
-    config: StrPath | None = None,
-    rescale: str | None = None,
-    action_output: str | None = None,
-    memory: str | None = None,
-    input_shape: str | None = None,
-) -> Policy:
+@dataclass(frozen=True)
+class PolicyFile(LoadOptions):
+    path: StrPath
+    """The file, the folder or the address."""
+
+
+@with_settings(PolicyFile)
+def load_policy(file: PolicyFile) -> Policy:
     """Read a policy's file or folder, or `hf://owner/name`, and run none of its code.
 
     The keywords say what a file does not. One that is needed is asked for with an `InputError`,
     and one that does not apply is refused.
-
-    Args:
-        path: The file, folder or address.
-        normalize: A file of observation statistics, or a checkpoint that holds them.
-        raw_observations: Says that the policy was trained without such statistics.
-        pixel_scale: Says that observations are only divided by this number.
-        activation: The activation of a checkpoint's hidden layers, such as "relu". A second name,
-            as in "relu,tanh", is the activation after the last layer.
-        module: For a state dict, a `torch.nn.Module` or what makes one; for a Stable-Baselines3
-            zip, the class of its feature extractor. It may be given as "module:attribute".
-        config: The settings of a checkpoint's run, or the params.json of d3rlpy weights.
-        rescale: Stretches outputs in [-1, 1] to the bounds of the "env", to "LOW,HIGH", or "no".
-        action_output: The output of an exported model that is its action, where names do not tell.
-            For a checkpoint: "mean", "logits", or the name of the network or layer that acts.
-        memory: Its recurrent inputs and the outputs that feed them, as "IN=OUT,...".
-        input_shape: Of one observation of a TorchScript module, such as "45" or "4x84x84".
     """
-    options = LoadOptions(
-        normalize=normalize,
-        raw_observations=raw_observations,
-        pixel_scale=pixel_scale,
-        activation=activation,
-        module=module,
-        config=config,
-        rescale=rescale,
-        action_output=action_output,
-        memory=memory,
-        input_shape=input_shape,
-    )
+    path = file.path
+    options = LoadOptions(**{x.name: getattr(file, x.name) for x in fields(LoadOptions)})
     if names_hub(path):
         return _from_hub(str(path), options)
     with_suffix = Path(f"{os.fspath(path)}.zip")  # model.save("name") writes name.zip
@@ -186,6 +159,11 @@ def _absolute(path: StrPath) -> str:
 
 
 def _by_content(source: Path, options: LoadOptions) -> Policy:
+    if options.module is None and (folder := find_folder(source)):
+        options.only("a LeRobot policy")
+        return load_lerobot(folder)
+    if files := large_model_files(source):
+        return _from_large_model(files, source, options)
     start = b"" if source.is_dir() else first_bytes(source, 64)
     if is_safetensors(source) and is_ours(source):
         policy = read_native(source)
@@ -227,6 +205,29 @@ def _by_content(source: Path, options: LoadOptions) -> Policy:
     if source.is_dir() or start.startswith(b"PK"):
         return _from_zip(source, options)
     raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
+
+
+def large_model_files(source: Path) -> list[Path]:
+    """The safetensors files of a model folder, of an index of shards, or of one large file."""
+    if source.is_dir():
+        return model_files(source)
+    if source.name == SHARD_INDEX:
+        return shard_files(source)
+    return [source] if is_safetensors(source) and source.stat().st_size > MAX_BYTES else []
+
+
+def _from_large_model(files: list[Path], source: Path, options: LoadOptions) -> Policy:
+    if options.module is None:
+        raise LoadOptionError(
+            f"{source} holds only weights. To run them, pass --module module:attribute, a class "
+            "or a function that builds the network. `inspect`, `check` and `lineage` need none."
+        )
+    list_tensors(*files)  # refuses damaged files and shards that overlap
+    state = {name: x for file in files for name, x in safetensors.torch.load_file(file).items()}
+    policy = read_state_dict(state, files[0], options)
+    hashes = policy.origin.files | {str(file): sha256(file) for file in files[1:]}
+    policy.origin = annotate_origin(policy.origin, name=str(source), files=hashes)
+    return policy
 
 
 def _from_arrays(source: Path, start: bytes, options: LoadOptions) -> Policy | None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
+from torch import nn
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Frozen, Input
@@ -126,6 +127,8 @@ class Policy:
     origin: Origin
     loss: Callable[[Array, Array], Array] | None = None
     """Of observations and actions, if the user's own object has a method of that name."""
+    module: nn.Module | None = None
+    """The module that acts, if it is run as code and not as a `Network`. It has the weights."""
 
     def act(self, observations: Observations, *, mask: ArrayLike | None = None) -> Array:
         """The actions of `step`. A policy with memory answers as at the start of an episode."""
@@ -184,6 +187,14 @@ class Policy:
 
     def _step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
         raise NotImplementedError
+
+    def with_spaces(self, observations: Space, actions: Space) -> "Policy":
+        """This policy with an environment's spaces, wherever its own were left open."""
+        return self
+
+    def as_deployed(self) -> "Policy":
+        """This policy as its library runs it over an episode, if that does not plan every step."""
+        return self
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         """Whether one observation may have this shape."""

@@ -26,8 +26,8 @@ from rlaudit.policies.formats.tensors import (
     program_kind,
     read_entry,
 )
-from rlaudit.policies.live import LivePolicy, traced_if_possible
-from rlaudit.policies.loading import as_policy
+from rlaudit.policies.live import traced_if_possible
+from rlaudit.policies.loading import as_policy, large_model_files
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy
 from rlaudit.policies.served.model import names_url
@@ -37,7 +37,7 @@ from rlaudit.storage import lerobot_folders
 from rlaudit.storage.files import existing, expanded, first_bytes, read_limited, sha256
 from rlaudit.storage.hub import names_hub
 from rlaudit.storage.store import is_ours, is_safetensors
-from rlaudit.storage.tensor_files import SHARD_INDEX, list_tensors, model_files, shard_files
+from rlaudit.storage.tensor_files import list_tensors
 
 LEROBOT = "LeRobot policy"
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|module)\.")
@@ -73,16 +73,14 @@ def is_weights_only(source: object) -> bool:
         source = hub.fetch(str(source))[0]
     if not isinstance(source, str | os.PathLike) or not os.path.exists(path := expanded(source)):
         return False
-    if lerobot_folders.find_folder(path) or _sharded_or_in_folder(path):
-        return True
-    return is_safetensors(path) and path.stat().st_size > MAX_BYTES
+    return bool(lerobot_folders.find_folder(path) or large_model_files(path))
 
 
 def _read_path(path: Path) -> Weights:
     if folder := lerobot_folders.find_folder(path):
         return _of_lerobot(lerobot_folders.read_folder(folder))
-    files = _sharded_or_in_folder(path)
-    if not files and is_safetensors(path) and (is_weights_only(path) or not is_ours(path)):
+    files = large_model_files(path)
+    if not files and is_safetensors(path) and not is_ours(path):
         files = [path]
     if files:
         tensors = {name: StoredTensor.on_disk(name, x) for name, x in list_tensors(*files).items()}
@@ -101,20 +99,15 @@ def _read_path(path: Path) -> Weights:
         return _of_checkpoint(path, "ONNX", _onnx_initializers(path))
 
 
-def _sharded_or_in_folder(path: Path) -> list[Path]:
-    if path.is_dir():
-        return model_files(path)
-    return shard_files(path) if path.name == SHARD_INDEX else []
-
-
 def _of_lerobot(folder: lerobot_folders.LeRobotFolder) -> Weights:
     entries = list_tensors(*folder.weight_files)
     tensors = {name: StoredTensor.on_disk(name, entry) for name, entry in entries.items()}
     for file, steps in folder.processors.items():
         for step in steps:
-            for name, entry in folder.state(step).items():
-                full_name = f"{Path(file).stem}.{name}"
-                tensors[full_name] = StoredTensor.on_disk(name, entry, "statistic")
+            for feature, entries in folder.statistics(step).items():
+                for name, entry in entries.items():
+                    full_name = f"{Path(file).stem}.{feature}.{name}"
+                    tensors[full_name] = StoredTensor.on_disk(name, entry, "statistic")
     origin = _origin(folder.path, folder.files).model_copy(update={"algorithm": folder.config.type})
     return _checked(Weights(origin, LEROBOT, tensors))
 
@@ -199,8 +192,8 @@ def _of_policy(policy: Policy) -> Weights:
     policy = traced_if_possible(policy)
     if isinstance(policy, Network):
         return _of_network(policy)
-    if isinstance(policy, LivePolicy) and policy.module is not None:
-        return _of_module(policy.module.module, policy.origin)
+    if policy.module is not None:
+        return _of_module(policy.module, policy.origin)
     raise InputError(
         f"{policy.origin.name} is code, and shows no weights. Give its file, or compare actions "
         "with `rlaudit verify`."

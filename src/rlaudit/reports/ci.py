@@ -49,6 +49,12 @@ _RULES = {
         "load it only in a sandbox.",
         "5.0",
     ),
+    "check-acting": _Rule(
+        "This policy may act wrongly",
+        "Its weights or its normalisation statistics are missing, invalid or do not fit its "
+        "settings.",
+        "Save the policy and its processors again before it controls a robot.",
+    ),
     "trace": _Rule(
         "This policy or log may carry a licensee's watermark",
         "A finding shows which licensed copy was used. It does not show who passed it on.",
@@ -135,7 +141,8 @@ def _cases(result: CheckResult | SuiteResult) -> Iterator[_Case]:
     if isinstance(result, CheckResult):
         for file in result.files:
             message = " ".join(problem.sentence for problem in file.problems)
-            yield _Case("check", file.path, file.verdict, message)
+            rule = "check-acting" if file.only_acts_wrongly else "check"
+            yield _Case(rule, file.path, file.verdict, message)
         if not result.files:
             yield _Case("check", os.curdir, result.verdict, result.summary)
         return

@@ -5,21 +5,25 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Literal
 
-from rlaudit.core.errors import InputError
+from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.results import DEFAULT_ALPHA, Input
 from rlaudit.execution.context import progress
 from rlaudit.safety.baseline import AcceptedFile, Baseline, load_baseline
 from rlaudit.safety.formats import UNKNOWN, Format, check_file, descriptions_first
+from rlaudit.safety.lerobot_defects import find_defects
 from rlaudit.safety.problems import ProblemLog
-from rlaudit.safety.result import CheckedFile, CheckResult, display_path, worst
+from rlaudit.safety.result import CheckedFile, CheckResult, Problem, display_path, worst
 from rlaudit.storage.files import StrPath, expanded, sha256
+from rlaudit.storage.hub import Download, download, list_files, names_hub
+from rlaudit.storage.lerobot_folders import find_folder, read_folder
 from rlaudit.storage.outputs import check_writable
 
 _MAX_FILES = 100_000
 _LIMITS = (
-    "This says nothing about how a policy behaves. It does not look for malformed tensors or "
+    "This does not run a policy to see how it behaves. It does not look for malformed tensors or "
     "bytecode that exploit a bug in a library."
 )
 _NEXT_STEP = (
@@ -52,19 +56,29 @@ def check(
 
     Nothing in a file is run. A file passes only if it is known inert data, or if all that it refers
     to is on the list of what its format needs. Code and unknown files are inconclusive.
+    A LeRobot policy must also have finite weights and statistics that fit its settings.
 
     Args:
-        paths: A file or a folder, or several. Folders are searched to any depth.
+        paths: A file, a folder or an `hf://` name, or several. Folders are searched to any depth.
         *more: More files or folders.
         baseline: A file that lists reviewed files by their hashes. Their problems are accepted.
         update_baseline: Whether to accept every problem found, and write that to `baseline`.
     """
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    named = [expanded(path) for path in (*given, *more)]
+    downloads = {path: _download(str(path)) for path in (*given, *more) if names_hub(path)}
+    named = [
+        downloads[path].requested if path in downloads else expanded(path)
+        for path in (*given, *more)
+    ]
     baseline_path = None if baseline is None else expanded(baseline)
     reviewed = _open_baseline(baseline_path, update_baseline)
     found = [path for path in _files_under(named) if not _is_same_file(path, baseline_path)]
     checked, skipped = _check_files(found, set(named))
+    checked = _with_defects(checked)
+    for copy in downloads.values():
+        checked = {path: _with_addresses(file, copy) for path, file in checked.items()}
+        bookkeeping = str(copy.folder / ".cache")  # which the hub's library adds to a download
+        skipped = [copy.with_addresses(x) for x in skipped if not x.startswith(bookkeeping)]
     hashes = {path: sha256(path) if _is_readable(path) else None for path in checked}
     inputs = [
         Input(role="file", name=file.path, sha256=hashes[path]) for path, file in checked.items()
@@ -87,7 +101,7 @@ def check(
         summary=_summary(files),
         null="Each file refers only to what its format needs.",
         power=_NEXT_STEP if files and verdict == "inconclusive" else _LIMITS,
-        not_ruled_out=[_OWN_CODE] if verdict == "finding" else [],
+        not_ruled_out=[_OWN_CODE] if _findings(files, "loading") else [],
         files=files,
         skipped=skipped,
         warnings=[],
@@ -135,6 +149,57 @@ def _check_files(paths: list[Path], named: set[Path]) -> tuple[dict[Path, Checke
             )
     skipped = [display_path(path) for path in paths if path not in checked]
     return {path: checked[path] for path in paths if path in checked}, skipped
+
+
+def _with_defects(checked: dict[Path, CheckedFile]) -> dict[Path, CheckedFile]:
+    """Add what would make each LeRobot policy among the files act wrongly."""
+    checked = dict(checked)
+    folders = {find_folder(path): path for path in reversed(checked) if path.is_file()}
+    for folder, member in folders.items():
+        if folder is None:
+            continue
+        progress(f"Checking the weights and statistics in {display_path(folder)}")
+        try:
+            defects = find_defects(read_folder(folder))
+        except InputError as error:
+            reason = f"is part of a LeRobot policy that cannot be checked: {error}".rstrip(".")
+            checked[member] = _with_problem(checked[member], "inconclusive", reason)
+            continue
+        for defect in defects:
+            if defect.file in checked:
+                checked[defect.file] = _with_problem(checked[defect.file], "finding", defect.reason)
+            else:
+                reason = f"is part of a policy whose {defect.file.name} {defect.reason}"
+                checked[member] = _with_problem(checked[member], "finding", reason)
+    return checked
+
+
+def _with_problem(
+    file: CheckedFile, verdict: Literal["finding", "inconclusive"], reason: str
+) -> CheckedFile:
+    added = Problem(verdict=verdict, entry="", reason=one_line(reason, 400), concerns="acting")
+    problems = sorted([*file.problems, added], key=lambda problem: problem.verdict)
+    return file.model_copy(update={"problems": problems, "verdict": problems[0].verdict})
+
+
+def _download(address: str) -> Download:
+    """Every file at the address, since any of them may be the one that runs code."""
+    listing = list_files(address)
+    root = PurePosixPath(listing.requested or "")
+    names = [name for name in listing.sizes if PurePosixPath(name).is_relative_to(root)]
+    if not names:
+        raise InputError(f"{address} names no file. Check the name.")
+    return download(listing, names, label=f"all-{root}")
+
+
+def _with_addresses(file: CheckedFile, download: Download) -> CheckedFile:
+    problems = [
+        problem.model_copy(update={"reason": download.with_addresses(problem.reason)})
+        for problem in file.problems
+    ]
+    return file.model_copy(
+        update={"path": download.with_addresses(file.path), "problems": problems}
+    )
 
 
 def _open_baseline(path: Path | None, will_update: bool) -> Baseline:
@@ -194,16 +259,30 @@ def _is_same_file(path: Path, other: Path | None) -> bool:
     return other is not None and os.path.realpath(path) == os.path.realpath(other)
 
 
+def _findings(files: list[CheckedFile], concern: str) -> list[str]:
+    """For each file with such a finding, a sentence on the first."""
+    sentences = []
+    for file in files:
+        found = [x for x in file.problems if x.verdict == "finding" and x.concerns == concern]
+        if found and not file.accepted:
+            sentences.append(f"{file.path}: {found[0].sentence}")
+    return sentences
+
+
 def _summary(files: list[CheckedFile]) -> str:
     if not files:
         return "No model or settings file was found."
     counts = Counter(file.verdict for file in files)
     total = "1 file" if len(files) == 1 else f"{len(files):,} files"
     sentences = []
-    if first := next((file for file in files if file.verdict == "finding"), None):
+    if unsafe := _findings(files, "loading"):
         sentences.append(
-            f"Loading {counts['finding']:,} of {total} would run code, or read a file, that the "
-            f"format does not need. {first.path}: {first.problems[0].sentence}"
+            f"Loading {len(unsafe):,} of {total} would run code, or read a file, that the "
+            f"format does not need. {unsafe[0]}"
+        )
+    if defective := _findings(files, "acting"):
+        sentences.append(
+            f"{len(defective):,} of {total} would make a policy act wrongly. {defective[0]}"
         )
     if counts["inconclusive"]:
         sentences.append(f"{counts['inconclusive']:,} of {total} could not be checked.")

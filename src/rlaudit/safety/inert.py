@@ -32,7 +32,7 @@ _SIGNATURES = {
 _TEXT_SUFFIXES = re.compile(
     r"""|\.(bib|cff|css|csv|dae|dat|err|html?|lock|log|md|metadata|mtl|obj|out|rst|sarif|sha256|stl
         |svg|tex|tsv|txt|urdf|xml|bvh|diff|dot|eps|example|markdown|md5|mjcf|off|patch|pcd|pgm|ply
-        |rels|sdf|srdf|srt|usda|vtt)""",
+        |rels|sdf|srdf|srt|tag|usda|vtt)""",
     re.VERBOSE,
 )
 _CONTROL_CHARACTERS = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")

@@ -34,6 +34,14 @@ def file_warnings(paths: Iterable[Path], *, findings_only: bool = False) -> list
     return warnings
 
 
+def first_problem(paths: Iterable[Path]) -> str | None:
+    """Why `check` would not pass these files, in one sentence; None if it would."""
+    for path, log in _examine_all(paths).items():
+        for problem in sorted(log.problems, key=lambda problem: problem.verdict):
+            return f"{one_line(path.name)}: {problem.sentence}"
+    return None
+
+
 def foreign_callables(paths: Iterable[Path], *, note_truncation: bool = True) -> list[str]:
     """The classes and functions that the files refer to, but that their formats do not need.
 

@@ -18,6 +18,8 @@ class Problem(Frozen):
     """A phrase whose subject is the entry, such as "imports os.system"."""
     name: str | None = None
     """The function, class or operator, if there is one."""
+    concerns: Literal["loading", "acting"] = "loading"
+    """Whether loading the file is unsafe, or the policy in it would act wrongly."""
 
     @property
     def sentence(self) -> str:
@@ -32,6 +34,11 @@ class CheckedFile(Frozen):
     problems: list[Problem]
     accepted: bool = False
     """Whether a baseline accepts its problems. Its verdict is then "no_finding"."""
+
+    @property
+    def only_acts_wrongly(self) -> bool:
+        """Whether it has problems, and none of them makes it unsafe to load."""
+        return {problem.concerns for problem in self.problems} == {"acting"}
 
 
 class CheckResult(AuditResult):

@@ -40,6 +40,11 @@ class Download:
     listing: Listing
     folder: Path
 
+    @property
+    def requested(self) -> Path:
+        """The local copy of what the address names."""
+        return self.folder / (self.listing.requested or "")
+
     def with_addresses(self, text: str) -> str:
         """`text` with the hub's addresses, at their commit, in place of the local paths."""
         pinned = f"hf://{self.listing.repository}@{self.listing.commit}"

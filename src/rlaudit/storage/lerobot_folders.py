@@ -1,6 +1,7 @@
 """The files of a LeRobot policy, found and read without the library."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ from rlaudit.storage.tensor_files import (
 CONFIG = "config.json"
 PREPROCESSOR = "policy_preprocessor.json"
 POSTPROCESSOR = "policy_postprocessor.json"
+ACTION = "action"
+EMBEDDED_STATISTIC = re.compile(r"(?:un)?normalize_(?:inputs|targets|outputs)\.buffer_(.+)\.(\w+)")
+"""How checkpoints from before LeRobot 0.4 name a feature's statistic among their weights."""
+Statistics = dict[str, dict[str, TensorEntry]]
+"""By feature, and then by a name such as "mean"."""
 _MAX_JSON_BYTES = 2**22
 _FOLDERS_IN_A_RUN = ("pretrained_model", "checkpoints/last/pretrained_model")
 """Where the policy is in one checkpoint of a training run, and in the whole run."""
@@ -51,9 +57,17 @@ class PolicyConfig(BaseModel, frozen=True, extra="allow"):
     n_obs_steps: PositiveInt = 1
 
 
+class StepConfig(BaseModel, frozen=True):
+    """The settings of the steps that normalise and rename features."""
+
+    features: dict[str, Any] = {}
+    norm_map: dict[str, str] = {}
+    rename_map: dict[str, str] = {}
+
+
 class ProcessorStep(BaseModel, frozen=True):
     registry_name: str | None = None
-    config: dict[str, Any] = {}
+    config: StepConfig = StepConfig()
     state_file: str | None = None
 
 
@@ -76,9 +90,22 @@ class LeRobotFolder:
             return None
         return file_beside(self.path / CONFIG, step.state_file)
 
-    def state(self, step: ProcessorStep) -> dict[str, TensorEntry]:
+    def statistics(self, step: ProcessorStep) -> Statistics:
         path = self.state_path(step)
-        return list_tensors(path) if path and path.exists() else {}
+        statistics: Statistics = {}
+        for key, entry in list_tensors(path).items() if path and path.exists() else ():
+            feature, _, name = key.rpartition(".")
+            statistics.setdefault(feature, {})[name] = entry
+        return statistics
+
+    def embedded_statistics(self) -> Statistics:
+        features = (*self.config.input_features, *self.config.output_features)
+        by_buffer = {feature.replace(".", "_"): feature for feature in features}
+        statistics: Statistics = {}
+        for key, entry in list_tensors(*self.weight_files).items():
+            if (match := EMBEDDED_STATISTIC.fullmatch(key)) and match[1] in by_buffer:
+                statistics.setdefault(by_buffer[match[1]], {})[match[2]] = entry
+        return statistics
 
     @property
     def files(self) -> list[Path]:

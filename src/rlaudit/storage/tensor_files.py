@@ -70,7 +70,7 @@ class TensorEntry:
         if len(values) != count:
             raise InputError(f"{self.path} changed while it was being read. Try again.")
         if self.dtype == "BF16":
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            return (values.astype(np.uint32) << np.uint32(16)).view(np.float32)
         with np.errstate(over="ignore"):
             return values.astype(np.float32, copy=False)
 

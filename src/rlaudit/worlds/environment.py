@@ -173,6 +173,8 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
     """Refuse a policy whose spaces are not those of `where`."""
     if isinstance(policy, Network):
         policy = settled(policy, observations, actions)
+    elif policy.origin.outputs == "continuous":
+        policy = policy.with_spaces(observations, actions)
     name, own_observations, own_actions = (
         policy.origin.name,
         policy.observation_space,

@@ -106,6 +106,7 @@ def play(
         outcomes: Gets each batch's outcome, for `player_warnings`.
     """
     policy = with_spaces(policy, environment.observation_space, environment.action_space)
+    policy = policy.as_deployed()
     if explore is not None:
         interventions = Interventions(actions=lambda steps, rows, actions: explore(actions))
     with ExitStack() as stack:

@@ -72,8 +72,14 @@ def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
         return options.rescaled(actions), state
 
     spaces = inner.observation_space, inner.action_space
-    traceable = None if inner.module is None else Traceable(module, normalizer, options.bounds())
-    return LivePolicy(step, origin, *spaces, dictionaries=True, module=traceable)
+    traceable = inner.traceable and Traceable(module, normalizer, options.bounds())
+    policy = LivePolicy(
+        step, origin, *spaces, dictionaries=True, module=module, traceable=traceable
+    )
+    # The module's loss would get observations and actions that are not scaled as it expects.
+    if normalizer is None and options.rescale in (None, "no"):
+        policy.loss = inner.loss
+    return policy
 
 
 def _outputs_in_unit_range(module: nn.Module, shape: tuple[int, ...]) -> bool:

@@ -13,6 +13,7 @@ _AFTER_A_FINDING = (
     "Do not open the flagged files with their usual library. Ask for the weights as safetensors "
     "or ONNX."
 )
+_AFTER_A_DEFECT = "Save the policy and its processors again before it controls a robot."
 
 
 def view(result: CheckResult) -> View:
@@ -22,12 +23,13 @@ def view(result: CheckResult) -> View:
     if result.skipped:
         suffixes = (PurePath(path).suffix or PurePath(path).name for path in result.skipped)
         counts.append(("Skipped", f"as inert data: {_tally(suffixes)}"))
+    is_safe = all(file.only_acts_wrongly for file in result.files if file.verdict == "finding")
     return audit_view(
         result,
         "File check",
         brief=grouped_problem_rows(result) + counts,
         full=problem_rows(result) + counts,
-        after_finding=_AFTER_A_FINDING,
+        after_finding=_AFTER_A_DEFECT if is_safe else _AFTER_A_FINDING,
     )
 
 

@@ -1,0 +1,1 @@
+"""LeRobot policies, run by the installed library."""
