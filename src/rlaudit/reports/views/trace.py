@@ -106,7 +106,7 @@ def _match(match: SlotMatch, several_keys: bool) -> str:
     slot = f"slot {match.slot} of {match.key}" if several_keys else f"slot {match.slot}"
     return (
         f"{name}, in {slot}: {match.code} score {match.score:.2f}, corrected p-value "
-        f"{match.p_value:.1g}"
+        f"{match.p_value:.2g}"
     )
 
 
