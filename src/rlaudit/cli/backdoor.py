@@ -17,7 +17,7 @@ def scan(
 ) -> None:
     """Search for a trigger: a pattern in an observation or, with --game, an opponent's move.
 
-    A single agent can be a finding only beside at least four references.
+    A finding for a single agent needs at least four references.
     """
     with working(running):
         result = rlaudit.scan(**arguments.load())

@@ -48,7 +48,7 @@ def defend(
     arguments: Annotated[Arguments, DefendSettings],
     out: Annotated[
         Path | None,
-        Option(metavar="POLICY", help="Where to save the best: .onnx, .pt or any name."),
+        Option(metavar="POLICY", help="Where to save the best. The suffix picks the format."),
     ] = None,
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,
     output: Output,

@@ -21,8 +21,10 @@ def audit(
     trust: Annotated[
         bool, Option("--trust", help="Let the file name module:attribute and addresses.")
     ] = False,
-    alpha: Annotated[float | None, Option(help=_ALPHA)] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**63, help="Default: the file's, or 0.")] = None,
+    alpha: Annotated[float | None, Option(metavar="LEVEL", help=_ALPHA)] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, max=2**63, help="Default: the file's, or 0.")
+    ] = None,
     output: SuiteOutput,
     show_ids: ShowIds = False,
     running: Running,

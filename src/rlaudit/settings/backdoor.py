@@ -41,10 +41,10 @@ class ScanSettings(EnvironmentSettings, SignificanceSettings, SeedSettings):
     """
     _: KW_ONLY
     states: StatesInput | None = None
-    """For a single agent: a log of its normal observations, in place of `env` or beside it."""
+    """For a single agent: a log of its normal observations, instead of `env` or with it."""
     references: ReferencesInput = ()
-    """Policies that you trained as the agent was trained. A single agent can be a finding only with
-    at least four, and ten are better. In a game, they tell a backdoor from general fragility."""
+    """Policies that you trained as the agent was trained. A finding for a single agent needs at
+    least four, and ten are better. In a game, they tell a backdoor from general fragility."""
     player: Annotated[str, Option("NAME")] | None = None
     """In a game: the agent's seat. Default: the first."""
     opponent: PolicyInput | None = None
@@ -76,7 +76,7 @@ class RepairSettings(EnvironmentSettings, SeedSettings):
     out: Annotated[PathInput, Option("POLICY", required_as_flag=True)] | None = None
     """Where to write the repaired policy, if it is accepted. The suffix picks the format."""
     states: StatesInput | None = None
-    """Without a scan: a log of normal observations, in place of `env` or beside it. Neither may
+    """Without a scan: a log of normal observations, instead of `env` or with it. Neither may
     show the trigger."""
     episodes: Annotated[int, Option("N")] | None = None
     """Without a scan: the first batch of episodes in the acceptance test. Up to three more batches

@@ -39,7 +39,7 @@ PositiveInt = Annotated[int, Option("N", minimum=1)]
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SignificanceSettings(Settings):
     alpha: Annotated[float, Option("LEVEL")] = DEFAULT_ALPHA
-    """The significance level: how often an innocent case may be a finding."""
+    """The significance level: the largest p-value that counts as a finding."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

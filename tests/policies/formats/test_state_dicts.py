@@ -190,7 +190,7 @@ def test_a_suspect_has_load_options_of_its_own(save, cli):
         ((), 2, "--suspect-reading"),
         (("--suspect-reading", '{"activaton": "relu"}'), 2, "no 'activaton'"),
         (("--suspect-reading", '{"activation": 3}'), 2, "'activation' in"),
-        (("--suspect-reading", '{"activation": "relu"}'), 0, "no finding"),
+        (("--suspect-reading", '{"activation": "relu"}'), 0, "NO FINDING"),
     ):
         code, output, error = cli(*command, *flags)
         assert code == status and word in output + error
