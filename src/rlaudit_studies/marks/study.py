@@ -15,9 +15,9 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks.codes import CodeBook, all_codes, p_values_of
+from rlaudit.ownership.marks.evidence import collect_evidence, open_suspect
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
 from rlaudit.ownership.marks.result import LicensedCopy
-from rlaudit.ownership.marks.tracing import gather
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
@@ -318,7 +318,10 @@ class _TaskStudy:
 
     def _redrawn(self, suspects: Sequence[object]) -> Redrawn:
         key = load_mark_key(self._key_folder)
-        estimates = [gather(key, x, UrlLimits()).estimates["behaviour"] for x in suspects]
+        estimates = [
+            collect_evidence(key, open_suspect(x, UrlLimits())).estimates["behaviour"]
+            for x in suspects
+        ]
         slots, draws = key.terms.slots, key.terms.draws
         p_values = []
         for secret in self._key_seed.split(self.size.redrawn_keys):

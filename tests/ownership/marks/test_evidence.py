@@ -10,11 +10,11 @@ from support import box, random_network
 import rlaudit
 from rlaudit import InputError, Trajectory
 from rlaudit.ownership.marks import codes
+from rlaudit.ownership.marks.evidence import collect_evidence, open_suspect
 from rlaudit.ownership.marks.key import MarkKey, load_mark_key
 from rlaudit.ownership.marks.matching import matches_in
 from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.ownership.marks.trace_result import SlotScores
-from rlaudit.ownership.marks.tracing import gather
 from rlaudit.settings.common import UrlLimits
 
 BEACON = "8c1f" * 16
@@ -37,7 +37,7 @@ def test_a_marked_copys_own_play_says_nothing_of_other_slots(licensed):
     for noise in licensed.states[1:300]:
         states.append(0.9 * states[-1] + 0.3 * noise + 0.2 * np.tile(copy.act([states[-1]])[0], 2))
     log = [Trajectory(np.array(states), copy.act(states))]
-    reading = gather(key, log, UrlLimits()).estimates["behaviour"]
+    reading = collect_evidence(key, open_suspect(log, UrlLimits())).estimates["behaviour"]
     drawn = codes.all_codes(key.codebook, "behaviour", 1000, 4, reading.size)
     p_values = codes.cosine_p_values(codes.cosines(reading, drawn), reading.size)
     own = 4 * licensed.marks.copies[0].slot
@@ -47,7 +47,9 @@ def test_a_marked_copys_own_play_says_nothing_of_other_slots(licensed):
 
 def test_the_suspect_is_read_before_any_code_is_drawn(licensed, monkeypatch):
     monkeypatch.setattr(codes.CodeBook, "code", lambda *_: pytest.fail("a code was drawn"))
-    evidence = gather(load_mark_key(licensed.key), licensed.copies["acme"], UrlLimits())
+    evidence = collect_evidence(
+        load_mark_key(licensed.key), open_suspect(licensed.copies["acme"], UrlLimits())
+    )
     assert all(evidence.estimates[code].any() for code in ("behaviour", "weights"))
 
 
@@ -65,7 +67,7 @@ def test_a_slot_is_named_only_if_it_beats_the_whole_correction():
 def test_a_claimant_who_searches_for_a_key_cannot_match_the_commitment(licensed, tmp_path):
     key = load_mark_key(licensed.key)
     innocent = random_network(box(12, bound=50), box(6, bound=50), seed=9, hidden=(40,))
-    reading = gather(key, innocent, UrlLimits()).estimates["behaviour"]
+    reading = collect_evidence(key, open_suspect(innocent, UrlLimits())).estimates["behaviour"]
 
     def p_value(candidate):
         drawn = codes.all_codes(candidate.codebook, "behaviour", 50, 4, reading.size)
@@ -89,7 +91,11 @@ def test_a_forged_unmarked_network_changes_the_codes_that_it_was_fitted_to(licen
     original = design.bases["behaviour"].embed(design.head, -code)
     forged = MarkKey.of(key.terms, replace(design, head=original), key.ledger)
     assert (
-        codes.cosines(gather(forged, victim, UrlLimits()).estimates["behaviour"], code[None]) > 0.8
+        codes.cosines(
+            collect_evidence(forged, open_suspect(victim, UrlLimits())).estimates["behaviour"],
+            code[None],
+        )
+        > 0.8
     )
     forged.save(tmp_path / "forged.key", force=False)
     judged = rlaudit.trace(tmp_path / "forged.key", victim, commitment=forged.commitment)

@@ -45,6 +45,10 @@ def test_a_later_licensee_gets_a_free_slot_and_the_same_commitment(licensed, mar
     after, file = contents(tmp_path / "out"), "%2E.%2FÉ %3Cb%3E.safetensors"
     assert {name for name in after if after[name] != before.get(name)} == {file, "marks.key"}
     assert rlaudit.trace(tmp_path / "out", tmp_path / "out" / file).licensees == ["../É <b>"]
+    (cited,) = (
+        x for x in rlaudit.trace(tmp_path / "out", licensed.owner).inputs if "key" in x.role
+    )
+    assert cited.sha256 == licensed.marks.commitment
     # A backup of the key from before that day still knows the slot, but not the name.
     (match,) = rlaudit.trace(licensed.key, tmp_path / "out" / file).matches
     assert (match.slot, match.licensee) == (marks["copies"][0]["slot"], None)

@@ -41,7 +41,9 @@ def test_a_copy_is_traced_from_its_file_its_code_and_its_log(licensed):
     assert [x.read_from for x in results] == ["file", "queries", "log"]
     assert all(x.licensees == ["bolt"] and x.p_value < 1e-50 for x in results)
     assert found_in(results[0]) == {"behaviour": True, "weights": True}
-    assert results[0].tests == 50 * 4 * 2 and results[0].p_value_kind == "exact"
+    assert results[0].p_value_kind == "exact"
+    # Only a file can show the weight code, so only its p-value is corrected for that.
+    assert [x.tests for x in results] == [50 * 4 * 2, 50 * 4, 50 * 4]
 
 
 def test_a_served_copy_is_traced_within_its_budget(licensed, serve):

@@ -17,6 +17,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.ownership.fingerprint.references import fitted
 from rlaudit.ownership.marks.action_columns import fit_action_map
+from rlaudit.ownership.marks.conclusion import KeyMismatchError
 from rlaudit.ownership.marks.episodes import first_steps
 from rlaudit.ownership.marks.estimation import OwnerResponse, weighted_estimate
 from rlaudit.ownership.marks.key import Design, MarkKey
@@ -50,10 +51,6 @@ REPEATED_QUERIES = 50
 """How many states a suspect may be queried on again, to see whether its actions vary."""
 
 Suspect = Trajectories | Policy
-
-
-class KeyMismatchError(InputError):
-    """The suspect's observations or actions do not have the shape of this key's policy."""
 
 
 @dataclass(frozen=True, eq=False)

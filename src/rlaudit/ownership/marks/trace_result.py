@@ -47,9 +47,9 @@ class KeyOutcome(Frozen):
 
 
 class UserCode(Frozen):
-    """The user's own code that the evidence passed through."""
+    """The user's own code that a result depends on."""
 
-    flag: Literal["--preprocess", "--module"]
+    flag: Literal["--preprocess", "--module", "--env"]
     name: str
     source: str | None
     """The source of the function or class, if Python can find it."""
@@ -84,6 +84,9 @@ class TraceResult(AuditResult):
     lag: float | None = None
     """By how many rows a log's actions follow their observations."""
     user_code: UserCode | None = None
+    """The code that the evidence passed through."""
+    simulator_code: UserCode | None = None
+    """For a recording of motion, the environment in which the decoder was trained."""
     commitment: str
     commitment_checked: bool
     beacon_source: str | None

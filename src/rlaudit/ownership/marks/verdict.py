@@ -48,11 +48,6 @@ from rlaudit.ownership.marks.trace_result import SlotMatch
 from rlaudit.ownership.marks.user_code import computed_action_columns
 from rlaudit.trajectories.trajectories import Trajectories
 
-NULL = (
-    "The suspect was made without the named slot's watermark code. That code is then a random "
-    "direction, independent of whatever is read from the suspect."
-)
-
 
 def trial_watermarks_are_read(case: TraceCase, limits: TraceThresholds) -> Outcome:
     steps = len(case.evidence.behaviour.actions)
