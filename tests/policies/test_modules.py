@@ -14,6 +14,7 @@ from rlaudit.policies import loading
 from rlaudit.policies.live import traced_if_possible, with_spaces
 from rlaudit.policies.modules import SharedNoise, last_layer
 from rlaudit.policies.network import Network
+from rlaudit.policies.spaces import Joined
 from rlaudit.policies.weight_loading import load_weights
 
 
@@ -103,3 +104,17 @@ def test_a_file_over_the_limit_runs_in_the_users_module(tmp_path, monkeypatch):
     with pytest.raises(rlaudit.InputError, match="pass --module"):
         rlaudit.load_policy(path)
     assert len(rlaudit.load_policy(path, module=Denoiser).act(OBSERVATIONS)) == 5
+
+
+def test_its_loss_gets_named_observations_as_its_forward_does():
+    class Named(nn.Module):
+        def forward(self, observations):
+            return observations["b"]
+
+        def loss(self, observations, actions):
+            return (self(observations) - actions).abs().sum(dim=1)
+
+    space = Joined({"a": box(2), "b": box(1)})
+    policy = with_spaces(loading.as_policy(Named()), space, box(1))
+    found = policy.loss(OBSERVATIONS, np.zeros((5, 1)))
+    np.testing.assert_allclose(found, np.abs(OBSERVATIONS[:, 2]), rtol=1e-6)

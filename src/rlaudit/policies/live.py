@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from torch.utils._pytree import tree_map
 
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.choosing import choose
@@ -73,6 +75,8 @@ class LivePolicy(Policy):
         network = self.traceable.as_network(told) if self.traceable else None
         fitted = told if network is None else network
         fitted.loss = self.loss
+        if isinstance(self.loss, _UserLoss):
+            fitted.loss = replace(self.loss, space=told.observation_space)
         return fitted
 
     def _plan(
@@ -199,17 +203,28 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
         traceable=traceable,
     )
     if inspect.isroutine(getattr(thing, "loss", None)):
-        live.loss = partial(_own_loss, thing)
+        live.loss = _UserLoss(thing, observations)
     return live
 
 
-def _own_loss(thing: Any, observations: Array, actions: Array) -> Array:
-    if not isinstance(thing, torch.nn.Module):
-        return _to_numpy(thing.loss(observations.copy(), actions.copy()))
-    like = next(thing.parameters(), torch.zeros(()))
-    logged = torch.tensor(actions).to(like if actions.dtype.kind == "f" else like.device)
-    with evaluating(thing):
-        return _to_numpy(cast(Any, thing).loss(torch.tensor(observations).to(like), logged))
+@dataclass(frozen=True)
+class _UserLoss:
+    """The `loss` method of the user's object. It gets observations as that object's policy does."""
+
+    owner: Any
+    space: Space | None
+
+    def __call__(self, observations: Array, actions: Array) -> Array:
+        given: Any = observations.copy()
+        if isinstance(self.space, Joined):
+            given = self.space.split(observations)
+        if not isinstance(self.owner, torch.nn.Module):
+            return _to_numpy(self.owner.loss(given, actions.copy()))
+        like = next(self.owner.parameters(), torch.zeros(()))
+        inputs = tree_map(lambda values: torch.tensor(values).to(like), given)
+        targets = torch.tensor(actions).to(like if actions.dtype.kind == "f" else like.device)
+        with evaluating(self.owner):
+            return _to_numpy(cast(Any, self.owner).loss(inputs, targets))
 
 
 def call_with(function: Callable[..., Any], *arguments: Any, mask: Any, rng: Any) -> Any:

@@ -47,7 +47,8 @@ def audit_costs(folder: Path, seed: Seed) -> list[Cost]:
 
 def command_cost(arguments: Sequence[str], size: str, factor: int, folder: Path) -> Cost:
     progress(f"Timing rlaudit {arguments[0]} with {size}")
-    command = ["-m", "rlaudit", *arguments, "--cache", "off", "--json"]
+    no_cache = [] if arguments[0] in ("inspect", "check") else ["--cache", "off"]
+    command = ["-m", "rlaudit", *arguments, *no_cache, "--json"]
     time, (output,), peak = run_python(command, folder=folder, memory=True)
     outcome = json.loads(output).get("verdict", "done").replace("_", " ")
     return Cost(

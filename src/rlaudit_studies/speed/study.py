@@ -18,17 +18,19 @@ from rlaudit_studies.speed.audits import audit_costs
 from rlaudit_studies.speed.commands import ROBOTS, race_evaluate, race_help, zoo_agent
 from rlaudit_studies.speed.graphs import race_graphs
 from rlaudit_studies.speed.imitation import race_loop, race_products
+from rlaudit_studies.speed.lerobot import large_policy_costs, race_act
 from rlaudit_studies.speed.ppo import race_ppo
 from rlaudit_studies.speed.reading import race_csv, table_cost
 from rlaudit_studies.speed.records import Race, SpeedStudy, tables
 
 __all__ = ["run_study", "tables"]
 
-TASKS = ("ppo", "imitation", "evaluate", "help", "graphs", "csv", "audits", "table")
+TASKS = ("ppo", "imitation", "evaluate", "help", "graphs", "csv", "act", "audits", "table", "large")
 _NEEDS = {
     "stable_baselines3": ({"ppo", "evaluate"}, "stable-baselines3"),
     "onnxruntime": ({"graphs"}, "onnx onnxruntime"),
     "pandas": ({"csv"}, "pandas"),
+    "lerobot": ({"act"}, "'lerobot>=0.7.1', with Python 3.12 or later"),
     "mujoco": ({"evaluate"}, "'gymnasium[mujoco]'"),
 }
 
@@ -45,6 +47,9 @@ def run_study(
             raise InputError(f"The task evaluate cannot run. {cure}")
         chosen.remove("evaluate")
         warnings.append(f"The task evaluate was left out. {cure}")
+    if "act" in chosen and not tasks and find_spec("lerobot") is None:
+        chosen.remove("act")
+        warnings.append("The task act was left out, since it needs the lerobot extra.")
     for module, (users, package) in _NEEDS.items():
         if users & set(chosen) and find_spec(module) is None:
             raise InputError(f"The speed study needs {module}. Run: pip install {package}")
@@ -66,9 +71,13 @@ def run_study(
             races += race_graphs(folder, graph_seed)
         if "csv" in chosen:
             races.append(race_csv(folder, table_seed))
+        if "act" in chosen:
+            races.append(race_act(folder, graph_seed))
         costs = audit_costs(folder, audit_seed) if "audits" in chosen else []
         if "table" in chosen:
             costs.append(table_cost(folder, table_seed))
+        if "large" in chosen:
+            costs += large_policy_costs(folder, audit_seed)
     settings: dict[str, JsonValue] = {"tasks": [*chosen]}
     if _NEEDS["stable_baselines3"][0] & set(chosen):
         settings["stable_baselines3"] = version("stable-baselines3")
