@@ -11,6 +11,9 @@ _MAX_BRIEF_LAYERS = 12
 def view(facts: PolicyFacts) -> View:
     written = [file.name for file in facts.inputs if file.role == "written"]
     source = next((file.name for file in facts.inputs if file.role == "policy"), "The policy")
+    if written:
+        # They are the source's, and a reader would take them for the new file's.
+        facts = facts.model_copy(update={"foreign_callables": None})
     kind = f"{facts.algorithm} policy" if facts.algorithm else "policy"
     summary = f"{source}: {kind} for {facts.env or 'an environment that its files do not name'}."
     inspected = View("Policy", summary, brief=_rows(facts, _MAX_BRIEF_LAYERS), full=_rows(facts))
