@@ -213,6 +213,8 @@ class LeRobotPolicy(Policy):
         }
         if self._config.observation_delta_indices is None:  # it has no axis for the history
             batch = {name: values[:, 0] for name, values in batch.items()}
+            for name in cameras:  # convolutions on a CPU are about a sixth faster in this layout
+                batch[name] = batch[name].contiguous(memory_format=torch.channels_last)
         processed = self._preprocessor({**batch, **targets})
         device = next(self.module.parameters()).device
         return {name: x.to(device) for name, x in processed.items() if isinstance(x, Tensor)}
