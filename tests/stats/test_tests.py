@@ -7,7 +7,6 @@ from rlaudit.stats.tests import (
     bounded_mean_p_value,
     holm,
     permutation_p_value,
-    prediction_p_value,
     rank_p_value,
     rank_sum_p_value,
     references_needed,
@@ -35,7 +34,6 @@ def test_references_needed_is_the_fewest_that_reach_alpha(alpha):
 def test_ties_are_no_evidence():
     assert rank_p_value(1.0, np.ones(99)) == 1
     assert rank_sum_p_value(np.ones(50), np.ones(50)) == 1
-    assert prediction_p_value(2.0, np.ones(4)) == 0.2
 
 
 @pytest.mark.parametrize("bad", [[], [1.0, np.nan], [np.inf]])
@@ -44,12 +42,6 @@ def test_empty_or_nan_scores_never_become_a_p_value(bad):
         rank_p_value(1.0, bad)
     with pytest.raises(ValueError, match="finite"):
         rank_sum_p_value(bad, [1.0])
-
-
-@pytest.mark.parametrize("references", [3, 12])
-def test_the_prediction_bound_errs_at_alpha_for_normal_scores(rng, references):
-    scores = rng.normal(3, 2, size=(6000, references + 1))
-    assert 0.04 < np.mean([prediction_p_value(r[0], r[1:]) <= 0.05 for r in scores]) < 0.06
 
 
 @pytest.mark.parametrize("sizes", [(10, 12), (40, 200)])

@@ -69,15 +69,6 @@ def permutation_p_value(
     return rank_p_value(observed - 1e-12 * abs(observed), np.concatenate(null))
 
 
-def prediction_p_value(score: float, null_scores: ArrayLike) -> float:
-    """P-value of `score` as one more draw from the normal law behind a few `null_scores`."""
-    null = finite(null_scores)
-    spread = null.std(ddof=1) * math.sqrt(1 + 1 / len(null))
-    if spread < 1e-9:  # identical references say nothing about how far a new one may stray
-        return rank_p_value(score, null)
-    return float(scipy.stats.t.sf((finite(score) - null.mean()) / spread, len(null) - 1))
-
-
 def bounded_mean_p_value(values: ArrayLike, mean: float) -> float:
     """The p-value for "the mean of independent `values` in [-1, 1] exceeds `mean`".
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import safetensors.numpy
 from gymnasium.spaces import Box
-from pydantic import BaseModel, ConfigDict
 
 from rlaudit.core.errors import InputError
+from rlaudit.core.results import Frozen
 from rlaudit.policies.formats.load_options import LoadOptions
 from rlaudit.policies.formats.native import origin_from_header, origin_to_header, spaces_to_arrays
 from rlaudit.policies.formats.signature import Port, Signature, graph_signature, signature_of
@@ -21,9 +21,7 @@ METADATA_KEY = "rlaudit"
 _FORMAT = 1
 
 
-class ExportMetadata(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
+class ExportMetadata(Frozen):
     format: int = _FORMAT
     output: str
     """The name of the output that holds continuous actions, or the logits of discrete ones."""

@@ -9,9 +9,10 @@ from typing import Literal
 
 import torch
 from gymnasium.spaces import Box
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from torch import Tensor
 
+from rlaudit.core.results import Frozen
 from rlaudit.policies.formats.bare import (
     annotate_origin,
     bare_policy,
@@ -33,13 +34,11 @@ _VALUE_PRESERVING_OPS = (*REARRANGING, "cast", "round", "trunc")
 _MEAN_NAME = re.compile(r"(?<![a-z])(mus?|means?|loc)(?![a-z])", re.I)
 
 
-class Feed(BaseModel):
+class Feed(Frozen):
     """An input of the model. If the batch size was fixed at export, all `copies` rows are equal.
 
     Policies of format 2 store these fields by name.
     """
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
     name: str
     shape: list[int]

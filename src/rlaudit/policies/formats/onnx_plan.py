@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from torch import Tensor
 
+from rlaudit.core.results import Frozen
 from rlaudit.policies.formats.graphs import Feed
 from rlaudit.policies.formats.onnx_operators import OPERATORS
 from rlaudit.policies.formats.onnx_quantization import QUANTIZATION_OPERATORS
@@ -19,11 +20,7 @@ from rlaudit.policies.graph.tracing import trace
 ALL_OPERATORS = OPERATORS | QUANTIZATION_OPERATORS
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Call(_Part):
+class Call(Frozen):
     op: str
     inputs: list[str]
     """An empty name leaves an optional input out."""
@@ -38,7 +35,7 @@ class Call(_Part):
         )
 
 
-class Plan(_Part):
+class Plan(Frozen):
     """The operators that compute the action. Policies of format 2 store these fields by name."""
 
     observations: list[Feed]

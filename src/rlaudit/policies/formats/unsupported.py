@@ -58,8 +58,8 @@ ORBAX = Unsupported(
 )
 MCAP = Unsupported(
     "an MCAP recording, such as a ROS 2 bag",
-    "It holds messages, not a policy. To audit a log, export its observations and actions as a "
-    "CSV or Parquet table. For a policy, export ONNX.",
+    "It holds messages, not a policy. Give it where a log is expected, and name its fields with "
+    "--observation-columns.",
 )
 _BY_FILE_IN_FOLDER = {
     "saved_model.pb": SAVED_MODEL,

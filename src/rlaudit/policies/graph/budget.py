@@ -8,7 +8,7 @@ untrusted model must run once before it has any nodes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,7 +68,7 @@ def cost(node: Node, inputs: Sequence[Tensor]) -> tuple[int, int]:
                 raise ValueError("a layer does not take vectors")
             values, work = rows * sum(len(t) for t in tensors.values() if t.ndim == 2), rows * work
         case "conv" | "maxpool" | "avgpool":
-            values, work = _window_cost(node, x)
+            values, work = _window_node_cost(node, x)
         case "matmul":
             if x.ndim < 3 or x.shape[:-2] != inputs[1].shape[:-2]:
                 raise ValueError("a product's stacks of matrices differ")
@@ -93,18 +93,29 @@ def cost(node: Node, inputs: Sequence[Tensor]) -> tuple[int, int]:
     return values, work + 5 * WORK_PER_CALL
 
 
-def _window_cost(node: Node, x: Tensor) -> tuple[int, int]:
-    """The cost of a kernel that slides over `x`, which PyTorch may unfold first."""
+def _window_node_cost(node: Node, x: Tensor) -> tuple[int, int]:
     weight = node.tensors.get("weight")
     kernel = node.options["kernel_size"] if weight is None else weight.shape[2:]
     padding, stride = (
         np.broadcast_to(node.options.get(key, default), len(kernel)).tolist()
         for key, default in (("padding", 0), ("stride", 1))
     )
+    return window_cost(x, weight, kernel, padding, stride)
+
+
+def window_cost(
+    x: Tensor, weight: Tensor | None, kernel: Sequence[int], padding: list[int], stride: list[int]
+) -> tuple[int, int]:
+    """The cost of a convolution, for which PyTorch may unfold `x`, or of pooling if no `weight`."""
     sides = zip(x.shape[-len(kernel) :], padding, stride, strict=True)
-    positions = math.prod((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
-    planes = math.prod(x.shape[: -len(kernel)])
+    positions = volume((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
     if weight is None:
-        return planes * positions, planes * positions * math.prod(kernel)
-    positions *= planes // x.shape[1 - weight.ndim]
-    return positions * (len(weight) + weight[0].numel()), positions * weight.numel()
+        positions *= volume(x.shape[: -len(kernel)])
+        return positions, positions * volume(kernel)
+    positions *= volume(x.shape[: -len(kernel) - 1])
+    return positions * (len(weight) + volume(weight.shape[1:])), positions * volume(weight.shape)
+
+
+def volume(shape: Iterable[int]) -> int:
+    """An empty dimension counts as 1, because a sum over it has the size of the others."""
+    return math.prod(max(1, abs(n)) for n in shape)

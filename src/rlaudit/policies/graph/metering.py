@@ -5,14 +5,20 @@ before it is called, so an operator that is built from these kernels needs no pr
 """
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rlaudit.policies.graph.budget import MAX_VALUES, WORK_PER_CALL, Budget, TooCostlyError
+from rlaudit.policies.graph.budget import (
+    MAX_VALUES,
+    WORK_PER_CALL,
+    Budget,
+    TooCostlyError,
+    volume,
+    window_cost,
+)
 from rlaudit.policies.graph.tracing import Dispatch, named_arguments
 from rlaudit.policies.graph.translation import Arguments
 
@@ -37,7 +43,7 @@ class KernelMeter(Dispatch):  # type: ignore[no-untyped-call]
         self.charge(func, named_arguments(func, args, kwargs))
         out = func(*args, **kwargs)
         for x in tree_leaves(out):
-            if isinstance(x, Tensor) and (x.ndim > _MAX_RANK or _volume(x.shape) > 4 * MAX_VALUES):
+            if isinstance(x, Tensor) and (x.ndim > _MAX_RANK or volume(x.shape) > 4 * MAX_VALUES):
                 raise TooCostlyError(f"a tensor is over the limit of {MAX_VALUES:,} values")
         return out
 
@@ -49,7 +55,7 @@ class KernelMeter(Dispatch):  # type: ignore[no-untyped-call]
             return
         given = [x for x in tree_leaves(list(a.values())) if isinstance(x, Tensor)]
         values, work = _cost(name, a, given, torch.Tag.pointwise in func.tags)
-        read = values + sum(_volume(x.shape) for x in given)
+        read = values + sum(volume(x.shape) for x in given)
         self.budget.spend(values, work + _WORK_PER_VALUE * read + 4 * WORK_PER_CALL)
 
 
@@ -60,20 +66,15 @@ def _views(name: str, a: Arguments) -> int:
     return 1 + len(a.get("split_sizes", ()))
 
 
-def _volume(shape: Iterable[int]) -> int:
-    """An empty dimension counts as 1, because a sum over it has the size of the others."""
-    return math.prod(max(1, abs(n)) for n in shape)
-
-
 def _broadcast(tensors: list[Tensor]) -> int:
     rank = max((x.ndim for x in tensors), default=0)
-    return _volume(max(x.shape[-i] for x in tensors if x.ndim >= i) for i in range(1, rank + 1))
+    return volume(max(x.shape[-i] for x in tensors if x.ndim >= i) for i in range(1, rank + 1))
 
 
 def _cost(name: str, a: Arguments, given: list[Tensor], pointwise: bool) -> tuple[int, int]:
     """At most how many values a kernel makes, and how many multiplications it takes."""
     if "size" in a:
-        return _volume(a["size"]), 0
+        return volume(a["size"]), 0
     match name:
         case "arange":
             return math.ceil(abs((a["end"] - a.get("start", 0)) / a.get("step", 1))), 0
@@ -82,45 +83,40 @@ def _cost(name: str, a: Arguments, given: list[Tensor], pointwise: bool) -> tupl
         case "scalar_tensor":
             return 1, 0
         case "eye":
-            return _volume([a["n"], a["m" if "m" in a else "n"]]), 0
-    x, values = given[0], _volume(given[0].shape)
+            return volume([a["n"], a["m" if "m" in a else "n"]]), 0
+    x, values = given[0], volume(given[0].shape)
     match name:
         case "mm" | "bmm" | "addmm" | "baddbmm":
             left, right = given[-2:]
-            values = _volume([*left.shape[:-1], right.shape[-1]])
+            values = volume([*left.shape[:-1], right.shape[-1]])
             return values, values * left.shape[-1]
         case "convolution" | "_convolution" | "max_pool2d_with_indices" | "avg_pool2d":
-            return _window_cost(a, x)
+            return _window_kernel_cost(a, x)
         case "repeat":
-            return values * _volume(a["repeats"]), 0
+            return values * volume(a["repeats"]), 0
         case "constant_pad_nd":
             pads = [*map(abs, a["pad"]), *[0] * 2 * x.ndim]
             sides = enumerate(reversed(x.shape))
-            return _volume(n + pads[2 * i] + pads[2 * i + 1] for i, n in sides), 0
+            return volume(n + pads[2 * i] + pads[2 * i + 1] for i, n in sides), 0
         case "index" | "index_put" | "index_put_":
             integer_indices = [i for i in a["indices"] if i is not None and i.dtype not in _MASKS]
             indexed = zip(x.shape, [*a["indices"], *[None] * x.ndim], strict=False)
             if len(integer_indices) == sum(i is not None for i in a["indices"]):
-                values = _volume(n for n, i in indexed if i is None)
+                values = volume(n for n, i in indexed if i is None)
             return values * _broadcast(integer_indices), 0
         case "index_select" | "embedding":
-            return values // _volume([x.shape[a.get("dim", 0)]]) * _volume(given[1].shape), 0
+            return values // volume([x.shape[a.get("dim", 0)]]) * volume(given[1].shape), 0
         case _ if pointwise or name in ("masked_fill", "where", "_prelu_kernel"):
             return _broadcast(given), 0
-    return sum(_volume(x.shape) for x in given), 0
+    return sum(volume(x.shape) for x in given), 0
 
 
-def _window_cost(a: Arguments, x: Tensor) -> tuple[int, int]:
-    """The cost of a kernel that slides over `x`, which PyTorch may unfold first."""
+def _window_kernel_cost(a: Arguments, x: Tensor) -> tuple[int, int]:
     if a.get("transposed"):
         raise ValueError("a convolution is transposed")
     weight = a.get("weight")
     kernel = (2 * a["kernel_size"])[:2] if weight is None else weight.shape[2:]
-    padding, stride = (len(kernel) * list(given) for given in (a["padding"], a["stride"] or kernel))
-    sides = zip(x.shape[-len(kernel) :], padding, stride, strict=False)
-    positions = _volume((side + 2 * abs(pad)) // step + 1 for side, pad, step in sides)
-    if weight is None:
-        positions *= _volume(x.shape[:-2])
-        return positions, positions * _volume(kernel)
-    positions *= _volume(x.shape[:1])
-    return positions * (len(weight) + _volume(weight.shape[1:])), positions * _volume(weight.shape)
+    # A single number applies to every dimension.
+    padding = (len(kernel) * list(a["padding"]))[: len(kernel)]
+    stride = (len(kernel) * list(a["stride"] or kernel))[: len(kernel)]
+    return window_cost(x, weight, kernel, padding, stride)

@@ -1,4 +1,4 @@
-"""Requests to one model's address, with timeouts, retries, a budget and a token that stays put."""
+"""HTTP requests to one model's URL, with timeouts, retries, a query budget and a secret token."""
 
 import ipaddress
 import json
@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 
 TOKEN_VARIABLE = "RLAUDIT_TOKEN"
 MAX_REPLY = 2**25
-_MODEL = re.compile(r"(.*/v2/models/[^/]+(?:/versions/[^/]+)?)(?:/infer)?/?")
-_PASSING = (408, 429, 500, 502, 503, 504)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_MODEL_PATH = re.compile(r"(.*/v2/models/[^/]+(?:/versions/[^/]+)?)(?:/infer)?/?")
+_RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
+_FIRST_PAUSE = 0.25
+"""Seconds before the first retry. The pause doubles with each attempt (exponential backoff)."""
+_LONGEST_PAUSE = 30.0
 
 
 class OutOfQueriesError(InputError):
@@ -38,7 +40,9 @@ class TooManyRowsError(InputError):
 
 class Endpoint:
     def __init__(self, url: str, limits: UrlLimits) -> None:
-        self.limits, self.queries, self.requests = limits, 0, 0
+        self.limits = limits
+        self.queries = 0
+        self.requests = 0
         self.version: str | None = None
         self._token = os.environ.get(TOKEN_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._token):
@@ -56,15 +60,15 @@ class Endpoint:
                 "The URL has a password or a query, which every result would show. "
                 f"Leave it out, and put a token in {TOKEN_VARIABLE}."
             )
-        if not host or not (model := _MODEL.fullmatch(parts.path)):
+        if not host or not (model := _MODEL_PATH.fullmatch(parts.path)):
             raise InputError(f"{self.without_token(url)} does not name a model. {example}")
         self.url = f"{parts.scheme}://{parts.netloc}{model[1]}"
         self._local = _is_loopback(host)
         exposed = self._token and parts.scheme == "http" and not self._local
-        self.warnings = (f"The token went to {host} unencrypted. Use https.",) * bool(exposed)
+        self.warnings = (f"The token went to {host} unencrypted. Use https.",) if exposed else ()
 
     def metadata(self) -> Any:
-        """Empty where the server has none."""
+        """The model's metadata, which is empty if the server has none."""
         return self._request("GET", self.url, None, 0)
 
     def infer(self, request: dict[str, Any], rows: int) -> Any:
@@ -87,6 +91,7 @@ class Endpoint:
         return {**vars(self.limits), "queries": self.queries, "requests": self.requests}
 
     def afford(self, rows: int) -> None:
+        """Raise `OutOfQueriesError` unless the budget covers `rows` more observations."""
         if self.queries + rows > self.limits.max_queries:
             raise OutOfQueriesError(
                 f"{self.url} needs at least {self.queries + rows:,} queries, which is over the "
@@ -101,10 +106,14 @@ class Endpoint:
 
     @contextmanager
     def hiding_token(self) -> Iterator[None]:
-        """A server may echo the token, so no error leaves with it or with its cause."""
+        """Remove the token from any error, and drop the error's cause, since a server may
+        echo it.
+        """
         failure = None
         try:
-            with as_input_error(f"{self.url} could not be asked", "Check the URL and the server."):
+            with as_input_error(
+                f"{self.url} could not be queried", "Check the URL and the server."
+            ):
                 yield
         except InputError as error:
             failure = type(error)(self.without_token(str(error)))
@@ -133,32 +142,35 @@ class Endpoint:
 
         for attempt in range(self.limits.retries + 1):
             self.afford(rows)
-            self.queries, self.requests = self.queries + rows, self.requests + 1
+            self.queries += rows
+            self.requests += 1
             pause = _FIRST_PAUSE * 2 ** min(attempt, 10)
             try:
                 response, content = self._exchange(method, url, body)
             except httpx.TimeoutException:
                 problem = f"did not answer within {self.limits.timeout:g} seconds"
-                cure = "Raise --timeout, or lower --batch-size."
+                fix = "Raise --timeout, or lower --batch-size."
             except httpx.TransportError as error:
                 problem = f"could not be reached ({one_line(self.without_token(str(error)), 120)})"
-                cure = "Check the URL, and that the server is running."
+                fix = "Check the URL, and that the server is running."
             else:
-                if response.status_code not in _PASSING:
+                if response.status_code not in _RETRYABLE_STATUSES:
                     return self._read(response, content, optional=body is None)
-                problem, cure = self._refusal(response, content), "Try later, or raise --retries."
-                pause = _asked_pause(response.headers, pause)
+                problem = self._refusal(response, content)
+                fix = "Try later, or raise --retries."
+                pause = _retry_after(response.headers, pause)
             if attempt < self.limits.retries:
                 time.sleep(min(pause, _LONGEST_PAUSE))
         tries = "1 try" if attempt == 0 else f"{attempt + 1} tries"
-        raise InputError(f"{self.url} {problem}, in {tries}. {cure}")
+        raise InputError(f"{self.url} {problem}, in {tries}. {fix}")
 
     def _exchange(
         self, method: str, url: str, body: bytes | None
     ) -> tuple["httpx.Response", bytes]:
         import httpx
 
-        deadline, content = time.monotonic() + self.limits.timeout, bytearray()
+        deadline = time.monotonic() + self.limits.timeout
+        content = bytearray()
         with self._client.stream(method, url, content=body) as response:
             for chunk in response.iter_raw():
                 content += chunk
@@ -169,7 +181,7 @@ class Endpoint:
                         f"The answer of {self.url} is over the limit of {MAX_REPLY // 2**20} MB. "
                         "Lower --batch-size."
                     )
-        # Before anything is cut short for a message, which would leave a part of it.
+        # The token is removed before any message is truncated, which could leave a part of it.
         secret = self._token if len(self._token) >= 8 and not self._token.isdecimal() else ""
         return response, bytes(content.replace(secret.encode(), b"[token]") if secret else content)
 
@@ -196,14 +208,14 @@ class Endpoint:
         return f"answered with status {response.status_code}" + (f" ({text})" if text else "")
 
 
-def _asked_pause(headers: Mapping[str, str], otherwise: float) -> float:
-    """Retry-After gives seconds or a date, which is on the server's clock if it shows that."""
-    asked = headers.get("Retry-After", "")
-    if asked.isdecimal():
-        return float(asked)
+def _retry_after(headers: Mapping[str, str], otherwise: float) -> float:
+    """The seconds that Retry-After asks for. A date is compared with the server's Date header."""
+    header = headers.get("Retry-After", "")
+    if header.isdecimal():
+        return float(header)
     with suppress(ValueError, TypeError, OverflowError):
         now = parsedate_to_datetime(headers.get("Date") or formatdate(usegmt=True))
-        until = parsedate_to_datetime(asked)
+        until = parsedate_to_datetime(header)
         return max(otherwise, (until.replace(tzinfo=until.tzinfo or UTC) - now).total_seconds())
     return otherwise
 

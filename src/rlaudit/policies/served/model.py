@@ -23,8 +23,8 @@ _TYPES = {"BOOL": bool, "FP16": np.float16, "FP32": np.float32, "FP64": np.float
     for sign in ("", "U")
     for bits in (8, 16, 32, 64)
 }
-_VALUES_A_REQUEST = 2**20
-_CURE = "Check that it speaks the Open Inference Protocol, version 2."
+_MAX_VALUES_PER_REQUEST = 2**20
+_FIX = "Check that it speaks the Open Inference Protocol, version 2."
 
 
 def names_url(name: object) -> bool:
@@ -32,11 +32,14 @@ def names_url(name: object) -> bool:
 
 
 class ServedPolicy(LivePolicy):
-    """Nothing is sent before its first step, or `connected`."""
+    """A policy on a server. Nothing is sent before its first step, or before `connected` is
+    called.
+    """
 
     def __init__(self, url: str, options: LoadOptions, limits: UrlLimits | None = None) -> None:
         options.only("a served model", "rescale", "action_output", "memory", *SCALING)
-        self.endpoint, self._options = Endpoint(url, limits or UrlLimits()), options
+        self.endpoint = Endpoint(url, limits or UrlLimits())
+        self._options = options
         self._model = _Model(self.endpoint, options)
         origin = Origin(
             name=self.endpoint.url,
@@ -66,20 +69,22 @@ class _Layout:
 
     signature: Signature | None
     declared: dict[str, Any]
-    """Each tensor's name, datatype and shape, in which -1 is an open size."""
+    """Each tensor's name, datatype and shape, in which -1 is a dynamic dimension."""
     notes: list[str]
 
 
 class _Model:
     def __init__(self, endpoint: Endpoint, options: LoadOptions) -> None:
-        self._endpoint, self._options, self._name = endpoint, options, endpoint.url
+        self._endpoint = endpoint
+        self._options = options
+        self._name = endpoint.url
         self._normalizer = given_normalizer(options, None, self._name)
         self._rows = endpoint.limits.batch_size
 
     @cached_property
     def layout(self) -> _Layout:
         metadata = self._endpoint.metadata()
-        with as_input_error(f"The metadata of {self._name} makes no sense", _CURE):
+        with as_input_error(f"The metadata of {self._name} makes no sense", _FIX):
             sides = [list(metadata.get(side) or ())[:256] for side in ("inputs", "outputs")]
             declared = {x["name"]: x for side in reversed(sides) for x in side}
             if text := [x["name"] for x in sides[0] if x["datatype"] not in _TYPES]:
@@ -100,9 +105,12 @@ class _Model:
             parts = self._parts(observations)
             count = len(next(iter(parts.values())))
             size = sum(part[0].size for part in parts.values())
-            responses, start = [], 0
+            responses = []
+            start = 0
             while start < count:
-                rows = slice(start, start + max(1, min(self._rows, _VALUES_A_REQUEST // size)))
+                rows = slice(
+                    start, start + max(1, min(self._rows, _MAX_VALUES_PER_REQUEST // size))
+                )
                 block = {name: part[rows] for name, part in parts.items()}
                 try:
                     responses.append(self._infer(block, None if state is None else state[rows]))
@@ -137,21 +145,19 @@ class _Model:
         return parts
 
     def _infer(self, parts: dict[str, Array], state: Array | None) -> tuple[Array, Array]:
-        signature, count = self.layout.signature, len(next(iter(parts.values())))
+        signature = self.layout.signature
+        count = len(next(iter(parts.values())))
         tensors = [self._observation(name, values) for name, values in parts.items()]
         memory = signature.memory if signature else []
         ends = np.cumsum([0, *(before.size for before, _ in memory)])
         state = np.zeros((count, ends[-1])) if state is None else state
         for (port, _), values in zip(memory, np.split(state, ends[1:], axis=1), strict=False):
             tensors.append(self._tensor(port, values))
-        tensors += (
-            [self._tensor(x, np.zeros((count, x.size))) for x in signature.starts]
-            if signature
-            else []
-        )
+        if signature:
+            tensors += [self._tensor(x, np.zeros((count, x.size))) for x in signature.starts]
         reply = self._endpoint.infer({"inputs": tensors}, count)
 
-        with as_input_error(f"The answer of {self._name} makes no sense", _CURE):
+        with as_input_error(f"The answer of {self._name} makes no sense", _FIX):
             outputs = {x["name"]: _array(x) for x in _numeric(reply["outputs"])}
             name = signature.action.name if signature else ""
             if not name:
@@ -175,15 +181,15 @@ class _Model:
         if signature is None:
             return _encoded(name, "FP32", values)
         port = next(port for port in signature.observations if port.name == name)
-        shape, own = values.shape[1:], port.row
+        shape, expected = values.shape[1:], port.row
         if -1 in self.layout.declared[name]["shape"][1:][-len(shape) :]:
             return _encoded(name, self.layout.declared[name]["datatype"], values)
-        if len(shape) == 3 and own != shape:  # an image, with its channels at the other end
-            values = np.moveaxis(values, *((-1, 1) if own[:1] == shape[2:] else (1, -1)))
-        if values[0].size != port.size or (len(own) == 3 and values.shape[1:] != own):
+        if len(shape) == 3 and expected != shape:  # an image, with its channels at the other end
+            values = np.moveaxis(values, *((-1, 1) if expected[:1] == shape[2:] else (1, -1)))
+        if values[0].size != port.size or (len(expected) == 3 and values.shape[1:] != expected):
             raise InputError(
-                f"{self._name} takes observations of shape {own}, but they have shape {shape}. "
-                "Check that it is meant for this environment."
+                f"{self._name} takes observations of shape {expected}, but they have shape "
+                f"{shape}. Check that it is meant for this environment."
             )
         return self._tensor(port, values)
 
@@ -202,13 +208,13 @@ class _Model:
 
 
 def _numeric(tensors: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Without text, such as a trace id, which no action is made of."""
+    """The numeric tensors. Text, such as a trace id, cannot be part of an action."""
     return [tensor for tensor in tensors if tensor["datatype"] in _TYPES]
 
 
 def _port(tensor: dict[str, Any]) -> Port:
-    whole = np.dtype(_TYPES[tensor["datatype"]]).kind != "f"
-    return Port(str(tensor["name"]), tuple(max(int(n), 1) for n in tensor["shape"][:8]), whole)
+    is_integer = np.dtype(_TYPES[tensor["datatype"]]).kind != "f"
+    return Port(str(tensor["name"]), tuple(max(int(n), 1) for n in tensor["shape"][:8]), is_integer)
 
 
 def _encoded(name: str, datatype: str, values: Array) -> dict[str, Any]:
@@ -224,5 +230,7 @@ def _array(tensor: dict[str, Any]) -> Array:
     """A null becomes NaN, which is how some servers write one. `LivePolicy` then refuses it."""
     values = np.array(tensor["data"], np.float64).reshape(tensor["shape"])
     dtype = np.dtype(_TYPES[tensor["datatype"]])
-    whole = dtype.kind != "f" and np.isfinite(values).all() and (values == np.rint(values)).all()
-    return values.astype(np.int64) if whole else values
+    is_integer = (
+        dtype.kind != "f" and np.isfinite(values).all() and (values == np.rint(values)).all()
+    )
+    return values.astype(np.int64) if is_integer else values
