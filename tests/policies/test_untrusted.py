@@ -475,7 +475,7 @@ def changed_tensor(value, random):
     return value if luck < 0.4 else value | {key: changed_tensor(entry, random)}
 
 
-OPERATORS = sorted(operators._ATEN | {*operators.Operators(None)._own, *operators._PLAIN})
+OPERATORS = sorted(operators._ATEN | {*operators.Operators(None)._custom, *operators._BUILTINS})
 ODD_NUMBERS = [
     "0",
     "-1",
