@@ -54,7 +54,7 @@ def test_only_new_tasks_are_computed_and_entries_are_private(cache):
     assert stat.S_IMODE(cache.stat().st_mode) == 0o700
 
 
-def test_live_code_is_never_cached_and_off_means_off(cache, monkeypatch):
+def test_user_code_is_never_cached_and_off_disables_the_cache(cache, monkeypatch):
     assert [run(work=lambda *both: scaled(*both)) for _ in range(2)] == [[1, 2, 3]] * 2
     with running(cache="off"):
         run()

@@ -92,7 +92,7 @@ def test_a_served_copy_gets_the_files_result_and_the_token_is_in_none(
     assert TOKEN not in output + error + (tmp_path / "page.html").read_text()
 
 
-def test_a_stranger_without_metadata_that_answers_in_logits_is_cleared(serve):
+def test_an_unrelated_model_without_metadata_that_returns_logits_is_cleared(serve):
     def env():
         return Noise(box(12), Discrete(4))
 

@@ -244,7 +244,7 @@ def test_inspect_names_a_foreign_callable_wherever_it_is_and_never_runs_it(files
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_usual_module_does_not_hide_a_foreign_name_and_sound_files_have_none(files, tmp_path):
+def test_a_known_module_does_not_hide_a_foreign_name_and_valid_files_have_none(files, tmp_path):
     smuggled = b"\x80\x04\x8c\x1estable_baselines3.common.utils\x8c\x0cos.RunPolicy\x93."
     (tmp_path / "file").write_bytes(with_field(files, lr_schedule=smuggled))
     facts = inspect_policy(load_policy(tmp_path / "file"))

@@ -39,7 +39,7 @@ YAML_CODE = re.compile(r"!!python/|_target_:|%TAG|!<tag:")
 """Text with any of these is checked as YAML, wherever it is."""
 _MAX_TEXT_BYTES = 2**20
 """The limit for YAML, TOML and INI, whose parsers are slow."""
-_STOCK_MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+\.(?!Auto)[A-Z]\w+")
+_TRANSFORMERS_MODELS = re.compile(r"transformers\.models\.\w+\.modeling_\w+\.(?!Auto)[A-Z]\w+")
 _DESCRIPTIONS = ("__doc__", "__module__", "module")
 """Fields with which Stable-Baselines3 describes a pickled object. It never reads them back."""
 
@@ -184,7 +184,7 @@ def _children(key: str, node: yaml.Node, log: ProblemLog) -> Iterator[tuple[str,
     if is_ordered_dict(node):
         pairs = [pair.value for items in node.value for pair in items.value]
     elif isinstance(node, yaml.MappingNode):
-        pairs = [] if _is_log_file_handler(node) or _is_stock_base_model(node) else node.value
+        pairs = [] if _is_log_file_handler(node) or _is_known_base_model(node) else node.value
     else:
         yield from ((key, item) for item in node.value)
         return
@@ -204,10 +204,10 @@ def _is_log_file_handler(node: yaml.MappingNode) -> bool:
     return False
 
 
-def _is_stock_base_model(node: yaml.MappingNode) -> bool:
-    """Whether it is where PEFT names an adapter's base model, and that is a stock class."""
+def _is_known_base_model(node: yaml.MappingNode) -> bool:
+    """Whether it is PEFT's record of an adapter's base model, and names a library's own class."""
     path = ".".join(_texts_in(node, "parent_library", "base_model_class"))
-    return is_allowed_path(path) or _STOCK_MODELS.fullmatch(path) is not None
+    return is_allowed_path(path) or _TRANSFORMERS_MODELS.fullmatch(path) is not None
 
 
 def _texts_in(node: yaml.MappingNode, *keys: str) -> list[str]:

@@ -15,7 +15,7 @@ _NULL = yaml.ScalarNode(f"{STANDARD_TAG}null", "")
 
 
 def to_node(value: Any) -> yaml.Node:
-    """Plain values as nodes. Of a value that is not text, only its truth is kept."""
+    """Plain values as nodes. A value that is not a string keeps only its truth value."""
     if isinstance(value, dict):
         items = [(to_node(key), to_node(item)) for key, item in value.items()]
         return yaml.MappingNode(f"{STANDARD_TAG}map", items)

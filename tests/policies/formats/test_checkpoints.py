@@ -317,7 +317,7 @@ def test_a_policy_that_an_earlier_release_stored_keeps_its_open_question(tmp_pat
     assert np.array_equal(respond(told, observations), expected) and not told.origin.warnings
 
 
-def test_an_environment_settles_whether_outputs_are_means_or_logits(tmp_path):
+def test_an_environment_determines_whether_outputs_are_means_or_logits(tmp_path):
     path, _, observations, means = case("sample_factory-gru")
     unsure, logits = load_policy(path), load_policy(path, action_output="logits")
     assert "continuous or discrete" in unsure.origin.warnings[0]

@@ -288,7 +288,7 @@ def test_q_values_become_choices_in_an_environment(export):
         rlaudit.evaluate(policy, lambda: Noise(box(4), Discrete(3)))
 
 
-def test_an_action_that_cannot_be_told_from_other_outputs_is_asked_for(export):
+def test_an_ambiguous_action_output_is_asked_for(export):
     module = Forward(lambda p, x: (p[0](x), p[1](x)), mlp(), mlp())
     path = export(module, torch.zeros(1, 5), output_names=["first", "second"])
     with pytest.raises(InputError, match=r"--action-output.*'first'.*'second'"):

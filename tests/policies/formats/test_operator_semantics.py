@@ -201,7 +201,7 @@ def test_text_that_is_a_key_keeps_its_value(tmp_path):
     assert_acts_as_its_library(TextKeys(), "scripted", tmp_path)
 
 
-def test_one_of_several_choices_is_not_a_choice_among_all_their_scores(tmp_path):
+def test_one_argmax_of_several_does_not_take_the_logits_of_all(tmp_path):
     class FirstChoice(nn.Module):
         def forward(self, x):
             return x.view(3, 4).argmax(1)[:1]

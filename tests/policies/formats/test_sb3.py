@@ -216,7 +216,7 @@ class Doubling(FlattenExtractor):
         ({"activation_fn": lambda: nn.ELU(3)}, "activation"),
     ],
 )
-def test_own_code_is_refused_in_a_file_but_serves_live(tmp_path, kwargs, message):
+def test_custom_code_is_refused_in_a_file_but_works_in_memory(tmp_path, kwargs, message):
     model = build(RecurrentPPO, policy="MlpLstmPolicy", lstm_hidden_size=8, **kwargs)
     model.save(tmp_path / "model")
     with pytest.raises(InputError, match=message):

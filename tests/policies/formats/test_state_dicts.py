@@ -208,7 +208,7 @@ def test_weights_that_do_not_fit_or_fit_twice_or_are_nan_are_refused(save):
             load_policy(save(content), module=Odd)
 
 
-def test_an_answer_that_would_be_ignored_is_refused(save):
+def test_a_load_option_that_would_be_ignored_is_refused(save):
     with pytest.raises(InputError, match="--activation does not apply"):
         load_policy(save(Plain().state_dict()), module=Plain, activation="tanh")
 

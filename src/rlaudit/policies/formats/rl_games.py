@@ -111,7 +111,7 @@ def _body(
     if not rnn:
         return mlp, input_size(mlp[0])
 
-    # The sizes show where the recurrent layer stands, and where the observation is concatenated.
+    # The sizes show the recurrent layer's position, and where the observation is concatenated.
     heads = (f"{_NET}.mu.weight", f"{_NET}.logits.")
     into_head = next(x for key, x in file.tensors.items() if key.startswith(heads)).shape[1]
     into_mlp, into_rnn = input_size(mlp[0]), input_size(rnn[0])

@@ -55,7 +55,9 @@ def family_of(policy_class: Any, name: str) -> str:
     path = path.replace("ActorCriticCnnPolicy", "ActorCriticPolicy")
     if path not in _FAMILIES:
         what = "a custom class" if path.startswith("cloudpickle") else path
-        raise InputError(f"{name} uses {what}, which is not a stock MLP or CNN policy. {OWN_CODE}")
+        raise InputError(
+            f"{name} uses {what}, which is not a built-in MLP or CNN policy. {OWN_CODE}"
+        )
     return _FAMILIES[path]
 
 
@@ -80,7 +82,7 @@ def build_layers(
             f"{name} has a custom feature extractor. Pass its class, as --module module:attribute."
         )
     if module is not None and not is_custom:
-        raise LoadOptionError(f"{name} has a stock feature extractor. Leave out --module.")
+        raise LoadOptionError(f"{name} has a built-in feature extractor. Leave out --module.")
     default = Node("tanh" if family in _ACTOR_CRITICS else "relu")
     activation = (
         _activation(kwargs["activation_fn"], name) if "activation_fn" in kwargs else default
@@ -206,7 +208,7 @@ class _NetworkBuilder:
             module = self._module(f"{prefix}.{position}")
             if "ra_mean" in module:  # CrossQ's batch renormalisation
                 if any(tensor.ndim > 1 for tensor in module.values()):
-                    raise ValueError(f"{prefix}.{position} is not a stock layer")
+                    raise ValueError(f"{prefix}.{position} is not a built-in layer")
                 renamed = {name: module[stored] for name, stored in _BATCH_RENORM_NAMES.items()}
                 layers.append(norm_layer(renamed, self.batch_norm_eps))
             elif module["weight"].ndim == 2:
@@ -214,7 +216,7 @@ class _NetworkBuilder:
             elif self.activation.op == "prelu":
                 layers[-1] = Node("prelu", {"slope": module["weight"]})
             else:
-                raise ValueError(f"{prefix}.{position} is not a stock layer")
+                raise ValueError(f"{prefix}.{position} is not a built-in layer")
         return layers
 
     def head(self, prefix: str) -> list[Node]:

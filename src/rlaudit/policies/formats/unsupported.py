@@ -23,7 +23,9 @@ class Unsupported:
 
     def error(self, path: Path) -> InputError:
         advice = self.advice.format(path=quote(path))
-        return InputError(f"{path} is {self.name}, which rlaudit does not read. {advice}")
+        return InputError(
+            f"{path} is {self.name}, which rlaudit does not read as a policy. {advice}"
+        )
 
 
 KERAS = Unsupported(
@@ -58,8 +60,8 @@ ORBAX = Unsupported(
 )
 MCAP = Unsupported(
     "an MCAP recording, such as a ROS 2 bag",
-    "It holds messages, not a policy. Give it where a log is expected, and name its fields with "
-    "--observation-columns.",
+    "Give it where a log is expected, and name its fields with --observation-columns. For a "
+    "policy, export ONNX.",
 )
 _BY_FILE_IN_FOLDER = {
     "saved_model.pb": SAVED_MODEL,

@@ -192,8 +192,8 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
             name, options = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
             if not isinstance(name, str):
                 raise ValueError(f"{key} does not name a wrapper")
-            stock = name.startswith(("sb3_contrib.", "rl_zoo3.", "utils.wrappers."))
-            if stock and name.endswith(".TimeFeatureWrapper") and not options:
+            is_built_in = name.startswith(("sb3_contrib.", "rl_zoo3.", "utils.wrappers."))
+            if is_built_in and name.endswith(".TimeFeatureWrapper") and not options:
                 names.append(TIME_FEATURE)
             elif name == _ATARI_WRAPPER and set(options or ()) <= _KNOWN_ATARI_OPTIONS:
                 skip = int((options or {}).get("frame_skip", 4))
