@@ -1,14 +1,12 @@
 """`mark`: make a key or open the one that is there, and write a copy for each licensee."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
@@ -16,16 +14,20 @@ from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.marks.design import design_marks
 from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
 from rlaudit.ownership.marks.key import (
-    KEY_NAME,
-    MAX_SLOTS,
     Ledger,
     MarkKey,
     Terms,
-    is_mark_key,
-    load_mark_key,
     new_secret,
-    normalized_beacon,
     seed_from_secret,
+)
+from rlaudit.ownership.marks.key_setup import (
+    DEFAULT_SLOTS,
+    check_not_a_copy,
+    existing_key,
+    licensee_names,
+    locked_folder,
+    with_beacon,
+    with_trial_beacon,
 )
 from rlaudit.ownership.marks.licensee_names import check_distinct, file_name
 from rlaudit.ownership.marks.noninferiority import ReturnTest
@@ -39,13 +41,11 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.writing import source_files
 from rlaudit.settings.declaration import with_settings
 from rlaudit.settings.marks import MarkSettings
-from rlaudit.storage.files import StrPath, expanded
-from rlaudit.storage.outputs import make_folder
+from rlaudit.storage.files import StrPath
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.states import StatesLike, states_for
 
-SLOTS = 1000
 DRAWS = 4
 """Candidate codes for each slot. `trace` corrects its p-values for all of them."""
 
@@ -57,33 +57,25 @@ def mark(settings: MarkSettings) -> MarkResult:
     If `out` already holds a key for this policy, new licensees get its free slots. A copy that
     fails the acceptance test is not written, and is listed in the result's `rejected`.
     """
-    names = (
-        [settings.licensees] if isinstance(settings.licensees, str) else list(settings.licensees)
-    )
-    request = _Request(settings.slots, settings.strength, settings.beacon_source)
-    request.check(names, settings.beacon)
+    names = licensee_names(settings)
     given_seed = None if settings.seed is None else Seed(settings.seed)
     # Finding the last layer takes gradients, whatever mode the caller is in.
     with torch.inference_mode(False), torch.enable_grad(), single_threaded():
         source = SourcePolicy.of(settings.policy)
         files = {name: file_name(name, source.suffix) for name in names}
-        check_distinct(names)
-        with _locked(settings.out) as folder:
-            _check_not_a_copy(source, folder)
-            stored = _existing_key(folder, source, request, settings.force)
+        with locked_folder(settings.out) as folder:
+            if loaded := source.network.origin.source:
+                path, digest = next(iter(loaded.files.items()))
+                check_not_a_copy(MarkKey, Path(path), digest, folder)
+            stored = existing_key(MarkKey, folder, source.digest, settings)
             environment = None
             if stored is not None:
-                key = _with_beacon(stored, settings.beacon)
+                key = with_beacon(stored, settings.beacon)
                 if settings.episodes and (
                     settings.env is not None
                     or (settings.states is None and source.network.origin.env)
                 ):
                     environment = environment_for(source.network, settings.env, settings.env_kwargs)
-            elif settings.beacon is not None:
-                raise InputError(
-                    "A beacon must come after the commitment. First run this with --beacon-source "
-                    "and no licensee, and publish the commitment."
-                )
             else:
                 where = _StateSource(
                     settings.env,
@@ -91,7 +83,7 @@ def mark(settings: MarkSettings) -> MarkResult:
                     settings.states,
                     simulates=settings.episodes > 0,
                 )
-                key, environment = _new_key(source, request, where, given_seed)
+                key, environment = _new_key(source, settings, where, given_seed)
                 _check_traceable(key, settings.alpha)
             source = source.with_spaces_of(key.design.head.network)
             return_test = None
@@ -108,28 +100,6 @@ def mark(settings: MarkSettings) -> MarkResult:
                 alpha=settings.alpha,
             )
             return _issue(key, stored, source, files, run)
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The settings that a key fixes. None stands for the key's own, or else the default."""
-
-    slots: int | None
-    strength: float | None
-    beacon_source: str | None
-
-    def check(self, names: Sequence[str], beacon: str | None) -> None:
-        if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
-            raise InputError(f"A key has from 1 to {MAX_SLOTS:,} slots. Correct --slots.")
-        if not names and self.beacon_source is None and beacon is None:
-            raise InputError("No licensee was named. Give --licensee NAME for each.")
-
-    def conflict(self, terms: Terms) -> str | None:
-        """The first flag that asks for something other than the key's setting."""
-        for name, value in asdict(self).items():
-            if value not in (None, getattr(terms, name)):
-                return f"--{name.replace('_', '-')}"
-        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,13 +128,8 @@ def _issue(
     key: MarkKey, stored: MarkKey | None, source: SourcePolicy, files: Mapping[str, str], run: _Run
 ) -> MarkResult:
     """Write the copies in `files`. `stored` is the key as it was on disk, unless it is new."""
-    if files and key.awaits_beacon:
-        raise InputError(
-            f"No copy can be made until '{key.terms.beacon_source}' is known. Run this without a "
-            "licensee, publish the commitment, and later pass that value as --beacon."
-        )
     # A format that cannot hold a watermark must be refused before a commitment is given out.
-    template = source.files(_with_trial_beacon(key).marked_network(0), f"trial{source.suffix}")
+    template = source.files(with_trial_beacon(key).marked_network(0), f"trial{source.suffix}")
     readback = ReadBack(key, run.alpha)
     notes = []
     if stored is not None and files:
@@ -209,67 +174,8 @@ def _log_paths(states: StatesLike | None) -> list[StrPath]:
     return [states] if isinstance(states, str | os.PathLike) else []
 
 
-@contextmanager
-def _locked(out: StrPath) -> Iterator[Path]:
-    """Two runs at once would lose each other's records, even from folders that link to one key."""
-    new = not os.path.exists(expanded(out))
-    folder = make_folder(out)
-    key_folder = Path(os.path.realpath(folder / KEY_NAME)).parent
-    if not key_folder.is_dir():
-        raise InputError(f"{folder / KEY_NAME} links into {key_folder}, which is missing.")
-    lock = FileLock(key_folder / ".rlaudit-lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(
-            f"Another `rlaudit mark` is writing to {key_folder}. Wait for it."
-        ) from error
-    except OSError as error:
-        raise InputError(f"{key_folder} is not a writable folder. Choose another.") from error
-    try:
-        yield folder
-    finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
-        if new and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def _check_not_a_copy(source: SourcePolicy, folder: Path) -> None:
-    """Copies of a licensee's copy would carry that watermark too, and so accuse that licensee."""
-    loaded = source.network.origin.source
-    if loaded is None:
-        return
-    path, digest = next(iter(loaded.files.items()))
-    keys = (key for place in {folder, Path(path).parent} for key in place.glob("marks*.key"))
-    for key in filter(is_mark_key, keys):
-        for copy in load_mark_key(key).ledger.copies:
-            if any(issue[copy.file] == digest for issue in copy.issues):
-                raise InputError(
-                    f"{path} is the watermarked copy of '{copy.licensee}', according to {key}. "
-                    "Give the unmarked policy."
-                )
-
-
-def _existing_key(
-    folder: Path, source: SourcePolicy, request: _Request, force: bool
-) -> MarkKey | None:
-    """None if a new key is to be made. An unreadable key is an error, even with `force`."""
-    path = folder / KEY_NAME
-    if not os.path.lexists(path):
-        return None
-    key = load_mark_key(path)
-    other = "policy" if key.terms.owner != source.digest else request.conflict(key.terms)
-    if other and not force:
-        raise InputError(
-            f"{path} was made with another {other}. Choose another folder, or pass --force to "
-            "start a new key here and keep this one under another name."
-        )
-    return None if other else key
-
-
 def _new_key(
-    source: SourcePolicy, request: _Request, where: _StateSource, seed: Seed | None
+    source: SourcePolicy, settings: MarkSettings, where: _StateSource, seed: Seed | None
 ) -> tuple[MarkKey, Environment | None]:
     """The key, and the environment in which its copies are to be tested."""
     secret = new_secret()
@@ -283,13 +189,13 @@ def _new_key(
         secret=secret,
         owner=source.digest,
         owner_files=list(owner.origin.files.values()),
-        slots=request.slots or SLOTS,
+        slots=settings.slots or DEFAULT_SLOTS,
         draws=DRAWS,
-        strength=request.strength or strengths_for(owner.action_space).default,
-        beacon_source=request.beacon_source,
+        strength=settings.strength or strengths_for(owner.action_space).default,
+        beacon_source=settings.beacon_source,
     )
     # Reinitialising units can change the actions by more than a faint watermark may.
-    may_reinitialize = environment is not None or request.strength is not None
+    may_reinitialize = environment is not None or settings.strength is not None
     design = design_marks(
         owner, states, terms.strength, design_seed, may_reinitialize=may_reinitialize
     )
@@ -301,7 +207,7 @@ def _new_key(
 
 def _check_traceable(key: MarkKey, alpha: float) -> None:
     """A network may be too small to carry a code that tells this many slots apart."""
-    trial = _with_trial_beacon(key)
+    trial = with_trial_beacon(key)
     readback = ReadBack(trial, alpha)
     draws = range(key.terms.draws)
     if not any(readback.codes_traced(trial.marked_network(0, draw), 0, draw) for draw in draws):
@@ -309,16 +215,3 @@ def _check_traceable(key: MarkKey, alpha: float) -> None:
             f"{key.ledger.name} is too simple, on these states, to tell {key.terms.slots:,} slots "
             f"apart at alpha {alpha:g}. {UNTRACEABLE_FIX}"
         )
-
-
-def _with_trial_beacon(key: MarkKey) -> MarkKey:
-    """A key whose codes can be tried before its real beacon is known."""
-    return key.with_ledger(beacon="0") if key.awaits_beacon else key
-
-
-def _with_beacon(key: MarkKey, beacon: str | None) -> MarkKey:
-    if beacon is None or normalized_beacon(beacon) == key.ledger.beacon:
-        return key
-    if not key.awaits_beacon:
-        raise InputError("This key's codes are already fixed. Leave out --beacon.")
-    return key.with_ledger(beacon=normalized_beacon(beacon))

@@ -1,16 +1,42 @@
 """What `mark` tells the user about a run."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
 
 from rlaudit.ownership.marks.issuing import Issuer
-from rlaudit.ownership.marks.result import LicensedCopy, MarkResult
+from rlaudit.ownership.marks.key import Key
+from rlaudit.ownership.marks.result import LicensedCopy, MarkResult, RejectedCopy
 
 _NAMES_LISTED = 5
 
 
+class Run(Protocol):
+    """What a run of `mark` did, for a policy or a data set."""
+
+    written: list[LicensedCopy]
+    rejected: list[RejectedCopy]
+    replaced_key: Path | None
+
+    @property
+    def key(self) -> Key: ...
+
+
 def summarize(issuer: Issuer, notes: Sequence[str], *, unchanged: int, has_key: bool) -> MarkResult:
     """`unchanged` counts the copies that were there already."""
-    notes = [*notes, *_strength_notes(issuer.written), *_file_notes(issuer)]
+    notes = [*notes, *_strength_notes(issuer.written)]
+    if issuer.written and issuer.source.format is not None:
+        notes += issuer.source.format.notes
+    return describe_run(issuer, notes, unchanged=unchanged, has_key=has_key)
+
+
+def describe_run(issuer: Run, notes: Sequence[str], *, unchanged: int, has_key: bool) -> MarkResult:
+    notes = list(notes)
+    if issuer.replaced_key is not None:
+        notes.append(
+            f"The key that was in this folder is now {issuer.replaced_key}. Keep it: only that key "
+            "traces the copies that were made with it."
+        )
     if unchanged:
         notes.append(f"{unchanged:,} of the copies were there already, and are unchanged.")
     result = issuer.key.describe(issuer.written, notes)
@@ -71,18 +97,6 @@ def _strength_notes(copies: Sequence[LicensedCopy]) -> list[str]:
         for group, text in groups
         if group
     ]
-
-
-def _file_notes(issuer: Issuer) -> list[str]:
-    notes = []
-    if issuer.replaced_key is not None:
-        notes.append(
-            f"The key that was in this folder is now {issuer.replaced_key}. Keep it: only that key "
-            "traces the copies that were made with it."
-        )
-    if issuer.written and issuer.source.format is not None:
-        notes += issuer.source.format.notes
-    return notes
 
 
 def _listed(names: Sequence[str]) -> str:
