@@ -66,7 +66,7 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
         observation_space=seen,
         nodes=(*before, *nodes),
         normalizer=_normalizer_for(policy, observations),
-        origin=without_unit_note(origin).model_copy(update={"outputs": None}),
+        origin=without_open_questions(origin).model_copy(update={"outputs": None}),
     )
     fitted = replace(
         observing,
@@ -211,7 +211,7 @@ def check_unit(actions: Box, name: str) -> None:
     raise LoadOptionError(f"{name} gives values in [-1, 1], but the actions are {where}. {fix}")
 
 
-def without_unit_note(origin: Origin) -> Origin:
+def without_open_questions(origin: Origin) -> Origin:
     """`origin` without its open questions and their warnings, once its spaces are known."""
     withdrawn = tuple(filter(None, origin.open_questions.values()))
     kept = tuple(warning for warning in origin.warnings if not warning.endswith(withdrawn))

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map
 
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.choosing import choose
-from rlaudit.policies.fitting import check_unit, settled, stretched, without_unit_note
+from rlaudit.policies.fitting import check_unit, settled, stretched, without_open_questions
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.formats.user_modules import evaluating, run_module
@@ -66,7 +66,7 @@ class LivePolicy(Policy):
     def with_spaces(self, observations: Space, actions: Space) -> Policy:
         told = LivePolicy(
             self._user_step,
-            without_unit_note(self.origin) if self.origin.outputs == "unit" else self.origin,
+            without_open_questions(self.origin) if self.origin.outputs == "unit" else self.origin,
             observations if self.observation_space is None else self.observation_space,
             actions if self.action_space is None else self.action_space,
             dictionaries=self._dictionaries,
