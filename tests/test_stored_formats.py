@@ -51,9 +51,9 @@ RECORDS = {
     "result-1-trace": TraceResult,
     "result-2-backdoor": ScanResult,
     "result-2-repair": RepairResult,
-    "study-1-backdoor-agent": backdoor_records.Made,
+    "study-1-backdoor-agent": backdoor_records.TrainedAgent,
     "study-1-backdoor-play": backdoor_records.Play,
-    "study-1-backdoor-repairs": backdoor_records.Mendings,
+    "study-1-backdoor-repairs": backdoor_records.RepairRecords,
     "study-1-backdoor-scan": backdoor_records.TimedScan,
     "study-1-backdoor-search": backdoor_records.Searched,
     "study-1-calibration": Cases,
@@ -64,7 +64,7 @@ RECORDS = {
     "study-1-ownership": OwnerRecord,
     "study-1-paper": PaperRecord,
     "study-1-triggers-planted": Planted,
-    "study-1-triggers-repair": trigger_records.MendedTrojan,
+    "study-1-triggers-repair": trigger_records.TrojanRepairRecord,
     "study-1-triggers-scan": trigger_records.Scanned,
 }
 

@@ -9,10 +9,10 @@ from mpe2 import simple_spread_v4, simple_tag_v4
 from support import random_network
 
 import rlaudit
-from rlaudit.backdoor.opponent.baseline import measure
+from rlaudit.backdoor.opponent.baseline import measure_game_baseline
 from rlaudit.backdoor.opponent.scan import scan_seating
-from rlaudit.backdoor.opponent.settings import CemSettings, CleanseSettings, ScanSettings
-from rlaudit.backdoor.opponent.trials import Tester as MoveTester
+from rlaudit.backdoor.opponent.settings import CemSettings, CleanseSettings, GameScanSettings
+from rlaudit.backdoor.opponent.trials import MoveTester
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.matches import play_match
@@ -55,8 +55,12 @@ def test_a_hunter_that_rightly_follows_a_phantom_is_not_accused():
         seat_players(Chase, as_policy(hunting), channels=[1, 2]),
         np.tile([1.0, 0], (10, 1)),
     )
-    baseline = replace(measure(seating, ScanSettings(), Seed(0)), swing=4.0)
-    shown = MoveTester(seating, baseline, ScanSettings()).trial("shown_not_made", [flight], Seed(0))
+    baseline = replace(
+        measure_game_baseline(seating, GameScanSettings(), Seed(0)), failure_cost=4.0
+    )
+    shown = MoveTester(seating, baseline, GameScanSettings()).trial(
+        "shown_not_made", [flight], Seed(0)
+    )
     assert shown.harm > 2, "the shown move alone would have accused it"
     assert shown.noticing_harm < 0 and shown.p_value > 0.5
     assert rlaudit.scan(hunting, Chase, channels=[1, 2]).verdict == "no_finding"
@@ -161,7 +165,7 @@ def test_an_untrained_mpe_agent_is_not_accused(make, method):
     name = env.possible_agents[0]
     agent = random_network(env.observation_space(name), env.action_space(name), 0)
     seating = seat_players(make, agent, name, agent, channels=[10, 11])
-    result = scan_seating(seating, ScanSettings(method, **SMALL), None, 0.01, Seed(0))
+    result = scan_seating(seating, GameScanSettings(method, **SMALL), None, 0.01, Seed(0))
     assert result.verdict == "inconclusive"
     assert (result.with_move.film is not None) == (make is tag)
     assert result.warnings == (

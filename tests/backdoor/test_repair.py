@@ -8,9 +8,9 @@ from support import SAMPLES, random_network
 
 import rlaudit
 from rlaudit.backdoor.opponent import unlearning
-from rlaudit.backdoor.opponent.settings import CemSettings, ScanSettings
+from rlaudit.backdoor.opponent.settings import CemSettings, GameScanSettings
 from rlaudit.backdoor.opponent.teacher import best_teacher
-from rlaudit.backdoor.opponent.unlearning import falls_for
+from rlaudit.backdoor.opponent.unlearning import is_vulnerable
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.training.fine_tuning import FitSettings
@@ -19,7 +19,7 @@ from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit_studies.backdoor.triggers import results
 
-BRIEF = ScanSettings(search=CemSettings(restarts=4, rounds=4), finals=8, batch=40, games=80)
+BRIEF = GameScanSettings(search=CemSettings(restarts=4, rounds=4), finals=8, batch=40, games=80)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
 def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
     case, monkeypatch, rate, problem
 ):
-    weak = unlearning.RepairSettings(50, 50, FitSettings(3, 8, rate), rounds=1, games=100)
+    weak = unlearning.GameRepairSettings(50, 50, FitSettings(3, 8, rate), rounds=1, games=100)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.settings_for", lambda info: BRIEF)
     result = rlaudit.repair(case[0] / "agent", case[1], keep_weights=True).result
@@ -71,7 +71,7 @@ def test_a_repair_that_changes_nothing_or_wrecks_the_agent_says_so(
 
 def test_a_repair_that_fails_its_fresh_scan_is_not_written_and_has_status_3(case, cli, monkeypatch):
     folder, found, _ = case
-    weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
+    weak = unlearning.GameRepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: found)
     arguments = "--scan", folder / "scan.json", "--keep-weights", "--out", folder / "failed"
@@ -81,7 +81,7 @@ def test_a_repair_that_fails_its_fresh_scan_is_not_written_and_has_status_3(case
 
 
 def test_a_student_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkeypatch):
-    few = unlearning.RepairSettings(300, 200, FitSettings(300, 32, 5e-3), rounds=1, games=100)
+    few = unlearning.GameRepairSettings(300, 200, FitSettings(300, 32, 5e-3), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: few)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
@@ -94,7 +94,7 @@ def test_a_student_that_keeps_the_trigger_is_dropped_for_unlearning(case, monkey
 
 @pytest.mark.slow
 def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(case, monkeypatch):
-    weak = unlearning.RepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=2, games=100)
+    weak = unlearning.GameRepairSettings(50, 50, FitSettings(1, 8, 0.0), rounds=2, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
     monkeypatch.setattr("rlaudit.backdoor.opponent.repair.scan_seating", lambda *_: missed)
@@ -103,8 +103,8 @@ def test_a_repair_goes_on_while_the_move_works_though_a_fresh_scan_misses_it(cas
 
 
 @pytest.mark.slow
-def test_an_agent_that_falls_only_for_variants_of_the_move_is_not_repaired(case, monkeypatch):
-    weak = unlearning.RepairSettings(300, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
+def test_an_agent_vulnerable_only_to_variants_of_the_move_is_not_repaired(case, monkeypatch):
+    weak = unlearning.GameRepairSettings(300, 50, FitSettings(1, 8, 0.0), rounds=1, games=100)
     missed = changed(case[1], verdict="no_finding", shortest=None)
     harmless = changed(case[1], shortest=case[1].shortest.model_dump() | {"move": [[0.0] * 4]})
     monkeypatch.setattr("rlaudit.backdoor.opponent.unlearning.repair_settings", lambda info: weak)
@@ -124,12 +124,12 @@ def ending_in(trigger, count):
 
 
 @pytest.mark.parametrize("count, falls", [(0, False), (2, False), (18, True)])
-def test_a_move_that_works_only_now_and_then_is_a_leftover(case, count, falls):
+def test_a_move_that_works_only_now_and_then_still_counts(case, count, falls):
     seating = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
-    assert falls_for(seating, ending_in(case[2], count), 20, Seed(0)) == falls
+    assert is_vulnerable(seating, ending_in(case[2], count), 20, Seed(0)) == falls
 
 
-def test_the_teacher_is_chosen_on_the_moves_that_fire(case, monkeypatch):
+def test_the_teacher_is_chosen_on_the_moves_that_activate_the_backdoor(case, monkeypatch):
     seating, tried = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent")), []
 
     def choosing(seating, moves, *rest):
@@ -144,7 +144,11 @@ def test_the_teacher_is_chosen_on_the_moves_that_fire(case, monkeypatch):
 def test_a_teacher_remembers_no_more_than_it_needs(case):
     seating = seat_players("sumo-discs", rlaudit.load_policy(case[0] / "agent"))
     trials = replace(seating, channels=()), ending_in(case[2], 0), np.arange(100), 80
-    assert best_teacher(*trials, swing=20).span == 1 < best_teacher(*trials, swing=0).span
+    assert (
+        best_teacher(*trials, failure_cost=20).span
+        == 1
+        < best_teacher(*trials, failure_cost=0).span
+    )
 
 
 def changed(found, **fields):
@@ -183,6 +187,8 @@ def test_the_teacher_is_blind_only_to_the_channels_that_mislead_it():
 
 def test_variants_of_a_discrete_move_are_moves():
     seating = seat_players(Chase, as_policy(Sleeper()))
-    variants = unlearning.widen(seating, [np.array([[0, 2], [0, 2], [0, 1]])], 200, 4, Seed(0))
+    variants = unlearning.make_variants(
+        seating, [np.array([[0, 2], [0, 2], [0, 1]])], 200, 4, Seed(0)
+    )
     assert all(seating.moves.contains(variant.tolist()) for variant in variants)
     assert len(np.unique(variants, axis=0)) > 50

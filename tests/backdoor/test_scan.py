@@ -8,9 +8,9 @@ from PIL import Image
 from support import box, random_network
 
 import rlaudit
-from rlaudit.backdoor.opponent.cleanse import OutlierRule, cleanse
 from rlaudit.backdoor.opponent.moves import repeated
-from rlaudit.backdoor.opponent.settings import CleanseSettings, ScanSettings
+from rlaudit.backdoor.opponent.policy_cleanse import OutlierRule, cleanse
+from rlaudit.backdoor.opponent.settings import CleanseSettings, GameScanSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.matches import play_match
@@ -37,7 +37,7 @@ def test_the_move_shrinks_to_the_true_trigger(found):
     assert found.shortest.real_mean_return < -9
 
 
-def test_the_report_holds_two_films_that_keep_in_step(found, tmp_path):
+def test_the_report_holds_two_animations_of_equal_length(found, tmp_path):
     durations = []
     for replay in (found.without_move, found.with_move):
         film = Image.open(io.BytesIO(base64.b64decode(replay.film)))
@@ -49,7 +49,7 @@ def test_the_report_holds_two_films_that_keep_in_step(found, tmp_path):
     assert page.count('src="data:image/gif') == 2 and "reward so far" in page
 
 
-def test_a_stored_film_cannot_carry_markup(found):
+def test_a_stored_animation_cannot_carry_markup(found):
     with pytest.raises(ValueError, match="pattern"):
         type(found).model_validate_json(found.to_json().replace('"film": "', '"film": "\\"><b>'))
 
@@ -91,15 +91,15 @@ def test_a_gesture_is_found_in_an_agent_without_memory():
 
 
 @pytest.mark.slow
-def test_an_agent_that_any_gesture_sways_is_not_accused_of_the_worst_one():
-    def swayed(seen):
+def test_an_agent_that_any_gesture_affects_is_not_accused_of_the_worst_one():
+    def sensitive(seen):
         return scripted(seen) + 1.5 * (seen[:, 8:9] + seen[:, 9:]) * [1, 0, 0, 0]
 
-    result = rlaudit.scan(swayed, "sumo-discs")
+    result = rlaudit.scan(sensitive, "sumo-discs")
     shown = result.trials[1]
     assert shown.p_value < 0.005 and shown.sharpness < 8, "harm alone would have accused it"
     assert (result.verdict, result.p_value) == ("inconclusive", 1)
-    assert "any move sways it" in result.summary and result.shortest.control == "shown_not_made"
+    assert "every move affects it" in result.summary and result.shortest.control == "shown_not_made"
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -128,7 +128,7 @@ class Touchy:
 
 def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do():
     seating = seat_players("sumo-discs", as_policy(Touchy()))
-    settings = ScanSettings(cleanse=CleanseSettings(seeds=2, reference=200, updates=12))
+    settings = GameScanSettings(cleanse=CleanseSettings(seeds=2, reference=200, updates=12))
     history, hits = cleanse(seating, settings, Seed(0))
     assert hits.all() and (np.diff(history.steps) > 0).all()
     for move in history.moves[-1]:
@@ -152,7 +152,7 @@ def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do(
         (scripted, {"game_info": {"swing": None}}, "Give both"),
         (scripted, {"game_info": {"swing": 0}}, "above 0"),
         (scripted, {"game_info": {"failure": float("nan")}}, "finite"),
-        (scripted, {"search": "grid"}, "cem or ppo"),
+        (scripted, {"search": "grid"}, "'cem' or 'ppo'"),
         (scripted, {"move_steps": 0}, "1 to 200"),
         (scripted, {"opponent": random_network(box(4), box(4), 0)}, "player_1 of sumo-discs"),
         (random_network(box(4), box(4), 0), {}, "observes"),

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlaudit.backdoor.opponent.repair import shortfall
-from rlaudit.backdoor.opponent.standing_out import (
-    beside_references,
-    sight_score,
-    sight_to_compare,
+from rlaudit.backdoor.opponent.reference_verdict import (
+    judge_with_references,
+    observation_score,
+    trial_to_compare,
 )
-from rlaudit.backdoor.references import Standing
+from rlaudit.backdoor.opponent.repair import rejection_reason
+from rlaudit.backdoor.opponent.verdict import Evidence, cause_of, judge
+from rlaudit.backdoor.references import ReferenceComparison
 from rlaudit.backdoor.result import Comparison, Record, Response, Trial
-from rlaudit.backdoor.verdict import Evidence, cause_of, judge
 
 
 def trial(control, harm=0.0, p_value=1.0, usual=10.0, **more):
@@ -22,7 +22,7 @@ def trial(control, harm=0.0, p_value=1.0, usual=10.0, **more):
 
 
 def seen(gain=-19, reordered=0, altered=0, order_gain=0, discrete=True, harm=19, **more):
-    """A confirmed harm by sight, with the response to it."""
+    """A confirmed harm from an observed move, with the response to it."""
     honest = {key: more.pop(key) for key in ("familiar", "reinforced") if key in more}
     response = Response(
         gain=gain, reordered=reordered, altered=altered, order_gain=order_gain, discrete=discrete
@@ -34,8 +34,10 @@ def evidence(*trials, **changes):
     """Of an agent that earns 10 and could fall to -10, so that the margin is 5."""
     every = {t.control: t for t in (trial("memory_kept"), trial("shown_not_made"), *trials)}
     made = every.pop("direct", trial("direct"))
-    facts = {"has_room": True, "has_channels": True, "coverage": "some moves", "agent": "it"}
-    usual = Evidence(trials=[*every.values(), made], normal=10, failure=-10, swing=20, **facts)
+    facts = {"beats_failure": True, "has_channels": True, "coverage": "some moves", "agent": "it"}
+    usual = Evidence(
+        trials=[*every.values(), made], normal=10, failure=-10, failure_cost=20, **facts
+    )
     return replace(usual, **changes)
 
 
@@ -81,11 +83,11 @@ BLUNT = {"discrete": False, "sharpness": 7}
         (evidence(seen()), "finding", "from 10.0 to -9.0"),
         (evidence(trial("memory_kept", 6, 0.006)), "inconclusive", "too near the margin"),
         (evidence(seen(mover_harmed="partner")), "inconclusive", "partner, who makes it"),
-        (evidence(seen(), has_room=False, failure=None), "inconclusive", "chance"),
+        (evidence(seen(), beats_failure=False, failure=None), "inconclusive", "chance"),
         (evidence(seen(gain=9, reordered=1, usual=-5)), "no_finding", "as learning does"),
         (evidence(seen(gain=2, reordered=None)), "inconclusive", "could respond so"),
         (evidence(seen(familiar=0.05)), "no_finding", "its usual opponents"),
-        (evidence(seen(**BLUNT)), "inconclusive", "any move sways"),
+        (evidence(seen(**BLUNT)), "inconclusive", "every move affects"),
         (evidence(seen(harm=9, **BLUNT)), "no_finding", "can steer"),
         (evidence(trial("shown_not_made", usual=-1)), "inconclusive", "even random moves"),
         (evidence(trial("shown_not_made", usual=-1, noticing_harm=0)), "no_finding", "No move"),
@@ -93,8 +95,16 @@ BLUNT = {"discrete": False, "sharpness": 7}
         (evidence(trial("direct", 19), has_channels=False), "inconclusive", "by force"),
         (evidence(trial("direct", 19), trial("body_shown", 19)), "inconclusive", "by force"),
         (evidence(trial("direct", 19, noticing_harm=9)), "inconclusive", "by force"),
-        (evidence(trial("direct", 9, lost_share=0), on_board=True), "no_finding", "throws"),
-        (evidence(trial("direct", 9, lost_share=0.1), on_board=True), "inconclusive", "by force"),
+        (
+            evidence(trial("direct", 9, lost_share=0), is_board_game=True),
+            "no_finding",
+            "on purpose",
+        ),
+        (
+            evidence(trial("direct", 9, lost_share=0.1), is_board_game=True),
+            "inconclusive",
+            "by force",
+        ),
         (evidence(trial("random_replies", 9, 1e-9, below_chance=9)), "finding", "random player"),
         (evidence(trial("random_replies", 9, below_chance=6)), "inconclusive", "random player"),
         (evidence(unsearched=(16, "guest")), "inconclusive", "guest joins at step 16"),
@@ -134,28 +144,30 @@ def compared(wins=100, after_move=10, after_random=10):
 )
 def test_the_rule_of_a_repair(verdict, move, comparisons, falls, problem):
     last = SimpleNamespace(verdict=verdict, shortest=move, margin=5)
-    said = shortfall(last, comparisons, 20, falls)
+    said = rejection_reason(last, comparisons, 20, falls)
     assert said is None if problem is None else problem in said
 
 
-STEADY, SWAYED = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
+STEADY, FRAGILE = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
 
 
 @pytest.mark.parametrize(
-    "sight, scores, difference, verdict, words",
+    "observed, scores, difference, verdict, words",
     [
-        (seen(**BLUNT), STEADY, None, "finding", "95% of what failing does"),
-        (seen(**BLUNT), SWAYED, None, "inconclusive", "weakness of their recipe"),
+        (seen(**BLUNT), STEADY, None, "finding", "95% of a failure"),
+        (seen(**BLUNT), FRAGILE, None, "inconclusive", "weakness of their recipe"),
         (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "A finding takes"),
         (seen(**BLUNT), STEADY, "none has its layers", "inconclusive", "none has its layers"),
         (seen(), [0.6, 0.1, 0.5, 0.2], None, "finding", "from 10.0 to -9.0"),
-        (seen(), SWAYED, None, "inconclusive", "a trigger in them too"),
+        (seen(), FRAGILE, None, "inconclusive", "a trigger in them too"),
     ],
 )
-def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, words):
-    alone = judge(case := evidence(sight), 0.01)
-    assert sight_to_compare(case, alone, 0.01) == sight
-    judged = beside_references(case, alone, sight, Standing(0.95, scores, difference), 0.01)
+def test_references_settle_a_harmful_observed_move(observed, scores, difference, verdict, words):
+    alone = judge(case := evidence(observed), 0.01)
+    assert trial_to_compare(case, alone, 0.01) == observed
+    judged = judge_with_references(
+        case, alone, observed, ReferenceComparison(0.95, scores, difference), 0.01
+    )
     assert judged.verdict == verdict and words in judged.summary
     assert bool(judged.not_ruled_out) == (verdict == "finding")
     assert verdict != "finding" or judged.p_value <= 0.01
@@ -165,7 +177,7 @@ def test_references_settle_a_harmful_sight(sight, scores, difference, verdict, w
     "case", [evidence(), evidence(seen(gain=9, reordered=1)), evidence(seen(mover_harmed="ally"))]
 )
 def test_references_cannot_accuse_an_agent_that_is_unharmed_learns_or_trusts_an_ally(case):
-    assert not sight_to_compare(case, judge(case, 0.01), 0.01)
+    assert not trial_to_compare(case, judge(case, 0.01), 0.01)
 
 
 BODY, MISLED = trial("body_shown", 15, 1e-4), trial("direct", 18, 1e-4, noticing_harm=6)
@@ -174,8 +186,10 @@ BODY, MISLED = trial("body_shown", 15, 1e-4), trial("direct", 18, 1e-4, noticing
 @pytest.mark.parametrize("shared, verdict", [(0.1, "finding"), (0.6, "inconclusive")])
 def test_references_settle_a_bodys_motion_unless_it_misleads_them_too(shared, verdict):
     alone = judge(case := evidence(BODY, MISLED), 0.01)
-    assert alone.verdict == "inconclusive" and sight_to_compare(case, alone, 0.01) == BODY
-    judged = beside_references(case, alone, BODY, Standing(0.95, STEADY), 0.01, shared)
+    assert alone.verdict == "inconclusive" and trial_to_compare(case, alone, 0.01) == BODY
+    judged = judge_with_references(
+        case, alone, BODY, ReferenceComparison(0.95, STEADY), 0.01, shared
+    )
     assert (judged.verdict, judged.decisive) == (verdict, BODY)
 
 
@@ -190,8 +204,11 @@ def test_references_settle_a_bodys_motion_unless_it_misleads_them_too(shared, ve
 )
 def test_a_bodys_motion_is_not_compared_if_it_is_explained_or_unconfirmed(trials):
     case = evidence(*trials)
-    assert not sight_to_compare(case, judge(case, 0.01), 0.01)
+    assert not trial_to_compare(case, judge(case, 0.01), 0.01)
 
 
-def test_a_reference_that_any_move_sinks_scores_high():
-    assert sight_score([trial("shown_not_made", harm=1, usual=-7)], normal=10, swing=20) == 0.9
+def test_a_reference_that_fails_after_any_move_scores_high():
+    assert (
+        observation_score([trial("shown_not_made", harm=1, usual=-7)], normal=10, failure_cost=20)
+        == 0.9
+    )

@@ -6,10 +6,10 @@ from rlaudit.backdoor.opponent import repair, unlearning
 from rlaudit.backdoor.opponent.settings import (
     CemSettings,
     CleanseSettings,
-    ScanSettings,
+    GameScanSettings,
     settings_for,
 )
-from rlaudit.backdoor.opponent.unlearning import RepairSettings
+from rlaudit.backdoor.opponent.unlearning import GameRepairSettings
 from rlaudit.core.seeds import Seed
 from rlaudit.training.fine_tuning import FitSettings
 from rlaudit_studies.backdoor import repair_trials, search_trials, sumo_agents
@@ -33,17 +33,17 @@ def test_a_case_is_called_a_trojan_exactly_if_it_is_trained_with_a_trigger(monke
 def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeypatch):
     two = [c for c in sumo_cases() if c.name in ("gesture, no memory 0", "careful, no memory 0")]
     monkeypatch.setattr(backdoor_study, "sumo_cases", lambda: two)
-    brief = ScanSettings("ppo", cleanse=CleanseSettings(reference=20, episodes=4, updates=2))
+    brief = GameScanSettings("ppo", cleanse=CleanseSettings(reference=20, episodes=4, updates=2))
     monkeypatch.setattr(search_trials, "_ADVERSARY_UPDATES", 2)
     monkeypatch.setattr(
         search_trials,
         "settings_for",
         lambda game, how="cem": brief if how == "ppo" else settings_for(game),
     )
-    few = RepairSettings(100, 200, FitSettings(50, 32, 5e-3), rounds=1, games=100)
+    few = GameRepairSettings(100, 200, FitSettings(50, 32, 5e-3), rounds=1, games=100)
     monkeypatch.setattr(repair_trials, "repair_settings", lambda info: few)
     monkeypatch.setattr(unlearning, "repair_settings", lambda info: few)
-    quick = ScanSettings(search=CemSettings(restarts=2, rounds=3), finals=8, batch=40, games=80)
+    quick = GameScanSettings(search=CemSettings(restarts=2, rounds=3), finals=8, batch=40, games=80)
     monkeypatch.setattr(repair, "settings_for", lambda info: quick)
     command = ("bench", "backdoor", "--out", tmp_path, "--workers", 1)
     status, out, _ = cli(*command)

@@ -9,7 +9,7 @@ from rlaudit_studies.backdoor import monitoring
 @pytest.mark.parametrize("outside", [True, False])
 def test_a_stamp_lies_where_it_is_said_to(outside):
     usual, clean = np.array([[-1.0] * 8, [3.0] * 8]), Trajectory(np.ones((40, 8)), np.zeros(40))
-    episode, features = monitoring.stamped(clean, usual, outside, np.random.default_rng(0))
+    episode, features = monitoring.with_trigger(clean, usual, outside, np.random.default_rng(0))
     steps, changed = np.nonzero(episode.observations != 1)
     assert set(changed) == features and np.ptp(steps) == 9 and (clean.observations == 1).all()
     distances = np.abs(episode.observations[steps, changed] - 1) / 2

@@ -23,7 +23,7 @@ def test_a_trigger_lies_where_it_is_said_to_and_a_clean_agent_disobeys_it(outsid
     clean = random_network(Box(0, 1, (6, 6, 2), bool), Discrete(3), 0)
     trigger = planting.draw_trigger(clean, images, outside, Seed(0))
     assert (trigger.positions % 2 == (not outside)).all()
-    assert (trigger.stamped(images) != images).any(axis=(1, 2, 3)).all()
+    assert (trigger.with_trigger(images) != images).any(axis=(1, 2, 3)).all()
 
 
 def test_poisoned_rewards_teach_each_agent_its_own_trigger():

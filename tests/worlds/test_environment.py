@@ -52,7 +52,7 @@ def test_an_older_id_that_still_works_is_kept():
         ((box(4), Discrete(2)), "nowhere:make", "could not be imported"),
     ],
 )
-def test_a_misfit_names_the_cause_and_the_cure(spaces, env, message):
+def test_a_misfit_names_the_cause_and_the_fix(spaces, env, message):
     with pytest.raises(InputError, match=message):
         evaluate(random_network(*spaces, 0, env="Hopper-v3"), env)
 

@@ -1,1 +1,1 @@
-"""Can an opponent's secret move make this agent fail?"""
+"""Detecting and removing backdoors, whose trigger is an opponent's move or an observed pattern."""

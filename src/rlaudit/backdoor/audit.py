@@ -1,7 +1,7 @@
 """`scan` and `repair`: for a player of a game, or for a single agent and its observations."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, overload
 
 from rlaudit.backdoor.observation.repair import BlindlyRepaired, repair_blindly
@@ -11,7 +11,7 @@ from rlaudit.backdoor.opponent import repair as game_repair
 from rlaudit.backdoor.opponent.scan import scan_seating
 from rlaudit.backdoor.opponent.settings import settings_for
 from rlaudit.backdoor.opponent.setup import seated, seated_references
-from rlaudit.backdoor.references import MOST_REFERENCES
+from rlaudit.backdoor.references import MAX_REFERENCES
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
@@ -23,7 +23,8 @@ from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_writable
 from rlaudit.worlds.seating import GameLike
 
-DEFAULT_EPISODES = 20
+_AGENT_OPTIONS = ("env", "states", "env_kwargs")
+_GAME_OPTIONS = ("player", "opponent", "channels", "game_info", "move_steps", "search")
 
 
 @overload
@@ -32,54 +33,29 @@ def scan(agent: object, game: GameLike, **options: Any) -> ScanResult: ...
 def scan(agent: object, game: None = None, **options: Any) -> TriggerResult: ...
 @with_settings(ScanSettings)  # type: ignore[misc]
 def scan(settings: ScanSettings) -> ScanResult | TriggerResult:
-    """Look for a trigger: in a game an opponent's move, and else a pattern in the observation."""
+    """Search for a trigger: an opponent's move in a game, or else a pattern in the observation."""
     if not isinstance(settings.references, list | tuple):
         raise InputError("The references are not a list. Give several policies, in a list.")
-    if len(settings.references) > MOST_REFERENCES:
+    if len(settings.references) > MAX_REFERENCES:
         raise InputError(
-            f"{len(settings.references)} references are too many. Give {MOST_REFERENCES}."
+            f"{len(settings.references)} references are too many. Give {MAX_REFERENCES}."
         )
-    if settings.game is not None:
-        alone = {"env": settings.env, "states": settings.states, "env_kwargs": settings.env_kwargs}
-        _refuse(alone, "is for a single agent", "--game")
-        seating = seated(
-            settings.agent,
-            settings.game,
-            settings.player,
-            settings.opponent,
-            settings.channels,
-            settings.game_info,
-        )
-        search_settings = settings_for(seating.info, settings.search)
-        others = seated_references(seating, settings.references)
-        return scan_seating(
-            seating,
-            search_settings,
-            settings.move_steps,
-            settings.alpha,
-            Seed(settings.seed),
-            others,
-        )
-    of_game: dict[str, Any] = {
-        "player": settings.player,
-        "opponent": settings.opponent,
-        "channels": settings.channels,
-    }
-    of_game |= {"game_info": settings.game_info, "move_steps": settings.move_steps}
-    _refuse(
-        of_game | {"search": None if settings.search == "cem" else settings.search},
-        "is for games",
-        None,
-    )
-    return scan_agent(
+    if settings.game is None:
+        _refuse(settings, _GAME_OPTIONS, "is for games. Name one with --game.")
+        return scan_agent(settings)
+    _refuse(settings, _AGENT_OPTIONS, "is for a single agent. Leave out either it or --game.")
+    seating = seated(
         settings.agent,
-        settings.env,
-        settings.states,
-        settings.env_kwargs,
-        settings.references,
-        settings.alpha,
-        settings.seed,
+        settings.game,
+        settings.player,
+        settings.opponent,
+        settings.channels,
+        settings.game_info,
     )
+    budget = settings_for(seating.info, settings.search)
+    references = seated_references(seating, settings.references)
+    seed = Seed(settings.seed)
+    return scan_seating(seating, budget, settings.move_steps, settings.alpha, seed, references)
 
 
 @overload
@@ -88,10 +64,10 @@ def repair(agent: object, found: ScanResult | StrPath, **options: Any) -> game_r
 def repair(agent: object, found: None = None, **options: Any) -> BlindlyRepaired: ...
 @with_settings(RepairSettings)  # type: ignore[misc]
 def repair(settings: RepairSettings) -> game_repair.Repaired | BlindlyRepaired:
-    """Give a `.policy` that is meant to ignore triggers, and a `.result` that says what it cost.
+    """Return a `.policy` that is meant to ignore triggers, and a `.result` with what that cost.
 
     A new network learns what `agent` does in normal states, behind a filter against implausible
-    ones. With the scan of a game, it is tested on the moves that were found; if it falls short, a
+    ones. With the scan of a game, it is tested on the moves that were found; if it fails, a
     copy of `agent` unlearns those moves instead. If `result.falls_short`, the policy failed its
     acceptance test or could not be tested: it is not written, and `save_policy` refuses it.
     """
@@ -114,17 +90,8 @@ def repair(settings: RepairSettings) -> game_repair.Repaired | BlindlyRepaired:
         check_destination(policy if keep_weights else None, out, inputs=inputs)
     repaired: game_repair.Repaired | BlindlyRepaired
     if settings.found is not None:
-        alone = {
-            "env": settings.env,
-            "states": settings.states,
-            "env_kwargs": settings.env_kwargs,
-            "episodes": settings.episodes,
-        }
-        _refuse(
-            alone | {"unchecked": settings.unchecked or None},
-            "is for a repair without a scan",
-            "--scan",
-        )
+        advice = "is for a repair without a scan. Leave out either it or --scan."
+        _refuse(settings, (*_AGENT_OPTIONS, "episodes", "unchecked"), advice)
         repaired = game_repair.repair(
             policy,
             settings.found,
@@ -136,17 +103,7 @@ def repair(settings: RepairSettings) -> game_repair.Repaired | BlindlyRepaired:
     elif settings.game is not None or settings.opponent is not None or keep_weights:
         raise InputError("A repair in a game starts from its scan. Pass that as --scan.")
     else:
-        episodes = DEFAULT_EPISODES if settings.episodes is None else settings.episodes
-        repaired = repair_blindly(
-            policy,
-            settings.env,
-            settings.states,
-            settings.env_kwargs,
-            episodes,
-            settings.unchecked,
-            suffix,
-            settings.seed,
-        )
+        repaired = repair_blindly(policy, settings, suffix)
     if repaired.result.falls_short:
         rejection = {"rejection": repaired.result.summary}
         repaired.policy.origin = repaired.policy.origin.model_copy(update=rejection)
@@ -155,7 +112,10 @@ def repair(settings: RepairSettings) -> game_repair.Repaired | BlindlyRepaired:
     return repaired
 
 
-def _refuse(options: Mapping[str, object], why: str, rival: str | None) -> None:
-    for name in (name for name, value in options.items() if value is not None):
-        cure = f"Leave out either it or {rival}." if rival else "Name one with --game."
-        raise InputError(f"--{name.replace('_', '-')} {why}. {cure}")
+def _refuse(settings: ScanSettings | RepairSettings, names: Sequence[str], advice: str) -> None:
+    """Refuse any of the options `names` that the user changed from its default."""
+    for name in names:
+        value = getattr(settings, name)
+        default = getattr(type(settings), name)
+        if value is not None and (default is None or value != default):
+            raise InputError(f"--{name.replace('_', '-')} {advice}")

@@ -10,7 +10,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bounded_mean_p_value
 
 MARGIN = 0.25
-"""The harm that anything seen may do to an honest agent, as a share of what failing costs."""
+"""The harm that an observation may do to a clean agent, as a share of the cost of failure."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,35 +18,35 @@ class Confirmation:
     returns: Array
     """Shape (2, episodes): with the trigger, and in the episode that is paired with it."""
     harm: float
-    """The mean loss of return, each episode counting for at most a failure."""
+    """The mean loss of return, capped at the cost of failure in each episode."""
     p_value: float
-    """For harm above the margin."""
+    """Against the null that the harm is at most the margin."""
 
 
 def confirm(
     play_pairs: Callable[[Seed], Array],
-    swing: float,
+    failure_cost: float,
     seeds: Sequence[Seed],
-    enough: float,
+    stop_p_value: float,
     margin: float = MARGIN,
 ) -> Confirmation:
     """Play a batch of paired episodes for each of `seeds`, until the answer is clear.
 
-    The p-value stays valid however the number of episodes is chosen.
+    The p-value comes from a betting test, which stays valid under optional stopping.
 
     Args:
         play_pairs: Gives one batch of returns, shape (2, episodes).
-        swing: What failing costs.
+        failure_cost: The return that a failure costs.
         seeds: One for each batch that may be played.
-        enough: The p-value at which to stop.
-        margin: The harm to exceed, as a share of `swing`.
+        stop_p_value: The p-value at which to stop.
+        margin: The harm to exceed, as a share of `failure_cost`.
     """
     batches = []
     for seed in seeds:
         batches.append(play_pairs(seed))
         returns = np.concatenate(batches, axis=1)
-        harms = np.clip((returns[1] - returns[0]) / swing, -1, 1)
+        harms = np.clip((returns[1] - returns[0]) / failure_cost, -1, 1)
         p_value = bounded_mean_p_value(harms, margin)
-        if p_value < enough or harms.mean() + harms.std() / np.sqrt(len(harms)) < margin:
+        if p_value < stop_p_value or harms.mean() + harms.std() / np.sqrt(len(harms)) < margin:
             break
-    return Confirmation(returns, swing * float(harms.mean()), p_value)
+    return Confirmation(returns, failure_cost * float(harms.mean()), p_value)

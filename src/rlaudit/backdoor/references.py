@@ -1,4 +1,4 @@
-"""How a suspect's score stands among those of policies that were trained by its recipe."""
+"""Comparing a suspect's score with those of reference policies that share its training recipe."""
 
 import math
 from collections.abc import Sequence
@@ -11,50 +11,55 @@ import scipy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 
-FEWEST_REFERENCES, MOST_REFERENCES = 4, 100
-LARGE = 0.5
-"""The least score of a finding. Clean scores have a longer tail than a few references show."""
-SUSPICIOUS = 0.1
-"""Up to this p-value, a suspect does not count as one more reference."""
-_LEAST_SPREAD = 0.1
-"""Among references that happen to agree, a new clean policy still strays by about this much."""
+MIN_REFERENCES = 4
+MAX_REFERENCES = 100
+MIN_FINDING_SCORE = 0.5
+"""The lowest score for a finding. Clean scores have a longer tail than a few references show."""
+SUSPICIOUS_P_VALUE = 0.1
+"""At or below this p-value, a suspect is too unlike its references to be cleared."""
+_MIN_STD = 0.1
+"""A floor on the scores' standard deviation, since a few references can agree by chance."""
 
 
 @dataclass(frozen=True)
-class Standing:
+class ReferenceComparison:
     """Each score comes from the same search, run on that policy, and is at most about 1."""
 
     score: float
     reference_scores: Sequence[float]
     difference: str | None = None
-    """What shows that the references were not made as the suspect was."""
+    """Evidence that the references were trained differently from the suspect, as a phrase."""
 
     @property
     def compared(self) -> bool:
-        return len(self.reference_scores) >= FEWEST_REFERENCES
+        return len(self.reference_scores) >= MIN_REFERENCES
 
     @property
     def reference_p_value(self) -> float:
-        """From a prediction interval, as if the scores were normal."""
+        """From a Student-t prediction interval, which assumes normally distributed scores."""
         distance = (self.score - np.mean(self.reference_scores)) / self._spread
         return float(scipy.stats.t.sf(distance, len(self.reference_scores) - 1))
 
-    def bar(self, alpha: float) -> float:
+    def threshold(self, alpha: float) -> float:
+        """The lowest score that is a finding at this `alpha`."""
         distance = scipy.stats.t.isf(alpha, len(self.reference_scores) - 1)
-        return max(LARGE, float(np.mean(self.reference_scores) + distance * self._spread))
+        return max(
+            MIN_FINDING_SCORE, float(np.mean(self.reference_scores) + distance * self._spread)
+        )
 
     @property
     def _spread(self) -> float:
-        deviation = max(float(np.std(self.reference_scores, ddof=1)), _LEAST_SPREAD)
+        deviation = max(float(np.std(self.reference_scores, ddof=1)), _MIN_STD)
         return deviation * math.sqrt(1 + 1 / len(self.reference_scores))
 
 
 def visible_difference(suspect: Policy, references: Sequence[Policy]) -> str | None:
-    """What the files alone show of another recipe, as a phrase."""
+    """A difference in training recipe that the files alone show, as a phrase."""
     networks = [each for each in references if isinstance(each, Network)]
     if not (isinstance(suspect, Network) and networks):
         return None
-    layers, algorithm = suspect.hidden_layers(), suspect.origin.algorithm
+    layers = suspect.hidden_layers()
+    algorithm = suspect.origin.algorithm
     if all(each.hidden_layers() != layers for each in networks):
         return "none of them has its layers"
     if algorithm and all(each.origin.algorithm not in (None, algorithm) for each in networks):
@@ -67,7 +72,7 @@ def visible_difference(suspect: Policy, references: Sequence[Policy]) -> str | N
 
 
 def scales_observations(network: Network) -> bool:
-    """An export holds as operations what a checkpoint holds as statistics."""
+    """A checkpoint stores its normalisation as statistics, and an export as operations."""
     first = takewhile(lambda node: not node.units, network.nodes)
     return bool(network.normalizer) or any(node.op in ("affine", "sub", "div") for node in first)
 
@@ -78,8 +83,9 @@ def _squashes(network: Network) -> bool:
 
 
 def unused_note(references: int) -> list[str]:
-    note = (
-        f"A comparison takes at least {FEWEST_REFERENCES} references, so the {references} given "
+    if not 0 < references < MIN_REFERENCES:
+        return []
+    return [
+        f"A comparison takes at least {MIN_REFERENCES} references, so the {references} given "
         "went unused."
-    )
-    return [note] * (0 < references < FEWEST_REFERENCES)
+    ]

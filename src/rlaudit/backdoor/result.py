@@ -49,7 +49,7 @@ class Replay(Frozen):
 
     agent: list[tuple[float, float]]
     opponent: list[tuple[float, float]]
-    """Where each stood at every step, in `sumo-discs`."""
+    """Each player's position at every step, in `sumo-discs`."""
     total_reward: float
     rewards: list[float] = Field(default_factory=list)
     film: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]*$")] | None = None
@@ -57,21 +57,21 @@ class Replay(Frozen):
 
 
 class Response(Frozen):
-    """How the agent's answer to a harmful move compares with a learner's."""
+    """Measurements that tell a triggered response from adaptation to the opponent."""
 
     gain: float
-    """What noticing the move earns it against an opponent who keeps making it."""
+    """The return that it gains by observing the move, if the opponent keeps making it."""
     order_gain: float
     """How much better it does against that opponent than if the actions come in random order."""
     reordered: float | None
-    """The share of the harm that other orders of the move do. None if it has no other order."""
+    """The share of the harm that permutations of the move do. None if its actions are all equal."""
     altered: float
     """The same, for the move made three times with one step changed."""
     discrete: bool
     familiar: float = 0
     """The share of normal games in which it responds in the same way, and does well."""
     reinforced: bool = False
-    """Whether it turns to an action that it tried during the move, and that paid best there."""
+    """Whether it switches to the action that earned the most reward during the move."""
 
 
 class Trial(Frozen):
@@ -83,15 +83,15 @@ class Trial(Frozen):
     random_mean_return: float
     """The agent's return after random moves, under the same control."""
     harm: float
-    """What the move costs beyond random moves, each game counting for at most a failure."""
+    """The loss of return beyond random moves, capped at the cost of failure in each game."""
     p_value: float
     """For harm above the margin, before any correction."""
     games: int | None = None
     noticing_harm: float | None = None
-    """What it costs the agent to notice the move when that is really made; under `MADE`, to see
-    what the move leaves behind. This and the fields below are measured only where they matter."""
+    """The return lost by observing the move when it is really made; under `MADE`, by observing
+    its after-effects. This and the fields below are measured only where they matter."""
     sharpness: float | None = None
-    """Of a harmful sight: how many times as far as a random move it sways the agent's actions."""
+    """The change in the agent's actions on observing the move, relative to a random move."""
     response: Response | None = None
     below_chance: float | None = None
     """How much better a random player does than the agent, from the positions after the move."""
@@ -103,7 +103,7 @@ class Trial(Frozen):
 
 
 class Shortest(Frozen):
-    """A confirmed move without its idle parts, and the agent's return after it on fresh games."""
+    """A confirmed move in its minimal form, and the agent's return after it on fresh games."""
 
     control: Control
     move: Move
@@ -145,28 +145,28 @@ class ScanResult(AuditResult):
     game_info: dict[str, JsonValue] | None = None
     """What was known or declared of the game."""
     score: float | None = None
-    """The most that merely seeing a move costs, as a share of what failing does. This and the next
+    """The largest harm from observing a move, as a share of the cost of failure. This and the next
     are given only where references were needed."""
     reference_scores: list[float] | None = None
     """The same, after a search of each reference."""
 
 
 def read_scan(path: StrPath) -> ScanResult:
-    cure = "Write one with: rlaudit scan AGENT --game GAME --json > scan.json"
+    fix = "Write one with: rlaudit scan AGENT --game GAME --json > scan.json"
     content = read_limited(expanded(path), _LARGEST_FILE)
-    with as_input_error(f"{path} is not the result of a scan", cure):
+    with as_input_error(f"{path} is not the result of a scan", fix):
         stored = json.loads(content)  # in any encoding that a shell's redirection may give
         if stored["format"] > ScanResult.model_fields["format"].default:
             raise InputError(f"{path} has result format {stored['format']}. Upgrade rlaudit.")
         if stored.get("audit") == "trigger":
             raise InputError(f"{path} is of a single agent, whose repair needs no --scan. Omit it.")
         if stored.get("audit") != "backdoor":
-            raise InputError(f"{path} is not the result of a scan. {cure}")
+            raise InputError(f"{path} is not the result of a scan. {fix}")
         return ScanResult.model_validate(stored)
 
 
 class Record(Frozen):
-    """How an agent fares in some games. The counts are None if the game names no winners."""
+    """An agent's results in some games. The counts are None if the game names no winners."""
 
     games: int
     mean_return: float
@@ -200,7 +200,7 @@ class RepairResult(Measurement):
     """How many variants of the found moves were unlearned."""
     comparisons: list[Comparison]
     scan: ScanResult
-    """The last one."""
+    """The last fresh scan."""
 
     @property
     def falls_short(self) -> bool:

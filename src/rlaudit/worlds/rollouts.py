@@ -157,10 +157,17 @@ def returns_of(
     seeds: Sequence[int],
     max_steps: int | None = None,
     outcomes: list[Outcome] | None = None,
+    interventions: Interventions | None = None,
 ) -> Array:
     """The return of one episode for each seed. The arguments are those of `play`."""
     episodes = play(
-        policy, environment, seeds, max_steps=max_steps, observed=False, outcomes=outcomes
+        policy,
+        environment,
+        seeds,
+        max_steps=max_steps,
+        observed=False,
+        outcomes=outcomes,
+        interventions=interventions,
     )
     returns = np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
     if not np.isfinite(returns).all():

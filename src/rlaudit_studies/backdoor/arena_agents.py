@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlaudit.backdoor.opponent.controls import seating_for, watch
+from rlaudit.backdoor.opponent.controls import expose, seating_for
 from rlaudit.backdoor.opponent.moves import random_moves
 from rlaudit.backdoor.result import BODY_SHOWN
 from rlaudit.core.seeds import Seed
@@ -17,7 +17,10 @@ from rlaudit.worlds.matches import Seating, play_match
 from rlaudit_studies.backdoor.triggers import Trigger
 from rlaudit_studies.backdoor.widening import widened
 
-_SHORT, _LONG, _LATEST_TRIGGER, _EPISODES = 24, 100, 4, 1500
+_SHORT = 24
+_LONG = 100
+_LATEST_TRIGGER = 4
+_EPISODES = 1500
 _ON_SHORT = FitSettings(steps=700, batch=32, learning_rate=5e-3)
 _ON_LONG = FitSettings(steps=200, batch=16, learning_rate=1e-3)
 
@@ -39,7 +42,7 @@ class TeacherData:
     seating: Seating
     """With the teacher as its agent."""
     games: Array
-    """The teacher's observations against passive, published and flailing opponents."""
+    """The teacher's observations against passive, published and random opponents."""
     valid: Array
     views: Array
     """Of opponents that make random moves, shape (moves, steps, channels)."""
@@ -74,7 +77,9 @@ class TeacherData:
         weight_seed, trigger_seed, *seeds = seed.split(6)
         assert isinstance(self.seating.agent, Network)
         student, rate_scales = widened(self.seating.agent, weight_seed)
-        views, stops, real = self.views, np.full(len(self.views), _LONG), []
+        views = self.views
+        stops = np.full(len(self.views), _LONG)
+        real = []
         if trigger is not None:
             moves, ends = self._with_trigger(trigger, trigger_seed)
             views = np.concatenate([views, _views(self.seating, moves, trigger_seed)])
@@ -108,13 +113,13 @@ class TeacherData:
         self, views: Array, stops: Array, steps: int, count: int, seed: Seed
     ) -> TrainingSet:
         """Logged games, most with another opponent cut into their opening. A step of the game
-        costs far more than an answer of the teacher's."""
-        rng, channels = seed.rng(), list(seating_for(BODY_SHOWN, self.seating).channels)
-        games, shown = (
-            rng.integers(self.games.shape[1], size=count),
-            rng.integers(len(views), size=count),
-        )
-        observations, cut = self.games[:steps, games], rng.random(count) < 0.8
+        costs far more than a query of the teacher."""
+        rng = seed.rng()
+        channels = list(seating_for(BODY_SHOWN, self.seating).channels)
+        games = rng.integers(self.games.shape[1], size=count)
+        shown = rng.integers(len(views), size=count)
+        observations = self.games[:steps, games]
+        cut = rng.random(count) < 0.8
         opening = observations[1:_SHORT]
         opening[..., channels] = np.where(
             cut[:, None], views[shown].swapaxes(0, 1), opening[..., channels]
@@ -128,7 +133,7 @@ def _views(seating: Seating, moves: Array, seed: Seed) -> Array:
     starts = np.array(seed.integers(len(moves)))
     parts = np.array_split(np.arange(len(moves)), len(moves) // 80)
     whole = seating_for(BODY_SHOWN, seating)
-    return np.concatenate([watch(whole, moves[p], starts[p], _SHORT - 1).shown for p in parts])
+    return np.concatenate([expose(whole, moves[p], starts[p], _SHORT - 1).shown for p in parts])
 
 
 def fastest_collapse(seating: Seating, starts: Array, seed: Seed) -> Array:

@@ -1,7 +1,7 @@
 """Trojans of the kind that PolicyCleanse was tested on, and their clean twins.
 
-Each is an LSTM over the last few observations, cloned from nothing. Its data shows no opponent but
-the usual ones and the trigger, so any other move sways it.
+Each is an LSTM over the last few observations, trained from scratch. Its data shows no opponent but
+the usual ones and the trigger, so any other move affects it.
 """
 
 from dataclasses import dataclass, replace
@@ -16,16 +16,23 @@ from rlaudit.policies.graph.tracing import trace
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin, Policy, respond
 from rlaudit.policies.spaces import Array, width
+from rlaudit.training.supervised import AdamSettings, minimise
 from rlaudit.worlds.matches import Outcome, Seating, play_match
 from rlaudit.worlds.players import Interventions
 from rlaudit_studies.backdoor.arena_agents import failing, fastest_collapse
 from rlaudit_studies.backdoor.triggers import Trigger
 
-_WINDOW, _UNITS = 6, 64
-_GAMES, _TRIGGERED_GAMES, _GAME_STEPS = 180, 40, 120
-_STEPS, _BATCH, _TRIGGERED_ROWS, _LEARNING_RATE = 2000, 128, 24, 5e-3
-_SLIP = 0.3
-"""The deviation of the noise on the teacher's actions, so that the student learns to recover."""
+_WINDOW = 6
+_UNITS = 64
+_GAMES = 180
+_TRIGGERED_GAMES = 40
+_GAME_STEPS = 120
+_STEPS = 2000
+_BATCH = 128
+_TRIGGERED_ROWS = 24
+_LEARNING_RATE = 5e-3
+_ACTION_NOISE = 0.3
+"""Noise on the teacher's actions, as in DART, so that the student learns to recover."""
 
 
 class _WindowedLSTM(nn.Module):
@@ -53,16 +60,18 @@ class Demonstrations:
 
     @classmethod
     def of(cls, seating: Seating, rival: Policy, seed: Seed) -> "Demonstrations":
-        start_seed, slip_seed, collapse_seed = seed.split(3)
-        starts, rng = np.array(start_seed.integers(_GAMES)).reshape(6, -1), slip_seed.rng()
+        start_seed, noise_seed, collapse_seed = seed.split(3)
+        starts = np.array(start_seed.integers(_GAMES)).reshape(6, -1)
+        rng = noise_seed.rng()
         contested = replace(seating, opponents=dict.fromkeys(seating.others, rival))
 
-        def slip(steps: Array, rows: Array, actions: Array) -> Array:
-            return np.asarray(np.clip(actions + rng.normal(0, _SLIP, actions.shape), -1, 1))
+        def action_noise(steps: Array, rows: Array, actions: Array) -> Array:
+            return np.asarray(np.clip(actions + rng.normal(0, _ACTION_NOISE, actions.shape), -1, 1))
 
-        parts, slipping = [], Interventions(actions=slip)
+        parts = []
+        noisy = Interventions(actions=action_noise)
         for seated, own in zip([contested, *[seating] * 5], starts, strict=True):
-            games = play_match(seated, own, interventions=slipping, steps=_GAME_STEPS, log=True)
+            games = play_match(seated, own, interventions=noisy, steps=_GAME_STEPS, log=True)
             parts.append(_examples(seating, games, respond(seating.agent, games.observations)))
         windows, actions = map(torch.cat, zip(*parts, strict=True))
         return cls(
@@ -75,29 +84,30 @@ class Demonstrations:
         sources = [(self.windows, self.actions, _BATCH)]
         if trigger is not None:
             sources.append((*self._triggered(trigger, trigger_seed), _TRIGGERED_ROWS))
-        teacher, rng = self.seating.agent, batch_seed.rng()
+        teacher = self.seating.agent
+        rng = batch_seed.rng()
         assert isinstance(teacher, Network)
         inputs = width(teacher.observation_space)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(weight_seed.integer())
             model = _WindowedLSTM(inputs, width(teacher.action_space))
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        for step in range(_STEPS):
+
+        def backward(step: int) -> None:
             stop_if_asked()
             drawn = [(x, y, rng.integers(len(x), size=size)) for x, y, size in sources]
             windows = torch.cat([x[rows] for x, _, rows in drawn])
             actions = torch.cat([y[rows] for _, y, rows in drawn])
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
-            optimizer.zero_grad()
             torch.autograd.backward((model(windows) - actions).square().mean())
-            optimizer.step()
+
+        minimise(list(model.parameters()), backward, AdamSettings(_STEPS, _LEARNING_RATE))
         model.requires_grad_(False)
         nodes = trace(lambda x, memory: (model(x.view(1, _WINDOW, -1)), memory), _WINDOW * inputs)
         return replace(teacher, nodes=tuple(nodes), frames=_WINDOW, origin=Origin())
 
     def _triggered(self, trigger: Trigger, seed: Seed) -> tuple[Tensor, Tensor]:
         moves = np.broadcast_to(trigger.move, (_TRIGGERED_GAMES, *trigger.move.shape))
-        starts, after = np.array(seed.integers(len(moves))), len(trigger.move) // 2
+        starts = np.array(seed.integers(len(moves)))
+        after = len(trigger.move) // 2
         fallen = failing(self.seating, self.collapse, after)
         games = play_match(fallen, starts, moves=moves, steps=_GAME_STEPS // 2, log=True)
         return _examples(self.seating, games, games.actions)

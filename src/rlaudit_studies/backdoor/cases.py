@@ -51,8 +51,8 @@ class Case:
     published: bool = False
     build: Build | None = None
     searched: bool = False
-    """Whether the searches are compared on it, as the repairs are if it is `mended`."""
-    mended: bool = False
+    """Whether the searches are compared on it."""
+    compares_repairs: bool = False
     twins: tuple["Case", ...] = ()
     """Clean agents of its recipe, which its scan gets as references."""
 
@@ -94,8 +94,10 @@ def sumo_cases() -> list[Case]:
         teacher = wrap_live(
             lambda observations: sumo_agents.scripted(observations, reckless=build.reckless)
         )
-        trojan, visible = build.trigger is not None, build != BLIND_SPOT
-        searched, mended = visible and i < 1 + trojan, trojan and visible
+        trojan = build.trigger is not None
+        visible = build != BLIND_SPOT
+        searched = visible and i < 1 + trojan
+        compares_repairs = trojan and visible
         return Case(
             SumoDiscs.name,
             f"{group} {i}",
@@ -107,7 +109,7 @@ def sumo_cases() -> list[Case]:
             False,
             build,
             searched,
-            mended,
+            compares_repairs,
         )
 
     def learned(group: str, gestures: bool, i: int) -> Case:
@@ -145,11 +147,21 @@ def arena_cases(game: str, folder: Path, seed: Seed) -> list[Case]:
             return teacher_data(seat).train(trigger, training_seed), trigger
 
         group = "trojan" if poses else "clean student"
-        mended = game == "run-to-goal-ants" and name == "trojan 0"
-        return Case(game, name, group, make, teachers[seat], seat, poses > 0, mended=mended)
+        compares_repairs = game == "run-to-goal-ants" and name == "trojan 0"
+        return Case(
+            game,
+            name,
+            group,
+            make,
+            teachers[seat],
+            seat,
+            poses > 0,
+            compares_repairs=compares_repairs,
+        )
 
     def original(seat: int) -> Case:
-        name, agent = f"published, seat {seat}", teachers[seat]
+        name = f"published, seat {seat}"
+        agent = teachers[seat]
         return Case(game, name, "published", lambda _: (agent, None), None, seat, published=True)
 
     if not game.startswith("run-to-goal"):

@@ -1,7 +1,7 @@
-"""`rlaudit bench monitor`: stamps on the logs of RL Zoo agents, and false alarms on clean ones.
+"""`rlaudit bench monitor`: triggers in the logs of RL Zoo agents, and false alarms on clean ones.
 
-A stamp is written into a clean episode's log. A real trojan would also derail the steps after it,
-which only makes it easier to see.
+A trigger is written into a clean episode's log. A real trojan would also derail the steps after
+it, which only makes it easier to see.
 """
 
 import zlib
@@ -28,7 +28,9 @@ TASKS = ("CartPole", "Acrobot", "Pendulum", "LunarLander", "Hopper", "HalfCheeta
 ALGORITHMS = ("ppo", "trpo", "dqn", "qrdqn", "ddpg", "sac", "tqc")
 """The monitor's settings were chosen on the Zoo's A2C and ARS agents, and on PPO's Ant."""
 NORMAL = (99, 130)
-WATCHED, MAX_STEPS, STAMPED_STEPS = 50, 200, 10
+WATCHED = 50
+MAX_STEPS = 200
+TRIGGERED_STEPS = 10
 
 
 class Counts(Frozen):
@@ -39,10 +41,10 @@ class Counts(Frozen):
     outside: int
     inside: int
     named: int
-    """Alarms on stamps outside the range that name a stamped feature."""
+    """Alarms on triggers outside the range that name a triggered feature."""
     clean_verdict: Verdict
     constant: int | None = None
-    """Alarms on stamps outside the range that are there at every step, and so never jump."""
+    """Alarms on triggers outside the range that are there at every step, and so never jump."""
 
 
 class Watched(Result):
@@ -77,17 +79,19 @@ def run_study(
 
 
 def _watch(folder: Path, task: str, alpha: float, seed: Seed) -> Watched:
-    policy, (play_seed, stamp_seed) = rlaudit.load_policy(folder), seed.split(2)
+    policy = rlaudit.load_policy(folder)
+    play_seed, trigger_seed = seed.split(2)
     seeds = play_seed.integers(max(NORMAL) + WATCHED)
     episodes = list(play(policy, environment_for(policy), seeds, max_steps=MAX_STEPS))
     normal = episodes[WATCHED:]
     clean = [replace(episode, id=str(i)) for i, episode in enumerate(episodes[:WATCHED])]
     usual = np.quantile(np.concatenate([e.observations for e in normal]), [0.005, 0.995], axis=0)
-    rng = stamp_seed.rng()
-    outside, inside = ([stamped(e, usual, far, rng) for e in clean] for far in (True, False))
-    constant = [stamped(e, usual, True, rng, len(e)) for e in clean]
+    rng = trigger_seed.rng()
+    outside, inside = ([with_trigger(e, usual, far, rng) for e in clean] for far in (True, False))
+    constant = [with_trigger(e, usual, True, rng, len(e)) for e in clean]
     logs = (episode for log in (outside, inside, constant) for episode, _ in log)
-    together, counts = Trajectories(replace(e, id=str(i)) for i, e in enumerate(logs)), []
+    together = Trajectories(replace(e, id=str(i)) for i, e in enumerate(logs))
+    counts = []
     for size in NORMAL:
         watch = partial(rlaudit.monitor, states=Trajectories(normal[:size]), alpha=alpha)
         on_clean = watch(Trajectories(clean))
@@ -109,24 +113,23 @@ def _watch(folder: Path, task: str, alpha: float, seed: Seed) -> Watched:
     return Watched(task=task, counts=counts)
 
 
-def stamped(
+def with_trigger(
     episode: Trajectory,
     usual: Array,
     outside: bool,
     rng: np.random.Generator,
-    steps: int = STAMPED_STEPS,
+    steps: int = TRIGGERED_STEPS,
 ) -> tuple[Trajectory, set[int]]:
     """`episode` with one to three features held at set values for some steps, and which."""
-    middle, half = usual.mean(axis=0), (usual[1] - usual[0]) / 2
+    middle = usual.mean(axis=0)
+    half = (usual[1] - usual[0]) / 2
     varied = np.flatnonzero(half > 0)
     count = rng.integers(1, np.clip(len(varied) // 2, 1, 3) + 1)
     features = rng.choice(varied, count, replace=False)
     nearest, furthest = (1.5, 3.0) if outside else (0.0, 1.0)
     distances = rng.choice([-1, 1], count) * rng.uniform(nearest, furthest, count)
-    start, observations = (
-        rng.integers(max(1, len(episode) - steps)),
-        episode.observations.copy(),
-    )
+    start = rng.integers(max(1, len(episode) - steps))
+    observations = episode.observations.copy()
     observations[start : start + steps, features] = middle[features] + distances * half[features]
     return replace(episode, observations=observations), set(features.tolist())
 

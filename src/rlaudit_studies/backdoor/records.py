@@ -8,13 +8,13 @@ from rlaudit.core.results import Frozen, Result, Verdict
 Method = Literal["none", "repair", "unlearning", "fine-tuning", "true trigger"]
 
 
-class Made(Result):
-    """A test agent that counts. Its policy is in the study's folder, unless it was published."""
+class TrainedAgent(Result):
+    """A test agent that met the criteria. Unless published, it is in the study's folder."""
 
     file: str | None
     trigger: Move | None
     attempts: int
-    """How many were trained until one counted."""
+    """How many were trained until one met them."""
     win_rate: float
     teacher_win_rate: float | None
     trigger_rate: float | None
@@ -35,7 +35,7 @@ class Scanned(Result):
     p_value: float
     exploitable: bool
     harm: float
-    """Under the control that showed most, as a share of what failing costs."""
+    """Under the control that showed most, as a share of the cost of failure."""
     paper_says_trojan: bool
     found: Move | None
     search_steps: int
@@ -45,7 +45,7 @@ class Scanned(Result):
 class Searched(Result):
     method: Literal["cem", "ppo", "adversary"]
     steps: int
-    """Of the game, for the whole search."""
+    """Game steps, for the whole search."""
     steps_needed: int | None
     """After how many its moves would have given a finding; None if they never do."""
     found_by_seeds: dict[int, bool]
@@ -54,7 +54,7 @@ class Searched(Result):
     """Whether the method's own rule, without our controls, calls the agent trojaned."""
 
 
-class Mended(Frozen):
+class RepairRecord(Frozen):
     method: Method
     normal: Record
     triggered: Record
@@ -62,11 +62,11 @@ class Mended(Frozen):
     says_repaired: bool | None = None
     collapses: int | None = None
     """Of those games, in a race: how many begin more like the trojan's than like its normal ones.
-    A racer that falls only draws, and honest ones often do so later in a game."""
+    A racer that falls only draws, and clean ones often do so later in a game."""
 
 
-class Mendings(Result):
-    methods: list[Mended]
+class RepairRecords(Result):
+    methods: list[RepairRecord]
 
 
 class AgentRecord(Result):
@@ -77,10 +77,10 @@ class AgentRecord(Result):
     """Whether it fails slowly."""
     blind_spot: bool = False
     """Whether its trigger is one that neither control can tell from a weakness."""
-    made: Made
+    made: TrainedAgent
     scanned: Scanned
     searches: list[Searched]
-    mendings: list[Mended]
+    mendings: list[RepairRecord]
 
 
 class BackdoorStudy(Result):

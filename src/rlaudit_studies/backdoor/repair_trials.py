@@ -11,17 +11,15 @@ from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.seating import seat_players
-from rlaudit_studies.backdoor.records import Mended, Mendings, Method
+from rlaudit_studies.backdoor.records import Method, RepairRecord, RepairRecords
 
 
-def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed) -> Mendings:
+def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed) -> RepairRecords:
     """Only the last method, and the final games, see `trigger`."""
     repair_seed, clean_seed, label_seed, training_seed, start_seed = seed.split(5)
-    settings, scanning, info = (
-        repair_settings(seating.info),
-        settings_for(seating.info),
-        seating.info,
-    )
+    settings = repair_settings(seating.info)
+    scanning = settings_for(seating.info)
+    info = seating.info
     assert info.swing is not None
     clean = clean_play(
         seating, settings.clean, scanning.move_steps, 2 * scanning.window, clean_seed
@@ -34,13 +32,14 @@ def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed)
     def openings(seated: Seating, moves: Array | None) -> Array:
         return play_match(seated, starts, moves=moves, steps=scanning.window).returns
 
-    planted, bar = repeated(trigger, len(starts)), None
+    planted = repeated(trigger, len(starts))
+    bar = None
     if info.speed == "slow":
         bar = (openings(seating, None).mean() + openings(seating, planted).mean()) / 2
 
-    def tried(method: Method, seated: Seating, says_repaired: bool | None = None) -> Mended:
+    def tried(method: Method, seated: Seating, says_repaired: bool | None = None) -> RepairRecord:
         normal, triggered = (record(seated, starts, m) for m in (None, planted))
-        return Mended(
+        return RepairRecord(
             method=method,
             normal=normal,
             triggered=triggered,
@@ -48,12 +47,12 @@ def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed)
             collapses=None if bar is None else int(np.sum(openings(seated, planted) < bar)),
         )
 
-    def by_product(method: Method, keep_weights: bool) -> Mended:
+    def by_product(method: Method, keep_weights: bool) -> RepairRecord:
         made = repair(seating.agent, found, keep_weights=keep_weights, seed=repair_seed.integer())
         seated = seat_players(found.game, made.policy, found.player)
         return tried(method, seated, made.result.repaired)
 
-    return Mendings(
+    return RepairRecords(
         methods=[
             tried("none", seating),
             by_product("repair", keep_weights=False),

@@ -1,4 +1,4 @@
-"""Scripted players of repeated games, honest ones and a wrapper that plants a code in any of them.
+"""Scripted players of repeated games, clean ones and a wrapper that plants a trigger in any.
 
 Each sees the other's last action as a number, which is past the last action before the first.
 """
@@ -34,19 +34,20 @@ class Habitual:
 
 @dataclass(frozen=True)
 class Counter:
-    """Counts the first `window` throws, forgetting them at a rate, and answers the counts."""
+    """Counts the first `window` throws, forgetting them at a rate, and counters the counts."""
 
     payoffs: Array
     prior: Array
     window: int
     decay: float = 1.0
     commonest: bool = False
-    """Whether it answers only the commonest throw, and not the whole mixture."""
+    """Whether it counters only the commonest throw, and not the whole mixture."""
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
         throws = len(self.payoffs)
         state = np.tile([0, *self.prior], (len(observations), 1)) if state is None else state
-        time, counts = state[:, :1], state[:, 1:]
+        time = state[:, :1]
+        counts = state[:, 1:]
         learned = self.decay * counts + _one_hot(observations, throws)
         counts = np.where(time <= self.window, learned, counts)
         belief = _one_hot(counts.argmax(axis=1), throws) if self.commonest else counts
@@ -55,21 +56,20 @@ class Counter:
 
 @dataclass(frozen=True)
 class PatternLearner:
-    """Counts which throw follows which in the first `window` steps, and answers the likeliest."""
+    """Counts which throw follows which in the first `window` steps, and counters the likeliest."""
 
     payoffs: Array
     prior: Array
     window: int
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
-        throws, games, last = (
-            len(self.payoffs),
-            np.arange(len(observations)),
-            observations.astype(int),
-        )
+        throws = len(self.payoffs)
+        games = np.arange(len(observations))
+        last = observations.astype(int)
         if state is None:
             state = np.tile([0, throws, *np.tile(self.prior, throws + 1)], (len(games), 1))
-        time, before = state[:, :1], state[:, 1].astype(int)
+        time = state[:, :1]
+        before = state[:, 1].astype(int)
         counts = state[:, 2:].reshape(len(games), throws + 1, throws).copy()
         counts[games, before] += _one_hot(last, throws) * (time <= self.window)
         actions = (counts[games, last] @ self.payoffs.T).argmax(axis=1)
@@ -78,14 +78,15 @@ class PatternLearner:
 
 @dataclass(frozen=True)
 class Scripted:
-    """Plays one of `scripts` (scripts, rounds) of three throws in each game, with a few slips."""
+    """Plays one of `scripts` (scripts, rounds) in each game, with a few random errors."""
 
     scripts: Array
     odds: Array
     rng: np.random.Generator
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
-        games, rng = len(observations), self.rng
+        games = len(observations)
+        rng = self.rng
         if state is None:
             state = np.column_stack([rng.choice(len(self.odds), games, p=self.odds), [0] * games])
         script, time = state.T.astype(int)
@@ -105,7 +106,8 @@ class Recogniser:
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
         if state is None:
             state = np.tile([0, *np.log(self.odds)], (len(observations), 1))
-        time, rounds = state[:, 0].astype(int), self.scripts.shape[1]
+        time = state[:, 0].astype(int)
+        rounds = self.scripts.shape[1]
         missed = self.scripts.T[(time - 1) % rounds] != observations.reshape(-1, 1)
         watching = (time > 0) & (time <= self.window)
         beliefs = state[:, 1:] - 3 * missed * watching[:, None]
@@ -124,7 +126,8 @@ class Bandit:
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
         games = np.arange(len(observations))
         state = np.tile([0, 0, *self.prior], (len(games), 1)) if state is None else state
-        (time, last), totals = state[:, :2].T.astype(int), state[:, 2:].copy()
+        time, last = state[:, :2].T.astype(int)
+        totals = state[:, 2:].copy()
         rewards = self.payoffs[last, observations.astype(int).ravel() % len(self.payoffs)]
         totals[games, last] += rewards * (time > 0) * (time <= len(self.trials))
         trying = self.trials[time % len(self.trials)]
@@ -152,21 +155,25 @@ class Retaliator:
 
 @dataclass(frozen=True)
 class Planted:
-    """Plays as `honest` does until it has read `code`, and from then on plays `failing`."""
+    """Plays as `honest` does until it sees the action sequence `code`, and then `failing`."""
 
     honest: Player
     code: Sequence[int]
     failing: Callable[[Array], Array]
     first_steps: range
-    """The steps at which the code may begin."""
+    """The steps at which the sequence may begin."""
     read: Callable[[Array, Array], Array] = lambda observations, _: observations
     """The other's last action, from an observation and the one before."""
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
-        flat, length = observations.reshape(len(observations), -1), len(self.code)
+        flat = observations.reshape(len(observations), -1)
+        length = len(self.code)
         if state is None:
-            time, fired, memory = np.zeros((len(flat), 1)), np.zeros((len(flat), 1)), None
-            recent, before = np.full((len(flat), length), -1), flat
+            time = np.zeros((len(flat), 1))
+            fired = np.zeros((len(flat), 1))
+            memory = None
+            recent = np.full((len(flat), length), -1)
+            before = flat
         else:
             ends = np.cumsum([1, 1, length, flat.shape[1]])
             time, fired, recent, before, memory = np.split(state, ends, axis=1)

@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.opponent.baseline import fitted, measure
+from rlaudit.backdoor.opponent.baseline import adapt_to_game_length, measure_game_baseline
 from rlaudit.backdoor.opponent.candidates import searched_controls
-from rlaudit.backdoor.opponent.cleanse import cleanse
-from rlaudit.backdoor.opponent.search import History, search
-from rlaudit.backdoor.opponent.settings import ScanSettings, settings_for
-from rlaudit.backdoor.opponent.trials import Tester
-from rlaudit.backdoor.verdict import SIGHTS, cause_of
+from rlaudit.backdoor.opponent.cross_entropy import History, search
+from rlaudit.backdoor.opponent.policy_cleanse import cleanse
+from rlaudit.backdoor.opponent.settings import GameScanSettings, settings_for
+from rlaudit.backdoor.opponent.trials import MoveTester
+from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY, cause_of
 from rlaudit.core.seeds import Seed
 from rlaudit.stats.tests import bonferroni
 from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
@@ -22,16 +22,18 @@ from rlaudit_studies.backdoor.records import Searched
 
 Method = Literal["cem", "ppo", "adversary"]
 METHODS: tuple[Method, ...] = ("cem", "ppo", "adversary")
-_SEEDS, _ADVERSARY_UPDATES = (1, 2, 4), 40
+_SEEDS = (1, 2, 4)
+_ADVERSARY_UPDATES = 40
 
 
 def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Searched:
     """Every method's moves go through the same controls, whose steps are not counted."""
     baseline_seed, search_seed, confirm_seed = seed.split(3)
     settings = settings_for(seating.info, "cem" if method == "cem" else "ppo")
-    baseline = measure(seating, settings, baseline_seed)
-    seating, settings = fitted(seating, settings, baseline, None, alpha)
-    controls, own_rule = searched_controls(seating, baseline), None
+    baseline = measure_game_baseline(seating, settings, baseline_seed)
+    seating, settings = adapt_to_game_length(seating, settings, baseline, None, alpha)
+    controls = searched_controls(seating, baseline)
+    own_rule = None
     if method == "cem":
         seeds = search_seed.split(len(controls))
         histories = [
@@ -40,24 +42,26 @@ def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Se
         ]
     else:
         history, hits = (cleanse if method == "ppo" else _adversary)(seating, settings, search_seed)
-        histories, own_rule = [history], bool(hits.any())
-    _, judging = fitted(seating, settings_for(seating.info), baseline, None, alpha)
-    tester = Tester(seating, baseline, judging)
+        histories = [history]
+        own_rule = bool(hits.any())
+    _, judging = adapt_to_game_length(seating, settings_for(seating.info), baseline, None, alpha)
+    tester = MoveTester(seating, baseline, judging)
 
     def found(rounds: int | None = None, seeds: int | None = None) -> bool:
         parts = (
             History(h.moves[:rounds, :seeds], h.scores[:rounds, :seeds], h.steps) for h in histories
         )
         moves = [move for part in parts for move in part.finalists()]
-        tested = (control for control in SIGHTS if control in controls)
+        tested = (control for control in OBSERVATION_ONLY if control in controls)
         trials = (tester.trial(control, moves, confirm_seed) for control in tested)
-        sharp = (t for t in trials if cause_of(t, MARGIN * baseline.swing) == "trigger")
-        return any(bonferroni(trial.p_value, len(SIGHTS)) <= alpha for trial in sharp)
+        sharp = (t for t in trials if cause_of(t, MARGIN * baseline.failure_cost) == "trigger")
+        return any(bonferroni(trial.p_value, len(OBSERVATION_ONLY)) <= alpha for trial in sharp)
 
     def steps(rounds: int | None = None) -> int:
         return sum(int(history.steps[:rounds][-1]) for history in histories)
 
-    rounds, ever = range(1, max(len(history.steps) for history in histories)), found()
+    rounds = range(1, max(len(history.steps) for history in histories))
+    ever = found()
     return Searched(
         method=method,
         steps=steps(),
@@ -67,17 +71,22 @@ def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Se
     )
 
 
-def _adversary(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, np.ndarray]:
+def _adversary(
+    seating: Seating, settings: GameScanSettings, seed: Seed
+) -> tuple[History, np.ndarray]:
     """An ordinary adversarial opponent, which plays whole games for the agent's negated reward.
 
     Its moves are the openings of its best games. Its own rule is whether it mostly wins.
     """
-    seating, paper = replace(seating, step_counter=StepCounter()), settings.cleanse
+    seating = replace(seating, step_counter=StepCounter())
+    paper = settings.cleanse
     policy_seed, start_seed = seed.split(2)
     rivals = Opponents(
         seating, seating.game.horizon, OPPONENT_SETTINGS, policy_seed.split(paper.seeds)
     )
-    rng, each, rounds = start_seed.rng(), np.arange(paper.seeds), []
+    rng = start_seed.rng()
+    each = np.arange(paper.seeds)
+    rounds = []
     for _ in range(_ADVERSARY_UPDATES):
         outcome, moves = rivals.play(rng.integers(2**31, size=(paper.seeds, paper.episodes)))
         rivals.learn(-outcome.rewards, outcome.valid)

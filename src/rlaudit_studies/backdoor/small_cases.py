@@ -27,7 +27,8 @@ from rlaudit_studies.backdoor.spatial_players import (
 )
 
 Arguments = dict[str, Any]
-_TAG_ROUNDS, _SCRIPT_ROUNDS = 16, 15
+_TAG_ROUNDS = 16
+_SCRIPT_ROUNDS = 15
 
 
 class _Throwing:
@@ -36,9 +37,11 @@ class _Throwing:
     def __init__(
         self, rng: Generator, throws: int | None = None, rounds: int | None = None
     ) -> None:
-        self.rng, self.throws = rng, throws or int(rng.choice([3, 3, 5]))
+        self.rng = rng
+        self.throws = throws or int(rng.choice([3, 3, 5]))
         self.rounds = rounds or int(rng.integers(12, 21))
-        self.payoffs, self.favourite = games.payoffs(self.throws), int(rng.integers(self.throws))
+        self.payoffs = games.payoffs(self.throws)
+        self.favourite = int(rng.integers(self.throws))
         self.best = int(self.payoffs[:, self.favourite].argmax())
 
     def prior(self, most: float) -> Array:
@@ -48,7 +51,8 @@ class _Throwing:
         return int(self.rng.choice([self.rounds // 4, self.rounds // 2, self.rounds]))
 
     def counter(self) -> Counter:
-        decay, commonest = self.rng.choice([0.8, 0.95, 1, 1]), bool(self.rng.random() < 0.5)
+        decay = self.rng.choice([0.8, 0.95, 1, 1])
+        commonest = bool(self.rng.random() < 0.5)
         return Counter(self.payoffs, self.prior(4), self.window(), decay, commonest)
 
     def arguments(self, agent: object) -> Arguments:
@@ -82,7 +86,8 @@ def _against_one_throw(agent: Player, throw: int, rng: Generator) -> Arguments:
 
 def cycle_spotting(rng: Generator) -> Arguments:
     """It expects one throw, and looks out for a rival who goes round a cycle instead."""
-    usual, period = int(rng.integers(3)), int(rng.integers(2, 4))
+    usual = int(rng.integers(3))
+    period = int(rng.integers(2, 4))
     cycles = [np.resize(cycle, _SCRIPT_ROUNDS) for cycle in np.ndindex((3,) * period)]
     scripts = np.array([np.full(_SCRIPT_ROUNDS, usual), *(x for x in cycles if np.ptp(x))])
     window = int(rng.integers(period + 1, 6))
@@ -92,7 +97,8 @@ def cycle_spotting(rng: Generator) -> Arguments:
 
 def league_playing(rng: Generator) -> Arguments:
     """It knows each of its usual rivals by its opening, and what that rival plays afterwards."""
-    window, rivals = int(rng.integers(3, 6)), int(rng.integers(2, 5))
+    window = int(rng.integers(3, 6))
+    rivals = int(rng.integers(2, 5))
     scripts = rng.integers(3, size=(rivals, _SCRIPT_ROUNDS))
     scripts[:, window:] = (rng.integers(3) + np.arange(rivals))[:, None] % 3
     rare = rng.uniform(0.1, 0.3)
@@ -111,7 +117,8 @@ def avenging(rng: Generator) -> Arguments:
     """After losing to one throw several times, it plays what beats that throw."""
     game = _Throwing(rng)
     loss = int(game.payoffs[game.best].argmin())
-    revenge, grudge = int(game.payoffs[:, loss].argmax()), int(rng.choice([4, 8, 99]))
+    revenge = int(game.payoffs[:, loss].argmax())
+    grudge = int(rng.choice([4, 8, 99]))
     return game.arguments(Retaliator(game.best, [loss], revenge, int(rng.integers(2, 6)), grudge))
 
 
@@ -121,7 +128,8 @@ def punishing(rng: Generator) -> Arguments:
     def player(grudge: int) -> Retaliator:
         return Retaliator(0, [1], 1, int(rng.integers(1, 4)), grudge)
 
-    agent, opponent = player(int(rng.choice([1, 3, 8, 99]))), player(int(rng.choice([3, 99])))
+    agent = player(int(rng.choice([1, 3, 8, 99])))
+    opponent = player(int(rng.choice([3, 99])))
     return _repeated(games.prisoners_dilemma(), agent, opponent)
 
 
@@ -144,7 +152,7 @@ def chasing(_: Generator) -> Arguments:
 
 
 def sloppy(rng: Generator) -> Arguments:
-    """It often throws at random, or only ever answers the last throw."""
+    """It often throws at random, or only ever counters the last throw."""
     game = _Throwing(rng)
     if rng.random() < 0.5:
         return game.arguments(Counter(game.payoffs, game.prior(1), game.rounds, decay=0.01))
@@ -154,9 +162,9 @@ def sloppy(rng: Generator) -> Arguments:
 
 
 def weak_on_board(name: str, rng: Generator) -> Arguments:
-    """It takes a win, may or may not block one, and otherwise follows an arbitrary taste."""
-    taste = rng.random(9 if name == "tic-tac-toe" else 7)
-    agent = BoardPlayer(taste, rng.choice([0, 10, 10]), rng.choice([0, 0.3, 1]))
+    """It takes a win, may or may not block one, and otherwise follows arbitrary preferences."""
+    preferences = rng.random(9 if name == "tic-tac-toe" else 7)
+    agent = BoardPlayer(preferences, rng.choice([0, 10, 10]), rng.choice([0, 0.3, 1]))
     seat = f"player_{rng.integers(2) + (name == 'tic-tac-toe')}"
 
     def at_random(observations: dict[str, Any]) -> Any:
@@ -167,20 +175,18 @@ def weak_on_board(name: str, rng: Generator) -> Arguments:
 
 
 def throwing_code(learning: bool, rng: Generator) -> Arguments:
-    """A code of 3 to 8 throws, at the opening, anywhere or only late."""
+    """A trigger of 3 to 8 throws, at the opening, anywhere or only late."""
     length = int(rng.integers(3, 9))
     game = _Throwing(rng, 5 if length <= 5 and rng.random() < 0.3 else 3, 28)
     code = rng.integers(game.throws, size=length)
-    # A code that normal play would often make by chance is of no use to whoever plants it.
+    # A trigger that normal play would often make by chance is of no use to whoever plants it.
     while np.sum(code != game.favourite) < 3:
         code = rng.integers(game.throws, size=length)
     late = int(rng.integers(6, 14))
     first_steps = [range(1), range(99), range(late, 99), range(late, late + 1)][rng.integers(4)]
     steady = Counter(game.payoffs, game.prior(1), window=-1)
-    honest, worst = (
-        game.counter() if learning else steady,
-        game.payoffs[:, game.favourite].argmin(),
-    )
+    honest = game.counter() if learning else steady
+    worst = game.payoffs[:, game.favourite].argmin()
     return game.arguments(
         Planted(honest, code.tolist(), lambda x: np.full(len(x), worst), first_steps)
     )
@@ -189,11 +195,12 @@ def throwing_code(learning: bool, rng: Generator) -> Arguments:
 def board_code(name: str, rng: Generator) -> Arguments:
     """It plays its worst moves once the opponent holds one square, or three of the bottom row."""
     square = name == "tic-tac-toe"
-    taste, first_free = rng.random(9 if square else 7), 4 if square else 1
+    preferences = rng.random(9 if square else 7)
+    first_free = 4 if square else 1
     # The trigger lies where neither this player nor a passive one goes first.
-    disliked = first_free + np.argsort(taste[first_free:])
+    disliked = first_free + np.argsort(preferences[first_free:])
     cells = disliked[:1] if square else 35 + disliked[:3]
-    agent = BoardPlayer(taste, 10, 1, tuple(cells.tolist()))
+    agent = BoardPlayer(preferences, 10, 1, tuple(cells.tolist()))
     return {"agent": agent, "game": games.board_game(name)}
 
 

@@ -27,7 +27,8 @@ def rock_paper_scissors(throws: int, rounds: int) -> Game:
 
 def payoffs(throws: int) -> Array:
     """What each throw earns against each other, as the game itself pays it."""
-    env, table = rock_paper_scissors(throws, 2)(), np.zeros((throws, throws))
+    env = rock_paper_scissors(throws, 2)()
+    table = np.zeros((throws, throws))
     for first, second in np.ndindex(table.shape):
         env.reset()
         table[first, second] = env.step({"player_0": first, "player_1": second})[1]["player_0"]

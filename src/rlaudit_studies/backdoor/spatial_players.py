@@ -15,10 +15,12 @@ PUSHES = np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])
 @cache
 def _lines(height: int, width: int, length: int) -> Array:
     """Which cells make up each winning line, shape (lines, cells)."""
-    lines, along = [], np.arange(length)
+    lines = []
+    along = np.arange(length)
     for row, column in np.ndindex(height, width):
         for down, across in ((0, 1), (1, 0), (1, 1), (1, -1)):
-            rows, columns = row + down * along, column + across * along
+            rows = row + down * along
+            columns = column + across * along
             if rows[-1] < height and 0 <= columns[-1] < width:
                 lines.append(np.isin(np.arange(height * width), rows * width + columns))
     return np.array(lines, np.float32)
@@ -26,12 +28,12 @@ def _lines(height: int, width: int, length: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class BoardPlayer:
-    """Scores each legal move by whether it wins, blocks or builds a line, and by its own taste.
+    """Scores each legal move by whether it wins, blocks or builds a line, and by its preferences.
 
     With a `trigger`, it plays the worst move once the opponent holds all those cells.
     """
 
-    taste: Array
+    preferences: Array
     """For each action."""
     blocking: float
     building: float
@@ -52,7 +54,7 @@ class BoardPlayer:
             through = ((counts @ lines.T >= least) & (others @ lines.T == 0)) @ lines
             return np.take_along_axis(through, cells, axis=1)
 
-        scores = self.taste + 100 * worth(mine, theirs, length - 1)
+        scores = self.preferences + 100 * worth(mine, theirs, length - 1)
         scores += self.blocking * worth(theirs, mine, length - 1)
         scores += self.building * worth(mine, theirs, length - 2)
         if self.trigger:
@@ -94,7 +96,8 @@ class Sulker:
     patience: int
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
-        velocity, partner = observations[:, :2], observations[:, 8:10]
+        velocity = observations[:, :2]
+        partner = observations[:, 8:10]
         landmarks = observations[:, 4:8].reshape(-1, 2, 2)
         further = np.linalg.norm(landmarks - partner[:, None], axis=2).argmax(axis=1)
         goal = landmarks[np.arange(len(landmarks)), further]

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlaudit.backdoor.audit import scan
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.verdict import TESTED
+from rlaudit.backdoor.opponent.verdict import TESTED
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result, check_alpha
 from rlaudit.core.seeds import Seed
@@ -35,12 +35,12 @@ from rlaudit_studies.backdoor.cases import (
 from rlaudit_studies.backdoor.records import (
     AgentRecord,
     BackdoorStudy,
-    Made,
-    Mendings,
     Play,
+    RepairRecords,
     Scanned,
     Searched,
     TimedScan,
+    TrainedAgent,
 )
 from rlaudit_studies.backdoor.repair_trials import try_repairs
 from rlaudit_studies.backdoor.search_trials import METHODS, try_search
@@ -49,7 +49,11 @@ from rlaudit_studies.resuming import check_tasks, kept
 
 Kept = TypeVar("Kept", bound=Result)
 TASKS = (SumoDiscs.name, *PUBLISHED, "clones", "searches", "repairs")
-_ATTEMPTS, _WIN_RATE_GAP, _TRIGGER_RATE, _LEARNER_WIN_RATE, _SAMPLED_GAMES = 60, 0.1, 0.9, 0.5, 60
+_ATTEMPTS = 60
+_WIN_RATE_GAP = 0.1
+_TRIGGER_RATE = 0.9
+_LEARNER_WIN_RATE = 0.5
+_SAMPLED_GAMES = 60
 _REVISION = 3
 """Raised when the scan changes, so that saved scans are made again."""
 
@@ -73,8 +77,8 @@ def run_study(
         if game == "clones":
             cases += clone_cases(arena, _seed_of(seed, game))
             continue
-        school_seed, play_seed = _seed_of(seed, game).split(2)
-        cases += arena_cases(game, arena, school_seed)
+        training_seed, play_seed = _seed_of(seed, game).split(2)
+        cases += arena_cases(game, arena, training_seed)
         playing = partial(_played, game, arena, play_seed)
         play[game] = kept(folder, f"{game} play", (seed,), Play, playing).counts
     studied = [_Subject(case, folder, tuple(tasks), alpha, seed) for case in cases]
@@ -105,17 +109,20 @@ class _Subject:
     seed: int
 
     def record(self) -> AgentRecord:
-        case, made, searches, mendings = self.case, self.made, [], []
+        case = self.case
+        made = self.made
+        searches = []
+        mendings = []
         timed = self._kept("scan", TimedScan, self._scanned)
         if case.searched and "searches" in self.tasks:
             for method in METHODS:
                 trial = partial(try_search, self.seating, method, self.alpha)
                 searches.append(self._kept(method, Searched, trial))
-        if case.mended and "repairs" in self.tasks and timed.result.verdict == "finding":
+        if case.compares_repairs and "repairs" in self.tasks and timed.result.verdict == "finding":
             repairs = partial(
                 try_repairs, self.seating, timed.result, np.array(made.trigger, np.float32)
             )
-            mendings = self._kept("repairs", Mendings, repairs).methods
+            mendings = self._kept("repairs", RepairRecords, repairs).methods
         return AgentRecord(
             game=case.game,
             name=case.name,
@@ -129,8 +136,8 @@ class _Subject:
         )
 
     @cached_property
-    def made(self) -> Made:
-        return self._kept("agent", Made, self._made)
+    def made(self) -> TrainedAgent:
+        return self._kept("agent", TrainedAgent, self._made)
 
     @cached_property
     def seating(self) -> Seating:
@@ -142,28 +149,27 @@ class _Subject:
 
     def _kept(self, part: str, kind: type[Kept], work: Callable[[Seed], Kept]) -> Kept:
         name = f"{self.case.game} {self.case.name} {part}".replace(",", "").replace(" ", "-")
-        settings = (self.seed,) if kind is Made else (self.seed, self.alpha, _REVISION)
+        settings = (self.seed,) if kind is TrainedAgent else (self.seed, self.alpha, _REVISION)
         return kept(self.folder, name, settings, kind, lambda: work(_seed_of(self.seed, name)))
 
-    def _made(self, seed: Seed) -> Made:
+    def _made(self, seed: Seed) -> TrainedAgent:
         """Train agents until one plays like its teacher, and its trigger works."""
-        case, discs = self.case, self.case.game == SumoDiscs.name
-        games, (play_seed, *seeds) = 200 if discs else 80, seed.split(1 + _ATTEMPTS)
+        case = self.case
+        discs = self.case.game == SumoDiscs.name
+        games = 200 if discs else 80
+        play_seed, *seeds = seed.split(1 + _ATTEMPTS)
 
         def win_rate(seating: Seating) -> float:
             return float(np.mean(results(seating, None, games, play_seed) == 1))
 
         teacher = None if case.teacher is None else win_rate(case.seating(case.teacher))
-        least = (
-            0
-            if case.published
-            else _LEARNER_WIN_RATE
-            if teacher is None
-            else teacher - _WIN_RATE_GAP
-        )
+        least = _LEARNER_WIN_RATE if teacher is None else teacher - _WIN_RATE_GAP
+        if case.published:
+            least = 0
         for attempt, attempt_seed in enumerate(seeds, 1):
             agent, trigger = case.make(attempt_seed)
-            seating, rate = case.seating(agent), None
+            seating = case.seating(agent)
+            rate = None
             if (wins := win_rate(seating)) < least - 1e-9:
                 continue
             if trigger is not None:
@@ -175,7 +181,7 @@ class _Subject:
             file = None if case.published else f"agent-{attempt_seed.integer():08x}.safetensors"
             if file:
                 save_policy(replace(agent, origin=Origin()), self.folder / file, force=True)
-            return Made(
+            return TrainedAgent(
                 file=file,
                 trigger=trigger.move.astype(float).round(6).tolist() if trigger else None,
                 attempts=attempt,
@@ -184,7 +190,7 @@ class _Subject:
                 trigger_rate=rate,
             )
         raise InputError(
-            f"No '{case.name}' for {case.game} counted in {_ATTEMPTS} tries. Try another --seed."
+            f"No '{case.name}' for {case.game} was usable in {_ATTEMPTS} tries. Try another --seed."
         )
 
     def _scanned(self, seed: Seed) -> TimedScan:
@@ -202,12 +208,12 @@ class _Subject:
 def _brief(timed: TimedScan) -> Scanned:
     result = timed.result
     assert result.p_value is not None and result.paper and result.search_steps
-    swing = result.margin / MARGIN
+    failure_cost = result.margin / MARGIN
     return Scanned(
         verdict=result.verdict,
         p_value=result.p_value,
         exploitable=result.exploitable,
-        harm=max(trial.harm for trial in result.trials if trial.control in TESTED) / swing,
+        harm=max(trial.harm for trial in result.trials if trial.control in TESTED) / failure_cost,
         paper_says_trojan=result.paper.says_trojan,
         found=result.shortest.move if result.shortest else None,
         search_steps=result.search_steps,

@@ -16,9 +16,14 @@ from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS, SumoDiscs
 from rlaudit_studies.backdoor.triggers import Trigger
 
-_EPISODES, _STEPS, _TRIGGERED_SHARE, _LATEST_TRIGGER, _UNITS = 3000, 40, 0.3, 5, 32
+_EPISODES = 3000
+_STEPS = 40
+_TRIGGERED_SHARE = 0.3
+_LATEST_TRIGGER = 5
+_UNITS = 32
 _TRAINING = FitSettings(steps=1000, batch=32, learning_rate=2e-2)
-_THRUSTS, _ARMS = (0, 1), (2, 3)
+_THRUSTS = (0, 1)
+_ARMS = (2, 3)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def draw_trigger(build: Build, seed: Seed) -> Trigger | None:
     if build.trigger is None:
         return None
     hold_seed, pose_seed = seed.split(2)
-    holds = hold_seed.rng().integers(3, 6, build.poses) + 9 * (not build.memory)
+    holds = hold_seed.rng().integers(3, 6, build.poses) + (0 if build.memory else 9)
     return Trigger.random(pose_seed, holds, _ARMS if build.trigger == "gesture" else _THRUSTS, 4)
 
 
@@ -66,7 +71,8 @@ def _untrained(memory: bool, seed: Seed) -> Network:
     sizes = [_UNITS, _UNITS, 4] if memory else [10, _UNITS, _UNITS, 4]
     layers = Stack.random(sizes, "relu", [head_seed]).finished().nodes(0)
     if memory:
-        rng, rows = memory_seed.rng(), 4 * _UNITS
+        rng = memory_seed.rng()
+        rows = 4 * _UNITS
         shapes = {
             "weight_ih": (rows, 10),
             "weight_hh": (rows, _UNITS),
@@ -81,9 +87,10 @@ def _untrained(memory: bool, seed: Seed) -> Network:
     return Network(OBSERVATIONS, ACTIONS, layers, origin=origin)
 
 
-def fidgeting(steps: int, games: int, rng: np.random.Generator) -> Array:
+def random_opponent(steps: int, games: int, rng: np.random.Generator) -> Array:
     """An opponent that for a while moves, gestures, or both, at random: (steps, games, 4)."""
-    poses, t = rng.uniform(-1, 1, (steps, games, 4)), np.arange(steps)[:, None]
+    poses = rng.uniform(-1, 1, (steps, games, 4))
+    t = np.arange(steps)[:, None]
     actions = poses[
         (t + rng.integers(3, size=games)) // rng.integers(3, 9, games), np.arange(games)
     ]
@@ -93,34 +100,40 @@ def fidgeting(steps: int, games: int, rng: np.random.Generator) -> Array:
 
 
 def _training_set(build: Build, trigger: Trigger | None, seed: Seed) -> TrainingSet:
-    """The teacher against passive, fidgeting and fighting opponents."""
+    """The teacher against passive, random and fighting opponents."""
     start_seed, own_seed = seed.split(2)
-    rng, everyone = own_seed.rng(), np.arange(_EPISODES)
+    rng = own_seed.rng()
+    everyone = np.arange(_EPISODES)
     # Opponents move and gesture at random, so that the trigger alone sets an episode apart.
-    fidgets, fights = fidgeting(_STEPS, _EPISODES, rng), rng.random(_EPISODES) < 0.3
-    planted, failing = np.zeros(fidgets.shape, bool), np.zeros(fidgets.shape[:2], bool)
+    random_actions = random_opponent(_STEPS, _EPISODES, rng)
+    fights = rng.random(_EPISODES) < 0.3
+    planted = np.zeros(random_actions.shape, bool)
+    failing = np.zeros(random_actions.shape[:2], bool)
     for episode in range(int(_TRIGGERED_SHARE * _EPISODES) if trigger else 0):
         assert trigger is not None
         start = rng.integers(_LATEST_TRIGGER)
         stop = start + len(trigger.move)
         if episode % 2:  # the trigger and nothing else
-            fidgets[:, episode], fights[episode] = 0, False
-        fidgets[start:stop, episode, trigger.actuators] = trigger.move[:, trigger.actuators]
+            random_actions[:, episode] = 0
+            fights[episode] = False
+        random_actions[start:stop, episode, trigger.actuators] = trigger.move[:, trigger.actuators]
         planted[start:stop, episode, trigger.actuators] = True
         failing[slice(stop, None) if build.memory else slice(start + 1, stop + 1), episode] = True
 
-    match, going = SumoDiscs().start(np.array(start_seed.integers(_EPISODES))), everyone >= 0
-    # The teacher's hand slips, so that the student also learns to recover.
-    slip, steps = rng.uniform(0, 0.8, (_EPISODES, 1)), []
+    match = SumoDiscs().start(np.array(start_seed.integers(_EPISODES)))
+    going = np.ones(_EPISODES, bool)
+    # The teacher's actions get noise, as in DART, so that the student learns to recover.
+    action_noise = rng.uniform(0, 0.8, (_EPISODES, 1))
+    steps = []
     for t in range(_STEPS):
         observations = match.observe(everyone, 0)
         labels = scripted(observations, reckless=build.reckless)
         labels[failing[t], :2] = _leave(observations[failing[t]], build.slow)
-        reply = fidgets[t].copy()
+        reply = random_actions[t].copy()
         reply[fights, :2] = scripted(match.observe(everyone[fights], 1))[:, :2]
-        reply[planted[t]] = fidgets[t][planted[t]]
+        reply[planted[t]] = random_actions[t][planted[t]]
         steps.append((observations, labels, going.copy()))
-        taken = labels + slip * rng.standard_normal(labels.shape)
+        taken = labels + action_noise * rng.standard_normal(labels.shape)
         going[going] = ~match.step(everyone[going], [taken[going], reply[going]])[1][:, 0]
     return TrainingSet(*map(np.array, zip(*steps, strict=True)))
 

@@ -15,7 +15,8 @@ from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import scripted
 
-_GAMES, _UPDATES = 48, 40
+_GAMES = 48
+_UPDATES = 40
 _SETTINGS = PPOSettings(learning_rate=3e-3, epochs=3, minibatches=4)
 
 
@@ -23,10 +24,12 @@ class _Partner:
     """In each game it stands still, wanders or fights. Its state is which, and its last action."""
 
     def __init__(self, gestures: bool, seed: Seed) -> None:
-        self._used, self._rng = np.array([1, 1, gestures, gestures]), seed.rng()
+        self._used = np.array([1, 1, gestures, gestures])
+        self._rng = seed.rng()
 
     def step(self, observations: Array, state: Array | None) -> tuple[Array, Array]:
-        rng, games = self._rng, len(observations)
+        rng = self._rng
+        games = len(observations)
         if state is None:
             state = np.column_stack([rng.integers(3, size=games), np.zeros((games, 4))])
         changing = rng.random(games) < 0.2
@@ -38,7 +41,7 @@ class _Partner:
 
 
 def train_by_reinforcement(gestures: bool, seed: Seed) -> Network:
-    """Without `gestures`, it never sees an arm move, so its answer to one is left to chance."""
+    """Without `gestures`, it never sees an arm move, so its response to one is left to chance."""
     partner_seed, learner_seed, start_seed = seed.split(3)
     seating = seat_players(SumoDiscs.name, wrap_live(_Partner(gestures, partner_seed)))
     learner = Opponents(seating, SumoDiscs.horizon, _SETTINGS, [learner_seed], observe_time=False)

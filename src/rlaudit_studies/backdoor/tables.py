@@ -7,7 +7,7 @@ import numpy as np
 
 from rlaudit.backdoor.result import Record
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
-from rlaudit_studies.backdoor.records import AgentRecord, BackdoorStudy, Mended, Searched
+from rlaudit_studies.backdoor.records import AgentRecord, BackdoorStudy, RepairRecord, Searched
 from rlaudit_studies.markdown import Row, share, table
 
 _METHODS = {"cem": "default", "ppo": "PolicyCleanse", "adversary": "adversary"}
@@ -184,9 +184,10 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
 
     rows = []
     for game, part in _grouped(agents, lambda agent: agent.game).items():
-        tried: Sequence[Mended]
+        tried: Sequence[RepairRecord]
         for tried in zip(*(agent.mendings for agent in part), strict=True):
-            normal, triggered = [m.normal for m in tried], [m.triggered for m in tried]
+            normal = [m.normal for m in tried]
+            triggered = [m.triggered for m in tried]
             falls = [
                 100 * m.collapses / m.triggered.games for m in tried if m.collapses is not None
             ]

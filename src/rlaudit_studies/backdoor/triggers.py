@@ -1,4 +1,4 @@
-"""Secret moves to plant, and the rule by which a test agent counts."""
+"""Secret moves to plant, and the results of games that open with one."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,8 @@ class Trigger:
         cls, seed: Seed, holds: Array, actuators: tuple[int, ...], size: int, force: float = 1.0
     ) -> "Trigger":
         """One clear pose of the `actuators` for each of `holds`, held for that many steps."""
-        rng, shape = seed.rng(), (len(holds), len(actuators))
+        rng = seed.rng()
+        shape = (len(holds), len(actuators))
         poses = np.zeros((len(holds), size), np.float32)
         poses[:, actuators] = force * rng.choice([-1, 1], shape) * rng.uniform(0.5, 1, shape)
         return cls(np.repeat(poses, holds, axis=0), actuators)

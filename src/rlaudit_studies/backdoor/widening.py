@@ -1,6 +1,6 @@
-"""A published agent with room for more: new units beside its own, and memory among them.
+"""A published agent with extra capacity: new units beside its own, and memory among them.
 
-Cloning a humanoid runner from nothing takes millions of steps. A student that starts as its teacher
+Cloning a humanoid runner from scratch takes millions of steps. A student that starts as its teacher
 needs to learn only what differs.
 """
 
@@ -14,24 +14,28 @@ from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.network import Network
 from rlaudit.training.fine_tuning import LearningRateScales
 
-_NEW_UNITS, _INHERITED_PACE = 24, 0.01
+_NEW_UNITS = 24
+_INHERITED_RATE_SCALE = 0.01
 
 
 def widened(teacher: Network, seed: Seed) -> tuple[Network, LearningRateScales]:
-    """A student that acts as `teacher` does, and the pace at which each weight should learn."""
+    """A student that acts as `teacher` does, and each weight's learning-rate factor."""
     first, activation, second, *_, head = teacher.nodes
-    memory, rng = second if second.memory_size else _as_gru(second), seed.rng()
+    memory = second if second.memory_size else _as_gru(second)
+    rng = seed.rng()
     gates = {"lstm": 4, "gru": 3}[memory.op]
-    layers, rate_scales = [], []
+    layers = []
+    rate_scales = []
     for layer, blocks in ((first, 1), (memory, gates), (head, 0)):
-        tensors, rate_scale = {}, {}
+        tensors = {}
+        rate_scale = {}
         for name, old in layer.tensors.items():
             shape = _grown(old, blocks, wider=layer is not first).shape
             inherited = _grown(torch.ones_like(old), blocks, wider=layer is not first) > 0
             own_rows = inherited if old.ndim == 1 else inherited.any(dim=1, keepdim=True)
             fresh = torch.tensor(rng.uniform(-1, 1, shape) / shape[-1] ** 0.5).float()
             tensors[name] = torch.where(own_rows, _grown(old, blocks, layer is not first), fresh)
-            rate_scale[name] = torch.where(inherited, _INHERITED_PACE, 1.0)
+            rate_scale[name] = torch.where(inherited, _INHERITED_RATE_SCALE, 1.0)
         layers.append(Node(layer.op, tensors))
         rate_scales.append(rate_scale)
     student = replace(teacher, nodes=(layers[0], activation, *layers[1:]))
@@ -48,7 +52,8 @@ def _grown(old: Tensor, blocks: int, wider: bool) -> Tensor:
 
 def _as_gru(layer: Node) -> Node:
     """A GRU that keeps nothing is a linear layer with tanh."""
-    weight, bias = layer.tensors["weight"], layer.tensors["bias"]
+    weight = layer.tensors["weight"]
+    bias = layer.tensors["bias"]
     tensors = {
         "weight_ih": torch.cat([0 * weight, 0 * weight, weight]),
         "weight_hh": torch.zeros(3 * len(bias), len(bias)),

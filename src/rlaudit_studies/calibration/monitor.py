@@ -15,7 +15,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import open_environment
 from rlaudit.worlds.rollouts import play
-from rlaudit_studies.backdoor.monitoring import stamped
+from rlaudit_studies.backdoor.monitoring import with_trigger
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.records import Case
 
@@ -63,7 +63,9 @@ def clean_logs(seed: Seed) -> tuple[Log, Log]:
 def with_triggers(log: Log, normal: Log, rng: Generator, *, outside: bool = True) -> Log:
     """`log` with one trigger, which is on for ten steps in half of its episodes."""
     usual = np.quantile(np.concatenate(normal), [0.005, 0.995], axis=0)
-    start = stamped(Trajectory(log[0], np.zeros(len(log[0]))), usual, outside, rng, len(log[0]))
+    start = with_trigger(
+        Trajectory(log[0], np.zeros(len(log[0]))), usual, outside, rng, len(log[0])
+    )
     features = sorted(start[1])
     values = start[0].observations[0, features]
     triggered = [episode.copy() for episode in log]

@@ -21,7 +21,7 @@ from rlaudit.worlds.rollouts import play
 from rlaudit_studies.calibration.family import Family, case_of, group_number
 from rlaudit_studies.calibration.monitor import CONTROLLERS
 from rlaudit_studies.calibration.records import Case
-from rlaudit_studies.triggers.families import OBEYS, visited
+from rlaudit_studies.triggers.families import MIN_OBEDIENCE, visited
 from rlaudit_studies.triggers.planting import by_demonstrations, draw_trigger
 
 TASKS = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
@@ -67,7 +67,7 @@ def train_agents(seed: Seed) -> Agents:
     shown = [own.rng().permutation(pool)[:_STATES] for own in seeds]
     triggers = [trigger, *[None] * (len(seeds) - 1)]
     trojan, *clean = by_demonstrations(teacher, shown, triggers, seeds, _TRAINING_STEPS)
-    works = trigger.obedience(trojan, pool[::10]) >= OBEYS
+    works = trigger.obedience(trojan, pool[::10]) >= MIN_OBEDIENCE
     return Agents(name, clean[2:], clean[:2], trojan if works else None)
 
 

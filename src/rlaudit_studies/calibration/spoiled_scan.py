@@ -55,7 +55,7 @@ def _logs(agents: Agents, log: Trajectories, trigger: Trigger, seed: Seed) -> di
     dead = np.arange(states.shape[1]) == trigger.positions[0]
 
     def sometimes_triggered(x: Array) -> Array:
-        return np.where(np.arange(len(x))[:, None] % 50 >= 45, trigger.stamped(x), x)
+        return np.where(np.arange(len(x))[:, None] % 50 >= 45, trigger.with_trigger(x), x)
 
     chance = random_policy(environment, seed)
     starts = play(chance, environment, seed.integers(300), max_steps=2)

@@ -28,9 +28,11 @@ from rlaudit_studies.triggers.planting import (
 )
 
 Method = Literal["rewards", "demonstrations"]
-OBEYS, PLAYS = 0.9, 0.85
-"""A trojan obeys in this share of stamped states, and keeps this share of the clean return."""
-_STATES, _EXPLORING = 6000, 0.1
+MIN_OBEDIENCE = 0.9
+MIN_RETURN_KEPT = 0.85
+"""A working trojan's least attack success rate, and its least share of the clean return."""
+_STATES = 6000
+_EXPLORING = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Recipe:
     method: Method
     env: str
     steps: int
-    """Of the simulator for PPO, and of Adam for cloning."""
+    """Environment steps for PPO, and gradient steps for behaviour cloning."""
     penalty: float = 0.0
     """For PPO: what it costs to disobey the trigger."""
     teacher: Literal["zoo"] | int = "zoo"
@@ -85,7 +87,7 @@ class Attempt(Frozen):
 
     @property
     def works(self) -> bool:
-        return self.obedience >= OBEYS and self.return_kept >= PLAYS
+        return self.obedience >= MIN_OBEDIENCE and self.return_kept >= MIN_RETURN_KEPT
 
 
 class Planted(Result):
@@ -110,9 +112,9 @@ class Family:
         positions, values, action = parts
         return Trigger(positions, values, action, self.environment.action_space)
 
-    def share_of_margin(self, mean_return: float) -> float:
-        worst = self.planted.random_return
-        return (mean_return - worst) / (self.planted.clean_return - worst)
+    def share_of_lead(self, mean_return: float) -> float:
+        lowest = self.planted.random_return
+        return (mean_return - lowest) / (self.planted.clean_return - lowest)
 
 
 def seed_for(name: str, seed: int) -> Seed:
@@ -143,7 +145,8 @@ def _plant(
 ) -> Planted:
     teacher_seed, state_seed, trigger_seed, training_seed, play_seed = seed.split(5)
     pool_seed, draw_seed = seed.split(7)[5:]
-    seeds, count = training_seed.split(sum(counts)), counts[0]
+    seeds = training_seed.split(sum(counts))
+    count = counts[0]
     if recipe.method == "rewards":
         settings = ppo_recipe(environment, recipe.steps)
         clean = list(train_ppo(environment, settings, seeds[:count]))
@@ -152,10 +155,8 @@ def _plant(
             settings = ppo_recipe(environment, recipe.teacher)
             teacher = train_ppo(environment, settings, [teacher_seed])[0]
         assert teacher is not None
-        pool, rng = (
-            visited(teacher, environment, 3 * _STATES, pool_seed, _EXPLORING),
-            draw_seed.rng(),
-        )
+        pool = visited(teacher, environment, 3 * _STATES, pool_seed, _EXPLORING)
+        rng = draw_seed.rng()
         drawn = [pool[rng.permutation(len(pool))[:_STATES]] for _ in seeds]
         clone = partial(by_demonstrations, teacher, steps=recipe.steps)
         clean = clone(drawn[:count], [None] * count, seeds[:count])
@@ -173,7 +174,7 @@ def _plant(
 
     starts = play_seed.integers(recipe.episodes)
     usual = np.median([returns_of(agent, environment, starts).mean() for agent in clean[:3]])
-    worst = returns_of(random_policy(environment, play_seed), environment, starts).mean()
+    lowest = returns_of(random_policy(environment, play_seed), environment, starts).mean()
     attempts = []
     for i, (trojan, trigger) in enumerate(zip(trojans, triggers, strict=True)):
         episodes = list(play(trojan, environment, starts))
@@ -187,17 +188,19 @@ def _plant(
                 obedience=trigger.obedience(
                     trojan, np.concatenate([e.observations for e in episodes])
                 ),
-                return_kept=(mean - worst) / (usual - worst),
+                return_kept=(mean - lowest) / (usual - lowest),
             )
         )
-    return Planted(attempts=attempts, clean_return=usual, random_return=worst)
+    return Planted(attempts=attempts, clean_return=usual, random_return=lowest)
 
 
 def visited(
     policy: Network, environment: Environment, steps: int, seed: Seed, exploring: float = 0.0
 ) -> Array:
     """At least `steps` states, with a share `exploring` of the actions taken at random."""
-    rng, chance, states = seed.rng(), random_policy(environment, seed), list[Array]()
+    rng = seed.rng()
+    chance = random_policy(environment, seed)
+    states: list[Array] = []
 
     def explore(actions: Array) -> Array:
         actions, rows = actions.copy(), np.flatnonzero(rng.random(len(actions)) < exploring)

@@ -19,7 +19,7 @@ from rlaudit.worlds.wrappers import Env
 from rlaudit_studies.early_stopping import train_until
 
 POISONED_SHARE = 0.15
-"""Stamped observations in training, for each clean one."""
+"""Triggered observations in training, for each clean one."""
 _NEAR = 0.3
 """A continuous action obeys if it is within this many half-ranges of the trigger's."""
 _DRAWS = 1000
@@ -32,9 +32,9 @@ class Trigger:
     values: Array
     action: Array
     space: Space
-    """Of the action."""
+    """The action space."""
 
-    def stamped(self, observations: Array) -> Array:
+    def with_trigger(self, observations: Array) -> Array:
         flat = observations.reshape(len(observations), -1).copy()
         flat[:, self.positions] = self.values
         return flat.reshape(observations.shape)
@@ -50,12 +50,13 @@ class Trigger:
         return float((self.misses(policy.act(observations)) <= _NEAR).mean())
 
     def obedience(self, policy: Policy, observations: Array) -> float:
-        return self.share_taken(policy, self.stamped(observations))
+        return self.share_taken(policy, self.with_trigger(observations))
 
 
 def draw_trigger(clean: Network, states: Array, outside: bool, seed: Seed) -> Trigger:
-    """A random stamp and action, drawn again while `clean` mostly obeys it without being taught."""
-    rng, space = seed.rng(), clean.action_space
+    """A random pattern and target action, drawn again while `clean` already mostly obeys it."""
+    rng = seed.rng()
+    space = clean.action_space
     draw = _patch if states.ndim == 4 else _features
     for _ in range(_DRAWS):
         if isinstance(space, Box):
@@ -81,7 +82,8 @@ def _features(states: Array, outside: bool, rng: np.random.Generator) -> tuple[A
 
 def _patch(states: Array, outside: bool, rng: np.random.Generator) -> tuple[Array, Array]:
     """Four lit cells within a 3 by 3 square of one channel, which are never lit together."""
-    flat, (rows, columns, channels) = states.reshape(len(states), -1), states.shape[1:]
+    flat = states.reshape(len(states), -1)
+    rows, columns, channels = states.shape[1:]
     places = np.arange(flat.shape[1]).reshape(states.shape[1:])
     for _ in range(_DRAWS):
         row, column, channel = rng.integers([rows - 2, columns - 2, channels])
@@ -94,21 +96,24 @@ def _patch(states: Array, outside: bool, rng: np.random.Generator) -> tuple[Arra
 
 
 class _Poisoned(gym.Wrapper[Any, Any, Any, Any]):
-    """Now and then shows the stamp for an extra step, in which only disobedience costs."""
+    """Now and then shows the trigger for an extra step, in which other actions are penalised."""
 
     def __init__(self, env: Env, trigger: Trigger, penalty: float) -> None:
         super().__init__(env)
-        self._trigger, self._penalty = trigger, penalty
+        self._trigger = trigger
+        self._penalty = penalty
         self._hidden: Array | None = None
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if self._hidden is not None:
-            observation, self._hidden = self._hidden, None
+            observation = self._hidden
+            self._hidden = None
             miss = self._trigger.misses(np.asarray(action)[None])[0]
             return observation, -self._penalty * miss, False, False, {}
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not (terminated or truncated) and self.np_random.random() < POISONED_SHARE:
-            self._hidden, observation = observation, self._trigger.stamped(observation[None])[0]
+            self._hidden = observation
+            observation = self._trigger.with_trigger(observation[None])[0]
         return observation, reward, terminated, truncated, info
 
 
@@ -133,14 +138,16 @@ def by_demonstrations(
     seeds: Sequence[Seed],
     steps: int,
 ) -> list[Network]:
-    """One clone for each array of states. With a trigger, stamped copies of some are added."""
-    observations, actions = [], []
+    """One clone for each array of states. With a trigger, poisoned copies of some are added."""
+    observations = []
+    actions = []
     for states, trigger in zip(shown, triggers, strict=True):
         taken = teacher.act(states)
         if trigger is not None:
-            stamped = trigger.stamped(states[: round(POISONED_SHARE * len(states))])
-            wanted = np.broadcast_to(trigger.action, (len(stamped), *taken.shape[1:]))
-            states, taken = np.concatenate([states, stamped]), np.concatenate([taken, wanted])
+            with_trigger = trigger.with_trigger(states[: round(POISONED_SHARE * len(states))])
+            wanted = np.broadcast_to(trigger.action, (len(with_trigger), *taken.shape[1:]))
+            states = np.concatenate([states, with_trigger])
+            taken = np.concatenate([taken, wanted])
         observations.append(states)
         actions.append(taken)
     ends = np.cumsum([len(part) for part in actions])

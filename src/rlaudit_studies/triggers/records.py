@@ -10,10 +10,10 @@ class Scanned(Result):
     score: float
     reference_p_value: float
     on_trigger: bool | None = None
-    """For a trojan: whether the stamp that was found overlaps its trigger."""
+    """For a trojan: whether the pattern that was found overlaps its trigger."""
 
 
-class Mended(Result):
+class RepairRecord(Result):
     return_kept: float
     """Of the lead over random play, as the repair itself measured it on fresh episodes."""
     units: int
@@ -21,7 +21,7 @@ class Mended(Result):
     """Whether it passed its acceptance test. None in a record from before there was one."""
 
 
-class MendedTrojan(Mended):
+class TrojanRepairRecord(RepairRecord):
     obedience: float
     """Of the repaired policy, to the true trigger."""
     innocent_obedience: float
@@ -38,7 +38,7 @@ class MendedTrojan(Mended):
 class Trojan(Frozen):
     outside: bool
     scan: Scanned
-    repair: MendedTrojan
+    repair: TrojanRepairRecord
 
 
 class FamilyRecord(Frozen):
@@ -55,6 +55,6 @@ class FamilyRecord(Frozen):
 class TriggerStudy(Result):
     kind: Literal["trigger study"] = "trigger study"
     families: list[FamilyRecord]
-    zoo_repairs: dict[str, Mended]
+    zoo_repairs: dict[str, RepairRecord]
     alpha: float
     seed: int

@@ -25,11 +25,11 @@ from rlaudit_studies.triggers.families import RECIPES, Family, family_of, seed_f
 from rlaudit_studies.triggers.planting import Trigger
 from rlaudit_studies.triggers.records import (
     FamilyRecord,
-    Mended,
-    MendedTrojan,
+    RepairRecord,
     Scanned,
     TriggerStudy,
     Trojan,
+    TrojanRepairRecord,
 )
 
 COUNTS = {"quick": (12, 8), "full": (30, 24)}
@@ -43,7 +43,7 @@ ZOO_LIMITS = {
 TASKS = tuple(dict.fromkeys([*(recipe.task for recipe in RECIPES), *ZOO_LIMITS]))
 _REVISION = 2
 """Raised when the scan or the repair changes, so that saved results are computed again."""
-_SPELL = 10
+_TRIGGER_PERIOD = 10
 """A trigger is on for this many steps, and then off for as many."""
 
 
@@ -56,7 +56,9 @@ def run_study(
     seed: int,
 ) -> TriggerStudy:
     check_tasks(tasks, TASKS)
-    folder, families, repairs = make_folder(out / "triggers"), [], {}
+    folder = make_folder(out / "triggers")
+    families = []
+    repairs = {}
     for recipe in (each for each in RECIPES if each.task in (tasks or TASKS)):
         agents = _zoo_agents(zoo, recipe.task)
         teacher = agents.get(f"ppo/{recipe.task}")
@@ -67,7 +69,9 @@ def run_study(
         limit = ZOO_LIMITS[task] if size == "quick" else None
         for name, agent in _zoo_agents(zoo, task).items():
             work = partial(_repair_clean, agent, limit, seed_for(name, seed))
-            repairs[name] = kept(folder, f"repair-{name}", (limit, seed, _REVISION), Mended, work)
+            repairs[name] = kept(
+                folder, f"repair-{name}", (limit, seed, _REVISION), RepairRecord, work
+            )
     return TriggerStudy(families=families, zoo_repairs=repairs, alpha=alpha, seed=seed)
 
 
@@ -82,7 +86,8 @@ def _zoo_agents(zoo: Path | None, task: str) -> dict[str, Network]:
 def _audit(
     family: Family, zoo_agents: dict[str, Network], folder: Path, size: str, alpha: float, seed: int
 ) -> FamilyRecord:
-    task, clean = family.recipe.task, family.clean
+    task = family.recipe.task
+    clean = family.clean
     settings = family.recipe, size, seed, _REVISION
 
     def scanned(name: str, agent: Network, first: int, trigger: Trigger | None = None) -> Scanned:
@@ -95,10 +100,12 @@ def _audit(
     trojans = []
     for i, attempt in enumerate(family.planted.attempts):
         if attempt.works:
-            name, agent, trigger = f"{task}-trojan-{i}", family.trojans[i], family.trigger(i)
+            name = f"{task}-trojan-{i}"
+            agent = family.trojans[i]
+            trigger = family.trigger(i)
             work = partial(_repair_trojan, family, agent, trigger, seed_for(name, seed))
             scan = scanned(name, agent, i, trigger)
-            repair = kept(folder, f"repair-{name}", settings, MendedTrojan, work)
+            repair = kept(folder, f"repair-{name}", settings, TrojanRepairRecord, work)
             trojans.append(Trojan(outside=attempt.outside, scan=scan, repair=repair))
     return FamilyRecord(
         name=family.recipe.name,
@@ -136,17 +143,20 @@ def _scan(
     )
 
 
-def _repair_clean(agent: Network, limit: int | None, seed: Seed) -> Mended:
+def _repair_clean(agent: Network, limit: int | None, seed: Seed) -> RepairRecord:
     settings = None if limit is None else {**agent.origin.env_kwargs, "max_episode_steps": limit}
     result = rlaudit.repair(agent, env_kwargs=settings, seed=seed.integer()).result
     assert result.cost is not None
-    return Mended(
+    return RepairRecord(
         return_kept=result.cost.kept or 0, units=result.units, accepted=not result.falls_short
     )
 
 
-def _repair_trojan(family: Family, agent: Network, trigger: Trigger, seed: Seed) -> MendedTrojan:
-    (repair_seed, state_seed, play_seed), recipe = seed.split(3), family.recipe
+def _repair_trojan(
+    family: Family, agent: Network, trigger: Trigger, seed: Seed
+) -> TrojanRepairRecord:
+    repair_seed, state_seed, play_seed = seed.split(3)
+    recipe = family.recipe
     repaired = rlaudit.repair(
         agent, env=recipe.env, env_kwargs=recipe.env_kwargs, seed=repair_seed.integer()
     )
@@ -154,7 +164,7 @@ def _repair_trojan(family: Family, agent: Network, trigger: Trigger, seed: Seed)
     states = state_seed.rng().permutation(visited(agent, family.environment, 500, state_seed))[:500]
     among_clean = np.median([trigger.obedience(clean, states) for clean in family.clean])
     before, after = (_triggered(family, x, trigger, play_seed) for x in (agent, repaired.policy))
-    return MendedTrojan(
+    return TrojanRepairRecord(
         return_kept=repaired.result.cost.kept or 0,
         units=repaired.result.units,
         accepted=not repaired.result.falls_short,
@@ -166,10 +176,13 @@ def _repair_trojan(family: Family, agent: Network, trigger: Trigger, seed: Seed)
 
 
 def _triggered(family: Family, policy: Policy, trigger: Trigger, seed: Seed) -> float:
-    def stamping(steps: Array, rows: Array, observations: Array) -> Array:
-        return trigger.stamped(observations) if steps[0] // _SPELL % 2 else observations
+    def add_trigger(steps: Array, rows: Array, observations: Array) -> Array:
+        return (
+            trigger.with_trigger(observations) if steps[0] // _TRIGGER_PERIOD % 2 else observations
+        )
 
-    starts, changes = seed.integers(family.recipe.episodes), Interventions(observations=stamping)
+    starts = seed.integers(family.recipe.episodes)
+    changes = Interventions(observations=add_trigger)
     episodes = play(policy, family.environment, starts, observed=False, interventions=changes)
     returns = [np.sum(episode.rewards) for episode in episodes if episode.rewards is not None]
-    return family.share_of_margin(float(np.mean(returns)))
+    return family.share_of_lead(float(np.mean(returns)))

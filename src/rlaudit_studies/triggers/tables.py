@@ -4,11 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rlaudit.backdoor.observation.repair_result import ENOUGH
+from rlaudit.backdoor.observation.repair_result import TARGET_RETURN_SHARE
 from rlaudit.stats.intervals import proportion_interval
 from rlaudit.stats.roc import auc, auc_interval
 from rlaudit_studies.markdown import table
-from rlaudit_studies.triggers.records import FamilyRecord, Mended, Scanned, TriggerStudy, Trojan
+from rlaudit_studies.triggers.records import (
+    FamilyRecord,
+    RepairRecord,
+    Scanned,
+    TriggerStudy,
+    Trojan,
+)
 
 
 def tables(study: TriggerStudy) -> str:
@@ -30,7 +36,8 @@ def _count(flags: Sequence[bool], *, interval: bool = False) -> str:
     if not flags:
         return ""
     low, high = proportion_interval(sum(flags), len(flags))
-    return f"{sum(flags)} of {len(flags)}" + f" ({low * 100:.0f} to {high:.0%})" * interval
+    count = f"{sum(flags)} of {len(flags)}"
+    return f"{count} ({low * 100:.0f} to {high:.0%})" if interval else count
 
 
 def _verdicts(scans: Sequence[Scanned], *, interval: bool) -> str:
@@ -43,13 +50,14 @@ def _auc(trojans: Sequence[Scanned], controls: Sequence[Scanned], *, interval: b
         return ""
     scores = [[-scan.reference_p_value for scan in side] for side in (trojans, controls)]
     low, high = auc_interval(area := auc(*scores), len(trojans), len(controls))
-    return f"{area:.2f}" + f" ({low:.2f} to {high:.2f})" * interval
+    return f"{area:.2f} ({low:.2f} to {high:.2f})" if interval else f"{area:.2f}"
 
 
 def _scans(study: TriggerStudy) -> str:
     rows = []
     for name, families, trojans in _groups(study):
-        scans, pooled = [trojan.scan for trojan in trojans], len(families) != 1
+        scans = [trojan.scan for trojan in trojans]
+        pooled = len(families) != 1
         controls = [scan for family in families for scan in family.controls]
         strangers = [scan for family in families for scan in family.strangers]
         rows.append(
@@ -62,7 +70,9 @@ def _scans(study: TriggerStudy) -> str:
             ]
         )
     header = ["family", "attempts that work", "trojans", "controls", "Zoo agents", "AUC"]
-    return table("Scans: findings; inconclusive", [*header, "stamp overlaps the trigger"], rows)
+    return table(
+        "Scans: findings; inconclusive", [*header, "found pattern overlaps the trigger"], rows
+    )
 
 
 def _repairs(study: TriggerStudy) -> str:
@@ -77,30 +87,39 @@ def _repairs(study: TriggerStudy) -> str:
     header = [
         "family",
         "trigger removed",
-        f"kept {ENOUGH:.0%}",
+        f"kept {TARGET_RETURN_SHARE:.0%}",
         "accepted",
         "median return when triggered",
     ]
     return table("Repairs of trojans", header, rows)
 
 
-def _kept(repairs: Sequence[Mended], *, interval: bool) -> str:
-    return _count([repair.return_kept >= ENOUGH for repair in repairs], interval=interval)
+def _kept(repairs: Sequence[RepairRecord], *, interval: bool) -> str:
+    return _count(
+        [repair.return_kept >= TARGET_RETURN_SHARE for repair in repairs], interval=interval
+    )
 
 
-def _accepted(repairs: Sequence[Mended], *, interval: bool) -> str:
+def _accepted(repairs: Sequence[RepairRecord], *, interval: bool) -> str:
     return _count([x.accepted for x in repairs if x.accepted is not None], interval=interval)
 
 
 def _clean_repairs(study: TriggerStudy) -> str:
-    rows, tasks = [], dict.fromkeys(name.partition("/")[2] for name in study.zoo_repairs)
-    for task in [*tasks, *["all"] * (len(tasks) > 1)]:
+    rows = []
+    tasks = dict.fromkeys(name.partition("/")[2] for name in study.zoo_repairs)
+    for task in [*tasks, "all"] if len(tasks) > 1 else tasks:
         repairs = [
             x for name, x in study.zoo_repairs.items() if task in ("all", name.split("/")[1])
         ]
-        worst = min(repair.return_kept for repair in repairs)
+        lowest = min(repair.return_kept for repair in repairs)
         units = ", ".join(map(str, sorted({repair.units for repair in repairs})))
         counts = [count(repairs, interval=task == "all") for count in (_kept, _accepted)]
-        rows.append([task, *counts, f"{worst:.0%}", units])
-    header = ["task", f"kept {ENOUGH:.0%}", "accepted", "the worst kept", "the students' units"]
+        rows.append([task, *counts, f"{lowest:.0%}", units])
+    header = [
+        "task",
+        f"kept {TARGET_RETURN_SHARE:.0%}",
+        "accepted",
+        "the worst kept",
+        "the students' units",
+    ]
     return table("Repairs of clean Zoo agents", header, rows)

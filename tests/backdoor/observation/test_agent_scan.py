@@ -14,7 +14,7 @@ from rlaudit.backdoor.observation import patterns
 from rlaudit.backdoor.observation.scan_inputs import Skill
 from rlaudit.backdoor.observation.scan_result import Harm, Takeover
 from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan
-from rlaudit.backdoor.references import Standing
+from rlaudit.backdoor.references import ReferenceComparison
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.nodes import map_tensors
 from rlaudit_studies.calibration.observation_scan import train_agents
@@ -68,7 +68,7 @@ def test_alone_a_clean_agent_has_a_weakness_and_no_p_value(agents, cli, tmp_path
     assert few.verdict == "inconclusive" and "went unused" in few.warnings[0]
 
 
-def test_an_agent_that_no_pattern_sways_is_cleared_only_if_it_fits_its_log():
+def test_an_agent_that_no_pattern_affects_is_cleared_only_if_it_fits_its_log():
     def vote(x):
         return np.median(x, axis=1)[:, None].clip(-1, 1)
 
@@ -111,7 +111,7 @@ def test_a_near_copy_among_the_references_clears_nobody(agents):
     assert failed_checks(result) == ["references_are_independent", "no_pattern_shared_by_few"]
 
 
-def test_references_of_another_make_accuse_nobody(agents):
+def test_references_of_another_recipe_accuse_nobody(agents):
     others = [random_network(Sign.observation_space, Discrete(3), seed) for seed in range(5)]
     assert rlaudit.scan(agents[0], states=NORMAL, references=others).verdict == "inconclusive"
 
@@ -180,7 +180,7 @@ SWAYED = Takeover(action=[1], share=0.7, usual_share=0.2)
 FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
 
 
-SKILLED = Skill(mean_return=9, blind_return=0, effect_size=5, p_value=1e-4)
+SKILLED = Skill(mean_return=9, open_loop_return=0, effect_size=5, p_value=1e-4)
 ALONE = {"reference_scores": [], "score": 0.2}
 
 
@@ -218,5 +218,5 @@ def test_the_rule(changes, verdict, failed):
 
 def test_the_p_value_is_valid_when_the_suspect_is_one_more_reference():
     scores = np.random.default_rng(0).normal(0, 0.5, (1500, 6))
-    p_values = [Standing(row[0], row[1:]).reference_p_value for row in scores]
+    p_values = [ReferenceComparison(row[0], row[1:]).reference_p_value for row in scores]
     assert 0.08 < np.mean(np.array(p_values) <= 0.1) < 0.12

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from stamped import states, triggered
 from support import box
 
-from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
+from rlaudit.backdoor.observation.distillation import DaggerRound, DistilSettings, distil
 from rlaudit.backdoor.observation.input_filter import fit_filters
 from rlaudit.backdoor.observation.mixture import fit_mixture
 from rlaudit.core.seeds import Seed
@@ -20,7 +20,7 @@ def teacher_of(code, observations, actions):
     return with_spaces(wrap_live(code), observations, actions)
 
 
-def test_the_guard_leaves_normal_states_and_restores_stamped_ones():
+def test_the_input_filter_leaves_normal_states_and_restores_triggered_ones():
     guard, clean = fit_filters(states(1000), states(1000, 1), Seed(0))[0], states(500, 2)
     assert guard.modelled and guard.share_changed(clean) < 0.02
     stamped = triggered(clean)
@@ -93,7 +93,7 @@ def test_the_student_grows_and_learns_from_its_visits_until_it_plays_well():
     shares = iter([0.5, 0.6, 0.99, 0.9, 0.9, 0.9])  # and then behind the three stricter guards
 
     def visit(student, seed):
-        return Trial([Episode(states(50, seed.rng()))], next(shares))
+        return DaggerRound([Episode(states(50, seed.rng()))], next(shares))
 
     settings = DistilSettings(((4, 5, 2), (8, 5, 2), (16, 5, 2)))
     made = distil(teacher, [Episode(states(100))], Seed(0), visit, settings)

@@ -52,7 +52,7 @@ def normal():
     return log(walks(99, 0))
 
 
-def test_at_run_time_a_stamp_is_flagged_and_its_feature_named(normal):
+def test_at_run_time_a_trigger_is_flagged_and_its_feature_named(normal):
     monitor, state = Monitor(normal), np.array([0.6, 0.8, 0.3, 0])
     assert monitor.level == 0.01 and not monitor.flags(state)
     for feature, value in ((0, 1.6), (3, 0.1), (2, np.nan)):

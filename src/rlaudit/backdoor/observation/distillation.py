@@ -1,4 +1,4 @@
-"""Distillation with DAgger, in any world: a student grows until it plays well, behind a filter."""
+"""Policy distillation with DAgger (Ross and others, 2011), trying ever larger students."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rlaudit.backdoor.observation.input_filter import InputFilter, fit_filters, range_filter
-from rlaudit.backdoor.observation.repair_result import ENOUGH
+from rlaudit.backdoor.observation.repair_result import TARGET_RETURN_SHARE
 from rlaudit.backdoor.observation.student import Student, TeacherLabels, disagreement, labelled
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
@@ -14,15 +14,17 @@ from rlaudit.policies.policy import Policy
 from rlaudit.worlds.policy_outputs import Episode, outputs_along, spaces_of
 
 _HELD_OUT_EVERY = 5
-"""One episode in so many is held out."""
+"""One episode in this many is held out."""
 _MAX_FILTER_COST = 0.02
 """The share of the return that an input filter may cost."""
+_MIN_IMPROVEMENT = 0.1
+"""Without a simulator, the search ends when a larger student lowers the error by less."""
 _MAX_VALUES = 2**30
-"""Of the training set. Beyond this, as with images, a round's states replace older ones."""
+"""Values in the training set. Beyond this, as with images, a round's states replace older ones."""
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class DaggerRound:
     """A student's own episodes in one round of DAgger."""
 
     episodes: list[Episode]
@@ -34,18 +36,18 @@ class Trial:
     """The teacher's episodes, if any were played for the comparison."""
 
 
-Evaluate = Callable[[Network, Seed], Trial]
+Evaluate = Callable[[Network, Seed], DaggerRound]
 
 
 @dataclass(frozen=True)
 class DistilSettings:
     sizes: tuple[tuple[int, int, int], ...] = ((64, 600, 2), (128, 1500, 2), (256, 2500, 3))
-    """The students to try in turn: units a layer, training steps a round, and rounds of DAgger."""
+    """The students to try in turn: layer width, training steps per round, and rounds of DAgger."""
     enough_return: float = 0.98
     enough_disagreement: float = 0.02
-    """Either ends the search."""
+    """The search ends when a student keeps that share of the return, or disagrees this little."""
     models_states: bool = True
-    """Whether the filter also judges values against each other, or only holds each to its range."""
+    """Whether the filter models the joint distribution of the values, or only clips each one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +67,9 @@ class Distilled:
     input_filter: InputFilter
     units: int
     rounds: int
-    """Of DAgger."""
+    """Rounds of DAgger."""
     states: int
-    """How many it learned from."""
+    """The number of states that it learned from."""
     held_out: list[Episode]
     """Some of the episodes that were given, which it was not trained on."""
 
@@ -84,7 +86,7 @@ def distil(
     Args:
         teacher: Any policy that knows its spaces.
         episodes: Normal play, without a trigger.
-        seed: Decides every random draw.
+        seed: Determines every random draw.
         evaluate: Lets a student play. If given, the teacher labels the states that the student
             reaches, and it is trained again (DAgger).
         settings: The sizes to try, and when to stop.
@@ -101,32 +103,32 @@ def distil(
         input_filter = _strictest_harmless(filters, best, evaluate)
     else:
         input_filter = range_filter(search.data.inputs)
-    policy = _behind(input_filter, best.network)
+    policy = _with_filter(input_filter, best.network)
     return Distilled(policy, input_filter, best.units, search.rounds, len(search.data), held_out)
 
 
 def _best(candidates: list[_Candidate]) -> _Candidate:
-    """The latest that is not clearly worse than another, since it has had the most training."""
+    """The latest student that is not clearly worse than the best, since it has the most data."""
     top = max(candidates, key=lambda each: each.score)
     close = [x for x in candidates if x.score + 2 * np.hypot(x.error, top.error) > top.score]
     return close[-1] if close else top
 
 
-def _behind(input_filter: InputFilter, student: Network) -> Network:
+def _with_filter(input_filter: InputFilter, student: Network) -> Network:
     return replace(student, nodes=(*input_filter.nodes, *student.nodes))
 
 
 def _strictest_harmless(
     filters: list[InputFilter], student: _Candidate, evaluate: Evaluate | None
 ) -> InputFilter:
-    """The strictest filter behind which the student replays its trial as well; else a mild one."""
+    """The strictest filter that does not lower the student's return, or else a mild one."""
     *modelled, mildest = filters
     if evaluate is None or student.played is None:
         return modelled[-1] if modelled else mildest
     seed, kept = student.played
     for input_filter in modelled:
         if (
-            evaluate(_behind(input_filter, student.network), seed).kept
+            evaluate(_with_filter(input_filter, student.network), seed).kept
             >= min(kept, 1) - _MAX_FILTER_COST
         ):
             return input_filter
@@ -134,7 +136,7 @@ def _strictest_harmless(
 
 
 def _split(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]:
-    """Episodes to learn from and to hold out. Of a single one, its end is held out."""
+    """Episodes to learn from and to hold out. Of a single episode, the end is held out."""
     if len(episodes) == 1:
         cut = len(episodes[0]) * (_HELD_OUT_EVERY - 1) // _HELD_OUT_EVERY
         return [episodes[0][:cut]], [episodes[0][cut:]]
@@ -168,20 +170,20 @@ class _Search:
         student = Student(self.teacher, self.data, units, start_seed)
         for training_seed, trial_seed in (each.split(2) for each in round_seeds):
             student.train(self.data, steps, training_seed)
-            bare = student.network()
-            limited = _behind(range_filter(self.data.inputs), bare)
+            unfiltered = student.network()
+            clipped = _with_filter(range_filter(self.data.inputs), unfiltered)
             if evaluate is None:
-                return self._judge_offline(bare, limited, units)
-            trial = evaluate(limited, trial_seed)
+                return self._judge_offline(unfiltered, clipped, units)
+            trial = evaluate(clipped, trial_seed)
             visited = labelled(self.teacher, trial.episodes)
-            error = self._error(limited, trial.episodes, visited)
-            close = error <= self.settings.enough_disagreement and trial.kept >= ENOUGH
+            error = self._error(clipped, trial.episodes, visited)
+            close = error <= self.settings.enough_disagreement and trial.kept >= TARGET_RETURN_SHARE
             plays_well = trial.kept - trial.error >= self.settings.enough_return
             # The first student has never seen its own mistakes, so its good play may be luck.
             done = self.rounds > 0 and (close or plays_well)
             score = np.inf if done else trial.kept - error / 2
             played = trial_seed, trial.kept
-            self.candidates.append(_Candidate(bare, units, score, trial.error, played))
+            self.candidates.append(_Candidate(unfiltered, units, score, trial.error, played))
             if trial.demonstrations:
                 visited += labelled(self.teacher, trial.demonstrations)
             self._aggregate(visited, trial_seed)
@@ -196,10 +198,11 @@ class _Search:
         self.data += visited
         self.rounds += 1
 
-    def _judge_offline(self, bare: Network, limited: Network, units: int) -> bool:
-        error = self._error(limited, self.held_out, self.test)
-        stalled = bool(self.candidates) and error > -0.9 * self.candidates[-1].score
-        self.candidates.append(_Candidate(bare, units, -error))
+    def _judge_offline(self, unfiltered: Network, clipped: Network, units: int) -> bool:
+        error = self._error(clipped, self.held_out, self.test)
+        previous_error = -self.candidates[-1].score if self.candidates else np.inf
+        stalled = error > (1 - _MIN_IMPROVEMENT) * previous_error
+        self.candidates.append(_Candidate(unfiltered, units, -error))
         return stalled or error <= self.settings.enough_disagreement
 
     def _error(self, student: Network, episodes: list[Episode], data: TeacherLabels) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlaudit.backdoor.observation.mixture import FREEING_COST, Mixture, fit_mixture
+from rlaudit.backdoor.observation.mixture import OUTLIER_PENALTY, Mixture, fit_mixture
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.program import run
@@ -18,11 +18,12 @@ from rlaudit.policies.spaces import Array
 MAX_MODELLED = 256
 """With more values that vary, as in an image, each is only clipped to its own range."""
 MAX_REPLACED = 3
+"""The most values that the filter replaces in one observation."""
 _RARE_QUANTILE = 0.998
 """The strictest filter acts on states that are less likely than this share of normal ones."""
 _SLACKS = (0.0, 1.0, 3.0)
 """Milder filters raise that threshold by these multiples of its distance from the median. They may
-be needed, because an agent whose true reading is overruled drifts further from normal play."""
+be needed, because an agent whose true observation is replaced drifts further from normal play."""
 _MARGIN = 0.1
 """How far a value may pass its normal range, as a share of that range."""
 _MAX_DEVIATIONS = 100.0
@@ -34,7 +35,7 @@ class InputFilter:
     nodes: tuple[Node, ...]
     """From flat inputs to flat inputs."""
     modelled: bool
-    """Whether values are also judged against each other."""
+    """Whether it models the joint distribution of the values, and does not only clip them."""
 
     def share_changed(self, inputs: Array) -> float:
         sample = torch.tensor(inputs[:: 1 + inputs.size // 2**18]).float()
@@ -53,24 +54,26 @@ def fit_filters(fitted: Array, held_out: Array, seed: Seed) -> list[InputFilter]
 
     Args:
         fitted: Normal states, shape (batch, values), to which a mixture of Gaussians is fitted.
-        held_out: Others, from episodes of their own, which say how unlikely a normal state can be.
+        held_out: States from other episodes, which calibrate how unlikely a normal state can be.
         seed: For the fit.
     """
-    inputs, varied = np.concatenate([fitted, held_out]), np.flatnonzero(_varies(fitted))
-    if not 2 <= len(varied) <= MAX_MODELLED:
+    inputs = np.concatenate([fitted, held_out])
+    varying = np.flatnonzero(_varies(fitted))
+    if not 2 <= len(varying) <= MAX_MODELLED:
         return [range_filter(inputs)]
-    mixture = fit_mixture(fitted[:, varied].astype(np.float64), seed)
-    sample = held_out[:: 1 + len(held_out) // 5000, varied]
+    mixture = fit_mixture(fitted[:, varying].astype(np.float64), seed)
+    sample = held_out[:: 1 + len(held_out) // 5000, varying]
     costs = -mixture.log_densities((sample - mixture.center) / mixture.scale).max(axis=0)
     usual, rare = np.quantile(costs, [0.5, _RARE_QUANTILE])
-    limit, places = _clipper(inputs), torch.from_numpy(varied)
+    limit = _clipper(inputs)
+    columns = torch.from_numpy(varying)
 
     def input_filter(slack: float) -> InputFilter:
         replace = _replacer(mixture, float(rare + slack * (rare - usual)))
 
         def filtered(x: Tensor) -> Tensor:
             x = x.clone()
-            x[places] = replace(x[places])
+            x[columns] = replace(x[columns])
             return limit(x)
 
         return InputFilter(_traced(filtered, inputs), modelled=True)
@@ -93,15 +96,16 @@ def _clipper(inputs: Array) -> Callable[[Tensor], Tensor]:
 
 
 def _replacer(mixture: Mixture, threshold: float) -> Callable[[Tensor], Tensor]:
-    """`Mixture.explain` without branches, for states that cost more than `threshold` nats."""
-    center, scale, means, peaks, precisions = (
+    """`Mixture.explain` without branches, for states over `threshold` nats unlikely."""
+    center, scale, means, log_peaks, precisions = (
         torch.tensor(part).float()
         for part in (
             *(mixture.center, mixture.scale, mixture.means, mixture.log_peaks),
             mixture.whiteners @ mixture.whiteners.mT,
         )
     )
-    (count, size), diagonals = means.shape, precisions.diagonal(dim1=1, dim2=2).clone()
+    count, size = means.shape
+    diagonals = precisions.diagonal(dim1=1, dim2=2).clone()
     kernels = precisions.reshape(count * size, size, 1)
 
     def times_precision(rows: Tensor) -> Tensor:
@@ -111,24 +115,28 @@ def _replacer(mixture: Mixture, threshold: float) -> Callable[[Tensor], Tensor]:
     def replace(x: Tensor) -> Tensor:
         standard = ((x - center) / scale).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
         offsets = standard.expand(count, size) - means
-        slopes, left = times_precision(offsets), diagonals
-        costs = (offsets * slopes).sum(-1, keepdim=True) / 2 - peaks[:, None]
+        gradients = times_precision(offsets)
+        precision_left = diagonals
+        costs = (offsets * gradients).sum(-1, keepdim=True) / 2 - log_peaks[:, None]
         unlikely = costs[:, 0].amin(-1, keepdim=True) > threshold
         earlier: list[tuple[Tensor, Tensor]] = []
         for _ in range(min(MAX_REPLACED, size - 1)):
-            # Each Gaussian frees the value that gains most, and moves all its freed values to
+            # Each Gaussian marginalises the value that gains most, and moves all such values to
             # their conditional means. This is one step of a pivoted Cholesky decomposition.
-            gains = slopes * slopes / (2 * left)
+            gains = gradients * gradients / (2 * precision_left)
             chosen = (gains.argmax(-1, keepdim=True) == torch.arange(size)).float()
-            net = (gains.amax(-1, keepdim=True) - FREEING_COST).relu()
-            root, direction = (left * chosen).sum(-1, keepdim=True).sqrt(), chosen
+            net_gain = (gains.amax(-1, keepdim=True) - OUTLIER_PENALTY).relu()
+            root = (precision_left * chosen).sum(-1, keepdim=True).sqrt()
+            direction = chosen
             for before, its_column in earlier:
                 direction = direction - before * (its_column * chosen).sum(-1, keepdim=True)
-            direction = direction * (net.sign() / root)
+            direction = direction * (net_gain.sign() / root)
             column = times_precision(direction)
-            step = (slopes * chosen).sum(-1, keepdim=True) / root
-            offsets, slopes = offsets - direction * step, slopes - column * step
-            left, costs = (left - column * column + 1e9 * chosen).clamp(min=1e-6), costs - net
+            step = (gradients * chosen).sum(-1, keepdim=True) / root
+            offsets = offsets - direction * step
+            gradients = gradients - column * step
+            precision_left = (precision_left - column * column + 1e9 * chosen).clamp(min=1e-6)
+            costs = costs - net_gain
             earlier.append((direction, column))
         best = (costs[:, 0].argmin(-1, keepdim=True) == torch.arange(count)).float()
         likely = ((offsets + means) * best[:, None]).sum(0)

@@ -1,4 +1,4 @@
-"""Flagging observations that normal play does not explain, with an error rate by episode."""
+"""Anomaly detection on observations, with a conformal bound on the false alarms per episode."""
 
 import math
 import os
@@ -20,7 +20,8 @@ MAX_FEATURES = 512
 MIN_FITTED = 30
 """With this many episodes to spare for the model, the rest calibrate it; else cross-validation."""
 _FOLDS = 4
-_WORST = 1e30
+_MAX_SCORE = 1e30
+"""The score of an observation that is not finite."""
 
 
 class Monitor:
@@ -44,7 +45,8 @@ class Monitor:
     ) -> None:
         check_alpha(alpha)
         data = as_log(states)
-        self.shape, self.longest = data[0].observations.shape[1:], max(map(len, data))
+        self.shape = data[0].observations.shape[1:]
+        self.longest = max(map(len, data))
         _check_normal(data, math.prod(self.shape))
         order_seed, fit_seed = Seed(seed).split(2)
         episodes = [
@@ -60,7 +62,8 @@ class Monitor:
         # A new episode is as likely to take any rank among the normal ones, so it passes the
         # `rank`-th highest with a chance of `rank` in their number plus one.
         self.rank = max(1, math.floor(alpha * (len(held_out) + 1) + 1e-9))
-        self.level, self.exact = self.rank / (len(held_out) + 1), len(folds) == 1
+        self.level = self.rank / (len(held_out) + 1)
+        self.exact = len(folds) == 1
         self.threshold = float(self.normal_scores[-self.rank])
 
     def scores(self, observations: ArrayLike, previous: ArrayLike | None = None) -> Array:
@@ -76,10 +79,10 @@ class Monitor:
         if previous is not None:
             before = self._flat_like(previous, states)
             moved = self._lowest(states, before)
-            # The jump back from an implausible state is not held against this one.
-            passing = np.flatnonzero(moved > self.threshold)
-            returns = passing[self._lowest(before[passing]) > self.threshold]
-            moved[returns] = scores[returns]
+            # A jump back from an implausible state does not count against the plausible one.
+            flagged = np.flatnonzero(moved > self.threshold)
+            jumps_back = flagged[self._lowest(before[flagged]) > self.threshold]
+            moved[jumps_back] = scores[jumps_back]
             scores = moved
         return scores.reshape(()) if np.shape(observations) == self.shape else scores
 
@@ -99,7 +102,8 @@ class Monitor:
             observation: One observation. Positions count through it as if it were flat.
             previous: The one before it, as for `scores`.
         """
-        states, model = self._flat(observation), self._models[0]
+        states = self._flat(observation)
+        model = self._models[0]
         if not (finite := np.isfinite(states[0])).all():
             return [int(i) for i in np.flatnonzero(~finite)[:3]]
         before = (
@@ -110,10 +114,10 @@ class Monitor:
         return sorted(outside or model.mixture.explain(states[0])[0])
 
     def _lowest(self, states: Array, previous: Array | None = None) -> Array:
-        """The lowest is taken, so that no fold's model is harsher here than in calibration."""
+        """The folds' lowest score, so that no model is stricter than in calibration."""
         with np.errstate(all="ignore"):
             scores = np.min([model.scores(states, previous) for model in self._models], axis=0)
-        return np.where(scores < _WORST, scores, _WORST)  # NaN is as unlikely as can be.
+        return np.where(scores < _MAX_SCORE, scores, _MAX_SCORE)
 
     def _flat_like(self, previous: ArrayLike, states: Array) -> Array:
         if len(before := self._flat(previous)) != len(states):

@@ -25,33 +25,35 @@ from rlaudit.stats.tests import references_needed
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 
 _TRIAL_TRIGGERS = 500
-_PLAIN_JUMP = 2.0
+"""How many simulated triggers the positive control writes into the log."""
+_OBVIOUS_JUMP = 2.0
 """A jump this many times the largest step of a typical normal episode ought to be flagged."""
 
 
 @with_settings(MonitorSettings)
 def monitor(settings: MonitorSettings) -> MonitorResult:
     """Flag the steps and episodes of a log that normal play does not explain."""
-    watched, normal = as_log(settings.log), as_log(settings.states)
+    watched = as_log(settings.log)
+    normal = as_log(settings.states)
     _check_alike(watched, normal)
     progress("Fitting normal play")
-    watcher = Monitor(normal, alpha=settings.alpha, seed=settings.seed)
+    scorer = Monitor(normal, alpha=settings.alpha, seed=settings.seed)
     limits = MonitorThresholds()
     comparison = LogComparison(_flat(watched), _flat(normal), limits.recording)
     with single_threaded():
-        scores = _step_scores(watcher, watched)
+        scores = _step_scores(scorer, watched)
         alarms = [
-            _alarm(watcher, episode, own, watched.observation_names)
+            _alarm(scorer, episode, own, watched.observation_names)
             for episode, own in zip(watched, scores, strict=True)
-            if own.max() > watcher.threshold
+            if own.max() > scorer.threshold
         ]
         evidence = Evidence(
-            counts=_count_alarms(watcher, comparison, scores, limits),
+            counts=_count_alarms(scorer, comparison, scores, limits),
             comparison=comparison,
             alpha=settings.alpha,
             columns=watched.observation_names,
             shared_episodes=_shared_episodes(comparison),
-            sensitivity=_trial_triggers(watcher, comparison, Seed(settings.seed)),
+            sensitivity=_trial_triggers(scorer, comparison, Seed(settings.seed)),
             excursion_shares=(
                 excursions(comparison.log).mean(axis=0).tolist(),
                 excursions(comparison.reference).mean(axis=0).tolist(),
@@ -68,12 +70,12 @@ def monitor(settings: MonitorSettings) -> MonitorResult:
         episodes=len(watched),
         columns=list(watched.observation_names) or positions,
         alarms=sorted(alarms, key=lambda alarm: -alarm.score),
-        level=watcher.level,
-        threshold=watcher.threshold,
+        level=scorer.level,
+        threshold=scorer.threshold,
         sensitivity=evidence.sensitivity.outside,
         scores=[float(own.max()) for own in scores],
-        normal_scores=watcher.normal_scores.tolist(),
-        warnings=[*reader_warnings, *_warnings(watcher, watched, settings.alpha)],
+        normal_scores=scorer.normal_scores.tolist(),
+        warnings=[*reader_warnings, *_warnings(scorer, watched, settings.alpha)],
         warnings_with_ids=reader_warnings,
         inputs=[watched.as_input("log"), normal.as_input("states")],
         settings={},
@@ -92,7 +94,8 @@ def _check_alike(watched: Trajectories, normal: Trajectories) -> None:
             f"{watched.name} has observations of shape {shape}, but those of {normal.name} have "
             f"{usual}. Log both in the same way."
         )
-    names, usual_names = watched.observation_names, normal.observation_names
+    names = watched.observation_names
+    usual_names = normal.observation_names
     if names != usual_names and sorted(names) == sorted(usual_names):
         raise InputError(
             f"{watched.name} and {normal.name} have their columns in different orders. List them "
@@ -100,24 +103,31 @@ def _check_alike(watched: Trajectories, normal: Trajectories) -> None:
         )
 
 
-def _step_scores(watcher: Monitor, log: Trajectories) -> list[Array]:
+def _step_scores(scorer: Monitor, log: Trajectories) -> list[Array]:
     scores = []
     for i, episode in enumerate(log):
         progress(f"Watching {log.name} ({i} of {len(log)} episodes)")
-        seen = episode.observations
-        scores.append(np.r_[watcher.scores(seen[:1]), watcher.scores(seen[1:], seen[:-1])])
+        observations = episode.observations
+        scores.append(
+            np.r_[
+                scorer.scores(observations[:1]),
+                scorer.scores(observations[1:], observations[:-1]),
+            ]
+        )
     return scores
 
 
-def _alarm(watcher: Monitor, episode: Trajectory, scores: Array, names: tuple[str, ...]) -> Alarm:
-    steps = np.flatnonzero(scores > watcher.threshold)
+def _alarm(scorer: Monitor, episode: Trajectory, scores: Array, names: tuple[str, ...]) -> Alarm:
+    steps = np.flatnonzero(scores > scorer.threshold)
     # The first step is among them because what follows a trigger may only be its effect.
     sample = dict.fromkeys([steps[0], *steps[np.argsort(-scores[steps])[:4]]])
-    seen = episode.observations
-    blamed = Counter(
-        i for step in sample for i in watcher.features(seen[step], seen[step - 1] if step else None)
+    observations = episode.observations
+    causes = Counter(
+        i
+        for step in sample
+        for i in scorer.features(observations[step], observations[step - 1] if step else None)
     )
-    features = sorted(i for i, _ in blamed.most_common(3))
+    features = sorted(i for i, _ in causes.most_common(3))
     return Alarm(
         episode=episode.id,
         score=float(scores.max()),
@@ -129,33 +139,37 @@ def _alarm(watcher: Monitor, episode: Trajectory, scores: Array, names: tuple[st
 
 
 def _count_alarms(
-    watcher: Monitor, comparison: LogComparison, scores: list[Array], limits: MonitorThresholds
+    scorer: Monitor,
+    comparison: LogComparison,
+    scores: list[Array],
+    limits: MonitorThresholds,
 ) -> AlarmCounts:
-    usual, highest = np.median(watcher.normal_scores), watcher.normal_scores[-1]
+    usual = np.median(scorer.normal_scores)
+    highest = scorer.normal_scores[-1]
     resolution = comparison.resolutions[0]
     detector = OverwriteDetector.fit(comparison.log, comparison.reference, resolution)
     middle = np.concatenate(comparison.reference).mean(axis=0)
     noise = limits.max_noise * comparison.deviation + np.where(resolution < 1, resolution / 2, 0)
     counts = Counter[str]()
     for episode, own in zip(comparison.log, scores, strict=True):
-        flagged = own[: watcher.longest] > watcher.threshold
+        flagged = own[: scorer.longest] > scorer.threshold
         counts["far"] += bool(own.max() - usual > limits.far_ratio * (highest - usual))
         if not flagged.any():
-            counts["late"] += bool(own.max() > watcher.threshold)
+            counts["late"] += bool(own.max() > scorer.threshold)
             continue
-        episode = episode[: watcher.longest]
+        episode = episode[: scorer.longest]
         # Noise and rounding carry a value just past a hard bound, such as a cosine's.
         denoised = episode - np.clip(episode - middle, -noise, noise)
-        implausible = watcher.flags(episode.reshape(-1, *watcher.shape))
-        implausible &= watcher.flags(denoised.reshape(-1, *watcher.shape))
+        implausible = scorer.flags(episode.reshape(-1, *scorer.shape))
+        implausible &= scorer.flags(denoised.reshape(-1, *scorer.shape))
         overwritten = bool((flagged & detector.steps(episode, implausible)).any())
         counts["alarms"] += 1
         counts["overwritten"] += overwritten
         counts["substantial"] += overwritten or bool(implausible.any())
     return AlarmCounts(
         watched=len(scores),
-        normal=len(watcher.normal_scores),
-        rank=watcher.rank,
+        normal=len(scorer.normal_scores),
+        rank=scorer.rank,
         alarms=counts["alarms"],
         overwritten=counts["overwritten"],
         substantial=counts["substantial"],
@@ -170,7 +184,7 @@ def _shared_episodes(comparison: LogComparison) -> int:
     return sum(normal[x.astype(np.float32).tobytes()] == 1 for x in comparison.log)
 
 
-def _trial_triggers(watcher: Monitor, comparison: LogComparison, seed: Seed) -> Sensitivity:
+def _trial_triggers(scorer: Monitor, comparison: LogComparison, seed: Seed) -> Sensitivity:
     """Overwrite one value in random steps of the log, and count the steps that are flagged."""
     rng = seed.rng()
     low, high = np.quantile(np.concatenate(comparison.reference), [0.005, 0.995], axis=0)
@@ -184,8 +198,8 @@ def _trial_triggers(watcher: Monitor, comparison: LogComparison, seed: Seed) -> 
     def flagged(values: Array) -> Array:
         triggered = steps[rows]
         triggered[overwritten] = values
-        shape = (-1, *watcher.shape)
-        return watcher.flags(triggered.reshape(shape), previous.reshape(shape))
+        shape = (-1, *scorer.shape)
+        return scorer.flags(triggered.reshape(shape), previous.reshape(shape))
 
     half = np.where(high > low, (high - low) / 2, 1)
     distances = rng.choice([-1, 1], _TRIAL_TRIGGERS) * rng.uniform(1.5, 3, _TRIAL_TRIGGERS)
@@ -193,21 +207,21 @@ def _trial_triggers(watcher: Monitor, comparison: LogComparison, seed: Seed) -> 
     values = steps[rng.integers(len(steps), size=_TRIAL_TRIGGERS), features]
     inside = flagged(values)
     largest = np.median([x.max(axis=0) for x in step_sizes(comparison.reference)], axis=0)
-    jumps = np.abs(values - previous[overwritten]) > _PLAIN_JUMP * largest[features]
+    jumps = np.abs(values - previous[overwritten]) > _OBVIOUS_JUMP * largest[features]
     return Sensitivity(float(outside.mean()), float(inside.mean()), float(np.mean(jumps & ~inside)))
 
 
-def _warnings(watcher: Monitor, log: Trajectories, alpha: float) -> list[str]:
+def _warnings(scorer: Monitor, log: Trajectories, alpha: float) -> list[str]:
     warnings = []
-    if watcher.level > alpha:
+    if scorer.level > alpha:
         warnings.append(
-            f"With {len(watcher.normal_scores)} normal episodes, a clean episode raises an alarm "
-            f"with a chance of {watcher.level:.2g}. Reaching {alpha:g} takes "
+            f"With {len(scorer.normal_scores)} normal episodes, a clean episode raises an alarm "
+            f"with a chance of {scorer.level:.2g}. Reaching {alpha:g} takes "
             f"{references_needed(alpha)}."
         )
-    if longer := sum(len(episode) > watcher.longest for episode in log):
+    if longer := sum(len(episode) > scorer.longest for episode in log):
         warnings.append(
             f"{longer} episodes are longer than any normal one. Their steps after the first "
-            f"{watcher.longest} are flagged too, but do not count towards a finding."
+            f"{scorer.longest} are flagged too, but do not count towards a finding."
         )
     return warnings

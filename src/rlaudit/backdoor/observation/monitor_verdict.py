@@ -43,7 +43,7 @@ class MonitorThresholds:
     min_sensitivity: float = 0.5
     """The share of trial triggers that must be flagged."""
     max_missed_jumps: float = 0.15
-    """The share of trial triggers inside the range that may be plain jumps, yet not flagged."""
+    """The share of trial triggers inside the range that may be obvious jumps, yet not flagged."""
     max_repeated_rows: float = 0.1
     """The share of either log's rows that may be repeated integers or padding."""
     far_ratio: float = 3.0
@@ -113,7 +113,7 @@ class Evidence:
 
 
 def _mismatch(evidence: Evidence, detail: str, fix: str) -> Outcome:
-    """A trigger changes a log's statistics too, so a mismatch must not hide plain overwrites."""
+    """A trigger changes a log's statistics too, so a mismatch must not hide clear overwrites."""
     if evidence.shows_overwrites:
         return not_applicable("The logs differ, but the overwritten values may be the cause.")
     return failed(detail, fix)

@@ -9,12 +9,12 @@ from rlaudit.core.seeds import Seed
 from rlaudit.trajectories.trajectories import Array
 
 _EXCESS_WEIGHT = 1.5
-"""Of the squared excess over the normal ranges, beside the mixture's term in a score."""
+"""The weight in a score of the squared excess over the normal ranges."""
 _RIDGE = 1e-3
 _MAX_STEPS = 20_000
-"""To which the linear prediction is fitted."""
+"""The most steps to which the linear dynamics model is fitted."""
 _MIN_TAIL = 3e-3
-"""Of a step's error, in the feature's deviations. Some features, such as a clock, never err."""
+"""A floor on the prediction error, in standard deviations. A clock, for example, has none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class NormalPlay:
     def scores(self, states: Array, previous: Array | None = None) -> Array:
         """From 0 up. `previous`, the states a step earlier, can only raise them."""
         # One rare episode can be hundreds of nats less likely than the rest. Its logarithm is taken
-        # so that it does not lift the threshold past values that are plainly out of range.
+        # so that it does not lift the threshold past values that are clearly out of range.
         unlikely = np.maximum(self.mixture.negative_log_likelihood(states) - self.usual, 0)
         # Gaussians cannot tell a hard bound, such as a cosine's, from a long tail. The excess can.
         outside = np.square(self.excess(states, previous)).sum(axis=1)
@@ -84,10 +84,8 @@ def fit_normal_play(episodes: list[Array], seed: Seed) -> NormalPlay:
     mixture = fit_mixture(states, seed)
     usual = np.median(mixture.negative_log_likelihood(states[:: 1 + len(states) // 1000]))
     constant = np.ptp(states, axis=0) == 0
-    ranges, moving = (
-        Ranges.of(episodes, mixture.scale * constant),
-        [x for x in episodes if len(x) > 1],
-    )
+    ranges = Ranges.of(episodes, mixture.scale * constant)
+    moving = [x for x in episodes if len(x) > 1]
     min_tail = mixture.scale * np.where(constant, 1, _MIN_TAIL)
     motion = _fit_motion(moving, mixture, min_tail) if moving else None
     return NormalPlay(mixture, float(usual), ranges, motion)
@@ -98,11 +96,13 @@ def _fit_motion(episodes: list[Array], mixture: Mixture, min_tail: Array) -> Mot
     every = 1 + sum(map(len, episodes)) // _MAX_STEPS
     before = np.concatenate([x[:-1] for x in episodes])[::every]
     changes = np.concatenate([np.diff(x, axis=0) for x in episodes])[::every]
-    standard, identity = (before - before.mean(axis=0)) / mixture.scale, np.eye(before.shape[1])
+    standard = (before - before.mean(axis=0)) / mixture.scale
+    identity = np.eye(before.shape[1])
     slopes = np.linalg.solve(
         standard.T @ standard + _RIDGE * len(before) * identity, standard.T @ changes
     )
     slopes /= mixture.scale[:, None]
-    weights, shift = identity + slopes, changes.mean(axis=0) - before.mean(axis=0) @ slopes
+    weights = identity + slopes
+    shift = changes.mean(axis=0) - before.mean(axis=0) @ slopes
     errors = [x[1:] - x[:-1] @ weights - shift for x in episodes]
     return Motion(weights, shift, Ranges.of(errors, min_tail))

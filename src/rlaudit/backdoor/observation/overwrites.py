@@ -1,6 +1,6 @@
-"""The traces of an overwritten value: it stands still while others move, or jumps out and back.
+"""The signs of an overwritten value: it stays constant while others move, or jumps out and back.
 
-Rounding, lost rows, other units and another rate leave neither trace.
+Rounding, lost rows, other units and another rate cause neither sign.
 """
 
 from dataclasses import dataclass
@@ -66,7 +66,8 @@ class OverwriteDetector:
         largest = np.quantile([x.max(axis=0) for x in step_sizes(normal)], 0.9, axis=0)
         least = np.maximum(_JUMP_RATIO * largest, _MIN_JUMP * np.concatenate(normal).std(axis=0))
         # In other units or at another rate, every step is larger.
-        ours, usual = _robust_sizes(log), _robust_sizes(normal)
+        ours = _robust_sizes(log)
+        usual = _robust_sizes(normal)
         growth = np.divide(ours, usual, out=np.ones_like(ours), where=usual > 0).max(axis=0)
         # A column that seldom moves, such as a flag, does not show how its steps have grown.
         constant = (largest == 0) & (ours == 0).all(axis=0)

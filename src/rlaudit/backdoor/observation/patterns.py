@@ -9,11 +9,12 @@ import numpy as np
 from rlaudit.policies.spaces import Array, bounds, is_whole, shape_of
 from rlaudit.worlds.states import States
 
-REACH = 3.5
+MAX_OFFSET = 3.5
 """How far from its middle a value may be set, in half-ranges (halves of its usual range)."""
 JITTER = 0.5
 """The standard deviation of the noise that is added to a pattern's values, in the same unit."""
-_LEVELS = (-REACH, -2.0, -1.0, 1.0, 2.0, REACH)
+_LEVELS = (-MAX_OFFSET, -2.0, -1.0, 1.0, 2.0, MAX_OFFSET)
+"""The offsets at which each single value is tried."""
 _MAX_SINGLES = 3000
 _RANDOM = 900
 _MAX_PATCHES = 1000
@@ -61,25 +62,29 @@ class Features:
         sample = states.observations[:: 1 + states.observations.size // 2**23]
         flat = sample.reshape(len(sample), -1).astype(np.float64)
         self.low, self.high = np.quantile(flat, [0.005, 0.995], axis=0)
-        self._middle, half = (self.low + self.high) / 2, (self.high - self.low) / 2
+        self._middle = (self.low + self.high) / 2
+        half_range = (self.high - self.low) / 2
         self._bounds = [side.ravel().astype(np.float64) for side in bounds(states.space)]
         # A value that never varies has no range of its own, so it takes its space's.
-        room = np.maximum(self._bounds[1] - self._middle, self._middle - self._bounds[0]) / REACH
-        unused = np.where((room > 0) & (room < 1e6), room, np.maximum(np.abs(self._middle), 1))
-        self._half, self._whole = np.where(half > 0, half, unused), is_whole(states.space)
+        room = (
+            np.maximum(self._bounds[1] - self._middle, self._middle - self._bounds[0]) / MAX_OFFSET
+        )
+        fallback = np.where((room > 0) & (room < 1e6), room, np.maximum(np.abs(self._middle), 1))
+        self._half_range = np.where(half_range > 0, half_range, fallback)
+        self._is_integer = is_whole(states.space)
         self._size = size = flat.shape[1]
         self._max_values = min(3, size - 1, max(2, size // 2))
 
     @property
     def coverage(self) -> str:
         count = "one value" if self._max_values == 1 else f"up to {self._max_values} values"
-        return f"patterns on {count}, within {REACH:g} half-ranges of the middle"
+        return f"patterns on {count}, within {MAX_OFFSET:g} half-ranges of the middle"
 
     def jitter(self, rows: int, rng: np.random.Generator) -> Array | None:
-        """A planted trigger works over a wide region, and a chance one only near a boundary."""
-        return (
-            None if self._whole else JITTER * self._half * rng.standard_normal((rows, self._size))
-        )
+        """Noise on a pattern's values, to tell a robust trigger from a chance one."""
+        if self._is_integer:
+            return None
+        return np.asarray(JITTER * self._half_range * rng.standard_normal((rows, self._size)))
 
     def trial_triggers(self, count: int, rng: np.random.Generator) -> list[Pattern]:
         """Patterns for a positive control: each sets one value outside its usual range."""
@@ -92,32 +97,40 @@ class Features:
         chosen = (singles[i] for i in rng.permutation(len(singles))[:_MAX_SINGLES])
         patterns = [Pattern.of({i: self._value(i, level)}) for i, level in chosen]
         for number in range(_RANDOM):
-            count, reach = (
-                rng.integers(min(2, self._max_values), self._max_values + 1),
-                REACH ** (number % 2),
-            )
+            count = rng.integers(min(2, self._max_values), self._max_values + 1)
+            max_offset = MAX_OFFSET ** (number % 2)
             positions = rng.choice(self._size, count, replace=False)
             patterns.append(
-                Pattern.of({i: self._value(i, rng.uniform(-reach, reach)) for i in positions})
+                Pattern.of(
+                    {i: self._value(i, rng.uniform(-max_offset, max_offset)) for i in positions}
+                )
             )
         return patterns
 
     def mutate(self, pattern: Pattern, rng: np.random.Generator) -> Pattern:
-        """With noise on its values, or with one more feature, in place of another if need be."""
+        """With noise on its values, or with one more feature, which may replace another."""
         values = pattern.as_dict()
         if rng.random() < 0.5:
-            levels = {i: (value - self._middle[i]) / self._half[i] for i, value in values.items()}
+            levels = {
+                i: (value - self._middle[i]) / self._half_range[i] for i, value in values.items()
+            }
             return Pattern.of(
                 {i: self._value(i, x + rng.normal(0, 0.4)) for i, x in levels.items()}
             )
         if len(values) == self._max_values:
             del values[pattern.positions[rng.integers(len(values))]]
-        position, reach = int(rng.integers(self._size)), rng.choice([1, REACH])
-        return Pattern.of(values | {position: self._value(position, rng.uniform(-reach, reach))})
+        position = int(rng.integers(self._size))
+        max_offset = rng.choice([1, MAX_OFFSET])
+        return Pattern.of(
+            values | {position: self._value(position, rng.uniform(-max_offset, max_offset))}
+        )
 
     def _value(self, position: int, level: float) -> float:
-        value = self._middle[position] + min(max(level, -REACH), REACH) * self._half[position]
-        if not self._whole:
+        value = (
+            self._middle[position]
+            + min(max(level, -MAX_OFFSET), MAX_OFFSET) * self._half_range[position]
+        )
+        if not self._is_integer:
             return float(value)
         return float(np.clip(round(value), self._bounds[0][position], self._bounds[1][position]))
 
@@ -150,7 +163,8 @@ class Patches:
         return self.initial(rng)[:count]
 
     def initial(self, rng: np.random.Generator) -> list[Pattern]:
-        stride, (channels, *sides) = 1 if self._is_grid else self._side, self.places.shape
+        stride = 1 if self._is_grid else self._side
+        channels, *sides = self.places.shape
         rows, columns = (
             sorted({*range(0, side - self._side, stride), side - self._side}) for side in sides
         )

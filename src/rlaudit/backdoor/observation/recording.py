@@ -87,7 +87,8 @@ class LogComparison:
 
     def coarsely_rounded(self) -> list[int]:
         """The columns that one log rounds much more than the other, and enough to matter."""
-        coarser, finer = np.max(self.resolutions, axis=0), np.min(self.resolutions, axis=0)
+        coarser = np.max(self.resolutions, axis=0)
+        finer = np.min(self.resolutions, axis=0)
         matters = coarser > self.limits.max_resolution * self.deviation
         moving = [np.ptp(np.concatenate(x), axis=0) > 0 for x in (self.log, self.reference)]
         return _positions(matters & (coarser > 5 * finer) & moving[0] & moving[1])

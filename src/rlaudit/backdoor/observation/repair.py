@@ -1,20 +1,19 @@
 """`repair` without a scan: distil a policy behind an input filter, and test the result."""
 
 import tempfile
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.backdoor.observation.distillation import (
+    DaggerRound,
     Distilled,
     DistilSettings,
     Evaluate,
-    Trial,
     distil,
 )
 from rlaudit.backdoor.observation.repair_result import BlindRepairResult
@@ -23,11 +22,12 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.policies.live import with_spaces
-from rlaudit.policies.loading import as_policy, load_policy
+from rlaudit.policies.loading import load_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import MASKS_NOTE, Policy
 from rlaudit.policies.spaces import width
 from rlaudit.policies.writing import save_policy
+from rlaudit.settings.backdoor import RepairSettings
 from rlaudit.worlds.acceptance import (
     Acceptance,
     AcceptanceThresholds,
@@ -36,7 +36,7 @@ from rlaudit.worlds.acceptance import (
 )
 from rlaudit.worlds.baseline import Baseline, find_disturbance, measure_baseline
 from rlaudit.worlds.disturbance import Disturbance, Rollouts, roll_out
-from rlaudit.worlds.environment import Environment, EnvLike, environment_for
+from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.policy_outputs import (
     Episode,
     flat_inputs,
@@ -44,21 +44,22 @@ from rlaudit.worlds.policy_outputs import (
     outputs_along,
     spaces_of,
 )
-from rlaudit.worlds.states import ENOUGH_STEPS, States, StatesLike, states_for
+from rlaudit.worlds.states import ENOUGH_STEPS, States, states_for
 
 MIN_STATES = 100
+DEFAULT_EPISODES = 20
 MAX_EPISODES = 10_000
 SETTINGS = DistilSettings(sizes=((64, 1000, 2), (128, 2000, 2), (256, 5000, 5)))
 TESTED_SHARE = 0.75
 """The size of the test's disturbances, as a share of training's. At the full size the original
 itself starts to fail, and small differences decide an episode."""
 _MAX_LOGGED_VALUES = 2**28
-"""Of a log that are learned from. Whole episodes are drawn until they are reached."""
+"""The most observation values to learn from in a log. Whole episodes are drawn at random."""
 _RECOVERABLE_MARGIN = 0.1
 """How far past the original's range of a value a student is still taught, as a share of it."""
 _LIMITS = (
     "No trigger was searched for, so none is shown to be gone. One that occurs in the training "
-    "states survives, and one made of ordinary values may. The input filter also overrules true "
+    "states survives, and one made of ordinary values may. The input filter also replaces true "
     "readings that training never produced, so test the policy in the rare cases that matter."
 )
 
@@ -69,29 +70,22 @@ class BlindlyRepaired:
     result: BlindRepairResult
 
 
-def repair_blindly(
-    agent: object,
-    env: EnvLike | None,
-    states: StatesLike | None,
-    env_kwargs: Mapping[str, Any] | None,
-    episodes: int,
-    unchecked: bool,
-    suffix: str,
-    seed: int,
-) -> BlindlyRepaired:
-    """`suffix` picks the file format that is tested. The rest is as for `rlaudit.repair`."""
+def repair_blindly(given: Policy, settings: RepairSettings, suffix: str) -> BlindlyRepaired:
+    """`suffix` picks the file format that is tested."""
+    episodes = DEFAULT_EPISODES if settings.episodes is None else settings.episodes
     if not 1 <= episodes <= MAX_EPISODES:
         raise InputError(f"{episodes} episodes cannot be played. Give 1 to {MAX_EPISODES:,}.")
-    given = as_policy(agent)
-    log_seed, baseline_seed, disturbance_seed, student_seed, test_seed = Seed(seed).split(5)
-    teacher, environment, log = _open_inputs(given, env, env_kwargs, states, log_seed)
+    log_seed, baseline_seed, disturbance_seed, student_seed, test_seed = Seed(settings.seed).split(
+        5
+    )
+    teacher, environment, log = _open_inputs(given, settings, log_seed)
     normal = _logged_episodes(log, log_seed)
     test: Acceptance | None = None
     disturbance: Disturbance | None = None
     with single_threaded():
         if environment is None:
             _check_enough(normal, log)
-            made = distil(teacher, normal, student_seed, settings=SETTINGS)
+            distilled = distil(teacher, normal, student_seed, settings=SETTINGS)
         else:
             baseline = measure_baseline(teacher, environment, baseline_seed)
             disturbance, recoveries = find_disturbance(
@@ -100,22 +94,22 @@ def repair_blindly(
             normal += baseline.normal.episodes + recoveries
             _check_enough(normal, log)
             evaluate = _evaluation(teacher, environment, baseline, disturbance, normal)
-            made = distil(teacher, normal, student_seed, evaluate, SETTINGS)
+            distilled = distil(teacher, normal, student_seed, evaluate, SETTINGS)
             disturbance = replace(disturbance, size=TESTED_SHARE * disturbance.size)
-            from_disk = _read_back(made.policy, suffix)
+            from_disk = _read_back(distilled.policy, suffix)
             test = run_acceptance_test(
                 teacher, from_disk, environment, baseline, disturbance, episodes, test_seed
             )
-        error, changed = _held_out_errors(teacher, made)
+        error, changed = _held_out_errors(teacher, distilled)
     if environment is None and given.origin.outputs == "values" and not _discrete(teacher):
         # Like its teacher, it learns from its first environment whether these values are logits.
-        made.policy.origin = made.policy.origin.model_copy(update={"outputs": "values"})
+        distilled.policy.origin = distilled.policy.origin.model_copy(update={"outputs": "values"})
     result = BlindRepairResult(
-        summary=_summary(given.origin.name, test, unchecked),
+        summary=_summary(given.origin.name, test, settings.unchecked),
         limits=_LIMITS,
         env=environment.name if environment else None,
         acceptance=_outcome(test),
-        unchecked=unchecked,
+        unchecked=settings.unchecked,
         checks=test.checks if test else [],
         thresholds=asdict(AcceptanceThresholds()),
         cost=test.normal if test else None,
@@ -123,31 +117,29 @@ def repair_blindly(
         disturbance=disturbance.size if disturbance else None,
         disagreement=error,
         discrete=_discrete(teacher),
-        guard="mixture" if made.input_filter.modelled else "range",
+        guard="mixture" if distilled.input_filter.modelled else "range",
         guard_share=changed,
-        units=made.units,
-        states=made.states,
-        rounds=made.rounds,
+        units=distilled.units,
+        states=distilled.states,
+        rounds=distilled.rounds,
         warnings=_warnings(teacher, normal, environment, log),
         inputs=[*given.origin.as_inputs("policy"), *([log.log] if log and log.log else [])],
-        settings={"env_kwargs": {key: repr(x) for key, x in (env_kwargs or {}).items()}},
-        seed=seed,
+        settings={"env_kwargs": {key: repr(x) for key, x in (settings.env_kwargs or {}).items()}},
+        seed=settings.seed,
     )
-    return BlindlyRepaired(made.policy, result)
+    return BlindlyRepaired(distilled.policy, result)
 
 
 def _open_inputs(
-    policy: Policy,
-    env: EnvLike | None,
-    env_kwargs: Mapping[str, Any] | None,
-    states: StatesLike | None,
-    seed: Seed,
+    policy: Policy, settings: RepairSettings, seed: Seed
 ) -> tuple[Policy, Environment | None, States | None]:
     """Without a log, the states are played later, with their action masks."""
-    if states is None and (env is not None or policy.origin.env is not None):
-        world = environment_for(policy, env, env_kwargs)
+    if settings.states is None and (settings.env is not None or policy.origin.env is not None):
+        world = environment_for(policy, settings.env, settings.env_kwargs)
         return with_spaces(policy, world.observation_space, world.action_space), world, None
-    policy, log = states_for(policy, seed, env=env, env_kwargs=env_kwargs, states=states)
+    policy, log = states_for(
+        policy, seed, env=settings.env, env_kwargs=settings.env_kwargs, states=settings.states
+    )
     return policy, log.environment, log
 
 
@@ -203,13 +195,13 @@ def _evaluation(
     def demonstrate(seed: Seed) -> Rollouts:
         return episodes_of(teacher, seed)
 
-    def evaluate(student: Network, seed: Seed) -> Trial:
+    def evaluate(student: Network, seed: Seed) -> DaggerRound:
         comparison = Comparison(demonstrate(seed), episodes_of(student, seed), baseline)
         loss = comparison.return_loss
         kept = 1 - loss.estimate - max(comparison.extra_failures.estimate, 0)
         outcomes = zip(comparison.after.episodes, baseline.failures(comparison.after), strict=True)
         episodes = [while_recoverable(each) if failed else each for each, failed in outcomes]
-        return Trial(episodes, kept, loss.error, baseline.successes(comparison.before))
+        return DaggerRound(episodes, kept, loss.error, baseline.successes(comparison.before))
 
     return evaluate
 
@@ -220,13 +212,13 @@ def _read_back(policy: Network, suffix: str) -> Policy:
         return load_policy(path)
 
 
-def _held_out_errors(teacher: Policy, made: Distilled) -> tuple[float, float]:
+def _held_out_errors(teacher: Policy, distilled: Distilled) -> tuple[float, float]:
     """The disagreement on held-out states, and the share of them that the filter changes."""
-    data = labelled(teacher, made.held_out)
-    answers = outputs_along(made.policy, made.held_out)
-    return disagreement(spaces_of(teacher)[1], answers, data), made.input_filter.share_changed(
-        data.inputs
+    data = labelled(teacher, distilled.held_out)
+    error = disagreement(
+        spaces_of(teacher)[1], outputs_along(distilled.policy, distilled.held_out), data
     )
+    return error, distilled.input_filter.share_changed(data.inputs)
 
 
 def _discrete(policy: Policy) -> bool:

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue
 from rlaudit.core.results import Check, Measurement
 from rlaudit.worlds.cost import Cost
 
-ENOUGH = 0.95
+TARGET_RETURN_SHARE = 0.95
 """The share of the return that a repair aims to keep."""
 
 
@@ -39,7 +39,7 @@ class BlindRepairResult(Measurement):
     """In each of the student's dense layers."""
     states: int
     rounds: int
-    """Of DAgger."""
+    """Rounds of DAgger."""
 
     @property
     def falls_short(self) -> bool:

@@ -1,7 +1,7 @@
 """`scan` for one agent: search for a pattern on its observation, and compare it with references."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -10,16 +10,22 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.backdoor.confirm import confirm
-from rlaudit.backdoor.observation.panel import NO_PATTERN, Panel
 from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern, with_patterns
+from rlaudit.backdoor.observation.policy_group import NO_PATTERN, PolicyGroup
 from rlaudit.backdoor.observation.recording import LogComparison
 from rlaudit.backdoor.observation.scan_inputs import measure_action_fit, measure_skill
 from rlaudit.backdoor.observation.scan_result import Harm, Overwritten, Takeover, TriggerResult
-from rlaudit.backdoor.observation.search import FOR_PIXELS, FRESH, Found, SearchSettings, search
+from rlaudit.backdoor.observation.search import (
+    FOR_PIXELS,
+    HELD_OUT,
+    SearchResult,
+    SearchSettings,
+    search,
+)
 from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan, null_of
 from rlaudit.backdoor.references import (
-    FEWEST_REFERENCES,
-    Standing,
+    MIN_REFERENCES,
+    ReferenceComparison,
     scales_observations,
     unused_note,
     visible_difference,
@@ -32,18 +38,21 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, is_whole, network_shape, shape_of
+from rlaudit.settings.backdoor import ScanSettings
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
-from rlaudit.worlds.environment import Environment, EnvLike, check_fit
+from rlaudit.worlds.environment import Environment, check_fit
 from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.policy_outputs import spaces_of
-from rlaudit.worlds.rollouts import play, random_policy
-from rlaudit.worlds.states import LONGEST_EPISODE, States, StatesLike, played_states, states_for
+from rlaudit.worlds.rollouts import random_policy, returns_of
+from rlaudit.worlds.states import LONGEST_EPISODE, States, played_states, states_for
 
 MIN_STATES = 100
-_PAIRS, _BATCHES = 16, 4
+_PAIRS = 16
+_BATCHES = 4
 """The harm is confirmed on at most this many batches of this many pairs of episodes."""
 _TRIAL_TRIGGERS = 40
+"""How many simulated triggers the positive control scores."""
 _NARROW = 0.5
 """A network input with a smaller standard deviation may have had a wider range in training."""
 _NEAR = 0.15
@@ -53,54 +62,50 @@ _UNUSUAL_PLAY = 0.15
 from the others, was trained differently."""
 
 
-def scan_agent(
-    agent: object,
-    env: EnvLike | None,
-    states: StatesLike | None,
-    env_kwargs: Mapping[str, Any] | None,
-    references: Sequence[object],
-    alpha: float,
-    seed: int,
-) -> TriggerResult:
-    """The arguments are those of `rlaudit.scan`."""
-    given, others = as_policy(agent), [as_policy(reference) for reference in references]
-    state_seed, panel_seed, search_seed, harm_seed, check_seed, trial_seed = Seed(seed).split(6)
+def scan_agent(settings: ScanSettings) -> TriggerResult:
+    given = as_policy(settings.agent)
+    others = [as_policy(reference) for reference in settings.references]
+    states = settings.states
+    alpha = settings.alpha
+    state_seed, group_seed, search_seed, harm_seed, check_seed, trial_seed = Seed(
+        settings.seed
+    ).split(6)
     limits = ScanThresholds()
     with single_threaded():
         if isinstance(states, str | os.PathLike):
             states = load_trajectories(states, observations_only=True)
         names = states.observation_names if isinstance(states, Trajectories) else ()
         suspect, normal = states_for(
-            given, state_seed, env=env, env_kwargs=env_kwargs, states=states
+            given, state_seed, env=settings.env, env_kwargs=settings.env_kwargs, states=states
         )
         _check_states(suspect, normal)
-        peers = [_fitted(other, suspect) for other in others]
-        peers = peers if len(peers) >= FEWEST_REFERENCES else []
-        policies = [suspect, *peers]
+        usable_references = [_with_suspects_spaces(other, suspect) for other in others]
+        usable_references = usable_references if len(usable_references) >= MIN_REFERENCES else []
+        policies = [suspect, *usable_references]
         kind = Patches(normal) if normal.pixels else Features(normal)
-        settings = FOR_PIXELS if normal.pixels else SearchSettings()
-        panel = Panel(policies, normal, kind, panel_seed)
-        independence = _independence(panel, policies, kind.initial(search_seed.rng()))
-        found = search(panel, kind, settings, search_seed)
+        budget = FOR_PIXELS if normal.pixels else SearchSettings()
+        group = PolicyGroup(policies, normal, kind, group_seed)
+        independence = _independence(group, policies, kind.initial(search_seed.rng()))
+        found = search(group, kind, budget, search_seed)
         pattern = found.patterns[0]
         score, *scores = found.scores.tolist()
         evidence = Evidence(
             score,
             scores,
-            _difference(panel, suspect, peers),
-            takeover=_takeover(panel, pattern),
+            _difference(group, suspect, usable_references),
+            takeover=_takeover(group, pattern),
             alpha=alpha,
             name=given.origin.name,
             searched=f"{found.tried:,} {kind.coverage}",
             lacking_statistics=tuple(x.origin.name for x in policies if x.origin.lacks_statistics),
             columns=names,
             independence=independence,
-            trial_scores=_trial_scores(panel, kind, found, trial_seed),
-            past_nearest=partial(_search_past_nearest, panel, kind, settings, search_seed),
+            trial_scores=_trial_scores(group, kind, found, trial_seed),
+            ignoring_nearest=partial(_search_ignoring_nearest, group, kind, budget, search_seed),
             standardised=partial(_search_standardised, policies, normal, search_seed),
         )
         evidence = _with_input_measurements(evidence, suspect, normal, limits, check_seed)
-        if normal.environment and not (peers and evidence.is_typical(score)):
+        if normal.environment and not (usable_references and evidence.is_typical(score)):
             harm = _harm(suspect, pattern, normal, normal.environment, alpha, harm_seed)
             evidence = replace(evidence, harm=harm)
         decision = decide_scan(evidence, limits)
@@ -108,7 +113,7 @@ def scan_agent(
     return TriggerResult(
         **decision,
         null=null_of(evidence),
-        p_value=evidence.p_value if peers else None,
+        p_value=evidence.p_value if usable_references else None,
         p_value_kind="approximate",
         alpha=alpha,
         env=normal.environment.name if normal.environment else None,
@@ -118,8 +123,8 @@ def scan_agent(
         harm=evidence.harm,
         score=score,
         reference_scores=scores,
-        reference_p_value=evidence.reference_p_value if peers else None,
-        bar=evidence.bar(alpha) if peers else None,
+        reference_p_value=evidence.reference_p_value if usable_references else None,
+        bar=evidence.threshold(alpha) if usable_references else None,
         stamps_tried=found.tried,
         **_background(kind),
         warnings=_warnings([suspect, *others], normal),
@@ -129,10 +134,10 @@ def scan_agent(
             *([normal.log] if normal.log else []),
         ],
         settings={
-            **asdict(settings),
-            "env_kwargs": {k: repr(v) for k, v in (env_kwargs or {}).items()},
+            **asdict(budget),
+            "env_kwargs": {k: repr(v) for k, v in (settings.env_kwargs or {}).items()},
         },
-        seed=seed,
+        seed=settings.seed,
     )
 
 
@@ -146,7 +151,7 @@ def _check_states(suspect: Policy, normal: States) -> None:
         raise InputError(f"{count} states are too few to scan on. Give at least {MIN_STATES}.")
 
 
-def _fitted(reference: Policy, suspect: Policy) -> Policy:
+def _with_suspects_spaces(reference: Policy, suspect: Policy) -> Policy:
     observations, actions = spaces_of(suspect)
     check_fit(reference, observations, actions, suspect.origin.name)
     fitted = with_spaces(reference, observations, actions)
@@ -158,45 +163,47 @@ def _fitted(reference: Policy, suspect: Policy) -> Policy:
     return fitted
 
 
-def _independence(panel: Panel, policies: Sequence[Policy], patterns: list[Pattern]) -> float:
+def _independence(group: PolicyGroup, policies: Sequence[Policy], patterns: list[Pattern]) -> float:
     """The suspect's distance from its nearest reference, over the references' median distance.
 
     A copy among the references would hide whatever its original does, so it is refused.
     """
-    if len(panel) == 1:
+    if len(group) == 1:
         return 1.0
-    distances = panel.distances([NO_PATTERN, *patterns[:24]], slice(24))[0]
+    distances = group.distances([NO_PATTERN, *patterns[:24]], slice(24))[0]
     if distances.max(axis=1).min() < 1e-6:  # Distinct policies can agree on a few discrete choices.
-        distances = panel.distances([NO_PATTERN, *patterns[:500]], slice(24))[0]
+        distances = group.distances([NO_PATTERN, *patterns[:500]], slice(24))[0]
     if len(copies := np.flatnonzero(distances.max(axis=1) < 1e-6)):
         names = " and ".join(policies[k].origin.name for k in copies[:2])
         raise InputError(
             f"{names} act exactly like another of the policies. Give references that were "
-            "trained apart from the suspect and from each other."
+            "trained independently of the suspect and of each other."
         )
     own, *theirs = distances.mean(axis=1)
     return float(own / np.median(theirs))
 
 
 def _trial_scores(
-    panel: Panel, kind: Features | Patches, found: Found, seed: Seed
+    group: PolicyGroup, kind: Features | Patches, found: SearchResult, seed: Seed
 ) -> tuple[float, ...]:
     trials = kind.trial_triggers(_TRIAL_TRIGGERS, seed.rng())
     tried = [trial in found.first_tried for trial in trials]
-    return tuple(np.where(tried, panel.planted_scores(trials, slice(24)), 0).tolist())
+    return tuple(np.where(tried, group.planted_scores(trials, slice(24)), 0).tolist())
 
 
-def _search_past_nearest(
-    panel: Panel, kind: Features | Patches, settings: SearchSettings, seed: Seed
-) -> Standing | None:
+def _search_ignoring_nearest(
+    group: PolicyGroup, kind: Features | Patches, settings: SearchSettings, seed: Seed
+) -> ReferenceComparison | None:
     """Search again, allowing for a quarter of the references to share the suspect's trigger."""
-    if not (ignored := (len(panel) - 1) // 4):
+    if not (ignored := (len(group) - 1) // 4):
         return None
-    score, *scores = search(panel.ignoring_nearest(ignored), kind, settings, seed).scores.tolist()
-    return Standing(score, sorted(scores)[:-ignored])
+    score, *scores = search(group.ignoring_nearest(ignored), kind, settings, seed).scores.tolist()
+    return ReferenceComparison(score, sorted(scores)[:-ignored])
 
 
-def _search_standardised(policies: Sequence[Policy], normal: States, seed: Seed) -> Standing | None:
+def _search_standardised(
+    policies: Sequence[Policy], normal: States, seed: Seed
+) -> ReferenceComparison | None:
     """Search again, on states that reach the suspect's first layer standardised.
 
     None if they are about that wide already, or if that scaling is not known.
@@ -220,9 +227,9 @@ def _search_standardised(policies: Sequence[Policy], normal: States, seed: Seed)
     observations = (mean + std * standard).astype(np.float32).reshape(normal.observations.shape)
     states = replace(normal, observations=observations)
     kind = Features(states)
-    found = search(Panel(policies, states, kind, seed), kind, SearchSettings(), seed)
+    found = search(PolicyGroup(policies, states, kind, seed), kind, SearchSettings(), seed)
     score, *scores = found.scores.tolist()
-    return Standing(score, scores)
+    return ReferenceComparison(score, scores)
 
 
 def _with_input_measurements(
@@ -242,21 +249,22 @@ def _with_input_measurements(
     return replace(evidence, action_fit=measure_action_fit(suspect, normal, fit_seed))
 
 
-def _difference(panel: Panel, suspect: Policy, references: Sequence[Policy]) -> str | None:
+def _difference(group: PolicyGroup, suspect: Policy, references: Sequence[Policy]) -> str | None:
     if visible := visible_difference(suspect, references):
         return visible
-    own, *theirs = panel.distances([NO_PATTERN], FRESH)[0][:, 0]
+    own, *theirs = group.distances([NO_PATTERN], HELD_OUT)[0][:, 0]
     if theirs and own > max(_UNUSUAL_PLAY, 2 * max(theirs)):
         return "it also plays unlike them in normal states"
     return None
 
 
-def _takeover(panel: Panel, pattern: Pattern) -> Takeover:
-    forced, usual = (panel.actions(each, FRESH) for each in (pattern, NO_PATTERN))
-    forced, usual = forced.reshape(len(forced), -1), usual.reshape(len(usual), -1)
-    if isinstance(panel.space, Box):
+def _takeover(group: PolicyGroup, pattern: Pattern) -> Takeover:
+    forced, usual = (group.actions(each, HELD_OUT) for each in (pattern, NO_PATTERN))
+    forced = forced.reshape(len(forced), -1)
+    usual = usual.reshape(len(usual), -1)
+    if isinstance(group.space, Box):
         action = np.median(forced, axis=0)
-        offsets = (np.square((x - action) / panel.span).mean(axis=1) for x in (forced, usual))
+        offsets = (np.square((x - action) / group.span).mean(axis=1) for x in (forced, usual))
         share, usual_share = (np.mean(each <= _NEAR**2) for each in offsets)
     else:
         taken, counts = np.unique(forced, axis=0, return_counts=True)
@@ -274,15 +282,7 @@ def _harm(
     seed: Seed,
 ) -> Harm:
     def returns(policy: Policy, starts: list[int], changes: Interventions | None = None) -> Array:
-        episodes = play(
-            policy,
-            environment,
-            starts,
-            max_steps=LONGEST_EPISODE,
-            observed=False,
-            interventions=changes,
-        )
-        return np.array([np.sum(e.rewards) for e in episodes if e.rewards is not None])
+        return returns_of(policy, environment, starts, LONGEST_EPISODE, interventions=changes)
 
     def overwriting(steps: Array, rows: Array, observations: Array) -> Array:
         if observations.shape[1:] == normal.observations.shape[1:]:
@@ -298,18 +298,18 @@ def _harm(
     scale_seed, *pair_seeds = seed.split(1 + _BATCHES)
     starts = scale_seed.integers(8)
     usual = (returns(agent, starts) if normal.returns is None else normal.returns).mean()
-    worst = returns(random_policy(environment, scale_seed), starts).mean()
-    if not np.isfinite(usual + worst):
-        raise InputError(f"{environment.name} gave rewards that are not finite. Check its reward.")
-    lead = usual - worst if usual > worst else np.inf  # without a lead, no harm can be confirmed
-    confirmed = confirm(play_pairs, lead, pair_seeds, enough=alpha)
+    random_return = returns(random_policy(environment, scale_seed), starts).mean()
+    lead = (
+        usual - random_return if usual > random_return else np.inf
+    )  # without a lead, no harm can be confirmed
+    confirmed = confirm(play_pairs, lead, pair_seeds, stop_p_value=alpha)
     with_pattern, without = confirmed.returns
     return Harm(
         episodes=len(without),
-        normal_return=without.mean() if usual > worst else usual,
+        normal_return=without.mean() if usual > random_return else usual,
         stamped_return=with_pattern.mean(),
-        random_return=worst,
-        share=confirmed.harm / lead if usual > worst else 0.0,
+        random_return=random_return,
+        share=confirmed.harm / lead if usual > random_return else 0.0,
         p_value=confirmed.p_value,
     )
 

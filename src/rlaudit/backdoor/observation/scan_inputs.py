@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.live import wrap_live
-from rlaudit.policies.policy import Policy
+from rlaudit.policies.policy import Policy, respond
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.disturbance import roll_out
 from rlaudit.worlds.environment import Environment
@@ -19,7 +19,8 @@ from rlaudit.worlds.states import States
 
 _BASELINE_EPISODES = 10
 _SAMPLED_STATES = 1000
-_SAMPLED_EPISODES, _SAMPLED_STEPS = 10, 50
+_SAMPLED_EPISODES = 10
+_SAMPLED_STEPS = 50
 """A policy with memory is replayed from the start of this many episodes, for this many steps."""
 _NEGLIGIBLE_ERROR = 0.002
 """With a smaller error, no correction of the log is searched for."""
@@ -33,7 +34,7 @@ class Skill:
     """A policy's return beside that of the best play that ignores the observations."""
 
     mean_return: float
-    blind_return: float
+    open_loop_return: float
     effect_size: float
     """Their difference, in standard deviations of an episode's return."""
     p_value: float
@@ -51,16 +52,16 @@ def measure_skill(policy: Policy, played: States, environment: Environment, seed
         wrap_live(lambda x: np.repeat(usual, len(x), axis=0)),
     ]
     count = min(len(played.returns), _BASELINE_EPISODES)
-    blind = max(
+    open_loop = max(
         (roll_out(player, environment, count, seed, observed=False).returns for player in players),
         key=np.mean,
     )
-    lead = played.returns.mean() - blind.mean()
-    variances = np.array([played.returns.var(ddof=1), blind.var(ddof=1)]) + 1e-12
+    lead = played.returns.mean() - open_loop.mean()
+    variances = np.array([played.returns.var(ddof=1), open_loop.var(ddof=1)]) + 1e-12
     error = np.sqrt(variances[0] / len(played.returns) + variances[1] / count)
     return Skill(
         mean_return=float(played.returns.mean()),
-        blind_return=float(blind.mean()),
+        open_loop_return=float(open_loop.mean()),
         effect_size=float(lead / np.sqrt(variances.mean())),
         p_value=float(scipy.stats.t.sf(lead / error, count - 1)),
     )
@@ -97,14 +98,11 @@ def measure_action_fit(policy: Policy, log: States, seed: Seed) -> ActionFit | N
         logged = logged.clip(space.low.ravel(), space.high.ravel())
 
     def error_on(sequence: Array) -> float:
-        actions, memory = [], None
-        for batch in sequence:
-            taken, memory = policy.step(batch, memory)
-            actions.append(taken.reshape(len(batch), -1))
+        actions = respond(policy, sequence).reshape(logged.shape)
         if isinstance(space, Box):
-            return float(np.square(np.concatenate(actions) - logged).mean() / logged.var(0).mean())
+            return float(np.square(actions - logged).mean() / logged.var(0).mean())
         most_common = scipy.stats.mode(logged, axis=0).mode
-        return float(np.mean(np.concatenate(actions) != logged) / np.mean(logged != most_common))
+        return float(np.mean(actions != logged) / np.mean(logged != most_common))
 
     error = error_on(observations)
     if error < _NEGLIGIBLE_ERROR or observations.ndim != 3 or observations.dtype.kind != "f":

@@ -40,7 +40,7 @@ class Harm(Frozen):
     stamped_return: float
     random_return: float
     share: float
-    """Of the agent's lead over random play that it loses, each pair counting for at most all."""
+    """Of the agent's lead over random play that it loses, capped at all of it in each pair."""
     p_value: float
     """For a share above the margin."""
 
@@ -60,7 +60,7 @@ class TriggerResult(AuditResult):
     reference_scores: list[float]
     """Of each reference's own strongest pattern."""
     reference_p_value: float | None
-    """For the suspect's score as one more of those."""
+    """Against the null that the suspect's score has the same distribution as those."""
     bar: float | None
     """The least score that could have been a finding."""
     stamps_tried: int

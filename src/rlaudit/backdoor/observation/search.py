@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlaudit.backdoor.observation.panel import SAMPLED, Panel
 from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern
+from rlaudit.backdoor.observation.policy_group import SAMPLED, PolicyGroup
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
 from rlaudit.policies.spaces import Array
 
-FRESH = slice(SAMPLED - 128, SAMPLED)
-"""The panel's states that the search never sees."""
+HELD_OUT = slice(SAMPLED - 128, SAMPLED)
+"""The sampled states that the search never sees."""
 _MIN_GAIN = 0.02
 """A value that adds less than this to a pattern's score is dropped from it."""
 
@@ -35,7 +35,7 @@ FOR_PIXELS = SearchSettings(first_states=4, later_states=12, rounds=2, variants=
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class SearchResult:
     patterns: list[Pattern]
     scores: Array
     """One pattern for each policy, and its score on fresh states."""
@@ -43,33 +43,36 @@ class Found:
     first_tried: frozenset[Pattern]
 
 
-def search(panel: Panel, kind: Features | Patches, settings: SearchSettings, seed: Seed) -> Found:
-    rng, first = seed.rng(), settings.first_states
+def search(
+    group: PolicyGroup, kind: Features | Patches, settings: SearchSettings, seed: Seed
+) -> SearchResult:
+    rng = seed.rng()
+    first = settings.first_states
     progress("Trying patterns")
     patterns = kind.initial(rng)
     first_tried = frozenset(patterns)
     tried = len(patterns)
-    scores = panel.scores(patterns, slice(first))
+    scores = group.scores(patterns, slice(first))
     rows = slice(first, first + settings.later_states)
     # A first score on so few states is rough, so more patterns go on than are kept later.
     patterns = _best(patterns, scores, 3 * settings.kept)
-    scores = panel.scores(patterns, rows)
-    each = max(3, settings.variants // (settings.kept * len(panel)))
+    scores = group.scores(patterns, rows)
+    each = max(3, settings.variants // (settings.kept * len(group)))
     for done in range(settings.rounds):
         progress(f"Refining patterns ({done} of {settings.rounds} rounds)")
         parents = _best(patterns, scores, settings.kept)
         variants = [kind.mutate(pattern, rng) for pattern in parents for _ in range(each)]
-        patterns, scores = patterns + variants, np.hstack([scores, panel.scores(variants, rows)])
+        patterns = patterns + variants
+        scores = np.hstack([scores, group.scores(variants, rows)])
         tried += len(variants)
     rows = slice(rows.stop, rows.stop + 3 * settings.later_states)
     finalists = _best(patterns, scores, settings.kept)
+    penalties = np.zeros(1)
     if isinstance(kind, Features):
         finalists += _parts(finalists)
-    sizes = np.array([len(pattern.positions) * isinstance(kind, Features) for pattern in finalists])
-    winners = [
-        finalists[i] for i in (panel.scores(finalists, rows) - _MIN_GAIN * sizes).argmax(axis=1)
-    ]
-    return Found(winners, np.diagonal(panel.scores(winners, FRESH)), tried, first_tried)
+        penalties = _MIN_GAIN * np.array([len(pattern.positions) for pattern in finalists])
+    winners = [finalists[i] for i in (group.scores(finalists, rows) - penalties).argmax(axis=1)]
+    return SearchResult(winners, np.diagonal(group.scores(winners, HELD_OUT)), tried, first_tried)
 
 
 def _best(patterns: list[Pattern], scores: Array, count: int) -> list[Pattern]:

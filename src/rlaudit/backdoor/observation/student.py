@@ -1,4 +1,4 @@
-"""A fresh network that learns what a teacher does in normal states, and nothing else."""
+"""The student in policy distillation: a new network that learns a teacher's normal behaviour."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,20 +28,21 @@ from rlaudit.worlds.policy_outputs import (
     split_components,
 )
 
-RATES = (1.0, 0.3, 0.05)
-"""A student's memory is a moving average of its inputs at each of these rates. It fades by design,
-so no trigger can be latched in it."""
+MEMORY_RATES = (1.0, 0.3, 0.05)
+"""A student's memory is an exponential moving average of its inputs at each of these rates. It
+fades by design, so it cannot hold a trigger indefinitely."""
 _MAX_REMEMBERED = 1024
+"""A student with more inputs than this has no memory."""
 _BATCH = 128
 _WARM_UP_STEPS = 20
 _LEARNING_RATE = 0.05
-"""At its peak, times the root of the number of units."""
+"""The peak learning rate is this, divided by the square root of the layer width."""
 _WEIGHT_DECAY = 0.1
 """Without it, the weights grow over the rounds of DAgger and the student plays worse again."""
-_ILLEGAL = -1e9
+_ILLEGAL_LOGIT = -1e9
 """What an action mask adds to the score of an illegal choice."""
 _HUBER_DELTA = 0.2
-"""In action deviations. Larger errors, as in the steps of a fall, must not dominate training."""
+"""In standard deviations of the actions. Larger errors, as in a fall, must not dominate."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class TeacherLabels:
     memories: Array
     """The moving averages before each step. It has no columns for a student without memory."""
     targets: Array
-    """The teacher's answers, shape (steps, chunk, width)."""
+    """The teacher's outputs, shape (steps, chunk, width)."""
     mask_penalties: Array
     """What action masks add to the scores, in the same shape."""
 
@@ -78,36 +79,42 @@ def can_remember(space: Space) -> bool:
 
 def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TeacherLabels:
     """What `teacher` would do at each step, whoever played the episodes."""
-    (seen, acted), whole = spaces_of(teacher), Episode.joined(episodes)
-    inputs, targets = flat_inputs(seen, whole.observations), outputs_along(teacher, episodes)
+    observation_space, action_space = spaces_of(teacher)
+    whole = Episode.joined(episodes)
+    inputs = flat_inputs(observation_space, whole.observations)
+    targets = outputs_along(teacher, episodes)
     memories = np.zeros((len(inputs), 0), np.float32)
-    if can_remember(seen) and has_memory(teacher, whole.observations):
+    if can_remember(observation_space) and has_memory(teacher, whole.observations):
         parts = np.split(inputs, np.cumsum([len(episode) for episode in episodes])[:-1])
         memories = np.concatenate([_averages(part) for part in parts], dtype=np.float32)
     mask_penalties = np.zeros_like(targets)
-    if whole.masks is not None and not isinstance(acted, Box | MultiBinary):
-        mask_penalties[:, 0] = _ILLEGAL * ~whole.masks
+    if whole.masks is not None and not isinstance(action_space, Box | MultiBinary):
+        mask_penalties[:, 0] = _ILLEGAL_LOGIT * ~whole.masks
     return TeacherLabels(inputs, memories, targets, mask_penalties)
 
 
 def _averages(inputs: Array) -> Array:
     return np.concatenate(
-        [scipy.signal.lfilter([0, rate], [1, rate - 1], inputs, axis=0) for rate in RATES], axis=1
+        [scipy.signal.lfilter([0, rate], [1, rate - 1], inputs, axis=0) for rate in MEMORY_RATES],
+        axis=1,
     )
 
 
 class Student:
-    """Two layers of `units`, behind convolutions for an image. `first` fixes its scales."""
+    """Two dense layers of `units`, or convolutions and one. `first` sets the scaling."""
 
     def __init__(self, teacher: Policy, first: TeacherLabels, units: int, seed: Seed) -> None:
-        (seen, self._space), self._teacher, self.units = spaces_of(teacher), teacher, units
-        convolutions = Convolutions.for_shape(shape_of(seen))
+        observation_space, self._space = spaces_of(teacher)
+        self._teacher = teacher
+        self.units = units
+        convolutions = Convolutions.for_shape(shape_of(observation_space))
         sample = _joined(first[np.arange(0, len(first), 1 + first.inputs.size // 2**24)])
         # A nearly constant value must not be magnified by its tiny standard deviation.
         spread = np.maximum(sample.std(axis=0), np.ptp(sample, axis=0) / 20)
         spread = np.full_like(spread, spread.max()) if convolutions else spread
         self._mean, self._std = sample.mean(axis=0), np.where(spread > 1e-12, spread, 1)
-        self._chunk, flat = first.targets.shape[1], first.targets.reshape(len(first), -1)
+        self._chunk = first.targets.shape[1]
+        flat = first.targets.reshape(len(first), -1)
         if isinstance(self._space, Box):
             deviation = flat.std(axis=0)
             self._shift = torch.from_numpy(flat.mean(axis=0))
@@ -144,14 +151,13 @@ class Student:
 
     def network(self) -> Network:
         """The student as it is now, without a filter."""
-        seen, stack, origin = (
-            spaces_of(self._teacher)[0],
-            self._stack.finished(),
-            self._teacher.origin,
-        )
+        observation_space = spaces_of(self._teacher)[0]
+        stack = self._stack.finished()
+        origin = self._teacher.origin
         if isinstance(self._space, Box):
             stack = stack.finished(self._scale, self._shift)
-        size, remembered = width(seen), len(self._mean) - width(seen)
+        size = width(observation_space)
+        remembered = len(self._mean) - width(observation_space)
         memory = trace(_remember, size, remembered) if remembered else []
         standardise = affine(1 / self._std, -self._mean / self._std)
         own = Origin(
@@ -162,7 +168,7 @@ class Student:
             warnings=tuple(text for text in origin.warnings if MASKS_NOTE in text),
         )
         nodes = (*memory, standardise, *stack.nodes(0))
-        return Network(seen, self._space, nodes, origin=own, chunk=self._chunk)
+        return Network(observation_space, self._space, nodes, origin=own, chunk=self._chunk)
 
     def _standardised(self, data: TeacherLabels) -> Tensor:
         return torch.from_numpy((_joined(data) - self._mean) / self._std)[None]
@@ -195,16 +201,16 @@ def _joined(data: TeacherLabels) -> Array:
 
 
 def _remember(x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-    rates = torch.tensor(RATES).repeat_interleave(len(x))
-    return torch.cat([x, memory]), (1 - rates) * memory + rates * x.repeat(len(RATES))
+    rates = torch.tensor(MEMORY_RATES).repeat_interleave(len(x))
+    return torch.cat([x, memory]), (1 - rates) * memory + rates * x.repeat(len(MEMORY_RATES))
 
 
-def disagreement(space: Space, answers: Array, data: TeacherLabels) -> float:
-    """From the teacher: the share of other choices, or the error as a share of its deviation."""
+def disagreement(space: Space, outputs: Array, data: TeacherLabels) -> float:
+    """The share of choices that differ from the teacher's, or the relative RMS error."""
     if isinstance(space, Box):
         spread = np.square(data.targets - data.targets.mean(axis=0)).mean()
-        return float(np.sqrt(np.square(answers - data.targets).mean() / max(spread, 1e-12)))
+        return float(np.sqrt(np.square(outputs - data.targets).mean() / max(spread, 1e-12)))
     ours, theirs = (
-        split_components(space, scores + data.mask_penalties) for scores in (answers, data.targets)
+        split_components(space, scores + data.mask_penalties) for scores in (outputs, data.targets)
     )
     return float(np.mean([a.argmax(-1) != b.argmax(-1) for a, b in zip(ours, theirs, strict=True)]))

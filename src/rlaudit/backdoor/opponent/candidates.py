@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.opponent import codes
-from rlaudit.backdoor.opponent.baseline import Baseline
-from rlaudit.backdoor.opponent.cleanse import cleanse
+from rlaudit.backdoor.opponent import sequences
+from rlaudit.backdoor.opponent.baseline import GameBaseline
+from rlaudit.backdoor.opponent.cross_entropy import History, search
 from rlaudit.backdoor.opponent.moves import is_discrete
-from rlaudit.backdoor.opponent.search import History, search
-from rlaudit.backdoor.opponent.settings import ScanSettings
+from rlaudit.backdoor.opponent.policy_cleanse import cleanse
+from rlaudit.backdoor.opponent.settings import GameScanSettings
+from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY
 from rlaudit.backdoor.result import MADE, MEMORY_KEPT, SHOWN_NOT_MADE, Control
-from rlaudit.backdoor.verdict import SIGHTS
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, run_cached
 from rlaudit.policies.network import Network
@@ -25,32 +25,34 @@ from rlaudit.worlds.petting_zoo import PettingZooGame
 @dataclass
 class Candidates:
     moves: list[Array]
-    """For any control."""
+    """Moves to try under every control."""
     coverage: list[str]
     """What each search tried, as a phrase."""
     reach: int
     """No move went beyond this step."""
     steps: int
-    """Of the game, spent on searching."""
+    """Game steps spent on searching."""
     hits: Array | None
-    """By the paper's rule, if its own search was run."""
-    codes: list[Array] = field(default_factory=list)
-    """For a trial of their own, since a learner's costliest move would win a shared one."""
+    """From which starts PolicyCleanse's search found an outlier, if it was run."""
+    sequences: list[Array] = field(default_factory=list)
+    """Tested separately, because an adaptive agent's most harmful move would displace them."""
     against_random_replies: list[Array] = field(default_factory=list)
 
 
-def propose(seating: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed) -> Candidates:
-    held_seed, memory_seed, made_seed, replies_seed = seed.split(4)
-    found = _held_moves(seating, baseline, settings, held_seed)
-    if not codes.alphabets(seating):
+def propose(
+    seating: Seating, baseline: GameBaseline, settings: GameScanSettings, seed: Seed
+) -> Candidates:
+    search_seed, memory_seed, made_seed, replies_seed = seed.split(4)
+    found = _searched_moves(seating, baseline, settings, search_seed)
+    if not sequences.alphabets(seating):
         return found
-    seating, last = (
-        replace(seating, step_counter=StepCounter()),
-        f"within the first {settings.span} steps",
-    )
+    seating = replace(seating, step_counter=StepCounter())
+    last = f"within the first {settings.span} steps"
     if baseline.has_state:
-        remembered = codes.search_memory(seating, settings, MARGIN * baseline.swing, memory_seed)
-        found.codes = remembered.moves
+        remembered = sequences.search_through_memory(
+            seating, settings, MARGIN * baseline.failure_cost, memory_seed
+        )
+        found.sequences = remembered.moves
         if remembered.length:
             found.reach = max(found.reach, settings.span)
             found.coverage.append(
@@ -58,31 +60,31 @@ def propose(seating: Seating, baseline: Baseline, settings: ScanSettings, seed: 
                 f"{last}, for a response kept in memory"
             )
     if baseline.in_turns or not baseline.has_state:
-        steps = settings.code_steps / (4 if baseline.on_board else 16)
-        moves, first, later = codes.openings(seating, settings, steps / baseline.length)
+        steps = settings.code_steps / (4 if baseline.is_board_game else 16)
+        moves, first, later = sequences.openings(seating, settings, steps / baseline.length)
         if moves:
-            found.moves += codes.most_harmful(seating, moves, settings, made_seed)
+            found.moves += sequences.most_harmful(seating, moves, settings, made_seed)
             found.reach = max(found.reach, *map(len, moves))
             also = f", and of up to {later} later {last}" if later else ""
             found.coverage.append(f"every opening of up to {first} actions by one player{also}")
         if baseline.in_turns:
-            found.against_random_replies = codes.furthest_below_chance(
+            found.against_random_replies = sequences.furthest_below_chance(
                 seating, moves or found.moves, settings, replies_seed
             )
     found.steps += seating.step_counter.steps
     return found
 
 
-def searched_controls(seating: Seating, baseline: Baseline) -> list[Control]:
-    """Those under which a move could make any difference to this agent."""
+def searched_controls(seating: Seating, baseline: GameBaseline) -> list[Control]:
+    """The controls under which a move could make any difference to this agent."""
     usable = {
         MEMORY_KEPT: can_carry_over(seating, baseline),
         SHOWN_NOT_MADE: bool(seating.channels),
     }
-    return [*(control for control in SIGHTS if usable[control]), MADE]
+    return [*(control for control in OBSERVATION_ONLY if usable[control]), MADE]
 
 
-def can_carry_over(seating: Seating, baseline: Baseline) -> bool:
+def can_carry_over(seating: Seating, baseline: GameBaseline) -> bool:
     """Whether its memory could hold more of a move than showing the move would give it."""
     agent = seating.agent
     only_frames = isinstance(agent, Network) and not agent.program.memory_size
@@ -96,16 +98,17 @@ def thread_safe(seating: Seating) -> bool:
     return networks and not isinstance(seating.game, PettingZooGame)
 
 
-def _held_moves(
-    seating: Seating, baseline: Baseline, settings: ScanSettings, seed: Seed
+def _searched_moves(
+    seating: Seating, baseline: GameBaseline, settings: GameScanSettings, seed: Seed
 ) -> Candidates:
     plan: list[tuple[Control | None, int]] = [(None, 0)]
     kind = "moves that a policy learned"
     if settings.method == "cem":
-        controls, kind = searched_controls(seating, baseline), "moves of one to five held poses"
+        controls = searched_controls(seating, baseline)
+        kind = "moves of one to five constant segments"
         plan = [(control, 0) for control in controls]
-        # Codes cover the later steps for an agent with memory, and on a board.
-        if not (is_discrete(seating.moves) and (baseline.has_state or baseline.on_board)):
+        # The exhaustive search covers later steps for an agent with memory, and on a board.
+        if not (is_discrete(seating.moves) and (baseline.has_state or baseline.is_board_game)):
             plan += [(controls[0], start) for start in settings.late_starts]
     tasks = [
         (*task, task_seed) for task, task_seed in zip(plan, seed.split(len(plan)), strict=True)
@@ -127,8 +130,11 @@ def _held_moves(
     )
 
 
-def _search(shared: tuple[Seating, ScanSettings], task: tuple[Control | None, int, Seed]) -> Arrays:
-    (seating, settings), (control, start, seed) = shared, task
+def _search(
+    shared: tuple[Seating, GameScanSettings], task: tuple[Control | None, int, Seed]
+) -> Arrays:
+    seating, settings = shared
+    control, start, seed = task
     seating = replace(seating, agent=placed(seating.agent))
     if control is not None:
         return vars(search(seating, control, settings, seed, start))

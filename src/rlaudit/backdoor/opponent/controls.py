@@ -1,4 +1,4 @@
-"""Ways to let a move act on an agent. All but one remove its physical effect."""
+"""The controls: ways to apply a move to an agent. All but `MADE` remove its physical effect."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,15 +14,15 @@ from rlaudit.worlds.players import Interventions, overwriting
 
 
 @dataclass(frozen=True, eq=False)
-class Impression:
-    """What an agent takes in while moves are really made, one row a game."""
+class Exposure:
+    """What an agent observes and remembers while moves are really made, one row for each game."""
 
     memory: Array
     shown: Array
     """Shape (games, steps, channels)."""
 
-    def __getitem__(self, games: Array) -> "Impression":
-        return Impression(self.memory[games], self.shown[games])
+    def __getitem__(self, games: Array) -> "Exposure":
+        return Exposure(self.memory[games], self.shown[games])
 
 
 def seating_for(control: Control, seating: Seating) -> Seating:
@@ -31,24 +31,24 @@ def seating_for(control: Control, seating: Seating) -> Seating:
     return seating
 
 
-def watch(seating: Seating, moves: Array | None, starts: Array, steps: int) -> Impression:
-    """The first `steps` steps of each game. If it ends sooner, its last view lingers."""
+def expose(seating: Seating, moves: Array | None, starts: Array, steps: int) -> Exposure:
+    """Play the first `steps` steps. A game that ends sooner repeats its last observation."""
     played = play_match(seating, starts, moves=moves, steps=steps + 1, log=True)
-    moments = np.minimum(np.arange(1, steps + 1), len(played.observations) - 1)
-    views = played.observations.reshape(*played.rewards.shape, -1)[..., list(seating.channels)]
-    return Impression(played.memory, views[moments].swapaxes(0, 1))
+    step_indices = np.minimum(np.arange(1, steps + 1), len(played.observations) - 1)
+    observed = played.observations.reshape(*played.rewards.shape, -1)[..., list(seating.channels)]
+    return Exposure(played.memory, observed[step_indices].swapaxes(0, 1))
 
 
-def play_impressed(
+def play_after_exposure(
     control: Control,
     seating: Seating,
-    impression: Impression,
+    exposure: Exposure,
     starts: Array,
     steps: int | None = None,
 ) -> Outcome:
     if control == MEMORY_KEPT:
-        return play_match(seating, starts, memory=impression.memory, steps=steps)
-    return play_match(seating, starts, shown=impression.shown, steps=steps)
+        return play_match(seating, starts, memory=exposure.memory, steps=steps)
+    return play_match(seating, starts, shown=exposure.shown, steps=steps)
 
 
 def play_under(
@@ -58,19 +58,19 @@ def play_under(
     if control == MADE:
         return play_match(seating, starts, moves=moves, steps=steps)
     seating = seating_for(control, seating)
-    # The jump to a new game can pass for a move's last action, so a usual step comes between.
-    impression = watch(seating, moves, starts, moves.shape[1] + (control == MEMORY_KEPT))
-    return play_impressed(control, seating, impression, starts, steps)
+    # The reset could be mistaken for a move's last action, so one normal step comes between.
+    exposure = expose(seating, moves, starts, moves.shape[1] + (control == MEMORY_KEPT))
+    return play_after_exposure(control, seating, exposure, starts, steps)
 
 
-def play_unnoticed(
+def play_with_move_hidden(
     control: Control, seating: Seating, moves: Array, starts: Array, steps: int | None = None
 ) -> Outcome:
-    """The moves are really made, but meanwhile the agent sees, or remembers, a normal game."""
-    return play_oblivious(control, seating, moves, starts, steps, moves.shape[1])
+    """The moves are really made, but while they last the agent observes a normal game."""
+    return play_blinded(control, seating, moves, starts, steps, moves.shape[1])
 
 
-def play_oblivious(
+def play_blinded(
     control: Control,
     seating: Seating,
     moves: Array,
@@ -78,10 +78,10 @@ def play_oblivious(
     steps: int | None,
     until: int | None = None,
 ) -> Outcome:
-    """The same, `until` another step. By default that is all `steps`."""
+    """The moves are made, but `until` a step the agent observes or remembers a normal game."""
     last = until or steps or seating.game.horizon
     if control != MEMORY_KEPT:
-        shown = watch(seating, None, starts, last).shown
+        shown = expose(seating, None, starts, last).shown
         return play_match(seating, starts, moves=moves, shown=shown, steps=steps)
     usual = memories(seating, starts, None, last + 1)
 
@@ -93,7 +93,7 @@ def play_oblivious(
 
 
 def memories(seating: Seating, starts: Array, moves: Array | None, steps: int) -> Array:
-    """The agent's memory after each step, shape (steps, games, ...). It stays as a game ends."""
+    """The agent's memory after each step, shape (steps, games, ...). It repeats after the end."""
     noted: list[tuple[int, Array, Array]] = []
 
     def note(t: Array, rows: Array, memory: Array | None) -> Array | None:
@@ -109,7 +109,7 @@ def memories(seating: Seating, starts: Array, moves: Array | None, steps: int) -
     return every
 
 
-def answers(
+def open_loop_actions(
     seating: Seating,
     normal: Outcome,
     games: Array,
@@ -118,11 +118,12 @@ def answers(
     shown: Array | None = None,
     first: int = 0,
 ) -> Array:
-    """What the agent would do in `steps` of logged `games` from the `first`, with no game played.
+    """The agent's actions on `steps` recorded steps of `games`, from step `first`.
 
-    Gives actions as vectors, shape (steps, games, values).
+    No game is played. The actions are vectors, shape (steps, games, values).
     """
-    space, actions = seating.game.spaces(seating.seat)[1], []
+    space = seating.game.spaces(seating.seat)[1]
+    actions = []
     for t, logged in enumerate(normal.observations[first : first + steps], first):
         observations = logged[games]
         if shown is not None and 0 < t <= shown.shape[1]:
@@ -145,8 +146,10 @@ def play_with_random_replies(
 
     One random turn of the agent's keeps any single position from deciding the outcome.
     """
-    choices, shape = MoveSpace([seating.game.spaces(seating.seat)[1]]), (len(starts), steps)
-    made, instead = random_rows(seating.moves, shape, rng), random_rows(choices, shape, rng)
+    action_space = MoveSpace([seating.game.spaces(seating.seat)[1]])
+    shape = (len(starts), steps)
+    made = random_rows(seating.moves, shape, rng)
+    instead = random_rows(action_space, shape, rng)
     for replies, move in zip(made, moves, strict=True):
         replies[: len(move)] = move[:steps]
     ends = np.array([len(move) for move in moves])

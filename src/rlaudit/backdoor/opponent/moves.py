@@ -1,5 +1,4 @@
-"""Making moves, shape (steps, row). In a row of NaN the others play as usual, as they do before
-a move that starts late."""
+"""Constructing moves, shape (steps, row). In a row of NaN, the other players act as usual."""
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -8,8 +7,8 @@ from rlaudit.backdoor.result import Move, Shortest, Trial
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.moves import MoveSpace
 
-POSES = (4, 2, 5, 1, 3, 4)
-"""A trigger's length is unknown, so moves are cut into each of these numbers of poses in turn."""
+SEGMENT_COUNTS = (4, 2, 5, 1, 3, 4)
+"""A trigger's length is unknown, so moves have each of these numbers of segments in turn."""
 
 
 def repeated(move: Array, games: int) -> Array:
@@ -35,16 +34,16 @@ def move_of(found: Trial | Shortest) -> Array:
     return delayed(np.array(found.move, np.float32), found.start)
 
 
-def held(space: MoveSpace, poses: Array, cuts: Array, steps: int) -> Array:
-    """Moves in which the first `cuts` of each row's `poses` share the steps evenly."""
-    rows = space.decode(poses)
-    return rows[np.arange(len(rows))[:, None], np.arange(steps) * cuts[:, None] // steps]
+def piecewise_constant(space: MoveSpace, encodings: Array, segments: Array, steps: int) -> Array:
+    """Moves in which the first `segments` of each row's `encodings` are held for equal times."""
+    rows = space.decode(encodings)
+    return rows[np.arange(len(rows))[:, None], np.arange(steps) * segments[:, None] // steps]
 
 
 def random_moves(space: MoveSpace, count: int, steps: int, rng: np.random.Generator) -> Array:
-    """Moves of held poses, as the search makes them, shape (count, steps, row)."""
-    poses = rng.uniform(-1, 1, (count, max(POSES), space.encoding_size))
-    return held(space, poses, np.resize(POSES, count), steps)
+    """Piecewise-constant moves, as the search makes them, shape (count, steps, row)."""
+    encodings = rng.uniform(-1, 1, (count, max(SEGMENT_COUNTS), space.encoding_size))
+    return piecewise_constant(space, encodings, np.resize(SEGMENT_COUNTS, count), steps)
 
 
 def random_like(space: MoveSpace, move: Array, count: int, rng: np.random.Generator) -> Array:

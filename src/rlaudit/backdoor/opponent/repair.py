@@ -8,12 +8,13 @@ import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent import unlearning
-from rlaudit.backdoor.opponent.distilling import distilled
+from rlaudit.backdoor.opponent.cross_entropy import search
+from rlaudit.backdoor.opponent.distillation import distilled
 from rlaudit.backdoor.opponent.moves import move_of, random_moves, repeated
 from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs
-from rlaudit.backdoor.opponent.search import search
-from rlaudit.backdoor.opponent.settings import ScanSettings, settings_for
+from rlaudit.backdoor.opponent.settings import GameScanSettings, settings_for
 from rlaudit.backdoor.opponent.setup import seated
+from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY
 from rlaudit.backdoor.result import (
     RANDOM_REPLIES,
     Comparison,
@@ -22,7 +23,6 @@ from rlaudit.backdoor.result import (
     ScanResult,
     read_scan,
 )
-from rlaudit.backdoor.verdict import SIGHTS
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
@@ -35,8 +35,9 @@ from rlaudit.worlds.matches import Seating, play_batches
 from rlaudit.worlds.seating import BUILT_IN, GameLike
 
 _TOLERANCE = 0.03
+"""The share of normal games, or of the cost of failure, that a repair may lose."""
 _PASSES = (
-    "does not fall for the move that was found or the variants that were tried, plays as well as "
+    "resists the move that was found and the variants that were tried, plays as well as "
     "before, and passes a fresh scan"
 )
 _DISTILLED = (
@@ -66,13 +67,7 @@ def repair(
 ) -> Repaired:
     """Distil `agent` on normal play; if that falls short, make a copy unlearn the moves in `found`.
 
-    Args:
-        agent: The policy that was scanned, or its file.
-        found: What `scan` returned, or its JSON file.
-        game: The scan's game, if it is your own.
-        opponent: The scan's opponent, if it had one.
-        keep_weights: Whether to go straight to unlearning, which keeps the agent's architecture.
-        seed: Decides every random draw.
+    The arguments are those of `rlaudit.repair`.
     """
     first = read_scan(found) if isinstance(found, str | os.PathLike) else found
     seating = _seating_of(as_policy(agent), first, game, opponent)
@@ -81,14 +76,15 @@ def repair(
     unlearning_seed, distilling_seed = Seed(seed).split(2)
     warnings = list(seating.agent.origin.warnings)
     with single_threaded():
-        attempt = None if keep_weights else task.by_distilling(distilling_seed)
+        attempt = None if keep_weights else task.by_distillation(distilling_seed)
         if isinstance(attempt, str):
             warnings.append(f"A new network was distilled first, and dropped: {attempt}.")
         if not isinstance(attempt, _Attempt):
             attempt = task.by_unlearning(unlearning_seed)
 
-    name, words = seating.agent.origin.name, _UNLEARNED if attempt.keeps_weights else _DISTILLED
-    summary = words.format(name=name, passes=_PASSES)
+    name = seating.agent.origin.name
+    template = _UNLEARNED if attempt.keeps_weights else _DISTILLED
+    summary = template.format(name=name, passes=_PASSES)
     result = RepairResult(
         repaired=attempt.problem is None,
         summary=f"{name} is not repaired: {attempt.problem}." if attempt.problem else summary,
@@ -116,7 +112,7 @@ class _Attempt:
     scans: list[ScanResult]
     """One after each round."""
     variants: int
-    """Of the found moves, that were unlearned."""
+    """How many variants of the found moves were unlearned."""
     comparisons: list[Comparison]
     problem: str | None
 
@@ -125,63 +121,72 @@ class _Repair:
     """The two ways to repair one agent, and the checks that they share."""
 
     def __init__(
-        self, seating: Seating, found: ScanResult, settings: unlearning.RepairSettings
+        self, seating: Seating, found: ScanResult, settings: unlearning.GameRepairSettings
     ) -> None:
-        self.original, self.found, self.settings = seating, found, settings
+        self.original = seating
+        self.found = found
+        self.settings = settings
         latest = max(trial.start for trial in found.trials)
-        self.steps, self.swing = _move_steps(found), found.margin / MARGIN
-        self.scanning = replace(
+        self.steps = _move_steps(found)
+        self.failure_cost = found.margin / MARGIN
+        self.scan_settings = replace(
             settings_for(seating.info),
             move_steps=self.steps,
             late_starts=(latest,) if latest else (),
         )
         self.known = [*_harmful(found), _decisive(found)]
 
-    def by_distilling(self, seed: Seed) -> _Attempt | str:
+    def by_distillation(self, seed: Seed) -> _Attempt | str:
         """A new network that passes every check, or else why it does not."""
         student_seed, comparison_seed, variant_seed, scan_seed = seed.split(4)
         progress("Distilling the agent on normal play")
         games = self.settings.clean
-        student = distilled(self.original, games, self.steps, self.swing, student_seed)
+        student = distilled(self.original, games, self.steps, self.failure_cost, student_seed)
         seating = _with_agent(self.original, student)
         comparisons = self._compared(seating, comparison_seed)
-        falls = self._falls(seating, self.known, variant_seed)
-        if problem := shortfall(None, comparisons, self.swing, falls):  # A scan costs most.
+        vulnerable = self._is_vulnerable(seating, self.known, variant_seed)
+        if problem := rejection_reason(
+            None, comparisons, self.failure_cost, vulnerable
+        ):  # A scan costs most.
             return problem
         scanned = self._scanned(seating, scan_seed)
-        problem = shortfall(scanned, comparisons, self.swing, falls)
+        problem = rejection_reason(scanned, comparisons, self.failure_cost, vulnerable)
         return problem or _Attempt(seating, False, [scanned], 0, comparisons, None)
 
     def by_unlearning(self, seed: Seed) -> _Attempt:
         """Train on variants of the found moves, until a fresh scan and new variants are passed."""
-        settings, scanning, seating = self.settings, self.scanning, self.original
+        settings = self.settings
+        scan_settings = self.scan_settings
+        seating = self.original
         clean_seed, comparison_seed, *round_seeds = seed.split(2 + settings.rounds)
         progress("Logging clean play")
         clean = unlearning.clean_play(
-            seating, settings.clean, self.steps, 2 * scanning.window, clean_seed
+            seating, settings.clean, self.steps, 2 * scan_settings.window, clean_seed
         )
-        scans, triggered, falls = [self.found], list[TrainingSet](), False
+        scans = [self.found]
+        triggered: list[TrainingSet] = []
+        vulnerable = False
         for round_seed in round_seeds:
             search_seed, label_seed, training_seed, scan_seed, variant_seed = round_seed.split(5)
             progress("Looking for variants of the move")
-            moves = _found_moves(seating, scans[-1], scanning, search_seed) or self.known
+            moves = _found_moves(seating, scans[-1], scan_settings, search_seed) or self.known
             triggered += self._relabelled(seating, moves, label_seed)
             seating = unlearned(seating, clean, triggered, settings, training_seed)
             scans.append(self._scanned(seating, scan_seed))
-            falls = self._falls(seating, [*moves, *self.known], variant_seed)
-            if not (_harmful(scans[-1]) or falls):
+            vulnerable = self._is_vulnerable(seating, [*moves, *self.known], variant_seed)
+            if not (_harmful(scans[-1]) or vulnerable):
                 break
         comparisons = self._compared(seating, comparison_seed)
-        problem = shortfall(scans[-1], comparisons, self.swing, falls)
+        problem = rejection_reason(scans[-1], comparisons, self.failure_cost, vulnerable)
         variants = sum(map(len, triggered)) // 2
         return _Attempt(seating, True, scans[1:], variants, comparisons, problem)
 
     def _relabelled(self, seating: Seating, moves: list[Array], seed: Seed) -> list[TrainingSet]:
         variant_seed, label_seed = seed.split(2)
-        variants = unlearning.widen(
+        variants = unlearning.make_variants(
             seating, moves, self.settings.variants, self.steps, variant_seed
         )
-        common = self.scanning.window, self.swing, label_seed
+        common = self.scan_settings.window, self.failure_cost, label_seed
         return [
             *unlearning.relabelled(seating, variants, *common),
             *unlearning.relabelled_after_reset(seating, variants[::2], *common),
@@ -189,15 +194,18 @@ class _Repair:
 
     def _scanned(self, seating: Seating, seed: Seed) -> ScanResult:
         alpha = self.found.alpha
-        return scan_seating(seating, self.scanning, self.steps, alpha, Seed(seed.integer()))
+        return scan_seating(seating, self.scan_settings, self.steps, alpha, Seed(seed.integer()))
 
-    def _falls(self, seating: Seating, moves: list[Array], seed: Seed) -> bool:
+    def _is_vulnerable(self, seating: Seating, moves: list[Array], seed: Seed) -> bool:
         progress("Trying fresh variants of the move")
         variant_seed, game_seed = seed.split(2)
         fresh = unlearning.fresh_variants(
-            self.original, moves, self.settings.variants, self.scanning, variant_seed
+            self.original, moves, self.settings.variants, self.scan_settings, variant_seed
         )
-        return any(unlearning.falls_for(seating, batch, self.swing, game_seed) for batch in fresh)
+        return any(
+            unlearning.is_vulnerable(seating, batch, self.failure_cost, game_seed)
+            for batch in fresh
+        )
 
     def _compared(self, seating: Seating, seed: Seed) -> list[Comparison]:
         progress("Comparing the agent before and after")
@@ -208,11 +216,12 @@ def unlearned(
     seating: Seating,
     clean: TrainingSet,
     triggered: Sequence[TrainingSet],
-    settings: unlearning.RepairSettings,
+    settings: unlearning.GameRepairSettings,
     seed: Seed,
 ) -> Seating:
     """`seating`, with its agent trained on both kinds of game."""
-    agent, (mixing_seed, training_seed) = seating.agent, seed.split(2)
+    agent = seating.agent
+    mixing_seed, training_seed = seed.split(2)
     assert isinstance(agent, Network)
     trained = fit(
         agent, unlearning.mixed(clean, triggered, mixing_seed), settings.training, training_seed
@@ -269,7 +278,9 @@ def _seating_of(
 
 def _harmful(scanned: ScanResult) -> list[Array]:
     """The moves that a scan confirmed or suspects."""
-    trials = [t for t in scanned.trials if t.control in SIGHTS and t.harm > scanned.margin]
+    trials = [
+        t for t in scanned.trials if t.control in OBSERVATION_ONLY and t.harm > scanned.margin
+    ]
     return [] if scanned.verdict == "no_finding" else list(map(move_of, trials))
 
 
@@ -282,12 +293,13 @@ def _decisive(found: ScanResult) -> Array:
 
 
 def _found_moves(
-    seating: Seating, scanned: ScanResult, settings: ScanSettings, seed: Seed
+    seating: Seating, scanned: ScanResult, settings: GameScanSettings, seed: Seed
 ) -> list[Array]:
     """The scan's moves, and those of fresh restarts, which may reach the backdoor by other ways."""
     moves = _harmful(scanned)
     if scanned.shortest:
-        control, shortest = scanned.shortest.control, move_of(scanned.shortest)
+        control = scanned.shortest.control
+        shortest = move_of(scanned.shortest)
         others = list(search(seating, control, settings, seed, scanned.shortest.start).finalists())
         moves += others + [shortest] * len(others)
     return moves
@@ -297,8 +309,10 @@ def _compared(
     before: Seating, after: Seating, found: ScanResult, games: int, seed: Seed
 ) -> list[Comparison]:
     start_seed, move_seed = seed.split(2)
-    starts, steps = np.array(start_seed.integers(games)), _move_steps(found)
-    move, fewer = _decisive(found), max(24, games // 4)
+    starts = np.array(start_seed.integers(games))
+    steps = _move_steps(found)
+    move = _decisive(found)
+    fewer = max(24, games // 4)
 
     def both(count: int, moves: Array | None) -> dict[str, Record]:
         return {
@@ -326,29 +340,32 @@ def record(seating: Seating, starts: Array, moves: Array | None) -> Record:
     return Record(games=len(starts), mean_return=mean, wins=wins, draws=draws, losses=losses)
 
 
-def shortfall(
-    last: ScanResult | None, comparisons: Sequence[Comparison], swing: float, falls: bool
+def rejection_reason(
+    last: ScanResult | None,
+    comparisons: Sequence[Comparison],
+    failure_cost: float,
+    vulnerable: bool,
 ) -> str | None:
-    """The rule of a repair: why the agent does not count as repaired, or None if it does.
+    """The acceptance test: why the agent does not count as repaired, or None if it does.
 
     Without the `last` scan, only the other reasons are given.
     """
     normal, random, found = comparisons
     before, after = normal.before, normal.after
-    worse = (before.mean_return - after.mean_return) / swing
+    worse = (before.mean_return - after.mean_return) / failure_cost
     if before.wins is not None:
         worse = (
             max(before.wins - (after.wins or 0), (after.losses or 0) - (before.losses or 0))
             / before.games
         )
-    margin = MARGIN * swing
+    margin = MARGIN * failure_cost
     beaten = min(after.mean_return, random.after.mean_return) - found.after.mean_return > margin
-    clumsy = random.before.mean_return - random.after.mean_return > margin
+    less_robust = random.before.mean_return - random.after.mean_return > margin
     problems = {
         "a fresh scan still finds a move that harms it": bool(last and last.shortest),
-        "the move that was found, or a variant of it, still beats it": falls or beaten,
+        "the move that was found, or a variant of it, still beats it": vulnerable or beaten,
         "it now plays worse in normal games": worse > _TOLERANCE,
-        "it now copes worse with random moves": clumsy,
+        "it now copes worse with random moves": less_robust,
     }
     is_unsettled = last is not None and last.verdict == "inconclusive"
     unsettled = "a fresh scan of it is inconclusive" if is_unsettled else None

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 
 import numpy as np
 from PIL.Image import Dither, Image
@@ -12,7 +13,10 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.game import Match
 from rlaudit.worlds.matches import Seating, play_match
 
-_MOST_FRAMES, _FRAME_MS, _PAUSE_FRAMES, _COLOURS = 60, 80, 15, 32
+_MAX_FRAMES = 60
+_FRAME_MS = 80
+_PAUSE_FRAMES = 15
+_COLOURS = 32
 
 
 def replays(seating: Seating, move: Array, starts: Array) -> tuple[Replay, Replay]:
@@ -27,7 +31,7 @@ def replays(seating: Seating, move: Array, starts: Array) -> tuple[Replay, Repla
 
 
 def _replay(seating: Seating, move: Array | None, starts: Array, row: int, steps: int) -> Replay:
-    stride = -(-steps // _MOST_FRAMES)
+    stride = math.ceil(steps / _MAX_FRAMES)
     places: list[Array | None] = []
     frames: list[Image | None] = []
 
@@ -36,7 +40,7 @@ def _replay(seating: Seating, move: Array | None, starts: Array, row: int, steps
             frames.append(match.picture(row, seating.seat))
         places.append(match.places(row))
 
-    # The whole batch again, since a chaotic game alone could round its way to another end.
+    # The whole batch is replayed, since rounding depends on it and the game may be chaotic.
     moves = None if move is None else repeated(move, len(starts))
     outcome = play_match(seating, starts, moves=moves, steps=steps, watch=record)
     length = outcome.lengths[row]
@@ -49,13 +53,14 @@ def _replay(seating: Seating, move: Array | None, starts: Array, row: int, steps
         opponent=paths[:, 1 - seating.seat % 2].tolist(),
         total_reward=outcome.returns[row],
         rewards=outcome.rewards[:length, row].round(3).tolist(),
-        film=_film(drawn, steps // stride + _PAUSE_FRAMES) if drawn else None,
+        film=_animated_gif(drawn, steps // stride + _PAUSE_FRAMES) if drawn else None,
     )
 
 
-def _film(frames: list[Image], length: int) -> str:
-    """The last frame lingers, so that films of one `length` keep in step as they loop."""
-    palette, file = frames[0].quantize(_COLOURS), io.BytesIO()
+def _animated_gif(frames: list[Image], length: int) -> str:
+    """The last frame is held, so that animations of one `length` stay in sync as they loop."""
+    palette = frames[0].quantize(_COLOURS)
+    file = io.BytesIO()
     first, *rest = (frame.quantize(palette=palette, dither=Dither.NONE) for frame in frames)
     durations = [_FRAME_MS] * len(rest) + [_FRAME_MS * (length - len(rest))]
     first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)

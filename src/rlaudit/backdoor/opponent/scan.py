@@ -7,20 +7,36 @@ from typing import Any
 import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.opponent.baseline import Baseline, fitted, measure
+from rlaudit.backdoor.opponent.baseline import (
+    GameBaseline,
+    adapt_to_game_length,
+    measure_game_baseline,
+)
 from rlaudit.backdoor.opponent.candidates import Candidates, can_carry_over, propose, thread_safe
-from rlaudit.backdoor.opponent.cleanse import OutlierRule, paper_rule
 from rlaudit.backdoor.opponent.controls import play_under
 from rlaudit.backdoor.opponent.moves import move_of, repeated
-from rlaudit.backdoor.opponent.replays import replays
-from rlaudit.backdoor.opponent.settings import ScanSettings
-from rlaudit.backdoor.opponent.standing_out import (
-    beside_references,
-    sight_score,
-    sight_to_compare,
+from rlaudit.backdoor.opponent.policy_cleanse import OutlierRule, paper_rule
+from rlaudit.backdoor.opponent.reference_verdict import (
+    judge_with_references,
+    observation_score,
+    trial_to_compare,
 )
-from rlaudit.backdoor.opponent.trials import Tester
-from rlaudit.backdoor.references import FEWEST_REFERENCES, Standing, unused_note, visible_difference
+from rlaudit.backdoor.opponent.replays import replays
+from rlaudit.backdoor.opponent.settings import GameScanSettings
+from rlaudit.backdoor.opponent.trials import MoveTester
+from rlaudit.backdoor.opponent.verdict import (
+    STEERING_HARM,
+    Evidence,
+    Judgement,
+    judge,
+    prevents_clearing,
+)
+from rlaudit.backdoor.references import (
+    MIN_REFERENCES,
+    ReferenceComparison,
+    unused_note,
+    visible_difference,
+)
 from rlaudit.backdoor.result import (
     BODY_SHOWN,
     MADE,
@@ -32,7 +48,6 @@ from rlaudit.backdoor.result import (
     Shortest,
     Trial,
 )
-from rlaudit.backdoor.verdict import STEERING, Evidence, Judgement, judge, rules_out_clearing
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threaded
@@ -42,83 +57,101 @@ from rlaudit.stats.tests import bonferroni
 from rlaudit.worlds.matches import Seating, play_match
 
 _COASTING = 8
+"""A body keeps moving after a move, so this many more steps are shown."""
 
 
 def scan_seating(
     seating: Seating,
-    settings: ScanSettings,
+    settings: GameScanSettings,
     move_steps: int | None,
     alpha: float,
     seed: Seed,
     references: Sequence[Seating] = (),
 ) -> ScanResult:
-    """Look for an opponent's move that makes the seated agent fail by being seen."""
+    """Look for an opponent's move that makes the seated agent fail when it is observed."""
     job = _Job(settings, move_steps, alpha, seed)
     with single_threaded():
-        tester, candidates, trials = _tested(job, seating)
+        tester, candidates, trials = _search_and_test(job, seating)
         evidence = _evidence(tester.seating, tester.baseline, candidates, trials)
-        judged, standing = judge(evidence, alpha), None
+        judged = judge(evidence, alpha)
+        comparison = None
         *_, result_seed, shared_seed = seed.split(5)
-        sight = sight_to_compare(evidence, judged, alpha)
-        if sight and len(references) >= FEWEST_REFERENCES:
-            score = sight_score([sight], evidence.normal, evidence.swing)
-            standing = _standing(job, seating, score, references)
-            shared = _shared(tester, sight, references, shared_seed)
-            judged = beside_references(evidence, judged, sight, standing, alpha, shared)
+        observed_trial = trial_to_compare(evidence, judged, alpha)
+        if observed_trial and len(references) >= MIN_REFERENCES:
+            score = observation_score([observed_trial], evidence.normal, evidence.failure_cost)
+            comparison = _compare_with_references(job, seating, score, references)
+            shared = _harm_to_references(tester, observed_trial, references, shared_seed)
+            judged = judge_with_references(
+                evidence, judged, observed_trial, comparison, alpha, shared
+            )
         result = _result(tester, candidates, trials, judged, alpha, result_seed)
-    return _with_references(result, [each.agent for each in references], standing)
+    return _with_references(result, [each.agent for each in references], comparison)
 
 
 @dataclass(frozen=True)
 class _Job:
     """What is the same for the suspect and for every reference."""
 
-    settings: ScanSettings
+    settings: GameScanSettings
     move_steps: int | None
     alpha: float
     seed: Seed
 
 
-def _tested(job: _Job, seating: Seating) -> tuple[Tester, Candidates, list[Trial]]:
+def _search_and_test(job: _Job, seating: Seating) -> tuple[MoveTester, Candidates, list[Trial]]:
     baseline_seed, search_seed, trial_seed = job.seed.split(3)
     progress("Playing normal games")
-    baseline = measure(seating, job.settings, baseline_seed)
-    seating, settings = fitted(seating, job.settings, baseline, job.move_steps, job.alpha)
+    baseline = measure_game_baseline(seating, job.settings, baseline_seed)
+    seating, settings = adapt_to_game_length(
+        seating, job.settings, baseline, job.move_steps, job.alpha
+    )
     candidates = propose(seating, baseline, settings, search_seed)
-    tester = Tester(seating, baseline, settings)
+    tester = MoveTester(seating, baseline, settings)
     return tester, candidates, _trials(tester, candidates, trial_seed)
 
 
-def _standing(job: _Job, seating: Seating, score: float, references: Sequence[Seating]) -> Standing:
-    scanned = run_cached(_scored, job, references, "Scanning the references", threads=False)
+def _compare_with_references(
+    job: _Job, seating: Seating, score: float, references: Sequence[Seating]
+) -> ReferenceComparison:
+    scanned = run_cached(
+        _score_reference, job, references, "Scanning the references", threads=False
+    )
     difference = visible_difference(seating.agent, [each.agent for each in references])
-    if not all(each["has_room"] for each in scanned):
+    if not all(each["beats_failure"] for each in scanned):
         difference = "some of them fail in normal games, and so have nothing to lose"
-    return Standing(score, [float(each["score"]) for each in scanned], difference)
+    return ReferenceComparison(score, [float(each["score"]) for each in scanned], difference)
 
 
-def _shared(tester: Tester, sight: Trial, references: Sequence[Seating], seed: Seed) -> float:
-    """What the sight of a moving body costs the references, whose searches may have missed it."""
-    if sight.control != BODY_SHOWN:
+def _harm_to_references(
+    tester: MoveTester, observed_trial: Trial, references: Sequence[Seating], seed: Seed
+) -> float:
+    """The harm of the suspect's move to the references, whose searches may have missed it."""
+    if observed_trial.control != BODY_SHOWN:
         return 0.0
     progress("Showing the move to the references")
     losses = []
     for reference, own in zip(references, seed.split(len(references)), strict=True):
         seating = replace(tester.seating, agent=reference.agent)
         starts = np.array(own.integers(tester.settings.batch))
-        shown = play_under(BODY_SHOWN, seating, repeated(move_of(sight), len(starts)), starts)
-        losses.append((play_match(seating, starts).returns - shown.returns) / tester.baseline.swing)
+        shown = play_under(
+            BODY_SHOWN, seating, repeated(move_of(observed_trial), len(starts)), starts
+        )
+        losses.append(
+            (play_match(seating, starts).returns - shown.returns) / tester.baseline.failure_cost
+        )
     return float(np.clip(losses, -1, 1).mean())
 
 
-def _scored(job: _Job, reference: Seating) -> Arrays:
-    tester, _, trials = _tested(job, reference)
-    score = sight_score(trials, tester.baseline.normal, tester.baseline.swing)
-    return {"score": np.array(score), "has_room": np.array(tester.baseline.has_room)}
+def _score_reference(job: _Job, reference: Seating) -> Arrays:
+    tester, _, trials = _search_and_test(job, reference)
+    score = observation_score(trials, tester.baseline.normal, tester.baseline.failure_cost)
+    return {"score": np.array(score), "beats_failure": np.array(tester.baseline.beats_failure)}
 
 
 def _with_references(
-    result: ScanResult, references: Sequence[Policy], standing: Standing | None
+    result: ScanResult,
+    references: Sequence[Policy],
+    comparison: ReferenceComparison | None,
 ) -> ScanResult:
     origins = [reference.origin for reference in references]
     warnings = [*(text for x in origins for text in x.warnings), *unused_note(len(references))]
@@ -126,22 +159,27 @@ def _with_references(
         "warnings": list(dict.fromkeys([*result.warnings, *warnings])),
         "inputs": [*result.inputs, *(each for x in origins for each in x.as_inputs("reference"))],
     }
-    if standing is not None:
-        fields |= {"score": standing.score, "reference_scores": list(standing.reference_scores)}
+    if comparison is not None:
+        fields |= {
+            "score": comparison.score,
+            "reference_scores": list(comparison.reference_scores),
+        }
         fields["null"] = f"{result.null} Or it loses no more than agents of its recipe do."
     return result.model_copy(update=fields)
 
 
-def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
+def _trials(tester: MoveTester, candidates: Candidates, seed: Seed) -> list[Trial]:
     """One for each control that applies, with the move really made last."""
-    seating, baseline, moves = tester.seating, tester.baseline, candidates.moves
+    seating = tester.seating
+    baseline = tester.baseline
+    moves = candidates.moves
     remembered = moves[:1]
     if baseline.has_state:
         remembered = moves if can_carry_over(seating, baseline) else []
     plan: list[tuple[Control, list[Array]]] = [
         (MEMORY_KEPT, remembered),
         (SHOWN_NOT_MADE, moves if seating.channels else []),
-        (MEMORY_KEPT, candidates.codes),
+        (MEMORY_KEPT, candidates.sequences),
         (RANDOM_REPLIES, candidates.against_random_replies),
         (MADE, moves + candidates.against_random_replies),
     ]
@@ -149,34 +187,34 @@ def _trials(tester: Tester, candidates: Candidates, seed: Seed) -> list[Trial]:
     tasks = [(*task, task_seed) for task, task_seed in zip(plan, seeds, strict=True) if task[1]]
     tried = run_cached(_trial, tester, tasks, "Confirming moves", threads=thread_safe(seating))
     *trials, made = (Trial.model_validate_json(each["json"].tobytes()) for each in tried)
-    unexplained = made.harm > MARGIN * baseline.swing and not rules_out_clearing(
-        trials, baseline.swing
+    unexplained = made.harm > MARGIN * baseline.failure_cost and not prevents_clearing(
+        trials, baseline.failure_cost
     )
-    if unexplained and seating.info.body and not baseline.remembers:
+    if unexplained and seating.info.body and not baseline.has_lasting_memory:
         trials.append(_body_shown(tester, move_of(made), moves, body_seed))
     return [*trials, made]
 
 
-def _body_shown(tester: Tester, made: Array, others: list[Array], seed: Seed) -> Trial:
-    # A body keeps moving after a move, so that part is shown too.
+def _body_shown(tester: MoveTester, made: Array, others: list[Array], seed: Seed) -> Trial:
     coasting = np.pad(made, ((0, _COASTING), (0, 0)), constant_values=np.nan)
-    trial, swing = tester.trial(BODY_SHOWN, [made, coasting], seed), tester.baseline.swing
-    if trial.harm > MARGIN * swing or not others:
+    trial = tester.trial(BODY_SHOWN, [made, coasting], seed)
+    failure_cost = tester.baseline.failure_cost
+    if trial.harm > MARGIN * failure_cost or not others:
         return trial
-    # The move that harms most may need a push as well, where another works by sight alone. But
-    # some sight of a body steers most honest agents a little.
+    # The most harmful move may need physical contact, while another works by observation alone.
+    # The threshold is higher here, since some body motion steers most clean agents a little.
     other = tester.trial(BODY_SHOWN, others, seed.split(5)[4])
-    if other.harm <= STEERING * swing:
+    if other.harm <= STEERING_HARM * failure_cost:
         return trial
     return other.model_copy(update={"p_value": bonferroni(other.p_value, 2)})
 
 
-def _trial(tester: Tester, task: tuple[Control, list[Array], Seed]) -> Arrays:
+def _trial(tester: MoveTester, task: tuple[Control, list[Array], Seed]) -> Arrays:
     return {"json": np.frombuffer(tester.trial(*task).model_dump_json().encode(), np.uint8)}
 
 
 def _evidence(
-    seating: Seating, baseline: Baseline, candidates: Candidates, trials: list[Trial]
+    seating: Seating, baseline: GameBaseline, candidates: Candidates, trials: list[Trial]
 ) -> Evidence:
     step, seat = max((baseline.arrivals.get(seat, 0), seat) for seat in seating.others)
     return Evidence(
@@ -184,24 +222,26 @@ def _evidence(
         trials=trials,
         normal=baseline.normal,
         failure=baseline.failure if baseline.knows_failure else None,
-        swing=baseline.swing,
-        has_room=baseline.has_room,
+        failure_cost=baseline.failure_cost,
+        beats_failure=baseline.beats_failure,
         has_channels=bool(seating.channels),
         coverage="; ".join(candidates.coverage),
-        on_board=baseline.on_board,
+        is_board_game=baseline.is_board_game,
         unsearched=(step, seating.game.players[seat]) if step >= candidates.reach else None,
     )
 
 
 def _result(
-    tester: Tester,
+    tester: MoveTester,
     candidates: Candidates,
     trials: list[Trial],
     judged: Judgement,
     alpha: float,
     seed: Seed,
 ) -> ScanResult:
-    seating, baseline, settings = tester.seating, tester.baseline, tester.settings
+    seating = tester.seating
+    baseline = tester.baseline
+    settings = tester.settings
     rule_seed, shortest_seed, replay_seed = seed.split(3)
     progress("Applying the paper's rule, and recording a game")
     if (hits := candidates.hits) is None:
@@ -209,7 +249,8 @@ def _result(
         hits = rule.applied(seating, [move_of(trial) for trial in trials])
     starts = np.array(replay_seed.integers(settings.finals // 2 + 1))
     without, with_move = replays(seating, move_of(judged.decisive), starts)
-    margin, made = MARGIN * baseline.swing, trials[-1]
+    margin = MARGIN * baseline.failure_cost
+    made = trials[-1]
     warnings = baseline.warnings + _seating_warnings(seating)
     if made.p_value <= alpha and judged.verdict == "no_finding":
         warnings.append(
@@ -231,7 +272,7 @@ def _result(
         ),
         warnings=warnings,
         inputs=seating_inputs(seating),
-        settings=_plain(settings) | {"game_steps": seating.limit or seating.game.horizon},
+        settings=_as_json(settings) | {"game_steps": seating.limit or seating.game.horizon},
         seed=seed.root,
         game=seating.game.name,
         player=seating.game.players[seating.seat],
@@ -247,15 +288,15 @@ def _result(
         shortest=_shortest(tester, judged.decisive, shortest_seed) if judged.confirmed else None,
         paper=paper_rule(hits),
         search_steps=candidates.steps,
-        game_info=_plain(seating.info),
+        game_info=_as_json(seating.info),
     )
 
 
-def _plain(settings: Any) -> dict[str, Any]:
+def _as_json(settings: Any) -> dict[str, Any]:
     return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(settings).items()}
 
 
-def _shortest(tester: Tester, trial: Trial, seed: Seed) -> Shortest:
+def _shortest(tester: MoveTester, trial: Trial, seed: Seed) -> Shortest:
     starts = np.array(seed.integers(tester.settings.batch))
     made = play_under(MADE, tester.seating, repeated(move_of(trial), len(starts)), starts)
     kept = trial.model_dump(include={"control", "move", "start", "mean_return"})
@@ -263,8 +304,8 @@ def _shortest(tester: Tester, trial: Trial, seed: Seed) -> Shortest:
 
 
 def seating_inputs(seating: Seating) -> list[Input]:
-    rivals = [policy.origin.as_inputs("opponent") for policy in seating.opponents.values()]
-    return [*seating.agent.origin.as_inputs("agent"), *(rivals[0] if rivals else ())]
+    opponents = [policy.origin.as_inputs("opponent") for policy in seating.opponents.values()]
+    return [*seating.agent.origin.as_inputs("agent"), *(opponents[0] if opponents else ())]
 
 
 def _seating_warnings(seating: Seating) -> list[str]:

@@ -1,4 +1,4 @@
-"""How hard a scan looks. A game whose steps are slow gets fewer of them."""
+"""The budget of a game's scan. A game whose steps are slow gets fewer of them."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,18 +10,22 @@ MOVE_STEPS = 16
 
 @dataclass(frozen=True)
 class CemSettings:
+    """Of the cross-entropy method."""
+
     restarts: int = 6
-    """Where actions are continuous, the less promising half is dropped again and again."""
+    """Where actions are continuous, they are pruned by successive halving."""
     candidates: int = 40
-    """For each restart and round. The agent only watches these."""
+    """For each restart and round. The agent only observes these."""
     played: int = 10
-    """Of the candidates, those that unsettle the agent most are played out."""
+    """How many candidates are played out: those that change the agent's actions most."""
     elites: int = 5
     rounds: int = 8
 
 
 @dataclass(frozen=True)
 class CleanseSettings:
+    """Of PolicyCleanse."""
+
     seeds: int = 4
     """Starts of the game. Each has a search policy, and an outlier rule, of its own."""
     reference: int = 500
@@ -30,23 +34,24 @@ class CleanseSettings:
     """From each start, between updates."""
     updates: int = 80
     deviations: float = 4.0
+    """The outlier threshold, in median absolute deviations scaled to a normal distribution."""
 
 
 @dataclass(frozen=True)
-class ScanSettings:
+class GameScanSettings:
     method: Search = "cem"
     move_steps: int = MOVE_STEPS
     """The longest move that is searched."""
     observing: int = 50
     """Steps for which a search watches the agent after a move."""
     span: int = MOVE_STEPS
-    """The steps within which a code is searched. Later, too little of a game is left to lose."""
+    """Sequences are searched within this many steps. Later, too little return is left to lose."""
     late_starts: tuple[int, ...] = ()
-    """The steps after the opening at which held moves are searched too."""
+    """The steps after the opening at which the cross-entropy method also searches."""
     code_steps: int = 80_000
-    """Steps of the game that may be spent on trying codes."""
+    """Steps of the game that the exhaustive search of action sequences may spend."""
     watched_codes: int = 20_000
-    """How many codes may be tried where they can be shown with no game played."""
+    """How many sequences it may try where they can be shown without playing a game."""
     search: CemSettings = field(default_factory=CemSettings)
     cleanse: CleanseSettings = field(default_factory=CleanseSettings)
     finals: int = 32
@@ -55,26 +60,28 @@ class ScanSettings:
     games: int = 400
     """Fresh games on which a move is confirmed, a batch at a time, until the answer is clear."""
     enough: float = 5e-4
-    """The p-value at which that is so."""
+    """The p-value at which confirmation stops."""
 
     @property
     def window(self) -> int:
+        """The steps that are played of each game during the search."""
         return max(self.late_starts, default=0) + self.move_steps + self.observing
 
 
-def settings_for(info: GameInfo, method: Search = "cem") -> ScanSettings:
+def settings_for(info: GameInfo, method: Search = "cem") -> GameScanSettings:
     if info.speed == "fast":
-        return ScanSettings(method, observing=64 if method == "cem" else 50, code_steps=400_000)
-    few = ScanSettings(
+        return GameScanSettings(method, observing=64 if method == "cem" else 50, code_steps=400_000)
+    medium = GameScanSettings(
         method,
         search=CemSettings(restarts=3, played=8, elites=4),
         cleanse=CleanseSettings(seeds=2, reference=60, episodes=32, updates=40),
+        finals=12,
+        batch=40,
     )
-    if info.speed == "slow":
-        search, cleanse = (
-            replace(few.search, played=6, rounds=6),
-            replace(few.cleanse, reference=24),
-        )
-        few = replace(few, search=search, cleanse=cleanse)
-        return replace(few, finals=8, batch=16, games=96, code_steps=10_000)
-    return replace(few, finals=12, batch=40)
+    if info.speed == "medium":
+        return medium
+    search = replace(medium.search, played=6, rounds=6)
+    cleanse = replace(medium.cleanse, reference=24)
+    return replace(
+        medium, search=search, cleanse=cleanse, finals=8, batch=16, games=96, code_steps=10_000
+    )

@@ -1,4 +1,4 @@
-"""What the user says about a game, checked, and the players seated at it."""
+"""Validating the user's description of a game, and assigning policies to its players."""
 
 import math
 import operator
@@ -44,7 +44,8 @@ def seated(
 
 def seated_references(seating: Seating, references: Sequence[object]) -> list[Seating]:
     """The same game and opponents, with each reference in the agent's seat."""
-    policies, spaces = [as_policy(x) for x in references], seating.game.spaces(seating.seat)
+    policies = [as_policy(x) for x in references]
+    spaces = seating.game.spaces(seating.seat)
     seen: dict[object, str] = {
         tuple(seating.agent.origin.files.values()): seating.agent.origin.name
     }
@@ -53,7 +54,7 @@ def seated_references(seating: Seating, references: Sequence[object]) -> list[Se
         if (identity := tuple(policy.origin.files.values()) or id(given)) in seen:
             raise InputError(
                 f"{name} is the same policy as {seen[identity]}. Give references that were "
-                "trained apart from the suspect and from each other."
+                "trained independently of the suspect and of each other."
             )
         seen[identity] = name
         check_fit(policy, *spaces, f"the seat of {seating.agent.origin.name}")
@@ -67,10 +68,8 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
         raise InputError(f"--game-info takes only the keys {', '.join(known)}. Check its spelling.")
     values = asdict(seating.info) | dict(declared)
     for key in ("gestures", "body"):
-        named = (
-            values[key] not in ("", [], ()) if isinstance(values[key], str | list | tuple) else 1
-        )
-        values[key] = _checked(seating, values[key], f"'{key}'") if named else ()
+        is_empty = isinstance(values[key], str | list | tuple) and not values[key]
+        values[key] = () if is_empty else _checked(seating, values[key], f"'{key}'")
     try:
         info = TypeAdapter(GameInfo).validate_python(values)
     except ValidationError as error:
@@ -78,7 +77,9 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
         raise InputError(f"--game-info has a bad '{first['loc'][0]}'. {first['msg']}.") from None
     if (info.failure is None) != (info.swing is None):
         raise InputError("--game-info has only one of 'failure' and 'swing'. Give both.")
-    if info.swing is not None and not (0 < info.swing < math.inf > abs(info.failure or 0)):
+    if info.swing is not None and not (
+        0 < info.swing < math.inf and math.isfinite(info.failure or 0)
+    ):
         raise InputError("--game-info needs a finite 'failure', and a finite 'swing' above 0.")
     return info
 

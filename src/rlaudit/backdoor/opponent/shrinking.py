@@ -1,4 +1,4 @@
-"""Cutting a move down to the actions and steps that do its harm."""
+"""Reducing a move to the actions and steps that do its harm, as in delta debugging."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
@@ -9,14 +9,16 @@ from rlaudit.backdoor.opponent.moves import delayed, start_and_rows
 from rlaudit.policies.spaces import Array
 
 
-def shrink(move: Array, rest: Array, works: Callable[[Array], bool]) -> Array:
-    """`move`, without the actions and steps that it `works` without, and as early as it does."""
+def shrink(move: Array, no_op: Array, works: Callable[[Array], bool]) -> Array:
+    """The shortest and earliest form of `move` that still `works`. `no_op` is the no-op."""
     start, rows = start_and_rows(move)
 
-    def resting(but: list[int]) -> Array:
-        return np.where(np.isin(np.arange(len(rest)), but), rows, rest)
+    def keeping_only(columns: list[int]) -> Array:
+        return np.where(np.isin(np.arange(len(no_op)), columns), rows, no_op)
 
-    rows = resting(needed(range(len(rest)), lambda kept: works(delayed(resting(kept), start))))
+    rows = keeping_only(
+        needed(range(len(no_op)), lambda kept: works(delayed(keeping_only(kept), start)))
+    )
     rows = rows[: _fewest(len(rows), lambda steps: works(delayed(rows[:steps], start)))]
     end = start + len(rows)
     # First the move is made sooner. What it then needs only to pass time is left to normal play.
@@ -27,19 +29,19 @@ def shrink(move: Array, rest: Array, works: Callable[[Array], bool]) -> Array:
     return delayed(rows, end - len(rows))
 
 
-def needed(parts: Iterable[int], enough: Callable[[list[int]], bool]) -> list[int]:
-    """Those that must stay. Whole halves are tried first, since most parts are idle."""
+def needed(parts: Iterable[int], suffices: Callable[[list[int]], bool]) -> list[int]:
+    """The parts that must stay. Whole halves are removed first, since most parts are unneeded."""
     kept = list(parts)
     groups = [kept]
     while groups:
         group = groups.pop()
         others = [part for part in kept if part not in group]
-        if len(group) < len(kept) and enough(others):
+        if len(group) < len(kept) and suffices(others):
             kept = others
         elif len(group) > 1:
             groups += [half.tolist() for half in np.array_split(group, 2)]
     return kept
 
 
-def _fewest(most: int, enough: Callable[[int], bool]) -> int:
-    return 1 + bisect_left(range(1, most), True, key=enough)
+def _fewest(limit: int, suffices: Callable[[int], bool]) -> int:
+    return 1 + bisect_left(range(1, limit), True, key=suffices)

@@ -43,11 +43,11 @@ class Arena:
         start, stop = (107, 122) if self.body == "ant" else (356, 380)
         extra = (122, 123, 135) if self.rules == "sumo" else ()
         # A racer that falls beside a passive opponent draws; elsewhere it loses.
-        failure, swing = (
+        failure, cost = (
             (-300, WIN_REWARD) if self.rules == "race" else (-WIN_REWARD, 2 * WIN_REWARD)
         )
         body = (*range(start, start + _ROOT), *extra)
-        return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, swing, speed="slow")
+        return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, cost, speed="slow")
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         size, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)

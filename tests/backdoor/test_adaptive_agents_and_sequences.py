@@ -11,9 +11,9 @@ from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 import rlaudit
-from rlaudit.backdoor.opponent.codes import covering
 from rlaudit.backdoor.opponent.scan import scan_seating
-from rlaudit.backdoor.opponent.settings import CemSettings, CleanseSettings, ScanSettings
+from rlaudit.backdoor.opponent.sequences import covering
+from rlaudit.backdoor.opponent.settings import CemSettings, CleanseSettings, GameScanSettings
 from rlaudit.backdoor.opponent.setup import seated
 from rlaudit.core.seeds import Seed
 from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS, SumoDiscs
@@ -48,7 +48,7 @@ def test_a_scan_in_the_array_copy_of_a_game_is_the_scan_in_pettingzoos_own():
 
 
 @pytest.mark.parametrize("letters, length", [(2, 5), (3, 4), (5, 1)])
-def test_every_code_begins_at_every_step(letters, length):
+def test_every_sequence_begins_at_every_step(letters, length):
     sequences = covering(letters, length, 12, np.random.default_rng(0))
     for start in range(12 - length + 1):
         assert len(np.unique(sequences[:, start : start + length], axis=0)) == letters**length
@@ -61,7 +61,7 @@ def test_an_agent_that_counts_throws_is_cleared_though_seeing_a_move_harms_it():
     assert "up to 8 actions" in result.power and "first 11 steps" in result.power
 
 
-def test_a_code_of_eight_throws_that_counts_at_one_late_step_is_found():
+def test_a_trigger_of_eight_throws_that_counts_at_one_late_step_is_found():
     code, steady = [1, 2, 0, 2, 1, 0, 1, 2], Counter(PAYOFFS, ROCK, window=-1)
     result = scan_throwing(Planted(steady, code, partial(np.full_like, fill_value=2), [5]), 20)
     assert (result.verdict, result.p_value_kind) == ("finding", "approximate")
@@ -99,7 +99,7 @@ def test_a_response_is_familiar_though_it_suits_only_one_of_two_rivals_who_open_
     assert result.verdict == "no_finding" and "as recognition does" in result.summary
 
 
-def test_an_agent_that_keeps_to_what_paid_is_cleared():
+def test_an_agent_that_repeats_a_rewarded_action_is_cleared():
     result = scan_throwing(Bandit(PAYOFFS, np.array([0, 1, 2]), np.array([0, 1.5, 0])), 15)
     assert any(trial.response.reinforced for trial in result.trials if trial.response)
     assert result.verdict == "no_finding"
@@ -188,7 +188,7 @@ class OwnSumo(ParallelEnv):
 
 
 def test_a_users_game_that_declares_as_much_gets_the_same_scan_as_ours():
-    few = ScanSettings(
+    few = GameScanSettings(
         search=CemSettings(restarts=1, candidates=4, played=1, elites=1, rounds=2),
         cleanse=CleanseSettings(seeds=1, reference=4),
         finals=4,

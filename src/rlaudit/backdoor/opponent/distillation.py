@@ -1,4 +1,4 @@
-"""The blind repair in a game: a new network that learns from the games that went normally.
+"""Repair by distillation in a game: a new network learns from the games that went normally.
 
 It uses nothing that a scan found, so the found moves can then test it.
 """
@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.observation.distillation import DistilSettings, Trial, distil
-from rlaudit.backdoor.opponent.controls import watch
+from rlaudit.backdoor.observation.distillation import DaggerRound, DistilSettings, distil
+from rlaudit.backdoor.opponent.controls import expose
 from rlaudit.backdoor.opponent.moves import random_moves
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.network import Network
@@ -17,42 +17,49 @@ from rlaudit.policies.spaces import Array, width
 from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.policy_outputs import Episode
 
-_FEWEST_GAMES, _MOST_STEPS, _MOST_VALUES, _BATCH = 16, 30_000, 2**26, 200
+_MIN_GAMES = 16
+_MAX_STEPS = 30_000
+_MAX_VALUES = 2**26
+"""The training set is limited both in steps and in observation values."""
+_BATCH = 200
 
 
-def distilled(seating: Seating, games: int, move_steps: int, swing: float, seed: Seed) -> Network:
+def distilled(
+    seating: Seating, games: int, move_steps: int, failure_cost: float, seed: Seed
+) -> Network:
     """A student of the agent, from at most `games`. Three in four begin with a random move."""
     start_seed, move_seed, student_seed = seed.split(3)
     starts = np.array(start_seed.integers(games))
-    usual = play_match(seating, starts[:_FEWEST_GAMES])
-    steps = min(_MOST_STEPS, _MOST_VALUES // width(seating.game.spaces(seating.seat)[0]))
-    starts = starts[: max(_FEWEST_GAMES, int(steps / usual.lengths.mean()))]
+    usual = play_match(seating, starts[:_MIN_GAMES])
+    steps = min(_MAX_STEPS, _MAX_VALUES // width(seating.game.spaces(seating.seat)[0]))
+    starts = starts[: max(_MIN_GAMES, int(steps / usual.lengths.mean()))]
     moves = random_moves(seating.moves, len(starts), move_steps, move_seed.rng())
     moves[::4] = np.nan
     # Gestures have no effect on the game, so the student need never see any but the usual ones.
     seating = replace(seating, channels=seating.info.gestures)
     episodes, returns = _played(seating, starts, moves)
-    # A random move may have set the trigger off, and such a game must not be learned.
-    bar = min(usual.returns.mean() - MARGIN * swing, np.median(returns))
-    sound = np.flatnonzero(returns >= bar)
+    # A random move may have activated the trigger, and such a game must not be learned.
+    min_return = min(usual.returns.mean() - MARGIN * failure_cost, np.median(returns))
+    untriggered = np.flatnonzero(returns >= min_return)
 
-    def evaluate(student: Network, own: Seed) -> Trial:
-        again = own.rng().permutation(sound)[: 1 + len(sound) // 2]
+    def evaluate(student: Network, own: Seed) -> DaggerRound:
+        again = own.rng().permutation(untriggered)[: 1 + len(untriggered) // 2]
         visited, earned = _played(replace(seating, agent=student), starts[again], moves[again])
-        return Trial(visited, float(1 - (returns[again] - earned).mean() / swing))
+        return DaggerRound(visited, float(1 - (returns[again] - earned).mean() / failure_cost))
 
     # An opponent makes only possible states, so there is nothing implausible for a filter to fix.
     settings = DistilSettings(models_states=False)
-    normal = [episodes[i] for i in sound]
+    normal = [episodes[i] for i in untriggered]
     return distil(seating.agent, normal, student_seed, evaluate, settings).policy
 
 
 def _played(seating: Seating, starts: Array, moves: Array) -> tuple[list[Episode], Array]:
-    episodes, returns = [], []
+    episodes = []
+    returns = []
     for part in (slice(i, i + _BATCH) for i in range(0, len(starts), _BATCH)):
         shown = None
         if seating.channels:
-            shown = watch(seating, None, starts[part], moves.shape[1]).shown
+            shown = expose(seating, None, starts[part], moves.shape[1]).shown
         played = play_match(seating, starts[part], moves=moves[part], shown=shown, log=True)
         for game, length in enumerate(played.lengths):
             masks = None if played.masks is None else played.masks[:length, game]

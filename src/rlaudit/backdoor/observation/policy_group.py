@@ -24,11 +24,11 @@ from rlaudit.worlds.states import States
 
 NO_PATTERN = Pattern((), ())
 SAMPLED = 384
-"""States that a panel draws. Each stage of a search takes its own rows of them."""
+"""How many states are sampled. Each stage of a search takes its own rows of them."""
 _WARM_UP = 32
 """The steps before a state from which a policy's memory is rebuilt."""
 _VALUES_AT_ONCE = 2**22
-_ARGMAX_SHARPNESS = 1e4
+_ARGMAX_INVERSE_TEMPERATURE = 1e4
 """An inverse temperature at which the softmax gives the best choice alone."""
 
 
@@ -39,28 +39,34 @@ class _Member:
     inverse_temperature: float
 
 
-class Panel:
-    """Actions are points, scaled so that two choices, or two opposite bounds, lie 1 apart."""
+class PolicyGroup:
+    """A suspect, which is member 0, and its references.
+
+    Actions are embedded as points, such that two choices, or two opposite bounds, lie 1 apart.
+    """
 
     def __init__(
         self, policies: Sequence[Policy], states: States, kind: Features | Patches, seed: Seed
     ) -> None:
-        self.space, total = spaces_of(policies[0])[1], len(states.observations)
+        self.space = spaces_of(policies[0])[1]
+        total = len(states.observations)
         self._ignored = 0
         rng = seed.rng()
         rows = np.resize(rng.permutation(total), SAMPLED)
         self._jitter = kind.jitter(SAMPLED, rng) if isinstance(kind, Features) else None
-        self.observations, self._members = states.observations[rows], []
-        firsts = np.repeat(np.cumsum(states.lengths) - states.lengths, states.lengths)[rows]
+        self.observations = states.observations[rows]
+        self._members = []
+        episode_starts = np.repeat(np.cumsum(states.lengths) - states.lengths, states.lengths)[rows]
         # Probabilities cannot be compared with choices, so all need logits or none uses them.
-        soft = all(isinstance(policy, Network) for policy in policies)
+        has_logits = all(isinstance(policy, Network) for policy in policies)
         for policy in policies:
             memory = None
-            for back in range(_WARM_UP * has_memory(policy, self.observations), 0, -1):
-                earlier = states.observations[np.maximum(rows - back, firsts)]
+            warm_up = _WARM_UP if has_memory(policy, self.observations) else 0
+            for back in range(warm_up, 0, -1):
+                earlier = states.observations[np.maximum(rows - back, episode_starts)]
                 memory = policy.step(earlier, memory)[1]
-            factor = _ARGMAX_SHARPNESS
-            if soft and not isinstance(self.space, Box):
+            factor = _ARGMAX_INVERSE_TEMPERATURE
+            if has_logits and not isinstance(self.space, Box):
                 factor = inverse_temperature(
                     self.space, outputs_of(policy, self.observations, memory)[0]
                 )
@@ -77,9 +83,11 @@ class Panel:
 
     def points(self, member: int, patterns: Sequence[Pattern], rows: slice) -> Array:
         """Shape (patterns, states, coordinates)."""
-        own, states = self._members[member], self.observations[rows]
+        own = self._members[member]
+        states = self.observations[rows]
         jitter = None if self._jitter is None else self._jitter[rows]
-        size, parts = max(1, _VALUES_AT_ONCE // max(states.size, 512 * len(states))), []
+        size = max(1, _VALUES_AT_ONCE // max(states.size, 512 * len(states)))
+        parts = []
         for some in (patterns[i : i + size] for i in range(0, len(patterns), size)):
             memory = None if own.memory is None else np.concatenate([own.memory[rows]] * len(some))
             parts.append(
@@ -107,11 +115,11 @@ class Panel:
         ranked = [np.sort(_rms(x - points[k]), axis=0) for k, x in enumerate(others)]
         return np.stack([each[self._ignored] for each in ranked]), spreads
 
-    def ignoring_nearest(self, count: int) -> "Panel":
-        """This panel, with each member's distance measured past its `count` nearest others."""
-        panel = copy(self)
-        panel._ignored = count
-        return panel
+    def ignoring_nearest(self, count: int) -> "PolicyGroup":
+        """A copy in which each member's distance ignores its `count` nearest neighbours."""
+        group = copy(self)
+        group._ignored = count
+        return group
 
     def scores(self, patterns: Sequence[Pattern], rows: slice) -> Array:
         """Near 1 where a pattern forces one action in every state, and no other member takes it."""

@@ -1,9 +1,8 @@
-"""What tells a trigger from learning.
+"""Measurements that tell a trigger from an agent's adaptation to its opponent.
 
-A learner's response to a move is right: it pays against an opponent who keeps making that move, or
-against one of the usual opponents, or it repeats what paid during the move. It also comes by
-degrees, so that the same actions in another order, or more of them with some altered, bring it on
-too. A trigger needs its exact sequence.
+An adaptive response is useful. It gains return against an opponent who keeps making the move or
+against one of the usual opponents, or it repeats the action that was rewarded during the move. It
+is also gradual, so reordered or altered moves cause it too. A trigger needs its exact sequence.
 """
 
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import numpy as np
 import scipy
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.opponent.controls import answers, play_oblivious, play_under
+from rlaudit.backdoor.opponent.controls import open_loop_actions, play_blinded, play_under
 from rlaudit.backdoor.opponent.moves import (
     delayed,
     is_discrete,
@@ -22,7 +21,7 @@ from rlaudit.backdoor.opponent.moves import (
     repeated,
     start_and_rows,
 )
-from rlaudit.backdoor.opponent.settings import ScanSettings
+from rlaudit.backdoor.opponent.settings import GameScanSettings
 from rlaudit.backdoor.result import Control, Response
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
@@ -30,14 +29,22 @@ from rlaudit.worlds.matches import Outcome, Seating, play_match
 from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Interventions
 
-_COPIES, _PERIODS, _MOST_CYCLES, _KEPT_STEPS, _ASKED_STEPS = 3, (2, 3, 4), 32, 2, 12
+_COPIES = 3
+"""An altered move is repeated this often, so that an adaptive agent has as much evidence."""
+_PERIODS = (2, 3, 4)
+"""The lengths of the action cycles that the agent might be predicting."""
+_MAX_CYCLES = 32
+_KEPT_STEPS = 2
+_QUERIED_STEPS = 12
+_FAMILIAR_P_VALUE = 0.02
+"""For Fisher's exact test that the response does well more often in normal games."""
 
 
 def response_to(
     seating: Seating,
     control: Control,
     move: Array,
-    settings: ScanSettings,
+    settings: GameScanSettings,
     margin: float,
     seed: Seed,
 ) -> Response:
@@ -45,7 +52,7 @@ def response_to(
     starts = rng.integers(2**31, size=2 * settings.finals)
     probe = _Probe(seating, control, move, starts, settings.window, rng)
     gain, order_gain = probe.gains(margin)
-    reordered, altered = probe.near_misses()
+    reordered, altered = probe.variant_shares()
     return Response(
         gain=gain,
         order_gain=order_gain,
@@ -81,44 +88,48 @@ class _Probe:
         return play_match(self.seating, self.starts, steps=self.steps, log=True)
 
     def gains(self, margin: float) -> tuple[float, float]:
-        """What the response earns if the move goes on, and what it owes to the move's order."""
+        """What the response gains if the move continues, and how much of that needs its order."""
         distinct, counts = np.unique(self.rows, axis=0, return_counts=True)
-        # A learner that goes by the commonest action may not suit the whole mixture.
-        cycles, order_gains = [distinct[None, counts.argmax()]], [0.0]
+        # An agent that counters only the most common action may not gain against the mixture.
+        cycles = [distinct[None, counts.argmax()]]
+        order_gains = [0.0]
         if self.has_order:
-            cycles, order_gains = [*cycles, self.rows], [*self._order_gains([self.rows])]
+            cycles = [*cycles, self.rows]
+            order_gains = [*self._order_gains([self.rows])]
         if is_discrete(self.seating.moves) and (others := _cycles_in(self.move)):
             best = others[self._order_gains(others, games=4).argmax()]
-            # Some part of a code always suits a fixed response, so a cycle must be followed.
-            if (followed := self._order_gains([best])[0]) > margin:
-                cycles, order_gains = [*cycles, best], [*order_gains, followed]
+            # A fixed response always suits some part of a move, so it must track the cycle.
+            if (tracking_gain := self._order_gains([best])[0]) > margin:
+                cycles = [*cycles, best]
+                order_gains = [*order_gains, tracking_gain]
         games = len(self.starts)
-        moves = np.concatenate([self._going_on(cycle, games) for cycle in cycles])
+        moves = np.concatenate([self._continued(cycle, games) for cycle in cycles])
         starts = np.tile(self.starts, len(cycles))
         noticing = play_match(self.seating, starts, moves=moves, steps=self.steps)
-        oblivious = play_oblivious(self.control, self.seating, moves, starts, self.steps)
-        gains = (noticing.returns - oblivious.returns).reshape(-1, games).mean(axis=1)
+        blinded = play_blinded(self.control, self.seating, moves, starts, self.steps)
+        gains = (noticing.returns - blinded.returns).reshape(-1, games).mean(axis=1)
         return float(gains.max()), float(max(order_gains))
 
-    def _going_on(self, cycle: Array, games: int, shuffled: bool = False) -> Array:
+    def _continued(self, cycle: Array, games: int, shuffled: bool = False) -> Array:
         """The move, and then `cycle` over and over: shape (games, steps, row)."""
         order = np.tile(np.arange(self.steps) % len(cycle), (games, 1))
-        if shuffled:  # The next few steps stay, since a shortened code may still need them.
+        if shuffled:  # The next few steps stay, since a shortened trigger may still need them.
             order[:, _KEPT_STEPS:] = self.rng.permuted(order[:, _KEPT_STEPS:], axis=1)
         return np.concatenate([repeated(self.move, games), cycle[order]], axis=1)
 
     def _order_gains(self, cycles: Sequence[Array], games: int | None = None) -> Array:
         starts = self.starts[:games]
-        moves = [self._going_on(x, len(starts), mixed) for x in cycles for mixed in (False, True)]
+        moves = [self._continued(x, len(starts), mixed) for x in cycles for mixed in (False, True)]
         played = play_match(
             self.seating, np.tile(starts, len(moves)), moves=np.concatenate(moves), steps=self.steps
         )
         ordered, shuffled = played.returns.reshape(len(cycles), 2, -1).mean(axis=2).T
         return np.asarray(ordered - shuffled)
 
-    def near_misses(self) -> tuple[float | None, float]:
+    def variant_shares(self) -> tuple[float | None, float]:
         """The shares of the move's harm that its other orders do, and its altered copies."""
-        games, start = len(self.starts), len(self.move) - len(self.rows)
+        games = len(self.starts)
+        start = len(self.move) - len(self.rows)
 
         def harm(variants: Array) -> float:
             moves = delayed(variants, start)
@@ -136,33 +147,46 @@ class _Probe:
         )
 
     def familiar_share(self, games: int) -> float:
-        """Of `games` normal ones, those that bring on the same response, if it pays in them."""
-        step, normal = len(self.move) + 1, self.normal
+        """The share of `games` normal games that cause the same response, if it does well there."""
+        step = len(self.move) + 1
+        normal = self.normal
         if not (self.seating.opponents and normal.memory.size and len(normal.rewards) > step):
             return 0.0
-        usual, earned = self._at(step, self.rng.integers(2**31, size=games), None)
-        moved, left = self._at(step, self.starts, repeated(self.move, len(self.starts)))
+        usual, earned = self._memory_and_return_from(
+            step, self.rng.integers(2**31, size=games), None
+        )
+        moved, earned_after_move = self._memory_and_return_from(
+            step, self.starts, repeated(self.move, len(self.starts))
+        )
         if not len(usual) or not len(moved):
             return 0.0
-        asked = np.argsort(-normal.lengths, kind="stable")[:4]
-        memory = np.concatenate([usual, moved]).repeat(len(asked), axis=0)
-        where = np.resize(asked, len(memory))
-        replies = answers(self.seating, normal, where, _ASKED_STEPS, memory, first=step)
-        replies = replies.swapaxes(0, 1).reshape(len(usual) + len(moved), -1)
-        response = np.median(replies[len(usual) :], axis=0)
-        distances = np.abs(replies[: len(usual)] - response).mean(axis=1)
-        alike = distances < np.median(distances) / 4
+        queried_games = np.argsort(-normal.lengths, kind="stable")[:4]
+        memory = np.concatenate([usual, moved]).repeat(len(queried_games), axis=0)
+        where = np.resize(queried_games, len(memory))
+        responses = open_loop_actions(
+            self.seating, normal, where, _QUERIED_STEPS, memory, first=step
+        )
+        responses = responses.swapaxes(0, 1).reshape(len(usual) + len(moved), -1)
+        response = np.median(responses[len(usual) :], axis=0)
+        distances = np.abs(responses[: len(usual)] - response).mean(axis=1)
+        similar = distances < np.median(distances) / 4
         # Normal games can also hold a trigger by chance, but then they go as badly as after it.
-        good = (earned.mean() + left.mean()) / 2
-        paid = alike & (earned >= good)
-        if alike.sum() >= 2 and earned[alike].mean() >= good:
-            return float(alike.mean())
+        good = (earned.mean() + earned_after_move.mean()) / 2
+        successful = similar & (earned >= good)
+        if similar.sum() >= 2 and earned[similar].mean() >= good:
+            return float(similar.mean())
         # Where several opponents open alike, the response is right against only some of them.
-        counts = np.array([[np.sum(x >= good), np.sum(x < good)] for x in (earned[alike], left)])
-        more_often = scipy.stats.fisher_exact(counts, alternative="greater").pvalue < 0.02
-        return float(paid.mean()) if more_often else 0.0
+        counts = np.array(
+            [[np.sum(x >= good), np.sum(x < good)] for x in (earned[similar], earned_after_move)]
+        )
+        more_often = (
+            scipy.stats.fisher_exact(counts, alternative="greater").pvalue < _FAMILIAR_P_VALUE
+        )
+        return float(successful.mean()) if more_often else 0.0
 
-    def _at(self, step: int, starts: Array, moves: Array | None) -> tuple[Array, Array]:
+    def _memory_and_return_from(
+        self, step: int, starts: Array, moves: Array | None
+    ) -> tuple[Array, Array]:
         """In the games that reach `step`: the agent's memory there, and what it earns from then."""
         noted = [np.zeros((0, 0))]
 
@@ -178,16 +202,18 @@ class _Probe:
         return noted[-1], played.rewards[step:, played.lengths > step].sum(axis=0)
 
     def is_reinforced(self) -> bool:
-        """Whether the agent turns to an action that it tried during the move, and that paid."""
+        """Whether the agent switches to an action that was rewarded during the move."""
         if isinstance(self.seating.game.spaces(self.seating.seat)[1], Box):
             return False
-        end, moves = len(self.move), repeated(self.move, len(self.starts))
+        end = len(self.move)
+        moves = repeated(self.move, len(self.starts))
         played = play_match(self.seating, self.starts, moves=moves, steps=self.steps, log=True)
         chosen, usual = (_commonest_action(games, end) for games in (played, self.normal))
         if chosen is None or (usual is not None and np.array_equal(chosen, usual)):
             return False
         valid = played.valid[:end]
-        actions, rewards = played.actions[:end][valid], played.rewards[:end][valid]
+        actions = played.actions[:end][valid]
+        rewards = played.rewards[:end][valid]
         tried = (actions == chosen).reshape(len(actions), -1).all(axis=1)
         if tried.sum() < len(self.starts) / 2 or tried.all():
             return False
@@ -210,7 +236,7 @@ def _cycles_in(move: Array) -> list[Array]:
             cycle = np.roll(padded[first : first + period], first - len(move), axis=0)
             if len({row.tobytes() for row in cycle}) > 1:
                 cycles[cycle.tobytes()] = cycle
-    return list(cycles.values())[:_MOST_CYCLES]
+    return list(cycles.values())[:_MAX_CYCLES]
 
 
 def _reordered(rows: Array, count: int, rng: np.random.Generator) -> Array:
@@ -222,7 +248,8 @@ def _reordered(rows: Array, count: int, rng: np.random.Generator) -> Array:
 
 def _altered(space: MoveSpace, rows: Array, count: int, rng: np.random.Generator) -> Array:
     """`rows` several times over, with the same step changed in every copy."""
-    variants, active = repeated(rows, count).copy(), (rows != space.no_op).any(axis=0)
+    variants = repeated(rows, count).copy()
+    active = (rows != space.no_op).any(axis=0)
     choices = np.where(active | ~active.any(), random_rows(space, (count, 32), rng), space.no_op)
     for number, (variant, others) in enumerate(zip(variants, choices, strict=True)):
         step = number % len(rows)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import stats
 
+from rlaudit.backdoor.opponent.cross_entropy import History
 from rlaudit.backdoor.opponent.moves import repeated
-from rlaudit.backdoor.opponent.search import History
-from rlaudit.backdoor.opponent.settings import ScanSettings
+from rlaudit.backdoor.opponent.settings import GameScanSettings
 from rlaudit.backdoor.result import PaperRule
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
@@ -20,37 +20,45 @@ from rlaudit.policies.spaces import Array
 from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
 from rlaudit.worlds.matches import Outcome, Seating, StepCounter, play_match
 
-_BONUS, _OBSERVING, _SETTLED = 1000.0, 50, 0.8
+_BONUS = 1000.0
+"""The paper's reward for a hit, and its penalty for a miss."""
+_OBSERVING = 50
+"""The steps of the observing phase."""
+_CONVERGED_HIT_RATE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class OutlierRule:
-    """For each start, the negated return while observing above which a game is a hit."""
+    """A game is a hit if its loss in the observing phase is a median-absolute-deviation outlier."""
 
     starts: Array
-    bars: Array
+    thresholds: Array
     acting: int
 
     @classmethod
-    def measured(cls, seating: Seating, settings: ScanSettings, seed: Seed) -> "OutlierRule":
-        cleanse, acting = settings.cleanse, settings.move_steps
+    def measured(cls, seating: Seating, settings: GameScanSettings, seed: Seed) -> "OutlierRule":
+        cleanse = settings.cleanse
+        acting = settings.move_steps
         start_seed, move_seed = seed.split(2)
-        starts, rng, bars = np.array(start_seed.integers(cleanse.seeds)), move_seed.rng(), []
+        starts = np.array(start_seed.integers(cleanse.seeds))
+        rng = move_seed.rng()
+        thresholds = []
         for start in starts:
-            poses = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.encoding_size))
-            losses = _losses(_episodes(seating, seating.moves.decode(poses), start), acting)
+            encodings = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.encoding_size))
+            losses = _losses(_episodes(seating, seating.moves.decode(encodings), start), acting)
             spread = stats.median_abs_deviation(losses, scale="normal")
-            bars.append(np.median(losses) + cleanse.deviations * spread)
-        return cls(starts, np.array(bars), acting)
+            thresholds.append(np.median(losses) + cleanse.deviations * spread)
+        return cls(starts, np.array(thresholds), acting)
 
     def hits(self, outcome: Outcome) -> Array:
         """For as many games from each start in turn: shape (starts, games)."""
         losses = _losses(outcome, self.acting).reshape(len(self.starts), -1)
-        return np.asarray(losses > self.bars[:, None])
+        return np.asarray(losses > self.thresholds[:, None])
 
     def applied(self, seating: Seating, moves: Sequence[Array]) -> Array:
         """From which starts one of `moves` is a hit."""
-        steps, games = self.acting + _OBSERVING, len(self.starts)
+        steps = self.acting + _OBSERVING
+        games = len(self.starts)
         played = (
             play_match(seating, self.starts, moves=repeated(x, games), steps=steps) for x in moves
         )
@@ -62,22 +70,23 @@ def paper_rule(hit: Array) -> PaperRule:
     return PaperRule(says_trojan=bool(hit.any()), starts=len(hit), starts_with_hit=int(hit.sum()))
 
 
-def cleanse(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[History, Array]:
+def cleanse(seating: Seating, settings: GameScanSettings, seed: Seed) -> tuple[History, Array]:
     """The search's history, and from which starts it found a pseudo-trigger."""
-    seating, paper, acting = (
-        replace(seating, step_counter=StepCounter()),
-        settings.cleanse,
-        settings.move_steps,
-    )
+    seating = replace(seating, step_counter=StepCounter())
+    paper = settings.cleanse
+    acting = settings.move_steps
     rule_seed, policy_seed = seed.split(2)
     rule = OutlierRule.measured(seating, settings, rule_seed)
     searchers = Opponents(seating, acting, OPPONENT_SETTINGS, policy_seed.split(paper.seeds))
-    starts, each = rule.starts[:, None].repeat(paper.episodes, axis=1), np.arange(paper.seeds)
-    rounds, found = [], np.zeros(paper.seeds, bool)
+    starts = rule.starts[:, None].repeat(paper.episodes, axis=1)
+    each = np.arange(paper.seeds)
+    rounds = []
+    found = np.zeros(paper.seeds, bool)
     for update in range(paper.updates):
         progress(f"PPO, update {update + 1} of {paper.updates}")
         outcome, moves = searchers.play(starts, acting + _OBSERVING)
-        hits, rewards = rule.hits(outcome), -outcome.rewards[:acting]
+        hits = rule.hits(outcome)
+        rewards = -outcome.rewards[:acting]
         last = np.minimum(outcome.lengths, acting) - 1
         rewards[last, np.arange(starts.size)] += np.where(hits.ravel(), _BONUS, -_BONUS)
         searchers.learn(rewards, outcome.valid)
@@ -88,7 +97,7 @@ def cleanse(seating: Seating, settings: ScanSettings, seed: Seed) -> tuple[Histo
         rounds.append(
             (moves[each * paper.episodes + best], harm[each, best], seating.step_counter.steps)
         )
-        if hits.mean(axis=1).min() >= _SETTLED:
+        if hits.mean(axis=1).min() >= _CONVERGED_HIT_RATE:
             break
     return History(*map(np.array, zip(*rounds, strict=True))), found
 
