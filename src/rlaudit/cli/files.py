@@ -56,18 +56,22 @@ def inspect(
 def _facts(
     file: str, load_options: LoadOptions, table: TableOptions
 ) -> "PolicyFacts | TrajectoryFacts | KeyFacts | MarkResult":
+    from rlaudit.ownership.data_marks.key import DataKey
     from rlaudit.ownership.fingerprint.key import is_key, load_key
-    from rlaudit.ownership.marks.key import is_mark_key, load_mark_key
+    from rlaudit.ownership.marks.key import MarkKey, is_mark_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories, inspect_weights
     from rlaudit.policies.loading import holds_log
     from rlaudit.policies.weight_loading import is_weights_only
+    from rlaudit.storage.files import expanded
+    from rlaudit.storage.store import stored_kind
 
     if not load_options.given and is_weights_only(file):
         return inspect_weights(file)
     if is_key(file):
         return load_key(file).describe()
     if is_mark_key(file):
-        return load_mark_key(file).describe()
+        key_type = DataKey if stored_kind(expanded(file)) == DataKey.KIND else MarkKey
+        return key_type.load(file).describe()
     if holds_log(file):
         # A recording of motion has no actions to name.
         observations_only = table.observation_columns is not None and table.action_columns is None

@@ -20,8 +20,14 @@ MAX_STRENGTH = 0.4
 HexValues = Annotated[str | Sequence[str], Option("HEX", repeatable=True)]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class MarkSettings(PolicyAndEnvironment, SignificanceSettings):
+    policy: Annotated[object, Option("POLICY|DATA", kind="policy_or_log")]
+    """The unmarked policy (a file or folder, hf://owner/name, or module:attribute), or a data set.
+
+    It may also be a loaded policy or data set, a Stable-Baselines3 model or a `torch.nn.Module`.
+    """
+    _: KW_ONLY
     licensees: Annotated[
         str | Sequence[str], Option("NAME", flag="--licensee", repeatable=True)
     ] = ()
@@ -35,7 +41,7 @@ class MarkSettings(PolicyAndEnvironment, SignificanceSettings):
     strength: Annotated[float, Option("SHARE")] | None = None
     """How far continuous actions move, as a share of their standard deviation, or the share of
     discrete actions that change. Default: up to 0.05 and 0.1 with a simulator, and 0.001 and 0.01
-    without one."""
+    without one. For a data set, 0.03."""
     episodes: Annotated[int, Option("N", minimum=0)] = 20
     """The first batch of episodes that test each copy's return. More are played while in doubt.
     With 0, the copies are not tested in a simulator."""
@@ -67,11 +73,17 @@ class TraceSettings(SignificanceSettings, UrlLimits):
     key: Annotated[PathInput, Option("KEYS")]
     """The marks.key that `mark` wrote, or a folder with a key for each version of the policy."""
     suspect: Annotated[object, Option("SUSPECT", kind="policy_or_log")]
-    """A policy, the URL of one, or a log of its observations and actions.
+    """A policy, the URL of one, or a log of its observations and actions. With `data`, a policy
+    or a leaked data set.
 
     A URL gets the token in RLAUDIT_TOKEN.
     """
     _: KW_ONLY
+    data: Annotated[object, Option("DATA", kind="path")] | None = None
+    """The unmarked data set, if the key is for one.
+
+    It may also be what `load_trajectories` returned. A path is read as it was for `mark`.
+    """
     commitment: HexValues | None = None
     """For a judge: what the owner published, one for each key. Only keys that fit are used."""
     beacon: HexValues | None = None

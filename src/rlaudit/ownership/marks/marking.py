@@ -11,6 +11,7 @@ import torch
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
+from rlaudit.ownership.data_marks.marking import mark_data
 from rlaudit.ownership.marks.design import design_marks
 from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
 from rlaudit.ownership.marks.key import (
@@ -37,11 +38,13 @@ from rlaudit.ownership.marks.selection import ActionChange, CodeSelection, stren
 from rlaudit.ownership.marks.slots import unlisted_copies, with_slots, with_unlisted
 from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.ownership.marks.summary import summarize, unlisted_note
+from rlaudit.policies.loading import holds_log
 from rlaudit.policies.network import Network
 from rlaudit.policies.writing import source_files
 from rlaudit.settings.declaration import with_settings
 from rlaudit.settings.marks import MarkSettings
 from rlaudit.storage.files import StrPath
+from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.states import StatesLike, states_for
@@ -52,11 +55,16 @@ DRAWS = 4
 
 @with_settings(MarkSettings)
 def mark(settings: MarkSettings) -> MarkResult:
-    """Write a watermarked copy of `policy` for each licensee, and the secret key that traces them.
+    """Write a watermarked copy of a policy or data set for each licensee, and their secret key.
 
-    If `out` already holds a key for this policy, new licensees get its free slots. A copy that
+    If `out` already holds a key for this original, new licensees get its free slots. A copy that
     fails the acceptance test is not written, and is listed in the result's `rejected`.
     """
+    original = settings.policy
+    if isinstance(original, str | os.PathLike) and holds_log(original):
+        original = load_trajectories(original, observations_only=True)
+    if isinstance(original, Trajectories):
+        return mark_data(original, settings)
     names = licensee_names(settings)
     given_seed = None if settings.seed is None else Seed(settings.seed)
     # Finding the last layer takes gradients, whatever mode the caller is in.

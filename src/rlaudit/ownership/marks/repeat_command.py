@@ -21,7 +21,10 @@ def repeat_command(
     result: TraceResult, keys: object, suspect: str, keywords: Mapping[str, Any], limits: UrlLimits
 ) -> str:
     """`keywords` are those that loaded the suspect. The command's flags mirror them."""
+    data_options: Any = result.settings.get("data_options", {})
     options = {
+        "data": result.settings.get("data"),
+        **data_options,
         "commitment": [key.commitment for key in result.keys],
         "beacon": [key.beacon for key in result.keys if key.beacon],
         "alpha": result.alpha,

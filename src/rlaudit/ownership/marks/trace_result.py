@@ -7,7 +7,7 @@ from pydantic import Field
 from rlaudit.core.results import AuditResult, Frozen
 from rlaudit.ownership.marks.result import CodeName
 
-SuspectKind = Literal["log", "queries", "file"]
+SuspectKind = Literal["log", "queries", "file", "data queries", "data copy"]
 
 
 class SlotScores(Frozen):
@@ -79,6 +79,8 @@ class TraceResult(AuditResult):
     """The policy steps that were read from the log, or the states that were queried."""
     steps_needed: int | None
     """If a log names nobody: about how many steps a watermark takes, where that is known."""
+    faintest_share: float | None = None
+    """If a data set's trace names nobody: the share of a watermark that would have shown."""
     rows_per_step: float | None = None
     """A log's rate, as a multiple of the policy's."""
     lag: float | None = None

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
+from rlaudit.ownership.data_marks.key import DataKey
+from rlaudit.ownership.data_marks.tracing import trace_data
 from rlaudit.ownership.marks.case import TraceCase
 from rlaudit.ownership.marks.conclusion import Conclusion, KeyMismatchError, under_each_key
 from rlaudit.ownership.marks.evidence import Suspect, collect_evidence, open_suspect
@@ -24,14 +27,18 @@ from rlaudit.trajectories.trajectories import Trajectories
 
 @with_settings(TraceSettings)
 def trace(settings: TraceSettings) -> TraceResult:
-    """Name the licensees from whose marked copies `suspect` was made."""
+    """Name the licensees from whose watermarked policies or data sets `suspect` was made."""
+    key_type: type[Any] = MarkKey if settings.data is None else DataKey
     versions, warnings = open_key_versions(
-        MarkKey, settings.key, _as_list(settings.commitment), _as_list(settings.beacon)
+        key_type, settings.key, _as_list(settings.commitment), _as_list(settings.beacon)
     )
     limits = settings.part(UrlLimits)
     with single_threaded():
         suspect = open_suspect(settings.suspect, limits)
-        result = _trace_actions(settings, versions, suspect)
+        if settings.data is not None:
+            result = trace_data(settings, versions, suspect)
+        else:
+            result = _trace_actions(settings, versions, suspect)
     command = repeat_command(result, settings.key, *source_of(suspect), limits)
     return result.model_copy(update={"command": command, "warnings": warnings + result.warnings})
 

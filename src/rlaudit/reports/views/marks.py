@@ -66,6 +66,8 @@ def _cost(copies: Sequence[LicensedCopy], discrete: bool) -> str:
     moved = [copy.actions_moved for copy in copies if copy.actions_moved is not None]
     if not moved:
         return "its cost was not recorded" if copies[0].sha256 else "not yet written"
+    if copies[0].traced_by == ["data"]:
+        return f"actions moved by {fmean(moved):.1%} of their standard deviation"
     unusual = fmean(copy.unusual_actions_moved or 0 for copy in copies)
     if discrete:
         actions = f"{fmean(moved):.1%} of actions changed"

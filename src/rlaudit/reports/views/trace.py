@@ -67,6 +67,42 @@ _METHOD = [
         "must be reviewed.",
     ),
 ]
+_DATA_METHOD = [
+    (
+        "1. The watermarks",
+        "Before any copy of the data set was issued, the owner made a secret key with a fixed "
+        "number of slots, one for each possible licensee. Each slot has its own watermark code: a "
+        "long list of random numbers, computed from the key and the slot's number. In a licensee's "
+        "copy, that code adds a small, smooth change to the recorded actions.",
+    ),
+    (
+        "2. The commitment",
+        "The commitment is a SHA-256 hash of the secret, the unmarked data set, the settings and "
+        "the number of slots. The codes are computed from it, and the test refuses any other data. "
+        "If it was published before the suspect was seen, the owner could not have chosen the "
+        "codes or the data to fit the suspect.",
+    ),
+    (
+        "3. The estimated code",
+        "A suspect policy is given the data set's observations. In a suspect data set, the steps "
+        "are matched to the original's. The suspect's actions are then compared with the unmarked "
+        "ones, and the differences give an estimate of the code that would explain them. No slot's "
+        "code is used until the estimate is complete.",
+    ),
+    *_METHOD[3:5],
+    (
+        "6. If nobody is named",
+        "A suspect is cleared only if its actions resemble the data set's, and if trial watermarks "
+        "can be read back through its errors. The result says how faint a watermark would have "
+        "shown. A policy that was trained only briefly can carry less than that.",
+    ),
+    (
+        "7. What a match does not show",
+        "A match shows which copy the suspect learned from, directly or through another policy. It "
+        "does not show who passed the copy on, or whether that was allowed. The owner holds the "
+        "key, and can build any licensee's copy and train a policy on it.",
+    ),
+]
 
 
 def view(result: TraceResult) -> View:
@@ -86,7 +122,8 @@ def view(result: TraceResult) -> View:
     audit = audit_view(
         result, "Watermark trace", brief=brief, full=full, after_finding=_AFTER_A_FINDING
     )
-    return replace(audit, command=result.command, method=_METHOD)
+    method = _DATA_METHOD if result.read_from.startswith("data") else _METHOD
+    return replace(audit, command=result.command, method=method)
 
 
 def _commitment_rows(result: TraceResult) -> list[Row]:
@@ -113,6 +150,8 @@ def _match(match: SlotMatch, several_keys: bool) -> str:
 def _source(result: TraceResult) -> str:
     if result.read_from == "log":
         return f"{result.steps:,} logged steps"
+    if result.read_from == "data copy":
+        return f"{result.steps:,} steps of the data set that the suspect holds"
     actions = f"actions in {result.steps:,} states"
     if result.read_from == "file":
         return f"the suspect's weights, and its {actions}"
@@ -121,7 +160,7 @@ def _source(result: TraceResult) -> str:
 
 def _scores(reading: SlotScores) -> str:
     if not reading.dimensions:
-        return "nothing differs from the unmarked policy"
+        return "nothing differs from the unmarked original"
     return (
         f"the best of {len(reading.scores):,} slots scores {max(reading.scores):.2f}, and "
         f"a match needs {reading.needed:.2f}"

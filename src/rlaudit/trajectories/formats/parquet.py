@@ -24,7 +24,7 @@ MAX_FOOTER = 32 * 2**20
 def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -> Contents:
     """The table in `path` or, if that is a folder, in its `files` one after another."""
     files = files or [path]
-    with _open(files[0]) as file:
+    with open_parquet(files[0]) as file:
         schema = file.schema_arrow
     names = schema.names
     header = Header(names, path)
@@ -46,7 +46,7 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
 
 
 def one_column(path: Path, column: str) -> RawTable:
-    with _open(path) as file:
+    with open_parquet(path) as file:
         names = file.schema_arrow.names
     header = Header(names, path)
     budget = MemoryBudget(path, path)
@@ -64,7 +64,7 @@ def _is_readable(field: Any, path: Path) -> bool:
 
 
 @contextmanager
-def _open(path: Path, texts: Sequence[str] = ()) -> Iterator[Any]:
+def open_parquet(path: Path, texts: Sequence[str] = ()) -> Iterator[Any]:
     # PyArrow is given an open file, since it would treat some paths as URLs.
     with (
         as_input_error(f"{path} is damaged or cut short", "Copy it again."),
@@ -86,7 +86,7 @@ def read_columns(
     path: Path, names: list[str], budget: MemoryBudget, texts: Sequence[str] = ()
 ) -> Any:
     """The named columns as an Arrow table. Those in `texts` are dictionary-encoded."""
-    with _open(path, texts) as file:
+    with open_parquet(path, texts) as file:
         for name in names:
             _check_type(file.schema_arrow.field(name).type, name, path, name in texts)
         metadata = file.metadata
