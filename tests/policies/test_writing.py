@@ -268,10 +268,10 @@ class Scaled(nn.Linear):
         return nn.functional.linear(x, 3 * self.weight, self.bias)
 
 
-def test_weights_that_a_file_works_out_are_not_written_back(tmp_path):
+def test_weights_that_a_file_computes_are_not_written_back(tmp_path):
     torch.jit.script(Scaled(3, 2)).save(tmp_path / "policy.pt")
     changed = nudged(original := load_policy(tmp_path / "policy.pt"))
-    with pytest.raises(InputError, match="works some of the changed weights out"):
+    with pytest.raises(InputError, match="computes some of the changed weights"):
         SourceFormat(original).files(changed, "copy")
     save_policy(changed, tmp_path / "copy.pt")
     seen = episodes(box(3))[0]

@@ -11,7 +11,7 @@ from rlaudit.policies.spaces import Array, Space, choices, describe, greedy_acti
 
 
 def checked_mask(space: Space | None, mask: ArrayLike, rows: int) -> Array:
-    """`mask` as booleans of shape (rows, choices). A switch has two choices, off and on."""
+    """`mask` as booleans of shape (rows, choices). A binary action has two, off and on."""
     legal = np.asarray(mask, dtype=bool)
     if space is None or isinstance(space, Box):
         return legal
@@ -31,15 +31,17 @@ def choose(
 ) -> Array:
     """The best legal actions for `logits` (batch, steps, width), or with `rng` a draw of them.
 
-    The mask is of the present state, so it applies to the first of the steps.
+    The mask describes the present state, so it applies to the first of the steps.
     """
     scores = logits.numpy().astype(np.float64)
-    switches = isinstance(space, MultiBinary)
-    if rng is not None:  # the best score after such noise is a draw from the softmax
-        scores += rng.logistic(size=scores.shape) if switches else rng.gumbel(size=scores.shape)
-    if mask is not None and switches:
-        off, on = mask[:, ::2], mask[:, 1::2]
-        scores[:, 0] = np.where(off & on, scores[:, 0], np.where(on, 1, -1))
+    is_binary = isinstance(space, MultiBinary)
+    if rng is not None:  # the Gumbel-max trick: the best noisy score is a draw from the softmax
+        scores += rng.logistic(size=scores.shape) if is_binary else rng.gumbel(size=scores.shape)
+    if mask is not None and is_binary:
+        may_be_off = mask[:, ::2]
+        may_be_on = mask[:, 1::2]
+        forced = np.where(may_be_on, 1, -1)
+        scores[:, 0] = np.where(may_be_off & may_be_on, scores[:, 0], forced)
     elif mask is not None:
         scores[:, 0][~mask] = -np.inf
     return greedy_actions(space, torch.from_numpy(scores))

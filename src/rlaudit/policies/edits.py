@@ -13,14 +13,14 @@ from rlaudit.policies.spaces import same_form
 
 
 def prune(policy: Network, share: float) -> Network:
-    """A copy with the smallest `share` of all weights set to zero. Biases stay."""
+    """Global magnitude pruning: a copy with the smallest `share` of its weights set to zero."""
     weights = [
         t for x in policy.nodes for name, t in x.tensors.items() if name.startswith("weight")
     ]
     magnitudes = torch.cat([torch.zeros(0), *(weight.abs().flatten() for weight in weights)])
     count = round(share * len(magnitudes))
-    cut = magnitudes.kthvalue(count).values if count else -1.0
-    return with_weights(policy, lambda w: w * (w.abs() > cut), f"pruned by {share:.0%}")
+    threshold = magnitudes.kthvalue(count).values if count else -1.0
+    return with_weights(policy, lambda w: w * (w.abs() > threshold), f"pruned by {share:.0%}")
 
 
 def with_weights(policy: Network, change: Callable[[Tensor], Tensor], how: str) -> Network:
@@ -39,8 +39,10 @@ def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
         and same_form(owner.observation_space, suspect.observation_space)
     ):
         return suspect
-    note = f"The owner's observation statistics stood in for those of {suspect.origin.name}."
-    note += " If it has its own, pass them."
+    note = (
+        f"The owner's observation statistics stood in for those of {suspect.origin.name}. "
+        "If it has its own, pass them."
+    )
     others = (warning for warning in suspect.origin.warnings if LACKING_NOTE not in warning)
     update = {"lacks_statistics": False, "warnings": (*others, note)}
     origin = suspect.origin.model_copy(update=update)

@@ -1,6 +1,6 @@
 """Giving an environment's spaces to a network whose file holds only shapes.
 
-The spaces also settle the questions that a reader left open in `Origin.open_questions`:
+The spaces also answer the questions that a reader left open in `Origin.open_questions`:
 
 - "action_kind": the outputs were assumed to be continuous, or one discrete choice.
 - "output_activation": it is unknown what follows the last layer. That does not change which
@@ -39,47 +39,59 @@ from rlaudit.policies.spaces import (
     width,
 )
 
-_SOFTMAX = "softmax", (1,)
 _UINT8_MAX = 255
 _ROUNDING = 1e-3
 """How far outputs may pass [-1, 1] and still count as bounded."""
+_BOUND_MARGIN = 1.05
+_MAX_CLIPPED_SHARE = 0.1
+"""If more outputs than this exceed the action bounds by that margin, a tanh may be missing."""
+_NEAR_UNIT = (0.5, 1.5)
+"""Outputs whose largest magnitude lies in this range look as if they were meant for [-1, 1]."""
+_MIN_SATURATION = 0.95
+"""Huge inputs drive a tanh or a clip at least this close to 1."""
+_LARGE_OBSERVATION = 4096
+"""Observations with more values than this get fewer samples, to save time."""
+_MAX_UNIFORM_RANGE = 256
+"""Wider bounds are placeholders, and say nothing about typical values."""
 
 
-def settled(policy: Network, observations: Space, actions: Space) -> Network:
-    """`policy` with these spaces, wherever they fit it. `check_fit` reports where they do not."""
+def fit_to_spaces(policy: Network, observations: Space, actions: Space) -> Network:
+    """`policy` with these spaces, where they fit it. `check_fit` reports where they do not."""
     origin = policy.origin
     if origin.outputs is None:
         return policy
     _check_input_names(policy, observations)
     policy = _as_logits(policy, actions)
     if policy.chunk > 1 and width(actions) == policy.chunk * width(policy.action_space):
-        policy = replace(policy, action_space=unbounded((width(actions),)), chunk=1)  # a matrix
-    seen, before = _observing(policy.observation_space, observations)
-    after = _acting(policy, actions)
+        # What looked like a chunk is one action in the shape of a matrix.
+        policy = replace(policy, action_space=unbounded((width(actions),)), chunk=1)
+    input_space, before = _input_layers(policy.observation_space, observations)
+    after = _output_layers(policy, actions)
     if after is None:
-        return replace(policy, observation_space=seen, nodes=(*before, *policy.nodes))
+        return replace(policy, observation_space=input_space, nodes=(*before, *policy.nodes))
     nodes = policy.nodes
-    if isinstance(actions, Discrete) and nodes and (nodes[-1].op, nodes[-1].inputs) == _SOFTMAX:
+    ends_in_softmax = nodes and nodes[-1].op == "softmax" and nodes[-1].inputs == (1,)
+    if isinstance(actions, Discrete) and ends_in_softmax:
         nodes = nodes[:-1]  # sampling and training take the outputs for logits
-    observing = replace(
+    unscaled = replace(
         policy,
-        observation_space=seen,
+        observation_space=input_space,
         nodes=(*before, *nodes),
         normalizer=_normalizer_for(policy, observations),
         origin=without_open_questions(origin).model_copy(update={"outputs": None}),
     )
     fitted = replace(
-        observing,
+        unscaled,
         action_space=actions,
-        nodes=(*observing.nodes, *after),
+        nodes=(*unscaled.nodes, *after),
         squash=policy.squash and not after,
         critic=() if after else policy.critic,
     )
     warnings = []
     if origin.outputs == "stretch":
-        warnings = rescaling_warnings(observing)
+        warnings = rescaling_warnings(unscaled)
     elif origin.bare_outputs and isinstance(actions, Box) and actions.is_bounded():
-        warnings = _lost_in_export(fitted, actions)
+        warnings = _missing_squash_warnings(fitted, actions)
     fitted.origin = fitted.origin.model_copy(
         update={"warnings": (*fitted.origin.warnings, *warnings)}
     )
@@ -87,7 +99,7 @@ def settled(policy: Network, observations: Space, actions: Space) -> Network:
 
 
 def logged_space(policy: Policy, observations: Array) -> Space:
-    """The observation space to settle `policy` with, where only a log shows its observations."""
+    """The observation space to fit `policy` to, where only a log shows its observations."""
     space = policy.observation_space or unbounded(observations.shape[1:] or (1,))
     if "uint8_scaling" in policy.origin.open_questions and observations.dtype == np.uint8:
         return Box(0, _UINT8_MAX, shape_of(space), np.uint8)
@@ -119,8 +131,8 @@ def _normalizer_for(policy: Network, observations: Space) -> Normalizer | None:
 
 
 def rescaling_warnings(policy: Network) -> list[str]:
-    """A warning if outputs that are about to be stretched from [-1, 1] do not stay within it."""
-    outputs = policy.outputs(ordinary_observations(policy))[0].numpy()
+    """A warning if outputs that are about to be rescaled from [-1, 1] do not stay within it."""
+    outputs = policy.outputs(sample_observations(policy))[0].numpy()
     if not (outside := np.abs(outputs) > 1 + _ROUNDING).any():
         return []
     return [
@@ -131,45 +143,48 @@ def rescaling_warnings(policy: Network) -> list[str]:
     ]
 
 
-def _lost_in_export(policy: Network, actions: Box) -> list[str]:
-    """A warning, if its outputs look as if they still had to be squashed or stretched."""
+def _missing_squash_warnings(policy: Network, actions: Box) -> list[str]:
+    """A warning, if its outputs look as if they still had to be squashed or rescaled."""
     name = policy.origin.name
-    outputs = policy.outputs(ordinary_observations(policy))[0].numpy()
+    outputs = policy.outputs(sample_observations(policy))[0].numpy()
     outputs = outputs.reshape(-1, width(actions))
-    scale, shift = (part.ravel() for part in stretched(actions, name))
+    scale, shift = (part.ravel() for part in rescaling_for(actions, name))
     where = f"between {actions.low.min():g} and {actions.high.max():g}"
-    stretch = "pass --rescale env; if they are right as they are, pass --rescale no."
+    advice = "pass --rescale env; if they are right as they are, pass --rescale no."
     if policy.origin.bare_outputs == "mean" and not _is_unit(actions):
         return [
             f"{name} gives the mean of a distribution, and the actions are {where}. If its own "
-            f"code stretches [-1, 1] to those bounds, as rl_games does, {stretch}"
+            f"code stretches [-1, 1] to those bounds, as rl_games does, {advice}"
         ]
-    if (share := np.mean(np.abs(outputs - shift) > 1.05 * scale)) > 0.1:
+    if (share := np.mean(np.abs(outputs - shift) > _BOUND_MARGIN * scale)) > _MAX_CLIPPED_SHARE:
         return [
             f"{share:.0%} of the outputs of {name} for sample observations are not {where}, and "
             "are clipped. If it was trained with a tanh, as SAC and TD3 are, export it with that; "
             "if it was not, pass --rescale no."
         ]
-    if 0.5 < np.abs(outputs).max() < 1.5 and (np.abs(shift) + scale).min() > 1.5:
+    low, high = _NEAR_UNIT
+    if low < np.abs(outputs).max() < high < (np.abs(shift) + scale).min():
         return [
             f"The outputs of {name} stay near [-1, 1], but the actions are {where}. If they are "
-            f"meant to be stretched, {stretch}"
+            f"meant to be stretched, {advice}"
         ]
     return []
 
 
-def ordinary_observations(policy: Network) -> Array:
+def sample_observations(policy: Network) -> Array:
     """Sample observations: uniform within narrow bounds, else normal by the policy's statistics."""
-    space, rng = policy.observation_space, np.random.default_rng(0)
-    rows = 8 if width(space) > 4096 else 256
+    space = policy.observation_space
+    rng = np.random.default_rng(0)
+    rows = 8 if width(space) > _LARGE_OBSERVATION else 256
     if not isinstance(space, Box):
         return np.asarray(rng.integers(*bounds(space), (rows, *shape_of(space)), endpoint=True))
     shape = rows, width(space)
     low, high = (np.clip(side.ravel(), -1e9, 1e9).astype(float) for side in bounds(space))
-    usual = rng.standard_normal(shape)
+    normal = rng.standard_normal(shape)
     if policy.normalizer:
-        usual = policy.normalizer.mean + policy.normalizer.std * usual
-    values = np.where(high - low < 256, low + (high - low) * rng.random(shape), usual)
+        normal = policy.normalizer.mean + policy.normalizer.std * normal
+    uniform = low + (high - low) * rng.random(shape)
+    values = np.where(high - low < _MAX_UNIFORM_RANGE, uniform, normal)
     return np.clip(values, low, high).reshape(-1, *space.shape)
 
 
@@ -178,15 +193,17 @@ def _as_logits(policy: Network, actions: Space) -> Network:
     if "action_kind" not in policy.origin.open_questions or isinstance(actions, Box):
         return policy
     if isinstance(policy.action_space, Discrete):
-        several = isinstance(actions, MultiDiscrete) and width(actions) == policy.action_space.n
-        return replace(policy, action_space=actions) if several else policy
+        is_multi_discrete = (
+            isinstance(actions, MultiDiscrete) and width(actions) == policy.action_space.n
+        )
+        return replace(policy, action_space=actions) if is_multi_discrete else policy
     nodes = policy.nodes[:-1]  # the last node made continuous actions of the logits
     if not (nodes and nodes[-1].units):
         return policy
     return replace(policy, nodes=nodes, action_space=unbounded((nodes[-1].units,)))
 
 
-def stretched(space: Box, name: str) -> tuple[Array, Array]:
+def rescaling_for(space: Box, name: str) -> tuple[Array, Array]:
     """The scale and the shift that take [-1, 1] to the bounds of `space`."""
     if not space.is_bounded():
         raise LoadOptionError(
@@ -200,14 +217,15 @@ def _is_unit(actions: Box) -> bool:
     return np.allclose(actions.low, -1) and np.allclose(actions.high, 1)
 
 
-def check_unit(actions: Box, name: str) -> None:
+def check_unit_bounds(actions: Box, name: str) -> None:
     """Ask about rescaling outputs in [-1, 1], unless those are the action bounds."""
     if _is_unit(actions):
         return
     where = f"between {actions.low.min():g} and {actions.high.max():g}"
     fix = "Pass --rescale env to stretch them, as SAC and TD3 do, or else --rescale no."
     if not actions.is_bounded():
-        where, fix = "without known bounds", "Pass --rescale=LOW,HIGH, or else --rescale no."
+        where = "without known bounds"
+        fix = "Pass --rescale=LOW,HIGH, or else --rescale no."
     raise LoadOptionError(f"{name} gives values in [-1, 1], but the actions are {where}. {fix}")
 
 
@@ -220,23 +238,25 @@ def without_open_questions(origin: Origin) -> Origin:
 
 def sample_outputs(outputs: Callable[[Array], Tensor], shape: tuple[int, ...]) -> Array:
     """What a network gives for small and for huge inputs, which shows whether it is bounded."""
-    sizes = np.geomspace(0.1, 1000, 8 if np.prod(shape) > 4096 else 32)
-    rng, rows = np.random.default_rng(0), [outputs(np.zeros((1, *shape)))]
+    sizes = np.geomspace(0.1, 1000, 8 if np.prod(shape) > _LARGE_OBSERVATION else 32)
+    rng = np.random.default_rng(0)
+    rows = [outputs(np.zeros((1, *shape)))]
     with suppress(IndexError, RuntimeError):  # it may look its observations up in a table
         rows += [outputs(size * rng.standard_normal((1, *shape))) for size in sizes]
     return torch.cat(rows).numpy()
 
 
-def network_samples(policy: Network) -> Array:
+def network_sample_outputs(policy: Network) -> Array:
     return sample_outputs(lambda seen: policy.outputs(seen)[0], shape_of(policy.observation_space))
 
 
-def fills_unit(samples: Array) -> bool:
-    return bool(0.95 < np.abs(samples).max() <= 1 + 1e-6)
+def saturates_unit_range(samples: Array) -> bool:
+    """Whether `sample_outputs` are bounded by [-1, 1], and come close to those bounds."""
+    return bool(_MIN_SATURATION < np.abs(samples).max() <= 1 + 1e-6)
 
 
-def whole_numbers(part: Space) -> list[Node]:
-    """Takes perturbed values of a dictionary's part to valid ones, as `Joined.split` does."""
+def rounding_nodes(part: Space) -> list[Node]:
+    """Nodes that round a dictionary's integer part to valid values, as `Joined.split` does."""
     if not is_whole(part):
         return []
     low, high = (torch.tensor(side, dtype=torch.float32).flatten() for side in bounds(part))
@@ -245,7 +265,8 @@ def whole_numbers(part: Space) -> list[Node]:
     return [Node("whole", {"low": low, "high": high})]
 
 
-def _observing(own: Space, given: Space) -> tuple[Space, list[Node]]:
+def _input_layers(own: Space, given: Space) -> tuple[Space, list[Node]]:
+    """The observation space to use, and the layers that prepare its values for the network."""
     if isinstance(own, Joined) and isinstance(given, Joined):
         if list(own.parts) != list(given.parts) or not all(
             _squeezed(shape_of(own.parts[key])) == _squeezed(network_shape(part))
@@ -255,14 +276,15 @@ def _observing(own: Space, given: Space) -> tuple[Space, list[Node]]:
         if not any(map(is_whole, given.parts.values())):
             return given, []
         chains = [
-            [columns(given.columns[key].start, given.columns[key].stop), *whole_numbers(part)]
+            [columns(given.columns[key].start, given.columns[key].stop), *rounding_nodes(part)]
             for key, part in given.parts.items()
         ]
         return given, branches(*chains)
     if isinstance(own, Joined) or isinstance(given, Joined) or not isinstance(given, Box):
         return own, []
-    shape, flat = shape_of(own), (width(given),)
-    if _squeezed(shape) == _squeezed(shape_of(given)) or (shape == flat and not is_image(given)):
+    shape = shape_of(own)
+    is_flattened = shape == (width(given),) and not is_image(given)
+    if is_flattened or _squeezed(shape) == _squeezed(shape_of(given)):
         return given, []
     if is_image(given) and shape == network_shape(given):
         return Box(0, 255, shape, np.uint8), []
@@ -273,9 +295,11 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n for n in shape if n != 1)
 
 
-def _acting(policy: Network, actions: Space) -> list[Node] | None:
+def _output_layers(policy: Network, actions: Space) -> list[Node] | None:
     """The layers that turn the policy's outputs into logits or actions; None if none can."""
-    own, outputs, name = policy.action_space, policy.origin.outputs, policy.origin.name
+    own = policy.action_space
+    outputs = policy.origin.outputs
+    name = policy.origin.name
     if not isinstance(own, Box):
         return [] if own == actions else None
     if outputs == "choices":
@@ -283,20 +307,20 @@ def _acting(policy: Network, actions: Space) -> list[Node] | None:
             return None
         if isinstance(actions, MultiBinary):
             return [affine(1.0, -0.5)]
-        counted = affine(1.0, -np.ravel(actions.start))
-        return [counted, Node("onehot", {"choices": torch.tensor(choices(actions))})]
+        zero_based = affine(1.0, -np.ravel(actions.start))
+        return [zero_based, Node("onehot", {"choices": torch.tensor(choices(actions))})]
     if width(own) != width(actions):
         return None
     if not isinstance(actions, Box):
         if outputs not in ("values", "unit"):
             return None
         if isinstance(actions, MultiBinary):
-            values = network_samples(policy)
+            values = network_sample_outputs(policy)
             return [affine(1.0, -0.5)] if ((values >= 0) & (values <= 1)).all() else []
         return []
 
-    def stretch(space: Box) -> Node:
-        return affine(*(np.tile(part.ravel(), policy.chunk) for part in stretched(space, name)))
+    def rescale(space: Box) -> Node:
+        return affine(*(np.tile(part.ravel(), policy.chunk) for part in rescaling_for(space, name)))
 
     if "output_activation" in policy.origin.open_questions:
         raise LoadOptionError(
@@ -305,8 +329,8 @@ def _acting(policy: Network, actions: Space) -> list[Node] | None:
             "none, write NAME,identity."
         )
     if outputs == "unit":
-        check_unit(actions, name)
+        check_unit_bounds(actions, name)
     if policy.squash:
         same = np.array_equal([own.low, own.high], np.reshape([actions.low, actions.high], (2, -1)))
-        return [] if same else [Node("tanh"), stretch(own)]
-    return [stretch(actions)] if outputs == "stretch" else []
+        return [] if same else [Node("tanh"), rescale(own)]
+    return [rescale(actions)] if outputs == "stretch" else []

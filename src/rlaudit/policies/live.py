@@ -1,4 +1,4 @@
-"""Objects in the user's own program, seen as policies."""
+"""Wrapping a function, a module or a model from the user's running program as a policy."""
 
 import inspect
 import io
@@ -18,7 +18,12 @@ from torch.utils._pytree import tree_map
 
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.choosing import choose
-from rlaudit.policies.fitting import check_unit, settled, stretched, without_open_questions
+from rlaudit.policies.fitting import (
+    check_unit_bounds,
+    fit_to_spaces,
+    rescaling_for,
+    without_open_questions,
+)
 from rlaudit.policies.formats.sb3 import read_sb3
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.formats.user_modules import evaluating, run_module
@@ -38,14 +43,15 @@ from rlaudit.policies.spaces import (
 from rlaudit.policies.traceable import Traceable
 
 Step = Callable[[Any, Array | None], tuple[Any, Any]]
-_BYSTANDERS = {"Monitor", "RecordEpisodeStatistics", "RecordVideo"}
+_RECORDING_WRAPPERS = {"Monitor", "RecordEpisodeStatistics", "RecordVideo"}
+"""These do not change an environment's behaviour."""
 
 
 class LivePolicy(Policy):
-    """The user's code, with its answers checked.
+    """The user's code, with its actions validated.
 
-    With `dictionaries` it gets such observations as the environment gives them. rlaudit's own
-    stand-ins take them joined into one vector.
+    With `dictionaries`, the code gets dictionary observations as the environment gives them.
+    Otherwise it gets them concatenated into one vector, as rlaudit's own policies do.
     """
 
     def __init__(
@@ -59,12 +65,16 @@ class LivePolicy(Policy):
         module: torch.nn.Module | None = None,
         traceable: Traceable | None = None,
     ) -> None:
-        self._user_step, self.origin, self._dictionaries = step, origin, dictionaries
-        self.observation_space, self.action_space, self.module = observations, actions, module
+        self._user_step = step
+        self._dictionaries = dictionaries
+        self.origin = origin
+        self.observation_space = observations
+        self.action_space = actions
+        self.module = module
         self.traceable = traceable
 
     def with_spaces(self, observations: Space, actions: Space) -> Policy:
-        told = LivePolicy(
+        untraced = LivePolicy(
             self._user_step,
             without_open_questions(self.origin) if self.origin.outputs == "unit" else self.origin,
             observations if self.observation_space is None else self.observation_space,
@@ -72,11 +82,11 @@ class LivePolicy(Policy):
             dictionaries=self._dictionaries,
             module=self.module,
         )
-        network = self.traceable.as_network(told) if self.traceable else None
-        fitted = told if network is None else network
+        network = self.traceable.as_network(untraced) if self.traceable else None
+        fitted = untraced if network is None else network
         fitted.loss = self.loss
         if isinstance(self.loss, _UserLoss):
-            fitted.loss = replace(self.loss, space=told.observation_space)
+            fitted.loss = replace(self.loss, space=untraced.observation_space)
         return fitted
 
     def _plan(
@@ -87,17 +97,17 @@ class LivePolicy(Policy):
         rng: np.random.Generator | None,
     ) -> tuple[Array, Array]:
         name = self.origin.name
-        cure = "It must take a NumPy batch of observations, and return a batch of actions."
-        with as_input_error(f"{name} failed on observations of shape {observations.shape}", cure):
+        fix = "It must take a NumPy batch of observations, and return a batch of actions."
+        with as_input_error(f"{name} failed on observations of shape {observations.shape}", fix):
             # Copies, since the code may work in place or reuse its buffers.
             memory = None if state is None or state.size == 0 else state.copy()
             space = self.observation_space
-            seen: Any = observations.copy()
+            inputs: Any = observations.copy()
             if self._dictionaries and isinstance(space, Joined):
-                seen = space.split(observations)
+                inputs = space.split(observations)
             with self._seeded_by(rng):
-                answer, memory = call_with(self._user_step, seen, memory, mask=mask, rng=rng)
-            actions = _to_numpy(answer)
+                outputs, memory = call_with(self._user_step, inputs, memory, mask=mask, rng=rng)
+            actions = _to_numpy(outputs)
             state = np.zeros((len(observations), 0)) if memory is None else _to_numpy(memory)
         self._check_finite(actions)
         if actions.shape[:1] != observations.shape[:1] or state.shape[:1] != actions.shape[:1]:
@@ -107,7 +117,7 @@ class LivePolicy(Policy):
             )
         if self.action_space is None:
             return actions[:, None], state
-        return self._conformed(self.action_space, actions, mask, rng), state
+        return self._valid_actions(self.action_space, actions, mask, rng), state
 
     def _seeded_by(self, rng: np.random.Generator | None) -> AbstractContextManager[None]:
         """A module draws its noise from PyTorch's global generator, which `rng` then seeds."""
@@ -115,7 +125,7 @@ class LivePolicy(Policy):
             return nullcontext()
         return seeded_noise(int(rng.spawn(1)[0].integers(2**63)))
 
-    def _conformed(
+    def _valid_actions(
         self, space: Space, actions: Array, mask: Array | None, rng: np.random.Generator | None
     ) -> Array:
         """Valid actions of shape (batch, steps, ...), from actions, logits or chunks of them."""
@@ -133,9 +143,9 @@ class LivePolicy(Policy):
         actions = actions.reshape(len(actions), -1, *shape)
         if isinstance(space, Box):
             if self.origin.outputs == "unit":
-                check_unit(space, self.origin.name)
+                check_unit_bounds(space, self.origin.name)
             if self.origin.outputs == "stretch":
-                scale, shift = stretched(space, self.origin.name)
+                scale, shift = rescaling_for(space, self.origin.name)
                 actions = actions * scale + shift
             return np.asarray(np.clip(actions, space.low, space.high))
         indices(space, actions.reshape(-1, *shape), f"The actions of {self.origin.name}")
@@ -143,9 +153,9 @@ class LivePolicy(Policy):
 
 
 def with_spaces(policy: Policy, observations: Space, actions: Space) -> Policy:
-    """`policy`, told the spaces that it could not tell us."""
+    """`policy` with an environment's spaces, wherever its own were left open."""
     if isinstance(policy, Network):
-        return settled(policy, observations, actions)
+        return fit_to_spaces(policy, observations, actions)
     return policy.with_spaces(observations, actions)
 
 
@@ -158,10 +168,9 @@ def traced_if_possible(policy: Policy) -> Policy:
 
 def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False) -> Policy:
     """A Stable-Baselines3 model, an object with `step` or `act`, a module, or a function."""
-    if getattr(thing, "__name__", "") == "predict" and hasattr(
-        getattr(thing, "__self__", None), "get_env"
-    ):
-        thing = thing.__self__  # that method samples its actions, and also returns a state
+    bound_to = getattr(thing, "__self__", None)
+    if getattr(thing, "__name__", "") == "predict" and hasattr(bound_to, "get_env"):
+        thing = bound_to  # Stable-Baselines3's `predict` samples, and also returns a state
     origin = Origin(name=name or getattr(thing, "__name__", type(thing).__name__))
     if hasattr(thing, "predict") and hasattr(thing, "get_vec_normalize_env"):
         return _from_sb3(thing, origin)
@@ -179,7 +188,8 @@ def wrap_live(thing: Any, name: str | None = None, *, dictionaries: bool = False
     elif hasattr(thing, "predict") and hasattr(thing, "obs_to_tensor"):  # a model's `.policy`
         step = _sb3_step(thing, lambda observations: observations)
     elif isinstance(thing, torch.nn.Module):
-        step, traceable = _memoryless(partial(run_module, thing)), Traceable(thing)
+        step = _memoryless(partial(run_module, thing))
+        traceable = Traceable(thing)
     elif callable(thing):
         step = _memoryless(thing)
     else:
@@ -233,10 +243,12 @@ def call_with(function: Callable[..., Any], *arguments: Any, mask: Any, rng: Any
         return function(*arguments)
     offered = dict.fromkeys(("mask", "action_mask", "action_masks"), mask) | {"rng": rng}
     given = {name: value for name, value in offered.items() if value is not None}
-    taken: Container[str] = ()
+    accepted: Container[str] = ()
     with suppress(ValueError):  # a built-in function may have no signature
-        taken = inspect.signature(function).parameters
-    return function(*arguments, **{name: value for name, value in given.items() if name in taken})
+        accepted = inspect.signature(function).parameters
+    return function(
+        *arguments, **{name: value for name, value in given.items() if name in accepted}
+    )
 
 
 def _memoryless(act: Callable[[Array], Any]) -> Step:
@@ -257,25 +269,27 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
     what = f"The observation space of {origin.name}"
     observations = supported(model.observation_space, what, dictionary=True)
     actions = supported(model.action_space, f"The action space of {origin.name}")
-    frames, env, normalized_after_stack = 1, model.get_env(), False
-    scaler = model.get_vec_normalize_env()
+    frames = 1
+    normalized_after_stack = False
+    env = model.get_env()
+    vec_normalize = model.get_vec_normalize_env()
     if env is not None:
-        origin = origin.model_copy(update=_made_from(env.get_attr("spec", 0)[0]))
+        origin = origin.model_copy(update=_environment_settings(env.get_attr("spec", 0)[0]))
     while env is not None:
         if "stacked_obs" in vars(env):
             frames = env.stacked_obs.n_stack
             break
-        normalized_after_stack |= env is scaler
+        normalized_after_stack |= env is vec_normalize
         env = vars(env).get("venv")
 
     statistics = None
-    if scaler is not None:
+    if vec_normalize is not None:
         statistics = Statistics(None)
-        if scaler.norm_obs:
+        if vec_normalize.norm_obs:
             statistics = Statistics.of_moments(
-                scaler.obs_rms, vars, scaler.epsilon, scaler.clip_obs
+                vec_normalize.obs_rms, vars, vec_normalize.epsilon, vec_normalize.clip_obs
             )
-    if frames > 1 and normalized_after_stack and scaler.norm_obs:
+    if frames > 1 and normalized_after_stack and vec_normalize.norm_obs:
         raise InputError(
             f"{origin.name} normalises after stacking frames, which rlaudit does not reproduce. "
             "Give an object whose step method does both."
@@ -290,27 +304,32 @@ def _from_sb3(model: Any, origin: Origin) -> Policy:
     except InputError:
         if frames > 1:
             raise
-        normalize = scaler.normalize_obs if scaler else lambda observations: observations
+        normalize = (
+            vec_normalize.normalize_obs if vec_normalize else lambda observations: observations
+        )
         return LivePolicy(
             _sb3_step(model, normalize), origin, observations, actions, dictionaries=True
         )
     return network
 
 
-def _made_from(spec: EnvSpec | None) -> dict[str, Any]:
-    """The id and the settings that make an environment again, unless it has other wrappers."""
-    stock = gym.registry.get(spec.id) if spec else None
-    if not (spec and stock) or {w.name for w in spec.additional_wrappers} - _BYSTANDERS:
+def _environment_settings(spec: EnvSpec | None) -> dict[str, Any]:
+    """The id and the keywords that recreate an environment; nothing if it has custom wrappers."""
+    registered = gym.registry.get(spec.id) if spec else None
+    if (
+        not (spec and registered)
+        or {w.name for w in spec.additional_wrappers} - _RECORDING_WRAPPERS
+    ):
         return {}
-    usual = stock.kwargs | {"max_episode_steps": stock.max_episode_steps}
+    defaults = registered.kwargs | {"max_episode_steps": registered.max_episode_steps}
     own = spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
-    changed = {key: value for key, value in own.items() if repr(value) != repr(usual.get(key))}
+    changed = {key: value for key, value in own.items() if repr(value) != repr(defaults.get(key))}
     return {"env": spec.id, "env_kwargs": plain_settings(changed)}
 
 
 def _sb3_step(model: Any, normalize: Callable[[Array], Array]) -> Step:
     def step(observations: Array, state: Array | None, mask: Any = None) -> tuple[Array, Any]:
-        # Its memory is a pair of (layers, batch, units) arrays.
+        # The LSTM state is a pair of (layers, batch, units) arrays.
         memory = None if state is None else tuple(np.moveaxis(state, 0, 2))
         actions, memory = call_with(
             partial(model.predict, deterministic=True),

@@ -40,6 +40,7 @@ from rlaudit.policies.policy import Policy, Source
 from rlaudit.policies.served.model import ServedPolicy, names_url
 from rlaudit.safety.loaded import file_warnings, foreign_callables
 from rlaudit.settings.declaration import with_settings
+from rlaudit.storage import store
 from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited, sha256
 from rlaudit.storage.hub import names_hub
 from rlaudit.storage.lerobot_folders import find_folder
@@ -48,15 +49,21 @@ from rlaudit.storage.store import is_ours, is_safetensors
 from rlaudit.storage.tensor_files import SHARD_INDEX, list_tensors, model_files, shard_files
 from rlaudit.trajectories.loading import holds_trajectories
 
-_KINDS = (
+_SUPPORTED_FORMATS = (
     "Give a Stable-Baselines3 zip, an RL Zoo or LeRobot folder, an ONNX, TorchScript, CleanRL, "
     "d3rlpy or rlaudit file, a training library's checkpoint, a state dict, Brax or Flax "
     "parameters, or module:attribute."
 )
 
 _CHECKPOINT_READERS = (
-    *(read_rsl_rl, read_rl_games, read_sample_factory, read_ml_agents, read_tianshou, read_skrl),
-    *(read_flare, read_cleanrl),
+    read_rsl_rl,
+    read_rl_games,
+    read_sample_factory,
+    read_ml_agents,
+    read_tianshou,
+    read_skrl,
+    read_flare,
+    read_cleanrl,
 )
 """Each returns None unless it recognises the names of the tensors."""
 
@@ -83,23 +90,24 @@ def load_policy(file: PolicyFile) -> Policy:
     return read_file(existing(found), options)
 
 
-def named_policy(name: str, *, normalize: StrPath | None = None, **options: Any) -> Policy:
+def named_policy(name: str, **keywords: Any) -> Policy:
     """What the user typed: a path, an address, or `module:attribute` for what makes a policy.
 
     The keywords are those of `load_policy`.
     """
+    options = LoadOptions(**keywords)
     if names_url(name):
-        return ServedPolicy(name, LoadOptions(normalize=normalize, **options))
+        return ServedPolicy(name, options)
     if not names_code(name):
-        return load_policy(name, normalize=normalize, **options)
-    if normalize is not None:
+        return load_policy(name, **keywords)
+    if options.normalize is not None:
         raise LoadOptionError(
             f"--normalize is for files. Let {name} normalise its own observations."
         )
-    LoadOptions(**options).only(f"{name}, which is code")
-    make = import_named(name)
+    options.only(f"{name}, which is code")
+    factory = import_named(name)
     with as_input_error(f"{name} failed", "It must take no arguments, and return a policy."):
-        made = make()
+        made = factory()
     return made if isinstance(made, Policy) else wrap_live(made, name, dictionaries=True)
 
 
@@ -120,17 +128,18 @@ def holds_policy(source: Path) -> bool:
         return False
     with existing(source).open("rb") as file:
         start = file.read(64)
-        file.seek(max(0, source.stat().st_size - 2**16))
-        model = start.startswith(b"PK") and (
-            start[30:34] == b"data" or b"policy.pth" in file.read()
+        file.seek(max(0, source.stat().st_size - 2**16))  # a zip lists its entries at its end
+        first_entry = start[30:34]
+        is_sb3 = start.startswith(b"PK") and (
+            first_entry == b"data" or b"policy.pth" in file.read()
         )
-    if model or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start):
+    if is_sb3 or is_torch_file(source) or is_onnx(source) or d3rlpy.is_bundle(start):
         return True
     return is_brax(start) or unsupported_format(source) not in (None, MCAP)
 
 
 def holds_log(name: StrPath) -> bool:
-    """Whether a name that may stand for a policy or for trajectories stands for the second."""
+    """Whether a path that may hold either a policy or trajectories holds trajectories."""
     return not (os.path.isfile(name) and holds_policy(Path(name))) and holds_trajectories(name)
 
 
@@ -195,25 +204,27 @@ def _by_content(source: Path, options: LoadOptions) -> Policy:
     if is_pickle and (foreign := foreign_callables([source], note_truncation=False)):
         raise InputError(
             f"{source} is a pickle that could run code: it refers to {', '.join(foreign[:5])}. "
-            f"{_KINDS}"
+            f"{_SUPPORTED_FORMATS}"
         )
     if is_arena_file(source):
         options.only("an agent of the MuJoCo arena")
         return read_arena(source)[0]
     if not holds_policy(source) and holds_trajectories(source):
-        raise InputError(f"{source} holds data, not a policy. {_KINDS}")
+        raise InputError(f"{source} holds data, not a policy. {_SUPPORTED_FORMATS}")
     if source.is_dir() or start.startswith(b"PK"):
         return _from_zip(source, options)
-    raise InputError(f"{source} is not a policy file that rlaudit knows. {_KINDS}")
+    raise InputError(f"{source} is not a policy file that rlaudit knows. {_SUPPORTED_FORMATS}")
 
 
 def large_model_files(source: Path) -> list[Path]:
     """The safetensors files of a model folder, of an index of shards, or of one large file."""
     if source.is_dir():
-        return model_files(source)
+        return [] if any(source.glob("*.zip")) else model_files(source)  # a Zoo folder comes first
     if source.name == SHARD_INDEX:
         return shard_files(source)
-    return [source] if is_safetensors(source) and source.stat().st_size > MAX_BYTES else []
+    if not is_safetensors(source) or (size := source.stat().st_size) <= MAX_BYTES:
+        return []
+    return [] if size <= store.MAX_BYTES and is_ours(source) else [source]
 
 
 def _from_large_model(files: list[Path], source: Path, options: LoadOptions) -> Policy:

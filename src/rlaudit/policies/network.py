@@ -30,7 +30,7 @@ from rlaudit.policies.spaces import (
 from rlaudit.storage.store import Record
 
 _ROWS_ALWAYS_SAFE = 8
-"""No network that passed `Program.try_out` needs a batch this small to be split."""
+"""A batch this small fits the memory budget of any network that could be loaded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +74,10 @@ class Network(Policy, nn.Module):
     """Whether tanh maps outputs onto the action bounds. Otherwise they are clipped."""
     origin: Origin = field(default_factory=Origin)
     critic: tuple[Node, ...] = ()
-    """If one was released: from normalised inputs to a value for the state or for each discrete
-    action, or from those inputs followed by an action in half-ranges to its value."""
+    """The value network, if the file has one. It maps normalised inputs to a state value or to a
+    Q-value for each discrete action; or those inputs and an action in [-1, 1] to its Q-value."""
     chunk: int = 1
-    """For how many steps the outputs hold actions, one step after another."""
+    """How many consecutive actions the outputs hold."""
     stored: Record | None = field(default=None, init=False, compare=False)
     """What an earlier release wrote, if that had to be migrated. Its digest may be published."""
 
@@ -85,9 +85,9 @@ class Network(Policy, nn.Module):
         nn.Module.__init__(self)
         self.nodes = map_tensors(self.nodes, self._register)
         self.program = Program(self.nodes)
-        self._inputs = width(self.observation_space)
-        self._history = self._inputs * (self.frames - 1)
-        self._most_rows: int | None = None
+        self._input_size = width(self.observation_space)
+        self._history_size = self._input_size * (self.frames - 1)
+        self._max_rows: int | None = None
         self._device = next(self.parameters(), torch.zeros(())).device
 
     def _register(self, name: str, tensor: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class Network(Policy, nn.Module):
 
     @property
     def state_size(self) -> int:
-        return self._history + self.program.memory_size
+        return self._history_size + self.program.memory_size
 
     @property
     def recurrent(self) -> bool:
@@ -115,7 +115,7 @@ class Network(Policy, nn.Module):
         nodes = bcq.decoder_only(self.nodes)
         sizes = [node.units for node in nodes if node.units and node.op != "conv"]
         activations = Counter(node.op for node in nodes[:-1] if node.op in ACTIVATIONS)
-        del activations["hardtanh"], activations["identity"]  # a clip, and nothing
+        del activations["hardtanh"], activations["identity"]  # these are not hidden activations
         return tuple(sizes[:-1]), max(activations, key=activations.__getitem__, default="identity")
 
     def trainable(self) -> "Network":
@@ -129,7 +129,8 @@ class Network(Policy, nn.Module):
         """`outputs` on tensors, with gradients. A discrete observation must be one-hot already."""
         x = observations.flatten(1)
         if scale := self.normalizer:
-            mean, std = (torch.tensor(part, dtype=x.dtype) for part in (scale.mean, scale.std))
+            mean = torch.tensor(scale.mean, dtype=x.dtype)
+            std = torch.tensor(scale.std, dtype=x.dtype)
             x = ((x - mean) / std).clamp(-scale.clip, scale.clip)
         return self.from_inputs(x, state)
 
@@ -138,14 +139,17 @@ class Network(Policy, nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """`forward`, for inputs that are normalised already."""
         state = x.new_zeros(x.shape[0], self.state_size) if state is None else state
-        if self._history:
-            x, state = torch.cat([state[:, : self._history], x], dim=1), state[:, self._history :]
+        if self._history_size:
+            x = torch.cat([state[:, : self._history_size], x], dim=1)
+            state = state[:, self._history_size :]
         if self._device.type == "cpu":
             outputs, state = self.program.step(x, state, fed=fed)
         else:
             placed = self.program.step(x.to(self._device), state.to(self._device), fed=fed)
             outputs, state = (tensor.to(x.device) for tensor in placed)
-        return outputs, torch.cat([x[:, self._inputs :], state], dim=1) if self._history else state
+        if self._history_size:
+            state = torch.cat([x[:, self._input_size :], state], dim=1)
+        return outputs, state
 
     def outputs(
         self, observations: ArrayLike, state: Array | None = None, fed: FedValues | None = None
@@ -155,7 +159,7 @@ class Network(Policy, nn.Module):
         before = None
         if state is not None and self.recurrent:
             before = torch.from_numpy(np.array(state, dtype=np.float32))
-        if len(x) <= _ROWS_ALWAYS_SAFE or len(x) <= (rows := self._rows_at_once()):
+        if len(x) <= _ROWS_ALWAYS_SAFE or len(x) <= (rows := self._max_batch_size()):
             outputs, after = self.from_inputs(x, before, fed)
         else:
             blocks = [
@@ -169,10 +173,10 @@ class Network(Policy, nn.Module):
             outputs, after = (torch.cat(column) for column in zip(*blocks, strict=True))
         return outputs, after.numpy()
 
-    def _rows_at_once(self) -> int:
-        if self._most_rows is None and self._device.type == "cpu":
-            self._most_rows = self.program.try_out(self._inputs * self.frames)[1]
-        return self._most_rows or MAX_INPUTS
+    def _max_batch_size(self) -> int:
+        if self._max_rows is None and self._device.type == "cpu":
+            self._max_rows = self.program.try_out(self._input_size * self.frames)[1]
+        return self._max_rows or MAX_INPUTS
 
     def normalised(self, observations: ArrayLike) -> Tensor:
         """What the first node receives of one frame."""
@@ -187,8 +191,9 @@ class Network(Policy, nn.Module):
         return torch.from_numpy(np.array(inputs, dtype=np.float32))
 
     def values(self, observations: Array, actions: Array) -> Array:
-        """What the critic thinks of each step, shape (batch,). Only for a policy without memory."""
-        x, taken = self.normalised(observations), as_vectors(self.action_space, actions)
+        """The critic's value of each step, shape (batch,). Only for a policy without memory."""
+        x = self.normalised(observations)
+        taken = as_vectors(self.action_space, actions)
         if self.critic[0].tensors["weight"].shape[1] > x.shape[1]:
             x = torch.cat([x, torch.tensor(taken).float()], dim=1)
         x = run(self.critic, x)
@@ -222,16 +227,17 @@ class Network(Policy, nn.Module):
 
     def checked(self) -> "Network":
         """This policy, once its parts are known to be finite and to fit each other."""
-        name, wanted = self.origin.name, self.chunk * width(self.action_space)
-        if not 1 <= self._inputs * self.frames <= MAX_INPUTS:
+        name = self.origin.name
+        output_size = self.chunk * width(self.action_space)
+        if not 1 <= self._input_size * self.frames <= MAX_INPUTS:
             raise InputError(f"{name} must take 1 to {MAX_INPUTS} inputs. Check the file.")
-        if min(self.frames, self.chunk) < 1 or not 1 <= wanted <= MAX_INPUTS:
+        if min(self.frames, self.chunk) < 1 or not 1 <= output_size <= MAX_INPUTS:
             raise InputError(f"{name} must give 1 to {MAX_INPUTS} outputs. Check the file.")
         check_finite((t for x in (*self.nodes, *self.critic) for t in x.tensors.values()), name)
         scale = self.normalizer
         if scale and not (
             scale.mean.shape == scale.std.shape
-            and scale.mean.shape in ((1,), (self._inputs,))
+            and scale.mean.shape in ((1,), (self._input_size,))
             and np.isfinite(scale.mean + scale.std).all()
             and (scale.std > 0).all()
             and scale.clip > 0
@@ -240,12 +246,12 @@ class Network(Policy, nn.Module):
         with as_input_error(
             f"The layers of {name} do not fit its spaces", "Save the policy again."
         ):
-            self._rows_at_once()
+            self._max_batch_size()
             start = getattr(self.observation_space, "start", 0)
             blank = np.zeros((2, *shape_of(self.observation_space))) + start
             outputs, _ = self.outputs(blank)
-            if outputs.shape != (2, wanted) or outputs.dtype != torch.float32:
-                raise ValueError(f"{outputs.shape[1]} outputs for {wanted}")
+            if outputs.shape != (2, output_size) or outputs.dtype != torch.float32:
+                raise ValueError(f"{outputs.shape[1]} outputs for {output_size}")
             if self.critic:
                 Program(self.critic).try_out(self.critic[0].tensors["weight"].shape[1])
                 self.values(blank, self.act(blank))

@@ -12,7 +12,8 @@ from rlaudit.policies.policy import Policy
 
 AnyPolicy = TypeVar("AnyPolicy", bound=Policy)
 
-CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
+CPU = torch.device("cpu")
+_CUDA = torch.device("cuda")
 
 
 def device() -> torch.device:

@@ -17,7 +17,7 @@ TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
 ATARI_SERVE = "atari_serve"
 ATARI_SKIP = "atari_skip_"
-"""Followed by for how many of the environment's steps an action is held, if not for four."""
+"""The prefix of a wrapper's name. The frame skip follows it, where that is not the usual four."""
 FIRST_FRAME_PADDING = "first_frame_padding"
 LACKING_NOTE = "was trained under VecNormalize, and its observation statistics were not given."
 MASKS_NOTE = "was trained with action masks, and acts here without them."
@@ -26,11 +26,21 @@ KNOWN_WRAPPERS: tuple[str, ...] = (
     ZERO_CONTACT_FORCES,
     ATARI_SERVE,
     FIRST_FRAME_PADDING,
+    *(f"{ATARI_SKIP}{steps}" for steps in range(1, 17)),
 )
-KNOWN_WRAPPERS += tuple(f"{ATARI_SKIP}{steps}" for steps in range(1, 17))
+COMMON_SEED_LIMIT = 100_000
+"""People choose seeds such as 0, 42 or 1234. Two teams are unlikely to share a larger one."""
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 Outputs = Literal["values", "continuous", "choices", "unit", "stretch"]
+"""What a policy's outputs are, while its action space is unknown:
+
+- "values": either continuous actions or logits.
+- "continuous": continuous actions.
+- "choices": the indices of discrete actions.
+- "unit": values in [-1, 1], of which the user has not said whether to rescale them.
+- "stretch": values in [-1, 1], to be rescaled to the action bounds.
+"""
 Question = Literal["action_bounds", "action_kind", "output_activation", "rescale", "uint8_scaling"]
 """What a policy's file leaves open until its spaces are known. `fitting.py` describes each."""
 
@@ -72,11 +82,10 @@ class Origin(Frozen):
     env: str | None = None
     env_kwargs: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
     wrappers: tuple[str, ...] = ()
-    """What must stand between the environment and the policy."""
+    """The environment wrappers that the policy was trained with."""
     warnings: tuple[str, ...] = ()
-
     seed: int | None = None
-    """Of its training, where its file records one."""
+    """The training seed, if its file records one."""
     defence: DefenceRecord | None = None
     rejection: str | None = Field(default=None, exclude=True)
     """Why it must not be saved: it failed an acceptance test, or could not be tested."""
@@ -88,19 +97,17 @@ class Origin(Frozen):
     """Set for an exported graph that does not bound its outputs, unless the user has said how they
     are rescaled: "mean" if its file calls them the mean of a distribution."""
     outputs: Outputs | None = None
-    """What it gives, for as long as its spaces await an environment: "values" that are actions or
-    logits, "continuous" actions, whole "choices", values in [-1, 1] to "stretch" to the bounds, or
-    such "unit" values of which the user has not said that."""
+    """None once its action space is known."""
     open_questions: dict[Question, str] = Field(default_factory=dict)
-    """Each with the end of the warning that is withdrawn once it is settled, or with ""."""
+    """For each question, the end of the warning to withdraw once it is answered; or ""."""
 
     @property
     def repeatable(self) -> bool:
-        """Whether a stranger who used the same seed might have trained nearly the same weights.
+        """Whether an independent run with the same seed might have reached similar weights.
 
-        Runs that share a seed also share their first episodes, and may never part far.
+        Runs that share a seed also share their first episodes, and may never diverge much.
         """
-        return self.seed is not None and self.seed < 100_000
+        return self.seed is not None and self.seed < COMMON_SEED_LIMIT
 
     def as_inputs(self, role: str) -> list[Input]:
         files = [Input(role=role, name=name, sha256=digest) for name, digest in self.files.items()]
@@ -108,7 +115,7 @@ class Origin(Frozen):
 
 
 def plain_settings(settings: Mapping[str, object]) -> dict[str, bool | int | float | str | None]:
-    """Settings fit to store. A structured one becomes text, which only the user may pass again."""
+    """Settings that JSON can store. A structured value is replaced by the name of its type."""
     return {
         key: value if isinstance(value, bool | int | float | str | None) else type(value).__name__
         for key, value in settings.items()
@@ -126,7 +133,7 @@ class Policy:
     action_space: Space | None
     origin: Origin
     loss: Callable[[Array, Array], Array] | None = None
-    """Of observations and actions, if the user's own object has a method of that name."""
+    """The training loss of observations and actions, if the user's object has a `loss` method."""
     module: nn.Module | None = None
     """The module that acts, if it is run as code and not as a `Network`. It has the weights."""
 
@@ -142,13 +149,14 @@ class Policy:
         mask: ArrayLike | None = None,
         rng: np.random.Generator | None = None,
     ) -> tuple[Array, Array]:
-        """Actions and the next state, both of shape (batch, ...). Of a chunk, its first action.
+        """Actions and the next state, both of shape (batch, ...). A chunk gives its first action.
 
         Args:
             observations: A batch; for named parts, a batch for each name or a list of dictionaries.
             state: What the last step returned, or None to start an episode.
-            mask: Which discrete actions are legal, shape (batch, choices). Several choices lie
-                end to end. Code that neither takes a `mask` nor gives logits cannot obey it.
+            mask: Which discrete actions are legal, shape (batch, choices). The masks of several
+                discrete components are concatenated. Code that neither takes a `mask` nor gives
+                logits cannot obey it.
             rng: If given, a policy that can sample draws its actions from it.
         """
         actions, state = self.plan(observations, state, mask=mask, rng=rng)
@@ -242,10 +250,10 @@ class Policy:
             )
 
 
-def respond(policy: Policy, seen: Array, memory: Array | None = None) -> Array:
-    """What `policy` would do on observations (steps, games, ...), with no game played."""
+def respond(policy: Policy, episodes: Array, memory: Array | None = None) -> Array:
+    """The policy's actions on recorded observations of shape (steps, episodes, ...)."""
     actions = []
-    for observations in seen:
-        taken, memory = policy.step(observations, memory)
-        actions.append(taken)
+    for observations in episodes:
+        step_actions, memory = policy.step(observations, memory)
+        actions.append(step_actions)
     return np.array(actions)

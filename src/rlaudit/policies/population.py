@@ -1,4 +1,4 @@
-"""A stack of networks, as policies."""
+"""A batch of networks that were trained together, seen as a sequence of policies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,11 @@ from rlaudit.policies.placement import CPU, device
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array, Space, features, greedy_actions, shape_of
 from rlaudit.policies.stack import Convolutions, Stack
+
+_VALUES_PER_BLOCK = 2**20
+"""How many values one layer handles at a time, so that they stay in the processor's cache."""
+_TYPICAL_WIDTH = 64
+_MIN_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,25 +52,29 @@ class Population(Sequence[Network]):
         activation: str,
         clip: float = np.inf,
     ) -> "Population":
-        """The members of several `as_arrays`, in order."""
-        whole = {name: torch.cat([torch.from_numpy(x[name]) for x in parts]) for name in parts[0]}
-        depth = sum(name.startswith("weight.") for name in whole)
-        weights, biases = (
-            tuple(whole[f"{x}.{i}"] for i in range(depth)) for x in ("weight", "bias")
-        )
+        """One population of the members in several results of `as_arrays`, in order."""
+        tensors = {name: torch.cat([torch.from_numpy(x[name]) for x in parts]) for name in parts[0]}
+        depth = sum(name.startswith("weight.") for name in tensors)
+        weights = tuple(tensors[f"weight.{i}"] for i in range(depth))
+        biases = tuple(tensors[f"bias.{i}"] for i in range(depth))
         convolutions = Convolutions.for_shape(shape_of(spaces[0])) if weights[0].ndim > 3 else None
         stack = Stack(weights, biases, activation, convolutions)
-        return cls(*spaces, stack, whole["mean"], whole["std"], clip)
+        return cls(*spaces, stack, tensors["mean"], tensors["std"], clip)
 
     def outputs(self, observations: Array) -> Tensor:
         """Every member's outputs on the same observations, shape (K, batch, outputs)."""
         inputs = features(self.observation_space, observations)
-        rows = max(8, 2**20 // (len(self) * max(64, inputs.shape[1])))  # to stay within the cache
-        blocks = (torch.tensor(inputs[i : i + rows]).float() for i in range(0, len(inputs), rows))
+        values_per_row = len(self) * max(_TYPICAL_WIDTH, inputs.shape[1])
+        rows = max(_MIN_ROWS, _VALUES_PER_BLOCK // values_per_row)
         target = device()
-        stack, mean, std = self.stack.to(target), self.mean.to(target), self.std.to(target)
-        standardised = (((x.to(target) - mean) / std).clamp(-self.clip, self.clip) for x in blocks)
-        return torch.cat([stack(x).to(CPU) for x in standardised], dim=1)
+        stack = self.stack.to(target)
+        mean = self.mean.to(target)
+        std = self.std.to(target)
+        outputs = []
+        for start in range(0, len(inputs), rows):
+            block = torch.tensor(inputs[start : start + rows]).float().to(target)
+            outputs.append(stack(((block - mean) / std).clamp(-self.clip, self.clip)).to(CPU))
+        return torch.cat(outputs, dim=1)
 
     def act(self, observations: Array) -> Array:
         """Every member's greedy actions, shape (K, batch, ...)."""
@@ -73,7 +82,7 @@ class Population(Sequence[Network]):
 
 
 def as_arrays(stack: Stack, mean: Tensor, std: Tensor) -> dict[str, Array]:
-    """What training gave some members, on any device, fit to be cached or sent."""
+    """The trained members as NumPy arrays, which can be cached or sent between processes."""
     tensors = {"mean": mean, "std": std}
     for i, (weight, bias) in enumerate(zip(stack.weights, stack.biases, strict=True)):
         tensors |= {f"weight.{i}": weight, f"bias.{i}": bias}

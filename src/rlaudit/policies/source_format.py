@@ -41,7 +41,7 @@ _NAMES_LISTED = 8
 
 
 class SourceFormat:
-    """Writes changed copies of one loaded network. Making it is slow, and each copy is quick.
+    """Writes changed copies of one loaded network. Creating it is slow, and each copy is quick.
 
     The tensors that training changes are written, rounded to the file's type, and so are their
     twins, such as a target network. Optimiser state is reset, and private text is removed. All else
@@ -51,14 +51,16 @@ class SourceFormat:
     def __init__(self, original: Network) -> None:
         if (source := original.origin.source) is None:
             raise InputError(f"{original.origin.name} was not loaded from a file. {_FIX}")
-        self._original, self._source, self._main = original, source, main_file(source)
+        self._original = original
+        self._source = source
+        self._main = main_file(source)
         self._problem = f"{self._main} cannot be written back with other weights"
         self.suffix = self._main.suffix
         check_unchanged(source)
-        self._ours = is_native(self._main)
+        self._is_native = is_native(self._main)
         self._checked = False
         self._redactor = Redactor()
-        if not self._ours:
+        if not self._is_native:
             with as_input_error(self._problem, _FIX):
                 self._unpack()
                 self._locate()
@@ -85,7 +87,7 @@ class SourceFormat:
     @cached_property
     def hides_twin(self) -> bool:
         """Whether the policy's weights occur in the file in a place that cannot be overwritten."""
-        if self._ours:
+        if self._is_native:
             return False
         overwritten = [*self._policy_tensors.values(), *(twin.tensor for twin in self._twins)]
         weights = [tensor.clone() for tensor in overwritten]
@@ -101,7 +103,7 @@ class SourceFormat:
         name = stem + (self.suffix if suffix is None else suffix)
         if not same_but_for_weights(changed, self._original):
             raise InputError(f"{self._problem}, since more than its weights changed. {_FIX}")
-        if self._ours:
+        if self._is_native:
             return {name: record_bytes("policy", to_record(replace(changed)))}
         with as_input_error(self._problem, _FIX):
             written = self._fill(_weights(changed))
@@ -121,10 +123,12 @@ class SourceFormat:
             beside = (x for x in _companions(self._source) if x.is_relative_to(folder))
             outside = {x.relative_to(folder).as_posix(): x.read_bytes() for x in beside}
             model = UnpackedOnnx(read_model(self._main), outside, self._redactor)
-            self._contents, self._pack = model.contents, model.pack
+            self._contents = model.contents
+            self._pack = model.pack
         else:
             file = unpack(self._main.read_bytes(), self._redactor)
-            self._contents, self._pack = file.contents, lambda name: {name: file.pack()}
+            self._contents = file.contents
+            self._pack = lambda name: {name: file.pack()}
         self._arrays = self._contents.arrays
         if is_sb3_zip(self._main):
             others = [Path(file) for file in list(self._source.files)[1:]]
@@ -134,38 +138,44 @@ class SourceFormat:
         return _read_in_place_of(self._source, self._pack(self._main.name), self._original)
 
     def _locate(self) -> None:
-        """Find each weight's position among the file's numbers, one digit at a time."""
+        """Find each weight's position among the file's numbers.
+
+        A position may have more digits than the file's type can hold. So each pass writes one digit
+        of every position, as a small exact fraction, and reads the network again.
+        """
         self._weights = weights = _weights(self._read_again())
         numbers = torch.cat([array.float() for array in self._arrays])
         # Statistics and settings must stay valid, so only numbers that are weights are replaced.
-        suspects = torch.from_numpy(np.flatnonzero(np.isin(numbers.numpy(), weights.numpy())))
+        candidates = torch.from_numpy(np.flatnonzero(np.isin(numbers.numpy(), weights.numpy())))
         # The largest base whose digits the narrowest type holds exactly.
         base = 2**8 if min(array.itemsize for array in self._arrays) < 4 else 2**22
-        saved, found = [array.clone() for array in self._arrays], torch.zeros(len(weights)).long()
-        for power in range(math.ceil(math.log(len(suspects) + 2, base))):
-            digits = torch.arange(len(suspects)) // base**power % base
-            tagged = numbers.index_put((suspects,), (digits + 1) / (16 * base))
+        scale = 16 * base  # a power of two, which keeps the fractions exact and the outputs finite
+        saved = [array.clone() for array in self._arrays]
+        found = torch.zeros(len(weights)).long()
+        for power in range(math.ceil(math.log(len(candidates) + 2, base))):
+            digits = torch.arange(len(candidates)) // base**power % base
+            tagged = numbers.index_put((candidates,), (digits + 1) / scale)
             for array, part in zip(self._arrays, self._parts(tagged), strict=True):
                 array.copy_(part)
-            read = (_weights(self._read_again()) * 16 * base - 1).clamp(-1, base)
-            whole = (read == read.round()) & (read >= 0) & (read < base) & (found >= 0)
-            found = torch.where(whole, found + read.long() * base**power, -1)
+            read = (_weights(self._read_again()) * scale - 1).clamp(-1, base)
+            is_digit = (read == read.round()) & (read >= 0) & (read < base) & (found >= 0)
+            found = torch.where(is_digit, found + read.long() * base**power, -1)
         for array, before in zip(self._arrays, saved, strict=True):
             array.copy_(before)
-        places = suspects[found.clamp(0, len(suspects) - 1)]
-        places[(found < 0) | (numbers[places] != weights)] = -1
-        self._computed = (places < 0).nonzero().flatten()
-        self._places = list(self._by_array(places))
+        positions_in_file = candidates[found.clamp(0, len(candidates) - 1)]
+        positions_in_file[(found < 0) | (numbers[positions_in_file] != weights)] = -1
+        self._computed = (positions_in_file < 0).nonzero().flatten()
+        self._locations = list(self._by_array(positions_in_file))
 
     def _separate_training_state(self) -> None:
         """Reset the optimiser's tensors, and find the policy's own tensors and their twins."""
-        saved = [array[positions] for array, positions, _ in self._places]
+        saved = [array[positions] for array, positions, _ in self._locations]
         tensors = self._contents.tensors
         nan_counts = {name: tensor.isnan().sum() for name, tensor in tensors.items()}
-        for array, positions, _ in self._places:
+        for array, positions, _ in self._locations:
             array[positions] = torch.nan
         self._policy_tensors = {k: x for k, x in tensors.items() if x.isnan().sum() > nan_counts[k]}
-        for (array, positions, _), values in zip(self._places, saved, strict=True):
+        for (array, positions, _), values in zip(self._locations, saved, strict=True):
             array[positions] = values
         others = {}
         for name, tensor in tensors.items():
@@ -180,9 +190,9 @@ class SourceFormat:
     def _parts(self, numbers: Tensor) -> Sequence[Tensor]:
         return torch.split(numbers, [len(array) for array in self._arrays])
 
-    def _by_array(self, places: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _by_array(self, positions_in_file: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each array that holds weights, their positions in it, and those among all weights."""
-        ordered, weights = places.sort()
+        ordered, weights = positions_in_file.sort()
         ends = torch.tensor([0, *map(len, self._arrays)]).cumsum(0)
         cuts = torch.searchsorted(ordered, ends).tolist()
         for i, array in enumerate(self._arrays):
@@ -190,11 +200,11 @@ class SourceFormat:
                 yield array, ordered[own] - ends[i], weights[own]
 
     def _fill(self, weights: Tensor) -> Tensor:
-        """Write `weights` into the arrays, and give them as they were rounded."""
+        """Write `weights` into the arrays, and return them as they were rounded."""
         if not weights[self._computed].equal(self._weights[self._computed]):
-            raise ValueError("it works some of the changed weights out from others")
+            raise ValueError("it computes some of the changed weights from others")
         written = weights.clone()
-        for array, positions, own in self._places:
+        for array, positions, own in self._locations:
             array[positions] = values = weights[own].to(array.dtype)
             if not array[positions].equal(values) or not values.isfinite().all():
                 raise ValueError("weights that it shares now differ, or some are not finite")
@@ -291,7 +301,7 @@ def same_but_for_weights(one: Network, other: Network) -> bool:
 
 
 def _same_node(one: Node, other: Node) -> bool:
-    def outline(node: Node) -> tuple[Any, ...]:
+    def structure(node: Node) -> tuple[Any, ...]:
         shapes = [(name, tensor.shape) for name, tensor in node.tensors.items()]
         return node.op, node.inputs, dict(node.options), shapes
 
@@ -300,7 +310,7 @@ def _same_node(one: Node, other: Node) -> bool:
             k: t.cpu() for k, t in node.tensors.items() if all(t is not x for x in node.learned)
         }
 
-    return outline(one) == outline(other) and _same_values(fixed(one), fixed(other))
+    return structure(one) == structure(other) and _same_values(fixed(one), fixed(other))
 
 
 def _same_values(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

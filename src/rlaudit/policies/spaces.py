@@ -1,4 +1,4 @@
-"""What the supported Gymnasium spaces mean to a network."""
+"""Converting values of the supported Gymnasium spaces to and from a network's flat vectors."""
 
 import json
 import math
@@ -20,21 +20,19 @@ MAX_INPUTS = 2**22
 
 
 class Joined(Box):
-    """A dictionary of observations as one vector, which is how every audit sees it.
+    """A dictionary of observations concatenated into one vector, as every audit sees it.
 
-    The parts follow each other in the order of their keys. An image has its channels first, and a
-    choice is its number.
+    The parts are in the order of their keys. An image has its channels first, and a discrete value
+    is its index.
     """
 
     def __init__(self, parts: Mapping[str, Space]) -> None:
         self.parts = dict(sorted(parts.items()))
         ends = np.cumsum([math.prod(shape_of(part)) for part in self.parts.values()]).tolist()
         self.columns = dict(zip(self.parts, map(slice, [0, *ends], ends), strict=False))
-        sides = [
-            self.join({key: bounds(part)[side][None] for key, part in self.parts.items()})[0]
-            for side in (0, 1)
-        ]
-        super().__init__(*sides, dtype=sides[0].dtype.type)
+        low = self.join({key: bounds(part)[0][None] for key, part in self.parts.items()})[0]
+        high = self.join({key: bounds(part)[1][None] for key, part in self.parts.items()})[0]
+        super().__init__(low, high, dtype=low.dtype.type)
 
     def join(self, batch: Mapping[str, Any]) -> Array:
         """Shape (batch, values), from a batch for each key."""
@@ -45,24 +43,25 @@ class Joined(Box):
             )
         rows: list[Array] = []
         for key, part in self.parts.items():
-            values, own = np.asarray(batch[key]), network_shape(part)
+            values = np.asarray(batch[key])
+            own = network_shape(part)
             if is_image(part) and values.ndim == 4 and values.shape[1:] != own:
                 values = np.moveaxis(values, -1, 1)
             if (
                 values.ndim == 0
                 or values.shape[1:] != own
-                or len(values) != len([*rows, values][0])
+                or (rows and len(values) != len(rows[0]))
             ):
                 raise InputError(
                     f"The observations under '{key}' have shape {np.shape(batch[key])}, but one "
                     f"is {describe(part)}. Put the batch first, and check the environment."
                 )
             rows.append(values.reshape(len(values), math.prod(own)))
-        precise = any(part.dtype == np.float64 for part in self.parts.values())
-        return np.concatenate(rows, axis=1, dtype=np.float64 if precise else np.float32)
+        has_float64 = any(part.dtype == np.float64 for part in self.parts.values())
+        return np.concatenate(rows, axis=1, dtype=np.float64 if has_float64 else np.float32)
 
     def split(self, batch: Array) -> dict[str, Array]:
-        """The reverse of `join`. A perturbed whole number becomes the nearest valid one."""
+        """The reverse of `join`. A perturbed integer is rounded to the nearest valid one."""
         parts = {}
         for key, part in self.parts.items():
             values = batch[:, self.columns[key]].reshape(len(batch), *network_shape(part))
@@ -102,11 +101,12 @@ def bounds(space: Space) -> tuple[Array, Array]:
 
 
 def is_whole(space: Space) -> bool:
+    """Whether its values are integers."""
     return np.dtype(space.dtype).kind != "f"
 
 
 def network_shape(space: Space) -> tuple[int, ...]:
-    """The space's shape, with an image's channels first. Those are its shorter end."""
+    """The space's shape, with an image's channels first. The channel axis is the shorter end."""
     shape = shape_of(space)
     return (shape[2], *shape[:2]) if is_image(space) and shape[2] < shape[0] else shape
 
@@ -155,38 +155,36 @@ def choices(space: Space) -> list[int]:
 
 
 def width(space: Space) -> int:
-    """How many network inputs or outputs stand for one value."""
+    """The size of one value as a flat vector, in which discrete components are one-hot."""
     if isinstance(space, Discrete | MultiDiscrete):
         return sum(choices(space))
     return math.prod(shape_of(space))
 
 
 def indices(space: Space, values: Array, what: str) -> Array:
-    """Discrete `values` counted from zero, shape (batch, components)."""
-    counted = values.reshape(len(values), -1) - np.asarray(getattr(space, "start", 0)).ravel()
-    is_fraction = counted.dtype.kind == "f" and counted != np.round(counted)
-    if np.count_nonzero((counted < 0) | (counted >= choices(space)) | is_fraction):
+    """Discrete `values` zero_based from zero, shape (batch, components)."""
+    zero_based = values.reshape(len(values), -1) - np.asarray(getattr(space, "start", 0)).ravel()
+    is_fraction = zero_based.dtype.kind == "f" and zero_based != np.round(zero_based)
+    if np.count_nonzero((zero_based < 0) | (zero_based >= choices(space)) | is_fraction):
         raise InputError(
             f"{what} run from {values.min():g} to {values.max():g}, which does not fit "
             f"{describe(space)}. Check that they come from the policy's environment."
         )
-    return np.asarray(counted, dtype=np.int64)
+    return np.asarray(zero_based, dtype=np.int64)
 
 
 def features(space: Space, observations: Array) -> Array:
     """Observations as flat network inputs, shape (batch, width): choices become one-hot."""
     if not isinstance(space, Discrete | MultiDiscrete):
         return observations.reshape(len(observations), width(space))
-    hot = np.zeros((len(observations), width(space)), dtype=np.float32)
-    columns = indices(space, observations, "The observations") + np.cumsum(
-        [0, *choices(space)[:-1]]
-    )
-    np.put_along_axis(hot, columns, 1, axis=1)
-    return hot
+    one_hot = np.zeros((len(observations), width(space)), dtype=np.float32)
+    offsets = np.cumsum([0, *choices(space)[:-1]])
+    np.put_along_axis(one_hot, indices(space, observations, "The observations") + offsets, 1, 1)
+    return one_hot
 
 
 def as_vectors(space: Space, actions: Array) -> Array:
-    """(N, ...) actions as (N, values): scaled to lie within 1 if continuous, else one-hot."""
+    """(N, ...) actions as (N, values): scaled to [-1, 1] if continuous, else one-hot."""
     if isinstance(space, Box):
         low, high = (side.ravel().astype(np.float64) for side in (space.low, space.high))
         bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
@@ -197,7 +195,7 @@ def as_vectors(space: Space, actions: Array) -> Array:
 
 
 def as_targets(space: Space, actions: Array) -> Tensor:
-    """(N, ...) actions as what a network learns: flat if continuous, and else `indices`."""
+    """(N, ...) actions as training targets: flat if continuous, and else `indices`."""
     if isinstance(space, Box):
         return torch.tensor(actions.reshape(len(actions), -1), dtype=torch.float32)
     return torch.from_numpy(indices(space, actions, "The actions"))
@@ -225,9 +223,8 @@ def negative_log_likelihood(space: Space, logits: Tensor, chosen: Tensor) -> Ten
     """Minus the log-probability of `chosen` indices (..., components), shape (...)."""
     if isinstance(space, MultiBinary):
         targets = chosen.to(logits.dtype)
-        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(
-            -1
-        )
+        losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+        return losses.sum(-1)
     parts = [
         part.log_softmax(-1).gather(-1, chosen[..., i : i + 1])
         for i, part in enumerate(torch.split(logits, choices(space), dim=-1))

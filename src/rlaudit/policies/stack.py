@@ -16,6 +16,10 @@ from rlaudit.policies.graph.nodes import Node, image_layer
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.graph.program import run
 
+_MIN_IMAGE_SIDE = 5
+_MIN_SIDE_FOR_STRIDES = 36
+"""An image of this size gets the two strided convolutions of the first DQN (Mnih et al., 2013)."""
+
 
 @dataclass(frozen=True)
 class Convolutions:
@@ -28,20 +32,22 @@ class Convolutions:
     @classmethod
     def for_shape(cls, shape: tuple[int, ...]) -> "Convolutions | None":
         """Small convolutions for an image, and None for any other observation."""
-        if len(shape) != 3 or sorted(shape)[1] < 5:
+        shorter_side = sorted(shape)[1] if len(shape) == 3 else 0  # the channels are shortest
+        if shorter_side < _MIN_IMAGE_SIDE:
             return None
-        large = sorted(shape)[1] >= 36
-        return cls(shape, ((16, 8, 4), (32, 4, 2)) if large else ((16, 3, 1),))
+        if shorter_side < _MIN_SIDE_FOR_STRIDES:
+            return cls(shape, ((16, 3, 1),))
+        return cls(shape, ((16, 8, 4), (32, 4, 2)))
 
     def shapes(self) -> tuple[list[tuple[int, ...]], int]:
         """Each kernel's shape, and how many values come out of the last."""
-        channels, *sides = run(
-            [image_layer(self.image)], torch.zeros(1, math.prod(self.image))
-        ).shape[1:]
+        blank = torch.zeros(1, math.prod(self.image))
+        channels, *sides = run([image_layer(self.image)], blank).shape[1:]
         kernels: list[tuple[int, ...]] = []
         for outputs, size, stride in self.convolutions:
             kernels.append((outputs, channels, size, size))
-            channels, sides = outputs, [(side - size) // stride + 1 for side in sides]
+            channels = outputs
+            sides = [(side - size) // stride + 1 for side in sides]
         return kernels, channels * math.prod(sides)
 
 
@@ -75,13 +81,15 @@ class Stack:
         rngs = [seed.rng() for seed in seeds]
         kernels, inputs = convolutions.shapes() if convolutions else ([], sizes[0])
         flat_kernels = [(math.prod(kernel[1:]), kernel[0]) for kernel in kernels]
-        weights, biases = list[Tensor](), list[Tensor]()
+        weights: list[Tensor] = []
+        biases: list[Tensor] = []
         for i, shape in enumerate([*flat_kernels, *pairwise([inputs, *sizes[1:]])]):
             drawn = np.stack([rng.uniform(-1, 1, (shape[0] + 1, shape[1])) for rng in rngs])
             weight, bias = np.split(drawn / np.sqrt(shape[0]), [-1], axis=1)
             if orthogonal:
                 left, _, right = np.linalg.svd(weight, full_matrices=False)
-                weight, bias = np.sqrt(2) * left @ right, 0 * bias
+                weight = np.sqrt(2) * left @ right  # the gain for ReLU
+                bias = np.zeros_like(bias)
             if i < len(kernels):
                 weight = weight.swapaxes(1, 2).reshape(len(rngs), *kernels[i])
             for values, tensors in ((weight, weights), (bias, biases)):
@@ -91,7 +99,7 @@ class Stack:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(K, batch, inputs) to (K, batch, outputs)."""
-        stop_if_asked()  # every training loop passes here
+        stop_if_asked()  # every training loop calls this, so each can be interrupted
         if self.convolutions:  # one at a time: grouped convolutions are no faster on a CPU
             x = torch.stack([run(self._image_nodes(k), images) for k, images in enumerate(x)])
         *hidden, last = self._dense()
@@ -115,11 +123,13 @@ class Stack:
         """A copy without gradients whose outputs are multiplied by `scale`, plus `shift`."""
         weights = [weight.detach().clone() for weight in self.weights]
         biases = [bias.detach().clone() for bias in self.biases]
-        weights[-1], biases[-1] = weights[-1] * scale, biases[-1] * scale + shift
+        weights[-1] = weights[-1] * scale
+        biases[-1] = biases[-1] * scale + shift
         return replace(self, weights=tuple(weights), biases=tuple(biases))
 
     def to(self, device: torch.device) -> "Stack":
-        weights, biases = (tuple(t.to(device) for t in x) for x in (self.weights, self.biases))
+        weights = tuple(weight.to(device) for weight in self.weights)
+        biases = tuple(bias.to(device) for bias in self.biases)
         return replace(self, weights=weights, biases=biases)
 
     def _dense(self) -> list[tuple[Tensor, Tensor]]:
@@ -156,11 +166,11 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = context.saved_tensors
-        of_x, of_weight, of_bias = context.needs_input_grad
+        for_x, for_weight, for_bias = context.needs_input_grad
         return (
-            _product(gradient, weight.mT) if of_x else None,
-            _product(x.mT, gradient) if of_weight else None,
-            gradient.sum(dim=1, keepdim=True) if of_bias else None,
+            _product(gradient, weight.mT) if for_x else None,
+            _product(x.mT, gradient) if for_weight else None,
+            gradient.sum(dim=1, keepdim=True) if for_bias else None,
         )
 
 

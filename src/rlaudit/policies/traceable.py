@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.fitting import settled
+from rlaudit.policies.fitting import fit_to_spaces
 from rlaudit.policies.formats.user_modules import input_shape, run_module, try_trace
 from rlaudit.policies.graph.nodes import affine
 from rlaudit.policies.graph.program import run
@@ -32,7 +32,7 @@ class Traceable:
     module: nn.Module
     normalizer: Normalizer | None = None
     rescale: tuple[float, float] | None = None
-    """The bounds to which outputs in [-1, 1] are stretched."""
+    """The bounds to which outputs in [-1, 1] are rescaled."""
 
     def as_network(self, code: Policy) -> Network | None:
         """A network that acts as `code`, which runs this module; None if there is none."""
@@ -44,19 +44,20 @@ class Traceable:
         nodes = try_trace(lambda x: run_module(self.module, _parts(space, x)), shape_of(space))
         if nodes is None:
             return None
-        whole = bool(nodes) and nodes[-1].options.get("how") == "argmax"
-        if whole and code.action_space is not None and nodes[-1].inputs == (1,):
-            nodes, whole = nodes[:-1], False  # logits have gradients, and can obey a mask
+        ends_in_argmax = bool(nodes) and nodes[-1].options.get("how") == "argmax"
+        if ends_in_argmax and code.action_space is not None and nodes[-1].inputs == (1,):
+            nodes.pop()  # logits have gradients, and can obey a mask
+            ends_in_argmax = False
         if self.rescale:
             low, high = self.rescale
             nodes.append(affine((high - low) / 2, (high + low) / 2))
-        outputs = "choices" if whole else code.origin.outputs or "values"
+        outputs = "choices" if ends_in_argmax else code.origin.outputs or "values"
         origin = code.origin.model_copy(update={"outputs": outputs})
         actions = unbounded((run(nodes, torch.zeros(1, width(space))).numel(),))
         network = Network(space, actions, tuple(nodes), self.normalizer, origin=origin)
         with suppress(InputError):
             if code.action_space is not None:
-                network = settled(network, space, code.action_space)
+                network = fit_to_spaces(network, space, code.action_space)
             if _act_alike(network.checked(), code):
                 return network
         return None
@@ -79,6 +80,7 @@ def _parts(space: Box, x: Tensor) -> Any:
 
 def _act_alike(network: Network, code: Policy) -> bool:
     x = np.random.default_rng(0).standard_normal((8, *shape_of(network.observation_space)))
-    ours, theirs = network.act(x), code.act(x)
-    alike = ours.size == theirs.size and np.allclose(ours.ravel(), theirs.ravel(), atol=1e-4)
+    traced = network.act(x).ravel()
+    original = code.act(x).ravel()
+    alike = traced.size == original.size and np.allclose(traced, original, atol=1e-4)
     return alike and code.action_space in (None, network.action_space)

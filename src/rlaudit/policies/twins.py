@@ -1,7 +1,7 @@
-"""Finding what else in a checkpoint holds the policy's weights, or nearly the same ones.
+"""Finding twins: other tensors in a checkpoint that hold the policy's weights, or nearly so.
 
 Target networks, moving averages, a value model that shares its layers and earlier checkpoints are
-all such twins. Each would undo a change to the policy, so it gets the policy's new weights too.
+all twins. Each would undo a change to the policy, so it gets the policy's new weights too.
 Twins are found by their values, so a library's naming does not have to be known.
 """
 
@@ -23,9 +23,10 @@ _TRAINING_STATE = re.compile(r"optimi[sz]er|exp_avg|momentum_buffer|\.state\.\d+
 _TWIN_WORD = re.compile(r"_(target|targ|old|ema)\b|\b(target|targ|old|ema)_")
 """A name that differs from the policy's by such a word is a twin's, however far it has drifted."""
 MIN_CORRELATION = 0.3
-"""Between a tensor and its twin. A target network has more than 0.9, and a critic about 0."""
+"""The least correlation between a tensor and its twin. A target network has more than 0.9, and
+an unrelated critic about 0."""
 MIN_Z_SCORE = 6.0
-"""Of that correlation (Fisher's z), so that small tensors do not match by chance."""
+"""The least Fisher z-score of that correlation, so that small tensors do not match by chance."""
 _PROBE_LENGTH = 256
 """How many consecutive weights of a layer are searched for."""
 _MIN_SIGN_CORRELATION = 0.8
@@ -51,7 +52,8 @@ def is_training_state(name: str) -> bool:
 
 def find_twins(policy: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Twin]:
     """By name, those of `others` that are twins of one of the policy's tensors."""
-    twins, prefixes = {}, set()
+    twins = {}
+    prefixes = set()
     for name, tensor in others.items():
         if (plain_name := _TWIN_WORD.sub("", name)) in policy:
             prefixes.add(_prefixes(name, plain_name))
@@ -88,17 +90,18 @@ def _correlation(one: Tensor, other: Tensor) -> float:
 
 def _prefixes(name: str, other: str) -> tuple[str, str]:
     """What is left of two dotted names without their common ending."""
-    one, two = name.split("."), other.split(".")
+    one = name.split(".")
+    two = other.split(".")
     while one and two and one[-1] == two[-1]:
-        one, two = one[:-1], two[:-1]
+        del one[-1], two[-1]
     return "".join(f"{part}." for part in one), "".join(f"{part}." for part in two)
 
 
 def holds_weights(contents: Contents, weights: Sequence[Tensor]) -> bool:
     """Whether any of these weight matrices occurs anywhere in `contents`, even approximately.
 
-    It slides the signs of each matrix over the signs of every number. That finds a twin inside a
-    flat vector, a stack, a NumPy array or a blob, in any precision.
+    It cross-correlates the signs of each matrix with the signs of all numbers. That finds a twin in
+    a flat vector, a stack, a NumPy array or a blob, in any precision.
     """
     matrices = sorted((x for x in weights if x.dim() > 1), key=Tensor.numel, reverse=True)
     probes = [

@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError, ReadBackError, as_input_error
-from rlaudit.policies.fitting import ordinary_observations
+from rlaudit.policies.fitting import sample_observations
 from rlaudit.policies.formats.exporting import onnx_bytes, torchscript_bytes
 from rlaudit.policies.formats.native import to_record
 from rlaudit.policies.formats.onnx_file import import_onnx, is_onnx
@@ -30,19 +30,21 @@ from rlaudit.policies.source_format import (
     Files,
     SourceFormat,
     check_unchanged,
+    is_native,
     is_sb3_zip,
     main_file,
+    read_copy,
     read_like,
     same_but_for_weights,
 )
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
 from rlaudit.storage.outputs import check_writable, make_folder, write_atomically
-from rlaudit.storage.store import is_ours, is_safetensors, record_bytes
+from rlaudit.storage.store import record_bytes
 
 _EXPORTERS = {".onnx": onnx_bytes, ".pt": torchscript_bytes}
 _RECOGNISERS = {".onnx": is_onnx, ".pt": is_torchscript, ".zip": is_sb3_zip}
-_FOREIGN_FORMATS = {
+_OTHER_LIBRARIES_FORMATS = {
     "a Stable-Baselines3 model": (".zip",),
     "a d3rlpy model": (".d3",),
     "a PyTorch checkpoint": (".pth", ".ckpt", ".bin", ".th", ".torch", ".cleanrl_model"),
@@ -59,7 +61,9 @@ _FOREIGN_FORMATS = {
     "an archive": (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z"),
 }
 """Suffixes that promise a format which rlaudit can write only as a copy of the source file."""
-_FORMAT_BY_SUFFIX = {suffix: name for name, group in _FOREIGN_FORMATS.items() for suffix in group}
+_FORMAT_BY_SUFFIX = {
+    suffix: name for name, group in _OTHER_LIBRARIES_FORMATS.items() for suffix in group
+}
 _USE_ANOTHER_SUFFIX = "Name a file that ends in .onnx, .pt or .safetensors."
 
 _TEST_STEPS = 12
@@ -120,7 +124,9 @@ def check_destination(policy: Policy | None, path: Path, *, inputs: Iterable[Str
     path = check_writable(path, force=True, inputs=protected)
     _check_format(None if policy is None else policy.origin.source, path)
     if policy is not None and needs_copy(path):
-        _check_files(path.parent, _copy(_network(policy), path), force=True, inputs=protected)
+        _check_files(
+            path.parent, _copy_of_source(_network(policy), path), force=True, inputs=protected
+        )
 
 
 def write_files(folder: Path, files: Files, *, force: bool, inputs: Iterable[StrPath] = ()) -> None:
@@ -167,7 +173,7 @@ def _has_format(source: Source | None, suffix: str) -> bool:
         return False
     if suffix in _RECOGNISERS:
         return _RECOGNISERS[suffix](main)
-    if suffix != main.suffix.lower() or (is_safetensors(main) and is_ours(main)):
+    if suffix != main.suffix.lower() or is_native(main):
         return False
     # An unknown suffix promises a file that opens by itself, as one in our format does.
     opens_alone = len(source.files) == 1 and not source.load_options
@@ -179,14 +185,14 @@ def _files_for(network: Network, path: Path) -> Files:
     _check_format(source, path)
     if _has_format(source, path.suffix.lower()):
         try:
-            return _copy(network, path)
+            return _copy_of_source(network, path)
         except InputError:
             if needs_copy(path):
                 raise
     return _export(network, path)
 
 
-def _copy(network: Network, path: Path) -> Files:
+def _copy_of_source(network: Network, path: Path) -> Files:
     """The source's files with the weights of `network`."""
     source = network.origin.source
     assert source is not None
@@ -201,10 +207,9 @@ def _copy(network: Network, path: Path) -> Files:
     files = SourceFormat(original).files(network, path.stem, path.suffix)
     if is_sb3_zip(main_file(source)):
         # A zip must also act correctly with only the statistics and settings written beside it.
-        options = {key: value for key, value in source.load_options.items() if key != "normalize"}
-        with _on_disk(files) as trial, _refusing(network, path):
-            again = read_like(trial, source.model_copy(update={"load_options": options}), network)
-            _check_acts_alike(network, again, path, raw=False)
+        with _on_disk(files) as temporary, _as_write_error(network, path):
+            read_back = read_copy(temporary, source, network)
+            _check_acts_alike(network, read_back, path, raw=False)
     return files
 
 
@@ -215,17 +220,17 @@ def _export(network: Network, path: Path) -> Files:
     exporter = _EXPORTERS.get(path.suffix.lower())
     if exporter is not None:
         # The network's own refusals are clearer than an exporter's.
-        _episode(network, _test_observations(network), raw=False)
-    with _refusing(network, path):
+        _episode_outputs(network, _test_observations(network), raw=False)
+    with _as_write_error(network, path):
         content = exporter(public) if exporter else record_bytes("policy", to_record(public))
-        with _on_disk({"export": content}) as trial:
+        with _on_disk({"export": content}) as temporary:
             try:
-                again = load_policy(trial)
+                read_back = load_policy(temporary)
             except InputError as error:
-                cause = str(error).replace(str(trial), "it").split(". ")[0]
+                cause = str(error).replace(str(temporary), "it").split(". ")[0]
                 raise ValueError(cause) from error
-        assert isinstance(again, Network)
-        _check_acts_alike(network, again, path, raw=exporter is None)
+        assert isinstance(read_back, Network)
+        _check_acts_alike(network, read_back, path, raw=exporter is None)
     return {path.name: content}
 
 
@@ -251,7 +256,7 @@ def _without_private_details(origin: Origin) -> Origin:
 
 
 @contextmanager
-def _refusing(network: Network, path: Path) -> Iterator[None]:
+def _as_write_error(network: Network, path: Path) -> Iterator[None]:
     with as_input_error(f"{network.origin.name} cannot be written as {path.name}", _advice(path)):
         yield
 
@@ -272,8 +277,8 @@ def _on_disk(files: Files) -> Iterator[Path]:
 
 def _check_acts_alike(network: Network, written: Network, path: Path, *, raw: bool) -> None:
     observations = _test_observations(network)
-    expected = _episode(network, observations, raw=raw)
-    found = _episode(written, observations, raw=raw)
+    expected = _episode_outputs(network, observations, raw=raw)
+    found = _episode_outputs(written, observations, raw=raw)
     tolerance = _TOLERANCE * (1 + np.abs(np.nan_to_num(expected)).max())
     if found.shape != expected.shape or not np.allclose(
         found, expected, rtol=0, atol=tolerance, equal_nan=True
@@ -286,7 +291,7 @@ def _check_acts_alike(network: Network, written: Network, path: Path, *, raw: bo
 
 def _test_observations(network: Network) -> Array:
     """Ordinary observations, or zeros where the network would use them as invalid indices."""
-    observations = ordinary_observations(network)[:_TEST_STEPS].copy()
+    observations = sample_observations(network)[:_TEST_STEPS].copy()
     for row in observations[:, None]:
         try:
             network.outputs(row)
@@ -295,9 +300,10 @@ def _test_observations(network: Network) -> Array:
     return observations
 
 
-def _episode(network: Network, observations: Array, *, raw: bool) -> Array:
+def _episode_outputs(network: Network, observations: Array, *, raw: bool) -> Array:
     """Along one episode: continuous actions, or the last node's outputs if `raw` or discrete."""
-    results, state = [], None
+    results = []
+    state = None
     for observation in observations[:, None]:
         if isinstance(network.action_space, Box) and not raw:
             actions, state = network.plan(observation, state)

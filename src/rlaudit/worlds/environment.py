@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.shell import quote
 from rlaudit.core.user_code import import_from_here, import_named, names_code
-from rlaudit.policies.fitting import settled
+from rlaudit.policies.fitting import fit_to_spaces
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import (
     ATARI_SERVE,
@@ -172,7 +172,7 @@ def open_environment(
 def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -> None:
     """Refuse a policy whose spaces are not those of `where`."""
     if isinstance(policy, Network):
-        policy = settled(policy, observations, actions)
+        policy = fit_to_spaces(policy, observations, actions)
     elif policy.origin.outputs == "continuous":
         policy = policy.with_spaces(observations, actions)
     name, own_observations, own_actions = (

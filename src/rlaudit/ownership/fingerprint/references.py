@@ -12,7 +12,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.context import current
 from rlaudit.ownership.fingerprint.probes import Probes
 from rlaudit.ownership.fingerprint.queries import Queries, query
-from rlaudit.policies.fitting import settled
+from rlaudit.policies.fitting import fit_to_spaces
 from rlaudit.policies.live import LivePolicy, with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
@@ -110,7 +110,7 @@ def fitted(
         elif own is not None and same_form(own, actions):
             actions = own
     if isinstance(policy, Network):
-        policy = settled(policy, observations, actions)
+        policy = fit_to_spaces(policy, observations, actions)
     needs_time = TIME_FEATURE in policy.origin.wrappers
     has_time = TIME_FEATURE in wrappers
     if needs_time != has_time and policy.takes((observations.shape[0] + needs_time - has_time,)):

@@ -13,7 +13,11 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.fitting import fills_unit, network_samples, rescaling_warnings
+from rlaudit.policies.fitting import (
+    network_sample_outputs,
+    rescaling_warnings,
+    saturates_unit_range,
+)
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.policies.formats.running_statistics import known_entry, unknown_entries
 from rlaudit.policies.formats.statistics_files import read_statistics_file
@@ -161,7 +165,7 @@ def warn_unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] =
 def _outputs_in_unit_range(policy: Network) -> bool:
     if policy.nodes and policy.nodes[-1].op in ("tanh", "softsign"):
         return True
-    return fills_unit(network_samples(policy))
+    return saturates_unit_range(network_sample_outputs(policy))
 
 
 def embedded_normalizer(

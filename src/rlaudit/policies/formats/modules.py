@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, as_input_error
-from rlaudit.policies.fitting import fills_unit, sample_outputs
+from rlaudit.policies.fitting import sample_outputs, saturates_unit_range
 from rlaudit.policies.formats.bare import (
     annotate_origin,
     bare_policy,
@@ -84,7 +84,7 @@ def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
 
 def _outputs_in_unit_range(module: nn.Module, shape: tuple[int, ...]) -> bool:
     with suppress(Exception):  # its first layer may not reveal the input's shape
-        return fills_unit(sample_outputs(partial(run_module, module), shape))
+        return saturates_unit_range(sample_outputs(partial(run_module, module), shape))
     return False
 
 

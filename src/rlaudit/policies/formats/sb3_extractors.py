@@ -8,7 +8,7 @@ from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from rlaudit.core.errors import InputError, as_input_error
-from rlaudit.policies.fitting import whole_numbers
+from rlaudit.policies.fitting import rounding_nodes
 from rlaudit.policies.formats.layers import clip_node
 from rlaudit.policies.formats.sb3_data import Statistics
 from rlaudit.policies.formats.user_modules import code_of, fill, try_trace
@@ -33,7 +33,7 @@ def part_chains(
     chains = {}
     for key in order:
         part, span = space.parts[key], space.columns[key]
-        chain = [columns(span.start, span.stop), *whole_numbers(part)]
+        chain = [columns(span.start, span.stop), *rounding_nodes(part)]
         if normalizer := normalizers.get(key):
             chain.append(affine(1 / normalizer.std, -normalizer.mean / normalizer.std))
             chain.append(clip_node(normalizer.clip))
