@@ -121,7 +121,10 @@ def _query(policy: Policy, data: Trajectories, order: list[int]) -> Iterator[_Ch
                 f"{policy.origin.name} gives discrete actions, but those of {data.name} are "
                 "continuous. Check that it is the right suspect."
             )
-        chunks = chunks.reshape(*chunks.shape[:2], -1)
+        # A module or an exported graph gives its chunk as if that were one large action.
+        components = data[0].actions[0].size
+        holds_chunk = chunks.shape[1] == 1 and chunks[0].size % components == 0
+        chunks = chunks.reshape(len(chunks), -1, components if holds_chunk else chunks[0, 0].size)
         ends = np.cumsum([len(episode) for episode in episodes])
         for index, actions in zip(indices, np.split(chunks, ends[:-1]), strict=True):
             yield _Chunks(index, np.arange(len(actions)), actions)
