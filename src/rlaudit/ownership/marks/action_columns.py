@@ -66,11 +66,17 @@ def fit_action_map(predicted: Array, columns: Array, space: Space) -> ActionMap:
     same_width = columns.shape == predicted.shape
     # An independent policy's columns resemble none of the owner's, and are best left in place.
     least = MIN_CORRELATION if continuous else MIN_AGREEMENT
+    # A constant action correlates with nothing, so it says nothing about the match.
+    informative = np.ptp(predicted, axis=0) > 0
+    if not (continuous and informative[targets].any()):
+        informative[:] = True
     if same_width and not _is_clear_gain(
-        similarity[sources, targets], similarity.diagonal(), least
+        similarity[sources, targets][informative[targets]],
+        similarity.diagonal()[informative],
+        least,
     ):
         targets = sources
-    overall = np.median(similarity[sources, targets])
+    overall = np.median(similarity[sources, targets][informative[targets]])
     units = {}
     labels = {}
     for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
