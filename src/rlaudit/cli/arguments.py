@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlaudit.core.errors import InputError
+from rlaudit.core.user_code import names_code
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
 from rlaudit.settings.declaration import Setting, flag_for, settings_of
 from rlaudit.settings.evaluation import RANDOM_OPPONENT
@@ -87,7 +88,7 @@ class Arguments:
                 if holds_log(value):
                     return load_log(value, self.instance(TableOptions), observations_only=True)
                 return self._load_policy(setting, value)
-            case "policy":
+            case "policy" | "weights":
                 return self._load_policy(setting, value)
         return value
 
@@ -96,14 +97,20 @@ class Arguments:
             return name
         json_name = load_option_flags(self._settings_class).get(setting)
         if json_name is None:
-            return load_policy(name, self.instance(LoadOptions))
+            return _policy_or_name(setting, name, self.instance(LoadOptions))
         flag = flag_for(json_name)
         options = _parse_load_options(self._typed[json_name] or "{}", flag)
         try:
-            return load_policy(name, options)
+            return _policy_or_name(setting, name, options)
         except LoadOptionError as error:
             hint = f"For this policy, such flags go into {flag} as JSON."
             raise LoadOptionError(f"{error} {hint}") from error
+
+
+def _policy_or_name(setting: Setting, name: str, options: LoadOptions) -> object:
+    if setting.option.kind == "weights" and not (options.given or names_code(name)):
+        return name
+    return load_policy(name, options)
 
 
 def load_policy(name: str, options: LoadOptions) -> "Policy":

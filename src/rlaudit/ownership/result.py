@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlaudit.core.results import AuditResult, Frozen, Input, Result
+from rlaudit.core.results import AuditResult, Frozen, Input, Result, Verdict
 
 ERROR_RATE = (
     "Alpha is not a guaranteed error rate here. The p-value is approximate, and false findings are "
@@ -84,14 +84,45 @@ class SharedUpdate(Frozen):
     """The same, before whitening."""
 
 
+class Part(Frozen):
+    """One of the owner's top-level modules, such as its backbone."""
+
+    name: str
+    layers: int
+    shared: int
+    """How many of its layers the suspect shares."""
+    in_base: int
+    """How many descend from the base."""
+    similarity: float
+    """The median over its layers."""
+
+
 class LineageResult(AuditResult):
     audit: Literal["lineage"] = "lineage"
     same_order_p_value: float | None = None
     any_order_p_value: float | None = None
     similarities: tuple[float, ...] = ()
     """The cosine similarity of each layer's weights, once the hidden units are matched."""
+    parts: tuple[Part, ...] = ()
     needed_similarity: float | None = None
     drift: float | None = None
     """The suspect's distance from the owner, as a share of how far training moved the owner."""
     allowed_drift: float | None = None
     update: SharedUpdate | None = None
+
+
+class SearchEntry(Frozen):
+    """One policy of a folder that was searched."""
+
+    path: str
+    """Relative to the folder."""
+    outcome: Verdict | Literal["incomparable", "unreadable"]
+    summary: str
+    p_value: float | None = None
+    """Corrected for the number of policies."""
+
+
+class LineageSearchResult(AuditResult):
+    audit: Literal["lineage_search"] = "lineage_search"
+    alpha_each: float
+    policies: list[SearchEntry]

@@ -86,6 +86,8 @@ class Origin(Frozen):
     warnings: tuple[str, ...] = ()
     seed: int | None = None
     """The training seed, if its file records one."""
+    run: str | None = Field(default=None, exclude=True)
+    """What all checkpoints of one training run have in common, where its file records that."""
     defence: DefenceRecord | None = None
     rejection: str | None = Field(default=None, exclude=True)
     """Why it must not be saved: it failed an acceptance test, or could not be tested."""

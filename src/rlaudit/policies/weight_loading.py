@@ -86,7 +86,8 @@ def _read_path(path: Path) -> Weights:
         tensors = {name: StoredTensor.on_disk(name, x) for name, x in list_tensors(*files).items()}
         return _checked(Weights(_origin(path, files), "safetensors", tensors))
     with as_input_error(f"{path} is damaged or cut short", "Save or download it again."):
-        checkpoint = _read_checkpoint(path) if path.is_file() else None
+        is_checkpoint = path.is_file() and not is_safetensors(path)
+        checkpoint = _read_checkpoint(path) if is_checkpoint else None
     if checkpoint is not None:
         return _of_checkpoint(path, *checkpoint)
     try:

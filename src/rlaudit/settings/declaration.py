@@ -22,7 +22,8 @@ Kind = Literal[
     "value",  # The text is the value.
     "path",  # A file or a folder, which the audit opens itself.
     "policy",  # A policy, which is loaded with its load options.
-    "policy_or_log",  # Either of those, as the file's content decides.
+    "weights",  # A policy that the audit opens itself, unless it has load options or is code.
+    "policy_or_log",  # A policy or a log, as the file's content decides.
     "states",  # A log that needs only observations, which is loaded with the table options.
     "episodes",  # A log with actions and labels, which is loaded likewise.
     "json",  # A JSON object on the command line, and a table in TOML.
@@ -76,7 +77,7 @@ class Setting:
 
     @property
     def is_policy(self) -> bool:
-        return self.option.kind in ("policy", "policy_or_log")
+        return self.option.kind in ("policy", "weights", "policy_or_log")
 
     @property
     def is_log(self) -> bool:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from rlaudit.ownership.fingerprint.settings import FlareSettings
     from rlaudit.storage.files import StrPath
 
+WeightsInput = Annotated[object, Option("POLICY", kind="weights")]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ReferenceSettings(Settings):
@@ -80,11 +82,11 @@ class VerifySettings(ReferenceSettings, EnvironmentSettings, SignificanceSetting
 
 @dataclass(frozen=True, eq=False)
 class LineageSettings(SignificanceSettings, SeedSettings):
-    policy: PolicyInput
+    policy: WeightsInput
     """The owner's policy."""
-    suspect: Annotated[PolicyInput, Option("SUSPECT")]
-    """The policy to test."""
+    suspect: Annotated[WeightsInput, Option("SUSPECT")]
+    """The policy to test, or a folder of policies to search."""
     _: KW_ONLY
-    base: PolicyInput | None = None
+    base: WeightsInput | None = None
     """A starting point that both may share: a public checkpoint, the owner's initial weights, or an
     earlier checkpoint of the owner's."""

@@ -101,7 +101,9 @@ class TableAuditor:
                 )
             case "policy_or_log" if self._names_log(value):
                 return self._load_states(sources.path(value.path))
-            case "policy" | "policy_or_log":
+            case "weights" if sources.is_file(value.path) and not any(value.given()):
+                return sources.noted_path(value.path)
+            case "policy" | "weights" | "policy_or_log":
                 return sources.policy(value)
         return value
 

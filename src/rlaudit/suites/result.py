@@ -8,7 +8,7 @@ from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.results import AuditResult, Frozen, Verdict
 from rlaudit.ownership.marks.trace_result import TraceResult
-from rlaudit.ownership.result import LineageResult, VerifyResult
+from rlaudit.ownership.result import LineageResult, LineageSearchResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
 from rlaudit.safety.result import CheckResult
 
@@ -17,6 +17,7 @@ SingleResult = (
     | TraceResult
     | VerifyResult
     | LineageResult
+    | LineageSearchResult
     | PrivacyResult
     | ScanResult
     | TriggerResult

@@ -12,7 +12,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.user_code import names_code
 from rlaudit.policies.loading import load_policy, named_policy
 from rlaudit.policies.policy import Policy
-from rlaudit.safety.loaded import FileWarning
+from rlaudit.safety.loaded import FileWarning, file_warnings
 from rlaudit.suites.plan import AuditTable, PolicyEntry
 
 MAX_AUDITS = 1000
@@ -52,6 +52,13 @@ class Sources:
             policy = named_policy(entry.path, **options)
         self.file_warnings.update(x for x in policy.origin.warnings if isinstance(x, FileWarning))
         return policy
+
+    def noted_path(self, name: str) -> Path:
+        """The path of a policy that the audit opens itself. Its file warnings are recorded."""
+        path = self.path(name)
+        if path.is_file():
+            self.file_warnings.update(file_warnings([path]))
+        return path
 
     def expanded(self, entries: list[PolicyEntry]) -> list[PolicyEntry]:
         """Each pattern's matches in order of name, and each policy once.

@@ -40,7 +40,6 @@ from rlaudit.storage.outputs import write_key
 from rlaudit.storage.store import Record, is_ours, is_safetensors, open_record, stored_kind
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
-_FORMAT = 3
 _MAX_MASKS = 32
 _MAX_IMITATORS = 1000
 _MIN_COVERAGE = 0.5
@@ -224,14 +223,12 @@ class Key:
                 for r in self.references
             ],
         }
-        version = _FORMAT
         if self.probes.baseline is not None:
             arrays["probes.baseline"] = self.probes.baseline
         for name, pairs in self.edges.items():
             arrays |= _query_arrays(name, pairs.queries, pairs.answers)
         if self.owner is not None:
             record = to_record(self.owner)
-            version = max(version, record.format)
             header["owner"] = record.header
             arrays |= {f"owner.{name}": array for name, array in record.arrays.items()}
         if self.masks is not None:
@@ -240,7 +237,7 @@ class Key:
                 "episode_length": self.masks.episode_length,
             }
             arrays["masks"] = self.masks.values
-        return write_key(path, "key", Record(header, arrays, version), force=force)
+        return write_key(path, "key", Record(header, arrays), force=force)
 
 
 def is_key(path: StrPath) -> bool:

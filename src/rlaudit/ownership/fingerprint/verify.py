@@ -24,8 +24,11 @@ from rlaudit.ownership.fingerprint.references import (
     score_reference,
 )
 from rlaudit.ownership.fingerprint.upgrading import upgraded
-from rlaudit.ownership.fingerprint.weights import compare_weights, reference_with_shared_part
-from rlaudit.ownership.lineage.audit import as_network
+from rlaudit.ownership.fingerprint.weights import (
+    as_network,
+    compare_weights,
+    reference_with_shared_part,
+)
 from rlaudit.ownership.result import ERROR_RATE, FlareVote, VerifyResult, common_seed_warning
 from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.live import LivePolicy

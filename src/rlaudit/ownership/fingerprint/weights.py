@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlaudit.core.errors import InputError
 from rlaudit.ownership.lineage import verdict
+from rlaudit.ownership.lineage.comparison import Model, compare
 from rlaudit.ownership.lineage.evidence import Evidence, WeightComparison
+from rlaudit.policies.edits import with_statistics_of
 from rlaudit.policies.live import traced_if_possible
+from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 
@@ -24,6 +28,14 @@ class WeightEvidence:
     """A phrase, if the layers are alike but the two networks were read differently."""
 
 
+def as_network(source: object, owner: Network | None) -> Network:
+    """Load a base, from which imitators are trained. Missing statistics are the `owner`'s."""
+    policy = with_statistics_of(owner, traced_if_possible(as_policy(source)))
+    if not isinstance(policy, Network):
+        raise InputError(f"{policy.origin.name} is code, and shows no weights. Give its file.")
+    return policy
+
+
 def compare_weights(
     owner: Network | None, suspect: Policy, base: Network | None, alpha: float, seed: int
 ) -> WeightEvidence | None:
@@ -31,9 +43,14 @@ def compare_weights(
     suspect = traced_if_possible(suspect)
     if owner is None or not isinstance(suspect, Network):
         return None
-    comparison = WeightComparison(owner, suspect, base, alpha, seed)
-    if not any(comparison.matches):
-        return WeightEvidence() if comparison.shows_weights else None
+    models = Model(owner), Model(suspect), None if base is None else Model(base)
+    comparison = WeightComparison(*models, alpha, seed)
+    if not any(comparison.comparison.matches):
+        # Unrelated layers exclude a copy only if they hold most of each network's numbers.
+        shows_weights = (
+            2 * models[0].acting_size >= owner.size and 2 * models[1].acting_size >= suspect.size
+        )
+        return WeightEvidence() if shows_weights else None
     evidence, thresholds = comparison.evidence, verdict.Thresholds()
     own = [layer.matched or 0 for layer in evidence.layers if not layer.in_base]
     alike = max(layer.matched or 0 for layer in evidence.layers) >= thresholds.min_similarity
@@ -51,7 +68,7 @@ def reference_with_shared_part(owner: Policy | None, references: Sequence[Policy
     threshold = verdict.Thresholds().equal_similarity
     for reference in map(traced_if_possible, references):
         if isinstance(owner, Network) and isinstance(reference, Network):
-            matches = WeightComparison(owner, reference, None, alpha=0.01, seed=0).matches
+            matches = compare(Model(owner), Model(reference))[0].matches
             equal = [match is not None and match.similarity >= threshold for match in matches]
             if any(equal) and not all(equal):
                 return reference.origin.name
@@ -64,6 +81,6 @@ def _misreading(owner: Network, suspect: Network, evidence: Evidence) -> str:
         return f"its activation is {theirs}, where the owner's is {ours} (see --activation)"
     if (owner.normalizer is None) != (suspect.normalizer is None):
         return "only one of the two has an observation normaliser (see --normalize)"
-    if verdict.inputs_and_outputs_line_up(evidence, verdict.Thresholds()).status == "failed":
+    if verdict.first_layer_is_misread(evidence, verdict.Thresholds()):
         return "it seems to take its observations in another order or scale"
     return ""

@@ -8,7 +8,6 @@ from scipy.optimize import linear_sum_assignment
 
 from rlaudit.ownership.lineage.layers import Layer
 from rlaudit.policies.spaces import Array
-from rlaudit.stats.similarity import cosine
 
 _PASSES = 3
 
@@ -107,6 +106,7 @@ def next_layers(owner: list[Layer], suspect: list[Layer], source: int) -> list[i
     return [j for j, (ours, theirs) in enumerate(places) if ours and ours == theirs]
 
 
-def similarity(owner: Layer, suspect: Layer) -> float:
-    """The cosine over the weights that `suspect` still has."""
-    return cosine(owner.matrix * (suspect.matrix != 0), suspect.matrix)
+def pruned(layer: Layer, share: float) -> Layer:
+    """With the smallest `share` of its weights set to zero."""
+    sizes = np.abs(layer.matrix)
+    return replace(layer, matrix=layer.matrix * (sizes >= np.quantile(sizes, share)))

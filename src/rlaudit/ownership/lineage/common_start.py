@@ -4,8 +4,10 @@ The first is a permutation test, after Zhu and others (arXiv 2502.12292). The se
 reordered units.
 """
 
+import math
+
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from rlaudit.ownership.lineage import alignment
 from rlaudit.ownership.lineage.alignment import best_order, row_similarities
@@ -19,38 +21,64 @@ CHANCE_AGREEMENTS = 3.0
 are, which raises that."""
 
 
-def p_values(
-    owner: list[Layer], suspect: list[Layer], rng: np.random.Generator
-) -> tuple[float, float]:
-    """With the units in the same order, and in any order."""
-    first = first_layer(owner)
-    same_order = _same_order_p_value(owner[first], suspect[first], rng)
-    return same_order, any_order_p_value(owner, suspect, rng)
-
-
 def first_layer(layers: list[Layer]) -> int:
     """The largest that reads no other, and so is the same in whatever order other units are."""
     inputs = [i for i, layer in enumerate(layers) if layer.hidden and not layer.sources]
     return max(inputs, key=lambda i: layers[i].matrix.size)
 
 
-def _same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) -> float:
+def same_order_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) -> float:
     """Exact: the order of hidden units is arbitrary, so unit i has no reason to be like unit i."""
-    table, units = row_similarities(owner.rows(), suspect.rows()), np.arange(len(owner.bias))
+    table = row_similarities(owner.rows(), suspect.rows())
+    units = np.arange(len(table))
     blocks = (np.tile(units, (len(block), 1)) for block in np.array_split(range(PERMUTATIONS), 20))
     shuffled = np.concatenate([table[units, rng.permuted(x, axis=1)].sum(axis=1) for x in blocks])
-    return rank_p_value(np.trace(table) - 1e-9, shuffled)
+    p_value = rank_p_value(np.trace(table) - 1e-9, shuffled)
+    if p_value > 1.5 / (PERMUTATIONS + 1):
+        return p_value
+    # No permutation scored as high, so a second exact test gives the smaller values: a random order
+    # leaves k or more units in place with a probability of at most 1 / k!.
+    in_place = int(np.sum(_best_order_with_random_ties(table, rng) == units))
+    return min(p_value, math.exp(-math.lgamma(in_place + 1)))
+
+
+def same_order_z_score(owner: Layer, suspect: Layer) -> float:
+    """A quick form of that test, by Hoeffding's normal approximation to a sum over permutations."""
+    a, b = (
+        x.matrix / (np.linalg.norm(x.matrix, axis=1)[:, None] + 1e-30) for x in (owner, suspect)
+    )
+    table = (a - a.mean(axis=0)) @ (b - b.mean(axis=0)).T
+    return float(np.trace(table) / math.sqrt(np.sum(table**2) / (len(table) - 1) + 1e-12))
 
 
 def any_order_p_value(owner: list[Layer], suspect: list[Layer], rng: np.random.Generator) -> float:
     """Match one layer's units twice, on disjoint weights, and count where the matchings agree."""
-    views = _two_views(owner, suspect, first_layer(owner), rng)
+    return _agreement_p_value(_two_views(owner, suspect, first_layer(owner), rng), rng)
+
+
+def split_half_p_value(owner: Layer, suspect: Layer, rng: np.random.Generator) -> float:
+    """That test on two halves of one layer's incoming weights. `suspect` may have more units."""
+    return _agreement_p_value(_halves(owner.rows(), suspect.rows(), rng), rng)
+
+
+def _agreement_p_value(views: list[tuple[Array, Array]], rng: np.random.Generator) -> float:
     tables = [
         row_similarities(_clipped_spectrum(a), _clipped_spectrum(b) * (b != 0)) for a, b in views
     ]
-    # The solver breaks ties, such as those of dead units, in order. Noise breaks them at random.
-    one, another = (best_order(table + 1e-9 * rng.random(table.shape)) for table in tables)
-    return float(stats.poisson.sf(np.sum(one == another) - 1, CHANCE_AGREEMENTS))
+    one, another = (_best_order_with_random_ties(table, rng) for table in tables)
+    agreements = np.sum(one == another)
+    # The upper tail of the Poisson distribution.
+    return float(special.pdtrc(agreements - 1, CHANCE_AGREEMENTS)) if agreements else 1.0
+
+
+def _best_order_with_random_ties(table: Array, rng: np.random.Generator) -> Array:
+    """The solver would break ties, such as those of dead units, in the stored order."""
+    return best_order(table + 1e-9 * rng.random(table.shape))
+
+
+def _halves(ours: Array, theirs: Array, rng: np.random.Generator) -> list[tuple[Array, Array]]:
+    half = rng.permutation(ours.shape[1]) % 2 == 0
+    return [(ours[:, part], theirs[:, part]) for part in (half, ~half)]
 
 
 def _clipped_spectrum(weights: Array) -> Array:
@@ -69,9 +97,8 @@ def _two_views(
     """Two disjoint sets of weights for the same units, each for the owner and for the suspect."""
     next_layers = alignment.next_layers(owner, suspect, first)
     rows = owner[first].rows(), suspect[first].rows()
-    if not next_layers:  # two halves of the first layer's incoming weights
-        half = rng.permutation(rows[0].shape[1]) % 2 == 0
-        return [(rows[0][:, part], rows[1][:, part]) for part in (half, ~half)]
+    if not next_layers:
+        return _halves(*rows, rng)
     ours, theirs = owner[next_layers[0]], suspect[next_layers[0]]
     if not ours.hidden:  # its incoming and its outgoing weights
         return [rows, (ours.outgoing(first), theirs.outgoing(first))]

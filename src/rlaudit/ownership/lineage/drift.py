@@ -7,87 +7,200 @@ the distance between the two networks, divided by that displacement.
 """
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from rlaudit.ownership.lineage.alignment import similarity
-from rlaudit.ownership.lineage.layers import Layer
+from rlaudit.ownership.lineage.layers import CONVOLUTIONAL, Layer
+from rlaudit.ownership.lineage.updates import low_rank_structure
 from rlaudit.policies.spaces import Array
-from rlaudit.stats.similarity import cosine
+from rlaudit.stats.similarity import cosine, sine, unpruned_cosine
 
-Pairs = list[tuple[Layer, Layer]]
-"""The owner's hidden layers, each with the suspect's once its units are matched."""
-_FRESH_DRAWS = 5
 MIN_DISPLACEMENT = 0.05
-"""Weights that moved less than this from any usual initialisation show no training."""
+"""Singular values or biases that moved less than this from a usual start show no training."""
+MIN_BLUR = 0.003
+"""Rounding to 16 bits blurs the edge of a uniform initialisation by less than this."""
+MIN_BLUR_FOR_DRIFT = 0.07
+"""Two runs from one seed that moved less than this still follow the task's gradient together."""
+SLIGHT_TRAINING_FACTOR = 2
+"""They part slowly after that, so the drift counts this many times until singular values change."""
 MIN_UNITS = 16
 """A smaller layer has too few singular values or biases to judge by."""
 EQUAL_DISTANCE = 1e-5
+FROZEN_DISTANCE_RATIO = 0.02
+"""A layer was frozen if its distance is below this share of the most changed layer's."""
 MAX_NOISE_DISPLACEMENT = 0.3
 """A difference whose singular values are this near those of a random matrix is noise."""
+MAX_NOISE_STRUCTURE = 1.25
+"""Its largest singular value must also be within this factor of what random signs give."""
+_LAYERS_FOR_STRUCTURE = 5
+MAX_RATIOS_FOR_MINIMUM = 8
+"""Among more ratios than this, one is small by chance too often, so their median counts."""
+_MAX_SINGULAR_VALUES = 256
 
 
-def drift(hidden: Pairs, rng: np.random.Generator) -> float | None:
-    """The suspect's distance from the owner, over the owner's distance from any usual start.
+@dataclass(frozen=True)
+class Displacement:
+    """Lower bounds on how far training moved a layer, relative to its size. 0 if nothing shows."""
 
-    This is the least ratio over the hidden layers' weights and biases, or None if none of them
-    shows any training. The output layer is left out: the task alone can settle its few values.
+    weights: float
+    biases: float
+    is_slight: bool
+    """Whether the singular values are still those of a fresh layer."""
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPair:
+    """One of the owner's layers, and the suspect's in the owner's order and scale."""
+
+    owner: Layer
+    suspect: Layer
+    whole: Callable[[], Layer]
+    """Reads all of the owner's layer, of which `owner` may be a sample."""
+
+    @cached_property
+    def distance(self) -> float:
+        return sine(max(0, unpruned_cosine(self.owner.matrix, self.suspect.matrix)))
+
+    @cached_property
+    def displacement(self) -> Displacement:
+        layer = self.whole()
+        biases = _bias_displacement(layer)
+        from_orthogonal, from_independent = _spectral_displacements(layer.matrix)
+        weights = min(from_orthogonal, from_independent)
+        is_slight = weights < MIN_DISPLACEMENT
+        if is_slight:
+            weights = _edge_blur(layer.matrix) if from_orthogonal >= MIN_DISPLACEMENT else 0
+        return Displacement(weights, biases if biases >= MIN_DISPLACEMENT else 0, is_slight)
+
+    @property
+    def shows_training(self) -> bool:
+        return self.displacement.weights > 0 or self.displacement.biases > 0
+
+    def ratios(self) -> list[float]:
+        """Distance over displacement, for the weights and the biases that show training."""
+        biases = (layer.bias - layer.bias.mean() for layer in (self.owner, self.suspect))
+        distances = self.distance, sine(max(0, cosine(*biases)))
+        displacements = self.displacement.weights, self.displacement.biases
+        return [x / moved for x, moved in zip(distances, displacements, strict=True) if moved]
+
+
+def drift(pairs: Sequence[LayerPair]) -> float | None:
+    """The drift of the part that drifted most; None if some part shows no training.
+
+    Every part must be close, since any one may be a pretrained backbone that strangers share. A
+    part of narrow layers, or of convolutions without a name, counts only if there is no other.
     """
-    ratios = []
-    for owner, suspect in hidden:
-        biases = (layer.bias - layer.bias.mean() for layer in (owner, suspect))
-        for correlation, displacement in (
-            (similarity(owner, suspect), _weight_displacement(owner.matrix, rng)),
-            (cosine(*biases), _bias_displacement(owner)),
-        ):
-            if displacement >= MIN_DISPLACEMENT:
-                ratios.append(_sine(max(correlation, 0)) / displacement)
-    return min(ratios, default=None)
+    hidden = _changed_hidden(pairs)
+    names = {x.owner.part for x in hidden if min(x.owner.matrix.shape) >= MIN_UNITS}
+    names = names - {CONVOLUTIONAL} or {pair.owner.part for pair in hidden}
+    is_trained_apart = trained_apart(pairs)
+    drifts = []
+    for name in names:
+        part = [pair for pair in hidden if pair.owner.part == name]
+        ratios = [ratio for pair in part for ratio in pair.ratios()]
+        if is_trained_apart and all(pair.displacement.is_slight for pair in part):
+            if max(pair.displacement.weights for pair in part) < MIN_BLUR_FOR_DRIFT:
+                return None
+            ratios = [SLIGHT_TRAINING_FACTOR * ratio for ratio in ratios]
+        if not ratios:
+            return None
+        is_few = len(ratios) <= MAX_RATIOS_FOR_MINIMUM
+        drifts.append(min(ratios) if is_few else float(np.median(ratios)))
+    return max(drifts, default=None)
 
 
-def trained_apart(hidden: Pairs, rng: np.random.Generator) -> bool:
+def trained_apart(pairs: Sequence[LayerPair]) -> bool:
     """Whether the two may differ by training, and not only by pruning, rounding or noise.
 
     Gradient steps change a matrix in few directions, where rounding and noise change it in all.
     """
-    owner, suspect = max(hidden, key=lambda x: min(x[0].rows().shape))
-    if _sine(similarity(owner, suspect)) < EQUAL_DISTANCE:
+    if pairs and all(pair.distance < EQUAL_DISTANCE for pair in pairs):
         return False
-    gap = (suspect.matrix - owner.matrix) * (suspect.matrix != 0)
-    return (
-        min(owner.rows().shape) < MIN_UNITS
-        or _weight_displacement(gap, rng) > MAX_NOISE_DISPLACEMENT
-    )
+    widest = sorted(_changed_hidden(pairs), key=lambda x: -min(x.owner.rows().shape))
+    if not widest or widest[0].distance < EQUAL_DISTANCE:  # Only the output layer changed.
+        return True
+    if min(widest[0].owner.rows().shape) < MIN_UNITS:
+        return True
+    matrices = [(pair.owner.matrix, pair.suspect.matrix) for pair in widest[:_LAYERS_FOR_STRUCTURE]]
+    gaps = [(theirs - ours) * (theirs != 0) * (ours != 0) for ours, theirs in matrices]
+    if min(_spectral_displacements(gaps[0])) > MAX_NOISE_DISPLACEMENT:
+        return True
+    rng = np.random.default_rng(0)
+    return bool(np.median([low_rank_structure(gap, rng) for gap in gaps]) > MAX_NOISE_STRUCTURE)
 
 
-def _weight_displacement(matrix: Array, rng: np.random.Generator) -> float:
+def _changed_hidden(pairs: Sequence[LayerPair]) -> list[LayerPair]:
+    """The hidden layers, less those that were frozen while other hidden layers were trained.
+
+    The output layer is left out, since the task alone can settle its few values.
+    """
+    hidden = [pair for pair in pairs if pair.owner.hidden]
+    largest = max((pair.distance for pair in hidden), default=0)
+    if largest < EQUAL_DISTANCE:
+        # Equal layers are never a sibling's, so it is enough that some of them show training.
+        return [pair for pair in hidden if pair.shows_training] or hidden
+    return [pair for pair in hidden if pair.distance >= FROZEN_DISTANCE_RATIO * largest]
+
+
+def _spectral_displacements(matrix: Array) -> tuple[float, float]:
     """Two matrices are at least as far apart as their singular values are (Mirsky's inequality).
 
     Those of a fresh matrix are known up to scale: all equal if it is orthogonal, and otherwise
-    those of any matrix of independent entries.
+    those of any matrix of independent entries. Both still hold for a subset of the shorter side.
     """
-    trained = _spectrum(matrix)
-    typical, *fresh = (_spectrum(rng.uniform(-1, 1, matrix.shape)) for _ in range(1 + _FRESH_DRAWS))
-    sampling_error = max(_sine(cosine(typical, other)) for other in fresh)
-    return min(
-        _sine(cosine(trained, np.ones_like(trained))),
-        _sine(cosine(trained, typical)) - sampling_error,
-    )
+    wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    wide = wide[:: math.ceil(len(wide) / _MAX_SINGULAR_VALUES)].astype(np.float64)
+    trained = _spectrum(wide)
+    typical, sampling_error = _fresh_spectrum(*wide.shape)
+    from_orthogonal = sine(cosine(trained, np.ones_like(trained)))
+    return from_orthogonal, sine(cosine(trained, typical)) - sampling_error
+
+
+@lru_cache(maxsize=256)
+def _fresh_spectrum(rows: int, columns: int) -> tuple[Array, float]:
+    """The singular values of a matrix of independent entries, and how much they vary."""
+    rng = np.random.default_rng(0)
+    draws = min(100, max(4, 2**19 // (rows * columns)))  # Small matrices vary most.
+    spectra = [_spectrum(rng.random((rows, columns)) - 0.5) for _ in range(draws)]
+    typical = np.mean(spectra, axis=0)
+    return typical, max(sine(cosine(typical, spectrum)) for spectrum in spectra)
+
+
+def _spectrum(wide: Array) -> Array:
+    return np.asarray(np.sqrt(np.linalg.eigvalsh(wide @ wide.T).clip(min=0)))
+
+
+def _edge_blur(matrix: Array) -> float:
+    """The displacement that is shown by weights beyond the bound of a uniform start.
+
+    This sees training that is too slight to change the singular values. Steps with a deviation of
+    s carry weights past the bound b by s^2 / 4b on average. Half of that estimate is a safe
+    lower bound.
+    """
+    outputs, inputs = matrix.shape
+    sizes = np.abs(matrix[:: math.ceil(matrix.size / 2**18)], dtype=np.float64).ravel()
+    variance = np.mean(sizes**2)
+    # The bounds of PyTorch's default, and of LeCun's, He's and Glorot's initialisations.
+    bounds = np.sqrt([1 / inputs, 3 / inputs, 6 / inputs, 6 / (inputs + outputs)])
+    bounds = bounds[np.abs(math.sqrt(3 * variance) / bounds - 1) < 0.1]
+    is_uniform = np.mean(sizes**4) < 2.2 * variance**2  # Its kurtosis is 1.8, and a normal's is 3.
+    if not (len(bounds) and is_uniform):
+        return 0.0
+    excess = sizes[sizes > bounds.max()] - bounds.max()
+    # A start with a slightly larger bound has a sharp edge, where the largest is twice the mean.
+    if len(excess) < 10 or excess.max() < 2.5 * excess.mean():
+        return 0.0
+    blur = math.sqrt(4 * bounds.max() * excess.sum() / len(sizes) / variance) / 2
+    return blur if blur >= MIN_BLUR else 0.0
 
 
 def _bias_displacement(layer: Layer) -> float:
     """Biases start constant, or uniform within 1 over the root of their unit's inputs."""
-    units = len(layer.bias)
-    spread = layer.bias.std() * math.sqrt(3 * layer.matrix[0].size)  # 1 for a uniform start
+    units, inputs = layer.matrix.shape
+    spread = layer.bias.std() * math.sqrt(3 * inputs)  # 1 for a uniform start
     if units < MIN_UNITS or spread < 1e-3:
         return 0.0
     return 1.0 if spread < 0.5 else float(1 - (1 + 2 / math.sqrt(units)) / spread)
-
-
-def _spectrum(matrix: Array) -> Array:
-    gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
-    return np.asarray(np.sqrt(np.linalg.eigvalsh(gram).clip(min=0)))
-
-
-def _sine(correlation: float) -> float:
-    return math.sqrt(max(0.0, 1 - correlation**2))

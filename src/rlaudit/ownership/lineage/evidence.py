@@ -7,23 +7,19 @@ from functools import cached_property
 import numpy as np
 
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.lineage import alignment, common_start, updates
-from rlaudit.ownership.lineage.drift import drift, trained_apart
-from rlaudit.ownership.lineage.layers import Layer, comparable_layers, layers_of
-from rlaudit.ownership.lineage.shared_layers import (
-    EXACT,
-    LayerMatch,
-    match_layers,
-    rescaled_to_match,
-)
+from rlaudit.ownership.lineage import updates
+from rlaudit.ownership.lineage.comparison import Comparison, Model, compare, layer_pairs
+from rlaudit.ownership.lineage.drift import LayerPair, drift, trained_apart
+from rlaudit.ownership.lineage.layers import DENSE
+from rlaudit.ownership.lineage.rounding import is_rounded_copy
+from rlaudit.ownership.lineage.shared_layers import EXACT, LayerMatch, fitted_scales
+from rlaudit.ownership.lineage.tensor_comparison import TensorComparison
 from rlaudit.ownership.lineage.updates import UpdateShape
 from rlaudit.ownership.result import SharedUpdate
-from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
+from rlaudit.stats.similarity import unpruned_cosine
 from rlaudit.stats.tests import bonferroni
 
-MAX_UNITS = 2048
-"""Matching the units of a wider layer takes too long."""
 CONTROL_PRUNING = 0.25
 """The share of weights that the positive control prunes from the owner."""
 
@@ -43,6 +39,9 @@ class LayerEvidence:
     """Whether it descends from a layer of the base."""
     smaller_than_base: bool = False
     """Whether its norm is below that layer's. Training usually makes weights grow."""
+    shows_training: bool = True
+    """False for an equal layer that may still have its initial weights."""
+    part: str = DENSE
 
     @property
     def similarity(self) -> float:
@@ -85,6 +84,12 @@ class Evidence:
     """Whether the two differ as training would make them, and not only as rounding or noise do."""
     common_seed: bool = False
     """Whether the owner's file records a seed that others may use."""
+    from_tensors: bool = False
+    """Whether the layers were compared without the networks' graphs."""
+    same_run: bool = False
+    """Whether both files record one training run."""
+    equal_linear_weights: bool = False
+    """Whether the owner is linear, and the suspect has its weights but for pruning or rounding."""
     base: str | None = None
     update: UpdateEvidence | None = None
 
@@ -104,146 +109,123 @@ class Evidence:
         return any(layer.matched is not None for layer in self.layers)
 
 
-@dataclass(frozen=True, eq=False)
 class WeightComparison:
     """Each measurement is made when it is first needed."""
 
-    owner: Network
-    suspect: Network
-    base: Network | None
-    alpha: float
-    seed: int
-
-    @property
-    def shows_weights(self) -> bool:
-        """Whether the layers that were found hold most of each network's parameters."""
-        pairs = (self._ours, self.owner), (self._theirs, self.suspect)
-        return all(2 * sum(x.matrix.size for x in layers) >= net.size for layers, net in pairs)
-
-    @cached_property
-    def matches(self) -> list[LayerMatch | None]:
-        return match_layers(self._ours, self._theirs)
+    def __init__(
+        self, owner: Model, suspect: Model, base: Model | None, alpha: float, seed: int
+    ) -> None:
+        self._owner, self._suspect, self._base = owner, suspect, base
+        self._alpha = alpha
+        self._seed = seed
+        comparisons = compare(owner, suspect) if base is None else compare(owner, suspect, base)
+        self.comparison: Comparison = comparisons[0]
+        self._layers = self.comparison.layers
+        self._with_base = comparisons[-1]
 
     @cached_property
     def evidence(self) -> Evidence:
-        rng = Seed(self.seed).rng()
+        rng = Seed(self._seed).rng()
+        owner, suspect = self._owner.origin, self._suspect.origin
+        pairs = [pair for pair in self._pairs if pair is not None]
+        is_linear = not any(layer.hidden for layer in self._layers)
         evidence = Evidence(
-            owner=self.owner.origin.name,
-            suspect=self.suspect.origin.name,
-            alpha=self.alpha,
-            layers=tuple(self._layer_evidence(i) for i in range(len(self._ours))),
-            obstacle=self._obstacle,
-            common_seed=self.owner.origin.repeatable,
-            base=None if self.base is None else self.base.origin.name,
+            owner=owner.name,
+            suspect=suspect.name,
+            alpha=self._alpha,
+            layers=tuple(self._layer_evidence(i) for i in range(len(self._layers))),
+            common_seed=owner.repeatable,
+            from_tensors=isinstance(self.comparison, TensorComparison),
+            same_run=owner.run is not None and owner.run == suspect.run,
+            base=None if self._base is None else self._base.origin.name,
         )
-        if self._aligned is not None:
-            evidence = self._with_common_start(evidence, self._aligned, rng)
-        if evidence.shares_a_start or evidence.shares_a_layer:
-            evidence = replace(evidence, update=self._update(evidence, rng))
-        return evidence
+        if not self.comparison.has_same_shapes:
+            obstacle = f"{suspect.name} and {owner.name} have layers of different sizes."
+            evidence = replace(evidence, obstacle=obstacle)
+        elif is_linear and is_rounded_copy(pairs):
+            return replace(evidence, equal_linear_weights=True)
+        elif is_linear:
+            obstacle = f"{owner.name} has no hidden units, and {suspect.name} has other weights."
+            evidence = replace(evidence, obstacle=obstacle)
+        else:
+            evidence = self._with_common_start(evidence, rng)
+        if not (evidence.shares_a_start or evidence.shares_a_layer):
+            return evidence
+        own = [x for x, base in zip(self._pairs, self._inherited, strict=True) if x and not base]
+        if self._base is not None:  # A new first or last layer has no bearing on the others.
+            matched = zip(self._pairs, self.comparison.matches, strict=True)
+            own = [pair for pair, match in matched if match and pair and pair in own] or own
+        return replace(
+            evidence,
+            drift=drift(own),
+            trained_apart=trained_apart(pairs),
+            update=self._update(evidence, rng),
+        )
 
     @cached_property
-    def _ours(self) -> list[Layer]:
-        return layers_of(self.owner, like=self.owner)
-
-    @cached_property
-    def _theirs(self) -> list[Layer]:
-        return comparable_layers(self.suspect, like=self.owner)
+    def _pairs(self) -> list[LayerPair | None]:
+        return layer_pairs(self.comparison)
 
     @cached_property
     def _inherited(self) -> list[LayerMatch | None]:
         """For each of the owner's layers, the layer of the base that it descends from."""
-        if self.base is None:
-            return [None] * len(self._ours)
-        return match_layers(self._ours, comparable_layers(self.base, like=self.owner))
-
-    @cached_property
-    def _obstacle(self) -> str:
-        owner, suspect = self.owner.origin.name, self.suspect.origin.name
-        units = [len(layer.bias) for layer in self._ours if layer.hidden]
-        if not alignment.same_shape(self._ours, self._theirs):
-            return f"{suspect} and {owner} have layers of different sizes."
-        if not units:
-            return f"{owner} has no hidden units, so there is nothing to match."
-        if max(units) > MAX_UNITS:
-            return f"{owner} has a layer of over {MAX_UNITS} units, which is too many to match."
-        return ""
-
-    @cached_property
-    def _aligned(self) -> list[Layer] | None:
-        return None if self._obstacle else alignment.align(self._ours, self._theirs)
+        return [None] * len(self._layers) if self._base is None else [*self._with_base.matches]
 
     def _layer_evidence(self, index: int) -> LayerEvidence:
-        ours, match, base = self._ours[index], self.matches[index], self._inherited[index]
-        aligned = None
-        if self._aligned is not None:
-            aligned = alignment.similarity(ours, self._aligned[index])
-        base_norm = 0 if base is None else np.linalg.norm(base.matrix * (ours.matrix != 0))
+        ours, theirs = self._layers[index], self.comparison.aligned[index]
+        match, base, pair = (
+            self.comparison.matches[index],
+            self._inherited[index],
+            self._pairs[index],
+        )
+        base_norm = 0 if base is None else np.linalg.norm(base.layer.matrix * (ours.matrix != 0))
+        is_equal = match is not None and match.similarity > EXACT and base is None
         return LayerEvidence(
             hidden=ours.hidden,
-            aligned=aligned,
+            aligned=None if theirs is None else unpruned_cosine(ours.matrix, theirs.matrix),
             matched=None if match is None else match.similarity,
             as_stored=match is not None and match.as_stored,
             in_base=base is not None,
             smaller_than_base=bool(np.linalg.norm(ours.matrix) < base_norm),
+            shows_training=not is_equal or (pair is not None and pair.shows_training),
+            part=ours.part,
         )
 
-    def _with_common_start(
-        self, evidence: Evidence, aligned: list[Layer], rng: np.random.Generator
-    ) -> Evidence:
-        ours = self._ours
-        same_order, any_order = common_start.p_values(ours, self._theirs, rng)
-        pairs = list(zip(ours, aligned, strict=True))
-        own = [pair for pair, base in zip(pairs, self._inherited, strict=True) if base is None]
-        units = len(ours[common_start.first_layer(ours)].bias)
+    def _with_common_start(self, evidence: Evidence, rng: np.random.Generator) -> Evidence:
+        same_order, any_order = self.comparison.start_p_values(rng)
         evidence = replace(
             evidence,
             same_order_p_value=same_order,
             any_order_p_value=any_order,
-            smallest_p_value=2 / min(math.factorial(units), common_start.PERMUTATIONS),
-            drift=drift([pair for pair in own if pair[0].hidden], rng),
-            trained_apart=trained_apart([pair for pair in pairs if pair[0].hidden], rng),
+            smallest_p_value=2 * math.exp(-math.lgamma(self.comparison.tested_units + 1)),
         )
         if evidence.shares_a_start:
             return evidence
-        return replace(evidence, control_is_seen=self._control_is_seen(rng))
-
-    def _control_is_seen(self, rng: np.random.Generator) -> bool:
-        ours = self._ours
-        copy = alignment.shuffled([_pruned(layer) for layer in ours], rng)
-        p_value = bonferroni(common_start.any_order_p_value(ours, copy, rng), 2)
-        return p_value <= self.alpha or any(match_layers(ours, copy))
+        is_seen = self.comparison.control_is_seen(CONTROL_PRUNING, self._alpha, rng)
+        return replace(evidence, control_is_seen=is_seen)
 
     def _update(self, evidence: Evidence, rng: np.random.Generator) -> UpdateEvidence | None:
         """In the widest trained layer. A layer that the suspect holds unchanged comes first."""
 
-        def priority(index: int) -> tuple[bool, int]:
-            unchanged = evidence.layers[index].similarity > EXACT
-            return unchanged, min(self._ours[index].matrix.shape)
+        def priority(index: int) -> tuple[bool, bool, int]:
+            layer = evidence.layers[index]
+            width = min(self._layers[index].matrix.shape)
+            return layer.similarity > EXACT, layer.matched is not None, width
 
-        hidden = [index for index, layer in enumerate(self._ours) if layer.hidden]
+        hidden = [index for index, layer in enumerate(self._layers) if layer.hidden]
         for index in sorted(hidden, key=priority, reverse=True):
-            inherited = self._inherited[index]
-            theirs = self._suspect_matrix(index, evidence.layers[index])
-            if inherited is None or theirs is None:
+            inherited, pair = self._inherited[index], self._pairs[index]
+            if inherited is None or pair is None:
                 continue
-            matrices = inherited.matrix, self._ours[index].matrix, theirs
-            base, owner, suspect = map(updates.sampled, matrices)
+            if np.array_equal(inherited.layer.matrix, pair.owner.matrix):  # It was frozen.
+                continue
+            layers = inherited.layer, pair.owner, pair.suspect
+            if inherited.whole and (match := self.comparison.matches[index]) and match.whole:
+                layers = inherited.whole(), pair.whole(), match.whole()
+            base, owner, suspect = (updates.sampled(layer.matrix) for layer in layers)
             if update := _update_evidence(base, owner, suspect, rng):
                 return update
         return None
-
-    def _suspect_matrix(self, index: int, layer: LayerEvidence) -> Array | None:
-        """The suspect's weights in the owner's order, by whichever alignment fits them better."""
-        match = self.matches[index]
-        if match is not None and match.similarity > (layer.aligned or 0) + 0.01:
-            return match.matrix
-        return None if self._aligned is None else self._aligned[index].matrix
-
-
-def _pruned(layer: Layer) -> Layer:
-    sizes = np.abs(layer.matrix)
-    return replace(layer, matrix=layer.matrix * (sizes >= np.quantile(sizes, CONTROL_PRUNING)))
 
 
 def _update_evidence(
@@ -258,7 +240,7 @@ def _update_evidence(
         return None
     # Aligning the suspect with the owner rescaled its units, so the distances ignore scales.
     suspect_distance, owner_distance = (
-        np.linalg.norm((rescaled_to_match(base, x)[1] - base) * kept) for x in (suspect, owner)
+        np.linalg.norm((x * fitted_scales(base, x)[1] - base) * kept) for x in (suspect, owner)
     )
     return UpdateEvidence(
         shared=shared,

@@ -14,6 +14,8 @@ from rlaudit.policies.graph.program import Program
 from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array, width
 
+CONVOLUTIONAL, DENSE = "convolutional layers", "dense layers"
+"""The parts of a network whose modules have no names."""
 _MIXED = -1
 """The tag of a value that is not one unit's output. Input j has the tag -2 - j."""
 
@@ -27,6 +29,8 @@ class Layer:
     """For each layer whose units it reads: their columns of `matrix`, and how many units."""
     hidden: bool = False
     """Whether a later layer depends on it, so that the order of its units is arbitrary."""
+    part: str = DENSE
+    """The top-level module that it belongs to."""
 
     def rows(self) -> Array:
         """Each unit's incoming weights and bias, shape (units, values)."""
@@ -64,7 +68,8 @@ def layers_of(policy: Network, like: Network) -> list[Layer]:
         own = torch.arange(node.units) + int(first_units[list(places).index(i)])
         read, layer = _as_layer(node, inputs[0])
         layer = _renormalised(layer, read, policy, like)
-        layers[i] = replace(_by_source(layer, read, first_units), hidden=places[i])
+        part = CONVOLUTIONAL if node.op == "conv" else DENSE
+        layers[i] = replace(_by_source(layer, read, first_units), hidden=places[i], part=part)
         if node.op == "conv":
             own = own.reshape(-1, *[1] * (node.tensors["weight"].ndim - 2))
         elif node.op == "lstm_cell":  # its cells follow its outputs

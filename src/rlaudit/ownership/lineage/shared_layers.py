@@ -6,7 +6,7 @@ and reordered or rescaled observations, actions or hidden units all leave it unc
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from rlaudit.ownership.lineage.alignment import best_order
 from rlaudit.ownership.lineage.layers import Layer
 from rlaudit.policies.spaces import Array
-from rlaudit.stats.similarity import cosine
+from rlaudit.stats.similarity import cosine, unpruned_cosine
 
 EXACT = 1 - 1e-9
 """A greater similarity means that the weights are equal, but for float32 rounding."""
@@ -38,32 +38,34 @@ class LayerMatch:
 
     similarity: float
     """The cosine over the weights that neither has pruned."""
-    index: int
-    """Of the layer in the other network."""
-    matrix: Array
-    """Its weights, in the order and scale of the owner's."""
+    layer: Layer
+    """In the order and scale of the owner's."""
     as_stored: bool
     """Whether it matches without being reordered or rescaled."""
+    whole: Callable[[], Layer] | None = None
+    """Reads all of a layer that matches as it is stored, if `layer` is a sample."""
 
 
 def match_layers(owner: Sequence[Layer], other: Sequence[Layer]) -> list[LayerMatch | None]:
     """For each of the owner's layers, the most similar layer of `other`, if any is related."""
     best = []
     for position, layer in enumerate(owner):
-        same_shape = {
-            i: x.matrix for i, x in enumerate(other) if x.matrix.shape == layer.matrix.shape
-        }
-        match = _best(_stored_match(layer.matrix, x, i) for i, x in same_shape.items())
+        same_shape = {i: x for i, x in enumerate(other) if x.matrix.shape == layer.matrix.shape}
+        match = _best(stored_match(layer, x) for x in same_shape.values())
         match = match or _best(
-            _stored_match(layer.matrix, transposed, index, as_stored=False)
-            for index, matrix in same_shape.items()
-            for transposed in _in_other_memory_order(matrix)
+            stored_match(layer, Layer(transposed, candidate.bias, {}), as_stored=False)
+            for candidate in same_shape.values()
+            for transposed in _in_other_memory_order(candidate.matrix)
         )
         # An output layer has so few rows that a search can match it with any other.
         searchable = layer.hidden and max(layer.matrix.shape) <= MAX_SEARCHED_SIZE
-        for index, matrix in same_shape.items():
-            if searchable and abs(index - position) <= MAX_SEARCHED_OFFSET:
-                match = _best([match, *_searched_matches(layer.matrix, matrix, index, match)])
+        for index, candidate in same_shape.items():
+            is_settled = match is not None and match.similarity > EXACT
+            if searchable and abs(index - position) <= MAX_SEARCHED_OFFSET and not is_settled:
+                orders = _candidate_orders(layer.matrix, candidate.matrix)
+                match = _best(
+                    [match, *(rescaled_match(layer, candidate, match, x) for x in orders)]
+                )
         best.append(match)
     return best
 
@@ -77,36 +79,39 @@ def _in_other_memory_order(matrix: Array) -> tuple[Array, Array]:
     return matrix.T.reshape(matrix.shape), matrix.reshape(matrix.shape[::-1]).T
 
 
-def _stored_match(
-    ours: Array, theirs: Array, index: int, as_stored: bool = True
-) -> LayerMatch | None:
-    kept = (ours != 0) & (theirs != 0)
-    similarity = cosine(ours * kept, theirs * kept)
-    evidence = _log_likelihood_ratio(similarity, int(kept.sum()))
+def stored_match(ours: Layer, theirs: Layer, as_stored: bool = True) -> LayerMatch | None:
+    """A match with no reordering or rescaling, if it is more than chance."""
+    similarity = unpruned_cosine(ours.matrix, theirs.matrix)
+    evidence = _log_likelihood_ratio(similarity, int(np.count_nonzero(ours.matrix * theirs.matrix)))
     if similarity < MIN_SIMILARITY_AS_STORED or evidence < MIN_EVIDENCE:
         return None
-    return LayerMatch(similarity, index, theirs, as_stored)
+    return LayerMatch(similarity, theirs, as_stored)
 
 
-def _searched_matches(
-    ours: Array, theirs: Array, index: int, known: LayerMatch | None
-) -> Iterator[LayerMatch]:
-    needed = MIN_SIMILARITY_AFTER_SEARCH
-    if known is not None:
-        if known.similarity > EXACT:
-            return
-        # Fitting scales always gains a little, so a search must close most of the remaining gap.
-        needed = max(needed, 1 - (1 - known.similarity) / 4)
-    for rows, columns in _candidate_orders(ours, theirs):
-        reordered = theirs[rows][:, columns]
-        similarity, matrix = rescaled_to_match(ours, reordered)
-        free_weights = int(np.count_nonzero(ours * reordered)) - sum(ours.shape)
-        freedom = _log_orders(rows) + _log_orders(columns) + sum(ours.shape) * math.log(2)
-        if (
-            similarity >= needed
-            and _log_likelihood_ratio(similarity, free_weights) - freedom >= MIN_EVIDENCE
-        ):
-            yield LayerMatch(similarity, index, matrix, as_stored=False)
+def rescaled_match(
+    ours: Layer, theirs: Layer, known: LayerMatch | None, orders: Sequence[Array] = ()
+) -> LayerMatch | None:
+    """A match once rows and columns are put in these `orders` and rescaled, if it beats `known`."""
+    reordered = theirs.matrix[np.ix_(*orders)] if orders else theirs.matrix
+    similarity, factors = fitted_scales(ours.matrix, reordered)
+    # Fitting scales always gains a little, so a search must close most of the remaining gap.
+    if known is not None and similarity < 1 - (1 - known.similarity) / 4:
+        return None
+    scales = sum(factors.shape)
+    free_weights = int(np.count_nonzero(ours.matrix * reordered)) - scales
+    freedom = sum(map(_log_orders, orders)) + scales * math.log(2)
+    if not beats_search(similarity, free_weights, freedom):
+        return None
+    # The fit settles the rows' factors only up to a common one, which may be negative.
+    bias = (theirs.bias[orders[0]] if orders else theirs.bias) * factors[:, 0]
+    layer = Layer(reordered * factors, bias if bias @ ours.bias >= 0 else -bias, {})
+    return LayerMatch(similarity, layer, as_stored=False)
+
+
+def beats_search(similarity: float, free_weights: int, freedom: float) -> bool:
+    """Whether a similarity is more than the best of `exp(freedom)` tries could reach by chance."""
+    evidence = _log_likelihood_ratio(similarity, free_weights) - freedom
+    return similarity >= MIN_SIMILARITY_AFTER_SEARCH and evidence >= MIN_EVIDENCE
 
 
 def _log_likelihood_ratio(similarity: float, weights: int) -> float:
@@ -162,11 +167,11 @@ def _reciprocal(values: Array) -> Array:
     return np.asarray(1 / np.where(values > 1e-60, values, 1))
 
 
-def rescaled_to_match(ours: Array, theirs: Array) -> tuple[float, Array]:
-    """The similarity once scales and signs are fitted, and `theirs` with the owner's scales."""
+def fitted_scales(ours: Array, theirs: Array) -> tuple[float, Array]:
+    """The similarity once scales and signs are fitted, and each weight's factor in `theirs`."""
     kept = (ours != 0) & (theirs != 0)
     our_scales, their_scales = (balancing_scales(matrix * kept) for matrix in (ours, theirs))
     a, b = ours * our_scales * kept, theirs * their_scales * kept
     left, _, right = np.linalg.svd(a * b, full_matrices=False)
     signs = np.outer(np.where(left[:, 0] < 0, -1, 1), np.where(right[0] < 0, -1, 1))
-    return cosine(a, b * signs), theirs * signs * their_scales / our_scales
+    return cosine(a, b * signs), signs * their_scales / our_scales

@@ -8,6 +8,7 @@ Pruning or quantising the base changes it in all directions, and in the same way
 does so. The shape of the update shows whether it contains such a transformation.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +46,8 @@ class UpdateShape:
 
 
 def sampled(matrix: Array) -> Array:
-    return matrix[:MAX_DIRECTIONS, :: -(-matrix.shape[1] // MAX_DIRECTIONS)]
+    stride = math.ceil(matrix.shape[1] / MAX_DIRECTIONS)
+    return matrix[:MAX_DIRECTIONS, ::stride].astype(np.float64)
 
 
 def compare_updates(base: Array, owner: Array, suspect: Array) -> SharedUpdate | None:
@@ -85,8 +87,8 @@ def update_shape(
     return UpdateShape(
         flatness=min(_flatness(update), _flatness(without_decay)),
         predictability=_predictability(base, surviving, owner != 0),
-        structure=_structure(surviving, rng),
-        suspect_structure=_structure((suspect - owner) * (suspect != 0), rng),
+        structure=low_rank_structure(surviving, rng),
+        suspect_structure=low_rank_structure((suspect - owner) * (suspect != 0), rng),
         newly_pruned=float(np.mean((owner == 0) & (base != 0))),
     )
 
@@ -105,7 +107,7 @@ def _predictability(base: Array, update: Array, surviving: Array) -> float:
     return max(cosine(in_order[1:], in_order[:-1]), float(spectral))
 
 
-def _structure(matrix: Array, rng: np.random.Generator) -> float:
+def low_rank_structure(matrix: Array, rng: np.random.Generator) -> float:
     """Random signs keep the pattern of zeros, which would otherwise pass for structure."""
     balanced = matrix * balancing_scales(matrix)
     shuffled = balanced * rng.choice([-1, 1], matrix.shape)

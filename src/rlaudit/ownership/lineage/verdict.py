@@ -14,15 +14,19 @@ Limits:
 """
 
 import math
+import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 
 from scipy import special
 
 from rlaudit.core import checks
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
+from rlaudit.ownership.lineage.drift import FROZEN_DISTANCE_RATIO
 from rlaudit.ownership.lineage.evidence import CONTROL_PRUNING, Evidence, LayerEvidence
 from rlaudit.ownership.lineage.shared_layers import EXACT
-from rlaudit.ownership.result import SharedUpdate
+from rlaudit.ownership.result import Part, SharedUpdate
+from rlaudit.stats.similarity import sine
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Thresholds:
     """Below this, a layer does not count as a copy of the owner's."""
     equal_similarity: float = 0.999
     """Above this, two layers differ by no more than rounding."""
-    frozen_distance_ratio: float = 0.02
+    frozen_distance_ratio: float = FROZEN_DISTANCE_RATIO
     """A layer was frozen if its distance is below this share of the most changed layer's."""
     max_drift: float = 0.3
     """Above this, a shared seed could explain the match. See `drift.py`."""
@@ -73,9 +77,11 @@ class Thresholds:
 
 _COMPARE_ACTIONS = "Compare their actions, with `rlaudit fingerprint` and `rlaudit verify`."
 _GIVE_A_BASE = "Pass the owner's initial weights, or the checkpoint that it began from, as --base."
+_NAME_THE_PART = "Pass as --base the public model, or else the owner's initial weights."
 _CHECK_THE_BASE = "Pass as --base a checkpoint from which the owner was trained, or leave it out."
 _USE_A_WATERMARK = "A watermark would settle it for future releases: see `rlaudit mark`."
 _WITH_A_BASE = "The comparison with the base replaces this check."
+_SAME_RUN = "Both files record the same training run."
 _NO_UPDATE = "No update since a base was compared."
 
 
@@ -115,24 +121,61 @@ def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> flo
     return value if value > evidence.alpha else 1.0
 
 
+def parts(evidence: Evidence, thresholds: Thresholds) -> list[Part]:
+    """For each of the owner's top-level modules, how many layers the suspect shares."""
+    by_name = defaultdict[str, list[LayerEvidence]](list)
+    for layer in evidence.layers:
+        by_name[layer.part].append(layer)
+    shared = _shared_layers(evidence, thresholds)
+    if not shared and _is_alike_throughout(evidence, thresholds):
+        shared = list(evidence.layers)
+    return [
+        Part(
+            name=name,
+            layers=len(layers),
+            shared=sum(layer.part == name for layer in shared),
+            in_base=sum(layer.in_base for layer in layers),
+            similarity=statistics.median(layer.similarity for layer in layers),
+        )
+        for name, layers in by_name.items()
+    ]
+
+
 def shared_part(evidence: Evidence, thresholds: Thresholds) -> str:
     """A sentence, if some layers are shared and the rest were trained separately; else empty."""
-    related = [layer for layer in evidence.layers if layer.matched is not None]
-    least = min(layer.similarity for layer in evidence.layers) if related else 1.0
-    frozen_distance = thresholds.frozen_distance_ratio * _distance(least)
-    if least < thresholds.min_similarity:
-        shared = [layer for layer in related if layer.similarity >= thresholds.min_similarity]
-    elif least < thresholds.equal_similarity:
-        shared = [x for x in related if x.as_stored and _distance(x.similarity) <= frozen_distance]
-    else:
-        shared = []
+    shared = _shared_layers(evidence, thresholds)
     if not shared:
         return ""
+    names = list(dict.fromkeys(layer.part for layer in shared))
+    where = (
+        f" (in {', '.join(names[:4])})" if any(x.part != names[0] for x in evidence.layers) else ""
+    )
     return (
         f"{evidence.suspect} shares {len(shared)} of the {len(evidence.layers)} layers of "
-        f"{evidence.owner}, and the others differ. The shared part may be a public model, such as "
-        "a frozen encoder."
+        f"{evidence.owner}{where}, and the others differ. The shared part may be a public model, "
+        "such as a pretrained backbone or a frozen encoder."
     )
+
+
+def _shared_layers(evidence: Evidence, thresholds: Thresholds) -> list[LayerEvidence]:
+    """The layers of a shared part. There are none if the networks are close throughout."""
+    related = [layer for layer in evidence.layers if layer.matched is not None]
+    least = min(layer.similarity for layer in evidence.layers) if related else 1.0
+    if least < thresholds.min_similarity:
+        return [layer for layer in related if layer.similarity >= thresholds.min_similarity]
+    frozen_distance = thresholds.frozen_distance_ratio * sine(least)
+    frozen = [x for x in related if x.as_stored and sine(x.similarity) <= frozen_distance]
+    # Output layers on one frozen encoder converge, but hidden layers keep their random start.
+    trained_hidden = [layer for layer in _hidden(evidence) if layer not in frozen]
+    if least >= thresholds.equal_similarity or (
+        trained_hidden and _too_close_for_a_seed(evidence, thresholds)
+    ):
+        return []
+    return [layer for layer in frozen if layer.shows_training]
+
+
+def _is_alike_throughout(evidence: Evidence, thresholds: Thresholds) -> bool:
+    return all(layer.similarity >= thresholds.min_similarity for layer in evidence.layers)
 
 
 def networks_are_comparable(evidence: Evidence, thresholds: Thresholds) -> Outcome:
@@ -141,7 +184,7 @@ def networks_are_comparable(evidence: Evidence, thresholds: Thresholds) -> Outco
     if _uses_base(evidence):
         return passed("The two networks have some layers in common.")
     if part := shared_part(evidence, thresholds):
-        return failed(part, _GIVE_A_BASE)
+        return failed(part, _NAME_THE_PART)
     return failed(evidence.obstacle, _COMPARE_ACTIONS)
 
 
@@ -155,20 +198,30 @@ def owner_descends_from_base(evidence: Evidence, thresholds: Thresholds) -> Outc
     return failed(f"{detail} It is probably the wrong base.", _CHECK_THE_BASE)
 
 
+def first_layer_is_misread(evidence: Evidence, thresholds: Thresholds) -> bool:
+    """Whether it matches only once its inputs are reordered or rescaled."""
+    first = evidence.layers[0]
+    return not evidence.obstacle and (first.aligned or 0) < thresholds.min_similarity <= (
+        first.matched or 0
+    )
+
+
 def inputs_and_outputs_line_up(evidence: Evidence, thresholds: Thresholds) -> Outcome:
-    """A layer that matches only when its inputs may be reordered or rescaled was misread."""
+    """The tests of a common start can miss a copy whose observations are in another order."""
     if evidence.obstacle or _uses_base(evidence):
         return not_applicable("Layers are compared one by one.")
-    first = evidence.layers[0]
-    needed = thresholds.min_similarity
-    if (first.aligned or 0) < needed <= (first.matched or 0):
-        return failed(
-            f"The first layer of {evidence.suspect} matches that of {evidence.owner} only once "
-            "the observations are reordered or rescaled.",
-            "Check that both take the observations in the same order and units, and give each its "
-            'normaliser: --normalize FILE, and --suspect-reading \'{"normalize": "FILE"}\'.',
+    if not first_layer_is_misread(evidence, thresholds):
+        return passed(
+            "No reordering or rescaling of the observations makes the networks more alike."
         )
-    return passed("No reordering or rescaling of the observations makes the networks more alike.")
+    if evidence.shares_a_start:
+        return not_applicable("The observations differ in order or scale, which the test allows.")
+    return failed(
+        f"The first layer of {evidence.suspect} matches that of {evidence.owner} only once "
+        "the observations are reordered or rescaled.",
+        "Check that both take the observations in the same order and units, and give each its "
+        'normaliser: --normalize FILE, and --suspect-reading \'{"normalize": "FILE"}\'.',
+    )
 
 
 def copy_would_be_seen(evidence: Evidence, thresholds: Thresholds) -> Outcome:
@@ -219,10 +272,12 @@ def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcom
     owner, suspect = evidence.owner, evidence.suspect
     own = [layer for layer in evidence.layers if not layer.in_base]
     update = evidence.update
-    alike = all(layer.similarity >= thresholds.min_similarity for layer in evidence.layers)
+    alike = _is_alike_throughout(evidence, thresholds)
     if any(layer.matched is not None for layer in own) or (alike and not _uses_base(evidence)):
         detail = f"Some weights of {suspect} resemble those of {owner}, but do not show a copy."
-        return failed(shared_part(evidence, thresholds) or detail, _COMPARE_ACTIONS)
+        if part := shared_part(evidence, thresholds):
+            return failed(part, _COMPARE_ACTIONS if _uses_base(evidence) else _NAME_THE_PART)
+        return failed(detail, _COMPARE_ACTIONS)
     if update is not None and not _lacks_update(update.shared, evidence.alpha, thresholds):
         return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
     if update and update.reverse and _holds_update(update.reverse, evidence.alpha, thresholds):
@@ -241,12 +296,14 @@ def chance_or_task(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 def shared_part_only(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     if _uses_base(evidence):
         return not_applicable(_WITH_A_BASE)
+    if evidence.same_run:
+        return not_applicable(_SAME_RUN)
     if part := shared_part(evidence, thresholds):
-        fix = "If that part is public, or if you have the owner's initial weights, pass --base."
+        fix = _NAME_THE_PART
         if all(layer.similarity >= thresholds.min_similarity for layer in _hidden(evidence)):
             fix += " If only the last layer differs, check the order and scale of the actions."
         return failed(part, fix)
-    if min(layer.aligned or 0 for layer in evidence.layers) < thresholds.min_similarity:
+    if not _is_alike_throughout(evidence, thresholds):
         return failed(_same_start(evidence), _GIVE_A_BASE)
     return passed("They share only a part, such as a public encoder.")
 
@@ -254,6 +311,12 @@ def shared_part_only(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     if _uses_base(evidence):
         return not_applicable(_WITH_A_BASE)
+    if evidence.equal_linear_weights:
+        return not_applicable("A linear policy keeps nothing of its initial weights.")
+    if evidence.same_run:
+        return passed(f"They share only a seed. {_SAME_RUN}")
+    if shared_part(evidence, thresholds):
+        return not_applicable("They share only a part.")
     if not _too_close_for_a_seed(evidence, thresholds):
         return failed(_same_start(evidence), _GIVE_A_BASE)
     return passed("They share only their initial weights, as runs from one seed do.")
@@ -354,7 +417,7 @@ def _uses_base(evidence: Evidence) -> bool:
 
 def _is_significant(evidence: Evidence, thresholds: Thresholds) -> bool:
     if not _uses_base(evidence):
-        return evidence.shares_a_start
+        return evidence.shares_a_start or evidence.equal_linear_weights
     if _holds_own_layers(evidence, thresholds):
         return True
     update = evidence.update
@@ -369,7 +432,7 @@ def _holds_update(update: SharedUpdate, alpha: float, thresholds: Thresholds) ->
 def _holds_own_layers(evidence: Evidence, thresholds: Thresholds) -> bool:
     """Whether the suspect has layers of the owner's that the base lacks."""
     own = [layer for layer in evidence.layers if not layer.in_base]
-    if any(layer.matched and layer.similarity > EXACT for layer in own):
+    if any(x.matched and x.similarity > EXACT and x.shows_training for x in own):
         return True
     hidden = [layer for layer in own if layer.hidden]
     related = any((layer.matched or 0) >= thresholds.min_similarity for layer in hidden)
@@ -394,10 +457,6 @@ def _hidden(evidence: Evidence) -> list[LayerEvidence]:
     return [layer for layer in evidence.layers if layer.hidden]
 
 
-def _distance(similarity: float) -> float:
-    return math.sqrt(max(0.0, 1 - similarity**2))
-
-
 def _same_start(evidence: Evidence) -> str:
     return (
         f"{evidence.suspect} and {evidence.owner} seem to have started from the same weights, but "
@@ -417,6 +476,10 @@ def _summary(evidence: Evidence, thresholds: Thresholds, significant: bool) -> s
     if not _uses_base(evidence):
         if not significant:
             return f"There is no evidence that the weights of {suspect} come from {owner}."
+        if evidence.equal_linear_weights:
+            return f"{suspect} has the weights of {owner}, but for any pruning or rounding."
+        if evidence.same_run:
+            return f"{suspect} and {owner} share an ancestor: both files record one training run."
         least = math.floor(1000 * min(layer.similarity for layer in evidence.layers)) / 1000
         return (
             f"{suspect} and {owner} share an ancestor, which may be one of them or a base such as "
@@ -444,4 +507,9 @@ def _limits(evidence: Evidence, significant: bool) -> str:
         )
     if _uses_base(evidence):
         return "It can miss a distillation, a much earlier checkpoint, or a blend with the base."
+    if evidence.from_tensors:
+        return (
+            "It cannot see a distillation. Without the networks' graphs, it can also miss a copy "
+            "whose observations and hidden units were both reordered."
+        )
     return "It cannot see a copy made by distillation."

@@ -81,12 +81,14 @@ def read_sb3(
         if family == "MaskablePPO":
             notes.append(f"{name} {MASKS_NOTE}")
         seed = data.get("seed")
+        started = data.get("start_time")  # of the last call of learn(), to a microsecond or better
         # The library's Atari wrapper presses FIRE, so its agents never learn to.
         default_wrappers = (ATARI_SERVE,) if shape_of(stacked)[1:] == (84, 84) else ()
         update = {
             "algorithm": origin.algorithm or family,
             "warnings": (*origin.warnings, *notes),
             "seed": seed if isinstance(seed, int) else None,
+            "run": repr(started) if isinstance(started, int | float) and started > 0 else None,
             "lacks_statistics": lacking,
             "wrappers": origin.wrappers or default_wrappers,
         }
