@@ -72,7 +72,7 @@ def check(
     ]
     baseline_path = None if baseline is None else expanded(baseline)
     reviewed = _open_baseline(baseline_path, update_baseline)
-    found = [path for path in _files_under(named) if not _is_same_file(path, baseline_path)]
+    found = [path for path in files_under(named) if not _is_same_file(path, baseline_path)]
     checked, skipped = _check_files(found, set(named))
     checked = _with_defects(checked)
     for copy in downloads.values():
@@ -219,7 +219,7 @@ def _apply_baseline(file: CheckedFile, digest: str | None, baseline: Baseline) -
     return file
 
 
-def _files_under(named: list[Path]) -> list[Path]:
+def files_under(named: list[Path]) -> list[Path]:
     if not named:
         raise InputError("There is nothing to check. Name a file or a folder.")
     found: dict[Path, None] = {}

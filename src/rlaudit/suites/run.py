@@ -49,6 +49,9 @@ def audit_suite(
     for kind, table in plan.tables():
         sources.check_trust(table)
         policies = sources.expanded(table.policies)
+        if owner := getattr(table, "owner", None):  # A pattern may match the owner too.
+            others = [x for x in policies if sources.path(x.path) != sources.path(owner.path)]
+            policies = others or policies
         work.append((kind, table, policies))
         count += len(policies)
         sources.check_count(count)
