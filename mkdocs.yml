@@ -32,11 +32,13 @@ nav:
   - Start: index.md
   - Walk-throughs:
       - Who leaked my robot's policy?: guide-leak.md
+      - Who trained on my data?: guide-data.md
       - Does my policy leak patients?: guide-patients.md
       - May I trust this downloaded model?: guide-download.md
   - Audits:
       - Watermarks: marks.md
       - Tracing a leak: trace.md
+      - Watermarking a data set: data-marks.md
       - Ownership: ownership.md
       - Comparing weights: lineage.md
       - Privacy: privacy.md
@@ -49,6 +51,7 @@ nav:
   - How it works:
       - Watermarks: methods/marks.md
       - Tracing: methods/trace.md
+      - Data watermarks: methods/data-marks.md
       - Fingerprints: methods/ownership.md
       - Lineage: methods/lineage.md
       - Privacy and defences: methods/privacy.md

@@ -100,6 +100,19 @@ def test_later_runs_add_licensees_and_restore_missing_copies_exactly(mark, tmp_p
     assert (tmp_path / "out/cord.npz").read_text() == "the user's own"
 
 
+def test_a_key_from_a_backup_finds_the_copies_that_it_has_forgotten(mark, tmp_path):
+    arrays = demonstrations()
+    mark(arrays, slots=3)
+    backup = (tmp_path / "out/marks.key").read_bytes()
+    (bolt,) = mark(arrays, "bolt").copies
+    (tmp_path / "out/marks.key").write_bytes(backup)
+    result = mark(arrays, "cord")
+    assert result.free_slots == 0 and any("does not list bolt.npz" in x for x in result.warnings)
+    assert result.copies[0].slot != bolt.slot and not mark(arrays, "bolt").copies
+    traced = rlaudit.trace(tmp_path / "out", tmp_path / "out/bolt.npz", data=tmp_path / "data.npz")
+    assert traced.licensees == ["bolt"]
+
+
 def test_neither_a_copy_nor_the_source_can_be_overwritten_or_marked_again(sold, tmp_path):
     with pytest.raises(InputError, match="watermarked copy of 'acme'"):
         rlaudit.mark(sold.out / "acme.npz", licensees="x", out=tmp_path)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from rlaudit.execution.tasks import progress
 from rlaudit.ownership.data_marks.acceptance import SMALL_STRENGTH, Rejection, accept
 from rlaudit.ownership.data_marks.design import design_for
 from rlaudit.ownership.data_marks.key import DataKey, data_digest
-from rlaudit.ownership.data_marks.watermark import DataWatermark
+from rlaudit.ownership.data_marks.watermark import COPY_ERROR_SCALE, DataWatermark
 from rlaudit.ownership.marks.issuing import check_no_clash
 from rlaudit.ownership.marks.key import KEY_NAME, Terms, new_secret
 from rlaudit.ownership.marks.key_setup import (
@@ -25,11 +26,13 @@ from rlaudit.ownership.marks.key_setup import (
     with_trial_beacon,
 )
 from rlaudit.ownership.marks.licensee_names import check_distinct, file_name
+from rlaudit.ownership.marks.matching import compare_with_slots
+from rlaudit.ownership.marks.readback import IdentifiedWatermark
 from rlaudit.ownership.marks.result import LicensedCopy, MarkResult, RejectedCopy
-from rlaudit.ownership.marks.slots import with_slots
-from rlaudit.ownership.marks.summary import describe_run
+from rlaudit.ownership.marks.slots import with_slots, with_unlisted
+from rlaudit.ownership.marks.summary import describe_run, unlisted_note
 from rlaudit.settings.marks import MarkSettings
-from rlaudit.storage.files import expanded, sha256
+from rlaudit.storage.files import expanded
 from rlaudit.storage.outputs import check_writable
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
@@ -55,10 +58,13 @@ def mark_data(episodes: Trajectories, settings: MarkSettings) -> MarkResult:
         key = _new_key(data, settings) if stored is None else with_beacon(stored, settings.beacon)
         if not key.fits(data):
             raise InputError(f"{folder / KEY_NAME} does not fit its own data. Restore a backup.")
+        issuer = _Issuer(key, data, folder, settings)
+        if stored is not None and files:
+            issuer.record_unlisted_copies(files)
+        key = issuer.key
         all_files = files | {copy.licensee: copy.file for copy in key.ledger.copies}
         check_distinct(list(all_files))
         check_no_clash(list(all_files.values()), folder, suffix="")
-        issuer = _Issuer(key, data, folder, settings)
         if not files and stored is None:
             issuer.check_key_is_usable()
         copies = with_slots(key, files)
@@ -115,6 +121,26 @@ class _Issuer:
     def save_key(self) -> None:
         self.replaced_key = self.key.save(self.folder / KEY_NAME, force=True) or self.replaced_key
 
+    def record_unlisted_copies(self, files: Mapping[str, str]) -> None:
+        """A key from an old backup must not give out the slot of a copy that it has forgotten."""
+        issued = {copy.slot: copy.file for copy in self.key.ledger.copies}
+        unlisted = {}
+        for path in sorted(self.folder.glob(f"[!.]*{self.data.suffix}")):
+            if path.name in (KEY_NAME, *issued.values()) or (copy := self._read(path)) is None:
+                continue
+            if copy.actions.shape == self.data.actions.shape:
+                residuals = self._watermark.residuals(copy.actions)
+                estimate = self._watermark.estimate(residuals, COPY_ERROR_SCALE)
+                level = self.settings.alpha / self.key.tests
+                scores = compare_with_slots(self.key, "data", estimate, level)
+                slot = int(np.argmax(scores.scores))
+                if scores.scores[slot] >= scores.needed and slot not in issued:
+                    unlisted[path.name] = IdentifiedWatermark(slot, draw=0, scale=1.0)
+        self.key = with_unlisted(self.key, unlisted, files, self._digest_of)
+        reserved = self.key.ledger.reserved_slots
+        if forgotten := [name for name, found in unlisted.items() if found.slot in reserved]:
+            self.notes.append(unlisted_note(forgotten))
+
     def must_write(self, copy: LicensedCopy) -> bool:
         """False if the copy is in the folder already. Whatever else is in its place is refused."""
         path = self.folder / copy.file
@@ -122,7 +148,7 @@ class _Issuer:
             return True
         if not path.is_dir():
             check_writable(path, force=True, inputs=[self.data.path])
-        if any(issue[copy.file] == self._digest_of(path) for issue in copy.issues):
+        if any(issue[copy.file] == self._digest_of(copy.file) for issue in copy.issues):
             return False
         if path.is_dir() or self.data.path.is_dir():
             raise InputError(
@@ -136,13 +162,15 @@ class _Issuer:
             )
         return True
 
-    def _digest_of(self, path: Path) -> str | None:
+    def _read(self, path: Path) -> StoredData | None:
         try:
-            if not path.is_dir():
-                return sha256(path)
-            return StoredData.of(load_trajectories(path, **self.data.episodes.read_with)).digest
+            return StoredData.of(load_trajectories(path, **self.data.episodes.read_with))
         except (InputError, OSError):
             return None
+
+    def _digest_of(self, file: str) -> str | None:
+        copy = self._read(self.folder / file)
+        return None if copy is None else copy.digest
 
     def check_key_is_usable(self) -> None:
         """Write and test a trial copy, so that no commitment is published for an unusable key."""

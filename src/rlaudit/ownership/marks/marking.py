@@ -43,7 +43,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.writing import source_files
 from rlaudit.settings.declaration import with_settings
 from rlaudit.settings.marks import MarkSettings
-from rlaudit.storage.files import StrPath
+from rlaudit.storage.files import StrPath, sha256
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
@@ -142,7 +142,7 @@ def _issue(
     notes = []
     if stored is not None and files:
         unlisted = unlisted_copies(key, run.folder, source, readback)
-        key = with_unlisted(key, unlisted, files, run.folder)
+        key = with_unlisted(key, unlisted, files, lambda file: sha256(run.folder / file))
         if forgotten := [
             name for name, x in unlisted.items() if x.slot in key.ledger.reserved_slots
         ]:

@@ -1,7 +1,8 @@
 """Giving each licensee a slot that nobody else has, even if the key is out of date."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from rlaudit.core.errors import InputError
 from rlaudit.ownership.marks.key import KEY_NAME, Key, MarkKey
@@ -9,7 +10,8 @@ from rlaudit.ownership.marks.licensee_names import normalized_name
 from rlaudit.ownership.marks.readback import IdentifiedWatermark, ReadBack
 from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.ownership.marks.source_policy import SourcePolicy
-from rlaudit.storage.files import sha256
+
+K = TypeVar("K", bound=Key)
 
 
 def free_slot(key: Key, licensee: str, taken: Collection[int]) -> int:
@@ -44,11 +46,11 @@ def unlisted_copies(
 
 
 def with_unlisted(
-    key: MarkKey,
+    key: K,
     unlisted: Mapping[str, IdentifiedWatermark],
     files: Mapping[str, str],
-    folder: Path,
-) -> MarkKey:
+    digest_of: Callable[[str], str | None],
+) -> K:
     """Reserve the slots of unlisted copies, and record those of the licensees in `files` again.
 
     A file's name alone is no proof of who received it, so only the user can restore a licensee.
@@ -62,7 +64,7 @@ def with_unlisted(
                 licensee=licensee,
                 slot=found.slot,
                 file=file,
-                sha256=sha256(folder / file),
+                sha256=digest_of(file),
                 draw=found.draw,
                 scale=found.scale,
             )
