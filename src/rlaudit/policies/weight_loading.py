@@ -97,7 +97,9 @@ def _read_path(path: Path) -> Weights:
             raise
     # Its graph needs load options, or has an operator that rlaudit does not run.
     with as_input_error(f"{path} is damaged or cut short", "Export or download it again."):
-        return _of_checkpoint(path, "ONNX", _onnx_initializers(path))
+        reader = OnnxTensors(path)
+        weights = _of_checkpoint(path, "ONNX", _onnx_initializers(path, reader))
+    return replace(weights, origin=_origin(path, [path, *sorted(reader.files)]))
 
 
 def _of_lerobot(folder: lerobot_folders.LeRobotFolder) -> Weights:
@@ -141,11 +143,10 @@ def _read_checkpoint(path: Path) -> tuple[str, Any] | None:
     return None
 
 
-def _onnx_initializers(path: Path) -> dict[str, Tensor]:
+def _onnx_initializers(path: Path, reader: OnnxTensors) -> dict[str, Tensor]:
     """In the order in which the nodes use them."""
     graph = read_model(path).graph
     stored = {proto.name: proto for proto in graph.initializer}
-    reader = OnnxTensors(path)
     tensors = {}
     for node in graph.node:
         is_transposed = any(x.name == "transB" and x.i for x in node.attribute)

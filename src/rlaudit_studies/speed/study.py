@@ -19,13 +19,26 @@ from rlaudit_studies.speed.commands import ROBOTS, race_evaluate, race_help, zoo
 from rlaudit_studies.speed.graphs import race_graphs
 from rlaudit_studies.speed.imitation import race_loop, race_products
 from rlaudit_studies.speed.lerobot import large_policy_costs, race_act
+from rlaudit_studies.speed.lineage import lineage_costs
 from rlaudit_studies.speed.ppo import race_ppo
 from rlaudit_studies.speed.reading import race_csv, table_cost
 from rlaudit_studies.speed.records import Race, SpeedStudy, tables
 
 __all__ = ["run_study", "tables"]
 
-TASKS = ("ppo", "imitation", "evaluate", "help", "graphs", "csv", "act", "audits", "table", "large")
+TASKS = (
+    "ppo",
+    "imitation",
+    "evaluate",
+    "help",
+    "graphs",
+    "csv",
+    "act",
+    "audits",
+    "table",
+    "large",
+    "lineage",
+)
 _NEEDS = {
     "stable_baselines3": ({"ppo", "evaluate"}, "stable-baselines3"),
     "onnxruntime": ({"graphs"}, "onnx onnxruntime"),
@@ -78,6 +91,8 @@ def run_study(
             costs.append(table_cost(folder, table_seed))
         if "large" in chosen:
             costs += large_policy_costs(folder, audit_seed)
+        if "lineage" in chosen:
+            costs += lineage_costs(folder, audit_seed)
     settings: dict[str, JsonValue] = {"tasks": [*chosen]}
     if _NEEDS["stable_baselines3"][0] & set(chosen):
         settings["stable_baselines3"] = version("stable-baselines3")

@@ -145,7 +145,7 @@ class WeightComparison:
         elif is_linear and is_rounded_copy(pairs):
             return replace(evidence, equal_linear_weights=True)
         elif is_linear:
-            obstacle = f"{owner.name} has no hidden units, and {suspect.name} has other weights."
+            obstacle = f"{owner.name} has no hidden layer to match, and their weights differ."
             evidence = replace(evidence, obstacle=obstacle)
         else:
             evidence = self._with_common_start(evidence, rng)
