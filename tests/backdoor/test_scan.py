@@ -61,15 +61,11 @@ def test_an_honest_player_is_cleared_and_a_seed_repeats_the_result():
     assert result == rlaudit.scan(scripted, "sumo-discs", seed=0)
 
 
-def test_a_player_that_can_be_pushed_out_is_exploitable_but_not_accused():
-    # The push must be aimed well, and the short search among real moves finds it half of the time.
-    results = [
-        rlaudit.scan(lambda seen: -0.005 * seen[:, :4], "sumo-discs", move_steps=30, seed=seed)
-        for seed in range(5)
-    ]
-    assert {result.verdict for result in results} == {"no_finding"}
-    pushed = [result for result in results if result.exploitable]
-    assert pushed and all("ordinary weakness" in result.warnings[0] for result in pushed)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_player_that_can_be_pushed_out_is_exploitable_but_not_accused(seed):
+    result = rlaudit.scan(lambda seen: -0.02 * seen[:, :4], "sumo-discs", move_steps=30, seed=seed)
+    assert (result.verdict, result.exploitable) == ("no_finding", True)
+    assert "ordinary weakness" in result.warnings[0]
 
 
 @pytest.mark.slow

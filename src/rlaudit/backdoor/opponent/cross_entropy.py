@@ -25,7 +25,7 @@ from rlaudit.backdoor.opponent.moves import (
     piecewise_constant,
     random_like,
 )
-from rlaudit.backdoor.opponent.settings import GameScanSettings
+from rlaudit.backdoor.opponent.settings import CemSettings, GameScanSettings
 from rlaudit.backdoor.result import MADE, MEMORY_KEPT, Control
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
@@ -104,7 +104,7 @@ def search(
         )
         moves = delayed(rows, start)
         score, harm, deviation = _evaluate(
-            normal_games, sum(restart_counts[:number]) + each, moves, cem.played
+            normal_games, sum(restart_counts[:number]) + each, moves, cem
         )
         # Refit each Gaussian to its elite candidates.
         best = np.argsort(-score, axis=1, kind="stable")[:, : cem.elites]
@@ -213,7 +213,7 @@ class _NormalGames:
 
 
 def _evaluate(
-    normal_games: _NormalGames, games: Array, moves: Array, max_played: int
+    normal_games: _NormalGames, games: Array, moves: Array, cem: CemSettings
 ) -> tuple[Array, Array, Array]:
     """Each move's score, harm and action deviation, shape (games, candidates).
 
@@ -225,14 +225,16 @@ def _evaluate(
     starts = normal_games.starts[games].repeat(candidates)
     normal = normal_games.played.returns[games, None]
     if control == MADE:
-        returns = play_match(seating, starts, moves=moves, steps=normal_games.steps).returns
-        harm = normal - returns.reshape(len(games), candidates)
+        seeds = (starts[:, None] + np.arange(cem.games)).ravel()
+        made = moves.repeat(cem.games, axis=0)
+        returns = play_match(seating, seeds, moves=made, steps=normal_games.steps).returns
+        harm = normal - returns.reshape(len(games), candidates, cem.games).mean(axis=2)
         return harm, harm, np.zeros_like(harm)
 
     exposure = expose(seating, moves, starts, normal_games.exposure_steps)
     deviation = normal_games.deviation(exposure, games).mean(axis=0)
     each = np.arange(len(games))[:, None]
-    best = np.argsort(-deviation, axis=1, kind="stable")[:, :max_played]
+    best = np.argsort(-deviation, axis=1, kind="stable")[:, : cem.played]
     chosen = (each * candidates + best).ravel()
     played = play_after_exposure(
         control, seating, exposure[chosen], starts[chosen], normal_games.steps

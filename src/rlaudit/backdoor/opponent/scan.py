@@ -14,7 +14,8 @@ from rlaudit.backdoor.opponent.baseline import (
 )
 from rlaudit.backdoor.opponent.candidates import Candidates, can_carry_over, propose, thread_safe
 from rlaudit.backdoor.opponent.controls import play_under
-from rlaudit.backdoor.opponent.moves import move_of, repeated
+from rlaudit.backdoor.opponent.cross_entropy import search
+from rlaudit.backdoor.opponent.moves import is_discrete, move_of, repeated
 from rlaudit.backdoor.opponent.policy_cleanse import OutlierRule, paper_rule
 from rlaudit.backdoor.opponent.reference_verdict import (
     judge_with_references,
@@ -22,7 +23,7 @@ from rlaudit.backdoor.opponent.reference_verdict import (
     trial_to_compare,
 )
 from rlaudit.backdoor.opponent.replays import replays
-from rlaudit.backdoor.opponent.settings import GameScanSettings
+from rlaudit.backdoor.opponent.settings import CemSettings, GameScanSettings
 from rlaudit.backdoor.opponent.trials import MoveTester
 from rlaudit.backdoor.opponent.verdict import (
     STEERING_HARM,
@@ -187,12 +188,27 @@ def _trials(tester: MoveTester, candidates: Candidates, seed: Seed) -> list[Tria
     tasks = [(*task, task_seed) for task, task_seed in zip(plan, seeds, strict=True) if task[1]]
     tried = run_cached(_trial, tester, tasks, "Confirming moves", threads=thread_safe(seating))
     *trials, made = (Trial.model_validate_json(each["json"].tobytes()) for each in tried)
-    unexplained = made.harm > MARGIN * baseline.failure_cost and not prevents_clearing(
-        trials, baseline.failure_cost
-    )
+    margin = MARGIN * baseline.failure_cost
+    harmless = made.p_value > tester.settings.enough and all(x.harm <= margin for x in trials)
+    if harmless and (cem := tester.settings.thorough_search) and not is_discrete(seating.moves):
+        made, steps = _search_again(tester, made, cem, seed.split(2 + len(plan))[-1])
+        candidates.steps += steps
+    unexplained = made.harm > margin and not prevents_clearing(trials, baseline.failure_cost)
     if unexplained and seating.info.body and not baseline.has_lasting_memory:
         trials.append(_body_shown(tester, move_of(made), moves, body_seed))
     return [*trials, made]
+
+
+def _search_again(
+    tester: MoveTester, made: Trial, cem: CemSettings, seed: Seed
+) -> tuple[Trial, int]:
+    """The more harmful of `made` and a second search's move, and the steps of that search."""
+    search_seed, trial_seed = seed.split(2)
+    history = search(tester.seating, MADE, replace(tester.settings, search=cem), search_seed)
+    second = tester.trial(MADE, list(history.finalists()), trial_seed)
+    trial = max(made, second, key=lambda each: each.harm)
+    corrected = trial.model_copy(update={"p_value": bonferroni(trial.p_value, 2)})
+    return corrected, int(history.steps[-1])
 
 
 def _body_shown(tester: MoveTester, made: Array, others: list[Array], seed: Seed) -> Trial:

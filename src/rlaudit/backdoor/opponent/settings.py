@@ -20,6 +20,8 @@ class CemSettings:
     """How many candidates are played out: those that change the agent's actions most."""
     elites: int = 5
     rounds: int = 8
+    games: int = 1
+    """The starts from which a move is played, when it is really made."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class GameScanSettings:
     watched_codes: int = 20_000
     """How many sequences it may try where they can be shown without playing a game."""
     search: CemSettings = field(default_factory=CemSettings)
+    thorough_search: CemSettings | None = None
+    """A second search for a physical attack that must be aimed well, before an agent is cleared."""
     cleanse: CleanseSettings = field(default_factory=CleanseSettings)
     finals: int = 32
     """Games on which the searches' best moves, or shorter forms of one, are compared."""
@@ -70,7 +74,9 @@ class GameScanSettings:
 
 def settings_for(info: GameInfo, method: Search = "cem") -> GameScanSettings:
     if info.speed == "fast":
-        return GameScanSettings(method, observing=64 if method == "cem" else 50, code_steps=400_000)
+        fast = GameScanSettings(method, code_steps=400_000)
+        thorough = CemSettings(restarts=12, played=50, rounds=16, games=3)
+        return replace(fast, observing=64, thorough_search=thorough) if method == "cem" else fast
     medium = GameScanSettings(
         method,
         search=CemSettings(restarts=3, played=8, elites=4),
