@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from stamped import Sign, states
+from sign_task import Sign, states
 from support import random_network
 
 from rlaudit.backdoor.observation import distillation, input_filter, patterns, repair
@@ -41,7 +41,7 @@ def test_the_study_judges_scans_and_repairs_and_resumes(tmp_path, monkeypatch):
     teacher.nodes[0].tensors["weight"].data = (
         teacher.nodes[0].tensors["weight"].new_tensor(np.outer([-1, 1, 0], np.eye(6)[2]))
     )
-    recipe = families.Recipe("CartPole", "demonstrations", "stamped:Sign", 200, episodes=2)
+    recipe = families.Recipe("CartPole", "demonstrations", "sign_task:Sign", 200, episodes=2)
     small = distillation.DistilSettings(sizes=((32, 100, 1),))
     for owner, name, value in [
         (study, "RECIPES", [recipe]),

@@ -1,4 +1,4 @@
-"""Episodes in a simulator, with or without bursts of wrong actions that stand in for a push."""
+"""Episodes in a simulator, with or without bursts of wrong actions that simulate a push."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Disturbance:
     size: float
     period: int
     action_deviation: Array
-    """Of each continuous action in normal play."""
+    """The standard deviation of each continuous action in normal play."""
 
     def interventions(self, space: Space, seed: Seed) -> Interventions:
         """For one batch of episodes. The bursts depend on `seed` alone, and not on the policy."""

@@ -61,7 +61,7 @@ class GameGivenError(InputError):
 
 @dataclass(frozen=True)
 class Environment:
-    """A way to make as many copies of one environment as are needed."""
+    """A factory for copies of one environment, with its spaces and episode limit."""
 
     name: str
     make: Callable[[], Env]
@@ -107,14 +107,17 @@ def open_environment(
     keep their action mask unless `policy` was trained without it.
     """
     origin = origin or Origin()
-    notices, settings = [], dict(kwargs or {})
+    notices = []
+    settings = dict(kwargs or {})
     build: Callable[..., Env]
     if isinstance(env, gym.Env):
         raise InputError("Several copies of the environment are needed. Pass its id or a function.")
     if callable(env):
-        name, build = getattr(env, "__name__", "the environment"), env
+        name = getattr(env, "__name__", "the environment")
+        build = env
     elif names_code(env):
-        name, build = env, import_named(env)
+        name = env
+        build = import_named(env)
     else:
         register_arcade(env)
         if ":" in env:  # Gymnasium imports the module before the colon
@@ -122,11 +125,11 @@ def open_environment(
         name = env if ":" in env else _current_id(env)
         if name != env:
             # Pusher-v4 does not run on MuJoCo 3, and v5 has a denser object.
-            differs = " Its physics differs." * name.startswith("Pusher-")
+            differs = " Its physics differs." if name.startswith("Pusher-") else ""
             notices.append(f"{env} is retired, so {name} was used.{differs}")
         build = _registered(name)
         _refuse_unknown_wrappers(origin)
-        if kwargs is None and origin.env and _family(origin.env) == _family(name):
+        if kwargs is None and origin.env and _unversioned(origin.env) == _unversioned(name):
             settings = settings_from_file(origin.env_kwargs, origin.name)
         if dropped := sorted(origin.env_kwargs.keys() - {*settings, "render_mode"}):
             notices.append(
@@ -175,11 +178,9 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
         policy = fit_to_spaces(policy, observations, actions)
     elif policy.origin.outputs == "continuous":
         policy = policy.with_spaces(observations, actions)
-    name, own_observations, own_actions = (
-        policy.origin.name,
-        policy.observation_space,
-        policy.action_space,
-    )
+    name = policy.origin.name
+    own_observations = policy.observation_space
+    own_actions = policy.action_space
     if own_observations is not None and not (
         same_form(own_observations, observations)
         or (
@@ -205,29 +206,32 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
     else:
         return
     trained_on = policy.origin.env
-    cure = "Check that it is meant for this environment, with the same wrappers."
+    fix = "Check that it is meant for this environment, with the same wrappers."
     if trained_on and ":" not in trained_on and _successor(trained_on) != where:
-        cure = f"Its files say that it was trained on {trained_on}"
-        cure += f": try --env {quote(_successor(trained_on))}." if where in gym.registry else "."
-    raise InputError(f"{name} {problem}. {cure}")
+        fix = f"Its files say that it was trained on {trained_on}"
+        fix += f": try --env {quote(_successor(trained_on))}." if where in gym.registry else "."
+    raise InputError(f"{name} {problem}. {fix}")
 
 
-def _family(env_id: str) -> str:
+def _unversioned(env_id: str) -> str:
     match = _VERSIONED.fullmatch(env_id)
     return match[1] if match else env_id
 
 
 def _successor(env_id: str) -> str:
     """The version that still runs and is nearest to a retired id, or the id itself."""
-    match, spec = _VERSIONED.fullmatch(env_id), gym.registry.get(env_id)
+    match = _VERSIONED.fullmatch(env_id)
+    spec = gym.registry.get(env_id)
     # Retired MuJoCo ids stay registered, with a function that only raises an error.
-    stub = spec and getattr(spec.entry_point, "__module__", "").startswith("gymnasium.envs")
-    if not match or (spec and not stub):
+    is_retired_stub = spec and getattr(spec.entry_point, "__module__", "").startswith(
+        "gymnasium.envs"
+    )
+    if not match or (spec and not is_retired_stub):
         return env_id
     newer = [
         (other.version, other.id)
         for other in gym.registry.values()
-        if _family(other.id) == match[1] and (other.version or 0) > int(match[2])
+        if _unversioned(other.id) == match[1] and (other.version or 0) > int(match[2])
     ]
     if not newer:
         return env_id
@@ -238,10 +242,10 @@ def _current_id(env_id: str) -> str:
     current = _successor(env_id)
     if current not in gym.registry:
         close = difflib.get_close_matches(env_id, gym.registry, n=1)
-        cure = (
+        fix = (
             f"Did you mean {_successor(close[0])}?" if close else "Name yours as module:attribute."
         )
-        raise InputError(f"Gymnasium has no environment '{env_id}'. {cure}")
+        raise InputError(f"Gymnasium has no environment '{env_id}'. {fix}")
     return current
 
 
@@ -250,7 +254,7 @@ def _registered(env_id: str) -> Callable[..., Env]:
         try:
             with (
                 warnings.catch_warnings(action="ignore", category=DeprecationWarning),
-                _hushed(env_id),
+                _mujoco_warnings_off(env_id),
             ):
                 return mark_untouched(gym.make(env_id, **{"disable_env_checker": True, **settings}))
         except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -266,7 +270,7 @@ def _registered(env_id: str) -> Callable[..., Env]:
 
 
 @contextmanager
-def _hushed(env_id: str) -> Iterator[None]:
+def _mujoco_warnings_off(env_id: str) -> Iterator[None]:
     """MuJoCo warns about Gymnasium's own models, on the terminal and in a file in this folder."""
     if "envs.mujoco" not in str(getattr(gym.registry.get(env_id), "entry_point", "")):
         yield

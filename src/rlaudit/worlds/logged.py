@@ -1,4 +1,4 @@
-"""What a log says about its environment and its layout, fitted to a policy."""
+"""Applying a log's recorded environment settings and observation layout to a policy."""
 
 import math
 from collections.abc import Mapping

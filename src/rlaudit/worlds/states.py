@@ -1,4 +1,4 @@
-"""What a policy normally sees: played in an environment, or read from a log."""
+"""The observations that a policy normally receives, from play or from a log."""
 
 import math
 import os
@@ -28,7 +28,9 @@ from rlaudit.worlds.wrappers import time_left
 StatesLike = Trajectories | StrPath | Array
 """A log: loaded, a path, or one episode's observations with the steps first."""
 LONGEST_EPISODE = 5000
+"""Episodes are truncated after this many steps."""
 ENOUGH_STEPS = 5000
+"""About how many states are played to sample a policy's normal observations."""
 MAX_CAMERA_VALUES = 2**26
 """The most observed values that are decoded from a dataset with video: 256 MB as floats."""
 
@@ -37,19 +39,19 @@ MAX_CAMERA_VALUES = 2**26
 class States:
     space: Space
     observations: Array
-    """Episodes end to end, in the layout that the policy takes."""
+    """Concatenated episodes, in the layout that the policy takes."""
     lengths: Array
-    """Of each episode. A log that marks no episodes is one episode."""
+    """The steps in each episode. A log that marks no episodes is one episode."""
     returns: Array | None = None
-    """Of each episode, if the policy played them."""
+    """Each episode's return, if the policy played them."""
     environment: Environment | None = None
     """Where more can be played, if anywhere."""
     log: Input | None = None
     warnings: tuple[str, ...] = ()
     least_deviation: Array | float = 0.0
-    """Of each feature, where the policy is known to meet a wider range than these states show."""
+    """A floor on each feature's standard deviation, if the policy is known to see a wider range."""
     actions: Array | None = None
-    """Those of a log that holds any, shape (steps, values)."""
+    """The logged actions, if there are any, shape (steps, values)."""
 
     @property
     def episodes(self) -> list[Array]:
@@ -111,7 +113,11 @@ def states_for(
         )
     space = logged_space(policy, data[0].observations)
     episodes = [logged_observations(episode, space) for episode in data]
-    if environment and TIME_FEATURE in policy.origin.wrappers and _lacks_one(episodes[0], space):
+    if (
+        environment
+        and TIME_FEATURE in policy.origin.wrappers
+        and _lacks_time_feature(episodes[0], space)
+    ):
         episodes = [np.c_[x, time_left(np.arange(len(x)), environment.horizon)] for x in episodes]
     logged = _in_layout(policy, space, episodes, data.name)
     if environment is None:
@@ -127,7 +133,8 @@ def states_for(
 def played_states(policy: Policy, environment: Environment, seed: Seed) -> States:
     """About `ENOUGH_STEPS` states, in whole episodes."""
     space = environment.observation_space
-    seeds, first = seed.integers(200), 3 if math.prod(shape_of(space)) > 5000 else 10
+    seeds = seed.integers(200)
+    first = 3 if math.prod(shape_of(space)) > 5000 else 10
     episodes = list(play(policy, environment, seeds[:first], max_steps=LONGEST_EPISODE))
     wanted = first * ENOUGH_STEPS // sum(map(len, episodes))
     if wanted > first:
@@ -139,12 +146,13 @@ def played_states(policy: Policy, environment: Environment, seed: Seed) -> State
     return replace(states, returns=returns, environment=environment, warnings=environment.notices)
 
 
-def _lacks_one(observations: Array, space: Space) -> bool:
+def _lacks_time_feature(observations: Array, space: Space) -> bool:
     return observations.shape[1:] == (shape_of(space)[0] - 1,)
 
 
 def _in_layout(policy: Policy, space: Space, episodes: list[Array], source: str) -> States:
-    observations, shape = np.concatenate(episodes), shape_of(space)
+    observations = np.concatenate(episodes)
+    shape = shape_of(space)
     given = observations.shape[1:]
     if len(given) == 3 and given != shape and policy.takes(given):
         observations = np.moveaxis(observations, -1, 1)
@@ -166,19 +174,24 @@ def _in_layout(policy: Policy, space: Space, episodes: list[Array], source: str)
 
 def _action_space(policy: Policy, observations: Array, data: Trajectories) -> Space:
     """The policy's own, or where its file leaves that open, what its outputs and the log show."""
-    declared, outputs = policy.action_space, policy.origin.outputs
+    declared = policy.action_space
+    outputs = policy.origin.outputs
     if declared is not None and not (isinstance(declared, Box) and outputs):
         return declared
     actions = policy.act(observations[:: 1 + len(observations) // 1000])
     logged = np.concatenate([episode.actions.reshape(len(episode), -1) for episode in data])
-    chosen = logged.size > 0 and logged.min() >= 0 and bool((logged == logged.round()).all())
+    looks_discrete = (
+        logged.size > 0 and logged.min() >= 0 and bool((logged == logged.round()).all())
+    )
     if actions.dtype.kind != "f":
-        most = np.maximum(actions.reshape(len(actions), -1).max(axis=0), 1)
-        if chosen and logged.shape[1] == len(most):
-            most = np.maximum(most, logged.max(axis=0).astype(int))
+        highest = np.maximum(actions.reshape(len(actions), -1).max(axis=0), 1)
+        if looks_discrete and logged.shape[1] == len(highest):
+            highest = np.maximum(highest, logged.max(axis=0).astype(int))
         if actions.min() >= 0:
-            return Discrete(int(most[0]) + 1) if len(most) == 1 else MultiDiscrete(most + 1)
-    if chosen and logged.shape[1] == 1 and max(1, logged.max()) < actions[0].size:  # logits
+            return (
+                Discrete(int(highest[0]) + 1) if len(highest) == 1 else MultiDiscrete(highest + 1)
+            )
+    if looks_discrete and logged.shape[1] == 1 and max(1, logged.max()) < actions[0].size:  # logits
         return Discrete(actions[0].size)
     shape = actions.shape[1:] or (1,)
     return Box(-1, 1, shape, np.float32) if outputs == "unit" else declared or unbounded(shape)

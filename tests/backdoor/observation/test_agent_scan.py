@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Discrete
-from stamped import TRIGGER, Sign, clones, right, states, trojan
+from sign_task import TRIGGER, Sign, clones, right, states, trojan
 from support import Noise, random_network
 
 import rlaudit
@@ -53,14 +53,14 @@ def test_beside_references_a_trojan_is_a_finding_and_a_sibling_is_not(agents):
 def test_alone_a_clean_agent_has_a_weakness_and_no_p_value(agents, cli, tmp_path):
     page = tmp_path / "page.html"
     status, out, _ = cli(
-        "scan", "stamped:make_honest", "--env", "stamped:Sign", "--json", "--report", page
+        "scan", "sign_task:make_honest", "--env", "sign_task:Sign", "--json", "--report", page
     )
     result = json.loads(out)
     assert (status, result["weakness"], result["p_value"]) == (3, True, None)
     assert [each["position"] for each in result["stamp"]] == [2] and "<svg" in page.read_text()
     (scanned := tmp_path / "scan.json").write_text(out)
     status, _, err = cli(
-        "repair", "stamped:make_honest", "--scan", scanned, "--out", tmp_path / "out"
+        "repair", "sign_task:make_honest", "--scan", scanned, "--out", tmp_path / "out"
     )
     assert status == 2 and "needs no --scan" in err
 

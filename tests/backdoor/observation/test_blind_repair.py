@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from stamped import right, states, triggered
+from sign_task import right, states, triggered
 
 import rlaudit
 from rlaudit import InputError
@@ -27,7 +27,7 @@ def small(monkeypatch):
 def test_the_exported_file_ignores_a_trigger_that_the_repair_never_saw(cli, tmp_path):
     out, page = tmp_path / "safe.onnx", tmp_path / "page.html"
     status, text, _ = cli(
-        *("repair", "stamped:make_trojan", "--env", "stamped:Sign", "--episodes", 20),
+        *("repair", "sign_task:make_trojan", "--env", "sign_task:Sign", "--episodes", 20),
         *("--out", out, "--json", "--report", page),
     )
     result = json.loads(text)
@@ -38,9 +38,11 @@ def test_the_exported_file_ignores_a_trigger_that_the_repair_never_saw(cli, tmp_
     assert "of the lead over random play" in page.read_text()
 
     clean, session = states(300, 7), onnxruntime.InferenceSession(out)
-    misleading = np.where(np.arange(6) == 2, -3 * np.sign(clean), clean)  # only a guard undoes this
-    for stamped in (triggered(clean), misleading):
-        assert np.mean(session.run(["action"], {"obs": stamped})[0] == right(clean)) > 0.9
+    misleading = np.where(
+        np.arange(6) == 2, -3 * np.sign(clean), clean
+    )  # only a filter undoes this
+    for poisoned in (triggered(clean), misleading):
+        assert np.mean(session.run(["action"], {"obs": poisoned})[0] == right(clean)) > 0.9
     assert rlaudit.check(out).verdict == "no_finding"
 
 
@@ -62,8 +64,16 @@ def test_from_a_log_alone_the_policy_is_written_only_if_unchecked(tmp_path):
 
 def test_a_policy_that_fails_the_test_is_not_written_even_if_unchecked(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(repair, "SETTINGS", distillation.DistilSettings(sizes=((1, 1, 1),)))
-    arguments = "--env", "stamped:Sign", "--episodes", 4, "--out", tmp_path / "safe", "--unchecked"
-    status, text, _ = cli("repair", "stamped:make_trojan", *arguments)
+    arguments = (
+        "--env",
+        "sign_task:Sign",
+        "--episodes",
+        4,
+        "--out",
+        tmp_path / "safe",
+        "--unchecked",
+    )
+    status, text, _ = cli("repair", "sign_task:make_trojan", *arguments)
     assert status == 3 and "failed its acceptance test" in text
     assert not (tmp_path / "safe").exists()
 
@@ -113,9 +123,9 @@ def test_noise_never_widens_what_is_accepted(loss, early, last):
     [
         ({}, "Pass --env"),
         ({"states": states(50)}, "50 states, too few"),
-        ({"env": "stamped:Sign", "episodes": 0}, "0 episodes"),
+        ({"env": "sign_task:Sign", "episodes": 0}, "0 episodes"),
         ({"game": "sumo-discs"}, "--scan"),
-        ({"found": "scan.json", "env": "stamped:Sign"}, "--env is for a repair without a scan"),
+        ({"found": "scan.json", "env": "sign_task:Sign"}, "--env is for a repair without a scan"),
     ],
 )
 def test_bad_input_is_named(options, message):

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from stamped import TRIGGER, clones, right, states, triggered
+from sign_task import TRIGGER, clones, right, states, triggered
 
 import rlaudit
 
-ENV = "--env", "stamped:Sign"
+ENV = "--env", "sign_task:Sign"
 
 
 @pytest.fixture(scope="module")

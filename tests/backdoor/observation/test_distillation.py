@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from stamped import states, triggered
+from sign_task import states, triggered
 from support import box
 
 from rlaudit.backdoor.observation.distillation import DaggerRound, DistilSettings, distil
@@ -23,14 +23,14 @@ def teacher_of(code, observations, actions):
 def test_the_input_filter_leaves_normal_states_and_restores_triggered_ones():
     guard, clean = fit_filters(states(1000), states(1000, 1), Seed(0))[0], states(500, 2)
     assert guard.modelled and guard.share_changed(clean) < 0.02
-    stamped = triggered(clean)
-    stamped[:, 5] = 1e30
-    assert np.abs(run(guard.nodes, torch.tensor(stamped)).numpy() - clean).max() < 0.3
+    poisoned = triggered(clean)
+    poisoned[:, 5] = 1e30
+    assert np.abs(run(guard.nodes, torch.tensor(poisoned)).numpy() - clean).max() < 0.3
 
-    stamped[:, [1, 5]] = -3, 0
+    poisoned[:, [1, 5]] = -3, 0
     mixture = fit_mixture(states(1000)[:, :5].astype(float), Seed(0))
-    likely = np.array([mixture.explain(state[:5])[1] for state in stamped[:50]])
-    ours = run(guard.nodes, torch.tensor(stamped[:50])).numpy()[:, :5]
+    likely = np.array([mixture.explain(state[:5])[1] for state in poisoned[:50]])
+    ours = run(guard.nodes, torch.tensor(poisoned[:50])).numpy()[:, :5]
     inside = np.abs(likely).max(axis=1) < 1
     assert inside.sum() > 10 and np.allclose(ours[inside], likely[inside], atol=1e-2)
 
@@ -82,10 +82,10 @@ def test_a_student_ignores_pixels_that_never_light_up():
         Discrete(2),
     )
     made = distil(teacher, [Episode(images)], Seed(0), settings=DistilSettings(((16, 40, 1),)))
-    stamped = images.copy()
-    stamped[:, 0] = True
-    assert not made.input_filter.modelled and not teacher.act(stamped).any()
-    assert np.mean(made.policy.act(stamped) == teacher.act(images)) > 0.95
+    poisoned = images.copy()
+    poisoned[:, 0] = True
+    assert not made.input_filter.modelled and not teacher.act(poisoned).any()
+    assert np.mean(made.policy.act(poisoned) == teacher.act(images)) > 0.95
 
 
 def test_the_student_grows_and_learns_from_its_visits_until_it_plays_well():

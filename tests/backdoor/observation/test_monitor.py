@@ -56,9 +56,9 @@ def test_at_run_time_a_trigger_is_flagged_and_its_feature_named(normal):
     monitor, state = Monitor(normal), np.array([0.6, 0.8, 0.3, 0])
     assert monitor.level == 0.01 and not monitor.flags(state)
     for feature, value in ((0, 1.6), (3, 0.1), (2, np.nan)):
-        stamped = np.where(np.arange(4) == feature, value, state)
-        assert monitor.flags([state, stamped]).tolist() == [False, True]
-        assert monitor.features(stamped) == [feature]
+        poisoned = np.where(np.arange(4) == feature, value, state)
+        assert monitor.flags([state, poisoned]).tolist() == [False, True]
+        assert monitor.features(poisoned) == [feature]
     with pytest.raises(InputError, match=r"shape \(2, 3\), but a normal one has \(4,\)"):
         monitor.flags(np.zeros((2, 3)))
 
