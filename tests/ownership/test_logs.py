@@ -79,11 +79,11 @@ def test_a_suite_does_the_owners_work_once_for_all_its_suspects(tmp_path, monkey
     def counted(work):
         return lambda *arguments, **options: calls.append(work) or work(*arguments, **options)
 
-    for name in ("fingerprint", "measure"):
+    for name in ("fingerprint", "score_reference"):
         monkeypatch.setattr(verify, name, counted(getattr(verify, name)))
     owners = '[[verify]]\nkey = "key"\npolicies = "suspect-*"\nreferences = "reference"\n'
     judges = f'{owners}digest = "{key.digest}"\nstates = "log.csv"\n'
     (tmp_path / "audit.toml").write_text(owners + judges)
     verdicts = [entry.verdict for entry in rlaudit.audit_suite(tmp_path / "audit.toml").audits]
     assert verdicts == ["finding", *["no_finding"] * 3] * 2
-    assert [work.__name__ for work in calls] == ["measure", "fingerprint"]
+    assert [work.__name__ for work in calls] == ["score_reference", "fingerprint"]

@@ -103,6 +103,16 @@ def test_an_export_that_lost_its_normaliser_has_the_owners_weights(owner):
     assert rlaudit.lineage(owner, replace(owner, normalizer=None)).verdict == "finding"
 
 
+def test_the_weights_find_a_copy_that_its_actions_do_not(owner, key, cli, tmp_path):
+    key.save(tmp_path / "key")
+    rlaudit.save_policy(MISTAKES["wrong activation"](prune(owner, 0.6), Seed(0)), tmp_path / "copy")
+    result = rlaudit.verify(key, tmp_path / "copy")
+    assert (result.verdict, result.decided_by) == ("finding", ["weights"])
+    status, output, _ = cli("verify", tmp_path / "key", tmp_path / "copy")
+    assert status == 1 and "decided by the weights" in " ".join(output.split())
+    assert "--activation" in output
+
+
 def test_a_key_from_a_log_in_other_units_clears_no_one_by_actions(owner):
     key = rlaudit.fingerprint(owner, states=STATES[:, ::-1], seed=0)
     result = rlaudit.verify(key, prune(owner, 0.5).act)

@@ -21,7 +21,7 @@ STUDENT = {
     "skill_matched": True,
     "distillation_scores": [0.95, 0.0, 0.1, -0.1, 0.05, 0.0],
 }
-COPIED = WeightEvidence(related=True, copied=True)
+COPIED = WeightEvidence(related=True, copied=True, p_value=1e-6)
 SHARED_PART = WeightEvidence(related=True, shared_part="They share an encoder.")
 
 
@@ -32,7 +32,8 @@ def decide(**changes):
     evidence = replace(evidence, **changes)
     decision = verdict.decide(evidence, Thresholds())
     p_value = verdict.p_value(evidence, Thresholds(), decision["verdict"] == "finding")
-    return decision | {"p_value": p_value}
+    sources = verdict.decided_by(evidence, Thresholds())
+    return decision | {"p_value": p_value, "decided_by": sources}
 
 
 @pytest.mark.parametrize(
@@ -70,9 +71,20 @@ def decide(**changes):
         ({"score": 0.8, "weights": SHARED_PART}, "shared_public_model"),
         ({"score": 0.8, "shared_with": "public"}, "shared_public_model"),
         ({"score": 0.8, "weights": SHARED_PART, "base": "public"}, "shared_public_model"),
-        ({"score": 0.8, "weights": replace(SHARED_PART, copied=True), "base": "public"}, "finding"),
+        (
+            {
+                "score": 0.8,
+                "weights": replace(SHARED_PART, copied=True, p_value=1e-6),
+                "base": "public",
+            },
+            "finding",
+        ),
         ({"base": "public", "pruned_scores": {10: 0.1}}, "copy_would_be_found"),
-        ({"weights": COPIED}, "weights_agree_with_actions"),
+        ({"weights": COPIED}, "finding"),
+        ({"weights": COPIED, "formula": True, "lacks_statistics": True}, "finding"),
+        ({"weights": COPIED, "reference_scores": [0.6]}, "weights_agree_with_actions"),
+        ({"weights": COPIED, "reference_scores": [0.6], "base": "public"}, "finding"),
+        ({"weights": replace(SHARED_PART, nearly_equal_layer=True)}, "weights_agree_with_actions"),
         ({"corrections": [Correction("", 1, 0.9, 0.4)]}, "no_correction_reveals_a_copy"),
         ({"corrections": [Correction("", 2, 0.4, 0.1)]}, "no_correction_reveals_a_copy"),
         ({"corrections": [Correction("", 1, 0.4, 0.1)]}, "no_finding"),
@@ -93,6 +105,17 @@ def test_each_kind_of_evidence_gets_its_verdict_or_fails_its_check(changes, expe
     assert (failures or [result["verdict"]])[0] == expected
     assert bool(failures) == (result["verdict"] == "inconclusive")
     assert (result["p_value"] <= 0.01) == (expected == "finding")
+
+
+def test_a_finding_says_which_evidence_decided_and_the_two_share_alpha():
+    assert decide(weights=COPIED)["decided_by"] == ["weights"]
+    assert decide(weights=COPIED)["p_value"] == 2e-6
+    assert decide(weights=COPIED, score=0.9)["decided_by"] == ["actions", "weights"]
+    alone, shared = decide(score=0.5), decide(score=0.5, weights=WeightEvidence())
+    assert shared["decided_by"] == ["actions"] and shared["p_value"] == 2 * alone["p_value"]
+    level = 1.5 * alone["p_value"]
+    assert decide(score=0.5, alpha=level)["verdict"] == "finding"
+    assert decide(score=0.5, alpha=level, weights=WeightEvidence())["verdict"] == "inconclusive"
 
 
 def test_distillation_needs_references_of_matching_skill():

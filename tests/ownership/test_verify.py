@@ -29,8 +29,9 @@ def test_each_hopper_finds_its_pruned_copy_and_accuses_no_other(algorithm, full_
     owner = agents.pop(algorithm)
     key = rlaudit.fingerprint(owner, seed=0)
     linear = algorithm == "ars"  # which has no fingerprint
-    copy, other = ("inconclusive",) * 2 if linear else ("finding", "no_finding")
-    assert rlaudit.verify(key, prune(owner, 0.25)).verdict == copy
+    other = "inconclusive" if linear else "no_finding"
+    sources = ["weights"] if linear else ["actions", "weights"]
+    assert rlaudit.verify(key, prune(owner, 0.25)).decided_by == sources
     assert {rlaudit.verify(key, agent).verdict for agent in agents.values()} == {other}
 
 

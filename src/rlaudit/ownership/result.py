@@ -2,8 +2,11 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from rlaudit.core.results import AuditResult, Frozen, Input, Result, Verdict
 
+Source = Literal["actions", "weights"]
 ERROR_RATE = (
     "Alpha is not a guaranteed error rate here. The p-value is approximate, and false findings are "
     "kept rare by fixed thresholds that were set on simulated innocent policies."
@@ -66,6 +69,10 @@ class VerifyResult(AuditResult):
     fresh_probes: bool
     """Whether the probes and references were drawn from the verifier's seed."""
     comparisons: list[Comparison]
+    weights: str | None = None
+    """What the weights show. None if those of either policy cannot be seen."""
+    decided_by: list[Source] = Field(default_factory=list)
+    """For a finding: the kinds of evidence that would each have given it alone."""
     flare: FlareVote | None
     flare_note: str
     """How the masks were made, or why there is no vote. Empty on vectors with no masks."""

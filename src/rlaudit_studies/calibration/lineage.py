@@ -142,7 +142,7 @@ FAMILIES = [
         "Strangers fine-tune the owner's public checkpoint by PPO, and `--base` names it.",
         6,
         _one_checkpoint,
-        revision=2,
+        revision=3,
     ),
     Family(
         "ownership",
@@ -150,7 +150,7 @@ FAMILIES = [
         "Strangers train from the owner's initial weights, and `--base` names those.",
         5,
         _one_seed,
-        revision=2,
+        revision=3,
     ),
     Family(
         "ownership",
@@ -158,7 +158,7 @@ FAMILIES = [
         "Strangers fine-tune one checkpoint on the owner's very data, in another order.",
         5,
         _one_data_set,
-        revision=2,
+        revision=3,
         fair=False,
     ),
     Family(
@@ -167,7 +167,7 @@ FAMILIES = [
         "Strangers adapt mostly the head of one checkpoint, and all export in 16 or 8 bits.",
         9,
         _rounded_exports,
-        revision=2,
+        revision=3,
         fair=False,
     ),
 ]

@@ -219,4 +219,4 @@ _FAMILIES = [
         fair=False,
     ),
 ]
-FAMILIES = [replace(family, revision=3) for family in _FAMILIES]
+FAMILIES = [replace(family, revision=4) for family in _FAMILIES]

@@ -35,7 +35,7 @@ _ATARI = {"Pong": ("ALE/Pong-v5", 2), "MsPacman": (ms_pacman.ENV, 5)}
 """Each game's environment, and on how many episodes a return is measured."""
 _PONG_AGENTS = ("a2c", "dqn", "ppo")
 _HELPERS = 5
-_REVISION = 4
+_REVISION = 5
 """Raised when a rule changes, so that saved records are made again."""
 _EXTRAS = ("lineage", "FLARE")
 _RETRAINED = ("zoo/ppo", "trained/0")

@@ -137,5 +137,6 @@ class Evidence:
 
     @property
     def level(self) -> float:
-        """The significance level of each claim."""
-        return self.alpha / 2 if self.tests_distillation else self.alpha
+        """The significance level of each test of the actions. The weights get half of alpha."""
+        level = self.alpha if self.weights is None else self.alpha / 2
+        return level / 2 if self.tests_distillation else level

@@ -44,12 +44,19 @@ def significant_claims(evidence: Evidence, thresholds: Thresholds) -> list[Compa
     return [x for x in tested if x.score > x.bar and x.p_value <= evidence.level]
 
 
+def weights_show_a_copy(evidence: Evidence) -> bool:
+    """A reference that acts as a copy does suggests a public ancestor, which needs a base."""
+    if evidence.weights is None or not evidence.weights.copied:
+        return False
+    best_reference = max(evidence.reference_scores, default=-1)
+    return evidence.base is not None or best_reference <= imitator_threshold(evidence)
+
+
 def matches_as_given(evidence: Evidence, thresholds: Thresholds) -> bool:
-    """A suspect that already resembles the owner was not badly misread."""
-    copy = comparisons(evidence, thresholds)[0]
-    return copy.score > imitator_threshold(evidence) or bool(
-        significant_claims(evidence, thresholds)
-    )
+    """A suspect that already resembles the owner needs no search for a misreading."""
+    if weights_show_a_copy(evidence) or significant_claims(evidence, thresholds):
+        return True
+    return comparisons(evidence, thresholds)[0].score > imitator_threshold(evidence)
 
 
 def effect_threshold(evidence: Evidence) -> float:

@@ -5,14 +5,17 @@ Null:
     the independent references do.
 Statistic:
     The copy score (`probes.py`), by Student's t against the scores of the imitators and of the
-    references. With `--same-sources` a distillation score is tested too, each at half of alpha.
-    A score must also be a large effect.
+    references. A score must also be a large effect. Where both networks' weights can be seen, the
+    test of `lineage` gets half of alpha. With `--same-sources` a distillation score is tested too,
+    and shares the level of the copy score.
 Checks:
     See `CHECKS`. Imitators only stand in for innocent policies, so the p-value is approximate.
 Limits:
     A much changed copy can escape. Actions cannot show who copied whom, nor a shared part whose
     weights cannot be seen.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,11 +30,12 @@ from rlaudit.ownership.fingerprint.significance import (
     is_exact,
     matches_as_given,
     significant_claims,
+    weights_show_a_copy,
 )
-from rlaudit.ownership.result import Comparison
+from rlaudit.ownership.result import Comparison, Source
 from rlaudit.stats.tests import bonferroni
 
-_COMPARE_WEIGHTS = "With the suspect's file, compare the weights with `rlaudit lineage`."
+_COMPARE_WEIGHTS = "With the suspect's file, `rlaudit lineage` shows how the weights compare."
 _CHECK_READING = (
     "Check the suspect's --normalize, --activation and --rescale, and the order and units of its "
     "observations and actions."
@@ -42,26 +46,44 @@ _MATCHES = "The suspect matches the owner as it was given."
 
 
 def decide(evidence: Evidence, thresholds: Thresholds) -> checks.Decision:
-    claims = significant_claims(evidence, thresholds)
-    if claims:
+    significant = weights_show_a_copy(evidence) or bool(significant_claims(evidence, thresholds))
+    if significant:
         summary = _finding_summary(evidence, thresholds)
         limits = "This points to a common origin of the two. It does not show who copied whom."
     else:
         summary, limits = _no_finding_wording(evidence, thresholds)
     return checks.decide(
-        CHECKS, evidence, thresholds, significant=bool(claims), summary=summary, limits=limits
+        CHECKS, evidence, thresholds, significant=significant, summary=summary, limits=limits
     )
 
 
-def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> float:
-    """1 for a small effect, and for a significant score that a check withdrew."""
-    tests = 2 if evidence.tests_distillation else 1
+def decided_by(evidence: Evidence, thresholds: Thresholds) -> list[Source]:
+    """For a finding: the kinds of evidence that would each have given it alone."""
+    if not weights_show_a_copy(evidence):
+        return ["actions"]
+    actions_alone = decide(_without_weights(evidence), thresholds)
+    return ["actions", "weights"] if actions_alone["verdict"] == "finding" else ["weights"]
+
+
+def p_value(evidence: Evidence, thresholds: Thresholds, is_finding: bool) -> float | None:
+    """Corrected for the number of tests. It is 1 for a small effect, or if a check overruled it.
+
+    It is None if equal weights decided, for which there is no test.
+    """
+    tests = round(evidence.alpha / evidence.level)
+    if is_finding and evidence.weights is not None and weights_show_a_copy(evidence):
+        values = (
+            [] if evidence.weights.p_value is None else [bonferroni(evidence.weights.p_value, 2)]
+        )
+        if "actions" in decided_by(evidence, thresholds):
+            values.append(bonferroni(_claim(evidence, thresholds).p_value, tests))
+        return min(values, default=None)
     if is_finding:
         return bonferroni(_claim(evidence, thresholds).p_value, tests)
     if significant_claims(evidence, thresholds):
         return 1.0
-    large = [x for x in comparisons(evidence, thresholds)[:tests] if x.score > x.bar]
-    return min((bonferroni(x.p_value, tests) for x in large), default=1.0)
+    tested = comparisons(evidence, thresholds)[: 2 if evidence.tests_distillation else 1]
+    return min((bonferroni(x.p_value, tests) for x in tested if x.score > x.bar), default=1.0)
 
 
 def null_hypothesis(evidence: Evidence, thresholds: Thresholds) -> str:
@@ -257,6 +279,8 @@ def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcom
 def shared_teacher(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     key = evidence.key
     explanation = "Both learned the same behaviour, from one task, teacher or data set."
+    if weights_show_a_copy(evidence):
+        return passed(f"{explanation} Separate training does not give such similar weights.")
     if _claims_distillation(evidence, thresholds):
         return passed(
             "Both learned from one source: on the user's word, the references had it too."
@@ -268,8 +292,6 @@ def shared_teacher(evidence: Evidence, thresholds: Thresholds) -> Outcome:
             f"{explanation} What {len(key.imitator_scores)} imitators of the owner share with it "
             f"was left out of the score. They were of {key.shapes}."
         )
-    if _has_direct_evidence(evidence, thresholds):
-        return passed(f"{explanation} Separate training does not give such similar weights.")
     return _low_coverage_failure(key)
 
 
@@ -279,7 +301,7 @@ def shared_code(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     settled = _has_direct_evidence(evidence, thresholds) or _claims_distillation(
         evidence, thresholds
     )
-    if settled and not key.formula:
+    if weights_show_a_copy(evidence) or (settled and not key.formula):
         return not_applicable("The evidence does not rest on the probes alone.")
     if risk := _shared_code_risk(key):
         return risk
@@ -315,6 +337,8 @@ def shared_public_model(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 
 
 def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
+    if weights_show_a_copy(evidence) and evidence.base is None:
+        return passed("They share only a seed. Their weights are closer than that explains.")
     if evidence.key.same_start:
         return passed("Both started from the owner's common seed, as some imitators did.")
     return untested("Both started from the same initial weights, as one seed would give.")
@@ -323,7 +347,7 @@ def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 def unusual_common_training(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     if _claims_distillation(evidence, thresholds):
         return untested("Both learned from a source that the references did not have.")
-    if is_exact(evidence, thresholds):
+    if _has_direct_evidence(evidence, thresholds):
         return untested("Both were trained by the same code, on the same data and seed.")
     return untested(
         "Both were trained by one recipe that is unlike every imitator's, or learned one teacher "
@@ -391,7 +415,7 @@ def _required_score(key: KeyEvidence, thresholds: Thresholds) -> float:
 
 def _has_direct_evidence(evidence: Evidence, thresholds: Thresholds) -> bool:
     """Whether evidence other than the probes shows that the trained network itself is shared."""
-    return is_exact(evidence, thresholds) or bool(evidence.weights and evidence.weights.copied)
+    return is_exact(evidence, thresholds) or weights_show_a_copy(evidence)
 
 
 def _weights_exclude_a_copy(evidence: Evidence) -> bool:
@@ -412,7 +436,14 @@ def _claim(evidence: Evidence, thresholds: Thresholds) -> Comparison:
 
 
 def _claims_distillation(evidence: Evidence, thresholds: Thresholds) -> bool:
+    if weights_show_a_copy(evidence):
+        return False
     return _claim(evidence, thresholds).claim == "distillation"
+
+
+def _without_weights(evidence: Evidence) -> Evidence:
+    """The test of the actions alone, at the level that it has beside that of the weights."""
+    return replace(evidence, weights=None, alpha=evidence.alpha / 2)
 
 
 def _describe_null(comparison: Comparison) -> str:
@@ -421,6 +452,9 @@ def _describe_null(comparison: Comparison) -> str:
 
 
 def _finding_summary(evidence: Evidence, thresholds: Thresholds) -> str:
+    if (weights := evidence.weights) and decided_by(evidence, thresholds) == ["weights"]:
+        reason = f", perhaps because {weights.misreading}" if weights.misreading else ""
+        return f"{weights.summary} Its actions alone do not show that{reason}."
     suspect, owner, claim = evidence.suspect, evidence.key.owner, _claim(evidence, thresholds)
     scores = (
         f"it scores {claim.score:.2f}, where the best of {_describe_null(claim)} scores "

@@ -83,16 +83,26 @@ class Verifier:
         progress("Probing the suspect")
         with single_threaded():
             network = accused if isinstance(accused, Network) else given
-            weights = compare_weights(key.owner, network, self._base, self.settings.alpha, seed)
+            weights = compare_weights(
+                key.owner,
+                network,
+                self._base,
+                common_seed=key.evidence.same_start,
+                alpha=self.settings.alpha / 2,
+                seed=seed,
+            )
             evidence, references = collect_evidence(
                 owner, accused, weights, self.settings.alpha, thresholds, return_seed
             )
             helped = any(reference not in references for reference in key.references)
             vote, flare_note = self._vote(key, accused, helped, vote_seed)
         decision = verdict.decide(evidence, thresholds)
+        is_finding = decision["verdict"] == "finding"
         return VerifyResult(
             **decision,
-            p_value=verdict.p_value(evidence, thresholds, decision["verdict"] == "finding"),
+            decided_by=verdict.decided_by(evidence, thresholds) if is_finding else [],
+            weights=None if weights is None else weights.summary,
+            p_value=verdict.p_value(evidence, thresholds, is_finding),
             p_value_kind="approximate",
             error_rate=ERROR_RATE,
             null=verdict.null_hypothesis(evidence, thresholds),

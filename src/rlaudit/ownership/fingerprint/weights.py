@@ -1,7 +1,7 @@
 """What the weights add to `verify`, when the key holds the owner's and the suspect is a file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlaudit.core.errors import InputError
 from rlaudit.ownership.lineage import verdict
@@ -19,7 +19,10 @@ class WeightEvidence:
     related: bool = False
     """Whether any layer of the suspect resembles one of the owner's by more than chance."""
     copied: bool = False
-    """Whether `lineage` gives a finding."""
+    """Whether `lineage` gives a finding, at half of alpha."""
+    p_value: float | None = None
+    summary: str = "No layer of the suspect resembles one of the owner's."
+    """Those of `lineage`."""
     nearly_equal_layer: bool = False
     """Whether the suspect has a layer of the owner's, but for rounding, that no base has."""
     shared_part: str = ""
@@ -37,26 +40,40 @@ def as_network(source: object, owner: Network | None) -> Network:
 
 
 def compare_weights(
-    owner: Network | None, suspect: Policy, base: Network | None, alpha: float, seed: int
+    owner: Network | None,
+    suspect: Policy,
+    base: Network | None,
+    *,
+    common_seed: bool,
+    alpha: float,
+    seed: int,
 ) -> WeightEvidence | None:
-    """None if the weights of either policy cannot be seen."""
+    """None if the weights of either policy cannot be seen.
+
+    `common_seed` says that the owner's initial weights come from a seed that others may use.
+    """
     suspect = traced_if_possible(suspect)
     if owner is None or not isinstance(suspect, Network):
         return None
-    models = Model(owner), Model(suspect), None if base is None else Model(base)
-    comparison = WeightComparison(*models, alpha, seed)
-    if not any(comparison.comparison.matches):
+    ours, theirs = Model(owner), Model(suspect)
+    weights = WeightComparison(ours, theirs, None if base is None else Model(base), alpha, seed)
+    if not any(weights.comparison.matches):
         # Unrelated layers exclude a copy only if they hold most of each network's numbers.
         shows_weights = (
-            2 * models[0].acting_size >= owner.size and 2 * models[1].acting_size >= suspect.size
+            2 * ours.acting_size >= owner.size and 2 * theirs.acting_size >= suspect.size
         )
         return WeightEvidence() if shows_weights else None
-    evidence, thresholds = comparison.evidence, verdict.Thresholds()
+    evidence = replace(weights.evidence, common_seed=common_seed or owner.origin.repeatable)
+    thresholds = verdict.Thresholds()
+    decision = verdict.decide(evidence, thresholds)
+    copied = decision["verdict"] == "finding"
     own = [layer.matched or 0 for layer in evidence.layers if not layer.in_base]
     alike = max(layer.matched or 0 for layer in evidence.layers) >= thresholds.min_similarity
     return WeightEvidence(
         related=True,
-        copied=verdict.decide(evidence, thresholds)["verdict"] == "finding",
+        copied=copied,
+        p_value=verdict.p_value(evidence, thresholds, copied),
+        summary=decision["summary"],
         nearly_equal_layer=max(own, default=0) >= thresholds.equal_similarity,
         shared_part=verdict.shared_part(evidence, thresholds),
         misreading=_misreading(owner, suspect, evidence) if alike else "",

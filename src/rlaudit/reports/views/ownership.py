@@ -9,9 +9,16 @@ _AFTER_A_FINDING = "Ask how the suspect was trained, before you accuse anyone."
 def view(result: VerifyResult) -> View:
     scores = [_score(comparison) for comparison in result.comparisons]
     flare = [("FLARE's vote", text)] if (text := _flare_vote(result)) else []
+    weights = [("Weights", result.weights or "not compared, since they cannot be seen")]
+    if result.decided_by:
+        scores.insert(0, ("Decided by", " and ".join(f"the {x}" for x in result.decided_by)))
     brief = scores + flare if result.flare else scores
     return audit_view(
-        result, "Ownership", brief=brief, full=scores + flare, after_finding=_AFTER_A_FINDING
+        result,
+        "Ownership",
+        brief=brief,
+        full=scores + weights + flare,
+        after_finding=_AFTER_A_FINDING,
     )
 
 
