@@ -46,6 +46,7 @@ nav:
       - Backdoors: backdoor.md
       - Observation triggers: triggers.md
       - Checking files: check.md
+      - Inventory: inventory.md
       - Monitoring: monitor.md
       - Suites: suites.md
   - How it works:
@@ -58,6 +59,7 @@ nav:
       - Backdoors: methods/backdoor.md
       - Observation triggers: methods/triggers.md
       - Checking files: methods/check.md
+      - Inventory: methods/inventory.md
       - Monitoring: methods/monitor.md
   - Reference:
       - Policy formats: formats.md

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -63,6 +64,9 @@ def write_the_readers_files():
         ).save(name)
     torch.save(networks.Actor().state_dict(), "actor.pt")
     torch.onnx.export(networks.Actor(), torch.zeros(1, 3), "sac.onnx", dynamo=False)
+    Path("registry").mkdir()
+    for name in ("model.zip", "suspect.zip", "actor.pt"):
+        shutil.copy(name, "registry")
 
     data = log_play(
         rlaudit.load_policy("model.zip"), open_environment("Pendulum-v1"), 40, 10, Seed(0)

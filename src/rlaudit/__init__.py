@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rlaudit.ownership.fingerprint.key_generation import fingerprint
     from rlaudit.ownership.fingerprint.settings import FlareSettings
     from rlaudit.ownership.fingerprint.verify import verify
+    from rlaudit.ownership.inventory.audit import inventory
     from rlaudit.ownership.lineage.audit import lineage
     from rlaudit.ownership.marks.marking import mark
     from rlaudit.ownership.marks.tracing import trace
@@ -50,6 +51,7 @@ __all__ = [
     "defend",
     "evaluate",
     "fingerprint",
+    "inventory",
     "lineage",
     "load_key",
     "load_policy",
@@ -80,6 +82,7 @@ _HOMES = {
     "defend": "privacy.defences.defend",
     "evaluate": "worlds.evaluation",
     "fingerprint": "ownership.fingerprint.key_generation",
+    "inventory": "ownership.inventory.audit",
     "lineage": "ownership.lineage.audit",
     "load_key": "ownership.fingerprint.key",
     "load_policy": "policies.loading",

@@ -18,6 +18,7 @@ from rlaudit_studies.calibration import study as calibration_study
 from rlaudit_studies.calibration import tables as calibration_tables
 from rlaudit_studies.calibration.figures import p_value_picture
 from rlaudit_studies.calibration.records import Calibration
+from rlaudit_studies.inventory import study as inventory_study
 from rlaudit_studies.marks import study as marks_study
 from rlaudit_studies.marks import tables as marks_tables
 from rlaudit_studies.ownership import study as ownership_study
@@ -52,6 +53,9 @@ def run_bench(
     if study == "ownership":
         owners = ownership_study.run_study(out, tasks, zoo, pong, alpha, seed)
         return owners, ownership_tables.tables(owners)
+    if study == "inventory":
+        listed = inventory_study.run_study(out, tasks, zoo, size, seed)
+        return listed, inventory_study.tables(listed)
     if study == "privacy":
         leaks = privacy_study.run_study(out, tasks, zoo, demonstrations, size, alpha, seed)
         return leaks, privacy_tables.tables(leaks)

@@ -34,6 +34,7 @@ def bench(
         Literal[
             "marks",
             "ownership",
+            "inventory",
             "privacy",
             "backdoor",
             "triggers",
@@ -66,7 +67,7 @@ def bench(
         list[str] | None, Option(metavar="NAME", help="Run only this task. Repeatable.")
     ] = None,
     size: Annotated[
-        Literal["quick", "full"], Option(help="For privacy, marks and triggers. Full takes hours.")
+        Literal["quick", "full"], Option(help="Full runs more cases, and may take hours.")
     ] = "quick",
     out: Annotated[
         Path, Option(metavar="DIR", help="Where work is kept. The same command resumes it.")

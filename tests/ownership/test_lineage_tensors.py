@@ -249,3 +249,11 @@ def test_a_shared_resnet_18_is_a_shared_part_and_no_finding(rate, resnet, owner,
     for base in (None, resnet):
         assert rlaudit.lineage(ours, same_seed, base=base).verdict == "inconclusive"
         assert rlaudit.lineage(ours, tuned, base=base).verdict == "finding"
+
+
+def test_a_large_difference_that_looks_random_is_not_called_quantisation():
+    owner = trained(mlp(0), (12,), seed=0, steps=10)
+    layers = tensor_layers(load_weights(owner))
+    for size, relation in ((0.05, "pruned_or_quantised"), (0.35, "shared_start")):
+        other = edited(owner, lambda x, size=size: x + size * x.std() * torch.randn_like(x))
+        assert relate(layers, tensor_layers(load_weights(other))).relation == relation

@@ -1,4 +1,4 @@
-"""The command that says what loading a file would run."""
+"""The commands `check` and `inventory`, which say what loading a file would run."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import rlaudit
+from rlaudit.cli.arguments import Arguments
 from rlaudit.cli.output import CiOutput
 from rlaudit.cli.progress import working
+from rlaudit.cli.running import Running
+from rlaudit.settings.inventory import InventorySettings
 
 
 def check(
@@ -31,4 +34,16 @@ def check(
     """
     with working():
         result = rlaudit.check(paths, baseline=baseline, update_baseline=update_baseline)
+    output.finish(result)
+
+
+def inventory(
+    *, arguments: Annotated[Arguments, InventorySettings], output: CiOutput, running: Running
+) -> None:
+    """List every policy in a folder with its safety, and group related ones into families.
+
+    The exit status is that of `check`. The work needs the files, so it always runs on this machine.
+    """
+    with working(running):
+        result = rlaudit.inventory(**arguments.load())
     output.finish(result)

@@ -24,6 +24,11 @@ COMMANDS_BY_JOB = {
         Listing(files.inspect, "Show what a policy, a log or a key holds.", "model.zip"),
         Listing(check.check, "Say whether loading a file would run code.", "downloads"),
         Listing(
+            check.inventory,
+            "List a folder's policies, with their safety and families.",
+            "registry --report registry.html",
+        ),
+        Listing(
             files.evaluate, "Play a policy and report its return.", "model.zip --env Hopper-v5"
         ),
         Listing(files.export, "Convert a policy to another format.", "model.zip --out model.onnx"),

@@ -153,13 +153,12 @@ class _Scheduler:
                     workers.append(WorkerProcess(self.pool, "worker"))
 
     def _send(self, worker: WorkerProcess) -> None:
-        numbers = list(self.waiting)
         try:
             self.work_bytes = self.work_bytes or serialize_work(self.work, self.context)
-            numbers = numbers[:1]
-            task_bytes = serialize(self.tasks[numbers[0]])
+            task_bytes = serialize(self.tasks[self.waiting[0]])
         except Exception as error:  # the user's objects may raise anything
-            for _ in numbers:
+            # If the work itself cannot be serialised, no task can be sent.
+            for _ in range(1 if self.work_bytes else len(self.waiting)):
                 self._retry_here(self.waiting.popleft(), describe_error(error))
         else:
             worker.submit(self.waiting.popleft(), task_bytes, self.work_bytes)

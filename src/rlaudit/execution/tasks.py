@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -20,7 +20,16 @@ from rlaudit.execution.scheduling import run_tasks
 from rlaudit.execution.threads import single_threaded
 from rlaudit.storage.files import StrPath
 
-__all__ = ["Arrays", "executing", "progress", "run_all", "run_cached", "running", "single_threaded"]
+__all__ = [
+    "Arrays",
+    "executing",
+    "locally",
+    "progress",
+    "run_all",
+    "run_cached",
+    "running",
+    "single_threaded",
+]
 
 Shared = TypeVar("Shared")
 Task = TypeVar("Task")
@@ -77,6 +86,15 @@ def executing(
         yield
 
 
+def locally() -> AbstractContextManager[None]:
+    """Keep the tasks inside a `with` block on this machine, even if a cluster was named."""
+    context = current()
+    if context.ray is None and context.pool is not None:
+        return nullcontext()
+    workers = None if context.ray else context.workers
+    return executing(workers, context.listener)
+
+
 def run_all(
     work: Callable[[Task], Outcome], tasks: Sequence[Task], label: str, *, threads: bool = True
 ) -> list[Outcome]:
@@ -96,12 +114,13 @@ def run_cached(
     label: str,
     *,
     threads: bool = True,
+    keep_if: Callable[[Arrays], bool] = lambda _: True,
 ) -> list[Arrays]:
     """`run_all` of `work(shared, task)`, which skips the tasks whose outcome is in the cache.
 
     `work` is a top-level function that reads nothing but its arguments, so that their content
     (see `content_hash`) decides its outcome: a dict of numeric arrays. If any of them is or holds
-    live code, nothing is cached, and `threads` is False.
+    live code, nothing is cached, and `threads` is False. Nor is an outcome that `keep_if` rejects.
     """
     common = content_hash(software(), machine(), current().device, work, shared)
     names = [common and content_hash(common, task) for task in tasks]
@@ -114,7 +133,7 @@ def run_cached(
 
     def keep(number: int, outcome: Arrays) -> Arrays:
         arrays = disk.as_stored(outcome)
-        if folder and (name := names[number]):
+        if folder and (name := names[number]) and keep_if(arrays):
             disk.store(folder, name, arrays)
         return arrays
 

@@ -34,12 +34,13 @@ from rlaudit.policies.served.model import names_url
 from rlaudit.policies.weights import Role, StoredTensor, Weights
 from rlaudit.safety.loaded import file_warnings
 from rlaudit.storage import lerobot_folders
-from rlaudit.storage.files import existing, expanded, first_bytes, read_limited, sha256
+from rlaudit.storage.files import StrPath, existing, expanded, first_bytes, read_limited, sha256
 from rlaudit.storage.hub import names_hub
 from rlaudit.storage.store import is_ours, is_safetensors
 from rlaudit.storage.tensor_files import list_tensors
 
 LEROBOT = "LeRobot policy"
+_NETWORK = "network"
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 """Added to names by `torch.compile` and by DataParallel."""
 _OPTIMIZER_STATE = re.compile(r"optim|opt_state|(^|\.)(exp_avg(_sq)?|square_avg)$", re.IGNORECASE)
@@ -57,11 +58,11 @@ def load_weights(source: object) -> Weights:
     if names_hub(source):
         path, downloaded = hub.fetch(str(source))
         with downloaded.addresses_in_errors():
-            weights = _read_path(existing(path))
+            weights = _with_warnings(read_weights(path))
         return replace(weights, origin=hub.hub_origin(weights.origin, downloaded))
     if isinstance(source, str | os.PathLike) and not names_url(source):
         if os.path.exists(expanded(source)):
-            return _read_path(existing(source))
+            return _with_warnings(read_weights(source))
     elif isinstance(source, nn.Module) and not isinstance(source, Policy):
         return _of_module(source, Origin(name=type(source).__name__))
     return _of_policy(as_policy(source))
@@ -76,7 +77,9 @@ def is_weights_only(source: object) -> bool:
     return bool(lerobot_folders.find_folder(path) or large_model_files(path))
 
 
-def _read_path(path: Path) -> Weights:
+def read_weights(source: StrPath) -> Weights:
+    """`load_weights` of a path, for a caller that checks the safety of its files itself."""
+    path = existing(source)
     if folder := lerobot_folders.find_folder(path):
         return _of_lerobot(lerobot_folders.read_folder(folder))
     files = large_model_files(path)
@@ -213,7 +216,7 @@ def _of_network(network: Network) -> Weights:
         for name, values in (("mean", normalizer.mean), ("std", normalizer.std)):
             tensor = Tensor(values.tolist())
             tensors[f"normalizer.{name}"] = StoredTensor.in_memory(name, tensor, "statistic")
-    return Weights(network.origin, "network", tensors)
+    return Weights(network.origin, _NETWORK, tensors)
 
 
 def _of_module(module: nn.Module, origin: Origin) -> Weights:
@@ -223,9 +226,14 @@ def _of_module(module: nn.Module, origin: Origin) -> Weights:
 
 
 def _origin(path: Path, files: Iterable[Path]) -> Origin:
-    hashes = {str(file): sha256(file) for file in files}
-    warnings = tuple(file_warnings(map(Path, hashes)))
-    return Origin(name=str(path), files=hashes, warnings=warnings)
+    return Origin(name=str(path), files={str(file): sha256(file) for file in files})
+
+
+def _with_warnings(weights: Weights) -> Weights:
+    if weights.format == _NETWORK:  # Loading it as a policy has already checked its files.
+        return weights
+    warnings = tuple(file_warnings(map(Path, weights.origin.files)))
+    return replace(weights, origin=weights.origin.model_copy(update={"warnings": warnings}))
 
 
 def _checked(weights: Weights) -> Weights:

@@ -9,7 +9,15 @@ from pydantic import ValidationError
 
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.storage.files import read_limited
-from rlaudit.suites.plan import AUDIT_TABLES, PLAN_FILE, POLICY_TABLE, CheckTable, Plan, TomlTable
+from rlaudit.suites.plan import (
+    AUDIT_TABLES,
+    PLAN_FILE,
+    POLICY_TABLE,
+    CheckTable,
+    InventoryTable,
+    Plan,
+    TomlTable,
+)
 
 FORMAT = 1
 MAX_BYTES = 2**18
@@ -18,7 +26,11 @@ MAX_NESTING = 16
 _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
 )
-_TABLES: dict[str, type[TomlTable]] = {"check": CheckTable, **AUDIT_TABLES}
+_TABLES: dict[str, type[TomlTable]] = {
+    "check": CheckTable,
+    "inventory": InventoryTable,
+    **AUDIT_TABLES,
+}
 
 
 def load_plan(path: Path) -> Plan:
@@ -32,7 +44,7 @@ def load_plan(path: Path) -> Plan:
         plan = PLAN_FILE.model_validate(document)
     except ValidationError as error:
         raise InputError(f"{path}: {_first_fault(error)}") from error
-    if not plan.check and not any(plan.tables()):
+    if not (plan.check or plan.inventory or any(plan.tables())):
         raise InputError(
             f"{path} names no audit. Add a table: {', '.join(f'[[{name}]]' for name in _TABLES)}."
         )

@@ -104,6 +104,13 @@ class CheckTable(TomlTable):
     baseline: Text | None = None
 
 
+class InventoryTable(TomlTable):
+    spellings: ClassVar[dict[str, str]] = {"folder": "folders"}
+
+    folders: Annotated[OneOrMore[Text], Field(min_length=1)]
+    baseline: Text | None = None
+
+
 class AuditTable(TomlTable):
     """An audit that tests each of `policies`, and so shares the suite's alpha."""
 
@@ -142,6 +149,7 @@ class Plan(TomlTable):
     alpha: Annotated[float, Field(gt=0, le=0.5)] = DEFAULT_ALPHA
     seed: Annotated[int, Field(ge=0, le=2**63)] | None = None
     check: OneOrMore[CheckTable] = Field(default_factory=list)
+    inventory: OneOrMore[InventoryTable] = Field(default_factory=list)
 
     def tables(self) -> Iterator[tuple[str, AuditTable]]:
         """Each table that tests policies, with the name of its audit."""

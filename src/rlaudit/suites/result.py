@@ -7,6 +7,7 @@ from pydantic import Field
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import ScanResult
 from rlaudit.core.results import AuditResult, Frozen, Verdict
+from rlaudit.ownership.inventory.result import InventoryResult
 from rlaudit.ownership.marks.trace_result import TraceResult
 from rlaudit.ownership.result import LineageResult, LineageSearchResult, VerifyResult
 from rlaudit.privacy.result import PrivacyResult
@@ -14,6 +15,7 @@ from rlaudit.safety.result import CheckResult
 
 SingleResult = (
     CheckResult
+    | InventoryResult
     | TraceResult
     | VerifyResult
     | LineageResult
@@ -28,7 +30,7 @@ class Entry(Frozen):
     """One audit of one policy."""
 
     audit: str
-    """The table that asked for it: check, trace, verify, lineage, privacy or scan."""
+    """The table that asked for it: check, inventory, trace, verify, lineage, privacy or scan."""
     policy: str
     against: str
     """The key, the owner, the members, the game or the task. A check has none."""
@@ -40,6 +42,11 @@ class Entry(Frozen):
     corrected_p_value: float | None = None
     """To be compared with the suite's alpha."""
     result: Annotated[SingleResult, Field(discriminator="audit")] | None = None
+
+    @property
+    def shares_alpha(self) -> bool:
+        """The verdict of a safety check leaves nothing to chance."""
+        return self.audit not in ("check", "inventory")
 
 
 class SuiteResult(AuditResult):

@@ -6,6 +6,7 @@ from functools import partial
 from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.results import Input, check_alpha
 from rlaudit.execution.tasks import progress
+from rlaudit.ownership.inventory.audit import inventory
 from rlaudit.safety.audit import check
 from rlaudit.stats.tests import bonferroni
 from rlaudit.storage.files import StrPath, existing, sha256
@@ -15,6 +16,8 @@ from rlaudit.suites.plan import AuditTable, PolicyEntry
 from rlaudit.suites.result import Entry, SingleResult, SuiteResult
 from rlaudit.suites.sources import Sources
 from rlaudit.suites.verdict import near_miss, suite_verdict, tally
+
+_FILE_AUDITS: dict[str, Callable[..., SingleResult]] = {"check": check, "inventory": inventory}
 
 
 def audit_suite(
@@ -38,10 +41,12 @@ def audit_suite(
     alpha = plan.alpha if alpha is None else alpha
     seed = plan.seed if seed is None else seed
     check_alpha(alpha)
+    file_tables = [("check", table.paths, table.baseline) for table in plan.check]
+    file_tables += [("inventory", table.folders, table.baseline) for table in plan.inventory]
     checked = dict.fromkeys(
-        (path, sources.path(table.baseline) if table.baseline else None)
-        for table in plan.check
-        for path in sources.files(table.paths)
+        (kind, path, sources.path(baseline) if baseline else None)
+        for kind, names, baseline in file_tables
+        for path in sources.files(names)
     )
     sources.check_count(len(checked))
     work = []
@@ -60,8 +65,8 @@ def audit_suite(
     # each audit's own verdict, wording and statement of power true.
     alpha_each = alpha / max(1, count)
     entries = [
-        _entry("check", str(path), "", partial(check, path, baseline=baseline), count)
-        for path, baseline in checked
+        _entry(kind, str(path), "", partial(_FILE_AUDITS[kind], path, baseline=baseline), count)
+        for kind, path, baseline in checked
     ]
     for kind, table, policies in work:
         auditor = TableAuditor(kind, table, sources, alpha_each, seed)
@@ -106,7 +111,7 @@ def _suite_result(
     verdicts = [entry.verdict for entry in entries]
     verdict, status = suite_verdict(verdicts)
     p_values = [e.corrected_p_value for e in entries if e.corrected_p_value is not None]
-    tested = [entry.result for entry in entries if entry.result and entry.audit != "check"]
+    tested = [entry.result for entry in entries if entry.result and entry.shares_alpha]
     exact = all(result.p_value_kind == "exact" for result in tested)
     unsafe = dict.fromkeys(
         w for result in tested for w in result.warnings if w in sources.file_warnings

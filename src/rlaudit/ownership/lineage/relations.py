@@ -69,7 +69,7 @@ def relate(first: Sequence[TensorLayer], second: Sequence[TensorLayer]) -> Relat
         relation = "shared_part" if alike else "shared_start"
     elif _are_equal(comparison, alike):
         relation = "same_weights"
-    elif not trained_apart(alike) and not _differs_outside_sample(comparison, alike):
+    elif _differs_by_noise(comparison, alike, thresholds):
         relation = "pruned_or_quantised"
     elif _is_close(comparison, alike, thresholds.max_drift):
         relation = "trained_further"
@@ -115,6 +115,16 @@ def _are_equal(comparison: TensorComparison, pairs: list[LayerPair]) -> bool:
         for x in pairs
     )
     return samples_agree and not _differs_outside_sample(comparison, pairs)
+
+
+def _differs_by_noise(
+    comparison: TensorComparison, pairs: list[LayerPair], thresholds: Thresholds
+) -> bool:
+    """The difference must also be small, since that of a run with the same seed can look random."""
+    if trained_apart(pairs) or _differs_outside_sample(comparison, pairs):
+        return False
+    is_small = all(x.distance <= thresholds.noise_distance for x in pairs if x.owner.hidden)
+    return is_small or _is_close(comparison, pairs, thresholds.max_drift)
 
 
 def _differs_outside_sample(comparison: TensorComparison, pairs: list[LayerPair]) -> bool:

@@ -42,7 +42,7 @@ def audit_name(entry: Entry) -> str:
 
 
 def correction_text(result: SuiteResult) -> str:
-    tests = sum(entry.audit != "check" for entry in result.audits)
+    tests = sum(entry.shares_alpha for entry in result.audits)
     if not tests:
         return "A check leaves nothing to chance, so there is no correction."
     bound = "at most" if result.p_value_kind == "exact" else "at most about"

@@ -1,0 +1,1 @@
+"""The study of `inventory`, on real files and on generated registries."""
