@@ -63,6 +63,12 @@ def decide(**changes):
         ({"score": 0.2, "predictability": 1.0}, "no_finding"),
         ({"score": 0.6, "predictability": 0.4}, "finding"),
         ({"score": 0.8, "low_coverage": True}, "shared_teacher"),
+        ({"score": 0.51, "owner_denoises": True}, "unusual_common_training"),
+        ({"identical": 1.0, "owner_denoises": True}, "finding"),
+        (
+            {"score": 0.51, "owner_denoises": True, "reference_scores": [0.4, 0.5, 0.51]},
+            "no_resemblance_remains",
+        ),
         ({"score": 1.0, "handwritten": "it clips"}, "shared_code"),
         ({"score": 0.8, "shares_a_rule": True}, "shared_code"),
         ({"score": 1.0, "identical": 1.0, "handwritten": "it clips"}, "finding"),

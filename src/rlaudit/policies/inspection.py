@@ -19,7 +19,7 @@ from rlaudit.safety.loaded import foreign_callables
 from rlaudit.storage.lerobot_folders import PREPROCESSOR, read_folder
 from rlaudit.trajectories.trajectories import Trajectories
 
-_MODULES_LISTED = 8
+_MODULES_LISTED = 5
 
 
 class PolicyFacts(Result):

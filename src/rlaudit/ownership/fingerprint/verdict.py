@@ -349,6 +349,13 @@ def unusual_common_training(evidence: Evidence, thresholds: Thresholds) -> Outco
         return untested("Both learned from a source that the references did not have.")
     if _has_direct_evidence(evidence, thresholds):
         return untested("Both were trained by the same code, on the same data and seed.")
+    if evidence.key.owner_denoises and len(evidence.reference_scores) < thresholds.min_references:
+        return failed(
+            f"{evidence.key.owner} is a diffusion policy. Independent ones agree in unusual states "
+            "far more than its imitators do.",
+            f"Give {thresholds.min_references} or more independently trained diffusion policies as "
+            f"references. {_COMPARE_WEIGHTS}",
+        )
     return untested(
         "Both were trained by one recipe that is unlike every imitator's, or learned one teacher "
         "closely in states far beyond those that the key was made from."
