@@ -184,7 +184,7 @@ def test_the_users_trainer_makes_the_shadows(cli, continuous, tmp_path, monkeypa
         ({"shadows": 5}, "even number"),
         ({"attack": "paper", "threat": "query"}, "Leave out"),
         ({"threat": "watch"}, "--env"),
-        ({"attack": "loss"}, "no attack"),
+        ({"attack": "loss"}, "--attack is 'loss'"),
     ],
 )
 def test_bad_input_is_refused(discrete, options, message):

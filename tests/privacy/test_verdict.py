@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from rlaudit.privacy.diagnostics.corrections import Correction
+from rlaudit.privacy.diagnostics.importance import Importance
 from rlaudit.privacy.diagnostics.measurements import FitComparison
 from rlaudit.privacy.diagnostics.memorisation import Memorisation
 from rlaudit.privacy.diagnostics.search import Trial
@@ -22,6 +23,7 @@ SOUND = {
     "scaler_p_values": (0.5, 0.5),
     "fit": FitComparison(0.8, 0.8, 0.5, 0.0, 0.0),
     "trials": [],
+    "importances": [],
     "shadow_gain": 0.0,
     "memorisation": (UNSEEN, UNSEEN),
     "smallest_planted_leak": 0.1,
@@ -39,6 +41,10 @@ def trial(before, after, leak_p_value=1.0):
             Trial(Correction("a and b are swapped", "Swap."), before, after, 0, leak_p_value)
         ]
     }
+
+
+def importance(sensitivity, error_increase):
+    return {"by_table": True, "importances": [Importance("top", sensitivity, error_increase)]}
 
 
 def outcome(changes):
@@ -101,6 +107,10 @@ def test_the_rule_for_each_kind_of_split(changes, expected):
         ({"noisy": True}, "sampling_noise_is_small"),
         ({"draw_mismatch": "The table has changed"}, "split_matches_data"),
         ({"person_column": "patient"}, "people_are_grouped"),
+        ({"unread_warning": "It also has a camera."}, "all_observations_are_given"),
+        ({"episodes_off_record": (1, 0)}, "split_matches_training"),
+        ({"episodes_off_record": (0, 1)}, "split_matches_training"),
+        (importance(0.5, 0.05), "each_input_helps"),
         (fit(0.4), "policy_fits_members"),
         (fit(0.8, mismatch=0.7), "action_units_match"),
         (trial(0.8, 0.8, leak_p_value=0.001), "no_correction_fits_better"),
@@ -123,6 +133,9 @@ def test_a_mistake_that_hides_a_leak_blocks_only_the_all_clear(changes, check):
     "changes",
     [
         fit(0.6),
+        {"episodes_off_record": (0, 0)},
+        importance(0.5, 0.4),
+        importance(0.02, 0.0),
         fit(0.1, p_value=0.3),
         fit(0.8, mismatch=0.7, shadow_mismatch=0.5),
         trial(0.7, 0.77),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.policy import Policy
@@ -10,7 +11,8 @@ from rlaudit.privacy import metrics
 from rlaudit.privacy.attacks.queries import Predictions
 from rlaudit.privacy.attacks.shadows import random_half, train_shadows
 from rlaudit.privacy.attacks.threats import run_attack
-from rlaudit.privacy.case import Case, open_case, open_case_with_any_simulator
+from rlaudit.privacy.cameras import needs_table
+from rlaudit.privacy.case import Case, open_case, open_case_with_any_simulator, open_table_case
 from rlaudit.privacy.controls import LEVEL, blind_control
 from rlaudit.privacy.defences.methods import DefendedRecipe, recorded_recipe
 from rlaudit.privacy.diagnostics.measurements import Measurements
@@ -31,9 +33,8 @@ from rlaudit.training.recipes import Recipe, recipe_for
 def audit_privacy(settings: PrivacySettings) -> PrivacyResult:
     """Test whether a policy gives away which trajectories it was trained on."""
     attack_settings = settings.part(AttackSettings)
-    shadow_seed, split_seed, attack_seed, blind_seed, batch_seed, check_seed = Seed(
-        settings.seed
-    ).split(6)
+    seed = Seed(settings.seed)
+    shadow_seed, split_seed, attack_seed, blind_seed, batch_seed, check_seed = seed.split(6)
     sets = open_sets(
         settings.members,
         settings.holdout,
@@ -43,17 +44,23 @@ def audit_privacy(settings: PrivacySettings) -> PrivacyResult:
         settings.random_split,
     )
     audited = _limited(settings.policy, settings.max_queries)
-    defence = (
-        audited.origin.defence
-        if settings.recipe is None and settings.recipe_steps is None
-        else None
-    )
-    if defence is not None and audited.origin.env and not settings.watches:
+    names_recipe = settings.recipe is not None or settings.recipe_steps is not None
+    defence = None if names_recipe else audited.origin.defence
+    if needs_table(audited, sets.members):
+        if settings.watches:
+            raise InputError(
+                f"{audited.origin.name} is audited on its logged steps only. Use the default "
+                "--attack, with --threat weights or query."
+            )
+        case = open_table_case(audited, sets, settings.scored_steps)
+    elif defence is not None and audited.origin.env and not settings.watches:
         case = open_case_with_any_simulator(audited, sets, settings.env, settings.env_kwargs)
     else:
         case = open_case(audited, sets, settings.env, settings.env_kwargs, plays=settings.watches)
     trainer: Recipe | DefendedRecipe
-    if defence is None:
+    if case.table and settings.recipe is None:
+        trainer = case.table.shadow_recipe(settings.recipe_steps)
+    elif defence is None:
         trainer = recipe_for(case.policy, settings.recipe, settings.recipe_steps)
     else:
         trainer = recorded_recipe(defence, case.environment, audited.origin.name)
@@ -86,7 +93,9 @@ def _retrained_on_half(case: Case, trainer: Trainer, seed: Seed) -> Case:
 def _result(
     measurements: Measurements, trainer: Recipe | DefendedRecipe, blind: BlindControl, seed: Seed
 ) -> PrivacyResult:
-    case, scores, settings = measurements.case, measurements.scores, measurements.settings
+    case = measurements.case
+    scores = measurements.scores
+    settings = measurements.settings
     member = case.labels.member
     chosen = scores.by_attack[settings.attack]
     predictions = scores.fits[0].predictions
@@ -104,8 +113,9 @@ def _result(
         null=f"The {subject} fits its members no better than it fits the holdout{allowance}.",
         rank_p_value=leak.p_value,
         split=case.split,
-        samples=predictions.samples,
-        chunk=scores.chunk,
+        samples=case.table.samples if case.table else predictions.samples,
+        chunk=case.table.chunk if case.table else scores.chunk,
+        scored_steps=int(case.pool.lengths.sum()) if case.table else None,
         alpha=measurements.alpha,
         audited=case.audited,
         threat=scores.threat,
@@ -144,6 +154,6 @@ def _notes(test: RankTest, predictions: Predictions) -> list[str]:
         notes.append("The blind control tells the sets apart, so they were not taken as random.")
     if predictions.samples > 1 or predictions.noisy:
         notes.append(
-            f"The policy samples its actions. Each answer is a mean of {predictions.samples:,}."
+            f"The policy samples its actions. {predictions.samples:,} samples were averaged."
         )
     return notes

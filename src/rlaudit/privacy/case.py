@@ -12,14 +12,21 @@ from rlaudit.core.results import Input
 from rlaudit.policies.fitting import logged_space
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import TIME_FEATURE, Policy
-from rlaudit.policies.spaces import Space, as_vectors, describe, indices, shape_of, width
+from rlaudit.policies.spaces import Space, as_vectors, describe, indices, shape_of, unbounded, width
+from rlaudit.privacy.cameras import PredictionTable
 from rlaudit.privacy.pool import Labels, pool_sets
 from rlaudit.privacy.result import SplitKind
 from rlaudit.privacy.splits import Sets
+from rlaudit.privacy.training_record import episodes_off_record
 from rlaudit.training.experience import Experience
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, EnvLike
-from rlaudit.worlds.logged import environment_with_log, logged_observations
+from rlaudit.worlds.logged import (
+    environment_with_log,
+    has_inputs_by_name,
+    joined_by_name,
+    logged_observations,
+)
 from rlaudit.worlds.wrappers import time_left
 
 MAX_CHUNK = 16
@@ -53,7 +60,15 @@ class Case:
     members: Sequence[Trajectory]
     """The members as they were given. The pool omits those that duplicate another trajectory."""
     read_from_log: ReadFromLog
+    unread_warning: str | None
+    """Set if the data has observations that the policy was not given."""
+    episodes_off_record: tuple[int, int] | None
+    """See the function of that name."""
     audited: Literal["policy", "recipe"] = "policy"
+
+    @property
+    def table(self) -> PredictionTable | None:
+        return self.policy if isinstance(self.policy, PredictionTable) else None
 
     @property
     def env(self) -> Environment:
@@ -76,12 +91,14 @@ def open_case(
 ) -> Case:
     """An environment is opened only if the audit `plays` episodes, or if the user named one."""
     parts = [sets.members] if sets.holdout is None else [sets.members, sets.holdout]
+    if has_inputs_by_name(policy.observation_space, sets.members):
+        parts = [joined_by_name(policy.observation_space, data) for data in parts]
     environment = None
     origin = policy.origin
     read_from_log: ReadFromLog = "nothing"
     observations = None
     if policy.observation_space is not None:
-        observations = logged_space(policy, sets.members[0].observations)
+        observations = logged_space(policy, parts[0][0].observations)
     if plays or env is not None or (TIME_FEATURE in origin.wrappers and origin.env):
         named = env or logged_env(policy, sets)
         environment = environment_with_log(policy, named, env_kwargs, sets.members)
@@ -94,11 +111,49 @@ def open_case(
     horizon = environment.horizon if environment else None
     reshaped = [_reshaped(data, policy, spaces, horizon) for data in parts]
     _check_bounds(policy, spaces[1], reshaped[0])
-    names = [data.name for data in parts]
-    drawn = sets.kind == "drawn"
-    pool, labels, left_out = pool_sets(reshaped, spaces, sets.group, names, keep_copies=drawn)
+    case = _case(policy, sets, parts, reshaped, spaces)
+    pool = case.pool
     if not plays and isinstance(pool.action_space, Box):
         pool = replace(pool, chunk=min(chunk_length(policy, pool), MAX_CHUNK))
+    return replace(case, pool=pool, environment=environment, read_from_log=read_from_log)
+
+
+def open_table_case(policy: Policy, sets: Sets, scored_steps: int | None) -> Case:
+    """The case of a policy that is too costly to query freely. See `cameras.py`."""
+    if sets.holdout is None:
+        raise InputError(
+            f"Auditing {policy.origin.name} needs a holdout, since rlaudit cannot retrain it. Give "
+            "--holdout, or draw a split with `rlaudit split` before training."
+        )
+    parts = [sets.members, sets.holdout]
+    first = sets.members[0]
+    spaces = unbounded(first.observations.shape[1:]), unbounded(first.actions.shape[1:])
+    case = _case(policy, sets, parts, [list(data) for data in parts], spaces)
+    table = PredictionTable(policy, case.pool, sets.inputs[0].name, MAX_CHUNK, scored_steps)
+    # Every feature that the policy names is read, so the others do not matter.
+    unread = {data.unread_warning for data in parts}
+    return replace(
+        case,
+        policy=table,
+        pool=table.pool,
+        observation_names=(),
+        warnings=[text for text in case.warnings if text not in unread],
+        warnings_with_ids=[text for text in case.warnings_with_ids if text not in unread],
+        unread_warning=None,
+    )
+
+
+def _case(
+    policy: Policy,
+    sets: Sets,
+    parts: list[Trajectories],
+    episodes: list[list[Trajectory]],
+    spaces: tuple[Space, Space],
+) -> Case:
+    """`parts` are the members and any holdout, and `episodes` the same in the policy's shapes."""
+    names = [data.name for data in parts]
+    drawn = sets.kind == "drawn"
+    pool, labels, left_out = pool_sets(episodes, spaces, sets.group, names, keep_copies=drawn)
     # A reader's warning may quote any cell or id, so all of them are kept off shared pages.
     read = dict.fromkeys(text for data in parts for text in data.warnings)
     with_ids = [*read, *left_out]
@@ -109,15 +164,17 @@ def open_case(
         sets.group,
         sets.kind,
         sets.holdout_share,
-        environment,
+        environment=None,
         warnings=[*policy.origin.warnings, *sets.warnings, *with_ids],
         warnings_with_ids=with_ids,
-        inputs=origin.as_inputs("policy") + sets.inputs,
-        observation_names=sets.members.observation_names,
+        inputs=policy.origin.as_inputs("policy") + sets.inputs,
+        observation_names=parts[0].observation_names,
         draw_mismatch=sets.draw_mismatch,
         person_column=sets.person_column,
-        members=reshaped[0],
-        read_from_log=read_from_log,
+        members=episodes[0],
+        read_from_log="nothing",
+        unread_warning=parts[0].unread_warning,
+        episodes_off_record=episodes_off_record(policy, sets),
     )
 
 
@@ -222,6 +279,7 @@ def _reshaped(
             e,
             observations=e.observations.reshape(len(e), *inputs),
             actions=e.actions.reshape(len(e), *outputs),
+            features={},
         )
         for e in episodes
     ]

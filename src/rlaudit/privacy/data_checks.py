@@ -1,6 +1,7 @@
 """Checks that the data is as the policy saw it in training. The audit and `defend` share them."""
 
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed
+from rlaudit.core.errors import one_line
 from rlaudit.privacy.diagnostics.corrections import RESCALED_ACTIONS
 from rlaudit.privacy.diagnostics.measurements import Measurements
 from rlaudit.privacy.diagnostics.memorisation import Memorisation
@@ -12,6 +13,8 @@ _MORE_QUERIES = "Raise --max-queries."
 
 def no_correction_fits_better(evidence: Evidence, limits: Thresholds) -> Outcome:
     """Tries swapped, rescaled and negated columns, shifted rows and renumbered actions."""
+    if evidence.by_table:
+        return not_applicable("The policy was run only on the logged steps.")
     trials = evidence.measurements.trials
     if trials is None:
         return failed(
@@ -66,6 +69,23 @@ def policy_fits_members(evidence: Evidence, limits: Thresholds) -> Outcome:
         "scaling used in training. If it was trained by offline RL or DP-SGD, name that with "
         "--recipe; if it was stopped early, give --recipe-steps.",
     )
+
+
+def each_input_helps(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """An input that changes the policy's actions without improving them is not what it learned."""
+    if not evidence.by_table:
+        return not_applicable("Corrections of the data were tried instead.")
+    for found in evidence.measurements.importances:
+        expected = limits.min_importance_ratio * found.sensitivity
+        if found.sensitivity > limits.min_sensitivity and found.error_increase < expected:
+            return failed(
+                f"{evidence.name} responds to '{one_line(found.name, 100)}', but it predicts its "
+                "members' actions hardly better with that input than with another episode's.",
+                "Give the dataset exactly as training read it: the same camera under each name, "
+                "the same colour order, and videos that are in step with the rows. If you did, "
+                "give more episodes.",
+            )
+    return passed("Each input that the policy responds to improves its fit to the members.")
 
 
 def action_units_match(evidence: Evidence, limits: Thresholds) -> Outcome:

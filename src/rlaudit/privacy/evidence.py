@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from rlaudit.privacy.attacks.scores import OWN_LOSS
 from rlaudit.privacy.diagnostics.measurements import Measurements
 from rlaudit.privacy.metrics import rank_p_value
 from rlaudit.privacy.result import BlindControl, Leakage
@@ -45,6 +46,11 @@ class Thresholds:
     """The partial correlation of the neighbourhood attack. A memorised set gives 0.1 to 0.5."""
     max_unperturbed_memorisation: float = 0.3
     """The same for a policy that accepts only logged states."""
+    min_sensitivity: float = 0.1
+    """An input that moves the predictions by less than this share of the error is not judged."""
+    min_importance_ratio: float = 0.3
+    """The rise in error from shuffling an input, as a share of the change in the predictions. It is
+    near 1 for the input that training saw, and near 0 for an unrelated one."""
     memorisation_level: float = 0.001
     """It is strict, since a policy that generalises better than the reference adds a bias."""
 
@@ -67,6 +73,12 @@ class Evidence:
     """Why a recorded draw does not match the data."""
     person_column: str | None = None
     """A column that seems to name people, if the units are episodes and the user did not say so."""
+
+    unread_warning: str | None = None
+    episodes_off_record: tuple[int, int] | None = None
+    """See `Case` for both."""
+    by_table: bool = False
+    """Whether the policy was run only on a sample of logged steps. See `cameras.py`."""
 
     def is_testable(self, limits: Thresholds) -> bool:
         sizes = self.test.sizes
@@ -103,6 +115,8 @@ def gather_evidence(
         sets_alike=blind.passed,
         reversed_p_value=rank_p_value(chosen, ~case.labels.member) if leak.auc < 0.5 else 1.0,
     )
+    # A table averages only a few sampled actions. The policy's own loss does not depend on them.
+    few_samples = bool(case.table and case.table.samples > 1 and OWN_LOSS not in scores.by_attack)
     return Evidence(
         test,
         measurements,
@@ -111,7 +125,10 @@ def gather_evidence(
         units=case.units,
         of_recipe=case.audited == "recipe",
         lacks_statistics=case.policy.origin.lacks_statistics,
-        noisy=scores.fits[0].predictions.noisy,
+        noisy=scores.fits[0].predictions.noisy or few_samples,
+        unread_warning=case.unread_warning,
+        episodes_off_record=case.episodes_off_record,
+        by_table=case.table is not None,
         draw_mismatch=case.draw_mismatch,
         person_column=case.person_column,
     )

@@ -37,6 +37,8 @@ class Split(Result):
     one_episode_per_person: bool = False
     """Whether the user said so with `--group none`."""
     draw: Draw | None = None
+    lerobot_episodes: list[int] | None = None
+    """For a LeRobot dataset, the members' episode indices, which its trainer takes."""
     warnings: list[str] = Field(default_factory=list)
     warnings_with_ids: list[str] = Field(default_factory=list)
 
@@ -141,6 +143,8 @@ class PrivacyResult(AuditResult):
     """How many sampled actions were averaged at each step."""
     chunk: int = 1
     """How many of the actions that followed each step were scored."""
+    scored_steps: int | None = None
+    """On how many steps a policy with cameras, or a LeRobot policy, was run."""
     warnings_with_ids: list[str] = Field(default_factory=list)
     """Those of the warnings that may name an episode or a person."""
 

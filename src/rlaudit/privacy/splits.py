@@ -46,12 +46,15 @@ def split(settings: SplitSettings) -> Split:
     members, holdout = _assign_sets(found.units, draw)
     if not (members and holdout):
         raise InputError(f"{found.name} is too small to split. Give more episodes or groups.")
+    chosen = set(members)
+    indices = sorted(index for index, unit in found.lerobot_units.items() if unit in chosen)
     drawn = Split(
         members=members,
         holdout=holdout,
         group=group_column(settings.group),
         one_episode_per_person=settings.group == NO_GROUP,
         draw=draw,
+        lerobot_episodes=indices or None,
         warnings=[*found.notes, *found.warnings],
         warnings_with_ids=list(found.warnings),
     )
@@ -92,6 +95,8 @@ class _Units:
     """These may name an episode or a person."""
     notes: Sequence[str] = ()
     """Warnings that contain no id."""
+    lerobot_units: Mapping[int, str] = field(default_factory=dict)
+    """For a LeRobot dataset, the unit of each episode index."""
 
 
 def _read_units(data: Data, named_group: str | None, encoding: str | None) -> _Units:
@@ -113,13 +118,19 @@ def _read_units(data: Data, named_group: str | None, encoding: str | None) -> _U
     if group is None and len({episode.id for episode in episodes}) < len(episodes):
         raise InputError(f"Episodes of {episodes.name} share an id. Give each its own.")
     units = {unit_name(episode, group) for episode in episodes}
+    warnings = [text for text in episodes.warnings if text != episodes.unread_warning]
     return _Units(
         episodes.name,
         units,
         episodes.as_input("data").sha256 or "",
         _content_digest(episodes, group),
-        [*episodes.warnings, *spelling_warnings(units, group)],
+        [*warnings, *spelling_warnings(units, group)],
+        lerobot_units={int(x.id): unit_name(x, group) for x in episodes if _is_lerobot(x)},
     )
+
+
+def _is_lerobot(episode: Trajectory) -> bool:
+    return bool(episode.features) and episode.id.isdecimal()
 
 
 def _assign_sets(names: Iterable[str], draw: Draw) -> tuple[list[str], list[str]]:

@@ -30,6 +30,7 @@ from rlaudit.core.shell import quote
 from rlaudit.privacy import data_checks
 from rlaudit.privacy.diagnostics.measurements import PLANTED_SHARES
 from rlaudit.privacy.evidence import Evidence, Thresholds
+from rlaudit.privacy.training_record import RECORD
 from rlaudit.stats.roc import detectable_auc
 from rlaudit.stats.tests import PERMUTATIONS
 
@@ -119,6 +120,33 @@ def split_matches_data(evidence: Evidence, limits: Thresholds) -> Outcome:
 
 
 @_unless_leak_found
+def split_matches_training(evidence: Evidence, limits: Thresholds) -> Outcome:
+    if evidence.episodes_off_record is None:
+        return not_applicable("The policy has no record of the episodes that it was trained on.")
+    held_out, unused = evidence.episodes_off_record
+    if not (held_out or unused):
+        return passed(f"The policy's {RECORD} lists exactly the members.")
+    return failed(
+        f"According to its {RECORD}, {evidence.name} was trained on {held_out:,} of the held-out "
+        f"episodes, and was not trained on {unused:,} of the members.",
+        "Train with the --dataset.episodes that `rlaudit split` printed, or give new episodes as "
+        "--holdout.",
+    )
+
+
+def all_observations_are_given(evidence: Evidence, limits: Thresholds) -> Outcome:
+    """The shadow models would lack the same inputs, so no comparison with them would show this."""
+    if evidence.unread_warning is None:
+        return not_applicable("The data has no observations that the policy may be missing.")
+    return failed(
+        f"The data has observations that {evidence.name} was not given, and may have been trained "
+        "on. The warning names them.",
+        "Give a LeRobot policy as its folder, with no wrapper. For any other policy, name exactly "
+        "what it sees with --observation-columns.",
+    )
+
+
+@_unless_leak_found
 def people_are_grouped(evidence: Evidence, limits: Thresholds) -> Outcome:
     if evidence.person_column is None:
         return not_applicable("No column suggests that one person made several of the units.")
@@ -196,9 +224,11 @@ def sampling_noise_is_small(evidence: Evidence, limits: Thresholds) -> Outcome:
     if not evidence.noisy:
         return not_applicable("No limit on queries left sampling noise in the policy's actions.")
     return failed(
-        f"{evidence.name} samples its actions, and the limit on queries left enough noise in their "
-        "mean to hide a leak.",
-        "Raise --max-queries, or audit the policy with its sampling turned off.",
+        f"{evidence.name} samples its actions, and too few samples were averaged to exclude that "
+        "their noise hides a leak.",
+        "Audit the policy with its sampling turned off."
+        if evidence.by_table
+        else "Raise --max-queries, or audit the policy with its sampling turned off.",
     )
 
 
@@ -256,6 +286,8 @@ CHECKS = CheckTable(
         enough_data,
         holdout_is_given,
         split_matches_data,
+        split_matches_training,
+        _unless_leak_found(all_observations_are_given),
         people_are_grouped,
         sets_are_alike,
         members_score_no_higher,
@@ -264,6 +296,7 @@ CHECKS = CheckTable(
         sampling_noise_is_small,
         _if_sets_are_comparable(data_checks.no_correction_fits_better),
         _unless_leak_is_exact(data_checks.policy_fits_members),
+        _unless_leak_found(data_checks.each_input_helps),
         _unless_leak_found(data_checks.action_units_match),
         _if_sets_are_comparable(data_checks.holdout_is_unseen),
         _if_sets_are_comparable(data_checks.no_members_stand_out),

@@ -19,6 +19,8 @@ def without_ids(result: AnyResult) -> AnyResult:
         update["audits"] = [_entry_without_ids(entry) for entry in result.audits]
     if isinstance(result, PrivacyResult):
         update["scores"] = tuple(score.model_copy(update={"id": ""}) for score in result.scores)
+    if isinstance(result, Split):
+        update["lerobot_episodes"] = None
     if isinstance(result, PrivacyResult | DefenceResult | Split):
         # The first release did not record which warnings hold ids, so all of its are withheld.
         recorded = "warnings_with_ids" in result.model_fields_set

@@ -114,6 +114,10 @@ class AttackSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PrivacySettings(TrainingDataSettings, AttackSettings, SignificanceSettings, SeedSettings):
+    scored_steps: PositiveInt | None = None
+    """On how many steps a LeRobot policy, or any policy with cameras, is run. Default: 2,000, and
+    at least 8 of each episode."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.attack == "paper" and (self.threat not in (None, "watch") or self.group):

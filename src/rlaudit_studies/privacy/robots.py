@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import rlaudit
 from rlaudit.core.seeds import Seed
-from rlaudit.privacy.attacks.queries import seeded
+from rlaudit.policies.modules import seeded_noise
+from rlaudit.privacy.attacks.queries import action_chunks
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit_studies.privacy.fair import LearnersRecord, audited
 
@@ -85,13 +86,12 @@ class Flow(Robot):
 def train(
     kind: type[Chunking | Flow], episodes: Sequence[Trajectory], steps: int, seed: Seed
 ) -> Robot:
-    def with_following(actions: np.ndarray) -> np.ndarray:
-        rows = np.arange(len(actions))[:, None] + np.arange(_CHUNK)
-        return actions.take(rows, axis=0, mode="clip")
 
     states = torch.tensor(np.concatenate([x.observations for x in episodes])).float()
-    chunks = torch.tensor(np.concatenate([with_following(x.actions) for x in episodes])).float()
-    with seeded(seed):
+    chunks = torch.tensor(
+        np.concatenate([action_chunks(x.actions, _CHUNK) for x in episodes])
+    ).float()
+    with seeded_noise(seed.integer()):
         policy = kind(states, chunks)
         optimizer = torch.optim.Adam(policy.parameters(), fused=True)
         for step, rows in enumerate(torch.randint(len(states), (steps, _BATCH))):

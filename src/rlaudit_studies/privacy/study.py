@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.results import Measurement, check_alpha
 from rlaudit.core.seeds import Seed
 from rlaudit.storage.outputs import make_folder
+from rlaudit_studies.privacy.cameras import study_cameras
 from rlaudit_studies.privacy.fair import (
     FairRecord,
     InnocentRecord,
@@ -20,6 +22,7 @@ from rlaudit_studies.privacy.fair import (
     study_learners,
 )
 from rlaudit_studies.privacy.hospital import HospitalRecord, study_discrete, study_hospital
+from rlaudit_studies.privacy.lerobot_policies import study_lerobot
 from rlaudit_studies.privacy.oracles import oracles
 from rlaudit_studies.privacy.paper import PaperRecord, Size, study_paper
 from rlaudit_studies.privacy.robots import study_robots
@@ -27,9 +30,10 @@ from rlaudit_studies.privacy.sepsis import PACKAGE, SepsisRecord, study_sepsis
 from rlaudit_studies.resuming import check_tasks, kept
 
 _ZOO_TASKS = ("fair", "innocent", "Hopper", "HalfCheetah", "Ant", "learners")
-TASKS = (*_ZOO_TASKS, "hospital", "discrete", "robots", "sepsis")
+TASKS = (*_ZOO_TASKS, "hospital", "discrete", "robots", "sepsis", "cameras", "lerobot")
 _PATIENTS = 5000
 SEEDS = 5
+_CAMERA_SEEDS = {"cameras": 5, "lerobot": 3}
 SIZES = {"quick": Size(3000, 100, 1), "full": Size(100_000, 200, SEEDS)}
 
 
@@ -63,7 +67,7 @@ def run_study(
     hopper = oracles(zoo, "Hopper")
     fair, innocent, paper, learners, hospital, sepsis = [], [], [], [], [], []
     for task, task_seed in zip(TASKS, Seed(seed).split(len(TASKS)), strict=True):
-        repeats = SEEDS if task in TASKS[:5] else scale.studied_seeds
+        repeats = SEEDS if task in TASKS[:5] else _CAMERA_SEEDS.get(task, scale.studied_seeds)
         for i, own in enumerate(task_seed.split(repeats) if task in chosen else ()):
             settings: tuple[object, ...] = (alpha, scale)
             if task == "robots":
@@ -77,10 +81,12 @@ def run_study(
                     innocent.append(
                         keep(InnocentRecord, partial(study_innocents, hopper, alpha, own))
                     )
-                case "learners" | "discrete" | "robots":
+                case "learners" | "discrete" | "robots" | "cameras" | "lerobot":
                     studies: dict[str, Callable[[float, Seed], LearnersRecord]] = {
                         "learners": partial(study_learners, hopper[0]),
                         "discrete": study_discrete,
+                        "cameras": study_cameras,
+                        "lerobot": study_lerobot,
                         "robots": partial(study_robots, demonstrations),
                     }
                     learners.append(keep(LearnersRecord, partial(studies[task], alpha, own)))
@@ -118,6 +124,8 @@ def _runnable(
         )
     fixes = {
         "robots": demonstrations is None and "Pass --demonstrations, a robot's logged episodes.",
+        "lerobot": find_spec("lerobot") is None and "Install the lerobot extra.",
+        "cameras": find_spec("av") is None and "Install the video extra.",
         "sepsis": PACKAGE is None and "Run: pip install --no-deps icu-sepsis",
     }
     lacking = [task for task in tasks or TASKS if fixes.get(task)]

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.policies.modules import seeded_noise
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.queries import seeded
 
 _CHANNELS = 32
 _LEARNING_RATE = 5e-3
@@ -76,7 +76,7 @@ def train_classifier(members: Array, others: Array, stack: int | None, seed: See
     rng = seed.rng()
     steps = 400 if stack is None else 150
     shape = (16,) if stack is None else (3, stack)
-    with seeded(seed):
+    with seeded_noise(seed.integer()):
         network = (_Temporal if stack is None else _Residual)(members.shape[1])
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
     labels = torch.tensor([1.0, 0.0]).repeat_interleave(shape[0])

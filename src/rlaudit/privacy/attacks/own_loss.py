@@ -5,9 +5,10 @@ import numpy as np
 from rlaudit.core.errors import as_input_error
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
+from rlaudit.policies.modules import seeded_noise
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
-from rlaudit.privacy.attacks.queries import seeded
+from rlaudit.privacy.attacks.queries import action_chunks
 from rlaudit.training.experience import Experience
 
 MIN_DRAWS = 4
@@ -24,13 +25,12 @@ def own_loss(policy: Policy, pool: Experience, seed: Seed) -> Array:
     means = []
     with (
         as_input_error(f"The loss of {policy.origin.name} was not used, since it failed", _FIX),
-        seeded(seed),
+        seeded_noise(seed.integer()),
     ):
         for trajectory in pool.trajectories:
             actions = trajectory.actions
             if chunk > 1:
-                rows = np.arange(len(actions))[:, None] + np.arange(chunk)
-                actions = actions.take(rows, axis=0, mode="clip")
+                actions = action_chunks(actions, chunk)
             # A denoising loss samples new noise and a new timestep at each call.
             draws = [policy.loss(trajectory.observations, actions).mean() for _ in range(2)]
             if draws[0] != draws[1]:

@@ -1,7 +1,6 @@
 """Querying a policy at every logged step. Sampled actions are averaged until they are precise."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.nn import functional
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
+from rlaudit.policies.modules import seeded_noise
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import OutOfQueriesError
@@ -49,6 +49,12 @@ def logged_vectors(pool: Experience) -> Array:
     return vectors[pool.following(pool.chunk)[0]].reshape(len(vectors), -1)
 
 
+def action_chunks(actions: Array, length: int, steps: Array | None = None) -> Array:
+    """The chunk that starts at each step. Past the episode's end, its last action is repeated."""
+    starts = np.arange(len(actions)) if steps is None else steps
+    return actions.take(starts[:, None] + np.arange(length), axis=0, mode="clip")
+
+
 def probabilities(policy: Network, pool: Experience) -> Predictions:
     """The softmax of a discrete policy's outputs."""
     values = torch.from_numpy(_replay(policy, pool, outputs=True))[:, : width(pool.action_space)]
@@ -72,7 +78,7 @@ def query_policy(
     if max_samples < 1:
         needed = steps + SETUP_QUERIES + 1
         raise InputError(f"The attack takes at least {needed:,} queries. Raise --max-queries.")
-    with seeded(seed):
+    with seeded_noise(seed.integer()):
         if is_stochastic(policy, pool):
             return _mean_of_samples(policy, pool, max_samples, seed.rng())
         return Predictions(action_vectors(policy, pool))
@@ -105,14 +111,6 @@ def queries_left(predictions: Predictions, max_queries: int | None) -> float:
     if max_queries is None:
         return np.inf
     return max_queries - SETUP_QUERIES - predictions.samples * (len(predictions.vectors) + 1)
-
-
-@contextmanager
-def seeded(seed: Seed) -> Iterator[None]:
-    """Seed PyTorch's global generator within the block, and restore it afterwards."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed.integer())
-        yield
 
 
 def is_stochastic(policy: Policy, pool: Experience) -> bool:

@@ -15,6 +15,7 @@ from rlaudit.training.imitation import ImitationSettings
 
 _WATCHED_STEPS = 20_000
 _WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
+"""How many steps an attacker who can only watch records, and how it clones them."""
 
 
 def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: Seed) -> Scores:

@@ -139,6 +139,7 @@ def check_inputs(evidence: Evidence) -> list[Check]:
     limits = AuditThresholds()
     checks = [
         verdict.sets_are_not_swapped,
+        verdict.all_observations_are_given,
         data_checks.no_correction_fits_better,
         data_checks.policy_fits_members,
         data_checks.action_units_match,

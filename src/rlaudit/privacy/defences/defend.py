@@ -16,6 +16,7 @@ from rlaudit.privacy import evidence, metrics
 from rlaudit.privacy.attacks.queries import query_policy
 from rlaudit.privacy.attacks.scores import Scores, score
 from rlaudit.privacy.attacks.shadows import train_shadows
+from rlaudit.privacy.cameras import needs_table
 from rlaudit.privacy.case import Case, open_case_with_any_simulator
 from rlaudit.privacy.controls import blind_control
 from rlaudit.privacy.defences import acceptance, choice
@@ -51,10 +52,8 @@ class Defended:
 @with_settings(DefendSettings)
 def defend(settings: DefendSettings) -> Defended:
     """Make defended versions of a policy, and test the leakage and the usefulness of each."""
-    named = [
-        Method.parsed(x)
-        for x in ([settings.defences] if isinstance(settings.defences, str) else settings.defences)
-    ]
+    texts = [settings.defences] if isinstance(settings.defences, str) else settings.defences
+    named = [Method.parsed(text) for text in texts]
     original = as_policy(settings.policy)
     sets = open_sets(
         settings.members,
@@ -64,6 +63,11 @@ def defend(settings: DefendSettings) -> Defended:
         settings.group,
         settings.random_split,
     )
+    if needs_table(original, sets.members):
+        raise InputError(
+            f"{original.origin.name} is a LeRobot policy or has cameras, so `defend` cannot "
+            "retrain it. Train it for fewer steps or on more episodes, and audit it again."
+        )
     if sets.person_column is not None:
         consequence = "a defence of single episodes would not protect them"
         raise ungrouped_people_error(sets.person_column, consequence)
@@ -88,10 +92,12 @@ def defend(settings: DefendSettings) -> Defended:
     with secret_seed(
         settings.seed, "defend", job, given, methods, plays and case.env.name
     ) as drawn:
-        return _Study(case, trainer, Seed(drawn), unchecked=settings.unchecked).run(methods)
+        return _DefenceComparison(case, trainer, Seed(drawn), unchecked=settings.unchecked).run(
+            methods
+        )
 
 
-class _Study:
+class _DefenceComparison:
     """The original policy's measurements, against which each defence is tested."""
 
     def __init__(self, case: Case, trainer: Recipe, seed: Seed, *, unchecked: bool) -> None:

@@ -8,12 +8,14 @@ from gymnasium.spaces import Box
 
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress, single_threaded
+from rlaudit.policies.modules import seeded_noise
 from rlaudit.policies.served.endpoint import OutOfQueriesError
 from rlaudit.policies.spaces import Array, features
-from rlaudit.privacy.attacks.queries import queries_left, seeded
+from rlaudit.privacy.attacks.queries import queries_left
 from rlaudit.privacy.attacks.scores import Scores
 from rlaudit.privacy.case import Case
 from rlaudit.privacy.diagnostics import fit
+from rlaudit.privacy.diagnostics.importance import Importance, input_importances
 from rlaudit.privacy.diagnostics.memorisation import Memorisation, memorisation_of_sets
 from rlaudit.privacy.diagnostics.models import Model
 from rlaudit.privacy.diagnostics.sample import Sample
@@ -85,6 +87,11 @@ class Measurements:
             return None
 
     @cached_property
+    def importances(self) -> list[Importance]:
+        assert self.case.table is not None
+        return input_importances(self.case.table, self._member)
+
+    @cached_property
     def shadow_gain(self) -> float:
         """The most that a correction improves a shadow model, whose data is known to be right."""
         trials = [trial for shadow in self._shadows[:4] for trial in self._trials_of(shadow)]
@@ -96,7 +103,7 @@ class Measurements:
         progress("Checking that the policy never saw the holdout")
         unseen = np.mean(self._out_of_sample_predictions, axis=0)
         try:
-            with single_threaded(), seeded(self.seed):
+            with single_threaded(), seeded_noise(self.seed.integer()):
                 return memorisation_of_sets(
                     self._policy, unseen, self._sample, self._member, self.seed
                 )
@@ -162,7 +169,7 @@ class Measurements:
 
     def _trials_of(self, model: Model) -> list[Trial]:
         names = self.case.observation_names
-        with single_threaded(), seeded(self.seed):
+        with single_threaded(), seeded_noise(self.seed.integer()):
             return try_corrections(
                 model, self._shadows, self._sample, self._member, names, self.seed
             )

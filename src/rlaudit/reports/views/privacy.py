@@ -21,6 +21,10 @@ _ATTACKS = {
     "paper": "the trajectory classifier of Gomrokchi and others",
 }
 _MAX_IDS = 10
+_AFTER_A_FINDING_WITHOUT_DEFEND = (
+    "Do not release this policy if it must stay secret which episodes it learned from. Audit an "
+    "earlier checkpoint, or train on more episodes."
+)
 _AFTER_A_FINDING = (
     "Do not release this policy as it is. Compare defences with rlaudit defend, and audit the one "
     "that you choose."
@@ -35,9 +39,8 @@ def view(result: PrivacyResult) -> View:
         data += f", split {_SPLITS[result.split]}"
     brief = [auc, ("Data", data)]
     full = [*_scope_rows(result), *brief, *_leakage_rows(result), *_attack_rows(result)]
-    return audit_view(
-        result, "Privacy audit", brief=brief, full=full, after_finding=_AFTER_A_FINDING
-    )
+    advice = _AFTER_A_FINDING_WITHOUT_DEFEND if result.scored_steps else _AFTER_A_FINDING
+    return audit_view(result, "Privacy audit", brief=brief, full=full, after_finding=advice)
 
 
 def rate_text(rate: Rate) -> str:
@@ -82,6 +85,8 @@ def _attack_rows(result: PrivacyResult) -> list[Row]:
     attack = f"{result.attack}: {_ATTACKS[result.attack]}"
     if result.chunk > 1:
         attack += f", on chunks of {result.chunk} actions"
+    if result.scored_steps:
+        attack += f", at {result.scored_steps:,} steps"
     rows = [("Attack", attack)]
     others = [
         f"{name} {auc:.2f}" for name, auc in result.auc_by_attack.items() if name != result.attack

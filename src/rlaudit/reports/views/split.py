@@ -11,6 +11,9 @@ def view(result: Split) -> View:
         ("Members", f"{len(result.members):,} {units}. Train on these alone."),
         ("Holdout", f"{len(result.holdout):,} {units}. Keep them out of training and tuning."),
     ]
+    if result.lerobot_episodes:
+        indices = ",".join(map(str, result.lerobot_episodes))
+        rows.append(("For lerobot-train", f"--dataset.episodes='[{indices}]'"))
     return View(
         "Split",
         f"{total:,} {units} were divided into members and a holdout.",
