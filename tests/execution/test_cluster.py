@@ -21,7 +21,8 @@ needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="the ray extra i
 
 
 @needs_ray
-def test_a_cluster_that_loses_a_worker_gives_the_local_key_and_contacts_nothing():
+@pytest.mark.parametrize("nodes", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_cluster_that_loses_a_worker_or_a_node_gives_the_local_key_and_contacts_nothing(nodes):
     trial = [*ISOLATED, "ip", "link", "set", "lo", "up"]
     if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
         pytest.skip("no private network namespace can be made with unshare and ip")
@@ -37,10 +38,14 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_key_and_contacts_nothing(
             "PYTHONPATH": os.pathsep.join(
                 [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH", "")]
             ).rstrip(os.pathsep),
+            "RAY_AUTH_MODE": "token",  # the test's cluster writes its token in this home folder
             "RAY_USAGE_STATS_ENABLED": "0",
+            # Ray would still report that reporting is off. It gives up on text that is no URL.
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by a public one
         }
-        program = [*ISOLATED, sys.executable, "-B", Path(__file__).with_name("on_a_cluster.py")]
+        script = Path(__file__).with_name("on_a_cluster.py")
+        program = [*ISOLATED, sys.executable, "-B", script, str(nodes)]
         ran = subprocess.run(program, cwd=home, env=settings, capture_output=True, timeout=600)
         assert ran.returncode == 0, ran.stderr.decode()
         facts = json.loads(ran.stdout)
@@ -48,7 +53,10 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_key_and_contacts_nothing(
         assert len(list(home.glob("cache/*/*"))) == 7 + 1 + 1  # imitators, a reference, masks
         assert not (home / "nodes-cache").exists()
     assert facts["killed_at"] == "Training imitators (1 of 7)"
-    assert len({1, facts["first_worker"], facts["last_worker"]}) == 3
+    before, after = facts["before"], facts["after"]  # each node's worker
+    assert len(before) == nodes
+    assert set(after) == set(before) - {facts.get("killed_node")}
+    assert set(before.values()) - set(after.values())
     assert facts["warnings"] == []  # so no task ran anywhere but on the cluster
     assert facts["attempts_to_leave"] == 0
 
