@@ -33,6 +33,11 @@ def with_base(update, shape=TRAINED, control=1.0, reverse=None, suspect_from_bas
     return replace(COPY, layers=inherited, base="base", update=evidence, common_seed=True)
 
 
+def with_own_head(evidence):
+    """The base is only a backbone, and the suspect's head is unlike the owner's."""
+    return replace(evidence, layers=(*evidence.layers[:-1], *layers(0.2, 0.2, related=False)))
+
+
 def outcome(evidence):
     """The verdict, or if it is inconclusive, the first check that failed."""
     decision = decide(evidence, Thresholds())
@@ -69,6 +74,12 @@ def test_the_rule(evidence, expected):
         (with_base(shared(1.0, 0.0, 0.0)), "finding"),
         (with_base(shared(0.95, 0.05, 1.5)), "finding"),
         (with_base(shared(0.95, 0.05, 1.5, 0.75)), "independent_fine_tuning"),
+        (
+            replace(with_base(shared(1.0, 0.05, 1.6)), trained_apart=False),
+            "independent_fine_tuning",
+        ),
+        (with_own_head(with_base(shared(1.0, 0.01, 1.0))), "independent_fine_tuning"),
+        (with_own_head(with_base(shared(1.0, 0.01, 0.3))), "finding"),
         (with_base(shared(0.96, 0.007, 0.58)), "independent_fine_tuning"),
         (with_base(shared(1.0, 0.05, 1.6)), "independent_fine_tuning"),
         (with_base(shared(1.0, 0.1, 1.0)), "no_resemblance_remains"),

@@ -96,5 +96,6 @@ FAMILIES = [
         len(_RECIPES),
         _one_backbone,
         fair=False,
+        revision=2,
     ),
 ]

@@ -35,6 +35,8 @@ MAX_NOISE_DISPLACEMENT = 0.3
 """A difference whose singular values are this near those of a random matrix is noise."""
 MAX_NOISE_STRUCTURE = 1.25
 """Its largest singular value must also be within this factor of what random signs give."""
+MAX_NOISE_DISTANCE = 0.25
+"""It must also be this small, since two independent initialisations differ by noise too."""
 _LAYERS_FOR_STRUCTURE = 5
 MAX_RATIOS_FOR_MINIMUM = 8
 """Among more ratios than this, one is small by chance too often, so their median counts."""
@@ -122,7 +124,8 @@ def trained_apart(pairs: Sequence[LayerPair]) -> bool:
     widest = sorted(_changed_hidden(pairs), key=lambda x: -min(x.owner.rows().shape))
     if not widest or widest[0].distance < EQUAL_DISTANCE:  # Only the output layer changed.
         return True
-    if min(widest[0].owner.rows().shape) < MIN_UNITS:
+    is_far = max(pair.distance for pair in widest) > MAX_NOISE_DISTANCE
+    if is_far or min(widest[0].owner.rows().shape) < MIN_UNITS:
         return True
     matrices = [(pair.owner.matrix, pair.suspect.matrix) for pair in widest[:_LAYERS_FOR_STRUCTURE]]
     gaps = [(theirs - ours) * (theirs != 0) * (ours != 0) for ours, theirs in matrices]

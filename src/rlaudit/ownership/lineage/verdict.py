@@ -22,7 +22,7 @@ from scipy import special
 
 from rlaudit.core import checks
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
-from rlaudit.ownership.lineage.drift import FROZEN_DISTANCE_RATIO
+from rlaudit.ownership.lineage.drift import FROZEN_DISTANCE_RATIO, MAX_NOISE_STRUCTURE
 from rlaudit.ownership.lineage.evidence import CONTROL_PRUNING, Evidence, LayerEvidence
 from rlaudit.ownership.lineage.shared_layers import EXACT
 from rlaudit.ownership.result import Part, SharedUpdate
@@ -338,14 +338,18 @@ def independent_fine_tuning(evidence: Evidence, thresholds: Thresholds) -> Outco
     differs_in_strong_directions = (
         update.plainly_further >= thresholds.min_plain_distance_ratio * update.further
     )
-    is_near = update.further <= thresholds.near_distance or (
-        update.further <= thresholds.max_distance and differs_in_strong_directions
+    # Teams that put their own heads on one backbone adapt it to the task in much the same way.
+    base_is_a_part = any(not layer.in_base for layer in _hidden(evidence))
+    may_be_far = differs_in_strong_directions and not base_is_a_part
+    is_near = update.further <= (
+        thresholds.max_distance if may_be_far else thresholds.near_distance
     )
     holds_all = (
         update.further <= thresholds.min_sibling_distance
         or update.kept + thresholds.max_shortfall_errors * update.error >= 1
     )
-    if evidence.trained_apart and not (is_near and holds_all):
+    is_noise = evidence.update.shape.suspect_structure <= MAX_NOISE_STRUCTURE
+    if (evidence.trained_apart or not is_noise) and not (is_near and holds_all):
         return failed(_copy_or_sibling(evidence), _USE_A_WATERMARK)
     if same_transformation(evidence, thresholds).status == "failed":
         return untested(explanation)
