@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -17,6 +18,7 @@ from stable_baselines3 import PPO
 import rlaudit
 from rlaudit.cli.main import app
 from rlaudit.core.seeds import Seed
+from rlaudit.ownership.marks.motion import decoder
 from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit_studies.privacy.leaks import log_play
@@ -90,6 +92,9 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("RLAUDIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("rlaudit.execution.scheduling.cores", lambda: 1)
+    # The walk-through's decoder would train for over a minute.
+    brief = replace(decoder.SETTINGS, simulated_steps=3000, reference_steps=1000, updates=20)
+    monkeypatch.setattr(decoder, "SETTINGS", brief)
     write_the_readers_files()
     statuses = {}
     for page in PAGES:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from rlaudit.core.errors import InputError
 from rlaudit.settings.common import (
+    EnvInput,
+    JsonInput,
     PathInput,
     PolicyAndEnvironment,
     SeedInput,
@@ -40,7 +42,7 @@ class MarkSettings(PolicyAndEnvironment, SignificanceSettings):
     """The most licensees that the key can ever have. Default: 1,000."""
     strength: Annotated[float, Option("SHARE")] | None = None
     """How far continuous actions move, as a share of their standard deviation, or the share of
-    discrete actions that change. Default: up to 0.05 and 0.1 with a simulator, and 0.001 and 0.01
+    discrete actions that change. Default: up to 0.1 with a simulator, and 0.001 and 0.01
     without one. For a data set, 0.03."""
     episodes: Annotated[int, Option("N", minimum=0)] = 20
     """The first batch of episodes that test each copy's return. More are played while in doubt.
@@ -84,9 +86,26 @@ class TraceSettings(SignificanceSettings, UrlLimits):
 
     It may also be what `load_trajectories` returned. A path is read as it was for `mark`.
     """
+    observed: Annotated[str | Sequence[int], Option("LIST")] | None = None
+    """Trace from motion alone. The log's observation columns are these entries of the policy's
+    observation, counted from 0, as in 3-5,9-20. The first such trace takes some minutes."""
+    env: EnvInput | None = None
+    """With `observed`, your simulator: a Gymnasium id, or module:attribute. Default: what the
+    marked policy's file named."""
+    env_kwargs: JsonInput | None = None
+    """Keyword arguments for that environment."""
     commitment: HexValues | None = None
     """For a judge: what the owner published, one for each key. Only keys that fit are used."""
     beacon: HexValues | None = None
     """For a judge: the public random value that a commitment announced."""
     seed: SeedInput = 0
     """The seed of the checks that guard no_finding. No p-value depends on it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.observed is None and (self.env is not None or self.env_kwargs is not None):
+            raise InputError(
+                "--env is used only to trace from motion. Add --observed, or leave it out."
+            )
+        if self.observed is not None and self.data is not None:
+            raise InputError("--observed is for a policy's key, and --data is not. Give only one.")

@@ -75,8 +75,27 @@ class WalkerCopy(Result):
     """This process's CPU time. That of a run's first copy includes the run of `mark`."""
 
 
+class MotionTrace(Traced):
+    noise: float
+    """In degrees."""
+    seconds: float
+    """This process's CPU time. That of a key's first trace includes training its decoder."""
+
+
+class MotionSuspect(Result):
+    """One policy's recordings on several robots, or every copy's with mistakes in the columns."""
+
+    policy: str
+    key: int
+    kind: Literal["unchanged", "student", "unmarked", "misread"]
+    traces: list[MotionTrace]
+    actions_moved: float | None = None
+    return_kept: float | None = None
+
+
 class MarksStudy(Measurement):
     kind: Literal["marks study"] = "marks study"
     alpha: float
     groups: list[Group]
     walkers: list[WalkerCopy] = Field(default_factory=list)
+    motion: list[MotionSuspect] = Field(default_factory=list)

@@ -26,7 +26,7 @@ from rlaudit.storage.outputs import make_folder
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, environment_for
 from rlaudit.worlds.rollouts import play
-from rlaudit_studies.marks import walkers
+from rlaudit_studies.marks import motion, walkers
 from rlaudit_studies.marks.records import Group, MarksStudy, Redrawn, Suspect, Traced
 from rlaudit_studies.marks.thieves import (
     THIEVES,
@@ -45,7 +45,7 @@ _ZOO_OWNERS = {
     "Hopper": "ppo/Hopper-v3_1",
     "Ant": "trpo/Ant-v3_1",
 }
-_ORDER = (*_ZOO_OWNERS, "Pong", "own", walkers.TASK)
+_ORDER = (*_ZOO_OWNERS, "Pong", "own", walkers.TASK, motion.TASK)
 _LEVELS = (1e-2, 1e-4, 1e-6)
 
 
@@ -93,7 +93,7 @@ def run_study(
 ) -> MarksStudy:
     """`own` is the user's policy and its environment. Work already in `out` is reused.
 
-    The costly task `walkers` runs only if it is named.
+    The costly tasks `walkers` and `motion` run only if they are named.
     """
     check_alpha(alpha)
     found: dict[str, tuple[Path, str | None]] = {
@@ -103,13 +103,13 @@ def run_study(
     }
     if not found:
         raise InputError("There is no policy to mark. Pass --zoo, --pong, or your own --policy.")
-    check_tasks(tasks, [*found, walkers.TASK])
+    check_tasks(tasks, [*found, walkers.TASK, motion.TASK])
     folder = make_folder(out / "marks" / f"{size}-{seed}")
     seeds = Seed(seed).split(len(_ORDER))
     studies = [
         _TaskStudy(name, *found[name], folder, size, alpha, seeds[_ORDER.index(name)])
         for name in tasks or found
-        if name != walkers.TASK
+        if name in found
     ]
     # Each kind is done on every task before the next, so an unfinished run still covers them all.
     groups = [task_study.group("unchanged", task_study.unchanged) for task_study in studies]
@@ -117,20 +117,27 @@ def run_study(
     for number, (kind, thief) in enumerate(THIEVES.items()):
         groups += [x.group(kind, partial(x.stolen, thief, number)) for x in studies]
     names = [task_study.name for task_study in studies]
+
+    def walking_policies(in_zoo: Mapping[str, str]) -> dict[str, tuple[Path, str | None]]:
+        policies = {own[0].stem: own} if own else {}
+        return {**{name: (zoo / path, None) for name, path in in_zoo.items() if zoo}, **policies}
+
     copies = []
     if walkers.TASK in tasks:
-        policies: dict[str, tuple[Path, str | None]] = {
-            name: (zoo / path, None) for name, path in walkers.ZOO_WALKERS.items() if zoo
-        }
-        if own:
-            policies[own[0].stem] = own
-        copies = walkers.run_walkers(policies, folder, size, alpha, seeds[-1])
+        policies = walking_policies(walkers.ZOO_WALKERS)
+        copies = walkers.run_walkers(policies, folder, size, alpha, seeds[-2])
         names.append(walkers.TASK)
+    recorded = []
+    if motion.TASK in tasks:
+        policies = walking_policies(motion.ZOO_WALKERS)
+        recorded = motion.run_motion(policies, folder, size, alpha, seeds[-1])
+        names.append(motion.TASK)
     settings: dict[str, Any] = {"tasks": names, "size": size}
     return MarksStudy(
         alpha=alpha,
         groups=groups,
         walkers=copies,
+        motion=recorded,
         warnings=[],
         inputs=[],
         settings=settings,

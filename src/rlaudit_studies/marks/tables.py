@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rlaudit_studies.markdown import table
+from rlaudit_studies.marks.motion_tables import motion_tables
 from rlaudit_studies.marks.records import Group, MarksStudy, Suspect
 from rlaudit_studies.marks.walker_tables import walker_tables
 
@@ -15,6 +16,8 @@ def tables(study: MarksStudy) -> str:
     parts = [_tracing_tables(study)] if study.groups else []
     if study.walkers:
         parts.append(walker_tables(study.walkers))
+    if study.motion:
+        parts.append(motion_tables(study.motion, study.alpha))
     return "\n\n".join(parts)
 
 

@@ -33,8 +33,8 @@ from rlaudit_studies.privacy.leaks import log_play
 Effort = Literal["edits", "informed", "distils", "tunes", "informed, tunes"]
 """An informed thief knows the method, and one that tunes runs PPO."""
 _FINE_TUNING = PPOSettings(steps=100_000, learning_rate=3e-4, critic_head_start=3, log_std=-1.5)
-_STUDENT = ImitationSettings((128, 128), "relu", steps=4000, learning_rate=5e-3)
-_TINY_STUDENT = replace(_STUDENT, hidden=(16,), activation="tanh")
+STUDENT = ImitationSettings((128, 128), "relu", steps=4000, learning_rate=5e-3)
+_TINY_STUDENT = replace(STUDENT, hidden=(16,), activation="tanh")
 _RECORDED_STEPS = 24_000
 
 
@@ -183,7 +183,7 @@ THIEVES = {
     "two average their weights": Thief(lambda x, *_: averaged(x), _FILE_AND_LOG, copies=2),
     "three average their weights": Thief(lambda x, *_: averaged(x), _FILE_AND_LOG, copies=3),
     "distilled": Thief(
-        lambda x, resources, seed: student(x[0], resources, _STUDENT, seed),
+        lambda x, resources, seed: student(x[0], resources, STUDENT, seed),
         _QUERIES_AND_LOG,
         "distils",
     ),
@@ -204,7 +204,7 @@ THIEVES = {
     ),
     "informed: distils, then fine-tunes": Thief(
         lambda x, resources, seed: _fine_tuned(
-            student(x[0], resources, _STUDENT, seed), resources, seed
+            student(x[0], resources, STUDENT, seed), resources, seed
         ),
         _QUERIES_AND_LOG,
         "informed, tunes",

@@ -145,7 +145,7 @@ class Exacting(gym.Env):
         return self.states[self.age], reward, False, self.age == self.STEPS, {}
 
 
-def mark_in(licensed, out, reward, **more):
+def mark_in(licensed, out, reward, licensees="a", **more):
     """`reward` gets the error as a share of the actions' standard deviation."""
     deviation = np.sqrt(licensed.owner.act(licensed.states).var(axis=0).mean())
 
@@ -154,21 +154,40 @@ def mark_in(licensed, out, reward, **more):
 
     with rlaudit.running(workers=1):
         return rlaudit.mark(
-            licensed.owner, env, states=licensed.states, licensees="a", out=out, slots=5, **more
+            licensed.owner,
+            env,
+            states=licensed.states,
+            licensees=licensees,
+            out=out,
+            slots=5,
+            **more,
         )
 
 
-def test_a_harmless_watermark_keeps_its_strength_after_more_than_the_first_batch(
-    licensed, tmp_path
-):
+def test_a_harmless_watermark_is_doubled_after_more_than_the_first_batch(licensed, tmp_path):
     (copy,) = mark_in(licensed, tmp_path, lambda error: 1, episodes=2).copies
-    assert (copy.scale, copy.accepted_as, copy.return_kept) == (1, "tested", 1)
+    assert (copy.scale, copy.accepted_as, copy.return_kept) == (2, "tested", 1)
     assert copy.episodes >= 60
 
 
-def test_a_negligible_loss_does_not_weaken_a_watermark(licensed, tmp_path):
-    (copy,) = mark_in(licensed, tmp_path, lambda error: 1 - 0.005 * error).copies
-    assert copy.scale == 1 and 0.999 < copy.return_kept < 1
+@pytest.mark.parametrize(("slope", "scale"), [(0.005, 2), (0.085, 1.5), (0.125, 1)])
+def test_the_watermark_is_the_strongest_that_keeps_99_percent(licensed, tmp_path, slope, scale):
+    (copy,) = mark_in(licensed, tmp_path, lambda error: 1 - slope * error).copies
+    assert copy.scale == scale and 0.99 < copy.return_kept < 1
+
+
+def test_a_task_that_cannot_show_so_small_a_loss_gets_the_default_strength(licensed, tmp_path):
+    """The copies cost nothing on average, but their returns scatter by a tenth."""
+    marks = mark_in(
+        licensed, tmp_path, lambda error: 1 + 0.3 * np.sin(1e7 * error * (error > 1e-4))
+    )
+    assert (marks.copies[0].scale, marks.copies[0].accepted_as) == (1, "tested")
+
+
+def test_a_strength_that_was_asked_for_is_never_exceeded(licensed, tmp_path):
+    mark_in(licensed, tmp_path, lambda error: 1, strength=0.05)
+    mark_in(licensed, tmp_path, lambda error: 1, licensees="b")
+    assert [copy.scale for copy in load_mark_key(tmp_path).ledger.copies] == [1, 1]
 
 
 def test_a_costly_watermark_is_weakened_and_still_traced(licensed, tmp_path):

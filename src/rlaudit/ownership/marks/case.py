@@ -3,7 +3,7 @@
 Each measurement is made when it is first needed, so a finding costs none of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +15,6 @@ from rlaudit.execution.tasks import progress
 from rlaudit.ownership.lineage.alignment import align
 from rlaudit.ownership.lineage.layers import layers_of
 from rlaudit.ownership.marks import residuals
-from rlaudit.ownership.marks.codes import p_values_of
 from rlaudit.ownership.marks.estimation import OwnerResponse
 from rlaudit.ownership.marks.evidence import REPEATED_QUERIES, Evidence, query_actions
 from rlaudit.ownership.marks.key import MarkKey
@@ -58,6 +57,10 @@ class TraceCase:
     @property
     def owner(self) -> Network:
         return self.key.design.head.network
+
+    @property
+    def estimates(self) -> Mapping[CodeName, Array]:
+        return self.evidence.estimates
 
     @property
     def is_log(self) -> bool:
@@ -194,15 +197,6 @@ class TraceCase:
         if self.disagreement > self.thresholds.max_confirming_disagreement:
             return False
         return bool(self.matches) or (not self.is_different_policy and self.trials_found_in_actions)
-
-    def nearly_matches(self, estimate: Array, code: CodeName = "behaviour", tries: int = 1) -> bool:
-        """Whether an estimated code resembles an issued one, with no correction for free slots."""
-        copies = self.version.copies
-        if not copies:
-            return False
-        issued = [self.key.codebook.code(code, x.slot, x.draw, estimate.shape) for x in copies]
-        p_value = p_values_of(estimate, np.array(issued)).min() * len(copies) * tries
-        return bool(p_value <= self.thresholds.near_miss_level)
 
     @cached_property
     def transitions(self) -> Transitions:

@@ -121,8 +121,8 @@ def _from_log(design: Design, log: Trajectories) -> Evidence:
     """The owner is replayed on the log's observations, memory included."""
     if not log.has_actions:
         raise InputError(
-            f"{log.name} holds no actions, and a watermark shows only in those. Name them with "
-            "--action-columns."
+            f"{log.name} holds no actions. Name them with --action-columns, or trace its motion "
+            "alone with --observed and --env."
         )
     head = design.head
     try:

@@ -47,7 +47,15 @@ class Head:
 
     def scores_and_features(self, episodes: Sequence[Array]) -> tuple[Array, Array]:
         """At each state, the raw actions or logits (the scores), and the head's input features."""
-        values = replay(self._probe.outputs, episodes).astype(np.float64)
+        return self._split(replay(self._probe.outputs, episodes))
+
+    def step(self, observations: Array, memory: Array | None) -> tuple[Array, Array, Array]:
+        """The scores, the features and the next memory, for one step of a batch of episodes."""
+        outputs, memory = self._probe.outputs(observations, memory)
+        return *self._split(outputs.numpy()), memory
+
+    def _split(self, outputs: Array) -> tuple[Array, Array]:
+        values = outputs.astype(np.float64)
         return values[:, : width(self.network.action_space)], values[:, -self.weight.shape[1] :]
 
     def actions(self, scores: Array) -> Array:

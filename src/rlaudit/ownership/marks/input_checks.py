@@ -14,7 +14,8 @@ from rlaudit.core.checks import Outcome, failed, not_applicable, passed, unteste
 from rlaudit.ownership.marks.case import TraceCase
 from rlaudit.ownership.marks.estimation import OwnerResponse
 from rlaudit.ownership.marks.evidence import query_actions
-from rlaudit.ownership.marks.input_search import listed, ranked_changes
+from rlaudit.ownership.marks.input_search import Change, listed, ranked_changes
+from rlaudit.ownership.marks.match_checks import issued_p_value
 from rlaudit.ownership.marks.residuals import watermark_fit
 from rlaudit.ownership.marks.result import LicensedCopy
 from rlaudit.ownership.marks.thresholds import TraceThresholds
@@ -105,9 +106,7 @@ def no_input_change_explains_actions(case: TraceCase, limits: TraceThresholds) -
             and after <= 2 * floor
         ):
             effect = f"they then disagree on {after:.0%} of choices, as a copy might"
-        elif case.nearly_matches(
-            change.estimated_code(case.evidence.behaviour), tries=len(candidates)
-        ):
+        elif _nearly_matches(case, change, len(candidates)):
             effect = "it then seems to carry a licensee's watermark"
         else:
             continue
@@ -120,6 +119,12 @@ def no_input_change_explains_actions(case: TraceCase, limits: TraceThresholds) -
         "No other order, scale, offset, normalisation or activation makes the suspect act like "
         "the marked policy."
     )
+
+
+def _nearly_matches(case: TraceCase, change: Change, tries: int) -> bool:
+    estimate = change.estimated_code(case.evidence.behaviour)
+    p_value = tries * issued_p_value(case.version, "behaviour", estimate)
+    return p_value <= case.thresholds.near_miss_level
 
 
 @_unless_confirmed

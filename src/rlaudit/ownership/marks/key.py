@@ -63,6 +63,8 @@ class Terms(Frozen):
     draws: Annotated[int, Field(ge=1, le=8)]
     """How many candidate codes each slot has."""
     strength: float
+    max_scale: float = 1.0
+    """A copy may have up to this multiple of `strength`, if that is shown to cost nothing."""
     distant: bool = False
     """Whether a further code acts on out-of-distribution states. Only format 3 keys have one."""
     beacon_source: str | None
@@ -338,16 +340,16 @@ class MarkKey(Key):
     def marked_network(self, slot: int, draw: int = 0, scale: float = 1.0) -> Network:
         """The watermarked copy for a slot. New copies leave out an old key's distant code."""
         codes = {
-            name: scale * self.codebook.code(name, slot, draw, shape)
-            for name, shape in self.shapes.items()
+            name: self.codebook.code(name, slot, draw, shape) for name, shape in self.shapes.items()
         }
         head = self.design.head
         for name, basis in self.design.bases.items():
             if name != "distant" or self._issued_by_earlier_release(slot):
-                head = basis.embed(head, codes[name])
+                head = basis.embed(head, scale * codes[name])
         if "weights" not in codes:
             return head.network
-        return self.weight_code.embed(head.network, codes["weights"])
+        # The weight code is easy to read already, so it is never made stronger than the key's.
+        return self.weight_code.embed(head.network, min(scale, 1) * codes["weights"])
 
     def _issued_by_earlier_release(self, slot: int) -> bool:
         return any(x.slot == slot and x.sha256 and not x.accepted_as for x in self.ledger.copies)

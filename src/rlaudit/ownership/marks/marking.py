@@ -193,13 +193,15 @@ def _new_key(
     )
     assert isinstance(owner, Network)
     environment = states.environment if where.simulates else None
+    strengths = strengths_for(owner.action_space)
     terms = Terms(
         secret=secret,
         owner=source.digest,
         owner_files=list(owner.origin.files.values()),
         slots=settings.slots or DEFAULT_SLOTS,
         draws=DRAWS,
-        strength=settings.strength or strengths_for(owner.action_space).default,
+        strength=settings.strength or strengths.default,
+        max_scale=1.0 if settings.strength else strengths.max_scale,
         beacon_source=settings.beacon_source,
     )
     # Reinitialising units can change the actions by more than a faint watermark may.

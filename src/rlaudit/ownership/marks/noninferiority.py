@@ -11,7 +11,7 @@ Statistic:
 Checks:
     A copy is also rejected as soon as it is significantly worse, even within the margin, since
     another code usually costs less. The first batch can only reject, so the reported cost is from
-    later ones.
+    later ones. A watermark above the default strength must also be shown to keep 99% of the return.
 Limits:
     One episode's difference counts as at most the owner's whole mean return. The simulator is used
     as it is, so it must apply any disturbances that matter.
@@ -41,8 +41,12 @@ class Thresholds:
     """The loss of return, and the rise in the rate of early endings, that must be excluded."""
     alpha: float = 0.05
     """The chance that a candidate at the margin passes, and the level for "worse" at each look."""
-    negligible_loss: float = 0.001
+    negligible_loss: float = 0.007
     """A smaller loss of return never rejects a code. In a smooth task any is significant."""
+    strict_margin: float = 0.01
+    """The loss that a watermark above the default strength must exclude, by a paired t-test."""
+    typical_episodes: int = 96
+    """About how many episodes the test takes for a harmless copy."""
     faint_alpha: float = 0.001
     """The level at which a faint watermark is rejected for costing more than the margin."""
     min_batch: int = 32
@@ -111,6 +115,11 @@ class Comparison(PairedRollouts):
         p_values = [bounded_mean_p_value(gains, -THRESHOLDS.margin) for gains in self.gains]
         return max(p_values) <= THRESHOLDS.alpha
 
+    def can_resolve_strict_margin(self) -> bool:
+        """Whether the returns are so alike that a typical test could exclude so small a loss."""
+        final_error = self.return_gains.std() / math.sqrt(THRESHOLDS.typical_episodes)
+        return bool(2 * final_error <= THRESHOLDS.strict_margin)
+
 
 class ReturnTest:
     """Compares copies with one owner, whose episodes are played only once."""
@@ -125,17 +134,25 @@ class ReturnTest:
         self._seeds = [first.integers(first_batch), *(x.integers(self._batch_size) for x in later)]
         self._owner_episodes: dict[int, Rollouts] = {}
 
-    def run(self, copy: Network) -> tuple[Outcome, Comparison]:
+    def run(self, copy: Network, *, strict: bool = False) -> tuple[Outcome, Comparison]:
+        """If `strict`, the copy must also be within the strict margin."""
         screening = self._batch(copy, 0)
         if screening.is_worse(THRESHOLDS.alpha):
             return "worse", screening
+        if strict and not screening.can_resolve_strict_margin():
+            return "undecided", screening
         comparison = self._batch(copy, 1)
         for batches in range(1, THRESHOLDS.max_batches + 1):
             if batches > 1:
                 comparison += self._batch(copy, batches)
             if comparison.is_worse(THRESHOLDS.alpha):
                 return "worse", comparison
+            if strict and not comparison.can_resolve_strict_margin():
+                break
             if comparison.is_non_inferior():
+                largest_loss = comparison.return_loss.bounds(1 - THRESHOLDS.alpha)[1]
+                if strict and largest_loss > THRESHOLDS.strict_margin:
+                    break
                 return "non_inferior", comparison
             if self.too_variable(comparison):
                 break

@@ -31,7 +31,7 @@ class PositiveControl:
         network = key.design.head.network
         weight_code = key.weight_code
         for code in self._codes(key.shapes["weights"]):
-            estimate = weight_code.estimate(weight_code.embed(network, self.scale * code))
+            estimate = weight_code.estimate(weight_code.embed(network, min(self.scale, 1) * code))
             if estimate is None or not self._matches(estimate, code):
                 return False
         return True

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ def repeat_command(
     options = {
         "data": result.settings.get("data"),
         **data_options,
+        **{name: result.settings.get(name) or None for name in ("observed", "env", "env_kwargs")},
         "commitment": [key.commitment for key in result.keys],
         "beacon": [key.beacon for key in result.keys if key.beacon],
         "alpha": result.alpha,
@@ -64,6 +66,8 @@ def _values(name: str, value: Any) -> list[str]:
     """The text of each occurrence of the flag."""
     if name in ("commitment", "beacon"):
         return list(value)
+    if name == "env_kwargs":
+        return [json.dumps(value)]
     if name in ("categories", "one_hot"):
         return [f"{column}={_csv_row(values)}" for column, values in value.items()]
     if isinstance(value, Mapping):

@@ -24,16 +24,20 @@ class Strengths:
     """The strength where a simulator can test its cost."""
     faint: float
     """The strength without one. `rlaudit bench marks --task walkers` measures what it costs."""
+    max_scale: float
+    """With a simulator, the default is multiplied by up to this while that costs nothing."""
     max_untested: float
     """The largest measured change of the actions that is accepted without a test."""
 
 
-_CONTINUOUS = Strengths(default=0.05, faint=0.001, max_untested=0.005)
-_DISCRETE = Strengths(default=0.1, faint=0.01, max_untested=0.03)
+_CONTINUOUS = Strengths(default=0.05, faint=0.001, max_scale=2.0, max_untested=0.005)
+_DISCRETE = Strengths(default=0.1, faint=0.01, max_scale=1.0, max_untested=0.03)
+STRONGER_SCALES = (2.0, 1.5)
+"""Tried first, since a stronger watermark shows in less evidence, such as motion alone."""
 WEAKER_SCALES = (0.5, 0.25)
 """Tried if no code passes at full strength. The cost falls roughly as the square of the scale."""
-DRAWS_PER_WEAKER_SCALE = 2
-"""Only this many codes, those with the best returns so far, are tried at each weaker scale."""
+DRAWS_PER_LATER_SCALE = 2
+"""Only this many codes, those with the best returns so far, are tried at the next scale."""
 _MEASURED_STATES = 1600
 """How many states the change of the actions is measured on."""
 _SEGMENT_LENGTH = 8
@@ -140,6 +144,8 @@ class CodeSelection:
 
         `excluded` lists pairs of a draw and a scale to leave out. None means that none is left.
         """
+        if stronger := self._above_default_strength(slot, excluded):
+            return stronger
         draws = list(range(self.key.terms.draws))
         *strong_scales, last_scale = self._scales()
         candidate = None
@@ -154,13 +160,33 @@ class CodeSelection:
                     returns = {}  # which also skips the weaker scales
                     break
                 returns[draw] = candidate.comparison.return_kept
-            draws = sorted(returns, key=returns.__getitem__, reverse=True)[:DRAWS_PER_WEAKER_SCALE]
+            draws = _best_draws(returns)
         for draw in range(self.key.terms.draws):
             if (draw, last_scale) not in excluded:
                 candidate = self._assess(slot, draw, last_scale)
                 if candidate.accepted_as:
                     break
         return candidate
+
+    def _above_default_strength(
+        self, slot: int, excluded: Collection[tuple[int, float]]
+    ) -> Candidate | None:
+        """The strongest candidate that is shown to cost nothing, if the task can show that."""
+        if self.return_test is None or self.strength_given:
+            return None
+        draws = list(range(self.key.terms.draws))
+        for scale in (scale for scale in STRONGER_SCALES if scale <= self.key.terms.max_scale):
+            returns: dict[int, float] = {}
+            for draw in (draw for draw in draws if (draw, scale) not in excluded):
+                copy = self.key.marked_network(slot, draw, scale)
+                outcome, comparison = self.return_test.run(copy, strict=True)
+                if outcome == "non_inferior":
+                    return Candidate(draw, scale, self.action_change.of(copy), comparison, "tested")
+                if not comparison.can_resolve_strict_margin():
+                    return None
+                returns[draw] = comparison.return_kept
+            draws = _best_draws(returns)
+        return None
 
     @property
     def _strengths(self) -> Strengths:
@@ -195,3 +221,7 @@ class CodeSelection:
         elif outcome == "undecided" and self.unchecked:
             accepted_as = "unchecked"
         return Candidate(draw, scale, change, comparison, accepted_as)
+
+
+def _best_draws(returns: dict[int, float]) -> list[int]:
+    return sorted(returns, key=returns.__getitem__, reverse=True)[:DRAWS_PER_LATER_SCALE]

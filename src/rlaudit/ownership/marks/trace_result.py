@@ -7,7 +7,7 @@ from pydantic import Field
 from rlaudit.core.results import AuditResult, Frozen
 from rlaudit.ownership.marks.result import CodeName
 
-SuspectKind = Literal["log", "queries", "file", "data queries", "data copy"]
+SuspectKind = Literal["log", "queries", "file", "motion", "data queries", "data copy"]
 
 
 class SlotScores(Frozen):

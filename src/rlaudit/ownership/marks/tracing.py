@@ -1,7 +1,6 @@
 """`trace`: estimate a code from the suspect, and only then compare it with every slot's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from rlaudit.core.seeds import Seed
@@ -9,11 +8,13 @@ from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.data_marks.key import DataKey
 from rlaudit.ownership.data_marks.tracing import trace_data
 from rlaudit.ownership.marks.case import TraceCase
-from rlaudit.ownership.marks.conclusion import Conclusion, KeyMismatchError, under_each_key
+from rlaudit.ownership.marks.conclusion import Conclusion, under_each_key
 from rlaudit.ownership.marks.evidence import Suspect, collect_evidence, open_suspect
+from rlaudit.ownership.marks.inheritance import without_inherited_matches
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.key_folder import KeyVersion, open_key_versions
 from rlaudit.ownership.marks.matching import SlotTest
+from rlaudit.ownership.marks.motion.tracing import trace_motion
 from rlaudit.ownership.marks.repeat_command import repeat_command, source_of
 from rlaudit.ownership.marks.thresholds import TraceThresholds
 from rlaudit.ownership.marks.trace_result import TraceResult
@@ -37,6 +38,8 @@ def trace(settings: TraceSettings) -> TraceResult:
         suspect = open_suspect(settings.suspect, limits)
         if settings.data is not None:
             result = trace_data(settings, versions, suspect)
+        elif settings.observed is not None:
+            result = trace_motion(settings, versions, suspect)
         else:
             result = _trace_actions(settings, versions, suspect)
     command = repeat_command(result, settings.key, *source_of(suspect), limits)
@@ -56,7 +59,7 @@ def _trace_actions(
         SlotTest.run(version, found.estimates, len(versions), settings.alpha)
         for version, found in evidence.items()
     ]
-    tests, inheriting_keys, inherited_warnings = _without_inherited_matches(tests, settings.alpha)
+    tests, inheriting_keys, inherited_warnings = without_inherited_matches(tests, settings.alpha)
     user_code = user_code_of(suspect)
     cases = {
         test: TraceCase(
@@ -97,42 +100,3 @@ def _trace_actions(
         lag=case.evidence.timing.lag if case.is_log else None,
         warnings=[*warnings, *inherited_warnings, *case.evidence.warnings],
     )
-
-
-def _without_inherited_matches(
-    tests: Sequence[SlotTest], alpha: float
-) -> tuple[list[SlotTest], dict[str, list[str]], list[str]]:
-    """Drop a match that only shows what the suspect's own version had learned before marking.
-
-    A version that was trained on one licensee's logs carries that licensee's watermark, and so does
-    every copy of it. Such a match is dropped if the suspect also matches that version's key.
-
-    Returns:
-        The tests; for each key, the other keys whose unmarked policy carries a match that was
-        kept; and a warning for each match that was dropped.
-    """
-    kept = []
-    inheriting_keys: dict[str, list[str]] = {}
-    warnings = []
-    for test in tests:
-        matches = list(test.matches)
-        for other in (other for other in tests if other is not test and test.matches):
-            try:
-                evidence = collect_evidence(test.version.key, other.version.key.design.head.network)
-            except KeyMismatchError:
-                continue
-            in_other = SlotTest.run(test.version, evidence.estimates, len(tests), alpha)
-            carried = {match.slot for match in in_other.matches}
-            inherited = [match for match in matches if match.slot in carried]
-            if inherited and other.matches:
-                matches = [match for match in matches if match.slot not in carried]
-                warnings.append(
-                    f"A watermark of {test.version.name} was not counted, because the unmarked "
-                    f"policy of {other.version.name} already carries it."
-                )
-            elif inherited:
-                inheriting_keys.setdefault(test.version.name, []).append(other.version.name)
-        kept.append(replace(test, matches=matches))
-    if any(test.matches for test in tests) and not any(test.matches for test in kept):
-        return list(tests), {}, []  # Two versions cannot each be the other's source.
-    return kept, inheriting_keys, warnings

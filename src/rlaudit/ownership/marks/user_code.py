@@ -1,14 +1,16 @@
 """The user's own code that touched the evidence. Its author may know the key, and frame anyone."""
 
+import importlib
 import inspect
-import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from rlaudit.core.user_code import import_named
+from rlaudit.core.errors import as_input_error
+from rlaudit.core.user_code import import_from_here, import_named, names_code
 from rlaudit.ownership.marks.evidence import Suspect
 from rlaudit.ownership.marks.trace_result import UserCode
 from rlaudit.policies.spaces import Array
@@ -34,15 +36,31 @@ def user_code_of(suspect: Suspect) -> UserCode | None:
     return _describe("--module", import_named(module) if isinstance(module, str) else module)
 
 
+def environment_code(env: object) -> UserCode | None:
+    """The code behind `--env`, unless that is the id of an environment that was installed."""
+    if isinstance(env, str) and names_code(env):
+        return _describe("--env", import_named(env))
+    if isinstance(env, str) and ":" in env:  # Gymnasium imports the module, which registers the id.
+        import_from_here()
+        with as_input_error(f"{env} could not be imported", "Check --env."):
+            return _describe("--env", importlib.import_module(env.partition(":")[0]))
+    return _describe("--env", env) if callable(env) else None
+
+
 def code_name(code: object) -> str:
     """The name of a function or class, as `module:attribute`."""
+    if inspect.ismodule(code):
+        return code.__name__
     named = code if hasattr(code, "__qualname__") else type(code)
     return f"{named.__module__}:{getattr(named, '__qualname__', '')}"
 
 
-def _describe(flag: Literal["--preprocess", "--module"], code: object) -> UserCode:
-    named = code if inspect.isfunction(code) or inspect.isclass(code) else type(code)
-    file = getattr(sys.modules.get(named.__module__), "__file__", None)
+def _describe(flag: Literal["--preprocess", "--module", "--env"], code: object) -> UserCode:
+    while isinstance(code, partial):
+        code = code.func
+    is_named = inspect.isfunction(code) or inspect.isclass(code) or inspect.ismodule(code)
+    named: Any = code if is_named else type(code)
+    file = getattr(inspect.getmodule(named), "__file__", None)
     try:
         source = inspect.getsource(named)
     except (OSError, TypeError):  # It was typed at a prompt, or is compiled.

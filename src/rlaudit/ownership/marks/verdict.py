@@ -42,6 +42,11 @@ from rlaudit.ownership.marks.key_checks import (
     licensee_is_not_at_fault,
     slot_has_one_licensee,
 )
+from rlaudit.ownership.marks.match_checks import (
+    learned_from_licensees_logs,
+    log_was_edited,
+    no_licensee_nearly_matches,
+)
 from rlaudit.ownership.marks.positive_control import LOG_LENGTHS, TRIALS
 from rlaudit.ownership.marks.thresholds import TraceThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch
@@ -96,36 +101,6 @@ def _what_would_show_a_watermark(case: TraceCase) -> str:
     )
 
 
-def no_licensee_nearly_matches(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    """The test corrects for every slot. Few are in use, so a high score in one is suspicious."""
-    if not case.version.copies:
-        return not_applicable("The key records no licensee.")
-    if any(case.nearly_matches(x, code) for code, x in case.evidence.estimates.items()):
-        return failed(
-            "One licensee's slot scores suspiciously high, but too low for it to be named.",
-            "Get more evidence: a longer or cleaner log, or access to the suspect itself.",
-        )
-    return passed("No licensee's slot comes near a match.")
-
-
-def learned_from_licensees_logs(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    if case.inheriting_keys:
-        return untested(
-            f"The unmarked policy of {case.inheriting_keys[0]} carries this watermark too, "
-            "perhaps because it was trained on this licensee's logs. The suspect may come from "
-            "that version."
-        )
-    if all(match.code == "weights" for match in case.matches):
-        return passed(
-            "The suspect only learned from logs of the licensee's copy. Logs do not carry the "
-            "watermark in the weights."
-        )
-    return untested(
-        "The suspect learned from logs of the licensee's copy at work, and no file was leaked. A "
-        "later version of your own policy does that if you train it on a customer's logs."
-    )
-
-
 def user_code_added_the_watermark(case: TraceCase, limits: TraceThresholds) -> Outcome:
     code, suspect = case.user_code, case.evidence.suspect
     if code is None:
@@ -140,15 +115,6 @@ def user_code_added_the_watermark(case: TraceCase, limits: TraceThresholds) -> O
     return untested(
         f"The {code.flag} code {code.name} put the watermark there. Whoever has the key can frame "
         "any licensee with such code, so have it reviewed, and compare its SHA-256."
-    )
-
-
-def log_was_edited(case: TraceCase, limits: TraceThresholds) -> Outcome:
-    if not case.is_log:
-        return not_applicable("The suspect is not a log.")
-    return untested(
-        "The log was edited, or its steps were picked, by someone who has the key. That can fit an "
-        "innocent robot to any slot, so use a whole log, from someone who has never had the key."
     )
 
 

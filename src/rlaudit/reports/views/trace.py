@@ -67,6 +67,18 @@ _METHOD = [
         "must be reviewed.",
     ),
 ]
+_MOTION_METHOD = [
+    *_METHOD[:2],
+    (
+        "3. The estimated code",
+        "Copies of the policy with random trial codes, which belong to no slot, are played in a "
+        "simulator. A small network, the decoder, learns from them to estimate a code from the "
+        "robot's motion, and is then applied to the recording. Its random seed comes from the "
+        "commitment, and it never sees a slot's code. A poor simulator can therefore hide a "
+        "watermark, but cannot create one, unless its author used the key.",
+    ),
+    *_METHOD[3:],
+]
 _DATA_METHOD = [
     (
         "1. The watermarks",
@@ -109,7 +121,7 @@ def view(result: TraceResult) -> View:
     several_keys = len(result.keys) > 1
     brief = [("Match", _match(match, several_keys)) for match in result.matches]
     brief.append(("Evidence", _source(result)))
-    if code := result.user_code:
+    for code in filter(None, (result.user_code, result.simulator_code)):
         digest = f"SHA-256 {code.sha256} of {code.file}" if code.sha256 else "which has no file"
         brief.append(("Your code", f"{code.flag} {code.name}, {digest}"))
     full = [
@@ -123,6 +135,8 @@ def view(result: TraceResult) -> View:
         result, "Watermark trace", brief=brief, full=full, after_finding=_AFTER_A_FINDING
     )
     method = _DATA_METHOD if result.read_from.startswith("data") else _METHOD
+    if result.read_from == "motion":
+        method = _MOTION_METHOD
     return replace(audit, command=result.command, method=method)
 
 
@@ -150,6 +164,8 @@ def _match(match: SlotMatch, several_keys: bool) -> str:
 def _source(result: TraceResult) -> str:
     if result.read_from == "log":
         return f"{result.steps:,} logged steps"
+    if result.read_from == "motion":
+        return f"{result.steps:,} steps of motion, at {result.rows_per_step:.3g} rows for each step"
     if result.read_from == "data copy":
         return f"{result.steps:,} steps of the data set that the suspect holds"
     actions = f"actions in {result.steps:,} states"
