@@ -6,6 +6,7 @@ from test_stored_formats import RECORDS
 
 import rlaudit
 from rlaudit.core.results import AuditResult
+from rlaudit.reports.glossary import terms_in
 from rlaudit.reports.view import view_of
 
 AUDITS = [name for name, kind in RECORDS.items() if issubclass(kind, AuditResult)]
@@ -39,3 +40,8 @@ def test_a_defence_that_still_leaks_is_not_shown_as_a_pass(low, outcome):
     assert view.outcome == outcome
     assert ("65% of the time" in view.recommendation) == (low > 0.5)
     assert view.colour != "no_finding"
+
+
+def test_a_member_of_a_family_is_not_explained_as_training_data():
+    assert "member" not in terms_in("Families do not show which member came first.")
+    assert "member" in terms_in("The members score higher than the holdout.")

@@ -46,10 +46,13 @@ TERMS = {
     "usefulness": "How much better a policy does than a constant action or random play, as a share "
     "of the original's gain. It can exceed 100% if the original was overfitted.",
 }
+_PRIVACY_TERMS = {"false positive", "member", "recall"}
+"""These have their meaning above only on a page that speaks of a holdout."""
 
 
 def terms_in(text: str) -> dict[str, str]:
     """The terms that `text` uses, with their meanings."""
-    return {
-        term: meaning for term, meaning in TERMS.items() if re.search(rf"(?i)\b{term}s?\b", text)
-    }
+    used = {term for term in TERMS if re.search(rf"(?i)\b{term}s?\b", text)}
+    if not used & {"holdout", "AUC"}:
+        used -= _PRIVACY_TERMS
+    return {term: meaning for term, meaning in TERMS.items() if term in used}
