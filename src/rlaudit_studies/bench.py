@@ -21,6 +21,8 @@ from rlaudit_studies.calibration.records import Calibration
 from rlaudit_studies.inventory import study as inventory_study
 from rlaudit_studies.marks import study as marks_study
 from rlaudit_studies.marks import tables as marks_tables
+from rlaudit_studies.marks.data_sets import study as data_study
+from rlaudit_studies.marks.data_sets import tables as data_tables
 from rlaudit_studies.ownership import study as ownership_study
 from rlaudit_studies.ownership import tables as ownership_tables
 from rlaudit_studies.privacy import study as privacy_study
@@ -47,6 +49,9 @@ def run_bench(
     for folder in (zoo, pong, arena):
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Check the path.")
+    if study == "marks" and set(tasks) & set(data_study.TASKS):
+        sold = data_study.run_study(out, tasks, zoo, demonstrations, size, alpha, seed)
+        return sold, data_tables.tables(sold)
     if study == "marks":
         traced = marks_study.run_study(out, tasks, zoo, pong, own, size, alpha, seed)
         return traced, marks_tables.tables(traced)

@@ -55,7 +55,7 @@ def bench(
         Option(metavar="DIR", help="The agent-zoo folder of openai/multiagent-competition."),
     ] = None,
     demonstrations: Annotated[
-        Path | None, Option(metavar="DATA", help="For privacy: a robot's logged episodes.")
+        Path | None, Option(metavar="DATA", help="For privacy and marks: a robot's episodes.")
     ] = None,
     policy: Annotated[
         Path | None, Option(metavar="FILE", help="For marks: your own policy, as the task 'own'.")

@@ -15,7 +15,7 @@ Checks:
 
 Limits:
     A policy carries the watermark only as far as it has memorised its training actions. One that
-    was trained briefly, or on actions that were recomputed from the states, can escape.
+    was trained briefly, by offline RL, or on actions that were recomputed from the states, can escape.
 """
 
 from bisect import bisect_left
@@ -234,7 +234,7 @@ def decide_case(case: DataCase, all_matches: Sequence[SlotMatch]) -> Decision:
         limits = "Other licensees' copies may have been used too, with shares too small to show."
     else:
         summary = "No watermark of this data set was found in the suspect."
-        limits = "A policy that was trained only briefly reproduces less than that, and may escape."
+        limits = "A policy from brief training or from offline RL can reproduce less, and escape."
         if case.evidence.is_copy:
             limits = "Actions that were recomputed from the observations carry no watermark."
     return decide(

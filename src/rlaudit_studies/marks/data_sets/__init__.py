@@ -1,0 +1,1 @@
+"""The study of watermarked data sets: the tasks `data`, `data-lerobot` and `data-cost`."""
