@@ -84,6 +84,7 @@ def test_a_parquet_file_keeps_its_schema_and_its_row_groups(tmp_path, as_lists):
     if as_lists:
         actions = frame.filter(like="action")
         frame = frame.drop(columns=actions.columns).assign(action=list(actions.to_numpy()))
+    frame["sensor"] = [{"name": "wrist", "force": 0.5}] * len(frame)
     frame.to_parquet(tmp_path / "log.parquet", row_group_size=100, compression="zstd")
     copy = marked(tmp_path / "log.parquet", tmp_path / "out")
     old, new = pq.ParquetFile(tmp_path / "log.parquet"), pq.ParquetFile(copy)

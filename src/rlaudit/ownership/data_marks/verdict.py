@@ -15,7 +15,7 @@ Checks:
 
 Limits:
     A policy carries the watermark only as far as it has memorised its training actions. One that
-    was trained briefly, by offline RL, or on actions that were recomputed from the states, can escape.
+    was trained briefly, by offline RL, or on actions recomputed from the states, can escape.
 """
 
 from bisect import bisect_left

@@ -72,8 +72,12 @@ class StoredData:
     def _files_in(self, folder: Path) -> list[Path]:
         files = []
         for entry in sorted(folder.glob("[!.]*")):
-            inside(self.path, entry)
-            files += self._files_in(entry) if entry.is_dir() else [entry]
+            if inside(self.path, entry).is_file():
+                files.append(entry)
+            elif entry.is_dir() and not entry.is_symlink():
+                files += self._files_in(entry)
+            else:
+                raise InputError(f"{entry} is not a plain file or folder. Replace or remove it.")
         return files
 
     @cached_property

@@ -83,7 +83,7 @@ def parquet_arrays(path: Path) -> Iterator[tuple[str, Array]]:
     with parquet.open_parquet(path) as file:
         for field in file.schema_arrow:
             if re.search("float|double", str(field.type)):
-                with suppress(InputError):
+                with suppress(ValueError, pa.ArrowException):  # A struct may also hold text.
                     yield field.name, column_numbers(file.read([field.name])[0], field.name, path)
 
 
