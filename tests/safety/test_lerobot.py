@@ -93,11 +93,15 @@ DEFECTS = {
 }
 
 
+def problems_of(result):
+    return " ".join(problem.sentence for file in result.files for problem in file.problems)
+
+
 @pytest.mark.parametrize("message", DEFECTS)
 def test_what_would_move_the_robot_wrongly_is_a_finding_and_is_not_run(message, tmp_path):
     DEFECTS[message](folder := copy_of("act", tmp_path))
     result = rlaudit.check(folder)
-    assert result.verdict == "finding" and message in result.summary
+    assert result.verdict == "finding" and message in problems_of(result)
     assert "would run code" not in result.summary
     with pytest.raises(rlaudit.InputError) as error:
         rlaudit.load_policy(folder)
@@ -127,7 +131,7 @@ def test_a_joint_that_never_moved_is_a_hazard_only_as_an_input(tmp_path):
         tensors(file, lambda x: x["action.std"][2].zero_())(folder)
     assert rlaudit.check(folder).verdict == "no_finding"
     tensors(INPUT_STATISTICS, lambda x: x[f"{STATE}.std"][2].zero_())(folder)
-    assert "zero at index 2" in rlaudit.check(folder).summary
+    assert "zero at index 2" in problems_of(rlaudit.check(folder))
     with pytest.raises(rlaudit.InputError, match="needs LeRobot"):  # it would have been run
         rlaudit.load_policy(folder)
 

@@ -260,13 +260,17 @@ def _is_same_file(path: Path, other: Path | None) -> bool:
 
 
 def _findings(files: list[CheckedFile], concern: str) -> list[str]:
-    """For each file with such a finding, a sentence on the first."""
-    sentences = []
-    for file in files:
-        found = [x for x in file.problems if x.verdict == "finding" and x.concerns == concern]
-        if found and not file.accepted:
-            sentences.append(f"{file.path}: {found[0].sentence}")
-    return sentences
+    """The paths of the files with such a finding."""
+    return [
+        file.path
+        for file in files
+        if not file.accepted
+        and any(x.verdict == "finding" and x.concerns == concern for x in file.problems)
+    ]
+
+
+def _first_named(paths: list[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
 
 
 def _summary(files: list[CheckedFile]) -> str:
@@ -278,11 +282,12 @@ def _summary(files: list[CheckedFile]) -> str:
     if unsafe := _findings(files, "loading"):
         sentences.append(
             f"Loading {len(unsafe):,} of {total} would run code, or read a file, that the "
-            f"format does not need. {unsafe[0]}"
+            f"format does not need: {_first_named(unsafe)}."
         )
     if defective := _findings(files, "acting"):
         sentences.append(
-            f"{len(defective):,} of {total} would make a policy act wrongly. {defective[0]}"
+            f"{len(defective):,} of {total} would make a policy act wrongly: "
+            f"{_first_named(defective)}."
         )
     if counts["inconclusive"]:
         sentences.append(f"{counts['inconclusive']:,} of {total} could not be checked.")
