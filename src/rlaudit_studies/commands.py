@@ -42,7 +42,7 @@ def bench(
             "calibration",
             "speed",
         ],
-        Argument(help="Which study to run."),
+        Argument(metavar="STUDY", help="Which study to run."),
     ] = "ownership",
     zoo: Annotated[
         Path | None, Option(metavar="DIR", help="A copy of rl-trained-agents, for real agents.")

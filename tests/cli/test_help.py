@@ -20,6 +20,7 @@ def test_the_help_lists_every_flag_and_has_an_example_that_parses(cli, name):
     text = cli(name, "--help")[1]
     flags = [flag for parameter in COMMANDS[name].params for flag in parameter.opts]
     assert all(flag in text for flag in flags if flag.startswith("--"))
+    assert "<" not in text and "{" not in text.splitlines()[0]
     example = shlex.split(text.split("Example:\n")[1].splitlines()[0])
     assert example[:2] == ["rlaudit", name]
     COMMANDS[name].make_context(name, example[2:])

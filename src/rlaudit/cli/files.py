@@ -89,7 +89,7 @@ def export(
         Path,
         Option(
             metavar="FILE",
-            help="Ends in .onnx, .pt (TorchScript), .safetensors, or as the policy's file.",
+            help="Its suffix is .onnx, .pt (TorchScript), .safetensors, or the policy's own.",
         ),
     ],
     force: Annotated[bool, Option("--force", help="Overwrite an existing policy.")] = False,

@@ -60,7 +60,7 @@ def _audit_parameters(settings_class: type) -> Iterator[inspect.Parameter]:
         yield from _parameters(settings_of(shared))
     for setting, name in load_option_flags(settings_class).items():
         whose = f"the {setting.name}" if setting.is_argument else setting.flag
-        text = f'These options for {whose}, such as {{"activation": "relu"}}.'
+        text = f'The options above, but for {whose}, such as {{"activation": "relu"}}.'
         flag = typer.Option(
             flag_for(name), metavar="JSON", help=text, rich_help_panel=LoadOptions.help_section
         )

@@ -1,5 +1,6 @@
 """The layout of `--help`: commands grouped by job, and options by what they describe."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -104,13 +105,24 @@ class CommandsByJob(TyperGroup):
 
 
 class OptionsBySection(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Typer would put braces around each argument."""
+        arguments = [x for x in self.params if x.param_type_name == "argument"]
+        return [
+            "[OPTIONS]",
+            *(f"{x.metavar}" if x.required else f"[{x.metavar}]" for x in arguments),
+        ]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": [], "Output": []}
         for parameter in self.get_params(ctx):
             usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
             title = getattr(parameter, "rich_help_panel", None) or usual
             if record := parameter.get_help_record(ctx):
-                sections.setdefault(title, []).append(record)
+                # Typer adds Python types, brackets around choices, and ranges such as [0<=x<=9].
+                name = re.sub(r" <(str|path|list\[str\])>$|[<>]", "", record[0])
+                text = re.sub(r" +\[\d+<=x<=\d+\]$", "", record[1])
+                sections.setdefault(title, []).append((name, text))
         for title, records in sections.items():
             if records:
                 with formatter.section(title):

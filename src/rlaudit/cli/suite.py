@@ -19,7 +19,7 @@ def audit(
     *,
     file: Annotated[Path, Argument(metavar="audit.toml", help="The audits, and their policies.")],
     trust: Annotated[
-        bool, Option("--trust", help="Let the file name module:attribute and addresses.")
+        bool, Option("--trust", help="Let the file name code (module:attribute) and URLs.")
     ] = False,
     alpha: Annotated[float | None, Option(metavar="LEVEL", help=_ALPHA)] = None,
     seed: Annotated[
@@ -29,7 +29,7 @@ def audit(
     show_ids: ShowIds = False,
     running: Running,
 ) -> None:
-    """Run several audits over many policies, corrected for testing many.
+    """Run several audits over many policies, with a correction for multiple testing.
 
     Exit status: 1 if any has a finding, else 2 if any was not audited, else 3 if any is
     inconclusive, else 0.

@@ -55,8 +55,9 @@ class ScanSettings(EnvironmentSettings, SignificanceSettings, SeedSettings):
     It may also be a list of indices.
     """
     game_info: JsonInput | None = None
-    """What you know of the game, such as {"gestures": "8-9"}. Its keys are gestures, body, failure,
-    swing and speed. Built-in games come with all five."""
+    """What you know of the game, such as {"gestures": "8-9"}. The keys are gestures (observations
+    that have no effect on the game), body (those of the other players' motion), failure (a failing
+    agent's return), swing (the normal return minus that) and speed (fast, medium or slow)."""
     search: Search = "cem"
     """In a game: search with the cross-entropy method, or with PPO as PolicyCleanse does."""
     move_steps: Annotated[int, Option("N", minimum=1, maximum=MAX_MOVE_STEPS)] | None = None
@@ -80,7 +81,7 @@ class RepairSettings(EnvironmentSettings, SeedSettings):
     show the trigger."""
     episodes: Annotated[int, Option("N")] | None = None
     """Without a scan: the first batch of episodes in the acceptance test. Up to three more batches
-    are played while in doubt. Default: 20."""
+    are played if the test is undecided. Default: 20."""
     unchecked: bool = False
     """Without a scan: accept a policy that could not be tested, as from a log alone."""
     game: GameInput | None = None

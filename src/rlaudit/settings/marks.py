@@ -42,11 +42,11 @@ class MarkSettings(PolicyAndEnvironment, SignificanceSettings):
     """The most licensees that the key can ever have. Default: 1,000."""
     strength: Annotated[float, Option("SHARE")] | None = None
     """How far continuous actions move, as a share of their standard deviation, or the share of
-    discrete actions that change. Default: up to 0.1 with a simulator, and 0.001 and 0.01
-    without one. For a data set, 0.03."""
+    discrete actions that change. Default: up to 0.1 with a simulator, and otherwise 0.001
+    (continuous) or 0.01 (discrete). For a data set, 0.03."""
     episodes: Annotated[int, Option("N", minimum=0)] = 20
-    """The first batch of episodes that test each copy's return. More are played while in doubt.
-    With 0, the copies are not tested in a simulator."""
+    """The first batch of episodes that test each copy's return. More are played if the test is
+    undecided. With 0, the copies are not tested in a simulator."""
     beacon_source: Annotated[str, Option("TEXT")] | None = None
     """Names a public random value that is not yet known, from which the watermark codes are
     derived. No copy is made until a later run gives it as `beacon`."""
@@ -95,11 +95,13 @@ class TraceSettings(SignificanceSettings, UrlLimits):
     env_kwargs: JsonInput | None = None
     """Keyword arguments for that environment."""
     commitment: HexValues | None = None
-    """For a judge: what the owner published, one for each key. Only keys that fit are used."""
+    """For a third party: the hash of each key that the owner published. Keys that match none of
+    them are not used."""
     beacon: HexValues | None = None
-    """For a judge: the public random value that a commitment announced."""
+    """For a third party: the public random value that a commitment announced."""
     seed: SeedInput = 0
-    """The seed of the checks that guard no_finding. No p-value depends on it."""
+    """The seed of the positive controls, which test that a copy would be found. No p-value
+    depends on it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -62,22 +62,22 @@ class VerifySettings(ReferenceSettings, EnvironmentSettings, SignificanceSetting
     What it explains does not count, and shared layers that it lacks do.
     """
     digest: Annotated[str, Option("HEX")] | None = None
-    """For a judge: the digest that the owner published. Only the owner's policy is then taken from
-    the key, and the probes and references are made afresh."""
+    """For a third party: the digest that the owner published. Only the owner's policy is then taken
+    from the key, and the probes and references are made afresh."""
     states: StatesInput | None = None
-    """For a judge: a log of observations, around which the fresh probes are drawn."""
+    """With `digest`: a log of observations, around which the fresh probes are drawn."""
     same_sources: bool = False
     """State that the references had every teacher and data set that the owner had. Only then is
     distillation tested."""
     seed: SeedInput | None = None
-    """The seed of the live episodes, and of a judge's probes. Default: 0, or a random one with
+    """The seed of the live episodes, and of any fresh probes. Default: 0, or a random one with
     `digest`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.digest is None and (self.train_references or self.states is not None):
             flag = "--train-references" if self.train_references else "--states"
-            raise InputError(f"{flag} is for `fingerprint`, or for a judge with --digest.")
+            raise InputError(f"{flag} is for `fingerprint`, or for `verify` with --digest.")
 
 
 @dataclass(frozen=True, eq=False)

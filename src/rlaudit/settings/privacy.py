@@ -38,8 +38,8 @@ class SplitSettings(Settings):
     out: Annotated[PathInput, Option("SPLIT", required_as_flag=True)] | None = None
     """Where to save the split, as JSON that only its owner can read."""
     group: Column | None = None
-    """The column that says who made each trajectory. Each person then gets one coin flip. Give
-    none if every trajectory is a different person's."""
+    """The column that says who made each trajectory. Each person then gets one coin flip. If
+    every trajectory is a different person's, give the word "none"."""
     holdout_share: Annotated[float, Option("SHARE")] = 0.5
     """The probability of being held out."""
     force: bool = False
@@ -74,13 +74,14 @@ class TrainingDataSettings(EnvironmentSettings):
     """Divides `data`: the file that rlaudit split wrote, a column, or a list of the members'
     ids."""
     group: Column | None = None
-    """The column that says who made each trajectory. Each person then counts once. Give none if
-    every trajectory is a different person's."""
+    """The column that says who made each trajectory. Each person then counts once. If every
+    trajectory is a different person's, give the word "none"."""
     random_split: bool = False
     """State that the trajectories, or the people, were assigned to the two sets at random."""
     recipe: Annotated["str | UserTrainer", Option("NAME", names_code=names_code)] | None = None
-    """How the policy was trained, and so how shadow models are: imitation, bcq, td3+bc,
-    discrete-bcq, discrete-cql, dp-sgd:EPSILON or module:function. Default: what its file records.
+    """How the policy was trained: imitation, bcq, td3+bc, discrete-bcq, discrete-cql,
+    dp-sgd:EPSILON or module:function. Shadow models are trained in the same way. Default: what
+    the policy's file records.
 
     It may also be a function of (trajectories, seed).
     """
@@ -97,9 +98,10 @@ class AttackSettings(Settings):
     shadows: Annotated[int, Option("N", minimum=4, maximum=256)] = 4
     """How many shadow models to train. It must be even."""
     batch_size: Annotated[int, Option("N", minimum=2)] = 50
-    """How many episodes or people make a batch, in the test of whole batches."""
+    """The size of a batch, in the test of whether a whole batch of episodes or people was in the
+    training data."""
     max_queries: PositiveInt | None = None
-    """The most observations to send to code or to a URL."""
+    """The most observations on which to query a policy that is given as code or as a URL."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,4 +135,4 @@ class DefendSettings(TrainingDataSettings):
     """Accept a policy whose acceptance test could not be completed. One that failed the test is
     never accepted."""
     seed: SeedInput | None = None
-    """It gives DP-SGD's noise, so by default it is drawn in secret."""
+    """It determines DP-SGD's noise, which must stay secret. Default: a random one."""

@@ -26,7 +26,7 @@ class TableOptions(Settings):
     episode_column: Column | None = None
     """The episode ids. Several columns, with commas between, make one id. Default: episode."""
     step_column: Column | None = None
-    """The numbers or times that order an episode's rows, or none to keep the file's order.
+    """The numbers or times that order an episode's rows. The word "none" keeps the file's order.
     Default: step."""
     observation_columns: Columns | None = None
     """Columns, prefixes such as obs, or patterns such as joint_*, with commas between.

@@ -118,7 +118,7 @@ def _suite_result(
     )
     power = "Each audit says what it could have seen. The more there are, the less that is."
     if verdict == "inconclusive":
-        power = "Repair what was not audited, and do what each inconclusive audit asks for."
+        power = "Fix the errors that stopped any audits, and follow each inconclusive one's advice."
     return SuiteResult(
         verdict=verdict,
         status=status,
