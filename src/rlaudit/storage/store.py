@@ -37,7 +37,7 @@ class Record:
         state = hashlib.sha256(json.dumps(self.header, sort_keys=True).encode())
         for name, array in sorted(self.arrays.items()):
             state.update(json.dumps([name, array.dtype.str, array.shape]).encode())
-            state.update(array.tobytes())
+            state.update(np.ravel(array).view(np.uint8).data)
         return state.hexdigest()
 
 
@@ -58,7 +58,7 @@ def record_bytes(kind: str, record: Record) -> bytes:
         "sha256": record.digest(),
         "header": record.header,
     }
-    arrays = {name: np.array(array, order="C") for name, array in record.arrays.items()}
+    arrays = {name: np.asarray(array, order="C") for name, array in record.arrays.items()}
     return safetensors.numpy.save(arrays, metadata={"rlaudit": json.dumps(envelope)})
 
 

@@ -27,6 +27,8 @@ _MAX_SIZE_CORRECTION = 4
 """The limit on how much a code is enlarged to make up for an action that is often saturated."""
 _TRIAL_CODES = 8
 """How many random codes are used to measure the share of discrete actions that change."""
+_MAX_EXACT_FEATURES = 1024
+"""The principal components of a wider layer are approximated."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,19 +78,15 @@ def fit_basis(
     if not isinstance(space, Box):  # A code changes only a choice with a small margin.
         margin = margins(space, np.concatenate([scores, near_scores])).min(axis=1)
         weights = 1 / (1 + (margin / (np.quantile(margin, min(1, 2 * strength)) + 1e-12)) ** 2)
-    mean, covariance = _moments(head, pooled, weights)
-    variances, directions = (x[..., ::-1] for x in np.linalg.eigh(covariance))
+    # A head without a bias cannot subtract a mean.
+    mean = np.average(pooled, axis=0, weights=weights) * head.has_bias
+    pooled -= mean
+    pooled *= np.sqrt(weights / weights.sum())[:, None]
     # A component with less variance would need weights far larger than the head's own. Those suffer
     # from quantisation, and give extreme actions in unusual states.
     size = typical_score_shift(space, scores, strength) * np.linalg.norm(shifts, axis=1).mean()
     min_deviation = size / (MAX_WEIGHT_RATIO * np.linalg.norm(head.weight, axis=1).mean() + 1e-30)
-    count = min(_directions_wanted(shifts), int((variances > min_deviation**2 + 1e-12).sum()))
-    if count == 0:
-        raise InputError(
-            f"{head.network.origin.name} has the same activations in all of these states, so "
-            "nothing can carry a watermark. Give a log of its ordinary work."
-        )
-    projection = directions[:, :count] / np.sqrt(count * variances[:count])
+    projection = whitening(pooled, len(shifts), min_deviation, head.network.origin.name)
     basis = Basis(mean, projection, shifts, np.ones(len(shifts)))
     return _scaled_to_strength(basis, head, usual, scores, features, strength)
 
@@ -113,15 +111,29 @@ def logits(space: Space, scores: Array) -> list[Array]:
     return np.split(scores, np.cumsum(choices(space))[:-1], axis=1)
 
 
-def _directions_wanted(shifts: Array) -> int:
-    return int(np.clip(CODE_DIMENSIONS // len(shifts), MIN_DIRECTIONS, MAX_DIRECTIONS))
+def whitening(centred: Array, contrasts: int, min_deviation: float, name: str) -> Array:
+    """The projection onto the leading principal components of the policy `name`'s features.
 
-
-def _moments(head: Head, features: Array, weights: Array) -> tuple[Array, Array]:
-    """The mean and covariance. A head without a bias cannot subtract a mean, so that is zero."""
-    mean = np.average(features, axis=0, weights=weights) * head.has_bias
-    centred = (features - mean) * np.sqrt(weights / weights.sum())[:, None]
-    return mean, centred.T @ centred
+    `centred` has shape (states, features), and `centred.T @ centred` is their covariance.
+    """
+    if centred.shape[1] <= _MAX_EXACT_FEATURES:
+        variances, directions = np.linalg.eigh(centred.T @ centred)
+    else:  # the randomised range finder of Halko et al. (2011), with one power iteration
+        single = centred.astype(np.float32)
+        span = np.random.default_rng(0).standard_normal((centred.shape[1], 2 * MAX_DIRECTIONS))
+        for _ in range(2):
+            span = np.linalg.qr(single.T @ (single @ span.astype(np.float32)))[0]
+        projected = centred @ span
+        variances, rotation = np.linalg.eigh(projected.T @ projected)
+        directions = span @ rotation
+    wanted = int(np.clip(CODE_DIMENSIONS // contrasts, MIN_DIRECTIONS, MAX_DIRECTIONS))
+    count = min(wanted, int((variances > min_deviation**2 + 1e-12).sum()))
+    if count == 0:
+        raise InputError(
+            f"{name} has the same activations in all of these states, so nothing can carry a "
+            "watermark. Give a log of its ordinary work."
+        )
+    return np.asarray(directions[:, ::-1][:, :count] / np.sqrt(count * variances[::-1][:count]))
 
 
 def _scaled_to_strength(

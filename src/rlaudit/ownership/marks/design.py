@@ -15,7 +15,7 @@ from rlaudit.ownership.marks.basis import (
     margins,
     typical_score_shift,
 )
-from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, first_steps, jittered
+from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, affordable, first_steps, jittered
 from rlaudit.ownership.marks.head import Head, find_head
 from rlaudit.ownership.marks.key import Design
 from rlaudit.ownership.marks.result import CodeName
@@ -44,6 +44,9 @@ _BASIS_STEPS = 12_000
 """The most states on which the basis is fitted, and the most that a discrete suspect is asked."""
 _STORED_STEPS = 5000
 """The most ordinary states that the key stores, and the most that a continuous suspect is asked."""
+_LARGE_BASIS_STEPS = 1500
+_LARGE_NOISE_STEPS = 400
+"""For a large network, the states on which the basis is fitted and the weight code is sized."""
 
 
 def design_marks(
@@ -69,16 +72,18 @@ def design_marks(
         jitter = _EXPLORED_JITTER if explored or states.pixels else _DISCRETE_JITTER
     nearby = jittered(states.space, visited, jitter, rng)
     head, shifts = find_head(owner, np.concatenate(usual))
-    basis = fit_basis(head, shifts, usual, nearby, strength)
+    fit_usual = affordable(owner, usual, _LARGE_BASIS_STEPS)
+    fit_nearby = affordable(owner, nearby, _LARGE_BASIS_STEPS)
+    basis = fit_basis(head, shifts, fit_usual, fit_nearby, strength)
     if may_reinitialize and math.prod(basis.shape) < _ENOUGH_DIMENSIONS:
         tolerance = _REFIT_TOLERANCE * typical_score_shift(
-            owner.action_space, head.scores_and_features(usual)[0], strength
+            owner.action_space, head.scores_and_features(fit_usual)[0], strength
         )
         unusual = jittered(states.space, first_steps(visited, 4000), UNUSUAL_STATE_JITTER, rng)
         if widened_head := with_spare_units_reinitialized(
             head, [*visited, *nearby], unusual, tolerance, rng
         ):
-            wider_basis = fit_basis(widened_head, shifts, usual, nearby, strength)
+            wider_basis = fit_basis(widened_head, shifts, fit_usual, fit_nearby, strength)
             if wider_basis.shape[0] > _MIN_RANK_GAIN * basis.shape[0]:
                 head = widened_head
                 basis = wider_basis
@@ -88,7 +93,7 @@ def design_marks(
     }
     sample = first_steps(nearby if continuous else visited, _step_limit(states, 2000, 2**24))
     trial = basis.embed(head, rng.standard_normal(basis.shape))
-    layers = noisy_layers(trial, basis.sizes, sample)
+    layers = noisy_layers(trial, basis.sizes, affordable(owner, sample, _LARGE_NOISE_STEPS))
     return Design(
         head, bases, queries, layers, first_steps(usual, _step_limit(states, _STORED_STEPS, 2**23))
     )

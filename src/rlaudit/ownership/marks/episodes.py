@@ -12,6 +12,22 @@ from rlaudit.policies.spaces import Array, Space
 
 UNUSUAL_STATE_JITTER = 2.0
 """The jitter that makes states about three times as widely spread as ordinary ones."""
+_LARGE_NETWORK = 2**21
+"""With more weights than this, running the network is most of the cost of watermarking it."""
+
+
+def is_large(network: Network) -> bool:
+    return network.size > _LARGE_NETWORK
+
+
+def affordable(network: Network, episodes: Sequence[Array], count: int) -> list[Array]:
+    """All of the episodes, or for a large network, at most `count` of their steps."""
+    if not is_large(network):
+        return list(episodes)
+    if network.recurrent:
+        return first_steps(episodes, count)
+    states = np.concatenate(episodes)
+    return [states[np.unique(np.linspace(0, len(states) - 1, count, dtype=int))]]
 
 
 def with_intermediate_outputs(network: Network, values: Sequence[int]) -> Network:

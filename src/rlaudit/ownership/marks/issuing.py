@@ -42,16 +42,16 @@ class AcceptedCopy:
 
 def copies_to_write(
     copies: Sequence[LicensedCopy],
-    template: Files,
+    template: Sequence[str],
     folder: Path,
     inputs: Sequence[StrPath],
     force: bool,
 ) -> list[LicensedCopy]:
     """The copies that are not in `folder` yet. Every path is checked before any long work.
 
-    `template` holds the files of some copy, whose names show each copy's companion files.
+    `template` names the files of some copy, which shows each copy's companion files.
     """
-    template_name = next(iter(template))
+    template_name = template[0]
     wanted = []
     for copy in copies:
         suffix = Path(template_name).suffix

@@ -284,7 +284,7 @@ class MarkKey(Key):
         for name, episodes in (*design.queries.items(), ("ordinary", design.states)):
             arrays[f"{name}/states"] = np.concatenate(episodes)
             arrays[f"{name}/lengths"] = np.array([len(x) for x in episodes], dtype=np.int64)
-        return cls(Record(header, {k: np.array(v, order="C") for k, v in arrays.items()}), ledger)
+        return cls(Record(header, {k: np.asarray(v, order="C") for k, v in arrays.items()}), ledger)
 
     @cached_property
     def design(self) -> Design:
@@ -329,7 +329,7 @@ class MarkKey(Key):
                 [design.queries[code][0][:1]]
             )
         for layer in design.layers:
-            layer.without_avoided(weight_matrix(design.head.network.nodes[layer.node_index]))
+            layer.without_avoided(weight_matrix(design.head.network.nodes[layer.node_index])[:1])
             if not layer.size > 0:
                 raise ValueError("its weight code has no positive size")
 

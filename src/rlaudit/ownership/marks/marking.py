@@ -13,6 +13,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.data_marks.marking import mark_data
 from rlaudit.ownership.marks.design import design_marks
+from rlaudit.ownership.marks.episodes import is_large
 from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
 from rlaudit.ownership.marks.key import (
     Ledger,
@@ -137,7 +138,7 @@ def _issue(
 ) -> MarkResult:
     """Write the copies in `files`. `stored` is the key as it was on disk, unless it is new."""
     # A format that cannot hold a watermark must be refused before a commitment is given out.
-    template = source.files(with_trial_beacon(key).marked_network(0), f"trial{source.suffix}")
+    template = list(source.files(with_trial_beacon(key).marked_network(0), f"trial{source.suffix}"))
     readback = ReadBack(key, run.alpha)
     notes = []
     if stored is not None and files:
@@ -155,8 +156,9 @@ def _issue(
 
     action_change = ActionChange(source.network, key.design.states)
     # A fresh object holds no cached values, which would have to be sent to each worker.
+    builder = key.with_ledger() if run.return_test else key
     selection = CodeSelection(
-        key.with_ledger(), action_change, run.return_test, run.strength_given, run.unchecked
+        builder, action_change, run.return_test, run.strength_given, run.unchecked
     )
     issuer = Issuer(key, source, selection, readback, run.folder, run.force)
     if source.format is not None and source.format.hides_twin:
@@ -217,6 +219,8 @@ def _new_key(
 
 def _check_traceable(key: MarkKey, alpha: float) -> None:
     """A network may be too small to carry a code that tells this many slots apart."""
+    if is_large(key.design.head.network) and key.design.layers:
+        return
     trial = with_trial_beacon(key)
     readback = ReadBack(trial, alpha)
     draws = range(key.terms.draws)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from rlaudit.ownership.marks.codes import all_codes, p_values_of
+from rlaudit.ownership.marks.episodes import affordable
 from rlaudit.ownership.marks.estimation import OwnerResponse, weighted_estimate
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.result import CodeName
@@ -16,6 +17,8 @@ from rlaudit.worlds.replay import replay
 _CODES: tuple[CodeName, ...] = ("behaviour", "weights")
 _IDENTIFICATION_ALPHA = 1e-6
 """The level for identifying a file in the folder. It is strict, since the key records it."""
+_LARGE_NETWORK_QUERIES = 800
+"""A large copy is read back from only this many of the queries that `trace` makes."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,20 @@ class ReadBack:
         )
 
     @cached_property
+    def _queries(self) -> list[Array]:
+        design = self.key.design
+        queries = design.queries["behaviour"]
+        if self.key.has_discrete_actions:  # A choice tells so little that all are needed.
+            return list(queries)
+        return affordable(design.head.network, queries, _LARGE_NETWORK_QUERIES)
+
+    @cached_property
     def _response(self) -> OwnerResponse:
         design = self.key.design
-        return OwnerResponse.on(design.head, design.bases["behaviour"], design.queries["behaviour"])
+        return OwnerResponse.on(design.head, design.bases["behaviour"], self._queries)
 
     def _estimates(self, copy: Network) -> dict[CodeName, Array]:
-        actions = replay(copy.step, self.key.design.queries["behaviour"])
+        actions = replay(copy.step, self._queries)
         from_actions = weighted_estimate(
             self._response, actions.reshape(len(actions), -1).astype(np.float64)
         )

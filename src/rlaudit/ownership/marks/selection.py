@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, first_steps, jittered
+from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, affordable, first_steps, jittered
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.noninferiority import Comparison, ReturnTest
 from rlaudit.ownership.marks.result import Acceptance
@@ -39,6 +39,7 @@ WEAKER_SCALES = (0.5, 0.25)
 DRAWS_PER_LATER_SCALE = 2
 """Only this many codes, those with the best returns so far, are tried at the next scale."""
 _MEASURED_STATES = 1600
+_LARGE_NETWORK_STATES = 300
 """How many states the change of the actions is measured on."""
 _SEGMENT_LENGTH = 8
 """A recurrent copy is run in segments of this many steps, which makes one fast batch."""
@@ -53,7 +54,7 @@ class ActionChange:
 
     def __init__(self, owner: Network, states: Sequence[Array]) -> None:
         usual = states if owner.recurrent else [np.concatenate(states)[::3]]
-        usual = first_steps(usual, _MEASURED_STATES)
+        usual = affordable(owner, first_steps(usual, _MEASURED_STATES), _LARGE_NETWORK_STATES)
         unusual = jittered(
             owner.observation_space, usual, UNUSUAL_STATE_JITTER, np.random.default_rng(0)
         )

@@ -5,8 +5,9 @@ directions, where it also changes the actions least.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ import torch
 from rlaudit.ownership.lineage.alignment import align, same_shape
 from rlaudit.ownership.lineage.layers import layers_of
 from rlaudit.ownership.marks.codes import CodeBook
-from rlaudit.ownership.marks.episodes import with_intermediate_outputs
+from rlaudit.ownership.marks.episodes import is_large, with_intermediate_outputs
 from rlaudit.ownership.marks.estimation import robust_deviation
 from rlaudit.ownership.marks.head import Head, score_contrasts
 from rlaudit.policies.graph.nodes import Node
@@ -33,6 +34,13 @@ _MAX_DIRECT_CHANGE = 2.0
 """In deviations of the noise. A layer that has changed by more has not only been watermarked."""
 _AVOIDED_VARIANCE = 0.999
 """The share of a layer's input variance that lies in the directions which get no noise."""
+_MAX_WHOLE_LAYER = 2**21
+_BLOCK_ROWS = 128
+"""A layer with more weights than that is processed this many rows at a time."""
+_MAX_CHANGE_IN_PLACE = 0.5
+"""A layer that differs from the owner's by less than this share has its units in the same order."""
+_EXACT_FLOAT32 = 2**24
+"""A float32 holds every whole number up to this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,35 +65,53 @@ class WeightCode:
         self._network = network
         self._layers = []
         for layer in layers:
-            weight = weight_matrix(network.nodes[layer.node_index])
-            bits = codebook.bits(weight.size, "spread", layer.node_index).reshape(weight.shape)
-            self._layers.append(
-                (layer, (bits >> 1) % WEIGHT_CODE_DIMENSIONS, np.where(bits & 1, 1.0, -1.0))
-            )
+            shape = _weights(network.nodes[layer.node_index]).shape
+            bits = codebook.bits(shape.numel(), "spread", layer.node_index).reshape(shape)
+            entries = (bits >> 1).astype(np.uint16) % WEIGHT_CODE_DIMENSIONS
+            self._layers.append((layer, entries, 2 * (bits.astype(np.int8) & 1) - 1))
 
     def embed(self, network: Network, code: Array) -> Network:
-        noise = [(layer, code[entries] * signs) for layer, entries, signs in self._layers]
-        return _with_noise(network, noise)
+        for layer, entries, signs in self._layers:
+            noise = ((rows, code[entries[rows]] * signs[rows]) for rows in _blocks(entries))
+            network = _with_noise(network, layer, noise)
+        return network
 
     def estimate(self, suspect: Network) -> Array | None:
         """The code in the suspect's weights, once its units are aligned. None for other layers."""
-        owner = self._network
-        ours, theirs = layers_of(owner, like=owner), layers_of(suspect, like=owner)
-        if not self._layers or not same_shape(ours, theirs):
+        aligned = self._aligned_weights(suspect) if self._layers else None
+        if aligned is None:
             return None
-        aligned = np.concatenate([layer.matrix.ravel() for layer in align(ours, theirs)])
         estimate = np.zeros(WEIGHT_CODE_DIMENSIONS)
-        for layer, entries, signs in self._layers:
-            weight = weight_matrix(owner.nodes[layer.node_index])
-            other = np.zeros(weight.size + 1)
-            other[_positions(owner, layer.node_index)] = aligned
-            change = _direct_change(layer, weight, suspect)
-            if change is None:
-                change = _weighted_change(layer, weight, other[1:].reshape(weight.shape))
-            estimate += np.bincount(
-                entries.ravel(), (change * signs).ravel(), WEIGHT_CODE_DIMENSIONS
-            )
+        for (layer, entries, signs), other in zip(self._layers, aligned, strict=True):
+            weights = _weights(self._network.nodes[layer.node_index]).numpy()
+            for rows in _blocks(weights):
+                weight = weights[rows].astype(np.float64)
+                change = _direct_change(layer, weight, suspect) if rows == slice(None) else None
+                if change is None:
+                    change = _weighted_change(layer, weight, other[rows].astype(np.float64))
+                estimate += np.bincount(
+                    entries[rows].ravel(), (change * signs[rows]).ravel(), WEIGHT_CODE_DIMENSIONS
+                )
         return estimate
+
+    def _aligned_weights(self, suspect: Network) -> list[Array] | None:
+        """The suspect's weights for each noisy layer, in the owner's order and scale."""
+        owner = self._network
+        indices = [layer.node_index for layer, _, _ in self._layers]
+        # Aligning takes time in the cube of a layer's width.
+        if is_large(owner) and all(_is_in_place(owner, suspect, index) for index in indices):
+            return [_weights(suspect.nodes[index]).numpy() for index in indices]
+        ours, theirs = layers_of(owner, like=owner), layers_of(suspect, like=owner)
+        if not same_shape(ours, theirs):
+            return None
+        values = np.concatenate([layer.matrix.ravel() for layer in align(ours, theirs)])
+        aligned = []
+        for index in indices:
+            shape = _weights(owner.nodes[index]).shape
+            other = np.zeros(shape.numel() + 1)
+            other[_positions(owner, index)] = values
+            aligned.append(other[1:].reshape(shape))
+        return aligned
 
 
 def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[NoisyLayer]:
@@ -103,14 +129,21 @@ def noisy_layers(head: Head, sizes: Array, episodes: Sequence[Array]) -> list[No
         and i not in head.node_indices
         and uses[id(node.tensors[_weight_name(node)])] == 1
     ]
-    scores = head.scores_and_features(episodes)[0]
+    measured = episodes
+    if is_large(network) and not network.recurrent:
+        # It has so few states that noise which avoids them all would seem to have no effect.
+        states = np.concatenate(episodes)
+        episodes, measured = [states[::2]], [states[1::2]]
+    scores = head.scores_and_features(measured)[0]
     layers = []
     for node_index in node_indices:
-        weight = weight_matrix(network.nodes[node_index])
-        size = MAX_NOISE_RATIO * robust_deviation(weight)
+        weight = _weights(network.nodes[node_index]).numpy()
+        sample = weight[:: 1 + weight.size // _MAX_WHOLE_LAYER].astype(np.float64)
+        size = MAX_NOISE_RATIO * robust_deviation(sample)
         layer = NoisyLayer(node_index, size, _principal_inputs(network, node_index, episodes))
-        noisy = _with_noise(network, [(layer, rng.standard_normal(weight.shape))])
-        moved = replace(head, network=noisy).scores_and_features(episodes)[0] - scores
+        noise = ((rows, rng.standard_normal(weight[rows].shape)) for rows in _blocks(weight))
+        noisy = _with_noise(network, layer, noise)
+        moved = replace(head, network=noisy).scores_and_features(measured)[0] - scores
         effect = np.linalg.norm(moved @ score_contrasts(network.action_space).T, axis=1)
         allowed = MAX_EFFECT_RATIO * np.linalg.norm(sizes) / np.sqrt(len(node_indices))
         size *= min(1.0, allowed / (np.sqrt(np.square(effect).mean()) + 1e-30))
@@ -123,29 +156,55 @@ def _weight_name(node: Node) -> str:
     return "weight" if "weight" in node.tensors else "weight_ih"
 
 
+def _weights(node: Node) -> torch.Tensor:
+    """Shape (units, inputs). It shares the node's memory."""
+    return node.tensors[_weight_name(node)].flatten(1)
+
+
 def weight_matrix(node: Node) -> Array:
-    return node.tensors[_weight_name(node)].flatten(1).double().numpy()
+    return _weights(node).double().numpy()
 
 
-def _with_noise(network: Network, noise: Sequence[tuple[NoisyLayer, Array]]) -> Network:
+def _blocks(matrix: Array) -> list[slice]:
+    if matrix.size <= _MAX_WHOLE_LAYER:
+        return [slice(None)]
+    starts = np.linspace(0, len(matrix), 1 + max(1, len(matrix) // _BLOCK_ROWS), dtype=int)
+    return [slice(start, end) for start, end in pairwise(starts)]
+
+
+def _with_noise(
+    network: Network, layer: NoisyLayer, noise: Iterator[tuple[slice, Array]]
+) -> Network:
+    """`noise` gives standard normal values for each block of the layer's rows."""
     nodes = list(network.nodes)
-    for layer, values in noise:
-        node = nodes[layer.node_index]
-        weight = node.tensors[_weight_name(node)]
+    node = nodes[layer.node_index]
+    name = _weight_name(node)
+    weight = _weights(node).clone()
+    for rows, values in noise:
+        change = torch.from_numpy(layer.size * layer.without_avoided(values)).float()
         # A weight that is zero may have been pruned for the hardware's sake.
-        change = torch.tensor(layer.size * layer.without_avoided(values)).float().view(weight.shape)
-        tensors = {**node.tensors, _weight_name(node): weight + change * (weight != 0)}
-        nodes[layer.node_index] = replace(node, tensors=tensors)
+        weight[rows] += change * (weight[rows] != 0)
+    tensors = {**node.tensors, name: weight.reshape(node.tensors[name].shape)}
+    nodes[layer.node_index] = replace(node, tensors=tensors)
     return replace(network, nodes=tuple(nodes))
+
+
+def _is_in_place(owner: Network, suspect: Network, node_index: int) -> bool:
+    if node_index >= len(suspect.nodes) or not suspect.nodes[node_index].units:
+        return False
+    ours, theirs = (_weights(network.nodes[node_index]) for network in (owner, suspect))
+    return ours.shape == theirs.shape and bool(
+        torch.dist(ours, theirs) < _MAX_CHANGE_IN_PLACE * ours.norm()
+    )
 
 
 def _principal_inputs(network: Network, node_index: int, episodes: Sequence[Array]) -> Array:
     """The principal directions of a dense layer's input, up to half of its dimensions."""
-    inputs = weight_matrix(network.nodes[node_index]).shape[1]
+    units, inputs = _weights(network.nodes[node_index]).shape
     sources = network.program.sources[node_index]
     shapes = network.program.shapes(width(network.observation_space) * network.frames)
     dense = network.nodes[node_index].op == "linear" and shapes[sources[0]].numel() == inputs
-    if not dense or weight_matrix(network.nodes[node_index]).size <= SMALL_LAYER:
+    if not dense or units * inputs <= SMALL_LAYER:
         return np.zeros((0, inputs))
     values = replay(with_intermediate_outputs(network, sources).outputs, episodes).astype(
         np.float64
@@ -168,13 +227,19 @@ def _positions(network: Network, node_index: int) -> Array:
     ]
     name = _weight_name(nodes[node_index])
     weight = nodes[node_index].tensors[name]
-    numbers = torch.arange(1, weight.numel() + 1, dtype=torch.float32).view(weight.shape)
-    nodes[node_index] = replace(
-        nodes[node_index], tensors={**nodes[node_index].tensors, name: numbers}
-    )
-    numbered = replace(network, nodes=tuple(nodes))
-    layers = layers_of(numbered, like=numbered)
-    return np.asarray(np.concatenate([x.matrix.ravel() for x in layers]).round(), np.int64)
+    numbers = torch.arange(1, weight.numel() + 1).view(weight.shape)
+
+    def in_layer_order(values: torch.Tensor) -> Array:
+        tensors = {**nodes[node_index].tensors, name: values.float()}
+        nodes[node_index] = replace(nodes[node_index], tensors=tensors)
+        numbered = replace(network, nodes=tuple(nodes))
+        layers = layers_of(numbered, like=numbered)
+        return np.asarray(np.concatenate([x.matrix.ravel() for x in layers]).round(), np.int64)
+
+    positions = in_layer_order(numbers % _EXACT_FLOAT32)
+    if weight.numel() >= _EXACT_FLOAT32:
+        positions += _EXACT_FLOAT32 * in_layer_order(numbers // _EXACT_FLOAT32)
+    return positions
 
 
 def _direct_change(layer: NoisyLayer, weight: Array, suspect: Network) -> Array | None:
@@ -211,7 +276,15 @@ def _weighted_change(layer: NoisyLayer, weight: Array, other: Array) -> Array:
     for axis in (1, 0):  # Training hardly moves a unit that is seldom active.
         deviation *= np.sqrt(np.square(change / deviation).mean(axis, keepdims=True))
         deviation = deviation.clip(min=1)
-    left, singular_values, right = np.linalg.svd(change / deviation, full_matrices=False)
-    floor = max(np.median(singular_values[singular_values > 1e-6 * singular_values[0]]), 1e-9)
-    damped = singular_values * max(change.shape) / np.maximum(singular_values, floor) ** 2
-    return np.asarray(layer.without_avoided((left * damped) @ right / deviation) * kept)
+    return np.asarray(layer.without_avoided(_damped(change / deviation) / deviation) * kept)
+
+
+def _damped(matrix: Array) -> Array:
+    """`matrix` with each singular value divided by its own square, or by that of their median."""
+    if len(matrix) > matrix.shape[1]:
+        return _damped(matrix.T).T
+    squares, left = np.linalg.eigh(matrix @ matrix.T)  # which is much faster than an SVD
+    singular_values = np.sqrt(squares.clip(min=0))
+    floor = max(np.median(singular_values[singular_values >= 1e-6 * singular_values[-1]]), 1e-9)
+    factors = matrix.shape[1] / np.maximum(singular_values, floor) ** 2
+    return np.asarray((left * factors) @ left.T @ matrix)

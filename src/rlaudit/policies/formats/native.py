@@ -153,7 +153,7 @@ def _nodes(record: Record, network: str) -> tuple[Node, ...]:
         if key.startswith(f"{network}."):
             _, index, name = key.split(".", 2)
             if (stored := shared.get(key, key)) not in loaded:
-                loaded[stored] = torch.tensor(record.arrays[stored])
+                loaded[stored] = torch.from_numpy(np.require(record.arrays[stored], None, "CAW"))
             tensors[index][name] = loaded[stored]
     nodes: list[Node] = []
     for i, entry in enumerate(listed):
