@@ -35,6 +35,7 @@ nav:
       - Who trained on my data?: guide-data.md
       - Does my policy leak patients?: guide-patients.md
       - May I trust this downloaded model?: guide-download.md
+      - Auditing a LeRobot policy: guide-lerobot.md
   - Audits:
       - Watermarks: marks.md
       - Tracing a leak: trace.md
@@ -63,6 +64,7 @@ nav:
       - Monitoring: methods/monitor.md
   - Reference:
       - Policy formats: formats.md
+      - LeRobot policies: lerobot.md
       - Trajectories: trajectories.md
       - Running long work: running.md
       - Python and the command line: api.md

@@ -1,7 +1,6 @@
 """The manual's examples, run in the order of its pages on the files that they name."""
 
 import re
-import shlex
 import shutil
 import sys
 from dataclasses import replace
@@ -13,6 +12,7 @@ import pytest
 import torch
 import typer
 import yaml
+from manual import BLOCK, LEROBOT_GUIDE, ROOT, commands, run_page
 from stable_baselines3 import PPO
 
 import rlaudit
@@ -23,8 +23,6 @@ from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
 from rlaudit_studies.privacy.leaks import log_play
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"(?:^<!-- (not run|file): (.*?) -->\n)?^```(\w*)\n(.*?)^```", re.M | re.S)
 NETWORKS = """
 import torch
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -49,10 +47,6 @@ def pages(entries):
 
 
 PAGES = list(pages(yaml.safe_load((ROOT / "mkdocs.yml").read_text())["nav"]))
-
-
-def commands(text):
-    return [shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines()]
 
 
 def write_the_readers_files():
@@ -98,20 +92,8 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
     write_the_readers_files()
     statuses = {}
     for page in PAGES:
-        names = {}
-        for mark, name, language, text in BLOCK.findall(page.read_text()):
-            if mark == "file":
-                Path(name).write_text(text)
-            if mark != "not run" and language == "python":
-                exec(compile(text, page.name, "exec"), names)
-            for words in commands(text) if not mark and language == "sh" else ():
-                assert words[0] == "rlaudit", page.name
-                words, output = (words[:-2], words[-1]) if ">" in words else (words, "output")
-                digest = rlaudit.load_key("model.key").digest if "HEX" in words else None
-                status, out, err = cli(*({"HEX": digest, "N": 1}.get(w, w) for w in words[1:]))
-                assert status in (0, 1, 3), (page.name, words, err)
-                Path(output).write_text(out)
-                statuses[words[1]] = status
+        if page != LEROBOT_GUIDE:  # it is run in tests/with_lerobot
+            statuses |= run_page(page, cli)
     del sys.modules["networks"]
     assert (statuses["verify"], statuses["scan"], statuses["repair"], statuses["audit"]) == (
         0,

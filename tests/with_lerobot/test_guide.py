@@ -1,0 +1,9 @@
+import lerobot_support  # noqa: F401  (skips without LeRobot)
+from manual import LEROBOT_GUIDE, run_page
+
+
+def test_the_walk_through_gives_the_verdicts_that_it_states(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rlaudit.execution.scheduling.cores", lambda: 1)
+    statuses = run_page(LEROBOT_GUIDE, cli)
+    assert statuses == {"split": 0, "inspect": 0, "check": 0, "privacy": 1, "lineage": 1}
