@@ -112,7 +112,8 @@ def test_every_command_and_flag_on_a_page_exists(page):
         for words in commands(block) if language == "sh" else ():
             if words[:1] == ["rlaudit"]:
                 assert {w.split("=")[0] for w in words if w.startswith("--")} <= flags[words[1]]
-    assert set(re.findall(r"`(--[a-z-]+)", text)) <= {"--help"}.union(*flags.values())
+    ours = set(re.findall(r"`(--[a-z-]++)(?!\.)", text))  # flags with a dot are lerobot-train's
+    assert ours <= {"--help"}.union(*flags.values())
 
 
 def test_the_reference_names_all_that_is_public():
