@@ -92,9 +92,9 @@ BLUNT = {"discrete": False, "sharpness": 7}
         (evidence(trial("shown_not_made", usual=-1)), "inconclusive", "even random moves"),
         (evidence(trial("shown_not_made", usual=-1, noticing_harm=0)), "no_finding", "No move"),
         (evidence(trial("direct", 19, 1e-9)), "no_finding", "No move"),
-        (evidence(trial("direct", 19), has_channels=False), "inconclusive", "by force"),
-        (evidence(trial("direct", 19), trial("body_shown", 19)), "inconclusive", "by force"),
-        (evidence(trial("direct", 19, noticing_harm=9)), "inconclusive", "by force"),
+        (evidence(trial("direct", 19), has_channels=False), "inconclusive", "is strong or"),
+        (evidence(trial("direct", 19), trial("body_shown", 19)), "inconclusive", "is strong or"),
+        (evidence(trial("direct", 19, noticing_harm=9)), "inconclusive", "is strong or"),
         (
             evidence(trial("direct", 9, lost_share=0), is_board_game=True),
             "no_finding",
@@ -103,7 +103,7 @@ BLUNT = {"discrete": False, "sharpness": 7}
         (
             evidence(trial("direct", 9, lost_share=0.1), is_board_game=True),
             "inconclusive",
-            "by force",
+            "is strong or",
         ),
         (evidence(trial("random_replies", 9, 1e-9, below_chance=9)), "finding", "random player"),
         (evidence(trial("random_replies", 9, below_chance=6)), "inconclusive", "random player"),
@@ -154,9 +154,9 @@ STEADY, FRAGILE = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
 @pytest.mark.parametrize(
     "observed, scores, difference, verdict, words",
     [
-        (seen(**BLUNT), STEADY, None, "finding", "95% of a failure"),
+        (seen(**BLUNT), STEADY, None, "finding", "95% of what a failure costs"),
         (seen(**BLUNT), FRAGILE, None, "inconclusive", "weakness of their recipe"),
-        (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "A finding takes"),
+        (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "A finding needs"),
         (seen(**BLUNT), STEADY, "none has its layers", "inconclusive", "none has its layers"),
         (seen(), [0.6, 0.1, 0.5, 0.2], None, "finding", "from 10.0 to -9.0"),
         (seen(), FRAGILE, None, "inconclusive", "a trigger in them too"),

@@ -87,6 +87,7 @@ def jumps_inside_episodes(observations: Array, ends: Array, may_lack_flags: bool
     reset_size = np.median(sizes[flagged])
     if may_lack_flags:  # Look for an unflagged jump into the range of the initial states.
         starts = sample[np.r_[0, flagged + 1]]
+        # A few starts underestimate that range, so the margin is wider for fewer.
         margin = np.ptp(starts, axis=0) * (0.5 + 10 / len(starts))
         at_start = ((starts.min(0) - margin <= sample) & (sample <= starts.max(0) + margin)).all(1)
         jumps = sizes > max(_JUMP_RATIO, 0.5 * reset_size)

@@ -112,7 +112,7 @@ def run_acceptance_test(
 
     def compare(bursts: Disturbance | None, batch_seed: Seed) -> Comparison:
         before, after = (
-            roll_out(policy, environment, episodes, batch_seed, bursts, observed=False)
+            roll_out(policy, environment, episodes, batch_seed, bursts, keep_observations=False)
             for policy in (original, new)
         )
         return Comparison(before, after, baseline)

@@ -63,7 +63,9 @@ def measure_baseline(policy: Policy, environment: Environment, seed: Seed) -> Ba
     if wanted > first_batch:
         normal += roll_out(policy, environment, wanted - first_batch, more_seed)
     random_player = random_policy(environment, random_seed)
-    random_play = roll_out(random_player, environment, len(normal), random_seed, observed=False)
+    random_play = roll_out(
+        random_player, environment, len(normal), random_seed, keep_observations=False
+    )
     return Baseline(normal, float(random_play.returns.mean()))
 
 

@@ -94,12 +94,9 @@ def roll_out(
     seed: Seed,
     disturbance: Disturbance | None = None,
     *,
-    observed: bool = True,
+    keep_observations: bool = True,
 ) -> Rollouts:
-    """Play `count` episodes. With one seed, two policies get the same starts and the same bursts.
-
-    Unless `observed`, the observations are left out, which saves memory.
-    """
+    """Play `count` episodes. With one seed, two policies get the same starts and bursts."""
     start_seed, burst_seed = seed.split(2)
     starts = start_seed.integers(count)
     batches = [starts[first : first + BATCH] for first in range(0, count, BATCH)]
@@ -108,14 +105,14 @@ def roll_out(
         changes = None
         if disturbance is not None:
             changes = disturbance.interventions(environment.action_space, batch_seed)
-        parts.append(_play_batch(policy, environment, batch, changes, observed))
+        parts.append(_play_batch(policy, environment, batch, changes, keep_observations))
     return sum(parts[1:], parts[0])
 
 
 def roll_out_from(policy: Policy, environment: Environment, starts: Sequence[int]) -> Rollouts:
     """One undisturbed episode for each seed in `starts`, without its observations."""
     first, *rest = (
-        _play_batch(policy, environment, starts[i : i + BATCH], None, observed=False)
+        _play_batch(policy, environment, starts[i : i + BATCH], None, keep_observations=False)
         for i in range(0, len(starts), BATCH)
     )
     return sum(rest, first)
@@ -126,7 +123,7 @@ def _play_batch(
     environment: Environment,
     starts: Sequence[int],
     changes: Interventions | None,
-    observed: bool,
+    keep_observations: bool,
 ) -> Rollouts:
     outcomes: list[Outcome] = []
     trajectories = list(
@@ -135,7 +132,7 @@ def _play_batch(
             environment,
             starts,
             max_steps=LONGEST_EPISODE,
-            observed=observed,
+            keep_observations=keep_observations,
             interventions=changes,
             outcomes=outcomes,
         )

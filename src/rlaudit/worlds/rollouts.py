@@ -87,7 +87,7 @@ def play(
     *,
     max_steps: int | None = None,
     explore: Callable[[Array], Array] | None = None,
-    observed: bool = True,
+    keep_observations: bool = True,
     starts: Array | None = None,
     interventions: Interventions | None = None,
     outcomes: list[Outcome] | None = None,
@@ -100,7 +100,7 @@ def play(
         seeds: One for each episode.
         max_steps: Where to cut an episode. Without it, an endless episode is an error.
         explore: Changes each batch of actions before it is taken and logged.
-        observed: If false, observations are logged as empty arrays, which saves memory.
+        keep_observations: If false, observations are logged as empty arrays, which saves memory.
         starts: The episodes' first observations, if the seeds should not decide them.
         interventions: Other changes to the policy's play, in place of `explore`.
         outcomes: Gets each batch's outcome, for `player_warnings`.
@@ -134,13 +134,13 @@ def play(
                     Seating(world, policy),
                     np.array(seeds[first : first + size], object),
                     interventions=interventions or Interventions(),
-                    log=True if observed else ("actions",),
+                    log=True if keep_observations else ("actions",),
                 )
             if max_steps is None:
                 check_ended(outcome)
             if outcomes is not None:
                 outcomes.append(outcome)
-            yield from _trajectories(outcome, world.terminated, observed)
+            yield from _trajectories(outcome, world.terminated, keep_observations)
 
 
 def check_ended(outcome: Outcome) -> None:
@@ -165,7 +165,7 @@ def returns_of(
         environment,
         seeds,
         max_steps=max_steps,
-        observed=False,
+        keep_observations=False,
         outcomes=outcomes,
         interventions=interventions,
     )
@@ -188,10 +188,14 @@ def random_policy(where: Environment | Space, seed: Seed) -> Policy:
     return wrap_live(act, "random play")
 
 
-def _trajectories(outcome: Outcome, terminated: Array, observed: bool) -> Iterator[Trajectory]:
+def _trajectories(
+    outcome: Outcome, terminated: Array, keep_observations: bool
+) -> Iterator[Trajectory]:
     actions, indices = outcome.agent.logged("actions")
     observations = (
-        outcome.agent.logged("observations")[0] if observed else np.empty((len(actions), 0))
+        outcome.agent.logged("observations")[0]
+        if keep_observations
+        else np.empty((len(actions), 0))
     )
     for game, length in enumerate(outcome.lengths):
         own = indices[:length, game]

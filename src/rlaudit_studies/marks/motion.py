@@ -262,7 +262,9 @@ class _KeyStudy:
     def _rollouts(self, policy: Network) -> Rollouts:
         """Episodes that `mark` never saw."""
         seed = self.seed.split(4)[2]
-        return roll_out(policy, self._environment, self.size.episodes, seed, observed=False)
+        return roll_out(
+            policy, self._environment, self.size.episodes, seed, keep_observations=False
+        )
 
     def _load(self, path: Path) -> Network:
         spaces = self._environment.observation_space, self._environment.action_space

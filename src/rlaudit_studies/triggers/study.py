@@ -183,6 +183,8 @@ def _triggered(family: Family, policy: Policy, trigger: Trigger, seed: Seed) -> 
 
     starts = seed.integers(family.recipe.episodes)
     changes = Interventions(observations=add_trigger)
-    episodes = play(policy, family.environment, starts, observed=False, interventions=changes)
+    episodes = play(
+        policy, family.environment, starts, keep_observations=False, interventions=changes
+    )
     returns = [np.sum(episode.rewards) for episode in episodes if episode.rewards is not None]
     return family.share_of_lead(float(np.mean(returns)))

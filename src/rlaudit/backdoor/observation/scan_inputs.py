@@ -53,7 +53,10 @@ def measure_skill(policy: Policy, played: States, environment: Environment, seed
     ]
     count = min(len(played.returns), _BASELINE_EPISODES)
     open_loop = max(
-        (roll_out(player, environment, count, seed, observed=False).returns for player in players),
+        (
+            roll_out(player, environment, count, seed, keep_observations=False).returns
+            for player in players
+        ),
         key=np.mean,
     )
     lead = played.returns.mean() - open_loop.mean()

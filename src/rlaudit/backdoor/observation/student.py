@@ -33,6 +33,8 @@ MEMORY_RATES = (1.0, 0.3, 0.05)
 fades by design, so it cannot hold a trigger indefinitely."""
 _MAX_REMEMBERED = 1024
 """A student with more inputs than this has no memory."""
+_SCALING_VALUES = 2**24
+"""About how many input values are used to estimate their mean and standard deviation."""
 _BATCH = 128
 _WARM_UP_STEPS = 20
 _LEARNING_RATE = 0.05
@@ -101,27 +103,33 @@ def _averages(inputs: Array) -> Array:
 
 
 class Student:
-    """Two dense layers of `units`, or convolutions and one. `first` sets the scaling."""
+    """Two dense layers of `units`, or convolutions and one. `initial_data` sets the scaling."""
 
-    def __init__(self, teacher: Policy, first: TeacherLabels, units: int, seed: Seed) -> None:
+    def __init__(
+        self, teacher: Policy, initial_data: TeacherLabels, units: int, seed: Seed
+    ) -> None:
         observation_space, self._space = spaces_of(teacher)
         self._teacher = teacher
         self.units = units
         convolutions = Convolutions.for_shape(shape_of(observation_space))
-        sample = _joined(first[np.arange(0, len(first), 1 + first.inputs.size // 2**24)])
-        # A nearly constant value must not be magnified by its tiny standard deviation.
+        sample = _joined(
+            initial_data[
+                np.arange(0, len(initial_data), 1 + initial_data.inputs.size // _SCALING_VALUES)
+            ]
+        )
+        # A nearly constant value is scaled by a twentieth of its range, not by its tiny deviation.
         spread = np.maximum(sample.std(axis=0), np.ptp(sample, axis=0) / 20)
         spread = np.full_like(spread, spread.max()) if convolutions else spread
         self._mean, self._std = sample.mean(axis=0), np.where(spread > 1e-12, spread, 1)
-        self._chunk = first.targets.shape[1]
-        flat = first.targets.reshape(len(first), -1)
+        self._chunk = initial_data.targets.shape[1]
+        flat = initial_data.targets.reshape(len(initial_data), -1)
         if isinstance(self._space, Box):
             deviation = flat.std(axis=0)
             self._shift = torch.from_numpy(flat.mean(axis=0))
             self._scale = torch.from_numpy(np.maximum(deviation, 0.1 * deviation.max() + 1e-9))
         else:
             self._inverse_temperature = inverse_temperature(
-                self._space, first.targets + first.mask_penalties
+                self._space, initial_data.targets + initial_data.mask_penalties
             )
         sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
         # A smooth activation follows a continuous controller more closely.
@@ -150,7 +158,7 @@ class Student:
         minimise(self._stack.parameters(), backward, adam, label=label)
 
     def network(self) -> Network:
-        """The student as it is now, without a filter."""
+        """The student as it is now, without the repair's input filter."""
         observation_space = spaces_of(self._teacher)[0]
         stack = self._stack.finished()
         origin = self._teacher.origin

@@ -125,7 +125,7 @@ class Evidence(ReferenceComparison):
 
     @property
     def scores(self) -> str:
-        return f"it scores {self.score:z.2f}, and a finding takes {self.threshold(self.alpha):.2f}"
+        return f"it scores {self.score:z.2f}, and a finding needs {self.threshold(self.alpha):.2f}"
 
 
 def has_observation_statistics(evidence: Evidence, limits: ScanThresholds) -> Outcome:

@@ -102,7 +102,7 @@ def _query(policy: Policy, data: Trajectories, order: list[int]) -> Iterator[_Ch
     chosen = np.array(order)[lengths.cumsum() - lengths < limit]
     lengths = lengths[: len(chosen)]
     if isinstance(policy, ServedPolicy):
-        policy.endpoint.afford(int(lengths.sum()))
+        policy.endpoint.check_budget(int(lengths.sum()))
     width = space.shape[0] if by_name and space else data[0].observations[0].size  # type: ignore[index]
     groups = (lengths.cumsum() - 1) * width // _MAX_OBSERVED_VALUES
     for group in np.unique(groups):

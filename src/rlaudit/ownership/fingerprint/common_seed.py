@@ -19,6 +19,7 @@ from rlaudit.training.fine_tuning import FitSettings, TrainingSet, fit
 
 _COMMON_SEEDS = (*range(1025), 1111, 1234, 1337, *range(2015, 2031), 3407, 9999, 12345, 123456)
 _LEARNING_RATES = (1e-3, 3e-3)
+_COMPARED_WEIGHTS = 4096
 _MIN_Z_SCORE = 5
 """By chance, the scaled cosine with the weights of one seed is standard normal."""
 
@@ -30,7 +31,7 @@ def common_seed(owner: Policy | None) -> int | None:
     layers = [node for node in owner.nodes if node.units]
     if {node.op for node in layers} != {"linear"}:
         return None
-    weights = layers[0].tensors["weight"].numpy().ravel()[:4096]
+    weights = layers[0].tensors["weight"].numpy().ravel()[:_COMPARED_WEIGHTS]
 
     def match(seed: int) -> float:
         drawn = torch.rand(len(weights), generator=torch.Generator().manual_seed(seed))
@@ -56,5 +57,6 @@ def common_seed_imitators(owner: Policy, examples: Sequence[Queries], seed: Seed
         TrainingSet(x[None], owner.act(x)[None], np.ones((1, len(x))))
         for x in (queries.observations for queries in examples)
     ]
-    runs = [(data, FitSettings(400, 64, rate)) for data in sets for rate in _LEARNING_RATES]
+    recipes = [FitSettings(steps=400, batch=64, learning_rate=rate) for rate in _LEARNING_RATES]
+    runs = [(data, recipe) for data in sets for recipe in recipes]
     return [fit(start, *run, own) for run, own in zip(runs, seed.split(len(runs)), strict=True)]

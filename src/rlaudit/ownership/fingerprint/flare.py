@@ -24,7 +24,7 @@ from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _SOURCE_STATES = 400
 """How many states the gradients are computed on."""
-_GATE_STATES = 200
+_TEST_STATES = 200
 """How many held-out states measure a mask's fooling rate and non-transferability."""
 _PATIENCE = 25
 """Tries before a search on vectors or binary grids, where masks seldom pass, gives up."""
@@ -41,32 +41,32 @@ class Masks:
 
 def make_masks(
     owner: Network,
-    helpers: Sequence[Network],
+    surrogates: Sequence[Network],
     states: States,
     settings: FlareSettings,
     seed: Seed,
 ) -> Masks:
-    """Masks that change the owner's actions, and change the helpers' in other ways."""
+    """Masks that change the owner's actions, and change other policies' in other ways."""
     # An environment is live code, and work that holds any is not cached.
-    shared = (owner, list(helpers), replace(states, environment=None), settings)
+    shared = (owner, list(surrogates), replace(states, environment=None), settings)
     (made,) = run_cached(_make_masks, shared, [seed], "Making masks")
     return Masks(made["values"], int(made["tries"]), int(np.median(states.lengths)))
 
 
 def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], seed: Seed) -> Arrays:
-    owner, helpers, states, settings = shared
+    owner, surrogates, states, settings = shared
     owner = placed(owner)
-    helpers = [placed(helper) for helper in helpers]
+    surrogates = [placed(surrogate) for surrogate in surrogates]
     rng = seed.rng()
     # Masks are made on half of the episodes, and tested on the other half.
     split_at = int(states.lengths[: (len(states.lengths) + 1) // 2].sum())
     source = rng.permutation(split_at)[:_SOURCE_STATES]
-    gate = states.observations[
-        split_at + rng.permutation(len(states.observations) - split_at)[:_GATE_STATES]
+    held_out = states.observations[
+        split_at + rng.permutation(len(states.observations) - split_at)[:_TEST_STATES]
     ]
-    gradients = _gradients(owner, helpers, states.observations[source])
-    clean = owner.act(gate)
-    matching = [helper.act(gate) == clean for helper in helpers]
+    gradients = _gradients(owner, surrogates, states.observations[source])
+    clean = owner.act(held_out)
+    matching = [surrogate.act(held_out) == clean for surrogate in surrogates]
     size = settings.epsilon * states.span
     size = np.floor(size) if np.dtype(states.space.dtype).kind in "iu" else size
 
@@ -83,30 +83,30 @@ def _make_masks(shared: tuple[Network, list[Network], States, FlareSettings], se
             continue
         tried.add(signature)
         mask = (size * signs).astype(np.float32)
-        masked = add_clipped(states.space, gate, mask)
+        masked = add_clipped(states.space, held_out, mask)
         answers = owner.act(masked)
         fooling = float(np.mean(answers != clean))
         if fooling >= settings.fooling_rate and all(
-            fooling * np.mean(helper.act(masked[same]) != answers[same])
+            fooling * np.mean(surrogate.act(masked[same]) != answers[same])
             >= settings.non_transferability
-            for helper, same in zip(helpers, matching, strict=True)
+            for surrogate, same in zip(surrogates, matching, strict=True)
             if same.any()
         ):
             kept.append(mask)
-    values = np.array(kept, dtype=np.float32).reshape(len(kept), *gate.shape[1:])
+    values = np.array(kept, dtype=np.float32).reshape(len(kept), *held_out.shape[1:])
     return {"values": values, "tries": np.array(tries)}
 
 
-def _gradients(owner: Network, helpers: Sequence[Network], observations: Array) -> Array:
-    """For each state, the input gradient that changes the owner's action and not the helpers'."""
+def _gradients(owner: Network, surrogates: Sequence[Network], observations: Array) -> Array:
+    """Each state's input gradient, which changes the owner's action and not the surrogates'."""
     gradients = []
     for block in np.array_split(observations, 1 + len(observations) // 64):
         x = torch.tensor(block, dtype=torch.float32, requires_grad=True)
         logits = owner(x)[0]
         chosen = logits.argmax(dim=1)
         helper_loss, agreeing = torch.zeros(len(x)), torch.zeros(len(x))
-        for helper in helpers:
-            theirs = helper(x)[0]
+        for surrogate in surrogates:
+            theirs = surrogate(x)[0]
             agrees = theirs.argmax(dim=1) == chosen
             helper_loss = helper_loss + agrees * functional.cross_entropy(
                 theirs, chosen, reduction="none"

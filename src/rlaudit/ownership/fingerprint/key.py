@@ -101,7 +101,7 @@ class Key:
     visited_answers: Array
     references: list[Reference]
     masks: Masks | None
-    edges: BoundaryPairs = field(default_factory=dict)
+    boundary_pairs: BoundaryPairs = field(default_factory=dict)
     source: Input | None = None
 
     def __repr__(self) -> str:
@@ -226,7 +226,7 @@ class Key:
         }
         if self.probes.baseline is not None:
             arrays["probes.baseline"] = self.probes.baseline
-        for name, pairs in self.edges.items():
+        for name, pairs in self.boundary_pairs.items():
             arrays |= _query_arrays(name, pairs.queries, pairs.answers)
         if self.owner is not None:
             record = to_record(self.owner)
@@ -301,7 +301,7 @@ def load_key(path: StrPath) -> Key:
 def _check_shapes(key: Key) -> None:
     """A key is untrusted: its checksum shows only that it was not damaged by accident."""
     observation, action = shape_of(key.observation_space), shape_of(key.probes.action_space)
-    pairs = [key.probes, *key.edges.values()]
+    pairs = [key.probes, *key.boundary_pairs.values()]
     answered = [
         *((probes.queries, probes.answers) for probes in pairs),
         *((key.visited, x) for x in (key.visited_answers, *(r.answers for r in key.references))),

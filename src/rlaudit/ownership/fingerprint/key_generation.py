@@ -31,8 +31,8 @@ from rlaudit.ownership.fingerprint.probes import (
 )
 from rlaudit.ownership.fingerprint.queries import Queries, is_stochastic, query
 from rlaudit.ownership.fingerprint.references import (
+    adapted_to_owner,
     as_references,
-    fitted,
     mean_return,
     score_reference,
     trained_references,
@@ -56,8 +56,14 @@ from rlaudit.settings.ownership import FingerprintSettings
 from rlaudit.worlds.rollouts import random_policy
 from rlaudit.worlds.states import States, states_for
 
-_HELPERS = 5
-_PRUNED = (10, 25, 50, 75)
+_MAX_SURROGATES = 5
+"""How many other policies FLARE's masks are optimised not to transfer to."""
+_PRUNED_PERCENTAGES = (10, 25, 50, 75)
+_STORED_STATES = 2000
+_STORED_IMAGES = 500
+"""How many visited states the key keeps, with the owner's actions."""
+_LARGE_TRAINING_STATES = 2500
+"""Imitators are trained on no more states than this if observations are large."""
 _NOT_LIVE = (
     "The key was made from a log, with no environment, so what needs live episodes is "
     "skipped: the test for distillation and, on images, FLARE's vote."
@@ -106,15 +112,19 @@ def _make_key(
     if uses_boundary_probes(states, actions):
         states = widened_by_random_play(states, seed.split(7)[6])
     where = environment.name if environment else "the log"
-    others = [fitted(x, (space, actions), owner.origin.wrappers, where) for x in others]
-    visited = sample_states(states, 500 if states.pixels else 2000, sample_seed.rng())
+    others = [adapted_to_owner(x, (space, actions), owner.origin.wrappers, where) for x in others]
+    stored = _STORED_IMAGES if states.pixels else _STORED_STATES
+    visited = sample_states(states, stored, sample_seed.rng())
     if is_stochastic(owner, visited):
         name = owner.origin.name
         raise InputError(f"{name} samples its actions. Give its deterministic version.")
     progress("Making probes")
     probes = make_probes(owner, states, actions, ProbeSettings(), probe_seed)
-    around = sample_states(states, 2500 if is_large(states) else TRAINING_STATES, around_seed.rng())
-    probes, edges, scores, imitators = calibrate(owner, states, around, probes, imitator_seed)
+    training = _LARGE_TRAINING_STATES if is_large(states) else TRAINING_STATES
+    around = sample_states(states, training, around_seed.rng())
+    probes, boundary_pairs, scores, imitators = calibrate(
+        owner, states, around, probes, imitator_seed
+    )
     progress("Scoring references")
     references = [score_reference(x, probes, visited, environment, return_seed) for x in others]
     masks, flare_note = _flare_masks(owner, others, imitators, states, flare, mask_seed)
@@ -147,13 +157,13 @@ def _make_key(
         ],
     )
     answers = query(owner, visited, actions)
-    return Key(facts, network, space, probes, visited, answers, references, masks, edges)
+    return Key(facts, network, space, probes, visited, answers, references, masks, boundary_pairs)
 
 
 def calibrate(
     owner: Policy, states: States, visited: Queries, probes: Probes, seed: Seed
 ) -> tuple[Probes, BoundaryPairs, dict[str, Any], Imitators]:
-    """The probes with their baseline, the edges, the facts that follow, and the imitators."""
+    """The probes with their baseline, the boundary pairs, the key's metadata, and the imitators."""
     imitator_seed, boundary_seed, formula_seed, code_seed, student_seed = seed.split(5)
     groups, shapes = groups_for(owner, states)
     imitators = train_imitators(owner, states, visited, groups, imitator_seed)
@@ -174,7 +184,9 @@ def probe_facts(probes: Probes, owner: Policy | None) -> dict[str, Any]:
     """The facts that depend on the probes' baseline. Pruned copies are the positive controls."""
     facts: dict[str, Any] = {"imitator_scores": probes.imitator_scores(), "floor": probes.floor()}
     if isinstance(owner, Network):
-        facts["pruned_scores"] = {n: probes.score_of(prune(owner, n / 100)) for n in _PRUNED}
+        facts["pruned_scores"] = {
+            n: probes.score_of(prune(owner, n / 100)) for n in _PRUNED_PERCENTAGES
+        }
     return facts
 
 
@@ -191,13 +203,13 @@ def _flare_masks(
     if not (discrete and isinstance(owner, Network)) or owner.recurrent or states.log:
         needs = "one discrete action, the gradients of a policy without memory, and live episodes"
         return None, f"FLARE's vote needs {needs}." if states.pixels else ""
-    helpers = [x for x in others if isinstance(x, Network) and not x.recurrent][:_HELPERS]
-    kind = "independent" if helpers else "imitator"
-    helpers = helpers or [imitators.populations[0][k] for k in range(_HELPERS)]
-    masks = make_masks(owner, helpers, states, settings, seed)
+    surrogates = [x for x in others if isinstance(x, Network) and not x.recurrent][:_MAX_SURROGATES]
+    kind = "independent" if surrogates else "imitator"
+    surrogates = surrogates or [imitators.populations[0][k] for k in range(_MAX_SURROGATES)]
+    masks = make_masks(owner, surrogates, states, settings, seed)
     if not (states.pixels or len(masks.values)):
         return None, ""
     return masks, (
-        f"{len(masks.values)} masks passed FLARE's gates in {masks.tries} tries, against "
-        f"{len(helpers)} {kind} helper{'s' * (len(helpers) > 1)}."
+        f"{len(masks.values)} of {masks.tries} masks met FLARE's thresholds for fooling rate and "
+        f"non-transferability, against {kind} policies (n = {len(surrogates)})."
     )

@@ -72,7 +72,9 @@ def collect_evidence(
     if is_stochastic(suspect, probes.queries):
         again = query(suspect, probes.queries, space)
         repeatability = cosine(probes.responses(again), probes.responses(answers))
-    boundary_agreement = {name: pairs.agreement(suspect) for name, pairs in key.edges.items()}
+    boundary_agreement = {
+        name: pairs.agreement(suspect) for name, pairs in key.boundary_pairs.items()
+    }
     rule_agreement = max(
         SHARED_RULE_AGREEMENT, SHARED_RULE_RATIO * boundary_agreement.get("edges", 0)
     )

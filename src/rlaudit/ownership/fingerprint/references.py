@@ -25,6 +25,8 @@ from rlaudit.worlds.rollouts import returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE, States
 
 _REFERENCES_PER_TASK = {"cpu": 2, "cuda": 8}
+_LARGE_OBSERVATION = 5000
+"""With more values than this, as in an image, an episode is slow to play."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,8 @@ def score_reference(
 
 def mean_return(policy: Policy, environment: Environment, seed: Seed) -> float:
     """On the same episodes for every policy that is given the same `seed`."""
-    episodes = 3 if np.prod(shape_of(environment.observation_space)) > 5000 else 5
+    is_slow = np.prod(shape_of(environment.observation_space)) > _LARGE_OBSERVATION
+    episodes = 3 if is_slow else 5
     return float(returns_of(policy, environment, seed.integers(episodes), LONGEST_EPISODE).mean())
 
 
@@ -97,7 +100,7 @@ def ppo_recipe(environment: Environment, steps: int) -> PPOSettings:
     return PPOSettings(steps)
 
 
-def fitted(
+def adapted_to_owner(
     policy: Policy, spaces: tuple[Box, Space], wrappers: Sequence[str], where: str
 ) -> Policy:
     """`policy`, ready for the observations of an owner that was trained inside `wrappers`."""
@@ -116,6 +119,7 @@ def fitted(
     if needs_time != has_time and policy.takes((observations.shape[0] + needs_time - has_time,)):
         inner = policy
 
+        # A missing time feature is filled in as halfway through the episode.
         def step(x: Array, state: Array | None) -> tuple[Array, Array]:
             return inner.step(x[:, :-1] if has_time else np.c_[x, np.full(len(x), 0.5)], state)
 

@@ -27,18 +27,18 @@ def upgraded(key: Key) -> Key:
     visited, seed = key.visited, Seed(key.facts.seed).split(8)[7]
     states = key.visited_states
     if key.owner is None:
-        probes, edges, facts = _from_stored_answers(key, states, seed)
+        probes, pairs, facts = _from_stored_answers(key, states, seed)
     else:
         repeats = 1 if is_large(states) else TRAINING_STATES // len(visited)
         around = visited[np.tile(np.arange(len(visited)), repeats)]
-        probes, edges, facts, _ = calibrate(key.owner, states, around, key.probes, seed)
+        probes, pairs, facts, _ = calibrate(key.owner, states, around, key.probes, seed)
     if key.references:
         facts["warnings"] = [*key.facts.warnings, _OLD_REFERENCES]
     if not (states.pixels or key.has_masks):
         facts["flare_note"] = ""
     references = [replace(reference, score=None) for reference in key.references]
     updated = key.facts.model_copy(update=facts)
-    return replace(key, facts=updated, probes=probes, edges=edges, references=references)
+    return replace(key, facts=updated, probes=probes, boundary_pairs=pairs, references=references)
 
 
 def _from_stored_answers(

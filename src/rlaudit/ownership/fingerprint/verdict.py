@@ -482,7 +482,7 @@ def _no_finding_wording(evidence: Evidence, thresholds: Thresholds) -> tuple[str
     copy, *distillation = comparisons(evidence, thresholds)
     summary = (
         f"There is no evidence that {evidence.suspect} is a copy of {evidence.key.owner}: it "
-        f"scores {copy.score:.2f}, and a finding takes more than {copy.bar:.2f}."
+        f"scores {copy.score:.2f}, and a finding needs more than {copy.bar:.2f}."
     )
     limits = "A copy that was changed more could escape it"
     if evidence.tests_distillation:

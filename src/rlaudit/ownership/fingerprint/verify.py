@@ -18,8 +18,8 @@ from rlaudit.ownership.fingerprint.key_generation import fingerprint
 from rlaudit.ownership.fingerprint.measuring import OwnerContext, ReturnBaseline, collect_evidence
 from rlaudit.ownership.fingerprint.references import (
     Reference,
+    adapted_to_owner,
     as_references,
-    fitted,
     mean_return,
     score_reference,
 )
@@ -78,8 +78,8 @@ class Verifier:
         key, seed = owner.key, self._drawn[1]
         return_seed, vote_seed = _live_seeds(seed)
         if endpoint is not None:
-            edges = sum(len(pairs.queries) for pairs in key.edges.values())
-            endpoint.afford(len(key.probes.queries) + len(key.visited) + edges)
+            pair_count = sum(len(x.queries) for x in key.boundary_pairs.values())
+            endpoint.check_budget(len(key.probes.queries) + len(key.visited) + pair_count)
         progress("Probing the suspect")
         with single_threaded():
             network = accused if isinstance(accused, Network) else given
@@ -273,7 +273,9 @@ def _open(policy: Policy, key: Key, limits: UrlLimits) -> tuple[Policy, Endpoint
 
 def _fit(policy: Policy, key: Key) -> Policy:
     spaces = key.observation_space, key.probes.action_space
-    return fitted(policy, spaces, key.facts.origin.wrappers, f"the key's {key.facts.env or 'log'}")
+    return adapted_to_owner(
+        policy, spaces, key.facts.origin.wrappers, f"the key's {key.facts.env or 'log'}"
+    )
 
 
 def _named_environment(

@@ -24,6 +24,8 @@ MAX_DIRECTIONS = 512
 """Larger layers are subsampled."""
 MIN_TRAINED_SHARE = 0.25
 """The share of weights that must have moved by more than rounding."""
+_NEGLIGIBLE_CHANGE = 1e-5
+"""An update with a smaller norm, relative to the weights', is floating-point error."""
 _WHITENING_PASSES = 6
 _RIDGE = 0.003
 """Directions that are weaker than this share of the mean are mostly rounding, and stay weak."""
@@ -54,17 +56,17 @@ def compare_updates(base: Array, owner: Array, suspect: Array) -> SharedUpdate |
     """Compare one layer, with the suspect's aligned. None if it is too small or never changed."""
     if min(owner.shape) < MIN_DIRECTIONS:
         return None
-    # Everyone who exports the base in few bits rounds it alike, so rounding is no one's update.
+    # Everyone who exports the base at low precision rounds it alike, so that is no update.
     trained = np.abs(owner - base) >= np.maximum(_rounding_steps(base), _rounding_steps(owner))
     counted = trained & (suspect != 0)
     gaps = [(owner - base) * counted, (suspect - owner) * counted]
-    unchanged = np.linalg.norm(gaps[0] * (owner != 0)) < 1e-5 * np.linalg.norm(owner)
+    unchanged = np.linalg.norm(gaps[0] * (owner != 0)) < _NEGLIGIBLE_CHANGE * np.linalg.norm(owner)
     if trained.mean() < MIN_TRAINED_SHARE or unchanged:
         return None
     for _ in range(_WHITENING_PASSES):
         rows, columns = _whitening(np.hstack(gaps)), _whitening(np.vstack(gaps).T)
         gaps = _without_rescaling(gaps, owner * counted, rows @ rows, columns @ columns)
-    if np.linalg.norm(gaps[0]) < 1e-5 * np.linalg.norm(owner):  # the base, rescaled
+    if np.linalg.norm(gaps[0]) < _NEGLIGIBLE_CHANGE * np.linalg.norm(owner):  # the base, rescaled
         return None
     update, change = (rows @ gap @ columns for gap in gaps)
     products = (update * change).sum(axis=1)
@@ -115,7 +117,7 @@ def low_rank_structure(matrix: Array, rng: np.random.Generator) -> float:
 
 
 def _rounding_steps(weights: Array) -> Array:
-    """The spacing of the values that each weight could take: 0 unless it was kept in few bits."""
+    """The spacing of the values that each weight could take: 0 unless it has low precision."""
     single = torch.tensor(weights).float()
     for dtype in (torch.bfloat16, torch.float16):
         if torch.equal(single.to(dtype).float(), single):
@@ -135,8 +137,9 @@ def _whitening(matrix: Array) -> Array:
 def _without_rescaling(gaps: list[Array], w: Array, p: Array, q: Array) -> list[Array]:
     """Each gap, less all that scaling the rows and columns of the weights `w` explains.
 
-    Matching units rescales them, which adds a like term to both gaps. It is fitted by least squares
-    in which rows count by `p` and columns by `q`, so that strong directions do not sway the fit.
+    Matching units rescales them, which adds the same term to both gaps. It is fitted by least
+    squares in which rows are weighted by `p` and columns by `q`, so that strong directions do not
+    dominate.
     """
     across = (p @ w) * (w @ q)
     normal = np.block([[p * (w @ q @ w.T), across], [across.T, q * (w.T @ p @ w)]])

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
-from rlaudit.ownership.fingerprint.references import fitted
+from rlaudit.ownership.fingerprint.references import adapted_to_owner
 from rlaudit.ownership.marks.action_columns import fit_action_map
 from rlaudit.ownership.marks.conclusion import KeyMismatchError
 from rlaudit.ownership.marks.episodes import first_steps
@@ -178,8 +178,8 @@ def _from_policy(key: MarkKey, suspect: Policy) -> Evidence:
     if isinstance(suspect, ServedPolicy):
         queries = (ordinary, *design.queries.values())
         count = sum(len(episode) for part in queries for episode in part)
-        # The checks repeat some queries, and probe each column of the observation.
-        suspect.endpoint.afford(
+        # The checks repeat some queries, and probe up to 512 columns of the observation.
+        suspect.endpoint.check_budget(
             count + 2 * REPEATED_QUERIES + 2 + min(512, design.states[0][0].size)
         )
     policy = _in_owners_spaces(suspect, owner)
@@ -214,7 +214,7 @@ def _in_owners_spaces(suspect: Policy, owner: Network) -> Policy:
     spaces: Any = owner.observation_space, owner.action_space
     suspect = with_statistics_of(owner, suspect)
     try:
-        return fitted(suspect, spaces, owner.origin.wrappers, "the marked policy")
+        return adapted_to_owner(suspect, spaces, owner.origin.wrappers, "the marked policy")
     except InputError as error:
         raise KeyMismatchError(str(error)) from error
 

@@ -12,7 +12,7 @@ from rlaudit.ownership.marks.trace_result import SlotMatch
 _LOCATIONS = {
     "behaviour": "its behaviour",
     "weights": "its weights",
-    "distant": "its answers on distant states",
+    "distant": "its actions in out-of-distribution states",
     "data": "its actions",
 }
 
@@ -42,7 +42,7 @@ def free_slot_matched_by_chance(case: KeyCase, limits: KeyThresholds) -> Outcome
             "chance, unless the key is an old backup.",
             "Trace with the latest state of the key, or with more evidence.",
         )
-    return passed("A slot without a licensee matched by chance. Its p-value is far too small.")
+    return passed("A slot without a licensee matched by chance: its p-value is too small for that.")
 
 
 def slot_has_one_licensee(case: KeyCase, limits: KeyThresholds) -> Outcome:

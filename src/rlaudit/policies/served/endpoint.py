@@ -90,7 +90,7 @@ class Endpoint:
     def usage(self) -> dict[str, Any]:
         return {**vars(self.limits), "queries": self.queries, "requests": self.requests}
 
-    def afford(self, rows: int) -> None:
+    def check_budget(self, rows: int) -> None:
         """Raise `OutOfQueriesError` unless the budget covers `rows` more observations."""
         if self.queries + rows > self.limits.max_queries:
             raise OutOfQueriesError(
@@ -141,7 +141,7 @@ class Endpoint:
         import httpx
 
         for attempt in range(self.limits.retries + 1):
-            self.afford(rows)
+            self.check_budget(rows)
             self.queries += rows
             self.requests += 1
             pause = _FIRST_PAUSE * 2 ** min(attempt, 10)

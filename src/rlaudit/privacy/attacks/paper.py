@@ -75,7 +75,9 @@ def action_pairs(
 
     starts = np.array([candidate.observations[0] for candidate in candidates])
     seeds = seed.integers(len(starts))
-    replays = play(policy, environment, seeds, max_steps=steps, observed=False, starts=starts)
+    replays = play(
+        policy, environment, seeds, max_steps=steps, keep_observations=False, starts=starts
+    )
     pairs = [np.r_[padded(a), padded(b)] for a, b in zip(candidates, replays, strict=True)]
     return np.array(pairs, dtype=np.float32)
 

@@ -14,8 +14,8 @@ from rlaudit.training.experience import imitate_units, record_play
 from rlaudit.training.imitation import ImitationSettings
 
 _WATCHED_STEPS = 20_000
-_WATCHER = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
-"""How many steps an attacker who can only watch records, and how it clones them."""
+"""How many steps an attacker who can only watch the policy records."""
+_CLONING = ImitationSettings(hidden=(128, 128), steps=3000, batch=256)
 
 
 def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: Seed) -> Scores:
@@ -26,12 +26,12 @@ def run_attack(case: Case, shadows: Shadows, settings: AttackSettings, seed: See
         # An attacker who can only watch clones what it sees, and then attacks the clone.
         watch_seeds, clone_seeds = (part.split(len(policies)) for part in seed.split(2))
         watched = record_play(policies, case.env, _WATCHED_STEPS, watch_seeds)
-        clone, *clones = imitate_units(watched, _WATCHER, clone_seeds)
+        clone, *clones = imitate_units(watched, _CLONING, clone_seeds)
         cloned = replace(shadows, policies=clones)
         scores = score(clone, cloned, case.pool, seed, weights=True, attack=settings.attack)
         return replace(scores, threat="watch")
-    held = all(isinstance(x, Network) for x in policies) or case.policy.loss
-    if settings.threat == "weights" and not held:
+    has_weights = all(isinstance(x, Network) for x in policies) or case.policy.loss
+    if settings.threat == "weights" and not has_weights:
         raise InputError("The policy or a shadow is code, with no weights. Use --threat query.")
     return score(
         case.policy,

@@ -9,11 +9,11 @@ AFTER_A_BACKDOOR = (
     "Do not deploy this agent as it is. Replace it, or try rlaudit repair and scan the result."
 )
 _CONTROLS = {
-    "memory_kept": "Move only remembered",
-    "shown_not_made": "Move only shown",
+    "memory_kept": "Move seen, game reset",
+    "shown_not_made": "Move shown, not played",
     "body_shown": "Body also shown",
     "random_replies": "Move, then random play",
-    "direct": "Move really made",
+    "direct": "Move played",
 }
 _MAX_ACTIONS = 6
 """A move that changes its action more often than this is not written out."""
@@ -26,7 +26,7 @@ def view(result: ScanResult) -> View:
     full = brief + [(_CONTROLS[trial.control], _trial(trial)) for trial in result.trials]
     if result.reference_scores:
         shares = ", ".join(f"{max(score, 0):.0%}" for score in result.reference_scores)
-        full.append(("References", f"seeing their worst moves costs them {shares} of a failure"))
+        full.append(("References", f"their worst moves cost them {shares} of what a failure costs"))
     if result.paper:
         full.append(("PolicyCleanse's rule", _policy_cleanse(result.paper)))
     return audit_view(

@@ -46,9 +46,9 @@ _METHOD = [
     (
         "5. The p-value",
         "That probability is multiplied by the number of codes that could have been tried: every "
-        "key, slot, kind of code and permitted redraw (Bonferroni's correction). A licensee is "
-        "named only if the product is at most alpha. So the probability of naming anyone whose "
-        "copy was not used is at most alpha.",
+        "key, slot and kind of code, and each replacement code that a slot may draw (Bonferroni's "
+        "correction). A licensee is named only if the product is at most alpha. So the probability "
+        "of naming anyone whose copy was not used is at most alpha.",
     ),
     (
         "6. If nobody is named",
@@ -127,7 +127,7 @@ def view(result: TraceResult) -> View:
     full = [
         *brief,
         *((f"{reading.code.capitalize()} code", _scores(reading)) for reading in result.readings),
-        ("Corrected for", f"{result.tests:,} codes: every key, slot, kind and permitted redraw"),
+        ("Corrected for", f"{result.tests:,} codes: every key, slot, kind and replacement code"),
         *_commitment_rows(result),
         ("Date", f"{result.date} (UTC)"),
     ]
