@@ -187,7 +187,8 @@ def test_a_suspect_has_load_options_of_its_own(save, cli):
     one, other = (save(holding(network=chain(nn.ReLU, 5)).state_dict(), name) for name in "ab")
     command = ("lineage", one, other, "--activation", "relu")
     for flags, status, word in (
-        ((), 2, "--suspect-reading"),
+        (("--json",), 3, '"compared": "tensors"'),
+        (("--suspect-reading", '{"raw_observations": true}'), 2, "--suspect-reading"),
         (("--suspect-reading", '{"activaton": "relu"}'), 2, "no 'activaton'"),
         (("--suspect-reading", '{"activation": 3}'), 2, "'activation' in"),
         (("--suspect-reading", '{"activation": "relu"}'), 0, "NO FINDING"),

@@ -145,7 +145,7 @@ class WeightComparison:
         elif is_linear and is_rounded_copy(pairs):
             return replace(evidence, equal_linear_weights=True)
         elif is_linear:
-            obstacle = f"{owner.name} has no hidden layer to match, and their weights differ."
+            obstacle = f"{owner.name} has too few hidden units to match, and the weights differ."
             evidence = replace(evidence, obstacle=obstacle)
         else:
             evidence = self._with_common_start(evidence, rng)
