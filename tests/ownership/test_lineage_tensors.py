@@ -168,6 +168,22 @@ def test_a_checkpoint_needs_no_activation_and_its_critic_does_not_count(owner, c
     assert relation(tmp_path / "a.pt", tmp_path / "b.safetensors") == "same_weights"
 
 
+def test_a_policy_that_acts_by_its_critic_is_more_than_its_encoder(owner):
+    ours, theirs = (
+        nn.ModuleDict({"encoder": owner[:4], "critic": trained(mlp(seed, 160), (160,), seed, 20)})
+        for seed in (1, 2)
+    )
+    assert lineage(ours, theirs).verdict == "inconclusive"
+    assert relation(ours, theirs) == "shared_part"
+
+
+def test_a_file_of_countless_layers_is_refused(tmp_path):
+    tensors = {f"{i}.weight": torch.ones(2, 2) for i in range(2001)}
+    safetensors.torch.save_file(tensors, tmp_path / "many")
+    with pytest.raises(rlaudit.InputError, match="limit of 2,000 layers"):
+        rlaudit.lineage(tmp_path / "many", tmp_path / "many")
+
+
 def test_weights_that_are_not_finite_are_refused(owner):
     with pytest.raises(rlaudit.InputError, match="NaN"):
         lineage(owner, edited(owner, lambda w: w * torch.nan))
@@ -244,6 +260,10 @@ def test_a_shared_resnet_18_is_a_shared_part_and_no_finding(rate, resnet, owner,
     text = " ".join(output.split())
     assert status == 3 and "model.backbone (20 of 20 layers)" in text
     assert "not shared model.head" in text
+    untrained = save("untrained", mlp(0), 0)
+    rounded = {k: x.half() for k, x in safetensors.torch.load_file(untrained).items()}
+    safetensors.torch.save_file(rounded, tmp_path / "rounded")
+    assert rlaudit.lineage(untrained, tmp_path / "rounded").verdict == "finding"
     assert rlaudit.lineage(ours, resnet).verdict == "inconclusive"
     assert rlaudit.lineage(ours, stranger, base=resnet).verdict == "no_finding"
     for base in (None, resnet):

@@ -90,49 +90,62 @@ class LayerPair:
 
 
 def drift(pairs: Sequence[LayerPair]) -> float | None:
-    """The drift of the part that drifted most; None if some part shows no training.
+    """The drift of the part that drifted most, or None if too little training shows.
 
-    Every part must be close, since any one may be a pretrained backbone that strangers share. A
-    part of narrow layers, or of convolutions without a name, counts only if there is no other.
+    Every part must be close, since any one may be a pretrained backbone that strangers share. For
+    that reason convolutions without a module's name count only if there is no other part.
     """
-    hidden = _changed_hidden(pairs)
-    names = {x.owner.part for x in hidden if min(x.owner.matrix.shape) >= MIN_UNITS}
-    names = names - {CONVOLUTIONAL} or {pair.owner.part for pair in hidden}
+    parts = _changed_parts(pairs)
+    if len(parts) > 1:
+        parts.pop(CONVOLUTIONAL, None)
     is_trained_apart = trained_apart(pairs)
     drifts = []
-    for name in names:
-        part = [pair for pair in hidden if pair.owner.part == name]
+    for part in parts.values():
         ratios = [ratio for pair in part for ratio in pair.ratios()]
         if is_trained_apart and all(pair.displacement.is_slight for pair in part):
             if max(pair.displacement.weights for pair in part) < MIN_BLUR_FOR_DRIFT:
                 return None
             ratios = [SLIGHT_TRAINING_FACTOR * ratio for ratio in ratios]
-        if not ratios:
-            return None
-        is_few = len(ratios) <= MAX_RATIOS_FOR_MINIMUM
-        drifts.append(min(ratios) if is_few else float(np.median(ratios)))
+        if len(ratios) > MAX_RATIOS_FOR_MINIMUM:
+            drifts.append(float(np.median(ratios)))
+        elif ratios:
+            drifts.append(min(ratios))
     return max(drifts, default=None)
 
 
 def trained_apart(pairs: Sequence[LayerPair]) -> bool:
-    """Whether the two may differ by training, and not only by pruning, rounding or noise.
-
-    Gradient steps change a matrix in few directions, where rounding and noise change it in all.
-    """
+    """Whether the two may differ by training, and not only by pruning, rounding or noise."""
     if pairs and all(pair.distance < EQUAL_DISTANCE for pair in pairs):
         return False
-    widest = sorted(_changed_hidden(pairs), key=lambda x: -min(x.owner.rows().shape))
-    if not widest or widest[0].distance < EQUAL_DISTANCE:  # Only the output layer changed.
-        return True
-    is_far = max(pair.distance for pair in widest) > MAX_NOISE_DISTANCE
-    if is_far or min(widest[0].owner.rows().shape) < MIN_UNITS:
-        return True
-    matrices = [(pair.owner.matrix, pair.suspect.matrix) for pair in widest[:_LAYERS_FOR_STRUCTURE]]
+    parts = _changed_parts(pairs).values()
+    return not parts or not all(map(_differs_by_noise, parts))
+
+
+def _differs_by_noise(part: list[LayerPair]) -> bool:
+    """Gradient steps change a matrix in few directions, and rounding or noise change it in all."""
+    widest = sorted(part, key=_width, reverse=True)[:_LAYERS_FOR_STRUCTURE]
+    # If the hidden layers are equal, it was the output layer that changed.
+    distance = max(pair.distance for pair in part)
+    if _width(widest[0]) < MIN_UNITS or not EQUAL_DISTANCE <= distance <= MAX_NOISE_DISTANCE:
+        return False
+    matrices = [(pair.owner.matrix, pair.suspect.matrix) for pair in widest]
     gaps = [(theirs - ours) * (theirs != 0) * (ours != 0) for ours, theirs in matrices]
     if min(_spectral_displacements(gaps[0])) > MAX_NOISE_DISPLACEMENT:
-        return True
+        return False
     rng = np.random.default_rng(0)
-    return bool(np.median([low_rank_structure(gap, rng) for gap in gaps]) > MAX_NOISE_STRUCTURE)
+    return bool(np.median([low_rank_structure(gap, rng) for gap in gaps]) <= MAX_NOISE_STRUCTURE)
+
+
+def _width(pair: LayerPair) -> int:
+    return min(pair.owner.rows().shape)
+
+
+def _changed_parts(pairs: Sequence[LayerPair]) -> dict[str, list[LayerPair]]:
+    """By name. A part that has only narrow layers counts only if there is no other."""
+    parts: dict[str, list[LayerPair]] = {}
+    for pair in _changed_hidden(pairs):
+        parts.setdefault(pair.owner.part, []).append(pair)
+    return {name: x for name, x in parts.items() if max(map(_width, x)) >= MIN_UNITS} or parts
 
 
 def _changed_hidden(pairs: Sequence[LayerPair]) -> list[LayerPair]:

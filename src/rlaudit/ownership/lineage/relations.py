@@ -23,7 +23,6 @@ Relation = Literal[
     "shared_start",
     "unrelated",
 ]
-COPIES: tuple[Relation, ...] = ("same_weights", "pruned_or_quantised", "trained_further")
 MIN_START_Z_SCORE = 7.0
 """Unrelated layers reach this in fewer than one of a billion comparisons."""
 

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 import torch
 
+from rlaudit.core.errors import InputError
 from rlaudit.ownership.lineage.layers import CONVOLUTIONAL, DENSE, Layer
 from rlaudit.policies.network import check_finite
 from rlaudit.policies.spaces import Array
@@ -18,6 +19,8 @@ SAMPLED_UNITS = 128
 """A layer is compared on at most this many of its units, and of the units that it reads."""
 MAX_SAMPLED_COLUMNS = 256
 MIN_HIDDEN_UNITS = 16
+MAX_LAYERS = 2000
+"""All pairs of layers with one shape are compared. The largest policies have about 500."""
 _AUXILIARY_NAME = re.compile(
     r"""critic | target | discriminator | vae_encoder | log_?(std|sigma) | (^|\.)(std|sigma)(\.|$)
     | ^(?!.*(attention|attn)) (.*\.)? (value(_net|_head|_layer|_model)?|vf\w*|qf\d*) (\.|$)""",
@@ -37,6 +40,8 @@ class TensorLayer:
     part: str = ""
     hidden: bool = False
     """Whether its shape suggests that another layer reads it."""
+    is_auxiliary: bool = False
+    """Whether only training uses it, as with a critic."""
 
     @property
     def units(self) -> int:
@@ -53,10 +58,6 @@ class TensorLayer:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.units, self.channels, self.kernel_size
-
-    @cached_property
-    def is_auxiliary(self) -> bool:
-        return _AUXILIARY_NAME.search(self.name) is not None
 
     @property
     def sampled_channels(self) -> Array:
@@ -103,16 +104,33 @@ def tensor_layers(weights: Weights) -> list[TensorLayer]:
             if bias is not None and bias.shape != weight.shape[:1]:
                 bias = None
             layers.append(TensorLayer(name, weight, bias, weights.origin.name))
-    # A file that holds only a critic, or a policy under such a name, is compared as it is.
-    if all(layer.is_auxiliary for layer in layers):
-        layers = [replace(layer, name=f"{i}.weight") for i, layer in enumerate(layers)]
-    acting = [layer for layer in layers if not layer.is_auxiliary]
+    if len(layers) > MAX_LAYERS:
+        raise InputError(
+            f"{weights.origin.name} is past the limit of {MAX_LAYERS:,} layers. Check the file."
+        )
+    acting = _acting_layers(layers)
     parts = _parts(acting)
-    channels = {layer.channels for layer in acting if layer.channels >= MIN_HIDDEN_UNITS}
+    channels = _input_sizes(acting)
     return [
-        replace(x, part=parts.get(x.name, ""), hidden=x is not acting[-1] and _is_read(x, channels))
-        for x in layers
+        replace(
+            layer,
+            part=parts.get(layer.name, ""),
+            hidden=layer is not acting[-1] and _is_read(layer, channels),
+            is_auxiliary=layer.name not in parts,
+        )
+        for layer in layers
     ]
+
+
+def _acting_layers(layers: list[TensorLayer]) -> list[TensorLayer]:
+    """Without the auxiliary layers, unless no output is left: a policy may act by its critic."""
+    acting = [layer for layer in layers if not _AUXILIARY_NAME.search(layer.name)]
+    channels = _input_sizes(layers)
+    return layers if all(_is_read(layer, channels) for layer in acting) else acting
+
+
+def _input_sizes(layers: list[TensorLayer]) -> set[int]:
+    return {layer.channels for layer in layers if layer.channels >= MIN_HIDDEN_UNITS}
 
 
 def _is_read(layer: TensorLayer, channels: set[int]) -> bool:
@@ -125,20 +143,15 @@ def _parts(layers: list[TensorLayer]) -> dict[str, str]:
     """Each layer's top-level module. Layers that stand alone are grouped by their kind."""
     paths = [layer.name.split(".") for layer in layers]
     depth = 1
-    while all(len(path) > depth + 1 and path[:depth] == paths[0][:depth] for path in paths or [[]]):
+    # A module that wraps all layers, such as "model", is no part.
+    while paths and all(len(x) > depth + 1 and x[:depth] == paths[0][:depth] for x in paths):
         depth += 1
     modules = [".".join(path[:depth]) for path in paths]
     sizes = Counter(modules)
+    # A recurrent layer has several weight tensors too, but no module inside it.
+    containers = {name for name, path in zip(modules, paths, strict=True) if len(path) > depth + 1}
     parts = {}
     for layer, module in zip(layers, modules, strict=True):
         kind = CONVOLUTIONAL if layer.kernel_size > 1 else DENSE
-        parts[layer.name] = (
-            module if sizes[module] > 1 and not _is_one_layer(module, layers) else kind
-        )
+        parts[layer.name] = module if sizes[module] > 1 and module in containers else kind
     return parts
-
-
-def _is_one_layer(module: str, layers: list[TensorLayer]) -> bool:
-    """A recurrent layer has several weight tensors, and no module inside it."""
-    inside = (x.name.removeprefix(f"{module}.") for x in layers if x.name.startswith(f"{module}."))
-    return not any("." in name for name in inside)
