@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlaudit.policies.graph.nodes import Node, map_tensors
 from rlaudit.policies.network import Network
-from rlaudit.policies.policy import LACKING_NOTE, Policy
+from rlaudit.policies.policy import MISSING_STATISTICS_NOTE, Policy
 from rlaudit.policies.spaces import same_form
 
 
@@ -43,7 +43,9 @@ def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
         f"The owner's observation statistics stood in for those of {suspect.origin.name}. "
         "If it has its own, pass them."
     )
-    others = (warning for warning in suspect.origin.warnings if LACKING_NOTE not in warning)
+    others = (
+        warning for warning in suspect.origin.warnings if MISSING_STATISTICS_NOTE not in warning
+    )
     update = {"lacks_statistics": False, "warnings": (*others, note)}
     origin = suspect.origin.model_copy(update=update)
     return replace(suspect, normalizer=owner.normalizer, origin=origin)

@@ -19,7 +19,9 @@ ATARI_SERVE = "atari_serve"
 ATARI_SKIP = "atari_skip_"
 """The prefix of a wrapper's name. The frame skip follows it, where that is not the usual four."""
 FIRST_FRAME_PADDING = "first_frame_padding"
-LACKING_NOTE = "was trained under VecNormalize, and its observation statistics were not given."
+MISSING_STATISTICS_NOTE = (
+    "was trained under VecNormalize, and its observation statistics were not given."
+)
 MASKS_NOTE = "was trained with action masks, and acts here without them."
 KNOWN_WRAPPERS: tuple[str, ...] = (
     TIME_FEATURE,

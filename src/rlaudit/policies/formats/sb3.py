@@ -20,7 +20,7 @@ from rlaudit.policies.formats.sb3_extractors import part_chains
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, Network
-from rlaudit.policies.policy import ATARI_SERVE, LACKING_NOTE, MASKS_NOTE, Origin
+from rlaudit.policies.policy import ATARI_SERVE, MASKS_NOTE, MISSING_STATISTICS_NOTE, Origin
 from rlaudit.policies.spaces import Array, Joined, Space, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import as_array, as_dict
 from rlaudit.storage.pickles import parse_json
@@ -75,8 +75,8 @@ def read_sb3(
         lacking = statistics is None and not is_image(stacked) and _was_normalized(data, stacked)
         if lacking:
             notes.append(
-                f"{name} {LACKING_NOTE} Unless only rewards were normalised, its actions are "
-                "wrong: pass --normalize."
+                f"{name} {MISSING_STATISTICS_NOTE} Unless only rewards were normalised, its "
+                "actions are wrong: pass --normalize."
             )
         if family == "MaskablePPO":
             notes.append(f"{name} {MASKS_NOTE}")
