@@ -32,6 +32,8 @@ from rlaudit.safety.stored_strings import check_metadata
 from rlaudit.safety.tflite import check_tflite
 from rlaudit.storage.pickles import parse_json
 
+_HEADER_BYTES = 512
+"""Enough to recognise any format. A tar header is the longest."""
 _PICKLE_SUFFIXES = (
     *(".pkl", ".pickle", ".p", ".pt", ".pth", ".ckpt", ".bin", ".d3", ".model", ".joblib"),
     *(".dill", ".sav", ".cleanrl_model", ".jit", ".torchscript", ".ptl", ".pt2"),
@@ -82,7 +84,7 @@ def check_file(
     file_name = PurePosixPath(name).name.lower()
     if file_name in zarr_arrays.METADATA_NAMES:
         log.described_files.add(posixpath.normpath(name))
-    start = bytes(content[:512])
+    start = bytes(content[:_HEADER_BYTES])
     if file_name.startswith("._") and inert.inert_kind(content, file_name) == "macOS metadata":
         name = file_name = ""  # macOS keeps a file's attributes under that file's name
     suffix = PurePosixPath(file_name).suffix
@@ -117,7 +119,7 @@ def _check_embedded(content: Any, name: str, log: ProblemLog) -> None:
     """Check the formats that may start in the middle of a file. These can fail it, but not
     pass it.
     """
-    start = bytes(content[:512])
+    start = bytes(content[:_HEADER_BYTES])
     if not start.startswith(ZIP_MAGIC) and archives.ends_as_zip(content):
         with log.reading("a zip"):
             _check_zip(content, log)
@@ -141,7 +143,7 @@ def _check_as_code(content: Any, name: str, log: ProblemLog) -> Iterator[Format]
 
 
 def _check_as_container(content: Any, name: str, log: ProblemLog, *, raw: bool) -> Iterator[Format]:
-    start = bytes(content[:512])
+    start = bytes(content[:_HEADER_BYTES])
     if compression := archives.compression_of(start):
         found: Format | None = UNKNOWN
         with log.reading(f"{compression} data"):
@@ -218,7 +220,7 @@ def _check_as_settings(content: Any, name: str, log: ProblemLog) -> Iterator[str
         with log.reading("INI"):
             settings.check_ini(bytes(content), log)
         yield "INI"
-    elif is_text and suffix != ".sarif" and content[:512].lstrip().startswith(b"{"):
+    elif is_text and suffix != ".sarif" and content[:_HEADER_BYTES].lstrip().startswith(b"{"):
         is_json = False
         with log.reading("JSON"), suppress(json.JSONDecodeError, UnicodeDecodeError):
             settings.check_json(bytes(content), log)
@@ -250,7 +252,7 @@ def _check_safetensors(content: Any, log: ProblemLog) -> None:
     size = int.from_bytes(content[:8], "little")
     header = parse_json(content[8 : 8 + size])
     check_metadata((header.get("__metadata__") or {}).items(), log)
-    ends = [facts["data_offsets"][1] for name, facts in header.items() if name != "__metadata__"]
+    ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
     if 8 + size + max(ends, default=0) != len(content):
         raise ValueError("its length is not what its header says")
 

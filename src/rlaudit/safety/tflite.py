@@ -9,6 +9,7 @@ _OPERATOR_CODES_FIELD = 1
 """The index of `operator_codes` in the schema's table Model."""
 _CUSTOM_CODE_FIELD = 1
 """The index of `custom_code` in the table OperatorCode. Built-in operators leave it out."""
+_MAX_NAME_BYTES = 200
 
 
 def check_tflite(content: Any, log: ProblemLog) -> None:
@@ -19,7 +20,7 @@ def check_tflite(content: Any, log: ProblemLog) -> None:
     for index in range(count):
         code = _follow(content, codes + 4 + 4 * index)
         if (text := _field(content, code, _CUSTOM_CODE_FIELD)) is not None:
-            length = min(_number(content, "<I", text), 200)
+            length = min(_number(content, "<I", text), _MAX_NAME_BYTES)
             name = content[text + 4 : text + 4 + length].decode(errors="replace")
             log.finding(f"uses {name}, a custom operator that runs external code", name)
 

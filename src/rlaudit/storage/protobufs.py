@@ -5,6 +5,11 @@ from typing import Any
 from rlaudit.storage.pickles import MAX_DEPTH, LimitExceededError
 
 MAX_FIELDS = 300_000
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+"""Protobuf's wire types, and the sizes of those that have a fixed one."""
+_PACKED_GROWTH = 16
+"""One byte of packed integers can decode to eight, in an array that doubles as it grows."""
 
 
 def check_expansion(content: bytes, descriptor: Any) -> int:
@@ -26,17 +31,17 @@ def check_expansion(content: bytes, descriptor: Any) -> int:
             open_messages.pop()
         field, wire_type = divmod(varint(), 8)
         field_descriptor = open_messages[-1][1].fields_by_number.get(field)
-        length = {1: 8, 5: 4}[wire_type] if wire_type not in (0, 2) else varint()
-        if wire_type == 2 and field_descriptor and field_descriptor.message_type:
+        length = varint() if wire_type in (_VARINT, _LENGTH_DELIMITED) else _FIXED_BYTES[wire_type]
+        if wire_type == _LENGTH_DELIMITED and field_descriptor and field_descriptor.message_type:
             open_messages.append((offset + length, field_descriptor.message_type))
-        elif wire_type != 0:
+        elif wire_type != _VARINT:
             offset += length
             is_packed_integers = field_descriptor and field_descriptor.type in (
                 field_descriptor.TYPE_INT32,
                 field_descriptor.TYPE_INT64,
                 field_descriptor.TYPE_UINT64,
             )
-            size += 16 * length if is_packed_integers else length
+            size += _PACKED_GROWTH * length if is_packed_integers else length
         if (fields := fields + 1) > MAX_FIELDS:
             raise LimitExceededError(f"it is over the limit of {MAX_FIELDS:,} fields")
         if len(open_messages) > MAX_DEPTH:

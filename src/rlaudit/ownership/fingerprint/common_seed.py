@@ -1,7 +1,7 @@
 """Imitators that start from the owner's own initial weights, where a common seed gives those.
 
 Two networks that start alike and learn one behaviour stay alike away from their data too. That is
-an innocent explanation whenever the seed is one that a stranger might pick.
+an innocent explanation whenever the seed is one that someone else might pick.
 """
 
 import math

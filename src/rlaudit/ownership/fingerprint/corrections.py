@@ -1,7 +1,7 @@
 """Searching for a change to a suspect's inputs and outputs that makes it act like the owner.
 
 A copy that expects its observations in another order or scale, or that gives its actions so, scores
-like a stranger. This is a greedy search over such changes, and it needs only the suspect's actions.
+as an unrelated policy does. This greedy search over such changes needs only the suspect's actions.
 Mistakes inside the suspect cannot be undone from outside, so those are made in the owner instead.
 The p-value does not allow for the search, so what it finds can only withhold `no_finding`.
 """
@@ -65,7 +65,7 @@ def find_corrections(
 
     `answers` are the suspect's answers to the probes as they are.
     """
-    found = _misread_owner(key, answers, rng), _corrected_suspect(key, suspect, answers, rng)
+    found = _corrected_owner(key, answers, rng), _corrected_suspect(key, suspect, answers, rng)
     return sorted(filter(None, found), key=lambda correction: correction.error_after)
 
 
@@ -89,7 +89,7 @@ def fit_actions(space: Space, actions: Array, targets: Array) -> Array:
     return np.asarray(ours.mean(axis=0) + slopes * theirs[:, order]).reshape(targets.shape)
 
 
-def _misread_owner(key: Key, answers: Array, rng: np.random.Generator) -> Correction | None:
+def _corrected_owner(key: Key, answers: Array, rng: np.random.Generator) -> Correction | None:
     if key.owner is None or is_large(key.visited_states):
         return None
     rows = rng.permutation(len(answers))[:VARIANT_QUERIES]

@@ -31,7 +31,7 @@ class Thresholds:
     min_suspect_skill: float = 0.3
     """So was one that earns this share of the owner's return, both measured from random play."""
     min_owner_skill: float = 0.1
-    """An owner that earns less than this share of the suspect's return was probably misread."""
+    """An owner that earns less than this share of the suspect's return may be loaded wrongly."""
     max_error_ratio: float = 0.25
     """A correction reveals a copy if it leaves less than this share of the error at the probes."""
     max_corrected_error: float = 0.5
@@ -79,7 +79,7 @@ class KeyEvidence:
 
 @dataclass(frozen=True)
 class Correction:
-    """A change to the suspect, or a misreading of the owner, that makes the two more alike."""
+    """A change to the suspect, or to how the owner was loaded, that makes the two more alike."""
 
     description: str
     """Such as "observations 0 and 2 are swapped"."""

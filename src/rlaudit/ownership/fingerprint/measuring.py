@@ -179,7 +179,7 @@ def _exact_match_rate(key: Key, actions: Array) -> float:
         return 0.0
     owner, theirs = as_vectors(space, key.visited_answers), as_vectors(space, actions)
     rounding = ROUNDING * owner.std(axis=0).max() + 1e-12
-    # Each distinct action counts once, since strangers agree on a bound or at a point of rest.
+    # Each distinct action counts once, since unrelated policies agree on a bound or at rest.
     _, rows = np.unique(np.round(owner / (100 * rounding)), axis=0, return_index=True)
     matches = np.abs(owner - theirs)[rows].max(axis=1) < rounding
     return float(matches.mean()) if len(rows) >= MIN_DISTINCT_ACTIONS else 0.0

@@ -69,7 +69,7 @@ class Probes:
         return self.score(query(policy, self.queries, self.action_space))
 
     def score(self, answers: Array) -> float:
-        """1 for the owner's own answers, and about 0 for those of an imitator or a stranger."""
+        """1 for the owner's own answers, and about 0 for an imitator or an unrelated policy."""
         return cosine(self._residual(self.answers), self._residual(answers))
 
     def responses(self, answers: Array) -> Array:
@@ -115,8 +115,8 @@ class Probes:
         """The minimum effect size: the least score that can be a finding.
 
         The less of the owner the imitators leave unexplained, the more of that remainder is their
-        own error, which strangers share. The constants lie just above the closest strangers that
-        were built during development.
+        own error, which unrelated policies share. The constants lie just above the closest such
+        policies that were trained during development.
         """
         unexplained = self._unexplained
         least, rise = CONTINUOUS_FLOOR if isinstance(self.action_space, Box) else DISCRETE_FLOOR
@@ -126,8 +126,8 @@ class Probes:
     def predictability(self) -> float:
         """From 0 to 1: how nearly the imitators predict all of the owner's continuous responses.
 
-        Little of it is then arbitrary at the probes, which may lie where it was trained. A
-        stranger who learned its teacher better than the imitators did can score over 0.95.
+        Little of it is then arbitrary at the probes, which may lie where it was trained. An
+        unrelated policy that learned its teacher better than the imitators can score over 0.95.
         """
         if self.baseline is None or not isinstance(self.action_space, Box):
             return 0.0

@@ -53,7 +53,7 @@ def weights_show_a_copy(evidence: Evidence) -> bool:
 
 
 def matches_as_given(evidence: Evidence, thresholds: Thresholds) -> bool:
-    """A suspect that already resembles the owner needs no search for a misreading."""
+    """A suspect that already resembles the owner needs no search for a loading mistake."""
     if weights_show_a_copy(evidence) or significant_claims(evidence, thresholds):
         return True
     return comparisons(evidence, thresholds)[0].score > imitator_threshold(evidence)
@@ -69,7 +69,10 @@ def imitator_threshold(evidence: Evidence) -> float:
 
 
 def is_exact(evidence: Evidence, thresholds: Thresholds) -> bool:
-    """No training comes within rounding of a network, so this counts as the copy score."""
+    """Whether the share of identical actions replaces the copy score.
+
+    No independent training reproduces a network's actions to within rounding.
+    """
     identical = evidence.identical
     return identical > thresholds.exact_share and identical >= evidence.score - 1e-3
 
@@ -77,8 +80,8 @@ def is_exact(evidence: Evidence, thresholds: Thresholds) -> bool:
 def copy_p_value(score: float, evidence: Evidence, thresholds: Thresholds) -> float:
     """Against the imitators, and against the references if there are enough: the larger of the two.
 
-    Real strangers scatter more widely than imitators do, so the spread is at least a third of the
-    floor, which was set just above the closest strangers that we could build.
+    Independent policies scatter more widely than imitators do. So the spread is at least a third of
+    the minimum effect size, which lies just above the closest ones that we could train.
     """
     nulls = [evidence.key.imitator_scores]
     if len(evidence.reference_scores) >= thresholds.min_references:

@@ -163,11 +163,13 @@ def weights_agree_with_actions(evidence: Evidence, thresholds: Thresholds) -> Ou
         return not_applicable(_MATCHES)
     if weights is None:
         return not_applicable("The weights of one of the two cannot be seen.")
-    if not (weights.misreading or weights.copied or weights.nearly_equal_layer):
+    if not (weights.loading_mismatch or weights.copied or weights.nearly_equal_layer):
         return passed("The suspect's weights do not show a copy either.")
     detail = f"{evidence.suspect} has weights like those of {evidence.key.owner}, but"
-    if weights.misreading:
-        return failed(f"{detail} {weights.misreading}.", f"{_CHECK_READING} {_COMPARE_WEIGHTS}")
+    if weights.loading_mismatch:
+        return failed(
+            f"{detail} {weights.loading_mismatch}.", f"{_CHECK_READING} {_COMPARE_WEIGHTS}"
+        )
     if weights.shared_part:
         return failed(weights.shared_part, f"{_GIVE_A_BASE} {_CHECK_READING}")
     return failed(
@@ -204,7 +206,7 @@ def suspect_performs_the_task(evidence: Evidence, thresholds: Thresholds) -> Out
         return failed(f"{detail} {doubt}", _CHECK_READING)
     if owner_skill < thresholds.min_owner_skill * suspect_skill:
         return failed(
-            f"{detail} The key may be from the wrong environment, or from a misread owner.",
+            f"{detail} The key may be from the wrong environment, or from a wrongly loaded owner.",
             "Check the owner's --env, --normalize and --activation, and make the key again.",
         )
     return passed(detail)
@@ -460,7 +462,7 @@ def _describe_null(comparison: Comparison) -> str:
 
 def _finding_summary(evidence: Evidence, thresholds: Thresholds) -> str:
     if (weights := evidence.weights) and decided_by(evidence, thresholds) == ["weights"]:
-        reason = f", perhaps because {weights.misreading}" if weights.misreading else ""
+        reason = f", perhaps because {weights.loading_mismatch}" if weights.loading_mismatch else ""
         return f"{weights.summary} Its actions alone do not show that{reason}."
     suspect, owner, claim = evidence.suspect, evidence.key.owner, _claim(evidence, thresholds)
     scores = (

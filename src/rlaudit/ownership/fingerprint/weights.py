@@ -22,13 +22,13 @@ class WeightEvidence:
     """Whether `lineage` gives a finding, at half of alpha."""
     p_value: float | None = None
     summary: str = "No layer of the suspect resembles one of the owner's."
-    """Those of `lineage`."""
+    """The p-value and the summary are those of `lineage`."""
     nearly_equal_layer: bool = False
     """Whether the suspect has a layer of the owner's, but for rounding, that no base has."""
     shared_part: str = ""
     """A sentence, if some layers are shared and the rest were trained separately."""
-    misreading: str = ""
-    """A phrase, if the layers are alike but the two networks were read differently."""
+    loading_mismatch: str = ""
+    """A phrase, if the layers are alike but the two networks were loaded differently."""
 
 
 def as_network(source: object, owner: Network | None) -> Network:
@@ -59,9 +59,7 @@ def compare_weights(
     weights = WeightComparison(ours, theirs, None if base is None else Model(base), alpha, seed)
     if not any(weights.comparison.matches):
         # Unrelated layers exclude a copy only if they hold most of each network's numbers.
-        shows_weights = (
-            2 * ours.acting_size >= owner.size and 2 * theirs.acting_size >= suspect.size
-        )
+        shows_weights = 2 * ours.actor_size >= owner.size and 2 * theirs.actor_size >= suspect.size
         return WeightEvidence() if shows_weights else None
     evidence = replace(weights.evidence, common_seed=common_seed or owner.origin.repeatable)
     thresholds = verdict.Thresholds()
@@ -76,7 +74,7 @@ def compare_weights(
         summary=decision["summary"],
         nearly_equal_layer=max(own, default=0) >= thresholds.equal_similarity,
         shared_part=verdict.shared_part(evidence, thresholds),
-        misreading=_misreading(owner, suspect, evidence) if alike else "",
+        loading_mismatch=_loading_mismatch(owner, suspect, evidence) if alike else "",
     )
 
 
@@ -92,12 +90,12 @@ def reference_with_shared_part(owner: Policy | None, references: Sequence[Policy
     return ""
 
 
-def _misreading(owner: Network, suspect: Network, evidence: Evidence) -> str:
+def _loading_mismatch(owner: Network, suspect: Network, evidence: Evidence) -> str:
     ours, theirs = (network.hidden_layers()[1] for network in (owner, suspect))
     if ours != theirs:
         return f"its activation is {theirs}, where the owner's is {ours} (see --activation)"
     if (owner.normalizer is None) != (suspect.normalizer is None):
         return "only one of the two has an observation normaliser (see --normalize)"
-    if verdict.first_layer_is_misread(evidence, verdict.Thresholds()):
+    if verdict.inputs_are_misaligned(evidence, verdict.Thresholds()):
         return "it seems to take its observations in another order or scale"
     return ""

@@ -74,7 +74,7 @@ def detect_wrapper_code(owner: Policy, states: States, distance: float, seed: Se
 
 
 def _chooses_as_if_clipped(owner: Policy, states: States, rng: np.random.Generator) -> bool:
-    """Discrete probes then fall on a few corners, on which strangers can agree by luck."""
+    """Discrete probes then fall on a few corners, where any two policies can agree by luck."""
     if isinstance(owner, Network) and has_only_layers(owner):
         return owner.normalizer is not None and owner.normalizer.clip <= NARROW_CLIP
     far, mean = (

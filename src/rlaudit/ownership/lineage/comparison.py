@@ -80,11 +80,11 @@ class Model:
         return tensor_layers(self.weights)
 
     @property
-    def acting_size(self) -> int:
+    def actor_size(self) -> int:
         return sum(layer.weight.size for layer in self.layers if not layer.is_auxiliary)
 
     def _is_small(self) -> bool:
-        return self.acting_size <= MAX_GRAPH_WEIGHTS
+        return self.actor_size <= MAX_GRAPH_WEIGHTS
 
 
 def compare(owner: Model, *others: Model) -> list[Comparison]:

@@ -92,7 +92,7 @@ class LayerPair:
 def drift(pairs: Sequence[LayerPair]) -> float | None:
     """The drift of the part that drifted most, or None if too little training shows.
 
-    Every part must be close, since any one may be a pretrained backbone that strangers share. For
+    Every part must be close, since any one may be a pretrained backbone that others also use. For
     that reason convolutions without a module's name count only if there is no other part.
     """
     parts = _changed_parts(pairs)

@@ -160,7 +160,7 @@ class TensorComparison:
             if best is not None and best.similarity < SETTLED_SIMILARITY:
                 source = best.source
                 for inputs in _input_orders(ours, previous, orders[ours.channels]):
-                    # Units that strangers use alike also have like weights in an output layer.
+                    # Even in unrelated networks, similar units have similar output weights.
                     counts = ours.hidden or inputs is None or inputs in orders[ours.channels]
                     for candidate in _reordered(ours, source, inputs, counts):
                         if _improves(candidate, best, ours):

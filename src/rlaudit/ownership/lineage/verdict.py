@@ -198,7 +198,7 @@ def owner_descends_from_base(evidence: Evidence, thresholds: Thresholds) -> Outc
     return failed(f"{detail} It is probably the wrong base.", _CHECK_THE_BASE)
 
 
-def first_layer_is_misread(evidence: Evidence, thresholds: Thresholds) -> bool:
+def inputs_are_misaligned(evidence: Evidence, thresholds: Thresholds) -> bool:
     """Whether it matches only once its inputs are reordered or rescaled."""
     first = evidence.layers[0]
     return not evidence.obstacle and (first.aligned or 0) < thresholds.min_similarity <= (
@@ -210,7 +210,7 @@ def inputs_and_outputs_line_up(evidence: Evidence, thresholds: Thresholds) -> Ou
     """The tests of a common start can miss a copy whose observations are in another order."""
     if evidence.obstacle or _uses_base(evidence):
         return not_applicable("Layers are compared one by one.")
-    if not first_layer_is_misread(evidence, thresholds):
+    if not inputs_are_misaligned(evidence, thresholds):
         return passed(
             "No reordering or rescaling of the observations makes the networks more alike."
         )
@@ -268,7 +268,7 @@ def base_precedes_owner(evidence: Evidence, thresholds: Thresholds) -> Outcome:
 
 
 def no_resemblance_remains(evidence: Evidence, thresholds: Thresholds) -> Outcome:
-    """The test can miss a copy that was misread or much changed, while its layers still match."""
+    """The test can miss a copy that was loaded wrongly or much changed, yet whose layers match."""
     owner, suspect = evidence.owner, evidence.suspect
     own = [layer for layer in evidence.layers if not layer.in_base]
     update = evidence.update

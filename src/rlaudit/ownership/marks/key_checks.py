@@ -40,7 +40,7 @@ def free_slot_matched_by_chance(case: KeyCase, limits: KeyThresholds) -> Outcome
         return failed(
             f"Slot {match.slot} matches weakly, but the key records no licensee in it. That is "
             "chance, unless the key is an old backup.",
-            "Trace with the latest state of the key, or with more evidence.",
+            "Trace with the latest revision of the key, or with more evidence.",
         )
     return passed("A slot without a licensee matched by chance: its p-value is too small for that.")
 
@@ -107,6 +107,6 @@ def finding_summary(matches: Sequence[SlotMatch]) -> str:
     if unassigned := [x.slot for x in matches if x.licensee is None]:
         summary += (
             f" The key records no licensee in slot {listed(unassigned)}. If it is an old backup, "
-            "a later state of the key has the name."
+            "a later revision of the key has the name."
         )
     return summary

@@ -22,7 +22,9 @@ class PolicyCase(Protocol):
     @property
     def matches(self) -> Sequence[SlotMatch]: ...
     @property
-    def inheriting_keys(self) -> Sequence[str]: ...
+    def inheriting_keys(self) -> Sequence[str]:
+        """The keys of other versions, whose unmarked policies carry the matched watermark."""
+
     @property
     def is_log(self) -> bool: ...
 

@@ -19,6 +19,8 @@ MIN_JOINT_FIT = 0.9995
 """The r^2 that several predictors need. It is high, because any few fit a steady gait well."""
 MIN_EFFECT_SHARE = 0.2
 """The slope of a predictor below this share of the strongest effect is too uncertain to use."""
+MAX_CLIPPED_SHARE = 0.05
+"""A value that is at its extreme in more steps than this is discrete, and not clipped."""
 MIN_PAIRS = 200
 """Fewer pairs of steps in the key would show relations by chance."""
 
@@ -142,16 +144,16 @@ def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     """Each relation that the owner's episodes show, with how well the log keeps it."""
     if len(owner.observations) < MIN_PAIRS or not owner.has_dynamics:
         return []
-    given = np.flatnonzero(~np.isnan(log.actions[0]))
+    logged = np.flatnonzero(~np.isnan(log.actions[0]))
     width = len(owner.columns)
-    names = 3 * [f"observation {i}" for i in owner.columns] + [f"action {i}" for i in given]
+    names = 3 * [f"observation {i}" for i in owner.columns] + [f"action {i}" for i in logged]
     (changes, predictors), (log_changes, log_predictors) = (
-        _changes_and_predictors(x, given) for x in (owner, log)
+        _changes_and_predictors(x, logged) for x in (owner, log)
     )
     after = owner.next_observations
     # Limits on speed or position break a relation in the steps that reach them.
     extreme = (after == after.max(axis=0)) | (after == after.min(axis=0))
-    limited = extreme.any(axis=1, where=extreme.mean(axis=0) < 0.05)
+    limited = extreme.any(axis=1, where=extreme.mean(axis=0) < MAX_CLIPPED_SHARE)
     if limited.mean() < 0.5:
         changes, predictors = changes[~limited], predictors[~limited]
     scaled, scaled_changes = standardized(predictors), standardized(changes)
@@ -159,7 +161,7 @@ def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     correlations = scaled.T @ scaled_changes / len(scaled)
     following = standardized(owner.next_observations)
     copies = (
-        standardized(owner.actions[:, given]).T @ following / len(following)
+        standardized(owner.actions[:, logged]).T @ following / len(following)
     ) ** 2 >= MIN_JOINT_FIT
     found = []
     for column in range(width):
@@ -180,10 +182,12 @@ def relations(owner: Transitions, log: Transitions) -> list[Relation]:
     return found
 
 
-def _changes_and_predictors(transitions: Transitions, given: Array) -> tuple[Array, Array]:
+def _changes_and_predictors(transitions: Transitions, logged: Array) -> tuple[Array, Array]:
     """Integrators use a velocity from before a step, from after it, or their mean."""
     before, after = transitions.observations, transitions.next_observations
-    return after - before, np.c_[before, after, (before + after) / 2, transitions.actions[:, given]]
+    return after - before, np.c_[
+        before, after, (before + after) / 2, transitions.actions[:, logged]
+    ]
 
 
 def _select_predictors(covariance: Array, correlations: Array, excluded: list[int]) -> list[int]:
@@ -215,7 +219,7 @@ def _select_predictors(covariance: Array, correlations: Array, excluded: list[in
 def _compare_fits(owner: tuple[Array, Array], log: tuple[Array, Array]) -> tuple[float, float]:
     """The ratio of the two fits' slopes that is furthest from 1, and the log's r^2."""
     slopes = _least_squares(*owner)[0]
-    # Unmarked resets, impacts and angles that wrap around break a relation in a few steps.
+    # Unflagged resets, impacts and angles that wrap around break a relation in a few steps.
     errors = log[1] - log[0] @ slopes
     errors = np.abs(errors - np.median(errors))
     kept = errors <= np.quantile(errors, 0.98)

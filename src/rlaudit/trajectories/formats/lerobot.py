@@ -66,7 +66,8 @@ def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Conte
                     f"in {file.relative_to(folder)}. The rows were trusted, but LeRobot's own "
                     "loader may have trained on other ones."
                 )
-    warnings[1:] = _other_mismatches(folder, lengths, stated)
+    # One example of a wrong file is enough.
+    warnings = [*warnings[:1], *_other_mismatches(folder, lengths, stated)]
     episodes = found.episodes
     # With other episodes or another order of the rows, the features would not line up with them.
     if not (options.episode_column or options.step_column or options.preprocess):
