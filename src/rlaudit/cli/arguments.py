@@ -108,7 +108,9 @@ class Arguments:
 
 
 def _policy_or_name(setting: Setting, name: str, options: LoadOptions) -> object:
-    if setting.option.kind == "weights" and not (options.given or names_code(name)):
+    """An audit that may need only tensors gets the name, since the policy might not run here."""
+    takes_weights = setting.option.kind in ("weights", "policy_or_log")
+    if takes_weights and not (options.given or names_code(name)):
         return name
     return load_policy(name, options)
 

@@ -58,7 +58,8 @@ def _facts(
 ) -> "PolicyFacts | TrajectoryFacts | KeyFacts | MarkResult":
     from rlaudit.ownership.data_marks.key import DataKey
     from rlaudit.ownership.fingerprint.key import is_key, load_key
-    from rlaudit.ownership.marks.key import MarkKey, is_mark_key
+    from rlaudit.ownership.folder_marks.key import FolderKey
+    from rlaudit.ownership.marks.key import Key, MarkKey, is_mark_key
     from rlaudit.policies.inspection import inspect_policy, inspect_trajectories, inspect_weights
     from rlaudit.policies.loading import holds_log
     from rlaudit.policies.weight_loading import is_weights_only
@@ -70,8 +71,8 @@ def _facts(
     if is_key(file):
         return load_key(file).describe()
     if is_mark_key(file):
-        key_type = DataKey if stored_kind(expanded(file)) == DataKey.KIND else MarkKey
-        return key_type.load(file).describe()
+        key_types: dict[str, type[Key]] = {x.KIND: x for x in (MarkKey, FolderKey, DataKey)}
+        return key_types[stored_kind(expanded(file))].load(file).describe()
     if holds_log(file):
         # A recording of motion has no actions to name.
         observations_only = table.observation_columns is not None and table.action_columns is None

@@ -11,6 +11,7 @@ from rlaudit.ownership.fingerprint.verify import Verifier
 from rlaudit.ownership.lineage.audit import lineage
 from rlaudit.ownership.marks.tracing import trace
 from rlaudit.policies.loading import holds_log
+from rlaudit.policies.weight_loading import is_weights_only
 from rlaudit.privacy.audit import audit_privacy
 from rlaudit.privacy.splits import labels_for, names_file
 from rlaudit.settings.declaration import Setting
@@ -101,6 +102,8 @@ class TableAuditor:
                 )
             case "policy_or_log" if self._names_log(value):
                 return self._load_states(sources.path(value.path))
+            case "policy_or_log" if self._names_weights(value):
+                return sources.noted_path(value.path)
             case "weights" if sources.is_file(value.path) and not any(value.given()):
                 return sources.noted_path(value.path)
             case "policy" | "weights" | "policy_or_log":
@@ -109,6 +112,10 @@ class TableAuditor:
 
     def _names_log(self, entry: PolicyEntry) -> bool:
         return self.sources.is_file(entry.path) and holds_log(self.sources.path(entry.path))
+
+    def _names_weights(self, entry: PolicyEntry) -> bool:
+        is_plain_file = self.sources.is_file(entry.path) and not any(entry.given())
+        return is_plain_file and is_weights_only(self.sources.path(entry.path))
 
     def _load_states(self, path: StrPath) -> Trajectories:
         path = existing(path)

@@ -9,6 +9,7 @@ import numpy as np
 from rlaudit.core.errors import InputError
 from rlaudit.ownership.data_marks.watermark import COPY_ERROR_SCALE, DataWatermark
 from rlaudit.ownership.marks.codes import p_values_of
+from rlaudit.ownership.marks.staging import Rejection
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Array
 from rlaudit.trajectories.writing.stored import StoredData
@@ -22,10 +23,6 @@ _PROBE_STEPS = 8
 """The search for the unmarked actions looks for this many runs of this many values."""
 _MAX_FOUND_SHARE = 0.5
 _MAX_SEARCHED_WIDTH = 4096
-
-
-class Rejection(Exception):
-    """Its message says why a copy must not be issued."""
 
 
 @dataclass(frozen=True)

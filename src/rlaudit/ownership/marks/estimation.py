@@ -89,30 +89,37 @@ def estimate_code(response: OwnerResponse, actions: Array) -> Array:
 
     A component that is NaN was not logged, and the columns that depend on it are left at zero.
     """
-    estimate = np.zeros(response.basis.shape)
-    logged = np.flatnonzero(~np.isnan(actions).any(axis=0))
     if response.continuous:
-        owner_actions = response.actions
-        for j in logged:
-            regressors = response.values * response.slopes[:, j, None]
-            estimate[:, j] = _regression(regressors, owner_actions[:, j], actions[:, j])
-    else:
-        space = response.head.network.action_space
-        chosen = actions - np.ravel(getattr(space, "start", 0))
-        scores = logits(space, response.scores)
-        logit_shifts = logits(space, response.logit_shifts)
-        margin = margins(space, response.scores)
-        for j in logged:
-            columns = logit_shifts[j].any(axis=1)
-            size = response.basis.sizes[columns].mean() + 1e-30
-            code_effect = size * np.linalg.norm(response.values, axis=1)
-            close = margin[:, j] < MAX_MARGIN * code_effect
-            estimate[:, columns] = _choice_regression(
-                response.values[close],
-                scores[j][close] / size,
-                logit_shifts[j][columns] / size,
-                chosen[close, j].astype(int),
-            )
+        return _continuous_code(response.values, response.slopes, response.actions, actions)
+    estimate = np.zeros(response.basis.shape)
+    space = response.head.network.action_space
+    chosen = actions - np.ravel(getattr(space, "start", 0))
+    scores = logits(space, response.scores)
+    logit_shifts = logits(space, response.logit_shifts)
+    margin = margins(space, response.scores)
+    for j in np.flatnonzero(~np.isnan(actions).any(axis=0)):
+        columns = logit_shifts[j].any(axis=1)
+        size = response.basis.sizes[columns].mean() + 1e-30
+        code_effect = size * np.linalg.norm(response.values, axis=1)
+        close = margin[:, j] < MAX_MARGIN * code_effect
+        estimate[:, columns] = _choice_regression(
+            response.values[close],
+            scores[j][close] / size,
+            logit_shifts[j][columns] / size,
+            chosen[close, j].astype(int),
+        )
+    return estimate
+
+
+def continuous_estimate(values: Array, slopes: Array, own: Array, actions: Array) -> Array:
+    """`weighted_estimate` from a response's arrays alone. `own` are the owner's actions."""
+    return _downweighted(_continuous_code(values, slopes, own, actions))
+
+
+def _continuous_code(values: Array, slopes: Array, own: Array, actions: Array) -> Array:
+    estimate = np.zeros((values.shape[1], own.shape[1]))
+    for j in np.flatnonzero(~np.isnan(actions).any(axis=0)):
+        estimate[:, j] = _regression(values * slopes[:, j, None], own[:, j], actions[:, j])
     return estimate
 
 

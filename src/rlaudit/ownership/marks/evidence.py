@@ -88,7 +88,7 @@ class Evidence:
 
 
 def open_suspect(suspect: Any, limits: UrlLimits) -> Suspect:
-    if _is_log(suspect):
+    if is_log(suspect):
         if isinstance(suspect, str | os.PathLike):
             return load_trajectories(suspect, observations_only=True)
         return as_trajectories(suspect)
@@ -109,7 +109,7 @@ def query_actions(policy: Policy, episodes: Sequence[Array]) -> Array:
     return actions.reshape(len(actions), -1).astype(np.float64)
 
 
-def _is_log(suspect: object) -> bool:
+def is_log(suspect: object) -> bool:
     if isinstance(suspect, str | os.PathLike):
         return holds_log(suspect)
     if isinstance(suspect, list | tuple):

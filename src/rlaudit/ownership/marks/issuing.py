@@ -17,6 +17,7 @@ from rlaudit.ownership.marks.readback import ReadBack
 from rlaudit.ownership.marks.result import LicensedCopy, RejectedCopy
 from rlaudit.ownership.marks.selection import Candidate, CodeSelection
 from rlaudit.ownership.marks.source_policy import SourcePolicy
+from rlaudit.policies.network import Network
 from rlaudit.policies.source_format import Files
 from rlaudit.policies.writing import write_files
 from rlaudit.storage.files import StrPath, sha256
@@ -106,7 +107,7 @@ class Issuer:
 
     key: MarkKey
     source: SourcePolicy
-    selection: CodeSelection
+    selection: CodeSelection[Network]
     readback: ReadBack
     folder: Path
     force: bool
@@ -161,7 +162,7 @@ class Issuer:
                 return AcceptedCopy(record.model_copy(update=update), files)
             untraceable.append((candidate.draw, candidate.scale))
             candidate = self.selection(copy.slot, untraceable)
-        reason = _UNTRACEABLE if candidate is None else _cost_reason(candidate)
+        reason = _UNTRACEABLE if candidate is None else cost_reason(candidate)
         return RejectedCopy(licensee=copy.licensee, reason=reason)
 
     def _reissued(self, copy: LicensedCopy) -> AcceptedCopy | RejectedCopy:
@@ -207,7 +208,7 @@ def _hashes(files: Files) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
-def _cost_reason(candidate: Candidate) -> str:
+def cost_reason(candidate: Candidate) -> str:
     comparison = candidate.comparison
     if comparison is None:
         return (

@@ -40,6 +40,10 @@ KEY_NAME = "marks.key"
 MAX_SLOTS = 10_000
 _USES = {
     "marks key": "a policy, not a data set. Leave out --data, or use another key or folder.",
+    "folder marks key": (
+        "a LeRobot policy. Trace with it without --data or --observed. To watermark anything else, "
+        "use another folder."
+    ),
     "data marks key": (
         "a data set. To trace with it, name the unmarked data with --data. To watermark a policy, "
         "use another folder."

@@ -63,6 +63,11 @@ def open_key_versions(
     return sorted(map(KeyVersion, states.values()), key=lambda version: version.name), warnings
 
 
+def key_kinds(path: StrPath) -> set[str]:
+    """The kinds of the watermark keys at `path`."""
+    return {stored_kind(file) for file in _key_files(existing(path)) if is_mark_key(file)}
+
+
 def _key_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]

@@ -18,6 +18,8 @@ from rlaudit.storage.outputs import make_folder
 from rlaudit.storage.store import stored_kind
 
 DEFAULT_SLOTS = 1000
+DRAWS = 4
+"""Candidate codes for each slot. `trace` corrects its p-values for all of them."""
 _FIXED_BY_THE_KEY = ("slots", "strength", "beacon_source")
 K = TypeVar("K", bound=Key)
 

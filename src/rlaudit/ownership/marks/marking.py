@@ -12,6 +12,8 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.data_marks.marking import mark_data
+from rlaudit.ownership.folder_marks.marking import mark_folder
+from rlaudit.ownership.folder_marks.source_folder import SourceFolder
 from rlaudit.ownership.marks.design import design_marks
 from rlaudit.ownership.marks.episodes import is_large
 from rlaudit.ownership.marks.issuing import UNTRACEABLE_FIX, Issuer, check_no_clash, copies_to_write
@@ -24,6 +26,7 @@ from rlaudit.ownership.marks.key import (
 )
 from rlaudit.ownership.marks.key_setup import (
     DEFAULT_SLOTS,
+    DRAWS,
     check_not_a_copy,
     existing_key,
     licensee_names,
@@ -50,9 +53,6 @@ from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.states import StatesLike, states_for
 
-DRAWS = 4
-"""Candidate codes for each slot. `trace` corrects its p-values for all of them."""
-
 
 @with_settings(MarkSettings)
 def mark(settings: MarkSettings) -> MarkResult:
@@ -66,6 +66,9 @@ def mark(settings: MarkSettings) -> MarkResult:
         original = load_trajectories(original, observations_only=True)
     if isinstance(original, Trajectories):
         return mark_data(original, settings)
+    if (folder_source := SourceFolder.find(original)) is not None:
+        with single_threaded():
+            return mark_folder(folder_source, settings)
     names = licensee_names(settings)
     given_seed = None if settings.seed is None else Seed(settings.seed)
     # Finding the last layer takes gradients, whatever mode the caller is in.

@@ -25,7 +25,7 @@ import numpy as np
 import scipy
 
 from rlaudit.core.seeds import Seed
-from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bounded_mean_p_value
 from rlaudit.worlds.disturbance import Rollouts, roll_out_from
@@ -125,7 +125,7 @@ class ReturnTest:
     """Compares copies with one owner, whose episodes are played only once."""
 
     def __init__(
-        self, owner: Network, environment: Environment, first_batch: int, seed: Seed
+        self, owner: Policy, environment: Environment, first_batch: int, seed: Seed
     ) -> None:
         self._owner = owner
         self._environment = environment
@@ -134,7 +134,7 @@ class ReturnTest:
         self._seeds = [first.integers(first_batch), *(x.integers(self._batch_size) for x in later)]
         self._owner_episodes: dict[int, Rollouts] = {}
 
-    def run(self, copy: Network, *, strict: bool = False) -> tuple[Outcome, Comparison]:
+    def run(self, copy: Policy, *, strict: bool = False) -> tuple[Outcome, Comparison]:
         """If `strict`, the copy must also be within the strict margin."""
         screening = self._batch(copy, 0)
         if screening.is_worse(THRESHOLDS.alpha):
@@ -158,7 +158,7 @@ class ReturnTest:
                 break
         return "undecided", comparison
 
-    def run_first_batch(self, copy: Network) -> tuple[Outcome, Comparison]:
+    def run_first_batch(self, copy: Policy) -> tuple[Outcome, Comparison]:
         """For a faint watermark, which is accepted unless it clearly costs more than the margin."""
         comparison = self._batch(copy, 0)
         worse = comparison.is_worse(THRESHOLDS.faint_alpha, by=THRESHOLDS.margin)
@@ -179,7 +179,7 @@ class ReturnTest:
         final_error = max(x.std() for x in gains) / math.sqrt(max_episodes)
         return bool(THRESHOLDS.standard_errors_needed * final_error > THRESHOLDS.margin)
 
-    def _batch(self, copy: Network, number: int) -> Comparison:
+    def _batch(self, copy: Policy, number: int) -> Comparison:
         seeds = self._seeds[number]
         if number not in self._owner_episodes:
             self._owner_episodes[number] = roll_out_from(self._owner, self._environment, seeds)

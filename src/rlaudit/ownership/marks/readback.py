@@ -15,7 +15,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.replay import replay
 
 _CODES: tuple[CodeName, ...] = ("behaviour", "weights")
-_IDENTIFICATION_ALPHA = 1e-6
+IDENTIFICATION_ALPHA = 1e-6
 """The level for identifying a file in the folder. It is strict, since the key records it."""
 _LARGE_NETWORK_QUERIES = 800
 """A large copy is read back from only this many of the queries that `trace` makes."""
@@ -53,7 +53,7 @@ class ReadBack:
         for name, estimate in self._estimates(copy).items():
             codes = all_codes(self.key.codebook, name, terms.slots, terms.draws, estimate.size)
             p_values = np.minimum(p_values, self._p_values(estimate, codes))
-        if p_values.min() > _IDENTIFICATION_ALPHA:
+        if p_values.min() > IDENTIFICATION_ALPHA:
             return None
         slot, draw = divmod(int(p_values.argmin()), terms.draws)
         return IdentifiedWatermark(

@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, affordable, first_steps, jittered
-from rlaudit.ownership.marks.key import MarkKey
+from rlaudit.ownership.marks.key import Terms
 from rlaudit.ownership.marks.noninferiority import Comparison, ReturnTest
 from rlaudit.ownership.marks.result import Acceptance
 from rlaudit.policies.network import Network
+from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space
 from rlaudit.worlds.replay import replay
 
@@ -30,7 +31,7 @@ class Strengths:
     """The largest measured change of the actions that is accepted without a test."""
 
 
-_CONTINUOUS = Strengths(default=0.05, faint=0.001, max_scale=2.0, max_untested=0.005)
+CONTINUOUS_STRENGTHS = Strengths(default=0.05, faint=0.001, max_scale=2.0, max_untested=0.005)
 _DISCRETE = Strengths(default=0.1, faint=0.01, max_scale=1.0, max_untested=0.03)
 STRONGER_SCALES = (2.0, 1.5)
 """Tried first, since a stronger watermark shows in less evidence, such as motion alone."""
@@ -46,7 +47,7 @@ _SEGMENT_LENGTH = 8
 
 
 def strengths_for(action_space: Space) -> Strengths:
-    return _CONTINUOUS if isinstance(action_space, Box) else _DISCRETE
+    return CONTINUOUS_STRENGTHS if isinstance(action_space, Box) else _DISCRETE
 
 
 class ActionChange:
@@ -65,11 +66,11 @@ class ActionChange:
         self._continuous = isinstance(owner.action_space, Box)
         self._owner_actions = self._actions(owner)
 
-    def of(self, copy: Network) -> tuple[float, float]:
+    def of(self, copy: Policy) -> tuple[float, float]:
         usual, unusual = map(self._distance, self._owner_actions, self._actions(copy))
         return usual, unusual
 
-    def _actions(self, policy: Network) -> list[Array]:
+    def _actions(self, policy: Policy) -> list[Array]:
         return np.split(replay(policy.step, self._episodes, self._memories), 2)
 
     def _distance(self, own: Array, other: Array) -> float:
@@ -128,12 +129,29 @@ class Candidate:
         return fields
 
 
+Copy = TypeVar("Copy", bound=Policy, covariant=True)
+
+
+class CopyBuilder(Protocol[Copy]):
+    """A key, or whatever else builds a key's copies."""
+
+    @property
+    def terms(self) -> Terms: ...
+    @property
+    def has_discrete_actions(self) -> bool: ...
+    def marked_network(self, slot: int, draw: int, scale: float) -> Copy: ...
+
+
+class ChangeMeasure(Protocol):
+    def of(self, copy: Policy) -> tuple[float, float]: ...
+
+
 @dataclass(frozen=True, eq=False)
-class CodeSelection:
+class CodeSelection(Generic[Copy]):
     """Tries a slot's codes from the strongest to the faintest, until one is acceptable."""
 
-    key: MarkKey
-    action_change: ActionChange
+    key: CopyBuilder[Copy]
+    action_change: ChangeMeasure
     return_test: ReturnTest | None
     """None without a simulator."""
     strength_given: bool
@@ -191,7 +209,7 @@ class CodeSelection:
 
     @property
     def _strengths(self) -> Strengths:
-        return strengths_for(self.key.design.head.network.action_space)
+        return _DISCRETE if self.key.has_discrete_actions else CONTINUOUS_STRENGTHS
 
     def _scales(self) -> list[float]:
         faint = min(1.0, round(self._strengths.faint / self.key.terms.strength, 6))

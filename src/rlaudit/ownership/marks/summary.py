@@ -24,7 +24,7 @@ class Run(Protocol):
 
 def summarize(issuer: Issuer, notes: Sequence[str], *, unchanged: int, has_key: bool) -> MarkResult:
     """`unchanged` counts the copies that were there already."""
-    notes = [*notes, *_strength_notes(issuer.written)]
+    notes = [*notes, *strength_notes(issuer.written)]
     if issuer.written and issuer.source.format is not None:
         notes += issuer.source.format.notes
     return describe_run(issuer, notes, unchanged=unchanged, has_key=has_key)
@@ -61,7 +61,7 @@ def unlisted_note(files: Sequence[str]) -> str:
     )
 
 
-def _strength_notes(copies: Sequence[LicensedCopy]) -> list[str]:
+def strength_notes(copies: Sequence[LicensedCopy]) -> list[str]:
     fragile = (
         "An unchanged copy is traced, but the watermark may not survive distillation, "
         "quantisation or noise in a log."

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.ownership.data_marks.key import DataKey
 from rlaudit.ownership.data_marks.tracing import trace_data
+from rlaudit.ownership.folder_marks.key import FolderKey
+from rlaudit.ownership.folder_marks.tracing import trace_folder
 from rlaudit.ownership.marks.case import TraceCase
 from rlaudit.ownership.marks.conclusion import Conclusion, under_each_key
 from rlaudit.ownership.marks.evidence import Suspect, collect_evidence, open_suspect
 from rlaudit.ownership.marks.inheritance import without_inherited_matches
 from rlaudit.ownership.marks.key import MarkKey
-from rlaudit.ownership.marks.key_folder import KeyVersion, open_key_versions
+from rlaudit.ownership.marks.key_folder import KeyVersion, key_kinds, open_key_versions
 from rlaudit.ownership.marks.matching import SlotTest
 from rlaudit.ownership.marks.motion.tracing import trace_motion
 from rlaudit.ownership.marks.repeat_command import repeat_command, source_of
@@ -29,12 +32,15 @@ from rlaudit.trajectories.trajectories import Trajectories
 @with_settings(TraceSettings)
 def trace(settings: TraceSettings) -> TraceResult:
     """Name the licensees from whose watermarked policies or data sets `suspect` was made."""
-    key_type: type[Any] = MarkKey if settings.data is None else DataKey
+    key_type = _key_type(settings)
     versions, warnings = open_key_versions(
         key_type, settings.key, _as_list(settings.commitment), _as_list(settings.beacon)
     )
     limits = settings.part(UrlLimits)
     with single_threaded():
+        if key_type is FolderKey:
+            result = trace_folder(settings, versions)
+            return result.model_copy(update={"warnings": warnings + result.warnings})
         suspect = open_suspect(settings.suspect, limits)
         if settings.data is not None:
             result = trace_data(settings, versions, suspect)
@@ -44,6 +50,20 @@ def trace(settings: TraceSettings) -> TraceResult:
             result = _trace_actions(settings, versions, suspect)
     command = repeat_command(result, settings.key, *source_of(suspect), limits)
     return result.model_copy(update={"command": command, "warnings": warnings + result.warnings})
+
+
+def _key_type(settings: TraceSettings) -> type[Any]:
+    if settings.data is not None:
+        return DataKey
+    kinds = key_kinds(settings.key)
+    if FolderKey.KIND not in kinds or settings.observed is not None:
+        return MarkKey
+    if MarkKey.KIND in kinds:
+        raise InputError(
+            f"{settings.key} holds keys for both LeRobot policies and other policies. Trace with "
+            "each kind in turn, from folders of their own."
+        )
+    return FolderKey
 
 
 def _as_list(values: str | Sequence[str] | None) -> list[str]:

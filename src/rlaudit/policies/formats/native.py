@@ -153,7 +153,8 @@ def _nodes(record: Record, network: str) -> tuple[Node, ...]:
         if key.startswith(f"{network}."):
             _, index, name = key.split(".", 2)
             if (stored := shared.get(key, key)) not in loaded:
-                loaded[stored] = torch.from_numpy(np.require(record.arrays[stored], None, "CAW"))
+                values = np.require(record.arrays[stored], requirements=["C", "A", "W"])
+                loaded[stored] = torch.from_numpy(values)
             tensors[index][name] = loaded[stored]
     nodes: list[Node] = []
     for i, entry in enumerate(listed):

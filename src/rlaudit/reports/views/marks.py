@@ -64,6 +64,8 @@ def _copy_rows(result: MarkResult) -> list[Row]:
 
 def _cost(copies: Sequence[LicensedCopy], discrete: bool) -> str:
     moved = [copy.actions_moved for copy in copies if copy.actions_moved is not None]
+    if not moved and copies[0].accepted_as == "faint":
+        return "the weights moved about as far as rounding to 16 bits; actions not measured"
     if not moved:
         return "its cost was not recorded" if copies[0].sha256 else "not yet written"
     if copies[0].traced_by == ["data"]:

@@ -170,7 +170,7 @@ def _source(result: TraceResult) -> str:
         return f"{result.steps:,} steps of the data set that the suspect holds"
     actions = f"actions in {result.steps:,} states"
     if result.read_from == "file":
-        return f"the suspect's weights, and its {actions}"
+        return "the suspect's weights" + (f", and its {actions}" if result.steps else "")
     return f"the suspect's {actions}"
 
 
