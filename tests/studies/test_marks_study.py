@@ -5,8 +5,18 @@ from gymnasium.spaces import Discrete
 from support import box, random_network
 
 import rlaudit
+from rlaudit.worlds.environment import open_environment
 from rlaudit_studies.marks import study
-from rlaudit_studies.marks.records import Group, MarksStudy, Suspect, Traced
+from rlaudit_studies.marks.motion_tables import motion_tables
+from rlaudit_studies.marks.records import (
+    Group,
+    MarksStudy,
+    MotionSuspect,
+    MotionTrace,
+    Suspect,
+    Traced,
+)
+from rlaudit_studies.marks.robots import VariedRobot, angle_entries
 from rlaudit_studies.marks.tables import tables
 
 
@@ -24,6 +34,37 @@ def test_a_thief_counts_only_if_it_keeps_the_return():
     text = tables(record)
     assert "| pruned (log) | 75%: 1/2 (1/1) |" in text and "| Keep 95% | 1/2 |" in text
     assert "named an innocent slot | 1 of 5 |" in text
+
+
+def test_the_motion_table_counts_each_outcome_and_every_innocent_match():
+    def trace(verdict, right=0, wrong=0):
+        return MotionTrace(
+            verdict=verdict, p_value=1, guilty_named=right, innocent_named=wrong, noise=1, seconds=1
+        )
+
+    traces = [
+        trace("finding", 1),
+        trace("finding", 1, 1),
+        trace("finding", 0, 1),
+        trace("no_finding"),
+    ]
+    copy = MotionSuspect(policy="G", key=0, kind="unchanged", traces=traces, return_kept=0.99)
+    text = motion_tables([copy], alpha=0.01)
+    assert "| 2 / 0 / 1 |" in text and "2 of all 4 traces matched an innocent slot" in text
+
+
+def test_a_recorded_robot_differs_in_ways_that_the_simulator_never_varies():
+    pytest.importorskip("mujoco")
+    make = open_environment("Hopper-v5").make
+    nominal, simulated, recorded = make(), VariedRobot(make()), VariedRobot(make(), robot=3)
+    for env in (simulated, recorded):
+        env.reset(seed=0)
+    models = [env.unwrapped.model for env in (nominal, simulated, recorded)]
+    assert len({model.body_mass.sum() for model in models}) == 3
+    assert (
+        models[0].dof_armature.sum() == models[1].dof_armature.sum() < models[2].dof_armature.sum()
+    )
+    assert angle_entries(nominal) == [1, 2, 3, 4]
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def _tracing_tables(study: MarksStudy) -> str:
         if any(row)
     ]
     note = (
-        "Each cell gives the thieves' mean return, and for each way of reading them how many were "
+        "Each cell gives the thieves' mean return, and for each kind of evidence how many were "
         f"traced of those that kept {MIN_WORKING_RETURN:.0%} of the return. "
         "Brackets count the others."
     )

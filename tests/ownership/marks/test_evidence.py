@@ -21,11 +21,11 @@ BEACON = "8c1f" * 16
 
 
 @pytest.mark.parametrize("size", [2, 5, 200])
-def test_p_values_are_uniform_for_any_reading(size):
+def test_p_values_are_uniform_for_any_estimate(size):
     """One value dwarfs the others, and half of them were not read."""
-    reading = np.r_[1e3, np.ones(size - 1), np.zeros(size)]
+    estimate = np.r_[1e3, np.ones(size - 1), np.zeros(size)]
     drawn = codes.all_codes(codes.CodeBook("s", "c", None), "behaviour", 1000, 4, 2 * size)
-    p_values = codes.cosine_p_values(codes.cosines(reading, drawn), size)
+    p_values = codes.cosine_p_values(codes.cosines(estimate, drawn), size)
     assert scipy.stats.kstest(p_values, "uniform").pvalue > 0.01
     assert codes.cosine_p_values(codes.cosine_needed(0.003, size), size) == pytest.approx(0.003)
 
@@ -37,9 +37,9 @@ def test_a_marked_copys_own_play_says_nothing_of_other_slots(licensed):
     for noise in licensed.states[1:300]:
         states.append(0.9 * states[-1] + 0.3 * noise + 0.2 * np.tile(copy.act([states[-1]])[0], 2))
     log = [Trajectory(np.array(states), copy.act(states))]
-    reading = collect_evidence(key, open_suspect(log, UrlLimits())).estimates["behaviour"]
-    drawn = codes.all_codes(key.codebook, "behaviour", 1000, 4, reading.size)
-    p_values = codes.cosine_p_values(codes.cosines(reading, drawn), reading.size)
+    estimate = collect_evidence(key, open_suspect(log, UrlLimits())).estimates["behaviour"]
+    drawn = codes.all_codes(key.codebook, "behaviour", 1000, 4, estimate.size)
+    p_values = codes.cosine_p_values(codes.cosines(estimate, drawn), estimate.size)
     own = 4 * licensed.marks.copies[0].slot
     others = np.delete(p_values, own)
     assert p_values[own] < 1e-20 and scipy.stats.kstest(others, "uniform").pvalue > 0.01
@@ -55,11 +55,11 @@ def test_the_suspect_is_read_before_any_code_is_drawn(licensed, monkeypatch):
 
 def test_a_slot_is_named_only_if_it_beats_the_whole_correction():
     scores = [codes.cosine_needed(p, 100) for p in (0.5, 1.1e-5, 0.9e-5, 1e-9)]
-    reading = SlotScores(code="behaviour", dimensions=100, scores=scores, needed=0)
+    slots = SlotScores(code="behaviour", dimensions=100, scores=scores, needed=0)
     copies = [
         LicensedCopy(licensee=name, slot=slot, file=name) for slot, name in ((1, "b"), (2, "c"))
     ]
-    matches, least = matches_in([reading], copies, tests=1000, alpha=0.01)
+    matches, least = matches_in([slots], copies, tests=1000, alpha=0.01)
     assert [(x.slot, x.licensee) for x in matches] == [(3, None), (2, "c")]
     assert least == pytest.approx(1e-6)
 
@@ -67,11 +67,13 @@ def test_a_slot_is_named_only_if_it_beats_the_whole_correction():
 def test_a_claimant_who_searches_for_a_key_cannot_match_the_commitment(licensed, tmp_path):
     key = load_mark_key(licensed.key)
     innocent = random_network(box(12, bound=50), box(6, bound=50), seed=9, hidden=(40,))
-    reading = collect_evidence(key, open_suspect(innocent, UrlLimits())).estimates["behaviour"]
+    estimate = collect_evidence(key, open_suspect(innocent, UrlLimits())).estimates["behaviour"]
 
     def p_value(candidate):
-        drawn = codes.all_codes(candidate.codebook, "behaviour", 50, 4, reading.size)
-        return key.tests * codes.cosine_p_values(codes.cosines(reading, drawn).max(), reading.size)
+        drawn = codes.all_codes(candidate.codebook, "behaviour", 50, 4, estimate.size)
+        return key.tests * codes.cosine_p_values(
+            codes.cosines(estimate, drawn).max(), estimate.size
+        )
 
     terms = (key.terms.model_copy(update={"secret": f"{n:064x}"}) for n in range(80))
     # The claimant also gives every slot a name, since the commitment does not cover those.

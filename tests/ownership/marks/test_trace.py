@@ -62,9 +62,9 @@ def test_a_served_copy_is_traced_within_its_budget(licensed, serve):
     assert rlaudit.trace(licensed.key, f"{url}/v2/models/robot").licensees == ["cog"]
 
 
-def test_the_unmarked_owner_and_a_stranger_are_cleared(licensed):
-    stranger = random_network(box(12, bound=50), box(6, bound=50), seed=2, hidden=(48, 48))
-    for suspect in (licensed.owner, stranger, log_of(licensed.owner), log_of(stranger)):
+def test_the_unmarked_owner_and_an_independent_policy_are_cleared(licensed):
+    independent = random_network(box(12, bound=50), box(6, bound=50), seed=2, hidden=(48, 48))
+    for suspect in (licensed.owner, independent, log_of(licensed.owner), log_of(independent)):
         result = rlaudit.trace(licensed.key, suspect, alpha=1e-3)
         assert (result.verdict, result.licensees) == ("no_finding", [])
 

@@ -165,7 +165,7 @@ def _source(result: TraceResult) -> str:
     if result.read_from == "log":
         return f"{result.steps:,} logged steps"
     if result.read_from == "motion":
-        return f"{result.steps:,} steps of motion, at {result.rows_per_step:.3g} rows for each step"
+        return f"{result.steps:,} steps of motion (rows for each step: {result.rows_per_step:.3g})"
     if result.read_from == "data copy":
         return f"{result.steps:,} steps of the data set that the suspect holds"
     actions = f"actions in {result.steps:,} states"

@@ -122,6 +122,7 @@ def align(log: Trajectories, reference: Sequence[Array], time_step: float | None
     for episode in samples:
         if (room := MAX_STEPS - sum(map(len, episodes))) > 0:
             episodes.append(_resampled(episode, rate)[:room] / units)
+    episodes = [episode for episode in episodes if len(episode)]
     return Recording(episodes, rate, units, similarity(rate), informative, missing)
 
 

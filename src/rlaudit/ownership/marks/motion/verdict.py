@@ -180,7 +180,7 @@ def trial_watermarks_are_read(case: MotionCase, limits: MotionThresholds) -> Out
     )
     if case.controls_detected < trials:
         return failed(
-            f"Nobody is named, but only {detail}",
+            f"Nobody is named, and the evidence is too weak to clear it: {detail}",
             f"Get a longer or cleaner recording with more columns, {_OTHER_EVIDENCE}.",
         )
     return passed(detail)
