@@ -101,13 +101,18 @@ def test_a_compressed_npz_keeps_its_other_arrays(tmp_path):
         assert np.array_equal(copy["actions"][:, 3:], ARRAYS["actions"][:, 3:])
 
 
-@pytest.mark.parametrize("layout", ["flat", "robomimic"])
+@pytest.mark.parametrize("layout", ["flat", "robomimic", "d3rlpy"])
 def test_an_hdf5_file_keeps_its_structure_and_no_trace_of_the_old_actions(tmp_path, layout):
     with h5py.File(tmp_path / "log.h5", "w") as file:
         file.attrs["robot"] = "arm"
         if layout == "flat":
             file.update(ARRAYS)
             file["alias"] = h5py.SoftLink("/actions")
+        if layout == "d3rlpy":
+            file.update({"num_episodes": 12, "columns": ["observations", "actions", "rewards"]})
+            for name in ("observations", "actions", "rewards"):
+                file.update({f"{name}_{i}": x for i, x in enumerate(np.split(ARRAYS[name], 12))})
+            file.update({f"terminated_{i}": False for i in range(12)})
         for i in range(12 if layout == "robomimic" else 0):
             rows = slice(i * STEPS, (i + 1) * STEPS)
             file[f"data/demo_{i}/obs/joints"] = ARRAYS["observations"][rows]

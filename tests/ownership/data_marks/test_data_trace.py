@@ -1,5 +1,6 @@
 """Tracing a policy or a leaked data set to a licensee's copy, and clearing innocent ones."""
 
+import json
 import shlex
 from dataclasses import replace
 
@@ -53,6 +54,24 @@ def test_a_trained_chunking_policy_is_traced_and_its_unmarked_twin_is_cleared(tm
 )
 def test_a_policy_with_other_action_columns_or_units_is_still_traced(sold, change):
     assert sold.trace(policy_of(sold, change(sold.copies["acme"]["actions"]))).licensees == ["acme"]
+
+
+def test_a_policy_at_a_url_is_traced(sold, serve):
+    policy = policy_of(sold, sold.copies["acme"]["actions"])
+
+    def answer(request):
+        if request.command == "GET":
+            return 200, json.dumps({"name": "arm", "inputs": [], "outputs": []}).encode(), {}
+        (given,) = json.loads(request.body)["inputs"]
+        actions = policy(np.float32(given["data"]).reshape(given["shape"]))
+        output = {"name": "actions", "shape": actions.shape, "datatype": "FP32"}
+        output["data"] = actions.ravel().tolist()
+        return 200, json.dumps({"outputs": [output]}).encode(), {}
+
+    url = f"{serve(answer)[0]}/v2/models/arm/infer"
+    assert sold.trace(url).licensees == ["acme"]
+    with pytest.raises(InputError, match="--max-queries"):
+        sold.trace(url, max_queries=100)
 
 
 def test_two_averaged_copies_name_both_licensees(sold):

@@ -57,8 +57,8 @@ def design_for(actions: Array, lengths: Array, name: str) -> DataDesign:
             decimals[i] = _decimals(column, deviations[i])
     if not deviations.any():
         raise InputError(
-            f"{name} has no continuous action. Discrete, constant and on-off actions cannot carry "
-            "a watermark. In a table, check --action-columns."
+            f"{name} has no continuous action with {MIN_LEVELS} distinct values. Discrete, "
+            "constant and on-off actions cannot carry a watermark. Check --action-columns."
         )
     marked = actions[:, deviations > 0].astype(np.float64)
     spacing = KNOT_SPACINGS[0]
