@@ -272,8 +272,16 @@ def test_a_shared_resnet_18_is_a_shared_part_and_no_finding(rate, resnet, owner,
 
 
 def test_a_large_difference_that_looks_random_is_not_called_quantisation():
-    owner = trained(mlp(0), (12,), seed=0, steps=10)
-    layers = tensor_layers(load_weights(owner))
-    for size, relation in ((0.05, "pruned_or_quantised"), (0.35, "shared_start")):
+    for steps, size, relation in ((120, 0.05, "pruned_or_quantised"), (10, 0.35, "shared_start")):
+        owner = trained(mlp(0), (12,), seed=0, steps=steps)
+        layers = tensor_layers(load_weights(owner))
         other = edited(owner, lambda x, size=size: x + size * x.std() * torch.randn_like(x))
         assert relate(layers, tensor_layers(load_weights(other))).relation == relation
+
+
+def test_pruning_or_rescaling_a_run_with_the_same_seed_does_not_make_it_a_copy():
+    owner, sibling = (trained(mlp(0), (12,), seed, steps=40, rate=3e-4) for seed in (0, 1))
+    pruned = edited(sibling, lambda x: x * (x.abs() > x.abs().median()))
+    for other in (sibling, pruned, reordered(sibling)):
+        layers = [tensor_layers(load_weights(x)) for x in (owner, other)]
+        assert {relate(*layers).relation, relate(*layers[::-1]).relation} == {"shared_start"}

@@ -4,16 +4,18 @@ import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from rlaudit.core.results import Frozen, Measurement, Result
 from rlaudit.execution.context import current
-from rlaudit.ownership.inventory.result import COPY_RELATIONS, InventoryResult, Link
+from rlaudit.ownership.inventory.result import COPY_RELATIONS, InventoryResult, Link, LinkRelation
 from rlaudit.storage.outputs import make_folder
 from rlaudit_studies.inventory.registry import CHANGES, Planted, generate
 from rlaudit_studies.markdown import table
 from rlaudit_studies.resuming import check_tasks, kept
-from rlaudit_studies.speed.clocks import Finished, run_python
+from rlaudit_studies.speed.clocks import run_python
 from rlaudit_studies.speed.records import Time
 
 SIZES = ("300", "1000", "10000")
@@ -82,7 +84,7 @@ def _timed_inventory(folder: Path, name: str) -> tuple[InventoryResult, Run]:
     with tempfile.TemporaryDirectory() as cache:
         workers = ("--workers", current().workers) if current().workers else ()
         command = ("-m", "rlaudit", "inventory", folder, "--cache", cache, *workers)
-        first: Finished = run_python((*command, "--json"), folder=folder, memory=True)
+        first = run_python((*command, "--json"), folder=folder, memory=True)
         second = run_python(command, folder=folder)
     result = InventoryResult.model_validate_json(first.outputs[0])
     return result, Run(
@@ -99,8 +101,6 @@ def _timed_inventory(folder: Path, name: str) -> tuple[InventoryResult, Run]:
 def score(result: InventoryResult, planted: Sequence[Planted]) -> dict[str, object]:
     """The fields of a `Run` that compare the result with the truth."""
     truth = {policy.path: policy for policy in planted}
-    families = {path: number for number, paths in enumerate(result.families) for path in paths}
-    relations: dict[str, set[str]] = {path: set() for path in truth}
     false_copies = false_links = 0
     for link in result.links:
         ends = truth[link.first], truth[link.second]
@@ -108,17 +108,30 @@ def score(result: InventoryResult, planted: Sequence[Planted]) -> dict[str, obje
         is_copy = is_related and all(x.relation in ("", *COPY_RELATIONS) for x in ends)
         false_links += not is_related
         false_copies += link.relation in COPY_RELATIONS and not is_copy
-        for end in ends if is_related else ():
-            relations[end.path].add(link.relation)
+    reported = _relations_to_founders(result.links, planted)
     outcomes = {}
     for change in CHANGES:
         relatives = [x for x in planted if x.change == change]
-        found = [x for x in relatives if families.get(x.path, -1) == families.get(x.founder)]
-        right = sum(x.relation in relations[x.path] for x in found)
         outcomes[change] = Outcome(
-            planted=len(relatives), found=len(found), described_rightly=right
+            planted=len(relatives),
+            found=sum(x.path in reported for x in relatives),
+            described_rightly=sum(reported.get(x.path) == x.relation for x in relatives),
         )
     return {"outcomes": outcomes, "false_copies": false_copies, "false_links": false_links}
+
+
+def _relations_to_founders(links: Sequence[Link], planted: Sequence[Planted]) -> dict[str, str]:
+    """For each policy that is joined to its founder, the most distant relation on the way."""
+    joined = DisjointSet(policy.path for policy in planted)
+    reported: dict[str, str] = {}
+    for relation in get_args(LinkRelation):
+        for link in links:
+            if link.relation == relation:
+                joined.merge(link.first, link.second)
+        for policy in planted:
+            if joined.connected(policy.path, policy.founder):
+                reported.setdefault(policy.path, relation)
+    return reported
 
 
 def tables(study: InventoryStudy) -> str:

@@ -71,6 +71,7 @@ def _nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
     index.nprobe = _SEARCHED_CELLS
     index.cp.min_points_per_centroid = 1  # Otherwise Faiss prints a warning for a small group.
     with threadpool_limits(1):  # The result must not depend on the number of cores.
+        faiss.normalize_L2(vectors)  # They were stored in 16 bits.
         index.train(vectors)
         index.add(vectors)
         return index.search(vectors, _NEIGHBOURS + 1)

@@ -1,7 +1,8 @@
 """Describing how two sets of weights are related. This is quick, and is no test with an alpha."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from rlaudit.ownership.lineage import common_start
 from rlaudit.ownership.lineage.comparison import layer_pairs
 from rlaudit.ownership.lineage.drift import EQUAL_DISTANCE, LayerPair, drift, trained_apart
+from rlaudit.ownership.lineage.layers import Layer
 from rlaudit.ownership.lineage.rounding import is_rounded_copy
 from rlaudit.ownership.lineage.tensor_comparison import TensorComparison
 from rlaudit.ownership.lineage.tensor_layers import TensorLayer
@@ -122,8 +124,14 @@ def _differs_by_noise(
     """The difference must also be small, since that of a run with the same seed can look random."""
     if trained_apart(pairs) or _differs_outside_sample(comparison, pairs):
         return False
-    is_small = all(x.distance <= thresholds.noise_distance for x in pairs if x.owner.hidden)
-    return is_small or _is_close(comparison, pairs, thresholds.max_drift)
+    is_rounding = all(x.distance <= _rounding_distance(x.whole()) for x in pairs if x.owner.hidden)
+    return is_rounding or _is_close(comparison, pairs, thresholds.max_drift)
+
+
+def _rounding_distance(layer: Layer) -> float:
+    """Twice the relative error that rounding to 8 bits gives, with one scale for the layer."""
+    step = np.abs(layer.matrix).max() / 127
+    return float(2 * step / np.sqrt(12 * np.mean(layer.matrix**2)))
 
 
 def _differs_outside_sample(comparison: TensorComparison, pairs: list[LayerPair]) -> bool:
@@ -138,14 +146,35 @@ def _differs_outside_sample(comparison: TensorComparison, pairs: list[LayerPair]
 
 
 def _is_close(comparison: TensorComparison, pairs: list[LayerPair], max_drift: float) -> bool:
-    """The drift is measured from the first network, or else from the second."""
-    reverse = [
-        LayerPair(pair.owner, pair.suspect, theirs.source.read)
-        for pair, theirs in zip(pairs, comparison.counterparts, strict=True)
-        if theirs is not None and theirs.as_stored
-    ]
-    directions = [pairs, reverse] if len(reverse) == len(pairs) else [pairs]
-    return any(x is not None and x <= max_drift for x in map(drift, directions))
+    """The drift must be small from both networks, since rescaled units make one look trained."""
+    # Pruning keeps the largest weights, beside which any difference looks smaller.
+    kept = min(np.mean(x.owner.matrix * x.suspect.matrix != 0) for x in pairs if x.owner.hidden)
+    sources = (
+        [layer.read for layer in comparison.ours],
+        [theirs.source.read for theirs in comparison.counterparts if theirs is not None],
+    )
+    for readers in sources:
+        found = drift(
+            [
+                LayerPair(pair.owner, pair.suspect, partial(_without_pruning, read))
+                for pair, read in zip(pairs, readers, strict=True)
+            ]
+        )
+        if found is None or found > max_drift * np.sqrt(kept):
+            return False
+    return True
+
+
+def _without_pruning(read: Callable[[], Layer]) -> Layer:
+    """The layer with small random values for its zeros, which would otherwise pass for training."""
+    layer = read()
+    is_zero = layer.matrix == 0
+    if not is_zero.any():
+        return layer
+    smallest = np.where(is_zero, np.inf, np.abs(layer.matrix)).min(axis=1, keepdims=True)
+    bound = np.nan_to_num(smallest, posinf=0)
+    noise = bound * (2 * np.random.default_rng(0).random(is_zero.shape, np.float32) - 1)
+    return replace(layer, matrix=np.where(is_zero, noise, layer.matrix))
 
 
 def _has_trained_equal_layer(pairs: list[LayerPair]) -> bool:
