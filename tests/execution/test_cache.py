@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -99,12 +100,12 @@ def test_an_entry_of_format_1_opens():
 
 
 def test_a_full_disk_costs_one_warning_and_leaves_nothing_half_written(cache, monkeypatch, caplog):
-    def full(_):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     run([1])
     with monkeypatch.context() as now, running():
-        now.setattr(os, "fsync", full)
+        now.setattr(Path, "replace", full)
         assert run() == [2, 3]
     assert ["No space left" in message for message in caplog.messages] == [True]
     assert len(list(cache.iterdir())) == 1 and run() == [2, 3]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import shutil
 import socket
 import subprocess
@@ -9,11 +10,13 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from rlaudit import InputError
 from rlaudit.execution import cluster
+from rlaudit.execution.processes import Request
 from rlaudit.execution.tasks import run_all, running
 
 ISOLATED = "unshare --map-root-user --net --uts --pid --fork --kill-child --mount-proc".split()  # noqa: SIM905
@@ -80,3 +83,14 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setattr(cluster, "find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install 'ray"):
         cluster.check_address("auto")
+
+
+def test_the_user_is_told_when_no_node_can_run_the_tasks(monkeypatch):
+    parent, ray = Mock(requests=queue.SimpleQueue()), Mock()
+    parent.requests.put(Request(0, b"task", b"work"))
+    ray.cluster_resources.side_effect = [{"CPU": 1.0}, {"memory": 1.0}, KeyboardInterrupt]
+    ray.wait.return_value = [], []
+    monkeypatch.setattr(cluster, "_SECONDS_BETWEEN_LOOKS", -1)
+    with pytest.raises(KeyboardInterrupt):
+        cluster._serve(parent, ray, "cpu")
+    assert [call.args[0].kind for call in parent.send.call_args_list] == ["ready", "waiting"]

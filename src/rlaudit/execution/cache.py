@@ -73,8 +73,9 @@ def load(folder: Path, name: str) -> Arrays | None:
 
 def store(folder: Path, name: str, arrays: Arrays) -> None:
     content = safetensors.numpy.save(arrays, metadata=_metadata(name, arrays))
+    path = folder / f"{name}.safetensors"
     try:
-        write_atomically(folder / f"{name}.safetensors", content, force=True, secret=True)
+        write_atomically(path, content, force=True, secret=True, durable=False)  # it has a checksum
     except (InputError, OSError) as error:
         reason = getattr(error.__cause__ or error, "strerror", None) or "it is not writable"
         warn(f"Work is not being saved in {folder} ({reason}), and would be done again. {_FIX}")

@@ -9,6 +9,7 @@ import queue
 import re
 import socket
 import sys
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -20,6 +21,8 @@ _ADDRESS = re.compile(r"(ray://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0
 _MAX_PENDING_TASKS = 1024
 _RETRIES = 3
 _CONNECT_TIMEOUT = 10
+_SECONDS_BETWEEN_LOOKS = 5
+"""How often the cluster is asked whether any node can run the tasks."""
 
 
 def check_address(address: str) -> None:
@@ -75,12 +78,19 @@ def _serve(parent: ParentConnection, ray: Any, device: str) -> None:
     parent.send(Reply("ready", value=_MAX_PENDING_TASKS))
     work = None
     sent: dict[Any, int] = {}
+    last_look = time.monotonic()
     while True:
         with suppress(queue.Empty):
             while True:
                 request = parent.requests.get(block=not sent)
                 work = ray.put(request.work_bytes) if request.work_bytes else work
                 sent[remote.remote(request.task, request.task_bytes, work)] = request.task
+        if time.monotonic() - last_look > _SECONDS_BETWEEN_LOOKS:
+            last_look = time.monotonic()
+            # Ray keeps such tasks pending for ever, since an autoscaler may still add a node.
+            if not ray.cluster_resources().get(resource := "GPU" if device == "cuda" else "CPU"):
+                text = f"The Ray cluster has no node with a {resource}. Waiting for one to join."
+                parent.send(Reply("waiting", value=text))
         for finished in ray.wait(list(sent), timeout=0.1)[0]:
             task = sent.pop(finished)
             try:

@@ -25,7 +25,7 @@ _START = (
 
 
 class Reply(NamedTuple):
-    kind: Literal["ready", "done", "failed", "refused", "ended"]
+    kind: Literal["ready", "done", "failed", "refused", "waiting", "ended"]
     task: int = -1
     value: Any = None
     """The worker's capacity for "ready", the outcome for "done", and otherwise the reason."""

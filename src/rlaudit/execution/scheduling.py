@@ -203,6 +203,8 @@ class _Scheduler:
                 self._retry_here(reply.task, reply.value)
             case "refused":
                 raise InputError(reply.value)
+            case "waiting":
+                warn(reply.value)
             case "ended" if address:
                 raise InputError(
                     f"The Ray cluster at {address} was lost. Check it, and run the same command "

@@ -85,9 +85,14 @@ def make_folder(path: StrPath) -> Path:
     return path
 
 
-def write_atomically(path: StrPath, content: bytes, *, force: bool, secret: bool = False) -> None:
-    """Write all of `content` or nothing. A secret is never readable by others, even briefly."""
-    _replace(check_writable(path, force=force), content, secret=secret)
+def write_atomically(
+    path: StrPath, content: bytes, *, force: bool, secret: bool = False, durable: bool = True
+) -> None:
+    """Write all of `content` or nothing. A secret is never readable by others, even briefly.
+
+    Without `durable` this does not wait for the disk, so a power cut may damage the file.
+    """
+    _replace(check_writable(path, force=force), content, secret=secret, durable=durable)
 
 
 def write_key(
@@ -118,7 +123,7 @@ def _is_part_of(path: Path, source: StrPath) -> bool:
     return any(place.samefile(source) for place in places)
 
 
-def _replace(path: Path, content: bytes, *, secret: bool) -> None:
+def _replace(path: Path, content: bytes, *, secret: bool, durable: bool = True) -> None:
     # Renaming onto a symbolic link would replace the link, and leave its target out of date.
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".rlaudit-{secrets.token_hex(8)}.part")
@@ -129,7 +134,8 @@ def _replace(path: Path, content: bytes, *, secret: bool) -> None:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         temporary.replace(target)
     except OSError as error:
         raise InputError(
