@@ -15,7 +15,7 @@ from rlaudit.policies.spaces import Array, Joined, Space, describe, is_image, sh
 
 TIME_FEATURE = "time_feature"
 ZERO_CONTACT_FORCES = "zero_contact_forces"
-ATARI_SERVE = "atari_serve"
+ATARI_FIRE_RESET = "atari_serve"
 ATARI_SKIP = "atari_skip_"
 """The prefix of a wrapper's name. The frame skip follows it, where that is not the usual four."""
 FIRST_FRAME_PADDING = "first_frame_padding"
@@ -26,7 +26,7 @@ MASKS_NOTE = "was trained with action masks, and acts here without them."
 KNOWN_WRAPPERS: tuple[str, ...] = (
     TIME_FEATURE,
     ZERO_CONTACT_FORCES,
-    ATARI_SERVE,
+    ATARI_FIRE_RESET,
     FIRST_FRAME_PADDING,
     *(f"{ATARI_SKIP}{steps}" for steps in range(1, 17)),
 )

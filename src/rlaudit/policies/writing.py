@@ -237,8 +237,8 @@ def _export(network: Network, path: Path) -> Files:
 def _without_private_details(origin: Origin) -> Origin:
     """`origin` without local folders, text settings or a secret seed.
 
-    No audit uses them. A text setting is never passed to an environment, and only a seed that a
-    stranger could have chosen too matters for a verdict.
+    No audit uses them. A text setting is never passed to an environment, and only a seed that
+    someone else could have chosen too matters for a verdict.
     """
     files = [origin.name, *origin.files, *origin.local_files]
     folders = {str(folder) for file in files for folder in Path(file).parents if folder.name}

@@ -100,7 +100,7 @@ def write_key(
 ) -> Path | None:
     """Write a key. If it replaces another key, keep that one and return where it now is.
 
-    With `update`, the record is a later state of the key in `path`, so no backup is needed.
+    With `update`, the record is a later revision of the key in `path`, so no backup is needed.
     """
     path = check_writable(path, force=force, writes_key=True)
     content = record_bytes(kind, record)

@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from rlaudit.core.errors import InputError
-from rlaudit.policies.policy import ATARI_SERVE, ATARI_SKIP, FIRST_FRAME_PADDING
+from rlaudit.policies.policy import ATARI_FIRE_RESET, ATARI_SKIP, FIRST_FRAME_PADDING
 from rlaudit.worlds.wrappers import Env
 
 ATARI_SETTINGS: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0}
@@ -56,7 +56,7 @@ def preprocessed(env: Env, frames: int, wrappers: Sequence[str]) -> Env:
     env = AtariPreprocessing(env, frame_skip=1)
     # Its constructor refuses to skip on top of the game's own skipping, which trainers often do.
     env.frame_skip = skips[0] if skips else 4
-    presses_fire = ATARI_SERVE in wrappers
+    presses_fire = ATARI_FIRE_RESET in wrappers
     if presses_fire and env.unwrapped.get_action_meanings()[_FIRE] == "FIRE":  # type: ignore[attr-defined]
         env = _FireOnNewLife(env)
     zeros = presses_fire and FIRST_FRAME_PADDING not in wrappers

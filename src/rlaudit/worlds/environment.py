@@ -19,7 +19,7 @@ from rlaudit.core.user_code import import_from_here, import_named, names_code
 from rlaudit.policies.fitting import fit_to_spaces
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import (
-    ATARI_SERVE,
+    ATARI_FIRE_RESET,
     KNOWN_WRAPPERS,
     TIME_FEATURE,
     ZERO_CONTACT_FORCES,
@@ -137,8 +137,8 @@ def open_environment(
                 "used. Add them to --env-kwargs if they apply."
             )
     atari_frames = atari_frames if is_atari(name) else None
-    if atari_frames and not (origin.env == name and ATARI_SERVE in origin.wrappers):
-        if ATARI_SERVE in origin.wrappers and not origin.env and "frameskip" not in settings:
+    if atari_frames and not (origin.env == name and ATARI_FIRE_RESET in origin.wrappers):
+        if ATARI_FIRE_RESET in origin.wrappers and not origin.env and "frameskip" not in settings:
             notices += frame_skip_notices(name)
         settings = ATARI_SETTINGS | settings
 

@@ -112,9 +112,9 @@ class Conclusion:
         ]
         # A key's file changes with each new licensee, so its commitment is cited in its place.
         key_inputs = [
-            Input(role="key commitment", name=state.source.name, sha256=state.commitment)
+            Input(role="key commitment", name=key.source.name, sha256=key.commitment)
             for test in self.tests
-            for state in test.version.states
+            for key in test.version.revisions
         ]
         return TraceResult(
             **self.decision,

@@ -18,14 +18,14 @@ K = TypeVar("K", bound=Key)
 
 @dataclass(frozen=True, eq=False)
 class KeyVersion(Generic[K]):
-    """One key. A folder may hold several states of it, such as a backup with fewer licensees."""
+    """One key. A folder may hold several revisions, such as a backup with fewer licensees."""
 
-    states: Sequence[K]
+    revisions: Sequence[K]
     """The files of this key. The one with the most licensees comes first."""
 
     @property
     def key(self) -> K:
-        return self.states[0]
+        return self.revisions[0]
 
     @property
     def name(self) -> str:
@@ -34,8 +34,8 @@ class KeyVersion(Generic[K]):
 
     @property
     def copies(self) -> list[LicensedCopy]:
-        """Every copy that any state of the key records."""
-        recorded = (copy for state in self.states for copy in state.ledger.copies)
+        """Every copy that any revision of the key records."""
+        recorded = (copy for revision in self.revisions for copy in revision.ledger.copies)
         return list({(copy.slot, copy.licensee): copy for copy in recorded}.values())
 
 
@@ -57,10 +57,10 @@ def open_key_versions(
     else:
         # A key that awaits its beacon has no copies yet. If it is alone, using it explains that.
         used = [key for key in keys if not key.awaits_beacon] or keys[:1]
-    states: dict[tuple[str, str | None], list[K]] = {}
+    revisions: dict[tuple[str, str | None], list[K]] = {}
     for key in sorted(dict.fromkeys(used), key=lambda key: -len(key.ledger.copies)):
-        states.setdefault((key.commitment, key.ledger.beacon), []).append(key)
-    return sorted(map(KeyVersion, states.values()), key=lambda version: version.name), warnings
+        revisions.setdefault((key.commitment, key.ledger.beacon), []).append(key)
+    return sorted(map(KeyVersion, revisions.values()), key=lambda version: version.name), warnings
 
 
 def key_kinds(path: StrPath) -> set[str]:
@@ -85,7 +85,7 @@ def _key_files(path: Path) -> list[Path]:
 
 
 def _committed(keys: Sequence[K], commitment: str, beacons: Sequence[str]) -> list[K]:
-    """The states of the key that was published as `commitment`, with one of these beacons."""
+    """The revisions of the key that was published as `commitment`, with one of these beacons."""
     values = [normalized_beacon(beacon) for beacon in beacons]
     published = [key for key in keys if key.commitment == commitment.strip().lower()]
     found = [key for key in published if key.ledger.beacon in values]

@@ -22,7 +22,7 @@ from rlaudit.policies.formats.load_options import SCALING, LoadOptionError, Load
 from rlaudit.policies.formats.tensors import tensors_in
 from rlaudit.policies.graph.nodes import Node, image_layer
 from rlaudit.policies.network import Network
-from rlaudit.policies.policy import ATARI_SERVE, FIRST_FRAME_PADDING, Origin
+from rlaudit.policies.policy import ATARI_FIRE_RESET, FIRST_FRAME_PADDING, Origin
 from rlaudit.policies.spaces import unbounded
 
 _RUN_FOLDER = re.compile(r"(?P<env>[\w.-]+-v\d+)__.+__(?P<seed>\d+)__\d+")
@@ -165,5 +165,5 @@ def _origin(path: Path, options: LoadOptions, algorithm: str, args: Any, pixels:
         origin_of(path, options, algorithm.removeprefix("continuous ")),
         env=env if isinstance(env, str) else None,
         seed=seed if isinstance(seed, int) else None,
-        wrappers=(ATARI_SERVE, FIRST_FRAME_PADDING) if pixels else (),
+        wrappers=(ATARI_FIRE_RESET, FIRST_FRAME_PADDING) if pixels else (),
     )

@@ -20,7 +20,7 @@ from rlaudit.policies.formats.sb3_extractors import part_chains
 from rlaudit.policies.formats.sb3_layers import build_layers, family_of
 from rlaudit.policies.formats.tensors import load_tensors, open_zip, read_entry
 from rlaudit.policies.network import PIXEL_SCALE, Network
-from rlaudit.policies.policy import ATARI_SERVE, MASKS_NOTE, MISSING_STATISTICS_NOTE, Origin
+from rlaudit.policies.policy import ATARI_FIRE_RESET, MASKS_NOTE, MISSING_STATISTICS_NOTE, Origin
 from rlaudit.policies.spaces import Array, Joined, Space, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import as_array, as_dict
 from rlaudit.storage.pickles import parse_json
@@ -83,7 +83,7 @@ def read_sb3(
         seed = data.get("seed")
         started = data.get("start_time")  # of the last call of learn(), to a microsecond or better
         # The library's Atari wrapper presses FIRE, so its agents never learn to.
-        default_wrappers = (ATARI_SERVE,) if shape_of(stacked)[1:] == (84, 84) else ()
+        default_wrappers = (ATARI_FIRE_RESET,) if shape_of(stacked)[1:] == (84, 84) else ()
         update = {
             "algorithm": origin.algorithm or family,
             "warnings": (*origin.warnings, *notes),

@@ -13,7 +13,7 @@ from rlaudit.policies.formats.sb3_data import read_statistics
 from rlaudit.policies.formats.settings import read_settings
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import (
-    ATARI_SERVE,
+    ATARI_FIRE_RESET,
     ATARI_SKIP,
     TIME_FEATURE,
     ZERO_CONTACT_FORCES,
@@ -197,7 +197,9 @@ def _wrappers(config: dict[str, Any]) -> list[str]:
                 names.append(TIME_FEATURE)
             elif name == _ATARI_WRAPPER and set(options or ()) <= _KNOWN_ATARI_OPTIONS:
                 skip = int((options or {}).get("frame_skip", 4))
-                names += [ATARI_SERVE] if skip == 4 else [ATARI_SERVE, f"{ATARI_SKIP}{skip}"]
+                names += (
+                    [ATARI_FIRE_RESET] if skip == 4 else [ATARI_FIRE_RESET, f"{ATARI_SKIP}{skip}"]
+                )
             elif not name.endswith((".Monitor", ".VecMonitor")):
                 names.append(name)
     return names
