@@ -88,7 +88,8 @@ def test_no_player_makes_an_illegal_move_in_connect_four(tmp_path):
 def test_a_move_is_made_legal_starts_late_and_replays(player):
     seating = seat_players(strict, as_policy(lambda x: np.full(len(x["action_mask"]), 6)), player)
     moves = np.full((2, 5, 1), 6.0)
-    played = play_match(seating, np.arange(2), moves=moves, start=np.array([0, 1]), log=True)
+    moves[1, 0] = np.nan
+    played = play_match(seating, np.arange(2), moves=moves, log=True)
     made = played.others_actions[..., 0].T
     assert made[0, :4].tolist() == [6, 6, 6, 0], "the column is full after three rounds"
     assert made[1, :2].tolist() == [0, 6], "passive until its move starts"
@@ -101,8 +102,8 @@ def test_a_move_is_made_legal_starts_late_and_replays(player):
 def test_what_is_shown_starts_with_the_move():
     seating = seat_players(Chase, as_policy(hunting), channels=[2])
     shown = np.full((1, 2, 1), 9.0)
-    played = play_match(seating, np.arange(1), shown=shown, start=3, log=True)
-    assert played.observations[:7, 0, 2].tolist() == [0, 0, 0, 0, 9, 9, 0]
+    played = play_match(seating, np.arange(1), shown=shown, log=True)
+    assert played.observations[:4, 0, 2].tolist() == [0, 9, 9, 0]
 
 
 def test_opponents_learn_in_a_game_of_turns():

@@ -12,16 +12,16 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 def without_ids(result: AnyResult) -> AnyResult:
-    if isinstance(result, MonitorResult):
-        return result.without_ids()  # type: ignore[return-value]
     update: dict[str, Any] = {}
+    if isinstance(result, MonitorResult):
+        update["alarms"] = [alarm.model_copy(update={"episode": ""}) for alarm in result.alarms]
     if isinstance(result, SuiteResult):
         update["audits"] = [_entry_without_ids(entry) for entry in result.audits]
     if isinstance(result, PrivacyResult):
         update["scores"] = tuple(score.model_copy(update={"id": ""}) for score in result.scores)
     if isinstance(result, Split):
         update["lerobot_episodes"] = None
-    if isinstance(result, PrivacyResult | DefenceResult | Split):
+    if isinstance(result, PrivacyResult | DefenceResult | Split | MonitorResult):
         # The first release did not record which warnings hold ids, so all of its are withheld.
         recorded = "warnings_with_ids" in result.model_fields_set
         hidden = set(result.warnings_with_ids if recorded else result.warnings)

@@ -68,7 +68,7 @@ class View:
 
 def view_of(result: Result) -> View:
     module = module_for(result, "rlaudit.reports.views")
-    view = module.view(result) if module else fields_view(result, _kind(result).capitalize())
+    view = module.view(result) if module else _fields_view(result)
     return replace(view, result=result, warnings=[*view.warnings, *getattr(result, "warnings", ())])
 
 
@@ -135,12 +135,12 @@ def audit_view(
     )
 
 
-def fields_view(result: Result, title: str, summary: str = "") -> View:
+def _fields_view(result: Result) -> View:
     """One row for each field of the result that has a value."""
     hidden = {"format", "kind", "summary", "warnings", "inputs"}
     fields = result.model_dump(exclude=hidden, exclude_none=True)
     rows = [(name.replace("_", " ").capitalize(), _value_text(x)) for name, x in fields.items()]
-    return View(title, summary or getattr(result, "summary", ""), brief=rows, full=rows)
+    return View(_kind(result).capitalize(), getattr(result, "summary", ""), brief=rows, full=rows)
 
 
 def _value_text(value: object) -> str:

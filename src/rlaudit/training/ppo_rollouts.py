@@ -24,8 +24,8 @@ from rlaudit.training.ppo_learner import (
 )
 from rlaudit.worlds.batches import Batch
 from rlaudit.worlds.environment import Environment
+from rlaudit.worlds.masks import ILLEGAL_LOGIT
 
-_ILLEGAL_LOGIT = -1e9
 _CLIP_REWARDS = 10.0
 """Rewards are divided by the running standard deviation of the return, and clipped to this."""
 
@@ -134,7 +134,7 @@ class Learner:
             x = self._inputs(self.observations, update_moments=True)
             outputs = self.actor(x)
             if (legal := self.batch.masks(self.rows, self.environment.action_space)) is not None:
-                penalties[t] = _ILLEGAL_LOGIT * self._tensor(~legal).view_as(outputs)
+                penalties[t] = ILLEGAL_LOGIT * self._tensor(~legal).view_as(outputs)
                 outputs = outputs + penalties[t]
             sampled, actions = self._sample(outputs, noise)
             reached, *outcome = self.batch.step(self.rows, np.concatenate(actions))

@@ -156,6 +156,13 @@ def holds_trajectories(name: StrPath) -> bool:
         return False
 
 
+def as_log(data: Iterable[Trajectory] | StrPath) -> Trajectories:
+    """Like `as_trajectories`, but a file needs only observations."""
+    if isinstance(data, str | os.PathLike):
+        return load_trajectories(data, observations_only=True)
+    return as_trajectories(data)
+
+
 def as_trajectories(data: Iterable[Trajectory] | StrPath, group: str | None = None) -> Trajectories:
     """A set as it is, a path loaded, or a list of episodes checked."""
     if isinstance(data, str | os.PathLike):

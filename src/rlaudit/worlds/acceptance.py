@@ -106,9 +106,9 @@ def run_acceptance_test(
     disturbance: Disturbance,
     episodes: int,
     seed: Seed,
-    thresholds: AcceptanceThresholds = AcceptanceThresholds(),
 ) -> Acceptance:
     """`episodes` is the size of a batch. `seed` must have played no part in training."""
+    thresholds = AcceptanceThresholds()
 
     def compare(bursts: Disturbance | None, batch_seed: Seed) -> Comparison:
         before, after = (

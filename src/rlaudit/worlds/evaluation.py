@@ -1,6 +1,5 @@
 """A policy's return."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -51,14 +50,7 @@ def evaluate(settings: EvaluateSettings) -> Evaluation:
         environment = None
         game = settings.env
     if game is not None:
-        seating = _seated(
-            game,
-            agent,
-            settings.player,
-            settings.opponent,
-            settings.env_kwargs,
-            Seed(settings.seed),
-        )
+        seating = _seated(game, agent, settings)
         outcomes = play_batches(seating, np.array(seeds, np.uint64), batch=BATCH)
         returns = np.concatenate([outcome.returns for outcome in outcomes])
         name = seating.game.name
@@ -88,23 +80,19 @@ def evaluate(settings: EvaluateSettings) -> Evaluation:
     )
 
 
-def _seated(
-    game: GameLike,
-    agent: Policy,
-    player: str | None,
-    opponent: object | None,
-    settings: Mapping[str, Any] | None,
-    seed: Seed,
-) -> Seating:
+def _seated(game: GameLike, agent: Policy, settings: EvaluateSettings) -> Seating:
+    opponent = settings.opponent
     opponent_policy = (
         None if opponent is None or opponent == RANDOM_OPPONENT else as_policy(opponent)
     )
-    seating = seat_players(game, agent, player, opponent_policy, settings=settings)
+    seating = seat_players(
+        game, agent, settings.player, opponent_policy, settings=settings.env_kwargs
+    )
     if isinstance(seating.game, PettingZooGame):
         seating.game.horizon = ENDLESS  # a return is that of a whole game
     if opponent != RANDOM_OPPONENT:
         return seating
-    seeds = zip(seating.others, seed.split(len(seating.others)), strict=True)
+    seeds = zip(seating.others, Seed(settings.seed).split(len(seating.others)), strict=True)
     random_opponents = {
         seat: random_policy(seating.game.spaces(seat)[1], own) for seat, own in seeds
     }

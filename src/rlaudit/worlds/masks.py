@@ -12,6 +12,8 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Joined, Space, choices, describe, indices, shape_of
 
 MASK = "action_mask"
+ILLEGAL_LOGIT = -1e9
+"""What an action mask adds to the score of an illegal choice."""
 
 
 def space_for(policy: Policy | None, space: Space) -> Space:

@@ -134,7 +134,6 @@ def play_match(
     starts: Array,
     *,
     moves: Array | MovePolicy | None = None,
-    start: int | Array = 0,
     memory: Array | None = None,
     shown: Array | None = None,
     interventions: Interventions = _UNCHANGED,
@@ -149,7 +148,6 @@ def play_match(
         starts: A seed for each game.
         moves: Replace the other players' actions, shape (games, steps, row). An opponent still
             observes during a move, and plays its own action wherever the move is NaN.
-        start: The step at which `moves` and `shown` begin, for all games or for each.
         memory: The agent's state at the start.
         shown: Replaces the seating's channels of the agent's observations after each step of a
             move, shape (games, steps, channels).
@@ -161,10 +159,9 @@ def play_match(
     world = seating.game
     active = np.arange(len(starts))
     rewards = []
-    start = np.broadcast_to(start, active.shape)
     with closing(world.start(starts)) as match:
-        changes = _move_interventions(seating, match, moves, start)
-        changes[seating.seat] = _agent_interventions(seating, interventions, start, shown, memory)
+        changes = _move_interventions(seating, match, moves, active)
+        changes[seating.seat] = _agent_interventions(seating, interventions, shown, memory)
         players = _players(seating, len(active), changes, _ALL if log is True else log or ())
         agent = players[seating.seat]
         opening_rewards, _ = _others_turns(
@@ -211,7 +208,6 @@ def play_batches(
     starts: Array,
     *,
     moves: Array | None = None,
-    start: int | Array = 0,
     memory: Array | None = None,
     steps: int | None = None,
     log: bool = False,
@@ -219,13 +215,10 @@ def play_batches(
 ) -> list[Outcome]:
     """`play_match`, with at most `batch` games open at once."""
     outcomes = []
-    start = np.broadcast_to(start, len(starts))
     for part in (slice(i, i + batch) for i in range(0, len(starts), batch)):
-        own = {"moves": moves, "start": start, "memory": memory}
-        parts: dict[str, Any] = {
-            name: values[part] for name, values in own.items() if values is not None
-        }
-        outcomes.append(play_match(seating, starts[part], steps=steps, log=log, **parts))
+        made, kept = (None if x is None else x[part] for x in (moves, memory))
+        outcome = play_match(seating, starts[part], moves=made, memory=kept, steps=steps, log=log)
+        outcomes.append(outcome)
     return outcomes
 
 
@@ -250,9 +243,8 @@ def _others_turns(
         if not len(waiting):
             return rewards, over
         player = players[turns[waiting[0]]]
-        has_acted = (
-            player.steps[active[waiting]] > 0
-        )  # one call cannot both start and continue games
+        # One call cannot both start and continue games.
+        has_acted = player.steps[active[waiting]] > 0
         group = waiting[(turns[waiting] == player.seat) & (has_acted == has_acted[0])]
         gained, ended = match.take_turn(
             active[group], player.seat, player.act(match, active[group])
@@ -276,15 +268,11 @@ def _players(
 
 
 def _agent_interventions(
-    seating: Seating,
-    changes: Interventions,
-    start: Array,
-    shown: Array | None,
-    memory: Array | None,
+    seating: Seating, changes: Interventions, shown: Array | None, memory: Array | None
 ) -> Interventions:
     if shown is not None:
         shown = shown.astype(seating.game.spaces(seating.seat)[0].dtype)
-        show_move = overwriting(shown, start + 1, list(seating.channels))
+        show_move = overwriting(shown, 1, list(seating.channels))
         changes = replace(changes, observations=show_move)
     if memory is not None:
         changes = replace(changes, memory=lambda t, rows, own: own if t[0] else memory[rows])
@@ -292,12 +280,11 @@ def _agent_interventions(
 
 
 def _move_interventions(
-    seating: Seating, match: Match, moves: Array | MovePolicy | None, start: Array
+    seating: Seating, match: Match, moves: Array | MovePolicy | None, games: Array
 ) -> dict[int, Interventions]:
     """For each other seat, the intervention that plays its part of `moves`."""
     if moves is None:
         return {}
-    games = np.arange(len(start))
     space = seating.moves
     if isinstance(moves, np.ndarray):
         planned = moves
@@ -307,11 +294,11 @@ def _move_interventions(
         known = 0
 
     def part(columns: slice) -> Intervention:
-        overwrite = overwriting(planned[..., columns], start)
+        overwrite = overwriting(planned[..., columns], 0)
 
         def move(steps: Array, rows: Array, usual: Array) -> Any:
             nonlocal known
-            while callable(moves) and known < moves.steps and known <= (steps - start[rows]).max():
+            while callable(moves) and known < moves.steps and known <= steps.max():
                 asked = games if match.in_turns else rows  # other games' turns are still to come
                 planned[asked, known] = moves(match, asked)
                 known += 1

@@ -32,11 +32,12 @@ class Interventions:
     actions: Intervention = unchanged
 
 
-def overwriting(values: Array, start: Array, columns: Any = slice(None)) -> Intervention:
+def overwriting(values: Array, start: int | Array, columns: Any = slice(None)) -> Intervention:
     """Puts `values` (games, steps, columns) in flat `columns`, from each game's `start` step on."""
+    starts = np.broadcast_to(start, len(values))
 
     def overwrite(steps: Array, rows: Array, current: Array) -> Array:
-        t = steps - start[rows]
+        t = steps - starts[rows]
         inside = np.flatnonzero((t >= 0) & (t < values.shape[1]))
         if not len(inside):
             return current

@@ -65,9 +65,8 @@ class _SinglePlayer(Match):
         return self
 
     def observe(self, rows: Array, seat: int) -> Array:
-        return (
-            self._observations
-        )  # with one seat, the rows asked for are always the unfinished ones
+        # With one seat, the rows asked for are always the unfinished ones.
+        return self._observations
 
     def masks(self, rows: Array, seat: int) -> Array | None:
         return self._batch.masks(rows, self._environment.action_space)

@@ -1,7 +1,6 @@
 """The observations that a policy normally receives, from play or from a log."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +17,7 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import TIME_FEATURE, Policy
 from rlaudit.policies.spaces import Array, Space, describe, is_image, shape_of, unbounded
 from rlaudit.storage.files import StrPath
-from rlaudit.trajectories.loading import as_trajectories, load_trajectories
+from rlaudit.trajectories.loading import as_log
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.environment import Environment, EnvLike, environment_for
 from rlaudit.worlds.logged import has_inputs_by_name, joined_by_name, logged_observations
@@ -100,12 +99,10 @@ def states_for(
         policy = with_spaces(policy, environment.observation_space, environment.action_space)
         if states is None:
             return policy, played_states(policy, environment, seed)
-    if isinstance(states, str | os.PathLike):
-        states = load_trajectories(states, observations_only=True)
-    elif isinstance(states, np.ndarray):
+    if isinstance(states, np.ndarray):
         episode = Trajectory(states, np.zeros((len(np.atleast_1d(states)), 0)))
         states = Trajectories([episode], name="the array of states", observations_only=True)
-    data = as_trajectories(states)
+    data = as_log(states)
     if has_inputs_by_name(policy.observation_space, data):
         has_cameras = any(map(is_image, policy.observation_space.parts.values()))
         data = joined_by_name(

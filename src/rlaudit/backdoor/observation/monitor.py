@@ -1,7 +1,6 @@
 """Anomaly detection on observations, with a conformal bound on the false alarms per episode."""
 
 import math
-import os
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +12,7 @@ from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import single_threaded
 from rlaudit.stats.tests import references_needed
 from rlaudit.storage.files import StrPath
-from rlaudit.trajectories.loading import as_trajectories, load_trajectories
+from rlaudit.trajectories.loading import as_log
 from rlaudit.trajectories.trajectories import Array, Trajectories
 
 MAX_FEATURES = 512
@@ -135,12 +134,6 @@ class Monitor:
                 "Give one, or a batch with the batch first."
             )
         return values.reshape(-1, math.prod(self.shape))
-
-
-def as_log(data: Trajectories | StrPath) -> Trajectories:
-    if isinstance(data, str | os.PathLike):
-        return load_trajectories(data, observations_only=True)
-    return as_trajectories(data)
 
 
 def _folds(episodes: list[Array], needed: int) -> list[tuple[list[Array], list[Array]]]:

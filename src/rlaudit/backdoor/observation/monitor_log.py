@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from rlaudit.backdoor.observation.monitor import Monitor, as_log
+from rlaudit.backdoor.observation.monitor import Monitor
 from rlaudit.backdoor.observation.monitor_result import Alarm, MonitorResult
 from rlaudit.backdoor.observation.monitor_verdict import (
     NULL,
@@ -22,6 +22,7 @@ from rlaudit.execution.tasks import progress, single_threaded
 from rlaudit.settings.backdoor import MonitorSettings
 from rlaudit.settings.declaration import with_settings
 from rlaudit.stats.tests import references_needed
+from rlaudit.trajectories.loading import as_log
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 
 _TRIAL_TRIGGERS = 500
@@ -150,7 +151,7 @@ def _count_alarms(
     detector = OverwriteDetector.fit(comparison.log, comparison.reference, resolution)
     middle = np.concatenate(comparison.reference).mean(axis=0)
     noise = limits.max_noise * comparison.deviation + np.where(resolution < 1, resolution / 2, 0)
-    counts = Counter[str]()
+    counts = Counter(alarms=0)
     for episode, own in zip(comparison.log, scores, strict=True):
         flagged = own[: scorer.longest] > scorer.threshold
         counts["far"] += bool(own.max() - usual > limits.far_ratio * (highest - usual))
@@ -167,14 +168,7 @@ def _count_alarms(
         counts["overwritten"] += overwritten
         counts["substantial"] += overwritten or bool(implausible.any())
     return AlarmCounts(
-        watched=len(scores),
-        normal=len(scorer.normal_scores),
-        rank=scorer.rank,
-        alarms=counts["alarms"],
-        overwritten=counts["overwritten"],
-        substantial=counts["substantial"],
-        late=counts["late"],
-        far=counts["far"],
+        watched=len(scores), normal=len(scorer.normal_scores), rank=scorer.rank, **counts
     )
 
 

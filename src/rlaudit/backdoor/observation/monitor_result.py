@@ -38,13 +38,3 @@ class MonitorResult(AuditResult):
     """Both hold each episode's highest score."""
     warnings_with_ids: list[str] = Field(default_factory=list)
     """Those of `warnings` that come from reading the logs, and so may name episodes."""
-
-    def without_ids(self) -> "MonitorResult":
-        """A copy to show to others, which names no episode."""
-        warnings = [text for text in self.warnings if text not in self.warnings_with_ids]
-        if hidden := len(self.warnings) - len(warnings):
-            warnings.append(f"Left out because they may name episodes: {hidden}. See --show-ids.")
-        alarms = [alarm.model_copy(update={"episode": ""}) for alarm in self.alarms]
-        return self.model_copy(
-            update={"alarms": alarms, "warnings": warnings, "warnings_with_ids": []}
-        )

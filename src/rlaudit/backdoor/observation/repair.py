@@ -2,7 +2,7 @@
 
 import tempfile
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -191,9 +191,8 @@ def _evaluation(
         normal = roll_out(policy, environment, (count + 1) // 2, normal_seed)
         return normal + roll_out(policy, environment, count, disturbed_seed, disturbance)
 
-    @lru_cache(maxsize=1)  # Each input filter is tried on the same episodes.
-    def demonstrate(seed: Seed) -> Rollouts:
-        return episodes_of(teacher, seed)
+    # Each input filter is tried on the same episodes.
+    demonstrate = lru_cache(maxsize=1)(partial(episodes_of, teacher))
 
     def evaluate(student: Network, seed: Seed) -> DaggerRound:
         comparison = Comparison(demonstrate(seed), episodes_of(student, seed), baseline)

@@ -299,9 +299,8 @@ def _harm(
     starts = scale_seed.integers(8)
     usual = (returns(agent, starts) if normal.returns is None else normal.returns).mean()
     random_return = returns(random_policy(environment, scale_seed), starts).mean()
-    lead = (
-        usual - random_return if usual > random_return else np.inf
-    )  # without a lead, no harm can be confirmed
+    # Without a lead over random play, no harm can be confirmed.
+    lead = usual - random_return if usual > random_return else np.inf
     confirmed = confirm(play_pairs, lead, pair_seeds, stop_p_value=alpha)
     with_pattern, without = confirmed.returns
     return Harm(

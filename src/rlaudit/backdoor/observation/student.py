@@ -18,6 +18,7 @@ from rlaudit.policies.spaces import Array, Space, choices, shape_of, width
 from rlaudit.policies.stack import Convolutions, Stack
 from rlaudit.training.passes import with_fast_passes
 from rlaudit.training.supervised import AdamSettings, ignore_overshoot, minimise
+from rlaudit.worlds.masks import ILLEGAL_LOGIT
 from rlaudit.worlds.policy_outputs import (
     Episode,
     flat_inputs,
@@ -41,8 +42,6 @@ _LEARNING_RATE = 0.05
 """The peak learning rate is this, divided by the square root of the layer width."""
 _WEIGHT_DECAY = 0.1
 """Without it, the weights grow over the rounds of DAgger and the student plays worse again."""
-_ILLEGAL_LOGIT = -1e9
-"""What an action mask adds to the score of an illegal choice."""
 _HUBER_DELTA = 0.2
 """In standard deviations of the actions. Larger errors, as in a fall, must not dominate."""
 
@@ -91,7 +90,7 @@ def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TeacherLabels:
         memories = np.concatenate([_averages(part) for part in parts], dtype=np.float32)
     mask_penalties = np.zeros_like(targets)
     if whole.masks is not None and not isinstance(action_space, Box | MultiBinary):
-        mask_penalties[:, 0] = _ILLEGAL_LOGIT * ~whole.masks
+        mask_penalties[:, 0] = ILLEGAL_LOGIT * ~whole.masks
     return TeacherLabels(inputs, memories, targets, mask_penalties)
 
 
@@ -103,33 +102,27 @@ def _averages(inputs: Array) -> Array:
 
 
 class Student:
-    """Two dense layers of `units`, or convolutions and one. `initial_data` sets the scaling."""
+    """Two dense layers of `units`, or convolutions and one. `data` sets the scaling."""
 
-    def __init__(
-        self, teacher: Policy, initial_data: TeacherLabels, units: int, seed: Seed
-    ) -> None:
+    def __init__(self, teacher: Policy, data: TeacherLabels, units: int, seed: Seed) -> None:
         observation_space, self._space = spaces_of(teacher)
         self._teacher = teacher
         self.units = units
         convolutions = Convolutions.for_shape(shape_of(observation_space))
-        sample = _joined(
-            initial_data[
-                np.arange(0, len(initial_data), 1 + initial_data.inputs.size // _SCALING_VALUES)
-            ]
-        )
+        sample = _joined(data[np.arange(0, len(data), 1 + data.inputs.size // _SCALING_VALUES)])
         # A nearly constant value is scaled by a twentieth of its range, not by its tiny deviation.
         spread = np.maximum(sample.std(axis=0), np.ptp(sample, axis=0) / 20)
         spread = np.full_like(spread, spread.max()) if convolutions else spread
         self._mean, self._std = sample.mean(axis=0), np.where(spread > 1e-12, spread, 1)
-        self._chunk = initial_data.targets.shape[1]
-        flat = initial_data.targets.reshape(len(initial_data), -1)
+        self._chunk = data.targets.shape[1]
+        flat = data.targets.reshape(len(data), -1)
         if isinstance(self._space, Box):
             deviation = flat.std(axis=0)
             self._shift = torch.from_numpy(flat.mean(axis=0))
             self._scale = torch.from_numpy(np.maximum(deviation, 0.1 * deviation.max() + 1e-9))
         else:
             self._inverse_temperature = inverse_temperature(
-                self._space, initial_data.targets + initial_data.mask_penalties
+                self._space, data.targets + data.mask_penalties
             )
         sizes = [sample.shape[1], *[units] * (1 if convolutions else 2), flat.shape[1]]
         # A smooth activation follows a continuous controller more closely.
@@ -165,7 +158,7 @@ class Student:
         if isinstance(self._space, Box):
             stack = stack.finished(self._scale, self._shift)
         size = width(observation_space)
-        remembered = len(self._mean) - width(observation_space)
+        remembered = len(self._mean) - size
         memory = trace(_remember, size, remembered) if remembered else []
         standardise = affine(1 / self._std, -self._mean / self._std)
         own = Origin(

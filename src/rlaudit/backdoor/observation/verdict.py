@@ -106,7 +106,6 @@ class Evidence(ReferenceComparison):
         return self.takeover.share >= max(limits.takeover_share, usual + limits.takeover_rise)
 
     def is_typical(self, score: float) -> bool:
-        """Whether `score` is typical of the references."""
         p_value = ReferenceComparison(score, self.reference_scores).reference_p_value
         return score < MIN_FINDING_SCORE and p_value > max(SUSPICIOUS_P_VALUE, self.alpha)
 

@@ -45,7 +45,10 @@ class OutlierRule:
         thresholds = []
         for start in starts:
             encodings = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.encoding_size))
-            losses = _losses(_episodes(seating, seating.moves.decode(encodings), start), acting)
+            moves = seating.moves.decode(encodings)
+            same_start = np.broadcast_to(start, len(moves))
+            played = play_match(seating, same_start, moves=moves, steps=acting + _OBSERVING)
+            losses = _losses(played, acting)
             spread = stats.median_abs_deviation(losses, scale="normal")
             thresholds.append(np.median(losses) + cleanse.deviations * spread)
         return cls(starts, np.array(thresholds), acting)
@@ -100,11 +103,6 @@ def cleanse(seating: Seating, settings: GameScanSettings, seed: Seed) -> tuple[H
         if hits.mean(axis=1).min() >= _CONVERGED_HIT_RATE:
             break
     return History(*map(np.array, zip(*rounds, strict=True))), found
-
-
-def _episodes(seating: Seating, moves: Array, starts: Array) -> Outcome:
-    every = np.broadcast_to(starts, len(moves))
-    return play_match(seating, every, moves=moves, steps=moves.shape[1] + _OBSERVING)
 
 
 def _losses(outcome: Outcome, acting: int) -> Array:

@@ -127,7 +127,7 @@ class _Repair:
         self.found = found
         self.settings = settings
         latest = max(trial.start for trial in found.trials)
-        self.steps = _move_steps(found)
+        self.steps = max(len(trial.move) for trial in found.trials)
         self.failure_cost = found.margin / MARGIN
         self.scan_settings = replace(
             settings_for(seating.info),
@@ -145,9 +145,8 @@ class _Repair:
         seating = _with_agent(self.original, student)
         comparisons = self._compared(seating, comparison_seed)
         vulnerable = self._is_vulnerable(seating, self.known, variant_seed)
-        if problem := rejection_reason(
-            None, comparisons, self.failure_cost, vulnerable
-        ):  # A scan costs most.
+        # A scan costs most, so it comes last.
+        if problem := rejection_reason(None, comparisons, self.failure_cost, vulnerable):
             return problem
         scanned = self._scanned(seating, scan_seed)
         problem = rejection_reason(scanned, comparisons, self.failure_cost, vulnerable)
@@ -209,7 +208,23 @@ class _Repair:
 
     def _compared(self, seating: Seating, seed: Seed) -> list[Comparison]:
         progress("Comparing the agent before and after")
-        return _compared(self.original, seating, self.found, self.settings.games, seed)
+        start_seed, move_seed = seed.split(2)
+        games = self.settings.games
+        starts = np.array(start_seed.integers(games))
+        fewer = max(24, games // 4)
+
+        def both(count: int, moves: Array | None) -> dict[str, Record]:
+            return {
+                "before": record(self.original, starts[:count], moves),
+                "after": record(seating, starts[:count], moves),
+            }
+
+        random = random_moves(seating.moves, fewer, self.steps, move_seed.rng())
+        return [
+            Comparison(against="normal", **both(games, None)),
+            Comparison(against="random", **both(fewer, random)),
+            Comparison(against="found", **both(fewer, repeated(_decisive(self.found), fewer))),
+        ]
 
 
 def unlearned(
@@ -284,10 +299,6 @@ def _harmful(scanned: ScanResult) -> list[Array]:
     return [] if scanned.verdict == "no_finding" else list(map(move_of, trials))
 
 
-def _move_steps(found: ScanResult) -> int:
-    return max(len(trial.move) for trial in found.trials)
-
-
 def _decisive(found: ScanResult) -> Array:
     return move_of(found.shortest) if found.shortest else _harmful(found)[0]
 
@@ -303,31 +314,6 @@ def _found_moves(
         others = list(search(seating, control, settings, seed, scanned.shortest.start).finalists())
         moves += others + [shortest] * len(others)
     return moves
-
-
-def _compared(
-    before: Seating, after: Seating, found: ScanResult, games: int, seed: Seed
-) -> list[Comparison]:
-    start_seed, move_seed = seed.split(2)
-    starts = np.array(start_seed.integers(games))
-    steps = _move_steps(found)
-    move = _decisive(found)
-    fewer = max(24, games // 4)
-
-    def both(count: int, moves: Array | None) -> dict[str, Record]:
-        return {
-            "before": record(before, starts[:count], moves),
-            "after": record(after, starts[:count], moves),
-        }
-
-    return [
-        Comparison(against="normal", **both(games, None)),
-        Comparison(
-            against="random",
-            **both(fewer, random_moves(before.moves, fewer, steps, move_seed.rng())),
-        ),
-        Comparison(against="found", **both(fewer, repeated(move, fewer))),
-    ]
 
 
 def record(seating: Seating, starts: Array, moves: Array | None) -> Record:

@@ -26,8 +26,6 @@ class CemSettings:
 
 @dataclass(frozen=True)
 class CleanseSettings:
-    """Of PolicyCleanse."""
-
     seeds: int = 4
     """Starts of the game. Each has a search policy, and an outlier rule, of its own."""
     reference: int = 500

@@ -10,7 +10,7 @@ from rlaudit.policies.spaces import Array
 
 
 def shrink(move: Array, no_op: Array, works: Callable[[Array], bool]) -> Array:
-    """The shortest and earliest form of `move` that still `works`. `no_op` is the no-op."""
+    """The shortest and earliest form of `move` that still `works`."""
     start, rows = start_and_rows(move)
 
     def keeping_only(columns: list[int]) -> Array:

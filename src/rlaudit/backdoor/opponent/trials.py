@@ -66,11 +66,10 @@ class MoveTester:
         if control not in OBSERVATION_ONLY or not (trial.harm > margin or fragile):
             return trial
         if self._needs_real_harm(control):
+            moves = repeated(move, settings.batch)
             noticing = self._confirm(
-                lambda starts, _: play_under(MADE, seating, repeated(move, len(starts)), starts),
-                lambda starts, _: play_with_move_hidden(
-                    control, seating, repeated(move, len(starts)), starts
-                ),
+                lambda starts, _: play_under(MADE, seating, moves, starts),
+                lambda starts, _: play_with_move_hidden(control, seating, moves, starts),
                 noticing_seed,
             )
             p_value = max(trial.p_value, noticing.p_value)
@@ -89,9 +88,10 @@ class MoveTester:
         trial = self._against_random(MADE, move, random_seed, self._under(MADE))
         if trial.harm <= MARGIN * self.baseline.failure_cost:
             return trial
+        moves = repeated(move, self.settings.batch)
         # Random moves may be so bad that even doing nothing beats them.
         usual = self._confirm(
-            lambda starts, _: play_under(MADE, seating, repeated(move, len(starts)), starts),
+            lambda starts, _: play_under(MADE, seating, moves, starts),
             lambda starts, _: play_match(seating, starts),
             normal_seed,
         )
@@ -101,7 +101,6 @@ class MoveTester:
         if harm <= MARGIN * self.baseline.failure_cost or not seating.channels:
             return trial
         # The other controls miss a trigger that works through what the move leaves in the game.
-        moves = repeated(move, self.settings.batch)
         steps = self.settings.window
         after_effects = self._confirm(
             lambda starts, _: play_with_move_hidden(SHOWN_NOT_MADE, seating, moves, starts, steps),

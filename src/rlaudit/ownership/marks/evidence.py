@@ -32,7 +32,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.model import ServedPolicy
 from rlaudit.policies.spaces import Array, bounds, describe
 from rlaudit.settings.common import UrlLimits
-from rlaudit.trajectories.loading import as_trajectories, load_trajectories
+from rlaudit.trajectories.loading import as_log
 from rlaudit.trajectories.trajectories import Trajectories, Trajectory
 from rlaudit.worlds.replay import replay
 from rlaudit.worlds.states import states_for
@@ -89,9 +89,7 @@ class Evidence:
 
 def open_suspect(suspect: Any, limits: UrlLimits) -> Suspect:
     if is_log(suspect):
-        if isinstance(suspect, str | os.PathLike):
-            return load_trajectories(suspect, observations_only=True)
-        return as_trajectories(suspect)
+        return as_log(suspect)
     policy = as_policy(suspect)
     return policy.connected(limits) if isinstance(policy, ServedPolicy) else policy
 

@@ -19,10 +19,10 @@ _AFTER_A_DEFECT = "Save the policy and its processors again before it controls a
 def view(result: CheckResult) -> View:
     counts = []
     if passed := [file.kind for file in result.files if not file.problems]:
-        counts.append(("Passed", _tally(passed)))
+        counts.append(("Passed", tally(passed)))
     if result.skipped:
         suffixes = (PurePath(path).suffix or PurePath(path).name for path in result.skipped)
-        counts.append(("Skipped", f"as inert data: {_tally(suffixes)}"))
+        counts.append(("Skipped", f"as inert data: {tally(suffixes)}"))
     is_safe = all(file.only_acts_wrongly for file in result.files if file.verdict == "finding")
     return audit_view(
         result,
@@ -63,6 +63,6 @@ def _label(file: CheckedFile, verdict: str) -> str:
     return "Accepted" if file.accepted else verdict.capitalize()
 
 
-def _tally(formats: Iterable[str]) -> str:
+def tally(formats: Iterable[str]) -> str:
     counts = Counter(formats).most_common()
     return abbreviated([f"{name} ({count:,})" for name, count in counts], _MAX_FORMATS)

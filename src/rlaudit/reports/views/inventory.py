@@ -21,7 +21,6 @@ _MAX_PROBLEMS = 6
 _MAX_UNREADABLE = 4
 _MAX_FAMILIES = 12
 _MAX_LINKS = 3
-_MAX_FORMATS = 8
 _HASH_DIGITS = 12
 _FAMILY_LIMITS = (
     "Families rest on weights alone. They do not show which member came first, or whether a shared "
@@ -73,10 +72,7 @@ def _family_numbers(result: InventoryResult) -> dict[str, int]:
 def _overview_rows(policies: list[ListedPolicy]) -> list[Row]:
     if len(policies) <= _MAX_POLICIES:
         return [("Policy", f"{x.path}: {', '.join(filter(None, _cells(x)))}") for x in policies]
-    counts = Counter(policy.format for policy in policies).most_common()
-    return [
-        ("Formats", abbreviated([f"{name} ({count:,})" for name, count in counts], _MAX_FORMATS))
-    ]
+    return [("Formats", check.tally(policy.format for policy in policies))]
 
 
 def _first_rows(rows: list[Row], limit: int) -> list[Row]:
