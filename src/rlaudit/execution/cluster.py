@@ -21,6 +21,8 @@ _ADDRESS = re.compile(r"(ray://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0
 _MAX_PENDING_TASKS = 1024
 _RETRIES = 3
 _CONNECT_TIMEOUT = 10
+_KEEPALIVE_MILLISECONDS = 60_000
+"""A task on a node that stops answering is only run again once a keepalive ping times out."""
 _SECONDS_BETWEEN_LOOKS = 5
 """How often the cluster is asked whether any node can run the tasks."""
 
@@ -57,6 +59,8 @@ def _connect(address: str, device: str) -> Any:
         endpoint = match["host"].strip("[]"), int(match["port"])
         socket.create_connection(endpoint, _CONNECT_TIMEOUT).close()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    for name in ("RAY_grpc_client_keepalive_time_ms", "RAY_grpc_client_keepalive_timeout_ms"):
+        os.environ.setdefault(name, str(_KEEPALIVE_MILLISECONDS))
     os.environ.pop("RAY_ADDRESS", None)  # it would override "auto", and may say "local"
     import ray
 
