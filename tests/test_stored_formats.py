@@ -102,7 +102,7 @@ def test_a_marks_key_keeps_its_commitment_its_codes_and_its_verdict():
 
 def test_a_key_with_its_imitators_responses_keeps_its_scores():
     key = rlaudit.load_key(SAMPLES / "key-3-imitators.safetensors")
-    assert key.probes.baseline is not None and list(key.edges) == ["edges"]
+    assert key.probes.baseline is not None and list(key.boundary_pairs) == ["edges"]
     result = rlaudit.verify(key, prune(key.owner, 0.1))
     assert round(result.comparisons[0].score, 2) == 0.83
     # Its probes were never held against random play, so a changed copy has the bar for calm logs.

@@ -141,6 +141,6 @@ def _query(key: FolderKey, policy: Policy) -> tuple[Response, Array]:
     assert key.behaviour is not None
     queries, length, components = key.behaviour.response.actions.shape
     if isinstance(policy, ServedPolicy):
-        policy.endpoint.afford(queries)
+        policy.endpoint.check_budget(queries)
     chunks = query_chunks(policy, key.queries, components)[:, :length]
     return key.behaviour.response.flattened(chunks.shape[1]), chunks.reshape(-1, chunks.shape[2])
