@@ -123,6 +123,14 @@ def test_file_names_stay_text(cli, folder, tmp_path):
     assert "\\xe9.pt" in page
 
 
+def test_names_that_are_shown_alike_keep_their_own_content(cli, folder, tmp_path):
+    shutil.copy(folder / "a.pt", folder / os.fsdecode(b"\xe9.pt"))
+    torch.save(weights(2), folder / "\\xe9.pt")
+    (folder / os.fsdecode(b"empty\xe9.pt")).touch()
+    _, out, _ = cli("inventory", folder, "--json", "--report", tmp_path / "page.html")
+    assert len({policy["sha256"] for policy in json.loads(out)["policies"]}) == 5
+
+
 def test_a_second_run_reads_only_what_is_new(folder, tmp_path, monkeypatch):
     opened, read = [], reading.read_weights
     monkeypatch.setattr(reading, "read_weights", lambda x: opened.append(x.name) or read(x))

@@ -16,8 +16,11 @@ class Listing:
 
     def __init__(self, folder: Path, safety: CheckResult) -> None:
         self._folder = folder
-        self._checked = {file.path: file for file in safety.files}
-        self._hashes = {item.name: item.sha256 for item in safety.inputs}
+        # A name that is not UTF-8 is shown with escapes, which another name may really contain.
+        # Such files get the worse of their verdicts, and are hashed again.
+        worst_last = sorted(safety.files, key=lambda file: file.verdict, reverse=True)
+        self._checked = {file.path: file for file in worst_last}
+        self._hashes = {x.name: x.sha256 for x in safety.inputs if "\\x" not in x.name}
 
     def stored(self, path: Path) -> StoredPolicy:
         hashes = []

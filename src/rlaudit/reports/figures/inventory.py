@@ -37,7 +37,7 @@ def picture(result: InventoryResult) -> Picture | None:
         members = _tree(links)
         title = f"Family {number}"
         if len(members) <= len(links):
-            title += f" ({len(members)} of its {len(links) + 1:,} members)"
+            title += f" ({len(members)} of its {len(links) + 1:,} policies)"
         # The browser draws the text, so a character that Matplotlib's font lacks does no harm.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             height = _ROW_INCHES * (len(members) + 1)

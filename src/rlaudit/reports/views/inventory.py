@@ -23,7 +23,7 @@ _MAX_FAMILIES = 12
 _MAX_LINKS = 3
 _HASH_DIGITS = 12
 _FAMILY_LIMITS = (
-    "Families rest on weights alone. They do not show which member came first, or whether a shared "
+    "Families rest on weights alone. They do not show which policy came first, or whether a shared "
     "part is public, and they miss distilled copies. Test a pair with `rlaudit lineage`."
 )
 
@@ -93,7 +93,8 @@ def _family_rows(number: int, links: list[Link]) -> list[Row]:
 
 def _policy_table(result: InventoryResult) -> Table:
     numbers = _family_numbers(result)
-    rows = [(x.path, *_cells(x), str(numbers.get(x.path, ""))) for x in result.policies]
+    policies = sorted(result.policies, key=lambda policy: policy.safety)  # Findings come first.
+    rows = [(x.path, *_cells(x), str(numbers.get(x.path, ""))) for x in policies]
     return Table("Policies", ("Policy", "Format", "Size", "SHA-256", "Safety", "Family"), rows)
 
 
