@@ -115,7 +115,7 @@ def test_mspacman_runs(monkeypatch):
     game = open_environment("ALE/MsPacman-v5").make()
     owner = as_policy(PPO("CnnPolicy", game, seed=0, n_steps=64, policy_kwargs=size))
     flare = FlareSettings(fooling_rate=0, non_transferability=0, masks=2, window=5)
-    monkeypatch.setattr("rlaudit.ownership.fingerprint.key_generation._HELPERS", 1)
+    monkeypatch.setattr("rlaudit.ownership.fingerprint.key_generation._MAX_SURROGATES", 1)
     key = rlaudit.fingerprint(owner, "ALE/MsPacman-v5", flare=flare, seed=0)
     result = rlaudit.verify(key, owner, alpha=0.3)
     assert (result.verdict, result.flare.votes) == ("finding", 2)

@@ -49,7 +49,7 @@ def test_a_function_can_only_be_queried(logs):
 
 def test_an_attacker_who_only_watches_finds_less_and_accuses_no_innocent(continuous, monkeypatch):
     monkeypatch.setattr("rlaudit.privacy.attacks.threats._WATCHED_STEPS", 4000)
-    monkeypatch.setattr("rlaudit.privacy.attacks.threats._WATCHER", ImitationSettings(steps=800))
+    monkeypatch.setattr("rlaudit.privacy.attacks.threats._CLONING", ImitationSettings(steps=800))
     sets = continuous.members, continuous.holdout
     leaky, tight = (
         audit(policy, *sets, env=continuous.env, threat="watch")
