@@ -19,6 +19,7 @@ from rlaudit_studies.calibration import tables as calibration_tables
 from rlaudit_studies.calibration.figures import p_value_picture
 from rlaudit_studies.calibration.records import Calibration
 from rlaudit_studies.inventory import study as inventory_study
+from rlaudit_studies.marks import lerobot as lerobot_study
 from rlaudit_studies.marks import study as marks_study
 from rlaudit_studies.marks import tables as marks_tables
 from rlaudit_studies.marks.data_sets import study as data_study
@@ -52,6 +53,9 @@ def run_bench(
     if study == "marks" and set(tasks) & set(data_study.TASKS):
         sold = data_study.run_study(out, tasks, zoo, demonstrations, size, alpha, seed)
         return sold, data_tables.tables(sold)
+    if study == "marks" and lerobot_study.TASK in tasks:
+        folders = lerobot_study.run_study(out, tasks, own and own[0], size, alpha, seed)
+        return folders, lerobot_study.tables(folders)
     if study == "marks":
         traced = marks_study.run_study(out, tasks, zoo, pong, own, size, alpha, seed)
         return traced, marks_tables.tables(traced)

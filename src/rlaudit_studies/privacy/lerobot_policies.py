@@ -1,6 +1,6 @@
 """LeRobot's own ACT and Diffusion policies, trained on the reaching task and then audited."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -47,9 +47,20 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def train(
-    family: str, episodes: Sequence[Trajectory], steps: int, folder: Path, seed: Seed
+    family: str,
+    episodes: Sequence[Trajectory],
+    steps: int,
+    folder: Path,
+    seed: Seed,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    start: Mapping[str, Tensor] | None = None,
+    learning_rate: float = 3e-3,
 ) -> None:
-    """Save a policy with one camera. Its ResNet-18 keeps its random weights, to save time."""
+    """Save a policy with one camera. Its ResNet-18 keeps its initial weights, to save time.
+
+    Initial weights are random, except for those in `start`.
+    """
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies import factory
 
@@ -69,13 +80,14 @@ def train(
         pretrained_backbone_weights=None,
         push_to_hub=False,
         device="cpu",
-        **_SETTINGS[family],
+        **{**_SETTINGS[family], **(settings or {})},
     )
     statistics = {name: _statistics(values) for name, values in data.items()}
     processors = factory.make_pre_post_processors(config, dataset_stats=statistics)
     with seeded_noise(seed.integer()):
         policy = factory.get_policy_class(family)(config)
-        _optimise(policy, processors[0](data), [len(x) for x in episodes], steps)
+        policy.load_state_dict(start or {}, strict=False)
+        _optimise(policy, processors[0](data), [len(x) for x in episodes], steps, learning_rate)
     for part in (policy, *processors):
         part.save_pretrained(folder)
 
@@ -91,7 +103,9 @@ def _statistics(values: Tensor) -> dict[str, Tensor]:
     return {name: f(values, axes, keepdim=True)[0] for name, f in reductions.items()}
 
 
-def _optimise(policy: Any, data: dict[str, Tensor], lengths: list[int], steps: int) -> None:
+def _optimise(
+    policy: Any, data: dict[str, Tensor], lengths: list[int], steps: int, learning_rate: float
+) -> None:
     """Adam on the library's loss. The backbone's outputs are computed once, and then looked up."""
     backbone = next(x for name, x in policy.named_modules() if name.endswith("backbone"))
     outputs = backbone.eval().requires_grad_(False)(data[TOP])
@@ -112,7 +126,7 @@ def _optimise(policy: Any, data: dict[str, Tensor], lengths: list[int], steps: i
         else:
             features = {"feature_map": outputs["feature_map"][seen]}
         backbone.forward = lambda _, features=features: features
-        optimizer.param_groups[0]["lr"] = 3e-3 * (1 - step / steps)
+        optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
         optimizer.zero_grad()
         policy(batch | {"action_is_pad": wanted != present})[0].backward()
         optimizer.step()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,9 @@ SIDE = "observation.images.side"
 FPS = 10
 Episode = Mapping[str, Array]
 """The features and the "action" of each step. Frames are uint8, with their channels last."""
+Encoding = tuple[str, Mapping[str, str]]
+"""An encoder of FFmpeg, and its options."""
+H264: Encoding = "libx264", {"crf": "18"}
 
 
 def demonstration(rng: np.random.Generator, steps: int = 16, pixels: int = 32) -> dict[str, Array]:
@@ -47,8 +51,8 @@ def demonstration(rng: np.random.Generator, steps: int = 16, pixels: int = 32) -
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
-def write_dataset(folder: Path, episodes: Sequence[Episode]) -> Path:
-    """The parts of LeRobot's version 3 layout that rlaudit reads, with H.264 video."""
+def write_dataset(folder: Path, episodes: Sequence[Episode], encoding: Encoding = H264) -> Path:
+    """The parts of LeRobot's version 3 layout that rlaudit reads."""
     lengths = np.array([len(episode["action"]) for episode in episodes])
     zeros = np.zeros_like(lengths)
     frames = np.concatenate([np.arange(length) for length in lengths])
@@ -70,7 +74,7 @@ def write_dataset(folder: Path, episodes: Sequence[Episode]) -> Path:
         is_video = values.ndim == 4
         features[name] = {"dtype": "video" if is_video else "float32", "shape": values.shape[1:]}
         if is_video:
-            write_video(folder / f"videos/{name}/chunk-000/file-000.mp4", values)
+            write_video(folder / f"videos/{name}/chunk-000/file-000.mp4", values, encoding=encoding)
             metadata[f"videos/{name}/chunk_index"] = zeros
             metadata[f"videos/{name}/file_index"] = zeros
             metadata[f"videos/{name}/from_timestamp"] = (np.cumsum(lengths) - lengths) / FPS
@@ -85,14 +89,17 @@ def write_dataset(folder: Path, episodes: Sequence[Episode]) -> Path:
     return folder
 
 
-def write_video(path: Path, frames: Array, keyframe_interval: int = 2) -> None:
+def write_video(
+    path: Path, frames: Array, keyframe_interval: int = 2, encoding: Encoding = H264
+) -> None:
     """LeRobot also makes every second frame a keyframe."""
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    options = {"g": str(keyframe_interval), "crf": "18", "threads": "1"}
+    encoder, quality = encoding
+    options = {"g": str(keyframe_interval), "threads": "1", **quality}
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=FPS, options=options)
+        stream: Any = container.add_stream(encoder, rate=FPS, options=options)
         stream.height, stream.width = frames.shape[1:3]
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))

@@ -38,7 +38,7 @@ def race_act(
 ) -> Race:
     """One chunk of actions from one frame, by an untrained ACT policy at LeRobot's defaults."""
     progress("Timing ACT with a camera")
-    library, preprocess, postprocess = _act_policy(frame, seed)
+    library, preprocess, postprocess = act_policy(frame, seed)
     for part in (library, preprocess, postprocess):
         part.save_pretrained(folder / "act")
     policy = rlaudit.load_policy(folder / "act")
@@ -82,7 +82,7 @@ def _median_times(works: list[Callable[[], Array]], repeats: int) -> list[Time]:
     ]
 
 
-def _act_policy(frame: tuple[int, int], seed: Seed) -> tuple[Any, Any, Any]:
+def act_policy(frame: tuple[int, int], seed: Seed) -> tuple[Any, Any, Any]:
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies import factory
 

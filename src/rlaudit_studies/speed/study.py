@@ -20,6 +20,7 @@ from rlaudit_studies.speed.graphs import race_graphs
 from rlaudit_studies.speed.imitation import race_loop, race_products
 from rlaudit_studies.speed.lerobot import large_policy_costs, race_act
 from rlaudit_studies.speed.lineage import lineage_costs
+from rlaudit_studies.speed.marking import marking_costs
 from rlaudit_studies.speed.ppo import race_ppo
 from rlaudit_studies.speed.reading import race_csv, table_cost
 from rlaudit_studies.speed.records import Race, SpeedStudy, tables
@@ -38,6 +39,7 @@ TASKS = (
     "table",
     "large",
     "lineage",
+    "mark",
 )
 _NEEDS = {
     "stable_baselines3": ({"ppo", "evaluate"}, "stable-baselines3"),
@@ -93,6 +95,8 @@ def run_study(
             costs += large_policy_costs(folder, audit_seed)
         if "lineage" in chosen:
             costs += lineage_costs(folder, audit_seed)
+        if "mark" in chosen:
+            costs += marking_costs(folder, audit_seed)
     settings: dict[str, JsonValue] = {"tasks": [*chosen]}
     if _NEEDS["stable_baselines3"][0] & set(chosen):
         settings["stable_baselines3"] = version("stable-baselines3")
