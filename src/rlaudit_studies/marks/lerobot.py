@@ -40,12 +40,14 @@ AV1: Encoding = "libsvtav1", {"crf": "30", "preset": "12", "svtav1-params": "lp=
 RECORDINGS = {"AV1": (AV1, (10, 60)), "H.264 at CRF 18": (H264, (60,))}
 """Each encoding, and the numbers of episodes that are traced."""
 _POLICIES = {"quick": 3, "full": 12}
-_TRAINING_EPISODES = 30
-_STATE_EPISODES = 6
-_TRAINING_STEPS = 400
+_TRAINING_EPISODES = 150
+_DEMONSTRATION_STEPS = 10
+_STATE_EPISODES = 20
+_THIEF_EPISODES = 30
+_TRAINING_STEPS = 600
 _FINE_TUNING = {"fine-tuned at 1e-5": 1e-5, "fine-tuned at 1e-4": 1e-4}
 """The thief's learning rates. The first is LeRobot's default for ACT."""
-_FINE_TUNING_STEPS = 150
+_FINE_TUNING_STEPS = 100
 _SENSOR_NOISE = 2.0
 """In levels of 255."""
 _ACT = {"chunk_size": 10, "n_action_steps": 10, "dim_model": 128, "dim_feedforward": 256}
@@ -108,31 +110,31 @@ def run_study(
     )
 
 
-def play(controller: Controller, episodes: int, seed: Seed) -> tuple[list[dict[str, Array]], float]:
+def play(controller: Controller, episodes: int, seed: Seed, steps: int = STEPS) -> tuple[list[dict[str, Array]], float]:
     """A gripper moves to a target that only a noisy camera shows, above a textured table.
 
     Returns the episodes, and the mean final distance from the target.
     """
     rng = seed.rng()
     position, target = rng.uniform(-0.7, 0.7, (2, episodes, 3))
-    texture = np.random.default_rng(0).normal(size=(PIXELS, PIXELS, 3))
-    table_top = 80 + 60 * scipy.ndimage.gaussian_filter(texture, (1, 1, 0.5))
+    texture = np.random.default_rng(0).normal(size=(PIXELS, PIXELS, 1))
+    table_top = 80 + 60 * scipy.ndimage.gaussian_filter(texture, (2, 2, 0))
     axis = np.linspace(-1, 1, PIXELS)
 
     def disc(points: Array) -> Array:
         """Its size shows the height."""
         x, y, height = points.T[:, :, None, None]
         distance = np.hypot(axis[:, None] - x, axis - y)
-        return np.asarray(((0.25 + 0.15 * height - distance) * PIXELS / 2).clip(0, 1)[..., None])
+        return np.asarray(((0.4 + 0.2 * height - distance) * PIXELS / 8).clip(0, 1)[..., None])
 
     rows = []
-    for _ in range(STEPS):
+    for _ in range(steps):
         image = table_top + disc(target) * [150, 0, 0] + disc(position) * [0, 150, 0]
         image += rng.normal(0, _SENSOR_NOISE, image.shape)
         seen = {STATE: position.astype(np.float32), TOP: image.clip(0, 255).astype(np.uint8)}
         action = controller(seen, target).astype(np.float32)
         rows.append(seen | {"action": action})
-        position = position + 0.15 * (action - position) + rng.normal(0, 0.01, position.shape)
+        position = position + 0.25 * (action - position) + rng.normal(0, 0.01, position.shape)
     recorded = [
         {k: np.array([row[k][i] for row in rows]) for k in rows[0]} for i in range(episodes)
     ]
@@ -171,7 +173,7 @@ class _PolicyStudy:
         self._alpha = alpha
         self._key_seed, self._play_seed, self._thief_seed, data_seed, own_seed = seed.split(5)
         self._owner = folder / "owner"
-        demonstrations = play(_operator, _TRAINING_EPISODES, data_seed)[0]
+        demonstrations = play(_operator, _TRAINING_EPISODES, data_seed, _DEMONSTRATION_STEPS)[0]
         self._data = _saved(folder / "data", demonstrations, AV1)
         public = load_file(backbone) if backbone else {}
         self._train(
@@ -208,7 +210,7 @@ class _PolicyStudy:
     def _stolen_files(self) -> Iterator[FolderTrace]:
         """Every thief also puts the public backbone back, which holds 95% of the weights."""
         out, copies = self._mark(None)
-        demonstrations = play(_operator, _TRAINING_EPISODES // 2, self._thief_seed)[0]
+        demonstrations = play(_operator, _THIEF_EPISODES, self._thief_seed, _DEMONSTRATION_STEPS)[0]
         data = _saved(self._folder / "thief's data", demonstrations, AV1)
         suspect = self._folder / "suspect"
         self._train(data, _FINE_TUNING_STEPS, suspect, self._thief_seed, self._backbone, 1e-3)
