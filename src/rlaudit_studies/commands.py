@@ -58,7 +58,11 @@ def bench(
         Path | None, Option(metavar="DATA", help="For privacy and marks: a robot's episodes.")
     ] = None,
     policy: Annotated[
-        Path | None, Option(metavar="FILE", help="For marks: your own policy, as the task 'own'.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="For marks: your own policy, as the task 'own'; or a ResNet-18 for 'lerobot'.",
+        ),
     ] = None,
     env: Annotated[
         str | None, Option(metavar="ID", help="For marks: the environment of --policy.")

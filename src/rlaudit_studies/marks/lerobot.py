@@ -26,18 +26,19 @@ from rlaudit.storage.tensor_files import SINGLE_FILE
 from rlaudit.trajectories.trajectories import Trajectories
 from rlaudit_studies.markdown import table
 from rlaudit_studies.privacy.lerobot_policies import train
-from rlaudit_studies.privacy.reaching import H264, STATE, TOP, Encoding, write_dataset
+from rlaudit_studies.privacy.reaching import STATE, TOP, Encoding, write_dataset
 from rlaudit_studies.resuming import check_tasks, kept
 
 TASK = "lerobot"
-STRENGTHS = (0.001, 0.005, 0.02, 0.05)
+STRENGTHS = (0.001, 0.02, 0.05, 0.1)
 LICENSEES = ("acme", "bolt")
 PIXELS = 64
 STEPS = 30
 """Of one episode. The policy plans every ten steps."""
 AV1: Encoding = "libsvtav1", {"crf": "30", "preset": "12", "svtav1-params": "lp=1"}
 """What `lerobot-record` uses by default."""
-RECORDINGS = {"AV1": (AV1, (10, 60)), "H.264 at CRF 18": (H264, (60,))}
+LOSSLESS: Encoding = "libx264rgb", {"crf": "0"}
+RECORDINGS = {"AV1": (AV1, (10, 60)), "lossless": (LOSSLESS, (10,))}
 """Each encoding, and the numbers of episodes that are traced."""
 _POLICIES = {"quick": 3, "full": 12}
 _TRAINING_EPISODES = 150
@@ -110,7 +111,9 @@ def run_study(
     )
 
 
-def play(controller: Controller, episodes: int, seed: Seed, steps: int = STEPS) -> tuple[list[dict[str, Array]], float]:
+def play(
+    controller: Controller, episodes: int, seed: Seed, steps: int = STEPS
+) -> tuple[list[dict[str, Array]], float]:
     """A gripper moves to a target that only a noisy camera shows, above a textured table.
 
     Returns the episodes, and the mean final distance from the target.

@@ -100,6 +100,7 @@ def write_video(
     options = {"g": str(keyframe_interval), "threads": "1", **quality}
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream: Any = container.add_stream(encoder, rate=FPS, options=options)
+        stream.pix_fmt = "rgb24" if encoder == "libx264rgb" else "yuv420p"
         stream.height, stream.width = frames.shape[1:3]
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))

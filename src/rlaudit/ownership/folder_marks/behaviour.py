@@ -14,9 +14,9 @@ from torch import Tensor
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
+from rlaudit.ownership.folder_marks.estimation import Response
 from rlaudit.ownership.marks.basis import MAX_WEIGHT_RATIO, Basis, whitening
 from rlaudit.ownership.marks.episodes import UNUSUAL_STATE_JITTER, jittered
-from rlaudit.ownership.marks.estimation import continuous_estimate
 from rlaudit.policies.lerobot.policy import LeRobotPolicy
 from rlaudit.policies.modules import last_layer
 from rlaudit.policies.policy import Policy
@@ -39,33 +39,20 @@ _VALUES_PER_BATCH = 2**21
 
 
 @dataclass(frozen=True, eq=False)
-class Response:
-    """The unmarked policy's actions, and its last layer's inputs in the basis, on the same rows."""
-
-    actions: Array
-    values: Array
-
-    def marked_actions(self, basis: Basis, code: Array) -> Array:
-        return np.asarray(self.actions + self.values @ code * basis.sizes)
-
-    def estimate(self, basis: Basis, actions: Array) -> Array:
-        slopes = np.broadcast_to(basis.sizes, self.actions.shape)
-        return continuous_estimate(self.values, slopes, self.actions, actions)
-
-    def flattened(self, positions: int) -> "Response":
-        """From shape (queries, chunk, ...) to one row for each of a chunk's first positions."""
-        parts = (x[:, :positions].reshape(-1, x.shape[-1]) for x in (self.actions, self.values))
-        return Response(*(x.astype(np.float64) for x in parts))
-
-
-@dataclass(frozen=True, eq=False)
 class BehaviourDesign:
     layer: str
     """The last layer's name, which is the prefix of its tensors."""
     basis: Basis
     """Its `sizes` are in the units of the actions."""
-    response: Response
-    """On the key's queries."""
+    actions: Array
+    """The unmarked chunk for each of the key's queries, shape (queries, chunk, actions)."""
+    values: Array
+    """The layer's inputs for those, in the basis."""
+
+    def response(self, length: int) -> Response:
+        """On the first `length` steps of each of those chunks."""
+        actions, values = (list(x[:, :length]) for x in (self.actions, self.values))
+        return Response.of_episodes(actions, values, length)
 
     def changes(self, code: Array) -> dict[str, Array]:
         """What `code` adds to the layer's tensors."""
@@ -163,14 +150,16 @@ def design_behaviour(policy: LeRobotPolicy, queries: Queries, strength: float) -
     )
     spread = np.sqrt(np.square((held_out - mean) @ projection).sum(axis=1).mean())
     basis = Basis(mean, projection / spread, shifts, strength * action_deviations)
-    response = Response(actions.astype(np.float32), basis.project(features).astype(np.float32))
-    return BehaviourDesign(last.name, basis, response)
+    values = basis.project(features).astype(np.float32)
+    return BehaviourDesign(last.name, basis, actions.astype(np.float32), values)
 
 
 class ChunkChange:
     """Measures how far a copy's chunks are from the owner's, in usual and in unusual states."""
 
-    def __init__(self, owner: LeRobotPolicy, queries: Queries, response: Response | None) -> None:
+    def __init__(
+        self, owner: LeRobotPolicy, queries: Queries, design: BehaviourDesign | None
+    ) -> None:
         rng = np.random.default_rng(0)
         unusual = dict(queries)
         for name, part in owner.observation_space.parts.items():
@@ -178,7 +167,7 @@ class ChunkChange:
                 (unusual[name],) = jittered(part, [queries[name]], UNUSUAL_STATE_JITTER, rng)
         self._queries = queries, {name: x[::_UNUSUAL_STRIDE] for name, x in unusual.items()}
         self._components = owner.action_space.shape[0]
-        usual = response.actions if response else query_chunks(owner, queries, self._components)
+        usual = design.actions if design else query_chunks(owner, queries, self._components)
         self._owner_chunks = usual, query_chunks(owner, self._queries[1], self._components)
         self.last_chunks = usual
         """What the copy that was measured last gave for the key's queries."""

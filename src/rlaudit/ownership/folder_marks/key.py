@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rlaudit.core.errors import InputError
-from rlaudit.ownership.folder_marks.behaviour import BehaviourDesign, Queries, Response
+from rlaudit.ownership.folder_marks.behaviour import BehaviourDesign, Queries
 from rlaudit.ownership.folder_marks.weight_code import MarkedRows, RowCode
 from rlaudit.ownership.marks.basis import MAX_DIRECTIONS, Basis
 from rlaudit.ownership.marks.key import Key, Ledger, Terms
@@ -61,7 +61,7 @@ class FolderKey(Key):
                     "out --states, to watermark its weights alone."
                 )
             arrays |= {f"basis/{name}": x for name, x in vars(behaviour.basis).items()}
-            arrays |= {f"response/{name}": x for name, x in vars(behaviour.response).items()}
+            arrays |= {"response/actions": behaviour.actions, "response/values": behaviour.values}
             arrays |= {f"network/{file.name}": np.fromfile(file, np.uint8) for file in files}
         return cls(Record(header, {k: np.asarray(x, order="C") for k, x in arrays.items()}), ledger)
 
@@ -83,8 +83,8 @@ class FolderKey(Key):
         layer = self.committed.header["last_layer"]
         if layer is None:
             return None
-        basis, response = Basis(**self._arrays("basis")), Response(**self._arrays("response"))
-        return BehaviourDesign(str(layer), basis, response)
+        basis = Basis(**self._arrays("basis"))
+        return BehaviourDesign(str(layer), basis, **self._arrays("response"))
 
     @cached_property
     def weight_code(self) -> RowCode:
@@ -130,11 +130,11 @@ class FolderKey(Key):
                 raise ValueError("its rows do not fit its tensors")
         if behaviour := self.behaviour:
             basis = behaviour.basis
-            counts = {len(x) for x in (*self.queries.values(), *vars(behaviour.response).values())}
+            counts = {len(x) for x in (*self.queries.values(), behaviour.actions, behaviour.values)}
             if len(counts) > 1 or not self.queries or not 0 < basis.shape[0] <= MAX_DIRECTIONS:
                 raise ValueError("its basis directions do not fit its queries")
             behaviour.changes(np.zeros(basis.shape))
-            behaviour.response.flattened(1).marked_actions(basis, np.zeros(basis.shape))
+            behaviour.response(1).marked_actions(basis, np.zeros(basis.shape))
 
     def _arrays(self, group: str) -> dict[str, Array]:
         prefix = f"{group}/"

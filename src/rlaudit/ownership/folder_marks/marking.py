@@ -236,8 +236,7 @@ class _Issuer(StagedIssuer[FolderKey]):
     @cached_property
     def _change(self) -> ChunkChange:
         assert self.owner is not None
-        behaviour = self.key.behaviour
-        return ChunkChange(self.owner, self.key.queries, behaviour.response if behaviour else None)
+        return ChunkChange(self.owner, self.key.queries, self.key.behaviour)
 
     @cached_property
     def _return_test(self) -> ReturnTest | None:
@@ -269,7 +268,7 @@ class _Issuer(StagedIssuer[FolderKey]):
         estimates: dict[CodeName, Array] = {}
         if key.behaviour is not None:
             chunks = self._change.last_chunks
-            response = key.behaviour.response.flattened(chunks.shape[1])
+            response = key.behaviour.response(chunks.shape[1])
             actions = chunks.reshape(response.actions.shape)
             estimates["behaviour"] = response.estimate(key.behaviour.basis, actions)
         estimates["weights"] = key.weight_estimate(SuspectRows.find(key.tensors, weights).rows)

@@ -12,9 +12,11 @@ import numpy as np
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import progress
-from rlaudit.ownership.folder_marks.behaviour import BehaviourDesign, Response, with_features
+from rlaudit.ownership.folder_marks.behaviour import BehaviourDesign, with_features
+from rlaudit.ownership.folder_marks.estimation import Response
 from rlaudit.ownership.marks.action_columns import fit_action_map
 from rlaudit.ownership.marks.conclusion import KeyMismatchError
+from rlaudit.ownership.marks.episodes import first_steps
 from rlaudit.ownership.marks.evidence import MAX_LOG_STEPS
 from rlaudit.policies.lerobot.policy import Episode, LeRobotPolicy
 from rlaudit.policies.spaces import Array
@@ -27,8 +29,8 @@ MAX_PLANNED_VALUES = 2**29
 """The policy plans on at most this many observed values, or else `MIN_PLANS` times."""
 USUAL_ENSEMBLE_COEFFICIENT = 0.01
 """The value in ACT's paper, which LeRobot's documentation repeats."""
-_SEARCHED_STEPS = 32
-"""Schedules are compared on one chunk and this many more steps of the longest episode."""
+_SEARCHED_STEPS = 64
+"""Schedules are compared on one chunk and this many more steps of the longest episodes."""
 _MAX_ERROR_RATIO = 0.8
 """Another schedule replaces the configured one if it cuts the error to this share."""
 
@@ -74,10 +76,9 @@ def replay_recording(
     except InputError as error:
         raise KeyMismatchError(str(error)) from error
     columns = [episode.actions.reshape(len(episode), -1).astype(np.float64) for episode in log]
-    longest = int(np.argmax([len(x) for x in columns]))
     config: Any = owner.module.config
     configured = Schedule(config.n_action_steps, config.temporal_ensemble_coeff)
-    schedule = _best_schedule(owner, configured, episodes[longest], columns[longest])
+    schedule = _best_schedule(owner, configured, episodes, columns)
     warnings = [text for text in log.warnings if text != log.unread_warning]
     if schedule != configured:
         warnings.append(f"The robot seems to run with {schedule}, and was read that way.")
@@ -99,7 +100,8 @@ def replay_recording(
         steps_left -= steps
         if steps_left == 0:
             break
-    response = Response(np.concatenate(actions).astype(np.float64), np.concatenate(values))
+    length = schedule.interval if schedule.ensemble_coefficient is None else owner.horizon
+    response = Response.of_episodes(actions, values, length)
     if len(response.actions) < log.steps:
         warnings.append(f"Only {len(response.actions):,} steps were read, from whole episodes.")
     return response, np.concatenate(logged), warnings
@@ -126,19 +128,28 @@ def _plans(
 
 
 def _best_schedule(
-    owner: LeRobotPolicy, configured: Schedule, episode: Episode, columns: Array
+    owner: LeRobotPolicy, configured: Schedule, episodes: Sequence[Episode], columns: list[Array]
 ) -> Schedule:
     """Users often change these settings when they deploy a policy."""
     progress("Finding how the robot executed its chunks")
-    columns = columns[: owner.horizon + _SEARCHED_STEPS]
-    chunks = owner.episode_actions(episode, np.arange(len(columns)))
-    first = configured.executed(chunks[:: configured.interval], len(columns))
-    actions = fit_action_map(first, columns, owner.action_space)(columns)
+    longest = sorted(range(len(columns)), key=lambda index: -len(columns[index]))
+    logged = first_steps([columns[index] for index in longest], owner.horizon + _SEARCHED_STEPS)
+    plans = [
+        owner.episode_actions(episodes[index], np.arange(len(steps)))
+        for index, steps in zip(longest, logged, strict=False)
+    ]
+
+    def predicted(schedule: Schedule) -> Array:
+        return np.concatenate([schedule.executed(x[:: schedule.interval], len(x)) for x in plans])
+
+    joined = np.concatenate(logged)
+    actions = fit_action_map(predicted(configured), joined, owner.action_space)(joined)
+    deviations = np.concatenate(plans).std(axis=(0, 1)) + 1e-12
 
     def error(schedule: Schedule) -> float:
-        predicted = schedule.executed(chunks[:: schedule.interval], len(columns))
-        residuals = (actions - predicted) / (chunks.std(axis=(0, 1)) + 1e-12)
-        return float(np.nanmean(np.abs(residuals)))
+        """Of the steps between actions, since video shifts a whole chunk and keeps its shape."""
+        steps = np.abs(np.diff((actions - predicted(schedule)) / deviations, axis=0))
+        return float(np.nansum(steps))
 
     candidates = [Schedule(1, USUAL_ENSEMBLE_COEFFICIENT)]
     candidates += [Schedule(interval) for interval in range(owner.horizon, 0, -1)]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Input
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.folder_marks.behaviour import Response, query_chunks
+from rlaudit.ownership.folder_marks.behaviour import query_chunks
+from rlaudit.ownership.folder_marks.estimation import Response
 from rlaudit.ownership.folder_marks.key import FolderKey
 from rlaudit.ownership.folder_marks.recordings import replay_recording
 from rlaudit.ownership.folder_marks.verdict import FolderCase, FolderEvidence, decide_case
@@ -124,7 +125,7 @@ def _collect(key: FolderKey, suspect: _Opened) -> FolderEvidence:
                 raise KeyMismatchError(str(error)) from error
             note = f"Only the suspect's weights were read. {error}"
             return FolderEvidence(key, "file", rows, warnings=[note])
-        steps = len(key.behaviour.response.actions)
+        steps = len(key.behaviour.actions)
     action_map = fit_action_map(response.actions, columns, unbounded(response.actions.shape[1:]))
     return FolderEvidence(
         key,
@@ -139,8 +140,8 @@ def _collect(key: FolderKey, suspect: _Opened) -> FolderEvidence:
 def _query(key: FolderKey, policy: Policy) -> tuple[Response, Array]:
     """Both policies' actions on the key's queries, as far as both of their chunks reach."""
     assert key.behaviour is not None
-    queries, length, components = key.behaviour.response.actions.shape
+    queries, length, components = key.behaviour.actions.shape
     if isinstance(policy, ServedPolicy):
         policy.endpoint.check_budget(queries)
     chunks = query_chunks(policy, key.queries, components)[:, :length]
-    return key.behaviour.response.flattened(chunks.shape[1]), chunks.reshape(-1, chunks.shape[2])
+    return key.behaviour.response(chunks.shape[1]), chunks.reshape(-1, chunks.shape[2])

@@ -35,7 +35,7 @@ from rlaudit.core.checks import (
     untested,
 )
 from rlaudit.core.seeds import Seed
-from rlaudit.ownership.folder_marks.behaviour import Response
+from rlaudit.ownership.folder_marks.estimation import Response
 from rlaudit.ownership.folder_marks.key import FolderKey
 from rlaudit.ownership.folder_marks.weight_code import SuspectRows, relative_change
 from rlaudit.ownership.marks import key_checks

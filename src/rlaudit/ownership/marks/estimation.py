@@ -90,7 +90,7 @@ def estimate_code(response: OwnerResponse, actions: Array) -> Array:
     A component that is NaN was not logged, and the columns that depend on it are left at zero.
     """
     if response.continuous:
-        return _continuous_code(response.values, response.slopes, response.actions, actions)
+        return _continuous_code(response, actions)
     estimate = np.zeros(response.basis.shape)
     space = response.head.network.action_space
     chosen = actions - np.ravel(getattr(space, "start", 0))
@@ -111,15 +111,12 @@ def estimate_code(response: OwnerResponse, actions: Array) -> Array:
     return estimate
 
 
-def continuous_estimate(values: Array, slopes: Array, own: Array, actions: Array) -> Array:
-    """`weighted_estimate` from a response's arrays alone. `own` are the owner's actions."""
-    return _downweighted(_continuous_code(values, slopes, own, actions))
-
-
-def _continuous_code(values: Array, slopes: Array, own: Array, actions: Array) -> Array:
-    estimate = np.zeros((values.shape[1], own.shape[1]))
+def _continuous_code(response: OwnerResponse, actions: Array) -> Array:
+    estimate = np.zeros(response.basis.shape)
+    owner_actions = response.actions
     for j in np.flatnonzero(~np.isnan(actions).any(axis=0)):
-        estimate[:, j] = _regression(values * slopes[:, j, None], own[:, j], actions[:, j])
+        regressors = response.values * response.slopes[:, j, None]
+        estimate[:, j] = _regression(regressors, owner_actions[:, j], actions[:, j])
     return estimate
 
 
