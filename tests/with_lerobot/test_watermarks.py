@@ -1,10 +1,13 @@
 """LeRobot loads a watermarked folder, and what it does with it can be traced."""
 
+import shutil
+
 import gymnasium as gym
 import lerobot_support as support
 import numpy as np
 import pytest
 import torch
+from support import SAMPLES
 
 import rlaudit
 from rlaudit.ownership.marks.key import fixed_secret
@@ -100,6 +103,14 @@ def test_a_copy_behind_a_function_is_traced_from_its_answers(sold):
     result = rlaudit.trace(sold / "out", lambda observations: copy.act(observations))
     assert (result.licensees, result.read_from) == (["acme"], "queries")
     assert [x.code for x in rlaudit.trace(sold / "out", copy).readings] == ["behaviour", "weights"]
+
+
+def test_a_stored_key_still_holds_a_policy_that_reads_a_recording(tmp_path):
+    folder = SAMPLES / "folder-marks-1"
+    copy = shutil.copytree(SAMPLES / "lerobot/act", tmp_path / "bolt")
+    shutil.copy(folder / "bolt.safetensors", copy / "model.safetensors")
+    result = rlaudit.trace(folder / "key.safetensors", record(copy, tmp_path / "log"))
+    assert result.licensees == ["bolt"]
 
 
 def test_a_strong_watermark_needs_a_test_or_unchecked(sold, tmp_path):

@@ -69,6 +69,8 @@ class ProcessorStep(BaseModel, frozen=True):
     registry_name: str | None = None
     config: StepConfig = StepConfig()
     state_file: str | None = None
+    artifacts: dict[str, str] = {}
+    """Further files or folders that the step needs, such as a tokenizer, as relative paths."""
 
 
 class _Processor(BaseModel):

@@ -80,8 +80,8 @@ def _act_cost(parent: Path, frame: tuple[int, int], seed: Seed) -> Cost:
     rng = seed.rng()
     parts = act_policy(frame, seed)
     blocks = rng.integers(256, size=(_FRAMES, frame[0] // 16, frame[1] // 16, 3), dtype=np.uint8)
-    episode = {name: rng.standard_normal((_FRAMES, 6), np.float32) for name in (STATE, "action")}
-    episode[TOP] = blocks.repeat(16, axis=1).repeat(16, axis=2)
+    joints = {name: rng.standard_normal((_FRAMES, 6), np.float32) for name in (STATE, "action")}
+    episode = {**joints, TOP: blocks.repeat(16, axis=1).repeat(16, axis=2)}
     weights = sum(tensor.numel() for tensor in parts[0].parameters())
     size = f"ACT, {weights / 1e6:.0f}M weights, and a data set with {frame[0]} x {frame[1]} video"
     with TemporaryDirectory(dir=parent) as scratch:

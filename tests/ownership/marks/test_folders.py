@@ -3,13 +3,13 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import torch
 from safetensors.torch import load_file, save_file
+from support import SAMPLES
 
 import rlaudit
 from rlaudit.core.seeds import Seed
@@ -18,8 +18,8 @@ from rlaudit.ownership.marks.key import fixed_secret
 from rlaudit.policies.lerobot.execution import _ensembled
 from rlaudit_studies.speed.lerobot import write_large_policy
 
-SAMPLES = Path(__file__).parents[2] / "samples"
 MODEL = "model.safetensors"
+STORED = "26c4b050742bb024eba316d5bc0cb9848272b27bb822c0ecd9aad9181456f985"
 
 
 def random_tensors(seed):
@@ -155,6 +155,54 @@ def test_a_copy_holds_no_training_state_private_text_or_unmarked_twin(tmp_path):
     assert copy["model.tied.weight"].equal(copy["model.layers.0.weight"])
     from_average = {name: copy[f"ema.{name}"] for name in live}
     assert traced(tmp_path, tmp_path, from_average).licensees == ["acme"]
+
+
+def test_a_copy_keeps_the_tokenizer_and_the_model_names_that_its_policy_needs(tmp_path):
+    policy = write_policy(tmp_path / "owner", random_tensors(0))
+    needed = {"base_model_path": "nvidia/GR00T-N1.5-3B", "action_token": "<|action|>"}
+    config = json.loads((policy / "config.json").read_text()) | needed
+    (policy / "config.json").write_text(json.dumps(config))
+    (policy / "tokenizer").mkdir()
+    (policy / "tokenizer/tokenizer.json").write_text('{"merges": ["http://"]}')
+    processor = json.loads((policy / "policy_preprocessor.json").read_text())
+
+    def declare(name):
+        step = {"registry_name": "tokenizer_processor", "artifacts": {"tokenizer_name": name}}
+        text = json.dumps({"steps": [*processor["steps"], step]})
+        (policy / "policy_preprocessor.json").write_text(text)
+
+    declare("tokenizer")
+    mark(policy, tmp_path / "out")
+    assert json.loads((tmp_path / "out/acme/config.json").read_text()) == config
+    assert "http://" in (tmp_path / "out/acme/tokenizer/tokenizer.json").read_text()
+    (policy / "link").symlink_to(tmp_path / "out/acme/config.json")
+    for name, problem in (
+        (".", "cannot be|outside"),
+        ("../out", "not in its"),
+        ("link", "outside"),
+    ):
+        declare(name)
+        with pytest.raises(rlaudit.InputError, match=problem):
+            mark(policy, tmp_path / "other")
+
+
+def test_a_snapshot_of_links_in_the_hub_cache_is_copied_as_files(sold, tmp_path):
+    blobs = shutil.copytree(sold / "owner", tmp_path / "blobs")
+    snapshot = tmp_path / "snapshots/main"
+    snapshot.mkdir(parents=True)
+    for number, file in enumerate(sorted(blobs.iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
+    mark(snapshot, tmp_path / "out")
+    assert not any(file.is_symlink() for file in (tmp_path / "out/acme").iterdir())
+    assert rlaudit.trace(tmp_path / "out", snapshot).verdict == "no_finding"
+
+
+def test_a_stored_key_keeps_its_commitment_and_traces_its_copy():
+    folder = SAMPLES / "folder-marks-1"
+    result = rlaudit.trace(
+        folder / "key.safetensors", folder / "bolt.safetensors", commitment=STORED
+    )
+    assert result.licensees == ["bolt"] and result.matches[0].score > 0.5
 
 
 def test_flattened_weights_beside_the_policy_stop_every_copy(tmp_path):

@@ -95,7 +95,7 @@ def query_chunks(policy: Policy, queries: Queries, components: int) -> Array:
     size = max(1, _VALUES_PER_BATCH // sum(x[0].size for x in queries.values()))
     chunks = []
     for start in range(0, count, size):
-        progress(f"Querying {policy.origin.name} ({start} of {count})")
+        progress(f"Running the policy on the key's queries ({start} of {count})")
         batch = {name: queries[name][start : start + size] for name in sorted(queries)}
         if isinstance(space, Joined):
             chunks.append(policy.plan(batch)[0])

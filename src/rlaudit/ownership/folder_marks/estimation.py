@@ -44,8 +44,11 @@ class Response:
             rows = np.arange(start, start + steps)
             chunks.append(np.pad(rows, (0, -steps % length), constant_values=PADDING))
             start += steps
-        joined = (np.concatenate(x, dtype=np.float64) for x in (actions, values))
-        return cls(*joined, chunks=np.concatenate(chunks).reshape(-1, length))
+        return cls(
+            np.concatenate(actions, dtype=np.float64),
+            np.concatenate(values, dtype=np.float64),
+            np.concatenate(chunks).reshape(-1, length),
+        )
 
     def marked_actions(self, basis: Basis, code: Array) -> Array:
         return np.asarray(self.actions + self.values @ code * basis.sizes)

@@ -50,8 +50,8 @@ from rlaudit.worlds.environment import Environment, environment_for
 
 _NOT_RUN = (
     "The policy was not run, so only its weights carry a watermark, which is too faint to matter. "
-    "It is traced from a suspect's files, and not from a recording or from queries. For those, see "
-    "--states and --strength."
+    "It is traced from a suspect's files, and not from a recording or from queries. For those, an "
+    "ACT policy needs a new key, made with --states and --env."
 )
 
 

@@ -3,18 +3,21 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlaudit.core.errors import InputError, one_line
-from rlaudit.policies.formats.redaction import Redactor
+from rlaudit.core.errors import InputError, as_input_error, one_line
+from rlaudit.policies.formats.redaction import Redactor, is_private
 from rlaudit.policies.lerobot.policy import LeRobotPolicy
+from rlaudit.policies.loading import holds_policy
 from rlaudit.policies.spaces import Array
 from rlaudit.policies.weight_loading import LEROBOT, is_weights_only, load_weights
 from rlaudit.policies.weights import Weights
@@ -23,18 +26,31 @@ from rlaudit.storage.lerobot_folders import CONFIG, LeRobotFolder, read_folder
 from rlaudit.storage.pickles import parse_json
 from rlaudit.storage.store import is_safetensors
 from rlaudit.storage.tensor_files import TensorEntry, list_tensors
+from rlaudit.trajectories.formats.lerobot_features import inside
 
 _PROVENANCE_SETTINGS = ("pretrained_path", "pretrained_revision", "repo_id", "tags")
 """These settings of config.json name the owner's runs and accounts, and LeRobot needs none."""
 _MAX_VECTOR_SHARE = 0.2
 """A vector with more than this share of the weights may be the whole network, flattened."""
+_CREDENTIAL_NAME = re.compile(
+    r"password|secret|credential|api_?key|(hf|hub|auth)_token|wandb", re.I
+)
+
+
+class _SettingsRedactor(Redactor):
+    """Goes by values, since a policy needs settings with names such as `base_model_path`."""
+
+    def settings(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, str) and not (is_private(value) or _CREDENTIAL_NAME.search(name)):
+            return value
+        return super().settings(value, name)
 
 
 @dataclass(frozen=True, eq=False)
 class SourceFolder:
     folder: LeRobotFolder
     weights: Weights
-    redactor: Redactor = field(default_factory=Redactor)
+    redactor: Redactor = field(default_factory=_SettingsRedactor)
 
     @classmethod
     def find(cls, policy: object) -> "SourceFolder | None":
@@ -73,10 +89,28 @@ class SourceFolder:
         tensors = self.weights.tensors.items()
         return next((name for name, x in tensors if len(x.shape) == 1 and x.size > limit), None)
 
+    @cached_property
+    def artifacts(self) -> list[Path]:
+        """The files that processor steps declare, such as a tokenizer's, relative to the folder."""
+        root = self.folder.path
+        steps = (step for steps in self.folder.processors.values() for step in steps)
+        found = []
+        for name in (name for step in steps for name in step.artifacts.values()):
+            problem = f"A processor of {root} needs '{one_line(name, 100)}', which"
+            path = root / name
+            if Path(name).is_absolute() or ".." in Path(name).parts or not path.exists():
+                raise InputError(f"{problem} is not in its folder. Give the whole folder.")
+            for file in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
+                with as_input_error(f"{problem} cannot be copied", "Save the processor again."):
+                    if is_safetensors(inside(root, file)) or holds_policy(file):
+                        raise ValueError(f"{file.name} could hold unmarked weights")
+                found.append(file.relative_to(root))
+        return found
+
     @property
     def notes(self) -> list[str]:
         """What the copies that were written do not hold."""
-        needed = {file.name for file in self.folder.files}
+        needed = {file.name for file in self.folder.files} | {x.parts[0] for x in self.artifacts}
         left_out = sorted(set(os.listdir(self.folder.path)) - needed)  # noqa: PTH208
         notes = []
         if left_out:
@@ -91,6 +125,9 @@ class SourceFolder:
         """`new_rows` gives a tensor's name, the indices of some of its rows, and their values."""
         try:
             path.mkdir()
+            for file in self.artifacts:
+                (path / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.folder.path / file, path / file)
             for file in self.folder.files:
                 if is_safetensors(file):
                     _copy_without_metadata(file, path / file.name)
