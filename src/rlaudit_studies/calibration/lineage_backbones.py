@@ -96,6 +96,6 @@ FAMILIES = [
         len(_RECIPES),
         _one_backbone,
         fair=False,
-        revision=2,
+        revision=3,
     ),
 ]

@@ -38,8 +38,9 @@ MAX_NOISE_STRUCTURE = 1.25
 MAX_NOISE_DISTANCE = 0.25
 """It must also be this small, since two independent initialisations differ by noise too."""
 _LAYERS_FOR_STRUCTURE = 5
-MAX_RATIOS_FOR_MINIMUM = 8
-"""Among more ratios than this, one is small by chance too often, so their median counts."""
+MAX_RATIOS_FOR_QUARTILE = 8
+"""A part's drift is the lower quartile of its ratios, or their median if it has more than this.
+Each ratio is an upper bound, but among many, some are small by chance."""
 _MAX_SINGULAR_VALUES = 256
 
 
@@ -106,10 +107,9 @@ def drift(pairs: Sequence[LayerPair]) -> float | None:
             if max(pair.displacement.weights for pair in part) < MIN_BLUR_FOR_DRIFT:
                 return None
             ratios = [SLIGHT_TRAINING_FACTOR * ratio for ratio in ratios]
-        if len(ratios) > MAX_RATIOS_FOR_MINIMUM:
-            drifts.append(float(np.median(ratios)))
-        elif ratios:
-            drifts.append(min(ratios))
+        if ratios:
+            quantile = 0.25 if len(ratios) <= MAX_RATIOS_FOR_QUARTILE else 0.5
+            drifts.append(float(np.quantile(ratios, quantile, method="lower")))
     return max(drifts, default=None)
 
 
