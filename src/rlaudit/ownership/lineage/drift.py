@@ -137,7 +137,7 @@ def _differs_by_noise(part: list[LayerPair]) -> bool:
 
 
 def _width(pair: LayerPair) -> int:
-    return min(pair.owner.rows().shape)
+    return int(min(pair.owner.rows().shape))
 
 
 def _changed_parts(pairs: Sequence[LayerPair]) -> dict[str, list[LayerPair]]:
