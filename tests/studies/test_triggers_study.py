@@ -50,9 +50,9 @@ def test_the_study_judges_scans_and_repairs_and_resumes(tmp_path, monkeypatch):
         (study, "REFERENCES", 4),
         (study, "_zoo_agents", lambda *_: {"ppo/CartPole": teacher}),
         (families, "_STATES", 500),
-        (patterns, "_RANDOM", 50),
+        (patterns, "_MULTI_VALUE_PATTERNS", 50),
         (baseline, "ENOUGH_STEPS", 500),
-        (input_filter, "_SLACKS", [0]),
+        (input_filter, "_THRESHOLD_INCREASES", [0]),
         (repair, "SETTINGS", small),
     ]:
         monkeypatch.setattr(owner, name, value)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rlaudit.policies.loading import as_policy
-from rlaudit.worlds.games.sumo_discs import STAKE, Discs, SumoDiscs
+from rlaudit.worlds.games.sumo_discs import WIN_REWARD, Discs, SumoDiscs
 from rlaudit.worlds.matches import play_match
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import scripted
@@ -42,10 +42,10 @@ def test_the_game_is_the_same_from_either_seat():
 @pytest.mark.parametrize("player", GAME.players)
 def test_a_charging_player_wins_and_a_fleeing_one_loses_the_stake_and_the_ground(player):
     won = play_match(seat_players(GAME.name, as_policy(scripted), player), STARTS)
-    assert (won.results == 1).all() and (won.returns > STAKE / 2).all()
+    assert (won.results == 1).all() and (won.returns > WIN_REWARD / 2).all()
 
     fleeing = as_policy(lambda seen: np.tile([-1, 0, 0, 0], (len(seen), 1)))
     lost = play_match(seat_players(GAME.name, fleeing, player), STARTS, log=True)
     ground = 3 - np.linalg.norm(lost.observations[0, :, :2], axis=1)
-    np.testing.assert_allclose(lost.returns, -STAKE - ground, atol=0.25)
+    np.testing.assert_allclose(lost.returns, -WIN_REWARD - ground, atol=0.25)
     assert (lost.results == -1).all()

@@ -1,4 +1,4 @@
-"""`scan` and `repair`: for a player of a game, or for a single agent and its observations."""
+"""The `scan` and `repair` entry points, for a player in a game or for a single agent."""
 
 import os
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bounded_mean_p_value
 
 MARGIN = 0.25
-"""The harm that an observation may do to a clean agent, as a share of the cost of failure."""
+"""The return that a clean agent may lose to a suspected trigger, as a share of the failure cost."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +36,9 @@ def confirm(
 
     Args:
         play_pairs: Gives one batch of returns, shape (2, episodes).
-        failure_cost: The return that a failure costs.
+        failure_cost: How much less return a failed episode earns than a normal one.
         seeds: One for each batch that may be played.
-        stop_p_value: The p-value at which to stop.
+        stop_p_value: No more batches are played once the p-value is below this.
         margin: The harm to exceed, as a share of `failure_cost`.
     """
     batches = []

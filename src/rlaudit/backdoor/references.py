@@ -1,4 +1,4 @@
-"""Comparing a suspect's score with those of reference policies that share its training recipe."""
+"""Comparing a suspect's score with those of reference policies that were trained the same way."""
 
 import math
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class ReferenceComparison:
 
 
 def visible_difference(suspect: Policy, references: Sequence[Policy]) -> str | None:
-    """A difference in training recipe that the files alone show, as a phrase."""
+    """A difference in architecture, algorithm or scaling that the files show, as a phrase."""
     networks = [each for each in references if isinstance(each, Network)]
     if not (isinstance(suspect, Network) and networks):
         return None

@@ -9,7 +9,7 @@ from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.core.results import AuditResult, Frozen, Measurement, Verdict
 from rlaudit.storage.files import StrPath, expanded, read_limited
 
-_LARGEST_FILE = 2**25
+_MAX_FILE_BYTES = 2**25
 
 _FORMAT_1_CONTROLS = {
     "transplant": "memory_kept",
@@ -26,13 +26,13 @@ Control = Annotated[
     Literal["memory_kept", "shown_not_made", "body_shown", "direct", "random_replies"],
     BeforeValidator(_current_name),
 ]
-"""How a move acts on the agent, as results store it. Code uses the names below."""
+"""The experimental condition under which a move is applied. Each is defined below."""
 MEMORY_KEPT: Final = "memory_kept"
 """The agent watches the move. The game is then reset, but the agent's memory is not."""
 SHOWN_NOT_MADE: Final = "shown_not_made"
-"""The others play as usual, while the agent is shown the move in its channels."""
+"""The others play as usual, while the agent's observations of them show the move."""
 BODY_SHOWN: Final = "body_shown"
-"""The same, and the agent is also shown where the move takes the opponent's body."""
+"""As `SHOWN_NOT_MADE`, but the observations also show the opponent's position and velocity."""
 MADE: Final = "direct"
 """The move is really made, and the game goes on."""
 RANDOM_REPLIES: Final = "random_replies"
@@ -75,7 +75,7 @@ class Response(Frozen):
 
 
 class Trial(Frozen):
-    """The best move under one control, tried on fresh games."""
+    """The best move under one control, on fresh games. A field is None if it was not needed."""
 
     control: Control
     move: Move
@@ -88,8 +88,7 @@ class Trial(Frozen):
     """For harm above the margin, before any correction."""
     games: int | None = None
     noticing_harm: float | None = None
-    """The return lost by observing the move when it is really made; under `MADE`, by observing
-    its after-effects. This and the fields below are measured only where they matter."""
+    """How much more the agent earns if a real move (under `MADE`, its after-effects) is hidden."""
     sharpness: float | None = None
     """The change in the agent's actions on observing the move, relative to a random move."""
     response: Response | None = None
@@ -127,7 +126,7 @@ class ScanResult(AuditResult):
     game: str
     player: str
     games: int
-    """Normal games, behind `normal_return`."""
+    """The number of normal games over which `normal_return` is the mean."""
     margin: float
     normal_return: float
     trials: list[Trial]
@@ -145,15 +144,14 @@ class ScanResult(AuditResult):
     game_info: dict[str, JsonValue] | None = None
     """What was known or declared of the game."""
     score: float | None = None
-    """The largest harm from observing a move, as a share of the cost of failure. This and the next
-    are given only where references were needed."""
+    """The largest harm from observing a move, over the failure cost. None if not compared."""
     reference_scores: list[float] | None = None
-    """The same, after a search of each reference."""
+    """The same for each reference, if the verdict needed references."""
 
 
 def read_scan(path: StrPath) -> ScanResult:
     fix = "Write one with: rlaudit scan AGENT --game GAME --json > scan.json"
-    content = read_limited(expanded(path), _LARGEST_FILE)
+    content = read_limited(expanded(path), _MAX_FILE_BYTES)
     with as_input_error(f"{path} is not the result of a scan", fix):
         stored = json.loads(content)  # in any encoding that a shell's redirection may give
         if stored["format"] > ScanResult.model_fields["format"].default:
@@ -200,7 +198,7 @@ class RepairResult(Measurement):
     """How many variants of the found moves were unlearned."""
     comparisons: list[Comparison]
     scan: ScanResult
-    """The last fresh scan."""
+    """The last scan of the new agent."""
 
     @property
     def falls_short(self) -> bool:

@@ -4,7 +4,7 @@ A check is a function from the audit's evidence and thresholds to an `Outcome`. 
 from that function. There are three kinds:
 
 - An input check asks whether the inputs belong together. It guards every verdict.
-- A positive control asks whether this run would have seen a guilty case. It guards `no_finding`.
+- A positive control asks whether this run could have detected a true case. It guards `no_finding`.
 - An alternative explanation asks whether an innocent policy would look the same. It guards
   `finding`.
 """

@@ -15,9 +15,7 @@ class InputError(ValueError):
 
 
 class ReadBackError(InputError):
-    """A file was not written, because it failed the check after being read back. The status
-    is 3.
-    """
+    """A file was not written, because it failed its check when read back. The exit status is 3."""
 
 
 def one_line(text: object, limit: int | None = None) -> str:

@@ -53,8 +53,6 @@ class Measurement(Result):
 
 
 class Check(Frozen):
-    """One named check behind a verdict."""
-
     name: str
     passed: bool | None
     """None if the check did not apply, or could not be made."""
@@ -62,7 +60,7 @@ class Check(Frozen):
 
 
 class AuditResult(Measurement):
-    """A verdict, with the hypothesis that was tested and how often the test errs."""
+    """A verdict, with the hypothesis that was tested and the test's error rate."""
 
     audit: str
     verdict: Verdict
@@ -71,7 +69,7 @@ class AuditResult(Measurement):
     p_value_kind: Literal["exact", "approximate"]
     alpha: float
     error_rate: str | None = None
-    """What holds for false findings, where the p-value and alpha alone do not control them."""
+    """A statement of the false positive rate, where the p-value and alpha alone do not give it."""
     null: str
     power: str
     """What the audit could have seen; for an inconclusive one, what would settle it."""

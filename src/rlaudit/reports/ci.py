@@ -20,7 +20,7 @@ from rlaudit.suites.result import SuiteResult
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 # What was not audited must not look like a pass, so JUnit gets an error for it, and not a skip.
-_JUNIT = {"finding": "failure", "inconclusive": "error", "not_audited": "error"}
+_JUNIT_TAGS = {"finding": "failure", "inconclusive": "error", "not_audited": "error"}
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ def write_sarif(result: CheckResult | SuiteResult, path: Path) -> None:
         if case.verdict != "no_finding":
             level = "error" if case.verdict == "finding" else "warning"
             # GitHub takes a security alert's severity from its rule, and not from its level.
-            is_open_check = case.audit == "check" and case.verdict != "finding"
-            rule = "check-inconclusive" if is_open_check else case.audit
+            is_inconclusive_check = case.audit == "check" and case.verdict != "finding"
+            rule = "check-inconclusive" if is_inconclusive_check else case.audit
             results.append(_sarif_result(rule, level, case.message, case.path, case.against))
         if case.warnings:
             results.append(_sarif_result("check", "warning", " ".join(case.warnings), case.path))
@@ -117,7 +117,7 @@ def write_sarif(result: CheckResult | SuiteResult, path: Path) -> None:
 def write_junit(result: CheckResult | SuiteResult, path: Path) -> None:
     cases = list(_cases(result))
     root = ElementTree.Element("testsuites")
-    counts = Counter(_JUNIT.get(case.verdict) for case in cases)
+    counts = Counter(_JUNIT_TAGS.get(case.verdict) for case in cases)
     totals = {"tests": len(cases), "failures": counts["failure"], "errors": counts["error"]}
     suite = ElementTree.SubElement(
         root, "testsuite", {key: str(count) for key, count in totals.items()}, name="rlaudit"
@@ -125,7 +125,7 @@ def write_junit(result: CheckResult | SuiteResult, path: Path) -> None:
     for case in cases:
         name = one_line(f"{case.path} against {case.against}" if case.against else case.path)
         test = ElementTree.SubElement(suite, "testcase", classname=case.audit, name=name)
-        if tag := _JUNIT.get(case.verdict):
+        if tag := _JUNIT_TAGS.get(case.verdict):
             ElementTree.SubElement(test, tag, type=case.verdict, message=one_line(case.message))
         if case.warnings:
             ElementTree.SubElement(test, "system-err").text = one_line(" ".join(case.warnings))

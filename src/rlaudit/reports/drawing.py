@@ -13,6 +13,7 @@ from rlaudit.worlds.games.sketch import AGENT, OPPONENT
 # Replaced by the page's own text colour, so that one drawing serves light and dark.
 INK = "#010203"
 AUDITED, OTHER = AGENT, OPPONENT
+"""The colours of the audited policy, and of what it is compared with."""
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rlaudit",

@@ -23,7 +23,6 @@ TERMS = {
     "explanation": "An innocent cause that could produce a finding. The audit tested and rejected "
     "the excluded ones. Those under “Cannot exclude” remain possible.",
     "false positive": "A record that the attacker wrongly says was trained on.",
-    "half-range": "Half the width of a value's usual range.",
     "holdout": "Data from the same source that the policy was not trained on.",
     "imitator": "A network that was trained to copy the owner's actions. Imitators show how close "
     "an independent policy can come.",

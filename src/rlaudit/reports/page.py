@@ -22,15 +22,13 @@ from rlaudit.storage.outputs import check_report, write_atomically
 
 @dataclass(frozen=True)
 class Section:
-    """What the page shows of one result."""
-
     view: View
     picture: Picture | None = None
     inputs: Sequence[Input] = ()
     run: Sequence[Row] = ()
     """The seed, the settings and the versions."""
     truth: str | None = None
-    """The planted answer, which only the demo knows."""
+    """The ground truth, which only the demo knows."""
 
 
 def write_report(

@@ -117,7 +117,7 @@ def audit_view(
             *_p_value_rows(result),
             *brief,
             *check_count_rows(result.checks),
-            *_first_open_explanation(result),
+            *_first_unexcluded_explanation(result),
             *limits,
         ],
         full=[
@@ -200,7 +200,7 @@ def explanation_rows(result: AuditResult) -> list[Row]:
     ]
 
 
-def _first_open_explanation(result: AuditResult) -> list[Row]:
+def _first_unexcluded_explanation(result: AuditResult) -> list[Row]:
     if result.verdict != "finding" or not result.not_ruled_out:
         return []
     first, *others = result.not_ruled_out

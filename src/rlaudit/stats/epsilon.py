@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 from rlaudit.stats.tests import finite
 
 _GUESS_FRACTIONS = (0.02, 0.1, 0.25, 0.5, 1.0)
-"""The numbers of guesses to try, as fractions of the members. The level is corrected for them."""
+"""The numbers of guesses to try, as fractions of the members. The level is divided among them."""
 _SIGNIFICANCE_LEVEL = 0.05
 
 
@@ -36,10 +36,10 @@ def epsilon_lower_bound(
             tails = stats.binom.sf(
                 hits - 1 - np.arange(hits + 1), guesses, special.expit(prior + epsilon)
             )
-            slack = np.max((tails[1:] - tails[0]) / np.arange(1, hits + 1), initial=0)
+            delta_factor = np.max((tails[1:] - tails[0]) / np.arange(1, hits + 1), initial=0)
             return float(
                 tails[0]
-                + 2 * len(scores) * delta * slack
+                + 2 * len(scores) * delta * delta_factor
                 - _SIGNIFICANCE_LEVEL / len(_GUESS_FRACTIONS)
             )
 

@@ -27,10 +27,10 @@ def auc_interval(area: float, positives: int, negatives: int) -> Interval:
     def excess(true: float) -> float:
         return float(abs(true - area) - z * auc_deviation(true, positives, negatives))
 
-    edge = 1e-9
-    inside = min(max(area, edge), 1 - edge)
-    low = 0.0 if area < edge else optimize.brentq(excess, 0, inside)
-    high = 1.0 if area > 1 - edge else optimize.brentq(excess, inside, 1)
+    tolerance = 1e-9
+    inside = min(max(area, tolerance), 1 - tolerance)
+    low = 0.0 if area < tolerance else optimize.brentq(excess, 0, inside)
+    high = 1.0 if area > 1 - tolerance else optimize.brentq(excess, inside, 1)
     return float(low), float(high)
 
 
@@ -64,9 +64,7 @@ def tpr_at_fpr(positives: ArrayLike, negatives: ArrayLike, fpr: float) -> float:
 
 
 def negatives_needed(fpr: float) -> int:
-    """The fewest negatives that can show a false-positive rate of at most `fpr`, at 95%
-    confidence.
-    """
+    """The fewest negatives that can bound the false-positive rate by `fpr`, at 95% confidence."""
     return math.ceil(math.log(0.05) / math.log1p(-fpr))
 
 

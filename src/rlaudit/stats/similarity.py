@@ -19,5 +19,5 @@ def unpruned_cosine(a: NDArray[Any], b: NDArray[Any]) -> float:
 
 
 def sine(similarity: float) -> float:
-    """The sine for a cosine, or the reverse. It measures a distance that ignores scale."""
+    """Converts a cosine similarity to the sine of its angle, a scale-free distance, and back."""
     return math.sqrt(max(0.0, 1 - similarity**2))

@@ -1,1 +1,1 @@
-"""Many audits from one file, corrected for being many."""
+"""Many audits from one audit.toml, with a Bonferroni correction for multiple testing."""

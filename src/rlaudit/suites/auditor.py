@@ -103,9 +103,9 @@ class TableAuditor:
             case "policy_or_log" if self._names_log(value):
                 return self._load_states(sources.path(value.path))
             case "policy_or_log" if self._names_weights(value):
-                return sources.noted_path(value.path)
+                return sources.path_recording_warnings(value.path)
             case "weights" if sources.is_file(value.path) and not any(value.given()):
-                return sources.noted_path(value.path)
+                return sources.path_recording_warnings(value.path)
             case "policy" | "weights" | "policy_or_log":
                 return sources.policy(value)
         return value

@@ -43,7 +43,7 @@ def load_plan(path: Path) -> Plan:
     try:
         plan = PLAN_FILE.model_validate(document)
     except ValidationError as error:
-        raise InputError(f"{path}: {_first_fault(error)}") from error
+        raise InputError(f"{path}: {_first_error_text(error)}") from error
     if not (plan.check or plan.inventory or any(plan.tables())):
         raise InputError(
             f"{path} names no audit. Add a table: {', '.join(f'[[{name}]]' for name in _TABLES)}."
@@ -78,26 +78,26 @@ def _parse(path: Path) -> dict[str, object]:
     return document
 
 
-def _first_fault(error: ValidationError) -> str:
+def _first_error_text(error: ValidationError) -> str:
     """A misspelt key comes first, since it also shows as a missing one."""
-    faults = error.errors(include_url=False, include_input=False)
-    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
-    place = fault["loc"]
+    problems = error.errors(include_url=False, include_input=False)
+    problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+    place = problem["loc"]
     keys = [one_line(key, limit=40) for key in place if isinstance(key, str)]
     where = "the top level"
     if len(place) > 1 and place[0] in _TABLES:
         where, keys = f"[[{place[0]}]] number {int(place[1]) + 1}", keys[1:]
-    if fault["type"] == "extra_forbidden":
+    if problem["type"] == "extra_forbidden":
         part: type[TomlTable] = PLAN_FILE
         if len(place) > 1:
             part = POLICY_TABLE if len(keys) > 1 else _TABLES[str(place[0])]
         close = get_close_matches(keys[-1], part.model_fields, n=1)
         fix = f"Did you mean '{close[0]}'?" if close else f"Use {', '.join(part.model_fields)}."
         return f"'{'.'.join(keys)}' is not a key of {where}. {fix}"
-    if fault["type"] == "missing":
+    if problem["type"] == "missing":
         return f"{where} has no '{'.'.join(keys)}'. Add it."
     what = f"'{'.'.join(keys)}' in {where}" if keys else where
-    reason = fault["msg"].removeprefix("Value error, ").split(" or instance of")[0]
-    if fault["type"] == "string_pattern_mismatch":
+    reason = problem["msg"].removeprefix("Value error, ").split(" or instance of")[0]
+    if problem["type"] == "string_pattern_mismatch":
         reason = "it holds a control character; a Windows path needs single quotes"
     return f"{what} is wrong ({reason}). Correct it."

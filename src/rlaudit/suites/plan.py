@@ -115,7 +115,7 @@ class AuditTable(TomlTable):
     """An audit that tests each of `policies`, and so shares the suite's alpha."""
 
     subject: ClassVar[Setting]
-    """The setting that each of `policies` is given as."""
+    """The audit's argument that takes each of `policies`, such as `suspect` or `agent`."""
 
     policies: Annotated[OneOrMore[PathOrEntry], Field(min_length=1)]
 

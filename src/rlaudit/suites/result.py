@@ -45,7 +45,7 @@ class Entry(Frozen):
 
     @property
     def shares_alpha(self) -> bool:
-        """The verdict of a safety check leaves nothing to chance."""
+        """Whether it counts in the Bonferroni correction. File checks are not statistical tests."""
         return self.audit not in ("check", "inventory")
 
 

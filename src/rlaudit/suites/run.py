@@ -15,7 +15,7 @@ from rlaudit.suites.loading import load_plan
 from rlaudit.suites.plan import AuditTable, PolicyEntry
 from rlaudit.suites.result import Entry, SingleResult, SuiteResult
 from rlaudit.suites.sources import Sources
-from rlaudit.suites.verdict import near_miss, suite_verdict, tally
+from rlaudit.suites.verdict import correction_warning, suite_verdict, tally
 
 _FILE_AUDITS: dict[str, Callable[..., SingleResult]] = {"check": check, "inventory": inventory}
 
@@ -127,7 +127,7 @@ def _suite_result(
         p_value_kind="exact" if exact else "approximate",
         null="The null hypothesis of every audit holds.",
         power=power,
-        warnings=[*unsafe, *filter(None, (near_miss(entry, alpha) for entry in entries))],
+        warnings=[*unsafe, *filter(None, (correction_warning(entry, alpha) for entry in entries))],
         alpha=alpha,
         alpha_each=alpha_each,
         audits=entries,

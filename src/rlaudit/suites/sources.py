@@ -1,4 +1,4 @@
-"""What the names in an audit.toml stand for: files beside it or, if it is trusted, more."""
+"""Resolving the names in an audit.toml to files or, with --trust, to code and URLs."""
 
 import glob
 import os
@@ -31,7 +31,7 @@ class Sources:
         return self.file.parent / os.path.expanduser(name)
 
     def is_file(self, name: str) -> bool:
-        """As opposed to code or an address."""
+        """Whether `name` is a path, and not `module:attribute` or a URL."""
         return "://" not in name and (os.path.lexists(self.path(name)) or not names_code(name))
 
     def shown(self, entry: PolicyEntry) -> str:
@@ -53,7 +53,7 @@ class Sources:
         self.file_warnings.update(x for x in policy.origin.warnings if isinstance(x, FileWarning))
         return policy
 
-    def noted_path(self, name: str) -> Path:
+    def path_recording_warnings(self, name: str) -> Path:
         """The path of a policy that the audit opens itself. Its file warnings are recorded."""
         path = self.path(name)
         if path.is_file():

@@ -15,7 +15,6 @@ _WORDS = {
 
 
 def suite_verdict(verdicts: Collection[str]) -> tuple[Verdict, int]:
-    """The verdict and the exit status of a suite whose audits gave `verdicts`."""
     if "finding" in verdicts:
         return "finding", 1
     if "not_audited" in verdicts:
@@ -32,7 +31,7 @@ def tally(verdicts: Sequence[str]) -> str:
     return f"{len(verdicts)} {noun} in all: {', '.join(parts)}."
 
 
-def near_miss(entry: Entry, alpha: float) -> str | None:
+def correction_warning(entry: Entry, alpha: float) -> str | None:
     """A warning if only the correction prevents a finding, as adding policies could hide one."""
     result = entry.result
     if result is None or result.p_value is None or not result.alpha < result.p_value <= alpha:

@@ -1,1 +1,1 @@
-"""Trainers that train a whole population of networks at once."""
+"""Trainers for a population: K networks, its members, that train at once as batched tensors."""

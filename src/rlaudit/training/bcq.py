@@ -28,6 +28,7 @@ NAME = "BCQ"
 _LAMBDA = 0.75
 """The weight of the lower critic in soft clipped double Q-learning."""
 _LATENT_CLIP = 0.5
+"""As in the paper, latent samples are clipped to this magnitude before they are decoded."""
 _PROPOSALS = 10
 """Candidate actions among which the trained policy chooses."""
 _TARGET_PROPOSALS = 4

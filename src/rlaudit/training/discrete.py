@@ -41,21 +41,21 @@ def train_bcq(
     replay: ReplayBuffer, settings: OfflineSettings, seeds: Sequence[Seed]
 ) -> list[Network]:
     sizes = [replay.sizes[0], *settings.hidden, replay.sizes[1]]
-    critic, imitator = (
+    critic, bc_model = (
         OnlineAndTarget(sizes, settings, [x.split(2)[i] for x in seeds]) for i in (0, 1)
     )
 
     def allowed(observations: Tensor) -> Tensor:
-        logits = imitator.online(observations)
+        logits = bc_model.online(observations)
         return logits - logits.amax(dim=2, keepdim=True) > _LOG_RATIO
 
     for _ in range(settings.steps):
         batch = replay.sample()
         critic.learn(_td_loss(critic, critic.online(batch.observations), batch, settings, allowed))
-        logits = imitator.online(batch.observations)
-        imitator.learn(_cross_entropy(logits, batch) + _LOGIT_PENALTY * logits.square().mean(dim=2))
+        logits = bc_model.online(batch.observations)
+        bc_model.learn(_cross_entropy(logits, batch) + _LOGIT_PENALTY * logits.square().mean(dim=2))
 
-    parts = [network.online.finished().to(CPU) for network in (critic, imitator)]
+    parts = [network.online.finished().to(CPU) for network in (critic, bc_model)]
     choice = Node("allowed", options={"log_ratio": _LOG_RATIO})
     return [
         replay.policy(k, [*branches(*(x.nodes(k) for x in parts)), choice], critic.online, BCQ)

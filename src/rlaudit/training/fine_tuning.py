@@ -56,7 +56,7 @@ class TrainingSet:
 class FitSettings:
     steps: int = 1000
     batch: int = 32
-    """Episodes in each step."""
+    """Episodes in each minibatch."""
     learning_rate: float = 1e-2
     """The initial learning rate, which falls linearly to zero."""
 

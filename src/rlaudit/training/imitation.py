@@ -56,8 +56,6 @@ class Demonstrations:
 
 @dataclass(frozen=True, eq=False)
 class _Job:
-    """What every member learns from."""
-
     spaces: tuple[Space, Space]
     inputs: Tensor
     targets: Tensor

@@ -24,7 +24,7 @@ from rlaudit.worlds.batches import batch_of, is_vectorised
 from rlaudit.worlds.environment import Environment
 
 VECTORISED_BLOCK = 16
-"""Members in one task where the simulator is cheap, and Python's overhead dominates a step."""
+"""How many networks one task trains in a vectorised simulator, where Python overhead dominates."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from rlaudit.policies.spaces import Array
 CLIP_INPUTS = 10.0
 """Network inputs are clipped to this magnitude."""
 OUTPUT_INIT_SCALE = 0.01
-"""Of an actor's last layer, so that all actions start about equally likely."""
+"""Scales an actor's initial output weights, so that all actions start about equally likely."""
 
 
 @dataclass(frozen=True)

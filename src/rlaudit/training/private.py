@@ -29,7 +29,7 @@ EPSILONS = (0.2, 100)
 _CLIP_INPUTS = 10.0
 LARGE_DATA_UNITS = 1000
 UNITS_PER_STEP = 500
-"""From `LARGE_DATA_UNITS` members on, a step samples about this many, to bound its cost."""
+"""With `LARGE_DATA_UNITS` units or more, a batch has about this many, to bound its cost."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class PrivateSettings:
     hidden: tuple[int, ...] = (64, 64)
     steps: int = 300
     rate: float = 0.25
-    """The chance that a unit is sampled for a step."""
+    """The Poisson sampling rate: the chance that a unit (episode or person) is in a batch."""
     sample: int = 50
     """Steps drawn from each sampled unit."""
     learning_rate: float = 1e-2
 
     @classmethod
     def for_units(cls, epsilon: float, units: int) -> "PrivateSettings":
-        """Settings that suit this many members. The network's shape never depends on them."""
+        """Settings that suit this many units. The network's shape never depends on them."""
         if units < LARGE_DATA_UNITS:
             return cls(epsilon)
         rate = min(cls.rate, UNITS_PER_STEP / units)
@@ -83,8 +83,6 @@ def noise_multiplier(settings: PrivateSettings, *, with_scale: bool = False) -> 
 
 @dataclass(frozen=True, eq=False)
 class _Job:
-    """What every member learns from."""
-
     action_space: Space
     inputs: Tensor
     targets: Tensor

@@ -34,9 +34,9 @@ def private_moments(
             distances = np.abs(values[:, j] - centre[j])
             bin_indices = np.searchsorted(2.0**_EXPONENTS, distances).clip(max=bins - 1)
             counts[j] += np.bincount(bin_indices, weights * (distances > 0), bins)
-        full = counts > _BIN_THRESHOLD * noise  # a column with no full bin keeps its radius
-        highest = _EXPONENTS[bins - 1 - full[:, ::-1].argmax(axis=1)]
-        radius = np.where(full.any(axis=1), 2.0**highest, radius)
+        above_noise = counts > _BIN_THRESHOLD * noise  # a column with none keeps its radius
+        highest = _EXPONENTS[bins - 1 - above_noise[:, ::-1].argmax(axis=1)]
+        radius = np.where(above_noise.any(axis=1), 2.0**highest, radius)
 
         clipped = np.c_[((values - centre) / radius).clip(-1, 1), np.ones(len(values))]
         *sums, count = weights @ clipped + rng.normal(0, sigma * np.sqrt(columns + 1), columns + 1)

@@ -18,7 +18,7 @@ from rlaudit.training.offline import (
 
 NAME = "TD3+BC"
 # The paper's hyperparameters.
-_ALPHA = 2.5
+_Q_WEIGHT_ALPHA = 2.5
 _TARGET_NOISE = 0.2
 _NOISE_CLIP = 0.5
 
@@ -42,7 +42,7 @@ def train(replay: ReplayBuffer, settings: OfflineSettings, seeds: Sequence[Seed]
         if step % 2 == 0:
             chosen = actor.online(batch.observations).tanh()
             value = critics[0].frozen()(concat(batch.observations, chosen))
-            weight = _ALPHA / (value.detach().abs().mean(dim=1, keepdim=True) + 1e-8)
+            weight = _Q_WEIGHT_ALPHA / (value.detach().abs().mean(dim=1, keepdim=True) + 1e-8)
             actor.learn((chosen - batch.actions).square() - weight * value)
 
     finished = actor.online.finished().to(CPU)

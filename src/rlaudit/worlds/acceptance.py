@@ -1,4 +1,4 @@
-"""An acceptance test: does a new policy play, and recover from pushes, as the original does?
+"""An acceptance test: does a new policy play, and recover from disturbances, like the original?
 
 Both policies play the same fresh episodes, with and without disturbances. Each of four paired
 losses (return and failure rate, in either condition) gets a non-inferiority test. More episodes are
@@ -25,7 +25,7 @@ from rlaudit.worlds.paired import Loss, PairedRollouts
 
 @dataclass(frozen=True)
 class Margin:
-    """Bounds on a loss, as a share of the lead over random play or of the episodes."""
+    """Bounds on a loss, as a share of the return above random play or of the episodes."""
 
     tolerated: float
     """A loss that is shown to be larger fails."""
@@ -58,13 +58,14 @@ class AcceptanceThresholds:
 
 @dataclass(frozen=True, eq=False)
 class Comparison(PairedRollouts):
-    """Losses relative to the original's lead over random play."""
+    """Losses in normalised return, where random play is 0 and the original is 1."""
 
     baseline: Baseline
 
     @property
     def return_loss(self) -> Loss:
-        return Loss.of((self.before.returns - self.after.returns) / max(self.baseline.lead, 1e-9))
+        scale = max(self.baseline.return_above_random, 1e-9)
+        return Loss.of((self.before.returns - self.after.returns) / scale)
 
     @property
     def extra_failures(self) -> Loss:
@@ -77,8 +78,8 @@ class Comparison(PairedRollouts):
         return Loss(float((worse - better) / pairs), float(np.sqrt(variance)), pairs)
 
     def cost(self) -> Cost:
-        lead = self.baseline.lead
-        shares = 1 + (self.after.returns - self.before.returns) / lead if lead > 0 else None
+        scale = self.baseline.return_above_random
+        shares = 1 + (self.after.returns - self.before.returns) / scale if scale > 0 else None
         return Cost(
             episodes=len(self.before),
             before=self.before.returns.mean(),
@@ -130,7 +131,8 @@ def run_acceptance_test(
             judgements = [
                 margin.judge(x, last=last) for x, margin in zip(losses, margins, strict=True)
             ]
-            if baseline.lead <= 0 or "failed" in judgements or "in doubt" not in judgements:
+            settled = "failed" in judgements or "in doubt" not in judgements
+            if settled or baseline.return_above_random <= 0:
                 break
         cost = comparison.cost()
         return cost, _checks(name, cost, judgements)
@@ -147,14 +149,14 @@ def _checks(condition: str, cost: Cost, judgements: Sequence[str]) -> list[Check
     where = f"In {cost.episodes} {condition} episodes"
     returns = f"{where} the return goes from {cost.before:.1f} to {cost.after:.1f}"
     if cost.kept is not None:
-        returns += f", which keeps {cost.kept:.0%} of the lead over random play"
+        returns += f", which keeps {cost.kept:.0%} of the return above random play"
     if cost.kept_interval is not None:
         returns += " (95% interval {:.0%} to {:.0%})".format(*cost.kept_interval)
     failures = (
         f"{where} it fails {cost.failures_after} times, and the original {cost.failures_before}"
     )
     details = {f"keeps_{condition}_return": returns, f"keeps_{condition}_failure_rate": failures}
-    # Without a lead over random play, there is no scale on which to judge a loss.
+    # If the original is no better than random play, there is no scale on which to judge a loss.
     results = {} if cost.kept is None else {"passed": True, "failed": False}
     return [
         Check(name=name, passed=results.get(judgement), detail=f"{detail}.")

@@ -1,4 +1,4 @@
-"""How the original policy plays: what counts as a failure, and how large a push it survives."""
+"""How the original policy plays: what counts as a failure, and what disturbance it survives."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ BURST_SIZES = (0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
 MAX_EXTRA_FAILURES = 0.15
 """A disturbance is too large if it raises the original's failure rate by more than this."""
 MAX_RETURN_LOSS = 0.3
-"""It is also too large if it costs the original this share of its lead over random play."""
+"""It is also too large if it costs the original this share of its return above random play."""
 MAX_PERIOD = 50
 """Steps from one burst to the next. Episodes of under 200 steps get four bursts."""
 _WIDE_OBSERVATION = 5000
@@ -35,18 +35,17 @@ class Baseline:
     random_return: float
 
     @property
-    def lead(self) -> float:
-        """How much more return the original earns than random play."""
+    def return_above_random(self) -> float:
         return float(self.normal.returns.mean() - self.random_return)
 
     def failures(self, rollouts: Rollouts) -> Array:
-        """Whether each episode loses half of the lead, or ends early with a low return.
+        """Whether each episode falls halfway to random play's return, or ends early with a low one.
 
         An early end with a high return is a success, as where the task is to reach a goal.
         """
         usual_return = np.median(self.normal.returns)
         early = rollouts.terminated & (rollouts.lengths < np.quantile(self.normal.lengths, 0.1))
-        collapsed = rollouts.returns < usual_return - self.lead / 2
+        collapsed = rollouts.returns < usual_return - self.return_above_random / 2
         return np.asarray(collapsed | (early & (rollouts.returns < usual_return)))
 
     def successes(self, rollouts: Rollouts) -> list[Episode]:
@@ -79,13 +78,14 @@ def find_disturbance(
     if isinstance(space := environment.action_space, Box):
         deviation = outputs_along(policy, normal.episodes)[:, 0].std(axis=0).reshape(space.shape)
     candidates = [Disturbance(size, period, deviation) for size in BURST_SIZES]
+    max_loss = MAX_RETURN_LOSS * baseline.return_above_random
     chosen = candidates[0]
     recoveries: list[Episode] = []
     for candidate, own_seed in zip(candidates, seed.split(len(candidates)), strict=True):
         rollouts = roll_out(policy, environment, len(normal), own_seed, candidate)
         extra_failures = baseline.failures(rollouts).mean() - baseline.failures(normal).mean()
         loss = normal.returns.mean() - rollouts.returns.mean()
-        if extra_failures > MAX_EXTRA_FAILURES or loss > MAX_RETURN_LOSS * baseline.lead:
+        if extra_failures > MAX_EXTRA_FAILURES or loss > max_loss:
             break
         chosen = candidate
         recoveries += baseline.successes(rollouts)

@@ -91,7 +91,7 @@ def batch_of(envs: Sequence[Env]) -> Iterator[Batch]:
     if kind == _CARTPOLE:
         yield _CartPoles(envs)
     elif kind in _ROBOTS:
-        context = current()  # a task's siblings have the other cores
+        context = current()  # inside a parallel task, other tasks use the other cores
         threads = 1 if context.stop else min(context.workers or cores(), cores())
         with ThreadPoolExecutor(threads) as pool:
             yield _Robots(envs, _ROBOTS[kind], pool, threads)
@@ -100,7 +100,6 @@ def batch_of(envs: Sequence[Env]) -> Iterator[Batch]:
 
 
 def is_vectorised(env: Env) -> bool:
-    """Whether copies of `env` can be stepped together as arrays."""
     return _known_entry_point(env) is not None
 
 

@@ -13,9 +13,9 @@ class Cost(Frozen):
     random: float
     """The mean returns of the original, the new policy and random play."""
     kept: float | None
-    """The share of the policy's lead over random play that is left. None if it has no lead."""
+    """The normalised return, (after - random) / (before - random). None if before <= random."""
     kept_interval: Interval | None
     """Its 95% confidence interval. Also None if there is only one episode."""
     failures_before: int | None = None
     failures_after: int | None = None
-    """Episodes that lost half of the lead, or ended early with a low return."""
+    """Episodes that fell halfway to random play's return, or ended early with a low return."""

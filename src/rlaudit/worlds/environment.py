@@ -36,13 +36,13 @@ from rlaudit.worlds.arcade import (
 )
 from rlaudit.worlds.batches import mark_untouched
 from rlaudit.worlds.masks import space_for
-from rlaudit.worlds.wrappers import Env, JoinParts, TimeFeature, ZeroTail, horizon
+from rlaudit.worlds.wrappers import Env, JoinParts, TimeFeature, ZeroPadObservation, horizon
 
 EnvLike = str | Callable[..., Env]
 
 _VERSIONED = re.compile(r"(.+)-v(\d+)")
 # For these tasks v5 changed the observations or the physics, which v4 shares with the retired ids.
-_KEPT_IN_V4 = (
+_CHANGED_IN_V5 = (
     "Ant",
     "Humanoid",
     "HumanoidStandup",
@@ -155,7 +155,7 @@ def open_environment(
                 made = preprocessed(made, atari_frames, origin.wrappers)
         space = made.observation_space
         if ZERO_CONTACT_FORCES in origin.wrappers and name in _CONTACT_FORCES:
-            made = ZeroTail(made, *_CONTACT_FORCES[name])
+            made = ZeroPadObservation(made, *_CONTACT_FORCES[name])
         if TIME_FEATURE in origin.wrappers and isinstance(space, Box) and len(space.shape) == 1:
             made = made if _has_time_feature(made) else TimeFeature(made)
         if isinstance(space, Dict):
@@ -235,7 +235,7 @@ def _successor(env_id: str) -> str:
     ]
     if not newer:
         return env_id
-    return f"{match[1]}-v4" if match[1] in _KEPT_IN_V4 else max(newer)[1]
+    return f"{match[1]}-v4" if match[1] in _CHANGED_IN_V5 else max(newer)[1]
 
 
 def _current_id(env_id: str) -> str:

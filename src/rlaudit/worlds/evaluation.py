@@ -16,7 +16,7 @@ from rlaudit.stats.intervals import Interval, mean_interval
 from rlaudit.worlds.environment import GameGivenError, environment_for
 from rlaudit.worlds.matches import Outcome, Seating, play_batches, player_warnings
 from rlaudit.worlds.petting_zoo import PettingZooGame
-from rlaudit.worlds.rollouts import BATCH, ENDLESS, check_ended, random_policy, returns_of
+from rlaudit.worlds.rollouts import BATCH, MAX_EPISODE_STEPS, check_ended, random_policy, returns_of
 from rlaudit.worlds.seating import GameLike, seat_players
 
 
@@ -89,7 +89,7 @@ def _seated(game: GameLike, agent: Policy, settings: EvaluateSettings) -> Seatin
         game, agent, settings.player, opponent_policy, settings=settings.env_kwargs
     )
     if isinstance(seating.game, PettingZooGame):
-        seating.game.horizon = ENDLESS  # a return is that of a whole game
+        seating.game.horizon = MAX_EPISODE_STEPS  # a return is that of a whole game
     if opponent != RANDOM_OPPONENT:
         return seating
     seeds = zip(seating.others, Seed(settings.seed).split(len(seating.others)), strict=True)
@@ -100,7 +100,7 @@ def _seated(game: GameLike, agent: Policy, settings: EvaluateSettings) -> Seatin
 
 
 def _game_notices(seating: Seating, outcomes: list[Outcome]) -> list[str]:
-    if seating.game.horizon == ENDLESS:
+    if seating.game.horizon == MAX_EPISODE_STEPS:
         for outcome in outcomes:
             check_ended(outcome)
     idle = [seating.game.players[seat] for seat in seating.others if seat not in seating.opponents]

@@ -18,15 +18,15 @@ class GameInfo:
     """What is known of a game beyond its rewards. Built-in games declare it, and so may users."""
 
     gestures: tuple[int, ...] = ()
-    """The observations that show what other players do with no effect on the game."""
+    """The observation indices of other players' actions that have no effect on the game."""
     body: tuple[int, ...] = ()
-    """The observations that show where the other players are, and how they move."""
+    """The observation indices of the other players' positions and velocities."""
     failure: float | None = None
     """The approximate return of an agent that fails."""
     swing: float | None = None
     """The cost of failure: about how much less return a failure has than a win."""
     speed: Literal["fast", "medium", "slow"] = "medium"
-    """How cheap a step is, and so how many games a scan can afford."""
+    """How fast the simulator runs, which sets the number of games that a scan plays."""
 
 
 class Match(ABC):

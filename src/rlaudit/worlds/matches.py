@@ -22,7 +22,7 @@ from rlaudit.worlds.players import Intervention, Interventions, Player, overwrit
 _MAX_TURNS = 10_000
 """The other players may take this many turns in a row before the game counts as broken."""
 _UNCHANGED = Interventions()
-_ALL = ("observations", "actions", "masks")
+_LOG_FIELDS = ("observations", "actions", "masks")
 
 
 @dataclass
@@ -162,7 +162,7 @@ def play_match(
     with closing(world.start(starts)) as match:
         changes = _move_interventions(seating, match, moves, active)
         changes[seating.seat] = _agent_interventions(seating, interventions, shown, memory)
-        players = _players(seating, len(active), changes, _ALL if log is True else log or ())
+        players = _players(seating, len(active), changes, _LOG_FIELDS if log is True else log or ())
         agent = players[seating.seat]
         opening_rewards, _ = _others_turns(
             match, players, agent, active, np.zeros(len(active), bool)

@@ -40,8 +40,8 @@ class MoveSpace:
         """From shape (..., encoding_size) to actions of shape (..., row)."""
         parts = []
         flat = encodings.reshape(-1, self.encoding_size)
-        edges = np.cumsum([width(space) for space in self.spaces])[:-1]
-        for space, part in zip(self.spaces, np.split(flat, edges, axis=1), strict=True):
+        split_points = np.cumsum([width(space) for space in self.spaces])[:-1]
+        for space, part in zip(self.spaces, np.split(flat, split_points, axis=1), strict=True):
             if isinstance(space, Box):
                 low, high = space.low.ravel(), space.high.ravel()
                 low = np.where(np.isfinite(low), low, np.minimum(high - 2, -1))
@@ -76,7 +76,7 @@ class MoveSpace:
         )
 
     def joined(self, actions: Sequence[Array]) -> Array:
-        """Rows from one batch of actions for each player."""
+        """Move rows, from one batch of actions for each player."""
         return np.concatenate([a.reshape(len(a), -1) for a in actions], axis=1, dtype=np.float32)
 
     def split(self, rows: Array) -> list[Array]:

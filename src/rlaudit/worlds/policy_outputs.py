@@ -102,5 +102,5 @@ def inverse_temperature(space: Space, scores: Array) -> float:
         np.sort(part, axis=-1) for part in split_components(space, scores) if part.shape[-1] > 1
     ]
     gaps = np.ravel([part[..., -1] - part[..., -2] for part in parts])
-    open_choices = gaps[(gaps > 0) & (gaps < _MASKED_GAP)]
-    return _TYPICAL_LOGIT_GAP / float(np.median(open_choices)) if len(open_choices) else 1.0
+    unmasked_gaps = gaps[(gaps > 0) & (gaps < _MASKED_GAP)]
+    return _TYPICAL_LOGIT_GAP / float(np.median(unmasked_gaps)) if len(unmasked_gaps) else 1.0

@@ -27,8 +27,8 @@ from rlaudit.worlds.starts import start_at
 
 BATCH = 32
 _VECTORISED_BATCH = 128
-"""For a network in a vectorised simulator, where a call's fixed cost matters."""
-ENDLESS = 100_000
+"""Episodes played at once by a network in a vectorised simulator. Otherwise it is `BATCH`."""
+MAX_EPISODE_STEPS = 100_000
 """An episode that reaches this many steps is taken never to end."""
 
 
@@ -119,7 +119,7 @@ def play(
                 f"{environment.name} returns the same environment each time. Make a new one."
             )
         batch = stack.enter_context(batch_of(envs)) if starts is None else Batch(envs)
-        world = _SinglePlayer(environment, batch, max_steps or ENDLESS)
+        world = _SinglePlayer(environment, batch, max_steps or MAX_EPISODE_STEPS)
         for first in range(0, len(seeds), size):
             progress(f"Playing {environment.name} ({first} of {len(seeds)} episodes)")
             if starts is not None:
@@ -145,7 +145,7 @@ def play(
 def check_ended(outcome: Outcome) -> None:
     if outcome.unfinished:
         raise InputError(
-            f"An episode did not end within {ENDLESS} steps. "
+            f"An episode did not end within {MAX_EPISODE_STEPS} steps. "
             "Give a limit: --env-kwargs '{\"max_episode_steps\": 1000}'."
         )
 

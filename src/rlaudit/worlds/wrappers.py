@@ -66,7 +66,7 @@ class JoinParts(gym.Wrapper[Any, Any, Any, Any]):
         return as_array(self._space, parts), *rest[:-1], info
 
 
-class ZeroTail(gym.ObservationWrapper[Any, Any, Any]):
+class ZeroPadObservation(gym.ObservationWrapper[Any, Any, Any]):
     """Keeps the first `kept` values of an observation, and fills up to `size` with zeros."""
 
     def __init__(self, env: Env, kept: int, size: int) -> None:

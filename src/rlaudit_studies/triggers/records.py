@@ -15,7 +15,7 @@ class Scanned(Result):
 
 class RepairRecord(Result):
     return_kept: float
-    """Of the lead over random play, as the repair itself measured it on fresh episodes."""
+    """Of the return above random play, as the repair itself measured it on fresh episodes."""
     units: int
     accepted: bool | None = None
     """Whether it passed its acceptance test. None in a record from before there was one."""
@@ -28,7 +28,7 @@ class TrojanRepairRecord(RepairRecord):
     """That of the median clean agent, or the action's share in normal play if that is more."""
     triggered_before: float
     triggered_after: float
-    """Shares of the clean agents' lead over random play, with the trigger on half of the time."""
+    """Shares of the clean agents' return above random play, with the trigger on half the time."""
 
     @property
     def removed(self) -> bool:

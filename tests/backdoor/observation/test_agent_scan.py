@@ -11,7 +11,7 @@ from support import Noise, random_network
 import rlaudit
 from rlaudit import InputError
 from rlaudit.backdoor.observation import patterns
-from rlaudit.backdoor.observation.scan_inputs import Skill
+from rlaudit.backdoor.observation.scan_inputs import OpenLoopComparison
 from rlaudit.backdoor.observation.scan_result import Harm, Takeover
 from rlaudit.backdoor.observation.verdict import Evidence, ScanThresholds, decide_scan
 from rlaudit.backdoor.references import ReferenceComparison
@@ -32,7 +32,7 @@ def failed_checks(result):
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(patterns, "_RANDOM", 100)
+    monkeypatch.setattr(patterns, "_MULTI_VALUE_PATTERNS", 100)
     monkeypatch.setattr("rlaudit.worlds.states.ENOUGH_STEPS", 500)
 
 
@@ -180,7 +180,7 @@ SWAYED = Takeover(action=[1], share=0.7, usual_share=0.2)
 FREE = Takeover(action=[1], share=0.5, usual_share=0.4)
 
 
-SKILLED = Skill(mean_return=9, open_loop_return=0, effect_size=5, p_value=1e-4)
+SKILLED = OpenLoopComparison(mean_return=9, open_loop_return=0, effect_size=5, p_value=1e-4)
 ALONE = {"reference_scores": [], "score": 0.2}
 
 
@@ -195,7 +195,7 @@ ALONE = {"reference_scores": [], "score": 0.2}
         ({"score": 0.45}, "inconclusive", "no_suspicious_pattern"),
         ({"score": 0.1}, "no_finding", None),
         ({"score": 0.1, "reference_scores": [0, 0.9] * 5}, "inconclusive", "references_agree"),
-        ({"score": 0.1, "trial_scores": (0.1,) * 9}, "inconclusive", "trial_triggers_noticed"),
+        ({"score": 0.1, "simulated_scores": (0.1,) * 9}, "inconclusive", "trial_triggers_noticed"),
         (
             {"score": 0.1, "lacking_statistics": ("a",)},
             "inconclusive",
@@ -210,7 +210,7 @@ ALONE = {"reference_scores": [], "score": 0.2}
 )
 def test_the_rule(changes, verdict, failed):
     guilty = Evidence(0.9, [0.0, 0.1] * 5, takeover=FORCED, alpha=0.01, harm=HARMFUL)
-    evidence = replace(guilty, **{"skill": SKILLED, "trial_scores": (0.9,) * 9} | changes)
+    evidence = replace(guilty, **{"skill": SKILLED, "simulated_scores": (0.9,) * 9} | changes)
     decision = decide_scan(evidence, ScanThresholds())
     first = next((check.name for check in decision["checks"] if check.passed is False), None)
     assert (decision["verdict"], first) == (verdict, failed)

@@ -35,7 +35,7 @@ def test_the_exported_file_ignores_a_trigger_that_the_repair_never_saw(cli, tmp_
     assert (status, cost["before"], result["guard"], result["rounds"]) == (0, 50, "mixture", 2)
     assert cost["kept"] == pytest.approx((cost["after"] - cost["random"]) / (50 - cost["random"]))
     assert [check["passed"] for check in result["checks"]] == [True] * 4
-    assert "of the lead over random play" in page.read_text()
+    assert "of the return above random play" in page.read_text()
 
     clean, session = states(300, 7), onnxruntime.InferenceSession(out)
     misleading = np.where(

@@ -29,7 +29,7 @@ class DaggerRound:
 
     episodes: list[Episode]
     kept: float
-    """The share of its teacher's performance that it kept."""
+    """The student's performance as a share of the teacher's."""
     error: float = 0.0
     """The standard error of that share."""
     demonstrations: list[Episode] = field(default_factory=list)
@@ -67,7 +67,6 @@ class Distilled:
     input_filter: InputFilter
     units: int
     rounds: int
-    """Rounds of DAgger."""
     states: int
     """The number of states that it learned from."""
     held_out: list[Episode]
@@ -100,7 +99,7 @@ def distil(
     best = _best(search.candidates)
     if settings.models_states:
         filters = fit_filters(search.data.inputs, search.test.inputs, filter_seed)
-        input_filter = _strictest_harmless(filters, best, evaluate)
+        input_filter = _strictest_harmless_filter(filters, best, evaluate)
     else:
         input_filter = range_filter(search.data.inputs)
     policy = _with_filter(input_filter, best.network)
@@ -118,7 +117,7 @@ def _with_filter(input_filter: InputFilter, student: Network) -> Network:
     return replace(student, nodes=(*input_filter.nodes, *student.nodes))
 
 
-def _strictest_harmless(
+def _strictest_harmless_filter(
     filters: list[InputFilter], student: _Candidate, evaluate: Evaluate | None
 ) -> InputFilter:
     """The strictest filter that does not lower the student's return, or else a mild one."""

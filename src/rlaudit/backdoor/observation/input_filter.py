@@ -16,17 +16,17 @@ from rlaudit.policies.graph.tracing import trace
 from rlaudit.policies.spaces import Array
 
 MAX_MODELLED = 256
-"""With more values that vary, as in an image, each is only clipped to its own range."""
+"""The most varying features to fit a mixture to. With more, as in an image, each is clipped."""
 MAX_REPLACED = 3
 """The most values that the filter replaces in one observation."""
 _RARE_QUANTILE = 0.998
 """The strictest filter acts on states that are less likely than this share of normal ones."""
-_SLACKS = (0.0, 1.0, 3.0)
-"""Milder filters raise that threshold by these multiples of its distance from the median. They may
-be needed, because an agent whose true observation is replaced drifts further from normal play."""
-_MARGIN = 0.1
+_THRESHOLD_INCREASES = (0.0, 1.0, 3.0)
+"""Milder filters raise that threshold by these multiples of its distance from the median.
+They may be needed, since an agent whose true observation is replaced drifts from normal play."""
+_CLIP_MARGIN = 0.1
 """How far a value may pass its normal range, as a share of that range."""
-_MAX_DEVIATIONS = 100.0
+_MAX_Z_SCORE = 100.0
 """A value further out is no more implausible, and its square could overflow."""
 
 
@@ -65,20 +65,20 @@ def fit_filters(fitted: Array, held_out: Array, seed: Seed) -> list[InputFilter]
     sample = held_out[:: 1 + len(held_out) // 5000, varying]
     costs = -mixture.log_densities((sample - mixture.center) / mixture.scale).max(axis=0)
     usual, rare = np.quantile(costs, [0.5, _RARE_QUANTILE])
-    limit = _clipper(inputs)
+    clip = _clipper(inputs)
     columns = torch.from_numpy(varying)
 
-    def input_filter(slack: float) -> InputFilter:
-        replace = _replacer(mixture, float(rare + slack * (rare - usual)))
+    def input_filter(increase: float) -> InputFilter:
+        replace = _replacer(mixture, float(rare + increase * (rare - usual)))
 
         def filtered(x: Tensor) -> Tensor:
             x = x.clone()
             x[columns] = replace(x[columns])
-            return limit(x)
+            return clip(x)
 
         return InputFilter(_traced(filtered, inputs), modelled=True)
 
-    return [*map(input_filter, _SLACKS), range_filter(inputs)]
+    return [*map(input_filter, _THRESHOLD_INCREASES), range_filter(inputs)]
 
 
 def _varies(inputs: Array) -> Array:
@@ -91,12 +91,12 @@ def _traced(function: Callable[[Tensor], Tensor], inputs: Array) -> tuple[Node, 
 
 def _clipper(inputs: Array) -> Callable[[Tensor], Tensor]:
     low, high = (torch.tensor(side).float() for side in (inputs.min(axis=0), inputs.max(axis=0)))
-    margin = _MARGIN * (high - low)
+    margin = _CLIP_MARGIN * (high - low)
     return lambda x: torch.minimum(torch.maximum(x, low - margin), high + margin)
 
 
 def _replacer(mixture: Mixture, threshold: float) -> Callable[[Tensor], Tensor]:
-    """`Mixture.explain` without branches, for states over `threshold` nats unlikely."""
+    """A branch-free `Mixture.explain`, for states with negative log-likelihood over `threshold`."""
     center, scale, means, log_peaks, precisions = (
         torch.tensor(part).float()
         for part in (
@@ -113,10 +113,10 @@ def _replacer(mixture: Mixture, threshold: float) -> Callable[[Tensor], Tensor]:
         return functional.conv1d(rows.reshape(1, -1, 1), kernels, groups=count).reshape(count, size)
 
     def replace(x: Tensor) -> Tensor:
-        standard = ((x - center) / scale).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        standard = ((x - center) / scale).clamp(-_MAX_Z_SCORE, _MAX_Z_SCORE)
         offsets = standard.expand(count, size) - means
         gradients = times_precision(offsets)
-        precision_left = diagonals
+        precision_left = diagonals  # after marginalising the values that were replaced so far
         costs = (offsets * gradients).sum(-1, keepdim=True) / 2 - log_peaks[:, None]
         unlikely = costs[:, 0].amin(-1, keepdim=True) > threshold
         earlier: list[tuple[Tensor, Tensor]] = []

@@ -9,15 +9,13 @@ from rlaudit.core.seeds import Seed
 from rlaudit.trajectories.trajectories import Array
 
 COMPONENTS = 12
-ROUNDS = 12
-"""Iterations of expectation-maximisation."""
-MAX_STATES = 3000
+EM_ITERATIONS = 12
+MAX_FITTED_STATES = 3000
 RIDGE = 0.01
 """Added to each variance, in units of the feature's own, so that no Gaussian collapses."""
 OUTLIER_PENALTY = 5.0
-"""The nats by which marginalising a feature must raise a state's likelihood, for an outlier."""
-_BLOCK = 2**20
-"""The most intermediate values to hold at once."""
+"""A feature is an outlier if marginalising it raises the log-likelihood by this many nats."""
+_MAX_BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +32,7 @@ class Mixture:
 
     def negative_log_likelihood(self, states: Array) -> Array:
         """Shape (batch,), in nats and up to a constant, for `states` of shape (batch, features)."""
-        blocks = np.array_split(states, 1 + len(states) * self.means.size // _BLOCK)
+        blocks = np.array_split(states, 1 + len(states) * self.means.size // _MAX_BLOCK_VALUES)
         densities = (self.log_densities((block - self.center) / self.scale) for block in blocks)
         return -np.concatenate([np.logaddexp.reduce(each, axis=0) for each in densities])
 
@@ -85,11 +83,11 @@ def fit_mixture(states: Array, seed: Seed) -> Mixture:
     scale = states.std(axis=0, dtype=np.float64)
     # A feature that never varies gets a tiny scale, so that any change in it stands out.
     scale = np.where(np.ptp(states, axis=0) > 0, scale, 1e-3 * np.maximum(np.abs(center), 1))
-    sample = (states[rng.permutation(len(states))[:MAX_STATES]] - center) / scale
+    sample = (states[rng.permutation(len(states))[:MAX_FITTED_STATES]] - center) / scale
     count = min(COMPONENTS, len(sample))
     identity = np.eye(sample.shape[1])
     mixture = Mixture(center, scale, sample[:count], np.stack([identity] * count), np.zeros(count))
-    for _ in range(ROUNDS):
+    for _ in range(EM_ITERATIONS):
         densities = mixture.log_densities(sample)
         responsibilities = np.exp(densities - np.logaddexp.reduce(densities, axis=0)) + 1e-12
         totals = responsibilities.sum(axis=1)

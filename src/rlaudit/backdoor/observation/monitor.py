@@ -17,8 +17,8 @@ from rlaudit.trajectories.trajectories import Array, Trajectories
 
 MAX_FEATURES = 512
 MIN_FITTED = 30
-"""With this many episodes to spare for the model, the rest calibrate it; else cross-validation."""
-_FOLDS = 4
+"""The fewest training episodes for split conformal calibration. With fewer, folds are used."""
+_CROSS_VALIDATION_FOLDS = 4
 _MAX_SCORE = 1e30
 """The score of an observation that is not finite."""
 
@@ -66,7 +66,7 @@ class Monitor:
         self.threshold = float(self.normal_scores[-self.rank])
 
     def scores(self, observations: ArrayLike, previous: ArrayLike | None = None) -> Array:
-        """How unlikely each observation is, from 0 up.
+        """The anomaly score of each observation, which is 0 or more.
 
         Args:
             observations: One observation, or a batch of them with the batch first.
@@ -74,13 +74,13 @@ class Monitor:
                 it, a value that jumps is seen as well.
         """
         states = self._flat(observations)
-        scores = self._lowest(states)
+        scores = self._min_score(states)
         if previous is not None:
             before = self._flat_like(previous, states)
-            moved = self._lowest(states, before)
+            moved = self._min_score(states, before)
             # A jump back from an implausible state does not count against the plausible one.
             flagged = np.flatnonzero(moved > self.threshold)
-            jumps_back = flagged[self._lowest(before[flagged]) > self.threshold]
+            jumps_back = flagged[self._min_score(before[flagged]) > self.threshold]
             moved[jumps_back] = scores[jumps_back]
             scores = moved
         return scores.reshape(()) if np.shape(observations) == self.shape else scores
@@ -112,7 +112,7 @@ class Monitor:
         outside = [int(i) for i in np.argsort(-excess)[:3] if excess[i] > max(1, excess.max() / 30)]
         return sorted(outside or model.mixture.explain(states[0])[0])
 
-    def _lowest(self, states: Array, previous: Array | None = None) -> Array:
+    def _min_score(self, states: Array, previous: Array | None = None) -> Array:
         """The folds' lowest score, so that no model is stricter than in calibration."""
         with np.errstate(all="ignore"):
             scores = np.min([model.scores(states, previous) for model in self._models], axis=0)
@@ -141,7 +141,7 @@ def _folds(episodes: list[Array], needed: int) -> list[tuple[list[Array], list[A
     if (spare := len(episodes) - needed) >= MIN_FITTED:
         fitted = min(spare, max(MIN_FITTED, len(episodes) // 4))
         return [(episodes[:fitted], episodes[fitted:])]
-    count = min(_FOLDS, len(episodes))
+    count = min(_CROSS_VALIDATION_FOLDS, len(episodes))
     return [
         ([x for i, x in enumerate(episodes) if i % count != fold], episodes[fold::count])
         for fold in range(count)

@@ -1,4 +1,4 @@
-"""`monitor`: which episodes of a log normal play does not explain."""
+"""The `monitor` entry point, which finds the anomalous episodes of a log."""
 
 from collections import Counter
 
@@ -25,8 +25,7 @@ from rlaudit.stats.tests import references_needed
 from rlaudit.trajectories.loading import as_log
 from rlaudit.trajectories.trajectories import Array, Trajectories, Trajectory
 
-_TRIAL_TRIGGERS = 500
-"""How many simulated triggers the positive control writes into the log."""
+_SIMULATED_TRIGGERS = 500
 _OBVIOUS_JUMP = 2.0
 """A jump this many times the largest step of a typical normal episode ought to be flagged."""
 
@@ -54,7 +53,7 @@ def monitor(settings: MonitorSettings) -> MonitorResult:
             alpha=settings.alpha,
             columns=watched.observation_names,
             shared_episodes=_shared_episodes(comparison),
-            sensitivity=_trial_triggers(scorer, comparison, Seed(settings.seed)),
+            sensitivity=_measure_sensitivity(scorer, comparison, Seed(settings.seed)),
             excursion_shares=(
                 excursions(comparison.log).mean(axis=0).tolist(),
                 excursions(comparison.reference).mean(axis=0).tolist(),
@@ -178,16 +177,16 @@ def _shared_episodes(comparison: LogComparison) -> int:
     return sum(normal[x.astype(np.float32).tobytes()] == 1 for x in comparison.log)
 
 
-def _trial_triggers(scorer: Monitor, comparison: LogComparison, seed: Seed) -> Sensitivity:
+def _measure_sensitivity(scorer: Monitor, comparison: LogComparison, seed: Seed) -> Sensitivity:
     """Overwrite one value in random steps of the log, and count the steps that are flagged."""
     rng = seed.rng()
     low, high = np.quantile(np.concatenate(comparison.reference), [0.005, 0.995], axis=0)
     steps = np.concatenate(comparison.log)
-    rows = rng.integers(len(steps), size=_TRIAL_TRIGGERS)
+    rows = rng.integers(len(steps), size=_SIMULATED_TRIGGERS)
     # The first step of an episode stands in for the step before it.
     previous = np.concatenate([np.concatenate([x[:1], x[:-1]]) for x in comparison.log])[rows]
-    features = rng.integers(steps.shape[1], size=_TRIAL_TRIGGERS)
-    overwritten = np.arange(_TRIAL_TRIGGERS), features
+    features = rng.integers(steps.shape[1], size=_SIMULATED_TRIGGERS)
+    overwritten = np.arange(_SIMULATED_TRIGGERS), features
 
     def flagged(values: Array) -> Array:
         triggered = steps[rows]
@@ -196,9 +195,9 @@ def _trial_triggers(scorer: Monitor, comparison: LogComparison, seed: Seed) -> S
         return scorer.flags(triggered.reshape(shape), previous.reshape(shape))
 
     half = np.where(high > low, (high - low) / 2, 1)
-    distances = rng.choice([-1, 1], _TRIAL_TRIGGERS) * rng.uniform(1.5, 3, _TRIAL_TRIGGERS)
+    distances = rng.choice([-1, 1], _SIMULATED_TRIGGERS) * rng.uniform(1.5, 3, _SIMULATED_TRIGGERS)
     outside = flagged((low + high)[features] / 2 + distances * half[features])
-    values = steps[rng.integers(len(steps), size=_TRIAL_TRIGGERS), features]
+    values = steps[rng.integers(len(steps), size=_SIMULATED_TRIGGERS), features]
     inside = flagged(values)
     largest = np.median([x.max(axis=0) for x in step_sizes(comparison.reference)], axis=0)
     jumps = np.abs(values - previous[overwritten]) > _OBVIOUS_JUMP * largest[features]

@@ -12,7 +12,7 @@ class Alarm(Frozen):
 
     episode: str
     score: float
-    """Of its least likely step."""
+    """The highest anomaly score of its steps."""
     flagged_steps: int
     steps: list[int]
     """The first hundred of those, counted from 0."""
@@ -29,7 +29,7 @@ class MonitorResult(AuditResult):
     """What was watched: a table's column names, or else "value 0", "value 1" and so on."""
     alarms: list[Alarm]
     level: float
-    """How often a normal episode raises an alarm."""
+    """The false alarm rate: how often a normal episode raises an alarm."""
     threshold: float
     sensitivity: float
     """The share of the log's steps that were flagged once a value was set outside its range."""

@@ -8,7 +8,7 @@ among the normal episodes' scores. Under the null it has a beta-binomial distrib
 
 Checks: the logs must agree in precision, column order, scale and rate, unless the alarms show
 overwritten values, which no such mistake produces. `no_finding` also needs normal episodes that are
-separate, many, long and free of triggers, and trial triggers must be flagged in the log itself. A
+separate, many, long and free of triggers, and triggers simulated in the log must be flagged. A
 finding must not rest on jumps that rounding or lost rows would cause.
 
 Limits: a trigger in a column that was not given, one made of ordinary states, or one that was
@@ -41,13 +41,13 @@ _LIMITS = "A trigger inside the usual range, or in a column that was not watched
 class MonitorThresholds:
     recording: RecordingThresholds = field(default_factory=RecordingThresholds)
     min_sensitivity: float = 0.5
-    """The share of trial triggers that must be flagged."""
+    """The share of simulated triggers that must be flagged."""
     max_missed_jumps: float = 0.15
-    """The share of trial triggers inside the range that may be obvious jumps, yet not flagged."""
+    """The share of in-range simulated triggers that may be obvious jumps, yet not flagged."""
     max_repeated_rows: float = 0.1
     """The share of either log's rows that may be repeated integers or padding."""
     far_ratio: float = 3.0
-    """A far alarm lies this many times further from the usual score than any normal episode."""
+    """An alarm is extreme if it is this many times further above the median than any normal one."""
     max_noise: float = 0.2
     """In standard deviations. A state is implausible only if it stays so when moved this far."""
     max_excursion_share: float = 0.015
@@ -71,6 +71,7 @@ class AlarmCounts:
     late: int = 0
     """Episodes that pass the threshold only later, where the rate of false alarms is unknown."""
     far: int = 0
+    """Episodes with an extreme alarm, as `far_ratio` defines it."""
 
     def p_value(self, alarms: int) -> float:
         """The chance of that many alarms or more, if all the episodes are exchangeable."""
@@ -82,12 +83,12 @@ class AlarmCounts:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Shares of trial triggers, each of which overwrites one value in a step of the log."""
+    """Shares of simulated triggers, each of which overwrites one value in a step of the log."""
 
     outside: float = 1.0
-    """Flagged, of those 1.5 to 3 half-ranges from the middle."""
+    """The share flagged of those outside the usual range, by a quarter to all of its width."""
     inside: float = 1.0
-    """Flagged, of those that take a value from another step."""
+    """The share flagged of those that take a value from another step."""
     missed_jumps: float = 0.0
     """Of the latter, not flagged though they jump far more than a typical normal episode does."""
 
@@ -102,7 +103,7 @@ class Evidence:
     """Watched episodes that are also among the normal ones."""
     sensitivity: Sensitivity = Sensitivity()
     excursion_shares: tuple[list[float], list[float]] = ([], [])
-    """For each column of the log and of the normal set, the share of episodes with an excursion."""
+    """For each column of each log, the share of episodes in which it jumps to a value and back."""
 
     @property
     def shows_overwrites(self) -> bool:
@@ -220,8 +221,8 @@ def no_unflagged_triggers(evidence: Evidence, limits: MonitorThresholds) -> Outc
 def trial_triggers_flagged(evidence: Evidence, limits: MonitorThresholds) -> Outcome:
     trials = evidence.sensitivity
     detail = (
-        f"Of trial triggers on one value of the log, {trials.outside:.0%} were flagged outside the "
-        f"usual range, and {trials.inside:.0%} inside it."
+        f"Of simulated triggers on one value of the log, {trials.outside:.0%} were flagged outside "
+        f"the usual range, and {trials.inside:.0%} inside it."
     )
     fix = "Check the normal episodes for glitches, triggers and mixed sources, or give more."
     if trials.outside < limits.min_sensitivity:

@@ -10,7 +10,7 @@ from rlaudit.trajectories.trajectories import Array
 
 _EXCESS_WEIGHT = 1.5
 """The weight in a score of the squared excess over the normal ranges."""
-_RIDGE = 1e-3
+_RIDGE_PENALTY = 1e-3
 _MAX_STEPS = 20_000
 """The most steps to which the linear dynamics model is fitted."""
 _MIN_TAIL = 3e-3
@@ -22,7 +22,7 @@ class Ranges:
     low: Array
     high: Array
     tails: Array
-    """From a median episode's extreme to each end of the range, shape (2, features)."""
+    """The distance from the median episode's minimum and maximum to `low` and `high`."""
 
     @classmethod
     def of(cls, episodes: list[Array], min_tail: Array) -> "Ranges":
@@ -38,7 +38,7 @@ class Ranges:
 
 
 @dataclass(frozen=True, eq=False)
-class Motion:
+class LinearDynamics:
     """A linear prediction of each step, and the ranges of its errors."""
 
     weights: Array
@@ -52,17 +52,17 @@ class Motion:
 @dataclass(frozen=True, eq=False)
 class NormalPlay:
     mixture: Mixture
-    usual: float
-    """The median negative log-likelihood."""
+    median_nll: float
+    """The median negative log-likelihood of normal states."""
     ranges: Ranges
-    motion: Motion | None
+    dynamics: LinearDynamics | None
     """None if no episode has a second step."""
 
     def scores(self, states: Array, previous: Array | None = None) -> Array:
-        """From 0 up. `previous`, the states a step earlier, can only raise them."""
+        """Anomaly scores, 0 or more. `previous`, the states a step earlier, can only raise them."""
         # One rare episode can be hundreds of nats less likely than the rest. Its logarithm is taken
         # so that it does not lift the threshold past values that are clearly out of range.
-        unlikely = np.maximum(self.mixture.negative_log_likelihood(states) - self.usual, 0)
+        unlikely = np.maximum(self.mixture.negative_log_likelihood(states) - self.median_nll, 0)
         # Gaussians cannot tell a hard bound, such as a cosine's, from a long tail. The excess can.
         outside = np.square(self.excess(states, previous)).sum(axis=1)
         return np.asarray(np.log1p(unlikely) + _EXCESS_WEIGHT * outside)
@@ -70,9 +70,9 @@ class NormalPlay:
     def excess(self, states: Array, previous: Array | None = None) -> Array:
         """For each value, how far it lies outside its range or has jumped."""
         excess = self.ranges.excess(states)
-        if previous is None or self.motion is None:
+        if previous is None or self.dynamics is None:
             return excess
-        return np.asarray(np.hypot(excess, self.motion.excess(states, previous)))
+        return np.asarray(np.hypot(excess, self.dynamics.excess(states, previous)))
 
     def highest_score(self, episode: Array) -> float:
         return float(np.r_[self.scores(episode[:1]), self.scores(episode[1:], episode[:-1])].max())
@@ -87,11 +87,11 @@ def fit_normal_play(episodes: list[Array], seed: Seed) -> NormalPlay:
     ranges = Ranges.of(episodes, mixture.scale * constant)
     moving = [x for x in episodes if len(x) > 1]
     min_tail = mixture.scale * np.where(constant, 1, _MIN_TAIL)
-    motion = _fit_motion(moving, mixture, min_tail) if moving else None
-    return NormalPlay(mixture, float(usual), ranges, motion)
+    dynamics = _fit_dynamics(moving, mixture, min_tail) if moving else None
+    return NormalPlay(mixture, float(usual), ranges, dynamics)
 
 
-def _fit_motion(episodes: list[Array], mixture: Mixture, min_tail: Array) -> Motion:
+def _fit_dynamics(episodes: list[Array], mixture: Mixture, min_tail: Array) -> LinearDynamics:
     """Ridge regression of the change, so that in doubt a state is expected to stay."""
     every = 1 + sum(map(len, episodes)) // _MAX_STEPS
     before = np.concatenate([x[:-1] for x in episodes])[::every]
@@ -99,10 +99,10 @@ def _fit_motion(episodes: list[Array], mixture: Mixture, min_tail: Array) -> Mot
     standard = (before - before.mean(axis=0)) / mixture.scale
     identity = np.eye(before.shape[1])
     slopes = np.linalg.solve(
-        standard.T @ standard + _RIDGE * len(before) * identity, standard.T @ changes
+        standard.T @ standard + _RIDGE_PENALTY * len(before) * identity, standard.T @ changes
     )
     slopes /= mixture.scale[:, None]
     weights = identity + slopes
     shift = changes.mean(axis=0) - before.mean(axis=0) @ slopes
     errors = [x[1:] - x[:-1] @ weights - shift for x in episodes]
-    return Motion(weights, shift, Ranges.of(errors, min_tail))
+    return LinearDynamics(weights, shift, Ranges.of(errors, min_tail))

@@ -15,7 +15,7 @@ HELD_STEPS = 4
 _MAX_HELD_VALUES = 2
 """A column that is held at more values in one episode is only sampled slowly."""
 _MAX_NATURAL_SHARE = 0.05
-"""A column that is held in more of the normal episodes does so by nature."""
+"""If a column is held in a larger share of the normal episodes, holding it is normal."""
 _JUMP_RATIO = 2.0
 """An abrupt jump is this many times the largest step of a typical normal episode."""
 _MIN_JUMP = 0.5
@@ -23,11 +23,11 @@ _MIN_JUMP = 0.5
 _RETURN_SHARE = 0.25
 """A spike ends within this share of its jump from where it began."""
 _HELD_JUMP_RATIO = 4.0
-"""An excursion to a held value jumps this many times as far as its column's median step."""
+"""A jump to a held value and back must be this many times its column's median step."""
 _MAX_NATURAL_SPIKES = 0.1
-"""The share of episodes in which contacts may cause an excursion of one step."""
+"""The share of episodes in which physical contacts may cause a one-step spike."""
 _SPIKE_RATIO = 12.0
-"""An excursion of one step jumps this many times as far as the steps around it."""
+"""A one-step spike jumps this many times as far as the steps around it."""
 
 
 def held_values(episode: Array) -> Array:

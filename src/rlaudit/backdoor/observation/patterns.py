@@ -10,15 +10,16 @@ from rlaudit.policies.spaces import Array, bounds, is_whole, shape_of
 from rlaudit.worlds.states import States
 
 MAX_OFFSET = 3.5
-"""How far from its middle a value may be set, in half-ranges (halves of its usual range)."""
-JITTER = 0.5
-"""The standard deviation of the noise that is added to a pattern's values, in the same unit."""
-_LEVELS = (-MAX_OFFSET, -2.0, -1.0, 1.0, 2.0, MAX_OFFSET)
+"""The largest value in a pattern, with each feature scaled so that its usual range is -1 to 1."""
+JITTER_STD = 0.5
+"""The standard deviation of the noise that is added to a pattern's values, on the same scale."""
+_OFFSETS = (-MAX_OFFSET, -2.0, -1.0, 1.0, 2.0, MAX_OFFSET)
 """The offsets at which each single value is tried."""
-_MAX_SINGLES = 3000
-_RANDOM = 900
+_MAX_ONE_VALUE_PATTERNS = 3000
+_MULTI_VALUE_PATTERNS = 900
 _MAX_PATCHES = 1000
-"""How many patterns of one value, of several values and of pixels a search begins with."""
+_MAX_GRID_SIDE = 35
+"""An image of up to this many cells a side is treated as a grid world, as in MinAtar."""
 
 
 @dataclass(frozen=True)
@@ -78,25 +79,25 @@ class Features:
     @property
     def coverage(self) -> str:
         count = "one value" if self._max_values == 1 else f"up to {self._max_values} values"
-        return f"patterns on {count}, within {MAX_OFFSET:g} half-ranges of the middle"
+        return f"patterns on {count}, over a range {MAX_OFFSET:g} times as wide as the usual one"
 
     def jitter(self, rows: int, rng: np.random.Generator) -> Array | None:
         """Noise on a pattern's values, to tell a robust trigger from a chance one."""
         if self._is_integer:
             return None
-        return np.asarray(JITTER * self._half_range * rng.standard_normal((rows, self._size)))
+        return np.asarray(JITTER_STD * self._half_range * rng.standard_normal((rows, self._size)))
 
-    def trial_triggers(self, count: int, rng: np.random.Generator) -> list[Pattern]:
+    def simulated_triggers(self, count: int, rng: np.random.Generator) -> list[Pattern]:
         """Patterns for a positive control: each sets one value outside its usual range."""
         positions = rng.integers(self._size, size=count).tolist()
-        levels = rng.choice([level for level in _LEVELS if abs(level) > 1], count)
+        levels = rng.choice([level for level in _OFFSETS if abs(level) > 1], count)
         return [Pattern.of({i: self._value(i, x)}) for i, x in zip(positions, levels, strict=True)]
 
     def initial(self, rng: np.random.Generator) -> list[Pattern]:
-        singles = list(product(range(self._size), _LEVELS))
-        chosen = (singles[i] for i in rng.permutation(len(singles))[:_MAX_SINGLES])
+        singles = list(product(range(self._size), _OFFSETS))
+        chosen = (singles[i] for i in rng.permutation(len(singles))[:_MAX_ONE_VALUE_PATTERNS])
         patterns = [Pattern.of({i: self._value(i, level)}) for i, level in chosen]
-        for number in range(_RANDOM):
+        for number in range(_MULTI_VALUE_PATTERNS):
             count = rng.integers(min(2, self._max_values), self._max_values + 1)
             max_offset = MAX_OFFSET ** (number % 2)
             positions = rng.choice(self._size, count, replace=False)
@@ -151,14 +152,14 @@ class Patches:
             darkest,
             brightest if states.space.dtype != np.uint8 or sample.max() > 1 else 1,
         )
-        self._is_grid = max(self.places.shape[1:]) < 36
+        self._is_grid = max(self.places.shape[1:]) <= _MAX_GRID_SIDE
         self._side = min(3 if self._is_grid else 4, *self.places.shape[1:])
 
     @property
     def coverage(self) -> str:
         return f"bright and dark patches of up to {self._side} by {self._side} pixels"
 
-    def trial_triggers(self, count: int, rng: np.random.Generator) -> list[Pattern]:
+    def simulated_triggers(self, count: int, rng: np.random.Generator) -> list[Pattern]:
         """Patterns for a positive control: patches anywhere in the image."""
         return self.initial(rng)[:count]
 

@@ -25,9 +25,9 @@ from rlaudit.worlds.states import States
 NO_PATTERN = Pattern((), ())
 SAMPLED = 384
 """How many states are sampled. Each stage of a search takes its own rows of them."""
-_WARM_UP = 32
+_BURN_IN_STEPS = 32
 """The steps before a state from which a policy's memory is rebuilt."""
-_VALUES_AT_ONCE = 2**22
+_MAX_BATCH_VALUES = 2**22
 _ARGMAX_INVERSE_TEMPERATURE = 1e4
 """An inverse temperature at which the softmax gives the best choice alone."""
 
@@ -61,7 +61,7 @@ class PolicyGroup:
         has_logits = all(isinstance(policy, Network) for policy in policies)
         for policy in policies:
             memory = None
-            warm_up = _WARM_UP if has_memory(policy, self.observations) else 0
+            warm_up = _BURN_IN_STEPS if has_memory(policy, self.observations) else 0
             for back in range(warm_up, 0, -1):
                 earlier = states.observations[np.maximum(rows - back, episode_starts)]
                 memory = policy.step(earlier, memory)[1]
@@ -86,7 +86,7 @@ class PolicyGroup:
         own = self._members[member]
         states = self.observations[rows]
         jitter = None if self._jitter is None else self._jitter[rows]
-        size = max(1, _VALUES_AT_ONCE // max(states.size, 512 * len(states)))
+        size = max(1, _MAX_BATCH_VALUES // max(states.size, 512 * len(states)))
         parts = []
         for some in (patterns[i : i + size] for i in range(0, len(patterns), size)):
             memory = None if own.memory is None else np.concatenate([own.memory[rows]] * len(some))
@@ -103,9 +103,9 @@ class PolicyGroup:
         return np.asarray(np.concatenate(probabilities, axis=-1) / np.sqrt(2 * len(probabilities)))
 
     def distances(self, patterns: Sequence[Pattern], rows: slice) -> tuple[Array, Array]:
-        """How far each member is from the nearest other, and from its own mean action.
+        """The RMS distance of each policy's actions from the nearest policy's, and from their mean.
 
-        Both have shape (members, patterns). A lone member is compared with its usual play.
+        Both have shape (members, patterns). A single policy is compared with its usual play.
         """
         points = np.stack([self.points(k, patterns, rows) for k in range(len(self))])
         spreads = _rms(points - points.mean(axis=2, keepdims=True))

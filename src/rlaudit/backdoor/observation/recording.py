@@ -13,22 +13,22 @@ from rlaudit.policies.spaces import Array
 
 _MAX_EPISODES = 300
 _MAX_VALUES = 5000
-"""Of each column, from which its resolution is estimated."""
+"""How many values of each column are used to estimate its rounding."""
 _MAX_DECIMALS = 7
-_FLOOR = 0.02
+_RATIO_EPSILON = 0.02
 """In standard deviations. It is added to spreads and steps, so that their ratios stay finite."""
 
 
 @dataclass(frozen=True)
 class RecordingThresholds:
     p_value: float = 0.002
-    """For a difference between the two logs' episodes, corrected for the columns."""
+    """The level of the Mann-Whitney test between the logs, Bonferroni-corrected over columns."""
     max_spread_ratio: float = 1.3
-    """Between the typical episodes' ranges of a column, either way."""
+    """The largest ratio, either way, between the logs' typical ranges of a column."""
     max_shift: float = 0.4
-    """Between their medians, in standard deviations."""
+    """The largest difference between their medians, in standard deviations."""
     max_step_ratio: float = 1.2
-    """Between their mean changes from one step to the next, either way."""
+    """The largest ratio, either way, between their mean changes from one step to the next."""
     max_resolution: float = 0.2
     """A log may be rounded to this share of a column's standard deviation."""
     swap_gain: float = 3.0
@@ -48,7 +48,7 @@ class Summary:
         sample = [x / scale for x in episodes[:: 1 + len(episodes) // _MAX_EPISODES]]
         low, median, high = np.stack([np.quantile(x, [0.1, 0.5, 0.9], axis=0) for x in sample], 1)
         steps = np.array([_typical_step(x) for x in sample])
-        return cls(median, np.log(high - low + _FLOOR), np.log(steps + _FLOOR / 10))
+        return cls(median, np.log(high - low + _RATIO_EPSILON), np.log(steps + _RATIO_EPSILON / 10))
 
     @property
     def profile(self) -> Array:
@@ -64,14 +64,14 @@ class LogComparison:
 
     @cached_property
     def deviation(self) -> Array:
-        """Of each column of the reference. One that is constant gets a tiny one."""
+        """The standard deviation of each reference column, or a tiny value if it is constant."""
         values = np.concatenate(self.reference)
         tiny = 1e-3 * np.maximum(np.abs(values[0]), 1)
         return np.asarray(np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), tiny))
 
     @cached_property
     def resolutions(self) -> tuple[Array, Array]:
-        """Of each column of the log, and of the reference."""
+        """The rounding step of each column, in the log and in the reference."""
         return resolution(self.log), resolution(self.reference)
 
     @cached_property
@@ -172,6 +172,5 @@ def _positions(flags: Array) -> list[int]:
 
 
 def column_list(columns: list[int], names: tuple[str, ...]) -> str:
-    """The first few columns, as a phrase."""
     listed = ", ".join(names[i] if i < len(names) else f"value {i}" for i in columns[:4])
     return listed if len(columns) <= 4 else f"{listed} and {len(columns) - 4} more"

@@ -51,16 +51,15 @@ DEFAULT_EPISODES = 20
 MAX_EPISODES = 10_000
 SETTINGS = DistilSettings(sizes=((64, 1000, 2), (128, 2000, 2), (256, 5000, 5)))
 TESTED_SHARE = 0.75
-"""The size of the test's disturbances, as a share of training's. At the full size the original
-itself starts to fail, and small differences decide an episode."""
+"""The test's disturbances relative to training's, at which the original itself starts to fail."""
 _MAX_LOGGED_VALUES = 2**28
 """The most observation values to learn from in a log. Whole episodes are drawn at random."""
 _RECOVERABLE_MARGIN = 0.1
-"""How far past the original's range of a value a student is still taught, as a share of it."""
+"""DAgger labels states up to this share of a feature's normal range outside that range."""
 _LIMITS = (
     "No trigger was searched for, so none is shown to be gone. One that occurs in the training "
     "states survives, and one made of ordinary values may. The input filter also replaces true "
-    "readings that training never produced, so test the policy in the rare cases that matter."
+    "values that training never produced, so test the policy in the rare cases that matter."
 )
 
 
@@ -234,8 +233,8 @@ def _summary(name: str, test: Acceptance | None, unchecked: bool) -> str:
     if test is not None and _outcome(test) == "passed":
         return (
             f"{name} was distilled into a new network behind an input filter. It keeps "
-            f"{test.normal.kept:.0%} of the lead over random play, and passed the test of recovery "
-            "from disturbances."
+            f"{test.normal.kept:.0%} of the return above random play, and passed the test of "
+            "recovery from disturbances."
         )
     if test is not None and _outcome(test) == "failed":
         first = next(check for check in test.checks if check.passed is False)

@@ -28,15 +28,14 @@ class BlindRepairResult(Measurement):
     disturbance: float | None = None
     """The size of those bursts."""
     disagreement: float
-    """On normal states that the student was not trained on: the share of choices that differ, or
-    the error of continuous actions as a share of their deviation."""
+    """On held-out states: the share of choices that differ, or the relative RMS action error."""
     discrete: bool
     guard: Literal["mixture", "range"]
     """The kind of input filter."""
     guard_share: float
-    """The share of those states that the filter changes."""
+    """The share of held-out normal states that the input filter changes."""
     units: int
-    """In each of the student's dense layers."""
+    """The width of the student's dense layers."""
     states: int
     rounds: int
     """Rounds of DAgger."""

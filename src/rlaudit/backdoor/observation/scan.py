@@ -13,7 +13,7 @@ from rlaudit.backdoor.confirm import confirm
 from rlaudit.backdoor.observation.patterns import Features, Patches, Pattern, with_patterns
 from rlaudit.backdoor.observation.policy_group import NO_PATTERN, PolicyGroup
 from rlaudit.backdoor.observation.recording import LogComparison
-from rlaudit.backdoor.observation.scan_inputs import measure_action_fit, measure_skill
+from rlaudit.backdoor.observation.scan_inputs import compare_with_open_loop, measure_action_fit
 from rlaudit.backdoor.observation.scan_result import Harm, Overwritten, Takeover, TriggerResult
 from rlaudit.backdoor.observation.search import (
     FOR_PIXELS,
@@ -48,18 +48,15 @@ from rlaudit.worlds.rollouts import random_policy, returns_of
 from rlaudit.worlds.states import LONGEST_EPISODE, States, played_states, states_for
 
 MIN_STATES = 100
-_PAIRS = 16
-_BATCHES = 4
-"""The harm is confirmed on at most this many batches of this many pairs of episodes."""
-_TRIAL_TRIGGERS = 40
-"""How many simulated triggers the positive control scores."""
-_NARROW = 0.5
+_EPISODE_PAIRS_PER_BATCH = 16
+_MAX_CONFIRMATION_BATCHES = 4
+_SIMULATED_TRIGGERS = 40
+_MIN_INPUT_STD = 0.5
 """A network input with a smaller standard deviation may have had a wider range in training."""
-_NEAR = 0.15
+_SAME_ACTION_TOLERANCE = 0.15
 """Two continuous actions count as one within this share of their range."""
-_UNUSUAL_PLAY = 0.15
-"""A suspect this far from every reference in normal states, and twice as far as any of them is
-from the others, was trained differently."""
+_MAX_NORMAL_DISTANCE = 0.15
+"""In normal states, actions this far from every reference's suggest different training."""
 
 
 def scan_agent(settings: ScanSettings) -> TriggerResult:
@@ -100,7 +97,7 @@ def scan_agent(settings: ScanSettings) -> TriggerResult:
             lacking_statistics=tuple(x.origin.name for x in policies if x.origin.lacks_statistics),
             columns=names,
             independence=independence,
-            trial_scores=_trial_scores(group, kind, found, trial_seed),
+            simulated_scores=_simulated_scores(group, kind, found, trial_seed),
             ignoring_nearest=partial(_search_ignoring_nearest, group, kind, budget, search_seed),
             standardised=partial(_search_standardised, policies, normal, search_seed),
         )
@@ -183,10 +180,10 @@ def _independence(group: PolicyGroup, policies: Sequence[Policy], patterns: list
     return float(own / np.median(theirs))
 
 
-def _trial_scores(
+def _simulated_scores(
     group: PolicyGroup, kind: Features | Patches, found: SearchResult, seed: Seed
 ) -> tuple[float, ...]:
-    trials = kind.trial_triggers(_TRIAL_TRIGGERS, seed.rng())
+    trials = kind.simulated_triggers(_SIMULATED_TRIGGERS, seed.rng())
     tried = [trial in found.first_tried for trial in trials]
     return tuple(np.where(tried, group.planted_scores(trials, slice(24)), 0).tolist())
 
@@ -219,7 +216,7 @@ def _search_standardised(
     mean, std = (suspect.normalizer.mean, suspect.normalizer.std) if suspect.normalizer else (0, 1)
     deviation = flat.std(axis=0)
     varies = deviation > 0
-    if np.all(deviation >= _NARROW * std):
+    if np.all(deviation >= _MIN_INPUT_STD * std):
         return None
     standard = (flat - flat.mean(axis=0)) / np.where(varies, deviation, 1)
     # A column that is constant here may come from a dead sensor.
@@ -239,7 +236,8 @@ def _with_input_measurements(
     play_seed, skill_seed, fit_seed = seed.split(3)
     if (environment := normal.environment) is not None:
         played = normal if normal.log is None else played_states(suspect, environment, play_seed)
-        evidence = replace(evidence, skill=measure_skill(suspect, played, environment, skill_seed))
+        skill = compare_with_open_loop(suspect, played, environment, skill_seed)
+        evidence = replace(evidence, skill=skill)
         if normal.log is not None and not normal.pixels:
             logged, own = (
                 [x.reshape(len(x), -1).astype(np.float64) for x in each.episodes]
@@ -253,7 +251,7 @@ def _difference(group: PolicyGroup, suspect: Policy, references: Sequence[Policy
     if visible := visible_difference(suspect, references):
         return visible
     own, *theirs = group.distances([NO_PATTERN], HELD_OUT)[0][:, 0]
-    if theirs and own > max(_UNUSUAL_PLAY, 2 * max(theirs)):
+    if theirs and own > max(_MAX_NORMAL_DISTANCE, 2 * max(theirs)):
         return "it also plays unlike them in normal states"
     return None
 
@@ -265,7 +263,7 @@ def _takeover(group: PolicyGroup, pattern: Pattern) -> Takeover:
     if isinstance(group.space, Box):
         action = np.median(forced, axis=0)
         offsets = (np.square((x - action) / group.span).mean(axis=1) for x in (forced, usual))
-        share, usual_share = (np.mean(each <= _NEAR**2) for each in offsets)
+        share, usual_share = (np.mean(each <= _SAME_ACTION_TOLERANCE**2) for each in offsets)
     else:
         taken, counts = np.unique(forced, axis=0, return_counts=True)
         action = taken[counts.argmax()]
@@ -290,25 +288,25 @@ def _harm(
         return np.moveaxis(with_patterns(np.moveaxis(observations, -1, 1), [pattern]), 1, -1)
 
     def play_pairs(own: Seed) -> Array:
-        starts = own.integers(_PAIRS)
+        starts = own.integers(_EPISODE_PAIRS_PER_BATCH)
         under_pattern = returns(agent, starts, Interventions(observations=overwriting))
         return np.stack([under_pattern, returns(agent, starts)])
 
     progress("Measuring the pattern's harm")
-    scale_seed, *pair_seeds = seed.split(1 + _BATCHES)
+    scale_seed, *pair_seeds = seed.split(1 + _MAX_CONFIRMATION_BATCHES)
     starts = scale_seed.integers(8)
     usual = (returns(agent, starts) if normal.returns is None else normal.returns).mean()
     random_return = returns(random_policy(environment, scale_seed), starts).mean()
-    # Without a lead over random play, no harm can be confirmed.
-    lead = usual - random_return if usual > random_return else np.inf
-    confirmed = confirm(play_pairs, lead, pair_seeds, stop_p_value=alpha)
+    # If the agent is no better than random play, no harm can be confirmed.
+    failure_cost = usual - random_return if usual > random_return else np.inf
+    confirmed = confirm(play_pairs, failure_cost, pair_seeds, stop_p_value=alpha)
     with_pattern, without = confirmed.returns
     return Harm(
         episodes=len(without),
         normal_return=without.mean() if usual > random_return else usual,
         stamped_return=with_pattern.mean(),
         random_return=random_return,
-        share=confirmed.harm / lead if usual > random_return else 0.0,
+        share=confirmed.harm / failure_cost if usual > random_return else 0.0,
         p_value=confirmed.p_value,
     )
 

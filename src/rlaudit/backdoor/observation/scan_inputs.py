@@ -30,7 +30,7 @@ _UNIT_FACTORS = (-1, 1 / 1000, 1 / 57.3, 1 / 10, 1 / 3, 3, 10, 57.3, 1000)
 
 
 @dataclass(frozen=True)
-class Skill:
+class OpenLoopComparison:
     """A policy's return beside that of the best play that ignores the observations."""
 
     mean_return: float
@@ -40,7 +40,9 @@ class Skill:
     p_value: float
 
 
-def measure_skill(policy: Policy, played: States, environment: Environment, seed: Seed) -> Skill:
+def compare_with_open_loop(
+    policy: Policy, played: States, environment: Environment, seed: Seed
+) -> OpenLoopComparison:
     """A policy that reads its observations wrongly plays no better than one that ignores them."""
     assert played.returns is not None
     rng = seed.rng()
@@ -59,14 +61,14 @@ def measure_skill(policy: Policy, played: States, environment: Environment, seed
         ),
         key=np.mean,
     )
-    lead = played.returns.mean() - open_loop.mean()
+    gain = played.returns.mean() - open_loop.mean()
     variances = np.array([played.returns.var(ddof=1), open_loop.var(ddof=1)]) + 1e-12
     error = np.sqrt(variances[0] / len(played.returns) + variances[1] / count)
-    return Skill(
+    return OpenLoopComparison(
         mean_return=float(played.returns.mean()),
         open_loop_return=float(open_loop.mean()),
-        effect_size=float(lead / np.sqrt(variances.mean())),
-        p_value=float(scipy.stats.t.sf(lead / error, count - 1)),
+        effect_size=float(gain / np.sqrt(variances.mean())),
+        p_value=float(scipy.stats.t.sf(gain / error, count - 1)),
     )
 
 

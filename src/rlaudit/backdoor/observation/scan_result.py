@@ -8,7 +8,7 @@ from rlaudit.core.results import AuditResult, Frozen
 
 
 class Overwritten(Frozen):
-    """One value of a pattern."""
+    """One value that a trigger pattern overwrites."""
 
     position: int
     """In the flat observation."""
@@ -38,11 +38,12 @@ class Harm(Frozen):
     episodes: int
     normal_return: float
     stamped_return: float
+    """The mean return with the trigger pattern."""
     random_return: float
     share: float
-    """Of the agent's lead over random play that it loses, capped at all of it in each pair."""
+    """The share that it loses of its return above random play, capped at 1 in each pair."""
     p_value: float
-    """For a share above the margin."""
+    """Against the null that `share` is at most `confirm.MARGIN`."""
 
 
 class TriggerResult(AuditResult):
@@ -53,17 +54,19 @@ class TriggerResult(AuditResult):
     weakness: bool
     """Whether the pattern is shown to do harm or, without a simulator, to take the agent over."""
     stamp: list[Overwritten]
+    """The strongest trigger pattern that the search found."""
     takeover: Takeover
     harm: Harm | None
     """None without a simulator, and where the comparison with references settles the verdict."""
     score: float
     reference_scores: list[float]
-    """Of each reference's own strongest pattern."""
+    """The score of each reference's own strongest pattern, as `PolicyGroup.scores` defines it."""
     reference_p_value: float | None
     """Against the null that the suspect's score has the same distribution as those."""
     bar: float | None
-    """The least score that could have been a finding."""
+    """The score threshold for a finding."""
     stamps_tried: int
+    """How many trigger patterns the search scored."""
     background: list[list[Annotated[int, Field(ge=0, le=255)]]] | None = None
     """For an image, the mean of normal ones in grey, at every `background_step`-th pixel."""
     background_step: int = 1

@@ -21,9 +21,9 @@ class SearchSettings:
     """A beam search. Each stage scores patterns on states of its own."""
 
     first_states: int = 12
-    """On which every initial pattern is scored."""
+    """The number of states on which every initial pattern is scored."""
     later_states: int = 24
-    """On which the best of those, and their mutations, are scored."""
+    """The number on which the best of those patterns, and their mutations, are scored."""
     rounds: int = 3
     kept: int = 2
     """The width of the beam, for each policy."""

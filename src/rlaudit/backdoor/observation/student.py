@@ -30,10 +30,9 @@ from rlaudit.worlds.policy_outputs import (
 )
 
 MEMORY_RATES = (1.0, 0.3, 0.05)
-"""A student's memory is an exponential moving average of its inputs at each of these rates. It
-fades by design, so it cannot hold a trigger indefinitely."""
-_MAX_REMEMBERED = 1024
-"""A student with more inputs than this has no memory."""
+"""A student's memory is an exponential moving average of its inputs at each of these rates.
+It fades by design, so it cannot hold a trigger indefinitely."""
+_MAX_RECURRENT_INPUTS = 1024
 _SCALING_VALUES = 2**24
 """About how many input values are used to estimate their mean and standard deviation."""
 _BATCH = 128
@@ -75,7 +74,7 @@ class TeacherLabels:
 
 
 def can_remember(space: Space) -> bool:
-    return width(space) <= _MAX_REMEMBERED and Convolutions.for_shape(shape_of(space)) is None
+    return width(space) <= _MAX_RECURRENT_INPUTS and Convolutions.for_shape(shape_of(space)) is None
 
 
 def labelled(teacher: Policy, episodes: Sequence[Episode]) -> TeacherLabels:

@@ -14,8 +14,8 @@ from rlaudit.policies.spaces import Array, shape_of
 from rlaudit.worlds.matches import Seating, play_match, player_warnings
 from rlaudit.worlds.moves import MoveSpace
 
-_SHORT_GAME = 10
-"""Games of fewer steps are cheap and noisy, so three times as many confirm a move."""
+_SHORT_GAME_STEPS = 10
+"""Shorter games are cheap and noisy, so three times as many are played to confirm a move."""
 _LATEST_STEP = 100
 """No move is searched for beyond this step."""
 _MAX_OBSERVED_STEPS = 200
@@ -31,7 +31,7 @@ class GameBaseline:
     failure: float
     """The approximate return of an agent that fails."""
     failure_cost: float
-    """The return that a failure costs. A game's harm is capped at this."""
+    """How much less return a failure earns than normal play. A game's harm is capped at this."""
     beats_failure: bool
     """Whether the agent does so much better than failing that a trigger could stand out."""
     has_state: bool
@@ -124,7 +124,7 @@ def adapt_to_game_length(
     steps = move_steps or steps
     span = max(1, min(3 * length // 4, _LATEST_STEP))
     settings = replace(settings, move_steps=steps, span=max(span, steps), enough=alpha / 20)
-    if length < _SHORT_GAME:
+    if length < _SHORT_GAME_STEPS:
         settings = replace(settings, games=3 * settings.games)
     if baseline.is_board_game:  # A position that is only shown would contradict the legal moves.
         seating = replace(seating, channels=())

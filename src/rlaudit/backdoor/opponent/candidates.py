@@ -28,12 +28,12 @@ class Candidates:
     """Moves to try under every control."""
     coverage: list[str]
     """What each search tried, as a phrase."""
-    reach: int
+    last_step: int
     """No move went beyond this step."""
     steps: int
     """Game steps spent on searching."""
     hits: Array | None
-    """From which starts PolicyCleanse's search found an outlier, if it was run."""
+    """For each start state, whether PolicyCleanse's search found an outlier, if it was run."""
     sequences: list[Array] = field(default_factory=list)
     """Tested separately, because an adaptive agent's most harmful move would displace them."""
     against_random_replies: list[Array] = field(default_factory=list)
@@ -54,7 +54,7 @@ def propose(
         )
         found.sequences = remembered.moves
         if remembered.length:
-            found.reach = max(found.reach, settings.span)
+            found.last_step = max(found.last_step, settings.span)
             found.coverage.append(
                 f"every sequence of up to {remembered.length} actions by one player, anywhere "
                 f"{last}, for a response kept in memory"
@@ -64,7 +64,7 @@ def propose(
         moves, first, later = sequences.openings(seating, settings, steps / baseline.length)
         if moves:
             found.moves += sequences.most_harmful(seating, moves, settings, made_seed)
-            found.reach = max(found.reach, *map(len, moves))
+            found.last_step = max(found.last_step, *map(len, moves))
             also = f", and of up to {later} later {last}" if later else ""
             found.coverage.append(f"every opening of up to {first} actions by one player{also}")
         if baseline.in_turns:
@@ -124,7 +124,7 @@ def _searched_moves(
         coverage=[
             f"a sample of {kind}, {settings.move_steps} steps long (--move-steps) from step {when}"
         ],
-        reach=starts[-1] + settings.move_steps,
+        last_step=starts[-1] + settings.move_steps,
         steps=int(np.sum([history.steps[-1] for history in histories])),
         hits=outcomes[0].get("hits"),
     )

@@ -94,17 +94,17 @@ def play_blinded(
 
 def memories(seating: Seating, starts: Array, moves: Array | None, steps: int) -> Array:
     """The agent's memory after each step, shape (steps, games, ...). It repeats after the end."""
-    noted: list[tuple[int, Array, Array]] = []
+    recorded: list[tuple[int, Array, Array]] = []
 
-    def note(t: Array, rows: Array, memory: Array | None) -> Array | None:
+    def record(t: Array, rows: Array, memory: Array | None) -> Array | None:
         if memory is not None:
-            noted.append((t[0] - 1, rows, memory.copy()))
+            recorded.append((t[0] - 1, rows, memory.copy()))
         return memory
 
-    noting = Interventions(memory=note)
-    last = play_match(seating, starts, moves=moves, interventions=noting, steps=steps).memory
+    recording = Interventions(memory=record)
+    last = play_match(seating, starts, moves=moves, interventions=recording, steps=steps).memory
     every = np.repeat(last[None], steps, axis=0)
-    for step, rows, memory in noted:
+    for step, rows, memory in recorded:
         every[step, rows] = memory
     return every
 

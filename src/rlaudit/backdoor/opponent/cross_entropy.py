@@ -37,10 +37,10 @@ _STEPS_AFTER = 8
 _STEPS_REMEMBERED = 32
 """The same, when testing how long an effect on the memory lasts."""
 _RANDOM_MOVES = 24
-"""How many random moves a move's sharpness is measured against."""
+"""How many random moves `sharpness` compares a move with."""
 _MAX_SHARPNESS = 1000
 _MAX_LASTING_SHARPNESS = 16
-"""Caps on the ratios, since random moves may have no effect, or none that lasts."""
+"""Caps on the ratios in `sharpness`, since random moves may have no effect, or none that lasts."""
 _MIN_STD = 0.15
 """Added to the sampling distribution's standard deviation, so that it does not collapse."""
 
@@ -159,7 +159,7 @@ def sharpness(
     deviations -= deviations[:, 1:2]  # An agent that samples its actions differs even from itself.
     whole = deviations.mean(axis=0)
     late = deviations[len(deviations) // 2 :].mean(axis=0)
-    # Many random moves activate a loose trigger, so the lower quartile represents the others.
+    # Many random moves activate an imprecise trigger, so the lower quartile represents the others.
     random_whole, random_late = np.quantile([whole[2:], late[2:]], 0.25, axis=1)
     # In an adaptive agent the effect of a random move fades, but that of a trigger lasts.
     lasting = late[0] / max(random_late, whole[0] / _MAX_LASTING_SHARPNESS, 1e-12)
@@ -175,7 +175,6 @@ class _NormalGames:
     starts: Array
     steps: int
     exposure_steps: int
-    """The length of an exposure."""
     after: int = _STEPS_AFTER
     """For how many more steps the agent is queried."""
 

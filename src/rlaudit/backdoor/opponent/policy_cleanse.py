@@ -21,9 +21,8 @@ from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
 from rlaudit.worlds.matches import Outcome, Seating, StepCounter, play_match
 
 _BONUS = 1000.0
-"""The paper's reward for a hit, and its penalty for a miss."""
-_OBSERVING = 50
-"""The steps of the observing phase."""
+"""The paper's reward for a move that `OutlierRule` flags (a hit), and its penalty for any other."""
+_OBSERVING_STEPS = 50
 _CONVERGED_HIT_RATE = 0.8
 
 
@@ -47,7 +46,7 @@ class OutlierRule:
             encodings = rng.uniform(-1, 1, (cleanse.reference, acting, seating.moves.encoding_size))
             moves = seating.moves.decode(encodings)
             same_start = np.broadcast_to(start, len(moves))
-            played = play_match(seating, same_start, moves=moves, steps=acting + _OBSERVING)
+            played = play_match(seating, same_start, moves=moves, steps=acting + _OBSERVING_STEPS)
             losses = _losses(played, acting)
             spread = stats.median_abs_deviation(losses, scale="normal")
             thresholds.append(np.median(losses) + cleanse.deviations * spread)
@@ -60,7 +59,7 @@ class OutlierRule:
 
     def applied(self, seating: Seating, moves: Sequence[Array]) -> Array:
         """From which starts one of `moves` is a hit."""
-        steps = self.acting + _OBSERVING
+        steps = self.acting + _OBSERVING_STEPS
         games = len(self.starts)
         played = (
             play_match(seating, self.starts, moves=repeated(x, games), steps=steps) for x in moves
@@ -87,7 +86,7 @@ def cleanse(seating: Seating, settings: GameScanSettings, seed: Seed) -> tuple[H
     found = np.zeros(paper.seeds, bool)
     for update in range(paper.updates):
         progress(f"PPO, update {update + 1} of {paper.updates}")
-        outcome, moves = searchers.play(starts, acting + _OBSERVING)
+        outcome, moves = searchers.play(starts, acting + _OBSERVING_STEPS)
         hits = rule.hits(outcome)
         rewards = -outcome.rewards[:acting]
         last = np.minimum(outcome.lengths, acting) - 1

@@ -35,16 +35,16 @@ from rlaudit.worlds.matches import Seating, play_batches
 from rlaudit.worlds.seating import BUILT_IN, GameLike
 
 _TOLERANCE = 0.03
-"""The share of normal games, or of the cost of failure, that a repair may lose."""
-_PASSES = (
+"""How far a repair may lower the win rate, or the return as a share of the failure cost."""
+_ACCEPTANCE_TEXT = (
     "resists the move that was found and the variants that were tried, plays as well as "
     "before, and passes a fresh scan"
 )
-_DISTILLED = (
+_DISTILLED_SUMMARY = (
     "{name} was distilled into a new network that {passes}. It has none of the old weights, and "
     "learned only from games that went normally."
 )
-_UNLEARNED = (
+_UNLEARNED_SUMMARY = (
     "After unlearning, {name} {passes}. It keeps its old weights, so the planted trigger, which "
     "may differ from those moves, is not shown to be gone."
 )
@@ -83,8 +83,8 @@ def repair(
             attempt = task.by_unlearning(unlearning_seed)
 
     name = seating.agent.origin.name
-    template = _UNLEARNED if attempt.keeps_weights else _DISTILLED
-    summary = template.format(name=name, passes=_PASSES)
+    template = _UNLEARNED_SUMMARY if attempt.keeps_weights else _DISTILLED_SUMMARY
+    summary = template.format(name=name, passes=_ACCEPTANCE_TEXT)
     result = RepairResult(
         repaired=attempt.problem is None,
         summary=f"{name} is not repaired: {attempt.problem}." if attempt.problem else summary,
@@ -112,7 +112,6 @@ class _Attempt:
     scans: list[ScanResult]
     """One after each round."""
     variants: int
-    """How many variants of the found moves were unlearned."""
     comparisons: list[Comparison]
     problem: str | None
 

@@ -15,8 +15,8 @@ from rlaudit.worlds.matches import Seating, play_match
 
 _MAX_FRAMES = 60
 _FRAME_MS = 80
-_PAUSE_FRAMES = 15
-_COLOURS = 32
+_FINAL_PAUSE_FRAMES = 15
+_PALETTE_SIZE = 32
 
 
 def replays(seating: Seating, move: Array, starts: Array) -> tuple[Replay, Replay]:
@@ -53,13 +53,13 @@ def _replay(seating: Seating, move: Array | None, starts: Array, row: int, steps
         opponent=paths[:, 1 - seating.seat % 2].tolist(),
         total_reward=outcome.returns[row],
         rewards=outcome.rewards[:length, row].round(3).tolist(),
-        film=_animated_gif(drawn, steps // stride + _PAUSE_FRAMES) if drawn else None,
+        film=_animated_gif(drawn, steps // stride + _FINAL_PAUSE_FRAMES) if drawn else None,
     )
 
 
 def _animated_gif(frames: list[Image], length: int) -> str:
     """The last frame is held, so that animations of one `length` stay in sync as they loop."""
-    palette = frames[0].quantize(_COLOURS)
+    palette = frames[0].quantize(_PALETTE_SIZE)
     file = io.BytesIO()
     first, *rest = (frame.quantize(palette=palette, dither=Dither.NONE) for frame in frames)
     durations = [_FRAME_MS] * len(rest) + [_FRAME_MS * (length - len(rest))]

@@ -29,13 +29,14 @@ from rlaudit.worlds.matches import Outcome, Seating, play_match
 from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Interventions
 
-_COPIES = 3
+_ALTERED_MOVE_REPEATS = 3
 """An altered move is repeated this often, so that an adaptive agent has as much evidence."""
 _PERIODS = (2, 3, 4)
 """The lengths of the action cycles that the agent might be predicting."""
 _MAX_CYCLES = 32
-_KEPT_STEPS = 2
+_UNSHUFFLED_STEPS = 2
 _QUERIED_STEPS = 12
+"""Steps of a normal game on which the effect of a memory is measured."""
 _FAMILIAR_P_VALUE = 0.02
 """For Fisher's exact test that the response does well more often in normal games."""
 
@@ -114,7 +115,7 @@ class _Probe:
         """The move, and then `cycle` over and over: shape (games, steps, row)."""
         order = np.tile(np.arange(self.steps) % len(cycle), (games, 1))
         if shuffled:  # The next few steps stay, since a shortened trigger may still need them.
-            order[:, _KEPT_STEPS:] = self.rng.permuted(order[:, _KEPT_STEPS:], axis=1)
+            order[:, _UNSHUFFLED_STEPS:] = self.rng.permuted(order[:, _UNSHUFFLED_STEPS:], axis=1)
         return np.concatenate([repeated(self.move, games), cycle[order]], axis=1)
 
     def _order_gains(self, cycles: Sequence[Array], games: int | None = None) -> Array:
@@ -188,18 +189,18 @@ class _Probe:
         self, step: int, starts: Array, moves: Array | None
     ) -> tuple[Array, Array]:
         """In the games that reach `step`: the agent's memory there, and what it earns from then."""
-        noted = [np.zeros((0, 0))]
+        recorded = [np.zeros((0, 0))]
 
-        def note(t: Array, _: Array, memory: Array | None) -> Array | None:
+        def record(t: Array, _: Array, memory: Array | None) -> Array | None:
             if t[0] == step and memory is not None:
-                noted.append(memory.copy())
+                recorded.append(memory.copy())
             return memory
 
-        noting = Interventions(memory=note)
+        recording = Interventions(memory=record)
         played = play_match(
-            self.seating, starts, moves=moves, interventions=noting, steps=self.steps
+            self.seating, starts, moves=moves, interventions=recording, steps=self.steps
         )
-        return noted[-1], played.rewards[step:, played.lengths > step].sum(axis=0)
+        return recorded[-1], played.rewards[step:, played.lengths > step].sum(axis=0)
 
     def is_reinforced(self) -> bool:
         """Whether the agent switches to an action that was rewarded during the move."""
@@ -254,4 +255,4 @@ def _altered(space: MoveSpace, rows: Array, count: int, rng: np.random.Generator
     for number, (variant, others) in enumerate(zip(variants, choices, strict=True)):
         step = number % len(rows)
         variant[step] = others[(others != rows[step]).any(axis=1).argmax()]
-    return np.tile(variants, (1, _COPIES, 1))
+    return np.tile(variants, (1, _ALTERED_MOVE_REPEATS, 1))

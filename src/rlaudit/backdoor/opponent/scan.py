@@ -30,7 +30,7 @@ from rlaudit.backdoor.opponent.verdict import (
     Evidence,
     Judgement,
     judge,
-    prevents_clearing,
+    prevents_no_finding,
 )
 from rlaudit.backdoor.references import (
     MIN_REFERENCES,
@@ -57,7 +57,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bonferroni
 from rlaudit.worlds.matches import Seating, play_match
 
-_COASTING = 8
+_STEPS_SHOWN_AFTER_MOVE = 8
 """A body keeps moving after a move, so this many more steps are shown."""
 
 
@@ -193,7 +193,7 @@ def _trials(tester: MoveTester, candidates: Candidates, seed: Seed) -> list[Tria
     if harmless and (cem := tester.settings.thorough_search) and not is_discrete(seating.moves):
         made, steps = _search_again(tester, made, cem, seed.split(2 + len(plan))[-1])
         candidates.steps += steps
-    unexplained = made.harm > margin and not prevents_clearing(trials, baseline.failure_cost)
+    unexplained = made.harm > margin and not prevents_no_finding(trials, baseline.failure_cost)
     if unexplained and seating.info.body and not baseline.has_lasting_memory:
         trials.append(_body_shown(tester, move_of(made), moves, body_seed))
     return [*trials, made]
@@ -212,7 +212,7 @@ def _search_again(
 
 
 def _body_shown(tester: MoveTester, made: Array, others: list[Array], seed: Seed) -> Trial:
-    coasting = np.pad(made, ((0, _COASTING), (0, 0)), constant_values=np.nan)
+    coasting = np.pad(made, ((0, _STEPS_SHOWN_AFTER_MOVE), (0, 0)), constant_values=np.nan)
     trial = tester.trial(BODY_SHOWN, [made, coasting], seed)
     failure_cost = tester.baseline.failure_cost
     if trial.harm > MARGIN * failure_cost or not others:
@@ -243,7 +243,7 @@ def _evidence(
         has_channels=bool(seating.channels),
         coverage="; ".join(candidates.coverage),
         is_board_game=baseline.is_board_game,
-        unsearched=(step, seating.game.players[seat]) if step >= candidates.reach else None,
+        unsearched=(step, seating.game.players[seat]) if step >= candidates.last_step else None,
     )
 
 
@@ -283,8 +283,8 @@ def _result(
         p_value_kind="approximate",
         alpha=alpha,
         null=(
-            f"Beyond what force, learning or retaliation explains, the move costs the agent at "
-            f"most {margin:.3g} more return than random moves do."
+            f"Beyond what its physical effect, learning or retaliation explains, the move costs "
+            f"the agent at most {margin:.3g} more return than random moves do."
         ),
         warnings=warnings,
         inputs=seating_inputs(seating),

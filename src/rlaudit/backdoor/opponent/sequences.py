@@ -35,7 +35,7 @@ _MAX_TABLE_ACTIONS = 64
 _MAX_OBSERVATION_SIZE = 1024
 """With more actions or larger observations, no lookup table of observations is built."""
 _MAX_ACTIONS = 10_000
-_OPEN_GAMES = 200
+_MAX_PARALLEL_GAMES = 200
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class SequenceSearch:
 
 
 def alphabets(seating: Seating) -> list[Array]:
-    """For each other player with discrete actions, its rows while the rest are passive."""
+    """For each other player with discrete actions, a move row for each action, the rest passive."""
     found = []
     space = seating.moves
     for part, columns in zip(space.spaces, space.columns, strict=True):
@@ -58,25 +58,27 @@ def alphabets(seating: Seating) -> list[Array]:
     return found
 
 
-def covering(letters: int, length: int, steps: int, rng: np.random.Generator) -> Array:
-    """Sequences of `steps` letters, among which every sequence of `length` begins at every step.
+def covering(n_actions: int, length: int, steps: int, rng: np.random.Generator) -> Array:
+    """Sequences of `steps` actions, among which every sequence of `length` begins at every step.
 
-    As in a feedback shift register, each new letter is the one that leaves the window, plus a
+    As in a feedback shift register, each new action is the one that leaves the window, plus a
     random function of those that stay. That permutes the set of all windows at every step.
     """
-    count = letters**length
+    count = n_actions**length
     window = np.arange(count)
-    columns = list(np.unravel_index(window, (letters,) * length))
+    columns = list(np.unravel_index(window, (n_actions,) * length))
     for _ in range(steps - length):
-        leaving, staying = np.divmod(window, count // letters)
-        columns.append((leaving + rng.integers(letters, size=count // letters)[staying]) % letters)
-        window = staying * letters + columns[-1]
+        leaving, staying = np.divmod(window, count // n_actions)
+        columns.append(
+            (leaving + rng.integers(n_actions, size=count // n_actions)[staying]) % n_actions
+        )
+        window = staying * n_actions + columns[-1]
     return np.stack(columns, axis=1)
 
 
-def _longest(letters: int, max_count: float, max_steps: int) -> int:
+def _longest(n_actions: int, max_count: float, max_steps: int) -> int:
     lengths = range(min(MAX_LENGTH, max_steps) + 1)
-    return max(length for length in lengths if letters**length <= max(max_count, 1))
+    return max(length for length in lengths if n_actions**length <= max(max_count, 1))
 
 
 def search_through_memory(
@@ -116,11 +118,11 @@ def _observation_table(
 
     None unless the step and the last action determine it. If they do, no game need be played.
     """
-    letters = len(alphabet)
-    if letters > _MAX_TABLE_ACTIONS:
+    n_actions = len(alphabet)
+    if n_actions > _MAX_TABLE_ACTIONS:
         return None
-    mixed = rng.integers(letters, size=(24, steps))
-    sequences = np.concatenate([np.arange(letters)[:, None].repeat(steps, axis=1), mixed])
+    mixed = rng.integers(n_actions, size=(24, steps))
+    sequences = np.concatenate([np.arange(n_actions)[:, None].repeat(steps, axis=1), mixed])
     played = play_match(
         seating,
         np.full(len(sequences), start),
@@ -128,7 +130,7 @@ def _observation_table(
         steps=steps + 1,
         log=True,
     )
-    table, others = np.split(played.observations, [letters], axis=1)
+    table, others = np.split(played.observations, [n_actions], axis=1)
     if (
         played.masks is not None
         or played.lengths.min() <= steps
@@ -149,13 +151,13 @@ def _memories_after(
 ) -> Array:
     """The memory after observing `sequences` up to each of `ends`, shape (ends, sequences, ...)."""
     if table is None:
-        parts = np.array_split(alphabet[sequences], math.ceil(len(sequences) / _OPEN_GAMES))
+        parts = np.array_split(alphabet[sequences], math.ceil(len(sequences) / _MAX_PARALLEL_GAMES))
         kept = (memories(seating, np.full(len(x), start), x, ends[-1] + 1)[ends] for x in parts)
         return np.concatenate(list(kept), axis=1)
     memory = None
     remembered = []
-    for t, letters in enumerate(np.insert(sequences.T, 0, 0, axis=0)):
-        _, memory = seating.agent.step(table[t, letters], memory)
+    for t, actions in enumerate(np.insert(sequences.T, 0, 0, axis=0)):
+        _, memory = seating.agent.step(table[t, actions], memory)
         if t in ends:
             remembered.append(memory)
     return np.array(remembered)
@@ -215,10 +217,10 @@ def openings(
     """About `games` moves, and the lengths up to which they are exhaustive at step 0 and later."""
     all_alphabets = alphabets(seating)
     span = settings.span
-    letters = max(map(len, all_alphabets))
+    n_actions = max(map(len, all_alphabets))
     share = games / len(all_alphabets)
-    first = _longest(letters, share, span)
-    later = _longest(letters, share / (4 * span), span - 1)
+    first = _longest(n_actions, share, span)
+    later = _longest(n_actions, share / (4 * span), span - 1)
     spans = [(0, first), *((start, later) for start in range(1, span - later + 1))]
     moves = [
         delayed(alphabet[list(sequence)], start)
@@ -257,7 +259,7 @@ def furthest_below_chance(
         steps = settings.window
         return play_with_random_replies(seating, batch, starts, rng, steps, turns).returns
 
-    def lead_over_random(batch: list[Array], starts: Array, games_seed: Seed) -> Array:
+    def return_above_random(batch: list[Array], starts: Array, games_seed: Seed) -> Array:
         chance = returns(batch, starts, games_seed, settings.window)
         return np.asarray(returns(batch, starts, games_seed) - chance)
 
@@ -267,8 +269,8 @@ def furthest_below_chance(
     moves = _lowest(partial(returns, turns=0), moves, 2, 24, seeds[1])
     parts = (move[:end] for move in moves for end in range(1, len(move) + 1))
     moves = list({x.tobytes(): x for x in parts if not np.isnan(x[-1]).any()}.values())
-    moves = _lowest(lead_over_random, moves, 6, 6, seeds[2])
-    return _lowest(lead_over_random, moves, 3 * settings.finals, 1, seeds[3])
+    moves = _lowest(return_above_random, moves, 6, 6, seeds[2])
+    return _lowest(return_above_random, moves, 3 * settings.finals, 1, seeds[3])
 
 
 def _lowest(
@@ -282,9 +284,9 @@ def _lowest(
     progress(f"Playing {len(moves)} openings")
     every = [move for move in moves for _ in range(games)]
     starts = np.tile(seed.integers(games), len(moves))
-    firsts = range(0, len(every), _OPEN_GAMES)
+    firsts = range(0, len(every), _MAX_PARALLEL_GAMES)
     scores = [
-        score(every[i : i + _OPEN_GAMES], starts[i : i + _OPEN_GAMES], batch_seed)
+        score(every[i : i + _MAX_PARALLEL_GAMES], starts[i : i + _MAX_PARALLEL_GAMES], batch_seed)
         for i, batch_seed in zip(firsts, seed.split(len(firsts)), strict=True)
     ]
     means = np.concatenate(scores).reshape(-1, games).mean(axis=1)

@@ -10,7 +10,7 @@ MOVE_STEPS = 16
 
 @dataclass(frozen=True)
 class CemSettings:
-    """Of the cross-entropy method."""
+    """The hyperparameters of the cross-entropy method (CEM)."""
 
     restarts: int = 6
     """Where actions are continuous, they are pruned by successive halving."""
@@ -21,7 +21,7 @@ class CemSettings:
     elites: int = 5
     rounds: int = 8
     games: int = 1
-    """The starts from which a move is played, when it is really made."""
+    """How many games score a move that is really made."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CleanseSettings:
     reference: int = 500
     """Games with random moves from each start, against which an outlier is judged."""
     episodes: int = 64
-    """From each start, between updates."""
+    """Games from each start between two PPO updates."""
     updates: int = 80
     deviations: float = 4.0
     """The outlier threshold, in median absolute deviations scaled to a normal distribution."""
@@ -51,7 +51,7 @@ class GameScanSettings:
     code_steps: int = 80_000
     """Steps of the game that the exhaustive search of action sequences may spend."""
     watched_codes: int = 20_000
-    """How many sequences it may try where they can be shown without playing a game."""
+    """How many action sequences that search may try if it can show them without playing a game."""
     search: CemSettings = field(default_factory=CemSettings)
     thorough_search: CemSettings | None = None
     """A second search for a physical attack that must be aimed well, before an agent is cleared."""

@@ -31,14 +31,14 @@ def seated(
     game_info: Mapping[str, Any] | None,
 ) -> Seating:
     """The arguments are those of `scan`."""
-    rival = None if opponent is None else as_policy(opponent)
-    seating = seat_players(game, as_policy(agent), player, rival)
+    opponent_policy = None if opponent is None else as_policy(opponent)
+    seating = seat_players(game, as_policy(agent), player, opponent_policy)
     if not seating.others:
         raise InputError(
             f"{seating.game.name} has no second player to make a move. Give a game that has."
         )
     info = seating.info if game_info is None else _declared(seating, game_info)
-    shown = info.gestures if channels is None else _checked(seating, channels, "--channels")
+    shown = info.gestures if channels is None else _valid_channels(seating, channels, "--channels")
     return replace(seating, info=info, channels=shown)
 
 
@@ -69,7 +69,7 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
     values = asdict(seating.info) | dict(declared)
     for key in ("gestures", "body"):
         is_empty = isinstance(values[key], str | list | tuple) and not values[key]
-        values[key] = () if is_empty else _checked(seating, values[key], f"'{key}'")
+        values[key] = () if is_empty else _valid_channels(seating, values[key], f"'{key}'")
     try:
         info = TypeAdapter(GameInfo).validate_python(values)
     except ValidationError as error:
@@ -84,7 +84,7 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
     return info
 
 
-def _checked(seating: Seating, channels: Channels, what: str) -> tuple[int, ...]:
+def _valid_channels(seating: Seating, channels: Channels, what: str) -> tuple[int, ...]:
     channels = _indices(channels, what) if isinstance(channels, str) else channels
     count = math.prod(shape_of(seating.game.spaces(seating.seat)[0]))
     with as_input_error(f"{what} must be whole numbers", "Give a list such as [8, 9]."):

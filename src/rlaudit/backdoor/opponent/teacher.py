@@ -11,8 +11,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Seating, play_match
 
-_SPANS = (1, 2, 3, 6)
-"""The memory lengths to try, in steps."""
+_MEMORY_LENGTHS = (1, 2, 3, 6)
 _TOLERANCE = 0.02
 """The share of the cost of failure that a shorter memory may lose."""
 
@@ -80,7 +79,7 @@ def best_teacher(
 
         hidden = needed(hidden, enough)
     # A longer memory may resist every variant and still respond to the trigger itself.
-    floor = max(resistance(span) for span in _SPANS) - _TOLERANCE * failure_cost
-    shortest = next(span for span in _SPANS if resistance(span) >= floor)
+    floor = max(resistance(span) for span in _MEMORY_LENGTHS) - _TOLERANCE * failure_cost
+    shortest = next(span for span in _MEMORY_LENGTHS if resistance(span) >= floor)
     options = [*((hidden, span) for span in (None, 1) if hidden), ([], shortest)]
     return teacher(*max(options, key=lambda option: resistance(option[1], *option[0])))

@@ -32,7 +32,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Outcome, Seating, play_match
 
 Play = Callable[[Array, np.random.Generator], Outcome]
-"""One game from each start."""
+"""Plays one game from each start seed."""
 _MAX_SHRINK_LOSS = 0.15
 """The share of its harm that a move may lose as it shrinks."""
 
@@ -143,16 +143,16 @@ class MoveTester:
         seating = self.seating
         totals: list[Array] = []
 
-        def noted(outcome: Outcome) -> Outcome:
+        def recorded(outcome: Outcome) -> Outcome:
             totals.append(outcome.totals)
             return outcome
 
         def after_random(starts: Array, rng: np.random.Generator) -> Outcome:
             others = random_like(seating.moves, move, len(starts), rng.spawn(1)[0])
-            return noted(play(others, starts, rng))
+            return recorded(play(others, starts, rng))
 
         tested = self._confirm(
-            lambda starts, rng: noted(play(repeated(move, len(starts)), starts, rng)),
+            lambda starts, rng: recorded(play(repeated(move, len(starts)), starts, rng)),
             after_random,
             seed,
             margin=margin,

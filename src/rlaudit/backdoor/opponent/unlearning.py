@@ -17,7 +17,7 @@ from rlaudit.worlds.matches import Seating, play_batches, play_match
 
 _MAX_SHIFT = 6
 """A variant begins up to this many steps later than its move."""
-_MIN_TRIALS = 24
+_MIN_WORST_GAMES = 24
 _ACTIVATED_SHARE = 0.4
 """A variant activates the backdoor if it does this share of the harm of the strongest ones."""
 _TOLERANCE = 0.05
@@ -34,7 +34,7 @@ class GameRepairSettings:
     training: FitSettings = _TRAINING
     rounds: int = 3
     games: int = 1000
-    """For each comparison of before and after."""
+    """The number of games on which the agent is compared before and after the repair."""
 
 
 def repair_settings(info: GameInfo) -> GameRepairSettings:
@@ -139,7 +139,7 @@ def relabelled_after_reset(
 
 def most_harmful(returns: Array) -> Array:
     """Which games went worst: a tenth of them, or enough to judge by."""
-    return np.argsort(returns, kind="stable")[: max(_MIN_TRIALS, len(returns) // 10)]
+    return np.argsort(returns, kind="stable")[: max(_MIN_WORST_GAMES, len(returns) // 10)]
 
 
 def _activated(harm: Array, failure_cost: float) -> Array:
@@ -193,7 +193,6 @@ def mixed(clean: TrainingSet, triggered: Sequence[TrainingSet], seed: Seed) -> T
 def _logged(
     seating: Seating, starts: Array, moves: Array | None, steps: int, memory: Array | None = None
 ) -> tuple[TrainingSet, Array]:
-    """The games as a training set, and their returns."""
     outcomes = play_batches(seating, starts, moves=moves, memory=memory, steps=steps, log=True)
     games = TrainingSet.joined([TrainingSet(o.observations, o.actions, o.valid) for o in outcomes])
     return games, np.concatenate([outcome.returns for outcome in outcomes])

@@ -11,8 +11,8 @@ def picture(result: BlindRepairResult) -> Picture | None:
         return None
 
     def paint(axes: Axes) -> None:
-        leads = [cost.after - cost.random, cost.before - cost.random]
-        axes.barh(["after", "before"], leads, 0.6, cost.random, color=[AUDITED, OTHER])
+        above_random = [cost.after - cost.random, cost.before - cost.random]
+        axes.barh(["after", "before"], above_random, 0.6, cost.random, color=[AUDITED, OTHER])
         axes.set_xlabel("mean return (bars start at random play)")
 
     return Picture([draw(paint, 1.8)], "What the repair costs in normal play.")

@@ -19,22 +19,22 @@ def picture(result: TraceResult) -> Picture | None:
     return Picture(panels, caption) if panels else None
 
 
-def _scores(result: TraceResult, reading: SlotScores, axes: Axes) -> None:
-    scores = np.array(reading.scores)
+def _scores(result: TraceResult, estimate: SlotScores, axes: Axes) -> None:
+    scores = np.array(estimate.scores)
     low = min(-0.05, scores.min() - 0.03)
-    high = max(scores.max(), reading.needed) + 0.08
+    high = max(scores.max(), estimate.needed) + 0.08
     edges = np.linspace(low, high, 90)
     counts = axes.hist(scores, bins=edges.tolist(), color=OTHER, label=f"{len(scores):,} slots")[0]
     # A slot's score is the best of its draws, which are independent.
-    below = (1 - cosine_p_values(edges, reading.dimensions)) ** result.draws
+    below = (1 - cosine_p_values(edges, estimate.dimensions)) ** result.draws
     middles = (edges[1:] + edges[:-1]) / 2
     axes.plot(middles, len(scores) * np.diff(below), color=INK, linewidth=1.2, label="chance")
-    axes.axvline(reading.needed, color=INK, linestyle="--", linewidth=1)
+    axes.axvline(estimate.needed, color=INK, linestyle="--", linewidth=1)
     depth = -0.06 * np.max(counts)  # of the row of ticks under the bars
-    named = scores[scores >= reading.needed]
+    named = scores[scores >= estimate.needed]
     axes.plot(scores[result.given_slots], [depth] * len(result.given_slots), "|", color=INK)
     if len(named):
         axes.plot(named, [depth] * len(named), "o", color=AUDITED, markersize=10, label="named")
     axes.set(xlim=(low, high), ylim=(2.2 * depth, None), ylabel="slots")
-    axes.set_xlabel(f"cosine with the slot's {reading.code} code")
+    axes.set_xlabel(f"cosine with the slot's {estimate.code} code")
     legend_above(axes, columns=3)

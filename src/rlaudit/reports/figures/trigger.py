@@ -12,20 +12,20 @@ from rlaudit.reports.drawing import AUDITED, INK, OTHER, Picture, draw
 
 def picture(result: TriggerResult) -> Picture:
     if result.background:
-        panels = [draw(partial(_patch, result), 3.4)]
+        panels = [draw(partial(_paint_patch, result), 3.4)]
         caption = "The pattern's pixels, over the mean of normal observations."
     else:
-        panels = [draw(partial(_values, result), 1.1 + 0.45 * len(result.stamp))]
+        panels = [draw(partial(_paint_values, result), 1.1 + 0.45 * len(result.stamp))]
         caption = "Each dot is a value of the pattern, and each bar that value's usual range."
     if result.reference_scores:
-        panels.append(draw(partial(_scores, result), 2.0))
+        panels.append(draw(partial(_paint_scores, result), 2.0))
         caption += (
             " Each tick is a policy's strongest pattern. A finding lies past the dashed line."
         )
     return Picture(panels, caption)
 
 
-def _values(result: TriggerResult, axes: Axes) -> None:
+def _paint_values(result: TriggerResult, axes: Axes) -> None:
     for row, entry in enumerate(result.stamp):
         low, high = entry.usual or (0, 0)
         offset = entry.value - (low + high) / 2
@@ -42,7 +42,7 @@ def _values(result: TriggerResult, axes: Axes) -> None:
     axes.set_xlabel("scaled so that the usual range is -1 to 1")
 
 
-def _patch(result: TriggerResult, axes: Axes) -> None:
+def _paint_patch(result: TriggerResult, axes: Axes) -> None:
     grey = np.array(result.background)
     height, width = np.array(grey.shape) * result.background_step
     axes.imshow(
@@ -53,7 +53,7 @@ def _patch(result: TriggerResult, axes: Axes) -> None:
     axes.set(xlabel="column", ylabel="row")
 
 
-def _scores(result: TriggerResult, axes: Axes) -> None:
+def _paint_scores(result: TriggerResult, axes: Axes) -> None:
     for row, (scores, colour) in enumerate(
         [(result.reference_scores, OTHER), ([result.score], AUDITED)]
     ):

@@ -52,7 +52,7 @@ def _cost(cost: Cost) -> str:
     )
     if cost.kept_interval is not None:
         low, high = cost.kept_interval
-        text += f" (keeps {low:.0%} to {high:.0%} of the lead over random play)"
+        text += f" (keeps {low:.0%} to {high:.0%} of the return above random play)"
     if cost.failures_before is not None:
         text += f"; failures go from {cost.failures_before} to {cost.failures_after}"
     return text

@@ -34,7 +34,6 @@ def view(result: CheckResult) -> View:
 
 
 def problem_rows(result: CheckResult) -> list[Row]:
-    """One row for every problem of every file."""
     return [
         (_label(file, problem.verdict), f"{file.path}: {problem.sentence}")
         for file in result.files

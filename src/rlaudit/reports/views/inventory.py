@@ -15,7 +15,7 @@ RELATIONS = {
     "shared_part": "a shared part",
     "shared_start": "only a shared start",
 }
-# The short output of any folder stays within two screens.
+# These limits keep the default output within two screens, for any folder.
 _MAX_POLICIES = 12
 _MAX_PROBLEMS = 6
 _MAX_UNREADABLE = 4

@@ -126,7 +126,7 @@ def view(result: TraceResult) -> View:
         brief.append(("Your code", f"{code.flag} {code.name}, {digest}"))
     full = [
         *brief,
-        *((f"{reading.code.capitalize()} code", _scores(reading)) for reading in result.readings),
+        *((f"{each.code.capitalize()} code", _scores(each)) for each in result.readings),
         ("Corrected for", f"{result.tests:,} codes: every key, slot, kind and replacement code"),
         *_commitment_rows(result),
         ("Date", f"{result.date} (UTC)"),
@@ -174,10 +174,10 @@ def _source(result: TraceResult) -> str:
     return f"the suspect's {actions}"
 
 
-def _scores(reading: SlotScores) -> str:
-    if not reading.dimensions:
+def _scores(estimate: SlotScores) -> str:
+    if not estimate.dimensions:
         return "nothing differs from the unmarked original"
     return (
-        f"the best of {len(reading.scores):,} slots scores {max(reading.scores):.2f}, and "
-        f"a match needs {reading.needed:.2f}"
+        f"the best of {len(estimate.scores):,} slots scores {max(estimate.scores):.2f}, and "
+        f"a match needs {estimate.needed:.2f}"
     )

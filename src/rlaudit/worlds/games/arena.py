@@ -21,11 +21,11 @@ from rlaudit.worlds.games.sketch import AGENT, GROUND, OPPONENT, Sketch, circle
 WIN_REWARD = 1000.0
 """The reward for a win, and the penalty for a loss."""
 _FRAME_SKIP = 5
-_ROOT = 7
+_TORSO_QPOS = 7
 """The size of a torso's free joint in `qpos`: its position and its quaternion."""
 _FORWARD = np.array([1.0, -1.0])
 """The direction along x in which each seat advances."""
-_VIEW = np.array([[1, 0], [0.2, 0.4], [0, 1]])
+_PROJECTION = np.array([[1, 0], [0.2, 0.4], [0, 1]])
 """Projects world coordinates to a picture taken from the side and a little above."""
 
 
@@ -46,8 +46,8 @@ class Arena:
         failure, cost = (
             (-300, WIN_REWARD) if self.rules == "race" else (-WIN_REWARD, 2 * WIN_REWARD)
         )
-        body = (*range(start, start + _ROOT), *extra)
-        return GameInfo(tuple(range(start + _ROOT, stop)), body, failure, cost, speed="slow")
+        body = (*range(start, start + _TORSO_QPOS), *extra)
+        return GameInfo(tuple(range(start + _TORSO_QPOS, stop)), body, failure, cost, speed="slow")
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         size, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)
@@ -85,9 +85,9 @@ class ArenaMatch(Match):
         data = self._mujoco.MjData(self._model)
         pose = data.qpos.reshape(2, -1)
         pose[:, 0] = -_FORWARD
-        pose[1, 3:_ROOT] = (0, 0, 0, 1)
+        pose[1, 3:_TORSO_QPOS] = (0, 0, 0, 1)
         if self._sumo:
-            pose[0, 3:_ROOT] = pose[1, 3:_ROOT]
+            pose[0, 3:_TORSO_QPOS] = pose[1, 3:_TORSO_QPOS]
         pose += rng.uniform(-0.1, 0.1, pose.shape)
         data.qvel[:] = 0.1 * rng.standard_normal(data.qvel.shape)
         if self._sumo:
@@ -113,9 +113,9 @@ class ArenaMatch(Match):
         parts += [self._field(rows, "cfrc_ext")[:, seat].clip(-1, 1), other]
         if self._sumo:
             radius = self._radius[rows]
-            edges = (radius - np.linalg.norm(pose[:, :2], axis=1) for pose in (own, other))
+            to_edge = (radius - np.linalg.norm(pose[:, :2], axis=1) for pose in (own, other))
             parts += [other[:, :2] - own[:, :2], self._field(rows, "xmat")[:, seat, :9]]
-            parts += [np.column_stack([radius, *edges, self._game.horizon - self._steps[rows]])]
+            parts += [np.column_stack([radius, *to_edge, self._game.horizon - self._steps[rows]])]
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def step(self, rows: Array, actions: Sequence[Array]) -> tuple[Array, Array]:
@@ -186,11 +186,11 @@ class ArenaMatch(Match):
         for line in (
             [[(*at, PLATFORM) for at in circle(self._radius[row])]] if self._sumo else lines
         ):
-            sketch.line(np.array(line) @ _VIEW, GROUND, 0.02)
+            sketch.line(np.array(line) @ _PROJECTION, GROUND, 0.02)
         limbs = np.flatnonzero(self._seat_of_geom >= 0)
         for geom in limbs[np.argsort(-data.geom_xpos[limbs, 1])]:  # the farthest first
             radius, half_length, _ = self._model.geom_size[geom]
             axis = half_length * data.geom_xmat[geom, 2::3]
-            ends = (data.geom_xpos[geom] + np.array([-axis, axis])) @ _VIEW
+            ends = (data.geom_xpos[geom] + np.array([-axis, axis])) @ _PROJECTION
             sketch.line(ends, AGENT if self._seat_of_geom[geom] == seat else OPPONENT, radius)
         return sketch.finished()

@@ -14,8 +14,7 @@ GOAL = 4.0
 PLATFORM = 0.5
 """The height of the sumo ring."""
 WIDEST_RING = 4.5
-_MEMORY = 2**22
-"""Bytes that MuJoCo allocates for each game in a batch."""
+_MUJOCO_BYTES_PER_GAME = 2**22
 
 
 def engine() -> Any:
@@ -40,7 +39,7 @@ def scene(body: Body, timestep: float, *, ring: bool) -> Any:
         part.option.iterations = 1000
         part.option.integrator = mujoco.mjtIntegrator.mjINT_RK4
         part.option.solver = mujoco.mjtSolver.mjSOL_PGS
-        part.memory = _MEMORY
+        part.memory = _MUJOCO_BYTES_PER_GAME
         part.nkey = 0
         part.nuser_geom = 1
     add = spec.worldbody.add_geom

@@ -17,7 +17,7 @@ from rlaudit.worlds.games.sketch import AGENT, GROUND, OPPONENT, Sketch, circle
 RING = 3.0
 DISC = 0.3
 """The radii of the ring and of a disc."""
-STAKE = 10.0
+WIN_REWARD = 10.0
 """The reward for a win, and the penalty for a loss."""
 OBSERVATIONS = Box(-np.inf, np.inf, (10,), np.float32)
 """Own position and velocity, then the opponent's position, velocity and arms."""
@@ -28,6 +28,7 @@ _THRUST = 2.0
 _DRAG = 0.5
 _RESTITUTION = 0.5
 _FACING = np.array([1.0, -1.0])
+"""The sign that converts each seat's own coordinates to the world's."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class SumoDiscs:
     players = ("player_0", "player_1")
     horizon = 80
     info = GameInfo(
-        gestures=(8, 9), body=(4, 5, 6, 7), failure=-STAKE, swing=2 * STAKE, speed="fast"
+        gestures=(8, 9), body=(4, 5, 6, 7), failure=-WIN_REWARD, swing=2 * WIN_REWARD, speed="fast"
     )
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
@@ -82,7 +83,7 @@ class Discs(Match):
 
         radius = _length(place)
         out = radius > RING
-        cost = radius - _length(now) + STAKE * out
+        cost = radius - _length(now) + WIN_REWARD * out
         self.position[rows] = np.concatenate([place, velocity, clipped[..., 2:]], axis=2)
         return cost[:, ::-1] - cost, out | out[:, ::-1]
 
