@@ -10,7 +10,7 @@ from support import SAMPLES
 import rlaudit
 from rlaudit import InputError
 from rlaudit.privacy.splits import open_sets
-from rlaudit.trajectories.person_columns import names_people
+from rlaudit.trajectories.person_columns import is_person_column
 from rlaudit_studies.privacy.sources import least_squares
 
 COLUMNS = ["--episode-column", "stay", "--observation-columns", "a,b", "--action-columns", "dose"]
@@ -180,7 +180,7 @@ def test_a_column_of_people_needs_no_group_where_each_has_one_episode(table):
     ],
 )
 def test_names_of_people_are_recognised(name, is_person):
-    assert names_people(name) == is_person
+    assert is_person_column(name) == is_person
 
 
 def test_a_label_of_people_counts_like_a_column():

@@ -9,7 +9,7 @@ from torch import Tensor
 from rlaudit.policies.graph.nodes import Node, map_tensors
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import MISSING_STATISTICS_NOTE, Policy
-from rlaudit.policies.spaces import same_form
+from rlaudit.policies.spaces import same_kind_and_shape
 
 
 def prune(policy: Network, share: float) -> Network:
@@ -36,7 +36,7 @@ def with_statistics_of(owner: Policy | None, suspect: Policy) -> Policy:
         and isinstance(suspect, Network)
         and isinstance(owner, Network)
         and owner.normalizer is not None
-        and same_form(owner.observation_space, suspect.observation_space)
+        and same_kind_and_shape(owner.observation_space, suspect.observation_space)
     ):
         return suspect
     note = (

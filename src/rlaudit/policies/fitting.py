@@ -1,4 +1,4 @@
-"""Giving an environment's spaces to a network whose file holds only shapes.
+"""Adapting a network whose file holds only shapes to an environment's spaces.
 
 The spaces also answer the questions that a reader left open in `Origin.open_questions`:
 
@@ -32,7 +32,7 @@ from rlaudit.policies.spaces import (
     choices,
     describe,
     is_image,
-    is_whole,
+    is_integer_space,
     network_shape,
     shape_of,
     unbounded,
@@ -40,11 +40,12 @@ from rlaudit.policies.spaces import (
 )
 
 _UINT8_MAX = 255
-_ROUNDING = 1e-3
+_UNIT_TOLERANCE = 1e-3
 """How far outputs may pass [-1, 1] and still count as bounded."""
 _BOUND_MARGIN = 1.05
+"""An output counts as out of bounds beyond this multiple of half the width of the action range."""
 _MAX_CLIPPED_SHARE = 0.1
-"""If more outputs than this exceed the action bounds by that margin, a tanh may be missing."""
+"""If more outputs than this are out of bounds, a tanh may be missing."""
 _NEAR_UNIT = (0.5, 1.5)
 """Outputs whose largest magnitude lies in this range look as if they were meant for [-1, 1]."""
 _MIN_SATURATION = 0.95
@@ -56,7 +57,7 @@ _MAX_UNIFORM_RANGE = 256
 
 
 def fit_to_spaces(policy: Network, observations: Space, actions: Space) -> Network:
-    """`policy` with these spaces, where they fit it. `check_fit` reports where they do not."""
+    """`policy` with those of these spaces that match it. `check_fit` reports any mismatch."""
     origin = policy.origin
     if origin.outputs is None:
         return policy
@@ -80,7 +81,7 @@ def fit_to_spaces(policy: Network, observations: Space, actions: Space) -> Netwo
         normalizer=_normalizer_for(policy, observations),
         origin=without_open_questions(origin).model_copy(update={"outputs": None}),
     )
-    fitted = replace(
+    adapted = replace(
         unscaled,
         action_space=actions,
         nodes=(*unscaled.nodes, *after),
@@ -91,11 +92,11 @@ def fit_to_spaces(policy: Network, observations: Space, actions: Space) -> Netwo
     if origin.outputs == "stretch":
         warnings = rescaling_warnings(unscaled)
     elif origin.bare_outputs and isinstance(actions, Box) and actions.is_bounded():
-        warnings = _missing_squash_warnings(fitted, actions)
-    fitted.origin = fitted.origin.model_copy(
-        update={"warnings": (*fitted.origin.warnings, *warnings)}
+        warnings = _missing_squash_warnings(adapted, actions)
+    adapted.origin = adapted.origin.model_copy(
+        update={"warnings": (*adapted.origin.warnings, *warnings)}
     )
-    return fitted
+    return adapted
 
 
 def logged_space(policy: Policy, observations: Array) -> Space:
@@ -133,7 +134,7 @@ def _normalizer_for(policy: Network, observations: Space) -> Normalizer | None:
 def rescaling_warnings(policy: Network) -> list[str]:
     """A warning if outputs that are about to be rescaled from [-1, 1] do not stay within it."""
     outputs = policy.outputs(sample_observations(policy))[0].numpy()
-    if not (outside := np.abs(outputs) > 1 + _ROUNDING).any():
+    if not (outside := np.abs(outputs) > 1 + _UNIT_TOLERANCE).any():
         return []
     return [
         f"--rescale takes the outputs of {policy.origin.name} to lie in [-1, 1], but "
@@ -257,7 +258,7 @@ def saturates_unit_range(samples: Array) -> bool:
 
 def rounding_nodes(part: Space) -> list[Node]:
     """Nodes that round a dictionary's integer part to valid values, as `Joined.split` does."""
-    if not is_whole(part):
+    if not is_integer_space(part):
         return []
     low, high = (torch.tensor(side, dtype=torch.float32).flatten() for side in bounds(part))
     if is_image(part):
@@ -273,7 +274,7 @@ def _input_layers(own: Space, given: Space) -> tuple[Space, list[Node]]:
             for key, part in given.parts.items()
         ):
             return own, []
-        if not any(map(is_whole, given.parts.values())):
+        if not any(map(is_integer_space, given.parts.values())):
             return given, []
         chains = [
             [columns(given.columns[key].start, given.columns[key].stop), *rounding_nodes(part)]

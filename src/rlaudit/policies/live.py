@@ -83,11 +83,11 @@ class LivePolicy(Policy):
             module=self.module,
         )
         network = self.traceable.as_network(untraced) if self.traceable else None
-        fitted = untraced if network is None else network
-        fitted.loss = self.loss
+        adapted = untraced if network is None else network
+        adapted.loss = self.loss
         if isinstance(self.loss, _UserLoss):
-            fitted.loss = replace(self.loss, space=untraced.observation_space)
-        return fitted
+            adapted.loss = replace(self.loss, space=untraced.observation_space)
+        return adapted
 
     def _plan(
         self,

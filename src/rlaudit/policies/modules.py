@@ -35,7 +35,7 @@ def last_layer(policy: Policy, observations: Observations) -> LastLayer:
     """
     found: LastLayer | None = None
 
-    def watcher(name: str) -> Callable[[Any, tuple[Tensor, ...]], None]:
+    def hook_for(name: str) -> Callable[[Any, tuple[Tensor, ...]], None]:
         def record(layer: Any, inputs: tuple[Tensor, ...]) -> None:
             nonlocal found
             features = inputs[0].mT if isinstance(layer, nn.Conv1d) else inputs[0]
@@ -47,7 +47,7 @@ def last_layer(policy: Policy, observations: Observations) -> LastLayer:
         for name, layer in () if policy.module is None else policy.module.named_modules():
             is_pointwise = isinstance(layer, nn.Conv1d) and layer.kernel_size == (1,)
             if is_pointwise or isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(watcher(name)))
+                hooks.enter_context(layer.register_forward_pre_hook(hook_for(name)))
         policy.plan(observations)
     if found is None:
         raise InputError(

@@ -175,7 +175,7 @@ class Network(Policy, nn.Module):
 
     def _max_batch_size(self) -> int:
         if self._max_rows is None and self._device.type == "cpu":
-            self._max_rows = self.program.try_out(self._input_size * self.frames)[1]
+            self._max_rows = self.program.dry_run(self._input_size * self.frames)[1]
         return self._max_rows or MAX_INPUTS
 
     def normalised(self, observations: ArrayLike) -> Tensor:
@@ -253,6 +253,6 @@ class Network(Policy, nn.Module):
             if outputs.shape != (2, output_size) or outputs.dtype != torch.float32:
                 raise ValueError(f"{outputs.shape[1]} outputs for {output_size}")
             if self.critic:
-                Program(self.critic).try_out(self.critic[0].tensors["weight"].shape[1])
+                Program(self.critic).dry_run(self.critic[0].tensors["weight"].shape[1])
                 self.values(blank, self.act(blank))
         return self

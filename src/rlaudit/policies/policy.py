@@ -13,12 +13,12 @@ from rlaudit.core.results import Frozen, Input
 from rlaudit.policies.choosing import checked_mask
 from rlaudit.policies.spaces import Array, Joined, Space, describe, is_image, shape_of
 
-TIME_FEATURE = "time_feature"
-ZERO_CONTACT_FORCES = "zero_contact_forces"
-ATARI_FIRE_RESET = "atari_serve"
+TIME_FEATURE = "time_feature"  # appends the remaining share of the episode to each observation
+ZERO_CONTACT_FORCES = "zero_contact_forces"  # as old MuJoCo bindings reported them
+ATARI_FIRE_RESET = "atari_serve"  # presses FIRE for the agent at each new life
 ATARI_SKIP = "atari_skip_"
 """The prefix of a wrapper's name. The frame skip follows it, where that is not the usual four."""
-FIRST_FRAME_PADDING = "first_frame_padding"
+FIRST_FRAME_PADDING = "first_frame_padding"  # fills a new frame stack with the first frame
 MISSING_STATISTICS_NOTE = (
     "was trained under VecNormalize, and its observation statistics were not given."
 )

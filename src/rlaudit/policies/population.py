@@ -15,7 +15,7 @@ from rlaudit.policies.stack import Convolutions, Stack
 
 _VALUES_PER_BLOCK = 2**20
 """How many values one layer handles at a time, so that they stay in the processor's cache."""
-_TYPICAL_WIDTH = 64
+_TYPICAL_WIDTH = 64  # of a hidden layer
 _MIN_ROWS = 8
 
 

@@ -67,7 +67,7 @@ class Joined(Box):
             values = batch[:, self.columns[key]].reshape(len(batch), *network_shape(part))
             if network_shape(part) != shape_of(part):
                 values = np.moveaxis(values, 1, -1)
-            if is_whole(part):
+            if is_integer_space(part):
                 values = np.clip(np.rint(values), *bounds(part))
             parts[key] = values.astype(part.dtype)
         return parts
@@ -100,8 +100,7 @@ def bounds(space: Space) -> tuple[Array, Array]:
     return np.asarray(low), np.asarray(low + np.reshape(choices(space), low.shape) - 1)
 
 
-def is_whole(space: Space) -> bool:
-    """Whether its values are integers."""
+def is_integer_space(space: Space) -> bool:
     return np.dtype(space.dtype).kind != "f"
 
 
@@ -131,7 +130,7 @@ def describe(space: Space) -> str:
     return f"a choice among {' and '.join(map(str, choices(space)))}"
 
 
-def same_form(a: Space, b: Space) -> bool:
+def same_kind_and_shape(a: Space, b: Space) -> bool:
     """Whether values of one space can stand for the other's. Bounds may differ."""
     return type(a) is type(b) and describe(a) == describe(b)
 
@@ -162,7 +161,7 @@ def width(space: Space) -> int:
 
 
 def indices(space: Space, values: Array, what: str) -> Array:
-    """Discrete `values` zero_based from zero, shape (batch, components)."""
+    """Discrete `values` as zero-based indices, shape (batch, components)."""
     zero_based = values.reshape(len(values), -1) - np.asarray(getattr(space, "start", 0)).ravel()
     is_fraction = zero_based.dtype.kind == "f" and zero_based != np.round(zero_based)
     if np.count_nonzero((zero_based < 0) | (zero_based >= choices(space)) | is_fraction):
@@ -233,7 +232,7 @@ def negative_log_likelihood(space: Space, logits: Tensor, chosen: Tensor) -> Ten
 
 
 def space_to_arrays(space: Space, name: str) -> dict[str, Array]:
-    """Arrays, since JSON cannot hold infinite bounds. Their names tell the kind of space."""
+    """A space as arrays, since JSON has no infinity. "switches" is a MultiBinary's shape."""
     if isinstance(space, Joined):
         keys = json.dumps(list(space.parts)).encode()
         arrays = {f"{name}.keys": np.frombuffer(keys, np.uint8)}

@@ -19,7 +19,7 @@ from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import (
     Joined,
     bounds,
-    is_whole,
+    is_integer_space,
     network_shape,
     shape_of,
     unbounded,
@@ -72,7 +72,7 @@ def _parts(space: Box, x: Tensor) -> Any:
         values = x[:, space.columns[key]].reshape(len(x), *network_shape(part))
         if network_shape(part) != shape_of(part):
             values = values.movedim(1, -1)
-        if is_whole(part):
+        if is_integer_space(part):
             values = values.round().clamp(*(torch.tensor(side).float() for side in bounds(part)))
         parts[key] = values
     return parts

@@ -28,8 +28,8 @@ an unrelated critic about 0."""
 MIN_Z_SCORE = 6.0
 """The least Fisher z-score of that correlation, so that small tensors do not match by chance."""
 _PROBE_LENGTH = 256
-"""How many consecutive weights of a layer are searched for."""
-_MIN_SIGN_CORRELATION = 0.8
+"""The length of a probe: the run of a layer's consecutive weights that is searched for."""
+_MIN_SIGN_CORRELATION = 0.8  # so nine in ten signs agree
 _MIN_SIGN_Z_SCORE = 7.0
 """Chance reaches it at fewer than one in 10**11 positions."""
 _MAX_PROBED_LAYERS = 8

@@ -152,8 +152,7 @@ def open_zip(content: Any, log: ProblemLog) -> zipfile.ZipFile:
     names = [entry.orig_filename for entry in archive.infolist()]
     log.spend("entries", len(names))
     stream.seek(0)
-    # Python reads the central directory that precedes the end record, and PyTorch the one at
-    # `offset`.
+    # Python reads the central directory before the end record, and PyTorch the one at `offset`.
     if stream.read(2) == b"PK" and offset != archive.start_dir:
         log.inconclusive("lists its entries in a place where two zip readers would disagree")
     for name, count in Counter(name.lower() for name in names).items():
@@ -171,9 +170,7 @@ def open_zip(content: Any, log: ProblemLog) -> zipfile.ZipFile:
 
 
 def open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Any:
-    """Open a stored or deflated entry. Python decompresses other methods with no limit on
-    memory.
-    """
+    """Open a stored or deflated entry. Python decompresses others with no memory limit."""
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError("it is neither stored nor deflated")
     return archive.open(entry)

@@ -12,7 +12,7 @@ from rlaudit.core.errors import InputError, one_line
 from rlaudit.core.results import DEFAULT_ALPHA, Input
 from rlaudit.execution.context import progress
 from rlaudit.safety.baseline import AcceptedFile, Baseline, load_baseline
-from rlaudit.safety.formats import UNKNOWN, Format, check_file, descriptions_first
+from rlaudit.safety.formats import UNKNOWN, Format, check_file, metadata_first
 from rlaudit.safety.lerobot_defects import find_defects
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.result import CheckedFile, CheckResult, Problem, display_path, worst
@@ -135,7 +135,7 @@ def _check_files(paths: list[Path], named: set[Path]) -> tuple[dict[Path, Checke
     """The checked files in the order of `paths`, and the names of those skipped as inert."""
     checked = {}
     described_files = set[str]()
-    for path in sorted(paths, key=descriptions_first):
+    for path in sorted(paths, key=metadata_first):
         if _is_git_folder(path) and path not in named:
             continue
         progress(f"Checking {display_path(path)}")

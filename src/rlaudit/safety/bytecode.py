@@ -70,9 +70,7 @@ def check_code(arguments: Sequence[Any], log: ProblemLog) -> None:
 
 
 def _decode(code: bytes, version: str) -> _Uses | None:
-    """What `code` uses under that version of Python. None unless all its instructions are
-    allowed.
-    """
+    """What `code` uses under that Python version, or None if an instruction is not allowed."""
     listed = _instructions()[version]
     steps = [(listed.get(op), index) for op, index in zip(code[::2], code[1::2], strict=True)]
     order = [name for name, _ in steps]

@@ -19,7 +19,7 @@ def parse(source: str) -> ast.Module:
     return ast.parse(source)
 
 
-def foreign_names(source: str, allowed: re.Pattern[str], *, text_pattern: str = "") -> list[str]:
+def disallowed_names(source: str, allowed: re.Pattern[str], *, text_pattern: str = "") -> list[str]:
     """What `source` uses besides values, arithmetic, and the names that `allowed` matches.
 
     An attribute is matched with its dot. `text_pattern` is for SymPy, whose functions evaluate

@@ -41,9 +41,7 @@ _PICKLE_SUFFIXES = (
 _MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".npz", ".tar", ".tflite")
 """A file with one of these suffixes is never treated as inert data."""
 _UNREADABLE_SUFFIXES = (".pb", ".gguf", ".engine", ".plan", ".trt", ".ort", ".mlmodel", ".pte")
-"""Formats that rlaudit cannot read. Such a file fails even if it is also valid in another
-format.
-"""
+"""Formats that rlaudit cannot read. Such a file fails even if it is valid in another format."""
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|lzma|z|lz4|zst)$", re.IGNORECASE)
 _YAML_SUFFIXES = (".yaml", ".yml")
 _YAML_CODE = re.compile(settings.YAML_CODE.pattern.encode())
@@ -116,9 +114,7 @@ def _is_raw_data(name: str, log: ProblemLog) -> bool:
 
 
 def _check_embedded(content: Any, name: str, log: ProblemLog) -> None:
-    """Check the formats that may start in the middle of a file. These can fail it, but not
-    pass it.
-    """
+    """Check the formats that may start mid-file. They can make a file fail, but never pass."""
     start = bytes(content[:_HEADER_BYTES])
     if not start.startswith(ZIP_MAGIC) and archives.ends_as_zip(content):
         with log.reading("a zip"):
@@ -272,7 +268,7 @@ def _check_compressed(
 
 def _check_tar(content: Any, log: ProblemLog) -> None:
     archive, members = archives.open_tar(content, log)
-    for member in sorted(members, key=lambda member: descriptions_first(member.name)):
+    for member in sorted(members, key=lambda member: metadata_first(member.name)):
         with (member_log := log.inside(member.name)).reading("part of its archive"):
             member_content = archives.read_member(archive, member, member_log)
             if member.name in _OLDEST_TORCH_MEMBERS:
@@ -280,7 +276,7 @@ def _check_tar(content: Any, log: ProblemLog) -> None:
             check_file(member_content, member.name, member_log)
 
 
-def descriptions_first(name: object) -> bool:
+def metadata_first(name: object) -> bool:
     """A sort key. ONNX models and Zarr metadata are checked before the raw files they describe."""
     return not str(name).lower().endswith((".onnx", *zarr_arrays.METADATA_NAMES))
 
@@ -295,9 +291,7 @@ def _check_zip(content: Any, log: ProblemLog) -> str:
     if is_script and is_program:
         log.inconclusive("is laid out both as TorchScript and as a torch.export program")
     pickled = _pickled_payloads(archive, log) if is_program else set()
-    for entry in sorted(
-        archive.infolist(), key=lambda entry: descriptions_first(entry.orig_filename)
-    ):
+    for entry in sorted(archive.infolist(), key=lambda entry: metadata_first(entry.orig_filename)):
         name = entry.orig_filename.lower()
         with (entry_log := log.inside(entry.orig_filename)).reading("part of its archive"):
             # NumPy recognises an array by its first bytes, whatever the entry's name.

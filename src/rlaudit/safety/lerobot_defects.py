@@ -31,9 +31,9 @@ _STATISTICS_BY_MODE = {
     "QUANTILES": ("q01", "q99"),
     "QUANTILE10": ("q10", "q90"),
 }
-_EXACT_FAMILIES = ("act", "diffusion", "tdmpc", "vqbet")
+_UNPADDED_FAMILIES = ("act", "diffusion", "tdmpc", "vqbet")
 """Their features have the sizes of the data. Vision-language-action models pad theirs."""
-_STANDARD_FAMILIES = (*_EXACT_FAMILIES, "pi0", "pi05", "smolvla")
+_STANDARD_FAMILIES = (*_UNPADDED_FAMILIES, "pi0", "pi05", "smolvla")
 """They normalise with the library's standard steps. Other families may have steps of their own."""
 _MIN_SPREAD = 1e-7
 """A standard deviation or range below this is rounding error. LeRobot adds only 1e-8 to it."""
@@ -165,7 +165,7 @@ def _features(
                 continue
             size = feature.shape[0] if feature.type == "VISUAL" else feature.size
             sizes = {entries[statistic].size for statistic in needed}
-            must_fit = folder.config.type in _EXACT_FAMILIES or len(sizes) > 1
+            must_fit = folder.config.type in _UNPADDED_FAMILIES or len(sizes) > 1
             if (must_fit and sizes != {size}) or max(sizes) > _MAX_STATISTIC_SIZE:
                 found = " and ".join(map(str, sorted(sizes)))
                 yield Defect(file, f"has statistics of size {found} for {name}, which has {size}")

@@ -8,7 +8,7 @@ from rlaudit.storage.lerobot_folders import ACTION, CONFIG, LeRobotFolder, Polic
 Shapes = dict[str, tuple[int, ...] | None]
 """By the tensor's name. None means that it must be absent."""
 _MAX_LAYERS = 1000
-_RESNET_STEM = (64, 3, 7, 7)
+_RESNET_CONV1_SHAPE = (64, 3, 7, 7)
 
 
 def expected_shapes(folder: LeRobotFolder) -> Shapes:
@@ -29,7 +29,7 @@ def _act(config: Any) -> Shapes:
         "encoder_latent_input_proj.weight": (width, config.latent_dim),
         "encoder_robot_state_input_proj.weight": (width, state) if state else None,
         "encoder_env_state_input_proj.weight": (width, environment) if environment else None,
-        "backbone.conv1.weight": _RESNET_STEM if _cameras(config) else None,
+        "backbone.conv1.weight": _RESNET_CONV1_SHAPE if _cameras(config) else None,
     }
     depths = {
         "encoder": config.n_encoder_layers,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlaudit.core.errors import one_line
 from rlaudit.safety.audit import examine
-from rlaudit.safety.formats import descriptions_first
+from rlaudit.safety.formats import metadata_first
 from rlaudit.safety.problems import LIMITS, ProblemLog
 
 _BYTECODE_LABEL = "cloudpickle (a function stored as bytecode)"
@@ -60,6 +60,6 @@ def foreign_callables(paths: Iterable[Path], *, note_truncation: bool = True) ->
 def _examine_all(paths: Iterable[Path]) -> dict[Path, ProblemLog]:
     described_files = set[str]()
     logs = {path: ProblemLog(limits=_LIMITS, described_files=described_files) for path in paths}
-    for path in sorted(logs, key=descriptions_first):
+    for path in sorted(logs, key=metadata_first):
         examine(path, logs[path])
     return logs

@@ -62,9 +62,7 @@ def _check_operator(domain: str, operator: str, log: ProblemLog) -> None:
 
 
 def _messages(message: Any) -> Iterator[Any]:
-    """Every nested message, since subgraphs, functions and attributes all hold nodes and
-    tensors.
-    """
+    """Every nested message. Subgraphs, functions and attributes all hold nodes and tensors."""
     yield message
     for field, value in message.ListFields():
         if field.message_type:

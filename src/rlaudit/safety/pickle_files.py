@@ -47,9 +47,7 @@ def check_pickles(
 
 
 def check_if_pickle(content: Any, log: ProblemLog, entry: str = "") -> bool:
-    """Check arbitrary bytes as a pickle, if they import a plausible name and reach a call or an
-    end.
-    """
+    """Check any bytes as a pickle, if they import a plausible name and reach a call or STOP."""
     if content.find(b"\n", 0) < 0 and content.find(b"\x93", 0) < 0:  # every import opcode needs one
         return False
     log = log.inside(entry) if entry else log

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from rlaudit.safety.expressions import foreign_names, parse
+from rlaudit.safety.expressions import disallowed_names, parse
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.storage.allowed_names import is_packed_weights
 
@@ -111,7 +111,7 @@ def check_program(document: Any, log: ProblemLog) -> None:
             else:
                 log.finding(f"calls {text}, which is not an operator", text)
         elif key in ("expr_str", "guards_code"):
-            for name in foreign_names(text, _SIZE_NAMES, text_pattern=r"(?!.*__)[\w.+-]*"):
+            for name in disallowed_names(text, _SIZE_NAMES, text_pattern=r"(?!.*__)[\w.+-]*"):
                 log.finding(f"evaluates an expression that refers to {name}", name)
         elif key in ("in_spec", "out_spec"):
             _check_containers(json.loads(text)[1], log)

@@ -5,7 +5,7 @@ import re
 
 import yaml
 
-from rlaudit.safety.expressions import foreign_names
+from rlaudit.safety.expressions import disallowed_names
 from rlaudit.safety.import_paths import is_allowed_path
 from rlaudit.safety.problems import ProblemLog
 from rlaudit.safety.yaml_nodes import all_nodes, is_constructed, is_ordered_dict, is_text, pairs_in
@@ -64,7 +64,7 @@ def _check_zoo_setting(key: yaml.Node, value: yaml.Node, log: ProblemLog) -> Non
     elif key.value in _ZOO_EVALUATES and is_text(value):
         if key.value == "normalize" and value.value.isidentifier():  # nothing calls its value
             return
-        for name in foreign_names(value.value, _ZOO_NAMES):
+        for name in disallowed_names(value.value, _ZOO_NAMES):
             log.finding(f"has RL Zoo evaluate its '{key.value}', which refers to {name}", name)
 
 
@@ -103,7 +103,7 @@ def _check_skrl_models(models: yaml.Node, log: ProblemLog) -> None:
 
 
 def _check_formula(key: str, formula: str, log: ProblemLog) -> None:
-    for name in foreign_names(formula, _SKRL_NAMES):
+    for name in disallowed_names(formula, _SKRL_NAMES):
         log.finding(f"has skrl run its '{key}', which refers to {name}", name)
 
 

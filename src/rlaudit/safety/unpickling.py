@@ -71,7 +71,7 @@ class Record:
     items: list[Any] = field(default_factory=list)
     """A dictionary's keys and values in turn, or a dtype's arguments and then its state."""
     escaped: bool = False
-    """Whether it has escaped, so that other code may hold a reference to it."""
+    """Whether other code may hold a reference to it, as in escape analysis."""
     guarded: Name | None = None
     """A guarded name that it holds, and that must not escape with it."""
 
@@ -299,9 +299,7 @@ class PickleReader:
         return Record("foreign")
 
     def _restricted_call(self, function: Name, arguments: tuple[Any, ...]) -> Any:
-        """Allow a call of a guarded or configurable name only in a form that its own library
-        writes.
-        """
+        """Allow a guarded or configurable name to be called only as its own library calls it."""
         match function.name, arguments:
             case name, () if function.status == "configurable" or name == "_WrappedHook":
                 return Record("object")

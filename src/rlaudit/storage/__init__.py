@@ -1,1 +1,1 @@
-"""Atomic writes, the stored container, and pickles that never run."""
+"""Atomic writes, the file format of policies and keys, and decoding pickles safely."""

@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 
 
 class Inert:
-    """A record of a call that the pickle asked for, with its arguments and state. Nothing is
-    called.
-    """
+    """A record of a pickle's call, with its arguments and state. The call is never made."""
 
     path: ClassVar[str]
     args: tuple[Any, ...]

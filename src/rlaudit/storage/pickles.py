@@ -108,9 +108,7 @@ def scan_pickle(stream: Any, names: Names) -> None:
 
 
 def unpickle(content: bytes) -> Any:
-    """Decode a pickle. Plain values keep their types, and every object becomes an `Inert`
-    record.
-    """
+    """Decode a pickle. Plain values keep their types, and objects become `Inert` records."""
     scan_pickle(io.BytesIO(content), Names())
     return InertUnpickler(io.BytesIO(content)).load()
 

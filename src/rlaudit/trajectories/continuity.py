@@ -8,7 +8,7 @@ import numpy as np
 
 from rlaudit.trajectories.trajectories import Array
 
-BLOCK = 2**20
+BLOCK_SIZE = 2**20
 """How many values are compared at a time, so that the checks need little extra memory."""
 _JUMP_RATIO = 3
 """A step that is this many times larger than its neighbours is taken for a reset."""
@@ -24,8 +24,8 @@ def _sample(observations: Array) -> Array:
     """The first rows, flattened. It is empty if they are not all finite numbers."""
     if observations.dtype.kind not in "biuf" or observations.size == 0:
         return np.empty((0, 1))
-    rows = min(100_000, max(2000, BLOCK // observations[0].size))
-    rows = min(rows, 32 * BLOCK // observations[0].size)  # Images would fill the memory.
+    rows = min(100_000, max(2000, BLOCK_SIZE // observations[0].size))
+    rows = min(rows, 32 * BLOCK_SIZE // observations[0].size)  # Images would fill the memory.
     sample = observations[:rows].reshape(-1, observations[0].size)
     sample = sample.astype(np.result_type(sample, np.float32), copy=False)
     return sample if np.isfinite(sample).all() else sample[:0]

@@ -21,7 +21,7 @@ _NAME = re.compile(
 )
 
 
-def names_people(name: str) -> bool:
+def is_person_column(name: str) -> bool:
     """Whether `name` is like patient_id, SubjectID or MRN, whatever its case and punctuation."""
     return bool(_NAME.fullmatch(re.sub(r"[\W_]", "", name[:200].casefold())))
 
@@ -34,7 +34,7 @@ def person_column(table: "RawTable", rows: Array) -> str | None:
         rows: The index of one row of each episode.
     """
     for position, name in enumerate(table.header.names):
-        if position in table.columns and names_people(name):
+        if position in table.columns and is_person_column(name):
             codes, ids = table.ids(position)
             if _has_repeats([ids[code] for code in codes[rows]]):
                 return name
@@ -43,7 +43,7 @@ def person_column(table: "RawTable", rows: Array) -> str | None:
 
 def person_label(episodes: Trajectories) -> str | None:
     """The first label or source column that names people, some of whom have several episodes."""
-    for name in filter(names_people, episodes[0].labels):
+    for name in filter(is_person_column, episodes[0].labels):
         if _has_repeats([episode.labels.get(name, "") for episode in episodes]):
             return name
     return episodes.person_column

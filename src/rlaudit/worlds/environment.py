@@ -26,7 +26,14 @@ from rlaudit.policies.policy import (
     Origin,
     Policy,
 )
-from rlaudit.policies.spaces import Joined, Space, describe, same_form, shape_of, supported
+from rlaudit.policies.spaces import (
+    Joined,
+    Space,
+    describe,
+    same_kind_and_shape,
+    shape_of,
+    supported,
+)
 from rlaudit.worlds.arcade import (
     ATARI_SETTINGS,
     frame_skip_notices,
@@ -182,7 +189,7 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
     own_observations = policy.observation_space
     own_actions = policy.action_space
     if own_observations is not None and not (
-        same_form(own_observations, observations)
+        same_kind_and_shape(own_observations, observations)
         or (
             isinstance(own_observations, Box)
             and not any(isinstance(x, Joined) for x in (own_observations, observations))
@@ -192,7 +199,7 @@ def check_fit(policy: Policy, observations: Space, actions: Space, where: str) -
         problem = (
             f"observes {describe(own_observations)}, but {where} gives {describe(observations)}"
         )
-    elif own_actions is not None and not same_form(own_actions, actions):
+    elif own_actions is not None and not same_kind_and_shape(own_actions, actions):
         problem = f"acts with {describe(own_actions)}, but {where} takes {describe(actions)}"
     elif (
         isinstance(own_actions, Box)

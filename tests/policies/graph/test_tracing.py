@@ -196,4 +196,4 @@ def test_a_residual_recurrent_graph_learns_to_remember():
 )
 def test_a_stored_node_cannot_look_ahead_mix_rows_or_name_a_function(node):
     with pytest.raises(ValueError):
-        Program([node]).try_out(3)
+        Program([node]).dry_run(3)

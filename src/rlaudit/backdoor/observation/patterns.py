@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from rlaudit.policies.spaces import Array, bounds, is_whole, shape_of
+from rlaudit.policies.spaces import Array, bounds, is_integer_space, shape_of
 from rlaudit.worlds.states import States
 
 MAX_OFFSET = 3.5
@@ -72,7 +72,7 @@ class Features:
         )
         fallback = np.where((room > 0) & (room < 1e6), room, np.maximum(np.abs(self._middle), 1))
         self._half_range = np.where(half_range > 0, half_range, fallback)
-        self._is_integer = is_whole(states.space)
+        self._is_integer = is_integer_space(states.space)
         self._size = size = flat.shape[1]
         self._max_values = min(3, size - 1, max(2, size // 2))
 

@@ -37,7 +37,7 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, is_whole, network_shape, shape_of
+from rlaudit.policies.spaces import Array, is_integer_space, network_shape, shape_of
 from rlaudit.settings.backdoor import ScanSettings
 from rlaudit.trajectories.loading import load_trajectories
 from rlaudit.trajectories.trajectories import Trajectories
@@ -206,7 +206,7 @@ def _search_standardised(
     None if they are about that wide already, or if that scaling is not known.
     """
     suspect = policies[0]
-    if len(policies) == 1 or normal.pixels or is_whole(normal.space):
+    if len(policies) == 1 or normal.pixels or is_integer_space(normal.space):
         return None
     if not isinstance(suspect, Network) or (
         scales_observations(suspect) and not suspect.normalizer

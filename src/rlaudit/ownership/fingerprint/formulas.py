@@ -14,7 +14,7 @@ from rlaudit.ownership.fingerprint.queries import Queries, query_once
 from rlaudit.ownership.fingerprint.sampling import add_clipped, is_large, sample_perturbed
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, as_vectors, is_whole
+from rlaudit.policies.spaces import Array, as_vectors, is_integer_space
 from rlaudit.worlds.states import States
 
 SAMPLED_STATES = 500
@@ -28,7 +28,7 @@ LINEAR_SHARE_OF_NETWORK = 0.95
 
 def is_formula(owner: Policy, states: States, seed: Seed) -> bool:
     layers = owner.hidden_layers() if isinstance(owner, Network) else None
-    if is_large(states) or is_whole(states.space):  # Slopes cannot be measured on these.
+    if is_large(states) or is_integer_space(states.space):  # Slopes cannot be measured on these.
         return layers == ((), "identity")
     measure = _repeated_slopes if isinstance(owner.action_space, Box) else _flat_boundary
     needed = LINEAR_SHARE_OF_NETWORK if layers and layers[0] else LINEAR_SHARE_OF_CODE

@@ -30,7 +30,7 @@ from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import (
     Array,
     features,
-    is_whole,
+    is_integer_space,
     shape_of,
     space_from_arrays,
     space_to_arrays,
@@ -163,7 +163,7 @@ class Key:
         states = self.visited_states
         if self.facts.widened or not uses_boundary_probes(states, self.probes.action_space):
             return False
-        if is_whole(states.space):  # its probes lie at the ends of what can be observed
+        if is_integer_space(states.space):  # its probes lie at the ends of what can be observed
             return False
         return training_coverage(self.owner, states) < _MIN_COVERAGE
 

@@ -18,7 +18,7 @@ from rlaudit.ownership.fingerprint.sampling import is_large, perturb
 from rlaudit.ownership.fingerprint.weights import WeightEvidence
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.served.endpoint import OutOfQueriesError
-from rlaudit.policies.spaces import Array, as_vectors, is_whole
+from rlaudit.policies.spaces import Array, as_vectors, is_integer_space
 from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.environment import Environment
 
@@ -151,7 +151,7 @@ def _sensitivity(
     """
     states = key.visited_states
     inside = (actions > actions.min(axis=0)) & (actions < actions.max(axis=0))
-    is_continuous = isinstance(key.probes.action_space, Box) and not is_whole(states.space)
+    is_continuous = isinstance(key.probes.action_space, Box) and not is_integer_space(states.space)
     if not is_continuous or is_large(states) or not inside.any():
         return 1.0
     perturbed = query_once(

@@ -29,7 +29,7 @@ from rlaudit.ownership.fingerprint.settings import ProbeSettings
 from rlaudit.ownership.fingerprint.wrapper_code import has_only_layers
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Space, as_vectors, is_whole, width
+from rlaudit.policies.spaces import Array, Space, as_vectors, is_integer_space, width
 from rlaudit.stats.similarity import cosine
 from rlaudit.worlds.states import States
 
@@ -205,7 +205,12 @@ def make_boundary_pairs(
     owner: Policy, states: States, visited: Queries, seed: Seed
 ) -> BoundaryPairs:
     actions, rng = owner.action_space, seed.rng()
-    if actions is None or isinstance(actions, Box) or is_large(states) or is_whole(states.space):
+    if (
+        actions is None
+        or isinstance(actions, Box)
+        or is_large(states)
+        or is_integer_space(states.space)
+    ):
         return {}
     segments: dict[BoundarySet, list[Queries]] = {
         "edges": [visited[rng.integers(len(visited), size=1000)] for _ in range(2)]

@@ -17,7 +17,7 @@ from rlaudit.policies.live import LivePolicy, with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import TIME_FEATURE, Origin, Policy
-from rlaudit.policies.spaces import Array, Space, same_form, shape_of
+from rlaudit.policies.spaces import Array, Space, same_kind_and_shape, shape_of
 from rlaudit.training.ppo import train_ppo
 from rlaudit.training.ppo_learner import PPOSettings
 from rlaudit.worlds.environment import Environment, check_fit
@@ -110,7 +110,7 @@ def adapted_to_owner(
         own = policy.action_space
         if policy.origin.outputs == "unit":
             actions = Box(-1, 1, actions.shape, np.float32)
-        elif own is not None and same_form(own, actions):
+        elif own is not None and same_kind_and_shape(own, actions):
             actions = own
     if isinstance(policy, Network):
         policy = fit_to_spaces(policy, observations, actions)

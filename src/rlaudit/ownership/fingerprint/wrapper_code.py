@@ -20,7 +20,7 @@ from rlaudit.ownership.fingerprint.sampling import (
 from rlaudit.policies.graph.operations import ACTIVATIONS
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Policy
-from rlaudit.policies.spaces import Array, Joined, as_vectors, is_whole
+from rlaudit.policies.spaces import Array, Joined, as_vectors, is_integer_space
 from rlaudit.worlds.states import States
 
 SAMPLED_STATES = 200
@@ -52,7 +52,7 @@ def has_only_layers(owner: Policy | None) -> bool:
 def detect_wrapper_code(owner: Policy, states: States, distance: float, seed: Seed) -> str:
     """Describe how the owner acts unlike a network at the probes' `distance`; empty if not."""
     parts = states.space.parts.values() if isinstance(states.space, Joined) else [states.space]
-    if is_large(states) or not all(isinstance(x, Box) and not is_whole(x) for x in parts):
+    if is_large(states) or not all(isinstance(x, Box) and not is_integer_space(x) for x in parts):
         return ""  # The tests below need a few real-valued features.
     rng = seed.rng()
     if not isinstance(owner.action_space, Box):

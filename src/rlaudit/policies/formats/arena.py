@@ -82,9 +82,7 @@ def read_arena(path: Path) -> tuple[Network, Array]:
 
 
 def _lstm(gates: Node) -> Node:
-    """Convert a TensorFlow LSTM, which orders its gates differently and adds 1 to the
-    forget gate.
-    """
+    """Convert a TensorFlow LSTM, which has another gate order and a forget-gate bias of 1."""
     order = [0, 2, 1, 3]
     weight = torch.stack(gates.tensors["weight"].chunk(4))[order].flatten(0, 1)
     bias = torch.stack(gates.tensors["bias"].chunk(4))[order]

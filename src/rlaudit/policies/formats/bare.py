@@ -19,7 +19,7 @@ from rlaudit.policies.fitting import (
     saturates_unit_range,
 )
 from rlaudit.policies.formats.load_options import LoadOptionError, LoadOptions
-from rlaudit.policies.formats.running_statistics import known_entry, unknown_entries
+from rlaudit.policies.formats.running_statistics import known_statistics, unrecognised_statistics
 from rlaudit.policies.formats.statistics_files import read_statistics_file
 from rlaudit.policies.graph.nodes import Node, affine
 from rlaudit.policies.graph.program import Program
@@ -98,7 +98,7 @@ def bare_policy(
     if options.normalize is not None and isinstance(observations, Joined):
         raise LoadOptionError(f"--normalize does not apply to the several inputs of {name}.")
     normalizer = normalizer or given_normalizer(options, width(observations), name)
-    actions: Space = unbounded((Program(layers).try_out(width(observations))[0].numel(),))
+    actions: Space = unbounded((Program(layers).dry_run(width(observations))[0].numel(),))
     if not isinstance(outputs, str):
         actions, outputs = outputs, "choices"
     if options.rescale is not None and outputs == "choices":
@@ -149,9 +149,7 @@ def extract_normalizer(nodes: Sequence[Node]) -> tuple[list[Node], Normalizer | 
 
 
 def warn_unscaled(origin: Origin, options: LoadOptions, shape: tuple[int, ...] = ()) -> Origin:
-    """`origin` with a warning that observations are not scaled, unless an option gives the
-    scaling.
-    """
+    """`origin` with a warning about unscaled observations, unless an option gives the scaling."""
     if options.gives_scaling:
         return origin
     note = (
@@ -178,9 +176,9 @@ def embedded_normalizer(
     """
     if options.gives_scaling:
         return None, origin
-    if normalizer := known_entry(saved):
+    if normalizer := known_statistics(saved):
         return normalizer, origin
-    if not (unused := unknown_entries(saved)):
+    if not (unused := unrecognised_statistics(saved)):
         return None, origin
     note = (
         f"{origin.name} has the entries {', '.join(unused[:5])[:200]}, which were not used. If "

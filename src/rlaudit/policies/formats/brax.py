@@ -89,7 +89,7 @@ def _normal(file: Checkpoint, network: Settings) -> list[Node]:
     if network.section("mean_clip_scale"):
         nodes += [Node("softsign"), affine(network.number("mean_clip_scale", default=1), 0)]
     elif not network:
-        file.note(
+        file.warn(
             f"{file.path} does not record mean_clip_scale, which was taken to be unset. If it "
             "was set, the actions are wrong: pass the run's network settings as --config."
         )
@@ -102,7 +102,7 @@ def _normalizer(file: Checkpoint, tree: Any, network: Settings, inputs: int) -> 
     if file.options.gives_scaling or is_normalized is False:
         return None
     if is_normalized is None:
-        file.note(
+        file.warn(
             f"{file.path} does not record normalize_observations, and its statistics were applied. "
             "If that was False, the actions are wrong: pass --raw-observations. If it was True, "
             "passing this same file as --normalize says so."

@@ -76,9 +76,7 @@ class Checkpoint:
         self._output_activation_used = False
 
     def find_settings(self, *keys: str) -> None:
-        """Read `--config`, or else the first settings file near the checkpoint that has one of
-        `keys`.
-        """
+        """Read `--config`, or else the first nearby settings file that has one of `keys`."""
         if self.options.config is not None:
             file = existing(self.options.config)
             self.settings = Settings(read_settings(file), file)
@@ -122,10 +120,10 @@ class Checkpoint:
             "settings with --config."
         )
 
-    def note(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
         self.origin = annotate_origin(self.origin, warning)
 
-    def ask(self, question: Question, text: str = "") -> None:
+    def add_open_question(self, question: Question, text: str = "") -> None:
         self.origin = with_open_question(self.origin, question, text)
 
     def has(self, name: str) -> bool:
@@ -159,10 +157,9 @@ class Checkpoint:
     def sequence(
         self, name: str, *, activated: bool, between: Node = HIDDEN_ACTIVATION
     ) -> list[Node]:
-        """The layers of a `torch.nn.Sequential`. A gap in their indices is the activation
-        `between`.
+        """The layers of a `torch.nn.Sequential`, with `between` at each gap in their indices.
 
-        If `activated` is true, that activation also follows the last dense layer.
+        If `activated` is true, the activation `between` also follows the last dense layer.
         """
         nodes: list[Node] = []
         next_index = 0
@@ -198,9 +195,7 @@ class Checkpoint:
         return [] if node.op == "identity" else [node]
 
     def check_all_used(self, ignored: str) -> None:
-        """Refuse any tensor that was not read, unless its name starts with the pattern
-        `ignored`.
-        """
+        """Refuse any unread tensor, unless the pattern `ignored` matches the start of its name."""
         for key in self.tensors:
             if key not in self._used and not re.match(ignored, key):
                 raise self.unknown(key)
@@ -212,8 +207,7 @@ class Checkpoint:
         )
 
     def activated(self, nodes: Sequence[Node], recorded: object, usual: str) -> list[Node]:
-        """Replace each `HIDDEN_ACTIVATION` with the one from `--activation`, or else with
-        `recorded`.
+        """Replace each `HIDDEN_ACTIVATION` with `--activation`, or else with `recorded`.
 
         If neither is known, the error asks for it, and suggests the library's `usual` one.
         """

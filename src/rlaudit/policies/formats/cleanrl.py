@@ -26,7 +26,7 @@ from rlaudit.policies.policy import ATARI_FIRE_RESET, FIRST_FRAME_PADDING, Origi
 from rlaudit.policies.spaces import unbounded
 
 _RUN_FOLDER = re.compile(r"(?P<env>[\w.-]+-v\d+)__.+__(?P<seed>\d+)__\d+")
-_KERNEL_SIZES = [8, 4, 3]
+_KERNEL_SIZES = [8, 4, 3]  # those of the Nature DQN network
 _SQUASHED_ACTOR = {"fc1", "fc2", "action_scale", "action_bias"}
 # The key is the set of top-level names in the state dict. The value is the algorithm, its
 # activation in CleanRL's script, and the modules that compute the action.

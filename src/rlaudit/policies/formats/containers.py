@@ -259,9 +259,7 @@ def _holds_settings(name: str, entry: bytes) -> bool:
 
 
 class UnpackedOnnx:
-    """An unpacked ONNX model. `external_data` holds its weight files, by their names in the
-    model.
-    """
+    """An unpacked ONNX model. `external_data` maps its weight files' names to their bytes."""
 
     def __init__(self, model: Any, external_data: Mapping[str, bytes], redactor: Redactor) -> None:
         from onnx import numpy_helper

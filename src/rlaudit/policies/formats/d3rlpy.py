@@ -189,9 +189,7 @@ class _NetworkBuilder:
         return [*branches([], latent), *tail]
 
     def _perturbed(self, module: str) -> list[Node]:
-        """BCQ's perturbation network, from an observation and an action to a slightly changed
-        action.
-        """
+        """BCQ's perturbation network, which maps an observation and action to a nearby action."""
         change = self._network(module, "actor_encoder_factory")
         change += [Node("tanh"), affine(float(self.params["action_flexibility"]), 0.0)]
         return [*branches([columns(self.shape[0])], change, join="add"), Node("hardtanh")]

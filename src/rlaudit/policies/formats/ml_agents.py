@@ -50,6 +50,7 @@ def read_ml_agents(saved: Any, path: Path, options: LoadOptions) -> Network | No
             "one kind, or give its ONNX export."
         )
     if wanted == ["continuous"]:
+        # ML-Agents exports PPO's mean clipped to [-3, 3], and divided by 3.
         scaling = [] if _is_sac(file) else [clip_node(3), affine(1 / 3, 0)]
         nodes += [file.layer(f"{_GAUSSIAN}.mu"), *scaling]
         return file.policy(nodes, input_size(nodes[0]), "continuous", normalizer)

@@ -160,19 +160,19 @@ def _selected(file: Checkpoint, modules: list[str], wanted: str | None) -> list[
 def _chain(file: Checkpoint, layers: Layers, *, ordered: bool) -> list[str]:
     """The names of all `layers`, in the order in which each takes the last one's outputs."""
     groups = _groups(file, layers)
-    if not all(_shapes_chain(layers, group) for group in groups) and file.library == "Flax":
+    if not all(_sizes_connect(layers, group) for group in groups) and file.library == "Flax":
         # Flax numbers layers as they are constructed, so in Dense(2)(Dense(8)(x)) the last is 0.
         groups = [[name] for name in layers]
     orders = []
-    if 0 < len(groups) <= _MAX_GROUPS and all(_shapes_chain(layers, group) for group in groups):
+    if 0 < len(groups) <= _MAX_GROUPS and all(_sizes_connect(layers, group) for group in groups):
         for order in itertools.permutations(groups):
-            if all(_shapes_chain(layers, [a[-1], b[0]]) for a, b in itertools.pairwise(order)):
+            if all(_sizes_connect(layers, [a[-1], b[0]]) for a, b in itertools.pairwise(order)):
                 orders.append([name for group in order for name in group])
     listed = one_line(
         ", ".join(f"{name} ({input_size(x)} to {x.units})" for name, x in layers.items()), 300
     )
     networks = list(dict.fromkeys(name.partition(".")[0] for name in layers if "." in name))
-    if not orders or _are_copies(layers, networks):
+    if not orders or _have_equal_shapes(layers, networks):
         example = f", as in --action-output {quote(networks[0][:60])}" if len(networks) > 1 else ""
         raise LoadOptionError(
             f"The layers of {file.path} do not form one chain to the action: {listed or 'none'}. "
@@ -185,7 +185,7 @@ def _chain(file: Checkpoint, layers: Layers, *, ordered: bool) -> list[str]:
             f"{file.path} does not show the order of its layers: {listed}. {file.advice}"
         )
     if len(orders) > 1:
-        file.note(
+        file.warn(
             f"The layers of {file.path} were run in the order in which they were saved: {listed}. "
             "If its forward method uses another order, pass --module."
         )
@@ -214,14 +214,12 @@ def _groups(file: Checkpoint, layers: Layers) -> list[list[str]]:
     return [[name for _, name in group] for group in groups.values()]
 
 
-def _shapes_chain(layers: Layers, names: Sequence[str]) -> bool:
+def _sizes_connect(layers: Layers, names: Sequence[str]) -> bool:
     return all(layers[a].units == input_size(layers[b]) for a, b in itertools.pairwise(names))
 
 
-def _are_copies(layers: Layers, networks: Sequence[str]) -> bool:
-    """Whether two networks have equal shapes. They would chain if their input and output sizes
-    match.
-    """
+def _have_equal_shapes(layers: Layers, networks: Sequence[str]) -> bool:
+    """Whether two networks have equal shapes, so that they could be mistaken for one chain."""
     shapes = [
         tuple(
             (input_size(x), x.units) for name, x in layers.items() if name.startswith(f"{network}.")
@@ -258,7 +256,7 @@ def _outputs(file: Checkpoint, last: Node) -> Outputs | Space:
             f"{file.path} has continuous actions, and does not record what follows its last "
             f"layer. Name that too, as in {choices}."
         )
-    file.ask(
+    file.add_open_question(
         "output_activation",
         f"does not say what its last layer gives, so its outputs are left as they "
         "are. For discrete actions, pass an environment or --action-output logits. For continuous "

@@ -23,7 +23,13 @@ from rlaudit.policies.formats.bare import (
 )
 from rlaudit.policies.formats.load_options import SCALING, LoadOptions
 from rlaudit.policies.formats.tensors import tensors_in
-from rlaudit.policies.formats.user_modules import code_of, fill, input_shape, run_module, try_trace
+from rlaudit.policies.formats.user_modules import (
+    input_shape,
+    load_tensors_into,
+    module_factory,
+    run_module,
+    try_trace,
+)
 from rlaudit.policies.formats.wrappers import without_prefixes
 from rlaudit.policies.live import LivePolicy, call_with, wrap_live
 from rlaudit.policies.policy import Outputs, Policy
@@ -35,14 +41,14 @@ _MAX_SUBMODULES = 100
 
 def read_state_dict(saved: Any, path: Path, options: LoadOptions) -> Policy:
     options.only("a state dict in your own module", "module", "rescale", *SCALING)
-    factory, label = code_of(options.module)
+    factory, label = module_factory(options.module)
     with as_input_error(
         f"{label} failed", "It must take no arguments, and return a torch.nn.Module."
     ):
         module = copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()
     if not isinstance(module, nn.Module):
         raise InputError(f"{label} gave a {type(module).__name__}. Return a torch.nn.Module.")
-    fill(module, _state_dict(saved, module, path), str(path), label)
+    load_tensors_into(module, _state_dict(saved, module, path), str(path), label)
     normalizer, origin = embedded_normalizer(saved, origin_of(path, options), options)
     origin = annotate_origin(origin, outputs="stretch" if options.rescale == "env" else None)
     if not (hasattr(module, "step") or hasattr(module, "act")):
@@ -108,9 +114,7 @@ def _state_dict(saved: Any, module: nn.Module, path: Path) -> dict[str, Tensor]:
 
 
 def _candidates(saved: Any, first_key: str) -> dict[str, dict[str, Tensor]]:
-    """Every state dict in `saved`, and every submodule of a Lightning checkpoint with
-    `first_key`.
-    """
+    """Every state dict in `saved`, and every Lightning submodule that has `first_key`."""
     entries = dict(enumerate(saved)) if isinstance(saved, list) else saved
     nested = entries.items() if isinstance(entries, Mapping) else ()
     found = {str(k): tensors for k, v in [("", saved), *nested] if (tensors := tensors_in(v))}

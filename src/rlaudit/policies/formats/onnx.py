@@ -26,6 +26,7 @@ from rlaudit.policies.spaces import Space
 from rlaudit.storage.files import sha256
 
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast", "Dropout")
+_FLOAT = 1  # ONNX's type code for float32
 _SATURATION_NOTE = (
     "has int8 weights, which rlaudit multiplies exactly. On x86 processors without VNNI, ONNX "
     "Runtime can overflow on such weights, and then acts differently."
@@ -67,16 +68,14 @@ def _without_unused_time_step(signature: Signature, needed: set[str]) -> Signatu
 
 
 def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
-    """The name of the value to compute, and its kind. Logits are preferred, since they have
-    gradients.
-    """
+    """The name and kind of the value to compute. Logits are preferred, for their gradients."""
     port = signature.action
     copies = signature.copies
     if signature.choices:
         best = [
             model.add("ArgMax", [x], axis=-1) for x in _branches(model, signature.choices, copies)
         ]
-        choices = [model.add("Cast", [x], to=1) for x in best or [signature.choices.name]]
+        choices = [model.add("Cast", [x], to=_FLOAT) for x in best or [signature.choices.name]]
         return model.add("Concat", [port.name, *choices], axis=1), "continuous"
     if branches := _branches(model, port, copies):
         sizes = [model.values[logits].numel() // copies for logits in branches]
@@ -94,9 +93,7 @@ def _action(model: DryRun, signature: Signature) -> tuple[str, Outputs | Space]:
 
 
 def _branches(model: DryRun, port: Port, copies: int) -> list[str]:
-    """The logits behind each discrete action in `port`. It is empty if `port` holds
-    anything else.
-    """
+    """The logits behind each discrete action in `port`; empty if `port` holds anything else."""
     node = _producer(model, port.name)
     parts = node.inputs if node and node.op == "Concat" else [port.name]
     # Before its release 14, ML-Agents gave log-probabilities, and left the choice to the game.

@@ -17,15 +17,13 @@ from rlaudit.storage.protobufs import check_expansion
 if TYPE_CHECKING:
     import onnx
 
-_LATER_FIELDS = (0x12, 0x1A, 0x22, 0x28, 0x32, 0x3A, 0x42)
+_SECOND_FIELD_TAGS = (0x12, 0x1A, 0x22, 0x28, 0x32, 0x3A, 0x42)  # protobuf fields 2 to 8
 
 
 def is_onnx(path: Path) -> bool:
-    """Whether a file starts as a ModelProto does: with a small IR version, and then another
-    field.
-    """
+    """Whether a file starts like a ModelProto, with a small IR version and then another field."""
     start = first_bytes(path, 3).ljust(3)
-    return start[0] == 8 and start[1] < 64 and start[2] in _LATER_FIELDS
+    return start[0] == 8 and start[1] < 64 and start[2] in _SECOND_FIELD_TAGS
 
 
 def import_onnx(needed_by: str) -> Any:

@@ -61,8 +61,7 @@ class DryRun:
 
     def _feed(self, value: Any, path: Path) -> Port:
         sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        # A recurrent state has its batch dimension second. A dynamic last dimension has no known
-        # size.
+        # A recurrent state has its batch dimension second. The last dimension must be static.
         if not sizes or sum(n < 1 for n in sizes) > 2 or (len(sizes) > 1 and sizes[-1] < 1):
             raise InputError(
                 f"{path} does not give the size of its input '{value.name}'. "

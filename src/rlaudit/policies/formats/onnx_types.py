@@ -29,9 +29,7 @@ class DeclaredTypes:
         self.by_name: dict[str, int] = {}
 
     def explicit(self, call: Call) -> list[Call]:
-        """Record the type of the result of `call`, and rewrite it with explicit casts where it
-        needs them.
-        """
+        """Record the result type of `call`, and add the explicit casts that it needs."""
         types, output = self.by_name, call.outputs[0]
         if call.op == "CastLike" and call.inputs[1] in types:
             attributes = call.attributes | {"to": types[call.inputs[1]]}

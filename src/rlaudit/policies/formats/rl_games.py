@@ -85,7 +85,7 @@ def read_rl_games(saved: Any, path: Path, options: LoadOptions) -> Network | Non
     limit = _wrapper_limit(file.settings, "observations")
     # SAC's player scales nothing, and the wrappers that clip give floating-point observations.
     if not is_sac and math.isinf(limit) and options.pixel_scale is None:
-        file.ask("uint8_scaling")
+        file.add_open_question("uint8_scaling")
     return file.policy(nodes, inputs, outputs, normalizer, clip_observations=limit)
 
 

@@ -104,9 +104,7 @@ def _layout(saved: Any) -> _Layout | None:
 
 
 def _check_settings(settings: Settings, model: Settings) -> None:
-    """Refuse custom classes, which may have the same tensors as a built-in one but act
-    differently.
-    """
+    """Refuse custom classes, which may have a built-in class's tensors but act differently."""
     model.check_keys(_MODEL_KEYS.split())
     _check_class(model.section("class_name"), _MODEL_CLASSES.split())
     _check_class(settings.section("runner.policy_class_name"), _MODEL_CLASSES.split())
@@ -146,7 +144,7 @@ def _mean(file: Checkpoint, model: Settings, outputs: int) -> list[Node]:
     if any(map(file.has, _STD_PARAMETERS)) or outputs % 2:
         return []
     if not model:
-        file.note(
+        file.warn(
             f"{file.path} has no standard deviation of its own, so the first half of its outputs "
             "were taken as the mean of a Gaussian. Pass the run's settings as --config to be sure."
         )

@@ -31,9 +31,7 @@ _LIKE_STATISTICS = re.compile(
 
 
 def normalizer_of(moments: Any) -> Normalizer | None:
-    """The normalisation that a library applies, recognised by the names of its statistics'
-    fields.
-    """
+    """The normalisation that a library applies, recognised by the field names in `moments`."""
     fields = moments.state if isinstance(moments, Inert) else moments
     if not isinstance(fields, Mapping):
         return None
@@ -61,14 +59,14 @@ def normalizer_of(moments: Any) -> Normalizer | None:
     return None
 
 
-def known_entry(saved: Any) -> Normalizer | None:
+def known_statistics(saved: Any) -> Normalizer | None:
     """The statistics in the first of `STATISTICS_ENTRIES` that the checkpoint has."""
     if not isinstance(saved, Mapping):
         return None
     return next(filter(None, (normalizer_of(saved.get(key)) for key in STATISTICS_ENTRIES)), None)
 
 
-def unknown_entries(saved: Any) -> list[str]:
+def unrecognised_statistics(saved: Any) -> list[str]:
     """The entries of a checkpoint whose names suggest observation statistics."""
     # In a plain state dict, the statistics belong to the network's own modules.
     if not isinstance(saved, Mapping) or all(isinstance(x, Tensor) for x in saved.values()):

@@ -66,16 +66,14 @@ def _check_settings(file: Checkpoint) -> None:
         network = {key: x for key, x in settings.values.items() if _NETWORK_KEY.match(str(key))}
         Settings(network, settings.file).check_keys(_KNOWN_NETWORK_KEYS.split())
     else:
-        file.note(
+        file.warn(
             f"{file.path} does not record obs_scale, obs_subtract_mean or continuous_tanh_scale, "
             "so their defaults were assumed. Pass the run's config.json as --config to be sure."
         )
 
 
 def _encoder(file: Checkpoint, name: str) -> tuple[list[Node], Space, Normalizer | None]:
-    """One chain of nodes for each observation key. With a single key, observations are plain
-    arrays.
-    """
+    """One chain of nodes for each observation key. With one key, observations are plain arrays."""
     modules = {key: f"{name}.encoders.{key}" for key in sorted(file.children(f"{name}.encoders"))}
     if not modules and file.has(f"{name}.basic_encoder"):  # the library's own, for ViZDoom
         modules = {"obs": f"{name}.basic_encoder"}
@@ -160,11 +158,11 @@ def _head(file: Checkpoint) -> tuple[list[Node], Outputs | Space]:
             "of several. They were taken as one. Pass an environment, or --action-output logits."
         )
         is_unclear = kind is None and layer.units >= _MIN_TUPLE_LOGITS
-        file.ask("action_kind", warning if is_unclear else "")
+        file.add_open_question("action_kind", warning if is_unclear else "")
         return [layer], Discrete(layer.units)
     if kind == "mean" or file.options.rescale:
         return [layer, columns(0, layer.units // 2)], "continuous"
-    file.ask(
+    file.add_open_question(
         "action_kind",
         "does not say whether its actions are continuous or discrete. Its outputs "
         "were taken as means and then log stds. Pass --action-output mean or logits, or an "

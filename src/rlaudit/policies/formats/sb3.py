@@ -25,7 +25,7 @@ from rlaudit.policies.spaces import Array, Joined, Space, is_image, shape_of, wi
 from rlaudit.storage.inert_pickle import as_array, as_dict
 from rlaudit.storage.pickles import parse_json
 
-MAX_SETTINGS = 2**26
+MAX_SETTINGS = 2**26  # bytes in the zip's `data` entry
 
 
 def read_sb3(
@@ -72,8 +72,10 @@ def read_sb3(
             )
         if is_image(stacked) and kwargs.get("normalize_images", True):
             normalizer = PIXEL_SCALE
-        lacking = statistics is None and not is_image(stacked) and _was_normalized(data, stacked)
-        if lacking:
+        lacks_statistics = (
+            statistics is None and not is_image(stacked) and _was_normalized(data, stacked)
+        )
+        if lacks_statistics:
             notes.append(
                 f"{name} {MISSING_STATISTICS_NOTE} Unless only rewards were normalised, its "
                 "actions are wrong: pass --normalize."
@@ -89,7 +91,7 @@ def read_sb3(
             "warnings": (*origin.warnings, *notes),
             "seed": seed if isinstance(seed, int) else None,
             "run": repr(started) if isinstance(started, int | float) and started > 0 else None,
-            "lacks_statistics": lacking,
+            "lacks_statistics": lacks_statistics,
             "wrappers": origin.wrappers or default_wrappers,
         }
         policy = Network(
@@ -126,9 +128,7 @@ def _open(source: Path | IO[bytes], name: str) -> tuple[dict[str, Any], dict[str
 
 
 def _was_normalized(data: dict[str, Any], space: Space) -> bool:
-    """Whether the last training observations, which the zip stores, show that VecNormalize was
-    used.
-    """
+    """Whether the last training observations in the zip show that VecNormalize was used."""
     if data.get("_last_original_obs") is None:
         return False
     if "buffer_size" not in data:

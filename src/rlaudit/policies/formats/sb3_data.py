@@ -101,9 +101,7 @@ class Statistics:
     def of_moments(
         cls, moments: Any, fields: Callable[[Any], Any], epsilon: float, clip: float
     ) -> "Statistics":
-        """Build them from a VecNormalize's `obs_rms`. `fields` extracts a mean and a variance from
-        it.
-        """
+        """Build them from a VecNormalize's `obs_rms`. `fields` extracts its mean and variance."""
         if not isinstance(moments, dict):
             return cls.of(fields(moments)["mean"], fields(moments)["var"], epsilon, clip)
         per_key = {

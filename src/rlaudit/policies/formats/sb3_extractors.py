@@ -11,7 +11,7 @@ from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.fitting import rounding_nodes
 from rlaudit.policies.formats.layers import clip_node
 from rlaudit.policies.formats.sb3_data import Statistics
-from rlaudit.policies.formats.user_modules import code_of, fill, try_trace
+from rlaudit.policies.formats.user_modules import load_tensors_into, module_factory, try_trace
 from rlaudit.policies.graph.nodes import Node, affine, branches, columns
 from rlaudit.policies.spaces import Joined, Space, choices, is_image, shape_of, width
 from rlaudit.storage.inert_pickle import Inert, as_array, path_of
@@ -53,17 +53,15 @@ def custom_extractor(
     kwargs: Any,
     name: str,
 ) -> list[Node]:
-    """The user's feature extractor, constructed as Stable-Baselines3 does, with the file's
-    weights.
-    """
-    factory, label = code_of(module)
+    """The user's feature extractor with the file's weights, built as Stable-Baselines3 does."""
+    factory, label = module_factory(module)
     given = Dict([(k, space.parts[k]) for k in chains]) if isinstance(space, Joined) else space
     fix = "It must take the observation space and the file's features_extractor_kwargs."
     with as_input_error(f"{label} failed", fix):
         extractor = factory(given, **_safe_arguments(kwargs, name))
     if not isinstance(extractor, nn.Module):
         raise InputError(f"{label} gave a {type(extractor).__name__}. Name the extractor's class.")
-    fill(extractor, tensors, name, label)
+    load_tensors_into(extractor, tensors, name, label)
 
     def extract(x: Tensor) -> Tensor:
         inputs: Any = torch.unflatten(x, 1, _extractor_input_shape(space)) if not chains else {}

@@ -17,9 +17,7 @@ from rlaudit.storage.pickles import parse_json, unpickle
 NEEDED_ENTRY = re.compile(
     r"data|(policy|pytorch_variables|tensors|.*optimizer)\.pth|_stable_baselines3_version"
 )
-"""The entries that the library's `load` reads. It requires the optimisers, so they are only
-reset.
-"""
+"""The entries that the library's `load` reads. It requires the optimisers, so those are reset."""
 _NEEDED_OBJECTS = ("policy_class", "policy_kwargs", "observation_space", "action_space")
 _NORMALIZATION_EVIDENCE = ("_last_obs", "_last_original_obs")
 """One observation from training. It is the zip's only sign that it needs a VecNormalize file."""

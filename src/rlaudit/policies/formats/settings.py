@@ -22,9 +22,7 @@ SETTINGS_FILES = (
     "ppo_network_config.json",
     "sac_network_config.json",
 )
-"""The names under which trainers save a run's settings, in the checkpoint's folder or its
-parent.
-"""
+"""The file names of a run's settings, in the checkpoint's folder or in its parent."""
 _MAX_ALIASES = 12
 _MAX_BYTES = 2**18
 

@@ -1,6 +1,4 @@
-"""Deciding which inputs and outputs of a graph or served model are observations, memory or
-actions.
-"""
+"""Classifying a graph's or served model's inputs and outputs as observation, memory or action."""
 
 import math
 import re
@@ -16,7 +14,9 @@ _UNNAMED_MEMORY = re.compile(r"state|^(argument|input|arg)s?_?\d+", re.I)
 _MASK = re.compile(r"((legal_|valid_)?actions?_)?masks?|(legal|valid|avail(able)?)_actions", re.I)
 _NOISE = re.compile(r"(\w+_)?(noise|noisy_\w+)|eps(ilon)?", re.I)
 _TIME = re.compile(r"t|time(_?steps?)?|sigma|k", re.I)
-_DIRECTION = re.compile(r"(?<![a-z])(ins?|inputs?|outs?|outputs?|next|new|prev|initial)(?![a-z])")
+_IN_OR_OUT_WORD = re.compile(
+    r"(?<![a-z])(ins?|inputs?|outs?|outputs?|next|new|prev|initial)(?![a-z])"
+)
 _ACTION = re.compile(r"(?<![a-z])(act(ion)?s?|logits|mu|mean|q_?values)(?![a-z])", re.I)
 _NOT_ACTION = re.compile(
     r"(?<!q_)(?<!q)value|critic|log_?(prob|p\b|std)|std|sigma|shape|mask", re.I
@@ -59,9 +59,7 @@ class Signature:
     """Sorted by name."""
     memory: list[tuple[Port, Port]]
     starts: list[Port]
-    """Episode-start flags, which reset the memory. They stay 0, since memory starts at zero
-    anyway.
-    """
+    """Episode-start flags, which reset the memory. They stay 0, since memory starts at zero."""
     action: Port
     notes: list[str]
     masks: list[Port] = field(default_factory=list)
@@ -99,9 +97,7 @@ def looks_like_memory(name: str) -> bool:
 def graph_signature(
     inputs: list[Port], outputs: list[Port], options: LoadOptions, name: str
 ) -> Signature:
-    """The signature of a graph that rlaudit runs itself, and to which it can feed masks and
-    noise.
-    """
+    """The signature of a graph that rlaudit runs itself, and so can feed masks and noise to."""
     names = {port.name for port in inputs}
     # Beside "observation" a mask is part of PettingZoo's dictionary, which the policy takes whole.
     kept = {"action_mask"} if names & {"observation", "observations"} else set()
@@ -185,7 +181,7 @@ def _listed(ports: list[Port]) -> str:
 
 def _stem(name: str) -> str:
     """What "h_in" and "h_out", "h0" and "hn", or "hidden" and "next_hidden" have in common."""
-    stem = re.sub(r"[^a-z0-9]", "", _DIRECTION.sub("", name.lower()))
+    stem = re.sub(r"[^a-z0-9]", "", _IN_OR_OUT_WORD.sub("", name.lower()))
     return stem[0] if re.fullmatch(r"[hc][01nxt]", stem) else stem
 
 

@@ -224,7 +224,7 @@ def _normalizer(
     if normalizer and _OBSERVATIONS not in saved and len(normalizer.mean) != inputs:
         return None  # from version 2 on, the state's statistics are those of the critic
     if normalizer and _OBSERVATIONS not in saved and not file.settings:
-        file.note(
+        file.warn(
             f"The state_preprocessor of {file.path} was applied to its observations, as skrl 1 "
             "does. In skrl 2 only the critic uses it: then pass --raw-observations, or the run's "
             "settings as --config."
@@ -251,12 +251,12 @@ def _output(
         nodes.append(affine(scale, 0))
 
     if not model and role == "policy" and not file.output_activation_name:
-        file.note(
+        file.warn(
             f"{file.path} does not say what follows its last layer, so nothing was added. If its "
             "model ends in tanh, pass --activation NAME,tanh; if not, NAME,identity says so."
         )
     if model.boolean("clip_actions" if kind == "deterministicmixin" else "clip_mean_actions"):
-        file.ask(
+        file.add_open_question(
             "action_bounds",
             "clips its actions to the bounds of its environment, which it does not "
             "record. Without an environment they are not clipped.",

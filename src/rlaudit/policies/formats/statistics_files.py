@@ -15,7 +15,7 @@ from rlaudit.policies.formats.parameter_trees import brax_statistics, is_brax, r
 from rlaudit.policies.formats.running_statistics import (
     NON_OBSERVATION_STATISTICS,
     STATISTICS_ENTRIES,
-    known_entry,
+    known_statistics,
     normalizer_of,
     sample_factory_scaling,
     skrl_preprocessor,
@@ -62,7 +62,7 @@ def _in_checkpoint(saved: Any, path: Path) -> dict[str, Normalizer | None]:
     if any(key in saved for key in STATISTICS_ENTRIES if key.endswith("_preprocessor")):
         settings, _ = settings_beside(path, "models.policy", "models.q_network")
         return {"preprocessor": skrl_preprocessor(saved, settings)[0]}
-    if normalizer := known_entry(saved):
+    if normalizer := known_statistics(saved):
         return {"entry": normalizer}
     modules = defaultdict[str, dict[str, Any]](dict)
     for entry, state in {"": saved, **saved}.items():

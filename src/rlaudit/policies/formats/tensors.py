@@ -32,10 +32,8 @@ _ZIP_DIRECTORY_BYTES = 2**23
 _MAX_RANK = 8
 SCRIPT = "a TorchScript module"
 EXPORTED = "a torch.export program"
-Keep = Literal["all", "float32", "shapes"]
-"""How tensors are read: unchanged, with floating-point types converted to float32, or as zeros of
-the right shape.
-"""
+TensorMode = Literal["all", "float32", "shapes"]
+"""How tensors are read: unchanged, with floats as float32, or as zeros of the right shape."""
 _STORAGE_DTYPES = {
     "torch.FloatStorage": torch.float32,
     "torch.DoubleStorage": torch.float64,
@@ -164,7 +162,12 @@ def is_torchscript(path: Path) -> bool:
 
 
 def load_pickle(
-    archive: zipfile.ZipFile, stem: str, name: str, keep: Keep = "all", *, any_objects: bool = False
+    archive: zipfile.ZipFile,
+    stem: str,
+    name: str,
+    mode: TensorMode = "all",
+    *,
+    any_objects: bool = False,
 ) -> Any:
     """The object in `stem`.pkl, with the tensors in the folder `stem`."""
     folder = archive_folder(archive)
@@ -177,7 +180,7 @@ def load_pickle(
     def read_storage(key: str) -> bytes:
         return read_entry(archive, f"{folder}/{stem}/{key}")
 
-    return _TensorConverter(saved, read_storage, name, keep).build(saved.value)
+    return _TensorConverter(saved, read_storage, name, mode).build(saved.value)
 
 
 def to_float32(tensor: Tensor) -> Tensor:
@@ -238,12 +241,12 @@ class _TensorConverter(RecordConverter):
         saved: TorchPickle,
         read_storage: Callable[[str], bytes],
         name: str,
-        keep: Keep = "all",
+        mode: TensorMode = "all",
     ) -> None:
         self._dtypes = saved.dtypes
         self._read_storage = read_storage
         self._name = name
-        self._keep = keep
+        self._mode = mode
         self._objects: dict[Inert, ScriptObject] = {}
         self._storages: dict[str, Tensor] = {}
         self._bytes = 0
@@ -277,10 +280,10 @@ class _TensorConverter(RecordConverter):
         self._bytes += 4 * abs(math.prod(shape))
         if self._bytes > MAX_BYTES:
             raise too_large(self._name)
-        if self._keep == "shapes":
+        if self._mode == "shapes":
             return to_float32(torch.zeros((), dtype=dtype)).expand(shape)
         if key not in self._storages:
             content = bytearray(self._read_storage(key))
             flat = torch.frombuffer(content, dtype=dtype) if content else torch.zeros(0).to(dtype)
-            self._storages[key] = to_float32(flat) if self._keep == "float32" else flat
+            self._storages[key] = to_float32(flat) if self._mode == "float32" else flat
         return self._storages[key].as_strided(shape, strides, offset)  # raises if out of bounds

@@ -119,21 +119,21 @@ def _actor_head(file: Checkpoint, prefix: str, inputs: int) -> tuple[list[Node],
     if kind == "logits":
         return nodes, Discrete(nodes[-1].units)
 
-    nodes += _bounding(file, prefix, is_gaussian, has_q_critic)
+    nodes += _bound_nodes(file, prefix, is_gaussian, has_q_critic)
     if kind is None and not is_gaussian:
-        file.ask(
+        file.add_open_question(
             "action_kind",
             "does not say whether its actions are continuous or discrete. They were "
             "taken as continuous, with max_action=1. Pass --action-output mean or logits.",
         )
     elif not file.settings and is_gaussian:
-        file.note(
+        file.warn(
             f"{file.path} does not say how its actions are bounded, so unbounded=True and "
             "action_bound_method='clip' were assumed. If your script differs, pass its "
             "keywords in a JSON file, as --config."
         )
     elif not file.settings:
-        file.note(
+        file.warn(
             f"{file.path} does not save its max_action, so 1 was assumed. Tianshou's examples pass "
             "the action bound, and if that is not 1 its actions are wrong: pass --config with a "
             'file such as {"max_action": 2}.'
@@ -153,12 +153,10 @@ def _critic_takes_actions(file: Checkpoint, inputs: int) -> bool | None:
     return next((weight.shape[1] != inputs for weight in weights), None)
 
 
-def _bounding(
+def _bound_nodes(
     file: Checkpoint, prefix: str, is_gaussian: bool, has_q_critic: bool | None
 ) -> list[Node]:
-    """The nodes that bound the action: those of the actor, the algorithm and `map_action`,
-    in turn.
-    """
+    """The nodes that bound the action: the actor's, then the algorithm's, then `map_action`'s."""
     settings = file.settings
     # A keyword that the script did not pass has Tianshou's default. With no settings at all, the
     # choice of Tianshou's examples is assumed.
@@ -198,7 +196,7 @@ def _is_squashed(
         )
     is_sac = has_sigma_layer and not file.output_activation_name
     if not file.output_activation_name:
-        file.note(
+        file.warn(
             f"{file.path} has no critic, so it was {'taken' if is_sac else 'not taken'} to be SAC, "
             f"which adds a tanh. If that is wrong, so are its actions. {advice}"
         )

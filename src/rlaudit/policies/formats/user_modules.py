@@ -21,7 +21,7 @@ from rlaudit.policies.graph.tracing import trace
 from rlaudit.policies.network import check_finite
 
 
-def code_of(module: object) -> tuple[Any, str]:
+def module_factory(module: object) -> tuple[Any, str]:
     """The class or function that `--module` names, and a label for it in messages."""
     if isinstance(module, str) and names_code(module):
         return import_named(module), module
@@ -30,7 +30,9 @@ def code_of(module: object) -> tuple[Any, str]:
     return module, getattr(module, "__name__", type(module).__name__)
 
 
-def fill(module: nn.Module, tensors: Mapping[str, Tensor], name: str, label: str) -> None:
+def load_tensors_into(
+    module: nn.Module, tensors: Mapping[str, Tensor], name: str, label: str
+) -> None:
     """Load `tensors` into `module`. Their names and shapes must match exactly."""
     own = module.state_dict()
     problems = [
@@ -87,16 +89,14 @@ def input_shape(module: nn.Module) -> tuple[int] | None:
 
 
 def try_trace(act: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> list[Node] | None:
-    """Trace `act` into nodes that take flat inputs. None if they would not reproduce its
-    outputs.
-    """
+    """Trace `act` into nodes with flat inputs. None if they would not reproduce its outputs."""
     size = math.prod(shape)
     x = torch.randn(6, *shape, generator=torch.Generator().manual_seed(0))
     x *= torch.logspace(-1, 2, 6).reshape(-1, *[1] * len(shape))
     try:
         nodes = trace(lambda flat, memory: (act(flat.reshape(1, *shape)), memory), size)
         program = Program(nodes)
-        program.try_out(size)
+        program.dry_run(size)
         # Twice, since code that keeps any state responds differently the second time.
         for expected in (act(x.clone()), act(x.clone())):
             actual = program.step(x.reshape(len(x), size))[0]

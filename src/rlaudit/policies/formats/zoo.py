@@ -31,7 +31,7 @@ _CHECKPOINT = re.compile(r"(.+)_(\d+_steps)")
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 _KNOWN_ATARI_OPTIONS = {"frame_skip", "clip_reward", "noop_max", "terminal_on_life_loss"}
 """The first is applied. The others matter only in training."""
-_CONTACT_FORCE_SIZE = 84
+_CONTACT_FORCE_SIZE = 84  # 14 bodies, each with three forces and three torques
 
 
 def read_zoo(path: Path, normalize: Path | None, module: object = None) -> Network:

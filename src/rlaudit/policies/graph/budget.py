@@ -1,8 +1,8 @@
 """The limits on what one action may cost, and the cost of each node.
 
-`metering.py` prices the kernels of ONNX models and PyTorch programs against the same `Budget`. It
+`metering.py` charges the kernels of ONNX models and PyTorch programs to the same `Budget`. It
 cannot replace `cost`, for two reasons. A kernel does not show which dimension is the batch, so only
-`cost` can check that no stored node mixes observations. And every new `Network` is priced, which
+`cost` can check that no stored node mixes observations. And every new `Network` is costed, which
 takes about six times as long under the meter. `cost` cannot replace the meter either, since an
 untrusted model must run once before it has any nodes.
 """

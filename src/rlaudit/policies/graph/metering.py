@@ -1,7 +1,7 @@
 """The cost of running an untrusted model: ONNX, TorchScript or a `torch.export` program.
 
-Every reader runs its model with PyTorch's kernels. Each kernel is priced here from its arguments,
-before it is called, so an operator that is built from these kernels needs no price of its own.
+Every reader runs its model with PyTorch's kernels. A kernel's cost is estimated from its arguments
+before it is called, so an operator that is built from these kernels needs no estimate of its own.
 """
 
 import math

@@ -32,9 +32,7 @@ class Node:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[int, ...] = (1,)
-    """The distance back to each input. 1 is the previous node, or the network's input for the
-    first.
-    """
+    """The distance back to each input. 1 is the previous node, or else the network's input."""
 
     @property
     def memory_size(self) -> int:
@@ -95,9 +93,7 @@ def branches(*chains: Sequence[Node], join: str = "concat") -> list[Node]:
 
 
 def best_of(latents: Tensor, propose: Sequence[Node], critic: Sequence[Node]) -> list[Node]:
-    """Nodes that propose an action for each latent, and return the one that `critic` scores
-    highest.
-    """
+    """Nodes that propose an action for each latent, and return the one that `critic` prefers."""
     count, size = latents.shape
     scored = [*branches([columns(0, -size)], propose), *critic]
     # The proposals are the last input of the node that `critic` reads.
@@ -112,9 +108,7 @@ def channels_first(shape: Sequence[int]) -> Node:
 
 
 def image_layer(shape: tuple[int, ...]) -> Node:
-    """Reshapes flat inputs to images, channels first. The channels are the shorter end of
-    `shape`.
-    """
+    """Reshape flat inputs to channels-first images. The channel axis is the shorter end axis."""
     last = shape[2] < shape[0]
     channels, height, width = (shape[2], *shape[:2]) if last else shape
     order = "channels_last" if last else "channels_first"

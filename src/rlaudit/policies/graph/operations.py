@@ -158,9 +158,7 @@ def _constant(node: Node, x: Tensor) -> Tensor:
 
 
 def draw_choice(logits: Tensor, uniform: Tensor) -> Tensor:
-    """A sample from the softmax of `logits`, by the Gumbel-max trick. Constant noise gives the
-    argmax.
-    """
+    """A Gumbel-max sample from the softmax of `logits`. Constant noise gives the argmax."""
     return (logits - (-uniform.clamp(1e-20, 1 - 1e-7).log()).log()).argmax(-1, keepdim=True)
 
 
@@ -197,9 +195,7 @@ def _allowed(node: Node, x: Tensor) -> Tensor:
 
 
 def _candidates(node: Node, x: Tensor) -> Tensor:
-    """Repeat each row once for every latent, and append that latent. "best_candidate"
-    undoes this.
-    """
+    """Repeat each row for every latent, with that latent appended. "best_candidate" picks one."""
     latents = node.tensors["latents"]
     rows = x[:, None].expand(-1, len(latents), -1), latents.expand(x.shape[0], -1, -1)
     return torch.cat(rows, dim=2).flatten(0, 1)
@@ -229,6 +225,7 @@ ELEMENTWISE: dict[str, Function] = {
     "prelu": lambda node, x: functional.prelu(x, node.tensors["slope"]),
     "round": _round,
     "where": lambda node, flag, yes, no: _propagating_nan(torch.where(flag != 0, yes, no), flag),
+    # The stored name "whole" means rounding to the nearest integer within bounds.
     "whole": lambda node, x: x.round().clamp(node.tensors["low"], node.tensors["high"]),
 }
 REARRANGING: dict[str, Any] = {

@@ -12,7 +12,7 @@ from rlaudit.policies.graph.budget import MAX_VALUES, Budget, check_count, cost
 from rlaudit.policies.graph.nodes import Node
 from rlaudit.policies.graph.operations import OPERATIONS
 
-Watch = Callable[[int, list[Tensor]], None]
+PreHook = Callable[[int, list[Tensor]], None]
 FedValues = Mapping[int, Tensor]
 """The values of "mask" and "noise" nodes for one step, by the node's index."""
 _MODULES = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
@@ -47,11 +47,11 @@ class Program:
         self,
         x: Tensor,
         memory: Tensor | None = None,
-        watch: Watch | None = None,
+        hook: PreHook | None = None,
         *,
         fed: FedValues | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The outputs and the next memory. `watch` sees each node and its inputs before it runs."""
+        """The outputs and the next memory. `hook` sees each node and its inputs before it runs."""
         before = x.new_zeros(x.shape[0], self.memory_size) if memory is None else memory
         after: dict[int, Tensor] = {}
 
@@ -62,7 +62,7 @@ class Program:
             after[i] = OPERATIONS[f"{node.op}_cell"](node, inputs, state)
             return after[i][:, : node.tensors["weight_hh"].shape[1]]
 
-        values = self._run(x, run_recurrent, watch, fed or {})
+        values = self._run(x, run_recurrent, hook, fed or {})
         after |= {i: values[value].flatten(1) for i, value in self._next_state_values.items()}
         next_memory = torch.cat([after[i] for i in self._slots], dim=1) if after else before
         return values[len(self.nodes)], next_memory
@@ -105,7 +105,7 @@ class Program:
         values = self._run(x.flatten(0, 1), run_recurrent, None, {})
         return torch.unflatten(values[len(self.nodes)], 0, x.shape[:2])
 
-    def try_out(self, inputs: int) -> tuple[Tensor, int]:
+    def dry_run(self, inputs: int) -> tuple[Tensor, int]:
         """A dry run on a row of zeros. Returns its outputs, and the largest safe batch size.
 
         Raises `TooCostlyError` before any node would exceed the limits in `budget.py`.
@@ -133,14 +133,14 @@ class Program:
         self,
         x: Tensor,
         run_recurrent: Callable[[int, Tensor], Tensor],
-        watch: Watch | None,
+        hook: PreHook | None,
         fed: FedValues,
     ) -> dict[int, Tensor]:
         values = {0: x}
         for i, node in enumerate(self.nodes):
             inputs = [values[j] for j in self.sources[i]] or [x]
-            if watch is not None:
-                watch(i, inputs)
+            if hook is not None:
+                hook(i, inputs)
             if i in self._slots:
                 values[i + 1] = run_recurrent(i, *inputs)
             elif i in fed:

@@ -96,7 +96,7 @@ class Recording:
             raise TooCostlyError(f"it is over the limit of {_MAX_CONSTANTS:,} weights")
         return self._constants[key]
 
-    def whole_value(self, tensor: Tensor) -> int | None:
+    def matching_value(self, tensor: Tensor) -> int | None:
         """The value whose elements are exactly those of `tensor`, in order, if there is one."""
         ids = self.shadow(tensor).flatten()
         value = bisect_right(self._first_ids, int(ids[0])) - 1
@@ -113,7 +113,7 @@ class Recording:
         if not self.varies(tensor):
             value = self.constant(tensor.reshape(shape), may_be_infinite=True)
             return self.add(Node("constant", {"value": value}), shape)
-        if (whole := self.whole_value(tensor)) is not None:
+        if (whole := self.matching_value(tensor)) is not None:
             return self._reshaped(whole, shape)
         source, positions = self._gathered(tensor)
         size, start = math.prod(self._shapes[source]), int(positions[0])

@@ -70,9 +70,7 @@ def trace(
 
 
 class _ConversionGuard(TorchFunctionMode):
-    """Refuses to convert an observation-dependent tensor to a Python value, which would be
-    frozen.
-    """
+    """Refuses to turn an observation-dependent tensor into a Python value, and so a constant."""
 
     def __init__(self, graph: Recording) -> None:
         super().__init__()

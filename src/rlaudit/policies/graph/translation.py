@@ -23,14 +23,12 @@ _CAN_OVERFLOW = ("abs", "add", "mul", "neg", "pow", "prod", "sub", "sum", *_PROD
 
 
 class UnsupportedError(ValueError):
-    """The code does something that nodes cannot express. The message continues "The network
-    ...".
-    """
+    """The code does what nodes cannot express. The message follows the network's name."""
 
 
 def _elementwise(node: Node, graph: Recording, out: Tensor, *operands: Any) -> None:
     tensors = [torch.as_tensor(x) for x in operands]
-    source = graph.whole_value(tensors[0]) if len(tensors) == 1 else None
+    source = graph.matching_value(tensors[0]) if len(tensors) == 1 else None
     if source is not None and not node.tensors:
         graph.write(out, graph.add(node, graph.shape(source), source))
         return
@@ -53,9 +51,9 @@ def _arithmetic(op: str, graph: Recording, out: Tensor, a: Arguments) -> None:
     flipped = not graph.varies(x)
     if flipped:
         x, y = y, x
-    source = graph.whole_value(x)
+    source = graph.matching_value(x)
     if graph.varies(y) or x.numel() != out.numel() or (op == "div" and flipped):
-        gate = graph.nodes[graph.whole_value(y) or 0]
+        gate = graph.nodes[graph.matching_value(y) or 0]
         if op == "mul" and (gate.op, gate.inputs) == ("sigmoid", (source,)) and x.shape == y.shape:
             return _elementwise(Node("silu"), graph, out, x)
         return _elementwise(Node(op), graph, out, a["self"], a["other"])

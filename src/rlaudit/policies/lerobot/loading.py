@@ -40,7 +40,7 @@ _STEPS = (
 )
 """The processor steps that those families use. They read nothing outside their own folder."""
 _MAX_SETTING = 4096
-_SETTINGS_THAT_COST = (
+_COST_SETTINGS = (
     "horizon",
     "n_obs_steps",
     "num_inference_steps",
@@ -89,7 +89,7 @@ def _check(folder: LeRobotFolder) -> tuple[str, ...]:
                 f", which rlaudit does not run. {OWN_CODE}"
             )
     settings = folder.config.model_dump()
-    for name in _SETTINGS_THAT_COST:
+    for name in _COST_SETTINGS:
         values = settings.get(name) or 0
         values = values if isinstance(values, list) else [values]
         if not all(isinstance(value, int) and value <= _MAX_SETTING for value in values):

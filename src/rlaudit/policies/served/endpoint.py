@@ -106,9 +106,7 @@ class Endpoint:
 
     @contextmanager
     def hiding_token(self) -> Iterator[None]:
-        """Remove the token from any error, and drop the error's cause, since a server may
-        echo it.
-        """
+        """Remove the token from any error and drop its cause, since a server may echo it."""
         failure = None
         try:
             with as_input_error(

@@ -32,9 +32,7 @@ def names_url(name: object) -> bool:
 
 
 class ServedPolicy(LivePolicy):
-    """A policy on a server. Nothing is sent before its first step, or before `connected` is
-    called.
-    """
+    """A policy on a server. Nothing is sent until its first step, or a call of `connected`."""
 
     def __init__(self, url: str, options: LoadOptions, limits: UrlLimits | None = None) -> None:
         options.only("a served model", "rescale", "action_output", "memory", *SCALING)

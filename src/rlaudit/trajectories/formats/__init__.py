@@ -1,1 +1,1 @@
-"""One reader a file. None runs code that a file names."""
+"""The readers, with one module for each format. None runs code that a file names."""

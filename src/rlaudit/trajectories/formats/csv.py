@@ -27,8 +27,8 @@ from rlaudit.trajectories.tables.numbers import is_number
 from rlaudit.trajectories.trajectories import Array, Contents
 
 MAX_ROW = 2**20
-_TITLE_LINES = 50
-_TITLE_BYTES = 2**16
+_PREAMBLE_LINES = 50
+_PREAMBLE_BYTES = 2**16
 """The header must lie within this many lines and bytes of the start."""
 _BLANK = [" " * n for n in range(40)]
 
@@ -87,11 +87,11 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _find_header(content: bytes, path: Path, options: ReadOptions) -> tuple[Header, str, int]:
     """The first line that names the columns we need: its names, separator and line number."""
-    start = content[: MAX_ROW + _TITLE_BYTES].splitlines()[: _TITLE_LINES + 1]
+    start = content[: MAX_ROW + _PREAMBLE_BYTES].splitlines()[: _PREAMBLE_LINES + 1]
     lines = [line.decode(errors="ignore").lstrip("# ") for line in start]
     candidates = []
-    for number, line in enumerate(lines[:_TITLE_LINES], start=1):
-        if sum(map(len, start[: number - 1])) > _TITLE_BYTES:
+    for number, line in enumerate(lines[:_PREAMBLE_LINES], start=1):
+        if sum(map(len, start[: number - 1])) > _PREAMBLE_BYTES:
             break
         _check_length(line, path)
         for separator in [s for s in ",;\t|" if s in line] or " ":

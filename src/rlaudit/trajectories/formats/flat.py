@@ -197,7 +197,7 @@ def episode_ends(
 def _rows_differ(one: Array, other: Array) -> Array:
     """Whether each row of `one` differs from that of `other`, which may be longer, and on disk."""
     differ = np.empty(len(one), dtype=bool)
-    rows = 1 + continuity.BLOCK // one.shape[1]
+    rows = 1 + continuity.BLOCK_SIZE // one.shape[1]
     for start in range(0, len(one), rows):
         block = slice(start, min(start + rows, len(one)))
         differ[block] = (one[block] != other[block].reshape(one[block].shape)).any(axis=1)

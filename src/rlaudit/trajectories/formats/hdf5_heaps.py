@@ -10,7 +10,7 @@ from typing import BinaryIO
 _SIGNATURE = b"GCOL\x01"
 _BLOCK_BYTES = 2**22
 _MAX_SEARCHED_BYTES = 2**30
-_USAGE = Path("/proc/self/statm")
+_MEMORY_USAGE_FILE = Path("/proc/self/statm")
 _LIMIT_LOCK = threading.Lock()
 
 
@@ -21,14 +21,14 @@ def bounded_memory(stored: int) -> Iterator[None]:
     HDF5 allocates a string's stated length, up to 4 GB, before it sees that the length is wrong,
     and it offers no way to look at the length first. Only Linux can impose the bound.
     """
-    if sys.platform != "linux" or not _USAGE.exists():
+    if sys.platform != "linux" or not _MEMORY_USAGE_FILE.exists():
         yield
         return
     import resource
 
     with _LIMIT_LOCK:
         before = resource.getrlimit(resource.RLIMIT_DATA)
-        in_use = int(_USAGE.read_text().split()[5]) * resource.getpagesize()
+        in_use = int(_MEMORY_USAGE_FILE.read_text().split()[5]) * resource.getpagesize()
         bound = min([in_use + 2**28 + 4 * stored, *(limit for limit in before if limit >= 0)])
         resource.setrlimit(resource.RLIMIT_DATA, (bound, before[1]))
         try:
@@ -47,10 +47,10 @@ def check_heaps(path: Path, length_size: int) -> None:
     objects_left = file_size // header
     with path.open("rb") as file:
         for start in _signatures(file):
-            _, size = _entry(file, start, length_size)
+            _, size = _heap_object(file, start, length_size)
             at, end = start + header, start + size
             while at + header <= end <= file_size:
-                index, size = _entry(file, at, length_size)
+                index, size = _heap_object(file, at, length_size)
                 stride = header + _aligned(size) if index else size
                 objects_left -= 1
                 if not 0 < stride < 2**64 - _BLOCK_BYTES or objects_left < 0:
@@ -68,7 +68,7 @@ def _signatures(file: BinaryIO) -> Iterator[int]:
             yield offset + at
 
 
-def _entry(file: BinaryIO, at: int, length_size: int) -> tuple[int, int]:
+def _heap_object(file: BinaryIO, at: int, length_size: int) -> tuple[int, int]:
     """An object's index, which is 0 for free space, and its size."""
     file.seek(at)
     raw = file.read(8 + length_size)

@@ -45,9 +45,9 @@ def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Conte
                 f"{folder} is a LeRobot dataset of version {version}, and versions 2 and 3 are "
                 "read. Convert it, or name one of its Parquet files."
             )
-        packed = version.startswith("v3.")
-        stated = _packed_episodes(episode_files) if packed else _single_episodes(folder)
-        dataset = Dataset(folder, files, episode_files if packed else [], info)
+        is_v3 = version.startswith("v3.")
+        stated = _v3_episodes(episode_files) if is_v3 else _v2_episodes(folder)
+        dataset = Dataset(folder, files, episode_files if is_v3 else [], info)
         videos = [name for name, x in dataset.features.items() if x.get("dtype") == "video"]
 
     found = read_parquet(folder, options, files)
@@ -60,7 +60,7 @@ def read_lerobot(folder: Path, files: list[Path], options: ReadOptions) -> Conte
         )
         for index, count in zip(indices.tolist(), counts.tolist(), strict=True):
             lengths[index] = lengths.get(index, 0) + count
-            if index in stated and stated[index][1] != (numbers if packed else numbers[-1:]):
+            if index in stated and stated[index][1] != (numbers if is_v3 else numbers[-1:]):
                 warnings.append(
                     f"The metadata of {folder} names the wrong file for episode {index}, which is "
                     f"in {file.relative_to(folder)}. The rows were trusted, but LeRobot's own "
@@ -104,13 +104,13 @@ def _other_mismatches(
     return warnings
 
 
-def _single_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
+def _v2_episodes(folder: Path) -> dict[int, tuple[int, Shard]]:
     lines = _read_metadata(folder, "episodes.jsonl").splitlines()
     rows = (json.loads(line) for line in lines if line.strip())
     return {int(r["episode_index"]): (int(r["length"]), (int(r["episode_index"]),)) for r in rows}
 
 
-def _packed_episodes(files: list[Path]) -> dict[int, tuple[int, Shard]]:
+def _v3_episodes(files: list[Path]) -> dict[int, tuple[int, Shard]]:
     names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
     return {
         index: (length, (chunk, number))

@@ -11,11 +11,11 @@ import pyarrow.parquet
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.limits import MemoryBudget, check_nesting
-from rlaudit.trajectories.person_columns import names_people
+from rlaudit.trajectories.person_columns import is_person_column
 from rlaudit.trajectories.tables.cells import RawTable, is_text, plain_text
 from rlaudit.trajectories.tables.columns import TEXT_ROLES, Header
 from rlaudit.trajectories.tables.episodes import table_episodes
-from rlaudit.trajectories.tables.row_order import shows_order
+from rlaudit.trajectories.tables.row_order import reveals_order
 from rlaudit.trajectories.trajectories import Contents
 
 MAX_FOOTER = 32 * 2**20
@@ -32,7 +32,9 @@ def read_parquet(path: Path, options: ReadOptions, files: Sequence[Path] = ()) -
     if options.preprocess is None:
         layout = header.layout(options)
         used = {i: names[i] for positions in layout.values() for i in positions}
-        checked = [i for i, name in enumerate(names) if names_people(name) or shows_order(name)]
+        checked = [
+            i for i, name in enumerate(names) if is_person_column(name) or reveals_order(name)
+        ]
         used |= {i: names[i] for i in checked if _is_readable(schema[i], path)}
     else:
         layout = {}

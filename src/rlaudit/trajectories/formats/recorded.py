@@ -1,6 +1,6 @@
 """The files that `RecordEpisodes` writes. They are only ever appended to.
 
-A file is a line of JSON with the format's version, and then one record an episode: its length in
+A file is a line of JSON with the format's version, and then one record per episode: its length in
 eight bytes, a CRC-32 of that length and one of the content, and the content as safetensors.
 """
 

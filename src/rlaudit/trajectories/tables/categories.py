@@ -21,9 +21,8 @@ def category_numbers(
     by_canonical_form: dict[object, int | None] = {}
     for text, i in exact.items():
         key = _canonical(text, ".")
-        by_canonical_form[key] = (
-            None if key in by_canonical_form else i
-        )  # `a` and `A` may be two categories.
+        # `a` and `A` may be two categories.
+        by_canonical_form[key] = None if key in by_canonical_form else i
 
     indices, cells = distinct(table.columns[position])
     codes = np.full(len(cells), np.nan)

@@ -144,7 +144,7 @@ class RawTable:
             elif pc.any(pc.match_substring_regex(column, r"^[\d\s.,+-]*\d\s*$")).as_py():
                 fault = f"a number such as 1{mark}5. Repair or remove it"
             else:
-                fault = f"a number. {_ask_for_encoding(column, name)}"
+                fault = f"a number. {_encoding_advice(column, name)}"
             raise InputError(f"{self.cell(position, row)}, which is not {fault}.") from error
 
     def _array(self, column: Any, name: str) -> Array:
@@ -194,11 +194,10 @@ def _possible_marks(cell: str) -> list[DecimalMark]:
     return [mark for mark in get_args(DecimalMark) if number(cell, mark) is not None]
 
 
-def _ask_for_encoding(column: Any, name: str) -> str:
+def _encoding_advice(column: Any, name: str) -> str:
     values = sorted({cell.strip() for cell in distinct(column)[1]} - {""})
-    if (
-        len(values) > _MAX_CATEGORIES_LISTED
-    ):  # These are unlikely to be categories, and may be people's names.
+    # So many values are unlikely to be categories, and may be people's names.
+    if len(values) > _MAX_CATEGORIES_LISTED:
         return "Leave that column out, or make numbers of it with --preprocess"
     cells = (f'"{value}"' if "," in value else value for value in values)
     listed = quote(one_line(f"{name}={','.join(cells)}", limit=160))

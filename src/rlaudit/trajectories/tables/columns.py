@@ -235,18 +235,18 @@ def _may_be_observed(name: str) -> bool:
     return not _is_index_or_time(name) and not _normalize(name).startswith("next")
 
 
-def may_name_episodes(name: str) -> bool:
+def is_id_column(name: str) -> bool:
     """Whether `name` is that of an id, such as `trip_id` or `run`."""
     return bool(_ID.fullmatch(_snake_case(name)))
 
 
-def names_time(name: str) -> bool:
+def is_time_column(name: str) -> bool:
     """Whether `name` is like `time`, `timestamp` or `charttime`."""
     return bool(_TIME.fullmatch(_snake_case(name)))
 
 
-def names_parallel_run(name: str) -> bool:
-    """Whether `name` is like `env_idx` or `agent`, which tell separated runs that share one log."""
+def is_worker_column(name: str) -> bool:
+    """Whether `name` is like `env_idx` or `agent`, which identify parallel runs in one log."""
     return bool(_PARALLEL_RUN.fullmatch(_snake_case(name)))
 
 

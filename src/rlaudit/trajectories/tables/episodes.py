@@ -21,7 +21,7 @@ from rlaudit.trajectories.limits import MAX_EPISODES, check_episodes
 from rlaudit.trajectories.parts import with_guessed_layout
 from rlaudit.trajectories.person_columns import person_column
 from rlaudit.trajectories.tables.cells import ROUNDED_ID, RawTable
-from rlaudit.trajectories.tables.columns import Layout, may_name_episodes
+from rlaudit.trajectories.tables.columns import Layout, is_id_column
 from rlaudit.trajectories.tables.preprocessing import preprocessed
 from rlaudit.trajectories.tables.row_order import check_row_order, row_times
 from rlaudit.trajectories.tables.values import Arrays, fill_forward, read_values
@@ -74,7 +74,7 @@ def table_episodes(table: RawTable, options: ReadOptions) -> Contents:
         warnings += dropped
         if len(ids) == 1:
             warnings += unrelated_rows_warning(arrays["observations"], arrays["episode"] != 0, name)
-    arrays["actions"] = _whole_if_discrete(arrays["actions"])
+    arrays["actions"] = _integers_if_discrete(arrays["actions"])
     labels = {label: arrays[f"label {label}"] for label in options.labels}
     last = _last_rows(arrays)
     episodes = slice_episodes(
@@ -154,7 +154,7 @@ def _refuse_unnamed_ids(table: RawTable, layout: Layout, options: ReadOptions) -
     """With no flags either, the table is one run, unless another column may hold its episodes."""
     if options.observations_only or layout.keys() & set(FLAGS):
         return
-    if ids := list(filter(may_name_episodes, table.header.unread(layout))):
+    if ids := list(filter(is_id_column, table.header.unread(layout))):
         raise InputError(
             f"{table.header.file} does not say where episodes end, but it has '{ids[0]}'. Name the "
             f"episodes' column, as in --episode-column {quote(ids[0])}."
@@ -249,8 +249,8 @@ def _check_continuity(arrays: Arrays, ids: list[str], table: RawTable, layout: L
                 f"{gaps.sum()}). Check that no rows were lost."
             )
     for flag in sorted(arrays.keys() & set(FLAGS)):
-        raised = as_flags(arrays[flag], flag, str(name))
-        if (early := raised[:-1] & ~raised[1:] & within).any():
+        is_set = as_flags(arrays[flag], flag, str(name))
+        if (early := is_set[:-1] & ~is_set[1:] & within).any():
             warnings.append(
                 f"{table.place(arrays['row'][early.argmax()])} sets '{flag}', but its episode goes "
                 "on. Check that each episode has an id of its own."
@@ -269,9 +269,9 @@ def _fill_gaps(arrays: Arrays, name: str) -> list[str]:
     return [f"{filled} The policy must have been trained on the same filling."] if counts else []
 
 
-def _whole_if_discrete(actions: Array) -> Array:
+def _integers_if_discrete(actions: Array) -> Array:
     """A discrete action reads the same whether it was written as 1 or as 1.0."""
     if actions.size != len(actions) or actions.dtype.kind != "f":
         return actions
-    whole = actions.astype(np.int32)
-    return whole.astype(np.int64) if ((whole == actions) & (whole >= 0)).all() else actions
+    integers = actions.astype(np.int32)
+    return integers.astype(np.int64) if ((integers == actions) & (integers >= 0)).all() else actions

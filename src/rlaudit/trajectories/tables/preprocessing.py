@@ -50,7 +50,7 @@ def preprocessed(table: RawTable, options: ReadOptions) -> RawTable:
 
 
 def _typed(column: Any, mark: DecimalMark, options: ReadOptions) -> Any:
-    """A column of text as numbers if it holds nothing else, and as whole ones if they all are."""
+    """A column of text as numbers if it holds nothing else, and as integers if they all are."""
     if column.type != pa.string():
         return column
     # An id such as 007, or one too long for a float, would not come back as it was.

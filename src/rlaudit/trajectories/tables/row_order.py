@@ -9,7 +9,7 @@ from rlaudit.core.errors import InputError
 from rlaudit.core.shell import quote
 from rlaudit.settings.tables import ReadOptions
 from rlaudit.trajectories.tables.cells import RawTable, distinct
-from rlaudit.trajectories.tables.columns import Layout, names_parallel_run, names_time
+from rlaudit.trajectories.tables.columns import Layout, is_time_column, is_worker_column
 from rlaudit.trajectories.tables.times import read_times
 from rlaudit.trajectories.trajectories import Array
 
@@ -18,9 +18,9 @@ _MAX_SHARE_OUT_OF_ORDER = 1 / 3
 """Shuffling puts half of all consecutive pairs out of order, and a clock reset far fewer."""
 
 
-def shows_order(name: str) -> bool:
+def reveals_order(name: str) -> bool:
     """Whether a column of this name can reveal that the rows are out of order."""
-    return names_time(name) or names_parallel_run(name)
+    return is_time_column(name) or is_worker_column(name)
 
 
 def check_row_order(table: RawTable, layout: Layout, options: ReadOptions, episode: Array) -> None:
@@ -32,10 +32,10 @@ def check_row_order(table: RawTable, layout: Layout, options: ReadOptions, episo
     unread = table.header.unread(layout)
     file = table.header.file
     for position, name in enumerate(table.header.names):
-        if position not in table.columns or not shows_order(name) or name not in unread:
+        if position not in table.columns or not reveals_order(name) or name not in unread:
             continue
         sample = replace(table, columns={position: table.columns[position][:_SAMPLE_ROWS]})
-        if names_time(name):
+        if is_time_column(name):
             out_of_order = np.diff(_times(sample, position, options, episode)) < 0
             problem = f"The rows of {file} are not in the order of '{name}'"
             fix = f"Pass --step-column {quote(name)} to sort by it"
@@ -55,7 +55,7 @@ def row_times(
     """The step column that the user named, else a readable time column, else the default step."""
     if options.step_column is None or "step" not in arrays:
         for position, name in enumerate(table.header.names):
-            if position in table.columns and names_time(name):
+            if position in table.columns and is_time_column(name):
                 times = _times(table, position, options, episode)
                 if np.isfinite(times).all() and np.ptp(times) > 0:
                     return times

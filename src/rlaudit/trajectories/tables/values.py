@@ -73,7 +73,8 @@ def _refuse_counter(values: Array, column: str, file: object) -> None:
         return
     increments = np.diff(values.astype(float))
     median = np.median(increments)
-    if np.mean(np.abs(increments - median) < 0.1 * median) > 0.8:
+    is_near_median = np.abs(increments - median) < 0.1 * median
+    if is_near_median.mean() > 0.8:
         raise InputError(
             f"'{column}' in {file} rises evenly, like a time or a row number. Say which columns "
             "the policy sees, with --observation-columns."

@@ -63,9 +63,7 @@ def exported_program(archive: zipfile.ZipFile, folder: str, name: str) -> SavedP
 
 
 def tensor_records(archive: zipfile.ZipFile, folder: str) -> dict[str, tuple[str, Any]]:
-    """For each tensor's name, its archive entry and its metadata. It is empty before
-    PyTorch 2.9.
-    """
+    """Each tensor's archive entry and metadata, by name. It is empty before PyTorch 2.9."""
     records = {}
     for entry in archive.namelist():
         if entry.startswith(f"{folder}/data/") and entry.endswith("_config.json"):
@@ -106,9 +104,7 @@ def _stored_tensors(archive: zipfile.ZipFile, folder: str, name: str) -> dict[st
 
 
 def _example(meta: Any) -> Tensor:
-    """An example input. Its first dynamic dimension is the batch, and others keep their export
-    size.
-    """
+    """An example input with a batch of 1. Other dynamic dimensions keep their size at export."""
     shape = []
     batched = False
     for size in meta["sizes"][:8]:

@@ -73,9 +73,7 @@ class Interpreter:
         return scope.get("return")
 
     def _block(self, statements: list[ast.stmt], scope: Scope) -> None:
-        """Run statements. A return value is stored under "return", which cannot be a variable's
-        name.
-        """
+        """Run statements. The return value is stored under "return", which no variable can use."""
         for statement in statements:
             if "return" in scope:
                 return

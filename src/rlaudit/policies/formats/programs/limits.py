@@ -40,9 +40,7 @@ class Meter(KernelMeter):
             raise TooCostlyError(f"one action takes over the limit of {MAX_OPERATORS:,} operators")
 
     def leaves(self, value: Any) -> list[Any]:
-        """The leaves of nested containers. Each item costs a step, since containers can be
-        cyclic.
-        """
+        """The leaves of nested containers. Each item costs a step, since they may be cyclic."""
         found = []
         waiting = [value]
         while waiting:

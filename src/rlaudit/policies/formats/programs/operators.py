@@ -47,7 +47,7 @@ _ATEN = {
     full_like new_full new_ones new_zeros ones_like zeros_like
     """.split(),  # noqa: SIM905
 }
-"""These and their in-place forms run as PyTorch's own. List only what `metering.py` can price."""
+"""PyTorch runs these and their in-place forms. `metering.py` must be able to bound each cost."""
 _ALIASES = {
     **{name: name.replace("empty", "zeros") for name in ("empty", "empty_like", "new_empty")},
     **dict.fromkeys(("data", "detach_", "cpu", "cuda", "lift_fresh", "requires_grad_"), "alias"),
@@ -177,8 +177,7 @@ class Operators:
     def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = _ALIASES.get(name, name)
         if name == "view" and args[1:] and isinstance(args[1], list):
-            # `reshape` equals `view` wherever that works, and our attention has another memory
-            # layout.
+            # Our attention has another memory layout, on which only `reshape` is sure to work.
             name = "reshape"
         kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         if kwargs.pop("out", None) is not None or kwargs.keys() & {"max_values", "min_indices"}:
@@ -258,9 +257,7 @@ class Operators:
         return list(torch.chunk(x, chunks, dim))
 
     def _cell(self, name: str, x: Tensor, memory: Any, *weights: Any) -> Any:
-        """Run a recurrent cell after checking its shapes, since PyTorch's kernel may crash on wrong
-        ones.
-        """
+        """Run a recurrent cell. Shapes are checked first, since wrong ones may crash PyTorch."""
         self.meter.call()
         parts, gates = (memory, 4) if name == "lstm_cell" else ([memory], 3)
         rows, units = parts[0].shape

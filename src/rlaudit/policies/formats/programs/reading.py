@@ -41,7 +41,7 @@ def read_program(
     with run.meter:
         # Views, so that `unsqueeze_` on an input does not change the shape that is recorded.
         outputs = program.forward(run, {key: x.view(x.shape) for key, x in inputs.items()})
-    memory = Memory(run.remembered())
+    memory = Memory(run.stateful_slots())
     signature = signature_from_metadata(metadata, _ports(inputs), _ports(outputs), options, name)
     action = signature.action
     one_choice = action.size == signature.copies
@@ -81,7 +81,7 @@ def _traced(
 
     def step(x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
         *parts, attribute_state = torch.split(torch.cat([x, before]), [*sizes, memory.size])
-        run = memory.recall(attribute_state)
+        run = memory.start_run(attribute_state)
         inputs = {name: torch.zeros_like(example) for name, example in examples.items()}
         inputs |= {port.name: run.operators.noise(port.shape) for port in signature.noise}
         for fed, values in zip((*given, *state_feeds), parts, strict=True):
@@ -102,9 +102,7 @@ def _traced(
 
 
 def _as_type(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast an input that has a narrow integer type, such as pixels, so that arithmetic wraps
-    around.
-    """
+    """Cast an input of a narrow integer type, such as pixels, so that arithmetic wraps around."""
     if dtype not in (torch.uint8, torch.int8, torch.int16):
         return values
     return values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
@@ -114,7 +112,7 @@ def _check(nodes: list[Node], step: Step, inputs: int, masks: int, state: int) -
     """Check on random inputs that the nodes match the program, even where its tensors alias."""
     program = Program(nodes)
     generator = torch.Generator().manual_seed(0)
-    program.try_out(inputs)
+    program.dry_run(inputs)
     small = torch.rand(3, inputs, generator=generator)
     signed = 2 * torch.randn(3, inputs, generator=generator)
     traced_memory, program_memory = None, torch.zeros(state)

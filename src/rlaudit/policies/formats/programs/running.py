@@ -46,7 +46,7 @@ class Run:
             raise ValueError("an attribute is set on a value that is not an object")
         self.values[owner, name] = value
 
-    def remembered(self) -> list[Slot]:
+    def stateful_slots(self) -> list[Slot]:
         """The attributes that this run read and then changed, which the next run would see."""
         slots, storages, overwritten = [], [], []
         for owner, name in self._read:
@@ -94,7 +94,7 @@ class Memory:
         self.size = len(self._start)
         self.starts_at_zero = not self._start.any()
 
-    def recall(self, vector: Tensor) -> Run:
+    def start_run(self, vector: Tensor) -> Run:
         rest = vector.clone() if self.starts_at_zero else vector + self._start
 
         def next_part(like: Tensor) -> Tensor:

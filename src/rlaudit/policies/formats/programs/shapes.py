@@ -18,9 +18,7 @@ _MAX_SEARCH_COST = 4
 """The search may cost as much as this many actions of the highest allowed cost."""
 _LARGEST_GUESS = 2**16
 _LEADING_DIMENSIONS = ((1,), (), (1, 1), (2, 1), (3, 1), (2,), (3,))
-"""A batch of one, no batch, or a sequence of one step. The others are for states of several
-layers.
-"""
+"""A batch of one, no batch, or one time step. The others are for multi-layer recurrent states."""
 _FIX = "Pass --input-shape for one observation, such as 45 or 4x84x84"
 
 
@@ -67,9 +65,7 @@ def _replaced(shapes: Shapes, positions: list[int], shape: tuple[int, ...]) -> S
 
 
 def _larger(shapes: Shapes) -> Iterator[Shapes]:
-    """Variants of `shapes` in which one dimension, other than the batch, is one longer or
-    doubled.
-    """
+    """Variants of `shapes` in which one non-batch dimension is increased by 1 or doubled."""
     for position, shape in enumerate(shapes):
         for axis in range(len(shape) > 1, len(shape)):
             for length in (shape[axis] + 1, 2 * shape[axis]):
