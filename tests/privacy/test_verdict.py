@@ -43,8 +43,8 @@ def trial(before, after, leak_p_value=1.0):
     }
 
 
-def importance(sensitivity, error_increase):
-    return {"by_table": True, "importances": [Importance("top", sensitivity, error_increase)]}
+def importance(*figures, **flags):
+    return {"by_table": True, "importances": [Importance("top", *figures, **flags)]}
 
 
 def outcome(changes):
@@ -71,6 +71,8 @@ def outcome(changes):
         ({}, "finding"),
         ({"rank_p_value": 0.01}, "finding"),
         ({"rank_p_value": 0.011}, "no_finding"),
+        ({"rank_p_value": 0.09, "by_table": True}, "members_score_no_higher"),
+        ({"rank_p_value": 0.11, "by_table": True}, "no_finding"),
         ({"sizes": (9, 500), "split": "drawn"}, "enough_data"),
         ({"sizes": (10, 10), "alpha": 1e-6}, "enough_data"),
         ({"of_recipe": True, "split": "drawn"}, "holdout_is_given"),
@@ -111,6 +113,7 @@ def test_the_rule_for_each_kind_of_split(changes, expected):
         ({"episodes_off_record": (1, 0)}, "split_matches_training"),
         ({"episodes_off_record": (0, 1)}, "split_matches_training"),
         (importance(0.5, 0.05), "each_input_helps"),
+        (importance(0, 0, is_frozen_camera=True), "each_input_helps"),
         (fit(0.4), "policy_fits_members"),
         (fit(0.8, mismatch=0.7), "action_units_match"),
         (trial(0.8, 0.8, leak_p_value=0.001), "no_correction_fits_better"),

@@ -76,6 +76,11 @@ def each_input_helps(evidence: Evidence, limits: Thresholds) -> Outcome:
     if not evidence.by_table:
         return not_applicable("Corrections of the data were tried instead.")
     for found in evidence.measurements.importances:
+        if found.is_frozen_camera:
+            return failed(
+                f"'{one_line(found.name, 100)}' shows the same frame in every episode.",
+                "Give the videos that training read.",
+            )
         expected = limits.min_importance_ratio * found.sensitivity
         if found.sensitivity > limits.min_sensitivity and found.error_increase < expected:
             return failed(

@@ -46,6 +46,8 @@ class Thresholds:
     """The partial correlation of the neighbourhood attack. A memorised set gives 0.1 to 0.5."""
     max_unperturbed_memorisation: float = 0.3
     """The same for a policy that accepts only logged states."""
+    untried_correction_level: float = 0.1
+    """Where no correction of the data can be tried, a p-value below this prevents `no_finding`."""
     min_sensitivity: float = 0.1
     """An input that moves the predictions by less than this share of the error is not judged."""
     min_importance_ratio: float = 0.3

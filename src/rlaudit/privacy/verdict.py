@@ -176,6 +176,12 @@ def members_score_no_higher(evidence: Evidence, limits: Thresholds) -> Outcome:
     """A gap that misses a finding only because of the split or alpha must not clear the policy."""
     test = evidence.test
     name = evidence.name
+    if evidence.by_table and evidence.alpha < test.rank_p_value <= limits.untried_correction_level:
+        return failed(
+            f"{name} may leak, although the test falls short of a finding: {evidence.ranking}.",
+            "Frames that differ from those in training would weaken a leak like this, so check "
+            "their colour order and timing. Otherwise raise --scored-steps, or give more episodes.",
+        )
     if test.rank_p_value > max(evidence.alpha, 1 / (1 + PERMUTATIONS)):
         return passed("The members do not score significantly higher than the holdout.")
     if test.rank_p_value > evidence.alpha:

@@ -28,6 +28,8 @@ class Importance:
     sensitivity: float
     """The mean squared change in the predictions."""
     error_increase: float
+    is_frozen_camera: bool = False
+    """Whether it shows the same frame in every episode, so that exchanging it tests nothing."""
 
 
 def input_importances(table: PredictionTable, member: Array) -> list[Importance]:
@@ -50,5 +52,8 @@ def input_importances(table: PredictionTable, member: Array) -> list[Importance]
         after = np.concatenate([table.predict(episode) for episode in mixed]) / scale
         sensitivity = np.square(after - before).mean() / error
         increase = np.square(after - logged).mean() / error - 1
-        importances.append(Importance(name, float(sensitivity), float(increase)))
+        frames = (x.inputs[name][x.steps[-1]] for x in members)
+        first = next(frames)
+        frozen = first.ndim == 3 and all(np.array_equal(first, frame) for frame in frames)
+        importances.append(Importance(name, float(sensitivity), float(increase), frozen))
     return importances
