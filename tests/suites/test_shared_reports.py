@@ -1,5 +1,6 @@
 """Reports that are handed to others name no episode, and hold no password."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -49,3 +50,20 @@ def test_a_suspect_that_was_not_audited_leaks_nothing(
     status, _, error = cli("audit", "audit.toml", "--trust", *flags)
     assert status == 2 and ("MRN0" in error or "password or a query" in error)
     assert [name for name in REPORTS.values() if private in Path(name).read_text()] == []
+
+
+def test_an_untrusted_address_is_refused_without_its_password(tmp_path):
+    suite = tmp_path / "audit.toml"
+    suite.write_text("[[trace]]\nkey = 'k'\npolicies = 'http://me:hunter2@127.0.0.1:1/m?t=hunter2'")
+    with pytest.raises(rlaudit.InputError, match="--trust") as refusal:
+        rlaudit.audit_suite(suite)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_an_inventory_that_could_not_run_has_a_declared_sarif_rule(cli, tmp_path):
+    suite, sarif = tmp_path / "audit.toml", tmp_path / "out.sarif"
+    suite.write_text("[[inventory]]\nfolder = 'missing'")
+    assert cli("audit", suite, "--sarif", sarif)[0] == 2
+    (run,) = json.loads(sarif.read_text())["runs"]
+    (result,) = run["results"]
+    assert result["ruleId"] in {rule["id"] for rule in run["tool"]["driver"]["rules"]}

@@ -100,7 +100,9 @@ def write_sarif(result: CheckResult | SuiteResult, path: Path) -> None:
         if case.verdict != "no_finding":
             level = "error" if case.verdict == "finding" else "warning"
             # GitHub takes a security alert's severity from its rule, and not from its level.
-            is_inconclusive_check = case.audit == "check" and case.verdict != "finding"
+            is_inconclusive_check = (
+                case.audit in ("check", "inventory") and case.verdict != "finding"
+            )
             rule = "check-inconclusive" if is_inconclusive_check else case.audit
             results.append(_sarif_result(rule, level, case.message, case.path, case.against))
         if case.warnings:

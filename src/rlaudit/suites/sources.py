@@ -96,8 +96,9 @@ class Sources:
 
     def _allow(self, risky: list[str]) -> None:
         if risky and not self.trusted:
+            name = _PASSWORD_OR_QUERY.sub("", risky[0])
             raise InputError(
-                f"{self.file} names '{risky[0]}', which is code or an address. If you know the "
+                f"{self.file} names '{name}', which is code or an address. If you know the "
                 "file and want that, pass --trust."
             )
 
