@@ -246,3 +246,15 @@ def test_folders_of_an_older_lerobot_act_as_the_library_says(name):
     observations = {key: rng.random((9, 6), np.float32) for key in policy.observation_space.parts}
     expected = selected_actions(support.load_with_lerobot(folder), observations)
     np.testing.assert_allclose(deployed_actions(policy, observations), expected, atol=1e-4)
+
+
+def test_a_frames_scale_is_not_misread_when_it_is_nearly_black_or_slightly_too_bright(ours):
+    observations = random_observations(2)
+
+    def actions(frames):
+        return ours.act(observations | {CAMERA: frames})
+
+    dark = np.ones(observations[CAMERA].shape, np.uint8)
+    np.testing.assert_allclose(actions(dark), actions(dark / 255), atol=1e-5)
+    np.testing.assert_allclose(actions(dark * 1.001), actions(dark * 255), atol=1e-3)
+    assert not np.allclose(actions(dark), actions(dark * 255), atol=1e-3)

@@ -24,6 +24,8 @@ Episode = Mapping[str, Any]
 _VALUES_PER_BATCH = 2**21
 """How many input values the network gets at a time, which bounds the memory of its activations."""
 _MAX_BATCH = 256
+_MAX_FLOAT_PIXEL = 2.0
+"""A frame of floats with a larger value is from 0 to 255. Noise can take one from 0 to 1 past 1."""
 
 
 class LeRobotPolicy(Policy):
@@ -143,6 +145,13 @@ class LeRobotPolicy(Policy):
         parts = self.observation_space.parts
         if isinstance(observations, Mapping) and observations.keys() > parts.keys():
             observations = {name: observations[name] for name in parts}
+        if isinstance(observations, Mapping):
+            observations = dict(observations)
+            # Joining loses the type, and nearly black bytes would then pass for floats up to 1.
+            for name in observations.keys() & self.cameras:
+                frames = np.asarray(observations[name])
+                if frames.dtype == np.uint8:
+                    observations[name] = frames / np.float32(255)
         return super()._joined(observations)
 
     def _plan(
@@ -234,5 +243,5 @@ def _unit_range(frames: Array) -> Tensor:
     values = torch.tensor(frames, dtype=torch.float32)
     if frames.dtype == np.uint8:
         return values.div_(255)
-    is_bytes = values.amax(dim=(-3, -2, -1), keepdim=True) > 1
+    is_bytes = values.amax(dim=(-3, -2, -1), keepdim=True) > _MAX_FLOAT_PIXEL
     return values.div_(torch.where(is_bytes, 255.0, 1.0))
