@@ -39,6 +39,7 @@ nav:
   - Audits:
       - Watermarks: marks.md
       - Tracing a leak: trace.md
+      - Watermarking a LeRobot policy: lerobot-marks.md
       - Watermarking a data set: data-marks.md
       - Ownership: ownership.md
       - Comparing weights: lineage.md
@@ -53,6 +54,7 @@ nav:
   - How it works:
       - Watermarks: methods/marks.md
       - Tracing: methods/trace.md
+      - LeRobot watermarks: methods/lerobot-marks.md
       - Data watermarks: methods/data-marks.md
       - Fingerprints: methods/ownership.md
       - Lineage: methods/lineage.md

@@ -6,4 +6,5 @@ def test_the_walk_through_gives_the_verdicts_that_it_states(cli, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("rlaudit.execution.scheduling.cores", lambda: 1)
     statuses = run_page(LEROBOT_GUIDE, cli)
-    assert statuses == {"split": 0, "inspect": 0, "check": 0, "privacy": 1, "lineage": 1}
+    audits = {"check": 0, "privacy": 1, "lineage": 1, "trace": 1}
+    assert statuses == {"split": 0, "inspect": 0, "mark": 0, **audits}

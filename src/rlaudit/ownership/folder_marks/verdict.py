@@ -67,6 +67,9 @@ class FolderThresholds:
     """Up to this, a file with other weights may imitate a copy, so its actions must be cleared."""
     min_watermark_fit: float = 0.9
     """A difference of actions resembles a watermark if some code explains this share of it."""
+    recording_trial_share: float = 0.5
+    """Trials in a recording have this share of a copy's strength. They follow the decoded frames,
+    and so are easier to read than a watermark that followed the frames that the robot saw."""
     near_miss_level: float = 0.005
     """The chance that an innocent suspect is withheld because a licensee's slot scores highly."""
     max_free_slot_p_value: float = 1e-5
@@ -260,11 +263,12 @@ def trial_watermarks_are_read(case: FolderCase, limits: FolderThresholds) -> Out
             )
         source = "the suspect's weights" if related else "the weights of unchanged copies"
         return passed(f"{read_back} {source}.")
-    if case.trials_found_in_actions(case.weakest_scale):
+    share = limits.recording_trial_share if evidence.kind == "log" else 1.0
+    if case.trials_found_in_actions(share * case.weakest_scale):
         return passed(f"{read_back} the suspect's own differences from your policy's actions.")
     strength = case.key.terms.strength
     stronger = (x for x in TRIAL_STRENGTHS if x > strength * case.weakest_scale)
-    needed = next((x for x in stronger if case.trials_found_in_actions(x / strength)), None)
+    needed = next((x for x in stronger if case.trials_found_in_actions(share * x / strength)), None)
     detail = (
         f"Nobody is named, but a watermark of strength {strength * case.weakest_scale:g} would not "
         "have shown in the suspect's actions."
