@@ -357,6 +357,8 @@ def decide_case(case: FolderCase, all_matches: Sequence[SlotMatch]) -> Decision:
     else:
         summary = "No watermark of your licensees' copies was found in the suspect."
         limits = "A new network that was trained to imitate a copy may escape."
+        if case.evidence.behaviour is None:
+            limits = "Only weights were tested, so a new network that imitates a copy escapes."
     return decide(
         CHECKS,
         case,
