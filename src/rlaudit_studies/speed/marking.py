@@ -13,7 +13,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import unbounded
 from rlaudit.policies.stack import Stack
 from rlaudit.policies.writing import save_policy
-from rlaudit_studies.privacy.reaching import STATE, TOP, write_dataset
+from rlaudit_studies.privacy.reaching import STATE, TOP, Episode, write_dataset
 from rlaudit_studies.speed.audits import command_cost
 from rlaudit_studies.speed.lerobot import act_policy, write_large_policy
 from rlaudit_studies.speed.records import Cost
@@ -81,7 +81,7 @@ def _act_cost(parent: Path, frame: tuple[int, int], seed: Seed) -> Cost:
     parts = act_policy(frame, seed)
     blocks = rng.integers(256, size=(_FRAMES, frame[0] // 16, frame[1] // 16, 3), dtype=np.uint8)
     joints = {name: rng.standard_normal((_FRAMES, 6), np.float32) for name in (STATE, "action")}
-    episode = {**joints, TOP: blocks.repeat(16, axis=1).repeat(16, axis=2)}
+    episode: Episode = {**joints, TOP: blocks.repeat(16, axis=1).repeat(16, axis=2)}
     weights = sum(tensor.numel() for tensor in parts[0].parameters())
     size = f"ACT, {weights / 1e6:.0f}M weights, and a data set with {frame[0]} x {frame[1]} video"
     with TemporaryDirectory(dir=parent) as scratch:
