@@ -70,6 +70,18 @@ def test_initial_weights_from_a_common_seed_are_recognised(seed, recognised):
     assert common_seed(owner) == recognised
 
 
+def test_pruning_does_not_make_a_briefly_trained_run_from_the_same_seed_a_copy():
+    seeds = Seed(1).split(11)
+    source = source_for(ROBOT, seeds[6])
+    recipe = Recipe((64, 64), "relu", True, False, False, 1e-4, steps=300)
+    owner, other = clone(
+        source, [source.record(x) for x in seeds[7:9]], recipe, seeds[10], 2**33 + 5
+    )
+    for share in (0.5, 0.8):
+        assert rlaudit.lineage(owner, prune(other, share)).verdict == "inconclusive"
+        assert rlaudit.lineage(owner, prune(owner, share)).verdict == "finding"
+
+
 WRAPPERS = {
     "": lambda act, x: np.tanh(act(x.clip(-10, 10))),
     "jump": lambda act, x: np.where(np.abs(x).max(1, keepdims=True) > 3, -x @ WEIGHTS, act(x)),

@@ -21,7 +21,7 @@ class WeightEvidence:
     copied: bool = False
     """Whether `lineage` gives a finding, at half of alpha."""
     p_value: float | None = None
-    summary: str = "No layer of the suspect resembles one of the owner's."
+    summary: str = "No layer of the suspect resembles one of the owner's by more than chance."
     """The p-value and the summary are those of `lineage`."""
     nearly_equal_layer: bool = False
     """Whether the suspect has a layer of the owner's, but for rounding, that no base has."""

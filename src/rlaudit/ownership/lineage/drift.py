@@ -37,6 +37,9 @@ MAX_NOISE_STRUCTURE = 1.25
 """Its largest singular value must also be within this factor of what random signs give."""
 MAX_NOISE_DISTANCE = 0.25
 """It must also be this small, since two independent initialisations differ by noise too."""
+MAX_UNPRUNED_ZEROS = 0.1
+MAX_PRUNED_NOISE_DISTANCE = 0.012
+"""Pruning hides the structure of a difference, so then it may be no more than 8-bit rounding."""
 _LAYERS_FOR_STRUCTURE = 5
 MAX_RATIOS_FOR_QUARTILE = 8
 """A part's drift is the lower quartile of its ratios, or their median if it has more than this.
@@ -129,6 +132,9 @@ def _differs_by_noise(part: list[LayerPair]) -> bool:
     if _width(widest[0]) < MIN_UNITS or not EQUAL_DISTANCE <= distance <= MAX_NOISE_DISTANCE:
         return False
     matrices = [(pair.owner.matrix, pair.suspect.matrix) for pair in widest]
+    is_pruned = any(np.mean(ours * theirs == 0) > MAX_UNPRUNED_ZEROS for ours, theirs in matrices)
+    if is_pruned and distance > MAX_PRUNED_NOISE_DISTANCE:
+        return False
     gaps = [(theirs - ours) * (theirs != 0) * (ours != 0) for ours, theirs in matrices]
     if min(_spectral_displacements(gaps[0])) > MAX_NOISE_DISPLACEMENT:
         return False
