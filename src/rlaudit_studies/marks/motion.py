@@ -64,7 +64,7 @@ class Size:
 
 
 _SIZES = {
-    ("quick", "own"): Size(keys=2, copies=8, students=2, robots=4, unmarked_robots=40, episodes=32),
+    ("quick", "own"): Size(keys=1, copies=8, students=2, robots=4, unmarked_robots=99, episodes=32),
     ("quick", "zoo"): Size(keys=1, copies=2, students=0, robots=5, unmarked_robots=5, episodes=32),
     ("full", "own"): Size(keys=5, copies=20, students=4, robots=5, unmarked_robots=40, episodes=96),
     ("full", "zoo"): Size(keys=2, copies=10, students=2, robots=5, unmarked_robots=20, episodes=96),
