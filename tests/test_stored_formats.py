@@ -25,7 +25,7 @@ from rlaudit.worlds.evaluation import Evaluation
 from rlaudit_studies.backdoor import records as backdoor_records
 from rlaudit_studies.backdoor.monitoring import Watched
 from rlaudit_studies.calibration.records import Cases
-from rlaudit_studies.marks.records import Group
+from rlaudit_studies.marks.records import Group, MotionSuspect
 from rlaudit_studies.ownership.records import OwnerRecord
 from rlaudit_studies.privacy.fair import FairRecord, InnocentRecord
 from rlaudit_studies.privacy.paper import PaperRecord
@@ -60,6 +60,7 @@ RECORDS = {
     "study-1-fair": FairRecord,
     "study-1-innocent": InnocentRecord,
     "study-1-marks": Group,
+    "study-1-marks-motion": MotionSuspect,
     "study-1-monitor": Watched,
     "study-1-ownership": OwnerRecord,
     "study-1-paper": PaperRecord,
