@@ -63,10 +63,10 @@ def decide(**changes):
         ({"score": 0.2, "predictability": 1.0}, "no_finding"),
         ({"score": 0.6, "predictability": 0.4}, "finding"),
         ({"score": 0.8, "low_coverage": True}, "shared_teacher"),
-        ({"score": 0.51, "owner_denoises": True}, "unusual_common_training"),
-        ({"identical": 1.0, "owner_denoises": True}, "finding"),
+        ({"score": 0.51, "owner_is_code": True}, "shared_seed"),
+        ({"identical": 1.0, "owner_is_code": True}, "finding"),
         (
-            {"score": 0.51, "owner_denoises": True, "reference_scores": [0.4, 0.5, 0.51]},
+            {"score": 0.51, "owner_is_code": True, "reference_scores": [0.4, 0.5, 0.51]},
             "no_resemblance_remains",
         ),
         ({"score": 1.0, "handwritten": "it clips"}, "shared_code"),

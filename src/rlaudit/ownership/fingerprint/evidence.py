@@ -71,8 +71,6 @@ class KeyEvidence:
     same_start: bool = False
     """Whether the owner's seed is a common one, from which some imitators started too."""
     owner_is_code: bool = False
-    owner_denoises: bool = False
-    """Whether the owner is a diffusion policy, which no imitator is."""
     shapes: str = "several shapes"
     """The imitators' architectures, in words."""
 

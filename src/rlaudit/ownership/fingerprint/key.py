@@ -144,7 +144,6 @@ class Key:
             state_deviations=self._state_deviations(),
             same_start=facts.common_seed is not None,
             owner_is_code=self.owner is None,
-            owner_denoises=self.owner is None and facts.origin.algorithm == "diffusion",
             shapes=facts.shapes,
         )
 

@@ -343,6 +343,15 @@ def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
         return passed("They share only a seed. Their weights are closer than that explains.")
     if evidence.key.same_start:
         return passed("Both started from the owner's common seed, as some imitators did.")
+    has_references = len(evidence.reference_scores) >= thresholds.min_references
+    if evidence.key.owner_is_code and not (has_references or is_exact(evidence, thresholds)):
+        return failed(
+            f"The key does not hold the network of {evidence.key.owner}, so no imitator could be "
+            "given its seed or its architecture. Independent policies that share those agree too.",
+            "Make the key from the policy's own file or from an ONNX export, or give "
+            f"{thresholds.min_references} or more references trained with the owner's recipe and "
+            f"seed. {_COMPARE_WEIGHTS}",
+        )
     return untested("Both started from the same initial weights, as one seed would give.")
 
 
@@ -351,13 +360,6 @@ def unusual_common_training(evidence: Evidence, thresholds: Thresholds) -> Outco
         return untested("Both learned from a source that the references did not have.")
     if _has_direct_evidence(evidence, thresholds):
         return untested("Both were trained by the same code, on the same data and seed.")
-    if evidence.key.owner_denoises and len(evidence.reference_scores) < thresholds.min_references:
-        return failed(
-            f"{evidence.key.owner} is a diffusion policy. Independent ones agree in unusual states "
-            "far more than its imitators do.",
-            f"Give {thresholds.min_references} or more independently trained diffusion policies as "
-            f"references. {_COMPARE_WEIGHTS}",
-        )
     return untested(
         "Both were trained by one recipe that is unlike every imitator's, or learned one teacher "
         "closely in states far beyond those that the key was made from."
