@@ -73,7 +73,7 @@ def token(monkeypatch):
     monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.001)
 
 
-def test_a_served_copy_gets_the_files_result_and_the_token_is_in_none(
+def test_a_served_copy_gets_the_result_of_its_actions_and_the_token_is_in_none(
     serve, copy, key, cli, tmp_path
 ):
     url, requests = serve(copy)
@@ -81,7 +81,7 @@ def test_a_served_copy_gets_the_files_result_and_the_token_is_in_none(
     status, output, error = cli("verify", KEY, f"{url}{MODEL}/infer", *flags)
     result, local = (
         json.loads(output),
-        json.loads(rlaudit.verify(key, key.owner, alpha=0.05).to_json()),
+        json.loads(rlaudit.verify(key, key.owner.act, alpha=0.05).to_json()),
     )
     assert status == 1
     assert all(result[x] == local[x] for x in ("verdict", "p_value", "comparisons", "flare"))
