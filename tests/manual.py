@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import rlaudit
+from rlaudit.ownership.marks.key import fixed_secret
 
 ROOT = Path(__file__).parents[1]
 LEROBOT_GUIDE = ROOT / "docs" / "guide-lerobot.md"
@@ -15,6 +16,7 @@ def commands(text):
     return [shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines()]
 
 
+@fixed_secret("manual")  # with fresh keys, a verdict would be wrong in a share alpha of the runs
 def run_page(page, cli):
     """Runs its examples in the current folder, and gives the last exit status of each command."""
     names = {}

@@ -12,10 +12,11 @@ from rlaudit.backdoor.observation.monitor_result import MonitorResult
 from rlaudit.backdoor.observation.repair_result import BlindRepairResult
 from rlaudit.backdoor.observation.scan_result import TriggerResult
 from rlaudit.backdoor.result import RepairResult, ScanResult
+from rlaudit.ownership.inventory.result import InventoryResult
 from rlaudit.ownership.marks.key import load_mark_key
 from rlaudit.ownership.marks.result import MarkResult
 from rlaudit.ownership.marks.trace_result import TraceResult
-from rlaudit.ownership.result import LineageResult, VerifyResult
+from rlaudit.ownership.result import LineageResult, LineageSearchResult, VerifyResult
 from rlaudit.policies.edits import prune
 from rlaudit.policies.formats.native import to_record
 from rlaudit.privacy.result import DefenceResult, PrivacyResult
@@ -33,7 +34,7 @@ from rlaudit_studies.triggers import records as trigger_records
 from rlaudit_studies.triggers.families import Planted
 
 EPISODES = np.sin(2 * np.arange(18.0)).reshape(3, 2, 3)
-NO_PICTURE = ("result-1-check", "result-1-evaluation", "result-1-marks")
+NO_PICTURE = ("result-1-check", "result-1-evaluation", "result-1-lineage-search", "result-1-marks")
 RECORDS = {
     "result-1-backdoor": ScanResult,
     "result-1-backdoor-films": ScanResult,
@@ -41,7 +42,9 @@ RECORDS = {
     "result-1-check": CheckResult,
     "result-1-defences": DefenceResult,
     "result-1-evaluation": Evaluation,
+    "result-1-inventory": InventoryResult,
     "result-1-lineage": LineageResult,
+    "result-1-lineage-search": LineageSearchResult,
     "result-1-marks": MarkResult,
     "result-1-monitor": MonitorResult,
     "result-1-ownership": VerifyResult,
