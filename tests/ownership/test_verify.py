@@ -30,8 +30,9 @@ def test_each_hopper_finds_its_pruned_copy_and_accuses_no_other(algorithm, full_
     key = rlaudit.fingerprint(owner, seed=0)
     linear = algorithm == "ars"  # which has no fingerprint
     other = "inconclusive" if linear else "no_finding"
-    sources = ["weights"] if linear else ["actions", "weights"]
-    assert rlaudit.verify(key, prune(owner, 0.25)).decided_by == sources
+    pruned = rlaudit.verify(key, prune(owner, 0.25))
+    assert pruned.verdict == "finding" and "weights" in pruned.decided_by
+    assert linear or pruned.comparisons[0].score > pruned.comparisons[0].bar
     assert {rlaudit.verify(key, agent).verdict for agent in agents.values()} == {other}
 
 

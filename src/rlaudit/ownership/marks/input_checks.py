@@ -33,6 +33,8 @@ _FIX_KEY = (
 )
 _ROUNDING_DISAGREEMENT = 1e-9
 """The disagreement that float32 arithmetic can cause."""
+_CHANGES_TRIED = 3
+"""The right change need not fit best, since a wrong activation can also amplify the watermark."""
 _COPIES_COMPARED = 10
 """How many copies are rebuilt to compare with a suspect. Rebuilding all would be slow."""
 _NOT_A_LOG = not_applicable("The suspect was queried on the key's own states.")
@@ -94,7 +96,7 @@ def no_input_change_explains_actions(case: TraceCase, limits: TraceThresholds) -
     is_discrete_black_box = not (
         case.continuous or case.is_log or isinstance(case.evidence.suspect, Network)
     )
-    candidates = list(changes.items())[: 1 if case.continuous else None]
+    candidates = list(changes.items())[: _CHANGES_TRIED if case.continuous else None]
     for change, after in candidates:
         if after > max(before, 2 * floor):
             break

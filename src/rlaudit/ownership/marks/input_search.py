@@ -253,7 +253,7 @@ def _map_from_slopes(owner: Network, suspect: Policy, reference: Transitions) ->
 
 
 def _starting_maps(owner: Network, log: Transitions, reference: Transitions) -> Iterator[ColumnMap]:
-    """No change first, and then the mistakes that affect every column at once."""
+    """No change first, and then the mistakes that affect many columns at once."""
     theirs, ours = log.observation_profile, reference.observation_profile
     order = np.arange(len(ours.mean))
     unchanged = ColumnMap(order, np.ones(len(order)), np.zeros(len(order)))
@@ -268,8 +268,12 @@ def _starting_maps(owner: Network, log: Transitions, reference: Transitions) -> 
     assigned = linear_sum_assignment(costs)[1]
     for other in (assigned, order[::-1], np.roll(order, 1), np.roll(order, -1)):
         yield replace(unchanged, order=other)
-    for factor in GAINS:
-        yield replace(unchanged, gain=factor * unchanged.gain)
+    # Positions and velocities, which may have different units, are usually halves or alternate.
+    first_half = order < len(order) / 2
+    even = order % 2 == 0
+    for scaled in (order >= 0, first_half, ~first_half, even, ~even):
+        for factor in GAINS:
+            yield replace(unchanged, gain=np.where(scaled, factor, 1.0))
     gain = np.where(theirs.varies, ours.deviation / (theirs.deviation + 1e-30), 1.0)
     yield ColumnMap(order, gain, ours.mean - gain * theirs.mean)
     yield replace(unchanged, offset=ours.mean - theirs.mean)
