@@ -65,6 +65,8 @@ def decide(**changes):
         ({"score": 0.8, "low_coverage": True}, "shared_teacher"),
         ({"score": 0.51, "owner_is_code": True}, "shared_seed"),
         ({"identical": 1.0, "owner_is_code": True}, "finding"),
+        ({"score": 1.0, "owner_is_code": True}, "finding"),
+        ({"score": 0.98, "owner_is_code": True}, "shared_seed"),
         (
             {"score": 0.51, "owner_is_code": True, "reference_scores": [0.4, 0.5, 0.51]},
             "no_resemblance_remains",

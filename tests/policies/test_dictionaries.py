@@ -100,7 +100,11 @@ def test_a_large_dictionary_with_an_image_gets_probes(actions, monkeypatch):
         return act
 
     key = rlaudit.fingerprint(code(owner), lambda: Noise(space, actions), seed=0)
-    verdicts = [
-        rlaudit.verify(key, code(x), alpha=0.1).verdict for x in (prune(owner, 0.1), stranger)
-    ]
-    assert verdicts == ["finding", "no_finding"]
+    same, pruned, other = (
+        rlaudit.verify(key, code(x), alpha=0.1) for x in (owner, prune(owner, 0.1), stranger)
+    )
+    assert same.verdict == "finding"
+    # The probes tell these two apart. The checks then withhold both verdicts, since the owner is
+    # code and this environment has no task at which the other could be seen to succeed.
+    assert pruned.comparisons[0].score > pruned.comparisons[0].bar > other.comparisons[0].score
+    assert "shared_seed" in pruned.summary and other.verdict == "inconclusive"

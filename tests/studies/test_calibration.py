@@ -17,7 +17,7 @@ def test_a_small_study_covers_every_audit(cli, tmp_path, monkeypatch):
     for name, value in {"_OWNED": [("CartPole-v1", 2000)], "_POLICIES": 3, "_OWNERS": 1}.items():
         monkeypatch.setattr(ownership, name, value)
     monkeypatch.setattr(privacy, "_AUDITS", 1)
-    one = [case for case in sumo_cases() if case.name == "careful, no memory 0"]
+    one = [case for case in sumo_cases() if case.name == "careful 0"]
     monkeypatch.setattr(backdoor_study, "sumo_cases", lambda: one)
     first = ("same-recipe", "random-split", "clean-sumo")
     small = [replace(family, groups=1) for family in study.FAMILIES if family.name in first]

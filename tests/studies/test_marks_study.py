@@ -84,9 +84,10 @@ def test_the_study_runs_on_a_users_own_policy_and_resumes(cli, tmp_path, monkeyp
         tmp_path,
         "--json",
     )
-    status, out, _ = cli(*command, "--workers", 1, "--alpha", 0.001)
+    status, out, error = cli(*command, "--workers", 1, "--alpha", 0.001)
+    assert status == 0, error
     groups = {group["kind"]: group for group in json.loads(out)["groups"]}
-    assert status == 0 and groups["innocent"]["redrawn"]["codes"] == 8000
+    assert groups["innocent"]["redrawn"]["codes"] == 8000
     assert (
         groups["three average their weights"]["suspects"][0]["traces"]["file"]["guilty_named"] == 3
     )

@@ -145,9 +145,12 @@ def _marked_again(copy: Network, resources: AttackResources, seed: Seed) -> Netw
     log = Trajectories(
         [Trajectory(x, np.zeros((len(x), 0))) for x in resources.episodes], observations_only=True
     )
+    stolen = with_nodes(copy, copy.nodes, "stolen")
+    # A thief's file does not lie beside the owner's key, where `mark` would recognise it.
+    stolen.origin = stolen.origin.model_copy(update={"source": None})
     with TemporaryDirectory() as folder, fixed_secret(str(seed)):
         marks = rlaudit.mark(
-            with_nodes(copy, copy.nodes, "stolen"),
+            stolen,
             states=log,
             licensees=["x"],
             out=folder,

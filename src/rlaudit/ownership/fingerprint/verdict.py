@@ -344,7 +344,11 @@ def shared_seed(evidence: Evidence, thresholds: Thresholds) -> Outcome:
     if evidence.key.same_start:
         return passed("Both started from the owner's common seed, as some imitators did.")
     has_references = len(evidence.reference_scores) >= thresholds.min_references
-    if evidence.key.owner_is_code and not (has_references or is_exact(evidence, thresholds)):
+    # Discrete actions on images cannot be exact, but they can agree on every probe.
+    is_unchanged = (
+        is_exact(evidence, thresholds) or evidence.score >= thresholds.predictable_owner_score
+    )
+    if evidence.key.owner_is_code and not (has_references or is_unchanged):
         return failed(
             f"The key does not hold the network of {evidence.key.owner}, so no imitator could be "
             "given its seed or its architecture. Independent policies that share those agree too.",
