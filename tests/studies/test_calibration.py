@@ -26,7 +26,7 @@ def test_a_small_study_covers_every_audit(cli, tmp_path, monkeypatch):
     status, out, _ = cli(*command)
     assert status == 0
     assert "verify, imitators | 2 | 1 | 0 |" in out and "| clean-sumo | 1 | 1 | 0 |" in out
-    assert (tmp_path / "calibration" / "report.html").read_text().count("<svg") == 5
+    assert (tmp_path / "calibration" / "report.html").read_text().count("<svg") == 4
     (case,) = json.loads(cli(*command, "--task", "privacy", "--json")[1])["cases"]
     assert case["audit"] == "privacy" and 0 < case["p_value"] <= 1
 

@@ -71,7 +71,8 @@ def test_a_recorded_robot_differs_in_ways_that_the_simulator_never_varies():
 def test_the_study_runs_on_a_users_own_policy_and_resumes(cli, tmp_path, monkeypatch):
     policy = random_network(box(4), Discrete(2), seed=0, hidden=(64, 64))
     rlaudit.save_policy(policy, path := tmp_path / "pole.safetensors")
-    size = study.Size(3, 2, 40, 2, study._counts(1, 1, 1, 0, 0), redrawn_keys=2)
+    # Screening would weaken some copies of a random policy, and a full watermark masks those.
+    size = study.Size(3, 0, 40, 2, study._counts(1, 1, 1, 0, 0), redrawn_keys=2)
     monkeypatch.setitem(study._SIZES, "quick", {"discrete": size})
     command = (
         "bench",
