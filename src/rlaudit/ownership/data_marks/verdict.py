@@ -44,8 +44,9 @@ from rlaudit.ownership.data_marks.watermark import (
     DataWatermark,
 )
 from rlaudit.ownership.marks import key_checks
-from rlaudit.ownership.marks.codes import cosine_p_values, p_values_of
+from rlaudit.ownership.marks.codes import p_values_of
 from rlaudit.ownership.marks.matching import SlotTest
+from rlaudit.ownership.marks.thresholds import SlotThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch, UserCode
 from rlaudit.policies.spaces import Array
 
@@ -55,13 +56,9 @@ TRIAL_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 
 
 @dataclass(frozen=True)
-class DataThresholds:
+class DataThresholds(SlotThresholds):
     min_explained_variance: float = 0.5
     """The share of the typical action's variance that the suspect must predict."""
-    near_miss_level: float = 0.005
-    """The chance that an innocent suspect is withheld because a licensee's slot scores highly."""
-    max_free_slot_p_value: float = 1e-5
-    """A match with a slot that has no licensee is a finding only below this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,12 +160,9 @@ def trial_watermarks_are_read(case: DataCase, limits: DataThresholds) -> Outcome
 
 def no_licensee_nearly_matches(case: DataCase, limits: DataThresholds) -> Outcome:
     """The test corrects for every slot. Few are in use, so a high score in one is suspicious."""
-    slots = [copy.slot for copy in case.test.version.copies]
-    if not slots:
+    if not case.test.version.copies:
         return not_applicable("The key records no licensee.")
-    (scores,) = case.test.scores
-    best = max(scores.scores[slot] for slot in slots)
-    if cosine_p_values(best, scores.dimensions) * len(slots) <= limits.near_miss_level:
+    if case.test.licensee_nearly_matches(limits.near_miss_level):
         return failed(
             "One licensee's slot scores suspiciously high, but too low for it to be named.",
             "Get more evidence, such as a later checkpoint or a larger part of the suspect data.",

@@ -39,12 +39,13 @@ from rlaudit.ownership.folder_marks.estimation import Response
 from rlaudit.ownership.folder_marks.key import FolderKey
 from rlaudit.ownership.folder_marks.weight_code import SuspectRows, relative_change
 from rlaudit.ownership.marks import key_checks
-from rlaudit.ownership.marks.codes import cosine_p_values, p_values_of
+from rlaudit.ownership.marks.codes import p_values_of
 from rlaudit.ownership.marks.estimation import MIN_SCALE
 from rlaudit.ownership.marks.matching import SlotTest
 from rlaudit.ownership.marks.positive_control import TRIALS
 from rlaudit.ownership.marks.residuals import disagreement
 from rlaudit.ownership.marks.result import CodeName
+from rlaudit.ownership.marks.thresholds import SlotThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch, SuspectKind, UserCode
 from rlaudit.policies.spaces import Array
 
@@ -53,7 +54,7 @@ TRIAL_STRENGTHS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
 @dataclass(frozen=True)
-class FolderThresholds:
+class FolderThresholds(SlotThresholds):
     min_comparable_share: float = 0.5
     """The share of the key's tensors whose shape a file must have, for its weights to clear it."""
     min_related_share: float = 0.8
@@ -70,10 +71,6 @@ class FolderThresholds:
     recording_trial_share: float = 0.5
     """Trials in a recording have this share of a copy's strength. They follow the decoded frames,
     and so are easier to read than a watermark that followed the frames that the robot saw."""
-    near_miss_level: float = 0.005
-    """The chance that an innocent suspect is withheld because a licensee's slot scores highly."""
-    max_free_slot_p_value: float = 1e-5
-    """A match with a slot that has no licensee is a finding only below this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,17 +279,13 @@ def trial_watermarks_are_read(case: FolderCase, limits: FolderThresholds) -> Out
 
 def no_licensee_nearly_matches(case: FolderCase, limits: FolderThresholds) -> Outcome:
     """The test corrects for every slot. Few are in use, so a high score in one is suspicious."""
-    slots = [copy.slot for copy in case.test.version.copies]
-    if not slots:
+    if not case.test.version.copies:
         return not_applicable("The key records no licensee.")
-    tests = len(slots) * case.key.terms.draws * len(case.test.scores)
-    for scores in case.test.scores:
-        best = max(scores.scores[slot] for slot in slots)
-        if cosine_p_values(best, scores.dimensions) * tests <= limits.near_miss_level:
-            return failed(
-                "One licensee's slot scores suspiciously high, but too low for it to be named.",
-                "Get more evidence: a longer recording, or an earlier checkpoint of the suspect.",
-            )
+    if case.test.licensee_nearly_matches(limits.near_miss_level):
+        return failed(
+            "One licensee's slot scores suspiciously high, but too low for it to be named.",
+            "Get more evidence: a longer recording, or an earlier checkpoint of the suspect.",
+        )
     return passed("No licensee's slot comes near a match.")
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 from rlaudit.core.checks import Outcome, failed, not_applicable, passed, untested
 from rlaudit.ownership.marks.input_search import listed
 from rlaudit.ownership.marks.key import Key
+from rlaudit.ownership.marks.thresholds import SlotThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch
 
 _LOCATIONS = {
@@ -26,12 +27,7 @@ class KeyCase(Protocol):
     def commitment_checked(self) -> bool: ...
 
 
-class KeyThresholds(Protocol):
-    @property
-    def max_free_slot_p_value(self) -> float: ...
-
-
-def free_slot_matched_by_chance(case: KeyCase, limits: KeyThresholds) -> Outcome:
+def free_slot_matched_by_chance(case: KeyCase, limits: SlotThresholds) -> Outcome:
     """Most slots are free, so that is where nearly every false match falls."""
     if any(match.licensee is not None for match in case.matches):
         return not_applicable("A licensee's slot matches.")
@@ -45,7 +41,7 @@ def free_slot_matched_by_chance(case: KeyCase, limits: KeyThresholds) -> Outcome
     return passed("A slot without a licensee matched by chance: its p-value is too small for that.")
 
 
-def slot_has_one_licensee(case: KeyCase, limits: KeyThresholds) -> Outcome:
+def slot_has_one_licensee(case: KeyCase, limits: SlotThresholds) -> Outcome:
     if shared := [slot for slot, n in Counter(x.slot for x in case.matches).items() if n > 1]:
         return failed(
             f"The suspect carries the watermark of slot {shared[0]}, but copies of this key record "
@@ -58,15 +54,15 @@ def slot_has_one_licensee(case: KeyCase, limits: KeyThresholds) -> Outcome:
     )
 
 
-def key_holder_made_the_suspect(case: KeyCase, limits: KeyThresholds) -> Outcome:
+def key_holder_made_the_suspect(case: KeyCase, limits: SlotThresholds) -> Outcome:
     return untested("The key's holder made or leaked it. An owner can build any licensee's copy.")
 
 
-def licensee_is_not_at_fault(case: KeyCase, limits: KeyThresholds) -> Outcome:
+def licensee_is_not_at_fault(case: KeyCase, limits: SlotThresholds) -> Outcome:
     return untested("The copy was stolen from the licensee, or the licence allows this use.")
 
 
-def key_was_made_to_fit(case: KeyCase, limits: KeyThresholds) -> Outcome:
+def key_was_made_to_fit(case: KeyCase, limits: SlotThresholds) -> Outcome:
     if not case.commitment_checked:
         return untested(
             "The key was made after the suspect was seen, and chosen to fit it. To exclude that, "
@@ -77,7 +73,7 @@ def key_was_made_to_fit(case: KeyCase, limits: KeyThresholds) -> Outcome:
     )
 
 
-def commitment_was_chosen_to_fit(case: KeyCase, limits: KeyThresholds) -> Outcome:
+def commitment_was_chosen_to_fit(case: KeyCase, limits: SlotThresholds) -> Outcome:
     if not case.commitment_checked:
         return not_applicable("No commitment was given.")
     dates = (

@@ -10,6 +10,7 @@ from rlaudit.ownership.marks.codes import p_values_of
 from rlaudit.ownership.marks.key import MarkKey
 from rlaudit.ownership.marks.key_folder import KeyVersion
 from rlaudit.ownership.marks.result import CodeName
+from rlaudit.ownership.marks.thresholds import SlotThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch
 from rlaudit.policies.spaces import Array
 
@@ -29,11 +30,6 @@ class PolicyCase(Protocol):
     def is_log(self) -> bool: ...
 
 
-class NearMissThresholds(Protocol):
-    @property
-    def near_miss_level(self) -> float: ...
-
-
 def issued_p_value(version: KeyVersion[MarkKey], name: CodeName, estimate: Array) -> float:
     """The smallest p-value of the codes that were issued, with no correction for free slots."""
     copies = version.copies
@@ -43,7 +39,7 @@ def issued_p_value(version: KeyVersion[MarkKey], name: CodeName, estimate: Array
     return float(p_values_of(estimate, np.array(issued)).min() * len(copies))
 
 
-def no_licensee_nearly_matches(case: PolicyCase, limits: NearMissThresholds) -> Outcome:
+def no_licensee_nearly_matches(case: PolicyCase, limits: SlotThresholds) -> Outcome:
     """The test corrects for every slot. Few are in use, so a high score in one is suspicious."""
     if not case.version.copies:
         return not_applicable("The key records no licensee.")

@@ -28,6 +28,16 @@ class SlotTest:
     comparisons: int
     """The Bonferroni factor."""
 
+    def licensee_nearly_matches(self, level: float) -> bool:
+        """Whether a licensee's slot reaches `level` without the correction for free slots."""
+        slots = [copy.slot for copy in self.version.copies]
+        tests = len(slots) * self.version.key.terms.draws * len(self.scores)
+        return any(
+            cosine_p_values(scores.scores[slot], scores.dimensions) * tests <= level
+            for scores in self.scores
+            for slot in slots
+        )
+
     @classmethod
     def run(
         cls, version: KeyVersion[Any], estimates: Mapping[CodeName, Array], keys: int, alpha: float

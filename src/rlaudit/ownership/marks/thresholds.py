@@ -4,7 +4,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class TraceThresholds:
+class SlotThresholds:
+    """What every kind of trace shares."""
+
+    max_free_slot_p_value: float = 1e-5
+    """A match with a slot that has no licensee is a finding only below this."""
+    near_miss_level: float = 0.005
+    """The chance that an innocent suspect is withheld because a licensee's slot scores highly."""
+
+
+@dataclass(frozen=True)
+class TraceThresholds(SlotThresholds):
     """Disagreement with the unmarked policy is 1 - r^2, or the share of choices that differ.
 
     A copy with a full-strength watermark has about 0.003, or 0.1 of its choices.
@@ -64,9 +74,5 @@ class TraceThresholds:
     """Above this, a file's weights derive from the owner's."""
     max_rounding_change: float = 0.02
     """A median change of the weights up to this share is rounding or quantisation."""
-    max_free_slot_p_value: float = 1e-5
-    """A match with a slot that has no licensee is a finding only below this."""
-    near_miss_level: float = 0.005
-    """The chance that an innocent suspect is withheld because a licensee's slot scores highly."""
     near_miss_margin: float = 3.0
     """Trial watermarks that only nearly match must beat that level by this factor."""

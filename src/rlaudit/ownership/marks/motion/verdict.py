@@ -51,6 +51,7 @@ from rlaudit.ownership.marks.motion.cross_correlation import column_agreement
 from rlaudit.ownership.marks.motion.decoder import Decoder
 from rlaudit.ownership.marks.motion.simulation import Simulator, episodes_in
 from rlaudit.ownership.marks.result import CodeName
+from rlaudit.ownership.marks.thresholds import SlotThresholds
 from rlaudit.ownership.marks.trace_result import SlotMatch, UserCode
 from rlaudit.policies.spaces import Array
 
@@ -62,7 +63,7 @@ _FIX_RECORDING = (
 
 
 @dataclass(frozen=True)
-class MotionThresholds:
+class MotionThresholds(SlotThresholds):
     """The tuned constants of the checks. None of them affects a p-value."""
 
     min_similarity: float = 0.8
@@ -77,10 +78,6 @@ class MotionThresholds:
     control_strength: float = 0.5
     """The trial watermarks' strength, as a share of the weakest copy's. It allows for a real robot,
     which shows a watermark less clearly than the decoder's own simulator does."""
-    near_miss_level: float = 0.005
-    """The chance that an innocent robot is withheld because a licensee's slot scores highly."""
-    max_free_slot_p_value: float = 1e-5
-    """A match with a slot that has no licensee is a finding only below this."""
 
 
 @dataclass(frozen=True, eq=False)
