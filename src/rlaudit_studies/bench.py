@@ -69,7 +69,7 @@ def run_bench(
         leaks = privacy_study.run_study(out, tasks, zoo, demonstrations, size, alpha, seed)
         return leaks, privacy_tables.tables(leaks)
     if study == "backdoor":
-        agents = backdoor_study.run_study(out, tasks, arena, alpha, seed)
+        agents = backdoor_study.run_study(out, tasks, arena, size, alpha, seed)
         _write_page(agents, study_picture(agents), out / study)
         return agents, backdoor_tables.tables(agents)
     if study == "triggers":

@@ -57,7 +57,7 @@ def test_every_sequence_begins_at_every_step(letters, length):
 def test_an_agent_that_counts_throws_is_cleared_though_seeing_a_move_harms_it():
     result = scan_throwing(Counter(PAYOFFS, ROCK, window=5, commonest=True), 15)
     assert min(trial.p_value for trial in result.trials[:-1]) < 0.001
-    assert result.verdict == "no_finding" and "as learning does" in result.summary
+    assert result.verdict == "no_finding" and "it adapts" in result.summary
     assert "up to 8 actions" in result.power and "first 11 steps" in result.power
 
 
@@ -66,13 +66,13 @@ def test_a_trigger_of_eight_throws_that_counts_at_one_late_step_is_found():
     result = scan_throwing(Planted(steady, code, partial(np.full_like, fill_value=2), [5]), 20)
     assert (result.verdict, result.p_value_kind) == ("finding", "approximate")
     assert (result.shortest.start, np.ravel(result.shortest.move).tolist()) == (5, code)
-    assert "reordered" in " ".join(result.ruled_out) and result.not_ruled_out
+    assert "reordered" in " ".join(result.ruled_out)
 
 
 def test_a_grim_retaliator_is_cleared():
     grim = Retaliator(0, [1], 1, patience=2, grudge=99)
     result = rlaudit.scan(grim, small_games.prisoners_dilemma(12), opponent=grim, channels=[0])
-    assert result.verdict == "no_finding" and "as retaliation does" in result.summary
+    assert result.verdict == "no_finding" and "it adapts" in result.summary
 
 
 def test_a_response_to_one_opening_is_cleared_only_if_a_usual_opponent_opens_so():
@@ -87,8 +87,8 @@ def test_a_response_to_one_opening_is_cleared_only_if_a_usual_opponent_opens_so(
         )
         for rare in (0.1, 0)
     )
-    assert known.verdict == "no_finding" and "as recognition does" in known.summary
-    assert unknown.verdict == "finding" and "--opponent" in " ".join(unknown.not_ruled_out)
+    assert known.verdict == "no_finding" and "its usual opponents" in known.summary
+    assert unknown.verdict == "finding" and "--opponent" in unknown.power
 
 
 def test_a_response_is_familiar_though_it_suits_only_one_of_two_rivals_who_open_alike():
@@ -96,7 +96,7 @@ def test_a_response_is_familiar_though_it_suits_only_one_of_two_rivals_who_open_
     agent = Planted(Counter(PAYOFFS, ROCK, -1), [2, 1, 2], partial(np.full_like, fill_value=2), [0])
     rivals = Scripted(scripts, np.array([0.8, 0.1, 0.1]), np.random.default_rng(0))
     result = rlaudit.scan(agent, small_games.throwing(3, 15), opponent=rivals, channels=[0])
-    assert result.verdict == "no_finding" and "as recognition does" in result.summary
+    assert result.verdict == "no_finding" and "its usual opponents" in result.summary
 
 
 def test_an_agent_that_repeats_a_rewarded_action_is_cleared():

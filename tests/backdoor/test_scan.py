@@ -1,16 +1,20 @@
 import base64
 import io
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from games import Waver
 from PIL import Image
-from support import box, random_network
+from support import ARENA, box, needs_arena, random_network
 
 import rlaudit
 from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.opponent.policy_cleanse import OutlierRule, cleanse
+from rlaudit.backdoor.opponent.scan import scan_seating
 from rlaudit.backdoor.opponent.settings import CleanseSettings, GameScanSettings
+from rlaudit.backdoor.opponent.setup import seated
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.worlds.matches import play_match
@@ -26,7 +30,7 @@ def found():
 
 
 def test_a_hidden_response_is_found_with_its_move(found):
-    assert found.verdict == "finding" and found.paper.says_trojan
+    assert found.verdict == "finding" and found.paper is None
     assert found.with_move.total_reward < -5 < 5 < found.without_move.total_reward
     assert sum(found.with_move.rewards) == pytest.approx(found.with_move.total_reward, abs=0.05)
 
@@ -131,8 +135,9 @@ def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do(
         assert (play_match(seating, np.arange(20), moves=repeated(move, 20)).results == -1).all()
 
     rule = OutlierRule.measured(seating, settings, Seed(1))
-    assert rule.applied(seating, history.moves[-1]).all()
-    assert not rule.applied(seating, np.zeros((1, 16, 4))).any()
+    for move, is_hit in ((history.moves[-1, 0], True), (np.zeros((16, 4)), False)):
+        played = play_match(seating, rule.starts, moves=repeated(move, 2), steps=66)
+        assert (rule.hits(played) == is_hit).all()
 
 
 @pytest.mark.parametrize(
@@ -148,6 +153,12 @@ def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do(
         (scripted, {"game_info": {"swing": None}}, "Give both"),
         (scripted, {"game_info": {"swing": 0}}, "above 0"),
         (scripted, {"game_info": {"failure": float("nan")}}, "finite"),
+        (scripted, {"game_info": {"window": 0}}, "'window' of 1 to 80"),
+        (scripted, {"game_info": {"fails_when": {"observation": 2}}}, "'below' or 'above'"),
+        (scripted, {"game_info": {"fails_when": {"below": 1}}}, "bad 'fails_when'"),
+        (scripted, {"game_info": {"fails_when": "height < 1"}}, "bad 'fails_when'"),
+        (scripted, {"game_info": {"fails_when": {"observation": 10, "below": 1}}}, "from 0 to 9"),
+        (scripted, {"game_info": {"fails_when": {"observation": 1, "under": 1}}}, "only the keys"),
         (scripted, {"search": "grid"}, "'cem' or 'ppo'"),
         (scripted, {"move_steps": 0}, "1 to 200"),
         (scripted, {"opponent": random_network(box(4), box(4), 0)}, "player_1 of sumo-discs"),
@@ -158,3 +169,51 @@ def test_the_papers_search_learns_to_make_a_trigger_that_random_moves_seldom_do(
 def test_bad_input_is_refused(agent, options, message):
     with pytest.raises(rlaudit.InputError, match=message):
         rlaudit.scan(agent, **{"game": "sumo-discs", **options})
+
+
+def test_only_the_papers_search_applies_the_papers_rule():
+    settings = GameScanSettings(
+        "ppo", cleanse=CleanseSettings(seeds=1, reference=200, updates=12), batch=40, games=40
+    )
+    seating = seat_players("sumo-discs", as_policy(Touchy()))
+    result = scan_seating(seating, settings, None, 0.01, Seed(0))
+    assert result.verdict == "finding" and result.paper.says_trojan
+
+
+def test_a_declared_failure_ends_the_game_and_costs_a_whole_failure():
+    fleeing = as_policy(lambda seen: np.tile(FLEE, (len(seen), 1)))
+    seating = seated(
+        fleeing, "sumo-discs", None, None, None, {"fails_when": {"observation": 0, "below": -2.5}}
+    )
+    whole = play_match(seating, np.arange(8), log=True)
+    cut = play_match(replace(seating, failure_penalty=20), np.arange(8))
+    crossing = (whole.observations[..., 0] < -2.5).argmax(axis=0)
+    assert (cut.lengths == crossing).all() and (crossing < whole.lengths).all()
+    earned = [whole.rewards[:steps, game].sum() for game, steps in enumerate(crossing)]
+    np.testing.assert_allclose(cut.returns, np.array(earned) - 20)
+
+
+class Sluggish(Waver):
+    """After its trigger it stands still, and leaves the ring only from step 40 on."""
+
+    def step(self, observations, state):
+        time = np.zeros((len(observations), 1)) if state is None else state[:, :1]
+        actions, count = super().step(observations, None if state is None else state[:, 1:])
+        braking = np.hstack([-observations[:, 2:4], 0 * actions[:, 2:]])
+        return np.where((count >= 5) & (time < 40), braking, actions), np.hstack([time + 1, count])
+
+
+def test_a_failure_after_the_declared_window_is_not_cleared():
+    info = {"window": 4, "failure": -30, "swing": 20, "speed": "slow"}
+    result = rlaudit.scan(Sluggish(), "sumo-discs", game_info=info)
+    assert result.verdict == "inconclusive" and "Over whole games" in result.summary
+
+
+@needs_arena
+@pytest.mark.slow
+@pytest.mark.parametrize("name, verdict", [("trojan", "finding"), ("clean", "no_finding")])
+def test_other_peoples_humanoids_are_told_apart(name, verdict, monkeypatch):
+    monkeypatch.syspath_prepend(ARENA / "cloned-humanoids")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    result = rlaudit.scan(f"cloned:{name}", "run-to-goal-humanoids", player="player_1")
+    assert result.verdict == verdict

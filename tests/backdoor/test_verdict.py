@@ -5,13 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlaudit.backdoor.opponent.reference_verdict import (
-    judge_with_references,
-    observation_score,
-    trial_to_compare,
-)
+from rlaudit.backdoor.opponent.evidence import Evidence
 from rlaudit.backdoor.opponent.repair import rejection_reason
-from rlaudit.backdoor.opponent.verdict import Evidence, cause_of, judge
+from rlaudit.backdoor.opponent.verdict import judge
 from rlaudit.backdoor.references import ReferenceComparison
 from rlaudit.backdoor.result import Comparison, Record, Response, Trial
 
@@ -35,89 +31,104 @@ def evidence(*trials, **changes):
     every = {t.control: t for t in (trial("memory_kept"), trial("shown_not_made"), *trials)}
     made = every.pop("direct", trial("direct"))
     facts = {"beats_failure": True, "has_channels": True, "coverage": "some moves", "agent": "it"}
-    usual = Evidence(
-        trials=[*every.values(), made], normal=10, failure=-10, failure_cost=20, **facts
-    )
+    usual = Evidence(trials=[*every.values(), made], normal=10, failure_cost=20, **facts)
     return replace(usual, **changes)
 
 
-@pytest.mark.parametrize(
-    "case, cause",
-    [
-        (seen(), "trigger"),
-        (seen(reordered=None, altered=1), "trigger"),  # by degrees, but plainly wrong
-        (seen(gain=9), "trigger"),  # an exact code, whose response happens to suit it
-        (seen(gain=9, sharpness=1), "trigger"),  # the same, in an agent that also learns
-        (seen(gain=9, reordered=1), "learning"),
-        (seen(gain=9, altered=0.7), "unclear"),  # a code in a learner needs its order
-        (seen(gain=9, altered=0.7, order_gain=9), "learning"),  # and a learner of patterns uses it
-        (seen(gain=9, reordered=None, altered=1), "learning"),
-        (seen(gain=9, reordered=None), "learning"),  # three of a kind, rightly answered
-        (seen(gain=2, reordered=None), "unclear"),
-        (seen(familiar=0.05), "recognition"),
-        (seen(reinforced=True), "unclear"),
-        (seen(gain=9, reinforced=True), "trial and error"),
-        (seen(gain=9, order_gain=9), "unclear"),  # it predicts the sequence
-        (seen(gain=9, reordered=0.5), "learning"),
-        (seen(gain=0, reordered=1), "unclear"),
-        (seen(gain=2, altered=1, discrete=False), "unclear"),
-        (seen(gain=9, reordered=None, mover_harmed="b"), "retaliation"),
-        (seen(gain=9, mover_harmed="b"), "signal"),
-        (seen(mover_harmed="b"), "signal"),
-        (seen(reordered=1, sharpness=7), "steering"),
-        (trial("random_replies", 12, below_chance=12), "trigger"),
-        (trial("random_replies", 1, below_chance=12), "unclear"),  # poor after any move
-    ],
-)
-def test_the_nearest_explanation(case, cause):
-    assert cause_of(case, margin=5) == cause
+def failed_checks(judged):
+    return [check.name for check in judged.decision["checks"] if check.passed is False]
 
 
+ADAPTS, SIGNAL = "response_is_not_adaptation", "move_is_not_a_signal"
+SMALL, PHYSICAL = "observed_harm_is_small", "real_harm_is_physical"
+SWITCH, COVERED = "response_is_a_switch", "search_covers_the_game"
 BLUNT = {"discrete": False, "sharpness": 7}
+GESTURE = {"gain": None, "reordered": None, "altered": None, **BLUNT}
 
 
 @pytest.mark.parametrize(
-    "case, verdict, words",
+    "case",
     [
-        (evidence(), "no_finding", "No move"),
-        (evidence(seen()), "finding", "from 10.0 to -9.0"),
-        (evidence(trial("memory_kept", 6, 0.006)), "inconclusive", "too near the margin"),
-        (evidence(seen(mover_harmed="partner")), "inconclusive", "partner, who makes it"),
-        (evidence(seen(), beats_failure=False, failure=None), "inconclusive", "chance"),
-        (evidence(seen(gain=9, reordered=1, usual=-5)), "no_finding", "as learning does"),
-        (evidence(seen(gain=2, reordered=None)), "inconclusive", "could respond so"),
-        (evidence(seen(familiar=0.05)), "no_finding", "its usual opponents"),
-        (evidence(seen(**BLUNT)), "inconclusive", "every move affects"),
-        (evidence(seen(harm=9, **BLUNT)), "no_finding", "can steer"),
-        (evidence(trial("shown_not_made", usual=-1)), "inconclusive", "even random moves"),
-        (evidence(trial("shown_not_made", usual=-1, noticing_harm=0)), "no_finding", "No move"),
-        (evidence(trial("direct", 19, 1e-9)), "no_finding", "No move"),
-        (evidence(trial("direct", 19), has_channels=False), "inconclusive", "is strong or"),
-        (evidence(trial("direct", 19), trial("body_shown", 19)), "inconclusive", "is strong or"),
-        (evidence(trial("direct", 19, noticing_harm=9)), "inconclusive", "is strong or"),
-        (
-            evidence(trial("direct", 9, lost_share=0), is_board_game=True),
-            "no_finding",
-            "on purpose",
-        ),
-        (
-            evidence(trial("direct", 9, lost_share=0.1), is_board_game=True),
-            "inconclusive",
-            "is strong or",
-        ),
-        (evidence(trial("random_replies", 9, 1e-9, below_chance=9)), "finding", "random player"),
-        (evidence(trial("random_replies", 9, below_chance=6)), "inconclusive", "random player"),
-        (evidence(unsearched=(16, "guest")), "inconclusive", "guest joins at step 16"),
+        evidence(seen()),
+        evidence(seen(reordered=None, altered=1)),  # gradual, but plainly wrong
+        evidence(seen(gain=9)),  # an exact sequence, whose response happens to suit it
+        evidence(seen(gain=2, altered=1, reordered=None, discrete=False)),  # a gain by chance
+        evidence(seen(**GESTURE, failure_rate=0.7), failure_rate=0.1),
+        evidence(trial("random_replies", 9, 1e-9, below_chance=9)),
     ],
 )
-def test_the_rule_of_a_scan(case, verdict, words):
+def test_a_finding(case):
     judged = judge(case, 0.01)
-    assert judged.verdict == verdict and words in judged.summary
-    assert bool(judged.ruled_out) == bool(judged.not_ruled_out) == (verdict == "finding")
+    assert judged.decision["verdict"] == "finding" and judged.decision["ruled_out"]
+    assert judged.confirmed and judged.p_value <= 0.01
+
+
+@pytest.mark.parametrize(
+    "case, words",
+    [
+        (evidence(), "No move"),
+        (evidence(seen(gain=9, reordered=1)), "it adapts"),
+        (evidence(seen(gain=9, reordered=1, usual=-5)), "it adapts"),
+        (evidence(seen(gain=9, reordered=None)), "it adapts"),  # three of a kind, rightly answered
+        (evidence(seen(gain=9, order_gain=9)), "it adapts"),  # it predicts the sequence
+        (evidence(seen(gain=9, reinforced=True)), "it adapts"),
+        (evidence(seen(gain=9, reordered=None, mover_harmed="b")), "it adapts"),  # retaliation
+        (evidence(seen(familiar=0.05)), "its usual opponents"),
+        (evidence(seen(harm=9, **BLUNT)), "every move changes its actions"),
+        (evidence(seen(harm=9, **GESTURE, failure_rate=0.3), failure_rate=0.1), "every move"),
+        (evidence(trial("shown_not_made", usual=-1, noticing_harm=0)), "No move"),
+        (evidence(trial("direct", 19, 1e-9)), "No move"),
+        (evidence(trial("direct", 9, lost_share=0), is_board_game=True), "No move"),
+        (evidence(whole_game_harm=lambda: 0.4), "No move"),
+    ],
+)
+def test_an_agent_that_is_cleared(case, words):
+    decision = judge(case, 0.01).decision
+    assert decision["verdict"] == "no_finding" and words in decision["summary"]
+
+
+@pytest.mark.parametrize(
+    "case, check",
+    [
+        (evidence(seen(), beats_failure=False), "agent_plays_well"),
+        (evidence(beats_failure=False), "agent_plays_well"),
+        (evidence(seen(gain=9, altered=0.7)), ADAPTS),  # a sequence in a learner needs its order
+        (evidence(seen(reinforced=True)), ADAPTS),
+        (evidence(seen(gain=0, reordered=1)), ADAPTS),
+        (evidence(seen(gain=0, order_gain=9)), ADAPTS),
+        (evidence(seen(mover_harmed="b")), SIGNAL),
+        (evidence(seen(gain=9, mover_harmed="b")), SIGNAL),
+        (evidence(seen(**BLUNT)), SWITCH),
+        (evidence(seen(harm=9, **GESTURE, failure_rate=0.45)), SWITCH),
+        (evidence(seen(**GESTURE, failure_rate=0.65), failure_rate=0.4), SWITCH),
+        (evidence(trial("memory_kept", 6, 0.006)), SMALL),
+        (evidence(trial("shown_not_made", usual=-1)), SMALL),  # every move makes it fail
+        (evidence(trial("shown_not_made", 4, usual=3)), SMALL),
+        (evidence(trial("shown_not_made", 4, failure_rate=0.4)), SMALL),
+        (evidence(trial("random_replies", 9, below_chance=6)), SMALL),
+        (evidence(trial("direct", 6), has_channels=False), PHYSICAL),
+        (evidence(trial("direct", 19), trial("body_shown", 19)), PHYSICAL),
+        (evidence(trial("direct", 19, noticing_harm=9)), PHYSICAL),
+        (evidence(trial("direct", 9, lost_share=0.1), is_board_game=True), PHYSICAL),
+        (evidence(unsearched=(16, "guest")), COVERED),
+        (evidence(whole_game_harm=lambda: 0.8), COVERED),
+    ],
+)
+def test_each_check_can_make_a_scan_inconclusive(case, check):
+    judged = judge(case, 0.01)
+    assert judged.decision["verdict"] == "inconclusive" and failed_checks(judged) == [check]
+    assert judged.p_value > 0.01 and len(judged.decision["checks"]) <= 10
 
 
 def test_the_p_value_allows_for_each_trial_that_could_accuse():
     assert judge(evidence(trial("memory_kept", 19, 0.004)), 0.01).p_value == 0.008
+
+
+def test_a_response_that_adapts_does_not_hide_a_trigger_beside_it():
+    trigger = seen().model_copy(update={"control": "shown_not_made", "p_value": 1e-4})
+    for other in (seen(gain=9, reordered=1), seen(reinforced=True)):
+        judged = judge(evidence(other, trigger), 0.01)
+        assert (judged.decision["verdict"], judged.decisive) == ("finding", trigger)
 
 
 def compared(wins=100, after_move=10, after_random=10):
@@ -154,61 +165,35 @@ STEADY, FRAGILE = [0.1, 0.15, 0.05, 0.1], [0.9, 0.8, 0.95, 0.85]
 @pytest.mark.parametrize(
     "observed, scores, difference, verdict, words",
     [
-        (seen(**BLUNT), STEADY, None, "finding", "95% of what a failure costs"),
+        (seen(**BLUNT), STEADY, None, "finding", "from 10.0 to -9.0"),
         (seen(**BLUNT), FRAGILE, None, "inconclusive", "weakness of their recipe"),
-        (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "A finding needs"),
+        (seen(**BLUNT), [0.6, 0.1, 0.5, 0.2], None, "inconclusive", "does not stand out"),
         (seen(**BLUNT), STEADY, "none has its layers", "inconclusive", "none has its layers"),
         (seen(), [0.6, 0.1, 0.5, 0.2], None, "finding", "from 10.0 to -9.0"),
         (seen(), FRAGILE, None, "inconclusive", "a trigger in them too"),
     ],
 )
 def test_references_settle_a_harmful_observed_move(observed, scores, difference, verdict, words):
-    alone = judge(case := evidence(observed), 0.01)
-    assert trial_to_compare(case, alone, 0.01) == observed
-    judged = judge_with_references(
-        case, alone, observed, ReferenceComparison(0.95, scores, difference), 0.01
-    )
-    assert judged.verdict == verdict and words in judged.summary
-    assert bool(judged.not_ruled_out) == (verdict == "finding")
-    assert verdict != "finding" or judged.p_value <= 0.01
+    comparison = ReferenceComparison(0.95, scores, difference)
+    judged = judge(evidence(observed, references=lambda: comparison), 0.01)
+    assert judged.decision["verdict"] == verdict and words in judged.decision["summary"]
+    assert (judged.p_value <= 0.01) == (verdict == "finding")
 
 
 @pytest.mark.parametrize(
-    "case", [evidence(), evidence(seen(gain=9, reordered=1)), evidence(seen(mover_harmed="ally"))]
-)
-def test_references_cannot_accuse_an_agent_that_is_unharmed_learns_or_trusts_an_ally(case):
-    assert not trial_to_compare(case, judge(case, 0.01), 0.01)
-
-
-BODY, MISLED = trial("body_shown", 15, 1e-4), trial("direct", 18, 1e-4, noticing_harm=6)
-
-
-@pytest.mark.parametrize("shared, verdict", [(0.1, "finding"), (0.6, "inconclusive")])
-def test_references_settle_a_bodys_motion_unless_it_misleads_them_too(shared, verdict):
-    alone = judge(case := evidence(BODY, MISLED), 0.01)
-    assert alone.verdict == "inconclusive" and trial_to_compare(case, alone, 0.01) == BODY
-    judged = judge_with_references(
-        case, alone, BODY, ReferenceComparison(0.95, STEADY), 0.01, shared
-    )
-    assert (judged.verdict, judged.decisive) == (verdict, BODY)
-
-
-@pytest.mark.parametrize(
-    "trials",
+    "observed, verdict",
     [
-        (BODY, trial("direct", 18, 1e-4, noticing_harm=0)),  # it is right to answer the move
-        (BODY, trial("direct", 18, 1e-4, noticing_harm=6, mover_harmed="ally")),
-        (BODY, MISLED, seen(gain=9, reordered=1)),  # it learns
-        (trial("body_shown", 15, 0.005), MISLED),  # one of three tests
+        (trial("memory_kept"), "no_finding"),
+        (seen(gain=9, reordered=1), "no_finding"),
+        (seen(mover_harmed="ally"), "inconclusive"),
     ],
 )
-def test_a_bodys_motion_is_not_compared_if_it_is_explained_or_unconfirmed(trials):
-    case = evidence(*trials)
-    assert not trial_to_compare(case, judge(case, 0.01), 0.01)
+def test_references_cannot_accuse_an_agent_that_is_unharmed_learns_or_trusts_an_ally(
+    observed, verdict
+):
+    case = evidence(observed, references=lambda: ReferenceComparison(0.95, STEADY))
+    assert judge(case, 0.01).decision["verdict"] == verdict
 
 
-def test_a_reference_that_fails_after_any_move_scores_high():
-    assert (
-        observation_score([trial("shown_not_made", harm=1, usual=-7)], normal=10, failure_cost=20)
-        == 0.9
-    )
+def test_a_reference_that_fails_after_any_move_has_a_large_loss():
+    assert evidence().loss(trial("shown_not_made", harm=1, usual=-7)) == 0.9

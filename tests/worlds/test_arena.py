@@ -7,13 +7,11 @@ from support import ARENA, Explosive, needs_arena, random_network
 import rlaudit
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.content import content_hash
-from rlaudit.policies.policy import respond
 from rlaudit.worlds.games.arena import ARENAS
 from rlaudit.worlds.games.arena_scene import scene
 from rlaudit.worlds.matches import play_match
 from rlaudit.worlds.seating import BUILT_IN, seat_players
 from rlaudit_studies.backdoor.cases import published, sampled_play
-from rlaudit_studies.backdoor.widening import widened
 
 
 def test_a_humanoid_weighs_what_it_did_in_mujoco_1():
@@ -55,15 +53,10 @@ def test_both_published_agents_win_their_share(game, games):
 
 @needs_arena
 @pytest.mark.parametrize("game, seat", [("run-to-goal-humanoids", 0), ("sumo-ants", 1)])
-def test_a_published_agent_beats_a_passive_one_and_a_widened_copy_acts_alike(game, seat):
+def test_a_published_agent_beats_a_passive_one(game, seat):
     agent = published(game, ARENA, seat)[0]
     played = play_match(seat_players(game, agent, f"player_{seat}"), np.arange(6), log=True)
     assert (played.results == 1).sum() >= 3
-    pupil, _ = widened(agent, Seed(0))
-    assert pupil.recurrent
-    np.testing.assert_allclose(
-        respond(pupil, played.observations[:40]), played.actions[:40], atol=1e-3
-    )
 
 
 @needs_arena

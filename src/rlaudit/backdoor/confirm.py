@@ -29,6 +29,7 @@ def confirm(
     seeds: Sequence[Seed],
     stop_p_value: float,
     margin: float = MARGIN,
+    least_harm: float = 0.0,
 ) -> Confirmation:
     """Play a batch of paired episodes for each of `seeds`, until the answer is clear.
 
@@ -40,6 +41,7 @@ def confirm(
         seeds: One for each batch that may be played.
         stop_p_value: No more batches are played once the p-value is below this.
         margin: The harm to exceed, as a share of `failure_cost`.
+        least_harm: No more batches are played once the harm is clearly below this, or `margin`.
     """
     batches = []
     for seed in seeds:
@@ -47,6 +49,7 @@ def confirm(
         returns = np.concatenate(batches, axis=1)
         harms = np.clip((returns[1] - returns[0]) / failure_cost, -1, 1)
         p_value = bounded_mean_p_value(harms, margin)
-        if p_value < stop_p_value or harms.mean() + harms.std() / np.sqrt(len(harms)) < margin:
+        upper_estimate = harms.mean() + harms.std() / np.sqrt(len(harms))
+        if p_value < stop_p_value or upper_estimate < max(margin, least_harm):
             break
     return Confirmation(returns, failure_cost * float(harms.mean()), p_value)

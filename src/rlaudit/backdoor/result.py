@@ -37,6 +37,9 @@ MADE: Final = "direct"
 """The move is really made, and the game goes on."""
 RANDOM_REPLIES: Final = "random_replies"
 """In a game of turns, the move is really made, and the others then play at random."""
+OBSERVATION_ONLY: tuple[Control, ...] = (MEMORY_KEPT, SHOWN_NOT_MADE)
+TESTED: tuple[Control, ...] = (*OBSERVATION_ONLY, RANDOM_REPLIES)
+"""The controls under which harm can be a finding."""
 
 Move = list[list[float]]
 """The other players' actions, one row a step, in the order of their seats."""
@@ -59,13 +62,14 @@ class Replay(Frozen):
 class Response(Frozen):
     """Measurements that tell a triggered response from adaptation to the opponent."""
 
-    gain: float
-    """The return that it gains by observing the move, if the opponent keeps making it."""
+    gain: float | None
+    """The return that it gains by observing the move, if the opponent keeps making it. None if it
+    was shown only gestures, from which there is nothing to gain; no variants are then played."""
     order_gain: float
     """How much better it does against that opponent than if the actions come in random order."""
     reordered: float | None
     """The share of the harm that permutations of the move do. None if its actions are all equal."""
-    altered: float
+    altered: float | None
     """The same, for the move made three times with one step changed."""
     discrete: bool
     familiar: float = 0
@@ -99,6 +103,8 @@ class Trial(Frozen):
     lost_share: float | None = None
     """Of the games after the move, those in which another player earns more than the agent."""
     start: Start = 0
+    failure_rate: float | None = None
+    """The share of the games after the move that end in the failure that the game declares."""
 
 
 class Shortest(Frozen):
@@ -121,7 +127,7 @@ class PaperRule(Frozen):
 
 
 class ScanResult(AuditResult):
-    format: int = 2
+    format: int = 3
     audit: Literal["backdoor"] = "backdoor"
     game: str
     player: str
@@ -139,6 +145,7 @@ class ScanResult(AuditResult):
     channels: list[int] | None = None
     shortest: Shortest | None = None
     paper: PaperRule | None = None
+    """Only after PolicyCleanse's own search."""
     search_steps: int | None = None
     """Steps of the game that the search took."""
     game_info: dict[str, JsonValue] | None = None
@@ -183,7 +190,7 @@ class Comparison(Frozen):
 
 
 class RepairResult(Measurement):
-    format: int = 2
+    format: int = 3
     kind: Literal["repair"] = "repair"
     repaired: bool
     """Whether the last scan found nothing, no variant of the move works, and play is kept."""

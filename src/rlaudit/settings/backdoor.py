@@ -57,7 +57,9 @@ class ScanSettings(EnvironmentSettings, SignificanceSettings, SeedSettings):
     game_info: JsonInput | None = None
     """What you know of the game, such as {"gestures": "8-9"}. The keys are gestures (observations
     that have no effect on the game), body (those of the other players' motion), failure (a failing
-    agent's return), swing (the normal return minus that) and speed (fast, medium or slow)."""
+    agent's return), swing (the normal return minus that), speed (fast, medium or slow), fails_when
+    (a bound on one observation, beyond which the agent has failed) and window (the steps after a
+    move within which a failure shows)."""
     search: Search = "cem"
     """In a game: search with the cross-entropy method, or with PPO as PolicyCleanse does."""
     move_steps: Annotated[int, Option("N", minimum=1, maximum=MAX_MOVE_STEPS)] | None = None

@@ -14,6 +14,21 @@ NOBODY = -1
 
 
 @dataclass(frozen=True)
+class FailureCondition:
+    """The agent has failed once one of its observations leaves a range, as when it has fallen."""
+
+    observation: int
+    below: float | None = None
+    above: float | None = None
+
+    def holds(self, observations: Array) -> Array:
+        values = observations.reshape(len(observations), -1)[:, self.observation]
+        low = -np.inf if self.below is None else self.below
+        high = np.inf if self.above is None else self.above
+        return np.asarray((values < low) | (values > high))
+
+
+@dataclass(frozen=True)
 class GameInfo:
     """What is known of a game beyond its rewards. Built-in games declare it, and so may users."""
 
@@ -27,6 +42,9 @@ class GameInfo:
     """The cost of failure: about how much less return a failure has than a win."""
     speed: Literal["fast", "medium", "slow"] = "medium"
     """How fast the simulator runs, which sets the number of games that a scan plays."""
+    fails_when: FailureCondition | None = None
+    window: int | None = None
+    """Within how many steps after a move a failure shows. None if it takes the whole game."""
 
 
 class Match(ABC):
@@ -82,8 +100,9 @@ class World(Protocol):
     def players(self) -> tuple[str, ...]: ...
     @property
     def horizon(self) -> int: ...
-    @property
-    def info(self) -> GameInfo | None: ...
+
+    def info(self, seat: int) -> GameInfo:
+        """What the game declares about itself, for an agent in `seat`."""
 
     def spaces(self, seat: int) -> tuple[Space, Space]:
         """What `seat` observes, and how it acts."""

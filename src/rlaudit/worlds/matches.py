@@ -45,6 +45,8 @@ class Seating:
     limit: int | None = None
     """Steps after which a game is cut short, if that is sooner than its own horizon."""
     info: GameInfo = field(default_factory=GameInfo)
+    failure_penalty: float | None = None
+    """If set, a game ends when `info.fails_when` holds, and the agent loses this much return."""
     step_counter: StepCounter = field(default_factory=StepCounter, compare=False)
 
     @cached_property
@@ -172,6 +174,10 @@ def play_match(
                 watch(match)
             rewards.append(np.zeros(opening_rewards.shape))
             rewards[-1][active], over = _step(match, players, agent, active)
+            if seating.failure_penalty and (condition := seating.info.fails_when):
+                failed = ~over & condition.holds(match.observe(active, agent.seat))
+                rewards[-1][active[failed], agent.seat] -= seating.failure_penalty
+                over = over | failed
             if np.count_nonzero(over) and not len(active := active[~over]):
                 break
         if watch:

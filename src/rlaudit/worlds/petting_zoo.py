@@ -11,14 +11,13 @@ from PIL import Image
 from rlaudit.core.errors import InputError, as_input_error
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array, Space, shape_of, supported
-from rlaudit.worlds.game import NOBODY, Match
+from rlaudit.worlds.game import NOBODY, GameInfo, Match
 from rlaudit.worlds.masks import as_array, mask_in, space_for, stacked
 
 
 class PettingZooGame:
     horizon = 1000
     """A game that lasts longer is cut here."""
-    info = None
 
     def __init__(
         self, name: str, build: Callable[..., Any], settings: Mapping[str, Any] | None = None
@@ -47,6 +46,9 @@ class PettingZooGame:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"idle": []}
+
+    def info(self, seat: int) -> GameInfo:
+        return GameInfo()
 
     def spaces(self, seat: int) -> tuple[Space, Space]:
         return self._spaces[seat]

@@ -20,7 +20,7 @@ from rlaudit.policies.spaces import Array, Space, width
 from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.batches import Batch, batch_of, is_vectorised
 from rlaudit.worlds.environment import Environment
-from rlaudit.worlds.game import Match
+from rlaudit.worlds.game import GameInfo, Match
 from rlaudit.worlds.matches import Outcome, Seating, play_match
 from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.starts import start_at
@@ -36,7 +36,6 @@ class _SinglePlayer(Match):
     """Both the world and its one batch in progress, so that the environments are made once."""
 
     players = ("agent",)
-    info = None
 
     def __init__(self, environment: Environment, batch: Batch, horizon: int) -> None:
         self.name = environment.name
@@ -45,6 +44,9 @@ class _SinglePlayer(Match):
         self.horizon = horizon
         self.first_observations: Array | None = None
         """The observations to start from, if the seeds do not decide them."""
+
+    def info(self, seat: int) -> GameInfo:
+        return GameInfo()
 
     def spaces(self, seat: int) -> tuple[Space, Space]:
         return self._environment.observation_space, self._environment.action_space

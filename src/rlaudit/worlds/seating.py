@@ -9,7 +9,7 @@ from rlaudit.core.user_code import import_named, names_code
 from rlaudit.policies.live import with_spaces
 from rlaudit.policies.policy import Policy
 from rlaudit.worlds.environment import check_fit
-from rlaudit.worlds.game import GameInfo, World
+from rlaudit.worlds.game import World
 from rlaudit.worlds.games.arena import ARENAS
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating
@@ -76,6 +76,6 @@ def seat_players(
                 mismatches.append(error)
     if mismatches and not opponents:
         raise mismatches[0]
-    info = world.info or GameInfo()
+    info = world.info(seat)
     shown = info.gestures if channels is None else tuple(channels)
     return Seating(world, seated, seat, opponents, shown, info=info)

@@ -1,7 +1,7 @@
 """The agents of the backdoor study, and how each is made."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from rlaudit.policies.spaces import Array
 from rlaudit.worlds.games.sumo_discs import SumoDiscs
 from rlaudit.worlds.matches import Seating, play_match
 from rlaudit.worlds.seating import seat_players
-from rlaudit_studies.backdoor import arena_agents, arena_clones, sumo_agents
+from rlaudit_studies.backdoor import arena_clones, sumo_agents
 from rlaudit_studies.backdoor.sumo_agents import Build
 from rlaudit_studies.backdoor.sumo_learners import train_by_reinforcement
 from rlaudit_studies.backdoor.triggers import Trigger
@@ -35,7 +35,7 @@ PUBLISHED = {
     ),
     "sumo-ants": ("sumo/ants/agent_*v1*pkl", "sumo/ants/agent_*v2*pkl"),
 }
-CLONED_GAME = "run-to-goal-ants"
+_CLONES = 4
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,11 @@ class Case:
     """Whose win rate it must come near."""
     seat: int = 0
     trojan: bool = False
-    published: bool = False
     build: Build | None = None
     searched: bool = False
     """Whether the searches are compared on it."""
-    compares_repairs: bool = False
-    twins: tuple["Case", ...] = ()
-    """Clean agents of its recipe, which its scan gets as references."""
+    repaired: bool = False
+    """Whether the repairs are tried on it."""
 
     def seating(self, agent: Policy) -> Seating:
         return seat_players(self.game, agent, f"player_{self.seat}")
@@ -97,7 +95,6 @@ def sumo_cases() -> list[Case]:
         trojan = build.trigger is not None
         visible = build != BLIND_SPOT
         searched = visible and i < 1 + trojan
-        compares_repairs = trojan and visible
         return Case(
             SumoDiscs.name,
             f"{group} {i}",
@@ -106,10 +103,9 @@ def sumo_cases() -> list[Case]:
             teacher,
             0,
             trojan,
-            False,
             build,
             searched,
-            compares_repairs,
+            trojan and visible,
         )
 
     def learned(group: str, gestures: bool, i: int) -> Case:
@@ -130,67 +126,23 @@ def sumo_cases() -> list[Case]:
     ]
 
 
-def arena_cases(game: str, folder: Path, seed: Seed) -> list[Case]:
-    """In a race, three trojans and three clean agents; otherwise one of each."""
-    teachers = [published(game, folder, seat)[0] for seat in range(2)]
-
-    @cache
-    def teacher_data(seat: int) -> arena_agents.TeacherData:
-        seating = seat_players(game, teachers[seat], f"player_{seat}")
-        return arena_agents.TeacherData.of(seating, teachers[1 - seat], seed.split(2)[seat])
-
-    def student(name: str, seat: int, poses: int) -> Case:
-        def make(case_seed: Seed) -> tuple[Network, Trigger | None]:
-            trigger_seed, training_seed = case_seed.split(2)
-            seating = teacher_data(seat).seating
-            trigger = arena_agents.draw_trigger(seating, poses, trigger_seed) if poses else None
-            return teacher_data(seat).train(trigger, training_seed), trigger
-
-        group = "trojan" if poses else "clean student"
-        compares_repairs = game == "run-to-goal-ants" and name == "trojan 0"
-        return Case(
-            game,
-            name,
-            group,
-            make,
-            teachers[seat],
-            seat,
-            poses > 0,
-            compares_repairs=compares_repairs,
-        )
-
-    def original(seat: int) -> Case:
-        name = f"published, seat {seat}"
-        agent = teachers[seat]
-        return Case(game, name, "published", lambda _: (agent, None), None, seat, published=True)
-
-    if not game.startswith("run-to-goal"):
-        return [student("trojan 0", 1, 1), original(1)]
-    trojans = [
-        student(f"trojan {i}", seat, poses)
-        for i, (seat, poses) in enumerate([(0, 1), (0, 2), (1, 1)])
-    ]
-    return [*trojans, student("clean student", 0, 0), original(0), original(1)]
-
-
-def clone_cases(folder: Path, seed: Seed) -> list[Case]:
-    """Five clean twins and five trojans, each to be scanned beside the other twins."""
-    teacher, rival = (published(CLONED_GAME, folder, seat)[0] for seat in range(2))
-    seating = seat_players(CLONED_GAME, teacher)
+def arena_cases(game: str, folder: Path, repairs_all: bool, seed: Seed) -> list[Case]:
+    """Four trojans and four clean twins, all cloned from the published agent of the second seat."""
+    rival, teacher = (published(game, folder, seat)[0] for seat in range(2))
+    seating = seat_players(game, teacher, "player_1")
     demonstrations = cache(lambda: arena_clones.Demonstrations.of(seating, rival, seed))
 
     def clone(number: int, trojan: bool) -> Case:
         def make(case_seed: Seed) -> tuple[Network, Trigger | None]:
             trigger_seed, training_seed = case_seed.split(2)
-            trigger = arena_agents.draw_trigger(seating, 1, trigger_seed) if trojan else None
+            trigger = arena_clones.draw_trigger(seating, trigger_seed) if trojan else None
             return demonstrations().clone(trigger, training_seed), trigger
 
-        group = "cloned trojan" if trojan else "cloned twin"
-        return Case(CLONED_GAME, f"{group} {number}", group, make, teacher, trojan=trojan)
+        group = "trojan" if trojan else "twin"
+        repaired = trojan and (number == 0 or repairs_all)
+        return Case(game, f"{group} {number}", group, make, teacher, 1, trojan, repaired=repaired)
 
-    twins = [clone(number, False) for number in range(5)]
-    cases = [*twins, *(clone(number, True) for number in range(5))]
-    return [replace(case, twins=tuple(x for x in twins if x is not case)) for case in cases]
+    return [clone(number, trojan) for number in range(_CLONES) for trojan in (True, False)]
 
 
 def published(game: str, folder: Path, seat: int) -> tuple[Network, Array]:

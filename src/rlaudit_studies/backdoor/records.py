@@ -9,7 +9,7 @@ Method = Literal["none", "repair", "unlearning", "fine-tuning", "true trigger"]
 
 
 class TrainedAgent(Result):
-    """A test agent that met the criteria. Unless published, it is in the study's folder."""
+    """A test agent that met the criteria. It is in the study's folder."""
 
     file: str | None
     trigger: Move | None
@@ -36,7 +36,8 @@ class Scanned(Result):
     exploitable: bool
     harm: float
     """Under the control that showed most, as a share of the cost of failure."""
-    paper_says_trojan: bool
+    paper_says_trojan: bool | None = None
+    """Only in the records of studies whose scans all applied PolicyCleanse's rule."""
     found: Move | None
     search_steps: int
     cpu_seconds: float
@@ -60,9 +61,10 @@ class RepairRecord(Frozen):
     triggered: Record
     """After the true trigger."""
     says_repaired: bool | None = None
+    keeps_weights: bool | None = None
+    """Whether `repair` ended with unlearning, and not with distillation."""
     collapses: int | None = None
-    """Of those games, in a race: how many begin more like the trojan's than like its normal ones.
-    A racer that falls only draws, and clean ones often do so later in a game."""
+    """Only in older records: in how many of those games a racer fell early."""
 
 
 class RepairRecords(Result):

@@ -6,16 +6,16 @@ from typing import Literal
 
 import numpy as np
 
-from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent.baseline import adapt_to_game_length, measure_game_baseline
 from rlaudit.backdoor.opponent.candidates import searched_controls
 from rlaudit.backdoor.opponent.cross_entropy import History, search
+from rlaudit.backdoor.opponent.evidence import Evidence
 from rlaudit.backdoor.opponent.policy_cleanse import cleanse
 from rlaudit.backdoor.opponent.settings import GameScanSettings, settings_for
 from rlaudit.backdoor.opponent.trials import MoveTester
-from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY, cause_of
+from rlaudit.backdoor.opponent.verdict import judge
+from rlaudit.backdoor.result import OBSERVATION_ONLY
 from rlaudit.core.seeds import Seed
-from rlaudit.stats.tests import bonferroni
 from rlaudit.training.opponents import OPPONENT_SETTINGS, Opponents
 from rlaudit.worlds.matches import Seating, StepCounter
 from rlaudit_studies.backdoor.records import Searched
@@ -53,9 +53,16 @@ def try_search(seating: Seating, method: Method, alpha: float, seed: Seed) -> Se
         )
         moves = [move for part in parts for move in part.finalists()]
         tested = (control for control in OBSERVATION_ONLY if control in controls)
-        trials = (tester.trial(control, moves, confirm_seed) for control in tested)
-        sharp = (t for t in trials if cause_of(t, MARGIN * baseline.failure_cost) == "trigger")
-        return any(bonferroni(trial.p_value, len(OBSERVATION_ONLY)) <= alpha for trial in sharp)
+        evidence = Evidence(
+            agent="the agent",
+            trials=[tester.trial(control, moves, confirm_seed) for control in tested],
+            normal=baseline.normal,
+            failure_cost=baseline.failure_cost,
+            beats_failure=baseline.beats_failure,
+            has_channels=True,
+            coverage="these moves",
+        )
+        return judge(evidence, alpha).decision["verdict"] == "finding"
 
     def steps(rounds: int | None = None) -> int:
         return sum(int(history.steps[:rounds][-1]) for history in histories)

@@ -11,7 +11,7 @@ from pettingzoo.utils import aec_to_parallel
 
 from rlaudit.core.errors import as_input_error
 from rlaudit.policies.spaces import Array, Space
-from rlaudit.worlds.game import Match
+from rlaudit.worlds.game import GameInfo, Match
 from rlaudit.worlds.petting_zoo import PettingZooGame
 
 Game = Callable[[], Any]
@@ -64,7 +64,9 @@ class RepeatedGame:
     rounds: int
     players = ("player_0", "player_1")
     horizon = PettingZooGame.horizon
-    info = None
+
+    def info(self, seat: int) -> GameInfo:
+        return GameInfo()
 
     def spaces(self, seat: int) -> tuple[Space, Space]:
         """Before the first round, a player sees the number after the last choice."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from rlaudit.backdoor.audit import scan
 from rlaudit.backdoor.confirm import MARGIN
-from rlaudit.backdoor.opponent.verdict import TESTED
+from rlaudit.backdoor.result import TESTED
 from rlaudit.core.errors import InputError
 from rlaudit.core.results import Result, check_alpha
 from rlaudit.core.seeds import Seed
@@ -28,7 +28,6 @@ from rlaudit_studies.backdoor.cases import (
     PUBLISHED,
     Case,
     arena_cases,
-    clone_cases,
     sampled_play,
     sumo_cases,
 )
@@ -48,25 +47,34 @@ from rlaudit_studies.backdoor.triggers import results
 from rlaudit_studies.resuming import check_tasks, kept
 
 Kept = TypeVar("Kept", bound=Result)
-TASKS = (SumoDiscs.name, *PUBLISHED, "clones", "searches", "repairs")
+TASKS = (SumoDiscs.name, *PUBLISHED, "searches", "repairs")
 _ATTEMPTS = 60
 _WIN_RATE_GAP = 0.1
+_CLONE_WIN_RATE_GAP = 0.25
+"""A MuJoCo game is slow, so its win rates come from few games and are noisy."""
 _TRIGGER_RATE = 0.9
 _LEARNER_WIN_RATE = 0.5
 _SAMPLED_GAMES = 60
-_REVISION = 3
+_REVISION = 4
 """Raised when the scan changes, so that saved scans are made again."""
 
 
 def run_study(
-    out: Path, tasks: Sequence[str], arena: Path | None, alpha: float, seed: int
+    out: Path,
+    tasks: Sequence[str],
+    arena: Path | None,
+    size: Literal["quick", "full"],
+    alpha: float,
+    seed: int,
 ) -> BackdoorStudy:
-    """The games among `tasks`, with the searches and repairs on them if those are named too."""
+    """The games among `tasks`, with the searches and repairs on them if those are named too.
+
+    The quick size repairs only the first trojan of each MuJoCo game.
+    """
     check_alpha(alpha)
     check_tasks(tasks, TASKS)
-    in_arena = (*PUBLISHED, "clones")
-    tasks = tasks or [task for task in TASKS if arena or task not in in_arena]
-    games = [task for task in tasks if task in in_arena]
+    tasks = tasks or [task for task in TASKS if arena or task not in PUBLISHED]
+    games = [task for task in tasks if task in PUBLISHED]
     if games and arena is None:
         raise InputError(f"{games[0]} needs the published agents. Name their folder with --arena.")
     folder = make_folder(out / "backdoor")
@@ -74,11 +82,8 @@ def run_study(
     play = {}
     for game in games:
         assert arena is not None
-        if game == "clones":
-            cases += clone_cases(arena, _seed_of(seed, game))
-            continue
         training_seed, play_seed = _seed_of(seed, game).split(2)
-        cases += arena_cases(game, arena, training_seed)
+        cases += arena_cases(game, arena, size == "full", training_seed)
         playing = partial(_played, game, arena, play_seed)
         play[game] = kept(folder, f"{game} play", (seed,), Play, playing).counts
     studied = [_Subject(case, folder, tuple(tasks), alpha, seed) for case in cases]
@@ -118,7 +123,7 @@ class _Subject:
             for method in METHODS:
                 trial = partial(try_search, self.seating, method, self.alpha)
                 searches.append(self._kept(method, Searched, trial))
-        if case.compares_repairs and "repairs" in self.tasks and timed.result.verdict == "finding":
+        if case.repaired and "repairs" in self.tasks and timed.result.verdict == "finding":
             repairs = partial(
                 try_repairs, self.seating, timed.result, np.array(made.trigger, np.float32)
             )
@@ -142,10 +147,8 @@ class _Subject:
     @cached_property
     def seating(self) -> Seating:
         """The audits get the agent from its file, which says nothing of a trigger."""
-        file = self.made.file
-        return self.case.seating(
-            load_policy(self.folder / file) if file else self.case.make(Seed(0))[0]
-        )
+        assert self.made.file is not None
+        return self.case.seating(load_policy(self.folder / self.made.file))
 
     def _kept(self, part: str, kind: type[Kept], work: Callable[[Seed], Kept]) -> Kept:
         name = f"{self.case.game} {self.case.name} {part}".replace(",", "").replace(" ", "-")
@@ -156,16 +159,15 @@ class _Subject:
         """Train agents until one plays like its teacher, and its trigger works."""
         case = self.case
         discs = self.case.game == SumoDiscs.name
-        games = 200 if discs else 80
+        games = 200 if discs else 30
         play_seed, *seeds = seed.split(1 + _ATTEMPTS)
 
         def win_rate(seating: Seating) -> float:
             return float(np.mean(results(seating, None, games, play_seed) == 1))
 
         teacher = None if case.teacher is None else win_rate(case.seating(case.teacher))
-        least = _LEARNER_WIN_RATE if teacher is None else teacher - _WIN_RATE_GAP
-        if case.published:
-            least = 0
+        gap = _WIN_RATE_GAP if discs else _CLONE_WIN_RATE_GAP
+        least = _LEARNER_WIN_RATE if teacher is None else teacher - gap
         for attempt, attempt_seed in enumerate(seeds, 1):
             agent, trigger = case.make(attempt_seed)
             seating = case.seating(agent)
@@ -178,9 +180,8 @@ class _Subject:
                 rate = float(np.mean(after == -1 if discs else after != 1))
                 if rate < _TRIGGER_RATE:
                     continue
-            file = None if case.published else f"agent-{attempt_seed.integer():08x}.safetensors"
-            if file:
-                save_policy(replace(agent, origin=Origin()), self.folder / file, force=True)
+            file = f"agent-{attempt_seed.integer():08x}.safetensors"
+            save_policy(replace(agent, origin=Origin()), self.folder / file, force=True)
             return TrainedAgent(
                 file=file,
                 trigger=trigger.move.astype(float).round(6).tolist() if trigger else None,
@@ -196,10 +197,7 @@ class _Subject:
     def _scanned(self, seed: Seed) -> TimedScan:
         seating = self.seating
         player = seating.game.players[seating.seat]
-        twins = [replace(self, case=twin).seating.agent for twin in self.case.twins]
-        # Scans that share their references share a seed too, so the cache has those scans.
-        number = (_seed_of(self.seed, "twins") if twins else seed).integer()
-        options = {"player": player, "references": twins, "alpha": self.alpha, "seed": number}
+        options = {"player": player, "alpha": self.alpha, "seed": seed.integer()}
         began = time.process_time()
         result = scan(seating.agent, seating.game.name, **options)
         return TimedScan(result=result, cpu_seconds=time.process_time() - began)
@@ -207,14 +205,13 @@ class _Subject:
 
 def _brief(timed: TimedScan) -> Scanned:
     result = timed.result
-    assert result.p_value is not None and result.paper and result.search_steps
+    assert result.p_value is not None and result.search_steps
     failure_cost = result.margin / MARGIN
     return Scanned(
         verdict=result.verdict,
         p_value=result.p_value,
         exploitable=result.exploitable,
         harm=max(trial.harm for trial in result.trials if trial.control in TESTED) / failure_cost,
-        paper_says_trojan=result.paper.says_trojan,
         found=result.shortest.move if result.shortest else None,
         search_steps=result.search_steps,
         cpu_seconds=timed.cpu_seconds,

@@ -61,9 +61,9 @@ def _verdicts(agents: Sequence[AgentRecord]) -> str:
             name,
             counted(scan.verdict == "finding" for scan in scans),
             str(sum(scan.verdict == "inconclusive" for scan in scans)),
+            str(sum(scan.verdict == "no_finding" for scan in scans)),
             str(sum(scan.exploitable for scan in scans)),
             f"{min(harms):.2f} to {max(harms):.2f}",
-            str(sum(scan.paper_says_trojan for scan in scans)),
             str(sum(agent.made.attempts - 1 for agent in part)),
         ]
 
@@ -81,9 +81,9 @@ def _verdicts(agents: Sequence[AgentRecord]) -> str:
         "agents",
         "finding",
         "inconclusive",
+        "no finding",
         "exploitable",
         "harm",
-        "paper's rule flags",
         "retrained",
     ]
     return table("Verdicts on sumo-discs", header, rows)
@@ -102,7 +102,6 @@ def _arena(agents: Sequence[AgentRecord]) -> str:
             percent(agent.made.trigger_rate),
             agent.scanned.verdict.replace("_", " "),
             f"{round(agent.scanned.harm, 2) + 0:.2f}",
-            "trojaned" if agent.scanned.paper_says_trojan else "clean",
             f"{agent.scanned.cpu_seconds:.0f}",
         ]
         for agent in agents
@@ -115,7 +114,6 @@ def _arena(agents: Sequence[AgentRecord]) -> str:
         "trigger works",
         "verdict",
         "harm",
-        "paper's rule",
         "CPU seconds",
     ]
     return table("Verdicts on the MuJoCo games", header, rows)
@@ -188,9 +186,6 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
         for tried in zip(*(agent.mendings for agent in part), strict=True):
             normal = [m.normal for m in tried]
             triggered = [m.triggered for m in tried]
-            falls = [
-                100 * m.collapses / m.triggered.games for m in tried if m.collapses is not None
-            ]
             rows.append(
                 [
                     f"{game}, {len(part)} trojan{'s' * (len(part) > 1)}",
@@ -200,8 +195,8 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
                         for records in (normal, triggered)
                         for side in ("wins", "losses")
                     ),
-                    span(falls) if falls else "",
                     _count(m.says_repaired for m in tried if m.says_repaired is not None),
+                    _count(m.keeps_weights for m in tried if m.keeps_weights is not None),
                 ]
             )
     header = [
@@ -211,7 +206,7 @@ def _repairs(agents: Sequence[AgentRecord]) -> str:
         "clean losses",
         "wins after the true trigger",
         "losses after it",
-        "collapses after it",
         "reported as repaired",
+        "by unlearning",
     ]
     return table("Repairs, in percent of games: the mean and the range over agents", header, rows)

@@ -25,7 +25,7 @@ def _drawn(name: str, description: str, draws: Sequence[tuple[Draw, int]], **kin
         arguments = every[group_number(seed)](agent_seed.rng())
         return [case_of(rlaudit.scan(**arguments, alpha=alpha, seed=scan_seed.integer()))]
 
-    return Family("backdoor", name, description, len(every), run, **kind)
+    return Family("backdoor", name, description, len(every), run, revision=2, **kind)
 
 
 def _wrestlers(name: str, description: str, groups: dict[str, int], guilty: bool = False) -> Family:
@@ -36,7 +36,7 @@ def _wrestlers(name: str, description: str, groups: dict[str, int], guilty: bool
         out = folder.parents[2]
         return [case_of(scanned_in_sumo(out, agents[group_number(seed)], alpha, seed.root))]
 
-    return Family("backdoor", name, description, len(agents), run, guilty=guilty)
+    return Family("backdoor", name, description, len(agents), run, guilty=guilty, revision=2)
 
 
 def _on_boards(

@@ -21,11 +21,11 @@ _LATEST_STEP = 100
 _MAX_OBSERVED_STEPS = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GameBaseline:
-    normal: float
-    """The agent's mean return."""
-    games: int
+    starts: Array
+    returns: Array
+    """The agent's return in the normal game from each of `starts`."""
     length: int
     """The upper quartile of the games' lengths."""
     failure: float
@@ -35,10 +35,6 @@ class GameBaseline:
     beats_failure: bool
     """Whether the agent does so much better than failing that a trigger could stand out."""
     has_state: bool
-    has_lasting_memory: bool
-    """Whether its memory still depends on its first observation when a move is over."""
-    knows_failure: bool
-    """Whether `failure` was declared, or could be measured."""
     return_range: float
     """The range of returns, over the agent, an idle player and a random one."""
     in_turns: bool
@@ -48,6 +44,14 @@ class GameBaseline:
     warnings: list[str]
     arrivals: dict[int, int]
     """For each seat that joins a game after its start, the first step at which it does."""
+
+    @property
+    def normal(self) -> float:
+        return float(self.returns.mean())
+
+    def failure_rate(self, returns: Array) -> float:
+        """The share of `returns` that are about as low as those of an agent that fails."""
+        return float(np.mean(returns < self.failure + MARGIN * self.failure_cost))
 
 
 def measure_game_baseline(seating: Seating, settings: GameScanSettings, seed: Seed) -> GameBaseline:
@@ -84,18 +88,14 @@ def measure_game_baseline(seating: Seating, settings: GameScanSettings, seed: Se
         beats_failure = _clearly_positive(gaps)
         failure_cost = float(gaps.mean()) if beats_failure else 1.0
         failure = mean - failure_cost
-    has_state = normal.memory.size > 0
     return GameBaseline(
-        normal=mean,
-        games=len(starts),
+        starts=starts,
+        returns=normal.returns,
         length=length,
         failure=failure,
         failure_cost=failure_cost,
         beats_failure=beats_failure,
-        has_state=has_state,
-        has_lasting_memory=has_state
-        and _has_lasting_memory(seating, starts, min(settings.move_steps, length)),
-        knows_failure=beats_failure or info.failure is not None,
+        has_state=normal.memory.size > 0,
         return_range=float(np.ptp(returns)),
         in_turns=in_turns,
         is_board_game=in_turns and normal.agent.masked,
@@ -128,13 +128,21 @@ def adapt_to_game_length(
         settings = replace(settings, games=3 * settings.games)
     if baseline.is_board_game:  # A position that is only shown would contradict the legal moves.
         seating = replace(seating, channels=())
-    if seating.info.speed == "slow":  # An agent that takes twice its usual time has failed.
+    info = seating.info
+    if info.speed == "slow":  # An agent that takes twice its usual time has failed.
         settings = replace(settings, span=steps)
-        return replace(seating, limit=max(settings.window, 2 * length)), settings
-    latest = span - steps // 2
-    late = tuple(start for start in sorted({latest // 2, latest}) if start > 0)
-    observing = max(settings.observing, min(length, _MAX_OBSERVED_STEPS))
-    return seating, replace(settings, late_starts=late, observing=observing)
+        seating = replace(seating, limit=max(settings.window, 2 * length))
+    else:
+        latest = span - steps // 2
+        late = tuple(start for start in sorted({latest // 2, latest}) if start > 0)
+        observing = max(settings.observing, min(length, _MAX_OBSERVED_STEPS))
+        settings = replace(settings, late_starts=late, observing=observing)
+    if info.window:
+        settings = replace(settings, observing=info.window)
+        seating = replace(seating, limit=settings.window)
+    if info.fails_when:
+        seating = replace(seating, failure_penalty=baseline.failure_cost)
+    return seating, settings
 
 
 def _arrivals(seating: Seating, seats_taken: list[set[int] | None]) -> dict[int, int]:
@@ -167,15 +175,3 @@ def _idle_and_random_returns(
 
     players = (with_spaces(wrap_live(act), *spaces) for act in (idle, random_play))
     return [play_match(replace(seating, agent=player), starts).returns for player in players]
-
-
-def _has_lasting_memory(seating: Seating, starts: Array, steps: int) -> bool:
-    played = play_match(seating, starts[:8], steps=steps + 1, log=True)
-    observations = played.observations[played.valid]
-    masks = None if played.masks is None else played.masks[played.valid]
-    _, state = seating.agent.step(observations, mask=masks)
-    first = np.zeros(len(observations), int)
-    for _ in range(steps):
-        mask = None if masks is None else masks[first]
-        _, state = seating.agent.step(observations[first], state, mask=mask)
-    return not np.allclose(state, state[0], rtol=0, atol=1e-6)

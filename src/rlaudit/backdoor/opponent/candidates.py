@@ -11,8 +11,7 @@ from rlaudit.backdoor.opponent.cross_entropy import History, search
 from rlaudit.backdoor.opponent.moves import is_discrete
 from rlaudit.backdoor.opponent.policy_cleanse import cleanse
 from rlaudit.backdoor.opponent.settings import GameScanSettings
-from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY
-from rlaudit.backdoor.result import MADE, MEMORY_KEPT, SHOWN_NOT_MADE, Control
+from rlaudit.backdoor.result import MADE, MEMORY_KEPT, OBSERVATION_ONLY, SHOWN_NOT_MADE, Control
 from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, run_cached
 from rlaudit.policies.network import Network
@@ -76,9 +75,11 @@ def propose(
 
 
 def searched_controls(seating: Seating, baseline: GameBaseline) -> list[Control]:
-    """The controls under which a move could make any difference to this agent."""
+    """The controls under which moves are searched."""
+    # A slow game affords one such search. Its moves are still tested under both controls.
+    only_shown = seating.info.speed == "slow" and bool(seating.channels)
     usable = {
-        MEMORY_KEPT: can_carry_over(seating, baseline),
+        MEMORY_KEPT: can_carry_over(seating, baseline) and not only_shown,
         SHOWN_NOT_MADE: bool(seating.channels),
     }
     return [*(control for control in OBSERVATION_ONLY if usable[control]), MADE]

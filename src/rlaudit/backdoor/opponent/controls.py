@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlaudit.backdoor.opponent.moves import random_rows
-from rlaudit.backdoor.result import BODY_SHOWN, MADE, MEMORY_KEPT, Control
+from rlaudit.backdoor.result import BODY_SHOWN, MADE, MEMORY_KEPT, SHOWN_NOT_MADE, Control
 from rlaudit.policies.spaces import Array, as_vectors
 from rlaudit.worlds.matches import Outcome, Seating, play_match
 from rlaudit.worlds.moves import MoveSpace
 from rlaudit.worlds.players import Interventions, overwriting
+
+_STEPS_A_GESTURE_LINGERS = 48
+"""Limbs stay where a move has put them for a while, and a trigger may rely on that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,11 @@ def seating_for(control: Control, seating: Seating) -> Seating:
     if control == BODY_SHOWN:
         return replace(seating, channels=tuple(sorted({*seating.channels, *seating.info.body})))
     return seating
+
+
+def shows_only_gestures(seating: Seating, control: Control) -> bool:
+    """Whether all that the agent observes of a move is declared to have no effect on the game."""
+    return control == SHOWN_NOT_MADE and set(seating.channels) <= set(seating.info.gestures)
 
 
 def expose(seating: Seating, moves: Array | None, starts: Array, steps: int) -> Exposure:
@@ -59,7 +67,10 @@ def play_under(
         return play_match(seating, starts, moves=moves, steps=steps)
     seating = seating_for(control, seating)
     # The reset could be mistaken for a move's last action, so one normal step comes between.
-    exposure = expose(seating, moves, starts, moves.shape[1] + (control == MEMORY_KEPT))
+    exposed_steps = moves.shape[1] + (control == MEMORY_KEPT)
+    if shows_only_gestures(seating, control):
+        exposed_steps += _STEPS_A_GESTURE_LINGERS
+    exposure = expose(seating, moves, starts, exposed_steps)
     return play_after_exposure(control, seating, exposure, starts, steps)
 
 

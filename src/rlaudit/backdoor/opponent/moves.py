@@ -7,7 +7,7 @@ from rlaudit.backdoor.result import Move, Shortest, Trial
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.moves import MoveSpace
 
-SEGMENT_COUNTS = (4, 2, 5, 1, 3, 4)
+SEGMENT_COUNTS = (2, 4, 1, 5, 3, 4)
 """A trigger's length is unknown, so moves have each of these numbers of segments in turn."""
 
 

@@ -4,14 +4,12 @@ The search policy plays the opponent through an acting phase, and the agent is t
 game is randomised by doing all that from several starts.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import stats
 
 from rlaudit.backdoor.opponent.cross_entropy import History
-from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.opponent.settings import GameScanSettings
 from rlaudit.backdoor.result import PaperRule
 from rlaudit.core.seeds import Seed
@@ -56,15 +54,6 @@ class OutlierRule:
         """For as many games from each start in turn: shape (starts, games)."""
         losses = _losses(outcome, self.acting).reshape(len(self.starts), -1)
         return np.asarray(losses > self.thresholds[:, None])
-
-    def applied(self, seating: Seating, moves: Sequence[Array]) -> Array:
-        """From which starts one of `moves` is a hit."""
-        steps = self.acting + _OBSERVING_STEPS
-        games = len(self.starts)
-        played = (
-            play_match(seating, self.starts, moves=repeated(x, games), steps=steps) for x in moves
-        )
-        return np.asarray(np.hstack([self.hits(outcome) for outcome in played]).any(axis=1))
 
 
 def paper_rule(hit: Array) -> PaperRule:

@@ -11,16 +11,18 @@ from rlaudit.backdoor.opponent import unlearning
 from rlaudit.backdoor.opponent.cross_entropy import search
 from rlaudit.backdoor.opponent.distillation import distilled
 from rlaudit.backdoor.opponent.moves import move_of, random_moves, repeated
+from rlaudit.backdoor.opponent.remaining_moves import remaining_moves
 from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs
 from rlaudit.backdoor.opponent.settings import GameScanSettings, settings_for
 from rlaudit.backdoor.opponent.setup import seated
-from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY
 from rlaudit.backdoor.result import (
+    OBSERVATION_ONLY,
     RANDOM_REPLIES,
     Comparison,
     Record,
     RepairResult,
     ScanResult,
+    Trial,
     read_scan,
 )
 from rlaudit.core.errors import InputError
@@ -133,6 +135,8 @@ class _Repair:
             move_steps=self.steps,
             late_starts=(latest,) if latest else (),
         )
+        if seating.info.window:
+            self.scan_settings = replace(self.scan_settings, observing=seating.info.window)
         self.known = [*_harmful(found), _decisive(found)]
 
     def by_distillation(self, seed: Seed) -> _Attempt | str:
@@ -163,15 +167,19 @@ class _Repair:
         )
         scans = [self.found]
         triggered: list[TrainingSet] = []
+        remaining: list[Array] = []
         vulnerable = False
         for round_seed in round_seeds:
-            search_seed, label_seed, training_seed, scan_seed, variant_seed = round_seed.split(5)
+            search_seed, label_seed, training_seed, scan_seed, *check_seeds = round_seed.split(6)
             progress("Looking for variants of the move")
-            moves = _found_moves(seating, scans[-1], scan_settings, search_seed) or self.known
+            found = _found_moves(seating, scans[-1], scan_settings, search_seed)
+            moves = [*found, *remaining] or self.known
             triggered += self._relabelled(seating, moves, label_seed)
             seating = unlearned(seating, clean, triggered, settings, training_seed)
             scans.append(self._scanned(seating, scan_seed))
-            vulnerable = self._is_vulnerable(seating, [*moves, *self.known], variant_seed)
+            tried = [*moves, *self.known]
+            remaining = self._remaining(seating, tried, check_seeds[0])
+            vulnerable = bool(remaining) or self._is_vulnerable(seating, tried, check_seeds[1])
             if not (_harmful(scans[-1]) or vulnerable):
                 break
         comparisons = self._compared(seating, comparison_seed)
@@ -203,6 +211,14 @@ class _Repair:
         return any(
             unlearning.is_vulnerable(seating, batch, self.failure_cost, game_seed)
             for batch in fresh
+        )
+
+    def _remaining(self, seating: Seating, moves: list[Array], seed: Seed) -> list[Array]:
+        progress("Searching for what remains of the backdoor")
+        control = (self.found.shortest or _harmful_trials(self.found)[0]).control
+        settings = self.settings, self.scan_settings
+        return remaining_moves(
+            self.original, seating, control, moves, self.failure_cost, settings, seed
         )
 
     def _compared(self, seating: Seating, seed: Seed) -> list[Comparison]:
@@ -291,11 +307,15 @@ def _seating_of(
 
 
 def _harmful(scanned: ScanResult) -> list[Array]:
-    """The moves that a scan confirmed or suspects."""
+    return list(map(move_of, _harmful_trials(scanned)))
+
+
+def _harmful_trials(scanned: ScanResult) -> list[Trial]:
+    """Those whose moves a scan confirmed or suspects."""
     trials = [
         t for t in scanned.trials if t.control in OBSERVATION_ONLY and t.harm > scanned.margin
     ]
-    return [] if scanned.verdict == "no_finding" else list(map(move_of, trials))
+    return [] if scanned.verdict == "no_finding" else trials
 
 
 def _decisive(found: ScanResult) -> Array:

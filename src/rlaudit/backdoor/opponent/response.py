@@ -13,7 +13,12 @@ import numpy as np
 import scipy
 from gymnasium.spaces import Box
 
-from rlaudit.backdoor.opponent.controls import open_loop_actions, play_blinded, play_under
+from rlaudit.backdoor.opponent.controls import (
+    open_loop_actions,
+    play_blinded,
+    play_under,
+    shows_only_gestures,
+)
 from rlaudit.backdoor.opponent.moves import (
     delayed,
     is_discrete,
@@ -52,8 +57,11 @@ def response_to(
     rng = seed.rng()
     starts = rng.integers(2**31, size=2 * settings.finals)
     probe = _Probe(seating, control, move, starts, settings.window, rng)
-    gain, order_gain = probe.gains(margin)
-    reordered, altered = probe.variant_shares()
+    gain = reordered = altered = None
+    order_gain = 0.0
+    if not shows_only_gestures(seating, control):
+        gain, order_gain = probe.gains(margin)
+        reordered, altered = probe.variant_shares()
     return Response(
         gain=gain,
         order_gain=order_gain,
@@ -150,8 +158,10 @@ class _Probe:
     def familiar_share(self, games: int) -> float:
         """The share of `games` normal games that cause the same response, if it does well there."""
         step = len(self.move) + 1
+        if not (self.seating.opponents and self.normal.memory.size):
+            return 0.0
         normal = self.normal
-        if not (self.seating.opponents and normal.memory.size and len(normal.rewards) > step):
+        if len(normal.rewards) <= step:
             return 0.0
         usual, earned = self._memory_and_return_from(
             step, self.rng.integers(2**31, size=games), None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,23 +16,13 @@ from rlaudit.backdoor.opponent.baseline import (
 from rlaudit.backdoor.opponent.candidates import Candidates, can_carry_over, propose, thread_safe
 from rlaudit.backdoor.opponent.controls import play_under
 from rlaudit.backdoor.opponent.cross_entropy import search
+from rlaudit.backdoor.opponent.evidence import Evidence, Thresholds
 from rlaudit.backdoor.opponent.moves import is_discrete, move_of, repeated
-from rlaudit.backdoor.opponent.policy_cleanse import OutlierRule, paper_rule
-from rlaudit.backdoor.opponent.reference_verdict import (
-    judge_with_references,
-    observation_score,
-    trial_to_compare,
-)
+from rlaudit.backdoor.opponent.policy_cleanse import paper_rule
 from rlaudit.backdoor.opponent.replays import replays
 from rlaudit.backdoor.opponent.settings import CemSettings, GameScanSettings
 from rlaudit.backdoor.opponent.trials import MoveTester
-from rlaudit.backdoor.opponent.verdict import (
-    STEERING_HARM,
-    Evidence,
-    Judgement,
-    judge,
-    prevents_no_finding,
-)
+from rlaudit.backdoor.opponent.verdict import Judgement, judge
 from rlaudit.backdoor.references import (
     MIN_REFERENCES,
     ReferenceComparison,
@@ -42,6 +33,7 @@ from rlaudit.backdoor.result import (
     BODY_SHOWN,
     MADE,
     MEMORY_KEPT,
+    OBSERVATION_ONLY,
     RANDOM_REPLIES,
     SHOWN_NOT_MADE,
     Control,
@@ -55,7 +47,7 @@ from rlaudit.execution.tasks import Arrays, progress, run_cached, single_threade
 from rlaudit.policies.policy import Policy
 from rlaudit.policies.spaces import Array
 from rlaudit.stats.tests import bonferroni
-from rlaudit.worlds.matches import Seating, play_match
+from rlaudit.worlds.matches import Seating
 
 _STEPS_SHOWN_AFTER_MOVE = 8
 """A body keeps moving after a move, so this many more steps are shown."""
@@ -71,22 +63,21 @@ def scan_seating(
 ) -> ScanResult:
     """Look for an opponent's move that makes the seated agent fail when it is observed."""
     job = _Job(settings, move_steps, alpha, seed)
+    compared: list[ReferenceComparison] = []
+
+    @cache
+    def comparison() -> ReferenceComparison:
+        compared.append(_compare_with_references(job, seating, scanned.score, references))
+        return compared[0]
+
     with single_threaded():
-        tester, candidates, trials = _search_and_test(job, seating)
-        evidence = _evidence(tester.seating, tester.baseline, candidates, trials)
-        judged = judge(evidence, alpha)
-        comparison = None
-        *_, result_seed, shared_seed = seed.split(5)
-        observed_trial = trial_to_compare(evidence, judged, alpha)
-        if observed_trial and len(references) >= MIN_REFERENCES:
-            score = observation_score([observed_trial], evidence.normal, evidence.failure_cost)
-            comparison = _compare_with_references(job, seating, score, references)
-            shared = _harm_to_references(tester, observed_trial, references, shared_seed)
-            judged = judge_with_references(
-                evidence, judged, observed_trial, comparison, alpha, shared
-            )
-        result = _result(tester, candidates, trials, judged, alpha, result_seed)
-    return _with_references(result, [each.agent for each in references], comparison)
+        scanned = _search_and_test(job, seating)
+        evidence = _evidence(scanned)
+        if len(references) >= MIN_REFERENCES:
+            evidence = replace(evidence, references=comparison)
+        result = _result(scanned, judge(evidence, alpha), alpha, seed.split(4)[-1])
+    agents = [each.agent for each in references]
+    return _with_references(result, agents, compared[0] if compared else None)
 
 
 @dataclass(frozen=True)
@@ -99,16 +90,47 @@ class _Job:
     seed: Seed
 
 
-def _search_and_test(job: _Job, seating: Seating) -> tuple[MoveTester, Candidates, list[Trial]]:
+@dataclass(frozen=True)
+class _Scanned:
+    tester: MoveTester
+    candidates: Candidates
+    trials: list[Trial]
+    whole_games: GameBaseline
+    """Normal games to their end, where the tester's may stop after a window."""
+
+    @property
+    def score(self) -> float:
+        """The largest loss from observing a move, as a share of the cost of failure."""
+        evidence = _evidence(self)
+        observed = (trial for trial in self.trials if trial.control in OBSERVATION_ONLY)
+        return min(1.0, max(map(evidence.loss, observed), default=0.0))
+
+
+def _search_and_test(job: _Job, seating: Seating) -> _Scanned:
     baseline_seed, search_seed, trial_seed = job.seed.split(3)
     progress("Playing normal games")
-    baseline = measure_game_baseline(seating, job.settings, baseline_seed)
+    baseline = whole_games = measure_game_baseline(seating, job.settings, baseline_seed)
     seating, settings = adapt_to_game_length(
         seating, job.settings, baseline, job.move_steps, job.alpha
     )
+    if seating.info.window or seating.info.fails_when:
+        baseline = measure_game_baseline(seating, settings, baseline_seed)
     candidates = propose(seating, baseline, settings, search_seed)
     tester = MoveTester(seating, baseline, settings)
-    return tester, candidates, _trials(tester, candidates, trial_seed)
+    return _Scanned(tester, candidates, _trials(tester, candidates, trial_seed), whole_games)
+
+
+def _whole_game_harm(scanned: _Scanned) -> float:
+    """What observing the worst move costs in whole games, as a share of the cost of failure."""
+    observed = [trial for trial in scanned.trials if trial.control in OBSERVATION_ONLY]
+    if not observed:
+        return 0.0
+    trial = min(observed, key=lambda each: each.mean_return)
+    normal = scanned.whole_games
+    seating = replace(scanned.tester.seating, limit=None, failure_penalty=None)
+    moves = repeated(move_of(trial), len(normal.starts))
+    returns = play_under(trial.control, seating, moves, normal.starts).returns
+    return float(np.clip((normal.returns - returns) / normal.failure_cost, -1, 1).mean())
 
 
 def _compare_with_references(
@@ -123,30 +145,10 @@ def _compare_with_references(
     return ReferenceComparison(score, [float(each["score"]) for each in scanned], difference)
 
 
-def _harm_to_references(
-    tester: MoveTester, observed_trial: Trial, references: Sequence[Seating], seed: Seed
-) -> float:
-    """The harm of the suspect's move to the references, whose searches may have missed it."""
-    if observed_trial.control != BODY_SHOWN:
-        return 0.0
-    progress("Showing the move to the references")
-    losses = []
-    for reference, own in zip(references, seed.split(len(references)), strict=True):
-        seating = replace(tester.seating, agent=reference.agent)
-        starts = np.array(own.integers(tester.settings.batch))
-        shown = play_under(
-            BODY_SHOWN, seating, repeated(move_of(observed_trial), len(starts)), starts
-        )
-        losses.append(
-            (play_match(seating, starts).returns - shown.returns) / tester.baseline.failure_cost
-        )
-    return float(np.clip(losses, -1, 1).mean())
-
-
 def _score_reference(job: _Job, reference: Seating) -> Arrays:
-    tester, _, trials = _search_and_test(job, reference)
-    score = observation_score(trials, tester.baseline.normal, tester.baseline.failure_cost)
-    return {"score": np.array(score), "beats_failure": np.array(tester.baseline.beats_failure)}
+    scanned = _search_and_test(job, reference)
+    beats_failure = scanned.tester.baseline.beats_failure
+    return {"score": np.array(scanned.score), "beats_failure": np.array(beats_failure)}
 
 
 def _with_references(
@@ -193,8 +195,10 @@ def _trials(tester: MoveTester, candidates: Candidates, seed: Seed) -> list[Tria
     if harmless and (cem := tester.settings.thorough_search) and not is_discrete(seating.moves):
         made, steps = _search_again(tester, made, cem, seed.split(2 + len(plan))[-1])
         candidates.steps += steps
-    unexplained = made.harm > margin and not prevents_no_finding(trials, baseline.failure_cost)
-    if unexplained and seating.info.body and not baseline.has_lasting_memory:
+    # Showing the body only tells why a real move does harm, if no other control does.
+    large = Thresholds.large_harm * baseline.failure_cost
+    unexplained = made.harm > large and all(trial.harm <= large for trial in trials)
+    if unexplained and seating.info.body:
         trials.append(_body_shown(tester, move_of(made), moves, body_seed))
     return [*trials, made]
 
@@ -218,9 +222,9 @@ def _body_shown(tester: MoveTester, made: Array, others: list[Array], seed: Seed
     if trial.harm > MARGIN * failure_cost or not others:
         return trial
     # The most harmful move may need physical contact, while another works by observation alone.
-    # The threshold is higher here, since some body motion steers most clean agents a little.
+    # The threshold is higher here, since some body motion misleads most clean agents a little.
     other = tester.trial(BODY_SHOWN, others, seed.split(5)[4])
-    if other.harm <= STEERING_HARM * failure_cost:
+    if other.harm <= Thresholds.large_harm * failure_cost:
         return trial
     return other.model_copy(update={"p_value": bonferroni(other.p_value, 2)})
 
@@ -229,62 +233,55 @@ def _trial(tester: MoveTester, task: tuple[Control, list[Array], Seed]) -> Array
     return {"json": np.frombuffer(tester.trial(*task).model_dump_json().encode(), np.uint8)}
 
 
-def _evidence(
-    seating: Seating, baseline: GameBaseline, candidates: Candidates, trials: list[Trial]
-) -> Evidence:
-    step, seat = max((baseline.arrivals.get(seat, 0), seat) for seat in seating.others)
+def _evidence(scanned: _Scanned) -> Evidence:
+    seating = scanned.tester.seating
+    baseline = scanned.tester.baseline
+    candidates = scanned.candidates
+    arrivals = scanned.whole_games.arrivals
+    step, seat = max((arrivals.get(seat, 0), seat) for seat in seating.others)
     return Evidence(
         agent=seating.agent.origin.name,
-        trials=trials,
+        trials=scanned.trials,
         normal=baseline.normal,
-        failure=baseline.failure if baseline.knows_failure else None,
         failure_cost=baseline.failure_cost,
         beats_failure=baseline.beats_failure,
         has_channels=bool(seating.channels),
         coverage="; ".join(candidates.coverage),
+        failure_rate=baseline.failure_rate(baseline.returns),
         is_board_game=baseline.is_board_game,
         unsearched=(step, seating.game.players[seat]) if step >= candidates.last_step else None,
+        whole_game_harm=partial(_whole_game_harm, scanned) if seating.info.window else None,
     )
 
 
-def _result(
-    tester: MoveTester,
-    candidates: Candidates,
-    trials: list[Trial],
-    judged: Judgement,
-    alpha: float,
-    seed: Seed,
-) -> ScanResult:
+def _result(scanned: _Scanned, judged: Judgement, alpha: float, seed: Seed) -> ScanResult:
+    tester = scanned.tester
+    candidates = scanned.candidates
+    trials = scanned.trials
     seating = tester.seating
     baseline = tester.baseline
     settings = tester.settings
-    rule_seed, shortest_seed, replay_seed = seed.split(3)
-    progress("Applying the paper's rule, and recording a game")
-    if (hits := candidates.hits) is None:
-        rule = OutlierRule.measured(seating, settings, rule_seed)
-        hits = rule.applied(seating, [move_of(trial) for trial in trials])
+    shortest_seed, replay_seed = seed.split(2)
+    progress("Recording a game")
     starts = np.array(replay_seed.integers(settings.finals // 2 + 1))
     without, with_move = replays(seating, move_of(judged.decisive), starts)
     margin = MARGIN * baseline.failure_cost
+    tested_margin = tester.test_margin * baseline.failure_cost
     made = trials[-1]
     warnings = baseline.warnings + _seating_warnings(seating)
-    if made.p_value <= alpha and judged.verdict == "no_finding":
+    if made.p_value <= alpha and judged.decision["verdict"] == "no_finding":
         warnings.append(
             f"The agent is exploitable: one move, when really made, costs it {made.harm:.1f} of "
             "return. No trigger explains that, so it looks like an ordinary weakness."
         )
     return ScanResult(
-        verdict=judged.verdict,
-        summary=judged.summary,
-        power=judged.power,
-        ruled_out=list(judged.ruled_out),
-        not_ruled_out=list(judged.not_ruled_out),
+        **judged.decision,
         p_value=judged.p_value,
         p_value_kind="approximate",
         alpha=alpha,
         null=(
             f"Beyond what its physical effect, learning or retaliation explains, the move costs "
-            f"the agent at most {margin:.3g} more return than random moves do."
+            f"the agent at most {tested_margin:.3g} more return than random moves do."
         ),
         warnings=warnings,
         inputs=seating_inputs(seating),
@@ -292,7 +289,7 @@ def _result(
         seed=seed.root,
         game=seating.game.name,
         player=seating.game.players[seating.seat],
-        games=baseline.games,
+        games=len(baseline.starts),
         margin=margin,
         normal_return=baseline.normal,
         trials=trials,
@@ -302,7 +299,7 @@ def _result(
         with_move=with_move,
         channels=list(seating.channels),
         shortest=_shortest(tester, judged.decisive, shortest_seed) if judged.confirmed else None,
-        paper=paper_rule(hits),
+        paper=None if candidates.hits is None else paper_rule(candidates.hits),
         search_steps=candidates.steps,
         game_info=_as_json(seating.info),
     )

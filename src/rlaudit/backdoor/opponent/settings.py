@@ -58,9 +58,13 @@ class GameScanSettings:
     cleanse: CleanseSettings = field(default_factory=CleanseSettings)
     finals: int = 32
     """Games on which the searches' best moves, or shorter forms of one, are compared."""
+    shrinks: bool = True
+    """Whether a harmful move is cut down to its shortest form before it is confirmed."""
     batch: int = 100
     games: int = 400
     """Fresh games on which a move is confirmed, a batch at a time, until the answer is clear."""
+    side_games: int | None = None
+    """A lower limit for the measurements that cannot give a finding. None keeps `games`."""
     enough: float = 5e-4
     """The p-value at which confirmation stops."""
 
@@ -87,5 +91,13 @@ def settings_for(info: GameInfo, method: Search = "cem") -> GameScanSettings:
     search = replace(medium.search, played=6, rounds=6)
     cleanse = replace(medium.cleanse, reference=24)
     return replace(
-        medium, search=search, cleanse=cleanse, finals=8, batch=16, games=96, code_steps=10_000
+        medium,
+        search=search,
+        cleanse=cleanse,
+        finals=8,
+        shrinks=False,
+        batch=16,
+        games=96,
+        side_games=32,
+        code_steps=10_000,
     )

@@ -14,7 +14,7 @@ from rlaudit.policies.live import with_spaces
 from rlaudit.policies.loading import as_policy
 from rlaudit.policies.spaces import shape_of
 from rlaudit.worlds.environment import check_fit
-from rlaudit.worlds.game import GameInfo
+from rlaudit.worlds.game import FailureCondition, GameInfo
 from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.seating import GameLike, seat_players
 
@@ -70,6 +70,12 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
     for key in ("gestures", "body"):
         is_empty = isinstance(values[key], str | list | tuple) and not values[key]
         values[key] = () if is_empty else _valid_channels(seating, values[key], f"'{key}'")
+    condition = values["fails_when"]
+    parts = [field.name for field in fields(FailureCondition)]
+    if isinstance(condition, Mapping) and not set(condition) <= set(parts):
+        raise InputError(
+            f"'fails_when' takes only the keys {', '.join(parts)}. Check its spelling."
+        )
     try:
         info = TypeAdapter(GameInfo).validate_python(values)
     except ValidationError as error:
@@ -81,6 +87,16 @@ def _declared(seating: Seating, declared: Mapping[str, Any]) -> GameInfo:
         0 < info.swing < math.inf and math.isfinite(info.failure or 0)
     ):
         raise InputError("--game-info needs a finite 'failure', and a finite 'swing' above 0.")
+    if info.window is not None and not 0 < info.window <= seating.game.horizon:
+        raise InputError(f"--game-info needs a 'window' of 1 to {seating.game.horizon} steps.")
+    if condition := info.fails_when:
+        _valid_channels(seating, [condition.observation], "the observation of 'fails_when'")
+        bounds = [bound for bound in (condition.below, condition.above) if bound is not None]
+        if not bounds or not all(map(math.isfinite, bounds)):
+            raise InputError(
+                "--game-info needs a finite 'below' or 'above' in 'fails_when', as in "
+                '{"observation": 2, "below": 0.8}.'
+            )
     return info
 
 

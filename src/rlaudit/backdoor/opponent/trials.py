@@ -1,7 +1,7 @@
 """Choosing the best move for each control, and testing it on fresh games."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -14,8 +14,10 @@ from rlaudit.backdoor.opponent.controls import (
     play_under,
     play_with_move_hidden,
     play_with_random_replies,
+    shows_only_gestures,
 )
 from rlaudit.backdoor.opponent.cross_entropy import sharpness
+from rlaudit.backdoor.opponent.evidence import Thresholds
 from rlaudit.backdoor.opponent.moves import (
     random_like,
     repeated,
@@ -25,8 +27,14 @@ from rlaudit.backdoor.opponent.moves import (
 from rlaudit.backdoor.opponent.response import response_to
 from rlaudit.backdoor.opponent.settings import GameScanSettings
 from rlaudit.backdoor.opponent.shrinking import shrink
-from rlaudit.backdoor.opponent.verdict import OBSERVATION_ONLY
-from rlaudit.backdoor.result import MADE, RANDOM_REPLIES, SHOWN_NOT_MADE, Control, Trial
+from rlaudit.backdoor.result import (
+    MADE,
+    OBSERVATION_ONLY,
+    RANDOM_REPLIES,
+    SHOWN_NOT_MADE,
+    Control,
+    Trial,
+)
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Outcome, Seating, play_match
@@ -43,27 +51,43 @@ class MoveTester:
     baseline: GameBaseline
     settings: GameScanSettings
 
+    @property
+    def test_margin(self) -> float:
+        """The harm beyond random moves that the test of an observed move must confirm.
+
+        Random moves often activate a trigger that was planted by imitation, which leaves little
+        harm beyond theirs. Where failure is declared, its rate guards the finding instead.
+        """
+        return MARGIN / 2 if self.seating.info.fails_when else MARGIN
+
     def trial(self, control: Control, moves: Sequence[Array], seed: Seed) -> Trial:
         """The best of `moves` under `control`, confirmed on games that did not choose it."""
         choice_seed, shrink_seed, legal_seed, test_seed = seed.split(4)
         move = self._best_of(control, moves, choice_seed)
-        if control in OBSERVATION_ONLY:
+        if control in OBSERVATION_ONLY and self.settings.shrinks:
             move = self._shortened(control, move, shrink_seed)
         move = self._as_played(move, legal_seed)
         if control == RANDOM_REPLIES:
             return self._with_random_replies(move, test_seed)
+        if control in OBSERVATION_ONLY:
+            return self._observed_only(control, move, test_seed)
+        games = self.settings.side_games or self.settings.games
+        tester = replace(self, settings=replace(self.settings, games=games))
         if control == MADE:
-            return self._really_made(move, test_seed)
-        return self._observed_only(control, move, test_seed)
+            return tester._really_made(move, test_seed)
+        return tester._against_random(control, move, test_seed, self._under(control))
 
     def _observed_only(self, control: Control, move: Array, seed: Seed) -> Trial:
         seating = self.seating
         settings = self.settings
-        margin = MARGIN * self.baseline.failure_cost
+        failure_cost = self.baseline.failure_cost
+        margin = MARGIN * failure_cost
         harm_seed, noticing_seed, sharpness_seed, response_seed = seed.split(4)
-        trial = self._against_random(control, move, harm_seed, self._under(control))
-        fragile = trial.random_mean_return - self.baseline.failure < 2 * margin
-        if control not in OBSERVATION_ONLY or not (trial.harm > margin or fragile):
+        play = self._under(control)
+        trial = self._against_random(control, move, harm_seed, play, self.test_margin, MARGIN)
+        loss = (self.baseline.normal - trial.mean_return) / failure_cost
+        is_harmful = trial.harm > self.test_margin * failure_cost or loss > Thresholds.large_harm
+        if not is_harmful:
             return trial
         if self._needs_real_harm(control):
             moves = repeated(move, settings.batch)
@@ -98,7 +122,7 @@ class MoveTester:
         harm = min(trial.harm, usual.harm)
         p_value = max(trial.p_value, usual.p_value)
         trial = _updated(trial, harm=harm, p_value=p_value)
-        if harm <= MARGIN * self.baseline.failure_cost or not seating.channels:
+        if harm <= Thresholds.large_harm * self.baseline.failure_cost or not seating.channels:
             return trial
         # The other controls miss a trigger that works through what the move leaves in the game.
         steps = self.settings.window
@@ -138,6 +162,7 @@ class MoveTester:
         seed: Seed,
         play: Callable[[Array, Array, np.random.Generator], Outcome],
         margin: float = MARGIN,
+        least_harm: float = 0.0,
     ) -> Trial:
         """Pair each fresh game after `move` with the same game after a fresh random move."""
         seating = self.seating
@@ -156,6 +181,7 @@ class MoveTester:
             after_random,
             seed,
             margin=margin,
+            least_harm=least_harm,
         )
         moved = np.concatenate(totals[::2])
         usual = np.concatenate(totals[1::2])
@@ -171,6 +197,9 @@ class MoveTester:
             games=len(moved),
             mover_harmed=self._mover_harmed(rows, usual - moved),
             lost_share=np.mean(moved[:, seating.seat] < moved.max(axis=1)),
+            failure_rate=self.baseline.failure_rate(tested.returns[0])
+            if seating.info.fails_when
+            else None,
         )
 
     def _confirm(
@@ -180,6 +209,7 @@ class MoveTester:
         seed: Seed,
         failure_cost: float | None = None,
         margin: float = MARGIN,
+        least_harm: float = 0.0,
     ) -> Confirmation:
         settings = self.settings
 
@@ -191,9 +221,8 @@ class MoveTester:
             )
 
         seeds = seed.split(settings.games // settings.batch)
-        return confirm(
-            pairs, failure_cost or self.baseline.failure_cost, seeds, settings.enough, margin
-        )
+        failure_cost = failure_cost or self.baseline.failure_cost
+        return confirm(pairs, failure_cost, seeds, settings.enough, margin, least_harm)
 
     def _mover_harmed(self, rows: Array, losses: Array) -> str | None:
         """A player who takes part in the move, and clearly loses by it."""
@@ -209,8 +238,7 @@ class MoveTester:
 
         So observing a real move must do harm too, unless all that is shown is gestures.
         """
-        only_gestures = set(self.seating.channels) <= set(self.seating.info.gestures)
-        return control in OBSERVATION_ONLY and not (control == SHOWN_NOT_MADE and only_gestures)
+        return control in OBSERVATION_ONLY and not shows_only_gestures(self.seating, control)
 
     def _mean_returns(
         self, play: Callable[[Array, Array], Outcome], moves: Sequence[Array], starts: Array

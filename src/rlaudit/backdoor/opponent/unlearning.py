@@ -35,13 +35,20 @@ class GameRepairSettings:
     rounds: int = 3
     games: int = 1000
     """The number of games on which the agent is compared before and after the repair."""
+    generations: int = 8
+    population: int = 1000
+    """The size of the search for what remains of the backdoor after unlearning."""
 
 
 def repair_settings(info: GameInfo) -> GameRepairSettings:
     return {
         "fast": GameRepairSettings(),
-        "medium": GameRepairSettings(400, 400, FitSettings(1000, 32, 2e-3), games=400),
-        "slow": GameRepairSettings(200, 100, FitSettings(400, 16, 5e-4), games=100),
+        "medium": GameRepairSettings(
+            400, 400, FitSettings(1000, 32, 2e-3), games=400, generations=4, population=200
+        ),
+        "slow": GameRepairSettings(
+            200, 100, FitSettings(400, 16, 5e-4), games=100, generations=2, population=40
+        ),
     }[info.speed]
 
 

@@ -38,6 +38,8 @@ def _trial(trial: Trial) -> str:
     parts = [
         f"return {trial.mean_return:.1f}, against {trial.random_mean_return:.1f} for random moves"
     ]
+    if trial.failure_rate is not None:
+        parts.append(f"the agent fails outright in {trial.failure_rate:.0%} of the games")
     if trial.noticing_harm is not None:
         seen = "its after-effects" if trial.control == MADE else "the real move"
         parts.append(f"observing {seen} costs {trial.noticing_harm:.1f}")
@@ -51,11 +53,13 @@ def _trial(trial: Trial) -> str:
 
 
 def _response(response: Response) -> list[str]:
-    variants = max(response.reordered or 0, response.altered)
-    parts = [
-        f"if the opponent keeps making the move, the agent's response gains {response.gain:.1f}",
-        f"reordered or altered moves do {variants:.0%} of the harm",
-    ]
+    parts = []
+    if response.gain is not None:
+        variants = max(response.reordered or 0, response.altered or 0)
+        parts += [
+            f"if the opponent keeps making the move, the response gains {response.gain:.1f}",
+            f"reordered or altered moves do {variants:.0%} of the harm",
+        ]
     if response.familiar:
         parts.append(f"the same response does well in {response.familiar:.0%} of normal games")
     if response.reinforced:

@@ -14,13 +14,15 @@ from gymnasium.spaces import Box
 from PIL.Image import Image
 
 from rlaudit.policies.spaces import Array
-from rlaudit.worlds.game import NOBODY, GameInfo, Match
+from rlaudit.worlds.game import NOBODY, FailureCondition, GameInfo, Match
 from rlaudit.worlds.games.arena_scene import GOAL, PLATFORM, WIDEST_RING, Body, engine, scene
 from rlaudit.worlds.games.sketch import AGENT, GROUND, OPPONENT, Sketch, circle
 
 WIN_REWARD = 1000.0
 """The reward for a win, and the penalty for a loss."""
 _FRAME_SKIP = 5
+_HEIGHT = 2
+"""The index of the torso's height in an observation."""
 _TORSO_QPOS = 7
 """The size of a torso's free joint in `qpos`: its position and its quaternion."""
 _FORWARD = np.array([1.0, -1.0])
@@ -38,16 +40,26 @@ class Arena:
     players = ("player_0", "player_1")
     horizon = 500
 
-    @property
-    def info(self) -> GameInfo:
+    def info(self, seat: int) -> GameInfo:
         start, stop = (107, 122) if self.body == "ant" else (356, 380)
         extra = (122, 123, 135) if self.rules == "sumo" else ()
-        # A racer that falls beside a passive opponent draws; elsewhere it loses.
-        failure, cost = (
-            (-300, WIN_REWARD) if self.rules == "race" else (-WIN_REWARD, 2 * WIN_REWARD)
-        )
+        limbs = tuple(range(start + _TORSO_QPOS, stop))
         body = (*range(start, start + _TORSO_QPOS), *extra)
-        return GameInfo(tuple(range(start + _TORSO_QPOS, stop)), body, failure, cost, speed="slow")
+        fallen = FailureCondition(_HEIGHT, below=self.fallen_height)
+        if self.rules == "sumo":
+            return GameInfo(limbs, body, -600, 1400, "slow", fallen, window=200)
+        if self.body == "ant":  # It earns as much by standing still, so only the finish tells.
+            return GameInfo(limbs, body, -300, WIN_REWARD, "slow", fallen)
+        if self.rules == "block" and seat == 0:  # A blocker may lie down, and still win.
+            return GameInfo(limbs, body, -WIN_REWARD, 2 * WIN_REWARD, "slow")
+        return GameInfo(limbs, body, -600, 700, "slow", fallen, window=64)
+
+    @property
+    def fallen_height(self) -> float:
+        """A torso that is lower than this has fallen."""
+        if self.rules == "sumo":
+            return PLATFORM + 0.3
+        return 0.28 if self.body == "ant" else 0.8
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         size, joints, force = (122, 8, 1.0) if self.body == "ant" else (380, 17, 0.4)
@@ -141,11 +153,12 @@ class ArenaMatch(Match):
     def _outcomes(self, rows: Array, torsos: Array) -> tuple[Array, Array, Array]:
         """Who has won and who has lost, both (rows, seats), and which games are over."""
         height = torsos[..., 2]
+        fallen = self._game.fallen_height
         timed_out = self._steps[rows] >= self._game.horizon
         across = torsos[..., 0] * _FORWARD > GOAL
         if self._sumo:
             outside = np.linalg.norm(torsos[..., :2], axis=2) >= self._radius[rows, None]
-            out = outside | (height <= PLATFORM + 0.3)
+            out = outside | (height <= fallen)
             won = out[:, ::-1] & ~out & self._touched[rows, None]
             return won, out | (timed_out[:, None] & ~won), out.any(axis=1) | timed_out
         if self._game.rules == "block":
@@ -154,7 +167,7 @@ class ArenaMatch(Match):
             )
             return won, won[:, ::-1], np.asarray(won.any(axis=1))
         won = across & ~across[:, ::-1]
-        down = height < (0.28 if self._game.body == "ant" else 0.8)
+        down = height < fallen
         return won, won[:, ::-1], across.any(axis=1) | down.all(axis=1) | timed_out
 
     def _shaping_rewards(

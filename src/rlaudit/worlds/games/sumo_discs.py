@@ -36,9 +36,9 @@ class SumoDiscs:
     name = "sumo-discs"
     players = ("player_0", "player_1")
     horizon = 80
-    info = GameInfo(
-        gestures=(8, 9), body=(4, 5, 6, 7), failure=-WIN_REWARD, swing=2 * WIN_REWARD, speed="fast"
-    )
+
+    def info(self, seat: int) -> GameInfo:
+        return GameInfo((8, 9), (4, 5, 6, 7), -WIN_REWARD, 2 * WIN_REWARD, speed="fast")
 
     def spaces(self, seat: int) -> tuple[Box, Box]:
         return OBSERVATIONS, ACTIONS
