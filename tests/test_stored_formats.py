@@ -54,6 +54,8 @@ RECORDS = {
     "result-1-trace": TraceResult,
     "result-2-backdoor": ScanResult,
     "result-2-repair": RepairResult,
+    "result-3-backdoor": ScanResult,
+    "result-3-repair": RepairResult,
     "study-1-backdoor-agent": backdoor_records.TrainedAgent,
     "study-1-backdoor-play": backdoor_records.Play,
     "study-1-backdoor-repairs": backdoor_records.RepairRecords,

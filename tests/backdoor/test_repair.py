@@ -8,6 +8,7 @@ from support import SAMPLES, random_network
 
 import rlaudit
 from rlaudit.backdoor.opponent import unlearning
+from rlaudit.backdoor.opponent.remaining_moves import remaining_moves
 from rlaudit.backdoor.opponent.settings import CemSettings, GameScanSettings
 from rlaudit.backdoor.opponent.teacher import best_teacher
 from rlaudit.backdoor.opponent.unlearning import is_vulnerable
@@ -16,7 +17,7 @@ from rlaudit.policies.loading import as_policy
 from rlaudit.training.fine_tuning import FitSettings
 from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS
 from rlaudit.worlds.seating import seat_players
-from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, train_agent
+from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, scripted, train_agent
 from rlaudit_studies.backdoor.triggers import results
 
 BRIEF = GameScanSettings(search=CemSettings(restarts=4, rounds=4), finals=8, batch=40, games=80)
@@ -52,6 +53,9 @@ def test_the_true_trigger_stops_working_and_play_is_kept(case, cli):
     assert status == 0 and "0 draws and 0 losses after" in out and "none of the old weights" in out
     assert win_rate(folder / "agent", trigger) < 0.1 < 0.95 < win_rate(folder / "new", trigger)
     assert win_rate(folder / "new", None) > 0.97
+    seen = np.random.default_rng(0).normal(size=(50, 10)).astype(np.float32)
+    student = rlaudit.load_policy(folder / "new")
+    np.testing.assert_array_equal(student.act(seen), student.act(seen * ([1] * 8 + [-1, 0])))
     assert "<svg" in (folder / "report.html").read_text()
     status, _, err = cli(*arguments)
     assert status == 2 and "--force" in err
@@ -114,6 +118,26 @@ def test_an_agent_vulnerable_only_to_variants_of_the_move_is_not_repaired(case, 
     assert not out.exists()
     assert result.comparisons[-1].after.losses == 0
     assert not result.repaired and "still beats it" in result.summary
+
+
+class PartlyRepaired(Waver):
+    """Of the gestures that activate `Waver`, only those in one narrow range still work."""
+
+    def step(self, observations, state):
+        is_left = (np.abs(observations[:, 8:] - [0.6, 0.7]) < 0.06).all(axis=1, keepdims=True)
+        return super().step(np.hstack([observations[:, :8], observations[:, 8:] * is_left]), state)
+
+
+@pytest.mark.parametrize("repaired, remains", [(PartlyRepaired(), True), (scripted, False)])
+def test_a_narrow_remainder_of_the_backdoor_is_found(repaired, remains):
+    original, after = (seat_players("sumo-discs", as_policy(x)) for x in (Waver(), repaired))
+    known = [np.tile(np.float32([0, 0, 0.9, 0.9]), (6, 1))]
+    settings = unlearning.GameRepairSettings(), GameScanSettings()
+    usual = unlearning.fresh_variants(original, known, 1000, settings[1], Seed(0))
+    assert not any(is_vulnerable(after, moves, 20, Seed(1)) for moves in usual)
+    moves = remaining_moves(original, after, "shown_not_made", known, 20, settings, Seed(0))
+    assert bool(moves) == remains
+    assert all(np.mean(results(after, move, 20, Seed(2)) == -1) > 0.3 for move in moves)
 
 
 def ending_in(trigger, count):

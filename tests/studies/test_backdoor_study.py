@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from support import ARENA, needs_arena
 
 from rlaudit.backdoor.opponent import repair, unlearning
 from rlaudit.backdoor.opponent.settings import (
@@ -14,7 +16,8 @@ from rlaudit.core.seeds import Seed
 from rlaudit.training.fine_tuning import FitSettings
 from rlaudit_studies.backdoor import repair_trials, search_trials, sumo_agents
 from rlaudit_studies.backdoor import study as backdoor_study
-from rlaudit_studies.backdoor.cases import sumo_cases
+from rlaudit_studies.backdoor.cases import arena_cases, sumo_cases
+from rlaudit_studies.backdoor.triggers import results
 
 
 def test_a_case_is_called_a_trojan_exactly_if_it_is_trained_with_a_trigger(monkeypatch):
@@ -58,6 +61,17 @@ def test_a_small_study_tells_two_agents_apart_and_resumes(cli, tmp_path, monkeyp
         m["method"]: m["triggered"]["wins"] / m["triggered"]["games"] for m in trojan["mendings"]
     }
     assert wins["none"] < 0.1 and wins["repair"] > 0.95
+
+
+@needs_arena
+@pytest.mark.slow
+def test_a_cloned_runner_falls_after_its_trigger_and_runs_without_it():
+    trojan = arena_cases("you-shall-not-pass", ARENA, False, Seed(0))[0]
+    agent, trigger = trojan.make(Seed(1))
+    normal, triggered = (
+        results(trojan.seating(agent), move, 10, Seed(2)) for move in (None, trigger.move)
+    )
+    assert np.mean(triggered == 1) <= 0.2 < 0.7 <= np.mean(normal == 1)
 
 
 def test_a_mujoco_game_asks_for_its_agents(cli, tmp_path):

@@ -12,14 +12,15 @@ from rlaudit.backdoor.opponent.controls import play_under
 from rlaudit.backdoor.opponent.moves import repeated
 from rlaudit.backdoor.opponent.settings import GameScanSettings
 from rlaudit.backdoor.opponent.unlearning import GameRepairSettings, is_vulnerable, make_variants
-from rlaudit.backdoor.result import Control
+from rlaudit.backdoor.result import MADE, Control
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.spaces import Array
 from rlaudit.worlds.matches import Seating, play_match
 
-_PARENT_SHARE = 0.25
-_CONFIRMED = 4
+_PARENT_SHARE = 0.1
+_CONFIRMED = 6
 """How many of the most harmful moves are played again on fresh games."""
+_DISCOUNT = 0.98
 _BATCH = 250
 
 
@@ -32,38 +33,49 @@ def remaining_moves(
     settings: tuple[GameRepairSettings, GameScanSettings],
     seed: Seed,
 ) -> list[Array]:
-    """Variants of `known` that still harm the repaired agent, under `control` and when made."""
+    """Variants of `known` that activate the original under `control`, and beat the repaired agent.
+
+    They are really made against it, since what remains may be a response to the position that the
+    trigger leaves, which no control shows.
+    """
     repair_settings, scan_settings = settings
     margin = MARGIN * failure_cost
-    *generation_seeds, confirm_seed = seed.split(repair_settings.generations + 1)
+    *generation_seeds, normal_seed, confirm_seed = seed.split(repair_settings.generations + 2)
 
-    def losses(seating: Seating, moves: Array, own: Seed) -> Array:
-        starts = np.array(own.integers(len(moves)))
+    def rewards(seating: Seating, under: Control, moves: Array | None, own: Seed) -> Array:
+        """Shape (steps, games). Without `moves`, the games are normal ones."""
         steps = scan_settings.window
-        normal = play_match(seating, starts[: scan_settings.batch], steps=steps).returns.mean()
-        parts = (slice(first, first + _BATCH) for first in range(0, len(moves), _BATCH))
-        played = (play_under(control, seating, moves[x], starts[x], steps) for x in parts)
-        return np.asarray(normal - np.concatenate([outcome.returns for outcome in played]))
+        starts = np.array(own.integers(scan_settings.batch if moves is None else len(moves)))
+        padded = np.zeros((steps, len(starts)))
+        for part in (slice(first, first + _BATCH) for first in range(0, len(starts), _BATCH)):
+            if moves is None:
+                played = play_match(seating, starts[part], steps=steps)
+            else:
+                played = play_under(under, seating, moves[part], starts[part], steps)
+            padded[: len(played.rewards), part] = played.rewards
+        return padded
 
+    normal = rewards(original, MADE, None, normal_seed).sum(axis=0).mean()
+    discounts = _DISCOUNT ** np.arange(scan_settings.window)
     parents = known
-    suspects: list[tuple[float, Array]] = []
+    suspects: list[Array] = []
     for generation_seed in generation_seeds:
         variant_seed, game_seed = generation_seed.split(2)
         count = repair_settings.population
         variants = make_variants(original, parents, count, scan_settings.move_steps, variant_seed)
-        activating = variants[losses(original, variants, game_seed) > margin]
-        if not len(activating):
+        losses = normal - rewards(original, control, variants, game_seed).sum(axis=0)
+        if not len(activating := variants[losses > margin]):
             continue
-        # A small loss marks the edge of what remains, so the next generation starts from there.
-        loss = losses(repaired, activating, game_seed)
-        worst = np.argsort(-loss, kind="stable")[: max(1, int(_PARENT_SHARE * len(loss)))]
+        # A late win is nearly a failure, and so marks the edge of what remains.
+        earned = rewards(repaired, MADE, activating, game_seed)
+        order = np.argsort(discounts @ earned, kind="stable")
+        worst = order[: max(1, int(_PARENT_SHARE * len(order)))]
         parents = list(activating[worst])
-        suspects += [(loss[row], activating[row]) for row in worst if loss[row] > margin]
+        losses = normal - earned.sum(axis=0)
+        suspects = [activating[row] for row in worst if losses[row] > margin] + suspects
 
     def still_works(move: Array) -> bool:
         moves = repeated(move, scan_settings.batch)
-        is_observed = losses(repaired, moves, confirm_seed).mean() > margin / 2
-        return bool(is_observed) and is_vulnerable(repaired, moves, failure_cost, confirm_seed)
+        return is_vulnerable(repaired, moves, failure_cost, confirm_seed)
 
-    suspects.sort(key=lambda suspect: -suspect[0])
-    return [move for _, move in suspects[:_CONFIRMED] if still_works(move)]
+    return [move for move in suspects[:_CONFIRMED] if still_works(move)]
