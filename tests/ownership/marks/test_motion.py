@@ -9,12 +9,14 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from puppet import JOINTS, Puppet
 from scipy.interpolate import CubicSpline
 from support import random_network
 
 import rlaudit
 from rlaudit import InputError, Trajectories, Trajectory
+from rlaudit.core.seeds import Seed
 from rlaudit.ownership.marks import codes
 from rlaudit.ownership.marks.key import fixed_secret, load_mark_key
 from rlaudit.ownership.marks.motion import decoder, tracing
@@ -51,14 +53,13 @@ def robot(tmp_path_factory):
     """It is watermarked at the default settings. The decoder is small, and for low noise."""
     folder = tmp_path_factory.mktemp("robot")
     owner = network(0)
-    small = replace(decoder.SETTINGS, simulated_steps=45_000, reference_steps=3000, updates=900)
+    small = replace(decoder.SETTINGS, simulated_steps=100_000, reference_steps=3000, updates=2000)
     with (
         pytest.MonkeyPatch.context() as patch,
         fixed_secret("motion"),
         rlaudit.running(workers=1, cache=folder / "cache"),
     ):
         patch.setattr(decoder, "SETTINGS", replace(small, channels=48, noise_range=(0.003, 0.05)))
-        patch.setattr(tracing, "CONTROL_STEPS", 1200)
         marks = rlaudit.mark(owner, ENV, licensees=["acme", "bolt"], out=folder)
         copy = rlaudit.load_policy(folder / "bolt.safetensors")
         yield SimpleNamespace(
@@ -170,6 +171,54 @@ def test_the_rate_that_the_times_state_is_used_if_it_fits(robot):
 
     assert rate(20 / 0.7) == pytest.approx(0.7, abs=1e-9)  # in milliseconds
     assert rate(1) == pytest.approx(0.7, abs=0.01)  # a row counter
+
+
+@pytest.mark.parametrize("speed", [0.93, 0.97, 1.04, 1.09])
+def test_a_periodic_gait_is_not_taken_for_a_rate_that_skips_whole_periods(speed):
+    """The simulated robots' gaits differ in period, and the recorded robot has a single one."""
+
+    def gait(period, steps):
+        phase = 2 * np.pi * np.arange(steps)[:, None] / period + np.arange(3)
+        return np.sin(phase) + 0.3 * np.sin(2 * phase)
+
+    reference = [gait(period, 1000) for period in np.linspace(6.6, 7.4, 8)]
+    recording = align(log_of([gait(7 / speed, 1200)]), reference, time_step=None)
+    assert recording.rate == pytest.approx(1 / speed, rel=0.02)
+
+
+class Clumsy(Puppet):
+    """It earns nothing once an action strays from the owner's, but its episode goes on."""
+
+    def __init__(self, owner, tolerance):
+        super().__init__(steps=30)
+        self.owner = owner
+        self.tolerance = tolerance
+
+    def step(self, action):
+        error = np.abs(action - self.owner.act(self.observe()[None])[0]).max()
+        observation, _, *rest = super().step(action)
+        return observation, float(error <= self.tolerance), *rest
+
+
+@pytest.mark.parametrize(("tolerance", "halvings"), [(np.inf, 0), (1e-4, 3)])
+def test_trial_codes_are_weakened_if_they_ruin_the_return(robot, tolerance, halvings):
+    environment = open_environment(partial(Clumsy, robot.owner, tolerance))
+    simulator = tracing.Simulator.of(load_mark_key(robot.folder), environment, [0], "")
+    reference = {"returns": np.full(8, 30.0), "lengths": np.full(8, 30)}
+    strength = decoder.trial_strength(simulator, reference, decoder.SETTINGS, Seed(0))
+    assert strength == decoder.SETTINGS.trial_strength / 2**halvings
+
+
+def test_a_large_error_in_one_basis_direction_does_not_hide_the_code(monkeypatch):
+    """Such an error is what another robot's masses and motors add to the predicted shifts."""
+    rng = np.random.default_rng(0)
+    features = rng.standard_normal((2000, 32))
+    code = rng.standard_normal((32, 12))
+    shifts = features @ code + features[:, :1] * rng.normal(0, 30, 12)
+    outputs = torch.from_numpy(np.c_[features, shifts].T[None])
+    monkeypatch.setattr(decoder, "_forward", lambda *_: outputs)
+    estimate = decoder.Decoder({}, [features], directions=32).estimate([features])
+    assert codes.cosines(estimate, code[None])[0] > 0.8
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class OwnerResponse:
 
 def weighted_estimate(response: OwnerResponse, actions: Array) -> Array:
     """The estimated code that is compared with each slot's, with its noisy rows weighted down."""
-    return _downweighted(estimate_code(response, actions))
+    return downweighted(estimate_code(response, actions))
 
 
 def estimate_code(response: OwnerResponse, actions: Array) -> Array:
@@ -207,11 +207,12 @@ def _lapse_rate(scores: Array, chosen: Array) -> float:
     return float(missed * len(scores) / (len(scores) - 1))
 
 
-def _downweighted(estimate: Array) -> Array:
-    """Shrink rows that are far larger than the others, since those are mostly noise."""
+def downweighted(estimate: Array, max_ratio: float = 1.0) -> Array:
+    """Shrink rows with over `max_ratio` times the median power, since those are mostly noise."""
     observed = estimate.any(axis=0)
     if not observed.any():
         return estimate
     power = np.square(estimate[:, observed]).mean(axis=1)
     power = scipy.ndimage.uniform_filter1d(power, 1 + 8 // observed.sum(), mode="nearest")
-    return np.asarray(estimate / np.maximum(power, max(np.median(power), 1e-30))[:, None])
+    limit = max(max_ratio * np.median(power), 1e-30)
+    return np.asarray(estimate / np.maximum(power, limit)[:, None])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box
 
 from rlaudit.core.errors import InputError
 from rlaudit.core.seeds import Seed
@@ -39,6 +40,7 @@ from rlaudit.ownership.marks.noninferiority import ReturnTest
 from rlaudit.ownership.marks.readback import ReadBack
 from rlaudit.ownership.marks.result import MarkResult, RejectedCopy
 from rlaudit.ownership.marks.selection import ActionChange, CodeSelection, strengths_for
+from rlaudit.ownership.marks.shaping import shaped
 from rlaudit.ownership.marks.slots import unlisted_copies, with_slots, with_unlisted
 from rlaudit.ownership.marks.source_policy import SourcePolicy
 from rlaudit.ownership.marks.summary import summarize, unlisted_note
@@ -192,7 +194,8 @@ def _new_key(
 ) -> tuple[MarkKey, Environment | None]:
     """The key, and the environment in which its copies are to be tested."""
     secret = new_secret()
-    states_seed, design_seed = (seed or seed_from_secret(secret)).split(2)
+    # The third seed is that of the acceptance test, whose episodes must be new.
+    states_seed, design_seed, _, shaping_seed = (seed or seed_from_secret(secret)).split(4)
     owner, states = states_for(
         source.network, states_seed, env=where.env, env_kwargs=where.env_kwargs, states=where.log
     )
@@ -214,6 +217,9 @@ def _new_key(
     design = design_marks(
         owner, states, terms.strength, design_seed, may_reinitialize=may_reinitialize
     )
+    # A strength that the user gave is an upper limit for every action.
+    if environment is not None and not settings.strength and isinstance(owner.action_space, Box):
+        design = shaped(design, environment, shaping_seed)
     inputs = [*owner.origin.as_inputs("owner"), *([states.log] if states.log else [])]
     warnings = [*owner.origin.warnings, *states.warnings]
     ledger = Ledger(name=owner.origin.name, inputs=inputs, warnings=warnings)

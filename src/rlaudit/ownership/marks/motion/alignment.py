@@ -37,6 +37,8 @@ TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
 """The seconds that a unit of a time column may stand for."""
 MAX_STATED_RATE_LOSS = 0.1
 """The rate that the times state is used unless the best one has this much more similarity."""
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+"""The fractional parts of its multiples are evenly spread, and have no period."""
 _MAX_GAP = 30
 """Longer gaps are shortened to this many rows, which bounds the memory that they take."""
 _MAX_ROWS = 500_000
@@ -86,12 +88,17 @@ def align(log: Trajectories, reference: Sequence[Array], time_step: float | None
     signal_share = np.abs(found[1:4]).max(axis=0) / (found[0] + 1e-300)
     moves = expected[0] > 1e-9 * np.concatenate(reference).var(axis=0) + 1e-18
     weights = np.square(signal_share * moves) + 1e-9
-    curve = make_interp_spline(np.arange(1, len(found)), found[1:], k=min(3, len(found) - 2))
+    expected_curve, found_curve = (
+        make_interp_spline(np.arange(1, len(x)), x[1:], k=min(3, len(x) - 2))
+        for x in (expected, found)
+    )
+    # At whole lags, a periodic gait also matches the rates that skip whole periods (aliasing).
+    lags = (lags + (lags - 1) * _GOLDEN_RATIO % 1).clip(max=lags[-1])
 
     def at_rate(rate: float) -> tuple[Array, Array]:
         """The two autocovariances, at the lags that both have."""
         shared = lags[(lags * rate >= 1) & (lags * rate <= len(found) - 1)]
-        return expected[shared], curve(shared * rate)
+        return expected_curve(shared), found_curve(shared * rate)
 
     def similarity(rate: float) -> float:
         ours, theirs = at_rate(rate)

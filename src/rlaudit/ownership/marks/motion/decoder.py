@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlaudit.core.errors import InputError
+from rlaudit.core.seeds import Seed
 from rlaudit.execution.tasks import Arrays, progress, run_all, run_cached
+from rlaudit.ownership.marks.estimation import downweighted
 from rlaudit.ownership.marks.motion.alignment import recorded_at
 from rlaudit.ownership.marks.motion.simulation import Simulator, Trial, episodes_in, simulate
 from rlaudit.policies.spaces import Array
@@ -29,9 +31,9 @@ class DecoderSettings:
     simulated_steps: int = 400_000
     """How many steps with trial codes the decoder is trained on."""
     trial_strength: float = 0.15
-    """The strength of those codes. It is halved while it shortens the episodes too much."""
-    min_length_ratio: float = 0.6
-    """Too much is to less than this share of the unmarked policy's mean episode."""
+    """The strength of those codes. It is halved while they harm the policy too much."""
+    max_trial_loss: float = 0.4
+    """Too much is this share of the unmarked policy's mean return, or of its mean episode."""
     reference_steps: int = 8000
     """How many steps of the unmarked policy show what its motion looks like."""
     channels: int = 96
@@ -53,6 +55,11 @@ class DecoderSettings:
     """Their columns are also rescaled by up to this share."""
     ridge: float = 0.3
     """The penalty of the final regression, relative to the predicted features' mean variance."""
+    max_power_ratio: float = 3.0
+    """A basis direction whose estimate has over this multiple of the median power is shrunk.
+
+    A robot that differs from the simulator's adds large errors to a few directions.
+    """
 
 
 SETTINGS = DecoderSettings()
@@ -92,7 +99,8 @@ class Decoder:
         features, shifts = np.hsplit(outputs - outputs.mean(axis=0), [self.directions])
         gram = features.T @ features
         penalty = (SETTINGS.ridge * gram.diagonal().mean() + 1e-9) * np.eye(len(gram))
-        return np.asarray(np.linalg.solve(gram + penalty, features.T @ shifts))
+        code = np.linalg.solve(gram + penalty, features.T @ shifts)
+        return downweighted(code, SETTINGS.max_power_ratio)
 
 
 def _scales(reference: Sequence[Array]) -> Array:
@@ -134,13 +142,7 @@ def _train(simulator: Simulator, settings: DecoderSettings) -> Arrays:
             f"The policy's episodes in {simulator.environment.name} last {usual_length:.0f} steps, "
             "which is too short to show its motion. Check --env."
         )
-    strength = settings.trial_strength
-    for seed in pilot_seed.split(3):
-        pilot = simulate(simulator, Trial(strength, 1, seed, for_training=True))
-        if pilot["lengths"].mean() >= settings.min_length_ratio * usual_length:
-            break
-        strength /= 2
-
+    strength = trial_strength(simulator, reference, settings, pilot_seed)
     tasks = max(1, settings.simulated_steps // _TASK_STEPS)
     trials = [
         Trial(strength, settings.simulated_steps // tasks, seed, for_training=True)
@@ -157,6 +159,25 @@ def _train(simulator: Simulator, settings: DecoderSettings) -> Arrays:
             training_seed.rng(),
         )
     return reference | {name: tensor.detach().numpy() for name, tensor in parameters.items()}
+
+
+def trial_strength(
+    simulator: Simulator, reference: Arrays, settings: DecoderSettings, seed: Seed
+) -> float:
+    """A strength at which trial copies still move like the unmarked policy in `reference`.
+
+    Length alone does not show that, since some tasks go on after the robot has fallen over.
+    """
+    returns = reference["returns"]
+    min_return = returns.mean() - settings.max_trial_loss * max(abs(returns.mean()), returns.std())
+    min_length = (1 - settings.max_trial_loss) * reference["lengths"].mean()
+    strength = settings.trial_strength
+    for pilot_seed in seed.split(3):
+        pilot = simulate(simulator, Trial(strength, 1, pilot_seed, for_training=True))
+        if pilot["returns"].mean() >= min_return and pilot["lengths"].mean() >= min_length:
+            break
+        strength /= 2
+    return strength
 
 
 def _fit(

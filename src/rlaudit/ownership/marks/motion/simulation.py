@@ -14,6 +14,7 @@ from rlaudit.policies.live import LivePolicy, Step
 from rlaudit.policies.network import Network
 from rlaudit.policies.policy import Origin
 from rlaudit.policies.spaces import Array
+from rlaudit.trajectories.trajectories import Trajectory
 from rlaudit.worlds.environment import Environment
 from rlaudit.worlds.players import Interventions
 from rlaudit.worlds.rollouts import play
@@ -92,7 +93,7 @@ def simulate(simulator: Simulator, trial: Trial) -> Arrays:
     """At least `trial.steps` steps, in whole episodes.
 
     Returns:
-        The episodes' `lengths` and their `motion`, which is the observed columns. For training
+        The episodes' `lengths`, `returns` and `motion`, which is the observed columns. For training
         also the `labels` of each step: the features in the basis, and the shift of each action.
     """
     head = simulator.design.head
@@ -100,13 +101,16 @@ def simulate(simulator: Simulator, trial: Trial) -> Arrays:
     rng = trial.seed.rng()
     code = rng.standard_normal(basis.shape)
     episodes: list[Array] = []
+    returns = []
     labels = []
     while (done := sum(map(len, episodes))) < trial.steps:
         count = math.ceil((trial.steps - done) * len(episodes) / done) if done else _FIRST_EPISODES
         shape = count, MAX_EPISODE_STEPS // CODE_STEPS, *basis.shape
         codes = rng.standard_normal(shape) if trial.for_training else np.broadcast_to(code, shape)
         starts = rng.integers(2**31, size=count).tolist()
-        played = _TrialCopies(simulator, trial.strength, codes).play(starts)
+        trajectories = _TrialCopies(simulator, trial.strength, codes).play(starts)
+        returns += [x.rewards.sum() for x in trajectories if x.rewards is not None]
+        played = [trajectory.observations for trajectory in trajectories]
         episodes += played
         if trial.for_training:
             features = basis.project(head.scores_and_features(played)[1])
@@ -118,6 +122,7 @@ def simulate(simulator: Simulator, trial: Trial) -> Arrays:
     arrays = {
         "motion": np.concatenate(episodes)[:, simulator.columns].astype(np.float32),
         "lengths": np.array([len(episode) for episode in episodes]),
+        "returns": np.array(returns),
     }
     return arrays | ({"labels": np.concatenate(labels)} if labels else {"code": code})
 
@@ -145,8 +150,7 @@ class _TrialCopies:
         self._running = np.arange(0)
         self._time = 0
 
-    def play(self, starts: Sequence[int]) -> list[Array]:
-        """The observations of each episode."""
+    def play(self, starts: Sequence[int]) -> list[Trajectory]:
         owner = self._simulator.design.head.network
         episodes = play(
             _bounded(self._step, owner, self._simulator.environment),
@@ -155,7 +159,7 @@ class _TrialCopies:
             max_steps=MAX_EPISODE_STEPS,
             interventions=Interventions(observations=self._note_running_episodes),
         )
-        return [episode.observations for episode in episodes]
+        return list(episodes)
 
     def _note_running_episodes(self, steps: Array, rows: Array, observations: Array) -> Array:
         self._time = int(steps[0])
