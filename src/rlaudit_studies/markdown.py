@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from rlaudit.core.results import Verdict
 from rlaudit_studies.clustered import clustered_interval
 
 Row = Sequence[str]
+VERDICT_ORDER = "findings / inconclusive / no finding"
 
 
 def table(title: str, header: Row, rows: Sequence[Row]) -> str:
@@ -16,6 +18,16 @@ def table(title: str, header: Row, rows: Sequence[Row]) -> str:
 
 
 def share(hits: Sequence[int], trials: Sequence[int]) -> str:
-    """A count with its 95% interval. Both arguments have one number for each cluster."""
+    return f"{sum(hits)} of {sum(trials)} ({percent_interval(hits, trials)})"
+
+
+def verdict_counts(verdicts: Sequence[Verdict]) -> str:
+    """The three counts in `VERDICT_ORDER`, and nothing at all without verdicts."""
+    counts = (verdicts.count(verdict) for verdict in ("finding", "inconclusive", "no_finding"))
+    return " / ".join(map(str, counts)) if verdicts else ""
+
+
+def percent_interval(hits: Sequence[int], trials: Sequence[int]) -> str:
+    """The 95% interval of a share. Both arguments have one number for each cluster."""
     low, high = clustered_interval(hits, trials)
-    return f"{sum(hits)} of {sum(trials)} ({100 * low:.0f} to {100 * high:.0f}%)"
+    return f"{100 * low:.0f} to {100 * high:.0f}%"

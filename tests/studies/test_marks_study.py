@@ -21,7 +21,8 @@ from rlaudit_studies.marks.tables import tables
 
 
 def suspect(kept, named, wrongly=0):
-    traced = Traced(verdict="finding", p_value=0.0, guilty_named=named, innocent_named=wrongly)
+    verdict = "finding" if named else "inconclusive"
+    traced = Traced(verdict=verdict, p_value=0.0, guilty_named=named, innocent_named=wrongly)
     return Suspect(return_kept=kept, traces={"log": traced}, moved=0.05, unusual_moved=0.2)
 
 
@@ -32,7 +33,8 @@ def test_a_thief_counts_only_if_it_keeps_the_return():
     ]
     record = MarksStudy(alpha=0.001, groups=groups, warnings=[], inputs=[], settings={}, seed=0)
     text = tables(record)
-    assert "| pruned (log) | 75%: 1/2 (1/1) |" in text and "| Keep 95% | 1/2 |" in text
+    assert "| pruned (log) | 75%: 1 / 1 / 0 (1 / 0 / 0) |" in text
+    assert "| Keep 95% | 1/2 |" in text
     assert "named an innocent slot | 1 of 5 |" in text
 
 

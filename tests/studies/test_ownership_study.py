@@ -24,10 +24,9 @@ def test_a_small_study_reports_every_suspect_and_resumes(cli, tmp_path, monkeypa
 
     monkeypatch.setattr(ownership_study, "fingerprint", None)
     status, out, _ = cli(*command)
-    accused = sum(
-        by_name[f"trained/{i}"]["verdicts"]["imitators"] == "finding" for i in range(1, 5)
-    )
-    assert status == 0 and f"| all independent | {accused} of 4 (" in out
+    verdicts = [by_name[f"trained/{i}"]["verdicts"]["imitators"] for i in range(1, 5)]
+    counts = [verdicts.count(verdict) for verdict in ("finding", "inconclusive", "no_finding")]
+    assert status == 0 and "| all independent | {} / {} / {} (".format(*counts) in out
 
 
 def test_only_copies_that_still_play_count_and_serious_fine_tunes_count_apart():
@@ -50,5 +49,5 @@ def test_only_copies_that_still_play_count_and_serious_fine_tunes_count_apart():
     ]
     owner = OwnerRecord(task="Pole", owner="o", mean_return=1, suspects=suspects, sweeps=[])
     study = Study(owners=[owner], alpha=0.01, warnings=[], inputs=[], settings={}, seed=0)
-    copied, serious = tables(study).split("Weight-derived copies found")[1].split("Serious")
-    assert "| Pole | 1 of 2 (" in copied and "| Pole | 0 of 1 (" in serious
+    copied, serious = tables(study).split("Weight-derived copies")[1].split("Serious")
+    assert "| Pole | 1 / 1 / 0 (" in copied and "| Pole | 0 / 0 / 1 (" in serious

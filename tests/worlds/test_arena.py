@@ -30,7 +30,7 @@ def test_each_seat_sees_the_other_in_its_channels(game, tmp_path, monkeypatch, c
         match.step(rows, [np.tile(actions.high, (3, 1)), np.zeros((3, *actions.shape))])
     first, second = (match.observe(rows, seat) for seat in range(2))
     assert first.shape == (3, *observations.shape)
-    pose = [*game.info.body[:7], *game.info.gestures]
+    pose = [*game.info(0).body[:7], *game.info(0).gestures]
     np.testing.assert_array_equal(first[:, pose], second[:, : len(pose)])
     assert np.array_equal(first[0], first[2]) and not np.array_equal(first[0], first[1])
     assert len(match.picture(0, 0).getcolors(2**16)) > 3

@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from rlaudit_studies.markdown import table
 from rlaudit_studies.marks.motion import NOISE_DEGREES
-from rlaudit_studies.marks.records import MotionSuspect, MotionTrace
+from rlaudit_studies.marks.records import MotionSuspect, outcome_counts
 
 
 def motion_tables(suspects: Sequence[MotionSuspect], alpha: float) -> str:
@@ -35,15 +35,7 @@ def _row(label: str, group: Sequence[MotionSuspect]) -> list[str]:
         cost = [f"{moved:.1%}", f"{fmean(returns):.1%}", f"{min(returns):.1%}"]
         label += f" ({len(group)})"
     cells = [
-        _counts([trace for suspect in group for trace in suspect.traces if trace.noise == noise])
+        outcome_counts([x for suspect in group for x in suspect.traces if x.noise == noise])
         for noise in NOISE_DEGREES
     ]
     return [label, *cost, *cells]
-
-
-def _counts(traces: Sequence[MotionTrace]) -> str:
-    if not traces:
-        return ""
-    named = sum(x.verdict == "finding" and x.guilty_named > 0 for x in traces)
-    verdicts = [trace.verdict for trace in traces]
-    return f"{named} / {verdicts.count('inconclusive')} / {verdicts.count('no_finding')}"

@@ -1,11 +1,13 @@
 """The records of the watermark study."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
 from rlaudit.core.results import Frozen, Measurement, Result, Verdict
 from rlaudit.ownership.marks.result import LicensedCopy
+from rlaudit_studies.markdown import verdict_counts
 
 Source = Literal["log", "simulator"]
 """What `mark` was given."""
@@ -16,6 +18,11 @@ class Traced(Frozen):
     p_value: float
     guilty_named: int
     innocent_named: int
+
+
+def outcome_counts(traces: Sequence[Traced]) -> str:
+    """The counts of the verdicts, without any finding that names only innocent slots."""
+    return verdict_counts([x.verdict for x in traces if x.verdict != "finding" or x.guilty_named])
 
 
 class Suspect(Frozen):

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from rlaudit_studies.markdown import table
 from rlaudit_studies.marks.motion_tables import motion_tables
-from rlaudit_studies.marks.records import Group, MarksStudy, Suspect
+from rlaudit_studies.marks.records import Group, MarksStudy, Suspect, outcome_counts
 from rlaudit_studies.marks.walker_tables import walker_tables
 
 MIN_WORKING_RETURN = 0.9
@@ -50,9 +50,9 @@ def _tracing_tables(study: MarksStudy) -> str:
         if any(row)
     ]
     note = (
-        "Each cell gives the thieves' mean return, and for each kind of evidence how many were "
-        f"traced of those that kept {MIN_WORKING_RETURN:.0%} of the return. "
-        "Brackets count the others."
+        "Each cell gives the thieves' mean return. For each kind of evidence it then counts those "
+        "that were traced, inconclusive and cleared, among those that kept "
+        f"{MIN_WORKING_RETURN:.0%} of the return. Brackets count the others."
     )
     return "\n\n".join(
         [
@@ -85,10 +85,7 @@ def _evidence_kinds(row: Sequence[Sequence[Suspect]]) -> list[str]:
 
 
 def _count(suspects: Sequence[Suspect], evidence_kind: str) -> str:
-    traced = [
-        x.traces[evidence_kind].guilty_named > 0 for x in suspects if evidence_kind in x.traces
-    ]
-    return f"{sum(traced)}/{len(traced)}" if traced else ""
+    return outcome_counts([x.traces[evidence_kind] for x in suspects if evidence_kind in x.traces])
 
 
 def _thief_cell(suspects: Sequence[Suspect], evidence_kinds: Sequence[str]) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable
 from statistics import mean
 
-from rlaudit.core.results import Verdict
-from rlaudit_studies.markdown import Row, share, table
+from rlaudit_studies.markdown import VERDICT_ORDER, Row, percent_interval, table, verdict_counts
 from rlaudit_studies.ownership.records import MIN_RETURN_KEPT, OwnerRecord, Study, Suspect
 
 _TESTS = ("imitators", "all references", "lineage", "lineage, disguised")
@@ -19,10 +18,11 @@ def tables(study: Study) -> str:
     atari = [owner for owner in study.owners if owner.task in _ATARI]
     tasks = {o.task: [x for x in owners if x.task == o.task] for o in owners}
     parts = [
-        table("Innocent policies accused", ["pairs", *_TESTS], _innocents(owners, tasks)),
-        table("Weight-derived copies found", ["task", *_TESTS], _copies(tasks, "weights")),
-        table("Serious fine-tunes found", ["task", *_TESTS], _copies(tasks, "retrained")),
-        table("Distilled copies found", ["task", *_TESTS], _copies(tasks, "distilled")),
+        f"A cell counts {VERDICT_ORDER}. An interval is that of the share of findings.",
+        table("Innocent policies", ["pairs", *_TESTS], _innocents(owners, tasks)),
+        table("Weight-derived copies", ["task", *_TESTS], _copies(tasks, "weights")),
+        table("Serious fine-tunes", ["task", *_TESTS], _copies(tasks, "retrained")),
+        table("Distilled copies", ["task", *_TESTS], _copies(tasks, "distilled")),
         table("Copies by kind", ["kind", "return kept", "counted", *_TESTS], _kinds(owners)),
         table(
             "Atari",
@@ -38,19 +38,17 @@ def tables(study: Study) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def _rates(
-    owners: Iterable[OwnerRecord],
-    choose: Choice,
-    verdict: Verdict = "finding",
-    *,
-    interval: bool = True,
-) -> list[str]:
-    cells, groups = [], [list(filter(choose, owner.suspects)) for owner in owners]
+def _rates(owners: Iterable[OwnerRecord], choose: Choice, *, interval: bool = True) -> list[str]:
+    groups = [list(filter(choose, owner.suspects)) for owner in owners]
+    cells = []
     for test in _TESTS:
-        outcomes = [[s.verdicts[test] == verdict for s in g if test in s.verdicts] for g in groups]
-        hits, trials = ([count(o) for o in outcomes if o] for count in (sum, len))
-        plain = f"{sum(hits)} of {sum(trials)}" if trials else ""
-        cells.append(share(hits, trials) if trials and interval else plain)
+        by_owner = [[s.verdicts[test] for s in group if test in s.verdicts] for group in groups]
+        by_owner = [verdicts for verdicts in by_owner if verdicts]
+        cell = verdict_counts([verdict for verdicts in by_owner for verdict in verdicts])
+        if cell and interval:
+            findings = [verdicts.count("finding") for verdicts in by_owner]
+            cell += f" ({percent_interval(findings, list(map(len, by_owner)))})"
+        cells.append(cell)
     return cells
 
 
@@ -65,9 +63,7 @@ def _innocents(owners: list[OwnerRecord], tasks: dict[str, list[OwnerRecord]]) -
         ["all independent", *_rates(owners, independent)],
         *([kind, *_rates(owners, of_kind(kind), interval=False)] for kind in _RELATIONS),
         *([task, *_rates(own, independent, interval=False)] for task, own in tasks.items()),
-        ["all independent: inconclusive", *_rates(owners, independent, "inconclusive")],
         ["same seed", *_rates(owners, of_kind("same seed"))],
-        ["same seed: inconclusive", *_rates(owners, of_kind("same seed"), "inconclusive")],
     ]
 
 
