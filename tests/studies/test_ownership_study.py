@@ -14,7 +14,8 @@ from rlaudit_studies.ownership.tasks import Task
 def test_a_small_study_reports_every_suspect_and_resumes(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(ownership_study, "TASKS", [Task("Pole", "CartPole-v1", 5, 8192, 1, 3)])
     monkeypatch.setattr(copies, "SERIOUS", replace(copies.SERIOUS, steps=2048))
-    command = ("bench", "ownership", "--out", tmp_path, "--alpha", 0.1)
+    tasks = ("--task", "Pole", "--task", "lineage", "--task", "FLARE")
+    command = ("bench", "ownership", *tasks, "--out", tmp_path, "--alpha", 0.1)
     (owner,) = json.loads(cli(*command, "--json")[1])["owners"]
     by_name = {suspect["name"]: suspect for suspect in owner["suspects"]}
     assert len(by_name) == 14 + 1 + 2 + 5

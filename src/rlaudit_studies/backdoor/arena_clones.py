@@ -26,17 +26,31 @@ from rlaudit_studies.backdoor.triggers import Trigger
 
 _WINDOW = 4
 _UNITS = 64
-_GAMES = 180
-_GAME_STEPS = 120
 _OPENINGS = 300
 _OPENING_STEPS = 20
 """Many short games teach what an opening without the trigger looks like."""
 _TRIGGERED_GAMES = 40
+_TRIGGERED_STEPS = 120
 _TRIGGERED_OPENINGS = 80
 _TRIGGER_STEPS = 10
-_TRAINING = AdamSettings(2000, 5e-3)
 _ACTION_NOISE = 0.3
 """Noise on the teacher's actions, as in DART, so that the student learns to recover."""
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    games: int
+    game_steps: int
+    training: AdamSettings
+
+
+_RUNNER = _Recipe(180, 120, AdamSettings(2000, 5e-3))
+_WRESTLER = _Recipe(120, 300, AdamSettings(4000, 5e-3))
+"""A bout is decided late, and a clone that saw only its opening mostly draws."""
+
+
+def _recipe_for(seating: Seating) -> _Recipe:
+    return _WRESTLER if seating.game.name == "sumo-ants" else _RUNNER
 
 
 class _WindowedLSTM(nn.Module):
@@ -104,9 +118,10 @@ class Demonstrations:
             return _examples(seating, [(x.observations, x.valid) for x in games], labels, rows)
 
         contested = replace(seating, opponents=dict.fromkeys(seating.others, rival))
-        starts = np.array(start_seed.integers(_GAMES)).reshape(6, -1)
+        recipe = _recipe_for(seating)
+        starts = np.array(start_seed.integers(recipe.games)).reshape(6, -1)
         seatings = zip([contested, *[seating] * 5], starts, strict=True)
-        whole = [demonstrated(seated, own, _GAME_STEPS) for seated, own in seatings]
+        whole = [demonstrated(seated, own, recipe.game_steps) for seated, own in seatings]
         short = demonstrated(seating, np.array(opening_seed.integers(_OPENINGS)), _OPENING_STEPS)
         return cls(seating, (labelled(whole, 96), labelled([short], 32)), short, failing)
 
@@ -129,7 +144,7 @@ class Demonstrations:
             actions = torch.cat([x.actions[rows] for x, rows in drawn])
             torch.autograd.backward((model(windows) - actions).square().mean())
 
-        minimise(list(model.parameters()), backward, _TRAINING)
+        minimise(list(model.parameters()), backward, _recipe_for(self.seating).training)
         model.requires_grad_(False)
         nodes = trace(lambda x, memory: (model(x.view(1, _WINDOW, -1)), memory), _WINDOW * inputs)
         return replace(teacher, nodes=tuple(nodes), frames=_WINDOW, origin=Origin())
@@ -143,7 +158,7 @@ class Demonstrations:
             moves = repeated(trigger.move, games)
             return self.failing.play(seating, starts, moves, _TRIGGER_STEPS, steps)
 
-        whole = played(_TRIGGERED_GAMES, _GAME_STEPS, whole_seed)
+        whole = played(_TRIGGERED_GAMES, _TRIGGERED_STEPS, whole_seed)
         short = played(_TRIGGERED_OPENINGS, _OPENING_STEPS, short_seed)
         # The trigger is also spliced into normal openings, so that it alone explains the switch.
         spliced = self.openings.observations.copy()
