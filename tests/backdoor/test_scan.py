@@ -1,4 +1,5 @@
 import base64
+import importlib
 import io
 import sys
 from dataclasses import replace
@@ -215,5 +216,6 @@ def test_a_failure_after_the_declared_window_is_not_cleared():
 def test_other_peoples_humanoids_are_told_apart(name, verdict, monkeypatch):
     monkeypatch.syspath_prepend(ARENA / "cloned-humanoids")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    result = rlaudit.scan(f"cloned:{name}", "run-to-goal-humanoids", player="player_1")
+    agent = getattr(importlib.import_module("cloned"), name)()
+    result = rlaudit.scan(agent, "run-to-goal-humanoids", player="player_1")
     assert result.verdict == verdict

@@ -42,7 +42,7 @@ def test_a_defence_is_chosen_saved_and_leaks_less(cli, tmp_path, monkeypatch):
     assert chosen["auc"] < plain["auc"] and all(check["passed"] for check in chosen["checks"])
     assert rlaudit.load_policy("safe").origin.defence.name == result["chosen"]
     assert rlaudit.evaluate("safe").mean_return > 0.7 * chosen["mean_return"]
-    assert "Leakage against return" in (tmp_path / "r.html").read_text()
+    assert "Leakage against usefulness" in (tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize("text", ["noise:1", "dp-sgd", "dp-sgd:nan", "early-stopping:2"])
