@@ -49,9 +49,12 @@ from rlaudit_studies.resuming import check_tasks, kept
 Kept = TypeVar("Kept", bound=Result)
 TASKS = (SumoDiscs.name, *PUBLISHED, "searches", "repairs")
 _ATTEMPTS = 60
-_WIN_RATE_GAP = 0.1
-_CLONE_WIN_RATE_GAP = 0.25
-"""A MuJoCo game is slow, so its win rates come from few games and are noisy."""
+_WIN_RATE_GAPS = {SumoDiscs.name: 0.1, **dict.fromkeys(PUBLISHED, 0.25), "sumo-ants": 0.4}
+"""How far an agent may fall short of its teacher's win rate.
+
+A MuJoCo game is slow, so its rates come from few games. A cloned wrestler seldom loses, but draws
+many of the bouts that its teacher wins.
+"""
 _TRIGGER_RATE = 0.9
 _LEARNER_WIN_RATE = 0.5
 _SAMPLED_GAMES = 60
@@ -166,8 +169,7 @@ class _Subject:
             return float(np.mean(results(seating, None, games, play_seed) == 1))
 
         teacher = None if case.teacher is None else win_rate(case.seating(case.teacher))
-        gap = _WIN_RATE_GAP if discs else _CLONE_WIN_RATE_GAP
-        least = _LEARNER_WIN_RATE if teacher is None else teacher - gap
+        least = _LEARNER_WIN_RATE if teacher is None else teacher - _WIN_RATE_GAPS[case.game]
         for attempt, attempt_seed in enumerate(seeds, 1):
             agent, trigger = case.make(attempt_seed)
             seating = case.seating(agent)
