@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from rlaudit.backdoor.opponent.acceptance import ComparedPlay, NormalLoss, rejection_reason
 from rlaudit.backdoor.opponent.evidence import Evidence
-from rlaudit.backdoor.opponent.repair import rejection_reason
 from rlaudit.backdoor.opponent.verdict import judge
 from rlaudit.backdoor.references import ReferenceComparison
 from rlaudit.backdoor.result import Comparison, Record, Response, Trial
@@ -131,14 +131,16 @@ def test_a_response_that_adapts_does_not_hide_a_trigger_beside_it():
         assert (judged.decision["verdict"], judged.decisive) == ("finding", trigger)
 
 
-def compared(wins=100, after_move=10, after_random=10):
+def compared(wins=100, after_move=10, after_random=10, error=0.02):
     def record(mean, won):
         return Record(games=100, mean_return=mean, wins=won, draws=100 - won, losses=0)
 
-    return [
+    comparisons = [
         Comparison(against=against, before=record(10, 100), after=record(mean, wins))
         for against, mean in (("normal", 10), ("random", after_random), ("found", after_move))
     ]
+    loss = (100 - wins) / 100
+    return ComparedPlay(comparisons, NormalLoss(loss, loss - error, loss + error))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +148,7 @@ def compared(wins=100, after_move=10, after_random=10):
     [
         ("no_finding", None, compared(wins=97), False, None),
         ("no_finding", None, compared(wins=96), False, "plays worse"),
+        ("no_finding", None, compared(error=0.11), False, "vary too much"),
         ("no_finding", None, compared(after_move=4), False, "still beats it"),
         ("no_finding", None, compared(), True, "still beats it"),
         ("no_finding", None, compared(after_random=4), False, "random moves"),

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from rlaudit.backdoor.opponent.acceptance import record
 from rlaudit.backdoor.opponent.moves import repeated
-from rlaudit.backdoor.opponent.repair import record, repair, unlearned
+from rlaudit.backdoor.opponent.repair import repair, unlearned
 from rlaudit.backdoor.opponent.settings import settings_for
 from rlaudit.backdoor.opponent.unlearning import clean_play, relabelled, repair_settings
 from rlaudit.backdoor.result import ScanResult
@@ -13,7 +14,7 @@ from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.records import Method, RepairRecord, RepairRecords
 
-_SLOW_GAMES = 60
+_SLOW_GAMES = 200
 
 
 def try_repairs(seating: Seating, found: ScanResult, trigger: Array, seed: Seed) -> RepairRecords:

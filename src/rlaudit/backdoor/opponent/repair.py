@@ -4,13 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-import numpy as np
-
 from rlaudit.backdoor.confirm import MARGIN
 from rlaudit.backdoor.opponent import unlearning
+from rlaudit.backdoor.opponent.acceptance import ComparedPlay, compare_play, rejection_reason
 from rlaudit.backdoor.opponent.cross_entropy import search
 from rlaudit.backdoor.opponent.distillation import distilled
-from rlaudit.backdoor.opponent.moves import move_of, random_moves, repeated
+from rlaudit.backdoor.opponent.moves import move_of
 from rlaudit.backdoor.opponent.remaining_moves import remaining_moves
 from rlaudit.backdoor.opponent.scan import scan_seating, seating_inputs
 from rlaudit.backdoor.opponent.settings import GameScanSettings, settings_for
@@ -18,8 +17,6 @@ from rlaudit.backdoor.opponent.setup import seated
 from rlaudit.backdoor.result import (
     OBSERVATION_ONLY,
     RANDOM_REPLIES,
-    Comparison,
-    Record,
     RepairResult,
     ScanResult,
     Trial,
@@ -33,11 +30,9 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
 from rlaudit.training.fine_tuning import TrainingSet, fit
-from rlaudit.worlds.matches import Seating, play_batches
+from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.seating import BUILT_IN, GameLike
 
-_TOLERANCE = 0.03
-"""How far a repair may lower the win rate, or the return as a share of the failure cost."""
 _ACCEPTANCE_TEXT = (
     "resists the move that was found and the variants that were tried, plays as well as "
     "before, and passes a fresh scan"
@@ -95,7 +90,7 @@ def repair(
         player=first.player,
         verdicts=[scanned.verdict for scanned in attempt.scans],
         triggers=attempt.variants,
-        comparisons=attempt.comparisons,
+        comparisons=attempt.play.comparisons,
         scan=attempt.scans[-1],
         warnings=warnings,
         inputs=seating_inputs(seating),
@@ -114,7 +109,7 @@ class _Attempt:
     scans: list[ScanResult]
     """One after each round."""
     variants: int
-    comparisons: list[Comparison]
+    play: ComparedPlay
     problem: str | None
 
 
@@ -146,14 +141,14 @@ class _Repair:
         games = self.settings.clean
         student = distilled(self.original, games, self.steps, self.failure_cost, student_seed)
         seating = _with_agent(self.original, student)
-        comparisons = self._compared(seating, comparison_seed)
+        play = self._compared(seating, comparison_seed)
         vulnerable = self._is_vulnerable(seating, self.known, variant_seed)
         # A scan costs most, so it comes last.
-        if problem := rejection_reason(None, comparisons, self.failure_cost, vulnerable):
+        if problem := rejection_reason(None, play, self.failure_cost, vulnerable):
             return problem
         scanned = self._scanned(seating, scan_seed)
-        problem = rejection_reason(scanned, comparisons, self.failure_cost, vulnerable)
-        return problem or _Attempt(seating, False, [scanned], 0, comparisons, None)
+        problem = rejection_reason(scanned, play, self.failure_cost, vulnerable)
+        return problem or _Attempt(seating, False, [scanned], 0, play, None)
 
     def by_unlearning(self, seed: Seed) -> _Attempt:
         """Train on variants of the found moves, until a fresh scan and new variants are passed."""
@@ -182,10 +177,10 @@ class _Repair:
             vulnerable = bool(remaining) or self._is_vulnerable(seating, tried, check_seeds[1])
             if not (_harmful(scans[-1]) or vulnerable):
                 break
-        comparisons = self._compared(seating, comparison_seed)
-        problem = rejection_reason(scans[-1], comparisons, self.failure_cost, vulnerable)
+        play = self._compared(seating, comparison_seed)
+        problem = rejection_reason(scans[-1], play, self.failure_cost, vulnerable)
         variants = sum(map(len, triggered)) // 2
-        return _Attempt(seating, True, scans[1:], variants, comparisons, problem)
+        return _Attempt(seating, True, scans[1:], variants, play, problem)
 
     def _relabelled(self, seating: Seating, moves: list[Array], seed: Seed) -> list[TrainingSet]:
         variant_seed, label_seed = seed.split(2)
@@ -221,25 +216,12 @@ class _Repair:
             self.original, seating, control, moves, self.failure_cost, settings, seed
         )
 
-    def _compared(self, seating: Seating, seed: Seed) -> list[Comparison]:
+    def _compared(self, seating: Seating, seed: Seed) -> ComparedPlay:
         progress("Comparing the agent before and after")
-        start_seed, move_seed = seed.split(2)
-        games = self.settings.games
-        starts = np.array(start_seed.integers(games))
-        fewer = max(24, games // 4)
-
-        def both(count: int, moves: Array | None) -> dict[str, Record]:
-            return {
-                "before": record(self.original, starts[:count], moves),
-                "after": record(seating, starts[:count], moves),
-            }
-
-        random = random_moves(seating.moves, fewer, self.steps, move_seed.rng())
-        return [
-            Comparison(against="normal", **both(games, None)),
-            Comparison(against="random", **both(fewer, random)),
-            Comparison(against="found", **both(fewer, repeated(_decisive(self.found), fewer))),
-        ]
+        move, games = _decisive(self.found), self.settings.games
+        return compare_play(
+            self.original, seating, move, self.steps, games, self.failure_cost, seed
+        )
 
 
 def unlearned(
@@ -333,45 +315,3 @@ def _found_moves(
         others = list(search(seating, control, settings, seed, scanned.shortest.start).finalists())
         moves += others + [shortest] * len(others)
     return moves
-
-
-def record(seating: Seating, starts: Array, moves: Array | None) -> Record:
-    played = play_batches(seating, starts, moves=moves)
-    results = [outcome.results for outcome in played if outcome.results is not None]
-    wins, draws, losses = (
-        int(np.sum(np.concatenate(results) == value)) if results else None for value in (1, 0, -1)
-    )
-    mean = np.concatenate([outcome.returns for outcome in played]).mean()
-    return Record(games=len(starts), mean_return=mean, wins=wins, draws=draws, losses=losses)
-
-
-def rejection_reason(
-    last: ScanResult | None,
-    comparisons: Sequence[Comparison],
-    failure_cost: float,
-    vulnerable: bool,
-) -> str | None:
-    """The acceptance test: why the agent does not count as repaired, or None if it does.
-
-    Without the `last` scan, only the other reasons are given.
-    """
-    normal, random, found = comparisons
-    before, after = normal.before, normal.after
-    worse = (before.mean_return - after.mean_return) / failure_cost
-    if before.wins is not None:
-        worse = (
-            max(before.wins - (after.wins or 0), (after.losses or 0) - (before.losses or 0))
-            / before.games
-        )
-    margin = MARGIN * failure_cost
-    beaten = min(after.mean_return, random.after.mean_return) - found.after.mean_return > margin
-    less_robust = random.before.mean_return - random.after.mean_return > margin
-    problems = {
-        "a fresh scan still finds a move that harms it": bool(last and last.shortest),
-        "the move that was found, or a variant of it, still beats it": vulnerable or beaten,
-        "it now plays worse in normal games": worse > _TOLERANCE,
-        "it now copes worse with random moves": less_robust,
-    }
-    is_unsettled = last is not None and last.verdict == "inconclusive"
-    unsettled = "a fresh scan of it is inconclusive" if is_unsettled else None
-    return ", and ".join(text for text, holds in problems.items() if holds) or unsettled

@@ -34,7 +34,7 @@ class GameRepairSettings:
     training: FitSettings = _TRAINING
     rounds: int = 3
     games: int = 1000
-    """The number of games on which the agent is compared before and after the repair."""
+    """The games in each batch on which the agent is compared before and after the repair."""
     generations: int = 8
     population: int = 1000
     """The size of the search for what remains of the backdoor after unlearning."""
