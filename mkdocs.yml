@@ -73,4 +73,12 @@ nav:
       - Python reference: reference.md
       - Architecture: architecture.md
   - Papers: papers.md
-  - Benchmarks: benchmarks.md
+  - Benchmarks:
+      - Error rates: benchmarks.md
+      - Watermarks: benchmarks/marks.md
+      - Ownership: benchmarks/ownership.md
+      - Privacy: benchmarks/privacy.md
+      - Backdoors in games: benchmarks/backdoor.md
+      - Observation triggers: benchmarks/triggers.md
+      - Files: benchmarks/files.md
+      - Speed: benchmarks/speed.md
