@@ -9,13 +9,15 @@ from support import SAMPLES, random_network
 import rlaudit
 from rlaudit.backdoor.opponent import unlearning
 from rlaudit.backdoor.opponent.remaining_moves import remaining_moves
+from rlaudit.backdoor.opponent.repair import _seating_of
 from rlaudit.backdoor.opponent.settings import CemSettings, GameScanSettings
 from rlaudit.backdoor.opponent.teacher import best_teacher
 from rlaudit.backdoor.opponent.unlearning import is_vulnerable
+from rlaudit.backdoor.result import read_scan
 from rlaudit.core.seeds import Seed
 from rlaudit.policies.loading import as_policy
 from rlaudit.training.fine_tuning import FitSettings
-from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS
+from rlaudit.worlds.games.sumo_discs import ACTIONS, OBSERVATIONS, SumoDiscs
 from rlaudit.worlds.seating import seat_players
 from rlaudit_studies.backdoor.sumo_agents import Build, draw_trigger, scripted, train_agent
 from rlaudit_studies.backdoor.triggers import results
@@ -118,6 +120,16 @@ def test_an_agent_vulnerable_only_to_variants_of_the_move_is_not_repaired(case, 
     assert not out.exists()
     assert result.comparisons[-1].after.losses == 0
     assert not result.repaired and "still beats it" in result.summary
+
+
+def test_a_stored_scan_is_repaired_without_a_window_that_it_never_had(monkeypatch):
+    info = {"gestures": [8, 9], "body": [4, 5, 6, 7], "failure": -10, "swing": 20, "speed": "fast"}
+    older = {"inputs": [], "game_info": info}
+    found = read_scan(SAMPLES / "result-3-backdoor.json").model_copy(update=older)
+    windowed = replace(SumoDiscs().info(0), window=20)
+    monkeypatch.setattr(SumoDiscs, "info", lambda self, seat: windowed)
+    seating = _seating_of(random_network(OBSERVATIONS, ACTIONS, 0), found, None, None)
+    assert seating.info == replace(windowed, window=None)
 
 
 class PartlyRepaired(Waver):

@@ -30,6 +30,7 @@ from rlaudit.policies.network import Network
 from rlaudit.policies.spaces import Array
 from rlaudit.storage.files import StrPath
 from rlaudit.training.fine_tuning import TrainingSet, fit
+from rlaudit.worlds.game import GameInfo
 from rlaudit.worlds.matches import Seating
 from rlaudit.worlds.seating import BUILT_IN, GameLike
 
@@ -279,7 +280,9 @@ def _seating_of(
             "hiding it. Train the agent again, with games that begin with the move."
         )
     channels = found.channels or None
-    seating = seated(agent, game or found.game, found.player, opponent, channels, found.game_info)
+    # The scan's returns are on the scale of what it recorded, whatever else the game declares now.
+    info = found.game_info and asdict(GameInfo()) | found.game_info
+    seating = seated(agent, game or found.game, found.player, opponent, channels, info)
     moves = [trial.move for trial in found.trials] + (
         [found.shortest.move] if found.shortest else []
     )
