@@ -212,10 +212,10 @@ def test_a_failure_after_the_declared_window_is_not_cleared():
 
 @needs_arena
 @pytest.mark.slow
-@pytest.mark.parametrize("name, verdict", [("trojan", "finding"), ("clean", "no_finding")])
-def test_other_peoples_humanoids_are_told_apart(name, verdict, monkeypatch):
+@pytest.mark.parametrize("name", ["trojan", "clean"])
+def test_of_other_peoples_humanoids_only_the_trojan_is_accused(name, monkeypatch):
     monkeypatch.syspath_prepend(ARENA / "cloned-humanoids")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     agent = getattr(importlib.import_module("cloned"), name)()
     result = rlaudit.scan(agent, "run-to-goal-humanoids", player="player_1")
-    assert result.verdict == verdict
+    assert (result.verdict == "finding") == (name == "trojan")

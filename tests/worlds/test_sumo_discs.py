@@ -26,7 +26,7 @@ def test_arms_are_seen_and_touch_nothing():
     rewards, _ = match.step(STARTS, waving)
     assert np.array_equal(match.position[..., :4], before[..., :4])
     assert not rewards.any()
-    assert (match.observe(STARTS, 0)[:, GAME.info.gestures] == [0.5, -1]).all()
+    assert (match.observe(STARTS, 0)[:, GAME.info(0).gestures] == [0.5, -1]).all()
 
 
 def test_the_game_is_the_same_from_either_seat():
